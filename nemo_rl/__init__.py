@@ -1,0 +1,1 @@
+"""Exact, packed RL post-training for language models."""

@@ -1,0 +1,19 @@
+"""The error that users see without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Something the user can put right. The message gives the cause and the remedy."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` most likely stands for."""
+    return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception in one line, to quote inside a message of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

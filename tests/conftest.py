@@ -1,0 +1,77 @@
+import gc
+import os
+from functools import cache
+
+# Tests reach no network, whatever machine they run on. Libraries read these when they are imported.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_MODE="offline")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models lose time to more
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+
+from nemo_rl.imports import hide_torchao
+
+hide_torchao()
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
+from tests.support.ranks import OneRank, Ranks  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs in two processes, where pytest-xdist is installed. Most tests keep one core busy."""
+    options = config.option
+    if not hasattr(config, "workerinput") and not options.file_or_dir and getattr(options, "numprocesses", 0) is None:
+        options.numprocesses, options.dist, options.loadscopereorder = 2, "loadfile", False
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_end_to_end.py")  # the longest file must not start last
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that collections skip the imported modules
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    # Where writing bytecode is turned off, each process that a test starts would compile torch anew.
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ["PYTHONPYCACHEPREFIX"] = str(tmp_path_factory.mktemp("bytecode"))
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """The folder of a tiny model, by architecture."""
+
+    @cache
+    def make(architecture="llama", **settings):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **settings)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def processes(tmp_path_factory):
+    """Ranks in processes of their own, by their number. All tests share them."""
+    started = {}
+    yield lambda size: started.setdefault(size, Ranks(size, tmp_path_factory.mktemp("ranks")))
+    for ranks in started.values():
+        ranks.close()
+
+
+@pytest.fixture(scope="session")
+def two_ranks(processes):
+    return processes(2)
+
+
+@pytest.fixture
+def one_rank():
+    return OneRank()
+
+
+@pytest.fixture(params=["one_rank", "two_ranks"])
+def ranks(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,50 @@
+"""Writing rows, and reading back what SFT would train on."""
+
+import json
+from itertools import groupby
+from string import printable
+
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import PreTrainedTokenizerFast
+
+from nemo_rl.data.config import SFTDataConfig
+from nemo_rl.data.prepare import prepare
+from nemo_rl.data.supervised import ExampleConverter
+from nemo_rl.data.tokenizer import Encoder
+from tests.support.tiny import TEMPLATE
+
+VOCABULARY = ["<s>", "</s>", "<end>", "<unk>", *printable, *"é€ж\u2028", " A"]
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def tokenizer(template=TEMPLATE, adds_bos=False):
+    """A token per character, except " A". It pads with its end-of-sequence token."""
+    core = Tokenizer(models.BPE({token: n for n, token in enumerate(VOCABULARY)}, [(" ", "A")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(["<end>"])
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def load(path, tokenizer=tokenizer(), max_length=1000, last_only=False, everything=False, keys=None, **data):  # noqa: B008
+    config = SFTDataConfig(train={"data_path": str(path), **(keys or {})}, **data)
+    settings = config.options, config.system_prompt, last_only, everything
+    return prepare(config, ExampleConverter(Encoder(tokenizer), max_length, len(VOCABULARY), *settings))
+
+
+def shown(prepared):
+    """Each example as text, with its targets in brackets and a bar between its sequences."""
+
+    def one(sequence):
+        runs = groupby(zip(sequence.ids, sequence.mask, strict=True), lambda pair: pair[1])
+        texts = [(is_target, "".join(VOCABULARY[token] for token, _ in run)) for is_target, run in runs]
+        return "".join(f"[{text}]" if is_target else text for is_target, text in texts)
+
+    return ["|".join(map(one, example.sequences())) for example in prepared.train]

@@ -1,0 +1,46 @@
+"""Running the command line as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = [sys.executable, str(ROOT / "examples" / "run_grpo.py")]
+SFT_SCRIPT = [sys.executable, str(ROOT / "examples" / "run_sft.py")]
+COMMAND = [str(Path(sys.executable).with_name("nemo-rl"))]
+DEADLINE = 600
+
+REWARD = """
+def digits(completions, **_):
+    return [sum(map(str.isdigit, text)) / 6 for text in completions]
+"""
+
+
+def tiny_job(model, folder, steps):
+    """Overrides under which a tiny model learns to write digits."""
+    folder.mkdir(exist_ok=True)
+    (folder / "reward.py").write_text(REWARD)
+    return [
+        f"policy.model_name={model}",
+        f"logger.log_dir={folder / 'run'}",
+        f"env.reward={folder / 'reward.py'}:digits",
+        f"grpo.max_num_steps={steps}",
+        "grpo.max_val_samples=16",
+        "policy.generation.max_new_tokens=6",
+        "policy.optimizer.kwargs.lr=1e-2",
+        "cluster.gpus_per_node=0",
+    ]
+
+
+def run(arguments, command=SCRIPT, cwd=None, status=0, **environment):
+    done = subprocess.run(
+        [*command, *arguments], capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=DEADLINE
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

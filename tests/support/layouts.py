@@ -1,0 +1,26 @@
+"""Parallel layouts by short names, such as "megatron tp2 sp dp2"."""
+
+from math import lcm
+
+
+def parse(layout, per_rank=None, **settings):
+    """The number of ranks, and the policy's settings."""
+    worker, *words = layout.split()
+    tp, cp, pp, ep, dp = (
+        next((int(w[2:]) for w in words if w[:2] == axis), 1) for axis in ("tp", "cp", "pp", "ep", "dp")
+    )
+    common = {
+        "context_parallel_size": cp,
+        "sequence_parallel": "sp" in words,
+        "activation_checkpointing": "recompute" in words,
+    }
+    if worker == "megatron":
+        sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep}
+        backend = {"megatron_cfg": {"enabled": True, **common, **sizes, **settings.pop("megatron_cfg", {})}}
+    else:
+        backend = {"dtensor_cfg": {"tensor_parallel_size": tp, "cpu_offload": "offload" in words, **common}}
+    packing = {
+        "scheduler": "dynamic_cp" if "dynamic" in words else "dp_balanced",
+        "max_seqlen_per_dp_cp_rank": per_rank,
+    }
+    return tp * pp * dp * lcm(cp, ep), {**backend, "fp8": "fp8" in words, "sequence_packing": packing} | settings

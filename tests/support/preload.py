@@ -1,0 +1,14 @@
+"""Ranks on a CPU are forked from one process that has imported this, and with it all that is slow to import."""
+
+from contextlib import suppress
+from importlib import import_module
+
+from nemo_rl.imports import hide_torchao
+
+hide_torchao()
+for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):
+    import_module(name)
+with suppress(ImportError):
+    import_module("nemo_rl.policy.megatron.importing").import_megatron()
+    import_module("nemo_rl.policy.megatron.worker")
+    import_module("megatron.core.models.mimo.model.base")  # which its optimizer imports on first use

@@ -1,0 +1,152 @@
+"""Policy ranks as plain processes over gloo. They outlive a test, because starting one is slow."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+
+from nemo_rl.policy.backends import build_worker
+from nemo_rl.policy.dtensor.sharding import whole
+from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
+from nemo_rl.policy.process_group import RENDEZVOUS_FILE
+from nemo_rl.workers import LocalGroup
+
+DEADLINE = 180
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
+
+
+class Ranks:
+    def __init__(self, size, folder, cuda=False):
+        self.size, self._folder, self._cuda = size, folder, cuda
+        self._starts, self._processes, self._pipes = 0, [], []
+
+    def build(self, config, with_reference=False, seed=0):
+        if not self._processes:
+            self._start()
+        self._exchange([("build", (config, with_reference, seed))] * self.size)
+        return self
+
+    def call(self, method, *args):
+        return self._exchange([(method, args)] * self.size)
+
+    def scatter(self, method, shares, *args):
+        return self._exchange([(method, (share, *args)) for share in shares])
+
+    def apply(self, function):
+        return self._exchange([(function, ())] * self.size)
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        self._starts += 1
+        context = multiprocessing.get_context("spawn" if self._cuda else "forkserver")
+        for rank in range(self.size):
+            environment = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(self.size)}
+            environment[RENDEZVOUS_FILE] = str(self._folder / str(self._starts))
+            if not self._cuda:
+                environment["CUDA_VISIBLE_DEVICES"] = ""
+            ours, theirs = context.Pipe()
+            self._processes.append(context.Process(target=_serve, args=(theirs, environment), daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+
+    def _exchange(self, messages):
+        for pipe, message in zip(self._pipes, messages, strict=True):
+            pipe.send_bytes(pickle.dumps(message))
+        results = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            pipe = next(iter(wait(waiting, DEADLINE)), None)
+            failure, results[pipe] = pickle.loads(pipe.recv_bytes()) if pipe else ("It hangs.", None)
+            if failure:
+                rank = self._pipes.index(pipe or waiting[0])
+                self.close()  # the others may be stuck in a collective
+                raise AssertionError(f"Rank {rank}: {failure}")
+        return [results[pipe] for pipe in self._pipes]
+
+
+class OneRank:
+    """The same interface, in this process."""
+
+    def build(self, config, with_reference=False, seed=0):
+        return _Local(build_worker(config, with_reference, seed))
+
+
+class _Local(LocalGroup):
+    def apply(self, function):
+        return [function(self.worker)]
+
+
+def _serve(pipe, environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    gc.freeze()  # or each collection would copy the imported modules' pages
+    worker = None
+    while True:
+        action, args = pickle.loads(pipe.recv_bytes())
+        try:
+            if action == "build":
+                worker, result = build_worker(*args), None
+            else:
+                result = action(worker) if callable(action) else getattr(worker, action)(*args)
+            pipe.send_bytes(pickle.dumps((None, result)))
+        except Exception:
+            pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+
+
+def _from_megatron(worker, own):
+    """Whole float32 tensors by name, from each rank's stretch of the trained ones."""
+    optimizer = worker.optimizer
+
+    def value(parameter):
+        shard = optimizer.shards.get(parameter)
+        return optimizer.whole(parameter, shard and own(shard.master))
+
+    values = {p: value(p) if p.requires_grad else own(p) for p in worker.model.placements}
+    gather = worker.model.gatherer(lambda p: torch.zeros_like(p) if values[p] is None else values[p], torch.float32)
+    layers = worker.source.adapted
+    return {_as_under_peft(name, layers): gather(name).cpu() for name in worker.source.shapes}
+
+
+def _as_under_peft(name, adapted):
+    layer, _, kind = name.rpartition(".")
+    return f"{layer}.base_layer.{kind}" if layer in adapted else name
+
+
+def take_gradients(worker):
+    if not isinstance(worker, DTensorPolicyWorker):
+        worker.optimizer.reduce_gradients()
+        gradients = _from_megatron(worker, lambda master: master.grad)
+        worker.optimizer.clear_gradients()
+        return gradients
+    parameters = worker.scorer.model.named_parameters()
+    gradients = {name: torch.zeros(p.shape) if p.grad is None else whole(p.grad).cpu() for name, p in parameters}
+    worker.optimizer.zero_grad()
+    return gradients
+
+
+def master_weights(worker):
+    if not isinstance(worker, DTensorPolicyWorker):
+        return _from_megatron(worker, lambda master: master)
+    return {name: whole(p.detach()).cpu().clone() for name, p in worker.scorer.model.named_parameters()}
+
+
+def streamed_weights(worker):
+    return {name: tensor.cpu().clone() for name, tensor in worker.weights()}
+
+
+def local_sizes(worker):
+    """Per parameter, the elements stored on this rank and the elements in all."""
+    return [(p.to_local().untyped_storage().nbytes() // 4, p.numel()) for p in worker.scorer.parameters()]
+
+
+def is_tied(worker):
+    model = worker.scorer.model
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
