@@ -1,0 +1,110 @@
+"""The one ragged type that carries data from rollout to loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences laid end to end. A *target* is a token that is predicted and carries loss."""
+
+    tokens: Tensor  # [tokens]
+    mask: Tensor  # [tokens], true at targets
+    offsets: Tensor  # [sequences + 1]
+    per_target: Mapping[str, Tensor] = field(default_factory=dict)
+    per_sequence: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_sequences(cls, tokens: Sequence[Sequence[int]], masks: Sequence[Sequence[int]]) -> Self:
+        """Nothing predicts a sequence's first token, so it is no target whatever its mask says."""
+        lengths = [len(sequence) for sequence in tokens]
+        if lengths != [len(mask) for mask in masks]:
+            raise ValueError("every sequence needs a mask of its own length")
+        offsets = _offsets(torch.tensor(lengths, dtype=torch.long))
+        mask = torch.tensor(list(chain.from_iterable(masks)), dtype=torch.bool)
+        mask[offsets[offsets < len(mask)]] = False
+        return cls(torch.tensor(list(chain.from_iterable(tokens)), dtype=torch.long), mask, offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @cached_property
+    def target_offsets(self) -> Tensor:
+        """[sequences + 1]: where each sequence starts in a per-target column."""
+        return _offsets(self.mask)[self.offsets]
+
+    @property
+    def target_counts(self) -> Tensor:
+        return self.target_offsets.diff()
+
+    @property
+    def num_targets(self) -> int:
+        return int(self.target_offsets[-1])
+
+    @cached_property
+    def fed_lengths(self) -> Tensor:
+        """[sequences]: how many tokens the model must read, which is all before the last target."""
+        lengths = torch.zeros(len(self), dtype=torch.long)
+        scored = self.target_counts > 0
+        last_target = self.mask.nonzero()[:, 0][self.target_offsets[1:][scored] - 1]
+        lengths[scored] = last_target - self.offsets[:-1][scored]
+        return lengths
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Repeat one value per sequence into one per target."""
+        return values.repeat_interleave(self.target_counts)
+
+    def with_targets(self, **columns: Tensor) -> Self:
+        _check_lengths(columns, self.num_targets)
+        return replace(self, per_target={**self.per_target, **columns})
+
+    def with_sequences(self, **columns: Tensor) -> Self:
+        _check_lengths(columns, len(self))
+        return replace(self, per_sequence={**self.per_sequence, **columns})
+
+    def target_indices(self, sequences: Sequence[int]) -> Tensor:
+        """Where the targets of these sequences stand in a per-target column."""
+        return _ranges(self.target_offsets, torch.tensor(sequences, dtype=torch.long))
+
+    def select(self, sequences: Sequence[int]) -> "Batch":
+        """A copy that holds these sequences, in this order."""
+        rows = torch.tensor(sequences, dtype=torch.long)
+        tokens, targets = _ranges(self.offsets, rows), _ranges(self.target_offsets, rows)
+        return Batch(
+            self.tokens[tokens],
+            self.mask[tokens],
+            _offsets(self.offsets[rows + 1] - self.offsets[rows]),
+            {name: column[targets] for name, column in self.per_target.items()},
+            {name: column[rows] for name, column in self.per_sequence.items()},
+        )
+
+    def columns_to(self, device: torch.device) -> Self:
+        """Move the columns, which a loss reads. The structure stays on the host."""
+        return replace(
+            self,
+            per_target={name: column.to(device) for name, column in self.per_target.items()},
+            per_sequence={name: column.to(device) for name, column in self.per_sequence.items()},
+        )
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.cat([torch.zeros(1, dtype=torch.long), lengths.cumsum(0)])
+
+
+def _ranges(offsets: Tensor, rows: Tensor) -> Tensor:
+    """The ranges offsets[row]..offsets[row + 1], concatenated."""
+    lengths = offsets[rows + 1] - offsets[rows]
+    shifts = (offsets[rows] - _offsets(lengths)[:-1]).repeat_interleave(lengths)
+    return shifts + torch.arange(len(shifts))
+
+
+def _check_lengths(columns: Mapping[str, Tensor], expected: int) -> None:
+    for name, column in columns.items():
+        if len(column) != expected:
+            raise ValueError(f"column {name!r} has {len(column)} values, but needs {expected}")

@@ -1,0 +1,38 @@
+"""The two config sections that choose the batching mode."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveInt, field_validator, model_validator
+
+from nemo_rl.packing.bins import PACKERS
+from nemo_rl.section import Section
+
+
+class TokenBudgets(Section):
+    enabled: bool = True
+    train_mb_tokens: PositiveInt | None = None
+    logprob_mb_tokens: PositiveInt | None = None
+
+
+class SequencePackingConfig(TokenBudgets):
+    algorithm: str = "min_slack"
+    share_prefixes: bool = True
+    scheduler: Literal["dp_balanced", "dynamic_cp"] = "dp_balanced"
+    max_seqlen_per_dp_cp_rank: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.train_mb_tokens and self.max_seqlen_per_dp_cp_rank:
+            raise ValueError("set train_mb_tokens (per microbatch) or max_seqlen_per_dp_cp_rank (per rank), not both")
+        return self
+
+    @field_validator("algorithm")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in PACKERS:
+            raise ValueError(f"choose one of {', '.join(PACKERS)}")
+        return name
+
+
+class DynamicBatchingConfig(TokenBudgets):
+    sequence_length_round: PositiveInt = 1

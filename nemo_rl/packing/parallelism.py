@@ -1,0 +1,51 @@
+"""How the policy's ranks are arranged, and what that asks of a microbatch."""
+
+from dataclasses import dataclass
+from math import lcm
+
+FP8_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """Ranks are numbered with the tensor axis innermost, then context, data and pipeline.
+
+    A *lane* is one place on the data and context axes: all its ranks get the same microbatches. A
+    context-parallel group is a run of lanes that starts at a multiple of its size.
+    """
+
+    tensor: int = 1
+    context: int = 1
+    pipeline: int = 1
+    expert: int = 1
+    sequence: bool = False
+    dynamic_context: bool = False
+    fp8: bool = False
+
+    @property
+    def context_sizes(self) -> tuple[int, ...]:
+        """The sizes that a microbatch's group may have, largest first. Each divides the one before."""
+        sizes = [self.context]
+        while self.dynamic_context and sizes[-1] > 1:
+            sizes.append(next(size for size in range(sizes[-1] // 2, 0, -1) if sizes[-1] % size == 0))
+        return tuple(sizes)
+
+    @property
+    def alignment(self) -> int:
+        """What the tokens of one lane must be a multiple of. A pack's must be that times its context size."""
+        return (FP8_ROWS if self.fp8 else 1) * (self.tensor if self.sequence or self.fp8 else 1)
+
+    @property
+    def fewest_ranks(self) -> int:
+        """Experts are spread over lanes, so they need no axis of their own."""
+        return self.tensor * self.pipeline * lcm(self.context, self.expert)
+
+    def lanes(self, ranks: int) -> int:
+        return ranks // (self.tensor * self.pipeline)
+
+    def lane_of(self, rank: int, ranks: int) -> int:
+        return rank // self.tensor % self.lanes(ranks)
+
+    def reporting_rank(self, lane: int, ranks: int) -> int:
+        """One of the lane's ranks that has its logprobs: the first of its last pipeline stage."""
+        return ((self.pipeline - 1) * self.lanes(ranks) + lane) * self.tensor
