@@ -1,0 +1,132 @@
+"""Causal attention over the segments of a packed microbatch."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from nemo_rl.nn.collectives import Group, gather
+from nemo_rl.packing.layout import Segments
+
+# Where SDPA needs a mask, it takes this many queries at a time, so that no mask grows quadratically.
+QUERY_BLOCK = 512
+# torch 2.11 lacks the argument, and gets key heads repeated instead.
+_VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def attend(
+    query: Tensor,  # [rows, heads, dim]
+    key: Tensor,  # [rows, kv heads, dim]
+    value: Tensor,  # [rows, kv heads, value dim]
+    segments: Segments,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    context: Group = None,
+) -> Tensor:  # [rows, heads, value dim]
+    """Each row attends to itself and what precedes it in its sequence: `window` tokens in all, if set.
+
+    The other ranks of a `context` group have the microbatch's other rows.
+    """
+    if context is not None:
+        key, value = gather(torch.cat([key, value], -1), context).split([key.shape[-1], value.shape[-1]], -1)
+    if segments.key_rows is not None:
+        key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+    if window is not None and window >= max(segments.key_lengths):
+        window = None
+    kernel = _flash if _flash_applies(query, value, soft_cap) else _per_segment
+    return kernel(query, key, value, segments, scale or query.shape[-1] ** -0.5, window, soft_cap)
+
+
+@cache
+def _flash_attn_package() -> Callable[..., Tensor] | None:
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except ImportError:
+        return None
+    return flash_attn_varlen_func
+
+
+def _flash_applies(query: Tensor, value: Tensor, soft_cap: float | None) -> bool:
+    dim = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and torch.cuda.get_device_capability(query.device)[0] >= 8
+        and dim == value.shape[-1]
+        and dim % 8 == 0
+        and dim <= 256
+        and (not soft_cap or _flash_attn_package() is not None)
+    )
+
+
+def _flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> Tensor:
+    bounds = (
+        segments.query_offsets,
+        segments.key_offsets,
+        max(segments.query_lengths),
+        max(segments.key_lengths),
+    )
+    reach = (-1 if window is None else window - 1, 0)  # keys to the left and right of the query's own
+    if package := _flash_attn_package():
+        return package(
+            query, key, value, *bounds, softmax_scale=scale, causal=True, window_size=reach,
+            softcap=soft_cap or 0.0,
+        )  # fmt: skip
+    if _VARLEN_HAS_GQA:
+        output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=reach, enable_gqa=True)
+    else:
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+        output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=reach)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _per_segment(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> Tensor:
+    # One split has one backward; a slice per segment would each fill a whole tensor with zeros.
+    queries = query.transpose(0, 1)[None].split(segments.query_lengths, 2)  # [1, heads, rows, dim]
+    keys, values = (states.transpose(0, 1)[None].split(segments.key_lengths, 2) for states in (key, value))
+    outputs = []
+    for q, k, v in zip(queries, keys, values, strict=True):
+        start = k.shape[2] - q.shape[2]  # the position of the first query
+        if start == 0 and window is None and not soft_cap:
+            outputs.append(scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
+            continue
+        for block in q.split(QUERY_BLOCK, 2):
+            end = start + block.shape[2]
+            first = 0 if window is None else max(0, start - window + 1)
+            visible = torch.ones(end - start, end - first, dtype=torch.bool, device=q.device)
+            visible.tril_(start - first)
+            if window is not None:
+                visible.triu_(start - first - window + 1)
+            outputs.append(_masked(block, k[:, :, first:end], v[:, :, first:end], visible, scale, soft_cap))
+            start = end
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, soft_cap: float | None) -> Tensor:
+    if not soft_cap:
+        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, enable_gqa=True)
+    k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
+    scores = soft_cap * torch.tanh((q @ k.mT).float() * (scale / soft_cap))
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v

@@ -1,0 +1,93 @@
+"""Collectives with gradients. Each is one operation forward and its counterpart backward.
+
+With no group, or a group of one, each returns its input. torch's own differentiable all-gather is not used: on
+gloo it gives wrong gradients when the incoming one is not contiguous.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+type Group = dist.ProcessGroup | None
+type _Operation = Callable[[Tensor, dist.ProcessGroup], Tensor]
+
+
+def sum_forward(tensor: Tensor, group: Group) -> Tensor:
+    """Adds up the ranks' parts, for a computation that all of them then repeat."""
+    return _apply(tensor, group, _sum, _same)
+
+
+def sum_backward(tensor: Tensor, group: Group) -> Tensor:
+    """Marks a tensor that all ranks have, and that each uses for a different part of a computation."""
+    return _apply(tensor, group, _same, _sum)
+
+
+def gather(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """Joins the ranks' slices, for a computation of which each does a different part."""
+    return _apply(tensor, group, _join, _sum_slice, dim)
+
+
+def scatter_sum(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """Adds up the ranks' parts, and leaves each a slice."""
+    return _apply(tensor, group, _sum_slice, _join, dim)
+
+
+def split(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """This rank's slice of a tensor that all have."""
+    return _apply(tensor, group, _slice, _join, dim)
+
+
+def unsplit(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """Joins the ranks' slices, for a computation that all of them then repeat."""
+    return _apply(tensor, group, _join, _slice, dim)
+
+
+def _apply(tensor: Tensor, group: Group, forward: _Operation, backward: _Operation, dim: int = 0) -> Tensor:
+    if group is None or group.size() == 1:
+        return tensor
+    return _Pair.apply(tensor.movedim(dim, 0), group, forward, backward).movedim(0, dim)
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, ahead: _Operation, back: _Operation) -> Tensor:
+        ctx.group, ctx.back = group, back
+        return ahead(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.back(gradient, ctx.group), None, None, None
+
+
+def _same(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return tensor.view_as(tensor)
+
+
+def _sum(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _slice(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return tensor.chunk(group.size())[group.rank()].clone()
+
+
+def _join(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    joined = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
+    _all_gather(joined, tensor.contiguous(), group=group)
+    return joined
+
+
+def _sum_slice(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    own = tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:])
+    _reduce_scatter(own, tensor.contiguous(), group=group)
+    return own
+
+
+# torch 2.11 has only the second names, which 2.14 deprecates.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)

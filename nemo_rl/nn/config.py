@@ -1,0 +1,16 @@
+"""The `policy.lora` section."""
+
+from pydantic import Field, PositiveInt
+
+from nemo_rl.section import Section
+
+
+class LoRAConfig(Section):
+    enabled: bool = False
+    dim: PositiveInt = 8
+    alpha: PositiveInt = 32
+    target_modules: list[str] | None = Field(None, min_length=1)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.dim

@@ -1,0 +1,107 @@
+"""LoRA adapters, through peft. It is imported only where an adapter is made."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from nemo_rl.errors import UserError, first_line, nearest
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
+
+_ADAPTER = "default"
+# What follows a layer's name in those of its two factors, down and up.
+FACTORS = (f".lora_A.{_ADAPTER}.weight", f".lora_B.{_ADAPTER}.weight")
+
+
+def with_adapter(model: Any, config: LoRAConfig, seed: int = 0) -> Any:
+    """Adds the adapter to `model` in place, freezes the rest, and returns peft's wrapper around it."""
+    import peft
+
+    targets = target_layers(model, config)
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.dim,
+        lora_alpha=config.alpha,
+        target_modules=targets,
+        fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            wrapped = peft.get_peft_model(model, settings).eval()
+        except ValueError as error:
+            raise UserError(
+                f"peft refuses this model ({first_line(error)}). Set policy.lora.target_modules."
+            ) from error
+    for name, parameter in model.named_parameters():
+        if name.endswith(FACTORS) and not parameter.is_meta:
+            parameter.data.copy_(initial_factor(name, parameter.shape, seed))
+    return wrapped
+
+
+def initial_factor(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """peft's distribution, from a stream of the factor's own, so that every worker and layout starts alike."""
+    if name.endswith(FACTORS[1]):
+        return torch.zeros(shape)
+    own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
+    bound = shape[1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(own_seed))
+
+
+def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    return (base + scale * up.float() @ down.float()).to(base.dtype)
+
+
+def target_layers(model: Any, config: LoRAConfig) -> list[str]:
+    """Linear layers, except the head, whose weight the chunked head reads directly."""
+    head = model.get_output_embeddings()
+    linear = [name for name, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head]
+    endings = sorted({name.rpartition(".")[2] for name in linear})
+    for target in config.target_modules or []:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise UserError(
+                f"policy.lora.target_modules has {target}, which is no linear layer below the head. "
+                f"Did you mean {nearest(target, endings)}? The model has {', '.join(endings)}."
+            )
+    wanted = tuple(f".{target}" for target in config.target_modules or endings)
+    return [name for name in linear if f".{name}".endswith(wanted)]
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """peft's own switch changes `requires_grad`, which must stay as FSDP found it."""
+    layers = _adapted(model).values()
+    for layer in layers:
+        layer.set_scale(_ADAPTER, 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale(_ADAPTER, 1)
+
+
+def merged_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The weights of the model without an adapter that computes the same. `whole` gathers a sharded tensor."""
+    layers = _adapted(model)
+    for name, tensor in pretrained.named_weights(model).items():
+        owner, _, attribute = name.partition(".base_layer.")
+        if attribute == "weight":
+            layer = layers[owner]
+            down, up = (whole(part[_ADAPTER].weight) for part in (layer.lora_A, layer.lora_B))
+            down, up = (up.T, down.T) if layer.fan_in_fan_out else (down, up)
+            yield f"{owner}.weight", merged(whole(tensor), down, up, layer.scaling[_ADAPTER])
+        elif ".lora_" not in name or name.partition(".lora_")[0] not in layers:
+            yield name.replace(".base_layer.", "."), whole(tensor)
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return bool(_adapted(model))
+
+
+def _adapted(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}

@@ -1,0 +1,141 @@
+"""Opening a transformers model, and what its config says about it."""
+
+import copy
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils.logging import disable_progress_bar
+
+from nemo_rl.errors import UserError, first_line
+from nemo_rl.packing.balance import FlopsModel
+
+FINGERPRINT_VALUES = 256
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    if (Path(name) / "checkpoint.json").exists() or (Path(name) / "run.json").exists():
+        raise UserError(f"{name} is a run or a checkpoint. Make a model of it first: nemo-rl export {name} OUT")
+    if (Path(name) / "adapter_config.json").exists():
+        raise UserError(f"policy.model_name={name} is an adapter. Give a model with it merged in.")
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot open policy.model_name={name} ({first_line(error)}). Give a model folder or the id "
+            "of a model that this machine can download; a gated model needs HF_TOKEN."
+        ) from error
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
+        raise UserError(f"policy.model_name={name} is a {config.model_type} model. Give a causal LM.")
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"policy.model_name={name} is quantised. Give the unquantised model.")
+    return config
+
+
+def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """The whole model, on the CPU, in eval mode."""
+    disable_progress_bar()
+    config = load_config(name)
+    try:
+        # By default transformers 5.25 fetches kernels from the hub, which sharded copies would not get.
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, attn_implementation=own_attention(config), output_loading_info=True, use_kernels=False
+        )
+    except Exception as error:  # each weight format has exceptions of its own
+        raise UserError(
+            f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). "
+            "Check that its files are complete."
+        ) from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"policy.model_name={name} has no weights for {', '.join(missing[:3])}, which would start out "
+            "random. Give a complete causal LM checkpoint."
+        )
+    return model
+
+
+def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and persistent buffers. A tied tensor appears once, under its first name."""
+    persistent = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    return {**dict(model.named_parameters()), **buffers}
+
+
+def skeleton(config: PreTrainedConfig) -> Any:
+    """The model in float32, with no storage."""
+    with torch.device("meta"):
+        attention = own_attention(config)
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention
+        )
+
+
+def fingerprint(parameters: Iterable[torch.Tensor]) -> str:
+    """Tells float32 models apart by the first values of each parameter. Checkpoints store it."""
+    starts = sorted(tensor.detach().flatten()[:FINGERPRINT_VALUES].numpy().tobytes() for tensor in parameters)
+    return hashlib.sha256(b"".join(starts)).hexdigest()
+
+
+def is_recurrent(model: torch.nn.Module) -> bool:
+    """Whether tokens reach each other outside attention, through a state or a convolution."""
+    stateful = getattr(model, "_is_stateful", False)
+    return stateful or any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+
+
+def own_attention(config: PreTrainedConfig) -> str | None:
+    """transformers' SDPA has no soft cap: 5.17 ignores it and 5.25 raises."""
+    return "eager" if _first(config, "attn_logit_softcapping") else None
+
+
+def max_positions(config: PreTrainedConfig) -> int | None:
+    """The longest sequence whose result does not depend on what it is batched with.
+
+    LongRoPE switches its frequencies for a whole batch once one sequence passes the original length.
+    """
+    rope = _first(config, "rope_parameters") or {}
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings")
+    limit = _first(config, "max_position_embeddings")
+    if limit and rope.get("rope_type") in ("linear", "yarn"):
+        original = rope.get("original_max_position_embeddings") or limit
+        return max(limit, int(original * (rope.get("factor") or 1)))
+    return limit if limit and limit > 0 else None
+
+
+def logit_scale(config: PreTrainedConfig) -> float:
+    return (_first(config, "logit_scale", "lm_head_multiplier") or 1) / (_first(config, "logits_scaling") or 1)
+
+
+def logit_soft_cap(config: PreTrainedConfig) -> float | None:
+    return _first(config, "final_logit_softcapping", "logits_soft_cap")
+
+
+def num_experts(config: PreTrainedConfig) -> int:
+    return _first(config, "num_experts", "num_local_experts") or 0
+
+
+def flops_model(config: PreTrainedConfig) -> FlopsModel:
+    """An estimate that takes every layer for a full-attention transformer layer."""
+    hidden, layers = _first(config, "hidden_size") or 1, _first(config, "num_hidden_layers") or 1
+    heads = _first(config, "num_attention_heads") or 1
+    head_dim = _first(config, "head_dim") or hidden // heads
+    kv_heads = _first(config, "num_key_value_heads") or heads
+    inner = _first(config, "moe_intermediate_size", "intermediate_size")
+    mlp = 3 * hidden * inner * (_first(config, "num_experts_per_tok") or 1) if inner else 8 * hidden**2
+    return FlopsModel(
+        per_token=2.0 * layers * (2 * hidden * head_dim * (heads + kv_heads) + mlp),
+        per_pair=4.0 * layers * heads * head_dim,
+        per_target=2.0 * hidden * (_first(config, "vocab_size") or 0),
+    )
+
+
+def _first(config: PreTrainedConfig, *names: str) -> Any:
+    """The first of these settings that the model has; of a list with a value per layer, the largest."""
+    text = config.get_text_config()
+    value = next((value for name in names if (value := getattr(text, name, None))), None)
+    return max(value) if isinstance(value, list) else value

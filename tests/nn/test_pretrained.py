@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig
+
+from nemo_rl.errors import UserError
+from nemo_rl.nn import pretrained
+from tests.support import oracle
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
+def test_the_flops_model_matches_torchs_count(model_folder, architecture):
+    model = oracle.load(model_folder(architecture))
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 20, dtype=torch.long))
+    flops = pretrained.flops_model(model.config)
+    # Eager attention computes the masked pairs too.
+    estimate = 20 * (flops.per_token + flops.per_target) + 20 * 20 * flops.per_pair
+    assert estimate == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_longrope_is_limited_to_the_positions_that_batching_cannot_change():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    config = AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope)
+    assert pretrained.max_positions(config) == 4096
+
+
+def test_what_is_not_a_causal_lm_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"Cannot open policy\.model_name"):
+        pretrained.load_config(str(tmp_path))
+    AutoConfig.for_model("t5").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is a t5 model"):
+        pretrained.load_config(str(tmp_path))
