@@ -1,0 +1,74 @@
+"""The `data` section, and the tokenizer's."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from nemo_rl.section import Section
+
+ARITHMETIC = "arithmetic"
+
+
+class TokenizerConfig(Section):
+    name: str | None = None
+    chat_template: str | None = None
+
+
+class SourceConfig(Section):
+    data_path: str | None = Field(None, min_length=1)
+    dataset_name: str | None = Field(None, min_length=1)
+    subset: str | None = None
+    split: str | None = None
+    input_key: str | None = None
+    output_key: str | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self.data_path or self.dataset_name
+
+    @model_validator(mode="after")
+    def _keys_have_an_effect(self) -> Self:
+        if (self.subset or self.split) and (self.data_path or self.dataset_name in (None, ARITHMETIC)):
+            raise ValueError("subset and split apply only to a hub data set; remove them or set dataset_name")
+        return self
+
+
+class TrainSourceConfig(SourceConfig):
+    split_validation_size: NonNegativeFloat = 0
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.name:
+            raise ValueError("set data_path or dataset_name")
+        if self.split_validation_size > 1 and self.split_validation_size % 1:
+            raise ValueError("split_validation_size is a fraction below 1 or a whole number of rows")
+        return self
+
+
+class DataConfig(Section):
+    train: TrainSourceConfig = TrainSourceConfig(dataset_name=ARITHMETIC)
+    validation: SourceConfig = SourceConfig()
+    shuffle: bool = True
+    system_prompt: str | None = None
+    cache_dir: str | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _one_validation_set(self) -> Self:
+        if self.validation.name and self.train.split_validation_size:
+            raise ValueError("set data.validation or data.train.split_validation_size, not both")
+        if (self.validation.input_key or self.validation.output_key) and not self.validation.name:
+            raise ValueError("the column keys of data.validation need its data_path or dataset_name")
+        return self
+
+
+class SFTDataOptions(Section):
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    join_documents: bool = True
+    inter_document_masking: bool = True
+    packed_loss_mask: Literal["next_token", "token"] = "next_token"
+
+
+class SFTDataConfig(SFTDataOptions, DataConfig):
+    @property
+    def options(self) -> SFTDataOptions:
+        return SFTDataOptions(**self.model_dump(include=set(SFTDataOptions.model_fields)))

@@ -1,0 +1,97 @@
+"""What SFT trains on, and the joining of documents into windows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from nemo_rl.batch import Batch
+
+_TARGET, _START = 1, 2
+_TOKEN = np.dtype([("id", "<i4"), ("flags", "u1")])
+
+
+@dataclass(frozen=True)
+class Example:
+    """One unit of a global batch. A row is one sequence; a window or a pre-made pack may be several."""
+
+    tokens: NDArray[np.void]  # ids, each flagged if it is a target or the start of a sequence
+
+    @classmethod
+    def of(cls, ids: Sequence[int], mask: Sequence[bool], starts: Sequence[int] = (0,)) -> Self:
+        tokens = np.empty(len(ids), _TOKEN)
+        tokens["id"], tokens["flags"] = ids, mask
+        if len(tokens):
+            tokens["flags"][list(starts)] = _START  # nothing predicts the first token of a sequence
+        return cls(tokens)
+
+    @classmethod
+    def from_bytes(cls, record: bytes) -> Self:
+        return cls(np.frombuffer(record, _TOKEN))
+
+    @classmethod
+    def joined(cls, examples: Sequence["Example"]) -> Self:
+        return cls(np.concatenate([example.tokens for example in examples]))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        return self.tokens["id"]
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        return self.tokens["flags"] == _TARGET
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """[sequences + 1]"""
+        return np.append(np.flatnonzero(self.tokens["flags"] == _START), len(self))
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.offsets).max())
+
+    def sequences(self) -> list["Example"]:
+        return [Example(self.tokens[start:end]) for start, end in pairwise(self.offsets)]
+
+
+def to_batch(examples: Sequence[Example]) -> Batch:
+    whole = Example.joined(examples)
+    tokens, mask, offsets = map(torch.from_numpy, (whole.ids.astype(np.int64), whole.mask, whole.offsets))
+    return Batch(tokens, mask, offsets)
+
+
+class Windows:
+    """Joins documents and cuts them into windows of one size. With `masking`, each document, and each piece of
+    one, is a sequence of its own; without, a window is one sequence."""
+
+    def __init__(self, size: int, masking: bool) -> None:
+        self._size, self._masking = size, masking
+        self._pieces: list[Example] = []
+        self._filled = 0
+
+    def add(self, document: Example) -> Iterator[Example]:
+        """The windows that this document completes."""
+        rest = document.tokens
+        while len(rest):
+            piece, rest = np.split(rest, [self._size - self._filled])
+            self._pieces.append(Example(piece))
+            self._filled += len(piece)
+            if self._filled == self._size:
+                yield from self.flush()
+
+    def flush(self) -> Iterable[Example]:
+        """The window that has been begun, unless it has nothing to predict."""
+        pieces, self._pieces, self._filled = self._pieces, [], 0
+        if not pieces:
+            return []
+        whole = Example.joined(pieces)
+        starts = [0, *whole.offsets[:-1]] if self._masking else [0]
+        window = Example.of(whole.ids.tolist(), [True] * len(whole), starts)
+        return [window] if window.mask.any() else []

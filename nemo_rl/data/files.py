@@ -1,0 +1,93 @@
+"""Finding the files that a `data_path` names, and reading each by its format."""
+
+import glob
+import json
+import re
+import sys
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from nemo_rl.data.formats.arrow import read_arrow
+from nemo_rl.data.formats.delimited import read_delimited
+from nemo_rl.data.formats.json import read_json
+from nemo_rl.data.formats.npy import read_npy
+from nemo_rl.data.formats.text import pieces
+from nemo_rl.data.rows import Row
+from nemo_rl.errors import UserError, first_line
+
+_JSON, _DELIMITED, _ARROW = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+_SUFFIXES = (*_JSON, *_DELIMITED, *_ARROW, ".npy")
+_HELD_OUT = ("validation", "val", "valid", "dev", "test")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+def find_files(data_path: str, validation: bool = False) -> list[Path]:
+    """A file, the data files of a folder, or those that match a glob, in the order of their names."""
+    path = Path(data_path).expanduser()
+    if path.is_dir():
+        files = _in_folder(path, validation)
+    elif path.exists():
+        if not path.is_file():
+            raise UserError(f"{data_path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        files = [path]
+    else:
+        files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
+    if not files:
+        raise UserError(
+            f"No data file at {data_path}. Set data_path to a file, folder or glob of {', '.join(_SUFFIXES)}; "
+            "a hub id goes in dataset_name."
+        )
+    return files
+
+
+def read_file(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
+    """`known_columns` help to find the header of a table."""
+    try:
+        suffix = _suffix(path) if _suffix(path) in _SUFFIXES else _guess_suffix(path)
+        if suffix in _JSON:
+            yield from read_json(path)
+        elif suffix in _DELIMITED:
+            yield from read_delimited(path, known_columns)
+        else:
+            yield from read_arrow(path) if suffix in _ARROW else read_npy(path)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _guess_suffix(path: Path) -> str:
+    with path.open("rb") as file:
+        if file.read(4) == b"PAR1":
+            return ".parquet"
+    opening = next((piece.lstrip() for _, piece in pieces(path) if piece.strip()), "")
+    return ".json" if opening.startswith(("{", "[")) else ".csv"
+
+
+def _in_folder(folder: Path, validation: bool) -> list[Path]:
+    try:
+        if (index := folder / "dataset_dict.json").exists():
+            splits = json.loads(index.read_bytes())["splits"]
+            wanted = [name for name in (_HELD_OUT if validation else ["train"]) if name in splits]
+            if not wanted:
+                raise UserError(f"{folder} has the splits {', '.join(splits)}. Set data_path to the folder of one.")
+            return _in_folder(folder / wanted[0], validation)
+        if (index := folder / "state.json").exists():
+            return [folder / entry["filename"] for entry in json.loads(index.read_bytes())["_data_files"]]
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+    except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read the folder {folder} ({first_line(error)}).") from error
+    files = [file for file in entries if _suffix(file) in _SUFFIXES and file.is_file() and file.name not in _NOT_DATA]
+    others = [entry.name for entry in entries if entry not in files and entry.name not in _NOT_DATA]
+    if files and others:
+        print(f"Note: not reading {', '.join(others):.200} in {folder}.", file=sys.stderr)
+    held = [file.name for file in files if {*re.split("[^a-z]+", file.name.lower())} & {*_HELD_OUT, "eval"}]
+    if 0 < len(held) < len(files):
+        raise UserError(
+            f"{folder} holds {held[0]} among other files, which would all be read as one set. "
+            f"Choose with a glob, such as {folder}/*train*."
+        )
+    return files

@@ -1,0 +1,78 @@
+"""Which rows each step takes. Nothing here takes memory per row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import Any, Self
+
+_ROUNDS = 8
+
+
+def shuffled(position: int, count: int, key: str) -> int:
+    """The entry at `position` of a permutation of range(count): a Feistel network, walked until it lands inside.
+
+    Resumed runs rely on this order, so it must never change, and so uses no library's generator.
+    """
+    bits = ((count - 1).bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = position >> bits, position & mask
+        for turn in range(_ROUNDS):
+            noise = int.from_bytes(blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest())
+            left, right = right, (left + noise) & mask
+        if (position := left << bits | right) < count:
+            return position
+
+
+class Part[T](Sequence[T]):
+    """Some positions of `rows`: in their own order, or in the one that `key` names."""
+
+    def __init__(self, rows: Sequence[T], positions: range, key: str | None = None) -> None:
+        self._rows, self._positions, self._key = rows, positions, key
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Part(self._rows, self._positions[index], self._key)
+        position = self._positions[index]
+        return self._rows[position if self._key is None else shuffled(position, len(self._rows), self._key)]
+
+
+@dataclass(frozen=True)
+class Schedule[T]:
+    """Epochs follow each other without a gap, so no row is left out and only the last step can be short.
+
+    With neither limit there is one epoch.
+    """
+
+    rows: Sequence[T]
+    per_step: int
+    max_steps: int | None
+    max_epochs: int | None
+    seed: int | None  # None keeps the rows' order
+    shortfall: int = 0  # rows that were missing from the last step of a run, which was then extended
+
+    def __len__(self) -> int:
+        return -(-(self._total + self.shortfall) // self.per_step)
+
+    def rows_of(self, step: int) -> list[T]:
+        """`step` is counted from 1."""
+        return [self._row(*divmod(p, len(self.rows))) for p in range(self.position(step - 1), self.position(step))]
+
+    def position(self, step: int) -> int:
+        """How many rows have been taken after `step`."""
+        return min(step * self.per_step - self.shortfall, self._total)
+
+    def resumed(self, step: int, position: int) -> Self:
+        return replace(self, shortfall=step * self.per_step - position)
+
+    def _row(self, epoch: int, index: int) -> T:
+        return self.rows[index if self.seed is None else shuffled(index, len(self.rows), f"{self.seed} {epoch}")]
+
+    @property
+    def _total(self) -> int:
+        by_steps = [self.max_steps * self.per_step - self.shortfall] if self.max_steps else []
+        by_epochs = [self.max_epochs * len(self.rows)] if self.max_epochs else []
+        return min(by_steps + by_epochs, default=len(self.rows))

@@ -1,0 +1,78 @@
+"""Recognising what a row holds from the names of its columns."""
+
+from dataclasses import dataclass
+
+from nemo_rl.data.messages import Conversation, Messages, holds_messages, read_tools, read_turns
+from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
+from nemo_rl.errors import UserError
+
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "instruction", "input")
+# SFT prefers a worked solution to the bare answer, and a reward the other way round.
+REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "target")
+ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "solution", "output", "target", "completion", "response")
+# Further parts of a prompt, as in Alpaca, Dolly and SQuAD.
+_PARTS = ("instruction", "context", "input")
+KNOWN_COLUMNS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *ANSWER_COLUMNS, "text", "input_ids")
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The columns that a config section names."""
+
+    section: str
+    input: str | None = None
+    output: str | None = None
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A row's prompt, or its whole conversation."""
+
+    conversation: Conversation
+    columns: str  # that it was read from
+    whole: bool  # whether a last turn by the assistant is the reply, and not the beginning of one
+    text: str | None  # the prompt, if the row gives it as text
+    notes: list[str]
+
+
+def read_opening(row: Row, keys: Keys, usual: tuple[str, ...]) -> Opening | None:
+    """None if the row has none of the `usual` columns."""
+    if (column := row.choose(keys.input, usual, f"{keys.section}.input_key")) is None:
+        return None
+    name, listed = column.strip().lower(), holds_messages(row, column)
+    if name in CONVERSATION_COLUMNS and not listed and not is_blank(row.columns[column]):
+        raise UserError(f'{row.origin}: {column!r} must be a list of {{"role": ..., "content": ...}}, in JSON.')
+    messages, text, notes = read_turns(row, column, "user"), None, []
+    if not listed:
+        text = messages[0]["content"]
+        for part in _PARTS:
+            if (
+                not (other := row.find(part))
+                or other.strip().lower() == name
+                or row.get(part) is None
+                or other == keys.output
+            ):
+                continue
+            extra = as_text(row.columns[other])
+            # A column called `prompt`, or one that the user chose, is the whole prompt.
+            if extra is None or name == "prompt" or (keys.input and name != "instruction"):
+                notes += [] if extra and extra in text else [f"with a column {other} that is not part of the prompt"]
+            else:
+                text = f"{extra}\n\n{text}" if part == "instruction" else f"{text}\n\n{extra}"
+                column += f" + {other}"
+        messages = [*_history(row), {"role": "user", "content": text}]
+    system = row.find("system", "system_prompt")
+    system = read_turns(row, system, "system")[0]["content"] if system else None
+    conversation = Conversation(messages, read_tools(row)).with_system(system or None)
+    return Opening(conversation, column, name in CONVERSATION_COLUMNS, text, notes)
+
+
+def _history(row: Row) -> Messages:
+    """Alpaca's earlier turns, as pairs of question and answer."""
+    if not (pairs := unwrapped(row.get("history"), row.origin)):
+        return []
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or list(map(type, p)) != [str, str] for p in pairs):
+        raise UserError(f"{row.origin}: 'history' must be a list of [question, answer] pairs.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]

@@ -1,0 +1,113 @@
+"""Where rows come from: files, the hub or the built-in task."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.data.arithmetic import arithmetic
+from nemo_rl.data.config import ARITHMETIC, DataConfig, SourceConfig
+from nemo_rl.data.files import find_files, read_file
+from nemo_rl.data.formats.arrow import rows_of_batches
+from nemo_rl.data.order import Part
+from nemo_rl.data.rows import Row
+from nemo_rl.data.shapes import KNOWN_COLUMNS, Keys
+from nemo_rl.errors import UserError, first_line
+
+# Hub data sets known by a short name: id, default subset, and the split to validate on.
+_GSM8K = ("openai/gsm8k", "main", "test")
+KNOWN = {"gsm8k": _GSM8K, "openai/gsm8k": _GSM8K}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    keys: Keys
+    identity: str  # changes whenever the rows do
+    rows: Callable[[], Iterator[Row]]
+
+
+def open_train(config: DataConfig) -> Source:
+    return _open(config.train, validation=False)
+
+
+def open_validation(config: DataConfig) -> Source | None:
+    """The configured one, or else the one that comes with a known training set."""
+    train = config.train
+    if config.validation.name:
+        return _open(config.validation, validation=True, like=train)
+    comes_with_one = train.name in (ARITHMETIC, *KNOWN) and not (train.data_path or train.split_validation_size)
+    # Any split but `train` may overlap the one to validate on.
+    if comes_with_one and (train.split or "train").startswith("train"):
+        return _open(train.model_copy(update={"split": None}), validation=True)
+    return None
+
+
+def hold_out[T](rows: Sequence[T], size: float) -> tuple[Sequence[T], Sequence[T]]:
+    """Training and validation rows. The choice ignores the run's seed, so that runs can be compared."""
+    if not size:
+        return rows, []
+    count = int(size) if size >= 1 else max(1, round(size * len(rows)))
+    if count >= len(rows):
+        raise UserError(
+            f"data.train.split_validation_size={size:g} leaves none of {len(rows)} rows to train on. Lower it."
+        )
+    mixed = Part(rows, range(len(rows)), key="held out")
+    return mixed[count:], mixed[:count]
+
+
+def _open(config: SourceConfig, validation: bool, like: SourceConfig | None = None) -> Source:
+    """`like` lends its column keys, where the rows have those columns."""
+    key = "data.validation" if validation else "data.train"
+    chosen = [name for source in (config, like) if source for name in (source.input_key, source.output_key) if name]
+    if config.data_path:
+        files = find_files(config.data_path, validation)
+        known = {*KNOWN_COLUMNS, *(name.strip().lower() for name in chosen)}
+        identity = repr([(str(file), _digest(file)) for file in files])
+
+        def rows() -> Iterator[Row]:
+            return chain.from_iterable(read_file(file, known) for file in files)
+
+    elif config.name == ARITHMETIC:
+        identity = f"{ARITHMETIC} {validation}"
+
+        def rows() -> Iterator[Row]:
+            return (Row(columns, f"{ARITHMETIC}, row {n}") for n, columns in enumerate(arithmetic(validation), 1))
+
+    else:
+        dataset = _hub(config, validation, key)
+        identity = f"{config.name} {dataset.split} {dataset._fingerprint}"
+
+        def rows() -> Iterator[Row]:
+            return rows_of_batches(dataset.with_format("arrow").iter(1024), str(config.name))
+
+    if like and (first := next(rows(), None)):
+        lent = {name: getattr(like, name) for name in ("input_key", "output_key") if not getattr(config, name)}
+        config = config.model_copy(update={k: v for k, v in lent.items() if v and first.find(v.strip().lower())})
+    return Source(str(config.name), Keys(key, config.input_key, config.output_key), identity, rows)
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
+
+
+def _hub(source: SourceConfig, validation: bool, key: str) -> Any:
+    import datasets  # slow to import, and most runs do without
+
+    # Otherwise each load is reported to a counter that is not on the hub.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    name, subset, held_out = KNOWN.get(str(source.name), (source.name, None, "validation"))
+    split = source.split or (held_out if validation else "train")
+    try:
+        return datasets.load_dataset(name, source.subset or subset, split=split)
+    except Exception as error:  # hub, network and builder errors share no base class
+        raise UserError(
+            f"Cannot load split {split!r} of the data set {name} ({first_line(error)}). Check "
+            f"{key}.dataset_name, .subset and .split, or give a file as {key}.data_path."
+        ) from error
