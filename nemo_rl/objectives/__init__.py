@@ -1,0 +1,1 @@
+"""Advantages, losses and loss weights, as pure tensor functions."""

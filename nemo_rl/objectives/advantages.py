@@ -1,0 +1,30 @@
+"""Advantages of rewards over their group."""
+
+import torch
+from torch import Tensor
+
+
+def group_advantages(rewards: Tensor, groups: Tensor, normalize: bool = True, leave_one_out: bool = False) -> Tensor:
+    """One advantage per reward. `groups` holds ids; a reward of NaN marks a failure.
+
+    A failure takes no part in its group's statistics. It gets exactly zero, and so does a group whose
+    rewards are all equal, which lets the trainer skip them.
+    """
+    advantages = torch.zeros(len(rewards))
+    scored = rewards.isfinite()
+    values = rewards[scored].double()
+    ids, group = groups[scored].unique(return_inverse=True)
+
+    def over_group(column: Tensor, reduction: str) -> Tensor:
+        empty = column.new_zeros(len(ids))
+        return empty.scatter_reduce(0, group, column, reduction, include_self=False)[group]
+
+    size = over_group(torch.ones_like(values), "sum")
+    centred = values - over_group(values, "mean")
+    result = centred * size / (size - 1) if leave_one_out else centred
+    if normalize:
+        # Always the whole group's deviation: that of the others is zero when one reward stands out.
+        result = result / ((over_group(centred**2, "sum") / (size - 1)).sqrt() + 1e-6)
+    varied = over_group(values, "amax") > over_group(values, "amin")
+    advantages[scored] = torch.where(varied, result, 0).float()
+    return advantages
