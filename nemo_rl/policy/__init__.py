@@ -1,0 +1,1 @@
+"""The model under training: the driver's handle on it, and the workers behind that."""

@@ -1,0 +1,37 @@
+"""From the config's batching keys to the planner's modes, one for each size of context-parallel group."""
+
+from nemo_rl.packing.modes import Dynamic, Fixed, Mode, Packed
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.protocol import Capabilities
+
+type Modes = dict[int, Mode]
+
+
+def choose_modes(config: PolicyConfig, training: bool, capabilities: Capabilities) -> Modes:
+    if config.sequence_packing.enabled and capabilities.can_pack:
+        return packed_modes(config, training, config.sequence_packing.share_prefixes)
+    if config.sequence_packing.enabled or config.dynamic_batching.enabled:
+        return dynamic_modes(config, training, capabilities.max_positions)
+    return fixed_modes(config)
+
+
+def packed_modes(config: PolicyConfig, training: bool, share_prefixes: bool) -> Modes:
+    packing, parallel = config.sequence_packing, config.parallelism
+    per_lane = config.budget(training, packing) // parallel.context
+    return {
+        size: Packed(per_lane * size, parallel.alignment * size, packing.algorithm, share_prefixes)
+        for size in parallel.context_sizes
+    }
+
+
+def dynamic_modes(config: PolicyConfig, training: bool, max_positions: int | None) -> Modes:
+    dynamic, parallel = config.dynamic_batching, config.parallelism
+    # A model that cannot be packed still keeps to a budget that was set for packing.
+    budget = config.budget(training, *(section for section in (dynamic, config.sequence_packing) if section.enabled))
+    may_stop_short = parallel.alignment * parallel.context == 1
+    return {parallel.context: Dynamic(budget, config.alignment(dynamic), max_positions if may_stop_short else None)}
+
+
+def fixed_modes(config: PolicyConfig) -> Modes:
+    parallel = config.parallelism
+    return {parallel.context: Fixed(config.train_micro_batch_size, parallel.alignment * parallel.context)}

@@ -1,0 +1,169 @@
+"""The `policy` section."""
+
+from math import lcm
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from nemo_rl.data.config import TokenizerConfig
+from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig, TokenBudgets
+from nemo_rl.packing.parallelism import Parallelism
+from nemo_rl.section import Section
+
+DEFAULT_MB_TOKENS = 2048
+
+
+class OptimizerConfig(Section):
+    name: str = "torch.optim.AdamW"
+    kwargs: dict[str, Any] = Field(default_factory=lambda: {"lr": 1e-6})
+
+
+class SchedulerConfig(Section):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _floor_needs_decay(self) -> Self:
+        if self.name == "constant" and self.min_lr_ratio:
+            raise ValueError("a constant schedule ignores min_lr_ratio; set name to linear or cosine")
+        return self
+
+
+class BackendConfig(Section):
+    context_parallel_size: PositiveInt = 1
+    sequence_parallel: bool = False
+    activation_checkpointing: bool = False
+
+
+class DTensorConfig(BackendConfig):
+    tensor_parallel_size: PositiveInt = 1
+    cpu_offload: bool = False
+
+
+class MegatronConfig(BackendConfig):
+    enabled: bool = False
+    tensor_model_parallel_size: PositiveInt = 1
+    pipeline_model_parallel_size: PositiveInt = 1
+    expert_model_parallel_size: PositiveInt = 1
+    moe_aux_loss_coeff: NonNegativeFloat = 0
+    moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
+    calculate_per_token_loss: bool = True
+
+    @model_validator(mode="after")
+    def _weights_stay_per_token(self) -> Self:
+        if not self.calculate_per_token_loss:
+            raise ValueError(
+                "calculate_per_token_loss must be true, or the layout would change the gradient; for a mean over "
+                "sequences in GRPO, set loss_fn.token_level_loss=false"
+            )
+        return self
+
+
+class PolicyConfig(Section):
+    model_name: str = Field(min_length=1)
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    fp8: bool = False
+    max_total_sequence_length: int = Field(1024, ge=2)
+    train_global_batch_size: PositiveInt | None = None
+    train_micro_batch_size: PositiveInt = 4
+    max_grad_norm: PositiveFloat | None = 1.0
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    lora: LoRAConfig = LoRAConfig()
+    sequence_packing: SequencePackingConfig = SequencePackingConfig()
+    dynamic_batching: DynamicBatchingConfig = DynamicBatchingConfig()
+    dtensor_cfg: DTensorConfig = DTensorConfig()
+    megatron_cfg: MegatronConfig = MegatronConfig()
+
+    @property
+    def parallelism(self) -> Parallelism:
+        megatron, packing = self.megatron_cfg, self.sequence_packing
+        backend = megatron if megatron.enabled else self.dtensor_cfg
+        return Parallelism(
+            tensor=megatron.tensor_model_parallel_size if megatron.enabled else self.dtensor_cfg.tensor_parallel_size,
+            context=backend.context_parallel_size,
+            pipeline=megatron.pipeline_model_parallel_size,
+            expert=megatron.expert_model_parallel_size,
+            sequence=backend.sequence_parallel,
+            dynamic_context=packing.enabled and packing.scheduler == "dynamic_cp",
+            fp8=self.fp8,
+        )
+
+    @property
+    def parallel_keys(self) -> dict[str, str]:
+        """The key of each axis that the chosen backend has."""
+        if not self.megatron_cfg.enabled:
+            return {axis: f"policy.dtensor_cfg.{axis}_parallel_size" for axis in ("tensor", "context")}
+        keys = {axis: f"policy.megatron_cfg.{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert")}
+        return keys | {"context": "policy.megatron_cfg.context_parallel_size"}
+
+    def budget(self, training: bool, *sections: TokenBudgets) -> int:
+        """The tokens of a microbatch on the largest context-parallel group, from the first section that says."""
+        context = self.parallelism.context
+        for section in sections:
+            per_rank = section.max_seqlen_per_dp_cp_rank if isinstance(section, SequencePackingConfig) else None
+            own = (None if training else section.logprob_mb_tokens) or section.train_mb_tokens
+            if budget := own or (per_rank or 0) * context:
+                return budget
+        return max(DEFAULT_MB_TOKENS * context, self._longest_row(self.dynamic_batching))
+
+    def alignment(self, section: TokenBudgets) -> int:
+        """What the width of a microbatch is a multiple of, on the largest context-parallel group."""
+        rounding = section.sequence_length_round if isinstance(section, DynamicBatchingConfig) else 1
+        return lcm(rounding, self.parallelism.alignment * self.parallelism.context)
+
+    def _longest_row(self, section: TokenBudgets) -> int:
+        return -(-self.max_total_sequence_length // self.alignment(section)) * self.alignment(section)
+
+    @model_validator(mode="after")
+    def _backend_reads_its_keys(self) -> Self:
+        megatron, parallel = self.megatron_cfg.enabled, self.parallelism
+        name, section = ("dtensor_cfg", self.dtensor_cfg) if megatron else ("megatron_cfg", self.megatron_cfg)
+        if ignored := list(section.model_dump(exclude_defaults=True)):
+            raise ValueError(
+                f"policy.{name}.{ignored[0]} would be ignored, because policy.megatron_cfg.enabled is "
+                f"{str(megatron).lower()}; remove it, or switch the backend"
+            )
+        if megatron and self.fp8:
+            raise ValueError(
+                "the Megatron worker has no FP8; set policy.fp8=false or policy.megatron_cfg.enabled=false"
+            )
+        if parallel.sequence and parallel.tensor == 1:
+            raise ValueError(f"sequence_parallel=true needs {self.parallel_keys['tensor']} of 2 or more")
+        if parallel.dynamic_context and parallel.context == 1:
+            raise ValueError(
+                f"policy.sequence_packing.scheduler=dynamic_cp needs {self.parallel_keys['context']} of 2 or more, "
+                "as the size of its largest group"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _budgets_hold_a_sequence(self) -> Self:
+        limit = f"lower policy.max_total_sequence_length={self.max_total_sequence_length}"
+        for name in ("sequence_packing", "dynamic_batching"):
+            section = getattr(self, name)
+            for key in ("train_mb_tokens", "logprob_mb_tokens"):
+                budget, needed = getattr(section, key), self._longest_row(section)
+                if section.enabled and budget is not None and budget < needed:
+                    raise ValueError(
+                        f"policy.{name}.{key}={budget} cannot hold the longest sequence; "
+                        f"raise it to {needed} or {limit}"
+                    )
+        packing, parallel = self.sequence_packing, self.parallelism
+        per_rank, needed = packing.max_seqlen_per_dp_cp_rank, self._longest_row(packing) // parallel.context
+        if packing.enabled and per_rank is not None and per_rank < needed:
+            usable = per_rank // parallel.alignment * parallel.alignment
+            wider = f", raise the second to {-(-self.max_total_sequence_length // usable)}" if usable else ""
+            raise ValueError(
+                f"policy.sequence_packing.max_seqlen_per_dp_cp_rank={per_rank} times {self.parallel_keys['context']}="
+                f"{parallel.context} cannot hold the longest sequence; raise the first to {needed}{wider} or {limit}"
+            )
+        return self
+
+
+class GRPOPolicyConfig(PolicyConfig):
+    generation: GenerationConfig = GenerationConfig()

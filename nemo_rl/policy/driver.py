@@ -1,0 +1,94 @@
+"""The driver's handle on the policy: it plans a batch, calls the workers and restores the order."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import Loss
+from nemo_rl.packing.plan import Plan, plan
+from nemo_rl.policy.batching import choose_modes
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.optimizer import lr_factor
+from nemo_rl.policy.protocol import Capabilities, Share, StepResult
+from nemo_rl.workers import WorkerGroup
+
+MAX_SKIPPED_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class TrainingPass:
+    loss: float
+    logprobs: Tensor  # per target, in the batch's order
+    plan: Plan
+    aux_loss: float
+
+
+class Policy:
+    def __init__(self, workers: WorkerGroup, config: PolicyConfig, total_steps: int = 1) -> None:
+        """`total_steps` is the number of optimizer steps that the schedule spans."""
+        self.workers, self.config, self.total_steps = workers, config, total_steps
+        self.capabilities: Capabilities = workers.call("capabilities")[0]
+        self.steps = 0
+        self.skipped_in_a_row = 0
+
+    def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
+        """Per target, under the current model or the one that the run started from."""
+        planned, shares = self._plan(batch, training=False)
+        return _in_batch_order(
+            batch, planned, self._by_lane(self.workers.scatter("logprobs", shares, sampling, reference))
+        )
+
+    def forward_backward(self, batch: Batch, sampling: Sampling, loss: Loss) -> TrainingPass:
+        """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch."""
+        planned, shares = self._plan(batch, training=True)
+        results = self.workers.scatter("forward_backward", shares, sampling, loss)
+        lanes = self._by_lane(results)
+        logprobs = _in_batch_order(batch, planned, [lane.logprobs for lane in lanes])
+        return TrainingPass(sum(lane.loss for lane in lanes), logprobs, planned, sum(r.aux_loss for r in results))
+
+    def step(self) -> StepResult:
+        result = self.workers.call("step", lr_factor(self.config.scheduler, self.steps, self.total_steps))[0]
+        self.steps += 1
+        self.skipped_in_a_row = 0 if math.isfinite(result.grad_norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"The gradient was not finite in {self.skipped_in_a_row} optimizer steps in a row. "
+                "Lower policy.optimizer.kwargs.lr, and check the scale of any rewards."
+            )
+        return result
+
+    def save(self, folder: Path) -> None:
+        seen = self.workers.call("save", str(folder))
+        if not all((folder / name).exists() for names in seen for name in names):
+            raise UserError(
+                f"Not all nodes see the same {folder}. Set checkpointing.checkpoint_dir to a shared folder."
+            )
+
+    def load(self, folder: Path, steps: int, skipped_in_a_row: int) -> None:
+        self.workers.call("load", str(folder))
+        self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
+
+    def _plan(self, batch: Batch, training: bool) -> tuple[Plan, list[Share]]:
+        parallel, ranks = self.config.parallelism, self.workers.size
+        modes = choose_modes(self.config, training, self.capabilities)
+        planned = plan(batch, modes, self.capabilities.flops, parallel.lanes(ranks))
+        shares = [[(batch.select(mb.sequences), mb) for mb in lane] for lane in planned.ranks]
+        return planned, [shares[parallel.lane_of(rank, ranks)] for rank in range(ranks)]
+
+    def _by_lane[T](self, by_rank: list[T]) -> list[T]:
+        parallel, ranks = self.config.parallelism, self.workers.size
+        return [by_rank[parallel.reporting_rank(lane, ranks)] for lane in range(parallel.lanes(ranks))]
+
+
+def _in_batch_order(batch: Batch, planned: Plan, lanes: list[list[Tensor]]) -> Tensor:
+    result = torch.zeros(batch.num_targets)
+    for microbatches, logprobs in zip(planned.ranks, lanes, strict=True):
+        for microbatch, values in zip(microbatches, logprobs, strict=True):
+            result[batch.target_indices(microbatch.sequences)] = values
+    return result

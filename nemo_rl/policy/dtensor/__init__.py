@@ -1,0 +1,1 @@
+"""The policy worker for transformers models, on FSDP2."""

@@ -1,0 +1,74 @@
+"""A transformers model as a function from a layout to target logprobs."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.collectives import Group
+from nemo_rl.nn.head import Head
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.packing.layout import Layout
+from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION, UnknownAttention
+from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
+
+
+class Scorer(nn.Module):
+    """The root of FSDP. The head's chunk loop runs inside its one forward, so ranks with different
+    numbers of targets issue the same collectives."""
+
+    def __init__(self, model: Any, device: torch.device, split: TensorParallel | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.device, self._split = device, split
+        self._own_attention = self.model.config._attn_implementation
+
+    def forward(self, layout: Layout, sampling: Sampling, chunked_head: bool, context: Group = None) -> Tensor:
+        with self._split.outer_parameters() if self._split else nullcontext():
+            return self._score(layout, sampling, chunked_head, context)
+
+    def _score(self, layout: Layout, sampling: Sampling, chunked_head: bool, context: Group) -> Tensor:
+        inputs = {"input_ids": layout.tokens.to(self.device), "use_cache": False}
+        # Padded rows need no mask: padding comes last, where no real token of a causal model looks.
+        if layout.segments is not None:
+            inputs |= {
+                "position_ids": layout.positions.to(self.device),
+                "packed_segments": layout.segments.to(self.device),
+                "context_group": context,
+                # Given none, transformers would search the positions for boundaries, and wait for the GPU.
+                "attention_mask": torch.ones(layout.tokens.shape, dtype=torch.bool, device=self.device),
+            }
+        self._use_attention(self._own_attention if layout.segments is None else PACKED_ATTENTION)
+
+        if not chunked_head:
+            rows, slots = layout.sources.to(self.device).unique(return_inverse=True)
+            logits = self.model(**inputs).logits.flatten(0, 1)[rows]
+            return sampling.score(logits, slots, layout.labels.to(self.device))
+        hidden = self._backbone()(**inputs).last_hidden_state.flatten(0, 1)
+        projection, config = self.model.get_output_embeddings(), self.model.config
+        head = Head(
+            projection.weight,
+            projection.bias,
+            pretrained.logit_scale(config),
+            pretrained.logit_soft_cap(config),
+            self._split.vocabulary_group if self._split else None,
+            projection.out_features,
+        )
+        return head.logprobs(hidden, layout.sources, layout.labels, sampling)
+
+    def parameters_that_the_chunked_head_skips(self) -> list[str]:
+        projection = self.model.get_output_embeddings()
+        used = {*self._backbone().parameters(), projection.weight, projection.bias}
+        return [name for name, parameter in self.model.named_parameters() if parameter not in used]
+
+    def _backbone(self) -> nn.Module:
+        return next(child for child in self.model.children() if isinstance(child, PreTrainedModel))
+
+    def _use_attention(self, name: str) -> None:
+        if self.model.config._attn_implementation != name:
+            self.model.set_attn_implementation(name)
+        if self.model.config._attn_implementation != name:
+            raise UnknownAttention("its attention cannot be replaced")

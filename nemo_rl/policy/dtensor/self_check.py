@@ -1,0 +1,157 @@
+"""The start-up check that the fast paths give this model's own logprobs."""
+
+import gc
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError, first_line
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.packing.balance import FlopsModel
+from nemo_rl.packing.layout import lay_out
+from nemo_rl.packing.modes import Fixed, Mode, Packed
+from nemo_rl.packing.plan import plan
+from nemo_rl.policy.dtensor.attention import UnknownAttention
+from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.sharding import Pretrained, reshard
+
+# Relative error of the probe's logprobs; several times what rounding gives.
+TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    can_pack: bool
+    chunked_head: bool = True
+    fallback: str | None = None
+
+
+def checked_scorer(checkpoint: Pretrained, dtype: torch.dtype) -> tuple[Scorer, Verdict]:
+    """A trainable model, and the fastest way to run it that agrees with its own forward."""
+    policy, parallel = checkpoint.policy, checkpoint.policy.parallelism
+    verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
+    is_plain = parallel.tensor == 1 and not parallel.fp8
+    if dtype != torch.float32 or not is_plain:
+        # A small fault would hide in bfloat16's rounding, so the architecture is first checked on a float32
+        # copy. A model whose kernels refuse float32 is left to the second check.
+        with suppress(_OwnForwardFails) if is_plain else nullcontext():
+            verdict = _check_in_float32(checkpoint, verdict)
+        gc.collect()  # FSDP's modules hold reference cycles
+    scorer = checkpoint.scorer(dtype, trainable=True)
+    verdict = _check(scorer, dtype, verdict) if is_plain else verdict
+    if parallel.context > 1 and not verdict.can_pack:
+        raise UserError(
+            f"Context parallelism needs a model that packs. {str(verdict.fallback).partition(' Using ')[0]} "
+            f"Set {policy.parallel_keys['context']}=1."
+        )
+    return scorer, verdict
+
+
+@torch.no_grad()
+def _check_in_float32(checkpoint: Pretrained, verdict: Verdict) -> Verdict:
+    plain = checkpoint.scorer(torch.float32, trainable=False, split=False, fp8=False)
+    verdict, parallel = _check(plain, torch.float32, verdict), checkpoint.policy.parallelism
+    if parallel.tensor == 1:
+        return verdict
+    probe = _probe(plain.model.config.get_text_config().vocab_size)
+    expected = _logprobs(plain, probe, Fixed(rows=1), chunked_head=False)
+    del plain
+    gc.collect()
+    split = checkpoint.scorer(torch.float32, trainable=False, fp8=False)
+    mode: Mode = (
+        Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
+        if verdict.can_pack
+        else Fixed(len(probe), parallel.tensor)
+    )
+    reason = _objection(split, probe, expected, mode, True, torch.float32) if verdict.chunked_head else "its head"
+    if reason:
+        raise UserError(
+            f"This model gives other results under tensor parallelism ({reason}). "
+            f"Set {checkpoint.policy.parallel_keys['tensor']}=1."
+        )
+    return verdict
+
+
+class _OwnForwardFails(RuntimeError):
+    pass
+
+
+@torch.no_grad()
+def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
+    """Give up what `verdict` still allows, step by step, until the probe's logprobs are right."""
+    probe = _probe(scorer.model.config.get_text_config().vocab_size)
+    try:
+        expected = _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
+    except Exception as failure:
+        raise _OwnForwardFails(f"the model's own forward fails in {dtype}") from failure
+
+    objection = partial(_objection, scorer, probe, expected, dtype=dtype)
+    packed, padded = Packed(budget=len(probe.tokens)), Fixed(rows=len(probe))
+    if verdict.can_pack:
+        # A state that is fresh from initialisation may leak too faintly to measure.
+        recurrent = "it has recurrent or convolutional layers" if pretrained.is_recurrent(scorer.model) else None
+        if not (reason := recurrent or objection(packed, chunked_head=True)):
+            return verdict
+        message = f"This model cannot be packed: {reason}. Using padded batches and its own attention."
+        verdict = Verdict(can_pack=False, fallback=message)
+    if verdict.chunked_head:
+        if not (reason := objection(padded, chunked_head=True)):
+            return verdict
+        message = (
+            f"This model needs its own head: {reason}. Using padded batches, its own attention, and logits "
+            "for every token, which take more memory."
+        )
+        verdict = Verdict(can_pack=False, chunked_head=False, fallback=message)
+    if reason := objection(padded, chunked_head=False):
+        raise UserError(
+            f"This model gives other results in a batch than for one sequence ({reason}), so it cannot be "
+            "trained exactly. Set policy.model_name to a causal LM."
+        )
+    return verdict
+
+
+def _objection(
+    scorer: Scorer, probe: Batch, expected: Tensor, mode: Mode, chunked_head: bool, dtype: torch.dtype
+) -> str | None:
+    try:
+        # A learned scale that is still 1 would pass the probe, and then get no gradient.
+        if chunked_head and (skipped := scorer.parameters_that_the_chunked_head_skips()):
+            return f"its head has the parameter {skipped[0]}"
+        error = (_logprobs(scorer, probe, mode, chunked_head) - expected).norm() / expected.norm()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # model code that cannot take this path fails in ways of its own
+        _abandon_forward(scorer)
+        return str(failure) if isinstance(failure, UnknownAttention) else first_line(failure)
+    dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
+    return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
+
+
+def _probe(vocabulary: int) -> Batch:
+    """Two sequences with a common prefix and a short stranger. Repeats give attention something to find."""
+    ids = torch.randint(vocabulary, (14,), generator=torch.Generator().manual_seed(0)).tolist()
+    prefix = ids[:6]
+    sequences = [prefix + ids[6:10] + ids[2:8], prefix + prefix[:5], ids[10:]]
+    return Batch.from_sequences(sequences, [[True] * len(sequence) for sequence in sequences])
+
+
+def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
+    result = torch.zeros(probe.num_targets, device=scorer.device)
+    for microbatch in plan(probe, mode, FlopsModel()).microbatches:
+        layout = lay_out(probe.select(microbatch.sequences), microbatch)
+        result[probe.target_indices(microbatch.sequences)] = scorer(layout, Sampling(), chunked_head)
+    reshard(scorer)
+    return result
+
+
+def _abandon_forward(scorer: Scorer) -> None:
+    """Bring FSDP back to rest after an exception. torch 2.11 has no call for it, and resets in the next forward."""
+    if reset := getattr(scorer, "reset_iter_state", None):
+        reset()
+    reshard(scorer)

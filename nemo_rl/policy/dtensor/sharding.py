@@ -1,0 +1,154 @@
+"""Loading a model into FSDP2 shards."""
+
+import copy
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
+
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.lora import with_adapter
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor.fp8 import convert_to_fp8
+from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
+
+
+class Pretrained:
+    """A checkpoint that only rank 0 reads, into host memory. The others keep just their shards of each tensor."""
+
+    def __init__(self, policy: PolicyConfig, device: torch.device, seed: int) -> None:
+        self.policy, self.device, self.config = policy, device, pretrained.load_config(policy.model_name)
+        self._source = pretrained.load_model(policy.model_name, torch.float32) if dist.get_rank() == 0 else None
+        self.fingerprint = "" if self._source is None else pretrained.fingerprint(self._source.parameters())
+        if self._source is not None and policy.lora.enabled:
+            with_adapter(self._source, policy.lora, seed)
+
+    def scorer(self, dtype: torch.dtype, trainable: bool, split: bool = True, fp8: bool = True) -> Scorer:
+        """A copy that computes in `dtype`, with float32 master weights for whatever is trained.
+
+        Tensor parallelism and FP8, if the config has them, can be left out. The copy stays in eval mode:
+        dropout would make the gradient depend on the layout.
+        """
+        parallel, offload = self.policy.parallelism, self.policy.dtensor_cfg.cpu_offload
+        # With nothing to shard or cast, FSDP would only copy every weight and gradient in each pass.
+        alone = dist.get_world_size() == 1 and dtype == torch.float32 and not offload
+        model: Any = copy.deepcopy(self._source) if alone else self._skeleton(dtype, trainable)
+        if fp8 and parallel.fp8:
+            convert_to_fp8(model, parallel.tensor, self.device)
+        if alone:
+            scorer = Scorer(model, self.device).to(self.device).eval()
+            return scorer if trainable else scorer.requires_grad_(False)
+
+        mesh, splitter = _mesh(self.device.type, parallel.tensor if split else 1), None
+        if mesh.ndim > 1:
+            splitter = TensorParallel(model, layers_of(model), mesh["tensor"], parallel.sequence)
+        scorer = Scorer(model, self.device, splitter).eval()
+        _shard(scorer, dtype, mesh["lanes"], offload)
+        scorer.to_empty(device="cpu" if offload else self.device)
+        for buffer in scorer.buffers():  # FSDP moves only parameters to the GPU and back
+            buffer.data = buffer.data.to(self.device)
+        _fill(model, self._source, self.device)
+        return scorer
+
+    def _skeleton(self, dtype: torch.dtype, trainable: bool) -> nn.Module:
+        model = pretrained.skeleton(self.config)
+        if self.policy.lora.enabled:
+            with torch.device("meta"):
+                with_adapter(model, self.policy.lora)
+        _match_parameters(model, self._source, dtype, trainable)
+        return model
+
+
+def checkpoint_activations(scorer: Scorer) -> None:
+    """transformers' own switch works only in training mode, which would turn dropout on."""
+    for layer in layers_of(scorer.model):
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def reshard(scorer: Scorer) -> None:
+    """After a forward with no backward, FSDP leaves the root's weights gathered."""
+    for module in scorer.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    declared = model._no_split_modules or ()
+
+    def outermost(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_layer = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in declared
+            if is_layer and isinstance(module, nn.ModuleList):
+                yield child
+            else:
+                yield from outermost(child)
+
+    return list(outermost(model))
+
+
+def _match_parameters(model: nn.Module, source: nn.Module | None, dtype: torch.dtype, trainable: bool) -> None:
+    """Tie and freeze as the loaded model does. It overrules a config that ties two different tensors."""
+    message: list[dict[str, tuple[str, bool]]] = [{}]
+    if source is not None:
+        first = {parameter: name for name, parameter in source.named_parameters()}
+        message = [{name: (first[p], p.requires_grad) for name, p in source.named_parameters(remove_duplicate=False)}]
+    dist.broadcast_object_list(message, src=0)
+    parameters: dict[str, nn.Parameter] = {}
+    for name, (first_name, requires_grad) in message[0].items():
+        trained = requires_grad and trainable
+        empty = nn.Parameter(
+            torch.empty_like(model.get_parameter(name), dtype=torch.float32 if trained else dtype), trained
+        )
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parameters.setdefault(first_name, empty))
+
+
+@cache
+def _mesh(device_type: str, tensor: int) -> DeviceMesh:
+    shape = (dist.get_world_size() // tensor, tensor)[: 1 + (tensor > 1)]
+    return init_device_mesh(device_type, shape, mesh_dim_names=("lanes", "tensor")[: len(shape)])
+
+
+def _shard(scorer: Scorer, dtype: torch.dtype, mesh: DeviceMesh, offload: bool) -> None:
+    storage = CPUOffloadPolicy(pin_memory=scorer.device.type == "cuda") if offload else OffloadPolicy()
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # Embedding and head both belong to the root, which keeps a tie between them.
+    for module in [*layers_of(scorer.model), scorer]:
+        sharded = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=storage)
+        # The loss weights already hold the normalisation, so ranks add up their gradients.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        # An expert may get no token on one rank. torch 2.11 lacks the setting.
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, source: nn.Module | None, device: torch.device) -> None:
+    values = (
+        {} if source is None else dict(chain(source.named_parameters(), source.named_buffers(remove_duplicate=False)))
+    )
+    for name, target in chain(model.named_parameters(), model.named_buffers()):
+        full = torch.empty(target.shape, dtype=target.dtype, device=device)
+        if source is not None:
+            full.copy_(values[name])
+        dist.broadcast(full, src=0)
+        if isinstance(target, DTensor):
+            shards = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
+            target.to_local().copy_(shards.to_local())
+        else:
+            target.copy_(full)

@@ -1,0 +1,61 @@
+"""A rank's part of a distributed checkpoint. Tensors go by name, so any number of ranks can read them."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.optim import Optimizer
+
+from nemo_rl.errors import UserError
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.lora import has_adapter
+from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP, as_user_error, read_into, stored_tensors
+
+
+def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> list[str]:
+    """Returns the files that this rank sees."""
+    with as_user_error(f"Cannot write the checkpoint in {folder}"):
+        dcp.save(
+            _entries(model, optimizer), checkpoint_id=folder, planner=dcp.DefaultSavePlanner(flatten_state_dict=False)
+        )
+    return os.listdir(folder)
+
+
+def load_state(model: nn.Module, optimizer: Optimizer, folder: str, idle_step: Callable[[], object]) -> None:
+    """An optimizer makes its state in its first step, so `idle_step` is taken to have tensors to load into."""
+    with as_user_error(f"Cannot read the checkpoint in {folder}"):
+        stored = stored_tensors(folder)
+        if any(key.startswith(OPTIMIZER) for key in stored):
+            idle_step()
+        # The Megatron worker stores no settings of the optimizer, and a newer torch may have more.
+        entries = {
+            k: v for k, v in _entries(model, optimizer).items() if k in stored or not k.startswith(OPTIMIZER_GROUP)
+        }
+        if unused := [key for key in stored if key not in entries and key.startswith((MODEL, OPTIMIZER))]:
+            raise UserError(f"The checkpoint in {folder} has {unused[0]}, which this model and optimizer lack.")
+        read_into(entries, folder)
+    for key, (owner, field) in _optimizer_slots(model, optimizer).items():
+        owner[field] = entries.get(key, owner[field])  # tensors were filled in place, but plain values replaced
+
+
+def _entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """With an adapter, the frozen weights are left out."""
+    weights = pretrained.named_weights(model)
+    if has_adapter(model):
+        weights = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
+    return {
+        **{MODEL + name: tensor.detach() for name, tensor in weights.items()},
+        **{key: owner[field] for key, (owner, field) in _optimizer_slots(model, optimizer).items()},
+    }
+
+
+def _optimizer_slots(model: nn.Module, optimizer: Optimizer) -> dict[str, tuple[dict[str, Any], str]]:
+    """For each value that the optimizer keeps, the dict and key that hold it."""
+    states = {name: optimizer.state.get(parameter, {}) for name, parameter in model.named_parameters()}
+    (group,) = optimizer.param_groups
+    return {
+        **{f"{OPTIMIZER}{name}/{field}": (state, field) for name, state in states.items() for field in state},
+        **{OPTIMIZER_GROUP + field: (group, field) for field in group if field != "params"},
+    }

@@ -1,0 +1,103 @@
+"""The DTensor policy worker: one rank of FSDP2."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nemo_rl.nn import lora
+from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import Loss
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.self_check import checked_scorer
+from nemo_rl.policy.dtensor.sharding import Pretrained, checkpoint_activations, reshard, whole
+from nemo_rl.policy.dtensor.state import load_state, save_state
+from nemo_rl.policy.lane import Lane, Part
+from nemo_rl.policy.optimizer import build_optimizer, clip
+from nemo_rl.policy.process_group import join_process_group
+from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
+
+
+class DTensorPolicyWorker:
+    """Implements `PolicyWorker`, under Ray, under torchrun or alone."""
+
+    def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
+        """`seed` initialises an adapter."""
+        self.config = config
+        self.device = local_device()
+        self.dtype = compute_dtype(config.precision, self.device)
+        join_process_group(self.device, host_tensors=config.dtensor_cfg.cpu_offload)
+        self.lane = Lane(config.parallelism)
+
+        checkpoint = Pretrained(config, self.device, seed)
+        self._starting_weights = checkpoint.fingerprint
+        self.scorer, self.verdict = checked_scorer(checkpoint, self.dtype)
+        if config.dtensor_cfg.activation_checkpointing:
+            checkpoint_activations(self.scorer)
+        self.reference = self.scorer if config.lora.enabled else None
+        if with_reference and self.reference is None:
+            self.reference = checkpoint.scorer(self.dtype, trainable=False)
+        self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
+        self.optimizer = build_optimizer(config.optimizer, self._parameters)
+        self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
+
+    def capabilities(self) -> Capabilities:
+        found = Capabilities.of(self.scorer.model.config, self.device, self.dtype, self._starting_weights)
+        return replace(found, can_pack=self.verdict.can_pack, fallback=self.verdict.fallback)
+
+    @torch.no_grad()
+    def logprobs(self, share: Share, sampling: Sampling, reference: bool) -> list[Tensor]:
+        scorer = self.reference if reference else self.scorer
+        if scorer is None:
+            raise RuntimeError("this worker was built without a reference model")
+        with lora.adapter_off(scorer) if reference else nullcontext():
+            results = [self._score(scorer, self.lane.part(*item), sampling) for item in share]
+        reshard(scorer)
+        return [logprobs.cpu() for logprobs in results]
+
+    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        results = []
+        for item in share:
+            part = self.lane.part(*item)
+            logprobs = self._score(self.scorer, part, sampling)
+            value = part.loss(logprobs, loss)
+            value.backward()
+            total += value.detach() * part.leads
+            results.append(logprobs.detach())
+        return PassResult(total.item(), [logprobs.cpu() for logprobs in results])
+
+    def step(self, lr_factor: float) -> StepResult:
+        # Optimizers pass over a missing gradient, but apply momentum and decay to a zero one.
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+        for group, base in zip(self.optimizer.param_groups, self._base_lrs, strict=True):
+            group["lr"] = base * lr_factor
+
+        norm = whole(torch.nn.utils.get_total_norm(gradients).to(self.device)).item()
+        if clip(gradients, norm, self.config.max_grad_norm):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return StepResult(norm, self.optimizer.param_groups[0]["lr"])
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        def gathered(tensor: Tensor) -> Tensor:
+            return whole(
+                tensor.detach().to(self.device, self.dtype if isinstance(tensor, torch.nn.Parameter) else None)
+            )
+
+        return lora.merged_weights(self.scorer.model, gathered)
+
+    def save(self, folder: str) -> list[str]:
+        return save_state(self.scorer.model, self.optimizer, folder)
+
+    def load(self, folder: str) -> None:
+        load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))
+
+    def _score(self, scorer: Scorer, part: Part, sampling: Sampling) -> Tensor:
+        return part.merged(scorer(part.layout, sampling, self.verdict.chunked_head, part.group))

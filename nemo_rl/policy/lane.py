@@ -1,0 +1,62 @@
+"""A rank's place among the lanes, and its part of each microbatch. Both workers use this."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.nn.collectives import Group, sum_forward
+from nemo_rl.objectives.losses import Loss
+from nemo_rl.packing.context import localise
+from nemo_rl.packing.layout import Layout, lay_out
+from nemo_rl.packing.parallelism import Parallelism
+from nemo_rl.packing.plan import Microbatch
+from nemo_rl.policy.process_group import TIMEOUT
+
+
+@dataclass(frozen=True)
+class Part:
+    batch: Batch  # the whole microbatch's sequences
+    layout: Layout  # this lane's rows
+    group: Group  # the lanes that share the microbatch
+
+    @property
+    def leads(self) -> bool:
+        """Whether this lane is the one of its group that counts the loss."""
+        return self.group is None or self.group.rank() == 0
+
+    def merged(self, logprobs: Tensor) -> Tensor:
+        """Those of all targets, from those of this lane's, so that a loss sees whole sequences."""
+        if self.layout.targets is None:
+            return logprobs
+        slots = self.layout.targets.to(logprobs.device)
+        return sum_forward(logprobs.new_zeros(self.batch.num_targets).index_copy(0, slots, logprobs), self.group)
+
+    def loss(self, logprobs: Tensor, loss: Loss) -> Tensor:
+        # A filler has nothing for a loss to read, but must go through backward with the other ranks.
+        batch = self.batch.columns_to(logprobs.device)
+        return (loss(logprobs, batch) * batch.per_target["weight"] if len(batch) else logprobs).sum()
+
+
+class Lane:
+    def __init__(self, parallelism: Parallelism) -> None:
+        """All ranks must construct theirs together."""
+        self._groups = {size: _context_group(size, parallelism.tensor) for size in parallelism.context_sizes}
+
+    def part(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> Part:
+        """With `flat`, padded rows too are laid end to end, as they must be to be split."""
+        group = self._groups[microbatch.context]
+        layout = lay_out(batch, microbatch, flat=flat or group is not None)
+        return Part(batch, localise(layout, microbatch.context, group.rank() if group else 0), group)
+
+
+@cache
+def _context_group(size: int, stride: int) -> Group:
+    if size == 1:
+        return None
+    ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
+    return cast(Group, dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=TIMEOUT)[0])

@@ -1,0 +1,62 @@
+"""The auxiliary loss that evens out the load of a mixture's experts.
+
+Megatron's own takes its statistics over a microbatch, so the layout would change its gradient. This one takes
+them over each sequence, shared prefix included and padding left out.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from torch import Tensor
+
+from nemo_rl.nn.collectives import Group, sum_forward
+from nemo_rl.policy.lane import Part
+
+
+@dataclass
+class Balance:
+    """One microbatch's, on one rank."""
+
+    sequences: Tensor  # with `rows`: each token of each sequence that this rank routes
+    rows: Tensor
+    weights: Tensor  # [sequences]: the sum of its targets' weights, over its length squared
+    groups: tuple[Group, Group]  # whose other ranks route the remaining tokens
+    coefficient: float
+    value: Tensor  # this rank's part of the loss so far, before the coefficient
+
+    @classmethod
+    def of(cls, part: Part, sequence_group: Group, coefficient: float, device: torch.device) -> Self:
+        batch, (sequences, rows) = part.batch, part.layout.members
+        if sequence_group is not None:
+            width = part.layout.tokens.numel() // sequence_group.size()
+            own = rows // width == sequence_group.rank()
+            sequences, rows = sequences[own], rows[own] % width
+        weights = torch.zeros(len(batch))
+        if len(batch):
+            weights.index_add_(0, batch.spread(torch.arange(len(batch))), batch.per_target["weight"])
+        sequences, rows, weights = (t.to(device) for t in (sequences, rows, weights / batch.fed_lengths**2))
+        return cls(sequences, rows, weights, (sequence_group, part.group), coefficient, torch.zeros((), device=device))
+
+
+def add_balance(router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Tensor]) -> Any:
+    """A forward hook of the router. Under recomputation, only the second forward counts."""
+    balance = kwargs["packed_seq_params"].balance
+    if balance is None or not torch.is_grad_enabled():
+        return output
+    scores = router.gating(args[0]).flatten(0, -2).float().softmax(-1)  # [rows, experts]
+    chosen = torch.zeros_like(scores).scatter_(1, scores.topk(router.topk).indices, 1)
+
+    def by_sequence(values: Tensor) -> Tensor:
+        return values.new_zeros(len(balance.weights), values.shape[1]).index_add(
+            0, balance.sequences, values[balance.rows]
+        )
+
+    counts = by_sequence(chosen)
+    for group in balance.groups:
+        counts = sum_forward(counts, group)
+    loss = (counts * by_sequence(scores)).sum(1) @ balance.weights
+    loss = loss * (scores.shape[1] / (router.topk * router.config.num_layers))
+    balance.value += loss.detach()
+    return MoEAuxLossAutoScaler.apply(output[0], balance.coefficient * loss), output[1]

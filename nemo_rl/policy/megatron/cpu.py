@@ -1,0 +1,100 @@
+"""What lets Megatron-Core 0.21 run on a CPU, over gloo. With CUDA, none of this is installed.
+
+Megatron asks CUDA for its device, streams and random state, and names "cuda" in a few places. It also sends
+tensors of unequal sizes in two collectives, which gloo cannot. Its arithmetic is not touched.
+"""
+
+import sys
+from contextlib import nullcontext
+from functools import cache
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+
+
+def adapt_to(device: torch.device) -> None:
+    if device.type != "cuda":
+        _install()
+
+
+@cache
+def _install() -> None:
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    # Megatron's modules get a torch of their own, so that no other library is told of a GPU that is not there.
+    stand_in = _torch()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+    # No random numbers are drawn: weights are loaded, and dropout is off.
+    _set(random.CudaRNGStatesTracker, fork=lambda *_, **__: nullcontext())
+    _set(random, _get_cuda_rng_state=lambda *_, **__: torch.zeros(1), _set_cuda_rng_state=lambda *_, **__: None)
+    _set(token_dispatcher, maybe_move_tensor_to_cpu=_on_host)
+    own_type = torch.Tensor.type
+
+    def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The optimizer knows a float only as a torch.cuda.FloatTensor."""
+        result = own_type(tensor, *args, **kwargs)
+        asked_by_optimizer = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core.optimizer")
+        return result.replace("torch.", "torch.cuda.") if asked_by_optimizer and isinstance(result, str) else result
+
+    _set(torch.Tensor, cuda=lambda tensor, *_, **__: tensor, type=type_name)
+
+
+def _torch() -> ModuleType:
+    def nothing(*_: Any, **__: Any) -> None:
+        pass
+
+    def on_cpu(factory: Any) -> Any:
+        return lambda *args, **kwargs: factory(*args, **kwargs | ({"device": _CPU} if "device" in kwargs else {}))
+
+    stream = SimpleNamespace(wait_stream=nothing, synchronize=nothing)
+    stream.record_event = lambda *_: stream
+    cuda = _copy(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=nothing,
+        is_current_stream_capturing=lambda: False,
+        current_stream=lambda *_: stream,
+        Stream=lambda *_, **__: stream,
+        stream=nullcontext,
+    )
+    distributed = _copy(
+        dist,
+        barrier=lambda *args, device_ids=None, **kwargs: dist.barrier(*args, **kwargs),
+        all_gather=_all_gather,
+        reduce_scatter=_reduce_scatter,
+    )
+    return _copy(torch, cuda=cuda, distributed=distributed, zeros=on_cpu(torch.zeros), tensor=on_cpu(torch.tensor))
+
+
+def _all_gather(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None) -> None:
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def _reduce_scatter(output: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+    total = torch.cat(parts)
+    dist.all_reduce(total, group=group)
+    output.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
+
+
+def _on_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
+def _copy(module: ModuleType, **changes: Any) -> ModuleType:
+    copy = ModuleType(module.__name__)
+    vars(copy).update(vars(module), __getattr__=lambda name: getattr(module, name), **changes)
+    return copy
+
+
+def _set(owner: object, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)

@@ -1,0 +1,85 @@
+"""Our modules inside Megatron's model: attention, the norm and adapters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from nemo_rl.nn import collectives
+from nemo_rl.nn.attention import attend
+from nemo_rl.nn.collectives import Group
+from nemo_rl.policy.megatron.mapping import Rule, interleave
+
+
+@dataclass
+class Pack(PackedSeqParams):
+    """Megatron hands this to every layer, also when it recomputes one."""
+
+    segments: Any = None
+    context: Group = None
+    rotation: Any = None  # cosines and sines, each [rows, 1, dim]
+    balance: Any = None  # what the auxiliary loss needs, if there is one
+
+
+class Attention(nn.Module):
+    """RoPE is applied here, because Megatron's own derives positions from offsets, and ours may start anywhere."""
+
+    def __init__(self, windows: list[int | None], *, layer_number: int, softmax_scale: float, **_: Any) -> None:
+        super().__init__()
+        self.window, self.scale = windows[layer_number - 1], softmax_scale
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Pack, **__: Any) -> Tensor:
+        """Each is [rows, 1, heads, dim]."""
+        pack = packed_seq_params
+        query, key = (_rotated(states.squeeze(1), *pack.rotation) for states in (query, key))
+        output = attend(query, key, value.squeeze(1), pack.segments, self.scale, self.window, context=pack.context)
+        return output.flatten(1)[:, None]
+
+
+def _rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = states.chunk(2, -1)
+    return states * cos + torch.cat([-second, first], -1) * sin
+
+
+def norm(config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
+    """Megatron's torch norm refuses sequence parallelism, which needs only this mark to sum its gradient."""
+    module = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
+    vars(module.weight)["sequence_parallel"] = config.sequence_parallel
+    return module
+
+
+class Adapter(nn.Module):
+    """LoRA on a layer that joins several of transformers': each of those has its own factors, as under peft."""
+
+    def __init__(self, layer: Any, rule: Rule, rows: list[int], chosen: list[int], dim: int, groups: int) -> None:
+        """`rows` is each part's number of outputs on this rank, and `chosen` the parts to adapt."""
+        super().__init__()
+        weight = layer.weight
+        self.down = nn.ParameterDict({str(part): weight.new_empty(dim, weight.shape[1]) for part in chosen})
+        self.up = nn.ParameterDict({str(part): weight.new_empty(rows[part], dim) for part in chosen})
+        self.scale = 1.0
+        self._rows, self._groups, self._by_output = rows, groups, rule.axis == 0
+        self._group, self._sequence = layer.tp_group, layer.config.sequence_parallel
+        for replicated in (self.down if self._by_output else self.up).values():
+            vars(replicated)["sequence_parallel"] = self._sequence
+
+    def add_to(self, layer: nn.Module, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+        """A forward hook of the layer."""
+        if not self.scale:
+            return output
+        narrow = linear(inputs[0], torch.cat(list(self.down.values())))
+        if self._by_output:
+            narrow = (collectives.gather if self._sequence else collectives.sum_backward)(narrow, self._group)
+        else:
+            narrow = (collectives.scatter_sum if self._sequence else collectives.sum_forward)(narrow, self._group)
+        by_part = dict(zip(self.up, (narrow * self.scale).chunk(len(self.up), -1), strict=True))
+        changes = [
+            linear(by_part[str(part)], self.up[str(part)])
+            if str(part) in by_part
+            else narrow.new_zeros(*narrow.shape[:-1], rows)
+            for part, rows in enumerate(self._rows)
+        ]
+        return output[0] + interleave(changes, self._groups, dim=narrow.ndim - 1), output[1]

@@ -1,0 +1,229 @@
+"""This rank's part of a Megatron `GPTModel`, built to compute what the transformers model does."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from nemo_rl.nn import collectives, pretrained
+from nemo_rl.nn.head import Head
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.lane import Part
+from nemo_rl.policy.megatron import layers
+from nemo_rl.policy.megatron.balance import Balance, add_balance
+from nemo_rl.policy.megatron.mapping import LAYER, Placement, Position, place
+from nemo_rl.policy.megatron.source import Source
+
+
+class Model:
+    def __init__(self, source: Source, config: PolicyConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self._source, self._device, self._dtype = source, device, dtype
+        hf, parallel = source.config, config.parallelism
+        self._frequencies, amplitude = _rope(hf, device)
+        settings = _settings(source, config, dtype, amplitude)
+        self.gpt: Any = GPTModel(
+            settings,
+            _layers(hf, settings),
+            vocab_size=-(-hf.vocab_size // parallel.tensor) * parallel.tensor,
+            max_sequence_length=config.max_total_sequence_length,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=source.tied,
+            position_embedding_type="none",
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        ).to(device, dtype)
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self.sequence_group = self._tensor_group if parallel.sequence else None
+        self._position = Position(
+            self._tensor_group.rank(),
+            parallel.tensor,
+            first_layer=self.gpt.decoder.layers[0].layer_number - 1,
+            first_expert=parallel_state.get_expert_model_parallel_rank()
+            * pretrained.num_experts(hf)
+            // parallel.expert,
+            key_heads=hf.num_key_value_heads // parallel.tensor,
+            tied=source.tied,
+        )
+        self.adapters = list(self._add_adapters(config)) if source.adapted else []
+        if config.megatron_cfg.moe_aux_loss_coeff:
+            for layer in self.gpt.decoder.layers:
+                layer.mlp.router.register_forward_hook(add_balance, with_kwargs=True)
+
+        self.placements: dict[nn.Parameter, Placement] = {
+            parameter: place(name, parameter.shape, source.shapes, self._position)
+            for name, parameter in self.gpt.named_parameters()
+        }
+        self._numbers = {parameter: number for number, parameter in enumerate(self.placements)}
+        for parameter in self.placements:
+            parameter.data.copy_(self.initial(parameter))
+
+    def initial(self, parameter: nn.Parameter) -> Tensor:
+        """Its value in the starting model, in float32."""
+        placement = self.placements[parameter]
+        return placement.join([self._source.read(piece) for piece in placement.pieces])
+
+    def forward(self, call: Callable[..., Tensor], part: Part, sampling: Sampling, balance: Balance | None) -> Tensor:
+        """Logprobs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
+        layout, device = part.layout, self._device
+        assert layout.segments is not None
+        angles = (layout.positions.to(device).T * self._frequencies).repeat(1, 2)[:, None]
+        rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
+        pack = layers.Pack(segments=layout.segments.to(device), context=part.group, rotation=rotation, balance=balance)
+
+        def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+            weight = output_layer.weight if output_weight is None else output_weight
+            head = Head(weight, group=self._tensor_group, vocabulary=self._source.config.vocab_size)
+            hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
+            return part.merged(head.logprobs(hidden, layout.sources, layout.labels, sampling))
+
+        tokens = layout.tokens.to(device)
+        embedded = self._embedded(tokens) if self.gpt.pre_process else None
+        return call(tokens, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=score)
+
+    def is_original(self, parameter: nn.Parameter) -> bool:
+        """False for a copy that another tensor-parallel rank or pipeline stage has too."""
+        is_tied_copy = getattr(parameter, "shared", False)
+        return (self.placements[parameter].is_split or self._position.tensor_rank == 0) and not is_tied_copy
+
+    def data_group(self, parameter: nn.Parameter) -> dist.ProcessGroup:
+        """The lanes that have the same parameter, and divide its optimizer state."""
+        if self.placements[parameter].is_expert and parallel_state.get_expert_model_parallel_world_size() > 1:
+            return parallel_state.get_expert_data_parallel_group()
+        return parallel_state.get_data_parallel_group(with_context_parallel=True)
+
+    def owns(self, parameter: nn.Parameter) -> bool:
+        """True on exactly one of the ranks that have these values. They take turns, to share the work of saving."""
+        group = self.data_group(parameter)
+        return self.is_original(parameter) and group.rank() == self._numbers[parameter] % group.size()
+
+    def gatherer(self, value: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Callable[[str], Tensor]:
+        """A function from a transformers name to that whole tensor, which all ranks must call alike."""
+        holders: dict[str, list[tuple[nn.Parameter, int]]] = {}
+        for parameter, placement in self.placements.items():
+            for number, piece in enumerate(placement.pieces if self.owns(parameter) else ()):
+                holders.setdefault(piece.name, []).append((parameter, number))
+
+        @torch.no_grad()
+        def gather(name: str) -> Tensor:
+            whole = torch.zeros(self._source.shapes[name], dtype=dtype, device=self._device)
+            for parameter, number in holders.get(name, ()):
+                placement = self.placements[parameter]
+                whole[placement.pieces[number].index] = placement.split(value(parameter))[number]
+            if dist.get_world_size() > 1:
+                dist.all_reduce(whole)  # each value comes from one rank, so the sum is exact
+            return whole
+
+        return gather
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        embedded = self.gpt.embedding(tokens, None)  # [rows, 1, hidden]
+        if (pad := self._source.config.pad_token_id) is not None:  # transformers gives its lookups no gradient
+            is_pad = collectives.split(pad == tokens.T, self.sequence_group)
+            embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
+        # Megatron's recomputation skips backward unless a layer's input needs a gradient.
+        needs_gradient = torch.is_grad_enabled() and self.gpt.config.recompute_granularity is not None
+        return embedded.requires_grad_() if needs_gradient else embedded
+
+    def _add_adapters(self, config: PolicyConfig) -> Iterator[layers.Adapter]:
+        self.gpt.requires_grad_(False)
+        shapes, position = self._source.shapes, self._position
+        for number, layer in enumerate(self.gpt.decoder.layers):
+            for path, rule in LAYER.items():
+                names = [position.layer_prefix(number) + part for part in rule.parts]
+                if chosen := [part for part, name in enumerate(names) if name in self._source.adapted]:
+                    module = layer.get_submodule(path)
+                    rows = [
+                        shapes[f"{name}.weight"][0] // (position.tensor_size if rule.axis == 0 else 1) for name in names
+                    ]
+                    groups = position.key_heads if rule.by_head else 1
+                    module.adapter = layers.Adapter(module, rule, rows, chosen, config.lora.dim, groups)
+                    module.register_forward_hook(module.adapter.add_to)
+                    yield module.adapter
+
+
+def _settings(source: Source, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
+    hf, parallel, head_dim = source.config, config.parallelism, _head_dim(source.config)
+    optional: dict[str, Any] = {}
+    if experts := pretrained.num_experts(hf):
+        optional |= {
+            "num_moe_experts": experts,
+            "moe_router_topk": hf.num_experts_per_tok,
+            "moe_ffn_hidden_size": hf.moe_intermediate_size,
+            "moe_router_pre_softmax": not hf.norm_topk_prob,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+            "moe_grouped_gemm": False,
+        }
+    if config.megatron_cfg.activation_checkpointing:
+        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        ffn_hidden_size=hf.intermediate_size,
+        num_attention_heads=hf.num_attention_heads,
+        num_query_groups=hf.num_key_value_heads,
+        kv_channels=head_dim,
+        softmax_scale=amplitude**2 / head_dim**0.5,
+        normalization="RMSNorm",
+        layernorm_epsilon=hf.rms_norm_eps,
+        qk_layernorm="model.layers.0.self_attn.q_norm.weight" in source.shapes,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        add_qkv_bias="model.layers.0.self_attn.q_proj.bias" in source.shapes,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        perform_initialization=False,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        expert_model_parallel_size=parallel.expert,
+        sequence_parallel=parallel.sequence,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # Megatron wants it with varying lengths, even of a dense model
+        calculate_per_token_loss=True,  # so that it rescales nothing: the weights hold the normalisation
+        **optional,
+    )
+
+
+def _layers(hf: Any, settings: Any) -> Any:
+    window, count = getattr(hf, "sliding_window", None), hf.num_hidden_layers
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * count
+    uses_window = hf.model_type != "llama"  # some Llama configs carry the key, which that model never reads
+    windows = [window if uses_window and kind == "sliding_attention" else None for kind in kinds]
+    spec: Any = get_gpt_layer_local_spec(
+        num_experts=settings.num_moe_experts, moe_grouped_gemm=False, normalization="RMSNorm"
+    )
+    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    layer.input_layernorm = layer.pre_mlp_layernorm = layers.norm
+    attention.core_attention = partial(layers.Attention, windows)
+    if settings.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = layers.norm
+    own_count = count // settings.pipeline_model_parallel_size
+    return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=layers.norm)
+
+
+def _head_dim(hf: Any) -> int:
+    return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+
+
+def _rope(hf: Any, device: torch.device) -> tuple[Tensor, float]:
+    """The frequencies, and the factor on both queries and keys."""
+    if (kind := hf.rope_parameters["rope_type"]) != "default":
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
+        return frequencies.to(device), amplitude
+    exponents = torch.arange(0, _head_dim(hf), 2).float() / _head_dim(hf)
+    return (1 / hf.rope_parameters["rope_theta"] ** exponents).to(device), 1.0

@@ -1,0 +1,94 @@
+"""Megatron's DDP and distributed optimizer, around the optimizer that the config names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor, nn
+
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.megatron.model import Model
+from nemo_rl.policy.optimizer import build_optimizer, clip
+from nemo_rl.policy.protocol import StepResult
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The float32 master of a stretch of a flattened parameter, which this rank alone updates."""
+
+    master: Tensor
+    stretch: slice
+
+
+class ShardedOptimizer:
+    def __init__(self, model: Model, config: PolicyConfig, device: torch.device) -> None:
+        self._model, self._limit, self._device = model, config.max_grad_norm, device
+        settings = model.gpt.config
+        sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.wrapped: Any = DistributedDataParallel(settings, sharing, model.gpt)
+        self._megatron: Any = get_megatron_optimizer(
+            OptimizerConfig(
+                lr=0.0, use_distributed_optimizer=True, bf16=settings.bf16, params_dtype=settings.params_dtype
+            ),
+            [self.wrapped],
+            config_overrides={},
+        )
+        parts = [part for part in cast(Any, self._megatron).chained_optimizers if not part.is_stub_optimizer]
+        self.shards = {parameter: shard for part in parts for parameter, shard in _shards(part)}
+        # Megatron's own choice of optimizer and defaults would differ from the other worker's.
+        for part in parts:
+            part.optimizer = build_optimizer(config.optimizer, [{"params": [s.master for _, s in _shards(part)]}])
+        self._inner = [part.optimizer for part in parts]
+        self._base_lr = self._inner[0].param_groups[0]["lr"]
+        if settings.bf16:  # the masters were made from rounded weights
+            for parameter, shard in self.shards.items():
+                shard.master.data.copy_(model.initial(parameter).flatten()[shard.stretch])
+
+    def state(self, parameter: nn.Parameter) -> dict[str, Any]:
+        """What the optimizer keeps for this rank's stretch of the parameter."""
+        master = self.shards[parameter].master
+        return next((inner.state[master] for inner in self._inner if master in inner.state), {})
+
+    def whole(self, parameter: nn.Parameter, own: Tensor | None) -> Tensor:
+        """A tensor like the parameter, from each lane's stretch of it. `own` is None where a lane has none."""
+        flat = torch.zeros(parameter.numel(), device=self._device)
+        if own is not None:
+            flat[self.shards[parameter].stretch] = own.detach()
+        dist.all_reduce(flat, group=self._model.data_group(parameter))
+        return flat.view(parameter.shape)
+
+    def reduce_gradients(self) -> None:
+        """Once per step. Afterwards each master has its gradient."""
+        finalize_model_grads([self.wrapped])
+        self._megatron.prepare_grads()
+
+    def clear_gradients(self) -> None:
+        self._megatron.zero_grad()
+        self.wrapped.zero_grad_buffer()
+
+    def step(self, lr_factor: float) -> StepResult:
+        self.reduce_gradients()
+        gradients: dict[nn.Parameter, Any] = {p: shard.master.grad for p, shard in self.shards.items()}
+        counted = [gradient for parameter, gradient in gradients.items() if self._model.is_original(parameter)]
+        squared = torch.nn.utils.get_total_norm(counted).to(self._device, torch.float64) ** 2
+        dist.all_reduce(squared)
+        norm, lr = squared.sqrt().item(), self._base_lr * lr_factor
+        for inner in self._inner:
+            inner.param_groups[0]["lr"] = lr
+        if clip(list(gradients.values()), norm, self._limit):
+            self._megatron.step_with_ready_grads()
+        self.clear_gradients()
+        return StepResult(norm, lr)
+
+
+def _shards(optimizer: Any) -> Iterator[tuple[nn.Parameter, Shard]]:
+    parameters = optimizer.model_fp32_groups + optimizer.model_float16_groups
+    masters = optimizer.shard_fp32_groups + optimizer.shard_fp32_from_float16_groups
+    for group, group_masters in zip(parameters, masters, strict=True):
+        for parameter, master in zip(group, group_masters, strict=True):
+            stretch = optimizer._get_model_param_range_map(parameter)["param"]
+            yield parameter, Shard(master, slice(stretch.start, stretch.end))

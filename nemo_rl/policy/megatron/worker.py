@@ -1,0 +1,126 @@
+"""The Megatron policy worker: one rank of Megatron-Core."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nemo_rl.nn import lora
+from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import Loss
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.lane import Lane
+from nemo_rl.policy.megatron import cpu
+from nemo_rl.policy.megatron.balance import Balance
+from nemo_rl.policy.megatron.model import Model
+from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
+from nemo_rl.policy.megatron.source import Source
+from nemo_rl.policy.megatron.state import State
+from nemo_rl.policy.process_group import TIMEOUT, join_process_group
+from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
+
+
+class MegatronPolicyWorker:
+    """Implements `PolicyWorker`, under Ray, under torchrun or alone."""
+
+    def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
+        """`seed` initialises an adapter."""
+        self.config = config
+        self.device = local_device()
+        self.dtype = compute_dtype(config.precision, self.device)
+        cpu.adapt_to(self.device)
+        join_process_group(self.device)
+        parallel = config.parallelism
+        # Megatron sees context parallelism as data parallelism, whose gradients are summed alike.
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            parallel.tensor,
+            parallel.pipeline,
+            expert_model_parallel_size=parallel.expert,
+            distributed_timeout_minutes=TIMEOUT.seconds // 60,
+        )
+        if self.device.type == "cuda":  # sequence parallelism enters these streams, though nothing draws from them
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+        self.lane = Lane(parallel)
+
+        self.source = Source(config.model_name, config.lora, seed)
+        self.model = Model(self.source, config, self.dtype, self.device)
+        self.reference = self.model if config.lora.enabled else None
+        if with_reference and self.reference is None:
+            self.reference = Model(self.source, config, self.dtype, self.device)
+            self.reference.gpt.requires_grad_(False)
+        self.optimizer = ShardedOptimizer(self.model, config, self.device)
+        self._state = State(self.model, self.optimizer, self.source.shapes)
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint())
+
+    @torch.no_grad()
+    def logprobs(self, share: Share, sampling: Sampling, reference: bool) -> list[Tensor]:
+        model = self.reference if reference else self.model
+        if model is None:
+            raise RuntimeError("this worker was built without a reference model")
+        return self._run(model, model.gpt, share, sampling, None, adapted=not reference).logprobs
+
+    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+        return self._run(self.model, self.optimizer.wrapped, share, sampling, loss, adapted=True)
+
+    def step(self, lr_factor: float) -> StepResult:
+        return self.optimizer.step(lr_factor)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        gather = self.model.gatherer(lambda parameter: parameter.data, self.dtype)
+        for name in self.source.base_names:
+            weight, layer = gather(name), name.removesuffix(".weight")
+            if layer in self.source.adapted:
+                down, up = (gather(layer + factor) for factor in lora.FACTORS)
+                weight = lora.merged(weight, down, up, self.config.lora.scale)
+            yield name, weight
+
+    def save(self, folder: str) -> list[str]:
+        return self._state.save(folder)
+
+    def load(self, folder: str) -> None:
+        self._state.load(folder)
+
+    def _run(
+        self, model: Model, module: Any, share: Share, sampling: Sampling, loss: Loss | None, adapted: bool
+    ) -> PassResult:
+        """Hands the whole list to Megatron's schedule, which owns the order of forwards and backwards."""
+        if not share:
+            return PassResult(0.0, [])
+        for adapter in model.adapters:
+            adapter.scale = self.config.lora.scale * adapted
+        coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
+        balances: list[Balance] = []
+
+        def forward(items: Iterator[Any], call: Any) -> tuple[Tensor, Any]:
+            batch, microbatch = next(items)
+            part = self.lane.part(batch, microbatch, flat=True)
+            if coefficient:
+                balances.append(Balance.of(part, model.sequence_group, coefficient, self.device))
+
+            def finish(logprobs: Tensor) -> tuple[Tensor, int, tuple[Tensor, Tensor]]:
+                value = part.loss(logprobs, loss) if loss else logprobs.new_zeros(())
+                return value, 0, (value.detach() * part.leads, logprobs.detach())
+
+            return model.forward(call, part, sampling, balances[-1] if balances else None), finish
+
+        results: Sequence[tuple[Tensor, Tensor]] = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(share),
+            model=[module],
+            num_microbatches=len(share),
+            seq_length=1,  # stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=loss is None,
+        )
+        return PassResult(
+            float(sum(value.double() for value, _ in results)),
+            [logprobs.cpu() for _, logprobs in results],
+            float(sum(balance.value for balance in balances)),
+        )

@@ -1,0 +1,33 @@
+"""Joining the ranks of the policy."""
+
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# Names a file that all ranks can reach, in place of MASTER_ADDR. torch's TCP store listens on every interface.
+RENDEZVOUS_FILE = "NEMO_RL_RENDEZVOUS_FILE"
+# The other ranks wait while rank 0 downloads and reads a checkpoint.
+TIMEOUT = timedelta(hours=2)
+
+
+def join_process_group(device: torch.device, host_tensors: bool = False) -> None:
+    """Join the group that RANK and WORLD_SIZE describe, or form a group of one. An existing one is kept.
+
+    `host_tensors` says that ranks with GPUs will also reduce tensors in host memory.
+    """
+    if dist.is_initialized():
+        return
+    backend = "gloo" if device.type != "cuda" else "cpu:gloo,cuda:nccl" if host_tensors else "nccl"
+    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    if size > 1 and RENDEZVOUS_FILE not in os.environ:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+        return
+    # All ranks are on this machine, so their sockets need not be visible from any other.
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    store = dist.FileStore(os.environ[RENDEZVOUS_FILE], size) if size > 1 else dist.HashStore()
+    store.set_timeout(TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)

@@ -1,0 +1,76 @@
+"""What a policy worker does. A worker knows no algorithm, no planner and no Ray."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.device import matmul_rate
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import Loss
+from nemo_rl.packing.balance import FlopsModel
+from nemo_rl.packing.plan import Microbatch
+
+# A lane's microbatches, each with its sequences.
+type Share = Sequence[tuple[Batch, Microbatch]]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    flops: FlopsModel
+    matmul_rate: float  # measured FLOP/s of this rank
+    max_positions: int | None
+    starting_weights: str  # a fingerprint of the model as it was loaded
+    can_pack: bool = True
+    fallback: str | None = None  # what the self-check ruled out, and why
+
+    @classmethod
+    def of(cls, model_config: Any, device: torch.device, dtype: torch.dtype, starting_weights: str) -> Self:
+        flops, positions = pretrained.flops_model(model_config), pretrained.max_positions(model_config)
+        return cls(flops, matmul_rate(device, dtype), positions, starting_weights)
+
+
+@dataclass(frozen=True)
+class PassResult:
+    loss: float  # of the microbatches whose group this lane leads
+    logprobs: list[Tensor]
+    aux_loss: float = 0.0  # this rank's part of a mixture's auxiliary loss
+
+
+@dataclass(frozen=True)
+class StepResult:
+    grad_norm: float  # before clipping; if it is not finite, the step was not taken
+    lr: float
+
+
+class PolicyWorker(Protocol):
+    """All ranks must make the same calls in the same order.
+
+    Logprobs are per target, on the host. Only the last pipeline stage has them, and the loss.
+    """
+
+    def capabilities(self) -> Capabilities: ...
+
+    def logprobs(self, share: Share, sampling: Sampling, reference: bool) -> list[Tensor]: ...
+
+    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+        """Accumulate the gradient of sum(loss * weight)."""
+
+    def step(self, lr_factor: float) -> StepResult:
+        """Clip, update and clear the gradient. With none accumulated, it counts as zero."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their transformers names, one at a time, in the precision computed with.
+
+        An adapter is merged into them.
+        """
+
+    def save(self, folder: str) -> list[str]:
+        """Write this rank's part of the weights and the optimizer's state. Return the files that it sees."""
+
+    def load(self, folder: str) -> None:
+        """The reverse, from any number of ranks."""

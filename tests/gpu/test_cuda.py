@@ -1,0 +1,143 @@
+"""bfloat16 on CUDA against the oracle. These need no Ray and no download."""
+
+from importlib.metadata import distributions
+
+import pytest
+import torch
+
+from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.generation.protocol import Request
+from nemo_rl.generation.transformers_engine import TransformersEngine
+from nemo_rl.nn import attention, head
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.driver import Policy
+from tests.support import oracle, tiny
+from tests.support.attention import VARIANTS, attention_error, forest
+from tests.support.head import head_error
+from tests.support.layouts import parse
+from tests.support.ranks import Ranks, streamed_weights, take_gradients
+from tests.support.training import PADDED, Case, check_bfloat16, config, dynamic, packed
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+# bfloat16 rounds to 2**-9, and a wrong mask is off by tenths.
+KERNEL_TOLERANCE = 2e-2
+
+
+@pytest.mark.parametrize("kernel", ["torch", "flash-attn"])
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@pytest.mark.parametrize("sizes", [(6, 5), (300, 170)])  # within one tile of the kernel, and over several
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(("window", "soft_cap"), VARIANTS)
+def test_attention_matches_the_oracle(monkeypatch, kernel, kv_heads, sizes, share, window, soft_cap):
+    if kernel == "torch":
+        monkeypatch.setattr(attention, "_flash_attn_package", lambda: None)
+    elif attention._flash_attn_package() is None:
+        pytest.skip("needs the flash-attn package")
+    if kernel == "flash-attn" or not soft_cap:
+        monkeypatch.setattr(attention, "_per_segment", None)  # the kernel must be what runs
+    error = attention_error(*forest(share, *sizes), window, soft_cap, "cuda", torch.bfloat16, kv_heads)
+    assert error < KERNEL_TOLERANCE
+
+
+def test_the_head_matches_whole_logits(monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 100 * 5000)
+    assert head_error(1000, 5000, "cuda", torch.bfloat16) < KERNEL_TOLERANCE
+
+
+def test_the_head_never_holds_all_logits():
+    rows, vocabulary = 32_768, 131_072
+    weight = torch.randn(vocabulary, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    hidden = torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    head.Head(weight).logprobs(hidden, torch.arange(rows), torch.arange(rows), Sampling()).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < rows * vocabulary * 2 / 4
+
+
+@pytest.mark.parametrize("mode", [packed(30), packed(500), packed(30, share_prefixes=False), dynamic(48), PADDED])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2", "gpt2", "jamba"])
+def test_the_worker_matches_the_oracle(one_rank, model_folder, architecture, mode):
+    check_bfloat16(one_rank, model_folder(architecture), "cuda", **mode)
+
+
+def test_activation_checkpointing_matches_the_oracle(one_rank, model_folder):
+    check_bfloat16(one_rank, model_folder(), "cuda", dtensor_cfg={"activation_checkpointing": True})
+
+
+def test_float32_is_exact_on_cuda_too(one_rank, model_folder):
+    settings = config(model_folder("mistral"))
+    Case.of(settings.model_name, *tiny.conversations()).check(one_rank.build(settings), settings)
+
+
+@pytest.fixture
+def on_gpus(tmp_path):
+    """The ranks and settings of a layout, where this machine has what it needs."""
+    started = []
+
+    def start(layout):
+        size, settings = parse(layout)
+        if torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+        for word, package in (("megatron", "megatron-core"), ("fp8", "torchao")):
+            if word in layout and not list(distributions(name=package)):
+                pytest.skip(f"needs {package}")
+        started.append(Ranks(size, tmp_path, cuda=True))
+        return started[-1], settings
+
+    yield start
+    for ranks in started:
+        ranks.close()
+
+
+LAYOUTS = [f"{worker} {axes}" for worker in ("dtensor", "megatron") for axes in ("recompute", "dp2", "tp2 sp", "cp2")]
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "dtensor offload", "dtensor dp2 offload", "megatron pp2"])
+def test_each_layout_matches_the_oracle_over_nccl(on_gpus, model_folder, layout):
+    ranks, settings = on_gpus(layout)
+    check_bfloat16(ranks, model_folder(vocab_size=50), "cuda", **settings)
+
+
+@pytest.mark.parametrize("layout", ["megatron", "megatron ep2"])
+def test_experts_are_exact_in_float32(on_gpus, model_folder, layout):
+    ranks, settings = on_gpus(layout)
+    settings = config(model_folder("qwen3_moe"), **settings)
+    Case.of(settings.model_name, *tiny.conversations()).check(ranks.build(settings), settings)
+
+
+@pytest.mark.parametrize("layout", ["dtensor", "dtensor offload", "megatron"])
+def test_a_checkpoint_gives_the_same_next_step(on_gpus, model_folder, tmp_path, layout):
+    ranks, settings = on_gpus(layout)
+    settings, case = (
+        config(model_folder(), optimizer={"kwargs": {"lr": 1e-2}}, **settings),
+        Case.of(model_folder(), *tiny.conversations()),
+    )
+
+    def step():
+        case.train(policy := Policy(ranks, settings))
+        policy.step()
+        return ranks.apply(streamed_weights)[0]
+
+    ranks.build(settings)
+    step()
+    ranks.call("save", str(tmp_path / "state"))
+    expected = step()
+    ranks.build(settings).call("load", str(tmp_path / "state"))
+    assert oracle.gradient_error(step(), expected) < 1e-4
+
+
+def test_fp8_stays_near_the_oracle(on_gpus, model_folder):
+    ranks, settings = on_gpus("dtensor fp8")
+    folder = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.05)
+    settings, case = config(folder, precision="bfloat16", **settings), Case.of(folder, *tiny.conversations(), spread=0)
+    assert oracle.error(case.train(Policy(ranks.build(settings), settings)).logprobs, case.logprobs) < 2e-2
+    assert oracle.gradient_error(ranks.apply(take_gradients)[0], case.gradients) < 0.25
+
+
+def test_the_engine_reports_the_models_logprobs(model_folder):
+    engine = TransformersEngine(model_folder(), "bfloat16", GenerationConfig(), tiny.tokenizer())
+    prompt, model = tiny.tokens(9, 0), oracle.load(model_folder())
+    for completion in engine.generate([Request(prompt, 4, 12, seed=0)], Sampling())[0]:
+        expected = oracle.logprobs(model, prompt + completion.tokens, [0] * 9 + [1] * len(completion.tokens))
+        assert oracle.error(completion.logprobs, expected) < KERNEL_TOLERANCE

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.driver import Policy
+from tests.support import oracle, tiny
+from tests.support.layouts import parse
+from tests.support.ranks import master_weights, streamed_weights, take_gradients
+from tests.support.training import TEMPERATURE, TOLERANCE, Case, config, given_loss
+
+SGD = {"name": "SGD", "kwargs": {"lr": 0.5}}
+
+
+def moved(ranks, folder, lora=None, **settings):
+    """A policy whose adapter has taken a step, and so has an effect."""
+    settings = config(folder, optimizer=SGD, lora={"enabled": True, "dim": 4, "alpha": 8, **(lora or {})}, **settings)
+    workers, case = ranks.build(settings, with_reference=True), Case.of(folder, *tiny.conversations())
+    policy = Policy(workers, settings)
+    assert policy.capabilities.can_pack
+    case.train(policy)
+    assert policy.step().grad_norm > 0
+    return workers, policy, case
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout", "targets"),
+    [
+        *((architecture, layout, None) for architecture in ("llama", "gpt2") for layout in ("dtensor", "dtensor dp2")),
+        *(("qwen2", f"{worker} {axes}", None) for worker in ("dtensor", "megatron") for axes in ("tp2", "tp2 sp cp2")),
+        ("llama", "megatron pp2 dp2", ["v_proj", "up_proj", "o_proj"]),
+        ("qwen3_moe", "megatron ep2", None),
+    ],
+)
+def test_gradients_reference_and_merged_weights_match_the_oracle(
+    processes, model_folder, architecture, layout, targets
+):
+    folder, (size, settings) = model_folder(architecture), parse(f"{layout} recompute")
+    workers, policy, case = moved(processes(size), folder, {"target_modules": targets}, **settings)
+    assert oracle.error(policy.logprobs(case.batch, Sampling(TEMPERATURE), reference=True), case.logprobs) < TOLERANCE
+
+    weights = workers.apply(master_weights)[0]
+    layers = [name.removesuffix(".lora_A.default.weight") for name in weights if ".lora_A" in name]
+    factors = {layer: [weights[f"{layer}.lora_{part}.default.weight"] for part in "AB"] for layer in layers}
+    model = oracle.add_lora(oracle.load(folder), factors, scale=2)
+    expected = torch.cat(oracle.all_logprobs(model, *tiny.conversations(), temperature=TEMPERATURE))
+    assert oracle.error(expected, case.logprobs) > 1e-2
+    gradients = oracle.gradients(model, expected.mean())
+
+    batch = case.batch.with_targets(given=torch.ones(len(expected)))
+    assert (
+        oracle.error(policy.forward_backward(batch, Sampling(TEMPERATURE), given_loss).logprobs, expected) < TOLERANCE
+    )
+    ours = {
+        name.replace("lora_A.default.weight", "down")
+        .replace("lora_B.default.weight", "up")
+        .replace(".base_layer", ""): g
+        for name, g in workers.apply(take_gradients)[0].items()
+    }
+    assert oracle.gradient_error(ours, gradients) < TOLERANCE
+
+    plain, stream = oracle.load(folder), workers.apply(streamed_weights)[0]
+    assert stream.keys() == dict(plain.named_parameters()).keys()
+    plain.load_state_dict(stream, strict=False)
+    merged = torch.cat(oracle.all_logprobs(plain, *tiny.conversations(), temperature=TEMPERATURE))
+    assert oracle.error(merged, expected) < TOLERANCE
+
+
+def test_under_bfloat16_only_the_chosen_adapters_have_float32_masters(ranks, model_folder):
+    workers, policy, case = moved(ranks, model_folder(), {"target_modules": ["q_proj"]}, precision="bfloat16")
+    masters = [name for name, weight in workers.apply(master_weights)[0].items() if weight.dtype == torch.float32]
+    assert len(masters) == 4 and all(".q_proj.lora_" in name for name in masters)
+    assert {weight.dtype for weight in workers.apply(streamed_weights)[0].values()} == {torch.bfloat16}
+    assert oracle.error(policy.logprobs(case.batch, Sampling(TEMPERATURE), reference=True), case.logprobs) < 2e-2
