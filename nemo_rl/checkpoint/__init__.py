@@ -1,0 +1,1 @@
+"""Saving, finding and exporting checkpoints. docs/checkpoints.md describes the format."""

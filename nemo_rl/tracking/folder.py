@@ -1,0 +1,142 @@
+"""A run's folder. docs/runs.md describes the format."""
+
+import fcntl
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+import yaml
+
+from nemo_rl.errors import UserError, first_line
+
+FORMAT_VERSION = 1
+MARKER, CONFIG, METRICS, ROLLOUTS = "run.json", "config.yaml", "metrics.jsonl", "rollouts.jsonl"
+SUPERSEDED = "superseded"
+
+
+def check_can_be_folder(name: str, key: str) -> None:
+    path = Path(name).expanduser()
+    if not (existing := next(part for part in (path, *path.absolute().parents) if part.exists())).is_dir():
+        raise UserError(f"{key}={name} cannot be a folder, because {existing} is a file.")
+
+
+def earlier_config(log_dir: str) -> dict[str, Any] | None:
+    """The config of the run that has logged here, if any has. Refuses files of these names that are not a run's."""
+    check_can_be_folder(log_dir, "logger.log_dir")
+    path = Path(log_dir).expanduser()
+    held = [
+        name for name in (METRICS, ROLLOUTS, CONFIG, MARKER) if (path / name).exists() and (path / name).stat().st_size
+    ]
+    if not held:
+        return None
+    try:
+        version = json.loads((path / MARKER).read_bytes())["format_version"]
+        config = dict(yaml.safe_load((path / CONFIG).read_bytes())) if held[0] in (METRICS, ROLLOUTS) else None
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        raise UserError(f"logger.log_dir={log_dir} already holds a {held[0]}. Give another folder.") from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{log_dir} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+    return config
+
+
+@contextmanager
+def locked(path: Path, key: str) -> Iterator[TextIO]:
+    """Make the file and its folder, and keep other runs out. `key` is the config's name for the folder."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+    except OSError as error:
+        raise UserError(f"Cannot write in {path.parent} ({first_line(error)}). Set {key}.") from error
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another run is using {key}={path.parent}. Give another folder.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield file
+
+
+class RunFolder:
+    """Locked from its creation to the end of its `with` block."""
+
+    def __init__(self, log_dir: str | None) -> None:
+        if log_dir is not None:
+            earlier_config(log_dir)
+        self.path = _new_folder() if log_dir is None else Path(log_dir).expanduser()
+        self._lock = ExitStack()
+        marker = self._lock.enter_context(locked(self.path / MARKER, "logger.log_dir"))
+        if not marker.tell():
+            print(json.dumps({"format_version": FORMAT_VERSION}), file=marker, flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def begin(self, config: Mapping[str, Any], done: int) -> None:
+        """Go on after step `done`. Lines of later steps, which will be taken again, are moved aside."""
+        new = self.path / f".{CONFIG}"
+        new.write_text(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), "utf-8")
+        new.replace(self.path / CONFIG)
+        for name in (METRICS, ROLLOUTS):
+            if (self.path / name).exists():
+                self._rewind(name, done if done else -1)
+
+    def append(self, name: str, records: Iterable[Mapping[str, Any]], sync: bool = False) -> None:
+        lines = [json.dumps({k: finite(v) for k, v in record.items()}, default=str) + "\n" for record in records]
+        if not lines:
+            return
+        try:
+            with (self.path / name).open("a") as file:
+                file.write("".join(lines))
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            raise UserError(f"Cannot write {self.path / name} ({first_line(error)}).") from error
+
+    def read(self, name: str) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            yield from map(json.loads, file)
+
+    def _rewind(self, name: str, last_step: int) -> None:
+        with (self.path / name).open("r+b") as file:
+            end = 0
+            with suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
+                for line in file:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > last_step:
+                        break
+                    end += len(line)
+            file.seek(end)
+            if rest := file.read():
+                (self.path / SUPERSEDED).mkdir(exist_ok=True)
+                with (self.path / SUPERSEDED / name).open("ab") as aside:
+                    aside.write(rest.removesuffix(b"\n") + b"\n")
+                file.truncate(end)
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for number in count():
+        path = Path("results", f"{stamp}_{number}" if number else stamp)
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            if not path.exists():
+                raise UserError(f"Cannot make {path} ({first_line(error)}). Set logger.log_dir.") from error
+        else:
+            break
+    return path
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
