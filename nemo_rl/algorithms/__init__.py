@@ -1,0 +1,1 @@
+"""Training loops, written against the policy and generator interfaces."""

@@ -1,0 +1,42 @@
+"""The `grpo` and `sft` sections."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from nemo_rl.section import Section
+
+
+class LoopConfig(Section):
+    max_num_steps: PositiveInt | None = None
+    max_num_epochs: PositiveInt | None = None
+    seed: NonNegativeInt = 42
+    val_period: NonNegativeInt = 10
+    val_at_start: bool = True
+    val_at_end: bool = True
+    max_val_samples: PositiveInt | None = 256
+
+    def validates_at(self, step: int, last_step: int) -> bool:
+        if self.val_period == 0:
+            return False
+        if step == 0:
+            return self.val_at_start
+        return step % self.val_period == 0 or (step == last_step and self.val_at_end)
+
+
+class GRPOConfig(LoopConfig):
+    num_prompts_per_step: PositiveInt = 4
+    num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
+    normalize_rewards: bool = True
+    use_leave_one_out_baseline: bool = False
+
+
+class SFTConfig(LoopConfig):
+    only_unmask_final: bool = False
+    unmask_all: bool = False
+
+    @model_validator(mode="after")
+    def _one_mask(self) -> Self:
+        if self.only_unmask_final and self.unmask_all:
+            raise ValueError("set only_unmask_final or unmask_all, not both")
+        return self

@@ -1,0 +1,58 @@
+"""The policy update from one batch of rollouts."""
+
+from collections.abc import Sequence
+from itertools import batched
+
+import torch
+
+from nemo_rl.batch import Batch
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import ClippedLoss, kl, multiplicative_error
+from nemo_rl.objectives.weights import with_weights
+from nemo_rl.policy.driver import Policy, TrainingPass
+from nemo_rl.policy.metrics import training_metrics
+from nemo_rl.tracking.timer import Timer
+
+
+def update(policy: Policy, batch: Batch, loss: ClippedLoss, sampling: Sampling, timer: Timer) -> dict[str, float]:
+    """Take one optimizer step per `train_global_batch_size` sequences."""
+    size = policy.config.train_global_batch_size or len(batch)
+    may_skip = not policy.config.megatron_cfg.moe_aux_loss_coeff  # which gives every sequence a gradient
+    parts = [_worth_computing(batch.select(rows), loss, may_skip) for rows in batched(range(len(batch)), size)]
+
+    with timer("policy_and_reference_logprobs"):
+        # The first step runs on the weights that sampled, so its own forward gives its old logprobs.
+        parts[1:] = [part.with_targets(old_logprobs=policy.logprobs(part, sampling)) for part in parts[1:]]
+        if loss.needs_reference:
+            parts = [p.with_targets(reference_logprobs=policy.logprobs(p, sampling, reference=True)) for p in parts]
+
+    passes, steps = [], []
+    with timer("policy_training"):
+        for part in parts:
+            passes.append(policy.forward_backward(part, sampling, loss))
+            steps.append(policy.step())
+
+    return training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"]) | _divergences(
+        parts, passes
+    )
+
+
+def _worth_computing(batch: Batch, loss: ClippedLoss, may_skip: bool) -> Batch:
+    """Weights are set first, so that dropping sequences does not scale the gradient of the rest."""
+    weighted = with_weights(batch, "token_mean" if loss.config.token_level_loss else "sequence_mean")
+    return weighted.select(loss.has_gradient(batch).nonzero()[:, 0].tolist()) if may_skip else weighted
+
+
+def _divergences(parts: Sequence[Batch], passes: Sequence[TrainingPass]) -> dict[str, float]:
+    """Means over the targets that the trainer computed."""
+    current = torch.cat([done.logprobs for done in passes])
+    metrics = {"train/kl_penalty": 0.0}
+    if "reference_logprobs" in parts[0].per_target:
+        reference = torch.cat([part.per_target["reference_logprobs"] for part in parts])
+        metrics["train/kl_penalty"] = kl(current, reference).mean().item()
+    if len(current):
+        old = torch.cat([passes[0].logprobs, *(part.per_target["old_logprobs"] for part in parts[1:])])
+        sampled = torch.cat([part.per_target["generation_logprobs"] for part in parts])
+        metrics["train/token_mult_prob_error"] = multiplicative_error(old, sampled).mean().item()
+        metrics["train/gen_kl_error"] = kl(sampled, old).mean().item()
+    return metrics

@@ -1,0 +1,1 @@
+"""Ray: the cluster, actor groups and the transport of weights."""
