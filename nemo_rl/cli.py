@@ -1,0 +1,96 @@
+"""The `nemo-rl` command."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+import yaml
+
+from nemo_rl.compose import compose, expand_sweep
+from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.errors import UserError
+from nemo_rl.imports import hide_torchao
+
+# Each has a module of its name in `launch`, which imports torch; --help and config errors do without.
+_JOBS: dict[str, tuple[type[Job], str, str]] = {
+    "grpo": (GRPOJob, "train with GRPO", "data.train.data_path=train.jsonl env.reward=my_rewards.py:score"),
+    "sft": (SFTJob, "fine-tune on examples", "data.train.data_path=chats.jsonl policy.lora.enabled=true"),
+    "pack": (SFTJob, "show what packing saves on SFT data, and a row's targets", "data.train.data_path=chats.jsonl"),
+    "eval": (GRPOJob, "measure accuracy and pass@k", "policy.model_name=my_model data.validation.data_path=test.jsonl"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
+    command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    hide_torchao()
+    try:
+        if command == "export":
+            from nemo_rl.checkpoint.export import export
+
+            export(arguments.checkpoint, arguments.out, arguments.adapter, arguments.dtype, arguments.base_model)
+        else:
+            _run_jobs(command, arguments)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training for language models.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (_, purpose, example) in _JOBS.items():
+        job = commands.add_parser(
+            name,
+            help=purpose,
+            epilog=f"examples:\n  nemo-rl {name} {example}\n  nemo-rl {name} --cfg job\n",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        job.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, in Hydra's grammar")
+        job.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
+        job.add_argument("--cfg", choices=["job"], help="print the config with every key, and exit")
+        job.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
+    export = commands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or a run's folder for its latest")
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    export.add_argument("--base-model", metavar="MODEL", help="where the base of a LoRA run is, if it has moved")
+    if not argv or argv[0] not in commands.choices:
+        parser.parse_args(argv)  # prints help or an error, and exits
+    # Only a subcommand's own parser can take options between the overrides.
+    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+
+
+def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
+    sweep = expand_sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    # All are valid before one starts.
+    jobs = [compose(_JOBS[command][0], overrides, arguments.config) for overrides in sweep]
+    if arguments.multirun:
+        jobs = [_in_subfolders(job, number) for number, job in enumerate(jobs)]
+    if arguments.cfg:
+        print(yaml.safe_dump_all([job.model_dump() for job in jobs], sort_keys=False, allow_unicode=True), end="")
+        return
+
+    print("Checking the model and the data.", flush=True)
+    for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
+        if arguments.multirun:
+            print(f"Job {number}: {' '.join(overrides)}", flush=True)
+        import_module(f"nemo_rl.launch.{command}").run(job)
+
+
+def _in_subfolders(job: Job, number: int) -> Job:
+    for name, key in (("logger", "log_dir"), ("checkpointing", "checkpoint_dir")):
+        section = getattr(job, name)
+        if folder := getattr(section, key):
+            job = job.model_copy(update={name: section.model_copy(update={key: str(Path(folder, str(number)))})})
+    return job

@@ -1,0 +1,126 @@
+"""Composing a job's config with Hydra.
+
+Later layers win: the defaults of the config classes, configs/grpo.yaml or sft.yaml, a recipe, the user's
+file, and the command line.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, ValueType
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_rl.config import Job, validate
+from nemo_rl.errors import UserError, first_line
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the configs inside the package; a checkout has them beside it.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def compose[J: Job](kind: type[J], overrides: Sequence[str] = (), config_file: str | None = None) -> J:
+    store, defaults = ConfigStore.instance(), kind.model_validate({}).model_dump()
+    store.store("class_defaults", defaults)
+    store.store("user_file", _read(config_file, defaults) if config_file else {})
+    arguments = [_for_hydra(_parse(override), kind) for override in overrides if override != "recipe=null"]
+    with (
+        _as_user_error("The config does not compose"),
+        hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
+    ):
+        composed = hydra.compose(kind.algorithm, arguments)
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return validate(kind, values)
+
+
+def recipes(kind: type[Job]) -> list[str]:
+    """A recipe is for the algorithm whose section it has."""
+    paths = sorted((CONFIG_DIR / "recipe").glob("*.yaml"))
+    return [path.stem for path in paths if kind.algorithm in yaml.safe_load(path.read_bytes())]
+
+
+def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each job of a `--multirun`."""
+    choices = []
+    for override in map(_parse, overrides):
+        if not override.is_sweep_override():
+            choices.append([str(override.input_line)])
+        elif override.is_discrete_sweep() and override.value_type is not ValueType.GLOB_CHOICE_SWEEP:
+            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+        else:
+            raise UserError(f"Cannot sweep over {override.input_line}. List the values, or use range().")
+    if not all(choices):
+        raise UserError("The sweep has no jobs. Give each key at least one value.")
+    return [list(job) for job in product(*choices)]
+
+
+def _parse(text: str) -> Override:
+    """Hydra's grammar has no place for `~`, accents or `?` outside quotes, so a plain value is given some."""
+    key, equals, value = text.partition("=")
+    plain = equals and not set(value) & set(",[]{}'\"\\")
+    for attempt in [text, f"{key}='{value}'"] if plain else [text]:
+        with suppress(HydraException):
+            return OverridesParser.create().parse_overrides([attempt])[0]
+    raise UserError(
+        f"Cannot read the override {text}. Write key=value, and put a value with commas, brackets or "
+        "other punctuation in quotes that reach the program: \"key='a, b'\"."
+    )
+
+
+def _for_hydra(override: Override, kind: type[Job]) -> str:
+    text, key = str(override.input_line), override.key_or_group
+    if override.is_sweep_override():
+        raise UserError(f"{text} lists several values. Add --multirun, or quote them: \"{key}='a, b'\".")
+    if override.is_hydra_override():
+        raise UserError(f"{key} would be ignored: Hydra only composes. The run's folder is logger.log_dir.")
+    if override.is_delete():
+        return text
+    if key == "recipe":
+        chosen, known = override.value(), recipes(kind)
+        if any(name not in known for name in (chosen if isinstance(chosen, list) else [chosen])):
+            raise UserError(f"{text} is no recipe for {kind.algorithm.upper()}. Choose from: {', '.join(known)}.")
+        return text.lstrip("+")
+    # Let Hydra take any key, so that validation can name the nearest valid one.
+    return "++" + text.lstrip("+")
+
+
+def _read(path: str, defaults: dict[str, Any]) -> DictConfig:
+    with _as_user_error(f"Cannot read --config {path}"), Path(path).expanduser().open("rb") as file:
+        values = OmegaConf.load(file)
+    if not isinstance(values, DictConfig):
+        raise UserError(f"--config {path} must be a YAML mapping of sections, such as policy: and data:.")
+    for key in ("defaults", "recipe", "hydra"):
+        if key in values:
+            raise UserError(
+                f"--config {path} cannot have the key {key}. The file is layered over the defaults, and a "
+                "recipe is chosen on the command line."
+            )
+    _drop_empty_sections(values, defaults)
+    return values
+
+
+def _drop_empty_sections(values: DictConfig, defaults: dict[str, Any]) -> None:
+    """YAML reads a section whose keys are all commented out as null."""
+    for key, value in values.items_ex(resolve=False):
+        if isinstance(default := defaults.get(str(key)), dict):
+            if value is None:
+                del values[key]
+            elif isinstance(value, DictConfig):
+                _drop_empty_sections(value, default)
+
+
+@contextmanager
+def _as_user_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeError) as error:
+        cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
+        raise UserError(f"{what}: {' '.join(str(error).split())}{cause}") from error

@@ -1,0 +1,215 @@
+"""The whole config of a job, and its validation. Each section's class stands beside its component."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
+from typing import Any, ClassVar, Self
+
+from pydantic import ValidationError, model_validator
+
+from nemo_rl.algorithms.config import GRPOConfig, LoopConfig, SFTConfig
+from nemo_rl.checkpoint.config import CheckpointingConfig
+from nemo_rl.data import arithmetic
+from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig
+from nemo_rl.distributed.config import ClusterConfig
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.errors import UserError, nearest
+from nemo_rl.objectives.config import LossConfig
+from nemo_rl.policy.config import GRPOPolicyConfig, PolicyConfig
+from nemo_rl.section import Section
+from nemo_rl.tracking.config import LoggerConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_NEW_TOKENS = 256
+DEFAULT_SFT_BATCH = 32
+
+# Keys that users know from elsewhere, and that nothing here would read.
+_NOT_READ = {
+    "generation runs on the transformers engine, beside the policy": (
+        "policy.generation.vllm_cfg policy.generation.vllm_kwargs policy.generation.colocated"
+    ),
+    "the objective is plain GRPO": (
+        "grpo.use_dynamic_sampling grpo.overlong_filtering loss_fn.ratio_clip_c "
+        "loss_fn.sequence_level_importance_ratios loss_fn.use_importance_sampling_correction "
+        "loss_fn.truncated_importance_sampling_ratio"
+    ),
+    "metrics go to metrics.jsonl and W&B": "logger.tensorboard_enabled",
+    "it belongs to GRPO": "grpo loss_fn env policy.generation",
+    "it belongs to SFT": "sft data.overlong data.join_documents data.inter_document_masking data.packed_loss_mask",
+}
+
+
+class Job(Section):
+    algorithm: ClassVar[str]  # the name of its section
+    # What checkpoints can be ranked by, the default first, and whether higher is better.
+    ranking_metrics: ClassVar[dict[str, bool]]
+
+    policy: PolicyConfig
+    data: DataConfig
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
+    logger: LoggerConfig = LoggerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    dry_run: bool = False
+
+    @property
+    def loop(self) -> LoopConfig:
+        return getattr(self, self.algorithm)
+
+    @property
+    def _on_built_in_data(self) -> bool:
+        return not self.data.train.data_path and self.data.train.dataset_name == ARITHMETIC
+
+    @property
+    @abstractmethod
+    def rows_per_step(self) -> int: ...
+
+    @property
+    def ranking(self) -> CheckpointingConfig:
+        """`checkpointing`, with its metric and direction filled in."""
+        name = self.checkpointing.metric_name or next(iter(self.ranking_metrics))
+        given = self.checkpointing.higher_is_better
+        higher = self.ranking_metrics[name] if given is None else given
+        return self.checkpointing.model_copy(update={"metric_name": name, "higher_is_better": higher})
+
+    def check_ranks(self, ranks: int) -> None:
+        parallel = self.policy.parallelism
+        if ranks % parallel.fewest_ranks:
+            sizes = [
+                f"{key}={getattr(parallel, axis)}"
+                for axis, key in self.policy.parallel_keys.items()
+                if getattr(parallel, axis) > 1
+            ]
+            raise UserError(
+                f"With {' and '.join(sizes)}, the number of ranks must be a multiple of {parallel.fewest_ranks}, but "
+                f"is {ranks}. Change those, or cluster.num_nodes and cluster.gpus_per_node, or cluster.cpu_workers."
+            )
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key, with the value in force where a null stands for one that shapes the updates."""
+        return self.model_dump()
+
+    @model_validator(mode="after")
+    def _checkpoints_can_be_ranked(self) -> Self:
+        if (name := self.checkpointing.metric_name) not in (None, *self.ranking_metrics):
+            raise ValueError(f"checkpointing.metric_name={name}: choose one of {', '.join(self.ranking_metrics)}")
+        return self
+
+
+class SFTJob(Job):
+    algorithm = "sft"
+    ranking_metrics: ClassVar[dict[str, bool]] = {"validation/val_loss": False, "train/loss": False}
+
+    sft: SFTConfig = SFTConfig()
+    policy: PolicyConfig = PolicyConfig(model_name=DEFAULT_MODEL)
+    data: SFTDataConfig = SFTDataConfig()
+
+    @property
+    def loop(self) -> LoopConfig:
+        if self._on_built_in_data and not (self.sft.max_num_steps or self.sft.max_num_epochs):
+            return self.sft.model_copy(update={"max_num_steps": arithmetic.SFT_STEPS})
+        return self.sft
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.policy.train_global_batch_size or DEFAULT_SFT_BATCH
+
+    def resolved(self) -> dict[str, Any]:
+        values = self.model_dump()
+        values["policy"]["train_global_batch_size"] = self.rows_per_step
+        return values
+
+
+class GRPOJob(Job):
+    algorithm = "grpo"
+    ranking_metrics: ClassVar[dict[str, bool]] = {
+        "validation/accuracy": True,
+        "validation/avg_length": False,
+        "train/reward": True,
+        "train/loss": False,
+    }
+
+    grpo: GRPOConfig = GRPOConfig()
+    loss_fn: LossConfig = LossConfig()
+    policy: GRPOPolicyConfig = GRPOPolicyConfig(model_name=DEFAULT_MODEL)
+    data: DataConfig = DataConfig()
+    env: EnvConfig = EnvConfig()
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.grpo.num_prompts_per_step
+
+    def resolved(self) -> dict[str, Any]:
+        values = self.model_dump()
+        values["policy"]["generation"]["max_new_tokens"] = self.max_new_tokens
+        return values
+
+    @property
+    def max_new_tokens(self) -> int:
+        default = arithmetic.MAX_NEW_TOKENS if self._on_built_in_data else DEFAULT_MAX_NEW_TOKENS
+        return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length)
+
+    @model_validator(mode="after")
+    def _completions_can_reach_their_limit(self) -> Self:
+        new, total = self.policy.generation.max_new_tokens or 0, self.policy.max_total_sequence_length
+        if new > total:
+            raise ValueError(
+                f"policy.generation.max_new_tokens={new} is more than policy.max_total_sequence_length={total}, "
+                "which limits a prompt and its completion together; raise the second"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _optimizer_steps_divide_the_rollouts(self) -> Self:
+        rollouts = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        if rollouts % (size := self.policy.train_global_batch_size or rollouts):
+            raise ValueError(
+                f"policy.train_global_batch_size={size} must divide the {rollouts} rollouts of a step "
+                "(grpo.num_prompts_per_step times grpo.num_generations_per_prompt)"
+            )
+        return self
+
+
+def validate[J: Job](kind: type[J], values: Mapping[str, Any]) -> J:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(problem, list(keys(kind))) for problem in error.errors())) from None
+
+
+def keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    """Every key with a value, in dotted form."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _explain(error: Mapping[str, Any], known: list[str]) -> str:
+    key, value = ".".join(map(str, error["loc"])), error["input"]
+    if error["type"] == "extra_forbidden":
+        return _unknown(key, value, known)
+    if error["type"] == "missing":
+        return f"{key} needs a value."
+    if error["type"] == "model_type":
+        return f"{key} is a section; set its keys, such as {next(k for k in known if k.startswith(key + '.'))}."
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if not key:
+        return f"{message}."
+    return f"{key}: {message}." if isinstance(value, Mapping) else f"{key}={value}: {message}."
+
+
+def _unknown(key: str, value: Any, known: list[str]) -> str:
+    for reason, unread in _NOT_READ.items():
+        if key in unread.split():
+            return f"{key} would be ignored: {reason}. Remove it."
+    while isinstance(value, Mapping) and value:  # a misspelt section: judge by the whole key
+        name, value = next(iter(value.items()))
+        key = f"{key}.{name}"
+    known = [*known, "policy.optimizer.kwargs.lr", "recipe"]
+    guess = nearest(key, known)
+    # A near miss is a typo. Otherwise the name may be right and the section wrong.
+    if SequenceMatcher(None, key, guess).ratio() < 0.9:
+        name = key.rpartition(".")[2]
+        guess = nearest(key, [other for other in known if other.rpartition(".")[2] == name] or known)
+    return f"Unknown key {key}. Did you mean {guess}?"

@@ -1,0 +1,64 @@
+"""What the command line does before Ray starts."""
+
+import sys
+
+import pytest
+import ray
+import yaml
+
+from nemo_rl.cli import main
+from tests.support import jobs
+
+
+@pytest.fixture
+def job(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    return ["grpo", *jobs.tiny_job(model_folder(), tmp_path, steps=1)]
+
+
+def test_a_dry_run_checks_and_leaves_nothing(job, tmp_path, capsys):
+    assert main([*job, "dry_run=true"]) == 0
+    assert "1,097 training and 16 validation examples" in capsys.readouterr().out
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["grpo.sed=1"], "Did you mean grpo.seed"),
+        (["policy.optimizer.kwargs.beta=0.9"], "Did you mean policy.optimizer.kwargs.betas"),
+        (["policy.model_name=no/model"], "Cannot open policy.model_name"),
+        (["policy.generation.max_new_tokens=300"], "policy.max_total_sequence_length=256"),
+        (["policy.generation.stop_token_ids=[9999]"], "vocabulary"),
+        (["data.train.data_path=none.jsonl"], "No data file"),
+        (["policy.lora={enabled:true,target_modules:[qproj]}"], "Did you mean q_proj"),
+        (["cluster.gpus_per_node=99"], "cluster.gpus_per_node=99, but only"),
+        (["cluster.num_nodes=2"], "RAY_ADDRESS"),
+        (["--config", "none.yaml"], "Cannot read --config"),
+    ],
+)
+def test_r5_a_mistake_is_one_line_before_ray_starts(job, tmp_path, capsys, overrides, message):
+    assert main([*job, *overrides]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_token_past_the_vocabulary_is_refused_with_its_row(job, model_folder, capsys):
+    assert main([*job, f"policy.model_name={model_folder(vocab_size=20)}"]) == 1
+    assert "row 1 has token id" in capsys.readouterr().err
+
+
+def test_a_sweep_prints_a_config_per_job_each_with_its_folder(capsys):
+    folders = ["logger.log_dir=out", "checkpointing.checkpoint_dir=big"]
+    assert main(["grpo", "grpo.seed=1,2", "--multirun", *folders, "--cfg", "job"]) == 0
+    configs = yaml.safe_load_all(capsys.readouterr().out)
+    assert [(c["grpo"]["seed"], c["logger"]["log_dir"], c["checkpointing"]["checkpoint_dir"]) for c in configs] == [
+        (1, "out/0", "big/0"),
+        (2, "out/1", "big/1"),
+    ]
+
+
+def test_the_config_loads_without_the_heavy_libraries():
+    code = "import sys, nemo_rl.cli as c; c.main(['grpo', '--cfg', 'job']); print(*sys.modules)"
+    assert not {"torch", "ray", "transformers"} & set(jobs.run(["-c", code], [sys.executable]).stdout.split())

@@ -1,0 +1,144 @@
+import re
+from functools import partial
+
+import pytest
+import yaml
+
+from nemo_rl.compose import CONFIG_DIR, expand_sweep, recipes
+from nemo_rl.compose import compose as compose_job
+from nemo_rl.config import GRPOJob, SFTJob, keys
+from nemo_rl.errors import UserError
+from tests.support.jobs import ROOT
+
+compose = partial(compose_job, GRPOJob)
+KEYS = {key: kind for kind in (SFTJob, GRPOJob) for key in keys(kind)}
+
+
+def as_file(tmp_path, key, value):
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(value))
+    return str(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_r5_each_misspelt_key_is_refused_with_the_nearest(tmp_path, key):
+    wrong = key[:-1] + key[-1] * 2
+    for arguments in ([[f"{wrong}=1"]], [[f"+{wrong}=1"]], [[], as_file(tmp_path, wrong, 1)]):
+        with pytest.raises(UserError, match=re.escape(f"Unknown key {wrong}. Did you mean {key}?")):
+            compose_job(KEYS[key], *arguments)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("polcy.precision=float32", "Did you mean policy.precision?"),
+        ("policy.temperature=1", "Did you mean policy.generation.temperature?"),
+        ("policy.optimizer.lr=1", "Did you mean policy.optimizer.kwargs.lr?"),
+        ("+policy.generation.vllm_cfg.tensor_parallel_size=2", "vllm_cfg would be ignored"),
+        ("+policy.megatron_cfg.sequence_parallel=true", "megatron_cfg.sequence_parallel would be ignored"),
+        ("policy.scheduler={name:constant,min_lr_ratio:0.1}", "ignores min_lr_ratio"),
+        ("data.train.split=test", "only to a hub data set"),
+        ("policy={megatron_cfg:{enabled:true},dtensor_cfg:{cpu_offload:true}}", "cpu_offload would be ignored"),
+        ("hydra.run.dir=x", "logger.log_dir"),
+    ],
+)
+def test_r5_misplaced_and_ignored_keys_are_refused(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        compose([override])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("grpo.max_num_steps=0", "grpo.max_num_steps=0: should be greater than 0"),
+        ("grpo.max_num_steps=true", "not a switch"),
+        ("policy.generation.temperature=nan", "finite"),
+        ("policy.precision=half", "'float32' or 'bfloat16'"),
+        ("policy.sequence_packing.algorithm=best", "choose one of min_slack"),
+        ("policy.sequence_packing.train_mb_tokens=100", "raise it to 1024"),
+        ("policy.train_global_batch_size=5", "must divide the 32 rollouts"),
+        ("policy.generation.max_new_tokens=2000", "more than policy.max_total_sequence_length=1024"),
+        ("policy=3", "policy is a section"),
+        ("env.reward=mine.py", "my_rewards.py:function"),
+        ("recipe=gsm", "Choose from: gsm8k"),
+        ("grpo.seed=1,2", "Add --multirun"),
+        ("grpo.seed", "Write key=value"),
+        ("grpo.seed=${nothing}", "nothing"),
+    ],
+)
+def test_a_bad_value_is_refused_with_the_remedy(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        compose([override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("grpo: [", "Cannot read --config"), ("- 1", "must be a YAML mapping"), ("grpo: {}\ngrpo: {}", "duplicate key")],
+)
+def test_a_broken_file_is_refused(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        compose([], str(tmp_path / "mine.yaml"))
+
+
+def test_the_command_line_beats_the_file_which_beats_the_recipe(tmp_path):
+    text = "grpo:\r\n  max_num_steps: 7\r\n  val_period: 3\r\npolicy: {optimizer: {kwargs: {eps: 1e-9}}}"
+    (tmp_path / "mine.yaml").write_text(text, "utf-8-sig")
+    job = compose(["recipe=gsm8k", "grpo.val_period=2", "grpo.seed=${grpo.max_num_steps}"], str(tmp_path / "mine.yaml"))
+    assert (job.data.train.dataset_name, job.grpo.max_num_steps, job.grpo.val_period) == ("gsm8k", 7, 2)
+    assert (job.grpo.seed, job.policy.optimizer.kwargs["eps"]) == (7, 1e-9)
+
+
+def test_a_section_with_its_keys_commented_out_changes_nothing(tmp_path):
+    (tmp_path / "mine.yaml").write_text("data:\n  # shuffle: false\npolicy:\n  generation:\n  max_grad_norm: null")
+    assert compose([], str(tmp_path / "mine.yaml")) == compose(["policy.max_grad_norm=null"])
+
+
+@pytest.mark.parametrize("path", ["~/data/train.jsonl", "données/题.jsonl", "a (1).jsonl", "part-?.jsonl", "year=1/a"])
+def test_a_path_needs_no_quotes(path):
+    assert compose([f"data.train.data_path={path}", "recipe=null"]).data.train.data_path == path
+
+
+def test_a_printed_config_composes_to_itself(tmp_path):
+    job = compose(["recipe=gsm8k", "policy.optimizer.kwargs.betas=[0.9,0.95]"])
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(job.model_dump()))
+    assert compose([], str(tmp_path / "config.yaml")) == job
+
+
+def test_every_shipped_recipe_is_valid_and_changes_something():
+    shipped = [(kind, name) for kind in (GRPOJob, SFTJob) for name in recipes(kind)]
+    assert sorted(name for _, name in shipped) == sorted(path.stem for path in (CONFIG_DIR / "recipe").iterdir())
+    assert all(compose_job(kind, [f"recipe={name}"]) != compose_job(kind) for kind, name in shipped)
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "message"),
+    [
+        (SFTJob, ["policy.generation.top_k=1"], "it belongs to GRPO"),
+        (GRPOJob, ["data.overlong=error"], "it belongs to SFT"),
+        (SFTJob, ["recipe=gsm8k"], "no recipe for SFT"),
+        (SFTJob, ["checkpointing.metric_name=validation/accuracy"], "choose one of validation/val_loss"),
+        (SFTJob, ["sft.unmask_all=true", "sft.only_unmask_final=true"], "not both"),
+    ],
+)
+def test_r5_what_this_algorithm_would_ignore_is_refused(kind, overrides, message):
+    with pytest.raises(UserError, match=message):
+        compose_job(kind, overrides)
+
+
+def test_real_data_gets_room_for_longer_completions():
+    assert (compose().max_new_tokens, compose(["data.train.data_path=a.jsonl"]).max_new_tokens) == (16, 256)
+
+
+def test_a_sweep_is_every_combination():
+    sweep = expand_sweep(["grpo.seed=range(2)", "dry_run=true", "data.system_prompt='a, b',c"])
+    assert [(job.grpo.seed, job.data.system_prompt) for job in map(compose, sweep)] == [
+        (0, "a, b"), (0, "c"), (1, "a, b"), (1, "c"),
+    ]  # fmt: skip
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    documented = set(re.findall(r"^\| `([a-z0-9_.]+)`", manual, re.MULTILINE))
+    assert documented == {key for key in KEYS if not key.startswith("data.validation.")}
