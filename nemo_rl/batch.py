@@ -60,6 +60,11 @@ class Batch:
         """Repeat one value per sequence into one per target."""
         return values.repeat_interleave(self.target_counts)
 
+    def sequence_means(self, values: Tensor) -> Tensor:
+        """For each target, the mean of a per-target column over its sequence."""
+        owners = self.spread(torch.arange(len(self))).to(values.device)
+        return values.new_zeros(len(self)).scatter_reduce(0, owners, values, "mean", include_self=False)[owners]
+
     def with_targets(self, **columns: Tensor) -> Self:
         _check_lengths(columns, self.num_targets)
         return replace(self, per_target={**self.per_target, **columns})

@@ -12,7 +12,7 @@ import yaml
 from nemo_rl.compose import compose, expand_sweep
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.errors import UserError
-from nemo_rl.imports import hide_torchao
+from nemo_rl.imports import heavy_imports, hide_torchao
 
 # Each has a module of its name in `launch`, which imports torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
@@ -82,10 +82,12 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
         return
 
     print("Checking the model and the data.", flush=True)
+    with heavy_imports():
+        launcher = import_module(f"nemo_rl.launch.{command}")
     for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
         if arguments.multirun:
             print(f"Job {number}: {' '.join(overrides)}", flush=True)
-        import_module(f"nemo_rl.launch.{command}").run(job)
+        launcher.run(job)
 
 
 def _in_subfolders(job: Job, number: int) -> Job:

@@ -42,9 +42,9 @@ def compose[J: Job](kind: type[J], overrides: Sequence[str] = (), config_file: s
 
 
 def recipes(kind: type[Job]) -> list[str]:
-    """A recipe is for the algorithm whose section it has."""
+    """A recipe is for SFT if it has that section, and else for GRPO."""
     paths = sorted((CONFIG_DIR / "recipe").glob("*.yaml"))
-    return [path.stem for path in paths if kind.algorithm in yaml.safe_load(path.read_bytes())]
+    return [path.stem for path in paths if ("sft" in yaml.safe_load(path.read_bytes())) == (kind.algorithm == "sft")]
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """The whole config of a job, and its validation. Each section's class stands beside its component."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any, ClassVar, Self
 
@@ -25,14 +25,6 @@ DEFAULT_SFT_BATCH = 32
 
 # Keys that users know from elsewhere, and that nothing here would read.
 _NOT_READ = {
-    "generation runs on the transformers engine, beside the policy": (
-        "policy.generation.vllm_cfg policy.generation.vllm_kwargs policy.generation.colocated"
-    ),
-    "the objective is plain GRPO": (
-        "grpo.use_dynamic_sampling grpo.overlong_filtering loss_fn.ratio_clip_c "
-        "loss_fn.sequence_level_importance_ratios loss_fn.use_importance_sampling_correction "
-        "loss_fn.truncated_importance_sampling_ratio"
-    ),
     "metrics go to metrics.jsonl and W&B": "logger.tensorboard_enabled",
     "it belongs to GRPO": "grpo loss_fn env policy.generation",
     "it belongs to SFT": "sft data.overlong data.join_documents data.inter_document_masking data.packed_loss_mask",
@@ -82,6 +74,15 @@ class Job(Section):
             raise UserError(
                 f"With {' and '.join(sizes)}, the number of ranks must be a multiple of {parallel.fewest_ranks}, but "
                 f"is {ranks}. Change those, or cluster.num_nodes and cluster.gpus_per_node, or cluster.cpu_workers."
+            )
+
+    def check_nodes(self, ranks_by_node: Sequence[int]) -> None:
+        """Ranks are numbered node by node, and those of a tensor-parallel group are neighbours."""
+        size = self.policy.parallelism.tensor
+        if odd := next((ranks for ranks in ranks_by_node if ranks % size), 0):
+            raise UserError(
+                f"{self.policy.parallel_keys['tensor']}={size} must divide the {odd} ranks of a node, so that each "
+                "tensor-parallel group stays on one. Change it, or cluster.gpus_per_node or cluster.cpu_workers."
             )
 
     def resolved(self) -> dict[str, Any]:
@@ -155,6 +156,16 @@ class GRPOJob(Job):
             raise ValueError(
                 f"policy.generation.max_new_tokens={new} is more than policy.max_total_sequence_length={total}, "
                 "which limits a prompt and its completion together; raise the second"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _short_completions_go_unpunished(self) -> Self:
+        shaping = self.grpo.reward_shaping
+        if shaping.enabled and shaping.buffer(self.max_new_tokens) > self.max_new_tokens:
+            raise ValueError(
+                f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is more than the "
+                f"{self.max_new_tokens} tokens of policy.generation.max_new_tokens; lower it, or leave it unset"
             )
         return self
 

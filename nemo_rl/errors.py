@@ -1,4 +1,4 @@
-"""The error that users see without a traceback."""
+"""The errors that users see without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class UserError(ValueError):
     """Something the user can put right. The message gives the cause and the remedy."""
+
+
+class WorkerLost(UserError):
+    """A worker died or stalled. A new one may do better."""
+
+    def __init__(self, message: str, role: str, rank: int) -> None:
+        super().__init__(message)
+        self.role, self.rank = role, rank
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,6 +1,9 @@
-"""Keeping libraries from importing optional packages just because they are installed."""
+"""Making imports quicker, and keeping libraries from optional packages that merely happen to be installed."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -18,3 +21,17 @@ def reveal(package: str) -> None:
 def hide_torchao() -> None:
     """transformers 5.25 imports it, which takes seconds and prints warnings. Only FP8 needs it."""
     hide("torchao")
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Searching the growing heap for garbage takes a quarter of the time that torch and transformers need to load."""
+    modules, enabled = len(sys.modules), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        if enabled:
+            gc.enable()

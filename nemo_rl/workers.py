@@ -1,6 +1,6 @@
 """How the driver calls a set of workers, wherever they run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +15,9 @@ class WorkerGroup(Protocol):
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
         """Call `method(shares[rank], *args)` on every worker."""
 
+    def stream(self, method: str, shares: Sequence[Any], *args: Any) -> Iterator[tuple[int, Any]]:
+        """The same for a method that yields: each item as it comes, with its worker's rank."""
+
 
 @dataclass(frozen=True)
 class LocalGroup:
@@ -28,3 +31,6 @@ class LocalGroup:
 
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
         return self.call(method, shares[0], *args)
+
+    def stream(self, method: str, shares: Sequence[Any], *args: Any) -> Iterator[tuple[int, Any]]:
+        return ((0, item) for item in self.scatter(method, shares, *args)[0])

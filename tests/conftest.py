@@ -1,11 +1,17 @@
 import gc
 import os
+import sys
 from functools import cache
+from pathlib import Path
 
 # Tests reach no network, whatever machine they run on. Libraries read these when they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_MODE="offline")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models lose time to more
 os.environ.pop("RAY_ADDRESS", None)
+# Where writing bytecode is turned off, each process that a test starts would compile torch anew.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".bytecode_cache")
+    sys.dont_write_bytecode = False
 
 import pytest
 
@@ -37,9 +43,6 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    # Where writing bytecode is turned off, each process that a test starts would compile torch anew.
-    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
-        os.environ["PYTHONPYCACHEPREFIX"] = str(tmp_path_factory.mktemp("bytecode"))
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,18 @@ from functools import partial
 
 import pytest
 import yaml
+from transformers import AutoConfig
 
 from nemo_rl.compose import CONFIG_DIR, expand_sweep, recipes
 from nemo_rl.compose import compose as compose_job
 from nemo_rl.config import GRPOJob, SFTJob, keys
+from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.errors import UserError
-from tests.support.jobs import ROOT
+from nemo_rl.generation.backends import engine_spec
+from nemo_rl.policy.backends import check_backend
+from tests.support import local
+from tests.support.engines import stops
+from tests.support.jobs import ROOT, read_lines
 
 compose = partial(compose_job, GRPOJob)
 KEYS = {key: kind for kind in (SFTJob, GRPOJob) for key in keys(kind)}
@@ -35,7 +41,10 @@ def test_r5_each_misspelt_key_is_refused_with_the_nearest(tmp_path, key):
         ("polcy.precision=float32", "Did you mean policy.precision?"),
         ("policy.temperature=1", "Did you mean policy.generation.temperature?"),
         ("policy.optimizer.lr=1", "Did you mean policy.optimizer.kwargs.lr?"),
-        ("+policy.generation.vllm_cfg.tensor_parallel_size=2", "vllm_cfg would be ignored"),
+        ("policy.generation={backend:transformers,vllm_kwargs:{seed:1}}", "vllm_kwargs.seed would be ignored"),
+        ("policy.generation.colocated.resources.num_nodes=1", "resources would be ignored"),
+        ("loss_fn={use_cispo:true,ratio_clip_c:3}", "would ignore ratio_clip_c"),
+        ("loss_fn.truncated_importance_sampling_ratio=2", "needs use_importance_sampling_correction"),
         ("+policy.megatron_cfg.sequence_parallel=true", "megatron_cfg.sequence_parallel would be ignored"),
         ("policy.scheduler={name:constant,min_lr_ratio:0.1}", "ignores min_lr_ratio"),
         ("data.train.split=test", "only to a hub data set"),
@@ -61,7 +70,12 @@ def test_r5_misplaced_and_ignored_keys_are_refused(override, message):
         ("policy.generation.max_new_tokens=2000", "more than policy.max_total_sequence_length=1024"),
         ("policy=3", "policy is a section"),
         ("env.reward=mine.py", "my_rewards.py:function"),
-        ("recipe=gsm", "Choose from: gsm8k"),
+        ("env.reward=[a.py:score,b.py:score]", "2 functions are called score"),
+        ("env.reward_weights=[1,2]", "needs 1 numbers"),
+        ("policy.generation.vllm_cfg.refit_transport=nccl", "needs colocated.enabled=false"),
+        ("loss_fn={normalize_by_max_length:true,token_level_loss:false}", "needs token_level_loss=true"),
+        ("grpo.reward_shaping={enabled:true,overlong_buffer_length:17}", "more than the 16 tokens"),
+        ("recipe=gsm", "Choose from: cispo, dapo"),
         ("grpo.seed=1,2", "Add --multirun"),
         ("grpo.seed", "Write key=value"),
         ("grpo.seed=${nothing}", "nothing"),
@@ -110,6 +124,37 @@ def test_every_shipped_recipe_is_valid_and_changes_something():
     shipped = [(kind, name) for kind in (GRPOJob, SFTJob) for name in recipes(kind)]
     assert sorted(name for _, name in shipped) == sorted(path.stem for path in (CONFIG_DIR / "recipe").iterdir())
     assert all(compose_job(kind, [f"recipe={name}"]) != compose_job(kind) for kind, name in shipped)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "model"),
+    [
+        (GRPOJob, "gsm8k_1gpu", {"model_type": "qwen2", "num_attention_heads": 12, "num_key_value_heads": 2}),
+        (GRPOJob, "gsm8k_8b", {"model_type": "qwen3", "num_attention_heads": 32, "num_key_value_heads": 8}),
+        (GRPOJob, "gsm8k_moe", {"model_type": "qwen3_moe", "num_hidden_layers": 48, "num_key_value_heads": 4}),
+        (SFTJob, "long_context_sft", {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}),
+    ],
+)
+def test_each_gpu_recipe_fits_its_cluster_and_a_model_of_its_shape(kind, recipe, model):
+    job, model = compose_job(kind, [f"recipe={recipe}"]), AutoConfig.for_model(**model)
+    generation = getattr(job.policy, "generation", None)
+    shape = plan_shape(job.cluster, [8] * 4, job.policy.parallelism.fewest_ranks, generation)
+    job.check_ranks(shape.ranks)
+    job.check_nodes(shape.policy)
+    check_backend(job.policy, model)
+    assert generation is None or engine_spec(generation, True, "", model, "auto", stops(), 9).takes_turns
+
+
+def test_recipes_combine():
+    job = compose(["recipe=[gsm8k_8b,dapo]"])
+    assert (job.data.train.dataset_name, job.cluster.gpus_per_node, job.loss_fn.ratio_clip_max) == ("gsm8k", 8, 0.28)
+
+
+def test_the_example_of_an_own_task_trains(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    overrides = [f"policy.model_name={model_folder()}", f"logger.log_dir={tmp_path}", "grpo.max_num_steps=1"]
+    local.run("grpo", overrides, config_file="examples/own_task/config.yaml")
+    assert {"train/rewards/names_it", "validation/rewards/brevity"} < read_lines(tmp_path / "metrics.jsonl")[1].keys()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.section import Section
 
@@ -24,11 +24,24 @@ class LoopConfig(Section):
         return step % self.val_period == 0 or (step == last_step and self.val_at_end)
 
 
+class RewardShapingConfig(Section):
+    enabled: bool = False
+    overlong_buffer_length: PositiveInt | None = None
+    overlong_buffer_penalty: PositiveFloat = 1.0
+
+    def buffer(self, max_new_tokens: int) -> int:
+        return self.overlong_buffer_length or max(1, max_new_tokens // 5)
+
+
 class GRPOConfig(LoopConfig):
     num_prompts_per_step: PositiveInt = 4
     num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
     normalize_rewards: bool = True
     use_leave_one_out_baseline: bool = False
+    use_dynamic_sampling: bool = False
+    dynamic_sampling_max_gen_batches: PositiveInt = 10
+    overlong_filtering: bool = False
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
 
 
 class SFTConfig(LoopConfig):

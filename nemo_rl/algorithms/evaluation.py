@@ -1,6 +1,5 @@
 """Accuracy and pass@k of a generator."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import batched
@@ -36,12 +35,11 @@ def evaluate(
     passed: list[int] = []
     truncated = failures = 0
     for number, some in enumerate(batched(problems, _PROBLEMS_AT_ONCE)):
-        greedy += [rollout.reward for rollout in collector.greedy(some).rollouts]
-        sampled = collector.collect(some, samples, sampling, (seed, number), Timer()).rollouts
-        counts = Counter(rollout.group for rollout in sampled if rollout.reward >= 1)
-        passed += [counts[group] for group in range(len(some))]
-        truncated += sum(rollout.completion.truncated for rollout in sampled)
-        failures += sum(isnan(rollout.reward) for rollout in sampled)
+        greedy += [rollout.score.reward for rollout in collector.greedy(some).rollouts]
+        sampled = collector.collect(some, samples, sampling, (seed, number), Timer())
+        passed += [sum(rollout.score.reward >= 1 for rollout in group) for group in sampled.groups]
+        truncated += sum(rollout.completion.truncated for rollout in sampled.rollouts)
+        failures += sum(isnan(rollout.score.reward) for rollout in sampled.rollouts)
         report(len(passed))
     sizes = sorted({*(2**power for power in range(samples.bit_length())), samples})
     return Evaluation(

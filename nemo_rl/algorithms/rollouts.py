@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
-from nemo_rl.batch import Batch
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.rewards import Attempt, Reward
+from nemo_rl.envs.functions import Call
+from nemo_rl.envs.rewards import Rewards, Score
 from nemo_rl.errors import UserError
-from nemo_rl.generation.protocol import Completion, Generator, Request
+from nemo_rl.generation.driver import Generator
+from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.tracking.run import Sample
 from nemo_rl.tracking.timer import Timer
@@ -21,41 +21,33 @@ from nemo_rl.tracking.timer import Timer
 
 @dataclass(frozen=True)
 class Rollout:
-    group: int
     problem: Problem
     completion: Completion
+    max_new_tokens: int
     text: str
-    reward: float  # NaN if scoring failed
+    score: Score
 
 
 @dataclass(frozen=True)
 class Scored:
-    rollouts: list[Rollout]
-    first_failure: str | None
+    groups: list[list[Rollout]]
 
-    def batch(self) -> Batch:
-        rollouts = self.rollouts
-        return (
-            Batch.from_sequences(
-                [r.problem.tokens + r.completion.tokens for r in rollouts],
-                [[False] * len(r.problem.tokens) + [True] * len(r.completion.tokens) for r in rollouts],
-            )
-            .with_targets(generation_logprobs=torch.tensor([p for r in rollouts for p in r.completion.logprobs]))
-            .with_sequences(
-                group=torch.tensor([r.group for r in rollouts]),
-                reward=torch.tensor([r.reward for r in rollouts]),
-                policy_version=torch.tensor([r.completion.policy_version for r in rollouts]),
-            )
-        )
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [rollout for group in self.groups for rollout in group]
+
+    @property
+    def first_failure(self) -> str | None:
+        return next((f"{r.score.failure} for {r.problem.row.origin}" for r in self.rollouts if r.score.failure), None)
 
     def samples(self) -> list[Sample]:
-        return [Sample(r.group, r.problem.prompt, r.text, r.reward) for r in self.rollouts]
+        return [Sample(n, r.problem.prompt, r.text, r.score.reward) for n, own in enumerate(self.groups) for r in own]
 
     def training_metrics(self) -> dict[str, float]:
         completions = [rollout.completion for rollout in self.rollouts]
         return {
             "train/reward": self._mean_reward,
-            "train/reward_failures": self._failures,
+            **self._reward_metrics("train"),
             "train/mean_gen_tokens_per_sample": self._mean_length,
             "train/truncation_rate": fmean(completion.truncated for completion in completions),
             "train/approx_entropy": -fmean(p for completion in completions for p in completion.logprobs),
@@ -65,16 +57,22 @@ class Scored:
         return {
             "validation/accuracy": self._mean_reward,
             "validation/avg_length": self._mean_length,
-            "validation/reward_failures": self._failures,
+            **self._reward_metrics("validation"),
+        }
+
+    def _reward_metrics(self, prefix: str) -> dict[str, float]:
+        parts = [rollout.score.parts for rollout in self.rollouts]
+        return {
+            f"{prefix}/reward_failures": sum(rollout.score.failure is not None for rollout in self.rollouts),
+            **{
+                f"{prefix}/rewards/{name}": fmean(own[name] for own in parts if name in own)
+                for name in dict.fromkeys(name for own in parts for name in own)
+            },
         }
 
     @property
     def _mean_reward(self) -> float:
-        return fmean(rollout.reward for rollout in self.rollouts if not math.isnan(rollout.reward))
-
-    @property
-    def _failures(self) -> int:
-        return sum(math.isnan(rollout.reward) for rollout in self.rollouts)
+        return fmean(rollout.score.reward for rollout in self.rollouts if not math.isnan(rollout.score.reward))
 
     @property
     def _mean_length(self) -> float:
@@ -84,7 +82,7 @@ class Scored:
 @dataclass(frozen=True)
 class Collector:
     generator: Generator
-    reward: Reward
+    rewards: Rewards
     tokenizer: PreTrainedTokenizerBase
     max_new_tokens: int
     max_length: int
@@ -95,29 +93,30 @@ class Collector:
     def collect(
         self, problems: Sequence[Problem], samples: int, sampling: Sampling, seed: Sequence[int], timer: Timer
     ) -> Scored:
-        """One group per entry of `problems`, also where two are the same."""
+        """One group per entry of `problems`, also where two are the same. Each is scored as soon as it finishes."""
         seeds = np.random.default_rng(seed).integers(2**62, size=len(problems)).tolist()
         requests = [
             Request(problem.tokens, samples, min(self.max_new_tokens, self.max_length - len(problem.tokens)), own)
             for problem, own in zip(problems, seeds, strict=True)
         ]
+        finished = {}
         with timer("generation"):
-            groups = self.generator.generate(requests, sampling)
-        sampled = [(group, completion) for group, members in enumerate(groups) for completion in members]
+            for index, completions in self.generator.generate(requests, sampling):
+                problem, tokens = problems[index], [completion.tokens for completion in completions]
+                texts = [str(self.tokenizer.decode(own, skip_special_tokens=True)) for own in tokens]
+                call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, seeds[index])
+                finished[index] = completions, texts, self.rewards.submit(call)
 
+        groups = []
         with timer("reward_calculation"):
-            attempts = [
-                Attempt(problems[group], str(self.tokenizer.decode(c.tokens, skip_special_tokens=True)), c.tokens)
-                for group, c in sampled
-            ]
-            scores = self.reward(attempts)
-        if all(map(math.isnan, scores.rewards)):
+            for index, (problem, request) in enumerate(zip(problems, requests, strict=True)):
+                completions, texts, scores = finished[index]
+                members = zip(completions, texts, scores(), strict=True)
+                groups.append([Rollout(problem, c, request.max_new_tokens, text, score) for c, text, score in members])
+        scored = Scored(groups)
+        if all(rollout.score.failure for rollout in scored.rollouts):
             raise UserError(
-                f"The reward failed for all {len(attempts)} completions, so there is nothing to learn from. "
-                f"First failure: {scores.first_failure}."
+                f"The reward failed for all {len(scored.rollouts)} completions, so there is nothing to learn from. "
+                f"First failure: {scored.first_failure}."
             )
-        rollouts = [
-            Rollout(group, attempt.problem, completion, attempt.text, reward)
-            for (group, completion), attempt, reward in zip(sampled, attempts, scores.rewards, strict=True)
-        ]
-        return Scored(rollouts, scores.first_failure)
+        return scored

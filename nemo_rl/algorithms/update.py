@@ -1,6 +1,7 @@
 """The policy update from one batch of rollouts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import batched
 
 import torch
@@ -29,7 +30,7 @@ def update(policy: Policy, batch: Batch, loss: ClippedLoss, sampling: Sampling, 
     passes, steps = [], []
     with timer("policy_training"):
         for part in parts:
-            passes.append(policy.forward_backward(part, sampling, loss))
+            passes.append(policy.forward_backward(part, replace(sampling, with_entropy=loss.needs_entropy), loss))
             steps.append(policy.step())
 
     return training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"]) | _divergences(
@@ -39,7 +40,7 @@ def update(policy: Policy, batch: Batch, loss: ClippedLoss, sampling: Sampling, 
 
 def _worth_computing(batch: Batch, loss: ClippedLoss, may_skip: bool) -> Batch:
     """Weights are set first, so that dropping sequences does not scale the gradient of the rest."""
-    weighted = with_weights(batch, "token_mean" if loss.config.token_level_loss else "sequence_mean")
+    weighted = with_weights(batch, loss.reduction)
     return weighted.select(loss.has_gradient(batch).nonzero()[:, 0].tolist()) if may_skip else weighted
 
 
@@ -47,12 +48,15 @@ def _divergences(parts: Sequence[Batch], passes: Sequence[TrainingPass]) -> dict
     """Means over the targets that the trainer computed."""
     current = torch.cat([done.logprobs for done in passes])
     metrics = {"train/kl_penalty": 0.0}
+    if not len(current):
+        return metrics
     if "reference_logprobs" in parts[0].per_target:
         reference = torch.cat([part.per_target["reference_logprobs"] for part in parts])
         metrics["train/kl_penalty"] = kl(current, reference).mean().item()
-    if len(current):
-        old = torch.cat([passes[0].logprobs, *(part.per_target["old_logprobs"] for part in parts[1:])])
-        sampled = torch.cat([part.per_target["generation_logprobs"] for part in parts])
-        metrics["train/token_mult_prob_error"] = multiplicative_error(old, sampled).mean().item()
-        metrics["train/gen_kl_error"] = kl(sampled, old).mean().item()
+    if entropies := [done.entropy for done in passes if done.entropy is not None]:
+        metrics["train/entropy"] = torch.cat(entropies).mean().item()
+    old = torch.cat([passes[0].logprobs, *(part.per_target["old_logprobs"] for part in parts[1:])])
+    sampled = torch.cat([part.per_target["generation_logprobs"] for part in parts])
+    metrics["train/token_mult_prob_error"] = multiplicative_error(old, sampled).mean().item()
+    metrics["train/gen_kl_error"] = kl(sampled, old).mean().item()
     return metrics

@@ -21,7 +21,7 @@ _UNFINISHED = re.compile(r"\.step_\d+\.(partial|deleted)")
 
 @dataclass(frozen=True)
 class Record:
-    """All that a run needs to go on, besides its tensors."""
+    """All that a run needs to go on, besides its tensors. All random streams follow from its seed and `step`."""
 
     step: int
     algorithm: str
@@ -32,7 +32,6 @@ class Record:
     data_position: int
     optimizer_steps: int
     skipped_in_a_row: int
-    random_state: dict[str, Any]
     starting_model: str  # a hub id, or an absolute path
     starting_weights: str  # their fingerprint
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpoint import random_state
 from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, prune, seal, staged
 from nemo_rl.data.order import Schedule
@@ -37,6 +36,7 @@ class Saver:
     schedule: Schedule[Any]
     run: Run
     write_model_files: Callable[[Path], None]
+    reclaim: Callable[[], None]  # readies the policy, which may share the generator's GPUs
 
     def restore(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
@@ -46,7 +46,6 @@ class Saver:
                 f"{checkpoint.path} began. Put those back, or give another logger.log_dir."
             )
         self.policy.load(checkpoint.path / STATE, record.optimizer_steps, record.skipped_in_a_row)
-        random_state.restore(record.random_state)
 
     def finish_step(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample] = ()) -> None:
         config = self.config
@@ -54,6 +53,7 @@ class Saver:
             self.run.log(step, {**metrics, _TIME: 0.0}, samples)
             return
         start = time.perf_counter()
+        self.reclaim()
         try:
             with staged(self.folder, step) as partial:
                 self.policy.save(partial / STATE)
@@ -84,7 +84,6 @@ class Saver:
             data_position=self.schedule.position(step),
             optimizer_steps=self.policy.steps,
             skipped_in_a_row=self.policy.skipped_in_a_row,
-            random_state=random_state.capture(),
             starting_model=self.policy.config.model_name,
             starting_weights=self.policy.capabilities.starting_weights,
         )

@@ -40,7 +40,7 @@ class Part[T](Sequence[T]):
         return self._rows[position if self._key is None else shuffled(position, len(self._rows), self._key)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule[T]:
     """Epochs follow each other without a gap, so no row is left out and only the last step can be short.
 
@@ -52,7 +52,8 @@ class Schedule[T]:
     max_steps: int | None
     max_epochs: int | None
     seed: int | None  # None keeps the rows' order
-    shortfall: int = 0  # rows that were missing from the last step of a run, which was then extended
+    # Rows that were missing from the last step of a run, which was then extended, less those of `draw_again`.
+    shortfall: int = 0
 
     def __len__(self) -> int:
         return -(-(self._total + self.shortfall) // self.per_step)
@@ -60,6 +61,13 @@ class Schedule[T]:
     def rows_of(self, step: int) -> list[T]:
         """`step` is counted from 1."""
         return [self._row(*divmod(p, len(self.rows))) for p in range(self.position(step - 1), self.position(step))]
+
+    def draw_again(self, step: int) -> list[T]:
+        """More rows for the current step, while the epochs last. Later steps move on, so there may be fewer."""
+        later = replace(self, shortfall=self.shortfall - self.per_step)
+        if rows := later.rows_of(step):
+            self.shortfall = later.shortfall
+        return rows
 
     def position(self, step: int) -> int:
         """How many rows have been taken after `step`."""

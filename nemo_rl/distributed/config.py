@@ -2,7 +2,7 @@
 
 from math import lcm
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.section import Section
 
@@ -11,6 +11,9 @@ class ClusterConfig(Section):
     num_nodes: PositiveInt = 1
     gpus_per_node: NonNegativeInt | None = None
     cpu_workers: PositiveInt | None = None
+    start_timeout_seconds: PositiveFloat = 7200
+    call_timeout_seconds: PositiveFloat = 3600
+    max_restarts: NonNegativeInt = 3
 
-    def cpu_ranks(self, fewest: int) -> int:
-        return self.cpu_workers or lcm(self.num_nodes, fewest)
+    def cpu_ranks(self, nodes: int, fewest: int) -> int:
+        return self.cpu_workers or lcm(nodes, fewest)

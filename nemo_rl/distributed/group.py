@@ -1,113 +1,177 @@
-"""Plain worker objects as a group of Ray actors."""
+"""Plain worker objects as a group of Ray actors. Every wait for them has a deadline."""
 
-import os
 import pickle
-import socket
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.errors import UserError, first_line
-from nemo_rl.imports import hide_torchao
+from nemo_rl.distributed import blame
+from nemo_rl.distributed.config import ClusterConfig
+from nemo_rl.distributed.host import SIDE_THREAD, Host
+from nemo_rl.errors import UserError, WorkerLost, first_line
+from nemo_rl.nn.process_group import RENDEZVOUS_FILE
+
+_Actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={SIDE_THREAD: 1})(Host)
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where an actor landed."""
+class Seat:
+    """Where one rank runs."""
 
+    nodes: PlacementGroup
+    node: int
     address: str
-    free_port: int
-    cores: int
-    gpus: list[str]
+    environment: dict[str, str]
 
 
-class _Host:
-    """The actor. It imports torch only with its worker, after its environment is set."""
-
-    def __init__(self) -> None:
-        self.worker: Any = None
-        self.state: dict[str, Any] = {}
-
-    def site(self) -> Site:
-        address = ray.util.get_node_ip_address()
-        with socket.socket() as probe:
-            probe.bind((address, 0))
-            port = probe.getsockname()[1]
-        node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
-        return Site(address, port, int(node["Resources"].get("CPU", 1)), list(map(str, ray.get_gpu_ids())))
-
-    def build(self, environment: dict[str, str], factory: bytes) -> None:
-        os.environ.update(environment)
-        hide_torchao()
-        self.worker = pickle.loads(factory)()
-
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self.worker, method)(*args)
-
-    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(self.worker, self.state, *args)
+@dataclass(frozen=True)
+class Role:
+    name: str
+    make: Callable[[], object]
+    team_size: int  # so many ranks in a row form a process group, and are lost together
+    memory_advice: str
 
 
 class ActorGroup:
     """Implements `WorkerGroup`."""
 
-    def __init__(self, role: str, nodes: PlacementGroup, per_node: int, gpus_each: int) -> None:
-        self.role = role
-        self._actors: list[Any] = [
-            ray.remote(_Host)
-            .options(
-                num_cpus=0,
-                num_gpus=gpus_each,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(nodes, placement_group_bundle_index=node),
-            )
-            .remote()
-            for node in range(nodes.bundle_count)
-            for _ in range(per_node)
-        ]
+    def __init__(self, role: Role, seats: Sequence[Seat], config: ClusterConfig, scratch: str | None) -> None:
+        """Ranks meet through a file in `scratch`, or without one over TCP."""
+        self.role, self.seats, self._config, self._scratch = role, seats, config, scratch
+        self._actors: list[Any] = [self._new_actor(seat) for seat in seats]
 
     @property
     def size(self) -> int:
-        return len(self._actors)
+        return len(self.seats)
 
-    def sites(self) -> list[Site]:
-        return self.gather([actor.site.remote() for actor in self._actors])
+    def team_of(self, rank: int) -> range:
+        return range(first := rank - rank % self.role.team_size, first + self.role.team_size)
 
-    def build(self, factory: Callable[[], object], environments: Sequence[dict[str, str]]) -> list[Any]:
-        """Start to build the workers. `gather` the result to wait for them."""
-        pickled = pickle.dumps(factory)
-        return [actor.build.remote(env, pickled) for actor, env in zip(self._actors, environments, strict=True)]
+    def build(self, ranks: range | None = None) -> dict[int, Any]:
+        """Start to build the workers of whole teams. Give the result to `await_built`."""
+        building, factory = {}, pickle.dumps(self.role.make)
+        for first in (ranks or range(self.size))[:: self.role.team_size]:
+            if self._scratch:
+                meeting = {RENDEZVOUS_FILE: f"{self._scratch}/{self.role.name}-{first}-{time.monotonic_ns()}"}
+            else:
+                meeting = {"MASTER_ADDR": self.seats[first].address, "MASTER_PORT": str(self.free_port(first))}
+            for rank in self.team_of(first):
+                place = {"RANK": str(rank - first), "WORLD_SIZE": str(self.role.team_size)}
+                building[rank] = self._actors[rank].build.remote(meeting | place, factory)
+        return building
+
+    def await_built(self, building: Mapping[int, Any]) -> None:
+        self.gather(building, "start")
+
+    def replace(self, rank: int) -> None:
+        """Put new actors in the seats of this rank's team, and build their workers."""
+        for member in self.team_of(rank):
+            ray.kill(self._actors[member])
+            self._actors[member] = self._new_actor(self.seats[member])
+        self.await_built(self.build(self.team_of(rank)))
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def free_port(self, rank: int) -> int:
+        return self.gather({rank: self._actors[rank].free_port.remote()}, "start")[0]
 
     def call(self, method: str, *args: Any) -> list[Any]:
-        return self.gather([actor.call.remote(method, *args) for actor in self._actors])
+        return self.gather({rank: actor.call.remote(method, *args) for rank, actor in enumerate(self._actors)}, method)
 
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
-        pairs = zip(self._actors, shares, strict=True)
-        return self.gather([actor.call.remote(method, share, *args) for actor, share in pairs])
+        calls = [actor.call.remote(method, share, *args) for actor, share in zip(self._actors, shares, strict=True)]
+        return self.gather(dict(enumerate(calls)), method)
+
+    def stream(self, method: str, shares: Sequence[Any], *args: Any) -> Iterator[tuple[int, Any]]:
+        """The loss of a team is raised once the others have finished."""
+        streams = {self._actors[rank].stream.remote(method, share, *args): rank for rank, share in enumerate(shares)}
+        first_loss, deadline = None, time.monotonic() + self._config.call_timeout_seconds
+        while streams:
+            try:
+                ready = self._wait(streams, method, deadline)
+                if (item := next(ready, None)) is None:
+                    del streams[ready]
+                else:
+                    yield streams[ready], self._get(item, streams[ready], method)
+            except WorkerLost as lost:
+                first_loss = first_loss or lost
+                streams = {stream: rank for stream, rank in streams.items() if rank not in self.team_of(lost.rank)}
+        if first_loss:
+            raise first_loss
 
     def submit(self, rank: int, function: Callable[..., Any], *args: Any, num_returns: int = 1) -> Any:
         """Start `function(worker, state, *args)` in one actor. `state` is a dict that the actor keeps."""
         return self._actors[rank].apply.options(num_returns=num_returns).remote(function, *args)
 
-    def gather(self, references: list[Any]) -> list[Any]:
-        """The ranks' results. The first failure ends the wait: the others may be waiting for that rank."""
-        results, pending = {}, references
+    def gather(self, calls: Mapping[int, Any], what: str) -> list[Any]:
+        """The results of these ranks' calls. The first failure ends the wait: the others may wait for that rank."""
+        results, pending = {}, {call: rank for rank, call in calls.items()}
+        deadline = time.monotonic() + getattr(self._config, _timeout_key(what))
         while pending:
-            (done,), pending = ray.wait(pending)
-            try:
-                results[done] = ray.get(done)
-            except RayTaskError as error:
-                if isinstance(error.cause, UserError):
-                    raise error.cause from None
-                error.add_note(f"Raised in {self.role} rank {references.index(done)}.")
-                raise
-            except RayActorError as error:
-                raise UserError(
-                    f"{self.role.capitalize()} rank {references.index(done)} died ({first_line(error)}). "
-                    "The usual cause is lack of memory: lower train_mb_tokens or policy.generation.batch_size."
-                ) from error
-        return [results[reference] for reference in references]
+            ready = self._wait(pending, what, deadline)
+            rank = pending.pop(ready)
+            results[rank] = self._get(ready, rank, what)
+        return [results[rank] for rank in calls]
+
+    def _new_actor(self, seat: Seat) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(seat.nodes, placement_group_bundle_index=seat.node)
+        return _Actor.options(scheduling_strategy=strategy).remote(seat.environment)
+
+    def _wait(self, pending: Mapping[Any, int], what: str, deadline: float) -> Any:
+        ready, _ = ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))
+        if ready:
+            return ready[0]
+        late = sorted(pending.values())
+        rank, finding = blame.straggler(self._living(late, what), late)
+        limit = f"cluster.{_timeout_key(what)}={getattr(self._config, _timeout_key(what)):g}"
+        raise WorkerLost(f"{self._name(rank)} stalled in {what}: after {limit}, {finding}.", self.role.name, rank)
+
+    def _get(self, call: Any, rank: int, what: str) -> Any:
+        try:
+            return ray.get(call)
+        except RayTaskError as error:
+            if isinstance(error.cause, RayError):  # an argument was lost with the actor that made it
+                raise self._death(rank, what, error.cause) from error
+            self._living(self.team_of(rank), what)  # a broken connection to a dead rank may be reported first
+            if blame.is_out_of_memory(error.cause):
+                raise self._out_of_memory(rank, what, error.cause) from error
+            if isinstance(error.cause, UserError):
+                raise error.cause from None
+            error.add_note(f"{self._name(rank)} failed in {what}: {first_line(error.cause)}")
+            raise
+        except RayError as error:
+            raise self._death(rank, what, error) from error
+
+    def _living(self, ranks: Sequence[int], what: str) -> dict[int, Any]:
+        """Where each of these ranks is. Raises if one has died."""
+        answers = blame.question({rank: self._actors[rank] for rank in ranks})
+        for rank, answer in answers.items():
+            if isinstance(answer, RayError):
+                raise self._death(rank, what, answer) from answer
+        return answers
+
+    def _death(self, rank: int, what: str, error: RayError) -> UserError:
+        if isinstance(error, ray.exceptions.OutOfMemoryError):  # Ray's monitor ended it, and would again
+            return self._out_of_memory(rank, what, error)
+        message = f"{self._name(rank)} died in {what}. If the node ran out of memory: {self.role.memory_advice}"
+        return WorkerLost(message, self.role.name, rank)
+
+    def _out_of_memory(self, rank: int, what: str, error: BaseException) -> UserError:
+        return UserError(
+            f"{self._name(rank)} ran out of memory in {what} ({first_line(error):.160}). {self.role.memory_advice}"
+        )
+
+    def _name(self, rank: int) -> str:
+        return f"{self.role.name.capitalize()} rank {rank} on node {self.seats[rank].node} ({self.seats[rank].address})"
+
+
+def _timeout_key(what: str) -> str:
+    return "start_timeout_seconds" if what == "start" else "call_timeout_seconds"

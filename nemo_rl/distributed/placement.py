@@ -1,72 +1,87 @@
-"""Starting the policy's ranks and the generator's replicas side by side."""
+"""Starting the policy's ranks and the generator's replicas, each with its GPU and its cores."""
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 
-from nemo_rl.distributed.cluster import Shape, cluster_address, reserve
-from nemo_rl.distributed.group import ActorGroup, Site
-from nemo_rl.distributed.refit import refit
-from nemo_rl.generation.protocol import Engine
-from nemo_rl.policy.process_group import RENDEZVOUS_FILE
-from nemo_rl.policy.protocol import PolicyWorker
+from nemo_rl.distributed.cluster import Node, cluster_address, reserve
+from nemo_rl.distributed.config import ClusterConfig
+from nemo_rl.distributed.group import ActorGroup, Role, Seat
+from nemo_rl.distributed.shape import Shape
+from nemo_rl.distributed.turns import Turns
+from nemo_rl.generation.backends import EngineSpec
+from nemo_rl.generation.driver import Generator
+from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.workers import WorkerGroup
 
 _CPU_SETTINGS = {
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow a step severalfold once anything else wants a core
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors, which are allocated anew in every step
 }
+# A cluster's workers do not inherit the driver's environment.
+_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_API_KEY", "OMP_NUM_THREADS", *_CPU_SETTINGS)
 
 
 @dataclass(frozen=True)
 class Workers:
     policy: WorkerGroup
-    engines: WorkerGroup
-    refit: Callable[[int], None]  # gives the engines the policy's weights, under this version
+    generator: Generator
+    refit: Callable[[int], None]  # readies the generator, with the policy's weights under this version
+    reclaim: Callable[[], None]  # readies the policy
 
 
 @contextmanager
 def start_workers(
-    shape: Shape, make_worker: Callable[[], PolicyWorker] | None, make_engine: Callable[[], Engine] | None
+    shape: Shape,
+    worker: WorkerSpec | None,
+    engine: EngineSpec | None,
+    config: ClusterConfig,
+    report: Callable[[str], None] = print,
 ) -> Iterator[Workers]:
-    """Policy and generator take turns, so they share the hardware: each GPU has a rank and a replica,
-    and without GPUs each node has one replica that uses all its cores."""
-    per_node = shape.ranks_per_node
-    replicas = (per_node if shape.on_gpus else 1) if make_engine else 0
-    with reserve(shape) as nodes, tempfile.TemporaryDirectory() as scratch:
-        # These actors reserve the GPUs, also where there is no worker to build in them.
-        policy = ActorGroup("policy", nodes, per_node, gpus_each=int(shape.on_gpus))
-        engines = ActorGroup("generator", nodes, replicas, gpus_each=0)
-        sites = policy.sites()
-        by_node = [sites[start : start + per_node] for start in range(0, len(sites), per_node)]
+    """`report` is told when a replica is replaced."""
+    with ExitStack() as stack:
+        nodes = stack.enter_context(reserve(shape))
+        scratch = None if cluster_address() else stack.enter_context(tempfile.TemporaryDirectory())
 
-        meeting = {"MASTER_ADDR": sites[0].address, "MASTER_PORT": str(sites[0].free_port)}
-        if cluster_address() is None:
-            meeting = {RENDEZVOUS_FILE: os.path.join(scratch, "rendezvous")}
-        ranks = [
-            {**env, **meeting, "RANK": str(rank), "WORLD_SIZE": str(policy.size)}
-            for rank, env in enumerate(_hardware(by_node, per_node))
-        ]
-        building_policy = policy.build(make_worker, ranks) if make_worker else []
-        building_engines = engines.build(make_engine, _hardware(by_node, replicas)) if make_engine else []
-        policy.gather(building_policy)
-        engines.gather(building_engines)
-        yield Workers(policy, engines, partial(refit, policy, engines))
+        def group(name: str, spec: WorkerSpec | EngineSpec | None, team_size: int, seats: list[Seat]) -> ActorGroup:
+            role = Role(name, spec.make, team_size, spec.memory_advice) if spec else Role(name, object, 1, "")
+            return stack.enter_context(closing(ActorGroup(role, seats if spec else [], config, scratch)))
+
+        policy = group("policy", worker, shape.ranks, _policy_seats(shape, nodes))
+        engines = group("generator", engine, shape.replica_size, _generator_seats(shape, nodes))
+        turns = Turns(policy, engines, engine, config.max_restarts, report)
+        turns.start()
+        yield Workers(policy, Generator(engines, shape.replica_size, turns.recover), turns.refit, turns.reclaim)
 
 
-def _hardware(by_node: list[list[Site]], per_node: int) -> list[dict[str, str]]:
-    """For each actor of a group, the environment that gives it its GPU and its cores."""
+def _policy_seats(shape: Shape, nodes: list[Node]) -> list[Seat]:
+    # All of the team's GPUs on a node stay visible, which NCCL needs for direct transfers between them.
     return [
-        {
-            **{name: os.environ.get(name, value) for name, value in _CPU_SETTINGS.items()},
-            # All of the node's GPUs stay visible, which NCCL needs for direct transfers between them.
-            "CUDA_VISIBLE_DEVICES": ",".join(gpu for site in sites for gpu in site.gpus),
-            "LOCAL_RANK": str(local),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, sites[0].cores // per_node)),
-        }
-        for sites in by_node
-        for local in range(per_node)
+        _seat(node, node.gpus[:count], local, count)
+        for node, count in zip(nodes, shape.policy, strict=True)
+        for local in range(count)
     ]
+
+
+def _generator_seats(shape: Shape, nodes: list[Node]) -> list[Seat]:
+    size = shape.replica_size
+    return [
+        _seat(node, node.gpus[-count:][first : first + size], local, count)
+        for node, count in zip(nodes, shape.generator, strict=True)
+        for first in range(0, count, size)
+        for local in range(size)
+    ]
+
+
+def _seat(node: Node, gpus: list[str], local_rank: int, neighbours: int) -> Seat:
+    environment = {
+        **_CPU_SETTINGS,
+        "OMP_NUM_THREADS": str(max(1, node.cores // neighbours)),
+        **{name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)},
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "LOCAL_RANK": str(local_rank),
+        "VLLM_HOST_IP": node.address,  # or vLLM would find it by connecting a socket to 8.8.8.8
+    }
+    return Seat(node.reservation, node.index, node.address, environment)

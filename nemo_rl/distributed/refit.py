@@ -1,4 +1,4 @@
-"""Moving the policy's weights to the generator, through Ray's object store."""
+"""Moving the policy's weights to the generator. One bucket is under way at a time, and none passes the driver."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,24 +10,53 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl.distributed.group import ActorGroup
-from nemo_rl.generation.protocol import Engine
+from nemo_rl.generation.backends import EngineSpec
+from nemo_rl.generation.config import Transport
+from nemo_rl.nn import pretrained
 from nemo_rl.policy.protocol import PolicyWorker
 
 BUCKET_BYTES = 128 * 2**20
 
 # Ray maps NumPy arrays without copying them, but pickles tensors; and NumPy has no bfloat16.
-type Wire = dict[str, tuple[NDArray[np.uint8], torch.dtype, torch.Size]]
+type Wire = dict[str, tuple[NDArray[Any], torch.dtype, torch.Size]]
+type State = dict[str, Any]
 
 
-def refit(policy: ActorGroup, engines: ActorGroup, version: int, bucket_bytes: int = BUCKET_BYTES) -> None:
-    """One bucket is under way at a time, and none passes through the driver."""
-    while True:
-        # Every rank takes part in gathering a tensor, and the first sends it.
-        calls = [policy.submit(rank, _send, rank == 0, bucket_bytes, num_returns=2) for rank in range(policy.size)]
-        if not policy.gather([more for more, _ in calls])[0]:
-            break
-        engines.gather([engines.submit(rank, _receive, calls[0][1]) for rank in range(engines.size)])
-    engines.call("finish_refit", version)
+class Refit:
+    def __init__(
+        self, policy: ActorGroup, engines: ActorGroup, spec: EngineSpec, bucket_bytes: int = BUCKET_BYTES
+    ) -> None:
+        self._policy, self._engines, self._spec, self._bucket_bytes = policy, engines, spec, bucket_bytes
+        self._connected = False
+
+    def send(self) -> None:
+        """Every rank takes part in gathering a tensor. Over IPC each serves its own GPU; otherwise the first sends."""
+        policy, engines, transport = self._policy, self._engines, self._spec.transport
+        ranks, own_gpu = range(policy.size), transport == "ipc"
+        if transport == "nccl" and not self._connected:
+            self._connect()
+        policy.gather({r: policy.submit(r, _begin, self._spec.stored_as, self._bucket_bytes) for r in ranks}, "refit")
+        while True:
+            calls = [policy.submit(rank, _next, transport, own_gpu or rank == 0, num_returns=2) for rank in ranks]
+            if not policy.gather({rank: more for rank, (more, _) in enumerate(calls)}, "refit")[0]:
+                return
+            sending = {0: policy.submit(0, _broadcast)} if transport == "nccl" else {}
+            parcels = [calls[rank if own_gpu else 0][1] for rank in range(engines.size)]
+            engines.gather({r: engines.submit(r, _receive, transport, p) for r, p in enumerate(parcels)}, "refit")
+            policy.gather(sending, "refit")
+
+    def disconnect(self) -> None:
+        """After a replica has been replaced."""
+        self._connected = False
+
+    def _connect(self) -> None:
+        policy, engines = self._policy, self._engines
+        meeting = policy.seats[0].address, policy.free_port(0), 1 + engines.size
+        sender = policy.submit(0, _join_as_sender, meeting)
+        joining = {r: engines.submit(r, _join, meeting, 1 + engines.team_of(r).start) for r in range(engines.size)}
+        engines.gather(joining, "refit")
+        policy.gather({0: sender}, "refit")
+        self._connected = True
 
 
 def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -44,20 +73,60 @@ def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
         yield bucket
 
 
-def _send(worker: PolicyWorker, state: dict[str, Any], is_sender: bool, limit: int) -> tuple[bool, Wire]:
-    """Whether there was a next bucket, and the bucket."""
-    bucket = next(state.setdefault("buckets", buckets(worker.weights(), limit)), None)
-    if bucket is None:
-        del state["buckets"]
+def _begin(worker: PolicyWorker, state: State, stored_as: Any, limit: int) -> None:
+    weights = worker.weights()
+    if stored_as is not None:
+        if "skeleton" not in state:
+            state["skeleton"] = pretrained.skeleton(stored_as)
+        weights = pretrained.as_stored(state["skeleton"], weights)
+    state["buckets"] = buckets(weights, limit)
+
+
+def _next(worker: PolicyWorker, state: State, transport: Transport, is_sender: bool) -> tuple[bool, Any]:
+    """Whether there was a next bucket, and what a receiver needs to get it."""
+    state.pop("bucket", None)
+    if transport == "ipc":
+        torch.cuda.ipc_collect()  # frees the last one, which its reader has let go of
+    bucket = next(state["buckets"], None)
     if bucket is None or not is_sender:
-        return bucket is not None, {}
-    return True, {
-        name: (tensor.cpu().reshape(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape)
-        for name, tensor in bucket.items()
-    }
+        return bucket is not None, None
+    if transport == "object_store":
+        return True, {name: (_bytes(tensor), tensor.dtype, tensor.shape) for name, tensor in bucket.items()}
+    from nemo_rl.generation.vllm import transports
+
+    # A copy, because a tensor may be a view, or the policy's own memory, which is about to be offloaded.
+    state["bucket"] = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in bucket.items()}
+    return True, (transports.ipc_handles if transport == "ipc" else transports.announcement)(state["bucket"])
 
 
-def _receive(engine: Engine, state: dict[str, Any], wire: Wire) -> None:
+def _bytes(tensor: Tensor) -> NDArray[Any]:
+    # Not `numpy()`, which would pin the size of the tensor's storage for good, and so keep it from being offloaded.
+    return np.from_dlpack(tensor.cpu().reshape(-1).view(torch.uint8))
+
+
+def _receive(engine: Any, state: State, transport: Transport, parcel: Any) -> None:
+    if transport != "object_store":
+        engine.receive(parcel)
+        return
+    wire: Wire = parcel
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the arrays are read-only
         tensors = {name: torch.from_numpy(raw).view(dtype).view(shape) for name, (raw, dtype, shape) in wire.items()}
     engine.load_weights(tensors)
+
+
+def _join_as_sender(worker: PolicyWorker, state: State, meeting: tuple[str, int, int]) -> None:
+    from nemo_rl.generation.vllm import transports
+
+    state["nccl"] = transports.Meeting(*meeting).join_as_sender()
+
+
+def _join(engine: Any, state: State, meeting: tuple[str, int, int], first_rank: int) -> None:
+    from nemo_rl.generation.vllm import transports
+
+    engine.join_broadcast(transports.Meeting(*meeting), first_rank)
+
+
+def _broadcast(worker: PolicyWorker, state: State) -> None:
+    from nemo_rl.generation.vllm import transports
+
+    transports.broadcast(state["nccl"], state["bucket"])

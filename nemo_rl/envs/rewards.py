@@ -1,140 +1,103 @@
-"""Scoring completions, with the math grader or a user's function."""
+"""Scoring groups of completions with weighted functions, in parallel and with a deadline."""
 
-import asyncio
-import importlib
-import importlib.util
-import inspect
 import math
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
-from nemo_rl.data.problems import Problem
-from nemo_rl.envs.config import EnvConfig
-from nemo_rl.errors import UserError, first_line, nearest
+from nemo_rl.envs.config import EnvConfig, short_name
+from nemo_rl.envs.functions import Call, Failure, Outcome
+from nemo_rl.envs.process import RewardProcess
 
+MAX_DEFAULT_WORKERS = 8
 
-@dataclass(frozen=True)
-class Attempt:
-    problem: Problem
-    text: str
-    tokens: list[int]
+type Answer = list[Outcome] | Failure
 
 
 @dataclass(frozen=True)
-class Scores:
-    rewards: list[float]  # NaN where scoring failed
-    first_failure: str | None
+class Score:
+    reward: float  # NaN if scoring failed
+    parts: dict[str, float]  # before their weights, from the functions that gave a number
+    failure: str | None
 
 
-type Scorer = Callable[[Sequence[Attempt]], Sequence[Any]]
+class Rewards:
+    """Each thread drives one process. More of them start only when there is work for them."""
 
-
-@dataclass(frozen=True)
-class Reward:
-    name: str
-    scorer: Scorer
-
-    def __call__(self, attempts: Sequence[Attempt]) -> Scores:
-        """An exception, None or a non-finite value is a failure of that attempt alone."""
-        results = self._try(attempts)
-        if len(attempts) > 1 and isinstance(results[0], Exception):
-            results = [self._try([attempt])[0] for attempt in attempts]
-        rewards = [self._as_number(result) for result in results]
-        for attempt, result, reward in zip(attempts, results, rewards, strict=True):
-            if math.isnan(reward):
-                cause = f"raised {first_line(result)}" if isinstance(result, Exception) else f"returned {result}"
-                return Scores(rewards, f"env.reward={self.name} {cause} for {attempt.problem.row.origin}")
-        return Scores(rewards, None)
-
-    def _try(self, attempts: Sequence[Attempt]) -> list[Any]:
+    def __init__(self, config: EnvConfig, columns: Sequence[str]) -> None:
+        """Raises unless each function can be imported, and called with the data's `columns`."""
+        self._config, self._columns = config, list(columns)
+        self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS))
+        self._processes: dict[int, RewardProcess] = {}
+        self._lock, self._closed = threading.Lock(), False
         try:
-            results = self.scorer(attempts)
-        except Exception as error:
-            return [error] * len(attempts)
-        results = results.tolist() if hasattr(results, "tolist") else results
-        if not isinstance(results, list | tuple) or len(results) != len(attempts):
-            raise UserError(
-                f"env.reward={self.name} must return a list with one number per completion, but for "
-                f"{len(attempts)} it returned {results!r:.80}."
-            )
-        return list(results)
+            self._threads.submit(self._own_process).result()
+        except BaseException:
+            self.close()
+            raise
 
-    def _as_number(self, result: Any) -> float:
-        if result is None or isinstance(result, Exception):
-            return math.nan
-        if not hasattr(result, "__float__"):
-            raise UserError(f"env.reward={self.name} must return numbers or None, not {result!r:.80}.")
-        return float(result) if math.isfinite(result) else math.nan
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for process in self._processes.values():
+                process.end()
+        self._threads.shutdown(cancel_futures=True)
 
-
-def load_reward(config: EnvConfig, columns: Sequence[str]) -> Reward:
-    """The reward, once it is clear that it can be called with the data's `columns`."""
-    return Reward(config.reward, _math_scorer() if config.reward == "math" else _user_scorer(config.reward, columns))
-
-
-def _math_scorer() -> Scorer:
-    from nemo_rl.envs.math import is_correct  # sympy is slow to import
-
-    return lambda attempts: [is_correct(attempt.text, str(attempt.problem.answer)) for attempt in attempts]
-
-
-def _user_scorer(name: str, columns: Sequence[str]) -> Scorer:
-    function = _find_function(name)
-
-    def arguments(attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
-        return {
-            **{column: [a.problem.row.columns.get(column) for a in attempts] for column in columns},
-            "prompts": [a.problem.prompt for a in attempts],
-            "completions": [
-                a.text if isinstance(a.problem.prompt, str) else [{"role": "assistant", "content": a.text}]
-                for a in attempts
-            ],
-            "completion_ids": [list(a.tokens) for a in attempts],
+    def submit(self, group: Call) -> Callable[[], list[Score]]:
+        """Start to score the completions of one prompt. The result waits for their scores."""
+        calls = {
+            name: self._threads.submit(self._whole_or_singly, name, replace(group, seed=group.seed + (number << 20)))
+            for number, name in enumerate(self._config.reward)
         }
+        return lambda: _combine({name: _outcomes(call.result()) for name, call in calls.items()}, self._config.weights)
 
-    signature = inspect.signature(function)
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    wanted = [key for key in arguments([]) if takes_all or key in signature.parameters]
-    try:
-        signature.bind(**dict.fromkeys(wanted))
-    except TypeError as error:
-        raise UserError(
-            f"env.reward={name} cannot be called: {error}. It is given, by keyword: {', '.join(arguments([]))}."
-        ) from None
+    def _whole_or_singly(self, name: str, group: Call) -> list[Answer | Future[Answer]]:
+        """After a failure, each completion is tried alone, so that one does not cost the others their reward."""
+        answer = self._call(name, group)
+        if not isinstance(answer, Failure) or len(group.texts) == 1:
+            return [answer]
+        return [
+            self._threads.submit(self._call, name, replace(group, texts=[text], tokens=[tokens], seed=group.seed + n))
+            for n, (text, tokens) in enumerate(zip(group.texts, group.tokens, strict=True))
+        ]
 
-    def score(attempts: Sequence[Attempt]) -> Sequence[Any]:
-        result = function(**{key: value for key, value in arguments(attempts).items() if key in wanted})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+    def _call(self, name: str, call: Call) -> Answer:
+        return self._own_process().call(name, call, self._config.timeout_seconds)
 
-    return score
-
-
-def _find_function(name: str) -> Callable[..., Any]:
-    where, _, attribute = name.rpartition(":")
-    try:
-        module = _import(where)
-    except Exception as error:
-        raise UserError(f"Cannot import {where} for env.reward ({first_line(error)}).") from error
-    if not callable(function := getattr(module, attribute, None)):
-        functions = [key for key, value in vars(module).items() if callable(value)]
-        hint = f" Did you mean {nearest(attribute, functions)}?" if functions else ""
-        raise UserError(f"{where} has no function {attribute}, which env.reward names.{hint}")
-    return function
+    def _own_process(self) -> RewardProcess:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the rewards are closed")
+            if (process := self._processes.get(threading.get_ident())) and process.alive:
+                return process
+            process = self._processes[threading.get_ident()] = RewardProcess()
+        try:
+            process.load(self._config.reward, self._columns)
+        except BaseException:
+            process.end()
+            raise
+        return process
 
 
-def _import(where: str) -> ModuleType:
-    """A module from the working folder or the environment, or a file that may import its neighbours."""
-    if not where.endswith(".py"):
-        sys.path.append(str(Path.cwd()))
-        return importlib.import_module(where)
-    path = Path(where).expanduser().resolve()
-    sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"nemo_rl_reward_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _outcomes(answers: Sequence[Answer | Future[Answer]]) -> list[Outcome]:
+    done = [answer.result() if isinstance(answer, Future) else answer for answer in answers]
+    return [outcome for answer in done for outcome in ([answer] if isinstance(answer, Failure) else answer)]
+
+
+def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, float]) -> list[Score]:
+    """A function that gives a whole group None does not apply to its prompt. Any other None is a failure."""
+    applying = {name: own for name, own in outcomes.items() if any(value is not None for value in own)} or outcomes
+    scores = []
+    for values in zip(*applying.values(), strict=True):
+        given = dict(zip(applying, values, strict=True))
+        numbers = {name: value for name, value in given.items() if isinstance(value, float)}
+        failures = [
+            f"env.reward={name} {value.cause if value else 'returned None'}"
+            for name, value in given.items()
+            if not isinstance(value, float)
+        ]
+        reward = math.nan if failures else sum(weights[name] * value for name, value in numbers.items())
+        scores.append(Score(reward, {short_name(n): v for n, v in numbers.items()}, next(iter(failures), None)))
+    return scores

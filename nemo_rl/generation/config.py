@@ -1,14 +1,39 @@
 """The `policy.generation` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.section import Section
 
+type Transport = Literal["object_store", "ipc", "nccl"]
+
+
+class VllmConfig(Section):
+    tensor_parallel_size: PositiveInt = 1
+    gpu_memory_utilization: float = Field(0.75, gt=0, le=1)
+    enforce_eager: bool = False
+    refit_transport: Transport = "object_store"
+
+
+class GeneratorResources(Section):
+    num_nodes: PositiveInt | None = None
+    gpus_per_node: PositiveInt | None = None
+
+
+class ColocationConfig(Section):
+    enabled: bool = True
+    resources: GeneratorResources = GeneratorResources()
+
+    @model_validator(mode="after")
+    def _resources_are_its_own(self) -> Self:
+        if self.enabled and self.resources != GeneratorResources():
+            raise ValueError("resources would be ignored, because the generator shares the policy's; set enabled=false")
+        return self
+
 
 class GenerationConfig(Section):
-    backend: Literal["auto", "transformers"] = "auto"
+    backend: Literal["auto", "vllm", "transformers"] = "auto"
     max_new_tokens: PositiveInt | None = None
     temperature: PositiveFloat = 1.0
     top_p: float = Field(1.0, gt=0, le=1)
@@ -16,3 +41,28 @@ class GenerationConfig(Section):
     stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
     stop_token_ids: list[NonNegativeInt] | None = None
     batch_size: PositiveInt = 64
+    colocated: ColocationConfig = ColocationConfig()
+    vllm_cfg: VllmConfig = VllmConfig()
+    vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def ignored_by(self, backend: str) -> list[str]:
+        """The keys that are set, and that this backend does not read."""
+        given = self.model_dump(exclude_defaults=True)
+        if backend == "vllm":
+            return [key for key in given if key == "batch_size"]
+        return [f"{section}.{key}" for section in ("vllm_cfg", "vllm_kwargs") for key in given.get(section, ())]
+
+    @model_validator(mode="after")
+    def _backend_reads_its_keys(self) -> Self:
+        if self.backend != "auto" and (ignored := self.ignored_by(self.backend)):
+            raise ValueError(f"{ignored[0]} would be ignored, because backend is {self.backend}; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _transport_suits_the_placement(self) -> Self:
+        transport, colocated = self.vllm_cfg.refit_transport, self.colocated.enabled
+        if transport == ("nccl" if colocated else "ipc"):
+            raise ValueError(
+                f"vllm_cfg.refit_transport={transport} needs colocated.enabled={str(not colocated).lower()}"
+            )
+        return self

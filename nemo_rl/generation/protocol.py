@@ -1,13 +1,12 @@
-"""What a generation engine does, and the driver's handle on a group of them."""
+"""What a generation engine does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.workers import WorkerGroup
 
 
 @dataclass(frozen=True)
@@ -22,27 +21,23 @@ class Request:
 class Completion:
     tokens: list[int]  # the one that stopped it included
     logprobs: list[float]  # under the distribution that was sampled
-    truncated: bool
+    truncated: bool  # whether the length limit ended it, not a stop
     policy_version: int
 
 
+# The position of a request among those given, and its samples.
+type Group = tuple[int, list[Completion]]
+
+
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]: ...
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Group]:
+        """Each group as it finishes."""
+
+    def start_refit(self) -> None:
+        """A refit that was cut short may be started again."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take one bucket of a refit."""
 
     def finish_refit(self, policy_version: int) -> None:
         """Raise unless every tensor has arrived."""
-
-
-@dataclass(frozen=True)
-class Generator:
-    """Spreads requests over replicas of an engine. A prompt's samples stay on one."""
-
-    engines: WorkerGroup
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        size = self.engines.size
-        results = self.engines.scatter("generate", [requests[rank::size] for rank in range(size)], sampling)
-        return [results[index % size][index // size] for index in range(len(requests))]

@@ -1,12 +1,16 @@
 """`nemo-rl eval`."""
 
-from nemo_rl.algorithms.evaluation import evaluate
+from contextlib import closing
+
+from nemo_rl.algorithms.evaluation import Evaluation, evaluate
 from nemo_rl.config import GRPOJob
-from nemo_rl.distributed.cluster import find_shape
+from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.placement import start_workers
-from nemo_rl.envs.rewards import load_reward
+from nemo_rl.distributed.shape import plan_shape
+from nemo_rl.envs.rewards import Rewards
 from nemo_rl.errors import UserError
-from nemo_rl.launch.grpo import collector, engine_factory, sampling
+from nemo_rl.generation.config import ColocationConfig
+from nemo_rl.launch.grpo import collector, engine, sampling
 from nemo_rl.launch.inputs import Model, describe, load_problems
 from nemo_rl.launch.training import StartWorkers
 
@@ -15,11 +19,12 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
     if (source := job.data.validation).name:  # the default length follows the data that is generated on
         train = job.data.train.model_copy(update={"data_path": source.data_path, "dataset_name": source.dataset_name})
         job = job.model_copy(update={"data": job.data.model_copy(update={"train": train})})
-    shape, model = find_shape(job.cluster), Model.open(job)
+    on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
+    shape, model = plan_shape(job.cluster, node_gpus(), generation=on_all_gpus), Model.open(job)
     data = load_problems(job, model, for_training=False)
     if not (problems := data.validation[: job.grpo.max_val_samples]):
         raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
-    reward, samples = load_reward(job.env, data.columns), job.grpo.num_generations_per_prompt
+    spec, samples = engine(job, model, shape, data), job.grpo.num_generations_per_prompt
     describe(data)
     capped = f" of {len(data.validation):,} (grpo.max_val_samples)" if len(problems) < len(data.validation) else ""
     print(
@@ -27,15 +32,20 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
         f"{job.max_new_tokens} new tokens.",
         flush=True,
     )
-    if job.dry_run:
-        print("Dry run: config, data and placement are valid. Nothing was started.")
-        return
+    with closing(Rewards(job.env, data.columns)) as rewards:
+        if job.dry_run:
+            print("Dry run: config, data and placement are valid. Nothing was started.")
+            return
+        with start(shape, None, spec, job.cluster) as workers:
+            result = evaluate(
+                collector(job, model, workers, rewards), problems, samples, sampling(job), job.grpo.seed,
+                report=lambda done: print(f"  {done:,}/{len(problems):,}", flush=True),
+            )  # fmt: skip
+    _show(job, result)
 
-    with start(shape, None, engine_factory(job, model)) as workers:
-        result = evaluate(
-            collector(job, model, workers, reward), problems, samples, sampling(job), job.grpo.seed,
-            report=lambda done: print(f"  {done:,}/{len(problems):,}", flush=True),
-        )  # fmt: skip
+
+def _show(job: GRPOJob, result: Evaluation) -> None:
+    samples = job.grpo.num_generations_per_prompt
     print(f"accuracy  {result.accuracy:.4f}  (mean reward of greedy completions)")
     for k, value in result.pass_at.items():
         print(f"{f'pass@{k}':9} {value:.4f}")

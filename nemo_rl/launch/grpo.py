@@ -1,17 +1,18 @@
 """`nemo-rl grpo`."""
 
-from collections.abc import Callable
-from functools import partial
+from contextlib import closing
 
 from nemo_rl.algorithms.grpo import GRPO
 from nemo_rl.algorithms.rollouts import Collector
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.order import Schedule
+from nemo_rl.data.prepare import Prepared
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.placement import Workers, start_workers
-from nemo_rl.envs.rewards import Reward, load_reward
-from nemo_rl.generation.protocol import Engine, Generator
-from nemo_rl.generation.transformers_engine import TransformersEngine
+from nemo_rl.distributed.shape import Shape
+from nemo_rl.envs.rewards import Rewards
+from nemo_rl.generation.backends import EngineSpec, engine_spec
+from nemo_rl.generation.stops import Stops
 from nemo_rl.launch.inputs import Model, capped, load_problems
 from nemo_rl.launch.training import StartWorkers, Training
 from nemo_rl.nn.sampling import Sampling
@@ -19,33 +20,40 @@ from nemo_rl.objectives.losses import ClippedLoss
 
 
 def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
-    training = Training(job)
-    model, loss = training.model, ClippedLoss(job.loss_fn)
+    training = Training(job, job.policy.generation)
+    model, loss = training.model, ClippedLoss(job.loss_fn, job.max_new_tokens)
     problems = capped(load_problems(job, model), job)
-    reward = load_reward(job.env, problems.columns)
-    if (schedule := training.schedule(problems)) is None:
-        return
-    steps = _optimizer_steps(job, schedule, training.done)
-    with training.start(schedule, steps, engine_factory(job, model), loss.needs_reference, start) as started:
-        GRPO(
-            job.grpo,
-            started.policy,
-            collector(job, model, started.workers, reward),
-            started.workers.refit,
-            loss,
-            sampling(job),
-            problems.validation,
-            started.saver,
-        ).train(schedule, training.done)
+    spec = engine(job, model, training.shape, problems)
+    with closing(Rewards(job.env, problems.columns)) as rewards:
+        if (schedule := training.schedule(problems)) is None:
+            return
+        steps = _optimizer_steps(job, schedule, training.done)
+        with training.start(schedule, steps, spec, loss.needs_reference, start) as started:
+            GRPO(
+                job.grpo,
+                started.policy,
+                collector(job, model, started.workers, rewards),
+                started.workers.refit,
+                started.workers.reclaim,
+                loss,
+                sampling(job),
+                problems.validation,
+                started.saver,
+            ).train(schedule, training.done)
 
 
-def engine_factory(job: GRPOJob, model: Model) -> Callable[[], Engine]:
-    return partial(TransformersEngine, model.name, job.policy.precision, job.policy.generation, model.tokenizer)
+def engine(job: GRPOJob, model: Model, shape: Shape, problems: Prepared[Problem]) -> EngineSpec:
+    config, precision = job.policy.generation, job.policy.precision
+    stops = Stops(
+        frozenset({*model.end_ids, *(config.stop_token_ids or [])}), config.stop_strings or [], model.tokenizer
+    )
+    longest = min(problems.longest + job.max_new_tokens, job.policy.max_total_sequence_length)
+    return engine_spec(config, shape.on_gpus, model.name, model.config, precision, stops, longest)
 
 
-def collector(job: GRPOJob, model: Model, workers: Workers, reward: Reward) -> Collector:
+def collector(job: GRPOJob, model: Model, workers: Workers, rewards: Rewards) -> Collector:
     max_length = job.policy.max_total_sequence_length
-    return Collector(Generator(workers.engines), reward, model.tokenizer, job.max_new_tokens, max_length)
+    return Collector(workers.generator, rewards, model.tokenizer, job.max_new_tokens, max_length)
 
 
 def sampling(job: GRPOJob) -> Sampling:

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
@@ -15,6 +15,7 @@ from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import Problem, ProblemConverter
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.data.tokenizer import Encoder, load_tokenizer
+from nemo_rl.envs.config import MATH
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import target_layers
@@ -47,16 +48,25 @@ class Model:
     def vocabulary(self) -> int:
         return self.config.get_text_config().vocab_size
 
+    @property
+    def end_ids(self) -> set[int]:
+        return {*self._generation_settings()[1], self.tokenizer.eos_token_id} - {None}
+
+    def _generation_settings(self) -> tuple[dict[str, Any], list[int]]:
+        """All of them, and the end-of-sequence ids among them."""
+        settings = {"eos_token_id": getattr(self.config.get_text_config(), "eos_token_id", None)}
+        with suppress(ValueError):  # as in transformers, a file that is not JSON counts as none
+            settings = json.loads(self.generation_config or "")
+        ends = settings.get("eos_token_id")
+        return settings, ends if isinstance(ends, list) else [] if ends is None else [ends]
+
     def write_files(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
         try:
             self.tokenizer.save_pretrained(folder)
         except Exception as error:  # the tokenizers library raises plain exceptions for a full disk
             raise OSError(str(error)) from error
-        content = self.generation_config
-        settings = json.loads(content) if content else {"eos_token_id": getattr(self.config, "eos_token_id", None)}
-        ends = settings.get("eos_token_id")
-        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        content, (settings, ends) = self.generation_config, self._generation_settings()
         if self.tokenizer.eos_token_id not in (None, *ends):  # another tokenizer has taught it another end
             content = json.dumps(settings | {"eos_token_id": [*ends, self.tokenizer.eos_token_id]}, indent=2).encode()
         if content:
@@ -75,7 +85,7 @@ def load_problems(job: GRPOJob, model: Model, for_training: bool = True) -> Prep
         raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
     max_length = job.policy.max_total_sequence_length
     converter = ProblemConverter(
-        Encoder(model.tokenizer), max_length, model.vocabulary, job.data.system_prompt, job.env.reward == "math"
+        Encoder(model.tokenizer), max_length, model.vocabulary, job.data.system_prompt, MATH in job.env.reward
     )
     problems = prepare(job.data, converter, for_training, validation=job.grpo.val_period > 0 or not for_training)
     model.check_positions(min(problems.longest + job.max_new_tokens, max_length))

@@ -57,7 +57,8 @@ def _show_modes(job: SFTJob, model: Model, schedule: Schedule[Example]) -> None:
         "packed": packed_modes(config, True, share_prefixes=False),
         "packed, shared prefixes": packed_modes(config, True, share_prefixes=True),
     }
-    ranks = cluster.num_nodes * (cluster.gpus_per_node or 0) or cluster.cpu_ranks(config.parallelism.fewest_ranks)
+    nodes = cluster.num_nodes
+    ranks = nodes * (cluster.gpus_per_node or 0) or cluster.cpu_ranks(nodes, config.parallelism.fewest_ranks)
     job.check_ranks(ranks)
     steps, flops = min(len(schedule), MAX_PLANNED_STEPS), pretrained.flops_model(model.config)
     totals = {name: np.zeros(3, dtype=int) for name in modes}

@@ -3,23 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from nemo_rl.checkpoint import random_state
 from nemo_rl.checkpoint.folder import remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.config import Job
 from nemo_rl.data.order import Schedule
 from nemo_rl.data.prepare import Prepared
 from nemo_rl.data.tokenizer import fingerprint
-from nemo_rl.distributed.cluster import find_shape
+from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.placement import Workers, start_workers
+from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.errors import UserError
-from nemo_rl.generation.protocol import Engine
+from nemo_rl.generation.backends import EngineSpec
+from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.launch.inputs import Model, describe
 from nemo_rl.launch.resume import check_same_data, checkpoint_folder, find_resumable
-from nemo_rl.policy.backends import build_worker, check_backend
+from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.tracking.folder import RunFolder, locked
@@ -38,13 +38,14 @@ class Started:
 class Training:
     """Checks a job step by step, and writes nothing before `start`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, generation: GenerationConfig | None = None) -> None:
         self.job = job
         self.checkpoint = find_resumable(job)
         self.done = self.checkpoint.record.step if self.checkpoint else 0
         check_optimizer(job.policy.optimizer)
-        self.shape = find_shape(job.cluster, job.policy.parallelism.fewest_ranks)
+        self.shape = plan_shape(job.cluster, node_gpus(), job.policy.parallelism.fewest_ranks, generation)
         job.check_ranks(self.shape.ranks)
+        job.check_nodes(self.shape.policy)
         self.model = Model.open(job)
         check_backend(job.policy, self.model.config)
 
@@ -80,7 +81,7 @@ class Training:
         self,
         schedule: Schedule[Any],
         optimizer_steps: int,
-        make_engine: Callable[[], Engine] | None = None,
+        engine: EngineSpec | None = None,
         with_reference: bool = False,
         start: StartWorkers = start_workers,
     ) -> Iterator[Started]:
@@ -98,14 +99,15 @@ class Training:
                 raise UserError(f"Another run has just written to {checkpoints}. Start this one again.")
             run = stack.enter_context(Run(job.logger, folder, self._identity.config, len(schedule), self.done))
 
-            make_worker = partial(build_worker, config, with_reference, job.loop.seed)
-            workers = stack.enter_context(start(self.shape, make_worker, make_engine))
+            worker = WorkerSpec(config, with_reference, job.loop.seed)
+            workers = stack.enter_context(start(self.shape, worker, engine, job.cluster, run.alert))
             total_steps = optimizer_steps + (checkpoint.record.optimizer_steps if checkpoint else 0)
             policy = Policy(workers.policy, config, total_steps)
             if policy.capabilities.fallback:
                 run.warn("fallback", policy.capabilities.fallback)
-            saver = Saver(job.ranking, checkpoints, self._identity, policy, schedule, run, self.model.write_files)
-            random_state.seed_all(job.loop.seed)
+            saver = Saver(
+                job.ranking, checkpoints, self._identity, policy, schedule, run, self.model.write_files, workers.reclaim
+            )
             if checkpoint:
                 saver.restore(checkpoint)
             yield Started(workers, policy, saver)

@@ -8,7 +8,7 @@ from torch.nn.functional import linear, pad
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.nn.collectives import Group, sum_backward, sum_forward
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.sampling import Sampling, entropy
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
 
@@ -65,5 +65,14 @@ class Head:
             return sampling.score(whole, rows, labels)
         logits, own = sampling.tempered(logits), (labels >= first) & (labels < first + logits.shape[1])
         chosen = sum_forward(logits[rows, (labels - first) * own] * own, self.group)
-        totals = sum_forward(pad(logits.logsumexp(-1)[None], (0, 0, rank, size - 1 - rank)), self.group)
-        return chosen - totals.logsumexp(0)[rows]
+
+        def by_rank(values: Tensor) -> Tensor:
+            return sum_forward(pad(values[:, None], (rank, size - 1 - rank)), self.group)
+
+        totals = by_rank(logits.logsumexp(-1))
+        logprobs = chosen - totals.logsumexp(-1)[rows]
+        if not sampling.with_entropy:
+            return logprobs
+        # The entropy of which rank has the token, plus the expected entropy within that rank.
+        entropies = entropy(totals) + (totals.softmax(-1) * by_rank(entropy(logits))).sum(-1)
+        return torch.stack([logprobs, entropies[rows]], 1)

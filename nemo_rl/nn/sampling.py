@@ -13,6 +13,7 @@ class Sampling:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    with_entropy: bool = False  # scores are then [labels, 2]: the logprob, and the entropy at that position
 
     @property
     def cuts(self) -> bool:
@@ -31,10 +32,12 @@ class Sampling:
         logits = self.tempered(logits)
         kept = self._cut(logits)
         if kept is logits:
-            return logits.log_softmax(-1)[rows, labels]
-        chosen, total = logits[rows, labels], kept.logsumexp(-1)[rows]
-        outside = kept.detach()[rows, labels].isneginf()
-        return chosen - torch.where(outside, torch.logaddexp(total, chosen), total)
+            logprobs = logits.log_softmax(-1)[rows, labels]
+        else:
+            chosen, total = logits[rows, labels], kept.logsumexp(-1)[rows]
+            outside = kept.detach()[rows, labels].isneginf()
+            logprobs = chosen - torch.where(outside, torch.logaddexp(total, chosen), total)
+        return torch.stack([logprobs, entropy(kept)[rows]], 1) if self.with_entropy else logprobs
 
     def tempered(self, logits: Tensor) -> Tensor:
         return logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
@@ -49,3 +52,9 @@ class Sampling:
             last = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
             logits = logits.masked_fill(logits < ranked.gather(-1, last), -torch.inf)
         return logits
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Of the softmax over the last axis, which may hold -inf."""
+    logprobs = logits.log_softmax(-1)
+    return -(logprobs.exp() * logprobs.masked_fill(logprobs.isneginf(), 0)).sum(-1)

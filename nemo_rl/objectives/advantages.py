@@ -1,4 +1,4 @@
-"""Advantages of rewards over their group."""
+"""From rewards to advantages over their group."""
 
 import torch
 from torch import Tensor
@@ -28,3 +28,8 @@ def group_advantages(rewards: Tensor, groups: Tensor, normalize: bool = True, le
     varied = over_group(values, "amax") > over_group(values, "amin")
     advantages[scored] = torch.where(varied, result, 0).float()
     return advantages
+
+
+def overlong_penalty(lengths: Tensor, limits: Tensor, buffer: int) -> Tensor:
+    """DAPO's soft punishment: it grows from 0 to 1 over the last `buffer` tokens before a completion's limit."""
+    return ((lengths - limits + buffer) / buffer).clamp(0, 1)

@@ -1,12 +1,31 @@
 """The `loss_fn` section."""
 
-from pydantic import Field, NonNegativeFloat
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from nemo_rl.section import Section
 
 
 class LossConfig(Section):
     reference_policy_kl_penalty: NonNegativeFloat = 0.0
+    entropy_bonus: NonNegativeFloat = 0.0
     ratio_clip_min: float = Field(0.2, ge=0, le=1)
     ratio_clip_max: NonNegativeFloat = 0.2
+    ratio_clip_c: float | None = Field(None, gt=1)
+    use_cispo: bool = False
+    sequence_level_importance_ratios: bool = False
+    use_importance_sampling_correction: bool = False
+    truncated_importance_sampling_ratio: float | None = Field(None, ge=1)
     token_level_loss: bool = True
+    normalize_by_max_length: bool = False
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if self.use_cispo and self.ratio_clip_c:
+            raise ValueError("use_cispo=true would ignore ratio_clip_c; ratio_clip_max is its bound")
+        if self.truncated_importance_sampling_ratio and not self.use_importance_sampling_correction:
+            raise ValueError("truncated_importance_sampling_ratio needs use_importance_sampling_correction=true")
+        if self.normalize_by_max_length and not self.token_level_loss:
+            raise ValueError("normalize_by_max_length=true weighs all tokens alike, so it needs token_level_loss=true")
+        return self

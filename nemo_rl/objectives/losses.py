@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.objectives.config import LossConfig
+from nemo_rl.objectives.weights import Reduction
 
 # The batch holds whole sequences, but any subset of a step's.
 type Loss = Callable[[Tensor, Batch], Tensor]
@@ -18,30 +19,53 @@ MAX_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class ClippedLoss:
-    """PPO's clipped objective, plus a KL term if it has a weight.
+    """PPO's clipped objective and its variants, which docs/grpo.md writes out.
 
-    Reads the column `advantage`, and `reference_logprobs` for the KL term. Without a column
-    `old_logprobs`, the policy is taken to be the one that sampled.
+    Reads the column `advantage` and, where a setting needs it, `reference_logprobs`, `generation_logprobs` or
+    `entropy`. Without a column `old_logprobs`, the policy is taken to be the one that sampled.
     """
 
     config: LossConfig
+    max_new_tokens: int = 1
 
     @property
     def needs_reference(self) -> bool:
         return self.config.reference_policy_kl_penalty > 0
 
+    @property
+    def needs_entropy(self) -> bool:
+        return self.config.entropy_bonus > 0
+
+    @property
+    def reduction(self) -> Reduction:
+        if self.config.normalize_by_max_length:
+            return self.max_new_tokens
+        return "token_mean" if self.config.token_level_loss else "sequence_mean"
+
     def __call__(self, logprobs: Tensor, batch: Batch) -> Tensor:
         columns, config = batch.per_target, self.config
-        ratio = _bounded(logprobs - columns.get("old_logprobs", logprobs.detach())).exp()
+        old, advantage = columns.get("old_logprobs", logprobs.detach()), columns["advantage"]
+        log_ratio = batch.sequence_means(logprobs - old) if config.sequence_level_importance_ratios else logprobs - old
+        ratio = _bounded(log_ratio).exp()
         clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
-        values = -torch.minimum(ratio * columns["advantage"], clipped * columns["advantage"])
+        if config.use_cispo:
+            gain = clipped.detach() * advantage * logprobs
+        else:
+            gain = torch.minimum(ratio * advantage, clipped * advantage)
+        if config.ratio_clip_c:
+            gain = torch.where(advantage < 0, torch.maximum(gain, config.ratio_clip_c * advantage), gain)
+        if config.use_importance_sampling_correction:
+            correction = _bounded(old - columns["generation_logprobs"]).exp()
+            gain = gain * correction.clamp(max=config.truncated_importance_sampling_ratio or torch.inf)
+        if self.needs_entropy:
+            gain = gain + config.entropy_bonus * columns["entropy"]
         if self.needs_reference:
-            values = values + config.reference_policy_kl_penalty * kl(logprobs, columns["reference_logprobs"])
-        return values
+            gain = gain - config.reference_policy_kl_penalty * kl(logprobs, columns["reference_logprobs"])
+        return -gain
 
     def has_gradient(self, batch: Batch) -> Tensor:
         """[sequences]: false where loss and gradient are exactly zero, whatever the model says."""
-        if self.needs_reference:
+        if self.needs_reference or self.needs_entropy:
             return batch.target_counts > 0
         owners = batch.spread(torch.arange(len(batch)))
         return owners[batch.per_target["advantage"] != 0].bincount(minlength=len(batch)) > 0

@@ -6,14 +6,15 @@ import torch
 
 from nemo_rl.batch import Batch
 
-type Reduction = Literal["token_mean", "sequence_mean"]
+# A number stands for the mean over sequences of each one's sum, divided by that constant length.
+type Reduction = Literal["token_mean", "sequence_mean"] | int
 
 
 def with_weights(batch: Batch, reduction: Reduction) -> Batch:
     """Add the `weight` column. `batch` is the whole optimizer step, before anything is skipped."""
     counts = batch.target_counts
     if reduction == "token_mean":
-        weights = torch.full((len(batch),), 1 / max(batch.num_targets, 1))
+        divisors = counts.sum().expand(len(batch))
     else:
-        weights = 1 / (counts * (counts > 0).sum()).clamp(min=1)
-    return batch.with_targets(weight=batch.spread(weights))
+        divisors = (counts > 0).sum() * (counts if reduction == "sequence_mean" else torch.full_like(counts, reduction))
+    return batch.with_targets(weight=batch.spread(1 / divisors.clamp(min=1)))

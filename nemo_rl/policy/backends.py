@@ -1,11 +1,15 @@
 """Choosing the worker, and checking before any starts that it can take this model in this layout."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import distributions
 from math import gcd
 from typing import Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
+from nemo_rl.policy.batching import memory_advice
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.fp8 import fp8_layers
 from nemo_rl.policy.dtensor.sharding import layers_of
@@ -17,6 +21,21 @@ from nemo_rl.policy.protocol import PolicyWorker
 
 # Megatron's distributed optimizer cuts parameters anywhere, which only these do not notice.
 _ELEMENTWISE = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    config: PolicyConfig
+    with_reference: bool = False
+    seed: int = 0
+
+    @property
+    def make(self) -> Callable[[], PolicyWorker]:
+        return partial(build_worker, self.config, self.with_reference, self.seed)
+
+    @property
+    def memory_advice(self) -> str:
+        return memory_advice(self.config)
 
 
 def build_worker(config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> PolicyWorker:

@@ -35,3 +35,18 @@ def dynamic_modes(config: PolicyConfig, training: bool, max_positions: int | Non
 def fixed_modes(config: PolicyConfig) -> Modes:
     parallel = config.parallelism
     return {parallel.context: Fixed(config.train_micro_batch_size, parallel.alignment * parallel.context)}
+
+
+def memory_advice(config: PolicyConfig) -> str:
+    """Names the key that bounds a microbatch in this config."""
+    name = "sequence_packing" if config.sequence_packing.enabled else "dynamic_batching"
+    section, per_rank = getattr(config, name), config.sequence_packing.max_seqlen_per_dp_cp_rank
+    if not section.enabled:
+        keys = f"policy.train_micro_batch_size={config.train_micro_batch_size}"
+    elif per_rank and name == "sequence_packing":
+        keys = f"policy.{name}.max_seqlen_per_dp_cp_rank={per_rank}"
+    else:
+        keys = f"policy.{name}.train_mb_tokens={config.budget(True, section)}"
+    if section.enabled and section.logprob_mb_tokens:
+        keys += f" or .logprob_mb_tokens={section.logprob_mb_tokens}"
+    return f"Lower {keys}, or use activation_checkpointing or more ranks."

@@ -27,6 +27,7 @@ class TrainingPass:
     logprobs: Tensor  # per target, in the batch's order
     plan: Plan
     aux_loss: float
+    entropy: Tensor | None  # per target, if the pass was asked for it
 
 
 class Policy:
@@ -40,17 +41,18 @@ class Policy:
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
         """Per target, under the current model or the one that the run started from."""
         planned, shares = self._plan(batch, training=False)
-        return _in_batch_order(
-            batch, planned, self._by_lane(self.workers.scatter("logprobs", shares, sampling, reference))
-        )
+        lanes = self._by_lane(self.workers.scatter("logprobs", shares, sampling, reference))
+        return _in_batch_order(batch, planned, lanes, sampling)
 
     def forward_backward(self, batch: Batch, sampling: Sampling, loss: Loss) -> TrainingPass:
         """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch."""
         planned, shares = self._plan(batch, training=True)
         results = self.workers.scatter("forward_backward", shares, sampling, loss)
         lanes = self._by_lane(results)
-        logprobs = _in_batch_order(batch, planned, [lane.logprobs for lane in lanes])
-        return TrainingPass(sum(lane.loss for lane in lanes), logprobs, planned, sum(r.aux_loss for r in results))
+        scores = _in_batch_order(batch, planned, [lane.logprobs for lane in lanes], sampling)
+        logprobs, entropy = scores.unbind(1) if sampling.with_entropy else (scores, None)
+        aux_loss = sum(result.aux_loss for result in results)
+        return TrainingPass(sum(lane.loss for lane in lanes), logprobs, planned, aux_loss, entropy)
 
     def step(self) -> StepResult:
         result = self.workers.call("step", lr_factor(self.config.scheduler, self.steps, self.total_steps))[0]
@@ -86,8 +88,8 @@ class Policy:
         return [by_rank[parallel.reporting_rank(lane, ranks)] for lane in range(parallel.lanes(ranks))]
 
 
-def _in_batch_order(batch: Batch, planned: Plan, lanes: list[list[Tensor]]) -> Tensor:
-    result = torch.zeros(batch.num_targets)
+def _in_batch_order(batch: Batch, planned: Plan, lanes: list[list[Tensor]], sampling: Sampling) -> Tensor:
+    result = torch.zeros((batch.num_targets, 2) if sampling.with_entropy else batch.num_targets)
     for microbatches, logprobs in zip(planned.ranks, lanes, strict=True):
         for microbatch, values in zip(microbatches, logprobs, strict=True):
             result[batch.target_indices(microbatch.sequences)] = values

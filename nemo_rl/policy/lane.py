@@ -10,12 +10,12 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn.collectives import Group, sum_forward
+from nemo_rl.nn.process_group import TIMEOUT
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.context import localise
 from nemo_rl.packing.layout import Layout, lay_out
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.packing.plan import Microbatch
-from nemo_rl.policy.process_group import TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,21 @@ class Part:
         """Whether this lane is the one of its group that counts the loss."""
         return self.group is None or self.group.rank() == 0
 
-    def merged(self, logprobs: Tensor) -> Tensor:
+    def merged(self, scores: Tensor) -> Tensor:
         """Those of all targets, from those of this lane's, so that a loss sees whole sequences."""
         if self.layout.targets is None:
-            return logprobs
-        slots = self.layout.targets.to(logprobs.device)
-        return sum_forward(logprobs.new_zeros(self.batch.num_targets).index_copy(0, slots, logprobs), self.group)
+            return scores
+        empty = scores.new_zeros(self.batch.num_targets, *scores.shape[1:])
+        return sum_forward(empty.index_copy(0, self.layout.targets.to(scores.device), scores), self.group)
 
-    def loss(self, logprobs: Tensor, loss: Loss) -> Tensor:
-        # A filler has nothing for a loss to read, but must go through backward with the other ranks.
-        batch = self.batch.columns_to(logprobs.device)
-        return (loss(logprobs, batch) * batch.per_target["weight"] if len(batch) else logprobs).sum()
+    def loss(self, scores: Tensor, loss: Loss) -> Tensor:
+        """`scores` are as `Sampling.score` gives them. An entropy among them becomes a column."""
+        if not len(self.batch):  # a filler has nothing for a loss to read, but must go through backward
+            return scores.sum()
+        batch = self.batch.columns_to(scores.device)
+        if scores.ndim == 2:
+            scores, batch = scores[:, 0], batch.with_targets(entropy=scores[:, 1])
+        return (loss(scores, batch) * batch.per_target["weight"]).sum()
 
 
 class Lane:

@@ -69,6 +69,11 @@ class PolicyWorker(Protocol):
         An adapter is merged into them.
         """
 
+    def offload(self, keep_weights: bool) -> None:
+        """Between steps, leave the device's memory to the generator. With `keep_weights`, `weights` still works."""
+
+    def onload(self) -> None: ...
+
     def save(self, folder: str) -> list[str]:
         """Write this rank's part of the weights and the optimizer's state. Return the files that it sees."""
 

@@ -72,4 +72,7 @@ class Run:
         """Once per topic."""
         if topic not in self._warned:
             self._warned.add(topic)
-            self.terminal.say(f"Warning: {message}", "yellow")
+            self.alert(message)
+
+    def alert(self, message: str) -> None:
+        self.terminal.say(f"Warning: {message}", "yellow")

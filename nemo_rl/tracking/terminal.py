@@ -68,7 +68,7 @@ class Terminal:
             refresh_per_second=1,
         )
         self._task = self._progress.add_task("starting workers", total=steps, completed=done)
-        self._steps = steps
+        self._steps, self._step = steps, done
         self._start = time.monotonic()
         self._training, self._validation, self._done = _Trend(_TRAINING), _Trend(_VALIDATION), done
         for metrics in earlier:
@@ -81,7 +81,7 @@ class Terminal:
         self._console.print(printable(text), style=style)
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        status = "first step"
+        status, self._step = "first step", step
         if self._training.add(step, metrics):
             status = (
                 f"{self._training.label} {self._training.shown(step)}  "
@@ -103,7 +103,7 @@ class Terminal:
 
     def summarise(self, folder: Path) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self._start), 60)
-        self.say(f"Finished {self._steps - self._done} steps in {minutes} min {seconds} s.", "bold")
+        self.say(f"Finished {self._step - self._done} steps in {minutes} min {seconds} s.", "bold")
         self.say(f"  Validation {self._validation if self._validation.ends else 'was off, or had no data'}")
         self.say(f"  Training {self._training}")
         self.say(f"  Run folder: {folder}")

@@ -34,6 +34,7 @@ def test_eval_reports_greedy_accuracy_and_pass_at_k_without_training_data(model_
     job = [f"policy.model_name={model_folder()}", f"env.reward={tmp_path / 'reward.py'}:score"]
     job += [
         "data.train.data_path=none.jsonl",
+        "env.num_workers=1",  # the function keeps count
         "grpo.num_generations_per_prompt=3",
         "policy.generation.max_new_tokens=2",
     ]

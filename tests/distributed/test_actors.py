@@ -1,74 +1,138 @@
-"""Actor groups and refit on a real, embedded Ray with two logical GPUs."""
+"""Placement and faults on a real Ray cluster of two nodes, each with four logical GPUs. The workers are plain dicts."""
 
 import os
+import signal
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from nemo_rl.distributed.cluster import Shape
+from nemo_rl.distributed import blame, cluster
+from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.distributed.placement import start_workers
-from nemo_rl.distributed.refit import buckets, refit
-from nemo_rl.errors import UserError
+from nemo_rl.distributed.refit import buckets
+from nemo_rl.distributed.shape import Shape, plan_shape
+from nemo_rl.errors import UserError, WorkerLost
+from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.protocol import Generator, Request
-from nemo_rl.generation.transformers_engine import TransformersEngine
-from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
-from tests.support import tiny
-from tests.support.training import config
+from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+WORKER, ENGINE = SimpleNamespace(make=dict, memory_advice="Lower the budget."), EngineSpec(dict, "")
 
 
-@pytest.fixture(scope="module")
-def groups(model_folder):
-    """The policy and the generator start from different weights."""
-    make_worker = partial(DTensorPolicyWorker, config(model_folder("deepseek_v3", seed=1), precision="bfloat16"))
-    make_engine = partial(
-        TransformersEngine, model_folder("deepseek_v3"), "bfloat16", GenerationConfig(), tiny.tokenizer()
-    )
-    with start_workers(Shape(nodes=1, ranks_per_node=2, on_gpus=True), make_worker, make_engine) as started:
-        yield started.policy, started.engines
+@pytest.fixture(scope="module", autouse=True)
+def _cluster(tmp_path_factory):
+    with two_nodes(tmp_path_factory.mktemp("cluster"), "--gpus=4") as nodes, pytest.MonkeyPatch.context() as patch:
+        for name, value in (CLUSTER_ENVIRONMENT | {"RAY_ADDRESS": nodes["address"], "HF_TOKEN": "secret"}).items():
+            patch.setenv(name, value)
+        patch.setattr(cluster.ray_constants, "ENABLE_RAY_CLUSTER", False)  # the variable was read at import
+        yield
 
 
 def everywhere(group, function):
-    return group.gather([group.submit(rank, function) for rank in range(group.size)])
+    return group.gather({rank: group.submit(rank, function, rank) for rank in range(group.size)}, "a test")
 
 
-def test_each_rank_shares_a_gpu_of_its_own_with_one_replica(groups):
-    def gpu(worker, state):
-        return os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
+def place(**generation):
+    """For each rank of both groups: its node, its GPU, the GPUs that it sees, and its team's meeting place."""
 
-    policy, engines = (everywhere(group, gpu) for group in groups)
-    assert policy == engines
-    assert len(set(policy)) == 2
+    def seat(*_):
+        import ray
+
+        visible, own = os.environ["CUDA_VISIBLE_DEVICES"].split(","), os.environ
+        assert own["HF_TOKEN"] == "secret"  # which the cluster was started without
+        node, team = ray.get_runtime_context().get_node_id(), (own["MASTER_PORT"], own["WORLD_SIZE"])
+        return SimpleNamespace(node=node, gpu=(node, visible[int(own["LOCAL_RANK"])]), visible=visible, team=team)
+
+    config = ClusterConfig(num_nodes=2)
+    settings = GenerationConfig(vllm_cfg={"tensor_parallel_size": 2}, **generation)
+    with start_workers(plan_shape(config, cluster.node_gpus(), 1, settings), WORKER, ENGINE, config) as workers:
+        return everywhere(workers.policy, seat), everywhere(workers.generator.engines, seat)
 
 
-def test_g7_g8_after_a_refit_in_small_buckets_every_replica_has_the_policys_weights(groups):
-    policy, engines = groups
-    requests = [Request(tiny.tokens(4 + seed, seed), 2, 8, seed) for seed in range(3)]
-    before = Generator(engines).generate(requests, Sampling())
-    refit(policy, engines, version=5, bucket_bytes=4096)
+def check_replicas(engines):
+    for first, second in zip(engines[::2], engines[1::2], strict=True):
+        assert (first.node, first.team, first.visible) == (second.node, second.team, [first.gpu[1], second.gpu[1]])
+    assert len({engine.team for engine in engines}) == len(engines) // 2
 
-    stream = everywhere(policy, lambda worker, _: {name: tensor.cpu() for name, tensor in worker.weights()})[0]
-    for state in everywhere(engines, lambda engine, _: engine.model.state_dict()):
-        assert all(torch.equal(state[name].cpu().float(), tensor.float()) for name, tensor in stream.items())
-        assert torch.equal(state["lm_head.weight"], state["model.embed_tokens.weight"])
-    after = Generator(engines).generate(requests, Sampling())
-    assert after == [engines.call("generate", [request], Sampling())[0][0] for request in requests]
-    assert after[0][0].policy_version == 5
-    assert after[0][0].logprobs != before[0][0].logprobs
+
+def test_colocated_each_rank_shares_a_gpu_of_its_own_with_the_generators_rank_of_that_number():
+    policy, engines = place()
+    assert [rank.gpu for rank in policy] == [engine.gpu for engine in engines]
+    assert len({rank.gpu for rank in policy}) == 8 and len({rank.team for rank in policy}) == 1
+    assert [rank.node for rank in policy] == [policy[0].node] * 4 + [policy[-1].node] * 4
+    check_replicas(engines)
+
+
+@pytest.mark.parametrize(("resources", "nodes"), [({}, 2), ({"num_nodes": 1}, 1)])
+def test_a_separate_generator_has_gpus_of_its_own(resources, nodes):
+    policy, engines = place(colocated={"enabled": False, "resources": resources})
+    assert len({rank.gpu for rank in policy + engines}) == 8 and len(policy) == len(engines)
+    assert len({rank.node for rank in policy}) == len({engine.node for engine in engines}) == nodes
+    check_replicas(engines)
+
+
+def test_r6_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers(monkeypatch):
+    with pytest.raises(UserError, match="gpus_per_node=5, but only 4 GPUs are available"):
+        plan_shape(ClusterConfig(gpus_per_node=5), cluster.node_gpus())
+    monkeypatch.setattr(cluster, "RESERVATION_SECONDS", 1)
+    with (
+        pytest.raises(UserError, match=r"needs 12 GPUs .* only \d GPUs and \d CPUs are available"),
+        start_workers(Shape(True, (4, 4, 4), (0, 0, 0)), WORKER, None, ClusterConfig()),
+    ):
+        pass
+
+
+def test_r7_a_failure_names_rank_node_and_first_cause(monkeypatch):
+    def others_wait(culprit):
+        return lambda _, __, rank: culprit() if rank == 2 else time.sleep(3)
+
+    def stuck_here():
+        time.sleep(3)
+
+    def out_of_memory():
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    def connection_breaks(_, __, rank):
+        if rank == 2:
+            os._exit(1)
+        while os.path.exists(f"/proc/{pids[2]}/fd/0"):
+            time.sleep(0.01)
+        raise RuntimeError("Connection closed by peer")
+
+    def fails(function, kind, message):
+        with pytest.raises(kind, match=rf"Policy rank 2 on node 1 \(127\.0\.0\.1\) {message}"):
+            everywhere(group, function)
+        time.sleep(3 if kind is not WorkerLost else 2)
+
+    monkeypatch.setattr(blame, "ANSWER_SECONDS", 2)
+    with start_workers(Shape(False, (2, 2), (0, 0)), WORKER, None, ClusterConfig(call_timeout_seconds=1.5)) as workers:
+        group = workers.policy
+        pids = everywhere(group, lambda *_: os.getpid())
+        fails(others_wait(lambda: 1 / 0), ZeroDivisionError, "failed in a test: ZeroDivisionError")
+        fails(others_wait(out_of_memory), UserError, "ran out of memory in a test .*2.00 GiB.* Lower the budget.")
+        fails(others_wait(stuck_here), WorkerLost, r"stalled in a test: .*timeout_seconds=1.5, it is in stuck_here")
+        os.kill(pids[2], signal.SIGSTOP)
+        fails(lambda *_: time.sleep(2), WorkerLost, "stalled in a test: .* does not answer")
+        os.kill(pids[2], signal.SIGCONT)
+        time.sleep(2)
+        fails(connection_breaks, WorkerLost, "died in a test")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [("os._exit(1)", "died in start"), ("time.sleep(99)", "stalled in start")]
+)
+def test_r7_a_worker_that_is_lost_as_it_starts_is_named(make, message):
+    worker = SimpleNamespace(make=partial(exec, f"import os, time; {make}", {}), memory_advice="")
+    with (
+        pytest.raises(WorkerLost, match=f"Policy rank 0 on node 0 .* {message}"),
+        start_workers(Shape(False, (1,), (0,)), worker, None, ClusterConfig(start_timeout_seconds=10)),
+    ):
+        pass
 
 
 def test_a_bucket_is_bounded_unless_it_is_one_tensor():
     weights = [(str(index), torch.zeros(size)) for index, size in enumerate([3, 3, 3, 20, 1])]
     assert [list(bucket) for bucket in buckets(weights, limit=32)] == [["0", "1"], ["2"], ["3"], ["4"]]
-
-
-def test_a_dead_actor_is_named(groups):
-    """The last test here, as it leaves the group broken."""
-    _, engines = groups
-    calls = [engines.submit(0, lambda *_: None), engines.submit(1, lambda *_: os._exit(1))]
-    with pytest.raises(UserError, match="Generator rank 1 died"):
-        engines.gather(calls)

@@ -1,43 +1,58 @@
 import math
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from textwrap import dedent
 
+import psutil
 import pytest
 
-from nemo_rl.data.problems import Problem
-from nemo_rl.data.rows import Row
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.rewards import Attempt, load_reward
+from nemo_rl.envs.functions import Call
+from nemo_rl.envs.rewards import Rewards
 from nemo_rl.errors import UserError
+from tests.support.jobs import ROOT
+from tests.support.waiting import is_running, until
 
-PLAIN = Problem("2+2?", [5], "4", Row({"question": "2+2?", "level": 3}, "a.jsonl, line 1"))
-CHAT = Problem([{"role": "user", "content": "hi"}], [6], None, Row({"topic": "x"}, "a.jsonl, line 2"))
+OBEY, LENGTH = "tests.support.rewards:obey", "tests.support.rewards:length"
+
+
+def call(*texts, seed=0):
+    return Call("2+2?", "4", {"question": "2+2?", "level": 3}, texts, [[7, 8]] * len(texts), seed)
+
+
+def scored(rewards, group):
+    return [score.reward for score in rewards.submit(group)()]
 
 
 @pytest.fixture
-def reward_from(tmp_path):
-    def load(source, problems=(PLAIN,)):
+def start():
+    with ExitStack() as stack:
+        yield lambda **keys: stack.enter_context(closing(Rewards(EnvConfig(**keys), ["question", "level", "topic"])))
+
+
+@pytest.fixture
+def reward_from(start, tmp_path):
+    def load(source):
         (tmp_path / "mine.py").write_text(dedent(source))
-        return load_reward(EnvConfig(reward=f"{tmp_path}/mine.py:score"), [c for p in problems for c in p.row.columns])
+        return start(reward=f"{tmp_path}/mine.py:score")
 
     return load
 
 
-def attempts(*texts):
-    return [Attempt(PLAIN, text, [7, 8]) for text in texts]
-
-
 def test_a_function_gets_prompts_completions_and_columns_as_in_trl(reward_from):
-    reward = reward_from(
+    rewards = reward_from(
         """
         def score(prompts, completions, completion_ids, level, **columns):
-            assert prompts == ["2+2?", [{"role": "user", "content": "hi"}]]
-            assert completions == ["4", [{"role": "assistant", "content": "yo"}]]
-            assert (completion_ids, level, columns["topic"]) == ([[7], [8]], [3, None], [None, "x"])
-            return [0.25, True]
-        """,
-        [PLAIN, CHAT],
+            assert (completion_ids, level, columns["topic"]) == ([[7, 8]], [3], [None])
+            if prompts == ["2+2?"]:
+                return [0.25 * (completions == ["4"])]
+            return [completions == [[{"role": "assistant", "content": "yo"}]] and prompts[0][0]["content"] == "hi"]
+        """
     )
-    assert reward([Attempt(PLAIN, "4", [7]), Attempt(CHAT, "yo", [8])]).rewards == [0.25, 1.0]
+    assert scored(rewards, call("4")) == [0.25]
+    assert scored(rewards, replace(call("yo"), prompt=[{"role": "user", "content": "hi"}])) == [1]
 
 
 @pytest.mark.parametrize(
@@ -45,26 +60,76 @@ def test_a_function_gets_prompts_completions_and_columns_as_in_trl(reward_from):
     [
         "def score(completions): return [len(c) for c in completions]",
         "async def score(completions, **_): return [len(c) for c in completions]",
-        "import torch\ndef score(completions, **_): return torch.tensor([len(c) for c in completions])",
+        "import numpy\ndef score(completions, **_): return numpy.array([len(c) for c in completions])",
     ],
 )
-def test_functions_may_be_narrow_asynchronous_or_return_tensors(reward_from, source):
-    assert reward_from(source)(attempts("a", "abc")).rewards == [1, 3]
+def test_functions_may_be_narrow_asynchronous_or_return_arrays(reward_from, source):
+    assert scored(reward_from(source), call("a", "abc")) == [1, 3]
 
 
-def test_a_module_is_found_in_the_working_folder(tmp_path, monkeypatch):
+def test_what_a_function_draws_follows_from_the_calls_seed(reward_from):
+    rewards = reward_from(
+        "import random, numpy, torch\ndef score(): return [random.random(), numpy.random.rand(), torch.rand(())]"
+    )
+    first, other, again = (scored(rewards, call(*"abc", seed=seed)) for seed in (1, 2, 1))
+    assert first == again and not set(first) & set(other)
+
+
+def test_a_module_is_found_in_the_working_folder(start, tmp_path, monkeypatch):
     (tmp_path / "my_rewards").mkdir()
     (tmp_path / "my_rewards" / "length.py").write_text("def score(completions, **_): return [2] * len(completions)")
     monkeypatch.chdir(tmp_path)
-    assert load_reward(EnvConfig(reward="my_rewards.length:score"), [])(attempts("a")).rewards == [2]
+    assert scored(start(reward="my_rewards.length:score"), call("a")) == [2]
 
 
-@pytest.mark.parametrize("failure", ["1 / 0", "None", "float('nan')", "float('inf')"])
-def test_g3_a_failure_costs_only_its_own_completion(reward_from, failure):
-    reward = reward_from(f"def score(completions, **_): return [{failure} if c == 'bad' else 1 for c in completions]")
-    scores = reward(attempts("a", "b", "bad", "c"))
-    assert scores.rewards == pytest.approx([1, 1, math.nan, 1], nan_ok=True)
-    assert "a.jsonl, line 1" in scores.first_failure
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ("1 / 0", "raised ZeroDivisionError"),
+        ("None", "returned None"),
+        ("float('nan')", "returned nan"),
+        ("float('inf')", "returned inf"),
+        ("os._exit(1)", "ended its process"),
+        ("sys.exit()", "ended its process"),
+    ],
+)
+def test_g3_a_failure_costs_only_its_own_completion(start, failure, cause):
+    scores = start(reward=OBEY).submit(call("1", "1", failure, "1"))()
+    assert [score.reward for score in scores] == pytest.approx([1, 1, math.nan, 1], nan_ok=True)
+    assert scores[2].failure.startswith(f"env.reward={OBEY} {cause}")
+
+
+def test_g11_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
+    rewards = start(reward=OBEY, num_workers=2, timeout_seconds=1)
+    waits = [rewards.submit(group) for group in [call("_spin()")] * 3 + [call("2", "time.sleep(999)"), call("3")]]
+    scores = [score for wait in waits for score in wait()]
+    assert [score.reward for score in scores] == pytest.approx([math.nan] * 3 + [2, math.nan, 3], nan_ok=True)
+    assert {score.failure for score in scores} == {None, f"env.reward={OBEY} did not return within 1 s"}
+
+
+def test_calls_run_in_parallel(start, tmp_path):
+    rewards = start(reward=OBEY, num_workers=2)
+    waits = [rewards.submit(call(f"_meet({str(tmp_path)!r}, {name!r})")) for name in "ab"]
+    assert [wait()[0].reward for wait in waits] == [1, 1]
+
+
+def test_r8_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_path):
+    stuck = f"_spin_with_a_child({str(tmp_path / 'ids')!r})"
+    code = "from nemo_rl.envs.rewards import *\n"
+    code += f"Rewards(EnvConfig(reward={OBEY!r}), []).submit(Call('', '', {{}}, [{stuck!r}], [[]], 0))()"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as driver:
+        until((tmp_path / "ids").exists)
+        processes = [psutil.Process(int(pid)) for pid in (tmp_path / "ids").read_text().split()]
+        driver.kill()
+    assert until(lambda: not any(map(is_running, processes)), seconds=10)
+
+
+def test_functions_are_weighted_and_one_that_gives_a_whole_group_none_does_not_apply(start):
+    rewards = start(reward=[OBEY, LENGTH], reward_weights=[2, -0.5])
+    first, _ = rewards.submit(call("3", "10"))()
+    assert (first.reward, first.parts) == (5.5, {"obey": 3, "length": 1})
+    assert scored(rewards, call("None", "(None)")) == [-2, -3]
+    assert scored(rewards, call("None", "1")) == pytest.approx([math.nan, 1.5], nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +137,7 @@ def test_g3_a_failure_costs_only_its_own_completion(reward_from, failure):
     [
         ("def scores(**_): ...", "Did you mean scores"),
         ("import not_installed", "No module named 'not_installed'"),
+        ("raise SystemExit", "Importing env.reward=.* ended its process"),
         ("def score(completions, solution): ...", "missing a required argument: 'solution'.*level"),
         ("def score(**_): return [1]", "one number per completion"),
         ("def score(**_): return 1.0", "one number per completion"),
@@ -80,8 +146,8 @@ def test_g3_a_failure_costs_only_its_own_completion(reward_from, failure):
 )
 def test_a_function_that_breaks_the_convention_is_refused(reward_from, source, message):
     with pytest.raises(UserError, match=message):
-        reward_from(source)(attempts("a", "b"))
+        scored(reward_from(source), call("a", "b"))
 
 
-def test_the_math_reward_grades():
-    assert load_reward(EnvConfig(), [])(attempts("It is 4.", "5")).rewards == [1, 0]
+def test_the_math_reward_grades(start):
+    assert scored(start(), call("It is 4.", "5")) == [1, 0]

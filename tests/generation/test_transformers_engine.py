@@ -7,31 +7,20 @@ import torch
 from transformers import DynamicCache
 
 from nemo_rl.batch import Batch
-from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.protocol import Request
-from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from tests.support import oracle, tiny
+from tests.support import engines, oracle, tiny
+from tests.support.engines import engine_for, generate, refit
 from tests.support.ranks import streamed_weights
 from tests.support.training import TOLERANCE, config
 
 REQUESTS = [Request(tiny.tokens(length, seed), 4, 12, seed) for seed, length in enumerate([9, 3, 9, 6])]
 
 
-def engine_for(folder, precision="float32", **settings):
-    return TransformersEngine(folder, precision, GenerationConfig(**settings), tiny.tokenizer())
-
-
 def sampled(engine, sampling, requests=REQUESTS):
-    """Sequences, masks and logprobs."""
-    pairs = [
-        (r.prompt, c) for r, group in zip(requests, engine.generate(requests, sampling), strict=True) for c in group
-    ]
-    sequences = [prompt + completion.tokens for prompt, completion in pairs]
-    masks = [[0] * len(prompt) + [1] * len(completion.tokens) for prompt, completion in pairs]
-    return sequences, masks, torch.tensor([logprob for _, completion in pairs for logprob in completion.logprobs])
+    return engines.sampled(engine, sampling, requests)
 
 
 def record_inputs(engine):
@@ -73,7 +62,7 @@ def test_g4_equal_weights_give_an_importance_ratio_of_one(one_rank, model_folder
 
 def test_tokens_are_drawn_with_their_probabilities(model_folder):
     prompt, draws = tiny.tokens(5, 0), 4000
-    (group,) = engine_for(model_folder()).generate([Request(prompt, draws, 1, seed=0)], Sampling(0.7))
+    (group,) = generate(engine_for(model_folder()), [Request(prompt, draws, 1, seed=0)], Sampling(0.7))
     counts = Counter(completion.tokens[0] for completion in group)
     expected = (oracle.load(model_folder())(torch.tensor([prompt])).logits[0, -1] / 0.7).softmax(-1)
     observed = torch.tensor([counts[token] / draws for token in range(len(expected))])
@@ -82,15 +71,15 @@ def test_tokens_are_drawn_with_their_probabilities(model_folder):
 
 def test_greedy_decoding_matches_transformers(model_folder):
     model = oracle.load(model_folder())
-    for request, group in zip(REQUESTS, engine_for(model_folder()).generate(REQUESTS, Sampling(0)), strict=True):
+    for request, group in zip(REQUESTS, generate(engine_for(model_folder()), REQUESTS, Sampling(0)), strict=True):
         expected = model.generate(torch.tensor([request.prompt]), do_sample=False, max_new_tokens=12)[0].tolist()
         assert all(request.prompt + completion.tokens == expected for completion in group)
 
 
 def test_finished_sequences_are_no_longer_computed(model_folder):
-    engine = engine_for(model_folder(), stop_token_ids=list(range(10, 20)))
+    engine = engine_for(model_folder(), ids=list(range(10, 20)))
     shapes = record_inputs(engine)
-    groups = engine.generate(REQUESTS, Sampling())
+    groups = generate(engine, REQUESTS, Sampling())
     assert len({len(completion.tokens) for group in groups for completion in group}) > 2
     histories = {
         (n, *c.tokens[:end]) for n, group in enumerate(groups) for c in group for end in range(1, len(c.tokens))
@@ -99,12 +88,12 @@ def test_finished_sequences_are_no_longer_computed(model_folder):
 
 
 def test_generation_ends_at_the_first_stop(model_folder):
-    engine, tokenizer = engine_for(model_folder(), stop_token_ids=[7], stop_strings=["ab", "q"]), tiny.tokenizer()
+    engine, tokenizer = engine_for(model_folder(), ids=[7], strings=["ab", "q"]), tiny.tokenizer()
 
     def stops(tokens):
         return tokens[-1] in (7, tiny.EOS) or any(stop in tokenizer.decode(tokens) for stop in ("ab", "q"))
 
-    (group,) = engine.generate([Request([5, 6], 200, 10, seed=0)], Sampling(5.0))
+    (group,) = generate(engine, [Request([5, 6], 200, 10, seed=0)], Sampling(5.0))
     for completion in group:
         assert not any(stops(completion.tokens[:end]) for end in range(1, len(completion.tokens)))
         assert completion.truncated == (not stops(completion.tokens))
@@ -123,24 +112,26 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model_folder):
 def test_g7_a_refitted_engine_equals_a_fresh_one(model_folder):
     engine, other = engine_for(model_folder()), model_folder(seed=1)
     before = sampled(engine, Sampling())
+    engine.start_refit()
     for name, tensor in oracle.load(other).named_parameters():
         engine.load_weights({name: tensor.detach()})
     engine.finish_refit(policy_version=3)
     after, fresh = sampled(engine, Sampling()), sampled(engine_for(other), Sampling())
     assert before[0] != after[0] == fresh[0]
     assert torch.equal(after[2], fresh[2])
-    assert engine.generate(REQUESTS, Sampling())[0][0].policy_version == 3
+    assert generate(engine, REQUESTS, Sampling())[0][0].policy_version == 3
 
 
 def test_g7_a_refit_with_a_tensor_left_out_raises(model_folder):
     engine = engine_for(model_folder())
     weights = {name: tensor.detach() for name, tensor in oracle.load(model_folder()).named_parameters()}
     del weights["model.norm.weight"]
+    engine.start_refit()
     engine.load_weights(weights)
     with pytest.raises(RuntimeError, match=r"left out 1 tensors.*model\.norm\.weight"):
         engine.finish_refit(1)
     with pytest.raises(RuntimeError, match="middle of a refit"):
-        engine.generate(REQUESTS, Sampling())
+        generate(engine, REQUESTS, Sampling())
     with pytest.raises(RuntimeError, match="no tensor"):
         engine.load_weights({"model.norm.weight": torch.ones(1)})
 
@@ -149,8 +140,7 @@ def test_g8_a_refit_keeps_ties_and_float32_buffers_bit_exact(ranks, model_folder
     engine = engine_for(model_folder("deepseek_v3"), "bfloat16")
     workers = ranks.build(config(model_folder("deepseek_v3", seed=1), precision="bfloat16"))
     stream = workers.apply(streamed_weights)[0]
-    engine.load_weights(stream)
-    engine.finish_refit(1)
+    refit(engine, stream, 1)
     assert {tensor.dtype for tensor in stream.values()} == {torch.bfloat16, torch.float32}
     for name, tensor in pretrained.named_weights(engine.model).items():
         assert torch.equal(tensor.cpu().float(), stream[name].float())

@@ -5,17 +5,16 @@ from importlib.metadata import distributions
 import pytest
 import torch
 
-from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.protocol import Request
-from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import attention, head
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.attention import VARIANTS, attention_error, forest
+from tests.support.engines import engine_for, generate
 from tests.support.head import head_error
 from tests.support.layouts import parse
-from tests.support.ranks import Ranks, streamed_weights, take_gradients
+from tests.support.ranks import Ranks, allocated_bytes, streamed_weights, take_gradients
 from tests.support.training import PADDED, Case, check_bfloat16, config, dynamic, packed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -127,6 +126,21 @@ def test_a_checkpoint_gives_the_same_next_step(on_gpus, model_folder, tmp_path, 
     assert oracle.gradient_error(step(), expected) < 1e-4
 
 
+@pytest.mark.parametrize("layout", ["dtensor", "megatron"])
+def test_offloading_frees_the_memory_and_changes_nothing(on_gpus, model_folder, layout):
+    ranks, settings = on_gpus(layout)
+    settings = config(model_folder(hidden_size=512, intermediate_size=2048), precision="bfloat16", **settings)
+    case, policy = Case.of(settings.model_name, *tiny.conversations()), Policy(ranks.build(settings, True), settings)
+    case.train(policy)
+    policy.step()
+    weights, before = ranks.apply(streamed_weights)[0], ranks.apply(allocated_bytes)[0]
+    ranks.call("offload", False)
+    # A master, two moments and the reference, at the least.
+    assert before - ranks.apply(allocated_bytes)[0] >= 14 * sum(tensor.numel() for tensor in weights.values())
+    ranks.call("onload")
+    torch.testing.assert_close(ranks.apply(streamed_weights)[0], weights, rtol=0, atol=0)
+
+
 def test_fp8_stays_near_the_oracle(on_gpus, model_folder):
     ranks, settings = on_gpus("dtensor fp8")
     folder = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.05)
@@ -136,8 +150,8 @@ def test_fp8_stays_near_the_oracle(on_gpus, model_folder):
 
 
 def test_the_engine_reports_the_models_logprobs(model_folder):
-    engine = TransformersEngine(model_folder(), "bfloat16", GenerationConfig(), tiny.tokenizer())
+    engine = engine_for(model_folder(), "bfloat16")
     prompt, model = tiny.tokens(9, 0), oracle.load(model_folder())
-    for completion in engine.generate([Request(prompt, 4, 12, seed=0)], Sampling())[0]:
+    for completion in generate(engine, [Request(prompt, 4, 12, seed=0)], Sampling())[0]:
         expected = oracle.logprobs(model, prompt + completion.tokens, [0] * 9 + [1] * len(completion.tokens))
         assert oracle.error(completion.logprobs, expected) < KERNEL_TOLERANCE

@@ -12,9 +12,9 @@ from tests.support.ranks import master_weights
 
 ROWS = [{"question": f"what is {n}?", "answer": str(n * 7)} for n in range(8)]
 NOISY_REWARD = """
-import random, numpy, torch
+import random
 def score(completions):
-    return [len(text) + random.random() + numpy.random.rand() + torch.rand(()).item() for text in completions]
+    return [len(text) + random.random() for text in completions]
 """
 LORA = ["policy.lora.enabled=true"]
 

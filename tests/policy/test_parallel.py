@@ -10,7 +10,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.layouts import parse
-from tests.support.ranks import master_weights, streamed_weights, take_gradients
+from tests.support.ranks import master_weights, resident_bytes, streamed_weights, take_gradients
 from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, dynamic, given_loss
 
 WORKERS = ("dtensor", "megatron")
@@ -172,6 +172,31 @@ def test_r10_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(start, mode
     assert not math.isfinite(policy.step().grad_norm)
     torch.testing.assert_close(workers.apply(master_weights)[0], before, rtol=0, atol=0)
     case.check(workers, settings)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("layout", ["dtensor", *on_both("tp2 dp2")])
+def test_offloading_between_steps_frees_the_tensors_and_changes_nothing(start, model_folder, layout, precision):
+    case = Case.of(model_folder(), *tiny.conversations())
+
+    def train(offload):
+        workers, settings = start(layout, model_folder(), None, True, precision=precision)
+        policy = Policy(workers, settings)
+        for _ in range(2):
+            case.train(policy)
+            policy.step()
+            if offload:
+                weights, state = workers.apply(resident_bytes)[0]
+                workers.call("offload", True)
+                assert state and workers.apply(resident_bytes)[0] == [weights, 0]
+            stream = workers.apply(streamed_weights)[0]
+            if offload:
+                workers.call("offload", False)
+                assert workers.apply(resident_bytes)[0] == [0, 0]
+                workers.call("onload")
+        return stream, workers.apply(master_weights)[0], policy.logprobs(case.batch, Sampling(), reference=True)
+
+    torch.testing.assert_close(train(offload=True), train(offload=False), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", [*on_both("tp2 sp cp2"), "megatron pp2"])

@@ -1,26 +1,69 @@
-"""A Ray cluster of two nodes on loopback. It writes its address to a file and runs until its input closes."""
+"""A Ray cluster of two nodes on loopback, in a process of its own that runs until its input closes."""
 
+import argparse
+import json
 import os
+import socket
+import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
+
+from tests.support.jobs import ROOT
+from tests.support.waiting import until
 
 CLUSTER_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "for-tests-only",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 
+
+@contextmanager
+def two_nodes(folder, *options, prefix=()):
+    """Gives the cluster's `address` and, with --jobs, that of its API server as `url`."""
+    # With this file in its home, the API server does not query cloud metadata addresses.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    command = [*prefix, sys.executable, "-m", "tests.support.cluster", str(folder / "ready"), *options]
+    environment = os.environ | CLUSTER_ENVIRONMENT | {"HOME": str(folder)}
+    process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, env=environment)
+    try:
+        until(lambda: (folder / "ready").exists() or process.poll() is not None, seconds=300)
+        yield json.loads((folder / "ready").read_text())
+    finally:
+        process.communicate(timeout=120)
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 if __name__ == "__main__":
-    os.environ.update(CLUSTER_ENVIRONMENT)
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster()
-    with patch.object(Node, "start_api_server"):  # it would query cloud metadata addresses
+    parser = argparse.ArgumentParser()
+    parser.add_argument("file")
+    parser.add_argument("--gpus", type=int, default=0)
+    parser.add_argument("--jobs", action="store_true")
+    arguments, cluster, port = parser.parse_args(), Cluster(), _free_port()
+    with nullcontext() if arguments.jobs else patch.object(Node, "start_api_server"):
         for _ in range(2):
-            cluster.add_node(num_cpus=1, include_dashboard=False)
-    Path(sys.argv[1] + ".new").write_text(cluster.address)
-    os.rename(sys.argv[1] + ".new", sys.argv[1])
+            cluster.add_node(
+                num_cpus=1,
+                num_gpus=arguments.gpus,
+                include_dashboard=arguments.jobs,
+                dashboard_port=port,
+                dashboard_agent_listen_port=_free_port(),
+            )
+    Path(arguments.file + ".new").write_text(
+        json.dumps({"address": cluster.address, "url": f"http://127.0.0.1:{port}"})
+    )
+    os.rename(arguments.file + ".new", arguments.file)
     sys.stdin.read()
     cluster.shutdown()

@@ -12,20 +12,22 @@ SFT_SCRIPT = [sys.executable, str(ROOT / "examples" / "run_sft.py")]
 COMMAND = [str(Path(sys.executable).with_name("nemo-rl"))]
 DEADLINE = 600
 
-REWARD = """
-def digits(completions, **_):
-    return [sum(map(str.isdigit, text)) / 6 for text in completions]
-"""
+# For vLLM on a CPU. The system prompt fills a block of its prefix cache, and the reward varies in any group.
+FEW_TOKENS = [
+    "grpo={num_prompts_per_step:1,num_generations_per_prompt:3,val_period:0}",
+    "policy.generation.max_new_tokens=3",
+    f"data.system_prompt={'x' * 30}",
+    "env.reward=tests.support.rewards:largest_id",
+]
 
 
 def tiny_job(model, folder, steps):
     """Overrides under which a tiny model learns to write digits."""
     folder.mkdir(exist_ok=True)
-    (folder / "reward.py").write_text(REWARD)
     return [
         f"policy.model_name={model}",
         f"logger.log_dir={folder / 'run'}",
-        f"env.reward={folder / 'reward.py'}:digits",
+        f"env.reward={ROOT / 'tests/support/rewards.py'}:digits",
         f"grpo.max_num_steps={steps}",
         "grpo.max_val_samples=16",
         "policy.generation.max_new_tokens=6",

@@ -4,15 +4,16 @@ import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import traceback
 from multiprocessing.connection import wait
 
 import torch
 
+from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.dtensor.sharding import whole
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
-from nemo_rl.policy.process_group import RENDEZVOUS_FILE
 from nemo_rl.workers import LocalGroup
 
 DEADLINE = 180
@@ -58,7 +59,12 @@ class Ranks:
             self._processes[-1].start()
             self._pipes.append(ours)
 
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
+
     def _exchange(self, messages):
+        self._signal(signal.SIGCONT)
         for pipe, message in zip(self._pipes, messages, strict=True):
             pipe.send_bytes(pickle.dumps(message))
         results = {}
@@ -69,6 +75,7 @@ class Ranks:
                 rank = self._pipes.index(pipe or waiting[0])
                 self.close()  # the others may be stuck in a collective
                 raise AssertionError(f"Rank {rank}: {failure}")
+        self._signal(signal.SIGSTOP)  # each of gloo's groups polls, and idle ranks would take most of a core
         return [results[pipe] for pipe in self._pipes]
 
 
@@ -93,7 +100,9 @@ def _serve(pipe, environment):
         action, args = pickle.loads(pipe.recv_bytes())
         try:
             if action == "build":
-                worker, result = build_worker(*args), None
+                worker = result = None
+                gc.collect()  # the last worker's process groups
+                worker = build_worker(*args)
             else:
                 result = action(worker) if callable(action) else getattr(worker, action)(*args)
             pipe.send_bytes(pickle.dumps((None, result)))
@@ -150,3 +159,17 @@ def local_sizes(worker):
 def is_tied(worker):
     model = worker.scorer.model
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def allocated_bytes(worker):
+    return torch.cuda.memory_allocated()
+
+
+def resident_bytes(worker):
+    """Of the weights, and of the optimizer's state."""
+    if isinstance(worker, DTensorPolicyWorker):
+        weights, states = worker.scorer.parameters(), worker.optimizer.state.values()
+    else:
+        weights, states = worker.model.placements, map(worker.optimizer.state, worker.optimizer.shards)
+    kinds = weights, [tensor for state in states for tensor in state.values()]
+    return [sum(getattr(t, "_local_tensor", t).untyped_storage().nbytes() for t in tensors) for tensors in kinds]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_rl.nn import lora
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.policy.config import PolicyConfig
@@ -17,8 +18,8 @@ from nemo_rl.policy.dtensor.self_check import checked_scorer
 from nemo_rl.policy.dtensor.sharding import Pretrained, checkpoint_activations, reshard, whole
 from nemo_rl.policy.dtensor.state import load_state, save_state
 from nemo_rl.policy.lane import Lane, Part
+from nemo_rl.policy.offload import Offload, optimizer_tensors
 from nemo_rl.policy.optimizer import build_optimizer, clip
-from nemo_rl.policy.process_group import join_process_group
 from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
 
 
@@ -44,6 +45,7 @@ class DTensorPolicyWorker:
         self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(config.optimizer, self._parameters)
         self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
+        self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
         found = Capabilities.of(self.scorer.model.config, self.device, self.dtype, self._starting_weights)
@@ -92,6 +94,13 @@ class DTensorPolicyWorker:
             )
 
         return lora.merged_weights(self.scorer.model, gathered)
+
+    def offload(self, keep_weights: bool) -> None:
+        weights, reference = list(self.scorer.parameters()), (self.reference or self.scorer).parameters()
+        self._offload.move([*weights, *reference, *optimizer_tensors(self.optimizer)], keep=weights * keep_weights)
+
+    def onload(self) -> None:
+        self._offload.move()
 
     def save(self, folder: str) -> list[str]:
         return save_state(self.scorer.model, self.optimizer, folder)

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from nemo_rl.imports import hide, reveal
+from nemo_rl.imports import heavy_imports, hide, reveal
 
 
 @cache
@@ -20,6 +20,7 @@ def import_megatron() -> None:
     # It puts a function of its own into every pickled tensor, so that whoever received one would import it too.
     own_loader = torch.storage._load_from_bytes
     hide("flashinfer")  # which vLLM brings, and Megatron would spend seconds importing for its own inference
-    import_module("megatron.core")
+    with heavy_imports():
+        import_module("megatron.core")
     reveal("flashinfer")
     torch.storage._load_from_bytes = own_loader

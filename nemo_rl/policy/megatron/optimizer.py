@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.megatron.model import Model
+from nemo_rl.policy.offload import optimizer_tensors
 from nemo_rl.policy.optimizer import build_optimizer, clip
 from nemo_rl.policy.protocol import StepResult
 
@@ -52,6 +53,10 @@ class ShardedOptimizer:
         """What the optimizer keeps for this rank's stretch of the parameter."""
         master = self.shards[parameter].master
         return next((inner.state[master] for inner in self._inner if master in inner.state), {})
+
+    def tensors(self) -> list[Tensor]:
+        """This rank's masters, and all that is kept for them."""
+        return [tensor for inner in self._inner for tensor in optimizer_tensors(inner)]
 
     def whole(self, parameter: nn.Parameter, own: Tensor | None) -> Tensor:
         """A tensor like the parameter, from each lane's stretch of it. `own` is None where a lane has none."""

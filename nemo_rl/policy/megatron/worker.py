@@ -1,7 +1,7 @@
 """The Megatron policy worker: one rank of Megatron-Core."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_rl.nn import lora
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.policy.config import PolicyConfig
@@ -20,7 +21,7 @@ from nemo_rl.policy.megatron.model import Model
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.megatron.source import Source
 from nemo_rl.policy.megatron.state import State
-from nemo_rl.policy.process_group import TIMEOUT, join_process_group
+from nemo_rl.policy.offload import Offload
 from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
 
 
@@ -55,6 +56,7 @@ class MegatronPolicyWorker:
             self.reference.gpt.requires_grad_(False)
         self.optimizer = ShardedOptimizer(self.model, config, self.device)
         self._state = State(self.model, self.optimizer, self.source.shapes)
+        self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
         return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint())
@@ -80,6 +82,14 @@ class MegatronPolicyWorker:
                 down, up = (gather(layer + factor) for factor in lora.FACTORS)
                 weight = lora.merged(weight, down, up, self.config.lora.scale)
             yield name, weight
+
+    def offload(self, keep_weights: bool) -> None:
+        weights, reference = list(self.model.placements), (self.reference or self.model).placements
+        gradients = [cast(Any, parameter).main_grad for parameter in weights if parameter.requires_grad]
+        self._offload.move([*weights, *reference, *self.optimizer.tensors()], gradients, keep=weights * keep_weights)
+
+    def onload(self) -> None:
+        self._offload.move()
 
     def save(self, folder: str) -> list[str]:
         return self._state.save(folder)

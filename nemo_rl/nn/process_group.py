@@ -1,4 +1,4 @@
-"""Joining the ranks of the policy."""
+"""Joining the ranks of the policy, or of a vLLM replica."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ def join_process_group(device: torch.device, host_tensors: bool = False) -> None
         return
     backend = "gloo" if device.type != "cuda" else "cpu:gloo,cuda:nccl" if host_tensors else "nccl"
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    if size > 1 and RENDEZVOUS_FILE not in os.environ:
+    if "MASTER_ADDR" in os.environ and RENDEZVOUS_FILE not in os.environ:
         dist.init_process_group(backend, timeout=TIMEOUT)
         return
     # All ranks are on this machine, so their sockets need not be visible from any other.

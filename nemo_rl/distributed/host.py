@@ -1,0 +1,60 @@
+"""The Ray actor that holds one worker. It imports torch only with that worker, after its environment is set."""
+
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from nemo_rl.imports import heavy_imports, hide_torchao
+
+SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
+
+
+def survey_node() -> tuple[str, str, list[str]]:
+    """The id and address of the node that this task runs on, and the task's GPUs."""
+    return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids()))
+
+
+class Host:
+    def __init__(self, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        hide_torchao()
+        self.worker: Any = None
+        self.state: dict[str, Any] = {}
+        self._thread: int | None = None
+
+    def free_port(self) -> int:
+        with socket.socket() as probe:
+            probe.bind((ray.util.get_node_ip_address(), 0))
+            return probe.getsockname()[1]
+
+    def build(self, environment: dict[str, str], factory: bytes) -> None:
+        os.environ.update(environment)
+        self._thread = threading.get_ident()
+        with heavy_imports():
+            make = pickle.loads(factory)
+        self.worker = make()
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self.worker, method)(*args)
+
+    def stream(self, method: str, *args: Any) -> Iterator[Any]:
+        yield from getattr(self.worker, method)(*args)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self.worker, self.state, *args)
+
+    @ray.method(concurrency_group=SIDE_THREAD)
+    def whereabouts(self) -> str:
+        """The line of Python that the worker is at."""
+        if (frame := sys._current_frames().get(self._thread or 0)) is None:
+            return "in no call"
+        line = traceback.extract_stack(frame, limit=1)[0]
+        return f"in {line.name} ({Path(*Path(line.filename).parts[-3:])}:{line.lineno})"

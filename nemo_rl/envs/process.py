@@ -1,0 +1,88 @@
+"""A process that runs reward functions, and that can be ended when one never returns."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from nemo_rl.envs.functions import Call, Failure, Function, Outcome
+from nemo_rl.errors import UserError
+
+IMPORT_SECONDS = 600  # a function may load a model
+
+
+class RewardProcess:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        lifeline, self._lifeline = Pipe(duplex=False)
+        with theirs, lifeline:
+            descriptors = theirs.fileno(), lifeline.fileno()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # so that what a function starts can be ended with it
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def load(self, names: Sequence[str], columns: Sequence[str]) -> None:
+        if isinstance(failure := self._ask((names, columns), IMPORT_SECONDS), Failure):
+            raise UserError(f"Importing env.reward={','.join(names)} {failure.cause}.")
+
+    def call(self, name: str, call: Call, seconds: float) -> list[Outcome] | Failure:
+        return self._ask((name, call), seconds)
+
+    def end(self) -> None:
+        if self._process.returncode is None:  # once it has been waited for, its id may be another's
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _ask(self, message: Any, seconds: float) -> Any:
+        try:
+            self._connection.send(message)
+            if not self._connection.poll(seconds):
+                self.end()
+                return Failure(f"did not return within {seconds:g} s")
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            self.end()
+            return Failure("ended its process")
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
+
+
+def _serve(connection: Connection, lifeline: int) -> None:
+    # When the driver's end closes, the kernel signals this whole group. No thread could while a function has the GIL.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    os.set_inheritable(connection.fileno(), False)
+    functions: dict[str, Function] = {}
+    with asyncio.Runner() as loop, suppress(EOFError, ConnectionError):
+        while True:
+            first, second = connection.recv()
+            answer: Any = None
+            try:
+                if functions:
+                    answer = functions[first](second)
+                else:
+                    functions = {name: Function(name, second, loop) for name in first}
+            except UserError as error:
+                answer = error
+            sys.stdout.flush()  # this process is ended without warning
+            connection.send(answer)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

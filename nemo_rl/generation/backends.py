@@ -1,0 +1,118 @@
+"""Choosing the engine, and checking before any starts that it can take these settings."""
+
+import ast
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.errors import UserError, nearest
+from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
+from nemo_rl.generation.protocol import Engine
+from nemo_rl.generation.stops import Stops
+from nemo_rl.generation.transformers_engine import TransformersEngine
+from nemo_rl.imports import heavy_imports
+
+_KEY = "policy.generation."
+# Arguments of vLLM that another key sets, or that must stay as the engine has them.
+_SET_BY = {
+    **{name: f"{_KEY}vllm_cfg.{name}" for name in VllmConfig.model_fields},
+    "model": "policy.model_name",
+    "dtype": "policy.precision",
+    "max_model_len": "policy.max_total_sequence_length",
+    "enable_sleep_mode": f"{_KEY}colocated.enabled",
+    "weight_transfer_config": f"{_KEY}vllm_cfg.refit_transport",
+}
+_FIXED = (
+    *("distributed_executor_backend", "data_parallel_size", "pipeline_parallel_size", "logprobs_mode"),
+    *("skip_tokenizer_init", "generation_config", "override_generation_config"),
+)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    make: Callable[[], Engine]
+    memory_advice: str
+    takes_turns: bool = False  # whether it sleeps while the policy trains, and the policy offloads for it
+    transport: Transport = "object_store"
+    stored_as: Any = None  # the model's config, if the engine takes tensors as a model's files have them
+
+
+def engine_spec(
+    config: GenerationConfig, on_gpus: bool, name: str, model: Any, precision: str, stops: Stops, max_length: int
+) -> EngineSpec:
+    """`model` is the transformers config of the model `name`."""
+    if _backend(config, on_gpus) == "transformers":
+        make = partial(TransformersEngine, name, precision, stops, config.batch_size)
+        return EngineSpec(make, f"Lower {_KEY}batch_size={config.batch_size}.")
+    _check_vllm(config, on_gpus, model.get_text_config())
+    return EngineSpec(
+        partial(_build_vllm, name, precision, config, stops, max_length),
+        f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
+        config.colocated.enabled,
+        config.vllm_cfg.refit_transport,
+        model,
+    )
+
+
+def _backend(config: GenerationConfig, on_gpus: bool) -> str:
+    backend, installed = config.backend, find_spec("vllm") is not None
+    remedy = 'the vllm extra. In a clone, on Linux: pip install ".[vllm]"'
+    if backend == "vllm" and not installed:
+        raise UserError(f"{_KEY}backend=vllm needs {remedy}")
+    if backend == "auto":
+        backend = "vllm" if on_gpus and installed else "transformers"
+        if on_gpus and not installed:
+            print(f"Generating with transformers, which is slow. vLLM needs {remedy}")
+    if ignored := config.ignored_by(backend):
+        raise UserError(
+            f"{_KEY}{ignored[0]} would be ignored, because {_KEY}backend=auto means {backend} here. Remove it, or "
+            "name the backend."
+        )
+    return backend
+
+
+def _check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
+    if not 0.01 <= config.temperature <= 2:  # vLLM refuses a higher one, and raises a lower one unlike the trainer
+        raise UserError(f"vLLM needs {_KEY}temperature from 0.01 to 2. Change it, or set {_KEY}backend=transformers.")
+    if (transport := config.vllm_cfg.refit_transport) != "object_store" and not on_gpus:
+        raise UserError(f"{_KEY}vllm_cfg.refit_transport={transport} needs GPUs. Set it to object_store.")
+    if (size := config.vllm_cfg.tensor_parallel_size) > 1:
+        heads = model.num_attention_heads
+        keys = getattr(model, "num_key_value_heads", None) or heads
+        # Ranks may repeat a key head, but not split one.
+        if size not in (fitting := [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (keys % n, n % keys)]):
+            raise UserError(
+                f"{_KEY}vllm_cfg.tensor_parallel_size={size} does not suit the model's {heads} attention heads and "
+                f"{keys} key heads. These do: {', '.join(map(str, fitting))}."
+            )
+    for name in config.vllm_kwargs:
+        if name in _SET_BY:
+            raise UserError(f"{_KEY}vllm_kwargs.{name} has a key of its own. Set {_SET_BY[name]}.")
+        if name in _FIXED:
+            raise UserError(f"{_KEY}vllm_kwargs.{name} cannot be set: training relies on its value. Remove it.")
+        if name not in (known := vllm_arguments()):
+            raise UserError(
+                f"Unknown key {_KEY}vllm_kwargs.{name}. Did you mean {_KEY}vllm_kwargs.{nearest(name, known)}?"
+            )
+
+
+def vllm_arguments() -> list[str]:
+    """The fields of vLLM's `EngineArgs`. They are read from its source, because importing it takes many seconds."""
+    spec = find_spec("vllm")
+    assert spec is not None and spec.origin is not None
+    module = ast.parse(Path(spec.origin).with_name("engine").joinpath("arg_utils.py").read_bytes())
+    found = next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "EngineArgs")
+    return [ast.unparse(node.target) for node in found.body if isinstance(node, ast.AnnAssign)]
+
+
+def _build_vllm(*arguments: Any) -> Engine:
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    with heavy_imports():
+        from nemo_rl.generation.vllm.engine import VllmEngine
+
+    return VllmEngine(*arguments)

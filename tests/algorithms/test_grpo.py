@@ -1,0 +1,63 @@
+import pytest
+
+from tests.support import jobs, local
+from tests.support.data import write
+
+VARIED, FLAT = [0, 1], [1, 1]
+
+
+@pytest.fixture
+def train(model_folder, tmp_path):
+    """Each row says what its group of two is paid. Returns the metrics, and the prompts that each step sampled."""
+
+    def run(rewards, *overrides, folder="run"):
+        rows = [{"prompt": str(n), "rewards": own} for n, own in enumerate(rewards)]
+        job = [f"policy.model_name={model_folder()}", f"data.train.data_path={write(tmp_path / 'a.jsonl', rows)}"]
+        job += ["data.shuffle=false", "env.reward=tests.support.rewards:given", "policy.generation.max_new_tokens=4"]
+        job += ["grpo={num_prompts_per_step:2,num_generations_per_prompt:2,max_num_epochs:1}"]
+        local.run("grpo", [*job, f"logger.log_dir={tmp_path / folder}", *overrides])
+        metrics, rollouts = (jobs.read_lines(tmp_path / folder / f"{name}.jsonl") for name in ("metrics", "rollouts"))
+        return metrics, ["".join(r["prompt"] for r in rollouts[::2] if r["step"] == row["step"]) for row in metrics]
+
+    return run
+
+
+def test_dynamic_sampling_draws_until_a_step_is_full_and_resumes_where_it_was(train):
+    rewards = [FLAT, VARIED, FLAT, FLAT, VARIED, VARIED, VARIED, VARIED, FLAT, VARIED]
+    metrics, prompts = train(rewards, "grpo.use_dynamic_sampling=true")
+    assert prompts == ["012345", "67", "89"]
+    assert [row["train/sampled_groups"] for row in metrics] == [6, 2, 2]
+    assert metrics[0]["train/reward"] == 0.75  # of all that was sampled
+    assert metrics[0]["packing/real_tokens"] <= 4 * (len("<u:0>a:") + 4)
+
+    train(rewards, "grpo.use_dynamic_sampling=true", "grpo.max_num_steps=1", folder="broken")
+    resumed, prompts_again = train(rewards, "grpo.use_dynamic_sampling=true", folder="broken")
+    assert prompts_again == prompts
+    assert [row["train/grad_norm"] for row in resumed] == [row["train/grad_norm"] for row in metrics]
+    assert all(row["train/grad_norm"] > 0 for row in metrics)
+
+
+def test_dynamic_sampling_gives_up_with_a_warning(train, capsys):
+    _, prompts = train([FLAT] * 6, "grpo.use_dynamic_sampling=true", "grpo.dynamic_sampling_max_gen_batches=2")
+    assert prompts == ["0123", "45"]
+    assert "Only 0 of 4 groups had rewards that differ" in capsys.readouterr().out
+
+
+def test_a_step_whose_completions_were_all_filtered_out_does_no_harm(train):
+    settings = ["grpo.overlong_filtering=true", "loss_fn.reference_policy_kl_penalty=1", "policy.generation.top_k=1"]
+    ((row,), _) = train([VARIED] * 2, *settings, "policy.generation.max_new_tokens=1")
+    assert row["train/truncation_rate"] == 1
+    assert (row["train/global_valid_toks"], row["train/loss"], row["train/kl_penalty"]) == (0, 0, 0)
+
+
+def test_each_reward_and_the_entropy_are_logged_and_a_bonus_trains_without_an_advantage(train):
+    rewards = "env={reward:[tests.support.rewards:given,tests.support.rewards:length],reward_weights:[2,0]}"
+    ((row,), _) = train([FLAT] * 2, rewards, "recipe=entropy_bonus")
+    assert (row["train/reward"], row["train/rewards/given"]) == (2, 1)
+    assert row["train/rewards/length"] > 1 and row["train/entropy"] > 1 and row["train/grad_norm"] > 0
+
+
+def test_drift_warns_and_names_likely_causes(train, model_folder, capsys):
+    model = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.5)
+    train([VARIED] * 2, f"policy.model_name={model}", "policy.fp8=true")
+    assert "Likely causes: rounding (bfloat16, FP8" in capsys.readouterr().out
