@@ -5,14 +5,14 @@ import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 
 import yaml
 
-from nemo_rl.compose import compose, expand_sweep
+from nemo_rl.compose import as_one_sweep, compose, expand_sweep
 from nemo_rl.config import GRPOJob, Job, SFTJob
-from nemo_rl.errors import UserError
+from nemo_rl.errors import Stopped, UserError
 from nemo_rl.imports import heavy_imports, hide_torchao
+from nemo_rl.tracking.terminal import printable
 
 # Each has a module of its name in `launch`, which imports torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
@@ -34,11 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             from nemo_rl.checkpoint.export import export
 
             export(arguments.checkpoint, arguments.out, arguments.adapter, arguments.dtype, arguments.base_model)
+        elif command == "compare":
+            from nemo_rl.compare.report import compare
+
+            compare(arguments.runs, arguments.out)
         else:
             _run_jobs(command, arguments)
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error), keep='\n')}", file=sys.stderr)
         return 1
+    except Stopped as stop:
+        folder = stop.folder.parent if arguments.multirun else stop.folder
+        print(printable(f"{stop} To go on, run the same command with logger.log_dir={folder}."), file=sys.stderr)
+        return stop.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -65,6 +73,9 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     export.add_argument("--base-model", metavar="MODEL", help="where the base of a LoRA run is, if it has moved")
+    compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
+    compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints help or an error, and exits
     # Only a subcommand's own parser can take options between the overrides.
@@ -76,7 +87,7 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
     # All are valid before one starts.
     jobs = [compose(_JOBS[command][0], overrides, arguments.config) for overrides in sweep]
     if arguments.multirun:
-        jobs = [_in_subfolders(job, number) for number, job in enumerate(jobs)]
+        jobs = as_one_sweep(jobs, sweep)
     if arguments.cfg:
         print(yaml.safe_dump_all([job.model_dump() for job in jobs], sort_keys=False, allow_unicode=True), end="")
         return
@@ -88,11 +99,3 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
         if arguments.multirun:
             print(f"Job {number}: {' '.join(overrides)}", flush=True)
         launcher.run(job)
-
-
-def _in_subfolders(job: Job, number: int) -> Job:
-    for name, key in (("logger", "log_dir"), ("checkpointing", "checkpoint_dir")):
-        section = getattr(job, name)
-        if folder := getattr(section, key):
-            job = job.model_copy(update={name: section.model_copy(update={key: str(Path(folder, str(number)))})})
-    return job

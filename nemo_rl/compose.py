@@ -4,6 +4,8 @@ Later layers win: the defaults of the config classes, configs/grpo.yaml or sft.y
 file, and the command line.
 """
 
+import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
@@ -60,6 +62,21 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
     if not all(choices):
         raise UserError("The sweep has no jobs. Give each key at least one value.")
     return [list(job) for job in product(*choices)]
+
+
+def as_one_sweep(jobs: Sequence[Job], sweep: Sequence[Sequence[str]]) -> list[Job]:
+    """Job n gets the subfolder n, the sweep's folder as its W&B group, and its own overrides as its name there."""
+    new_folder = f"results/{time.strftime('%Y-%m-%d_%H-%M-%S')}_sweep_{os.getpid()}"
+    group, placed = Path(jobs[0].logger.log_dir or new_folder).absolute().name, []
+    for number, (job, overrides) in enumerate(zip(jobs, sweep, strict=True)):
+        values = job.model_dump()
+        logger, saving = values["logger"], values["checkpointing"]
+        logger["log_dir"] = str(Path(logger["log_dir"] or new_folder, str(number)))
+        saving["checkpoint_dir"] = saving["checkpoint_dir"] and str(Path(saving["checkpoint_dir"], str(number)))
+        own = " ".join(override for override in overrides if any(override not in other for other in sweep))
+        logger["wandb"] |= {"group": job.logger.wandb.group or group, "name": job.logger.wandb.name or own or None}
+        placed.append(validate(type(job), values))
+    return placed
 
 
 def _parse(text: str) -> Override:

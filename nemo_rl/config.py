@@ -25,7 +25,6 @@ DEFAULT_SFT_BATCH = 32
 
 # Keys that users know from elsewhere, and that nothing here would read.
 _NOT_READ = {
-    "metrics go to metrics.jsonl and W&B": "logger.tensorboard_enabled",
     "it belongs to GRPO": "grpo loss_fn env policy.generation",
     "it belongs to SFT": "sft data.overlong data.join_documents data.inter_document_masking data.packed_loss_mask",
 }
@@ -54,6 +53,10 @@ class Job(Section):
     @property
     @abstractmethod
     def rows_per_step(self) -> int: ...
+
+    def optimizer_steps(self, rows: int) -> int:
+        """In a step on so many rows."""
+        return 1
 
     @property
     def ranking(self) -> CheckpointingConfig:
@@ -138,6 +141,10 @@ class GRPOJob(Job):
     @property
     def rows_per_step(self) -> int:
         return self.grpo.num_prompts_per_step
+
+    def optimizer_steps(self, rows: int) -> int:
+        rollouts = rows * self.grpo.num_generations_per_prompt
+        return -(-rollouts // (self.policy.train_global_batch_size or rollouts))
 
     def resolved(self) -> dict[str, Any]:
         values = self.model_dump()

@@ -1,7 +1,8 @@
-"""The errors that users see without a traceback."""
+"""The exceptions that users see without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -14,6 +15,14 @@ class WorkerLost(UserError):
     def __init__(self, message: str, role: str, rank: int) -> None:
         super().__init__(message)
         self.role, self.rank = role, rank
+
+
+class Stopped(Exception):
+    """A run that was asked to stop has done so. `status` is for the process to exit with."""
+
+    def __init__(self, message: str, status: int, folder: Path) -> None:
+        super().__init__(message)
+        self.status, self.folder = status, folder
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

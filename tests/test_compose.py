@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from transformers import AutoConfig
 
 from nemo_rl.compose import CONFIG_DIR, expand_sweep, recipes
@@ -20,19 +21,15 @@ compose = partial(compose_job, GRPOJob)
 KEYS = {key: kind for kind in (SFTJob, GRPOJob) for key in keys(kind)}
 
 
-def as_file(tmp_path, key, value):
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(value))
-    return str(tmp_path / "mine.yaml")
-
-
-@pytest.mark.parametrize("key", KEYS)
-def test_r5_each_misspelt_key_is_refused_with_the_nearest(tmp_path, key):
-    wrong = key[:-1] + key[-1] * 2
-    for arguments in ([[f"{wrong}=1"]], [[f"+{wrong}=1"]], [[], as_file(tmp_path, wrong, 1)]):
-        with pytest.raises(UserError, match=re.escape(f"Unknown key {wrong}. Did you mean {key}?")):
-            compose_job(KEYS[key], *arguments)
+@pytest.mark.parametrize("kind", [SFTJob, GRPOJob])
+@pytest.mark.parametrize("way", ["key=", "+key=", "YAML"])
+def test_r5_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
+    wrong = {key: key + key[-1] for key in keys(kind)}
+    overrides = [way.replace("key", key) + "1" for key in wrong.values()]
+    OmegaConf.save(OmegaConf.from_dotlist([f"{key}=1" for key in wrong.values()]), tmp_path / "mine.yaml")
+    with pytest.raises(UserError) as error:
+        compose_job(kind, *([[], str(tmp_path / "mine.yaml")] if way == "YAML" else [overrides]))
+    assert set(str(error.value).splitlines()) == {f"Unknown key {wrong[key]}. Did you mean {key}?" for key in wrong}
 
 
 @pytest.mark.parametrize(

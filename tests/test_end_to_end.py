@@ -1,75 +1,126 @@
 """Whole runs through the command line, on real Ray and real W&B."""
 
 import json
+import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
-import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
-from wandb.proto.wandb_internal_pb2 import Record
 
 from nemo_rl.cli import main
-from tests.support import jobs, local
-from tests.support.cluster import CLUSTER_ENVIRONMENT
+from tests.support import jobs, local, vllm, wandb_file
+from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
+from tests.support.outcome import outcome
+from tests.support.waiting import is_running
 
 STEPS = 12
 SETTINGS = ["loss_fn.reference_policy_kl_penalty=0.01", "policy.train_global_batch_size=16"]
-CALLS = "connect,bind,sendto,sendmsg,sendmmsg"
+TOKENS = {"HF_TOKEN": "hf_not_a_real_token", "WANDB_API_KEY": "b" * 40}
 
 
-def can_trace():
-    return shutil.which("strace") and subprocess.run(["strace", "--seccomp-bpf", "-fe", CALLS, "true"]).returncode == 0
+def traced(file):
+    """The start of a command that records its use of the network, where there is strace."""
+    command = ["strace", "--seccomp-bpf", "-fe", "connect,bind,sendto,sendmsg,sendmmsg", "-o", str(file)]
+    return command if shutil.which("strace") and subprocess.run([*command, "true"]).returncode == 0 else []
 
 
-@pytest.fixture(scope="module")
-def embedded(model_folder, tmp_path_factory):
-    """A run on two ranks, under strace where there is one."""
-    folder = tmp_path_factory.mktemp("embedded")
-    trace = ["strace", "--seccomp-bpf", "-fe", CALLS, "-o", str(folder / "trace")] if can_trace() else []
-    overrides = [*SETTINGS, "cluster.cpu_workers=2", "logger.wandb_enabled=true", "logger.wandb.tags=[tiny]"]
-    done = jobs.run([*jobs.tiny_job(model_folder(), folder, STEPS), *overrides], [*trace, *jobs.SCRIPT])
-    return folder, done.stdout, jobs.read_lines(folder / "run" / "metrics.jsonl")
+def assert_loopback_only(trace):
+    if not trace.exists():
+        pytest.skip("needs strace")
+    calls = [line for line in trace.read_text().splitlines() if "sa_family=AF_INET" in line]
+    assert any("bind(" in line for line in calls)
+    assert [c for c in calls if not re.search(r'"(::ffff:)?127\.0\.0\.1"|"::1"', c) or "htons(53)" in c] == []
 
 
 def sft_job(model, folder):
-    settings = ["sft.max_num_steps=40", "policy.optimizer.kwargs.lr=3e-3", "checkpointing.save_period=2"]
+    settings = ["sft.max_num_steps=40", "policy.optimizer.kwargs.lr=3e-3", "checkpointing.save_period=4"]
     return [f"policy.model_name={model}", f"logger.log_dir={folder}", "cluster.gpus_per_node=0", *settings]
 
 
+def start_sft(overrides, step):
+    """Returns once it has taken that step. It leads a process group, as in a terminal."""
+    process = subprocess.Popen(
+        [*jobs.SFT_SCRIPT, *overrides], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
+    )
+    next(line for line in process.stdout if re.match(rf"Step {step}/", line))
+    return process
+
+
 @pytest.fixture(scope="module")
-def fine_tuned(model_folder, tmp_path_factory):
-    """SFT on two ranks that is killed once it has a checkpoint, and then run again on one."""
-    folder = tmp_path_factory.mktemp("sft")
-    command = [*jobs.SFT_SCRIPT, *sft_job(model_folder(), folder), "cluster.cpu_workers=2"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if line.startswith("Step 5/"))
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    output = jobs.run(sft_job(model_folder(), folder), jobs.SFT_SCRIPT).stdout
-    return folder, jobs.read_lines(folder / "metrics.jsonl"), output
+def side_by_side(model_folder, tmp_path_factory):
+    """R9: two runs start at once. GRPO runs to its end; the driver of SFT is killed once it has a checkpoint."""
+    grpo, sft, model = tmp_path_factory.mktemp("embedded"), tmp_path_factory.mktemp("sft"), model_folder()
+    overrides = [*SETTINGS, "cluster.cpu_workers=2", "logger.wandb_enabled=true", "logger.wandb.tags=[tiny]"]
+    with ThreadPoolExecutor() as thread:
+        command = [*traced(grpo / "trace"), *jobs.SCRIPT]
+        whole = thread.submit(jobs.run, [*jobs.tiny_job(model, grpo, STEPS), *overrides], command, **TOKENS)
+        with start_sft([*sft_job(model, sft), "cluster.cpu_workers=2", "logger.wandb_enabled=true"], 6) as process:
+            descendants = psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+        _, alive = psutil.wait_procs(descendants, timeout=10)
+        return grpo, whole.result(), sft, descendants, [p.cmdline() for p in alive if is_running(p)]
 
 
-def test_killed_sft_resumes_at_another_rank_count_as_if_unbroken(fine_tuned, model_folder, tmp_path):
-    _, metrics, output = fine_tuned
-    assert re.search(r"Resuming from .*step_\d+", output)
-    assert re.search(r"Validation loss: [\d.]+ at step 0 → [\d.]+ at step 40", output)
+@pytest.fixture(scope="module")
+def embedded(side_by_side):
+    folder, done, *_ = side_by_side
+    return folder, done.stdout + done.stderr, jobs.read_lines(folder / "run" / "metrics.jsonl")
+
+
+def test_r8_no_descendant_outlives_a_killed_driver(side_by_side):
+    *_, descendants, survivors = side_by_side
+    assert len(descendants) > 5 and survivors == []
+
+
+@pytest.fixture(scope="module")
+def fine_tuned(side_by_side, model_folder):
+    """The killed run goes on with one rank until Ctrl-C, and then to its end."""
+    folder = side_by_side[2]
+    job = [*sft_job(model_folder(), folder), "checkpointing.save_period=100"]
+    with start_sft([*job, "sft.max_num_steps=100000"], r"\d+") as process:
+        process.send_signal(signal.SIGSTOP)  # so that it takes few steps meanwhile
+        second = main(["sft", *job])
+        os.killpg(process.pid, signal.SIGINT)
+        process.send_signal(signal.SIGCONT)
+        output = process.communicate(timeout=jobs.DEADLINE)[0]
+    local.run("sft", job)
+    return second, process.returncode, output, jobs.read_lines(folder / "metrics.jsonl")
+
+
+def test_r9_a_second_run_on_the_same_folder_is_refused(fine_tuned):
+    assert fine_tuned[0] == 1
+
+
+def test_ctrl_c_saves_and_exits(fine_tuned):
+    _, status, output, _ = fine_tuned
+    assert status == 130 and re.search(r"Stopped by SIGINT. Step \d+ is saved", output) and "Traceback" not in output
+
+
+def test_killed_sft_resumes_at_another_rank_count_as_if_unbroken(fine_tuned, model_folder, tmp_path, capsys):
+    metrics = fine_tuned[3]
     assert metrics[-1]["validation/val_loss"] < metrics[0]["validation/val_loss"] / 2
     local.run("sft", sft_job(model_folder(), tmp_path))
+    assert re.search(r"Validation loss: [\d.]+ at step 0 → [\d.]+ at step 40", capsys.readouterr().out)
     unbroken = jobs.read_lines(tmp_path / "metrics.jsonl")
     for name in ("step", "train/loss", "train/grad_norm", "validation/val_loss"):
         assert [row.get(name, 0) for row in metrics] == pytest.approx([row.get(name, 0) for row in unbroken], rel=1e-3)
 
 
-def test_an_export_is_evaluated_as_the_run_validated_it(embedded, tmp_path):
+def test_an_export_is_evaluated_as_the_run_validated_it(embedded, tmp_path, capsys):
     folder, _, metrics = embedded
     assert main(["export", str(folder / "run"), str(tmp_path / "model")]) == 0
-    output = jobs.run(["eval", *jobs.tiny_job(tmp_path / "model", tmp_path, 1)], jobs.COMMAND).stdout
+    assert main(["eval", *jobs.tiny_job(tmp_path / "model", tmp_path, 1)]) == 0
+    output = capsys.readouterr().out
     assert f"accuracy  {metrics[-1]['validation/accuracy']:.4f}" in output
     assert re.findall(r"pass@(\d+) ", output) == ["1", "2", "4", "8"]
 
@@ -88,8 +139,8 @@ def test_the_policy_learns_and_the_generator_keeps_up(embedded):
 
 
 def test_steps_have_exactly_the_metrics_that_the_manual_lists(embedded, fine_tuned):
-    manual = (jobs.ROOT / "docs" / "runs.md").read_text()
-    assert {*embedded[2][-1], *fine_tuned[1][-1], "train/moe_aux_loss"} == {
+    manual = (jobs.ROOT / "docs" / "runs.md").read_text().replace("rewards/NAME", "rewards/digits")
+    assert {*embedded[2][-1], *fine_tuned[3][-1], "train/moe_aux_loss", "train/entropy"} == {
         "step",
         *re.findall(r"^\| `(\w+/[\w/]*\w)`", manual, re.MULTILINE),
     }
@@ -104,77 +155,54 @@ def test_the_user_sees_progress_rollouts_and_a_summary(embedded):
     assert len(jobs.read_lines(folder / "run" / "rollouts.jsonl")) == 32 * STEPS
 
 
-def wandb_records(path):
-    """The file is a LevelDB log: a 7-byte header, then fragments within blocks of 32 KiB."""
-    data, position, record = path.read_bytes(), 7, b""
-    while position + 7 <= len(data):
-        if (left := -position % 32768) and left < 7:
-            position += left
-            continue
-        length, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
-        record += data[position + 7 : position + 7 + length]
-        position += 7 + length
-        if kind in (1, 4):  # a whole record, or the last fragment of one
-            yield Record.FromString(record)
-            record = b""
-
-
-def test_wandb_gets_the_config_and_the_same_metrics(embedded):
-    folder, _, metrics = embedded
-    (path,) = (folder / "run" / "wandb").glob("offline-run-*/*.wandb")
-    records = list(wandb_records(path))
-    run = next(record.run for record in records if record.HasField("run"))
+def test_wandb_gets_the_config_the_same_metrics_and_a_table_of_rollouts(embedded):
+    folder, metrics = embedded[0] / "run", embedded[2]
+    (run,), history = wandb_file.read(folder)
     config = {item.key: json.loads(item.value_json) for item in run.config.update}
     assert (run.project, list(run.tags), config["grpo"]["max_num_steps"]) == ("nemo-rl", ["tiny"], STEPS)
-    history = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
-        for record in records
-        if record.HasField("history")
-    ]
     for logged, row in zip(history, metrics, strict=True):
         assert {name: logged["_step" if name == "step" else name] for name in row} == pytest.approx(row)
+    table = json.loads(next(folder.glob(f"wandb/offline-run-*/files/{history[5]['train/rollouts.path']}")).read_text())
+    rollouts = [row for row in jobs.read_lines(folder / "rollouts.jsonl") if row["step"] == 5]
+    assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == rollouts
+
+
+def test_no_token_is_written_down(embedded):
+    written = [embedded[1].encode(), *(path.read_bytes() for path in embedded[0].glob("run/**/*") if path.is_file())]
+    assert not any(token.encode() in text for token in TOKENS.values() for text in written)
 
 
 def test_the_run_listens_on_and_talks_to_loopback_only(embedded):
-    if not (trace := embedded[0] / "trace").exists():
-        pytest.skip("needs strace")
-    calls = [line for line in trace.read_text().splitlines() if "sa_family=AF_INET" in line]
-    assert any("bind(" in line for line in calls)
-    assert [
-        line for line in calls if not re.search(r'"(::ffff:)?127\.0\.0\.1"|"::1"', line) or "htons(53)" in line
-    ] == []
+    assert_loopback_only(embedded[0] / "trace")
 
 
-@pytest.fixture
-def two_nodes(tmp_path):
-    """The address of a cluster of two nodes on loopback."""
-    address_file = tmp_path / "address"
-    process = subprocess.Popen(
-        [sys.executable, "-m", "tests.support.cluster", str(address_file)], cwd=jobs.ROOT, stdin=subprocess.PIPE
-    )
-    try:
-        deadline = time.monotonic() + 120
-        while not address_file.exists():
-            assert process.poll() is None and time.monotonic() < deadline
-            time.sleep(0.2)
-        yield address_file.read_text()
-    finally:
-        process.communicate(timeout=60)  # closing its input ends it
-
-
-def test_a_run_joins_a_cluster_and_trains_the_same(embedded, model_folder, two_nodes, tmp_path):
+def test_the_manuals_ray_job_runs_on_two_nodes_and_trains_the_same(embedded, model_folder, tmp_path):
+    manual = (jobs.ROOT / "docs" / "clusters.md").read_text().replace("\\\n", "")
+    command = shlex.split(re.search(r"^uv run (ray job submit .*?run_grpo\.py)", manual, re.MULTILINE)[1])
     overrides = [*jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, "cluster.num_nodes=2"]
-    done = jobs.run(overrides, RAY_ADDRESS=two_nodes, PYTHONIOENCODING="ascii", **CLUSTER_ENVIRONMENT)
-    assert "2 CPU ranks on 2 nodes" in done.stdout
-    assert_same_training(jobs.read_lines(tmp_path / "run" / "metrics.jsonl"), embedded[2])
+    environment = CLUSTER_ENVIRONMENT | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", environment["PATH"])
+        with two_nodes(tmp_path, "--jobs", prefix=traced(tmp_path / "trace")) as cluster:
+            command[command.index("--address") + 1] = cluster["url"]
+            done = jobs.run(overrides, command, cwd=jobs.ROOT, **environment)
+    assert "2 CPU ranks on 2 nodes" in done.stdout and "succeeded" in done.stdout
+    for row, expected in zip(outcome(tmp_path / "run")[0], outcome(embedded[0] / "run")[0], strict=False):
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    assert_loopback_only(tmp_path / "trace")
 
 
-def test_megatron_on_a_pipeline_trains_the_same(embedded, model_folder, tmp_path):
-    megatron = "policy.megatron_cfg={enabled:true,pipeline_model_parallel_size:2}"
-    done = jobs.run([*jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, megatron])
-    assert "2 CPU ranks" in done.stdout
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")
+def test_megatron_and_vllm_take_turns_and_stay_on_loopback(model_folder, tmp_path):
+    (tmp_path / "vllm.yaml").write_text(yaml.safe_dump({"policy": {"generation": vllm.SETTINGS}}))
+    overrides = [*jobs.tiny_job(model_folder(head_dim=32), tmp_path, 3), *jobs.FEW_TOKENS]
+    overrides += ["--config", str(tmp_path / "vllm.yaml"), "policy.megatron_cfg.enabled=true"]
+    done = jobs.run(overrides, [*traced(tmp_path / "trace"), *jobs.SCRIPT], **vllm.ENVIRONMENT)
     assert "megatron" not in done.stderr  # it is quiet, and the driver never imports it
-    assert_same_training(jobs.read_lines(tmp_path / "run" / "metrics.jsonl"), embedded[2])
+    assert "Traceback" not in done.stdout + done.stderr
+    metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [row["train/grad_norm"] > 0 and row["train/token_mult_prob_error"] < 1.001 for row in metrics] == [True] * 3
+    assert_loopback_only(tmp_path / "trace")
 
 
 def test_the_wheel_runs_outside_the_checkout_and_one_padded_rank_trains_the_same(embedded, model_folder, tmp_path):
@@ -186,14 +214,18 @@ def test_the_wheel_runs_outside_the_checkout_and_one_padded_rank_trains_the_same
     code = "import sys, nemo_rl.cli, nemo_rl.compose as c; print(c.CONFIG_DIR); sys.exit(nemo_rl.cli.main())"
     padded = ["policy.sequence_packing.enabled=false", "policy.dynamic_batching.enabled=false"]
     overrides = ["grpo", *jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, *padded]
-    done = jobs.run(overrides, [sys.executable, "-c", code], cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "PYTHONIOENCODING": "ascii"}
+    done = jobs.run(overrides, [sys.executable, "-c", code], **installed)
     assert Path(done.stdout.splitlines()[0]).is_relative_to(tmp_path.resolve())
     assert_same_training(jobs.read_lines(tmp_path / "run" / "metrics.jsonl"), embedded[2])
+    jobs.run(["compare", "run"], [sys.executable, "-c", code], **installed)
 
 
-def test_a_mistake_found_in_a_worker_is_one_message_too(model_folder, tmp_path):
-    shutil.copytree(model_folder(), tmp_path / "model")
-    (tmp_path / "model" / "model.safetensors").write_bytes(b"cut short")
-    done = jobs.run([*jobs.tiny_job(tmp_path / "model", tmp_path, 1), "cluster.cpu_workers=2"], status=1)
-    assert "Error: Cannot load the weights" in done.stderr
-    assert "Traceback" not in done.stderr
+def test_a_worker_that_runs_out_of_memory_is_one_message_with_the_key_to_lower(
+    model_folder, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(jobs.ROOT))
+    assert main(["sft", *sft_job(model_folder(), tmp_path), "policy.optimizer.name=tests.support.faults.Greedy"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Policy rank 0 on node 0 (127.0.0.1) ran out of memory in step" in line
+    assert "Lower policy.sequence_packing.train_mb_tokens=2048" in line

@@ -1,6 +1,8 @@
 """The `checkpointing` section."""
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.section import Section
 
@@ -12,3 +14,10 @@ class CheckpointingConfig(Section):
     keep_top_k: NonNegativeInt | None = 1
     metric_name: str | None = None
     higher_is_better: bool | None = None
+    stop_after_minutes: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _a_stop_loses_nothing(self) -> Self:
+        if self.stop_after_minutes and not self.enabled:
+            raise ValueError("stop_after_minutes needs enabled=true, or the run could not go on")
+        return self

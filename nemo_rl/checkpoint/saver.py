@@ -8,8 +8,9 @@ from typing import Any
 
 from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, prune, seal, staged
+from nemo_rl.checkpoint.stopping import StopRequest
 from nemo_rl.data.order import Schedule
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.policy.driver import Policy
 from nemo_rl.tracking.folder import finite
 from nemo_rl.tracking.run import Run, Sample
@@ -37,6 +38,7 @@ class Saver:
     run: Run
     write_model_files: Callable[[Path], None]
     reclaim: Callable[[], None]  # readies the policy, which may share the generator's GPUs
+    stop_request: StopRequest
 
     def restore(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
@@ -48,10 +50,23 @@ class Saver:
         self.policy.load(checkpoint.path / STATE, record.optimizer_steps, record.skipped_in_a_row)
 
     def finish_step(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample] = ()) -> None:
-        config = self.config
-        if not config.enabled or (step % config.save_period and step != len(self.schedule)):
+        """Raises `Stopped` if the run has been asked to stop."""
+        config, is_last = self.config, step == len(self.schedule)
+        if not config.enabled or not (is_last or step % config.save_period == 0 or self.stop_request()):
             self.run.log(step, {**metrics, _TIME: 0.0}, samples)
             return
+        self._save(step, metrics, samples)
+        if not is_last and (stop := self.stop_request()):
+            raise Stopped(f"Stopped by {stop.cause}. Step {step} is saved.", stop.status, self.run.folder.path)
+        if config.keep_top_k and config.metric_name not in metrics and not is_last:
+            self.run.warn(
+                "ranking",
+                f"Step {step} has no {config.metric_name}, so its checkpoint ranks below any that has. To keep the "
+                "best, validate at every checkpointing.save_period.",
+            )
+
+    def _save(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
+        config = self.config
         start = time.perf_counter()
         self.reclaim()
         try:
@@ -66,12 +81,6 @@ class Saver:
             raise UserError(
                 f"Cannot write the checkpoint in {self.folder} ({first_line(error)}). Earlier ones are intact."
             ) from error
-        if config.keep_top_k and config.metric_name not in metrics and step != len(self.schedule):
-            self.run.warn(
-                "ranking",
-                f"Step {step} has no {config.metric_name}, so its checkpoint ranks below any that has. To keep the "
-                "best, validate at every checkpointing.save_period.",
-            )
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> Record:
         return Record(

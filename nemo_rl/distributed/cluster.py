@@ -3,28 +3,32 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 import torch
 from ray._private import ray_constants
-from ray.util.placement_group import PlacementGroup, placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.distributed.embedded import start_embedded
+from nemo_rl.distributed.embedded import embedded
 from nemo_rl.distributed.host import survey_node
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.errors import UserError, first_line
 
 RESERVATION_SECONDS = 120
 
+# Under `uv run`, Ray would copy the working folder and install the project again for its workers.
+ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+
 
 @dataclass(frozen=True)
 class Node:
     reservation: PlacementGroup
     index: int  # of its bundle
+    id: str
     address: str
     cores: int
     gpus: list[str]
@@ -34,15 +38,20 @@ def node_gpus() -> list[int]:
     """The GPUs of this machine, or of each node of the cluster that RAY_ADDRESS names. Starts nothing."""
     if cluster_address() is None:
         return [torch.cuda.device_count()]
-    with _joined():
-        return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+    _join()
+    return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
 
 
 @contextmanager
 def reserve(shape: Shape) -> Iterator[list[Node]]:
     """The reservation, and the actors in it, end with the block."""
-    with _embedded(shape.gpus[0]) if cluster_address() is None else _joined():
+    with ExitStack() as stack:
+        if cluster_address() is None:
+            stack.enter_context(embedded(shape.gpus[0]))
+        else:
+            _join()
         reservation = placement_group([{"CPU": 1.0, "GPU": float(gpus)} for gpus in shape.gpus], "STRICT_SPREAD")
+        stack.callback(remove_placement_group, reservation)
         # Workers take no GPUs from Ray, as two may share one. A task asks which ones each bundle holds.
         survey: Any = ray.remote(survey_node)
         surveys = [
@@ -60,7 +69,7 @@ def reserve(shape: Shape) -> Iterator[list[Node]]:
             )
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
         found = enumerate(ray.get(surveys))
-        yield [Node(reservation, index, address, cores[name], gpus) for index, (name, address, gpus) in found]
+        yield [Node(reservation, index, name, address, cores[name], gpus) for index, (name, address, gpus) in found]
 
 
 def cluster_address() -> str | None:
@@ -69,20 +78,10 @@ def cluster_address() -> str | None:
     return None if address in (None, "", "local") else address
 
 
-@contextmanager
-def _embedded(gpus: int) -> Iterator[None]:
-    # Under `uv run`, Ray would copy the working folder and install the project again for its workers.
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    try:
-        start_embedded(gpus)
-        yield
-    finally:
-        ray.shutdown()
-
-
-@contextmanager
-def _joined() -> Iterator[None]:
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+def _join() -> None:
+    """Once, and for good: when a submitted job's driver leaves the cluster, Ray deletes its working folder."""
+    if ray.is_initialized():
+        return
     try:
         ray.init(address=cluster_address(), logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -90,7 +89,3 @@ def _joined() -> Iterator[None]:
             f"Cannot join the Ray cluster at RAY_ADDRESS={cluster_address()} ({first_line(error)}). "
             "Correct the address, or unset it to run on this machine alone."
         ) from error
-    try:
-        yield
-    finally:
-        ray.shutdown()

@@ -8,25 +8,23 @@ from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.distributed import blame
+from nemo_rl.distributed import blame, host
+from nemo_rl.distributed.cluster import Node
 from nemo_rl.distributed.config import ClusterConfig
-from nemo_rl.distributed.host import SIDE_THREAD, Host
 from nemo_rl.errors import UserError, WorkerLost, first_line
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 
-_Actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={SIDE_THREAD: 1})(Host)
+_as_actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={host.SIDE_THREAD: 1})
+_ACTORS = {"policy": _as_actor(host.Policy), "generator": _as_actor(host.Generator)}
 
 
 @dataclass(frozen=True)
 class Seat:
     """Where one rank runs."""
 
-    nodes: PlacementGroup
-    node: int
-    address: str
+    node: Node
     environment: dict[str, str]
 
 
@@ -53,14 +51,14 @@ class ActorGroup:
     def team_of(self, rank: int) -> range:
         return range(first := rank - rank % self.role.team_size, first + self.role.team_size)
 
-    def build(self, ranks: range | None = None) -> dict[int, Any]:
-        """Start to build the workers of whole teams. Give the result to `await_built`."""
+    def build(self) -> dict[int, Any]:
+        """Start to build the workers. Give the result to `await_built`."""
         building, factory = {}, pickle.dumps(self.role.make)
-        for first in (ranks or range(self.size))[:: self.role.team_size]:
+        for first in range(0, self.size, self.role.team_size):
             if self._scratch:
                 meeting = {RENDEZVOUS_FILE: f"{self._scratch}/{self.role.name}-{first}-{time.monotonic_ns()}"}
             else:
-                meeting = {"MASTER_ADDR": self.seats[first].address, "MASTER_PORT": str(self.free_port(first))}
+                meeting = {"MASTER_ADDR": self.seats[first].node.address, "MASTER_PORT": str(self.free_port(first))}
             for rank in self.team_of(first):
                 place = {"RANK": str(rank - first), "WORLD_SIZE": str(self.role.team_size)}
                 building[rank] = self._actors[rank].build.remote(meeting | place, factory)
@@ -69,12 +67,13 @@ class ActorGroup:
     def await_built(self, building: Mapping[int, Any]) -> None:
         self.gather(building, "start")
 
-    def replace(self, rank: int) -> None:
-        """Put new actors in the seats of this rank's team, and build their workers."""
-        for member in self.team_of(rank):
-            ray.kill(self._actors[member])
-            self._actors[member] = self._new_actor(self.seats[member])
-        self.await_built(self.build(self.team_of(rank)))
+    def replace(self) -> None:
+        self.close()
+        self._actors = [self._new_actor(seat) for seat in self.seats]
+        self.await_built(self.build())
+
+    def nodes_are_alive(self) -> bool:
+        return {seat.node.id for seat in self.seats} <= {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
     def close(self) -> None:
         for actor in self._actors:
@@ -122,8 +121,8 @@ class ActorGroup:
         return [results[rank] for rank in calls]
 
     def _new_actor(self, seat: Seat) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(seat.nodes, placement_group_bundle_index=seat.node)
-        return _Actor.options(scheduling_strategy=strategy).remote(seat.environment)
+        strategy = PlacementGroupSchedulingStrategy(seat.node.reservation, seat.node.index)
+        return _ACTORS[self.role.name].options(scheduling_strategy=strategy).remote(seat.environment)
 
     def _wait(self, pending: Mapping[Any, int], what: str, deadline: float) -> Any:
         ready, _ = ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))
@@ -170,7 +169,8 @@ class ActorGroup:
         )
 
     def _name(self, rank: int) -> str:
-        return f"{self.role.name.capitalize()} rank {rank} on node {self.seats[rank].node} ({self.seats[rank].address})"
+        node = self.seats[rank].node
+        return f"{self.role.name.capitalize()} rank {rank} on node {node.index} ({node.address})"
 
 
 def _timeout_key(what: str) -> str:

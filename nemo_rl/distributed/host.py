@@ -5,6 +5,7 @@ import pickle
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,11 +16,20 @@ import ray
 from nemo_rl.imports import heavy_imports, hide_torchao
 
 SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
+VISIBLE_SECONDS = 10
 
 
 def survey_node() -> tuple[str, str, list[str]]:
     """The id and address of the node that this task runs on, and the task's GPUs."""
     return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids()))
+
+
+def sees(worker: object, state: object, folder: str, name: str) -> bool:
+    """Whether this node sees a new file, given time for a network file system to show it."""
+    deadline = time.monotonic() + VISIBLE_SECONDS
+    while not (seen := os.path.isdir(folder) and name in os.listdir(folder)) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return seen
 
 
 class Host:
@@ -58,3 +68,12 @@ class Host:
             return "in no call"
         line = traceback.extract_stack(frame, limit=1)[0]
         return f"in {line.name} ({Path(*Path(line.filename).parts[-3:])}:{line.lineno})"
+
+
+# Ray names a process, and each line that it logs, after its actor's class.
+class Policy(Host):
+    pass
+
+
+class Generator(Host):
+    pass

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import ray
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,6 +17,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.policy.protocol import PolicyWorker
 
 BUCKET_BYTES = 128 * 2**20
+FIRST_ANSWER_SECONDS = 60
 
 # Ray maps NumPy arrays without copying them, but pickles tensors; and NumPy has no bfloat16.
 type Wire = dict[str, tuple[NDArray[Any], torch.dtype, torch.Size]]
@@ -40,23 +42,26 @@ class Refit:
             calls = [policy.submit(rank, _next, transport, own_gpu or rank == 0, num_returns=2) for rank in ranks]
             if not policy.gather({rank: more for rank, (more, _) in enumerate(calls)}, "refit")[0]:
                 return
-            sending = {0: policy.submit(0, _broadcast)} if transport == "nccl" else {}
             parcels = [calls[rank if own_gpu else 0][1] for rank in range(engines.size)]
-            engines.gather({r: engines.submit(r, _receive, transport, p) for r, p in enumerate(parcels)}, "refit")
-            policy.gather(sending, "refit")
-
-    def disconnect(self) -> None:
-        """After a replica has been replaced."""
-        self._connected = False
+            receiving = {rank: engines.submit(rank, _receive, transport, own) for rank, own in enumerate(parcels)}
+            self._await_both({0: policy.submit(0, _broadcast)} if transport == "nccl" else {}, receiving)
 
     def _connect(self) -> None:
         policy, engines = self._policy, self._engines
-        meeting = policy.seats[0].address, policy.free_port(0), 1 + engines.size
+        meeting = policy.seats[0].node.address, policy.free_port(0), 1 + engines.size
         sender = policy.submit(0, _join_as_sender, meeting)
         joining = {r: engines.submit(r, _join, meeting, 1 + engines.team_of(r).start) for r in range(engines.size)}
-        engines.gather(joining, "refit")
-        policy.gather({0: sender}, "refit")
+        self._await_both({0: sender}, joining)
         self._connected = True
+
+    def _await_both(self, sending: dict[int, Any], receiving: dict[int, Any]) -> None:
+        """If either side fails the other waits for good, so the one that answers first is heard first."""
+        sides = [(self._engines, receiving), (self._policy, sending)]
+        calls = [*sending.values(), *receiving.values()]
+        if sending and ray.wait(calls, timeout=FIRST_ANSWER_SECONDS)[0] == calls[:1]:
+            sides.reverse()
+        for group, own in sides:
+            group.gather(own, "refit")
 
 
 def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""Handing weights, and GPUs that they share, between policy and generator; and replacing a lost replica."""
+"""Handing weights, and GPUs that they share, between policy and generator; and replacing a lost generator."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ class Turns:
         self._shared = bool(spec and spec.takes_turns and policy.size)
         self._refit = Refit(policy, engines, spec) if spec and policy.size else None
         self._version: int | None = None  # of the weights that the generator is ready to sample from
-        self._restarts = 0
+        self._restarts, self._over_nccl = 0, bool(spec and spec.transport == "nccl")
 
     def start(self) -> None:
         """vLLM measures the free memory as it starts, so nothing else may be starting on its GPU."""
@@ -63,25 +63,28 @@ class Turns:
 
     def _surviving(self, action: Callable[[], object], lost: WorkerLost | None = None) -> None:
         while True:
+            if lost:
+                self._replace(lost)
             try:
-                if lost:
-                    self._replace(lost)
                 action()
                 return
             except WorkerLost as error:
-                if error.role != self._engines.role.name:
-                    raise
                 lost = error
 
     def _replace(self, lost: WorkerLost) -> None:
+        """All replicas, which takes no longer than one: the others may be stalled too, or halfway through a refit.
+
+        A loss that this cannot mend is raised, for the run to start all workers again.
+        """
+        # NCCL has no deadline, so the policy may be waiting for the lost rank for good.
+        if lost.role != self._engines.role.name or self._over_nccl or not self._engines.nodes_are_alive():
+            raise lost
         if self._restarts == self._max_restarts:
             raise UserError(f"{lost} No restart is left of cluster.max_restarts={self._max_restarts}.") from lost
         self._restarts += 1
-        self._report(f"{lost} Replacing it ({self._restarts} of {self._max_restarts}).")
+        self._report(f"{lost} Replacing the generator ({self._restarts} of {self._max_restarts}).")
         if self._shared:
             self._policy.call("offload", False)
-        self._engines.replace(lost.rank)
+        self._engines.replace()
         if self._shared:
             self._engines.call("sleep")
-        if self._refit:
-            self._refit.disconnect()

@@ -11,10 +11,6 @@ class Arrivals:
         self._missing: set[str] | None = None
         self.version = 0
 
-    @property
-    def under_way(self) -> bool:
-        return self._missing is not None
-
     def start(self) -> None:
         self._missing = set(self._shapes)
 
@@ -30,5 +26,5 @@ class Arrivals:
         self._missing, self.version = None, version
 
     def check_whole(self) -> None:
-        if self.under_way:
+        if self._missing is not None:
             raise RuntimeError("cannot generate in the middle of a refit")

@@ -16,11 +16,13 @@ from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.imports import heavy_imports
 
+REPLICA_NAME = "NEMO_RL_REPLICA"  # a variable that tells the replicas of a run apart
 _KEY = "policy.generation."
 # Arguments of vLLM that another key sets, or that must stay as the engine has them.
 _SET_BY = {
     **{name: f"{_KEY}vllm_cfg.{name}" for name in VllmConfig.model_fields},
     "model": "policy.model_name",
+    "hf_token": "the variable HF_TOKEN, which is never saved",
     "dtype": "policy.precision",
     "max_model_len": "policy.max_total_sequence_length",
     "enable_sleep_mode": f"{_KEY}colocated.enabled",
@@ -91,7 +93,7 @@ def _check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
             )
     for name in config.vllm_kwargs:
         if name in _SET_BY:
-            raise UserError(f"{_KEY}vllm_kwargs.{name} has a key of its own. Set {_SET_BY[name]}.")
+            raise UserError(f"{_KEY}vllm_kwargs.{name} is not for use here. Set {_SET_BY[name]}.")
         if name in _FIXED:
             raise UserError(f"{_KEY}vllm_kwargs.{name} cannot be set: training relies on its value. Remove it.")
         if name not in (known := vllm_arguments()):
@@ -112,6 +114,9 @@ def vllm_arguments() -> list[str]:
 def _build_vllm(*arguments: Any) -> Engine:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    # vLLM 0.35 rewrites a file of its compile cache in place, where a replica that starts beside it may be reading.
+    root = os.environ.get("VLLM_CACHE_ROOT", Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "vllm"))
+    os.environ["VLLM_CACHE_ROOT"] = str(Path(root, f"replica_{os.environ.get(REPLICA_NAME, 0)}"))
     with heavy_imports():
         from nemo_rl.generation.vllm.engine import VllmEngine
 

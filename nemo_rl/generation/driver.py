@@ -13,7 +13,7 @@ from nemo_rl.workers import WorkerGroup
 class Generator:
     engines: WorkerGroup
     replica_size: int = 1  # ranks that get the same requests; the first of them answers
-    recover: Callable[[WorkerLost], None] | None = None  # replaces and refits a lost replica, or raises
+    recover: Callable[[WorkerLost], None] | None = None  # replaces and refits the engines, or raises
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Group]:
         """Each group as it finishes. A prompt's samples stay on one replica, which computes the prompt once."""

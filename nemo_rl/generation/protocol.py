@@ -33,8 +33,7 @@ class Engine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Group]:
         """Each group as it finishes."""
 
-    def start_refit(self) -> None:
-        """A refit that was cut short may be started again."""
+    def start_refit(self) -> None: ...
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take one bucket of a refit."""

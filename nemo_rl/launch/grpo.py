@@ -5,7 +5,6 @@ from contextlib import closing
 from nemo_rl.algorithms.grpo import GRPO
 from nemo_rl.algorithms.rollouts import Collector
 from nemo_rl.config import GRPOJob
-from nemo_rl.data.order import Schedule
 from nemo_rl.data.prepare import Prepared
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.placement import Workers, start_workers
@@ -14,7 +13,7 @@ from nemo_rl.envs.rewards import Rewards
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.stops import Stops
 from nemo_rl.launch.inputs import Model, capped, load_problems
-from nemo_rl.launch.training import StartWorkers, Training
+from nemo_rl.launch.training import Started, StartWorkers, Training
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
 
@@ -25,10 +24,8 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
     problems = capped(load_problems(job, model), job)
     spec = engine(job, model, training.shape, problems)
     with closing(Rewards(job.env, problems.columns)) as rewards:
-        if (schedule := training.schedule(problems)) is None:
-            return
-        steps = _optimizer_steps(job, schedule, training.done)
-        with training.start(schedule, steps, spec, loss.needs_reference, start) as started:
+
+        def loop(started: Started[Problem]) -> None:
             GRPO(
                 job.grpo,
                 started.policy,
@@ -39,7 +36,10 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
                 sampling(job),
                 problems.validation,
                 started.saver,
-            ).train(schedule, training.done)
+            ).train(started.schedule, started.done)
+
+        if (schedule := training.schedule(problems)) is not None:
+            training.train(schedule, loop, spec, loss.needs_reference, start)
 
 
 def engine(job: GRPOJob, model: Model, shape: Shape, problems: Prepared[Problem]) -> EngineSpec:
@@ -59,14 +59,3 @@ def collector(job: GRPOJob, model: Model, workers: Workers, rewards: Rewards) ->
 def sampling(job: GRPOJob) -> Sampling:
     generation = job.policy.generation
     return Sampling(generation.temperature, generation.top_k, generation.top_p)
-
-
-def _optimizer_steps(job: GRPOJob, schedule: Schedule[Problem], done: int) -> int:
-    """After step `done`. Only the last step can be short."""
-
-    def in_step(prompts: int) -> int:
-        rollouts = prompts * job.grpo.num_generations_per_prompt
-        return -(-rollouts // (job.policy.train_global_batch_size or rollouts))
-
-    last = len(schedule)
-    return (last - done - 1) * in_step(schedule.per_step) + in_step(len(schedule.rows_of(last)))

@@ -1,6 +1,6 @@
 """Deciding whether a job starts afresh or goes on from a checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config import Job, validate
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import MegatronConfig
+from nemo_rl.section import dotted
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config
 
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
@@ -73,7 +74,7 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     if job.algorithm not in stored:
         raise UserError(f"Cannot resume {where}: it is not a run of {job.algorithm.upper()}. {_REMEDY}")
     earlier = validate(type(job), stored)  # a key that is newer than the run gets its default
-    then, now = dict(_flat(earlier.resolved())), dict(_flat(job.resolved()))
+    then, now = dict(dotted(earlier.resolved())), dict(dotted(job.resolved()))
     differences = [
         f"{key} is {now.get(key)!r} but was {then.get(key)!r}"
         for key in then | now
@@ -82,8 +83,3 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     if differences:
         raise UserError(f"Cannot resume {where}: {'; '.join(differences)}. {_REMEDY}")
     return earlier
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]

@@ -1,12 +1,16 @@
 """What SFT and GRPO share between their data and their loop: schedule, folders, workers and resuming."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpoint.folder import remove_unfinished
+from nemo_rl.checkpoint.folder import list_checkpoints, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
+from nemo_rl.checkpoint.stopping import StopRequest
 from nemo_rl.config import Job
 from nemo_rl.data.order import Schedule
 from nemo_rl.data.prepare import Prepared
@@ -14,7 +18,7 @@ from nemo_rl.data.tokenizer import fingerprint
 from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.placement import Workers, start_workers
 from nemo_rl.distributed.shape import plan_shape
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.launch.inputs import Model, describe
@@ -29,25 +33,32 @@ type StartWorkers = Callable[..., Any]  # with the signature of `start_workers`
 
 
 @dataclass(frozen=True)
-class Started:
+class Started[T]:
     workers: Workers
     policy: Policy
     saver: Saver
+    schedule: Schedule[T]
+    done: int  # steps that were taken before
 
 
 class Training:
-    """Checks a job step by step, and writes nothing before `start`."""
+    """Checks a job step by step, and writes nothing before `train`."""
 
     def __init__(self, job: Job, generation: GenerationConfig | None = None) -> None:
         self.job = job
         self.checkpoint = find_resumable(job)
-        self.done = self.checkpoint.record.step if self.checkpoint else 0
+        self._stop = StopRequest(job.checkpointing.stop_after_minutes)
+        _check_logging(job)
         check_optimizer(job.policy.optimizer)
         self.shape = plan_shape(job.cluster, node_gpus(), job.policy.parallelism.fewest_ranks, generation)
         job.check_ranks(self.shape.ranks)
         job.check_nodes(self.shape.policy)
         self.model = Model.open(job)
         check_backend(job.policy, self.model.config)
+
+    @property
+    def done(self) -> int:
+        return self.checkpoint.record.step if self.checkpoint else 0
 
     def schedule[T](self, data: Prepared[T]) -> Schedule[T] | None:
         """Says what will happen. None if nothing is to be trained."""
@@ -76,18 +87,19 @@ class Training:
             return None
         return schedule
 
-    @contextmanager
-    def start(
+    def train[T](
         self,
-        schedule: Schedule[Any],
-        optimizer_steps: int,
+        schedule: Schedule[T],
+        loop: Callable[[Started[T]], None],
         engine: EngineSpec | None = None,
         with_reference: bool = False,
         start: StartWorkers = start_workers,
-    ) -> Iterator[Started]:
-        """`optimizer_steps` are those still to be taken."""
-        job, checkpoint = self.job, self.checkpoint
-        config = job.policy.model_copy(update={"model_name": self.model.name})
+    ) -> None:
+        """Run `loop` on new workers, and again from the latest checkpoint whenever it loses one."""
+        job, limit = self.job, self.job.cluster.max_restarts
+        worker = WorkerSpec(
+            job.policy.model_copy(update={"model_name": self.model.name}), with_reference, job.loop.seed
+        )
         print("Starting workers. A model from the hub is downloaded on first use.", flush=True)
         with ExitStack() as stack:
             folder = stack.enter_context(RunFolder(job.logger.log_dir))
@@ -95,19 +107,64 @@ class Training:
             if job.checkpointing.enabled:
                 stack.enter_context(locked(checkpoints / ".lock", "checkpointing.checkpoint_dir"))
                 remove_unfinished(checkpoints)
-            if find_resumable(job) != checkpoint:
+            if find_resumable(job) != self.checkpoint:
                 raise UserError(f"Another run has just written to {checkpoints}. Start this one again.")
             run = stack.enter_context(Run(job.logger, folder, self._identity.config, len(schedule), self.done))
+            shared = checkpoints if job.checkpointing.enabled else None
 
-            worker = WorkerSpec(config, with_reference, job.loop.seed)
-            workers = stack.enter_context(start(self.shape, worker, engine, job.cluster, run.alert))
-            total_steps = optimizer_steps + (checkpoint.record.optimizer_steps if checkpoint else 0)
-            policy = Policy(workers.policy, config, total_steps)
-            if policy.capabilities.fallback:
-                run.warn("fallback", policy.capabilities.fallback)
-            saver = Saver(
-                job.ranking, checkpoints, self._identity, policy, schedule, run, self.model.write_files, workers.reclaim
+            for restart in count(1):
+                try:
+                    # With nothing to save, a signal ends the run at once.
+                    with (
+                        start(self.shape, worker, engine, job.cluster, run.alert, shared) as workers,
+                        self._stop.listening() if job.checkpointing.enabled else nullcontext(),
+                    ):
+                        return loop(self._resume(workers, worker, schedule, run, checkpoints))
+                except WorkerLost as lost:
+                    if not job.checkpointing.enabled or self._stop():
+                        raise
+                    if restart > limit:
+                        raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
+                    self.checkpoint = next(reversed(list_checkpoints(checkpoints)), None)
+                    run.alert(f"{lost} Restarting from step {self.done} ({restart} of {limit}).")
+                remove_unfinished(checkpoints)
+                run.rewind(self.done)
+
+    def _resume[T](
+        self, workers: Workers, worker: WorkerSpec, schedule: Schedule[T], run: Run, checkpoints: Path
+    ) -> Started[T]:
+        job, record = self.job, self.checkpoint and self.checkpoint.record
+        schedule = schedule.resumed(self.done, record.data_position if record else 0)
+        done, taken = self.done, record.optimizer_steps if record else 0
+
+        def total_steps() -> int:
+            """Only the last step is short. Dynamic sampling can bring it nearer."""
+            last = len(schedule)
+            whole = (last - done - 1) * job.optimizer_steps(schedule.per_step)
+            return taken + whole + job.optimizer_steps(schedule.position(last) - schedule.position(last - 1))
+
+        policy = Policy(workers.policy, worker.config, total_steps)
+        if policy.capabilities.fallback:
+            run.warn("fallback", policy.capabilities.fallback)
+        identity, write_files = self._identity, self.model.write_files
+        saver = Saver(
+            job.ranking, checkpoints, identity, policy, schedule, run, write_files, workers.reclaim, self._stop
+        )
+        if self.checkpoint:
+            saver.restore(self.checkpoint)
+        return Started(workers, policy, saver, schedule, done)
+
+
+def _check_logging(job: Job) -> None:
+    if job.logger.tensorboard_enabled and find_spec("tensorboard") is None:
+        raise UserError('logger.tensorboard_enabled=true needs an extra. In a clone: pip install ".[tensorboard]"')
+    folders = {
+        "logger.log_dir": job.logger.log_dir or ".",
+        "checkpointing.checkpoint_dir": job.checkpointing.checkpoint_dir,
+    }
+    for key, folder in folders.items():
+        if folder and "working_dir_files" in Path(folder).expanduser().absolute().parts:
+            raise UserError(
+                f"This run would write into the working folder of a Ray job, which Ray deletes afterwards. Set {key} "
+                "to an absolute path that all nodes share."
             )
-            if checkpoint:
-                saver.restore(checkpoint)
-            yield Started(workers, policy, saver)

@@ -1,6 +1,7 @@
 """The driver's handle on the policy: it plans a batch, calls the workers and restores the order."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,8 +32,8 @@ class TrainingPass:
 
 
 class Policy:
-    def __init__(self, workers: WorkerGroup, config: PolicyConfig, total_steps: int = 1) -> None:
-        """`total_steps` is the number of optimizer steps that the schedule spans."""
+    def __init__(self, workers: WorkerGroup, config: PolicyConfig, total_steps: Callable[[], int] = lambda: 1) -> None:
+        """`total_steps` gives the number of optimizer steps that the schedule spans."""
         self.workers, self.config, self.total_steps = workers, config, total_steps
         self.capabilities: Capabilities = workers.call("capabilities")[0]
         self.steps = 0
@@ -55,7 +56,7 @@ class Policy:
         return TrainingPass(sum(lane.loss for lane in lanes), logprobs, planned, aux_loss, entropy)
 
     def step(self) -> StepResult:
-        result = self.workers.call("step", lr_factor(self.config.scheduler, self.steps, self.total_steps))[0]
+        result = self.workers.call("step", lr_factor(self.config.scheduler, self.steps, self.total_steps()))[0]
         self.steps += 1
         self.skipped_in_a_row = 0 if math.isfinite(result.grad_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:

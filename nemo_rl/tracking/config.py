@@ -18,3 +18,4 @@ class LoggerConfig(Section):
     num_samples_to_print: NonNegativeInt = 2
     wandb_enabled: bool = False
     wandb: WandbConfig = WandbConfig()
+    tensorboard_enabled: bool = False

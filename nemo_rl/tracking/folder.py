@@ -17,7 +17,7 @@ from nemo_rl.errors import UserError, first_line
 
 FORMAT_VERSION = 1
 MARKER, CONFIG, METRICS, ROLLOUTS = "run.json", "config.yaml", "metrics.jsonl", "rollouts.jsonl"
-SUPERSEDED = "superseded"
+SUPERSEDED, WANDB, TENSORBOARD = "superseded", "wandb.json", "tensorboard"
 
 
 def check_can_be_folder(name: str, key: str) -> None:

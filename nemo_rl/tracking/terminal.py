@@ -74,6 +74,8 @@ class Terminal:
         for metrics in earlier:
             self._training.add(metrics["step"], metrics)
             self._validation.add(metrics["step"], metrics)
+
+    def start(self) -> None:
         if not self._progress.disable:
             self._progress.start()
 

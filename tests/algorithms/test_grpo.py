@@ -24,16 +24,19 @@ def train(model_folder, tmp_path):
 
 def test_dynamic_sampling_draws_until_a_step_is_full_and_resumes_where_it_was(train):
     rewards = [FLAT, VARIED, FLAT, FLAT, VARIED, VARIED, VARIED, VARIED, FLAT, VARIED]
-    metrics, prompts = train(rewards, "grpo.use_dynamic_sampling=true")
+    settings = ["grpo.use_dynamic_sampling=true", "policy.scheduler.name=linear", "policy.optimizer.kwargs.lr=0.003"]
+    metrics, prompts = train(rewards, *settings)
+    assert [row["train/lr"] for row in metrics] == pytest.approx([0.003, 0.002, 0.001])
     assert prompts == ["012345", "67", "89"]
     assert [row["train/sampled_groups"] for row in metrics] == [6, 2, 2]
     assert metrics[0]["train/reward"] == 0.75  # of all that was sampled
     assert metrics[0]["packing/real_tokens"] <= 4 * (len("<u:0>a:") + 4)
 
-    train(rewards, "grpo.use_dynamic_sampling=true", "grpo.max_num_steps=1", folder="broken")
-    resumed, prompts_again = train(rewards, "grpo.use_dynamic_sampling=true", folder="broken")
+    train(rewards, *settings, "grpo.max_num_steps=1", folder="broken")
+    resumed, prompts_again = train(rewards, *settings, folder="broken")
     assert prompts_again == prompts
-    assert [row["train/grad_norm"] for row in resumed] == [row["train/grad_norm"] for row in metrics]
+    for name in ("train/grad_norm", "train/lr"):
+        assert [row[name] for row in resumed] == [row[name] for row in metrics]
     assert all(row["train/grad_norm"] > 0 for row in metrics)
 
 

@@ -2,14 +2,16 @@
 
 import os
 import signal
+import threading
 import time
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from nemo_rl.distributed import blame, cluster
+from nemo_rl.distributed import blame, cluster, placement
 from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.distributed.placement import start_workers
 from nemo_rl.distributed.refit import buckets
@@ -19,7 +21,8 @@ from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.config import GenerationConfig
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
 
-WORKER, ENGINE = SimpleNamespace(make=dict, memory_advice="Lower the budget."), EngineSpec(dict, "")
+MAKE = partial(eval, "dict(thread=__import__('threading').get_ident())", {})
+WORKER, ENGINE = SimpleNamespace(make=MAKE, memory_advice="Lower the budget."), EngineSpec(MAKE, "")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -28,7 +31,9 @@ def _cluster(tmp_path_factory):
         for name, value in (CLUSTER_ENVIRONMENT | {"RAY_ADDRESS": nodes["address"], "HF_TOKEN": "secret"}).items():
             patch.setenv(name, value)
         patch.setattr(cluster.ray_constants, "ENABLE_RAY_CLUSTER", False)  # the variable was read at import
+        patch.setattr(placement, "_on_this_machine", lambda _: False)  # so that teams are given ports
         yield
+        cluster.ray.shutdown()
 
 
 def everywhere(group, function):
@@ -38,11 +43,12 @@ def everywhere(group, function):
 def place(**generation):
     """For each rank of both groups: its node, its GPU, the GPUs that it sees, and its team's meeting place."""
 
-    def seat(*_):
+    def seat(worker, *_):
         import ray
 
         visible, own = os.environ["CUDA_VISIBLE_DEVICES"].split(","), os.environ
         assert own["HF_TOKEN"] == "secret"  # which the cluster was started without
+        assert worker["thread"] == threading.get_ident()  # CUDA's current device belongs to a thread
         node, team = ray.get_runtime_context().get_node_id(), (own["MASTER_PORT"], own["WORLD_SIZE"])
         return SimpleNamespace(node=node, gpu=(node, visible[int(own["LOCAL_RANK"])]), visible=visible, team=team)
 
@@ -85,6 +91,15 @@ def test_r6_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers(mo
         pass
 
 
+def test_a_checkpoint_folder_that_a_node_does_not_share_is_refused_at_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the workers' working folder is another, so they see other files under this path
+    with (
+        pytest.raises(UserError, match="does not see the driver's /proc/self/cwd"),
+        start_workers(Shape(False, (1, 1), (0, 0)), WORKER, None, ClusterConfig(), shared=Path("/proc/self/cwd")),
+    ):
+        pass
+
+
 def test_r7_a_failure_names_rank_node_and_first_cause(monkeypatch):
     def others_wait(culprit):
         return lambda _, __, rank: culprit() if rank == 2 else time.sleep(3)
@@ -122,13 +137,13 @@ def test_r7_a_failure_names_rank_node_and_first_cause(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"), [("os._exit(1)", "died in start"), ("time.sleep(99)", "stalled in start")]
+    ("make", "seconds", "message"), [("os._exit(1)", 300, "died in start"), ("time.sleep(99)", 3, "stalled in start")]
 )
-def test_r7_a_worker_that_is_lost_as_it_starts_is_named(make, message):
+def test_r7_a_worker_that_is_lost_as_it_starts_is_named(make, seconds, message):
     worker = SimpleNamespace(make=partial(exec, f"import os, time; {make}", {}), memory_advice="")
     with (
         pytest.raises(WorkerLost, match=f"Policy rank 0 on node 0 .* {message}"),
-        start_workers(Shape(False, (1,), (0,)), worker, None, ClusterConfig(start_timeout_seconds=10)),
+        start_workers(Shape(False, (1,), (0,)), worker, None, ClusterConfig(start_timeout_seconds=seconds)),
     ):
         pass
 

@@ -144,17 +144,18 @@ def test_g7_g8_a_refit_in_small_buckets_leaves_nothing_of_the_old_weights_not_ev
     assert generate(workers.generator, REQUESTS[1:], Sampling())[0][0].policy_version == 8
 
 
-def test_g7_a_refit_with_a_part_of_a_fused_tensor_left_out_raises_and_can_be_repeated(beside, model):
+def test_g7_a_refit_with_a_part_of_a_fused_tensor_left_out_raises(beside, model):
     workers = beside(WorkerSpec(config(model())))
     engines, weights = workers.generator.engines, {n: p.data for n, p in oracle.load(model()).named_parameters()}
-    del weights["model.layers.1.self_attn.k_proj.weight"]
+    late = {(name := "model.layers.1.self_attn.k_proj.weight"): weights.pop(name)}
     engines.call("start_refit")
     engines.call("load_weights", weights)
     with pytest.raises(RuntimeError, match=r"left out 1 tensors.*k_proj"):
         engines.call("finish_refit", 1)
     with pytest.raises(RuntimeError, match="middle of a refit"):
         generate(workers.generator, REQUESTS, Sampling())
-    workers.refit(1)
+    engines.call("load_weights", late)
+    engines.call("finish_refit", 1)
     assert error(workers.generator, model()) < TOLERANCE
 
 

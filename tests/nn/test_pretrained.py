@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
@@ -31,3 +32,11 @@ def test_what_is_not_a_causal_lm_is_refused(tmp_path):
     AutoConfig.for_model("t5").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="is a t5 model"):
         pretrained.load_config(str(tmp_path))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "deepseek_v3", "gpt2"])
+def test_weights_can_be_streamed_as_the_files_that_vllm_starts_from_have_them(model_folder, architecture):
+    folder = model_folder(architecture)
+    weights = pretrained.named_weights(pretrained.load_model(folder, torch.float32))
+    streamed = dict(pretrained.as_stored(pretrained.skeleton(pretrained.load_config(folder)), weights.items()))
+    torch.testing.assert_close(streamed, load_file(f"{folder}/model.safetensors"), rtol=0, atol=0)

@@ -114,6 +114,15 @@ def test_p5_each_row_is_taken_once_and_comes_back_in_order(ranks, model_folder, 
         assert sorted(row for microbatch in plan.microbatches for row in microbatch.sequences) == list(range(rows))
 
 
+def test_each_rank_is_sent_only_its_own_sequences(two_ranks, model_folder, monkeypatch):
+    settings, sent, scatter = config(model_folder()), [], two_ranks.scatter
+    monkeypatch.setattr(two_ranks, "scatter", lambda *args: sent.extend(args[1]) or scatter(*args))
+    case = Case.of(model_folder(), *with_fed_lengths(*[5] * 6))
+    case.train(Policy(two_ranks.build(settings), settings))
+    stored = [sum(batch.tokens.untyped_storage().nbytes() for batch, _ in share) for share in sent]
+    assert stored == [case.batch.tokens.nbytes // 2] * 2
+
+
 @pytest.mark.parametrize("mode", [packed(10), dynamic(10), PADDED | {"train_micro_batch_size": 1}])
 @pytest.mark.parametrize("supervision", [[1, 1, 1], [1], [1, 0]])
 def test_p6_ranks_with_unequal_work_do_not_hang(two_ranks, model_folder, mode, supervision):

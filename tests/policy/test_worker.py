@@ -58,7 +58,7 @@ def test_the_reference_stays_the_starting_model(ranks, model_folder, case):
     assert oracle.error(policy.logprobs(case.batch, Sampling(TEMPERATURE)), case.logprobs) > 1e-2
 
 
-def test_a_non_finite_gradient_skips_the_step_and_three_in_a_row_stop(ranks, model_folder, case):
+def test_r10_a_non_finite_gradient_skips_the_step_and_three_in_a_row_stop(ranks, model_folder, case):
     settings = config(model_folder(), optimizer=SGD)
     workers = ranks.build(settings)
     policy, before = Policy(workers, settings), workers.apply(master_weights)[0]

@@ -9,7 +9,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 SCRIPT = [sys.executable, str(ROOT / "examples" / "run_grpo.py")]
 SFT_SCRIPT = [sys.executable, str(ROOT / "examples" / "run_sft.py")]
-COMMAND = [str(Path(sys.executable).with_name("nemo-rl"))]
 DEADLINE = 600
 
 # For vLLM on a CPU. The system prompt fills a block of its prefix cache, and the reward varies in any group.

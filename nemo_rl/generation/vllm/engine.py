@@ -50,7 +50,7 @@ class VllmEngine:
         self._arrivals = Arrivals(dict(pretrained.as_stored(skeleton, pretrained.named_weights(skeleton).items())))
         self._stops, self._numbers, self._asleep = stops, count(), False
         # With no tokenizer, vLLM 0.35 fails to warm up a chat template that we never use, and prints the traceback.
-        logging.getLogger("vllm.renderers.base").setLevel(logging.ERROR)
+        logging.getLogger("vllm.renderers.base").addFilter(lambda record: "Chat template warmup" not in str(record.msg))
         try:
             self.llm = LLM(
                 model_name,
@@ -115,10 +115,9 @@ class VllmEngine:
         self.llm.init_weight_transfer_engine({"init_info": meeting.for_replica(first_rank)})
 
     def start_refit(self) -> None:
-        if not self._arrivals.under_way:
-            if self._asleep:
-                self.llm.wake_up(["weights"])  # the cache must wait until the policy's weights have made room
-            self.llm.start_weight_update()
+        if self._asleep:
+            self.llm.wake_up(["weights"])  # the cache must wait until the policy's weights have made room
+        self.llm.start_weight_update()
         self._arrivals.start()
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:

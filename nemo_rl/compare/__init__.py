@@ -1,0 +1,1 @@
+"""`nemo-rl compare`: runs side by side, from their folders alone."""

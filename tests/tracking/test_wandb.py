@@ -1,0 +1,60 @@
+"""The real W&B client, offline or against a local port, and TensorBoard's own reader."""
+
+import socket
+import threading
+
+import pytest
+import wandb
+
+from nemo_rl.tracking import wandb_run
+from nemo_rl.tracking.config import LoggerConfig
+from nemo_rl.tracking.folder import RunFolder
+from nemo_rl.tracking.run import Run
+from tests.support import wandb_file
+
+
+@pytest.fixture(autouse=True)
+def _fresh_client(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    yield
+    wandb.teardown()
+
+
+def log(path, steps, done=0, after=lambda: None, **settings):
+    with RunFolder(str(path)) as folder, Run(LoggerConfig(**settings), folder, {"a": 1}, 9, done) as run:
+        for step in steps:
+            run.log(step, {"train/lr": step + 100.0 * done})
+        after()
+
+
+def test_a_resumed_run_is_the_same_run_and_has_each_step_once(tmp_path):
+    log(tmp_path / "run", [1, 2])  # W&B never got these
+    log(tmp_path / "run", [3, 4], done=2, wandb_enabled=True)
+    wandb.teardown()
+    log(tmp_path / "run", [4, 5], done=3, wandb_enabled=True)
+    runs, history = wandb_file.read(tmp_path / "run")
+    assert len(runs) == 2 and runs[0].run_id == runs[1].run_id
+    assert [(row["_step"], row["train/lr"]) for row in history] == [(1, 1), (2, 2), (3, 203), (4, 204), (5, 305)]
+
+
+@pytest.mark.parametrize(("key", "cause"), [("", "nobody is logged in"), ("a" * 40, "")])
+def test_without_a_login_or_an_answer_training_goes_on_and_is_logged_offline(tmp_path, monkeypatch, capsys, key, cause):
+    trained, init = threading.Event(), wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **settings: trained.wait(60) and init(**settings))
+    monkeypatch.setattr(wandb_run, "CONNECT_SECONDS", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", key) if key else monkeypatch.delenv("WANDB_API_KEY", raising=False)
+        log(tmp_path / "run", [1, 2], after=trained.set, wandb_enabled=True)
+    assert f"W&B is not available ({cause}" in capsys.readouterr().out
+    assert [row["_step"] for row in wandb_file.read(tmp_path / "run")[1]] == [1, 2]
+    assert not key or not any(key.encode() in path.read_bytes() for path in tmp_path.glob("run/**/*") if path.is_file())
+
+
+def test_tensorboard_shows_a_step_that_was_taken_again_once(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    log(tmp_path, [1, 2, 3], tensorboard_enabled=True)
+    log(tmp_path, [3, 4], done=2, tensorboard_enabled=True)
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/lr")
+    assert [(event.step, event.value) for event in events] == [(1, 1), (2, 2), (3, 203), (4, 204)]
