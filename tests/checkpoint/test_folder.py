@@ -120,7 +120,7 @@ def test_r3_a_write_that_fails_halfway_is_one_message(train, tmp_path):
 def test_the_best_and_the_latest_are_kept(tmp_path, keep, higher, kept):
     for step, value in enumerate([0.2, 0.9, None, 0.9, 0.5, 0.1], 1):
         with staged(tmp_path, step) as partial:
-            seal(partial, Record(step, "sft", {}, {"score": value}, "", "", 0, 0, 0, {}, "", ""))
+            seal(partial, Record(step, "sft", {}, {"score": value}, "", "", 0, 0, 0, "", ""))
         prune(tmp_path, keep, "score", higher)
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == kept
 
@@ -128,7 +128,7 @@ def test_the_best_and_the_latest_are_kept(tmp_path, keep, higher, kept):
 def test_checkpoints_kept_under_another_rule_or_with_files_added_are_not_deleted(tmp_path):
     for step, keep in enumerate([None, 0, 0, 0], 1):
         with staged(tmp_path, step) as partial:
-            seal(partial, Record(step, "sft", {"checkpointing": {"keep_top_k": keep}}, {}, "", "", 0, 0, 0, {}, "", ""))
+            seal(partial, Record(step, "sft", {"checkpointing": {"keep_top_k": keep}}, {}, "", "", 0, 0, 0, "", ""))
     (tmp_path / "step_2/mine").touch()
     prune(tmp_path, 0, "score", True)
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == [1, 2, 4]

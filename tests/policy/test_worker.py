@@ -45,7 +45,7 @@ def test_a_step_clips_the_gradient_and_reports_its_norm_before(ranks, model_fold
 
 def test_the_schedule_sets_the_rate_of_each_step(one_rank, model_folder):
     settings = config(model_folder(), optimizer=SGD, scheduler={"name": "linear", "warmup_steps": 2})
-    policy = Policy(one_rank.build(settings), settings, total_steps=6)
+    policy = Policy(one_rank.build(settings), settings, total_steps=lambda: 6)
     assert [policy.step().lr for _ in range(6)] == pytest.approx([0.05, 0.1, 0.1, 0.075, 0.05, 0.025])
 
 
