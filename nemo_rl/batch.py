@@ -1,13 +1,17 @@
 """The one ragged type that carries data from rollout to loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,9 @@ class Batch:
         if lengths != [len(mask) for mask in masks]:
             raise ValueError("every sequence needs a mask of its own length")
         offsets = _offsets(torch.tensor(lengths, dtype=torch.long))
-        mask = torch.tensor(list(chain.from_iterable(masks)), dtype=torch.bool)
+        mask = torch.from_numpy(np.fromiter(chain.from_iterable(masks), bool))
         mask[offsets[offsets < len(mask)]] = False
-        return cls(torch.tensor(list(chain.from_iterable(tokens)), dtype=torch.long), mask, offsets)
+        return cls(torch.from_numpy(np.fromiter(chain.from_iterable(tokens), np.int64)), mask, offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -37,7 +41,7 @@ class Batch:
     @cached_property
     def target_offsets(self) -> Tensor:
         """[sequences + 1]: where each sequence starts in a per-target column."""
-        return _offsets(self.mask)[self.offsets]
+        return _offsets(torch.tensor([np.count_nonzero(own) for own in self._masks()], dtype=torch.long))
 
     @property
     def target_counts(self) -> Tensor:
@@ -50,11 +54,13 @@ class Batch:
     @cached_property
     def fed_lengths(self) -> Tensor:
         """[sequences]: how many tokens the model must read, which is all before the last target."""
-        lengths = torch.zeros(len(self), dtype=torch.long)
-        scored = self.target_counts > 0
-        last_target = self.mask.nonzero()[:, 0][self.target_offsets[1:][scored] - 1]
-        lengths[scored] = last_target - self.offsets[:-1][scored]
-        return lengths
+        lengths = [len(own) - 1 if len(own) and own[-1] else max(0, own.tobytes().rfind(1)) for own in self._masks()]
+        return torch.tensor(lengths, dtype=torch.long)
+
+    def _masks(self) -> Iterator[NDArray[np.bool_]]:
+        """One per sequence. An operation on all tokens at once would take eight bytes for each."""
+        mask = self.mask.numpy()
+        return (mask[start:end] for start, end in pairwise(self.offsets.tolist()))
 
     def spread(self, values: Tensor) -> Tensor:
         """Repeat one value per sequence into one per target."""
@@ -62,7 +68,7 @@ class Batch:
 
     def sequence_means(self, values: Tensor) -> Tensor:
         """For each target, the mean of a per-target column over its sequence."""
-        owners = self.spread(torch.arange(len(self))).to(values.device)
+        owners = upload(self.spread(torch.arange(len(self))), values.device)
         return values.new_zeros(len(self)).scatter_reduce(0, owners, values, "mean", include_self=False)[owners]
 
     def with_targets(self, **columns: Tensor) -> Self:
@@ -80,12 +86,12 @@ class Batch:
     def select(self, sequences: Sequence[int]) -> "Batch":
         """A copy that holds these sequences, in this order."""
         rows = torch.tensor(sequences, dtype=torch.long)
-        tokens, targets = _ranges(self.offsets, rows), _ranges(self.target_offsets, rows)
+        tokens, targets = _bounds(self.offsets, rows), _bounds(self.target_offsets, rows)
         return Batch(
-            self.tokens[tokens],
-            self.mask[tokens],
+            _joined(self.tokens, tokens),
+            _joined(self.mask, tokens),
             _offsets(self.offsets[rows + 1] - self.offsets[rows]),
-            {name: column[targets] for name, column in self.per_target.items()},
+            {name: _joined(column, targets) for name, column in self.per_target.items()},
             {name: column[rows] for name, column in self.per_sequence.items()},
         )
 
@@ -93,13 +99,21 @@ class Batch:
         """Move the columns, which a loss reads. The structure stays on the host."""
         return replace(
             self,
-            per_target={name: column.to(device) for name, column in self.per_target.items()},
-            per_sequence={name: column.to(device) for name, column in self.per_sequence.items()},
+            per_target={name: upload(column, device) for name, column in self.per_target.items()},
+            per_sequence={name: upload(column, device) for name, column in self.per_sequence.items()},
         )
 
 
 def _offsets(lengths: Tensor) -> Tensor:
     return torch.cat([torch.zeros(1, dtype=torch.long), lengths.cumsum(0)])
+
+
+def _bounds(offsets: Tensor, rows: Tensor) -> list[slice]:
+    return list(map(slice, offsets[rows].tolist(), offsets[rows + 1].tolist()))
+
+
+def _joined(column: Tensor, bounds: list[slice]) -> Tensor:
+    return torch.cat([column[:0], *(column[own] for own in bounds)])
 
 
 def _ranges(offsets: Tensor, rows: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ A plan is a pure function of its arguments, and keeps these invariants:
 
 - Every sequence that has a target is in exactly one microbatch.
 - No microbatch exceeds the mode's budget, padding included.
-- Every lane has the same number of microbatches, a multiple of `microbatch_multiple`.
+- Every lane has the same number of microbatches.
 - The lanes of a context-parallel group have their common microbatch at the same place in their lists.
 - A microbatch has the smallest group that holds its longest sequence, and divides evenly among its lanes.
 - A lane gets an empty filler only when each sequence of its smallest groups has a microbatch to itself.
@@ -18,7 +18,7 @@ import numpy as np
 
 from nemo_rl.batch import Batch
 from nemo_rl.packing.balance import FlopsModel, divide
-from nemo_rl.packing.modes import Mode, Packed, round_up
+from nemo_rl.packing.modes import Mode, Packed
 from nemo_rl.packing.prefixes import PrefixTree
 
 
@@ -55,9 +55,7 @@ class Plan:
         return [sum(microbatch.flops / microbatch.context for microbatch in rank) for rank in self.ranks]
 
 
-def plan(
-    batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, ranks: int = 1, microbatch_multiple: int = 1
-) -> Plan:
+def plan(batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, ranks: int = 1) -> Plan:
     """`ranks` counts lanes. Under context parallelism, `modes` has the mode for each size of group, largest first.
 
     The longest sequences are placed first, on the largest groups, and the shorter ones even out the load.
@@ -75,7 +73,7 @@ def plan(
         shares = divide(tree, size * np.array(Plan(leaders).rank_flops, dtype=float), flops)
         cuts = [[share.subset(members) for members in mode.cut(share)] for share in shares]
         if not smaller:
-            count = round_up(max(len(a) + len(b) for a, b in zip(leaders, cuts, strict=True)), microbatch_multiple)
+            count = max(len(a) + len(b) for a, b in zip(leaders, cuts, strict=True))
             cuts = [_split(pieces, count - len(own), flops) for own, pieces in zip(leaders, cuts, strict=True)]
             cuts = [p + [tree.subset([])] * (count - len(own) - len(p)) for own, p in zip(leaders, cuts, strict=True)]
         for group, pieces in enumerate(cuts):

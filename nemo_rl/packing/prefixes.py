@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from nemo_rl.batch import Batch
 
 # Sharing makes attention gather its keys, which a lone BOS token or a stock opening does not repay.
 MIN_SHARED_TOKENS = 4
+_FIRST_CHUNK, _LARGEST_CHUNK = 128, 2048  # tokens compared at a time
 
 type Ints = NDArray[np.int64]
 
@@ -36,10 +37,10 @@ class PrefixTree:
         order = np.flatnonzero(lengths)
         shared = np.zeros(len(order), dtype=np.int64)
         if share_prefixes and len(order):
-            tokens, starts = batch.tokens.numpy(), batch.offsets.numpy()
-            fed = {index: tokens[starts[index] : starts[index] + lengths[index]] for index in order}
-            order = np.array(sorted(order, key=lambda index: fed[index].tobytes()))
-            shared[1:] = [_common_length(fed[left], fed[right]) for left, right in pairwise(order)]
+            tokens, starts = batch.tokens.numpy(), batch.offsets.numpy()[order]
+            fed = [tokens[start:end] for start, end in zip(starts, starts + lengths[order], strict=True)]
+            ranking, shared = _sorted(fed)
+            order = order[ranking]
             shared[shared < MIN_SHARED_TOKENS] = 0
         return cls(order, lengths[order], batch.target_counts.numpy()[order], shared)
 
@@ -59,8 +60,29 @@ class PrefixTree:
         return int((self.lengths - self.shared).sum())
 
 
-def _common_length(left: Ints, right: Ints) -> int:
-    length = min(len(left), len(right))
-    differs = left[:length] != right[:length]
-    first = int(differs.argmax())
-    return first if differs[first] else length
+def _sorted(sequences: list[Ints]) -> tuple[list[int], Ints]:
+    """Their order, and what each has in common with the one before. A sequence is read only as far as it is shared."""
+    order, shared = list(range(len(sequences))), np.zeros(len(sequences), dtype=np.int64)
+    ties = [(0, len(order), 0)]  # runs of the order that agree up to a depth
+    while ties:
+        start, end, depth = ties.pop()
+        size = min(max(depth, _FIRST_CHUNK), _LARGEST_CHUNK)
+        chunks = {index: sequences[index][depth : depth + size].tobytes() for index in order[start:end]}
+        order[start:end] = sorted(chunks, key=chunks.__getitem__)
+        previous = None
+        for chunk, members in groupby(order[start:end], chunks.__getitem__):
+            count, length = len(list(members)), len(chunk) // 8
+            if previous is not None:
+                shared[start] = depth + _common_length(previous, chunk)
+            if count > 1 and length == size:
+                ties.append((start, start + count, depth + size))
+            elif count > 1:
+                shared[start + 1 : start + count] = depth + length
+            start, previous = start + count, chunk
+    return order, shared
+
+
+def _common_length(left: bytes, right: bytes) -> int:
+    length = min(len(left), len(right)) // 8
+    differs = np.frombuffer(left, np.int64, length) != np.frombuffer(right, np.int64, length)
+    return int(differs.argmax()) if differs.any() else length

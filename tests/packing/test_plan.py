@@ -26,16 +26,15 @@ def test_the_invariants_hold_for_random_batches(first_seed):
         budget, alignment = rng.choice([40, 47, 64, 200]), rng.choice([1, 4, 8])
         packed = Packed(budget, alignment, rng.choice(list(PACKERS)), share_prefixes=rng.random() < 0.8)
         mode = rng.choice([packed, packed, packed, Dynamic(budget, alignment), Fixed(3)])
-        ranks, multiple = rng.choice([1, 2, 3, 8]), rng.choice([1, 1, 2, 3])
-        planned = plan(batch, mode, FLOPS, ranks, multiple)
+        ranks = rng.choice([1, 2, 3, 8])
+        planned = plan(batch, mode, FLOPS, ranks)
 
-        assert planned == plan(batch, mode, FLOPS, ranks, multiple)
+        assert planned == plan(batch, mode, FLOPS, ranks)
         taken = sorted(sequence for microbatch in planned.microbatches for sequence in microbatch.sequences)
         assert taken == [sequence for sequence, count in enumerate(batch.target_counts) if count]
         assert len(planned.ranks) == ranks
         for rank in planned.ranks:
             assert len(rank) == len(planned.ranks[0])
-            assert len(rank) % multiple == 0
             sizes = {len(microbatch.sequences) for microbatch in rank}
             assert 0 not in sizes or sizes <= {0, 1}
         for microbatch in planned.microbatches:
