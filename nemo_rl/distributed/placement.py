@@ -21,12 +21,13 @@ from nemo_rl.generation.driver import Generator
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.workers import WorkerGroup
 
-_CPU_SETTINGS = {
+CPU_SETTINGS = {
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow a step severalfold once anything else wants a core
+    "GOMP_SPINCOUNT": "10000",  # but a short spin bridges the gap between two small operations
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors, which are allocated anew in every step
 }
 # A cluster's workers do not inherit the driver's environment.
-_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_API_KEY", "OMP_NUM_THREADS", *_CPU_SETTINGS)
+_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_API_KEY", "OMP_NUM_THREADS", *CPU_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _generator_seats(shape: Shape, nodes: list[Node]) -> list[Seat]:
 
 def _seat(node: Node, gpus: list[str], local_rank: int, neighbours: int) -> Seat:
     environment = {
-        **_CPU_SETTINGS,
+        **CPU_SETTINGS,
         "OMP_NUM_THREADS": str(max(1, node.cores // neighbours)),
         **{name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)},
         **({"HF_TOKEN": token} if (token := get_token()) else {}),  # from the environment or a login

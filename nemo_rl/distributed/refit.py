@@ -1,4 +1,4 @@
-"""Moving the policy's weights to the generator. One bucket is under way at a time, and none passes the driver."""
+"""Moving the policy's weights to the generator. At most two buckets are under way, and none passes the driver."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -38,13 +38,17 @@ class Refit:
         if transport == "nccl" and not self._connected:
             self._connect()
         policy.gather({r: policy.submit(r, _begin, self._spec.stored_as, self._bucket_bytes) for r in ranks}, "refit")
+        receiving: dict[int, Any] = {}
         while True:
             calls = [policy.submit(rank, _next, transport, own_gpu or rank == 0, num_returns=2) for rank in ranks]
-            if not policy.gather({rank: more for rank, (more, _) in enumerate(calls)}, "refit")[0]:
+            goes_on = policy.gather({rank: more for rank, (more, _) in enumerate(calls)}, "refit")[0]
+            engines.gather(receiving, "refit")
+            if not goes_on:
                 return
             parcels = [calls[rank if own_gpu else 0][1] for rank in range(engines.size)]
             receiving = {rank: engines.submit(rank, _receive, transport, own) for rank, own in enumerate(parcels)}
-            self._await_both({0: policy.submit(0, _broadcast)} if transport == "nccl" else {}, receiving)
+            if transport != "object_store":  # which holds a copy, so that the policy can go on to the next bucket
+                self._await_both({0: policy.submit(0, _broadcast)} if transport == "nccl" else {}, receiving)
 
     def _connect(self) -> None:
         policy, engines = self._policy, self._engines

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_rl.generation.arrivals import Arrivals
 from nemo_rl.generation.decoder import Decoder
+from nemo_rl.generation.few_rows import speed_up_few_rows
 from nemo_rl.generation.protocol import Completion, Group, Request
 from nemo_rl.generation.stops import Stops
 from nemo_rl.nn import pretrained
@@ -40,6 +41,8 @@ class TransformersEngine:
         dtype = compute_dtype(precision, self.device)
         self.model: Any = pretrained.load_model(model_name, dtype)
         self.model.to(self.device).requires_grad_(False)
+        if self.device.type == "cpu":
+            speed_up_few_rows(self.model)
         self._decoder = Decoder(self.model)
         self._arrivals = Arrivals(pretrained.named_weights(self.model))
 

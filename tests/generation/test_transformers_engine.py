@@ -39,6 +39,17 @@ def test_logprobs_match_the_oracle_and_come_from_the_cache(model_folder, archite
     assert sum(rows for rows, width in shapes if width > 1) == len(REQUESTS)  # each prompt is prefilled once
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2"])
+@pytest.mark.parametrize("lengths", [1, 2])
+def test_prompts_of_one_length_compute_their_common_opening_once(model_folder, architecture, lengths):
+    folder, opening = model_folder(architecture), tiny.tokens(30, 0)
+    requests = [Request([*opening, *[10 + n] * (3 - n % lengths)], 2, 6, n) for n in range(8)]
+    shapes = record_inputs(engine := engine_for(folder))
+    sequences, masks, logprobs = sampled(engine, Sampling(), requests)
+    assert oracle.error(logprobs, torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))) < TOLERANCE
+    assert shapes[:2] == [(lengths, 30), (8, 3)]
+
+
 def test_a_cache_that_cannot_be_reordered_is_not_used(model_folder, monkeypatch, caplog):
     monkeypatch.setattr(DynamicCache, "reorder_cache", lambda self, rows: self.batch_select_indices(rows * 0))
     sequences, masks, logprobs = sampled(engine_for(model_folder()), Sampling())
