@@ -1,8 +1,11 @@
 """The exceptions that users see without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc", re.IGNORECASE)
 
 
 class UserError(ValueError):
@@ -17,12 +20,22 @@ class WorkerLost(UserError):
         self.role, self.rank = role, rank
 
 
+class OutOfMemory(UserError):
+    """A worker could not allocate, and is still alive."""
+
+
 class Stopped(Exception):
     """A run that was asked to stop has done so. `status` is for the process to exit with."""
 
     def __init__(self, message: str, status: int, folder: Path) -> None:
         super().__init__(message)
         self.status, self.folder = status, folder
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, UserError):  # whose advice may speak of memory
+        return isinstance(error, OutOfMemory)
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,19 +1,13 @@
 """Finding the first cause of a failure among ranks that wait for each other."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayError
+from ray.exceptions import RayError
 
 ANSWER_SECONDS = 5.0
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc", re.IGNORECASE)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def question(actors: Mapping[int, Any]) -> dict[int, str | RayError | None]:

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from nemo_rl.distributed import blame, host
 from nemo_rl.distributed.cluster import Node
 from nemo_rl.distributed.config import ClusterConfig
-from nemo_rl.errors import UserError, WorkerLost, first_line
+from nemo_rl.errors import OutOfMemory, UserError, WorkerLost, first_line, is_out_of_memory
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 
 _as_actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={host.SIDE_THREAD: 1})
@@ -140,8 +140,8 @@ class ActorGroup:
             if isinstance(error.cause, RayError):  # an argument was lost with the actor that made it
                 raise self._death(rank, what, error.cause) from error
             self._living(self.team_of(rank), what)  # a broken connection to a dead rank may be reported first
-            if blame.is_out_of_memory(error.cause):
-                raise self._out_of_memory(rank, what, error.cause) from error
+            if is_out_of_memory(error.cause):
+                raise OutOfMemory(self._out_of_memory(rank, what, error.cause)) from error
             if isinstance(error.cause, UserError):
                 raise error.cause from None
             error.add_note(f"{self._name(rank)} failed in {what}: {first_line(error.cause)}")
@@ -159,14 +159,12 @@ class ActorGroup:
 
     def _death(self, rank: int, what: str, error: RayError) -> UserError:
         if isinstance(error, ray.exceptions.OutOfMemoryError):  # Ray's monitor ended it, and would again
-            return self._out_of_memory(rank, what, error)
+            return UserError(self._out_of_memory(rank, what, error))
         message = f"{self._name(rank)} died in {what}. If the node ran out of memory: {self.role.memory_advice}"
         return WorkerLost(message, self.role.name, rank)
 
-    def _out_of_memory(self, rank: int, what: str, error: BaseException) -> UserError:
-        return UserError(
-            f"{self._name(rank)} ran out of memory in {what} ({first_line(error):.160}). {self.role.memory_advice}"
-        )
+    def _out_of_memory(self, rank: int, what: str, error: BaseException) -> str:
+        return f"{self._name(rank)} ran out of memory in {what} ({first_line(error):.160}). {self.role.memory_advice}"
 
     def _name(self, rank: int) -> str:
         node = self.seats[rank].node

@@ -143,9 +143,11 @@ class Training:
             whole = (last - done - 1) * job.optimizer_steps(schedule.per_step)
             return taken + whole + job.optimizer_steps(schedule.position(last) - schedule.position(last - 1))
 
-        policy = Policy(workers.policy, worker.config, total_steps)
+        policy = Policy(workers.policy, worker.config, total_steps, run.alert)
         if policy.capabilities.fallback:
             run.warn("fallback", policy.capabilities.fallback)
+        if policy.measured_budget:
+            run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
         identity, write_files = self._identity, self.model.write_files
         saver = Saver(
             job.ranking, checkpoints, identity, policy, schedule, run, write_files, workers.reclaim, self._stop

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ QUERY_BLOCK = 512
 _VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
+@torch.compiler.disable  # it reads the lengths of the segments, which no compiled graph may depend on
 def attend(
     query: Tensor,  # [rows, heads, dim]
     key: Tensor,  # [rows, kv heads, dim]
@@ -115,18 +116,26 @@ def _per_segment(
         for block in q.split(QUERY_BLOCK, 2):
             end = start + block.shape[2]
             first = 0 if window is None else max(0, start - window + 1)
-            visible = torch.ones(end - start, end - first, dtype=torch.bool, device=q.device)
-            visible.tril_(start - first)
-            if window is not None:
-                visible.triu_(start - first - window + 1)
-            outputs.append(_masked(block, k[:, :, first:end], v[:, :, first:end], visible, scale, soft_cap))
+            width = 1 << (end - first - 1).bit_length()
+            mask = _mask(min(width, QUERY_BLOCK), width, window, q.dtype, q.device)[start - end :, first - end :]
+            outputs.append(_masked(block, k[:, :, first:end], v[:, :, first:end], mask, scale, soft_cap))
             start = end
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, soft_cap: float | None) -> Tensor:
+@lru_cache(maxsize=32)
+def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """To add to the scores of a block. Any smaller block's is its bottom right corner, so all layers share a few."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+    if window is not None:
+        visible.triu_(keys - queries - window + 1)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, soft_cap: float | None) -> Tensor:
     if not soft_cap:
-        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, enable_gqa=True)
+        mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernels need it to start at an aligned address
+        return scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
     k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
     scores = soft_cap * torch.tanh((q @ k.mT).float() * (scale / soft_cap))
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    return (scores + mask).softmax(-1).to(v.dtype) @ v

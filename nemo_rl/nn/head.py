@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.nn.collectives import Group, sum_backward, sum_forward
 from nemo_rl.nn.sampling import Sampling, entropy
+from nemo_rl.upload import upload
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
 
@@ -37,16 +38,16 @@ class Head:
         rows, slots = sources.unique(return_inverse=True)
         slots, order = slots.sort(stable=True)
         size = max(1, LOGITS_PER_CHUNK // (self.vocabulary or len(self.weight)))
-        chunks = sum_backward(hidden.index_select(0, rows.to(hidden.device)), self.group).split(size)
+        chunks = sum_backward(hidden.index_select(0, upload(rows, hidden.device)), self.group).split(size)
         counts = torch.bincount(slots // size, minlength=len(chunks)).tolist()
-        chunk_rows = (slots % size).to(hidden.device).split(counts)
-        chunk_labels = labels[order].to(hidden.device).split(counts)
+        chunk_rows = upload(slots % size, hidden.device).split(counts)
+        chunk_labels = upload(labels[order], hidden.device).split(counts)
 
         *early, last = zip(chunks, chunk_rows, chunk_labels, strict=True)
         scores = [checkpoint(self._score, *chunk, sampling, use_reentrant=False) for chunk in early]
         # Backward starts with the last chunk, so keeping its logits costs no more memory.
         scores.append(self._score(*last, sampling))
-        return torch.cat(scores)[order.argsort().to(hidden.device)]
+        return torch.cat(scores)[upload(order.argsort(), hidden.device)]
 
     def _score(self, hidden: Tensor, rows: Tensor, labels: Tensor, sampling: Sampling) -> Tensor:
         logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)

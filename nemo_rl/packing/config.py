@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from nemo_rl.packing.bins import PACKERS
 from nemo_rl.section import Section
@@ -10,8 +10,16 @@ from nemo_rl.section import Section
 
 class TokenBudgets(Section):
     enabled: bool = True
-    train_mb_tokens: PositiveInt | None = None
+    train_mb_tokens: PositiveInt | Literal["auto"] | None = None
     logprob_mb_tokens: PositiveInt | None = None
+
+    @field_validator("train_mb_tokens", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be a whole number greater than 0, or auto") from None
 
 
 class SequencePackingConfig(TokenBudgets):

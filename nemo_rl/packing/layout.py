@@ -19,6 +19,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.packing.plan import Microbatch
+from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Segments:
     def to(self, device: torch.device) -> Self:
         return replace(
             self,
-            query_offsets=self.query_offsets.to(device),
-            key_offsets=self.key_offsets.to(device),
-            key_rows=None if self.key_rows is None else self.key_rows.to(device),
+            query_offsets=upload(self.query_offsets, device),
+            key_offsets=upload(self.key_offsets, device),
+            key_rows=None if self.key_rows is None else upload(self.key_rows, device),
         )
 
 

@@ -1,5 +1,6 @@
 """From the config's batching keys to the planner's modes, one for each size of context-parallel group."""
 
+from nemo_rl.packing.config import TokenBudgets
 from nemo_rl.packing.modes import Dynamic, Fixed, Mode, Packed
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.protocol import Capabilities
@@ -15,6 +16,13 @@ def choose_modes(config: PolicyConfig, training: bool, capabilities: Capabilitie
     return fixed_modes(config)
 
 
+def budget_sections(config: PolicyConfig, can_pack: bool) -> list[TokenBudgets]:
+    """Those that may state the budget. A model that cannot be packed still keeps to one that was set for packing."""
+    if config.sequence_packing.enabled and can_pack:
+        return [config.sequence_packing]
+    return [section for section in (config.dynamic_batching, config.sequence_packing) if section.enabled]
+
+
 def packed_modes(config: PolicyConfig, training: bool, share_prefixes: bool) -> Modes:
     packing, parallel = config.sequence_packing, config.parallelism
     per_lane = config.budget(training, packing) // parallel.context
@@ -26,8 +34,7 @@ def packed_modes(config: PolicyConfig, training: bool, share_prefixes: bool) -> 
 
 def dynamic_modes(config: PolicyConfig, training: bool, max_positions: int | None) -> Modes:
     dynamic, parallel = config.dynamic_batching, config.parallelism
-    # A model that cannot be packed still keeps to a budget that was set for packing.
-    budget = config.budget(training, *(section for section in (dynamic, config.sequence_packing) if section.enabled))
+    budget = config.budget(training, *budget_sections(config, can_pack=False))
     may_stop_short = parallel.alignment * parallel.context == 1
     return {parallel.context: Dynamic(budget, config.alignment(dynamic), max_positions if may_stop_short else None)}
 
@@ -46,7 +53,7 @@ def memory_advice(config: PolicyConfig) -> str:
     elif per_rank and name == "sequence_packing":
         keys = f"policy.{name}.max_seqlen_per_dp_cp_rank={per_rank}"
     else:
-        keys = f"policy.{name}.train_mb_tokens={config.budget(True, section)}"
+        keys = f"policy.{name}.train_mb_tokens={section.train_mb_tokens or config.budget(True, section)}"
     if section.enabled and section.logprob_mb_tokens:
         keys += f" or .logprob_mb_tokens={section.logprob_mb_tokens}"
     return f"Lower {keys}, or use activation_checkpointing or more ranks."

@@ -67,6 +67,7 @@ class PolicyConfig(Section):
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     fp8: bool = False
+    compile: bool = False
     max_total_sequence_length: int = Field(1024, ge=2)
     train_global_batch_size: PositiveInt | None = None
     train_micro_batch_size: PositiveInt = 4
@@ -102,21 +103,34 @@ class PolicyConfig(Section):
         return keys | {"context": "policy.megatron_cfg.context_parallel_size"}
 
     def budget(self, training: bool, *sections: TokenBudgets) -> int:
-        """The tokens of a microbatch on the largest context-parallel group, from the first section that says."""
-        context = self.parallelism.context
+        """The tokens of a microbatch on the largest context-parallel group, from the first section that says.
+
+        `auto` counts as the default, until `with_budget` has replaced it.
+        """
+        stated = self.stated_budget(training, *sections)
+        default = max(DEFAULT_MB_TOKENS * self.parallelism.context, self.longest_row(self.dynamic_batching))
+        return stated if isinstance(stated, int) else default
+
+    def stated_budget(self, training: bool, *sections: TokenBudgets) -> int | Literal["auto"] | None:
         for section in sections:
             per_rank = section.max_seqlen_per_dp_cp_rank if isinstance(section, SequencePackingConfig) else None
             own = (None if training else section.logprob_mb_tokens) or section.train_mb_tokens
-            if budget := own or (per_rank or 0) * context:
+            if budget := own or (per_rank or 0) * self.parallelism.context:
                 return budget
-        return max(DEFAULT_MB_TOKENS * context, self._longest_row(self.dynamic_batching))
+        return None
+
+    def with_budget(self, training: bool, tokens: int) -> Self:
+        """A copy in which both modes that have a budget have this one."""
+        change = {"train_mb_tokens" if training else "logprob_mb_tokens": tokens}
+        names = "sequence_packing", "dynamic_batching"
+        return self.model_copy(update={name: getattr(self, name).model_copy(update=change) for name in names})
 
     def alignment(self, section: TokenBudgets) -> int:
         """What the width of a microbatch is a multiple of, on the largest context-parallel group."""
         rounding = section.sequence_length_round if isinstance(section, DynamicBatchingConfig) else 1
         return lcm(rounding, self.parallelism.alignment * self.parallelism.context)
 
-    def _longest_row(self, section: TokenBudgets) -> int:
+    def longest_row(self, section: TokenBudgets) -> int:
         return -(-self.max_total_sequence_length // self.alignment(section)) * self.alignment(section)
 
     @model_validator(mode="after")
@@ -147,14 +161,14 @@ class PolicyConfig(Section):
         for name in ("sequence_packing", "dynamic_batching"):
             section = getattr(self, name)
             for key in ("train_mb_tokens", "logprob_mb_tokens"):
-                budget, needed = getattr(section, key), self._longest_row(section)
-                if section.enabled and budget is not None and budget < needed:
+                budget, needed = getattr(section, key), self.longest_row(section)
+                if section.enabled and isinstance(budget, int) and budget < needed:
                     raise ValueError(
                         f"policy.{name}.{key}={budget} cannot hold the longest sequence; "
                         f"raise it to {needed} or {limit}"
                     )
         packing, parallel = self.sequence_packing, self.parallelism
-        per_rank, needed = packing.max_seqlen_per_dp_cp_rank, self._longest_row(packing) // parallel.context
+        per_rank, needed = packing.max_seqlen_per_dp_cp_rank, self.longest_row(packing) // parallel.context
         if packing.enabled and per_rank is not None and per_rank < needed:
             usable = per_rank // parallel.alignment * parallel.alignment
             wider = f", raise the second to {-(-self.max_total_sequence_length // usable)}" if usable else ""

@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, is_out_of_memory
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.plan import Plan, plan
-from nemo_rl.policy.batching import choose_modes
+from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
 from nemo_rl.policy.protocol import Capabilities, Share, StepResult
@@ -32,23 +33,31 @@ class TrainingPass:
 
 
 class Policy:
-    def __init__(self, workers: WorkerGroup, config: PolicyConfig, total_steps: Callable[[], int] = lambda: 1) -> None:
-        """`total_steps` gives the number of optimizer steps that the schedule spans."""
-        self.workers, self.config, self.total_steps = workers, config, total_steps
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        config: PolicyConfig,
+        total_steps: Callable[[], int] = lambda: 1,
+        report: Callable[[str], None] = print,
+    ) -> None:
+        """`total_steps` gives the number of optimizer steps that the schedule spans. `report` hears of a retry."""
+        self.workers, self.config, self.total_steps, self._report = workers, config, total_steps, report
         self.capabilities: Capabilities = workers.call("capabilities")[0]
         self.steps = 0
         self.skipped_in_a_row = 0
+        self._has_gradient = False
+        self._budget = Budget(config, self.capabilities)
+        self.measured_budget = self._budget.measure(workers) if self._budget.is_auto else None
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
         """Per target, under the current model or the one that the run started from."""
-        planned, shares = self._plan(batch, training=False)
-        lanes = self._by_lane(self.workers.scatter("logprobs", shares, sampling, reference))
-        return _in_batch_order(batch, planned, lanes, sampling)
+        planned, results = self._pass(batch, False, sampling, reference)
+        return _in_batch_order(batch, planned, self._by_lane(results), sampling)
 
     def forward_backward(self, batch: Batch, sampling: Sampling, loss: Loss) -> TrainingPass:
         """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch."""
-        planned, shares = self._plan(batch, training=True)
-        results = self.workers.scatter("forward_backward", shares, sampling, loss)
+        planned, results = self._pass(batch, True, sampling, loss)
+        self._has_gradient = True
         lanes = self._by_lane(results)
         scores = _in_batch_order(batch, planned, [lane.logprobs for lane in lanes], sampling)
         logprobs, entropy = scores.unbind(1) if sampling.with_entropy else (scores, None)
@@ -57,7 +66,7 @@ class Policy:
 
     def step(self) -> StepResult:
         result = self.workers.call("step", lr_factor(self.config.scheduler, self.steps, self.total_steps()))[0]
-        self.steps += 1
+        self.steps, self._has_gradient = self.steps + 1, False
         self.skipped_in_a_row = 0 if math.isfinite(result.grad_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
@@ -77,10 +86,26 @@ class Policy:
         self.workers.call("load", str(folder))
         self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
 
+    def _pass(self, batch: Batch, training: bool, *args: Any) -> tuple[Plan, list[Any]]:
+        """A lone rank that runs out of memory starts over with smaller microbatches. Others would be left waiting."""
+        while True:
+            planned, shares = self._plan(batch, training)
+            try:
+                return planned, self.workers.scatter("forward_backward" if training else "logprobs", shares, *args)
+            except Exception as error:
+                may_retry = is_out_of_memory(error) and self.workers.size == 1 and not self._has_gradient
+                if not may_retry or not (tokens := self._budget.lower(batch, planned, training)):
+                    raise
+                cause = str(error)
+            # Outside the handler, where the exception no longer holds the pass's tensors.
+            if not self.workers.call("forget_gradients")[0]:
+                raise UserError(cause)
+            key = "train_mb_tokens" if training else "logprob_mb_tokens"
+            self._report(f"The policy ran out of memory. Going on with {key}={tokens}, which changes no gradient.")
+
     def _plan(self, batch: Batch, training: bool) -> tuple[Plan, list[Share]]:
         parallel, ranks = self.config.parallelism, self.workers.size
-        modes = choose_modes(self.config, training, self.capabilities)
-        planned = plan(batch, modes, self.capabilities.flops, parallel.lanes(ranks))
+        planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, parallel.lanes(ranks))
         shares = [[(batch.select(mb.sequences), mb) for mb in lane] for lane in planned.ranks]
         return planned, [shares[parallel.lane_of(rank, ranks)] for rank in range(ranks)]
 

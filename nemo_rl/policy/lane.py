@@ -16,6 +16,7 @@ from nemo_rl.packing.context import localise
 from nemo_rl.packing.layout import Layout, lay_out
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.packing.plan import Microbatch
+from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Part:
         if self.layout.targets is None:
             return scores
         empty = scores.new_zeros(self.batch.num_targets, *scores.shape[1:])
-        return sum_forward(empty.index_copy(0, self.layout.targets.to(scores.device), scores), self.group)
+        return sum_forward(empty.index_copy(0, upload(self.layout.targets, scores.device), scores), self.group)
 
     def loss(self, scores: Tensor, loss: Loss) -> Tensor:
         """`scores` are as `Sampling.score` gives them. An entropy among them becomes a column."""

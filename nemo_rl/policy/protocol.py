@@ -10,6 +10,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import matmul_rate
+from nemo_rl.nn.memory import Trial
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.balance import FlopsModel
@@ -25,13 +26,14 @@ class Capabilities:
     matmul_rate: float  # measured FLOP/s of this rank
     max_positions: int | None
     starting_weights: str  # a fingerprint of the model as it was loaded
+    on_gpu: bool
     can_pack: bool = True
     fallback: str | None = None  # what the self-check ruled out, and why
 
     @classmethod
     def of(cls, model_config: Any, device: torch.device, dtype: torch.dtype, starting_weights: str) -> Self:
         flops, positions = pretrained.flops_model(model_config), pretrained.max_positions(model_config)
-        return cls(flops, matmul_rate(device, dtype), positions, starting_weights)
+        return cls(flops, matmul_rate(device, dtype), positions, starting_weights, device.type == "cuda")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class PolicyWorker(Protocol):
 
     def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
         """Accumulate the gradient of sum(loss * weight)."""
+
+    def trial(self, share: Share) -> Trial:
+        """The memory of a training pass, before the first step."""
+
+    def forget_gradients(self) -> bool:
+        """Drop what has been accumulated, also by a pass that failed. False if this worker cannot go on after that."""
 
     def step(self, lr_factor: float) -> StepResult:
         """Clip, update and clear the gradient. With none accumulated, it counts as zero."""

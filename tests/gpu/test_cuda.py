@@ -4,10 +4,14 @@ from importlib.metadata import distributions
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
+from nemo_rl.batch import Batch
 from nemo_rl.generation.protocol import Request
 from nemo_rl.nn import attention, head
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import negative_log_likelihood
+from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.attention import VARIANTS, attention_error, forest
@@ -62,6 +66,60 @@ def test_the_worker_matches_the_oracle(one_rank, model_folder, architecture, mod
 
 def test_activation_checkpointing_matches_the_oracle(one_rank, model_folder):
     check_bfloat16(one_rank, model_folder(), "cuda", dtensor_cfg={"activation_checkpointing": True})
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_layers_match_the_oracle(one_rank, model_folder, checkpointing):
+    torch.compiler.reset()
+    check_bfloat16(
+        one_rank, model_folder(), "cuda", compile=True, dtensor_cfg={"activation_checkpointing": checkpointing}
+    )
+
+
+def test_no_microbatch_waits_for_the_gpu(one_rank, model_folder, monkeypatch):
+    settings = config(model_folder(), precision="bfloat16", **packed(30))
+    workers, case = one_rank.build(settings), Case.of(model_folder(), *tiny.conversations())
+    policy, part, started = Policy(workers, settings), workers.worker.lane.part, []
+    count = len(case.train(policy).plan.microbatches)
+
+    def watched(*args):
+        """The waits for the results follow the last microbatch."""
+        started.append(args)
+        torch.cuda.set_sync_debug_mode("error" if len(started) < count else "default")
+        return part(*args)
+
+    monkeypatch.setattr(workers.worker.lane, "part", watched)
+    try:
+        case.train(policy)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(started) == count > 2
+
+
+def test_auto_fits_the_memory_and_a_smaller_allowance_is_survived(one_rank, model_folder):
+    if not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP after a failure")
+    folder = model_folder(hidden_size=512, intermediate_size=16_384)
+    settings, said = config(folder, precision="bfloat16", max_total_sequence_length=256, **packed("auto")), []
+    policy = Policy(one_rank.build(settings), settings, report=said.append)
+    count = policy.measured_budget // 256
+    batch = with_weights(
+        Batch.from_sequences([tiny.tokens(256, n) for n in range(count)], [[1] * 256] * count), "token_mean"
+    )
+
+    def loss():
+        value = policy.forward_backward(batch, Sampling(), negative_log_likelihood).loss
+        return value, policy.step().grad_norm
+
+    torch.cuda.reset_peak_memory_stats()
+    expected = loss()
+    assert not said
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.6 * torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1])
+    try:
+        assert loss() == pytest.approx(expected, rel=KERNEL_TOLERANCE) and said
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_float32_is_exact_on_cuda_too(one_rank, model_folder):

@@ -14,6 +14,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.packing.layout import Layout
 from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION, UnknownAttention
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
+from nemo_rl.upload import upload
 
 
 class Scorer(nn.Module):
@@ -31,11 +32,11 @@ class Scorer(nn.Module):
             return self._score(layout, sampling, chunked_head, context)
 
     def _score(self, layout: Layout, sampling: Sampling, chunked_head: bool, context: Group) -> Tensor:
-        inputs = {"input_ids": layout.tokens.to(self.device), "use_cache": False}
+        inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         # Padded rows need no mask: padding comes last, where no real token of a causal model looks.
         if layout.segments is not None:
             inputs |= {
-                "position_ids": layout.positions.to(self.device),
+                "position_ids": upload(layout.positions, self.device),
                 "packed_segments": layout.segments.to(self.device),
                 "context_group": context,
                 # Given none, transformers would search the positions for boundaries, and wait for the GPU.
@@ -44,9 +45,9 @@ class Scorer(nn.Module):
         self._use_attention(self._own_attention if layout.segments is None else PACKED_ATTENTION)
 
         if not chunked_head:
-            rows, slots = layout.sources.to(self.device).unique(return_inverse=True)
+            rows, slots = (upload(index, self.device) for index in layout.sources.unique(return_inverse=True))
             logits = self.model(**inputs).logits.flatten(0, 1)[rows]
-            return sampling.score(logits, slots, layout.labels.to(self.device))
+            return sampling.score(logits, slots, upload(layout.labels, self.device))
         hidden = self._backbone()(**inputs).last_hidden_state.flatten(0, 1)
         projection, config = self.model.get_output_embeddings(), self.model.config
         head = Head(

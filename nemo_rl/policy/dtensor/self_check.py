@@ -18,6 +18,7 @@ from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Mode, Packed
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.dtensor.attention import UnknownAttention
+from nemo_rl.policy.dtensor.gradients import abandon_pass
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.sharding import Pretrained, reshard
 
@@ -127,7 +128,8 @@ def _objection(
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # model code that cannot take this path fails in ways of its own
-        _abandon_forward(scorer)
+        abandon_pass(scorer)  # torch 2.11 cannot, but recovers from a failed forward in the next one
+        reshard(scorer)
         return str(failure) if isinstance(failure, UnknownAttention) else first_line(failure)
     dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
     return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
@@ -148,10 +150,3 @@ def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> T
         result[probe.target_indices(microbatch.sequences)] = scorer(layout, Sampling(), chunked_head)
     reshard(scorer)
     return result
-
-
-def _abandon_forward(scorer: Scorer) -> None:
-    """Bring FSDP back to rest after an exception. torch 2.11 has no call for it, and resets in the next forward."""
-    if reset := getattr(scorer, "reset_iter_state", None):
-        reset()
-    reshard(scorer)

@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from nemo_rl.nn import lora
+from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import Loss
+from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.self_check import checked_scorer
-from nemo_rl.policy.dtensor.sharding import Pretrained, checkpoint_activations, reshard, whole
+from nemo_rl.policy.dtensor.sharding import Pretrained, checkpoint_activations, layers_of, reshard, whole
 from nemo_rl.policy.dtensor.state import load_state, save_state
 from nemo_rl.policy.lane import Lane, Part
 from nemo_rl.policy.offload import Offload, optimizer_tensors
@@ -37,11 +39,16 @@ class DTensorPolicyWorker:
         checkpoint = Pretrained(config, self.device, seed)
         self._starting_weights = checkpoint.fingerprint
         self.scorer, self.verdict = checked_scorer(checkpoint, self.dtype)
-        if config.dtensor_cfg.activation_checkpointing:
-            checkpoint_activations(self.scorer)
         self.reference = self.scorer if config.lora.enabled else None
         if with_reference and self.reference is None:
             self.reference = checkpoint.scorer(self.dtype, trainable=False)
+        self._scorers = [self.scorer] + [other for other in [self.reference] if other and other is not self.scorer]
+        if config.compile:
+            for layer in (layer for scorer in self._scorers for layer in layers_of(scorer.model)):
+                layer.forward = torch.compile(layer.forward)
+        if config.dtensor_cfg.activation_checkpointing:
+            checkpoint_activations(self.scorer)
+        self._reduces_once = can_reduce_once(self.scorer, config)
         self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(config.optimizer, self._parameters)
         self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
@@ -64,7 +71,7 @@ class DTensorPolicyWorker:
     def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         results = []
-        for item in share:
+        for item in reducing_once(self.scorer, share) if self._reduces_once else share:
             part = self.lane.part(*item)
             logprobs = self._score(self.scorer, part, sampling)
             value = part.loss(logprobs, loss)
@@ -72,6 +79,15 @@ class DTensorPolicyWorker:
             total += value.detach() * part.leads
             results.append(logprobs.detach())
         return PassResult(total.item(), [logprobs.cpu() for logprobs in results])
+
+    def trial(self, share: Share) -> memory.Trial:
+        run = partial(self.forward_backward, share, Sampling(), negative_log_likelihood)
+        return memory.Trial.of(run, self.device, self._parameters)
+
+    def forget_gradients(self) -> bool:
+        self.optimizer.zero_grad()
+        memory.release(self.device)
+        return all(map(abandon_pass, self._scorers))
 
     def step(self, lr_factor: float) -> StepResult:
         # Optimizers pass over a missing gradient, but apply momentum and decay to a zero one.

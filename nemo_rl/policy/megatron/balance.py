@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nemo_rl.nn.collectives import Group, sum_forward
 from nemo_rl.policy.lane import Part
+from nemo_rl.upload import upload
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Balance:
         weights = torch.zeros(len(batch))
         if len(batch):
             weights.index_add_(0, batch.spread(torch.arange(len(batch))), batch.per_target["weight"])
-        sequences, rows, weights = (t.to(device) for t in (sequences, rows, weights / batch.fed_lengths**2))
+        sequences, rows, weights = (upload(t, device) for t in (sequences, rows, weights / batch.fed_lengths**2))
         return cls(sequences, rows, weights, (sequence_group, part.group), coefficient, torch.zeros((), device=device))
 
 

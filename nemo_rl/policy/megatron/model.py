@@ -24,6 +24,7 @@ from nemo_rl.policy.megatron import layers
 from nemo_rl.policy.megatron.balance import Balance, add_balance
 from nemo_rl.policy.megatron.mapping import LAYER, Placement, Position, place
 from nemo_rl.policy.megatron.source import Source
+from nemo_rl.upload import upload
 
 
 class Model:
@@ -59,6 +60,9 @@ class Model:
         if config.megatron_cfg.moe_aux_loss_coeff:
             for layer in self.gpt.decoder.layers:
                 layer.mlp.router.register_forward_hook(add_balance, with_kwargs=True)
+        if config.compile:
+            for layer in self.gpt.decoder.layers:
+                layer.forward = torch.compile(layer.forward)
 
         self.placements: dict[nn.Parameter, Placement] = {
             parameter: place(name, parameter.shape, source.shapes, self._position)
@@ -77,7 +81,7 @@ class Model:
         """Logprobs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
         layout, device = part.layout, self._device
         assert layout.segments is not None
-        angles = (layout.positions.to(device).T * self._frequencies).repeat(1, 2)[:, None]
+        angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)[:, None]
         rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
         pack = layers.Pack(segments=layout.segments.to(device), context=part.group, rotation=rotation, balance=balance)
 
@@ -87,7 +91,7 @@ class Model:
             hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
             return part.merged(head.logprobs(hidden, layout.sources, layout.labels, sampling))
 
-        tokens = layout.tokens.to(device)
+        tokens = upload(layout.tokens, device)
         embedded = self._embedded(tokens) if self.gpt.pre_process else None
         return call(tokens, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=score)
 

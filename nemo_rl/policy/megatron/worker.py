@@ -1,6 +1,7 @@
 """The Megatron policy worker: one rank of Megatron-Core."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -8,11 +9,11 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from nemo_rl.nn import lora
+from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import Loss
+from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.lane import Lane
 from nemo_rl.policy.megatron import cpu
@@ -70,6 +71,16 @@ class MegatronPolicyWorker:
 
     def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
         return self._run(self.model, self.optimizer.wrapped, share, sampling, loss, adapted=True)
+
+    def trial(self, share: Share) -> memory.Trial:
+        run = partial(self.forward_backward, share, Sampling(), negative_log_likelihood)
+        return memory.Trial.of(run, self.device, (shard.master for shard in self.optimizer.shards.values()))
+
+    def forget_gradients(self) -> bool:
+        self.model.gpt.zero_grad()
+        self.optimizer.clear_gradients()
+        memory.release(self.device)
+        return True
 
     def step(self, lr_factor: float) -> StepResult:
         return self.optimizer.step(lr_factor)

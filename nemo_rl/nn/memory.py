@@ -1,0 +1,66 @@
+"""Measuring this rank's memory. Without GPUs, the ranks are taken to share one machine's."""
+
+import gc
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+USABLE = 0.85  # of the free memory; the rest is for fragmentation, and for what a trial does not show
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The bytes that a pass added at its peak, and those that it could have."""
+
+    peak: int
+    room: int
+
+    @classmethod
+    def of(cls, run: Callable[[], object], device: torch.device, masters: Iterable[Tensor]) -> Self:
+        """Leaves room for two moments of each of the optimizer's `masters`, which it has yet to allocate."""
+        peak = peak_bytes(run, device)
+        local = (master.to_local() if isinstance(master, DTensor) else master for master in masters)
+        moments = 2 * sum(tensor.nbytes for tensor in local if tensor.device == device)
+        return cls(peak, int(USABLE * (free_bytes(device) - moments)))
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return psutil.virtual_memory().total // dist.get_world_size()
+
+
+def free_bytes(device: torch.device) -> int:
+    release(device)
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available // dist.get_world_size()
+
+
+def release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
+    """The most that tensors take during `action`, beyond what they took before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:  # the host's allocator keeps no count
+        action()
+    results: Any = profile.kineto_results
+    changes = sorted((event.start_ns(), event.nbytes()) for event in results.events() if event.name() == "[memory]")
+    return max(accumulate(size for _, size in changes), default=0)

@@ -1,0 +1,73 @@
+"""When FSDP adds up the ranks' gradients, and dropping those of a failed pass."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from nemo_rl.nn import memory
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor.scorer import Scorer
+
+# Reducing once per step keeps every gradient whole until then. It may take this share of a rank's memory.
+WHOLE_GRADIENTS_SHARE = 1 / 8
+
+
+def can_reduce_once(scorer: Scorer, config: PolicyConfig) -> bool:
+    """The same on all ranks, which must call it together."""
+    tensor = config.parallelism.tensor
+    if dist.get_world_size() == tensor or config.dtensor_cfg.cpu_offload:
+        return False
+    total = torch.tensor(memory.total_bytes(scorer.device), device=scorer.device)
+    dist.all_reduce(total, dist.ReduceOp.MIN)
+    needed = 4 * sum(parameter.numel() for parameter in scorer.parameters() if parameter.requires_grad) / tensor
+    return needed <= WHOLE_GRADIENTS_SHARE * total.item()
+
+
+def reducing_once[T](scorer: Any, items: Sequence[T]) -> Iterator[T]:
+    """The items, such that only the backward of the last one communicates."""
+    if len(items) > 1:
+        scorer.set_requires_gradient_sync(False)
+        hooks = [unit.register_forward_pre_hook(_start_at_zero) for unit in _units(scorer)]
+        yield items[0]
+        for hook in hooks:
+            hook.remove()
+        yield from items[1:-1]
+        scorer.set_requires_gradient_sync(True)
+    yield from items[-1:]
+
+
+def abandon_pass(scorer: Any) -> bool:
+    """Bring FSDP back to rest after an exception. False under torch 2.11, which has no call for it."""
+    if not isinstance(scorer, FSDPModule):
+        return True
+    if not hasattr(scorer, "reset_iter_state"):
+        return False
+    scorer.reset_iter_state()
+    for unit in _units(scorer):  # its whole parameters may still hold gradients
+        unit.unshard()
+        for parameter in _own_parameters(unit):
+            parameter.grad = None
+        unit.reshard()
+    return True
+
+
+def _start_at_zero(unit: nn.Module, _: object) -> None:
+    """FSDP widens the gradients that it holds back, and then refuses one of another dtype from an idle parameter."""
+    for parameter in _own_parameters(unit):
+        if parameter.requires_grad and parameter.grad is None and parameter.dtype != torch.float32:
+            parameter.grad = torch.zeros_like(parameter)
+
+
+def _units(scorer: Any) -> list[Any]:
+    return [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+
+
+def _own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    yield from module.parameters(recurse=False)
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from _own_parameters(child)
