@@ -1,0 +1,51 @@
+"""Plan a GRPO step of long sequences for 256 ranks, prefix search included. Nothing is trained.
+
+uv run benchmarks/planning.py
+"""
+
+import time
+from statistics import median
+
+import numpy as np
+import torch
+from balance import FLOPS
+
+from nemo_rl.batch import Batch
+from nemo_rl.packing.modes import Packed
+from nemo_rl.packing.plan import plan
+
+RANKS, LONGEST, GROUP, SYSTEM_PROMPT = 256, 32_768, 8, 512
+
+
+def groups(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Prompts that open alike, and completions, each of any length up to half of the limit."""
+    random = np.random.default_rng(0)
+    prompts = random.integers(SYSTEM_PROMPT, LONGEST // 2, count // GROUP).repeat(GROUP)
+    offsets = np.concatenate([[0], (prompts + random.integers(1, LONGEST // 2, count)).cumsum()])
+    tokens, mask = random.integers(100_000, size=offsets[-1]), np.ones(offsets[-1], dtype=bool)
+    for index, (start, prompt) in enumerate(zip(offsets[:-1], prompts, strict=True)):
+        source, length = (offsets[index - 1], prompt) if index % GROUP else (0, SYSTEM_PROMPT)
+        tokens[start : start + length] = tokens[source : source + length]
+        mask[start : start + prompt] = False
+    return torch.from_numpy(tokens), torch.from_numpy(mask), torch.from_numpy(offsets)
+
+
+def main() -> None:
+    for count in (816, 8192, 81_920):
+        columns, seconds = groups(count), []
+        for _ in range(3):
+            batch, start = Batch(*columns), time.perf_counter()
+            planned = plan(batch, Packed(LONGEST), FLOPS, RANKS)
+            seconds.append(time.perf_counter() - start)
+        start = time.perf_counter()
+        for microbatch in planned.microbatches:
+            batch.select(microbatch.sequences)
+        print(
+            f"{count:,} sequences, {len(batch.tokens):,} tokens: planned in {median(seconds):.2f} s; "
+            f"copying out the microbatches takes {time.perf_counter() - start:.2f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Time this project and TRL side by side, on the same model, data, precision, threads and optimizer.
+
+uv run --group benchmark benchmarks/versus_trl --data train.jsonl --solutions model_solutions.jsonl
+
+Each side has a process of its own, and they take turns. In the updates the rate is 0, which takes the same work and
+keeps both models the same, so that every run's loss and gradient norm can be checked against the other side's.
+"""
+
+import argparse
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+from report import Table, plot, show
+from transformers import AutoTokenizer
+from work import ON_GPU, Result, Step, Steps, call, read
+
+from nemo_rl.distributed.placement import CPU_SETTINGS
+
+WORKLOADS = ("sft", "group", "few-shot", "gains", "step")
+UNPACKED = {"sequence_packing": {"enabled": False}}
+GAINS: dict[str, dict[str, Any]] = {
+    "padded": {"skip": False, "dynamic_batching": {"enabled": False}, **UNPACKED},
+    "dynamic": {"skip": False, **UNPACKED},
+    "packed": {"skip": False, "sequence_packing": {"share_prefixes": False}},
+    "shared prefixes": {"skip": False},
+    "zero gradients skipped": {},
+}
+TOLERANCE = 5e-2 if ON_GPU else 1e-3  # TRL adds 1e-4 to a group's deviation, and we add 1e-6
+
+type Contenders = dict[str, Callable[[Any], Result]]
+
+
+class Side:
+    def __init__(self, module: str, model: str, environment: dict[str, str]) -> None:
+        self._module, self._model, before = module, model, os.environ.copy()
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        os.environ.update(environment)
+        self._pool.submit(os.getpid).result()  # which starts the process
+        os.environ.clear()
+        os.environ.update(before)
+
+    def run(self, function: str, *args: Any, **settings: Any) -> Result:
+        return self._pool.submit(call, f"{self._module}:{function}", self._model, *args, **settings).result()
+
+    def updating(self, **settings: Any) -> Callable[[Step], Result]:
+        return partial(self.run, "update", **settings)
+
+
+def fastest(candidates: Contenders, work: Any) -> Contenders:
+    seconds = {name: run(work).seconds for name, run in candidates.items()}
+    print("Choosing among", "; ".join(f"{name}: {value:.1f} s" for name, value in seconds.items()), flush=True)
+    best = min(seconds, key=seconds.__getitem__)
+    return {best: candidates[best]}
+
+
+def race(contenders: Contenders, rounds: Sequence[Any]) -> Table:
+    """The first contender is the one to compare with. The order is reversed from round to round."""
+    table: Table = {name: [] for name in contenders}
+    for number, work in enumerate(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            table[name].append(contenders[name](work))
+        first = next(iter(table.values()))[-1]
+        for name, (*_, last) in table.items():
+            for ours, theirs in ((last.loss, first.loss), (last.grad_norm, first.grad_norm)):
+                if ours is not None and not math.isclose(ours, theirs or 0, rel_tol=TOLERANCE, abs_tol=1e-6):
+                    raise SystemExit(f"{name} computes something else: {last} against {first}")
+    return table
+
+
+def measure(workload: str, ours: Side, trl: Side, steps: Steps, arguments: argparse.Namespace) -> tuple[str, Table]:
+    if workload == "step":
+        sized = {f"TRL, {n} rows": partial(trl.run, "whole_steps", microbatch=n) for n in (4, 8, 16, 32)}
+        [best] = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
+        runs: dict[str, Any] = {best: sized[best], "ours": partial(ours.run, "whole_steps")}
+        contenders = {name: partial(run, steps=arguments.steps) for name, run in runs.items()}
+        return "Whole GRPO step, default task", race(dict(contenders), range(1, arguments.rounds + 1))
+
+    sizes = {f"TRL, {n} row{'s' * (n > 1)}": trl.updating(microbatch=n) for n in (1, 2, 4, 8)}
+    others = {"ours": ours.updating()}
+    if workload == "sft":
+        title, rounds = "SFT, 8 rows", steps.sft()
+        sizes["TRL, 8 rows, padding-free"] = trl.updating(microbatch=8, padding_free=True)
+        others |= {name: sizes[name] for name in ("TRL, 8 rows", "TRL, 8 rows, padding-free", "TRL, 1 row")}
+        others["ours, one row's tokens"] = ours.updating(one_row=True)
+    elif workload == "gains":
+        title, rounds = "GRPO update, 4 groups of 4, true rewards", steps.groups_of_four()
+        others = {f"ours, {name}": ours.updating(**settings) for name, settings in GAINS.items()}
+    else:
+        examples = 4 if workload == "few-shot" else 0
+        title, rounds = f"GRPO update, a group of 8, {examples} examples", steps.group_of_eight(examples)
+    return title, race(fastest(sizes, rounds[0]) | others, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", default="openai/gsm8k:main", help="questions and answers: a file, or a hub id")
+    parser.add_argument("--solutions", help="GSM8K's sampled solutions, likewise; without them, no GRPO updates")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5, help="whole steps that a round times")
+    parser.add_argument("--plot", metavar="FILE")
+    arguments = parser.parse_args()
+    workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step"))
+    if not arguments.solutions and set(workloads) - {"sft", "step"}:
+        parser.error("the GRPO updates need --solutions")
+
+    tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
+    steps = Steps(tokenizer, read(arguments.data), solutions and read(solutions), arguments.rounds)
+    # TRL gets the huge pages that our workers use, and keeps the spinning threads that suit a lone process.
+    ours = Side("ours", arguments.model, CPU_SETTINGS)
+    trl = Side("theirs", arguments.model, {"THP_MEM_ALLOC_ENABLE": "1"})
+    warm_up = Step([[1] * 64] * 2, [[2] * 64] * 2)  # it allocates the optimizers' state
+    ours.run("update", warm_up)
+    trl.run("update", warm_up, microbatch=1)
+
+    tables = {}
+    for workload in workloads:
+        title, tables[title] = measure(workload, ours, trl, steps, arguments)
+        show(title, tables[title])
+    if arguments.plot:
+        plot(tables, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

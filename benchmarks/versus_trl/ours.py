@@ -1,0 +1,80 @@
+"""Our side."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from work import Result, Step, peak_mib, reset_peak
+
+from nemo_rl.batch import Batch
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.advantages import group_advantages
+from nemo_rl.objectives.config import LossConfig
+from nemo_rl.objectives.losses import ClippedLoss, Loss, negative_log_likelihood
+from nemo_rl.objectives.weights import with_weights
+from nemo_rl.policy.backends import build_worker
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.driver import Policy
+from nemo_rl.workers import LocalGroup
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "run_grpo.py"
+
+
+def _config(model: str, **settings: Any) -> PolicyConfig:
+    return PolicyConfig.model_validate({"model_name": model, "optimizer": {"kwargs": {"lr": 0.0}}, **settings})
+
+
+@cache
+def _workers(model: str) -> LocalGroup:
+    return LocalGroup(build_worker(_config(model)))
+
+
+def update(model: str, step: Step, skip: bool = True, one_row: bool = False, **settings: Any) -> Result:
+    """With `one_row`, a microbatch has at most the tokens of the longest sequence."""
+    pairs = list(zip(step.prompts, step.completions, strict=True))
+    if one_row:
+        longest = max(len(prompt + reply) for prompt, reply in pairs)
+        settings = {"max_total_sequence_length": longest, "sequence_packing": {"train_mb_tokens": longest}}
+    policy = Policy(_workers(model), _config(model, **settings))
+    reset_peak()
+    start = time.perf_counter()
+    batch = Batch.from_sequences([p + c for p, c in pairs], [[0] * len(p) + [1] * len(c) for p, c in pairs])
+    batch = with_weights(batch, "token_mean")
+    loss: Loss = negative_log_likelihood
+    if step.rewards:
+        advantages = group_advantages(torch.tensor(step.rewards), torch.arange(len(batch)) // step.group_size)
+        batch, loss = batch.with_targets(advantage=batch.spread(advantages)), (clipped := ClippedLoss(LossConfig()))
+        batch = batch.select(clipped.has_gradient(batch).nonzero()[:, 0].tolist()) if skip else batch
+    value = policy.forward_backward(batch, Sampling(), loss).loss
+    norm = policy.step().grad_norm
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return Result(time.perf_counter() - start, peak_mib(), value, norm)
+
+
+def whole_steps(model: str, seed: int, steps: int) -> Result:
+    """The example script, timed by when its lines of metrics appear. Memory is the sum over its processes."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"policy.model_name={model}", f"grpo.seed={seed}", f"grpo.max_num_steps={steps + 1}"]
+        settings += ["grpo.val_period=0", "checkpointing.enabled=false", f"logger.log_dir={folder}"]
+        job = psutil.Popen([sys.executable, str(EXAMPLE), *settings], stdout=subprocess.DEVNULL)
+        metrics, ends, family, result = Path(folder, "metrics.jsonl"), list[float](), list[Any](), Result(0, 0)
+        while job.poll() is None:
+            time.sleep(0.05)
+            if metrics.exists() and metrics.read_text().count("\n") > len(ends):
+                ends.append(time.perf_counter())
+                family = family or [job, *job.children(recursive=True)]
+            with suppress(psutil.Error):
+                resident = sum(process.memory_info().rss for process in family) / 2**20
+                result = replace(result, peak_mib=max(result.peak_mib, resident))
+        if job.returncode or len(ends) != steps + 1:
+            raise RuntimeError(f"the job logged {len(ends)} steps and ended with status {job.returncode}")
+        return replace(result, seconds=(ends[-1] - ends[0]) / steps)

@@ -1,0 +1,47 @@
+"""The results as text and as a plot."""
+
+from statistics import median
+
+import matplotlib
+from matplotlib.figure import Figure
+from work import Result
+
+type Table = dict[str, list[Result]]  # each contender's rounds; speeds are relative to the first contender
+
+
+def speeds(table: Table, name: str) -> list[float]:
+    return [first.seconds / own.seconds for first, own in zip(next(iter(table.values())), table[name], strict=True)]
+
+
+def show(title: str, table: Table) -> None:
+    print(f"{title}: medians, with the least and most of the rounds")
+    for name, results in table.items():
+        seconds = [result.seconds for result in results]
+        peak = median(result.peak_mib for result in results)
+        print(f"  {name:30}{_spread(seconds):>24} s{_spread(speeds(table, name)):>22} times{peak:8,.0f} MiB")
+    for own in zip(*table.values(), strict=True):
+        if own[0].loss is not None:
+            losses, norms = [result.loss or 0 for result in own], [result.grad_norm or 0 for result in own]
+            print(f"  loss {min(losses):.6f} to {max(losses):.6f}; gradient norm {min(norms):.5f} to {max(norms):.5f}")
+    print(flush=True)
+
+
+def _spread(values: list[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def plot(tables: dict[str, Table], path: str) -> None:
+    sizes = [len(table) for table in tables.values()]
+    figure = Figure(figsize=(8, 0.27 * sum(sizes) + 0.45 * len(sizes) + 0.5), layout="constrained")
+    panels = figure.subplots(len(tables), squeeze=False, sharex=True, height_ratios=sizes)[:, 0]
+    for axes, (title, table) in zip(panels, tables.items(), strict=True):
+        for row, name in enumerate(table):
+            own = speeds(table, name)
+            axes.barh(row, median(own), color="tab:blue" if name.startswith("ours") else "silver")
+            axes.plot([min(own), max(own)], [row, row], color="black", linewidth=1)
+        axes.set_yticks(range(len(table)), list(table))
+        axes.set_title(title, loc="left", fontsize=10)
+        axes.invert_yaxis()
+    panels[-1].set_xlabel("Speed over TRL's fastest setting: median and range of the rounds")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+        figure.savefig(path, metadata={"Date": None}, facecolor="white")

@@ -1,0 +1,123 @@
+"""TRL's side: its own trainers, on one model and one optimizer that stay loaded."""
+
+import os
+import tempfile
+import time
+from functools import cache
+from typing import Any
+
+import datasets
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from work import ON_GPU, Result, Step, peak_mib, reset_peak
+
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob
+from nemo_rl.data.arithmetic import arithmetic
+from nemo_rl.envs.math import is_correct
+
+os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+datasets.disable_progress_bars()
+
+
+class _Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []  # when the first step began, and when each ended
+        self.logs: dict[str, float] = {}
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if not self.times:
+            reset_peak()
+            self.times.append(time.perf_counter())
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+    def on_log(self, *_: Any, logs: Any = None, **__: Any) -> None:
+        self.logs |= logs
+
+
+def _load(model: str, lr: float) -> dict[str, Any]:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(loaded.to("cuda" if ON_GPU else "cpu").parameters(), lr=lr, fused=True)
+    return {"model": loaded, "processing_class": AutoTokenizer.from_pretrained(model), "optimizers": (optimizer, None)}
+
+
+_loaded = cache(_load)
+
+
+def _settings(rows: int, microbatch: int, steps: int = 1) -> dict[str, Any]:
+    return {
+        "output_dir": tempfile.gettempdir(),  # nothing is written
+        "per_device_train_batch_size": microbatch,
+        "gradient_accumulation_steps": rows // microbatch,
+        "max_steps": steps,
+        "lr_scheduler_type": "constant",
+        "activation_checkpointing": False,
+        "bf16": ON_GPU,
+        "use_cpu": not ON_GPU,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _train(trainer: Any) -> _Clock:
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(clock := _Clock())
+    trainer.train()
+    return clock
+
+
+def update(model: str, step: Step, microbatch: int, padding_free: bool = False) -> Result:
+    settings = _settings(len(step.prompts), microbatch)
+    if step.rewards:
+        rollouts = {"prompt_ids": step.prompts, "completion_ids": step.completions, "logprobs": None}
+        trainer: Any = GRPOTrainer(
+            **_loaded(model, 0.0),
+            args=GRPOConfig(**settings, num_generations=step.group_size, shuffle_dataset=False),
+            train_dataset=datasets.Dataset.from_dict({"prompt": ["given"] * (len(step.prompts) // step.group_size)}),
+            rollout_func=lambda *_: rollouts,
+            reward_funcs=lambda **_: list[float | None](step.rewards or ()),
+        )
+    else:
+        pairs = zip(step.prompts, step.completions, strict=True)
+        rows = [{"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply} for prompt, reply in pairs]
+        trainer = SFTTrainer(
+            **_loaded(model, 0.0),
+            args=SFTConfig(**settings, padding_free=padding_free, max_length=None),
+            train_dataset=datasets.Dataset.from_list(rows),
+        )
+    clock = _train(trainer)
+    return Result(clock.times[1] - clock.times[0], peak_mib(), clock.logs["loss"], clock.logs["grad_norm"])
+
+
+def whole_steps(model: str, seed: int, steps: int, microbatch: int) -> Result:
+    """Our default job, with the same grader. The first step is not counted."""
+    _loaded.cache_clear()
+    job = compose(GRPOJob, [], None)
+    samples = job.grpo.num_generations_per_prompt
+    settings = _settings(job.grpo.num_prompts_per_step * samples, microbatch, steps + 1)
+    rows = [
+        {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in arithmetic(validation=False)
+    ]
+
+    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
+        return [float(is_correct(own[0]["content"], right)) for own, right in zip(completions, answer, strict=True)]
+
+    trainer = GRPOTrainer(
+        **_load(model, job.policy.optimizer.kwargs["lr"]),
+        args=GRPOConfig(**settings, num_generations=samples, max_completion_length=job.max_new_tokens, seed=seed),
+        train_dataset=datasets.Dataset.from_list(rows),
+        reward_funcs=reward,
+    )
+    times = _train(trainer).times
+    return Result((times[-1] - times[1]) / steps, peak_mib())
