@@ -52,8 +52,10 @@ def memory_advice(config: PolicyConfig) -> str:
         keys = f"policy.train_micro_batch_size={config.train_micro_batch_size}"
     elif per_rank and name == "sequence_packing":
         keys = f"policy.{name}.max_seqlen_per_dp_cp_rank={per_rank}"
+    elif section.train_mb_tokens == "auto":
+        keys = f"policy.{name}.train_mb_tokens to a number below what auto found"
     else:
-        keys = f"policy.{name}.train_mb_tokens={section.train_mb_tokens or config.budget(True, section)}"
+        keys = f"policy.{name}.train_mb_tokens={config.budget(True, section)}"
     if section.enabled and section.logprob_mb_tokens:
         keys += f" or .logprob_mb_tokens={section.logprob_mb_tokens}"
     return f"Lower {keys}, or use activation_checkpointing or more ranks."

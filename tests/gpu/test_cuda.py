@@ -97,10 +97,9 @@ def test_no_microbatch_waits_for_the_gpu(one_rank, model_folder, monkeypatch):
 
 
 def test_auto_fits_the_memory_and_a_smaller_allowance_is_survived(one_rank, model_folder):
-    if not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("this torch cannot reset FSDP after a failure")
     folder = model_folder(hidden_size=512, intermediate_size=16_384)
-    settings, said = config(folder, precision="bfloat16", max_total_sequence_length=256, **packed("auto")), []
+    still, said = {"kwargs": {"lr": 0.0}}, []
+    settings = config(folder, precision="bfloat16", max_total_sequence_length=256, optimizer=still, **packed("auto"))
     policy = Policy(one_rank.build(settings), settings, report=said.append)
     count = policy.measured_budget // 256
     batch = with_weights(
@@ -114,6 +113,8 @@ def test_auto_fits_the_memory_and_a_smaller_allowance_is_survived(one_rank, mode
     torch.cuda.reset_peak_memory_stats()
     expected = loss()
     assert not said
+    if not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP after a failure")
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(0.6 * torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1])
     try:

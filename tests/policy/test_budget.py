@@ -65,7 +65,7 @@ def test_auto_holds_the_longest_sequence(one_rank, model_folder, monkeypatch):
 def test_auto_works_on_several_ranks(two_ranks, model_folder, case, monkeypatch, layout):
     monkeypatch.setattr(budget, "MOST_ON_A_CPU", 512)
     settings = config(model_folder(), max_total_sequence_length=128, **parse(layout)[1] | packed("auto"))
-    policy = Policy(two_ranks.build(settings), settings)
+    policy = Policy(two_ranks.build(settings, with_reference=True), settings)
     assert policy.measured_budget == 512 * settings.parallelism.context
     case.train(policy)
     assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
@@ -93,7 +93,7 @@ def test_one_rank_replans_after_running_out_of_memory_and_gets_the_same_gradient
     one_rank, model_folder, case, settings
 ):
     settings, said = config(model_folder(), **settings), []
-    workers = one_rank.build(settings)
+    workers = one_rank.build(settings, with_reference=True)
     run_out_of_memory(workers.worker, above=25)
     policy = Policy(workers, settings, report=said.append)
     assert oracle.error(policy.logprobs(case.batch, Sampling(TEMPERATURE)), case.logprobs) < TOLERANCE

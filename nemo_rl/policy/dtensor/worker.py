@@ -42,16 +42,17 @@ class DTensorPolicyWorker:
         self.reference = self.scorer if config.lora.enabled else None
         if with_reference and self.reference is None:
             self.reference = checkpoint.scorer(self.dtype, trainable=False)
-        self._scorers = [self.scorer] + [other for other in [self.reference] if other and other is not self.scorer]
         if config.compile:
-            for layer in (layer for scorer in self._scorers for layer in layers_of(scorer.model)):
-                layer.forward = torch.compile(layer.forward)
+            for scorer in filter(None, {self.scorer, self.reference}):
+                for layer in layers_of(scorer.model):
+                    layer.forward = torch.compile(layer.forward)
         if config.dtensor_cfg.activation_checkpointing:
             checkpoint_activations(self.scorer)
         self._reduces_once = can_reduce_once(self.scorer, config)
         self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(config.optimizer, self._parameters)
         self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
+        self._last_run: Scorer | None = None  # FSDP can only reset a model that has run
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
@@ -87,7 +88,7 @@ class DTensorPolicyWorker:
     def forget_gradients(self) -> bool:
         self.optimizer.zero_grad()
         memory.release(self.device)
-        return all(map(abandon_pass, self._scorers))
+        return self._last_run is None or abandon_pass(self._last_run)
 
     def step(self, lr_factor: float) -> StepResult:
         # Optimizers pass over a missing gradient, but apply momentum and decay to a zero one.
@@ -125,4 +126,5 @@ class DTensorPolicyWorker:
         load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))
 
     def _score(self, scorer: Scorer, part: Part, sampling: Sampling) -> Tensor:
+        self._last_run = scorer
         return part.merged(scorer(part.layout, sampling, self.verdict.chunked_head, part.group))
