@@ -1,6 +1,7 @@
 """Packed SFT on a lone policy worker, with random weights. It needs no Ray, no TRL and no download.
 
 uv run benchmarks/worker.py [--shapes NAME ...] [--workers dtensor megatron] [--compile]
+PYTHONPATH=. python benchmarks/worker.py    # with only torch, transformers, pydantic and psutil
 
 FLOPs are those of the layers, causal attention and head, three times for a forward and a backward. Recomputation
 does not count. Workers take turns, and the matmul rate is measured anew in each round.

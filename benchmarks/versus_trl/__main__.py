@@ -30,6 +30,7 @@ GAINS: dict[str, dict[str, Any]] = {
     "shared prefixes": {"skip": False},
     "zero gradients skipped": {},
 }
+SHORT_SECONDS = 20
 TOLERANCE = 5e-2 if ON_GPU else 1e-3  # TRL adds 1e-4 to a group's deviation, and we add 1e-6
 
 type Contenders = dict[str, Callable[[Any], Result]]
@@ -52,14 +53,15 @@ class Side:
 
 
 def fastest(candidates: Contenders, work: Any) -> Contenders:
+    """A short run is too noisy to choose by, so then the two fastest go on."""
     seconds = {name: run(work).seconds for name, run in candidates.items()}
     print("Choosing among", "; ".join(f"{name}: {value:.1f} s" for name, value in seconds.items()), flush=True)
-    best = min(seconds, key=seconds.__getitem__)
-    return {best: candidates[best]}
+    ranked = sorted(seconds, key=seconds.__getitem__)
+    return {name: candidates[name] for name in ranked[: 2 if seconds[ranked[0]] < SHORT_SECONDS else 1]}
 
 
 def race(contenders: Contenders, rounds: Sequence[Any]) -> Table:
-    """The first contender is the one to compare with. The order is reversed from round to round."""
+    """The order is reversed from round to round. In the result, TRL's fastest setting comes first."""
     table: Table = {name: [] for name in contenders}
     for number, work in enumerate(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
@@ -69,13 +71,14 @@ def race(contenders: Contenders, rounds: Sequence[Any]) -> Table:
             for ours, theirs in ((last.loss, first.loss), (last.grad_norm, first.grad_norm)):
                 if ours is not None and not math.isclose(ours, theirs or 0, rel_tol=TOLERANCE, abs_tol=1e-6):
                     raise SystemExit(f"{name} computes something else: {last} against {first}")
-    return table
+    best = min((name for name in table if name.startswith("TRL")), key=lambda n: sum(r.seconds for r in table[n]))
+    return {name: table[name] for name in sorted(table, key=lambda name: (name != best, name.startswith("ours")))}
 
 
 def measure(workload: str, ours: Side, trl: Side, steps: Steps, arguments: argparse.Namespace) -> tuple[str, Table]:
     if workload == "step":
         sized = {f"TRL, {n} rows": partial(trl.run, "whole_steps", microbatch=n) for n in (4, 8, 16, 32)}
-        [best] = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
+        best, *_ = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
         runs: dict[str, Any] = {best: sized[best], "ours": partial(ours.run, "whole_steps")}
         contenders = {name: partial(run, steps=arguments.steps) for name, run in runs.items()}
         return "Whole GRPO step, default task", race(dict(contenders), range(1, arguments.rounds + 1))
@@ -103,7 +106,7 @@ def main() -> None:
     parser.add_argument("--solutions", help="GSM8K's sampled solutions, likewise; without them, no GRPO updates")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5, help="whole steps that a round times")
+    parser.add_argument("--steps", type=int, default=4, help="whole steps that a round times")
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step"))

@@ -1,11 +1,11 @@
 """Our side."""
 
+import math
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,20 +61,20 @@ def update(model: str, step: Step, skip: bool = True, one_row: bool = False, **s
 
 
 def whole_steps(model: str, seed: int, steps: int) -> Result:
-    """The example script, timed by when its lines of metrics appear. Memory is the sum over its processes."""
+    """The example script, timed by when its lines of metrics appear. Memory is that of all its host processes."""
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"policy.model_name={model}", f"grpo.seed={seed}", f"grpo.max_num_steps={steps + 1}"]
         settings += ["grpo.val_period=0", "checkpointing.enabled=false", f"logger.log_dir={folder}"]
+        settings += ["policy.generation.backend=transformers"]  # as TRL does, also on a GPU
         job = psutil.Popen([sys.executable, str(EXAMPLE), *settings], stdout=subprocess.DEVNULL)
-        metrics, ends, family, result = Path(folder, "metrics.jsonl"), list[float](), list[Any](), Result(0, 0)
+        metrics, ends, family, peak = Path(folder, "metrics.jsonl"), list[float](), list[Any](), 0.0
         while job.poll() is None:
             time.sleep(0.05)
             if metrics.exists() and metrics.read_text().count("\n") > len(ends):
                 ends.append(time.perf_counter())
                 family = family or [job, *job.children(recursive=True)]
             with suppress(psutil.Error):
-                resident = sum(process.memory_info().rss for process in family) / 2**20
-                result = replace(result, peak_mib=max(result.peak_mib, resident))
+                peak = max(peak, sum(process.memory_info().rss for process in family) / 2**20)
         if job.returncode or len(ends) != steps + 1:
             raise RuntimeError(f"the job logged {len(ends)} steps and ended with status {job.returncode}")
-        return replace(result, seconds=(ends[-1] - ends[0]) / steps)
+        return Result((ends[-1] - ends[0]) / steps, math.nan if torch.cuda.is_available() else peak)
