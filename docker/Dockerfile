@@ -19,5 +19,6 @@ COPY examples examples
 COPY nemo_rl nemo_rl
 RUN uv sync --locked --no-dev
 
-ENV PATH=/opt/venv/bin:$PATH RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PATH=/opt/venv/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""
 CMD ["nemo-rl", "--help"]

@@ -16,6 +16,7 @@ from tests.support.waiting import until
 CLUSTER_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # a head with an API server would report that reporting is off
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run pytest` each job would install the project anew
     "RAY_AUTH_MODE": "token",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
