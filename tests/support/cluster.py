@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
@@ -29,7 +30,10 @@ def two_nodes(folder, *options, prefix=()):
     # With this file in its home, the API server does not query cloud metadata addresses.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     command = [*prefix, sys.executable, "-m", "tests.support.cluster", str(folder / "ready"), *options]
-    environment = os.environ | CLUSTER_ENVIRONMENT | {"HOME": str(folder)}
+    # A submitted job joins the cluster that last wrote its address into Ray's temporary folder, and tests run side
+    # by side. The folder holds sockets, so its path must be shorter than pytest's.
+    own = {"HOME": str(folder), "RAY_TMPDIR": tempfile.mkdtemp(prefix="ray_", dir="/tmp")}
+    environment = os.environ | CLUSTER_ENVIRONMENT | own
     process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, env=environment)
     try:
         until(lambda: (folder / "ready").exists() or process.poll() is not None, seconds=300)
@@ -54,13 +58,15 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", action="store_true")
     arguments, cluster, port = parser.parse_args(), Cluster(), _free_port()
     with nullcontext() if arguments.jobs else patch.object(Node, "start_api_server"):
-        for _ in range(2):
+        for node in range(2):
             cluster.add_node(
                 num_cpus=1,
                 num_gpus=arguments.gpus,
                 include_dashboard=arguments.jobs,
                 dashboard_port=port,
                 dashboard_agent_listen_port=_free_port(),
+                # A node empties this folder to unpack a job, which the other may be running from already.
+                runtime_env_dir_name=f"runtime_resources_{node}",
             )
     Path(arguments.file + ".new").write_text(
         json.dumps({"address": cluster.address, "url": f"http://127.0.0.1:{port}"})
