@@ -44,9 +44,9 @@ def test_r5_a_mistake_is_one_line_before_ray_starts(job, tmp_path, capsys, overr
     assert not (tmp_path / "run").exists()
 
 
-def test_a_ray_job_may_not_write_into_the_folder_that_ray_deletes(job, tmp_path, capsys):
+def test_a_ray_job_may_not_write_into_the_folder_that_ray_may_delete(job, tmp_path, capsys):
     assert main([*job, f"logger.log_dir={tmp_path}/runtime_resources/working_dir_files/_ray_pkg_0/results"]) == 1
-    assert "which Ray deletes afterwards" in capsys.readouterr().err
+    assert "which Ray may delete afterwards" in capsys.readouterr().err
 
 
 def test_a_token_past_the_vocabulary_is_refused_with_its_row(job, model_folder, capsys):

@@ -79,7 +79,7 @@ def cluster_address() -> str | None:
 
 
 def _join() -> None:
-    """Once, and for good: when a submitted job's driver leaves the cluster, Ray deletes its working folder."""
+    """One connection serves to count the nodes, to reserve them, and for every run of a sweep."""
     if ray.is_initialized():
         return
     try:

@@ -167,6 +167,6 @@ def _check_logging(job: Job) -> None:
     for key, folder in folders.items():
         if folder and "working_dir_files" in Path(folder).expanduser().absolute().parts:
             raise UserError(
-                f"This run would write into the working folder of a Ray job, which Ray deletes afterwards. Set {key} "
-                "to an absolute path that all nodes share."
+                "This run would write into the working folder of a Ray job, which Ray may delete afterwards. Set "
+                f"{key} to an absolute path that all nodes share."
             )
