@@ -64,6 +64,11 @@ def test_a_sweep_prints_a_config_per_job_each_with_its_folder(capsys):
     ]
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_is_no_error(unbuffered):
+    assert jobs.status_with_no_reader([*jobs.SCRIPT, "--cfg", "job"], PYTHONUNBUFFERED=unbuffered) == 0
+
+
 def test_the_config_loads_without_the_heavy_libraries():
     code = "import sys, nemo_rl.cli as c; c.main(['grpo', '--cfg', 'job']); print(*sys.modules)"
     assert not {"torch", "ray", "transformers"} & set(jobs.run(["-c", code], [sys.executable]).stdout.split())

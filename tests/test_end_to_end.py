@@ -106,6 +106,18 @@ def test_ctrl_c_saves_and_exits(fine_tuned):
     assert status == 130 and re.search(r"Stopped by SIGINT. Step \d+ is saved", output) and "Traceback" not in output
 
 
+def test_ctrl_c_saves_though_it_has_ended_the_reader_of_the_output(model_folder, tmp_path):
+    endless = ["sft.max_num_steps=100000", "checkpointing.save_period=100000"]
+    with start_sft([*sft_job(model_folder(), tmp_path), *endless], 1) as process:
+        process.send_signal(signal.SIGSTOP)
+        process.stdout.close()  # as `tee` does
+        os.killpg(process.pid, signal.SIGINT)
+        process.send_signal(signal.SIGCONT)
+        assert process.wait(jobs.DEADLINE) == 130
+    last = jobs.read_lines(tmp_path / "metrics.jsonl")[-1]["step"]
+    assert [path.name for path in tmp_path.glob("checkpoints/step_*")] == [f"step_{last}"]
+
+
 def test_killed_sft_resumes_at_another_rank_count_as_if_unbroken(fine_tuned, model_folder, tmp_path, capsys):
     metrics = fine_tuned[3]
     assert metrics[-1]["validation/val_loss"] < metrics[0]["validation/val_loss"] / 2

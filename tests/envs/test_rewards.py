@@ -12,7 +12,7 @@ from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.functions import Call
 from nemo_rl.envs.rewards import Rewards
 from nemo_rl.errors import UserError
-from tests.support.jobs import ROOT
+from tests.support.jobs import ROOT, status_with_no_reader
 from tests.support.waiting import is_running, until
 
 OBEY, LENGTH = "tests.support.rewards:obey", "tests.support.rewards:length"
@@ -122,6 +122,13 @@ def test_r8_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_
         processes = [psutil.Process(int(pid)) for pid in (tmp_path / "ids").read_text().split()]
         driver.kill()
     assert until(lambda: not any(map(is_running, processes)), seconds=10)
+
+
+def test_a_function_may_print_into_a_closed_pipe():
+    call = "Call('', '', {}, ['print(1) or 7'], [[]], 0)"
+    code = "from nemo_rl.envs.rewards import *\n"
+    code += f"raise SystemExit(int(Rewards(EnvConfig(reward={OBEY!r}), []).submit({call})()[0].reward))"
+    assert status_with_no_reader([sys.executable, "-c", code]) == 7
 
 
 def test_functions_are_weighted_and_one_that_gives_a_whole_group_none_does_not_apply(start):

@@ -43,5 +43,16 @@ def run(arguments, command=SCRIPT, cwd=None, status=0, **environment):
     return done
 
 
+def status_with_no_reader(command, **environment):
+    """The exit status of a command whose output goes into a closed pipe."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            command, stdout=pipe, stderr=pipe, cwd=ROOT, env=os.environ | environment, timeout=DEADLINE
+        )
+    return done.returncode
+
+
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
