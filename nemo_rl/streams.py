@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Callable
 from functools import partial
 
 
@@ -11,11 +10,11 @@ def drop_unread_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         buffer = getattr(stream, "buffer", None)
         if type(file := getattr(buffer, "raw", buffer)) is io.FileIO:
-            file.write = partial(_write, partial(io.FileIO.write, file))  # type: ignore[method-assign]
+            file.write = partial(_write, file)  # type: ignore[method-assign]
 
 
-def _write(write: Callable[[bytes], int], data: bytes) -> int:
+def _write(file: io.FileIO, data: bytes) -> int:
     try:
-        return write(data)
+        return io.FileIO.write(file, data)
     except BrokenPipeError:
         return len(data)
