@@ -1,0 +1,102 @@
+"""Whatever a release stored still opens, and whatever it offered is still there. pin.py makes the folders."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from nemo_rl.cli import main
+from tests.releases import surface
+from tests.support import jobs, local
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/runs.json"))
+RUNS = [(release, name) for release in RELEASES for name in json.loads((release / "runs.json").read_text())]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=[f"{r.name} {name}" for r, name in RUNS])
+
+
+@pytest.fixture
+def runs(release, tmp_path, monkeypatch):
+    """What the release made of each run. The working folder is a copy of its files."""
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    return json.loads((release / "runs.json").read_text())
+
+
+@pytest.fixture
+def offered(release):
+    return json.loads((release / "surface.json").read_text())
+
+
+@each_run
+def test_a_stored_run_resumes_to_the_figures_of_its_release(runs, name, processes):
+    command, *overrides = runs[name]["resume"]
+    local.run(command, overrides, processes(1) if "megatron" in name else None)
+    rows = jobs.read_lines(f"{name}/metrics.jsonl")
+    assert not Path(name, "superseded").exists()
+    for row, expected in zip(rows, runs[name]["metrics"], strict=True):
+        assert row.keys() >= expected.keys()
+        figures = {key: value for key, value in expected.items() if not key.startswith(("timing", "performance"))}
+        assert {key: row[key] for key in figures} == pytest.approx(figures, rel=1e-4, abs=1e-6)
+
+
+@each_run
+def test_a_stored_run_exports_the_model_of_its_release(runs, name):
+    assert main(["export", name, "out"]) == 0
+    assert surface.last_logits("out") == pytest.approx(runs[name]["exported_logits"], abs=1e-5)
+    if "lora" in name:
+        assert main(["export", name, "adapter", "--adapter", "--base-model", "model"]) == 0
+        merged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("model"), "adapter").merge_and_unload()
+        merged.save_pretrained("out")
+        assert surface.last_logits("out") == pytest.approx(runs[name]["exported_logits"], abs=1e-5)
+
+
+@each_release
+def test_stored_runs_are_compared(runs):
+    table = surface.printed("compare", *runs, "--out", "page.html")
+    page = Path("page.html").read_text()
+    for name in runs:
+        assert name in table and name in page
+        assert f"{jobs.read_lines(f'{name}/metrics.jsonl')[-1]['train/loss']:.4g}" in page
+
+
+@each_run
+def test_a_stored_config_loads_with_its_values(runs, name):
+    command, *overrides, _ = runs[name]["resume"]
+    loaded, given = surface.config(command, "--config", f"{name}/config.yaml"), surface.config(command, *overrides)
+    assert [key for key in given if loaded[key] != given[key]] == [f"{command}.max_num_steps"]
+
+
+@each_release
+def test_commands_flags_and_scripts_remain(offered):
+    for command, flags in offered["flags"].items():
+        assert set(flags) <= set(surface.flags(command))
+    assert all((jobs.ROOT / script).is_file() for script in offered["scripts"])
+
+
+@each_release
+def test_every_key_keeps_its_default_and_every_recipe_its_values(offered):
+    for arguments, values in (offered["defaults"] | offered["recipes"]).items():
+        expected, now = offered["defaults"][arguments.split()[0]] | values, surface.config(*arguments.split())
+        assert {key: now.get(key, ...) for key in expected} == expected
+
+
+@each_release
+def test_every_metric_is_still_documented_and_logged(offered, runs, model_folder, processes):
+    """The resumed runs show all the others."""
+    assert set(offered["metrics"]) <= set(surface.documented_metrics())
+    experts = [f"policy.model_name={model_folder('qwen3_moe')}", "policy.megatron_cfg.moe_aux_loss_coeff=0.1"]
+    settings = ["policy.megatron_cfg.enabled=true", "sft={max_num_steps:1,val_period:0}", "logger.log_dir=experts"]
+    local.run("sft", [*experts, *settings], processes(1))
+    rows = [*jobs.read_lines("experts/metrics.jsonl"), *(row for run in runs.values() for row in run["metrics"])]
+    assert set(offered["metrics"]) <= {name.replace("/score", "/NAME") for row in rows for name in row}
+
+
+@each_release
+def test_functions_keep_their_names_and_parameters(offered):
+    for function, parameters in offered["functions"].items():
+        now = surface.parameters(function)
+        assert now[: len(parameters)] == parameters
+        assert all("=" in added for added in now[len(parameters) :])
