@@ -12,8 +12,7 @@ from nemo_rl.compose import as_one_sweep, compose, expand_sweep
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.errors import Stopped, UserError
 from nemo_rl.imports import heavy_imports, hide_torchao
-from nemo_rl.streams import drop_unread_output
-from nemo_rl.tracking.terminal import printable
+from nemo_rl.streams import drop_unwritable_output, printable
 
 # Each has a module of its name in `launch`, which imports torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
@@ -28,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
-    drop_unread_output()
+    drop_unwritable_output()
     command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     hide_torchao()
     try:

@@ -1,12 +1,29 @@
-"""Standard output and error that outlive their reader."""
+"""Standard output and error: writing to them never fails, and users' text cannot steer the terminal."""
 
 import io
+import re
 import sys
 from functools import partial
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
-def drop_unread_output() -> None:
-    """Ctrl-C ends `tee` too, and a line that cannot be printed must not undo the save that follows."""
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelt out, except those in `keep`."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
+
+
+def say(line: str) -> None:
+    """Print one line, which may hold users' text or the names of their files."""
+    print(printable(line), flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+def drop_unwritable_output() -> None:
+    """A line that cannot be printed must not end training. Ctrl-C ends `tee` too, and a log's disk can fill up."""
     for stream in (sys.stdout, sys.stderr):
         buffer = getattr(stream, "buffer", None)
         if type(file := getattr(buffer, "raw", buffer)) is io.FileIO:
@@ -16,5 +33,5 @@ def drop_unread_output() -> None:
 def _write(file: io.FileIO, data: bytes) -> int:
     try:
         return io.FileIO.write(file, data)
-    except BrokenPipeError:
+    except OSError:
         return len(data)

@@ -14,11 +14,17 @@ if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".bytecode_cache")
     sys.dont_write_bytecode = False
 
+import hypothesis
 import pytest
 
 from nemo_rl.imports import hide_torchao
 
 hide_torchao()
+# The same examples in every run, and no limit that depends on the machine's speed.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import tiny  # noqa: E402

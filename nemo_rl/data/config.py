@@ -1,6 +1,6 @@
 """The `data` section, and the tokenizer's."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -12,6 +12,7 @@ ARITHMETIC = "arithmetic"
 class TokenizerConfig(Section):
     name: str | None = None
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
 class SourceConfig(Section):

@@ -13,7 +13,7 @@ from typing import Any
 
 from nemo_rl.envs.functions import Call, Failure, Function, Outcome
 from nemo_rl.errors import UserError
-from nemo_rl.streams import drop_unread_output
+from nemo_rl.streams import drop_unwritable_output
 
 IMPORT_SECONDS = 600  # a function may load a model
 
@@ -69,7 +69,7 @@ def _serve(connection: Connection, lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     os.set_inheritable(connection.fileno(), False)
-    drop_unread_output()
+    drop_unwritable_output()
     functions: dict[str, Function] = {}
     with asyncio.Runner() as loop, suppress(EOFError, ConnectionError):
         while True:

@@ -14,7 +14,7 @@ from nemo_rl.launch.inputs import Model, describe, load_examples
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.tracking.terminal import printable
+from nemo_rl.streams import printable
 
 MAX_PLANNED_STEPS = 200
 _SHOWN_CHARACTERS = 1200  # of each stretch of the marked row

@@ -1,6 +1,5 @@
 """What a run shows while it trains."""
 
-import re
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,15 +15,11 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+from nemo_rl.streams import printable
+
 # A run's headline metrics are the first of each of these that it has.
 _TRAINING = {"train/reward": "reward", "train/loss": "loss"}
 _VALIDATION = {"validation/accuracy": "accuracy", "validation/val_loss": "loss"}
-
-
-def printable(text: str, keep: str = "") -> str:
-    """With control characters spelt out, so that data and model output cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
 
 
 class _Trend:
