@@ -1,6 +1,8 @@
 """Parquet files, and the Arrow files that `datasets` saves and caches."""
 
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
 
 _BATCH_ROWS = 128
+# Raised for a year past 9999, an unknown time zone, or a struct that names a field twice.
+_NO_PYTHON_VALUE = (OverflowError, ValueError, KeyError)
 
 
 def read_arrow(path: Path) -> Iterator[Row]:
@@ -42,7 +46,60 @@ def rows_of_batches(batches: Iterable[Any], name: str) -> Iterator[Row]:
                 for index in range(len(batch)):
                     if batch.slice(index, 1).nbytes > rows.MAX_ROW_CHARACTERS:
                         raise rows.too_large(f"{name}, row {number + index + 1}")
-            for columns in batch.to_pylist(maps_as_pydicts="lossy"):
+            for columns in _to_python(batch):
                 number += 1
                 rows.check_depth(columns, origin := f"{name}, row {number}")
                 yield Row(columns, origin, size // len(batch), null_filled=True)
+
+
+def _to_python(batch: Any) -> list[dict[str, Any]]:
+    with warnings.catch_warnings(action="ignore"):  # one for each key that a map repeats; the last value counts
+        columns = dict(zip(batch.schema.names, map(_values, batch.columns), strict=True))
+    return [{name: values[index] for name, values in columns.items()} for index in range(len(batch))]
+
+
+def _values(column: Any) -> list[Any]:
+    if _is_plain(column.type):
+        with suppress(*_NO_PYTHON_VALUE):
+            return column.to_pylist(maps_as_pydicts="lossy")
+    return [_value(scalar) for scalar in column]
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether Arrow's own values of this type can be pickled, and digested as JSON."""
+    from pyarrow import types
+
+    kind = kind.value_type if types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    if types.is_map(kind) and not (types.is_string(kind.key_type) or types.is_integer(kind.key_type)):
+        return False
+    return not types.is_interval(kind) and all(_is_plain(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _value(scalar: Any) -> Any:
+    """As Arrow converts it, except for keys that JSON cannot take and times that Python cannot."""
+    import pyarrow as pa
+
+    match scalar:
+        case _ if not scalar.is_valid:
+            return None
+        case pa.MapScalar():
+            keys, values = (map(_value, part) for part in scalar.values.flatten())
+            return {k if isinstance(k, str | int | float) else str(k): v for k, v in zip(keys, values, strict=True)}
+        case pa.ListScalar():
+            return [_value(item) for item in scalar.values]
+        case pa.StructScalar():
+            return {field.name: _value(scalar[index]) for index, field in enumerate(scalar.type)}
+        case pa.DictionaryScalar() | pa.UnionScalar() | pa.RunEndEncodedScalar():
+            return _value(scalar.value)
+        case pa.MonthDayNanoIntervalScalar():
+            return tuple(scalar.as_py())
+        case pa.ExtensionScalar():
+            with suppress(*_NO_PYTHON_VALUE):
+                if _is_plain(scalar.type):
+                    return scalar.as_py(maps_as_pydicts="lossy")
+            return _value(scalar.value)
+        case _ if pa.types.is_temporal(scalar.type):
+            with suppress(*_NO_PYTHON_VALUE):
+                return scalar.as_py()
+            return {str(scalar.type): scalar.value}  # not text, which could be learned as a reply
+    return scalar.as_py()
