@@ -24,8 +24,9 @@ def read_npy(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as file:
             (major, _) = np.lib.format.read_magic(file)
-            header = file.read(int.from_bytes(file.read(2 if major == 1 else 4), "little"))
-            if b"'|O'" not in header:
+            read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+            (_, _, dtype) = read_header(file)
+            if not dtype.hasobject:
                 raise ValueError("it holds plain numbers")
             packs = _plain(_Unpickler(file).load())
         for number, pack in enumerate(packs, 1):
