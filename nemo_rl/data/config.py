@@ -1,8 +1,9 @@
 """The `data` section, and the tokenizer's."""
 
+import codecs
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from nemo_rl.section import Section
 
@@ -52,6 +53,18 @@ class DataConfig(Section):
     shuffle: bool = True
     system_prompt: str | None = None
     cache_dir: str | None = Field(None, min_length=1)
+    encoding: str | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        try:
+            "a".encode(name)  # which also refuses codecs that are not for text, such as base64
+        except (LookupError, ValueError):
+            raise ValueError("name a text encoding that Python knows, such as utf-8, cp1250 or shift_jis") from None
+        return codecs.lookup(name).name
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:

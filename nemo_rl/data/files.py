@@ -6,18 +6,23 @@ import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator
+from itertools import dropwhile, islice, tee
 from pathlib import Path
 
 from nemo_rl.data.formats.arrow import read_arrow
-from nemo_rl.data.formats.delimited import read_delimited
-from nemo_rl.data.formats.json import read_json
+from nemo_rl.data.formats.delimited import HEADER_SEARCH_LINES, is_table, read_delimited
+from nemo_rl.data.formats.json import is_json, read_json
 from nemo_rl.data.formats.npy import read_npy
-from nemo_rl.data.formats.text import pieces
+from nemo_rl.data.formats.prose import read_prose
+from nemo_rl.data.formats.text import Pieces, read_pieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.streams import printable
 
 _JSON, _DELIMITED, _ARROW = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 _SUFFIXES = (*_JSON, *_DELIMITED, *_ARROW, ".npy")
+_PROSE = (".txt", ".text", ".md")
+_ABOUT_THE_DATA = ("readme", "license", "licence")
 _HELD_OUT = ("validation", "val", "valid", "dev", "test")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
@@ -35,22 +40,24 @@ def find_files(data_path: str, validation: bool = False) -> list[Path]:
         files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
     if not files:
         raise UserError(
-            f"No data file at {data_path}. Set data_path to a file, folder or glob of {', '.join(_SUFFIXES)}; "
-            "a hub id goes in dataset_name."
+            f"No data file at {data_path}. Set data_path to a file, folder or glob of "
+            f"{', '.join(_SUFFIXES + _PROSE)}; a hub id goes in dataset_name."
         )
     return files
 
 
-def read_file(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
-    """`known_columns` help to find the header of a table."""
+def read_file(
+    path: Path, known_columns: Collection[str] = (), encoding: str | None = None, lone_columns: Collection[str] = ()
+) -> Iterator[Row]:
+    """`known_columns` help to find the header of a table. In a `.txt`, `lone_columns` may be its only column."""
+    suffix = _suffix(path)
     try:
-        suffix = _suffix(path) if _suffix(path) in _SUFFIXES else _guess_suffix(path)
-        if suffix in _JSON:
-            yield from read_json(path)
-        elif suffix in _DELIMITED:
-            yield from read_delimited(path, known_columns)
+        if suffix in _ARROW or (suffix not in _SUFFIXES and _is_parquet(path)):
+            yield from read_arrow(path)
+        elif suffix == ".npy":
+            yield from read_npy(path)
         else:
-            yield from read_arrow(path) if suffix in _ARROW else read_npy(path)
+            yield from _read_text(path, read_pieces(path, encoding), known_columns, lone_columns)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
 
@@ -59,12 +66,23 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _guess_suffix(path: Path) -> str:
+def _is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
-        if file.read(4) == b"PAR1":
-            return ".parquet"
-    opening = next((piece.lstrip() for _, piece in pieces(path) if piece.strip()), "")
-    return ".json" if opening.startswith(("{", "[")) else ".csv"
+        return file.read(4) == b"PAR1"
+
+
+def _read_text(path: Path, pieces: Pieces, known: Collection[str], lone: Collection[str]) -> Iterator[Row]:
+    """Where the name does not give the format, the opening lines do."""
+    if (suffix := _suffix(path)) in _SUFFIXES:
+        return read_json(path, pieces) if suffix in _JSON else read_delimited(path, pieces, known)
+    pieces, ahead = tee(pieces)
+    opening = list(islice(dropwhile(str.isspace, (piece for _, piece in ahead)), HEADER_SEARCH_LINES))
+    text = "".join(opening)
+    if is_json(text) if suffix in _PROSE else text.lstrip().startswith(("{", "[")):
+        return read_json(path, pieces)
+    if suffix in _PROSE and not is_table(opening, known, lone):
+        return read_prose(path, pieces)
+    return read_delimited(path, pieces, known)
 
 
 def _in_folder(folder: Path, validation: bool) -> list[Path]:
@@ -81,9 +99,10 @@ def _in_folder(folder: Path, validation: bool) -> list[Path]:
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the folder {folder} ({first_line(error)}).") from error
     files = [file for file in entries if _suffix(file) in _SUFFIXES and file.is_file() and file.name not in _NOT_DATA]
+    files = files or [file for file in entries if _is_document(file)]
     others = [entry.name for entry in entries if entry not in files and entry.name not in _NOT_DATA]
     if files and others:
-        print(f"Note: not reading {', '.join(others):.200} in {folder}.", file=sys.stderr)
+        print(printable(f"Note: not reading {', '.join(others):.200} in {folder}."), file=sys.stderr)
     held = [file.name for file in files if {*re.split("[^a-z]+", file.name.lower())} & {*_HELD_OUT, "eval"}]
     if 0 < len(held) < len(files):
         raise UserError(
@@ -91,3 +110,7 @@ def _in_folder(folder: Path, validation: bool) -> list[Path]:
             f"Choose with a glob, such as {folder}/*train*."
         )
     return files
+
+
+def _is_document(file: Path) -> bool:
+    return _suffix(file) in _PROSE and file.is_file() and file.name.lower().partition(".")[0] not in _ABOUT_THE_DATA

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.data.arithmetic import arithmetic
-from nemo_rl.data.config import ARITHMETIC, DataConfig, SourceConfig
+from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig, SourceConfig
 from nemo_rl.data.files import find_files, read_file
 from nemo_rl.data.formats.arrow import rows_of_batches
 from nemo_rl.data.order import Part
 from nemo_rl.data.rows import Row
-from nemo_rl.data.shapes import KNOWN_COLUMNS, Keys
+from nemo_rl.data.shapes import CONVERSATION_COLUMNS, KNOWN_COLUMNS, Keys
 from nemo_rl.errors import UserError, first_line
 
 # Hub data sets known by a short name: id, default subset, and the split to validate on.
@@ -30,18 +30,18 @@ class Source:
 
 
 def open_train(config: DataConfig) -> Source:
-    return _open(config.train, validation=False)
+    return _open(config, config.train, validation=False)
 
 
 def open_validation(config: DataConfig) -> Source | None:
     """The configured one, or else the one that comes with a known training set."""
     train = config.train
     if config.validation.name:
-        return _open(config.validation, validation=True, like=train)
+        return _open(config, config.validation, validation=True, like=train)
     comes_with_one = train.name in (ARITHMETIC, *KNOWN) and not (train.data_path or train.split_validation_size)
     # Any split but `train` may overlap the one to validate on.
     if comes_with_one and (train.split or "train").startswith("train"):
-        return _open(train.model_copy(update={"split": None}), validation=True)
+        return _open(config, train.model_copy(update={"split": None}), validation=True)
     return None
 
 
@@ -58,17 +58,20 @@ def hold_out[T](rows: Sequence[T], size: float) -> tuple[Sequence[T], Sequence[T
     return mixed[count:], mixed[:count]
 
 
-def _open(config: SourceConfig, validation: bool, like: SourceConfig | None = None) -> Source:
+def _open(data: DataConfig, config: SourceConfig, validation: bool, like: SourceConfig | None = None) -> Source:
     """`like` lends its column keys, where the rows have those columns."""
     key = "data.validation" if validation else "data.train"
     chosen = [name for source in (config, like) if source for name in (source.input_key, source.output_key) if name]
     if config.data_path:
         files = find_files(config.data_path, validation)
-        known = {*KNOWN_COLUMNS, *(name.strip().lower() for name in chosen)}
-        identity = repr([(str(file), _digest(file)) for file in files])
+        named = {name.strip().lower() for name in chosen}
+        known = {*KNOWN_COLUMNS, *named}
+        # RL can do with a prompt alone. SFT cannot, so there a first line of "Question" is a title.
+        lone = {*CONVERSATION_COLUMNS, "text", "input_ids", *named} if isinstance(data, SFTDataConfig) else known
+        identity = repr([data.encoding, *((str(file), _digest(file)) for file in files)])
 
         def rows() -> Iterator[Row]:
-            return chain.from_iterable(read_file(file, known) for file in files)
+            return chain.from_iterable(read_file(file, known, data.encoding, lone) for file in files)
 
     elif config.name == ARITHMETIC:
         identity = f"{ARITHMETIC} {validation}"

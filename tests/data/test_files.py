@@ -58,18 +58,18 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_d6_d7_each_text_format_as_people_save_it_gives_the_same_tokens(tmp_path, name):
+def test_each_text_format_as_people_save_it_gives_the_same_tokens(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
     assert shown(load(tmp_path / name)) == EXPECTED
 
 
-def test_d7_excels_legacy_encoding_is_read_and_reported(tmp_path, capsys):
+def test_excels_legacy_encoding_is_read_and_reported(tmp_path, capsys):
     (tmp_path / "a.csv").write_bytes(crlf(table().replace("\u2028", "")).encode("cp1252"))
     assert shown(load(tmp_path / "a.csv")) == [text.replace("\u2028", "") for text in EXPECTED]
     assert "Windows-1252" in capsys.readouterr().err
 
 
-def test_d6_parquet_and_saved_data_sets_give_the_same_tokens(tmp_path):
+def test_parquet_and_saved_data_sets_give_the_same_tokens(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet", row_group_size=2)
     rows = datasets.Dataset.from_list(ROWS)
     rows.save_to_disk(tmp_path / "saved", num_shards=2)
@@ -111,7 +111,7 @@ def test_a_folder_is_refused_if_it_would_train_on_its_test_split(tmp_path):
 BROKEN = {
     "cut.jsonl": (LINES.encode() + b'\n{"question": "cut\n' + LINES.encode(), "line 5 is not JSON"),
     "list.jsonl": (LINES.encode() + b"[1, 2]", "line 4 holds a list"),
-    "mixed encodings.jsonl": (LINES.encode() + '{"question": "é"}'.encode("cp1252"), "line 4 is not valid Unicode"),
+    "mixed encodings.jsonl": (LINES.encode() + '{"question": "é"}'.encode("cp1252"), "line 4 is not valid utf-8"),
     "surrogate.jsonl": (b'{"question": "\\ud800"}', "line 1 is not valid Unicode"),
     "deep.jsonl": (LINES.encode() + b'{"a":' + b"[" * 10**6, "line 4 is nested more than 64"),
     "just too deep.jsonl": (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "line 1 is nested more than 64"),
@@ -123,13 +123,12 @@ BROKEN = {
     "short row.csv": (table().encode() + b"Total\n", "line 6 has 'question' but no reply"),
     "open quote.csv": (table().encode() + b'"a,b\nc,d\n', "line 6 has a stray or unclosed quote"),
     "twice.csv": (b"question,answer,Answer\n", "line 1 names the column 'answer' twice"),
-    "cyrillic.csv": ("question,answer\nжизнь,1\n".encode("cp1251"), "line 2 is not valid Unicode"),
     "unknown columns.csv": (b"a,b\n1,2\n", "line 2 has no known shape: its columns are 'a', 'b'"),
 }
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_d8_a_bad_row_is_named_by_file_line_and_cause(tmp_path, name):
+def test_a_bad_row_is_named_by_file_line_and_cause(tmp_path, name):
     (tmp_path / name).write_bytes(BROKEN[name][0])
     with pytest.raises(UserError, match=f"{name}, {BROKEN[name][1]}"):
         load(tmp_path / name)

@@ -8,11 +8,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 from nemo_rl.data import rows
-from nemo_rl.data.formats.text import pieces
+from nemo_rl.data.formats.text import Pieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
+from nemo_rl.streams import printable
 
-_HEADER_SEARCH_LINES = 30
+HEADER_SEARCH_LINES = 30
+_DELIMITERS = ",;\t|"
+_WORDS_IN_A_NAME = 3
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,41 @@ class _Header:
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def read_delimited(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
+def is_table(opening: list[str], known_columns: Collection[str], lone_columns: Collection[str]) -> bool:
+    """Whether lines, the first of which is not blank, are a header and its rows, and not prose.
+
+    A table of one column looks like any prose under a title, so it counts only if named in `lone_columns`.
+    """
+    csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
+    if not (header := _find_header(opening, known_columns, _DELIMITERS)):
+        return False
+    names = [name for cell in header.cells if (name := cell.strip(' "').lower())]
+    known, on_top = len({*names} & {*known_columns}), header.line == 0
+    below = csv.reader(opening[header.line + 1 :], delimiter=header.delimiter, skipinitialspace=header.padded)
+    fits = [len(cells) == len(header.cells) for cells in below if "".join(cells).strip()]
+    all_fit, most_fit = bool(fits) and all(fits), 2 * sum(fits) > len(fits)
+    if len(names) < 2:
+        is_title = not opening[0].islower() and any(map(str.isspace, opening[1:2]))
+        return on_top and all_fit and not is_title and any(name in lone_columns for name in names)
+    if header.delimiter == "|" and not header.cells[0].strip():  # Markdown
+        return False
+    if header.delimiter != "\t" and any(cell.startswith(" ") for cell in header.cells[1:]):  # as in a sentence
+        return (known > 1 and most_fit) or (known == 1 and on_top and all_fit)
+    if known:
+        return on_top or all_fit or (known > 1 and most_fit)
+    return most_fit and (header.delimiter == "\t" or all(len(name.split()) <= _WORDS_IN_A_NAME for name in names))
+
+
+def read_delimited(path: Path, pieces: Pieces, known_columns: Collection[str]) -> Iterator[Row]:
     """`known_columns`, in lower case, tell the header from a title above it."""
     csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
-    lines = _lines(path)
-    opening = list(islice(lines, _HEADER_SEARCH_LINES))
-    if not (header := _find_header(opening, known_columns, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|")):
+    lines = _lines(path, pieces)
+    opening = list(islice(lines, HEADER_SEARCH_LINES))
+    if not (header := _find_header(opening, known_columns, "\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)):
         return
     if any(line.strip(' \n,;\t"') and not line.startswith("sep=") for line in opening[: header.line]):
-        print(f"Note: {path} has its header in line {header.line + 1}; skipping the lines above.", file=sys.stderr)
+        note = f"Note: {path} has its header in line {header.line + 1}; skipping the lines above."
+        print(printable(note), file=sys.stderr)
     names: list[str] = []
     for number, cells in _records(path, chain(opening[header.line :], lines), header):
         origin, stripped = f"{path}, line {number}", [cell.strip() for cell in cells]
@@ -80,9 +109,9 @@ def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tupl
         taken.clear()
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path, pieces: Pieces) -> Iterator[str]:
     parts, size = [], 0
-    for number, piece in pieces(path):
+    for number, piece in pieces:
         parts.append(piece)
         if (size := size + len(piece)) > rows.MAX_ROW_CHARACTERS:
             raise rows.too_large(f"{path}, line {number}")

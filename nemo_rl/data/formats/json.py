@@ -7,18 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.data import rows
-from nemo_rl.data.formats.text import pieces
+from nemo_rl.data.formats.text import Pieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
 
 # A file of one object may hold its rows under one of these keys.
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items", "train")
 _SPACE = re.compile("[\\s\ufeff]*")  # joined files have a byte-order mark each
+_OPENING = re.compile(r"""[\[\s]*\{\s*["'}]|\s*\[\s*\]\s*(\{|\Z)""")
+_OBJECT_LINE = re.compile(r'^\{"[^\t\n]*\}$', re.MULTILINE)
 _REMEDY = "The file must hold one JSON object per line, or a list of objects."
 
 
-def read_json(path: Path) -> Iterator[Row]:
-    stream = _Stream(path)
+def is_json(opening: str) -> bool:
+    """Whether text is meant as rows in JSON, if with a comment above or Python's quotes. Prose may open with `[`."""
+    return bool(_OPENING.match(opening)) or 2 * len(_OBJECT_LINE.findall(opening)) > opening.count("\n")
+
+
+def read_json(path: Path, pieces: Pieces) -> Iterator[Row]:
+    stream = _Stream(path, pieces)
     first = True
     while mark := stream.peek():
         if first and mark == "[":
@@ -55,8 +62,8 @@ def _wrapped(whole: Row, path: Path) -> list[Row]:
 class _Stream:
     """Holds no more of the file than the value being read needs."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._pieces = path, pieces(path)
+    def __init__(self, path: Path, pieces: Pieces) -> None:
+        self._path, self._pieces = path, pieces
         self._text, self._at, self._line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
 

@@ -3,50 +3,84 @@
 import codecs
 import gzip
 import io
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+import chardet
+
 from nemo_rl.errors import UserError
+from nemo_rl.streams import printable
+
+type Pieces = Iterator[tuple[int, str]]  # lines with their numbers, a long one in several pieces
 
 _PIECE = 2**16
-# Bytes that are not UTF-8 are read as these surrogates.
-_BAD_BYTE = re.compile("[\udc80-\udcff]")
-_GOOD_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# In Western European text accents are sparse. In Cyrillic, Greek or East Asian code pages they come in runs.
-_OTHER_SCRIPT = re.compile("[\udca1-\udcff]{4}|[\udc81-\udc84]\\w?[\udc81-\udc84]")
+# Among more code pages, a file with few accents would be given a wrong one.
+_USUAL_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_BLANK_ASCII = bytes.maketrans(bytes(range(128)), b" " * 128)
+_REMEDY = "set data.encoding to the file's encoding, such as utf-8, cp1250 or utf-16-le"
 
 
-def pieces(path: Path) -> Iterator[tuple[int, str]]:
-    """The file's lines with their numbers, a long one in several pieces. Every line end becomes a line feed.
+def read_pieces(path: Path, encoding: str | None) -> Pieces:
+    """The text of a file, which may be gzipped. Every line end becomes a line feed."""
+    name = encoding or str(chardet.detect(_sample(path), include_encodings=_USUAL_ENCODINGS)["encoding"])
+    name = codecs.lookup(name).name
+    is_unicode = name.startswith("utf")
+    to_report, number, first = not encoding and not is_unicode, 1, True
+    with _opened(path) as file:
+        if not is_unicode and file.peek(3).startswith(codecs.BOM_UTF8):
+            raise UserError(f"{path} is marked as UTF-8, so it cannot be read as {name}. Set data.encoding=utf-8.")
+        text = io.TextIOWrapper(file, name)
+        try:
+            while piece := text.readline(_PIECE):
+                _refuse_binary(path, number, piece)
+                if to_report and not piece.isascii():
+                    _report(path, number, piece)
+                    to_report = False
+                yield number, piece.removeprefix("\ufeff") if first else piece
+                number, first = number + piece.endswith("\n"), False
+        except UnicodeDecodeError as error:
+            # The decoder works some lines ahead of the reader.
+            ahead = io.StringIO(error.object[: error.start].decode(error.encoding, "replace"), newline=None)
+            _refuse_binary(path, number, line := ahead.readline())
+            number += (line + ahead.read()).count("\n")
+            raise UserError(f"{path}, line {number} is not valid {name} text. Repair it, or {_REMEDY}.") from None
+        except UnicodeError as error:
+            raise UserError(f"{path} is not {name} text ({error}). Save it as UTF-8, or {_REMEDY}.") from None
 
-    The file may be gzipped. It is UTF-8, UTF-16 with a byte-order mark or, if its first accent says so,
-    Windows-1252.
-    """
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """By content, not name: a browser may unpack a download and leave its `.gz`."""
     with path.open("rb") as file:
-        raw = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig", errors="surrogateescape")
-        number, is_unicode = 1, None
-        while piece := text.readline(_PIECE):
-            if number == 1 and "\0" in piece:
-                raise UserError(
-                    f"{path} is not a text file in a known format. Save it as JSON Lines, CSV (UTF-8) or Parquet."
-                )
-            if not piece.isascii():
-                bad = _BAD_BYTE.search(piece)
-                if is_unicode is None and not (is_unicode := not bad):
-                    print(f"Note: {path} is not UTF-8; reading it as Windows-1252.", file=sys.stderr)
-                if bad or not is_unicode:
-                    piece = _as_windows_1252(piece, allowed=not is_unicode, origin=f"{path}, line {number}")
-            yield number, piece
-            number += piece.endswith("\n")
+        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
-def _as_windows_1252(piece: str, allowed: bool, origin: str) -> str:
-    if allowed and not _GOOD_CHARACTER.search(piece) and not _OTHER_SCRIPT.search(piece):
-        with suppress(UnicodeError):
-            return piece.encode(errors="surrogateescape").decode("cp1252")
-    raise UserError(f"{origin} is not valid Unicode text. Save the file as UTF-8.")
+def _sample(path: Path) -> bytes:
+    """One character's worth of the first bytes beyond ASCII, however late they come; if possible, not a lone byte.
+
+    In a larger sample, one damaged byte would make UTF-8 look like a code page, and an opening of `%PDF` like no text.
+    """
+    with _opened(path) as file:
+        while block := file.read(_PIECE):
+            if not block.isascii():
+                runs = (block + file.read(3)).translate(_BLANK_ASCII).split()
+                return max(runs, key=lambda run: len(run) > 1)[:4].ljust(4)
+    return b""
+
+
+def _refuse_binary(path: Path, number: int, piece: str) -> None:
+    if number == 1 and "\0" in piece:
+        raise UserError(
+            f"{path} is not a text file in a known format. Save it as JSON Lines, CSV (UTF-8) or Parquet, or {_REMEDY}."
+        )
+
+
+def _report(path: Path, number: int, piece: str) -> None:
+    at = next(index for index, character in enumerate(piece) if not character.isascii())
+    note = (
+        f"Note: {path} is not valid Unicode; reading it as Windows-1252, so that line {number} has "
+        f'"{piece[max(0, at - 20) : at + 40].strip()}". If those are the wrong letters, {_REMEDY}.'
+    )
+    print(printable(note), file=sys.stderr)

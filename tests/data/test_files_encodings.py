@@ -1,0 +1,101 @@
+import codecs
+import gzip
+
+import pytest
+from pydantic import ValidationError
+
+from nemo_rl.data.config import DataConfig
+from nemo_rl.data.files import find_files, read_file
+from nemo_rl.data.sources import open_train, open_validation
+from nemo_rl.errors import UserError
+from tests.support.data import load, shown
+
+
+def saved(tmp_path, content, name="a.csv"):
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    return tmp_path / name
+
+
+def texts(path, **data):
+    return [row.columns["text"] for row in open_train(DataConfig(train={"data_path": str(path)}, **data)).rows()]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1250", "Łódź"), ("Windows-1251", "жизнь"), ("shift_jis", "日本語"), ("utf-16-le", "é")]
+)
+def test_a_stated_encoding_gives_the_right_letters_for_training_and_validation(tmp_path, capsys, encoding, text):
+    source = {"data_path": str(saved(tmp_path, f"text\r\n{text}\r\n".encode(encoding)))}
+    config = DataConfig(train=source, validation=source, encoding=encoding)
+    for opened in (open_train(config), open_validation(config)):
+        assert [row.columns for row in opened.rows()] == [{"text": text}]
+    assert not capsys.readouterr().err
+
+
+def test_the_token_cache_notices_another_encoding(tmp_path):
+    path = saved(tmp_path, b"text\na\x88\n")
+    assert shown(load(path, encoding="cp1251")) == ["a[€</s>]"]
+    assert shown(load(path, encoding="cp1252")) == ["a[<unk></s>]"]
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", "rot13", ""])
+def test_an_encoding_must_be_one_for_text(name):
+    with pytest.raises(ValidationError, match="name a text encoding that Python knows"):
+        DataConfig(encoding=name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "gb18030"])
+def test_a_byte_order_mark_is_never_text(tmp_path, encoding):
+    assert texts(saved(tmp_path, "\ufeffé".encode(encoding), "a.txt"), encoding=encoding) == ["é"]
+
+
+def test_a_file_marked_as_utf8_is_not_read_in_a_code_page(tmp_path):
+    with pytest.raises(UserError, match=r"marked as UTF-8.*data\.encoding=utf-8"):
+        texts(saved(tmp_path, codecs.BOM_UTF8 + "text\né".encode()), encoding="cp1250")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("before", [0, 2**16 - 7, 2**20])
+def test_one_accent_is_enough_wherever_it_comes(tmp_path, capsys, name, encoding, before):
+    cell = "x" * before + "é€"[before > 0]
+    assert texts(saved(tmp_path, f"text\n{cell}".encode(encoding), name)) == [cell]
+    assert ("data.encoding" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+def test_a_code_page_that_was_not_stated_is_reported_once_with_the_letters_it_gave(tmp_path, capsys):
+    assert texts(saved(tmp_path, "text\nplain\nжизнь\nжизнь".encode("cp1251"), "a.dat"))[1] == "æèçíü"
+    (note,) = capsys.readouterr().err.splitlines()
+    assert 'Windows-1252, so that line 3 has "æèçíü"' in note and "data.encoding" in note
+
+
+LINES = "text\n" + "déjà vu\n" * 5000
+UNDECODABLE = {
+    "damaged late": (LINES.replace("\n", "\r").encode() + b"\xff\n", None, 5002),
+    "damaged beside an accent": ("text\né ".encode() + b"\xe9", None, 2),
+    "damaged before any accent": (b"text\ncaf\xe9\n" + LINES.encode(), None, 2),
+    "cut inside a character": (LINES.encode() + b"\xe2\x82", None, 5002),
+    "half a pair": (LINES.replace("\n", "\r\n").encode("utf-16") + b"\0\xd8a\0", None, 5002),
+    "not in Windows-1252": (LINES.encode("cp1252") + b"\x81", None, 5002),
+    "not as stated": (b"text\nplain\ncaf\xe9\n", "utf-8", 3),
+}
+
+
+@pytest.mark.parametrize("case", UNDECODABLE)
+def test_undecodable_bytes_are_named_by_file_and_line_with_the_key(tmp_path, case):
+    content, encoding, line = UNDECODABLE[case]
+    with pytest.raises(UserError, match=rf"a\.csv, line {line} is not valid .*data\.encoding"):
+        texts(saved(tmp_path, content), encoding=encoding)
+
+
+@pytest.mark.parametrize("content", ["text\né".encode("utf-16-le"), b"PK\3\4\0\0\x81\x8d"])
+def test_bytes_that_are_no_usual_text_are_refused_with_the_key(tmp_path, content):
+    with pytest.raises(UserError, match=r"not a text file in a known format.*data\.encoding"):
+        texts(saved(tmp_path, content))
+
+
+def test_notes_spell_out_an_escape_character_in_a_name_or_a_line(tmp_path, capsys):
+    saved(tmp_path, b"", "\x1b[2J.log")
+    saved(tmp_path, b"A title\ntext,n\n\x1b[31m\xe9,1\n", "\x1b[1m.csv")
+    list(read_file(*find_files(str(tmp_path)), ["text"]))
+    notes = capsys.readouterr().err
+    assert notes.count("Note:") == 3 and notes.count("\\x1b[") == 4 and "\x1b" not in notes
