@@ -1,30 +1,46 @@
-"""Compare the math grader with GSM8K's own labels: `uv run benchmarks/grader.py model_solutions.jsonl`.
+"""Check the math grader against GSM8K: `uv run benchmarks/grader.py model_solutions.jsonl test.jsonl`.
 
-Each line has a `ground_truth` and, under each model's name, a `solution` with its `is_correct`.
+A line with a `ground_truth` has, under each model's name, a `solution` with its `is_correct`, the label to match.
+A line with an `answer` has a worked solution, which must be right against itself and against its number.
 """
 
 import argparse
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from nemo_rl.data.files import read_file
 from nemo_rl.envs.math import is_correct
 
 
+def cases(columns: Mapping[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
+    """The name, response, gold answer and label of each check that a row gives."""
+    if solution := columns.get("answer"):
+        yield "against itself", solution, solution, True
+        yield "against its number", solution, solution.rpartition("####")[2].strip(), True
+    for model, sample in columns.items():
+        if isinstance(sample, dict):
+            yield model, sample["solution"], columns["ground_truth"], sample["is_correct"]
+
+
+def disagreements(path: Path) -> int:
+    total = agreed = 0
+    for row in read_file(path):
+        for name, response, answer, label in cases(row.columns):
+            total += 1
+            if is_correct(response, answer) == label:
+                agreed += 1
+            else:
+                print(f"{row.origin}, {name}: the label is {label}")
+    print(f"{path.name}: the grader agrees with {agreed:,} of {total:,} labels.")
+    return total - agreed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path")
-    total = agreed = 0
-    for row in read_file(Path(parser.parse_args().path)):
-        for model, sample in row.columns.items():
-            if isinstance(sample, dict):
-                total += 1
-                if is_correct(sample["solution"], row.columns["ground_truth"]) == sample["is_correct"]:
-                    agreed += 1
-                else:
-                    print(f"{row.origin}, {model}: the label is {sample['is_correct']}")
-    print(f"The grader agrees with {agreed:,} of {total:,} labels.")
-    return int(agreed < total)
+    parser.add_argument("paths", nargs="+", type=Path)
+    return int(sum(map(disagreements, parser.parse_args().paths)) > 0)
 
 
 if __name__ == "__main__":

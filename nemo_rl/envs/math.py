@@ -1,140 +1,101 @@
 """The math grader."""
 
-import json
-import logging
 import re
-import subprocess
-import sys
-import threading
 from fractions import Fraction
-from typing import Any
+from itertools import accumulate
 
-import sympy
-from math_verify import parse, verify
+from nemo_rl.envs.grading.expressions import has_words, sides
+from nemo_rl.envs.grading.final_answer import final_expressions, final_phrase, passages
+from nemo_rl.envs.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
+from nemo_rl.envs.grading.symbolic import equivalent
+from nemo_rl.envs.reasoning import reply
 
 __all__ = ["is_correct"]
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_MARKER = re.compile(
-    r"""
-      <answer> (?= (?P<tagged>[^<]{1,500}) </answer>)
-    | \#{4} (?= [ \t]* (?: (?!\d+[.)]\ +[\w*])[^\sA-Za-z\#*] | \S.{0,500}\s*\Z))  # but not a Markdown heading
-    | ^A: | (?i:\banswer) (?: (?P<sentence>\ is\b):? | \**:)
-    """,
-    re.MULTILINE | re.VERBOSE,
-)
-_DISPLAY = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]", re.DOTALL)
-_AFTERTHOUGHT = re.compile(r"\n|\.\s+[A-Z]|,?\s(?:because|since|which)\s")
-# What may follow a number that is the whole answer: a unit or a remark, but no word that computes or hedges.
-_REMARK = re.compile(r"!*$|\s*=|,?\s+(?!(?:or|and|to|plus|minus|times|divided|over|pi|sqrt)\b)[A-Za-z]{2}")
-_TEXT = re.compile(r"\\text\w*\{([^{}]*)\}")
-_NUMBER = re.compile(r"(-?)\\?\$?\s?(-?(?:[1-9]\d{0,2}(?:,\d{3}){1,30}|\d{1,100})(?:\.\d{1,100})?)\$?\.?")
-_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}|\$|\\[(\[]")
-# Only the end of a response that marks no answer is searched.
-_TAIL = 2000
-_MARKS = 10  # and only the last so many boxes and markers
-_SUBPROCESS_SECONDS = 60
-
-# It warns of every answer that runs out of time, and quotes it whole.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+_WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
+_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
+# Without a power, a root, a quotient or a function, a formula can equal a number only as an unfinished sum or product.
+_BEYOND_ARITHMETIC = re.compile(r"[\^/|]|sqrt|log|\\(?!times|cdot|pm|neq|leq|geq)[a-z]")
+_SIGNIFICANT_DIGITS = 5
+# The parser of formulas is slow, so it gets none that is longer or deeper than the gold answer by more than this.
+_SPARE_LENGTH = 60
+_SPARE_DEPTH = 3
 
 
 def is_correct(response: str, answer: str) -> bool:
     """Whether the final answer of `response` equals `answer`.
 
-    The final answer is the last `\\boxed{}`, else what follows the last marker (`####`, `A:`, `Answer:`,
-    `answer is`, `<answer>`), else the last expression. `answer` is found in the same way, so it may be a
-    worked solution. A sum or product left unevaluated does not count as its value. Any thread may call this.
+    Reasoning is left out. The final answer is then the last `\\boxed{}` or `<answer>`, else what follows the last
+    marker (`####`, `A:`, `Answer:`, `answer is`), else the last expression. It is wrong if it is denied, hedged,
+    scaled, one of several, or a sum or product left unevaluated. `answer` is found in the same way, so it may be a
+    worked solution. Any thread may call this.
     """
-    gold, _ = _final_answer(str(answer), numeric=False)
-    given, marked = _final_answer(response, numeric=_number(gold) is not None)
-    if not gold or not given:
-        return False
-    if _bare(gold) == _bare(given):
+    expected, written = passages(reply(str(answer))), passages(reply(response))
+    phrase, gold = final_phrase(expected), final_expressions(expected)
+    if not gold or _WORDS.fullmatch(phrase):
+        return bool(phrase) and phrase == final_phrase(written)
+    if has_words(phrase) and phrase == final_phrase(written):
         return True
-    if re.fullmatch(r"[^\W\d]{2,}( [^\W\d]+)*", _bare(gold)):  # math-verify would multiply the letters
-        return _bare(gold).casefold() == _bare(given).rstrip("!").casefold()
-    gold_number, given_number = _number(gold), _number(given)
-    if gold_number is not None and given_number is not None:
-        return gold_number == given_number
-    if threading.current_thread() is threading.main_thread():
-        return _equivalent(gold, given, marked)
-    # math-verify 0.9 limits its time by a signal, which only a main thread can receive.
-    command = [sys.executable, "-P", __file__]
-    try:
-        done = subprocess.run(
-            command, input=json.dumps([gold, given, marked]), capture_output=True, text=True, check=True,
-            timeout=_SUBPROCESS_SECONDS,
-        )  # fmt: skip
-    except subprocess.TimeoutExpired:
+    given = final_expressions(written)
+    return bool(given) and _equal(gold, given)
+
+
+def _equal(golds: list[str], givens: list[str]) -> bool:
+    """Whether two lists of expressions say the same. Of a calculation only the result counts."""
+    gold = ", ".join(item if _VARIABLE.search(item) else sides(item)[-1] for item in golds)
+    if len(sides(gold)) == 1:
+        givens = [_result(item, rounded=is_decimal(gold)) for item in givens]
+    given = ", ".join(givens)
+    if not gold or not all(givens):
         return False
-    return done.stdout.strip() == "True"
-
-
-def _final_answer(text: str, numeric: bool) -> tuple[str, bool]:
-    """The text that holds the final answer, and whether it was marked as such."""
-    for box in reversed(list(_BOX.finditer(text))[-_MARKS:]):
-        if content := _braced(text, box.end()):
-            return content, True
-    for marker in reversed(list(_MARKER.finditer(text))[-_MARKS:]):
-        rest = (marker["tagged"] or text[marker.end() :]).replace("**", "").strip(" \t\r\n*:")
-        if display := _DISPLAY.match(rest[:_TAIL]):
-            return (display[1] or display[2]).strip(), True
-        sentence = _AFTERTHOUGHT.split(rest[:_TAIL])[0].strip(" \t\r*")
-        if (number := _NUMBER.match(sentence)) and _REMARK.match(sentence, number.end()):
-            return number[0], True
-        if numeric and not marker["sentence"] and re.match(r"[A-Za-z']+ [A-Za-z]", sentence):
-            sentence = rest[-_TAIL:]  # the label of a worked solution, whose answer comes last
-        if re.search(r"\d" if numeric else r"\S", sentence):
-            return sentence, True
-    return text.strip()[-_TAIL:], False
-
-
-def _braced(text: str, start: int) -> str:
-    depth = 1
-    for end in range(start, len(text)):
-        depth += (text[end] == "{") - (text[end] == "}")
-        if depth == 0:
-            return text[start:end].strip()
-    return ""
-
-
-def _bare(text: str) -> str:
-    return _TEXT.sub(r"\1", text).rstrip(".").removesuffix("%").rstrip("\\ ")
-
-
-def _number(text: str) -> Fraction | None:
-    if match := _NUMBER.fullmatch(text):
-        return Fraction(match[2].replace(",", "")) * (-1 if match[1] else 1)
-    return None
-
-
-def _equivalent(gold: str, given: str, marked: bool) -> bool:
-    candidates = _parse(given, marked)
-    # Otherwise repeating "23 + 45" from the question would earn the reward for 68.
-    if _number(gold) is not None and any(map(_is_unfinished, candidates)):
-        return False
-    return verify(_parse(gold, marked=True), candidates)
-
-
-def _is_unfinished(expression: Any) -> bool:
-    """Whether it is plain numbers that have yet to be added or multiplied."""
-    if isinstance(expression, sympy.factorial):
+    if gold == given:
         return True
-    if not isinstance(expression, sympy.Add | sympy.Mul):
+    gold_values, given_values = _readings(gold, other=given), _readings(given, other=gold)
+    if gold_values and given_values:
+        return bool(gold_values & given_values) or _rounds(gold, given) or _rounds(given, gold)
+    if gold_values and (len(givens) > 1 or _VARIABLE.search(re.sub("sqrt|log", "", given))):
         return False
-    leaves = [node for node in sympy.preorder_traversal(expression) if not (node.is_Add or node.is_Mul)]
-    return all(leaf.is_Integer or leaf.is_Float for leaf in leaves)
+    if gold_values and not _BEYOND_ARITHMETIC.search(given):
+        return False
+    if len(given) > 2 * len(gold) + _SPARE_LENGTH or _depth(given) > _depth(gold) + _SPARE_DEPTH:
+        return False
+    return equivalent(_latex(gold), _latex(given))
 
 
-def _parse(text: str, marked: bool) -> list[Any]:
-    if _number(text) is not None:
-        return parse(re.sub(r"[\\$,\s]", "", text).rstrip("."))
-    # math-verify finds LaTeX only between delimiters, which a bare formula lacks.
-    if not _WORD.search(text) and (marked or "\\" in text):
-        return parse(f"\\boxed{{{text.rstrip('.')}}}")
-    return parse(text)
+def _result(calculation: str, rounded: bool) -> str:
+    """The last side of a calculation; or, unless a rounded value is wanted, the last before it is rounded."""
+    calculation = re.sub(r"(?<=\d) ?= ?[a-zA-Z]$", "", calculation)  # 20 = x
+    exact = sides(calculation.split(r"\approx")[0])[-1]
+    return exact if not rounded and re.search(r"[\d\\]", exact) else sides(calculation)[-1]
 
 
-if __name__ == "__main__":
-    print(_equivalent(*json.load(sys.stdin)))
+def _readings(expression: str, other: str) -> set[Fraction]:
+    """The values of a plain number. Beside one that is no percentage, 10% may be 10 or 0.1."""
+    value = number(expression.removesuffix("%").strip())
+    if value is None:
+        return set()
+    return {value, value / 100} if expression.endswith("%") and not other.endswith("%") else {value}
+
+
+def _rounds(decimal: str, fraction: str) -> bool:
+    """Whether the one is the other, which has no end as a decimal, to enough places."""
+    value, exact = number(decimal), number(fraction)
+    if value is None or exact is None or not is_decimal(decimal):
+        return False
+    places = len(decimal.partition(".")[2])
+    endless = pow(10, exact.denominator.bit_length(), exact.denominator) != 0
+    precise = places >= _SIGNIFICANT_DIGITS and abs(value) * 10**places >= 10 ** (_SIGNIFICANT_DIGITS - 1)
+    return endless and precise and round(exact, places) == value
+
+
+def _depth(formula: str) -> int:
+    return max(accumulate((sign in "({[") - (sign in ")}]") for sign in formula)) + formula.count("|") // 2
+
+
+def _latex(formula: str) -> str:
+    """The formula with its numbers as math-verify reads them."""
+    if is_decimal(formula):
+        return re.sub("[, ]", "", formula)
+    formula = re.sub(rf"({DECIMAL})[eE]([-+]?\d+)", r"\1\\times 10^{\2}", formula)
+    formula = re.sub(r"(?<![\\a-z])(pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1 ", formula)
+    return re.sub(SCALE, lambda word: rf"\times {SCALES.get(word[0].casefold(), 1)}", formula)

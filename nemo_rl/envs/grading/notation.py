@@ -1,0 +1,143 @@
+"""Reducing the many ways to typeset an answer to one, and reading plain numbers exactly."""
+
+import re
+import unicodedata
+from fractions import Fraction
+
+OPEN, CLOSE = "⟦", "⟧"  # what `undress` leaves of a box or of a pair of answer tags
+SCALES = {
+    "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7,
+    "billion": 10**9, "trillion": 10**12,
+}  # fmt: skip
+SCALE = rf"(?i:{'|'.join(SCALES)})"
+DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:\ \d{3})+)(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+
+_BRACE = re.compile(
+    r"""
+      (?P<box> \\(?:boxed|fbox|framebox) \s*\{ )
+    | (?P<font> \\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|mbox|emph|bm|boldsymbol|underline) \s*\{ )
+    | \\[\\{}] | [{}]
+    """,
+    re.VERBOSE,
+)
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SYMBOLS = str.maketrans({
+    "\u2212": "-", "\u2013": "-", "—": " - ", "\u2019": "'", "\u00d7": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ",
+    "÷": r"\div ", "±": r"\pm ", "∓": r"\mp ", "≠": r"\neq ", "≤": r"\leq ", "≥": r"\geq ", "≈": r"\approx ",
+    "√": r"\sqrt ", "∛": r"\sqrt[3] ", "π": r"\pi ", "∞": r"\infty ", "\u222a": r"\cup ", "¬": r"\neg ",
+    "‰": " thousandths", OPEN: "", CLOSE: "",
+})  # fmt: skip
+# Applied in this order.
+_REWRITES = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in (
+        (r"<<[^<>\n]*>>", ""),  # GSM8K's calculator notes
+        (r"^ ?[-*•] (?=\S)", ""),  # bullets
+        (r"\*\*([^*\n]+)\*\Z", r"\1"),  # bold type, cut off
+        (r"~~([^~\n]*)~~", r" not \1"),  # struck out
+        (r"(?<=\d) ?\.\.\.? ?(?=\d)", " to "),
+        (r"!=|=/=|\\not ?=", r"\\neq "),
+        (r"=>|->|[→⇒∴]|\\(?:[Rr]ightarrow|Longrightarrow|implies|therefore)\b", " so "),
+        (r"<=", r"\\leq "),
+        (r">=", r"\\geq "),
+        (r"\+/-", r"\\pm "),
+        (r"(?<=\d)(?:\{,\}|,\\! ?|\\[,!] ?)(?=\d{3}(?!\d))", ","),
+        (r"\{,\}", ","),
+        (r"(?<=[\d)])( ?)\*\*\1(?=[\d(])", "^"),
+        (r"\\!|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
+        (r"(?:\^ ?\\circ|\^ ?\{ ?\\circ ?\}|°|\\degree)(?: {0,3}[CF]\b)?", ""),
+        (r"\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}|\\(?:text)?color\{\w+\}", " "),
+        (r"</?(?:b|i|u|p|em|strong|br|answer)>|\*\*|__|[`\"“”~]|\\?[$€£¥₹]", " "),
+        (r"(?<!\\)\\(?:[,;: ()\[\]]|(?:q?quad|displaystyle|checkmark|blacksquare|qed|bf|rm|[Ll]arge)(?![a-z]))", " "),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"(\d:\d\d) {0,3}(?i:(a)|p)\.?[mM]\b", lambda time: time[1] + ("a" if time[2] else "p")),  # not a unit
+        (r"\\%|(?i:\b(?:per ?cent|pct)\b)", "%"),
+        (r"(?i:\b(?:negative|(?<=\bis )minus)) +(?=[\d\\⟦])", "-"),
+        (r"(?<=\d) ?[kK]\b(?! ?[-+^=/])", " thousand"),
+        (r"[^\S\n]+", " "),
+        (r" ?\n\s*", "\n"),
+        (r"\n(?=&? ?=)", " "),  # a calculation that goes on in the next line
+        (r"⟦\s*⟧", ""),
+    )
+]
+_NUMBER = re.compile(
+    rf"""
+    (?P<sign>[-+]?) \ ?
+    (?: (?: (?P<decimal>{DECIMAL}) (?: [eE](?P<e>[-+]?\d{{1,4}}) )?
+            (?: \ ?(?:\\times|\\cdot|\*|x)\ ?10\^(?P<power>\d{{1,4}}|-\d{{1,4}}|\{{[-+]?\d{{1,4}}\}}) )? )
+      | (?: (?P<whole>\d+) (?:\ |(?=\\)) )? (?P<latex>\\frac\{{)?
+        (?P<above>-?\d+) (?(latex)\}}\{{|\ ?/\ ?) (?P<below>0*[1-9]\d*) (?(latex)\}})
+    )
+    (?P<scales>(?:\ ?{SCALE})*)
+    """,
+    re.VERBOSE,
+)
+_LONGEST_NUMBER = 1000
+
+
+def undress(text: str) -> str:
+    """The text without fonts, spacing, currency signs and math delimiters, and with its symbols in LaTeX."""
+    text = re.sub(r"[⁰¹²³⁴-⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub(r"[¼-¾⅐-⅞]", _vulgar_fraction, text)
+    text = re.sub(r"[^\S\n]+", " ", re.sub(r"[\u200b-\u200f\u2060\ufeff]", "", text)).translate(_SYMBOLS)
+    text = re.sub(r"<answer>((?:(?!</?answer>).)*)</answer>", rf"{OPEN}\1{CLOSE}", text, flags=re.DOTALL)
+    if re.search(r"^ ?1[.)] .*\n(?:.*\n){0,20} ?2[.)] ", text, re.MULTILINE):  # a numbered list
+        text = re.sub(r"^ ?\d{1,2}[.)] ", "", text, flags=re.MULTILINE)
+    text = _unwrap("\n".join(map(_without_exclamation, text.split("\n"))))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip()
+
+
+def number(expression: str) -> Fraction | None:
+    """The value of a decimal or of a fraction of integers, with any power of ten or word such as "million"."""
+    if len(expression) > _LONGEST_NUMBER:
+        return None
+    while expression[:1] + expression[-1:] in ("()", "[]", "{}"):
+        if "," in expression and expression[0] != "{":  # (1,200) is a pair
+            return None
+        expression = expression[1:-1].strip()
+    if not (match := _NUMBER.fullmatch(expression)):
+        return None
+    if match["decimal"]:
+        power = int(match["e"] or 0) + int((match["power"] or "0").strip("{}"))
+        value = Fraction(re.sub("[, ]", "", match["decimal"])) * Fraction(10) ** power
+    else:
+        value = int(match["whole"] or 0) + Fraction(int(match["above"]), int(match["below"]))
+    for word in re.findall(SCALE, match["scales"]):
+        value *= SCALES.get(word.casefold(), 1)
+    return -value if match["sign"] == "-" else value
+
+
+def is_decimal(expression: str) -> bool:
+    return re.fullmatch(rf"-?{DECIMAL}", expression) is not None
+
+
+def _vulgar_fraction(match: re.Match[str]) -> str:
+    above, below = unicodedata.normalize("NFKC", match[0]).split("\u2044")
+    return rf"\frac{{{above}}}{{{below}}}"
+
+
+def _without_exclamation(line: str) -> str:
+    """A "!" that ends a sentence or an equation becomes a full stop. Any other is a factorial."""
+    if not re.search(r"=|(?<![\\a-zA-Z])[a-zA-Z]{2}", line):
+        return line
+    return re.sub(r"(?<![!\\])!+(?=\**(?: ?$| [A-Z]| [^\x00-\x7f]))", ".", line)
+
+
+def _unwrap(text: str) -> str:
+    """Drop font commands, and put `OPEN` and `CLOSE` around the content of each box. What is never closed stays."""
+    edits: list[tuple[int, int, str]] = []
+    opened: list[re.Match[str]] = []
+    for brace in _BRACE.finditer(text):
+        if brace.lastgroup or brace[0] == "{":
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (opening := opened.pop()).lastgroup:
+            left, right = (OPEN, CLOSE) if opening.lastgroup == "box" else (" ", " ")
+            edits += [(*opening.span(), left), (*brace.span(), right)]
+    pieces, position = [], 0
+    for start, end, replacement in sorted(edits):
+        pieces += [text[position:start], replacement]
+        position = end
+    return "".join(pieces) + text[position:]

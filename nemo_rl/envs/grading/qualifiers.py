@@ -1,0 +1,162 @@
+"""The English that keeps a value from being a plain answer: it is denied, hedged, bounded, scaled or one of several.
+
+Each function reads the prose on one side of the value, up to the next expression.
+"""
+
+import re
+
+# Words that link a qualifier to its value and add nothing, as in "I do not *think that the answer is* 5".
+_FILLER = (
+    r"a|an|the|my|our|i|we|you|it|its|it's|that|that's|this|there|then|is|are|was|be|been|being|would|will|should|can|do|"
+    r"does|also|even|just|well|to|as|of|equals?|exactly|precisely|really|simply|clearly|definitely|certainly|indeed|"
+    r"about|around|roughly|approximately|final|correct|right|true|case|answers?|result|value|solution|number|total|sum|"
+    r"think|believe|say|said|claim|conclude|sure|certain|know|therefore|thus"
+)
+_NOT = r"not|\w+n't|isnt|cannot|never|neither|nor|no (?:way|longer)|by no means"
+_DENIAL = rf"{_NOT}|wrong|incorrect|false|untrue|impossible|unlikely|deny|doubt|reject|rule out"
+_HEDGE = (
+    r"maybe|perhaps|possibly|possible|probably|potentially|presumably|likely|might|either|whether|"
+    r"(?:may|could)(?= (?:also |well )?be\b)|alternatively|alternative|otherwise|guess|guessing|unsure|uncertain"
+)
+_CORRECTION = r"no|wait|actually|sorry|oops|correction|rather|i mean|hmm+"
+_CONTRAST = r"not|never|rather than|instead of|as opposed to"
+_BOUND = (
+    r"at (?:the very )?(?:least|most)|than(?: or equal to)?|(?<!left )over|under|above|below|exceeds?|beyond|nearly|"
+    r"(?<!add )(?<!adds )(?<!sum )(?<!sums )(?<!round )(?<!rounds )up to|almost|close to|between|except|excluding|"
+    r"(?:any|every)\w+(?: \w+)? but|(?:different|far|apart|differs) from|unequal to|instead of|opposed to|is no"
+)
+_OPERATOR = (
+    r"plus|minus|times|(?:divided|multiplied) by|over|point|modulo|choose|out of|raised to|to the power(?: of)?|"
+    r"(?:more|less|fewer) than"
+)
+_PART = r"half|halves|(?:third|quarter|fourth|fifth|sixth|seventh|eighth|ninth|\w*(?:ten|hundred|thousand|illion)th)s?"
+_FUNCTION = (
+    rf"twice|thrice|double|triple|quadruple|negative|root|half(?: of)?|"
+    rf"(?:{_PART}|root|square|cube|factorial|reciprocal|inverse|opposite|negative|negation|multiple|factor|power|"
+    r"logarithm|sine|cosine) of"
+)
+_SPELLED = (
+    r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen|"
+    r"(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
+)
+_MULTIPLIER = (
+    r"squared|cubed|factorial|doubled|tripled|halved|negated|negative|tens|hundreds|thousands|dozens|\w+illions?|"
+    r"mil|mln|bln|grand|gross|score|halves|fold|ish|root|square$|below zero|to the \w+(?:th|nd|rd)|and change|"
+    r"in (?:thousands|\w+illions)|[百千万亿]\w*|"
+    rf"(?!half)(?:{_PART})(?! grade)"
+)
+# After one of these, another number is a circumstance or a reason, not a second answer: "72 clips *in* 2 months".
+_SUBORDINATE = (
+    r"in|for|per|after|before|of|each|every|from|with|on|at|by|over|during|across|among|into|to|when|while|where|"
+    rf"which|who|that|as|so|because|since|given|than|he|she|they|we|you|{_CONTRAST}"
+)
+_MEASURE = r"years?|weeks?|days?|hours?|minutes?|feet|foot|ft|yards?|pounds?|dollars?"
+_UNIT = r"(?: [\w']+){0,3}"
+_FILLERS = rf"(?: (?:{_FILLER}|[,:(#])(?!\S))*"
+_LINKS = rf"(?: (?:{_FILLER}|{_HEDGE}|or|and|but|else|though|[^\w ])(?!\S))*+"
+_REACH = 300  # characters
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    """Prose is searched with one space before each word or sign, so a pattern starts with one."""
+    return re.compile(rf"(?:{text})(?!\S)")
+
+
+_BEFORE = _pattern(
+    rf" (?:{_DENIAL}|{_HEDGE}|if|unless|suppose|assume|assuming){_FILLERS}$"
+    rf"| (?:{_BOUND}|{_FUNCTION})(?: (?:about|\())?$"
+)
+# These are innocent before a calculation: "twice as many, or 2 * 3 = 6".
+_BEFORE_VALUE = _pattern(
+    rf" or{_FILLERS}$| (?:{_OPERATOR})$| (?:{_SPELLED}) (?:to|and|,)$"
+    # A negation reaches to the end of its clause, but not out of "those who did not pass are 5".
+    rf"| (?:{_NOT})(?! (?:is|are|was|were) )(?: (?!(?:is|are|was|were|equals|but|so|and|he|she|they)\b)[a-z']+){{0,3}}$"
+)
+_AFTER = _pattern(
+    # "3 squared"; "3 hours and a half"; "3 times ten"; "3 at most"; "3, maybe"; "3 or more"
+    rf"^(?: \))?(?: [(-])?(?: (?:full|whole))? (?:{_MULTIPLIER})"
+    rf"|^{_UNIT}(?: [,(-])? (?:and|plus|minus|less|point) (?:(?:a|an|{_SPELLED}) (?:- )?)?(?:{_PART}|bit)"
+    rf"|^(?: ,)? (?:{_OPERATOR}|to|and) (?:{_SPELLED}|itself)|^(?: ,)? (?:{_SPELLED})(?: ,|$)|^ (?:plus|minus)$"
+    rf"|^{_UNIT}(?: [,(-])? (?:at (?:least|most|best|worst)|and (?:up|above|over|more)|give or take)"
+    rf"|^{_UNIT}(?: \))? \?| (?!either|possible)(?:{_HEDGE})| not (?:sure|certain|really)| unless| doubt it"
+    r"| or (?:more|less|fewer|so|higher|lower|greater|thereabouts)"
+)
+_RETRACTION = _pattern(
+    # "3, which is wrong"; "3 is not the answer"; "3. Just kidding"; "3. I am not sure"
+    rf"^{_UNIT}(?:(?: [,.;(-])?(?: (?:but|{_CORRECTION}|,))* (?:which|that|this|it|(?:the|this|that|my) answer))?"
+    rf"(?: (?:is|was|seems|would be|must be|'s)(?: \w+ly)? (?:wrong|incorrect|false|impossible|a mistake|a lie)"
+    rf"|(?: (?:is|was|does|would|can))? (?:{_NOT})(?: (?:be|the|my|final|a))*"
+    r" (?:answer|correct|right|true|it|solution))"
+    rf"|^{_UNIT}(?: [,.;(-])+"
+    r" (?:just kidding|scratch that|(?:no|nope|wrong|incorrect)(?= [.,)]|$)|not(?= really| [.)]))"
+    rf"|^{_UNIT} \.(?: (?:but|i|am|i'm))* not (?:sure|certain)"
+)
+_ALTERNATIVE = _pattern(r"^(?:(?: [\w']+){0,3}(?: [^\w ])+|(?: [\w']+)?) or(?! (?:equivalently|in other words|simply))")
+_EXPLANATION = re.compile(r" (?:\.|because|since)(?!\S)")
+_LIST = _pattern(
+    r"^(?: [\w']+){0,2}?(?: (?:[,;&(]|or|and|as well as|vs(?: \.)?|versus))+(?: (?:also|then|even|about|[^\w ]))*$"
+    rf"|^{_UNIT} (?:to|through)$|^(?: (?:{_MEASURE}))?$"
+)
+_UNFINISHED_LINE = re.compile(r"(:|\b(?:is|be|is not|isn't|to|than|least|most))\n")
+_CUE = _pattern(rf" (?:or|{_HEDGE}|{_CORRECTION})")
+
+
+def _words(prose: str) -> str:
+    """The prose in lower case, with one space before each word or sign, and a full stop for the end of a line."""
+    prose = re.sub(r"\b(that|it)'s", r"\1 is", prose.lower()).replace("\n", ".")
+    prose = re.sub(r"\^\{?-?\d\}?|/[a-z]+", "", prose)  # so that a unit such as m/s^2 is one word
+    return "".join(f" {word}" for word in re.findall(r"\w+(?:'\w+)?|[^\s⟦⟧*']", re.sub(r"\.[. ]+", ".", prose)))
+
+
+def qualified_before(prose: str, calculation: bool) -> bool:
+    """Whether the prose that leads up to a value, or to a calculation of it, denies, hedges, bounds or changes it."""
+    words = _words(_UNFINISHED_LINE.sub(r"\1 ", prose[-_REACH:]))
+    return bool(_BEFORE.search(words) or (not calculation and _BEFORE_VALUE.search(words)))
+
+
+def qualified_after(prose: str) -> bool:
+    """Whether the prose that follows a value scales, bounds, doubts or retracts it."""
+    words = _words(prose[:_REACH])
+    return bool(_AFTER.search(_EXPLANATION.split(words)[0]) or _RETRACTION.search(words))
+
+
+def offers_alternative(prose: str) -> bool:
+    """Whether the prose that follows a value goes on with "or"."""
+    return _ALTERNATIVE.search(_words(prose[:_REACH])) is not None
+
+
+def is_filler(prose: str) -> bool:
+    """Whether the prose says nothing of its own."""
+    return re.fullmatch(rf"(?: (?:{_FILLER}|[^\w ])(?!\S))*+", _words(prose)) is not None
+
+
+def contrasts(between: str) -> bool:
+    """Whether the second of two values is named only to be ruled out: "68 apples, not 70"."""
+    return bool(re.fullmatch(rf"{_UNIT}(?: (?:[,;(-]|and))* (?:{_CONTRAST})", _words(between)))
+
+
+def computes(between: str) -> bool:
+    """Whether two values are operands: "3 times 4"."""
+    return bool(re.fullmatch(rf"(?: \w+)? (?:{_OPERATOR})| (?:in|of|by|to the)", _words(between)))
+
+
+def lists(between: str) -> bool:
+    """Whether two values are items of a list or the ends of a range."""
+    return _LIST.search(_words(between)) is not None
+
+
+def hedges(between: str) -> bool:
+    """Whether the second of two values is offered besides the first, in the same sentence or the next."""
+    words = _words(between)
+    return bool(re.search(rf" (?:or|{_HEDGE}){_LINKS}$", words)) and words.count(" .") <= 1
+
+
+def competes(between: str) -> bool:
+    """Whether a value that follows the marked answer is a second answer, rather than part of a remark."""
+    sentence, *others = _words(between).split(" .")
+    if not others:
+        sentence, *reasons = _EXPLANATION.split(sentence)
+        is_parallel = len(sentence.split()) < 3 or re.search(r" (?:,|and)(?!\S)", sentence)
+        is_subordinate = re.search(rf" (?:{_SUBORDINATE})(?!\S)", sentence)
+        return not reasons and bool(_CUE.search(sentence) or (is_parallel and not is_subordinate))
+    return bool(_CUE.search(others[-1])) and is_filler(_CUE.sub("", re.sub(r" (?:but|and)\b", "", others[-1])))
