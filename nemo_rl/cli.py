@@ -6,13 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-import yaml
-
 from nemo_rl.compose import as_one_sweep, compose, expand_sweep
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.errors import Stopped, UserError
 from nemo_rl.imports import heavy_imports, hide_torchao
-from nemo_rl.streams import drop_unwritable_output, printable
+from nemo_rl.section import as_yaml
+from nemo_rl.streams import drop_unwritable_output, printable, say
 
 # Each has a module of its name in `launch`, which imports torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
@@ -90,7 +89,7 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
     if arguments.multirun:
         jobs = as_one_sweep(jobs, sweep)
     if arguments.cfg:
-        print(yaml.safe_dump_all([job.model_dump() for job in jobs], sort_keys=False, allow_unicode=True), end="")
+        print(as_yaml(job.model_dump() for job in jobs), end="")
         return
 
     print("Checking the model and the data.", flush=True)
@@ -98,5 +97,5 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
         launcher = import_module(f"nemo_rl.launch.{command}")
     for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
         if arguments.multirun:
-            print(f"Job {number}: {' '.join(overrides)}", flush=True)
+            say(f"Job {number}: {' '.join(overrides)}")
         launcher.run(job)

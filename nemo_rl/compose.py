@@ -4,7 +4,9 @@ Later layers win: the defaults of the config classes, configs/grpo.yaml or sft.y
 file, and the command line.
 """
 
+import io
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,12 +23,15 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl.config import Job, validate
+from nemo_rl.config import GRPOJob, Job, SFTJob, keys, validate
 from nemo_rl.errors import UserError, first_line
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Their values stay as they were typed: a name such as 2024_12_01 or 1e5 is no number.
+_TEXT_KEYS = {key for kind in (GRPOJob, SFTJob) for key in keys(kind, only_text=True)}
+_NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
 def compose[J: Job](kind: type[J], overrides: Sequence[str] = (), config_file: str | None = None) -> J:
@@ -83,6 +88,8 @@ def _parse(text: str) -> Override:
     """Hydra's grammar has no place for `~`, accents or `?` outside quotes, so a plain value is given some."""
     key, equals, value = text.partition("=")
     plain = equals and not set(value) & set(",[]{}'\"\\")
+    if key.lstrip("+") in _TEXT_KEYS and not set(value) & set("({'\"\\="):
+        text = _NUMERAL.sub(r"'\1'", text)
     for attempt in [text, f"{key}='{value}'"] if plain else [text]:
         with suppress(HydraException):
             return OverridesParser.create().parse_overrides([attempt])[0]
@@ -111,7 +118,8 @@ def _for_hydra(override: Override, kind: type[Job]) -> str:
 
 def _read(path: str, defaults: dict[str, Any]) -> DictConfig:
     with _as_user_error(f"Cannot read --config {path}"), Path(path).expanduser().open("rb") as file:
-        values = OmegaConf.load(file)
+        tree = yaml.compose(file, _TextKeeper)
+        values = OmegaConf.load(io.StringIO(yaml.serialize(tree) if tree else ""))
     if not isinstance(values, DictConfig):
         raise UserError(f"--config {path} must be a YAML mapping of sections, such as policy: and data:.")
     for key in ("defaults", "recipe", "hydra"):
@@ -122,6 +130,24 @@ def _read(path: str, defaults: dict[str, Any]) -> DictConfig:
             )
     _drop_empty_sections(values, defaults)
     return values
+
+
+class _TextKeeper(yaml.SafeLoader):
+    """Marks as text what OmegaConf would otherwise read as a number or an interpolation."""
+
+    _key: tuple[str, ...] = ()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        outer, event = self._key, self.peek_event()
+        self._key = (*outer, str(index.value)) if isinstance(index, yaml.Node) else outer
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.ScalarEvent) and isinstance(node, yaml.ScalarNode):
+            if event.tag == self.DEFAULT_SCALAR_TAG:
+                node.value, node.style = re.sub(r"(\\*)\$\{", r"\1\1\\${", node.value), '"'
+            elif ".".join(self._key) in _TEXT_KEYS and not node.tag.endswith((":null", ":bool")):
+                node.tag, node.style = self.DEFAULT_SCALAR_TAG, '"'
+        self._key = outer
+        return node
 
 
 def _drop_empty_sections(values: DictConfig, defaults: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args, get_origin
 
 from pydantic import ValidationError, model_validator
 
@@ -194,13 +194,17 @@ def validate[J: Job](kind: type[J], values: Mapping[str, Any]) -> J:
         raise UserError("\n".join(_explain(problem, list(keys(kind))) for problem in error.errors())) from None
 
 
-def keys(section: type[Section], prefix: str = "") -> Iterator[str]:
-    """Every key with a value, in dotted form."""
+def keys(section: type[Section], prefix: str = "", only_text: bool = False) -> Iterator[str]:
+    """Every key with a value, in dotted form; or only those that take text or a list of it."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from keys(field.annotation, f"{prefix}{name}.")
-        else:
+            yield from keys(field.annotation, f"{prefix}{name}.", only_text)
+        elif not only_text or _is_text(field.annotation):
             yield prefix + name
+
+
+def _is_text(annotation: Any) -> bool:
+    return annotation is str or (get_origin(annotation) is not dict and any(map(_is_text, get_args(annotation))))
 
 
 def _explain(error: Mapping[str, Any], known: list[str]) -> str:

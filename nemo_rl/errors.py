@@ -24,6 +24,10 @@ class OutOfMemory(UserError):
     """A worker could not allocate, and is still alive."""
 
 
+class Diverged(UserError):
+    """The policy's gradients or logits are no longer finite."""
+
+
 class Stopped(Exception):
     """A run that was asked to stop has done so. `status` is for the process to exit with."""
 

@@ -1,8 +1,10 @@
-"""The base of every config section."""
+"""The base of every config section, and a config's values as keys and as text."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import yaml
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
@@ -21,3 +23,22 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
     """The values of nested sections, each under its whole key."""
     for key, value in values.items():
         yield from dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
+
+
+def as_yaml(configs: Iterable[Mapping[str, Any]]) -> str:
+    """Any YAML reader, and --config, gets these values back."""
+    return yaml.dump_all(map(dict, configs), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Readers disagree on what is a number: 1e5 is one to OmegaConf, and text to PyYAML."""
+        is_plain = re.fullmatch(r"[A-Za-z/~_][ -~]*", text) and "${" not in text
+        return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if is_plain else '"')
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Text that looks like an interpolation is written with the tag !!str, which --config takes literally."""
+        return None if kind is yaml.ScalarNode and "${" in value else super().resolve(kind, value, implicit)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from nemo_rl.algorithms.config import GRPOConfig
 from nemo_rl.algorithms.rollouts import Collector, Scored
@@ -51,13 +52,14 @@ class GRPO:
             metrics["train/sampled_groups"] = len(scored.groups)
             metrics |= timer.metrics(tokens_per_rank=len(batch.tokens) / self.policy.workers.size)
             self._warn_of_trouble(scored, metrics)
-            self.saver.finish_step(step, metrics | self._validate(step, len(schedule)), scored.samples())
+            self.saver.finish_step(step, metrics, partial(self._validate, step, len(schedule)), scored.samples())
 
     def _sample(self, schedule: Schedule[Problem], step: int, timer: Timer) -> tuple[Scored, Scored]:
         """All groups that were sampled, and those to train on."""
         config, problems = self.config, schedule.rows_of(step)
         wanted, samples = len(problems), config.num_generations_per_prompt
         scored = self.collector.collect(problems, samples, self.sampling, (config.seed, step), timer)
+        scored.check_any_scored()
         if not config.use_dynamic_sampling:
             return scored, scored
         groups = scored.groups
@@ -70,7 +72,12 @@ class GRPO:
     def _validate(self, step: int, last_step: int) -> dict[str, float]:
         if not self.validation or not self.config.validates_at(step, last_step):
             return {}
-        return self.collector.greedy(list(self.validation)).validation_metrics()
+        scored = self.collector.greedy(list(self.validation))
+        if not step:
+            scored.check_any_scored()
+        if scored.all_failed:
+            self.saver.run.alert(f"Step {step} has no validation: every reward failed. {scored.first_failure}.")
+        return scored.validation_metrics()
 
     def _warn_of_trouble(self, scored: Scored, metrics: dict[str, float]) -> None:
         warn, config = self.saver.run.warn, self.config

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.functions import Call
+from nemo_rl.envs.reasoning import left_open
 from nemo_rl.envs.rewards import Rewards, Score
 from nemo_rl.errors import UserError
 from nemo_rl.generation.driver import Generator
@@ -17,6 +18,8 @@ from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.tracking.run import Sample
 from nemo_rl.tracking.timer import Timer
+
+_TAIL = 48  # of a prompt's tokens, enough to hold a tag that opens reasoning
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ class Scored:
     def first_failure(self) -> str | None:
         return next((f"{r.score.failure} for {r.problem.row.origin}" for r in self.rollouts if r.score.failure), None)
 
+    @property
+    def all_failed(self) -> bool:
+        return all(rollout.score.failure for rollout in self.rollouts)
+
+    def check_any_scored(self) -> None:
+        if self.all_failed:
+            raise UserError(
+                f"The reward failed for all {len(self.rollouts)} completions, so there is nothing to learn from. "
+                f"First failure: {self.first_failure}."
+            )
+
     def samples(self) -> list[Sample]:
         return [Sample(n, r.problem.prompt, r.text, r.score.reward) for n, own in enumerate(self.groups) for r in own]
 
@@ -55,7 +69,7 @@ class Scored:
 
     def validation_metrics(self) -> dict[str, float]:
         return {
-            "validation/accuracy": self._mean_reward,
+            **({} if self.all_failed else {"validation/accuracy": self._mean_reward}),
             "validation/avg_length": self._mean_length,
             **self._reward_metrics("validation"),
         }
@@ -86,6 +100,7 @@ class Collector:
     tokenizer: PreTrainedTokenizerBase
     max_new_tokens: int
     max_length: int
+    end_ids: frozenset[int] = frozenset()  # the tokens that end a turn
 
     def greedy(self, problems: Sequence[Problem]) -> Scored:
         return self.collect(problems, 1, Sampling(temperature=0), (0,), Timer())
@@ -103,8 +118,8 @@ class Collector:
         with timer("generation"):
             for index, completions in self.generator.generate(requests, sampling):
                 problem, tokens = problems[index], [completion.tokens for completion in completions]
-                texts = [str(self.tokenizer.decode(own, skip_special_tokens=True)) for own in tokens]
-                call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, seeds[index])
+                texts, opened = list(map(self._text, tokens)), left_open(self._decode(problem.tokens[-_TAIL:]))
+                call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, seeds[index], opened)
                 finished[index] = completions, texts, self.rewards.submit(call)
 
         groups = []
@@ -113,10 +128,12 @@ class Collector:
                 completions, texts, scores = finished[index]
                 members = zip(completions, texts, scores(), strict=True)
                 groups.append([Rollout(problem, c, request.max_new_tokens, text, score) for c, text, score in members])
-        scored = Scored(groups)
-        if all(rollout.score.failure for rollout in scored.rollouts):
-            raise UserError(
-                f"The reward failed for all {len(scored.rollouts)} completions, so there is nothing to learn from. "
-                f"First failure: {scored.first_failure}."
-            )
-        return scored
+        return Scored(groups)
+
+    def _text(self, tokens: list[int]) -> str:
+        """Special tokens such as <think> stay. Only padding and the token that ends the turn are left out."""
+        own = tokens[:-1] if tokens[-1] in self.end_ids else tokens
+        return self._decode([token for token in own if token != self.tokenizer.pad_token_id])
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=False))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import batched
 
 from nemo_rl.algorithms.config import SFTConfig
@@ -40,13 +41,14 @@ class SFT:
                     stepped = self.policy.step()
             metrics = training_metrics(self.policy, batch, [trained], [stepped], timer.seconds["policy_training"])
             metrics |= timer.metrics(tokens_per_rank=len(batch.tokens) / self.policy.workers.size)
-            self.saver.finish_step(step, metrics | self._validate(step, last_step))
+            self.saver.finish_step(step, metrics, partial(self._validate, step, last_step))
 
     def _validate(self, step: int, last_step: int) -> dict[str, float]:
         if not self.validation or not self.config.validates_at(step, last_step):
             return {}
         total, targets = 0.0, 0
         for examples in batched(self.validation, _VALIDATION_BATCH):
-            logprobs = self.policy.logprobs(to_batch(examples), Sampling())
-            total, targets = total - logprobs.double().sum().item(), targets + len(logprobs)
+            batch = to_batch(examples)
+            losses = negative_log_likelihood(self.policy.logprobs(batch, Sampling()), batch)
+            total, targets = total + losses.double().sum().item(), targets + len(losses)
         return {"validation/val_loss": total / targets}

@@ -6,6 +6,12 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from nemo_rl.section import Section
 
+# Keys that shape the updates, and that a resumed run may change all the same, to get past a divergence.
+TUNABLE = (
+    *("policy.optimizer.kwargs.lr", "policy.max_grad_norm", "loss_fn.reference_policy_kl_penalty"),
+    *("loss_fn.ratio_clip_min", "loss_fn.ratio_clip_max", "loss_fn.ratio_clip_c"),
+)
+
 
 class CheckpointingConfig(Section):
     enabled: bool = True

@@ -1,5 +1,6 @@
 """A checkpoint as a Hugging Face folder. It runs in one process, on the CPU."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, find_checkpoint
+from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import with_adapter
 from nemo_rl.policy.stored import MODEL, as_user_error, read_into, stored_tensors
+from nemo_rl.streams import say
 
 
 def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", base_model: str | None = None) -> None:
@@ -36,10 +39,10 @@ def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", b
     for parameter in model.parameters():  # buffers keep their precision, as they do in training
         parameter.data = parameter.data.to(getattr(torch, dtype))
     try:
-        _write(model, checkpoint.path / MODEL_FILES, target, adapter)
+        _write(model, checkpoint, target, adapter)
     except Exception as error:  # safetensors has an exception of its own for a full disk
         raise UserError(f"Cannot write {out} ({first_line(error)}).") from error
-    print(f"Exported {'the adapter of ' * adapter}{checkpoint.path} to {out}.")
+    say(f"Exported {'the adapter of ' * adapter}{checkpoint.path} to {out}.")
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -78,7 +81,7 @@ def _adapted(checkpoint: Checkpoint, lora: LoRAConfig, base_model: str) -> Any:
     return wrapped
 
 
-def _write(model: Any, model_files: Path, target: Path, adapter: bool) -> None:
+def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
         folder = Path(scratch, "export")
@@ -88,7 +91,20 @@ def _write(model: Any, model_files: Path, target: Path, adapter: bool) -> None:
         else:
             model.generation_config = GenerationConfig()  # transformers refuses to save some that it will load
             model.save_pretrained(folder)
-            (folder / "generation_config.json").unlink(missing_ok=True)
-        skipped = ["config.json", "generation_config.json"] if adapter else ["config.json"]
-        shutil.copytree(model_files, folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True)
+            (folder / GENERATION_CONFIG).unlink(missing_ok=True)
+        skipped = ["config.json", GENERATION_CONFIG] if adapter else ["config.json"]
+        shutil.copytree(
+            checkpoint.path / MODEL_FILES, folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True
+        )
+        if not adapter:
+            _list_turn_ends(folder, model.config, checkpoint.record.config["policy"]["tokenizer"])
         folder.rename(target)
+
+
+def _list_turn_ends(folder: Path, model_config: Any, tokenizer_keys: dict[str, Any]) -> None:
+    """So that whoever serves the model stops where it was taught to."""
+    tokenizer, file = AutoTokenizer.from_pretrained(folder), folder / GENERATION_CONFIG
+    settings = generation_settings(file.read_bytes() if file.exists() else None, model_config)
+    ends = end_ids(TurnEnds.of(tokenizer, tokenizer_keys.get("chat_template_kwargs", {})), tokenizer, settings)
+    if settings.get("eos_token_id") not in (ends, *(ends if len(ends) == 1 else ())):
+        file.write_text(json.dumps(settings | {"eos_token_id": ends}, indent=2))

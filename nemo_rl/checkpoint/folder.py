@@ -4,17 +4,21 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+from nemo_rl import checksums
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.streams import warn
 from nemo_rl.tracking.folder import MARKER, earlier_config
 
 FORMAT_VERSION = 1
 RECORD, STATE, MODEL_FILES, CHECKPOINTS = "checkpoint.json", "state", "huggingface", "checkpoints"
+SET_ASIDE = "set_aside"
 _NAME = re.compile(r"step_(\d+)")
 _UNFINISHED = re.compile(r"\.step_\d+\.(partial|deleted)")
 
@@ -34,6 +38,7 @@ class Record:
     skipped_in_a_row: int
     starting_model: str  # a hub id, or an absolute path
     starting_weights: str  # their fingerprint
+    reward_code: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's modules
 
 
 @dataclass(frozen=True)
@@ -41,32 +46,69 @@ class Checkpoint:
     path: Path
     record: Record
     files: dict[str, int]  # and their sizes
+    checksums: dict[str, str]  # release 9a27119 wrote none
 
     @classmethod
     def open(cls, path: Path) -> Self:
         try:
             values = json.loads((path / RECORD).read_bytes())
-            version = values.pop("format_version")
-            if version == FORMAT_VERSION:
-                files = dict(values.pop("files"))
-                return cls(path, Record(**values), files)
+            if (version := values["format_version"]) == FORMAT_VERSION:
+                if "checksums" in values and values.pop("checksum") != _checksum(values):
+                    raise ValueError("its content does not match its checksum")
+                del values["format_version"]
+                files, sums = dict(values.pop("files")), dict(values.pop("checksums", {}))
+                return cls(path, Record(**values), files, sums)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path} is not a checkpoint of nemo_rl ({first_line(error)}). Move it away.") from error
+            raise UserError(
+                f"{path} is not a checkpoint of nemo_rl, or its {RECORD} is damaged ({first_line(error)}). Restore "
+                "it, or move it away."
+            ) from error
         raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
 
-    def check_whole(self) -> None:
+    def check_sizes(self) -> None:
         for name, size in self.files.items():
             if not (file := self.path / name).is_file() or file.stat().st_size != size:
-                raise UserError(
-                    f"{file} is missing or has changed size. Restore it, or move {self.path.name} away to use an "
-                    "earlier checkpoint."
-                )
+                raise self._damaged(name, "is missing or has changed size")
+
+    def check_whole(self) -> None:
+        """This reads every file."""
+        self.check_sizes()
+        try:
+            found = checksums.of_files(self.path, self.checksums)
+        except OSError as error:
+            raise UserError(f"Cannot read the checkpoint in {self.path} ({first_line(error)}).") from error
+        for name, expected in self.checksums.items():
+            if found[name] != expected:
+                raise self._damaged(name, "is damaged: its content does not match its checksum")
+
+    def is_as_saved(self) -> bool:
+        """Whether nobody has put files in it."""
+        return _sizes(self.path).keys() <= {*self.files, RECORD}
+
+    def _damaged(self, name: str, cause: str) -> UserError:
+        return UserError(
+            f"{self.path / name} {cause}. Restore it, or move {self.path.name} away to use an earlier checkpoint."
+        )
 
 
-def list_checkpoints(folder: Path) -> list[Checkpoint]:
-    """Oldest first."""
-    paths = [path for path in folder.iterdir() if _NAME.fullmatch(path.name)] if folder.is_dir() else []
-    return sorted(map(Checkpoint.open, paths), key=lambda checkpoint: checkpoint.record.step)
+def list_checkpoints(folder: Path, report: Callable[[str], None] = warn) -> list[Checkpoint]:
+    """Those whose files are all there, oldest first. `report` is told of the others."""
+    found = []
+    for path in _step_folders(folder):
+        try:
+            (checkpoint := Checkpoint.open(path)).check_sizes()
+            found.append(checkpoint)
+        except UserError as error:
+            report(f"Passing over {path.name}. {error}")
+    return sorted(found, key=lambda checkpoint: checkpoint.record.step)
+
+
+def latest_checkpoint(folder: Path, report: Callable[[str], None] = warn) -> Checkpoint | None:
+    """Refuses if files of the latest are missing: to use an earlier one is the user's choice."""
+    if not (paths := _step_folders(folder)):
+        return None
+    Checkpoint.open(paths[-1]).check_sizes()
+    return list_checkpoints(folder, report)[-1]
 
 
 def find_checkpoint(name: str) -> Checkpoint:
@@ -74,64 +116,79 @@ def find_checkpoint(name: str) -> Checkpoint:
     path = Path(name).expanduser()
     if (path / RECORD).exists():
         return Checkpoint.open(path)
-    if found := list_checkpoints(path) or list_checkpoints(path / CHECKPOINTS):
-        return found[-1]
+    if found := latest_checkpoint(path) or latest_checkpoint(path / CHECKPOINTS):
+        return found
     config = earlier_config(name) if (path / MARKER).exists() else None
     elsewhere = config and config["checkpointing"]["checkpoint_dir"]
-    if elsewhere and (found := list_checkpoints(Path(elsewhere).expanduser())):
-        return found[-1]
+    if elsewhere and (found := latest_checkpoint(Path(elsewhere).expanduser())):
+        return found
     raise UserError(f"No checkpoint at {name}. Give a run's folder, or one such as RUN/{CHECKPOINTS}/step_10.")
 
 
 @contextmanager
 def staged(folder: Path, step: int) -> Iterator[Path]:
     """A folder to write in, which becomes `step_N` if the block ends well."""
-    partial = folder / f".step_{step}.partial"
+    partial, target = _partial(folder, step), folder / f"step_{step}"
     try:
-        partial.mkdir()
+        partial.mkdir(parents=True)
         yield partial
-        partial.rename(folder / f"step_{step}")
+        if target.exists():  # someone has put it there since the run began
+            set_aside(target)
+        partial.rename(target)
         _sync(folder)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if not (partial / RECORD).exists():  # a sealed one stays, for `is_accounted_for`
+            shutil.rmtree(partial, ignore_errors=True)
 
 
-def seal(partial: Path, record: Record) -> None:
-    """Write the record, and wait until everything is on the disk."""
-    files = _sizes(partial)
-    values = {"format_version": FORMAT_VERSION, **asdict(record), "files": files}
-    (partial / RECORD).write_text(json.dumps(values, allow_nan=False))
+def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None) -> None:
+    """Write the record, and wait until everything is on the disk. `written` has the checksums of others' files."""
+    files, sums = _sizes(partial), dict(written or {})
+    sums |= checksums.of_files(partial, files.keys() - sums.keys())
+    values = {"format_version": FORMAT_VERSION, **asdict(record), "files": files, "checksums": sums}
+    values = json.loads(json.dumps(values, allow_nan=False))  # as it will be read
+    (partial / RECORD).write_text(json.dumps(values | {"checksum": _checksum(values)}))
     for path in (*partial.rglob("*"), partial):
         _sync(path)
 
 
-def prune(folder: Path, keep: int | None, metric: str, higher_is_better: bool) -> None:
-    """Keep the latest and the best `keep`. Those without the metric rank last, and in a tie the later wins.
+def is_accounted_for(folder: Path, step: int) -> bool:
+    """Whether the run itself is why a step that it logged as saved has no checkpoint.
 
-    One that was saved under another rule for keeping, or that someone has put files in, is left alone.
+    It logs the step just before the rename, and it sets aside what it saved after diverging.
     """
+    return _partial(folder, step).exists() or (folder / SET_ASIDE / f"step_{step}").exists()
 
-    def rule(checkpoint: Checkpoint) -> list[Any]:
-        section = checkpoint.record.config.get("checkpointing", {})
-        return [section.get(key) for key in ("keep_top_k", "metric_name", "higher_is_better")]
 
-    def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
-        value = checkpoint.record.metrics.get(metric)
-        return value is not None, (value or 0) * (1 if higher_is_better else -1), checkpoint.record.step
+def set_aside(path: Path) -> None:
+    """Move a checkpoint to where no run looks for it or deletes it."""
+    (aside := path.parent / SET_ASIDE).mkdir(exist_ok=True)
+    names = (f"{path.name}.{number}" if number else path.name for number in count())
+    path.rename(next(aside / name for name in names if not (aside / name).exists()))
 
-    found = list_checkpoints(folder)
-    found = [checkpoint for checkpoint in found if rule(checkpoint) == rule(found[-1])]
-    surplus: Sequence[Checkpoint] = [] if keep is None else sorted(found, key=merit, reverse=True)[keep:]
-    for checkpoint in surplus:
-        if checkpoint is not found[-1] and _sizes(checkpoint.path).keys() <= {*checkpoint.files, RECORD}:
-            checkpoint.path.rename(folder / f".{checkpoint.path.name}.deleted")
-    remove_unfinished(folder)
+
+def delete(checkpoint: Checkpoint) -> None:
+    doomed = checkpoint.path.rename(checkpoint.path.with_name(f".{checkpoint.path.name}.deleted"))
+    shutil.rmtree(doomed, ignore_errors=True)
 
 
 def remove_unfinished(folder: Path) -> None:
     for path in folder.iterdir():
         if _UNFINISHED.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _step_folders(folder: Path) -> list[Path]:
+    names = filter(None, map(_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else []))
+    return [folder / name[0] for name in sorted(names, key=lambda name: int(name[1]))]
+
+
+def _partial(folder: Path, step: int) -> Path:
+    return folder / f".step_{step}.partial"
+
+
+def _checksum(values: Mapping[str, Any]) -> str:
+    return checksums.of_bytes(json.dumps(values, sort_keys=True).encode())
 
 
 def _sizes(folder: Path) -> dict[str, int]:

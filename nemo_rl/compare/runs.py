@@ -10,7 +10,8 @@ from typing import Any
 
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.section import dotted
-from nemo_rl.tracking.folder import MARKER, METRICS, ROLLOUTS, earlier_config
+from nemo_rl.streams import warn
+from nemo_rl.tracking.folder import MARKER, METRICS, ROLLOUTS, earlier_config, read_records
 
 ROLLOUTS_SHOWN = 8  # for each of a run's first, middle and last step
 # They say where a run's files are, and so always differ.
@@ -88,15 +89,6 @@ def _folders(name: str) -> list[Path]:
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
     try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    record = json.loads(line)
-                    yield {**record, "step": int(record["step"])}
-                except (ValueError, KeyError, TypeError):
-                    if line.strip() and line.endswith(b"\n"):  # the last line may be half written
-                        raise UserError(f"{path}, line {number} is no record of a step. Remove that line.") from None
-    except FileNotFoundError:
-        return
+        yield from read_records(path, warn)
     except OSError as error:
         raise UserError(f"Cannot read {path} ({first_line(error)}).") from error

@@ -11,22 +11,22 @@ from numpy.typing import NDArray
 
 from nemo_rl.batch import Batch
 
-_TARGET, _START = 1, 2
-_TOKEN = np.dtype([("id", "<i4"), ("flags", "u1")])
+_START = -1  # in place of a weight: nothing predicts the first token of a sequence
+_TOKEN = np.dtype([("id", "<i4"), ("weight", "<f4")])
 
 
 @dataclass(frozen=True)
 class Example:
     """One unit of a global batch. A row is one sequence; a window or a pre-made pack may be several."""
 
-    tokens: NDArray[np.void]  # ids, each flagged if it is a target or the start of a sequence
+    tokens: NDArray[np.void]  # ids, each with the weight of its loss
 
     @classmethod
-    def of(cls, ids: Sequence[int], mask: Sequence[bool], starts: Sequence[int] = (0,)) -> Self:
+    def of(cls, ids: Sequence[int], weights: Sequence[float], starts: Sequence[int] = (0,)) -> Self:
         tokens = np.empty(len(ids), _TOKEN)
-        tokens["id"], tokens["flags"] = ids, mask
+        tokens["id"], tokens["weight"] = ids, weights
         if len(tokens):
-            tokens["flags"][list(starts)] = _START  # nothing predicts the first token of a sequence
+            tokens["weight"][list(starts)] = _START
         return cls(tokens)
 
     @classmethod
@@ -46,12 +46,12 @@ class Example:
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        return self.tokens["flags"] == _TARGET
+        return self.tokens["weight"] > 0
 
     @property
     def offsets(self) -> NDArray[np.int64]:
         """[sequences + 1]"""
-        return np.append(np.flatnonzero(self.tokens["flags"] == _START), len(self))
+        return np.append(np.flatnonzero(self.tokens["weight"] == _START), len(self))
 
     @property
     def longest(self) -> int:
@@ -62,9 +62,10 @@ class Example:
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
+    """With the column `scale`: the weights that the rows give their targets."""
     whole = Example.joined(examples)
     tokens, mask, offsets = map(torch.from_numpy, (whole.ids.astype(np.int64), whole.mask, whole.offsets))
-    return Batch(tokens, mask, offsets)
+    return Batch(tokens, mask, offsets, {"scale": torch.from_numpy(whole.tokens["weight"][whole.mask])})
 
 
 class Windows:

@@ -1,7 +1,9 @@
 """Conversations as chat templates expect them, from the forms that data sets store."""
 
 import json
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from nemo_rl.data.rows import MAX_MESSAGES, Row, as_text, is_blank, unwrapped
@@ -17,28 +19,43 @@ _ROLES = {
 }
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
+# The names under which data sets say whether, or how much, a message is learned.
+_WEIGHTS = (
+    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", "learn"),
+)
+_PARTIAL_WEIGHTS = ("train_detail", "training_detail")
+MAX_WEIGHT = 1e6
+# Arguments of `apply_chat_template` that decide what is rendered and returned, and so are ours to set.
+_OUR_OPTIONS = (
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask", "self"),
+)
 _PYTHON_MESSAGES = ("[{'role':", "[{'content':", "[{'from':")
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """An assistant's turn with `"weight": 0` is context, not an answer to learn."""
+    """A message's `weight`, if it has one, scales the loss of its tokens."""
 
     messages: Messages
     tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments for the chat template
+    context: int = 0  # so many messages are a prompt, whose answers are not learned
 
     def with_system(self, text: str | None) -> Self:
         """Unless it has a system message of its own."""
         if text is None or self.messages[0]["role"] in ("system", "developer"):
             return self
-        return replace(self, messages=[{"role": "system", "content": text}, *self.messages])
+        messages = [{"role": "system", "content": text}, *self.messages]
+        return replace(self, messages=messages, context=self.context and self.context + 1)
 
 
 def read_turns(row: Row, column: str, role: str) -> Messages:
     """A column of messages, or of text that becomes one turn of `role`."""
     value = row.columns[column]
     if holds_messages(row, column):
-        turns = unwrapped(value, row.origin)
+        turns = _listed(value, row.origin)
         if len(turns) > MAX_MESSAGES:
             raise UserError(f"{row.origin} has more than {MAX_MESSAGES:,} messages. Split or remove the row.")
         return [_message(turn, row, f"{row.origin}, message {n} of {column!r}") for n, turn in enumerate(turns, 1)]
@@ -51,7 +68,7 @@ def read_turns(row: Row, column: str, role: str) -> Messages:
 
 def holds_messages(row: Row, column: str) -> bool:
     value = row.columns[column]
-    turns = unwrapped(value, row.origin)
+    turns = _listed(value, row.origin)
     if not isinstance(turns, list) or not turns:
         return False
     first = unwrapped(turns[0], row.origin)
@@ -59,6 +76,26 @@ def holds_messages(row: Row, column: str) -> bool:
     return isinstance(first, dict) and (
         isinstance(value, list) or {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
     )
+
+
+def _listed(value: Any, origin: str) -> Any:
+    """A column may hold a single message as an object."""
+    return [value] if isinstance(value, dict) and value.keys() & {"role", "from"} else unwrapped(value, origin)
+
+
+def read_options(row: Row) -> dict[str, Any]:
+    options = unwrapped(row.get("chat_template_kwargs"), row.origin) or {}
+    if not isinstance(options, dict):
+        raise UserError(
+            f"{row.origin}: 'chat_template_kwargs' must be an object, such as {{\"enable_thinking\": false}}."
+        )
+    check_template_options(options, row.origin)
+    return _without_nulls(options)
+
+
+def check_template_options(options: Mapping[str, Any], origin: str) -> None:
+    if ours := [name for name in options if name in _OUR_OPTIONS]:
+        raise UserError(f"{origin}: chat_template_kwargs cannot set {ours[0]}, on which the targets rest. Remove it.")
 
 
 def read_tools(row: Row) -> list[dict[str, Any]] | None:
@@ -83,12 +120,24 @@ def _message(turn: Any, row: Row, origin: str) -> dict[str, Any]:
         content, calls = None, unwrapped(content, origin)
     if content is None and not calls and not turn.keys() & {"content", "value"}:
         raise UserError(f"{origin} has no content: its keys are {', '.join(turn)}.")
-    if message.get("weight", 1) not in (0, 1):
-        raise UserError(f"{origin} has the weight {message['weight']!r:.40}. Give 0 or 1.")
+    if partial := [name for name in _PARTIAL_WEIGHTS if message.get(name)]:
+        raise UserError(f"{origin} has {partial[0]!r}, but a message is learned whole. Give input_ids and loss_mask.")
+    if weights := [_weight(message.pop(name), name, origin) for name in _WEIGHTS if name in message]:
+        message["weight"] = math.prod(set(weights))
     message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker], origin), **message}
     if calls:
         message["tool_calls"] = [_call(call, row, origin) for call in (calls if isinstance(calls, list) else [calls])]
     return message
+
+
+def _weight(value: Any, name: str, origin: str) -> float:
+    try:
+        weight = float({"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        weight = math.nan
+    if not 0 <= weight <= MAX_WEIGHT:
+        raise UserError(f"{origin} has the {name} {value!r:.40}. Give true, false or a number from 0 to a million.")
+    return weight
 
 
 def _content(content: Any, role: str, origin: str) -> str:
@@ -96,11 +145,21 @@ def _content(content: Any, role: str, origin: str) -> str:
         return ""
     if (text := as_text(content)) is not None:
         return text
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
+    parts = [content] if isinstance(content, dict) and content.get("type") == "text" else content
+    if isinstance(parts, list) and None not in (texts := [_text_of(part, role) for part in parts]):
+        return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
     raise UserError(f"{origin} has content that is not text. Images, audio and objects are not supported.")
+
+
+def _text_of(part: Any, role: str) -> str | None:
+    """None unless this part of a message's content is text. A tool's list of words is its result, and stays a list."""
+    if not isinstance(part, dict):
+        return part if isinstance(part, str) and role != "tool" else None
+    is_typed = part.get("type") in ("text", "input_text", "output_text")
+    names = ("text", "value", "content") if is_typed else ("text",)
+    return next((part[name] for name in names if isinstance(part.get(name), str)), None)
 
 
 def _call(call: Any, row: Row, origin: str) -> dict[str, Any]:
@@ -109,6 +168,11 @@ def _call(call: Any, row: Row, origin: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f'{origin} has a tool call with no name. Write {{"name": ..., "arguments": ...}}.')
     arguments = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
+    while isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # JSON that was encoded again
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            break
     if isinstance(arguments, dict) and row.null_filled:
         arguments = _without_nulls(arguments)
     if not isinstance(arguments := {} if is_blank(arguments) else unwrapped(arguments, origin), dict):

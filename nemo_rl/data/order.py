@@ -1,9 +1,12 @@
 """Which rows each step takes. Nothing here takes memory per row."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any, Self
+
+from nemo_rl.errors import UserError
 
 _ROUNDS = 8
 
@@ -54,6 +57,10 @@ class Schedule[T]:
     seed: int | None  # None keeps the rows' order
     # Rows that were missing from the last step of a run, which was then extended, less those of `draw_again`.
     shortfall: int = 0
+
+    def __post_init__(self) -> None:
+        if self._total // self.per_step > sys.maxsize // 2:
+            raise UserError("The run would have too many steps to count. Lower max_num_steps or max_num_epochs.")
 
     def __len__(self) -> int:
         return -(-(self._total + self.shortfall) // self.per_step)

@@ -32,6 +32,7 @@ class Converted:
     length: int  # tokens of its longest sequence
     notes: Sequence[str] = ()  # what to count the row under; the user is shown each with its count
     joinable: bool = False
+    unread: Sequence[str] = ()  # the row's columns that had no effect
 
 
 class Converter[T](Protocol):
@@ -53,6 +54,8 @@ class Summary:
     rows: int = 0
     longest: int = 0
     digest: str = ""  # of the rows' content
+    ordered_digest: str = ""  # the same, and of the order of their keys; checkpoints of release 9a27119 have this one
+    unread: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)  # by note
     firsts: dict[str, str] = field(default_factory=dict)  # the first row of each note
@@ -61,7 +64,7 @@ class Summary:
         return [
             f"{count:,} {note}" + (f" (first: {self.firsts[note]})" if count < self.rows else "")
             for note, count in self.counts.items()
-        ]
+        ] + [f"Columns that are not read: {', '.join(self.unread):.1000}"] * bool(self.unread)
 
 
 @dataclass(frozen=True)
@@ -119,13 +122,15 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
     task = progress.add_task("", total=None)
 
     def kept() -> Iterator[Converted]:
-        digest, names = hashlib.sha256(), dict[str, None]()
+        digest, ordered, names, unread = hashlib.sha256(), hashlib.sha256(), dict[str, None](), dict[str, None]()
         work = partial(_convert, converter, source.keys)
         with closing(ordered_map(work, _chunks(source.rows()))) as chunks:
             for chunk in chunks:
                 names |= chunk.columns
-                for origin, row_digest, converted in chunk.rows:
+                for origin, (row_digest, ordered_digest), converted in chunk.rows:
                     digest.update(row_digest)
+                    ordered.update(ordered_digest)
+                    unread |= dict.fromkeys(converted.unread)
                     for note in converted.notes:
                         summary.counts[note] = summary.counts.get(note, 0) + 1
                         summary.firsts.setdefault(note, origin)
@@ -133,7 +138,8 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
                         yield converted
                 summary.rows += len(chunk.rows)
                 progress.update(task, completed=summary.rows)
-        summary.digest, summary.columns = digest.hexdigest(), list(names)
+        summary.digest, summary.ordered_digest = digest.hexdigest(), ordered.hexdigest()
+        summary.columns, summary.unread = list(names), list(unread)
 
     def records() -> Iterator[bytes]:
         for converted in converter.assemble(kept()):
@@ -152,7 +158,7 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
 
 @dataclass(frozen=True)
 class _Chunk:
-    rows: list[tuple[str, bytes, Converted]]  # origin, digest and result
+    rows: list[tuple[str, tuple[bytes, bytes], Converted]]  # origin, digests and result
     columns: dict[str, None]
 
 
@@ -169,11 +175,14 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 def _convert[T](converter: Converter[T], keys: Keys, rows: list[Row]) -> _Chunk:
     return _Chunk(
-        [(row.origin, _digest(row), converter.convert(row, keys)) for row in rows],
+        [(row.origin, _digests(row), converter.convert(row, keys)) for row in rows],
         {name: None for row in rows for name in row.columns},
     )
 
 
-def _digest(row: Row) -> bytes:
-    """Checkpoints store the result, so it must never change."""
-    return hashlib.sha256(json.dumps(row.columns, default=str).encode()).digest()
+def _digests(row: Row) -> tuple[bytes, bytes]:
+    """Without and with the order of its keys. Checkpoints store the results, so they must never change."""
+    ordered = json.dumps(row.columns, default=str)
+    # Read again, every key is text, and so can be sorted.
+    plain = json.dumps(json.loads(ordered), sort_keys=True)
+    return hashlib.sha256(plain.encode()).digest(), hashlib.sha256(ordered.encode()).digest()

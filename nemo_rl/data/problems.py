@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import encode_prompt
 from nemo_rl.data.messages import Messages
 from nemo_rl.data.prepare import Converted
@@ -33,6 +34,7 @@ class ProblemConverter:
     vocabulary: int
     system_prompt: str | None = None
     needs_answer: bool = False
+    has_own_reward: bool = False  # which may read any column
 
     def convert(self, row: Row, keys: Keys) -> Converted:
         if not (opening := read_opening(row, keys, _PROMPTS)):
@@ -52,13 +54,15 @@ class ProblemConverter:
                 "a function of your own."
             )
         conversation = replace(opening.conversation, messages=messages).with_system(self.system_prompt)
-        tokens = encode_prompt(self.encoder, conversation, row.origin)
+        extra_columns.check_no_media(row, extra_columns.unread(row, opening.read), conversation, self.has_own_reward)
+        encoded = encode_prompt(self.encoder, conversation, row.origin, self.max_length)
+        tokens = encoded.ids
         check_vocabulary(tokens, self.vocabulary, row.origin)
         if len(tokens) >= self.max_length:
             note = f"dropped, as the prompt fills policy.max_total_sequence_length={self.max_length}"
             return Converted(None, 0, [note])
         problem = Problem(opening.text or messages, tokens, answer, Row(row.columns, row.origin))
-        return Converted(pickle.dumps(problem), len(tokens), opening.notes)
+        return Converted(pickle.dumps(problem), len(tokens), [*opening.notes, *encoded.notes])
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
         return iter(converted)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_rl.data.messages import Conversation, Messages, holds_messages, read_tools, read_turns
+from nemo_rl.data.messages import Conversation, Messages, holds_messages, read_options, read_tools, read_turns
 from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
 from nemo_rl.errors import UserError
 
@@ -30,10 +30,14 @@ class Opening:
     """A row's prompt, or its whole conversation."""
 
     conversation: Conversation
-    columns: str  # that it was read from
+    read: list[str]  # the columns that it is from
     whole: bool  # whether a last turn by the assistant is the reply, and not the beginning of one
     text: str | None  # the prompt, if the row gives it as text
     notes: list[str]
+
+    @property
+    def columns(self) -> str:
+        return " + ".join(self.read)
 
 
 def read_opening(row: Row, keys: Keys, usual: tuple[str, ...]) -> Opening | None:
@@ -43,7 +47,7 @@ def read_opening(row: Row, keys: Keys, usual: tuple[str, ...]) -> Opening | None
     name, listed = column.strip().lower(), holds_messages(row, column)
     if name in CONVERSATION_COLUMNS and not listed and not is_blank(row.columns[column]):
         raise UserError(f'{row.origin}: {column!r} must be a list of {{"role": ..., "content": ...}}, in JSON.')
-    messages, text, notes = read_turns(row, column, "user"), None, []
+    messages, text, notes, read = read_turns(row, column, "user"), None, [], [column]
     if not listed:
         text = messages[0]["content"]
         for part in _PARTS:
@@ -60,12 +64,12 @@ def read_opening(row: Row, keys: Keys, usual: tuple[str, ...]) -> Opening | None
                 notes += [] if extra and extra in text else [f"with a column {other} that is not part of the prompt"]
             else:
                 text = f"{extra}\n\n{text}" if part == "instruction" else f"{text}\n\n{extra}"
-                column += f" + {other}"
+                read.append(other)
         messages = [*_history(row), {"role": "user", "content": text}]
     system = row.find("system", "system_prompt")
     system = read_turns(row, system, "system")[0]["content"] if system else None
-    conversation = Conversation(messages, read_tools(row)).with_system(system or None)
-    return Opening(conversation, column, name in CONVERSATION_COLUMNS, text, notes)
+    conversation = Conversation(messages, read_tools(row), read_options(row)).with_system(system or None)
+    return Opening(conversation, read, name in CONVERSATION_COLUMNS, text, notes)
 
 
 def _history(row: Row) -> Messages:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import compress
 
-from nemo_rl.data.chat import encode_answers, loses_reasoning
+from nemo_rl.data import extra_columns
+from nemo_rl.data.chat import encode_answers
 from nemo_rl.data.config import SFTDataOptions
 from nemo_rl.data.examples import Example, Windows
+from nemo_rl.data.long_text import PIECE_CHARACTERS
 from nemo_rl.data.messages import Conversation, read_turns
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_tokens
@@ -16,8 +17,11 @@ from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.errors import UserError
 
 NO_TARGETS = "dropped, with no answer or text to learn"
-NO_END = "with no token that ends an answer in this chat template, so the model is not taught to stop"
-NO_REASONING = "whose last answer has reasoning that this chat template leaves out, so it is not learned"
+NOT_AN_ANSWER = "with a message marked to be learned that is not the assistant's, and is not learned"
+_TOKEN_COLUMNS = (
+    *("input_ids", "labels", "loss_mask", "completion_mask", "assistant_masks"),
+    *("attention_mask", "position_ids", "seq_start_id", "seq_lengths"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,31 +41,21 @@ class ExampleConverter:
         if keys.input in (None, "input_ids") and row.get("input_ids") is not None:
             column, next_token = str(row.find("input_ids")), options.packed_loss_mask == "next_token"
             example = read_tokens(row, column, self.vocabulary, next_token, options.inter_document_masking)
-            return self._fitted(example, row, f"read as tokens from {column}")
+            if not example.mask.any():
+                return Converted(None, 0, [NO_TARGETS])
+            unread = extra_columns.unread(row, list(filter(None, map(row.find, _TOKEN_COLUMNS))))
+            return replace(self._fitted(example, row, f"read as tokens from {column}"), unread=unread)
 
         opening = read_opening(row, keys, (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
         reply = row.choose(keys.output, REPLY_COLUMNS, f"{keys.section}.output_key")
         if document := _document_column(row, keys, opening, reply):
-            return self._document(row, document)
+            return replace(self._document(row, document), unread=extra_columns.unread(row, [document]))
         if opening is None:
             raise UserError(
                 f"{row.origin} has no known shape: {row.listing}. Give messages, conversations, a prompt and its "
                 f"completion, text or input_ids, or set {keys.section}.input_key and output_key."
             )
-        conversation, columns = _with_reply(row, keys, opening, reply)
-        ids, mask = encode_answers(
-            self.encoder, conversation.with_system(self.system_prompt), row.origin, self.last_only, self.everything
-        )
-        check_vocabulary(ids, self.vocabulary, row.origin)
-        converted = self._fitted(Example.of(ids, mask), row, f"read as a conversation from {columns}")
-        if converted.record is None:
-            return converted
-        notes = [*converted.notes, *opening.notes]
-        if self.encoder.control_ids.isdisjoint(compress(ids, mask)):
-            notes.append(NO_END)
-        if loses_reasoning(self.encoder, conversation, row.origin):
-            notes.append(NO_REASONING)
-        return replace(converted, notes=notes)
+        return self._conversation(row, keys, opening, reply)
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
         windows = Windows(self.max_length, self.options.inter_document_masking)
@@ -75,13 +69,33 @@ class ExampleConverter:
     def decode(self, record: bytes) -> Example:
         return Example.from_bytes(record)
 
+    def _conversation(self, row: Row, keys: Keys, opening: Opening, reply: str | None) -> Converted:
+        conversation, reply = _with_reply(row, keys, opening, reply)
+        unread = extra_columns.unread(row, [*opening.read, *filter(None, [reply])])
+        extra_columns.check_no_media(row, unread, conversation)
+        extra_columns.check_is_wanted(row, unread)
+        conversation = conversation.with_system(self.system_prompt)
+        encoded = encode_answers(
+            self.encoder, conversation, row.origin, self.last_only, self.everything, self.max_length
+        )
+        check_vocabulary(encoded.ids, self.vocabulary, row.origin)
+        note = f"read as a conversation from {opening.columns}{f' and {reply}' if reply else ''}"
+        converted = self._fitted(Example.of(encoded.ids, encoded.weights), row, note)
+        if converted.record is None:
+            return converted
+        notes = [*converted.notes, *opening.notes, *encoded.notes]
+        if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):
+            notes.append(NOT_AN_ANSWER)
+        return replace(converted, notes=notes, unread=unread)
+
     def _document(self, row: Row, column: str) -> Converted:
         if is_blank(value := row.columns[column]):
             return Converted(None, 0, [NO_TARGETS])
         if (text := as_text(value)) is None:
             raise UserError(f"{row.origin}: {column!r} must be text.")
         eos = self.encoder.eos or ""
-        ids = self.encoder.encode(text if text.rstrip().endswith(eos) else text + eos)
+        limit = None if self.options.join_documents else self.max_length
+        ids = self.encoder.encode(text if text.rstrip().endswith(eos) else text + eos, limit)
         check_vocabulary(ids, self.vocabulary, row.origin)
         example, note = Example.of(ids, [True] * len(ids)), f"read as a document from {column}"
         if not self.options.join_documents:
@@ -90,13 +104,14 @@ class ExampleConverter:
 
     def _fitted(self, example: Example, row: Row, note: str) -> Converted:
         """Apply the policy for over-long sequences."""
-        if not example.mask.any():
-            return Converted(None, 0, [NO_TARGETS])
-        if (longest := example.longest) <= self.max_length:
+        if (longest := example.longest if len(example) else 0) <= self.max_length:
+            if not example.mask.any():
+                return Converted(None, 0, [NO_TARGETS])
             return Converted(example.tokens.tobytes(), longest, [note])
         limit, policy = f"policy.max_total_sequence_length={self.max_length}", self.options.overlong
         if policy == "error":
-            raise UserError(f"{row.origin} has {longest} tokens. Raise {limit}, or set data.overlong=drop or truncate.")
+            count = f"{longest} tokens" + " or more" * (row.size > PIECE_CHARACTERS // 2)
+            raise UserError(f"{row.origin} has {count}. Raise {limit}, or set data.overlong=drop or truncate.")
         fitting = [s for s in example.sequences() if policy == "truncate" or len(s) <= self.max_length]
         kept = [Example(sequence.tokens[: self.max_length]) for sequence in fitting]
         if not any(sequence.mask.any() for sequence in kept):
@@ -128,13 +143,15 @@ def _document_column(row: Row, keys: Keys, opening: Opening | None, reply: str |
     return column
 
 
-def _with_reply(row: Row, keys: Keys, opening: Opening, reply: str | None) -> tuple[Conversation, str]:
-    """The whole conversation, and the columns that it is from."""
+def _with_reply(row: Row, keys: Keys, opening: Opening, reply: str | None) -> tuple[Conversation, str | None]:
+    """The whole conversation, and the column of its reply unless it has its own."""
     messages = opening.conversation.messages
     answered = messages[-1]["role"] == "assistant"
     has_own_answers = opening.whole or (keys.input is not None and opening.text is None)
+    if not (answered and has_own_answers) and not keys.output and (reply is None or is_blank(row.columns[reply])):
+        extra_columns.check_no_preference(row, keys.section)
     if has_own_answers and (reply is None or (answered and not keys.output)):
-        return opening.conversation, opening.columns
+        return opening.conversation, None
     if reply is None or reply == opening.columns:
         raise UserError(
             f"{row.origin} has {opening.columns!r} but no reply to learn: {row.listing}. "
@@ -143,6 +160,7 @@ def _with_reply(row: Row, keys: Keys, opening: Opening, reply: str | None) -> tu
     turns = read_turns(row, reply, "assistant")
     if opening.text == "" and turns[0]["content"]:
         raise UserError(f"{row.origin}: the prompt in {opening.columns!r} is empty. Fill or remove the row.")
-    if opening.text is None and not opening.whole:  # the answers inside a prompt are context
-        messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
-    return replace(opening.conversation, messages=messages + turns), f"{opening.columns} and {reply}"
+    if len(turns) > len(messages) and turns[: len(messages)] == messages:  # the reply repeats its prompt
+        turns = turns[len(messages) :]
+    context = len(messages) if opening.text is None and not opening.whole else 0
+    return replace(opening.conversation, messages=messages + turns, context=context), reply

@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from nemo_rl.data.config import TokenizerConfig
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.data.literal import BREAK, LiteralTokenizer
+from nemo_rl.data.long_text import PIECE_CHARACTERS, Tokens, encode_in_pieces
+from nemo_rl.data.messages import check_template_options
+from nemo_rl.data.turn_ends import TurnEnds, any_of, common_length
+from nemo_rl.errors import UserError, first_line, nearest
 
 # For a model without a template. Turns are parted by a line feed unless they bring their own space, and a prompt
 # gets no suffix: so a prompt is what the user wrote, and is the same in SFT and GRPO.
@@ -45,6 +50,13 @@ def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokeni
                 f"policy.tokenizer.chat_template is neither Jinja nor a readable file ({first_line(error)})."
             ) from error
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    check_template_options(config.chat_template_kwargs, "policy.tokenizer")
+    for option in config.chat_template_kwargs:
+        if option not in (words := _words(tokenizer)):
+            raise UserError(
+                f"policy.tokenizer.chat_template_kwargs.{option} would be ignored: the chat template never reads it. "
+                f"The nearest word in it is {nearest(option, words or ['none'])}."
+            )
     return tokenizer
 
 
@@ -58,47 +70,87 @@ def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
 class Encoder:
     """Text to ids, with exactly one BOS for a model whose tokenizer would add one."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are the run's keyword arguments for the chat template."""
         self.tokenizer: Any = tokenizer
+        self.options, self.eos = dict(options or {}), self.tokenizer.eos_token
         bos = tokenizer.bos_token_id
         self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
-        self.eos: str | None = self.tokenizer.eos_token
-        added = {token: index for token, index in self.tokenizer.get_added_vocab().items() if token.strip()}
-        self.control_tokens, self.control_ids = tuple(added), frozenset(added.values())
+        self._literal = LiteralTokenizer(tokenizer)
+        self.template_words = _words(tokenizer)
+        self.turn_ends = ends = TurnEnds.of(tokenizer, self.options)
+        self.stop_pattern = any_of(ends.stops or filter(None, [self.eos]))
+        self.inner_pattern = any_of(ends.inner)
+        self.end_pattern = any_of(filter(None, [*ends.stops, *ends.inner, self.eos]))
 
-    def encode(self, text: str) -> list[int]:
-        return self._with_bos(self._ids(text))
+        added = [token for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        delimiters = [*ends.delimiters, *filter(None, [self.eos, self.tokenizer.bos_token, self.tokenizer.pad_token])]
+        # Without a template of the model's, special tokens in the prompt are the only way to give it structure.
+        special = [token.content for token in added if token.special and tokenizer.chat_template != PLAIN_TEMPLATE]
+        in_template = [token.content for token in added if token.content in _source(tokenizer)]
+        self._delimiters, self._in_user_text = any_of(delimiters), any_of([*delimiters, *ends.headers, *special])
+        self._in_tool_text = any_of([*delimiters, *ends.headers, *special, *in_template])
 
-    def encode_spans(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
-        """Ids, and for each whether it overlaps one of these ranges of characters."""
+    def stays_text(self, role: str) -> re.Pattern[str]:
+        """The tokens that a message of this role cannot bring about by spelling them."""
+        if role in ("assistant", "system", "developer"):
+            return self._delimiters
+        return self._in_user_text if role == "user" else self._in_tool_text
+
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Of a text with more than `limit` tokens, perhaps only a beginning that has too."""
+        return self.encode_spans(text, [], 0, limit)[0]
+
+    def encode_spans(
+        self, text: str, spans: Sequence[tuple[int, int, float]], rest: float, limit: int | None = None
+    ) -> tuple[list[int], list[float]]:
+        """Ids, and for each the weight of the range of characters that it overlaps, or else `rest`."""
         if self.tokenizer.is_fast:
-            encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
+            ids, ends = encode_in_pieces(self._literal if BREAK in text else self._with_ends, text, limit)
             # Some tokenizers leave a token's spaces out of its offsets, so a token begins where the last one ended.
-            ends = [end for _, end in offsets]
-            ranges = [(bisect_right(ends, start), bisect_right(ends, _last_end(ends, end))) for start, end in spans]
+            ranges = [(bisect_right(ends, start), bisect_right(ends, _last_end(ends, end))) for start, end, _ in spans]
         else:
-            ids = self._ids(text)
-            ranges = [(common_length(self._ids(text[:a]), ids), len(self._ids(text[:b]))) for a, b in spans]
-        mask = [False] * len(ids)
-        for first, stop in ranges:
-            mask[first:stop] = [True] * len(mask[first:stop])
-        whole = self._with_bos(ids)
-        return whole, [False] * (len(whole) - len(ids)) + mask
+            size = PIECE_CHARACTERS if limit else len(text)
+            while len(ids := self._slowly(text[:size])) < 2 * (limit or 0) and size < len(text):
+                size *= 4
+            ranges = [
+                (common_length(self._slowly(text[: min(start, size)]), ids), len(self._slowly(text[: min(end, size)])))
+                for start, end, _ in spans
+            ]
+        weights = [rest] * len(ids)
+        for (first, stop), (*_, weight) in zip(ranges, spans, strict=True):
+            weights[first:stop] = [weight] * len(weights[first:stop])
+        bos = [] if list(ids[: len(self._bos)]) == self._bos else self._bos
+        return [*bos, *ids], [rest] * len(bos) + weights
 
     def identity(self) -> str:
         """Changes whenever an encoding could."""
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         parts = (type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._bos)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return hashlib.sha256(repr((parts, self.options)).encode()).hexdigest()
 
-    def _ids(self, text: str) -> list[int]:
+    def _with_ends(self, text: str) -> Tokens:
         # A template writes its own special tokens, so the tokenizer must not add them again.
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return encoding["input_ids"], [end for _, end in encoding["offset_mapping"]]
 
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+    def _slowly(self, text: str) -> list[int]:
+        """For a tokenizer that gives no offsets."""
+        parts = text.split(BREAK)
+        return [
+            index for part in parts for index in self.tokenizer.encode(part, add_special_tokens=False, verbose=False)
+        ]
+
+
+def _words(tokenizer: Any) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", _source(tokenizer)))
+
+
+def _source(tokenizer: Any) -> str:
+    """Of all its templates, where it has several."""
+    template = tokenizer.chat_template or ""
+    return "".join(template.values()) if isinstance(template, dict) else template
 
 
 def check_vocabulary(ids: Sequence[int], size: int, origin: str) -> None:
@@ -109,12 +161,6 @@ def check_vocabulary(ids: Sequence[int], size: int, origin: str) -> None:
         )
 
 
-def common_length(left: Sequence[object], right: Sequence[object]) -> int:
-    """How far the two agree from their start."""
-    differing = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differing, min(len(left), len(right)))
-
-
-def _last_end(ends: list[int], position: int) -> int:
+def _last_end(ends: Sequence[int], position: int) -> int:
     """The end of the token that holds the character before `position`. All bytes of a character have the same."""
     return ends[min(bisect_left(ends, position), len(ends) - 1)]

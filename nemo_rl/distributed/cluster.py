@@ -13,6 +13,7 @@ from ray._private import ray_constants
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from nemo_rl.distributed.config import LONGEST_WAIT
 from nemo_rl.distributed.embedded import embedded
 from nemo_rl.distributed.host import survey_node
 from nemo_rl.distributed.shape import Shape
@@ -43,11 +44,13 @@ def node_gpus() -> list[int]:
 
 
 @contextmanager
-def reserve(shape: Shape) -> Iterator[list[Node]]:
+def reserve(shape: Shape, start_seconds: float) -> Iterator[list[Node]]:
     """The reservation, and the actors in it, end with the block."""
     with ExitStack() as stack:
-        if cluster_address() is None:
-            stack.enter_context(embedded(shape.gpus[0]))
+        seconds: float = RESERVATION_SECONDS
+        if cluster_address() is None:  # no other job can hold its resources, so it is merely slow
+            seconds = min(start_seconds, LONGEST_WAIT)
+            stack.enter_context(embedded(shape.gpus[0], seconds))
         else:
             _join()
         reservation = placement_group([{"CPU": 1.0, "GPU": float(gpus)} for gpus in shape.gpus], "STRICT_SPREAD")
@@ -60,11 +63,11 @@ def reserve(shape: Shape) -> Iterator[list[Node]]:
             ).remote()
             for index, gpus in enumerate(shape.gpus)
         ]
-        if ray.wait(surveys, num_returns=len(surveys), timeout=RESERVATION_SECONDS)[1]:
+        if ray.wait(surveys, num_returns=len(surveys), timeout=seconds)[1]:
             free = ray.available_resources()
             raise UserError(
                 f"The run needs {sum(shape.gpus)} GPUs and a CPU on each of {len(surveys)} nodes, but after "
-                f"{RESERVATION_SECONDS} s only {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are "
+                f"{seconds:g} s only {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are "
                 "available. Wait for other jobs, or ask for less."
             )
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}

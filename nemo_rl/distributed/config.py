@@ -6,6 +6,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.section import Section
 
+LONGEST_WAIT = 2 * 10**6  # seconds. Parts of Ray count milliseconds in 32 bits
+
 
 class ClusterConfig(Section):
     num_nodes: PositiveInt = 1

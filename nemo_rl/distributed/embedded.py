@@ -1,9 +1,11 @@
 """Starting a private Ray that stays on loopback. The workarounds here are for Ray 2.61."""
 
 import logging
+import math
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -14,6 +16,10 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
+from nemo_rl.errors import UserError, first_line
+from nemo_rl.streams import warn
+
+_AGENT_SECONDS = 15
 _REAPER = """
 import contextlib, signal, sys
 sys.stdin.read()
@@ -24,10 +30,10 @@ for descriptor in sys.argv[1:]:
 
 
 @contextmanager
-def embedded(gpus: int) -> Iterator[None]:
+def embedded(gpus: int, start_seconds: float) -> Iterator[None]:
     with ExitStack() as reaping:
         try:
-            _start(gpus)
+            _start(gpus, start_seconds)
             reaping.enter_context(_reaper())
             yield
         finally:
@@ -51,17 +57,65 @@ def _reaper() -> subprocess.Popen[bytes]:
     return reaper
 
 
-def _start(gpus: int) -> None:
+def _start(gpus: int, seconds: float) -> None:
     environment = {
         # Despite its name, this makes every Ray process bind to 127.0.0.1 on Linux too. Otherwise they
         # listen on all interfaces, and find their own address by connecting a socket to 8.8.8.8.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_task_events_report_interval_ms": "0",  # Ray would keep a record of each call, for its dashboard
+        # On a busy machine Ray's own limits, of 30 or 60 seconds, are too short.
+        "RAY_gcs_server_port_wait_time_s": str(math.ceil(seconds)),
+        "RAY_worker_register_timeout_seconds": str(math.ceil(min(max(seconds, 60), 600))),
     }
     os.environ.update(environment)
     ray_constants.ENABLE_RAY_CLUSTER = False  # the variable was read when Ray was imported
-    # The API server queries cloud metadata addresses as it starts, even with the dashboard and usage
-    # statistics off. No option disables it, and nothing here needs it.
-    with patch.object(Node, "start_api_server"):
-        ray.init(address="local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+    deadline = time.monotonic() + seconds
+    while not _attempt(gpus, deadline, seconds):
+        pass
+
+
+def _attempt(gpus: int, deadline: float, seconds: float) -> bool:
+    """False if the raylet gave up waiting for its agents, which it does after a time that cannot be set."""
+    nodes: list[Any] = []
+    start_head, start_raylet, begun = Node.start_head_processes, Node.start_ray_processes, time.monotonic()
+
+    def noting(node: Node) -> None:
+        nodes.append(node)
+        start_head(node)
+
+    def raylet_has_died() -> bool:
+        raylets = [own for node in nodes for own in node.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, [])]
+        return any(raylet.process.poll() is not None for raylet in raylets)
+
+    def patiently(node: Node) -> None:
+        """Ray itself waits 30 seconds for the raylet."""
+        start_raylet(node)
+        while not node.get_gcs_client().get_all_node_info():
+            if time.monotonic() > deadline or raylet_has_died():
+                raise RuntimeError("the raylet did not register")
+            time.sleep(0.05)
+
+    try:
+        with (
+            # The API server queries cloud metadata addresses as it starts, even with the dashboard and usage
+            # statistics off. No option disables it, and nothing here needs it.
+            patch.object(Node, "start_api_server"),
+            patch.object(Node, "start_head_processes", noting),
+            patch.object(Node, "start_ray_processes", patiently),
+        ):
+            ray.init(address="local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+        return True
+    except Exception as error:  # Ray raises plain ones
+        gave_up = raylet_has_died() and time.monotonic() - begun > _AGENT_SECONDS
+        for node in nodes:
+            node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+        ray.shutdown()
+        if time.monotonic() >= deadline:
+            raise UserError(
+                f"Ray did not start within cluster.start_timeout_seconds={seconds:g}. Raise that, or free the machine."
+            ) from error
+        if not gave_up:
+            raise UserError(f"Ray did not start ({first_line(error)}).") from error
+        warn("Ray's agents were too slow to start. Trying again.")
+        return False

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl.distributed import blame, host
 from nemo_rl.distributed.cluster import Node
-from nemo_rl.distributed.config import ClusterConfig
+from nemo_rl.distributed.config import LONGEST_WAIT, ClusterConfig
 from nemo_rl.errors import OutOfMemory, UserError, WorkerLost, first_line, is_out_of_memory
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 
@@ -43,6 +43,7 @@ class ActorGroup:
         """Ranks meet through a file in `scratch`, or without one over TCP."""
         self.role, self.seats, self._config, self._scratch = role, seats, config, scratch
         self._actors: list[Any] = [self._new_actor(seat) for seat in seats]
+        self._out_of_step = False  # whether a rank has failed, so that others may be waiting for it
 
     @property
     def size(self) -> int:
@@ -58,7 +59,7 @@ class ActorGroup:
             if self._scratch:
                 meeting = {RENDEZVOUS_FILE: f"{self._scratch}/{self.role.name}-{first}-{time.monotonic_ns()}"}
             else:
-                meeting = {"MASTER_ADDR": self.seats[first].node.address, "MASTER_PORT": str(self.free_port(first))}
+                meeting = {"MASTER_ADDR": self.seats[first].node.address, "MASTER_PORT": str(self.hold_port(first))}
             for rank in self.team_of(first):
                 place = {"RANK": str(rank - first), "WORLD_SIZE": str(self.role.team_size)}
                 building[rank] = self._actors[rank].build.remote(meeting | place, factory)
@@ -69,6 +70,7 @@ class ActorGroup:
 
     def replace(self) -> None:
         self.close()
+        self._out_of_step = False
         self._actors = [self._new_actor(seat) for seat in self.seats]
         self.await_built(self.build())
 
@@ -79,10 +81,13 @@ class ActorGroup:
         for actor in self._actors:
             ray.kill(actor)
 
-    def free_port(self, rank: int) -> int:
-        return self.gather({rank: self._actors[rank].free_port.remote()}, "start")[0]
+    def hold_port(self, rank: int) -> int:
+        """A port on which that rank listens from now on, so that nobody else can take it."""
+        return self.gather({rank: self._actors[rank].hold_port.remote()}, "start")[0]
 
     def call(self, method: str, *args: Any) -> list[Any]:
+        if self._out_of_step:
+            raise RuntimeError(f"the {self.role.name}'s ranks may be waiting for one that has failed")
         return self.gather({rank: actor.call.remote(method, *args) for rank, actor in enumerate(self._actors)}, method)
 
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
@@ -125,9 +130,10 @@ class ActorGroup:
         return _ACTORS[self.role.name].options(scheduling_strategy=strategy).remote(seat.environment)
 
     def _wait(self, pending: Mapping[Any, int], what: str, deadline: float) -> Any:
-        ready, _ = ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))
+        ready, _ = ray.wait(list(pending), timeout=min(max(0, deadline - time.monotonic()), LONGEST_WAIT))
         if ready:
             return ready[0]
+        self._out_of_step = True
         late = sorted(pending.values())
         rank, finding = blame.straggler(self._living(late, what), late)
         limit = f"cluster.{_timeout_key(what)}={getattr(self._config, _timeout_key(what)):g}"
@@ -137,6 +143,7 @@ class ActorGroup:
         try:
             return ray.get(call)
         except RayTaskError as error:
+            self._out_of_step |= self.role.team_size > 1
             if isinstance(error.cause, RayError):  # an argument was lost with the actor that made it
                 raise self._death(rank, what, error.cause) from error
             self._living(self.team_of(rank), what)  # a broken connection to a dead rank may be reported first

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import Any
 
 import ray
 
+from nemo_rl import ports
 from nemo_rl.imports import heavy_imports, hide_torchao
 
 SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
@@ -40,10 +40,8 @@ class Host:
         self.state: dict[str, Any] = {}
         self._thread: int | None = None
 
-    def free_port(self) -> int:
-        with socket.socket() as probe:
-            probe.bind((ray.util.get_node_ip_address(), 0))
-            return probe.getsockname()[1]
+    def hold_port(self) -> int:
+        return ports.hold(ray.util.get_node_ip_address())
 
     def build(self, environment: dict[str, str], factory: bytes) -> None:
         os.environ.update(environment)

@@ -49,7 +49,7 @@ def start_workers(
 ) -> Iterator[Workers]:
     """`report` is told when the generator is replaced. `shared` is a folder that all of the policy must see."""
     with ExitStack() as stack:
-        nodes = stack.enter_context(reserve(shape))
+        nodes = stack.enter_context(reserve(shape, config.start_timeout_seconds))
         scratch = stack.enter_context(tempfile.TemporaryDirectory()) if _on_this_machine(nodes) else None
 
         def group(name: str, spec: WorkerSpec | EngineSpec | None, team_size: int, seats: list[Seat]) -> ActorGroup:

@@ -52,7 +52,7 @@ class Refit:
 
     def _connect(self) -> None:
         policy, engines = self._policy, self._engines
-        meeting = policy.seats[0].node.address, policy.free_port(0), 1 + engines.size
+        meeting = policy.seats[0].node.address, policy.hold_port(0), 1 + engines.size
         sender = policy.submit(0, _join_as_sender, meeting)
         joining = {r: engines.submit(r, _join, meeting, 1 + engines.team_of(r).start) for r in range(engines.size)}
         self._await_both({0: sender}, joining)

@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import importlib.util
 import inspect
-import math
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from nemo_rl.envs.config import MATH
+from nemo_rl.envs.sources import KeptSources
 from nemo_rl.errors import UserError, first_line, nearest
+
+MAX_REWARD = 1e30  # so that weighted sums of them fit float32
 
 
 @dataclass(frozen=True)
@@ -28,23 +30,26 @@ class Call:
     texts: Sequence[str]
     tokens: Sequence[Sequence[int]]
     seed: int
+    opened: str = ""  # the tag with which the prompt has opened the reasoning
 
 
 @dataclass(frozen=True)
 class Failure:
     cause: str
+    timed_out: bool = False
 
 
 type Outcome = float | Failure | None
 
 
 class Function:
-    def __init__(self, name: str, columns: Sequence[str], loop: asyncio.Runner) -> None:
+    def __init__(self, name: str, columns: Sequence[str], loop: asyncio.Runner, sources: KeptSources) -> None:
         """Raises unless it can be called with the data's `columns`."""
         self._name, self._columns, self._loop = name, columns, loop
-        self._function = importlib.import_module("nemo_rl.envs.math").is_correct if name == MATH else _find(name)
         if name == MATH:
+            self._function = importlib.import_module("nemo_rl.envs.math").is_correct
             return
+        self._function = _find(name, sources)
         signature, given = inspect.signature(self._function), list(self._arguments(Call("", None, {}, [], [], 0)))
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         self._wanted = [key for key in given if takes_all or key in signature.parameters]
@@ -71,7 +76,7 @@ class Function:
 
     def _results(self, call: Call) -> Any:
         if self._name == MATH:
-            return [self._function(text, str(call.answer)) for text in call.texts]
+            return [self._function(call.opened + text, str(call.answer)) for text in call.texts]
         result = self._function(**{key: value for key, value in self._arguments(call).items() if key in self._wanted})
         return self._loop.run(result) if inspect.iscoroutine(result) else result
 
@@ -91,7 +96,11 @@ class Function:
             return Failure(f"raised {first_line(result)}")
         if not hasattr(result, "__float__"):
             raise UserError(f"env.reward={self._name} must return numbers or None, not {result!r:.80}.")
-        return float(result) if math.isfinite(result) else Failure(f"returned {result}")
+        try:
+            number = float(result)
+        except Exception as error:  # such as an integer of 400 digits, or an array
+            return Failure(f"returned no usable number ({first_line(error)})")
+        return number if abs(number) <= MAX_REWARD else Failure(f"returned {number}")
 
 
 def _seed(seed: int) -> None:
@@ -103,10 +112,10 @@ def _seed(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def _find(name: str) -> Callable[..., Any]:
+def _find(name: str, sources: KeptSources) -> Callable[..., Any]:
     where, _, attribute = name.rpartition(":")
     try:
-        module = _import(where)
+        module = _import(where, sources)
     except Exception as error:
         raise UserError(f"Cannot import {where} for env.reward ({first_line(error)}).") from error
     if not callable(function := getattr(module, attribute, None)):
@@ -116,14 +125,14 @@ def _find(name: str) -> Callable[..., Any]:
     return function
 
 
-def _import(where: str) -> ModuleType:
+def _import(where: str, sources: KeptSources) -> ModuleType:
     """A module from the working folder or the environment, or a file that may import its neighbours."""
     if not where.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(where)
     path = Path(where).expanduser().resolve()
     sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"nemo_rl_reward_{path.stem}", path)
+    spec = sources.spec(where, f"nemo_rl_reward_{path.stem}", str(path))
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

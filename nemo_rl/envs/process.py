@@ -12,20 +12,23 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from nemo_rl.envs.functions import Call, Failure, Function, Outcome
+from nemo_rl.envs.sources import KeptSources
 from nemo_rl.errors import UserError
 from nemo_rl.streams import drop_unwritable_output
 
 IMPORT_SECONDS = 600  # a function may load a model
+_LONGEST_POLL = 2**31 // 1000  # the system call counts milliseconds in 32 bits; this is 24 days
 
 
 class RewardProcess:
-    def __init__(self) -> None:
+    def __init__(self, sources: str) -> None:
+        """`sources` is the folder of `KeptSources`."""
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
         with theirs, lifeline:
             descriptors = theirs.fileno(), lifeline.fileno()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
+                [sys.executable, "-P", "-m", __name__, *map(str, descriptors), sources],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -52,9 +55,9 @@ class RewardProcess:
     def _ask(self, message: Any, seconds: float) -> Any:
         try:
             self._connection.send(message)
-            if not self._connection.poll(seconds):
+            if not self._connection.poll(min(seconds, _LONGEST_POLL)):
                 self.end()
-                return Failure(f"did not return within {seconds:g} s")
+                return Failure(f"did not return within {seconds:g} s", timed_out=True)
             answer = self._connection.recv()
         except (EOFError, OSError):
             self.end()
@@ -64,12 +67,13 @@ class RewardProcess:
         return answer
 
 
-def _serve(connection: Connection, lifeline: int) -> None:
+def _serve(connection: Connection, lifeline: int, sources: KeptSources) -> None:
     # When the driver's end closes, the kernel signals this whole group. No thread could while a function has the GIL.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     os.set_inheritable(connection.fileno(), False)
     drop_unwritable_output()
+    sources.install()
     functions: dict[str, Function] = {}
     with asyncio.Runner() as loop, suppress(EOFError, ConnectionError):
         while True:
@@ -79,7 +83,7 @@ def _serve(connection: Connection, lifeline: int) -> None:
                 if functions:
                     answer = functions[first](second)
                 else:
-                    functions = {name: Function(name, second, loop) for name in first}
+                    functions = {name: Function(name, second, loop, sources) for name in first}
             except UserError as error:
                 answer = error
             sys.stdout.flush()  # this process is ended without warning
@@ -87,4 +91,4 @@ def _serve(connection: Connection, lifeline: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), KeptSources(sys.argv[3]))

@@ -2,16 +2,22 @@
 
 import math
 import os
+import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from nemo_rl.envs.config import EnvConfig, short_name
-from nemo_rl.envs.functions import Call, Failure, Outcome
+from nemo_rl.envs.functions import MAX_REWARD, Call, Failure, Outcome
 from nemo_rl.envs.process import RewardProcess
+from nemo_rl.envs.sources import KeptSources
+from nemo_rl.errors import UserError
+from nemo_rl.streams import warn
 
 MAX_DEFAULT_WORKERS = 8
+TIMEOUTS_BEFORE_A_CHECK = 3
 
 type Answer = list[Outcome] | Failure
 
@@ -32,6 +38,12 @@ class Rewards:
         self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS))
         self._processes: dict[int, RewardProcess] = {}
         self._lock, self._closed = threading.Lock(), False
+        self._sources = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
+        # By function: its time-outs since it last answered, a call that it has answered, and why it is given up.
+        self._timeouts = Counter[str]()
+        self._answered: dict[str, Call] = {}
+        self._given_up: dict[str, str] = {}
+        self._warned: set[str] = set()
         try:
             self._threads.submit(self._own_process).result()
         except BaseException:
@@ -44,6 +56,11 @@ class Rewards:
             for process in self._processes.values():
                 process.end()
         self._threads.shutdown(cancel_futures=True)
+        self._sources.cleanup()
+
+    def code(self) -> dict[str, str]:
+        """A digest of each of the user's modules that the functions have imported so far."""
+        return KeptSources(self._sources.name).digests()
 
     def submit(self, group: Call) -> Callable[[], list[Score]]:
         """Start to score the completions of one prompt. The result waits for their scores."""
@@ -64,7 +81,36 @@ class Rewards:
         ]
 
     def _call(self, name: str, call: Call) -> Answer:
-        return self._own_process().call(name, call, self._config.timeout_seconds)
+        if name in self._given_up:
+            raise UserError(self._given_up[name])
+        answer = self._own_process().call(name, call, self._config.timeout_seconds)
+        if isinstance(answer, Failure) and answer.timed_out:
+            self._after_timeout(name, call)
+        else:
+            self._answered[name] = replace(call, texts=call.texts[:1], tokens=call.tokens[:1])
+            self._timeouts[name] = 0
+        return answer
+
+    def _after_timeout(self, name: str, call: Call) -> None:
+        """Completions may well make a function hang. One that hangs on what it has answered before is broken."""
+        seconds = self._config.timeout_seconds
+        with self._lock:
+            if name not in self._warned:
+                self._warned.add(name)
+                warn(f"env.reward={name} did not return within env.timeout_seconds={seconds:g}.")
+            self._timeouts[name] += 1
+            if self._timeouts[name] != TIMEOUTS_BEFORE_A_CHECK:
+                return
+        harmless = self._answered.get(name) or replace(call, texts=[""], tokens=[call.tokens[0][-1:]])
+        answer = self._own_process().call(name, harmless, seconds)
+        self._timeouts[name] = 0
+        if isinstance(answer, Failure) and answer.timed_out:
+            tried = "a completion that it had scored before" if name in self._answered else "an empty completion"
+            self._given_up[name] = (
+                f"env.reward={name} hangs: it did not return within env.timeout_seconds={seconds:g} in "
+                f"{TIMEOUTS_BEFORE_A_CHECK} calls in a row, nor for {tried}. Check it, or raise that key."
+            )
+            raise UserError(self._given_up[name])
 
     def _own_process(self) -> RewardProcess:
         with self._lock:
@@ -72,7 +118,7 @@ class Rewards:
                 raise RuntimeError("the rewards are closed")
             if (process := self._processes.get(threading.get_ident())) and process.alive:
                 return process
-            process = self._processes[threading.get_ident()] = RewardProcess()
+            process = self._processes[threading.get_ident()] = RewardProcess(self._sources.name)
         try:
             process.load(self._config.reward, self._columns)
         except BaseException:
@@ -99,5 +145,7 @@ def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, fl
             if not isinstance(value, float)
         ]
         reward = math.nan if failures else sum(weights[name] * value for name, value in numbers.items())
+        if abs(reward) > MAX_REWARD:
+            reward, failures = math.nan, [f"env.reward_weights make the reward {reward:g}"]
         scores.append(Score(reward, {short_name(n): v for n, v in numbers.items()}, next(iter(failures), None)))
     return scores

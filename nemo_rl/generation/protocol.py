@@ -8,6 +8,8 @@ from torch import Tensor
 
 from nemo_rl.nn.sampling import Sampling
 
+NOT_FINITE = "The model's logits are not finite. If training diverged, lower policy.optimizer.kwargs.lr."
+
 
 @dataclass(frozen=True)
 class Request:

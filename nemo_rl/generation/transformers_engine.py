@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.errors import Diverged
 from nemo_rl.generation.arrivals import Arrivals
 from nemo_rl.generation.decoder import Decoder
 from nemo_rl.generation.few_rows import speed_up_few_rows
-from nemo_rl.generation.protocol import Completion, Group, Request
+from nemo_rl.generation.protocol import NOT_FINITE, Completion, Group, Request
 from nemo_rl.generation.stops import Stops
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
@@ -107,7 +108,7 @@ class TransformersEngine:
         rows = torch.tensor([sample.row for sample in samples], device=self.device)
         logprobs = sampling.logprobs(logits)
         if logprobs.isnan().any():
-            raise RuntimeError("the model's logits are not finite; if training diverged, lower the rate")
+            raise Diverged(NOT_FINITE)
         if sampling.temperature == 0:
             tokens = logprobs.argmax(-1)[rows]
         else:

@@ -13,6 +13,7 @@ from nemo_rl.generation.config import ColocationConfig
 from nemo_rl.launch.grpo import collector, engine, sampling
 from nemo_rl.launch.inputs import Model, describe, load_problems
 from nemo_rl.launch.training import StartWorkers
+from nemo_rl.streams import say, warn
 
 
 def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
@@ -27,10 +28,9 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
     spec, samples = engine(job, model, shape, data), job.grpo.num_generations_per_prompt
     describe(data)
     capped = f" of {len(data.validation):,} (grpo.max_val_samples)" if len(problems) < len(data.validation) else ""
-    print(
+    say(
         f"Evaluating {job.policy.model_name} on {len(problems):,}{capped} problems, with up to "
-        f"{job.max_new_tokens} new tokens.",
-        flush=True,
+        f"{job.max_new_tokens} new tokens."
     )
     with closing(Rewards(job.env, data.columns)) as rewards:
         if job.dry_run:
@@ -41,6 +41,8 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
                 collector(job, model, workers, rewards), problems, samples, sampling(job), job.grpo.seed,
                 report=lambda done: print(f"  {done:,}/{len(problems):,}", flush=True),
             )  # fmt: skip
+    if result.first_failure:
+        warn(f"{result.first_failure}. Such completions do not pass, and are left out of the accuracy.")
     _show(job, result)
 
 

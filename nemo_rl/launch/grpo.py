@@ -38,7 +38,7 @@ def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:
                 started.saver,
             ).train(started.schedule, started.done)
 
-        if (schedule := training.schedule(problems)) is not None:
+        if (schedule := training.schedule(problems, rewards.code)) is not None:
             training.train(schedule, loop, spec, loss.needs_reference, start)
 
 
@@ -53,7 +53,7 @@ def engine(job: GRPOJob, model: Model, shape: Shape, problems: Prepared[Problem]
 
 def collector(job: GRPOJob, model: Model, workers: Workers, rewards: Rewards) -> Collector:
     max_length = job.policy.max_total_sequence_length
-    return Collector(workers.generator, rewards, model.tokenizer, job.max_new_tokens, max_length)
+    return Collector(workers.generator, rewards, model.tokenizer, job.max_new_tokens, max_length, model.end_ids)
 
 
 def sampling(job: GRPOJob) -> Sampling:

@@ -1,10 +1,9 @@
 """A job's model and data, opened and checked against each other."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
@@ -15,12 +14,13 @@ from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import Problem, ProblemConverter
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.data.tokenizer import Encoder, load_tokenizer
+from nemo_rl.data.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
 from nemo_rl.envs.config import MATH
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.lora import target_layers
-
-_GENERATION_CONFIG = "generation_config.json"
+from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.lora import target_layers, with_adapter
+from nemo_rl.streams import say, warn
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Model:
 
     name: str  # a folder is absolute, because a cluster's workers have another working folder
     config: PreTrainedConfig
-    tokenizer: PreTrainedTokenizerBase
+    encoder: Encoder
     generation_config: bytes | None  # the file, which an export passes on
 
     @classmethod
@@ -41,24 +41,23 @@ class Model:
             target_layers(pretrained.skeleton(config), policy.lora)
         generation_config = None
         with suppress(OSError):  # not every model has one
-            generation_config = Path(str(cached_file(name, _GENERATION_CONFIG))).read_bytes()
-        return cls(name, config, load_tokenizer(policy.tokenizer, name), generation_config)
+            generation_config = Path(str(cached_file(name, GENERATION_CONFIG))).read_bytes()
+        encoder = Encoder(load_tokenizer(policy.tokenizer, name), policy.tokenizer.chat_template_kwargs)
+        return cls(name, config, encoder, generation_config)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.encoder.tokenizer
 
     @property
     def vocabulary(self) -> int:
         return self.config.get_text_config().vocab_size
 
     @property
-    def end_ids(self) -> set[int]:
-        return {*self._generation_settings()[1], self.tokenizer.eos_token_id} - {None}
-
-    def _generation_settings(self) -> tuple[dict[str, Any], list[int]]:
-        """All of them, and the end-of-sequence ids among them."""
-        settings = {"eos_token_id": getattr(self.config.get_text_config(), "eos_token_id", None)}
-        with suppress(ValueError):  # as in transformers, a file that is not JSON counts as none
-            settings = json.loads(self.generation_config or "")
-        ends = settings.get("eos_token_id")
-        return settings, ends if isinstance(ends, list) else [] if ends is None else [ends]
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end a turn."""
+        settings = generation_settings(self.generation_config, self.config)
+        return frozenset(end_ids(self.encoder.turn_ends, self.tokenizer, settings))
 
     def write_files(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
@@ -66,11 +65,13 @@ class Model:
             self.tokenizer.save_pretrained(folder)
         except Exception as error:  # the tokenizers library raises plain exceptions for a full disk
             raise OSError(str(error)) from error
-        content, (settings, ends) = self.generation_config, self._generation_settings()
-        if self.tokenizer.eos_token_id not in (None, *ends):  # another tokenizer has taught it another end
-            content = json.dumps(settings | {"eos_token_id": [*ends, self.tokenizer.eos_token_id]}, indent=2).encode()
-        if content:
-            (folder / _GENERATION_CONFIG).write_bytes(content)
+        if self.generation_config:
+            (folder / GENERATION_CONFIG).write_bytes(self.generation_config)
+
+    def trained_weights(self, lora: LoRAConfig) -> int:
+        model = pretrained.skeleton(self.config)
+        model = with_adapter(model, lora) if lora.enabled else model
+        return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
     def check_positions(self, longest: int) -> None:
         if (limit := pretrained.max_positions(self.config)) and longest > limit:
@@ -84,9 +85,15 @@ def load_problems(job: GRPOJob, model: Model, for_training: bool = True) -> Prep
     if max(job.policy.generation.stop_token_ids or [0]) >= model.vocabulary:
         raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
     max_length = job.policy.max_total_sequence_length
-    converter = ProblemConverter(
-        Encoder(model.tokenizer), max_length, model.vocabulary, job.data.system_prompt, MATH in job.env.reward
-    )
+    rewards = MATH in job.env.reward, job.env.reward != [MATH]
+    converter = ProblemConverter(model.encoder, max_length, model.vocabulary, job.data.system_prompt, *rewards)
+    if not (
+        model.encoder.turn_ends.stops or job.policy.generation.stop_strings or job.policy.generation.stop_token_ids
+    ):
+        warn(
+            "The chat template has no token that ends a turn, so completions may run to their limit. Set "
+            "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
+        )
     problems = prepare(job.data, converter, for_training, validation=job.grpo.val_period > 0 or not for_training)
     model.check_positions(min(problems.longest + job.max_new_tokens, max_length))
     return problems
@@ -94,7 +101,7 @@ def load_problems(job: GRPOJob, model: Model, for_training: bool = True) -> Prep
 
 def load_examples(job: SFTJob, model: Model) -> Prepared[Example]:
     converter = ExampleConverter(
-        Encoder(model.tokenizer),
+        model.encoder,
         job.policy.max_total_sequence_length,
         model.vocabulary,
         job.data.options,
@@ -113,4 +120,6 @@ def capped[T](data: Prepared[T], job: Job) -> Prepared[T]:
 
 def describe[T](data: Prepared[T]) -> None:
     for section, summary in data.summaries.items():
-        print(f"{section}: {summary.rows:,} rows" + "".join(f"\n  {line}" for line in summary.describe()))
+        say(f"{section}: {summary.rows:,} rows")
+        for line in summary.describe():
+            say(f"  {line}")

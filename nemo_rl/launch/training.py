@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpoint.folder import list_checkpoints, remove_unfinished
+from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.checkpoint.stopping import StopRequest
 from nemo_rl.config import Job
@@ -26,6 +26,7 @@ from nemo_rl.launch.resume import check_same_data, checkpoint_folder, find_resum
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
+from nemo_rl.streams import say
 from nemo_rl.tracking.folder import RunFolder, locked
 from nemo_rl.tracking.run import Run
 
@@ -47,9 +48,11 @@ class Training:
     def __init__(self, job: Job, generation: GenerationConfig | None = None) -> None:
         self.job = job
         self.checkpoint = find_resumable(job)
+        if self.checkpoint:
+            self.checkpoint.check_whole()
         self._stop = StopRequest(job.checkpointing.stop_after_minutes)
         _check_logging(job)
-        check_optimizer(job.policy.optimizer)
+        self._optimizer_values = check_optimizer(job.policy.optimizer)
         self.shape = plan_shape(job.cluster, node_gpus(), job.policy.parallelism.fewest_ranks, generation)
         job.check_ranks(self.shape.ranks)
         job.check_nodes(self.shape.policy)
@@ -60,28 +63,29 @@ class Training:
     def done(self) -> int:
         return self.checkpoint.record.step if self.checkpoint else 0
 
-    def schedule[T](self, data: Prepared[T]) -> Schedule[T] | None:
+    def schedule[T](self, data: Prepared[T], reward_code: Callable[[], dict[str, str]] = dict) -> Schedule[T] | None:
         """Says what will happen. None if nothing is to be trained."""
         job, loop = self.job, self.job.loop
         seed = loop.seed if job.data.shuffle else None
         schedule = Schedule(data.train, job.rows_per_step, loop.max_num_steps, loop.max_num_epochs, seed)
+        rows = data.summaries["data.train"]
         self._identity = Identity(
-            job.algorithm, job.resolved(), data.summaries["data.train"].digest, fingerprint(self.model.tokenizer)
+            job.algorithm, job.resolved(), rows.digest, fingerprint(self.model.tokenizer), reward_code
         )
         if self.checkpoint:
-            check_same_data(job, self.checkpoint, self._identity)
+            check_same_data(job, self.checkpoint, self._identity, rows)
             schedule = schedule.resumed(self.done, self.checkpoint.record.data_position)
 
         describe(data)
-        print(
+        say(
             f"{job.algorithm.upper()} on {job.policy.model_name}: {len(schedule):,} steps, {self.shape}, "
             f"{len(data.train):,} training and {len(data.validation):,} validation examples."
         )
         if self.checkpoint and self.done >= len(schedule):
-            print(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
+            say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
             return None
         if self.checkpoint:
-            print(f"Resuming from {self.checkpoint.path}.")
+            say(f"Resuming from {self.checkpoint.path}.")
         if job.dry_run:
             print("Dry run: config, data and placement are valid. Nothing was started.")
             return None
@@ -106,32 +110,42 @@ class Training:
             checkpoints = checkpoint_folder(job, folder.path)
             if job.checkpointing.enabled:
                 stack.enter_context(locked(checkpoints / ".lock", "checkpointing.checkpoint_dir"))
-                remove_unfinished(checkpoints)
-            if find_resumable(job) != self.checkpoint:
+            if find_resumable(job, lambda _: None) != self.checkpoint:
                 raise UserError(f"Another run has just written to {checkpoints}. Start this one again.")
             run = stack.enter_context(Run(job.logger, folder, self._identity.config, len(schedule), self.done))
             shared = checkpoints if job.checkpointing.enabled else None
 
             for restart in count(1):
+                if job.checkpointing.enabled:  # only now that the log no longer shows them as saved
+                    remove_unfinished(checkpoints)
                 try:
                     # With nothing to save, a signal ends the run at once.
                     with (
                         start(self.shape, worker, engine, job.cluster, run.alert, shared) as workers,
                         self._stop.listening() if job.checkpointing.enabled else nullcontext(),
                     ):
-                        return loop(self._resume(workers, worker, schedule, run, checkpoints))
+                        started = self._resume(workers, worker, schedule, run, checkpoints, restart <= limit)
+                        with started.saver.keeping_work():
+                            return loop(started)
                 except WorkerLost as lost:
                     if not job.checkpointing.enabled or self._stop():
                         raise
                     if restart > limit:
                         raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
-                    self.checkpoint = next(reversed(list_checkpoints(checkpoints)), None)
+                    self.checkpoint = latest_checkpoint(checkpoints, run.alert)
+                    if self.checkpoint:
+                        self.checkpoint.check_whole()
                     run.alert(f"{lost} Restarting from step {self.done} ({restart} of {limit}).")
-                remove_unfinished(checkpoints)
                 run.rewind(self.done)
 
     def _resume[T](
-        self, workers: Workers, worker: WorkerSpec, schedule: Schedule[T], run: Run, checkpoints: Path
+        self,
+        workers: Workers,
+        worker: WorkerSpec,
+        schedule: Schedule[T],
+        run: Run,
+        checkpoints: Path,
+        will_restart: bool,
     ) -> Started[T]:
         job, record = self.job, self.checkpoint and self.checkpoint.record
         schedule = schedule.resumed(self.done, record.data_position if record else 0)
@@ -149,9 +163,14 @@ class Training:
         if policy.measured_budget:
             run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
         identity, write_files = self._identity, self.model.write_files
+
+        def size() -> int:
+            return 4 * (1 + self._optimizer_values) * self.model.trained_weights(job.policy.lora)
+
         saver = Saver(
-            job.ranking, checkpoints, identity, policy, schedule, run, write_files, workers.reclaim, self._stop
-        )
+            job.ranking, checkpoints, identity, policy, schedule, run, write_files, workers.reclaim, self._stop, size,
+            will_restart,
+        )  # fmt: skip
         if self.checkpoint:
             saver.restore(self.checkpoint)
         return Started(workers, policy, saver, schedule, done)

@@ -7,6 +7,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from nemo_rl import ports
+
 # Names a file that all ranks can reach, in place of MASTER_ADDR. torch's TCP store listens on every interface.
 RENDEZVOUS_FILE = "NEMO_RL_RENDEZVOUS_FILE"
 # The other ranks wait while rank 0 downloads and reads a checkpoint.
@@ -23,7 +25,13 @@ def join_process_group(device: torch.device, host_tensors: bool = False) -> None
     backend = "gloo" if device.type != "cuda" else "cpu:gloo,cuda:nccl" if host_tensors else "nccl"
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     if "MASTER_ADDR" in os.environ and RENDEZVOUS_FILE not in os.environ:
-        dist.init_process_group(backend, timeout=TIMEOUT)
+        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun may serve the store itself
+            dist.init_process_group(backend, timeout=TIMEOUT)
+            return
+        held = ports.take(port) if rank == 0 else None
+        tcp = dist.TCPStore(address, port, size, rank == 0, TIMEOUT, master_listen_fd=held.detach() if held else None)
+        dist.init_process_group(backend, store=tcp, rank=rank, world_size=size, timeout=TIMEOUT)
         return
     # All ranks are on this machine, so their sockets need not be visible from any other.
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -72,7 +72,8 @@ class ClippedLoss:
 
 
 def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:
-    return -logprobs
+    """Times the column `scale`, where the batch has one."""
+    return -logprobs * batch.per_target.get("scale", 1)
 
 
 def kl(logprobs: Tensor, other: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
-from nemo_rl.errors import UserError, is_out_of_memory
+from nemo_rl.errors import Diverged, UserError, is_out_of_memory
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.plan import Plan, plan
@@ -45,7 +45,7 @@ class Policy:
         self.capabilities: Capabilities = workers.call("capabilities")[0]
         self.steps = 0
         self.skipped_in_a_row = 0
-        self._has_gradient = False
+        self._has_gradient = self._in_pass = False
         self._budget = Budget(config, self.capabilities)
         self.measured_budget = self._budget.measure(workers) if self._budget.is_auto else None
 
@@ -65,22 +65,30 @@ class Policy:
         return TrainingPass(sum(lane.loss for lane in lanes), logprobs, planned, aux_loss, entropy)
 
     def step(self) -> StepResult:
-        result = self.workers.call("step", lr_factor(self.config.scheduler, self.steps, self.total_steps()))[0]
-        self.steps, self._has_gradient = self.steps + 1, False
+        factor = lr_factor(self.config.scheduler, self.steps, self.total_steps())
+        self.steps += 1  # first, as the weights may have changed even if the call fails
+        result = self.workers.call("step", factor)[0]
+        self._has_gradient = False
         self.skipped_in_a_row = 0 if math.isfinite(result.grad_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise UserError(
+            raise Diverged(
                 f"The gradient was not finite in {self.skipped_in_a_row} optimizer steps in a row. "
                 "Lower policy.optimizer.kwargs.lr, and check the scale of any rewards."
             )
         return result
 
-    def save(self, folder: Path) -> None:
-        seen = self.workers.call("save", str(folder))
-        if not all((folder / name).exists() for names in seen for name in names):
+    def recover(self) -> bool:
+        """Whether the workers can be called again, after an error here or elsewhere."""
+        return not self._in_pass or (self.workers.size == 1 and self.workers.call("forget_gradients")[0])
+
+    def save(self, folder: Path) -> dict[str, str]:
+        """Returns the checksum of each file, from the rank that wrote it."""
+        written = {name: own for files in self.workers.call("save", str(folder)) for name, own in files.items()}
+        if not all((folder / name).exists() for name in written):
             raise UserError(
                 f"Not all nodes see the same {folder}. Set checkpointing.checkpoint_dir to a shared folder."
             )
+        return written
 
     def load(self, folder: Path, steps: int, skipped_in_a_row: int) -> None:
         self.workers.call("load", str(folder))
@@ -91,7 +99,10 @@ class Policy:
         while True:
             planned, shares = self._plan(batch, training)
             try:
-                return planned, self.workers.scatter("forward_backward" if training else "logprobs", shares, *args)
+                self._in_pass = True
+                results = self.workers.scatter("forward_backward" if training else "logprobs", shares, *args)
+                self._in_pass = False
+                return planned, results
             except Exception as error:
                 may_retry = is_out_of_memory(error) and self.workers.size == 1 and not self._has_gradient
                 if not may_retry or not (tokens := self._budget.lower(batch, planned, training)):

@@ -33,13 +33,17 @@ def build_optimizer(config: OptimizerConfig, parameters: Iterable[Any]) -> Optim
     return kind(parameters, **kwargs)
 
 
-def check_optimizer(config: OptimizerConfig) -> None:
-    """Find a bad name or argument before any model is loaded, by taking a step on a matrix and a vector."""
+def check_optimizer(config: OptimizerConfig) -> int:
+    """Find a bad name or argument before any model is loaded, by taking a step on a matrix and a vector.
+
+    Returns how many values the optimizer keeps for each weight.
+    """
     parameters = [torch.nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     try:
-        build_optimizer(config, parameters).step()
+        (optimizer := build_optimizer(config, parameters)).step()
+        return sum(torch.is_tensor(own) and own.shape == (2, 2) for own in optimizer.state[parameters[0]].values())
     except UserError:
         raise
     except Exception as error:

@@ -82,8 +82,8 @@ class PolicyWorker(Protocol):
 
     def onload(self) -> None: ...
 
-    def save(self, folder: str) -> list[str]:
-        """Write this rank's part of the weights and the optimizer's state. Return the files that it sees."""
+    def save(self, folder: str) -> dict[str, str]:
+        """Write this rank's part of the weights and the optimizer's state. Return the checksums of its files."""
 
     def load(self, folder: str) -> None:
         """The reverse, from any number of ranks."""

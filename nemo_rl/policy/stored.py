@@ -1,13 +1,18 @@
 """The keys of a checkpoint's tensors, which both workers write alike, and reading them."""
 
+import os
 import pickle
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from nemo_rl import checksums
 from nemo_rl.errors import UserError, first_line
 
 MODEL, OPTIMIZER, OPTIMIZER_GROUP = "model/", "optimizer/", "optimizer_group/"
@@ -15,6 +20,13 @@ MODEL, OPTIMIZER, OPTIMIZER_GROUP = "model/", "optimizer/", "optimizer_group/"
 
 def stored_tensors(folder: str) -> dict[str, Any]:
     return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+
+
+def own_checksums(folder: str) -> dict[str, str]:
+    """Of the files that this rank has written. A file of tensors is named after its rank; rank 0 writes the rest."""
+    writers = {name: re.match(r"__(\d+)_", name) for name in os.listdir(folder)}
+    own = [name for name, writer in writers.items() if int(writer[1] if writer else 0) == dist.get_rank()]
+    return checksums.of_files(Path(folder), own)
 
 
 def read_into(entries: dict[str, Any], folder: str, alone: bool = False) -> None:

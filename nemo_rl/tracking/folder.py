@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -14,10 +14,12 @@ from typing import Any, Self, TextIO
 import yaml
 
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.section import as_yaml
 
 FORMAT_VERSION = 1
 MARKER, CONFIG, METRICS, ROLLOUTS = "run.json", "config.yaml", "metrics.jsonl", "rollouts.jsonl"
-SUPERSEDED, WANDB, TENSORBOARD = "superseded", "wandb.json", "tensorboard"
+EVENTS, SUPERSEDED, WANDB, TENSORBOARD = "events.jsonl", "superseded", "wandb.json", "tensorboard"
+SAVE_TIME, RESCUE = "timing/train/checkpointing", "saved after an error"
 
 
 def check_can_be_folder(name: str, key: str) -> None:
@@ -43,6 +45,32 @@ def earlier_config(log_dir: str) -> dict[str, Any] | None:
     if version != FORMAT_VERSION:
         raise UserError(f"{log_dir} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
     return config
+
+
+def read_records(path: Path, report: Callable[[str], None] = lambda _: None) -> Iterator[dict[str, Any]]:
+    """The lines of one of a run's logs. `report` is told of broken ones, but not of a last one that is half written."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if record := _record(line):
+                yield record
+            elif line.strip() and line.endswith(b"\n"):
+                report(f"{path}, line {number} is no record of a step, and is left out.")
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Those that the logs of this run show as saved."""
+    due = (row["step"] for row in read_records(folder / METRICS) if row.get(SAVE_TIME))
+    return sorted([*due, *(row["step"] for row in read_records(folder / EVENTS) if row.get("event") == RESCUE)])
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+        return {**record, "step": int(record["step"])}
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
 
 
 @contextmanager
@@ -71,6 +99,7 @@ class RunFolder:
             earlier_config(log_dir)
         self.path = _new_folder() if log_dir is None else Path(log_dir).expanduser()
         self._lock = ExitStack()
+        self._unwritten: dict[str, bytes] = {}
         marker = self._lock.enter_context(locked(self.path / MARKER, "logger.log_dir"))
         if not marker.tell():
             print(json.dumps({"format_version": FORMAT_VERSION}), file=marker, flush=True)
@@ -84,43 +113,55 @@ class RunFolder:
     def begin(self, config: Mapping[str, Any], done: int) -> None:
         """Go on after step `done`. Lines of later steps, which will be taken again, are moved aside."""
         new = self.path / f".{CONFIG}"
-        new.write_text(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), "utf-8")
+        new.write_text(as_yaml([config]), "utf-8")
         new.replace(self.path / CONFIG)
-        for name in (METRICS, ROLLOUTS):
-            if (self.path / name).exists():
+        self._unwritten.clear()
+        for name in (METRICS, ROLLOUTS, EVENTS):
+            if (self.path / name).is_file():
                 self._rewind(name, done if done else -1)
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]], sync: bool = False) -> None:
+        """Raises OSError, having written nothing. Lines other than rollouts are then written by the next call."""
         lines = [json.dumps({k: finite(v) for k, v in record.items()}, default=str) + "\n" for record in records]
-        if not lines:
+        if not (content := self._unwritten.pop(name, b"") + "".join(lines).encode()):
             return
+        path, size = self.path / name, None
         try:
-            with (self.path / name).open("a") as file:
-                file.write("".join(lines))
+            with path.open("ab") as file:
+                size = file.tell()
+                file.write(content)
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())
-        except OSError as error:
-            raise UserError(f"Cannot write {self.path / name} ({first_line(error)}).") from error
+        except OSError:
+            if name != ROLLOUTS:
+                self._unwritten[name] = content
+            if size is not None:
+                with suppress(OSError):
+                    os.truncate(path, size)
+            raise
 
     def read(self, name: str) -> Iterator[dict[str, Any]]:
-        with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-            yield from map(json.loads, file)
+        return read_records(self.path / name)
 
     def _rewind(self, name: str, last_step: int) -> None:
-        with (self.path / name).open("r+b") as file:
-            end = 0
-            with suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
-                for line in file:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > last_step:
-                        break
-                    end += len(line)
-            file.seek(end)
-            if rest := file.read():
-                (self.path / SUPERSEDED).mkdir(exist_ok=True)
-                with (self.path / SUPERSEDED / name).open("ab") as aside:
-                    aside.write(rest.removesuffix(b"\n") + b"\n")
-                file.truncate(end)
+        """Lines of later steps, and broken ones, go to `superseded`."""
+
+        def stays(line: bytes) -> bool:
+            return (record := _record(line)) is not None and record["step"] <= last_step
+
+        path, new = self.path / name, self.path / f".{name}"
+        with path.open("rb") as file:
+            if all(stays(line) and line.endswith(b"\n") for line in file):
+                return
+            file.seek(0)
+            (self.path / SUPERSEDED).mkdir(exist_ok=True)
+            with new.open("wb") as kept, (self.path / SUPERSEDED / name).open("ab") as aside:
+                for line in filter(bytes.strip, file):
+                    (kept if stays(line) else aside).write(line.removesuffix(b"\n") + b"\n")
+                kept.flush()
+                os.fsync(kept.fileno())
+        new.replace(path)
 
 
 def _new_folder() -> Path:

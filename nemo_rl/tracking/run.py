@@ -1,14 +1,15 @@
 """One run's record: its folder, the terminal, W&B and TensorBoard."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from nemo_rl.data.messages import Messages
 from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.tracking.config import LoggerConfig
-from nemo_rl.tracking.folder import METRICS, ROLLOUTS, TENSORBOARD, RunFolder, finite
+from nemo_rl.tracking.folder import EVENTS, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder, finite
 from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
 
@@ -32,8 +33,8 @@ class Run:
         self.config, self.folder, self._run_config = config, folder, run_config
         self._warned: set[str] = set()
         self._tensorboard: Any = None
+        self.terminal = Terminal(steps, done, (row for row in folder.read(METRICS) if done and row["step"] <= done))
         self.rewind(done)
-        self.terminal = Terminal(steps, done, folder.read(METRICS))
         self._wandb = WandbRun(config.wandb, run_config, folder, self.alert) if config.wandb_enabled else None
 
     def __enter__(self) -> Self:
@@ -42,8 +43,9 @@ class Run:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.terminal.stop()
-        if self._tensorboard:
-            self._tensorboard.close()
+        for name in (METRICS, EVENTS):
+            self._append(name, [])
+        self._close_tensorboard()
         if self._wandb:
             self._wandb.finish(failed=error_type not in (None, Stopped))
         if error_type is None:
@@ -53,28 +55,29 @@ class Run:
         """The steps after `done` will be taken, perhaps again."""
         try:
             self.folder.begin(self._run_config, done)
-            if self.config.tensorboard_enabled:
-                from torch.utils.tensorboard import SummaryWriter
-
-                if self._tensorboard:
-                    self._tensorboard.close()
-                self._tensorboard = SummaryWriter(str(self.folder.path / TENSORBOARD), purge_step=done and done + 1)
         except OSError as error:
             raise UserError(f"Cannot write in {self.folder.path} ({first_line(error)}).") from error
+        if self.config.tensorboard_enabled:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._close_tensorboard()
+            with self._using_tensorboard():
+                self._tensorboard = SummaryWriter(str(self.folder.path / TENSORBOARD), purge_step=done and done + 1)
 
     def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample] = (), sync: bool = False) -> None:
-        """With `sync`, the lines are on the disk when this returns."""
+        """With `sync`, the lines are on the disk when this returns. A log that fails is warned of, and ends nothing."""
         saved, shows = samples[:SAVED_SAMPLES_PER_STEP], step == 1 or step % SHOW_SAMPLES_EVERY == 0
-        self.folder.append(METRICS, [{"step": step, **metrics}], sync)
-        self.folder.append(ROLLOUTS, [{"step": step, **asdict(sample)} for sample in saved], sync)
+        self._append(METRICS, [{"step": step, **metrics}], sync)
+        self._append(ROLLOUTS, [{"step": step, **asdict(sample)} for sample in saved], sync)
         if self._wandb:
             table = [[step, s.group, _as_text(s.prompt), s.completion, finite(s.reward)] for s in saved if shows]
             self._wandb.log(step, metrics, table)
         if self._tensorboard:
-            for name, value in metrics.items():
-                self._tensorboard.add_scalar(name, value, step)
-            if sync:
-                self._tensorboard.flush()
+            with self._using_tensorboard():
+                for name, value in metrics.items():
+                    self._tensorboard.add_scalar(name, value, step)
+                if sync:
+                    self._tensorboard.flush()
         self.terminal.show_step(step, metrics)
         if metrics.get("train/skipped_updates"):
             self.warn("gradient", "The gradient was not finite, so the update was skipped; see train/skipped_updates.")
@@ -84,6 +87,15 @@ class Run:
                 prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
                 self.terminal.show_sample(prompt, sample.completion, sample.reward)
 
+    def record_change(self, step: int, what: str, was: Any, now: Any) -> None:
+        """Something that shapes the updates is different from `step` on."""
+        self.alert(f"{what} has changed since the checkpoint, from {was} to {now}. {EVENTS} records that.")
+        self._append(EVENTS, [{"step": step, "event": "changed", "what": what, "was": was, "now": now}])
+
+    def record_rescue(self, step: int) -> None:
+        self.alert(f"Step {step} is saved, so that the error costs no steps.")
+        self._append(EVENTS, [{"step": step, "event": RESCUE}])
+
     def warn(self, topic: str, message: str) -> None:
         """Once per topic."""
         if topic not in self._warned:
@@ -92,6 +104,25 @@ class Run:
 
     def alert(self, message: str) -> None:
         self.terminal.say(f"Warning: {message}", "yellow")
+
+    def _append(self, name: str, records: Sequence[Mapping[str, Any]], sync: bool = False) -> None:
+        try:
+            self.folder.append(name, records, sync)
+        except OSError as error:
+            self.warn(name, f"Cannot write {self.folder.path / name} ({first_line(error)}). Training goes on.")
+
+    @contextmanager
+    def _using_tensorboard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever its writing thread raised
+            self._tensorboard = None
+            self.warn(TENSORBOARD, f"TensorBoard failed ({first_line(error)}), and gets no more steps.")
+
+    def _close_tensorboard(self) -> None:
+        if self._tensorboard:
+            with self._using_tensorboard():
+                self._tensorboard.close()
 
 
 def _as_text(prompt: str | Messages) -> str:

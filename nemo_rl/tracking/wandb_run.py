@@ -55,7 +55,7 @@ class WandbRun:
         self._thread.start()
 
     def log(self, step: int, metrics: Mapping[str, float], rollouts: Table = ()) -> None:
-        if step > self._last_step and not self._broken:
+        if not self._broken:
             self._steps.put((step, dict(metrics), rollouts))
 
     def finish(self, failed: bool) -> None:
@@ -68,6 +68,8 @@ class WandbRun:
     def _send_all(self) -> None:
         try:
             run = self._connect()
+            if not (run.offline or run.disabled):  # the server knows what it has, which is nothing that went offline
+                self._last_step = run.step - 1
             for step, metrics, rollouts in iter(self._steps.get, None):
                 if step <= self._last_step:
                     continue
@@ -97,5 +99,6 @@ class WandbRun:
     def _remember(self, step: int) -> None:
         self._last_step = step
         new = self._file.with_name(f".{WANDB}")
-        new.write_text(json.dumps({"id": self._id, "last_step": step}))
-        new.replace(self._file)
+        with suppress(OSError):  # a full disk here need not keep the steps from the server
+            new.write_text(json.dumps({"id": self._id, "last_step": step}))
+            new.replace(self._file)

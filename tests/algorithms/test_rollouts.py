@@ -60,7 +60,7 @@ def test_g3_a_failure_is_counted_and_left_out_of_the_mean(collector):
 
 def test_g3_all_rewards_failing_stops_the_run(collector):
     with pytest.raises(UserError, match=r"failed for all 4 completions.*returned None for row 1"):
-        collect(collector, [None] * 4)
+        collect(collector, [None] * 4).check_any_scored()
 
 
 def test_g6_sampled_ids_reach_training_without_being_encoded_again(collector):

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from nemo_rl.checkpoint.folder import Record, list_checkpoints, prune, seal, staged
+from nemo_rl.checkpoint.folder import Record, list_checkpoints, seal, staged
+from nemo_rl.checkpoint.keeping import prune
 from nemo_rl.errors import UserError
 from tests.support import jobs, local
 
@@ -134,8 +135,8 @@ def test_checkpoints_kept_under_another_rule_or_with_files_added_are_not_deleted
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == [1, 2, 4]
 
 
-def test_a_folder_that_another_program_wrote_is_never_deleted(tmp_path):
+def test_a_folder_that_another_program_wrote_is_never_deleted(tmp_path, capsys):
     (tmp_path / "step_5").mkdir()
-    with pytest.raises(UserError, match="not a checkpoint of nemo_rl"):
-        prune(tmp_path, 0, "score", True)
+    prune(tmp_path, 0, "score", True)
+    assert "not a checkpoint of nemo_rl" in capsys.readouterr().out
     assert (tmp_path / "step_5").exists()

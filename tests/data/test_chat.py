@@ -1,6 +1,7 @@
 """Which tokens are answers. The templates are written here, each after a habit of real ones."""
 
 import json
+from itertools import compress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -46,11 +47,11 @@ TEMPLATES = {
     ),
     "opens reasoning in the prompt, trims, and has its own end of turn": (
         template("{{ m.role[0] }}:{% filter trim %}" + STRIPPED + "{% endfilter %}<end>~", "a:<think>", ""),
-        "u:1<end>~a:[x<end>~]u:x<end>~a:[y<end>~]u:3<end>~a:<think>[s</think>z<end>~]",
+        "u:1<end>~a:[x<end>]~u:x<end>~a:[y<end>]~u:3<end>~a:<think>[s</think>z<end>]~",
     ),
     "ends the conversation with a second token": (
         template("<s>{{ m.role[0] }}:" + STRIPPED + "<end>\n", "<s>a:", "</s>"),
-        "<s>u:1 <end>\n<s>a:[x<end>]\n<s>u:x<end>\n<s>a:[y<end>]\n<s>u:3<end>\n<s>a:[<think>s</think>z<end>\n</s>]",
+        "<s>u:1 <end>\n<s>a:[x<end>]\n<s>u:x<end>\n<s>a:[y<end>]\n<s>u:3<end>\n<s>a:[<think>s</think>z<end>]\n</s>",
     ),
     "has no special tokens": (
         template("{{ m.role[0] }}:" + STRIPPED + ";"),
@@ -74,14 +75,15 @@ def test_d1_d3_each_answer_and_its_end_is_a_target_once_and_no_user_text_is(show
     assert show(TURNS, text) == expected
     own = tokenizer(text)
     assert own.pad_token_id == own.eos_token_id
-    ids, _ = encode_answers(Encoder(own), Conversation(TURNS), "row")
+    ids = encode_answers(Encoder(own), Conversation(TURNS), "row").ids
     assert ids == own.apply_chat_template(TURNS, return_dict=False)
 
 
 def test_a_tokenizer_without_offsets_finds_the_same_answers():
     own = ByT5Tokenizer(chat_template=SIMPLE)
-    ids, mask = encode_answers(Encoder(own), Conversation(chat("é", "x", "2", "€")), "row")
-    assert own.decode([token for token, kept in zip(ids, mask, strict=True) if kept]) == "x</s>€</s>"
+    encoded = encode_answers(Encoder(own), Conversation(chat("é</s>", "x", "2", "€")), "row")
+    assert own.decode(list(compress(encoded.ids, encoded.weights))) == "x</s>€</s>"
+    assert encoded.ids.count(own.eos_token_id) == 4
 
 
 @pytest.mark.parametrize(

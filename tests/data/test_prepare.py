@@ -23,7 +23,7 @@ def test_the_cache_is_reused_until_data_tokenizer_or_settings_change(tmp_path):
     for settings in (
         {"system_prompt": "s"},
         {"everything": True},
-        {"tokenizer": tokenizer("{{ messages[0].content }}")},
+        {"tokenizer": tokenizer("{{ messages | map(attribute='content') | join }}")},
     ):
         assert shown(load(path, cache_dir=str(cache), **{"everything": "tokenizer" in settings} | settings)) != first
     before = os.stat(path)
@@ -84,5 +84,6 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
 
 
 def test_the_fingerprints_that_checkpoints_store_do_not_change(tmp_path):
-    assert load(write(tmp_path / "a.jsonl", rows(2))).summaries["data.train"].digest.startswith("61aa07391669b816")
+    summary = load(write(tmp_path / "a.jsonl", rows(2))).summaries["data.train"]
+    assert (summary.ordered_digest[:16], summary.digest[:16]) == ("61aa07391669b816", "454daef86fabce18")
     assert fingerprint(tokenizer(PLAIN_TEMPLATE)).startswith("1d61ef65f21d3081")

@@ -63,7 +63,8 @@ def test_keys_name_a_pair_a_conversation_or_a_document(read):
     ("row", "message"),
     [
         ({"text": "q", "answer": "x"}, "set data.train.input_key"),
-        ({"prompt": "q", "chosen": "x", "rejected": "y"}, "no reply to learn"),
+        ({"prompt": "q", "chosen": "x", "rejected": "y"}, "preference pair"),
+        ({"prompt": "q", "note": "x"}, "no reply to learn"),
         ({"prompt": "q", "completion": str([REPLY])}, "as Python prints them"),
         ({"prompt": "", "completion": "x"}, "prompt in 'prompt' is empty"),
         ({"messages": "[{'role': 'user'}]"}, "must be a list .* in JSON"),
@@ -114,7 +115,7 @@ def test_a_column_or_reasoning_that_is_left_out_is_pointed_out(read):
     summary = read({"prompt": "q", "input": "i", "output": "<think>why</think>x"}, tokenizer=own).summaries[
         "data.train"
     ]
-    _, column, reasoning = summary.describe()
+    _, column, reasoning, _ = summary.describe()
     assert "column input" in column and "reasoning" in reasoning
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from functools import partial
@@ -151,3 +152,18 @@ def test_r7_a_worker_that_is_lost_as_it_starts_is_named(make, seconds, message):
 def test_a_bucket_is_bounded_unless_it_is_one_tensor():
     weights = [(str(index), torch.zeros(size)) for index, size in enumerate([3, 3, 3, 20, 1])]
     assert [list(bucket) for bucket in buckets(weights, limit=32)] == [["0", "1"], ["2"], ["3"], ["4"]]
+
+
+def test_whoever_picks_a_teams_port_holds_it():
+    def is_taken(*_):
+        with socket.socket() as other:
+            other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                other.bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+            except OSError:
+                return True
+        return False
+
+    config = ClusterConfig(num_nodes=2, gpus_per_node=1, call_timeout_seconds=1e300)
+    with start_workers(plan_shape(config, cluster.node_gpus()), WORKER, None, config) as workers:
+        assert everywhere(workers.policy, is_taken) == [True, True]

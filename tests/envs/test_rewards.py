@@ -158,3 +158,24 @@ def test_a_function_that_breaks_the_convention_is_refused(reward_from, source, m
 
 def test_the_math_reward_grades(start):
     assert scored(start(), call("It is 4.", "5")) == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["mine.py:score", "mine:score"])
+def test_a_run_keeps_the_code_that_it_started_with(start, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    source = "import os, scale\ndef score(completions): return [eval(text) * scale.FACTOR for text in completions]"
+    (tmp_path / "mine.py").write_text(source)
+    (tmp_path / "scale.py").write_text("FACTOR = 2")
+    rewards = start(reward=name, num_workers=1)
+    (tmp_path / "mine.py").write_text("half an edit(")
+    (tmp_path / "scale.py").unlink()
+    assert scored(rewards, call("os._exit(1)", "3")) == pytest.approx([math.nan, 6], nan_ok=True)
+
+
+def test_a_function_that_hangs_from_some_point_on_is_given_up_but_not_one_that_completions_make_hang(start, tmp_path):
+    rewards = start(reward=OBEY, num_workers=1, timeout_seconds=1)
+    fragile = f"time.sleep(9 * os.path.exists({str(tmp_path / 'down')!r})) or 1"
+    assert scored(rewards, call(fragile, *["time.sleep(9)"] * 3)) == pytest.approx([1] + [math.nan] * 3, nan_ok=True)
+    (tmp_path / "down").touch()
+    with pytest.raises(UserError, match=r"hangs.*scored before"):
+        scored(rewards, call(*[fragile] * 99))

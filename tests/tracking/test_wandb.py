@@ -10,7 +10,7 @@ from nemo_rl.tracking import wandb_run
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder
 from nemo_rl.tracking.run import Run
-from tests.support import wandb_file
+from tests.support import wandb_file, wandb_server
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +58,15 @@ def test_tensorboard_shows_a_step_that_was_taken_again_once(tmp_path):
     log(tmp_path, [3, 4], done=2, tensorboard_enabled=True)
     events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/lr")
     assert [(event.step, event.value) for event in events] == [(1, 1), (2, 2), (3, 203), (4, 204)]
+
+
+def test_steps_that_were_logged_offline_reach_the_server_after_a_resume(tmp_path, monkeypatch):
+    log(tmp_path / "run", [1, 2, 3], wandb_enabled=True)
+    with wandb_server.serving() as server:
+        for name, value in {"BASE_URL": server.url, "MODE": "online", "API_KEY": "a" * 40}.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        for done in (3, 4):
+            wandb.teardown()
+            log(tmp_path / "run", [done + 1], done, wandb_enabled=True)
+        wandb.teardown()
+    assert [(row["_step"], row["train/lr"]) for row in server.history] == [(1, 1), (2, 2), (3, 3), (4, 304), (5, 405)]

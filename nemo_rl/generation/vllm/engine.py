@@ -1,6 +1,7 @@
 """One rank of a vLLM replica."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,10 +15,10 @@ from vllm import LLM, CompletionOutput, RequestOutput, SamplingParams, TokensPro
 from vllm.config import WeightTransferConfig
 from vllm.sampling_params import RequestOutputKind
 
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.errors import Diverged, UserError, first_line
 from nemo_rl.generation.arrivals import Arrivals
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.protocol import Completion, Group, Request
+from nemo_rl.generation.protocol import NOT_FINITE, Completion, Group, Request
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.vllm import transports
 from nemo_rl.nn import pretrained
@@ -159,6 +160,8 @@ class VllmEngine:
             raise RuntimeError(f"vLLM ended a completion for this reason: {output.finish_reason}")
         for token, logprobs in zip(output.token_ids, output.logprobs or [], strict=True):
             assert logprobs is not None
+            if math.isnan(logprobs[token].logprob):
+                raise Diverged(NOT_FINITE)
             sample.tokens.append(token)
             sample.logprobs.append(logprobs[token].logprob)
             if self._stops.end(sample.tokens):

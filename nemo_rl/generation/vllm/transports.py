@@ -13,12 +13,16 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+from vllm.distributed.utils import StatelessProcessGroup
 from vllm.distributed.weight_transfer import base, nccl_common
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.utils.nccl import unpinned_nccl_env
 
+from nemo_rl import ports
+from nemo_rl.errors import UserError
 from nemo_rl.generation.config import Transport
 
 type Bucket = Mapping[str, Tensor]
@@ -112,7 +116,16 @@ class Meeting:
         )
 
     def join_as_sender(self) -> PyNcclCommunicator:
-        return nccl_common.trainer_init(self)
+        """As vLLM's `trainer_init`, which cannot be given a port that is already held."""
+        port, device = self.master_port, torch.cuda.current_device()
+        group = StatelessProcessGroup.create(
+            self.master_address, port, 0, self.world_size, listen_socket=ports.take(port)
+        )
+        with unpinned_nccl_env():
+            communicator = PyNcclCommunicator(group, device=device)
+        if communicator.disabled:  # it would send nothing, and say nothing
+            raise UserError("vLLM cannot use NCCL here. Set policy.generation.vllm_cfg.refit_transport=object_store.")
+        return communicator
 
 
 def announcement(bucket: Bucket) -> dict[str, Any]:

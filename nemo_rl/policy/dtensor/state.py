@@ -1,6 +1,5 @@
 """A rank's part of a distributed checkpoint. Tensors go by name, so any number of ranks can read them."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +10,24 @@ from torch.optim import Optimizer
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import has_adapter
-from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP, as_user_error, read_into, stored_tensors
+from nemo_rl.policy.stored import (
+    MODEL,
+    OPTIMIZER,
+    OPTIMIZER_GROUP,
+    as_user_error,
+    own_checksums,
+    read_into,
+    stored_tensors,
+)
 
 
-def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> list[str]:
-    """Returns the files that this rank sees."""
-    with as_user_error(f"Cannot write the checkpoint in {folder}"):
+def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> dict[str, str]:
+    """Returns the checksums of the files that this rank wrote."""
+    with as_user_error("A rank failed to save"):
         dcp.save(
             _entries(model, optimizer), checkpoint_id=folder, planner=dcp.DefaultSavePlanner(flatten_state_dict=False)
         )
-    return os.listdir(folder)
+        return own_checksums(folder)
 
 
 def load_state(model: nn.Module, optimizer: Optimizer, folder: str, idle_step: Callable[[], object]) -> None:

@@ -119,7 +119,7 @@ class DTensorPolicyWorker:
     def onload(self) -> None:
         self._offload.move()
 
-    def save(self, folder: str) -> list[str]:
+    def save(self, folder: str) -> dict[str, str]:
         return save_state(self.scorer.model, self.optimizer, folder)
 
     def load(self, folder: str) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from nemo_rl.policy.megatron.mapping import Piece
 from nemo_rl.policy.megatron.model import Model
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
-from nemo_rl.policy.stored import MODEL, OPTIMIZER, as_user_error, read_into, stored_tensors
+from nemo_rl.policy.stored import MODEL, OPTIMIZER, as_user_error, own_checksums, read_into, stored_tensors
 
 _LOADED_AT_ONCE = 2**28  # about so many values, to bound the host's memory
 
@@ -29,7 +29,7 @@ class State:
         self._model, self._optimizer, self._shapes = model, optimizer, shapes
         self._trained = [parameter for parameter in model.placements if parameter.requires_grad]
 
-    def save(self, folder: str) -> list[str]:
+    def save(self, folder: str) -> dict[str, str]:
         fields, counters = self._fields()
         entries: list[Any] = []
         for field in (None, *fields):
@@ -46,10 +46,10 @@ class State:
         if dist.get_rank() == 0:  # a counter such as Adam's step is the same for all, but stored with each
             for name in {name for own in names for name in own}:
                 entries += [ShardedTensor.from_rank_offsets(_key(name, f), v.clone()) for f, v in counters.items()]
-        with as_user_error(f"Cannot write the checkpoint in {folder}"):
+        with as_user_error("A rank failed to save"):
             os.makedirs(folder, exist_ok=True)
             dist_checkpointing.save({str(number): entry for number, entry in enumerate(entries)}, folder)
-        return os.listdir(folder)
+            return own_checksums(folder)
 
     def load(self, folder: str) -> None:
         with as_user_error(f"Cannot read the checkpoint in {folder}"):

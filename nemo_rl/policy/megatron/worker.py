@@ -102,7 +102,7 @@ class MegatronPolicyWorker:
     def onload(self) -> None:
         self._offload.move()
 
-    def save(self, folder: str) -> list[str]:
+    def save(self, folder: str) -> dict[str, str]:
         return self._state.save(folder)
 
     def load(self, folder: str) -> None:
