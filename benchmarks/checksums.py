@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from nemo_rl import checksums
+from nemo_rl.base import checksums
 from nemo_rl.checkpoint.folder import STATE, Record, seal, staged
 from nemo_rl.compose import compose
 from nemo_rl.config import SFTJob

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_rl.upload import upload
+from nemo_rl.base.upload import upload
 
 
 @dataclass(frozen=True)

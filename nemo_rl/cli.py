@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from nemo_rl.base.imports import heavy_imports, hide_torchao
+from nemo_rl.base.section import as_yaml
+from nemo_rl.base.streams import drop_unwritable_output, printable, say
 from nemo_rl.compose import as_one_sweep, compose, expand_sweep
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.errors import Stopped, UserError
-from nemo_rl.imports import heavy_imports, hide_torchao
-from nemo_rl.section import as_yaml
-from nemo_rl.streams import drop_unwritable_output, printable, say
 
 # Each has a module of its name in `launch`, which imports torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self, get_args, get_origin
 from pydantic import ValidationError, model_validator
 
 from nemo_rl.algorithms.config import GRPOConfig, LoopConfig, SFTConfig
+from nemo_rl.base.section import Section
 from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.data import arithmetic
 from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig
 from nemo_rl.distributed.config import ClusterConfig
-from nemo_rl.envs.config import EnvConfig
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.objectives.config import LossConfig
 from nemo_rl.policy.config import GRPOPolicyConfig, PolicyConfig
-from nemo_rl.section import Section
+from nemo_rl.rewards.config import EnvConfig
 from nemo_rl.tracking.config import LoggerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

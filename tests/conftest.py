@@ -17,7 +17,7 @@ if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
 import hypothesis
 import pytest
 
-from nemo_rl.imports import hide_torchao
+from nemo_rl.base.imports import hide_torchao
 
 hide_torchao()
 # The same examples in every run, and no limit that depends on the machine's speed.

@@ -14,6 +14,7 @@ import psutil
 import torch
 from work import Result, Step, peak_mib, reset_peak
 
+from nemo_rl.base.workers import LocalGroup
 from nemo_rl.batch import Batch
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.advantages import group_advantages
@@ -23,7 +24,6 @@ from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.workers import LocalGroup
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_grpo.py"
 

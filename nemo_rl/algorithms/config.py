@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 
 class LoopConfig(Section):

@@ -9,13 +9,13 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.functions import Call
-from nemo_rl.envs.reasoning import left_open
-from nemo_rl.envs.rewards import Rewards, Score
 from nemo_rl.errors import UserError
 from nemo_rl.generation.driver import Generator
 from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rewards.functions import Call
+from nemo_rl.rewards.pool import Rewards, Score
+from nemo_rl.rewards.reasoning import left_open
 from nemo_rl.tracking.run import Sample
 from nemo_rl.tracking.timer import Timer
 

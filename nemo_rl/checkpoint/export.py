@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
+from nemo_rl.base.streams import say
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, find_checkpoint
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
@@ -18,7 +19,6 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import with_adapter
 from nemo_rl.policy.stored import MODEL, as_user_error, read_into, stored_tensors
-from nemo_rl.streams import say
 
 
 def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", base_model: str | None = None) -> None:

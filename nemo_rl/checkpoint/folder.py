@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from nemo_rl import checksums
+from nemo_rl.base import checksums
+from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.streams import warn
 from nemo_rl.tracking.folder import MARKER, earlier_config
 
 FORMAT_VERSION = 1

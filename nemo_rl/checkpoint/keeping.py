@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.section import dotted
+from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.checkpoint.folder import Checkpoint, delete, list_checkpoints
-from nemo_rl.section import dotted
-from nemo_rl.streams import warn
 
 _RULE = ("checkpointing.keep_top_k", "checkpointing.metric_name", "checkpointing.higher_is_better", *TUNABLE)
 

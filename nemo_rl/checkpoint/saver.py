@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.section import dotted
 from nemo_rl.checkpoint.config import TUNABLE, CheckpointingConfig
 from nemo_rl.checkpoint.folder import (
     MODEL_FILES,
@@ -26,7 +27,6 @@ from nemo_rl.checkpoint.stopping import StopRequest
 from nemo_rl.data.order import Schedule
 from nemo_rl.errors import Diverged, OutOfMemory, Stopped, UserError, WorkerLost, first_line
 from nemo_rl.policy.driver import Policy
-from nemo_rl.section import dotted
 from nemo_rl.tracking.folder import SAVE_TIME, finite
 from nemo_rl.tracking.run import Run, Sample
 

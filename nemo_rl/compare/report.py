@@ -7,10 +7,10 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from nemo_rl.base.streams import printable
 from nemo_rl.compare import charts
 from nemo_rl.compare.runs import Curve, Recorded, differing_keys, open_runs
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.streams import printable
 
 _OWN_MARK = b'<meta name="generator" content="nemo-rl compare">'
 _CURVES = {

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.section import dotted
+from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.section import dotted
-from nemo_rl.streams import warn
 from nemo_rl.tracking.folder import MARKER, METRICS, ROLLOUTS, earlier_config, read_records
 
 ROLLOUTS_SHOWN = 8  # for each of a run's first, middle and last step

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 ARITHMETIC = "arithmetic"
 

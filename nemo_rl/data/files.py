@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from itertools import dropwhile, islice, tee
 from pathlib import Path
 
+from nemo_rl.base.streams import printable
 from nemo_rl.data.formats.arrow import read_arrow
 from nemo_rl.data.formats.delimited import HEADER_SEARCH_LINES, is_table, read_delimited
 from nemo_rl.data.formats.json import is_json, read_json
@@ -17,7 +18,6 @@ from nemo_rl.data.formats.prose import read_prose
 from nemo_rl.data.formats.text import Pieces, read_pieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.streams import printable
 
 _JSON, _DELIMITED, _ARROW = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 _SUFFIXES = (*_JSON, *_DELIMITED, *_ARROW, ".npy")

@@ -12,8 +12,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from nemo_rl.base.imports import hide_torchao
 from nemo_rl.errors import UserError
-from nemo_rl.imports import hide_torchao
 
 SERIAL_SECONDS = 5.0  # about what a new process takes to import transformers
 MAX_PROCESSES = 16

@@ -4,7 +4,7 @@ from math import lcm
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 LONGEST_WAIT = 2 * 10**6  # seconds. Parts of Ray count milliseconds in 32 bits
 

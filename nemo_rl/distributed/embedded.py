@@ -16,8 +16,8 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
+from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.streams import warn
 
 _AGENT_SECONDS = 15
 _REAPER = """

@@ -12,8 +12,8 @@ from typing import Any
 
 import ray
 
-from nemo_rl import ports
-from nemo_rl.imports import heavy_imports, hide_torchao
+from nemo_rl.base import ports
+from nemo_rl.base.imports import heavy_imports, hide_torchao
 
 SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
 VISIBLE_SECONDS = 10

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import get_token
 
+from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.distributed.cluster import Node, cluster_address, reserve
 from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.distributed.group import ActorGroup, Role, Seat
@@ -19,7 +20,6 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import REPLICA_NAME, EngineSpec
 from nemo_rl.generation.driver import Generator
 from nemo_rl.policy.backends import WorkerSpec
-from nemo_rl.workers import WorkerGroup
 
 CPU_SETTINGS = {
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow a step severalfold once anything else wants a core

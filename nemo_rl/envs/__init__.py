@@ -1,1 +1,1 @@
-"""Rewards."""
+"""Environments: what the model is shown, and when an episode ends."""

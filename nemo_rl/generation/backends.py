@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.imports import heavy_imports
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
-from nemo_rl.imports import heavy_imports
 
 REPLICA_NAME = "NEMO_RL_REPLICA"  # a variable that tells the replicas of a run apart
 _KEY = "policy.generation."

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 type Transport = Literal["object_store", "ipc", "nccl"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.errors import WorkerLost
 from nemo_rl.generation.protocol import Group, Request
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.workers import WorkerGroup
 
 
 @dataclass(frozen=True)

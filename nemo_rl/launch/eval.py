@@ -3,17 +3,17 @@
 from contextlib import closing
 
 from nemo_rl.algorithms.evaluation import Evaluation, evaluate
+from nemo_rl.base.streams import say, warn
 from nemo_rl.config import GRPOJob
 from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.placement import start_workers
 from nemo_rl.distributed.shape import plan_shape
-from nemo_rl.envs.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import ColocationConfig
 from nemo_rl.launch.grpo import collector, engine, sampling
 from nemo_rl.launch.inputs import Model, describe, load_problems
 from nemo_rl.launch.training import StartWorkers
-from nemo_rl.streams import say, warn
+from nemo_rl.rewards.pool import Rewards
 
 
 def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:

@@ -9,13 +9,13 @@ from nemo_rl.data.prepare import Prepared
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.placement import Workers, start_workers
 from nemo_rl.distributed.shape import Shape
-from nemo_rl.envs.rewards import Rewards
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.stops import Stops
 from nemo_rl.launch.inputs import Model, capped, load_problems
 from nemo_rl.launch.training import Started, StartWorkers, Training
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
+from nemo_rl.rewards.pool import Rewards
 
 
 def run(job: GRPOJob, start: StartWorkers = start_workers) -> None:

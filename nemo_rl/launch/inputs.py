@@ -8,6 +8,7 @@ from typing import Self
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from nemo_rl.base.streams import say, warn
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.data.examples import Example
 from nemo_rl.data.prepare import Prepared, prepare
@@ -15,12 +16,11 @@ from nemo_rl.data.problems import Problem, ProblemConverter
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.data.tokenizer import Encoder, load_tokenizer
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
-from nemo_rl.envs.config import MATH
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import target_layers, with_adapter
-from nemo_rl.streams import say, warn
+from nemo_rl.rewards.config import MATH
 
 
 @dataclass(frozen=True)

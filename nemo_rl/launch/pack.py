@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from nemo_rl.base.streams import printable
 from nemo_rl.config import SFTJob
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.order import Schedule
@@ -14,7 +15,6 @@ from nemo_rl.launch.inputs import Model, describe, load_examples
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.streams import printable
 
 MAX_PLANNED_STEPS = 200
 _SHOWN_CHARACTERS = 1200  # of each stretch of the marked row

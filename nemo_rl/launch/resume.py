@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.section import dotted
+from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
 from nemo_rl.checkpoint.saver import Identity
@@ -11,8 +13,6 @@ from nemo_rl.config import Job, validate
 from nemo_rl.data.prepare import Summary
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import MegatronConfig
-from nemo_rl.section import dotted
-from nemo_rl.streams import warn
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
 
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.streams import say
 from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.checkpoint.stopping import StopRequest
@@ -26,7 +27,6 @@ from nemo_rl.launch.resume import check_same_data, checkpoint_folder, find_resum
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
-from nemo_rl.streams import say
 from nemo_rl.tracking.folder import RunFolder, locked
 from nemo_rl.tracking.run import Run
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveInt
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 
 class LoRAConfig(Section):

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl.base.upload import upload
 from nemo_rl.nn.collectives import Group, sum_backward, sum_forward
 from nemo_rl.nn.sampling import Sampling, entropy
-from nemo_rl.upload import upload
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
 

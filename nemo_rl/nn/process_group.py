@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from nemo_rl import ports
+from nemo_rl.base import ports
 
 # Names a file that all ranks can reach, in place of MASTER_ADDR. torch's TCP store listens on every interface.
 RENDEZVOUS_FILE = "NEMO_RL_RENDEZVOUS_FILE"

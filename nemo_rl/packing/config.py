@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import PositiveInt, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
+from nemo_rl.base.section import Section
 from nemo_rl.packing.bins import PACKERS
-from nemo_rl.section import Section
 
 
 class TokenBudgets(Section):

@@ -17,9 +17,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
 from nemo_rl.packing.plan import Microbatch
-from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)

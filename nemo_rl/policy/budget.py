@@ -4,6 +4,7 @@ from math import prod
 
 import torch
 
+from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.batch import Batch
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.modes import KEYS_PER_TOKEN, round_up
@@ -11,7 +12,6 @@ from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.batching import Modes, budget_sections, choose_modes
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.protocol import Capabilities, Share
-from nemo_rl.workers import WorkerGroup
 
 # Tokens of one lane. The limits are where a larger microbatch should no longer be faster.
 FIRST_TRIAL, MOST_ON_A_CPU, MOST_ON_A_GPU = 256, 2048, 32_768

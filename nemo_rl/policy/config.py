@@ -5,12 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nemo_rl.base.section import Section
 from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig, TokenBudgets
 from nemo_rl.packing.parallelism import Parallelism
-from nemo_rl.section import Section
 
 DEFAULT_MB_TOKENS = 2048
 

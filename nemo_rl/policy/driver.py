@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.batch import Batch
 from nemo_rl.errors import Diverged, UserError, is_out_of_memory
 from nemo_rl.nn.sampling import Sampling
@@ -18,7 +19,6 @@ from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
 from nemo_rl.policy.protocol import Capabilities, Share, StepResult
-from nemo_rl.workers import WorkerGroup
 
 MAX_SKIPPED_IN_A_ROW = 3
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
 from nemo_rl.nn.collectives import Group, sum_forward
 from nemo_rl.nn.process_group import TIMEOUT
@@ -16,7 +17,6 @@ from nemo_rl.packing.context import localise
 from nemo_rl.packing.layout import Layout, lay_out
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.packing.plan import Microbatch
-from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)

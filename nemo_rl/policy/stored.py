@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from nemo_rl import checksums
+from nemo_rl.base import checksums
 from nemo_rl.errors import UserError, first_line
 
 MODEL, OPTIMIZER, OPTIMIZER_GROUP = "model/", "optimizer/", "optimizer_group/"

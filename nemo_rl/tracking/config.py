@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeInt
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 
 class WandbConfig(Section):

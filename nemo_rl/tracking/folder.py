@@ -13,8 +13,8 @@ from typing import Any, Self, TextIO
 
 import yaml
 
+from nemo_rl.base.section import as_yaml
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.section import as_yaml
 
 FORMAT_VERSION = 1
 MARKER, CONFIG, METRICS, ROLLOUTS = "run.json", "config.yaml", "metrics.jsonl", "rollouts.jsonl"

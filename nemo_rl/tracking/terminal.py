@@ -15,7 +15,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from nemo_rl.streams import printable
+from nemo_rl.base.streams import printable
 
 # A run's headline metrics are the first of each of these that it has.
 _TRAINING = {"train/reward": "reward", "train/loss": "loss"}

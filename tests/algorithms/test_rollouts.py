@@ -7,15 +7,15 @@ import pytest
 from nemo_rl.algorithms.config import GRPOConfig
 from nemo_rl.algorithms.rollouts import Collector
 from nemo_rl.algorithms.selection import training_batch
+from nemo_rl.base.workers import LocalGroup
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.rows import Row
-from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.rewards import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.generation.driver import Generator
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rewards.config import EnvConfig
+from nemo_rl.rewards.pool import Rewards
 from nemo_rl.tracking.timer import Timer
-from nemo_rl.workers import LocalGroup
 from tests.support import tiny
 from tests.support.engines import engine_for
 

@@ -12,12 +12,12 @@ from nemo_rl.algorithms.selection import training_batch
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.rewards import Score
 from nemo_rl.generation.protocol import Completion
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
+from nemo_rl.rewards.pool import Score
 from tests.support import oracle, papers, tiny
 from tests.support.layouts import parse
 from tests.support.ranks import take_gradients

@@ -3,11 +3,11 @@
 from contextlib import contextmanager
 from importlib import import_module
 
+from nemo_rl.base.workers import LocalGroup
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob, SFTJob
 from nemo_rl.distributed.placement import Workers
 from nemo_rl.generation.driver import Generator
-from nemo_rl.workers import LocalGroup
 from tests.support.engines import refit
 from tests.support.ranks import OneRank, streamed_weights
 

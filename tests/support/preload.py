@@ -3,7 +3,7 @@
 from contextlib import suppress
 from importlib import import_module
 
-from nemo_rl.imports import hide_torchao
+from nemo_rl.base.imports import hide_torchao
 
 hide_torchao()
 for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+from nemo_rl.base.streams import printable
 from nemo_rl.data import rows
 from nemo_rl.data.formats.text import Pieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
-from nemo_rl.streams import printable
 
 HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"

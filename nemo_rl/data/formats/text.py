@@ -10,8 +10,8 @@ from pathlib import Path
 
 import chardet
 
+from nemo_rl.base.streams import printable
 from nemo_rl.errors import UserError
-from nemo_rl.streams import printable
 
 type Pieces = Iterator[tuple[int, str]]  # lines with their numbers, a long one in several pieces
 

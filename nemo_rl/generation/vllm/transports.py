@@ -21,7 +21,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferUpdat
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.utils.nccl import unpinned_nccl_env
 
-from nemo_rl import ports
+from nemo_rl.base import ports
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import Transport
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from nemo_rl.base.imports import reveal
 from nemo_rl.errors import UserError
-from nemo_rl.imports import reveal
 from nemo_rl.packing.parallelism import FP8_ROWS
 
 # Each token has its own scale, and the weight's gradient, which sums over tokens, is not in FP8. Under any other

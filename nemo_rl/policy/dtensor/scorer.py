@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from nemo_rl.base.upload import upload
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import Group
 from nemo_rl.nn.head import Head
@@ -14,7 +15,6 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.packing.layout import Layout
 from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION, UnknownAttention
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
-from nemo_rl.upload import upload
 
 
 class Scorer(nn.Module):

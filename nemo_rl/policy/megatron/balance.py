@@ -11,9 +11,9 @@ import torch
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
+from nemo_rl.base.upload import upload
 from nemo_rl.nn.collectives import Group, sum_forward
 from nemo_rl.policy.lane import Part
-from nemo_rl.upload import upload
 
 
 @dataclass

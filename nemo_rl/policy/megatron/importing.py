@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from nemo_rl.imports import heavy_imports, hide, reveal
+from nemo_rl.base.imports import heavy_imports, hide, reveal
 
 
 @cache

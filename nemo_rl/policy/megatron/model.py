@@ -15,6 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from nemo_rl.base.upload import upload
 from nemo_rl.nn import collectives, pretrained
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.sampling import Sampling
@@ -24,7 +25,6 @@ from nemo_rl.policy.megatron import layers
 from nemo_rl.policy.megatron.balance import Balance, add_balance
 from nemo_rl.policy.megatron.mapping import LAYER, Placement, Position, place
 from nemo_rl.policy.megatron.source import Source
-from nemo_rl.upload import upload
 
 
 class Model:

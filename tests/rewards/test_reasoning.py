@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nemo_rl.envs.reasoning import left_open, reply
+from nemo_rl.rewards.reasoning import left_open, reply
 
 SPELLINGS = [
     ("<think>", "</think>"),
@@ -61,5 +61,5 @@ def test_inequalities_are_not_taken_for_tokens():
 
 
 def test_it_loads_without_sympy():
-    check = "import sys, nemo_rl.envs.reasoning; assert 'sympy' not in sys.modules"
+    check = "import sys, nemo_rl.rewards.reasoning; assert 'sympy' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

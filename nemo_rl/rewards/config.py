@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from nemo_rl.section import Section
+from nemo_rl.base.section import Section
 
 MATH = "math"
 

@@ -8,10 +8,10 @@ from textwrap import dedent
 import psutil
 import pytest
 
-from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.functions import Call
-from nemo_rl.envs.rewards import Rewards
 from nemo_rl.errors import UserError
+from nemo_rl.rewards.config import EnvConfig
+from nemo_rl.rewards.functions import Call
+from nemo_rl.rewards.pool import Rewards
 from tests.support.jobs import ROOT, status_with_no_reader
 from tests.support.waiting import is_running, until
 
@@ -115,7 +115,7 @@ def test_calls_run_in_parallel(start, tmp_path):
 
 def test_r8_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_path):
     stuck = f"_spin_with_a_child({str(tmp_path / 'ids')!r})"
-    code = "from nemo_rl.envs.rewards import *\n"
+    code = "from nemo_rl.rewards.pool import *\n"
     code += f"Rewards(EnvConfig(reward={OBEY!r}), []).submit(Call('', '', {{}}, [{stuck!r}], [[]], 0))()"
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as driver:
         until((tmp_path / "ids").exists)
@@ -126,7 +126,7 @@ def test_r8_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_
 
 def test_a_function_may_print_into_a_closed_pipe():
     call = "Call('', '', {}, ['print(1) or 7'], [[]], 0)"
-    code = "from nemo_rl.envs.rewards import *\n"
+    code = "from nemo_rl.rewards.pool import *\n"
     code += f"raise SystemExit(int(Rewards(EnvConfig(reward={OBEY!r}), []).submit({call})()[0].reward))"
     assert status_with_no_reader([sys.executable, "-c", code]) == 7
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from nemo_rl.envs.functions import Call, Failure, Function, Outcome
-from nemo_rl.envs.sources import KeptSources
+from nemo_rl.base.streams import drop_unwritable_output
 from nemo_rl.errors import UserError
-from nemo_rl.streams import drop_unwritable_output
+from nemo_rl.rewards.functions import Call, Failure, Function, Outcome
+from nemo_rl.rewards.sources import KeptSources
 
 IMPORT_SECONDS = 600  # a function may load a model
 _LONGEST_POLL = 2**31 // 1000  # the system call counts milliseconds in 32 bits; this is 24 days

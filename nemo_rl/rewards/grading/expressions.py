@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from nemo_rl.envs.grading.notation import CLOSE, DECIMAL, OPEN, SCALE
+from nemo_rl.rewards.grading.notation import CLOSE, DECIMAL, OPEN, SCALE
 
 _WORKING = re.compile(r" ?\((?:[^a-zA-Z()]|\\[a-z]+)*\)(?! ?[-+*/^=(\\])")
 _EQUALS = re.compile(r"[({\[]|[)}\]]|=|\\approx")

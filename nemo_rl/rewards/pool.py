@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from nemo_rl.envs.config import EnvConfig, short_name
-from nemo_rl.envs.functions import MAX_REWARD, Call, Failure, Outcome
-from nemo_rl.envs.process import RewardProcess
-from nemo_rl.envs.sources import KeptSources
+from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError
-from nemo_rl.streams import warn
+from nemo_rl.rewards.config import EnvConfig, short_name
+from nemo_rl.rewards.functions import MAX_REWARD, Call, Failure, Outcome
+from nemo_rl.rewards.process import RewardProcess
+from nemo_rl.rewards.sources import KeptSources
 
 MAX_DEFAULT_WORKERS = 8
 TIMEOUTS_BEFORE_A_CHECK = 3

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from nemo_rl.envs.grading import qualifiers
-from nemo_rl.envs.grading.expressions import Span, expressions, sides
-from nemo_rl.envs.grading.notation import CLOSE, OPEN, is_decimal, number, undress
+from nemo_rl.rewards.grading import qualifiers
+from nemo_rl.rewards.grading.expressions import Span, expressions, sides
+from nemo_rl.rewards.grading.notation import CLOSE, OPEN, is_decimal, number, undress
 
 _MARKER = re.compile(
     r"""

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nemo_rl.envs.config import MATH
-from nemo_rl.envs.sources import KeptSources
 from nemo_rl.errors import UserError, first_line, nearest
+from nemo_rl.rewards.config import MATH
+from nemo_rl.rewards.sources import KeptSources
 
 MAX_REWARD = 1e30  # so that weighted sums of them fit float32
 
@@ -47,7 +47,7 @@ class Function:
         """Raises unless it can be called with the data's `columns`."""
         self._name, self._columns, self._loop = name, columns, loop
         if name == MATH:
-            self._function = importlib.import_module("nemo_rl.envs.math").is_correct
+            self._function = importlib.import_module("nemo_rl.rewards.math").is_correct
             return
         self._function = _find(name, sources)
         signature, given = inspect.signature(self._function), list(self._arguments(Call("", None, {}, [], [], 0)))

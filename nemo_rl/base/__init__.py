@@ -1,0 +1,1 @@
+"""What the other packages build on. Nothing here knows a model, an algorithm or Ray."""

@@ -1,0 +1,1 @@
+"""The parts of the math grader, whose entry is `rewards/math.py`."""

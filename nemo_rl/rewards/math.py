@@ -1,0 +1,101 @@
+"""The math grader."""
+
+import re
+from fractions import Fraction
+from itertools import accumulate
+
+from nemo_rl.rewards.grading.expressions import has_words, sides
+from nemo_rl.rewards.grading.final_answer import final_expressions, final_phrase, passages
+from nemo_rl.rewards.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
+from nemo_rl.rewards.grading.symbolic import equivalent
+from nemo_rl.rewards.reasoning import reply
+
+__all__ = ["is_correct"]
+
+_WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
+_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
+# Without a power, a root, a quotient or a function, a formula can equal a number only as an unfinished sum or product.
+_BEYOND_ARITHMETIC = re.compile(r"[\^/|]|sqrt|log|\\(?!times|cdot|pm|neq|leq|geq)[a-z]")
+_SIGNIFICANT_DIGITS = 5
+# The parser of formulas is slow, so it gets none that is longer or deeper than the gold answer by more than this.
+_SPARE_LENGTH = 60
+_SPARE_DEPTH = 3
+
+
+def is_correct(response: str, answer: str) -> bool:
+    """Whether the final answer of `response` equals `answer`.
+
+    Reasoning is left out. The final answer is then the last `\\boxed{}` or `<answer>`, else what follows the last
+    marker (`####`, `A:`, `Answer:`, `answer is`), else the last expression. It is wrong if it is denied, hedged,
+    scaled, one of several, or a sum or product left unevaluated. `answer` is found in the same way, so it may be a
+    worked solution. Any thread may call this.
+    """
+    expected, written = passages(reply(str(answer))), passages(reply(response))
+    phrase, gold = final_phrase(expected), final_expressions(expected)
+    if not gold or _WORDS.fullmatch(phrase):
+        return bool(phrase) and phrase == final_phrase(written)
+    if has_words(phrase) and phrase == final_phrase(written):
+        return True
+    given = final_expressions(written)
+    return bool(given) and _equal(gold, given)
+
+
+def _equal(golds: list[str], givens: list[str]) -> bool:
+    """Whether two lists of expressions say the same. Of a calculation only the result counts."""
+    gold = ", ".join(item if _VARIABLE.search(item) else sides(item)[-1] for item in golds)
+    if len(sides(gold)) == 1:
+        givens = [_result(item, rounded=is_decimal(gold)) for item in givens]
+    given = ", ".join(givens)
+    if not gold or not all(givens):
+        return False
+    if gold == given:
+        return True
+    gold_values, given_values = _readings(gold, other=given), _readings(given, other=gold)
+    if gold_values and given_values:
+        return bool(gold_values & given_values) or _rounds(gold, given) or _rounds(given, gold)
+    if gold_values and (len(givens) > 1 or _VARIABLE.search(re.sub("sqrt|log", "", given))):
+        return False
+    if gold_values and not _BEYOND_ARITHMETIC.search(given):
+        return False
+    if len(given) > 2 * len(gold) + _SPARE_LENGTH or _depth(given) > _depth(gold) + _SPARE_DEPTH:
+        return False
+    return equivalent(_latex(gold), _latex(given))
+
+
+def _result(calculation: str, rounded: bool) -> str:
+    """The last side of a calculation; or, unless a rounded value is wanted, the last before it is rounded."""
+    calculation = re.sub(r"(?<=\d) ?= ?[a-zA-Z]$", "", calculation)  # 20 = x
+    exact = sides(calculation.split(r"\approx")[0])[-1]
+    return exact if not rounded and re.search(r"[\d\\]", exact) else sides(calculation)[-1]
+
+
+def _readings(expression: str, other: str) -> set[Fraction]:
+    """The values of a plain number. Beside one that is no percentage, 10% may be 10 or 0.1."""
+    value = number(expression.removesuffix("%").strip())
+    if value is None:
+        return set()
+    return {value, value / 100} if expression.endswith("%") and not other.endswith("%") else {value}
+
+
+def _rounds(decimal: str, fraction: str) -> bool:
+    """Whether the one is the other, which has no end as a decimal, to enough places."""
+    value, exact = number(decimal), number(fraction)
+    if value is None or exact is None or not is_decimal(decimal):
+        return False
+    places = len(decimal.partition(".")[2])
+    endless = pow(10, exact.denominator.bit_length(), exact.denominator) != 0
+    precise = places >= _SIGNIFICANT_DIGITS and abs(value) * 10**places >= 10 ** (_SIGNIFICANT_DIGITS - 1)
+    return endless and precise and round(exact, places) == value
+
+
+def _depth(formula: str) -> int:
+    return max(accumulate((sign in "({[") - (sign in ")}]") for sign in formula)) + formula.count("|") // 2
+
+
+def _latex(formula: str) -> str:
+    """The formula with its numbers as math-verify reads them."""
+    if is_decimal(formula):
+        return re.sub("[, ]", "", formula)
+    formula = re.sub(rf"({DECIMAL})[eE]([-+]?\d+)", r"\1\\times 10^{\2}", formula)
+    formula = re.sub(r"(?<![\\a-z])(pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1 ", formula)
+    return re.sub(SCALE, lambda word: rf"\times {SCALES.get(word[0].casefold(), 1)}", formula)
