@@ -1,16 +1,17 @@
 """The math grader."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
+from typing import Any
 
 from nemo_rl.rewards.grading.expressions import has_words, sides
 from nemo_rl.rewards.grading.final_answer import final_expressions, final_phrase, passages
 from nemo_rl.rewards.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
 from nemo_rl.rewards.grading.symbolic import equivalent
 from nemo_rl.rewards.reasoning import reply
-
-__all__ = ["is_correct"]
 
 _WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
@@ -22,6 +23,13 @@ _SPARE_LENGTH = 60
 _SPARE_DEPTH = 3
 
 
+@dataclass(frozen=True)
+class Grade:
+    correct: bool
+    extracted: str  # the response's final answer; empty if it commits to none
+    expected: str
+
+
 def is_correct(response: str, answer: str) -> bool:
     """Whether the final answer of `response` equals `answer`.
 
@@ -30,14 +38,35 @@ def is_correct(response: str, answer: str) -> bool:
     scaled, one of several, or a sum or product left unevaluated. `answer` is found in the same way, so it may be a
     worked solution. Any thread may call this.
     """
+    return grade(response, answer).correct
+
+
+def grade(response: str, answer: str) -> Grade:
     expected, written = passages(reply(str(answer))), passages(reply(response))
     phrase, gold = final_phrase(expected), final_expressions(expected)
     if not gold or _WORDS.fullmatch(phrase):
-        return bool(phrase) and phrase == final_phrase(written)
+        return Grade(phrase == (said := final_phrase(written)) and bool(phrase), said, phrase)
     if has_words(phrase) and phrase == final_phrase(written):
-        return True
+        return Grade(True, phrase, phrase)
     given = final_expressions(written)
-    return bool(given) and _equal(gold, given)
+    return Grade(bool(given) and _equal(gold, given), ", ".join(given), ", ".join(gold))
+
+
+def math_reward(responses: list[str], answer: str, log_extra: Callable[[str, list[Any]], None]) -> list[bool]:
+    """Grade each response, and log what was compared."""
+    grades = [grade(response, answer) for response in responses]
+    log_extra("extracted_answer", [own.extracted or None for own in grades])
+    log_extra("expected_answer", [own.expected for own in grades])
+    log_extra("verdict", list(map(_verdict, grades, responses)))
+    return [own.correct for own in grades]
+
+
+def _verdict(own: Grade, response: str) -> str:
+    if own.extracted:
+        return "equal" if own.correct else "not equal"
+    if reply(response).strip():
+        return "no final answer: it is missing, denied, hedged or contradicted"
+    return "no reply: it is empty, or its reasoning is never closed"
 
 
 def _equal(golds: list[str], givens: list[str]) -> bool:
