@@ -66,9 +66,14 @@ class Batch:
         """Repeat one value per sequence into one per target."""
         return values.repeat_interleave(self.target_counts)
 
-    def sequence_means(self, values: Tensor) -> Tensor:
-        """For each target, the mean of a per-target column over its sequence."""
-        owners = upload(self.spread(torch.arange(len(self))), values.device)
+    @cached_property
+    def episodes(self) -> Tensor:
+        """[sequences]: the column `episode`, renumbered from 0. Without one, each sequence is an episode."""
+        return self.per_sequence.get("episode", torch.arange(len(self))).unique(return_inverse=True)[1]
+
+    def episode_means(self, values: Tensor) -> Tensor:
+        """For each target, the mean of a per-target column over its episode."""
+        owners = upload(self.spread(self.episodes), values.device)
         return values.new_zeros(len(self)).scatter_reduce(0, owners, values, "mean", include_self=False)[owners]
 
     def with_targets(self, **columns: Tensor) -> Self:
@@ -96,12 +101,8 @@ class Batch:
         )
 
     def columns_to(self, device: torch.device) -> Self:
-        """Move the columns, which a loss reads. The structure stays on the host."""
-        return replace(
-            self,
-            per_target={name: upload(column, device) for name, column in self.per_target.items()},
-            per_sequence={name: upload(column, device) for name, column in self.per_sequence.items()},
-        )
+        """Move the columns per target, which a loss reads. All else stays on the host."""
+        return replace(self, per_target={name: upload(column, device) for name, column in self.per_target.items()})
 
 
 def _offsets(lengths: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
@@ -17,12 +17,14 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_rl.base.section import as_yaml
 from nemo_rl.config import GRPOJob, Job, SFTJob, keys, validate
 from nemo_rl.errors import UserError, first_line
 
@@ -34,16 +36,27 @@ _TEXT_KEYS = {key for kind in (GRPOJob, SFTJob) for key in keys(kind, only_text=
 _NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
-def compose[J: Job](kind: type[J], overrides: Sequence[str] = (), config_file: str | None = None) -> J:
+def compose[J: Job](
+    kind: type[J],
+    overrides: Sequence[str] = (),
+    config: str | Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] = {},
+) -> J:
+    """`config` is the user's file, or a dict in its place. The dotted keys of `fixed` are set last."""
+    if isinstance(config, Mapping) and (recipe := config.get("recipe")):
+        overrides = [f"recipe={recipe if isinstance(recipe, str) else list(recipe)}", *overrides]
     store, defaults = ConfigStore.instance(), kind.model_validate({}).model_dump()
     store.store("class_defaults", defaults)
-    store.store("user_file", _read(config_file, defaults) if config_file else {})
+    store.store("user_file", _read(config, defaults) if config else {})
     arguments = [_for_hydra(_parse(override), kind) for override in overrides if override != "recipe=null"]
     with (
         _as_user_error("The config does not compose"),
+        _apart_from_the_callers_hydra(),
         hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
     ):
         composed = hydra.compose(kind.algorithm, arguments)
+        for key, value in fixed.items():
+            OmegaConf.update(composed, key, value, merge=False, force_add=True)
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     return validate(kind, values)
 
@@ -116,20 +129,44 @@ def _for_hydra(override: Override, kind: type[Job]) -> str:
     return "++" + text.lstrip("+")
 
 
-def _read(path: str, defaults: dict[str, Any]) -> DictConfig:
-    with _as_user_error(f"Cannot read --config {path}"), Path(path).expanduser().open("rb") as file:
-        tree = yaml.compose(file, _TextKeeper)
+def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConfig:
+    name = f"--config {config}" if isinstance(config, str) else "the config"
+    with _as_user_error(f"Cannot read {name}"):
+        text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([_nested(config)])
+        tree = yaml.compose(text, _TextKeeper)
         values = OmegaConf.load(io.StringIO(yaml.serialize(tree) if tree else ""))
     if not isinstance(values, DictConfig):
-        raise UserError(f"--config {path} must be a YAML mapping of sections, such as policy: and data:.")
+        raise UserError(f"{name} must be a YAML mapping of sections, such as policy: and data:.")
     for key in ("defaults", "recipe", "hydra"):
         if key in values:
             raise UserError(
-                f"--config {path} cannot have the key {key}. The file is layered over the defaults, and a "
+                f"{name} cannot have the key {key}. It is layered over the defaults, and a "
                 "recipe is chosen on the command line."
             )
     _drop_empty_sections(values, defaults)
     return values
+
+
+def _nested(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain values in sections, from a dict that may have dotted keys, paths, tuples or NumPy's numbers."""
+
+    def plain(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping):
+            return {key: plain(own) for key, own in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return list(map(plain, value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    nested: dict[str, Any] = {}
+    for key, value in sorted(plain(config).items(), key=lambda item: str(item[0])):  # a section comes before its keys
+        *sections, last = str(key).split(".")
+        section = nested
+        for name in sections:
+            if not isinstance(section := section.setdefault(name, {}), dict):
+                raise UserError(f"The config sets {key}, but also gives {name} a value that is no section.")
+        section[last] = value
+    return {key: value for key, value in nested.items() if key != "recipe"}
 
 
 class _TextKeeper(yaml.SafeLoader):
@@ -158,6 +195,17 @@ def _drop_empty_sections(values: DictConfig, defaults: dict[str, Any]) -> None:
                 del values[key]
             elif isinstance(value, DictConfig):
                 _drop_empty_sections(value, default)
+
+
+@contextmanager
+def _apart_from_the_callers_hydra() -> Iterator[None]:
+    """A script that calls `nemo_rl.train` may be a Hydra app, and Hydra has one state for the whole process."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
 
 
 @contextmanager

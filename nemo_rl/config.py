@@ -14,8 +14,9 @@ from nemo_rl.data import arithmetic
 from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig
 from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.errors import UserError, nearest
+from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.objectives.config import LossConfig
-from nemo_rl.policy.config import GRPOPolicyConfig, PolicyConfig
+from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.rewards.config import EnvConfig
 from nemo_rl.tracking.config import LoggerConfig
 
@@ -28,6 +29,10 @@ _NOT_READ = {
     "it belongs to GRPO": "grpo loss_fn env policy.generation",
     "it belongs to SFT": "sft data.overlong data.join_documents data.inter_document_masking data.packed_loss_mask",
 }
+
+
+class GRPOPolicyConfig(PolicyConfig):
+    generation: GenerationConfig = GenerationConfig()
 
 
 class Job(Section):

@@ -37,7 +37,7 @@ def test_a_dry_run_checks_and_leaves_nothing(job, tmp_path, capsys):
         (["--config", "none.yaml"], "Cannot read --config"),
     ],
 )
-def test_r5_a_mistake_is_one_line_before_ray_starts(job, tmp_path, capsys, overrides, message):
+def test_a_mistake_is_one_line_before_ray_starts(job, tmp_path, capsys, overrides, message):
     assert main([*job, *overrides]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

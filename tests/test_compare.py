@@ -97,11 +97,13 @@ def test_what_is_no_run_or_no_page_of_ours_is_refused_and_kept(tmp_path, capsys)
     assert (tmp_path / "mine.html").read_text() == "mine"
     assert main(["compare", "a", "nothing"]) == 1
     (path / METRICS).write_text("[1]\n")
-    assert main(["compare", "a"]) == 1
+    assert main(["compare", "a"]) == 0
     (path / "run.json").write_text(json.dumps({"format_version": 2}))
     assert main(["compare", "a"]) == 1
-    messages = ("not a page of this command", "No run at nothing", "line 1 is no record", "format version 2")
-    assert all(part in line for part, line in zip(messages, capsys.readouterr().err.splitlines(), strict=True))
+    messages = ("not a page of this command", "No run at nothing", "format version 2")
+    output = capsys.readouterr()
+    assert all(part in line for part, line in zip(messages, output.err.splitlines(), strict=True))
+    assert "line 1 is no record" in output.out
 
 
 @pytest.mark.parametrize("values", [[0.0], [1.0, 1.0000002], [-3e-9, 7e12], [n % 7 for n in range(5000)]])

@@ -23,7 +23,7 @@ KEYS = {key: kind for kind in (SFTJob, GRPOJob) for key in keys(kind)}
 
 @pytest.mark.parametrize("kind", [SFTJob, GRPOJob])
 @pytest.mark.parametrize("way", ["key=", "+key=", "YAML"])
-def test_r5_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
+def test_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
     wrong = {key: key + key[-1] for key in keys(kind)}
     overrides = [way.replace("key", key) + "1" for key in wrong.values()]
     OmegaConf.save(OmegaConf.from_dotlist([f"{key}=1" for key in wrong.values()]), tmp_path / "mine.yaml")
@@ -49,7 +49,7 @@ def test_r5_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
         ("hydra.run.dir=x", "logger.log_dir"),
     ],
 )
-def test_r5_misplaced_and_ignored_keys_are_refused(override, message):
+def test_misplaced_and_ignored_keys_are_refused(override, message):
     with pytest.raises(UserError, match=re.escape(message)):
         compose([override])
 
@@ -139,7 +139,7 @@ def test_each_gpu_recipe_fits_its_cluster_and_a_model_of_its_shape(kind, recipe,
     job.check_ranks(shape.ranks)
     job.check_nodes(shape.policy)
     check_backend(job.policy, model)
-    assert generation is None or engine_spec(generation, True, "", model, "auto", stops(), 9).takes_turns
+    assert generation is None or engine_spec(generation, True, "", model, "auto", stops(), 9).shares_gpus
 
 
 def test_recipes_combine():
@@ -164,7 +164,7 @@ def test_the_example_of_an_own_task_trains(model_folder, tmp_path, monkeypatch):
         (SFTJob, ["sft.unmask_all=true", "sft.only_unmask_final=true"], "not both"),
     ],
 )
-def test_r5_what_this_algorithm_would_ignore_is_refused(kind, overrides, message):
+def test_what_this_algorithm_would_ignore_is_refused(kind, overrides, message):
     with pytest.raises(UserError, match=message):
         compose_job(kind, overrides)
 

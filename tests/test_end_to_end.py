@@ -58,7 +58,7 @@ def start_sft(overrides, step):
 
 @pytest.fixture(scope="module")
 def side_by_side(model_folder, tmp_path_factory):
-    """R9: two runs start at once. GRPO runs to its end; the driver of SFT is killed once it has a checkpoint."""
+    """Two runs start at once. GRPO runs to its end; the driver of SFT is killed once it has a checkpoint."""
     grpo, sft, model = tmp_path_factory.mktemp("embedded"), tmp_path_factory.mktemp("sft"), model_folder()
     overrides = [*SETTINGS, "cluster.cpu_workers=2", "logger.wandb_enabled=true", "logger.wandb.tags=[tiny]"]
     with ThreadPoolExecutor() as thread:
@@ -77,7 +77,7 @@ def embedded(side_by_side):
     return folder, done.stdout + done.stderr, jobs.read_lines(folder / "run" / "metrics.jsonl")
 
 
-def test_r8_no_descendant_outlives_a_killed_driver(side_by_side):
+def test_no_descendant_outlives_a_killed_driver(side_by_side):
     *_, descendants, survivors = side_by_side
     assert len(descendants) > 5 and survivors == []
 
@@ -97,7 +97,7 @@ def fine_tuned(side_by_side, model_folder):
     return second, process.returncode, output, jobs.read_lines(folder / "metrics.jsonl")
 
 
-def test_r9_a_second_run_on_the_same_folder_is_refused(fine_tuned):
+def test_a_second_run_on_the_same_folder_is_refused(fine_tuned):
     assert fine_tuned[0] == 1
 
 
@@ -152,7 +152,8 @@ def test_the_policy_learns_and_the_generator_keeps_up(embedded):
 
 def test_steps_have_exactly_the_metrics_that_the_manual_lists(embedded, fine_tuned):
     manual = (jobs.ROOT / "docs" / "runs.md").read_text().replace("rewards/NAME", "rewards/digits")
-    assert {*embedded[2][-1], *fine_tuned[3][-1], "train/moe_aux_loss", "train/entropy"} == {
+    logged = "train/logged/NAME", "validation/logged/NAME"
+    assert {*embedded[2][-1], *fine_tuned[3][-1], "train/moe_aux_loss", "train/entropy", *logged} == {
         "step",
         *re.findall(r"^\| `(\w+/[\w/]*\w)`", manual, re.MULTILINE),
     }
@@ -176,7 +177,10 @@ def test_wandb_gets_the_config_the_same_metrics_and_a_table_of_rollouts(embedded
         assert {name: logged["_step" if name == "step" else name] for name in row} == pytest.approx(row)
     table = json.loads(next(folder.glob(f"wandb/offline-run-*/files/{history[5]['train/rollouts.path']}")).read_text())
     rollouts = [row for row in jobs.read_lines(folder / "rollouts.jsonl") if row["step"] == 5]
-    assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == rollouts
+    for cells, stored in zip(table["data"], rollouts, strict=True):
+        row = dict(zip(table["columns"], cells, strict=True))
+        row |= {"rewards": {"digits": row.pop("rewards/digits")}, "columns": json.loads(row["columns"]), "details": {}}
+        assert row == stored
 
 
 def test_no_token_is_written_down(embedded):

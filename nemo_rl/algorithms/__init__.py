@@ -1,1 +1,1 @@
-"""Training loops, written against the policy and generator interfaces."""
+"""Training loops and evaluation, written against a session."""

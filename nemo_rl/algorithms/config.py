@@ -43,6 +43,10 @@ class GRPOConfig(LoopConfig):
     overlong_filtering: bool = False
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 
+    @property
+    def max_draws(self) -> int | None:
+        return self.dynamic_sampling_max_gen_batches if self.use_dynamic_sampling else None
+
 
 class SFTConfig(LoopConfig):
     only_unmask_final: bool = False

@@ -1,61 +1,65 @@
-"""Accuracy and pass@k of a generator."""
+"""Accuracy and pass@k of a model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import batched
-from math import comb, isnan, nan
+from math import comb, nan
 from statistics import fmean
 
-from nemo_rl.algorithms.rollouts import Collector
+from nemo_rl.algorithms.config import GRPOConfig
+from nemo_rl.base.streams import say
+from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
-from nemo_rl.errors import UserError
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.episode import Group
+from nemo_rl.rollouts.runner import Runner
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.evaluating import launch_evaluation
+from nemo_rl.tracking.run import Run
 
 _PROBLEMS_AT_ONCE = 64
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    accuracy: float  # the mean reward of greedy completions, as in validation
-    pass_at: dict[int, float]
-    truncation_rate: float
-    failures: int
-    first_failure: str | None
+def run(job: GRPOJob, caller: Caller) -> dict[str, float]:
+    return launch_evaluation(job, caller, partial(evaluate, job.grpo))
 
 
 def evaluate(
-    collector: Collector,
-    problems: Sequence[Problem],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    report: Callable[[int], None],
-) -> Evaluation:
-    """A sample passes with a reward of at least 1. `report` is told how many problems are done."""
-    greedy: list[float] = []
-    passed: list[int] = []
-    truncated = failures = 0
-    first_failure = None
+    config: GRPOConfig, runner: Runner, problems: Sequence[Problem], sampling: Sampling, run: Run
+) -> dict[str, float]:
+    """A sample passes with a reward of at least 1. Every completion is stored."""
+    size, greedy, sampled = config.num_generations_per_prompt, list[Group](), list[Group]()
     for number, some in enumerate(batched(problems, _PROBLEMS_AT_ONCE)):
-        best = collector.greedy(some)
-        greedy += [rollout.score.reward for rollout in best.rollouts]
-        sampled = collector.collect(some, samples, sampling, (seed, number), Timer())
-        passed += [sum(rollout.score.reward >= 1 for rollout in group) for group in sampled.groups]
-        truncated += sum(rollout.completion.truncated for rollout in sampled.rollouts)
-        failures += sum(isnan(rollout.score.reward) for rollout in sampled.rollouts)
-        first_failure = first_failure or best.first_failure or sampled.first_failure
-        report(len(passed))
-    if failures == samples * len(problems):
-        raise UserError(f"The reward failed for all {failures:,} samples. First failure: {first_failure}.")
-    sizes = sorted({*(2**power for power in range(samples.bit_length())), samples})
-    return Evaluation(
-        fmean([reward for reward in greedy if not isnan(reward)] or [nan]),
-        {k: fmean(pass_at_k(samples, count, k) for count in passed) for k in sizes},
-        truncated / (samples * len(problems)),
-        failures + sum(map(isnan, greedy)),
-        first_failure,
+        best, drawn = runner.greedy(some), runner.collect(some, (config.seed, number), size, sampling)
+        for name, groups in {"greedy": best, "sampled": drawn}.items():
+            run.store(0, summary.samples(groups, len(greedy)), decoding=name)
+        greedy += best
+        sampled += [
+            replace(own, episodes=tuple(replace(e, branches=(), text="") for e in own.episodes)) for own in drawn
+        ]
+        say(f"  {len(greedy):,}/{len(problems):,}")
+    summary.check_any_scored(sampled)
+
+    episodes, passed = summary.episodes_of(sampled), [sum(e.score.reward >= 1 for e in own.episodes) for own in sampled]
+    sizes = sorted({*(2**power for power in range(size.bit_length())), size})
+    passes = {f"pass@{k}": fmean(pass_at_k(size, count, k) for count in passed) for k in sizes}
+    metrics = summary.validation_metrics(greedy) | {f"validation/{name}": value for name, value in passes.items()}
+    metrics["validation/reward_failures"] += sum(bool(episode.score.failures) for episode in episodes)
+    metrics["validation/reward_failure_rate"] = metrics["validation/reward_failures"] / (len(greedy) + len(episodes))
+    metrics["validation/truncation_rate"] = fmean(episode.truncated for episode in episodes)
+    run.log(0, metrics)
+
+    say(f"accuracy  {metrics.get('validation/accuracy', nan):.4f}  (mean reward of greedy completions)")
+    for name, value in passes.items():
+        say(f"{name:9} {value:.4f}")
+    say(
+        f"pass@k is from {size} samples a problem at temperature {sampling.temperature:g}. "
+        f"{metrics['validation/truncation_rate']:.0%} of them were cut off, and "
+        f"{metrics['validation/reward_failures']:,} rewards failed."
     )
+    return metrics
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

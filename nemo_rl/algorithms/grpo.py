@@ -1,98 +1,60 @@
 """Group relative policy optimization."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
-from nemo_rl.algorithms.config import GRPOConfig
-from nemo_rl.algorithms.rollouts import Collector, Scored
-from nemo_rl.algorithms.selection import has_signal, most_useful, training_batch
+from nemo_rl.algorithms.advantages import with_advantages
+from nemo_rl.algorithms.diagnostics import Diagnostics
 from nemo_rl.algorithms.update import update
-from nemo_rl.checkpoint.saver import Saver
-from nemo_rl.data.order import Schedule
+from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
-from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
-from nemo_rl.policy.driver import Policy
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.buffer import Buffer
+from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.to_batch import to_batch
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.launch import Launch
+from nemo_rl.session.session import Session
+from nemo_rl.session.task import Task
 
-MAX_HEALTHY_PROB_ERROR = 1.05
+
+def run(job: GRPOJob, caller: Caller) -> Path | None:
+    launch, loss = Launch(job, caller), ClippedLoss(job.loss_fn, job.max_new_tokens)
+    with closing(Task(job, launch.model, launch.shape, caller)) as task:
+        return launch.train(task.problems, partial(train, job, task, loss), task, loss.needs_reference)
 
 
-@dataclass(frozen=True)
-class GRPO:
-    config: GRPOConfig
-    policy: Policy
-    collector: Collector
-    refit: Callable[[int], None]  # readies the generator, with the policy's weights under this version
-    reclaim: Callable[[], None]  # readies the policy, which may share the generator's GPUs
-    loss: ClippedLoss
-    sampling: Sampling
-    validation: Sequence[Problem]
-    saver: Saver
+def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
+    config, validation = job.grpo, task.problems.validation[: job.grpo.max_val_samples]
+    with task.runner(lambda: session.sampler, session.progress, session.run) as runner:
+        buffer = Buffer(
+            runner, session.schedule, config.num_generations_per_prompt, task.sampling, config.seed, config.max_draws
+        )
+        diagnostics = Diagnostics(config, session.run.warn)
+        for step in session.steps(partial(validate, session, runner, validation)):
+            sampled, chosen = buffer.take(step, session.timer)
+            groups = with_advantages(chosen, config, job.max_new_tokens)
+            batch = to_batch(summary.episodes_of(groups))
+            metrics = update(session.policy, batch, loss, task.sampling, session.timer, session.reference)
+            metrics |= summary.training_metrics(sampled)
+            diagnostics.check(sampled, metrics)
+            session.finish_step(metrics, summary.samples({own.seed: own for own in sampled + groups}.values()))
 
-    def train(self, schedule: Schedule[Problem], step: int = 0) -> None:
-        """Go on after `step`."""
-        self.refit(step)
-        if not step and (metrics := self._validate(0, len(schedule))):
-            self.saver.run.log(0, metrics)
 
-        while (step := step + 1) <= len(schedule):
-            timer = Timer()
-            with timer("total_step_time"):
-                with timer("refit"):
-                    self.refit(step - 1)  # it has nothing to do, unless a checkpoint took the GPUs back
-                scored, chosen = self._sample(schedule, step, timer)
-                batch = training_batch(chosen.groups, self.config, self.collector.max_new_tokens)
-                with timer("refit"):
-                    self.reclaim()
-                metrics = scored.training_metrics() | update(self.policy, batch, self.loss, self.sampling, timer)
-                with timer("refit"):
-                    self.refit(step)
-            metrics["train/sampled_groups"] = len(scored.groups)
-            metrics |= timer.metrics(tokens_per_rank=len(batch.tokens) / self.policy.workers.size)
-            self._warn_of_trouble(scored, metrics)
-            self.saver.finish_step(step, metrics, partial(self._validate, step, len(schedule)), scored.samples())
-
-    def _sample(self, schedule: Schedule[Problem], step: int, timer: Timer) -> tuple[Scored, Scored]:
-        """All groups that were sampled, and those to train on."""
-        config, problems = self.config, schedule.rows_of(step)
-        wanted, samples = len(problems), config.num_generations_per_prompt
-        scored = self.collector.collect(problems, samples, self.sampling, (config.seed, step), timer)
-        scored.check_any_scored()
-        if not config.use_dynamic_sampling:
-            return scored, scored
-        groups = scored.groups
-        for draw in range(1, config.dynamic_sampling_max_gen_batches):
-            if sum(map(has_signal, groups)) >= wanted or not (problems := schedule.draw_again(step)):
-                break
-            groups += self.collector.collect(problems, samples, self.sampling, (config.seed, step, draw), timer).groups
-        return Scored(groups), Scored(most_useful(groups, wanted))
-
-    def _validate(self, step: int, last_step: int) -> dict[str, float]:
-        if not self.validation or not self.config.validates_at(step, last_step):
-            return {}
-        scored = self.collector.greedy(list(self.validation))
-        if not step:
-            scored.check_any_scored()
-        if scored.all_failed:
-            self.saver.run.alert(f"Step {step} has no validation: every reward failed. {scored.first_failure}.")
-        return scored.validation_metrics()
-
-    def _warn_of_trouble(self, scored: Scored, metrics: dict[str, float]) -> None:
-        warn, config = self.saver.run.warn, self.config
-        if failure := scored.first_failure:
-            warn("reward", f"{failure}. Such completions get no advantage; see train/reward_failures.")
-        if (error := metrics.get("train/token_mult_prob_error", 1)) > MAX_HEALTHY_PROB_ERROR:
-            warn("drift", f"Generator and trainer disagree: token_mult_prob_error is {error:.3f}. Likely causes: "
-                 "rounding (bfloat16, FP8, quantisation in vllm_kwargs), experts or a top-k or top-p cut that the two "
-                 "choose differently, or a model that the engine computes differently. policy.precision=float32 tells "
-                 "them apart, and loss_fn.use_importance_sampling_correction makes up for a small gap.")  # fmt: skip
-        if not metrics["packing/computed_tokens"] and metrics["train/truncation_rate"] > 0.5:
-            warn("truncation", "The step had nothing to learn from, and most completions were cut off. "
-                 "Consider raising policy.generation.max_new_tokens and policy.max_total_sequence_length.")  # fmt: skip
-        limit = config.dynamic_sampling_max_gen_batches * config.num_prompts_per_step
-        useful = sum(map(has_signal, scored.groups))
-        if config.use_dynamic_sampling and len(scored.groups) == limit and useful < config.num_prompts_per_step:
-            warn("sampling", f"Only {useful} of {limit} groups had rewards that differ, so others filled the step. The "
-                 "problems are too easy or too hard; or raise grpo.dynamic_sampling_max_gen_batches.")  # fmt: skip
+def validate(session: Session, runner: Runner, problems: Sequence[Problem]) -> dict[str, float]:
+    if not problems:
+        return {}
+    groups = runner.greedy(problems)
+    if not session.step:
+        summary.check_any_scored(groups)
+    metrics = summary.validation_metrics(groups)
+    if "validation/accuracy" not in metrics:
+        session.run.alert(f"Step {session.step} has no validation: every reward failed.")
+    elif failed := metrics["validation/reward_failures"]:
+        session.run.alert(
+            f"The validation of step {session.step} leaves out {failed} of {len(groups)} rewards, which failed."
+        )
+    return metrics

@@ -1,54 +1,43 @@
 """Supervised fine-tuning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import batched
+from pathlib import Path
 
-from nemo_rl.algorithms.config import SFTConfig
-from nemo_rl.checkpoint.saver import Saver
+from nemo_rl.config import SFTJob
 from nemo_rl.data.examples import Example, to_batch
-from nemo_rl.data.order import Schedule
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
-from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.metrics import training_metrics
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.inputs import load_examples
+from nemo_rl.session.launch import Launch
+from nemo_rl.session.session import Session
 
 _VALIDATION_BATCH = 1024
 
 
-@dataclass(frozen=True)
-class SFT:
-    config: SFTConfig
-    policy: Policy
-    validation: Sequence[Example]
-    saver: Saver
+def run(job: SFTJob, caller: Caller) -> Path | None:
+    launch = Launch(job, caller)
+    examples = load_examples(job, launch.model, caller.rows)
+    return launch.train(examples, partial(train, examples.validation[: job.sft.max_val_samples]))
 
-    def train(self, schedule: Schedule[Example], done: int = 0) -> None:
-        """`done` steps have been taken before."""
-        last_step = len(schedule)
-        if not done and (metrics := self._validate(0, last_step)):
-            self.saver.run.log(0, metrics)
 
-        for step in range(done + 1, last_step + 1):
-            timer = Timer()
-            with timer("total_step_time"):
-                batch = with_weights(to_batch(schedule.rows_of(step)), "token_mean")
-                with timer("policy_training"):
-                    trained = self.policy.forward_backward(batch, Sampling(), negative_log_likelihood)
-                    stepped = self.policy.step()
-            metrics = training_metrics(self.policy, batch, [trained], [stepped], timer.seconds["policy_training"])
-            metrics |= timer.metrics(tokens_per_rank=len(batch.tokens) / self.policy.workers.size)
-            self.saver.finish_step(step, metrics, partial(self._validate, step, last_step))
+def train(validation: Sequence[Example], session: Session) -> None:
+    for step in session.steps(partial(validate, session, validation)):
+        batch = with_weights(to_batch(session.schedule.rows_of(step)), "token_mean")
+        with session.timer("policy_training"):
+            trained = session.policy.forward_backward(batch, Sampling(), negative_log_likelihood)
+            stepped = session.policy.step()
+        seconds = session.timer.seconds["policy_training"]
+        session.finish_step(training_metrics(session.policy, batch, [trained], [stepped], seconds))
 
-    def _validate(self, step: int, last_step: int) -> dict[str, float]:
-        if not self.validation or not self.config.validates_at(step, last_step):
-            return {}
-        total, targets = 0.0, 0
-        for examples in batched(self.validation, _VALIDATION_BATCH):
-            batch = to_batch(examples)
-            losses = negative_log_likelihood(self.policy.logprobs(batch, Sampling()), batch)
-            total, targets = total + losses.double().sum().item(), targets + len(losses)
-        return {"validation/val_loss": total / targets}
+
+def validate(session: Session, examples: Sequence[Example]) -> dict[str, float]:
+    total, targets = 0.0, 0
+    for batch in map(to_batch, batched(examples, _VALIDATION_BATCH)):
+        losses = negative_log_likelihood(session.policy.logprobs(batch, Sampling()), batch)
+        total, targets = total + losses.double().sum().item(), targets + len(losses)
+    return {"validation/val_loss": total / targets} if targets else {}

@@ -1,10 +1,10 @@
 """The policy update from one batch of rollouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import batched
 
 import torch
+from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn.sampling import Sampling
@@ -15,27 +15,35 @@ from nemo_rl.policy.metrics import training_metrics
 from nemo_rl.tracking.timer import Timer
 
 
-def update(policy: Policy, batch: Batch, loss: ClippedLoss, sampling: Sampling, timer: Timer) -> dict[str, float]:
-    """Take one optimizer step per `train_global_batch_size` sequences."""
-    size = policy.config.train_global_batch_size or len(batch)
-    may_skip = not policy.config.megatron_cfg.moe_aux_loss_coeff  # which gives every sequence a gradient
-    parts = [_worth_computing(batch.select(rows), loss, may_skip) for rows in batched(range(len(batch)), size)]
+def update(
+    policy: Policy,
+    batch: Batch,
+    loss: ClippedLoss,
+    sampling: Sampling,
+    timer: Timer,
+    reference: Callable[[Batch, Sampling], Tensor],
+) -> dict[str, float]:
+    """Take one optimizer step per `train_global_batch_size` episodes."""
+    minibatch = batch.episodes // (policy.config.train_global_batch_size or len(batch))
+    parts = [batch.select((minibatch == number).nonzero()[:, 0].tolist()) for number in minibatch.unique()]
+    parts = [_worth_computing(part, loss, may_skip=not policy.config.has_auxiliary_loss) for part in parts]
 
     with timer("policy_and_reference_logprobs"):
         # The first step runs on the weights that sampled, so its own forward gives its old logprobs.
         parts[1:] = [part.with_targets(old_logprobs=policy.logprobs(part, sampling)) for part in parts[1:]]
         if loss.needs_reference:
-            parts = [p.with_targets(reference_logprobs=policy.logprobs(p, sampling, reference=True)) for p in parts]
+            parts = [part.with_targets(reference_logprobs=reference(part, sampling)) for part in parts]
 
     passes, steps = [], []
     with timer("policy_training"):
         for part in parts:
+            if loss.couples_sequences(part):
+                part = loss.decoupled(part, policy.logprobs(part, sampling))
             passes.append(policy.forward_backward(part, replace(sampling, with_entropy=loss.needs_entropy), loss))
             steps.append(policy.step())
 
-    return training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"]) | _divergences(
-        parts, passes
-    )
+    metrics = training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"])
+    return metrics | _divergences(parts, passes)
 
 
 def _worth_computing(batch: Batch, loss: ClippedLoss, may_skip: bool) -> Batch:

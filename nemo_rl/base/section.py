@@ -7,6 +7,9 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
+# In a config, this stands in for rows or a function that the caller of `nemo_rl.train` gave as an object.
+FROM_PYTHON = "<python>"
+
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)

@@ -1,6 +1,6 @@
 """How the driver calls a set of workers, wherever they run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,8 +15,8 @@ class WorkerGroup(Protocol):
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
         """Call `method(shares[rank], *args)` on every worker."""
 
-    def stream(self, method: str, shares: Sequence[Any], *args: Any) -> Iterator[tuple[int, Any]]:
-        """The same for a method that yields: each item as it comes, with its worker's rank."""
+    def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
+        """Call `method(*args)` on some workers. Other threads may call others meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ class LocalGroup:
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
         return self.call(method, shares[0], *args)
 
-    def stream(self, method: str, shares: Sequence[Any], *args: Any) -> Iterator[tuple[int, Any]]:
-        return ((0, item) for item in self.scatter(method, shares, *args)[0])
+    def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
+        return self.call(method, *args)

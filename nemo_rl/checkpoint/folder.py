@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -152,12 +152,12 @@ def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None
         _sync(path)
 
 
-def is_accounted_for(folder: Path, step: int) -> bool:
-    """Whether the run itself is why a step that it logged as saved has no checkpoint.
+def is_accounted_for(folder: Path, steps: Sequence[int]) -> bool:
+    """Whether the run itself is why the steps that it logged as saved have no checkpoint.
 
-    It logs the step just before the rename, and it sets aside what it saved after diverging.
+    It logs a step just before the rename, and it sets aside what it saved after diverging.
     """
-    return _partial(folder, step).exists() or (folder / SET_ASIDE / f"step_{step}").exists()
+    return _partial(folder, steps[0]).exists() or (folder / SET_ASIDE / f"step_{steps[-1]}").exists()
 
 
 def set_aside(path: Path) -> None:

@@ -11,6 +11,7 @@ from nemo_rl.base.streams import printable
 from nemo_rl.compare import charts
 from nemo_rl.compare.runs import Curve, Recorded, differing_keys, open_runs
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.tracking.samples import shorten
 
 _OWN_MARK = b'<meta name="generator" content="nemo-rl compare">'
 _CURVES = {
@@ -81,7 +82,7 @@ def _page(runs: Sequence[Recorded], finals: Mapping[str, Any], keys: Mapping[str
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
     )
-    environment.filters |= {"text": _text}
+    environment.filters |= {"text": _text, "why": _why, "source": _source}
     return environment.get_template("page.html").render(
         runs=runs,
         finals=finals,
@@ -98,6 +99,29 @@ def _saved(run: Recorded) -> Curve:
     real = dict(run.curve("packing/real_tokens"))
     return [
         (step, 100 - 100 * done / real[step]) for step, done in run.curve("packing/computed_tokens") if real.get(step)
+    ]
+
+
+def _why(row: Mapping[str, Any]) -> str:
+    """Rollouts of release 9a27119 have none of these fields."""
+    fields = {name: row[name] for name in ("failure", "length_penalty", "stop_reason") if row.get(name)}
+    advantage = (
+        {"advantage": "not trained on" if row["advantage"] is None else row["advantage"]} if "advantage" in row else {}
+    )
+    return "\n".join(
+        line for own in (row.get("rewards"), row.get("details"), fields | advantage) for line in _lines(own)
+    )
+
+
+def _source(row: Mapping[str, Any]) -> str:
+    columns = {name: value for name, value in row.get("columns", {}).items() if value != row.get("prompt")}
+    return "\n".join([row.get("row", ""), *_lines(columns)])
+
+
+def _lines(values: Mapping[str, Any] | None) -> list[str]:
+    return [
+        f"{name}: {_number(value) if isinstance(value, float) else shorten(str(value), 300)}"
+        for name, value in (values or {}).items()
     ]
 
 

@@ -1,24 +1,23 @@
 """Mapping a function over a stream, in order, on all cores once that is worth their start-up."""
 
-import multiprocessing
 import os
 import pickle
-import signal
-import threading
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
 from typing import Any
 
+from nemo_rl.base.children import start_module
 from nemo_rl.base.imports import hide_torchao
 from nemo_rl.errors import UserError
 
 SERIAL_SECONDS = 5.0  # about what a new process takes to import transformers
 MAX_PROCESSES = 16
-
-_function: Callable[[Any], Any]
 
 
 def ordered_map[A, B](function: Callable[[A], B], items: Iterator[A]) -> Generator[B]:
@@ -32,36 +31,50 @@ def ordered_map[A, B](function: Callable[[A], B], items: Iterator[A]) -> Generat
     else:
         return
 
-    pending: deque[Future[B]] = deque()
-    # Forking is not safe once Ray, Arrow or a tokenizer has started threads.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start, (pickle.dumps(function),))
-    try:
+    pending, idle, payload = deque[Future[B]](), SimpleQueue[Connection](), pickle.dumps(function)
+    with ThreadPoolExecutor(processes) as threads, ExitStack() as stack:
+        for _ in range(processes):
+            ours, theirs = Pipe()
+            stack.callback(stack.enter_context(start_module(__name__, [theirs])).kill)
+            ours.send_bytes(payload)
+            idle.put(ours)
         for item in items:
-            pending.append(pool.submit(_call, item))
+            pending.append(threads.submit(_ask, idle, item))
             if len(pending) > 2 * processes:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-    except BrokenProcessPool as error:
+
+
+def _ask(idle: SimpleQueue[Connection], item: Any) -> Any:
+    connection = idle.get()
+    try:
+        connection.send(item)
+        answer = connection.recv()
+    except (EOFError, OSError) as error:
         raise UserError("A process that was tokenising the data died. The usual cause is lack of memory.") from error
     finally:
-        pool.shutdown(cancel_futures=True)
+        idle.put(connection)
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
 
 
-def _start(function: bytes) -> None:
-    global _function
+def _serve(connection: Connection) -> None:
+    """It ends when the parent's end of the connection closes."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    payload = connection.recv_bytes()  # before the slow imports, so that the parent can start the next process
     hide_torchao()
-    _function = pickle.loads(function)
+    function = pickle.loads(payload)
+    while True:
+        item = connection.recv()
+        try:
+            answer = function(item)
+        except Exception as error:
+            answer = error
+        connection.send(answer)
 
 
-def _call(item: Any) -> Any:
-    return _function(item)
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nemo_rl.data.config import DataConfig
+from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.parallel import ordered_map
 from nemo_rl.data.rows import Row
 from nemo_rl.data.shapes import Keys
@@ -82,17 +83,23 @@ class Prepared[T]:
         return list(dict.fromkeys(name for summary in self.summaries.values() for name in summary.columns))
 
 
-def prepare[T](config: DataConfig, converter: Converter[T], train: bool = True, validation: bool = True) -> Prepared[T]:
-    """Training rows are read even if not asked for, when the validation rows are among them."""
+def prepare[T](
+    config: DataConfig,
+    converter: Converter[T],
+    train: bool = True,
+    validation: bool = True,
+    given: Mapping[str, MemoryRows] = {},
+) -> Prepared[T]:
+    """Training rows are read even if not asked for, when the validation rows are among them. `given` is by section."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
     cache = Path(config.cache_dir or default).expanduser()
     rows: Sequence[T] = []
     held: Sequence[T] = []
     summaries = {}
     if train or config.train.split_validation_size:
-        rows, summaries["data.train"] = _cached(open_train(config), converter, cache)
+        rows, summaries["data.train"] = _cached(open_train(config, given.get("data.train")), converter, cache)
         rows, held = hold_out(rows, config.train.split_validation_size)
-    if validation and (source := open_validation(config)):
+    if validation and (source := open_validation(config, given.get("data.validation"))):
         held, summaries[source.keys.section] = _cached(source, converter, cache)
     return Prepared(rows, held if validation else [], summaries)
 

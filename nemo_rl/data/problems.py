@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import encode_prompt
 from nemo_rl.data.messages import Messages
@@ -20,7 +23,7 @@ _PROMPTS = tuple(dict.fromkeys(("prompt", *CONVERSATION_COLUMNS, *PROMPT_COLUMNS
 @dataclass(frozen=True)
 class Problem:
     prompt: str | Messages
-    tokens: list[int]
+    tokens: NDArray[np.int32]
     answer: str | None
     row: Row
 
@@ -61,7 +64,7 @@ class ProblemConverter:
         if len(tokens) >= self.max_length:
             note = f"dropped, as the prompt fills policy.max_total_sequence_length={self.max_length}"
             return Converted(None, 0, [note])
-        problem = Problem(opening.text or messages, tokens, answer, Row(row.columns, row.origin))
+        problem = Problem(opening.text or messages, np.array(tokens, np.int32), answer, Row(row.columns, row.origin))
         return Converted(pickle.dumps(problem), len(tokens), [*opening.notes, *encoded.notes])
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:

@@ -7,10 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.data.arithmetic import arithmetic
 from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig, SourceConfig
 from nemo_rl.data.files import find_files, read_file
 from nemo_rl.data.formats.arrow import rows_of_batches
+from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.order import Part
 from nemo_rl.data.rows import Row
 from nemo_rl.data.shapes import CONVERSATION_COLUMNS, KNOWN_COLUMNS, Keys
@@ -29,15 +31,15 @@ class Source:
     rows: Callable[[], Iterator[Row]]
 
 
-def open_train(config: DataConfig) -> Source:
-    return _open(config, config.train, validation=False)
+def open_train(config: DataConfig, given: MemoryRows | None = None) -> Source:
+    return _open(config, config.train, validation=False, given=given)
 
 
-def open_validation(config: DataConfig) -> Source | None:
+def open_validation(config: DataConfig, given: MemoryRows | None = None) -> Source | None:
     """The configured one, or else the one that comes with a known training set."""
     train = config.train
     if config.validation.name:
-        return _open(config, config.validation, validation=True, like=train)
+        return _open(config, config.validation, validation=True, like=train, given=given)
     comes_with_one = train.name in (ARITHMETIC, *KNOWN) and not (train.data_path or train.split_validation_size)
     # Any split but `train` may overlap the one to validate on.
     if comes_with_one and (train.split or "train").startswith("train"):
@@ -58,11 +60,28 @@ def hold_out[T](rows: Sequence[T], size: float) -> tuple[Sequence[T], Sequence[T
     return mixed[count:], mixed[:count]
 
 
-def _open(data: DataConfig, config: SourceConfig, validation: bool, like: SourceConfig | None = None) -> Source:
+def _open(
+    data: DataConfig,
+    config: SourceConfig,
+    validation: bool,
+    like: SourceConfig | None = None,
+    given: MemoryRows | None = None,
+) -> Source:
     """`like` lends its column keys, where the rows have those columns."""
     key = "data.validation" if validation else "data.train"
     chosen = [name for source in (config, like) if source for name in (source.input_key, source.output_key) if name]
-    if config.data_path:
+    if config.data_path == FROM_PYTHON:
+        if given is None:
+            argument = "validation" if validation else "data"
+            raise UserError(
+                f"{key}.data_path={FROM_PYTHON} stands for rows. Pass them to nemo_rl.train as {argument}=."
+            )
+        identity = given.digest()
+
+        def rows() -> Iterator[Row]:
+            return iter(given)
+
+    elif config.data_path:
         files = find_files(config.data_path, validation)
         named = {name.strip().lower() for name in chosen}
         known = {*KNOWN_COLUMNS, *named}

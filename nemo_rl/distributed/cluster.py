@@ -76,9 +76,10 @@ def reserve(shape: Shape, start_seconds: float) -> Iterator[list[Node]]:
 
 
 def cluster_address() -> str | None:
-    """The cluster to join, or None to run an embedded Ray."""
-    address = os.environ.get("RAY_ADDRESS")
-    return None if address in (None, "", "local") else address
+    """The cluster to join, or None to run an embedded Ray. The caller of `nemo_rl.train` may have joined one."""
+    if (address := os.environ.get("RAY_ADDRESS")) not in (None, "", "local"):
+        return address
+    return ray.get_runtime_context().gcs_address if ray.is_initialized() else None
 
 
 def _join() -> None:

@@ -1,8 +1,10 @@
 """Starting a private Ray that stays on loopback. The workarounds here are for Ray 2.61."""
 
+import faulthandler
 import logging
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -31,13 +33,32 @@ for descriptor in sys.argv[1:]:
 
 @contextmanager
 def embedded(gpus: int, start_seconds: float) -> Iterator[None]:
-    with ExitStack() as reaping:
+    with _leaving_no_trace(), ExitStack() as reaping:
         try:
             _start(gpus, start_seconds)
             reaping.enter_context(_reaper())
             yield
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Put back the signal handlers and the variables that starting Ray changes."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    variables, traced = dict(os.environ), faulthandler.is_enabled()
+    try:
+        with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # its variable was read when Ray was imported
+            yield
+    finally:
+        for name in [name for name in os.environ if name.startswith("RAY_")]:
+            del os.environ[name]
+        os.environ.update({name: value for name, value in variables.items() if name.startswith("RAY_")})
+        if not traced:
+            faulthandler.disable()
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def _reaper() -> subprocess.Popen[bytes]:
@@ -69,7 +90,6 @@ def _start(gpus: int, seconds: float) -> None:
         "RAY_worker_register_timeout_seconds": str(math.ceil(min(max(seconds, 60), 600))),
     }
     os.environ.update(environment)
-    ray_constants.ENABLE_RAY_CLUSTER = False  # the variable was read when Ray was imported
     deadline = time.monotonic() + seconds
     while not _attempt(gpus, deadline, seconds):
         pass

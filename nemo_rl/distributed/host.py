@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +52,6 @@ class Host:
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.worker, method)(*args)
-
-    def stream(self, method: str, *args: Any) -> Iterator[Any]:
-        yield from getattr(self.worker, method)(*args)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self.worker, self.state, *args)

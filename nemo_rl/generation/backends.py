@@ -1,6 +1,5 @@
 """Choosing the engine, and checking before any starts that it can take these settings."""
 
-import ast
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
+from nemo_rl.generation.vllm.arguments import vllm_arguments
 
 REPLICA_NAME = "NEMO_RL_REPLICA"  # a variable that tells the replicas of a run apart
 _KEY = "policy.generation."
@@ -38,7 +38,7 @@ _FIXED = (
 class EngineSpec:
     make: Callable[[], Engine]
     memory_advice: str
-    takes_turns: bool = False  # whether it sleeps while the policy trains, and the policy offloads for it
+    shares_gpus: bool = False  # whether it sleeps while the policy trains, and the policy offloads for it
     transport: Transport = "object_store"
     stored_as: Any = None  # the model's config, if the engine takes tensors as a model's files have them
 
@@ -100,15 +100,6 @@ def _check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
             raise UserError(
                 f"Unknown key {_KEY}vllm_kwargs.{name}. Did you mean {_KEY}vllm_kwargs.{nearest(name, known)}?"
             )
-
-
-def vllm_arguments() -> list[str]:
-    """The fields of vLLM's `EngineArgs`. They are read from its source, because importing it takes many seconds."""
-    spec = find_spec("vllm")
-    assert spec is not None and spec.origin is not None
-    module = ast.parse(Path(spec.origin).with_name("engine").joinpath("arg_utils.py").read_bytes())
-    found = next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == "EngineArgs")
-    return [ast.unparse(node.target) for node in found.body if isinstance(node, ast.AnnAssign)]
 
 
 def _build_vllm(*arguments: Any) -> Engine:

@@ -1,4 +1,4 @@
-"""Next-token logits of a transformers model, for rows that fork and finish."""
+"""Next-token logits of a transformers model, for rows that fork, join and finish."""
 
 import inspect
 import logging
@@ -8,17 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from nemo_rl.nn import pretrained
 
 # Relative error of the probe's logprobs; well above what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 LEAST_SAVING = 48  # tokens; a second forward costs about as much as these
+CACHE_PASSES = 4  # about how often a step reads or writes each byte of the cache
 
 
 @dataclass(frozen=True)
-class State:
+class DecoderState:
     tokens: Tensor  # [rows, width], with -1 as padding on the left
     logits: Tensor  # [rows, vocabulary], for the next token
     cache: Any
@@ -33,13 +36,15 @@ class Decoder:
         self._cache_name = next((name for name in names if name in self._arguments), None)
         # Padding would enter a recurrent state, or shift positions that cannot be given.
         self.can_pad = "position_ids" in self._arguments and not pretrained.is_recurrent(model)
-        if not self._agrees_with_plain_forward():
-            self._cache_name, self.can_pad = None, False
+        self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self._can_join = self.can_pad and self._agrees_with_plain_forward(joined=True)
+        if not self._agrees_with_plain_forward(joined=False):
+            self._cache_name, self.can_pad, self._can_join = None, False, False
             logging.getLogger(__name__).warning(
                 "This model's cache does not reproduce its own forward. Generating without it, which is slow."
             )
 
-    def start(self, prompts: Sequence[Sequence[int]], least_saving: int = LEAST_SAVING) -> State:
+    def start(self, prompts: Sequence[Sequence[int]], least_saving: int = LEAST_SAVING) -> DecoderState:
         """The prompts must be of one length, unless `can_pad`. Rows that open alike compute their opening once."""
         rows = [torch.tensor(prompt) for prompt in prompts]
         tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
@@ -52,14 +57,37 @@ class Decoder:
         cache.reorder_cache(owners)
         return self._forward(tokens, cache, width)
 
-    def extend(self, state: State, rows: Sequence[tuple[int, int]]) -> State:
+    def extend(self, state: DecoderState, rows: Sequence[tuple[int, int]]) -> DecoderState:
         """Each new row is a row of `state` and a token to add. This uses `state` up."""
         parents, newest = state.tokens.new_tensor(rows).unbind(1)
         if state.cache is not None and [parent for parent, _ in rows] != list(range(len(state.tokens))):
             state.cache.reorder_cache(parents)
         return self._forward(torch.cat([state.tokens[parents], newest[:, None]], 1), state.cache, state.tokens.shape[1])
 
-    def _forward(self, tokens: Tensor, cache: Any, cached: int) -> State:
+    def is_worth_joining(self, first: DecoderState, second: DecoderState) -> bool:
+        """One batch reads the weights once in a step, not twice, but its shorter rows are padded."""
+        if not self._can_join:
+            return False
+        padding = _longest(first, second) * (len(first.tokens) + len(second.tokens))
+        padding -= first.tokens.numel() + second.tokens.numel()
+        per_token = sum(layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes for layer in first.cache.layers)
+        return CACHE_PASSES * padding * per_token <= self._weight_bytes
+
+    def join(self, first: DecoderState, second: DecoderState) -> DecoderState:
+        """The rows of both, aligned on the right, without columns that are all padding. This uses both up."""
+        width = _longest(first, second)
+        for ours, theirs in zip(first.cache.layers, second.cache.layers, strict=True):
+            if type(ours) not in (DynamicLayer, DynamicSlidingWindowLayer):
+                raise TypeError(f"cannot join a {type(ours).__name__}")
+            kept = min(width, ours.sliding_window - 1) if ours.is_sliding else width
+            ours.keys = torch.cat([pad(own, (0, 0, kept - own.shape[2], 0)) for own in (ours.keys, theirs.keys)])
+            ours.values = torch.cat([pad(own, (0, 0, kept - own.shape[2], 0)) for own in (ours.values, theirs.values)])
+            if ours.is_sliding:
+                ours.cumulative_length = width
+        tokens = torch.cat([pad(own, (width - own.shape[1], 0), value=-1) for own in (first.tokens, second.tokens)])
+        return DecoderState(tokens, torch.cat([first.logits, second.logits]), first.cache)
+
+    def _forward(self, tokens: Tensor, cache: Any, cached: int) -> DecoderState:
         """A cache holds the first `cached` columns of `tokens`."""
         new = slice(0 if cache is None else cached, None)
         inputs: dict[str, Any] = {"input_ids": tokens[:, new].clamp(min=0), "use_cache": bool(self._cache_name)}
@@ -71,20 +99,28 @@ class Decoder:
         if self._cache_name:
             inputs[self._cache_name] = cache
         output = self._model(**inputs)
-        return State(tokens, output.logits[:, -1], output.get(self._cache_name))
+        return DecoderState(tokens, output.logits[:, -1], output.get(self._cache_name))
 
     @torch.no_grad()
-    def _agrees_with_plain_forward(self) -> bool:
-        """Some caches cannot be padded or reordered, and not all of those say so."""
+    def _agrees_with_plain_forward(self, joined: bool) -> bool:
+        """Some caches cannot be padded, reordered or joined, and not all of those say so."""
         prompts = [[5, 6, 7, 8, 9, 5, 6], [7, 9, 8] if self.can_pad else [7, 9, 8, 6, 6, 5, 7], [5, 6, 7, 8, 5, 9, 8]]
         rows = [(1, 5), (0, 7), (1, 7), (2, 6)]
         plain = [torch.tensor([[*prompts[parent], token]], device=self._model.device) for parent, token in rows]
         expected = torch.cat([self._model(row, use_cache=False).logits[:, -1] for row in plain]).float().log_softmax(-1)
         try:
-            actual = self.extend(self.start(prompts, least_saving=1), rows).logits.float().log_softmax(-1)
+            if joined:
+                state = self.join(self.join(self.start(prompts[:1]), self.start(prompts[1:2])), self.start(prompts[2:]))
+            else:
+                state = self.start(prompts, least_saving=1)
+            actual = self.extend(state, rows).logits.float().log_softmax(-1)
         except Exception:  # each cache fails in its own way
             return False
         return bool((actual - expected).norm() <= TOLERANCE[self._model.dtype] * expected.norm())
+
+
+def _longest(*states: DecoderState) -> int:
+    return max(int((state.tokens >= 0).sum(1).max()) for state in states)
 
 
 def _best_opening(tokens: Tensor) -> tuple[int, int]:

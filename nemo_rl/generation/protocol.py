@@ -1,39 +1,46 @@
 """What a generation engine does."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl.nn.sampling import Sampling
 
-NOT_FINITE = "The model's logits are not finite. If training diverged, lower policy.optimizer.kwargs.lr."
+# Decoding steps in one call of `generate`. More would delay new requests; fewer would spend longer on the calls.
+STEPS_PER_CALL = 8
+
+type StopReason = Literal["stop_token", "stop_string", "length"]
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: list[int]
-    samples: int
+    """One sample. It depends on its seed and index, not on what it is batched with."""
+
+    prompt: NDArray[np.int32]
+    sampling: Sampling
     max_new_tokens: int
-    seed: int  # the request's samples depend on this alone, not on what it is batched with
+    seed: int  # of its group, whose samples share a prompt and so are computed together
+    index: int = 0  # within that group
 
 
 @dataclass(frozen=True)
 class Completion:
-    tokens: list[int]  # the one that stopped it included
-    logprobs: list[float]  # under the distribution that was sampled
-    truncated: bool  # whether the length limit ended it, not a stop
-    policy_version: int
-
-
-# The position of a request among those given, and its samples.
-type Group = tuple[int, list[Completion]]
+    tokens: NDArray[np.int32]  # the one that stopped it included
+    logprobs: NDArray[np.float32]  # under the distribution that was sampled
+    versions: NDArray[np.int32]  # of the weights that sampled each token
+    stop_reason: StopReason
 
 
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Group]:
-        """Each group as it finishes."""
+    def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
+        """Add these requests to the unfinished ones, take a few steps, and return those that have now finished.
+
+        The ranks of a replica get the same calls, so each sees a request at the same step.
+        """
 
     def start_refit(self) -> None: ...
 

@@ -1,9 +1,16 @@
-"""When a completion ends, for every engine."""
+"""A completion as it grows, and when it ends, for every engine."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
+
+from nemo_rl.errors import Diverged
+from nemo_rl.generation.protocol import Completion, Request, StopReason
+
+NOT_FINITE = "The model's logits are not finite. If training diverged, lower policy.optimizer.kwargs.lr."
 
 
 @dataclass(frozen=True)
@@ -12,9 +19,30 @@ class Stops:
     strings: Sequence[str]
     tokenizer: PreTrainedTokenizerBase
 
-    def end(self, tokens: list[int]) -> bool:
-        """Whether the last of these tokens ends the completion."""
+    def reason(self, tokens: list[int]) -> StopReason | None:
+        """Why the last of these tokens ends the completion, if it does."""
+        if tokens[-1] in self.ids:
+            return "stop_token"
         # A token has at least one byte, and the extra one keeps a leading space from being stripped.
-        return tokens[-1] in self.ids or any(
-            stop in self.tokenizer.decode(tokens[-len(stop.encode()) - 1 :]) for stop in self.strings
-        )
+        found = any(stop in self.tokenizer.decode(tokens[-len(stop.encode()) - 1 :]) for stop in self.strings)
+        return "stop_string" if found else None
+
+
+@dataclass
+class PartialCompletion:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def add(self, token: int, logprob: float, version: int, stops: Stops) -> Completion | None:
+        """Append a token. Returns the whole completion if that token ends it."""
+        if math.isnan(logprob):
+            raise Diverged(NOT_FINITE)
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        if not (reason := stops.reason(self.tokens)) and len(self.tokens) < self.request.max_new_tokens:
+            return None
+        tokens, versions = np.array([self.tokens, self.versions], np.int32)
+        return Completion(tokens, np.array(self.logprobs, np.float32), versions, reason or "length")

@@ -1,7 +1,8 @@
 """Generation with a plain transformers model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,30 +10,35 @@ import torch
 from torch import Tensor
 
 from nemo_rl.errors import Diverged
-from nemo_rl.generation.arrivals import Arrivals
-from nemo_rl.generation.decoder import Decoder
+from nemo_rl.generation.decoder import Decoder, DecoderState
 from nemo_rl.generation.few_rows import speed_up_few_rows
-from nemo_rl.generation.protocol import NOT_FINITE, Completion, Group, Request
-from nemo_rl.generation.stops import Stops
+from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
+from nemo_rl.generation.refit_check import RefitCheck
+from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.sampling import Sampling
 
 
 @dataclass
-class _Sample:
-    request: Request
-    group: int
+class _Sequence:
+    number: int
+    completion: PartialCompletion
     random: np.random.Generator
-    row: int = 0  # in the model's batch; samples with the same history have the same one
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    stopped: bool = False
+    row: int = 0  # in its batch; sequences with the same history have the same one
+
+
+@dataclass
+class _RunningBatch:
+    sampling: Sampling
+    sequences: list[_Sequence]
+    state: DecoderState
 
 
 class TransformersEngine:
     """Implements `Engine`. It computes each distinct history once: a prompt, and its samples while they agree.
 
+    New groups start while others run, and join their batch where the cache allows it and the padding is cheap.
     The model's `generate` is not used, so its generation_config.json has no say in sampling.
     """
 
@@ -45,77 +51,103 @@ class TransformersEngine:
         if self.device.type == "cpu":
             speed_up_few_rows(self.model)
         self._decoder = Decoder(self.model)
-        self._arrivals = Arrivals(pretrained.named_weights(self.model))
+        self._refit = RefitCheck(pretrained.named_weights(self.model))
+        self._waiting: deque[dict[int, Request]] = deque()  # by group
+        self._running: list[_RunningBatch] = []
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Group]:
-        self._arrivals.check_whole()
-        groups = [
-            [_Sample(request, index, np.random.default_rng([request.seed, n])) for n in range(request.samples)]
-            for index, request in enumerate(requests)
-        ]
-        for samples in self._batches(groups):
-            self._decode(samples, sampling)
-            for index in dict.fromkeys(sample.group for sample in samples):
-                version = self._arrivals.version
-                yield index, [Completion(s.tokens, s.logprobs, not s.stopped, version) for s in groups[index]]
+    @torch.no_grad()
+    def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
+        self._refit.check_whole()
+        groups: dict[tuple[int, bytes, Sampling, int], dict[int, Request]] = {}
+        for number, request in requests.items():
+            key = len(request.prompt), request.prompt.astype(">i4").tobytes(), request.sampling, request.seed
+            groups.setdefault(key, {})[number] = request
+        self._waiting.extend(groups[key] for key in sorted(groups, key=lambda key: key[:2]))  # for little padding
+        finished: dict[int, Completion] = {}
+        for _ in range(STEPS_PER_CALL):
+            for batch in self._running:
+                self._extend(batch)
+            self._start(self._admit())
+            self._join()
+            for batch in self._running:
+                finished |= self._draw(batch)
+            self._running = [batch for batch in self._running if batch.sequences]
+        return finished
 
     def start_refit(self) -> None:
-        self._arrivals.start()
+        self._refit.start(is_generating=bool(self._waiting or self._running))
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         own = pretrained.named_weights(self.model)
         for name, tensor in weights.items():
-            self._arrivals.add(name, tensor.shape)
+            self._refit.add(name, tensor.shape)
             # Taking over the dtype too keeps a float32 buffer exact in a bfloat16 model.
             if own[name].dtype != tensor.dtype and not isinstance(own[name], torch.nn.Parameter):
                 own[name].data = own[name].data.to(tensor.dtype)
             own[name].copy_(tensor)
 
     def finish_refit(self, policy_version: int) -> None:
-        self._arrivals.finish(policy_version)
+        self._refit.finish(policy_version)
 
-    def _batches(self, groups: list[list[_Sample]]) -> Iterator[list[_Sample]]:
-        """Whole groups with prompts of similar length."""
-        batch: list[_Sample] = []
-        for group in sorted(groups, key=lambda group: (len(group[0].request.prompt), group[0].request.prompt)):
-            if batch:
-                padded = len(group[0].request.prompt) > len(batch[0].request.prompt)
-                if len(batch) + len(group) > self._batch_size or (padded and not self._decoder.can_pad):
-                    yield batch
-                    batch = []
-            batch += group
-        if batch:
-            yield batch
+    def _admit(self) -> dict[int, Request]:
+        """Whole groups that can start as one batch. A backlog waits for half the room, as a start costs a forward."""
+        room = self._batch_size - sum(len(batch.sequences) for batch in self._running)
+        admitted: dict[int, Request] = {}
+        if 2 * room < self._batch_size and sum(map(len, self._waiting)) > room:
+            return admitted
+        while self._waiting and (len(admitted) + len(self._waiting[0]) <= room or not (admitted or self._running)):
+            first, new = (next(iter(own.values())) for own in (admitted or self._waiting[0], self._waiting[0]))
+            if new.sampling != first.sampling or not (self._decoder.can_pad or len(new.prompt) == len(first.prompt)):
+                break
+            admitted |= self._waiting.popleft()
+        return admitted
 
-    @torch.no_grad()
-    def _decode(self, samples: list[_Sample], sampling: Sampling) -> None:
+    def _start(self, requests: Mapping[int, Request]) -> None:
         prompts: dict[tuple[int, ...], int] = {}
-        for sample in samples:
-            sample.row = prompts.setdefault(tuple(sample.request.prompt), len(prompts))
-        state = self._decoder.start(list(prompts))
+        sequences = []
+        for number, request in requests.items():
+            row = prompts.setdefault(tuple(request.prompt.tolist()), len(prompts))
+            random = np.random.default_rng([request.seed, request.index])
+            sequences.append(_Sequence(number, PartialCompletion(request), random, row))
+        if sequences:
+            self._running.append(_RunningBatch(request.sampling, sequences, self._decoder.start(list(prompts))))
 
-        while True:
-            self._draw(samples, sampling, state.logits)
-            samples = [s for s in samples if not s.stopped and len(s.tokens) < s.request.max_new_tokens]
-            if not samples:
-                return
-            histories: dict[tuple[int, int], int] = {}
-            for sample in samples:
-                sample.row = histories.setdefault((sample.row, sample.tokens[-1]), len(histories))
-            state = self._decoder.extend(state, list(histories))
+    def _extend(self, batch: _RunningBatch) -> None:
+        histories: dict[tuple[int, int], int] = {}
+        for sequence in batch.sequences:
+            sequence.row = histories.setdefault((sequence.row, sequence.completion.tokens[-1]), len(histories))
+        batch.state = self._decoder.extend(batch.state, list(histories))
 
-    def _draw(self, samples: list[_Sample], sampling: Sampling, logits: Tensor) -> None:
-        rows = torch.tensor([sample.row for sample in samples], device=self.device)
-        logprobs = sampling.logprobs(logits)
+    def _join(self) -> None:
+        batches, self._running = self._running, []
+        for batch in batches:
+            for other in self._running:
+                if other.sampling == batch.sampling and self._decoder.is_worth_joining(other.state, batch.state):
+                    for sequence in batch.sequences:
+                        sequence.row += len(other.state.tokens)
+                    other.sequences += batch.sequences
+                    other.state = self._decoder.join(other.state, batch.state)
+                    break
+            else:
+                self._running.append(batch)
+
+    def _draw(self, batch: _RunningBatch) -> dict[int, Completion]:
+        """Add a token to each sequence. Those that it ends leave the batch."""
+        rows = torch.tensor([sequence.row for sequence in batch.sequences], device=self.device)
+        logprobs = batch.sampling.logprobs(batch.state.logits)
         if logprobs.isnan().any():
             raise Diverged(NOT_FINITE)
-        if sampling.temperature == 0:
+        if batch.sampling.temperature == 0:
             tokens = logprobs.argmax(-1)[rows]
         else:
             cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]
-            draws = cumulative.new_tensor([[sample.random.random()] for sample in samples])
+            draws = cumulative.new_tensor([[sequence.random.random()] for sequence in batch.sequences])
             tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
-        for sample, token, logprob in zip(samples, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True):
-            sample.tokens.append(token)
-            sample.logprobs.append(logprob)
-            sample.stopped = self._stops.end(sample.tokens)
+        drawn = zip(batch.sequences, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True)
+        finished = {
+            sequence.number: completion
+            for sequence, token, logprob in drawn
+            if (completion := sequence.completion.add(token, logprob, self._refit.version, self._stops))
+        }
+        batch.sequences = [sequence for sequence in batch.sequences if sequence.number not in finished]
+        return finished

@@ -45,7 +45,11 @@ class ClippedLoss:
     def __call__(self, logprobs: Tensor, batch: Batch) -> Tensor:
         columns, config = batch.per_target, self.config
         old, advantage = columns.get("old_logprobs", logprobs.detach()), columns["advantage"]
-        log_ratio = batch.sequence_means(logprobs - old) if config.sequence_level_importance_ratios else logprobs - old
+        log_ratio = logprobs - old
+        if "episode_log_ratio" in columns:
+            log_ratio = columns["episode_log_ratio"] + (logprobs - logprobs.detach())
+        elif config.sequence_level_importance_ratios:
+            log_ratio = batch.episode_means(log_ratio)
         ratio = _bounded(log_ratio).exp()
         clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
         if config.use_cispo:
@@ -55,13 +59,28 @@ class ClippedLoss:
         if config.ratio_clip_c:
             gain = torch.where(advantage < 0, torch.maximum(gain, config.ratio_clip_c * advantage), gain)
         if config.use_importance_sampling_correction:
-            correction = _bounded(old - columns["generation_logprobs"]).exp()
-            gain = gain * correction.clamp(max=config.truncated_importance_sampling_ratio or torch.inf)
+            gain = gain * columns.get("episode_correction", self._correction(old, batch))
         if self.needs_entropy:
             gain = gain + config.entropy_bonus * columns["entropy"]
         if self.needs_reference:
             gain = gain - config.reference_policy_kl_penalty * kl(logprobs, columns["reference_logprobs"])
         return -gain
+
+    def couples_sequences(self, batch: Batch) -> bool:
+        """Whether the loss of one sequence depends on the logprobs of another, so that it needs `decoupled`."""
+        return self.config.sequence_level_importance_ratios and len(batch.episodes.unique()) < len(batch)
+
+    def decoupled(self, batch: Batch, logprobs: Tensor) -> Batch:
+        """Add columns with which an episode's sequences may be in any microbatches, for the same loss and gradient.
+
+        `logprobs` are under the current weights. Each target then carries its episode's ratio, and its own gradient.
+        """
+        old = batch.per_target.get("old_logprobs", logprobs)
+        batch = batch.with_targets(episode_log_ratio=batch.episode_means(logprobs - old))
+        if self.config.use_importance_sampling_correction and not self.config.use_cispo:
+            # Through the shared ratio, each target's gradient gets the corrections of all.
+            return batch.with_targets(episode_correction=batch.episode_means(self._correction(old, batch)))
+        return batch
 
     def has_gradient(self, batch: Batch) -> Tensor:
         """[sequences]: false where loss and gradient are exactly zero, whatever the model says."""
@@ -69,6 +88,10 @@ class ClippedLoss:
             return batch.target_counts > 0
         owners = batch.spread(torch.arange(len(batch)))
         return owners[batch.per_target["advantage"] != 0].bincount(minlength=len(batch)) > 0
+
+    def _correction(self, old: Tensor, batch: Batch) -> Tensor:
+        ratio = _bounded(old - batch.per_target["generation_logprobs"]).exp()
+        return ratio.clamp(max=self.config.truncated_importance_sampling_ratio or torch.inf)
 
 
 def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:

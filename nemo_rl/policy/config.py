@@ -7,7 +7,6 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nemo_rl.base.section import Section
 from nemo_rl.data.config import TokenizerConfig
-from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig, TokenBudgets
 from nemo_rl.packing.parallelism import Parallelism
@@ -95,6 +94,11 @@ class PolicyConfig(Section):
         )
 
     @property
+    def has_auxiliary_loss(self) -> bool:
+        """Whether the worker adds a loss of its own, which gives every sequence a gradient."""
+        return self.megatron_cfg.moe_aux_loss_coeff > 0
+
+    @property
     def parallel_keys(self) -> dict[str, str]:
         """The key of each axis that the chosen backend has."""
         if not self.megatron_cfg.enabled:
@@ -177,7 +181,3 @@ class PolicyConfig(Section):
                 f"{parallel.context} cannot hold the longest sequence; raise the first to {needed}{wider} or {limit}"
             )
         return self
-
-
-class GRPOPolicyConfig(PolicyConfig):
-    generation: GenerationConfig = GenerationConfig()

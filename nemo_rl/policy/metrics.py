@@ -20,7 +20,7 @@ def training_metrics(
     flops = np.array([plan.rank_flops for plan in plans])  # [optimizer steps, lanes]
     per_lane = float(flops.mean(1).sum())
     per_rank = per_lane * flops.shape[1] / policy.workers.size
-    has_aux_loss = policy.config.megatron_cfg.moe_aux_loss_coeff > 0
+    has_aux_loss = policy.config.has_auxiliary_loss
     return {
         **({"train/moe_aux_loss": fmean(done.aux_loss for done in passes)} if has_aux_loss else {}),
         "train/loss": fmean(done.loss for done in passes),

@@ -1,39 +1,36 @@
 """Scoring groups of completions with weighted functions, in parallel and with a deadline."""
 
-import math
+import asyncio
 import os
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.config import EnvConfig, short_name
-from nemo_rl.rewards.functions import MAX_REWARD, Call, Failure, Outcome
-from nemo_rl.rewards.process import RewardProcess
+from nemo_rl.rewards.config import EnvConfig
+from nemo_rl.rewards.loading import digest, pickled
+from nemo_rl.rewards.outcomes import Call, Failure, Outcome, Score, combine
+from nemo_rl.rewards.process import TIMED_OUT, RewardProcess
 from nemo_rl.rewards.sources import KeptSources
 
 MAX_DEFAULT_WORKERS = 8
 TIMEOUTS_BEFORE_A_CHECK = 3
 
-type Answer = list[Outcome] | Failure
-
-
-@dataclass(frozen=True)
-class Score:
-    reward: float  # NaN if scoring failed
-    parts: dict[str, float]  # before their weights, from the functions that gave a number
-    failure: str | None
-
 
 class Rewards:
     """Each thread drives one process. More of them start only when there is work for them."""
 
-    def __init__(self, config: EnvConfig, columns: Sequence[str]) -> None:
-        """Raises unless each function can be imported, and called with the data's `columns`."""
+    def __init__(
+        self, config: EnvConfig, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]] = {}
+    ) -> None:
+        """Raises unless each function is among `objects` or can be imported, and takes the data's `columns`."""
+        self._functions = {name: pickled(name, objects[name]) if name in objects else None for name in config.reward}
+        self._digests = {name: digest(function) for name, function in objects.items()}
         self._config, self._columns = config, list(columns)
         self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS))
         self._processes: dict[int, RewardProcess] = {}
@@ -59,35 +56,33 @@ class Rewards:
         self._sources.cleanup()
 
     def code(self) -> dict[str, str]:
-        """A digest of each of the user's modules that the functions have imported so far."""
-        return KeptSources(self._sources.name).digests()
+        """A digest of each function that was given as an object, and of each module that any has imported so far."""
+        return self._digests | KeptSources(self._sources.name).digests()
 
-    def submit(self, group: Call) -> Callable[[], list[Score]]:
-        """Start to score the completions of one prompt. The result waits for their scores."""
-        calls = {
-            name: self._threads.submit(self._whole_or_singly, name, replace(group, seed=group.seed + (number << 20)))
-            for number, name in enumerate(self._config.reward)
-        }
-        return lambda: _combine({name: _outcomes(call.result()) for name, call in calls.items()}, self._config.weights)
+    async def score(self, group: Call) -> list[Score]:
+        """The scores of the completions of one prompt."""
+        names = self._config.reward
+        calls = (self._outcomes(name, replace(group, seed=group.seed + (n << 20))) for n, name in enumerate(names))
+        return combine(dict(zip(names, await asyncio.gather(*calls), strict=True)), self._config.weights)
 
-    def _whole_or_singly(self, name: str, group: Call) -> list[Answer | Future[Answer]]:
+    async def _outcomes(self, name: str, call: Call) -> list[Outcome]:
         """After a failure, each completion is tried alone, so that one does not cost the others their reward."""
-        answer = self._call(name, group)
-        if not isinstance(answer, Failure) or len(group.texts) == 1:
-            return [answer]
-        return [
-            self._threads.submit(self._call, name, replace(group, texts=[text], tokens=[tokens], seed=group.seed + n))
-            for n, (text, tokens) in enumerate(zip(group.texts, group.tokens, strict=True))
-        ]
+        answer = await asyncio.wrap_future(self._threads.submit(self._call, name, call))
+        if not isinstance(answer, Failure):
+            return answer
+        if len(call.texts) == 1:
+            return [Outcome(answer)]
+        singly = await asyncio.gather(*(self._outcomes(name, call.only(n)) for n in range(len(call.texts))))
+        return [outcome for (outcome,) in singly]
 
-    def _call(self, name: str, call: Call) -> Answer:
+    def _call(self, name: str, call: Call) -> list[Outcome] | Failure:
         if name in self._given_up:
             raise UserError(self._given_up[name])
         answer = self._own_process().call(name, call, self._config.timeout_seconds)
-        if isinstance(answer, Failure) and answer.timed_out:
+        if isinstance(answer, Failure) and answer.kind == TIMED_OUT:
             self._after_timeout(name, call)
         else:
-            self._answered[name] = replace(call, texts=call.texts[:1], tokens=call.tokens[:1])
+            self._answered[name] = call.only(0)
             self._timeouts[name] = 0
         return answer
 
@@ -104,7 +99,7 @@ class Rewards:
         harmless = self._answered.get(name) or replace(call, texts=[""], tokens=[call.tokens[0][-1:]])
         answer = self._own_process().call(name, harmless, seconds)
         self._timeouts[name] = 0
-        if isinstance(answer, Failure) and answer.timed_out:
+        if isinstance(answer, Failure) and answer.kind == TIMED_OUT:
             tried = "a completion that it had scored before" if name in self._answered else "an empty completion"
             self._given_up[name] = (
                 f"env.reward={name} hangs: it did not return within env.timeout_seconds={seconds:g} in "
@@ -120,32 +115,8 @@ class Rewards:
                 return process
             process = self._processes[threading.get_ident()] = RewardProcess(self._sources.name)
         try:
-            process.load(self._config.reward, self._columns)
+            process.load(self._functions, self._columns)
         except BaseException:
             process.end()
             raise
         return process
-
-
-def _outcomes(answers: Sequence[Answer | Future[Answer]]) -> list[Outcome]:
-    done = [answer.result() if isinstance(answer, Future) else answer for answer in answers]
-    return [outcome for answer in done for outcome in ([answer] if isinstance(answer, Failure) else answer)]
-
-
-def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, float]) -> list[Score]:
-    """A function that gives a whole group None does not apply to its prompt. Any other None is a failure."""
-    applying = {name: own for name, own in outcomes.items() if any(value is not None for value in own)} or outcomes
-    scores = []
-    for values in zip(*applying.values(), strict=True):
-        given = dict(zip(applying, values, strict=True))
-        numbers = {name: value for name, value in given.items() if isinstance(value, float)}
-        failures = [
-            f"env.reward={name} {value.cause if value else 'returned None'}"
-            for name, value in given.items()
-            if not isinstance(value, float)
-        ]
-        reward = math.nan if failures else sum(weights[name] * value for name, value in numbers.items())
-        if abs(reward) > MAX_REWARD:
-            reward, failures = math.nan, [f"env.reward_weights make the reward {reward:g}"]
-        scores.append(Score(reward, {short_name(n): v for n, v in numbers.items()}, next(iter(failures), None)))
-    return scores

@@ -4,18 +4,20 @@ import asyncio
 import fcntl
 import os
 import signal
-import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from nemo_rl.base.children import start_module
 from nemo_rl.base.streams import drop_unwritable_output
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.functions import Call, Failure, Function, Outcome
+from nemo_rl.rewards.functions import Function
+from nemo_rl.rewards.outcomes import Call, Failure, Outcome
 from nemo_rl.rewards.sources import KeptSources
 
+TIMED_OUT = "time-out"  # a kind of failure
 IMPORT_SECONDS = 600  # a function may load a model
 _LONGEST_POLL = 2**31 // 1000  # the system call counts milliseconds in 32 bits; this is 24 days
 
@@ -25,21 +27,14 @@ class RewardProcess:
         """`sources` is the folder of `KeptSources`."""
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
-        with theirs, lifeline:
-            descriptors = theirs.fileno(), lifeline.fileno()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, descriptors), sources],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                start_new_session=True,  # so that what a function starts can be ended with it
-            )
+        self._process = start_module(__name__, [theirs, lifeline], sources)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def load(self, names: Sequence[str], columns: Sequence[str]) -> None:
+    def load(self, names: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
+        """With each name comes the pickled function, if it was given as an object."""
         if isinstance(failure := self._ask((names, columns), IMPORT_SECONDS), Failure):
             raise UserError(f"Importing env.reward={','.join(names)} {failure.cause}.")
 
@@ -57,11 +52,11 @@ class RewardProcess:
             self._connection.send(message)
             if not self._connection.poll(min(seconds, _LONGEST_POLL)):
                 self.end()
-                return Failure(f"did not return within {seconds:g} s", timed_out=True)
+                return Failure(f"did not return within {seconds:g} s", TIMED_OUT)
             answer = self._connection.recv()
         except (EOFError, OSError):
             self.end()
-            return Failure("ended its process")
+            return Failure("ended its process", "crash")
         if isinstance(answer, UserError):
             raise answer
         return answer
@@ -83,7 +78,7 @@ def _serve(connection: Connection, lifeline: int, sources: KeptSources) -> None:
                 if functions:
                     answer = functions[first](second)
                 else:
-                    functions = {name: Function(name, second, loop, sources) for name in first}
+                    functions = {name: Function(name, own, second, loop, sources) for name, own in first.items()}
             except UserError as error:
                 answer = error
             sys.stdout.flush()  # this process is ended without warning

@@ -37,7 +37,7 @@ class KeptSources(MetaPathFinder):
         if self._file(name).exists():
             return self.spec(name, name, "")
         found = PathFinder.find_spec(name, path, target)
-        if found and isinstance(found.loader, SourceFileLoader) and not _is_library(Path(found.loader.path)):
+        if found and isinstance(found.loader, SourceFileLoader) and not is_library(Path(found.loader.path)):
             return self.spec(name, name, found.loader.path)
         return found
 
@@ -64,5 +64,5 @@ class _Loader(SourceFileLoader):
         return compile(self._source, self.path, "exec", dont_inherit=True)
 
 
-def _is_library(path: Path) -> bool:
+def is_library(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(map(path.is_relative_to, _LIBRARIES))

@@ -38,9 +38,14 @@ def earlier_config(log_dir: str) -> dict[str, Any] | None:
     if not held:
         return None
     try:
-        version = json.loads((path / MARKER).read_bytes())["format_version"]
-        config = dict(yaml.safe_load((path / CONFIG).read_bytes())) if held[0] in (METRICS, ROLLOUTS) else None
+        version = json.loads((file := path / MARKER).read_bytes())["format_version"]
+        config = dict(yaml.safe_load((file := path / CONFIG).read_bytes())) if held[0] in (METRICS, ROLLOUTS) else None
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        if {METRICS, MARKER} <= set(held):
+            raise UserError(
+                f"{file} is missing or damaged. Restore it; or to resume without it, give a new logger.log_dir and "
+                "set checkpointing.checkpoint_dir to this run's checkpoints."
+            ) from None
         raise UserError(f"logger.log_dir={log_dir} already holds a {held[0]}. Give another folder.") from None
     if version != FORMAT_VERSION:
         raise UserError(f"{log_dir} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
@@ -97,7 +102,7 @@ class RunFolder:
     def __init__(self, log_dir: str | None) -> None:
         if log_dir is not None:
             earlier_config(log_dir)
-        self.path = _new_folder() if log_dir is None else Path(log_dir).expanduser()
+        self.path = new_folder() if log_dir is None else Path(log_dir).expanduser()
         self._lock = ExitStack()
         self._unwritten: dict[str, bytes] = {}
         marker = self._lock.enter_context(locked(self.path / MARKER, "logger.log_dir"))
@@ -164,10 +169,11 @@ class RunFolder:
         new.replace(path)
 
 
-def _new_folder() -> Path:
-    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+def new_folder(parent: str = "results", prefix: str = "") -> Path:
+    """Make a folder that is named for the time, and that no other run has."""
+    stamp = prefix + time.strftime("%Y-%m-%d_%H-%M-%S")
     for number in count():
-        path = Path("results", f"{stamp}_{number}" if number else stamp)
+        path = Path(parent, f"{stamp}_{number}" if number else stamp).expanduser()
         try:
             path.mkdir(parents=True)
         except OSError as error:

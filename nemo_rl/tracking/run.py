@@ -1,28 +1,19 @@
 """One run's record: its folder, the terminal, W&B and TensorBoard."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from nemo_rl.data.messages import Messages
 from nemo_rl.errors import Stopped, UserError, first_line
+from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.tracking.config import LoggerConfig
-from nemo_rl.tracking.folder import EVENTS, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder, finite
+from nemo_rl.tracking.folder import EVENTS, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder
+from nemo_rl.tracking.samples import Sample, as_table
 from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
 
 SAVED_SAMPLES_PER_STEP = 64
 SHOW_SAMPLES_EVERY = 5
-
-
-@dataclass(frozen=True)
-class Sample:
-    group: int
-    prompt: str | Messages
-    completion: str
-    reward: float
 
 
 class Run:
@@ -68,10 +59,9 @@ class Run:
         """With `sync`, the lines are on the disk when this returns. A log that fails is warned of, and ends nothing."""
         saved, shows = samples[:SAVED_SAMPLES_PER_STEP], step == 1 or step % SHOW_SAMPLES_EVERY == 0
         self._append(METRICS, [{"step": step, **metrics}], sync)
-        self._append(ROLLOUTS, [{"step": step, **asdict(sample)} for sample in saved], sync)
+        self.store(step, saved, sync)
         if self._wandb:
-            table = [[step, s.group, _as_text(s.prompt), s.completion, finite(s.reward)] for s in saved if shows]
-            self._wandb.log(step, metrics, table)
+            self._wandb.log(step, metrics, as_table(step, saved) if shows else [])
         if self._tensorboard:
             with self._using_tensorboard():
                 for name, value in metrics.items():
@@ -80,12 +70,24 @@ class Run:
                     self._tensorboard.flush()
         self.terminal.show_step(step, metrics)
         if metrics.get("train/skipped_updates"):
-            self.warn("gradient", "The gradient was not finite, so the update was skipped; see train/skipped_updates.")
+            self.warn("The gradient was not finite, so the update was skipped; see train/skipped_updates.")
         if shows and self.config.num_samples_to_print:
             stride = max(1, len(samples) // self.config.num_samples_to_print)
             for sample in samples[::stride][: self.config.num_samples_to_print]:
                 prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
                 self.terminal.show_sample(prompt, sample.completion, sample.reward)
+
+    def store(self, step: int, samples: Iterable[Sample], sync: bool = False, **labels: str) -> None:
+        self._append(ROLLOUTS, [{"step": step, **labels, **vars(sample)} for sample in samples], sync)
+
+    def record_failure(self, step: int, failure: Failure, sample: Sample) -> None:
+        """Show and store a reward's failure with its traceback and its input, unless one of its kind has been."""
+        if failure.kind not in self._warned:
+            self.warn(f"{failure.cause}, for {sample.row}. More of this kind are only counted.", failure.kind)
+            for line in (*failure.traceback.splitlines(), *sample.describe_input()):
+                self.terminal.say(line)
+            event = {"step": step, "event": "reward failed", **vars(sample), "failure": failure.cause}
+            self._append(EVENTS, [event | {"traceback": failure.traceback}])
 
     def record_change(self, step: int, what: str, was: Any, now: Any) -> None:
         """Something that shapes the updates is different from `step` on."""
@@ -96,10 +98,10 @@ class Run:
         self.alert(f"Step {step} is saved, so that the error costs no steps.")
         self._append(EVENTS, [{"step": step, "event": RESCUE}])
 
-    def warn(self, topic: str, message: str) -> None:
-        """Once per topic."""
-        if topic not in self._warned:
-            self._warned.add(topic)
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Once per topic, or per message if it has none."""
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
             self.alert(message)
 
     def alert(self, message: str) -> None:
@@ -109,7 +111,7 @@ class Run:
         try:
             self.folder.append(name, records, sync)
         except OSError as error:
-            self.warn(name, f"Cannot write {self.folder.path / name} ({first_line(error)}). Training goes on.")
+            self.warn(f"Cannot write {self.folder.path / name} ({first_line(error)}). The run goes on.", name)
 
     @contextmanager
     def _using_tensorboard(self) -> Iterator[None]:
@@ -117,13 +119,9 @@ class Run:
             yield
         except Exception as error:  # whatever its writing thread raised
             self._tensorboard = None
-            self.warn(TENSORBOARD, f"TensorBoard failed ({first_line(error)}), and gets no more steps.")
+            self.warn(f"TensorBoard failed ({first_line(error)}), and gets no more steps.")
 
     def _close_tensorboard(self) -> None:
         if self._tensorboard:
             with self._using_tensorboard():
                 self._tensorboard.close()
-
-
-def _as_text(prompt: str | Messages) -> str:
-    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)

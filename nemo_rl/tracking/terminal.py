@@ -16,6 +16,7 @@ from rich.progress import (
 )
 
 from nemo_rl.base.streams import printable
+from nemo_rl.tracking.samples import shorten
 
 # A run's headline metrics are the first of each of these that it has.
 _TRAINING = {"train/reward": "reward", "train/loss": "loss"}
@@ -92,7 +93,7 @@ class Terminal:
             self.say(f"Validation at step {step}: {self._validation.label} {self._validation.shown(step)}", "cyan")
 
     def show_sample(self, prompt: str, completion: str, reward: float) -> None:
-        self.say(f"  [reward {reward:g}] {_shorten(prompt, 80)} → {_shorten(completion, 160)}", "dim")
+        self.say(f"  [reward {reward:g}] {shorten(prompt, 80)} → {shorten(completion, 160)}", "dim")
 
     def stop(self) -> None:
         if not self._progress.disable:
@@ -104,7 +105,3 @@ class Terminal:
         self.say(f"  Validation {self._validation if self._validation.ends else 'was off, or had no data'}")
         self.say(f"  Training {self._training}")
         self.say(f"  Run folder: {folder}")
-
-
-def _shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"

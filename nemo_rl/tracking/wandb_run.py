@@ -14,9 +14,8 @@ from nemo_rl.tracking.config import WandbConfig
 from nemo_rl.tracking.folder import METRICS, WANDB, RunFolder
 
 CONNECT_SECONDS, UPLOAD_SECONDS = 30, 60
-ROLLOUT_COLUMNS = ("step", "group", "prompt", "completion", "reward")
 
-type Table = Sequence[Sequence[Any]]
+type Table = Sequence[Mapping[str, Any]]
 
 
 class WandbRun:
@@ -36,6 +35,8 @@ class WandbRun:
             self._id, self._last_step = str(earlier["id"]), int(earlier["last_step"])
         self._arguments = config.model_dump() | {"name": config.name or folder.path.resolve().name}
         self._arguments |= {"config": dict(run_config), "dir": folder.path, "id": self._id, "allow_val_change": True}
+        self._arguments["reinit"] = "create_new"  # the caller of `nemo_rl.train` may have a run of their own
+        self._owns_service = "WANDB_SERVICE" not in os.environ
         try:
             self._settings = wandb.Settings(
                 console="off",
@@ -74,13 +75,20 @@ class WandbRun:
                 if step <= self._last_step:
                     continue
                 if rollouts:
-                    metrics["train/rollouts"] = self._wandb.Table(columns=list(ROLLOUT_COLUMNS), data=rollouts)
+                    cells = [list(row.values()) for row in rollouts]
+                    metrics["train/rollouts"] = self._wandb.Table(columns=list(rollouts[0]), data=cells)
                 self._remember(step)
                 run.log(metrics, step=step, commit=True)
             run.finish(exit_code=int(self._failed))
         except Exception as error:
             self._broken = True
             self._warn(f"W&B failed ({first_line(error)}), and gets no more steps. {METRICS} has them all.")
+        with suppress(Exception):
+            self._end_service()
+
+    def _end_service(self) -> None:
+        if self._owns_service:
+            self._wandb.teardown()
 
     def _connect(self) -> Any:
         wandb, mode = self._wandb, self._wandb.setup().settings.mode
@@ -92,7 +100,7 @@ class WandbRun:
             except wandb.errors.Error as error:
                 cause = first_line(error)
             self._warn(f"W&B is not available ({cause}). Logging offline; upload later with `wandb sync`.")
-            wandb.teardown()  # its service would go on trying, and keep the run's id for itself
+            self._end_service()  # it would go on trying, and keep the run's id for itself
             mode = "offline"
         return wandb.init(**self._arguments, settings=self._settings, mode=mode)
 

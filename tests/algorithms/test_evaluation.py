@@ -28,6 +28,11 @@ def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_pass(passed):
         assert pass_at_k(5, passed, k) == pytest.approx(fmean(map(any, combinations(samples, k))))
 
 
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def test_eval_reports_greedy_accuracy_and_pass_at_k_without_training_data(model_folder, tmp_path, capsys):
     (tmp_path / "reward.py").write_text(REWARD)
     path = write(tmp_path / "a.jsonl", [{"prompt": str(n), "passes": n} for n in range(4)])

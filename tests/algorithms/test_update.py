@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -47,7 +49,10 @@ def test_an_update_equals_plain_training_that_skips_nothing(ranks, model_folder,
     loss = ClippedLoss(LossConfig(reference_policy_kl_penalty=beta, token_level_loss=per_token))
     workers = ranks.build(settings, loss.needs_reference)
     before = workers.apply(master_weights)[0]
-    metrics = update(Policy(workers, settings), rollouts(folder, advantages), loss, Sampling(), Timer())
+    policy = Policy(workers, settings)
+    metrics = update(
+        policy, rollouts(folder, advantages), loss, Sampling(), Timer(), partial(policy.logprobs, reference=True)
+    )
 
     expected, expected_loss = plain_training(folder, advantages, size, beta, per_token)
     changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
@@ -65,7 +70,7 @@ def test_only_sequences_with_a_gradient_reach_the_model_and_only_once(one_rank, 
         lambda _, args: seen.append(args[0].numel())
     )
     batch = rollouts(model_folder(), advantages)
-    metrics = update(Policy(workers, settings), batch, ClippedLoss(LossConfig()), Sampling(), Timer())
+    metrics = update(Policy(workers, settings), batch, ClippedLoss(LossConfig()), Sampling(), Timer(), None)
     assert workers.worker.reference is None
     assert sum(seen) == metrics["packing/computed_tokens"] == tokens
     assert metrics["packing/real_tokens"] == sum(map(len, SEQUENCES))
@@ -76,6 +81,8 @@ def test_drift_is_the_mean_factor_between_generator_and_trainer(one_rank, model_
     settings, batch = config(model_folder()), rollouts(model_folder(), [1.0] * 6)
     shifts = 0.1 * (-1) ** torch.arange(batch.num_targets)
     batch = batch.with_targets(generation_logprobs=batch.per_target["generation_logprobs"] + shifts)
-    metrics = update(Policy(one_rank.build(settings), settings), batch, ClippedLoss(LossConfig()), Sampling(), Timer())
+    metrics = update(
+        Policy(one_rank.build(settings), settings), batch, ClippedLoss(LossConfig()), Sampling(), Timer(), None
+    )
     assert metrics["train/token_mult_prob_error"] == pytest.approx(1.10517, rel=TOLERANCE)
     assert metrics["train/gen_kl_error"] == pytest.approx(0.005, rel=0.02)

@@ -59,7 +59,7 @@ def test_the_adapter_alone_loads_in_peft(train, model_folder, tmp_path, architec
     assert error(model, workers, folder) < TOLERANCE
 
 
-def test_g8_a_bfloat16_export_is_bit_for_bit_what_the_generator_gets(train, model_folder, tmp_path):
+def test_a_bfloat16_export_is_bit_for_bit_what_the_generator_gets(train, model_folder, tmp_path):
     stream = train(model_folder("deepseek_v3"), "policy.precision=bfloat16").apply(streamed_weights)[0]
     model = oracle.load(export(tmp_path, "--dtype", "bfloat16"), dtype="auto")
     assert model.lm_head.weight is model.model.embed_tokens.weight

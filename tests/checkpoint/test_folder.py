@@ -52,7 +52,7 @@ def train(model_folder, tmp_path):
     return until
 
 
-def test_r3_a_kill_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
+def test_a_kill_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
     """What a kill would leave is a copy of the folder at that moment."""
     run, copies = shutil.copytree(tmp_path / "first", tmp_path / "run"), []
     with before_each_write(lambda *_: copies.append(shutil.copytree(run, tmp_path / f"kill{len(copies)}"))):
@@ -67,7 +67,7 @@ def test_r3_a_kill_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
         assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == [".lock", "step_3"]
 
 
-def test_r3_a_full_disk_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
+def test_a_full_disk_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
     expected = train(2, tmp_path / "unbroken")
     for allowed in range(100):
         run, writes = shutil.copytree(tmp_path / "first", tmp_path / f"full{allowed}"), []
@@ -89,7 +89,7 @@ def test_r3_a_full_disk_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
     assert 10 < allowed < 99
 
 
-def test_r3_a_write_that_fails_halfway_is_one_message(train, tmp_path):
+def test_a_write_that_fails_halfway_is_one_message(train, tmp_path):
     handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
     size = (tmp_path / "first/checkpoints/step_1/state/__0_0.distcp").stat().st_size
 

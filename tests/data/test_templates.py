@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob, SFTJob
 from nemo_rl.errors import UserError
-from nemo_rl.launch.inputs import Model, describe, load_examples, load_problems
+from nemo_rl.session.inputs import Model, describe, load_examples, load_problems
 from tests.support import templates
 from tests.support.data import write
 from tests.support.templates import CHATML, NEXT_ROLE, OPENS_REASONING, READS_FIELD, RESULT_INSIDE, TWO_ENDS
@@ -46,7 +46,7 @@ def read(model, tmp_path):
         keys = [f"policy.model_name={model}", f"policy.tokenizer.chat_template={tmp_path / 't.jinja'}", *overrides]
         rows = [{"messages": row} if isinstance(row, list) else row for row in rows]
         job = compose(kind, [*keys, f"data.train.data_path={write(tmp_path / 'rows.jsonl', rows)}"])
-        data = (load_examples if kind is SFTJob else load_problems)(job, Model.open(job))
+        data = (load_examples if kind is SFTJob else load_problems)(job, Model.open(job), {})
         describe(data)
         shown = [
             templates.shown(row.ids, row.mask) if kind is SFTJob else templates.shown(row.tokens) for row in data.train

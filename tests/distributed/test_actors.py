@@ -10,16 +10,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from nemo_rl.distributed import blame, cluster, placement
+from nemo_rl.distributed import cluster, placement, stragglers
 from nemo_rl.distributed.config import ClusterConfig
-from nemo_rl.distributed.placement import start_workers
-from nemo_rl.distributed.refit import buckets
 from nemo_rl.distributed.shape import Shape, plan_shape
 from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.session.workers import start_workers
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
 
 MAKE = partial(eval, "dict(thread=__import__('threading').get_ident())", {})
@@ -32,7 +30,7 @@ def _cluster(tmp_path_factory):
         for name, value in (CLUSTER_ENVIRONMENT | {"RAY_ADDRESS": nodes["address"], "HF_TOKEN": "secret"}).items():
             patch.setenv(name, value)
         patch.setattr(cluster.ray_constants, "ENABLE_RAY_CLUSTER", False)  # the variable was read at import
-        patch.setattr(placement, "_on_this_machine", lambda _: False)  # so that teams are given ports
+        patch.setattr(placement, "on_this_machine", lambda _: False)  # so that process groups are given ports
         yield
         cluster.ray.shutdown()
 
@@ -42,9 +40,9 @@ def everywhere(group, function):
 
 
 def place(**generation):
-    """For each rank of both groups: its node, its GPU, the GPUs that it sees, and its team's meeting place."""
+    """For each rank of both groups: its node, its GPU, the GPUs that it sees, and its process group's rendezvous."""
 
-    def seat(worker, *_):
+    def placed(worker, *_):
         import ray
 
         visible, own = os.environ["CUDA_VISIBLE_DEVICES"].split(","), os.environ
@@ -56,7 +54,7 @@ def place(**generation):
     config = ClusterConfig(num_nodes=2)
     settings = GenerationConfig(vllm_cfg={"tensor_parallel_size": 2}, **generation)
     with start_workers(plan_shape(config, cluster.node_gpus(), 1, settings), WORKER, ENGINE, config) as workers:
-        return everywhere(workers.policy, seat), everywhere(workers.generator.engines, seat)
+        return everywhere(workers.policy, placed), everywhere(workers.sampler.engines, placed)
 
 
 def check_replicas(engines):
@@ -81,7 +79,7 @@ def test_a_separate_generator_has_gpus_of_its_own(resources, nodes):
     check_replicas(engines)
 
 
-def test_r6_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers(monkeypatch):
+def test_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers(monkeypatch):
     with pytest.raises(UserError, match="gpus_per_node=5, but only 4 GPUs are available"):
         plan_shape(ClusterConfig(gpus_per_node=5), cluster.node_gpus())
     monkeypatch.setattr(cluster, "RESERVATION_SECONDS", 1)
@@ -101,7 +99,7 @@ def test_a_checkpoint_folder_that_a_node_does_not_share_is_refused_at_start(tmp_
         pass
 
 
-def test_r7_a_failure_names_rank_node_and_first_cause(monkeypatch):
+def test_a_failure_names_rank_node_and_first_cause(monkeypatch):
     def others_wait(culprit):
         return lambda _, __, rank: culprit() if rank == 2 else time.sleep(3)
 
@@ -123,7 +121,7 @@ def test_r7_a_failure_names_rank_node_and_first_cause(monkeypatch):
             everywhere(group, function)
         time.sleep(3 if kind is not WorkerLost else 2)
 
-    monkeypatch.setattr(blame, "ANSWER_SECONDS", 2)
+    monkeypatch.setattr(stragglers, "ANSWER_SECONDS", 2)
     with start_workers(Shape(False, (2, 2), (0, 0)), WORKER, None, ClusterConfig(call_timeout_seconds=1.5)) as workers:
         group = workers.policy
         pids = everywhere(group, lambda *_: os.getpid())
@@ -140,7 +138,7 @@ def test_r7_a_failure_names_rank_node_and_first_cause(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "seconds", "message"), [("os._exit(1)", 300, "died in start"), ("time.sleep(99)", 3, "stalled in start")]
 )
-def test_r7_a_worker_that_is_lost_as_it_starts_is_named(make, seconds, message):
+def test_a_worker_that_is_lost_as_it_starts_is_named(make, seconds, message):
     worker = SimpleNamespace(make=partial(exec, f"import os, time; {make}", {}), memory_advice="")
     with (
         pytest.raises(WorkerLost, match=f"Policy rank 0 on node 0 .* {message}"),
@@ -149,12 +147,7 @@ def test_r7_a_worker_that_is_lost_as_it_starts_is_named(make, seconds, message):
         pass
 
 
-def test_a_bucket_is_bounded_unless_it_is_one_tensor():
-    weights = [(str(index), torch.zeros(size)) for index, size in enumerate([3, 3, 3, 20, 1])]
-    assert [list(bucket) for bucket in buckets(weights, limit=32)] == [["0", "1"], ["2"], ["3"], ["4"]]
-
-
-def test_whoever_picks_a_teams_port_holds_it():
+def test_whoever_picks_a_process_groups_port_holds_it():
     def is_taken(*_):
         with socket.socket() as other:
             other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -8,7 +8,7 @@ START = """
 import sys, time
 from ray._private import services
 from nemo_rl.distributed.config import ClusterConfig
-from nemo_rl.distributed.placement import start_workers
+from nemo_rl.session.workers import start_workers
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.errors import UserError
 

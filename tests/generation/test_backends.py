@@ -22,7 +22,7 @@ def choose(model_folder):
 
 def test_auto_means_vllm_where_there_is_a_gpu_and_then_it_takes_turns_unless_it_has_its_own(choose):
     assert [choose(gpus).stored_as is not None for gpus in (False, True)] == [False, True]
-    assert [choose(True, colocated={"enabled": shared}).takes_turns for shared in (False, True)] == [False, True]
+    assert [choose(True, colocated={"enabled": shared}).shares_gpus for shared in (False, True)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,6 @@ def test_auto_means_vllm_where_there_is_a_gpu_and_then_it_takes_turns_unless_it_
         (False, {"backend": "vllm", "vllm_cfg": {"refit_transport": "ipc"}}, "needs GPUs"),
     ],
 )
-def test_r5_settings_that_the_engine_would_ignore_or_choke_on_are_refused(choose, gpus, keys, message):
+def test_settings_that_the_engine_would_ignore_or_choke_on_are_refused(choose, gpus, keys, message):
     with pytest.raises(UserError, match=re.escape(message)):
         choose(gpus, **keys)

@@ -1,22 +1,22 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import DynamicCache
 
 from nemo_rl.batch import Batch
-from nemo_rl.generation.protocol import Request
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
 from tests.support import engines, oracle, tiny
-from tests.support.engines import engine_for, generate, refit
+from tests.support.engines import Asked, as_lists, engine_for, generate, refit
 from tests.support.ranks import streamed_weights
 from tests.support.training import TOLERANCE, config
 
-REQUESTS = [Request(tiny.tokens(length, seed), 4, 12, seed) for seed, length in enumerate([9, 3, 9, 6])]
+REQUESTS = [Asked(tiny.tokens(length, seed), 4, 12, seed) for seed, length in enumerate([9, 3, 9, 6])]
 
 
 def sampled(engine, sampling, requests=REQUESTS):
@@ -39,11 +39,49 @@ def test_logprobs_match_the_oracle_and_come_from_the_cache(model_folder, archite
     assert sum(rows for rows, width in shapes if width > 1) == len(REQUESTS)  # each prompt is prefilled once
 
 
+@pytest.mark.parametrize(
+    ("architecture", "joins"),
+    [("llama", True), ("mistral", True), ("gemma2", True), ("gpt2", True), ("jamba", False), ("lfm2", False)],
+)
+def test_requests_that_arrive_late_start_at_once_and_join_the_running_batch(model_folder, architecture, joins):
+    engine, folder = engine_for(model_folder(architecture)), model_folder(architecture)
+    engine._stops = replace(engine._stops, ids=frozenset())
+    groups = [Asked(tiny.tokens(length, n), 1, new, n) for n, (length, new) in enumerate([(3, 30), (14, 9), (2, 2)])]
+    shapes, finished = record_inputs(engine), []
+    for number in range(4):
+        arriving = {number: groups[number].requests(Sampling())[0]} if number < 3 else {}
+        finished.append(engine.generate(arriving))
+    assert [set(own) for own in finished] == [set(), set(), {1, 2}, {0}]
+    assert any(rows > 1 for rows, _ in shapes) == joins
+    for number, completion in (finished[2] | finished[3]).items():
+        prompt, own = groups[number].prompt, as_lists(completion)
+        expected = oracle.logprobs(oracle.load(folder), prompt + own.tokens, [0] * len(prompt) + [1] * len(own.tokens))
+        assert oracle.error(torch.tensor(own.logprobs), expected) < TOLERANCE
+
+
+def test_a_backlog_fills_the_room_that_finished_sequences_leave(model_folder):
+    engine = engine_for(model_folder(), batch_size=4)
+    engine._stops = replace(engine._stops, ids=frozenset())
+    shapes = record_inputs(engine)
+    generate(engine, [Asked([5, 10 + n], 1, 2 if n else 12, n) for n in range(10)], Sampling())
+    assert max(rows for rows, _ in shapes) == 4
+    assert sum(width == 1 for _, width in shapes) == 11  # the long one's steps served all the others
+
+
+def test_requests_with_other_settings_run_side_by_side(model_folder):
+    engine, asked = engine_for(model_folder()), Asked([5, 6, 7], 1, 6, 1)
+    settings = [Sampling(0), Sampling(2.0, top_k=9)]
+    together = engine.generate({n: asked.requests(own)[0] for n, own in enumerate(settings)})
+    assert [together[n].tokens.tolist() for n in (0, 1)] == [
+        generate(engine, [asked], own)[0][0].tokens for own in settings
+    ]
+
+
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2"])
 @pytest.mark.parametrize("lengths", [1, 2])
 def test_prompts_of_one_length_compute_their_common_opening_once(model_folder, architecture, lengths):
     folder, opening = model_folder(architecture), tiny.tokens(30, 0)
-    requests = [Request([*opening, *[10 + n] * (3 - n % lengths)], 2, 6, n) for n in range(8)]
+    requests = [Asked([*opening, *[10 + n] * (3 - n % lengths)], 2, 6, n) for n in range(8)]
     shapes = record_inputs(engine := engine_for(folder))
     sequences, masks, logprobs = sampled(engine, Sampling(), requests)
     assert oracle.error(logprobs, torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))) < TOLERANCE
@@ -61,7 +99,7 @@ def test_a_cache_that_cannot_be_reordered_is_not_used(model_folder, monkeypatch,
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0.5}, {"temperature": 1}, {"temperature": 1.5}, {"top_p": 0.8}, {"top_k": 5}]
 )
-def test_g4_equal_weights_give_an_importance_ratio_of_one(one_rank, model_folder, settings):
+def test_equal_weights_give_an_importance_ratio_of_one(one_rank, model_folder, settings):
     folder, sampling = model_folder(), Sampling(**settings)
     sequences, masks, generated = sampled(engine_for(folder), sampling)
     policy = Policy(one_rank.build(config(folder)), config(folder))
@@ -73,7 +111,7 @@ def test_g4_equal_weights_give_an_importance_ratio_of_one(one_rank, model_folder
 
 def test_tokens_are_drawn_with_their_probabilities(model_folder):
     prompt, draws = tiny.tokens(5, 0), 4000
-    (group,) = generate(engine_for(model_folder()), [Request(prompt, draws, 1, seed=0)], Sampling(0.7))
+    (group,) = generate(engine_for(model_folder()), [Asked(prompt, draws, 1, seed=0)], Sampling(0.7))
     counts = Counter(completion.tokens[0] for completion in group)
     expected = (oracle.load(model_folder())(torch.tensor([prompt])).logits[0, -1] / 0.7).softmax(-1)
     observed = torch.tensor([counts[token] / draws for token in range(len(expected))])
@@ -104,23 +142,24 @@ def test_generation_ends_at_the_first_stop(model_folder):
     def stops(tokens):
         return tokens[-1] in (7, tiny.EOS) or any(stop in tokenizer.decode(tokens) for stop in ("ab", "q"))
 
-    (group,) = generate(engine, [Request([5, 6], 200, 10, seed=0)], Sampling(5.0))
+    (group,) = generate(engine, [Asked([5, 6], 200, 10, seed=0)], Sampling(5.0))
     for completion in group:
         assert not any(stops(completion.tokens[:end]) for end in range(1, len(completion.tokens)))
-        assert completion.truncated == (not stops(completion.tokens))
-        assert len(completion.tokens) == 10 or not completion.truncated
-    assert {completion.truncated for completion in group} == {True, False}
+        assert (completion.stop_reason == "length") == (not stops(completion.tokens))
+        assert (completion.stop_reason == "stop_token") == (completion.tokens[-1] in (7, tiny.EOS))
+        assert len(completion.tokens) == 10 or completion.stop_reason != "length"
+    assert {completion.stop_reason for completion in group} == {"length", "stop_token", "stop_string"}
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch(model_folder):
     together = sampled(engine_for(model_folder()), Sampling())[0]
     assert together == sampled(engine_for(model_folder(), batch_size=1), Sampling())[0]
     assert len(set(map(tuple, together))) == len(together)
-    reseeded = [Request(request.prompt, 4, 12, request.seed + 1) for request in REQUESTS]
+    reseeded = [Asked(request.prompt, 4, 12, request.seed + 1) for request in REQUESTS]
     assert not any(sequence in together for sequence in sampled(engine_for(model_folder()), Sampling(), reseeded)[0])
 
 
-def test_g7_a_refitted_engine_equals_a_fresh_one(model_folder):
+def test_a_refitted_engine_equals_a_fresh_one(model_folder):
     engine, other = engine_for(model_folder()), model_folder(seed=1)
     before = sampled(engine, Sampling())
     engine.start_refit()
@@ -130,10 +169,10 @@ def test_g7_a_refitted_engine_equals_a_fresh_one(model_folder):
     after, fresh = sampled(engine, Sampling()), sampled(engine_for(other), Sampling())
     assert before[0] != after[0] == fresh[0]
     assert torch.equal(after[2], fresh[2])
-    assert generate(engine, REQUESTS, Sampling())[0][0].policy_version == 3
+    assert generate(engine, REQUESTS, Sampling())[0][0].versions[0] == 3
 
 
-def test_g7_a_refit_with_a_tensor_left_out_raises(model_folder):
+def test_a_refit_with_a_tensor_left_out_raises(model_folder):
     engine = engine_for(model_folder())
     weights = {name: tensor.detach() for name, tensor in oracle.load(model_folder()).named_parameters()}
     del weights["model.norm.weight"]
@@ -147,7 +186,7 @@ def test_g7_a_refit_with_a_tensor_left_out_raises(model_folder):
         engine.load_weights({"model.norm.weight": torch.ones(1)})
 
 
-def test_g8_a_refit_keeps_ties_and_float32_buffers_bit_exact(ranks, model_folder):
+def test_a_refit_keeps_ties_and_float32_buffers_bit_exact(ranks, model_folder):
     engine = engine_for(model_folder("deepseek_v3"), "bfloat16")
     workers = ranks.build(config(model_folder("deepseek_v3", seed=1), precision="bfloat16"))
     stream = workers.apply(streamed_weights)[0]
@@ -158,7 +197,7 @@ def test_g8_a_refit_keeps_ties_and_float32_buffers_bit_exact(ranks, model_folder
     assert engine.model.lm_head.weight is engine.model.model.embed_tokens.weight
 
 
-def test_g12_the_models_generation_config_does_not_affect_sampling(model_folder, tmp_path):
+def test_the_models_generation_config_does_not_affect_sampling(model_folder, tmp_path):
     shutil.copytree(model_folder(), tmp_path, dirs_exist_ok=True)
     path = tmp_path / "generation_config.json"
     theirs = {"do_sample": True, "top_k": 2, "repetition_penalty": 5.0, "temperature": 0.1, "suppress_tokens": [5]}

@@ -7,7 +7,6 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.batch import Batch
-from nemo_rl.generation.protocol import Request
 from nemo_rl.nn import attention, head
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
@@ -15,7 +14,7 @@ from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.attention import VARIANTS, attention_error, forest
-from tests.support.engines import engine_for, generate
+from tests.support.engines import Asked, engine_for, generate
 from tests.support.head import head_error
 from tests.support.layouts import parse
 from tests.support.ranks import Ranks, allocated_bytes, streamed_weights, take_gradients
@@ -211,6 +210,6 @@ def test_fp8_stays_near_the_oracle(on_gpus, model_folder):
 def test_the_engine_reports_the_models_logprobs(model_folder):
     engine = engine_for(model_folder(), "bfloat16")
     prompt, model = tiny.tokens(9, 0), oracle.load(model_folder())
-    for completion in generate(engine, [Request(prompt, 4, 12, seed=0)], Sampling())[0]:
+    for completion in generate(engine, [Asked(prompt, 4, 12, seed=0)], Sampling())[0]:
         expected = oracle.logprobs(model, prompt + completion.tokens, [0] * 9 + [1] * len(completion.tokens))
         assert oracle.error(completion.logprobs, expected) < KERNEL_TOLERANCE

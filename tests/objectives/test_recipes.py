@@ -7,18 +7,18 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper
 
-from nemo_rl.algorithms.rollouts import Rollout
-from nemo_rl.algorithms.selection import training_batch
+from nemo_rl.algorithms.advantages import with_advantages
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
-from nemo_rl.data.problems import Problem
-from nemo_rl.generation.protocol import Completion
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
-from nemo_rl.rewards.pool import Score
+from nemo_rl.rollouts.episode import Group
+from nemo_rl.rollouts.summary import episodes_of
+from nemo_rl.rollouts.to_batch import to_batch
 from tests.support import oracle, papers, tiny
+from tests.support.episodes import episode
 from tests.support.layouts import parse
 from tests.support.ranks import take_gradients
 from tests.support.training import TOLERANCE, config
@@ -48,12 +48,13 @@ def case(folder, recipe, top_k=None):
             old = new.detach() + (1e-4 if recipe == "gspo" and length % 2 else 1.5) * torch.randn(length)
             sampler, truncated = old + torch.randn(length), length == LONGEST and reward == 1
             theirs[-1].append(papers.Sample(reward, truncated, new, old, sampler, policy.entropy()))
-            completion, score = Completion(tokens, sampler.tolist(), truncated, 0), Score(reward, {}, None)
-            ours[-1].append(Rollout(Problem("", prompt, None, None), completion, LONGEST, "", score))
+            ending = {"stop_reason": "max_new_tokens" if truncated else "end_of_turn", "max_new_tokens": LONGEST}
+            ours[-1].append(episode([(prompt, tokens, sampler.tolist())], reward, **ending))
 
     bonus = [f"loss_fn.entropy_bonus={WEIGHT}"] * (recipe == "entropy_bonus")
     job = compose(GRPOJob, [f"recipe={recipe}", *SETTINGS, *bonus])
-    loss, batch = ClippedLoss(job.loss_fn, LONGEST), training_batch(ours, job.grpo, LONGEST)
+    groups = with_advantages([Group(None, 0, own) for own in ours], job.grpo, LONGEST)
+    loss, batch = ClippedLoss(job.loss_fn, LONGEST), to_batch(episodes_of(groups))
     samples = [s for group in theirs for s in group if not (s.truncated and recipe == "dapo")]
     batch = with_weights(batch, loss.reduction).with_targets(old_logprobs=torch.cat([s.old for s in samples]))
     if top_k:

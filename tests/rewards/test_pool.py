@@ -1,3 +1,4 @@
+import asyncio
 import math
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.config import EnvConfig
-from nemo_rl.rewards.functions import Call
+from nemo_rl.rewards.outcomes import Call
 from nemo_rl.rewards.pool import Rewards
 from tests.support.jobs import ROOT, status_with_no_reader
 from tests.support.waiting import is_running, until
@@ -22,8 +23,15 @@ def call(*texts, seed=0):
     return Call("2+2?", "4", {"question": "2+2?", "level": 3}, texts, [[7, 8]] * len(texts), seed)
 
 
-def scored(rewards, group):
-    return [score.reward for score in rewards.submit(group)()]
+def scores_of(rewards, *groups):
+    async def together():
+        return await asyncio.gather(*map(rewards.score, groups))
+
+    return [score for own in asyncio.run(together()) for score in own]
+
+
+def scored(rewards, *groups):
+    return [score.reward for score in scores_of(rewards, *groups)]
 
 
 @pytest.fixture
@@ -93,30 +101,28 @@ def test_a_module_is_found_in_the_working_folder(start, tmp_path, monkeypatch):
         ("sys.exit()", "ended its process"),
     ],
 )
-def test_g3_a_failure_costs_only_its_own_completion(start, failure, cause):
-    scores = start(reward=OBEY).submit(call("1", "1", failure, "1"))()
+def test_a_failure_costs_only_its_own_completion(start, failure, cause):
+    scores = scores_of(start(reward=OBEY), call("1", "1", failure, "1"))
     assert [score.reward for score in scores] == pytest.approx([1, 1, math.nan, 1], nan_ok=True)
-    assert scores[2].failure.startswith(f"env.reward={OBEY} {cause}")
+    assert scores[2].failures[0].cause.startswith(f"env.reward={OBEY} {cause}")
 
 
-def test_g11_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
+def test_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
     rewards = start(reward=OBEY, num_workers=2, timeout_seconds=1)
-    waits = [rewards.submit(group) for group in [call("_spin()")] * 3 + [call("2", "time.sleep(999)"), call("3")]]
-    scores = [score for wait in waits for score in wait()]
+    scores = scores_of(rewards, *[call("_spin()")] * 3, call("2", "time.sleep(999)"), call("3"))
     assert [score.reward for score in scores] == pytest.approx([math.nan] * 3 + [2, math.nan, 3], nan_ok=True)
-    assert {score.failure for score in scores} == {None, f"env.reward={OBEY} did not return within 1 s"}
+    assert {own.cause for score in scores for own in score.failures} == {f"env.reward={OBEY} did not return within 1 s"}
 
 
 def test_calls_run_in_parallel(start, tmp_path):
     rewards = start(reward=OBEY, num_workers=2)
-    waits = [rewards.submit(call(f"_meet({str(tmp_path)!r}, {name!r})")) for name in "ab"]
-    assert [wait()[0].reward for wait in waits] == [1, 1]
+    assert scored(rewards, *(call(f"_meet({str(tmp_path)!r}, {name!r})") for name in "ab")) == [1, 1]
 
 
-def test_r8_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_path):
+def test_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_path):
     stuck = f"_spin_with_a_child({str(tmp_path / 'ids')!r})"
     code = "from nemo_rl.rewards.pool import *\n"
-    code += f"Rewards(EnvConfig(reward={OBEY!r}), []).submit(Call('', '', {{}}, [{stuck!r}], [[]], 0))()"
+    code += f"asyncio.run(Rewards(EnvConfig(reward={OBEY!r}), []).score(Call('', '', {{}}, [{stuck!r}], [[]])))"
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as driver:
         until((tmp_path / "ids").exists)
         processes = [psutil.Process(int(pid)) for pid in (tmp_path / "ids").read_text().split()]
@@ -127,13 +133,13 @@ def test_r8_a_function_that_is_stuck_and_its_child_end_with_a_killed_driver(tmp_
 def test_a_function_may_print_into_a_closed_pipe():
     call = "Call('', '', {}, ['print(1) or 7'], [[]], 0)"
     code = "from nemo_rl.rewards.pool import *\n"
-    code += f"raise SystemExit(int(Rewards(EnvConfig(reward={OBEY!r}), []).submit({call})()[0].reward))"
+    code += f"raise SystemExit(int(asyncio.run(Rewards(EnvConfig(reward={OBEY!r}), []).score({call}))[0].reward))"
     assert status_with_no_reader([sys.executable, "-c", code]) == 7
 
 
 def test_functions_are_weighted_and_one_that_gives_a_whole_group_none_does_not_apply(start):
     rewards = start(reward=[OBEY, LENGTH], reward_weights=[2, -0.5])
-    first, _ = rewards.submit(call("3", "10"))()
+    first, _ = scores_of(rewards, call("3", "10"))
     assert (first.reward, first.parts) == (5.5, {"obey": 3, "length": 1})
     assert scored(rewards, call("None", "(None)")) == [-2, -3]
     assert scored(rewards, call("None", "1")) == pytest.approx([math.nan, 1.5], nan_ok=True)
@@ -147,6 +153,8 @@ def test_functions_are_weighted_and_one_that_gives_a_whole_group_none_does_not_a
         ("raise SystemExit", "Importing env.reward=.* ended its process"),
         ("def score(completions, solution): ...", "missing a required argument: 'solution'.*level"),
         ("def score(**_): return [1]", "one number per completion"),
+        ("def score(log_extra): return log_extra('a', [1]) or [1, 2]", "log_extra one value per completion"),
+        ("x = 1\ny = x / 0", "(?s)ZeroDivisionError.*line 2"),
         ("def score(**_): return 1.0", "one number per completion"),
         ("def score(**_): return ['1', '0']", "must return numbers"),
     ],
@@ -179,3 +187,46 @@ def test_a_function_that_hangs_from_some_point_on_is_given_up_but_not_one_that_c
     (tmp_path / "down").touch()
     with pytest.raises(UserError, match=r"hangs.*scored before"):
         scored(rewards, call(*[fragile] * 99))
+
+
+def test_the_math_reward_says_what_it_compared(start):
+    texts = "So it is \\boxed{4}.", "The answer is 5 apples.", "The answer is not 4.", "<think>4"
+    details = [score.details for score in scores_of(start(), call(*texts))]
+    assert [own["extracted_answer"] for own in details] == ["4", "5", None, None]
+    assert [own["verdict"].partition(":")[0] for own in details] == [
+        "equal",
+        "not equal",
+        "no final answer",
+        "no reply",
+    ]
+    assert {own["expected_answer"] for own in details} == {"4"}
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+def test_a_failure_has_the_users_frames_and_a_kind_that_ignores_its_values(reward_from, prefix):
+    source = f"def parse(text):\n    return 1 / int(text)\n{prefix}def score(completions):\n"
+    scores = scores_of(reward_from(source + "    return [parse(text) for text in completions]"), call("a", "b", "0"))
+    first, second, third = (score.failures[0] for score in scores)
+    assert first.kind == second.kind != third.kind and first.cause != second.cause
+    assert "in score" in first.traceback and "return 1 / int(text)" in first.traceback
+    assert first.traceback.count('File "') == 2
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "def score(completions, trainer_state, log_extra, log_metric):",
+        "def score(completions, **kwargs):\n"
+        "    trainer_state, log_extra, log_metric = kwargs['trainer_state'], kwargs['log_extra'], kwargs['log_metric']",
+    ],
+)
+def test_a_function_that_names_trls_state_and_callbacks_gets_them(reward_from, header):
+    body = "log_extra('size', map(len, completions)); log_metric('m', 1); log_metric('m', 2)"
+    rewards = reward_from(f"{header}\n    {body}\n    return [trainer_state.global_step] * 2")
+    scores = scores_of(rewards, replace(call("a", "abc"), trainer_state={"global_step": 7}))
+    assert [(own.reward, own.details, own.metrics) for own in scores] == [(7, {"size": n}, {"m": 1.5}) for n in (1, 3)]
+
+
+def test_a_function_that_goes_through_its_columns_finds_only_lists(reward_from):
+    rewards = reward_from("def score(**columns): return [all(type(own) is list for own in columns.values())]")
+    assert scored(rewards, call("a")) == [1]

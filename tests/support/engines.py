@@ -1,7 +1,16 @@
-"""Calling a generation engine, or the driver's handle on some."""
+"""Calling a generation engine, or a sampler."""
 
+import asyncio
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
 import torch
 
+from nemo_rl.base.workers import LocalGroup
+from nemo_rl.generation.protocol import Request
+from nemo_rl.generation.sampler import Sampler
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from tests.support import tiny
@@ -15,9 +24,33 @@ def engine_for(folder, precision="float32", batch_size=64, **stop):
     return TransformersEngine(folder, precision, stops(**stop), batch_size)
 
 
-def generate(engine, requests, sampling):
-    groups = dict(engine.generate(requests, sampling))
-    return [groups[index] for index in range(len(requests))]
+@dataclass(frozen=True)
+class Asked:
+    """A group of requests."""
+
+    prompt: list[int]
+    samples: int
+    max_new_tokens: int
+    seed: int
+
+    def requests(self, sampling):
+        prompt = np.array(self.prompt, np.int32)
+        return [Request(prompt, sampling, self.max_new_tokens, self.seed, index) for index in range(self.samples)]
+
+
+def as_lists(completion):
+    fields = {name: getattr(completion, name).tolist() for name in ("tokens", "logprobs", "versions")}
+    return SimpleNamespace(**fields, stop_reason=completion.stop_reason)
+
+
+def generate(source, groups, sampling):
+    """The completions of each group, from an engine or a sampler."""
+
+    async def ask(sampler):
+        return await asyncio.gather(*(asyncio.gather(*map(sampler.sample, own.requests(sampling))) for own in groups))
+
+    with nullcontext(source) if isinstance(source, Sampler) else closing(Sampler(LocalGroup(source))) as sampler:
+        return [list(map(as_lists, group)) for group in asyncio.run(ask(sampler))]
 
 
 def sampled(engine, sampling, requests):

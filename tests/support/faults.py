@@ -22,17 +22,10 @@ def _armed(method, folder, name):
         calls.append(None)
         for path in folder.glob(f"{name}.{len(calls)}.*"):
             path.unlink()
-            if name == "generator.generate":
-                return _after_one_group(method(*args), signal.Signals[path.suffix[1:]])
             os.kill(os.getpid(), signal.Signals[path.suffix[1:]])
         return method(*args)
 
     return armed
-
-
-def _after_one_group(groups, number):
-    yield next(groups)
-    os.kill(os.getpid(), number)
 
 
 class Greedy(torch.optim.SGD):

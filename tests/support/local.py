@@ -1,31 +1,38 @@
 """A command's whole job without Ray: real workers, in this process or on the test ranks."""
 
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
+from nemo_rl.api import run_job
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob, SFTJob
-from nemo_rl.distributed.placement import Workers
-from nemo_rl.generation.driver import Generator
+from nemo_rl.generation.sampler import Sampler
+from nemo_rl.session.workers import Workers
 from tests.support.engines import refit
 from tests.support.ranks import OneRank, streamed_weights
 
 
-def run(command, overrides, ranks=None, config_file=None):
-    """Returns the policy's workers, if any were started."""
-    started = [None]
+def starter(ranks=None, started=None):
+    """A `start_workers`. It appends the policy's workers to `started`."""
 
     @contextmanager
     def start(shape, worker, spec, *_):
-        policy = started[0] = worker and (ranks or OneRank()).build(*worker.make.args)
+        policy = worker and (ranks or OneRank()).build(*worker.make.args)
+        ([] if started is None else started).append(policy)
         engine = spec and spec.make()
 
         def give_weights(version):
             refit(engine, policy.apply(streamed_weights)[0], version)
 
-        yield Workers(policy, Generator(LocalGroup(engine)), give_weights, reclaim=lambda: None)
+        with closing(Sampler(LocalGroup(engine))) as sampler:
+            yield Workers(policy, sampler, SimpleNamespace(shares_gpus=False, to_generator=give_weights))
 
+    return start
+
+
+def run(command, overrides, ranks=None, config_file=None):
+    """Returns the policy's workers, if any were started."""
     job = compose(SFTJob if command == "sft" else GRPOJob, ["policy.precision=float32", *overrides], config_file)
-    import_module(f"nemo_rl.launch.{command}").run(job, start)
-    return started[0]
+    run_job("evaluation" if command == "eval" else command, job, start_workers=starter(ranks, started := [None]))
+    return started[-1]

@@ -7,7 +7,8 @@ import pytest
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder
-from nemo_rl.tracking.run import Run, Sample
+from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.samples import Sample
 from tests.support.jobs import read_lines
 
 METRICS = {"train/reward": 0.5, "timing/train/total_step_time": 2.0, "performance/tokens_per_sec_per_gpu": 9.0}
@@ -24,9 +25,8 @@ def test_the_folder_has_a_version_and_strict_json(tmp_path):
         run.log(1, METRICS | {"train/grad_norm": math.inf}, [Sample(0, "q", "a", math.nan)])
     assert json.loads((tmp_path / "run.json").read_text()) == {"format_version": 1}
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1, **METRICS, "train/grad_norm": None}]
-    assert read_lines(tmp_path / "rollouts.jsonl") == [
-        {"step": 1, "group": 0, "prompt": "q", "completion": "a", "reward": None}
-    ]
+    (stored,) = read_lines(tmp_path / "rollouts.jsonl")
+    assert stored.items() >= {"step": 1, "group": 0, "prompt": "q", "completion": "a", "reward": None}.items()
 
 
 def test_model_output_stays_text_in_the_terminal(tmp_path, capsys):

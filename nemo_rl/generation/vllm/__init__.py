@@ -1,1 +1,1 @@
-"""Generation with vLLM. It is an extra, and slow to import, so only its actors load these modules."""
+"""Generation with vLLM. It is an extra, and slow to import, so only its actors load the engine."""

@@ -1,0 +1,49 @@
+"""Warnings about a GRPO run that goes on but is unlikely to learn."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from nemo_rl.algorithms.config import GRPOConfig
+from nemo_rl.rollouts.episode import Group
+
+MAX_HEALTHY_PROB_ERROR = 1.05
+FLAT_STEPS = 3
+
+
+class Diagnostics:
+    def __init__(self, config: GRPOConfig, warn: Callable[[str, str], None]) -> None:
+        """`warn` takes a message and its topic."""
+        self._config, self._warn = config, warn
+        self._flat: dict[str, list[set[float]]] = {}  # by reward function: its values in each step since it last varied
+
+    def check(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
+        warn, config = self._warn, self._config
+        if (error := metrics.get("train/token_mult_prob_error", 1)) > MAX_HEALTHY_PROB_ERROR:
+            warn(f"Generator and trainer disagree: token_mult_prob_error is {error:.3f}. Likely causes: "
+                 "rounding (bfloat16, FP8, quantisation in vllm_kwargs), experts or a top-k or top-p cut that the two "
+                 "choose differently, or a model that the engine computes differently. policy.precision=float32 tells "
+                 "them apart, and loss_fn.use_importance_sampling_correction makes up for a small gap.",
+                 "drift")  # fmt: skip
+        if not metrics["packing/computed_tokens"] and metrics["train/truncation_rate"] > 0.5:
+            warn("The step had nothing to learn from, and most completions were cut off. Consider raising "
+                 "policy.generation.max_new_tokens and policy.max_total_sequence_length.", "truncation")  # fmt: skip
+        limit = config.dynamic_sampling_max_gen_batches * config.num_prompts_per_step
+        useful = sum(group.has_signal for group in groups)
+        if config.use_dynamic_sampling and len(groups) == limit and useful < config.num_prompts_per_step:
+            warn(f"Only {useful} of {limit} groups had rewards that differ, so others filled the step. The problems "
+                 "are too easy or too hard; or raise grpo.dynamic_sampling_max_gen_batches.", "sampling")  # fmt: skip
+        for name in groups[0].episodes[0].score.parts:
+            self._check_varies(name, groups)
+
+    def _check_varies(self, name: str, groups: Sequence[Group]) -> None:
+        given = [{value for own in group.episodes if (value := own.score.parts[name]) is not None} for group in groups]
+        flat = [*self._flat.get(name, []), set[float]().union(*given)] if max(map(len, given)) < 2 else []
+        self._flat[name] = flat[-FLAT_STEPS:]
+        if len(flat) == FLAT_STEPS:
+            values = set[float]().union(*flat)
+            what = (
+                "every completion of a prompt the same"
+                if len(values) > 1
+                else f"every completion {next(iter(values), None)}"
+            )
+            self._warn(f"The reward {name} has given {what} for {FLAT_STEPS} steps in a row, so it teaches nothing. "
+                       "rollouts.jsonl shows what it was given.", f"flat {name}")  # fmt: skip

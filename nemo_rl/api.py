@@ -1,0 +1,115 @@
+"""`nemo_rl.train` and `nemo_rl.evaluate`. A mistake in a config is found before torch is imported."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.base.section import FROM_PYTHON
+from nemo_rl.base.streams import say
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.errors import Stopped, UserError
+from nemo_rl.tracking.folder import METRICS, read_records
+
+ALGORITHMS: dict[str, type[Job]] = {"grpo": GRPOJob, "sft": SFTJob}
+
+type Config = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str] | None
+type Rows = Iterable[Mapping[str, Any]] | None
+type Reward = Callable[..., Any] | str | Sequence[Callable[..., Any] | str] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path | None  # None after a dry run
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+
+
+def train(
+    algorithm: str,
+    config: Config = None,
+    *,
+    data: Rows = None,
+    validation: Rows = None,
+    reward: Reward = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+) -> Result:
+    """Train with "grpo" or "sft", as the command of that name does.
+
+    `config` is a dict of sections, a YAML file's path, or a list of "key=value". `data` and `validation` are lists of
+    dicts or a `datasets.Dataset`. `reward` is a function in TRL's convention, or a list; it runs in other processes,
+    on a copy of what it refers to. These three replace what the config names. `on_step` is called with each line of
+    metrics.jsonl. A mistake raises `UserError`.
+    """
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+        raise UserError(f"There is no algorithm {algorithm!r:.80}. Choose from: {', '.join(ALGORITHMS)}.")
+    if reward is not None and "env" not in ALGORITHMS[algorithm].model_fields:
+        raise UserError(f"reward= would be ignored: {algorithm.upper()} has no reward. Remove it.")
+    if not (on_step is None or callable(on_step)):
+        raise UserError(f"on_step= takes a function, not a {type(on_step).__name__}.")
+    rows = {"data.train": ("data", data), "data.validation": ("validation", validation)}
+    job, given = _job(ALGORITHMS[algorithm], config, rows, reward)
+    try:
+        folder = run_job(algorithm, job, **given, **({"on_step": on_step} if on_step else {}))
+    except Stopped as stop:
+        say(f"{stop} To go on, make the same call with logger.log_dir={stop.folder}.")
+        if stop.status:
+            raise (KeyboardInterrupt if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
+        folder = stop.folder
+    return Result(folder.absolute(), list(read_records(folder / METRICS))) if folder else Result(None, [])
+
+
+def evaluate(config: Config = None, *, data: Rows = None, reward: Reward = None) -> dict[str, float]:
+    """The accuracy and pass@k of `policy.model_name` on `data`, as `nemo-rl eval`. The arguments are as for `train`."""
+    job, given = _job(GRPOJob, config, {"data.validation": ("data", data)}, reward)
+    return run_job("evaluation", job, **given)
+
+
+def run_job(module: str, job: Job, **given: Any) -> Any:
+    """Run a module of `algorithms`. `given` are the fields of `Caller`."""
+    from nemo_rl.session.caller import Caller
+
+    return import_module(f"nemo_rl.algorithms.{module}").run(job, Caller(**given))
+
+
+def _job(
+    kind: type[Job], config: Config, rows: Mapping[str, tuple[str, Rows]], reward: Reward
+) -> tuple[Job, dict[str, Any]]:
+    """The config, in which `FROM_PYTHON` stands in for each object; and those objects."""
+    sources = {section: MemoryRows(own, argument) for section, (argument, own) in rows.items() if own is not None}
+    source = {"data_path": FROM_PYTHON, "subset": None, "split": None}
+    fixed: dict[str, Any] = {f"{section}.{key}": value for section in sources for key, value in source.items()}
+    named = {} if reward is None else _named(reward if isinstance(reward, list | tuple) else [reward])
+    if reward is not None:
+        fixed["env.reward"] = list(named)
+    if isinstance(config, str) and "=" in config and not os.path.exists(config):
+        raise UserError(f'There is no config file {config}. Give overrides as a list: ["key=value", ...].')
+    if config is None or isinstance(config, str | os.PathLike | Mapping):
+        job = compose(kind, [], os.fspath(config) if isinstance(config, os.PathLike) else config, fixed)
+    elif isinstance(config, list | tuple) and all(isinstance(override, str) for override in config):
+        job = compose(kind, config, None, fixed)
+    else:
+        raise UserError(f'config takes a dict, a YAML file\'s path or a list of "key=value", not {config!r:.80}.')
+    return job, {"rows": sources, "rewards": {name: own for name, own in named.items() if callable(own)}}
+
+
+def _named(rewards: Sequence[Any]) -> dict[str, Any]:
+    """Each reward under its entry of env.reward. Functions of one name are numbered, as each needs its own metric."""
+    named, taken = {}, {own.rpartition(":")[2] for own in rewards if isinstance(own, str)}
+    for reward in rewards:
+        if isinstance(reward, str):
+            named[reward] = reward
+        elif callable(reward):
+            function = getattr(reward, "func", reward)
+            stem = getattr(function, "__name__", type(function).__name__).strip("<>")
+            stem = stem if stem.isidentifier() else "reward"
+            taken.add(name := next(own for n in count(1) if (own := f"{stem}_{n}" if n > 1 else stem) not in taken))
+            named[f"{FROM_PYTHON}:{name}"] = reward
+        else:
+            raise UserError(f'reward= takes a function, a name such as "math", or a list of those, not {reward!r:.80}.')
+    return named

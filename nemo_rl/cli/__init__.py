@@ -1,0 +1,106 @@
+"""The `nemo-rl` command."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from nemo_rl.api import run_job
+from nemo_rl.base.imports import heavy_imports, hide_torchao
+from nemo_rl.base.section import as_yaml
+from nemo_rl.base.streams import drop_unwritable_output, printable, say
+from nemo_rl.compose import as_one_sweep, compose, expand_sweep
+from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.errors import Stopped, UserError
+
+# Their modules import torch; --help and config errors do without.
+_JOBS: dict[str, tuple[type[Job], str, str]] = {
+    "grpo": (GRPOJob, "train with GRPO", "data.train.data_path=train.jsonl env.reward=my_rewards.py:score"),
+    "sft": (SFTJob, "fine-tune on examples", "data.train.data_path=chats.jsonl policy.lora.enabled=true"),
+    "pack": (SFTJob, "show what packing saves on SFT data, and a row's targets", "data.train.data_path=chats.jsonl"),
+    "eval": (GRPOJob, "measure accuracy and pass@k", "policy.model_name=my_model data.validation.data_path=test.jsonl"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
+    drop_unwritable_output()
+    command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    hide_torchao()
+    try:
+        if command == "export":
+            from nemo_rl.checkpoint.export import export
+
+            export(arguments.checkpoint, arguments.out, arguments.adapter, arguments.dtype, arguments.base_model)
+        elif command == "compare":
+            from nemo_rl.compare.report import compare
+
+            compare(arguments.runs, arguments.out)
+        else:
+            _run_jobs(command, arguments)
+    except UserError as error:
+        print(f"Error: {printable(str(error), keep='\n')}", file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        folder = stop.folder.parent if arguments.multirun else stop.folder
+        print(printable(f"{stop} To go on, run the same command with logger.log_dir={folder}."), file=sys.stderr)
+        return stop.status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training for language models.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (_, purpose, example) in _JOBS.items():
+        job = commands.add_parser(
+            name,
+            help=purpose,
+            epilog=f"examples:\n  nemo-rl {name} {example}\n  nemo-rl {name} --cfg job\n",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        job.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, in Hydra's grammar")
+        job.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
+        job.add_argument("--cfg", choices=["job"], help="print the config with every key, and exit")
+        job.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
+    export = commands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or a run's folder for its latest")
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    export.add_argument("--base-model", metavar="MODEL", help="where the base of a LoRA run is, if it has moved")
+    compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
+    compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
+    if not argv or argv[0] not in commands.choices:
+        parser.parse_args(argv)  # prints help or an error, and exits
+    # Only a subcommand's own parser can take options between the overrides.
+    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+
+
+def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
+    sweep = expand_sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    # All are valid before one starts.
+    jobs = [compose(_JOBS[command][0], overrides, arguments.config) for overrides in sweep]
+    if arguments.multirun:
+        jobs = as_one_sweep(jobs, sweep)
+    if arguments.cfg:
+        print(as_yaml(job.model_dump() for job in jobs), end="")
+        return
+
+    print("Checking the model and the data.", flush=True)
+    module = "evaluation" if command == "eval" else command
+    with heavy_imports():
+        loaded = import_module("nemo_rl.cli.pack" if command == "pack" else f"nemo_rl.algorithms.{module}")
+    for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
+        if arguments.multirun:
+            say(f"Job {number}: {' '.join(overrides)}")
+        if command == "pack":
+            loaded.run(job)
+        else:
+            run_job(module, job, owns_process=True)

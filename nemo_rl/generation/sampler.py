@@ -1,0 +1,95 @@
+"""The driver's asynchronous handle on the replicas of an engine."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import Any
+
+from nemo_rl.base.workers import WorkerGroup
+from nemo_rl.errors import WorkerLost
+from nemo_rl.generation.protocol import Completion, Request
+from nemo_rl.generation.router import Router
+
+
+class Sampler:
+    """Requests may come at any time, from one event loop. Each is answered as soon as it finishes."""
+
+    def __init__(
+        self, engines: WorkerGroup, replica_size: int = 1, recover: Callable[[WorkerLost], None] | None = None
+    ) -> None:
+        """`recover` replaces and refits the engines, or raises."""
+        self.engines, self._replica_size, self._recover = engines, replica_size, recover
+        self.router = Router(engines.size // replica_size)
+        self._threads = ThreadPoolExecutor(max(1, self.router.replicas))  # a call to a replica blocks
+        self._numbers = count()
+        self._unfinished: dict[int, tuple[Request, asyncio.Future[Completion]]] = {}
+        self._unsent: dict[int, Request] = {}
+        self._server: asyncio.Task[None] | None = None
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def sample(self, request: Request) -> Completion:
+        number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
+        self._unfinished[number], self._unsent[number] = (request, answer), request
+        if self._server is None or self._server.done():
+            # It starts after the tasks that are ready now, so their requests reach the engines together.
+            self._server = asyncio.create_task(self._serve())
+        elif self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+        return await answer
+
+    def close(self) -> None:
+        """Wait for the calls that are under way."""
+        self._threads.shutdown(cancel_futures=True)
+
+    async def _serve(self) -> None:
+        try:
+            while lost := await self._until_idle():
+                if self._recover is None:
+                    raise lost
+                await self._in_thread(self._recover, lost)
+                self._unsent = {number: request for number, (request, _) in self._unfinished.items()}
+        except Exception as error:
+            for _, answer in self._unfinished.values():
+                if not answer.done():
+                    answer.set_exception(error)
+        finally:
+            self._unfinished, self._unsent = {}, {}
+
+    async def _until_idle(self) -> WorkerLost | None:
+        """Keep a call going on each replica that has work. After a loss, only the calls under way are awaited."""
+        queues: list[dict[int, Request]] = [{} for _ in range(self.router.replicas)]
+        calls: dict[asyncio.Future[Any], int] = {}
+        loads, lost = Counter[int](), None
+        while calls or (self._unfinished and not lost):
+            for number, replica in self.router.route(self._unsent, loads).items():
+                queues[replica][number] = self._unsent.pop(number)
+            for replica in () if lost else sorted(set(+loads) - set(calls.values())):
+                ranks = range(replica * self._replica_size, (replica + 1) * self._replica_size)
+                calls[self._in_thread(self.engines.call_ranks, ranks, "generate", queues[replica])] = replica
+                queues[replica] = {}
+            self._arrival = asyncio.get_running_loop().create_future()
+            await asyncio.wait([*calls, self._arrival], return_when=asyncio.FIRST_COMPLETED)
+            for call in [call for call in calls if call.done()]:
+                replica = calls.pop(call)
+                try:
+                    loads[replica] -= self._answer(call.result()[0])
+                except WorkerLost as error:
+                    lost = lost or error
+        return lost
+
+    def _answer(self, completions: dict[int, Completion]) -> int:
+        """Returns the load that they were. Those of requests that an error has already ended are dropped."""
+        load = 0
+        for number in sorted(completions.keys() & self._unfinished.keys()):
+            request, answer = self._unfinished.pop(number)
+            load += self.router.cost(request)
+            if not answer.done():
+                answer.set_result(completions[number])
+        return load
+
+    def _in_thread(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        call = asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+        call.add_done_callback(lambda _: call.cancelled() or call.exception())  # only the first error is shown
+        return call

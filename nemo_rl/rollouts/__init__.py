@@ -1,0 +1,1 @@
+"""From problems to scored episodes, and from those to a batch."""

@@ -1,0 +1,76 @@
+"""What the model did for one problem, as tokens."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_rl.data.problems import Problem
+from nemo_rl.generation.protocol import Completion
+from nemo_rl.rewards.outcomes import Score
+
+LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")  # as stop reasons
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One token sequence of an episode."""
+
+    tokens: NDArray[np.int32]
+    sampled: NDArray[np.bool_]  # [tokens], true where the model sampled the token in this very context
+    logprobs: NDArray[np.float32]  # the sampler's, one for each sampled token
+    versions: NDArray[np.int32]  # of the weights, one for each sampled token
+
+    def followed_by(self, given: NDArray[np.int32], completion: Completion) -> "Branch":
+        return Branch(
+            np.concatenate([self.tokens, given, completion.tokens]),
+            np.concatenate([self.sampled, np.zeros(len(given), bool), np.ones(len(completion.tokens), bool)]),
+            np.concatenate([self.logprobs, completion.logprobs]),
+            np.concatenate([self.versions, completion.versions]),
+        )
+
+
+_EMPTY = Branch(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.float32), np.empty(0, np.int32))
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One or more sequences with one reward. Each sampled token is marked in exactly one of them."""
+
+    branches: tuple[Branch, ...] = ()
+    text: str = ""  # what the rewards read
+    stop_reason: str = ""
+    max_new_tokens: int = 0
+    score: Score = field(default_factory=Score)
+    length_penalty: float = 0.0
+    advantage: float | None = None  # None unless it is trained on
+
+    def with_turn(self, prompt: NDArray[np.int32], completion: Completion) -> Self:
+        """Add what was sampled after `prompt`. The episode forks unless that extends its last sequence."""
+        *earlier, last = self.branches or [_EMPTY]
+        if not np.array_equal(prompt[: len(last.tokens)], last.tokens):
+            earlier, last = [*earlier, last], _EMPTY
+        return replace(self, branches=(*earlier, last.followed_by(prompt[len(last.tokens) :], completion)))
+
+    @property
+    def sampled_tokens(self) -> NDArray[np.int32]:
+        return np.concatenate([branch.tokens[branch.sampled] for branch in self.branches])
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop_reason in LENGTH_LIMITS
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one problem, whose rewards are compared with each other."""
+
+    problem: Problem
+    seed: int  # no other group of the step has it
+    episodes: tuple[Episode, ...]
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether its rewards differ, before any shaping."""
+        return len({episode.score.reward for episode in self.episodes if not episode.score.failures}) > 1

@@ -1,0 +1,91 @@
+"""What is reported of scored groups: metrics, stored samples and failures."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from nemo_rl.errors import UserError
+from nemo_rl.rewards.outcomes import Failure, storable
+from nemo_rl.rollouts.episode import Episode, Group
+from nemo_rl.tracking.samples import Sample
+
+
+def episodes_of(groups: Iterable[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def check_any_scored(groups: Sequence[Group]) -> None:
+    if all(episode.score.failures for episode in episodes_of(groups)):
+        failure, sample = next(failures(groups))
+        raise UserError(
+            f"The reward failed for all {len(episodes_of(groups)):,} completions. "
+            f"First failure: {failure.cause} for {sample.row}."
+        )
+
+
+def failures(groups: Iterable[Group]) -> Iterator[tuple[Failure, Sample]]:
+    for number, group in enumerate(groups):
+        for episode in group.episodes:
+            yield from ((failure, _sample(number, group, episode)) for failure in episode.score.failures)
+
+
+def samples(groups: Iterable[Group], first_number: int = 0) -> Iterator[Sample]:
+    return (_sample(n, group, episode) for n, group in enumerate(groups, first_number) for episode in group.episodes)
+
+
+def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = episodes_of(groups)
+    logprobs = np.concatenate([branch.logprobs for episode in episodes for branch in episode.branches])
+    return {
+        **_reward_metrics(episodes, "train", "reward"),
+        "train/mean_gen_tokens_per_sample": len(logprobs) / len(episodes),
+        "train/truncation_rate": fmean(episode.truncated for episode in episodes),
+        "train/approx_entropy": -fmean(logprobs.tolist()),
+        "train/sampled_groups": len(groups),
+    }
+
+
+def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = episodes_of(groups)
+    return {
+        **_reward_metrics(episodes, "validation", "accuracy"),
+        "validation/reward_failure_rate": fmean(bool(episode.score.failures) for episode in episodes),
+        "validation/avg_length": fmean(len(episode.sampled_tokens) for episode in episodes),
+    }
+
+
+def _reward_metrics(episodes: Sequence[Episode], prefix: str, name: str) -> dict[str, float]:
+    scores = [episode.score for episode in episodes]
+    return {
+        **_means(f"{prefix}/", [{name: score.reward} for score in scores if not score.failures]),
+        f"{prefix}/reward_failures": sum(bool(score.failures) for score in scores),
+        **_means(f"{prefix}/rewards/", [score.parts for score in scores]),
+        **_means(f"{prefix}/logged/", [score.metrics for score in scores]),
+    }
+
+
+def _means(prefix: str, rows: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
+    values: dict[str, list[float]] = {}
+    for name, value in (item for row in rows for item in row.items()):
+        if value is not None:
+            values.setdefault(prefix + name, []).append(value)
+    return {name: sum(own) / len(own) for name, own in values.items()}
+
+
+def _sample(number: int, group: Group, episode: Episode) -> Sample:
+    problem, score = group.problem, episode.score
+    return Sample(
+        group=number,
+        prompt=problem.prompt,
+        completion=episode.text,
+        reward=score.reward,
+        rewards=score.parts,
+        details=score.details,
+        failure="; ".join(failure.cause for failure in score.failures) or None,
+        length_penalty=episode.length_penalty,
+        advantage=episode.advantage,
+        stop_reason=episode.stop_reason,
+        row=problem.row.origin,
+        columns={name: storable(value) for name, value in problem.row.columns.items()},
+    )

@@ -1,0 +1,31 @@
+"""From episodes to the batch that is trained on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from nemo_rl.batch import Batch
+from nemo_rl.rollouts.episode import Episode
+
+
+def to_batch(episodes: Sequence[Episode]) -> Batch:
+    """A sequence for each branch, with the columns `episode`, `advantage`, `generation_logprobs` and `version`.
+
+    The targets are the sampled tokens. An episode without an advantage has none.
+    """
+    owners = [number for number, episode in enumerate(episodes) for _ in episode.branches]
+    branches = [branch for episode in episodes for branch in episode.branches]
+    kept = np.repeat([episodes[n].advantage is not None for n in owners], [len(b.logprobs) for b in branches])
+    mask = np.concatenate([branch.sampled for branch in branches])
+    mask[mask.copy()] = kept
+    batch = Batch(
+        torch.from_numpy(np.concatenate([branch.tokens for branch in branches], dtype=np.int64)),
+        torch.from_numpy(mask),
+        torch.tensor([0, *(len(branch.tokens) for branch in branches)]).cumsum(0),
+    )
+    return batch.with_sequences(episode=torch.tensor(owners)).with_targets(
+        advantage=batch.spread(torch.tensor([episodes[number].advantage or 0.0 for number in owners])),
+        generation_logprobs=torch.from_numpy(np.concatenate([branch.logprobs for branch in branches])[kept]),
+        version=torch.from_numpy(np.concatenate([branch.versions for branch in branches])[kept]),
+    )

@@ -1,0 +1,55 @@
+"""Around an evaluation: its checks, its folder and its generator. There is no policy."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from nemo_rl.base.streams import say
+from nemo_rl.config import GRPOJob
+from nemo_rl.data.problems import Problem
+from nemo_rl.distributed.cluster import node_gpus
+from nemo_rl.distributed.shape import plan_shape
+from nemo_rl.errors import UserError
+from nemo_rl.generation.config import ColocationConfig
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rollouts.runner import Progress, Runner
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.inputs import Model, describe
+from nemo_rl.session.launch import DRY_RUN
+from nemo_rl.session.task import Task
+from nemo_rl.tracking.config import LoggerConfig
+from nemo_rl.tracking.folder import RunFolder, new_folder
+from nemo_rl.tracking.run import Run
+
+type Evaluate = Callable[[Runner, Sequence[Problem], Sampling, Run], dict[str, float]]
+
+
+def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[str, float]:
+    """Returns the metrics, which a dry run does not have."""
+    if (source := job.data.validation).name:  # the default length follows the data that is generated on
+        train = job.data.train.model_copy(update={"data_path": source.data_path, "dataset_name": source.dataset_name})
+        job = job.model_copy(update={"data": job.data.model_copy(update={"train": train})})
+    on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
+    shape = plan_shape(job.cluster, node_gpus(), generation=on_all_gpus)
+    with closing(Task(job, Model.open(job), shape, caller, for_training=False)) as task:
+        rows = task.problems.validation
+        if not (problems := rows[: job.grpo.max_val_samples]):
+            raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
+        describe(task.problems)
+        capped = f" of {len(rows):,} (grpo.max_val_samples)" if len(problems) < len(rows) else ""
+        say(
+            f"Evaluating {job.policy.model_name} on {len(problems):,}{capped} problems, with up to "
+            f"{job.max_new_tokens} new tokens."
+        )
+        if job.dry_run:
+            task.try_rewards(problems)
+            say(DRY_RUN)
+            return {}
+        # Always a new folder, as the config may be that of a training run, and name its folder.
+        with RunFolder(str(new_folder(job.logger.log_dir or "results", "eval_"))) as folder:
+            say(f"Samples and metrics go to {folder.path}.")
+            run = Run(LoggerConfig(), folder, job.resolved(), steps=0)
+            with (
+                caller.start_workers(shape, None, task.engine, job.cluster, run.alert) as workers,
+                task.runner(lambda: workers.sampler, Progress, run) as runner,
+            ):
+                return evaluate(runner, problems, task.sampling, run)

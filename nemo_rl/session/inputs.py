@@ -1,0 +1,125 @@
+"""A job's model and data, opened and checked against each other."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from nemo_rl.base.streams import say, warn
+from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.data.examples import Example
+from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.data.prepare import Prepared, prepare
+from nemo_rl.data.problems import Problem, ProblemConverter
+from nemo_rl.data.supervised import ExampleConverter
+from nemo_rl.data.tokenizer import Encoder, load_tokenizer
+from nemo_rl.data.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
+from nemo_rl.errors import UserError
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.lora import target_layers, with_adapter
+from nemo_rl.rewards.config import MATH
+
+
+@dataclass(frozen=True)
+class Model:
+    """Everything but its weights."""
+
+    name: str  # a folder is absolute, because a cluster's workers have another working folder
+    config: PreTrainedConfig
+    encoder: Encoder
+    generation_config: bytes | None  # the file, which an export passes on
+
+    @classmethod
+    def open(cls, job: Job) -> Self:
+        policy, folder = job.policy, Path(job.policy.model_name).expanduser()
+        name = str(folder.resolve()) if folder.is_dir() else policy.model_name
+        config = pretrained.load_config(name)
+        if policy.lora.enabled and policy.lora.target_modules:
+            target_layers(pretrained.skeleton(config), policy.lora)
+        generation_config = None
+        with suppress(OSError):  # not every model has one
+            generation_config = Path(str(cached_file(name, GENERATION_CONFIG))).read_bytes()
+        encoder = Encoder(load_tokenizer(policy.tokenizer, name), policy.tokenizer.chat_template_kwargs)
+        return cls(name, config, encoder, generation_config)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.encoder.tokenizer
+
+    @property
+    def vocabulary(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end a turn."""
+        settings = generation_settings(self.generation_config, self.config)
+        return frozenset(end_ids(self.encoder.turn_ends, self.tokenizer, settings))
+
+    def write_files(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library raises plain exceptions for a full disk
+            raise OSError(str(error)) from error
+        if self.generation_config:
+            (folder / GENERATION_CONFIG).write_bytes(self.generation_config)
+
+    def trained_weights(self, lora: LoRAConfig) -> int:
+        model = pretrained.skeleton(self.config)
+        model = with_adapter(model, lora) if lora.enabled else model
+        return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+    def check_positions(self, longest: int) -> None:
+        if (limit := pretrained.max_positions(self.config)) and longest > limit:
+            raise UserError(
+                f"A sequence may reach {longest} tokens, but the model has {limit} positions. "
+                f"Set policy.max_total_sequence_length={limit}."
+            )
+
+
+def load_problems(
+    job: GRPOJob, model: Model, given: Mapping[str, MemoryRows], for_training: bool = True
+) -> Prepared[Problem]:
+    if max(job.policy.generation.stop_token_ids or [0]) >= model.vocabulary:
+        raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
+    max_length = job.policy.max_total_sequence_length
+    rewards = MATH in job.env.reward, job.env.reward != [MATH]
+    converter = ProblemConverter(model.encoder, max_length, model.vocabulary, job.data.system_prompt, *rewards)
+    if not (
+        model.encoder.turn_ends.stops or job.policy.generation.stop_strings or job.policy.generation.stop_token_ids
+    ):
+        warn(
+            "The chat template has no token that ends a turn, so completions may run to their limit. Set "
+            "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
+        )
+    problems = prepare(job.data, converter, for_training, job.grpo.val_period > 0 or not for_training, given)
+    model.check_positions(min(problems.longest + job.max_new_tokens, max_length))
+    return problems
+
+
+def load_examples(job: SFTJob, model: Model, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
+    converter = ExampleConverter(
+        model.encoder,
+        job.policy.max_total_sequence_length,
+        model.vocabulary,
+        job.data.options,
+        job.data.system_prompt,
+        last_only=job.sft.only_unmask_final,
+        everything=job.sft.unmask_all,
+    )
+    examples = prepare(job.data, converter, validation=job.sft.val_period > 0, given=given)
+    model.check_positions(examples.longest)
+    return examples
+
+
+def describe[T](data: Prepared[T]) -> None:
+    for section, summary in data.summaries.items():
+        say(f"{section}: {summary.rows:,} rows")
+        for line in summary.describe():
+            say(f"  {line}")

@@ -1,0 +1,173 @@
+"""Around a training loop: the checks before it, its folders and workers, resuming, and starting again after a loss."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.base.streams import say
+from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
+from nemo_rl.checkpoint.saver import Identity, Saver
+from nemo_rl.config import Job
+from nemo_rl.data.order import Schedule
+from nemo_rl.data.prepare import Prepared
+from nemo_rl.data.tokenizer import fingerprint
+from nemo_rl.distributed.cluster import node_gpus
+from nemo_rl.distributed.shape import plan_shape
+from nemo_rl.errors import UserError, WorkerLost
+from nemo_rl.policy.backends import WorkerSpec, check_backend
+from nemo_rl.policy.driver import Policy
+from nemo_rl.policy.optimizer import check_optimizer
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.inputs import Model, describe
+from nemo_rl.session.resume import check_same_data, checkpoint_folder, find_resumable
+from nemo_rl.session.session import Session
+from nemo_rl.session.stopping import StopRequest
+from nemo_rl.session.task import Task
+from nemo_rl.session.workers import Workers
+from nemo_rl.tracking.folder import METRICS, RunFolder, locked
+from nemo_rl.tracking.run import Run
+
+DRY_RUN = "Dry run: config, data and placement are valid. Nothing was started."
+
+
+class Launch:
+    """Checks a job step by step, and writes nothing until all has passed."""
+
+    def __init__(self, job: Job, caller: Caller) -> None:
+        self.job, self._caller = job, caller
+        self.checkpoint = find_resumable(job)
+        if self.checkpoint:
+            self.checkpoint.check_whole()
+        self._stop = StopRequest(job.checkpointing.stop_after_minutes, caller.owns_process)
+        _check_logging(job)
+        self._optimizer_values = check_optimizer(job.policy.optimizer)
+        generation = getattr(job.policy, "generation", None)
+        self.shape = plan_shape(job.cluster, node_gpus(), job.policy.parallelism.fewest_ranks, generation)
+        job.check_ranks(self.shape.ranks)
+        job.check_nodes(self.shape.policy)
+        self.model = Model.open(job)
+        check_backend(job.policy, self.model.config)
+
+    @property
+    def done(self) -> int:
+        return self.checkpoint.record.step if self.checkpoint else 0
+
+    def train(
+        self, data: Prepared[Any], loop: Callable[[Session], None], task: Task | None = None, reference: bool = False
+    ) -> Path | None:
+        """Run `loop` to the end of the job. Returns the run's folder, which a dry run does not have."""
+        job, config, rows = self.job, self.job.loop, data.summaries["data.train"]
+        seed, code = config.seed if job.data.shuffle else None, task.rewards.code if task else dict
+        self._identity = Identity(job.algorithm, job.resolved(), rows.digest, fingerprint(self.model.tokenizer), code)
+        if self.checkpoint:
+            check_same_data(job, self.checkpoint, self._identity, rows)
+        self._schedule = Schedule(data.train, job.rows_per_step, config.max_num_steps, config.max_num_epochs, seed)
+        steps = len(self._resumed_schedule())
+        describe(data)
+        say(
+            f"{job.algorithm.upper()} on {job.policy.model_name}: {steps:,} steps, {self.shape}, "
+            f"{len(data.train):,} training and {len(data.validation[: config.max_val_samples]):,} validation examples."
+        )
+        if self.checkpoint and self.done >= steps:
+            say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
+            return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
+        if self.checkpoint:
+            say(f"Resuming from {self.checkpoint.path}.")
+        if job.dry_run:
+            if task:
+                task.try_rewards(data.train)
+            say(DRY_RUN)
+            return None
+
+        say("Starting workers. A model from the hub is downloaded on first use.")
+        with ExitStack() as stack:
+            folder = stack.enter_context(RunFolder(job.logger.log_dir))
+            self._checkpoints = checkpoint_folder(job, folder.path)
+            if job.checkpointing.enabled:
+                stack.enter_context(locked(self._checkpoints / ".lock", "checkpointing.checkpoint_dir"))
+            if find_resumable(job, lambda _: None) != self.checkpoint:
+                raise UserError(f"Another run has just written to {self._checkpoints}. Start this one again.")
+            run = stack.enter_context(Run(job.logger, folder, self._identity.config, steps, self.done))
+            policy = job.policy.model_copy(update={"model_name": self.model.name})
+            self._run_with_restarts(loop, run, WorkerSpec(policy, reference, config.seed), task)
+        return folder.path
+
+    def _run_with_restarts(
+        self, loop: Callable[[Session], None], run: Run, worker: WorkerSpec, task: Task | None
+    ) -> None:
+        """Run `loop` on new workers, and again from the latest checkpoint whenever it loses one."""
+        cluster, saves = self.job.cluster, self.job.checkpointing.enabled
+        limit, shared = cluster.max_restarts, self._checkpoints if saves else None
+        for restart in count(1):
+            if saves:  # only now that the log no longer shows them as saved
+                remove_unfinished(self._checkpoints)
+            try:
+                with (
+                    self._caller.start_workers(
+                        self.shape, worker, task and task.engine, cluster, run.alert, shared
+                    ) as workers,
+                    self._stop.listening() if saves else nullcontext(),  # with nothing to save, a signal ends the run
+                ):
+                    session = self._session(workers, worker, run, restart <= limit)
+                    with session.keeping_work():
+                        return loop(session)
+            except WorkerLost as lost:
+                if not saves or self._stop():
+                    raise
+                if restart > limit:
+                    raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
+                self.checkpoint = latest_checkpoint(self._checkpoints, run.alert)
+                if self.checkpoint:
+                    self.checkpoint.check_whole()
+                run.alert(f"{lost} Restarting from step {self.done} ({restart} of {limit}).")
+            run.rewind(self.done)
+
+    def _resumed_schedule(self) -> Schedule[Any]:
+        return self._schedule.resumed(self.done, self.checkpoint.record.data_position if self.checkpoint else 0)
+
+    def _session(self, workers: Workers, worker: WorkerSpec, run: Run, will_restart: bool) -> Session:
+        job, schedule, done = self.job, self._resumed_schedule(), self.done
+        taken = self.checkpoint.record.optimizer_steps if self.checkpoint else 0
+
+        def total_steps() -> int:
+            """Only the last step is short. Dynamic sampling can bring it nearer."""
+            last = len(schedule)
+            whole = (last - done - 1) * job.optimizer_steps(schedule.per_step)
+            return taken + whole + job.optimizer_steps(schedule.position(last) - schedule.position(last - 1))
+
+        def size() -> int:
+            return 4 * (1 + self._optimizer_values) * self.model.trained_weights(job.policy.lora)
+
+        policy = Policy(workers.policy, worker.config, total_steps, run.alert)
+        if policy.capabilities.fallback:
+            run.warn(policy.capabilities.fallback)
+        if policy.measured_budget:
+            run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
+        saver = Saver(job.ranking, self._checkpoints, self._identity, policy, self.model.write_files, size, run.warn)
+        session = Session(
+            job.loop, schedule, run, done, workers, policy, saver, self._stop, self._caller.on_step, will_restart
+        )
+        if self.checkpoint:
+            saver.restore(self.checkpoint)
+            session.record_changes()
+            for row in run.folder.read(METRICS):
+                saver.health.add(row["step"], row)
+        return session
+
+
+def _check_logging(job: Job) -> None:
+    if job.logger.tensorboard_enabled and find_spec("tensorboard") is None:
+        raise UserError('logger.tensorboard_enabled=true needs an extra. In a clone: pip install ".[tensorboard]"')
+    folders = {
+        "logger.log_dir": job.logger.log_dir or ".",
+        "checkpointing.checkpoint_dir": job.checkpointing.checkpoint_dir,
+    }
+    for key, folder in folders.items():
+        if folder and "working_dir_files" in Path(folder).expanduser().absolute().parts:
+            raise UserError(
+                "This run would write into the working folder of a Ray job, which Ray may delete afterwards. Set "
+                f"{key} to an absolute path that all nodes share."
+            )

@@ -1,0 +1,95 @@
+"""Deciding whether a job starts afresh or goes on from a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.base.section import dotted
+from nemo_rl.base.streams import warn
+from nemo_rl.checkpoint.config import TUNABLE
+from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
+from nemo_rl.checkpoint.saver import Identity
+from nemo_rl.config import Job, validate
+from nemo_rl.data.prepare import Summary
+from nemo_rl.errors import UserError
+from nemo_rl.policy.config import MegatronConfig
+from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
+
+# Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
+_MAY_CHANGE = (
+    *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
+    *("data.train.data_path", "data.encoding"),  # the rows themselves are compared
+    *("policy.sequence_packing", "policy.dynamic_batching", "policy.train_micro_batch_size", "policy.dtensor_cfg"),
+    *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if key != "moe_aux_loss_coeff"),
+    *("policy.precision", "policy.fp8", "policy.compile", "env.num_workers", "env.timeout_seconds"),
+    *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
+    *(
+        f"{loop}.{key}"
+        for loop in ("grpo", "sft")
+        for key in ("max_num_steps", "max_num_epochs", "val_period", "val_at_start", "val_at_end", "max_val_samples")
+    ),
+)
+_REMEDY = "To start a new run, give another logger.log_dir and checkpointing.checkpoint_dir."
+
+
+def checkpoint_folder(job: Job, run_folder: Path) -> Path:
+    return Path(job.checkpointing.checkpoint_dir or run_folder / CHECKPOINTS).expanduser().absolute()
+
+
+def find_resumable(job: Job, report: Callable[[str], None] = warn) -> Checkpoint | None:
+    """The latest checkpoint of this job's folders. Refuses folders that belong to another job. Writes nothing."""
+    log_dir, checkpoint_dir = job.logger.log_dir, job.checkpointing.checkpoint_dir
+    if checkpoint_dir:
+        check_can_be_folder(checkpoint_dir, "checkpointing.checkpoint_dir")
+    logged = earlier_config(log_dir) if log_dir else None
+    folder = checkpoint_folder(job, Path(log_dir or "").expanduser())
+    found = latest_checkpoint(folder, report) if log_dir or checkpoint_dir else None
+    if found:
+        _check_agrees(job, found.record.config, found.path)
+    if logged is not None:
+        earlier = _check_agrees(job, logged, log_dir).checkpointing
+        # With no checkpoint, only a run that ended before its first is started over.
+        if not found and not earlier.enabled:
+            raise UserError(f"logger.log_dir={log_dir} holds a run that saved no checkpoints. Give another folder.")
+        if not found and earlier.checkpoint_dir != checkpoint_dir:
+            raise UserError(
+                f"The run in {log_dir} has checkpointing.checkpoint_dir={earlier.checkpoint_dir or 'null'}, and no "
+                f"checkpoint is where this one looks. Set that key to resume. {_REMEDY}"
+            )
+        saved = [] if found else saved_steps(Path(str(log_dir)).expanduser())
+        if saved and not is_accounted_for(folder, saved):
+            raise UserError(
+                f"The run in {log_dir} saved step {saved[-1]}, but {folder} has no checkpoint. Put it back to resume. "
+                f"To start over, delete {log_dir} or give another logger.log_dir."
+            )
+    return found
+
+
+def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: Summary) -> None:
+    if checkpoint.record.tokenizer != identity.tokenizer:
+        raise UserError(
+            f"Cannot resume {checkpoint.path}: the files behind policy.tokenizer.name or .chat_template have changed. "
+            f"The run's own are in its {MODEL_FILES} folder. {_REMEDY}"
+        )
+    if checkpoint.record.data_digest not in (rows.digest, rows.ordered_digest):
+        key = "data_path" if job.data.train.data_path else "dataset_name"
+        raise UserError(
+            f"Cannot resume {checkpoint.path}: data.train.{key}={job.data.train.name} has other rows than that run "
+            f"trained on. {_REMEDY}"
+        )
+
+
+def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
+    if job.algorithm not in stored:
+        raise UserError(f"Cannot resume {where}: it is not a run of {job.algorithm.upper()}. {_REMEDY}")
+    earlier = validate(type(job), stored)  # a key that is newer than the run gets its default
+    then, now = dict(dotted(earlier.resolved())), dict(dotted(job.resolved()))
+    differences = [
+        f"{key} is {now.get(key)!r} but was {then.get(key)!r}"
+        for key in then | now
+        if then.get(key) != now.get(key)
+        and not any(f"{key}.".startswith(f"{free}.") for free in (*_MAY_CHANGE, *TUNABLE))
+    ]
+    if differences:
+        raise UserError(f"Cannot resume {where}: {'; '.join(differences)}. {_REMEDY}")
+    return earlier

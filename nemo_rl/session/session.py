@@ -1,0 +1,178 @@
+"""What a training loop works with."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from nemo_rl.algorithms.config import LoopConfig
+from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.saver import Metrics, Saver
+from nemo_rl.data.order import Schedule
+from nemo_rl.errors import Diverged, Stopped, WorkerLost, first_line
+from nemo_rl.generation.sampler import Sampler
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.driver import Policy
+from nemo_rl.rollouts.runner import Progress
+from nemo_rl.session.stopping import StopRequest
+from nemo_rl.session.workers import Workers
+from nemo_rl.tracking.folder import SAVE_TIME, finite
+from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.samples import Sample
+from nemo_rl.tracking.timer import Timer
+
+
+@dataclass
+class Session:
+    """It holds the models by role. Asking for one gives it the GPUs, and gives the sampler the newest weights."""
+
+    config: LoopConfig
+    schedule: Schedule[Any]
+    run: Run
+    done: int  # the steps that have been taken, which is also the version of the weights
+    _workers: Workers
+    _policy: Policy
+    _saver: Saver
+    _stop_request: StopRequest
+    _on_step: Callable[[dict[str, Any]], object]
+    _will_restart: bool  # whether the steps since the last checkpoint are taken again if a worker is lost
+
+    timer: Timer = field(default_factory=Timer)
+    step: int = 0  # the one that is being taken or validated
+    _step_began: float = 0
+    _sent_after: int | None = None  # the optimizer steps behind the sampler's weights, while it has any
+    _validate: Callable[[], Metrics] = dict
+
+    @property
+    def policy(self) -> Policy:
+        self._give_gpus_to_policy()
+        return self._policy
+
+    def reference(self, batch: Batch, sampling: Sampling) -> Tensor:
+        """Logprobs under the model that the run started from, which lives in the policy's workers."""
+        return self.policy.logprobs(batch, sampling, reference=True)
+
+    @property
+    def sampler(self) -> Sampler:
+        if self._sent_after != self._policy.steps:
+            with self.timer("refit"):
+                self._workers.sync.to_generator(self.done)
+            self._sent_after = self._policy.steps
+        return self._workers.sampler
+
+    def progress(self) -> Progress:
+        steps, rows, position = len(self.schedule), len(self.schedule.rows), self.schedule.position
+        return Progress(self.step, self.done, steps, position(self.done) / rows, -(-position(steps) // rows))
+
+    def steps(self, validate: Callable[[], Metrics]) -> Iterator[int]:
+        """The steps that remain, counted from 1. The loop ends each with `finish_step`."""
+        self._validate = validate
+        if not self.done and (metrics := self._validation()):
+            self.run.log(0, metrics)
+            self._tell_caller(metrics)
+        while self.done < len(self.schedule):
+            # A refit that a validation has asked for serves this step too, and counts in its time.
+            self.step, self._step_began = self.done + 1, time.perf_counter() - self.timer.seconds.get("refit", 0)
+            yield self.step
+
+    def finish_step(self, metrics: Metrics, samples: Iterable[Sample] = ()) -> None:
+        """Validate, save and log as the config says. Raises `Stopped` if the run has been asked to stop."""
+        tokens = metrics["packing/real_tokens"] / self._policy.workers.size
+        metrics = {**metrics, **self.timer.metrics(time.perf_counter() - self._step_began, tokens), SAVE_TIME: 0.0}
+        self.done, self.timer, saver, samples = self.step, Timer(), self._saver, list(samples)
+        self.record_changes()
+        saver.note_step(self.step, self.schedule.position(self.step), metrics)
+        is_last = self.step == len(self.schedule)
+        if saver.unsaved and (is_last or self.step % saver.config.save_period == 0):
+            metrics = self._save(metrics, self._validation, samples)
+            self._warn_unless_ranked(metrics, is_last)
+        else:
+            try:
+                metrics |= self._validation()
+            except Exception:
+                self.run.log(self.step, metrics, samples)
+                raise
+            if saver.unsaved and self._stop_request():
+                metrics = self._save(metrics, dict, samples)
+            else:
+                self.run.log(self.step, metrics, samples)
+        if is_last:
+            saver.prune(self.step if saver.health.is_sound else saver.health.sound_step)
+        self._tell_caller(metrics)
+        if not (is_last or saver.unsaved) and (stop := self._stop_request()):
+            raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.run.folder.path)
+
+    def record_changes(self) -> None:
+        for change in self._saver.changes():
+            self.run.record_change(*change)
+
+    @contextmanager
+    def keeping_work(self) -> Iterator[None]:
+        """If the block fails, see to it that the run can go on from its last good step."""
+        try:
+            yield
+        except Diverged as error:
+            raise Diverged(f"{error} {self._saver.fall_back()}") from error
+        except Exception as error:
+            if not self._is_mended_by_restart(error):
+                self._rescue()
+            raise
+
+    def _give_gpus_to_policy(self) -> None:
+        if self._workers.sync.shares_gpus and self._sent_after is not None:
+            with self.timer("refit"):
+                self._workers.sync.to_policy()
+            self._sent_after = None
+
+    def _validation(self) -> Metrics:
+        return self._validate() if self.config.validates_at(self.step, len(self.schedule)) else {}
+
+    def _save(self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]) -> dict[str, float]:
+        """The tensors are written before the validation, which may fail in a way that leaves the policy unable to."""
+        failure = None
+        self._give_gpus_to_policy()
+        with self._saver.saving() as finish:
+            try:
+                metrics = {**metrics, **validate()}
+            except Exception as error:
+                if self._is_mended_by_restart(error):
+                    raise
+                failure = error
+            metrics = {**metrics, SAVE_TIME: finish(metrics)}
+            # Logged before the checkpoint appears, so that no resumed run lacks this line.
+            self.run.log(self.step, metrics, samples, sync=True)
+        if failure:
+            self.run.alert(f"The validation failed. Step {self.step} is saved.")
+            raise failure
+        return metrics
+
+    def _rescue(self) -> None:
+        """Save the last finished step, unless the next update has begun."""
+        try:
+            if (
+                (record := self._saver.unsaved)
+                and self._policy.steps == record.optimizer_steps
+                and self.policy.recover()
+            ):
+                with self._saver.saving() as finish:
+                    finish({})
+                self.run.record_rescue(self.done)
+        except Exception as error:  # the first error is the one to raise
+            self.run.alert(f"Step {self.done} could not be saved ({first_line(error)}).")
+
+    def _is_mended_by_restart(self, error: Exception) -> bool:
+        return isinstance(error, WorkerLost) and self._will_restart
+
+    def _tell_caller(self, metrics: Mapping[str, float]) -> None:
+        self._on_step({"step": self.step, **{name: finite(value) for name, value in metrics.items()}})
+
+    def _warn_unless_ranked(self, metrics: Metrics, is_last: bool) -> None:
+        if (config := self._saver.config).keep_top_k and config.metric_name not in metrics and not is_last:
+            self.run.warn(
+                f"Step {self.step} has no {config.metric_name}, so its checkpoint ranks below any that has. To keep "
+                "the best, validate at every checkpointing.save_period.",
+                topic="ranking",
+            )

@@ -1,0 +1,58 @@
+"""Starting the policy's ranks and the generator's replicas."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl.base.workers import WorkerGroup
+from nemo_rl.distributed import placement
+from nemo_rl.distributed.cluster import cluster_address, reserve
+from nemo_rl.distributed.config import ClusterConfig
+from nemo_rl.distributed.group import ActorGroup, Placement, Role
+from nemo_rl.distributed.shape import Shape
+from nemo_rl.generation.backends import EngineSpec
+from nemo_rl.generation.sampler import Sampler
+from nemo_rl.policy.backends import WorkerSpec
+from nemo_rl.weight_sync.sync import WeightSync
+
+
+@dataclass(frozen=True)
+class Workers:
+    policy: WorkerGroup
+    sampler: Sampler
+    sync: WeightSync
+
+
+@contextmanager
+def start_workers(
+    shape: Shape,
+    worker: WorkerSpec | None,
+    engine: EngineSpec | None,
+    config: ClusterConfig,
+    report: Callable[[str], None] = print,
+    shared: Path | None = None,
+) -> Iterator[Workers]:
+    """`report` is told when the generator is replaced. `shared` is a folder that all of the policy must see."""
+    with ExitStack() as stack:
+        is_embedded = cluster_address() is None
+        nodes = stack.enter_context(reserve(shape, config.start_timeout_seconds))
+        scratch = stack.enter_context(tempfile.TemporaryDirectory()) if placement.on_this_machine(nodes) else None
+        calls = stack.enter_context(ExitStack())  # they end with their actors, and must before Ray does
+
+        def group(name: str, spec: WorkerSpec | EngineSpec | None, size: int, places: list[Placement]) -> ActorGroup:
+            role = Role(name, spec.make, size, spec.memory_advice) if spec else Role(name, object, 1, "")
+            return stack.enter_context(closing(ActorGroup(role, places if spec else [], config, scratch)))
+
+        policy = group("policy", worker, shape.ranks, placement.place_policy(shape, nodes))
+        engines = group("generator", engine, shape.replica_size, placement.place_generator(shape, nodes))
+        if shared and not is_embedded:
+            placement.check_shared(shared, policy)
+        sync, building = WeightSync(policy, engines, engine, config.max_restarts, report), engines.build()
+        if sync.shares_gpus:  # vLLM measures the free memory as it starts, so nothing else may be starting there
+            engines.await_built(building)
+            engines.call("sleep")
+        policy.await_built(policy.build())
+        engines.await_built(building)
+        yield Workers(policy, calls.enter_context(closing(Sampler(engines, shape.replica_size, sync.recover))), sync)

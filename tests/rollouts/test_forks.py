@@ -1,0 +1,97 @@
+"""Episodes that fork, against an oracle that computes each turn alone, in the context in which it was sampled."""
+
+import pytest
+import torch
+
+from nemo_rl.algorithms.advantages import with_advantages
+from nemo_rl.algorithms.update import update
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import ClippedLoss
+from nemo_rl.policy.driver import Policy
+from nemo_rl.rollouts.episode import Group
+from nemo_rl.rollouts.summary import episodes_of
+from nemo_rl.rollouts.to_batch import to_batch
+from nemo_rl.tracking.timer import Timer
+from tests.support import oracle, papers, tiny
+from tests.support.episodes import episode
+from tests.support.layouts import parse
+from tests.support.ranks import master_weights
+from tests.support.training import TOLERANCE, config
+
+RATE, LONGEST, REWARDS = 0.05, 10, [1.0, 0.0, 0.25, 2.0]
+
+
+def turns(seed):
+    """The prompts and sampled tokens of four episodes of one problem."""
+    opening, thought, reply, tool, more, summary = (tiny.tokens(n, seed + n) for n in (6, 4, 3, 2, 5, 7))
+    return [
+        [(opening, reply)],
+        [(opening, thought), (opening + thought + tool, more)],  # it extends
+        [(opening, thought + reply), (opening + reply + tool, more), (opening + reply + tool + more + tool, tool)],
+        [(opening, more), (summary, reply), (opening + more + tool, thought)],  # a sub-task, and back
+    ]
+
+
+def turn_logprobs(model, own):
+    return [oracle.logprobs(model, prompt + new, [0] * len(prompt) + [1] * len(new)) for prompt, new in own]
+
+
+def gspo_with_correction(groups, **_):
+    def term(s, advantage):
+        ratio = (s.new - s.old).mean().exp()
+        return (s.old - s.sampler).exp().clamp(max=2).mean() * papers.ppo(ratio, advantage, 10, 10)
+
+    return sum(term(*pair) for pair in papers.with_advantages(groups)) / sum(map(len, groups))
+
+
+WIDE = "loss_fn={ratio_clip_min:1,ratio_clip_max:10}"
+OBJECTIVES = {
+    "tis": (["recipe=tis"], papers.tis),
+    "dr_grpo": (["recipe=dr_grpo"], papers.dr_grpo),
+    "gspo": (["recipe=gspo"], papers.gspo),
+    "gspo unclipped with tis": (["recipe=[gspo,tis]", WIDE], gspo_with_correction),
+}
+
+
+def test_an_episode_forks_where_a_prompt_does_not_extend_it_and_each_sampled_token_is_a_target_once():
+    built = [episode([(p, new, [0] * len(new)) for p, new in own], 0, advantage=1.0) for own in turns(0)]
+    batch = to_batch(built)
+    assert batch.per_sequence["episode"].tolist() == [0, 1, 2, 2, 3, 3, 3]
+    assert batch.tokens[batch.mask].tolist() == [token for own in turns(0) for _, new in own for token in new]
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("layout", ["dtensor dp2", "megatron cp2"])
+def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, model_folder, layout, objective):
+    folder, (overrides, paper) = model_folder(), OBJECTIVES[objective]
+    model, start, problems = oracle.load(folder), oracle.load(folder), [turns(0), turns(20)]
+    optimizer, groups, losses = torch.optim.SGD(model.parameters(), lr=RATE), [], []
+    torch.manual_seed(0)
+    for problem in problems:  # a minibatch each
+        ours, theirs = [], []
+        for own, reward in zip(problem, REWARDS, strict=True):
+            old = [logprobs.detach() for logprobs in turn_logprobs(start, own)]
+            sampler = [logprobs + torch.randn(len(logprobs)) for logprobs in old]
+            ours.append(episode([(*turn, p.tolist()) for turn, p in zip(own, sampler, strict=True)], reward))
+            theirs.append(
+                papers.Sample(reward, False, *map(torch.cat, (turn_logprobs(model, own), old, sampler)), None)
+            )
+        groups.append(Group(None, 0, ours))
+        losses.append(-paper([theirs], longest=LONGEST))
+        oracle.gradients(model, losses[-1])
+        optimizer.step()
+
+    job, (size, settings) = compose(GRPOJob, overrides), parse(layout, 10 if "cp2" in layout else 20)
+    settings |= {"train_global_batch_size": 4, "optimizer": {"name": "SGD", "kwargs": {"lr": RATE}}}
+    settings = config(folder, max_grad_norm=None, **settings)
+    workers = processes(size).build(settings)
+    before, batch = workers.apply(master_weights)[0], to_batch(episodes_of(with_advantages(groups, job.grpo, LONGEST)))
+    metrics = update(Policy(workers, settings), batch, ClippedLoss(job.loss_fn, LONGEST), Sampling(), Timer(), None)
+
+    changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
+    expected = {name: own - start.get_parameter(name) for name, own in model.named_parameters()}
+    assert metrics["packing/num_microbatches"] >= 8  # so the sequences of an episode were apart
+    assert oracle.gradient_error(changes, expected) < TOLERANCE
+    assert metrics["train/loss"] == pytest.approx(sum(losses).item() / 2, rel=TOLERANCE, abs=1e-6)

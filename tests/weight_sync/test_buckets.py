@@ -1,0 +1,13 @@
+import torch
+
+from nemo_rl.weight_sync.buckets import buckets, from_raw, to_raw
+
+
+def test_a_bucket_is_bounded_unless_it_is_one_tensor():
+    weights = [(str(index), torch.zeros(size)) for index, size in enumerate([3, 3, 3, 20, 1])]
+    assert [list(bucket) for bucket in buckets(weights, limit=32)] == [["0", "1"], ["2"], ["3"], ["4"]]
+
+
+def test_a_bucket_comes_out_of_the_object_stores_form_bit_for_bit():
+    bucket = {"a": torch.randn(3, 4).bfloat16().T, "b": torch.randn(5)}
+    torch.testing.assert_close(from_raw(to_raw(bucket)), bucket, rtol=0, atol=0)
