@@ -15,7 +15,3 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nemo_rl' has no attribute {name!r}")
     return getattr(import_module("nemo_rl.errors" if name == "UserError" else "nemo_rl.api"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -40,10 +40,6 @@ class Diagnostics:
         self._flat[name] = flat[-FLAT_STEPS:]
         if len(flat) == FLAT_STEPS:
             values = set[float]().union(*flat)
-            what = (
-                "every completion of a prompt the same"
-                if len(values) > 1
-                else f"every completion {next(iter(values), None)}"
-            )
-            self._warn(f"The reward {name} has given {what} for {FLAT_STEPS} steps in a row, so it teaches nothing. "
-                       "rollouts.jsonl shows what it was given.", f"flat {name}")  # fmt: skip
+            same = "of a prompt the same" if len(values) > 1 else next(iter(values), None)
+            self._warn(f"The reward {name} has given every completion {same} for {FLAT_STEPS} steps in a row, so it "
+                       "teaches nothing. rollouts.jsonl shows what it was given.", f"flat {name}")  # fmt: skip

@@ -1,7 +1,6 @@
 """Accuracy and pass@k of a model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import batched
 from math import comb, nan
@@ -18,6 +17,7 @@ from nemo_rl.rollouts.runner import Runner
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.evaluating import launch_evaluation
 from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.timer import Timer
 
 _PROBLEMS_AT_ONCE = 64
 
@@ -32,13 +32,10 @@ def evaluate(
     """A sample passes with a reward of at least 1. Every completion is stored."""
     size, greedy, sampled = config.num_generations_per_prompt, list[Group](), list[Group]()
     for number, some in enumerate(batched(problems, _PROBLEMS_AT_ONCE)):
-        best, drawn = runner.greedy(some), runner.collect(some, (config.seed, number), size, sampling)
+        best, drawn = runner.greedy(some), runner.collect(some, (config.seed, number), size, sampling, Timer())
         for name, groups in {"greedy": best, "sampled": drawn}.items():
             run.store(0, summary.samples(groups, len(greedy)), decoding=name)
-        greedy += best
-        sampled += [
-            replace(own, episodes=tuple(replace(e, branches=(), text="") for e in own.episodes)) for own in drawn
-        ]
+        greedy, sampled = greedy + best, sampled + drawn
         say(f"  {len(greedy):,}/{len(problems):,}")
     summary.check_any_scored(sampled)
 

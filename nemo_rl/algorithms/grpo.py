@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from nemo_rl.algorithms.advantages import with_advantages
+import torch
+
+from nemo_rl.algorithms.config import GRPOConfig
 from nemo_rl.algorithms.diagnostics import Diagnostics
 from nemo_rl.algorithms.update import update
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
+from nemo_rl.objectives.advantages import group_advantages, overlong_penalty
 from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.buffer import Buffer
+from nemo_rl.rollouts.episode import Group
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.rollouts.to_batch import to_batch
 from nemo_rl.session.caller import Caller
@@ -29,19 +34,33 @@ def run(job: GRPOJob, caller: Caller) -> Path | None:
 
 def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
     config, validation = job.grpo, task.problems.validation[: job.grpo.max_val_samples]
-    with task.runner(lambda: session.sampler, session.progress, session.run) as runner:
-        buffer = Buffer(
-            runner, session.schedule, config.num_generations_per_prompt, task.sampling, config.seed, config.max_draws
-        )
-        diagnostics = Diagnostics(config, session.run.warn)
+    size, diagnostics = config.num_generations_per_prompt, Diagnostics(config, session.run.warn)
+    with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
+        buffer = Buffer(runner, session.schedule, size, task.sampling, config.seed, config.max_draws)
         for step in session.steps(partial(validate, session, runner, validation)):
             sampled, chosen = buffer.take(step, session.timer)
             groups = with_advantages(chosen, config, job.max_new_tokens)
             batch = to_batch(summary.episodes_of(groups))
-            metrics = update(session.policy, batch, loss, task.sampling, session.timer, session.reference)
-            metrics |= summary.training_metrics(sampled)
+            metrics = update(session, batch, loss, task.sampling) | summary.training_metrics(sampled)
             diagnostics.check(sampled, metrics)
             session.finish_step(metrics, summary.samples({own.seed: own for own in sampled + groups}.values()))
+
+
+def with_advantages(groups: Sequence[Group], config: GRPOConfig, max_new_tokens: int) -> list[Group]:
+    """An episode that is filtered out gets none, but counts in its group."""
+    episodes = summary.episodes_of(groups)
+    ids = torch.tensor([number for number, group in enumerate(groups) for _ in group.episodes])
+    penalties = torch.zeros(len(episodes))
+    if (shaping := config.reward_shaping).enabled:
+        lengths, limits = torch.tensor([(len(own.sampled_tokens), own.max_new_tokens) for own in episodes]).T
+        penalties = shaping.overlong_buffer_penalty * overlong_penalty(lengths, limits, shaping.buffer(max_new_tokens))
+    rewards = torch.tensor([episode.score.reward for episode in episodes]) - penalties
+    advantages = group_advantages(rewards, ids, config.normalize_rewards, config.use_leave_one_out_baseline)
+    updated = (
+        replace(own, length_penalty=penalty, advantage=None if config.overlong_filtering and own.truncated else value)
+        for own, penalty, value in zip(episodes, penalties.tolist(), advantages.tolist(), strict=True)
+    )
+    return [replace(group, episodes=tuple(next(updated) for _ in group.episodes)) for group in groups]
 
 
 def validate(session: Session, runner: Runner, problems: Sequence[Problem]) -> dict[str, float]:
@@ -51,10 +70,7 @@ def validate(session: Session, runner: Runner, problems: Sequence[Problem]) -> d
     if not session.step:
         summary.check_any_scored(groups)
     metrics = summary.validation_metrics(groups)
-    if "validation/accuracy" not in metrics:
-        session.run.alert(f"Step {session.step} has no validation: every reward failed.")
-    elif failed := metrics["validation/reward_failures"]:
-        session.run.alert(
-            f"The validation of step {session.step} leaves out {failed} of {len(groups)} rewards, which failed."
-        )
+    if failed := metrics["validation/reward_failures"]:
+        share = "every reward" if failed == len(groups) else f"{failed} of {len(groups)} rewards"
+        session.run.alert(f"In the validation of step {session.step}, {share} failed. Failures are left out.")
     return metrics

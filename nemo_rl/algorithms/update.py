@@ -1,29 +1,22 @@
 """The policy update from one batch of rollouts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss, kl, multiplicative_error
 from nemo_rl.objectives.weights import with_weights
-from nemo_rl.policy.driver import Policy, TrainingPass
+from nemo_rl.policy.driver import TrainingPass
 from nemo_rl.policy.metrics import training_metrics
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.session.session import Session
 
 
-def update(
-    policy: Policy,
-    batch: Batch,
-    loss: ClippedLoss,
-    sampling: Sampling,
-    timer: Timer,
-    reference: Callable[[Batch, Sampling], Tensor],
-) -> dict[str, float]:
+def update(session: Session, batch: Batch, loss: ClippedLoss, sampling: Sampling) -> dict[str, float]:
     """Take one optimizer step per `train_global_batch_size` episodes."""
+    policy, timer = session.policy, session.timer
     minibatch = batch.episodes // (policy.config.train_global_batch_size or len(batch))
     parts = [batch.select((minibatch == number).nonzero()[:, 0].tolist()) for number in minibatch.unique()]
     parts = [_worth_computing(part, loss, may_skip=not policy.config.has_auxiliary_loss) for part in parts]
@@ -32,7 +25,7 @@ def update(
         # The first step runs on the weights that sampled, so its own forward gives its old logprobs.
         parts[1:] = [part.with_targets(old_logprobs=policy.logprobs(part, sampling)) for part in parts[1:]]
         if loss.needs_reference:
-            parts = [part.with_targets(reference_logprobs=reference(part, sampling)) for part in parts]
+            parts = [part.with_targets(reference_logprobs=session.reference(part, sampling)) for part in parts]
 
     passes, steps = [], []
     with timer("policy_training"):

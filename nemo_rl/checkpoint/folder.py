@@ -160,11 +160,11 @@ def is_accounted_for(folder: Path, steps: Sequence[int]) -> bool:
     return _partial(folder, steps[0]).exists() or (folder / SET_ASIDE / f"step_{steps[-1]}").exists()
 
 
-def set_aside(path: Path) -> None:
+def set_aside(path: Path) -> Path:
     """Move a checkpoint to where no run looks for it or deletes it."""
     (aside := path.parent / SET_ASIDE).mkdir(exist_ok=True)
     names = (f"{path.name}.{number}" if number else path.name for number in count())
-    path.rename(next(aside / name for name in names if not (aside / name).exists()))
+    return path.rename(next(aside / name for name in names if not (aside / name).exists()))
 
 
 def delete(checkpoint: Checkpoint) -> None:

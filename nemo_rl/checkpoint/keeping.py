@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.section import dotted
-from nemo_rl.base.streams import warn
-from nemo_rl.checkpoint.config import TUNABLE
+from nemo_rl.checkpoint.config import TUNABLE, CheckpointingConfig
 from nemo_rl.checkpoint.folder import Checkpoint, delete, list_checkpoints
 
 _RULE = ("checkpointing.keep_top_k", "checkpointing.metric_name", "checkpointing.higher_is_better", *TUNABLE)
@@ -31,28 +30,22 @@ class Health:
             self.sound_step = step - 1
 
 
-def prune(
-    folder: Path,
-    keep: int | None,
-    metric: str,
-    higher_is_better: bool,
-    report: Callable[[str], None] = warn,
-    sound_step: float = math.inf,
-) -> None:
-    """Keep the latest, the latest up to `sound_step`, and the best `keep`.
+def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], None], sound_step: int) -> None:
+    """Keep the latest, the latest up to `sound_step`, and the best `keep_top_k`.
 
     Those without the metric rank last, and in a tie the later wins.
 
     One is left alone if it is damaged, if someone has put files in it, or if it was saved under another rule for
     keeping or another rate, clip or KL weight.
     """
+    keep, metric = config.keep_top_k, str(config.metric_name)
 
     def rule(checkpoint: Checkpoint) -> list[Any]:
         return list(map(dict(dotted(checkpoint.record.config)).get, _RULE))
 
     def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
         value = checkpoint.record.metrics.get(metric)
-        signed = (value or 0) * (1 if higher_is_better else -1)
+        signed = (value or 0) * (1 if config.higher_is_better else -1)
         # A mean over the few rewards that did not fail must not outrank a whole validation.
         failed = checkpoint.record.metrics.get("validation/reward_failure_rate") if metric == _ACCURACY else 0
         return value is not None, signed - abs(signed) * (failed or 0), checkpoint.record.step

@@ -11,17 +11,7 @@ from typing import Any
 
 from nemo_rl.base.section import dotted
 from nemo_rl.checkpoint.config import TUNABLE, CheckpointingConfig
-from nemo_rl.checkpoint.folder import (
-    MODEL_FILES,
-    SET_ASIDE,
-    STATE,
-    Checkpoint,
-    Record,
-    list_checkpoints,
-    seal,
-    set_aside,
-    staged,
-)
+from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, list_checkpoints, seal, set_aside, staged
 from nemo_rl.checkpoint.keeping import Health, prune
 from nemo_rl.errors import OutOfMemory, UserError, WorkerLost
 from nemo_rl.policy.driver import Policy
@@ -118,14 +108,10 @@ class Saver:
 
     def prune(self, sound_step: int) -> None:
         """Nothing goes while gradients are not finite."""
-        config = self.config
-        if config.enabled and not self.policy.skipped_in_a_row:
-            self._may_prune, ranking = (
-                False,
-                (config.keep_top_k, str(config.metric_name), bool(config.higher_is_better)),
-            )
+        if self.config.enabled and not self.policy.skipped_in_a_row:
+            self._may_prune = False
             try:
-                prune(self.folder, *ranking, self.warn, sound_step)
+                prune(self.folder, self.config, self.warn, sound_step)
             except OSError as error:
                 self.warn(f"Cannot delete old checkpoints in {self.folder} ({type(error).__name__}: {error.strerror}).")
 
@@ -134,8 +120,7 @@ class Saver:
         kept = []
         for checkpoint in list_checkpoints(self.folder, lambda _: None):
             if checkpoint.record.step > max(self.health.sound_step, self._resumed_step):
-                set_aside(checkpoint.path)
-                self.warn(f"{checkpoint.path.name} has the weights that diverged. It is now in {SET_ASIDE}/.")
+                self.warn(f"{checkpoint.path.name} has diverged weights. It is now {set_aside(checkpoint.path)}.")
             else:
                 kept.append(checkpoint.path)
         if not kept:

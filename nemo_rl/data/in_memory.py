@@ -1,8 +1,8 @@
 """Rows that the caller of `nemo_rl.train` gives as Python objects."""
 
-import datetime
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -10,18 +10,7 @@ from nemo_rl.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, Row, too_deep, too_
 from nemo_rl.errors import UserError
 
 # The rows are cached and sent to the rewards' processes, which know none of the caller's classes.
-_PLAIN = (
-    type(None),
-    bool,
-    int,
-    float,
-    bytes,
-    Decimal,
-    datetime.date,
-    datetime.datetime,
-    datetime.time,
-    datetime.timedelta,
-)
+_PLAIN = (type(None), bool, int, float, bytes, Decimal, date, datetime, time, timedelta)
 
 
 class MemoryRows:

@@ -11,8 +11,6 @@ from nemo_rl.rewards.reasoning import left_open
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.runner import Complete
 
-_TAIL = 48  # of a prompt's tokens, enough to hold a tag that opens reasoning
-
 
 @dataclass(frozen=True)
 class SingleTurn:
@@ -37,7 +35,7 @@ class SingleTurn:
 
     def reward_call(self, problem: Problem, episodes: Sequence[Episode]) -> Call:
         texts, tokens = [episode.text for episode in episodes], [own.sampled_tokens.tolist() for own in episodes]
-        opened = left_open(self._decode(problem.tokens[-_TAIL:].tolist()))
+        opened = left_open(self._decode(problem.tokens.tolist()))
         return Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, opened=opened)
 
     def _decode(self, tokens: list[int]) -> str:

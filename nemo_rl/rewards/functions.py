@@ -20,6 +20,7 @@ from nemo_rl.rewards.sources import KeptSources
 
 # Not lists, so a function that goes through all of its `**columns` gets them only if its code names them.
 _ON_REQUEST = ("trainer_state", "log_extra", "log_metric")
+_AT_START = {"global_step": 0, "max_steps": 1, "epoch": 0.0, "num_train_epochs": 1, "is_world_process_zero": True}
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Function:
     def _arguments(self, call: Call, logged: _Logged) -> dict[str, Any]:
         plain, count = isinstance(call.prompt, str), len(call.texts)
         return {
-            "trainer_state": SimpleNamespace(**call.trainer_state),
+            "trainer_state": SimpleNamespace(**{**_AT_START, **call.trainer_state}),
             "log_extra": logged.log_extra,
             "log_metric": logged.log_metric,
             **{column: [deepcopy(call.columns.get(column)) for _ in range(count)] for column in self._columns},

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -31,39 +31,17 @@ class Environment(Protocol):
     def reward_call(self, problem: Problem, episodes: Sequence[Episode]) -> Call: ...
 
 
-@dataclass(frozen=True)
-class Progress:
-    step: int = 0  # the one that is being taken or validated
-    done: int = 0
-    steps: int = 1  # of the whole run
-    epoch: float = 0.0
-    epochs: int = 1
-
-    def as_trainer_state(self) -> dict[str, Any]:
-        """Under the names of transformers' `TrainerState`."""
-        state = {
-            "global_step": self.done,
-            "max_steps": self.steps,
-            "epoch": self.epoch,
-            "num_train_epochs": self.epochs,
-        }
-        return state | {"is_local_process_zero": True, "is_world_process_zero": True, "log_history": []}
-
-
+@dataclass
 class Runner:
     """Its event loop has a thread of its own, so a caller may have a loop too, as a notebook does."""
 
-    def __init__(
-        self,
-        environment: Environment,
-        rewards: Rewards,
-        sampler: Callable[[], Sampler] | None = None,
-        progress: Callable[[], Progress] = Progress,
-        report: Callable[[int, Failure, Sample], None] = lambda *_: None,
-    ) -> None:
-        """`sampler` is asked before each use. `report` is told of each failed reward, with its step."""
-        self._environment, self._rewards = environment, rewards
-        self._sampler, self._progress, self._report = sampler, progress, report
+    _environment: Environment
+    _rewards: Rewards
+    _sampler: Callable[[], Sampler]  # asked before each use
+    _report: Callable[[Failure, Sample], None]  # told of each failed reward
+    _trainer_state: Callable[[], Mapping[str, Any]] = dict
+
+    def __post_init__(self) -> None:
         self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
@@ -74,19 +52,13 @@ class Runner:
         self._thread.join()
 
     def greedy(self, problems: Sequence[Problem]) -> list[Group]:
-        return self.collect(problems, (0,), 1, Sampling(temperature=0))
+        return self.collect(problems, (0,), 1, Sampling(temperature=0), Timer())
 
     def collect(
-        self,
-        problems: Sequence[Problem],
-        seed: Sequence[int],
-        size: int,
-        sampling: Sampling,
-        timer: Timer | None = None,
+        self, problems: Sequence[Problem], seed: Sequence[int], size: int, sampling: Sampling, timer: Timer
     ) -> list[Group]:
         """A group of `size` episodes for each entry of `problems`, also where two are the same."""
-        assert self._sampler is not None
-        sampler = self._sampler()
+        sampler, state = self._sampler(), self._trainer_state()
         start = generated = time.perf_counter()
 
         async def play(problem: Problem, seed: int, index: int) -> Episode:
@@ -99,28 +71,20 @@ class Runner:
             episodes = await asyncio.gather(*(play(problem, seed, index) for index in range(size)))
             generated = time.perf_counter()
             sampler.router.forget(seed)
-            return await self._scored(problem, seed, episodes)
+            call = replace(self._environment.reward_call(problem, episodes), seed=seed, trainer_state=state)
+            scored = zip(episodes, await self._rewards.score(call), strict=True)
+            return Group(problem, seed, tuple(replace(episode, score=score) for episode, score in scored))
 
         async def all_groups() -> list[Group]:
             seeds = np.random.default_rng(seed).integers(2**62, size=len(problems)).tolist()
             return await asyncio.gather(*map(group, problems, seeds))
 
         groups = asyncio.run_coroutine_threadsafe(all_groups(), self._loop).result()
-        if timer:
-            timer.seconds["generation"] += generated - start
-            timer.seconds["reward_calculation"] += time.perf_counter() - generated
+        timer.seconds["generation"] += generated - start
+        timer.seconds["reward_calculation"] += time.perf_counter() - generated
         for failure, sample in failures(groups):
-            self._report(self._progress().step, failure, sample)
+            self._report(failure, sample)
         return groups
-
-    def score(self, problem: Problem, episodes: Sequence[Episode]) -> Group:
-        """Score episodes that were not sampled here."""
-        return asyncio.run_coroutine_threadsafe(self._scored(problem, 0, episodes), self._loop).result()
-
-    async def _scored(self, problem: Problem, seed: int, episodes: Sequence[Episode]) -> Group:
-        call, state = self._environment.reward_call(problem, episodes), self._progress().as_trainer_state()
-        scored = zip(episodes, await self._rewards.score(replace(call, seed=seed, trainer_state=state)), strict=True)
-        return Group(problem, seed, tuple(replace(episode, score=score) for episode, score in scored))
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

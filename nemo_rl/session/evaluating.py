@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 
 from nemo_rl.base.streams import say
 from nemo_rl.config import GRPOJob
@@ -11,7 +12,7 @@ from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import ColocationConfig
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.rollouts.runner import Progress, Runner
+from nemo_rl.rollouts.runner import Runner
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import Model, describe
 from nemo_rl.session.launch import DRY_RUN
@@ -50,6 +51,6 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
             run = Run(LoggerConfig(), folder, job.resolved(), steps=0)
             with (
                 caller.start_workers(shape, None, task.engine, job.cluster, run.alert) as workers,
-                task.runner(lambda: workers.sampler, Progress, run) as runner,
+                task.runner(lambda: workers.sampler, partial(run.record_failure, 0)) as runner,
             ):
                 return evaluate(runner, problems, task.sampling, run)

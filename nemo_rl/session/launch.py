@@ -152,7 +152,7 @@ class Launch:
         )
         if self.checkpoint:
             saver.restore(self.checkpoint)
-            session.record_changes()
+            run.record_changes(saver.changes())
             for row in run.folder.read(METRICS):
                 saver.health.add(row["step"], row)
         return session

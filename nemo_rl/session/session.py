@@ -16,7 +16,7 @@ from nemo_rl.errors import Diverged, Stopped, WorkerLost, first_line
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.runner import Progress
+from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.session.stopping import StopRequest
 from nemo_rl.session.workers import Workers
 from nemo_rl.tracking.folder import SAVE_TIME, finite
@@ -63,9 +63,11 @@ class Session:
             self._sent_after = self._policy.steps
         return self._workers.sampler
 
-    def progress(self) -> Progress:
+    def trainer_state(self) -> dict[str, Any]:
+        """The run's progress, under the names of transformers' `TrainerState`."""
         steps, rows, position = len(self.schedule), len(self.schedule.rows), self.schedule.position
-        return Progress(self.step, self.done, steps, position(self.done) / rows, -(-position(steps) // rows))
+        epochs = {"epoch": position(self.done) / rows, "num_train_epochs": -(-position(steps) // rows)}
+        return {"global_step": self.done, "max_steps": steps, **epochs}
 
     def steps(self, validate: Callable[[], Metrics]) -> Iterator[int]:
         """The steps that remain, counted from 1. The loop ends each with `finish_step`."""
@@ -83,12 +85,14 @@ class Session:
         tokens = metrics["packing/real_tokens"] / self._policy.workers.size
         metrics = {**metrics, **self.timer.metrics(time.perf_counter() - self._step_began, tokens), SAVE_TIME: 0.0}
         self.done, self.timer, saver, samples = self.step, Timer(), self._saver, list(samples)
-        self.record_changes()
+        self.run.record_changes(saver.changes())
         saver.note_step(self.step, self.schedule.position(self.step), metrics)
         is_last = self.step == len(self.schedule)
         if saver.unsaved and (is_last or self.step % saver.config.save_period == 0):
             metrics = self._save(metrics, self._validation, samples)
-            self._warn_unless_ranked(metrics, is_last)
+            if saver.config.keep_top_k and (name := saver.config.metric_name) not in metrics and not is_last:
+                advice = "To keep the best, validate at every checkpointing.save_period."
+                self.run.warn(f"Step {self.step} has no {name}, so it ranks below any that has. {advice}", "ranking")
         else:
             try:
                 metrics |= self._validation()
@@ -105,9 +109,8 @@ class Session:
         if not (is_last or saver.unsaved) and (stop := self._stop_request()):
             raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.run.folder.path)
 
-    def record_changes(self) -> None:
-        for change in self._saver.changes():
-            self.run.record_change(*change)
+    def record_failure(self, failure: Failure, sample: Sample) -> None:
+        self.run.record_failure(self.step, failure, sample)
 
     @contextmanager
     def keeping_work(self) -> Iterator[None]:
@@ -168,11 +171,3 @@ class Session:
 
     def _tell_caller(self, metrics: Mapping[str, float]) -> None:
         self._on_step({"step": self.step, **{name: finite(value) for name, value in metrics.items()}})
-
-    def _warn_unless_ranked(self, metrics: Metrics, is_last: bool) -> None:
-        if (config := self._saver.config).keep_top_k and config.metric_name not in metrics and not is_last:
-            self.run.warn(
-                f"Step {self.step} has no {config.metric_name}, so its checkpoint ranks below any that has. To keep "
-                "the best, validate at every checkpointing.save_period.",
-                topic="ranking",
-            )

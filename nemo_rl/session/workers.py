@@ -17,6 +17,8 @@ from nemo_rl.generation.sampler import Sampler
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.weight_sync.sync import WeightSync
 
+NO_ENGINE = EngineSpec(object, "")  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -49,7 +51,8 @@ def start_workers(
         engines = group("generator", engine, shape.replica_size, placement.place_generator(shape, nodes))
         if shared and not is_embedded:
             placement.check_shared(shared, policy)
-        sync, building = WeightSync(policy, engines, engine, config.max_restarts, report), engines.build()
+        sync = WeightSync(policy, engines, engine or NO_ENGINE, config.max_restarts, report)
+        building = engines.build()
         if sync.shares_gpus:  # vLLM measures the free memory as it starts, so nothing else may be starting there
             engines.await_built(building)
             engines.call("sleep")

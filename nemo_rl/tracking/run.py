@@ -8,7 +8,7 @@ from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import EVENTS, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder
-from nemo_rl.tracking.samples import Sample, as_table
+from nemo_rl.tracking.samples import Sample, as_table, failure_report
 from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
 
@@ -83,16 +83,16 @@ class Run:
     def record_failure(self, step: int, failure: Failure, sample: Sample) -> None:
         """Show and store a reward's failure with its traceback and its input, unless one of its kind has been."""
         if failure.kind not in self._warned:
-            self.warn(f"{failure.cause}, for {sample.row}. More of this kind are only counted.", failure.kind)
-            for line in (*failure.traceback.splitlines(), *sample.describe_input()):
-                self.terminal.say(line)
+            self._warned.add(failure.kind)
+            self.terminal.say(failure_report(failure, sample), "yellow", keep="\n")
             event = {"step": step, "event": "reward failed", **vars(sample), "failure": failure.cause}
             self._append(EVENTS, [event | {"traceback": failure.traceback}])
 
-    def record_change(self, step: int, what: str, was: Any, now: Any) -> None:
-        """Something that shapes the updates is different from `step` on."""
-        self.alert(f"{what} has changed since the checkpoint, from {was} to {now}. {EVENTS} records that.")
-        self._append(EVENTS, [{"step": step, "event": "changed", "what": what, "was": was, "now": now}])
+    def record_changes(self, changes: Iterable[tuple[int, str, Any, Any]]) -> None:
+        """Each is something that shapes the updates, and is different from that step on."""
+        for step, what, was, now in changes:
+            self.alert(f"{what} has changed since the checkpoint, from {was} to {now}. {EVENTS} records that.")
+            self._append(EVENTS, [{"step": step, "event": "changed", "what": what, "was": was, "now": now}])
 
     def record_rescue(self, step: int) -> None:
         self.alert(f"Step {step} is saved, so that the error costs no steps.")

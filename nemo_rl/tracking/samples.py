@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.tracking.folder import finite
 
 
@@ -23,13 +24,12 @@ class Sample:
     row: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
 
-    def describe_input(self) -> list[str]:
-        """What a reward function was given."""
-        values = {"prompt": self.prompt, "completion": self.completion, "columns": self.columns}
-        return [
-            f"  {name}: {shorten(json.dumps(value, ensure_ascii=False, default=str), 1000)}"
-            for name, value in values.items()
-        ]
+
+def failure_report(failure: Failure, sample: Sample) -> str:
+    """Its cause and traceback, and what the function was given."""
+    given = (f"  {name}: {shorten(repr(vars(sample)[name]), 1000)}\n" for name in ("prompt", "completion", "columns"))
+    heading = f"Warning: {failure.cause}, for {sample.row}. More of this kind are only counted."
+    return f"{heading}\n{failure.traceback}{''.join(given)}".rstrip()
 
 
 def as_table(step: int, samples: Sequence[Sample]) -> list[dict[str, Any]]:

@@ -75,8 +75,8 @@ class Terminal:
         if not self._progress.disable:
             self._progress.start()
 
-    def say(self, text: str, style: str | None = None) -> None:
-        self._console.print(printable(text), style=style)
+    def say(self, text: str, style: str | None = None, keep: str = "") -> None:
+        self._console.print(printable(text, keep), style=style)
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         status, self._step = "first step", step

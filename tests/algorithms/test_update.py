@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 
@@ -9,8 +7,8 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.config import LossConfig
 from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.policy.driver import Policy
-from nemo_rl.tracking.timer import Timer
 from tests.support import oracle, tiny
+from tests.support.episodes import session_of
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE, config
 
@@ -50,9 +48,7 @@ def test_an_update_equals_plain_training_that_skips_nothing(ranks, model_folder,
     workers = ranks.build(settings, loss.needs_reference)
     before = workers.apply(master_weights)[0]
     policy = Policy(workers, settings)
-    metrics = update(
-        policy, rollouts(folder, advantages), loss, Sampling(), Timer(), partial(policy.logprobs, reference=True)
-    )
+    metrics = update(session_of(policy), rollouts(folder, advantages), loss, Sampling())
 
     expected, expected_loss = plain_training(folder, advantages, size, beta, per_token)
     changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
@@ -70,7 +66,7 @@ def test_only_sequences_with_a_gradient_reach_the_model_and_only_once(one_rank, 
         lambda _, args: seen.append(args[0].numel())
     )
     batch = rollouts(model_folder(), advantages)
-    metrics = update(Policy(workers, settings), batch, ClippedLoss(LossConfig()), Sampling(), Timer(), None)
+    metrics = update(session_of(Policy(workers, settings)), batch, ClippedLoss(LossConfig()), Sampling())
     assert workers.worker.reference is None
     assert sum(seen) == metrics["packing/computed_tokens"] == tokens
     assert metrics["packing/real_tokens"] == sum(map(len, SEQUENCES))
@@ -82,7 +78,7 @@ def test_drift_is_the_mean_factor_between_generator_and_trainer(one_rank, model_
     shifts = 0.1 * (-1) ** torch.arange(batch.num_targets)
     batch = batch.with_targets(generation_logprobs=batch.per_target["generation_logprobs"] + shifts)
     metrics = update(
-        Policy(one_rank.build(settings), settings), batch, ClippedLoss(LossConfig()), Sampling(), Timer(), None
+        session_of(Policy(one_rank.build(settings), settings)), batch, ClippedLoss(LossConfig()), Sampling()
     )
     assert metrics["train/token_mult_prob_error"] == pytest.approx(1.10517, rel=TOLERANCE)
     assert metrics["train/gen_kl_error"] == pytest.approx(0.005, rel=0.02)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.checkpoint.folder import Record, list_checkpoints, seal, staged
 from nemo_rl.checkpoint.keeping import prune
 from nemo_rl.errors import UserError
@@ -14,6 +15,11 @@ from tests.support import jobs, local
 
 CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate"}
 watchers = []
+
+
+def keep_best(folder, keep, higher):
+    config = CheckpointingConfig(keep_top_k=keep, metric_name="score", higher_is_better=higher)
+    prune(folder, config, print, sound_step=10**6)
 
 
 def _audit(event, arguments):
@@ -122,7 +128,7 @@ def test_the_best_and_the_latest_are_kept(tmp_path, keep, higher, kept):
     for step, value in enumerate([0.2, 0.9, None, 0.9, 0.5, 0.1], 1):
         with staged(tmp_path, step) as partial:
             seal(partial, Record(step, "sft", {}, {"score": value}, "", "", 0, 0, 0, "", ""))
-        prune(tmp_path, keep, "score", higher)
+        keep_best(tmp_path, keep, higher)
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == kept
 
 
@@ -131,12 +137,12 @@ def test_checkpoints_kept_under_another_rule_or_with_files_added_are_not_deleted
         with staged(tmp_path, step) as partial:
             seal(partial, Record(step, "sft", {"checkpointing": {"keep_top_k": keep}}, {}, "", "", 0, 0, 0, "", ""))
     (tmp_path / "step_2/mine").touch()
-    prune(tmp_path, 0, "score", True)
+    keep_best(tmp_path, 0, True)
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == [1, 2, 4]
 
 
 def test_a_folder_that_another_program_wrote_is_never_deleted(tmp_path, capsys):
     (tmp_path / "step_5").mkdir()
-    prune(tmp_path, 0, "score", True)
+    keep_best(tmp_path, 0, True)
     assert "not a checkpoint of nemo_rl" in capsys.readouterr().out
     assert (tmp_path / "step_5").exists()

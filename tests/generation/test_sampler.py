@@ -6,8 +6,7 @@ from contextlib import closing
 import pytest
 
 from nemo_rl.errors import WorkerLost
-from nemo_rl.generation.router import Router
-from nemo_rl.generation.sampler import Sampler
+from nemo_rl.generation.sampler import Router, Sampler
 from nemo_rl.nn.sampling import Sampling
 from tests.support.engines import Asked, engine_for, generate
 

@@ -23,7 +23,6 @@ from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.workers import Workers, start_workers
 from nemo_rl.weight_sync.sync import WeightSync
-from nemo_rl.weight_sync.transfer import Transfer
 from tests.support import jobs, oracle, tiny, vllm
 from tests.support.engines import Asked, generate, sampled, stops
 from tests.support.layouts import parse
@@ -134,9 +133,7 @@ def test_a_refit_in_small_buckets_leaves_nothing_of_the_old_weights_not_even_in_
     workers = beside(WorkerSpec(config(model(seed=1), precision="bfloat16")))
     engines, other = workers.sampler.engines, oracle.load(model(seed=1), dtype=torch.bfloat16).float()
     generate(workers.sampler, REQUESTS, Sampling())
-    engines.call("start_refit")
-    Transfer(workers.policy, engines, spec, bucket_bytes=8192).send()
-    engines.call("finish_refit", 7)
+    WeightSync(workers.policy, engines, replace(spec, shares_gpus=False), 0, print, 8192).to_generator(7)
 
     def embedding(engine, _):
         own = engine.llm.llm_engine.model_executor.driver_worker.get_model()
@@ -161,6 +158,7 @@ def test_a_refit_with_a_part_of_a_fused_tensor_left_out_raises(beside, model):
         engines.call("finish_refit", 1)
     with pytest.raises(RuntimeError, match="middle of a refit"):
         generate(workers.sampler, REQUESTS, Sampling())
+    engines._out_of_step = False  # all ranks have failed alike, so none waits for another
     engines.call("load_weights", late)
     engines.call("finish_refit", 1)
     assert error(workers.sampler, model()) < TOLERANCE

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper
 
-from nemo_rl.algorithms.advantages import with_advantages
+from nemo_rl.algorithms.grpo import with_advantages
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
 from nemo_rl.nn.sampling import Sampling

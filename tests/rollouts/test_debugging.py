@@ -48,7 +48,7 @@ def test_each_kind_of_failure_is_shown_and_stored_once_with_its_traceback_and_in
     output, events = capsys.readouterr().out, jobs.read_lines("run/events.jsonl")
     assert sum(row["train/reward_failures"] for row in jobs.read_lines("run/metrics.jsonl")) > 10
     assert output.count("Traceback") == output.count("returned None") == 1 and output.count("  completion: ") == 2
-    assert 'r.py", line 4, in picky' in output and '"level": ' in output
+    assert 'r.py", line 4, in picky' in output and "'level': " in output
     raised, returned = sorted(events, key=lambda event: event["failure"])
     assert "KeyError" in raised["traceback"] and f"level {raised['columns']['level']} of" in raised["failure"]
     assert "returned None" in returned["failure"]

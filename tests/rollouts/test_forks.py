@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl.algorithms.advantages import with_advantages
+from nemo_rl.algorithms.grpo import with_advantages
 from nemo_rl.algorithms.update import update
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
@@ -13,9 +13,8 @@ from nemo_rl.policy.driver import Policy
 from nemo_rl.rollouts.episode import Group
 from nemo_rl.rollouts.summary import episodes_of
 from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.tracking.timer import Timer
 from tests.support import oracle, papers, tiny
-from tests.support.episodes import episode
+from tests.support.episodes import episode, session_of
 from tests.support.layouts import parse
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE, config
@@ -88,7 +87,7 @@ def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, mode
     settings = config(folder, max_grad_norm=None, **settings)
     workers = processes(size).build(settings)
     before, batch = workers.apply(master_weights)[0], to_batch(episodes_of(with_advantages(groups, job.grpo, LONGEST)))
-    metrics = update(Policy(workers, settings), batch, ClippedLoss(job.loss_fn, LONGEST), Sampling(), Timer(), None)
+    metrics = update(session_of(Policy(workers, settings)), batch, ClippedLoss(job.loss_fn, LONGEST), Sampling())
 
     changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
     expected = {name: own - start.get_parameter(name) for name, own in model.named_parameters()}

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.advantages import with_advantages
 from nemo_rl.algorithms.config import GRPOConfig
+from nemo_rl.algorithms.grpo import with_advantages
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.rows import Row
@@ -20,6 +20,7 @@ from nemo_rl.rewards.pool import Rewards
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.rollouts.to_batch import to_batch
+from nemo_rl.tracking.timer import Timer
 from tests.support import tiny
 from tests.support.engines import engine_for
 
@@ -36,8 +37,8 @@ def parts(model_folder):
 def collect(parts, *groups, **settings):
     (rewards, sampler), environment = parts, SingleTurn(tiny.tokenizer(), 40, 100, frozenset({tiny.EOS}))
     problems = [Problem("q", np.int32([5, 6, 7]), "1", Row({"rewards": rewards}, "row 1")) for rewards in groups]
-    with closing(Runner(replace(environment, **settings), rewards, lambda: sampler)) as runner:
-        return runner.collect(problems, (0, 1), len(groups[0]), Sampling(50.0))
+    with closing(Runner(replace(environment, **settings), rewards, lambda: sampler, print)) as runner:
+        return runner.collect(problems, (0, 1), len(groups[0]), Sampling(50.0), Timer())
 
 
 def batch_of(groups):

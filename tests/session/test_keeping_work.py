@@ -340,7 +340,7 @@ def test_a_validation_whose_rewards_mostly_failed_is_warned_of_and_outranks_no_w
     )
     write(Path("b.jsonl"), ROWS[1:2])
     job("grpo", 4, "grpo.val_period=1", "checkpointing.save_period=1", "data.train.data_path=b.jsonl")
-    assert "validation of step 2 leaves out 7 of 8 rewards" in capsys.readouterr().out and saved() == [4]
+    assert "validation of step 2, 7 of 8 rewards failed" in capsys.readouterr().out and saved() == [4]
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "run.json"])
