@@ -21,8 +21,6 @@ _BLOCKS = (
 _OPENING = re.compile("|".join(opening for opening, _ in _BLOCKS))
 _CLOSING = re.compile("|".join(closing for _, closing in _BLOCKS))
 _PAIRS = [(re.compile(opening), re.compile(closing)) for opening, closing in _BLOCKS]
-_LAST_OPENING = re.compile(rf"(?:{_OPENING.pattern})\Z")
-_LONGEST_TAG = 64
 _MOST_BLOCKS = 1000  # a model that writes more is stuck in a loop
 _CONTROL = re.compile(
     r"""
@@ -30,12 +28,16 @@ _CONTROL = re.compile(
     """,
     re.VERBOSE,
 )
+_TURN_END = re.compile(r"\[/(?:INST|SYSTEM_PROMPT)\]|\[e~\[|<(?:\w+:[be]os|[A-Za-z_]+_\d+)>|\n\W{0,4}(?i:assistant):")
+# Inside a sentence that goes on, a tag is only spoken of: "Reason in <think> tags."
+_LAST_OPENING = re.compile(rf"(?s:.*)((?<![\w,] )(?<![`'\"(])(?:{_OPENING.pattern})|(?:{_OPENING.pattern})(?=\s*\Z))")
 
 
-def left_open(prompt_tail: str) -> str:
-    """The tag that opens reasoning, if the text ends with one apart from whitespace; else ""."""
-    tag = _LAST_OPENING.search(prompt_tail.rstrip()[-_LONGEST_TAG:])
-    return tag[0] if tag else ""
+def left_open(prompt_text: str) -> str:
+    """The tag that opens reasoning in the last turn of a prompt with its special tokens, if it is not closed; or ""."""
+    tag = _LAST_OPENING.match(prompt_text)
+    is_open = tag and not any(end.search(prompt_text, tag.end()) for end in (_CONTROL, _CLOSING, _TURN_END))
+    return tag[1] if tag and is_open else ""
 
 
 def reply(completion: str) -> str:

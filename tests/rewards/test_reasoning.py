@@ -37,6 +37,17 @@ class TestEachSpelling:
         assert left_open(f"<|im_start|>assistant\n{opening}\n") == opening
         assert left_open(f"{opening}\n\n{closing}\n\n") == ""
 
+    def test_a_prefilled_turn_may_go_on_after_the_tag(self, opening, closing):
+        prompt = f"<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n{opening}\nOkay, so"
+        assert left_open(prompt + " on" * 100_000) == opening
+        assert left_open(f"{prompt}{closing}It is") == ""
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<end_of_turn>", "[/INST]", "<seed:eos>", "[e~[", "\nAssistant:"])
+def test_a_tag_in_an_earlier_turn_leaves_nothing_open(end):
+    assert left_open(f"Begin with:\n<think>\nand go on.{end}\n") == ""
+    assert left_open(f"Begin with <think>{end}\n<think>Okay, so") == "<think>"
+
 
 @pytest.mark.parametrize("tail", ["", "<|im_start|>assistant\n", "Reason in <think> tags.", "<|start|>assistant"])
 def test_other_prompts_leave_nothing_open(tail):
