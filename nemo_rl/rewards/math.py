@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from nemo_rl.rewards.grading.expressions import has_words, sides
-from nemo_rl.rewards.grading.final_answer import final_expressions, final_phrase, passages
+from nemo_rl.rewards.grading.final_answer import final_expressions, final_phrase, gold_answer, passages
 from nemo_rl.rewards.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
 from nemo_rl.rewards.grading.symbolic import equivalent
 from nemo_rl.rewards.reasoning import reply
@@ -17,6 +17,7 @@ _WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 # Without a power, a root, a quotient or a function, a formula can equal a number only as an unfinished sum or product.
 _BEYOND_ARITHMETIC = re.compile(r"[\^/|]|sqrt|log|\\(?!times|cdot|pm|neq|leq|geq)[a-z]")
+_TIME = re.compile(r"\d\d?:[0-5]\d[ap]?")
 _SIGNIFICANT_DIGITS = 5
 # The parser of formulas is slow, so it gets none that is longer or deeper than the gold answer by more than this.
 _SPARE_LENGTH = 60
@@ -42,8 +43,7 @@ def is_correct(response: str, answer: str) -> bool:
 
 
 def grade(response: str, answer: str) -> Grade:
-    expected, written = passages(reply(str(answer))), passages(reply(response))
-    phrase, gold = final_phrase(expected), final_expressions(expected)
+    (phrase, gold), written = gold_answer(passages(reply(str(answer)))), passages(reply(response))
     if not gold or _WORDS.fullmatch(phrase):
         return Grade(phrase == (said := final_phrase(written)) and bool(phrase), said, phrase)
     if has_words(phrase) and phrase == final_phrase(written):
@@ -79,12 +79,15 @@ def _equal(golds: list[str], givens: list[str]) -> bool:
         return False
     if gold == given:
         return True
+    # math-verify reads a time as a quotient, and drops the base of a numeral.
+    times, bases = ([re.findall(part, side) for side in (gold, given)] for part in (r"[1-9]\d*", r"\d[A-F]*_\{?(\d+)"))
+    if (any(map(_TIME.fullmatch, (gold, given))) and times[0] != times[1]) or (all(bases) and bases[0] != bases[1]):
+        return False
     gold_values, given_values = _readings(gold, other=given), _readings(given, other=gold)
     if gold_values and given_values:
         return bool(gold_values & given_values) or _rounds(gold, given) or _rounds(given, gold)
-    if gold_values and (len(givens) > 1 or _VARIABLE.search(re.sub("sqrt|log", "", given))):
-        return False
-    if gold_values and not _BEYOND_ARITHMETIC.search(given):
+    is_one_value = len(givens) == 1 and not _VARIABLE.search(re.sub("sqrt|log", "", given))
+    if gold_values and not (is_one_value and _BEYOND_ARITHMETIC.search(given)):
         return False
     if len(given) > 2 * len(gold) + _SPARE_LENGTH or _depth(given) > _depth(gold) + _SPARE_DEPTH:
         return False

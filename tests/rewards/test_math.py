@@ -226,6 +226,119 @@ def test_corrections_and_explanations_leave_an_answer_right(response):
 
 
 @pytest.mark.parametrize(
+    "response",
+    [
+        "The minimum possible value is @.", "We found x = 3. The largest possible $n$ is @.",
+        "The most likely sum is @.", "The number of questions he got wrong is @.",
+        "The number of students who like neither is 5.", "The smallest $n$ for which this is possible is @.",
+        "She needs at least @ buses.", "He can buy at most @ tickets.", "We round 4.2 up to @.",
+        "Dividing both sides by $2$, $x=@$.", "After 3 days, @ remain.", "Out of 12, 5 are red.",
+        "We get $x=2$ or $x=5$. Since $x>3$, $x = @$.", "Since $-3$ is not possible, the answer is @.",
+    ],
+)  # fmt: skip
+def test_the_subject_and_an_opening_phrase_do_not_qualify_the_answer(response):
+    assert [gold for gold in "2345" if is_correct(response.replace("@", "\\boxed{5}"), gold)] == ["5"]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "The number of apples is not @.", "The number of apples probably is @.", "The maximum might be @.",
+        "The most likely answer is @.", "The best guess is @.", "The only wrong answer is @.",
+        "One possible value is @.",
+        "The answer is at least @.", "The answer must be at least @.", "She does not need at least @.",
+        "Since I am not sure, the answer is @.", "It is 4. If that is wrong, the answer is @.", "After 3, 4, @ days.",
+        "Solving gives x = 4, x = @", "He has 4, 5 apples", "It is 4 feet, or @ feet.", "It is 4, or 2 + 3 = @.",
+        "@ in 6", "@ hours and 30 minutes", "4 apples and @ apples", "@ quarters of an hour", "La respuesta no es 5",
+    ],
+)  # fmt: skip
+def test_a_qualifier_that_only_looks_like_an_aside_still_counts(response):
+    assert not is_correct(response.replace("@", "\\boxed{5}"), "5")
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "That is 60 inches, or $@$ feet.", "There are @ quarters.", "He will be @ in 3 years.",
+        "There are @ primes less than 12.", "There are 3 girls and @ boys.", "There are @ negative roots.",
+        "The maximum is $@$, attained at $x=2$ or $x=3$.", "The area is @, and the perimeter is 12.",
+        "Al is 3 feet tall.\nBo is two feet taller than Al, or 3+2=@ feet tall.", "That is 60/12 = @ dozen eggs.",
+        "So 3 is also possible. The count is @.", "La respuesta es 5",
+    ],
+)  # fmt: skip
+def test_a_unit_or_a_circumstance_is_no_second_answer(response):
+    assert [gold for gold in ("2", "3", "5", "12", "60") if is_correct(response.replace("@", "\\boxed{5}"), gold)] == [
+        "5"
+    ]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "By AM-GM, the minimum possible value is $\\boxed{5}$.", "So $x$ could be $\\boxed{5}$.", "It is probably 5.",
+        "There are at least \\boxed{5}.", "It is 4 or, if $n$ is odd, $\\boxed{5}$.", "5 quarters",
+    ],
+)  # fmt: skip
+def test_a_gold_answer_is_trusted_however_it_is_worded(answer):
+    assert [given for given in "45" if is_correct(f"\\boxed{{{given}}}", answer)] == ["5"]
+
+
+def test_a_gold_answer_keeps_its_scale_and_all_its_boxes():
+    assert is_correct("5,000,000", "It is probably \\boxed{5} million.")
+    assert [is_correct(given, "So $\\boxed{2}$ or $\\boxed{5}$.") for given in ("2, 5", "5")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "The answer is 5. 6 is also fine.", "\\boxed{5}. 6 works too.", "The answer is 5. Another option is 6.",
+        "\\boxed{6} is one option and another is \\boxed{5}", "\\boxed{6} works, and so does \\boxed{5}.",
+        "\\boxed{5}\nFinal result: 6", "\\boxed{5}\nThe correct value is 6.", "a) 3\nb) 6\nc) 5", "(i) 6 (ii) 5",
+        "Option 1: 6 apples\nOption 2: 5 apples",
+    ],
+)  # fmt: skip
+def test_an_answer_offered_beside_another_is_wrong(response):
+    assert not is_correct(response, "5")
+    assert not is_correct(response, "6")
+
+
+@pytest.mark.parametrize(
+    ("answer", "sequel", "right"),
+    [
+        ("yes", "Actually no.", False),
+        ("yes", "Wait, it is no", False),
+        ("north", "Maybe south.", False),
+        ("north", "It could also be south.", False),
+        ("north", "South is also fine.", False),
+        ("north", "Final result: south", False),
+        ("north", "Actually, it is north.", True),
+        ("north", "Maybe you would like another problem?", True),
+        ("even", "No remainder.", True),
+    ],
+)
+def test_a_second_thought_undoes_an_answer_in_words(answer, sequel, right):
+    assert is_correct(f"The answer is {answer}. {sequel}", answer) == right
+    assert is_correct(f"\\boxed{{{answer}}}\n{sequel}", answer) == right
+
+
+@pytest.mark.parametrize(
+    ("answer", "same", "other"),
+    [
+        ("2:30", "02:30", "1:15"),
+        ("10:30", "10:30", "1:3"),
+        ("3:10", "\\frac{3}{10}", "6:20"),
+        ("101_2", "101_{2}", "101_3"),
+        ("2k+1", "1+2k", "2001"),
+        ("\\frac{2k}{3}", "\\frac{2}{3}k", "\\frac{2000}{3}"),
+        ("2m+1", "1 + 2m", "1 + 2"),
+    ],
+)
+def test_times_bases_and_letters_keep_their_meaning(answer, same, other):
+    assert is_correct(f"\\boxed{{{same}}}", answer)
+    assert not is_correct(f"\\boxed{{{other}}}", answer)
+
+
+@pytest.mark.parametrize(
     ("scaled", "value", "unscaled"),
     [("3 million", "3,000,000", "3"), ("$2.5k", "2500", "2.5"), ("3 dozen", "36", "3"), ("negative 3", "-3", "3")],
 )

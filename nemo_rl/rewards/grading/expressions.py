@@ -7,7 +7,7 @@ from nemo_rl.rewards.grading.notation import CLOSE, DECIMAL, OPEN, SCALE
 
 _WORKING = re.compile(r" ?\((?:[^a-zA-Z()]|\\[a-z]+)*\)(?! ?[-+*/^=(\\])")
 _EQUALS = re.compile(r"[({\[]|[)}\]]|=|\\approx")
-_SHORT_WORDS = "am an as at be by do go he hi if in is it me mr ms my no of oh ok on or so to up us we"
+_SHORT_WORDS = "am an as at be by do go he hi if in is it me mr ms my no of oh ok on or so to up us we de en er es je"
 _SHORT_UNITS = "cc cm cu dm ft gb hr hz kb kg kj km kw lb mb mg mi ml mm nd oz pm pt qt rd rs sq st th yd yr"
 _TOKEN = re.compile(
     rf"""
@@ -21,7 +21,7 @@ _TOKEN = re.compile(
           | /?(?i:{"|".join(f"{_SHORT_WORDS} {_SHORT_UNITS}".split())}) (?![a-zA-Z])
           | (?<![-+*/=^\d]) (?<![-+*/=]\ ) [aAI] (?=\ (?!(?:or|and|is|because|since)\b)[a-zA-Z]{{2}})
           # A unit of one letter, unless the formula goes on.
-          | (?:(?<=[\d{CLOSE}])(?<![-+]\d)[mgshlL] | (?<=[\d}}{CLOSE}]\ )[mgshlLNVWJ])
+          | (?:(?<=[\d{CLOSE}])(?<![-+]\d)(?<![-+]\ \d)[mgshlL] | (?<=[\d}}{CLOSE}]\ )[mgshlLNVWJ])
             (?![a-zA-Z\d_(]|(?:\^\d)?\ ?[-+*=\\])
         )
         (?: ['/-][a-zA-Z]+ )* (?: \ ?\^ (?:-?\d|\{{-?\d\}}) )?

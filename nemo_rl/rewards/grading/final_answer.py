@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nemo_rl.rewards.grading import qualifiers
 from nemo_rl.rewards.grading.expressions import Span, expressions, sides
-from nemo_rl.rewards.grading.notation import CLOSE, OPEN, is_decimal, number, undress
+from nemo_rl.rewards.grading.notation import CLOSE, OPEN, SCALE, is_decimal, number, undress
 
 _MARKER = re.compile(
     r"""
@@ -17,6 +17,7 @@ _MARKER = re.compile(
 _LAST_BOX = re.compile(r".*(\\(?:boxed|fbox|framebox)\s*\{(?!\s*\})|<answer>(?!\s*</))", re.DOTALL)
 _LAST_MARKER = re.compile(r".*(####\s{0,9}[^\sA-Za-z#]|\bA:|[aA](?:nswer|NSWER)(?: is\b| IS\b|\**:))", re.DOTALL)
 _BOX = re.compile(f"{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}")
+_BOXES = re.compile(rf"(?<!\S)(?:\w = )?[^\s⟦]*+⟦(?:[^⟦⟧]*+⟧[^⟦.\n]*+\s*⟦+)*[^⟧]*+⟧\S*(?: {SCALE})?")
 _SENTENCE_END = re.compile(r"\n|[.?](?:\s|\Z)|\Z")
 _PHRASE = re.compile(r"\s*(.*?)(?=\n|\.\s+[A-Z]|,?\s(?:because|since|which)\s|\Z)")
 _QUESTION = re.compile(r"(?i)\W*or (?:is|was) it\b[^.?\n]*\?")
@@ -30,8 +31,14 @@ def passages(reply: str) -> list[str]:
     text = re.sub(r"\s{20,}", lambda space: "\n" if "\n" in space[0] else " ", reply)
     mark = _LAST_BOX.match(text) or _LAST_MARKER.match(text)
     at = mark.start(1) if mark else len(text)
-    around = undress(text[max(at - _REACH, 0) : at + _REACH])
-    return [around] if at + _REACH >= len(text) else [around, undress(text[-_REACH:])]
+    parts = [text[max(at - _REACH, 0) : at + _REACH]] + [text[-_REACH:]] * (at + _REACH < len(text))
+    return [qualifiers.clarified(undress(part)) for part in parts]
+
+
+def gold_answer(parts: list[str]) -> tuple[str, list[str]]:
+    """A gold answer's phrase and expressions. It is trusted: prose around its boxes and hedges count for nothing."""
+    own = _BOXES.findall(parts[0])[-1:] or parts
+    return final_phrase(own), final_expressions(own) or final_expressions([qualifiers.DOUBT.sub("", t) for t in own])
 
 
 def final_expressions(parts: Sequence[str]) -> list[str]:
@@ -52,9 +59,9 @@ def final_phrase(parts: Sequence[str]) -> str:
     spans = [Span(*match.span(1), _bare(match[1])) for match in found if _bare(match[1])]
     if not spans:
         return _bare(text)
-    index = len(spans) - 1
-    answer = _committed(text, spans, index - _is_contrast(text, spans, index))
-    return answer[0] if len(answer) == 1 else ""
+    index = len(spans) - 1 - _is_contrast(text, spans, len(spans) - 1)
+    answer = _committed(text, spans, index)
+    return answer[0] if len(answer) == 1 and not qualifiers.reconsiders(text[spans[index].end :], answer[0]) else ""
 
 
 def _bare(phrase: str) -> str:
@@ -108,21 +115,15 @@ def _committed(text: str, spans: list[Span], index: int) -> list[str]:
         first -= 1
     while last + 1 < len(spans) and last - first < _LONGEST_LIST and _listed(text, spans, last + 1):
         last += 1
-    if last - first == _LONGEST_LIST:
-        return []
-    before, after = _before(text, spans, first), _before(text, spans, last + 1)
-    if label := list(re.finditer(r"^(?:####|A:|Answer ?:)", before, re.MULTILINE)):
-        before = before[label[-1].start() :]
-    is_operand = first > 0 and qualifiers.computes(before)
-    if qualifiers.qualified_before(before, calculation=_is_calculation(spans[first])):
-        return []
-    if is_operand and not _is_calculation(spans[first]):
-        return []
-    if any(qualifiers.qualified_after(_before(text, spans, item + 1)) for item in {index, last}):
+    before = re.split(r"(?m)^(?=####|A:|Answer ?:)", _before(text, spans, first))[-1]
+    after, calculation = _before(text, spans, last + 1), _is_calculation(spans[first])
+    is_operand = first > 0 and qualifiers.computes(before) and not calculation
+    if last - first == _LONGEST_LIST or is_operand or qualifiers.qualified_before(before, calculation):
         return []
     # A box is a commitment, which a question to oneself does not undo.
     wonders = _is_boxed(text, spans[last]) and _QUESTION.match(text, spans[last].end)
-    if not wonders and (qualifiers.offers_alternative(after) or _is_contested(text, spans, last)):
+    is_rivalled = not wonders and (qualifiers.offers_alternative(after) or _is_contested(text, spans, last))
+    if is_rivalled or any(qualifiers.qualified_after(_before(text, spans, item + 1)) for item in {index, last}):
         return []
     answer: dict[object, str] = {}
     for span in [spans[index], *spans[first : last + 1]]:
@@ -132,20 +133,19 @@ def _committed(text: str, spans: list[Span], index: int) -> list[str]:
 
 def _listed(text: str, spans: list[Span], index: int) -> bool:
     """Whether the expression at `index` and the one before it are items of one list."""
-    previous, span = spans[index - 1], spans[index]
-    between = _before(text, spans, index)
+    previous, span, between = spans[index - 1], spans[index], _before(text, spans, index)
     if _is_boxed(text, previous) and _QUESTION.match(text, previous.end):
         return False
-    if qualifiers.hedges(between):  # but "T + M, or 2 + 3 = 5" restates
-        return not _is_calculation(span) or number(_result(previous)) is not None
+    if qualifiers.hedges(between):  # but "T + M, or 2 + 3 = 5" and "half as tall as Tom, or 6 / 2 = 3" restate
+        is_number = number(sides(previous.text)[-1]) is not None
+        return not _is_calculation(span) or (is_number and not re.search(r"(?: \w+){4}, or\W*$", between))
     same_box = _is_boxed(text, span) and OPEN not in text[previous.end : span.end]
     marked_twice = _is_marked(text, previous) and _is_marked(text, span) and not same_box
     after_unit = re.sub(r"\A ?[a-z]+\b", "", between)
     if marked_twice and not qualifiers.contrasts(between) and qualifiers.is_filler(after_unit):
         return True
-    if _is_working(text, span) or (_is_boxed(text, previous) and not between.strip()):
-        return False
-    if not same_box and (_is_calculation(previous) or _is_calculation(span) or _is_given(text, previous, span)):
+    calculates = not same_box and (_is_calculation(previous) or _is_calculation(span))
+    if calculates or _is_working(text, span) or (_is_boxed(text, previous) and not between.strip()):
         return False
     if re.search(r"\n|\.", between):
         return _stands_alone(text, previous) and _stands_alone(text, span) and not re.search(r"\w", between)
@@ -157,16 +157,16 @@ def _is_contested(text: str, spans: list[Span], index: int) -> bool:
     if index + 1 == len(spans):
         return False
     answer, following, between = spans[index], spans[index + 1], _before(text, spans, index + 1)
-    end = _sentence_end(text, answer.end)
     for later in range(index + 1, len(spans)):
+        prose = _before(text, spans, later)
         if _value(spans[later]) == _value(answer):
-            if qualifiers.contrasts(re.split(r"\b(?:is|'s)\b", _before(text, spans, later))[-1]):
+            if qualifiers.contrasts(re.split(r"\b(?:is|'s)\b", prose)[-1]):
                 return True
-        elif spans[later].start < end and qualifiers.hedges(_before(text, spans, later)):
+        elif spans[later].start < _sentence_end(text, answer.end) and qualifiers.hedges(prose):
             return True
-        elif _is_marked(text, spans[later]) and not _is_contrast(text, spans, later):
-            numbers = number(spans[later].text), number(_result(answer))
-            if None not in numbers:
+        elif _is_marked(text, spans[later]) or re.search(rf"{qualifiers.CONCLUSION}\s*\Z", prose):
+            numbers = number(spans[later].text.lstrip("= ")), number(sides(answer.text)[-1])
+            if None not in numbers and not qualifiers.contrasts(prose):
                 return True
     if _value(following) == _value(answer) or qualifiers.contrasts(between):
         return False
@@ -174,15 +174,13 @@ def _is_contested(text: str, spans: list[Span], index: int) -> bool:
         return True
     if _is_working(text, following) or (_is_boxed(text, answer) and not between.strip()):
         return False
-    if not re.search(r"\w", between) and _stands_alone(text, following):
-        return True
-    return bool(re.search(r"\d", following.text)) and qualifiers.competes(between)
+    is_bare = not re.search(r"\w", between) and _stands_alone(text, following)
+    return is_bare or (bool(re.search(r"\d", following.text)) and qualifiers.competes(between))
 
 
 def _stated(text: str, span: Span) -> str:
     """The expression, without the working that follows a marked result: 68, of "Answer: 68 = 23 + 45"."""
-    parts = sides(span.text)
-    written = text[span.start : span.end]
+    parts, written = sides(span.text), text[span.start : span.end]
     if CLOSE in written and len(kept := sides(written[: written.rindex(CLOSE)])) < len(parts):
         result = parts[len(kept) - 1]
     elif len(parts) > 1 and is_decimal(parts[0]) and _is_marked(text, span) and OPEN not in written[1:]:
@@ -232,20 +230,9 @@ def _is_calculation(span: Span) -> bool:
     return bool(others) and not re.fullmatch(r"\\?[a-zA-Z]+(?:_\S+)?", left)
 
 
-def _is_given(text: str, previous: Span, span: Span) -> bool:
-    """Whether `previous` only leads up to a box: "with x = 2, y = \\boxed{5}"."""
-    leads_up = "=" in previous.text and not _is_boxed(text, previous) and _is_boxed(text, span)
-    return leads_up and sides(previous.text)[0] != sides(span.text)[0]
-
-
-def _result(span: Span) -> str:
-    return sides(span.text)[-1]
-
-
 def _value(span: Span) -> object:
     """A key that is equal for two expressions that plainly say the same."""
-    result = _result(span).strip("()")
-    value = number(result.removesuffix("%").strip())
-    if value is None:
+    result = sides(span.text)[-1].strip("()")
+    if (value := number(result.removesuffix("%").strip())) is None:
         return result.replace(" ", "")
     return value / 100 if result.endswith("%") else value

@@ -27,6 +27,7 @@ _SYMBOLS = str.maketrans({
     "√": r"\sqrt ", "∛": r"\sqrt[3] ", "π": r"\pi ", "∞": r"\infty ", "\u222a": r"\cup ", "¬": r"\neg ",
     "‰": " thousandths", OPEN: "", CLOSE: "",
 })  # fmt: skip
+_LABEL = r"(?<!\S)(?:\(?(?:[a-hA-H]|[iv]{1,3})[.)]|(?i:option|choice|candidate) \w[.:)]) "
 # Applied in this order.
 _REWRITES = [
     (re.compile(pattern, re.MULTILINE), replacement)
@@ -54,11 +55,13 @@ _REWRITES = [
         (r"(\d:\d\d) {0,3}(?i:(a)|p)\.?[mM]\b", lambda time: time[1] + ("a" if time[2] else "p")),  # not a unit
         (r"\\%|(?i:\b(?:per ?cent|pct)\b)", "%"),
         (r"(?i:\b(?:negative|(?<=\bis )minus)) +(?=[\d\\⟦])", "-"),
-        (r"(?<=\d) ?[kK]\b(?! ?[-+^=/])", " thousand"),
+        (r"(?<![\d.,{^])(?<![\w)}][-+*/])(?<![\w)}] [-+*/] )(\d[\d.,]*+) ?[kK]\b(?! ?[-+^=/]|\()", r"\1 thousand"),
         (r"[^\S\n]+", " "),
         (r" ?\n\s*", "\n"),
         (r"\n(?=&? ?=)", " "),  # a calculation that goes on in the next line
         (r"⟦\s*⟧", ""),
+        (r"(/ ?12 ?= ?⟦?[\d.]+⟧?) dozen\b", r"\1"),  # in "84 / 12 = 7 dozen" it is a unit
+        (rf"{_LABEL}(?:-?[\d⟦\\].{{0,40}}?\s{_LABEL})+", lambda items: re.sub(rf"\.?\s?{_LABEL}", "; ", items[0])),
     )
 ]
 _NUMBER = re.compile(

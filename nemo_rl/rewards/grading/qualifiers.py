@@ -1,6 +1,6 @@
 """The English that keeps a value from being a plain answer: it is denied, hedged, bounded, scaled or one of several.
 
-Each function reads the prose on one side of the value, up to the next expression.
+`clarified` prepares a whole text. The others read the prose on one side of the value, up to the next expression.
 """
 
 import re
@@ -12,7 +12,7 @@ _FILLER = (
     r"about|around|roughly|approximately|final|correct|right|true|case|answers?|result|value|solution|number|total|sum|"
     r"think|believe|say|said|claim|conclude|sure|certain|know|therefore|thus"
 )
-_NOT = r"not|\w+n't|isnt|cannot|never|neither|nor|no (?:way|longer)|by no means"
+_NOT = r"not|\w+n't|isnt|cannot|never|neither|nor|no (?:way|longer|es)|by no means"
 _DENIAL = rf"{_NOT}|wrong|incorrect|false|untrue|impossible|unlikely|deny|doubt|reject|rule out"
 _HEDGE = (
     r"maybe|perhaps|possibly|possible|probably|potentially|presumably|likely|might|either|whether|"
@@ -22,8 +22,8 @@ _CORRECTION = r"no|wait|actually|sorry|oops|correction|rather|i mean|hmm+"
 _CONTRAST = r"not|never|rather than|instead of|as opposed to"
 _BOUND = (
     r"at (?:the very )?(?:least|most)|than(?: or equal to)?|(?<!left )over|under|above|below|exceeds?|beyond|nearly|"
-    r"(?<!add )(?<!adds )(?<!sum )(?<!sums )(?<!round )(?<!rounds )up to|almost|close to|between|except|excluding|"
-    r"(?:any|every)\w+(?: \w+)? but|(?:different|far|apart|differs) from|unequal to|instead of|opposed to|is no"
+    r"up to|almost|close to|near|between|except|excluding|(?:any|every)\w+(?: \w+)? but|is no|"
+    r"(?:different|far|apart|differs) from|unequal to|instead of|opposed to"
 )
 _OPERATOR = (
     r"plus|minus|times|(?:divided|multiplied) by|over|point|modulo|choose|out of|raised to|to the power(?: of)?|"
@@ -40,21 +40,44 @@ _SPELLED = (
     r"(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
 )
 _MULTIPLIER = (
-    r"squared|cubed|factorial|doubled|tripled|halved|negated|negative|tens|hundreds|thousands|dozens|\w+illions?|"
+    r"squared|cubed|factorial|doubled|tripled|halved|negated|negative$|tens|hundreds|thousands|dozens|\w+illions?|"
     r"mil|mln|bln|grand|gross|score|halves|fold|ish|root|square$|below zero|to the \w+(?:th|nd|rd)|and change|"
-    r"in (?:thousands|\w+illions)|[百千万亿]\w*|"
-    rf"(?!half)(?:{_PART})(?! grade)"
+    rf"in (?:thousands|\w+illions)|[百千万亿]\w*|(?!half|quarters(?! of))(?:{_PART})(?!(?: -)? grade)"
 )
 # After one of these, another number is a circumstance or a reason, not a second answer: "72 clips *in* 2 months".
 _SUBORDINATE = (
     r"in|for|per|after|before|of|each|every|from|with|on|at|by|over|during|across|among|into|to|when|while|where|"
     rf"which|who|that|as|so|because|since|given|than|he|she|they|we|you|{_CONTRAST}"
 )
-_MEASURE = r"years?|weeks?|days?|hours?|minutes?|feet|foot|ft|yards?|pounds?|dollars?"
+_MEASURE = r"(?:year|month|week|day|hour|minute|second|yard|pound|ounce|dollar|cent|\w*meter)s?|feet|foot|ft|inches"
 _UNIT = r"(?: [\w']+){0,3}"
 _FILLERS = rf"(?: (?:{_FILLER}|[,:(#])(?!\S))*"
 _LINKS = rf"(?: (?:{_FILLER}|{_HEDGE}|or|and|but|else|though|[^\w ])(?!\S))*+"
 _REACH = 300  # characters
+_PLAIN = r"(?!\b(?:maybe|perhaps|\w+[ai]bly|guess|I\b|(?:un)?sure|doubt|likely answer))"
+_RUN = rf"(?:{_PLAIN}(?:[^\n,.:;⟦⟧]|\.\d|,\d{{3}}\b)){{0,80}}"  # part of a clause that has no box and voices no doubt
+_ASIDE = re.compile(
+    # "The least possible value is 5"; "they add up to 5"; "she needs at least 5"; "after 3 days, 5 remain"
+    rf"(?i)\bthe (?:(?:number|sum) (?:of|who)|m\w+imum|(?!best)\w+est|least|most|only(?= possible))\b{_RUN}"
+    rf" {_PLAIN}(?:{_DENIAL}|{_HEDGE})\b(?=[a-z ]{{0,40}} (?:is|was)\b)|\b(?:adds?|sums?|round\w*)(?: [\d.]+)? up to\b"
+    rf"|\b(?<!n[o']t )(?:need\w*|requires?|must|can)(?: (?!(?:{_FILLER}|not)\b)\w+)? (?:at least|at most|up to)\b"
+    rf"|(?:^|[\n.,:]| so| and) ?{_PLAIN}(?:since|because|as|when|(?:after|in|on|at|of|out|for|with|from|by|\w+ing)"
+    rf"(?![^,\n]*\b(?:is|are|we|gives?|gets?|yields?)\b))\b{_RUN},(?= (?:the |⟦|\S{{1,9}} ?=|[\d.,]+ (?!or|and)[a-z]))"
+    # "⟦5⟧ in 3 years"; "⟦5⟧ primes less than 12"; "60 inches, or ⟦5⟧ feet"; "7 girls and ⟦5⟧ boys"; "x = 2, y = ⟦5⟧"
+    r"|⟧ (?:(?:in|of|out of)(?= [\d.,]+ (?!or|and)[a-z])|\w+ (?:over|between|old|(?:more|less|fewer) than)\b)"
+    rf"|\d (?P<unit>{_MEASURE}) ?,? or(?= ⟦[^⟦⟧]*⟧? ?\b(?!(?P=unit))(?:{_MEASURE})\b|(?<=cents, or) ⟦)"
+    rf"|(?:\d|(?P<box>⟧)) (?!{_MEASURE})(?P<noun>\w+s) and(?= (?(box)\d+|⟦\d+⟧) (?!(?P=noun)|is\b|as\b)\w+s\b)"
+    rf"|\b(?P<name>\w+) ?={_RUN}(?:,| and)(?= (?:and )?(?!⟦?(?P=name) ?=)(?:[^\s=]+ ?= ?)?⟦)"
+    rf"|⟧ ?,?{_RUN}\b(?:at|when|for) \w ?={_RUN} or(?= \w ?=)|⟧ ?, and(?= the (?!other|(?:{_FILLER})\b)\w+ is)"
+)
+_FINE = r"(?:fine|ok|okay|correct|right|valid|possible|acceptable|possibility|option|answer|works?)"
+_ALSO = rf"{_FILLERS} (?:(?:also|another|equally){_FILLERS} {_FINE}|{_FINE} (?:too|as well))\b"
+_OFFER = re.compile(  # "another option is 6"; "6 is also fine"
+    r"(?i)\b(?:(?:an)?other (?:option|possibility|answer|try|choice)(?: is| gives|:)|another is|so (?:is|does))(?= )"
+    rf"|⟧ ?,? and the other is|(?<!\S)(?=(?:\w = )?[-\d⟦\\]\S*+(?<![.,])(?: \w+)?{_ALSO})"
+)
+DOUBT = re.compile(rf"(?i)\b(?:{_HEDGE}|if|suppose|assum\w+|wrong|incorrect|false)\b")
+CONCLUSION = r"(?i:\b(?:final|correct|actual) (?:result|value|solution)(?: is)?|\bfinal(?: \w+:)?|(?:^|\n)result) ?:?"
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -93,11 +116,6 @@ _RETRACTION = _pattern(
 )
 _ALTERNATIVE = _pattern(r"^(?:(?: [\w']+){0,3}(?: [^\w ])+|(?: [\w']+)?) or(?! (?:equivalently|in other words|simply))")
 _EXPLANATION = re.compile(r" (?:\.|because|since)(?!\S)")
-_LIST = _pattern(
-    r"^(?: [\w']+){0,2}?(?: (?:[,;&(]|or|and|as well as|vs(?: \.)?|versus))+(?: (?:also|then|even|about|[^\w ]))*$"
-    rf"|^{_UNIT} (?:to|through)$|^(?: (?:{_MEASURE}))?$"
-)
-_UNFINISHED_LINE = re.compile(r"(:|\b(?:is|be|is not|isn't|to|than|least|most))\n")
 _CUE = _pattern(rf" (?:or|{_HEDGE}|{_CORRECTION})")
 
 
@@ -108,9 +126,14 @@ def _words(prose: str) -> str:
     return "".join(f" {word}" for word in re.findall(r"\w+(?:'\w+)?|[^\s⟦⟧*']", re.sub(r"\.[. ]+", ".", prose)))
 
 
+def clarified(text: str) -> str:
+    """The text with "or" before a value offered as one more, and "so" after an aside, which then qualifies nothing."""
+    return _ASIDE.sub(r"\g<0> so", _OFFER.sub(r"\g<0> or ", text).replace("  ", " "))
+
+
 def qualified_before(prose: str, calculation: bool) -> bool:
     """Whether the prose that leads up to a value, or to a calculation of it, denies, hedges, bounds or changes it."""
-    words = _words(_UNFINISHED_LINE.sub(r"\1 ", prose[-_REACH:]))
+    words = _words(re.sub(r"(:|\b(?:is|be|is not|isn't|to|than|least|most))\n", r"\1 ", prose[-_REACH:]))
     return bool(_BEFORE.search(words) or (not calculation and _BEFORE_VALUE.search(words)))
 
 
@@ -123,6 +146,13 @@ def qualified_after(prose: str) -> bool:
 def offers_alternative(prose: str) -> bool:
     """Whether the prose that follows a value goes on with "or"."""
     return _ALTERNATIVE.search(_words(prose[:_REACH])) is not None
+
+
+def reconsiders(prose: str, phrase: str) -> bool:
+    """Whether the prose after an answer in words goes on to name another: "Maybe south."."""
+    cue = rf"(?: but)?{_FILLERS} (?:{_HEDGE}|(?!no \w)(?:{_CORRECTION})|{CONCLUSION})(?: no| ,)*{_FILLERS}"
+    others = [part for part in _words(prose[:_REACH]).split(" .") if f"{_words(phrase)} " not in f"{part} "]
+    return any(re.match(rf"{cue}(?: \w+){{1,2}}\W*$| (?!it|th)\w+{_ALSO}", part) for part in others)
 
 
 def is_filler(prose: str) -> bool:
@@ -142,13 +172,13 @@ def computes(between: str) -> bool:
 
 def lists(between: str) -> bool:
     """Whether two values are items of a list or the ends of a range."""
-    return _LIST.search(_words(between)) is not None
+    joint = r"(?: [\w']+){0,2}?(?: (?:[,;&(]|or|and|as well as|vs(?: \.)?|versus))+(?: (?:also|then|even|about|\W))*"
+    return bool(re.fullmatch(rf"{joint}|{_UNIT} (?:to|through)|(?: (?:{_MEASURE}))?", _words(between)))
 
 
 def hedges(between: str) -> bool:
     """Whether the second of two values is offered besides the first, in the same sentence or the next."""
-    words = _words(between)
-    return bool(re.search(rf" (?:or|{_HEDGE}){_LINKS}$", words)) and words.count(" .") <= 1
+    return (words := _words(between)).count(" .") <= 1 and bool(re.search(rf" (?:or|{_HEDGE}){_LINKS}$", words))
 
 
 def competes(between: str) -> bool:
