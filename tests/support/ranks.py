@@ -1,11 +1,14 @@
 """Policy ranks as plain processes over gloo. They outlive a test, because starting one is slow."""
 
+import fcntl
 import gc
 import multiprocessing
 import os
 import pickle
 import signal
 import traceback
+import warnings
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 import torch
@@ -21,14 +24,20 @@ multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
 
 class Ranks:
+    """A call that fails ends all ranks. The next call starts new ones, and builds the last worker again."""
+
     def __init__(self, size, folder, cuda=False):
         self.size, self._folder, self._cuda = size, folder, cuda
         self._starts, self._processes, self._pipes = 0, [], []
+        self._built = None  # the arguments of the last build that succeeded
 
     def build(self, config, with_reference=False, seed=0):
-        if not self._processes:
-            self._start()
+        if deaths := self.deaths():
+            warnings.warn(f"{deaths} Starting the ranks again.", stacklevel=2)
+            self.close()
+        self._built = None
         self._exchange([("build", (config, with_reference, seed))] * self.size)
+        self._built = config, with_reference, seed
         return self
 
     def call(self, method, *args):
@@ -39,6 +48,11 @@ class Ranks:
 
     def apply(self, function):
         return self._exchange([(function, ())] * self.size)
+
+    def deaths(self):
+        """A sentence for each rank that has died. A negative exit code is the number of a signal."""
+        codes = enumerate(process.exitcode for process in self._processes)
+        return " ".join(f"Rank {rank} died with exit code {code}." for rank, code in codes if code is not None)
 
     def close(self):
         for process in self._processes:
@@ -57,26 +71,43 @@ class Ranks:
             ours, theirs = context.Pipe()
             self._processes.append(context.Process(target=_serve, args=(theirs, environment), daemon=True))
             self._processes[-1].start()
+            theirs.close()  # so that a death shows as the end of the pipe
             self._pipes.append(ours)
+        if self._built:
+            self._exchange([("build", self._built)] * self.size)
 
     def _signal(self, number):
         for process in self._processes:
-            os.kill(process.pid, number)
+            with suppress(ProcessLookupError):  # its pipe will tell
+                if process.exitcode is None:
+                    os.kill(process.pid, number)
 
     def _exchange(self, messages):
+        if not self._processes:
+            self._start()
         self._signal(signal.SIGCONT)
         for pipe, message in zip(self._pipes, messages, strict=True):
-            pipe.send_bytes(pickle.dumps(message))
+            with suppress(ConnectionError):  # reading reports it
+                pipe.send_bytes(pickle.dumps(message))
         results = {}
         while waiting := [pipe for pipe in self._pipes if pipe not in results]:
             pipe = next(iter(wait(waiting, DEADLINE)), None)
-            failure, results[pipe] = pickle.loads(pipe.recv_bytes()) if pipe else ("It hangs.", None)
+            try:
+                failure, results[pipe] = pickle.loads(pipe.recv_bytes()) if pipe else ("It hangs.", None)
+            except (EOFError, OSError):
+                self._processes[self._pipes.index(pipe)].join(DEADLINE)
+                failure = "Its pipe closed."
             if failure:
-                rank = self._pipes.index(pipe or waiting[0])
-                self.close()  # the others may be stuck in a collective
-                raise AssertionError(f"Rank {rank}: {failure}")
+                self._fail(self._pipes.index(pipe or waiting[0]), failure)
         self._signal(signal.SIGSTOP)  # each of gloo's groups polls, and idle ranks would take most of a core
         return [results[pipe] for pipe in self._pipes]
+
+    def _fail(self, rank, failure):
+        if "gloo" in failure:  # a broken collective may be reported before the death that broke it
+            wait([process.sentinel for process in self._processes], 5)
+        deaths = self.deaths()
+        self.close()  # the others may be stuck in a collective
+        raise AssertionError(f"{deaths} Rank {rank}: {failure}".lstrip())
 
 
 class OneRank:
@@ -91,7 +122,22 @@ class _Local(LocalGroup):
         return [function(self.worker)]
 
 
+def _leave_the_shell():
+    """When the shell of a background job ends, the kernel hangs up the job's process group if any member is stopped.
+
+    A rank in a session of its own is in no such group. Nor can it notice, while stopped, that pytest was killed, so
+    the kernel is asked to kill it when its pipe from pytest closes.
+    """
+    os.setsid()
+    if hasattr(fcntl, "F_SETSIG"):  # Linux
+        lifeline = multiprocessing.parent_process().sentinel
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _serve(pipe, environment):
+    _leave_the_shell()
     os.environ.update(environment)
     torch.set_num_threads(1)
     gc.freeze()  # or each collection would copy the imported modules' pages
