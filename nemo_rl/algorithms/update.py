@@ -1,7 +1,6 @@
 """The policy update from one batch of rollouts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -32,7 +31,7 @@ def update(session: Session, batch: Batch, loss: ClippedLoss, sampling: Sampling
         for part in parts:
             if loss.couples_sequences(part):
                 part = loss.decoupled(part, policy.logprobs(part, sampling))
-            passes.append(policy.forward_backward(part, replace(sampling, with_entropy=loss.needs_entropy), loss))
+            passes.append(policy.forward_backward(part, sampling, loss, ("entropy",) * loss.needs_entropy))
             steps.append(policy.step())
 
     metrics = training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"])
@@ -47,16 +46,16 @@ def _worth_computing(batch: Batch, loss: ClippedLoss, may_skip: bool) -> Batch:
 
 def _divergences(parts: Sequence[Batch], passes: Sequence[TrainingPass]) -> dict[str, float]:
     """Means over the targets that the trainer computed."""
-    current = torch.cat([done.logprobs for done in passes])
+    current = torch.cat([done.outputs["logprobs"] for done in passes])
     metrics = {"train/kl_penalty": 0.0}
     if not len(current):
         return metrics
     if "reference_logprobs" in parts[0].per_target:
         reference = torch.cat([part.per_target["reference_logprobs"] for part in parts])
         metrics["train/kl_penalty"] = kl(current, reference).mean().item()
-    if entropies := [done.entropy for done in passes if done.entropy is not None]:
+    if entropies := [done.outputs["entropy"] for done in passes if "entropy" in done.outputs]:
         metrics["train/entropy"] = torch.cat(entropies).mean().item()
-    old = torch.cat([passes[0].logprobs, *(part.per_target["old_logprobs"] for part in parts[1:])])
+    old = torch.cat([passes[0].outputs["logprobs"], *(part.per_target["old_logprobs"] for part in parts[1:])])
     sampled = torch.cat([part.per_target["generation_logprobs"] for part in parts])
     metrics["train/token_mult_prob_error"] = multiplicative_error(old, sampled).mean().item()
     metrics["train/gen_kl_error"] = kl(sampled, old).mean().item()

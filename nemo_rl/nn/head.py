@@ -1,4 +1,4 @@
-"""Target logprobs from hidden states, without a tokens-by-vocabulary tensor."""
+"""Per-target outputs from hidden states, without a tokens-by-vocabulary tensor."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn.collectives import Group, sum_backward, sum_forward
-from nemo_rl.nn.sampling import Sampling, entropy
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
 
@@ -28,12 +28,11 @@ class Head:
     group: Group = None
     vocabulary: int = 0
 
-    def logprobs(self, hidden: Tensor, sources: Tensor, labels: Tensor, sampling: Sampling) -> Tensor:
-        """The logprob of each label at its source row of `hidden`, [rows, hidden].
+    def outputs(self, hidden: Tensor, sources: Tensor, labels: Tensor, spec: OutputSpec) -> Outputs:
+        """Compute the outputs of each target: token `labels[i]`, predicted from row `sources[i]` of `hidden`.
 
-        `sources` and `labels` are on the host. A row is projected once, however many targets it has.
-        With no targets the result is empty but still part of the graph, so that a sharded rank
-        takes part in the same collectives as the others.
+        `sources` and `labels` are on the host. A row is projected once, however many targets it has. With no targets
+        the outputs are empty but still part of the graph, so that a sharded rank issues the others' collectives.
         """
         rows, slots = sources.unique(return_inverse=True)
         slots, order = slots.sort(stable=True)
@@ -44,36 +43,24 @@ class Head:
         chunk_labels = upload(labels[order], hidden.device).split(counts)
 
         *early, last = zip(chunks, chunk_rows, chunk_labels, strict=True)
-        scores = [checkpoint(self._score, *chunk, sampling, use_reentrant=False) for chunk in early]
+        scores = [checkpoint(self._score, *chunk, spec, use_reentrant=False) for chunk in early]
         # Backward starts with the last chunk, so keeping its logits costs no more memory.
-        scores.append(self._score(*last, sampling))
-        return torch.cat(scores)[upload(order.argsort(), hidden.device)]
+        scores.append(self._score(*last, spec))
+        unsort = upload(order.argsort(), hidden.device)
+        return {name: torch.cat([chunk[name] for chunk in scores])[unsort] for name in spec.names}
 
-    def _score(self, hidden: Tensor, rows: Tensor, labels: Tensor, sampling: Sampling) -> Tensor:
+    def _score(self, hidden: Tensor, rows: Tensor, labels: Tensor, spec: OutputSpec) -> Outputs:
         logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
         if self.scale != 1:
             logits = logits * self.scale
         if self.soft_cap:
             logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
         if self.group is None or self.group.size() == 1:
-            return sampling.score(logits, rows, labels)
+            return spec.compute(logits, rows, labels)
 
-        rank, size = self.group.rank(), self.group.size()
-        first = rank * -(-self.vocabulary // size)
+        first = self.group.rank() * -(-self.vocabulary // self.group.size())
         logits = logits[:, : self.vocabulary - first]
-        if sampling.cuts:  # which needs all logits in one place
+        if spec.sampling.cuts:  # which needs all logits in one place
             whole = sum_forward(pad(logits, (first, self.vocabulary - first - logits.shape[1])), self.group)
-            return sampling.score(whole, rows, labels)
-        logits, own = sampling.tempered(logits), (labels >= first) & (labels < first + logits.shape[1])
-        chosen = sum_forward(logits[rows, (labels - first) * own] * own, self.group)
-
-        def by_rank(values: Tensor) -> Tensor:
-            return sum_forward(pad(values[:, None], (rank, size - 1 - rank)), self.group)
-
-        totals = by_rank(logits.logsumexp(-1))
-        logprobs = chosen - totals.logsumexp(-1)[rows]
-        if not sampling.with_entropy:
-            return logprobs
-        # The entropy of which rank has the token, plus the expected entropy within that rank.
-        entropies = entropy(totals) + (totals.softmax(-1) * by_rank(entropy(logits))).sum(-1)
-        return torch.stack([logprobs, entropies[rows]], 1)
+            return spec.compute(whole, rows, labels)
+        return spec.compute(logits, rows, labels - first, self.group)

@@ -1,8 +1,9 @@
 """The driver's handle on the policy: it plans a batch, calls the workers and restores the order."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from torch import Tensor
 from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.batch import Batch
 from nemo_rl.errors import Diverged, UserError, is_out_of_memory
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
-from nemo_rl.policy.protocol import Capabilities, Share, StepResult
+from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
 
 MAX_SKIPPED_IN_A_ROW = 3
 
@@ -26,10 +28,9 @@ MAX_SKIPPED_IN_A_ROW = 3
 @dataclass(frozen=True)
 class TrainingPass:
     loss: float
-    logprobs: Tensor  # per target, in the batch's order
+    outputs: Outputs  # per target, in the batch's order
     plan: Plan
     aux_loss: float
-    entropy: Tensor | None  # per target, if the pass was asked for it
 
 
 class Policy:
@@ -49,20 +50,25 @@ class Policy:
         self._budget = Budget(config, self.capabilities)
         self.measured_budget = self._budget.measure(workers) if self._budget.is_auto else None
 
-    def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
-        """Per target, under the current model or the one that the run started from."""
-        planned, results = self._pass(batch, False, sampling, reference)
-        return _in_batch_order(batch, planned, self._by_lane(results), sampling)
+    def forward(self, batch: Batch, sampling: Sampling, outputs: Sequence[str], reference: bool = False) -> Outputs:
+        """Compute the named outputs of each target, under the current model or the one that the run started from."""
+        spec = OutputSpec(sampling, tuple(outputs))
+        planned, results = self._pass(batch, False, spec, reference)
+        return _in_batch_order(batch, planned, self._by_lane(results), spec)
 
-    def forward_backward(self, batch: Batch, sampling: Sampling, loss: Loss) -> TrainingPass:
+    def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
+        return self.forward(batch, sampling, ("logprobs",), reference)["logprobs"]
+
+    def forward_backward(
+        self, batch: Batch, sampling: Sampling, loss: Loss, outputs: Sequence[str] = ("logprobs",)
+    ) -> TrainingPass:
         """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch."""
-        planned, results = self._pass(batch, True, sampling, loss)
+        spec = OutputSpec(sampling, tuple(dict.fromkeys(("logprobs", *outputs))))  # every loss takes the logprobs
+        planned, results = self._pass(batch, True, spec, loss)
         self._has_gradient = True
         lanes = self._by_lane(results)
-        scores = _in_batch_order(batch, planned, [lane.logprobs for lane in lanes], sampling)
-        logprobs, entropy = scores.unbind(1) if sampling.with_entropy else (scores, None)
-        aux_loss = sum(result.aux_loss for result in results)
-        return TrainingPass(sum(lane.loss for lane in lanes), logprobs, planned, aux_loss, entropy)
+        total, aux_loss = sum(lane.loss for lane in lanes), sum(result.aux_loss for result in results)
+        return TrainingPass(total, _in_batch_order(batch, planned, lanes, spec), planned, aux_loss)
 
     def step(self) -> StepResult:
         factor = lr_factor(self.config.scheduler, self.steps, self.total_steps())
@@ -94,13 +100,13 @@ class Policy:
         self.workers.call("load", str(folder))
         self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
 
-    def _pass(self, batch: Batch, training: bool, *args: Any) -> tuple[Plan, list[Any]]:
+    def _pass(self, batch: Batch, training: bool, *args: Any) -> tuple[Plan, list[PassResult]]:
         """A lone rank that runs out of memory starts over with smaller microbatches. Others would be left waiting."""
         while True:
             planned, shares = self._plan(batch, training)
             try:
                 self._in_pass = True
-                results = self.workers.scatter("forward_backward" if training else "logprobs", shares, *args)
+                results = self.workers.scatter("forward_backward" if training else "forward", shares, *args)
                 self._in_pass = False
                 return planned, results
             except Exception as error:
@@ -120,14 +126,16 @@ class Policy:
         shares = [[(batch.select(mb.sequences), mb) for mb in lane] for lane in planned.ranks]
         return planned, [shares[parallel.lane_of(rank, ranks)] for rank in range(ranks)]
 
-    def _by_lane[T](self, by_rank: list[T]) -> list[T]:
+    def _by_lane(self, by_rank: list[PassResult]) -> list[PassResult]:
         parallel, ranks = self.config.parallelism, self.workers.size
         return [by_rank[parallel.reporting_rank(lane, ranks)] for lane in range(parallel.lanes(ranks))]
 
 
-def _in_batch_order(batch: Batch, planned: Plan, lanes: list[list[Tensor]], sampling: Sampling) -> Tensor:
-    result = torch.zeros((batch.num_targets, 2) if sampling.with_entropy else batch.num_targets)
-    for microbatches, logprobs in zip(planned.ranks, lanes, strict=True):
-        for microbatch, values in zip(microbatches, logprobs, strict=True):
-            result[batch.target_indices(microbatch.sequences)] = values
-    return result
+def _in_batch_order(batch: Batch, planned: Plan, lanes: list[PassResult], spec: OutputSpec) -> Outputs:
+    pairs = list(zip(chain(*planned.ranks), chain(*(lane.outputs for lane in lanes)), strict=True))
+    shapes = {name: pairs[0][1][name].shape[1:] if pairs else () for name in spec.names}
+    ordered = {name: torch.zeros(batch.num_targets, *shape) for name, shape in shapes.items()}
+    for microbatch, outputs in pairs:
+        for name, values in outputs.items():
+            ordered[name][batch.target_indices(microbatch.sequences)] = values
+    return ordered

@@ -11,6 +11,7 @@ from torch import Tensor
 from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
 from nemo_rl.nn.collectives import Group, sum_forward
+from nemo_rl.nn.outputs import Outputs
 from nemo_rl.nn.process_group import TIMEOUT
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.context import localise
@@ -30,21 +31,23 @@ class Part:
         """Whether this lane is the one of its group that counts the loss."""
         return self.group is None or self.group.rank() == 0
 
-    def merged(self, scores: Tensor) -> Tensor:
-        """Those of all targets, from those of this lane's, so that a loss sees whole sequences."""
-        if self.layout.targets is None:
-            return scores
-        empty = scores.new_zeros(self.batch.num_targets, *scores.shape[1:])
-        return sum_forward(empty.index_copy(0, upload(self.layout.targets, scores.device), scores), self.group)
+    def merged(self, outputs: Outputs) -> Outputs:
+        """Combine the group's outputs into those of all targets, so that a loss sees whole sequences."""
+        if (targets := self.layout.targets) is None:
+            return outputs
 
-    def loss(self, scores: Tensor, loss: Loss) -> Tensor:
-        """`scores` are as `Sampling.score` gives them. An entropy among them becomes a column."""
+        def merge(own: Tensor) -> Tensor:
+            empty = own.new_zeros(self.batch.num_targets, *own.shape[1:])
+            return sum_forward(empty.index_copy(0, upload(targets, own.device), own), self.group)
+
+        return {name: merge(own) for name, own in outputs.items()}
+
+    def loss(self, outputs: Outputs, loss: Loss) -> Tensor:
+        """Add up loss times weight over the targets. The loss sees each output as a per-target column of its name."""
         if not len(self.batch):  # a filler has nothing for a loss to read, but must go through backward
-            return scores.sum()
-        batch = self.batch.columns_to(scores.device)
-        if scores.ndim == 2:
-            scores, batch = scores[:, 0], batch.with_targets(entropy=scores[:, 1])
-        return (loss(scores, batch) * batch.per_target["weight"]).sum()
+            return torch.stack([values.sum() for values in outputs.values()]).sum()
+        batch = self.batch.columns_to(outputs["logprobs"].device).with_targets(**outputs)
+        return (loss(outputs["logprobs"], batch) * batch.per_target["weight"]).sum()
 
 
 class Lane:

@@ -11,7 +11,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import matmul_rate
 from nemo_rl.nn.memory import Trial
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.plan import Microbatch
@@ -39,8 +39,13 @@ class Capabilities:
 @dataclass(frozen=True)
 class PassResult:
     loss: float  # of the microbatches whose group this lane leads
-    logprobs: list[Tensor]
+    outputs: list[Outputs]  # of each microbatch, on the host
     aux_loss: float = 0.0  # this rank's part of a mixture's auxiliary loss
+
+    @classmethod
+    def of(cls, loss: float, outputs: list[Outputs], aux_loss: float = 0.0) -> Self:
+        """Copy the outputs to the host, which waits for the device."""
+        return cls(loss, [{name: values.cpu() for name, values in own.items()} for own in outputs], aux_loss)
 
 
 @dataclass(frozen=True)
@@ -50,16 +55,13 @@ class StepResult:
 
 
 class PolicyWorker(Protocol):
-    """All ranks must make the same calls in the same order.
-
-    Logprobs are per target, on the host. Only the last pipeline stage has them, and the loss.
-    """
+    """All ranks must make the same calls in the same order. Only the last pipeline stage has outputs and a loss."""
 
     def capabilities(self) -> Capabilities: ...
 
-    def logprobs(self, share: Share, sampling: Sampling, reference: bool) -> list[Tensor]: ...
+    def forward(self, share: Share, spec: OutputSpec, reference: bool) -> PassResult: ...
 
-    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+    def forward_backward(self, share: Share, spec: OutputSpec, loss: Loss) -> PassResult:
         """Accumulate the gradient of sum(loss * weight)."""
 
     def trial(self, share: Share) -> Trial:

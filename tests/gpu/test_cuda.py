@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn import attention, head
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
@@ -53,7 +54,8 @@ def test_the_head_never_holds_all_logits():
     hidden = torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    head.Head(weight).logprobs(hidden, torch.arange(rows), torch.arange(rows), Sampling()).sum().backward()
+    outputs = head.Head(weight).outputs(hidden, torch.arange(rows), torch.arange(rows), OutputSpec())
+    outputs["logprobs"].sum().backward()
     assert torch.cuda.max_memory_allocated() - before < rows * vocabulary * 2 / 4
 
 
@@ -203,7 +205,7 @@ def test_fp8_stays_near_the_oracle(on_gpus, model_folder):
     ranks, settings = on_gpus("dtensor fp8")
     folder = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.05)
     settings, case = config(folder, precision="bfloat16", **settings), Case.of(folder, *tiny.conversations(), spread=0)
-    assert oracle.error(case.train(Policy(ranks.build(settings), settings)).logprobs, case.logprobs) < 2e-2
+    assert oracle.error(case.train(Policy(ranks.build(settings), settings)).outputs["logprobs"], case.logprobs) < 2e-2
     assert oracle.gradient_error(ranks.apply(take_gradients)[0], case.gradients) < 0.25
 
 

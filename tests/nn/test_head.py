@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nemo_rl.nn import head
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from tests.support.head import head_error
 
@@ -16,7 +17,7 @@ def test_only_rows_with_targets_are_projected_and_each_once(monkeypatch):
     projected = []
     monkeypatch.setattr(head, "linear", lambda hidden, weight, _: projected.append(len(hidden)) or hidden @ weight.T)
     sources = torch.tensor([3, 9, 3, 3])
-    head.Head(torch.randn(11, 4)).logprobs(torch.randn(20, 4), sources, torch.arange(4), Sampling())
+    head.Head(torch.randn(11, 4)).outputs(torch.randn(20, 4), sources, torch.arange(4), OutputSpec())
     assert projected == [2]
 
 
@@ -25,12 +26,12 @@ def test_backward_keeps_the_logits_of_one_chunk_at_most(monkeypatch):
     weight, hidden = torch.randn(1000, 4, requires_grad=True), torch.randn(80, 4, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-        head.Head(weight).logprobs(hidden, torch.arange(80), torch.arange(80), Sampling())
+        head.Head(weight).outputs(hidden, torch.arange(80), torch.arange(80), OutputSpec())["logprobs"]
     assert sum(saved) < 2 * 8 * 1000
 
 
 def test_without_targets_the_weights_still_get_a_gradient_of_zero():
     weight, hidden = torch.randn(11, 4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
     none = torch.zeros(0, dtype=torch.long)
-    head.Head(weight).logprobs(hidden, none, none, Sampling(top_k=3, top_p=0.5)).sum().backward()
+    head.Head(weight).outputs(hidden, none, none, OutputSpec(Sampling(top_k=3, top_p=0.5)))["logprobs"].sum().backward()
     assert not weight.grad.any() and not hidden.grad.any()

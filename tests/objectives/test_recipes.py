@@ -1,6 +1,5 @@
 """Each objective's recipe against its paper: from rewards to the raw gradient, packed and split over ranks."""
 
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -69,7 +68,7 @@ def case(folder, recipe, top_k=None):
 
 
 def check(policy, batch, loss, expected, gradients, sampling):
-    done = policy.forward_backward(batch, replace(sampling, with_entropy=loss.needs_entropy), loss)
+    done = policy.forward_backward(batch, sampling, loss, ("entropy",) * loss.needs_entropy)
     actual = policy.workers.apply(take_gradients)[0]
     assert len(done.plan.microbatches) > 1 and any(any(microbatch.shared) for microbatch in done.plan.microbatches)
     assert oracle.error(done.loss, expected) < TOLERANCE

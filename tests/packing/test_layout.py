@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Packed
@@ -65,7 +65,7 @@ def test_p8_offsets_cover_the_padding_and_its_values_change_nothing(one_rank, mo
         layout, _ = only_layout(batch, mode, pad_id=pad_id)
         assert layout.segments.query_offsets.tolist() == layout.segments.key_offsets.tolist() == offsets
         assert layout.tokens.shape == (1, size)
-        results.append(scorer(layout, Sampling(), chunked_head=True))
+        results.append(scorer(layout, OutputSpec(), chunked_head=True)["logprobs"])
     assert torch.equal(*results)
     expected = oracle.all_logprobs(oracle.load(model_folder()), sequences, sequences)
     assert oracle.error(results[0], torch.cat(expected)) < TOLERANCE

@@ -47,9 +47,8 @@ def test_gradients_reference_and_merged_weights_match_the_oracle(
     gradients = oracle.gradients(model, expected.mean())
 
     batch = case.batch.with_targets(given=torch.ones(len(expected)))
-    assert (
-        oracle.error(policy.forward_backward(batch, Sampling(TEMPERATURE), given_loss).logprobs, expected) < TOLERANCE
-    )
+    done = policy.forward_backward(batch, Sampling(TEMPERATURE), given_loss)
+    assert oracle.error(done.outputs["logprobs"], expected) < TOLERANCE
     ours = {
         name.replace("lora_A.default.weight", "down")
         .replace("lora_B.default.weight", "up")

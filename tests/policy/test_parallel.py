@@ -117,7 +117,7 @@ def test_g4_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout
     batch = Batch.from_sequences(sequences, masks).with_targets(given=inside.float(), weight=torch.ones(len(inside)))
     workers, settings = start(layout, folder)
     done = Policy(workers, settings).forward_backward(batch, Sampling(**cut), given_loss)
-    assert oracle.error(done.logprobs[inside], expected[inside]) < TOLERANCE and not inside.all()
+    assert oracle.error(done.outputs["logprobs"][inside], expected[inside]) < TOLERANCE and not inside.all()
     gradients = oracle.gradients(model, expected[inside].sum())
     assert oracle.gradient_error(workers.apply(take_gradients)[0], gradients) < TOLERANCE
 
@@ -251,9 +251,9 @@ def test_fp8_rounds_a_little_and_alike_in_every_layout_of_the_batch(start, model
         done, multiple = case.train(Policy(workers, settings)), 16 * (1 + ("tp2" in layout)) * (1 + ("cp2" in layout))
         assert all(math.prod(microbatch.shape) % multiple == 0 for microbatch in done.plan.microbatches)
         gradients = workers.apply(take_gradients)[0]
-        assert 1e-4 < oracle.error(done.logprobs, case.logprobs) < 2e-2
+        assert 1e-4 < oracle.error(done.outputs["logprobs"], case.logprobs) < 2e-2
         assert oracle.gradient_error(gradients, case.gradients) < 0.25
-        return done.logprobs
+        return done.outputs["logprobs"]
 
     assert oracle.error(outcome("dtensor fp8"), outcome("dtensor fp8 dp2", **PADDED)) < TOLERANCE
     outcome("dtensor fp8 tp2 sp cp2")

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
+from nemo_rl.nn.outputs import NAMES, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.config import LossConfig
 from nemo_rl.objectives.losses import ClippedLoss
@@ -22,15 +23,15 @@ def case(model_folder):
     return Case.of(model_folder(), *tiny.conversations())
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, top_k=5, top_p=0.9, with_entropy=True)])
-def test_a_microbatch_reads_nothing_back_from_the_device(one_rank, model_folder, case, sampling):
+@pytest.mark.parametrize("spec", [OutputSpec(), OutputSpec(Sampling(0.7, top_k=5, top_p=0.9), NAMES)])
+def test_a_microbatch_reads_nothing_back_from_the_device(one_rank, model_folder, case, spec):
     """Tensors on the meta device have no values, so whatever would wait for a GPU fails here."""
     worker = one_rank.build(config(model_folder("qwen3"))).worker
     worker.scorer.to("meta").device = torch.device("meta")
     loss = ClippedLoss(LossConfig(reference_policy_kl_penalty=0.1, sequence_level_importance_ratios=True))
     [microbatch] = plan(case.batch, Packed(500), FlopsModel()).microbatches
     part = worker.lane.part(case.batch.select(microbatch.sequences), microbatch)
-    part.loss(worker.scorer(part.layout, sampling, chunked_head=True), loss).backward()
+    part.loss(worker.scorer(part.layout, spec, chunked_head=True), loss).backward()
     assert all(parameter.grad.is_meta for parameter in worker.scorer.parameters())
 
 

@@ -222,7 +222,7 @@ def test_a_reward_service_that_goes_down_between_saves_costs_no_steps(job, after
 @pytest.mark.parametrize("save_period", [2, 10])
 def test_a_validation_that_fails_costs_no_steps(job, monkeypatch, save_period):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(DTensorPolicyWorker, "logprobs", lambda *_: 1 / 0)
+        patch.setattr(DTensorPolicyWorker, "forward", lambda *_: 1 / 0)
         job("sft", 3, "sft={val_at_start:false,val_period:2}", f"checkpointing.save_period={save_period}")
     assert (saved(), logged()) == ([2], [1, 2])
     job("sft", 3)

@@ -3,6 +3,7 @@
 import torch
 
 from nemo_rl.nn.head import Head
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from tests.support import oracle
 
@@ -13,7 +14,8 @@ def head_error(rows, vocabulary, device="cpu", dtype=torch.float32):
     tensors = torch.randn(rows, 64), torch.randn(vocabulary, 64) / 4, torch.randn(vocabulary)
     hidden, weight, bias = inputs = [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
     sources, labels = torch.randint(rows, (rows,)), torch.randint(vocabulary, (rows,))
-    actual = Head(weight, bias, scale=0.5, soft_cap=4.0).logprobs(hidden, sources, labels, Sampling(0.7))
+    head = Head(weight, bias, scale=0.5, soft_cap=4.0)
+    actual = head.outputs(hidden, sources, labels, OutputSpec(Sampling(0.7)))["logprobs"]
 
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
     logits = 4.0 * torch.tanh(0.5 * (exact[0] @ exact[1].T + exact[2]) / 4.0)

@@ -71,7 +71,7 @@ class Case:
             logprobs = policy.logprobs(self.batch, Sampling(TEMPERATURE), reference)
             assert oracle.error(logprobs, self.logprobs) < TOLERANCE
         done = self.train(policy)
-        assert oracle.error(done.logprobs, self.logprobs) < TOLERANCE
+        assert oracle.error(done.outputs["logprobs"], self.logprobs) < TOLERANCE
         assert oracle.error(done.loss, self.loss) < TOLERANCE
         assert oracle.gradient_error(workers.apply(take_gradients)[0], self.gradients) < TOLERANCE
         return done.plan
@@ -88,7 +88,7 @@ def check_bfloat16(ranks, folder, device, **settings):
     assert policy.capabilities.fallback is None or "recurrent" in policy.capabilities.fallback
 
     done = exact.train(policy)
-    assert oracle.error(done.logprobs, exact.logprobs) < 3 * oracle.error(rounded.logprobs, exact.logprobs)
+    assert oracle.error(done.outputs["logprobs"], exact.logprobs) < 3 * oracle.error(rounded.logprobs, exact.logprobs)
     assert oracle.error(done.loss, exact.loss) < 2e-2
     ours, theirs, true = (
         torch.cat([gradients[name].flatten().float().cpu() for name in exact.gradients])

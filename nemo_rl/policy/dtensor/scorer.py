@@ -1,17 +1,17 @@
-"""A transformers model as a function from a layout to target logprobs."""
+"""A transformers model as a function from a layout to per-target outputs."""
 
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import Group
 from nemo_rl.nn.head import Head
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.packing.layout import Layout
 from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION, UnknownAttention
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
@@ -27,11 +27,11 @@ class Scorer(nn.Module):
         self.device, self._split = device, split
         self._own_attention = self.model.config._attn_implementation
 
-    def forward(self, layout: Layout, sampling: Sampling, chunked_head: bool, context: Group = None) -> Tensor:
+    def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: Group = None) -> Outputs:
         with self._split.outer_parameters() if self._split else nullcontext():
-            return self._score(layout, sampling, chunked_head, context)
+            return self._score(layout, spec, chunked_head, context)
 
-    def _score(self, layout: Layout, sampling: Sampling, chunked_head: bool, context: Group) -> Tensor:
+    def _score(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: Group) -> Outputs:
         inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         # Padded rows need no mask: padding comes last, where no real token of a causal model looks.
         if layout.segments is not None:
@@ -47,7 +47,7 @@ class Scorer(nn.Module):
         if not chunked_head:
             rows, slots = (upload(index, self.device) for index in layout.sources.unique(return_inverse=True))
             logits = self.model(**inputs).logits.flatten(0, 1)[rows]
-            return sampling.score(logits, slots, upload(layout.labels, self.device))
+            return spec.compute(logits, slots, upload(layout.labels, self.device))
         hidden = self._backbone()(**inputs).last_hidden_state.flatten(0, 1)
         projection, config = self.model.get_output_embeddings(), self.model.config
         head = Head(
@@ -58,7 +58,7 @@ class Scorer(nn.Module):
             self._split.vocabulary_group if self._split else None,
             projection.out_features,
         )
-        return head.logprobs(hidden, layout.sources, layout.labels, sampling)
+        return head.outputs(hidden, layout.sources, layout.labels, spec)
 
     def parameters_that_the_chunked_head_skips(self) -> list[str]:
         projection = self.model.get_output_embeddings()

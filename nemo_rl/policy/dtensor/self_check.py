@@ -12,7 +12,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Mode, Packed
@@ -147,6 +147,6 @@ def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> T
     result = torch.zeros(probe.num_targets, device=scorer.device)
     for microbatch in plan(probe, mode, FlopsModel()).microbatches:
         layout = lay_out(probe.select(microbatch.sequences), microbatch)
-        result[probe.target_indices(microbatch.sequences)] = scorer(layout, Sampling(), chunked_head)
+        result[probe.target_indices(microbatch.sequences)] = scorer(layout, OutputSpec(), chunked_head)["logprobs"]
     reshard(scorer)
     return result

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import join_process_group
-from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once
@@ -60,29 +60,30 @@ class DTensorPolicyWorker:
         return replace(found, can_pack=self.verdict.can_pack, fallback=self.verdict.fallback)
 
     @torch.no_grad()
-    def logprobs(self, share: Share, sampling: Sampling, reference: bool) -> list[Tensor]:
+    def forward(self, share: Share, spec: OutputSpec, reference: bool) -> PassResult:
         scorer = self.reference if reference else self.scorer
         if scorer is None:
             raise RuntimeError("this worker was built without a reference model")
         with lora.adapter_off(scorer) if reference else nullcontext():
-            results = [self._score(scorer, self.lane.part(*item), sampling) for item in share]
+            results = [self._score(scorer, self.lane.part(*item), spec) for item in share]
         reshard(scorer)
-        return [logprobs.cpu() for logprobs in results]
+        return PassResult.of(0.0, results)
 
-    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+    def forward_backward(self, share: Share, spec: OutputSpec, loss: Loss) -> PassResult:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         results = []
         for item in reducing_once(self.scorer, share) if self._reduces_once else share:
             part = self.lane.part(*item)
-            logprobs = self._score(self.scorer, part, sampling)
-            value = part.loss(logprobs, loss)
+            outputs = self._score(self.scorer, part, spec)
+            value = part.loss(outputs, loss)
             value.backward()
             total += value.detach() * part.leads
-            results.append(logprobs.detach())
-        return PassResult(total.item(), [logprobs.cpu() for logprobs in results])
+            results.append({name: values.detach() for name, values in outputs.items()})
+            del outputs  # one that the loss did not read still holds its logits
+        return PassResult.of(total.item(), results)
 
     def trial(self, share: Share) -> memory.Trial:
-        run = partial(self.forward_backward, share, Sampling(), negative_log_likelihood)
+        run = partial(self.forward_backward, share, OutputSpec(), negative_log_likelihood)
         return memory.Trial.of(run, self.device, self._parameters)
 
     def forget_gradients(self) -> bool:
@@ -125,6 +126,6 @@ class DTensorPolicyWorker:
     def load(self, folder: str) -> None:
         load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))
 
-    def _score(self, scorer: Scorer, part: Part, sampling: Sampling) -> Tensor:
+    def _score(self, scorer: Scorer, part: Part, spec: OutputSpec) -> Outputs:
         self._last_run = scorer
-        return part.merged(scorer(part.layout, sampling, self.verdict.chunked_head, part.group))
+        return part.merged(scorer(part.layout, spec, self.verdict.chunked_head, part.group))

@@ -18,7 +18,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import collectives, pretrained
 from nemo_rl.nn.head import Head
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.lane import Part
 from nemo_rl.policy.megatron import layers
@@ -77,19 +77,19 @@ class Model:
         placement = self.placements[parameter]
         return placement.join([self._source.read(piece) for piece in placement.pieces])
 
-    def forward(self, call: Callable[..., Tensor], part: Part, sampling: Sampling, balance: Balance | None) -> Tensor:
-        """Logprobs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
+    def forward(self, call: Any, part: Part, spec: OutputSpec, balance: Balance | None) -> Outputs | Tensor:
+        """Outputs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
         layout, device = part.layout, self._device
         assert layout.segments is not None
         angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)[:, None]
         rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
         pack = layers.Pack(segments=layout.segments.to(device), context=part.group, rotation=rotation, balance=balance)
 
-        def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Tensor:
+        def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
             weight = output_layer.weight if output_weight is None else output_weight
             head = Head(weight, group=self._tensor_group, vocabulary=self._source.config.vocab_size)
             hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
-            return part.merged(head.logprobs(hidden, layout.sources, layout.labels, sampling))
+            return part.merged(head.outputs(hidden, layout.sources, layout.labels, spec))
 
         tokens = upload(layout.tokens, device)
         embedded = self._embedded(tokens) if self.gpt.pre_process else None

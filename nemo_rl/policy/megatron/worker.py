@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
-from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.lane import Lane
@@ -63,17 +63,17 @@ class MegatronPolicyWorker:
         return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint())
 
     @torch.no_grad()
-    def logprobs(self, share: Share, sampling: Sampling, reference: bool) -> list[Tensor]:
+    def forward(self, share: Share, spec: OutputSpec, reference: bool) -> PassResult:
         model = self.reference if reference else self.model
         if model is None:
             raise RuntimeError("this worker was built without a reference model")
-        return self._run(model, model.gpt, share, sampling, None, adapted=not reference).logprobs
+        return self._run(model, model.gpt, share, spec, None, adapted=not reference)
 
-    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
-        return self._run(self.model, self.optimizer.wrapped, share, sampling, loss, adapted=True)
+    def forward_backward(self, share: Share, spec: OutputSpec, loss: Loss) -> PassResult:
+        return self._run(self.model, self.optimizer.wrapped, share, spec, loss, adapted=True)
 
     def trial(self, share: Share) -> memory.Trial:
-        run = partial(self.forward_backward, share, Sampling(), negative_log_likelihood)
+        run = partial(self.forward_backward, share, OutputSpec(), negative_log_likelihood)
         return memory.Trial.of(run, self.device, (shard.master for shard in self.optimizer.shards.values()))
 
     def forget_gradients(self) -> bool:
@@ -109,7 +109,7 @@ class MegatronPolicyWorker:
         self._state.load(folder)
 
     def _run(
-        self, model: Model, module: Any, share: Share, sampling: Sampling, loss: Loss | None, adapted: bool
+        self, model: Model, module: Any, share: Share, spec: OutputSpec, loss: Loss | None, adapted: bool
     ) -> PassResult:
         """Hands the whole list to Megatron's schedule, which owns the order of forwards and backwards."""
         if not share:
@@ -119,19 +119,19 @@ class MegatronPolicyWorker:
         coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
         balances: list[Balance] = []
 
-        def forward(items: Iterator[Any], call: Any) -> tuple[Tensor, Any]:
+        def forward(items: Iterator[Any], call: Any) -> tuple[Outputs | Tensor, Any]:
             batch, microbatch = next(items)
             part = self.lane.part(batch, microbatch, flat=True)
             if coefficient:
                 balances.append(Balance.of(part, model.sequence_group, coefficient, self.device))
 
-            def finish(logprobs: Tensor) -> tuple[Tensor, int, tuple[Tensor, Tensor]]:
-                value = part.loss(logprobs, loss) if loss else logprobs.new_zeros(())
-                return value, 0, (value.detach() * part.leads, logprobs.detach())
+            def finish(outputs: Outputs) -> tuple[Tensor, int, tuple[Tensor, Outputs]]:
+                value = part.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
+                return value, 0, (value.detach() * part.leads, {name: own.detach() for name, own in outputs.items()})
 
-            return model.forward(call, part, sampling, balances[-1] if balances else None), finish
+            return model.forward(call, part, spec, balances[-1] if balances else None), finish
 
-        results: Sequence[tuple[Tensor, Tensor]] = get_forward_backward_func()(
+        results: Sequence[tuple[Tensor, Outputs]] = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(share),
             model=[module],
@@ -140,8 +140,5 @@ class MegatronPolicyWorker:
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        return PassResult(
-            float(sum(value.double() for value, _ in results)),
-            [logprobs.cpu() for _, logprobs in results],
-            float(sum(balance.value for balance in balances)),
-        )
+        total, aux_loss = sum(value.double() for value, _ in results), sum(balance.value for balance in balances)
+        return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss))
