@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn.pretrained import flops_model
-from nemo_rl.packing.context import deal
+from nemo_rl.packing.context import split_rows
 from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.batching import packed_modes
 from nemo_rl.policy.config import PolicyConfig
@@ -28,10 +28,10 @@ def batch_of(lengths: np.ndarray) -> Batch:
 def rank_flops(planned: Plan, batch: Batch) -> np.ndarray:
     """From the rows that each rank is really dealt, not from the planner's even split of a microbatch."""
     totals = np.zeros(RANKS)
-    for rank, microbatches in enumerate(planned.ranks):
+    for rank, microbatches in enumerate(planned.shards):
         for microbatch in microbatches:
             segments = [*batch.fed_lengths[microbatch.sequences].tolist(), microbatch.padding]
-            for piece in deal(segments, segments, microbatch.context)[rank % microbatch.context]:
+            for piece in split_rows(segments, segments, microbatch.context)[rank % microbatch.context]:
                 totals[rank] += FLOPS.of_length(np.array(piece.stop)) - FLOPS.of_length(np.array(piece.start))
                 totals[rank] += FLOPS.per_target * (piece.stop - piece.start)
     return totals

@@ -70,7 +70,7 @@ def timed_step(policy: Policy, batch: Batch, with_optimizer: bool) -> tuple[floa
     seconds = time.perf_counter() - start
     if not with_optimizer:
         policy.workers.call("forget_gradients")
-    return done.plan.computed_tokens / seconds, 3 * sum(done.plan.rank_flops) / seconds
+    return done.plan.computed_tokens / seconds, 3 * sum(done.plan.shard_flops) / seconds
 
 
 def measure(shape: str, arguments: argparse.Namespace) -> None:

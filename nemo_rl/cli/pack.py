@@ -65,7 +65,7 @@ def _show_modes(job: SFTJob, model: Model, schedule: Schedule[Example]) -> None:
     for step in range(1, steps + 1):
         batch = to_batch(schedule.rows_of(step))
         for name, mode in modes.items():
-            planned = plan(batch, mode, flops, config.parallelism.lanes(ranks))
+            planned = plan(batch, mode, flops, config.parallelism.data_shards(ranks))
             totals[name] += planned.computed_tokens, planned.padding, len(planned.microbatches)
     print(f"\nIn {steps:,} of {len(schedule):,} steps, of {schedule.per_step} examples; ranks: {ranks}")
     print(f"{'mode':24}{'tokens computed':>16}{'padding':>9}{'microbatches':>14}{'against padded':>16}")

@@ -15,11 +15,11 @@ from nemo_rl.errors import UserError
 
 _MARKED = re.compile(f"{MARK}(\\d+){MARK}")
 
-type Span = tuple[int, int]  # of characters
+type CharSpan = tuple[int, int]  # of characters
 
 
 @dataclass(frozen=True)
-class _Place:
+class _MessagePosition:
     """Where a marked message stands in the text."""
 
     begin: int  # of its content
@@ -27,7 +27,7 @@ class _Place:
     end: int
 
 
-class Locator:
+class AnswerLocator:
     def __init__(self, template: Template, text: str, answers: Collection[range]) -> None:
         """Each of `answers` is a run of the assistant's messages."""
         self._template, self._text, messages = template, text, template.messages
@@ -40,7 +40,7 @@ class Locator:
         self._headers: dict[str, str] = {}
         self._reuses_headers = not any(self._displaced(run) for run in answers)
 
-    def answer(self, run: range) -> Iterator[Span]:
+    def answer(self, run: range) -> Iterator[CharSpan]:
         text, limit = self._text, self._limit(run)
         start = min(self._start(run), limit)
         for index in run:
@@ -56,17 +56,17 @@ class Locator:
             closed = self._template.encoder.stop_pattern.match(text, place.end)
             yield place.begin, closed.end() if closed else place.end
 
-    def contents(self, indices: Collection[int]) -> dict[int, Span]:
+    def contents(self, indices: Collection[int]) -> dict[int, CharSpan]:
         return {index: (place.begin, place.end) for index, place in self._marked(indices)[1].items()}
 
-    def _displaced(self, run: range) -> list[_Place]:
+    def _displaced(self, run: range) -> list[_MessagePosition]:
         """Gemma 4 puts the text beside a call after the call's result."""
         return [place for n in run if (place := self._beside_calls.get(n)) and place.begin >= self._limit(run)]
 
     def _limit(self, run: range) -> int:
         return self._places[run.stop].begin if run.stop in self._places else len(self._text)
 
-    def _marked(self, indices: Collection[int], required: bool = True) -> tuple[Messages, dict[int, _Place]]:
+    def _marked(self, indices: Collection[int], required: bool = True) -> tuple[Messages, dict[int, _MessagePosition]]:
         """The messages with marks in these, and their places. Those that are not `required` may be left out."""
         messages = self._template.messages
         # Some templates look at how content begins or ends; then the marks go in its middle.
@@ -80,7 +80,9 @@ class Locator:
             whole = all(len(own) == 2 for own in found.values()) and (len(found) == len(parts) or not required)
             if whole and self._text.startswith("".join(pieces[::2])):
                 sizes = {n: len(visible_text(messages[n])) * inward for n in found}
-                return marked, {n: _Place(a - (sizes[n] + 1) // 2, b, b + sizes[n] // 2) for n, (a, b) in found.items()}
+                return marked, {
+                    n: _MessagePosition(a - (sizes[n] + 1) // 2, b, b + sizes[n] // 2) for n, (a, b) in found.items()
+                }
         raise UserError(
             f"Cannot find the answers of {self._template.origin}: the chat template leaves out, repeats or rewrites "
             f"a message next to one. {REMEDY}"

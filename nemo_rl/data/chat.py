@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from nemo_rl.data import thinking
-from nemo_rl.data.answers import Locator
+from nemo_rl.data.answers import AnswerLocator
 from nemo_rl.data.literal import BREAK
 from nemo_rl.data.messages import Conversation
 from nemo_rl.data.template import Template
@@ -62,7 +62,7 @@ def encode_answers(
         answers = {run: weight for run, weight in answers.items() if weight != 1}
     spans: list[tuple[int, int, float]] = []
     if answers or others:
-        locator = Locator(template, text, answers)
+        locator = AnswerLocator(template, text, answers)
         spans = [(*span, weight) for run, weight in answers.items() for span in locator.answer(run)]
         spans += [(*span, others[n]) for n, span in locator.contents(others).items()] if everything and others else []
     notes = _notes(template, conversation, text)

@@ -15,7 +15,7 @@ from nemo_rl.data.formats.delimited import HEADER_SEARCH_LINES, is_table, read_d
 from nemo_rl.data.formats.json import is_json, read_json
 from nemo_rl.data.formats.npy import read_npy
 from nemo_rl.data.formats.prose import read_prose
-from nemo_rl.data.formats.text import Pieces, read_pieces
+from nemo_rl.data.formats.text import TextPieces, read_pieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
 
@@ -71,7 +71,7 @@ def _is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def _read_text(path: Path, pieces: Pieces, known: Collection[str], lone: Collection[str]) -> Iterator[Row]:
+def _read_text(path: Path, pieces: TextPieces, known: Collection[str], lone: Collection[str]) -> Iterator[Row]:
     """Where the name does not give the format, the opening lines do."""
     if (suffix := _suffix(path)) in _SUFFIXES:
         return read_json(path, pieces) if suffix in _JSON else read_delimited(path, pieces, known)

@@ -9,12 +9,12 @@ _OVERLAP = 256  # tokens at a piece's end that the next piece encodes again
 _AGREEMENT = 32  # tokens on each side of a seam that the two must have alike
 
 # Ids, and where in the text each ends.
-type Tokens = tuple[Sequence[int], Sequence[int]]
+type TokensWithEnds = tuple[Sequence[int], Sequence[int]]
 
 
 def encode_in_pieces(
-    encode: Callable[[str], Tokens], text: str, limit: int | None = None, size: int = PIECE_CHARACTERS
-) -> Tokens:
+    encode: Callable[[str], TokensWithEnds], text: str, limit: int | None = None, size: int = PIECE_CHARACTERS
+) -> TokensWithEnds:
     """What `encode(text)` gives or, if that is more than `limit` tokens, perhaps just a beginning that is too."""
     if len(text) <= size:
         return encode(text)

@@ -27,7 +27,7 @@ def shuffled(position: int, count: int, key: str) -> int:
             return position
 
 
-class Part[T](Sequence[T]):
+class Subset[T](Sequence[T]):
     """Some positions of `rows`: in their own order, or in the one that `key` names."""
 
     def __init__(self, rows: Sequence[T], positions: range, key: str | None = None) -> None:
@@ -38,7 +38,7 @@ class Part[T](Sequence[T]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Part(self._rows, self._positions[index], self._key)
+            return Subset(self._rows, self._positions[index], self._key)
         position = self._positions[index]
         return self._rows[position if self._key is None else shuffled(position, len(self._rows), self._key)]
 

@@ -18,7 +18,7 @@ from nemo_rl.data.config import DataConfig
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.parallel import ordered_map
 from nemo_rl.data.rows import Row
-from nemo_rl.data.shapes import Keys
+from nemo_rl.data.shapes import ColumnKeys
 from nemo_rl.data.sources import Source, hold_out, open_train, open_validation
 from nemo_rl.data.store import Store, write_store
 from nemo_rl.data.tokenizer import Encoder
@@ -42,7 +42,7 @@ class Converter[T](Protocol):
     @property
     def encoder(self) -> Encoder: ...
 
-    def convert(self, row: Row, keys: Keys) -> Converted: ...
+    def convert(self, row: Row, keys: ColumnKeys) -> Converted: ...
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
         """What is stored, from the rows that were kept."""
@@ -180,7 +180,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def _convert[T](converter: Converter[T], keys: Keys, rows: list[Row]) -> _Chunk:
+def _convert[T](converter: Converter[T], keys: ColumnKeys, rows: list[Row]) -> _Chunk:
     return _Chunk(
         [(row.origin, _digests(row), converter.convert(row, keys)) for row in rows],
         {name: None for row in rows for name in row.columns},

@@ -13,7 +13,7 @@ from nemo_rl.data.chat import encode_prompt
 from nemo_rl.data.messages import Messages
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
-from nemo_rl.data.shapes import ANSWER_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, Keys, read_opening
+from nemo_rl.data.shapes import ANSWER_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, read_prompt
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.errors import UserError
 
@@ -39,8 +39,8 @@ class ProblemConverter:
     needs_answer: bool = False
     has_own_reward: bool = False  # which may read any column
 
-    def convert(self, row: Row, keys: Keys) -> Converted:
-        if not (opening := read_opening(row, keys, _PROMPTS)):
+    def convert(self, row: Row, keys: ColumnKeys) -> Converted:
+        if not (opening := read_prompt(row, keys, _PROMPTS)):
             raise UserError(
                 f"{row.origin} has no prompt: {row.listing}. "
                 f"Set {keys.section}.input_key, or name the column one of {', '.join(_PROMPTS)}."
@@ -74,7 +74,7 @@ class ProblemConverter:
         return pickle.loads(record)
 
 
-def _answer(row: Row, keys: Keys) -> str | None:
+def _answer(row: Row, keys: ColumnKeys) -> str | None:
     """None for anything that is not one answer in words or digits."""
     column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
     answer: Any = row.columns[column] if column else None

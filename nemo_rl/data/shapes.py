@@ -17,7 +17,7 @@ KNOWN_COLUMNS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *ANSWER
 
 
 @dataclass(frozen=True)
-class Keys:
+class ColumnKeys:
     """The columns that a config section names."""
 
     section: str
@@ -26,7 +26,7 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Opening:
+class RowPrompt:
     """A row's prompt, or its whole conversation."""
 
     conversation: Conversation
@@ -40,7 +40,7 @@ class Opening:
         return " + ".join(self.read)
 
 
-def read_opening(row: Row, keys: Keys, usual: tuple[str, ...]) -> Opening | None:
+def read_prompt(row: Row, keys: ColumnKeys, usual: tuple[str, ...]) -> RowPrompt | None:
     """None if the row has none of the `usual` columns."""
     if (column := row.choose(keys.input, usual, f"{keys.section}.input_key")) is None:
         return None
@@ -69,7 +69,7 @@ def read_opening(row: Row, keys: Keys, usual: tuple[str, ...]) -> Opening | None
     system = row.find("system", "system_prompt")
     system = read_turns(row, system, "system")[0]["content"] if system else None
     conversation = Conversation(messages, read_tools(row), read_options(row)).with_system(system or None)
-    return Opening(conversation, read, name in CONVERSATION_COLUMNS, text, notes)
+    return RowPrompt(conversation, read, name in CONVERSATION_COLUMNS, text, notes)
 
 
 def _history(row: Row) -> Messages:

@@ -13,9 +13,9 @@ from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig, SourceCon
 from nemo_rl.data.files import find_files, read_file
 from nemo_rl.data.formats.arrow import rows_of_batches
 from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.data.order import Part
+from nemo_rl.data.order import Subset
 from nemo_rl.data.rows import Row
-from nemo_rl.data.shapes import CONVERSATION_COLUMNS, KNOWN_COLUMNS, Keys
+from nemo_rl.data.shapes import CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys
 from nemo_rl.errors import UserError, first_line
 
 # Hub data sets known by a short name: id, default subset, and the split to validate on.
@@ -26,7 +26,7 @@ KNOWN = {"gsm8k": _GSM8K, "openai/gsm8k": _GSM8K}
 @dataclass(frozen=True)
 class Source:
     name: str
-    keys: Keys
+    keys: ColumnKeys
     identity: str  # changes whenever the rows do
     rows: Callable[[], Iterator[Row]]
 
@@ -56,7 +56,7 @@ def hold_out[T](rows: Sequence[T], size: float) -> tuple[Sequence[T], Sequence[T
         raise UserError(
             f"data.train.split_validation_size={size:g} leaves none of {len(rows)} rows to train on. Lower it."
         )
-    mixed = Part(rows, range(len(rows)), key="held out")
+    mixed = Subset(rows, range(len(rows)), key="held out")
     return mixed[count:], mixed[:count]
 
 
@@ -105,7 +105,7 @@ def _open(
     if like and (first := next(rows(), None)):
         lent = {name: getattr(like, name) for name in ("input_key", "output_key") if not getattr(config, name)}
         config = config.model_copy(update={k: v for k, v in lent.items() if v and first.find(v.strip().lower())})
-    return Source(str(config.name), Keys(key, config.input_key, config.output_key), identity, rows)
+    return Source(str(config.name), ColumnKeys(key, config.input_key, config.output_key), identity, rows)
 
 
 def _digest(path: Path) -> str:

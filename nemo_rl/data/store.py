@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.data.order import Part
+from nemo_rl.data.order import Subset
 
 _OFFSET, _PAIR = struct.Struct("<Q"), struct.Struct("<QQ")
 
@@ -35,7 +35,7 @@ class Store[T](Sequence[T]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Part(self, range(self._count)[index])
+            return Subset(self, range(self._count)[index])
         entry = self._index + range(self._count)[index] * _OFFSET.size
         return self._decode(self._read(*_PAIR.unpack(self._read(entry, entry + _PAIR.size))))
 

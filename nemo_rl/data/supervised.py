@@ -12,7 +12,7 @@ from nemo_rl.data.messages import Conversation, read_turns
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_tokens
 from nemo_rl.data.rows import Row, as_text, is_blank
-from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, Keys, Opening, read_opening
+from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.errors import UserError
 
@@ -36,7 +36,7 @@ class ExampleConverter:
     last_only: bool = False
     everything: bool = False
 
-    def convert(self, row: Row, keys: Keys) -> Converted:
+    def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         options = self.options
         if keys.input in (None, "input_ids") and row.get("input_ids") is not None:
             column, next_token = str(row.find("input_ids")), options.packed_loss_mask == "next_token"
@@ -46,16 +46,16 @@ class ExampleConverter:
             unread = extra_columns.unread(row, list(filter(None, map(row.find, _TOKEN_COLUMNS))))
             return replace(self._fitted(example, row, f"read as tokens from {column}"), unread=unread)
 
-        opening = read_opening(row, keys, (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
+        prompt = read_prompt(row, keys, (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
         reply = row.choose(keys.output, REPLY_COLUMNS, f"{keys.section}.output_key")
-        if document := _document_column(row, keys, opening, reply):
+        if document := _document_column(row, keys, prompt, reply):
             return replace(self._document(row, document), unread=extra_columns.unread(row, [document]))
-        if opening is None:
+        if prompt is None:
             raise UserError(
                 f"{row.origin} has no known shape: {row.listing}. Give messages, conversations, a prompt and its "
                 f"completion, text or input_ids, or set {keys.section}.input_key and output_key."
             )
-        return self._conversation(row, keys, opening, reply)
+        return self._conversation(row, keys, prompt, reply)
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
         windows = Windows(self.max_length, self.options.inter_document_masking)
@@ -69,9 +69,9 @@ class ExampleConverter:
     def decode(self, record: bytes) -> Example:
         return Example.from_bytes(record)
 
-    def _conversation(self, row: Row, keys: Keys, opening: Opening, reply: str | None) -> Converted:
-        conversation, reply = _with_reply(row, keys, opening, reply)
-        unread = extra_columns.unread(row, [*opening.read, *filter(None, [reply])])
+    def _conversation(self, row: Row, keys: ColumnKeys, prompt: RowPrompt, reply: str | None) -> Converted:
+        conversation, reply = _with_reply(row, keys, prompt, reply)
+        unread = extra_columns.unread(row, [*prompt.read, *filter(None, [reply])])
         extra_columns.check_no_media(row, unread, conversation)
         extra_columns.check_is_wanted(row, unread)
         conversation = conversation.with_system(self.system_prompt)
@@ -79,11 +79,11 @@ class ExampleConverter:
             self.encoder, conversation, row.origin, self.last_only, self.everything, self.max_length
         )
         check_vocabulary(encoded.ids, self.vocabulary, row.origin)
-        note = f"read as a conversation from {opening.columns}{f' and {reply}' if reply else ''}"
+        note = f"read as a conversation from {prompt.columns}{f' and {reply}' if reply else ''}"
         converted = self._fitted(Example.of(encoded.ids, encoded.weights), row, note)
         if converted.record is None:
             return converted
-        notes = [*converted.notes, *opening.notes, *encoded.notes]
+        notes = [*converted.notes, *prompt.notes, *encoded.notes]
         if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):
             notes.append(NOT_AN_ANSWER)
         return replace(converted, notes=notes, unread=unread)
@@ -124,17 +124,17 @@ def _stored(example: Example) -> Converted:
     return Converted(example.tokens.tobytes(), example.longest)
 
 
-def _document_column(row: Row, keys: Keys, opening: Opening | None, reply: str | None) -> str | None:
+def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply: str | None) -> str | None:
     """`text` counts where the row has nothing else; `input_key` can name another column, or insist on it."""
     if keys.output:
         return None
     if keys.input:
         column = row.choose(keys.input, (), f"{keys.section}.input_key")
         is_prompt = reply is not None or keys.input.lower() in PROMPT_COLUMNS
-        is_text = opening is not None and opening.text is not None and not opening.whole
+        is_text = prompt is not None and prompt.text is not None and not prompt.whole
         return column if is_text and (keys.input.lower() == "text" or not is_prompt) else None
-    if opening is not None and opening.text != "":
-        return row.find("text") if reply is None and opening.text is not None else None
+    if prompt is not None and prompt.text != "":
+        return row.find("text") if reply is None and prompt.text is not None else None
     if (column := row.find("text")) and reply and row.get(*REPLY_COLUMNS) is not None:
         raise UserError(
             f"{row.origin} has {column!r} and {reply!r}. For a prompt and its reply set {keys.section}.input_key "
@@ -143,24 +143,24 @@ def _document_column(row: Row, keys: Keys, opening: Opening | None, reply: str |
     return column
 
 
-def _with_reply(row: Row, keys: Keys, opening: Opening, reply: str | None) -> tuple[Conversation, str | None]:
+def _with_reply(row: Row, keys: ColumnKeys, prompt: RowPrompt, reply: str | None) -> tuple[Conversation, str | None]:
     """The whole conversation, and the column of its reply unless it has its own."""
-    messages = opening.conversation.messages
+    messages = prompt.conversation.messages
     answered = messages[-1]["role"] == "assistant"
-    has_own_answers = opening.whole or (keys.input is not None and opening.text is None)
+    has_own_answers = prompt.whole or (keys.input is not None and prompt.text is None)
     if not (answered and has_own_answers) and not keys.output and (reply is None or is_blank(row.columns[reply])):
         extra_columns.check_no_preference(row, keys.section)
     if has_own_answers and (reply is None or (answered and not keys.output)):
-        return opening.conversation, None
-    if reply is None or reply == opening.columns:
+        return prompt.conversation, None
+    if reply is None or reply == prompt.columns:
         raise UserError(
-            f"{row.origin} has {opening.columns!r} but no reply to learn: {row.listing}. "
+            f"{row.origin} has {prompt.columns!r} but no reply to learn: {row.listing}. "
             f"Set {keys.section}.output_key, or name the column one of {', '.join(REPLY_COLUMNS)}."
         )
     turns = read_turns(row, reply, "assistant")
-    if opening.text == "" and turns[0]["content"]:
-        raise UserError(f"{row.origin}: the prompt in {opening.columns!r} is empty. Fill or remove the row.")
+    if prompt.text == "" and turns[0]["content"]:
+        raise UserError(f"{row.origin}: the prompt in {prompt.columns!r} is empty. Fill or remove the row.")
     if len(turns) > len(messages) and turns[: len(messages)] == messages:  # the reply repeats its prompt
         turns = turns[len(messages) :]
-    context = len(messages) if opening.text is None and not opening.whole else 0
-    return replace(opening.conversation, messages=messages + turns, context=context), reply
+    context = len(messages) if prompt.text is None and not prompt.whole else 0
+    return replace(prompt.conversation, messages=messages + turns, context=context), reply

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.data.literal import BREAK, LiteralTokenizer
-from nemo_rl.data.long_text import PIECE_CHARACTERS, Tokens, encode_in_pieces
+from nemo_rl.data.long_text import PIECE_CHARACTERS, TokensWithEnds, encode_in_pieces
 from nemo_rl.data.messages import check_template_options
 from nemo_rl.data.turn_ends import TurnEnds, any_of, common_length
 from nemo_rl.errors import UserError, first_line, nearest
@@ -111,10 +111,13 @@ class Encoder:
             ranges = [(bisect_right(ends, start), bisect_right(ends, _last_end(ends, end))) for start, end, _ in spans]
         else:
             size = PIECE_CHARACTERS if limit else len(text)
-            while len(ids := self._slowly(text[:size])) < 2 * (limit or 0) and size < len(text):
+            while len(ids := self._without_offsets(text[:size])) < 2 * (limit or 0) and size < len(text):
                 size *= 4
             ranges = [
-                (common_length(self._slowly(text[: min(start, size)]), ids), len(self._slowly(text[: min(end, size)])))
+                (
+                    common_length(self._without_offsets(text[: min(start, size)]), ids),
+                    len(self._without_offsets(text[: min(end, size)])),
+                )
                 for start, end, _ in spans
             ]
         weights = [rest] * len(ids)
@@ -130,12 +133,12 @@ class Encoder:
         parts = (type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._bos)
         return hashlib.sha256(repr((parts, self.options)).encode()).hexdigest()
 
-    def _with_ends(self, text: str) -> Tokens:
+    def _with_ends(self, text: str) -> TokensWithEnds:
         # A template writes its own special tokens, so the tokenizer must not add them again.
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return encoding["input_ids"], [end for _, end in encoding["offset_mapping"]]
 
-    def _slowly(self, text: str) -> list[int]:
+    def _without_offsets(self, text: str) -> list[int]:
         """For a tokenizer that gives no offsets."""
         parts = text.split(BREAK)
         return [

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from nemo_rl.nn.collectives import Group, gather
+from nemo_rl.nn.collectives import RankGroup, gather
 from nemo_rl.packing.layout import Segments
 
 # Where SDPA needs a mask, it takes this many queries at a time, so that no mask grows quadratically.
@@ -27,7 +27,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
-    context: Group = None,
+    context: RankGroup = None,
 ) -> Tensor:  # [rows, heads, value dim]
     """Each row attends to itself and what precedes it in its sequence: `window` tokens in all, if set.
 

@@ -11,41 +11,41 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-type Group = dist.ProcessGroup | None
+type RankGroup = dist.ProcessGroup | None
 type _Operation = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
 
-def sum_forward(tensor: Tensor, group: Group) -> Tensor:
+def sum_forward(tensor: Tensor, group: RankGroup) -> Tensor:
     """Adds up the ranks' parts, for a computation that all of them then repeat."""
     return _apply(tensor, group, _sum, _same)
 
 
-def sum_backward(tensor: Tensor, group: Group) -> Tensor:
+def sum_backward(tensor: Tensor, group: RankGroup) -> Tensor:
     """Marks a tensor that all ranks have, and that each uses for a different part of a computation."""
     return _apply(tensor, group, _same, _sum)
 
 
-def gather(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+def gather(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     """Joins the ranks' slices, for a computation of which each does a different part."""
     return _apply(tensor, group, _join, _sum_slice, dim)
 
 
-def scatter_sum(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+def scatter_sum(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     """Adds up the ranks' parts, and leaves each a slice."""
     return _apply(tensor, group, _sum_slice, _join, dim)
 
 
-def split(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+def split(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     """This rank's slice of a tensor that all have."""
     return _apply(tensor, group, _slice, _join, dim)
 
 
-def unsplit(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
+def unsplit(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     """Joins the ranks' slices, for a computation that all of them then repeat."""
     return _apply(tensor, group, _join, _slice, dim)
 
 
-def _apply(tensor: Tensor, group: Group, forward: _Operation, backward: _Operation, dim: int = 0) -> Tensor:
+def _apply(tensor: Tensor, group: RankGroup, forward: _Operation, backward: _Operation, dim: int = 0) -> Tensor:
     if group is None or group.size() == 1:
         return tensor
     return _Pair.apply(tensor.movedim(dim, 0), group, forward, backward).movedim(0, dim)

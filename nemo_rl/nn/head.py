@@ -8,7 +8,7 @@ from torch.nn.functional import linear, pad
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.base.upload import upload
-from nemo_rl.nn.collectives import Group, sum_backward, sum_forward
+from nemo_rl.nn.collectives import RankGroup, sum_backward, sum_forward
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
@@ -25,7 +25,7 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     soft_cap: float | None = None
-    group: Group = None
+    group: RankGroup = None
     vocabulary: int = 0
 
     def outputs(self, hidden: Tensor, sources: Tensor, labels: Tensor, spec: OutputSpec) -> Outputs:

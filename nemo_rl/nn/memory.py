@@ -17,7 +17,7 @@ USABLE = 0.85  # of the free memory; the rest is for fragmentation, and for what
 
 
 @dataclass(frozen=True)
-class Trial:
+class MemoryTrial:
     """The bytes that a pass added at its peak, and those that it could have."""
 
     peak: int

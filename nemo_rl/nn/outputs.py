@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_rl.nn.collectives import Group, sum_forward
+from nemo_rl.nn.collectives import RankGroup, sum_forward
 from nemo_rl.nn.sampling import Sampling
 
 NAMES = ("logprobs", "entropy")
@@ -27,7 +27,7 @@ class OutputSpec:
         if not self.names or not {*self.names} <= {*NAMES}:
             raise ValueError(f"a pass computes one or more of the outputs {NAMES}, not {self.names}")
 
-    def compute(self, logits: Tensor, rows: Tensor, labels: Tensor, group: Group = None) -> Outputs:
+    def compute(self, logits: Tensor, rows: Tensor, labels: Tensor, group: RankGroup = None) -> Outputs:
         """Target i is column `labels[i]` in row `rows[i]` of `logits`. A `group` splits the vocabulary, uncut."""
         logits = self.sampling.tempered(logits)
         chunk = Logits(logits, self.sampling.cut(logits), rows, labels, group)
@@ -40,7 +40,7 @@ class Logits:
     kept: Tensor  # the same, with -inf outside top-k and top-p
     rows: Tensor  # [targets]
     labels: Tensor  # [targets], counted from this rank's first token
-    group: Group  # with one, each output is a collective
+    group: RankGroup  # with one, each output is a collective
 
     def logprobs(self) -> Tensor:
         if self.group is not None:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from nemo_rl.packing.pool import Pool
+from nemo_rl.packing.pool import LengthPool
 
 type Bins = list[list[int]]
 
@@ -22,7 +22,7 @@ def concatenative(lengths: Sequence[int], capacity: int) -> Bins:
 
 
 def first_fit_decreasing(lengths: Sequence[int], capacity: int) -> Bins:
-    return _fill_new_bins(Pool(lengths), capacity)
+    return _fill_new_bins(LengthPool(lengths), capacity)
 
 
 def first_fit_shuffle(lengths: Sequence[int], capacity: int) -> Bins:
@@ -55,7 +55,7 @@ def first_fit_shuffle(lengths: Sequence[int], capacity: int) -> Bins:
 
 def modified_first_fit_decreasing(lengths: Sequence[int], capacity: int) -> Bins:
     """Johnson and Garey's variant, which looks for good company for items over half a bin."""
-    pool = Pool(lengths)
+    pool = LengthPool(lengths)
     bins: Bins = []
     rooms: list[int] = []
     while (length := pool.largest(capacity)) * 2 > capacity:
@@ -85,7 +85,7 @@ def modified_first_fit_decreasing(lengths: Sequence[int], capacity: int) -> Bins
     return bins + _fill_new_bins(pool, capacity)
 
 
-def _fill_new_bins(pool: Pool, capacity: int) -> Bins:
+def _fill_new_bins(pool: LengthPool, capacity: int) -> Bins:
     """Filling one bin at a time, largest item first, gives the bins of first fit decreasing."""
     bins = []
     while items := pool.fill(capacity):

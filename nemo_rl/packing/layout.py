@@ -58,7 +58,7 @@ class Layout:
     sources: Tensor  # [targets]
     labels: Tensor  # [targets]
     members: tuple[Tensor, Tensor]  # for each token of each sequence, shared or not: the sequence, and the row
-    targets: Tensor | None = None  # in one lane's part of a microbatch, which of its targets these are
+    targets: Tensor | None = None  # in one shard's part of a microbatch, which of its targets these are
 
 
 def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = False) -> Layout:

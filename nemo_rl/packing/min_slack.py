@@ -6,7 +6,7 @@ import numpy as np
 
 from nemo_rl.packing import classic
 from nemo_rl.packing.classic import Bins
-from nemo_rl.packing.pool import Pool
+from nemo_rl.packing.pool import LengthPool
 
 PAIRS_TRIED = 4
 # The exact search takes a step per item and bin, and a step grows with the capacity. Within this many
@@ -53,7 +53,7 @@ def _candidates(lengths: Sequence[int], capacity: int, bound: int) -> Iterator[B
 
 def _look_ahead(lengths: Sequence[int], capacity: int) -> Bins:
     """Like first fit decreasing, but it avoids leaving a gap that no remaining items can fill."""
-    pool = Pool(lengths)
+    pool = LengthPool(lengths)
     bins = []
     while length := pool.largest(capacity):
         items, room = [pool.take(length)], capacity - length
@@ -68,7 +68,7 @@ def _look_ahead(lengths: Sequence[int], capacity: int) -> Bins:
     return bins
 
 
-def _best_of_pair(pool: Pool, first: int, room: int, single: int) -> int:
+def _best_of_pair(pool: LengthPool, first: int, room: int, single: int) -> int:
     """The larger of the two items that best fill `room`, or `single` if that alone does better."""
     best, filled = single, single
     for _ in range(PAIRS_TRIED):

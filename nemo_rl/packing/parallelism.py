@@ -10,8 +10,8 @@ FP8_ROWS = 16
 class Parallelism:
     """Ranks are numbered with the tensor axis innermost, then context, data and pipeline.
 
-    A *lane* is one place on the data and context axes: all its ranks get the same microbatches. A
-    context-parallel group is a run of lanes that starts at a multiple of its size.
+    A *shard* is one place on the data and context axes: all its ranks get the same microbatches. A
+    context-parallel group is a run of shards that starts at a multiple of its size.
     """
 
     tensor: int = 1
@@ -32,20 +32,20 @@ class Parallelism:
 
     @property
     def alignment(self) -> int:
-        """What the tokens of one lane must be a multiple of. A pack's must be that times its context size."""
+        """What the tokens of one shard must be a multiple of. A pack's must be that times its context size."""
         return (FP8_ROWS if self.fp8 else 1) * (self.tensor if self.sequence or self.fp8 else 1)
 
     @property
     def fewest_ranks(self) -> int:
-        """Experts are spread over lanes, so they need no axis of their own."""
+        """Experts are spread over shards, so they need no axis of their own."""
         return self.tensor * self.pipeline * lcm(self.context, self.expert)
 
-    def lanes(self, ranks: int) -> int:
+    def data_shards(self, ranks: int) -> int:
         return ranks // (self.tensor * self.pipeline)
 
-    def lane_of(self, rank: int, ranks: int) -> int:
-        return rank // self.tensor % self.lanes(ranks)
+    def data_shard_of(self, rank: int, ranks: int) -> int:
+        return rank // self.tensor % self.data_shards(ranks)
 
-    def reporting_rank(self, lane: int, ranks: int) -> int:
-        """One of the lane's ranks that has its logprobs: the first of its last pipeline stage."""
-        return ((self.pipeline - 1) * self.lanes(ranks) + lane) * self.tensor
+    def reporting_rank(self, shard: int, ranks: int) -> int:
+        """One of the shard's ranks that has its logprobs: the first of its last pipeline stage."""
+        return ((self.pipeline - 1) * self.data_shards(ranks) + shard) * self.tensor

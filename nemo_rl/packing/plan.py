@@ -1,13 +1,13 @@
-"""The plan of one pass: which lane computes which sequences, in which microbatch.
+"""The plan of one pass: which data shard computes which sequences, in which microbatch.
 
 A plan is a pure function of its arguments, and keeps these invariants:
 
 - Every sequence that has a target is in exactly one microbatch.
 - No microbatch exceeds the mode's budget, padding included.
-- Every lane has the same number of microbatches.
-- The lanes of a context-parallel group have their common microbatch at the same place in their lists.
-- A microbatch has the smallest group that holds its longest sequence, and divides evenly among its lanes.
-- A lane gets an empty filler only when each sequence of its smallest groups has a microbatch to itself.
+- Every data shard has the same number of microbatches.
+- The shards of a context-parallel group have their common microbatch at the same place in their lists.
+- A microbatch has the smallest group that holds its longest sequence, and divides evenly among its shards.
+- A shard gets an empty filler only when each sequence of its smallest groups has a microbatch to itself.
 """
 
 from collections.abc import Mapping
@@ -30,17 +30,17 @@ class Microbatch:
     packed: bool
     padding: int
     flops: float
-    context: int = 1  # the lanes that share it
+    context: int = 1  # the shards that share it
 
 
 @dataclass(frozen=True)
 class Plan:
-    ranks: list[list[Microbatch]]  # by lane
+    shards: list[list[Microbatch]]  # by data shard
 
     @property
     def microbatches(self) -> list[Microbatch]:
-        """Each once, as the first lane of its group has it."""
-        return [mb for lane, own in enumerate(self.ranks) for mb in own if lane % mb.context == 0]
+        """Each once, as the first shard of its group has it."""
+        return [mb for shard, own in enumerate(self.shards) for mb in own if shard % mb.context == 0]
 
     @property
     def computed_tokens(self) -> int:
@@ -51,27 +51,27 @@ class Plan:
         return sum(microbatch.padding for microbatch in self.microbatches)
 
     @property
-    def rank_flops(self) -> list[float]:
-        return [sum(microbatch.flops / microbatch.context for microbatch in rank) for rank in self.ranks]
+    def shard_flops(self) -> list[float]:
+        return [sum(microbatch.flops / microbatch.context for microbatch in own) for own in self.shards]
 
 
-def plan(batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, ranks: int = 1) -> Plan:
-    """`ranks` counts lanes. Under context parallelism, `modes` has the mode for each size of group, largest first.
+def plan(batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, shards: int = 1) -> Plan:
+    """Plan for `shards` data shards. Under context parallelism, `modes` has one mode per group size, largest first.
 
     The longest sequences are placed first, on the largest groups, and the shorter ones even out the load.
     """
     modes = modes if isinstance(modes, Mapping) else {1: modes}
     sizes, first = list(modes), next(iter(modes.values()))
     rest = PrefixTree.of(batch, share_prefixes=isinstance(first, Packed) and first.share_prefixes)
-    lanes: list[list[Microbatch]] = [[] for _ in range(ranks)]
+    by_shard: list[list[Microbatch]] = [[] for _ in range(shards)]
     for size, smaller in zip(sizes, [*sizes[1:], None], strict=True):
         mode, tree = modes[size], rest
         if smaller:
             fits = rest.lengths <= _longest(modes[smaller])
             tree, rest = rest.subset(np.flatnonzero(~fits)), rest.subset(np.flatnonzero(fits))
-        leaders = lanes[::size]
-        shares = divide(tree, size * np.array(Plan(leaders).rank_flops, dtype=float), flops)
-        cuts = [[share.subset(members) for members in mode.cut(share)] for share in shares]
+        leaders = by_shard[::size]
+        trees = divide(tree, size * np.array(Plan(leaders).shard_flops, dtype=float), flops)
+        cuts = [[own.subset(members) for members in mode.cut(own)] for own in trees]
         if not smaller:
             count = max(len(a) + len(b) for a, b in zip(leaders, cuts, strict=True))
             cuts = [_split(pieces, count - len(own), flops) for own, pieces in zip(leaders, cuts, strict=True)]
@@ -79,9 +79,9 @@ def plan(batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, rank
         for group, pieces in enumerate(cuts):
             # Sharded ranks wait for each other in every microbatch, so their big ones should coincide.
             microbatches = sorted((_microbatch(p, mode, flops, size) for p in pieces), key=lambda mb: -mb.flops)
-            for own in lanes[group * size : (group + 1) * size]:
+            for own in by_shard[group * size : (group + 1) * size]:
                 own += microbatches
-    return Plan(lanes)
+    return Plan(by_shard)
 
 
 def _longest(mode: Mode) -> int:

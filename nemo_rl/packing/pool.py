@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-class Pool:
+class LengthPool:
     """Items by length, with about O(log n) look-ups. Equal lengths leave in index order."""
 
     def __init__(self, lengths: Sequence[int]) -> None:

@@ -25,9 +25,9 @@ def budget_sections(config: PolicyConfig, can_pack: bool) -> list[TokenBudgets]:
 
 def packed_modes(config: PolicyConfig, training: bool, share_prefixes: bool) -> Modes:
     packing, parallel = config.sequence_packing, config.parallelism
-    per_lane = config.budget(training, packing) // parallel.context
+    per_shard = config.budget(training, packing) // parallel.context
     return {
-        size: Packed(per_lane * size, parallel.alignment * size, packing.algorithm, share_prefixes)
+        size: Packed(per_shard * size, parallel.alignment * size, packing.algorithm, share_prefixes)
         for size in parallel.context_sizes
     }
 

@@ -11,9 +11,9 @@ from nemo_rl.packing.modes import KEYS_PER_TOKEN, round_up
 from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.batching import Modes, budget_sections, choose_modes
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.protocol import Capabilities, Share
+from nemo_rl.policy.protocol import Capabilities, ShardWork
 
-# Tokens of one lane. The limits are where a larger microbatch should no longer be faster.
+# Tokens of one shard. The limits are where a larger microbatch should no longer be faster.
 FIRST_TRIAL, MOST_ON_A_CPU, MOST_ON_A_GPU = 256, 2048, 32_768
 
 
@@ -34,7 +34,7 @@ class Budget:
         return choose_modes(config, training, self._capabilities)
 
     def measure(self, workers: WorkerGroup) -> int:
-        """Double a lane's tokens while twice the last peak fits on every rank, so that no trial runs out of memory.
+        """Double a shard's tokens while twice the last peak fits on every rank, so that no trial runs out of memory.
 
         That gives a power of two, which a rerun is likely to find again.
         """
@@ -63,10 +63,10 @@ class Budget:
     def _aligned(self, tokens: int) -> int:
         return round_up(tokens, self._config.alignment(self._sections[0]))
 
-    def _heavy(self, per_lane: int, count: int) -> Share:
+    def _heavy(self, per_shard: int, count: int) -> ShardWork:
         """Microbatches that need much memory: long sequences, all targets, and the most keys to gather."""
         context, longest = self._config.parallelism.context, self._config.max_total_sequence_length
-        tokens, longest = self._aligned(per_lane * context), min(longest, self._capabilities.max_positions or longest)
+        tokens, longest = self._aligned(per_shard * context), min(longest, self._capabilities.max_positions or longest)
         # Each group is a prompt with completions of two tokens, of which one is fed.
         groups = -(-tokens // (longest - 2 + KEYS_PER_TOKEN))
         shape = groups, max(0, tokens // groups - KEYS_PER_TOKEN)

@@ -20,7 +20,7 @@ from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
-from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
+from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
 
 MAX_SKIPPED_IN_A_ROW = 3
 
@@ -54,7 +54,7 @@ class Policy:
         """Compute the named outputs of each target, under the current model or the one that the run started from."""
         spec = OutputSpec(sampling, tuple(outputs))
         planned, results = self._pass(batch, False, spec, reference)
-        return _in_batch_order(batch, planned, self._by_lane(results), spec)
+        return _in_batch_order(batch, planned, self._by_shard(results), spec)
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
         return self.forward(batch, sampling, ("logprobs",), reference)["logprobs"]
@@ -66,9 +66,9 @@ class Policy:
         spec = OutputSpec(sampling, tuple(dict.fromkeys(("logprobs", *outputs))))  # every loss takes the logprobs
         planned, results = self._pass(batch, True, spec, loss)
         self._has_gradient = True
-        lanes = self._by_lane(results)
-        total, aux_loss = sum(lane.loss for lane in lanes), sum(result.aux_loss for result in results)
-        return TrainingPass(total, _in_batch_order(batch, planned, lanes, spec), planned, aux_loss)
+        shards = self._by_shard(results)
+        total, aux_loss = sum(shard.loss for shard in shards), sum(result.aux_loss for result in results)
+        return TrainingPass(total, _in_batch_order(batch, planned, shards, spec), planned, aux_loss)
 
     def step(self) -> StepResult:
         factor = lr_factor(self.config.scheduler, self.steps, self.total_steps())
@@ -120,19 +120,19 @@ class Policy:
             key = "train_mb_tokens" if training else "logprob_mb_tokens"
             self._report(f"The policy ran out of memory. Going on with {key}={tokens}, which changes no gradient.")
 
-    def _plan(self, batch: Batch, training: bool) -> tuple[Plan, list[Share]]:
+    def _plan(self, batch: Batch, training: bool) -> tuple[Plan, list[ShardWork]]:
         parallel, ranks = self.config.parallelism, self.workers.size
-        planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, parallel.lanes(ranks))
-        shares = [[(batch.select(mb.sequences), mb) for mb in lane] for lane in planned.ranks]
-        return planned, [shares[parallel.lane_of(rank, ranks)] for rank in range(ranks)]
+        planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, parallel.data_shards(ranks))
+        shares = [[(batch.select(mb.sequences), mb) for mb in shard] for shard in planned.shards]
+        return planned, [shares[parallel.data_shard_of(rank, ranks)] for rank in range(ranks)]
 
-    def _by_lane(self, by_rank: list[PassResult]) -> list[PassResult]:
+    def _by_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
         parallel, ranks = self.config.parallelism, self.workers.size
-        return [by_rank[parallel.reporting_rank(lane, ranks)] for lane in range(parallel.lanes(ranks))]
+        return [by_rank[parallel.reporting_rank(shard, ranks)] for shard in range(parallel.data_shards(ranks))]
 
 
-def _in_batch_order(batch: Batch, planned: Plan, lanes: list[PassResult], spec: OutputSpec) -> Outputs:
-    pairs = list(zip(chain(*planned.ranks), chain(*(lane.outputs for lane in lanes)), strict=True))
+def _in_batch_order(batch: Batch, planned: Plan, shards: list[PassResult], spec: OutputSpec) -> Outputs:
+    pairs = list(zip(chain(*planned.shards), chain(*(shard.outputs for shard in shards)), strict=True))
     shapes = {name: pairs[0][1][name].shape[1:] if pairs else () for name in spec.names}
     ordered = {name: torch.zeros(batch.num_targets, *shape) for name, shape in shapes.items()}
     for microbatch, outputs in pairs:

@@ -17,9 +17,9 @@ def training_metrics(
     """`batch` is everything that the step trained on, skipped sequences included."""
     plans = [done.plan for done in passes]
     computed = sum(plan.computed_tokens for plan in plans)
-    flops = np.array([plan.rank_flops for plan in plans])  # [optimizer steps, lanes]
-    per_lane = float(flops.mean(1).sum())
-    per_rank = per_lane * flops.shape[1] / policy.workers.size
+    flops = np.array([plan.shard_flops for plan in plans])  # [optimizer steps, shards]
+    per_shard = float(flops.mean(1).sum())
+    per_rank = per_shard * flops.shape[1] / policy.workers.size
     has_aux_loss = policy.config.has_auxiliary_loss
     return {
         **({"train/moe_aux_loss": fmean(done.aux_loss for done in passes)} if has_aux_loss else {}),
@@ -32,7 +32,7 @@ def training_metrics(
         "packing/computed_tokens": computed,
         "packing/padding_fraction": sum(plan.padding for plan in plans) / max(computed, 1),
         "packing/num_microbatches": sum(len(plan.microbatches) for plan in plans),
-        "packing/rank_imbalance": float(flops.max(1).sum()) / per_lane if computed else 1.0,
+        "packing/rank_imbalance": float(flops.max(1).sum()) / per_shard if computed else 1.0,
         # Backward counts as two forwards, or as one where the weights are frozen.
         "performance/train_fp_utilization": (
             (2 if policy.config.lora.enabled else 3) * per_rank / (seconds * policy.capabilities.matmul_rate)

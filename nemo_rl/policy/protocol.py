@@ -10,14 +10,14 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import matmul_rate
-from nemo_rl.nn.memory import Trial
+from nemo_rl.nn.memory import MemoryTrial
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.plan import Microbatch
 
-# A lane's microbatches, each with its sequences.
-type Share = Sequence[tuple[Batch, Microbatch]]
+# A shard's microbatches, each with its sequences.
+type ShardWork = Sequence[tuple[Batch, Microbatch]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class PassResult:
-    loss: float  # of the microbatches whose group this lane leads
+    loss: float  # of the microbatches whose group this shard counts_loss
     outputs: list[Outputs]  # of each microbatch, on the host
     aux_loss: float = 0.0  # this rank's part of a mixture's auxiliary loss
 
@@ -59,12 +59,12 @@ class PolicyWorker(Protocol):
 
     def capabilities(self) -> Capabilities: ...
 
-    def forward(self, share: Share, spec: OutputSpec, reference: bool) -> PassResult: ...
+    def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult: ...
 
-    def forward_backward(self, share: Share, spec: OutputSpec, loss: Loss) -> PassResult:
+    def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
         """Accumulate the gradient of sum(loss * weight)."""
 
-    def trial(self, share: Share) -> Trial:
+    def trial(self, work: ShardWork) -> MemoryTrial:
         """The memory of a training pass, before the first step."""
 
     def forget_gradients(self) -> bool:

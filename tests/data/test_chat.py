@@ -70,7 +70,7 @@ TEMPLATES = {
 
 
 @pytest.mark.parametrize("habit", TEMPLATES)
-def test_d1_d3_each_answer_and_its_end_is_a_target_once_and_no_user_text_is(show, habit):
+def test_each_answer_and_its_end_is_a_target_once_and_no_user_text_is(show, habit):
     text, expected = TEMPLATES[habit]
     assert show(TURNS, text) == expected
     own = tokenizer(text)
@@ -89,7 +89,7 @@ def test_a_tokenizer_without_offsets_finds_the_same_answers():
 @pytest.mark.parametrize(
     ("in_template", "by_tokenizer", "count"), [(True, True, 1), (False, True, 1), (True, False, 1), (False, False, 0)]
 )
-def test_d2_a_model_that_wants_bos_gets_exactly_one(show, in_template, by_tokenizer, count):
+def test_a_model_that_wants_bos_gets_exactly_one(show, in_template, by_tokenizer, count):
     assert show(chat("q", "x"), "<s>" * in_template + SIMPLE, by_tokenizer) == "<s>" * count + "u:q</s>a:[x</s>]"
 
 
@@ -145,7 +145,7 @@ def tool_chat(*as_text):
     return [*chat("q"), asks, {"role": "tool", "content": "1"}, {"role": "assistant", "content": "z"}]
 
 
-def test_d5_tool_calls_are_rendered_whole_with_no_invented_nulls(show, tmp_path):
+def test_tool_calls_are_rendered_whole_with_no_invented_nulls(show, tmp_path):
     expected = f"{json.dumps(TOOLS)}u:q</s>a:[{json.dumps(CALLS)}</s>]t:1</s>a:[z</s>]"
     assert show(tool_chat(0), WITH_TOOLS, tools=TOOLS) == expected
     assert show(tool_chat(0, 1), WITH_TOOLS, tools=json.dumps(TOOLS)) == expected
@@ -154,12 +154,12 @@ def test_d5_tool_calls_are_rendered_whole_with_no_invented_nulls(show, tmp_path)
     assert shown(load(tmp_path / "a.parquet", tokenizer(WITH_TOOLS))) == [expected]
 
 
-def test_d5_arguments_under_another_name_are_kept(show):
+def test_arguments_under_another_name_are_kept(show):
     asks = {"role": "assistant", "tool_calls": [{"name": "add", "parameters": {"x": 1}}]}
     assert json.dumps(CALLS[:1]) in show([*chat("q"), asks], WITH_TOOLS)
 
 
-def test_d5_a_template_that_wants_arguments_as_text_gets_them_so(show):
+def test_a_template_that_wants_arguments_as_text_gets_them_so(show):
     text = template(
         "{{ m.role[0] }}:{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
         "{{ m.content }}</s>"
@@ -175,6 +175,6 @@ def test_d5_a_template_that_wants_arguments_as_text_gets_them_so(show):
         ("{{ raise_exception('no tools') }}", None, "fails on .*line 1.*no tools"),
     ],
 )
-def test_d5_a_template_that_would_lose_tools_is_refused(show, text, tools, message):
+def test_a_template_that_would_lose_tools_is_refused(show, text, tools, message):
     with pytest.raises(UserError, match=message):
         show(tool_chat(), text, tools=tools)

@@ -77,12 +77,12 @@ def test_keys_name_a_pair_a_conversation_or_a_document(read):
         ({"input_ids": [14, 1.5]}, "whole numbers"),
     ],
 )
-def test_d8_a_row_that_could_be_misread_is_refused(read, row, message):
+def test_a_row_that_could_be_misread_is_refused(read, row, message):
     with pytest.raises(UserError, match=f"line 1.*{message}"):
         read(row)
 
 
-def test_d4_over_long_rows_are_dropped_truncated_or_refused_and_counted(read):
+def test_over_long_rows_are_dropped_truncated_or_refused_and_counted(read):
     rows = {"prompt": "q" * 40, "completion": "x"}, {"prompt": "q", "completion": "x" * 40}, {"messages": [USER, REPLY]}
 
     def outcome(policy):
@@ -98,7 +98,7 @@ def test_d4_over_long_rows_are_dropped_truncated_or_refused_and_counted(read):
         outcome("error")
 
 
-def test_d4_a_file_with_no_targets_is_a_clear_error(read):
+def test_a_file_with_no_targets_is_a_clear_error(read):
     with pytest.raises(UserError, match=r"no usable rows: 3 dropped, with no answer"):
         read({"messages": [USER]}, {"prompt": "q", "completion": " "}, {"input_ids": [5, 6], "loss_mask": [1, 0]})
 

@@ -80,7 +80,7 @@ def test_compiled_layers_match_the_oracle(one_rank, model_folder, checkpointing)
 def test_no_microbatch_waits_for_the_gpu(one_rank, model_folder, monkeypatch):
     settings = config(model_folder(), precision="bfloat16", **packed(30))
     workers, case = one_rank.build(settings), Case.of(model_folder(), *tiny.conversations())
-    policy, part, started = Policy(workers, settings), workers.worker.lane.part, []
+    policy, part, started = Policy(workers, settings), workers.worker.data_shard.localise, []
     count = len(case.train(policy).plan.microbatches)
 
     def watched(*args):
@@ -89,7 +89,7 @@ def test_no_microbatch_waits_for_the_gpu(one_rank, model_folder, monkeypatch):
         torch.cuda.set_sync_debug_mode("error" if len(started) < count else "default")
         return part(*args)
 
-    monkeypatch.setattr(workers.worker.lane, "part", watched)
+    monkeypatch.setattr(workers.worker.data_shard, "localise", watched)
     try:
         case.train(policy)
     finally:

@@ -19,7 +19,7 @@ def test_the_cut_and_its_gradient_match_transformers():
 
 
 @pytest.mark.parametrize("sampling", [Sampling(top_k=2), Sampling(top_p=0.7)])
-def test_g4_a_token_outside_the_cut_is_counted_in(sampling):
+def test_a_token_outside_the_cut_is_counted_in(sampling):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log().requires_grad_()
     scores = OutputSpec(sampling).compute(logits, torch.tensor([0, 0]), torch.tensor([0, 3]))["logprobs"]
     assert scores.exp().tolist() == pytest.approx([0.5 / 0.8, 0.05 / 0.85])

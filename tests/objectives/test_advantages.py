@@ -26,14 +26,14 @@ def test_advantages_follow_their_definition(settings):
 
 
 @every_setting
-def test_g1_degenerate_groups(settings):
+def test_degenerate_groups_get_no_advantage(settings):
     assert advantages([0.7] * 8, **settings) == [0] * 8
     assert all(0 < abs(value) < 10 for value in advantages([0.3] * 7 + [0.9], **settings))
     assert advantages([0.4], **settings) == [0]
 
 
 @every_setting
-def test_g3_a_failure_is_not_a_reward_of_zero(settings):
+def test_a_failure_is_not_a_reward_of_zero(settings):
     assert advantages([1, 1, math.nan, 1], **settings) == [0] * 4
     assert advantages([math.nan] * 2, **settings) == [0] * 2
     assert advantages([1, math.nan, 0], **settings)[::2] == advantages([1.0, 0.0], **settings)

@@ -33,7 +33,7 @@ def test_the_loss_and_its_gradient_follow_the_paper(per_token, beta):
     torch.testing.assert_close(torch.autograd.grad(actual, new), torch.autograd.grad(expected, new))
 
 
-def test_g5_extreme_log_ratios_give_finite_gradients():
+def test_extreme_log_ratios_give_finite_gradients():
     logprobs = torch.tensor([-201.0, -1.0, -201.0, -1.0], requires_grad=True)
     other = torch.tensor([-1.0, -201.0, -1.0, -201.0])
     batch = strangers(4).with_targets(
@@ -44,7 +44,7 @@ def test_g5_extreme_log_ratios_give_finite_gradients():
     assert torch.autograd.grad(total, logprobs)[0].isfinite().all()
 
 
-def test_g5_a_nan_at_a_masked_position_has_no_effect():
+def test_a_nan_at_a_masked_position_has_no_effect():
     def gradients(masked_value):
         torch.manual_seed(0)
         hidden, weight = torch.randn(4, 8), torch.randn(10, 8, requires_grad=True)

@@ -101,7 +101,7 @@ def test_the_lower_bound_never_exceeds_the_optimum():
 
 
 @pytest.mark.parametrize("algorithm", PACKERS)
-def test_p7_capacity_is_a_hard_limit(algorithm):
+def test_capacity_is_a_hard_limit(algorithm):
     assert len(pack([6] * 5, 10, algorithm)) == 5
     assert pack([], 10, algorithm) == []
     with pytest.raises(ValueError, match="Item 1 has length 11, over the capacity of 10"):

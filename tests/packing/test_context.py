@@ -6,7 +6,7 @@ import torch
 
 from nemo_rl.batch import Batch
 from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.context import deal, localise
+from nemo_rl.packing.context import localise, split_rows
 from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
@@ -24,9 +24,9 @@ def policy(layout, per_rank, longest):
 @pytest.mark.parametrize(
     ("tensor", "context", "fp8"), [*product(["", "tp2", "tp2 sp", "tp3 sp"], [1, 2, 3, 4], ["", "fp8"])]
 )
-def test_p9_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tensor, context, fp8):
+def test_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tensor, context, fp8):
     config = policy(f"dtensor {tensor} cp{context} {fp8}", 48 if "tp3" in tensor else 64, 34)
-    per_lane = (16 if fp8 else 1) * (int(tensor[2]) if "sp" in tensor or (fp8 and tensor) else 1)
+    per_shard = (16 if fp8 else 1) * (int(tensor[2]) if "sp" in tensor or (fp8 and tensor) else 1)
     sequences = [tiny.tokens(length + 1, length % 5) for length in range(1, 34)]  # some share a prefix
     whole = Batch.from_sequences(sequences, [[1] * len(sequence) for sequence in sequences])
     modes = packed_modes(config, True, True), dynamic_modes(config, True, None), fixed_modes(config)
@@ -34,34 +34,34 @@ def test_p9_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tens
         for microbatch in plan(batch, mode, FLOPS, context).microbatches:
             own = batch.select(microbatch.sequences)
             layout = lay_out(own, microbatch, flat=True)
-            lanes = [localise(layout, context, lane) for lane in range(context)]
-            (width,) = {lane.tokens.numel() for lane in lanes}
-            assert width * context == microbatch.shape[0] * microbatch.shape[1] and width % per_lane == 0
+            shards = [localise(layout, context, shard) for shard in range(context)]
+            (width,) = {shard.tokens.numel() for shard in shards}
+            assert width * context == microbatch.shape[0] * microbatch.shape[1] and width % per_shard == 0
             if microbatch.packed:
-                assert microbatch.padding < per_lane * context  # the pack is padded, not each sequence
+                assert microbatch.padding < per_shard * context  # the pack is padded, not each sequence
 
             # From each target, its keys lead back to exactly the tokens before it.
-            gathered, found = torch.cat([lane.tokens[0] for lane in lanes]), {}
-            for lane in lanes:
+            gathered, found = torch.cat([shard.tokens[0] for shard in shards]), {}
+            for shard in shards:
                 segments, slots = (
-                    lane.segments,
-                    range(own.num_targets) if lane.targets is None else lane.targets.tolist(),
+                    shard.segments,
+                    range(own.num_targets) if shard.targets is None else shard.targets.tolist(),
                 )
                 keys = gathered if segments.key_rows is None else gathered[segments.key_rows]
-                for slot, row, label in zip(slots, lane.sources.tolist(), lane.labels.tolist(), strict=True):
+                for slot, row, label in zip(slots, shard.sources.tolist(), shard.labels.tolist(), strict=True):
                     n = int(torch.searchsorted(segments.query_offsets, row, right=True))
                     seen = keys[
                         segments.key_offsets[n - 1] : segments.key_offsets[n] - (segments.query_offsets[n] - row - 1)
                     ]
-                    assert slot not in found and lane.positions[0, row] == len(seen) - 1
+                    assert slot not in found and shard.positions[0, row] == len(seen) - 1
                     found[slot] = [*seen.tolist(), label]
             tokens = [own.select([n]).tokens.tolist() for n in range(len(own))]
             assert [found[slot] for slot in sorted(found)] == [t[:n] for t in tokens for n in range(2, len(t) + 1)]
 
 
-def test_lanes_share_the_attention_of_a_lopsided_pack_evenly():
+def test_shards_share_the_attention_of_a_lopsided_pack_evenly():
     lengths = [20_001, 7_000, 3_000, *[250] * 11, 17]
-    pairs = [sum(p.stop**2 - p.start**2 for p in pieces) for pieces in deal(lengths, lengths, 8)]
+    pairs = [sum(p.stop**2 - p.start**2 for p in pieces) for pieces in split_rows(lengths, lengths, 8)]
     assert max(pairs) < 1.02 * min(pairs)
 
 
@@ -69,16 +69,19 @@ def test_lanes_share_the_attention_of_a_lopsided_pack_evenly():
 def test_dynamic_cp_keeps_the_planners_invariants(seed):
     chance = random.Random(seed)
     largest, per_rank = chance.choice([2, 4, 6, 8]), chance.choice([8, 20])
-    config, lanes = policy(f"dtensor cp{largest} dynamic", per_rank, largest * per_rank), largest * chance.randint(1, 3)
+    config, shards = (
+        policy(f"dtensor cp{largest} dynamic", per_rank, largest * per_rank),
+        largest * chance.randint(1, 3),
+    )
     lengths = [min(largest * per_rank, 2 + int(chance.lognormvariate(2, 1))) for _ in range(chance.randint(1, 60))]
     sequences = [tiny.tokens(length, chance.randrange(9)) for length in lengths]
     batch = Batch.from_sequences(sequences, [[1] * length for length in lengths])
-    planned = plan(batch, packed_modes(config, True, True), FLOPS, lanes)
+    planned = plan(batch, packed_modes(config, True, True), FLOPS, shards)
 
     assert sorted(n for microbatch in planned.microbatches for n in microbatch.sequences) == [*range(len(lengths))]
-    for turn in zip(*planned.ranks, strict=True):
-        for lane, microbatch in enumerate(turn):
+    for turn in zip(*planned.shards, strict=True):
+        for shard, microbatch in enumerate(turn):
             size, longest = microbatch.context, max((lengths[n] - 1 for n in microbatch.sequences), default=0)
-            assert all(other is microbatch for other in turn[lane - lane % size :][:size])
+            assert all(other is microbatch for other in turn[shard - shard % size :][:size])
             assert microbatch.shape[1] <= size * per_rank and microbatch.shape[1] % size == 0
             assert size == min(s for s in config.parallelism.context_sizes if longest <= s * per_rank)

@@ -35,7 +35,7 @@ def test_the_kernels_indices_for_a_prompt_with_two_completions():
 def test_every_target_is_predicted_from_exactly_its_own_history():
     for seed in range(150):
         batch = random_batch(seed)
-        for microbatch in plan(batch, Packed(64, alignment=8), FlopsModel(), ranks=2).microbatches:
+        for microbatch in plan(batch, Packed(64, alignment=8), FlopsModel(), shards=2).microbatches:
             part = batch.select(microbatch.sequences)
             layout = lay_out(part, microbatch)
             offsets, visible = layout.segments.query_offsets.tolist(), {}
@@ -47,7 +47,7 @@ def test_every_target_is_predicted_from_exactly_its_own_history():
                 assert layout.positions[0, visible[source]].tolist() == list(range(position - start))
 
 
-def test_p3_labels_never_cross_a_boundary():
+def test_labels_never_cross_a_boundary():
     batch = supervised([[5, 6, 7], [8, 9]])
     for mode in (Packed(8), Fixed(2)):
         layout, _ = only_layout(batch, mode)
@@ -56,7 +56,7 @@ def test_p3_labels_never_cross_a_boundary():
 
 
 @pytest.mark.parametrize(("size", "offsets"), [(8, [0, 3, 8]), (12, [0, 3, 8, 12])])
-def test_p8_offsets_cover_the_padding_and_its_values_change_nothing(one_rank, model_folder, size, offsets):
+def test_offsets_cover_the_padding_and_its_values_change_nothing(one_rank, model_folder, size, offsets):
     sequences = [tiny.tokens(4, 0), tiny.tokens(6, 1)]
     batch, mode = supervised(sequences), Packed(size, size, "concatenative", share_prefixes=False)
     scorer = one_rank.build(config(model_folder())).worker.scorer

@@ -16,7 +16,7 @@ FLOPS = FlopsModel(per_token=100, per_pair=1, per_target=20)
 
 
 def imbalance(planned):
-    return max(planned.rank_flops) / np.mean(planned.rank_flops)
+    return max(planned.shard_flops) / np.mean(planned.shard_flops)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
@@ -32,9 +32,9 @@ def test_the_invariants_hold_for_random_batches(first_seed):
         assert planned == plan(batch, mode, FLOPS, ranks)
         taken = sorted(sequence for microbatch in planned.microbatches for sequence in microbatch.sequences)
         assert taken == [sequence for sequence, count in enumerate(batch.target_counts) if count]
-        assert len(planned.ranks) == ranks
-        for rank in planned.ranks:
-            assert len(rank) == len(planned.ranks[0])
+        assert len(planned.shards) == ranks
+        for rank in planned.shards:
+            assert len(rank) == len(planned.shards[0])
             sizes = {len(microbatch.sequences) for microbatch in rank}
             assert 0 not in sizes or sizes <= {0, 1}
         for microbatch in planned.microbatches:
@@ -50,7 +50,7 @@ def test_the_invariants_hold_for_random_batches(first_seed):
                 assert sum(layout.segments.key_lengths) - microbatch.padding <= KEYS_PER_TOKEN * budget
 
 
-def test_p7_the_budget_counts_alignment_padding():
+def test_the_budget_counts_alignment_padding():
     assert len(plan(strangers(*[6] * 5), Packed(10), FLOPS).microbatches) == 5
     for mode in (Packed, Dynamic):
         with pytest.raises(UserError, match="11 tokens does not fit the microbatch budget of 10"):
@@ -88,17 +88,17 @@ def test_a_very_short_common_run_is_not_shared():
 
 def test_ranks_are_balanced_by_flops_not_tokens():
     batch = strangers(400, *[40] * 20)
-    by_tokens = plan(batch, Packed(1000), FlopsModel(), ranks=2)
-    by_flops = plan(batch, Packed(1000), FlopsModel(per_token=100, per_pair=0.7), ranks=2)
-    assert [rank[0].shape[1] for rank in by_tokens.ranks] == [600, 600]
-    assert [rank[0].shape[1] for rank in by_flops.ranks] == [400, 800]
+    by_tokens = plan(batch, Packed(1000), FlopsModel(), shards=2)
+    by_flops = plan(batch, Packed(1000), FlopsModel(per_token=100, per_pair=0.7), shards=2)
+    assert [rank[0].shape[1] for rank in by_tokens.shards] == [600, 600]
+    assert [rank[0].shape[1] for rank in by_flops.shards] == [400, 800]
 
 
 @pytest.mark.parametrize("system", [0, 30])
 def test_a_long_tailed_mix_is_balanced_within_three_per_cent(system):
     lengths = np.random.default_rng(0).lognormal(4, 1, 1000).clip(2, 500).astype(int)
     batch = supervised([[0] * system + [index + 1] * length for index, length in enumerate(lengths)])
-    assert imbalance(plan(batch, Packed(1024), FLOPS, ranks=16)) < 1.03
+    assert imbalance(plan(batch, Packed(1024), FLOPS, shards=16)) < 1.03
 
 
 @pytest.mark.parametrize(("count", "ranks", "prompts_computed"), [(4, 4, 4), (2, 4, 4), (3, 2, 4)])
@@ -114,4 +114,4 @@ def test_dynamic_batches_hold_rows_of_similar_length():
 
 
 def test_a_batch_without_targets_costs_nothing():
-    assert plan(strangers(0, 0), Packed(10), FLOPS, ranks=2).ranks == [[], []]
+    assert plan(strangers(0, 0), Packed(10), FLOPS, shards=2).shards == [[], []]

@@ -21,7 +21,7 @@ class Case:
     sequences: list[list[int]]
     masks: list[list[bool]]
     modes: dict  # by size of context-parallel group
-    lanes: int
+    shards: int
     flops: FlopsModel
 
     @property
@@ -30,7 +30,7 @@ class Case:
 
     @property
     def planned(self):
-        return plan(self.batch, self.modes, self.flops, self.lanes)
+        return plan(self.batch, self.modes, self.flops, self.shards)
 
 
 def target_places(mask):
@@ -48,10 +48,10 @@ def cases(draw):
     masks = [draw(st.lists(st.sampled_from([True, True, False]), min_size=len(s), max_size=len(s))) for s in sequences]
     sizes, alignment = draw(st.just((1,)) | st.sampled_from(CONTEXT_SIZES)), draw(st.sampled_from([1, 2, 8]))
     longest = max([1, *(place for mask in masks for place in target_places(mask))])
-    per_lane = -(-longest // (sizes[0] * alignment)) * alignment + draw(st.integers(0, 3) | st.integers(0, 60))
+    per_shard = -(-longest // (sizes[0] * alignment)) * alignment + draw(st.integers(0, 3) | st.integers(0, 60))
     algorithm, share = draw(st.sampled_from(list(PACKERS))), draw(st.sampled_from([True, True, False]))
-    packed = {size: Packed(per_lane * size, alignment * size, algorithm, share) for size in sizes}
-    dynamic = {sizes[0]: Dynamic(per_lane * sizes[0], alignment * sizes[0])}
+    packed = {size: Packed(per_shard * size, alignment * size, algorithm, share) for size in sizes}
+    dynamic = {sizes[0]: Dynamic(per_shard * sizes[0], alignment * sizes[0])}
     fixed = {sizes[0]: Fixed(draw(st.integers(1, 4)), alignment * sizes[0])}
     modes = draw(st.sampled_from([packed, packed, packed, dynamic, fixed]))
     flops = draw(st.sampled_from([FlopsModel(), FlopsModel(per_token=10, per_pair=1, per_target=20)]))
@@ -60,15 +60,15 @@ def cases(draw):
 
 @given(cases())
 def test_each_sequence_with_a_target_is_planned_once_and_within_the_budget(case):
-    lanes, taken = case.planned.ranks, []
-    assert len(lanes) == case.lanes
-    for turn in zip(*lanes, strict=True):
-        for lane, microbatch in enumerate(turn):
+    shards, taken = case.planned.shards, []
+    assert len(shards) == case.shards
+    for turn in zip(*shards, strict=True):
+        for shard, microbatch in enumerate(turn):
             mode, (rows, width) = case.modes[microbatch.context], microbatch.shape
-            assert microbatch == turn[lane - lane % microbatch.context]
+            assert microbatch == turn[shard - shard % microbatch.context]
             assert rows <= mode.rows if isinstance(mode, Fixed) else rows * width <= mode.budget
             assert width % mode.alignment == 0
-            if lane % microbatch.context == 0:
+            if shard % microbatch.context == 0:
                 taken += microbatch.sequences
     assert sorted(taken) == [index for index, mask in enumerate(case.masks) if target_places(mask)]
 
@@ -88,7 +88,7 @@ def test_each_target_sees_exactly_its_own_prefix_at_the_right_positions(case, fl
     for microbatch in case.planned.microbatches:
         size = microbatch.context
         whole = lay_out(case.batch.select(microbatch.sequences), microbatch, flat=flat or size > 1)
-        parts = [localise(whole, size, lane) for lane in range(size)]
+        parts = [localise(whole, size, shard) for shard in range(size)]
         tokens = [token for part in parts for token in part.tokens.flatten().tolist()]
         positions = [position for part in parts for position in part.positions.flatten().tolist()]
         assert len(tokens) == microbatch.shape[0] * microbatch.shape[1]

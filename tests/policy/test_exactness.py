@@ -66,7 +66,7 @@ def test_a_head_in_many_chunks_changes_nothing(one_rank, model_folder, monkeypat
     Case.of(settings.model_name, *tiny.conversations()).check(one_rank.build(settings), settings)
 
 
-def test_p1_packed_sequences_equal_separate_runs_and_do_not_affect_each_other(one_rank, model_folder):
+def test_packed_sequences_equal_separate_runs_and_do_not_affect_each_other(one_rank, model_folder):
     settings = config(model_folder())
     workers = one_rank.build(settings)
     sequences, masks = with_fed_lengths(5, 1, 7)
@@ -82,20 +82,20 @@ def test_p1_packed_sequences_equal_separate_runs_and_do_not_affect_each_other(on
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "gemma2", "gpt2", "granite", "cohere", "phi", "jamba", "lfm2"])
-def test_p2_model_variants_equal_their_own_forward(one_rank, model_folder, architecture):
+def test_model_variants_equal_their_own_forward(one_rank, model_folder, architecture):
     settings = config(model_folder(architecture))
     plan = Case.of(settings.model_name, *with_fed_lengths(5, 1, 7)).check(one_rank.build(settings), settings)
     assert plan.microbatches[0].packed == (architecture not in ("jamba", "lfm2"))
 
 
-def test_p3_no_target_crosses_a_boundary(ranks, model_folder):
+def test_no_target_crosses_a_boundary(ranks, model_folder):
     settings = config(model_folder())
     case = Case.of(settings.model_name, *supervised([5, 6, 7], [8, 9]))
     assert case.batch.tokens[case.batch.mask].tolist() == [6, 7, 9]
     case.check(ranks.build(settings), settings)
 
 
-def test_p4_the_loss_is_a_mean_over_tokens_not_microbatches(ranks, model_folder):
+def test_the_loss_is_a_mean_over_tokens_not_microbatches(ranks, model_folder):
     settings = config(model_folder(), **packed(9))
     batch = with_weights(Batch.from_sequences(*with_fed_lengths(1, 9)), "token_mean")
     batch = batch.with_targets(given=torch.tensor([10.0] + [1.0] * 9))
@@ -105,7 +105,7 @@ def test_p4_the_loss_is_a_mean_over_tokens_not_microbatches(ranks, model_folder)
 
 
 @pytest.mark.parametrize("rows", [7, 249])
-def test_p5_each_row_is_taken_once_and_comes_back_in_order(ranks, model_folder, rows):
+def test_each_row_is_taken_once_and_comes_back_in_order(ranks, model_folder, rows):
     folder = model_folder()
     case = Case.of(folder, *with_fed_lengths(*random.Random(rows).choices(range(1, 9), k=rows)))
     workers = ranks.build(config(folder))
@@ -125,7 +125,7 @@ def test_each_rank_is_sent_only_its_own_sequences(two_ranks, model_folder, monke
 
 @pytest.mark.parametrize("mode", [packed(10), dynamic(10), PADDED | {"train_micro_batch_size": 1}])
 @pytest.mark.parametrize("supervision", [[1, 1, 1], [1], [1, 0]])
-def test_p6_ranks_with_unequal_work_do_not_hang(two_ranks, model_folder, mode, supervision):
+def test_ranks_with_unequal_work_do_not_hang(two_ranks, model_folder, mode, supervision):
     settings = config(model_folder(), **mode)
     sequences, _ = with_fed_lengths(*[9] * len(supervision))
     case = Case.of(settings.model_name, sequences, [[flag] * 10 for flag in supervision])
@@ -143,7 +143,7 @@ GROUPS = {
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_p10_sharing_leaves_the_gradient_of_odd_groups_unchanged(ranks, model_folder, group):
+def test_sharing_leaves_the_gradient_of_odd_groups_unchanged(ranks, model_folder, group):
     settings = config(model_folder(), **packed(20))
     sequences = [PROMPT + reply for reply in GROUPS[group]]
     masks = [[0] * len(PROMPT) + [1] * len(reply) for reply in GROUPS[group]]

@@ -24,7 +24,7 @@ def test_arguments_reach_the_optimizer():
         ({"name": "LBFGS"}, "refuses"),
     ],
 )
-def test_r5_a_bad_optimizer_is_refused_with_the_remedy(settings, message):
+def test_a_bad_optimizer_is_refused_with_the_remedy(settings, message):
     with pytest.raises(UserError, match=message):
         check_optimizer(OptimizerConfig(**settings))
 

@@ -109,7 +109,7 @@ def test_padded_modes_match_the_oracle(start, model_folder, layout, mode):
 
 @pytest.mark.parametrize("cut", [{"top_k": 40}, {"top_p": 0.95}])
 @pytest.mark.parametrize("layout", on_both("tp2"))
-def test_g4_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, cut):
+def test_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, cut):
     folder, (sequences, masks) = model_folder(vocab_size=50 + ("megatron" in layout)), tiny.conversations()
     model = oracle.load(folder)
     expected = torch.cat(oracle.all_logprobs(model, sequences, masks, **cut))
@@ -123,7 +123,7 @@ def test_g4_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout
 
 
 @pytest.mark.parametrize("layout", [*on_both("dp2", "cp2", "tp2 sp"), "megatron pp2"])
-def test_p3_p6_few_sequences_and_ranks_without_targets(start, model_folder, layout):
+def test_few_sequences_and_ranks_without_targets_match_the_oracle(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), 10)
     nines = [tiny.tokens(10, seed) for seed in range(3)]
     for sequences, masks in [
@@ -160,7 +160,7 @@ def test_steps_equal_plain_adamw_with_clipping_and_an_empty_step(start, model_fo
 
 
 @pytest.mark.parametrize("layout", ["dtensor tp2 dp2", "megatron pp2 dp2"])
-def test_r10_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(start, model_folder, layout):
+def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(start, model_folder, layout):
     workers, settings = start(layout, model_folder())
     policy, before, case = (
         Policy(workers, settings),
@@ -206,7 +206,7 @@ def test_bfloat16_is_as_close_as_the_oracles_own(processes, model_folder, layout
 
 
 @pytest.mark.parametrize("layout", [*on_both("tp2 dp2"), "megatron pp2"])
-def test_g8_g9_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(start, model_folder, layout):
+def test_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), precision="bfloat16", optimizer={"kwargs": {"lr": 1e-6}})
     policy, stored = Policy(workers, settings), dict(oracle.load(model_folder()).named_parameters())
     torch.testing.assert_close(workers.apply(master_weights)[0], stored, rtol=0, atol=0)

@@ -30,7 +30,7 @@ def test_a_microbatch_reads_nothing_back_from_the_device(one_rank, model_folder,
     worker.scorer.to("meta").device = torch.device("meta")
     loss = ClippedLoss(LossConfig(reference_policy_kl_penalty=0.1, sequence_level_importance_ratios=True))
     [microbatch] = plan(case.batch, Packed(500), FlopsModel()).microbatches
-    part = worker.lane.part(case.batch.select(microbatch.sequences), microbatch)
+    part = worker.data_shard.localise(case.batch.select(microbatch.sequences), microbatch)
     part.loss(worker.scorer(part.layout, spec, chunked_head=True), loss).backward()
     assert all(parameter.grad.is_meta for parameter in worker.scorer.parameters())
 
@@ -49,7 +49,7 @@ def test_gradients_are_reduced_once_per_step_unless_memory_is_short(two_ranks, m
     settings = config(model_folder(), **parse(layout, per_rank=22)[1])
     policy = Policy(two_ranks.build(settings), settings)
     two_ranks.apply(start_counting)
-    microbatches = len(case.train(policy).plan.ranks[0])
+    microbatches = len(case.train(policy).plan.shards[0])
     assert microbatches > 1
     assert two_ranks.apply(reductions) == [3 * (1 if once else microbatches)] * 2  # two layers and the root
     assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
@@ -62,7 +62,7 @@ def leave_a_parameter_idle(worker):
 def test_reducing_once_takes_a_parameter_without_a_gradient_in_bfloat16(two_ranks, model_folder, case):
     settings = config(model_folder(), precision="bfloat16", **packed(22))
     two_ranks.build(settings).apply(leave_a_parameter_idle)
-    assert len(case.train(Policy(two_ranks, settings)).plan.ranks[0]) > 1
+    assert len(case.train(Policy(two_ranks, settings)).plan.shards[0]) > 1
     idle = [name for name, gradient in two_ranks.apply(take_gradients)[0].items() if not gradient.any()]
     assert idle == ["model.layers.0.post_attention_layernorm.weight"]
 

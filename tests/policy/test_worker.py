@@ -58,7 +58,7 @@ def test_the_reference_stays_the_starting_model(ranks, model_folder, case):
     assert oracle.error(policy.logprobs(case.batch, Sampling(TEMPERATURE)), case.logprobs) > 1e-2
 
 
-def test_r10_a_non_finite_gradient_skips_the_step_and_three_in_a_row_stop(ranks, model_folder, case):
+def test_a_non_finite_gradient_skips_the_step_and_three_in_a_row_stop(ranks, model_folder, case):
     settings = config(model_folder(), optimizer=SGD)
     workers = ranks.build(settings)
     policy, before = Policy(workers, settings), workers.apply(master_weights)[0]
@@ -81,7 +81,7 @@ def test_each_rank_stores_only_its_shard(two_ranks, model_folder):
         assert all(stored <= 0.52 * total for stored, total in sizes)
 
 
-def test_g8_ties_and_float32_buffers_survive_sharding_a_step_and_the_stream(ranks, model_folder):
+def test_ties_and_float32_buffers_survive_sharding_a_step_and_the_stream(ranks, model_folder):
     folder = model_folder("deepseek_v3")
     settings = config(folder, precision="bfloat16", optimizer=SGD)
     workers = ranks.build(settings)
@@ -100,7 +100,7 @@ def test_g8_ties_and_float32_buffers_survive_sharding_a_step_and_the_stream(rank
     torch.testing.assert_close(stream[buffer], stored, rtol=0, atol=0)
 
 
-def test_g9_small_updates_reach_the_master_weights_under_bfloat16(one_rank, model_folder):
+def test_small_updates_reach_the_master_weights_under_bfloat16(one_rank, model_folder):
     adam = {"name": "torch.optim.Adam", "kwargs": {"lr": 1e-6}}
     settings = config(model_folder(), precision="bfloat16", optimizer=adam)
     workers = one_rank.build(settings)

@@ -157,14 +157,14 @@ def _serve(pipe, environment):
 
 
 def _from_megatron(worker, own):
-    """Whole float32 tensors by name, from each rank's stretch of the trained ones."""
+    """Whole float32 tensors by name, from each rank's span of the trained ones."""
     optimizer = worker.optimizer
 
     def value(parameter):
         shard = optimizer.shards.get(parameter)
         return optimizer.whole(parameter, shard and own(shard.master))
 
-    values = {p: value(p) if p.requires_grad else own(p) for p in worker.model.placements}
+    values = {p: value(p) if p.requires_grad else own(p) for p in worker.model.mappings}
     gather = worker.model.gatherer(lambda p: torch.zeros_like(p) if values[p] is None else values[p], torch.float32)
     layers = worker.source.adapted
     return {_as_under_peft(name, layers): gather(name).cpu() for name in worker.source.shapes}
@@ -216,6 +216,6 @@ def resident_bytes(worker):
     if isinstance(worker, DTensorPolicyWorker):
         weights, states = worker.scorer.parameters(), worker.optimizer.state.values()
     else:
-        weights, states = worker.model.placements, map(worker.optimizer.state, worker.optimizer.shards)
+        weights, states = worker.model.mappings, map(worker.optimizer.state, worker.optimizer.shards)
     kinds = weights, [tensor for state in states for tensor in state.values()]
     return [sum(getattr(t, "_local_tensor", t).untyped_storage().nbytes() for t in tensors) for tensors in kinds]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nemo_rl.base.streams import printable
 from nemo_rl.data import rows
-from nemo_rl.data.formats.text import Pieces
+from nemo_rl.data.formats.text import TextPieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 
@@ -55,7 +55,7 @@ def is_table(opening: list[str], known_columns: Collection[str], lone_columns: C
     return most_fit and (header.delimiter == "\t" or all(len(name.split()) <= _WORDS_IN_A_NAME for name in names))
 
 
-def read_delimited(path: Path, pieces: Pieces, known_columns: Collection[str]) -> Iterator[Row]:
+def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str]) -> Iterator[Row]:
     """`known_columns`, in lower case, tell the header from a title above it."""
     csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
     lines = _lines(path, pieces)
@@ -109,7 +109,7 @@ def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tupl
         taken.clear()
 
 
-def _lines(path: Path, pieces: Pieces) -> Iterator[str]:
+def _lines(path: Path, pieces: TextPieces) -> Iterator[str]:
     parts, size = [], 0
     for number, piece in pieces:
         parts.append(piece)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.data import rows
-from nemo_rl.data.formats.text import Pieces
+from nemo_rl.data.formats.text import TextPieces
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
 
@@ -24,7 +24,7 @@ def is_json(opening: str) -> bool:
     return bool(_OPENING.match(opening)) or 2 * len(_OBJECT_LINE.findall(opening)) > opening.count("\n")
 
 
-def read_json(path: Path, pieces: Pieces) -> Iterator[Row]:
+def read_json(path: Path, pieces: TextPieces) -> Iterator[Row]:
     stream = _Stream(path, pieces)
     first = True
     while mark := stream.peek():
@@ -62,7 +62,7 @@ def _wrapped(whole: Row, path: Path) -> list[Row]:
 class _Stream:
     """Holds no more of the file than the value being read needs."""
 
-    def __init__(self, path: Path, pieces: Pieces) -> None:
+    def __init__(self, path: Path, pieces: TextPieces) -> None:
         self._path, self._pieces = path, pieces
         self._text, self._at, self._line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode

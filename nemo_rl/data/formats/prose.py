@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_rl.data import rows
-from nemo_rl.data.formats.text import Pieces
+from nemo_rl.data.formats.text import TextPieces
 from nemo_rl.data.rows import Row
 
 
-def read_prose(path: Path, pieces: Pieces) -> Iterator[Row]:
+def read_prose(path: Path, pieces: TextPieces) -> Iterator[Row]:
     """One row with the column `text`. A file past the limit on a row gives several, which join to the whole."""
     parts, size, line = [], 0, 1
     for _, piece in pieces:

@@ -13,7 +13,7 @@ import chardet
 from nemo_rl.base.streams import printable
 from nemo_rl.errors import UserError
 
-type Pieces = Iterator[tuple[int, str]]  # lines with their numbers, a long one in several pieces
+type TextPieces = Iterator[tuple[int, str]]  # lines with their numbers, a long one in several pieces
 
 _PIECE = 2**16
 # Among more code pages, a file with few accents would be given a wrong one.
@@ -22,7 +22,7 @@ _BLANK_ASCII = bytes.maketrans(bytes(range(128)), b" " * 128)
 _REMEDY = "set data.encoding to the file's encoding, such as utf-8, cp1250 or utf-16-le"
 
 
-def read_pieces(path: Path, encoding: str | None) -> Pieces:
+def read_pieces(path: Path, encoding: str | None) -> TextPieces:
     """The text of a file, which may be gzipped. Every line end becomes a line feed."""
     name = encoding or str(chardet.detect(_sample(path), include_encodings=_USUAL_ENCODINGS)["encoding"])
     name = codecs.lookup(name).name

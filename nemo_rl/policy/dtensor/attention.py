@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from nemo_rl.nn.attention import attend
-from nemo_rl.nn.collectives import Group
+from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.packing.layout import Segments
 
 PACKED_ATTENTION = "nemo_rl_packed"
@@ -35,7 +35,7 @@ def _attention(
     attention_mask: object,
     *,
     packed_segments: Segments | None = None,
-    context_group: Group = None,
+    context_group: RankGroup = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

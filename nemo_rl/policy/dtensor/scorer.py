@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.collectives import Group
+from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.packing.layout import Layout
@@ -27,11 +27,11 @@ class Scorer(nn.Module):
         self.device, self._split = device, split
         self._own_attention = self.model.config._attn_implementation
 
-    def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: Group = None) -> Outputs:
+    def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup = None) -> Outputs:
         with self._split.outer_parameters() if self._split else nullcontext():
             return self._score(layout, spec, chunked_head, context)
 
-    def _score(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: Group) -> Outputs:
+    def _score(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup) -> Outputs:
         inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         # Padded rows need no mask: padding comes last, where no real token of a causal model looks.
         if layout.segments is not None:

@@ -20,7 +20,7 @@ from nemo_rl.packing.plan import plan
 from nemo_rl.policy.dtensor.attention import UnknownAttention
 from nemo_rl.policy.dtensor.gradients import abandon_pass
 from nemo_rl.policy.dtensor.scorer import Scorer
-from nemo_rl.policy.dtensor.sharding import Pretrained, reshard
+from nemo_rl.policy.dtensor.sharding import PretrainedLoader, reshard
 
 # Relative error of the probe's logprobs; several times what rounding gives.
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 3e-2}
@@ -33,18 +33,18 @@ class Verdict:
     fallback: str | None = None
 
 
-def checked_scorer(checkpoint: Pretrained, dtype: torch.dtype) -> tuple[Scorer, Verdict]:
+def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype) -> tuple[Scorer, Verdict]:
     """A trainable model, and the fastest way to run it that agrees with its own forward."""
-    policy, parallel = checkpoint.policy, checkpoint.policy.parallelism
+    policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
     is_plain = parallel.tensor == 1 and not parallel.fp8
     if dtype != torch.float32 or not is_plain:
         # A small fault would hide in bfloat16's rounding, so the architecture is first checked on a float32
         # copy. A model whose kernels refuse float32 is left to the second check.
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
-            verdict = _check_in_float32(checkpoint, verdict)
+            verdict = _check_in_float32(loader, verdict)
         gc.collect()  # FSDP's modules hold reference cycles
-    scorer = checkpoint.scorer(dtype, trainable=True)
+    scorer = loader.scorer(dtype, trainable=True)
     verdict = _check(scorer, dtype, verdict) if is_plain else verdict
     if parallel.context > 1 and not verdict.can_pack:
         raise UserError(
@@ -55,26 +55,26 @@ def checked_scorer(checkpoint: Pretrained, dtype: torch.dtype) -> tuple[Scorer, 
 
 
 @torch.no_grad()
-def _check_in_float32(checkpoint: Pretrained, verdict: Verdict) -> Verdict:
-    plain = checkpoint.scorer(torch.float32, trainable=False, split=False, fp8=False)
-    verdict, parallel = _check(plain, torch.float32, verdict), checkpoint.policy.parallelism
+def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
+    plain = loader.scorer(torch.float32, trainable=False, split=False, fp8=False)
+    verdict, parallel = _check(plain, torch.float32, verdict), loader.policy.parallelism
     if parallel.tensor == 1:
         return verdict
     probe = _probe(plain.model.config.get_text_config().vocab_size)
     expected = _logprobs(plain, probe, Fixed(rows=1), chunked_head=False)
     del plain
     gc.collect()
-    split = checkpoint.scorer(torch.float32, trainable=False, fp8=False)
+    split = loader.scorer(torch.float32, trainable=False, fp8=False)
     mode: Mode = (
         Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
         if verdict.can_pack
         else Fixed(len(probe), parallel.tensor)
     )
-    reason = _objection(split, probe, expected, mode, True, torch.float32) if verdict.chunked_head else "its head"
+    reason = _mismatch(split, probe, expected, mode, True, torch.float32) if verdict.chunked_head else "its head"
     if reason:
         raise UserError(
             f"This model gives other results under tensor parallelism ({reason}). "
-            f"Set {checkpoint.policy.parallel_keys['tensor']}=1."
+            f"Set {loader.policy.parallel_keys['tensor']}=1."
         )
     return verdict
 
@@ -92,24 +92,24 @@ def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     except Exception as failure:
         raise _OwnForwardFails(f"the model's own forward fails in {dtype}") from failure
 
-    objection = partial(_objection, scorer, probe, expected, dtype=dtype)
+    mismatch = partial(_mismatch, scorer, probe, expected, dtype=dtype)
     packed, padded = Packed(budget=len(probe.tokens)), Fixed(rows=len(probe))
     if verdict.can_pack:
         # A state that is fresh from initialisation may leak too faintly to measure.
         recurrent = "it has recurrent or convolutional layers" if pretrained.is_recurrent(scorer.model) else None
-        if not (reason := recurrent or objection(packed, chunked_head=True)):
+        if not (reason := recurrent or mismatch(packed, chunked_head=True)):
             return verdict
         message = f"This model cannot be packed: {reason}. Using padded batches and its own attention."
         verdict = Verdict(can_pack=False, fallback=message)
     if verdict.chunked_head:
-        if not (reason := objection(padded, chunked_head=True)):
+        if not (reason := mismatch(padded, chunked_head=True)):
             return verdict
         message = (
             f"This model needs its own head: {reason}. Using padded batches, its own attention, and logits "
             "for every token, which take more memory."
         )
         verdict = Verdict(can_pack=False, chunked_head=False, fallback=message)
-    if reason := objection(padded, chunked_head=False):
+    if reason := mismatch(padded, chunked_head=False):
         raise UserError(
             f"This model gives other results in a batch than for one sequence ({reason}), so it cannot be "
             "trained exactly. Set policy.model_name to a causal LM."
@@ -117,7 +117,7 @@ def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _objection(
+def _mismatch(
     scorer: Scorer, probe: Batch, expected: Tensor, mode: Mode, chunked_head: bool, dtype: torch.dtype
 ) -> str | None:
     try:

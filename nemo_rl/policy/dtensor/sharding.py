@@ -23,7 +23,7 @@ from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
 
 
-class Pretrained:
+class PretrainedLoader:
     """A checkpoint that only rank 0 reads, into host memory. The others keep just their shards of each tensor."""
 
     def __init__(self, policy: PolicyConfig, device: torch.device, seed: int) -> None:
@@ -53,7 +53,7 @@ class Pretrained:
         if mesh.ndim > 1:
             splitter = TensorParallel(model, layers_of(model), mesh["tensor"], parallel.sequence)
         scorer = Scorer(model, self.device, splitter).eval()
-        _shard(scorer, dtype, mesh["lanes"], offload)
+        _shard(scorer, dtype, mesh["data"], offload)
         scorer.to_empty(device="cpu" if offload else self.device)
         for buffer in scorer.buffers():  # FSDP moves only parameters to the GPU and back
             buffer.data = buffer.data.to(self.device)
@@ -120,7 +120,7 @@ def _match_parameters(model: nn.Module, source: nn.Module | None, dtype: torch.d
 @cache
 def _mesh(device_type: str, tensor: int) -> DeviceMesh:
     shape = (dist.get_world_size() // tensor, tensor)[: 1 + (tensor > 1)]
-    return init_device_mesh(device_type, shape, mesh_dim_names=("lanes", "tensor")[: len(shape)])
+    return init_device_mesh(device_type, shape, mesh_dim_names=("data", "tensor")[: len(shape)])
 
 
 def _shard(scorer: Scorer, dtype: torch.dtype, mesh: DeviceMesh, offload: bool) -> None:

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from nemo_rl.errors import UserError
 from nemo_rl.nn import collectives
-from nemo_rl.nn.collectives import Group
+from nemo_rl.nn.collectives import RankGroup
 
 # For each block, the layers that are split by output and the one that is split by input.
 _BLOCKS = {"self_attn": (("q_proj", "k_proj", "v_proj"), "o_proj"), "mlp": (("gate_proj", "up_proj"), "down_proj")}
@@ -44,7 +44,7 @@ class TensorParallel:
     def __init__(self, model: Any, layers: Sequence[nn.Module], mesh: DeviceMesh, sequence: bool) -> None:
         """Changes `model` in place."""
         check_splittable(layers)
-        self.group: Group = mesh.get_group()
+        self.group: RankGroup = mesh.get_group()
         self._mesh, self._sequence = mesh, sequence
         self._made: dict[nn.Parameter, nn.Parameter] = {}
         for layer in layers:

@@ -14,15 +14,15 @@ from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.self_check import checked_scorer
-from nemo_rl.policy.dtensor.sharding import Pretrained, checkpoint_activations, layers_of, reshard, whole
+from nemo_rl.policy.dtensor.sharding import PretrainedLoader, checkpoint_activations, layers_of, reshard, whole
 from nemo_rl.policy.dtensor.state import load_state, save_state
-from nemo_rl.policy.lane import Lane, Part
 from nemo_rl.policy.offload import Offload, optimizer_tensors
 from nemo_rl.policy.optimizer import build_optimizer, clip
-from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
+from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
 
 
 class DTensorPolicyWorker:
@@ -34,14 +34,14 @@ class DTensorPolicyWorker:
         self.device = local_device()
         self.dtype = compute_dtype(config.precision, self.device)
         join_process_group(self.device, host_tensors=config.dtensor_cfg.cpu_offload)
-        self.lane = Lane(config.parallelism)
+        self.data_shard = DataShard(config.parallelism)
 
-        checkpoint = Pretrained(config, self.device, seed)
-        self._starting_weights = checkpoint.fingerprint
-        self.scorer, self.verdict = checked_scorer(checkpoint, self.dtype)
+        loader = PretrainedLoader(config, self.device, seed)
+        self._starting_weights = loader.fingerprint
+        self.scorer, self.verdict = checked_scorer(loader, self.dtype)
         self.reference = self.scorer if config.lora.enabled else None
         if with_reference and self.reference is None:
-            self.reference = checkpoint.scorer(self.dtype, trainable=False)
+            self.reference = loader.scorer(self.dtype, trainable=False)
         if config.compile:
             for scorer in filter(None, {self.scorer, self.reference}):
                 for layer in layers_of(scorer.model):
@@ -60,31 +60,31 @@ class DTensorPolicyWorker:
         return replace(found, can_pack=self.verdict.can_pack, fallback=self.verdict.fallback)
 
     @torch.no_grad()
-    def forward(self, share: Share, spec: OutputSpec, reference: bool) -> PassResult:
+    def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult:
         scorer = self.reference if reference else self.scorer
         if scorer is None:
             raise RuntimeError("this worker was built without a reference model")
         with lora.adapter_off(scorer) if reference else nullcontext():
-            results = [self._score(scorer, self.lane.part(*item), spec) for item in share]
+            results = [self._score(scorer, self.data_shard.localise(*item), spec) for item in work]
         reshard(scorer)
         return PassResult.of(0.0, results)
 
-    def forward_backward(self, share: Share, spec: OutputSpec, loss: Loss) -> PassResult:
+    def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         results = []
-        for item in reducing_once(self.scorer, share) if self._reduces_once else share:
-            part = self.lane.part(*item)
-            outputs = self._score(self.scorer, part, spec)
-            value = part.loss(outputs, loss)
+        for item in reducing_once(self.scorer, work) if self._reduces_once else work:
+            local = self.data_shard.localise(*item)
+            outputs = self._score(self.scorer, local, spec)
+            value = local.loss(outputs, loss)
             value.backward()
-            total += value.detach() * part.leads
+            total += value.detach() * local.counts_loss
             results.append({name: values.detach() for name, values in outputs.items()})
             del outputs  # one that the loss did not read still holds its logits
         return PassResult.of(total.item(), results)
 
-    def trial(self, share: Share) -> memory.Trial:
-        run = partial(self.forward_backward, share, OutputSpec(), negative_log_likelihood)
-        return memory.Trial.of(run, self.device, self._parameters)
+    def trial(self, work: ShardWork) -> memory.MemoryTrial:
+        run = partial(self.forward_backward, work, OutputSpec(), negative_log_likelihood)
+        return memory.MemoryTrial.of(run, self.device, self._parameters)
 
     def forget_gradients(self) -> bool:
         self.optimizer.zero_grad()
@@ -126,6 +126,6 @@ class DTensorPolicyWorker:
     def load(self, folder: str) -> None:
         load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))
 
-    def _score(self, scorer: Scorer, part: Part, spec: OutputSpec) -> Outputs:
+    def _score(self, scorer: Scorer, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
         self._last_run = scorer
-        return part.merged(scorer(part.layout, spec, self.verdict.chunked_head, part.group))
+        return local.merge(scorer(local.layout, spec, self.verdict.chunked_head, local.context_group))

@@ -10,18 +10,18 @@ from torch.nn.functional import linear
 
 from nemo_rl.nn import collectives
 from nemo_rl.nn.attention import attend
-from nemo_rl.nn.collectives import Group
-from nemo_rl.policy.megatron.mapping import Rule, interleave
+from nemo_rl.nn.collectives import RankGroup
+from nemo_rl.policy.megatron.mapping import MappingRule, interleave
 
 
 @dataclass
-class Pack(PackedSeqParams):
+class PackedInputs(PackedSeqParams):
     """Megatron hands this to every layer, also when it recomputes one."""
 
     segments: Any = None
-    context: Group = None
+    context: RankGroup = None
     rotation: Any = None  # cosines and sines, each [rows, 1, dim]
-    balance: Any = None  # what the auxiliary loss needs, if there is one
+    aux_loss: Any = None  # what the auxiliary loss needs, if there is one
 
 
 class Attention(nn.Module):
@@ -31,7 +31,9 @@ class Attention(nn.Module):
         super().__init__()
         self.window, self.scale = windows[layer_number - 1], softmax_scale
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Pack, **__: Any) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedInputs, **__: Any
+    ) -> Tensor:
         """Each is [rows, 1, heads, dim]."""
         pack = packed_seq_params
         query, key = (_rotated(states.squeeze(1), *pack.rotation) for states in (query, key))
@@ -54,7 +56,9 @@ def norm(config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
 class Adapter(nn.Module):
     """LoRA on a layer that joins several of transformers': each of those has its own factors, as under peft."""
 
-    def __init__(self, layer: Any, rule: Rule, rows: list[int], chosen: list[int], dim: int, groups: int) -> None:
+    def __init__(
+        self, layer: Any, rule: MappingRule, rows: list[int], chosen: list[int], dim: int, groups: int
+    ) -> None:
         """`rows` is each part's number of outputs on this rank, and `chosen` the parts to adapt."""
         super().__init__()
         weight = layer.weight

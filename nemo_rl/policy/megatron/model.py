@@ -20,15 +20,17 @@ from nemo_rl.nn import collectives, pretrained
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.lane import Part
+from nemo_rl.policy.data_shard import LocalMicrobatch
 from nemo_rl.policy.megatron import layers
-from nemo_rl.policy.megatron.balance import Balance, add_balance
-from nemo_rl.policy.megatron.mapping import LAYER, Placement, Position, place
-from nemo_rl.policy.megatron.source import Source
+from nemo_rl.policy.megatron.aux_loss import AuxLoss, add_aux_loss
+from nemo_rl.policy.megatron.mapping import LAYER, ParameterMapping, RankPosition, map_parameter
+from nemo_rl.policy.megatron.source import PretrainedSource
 
 
-class Model:
-    def __init__(self, source: Source, config: PolicyConfig, dtype: torch.dtype, device: torch.device) -> None:
+class MegatronModel:
+    def __init__(
+        self, source: PretrainedSource, config: PolicyConfig, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._source, self._device, self._dtype = source, device, dtype
         hf, parallel = source.config, config.parallelism
         self._frequencies, amplitude = _rope(hf, device)
@@ -46,7 +48,7 @@ class Model:
         ).to(device, dtype)
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.sequence_group = self._tensor_group if parallel.sequence else None
-        self._position = Position(
+        self._position = RankPosition(
             self._tensor_group.rank(),
             parallel.tensor,
             first_layer=self.gpt.decoder.layers[0].layer_number - 1,
@@ -59,37 +61,41 @@ class Model:
         self.adapters = list(self._add_adapters(config)) if source.adapted else []
         if config.megatron_cfg.moe_aux_loss_coeff:
             for layer in self.gpt.decoder.layers:
-                layer.mlp.router.register_forward_hook(add_balance, with_kwargs=True)
+                layer.mlp.router.register_forward_hook(add_aux_loss, with_kwargs=True)
         if config.compile:
             for layer in self.gpt.decoder.layers:
                 layer.forward = torch.compile(layer.forward)
 
-        self.placements: dict[nn.Parameter, Placement] = {
-            parameter: place(name, parameter.shape, source.shapes, self._position)
+        self.mappings: dict[nn.Parameter, ParameterMapping] = {
+            parameter: map_parameter(name, parameter.shape, source.shapes, self._position)
             for name, parameter in self.gpt.named_parameters()
         }
-        self._numbers = {parameter: number for number, parameter in enumerate(self.placements)}
-        for parameter in self.placements:
+        self._numbers = {parameter: number for number, parameter in enumerate(self.mappings)}
+        for parameter in self.mappings:
             parameter.data.copy_(self.initial(parameter))
 
     def initial(self, parameter: nn.Parameter) -> Tensor:
         """Its value in the starting model, in float32."""
-        placement = self.placements[parameter]
-        return placement.join([self._source.read(piece) for piece in placement.pieces])
+        mapping = self.mappings[parameter]
+        return mapping.join([self._source.read(piece) for piece in mapping.pieces])
 
-    def forward(self, call: Any, part: Part, spec: OutputSpec, balance: Balance | None) -> Outputs | Tensor:
+    def forward(
+        self, call: Any, local: LocalMicrobatch, spec: OutputSpec, aux_loss: AuxLoss | None
+    ) -> Outputs | Tensor:
         """Outputs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
-        layout, device = part.layout, self._device
+        layout, device = local.layout, self._device
         assert layout.segments is not None
         angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)[:, None]
         rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
-        pack = layers.Pack(segments=layout.segments.to(device), context=part.group, rotation=rotation, balance=balance)
+        pack = layers.PackedInputs(
+            segments=layout.segments.to(device), context=local.context_group, rotation=rotation, aux_loss=aux_loss
+        )
 
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
             weight = output_layer.weight if output_weight is None else output_weight
             head = Head(weight, group=self._tensor_group, vocabulary=self._source.config.vocab_size)
             hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
-            return part.merged(head.outputs(hidden, layout.sources, layout.labels, spec))
+            return local.merge(head.outputs(hidden, layout.sources, layout.labels, spec))
 
         tokens = upload(layout.tokens, device)
         embedded = self._embedded(tokens) if self.gpt.pre_process else None
@@ -98,11 +104,11 @@ class Model:
     def is_original(self, parameter: nn.Parameter) -> bool:
         """False for a copy that another tensor-parallel rank or pipeline stage has too."""
         is_tied_copy = getattr(parameter, "shared", False)
-        return (self.placements[parameter].is_split or self._position.tensor_rank == 0) and not is_tied_copy
+        return (self.mappings[parameter].is_split or self._position.tensor_rank == 0) and not is_tied_copy
 
     def data_group(self, parameter: nn.Parameter) -> dist.ProcessGroup:
-        """The lanes that have the same parameter, and divide its optimizer state."""
-        if self.placements[parameter].is_expert and parallel_state.get_expert_model_parallel_world_size() > 1:
+        """The data shards that have the same parameter, and divide its optimizer state."""
+        if self.mappings[parameter].is_expert and parallel_state.get_expert_model_parallel_world_size() > 1:
             return parallel_state.get_expert_data_parallel_group()
         return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
@@ -114,16 +120,16 @@ class Model:
     def gatherer(self, value: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Callable[[str], Tensor]:
         """A function from a transformers name to that whole tensor, which all ranks must call alike."""
         holders: dict[str, list[tuple[nn.Parameter, int]]] = {}
-        for parameter, placement in self.placements.items():
-            for number, piece in enumerate(placement.pieces if self.owns(parameter) else ()):
+        for parameter, mapping in self.mappings.items():
+            for number, piece in enumerate(mapping.pieces if self.owns(parameter) else ()):
                 holders.setdefault(piece.name, []).append((parameter, number))
 
         @torch.no_grad()
         def gather(name: str) -> Tensor:
             whole = torch.zeros(self._source.shapes[name], dtype=dtype, device=self._device)
             for parameter, number in holders.get(name, ()):
-                placement = self.placements[parameter]
-                whole[placement.pieces[number].index] = placement.split(value(parameter))[number]
+                mapping = self.mappings[parameter]
+                whole[mapping.pieces[number].index] = mapping.split(value(parameter))[number]
             if dist.get_world_size() > 1:
                 dist.all_reduce(whole)  # each value comes from one rank, so the sum is exact
             return whole
@@ -156,7 +162,7 @@ class Model:
                     yield module.adapter
 
 
-def _settings(source: Source, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
+def _settings(source: PretrainedSource, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
     hf, parallel, head_dim = source.config, config.parallelism, _head_dim(source.config)
     optional: dict[str, Any] = {}
     if experts := pretrained.num_experts(hf):

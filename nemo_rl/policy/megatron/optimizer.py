@@ -11,22 +11,22 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.megatron.model import Model
+from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.offload import optimizer_tensors
 from nemo_rl.policy.optimizer import build_optimizer, clip
 from nemo_rl.policy.protocol import StepResult
 
 
 @dataclass(frozen=True)
-class Shard:
-    """The float32 master of a stretch of a flattened parameter, which this rank alone updates."""
+class MasterShard:
+    """The float32 master of a span of a flattened parameter, which this rank alone updates."""
 
     master: Tensor
-    stretch: slice
+    span: slice
 
 
 class ShardedOptimizer:
-    def __init__(self, model: Model, config: PolicyConfig, device: torch.device) -> None:
+    def __init__(self, model: MegatronModel, config: PolicyConfig, device: torch.device) -> None:
         self._model, self._limit, self._device = model, config.max_grad_norm, device
         settings = model.gpt.config
         sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
@@ -47,10 +47,10 @@ class ShardedOptimizer:
         self._base_lr = self._inner[0].param_groups[0]["lr"]
         if settings.bf16:  # the masters were made from rounded weights
             for parameter, shard in self.shards.items():
-                shard.master.data.copy_(model.initial(parameter).flatten()[shard.stretch])
+                shard.master.data.copy_(model.initial(parameter).flatten()[shard.span])
 
     def state(self, parameter: nn.Parameter) -> dict[str, Any]:
-        """What the optimizer keeps for this rank's stretch of the parameter."""
+        """What the optimizer keeps for this rank's span of the parameter."""
         master = self.shards[parameter].master
         return next((inner.state[master] for inner in self._inner if master in inner.state), {})
 
@@ -59,10 +59,10 @@ class ShardedOptimizer:
         return [tensor for inner in self._inner for tensor in optimizer_tensors(inner)]
 
     def whole(self, parameter: nn.Parameter, own: Tensor | None) -> Tensor:
-        """A tensor like the parameter, from each lane's stretch of it. `own` is None where a lane has none."""
+        """A tensor like the parameter, from each rank's span of it. `own` is None where a rank has none."""
         flat = torch.zeros(parameter.numel(), device=self._device)
         if own is not None:
-            flat[self.shards[parameter].stretch] = own.detach()
+            flat[self.shards[parameter].span] = own.detach()
         dist.all_reduce(flat, group=self._model.data_group(parameter))
         return flat.view(parameter.shape)
 
@@ -90,10 +90,10 @@ class ShardedOptimizer:
         return StepResult(norm, lr)
 
 
-def _shards(optimizer: Any) -> Iterator[tuple[nn.Parameter, Shard]]:
+def _shards(optimizer: Any) -> Iterator[tuple[nn.Parameter, MasterShard]]:
     parameters = optimizer.model_fp32_groups + optimizer.model_float16_groups
     masters = optimizer.shard_fp32_groups + optimizer.shard_fp32_from_float16_groups
     for group, group_masters in zip(parameters, masters, strict=True):
         for parameter, master in zip(group, group_masters, strict=True):
-            stretch = optimizer._get_model_param_range_map(parameter)["param"]
-            yield parameter, Shard(master, slice(stretch.start, stretch.end))
+            span = optimizer._get_model_param_range_map(parameter)["param"]
+            yield parameter, MasterShard(master, slice(span.start, span.end))

@@ -13,12 +13,12 @@ from transformers.utils import cached_file
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, Piece, check_supported
+from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice, check_supported
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
-class Source:
+class PretrainedSource:
     """Tensors go by the names that transformers gives them in memory. A new adapter counts among them."""
 
     def __init__(self, name: str, adapter: LoRAConfig, seed: int) -> None:
@@ -41,7 +41,7 @@ class Source:
             down, up = (layer + factor for factor in lora.FACTORS)
             self.shapes |= {down: torch.Size((adapter.dim, columns)), up: torch.Size((rows, adapter.dim))}
 
-    def read(self, piece: Piece) -> Tensor:
+    def read(self, piece: TensorSlice) -> Tensor:
         name, index = piece.name, piece.index
         if name.endswith(lora.FACTORS):
             return lora.initial_factor(name, self.shapes[name], self._seed)[index]
@@ -58,7 +58,7 @@ class Source:
         def start(name: str) -> Tensor:
             first, *rest = self.shapes[name]
             rows = min(first, -(-pretrained.FINGERPRINT_VALUES // prod(rest)))
-            return self.read(Piece(name, tuple(slice(0, size) for size in (rows, *rest))))
+            return self.read(TensorSlice(name, tuple(slice(0, size) for size in (rows, *rest))))
 
         return pretrained.fingerprint(map(start, self.base_names))
 

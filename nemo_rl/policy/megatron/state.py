@@ -16,30 +16,30 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from torch import Tensor, nn
 
-from nemo_rl.policy.megatron.mapping import Piece
-from nemo_rl.policy.megatron.model import Model
+from nemo_rl.policy.megatron.mapping import TensorSlice
+from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.stored import MODEL, OPTIMIZER, as_user_error, own_checksums, read_into, stored_tensors
 
 _LOADED_AT_ONCE = 2**28  # about so many values, to bound the host's memory
 
 
-class State:
-    def __init__(self, model: Model, optimizer: ShardedOptimizer, shapes: Mapping[str, torch.Size]) -> None:
+class MegatronState:
+    def __init__(self, model: MegatronModel, optimizer: ShardedOptimizer, shapes: Mapping[str, torch.Size]) -> None:
         self._model, self._optimizer, self._shapes = model, optimizer, shapes
-        self._trained = [parameter for parameter in model.placements if parameter.requires_grad]
+        self._trained = [parameter for parameter in model.mappings if parameter.requires_grad]
 
     def save(self, folder: str) -> dict[str, str]:
         fields, counters = self._fields()
         entries: list[Any] = []
         for field in (None, *fields):
             for parameter in self._trained:
-                whole, placement = (
+                whole, mapping = (
                     self._optimizer.whole(parameter, self._own(parameter, field)),
-                    self._model.placements[parameter],
+                    self._model.mappings[parameter],
                 )
                 if self._model.owns(parameter):
-                    parts = zip(placement.pieces, placement.split(whole.cpu()), strict=True)
+                    parts = zip(mapping.pieces, mapping.split(whole.cpu()), strict=True)
                     entries += [self._sharded(piece, field, part.contiguous()) for piece, part in parts]
         names: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(names, self._names())
@@ -62,29 +62,29 @@ class State:
                 for parameter in self._optimizer.shards:
                     for counter, value in counters.items():
                         self._optimizer.state(parameter)[counter].copy_(value)
-            for some in _runs(self._trained):
+            for some in _in_chunks(self._trained):
                 self._load_field(folder, None, some)
-            for field, some in product(fields, _runs(list(self._optimizer.shards))):
+            for field, some in product(fields, _in_chunks(list(self._optimizer.shards))):
                 self._load_field(folder, field, some)
 
     def _load_field(self, folder: str, field: str | None, parameters: Sequence[nn.Parameter]) -> None:
         """This is no collective, so ranks may ask for different things."""
-        placements = [self._model.placements[parameter] for parameter in parameters]
+        mappings = [self._model.mappings[parameter] for parameter in parameters]
         wanted: dict[str, Any] = {
             f"{number} {part}": self._sharded(piece, field, torch.empty(piece.shape))
-            for number, placement in enumerate(placements)
-            for part, piece in enumerate(placement.pieces)
+            for number, mapping in enumerate(mappings)
+            for part, piece in enumerate(mapping.pieces)
         }
         loaded = TorchDistLoadShardedStrategy().load(wanted, Path(folder))
-        for number, (parameter, placement) in enumerate(zip(parameters, placements, strict=True)):
-            whole = placement.join([loaded.pop(f"{number} {part}") for part in range(len(placement.pieces))])
+        for number, (parameter, mapping) in enumerate(zip(parameters, mappings, strict=True)):
+            whole = mapping.join([loaded.pop(f"{number} {part}") for part in range(len(mapping.pieces))])
             if field is None:
                 parameter.data.copy_(whole)
             if (own := self._own(parameter, field)) is not None:
-                own.data.copy_(whole.flatten()[self._optimizer.shards[parameter].stretch])
+                own.data.copy_(whole.flatten()[self._optimizer.shards[parameter].span])
 
     def _own(self, parameter: nn.Parameter, field: str | None) -> Tensor | None:
-        """This rank's stretch of a field of the optimizer's state or, for None, of the master weights."""
+        """This rank's span of a field of the optimizer's state or, for None, of the master weights."""
         if parameter not in self._optimizer.shards:
             return None
         return self._optimizer.shards[parameter].master if field is None else self._optimizer.state(parameter)[field]
@@ -99,15 +99,15 @@ class State:
         return max(everyones, key=lambda found: len(found[0]))
 
     def _names(self) -> list[str]:
-        return [piece.name for parameter in self._trained for piece in self._model.placements[parameter].pieces]
+        return [piece.name for parameter in self._trained for piece in self._model.mappings[parameter].pieces]
 
-    def _sharded(self, piece: Piece, field: str | None, data: Tensor) -> Any:
+    def _sharded(self, piece: TensorSlice, field: str | None, data: Tensor) -> Any:
         offset = tuple(part.start for part in piece.index)
         shape = tuple(self._shapes[piece.name])
         return ShardedTensor(_key(piece.name, field), data, data.dtype, piece.shape, shape, offset, None)
 
 
-def _runs(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
+def _in_chunks(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
     ends = zip(accumulate(parameter.numel() for parameter in parameters), parameters, strict=True)
     return [[parameter for _, parameter in run] for _, run in groupby(ends, lambda end: end[0] // _LOADED_AT_ONCE)]
 

@@ -15,15 +15,15 @@ from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.lane import Lane
+from nemo_rl.policy.data_shard import DataShard
 from nemo_rl.policy.megatron import cpu
-from nemo_rl.policy.megatron.balance import Balance
-from nemo_rl.policy.megatron.model import Model
+from nemo_rl.policy.megatron.aux_loss import AuxLoss
+from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
-from nemo_rl.policy.megatron.source import Source
-from nemo_rl.policy.megatron.state import State
+from nemo_rl.policy.megatron.source import PretrainedSource
+from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.offload import Offload
-from nemo_rl.policy.protocol import Capabilities, PassResult, Share, StepResult
+from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
 
 
 class MegatronPolicyWorker:
@@ -47,34 +47,34 @@ class MegatronPolicyWorker:
         )
         if self.device.type == "cuda":  # sequence parallelism enters these streams, though nothing draws from them
             tensor_parallel.model_parallel_cuda_manual_seed(0)
-        self.lane = Lane(parallel)
+        self.data_shard = DataShard(parallel)
 
-        self.source = Source(config.model_name, config.lora, seed)
-        self.model = Model(self.source, config, self.dtype, self.device)
+        self.source = PretrainedSource(config.model_name, config.lora, seed)
+        self.model = MegatronModel(self.source, config, self.dtype, self.device)
         self.reference = self.model if config.lora.enabled else None
         if with_reference and self.reference is None:
-            self.reference = Model(self.source, config, self.dtype, self.device)
+            self.reference = MegatronModel(self.source, config, self.dtype, self.device)
             self.reference.gpt.requires_grad_(False)
         self.optimizer = ShardedOptimizer(self.model, config, self.device)
-        self._state = State(self.model, self.optimizer, self.source.shapes)
+        self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
         return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint())
 
     @torch.no_grad()
-    def forward(self, share: Share, spec: OutputSpec, reference: bool) -> PassResult:
+    def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult:
         model = self.reference if reference else self.model
         if model is None:
             raise RuntimeError("this worker was built without a reference model")
-        return self._run(model, model.gpt, share, spec, None, adapted=not reference)
+        return self._run(model, model.gpt, work, spec, None, adapted=not reference)
 
-    def forward_backward(self, share: Share, spec: OutputSpec, loss: Loss) -> PassResult:
-        return self._run(self.model, self.optimizer.wrapped, share, spec, loss, adapted=True)
+    def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
+        return self._run(self.model, self.optimizer.wrapped, work, spec, loss, adapted=True)
 
-    def trial(self, share: Share) -> memory.Trial:
-        run = partial(self.forward_backward, share, OutputSpec(), negative_log_likelihood)
-        return memory.Trial.of(run, self.device, (shard.master for shard in self.optimizer.shards.values()))
+    def trial(self, work: ShardWork) -> memory.MemoryTrial:
+        run = partial(self.forward_backward, work, OutputSpec(), negative_log_likelihood)
+        return memory.MemoryTrial.of(run, self.device, (shard.master for shard in self.optimizer.shards.values()))
 
     def forget_gradients(self) -> bool:
         self.model.gpt.zero_grad()
@@ -95,7 +95,7 @@ class MegatronPolicyWorker:
             yield name, weight
 
     def offload(self, keep_weights: bool) -> None:
-        weights, reference = list(self.model.placements), (self.reference or self.model).placements
+        weights, reference = list(self.model.mappings), (self.reference or self.model).mappings
         gradients = [cast(Any, parameter).main_grad for parameter in weights if parameter.requires_grad]
         self._offload.move([*weights, *reference, *self.optimizer.tensors()], gradients, keep=weights * keep_weights)
 
@@ -109,36 +109,40 @@ class MegatronPolicyWorker:
         self._state.load(folder)
 
     def _run(
-        self, model: Model, module: Any, share: Share, spec: OutputSpec, loss: Loss | None, adapted: bool
+        self, model: MegatronModel, module: Any, work: ShardWork, spec: OutputSpec, loss: Loss | None, adapted: bool
     ) -> PassResult:
         """Hands the whole list to Megatron's schedule, which owns the order of forwards and backwards."""
-        if not share:
+        if not work:
             return PassResult(0.0, [])
         for adapter in model.adapters:
             adapter.scale = self.config.lora.scale * adapted
         coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
-        balances: list[Balance] = []
+        aux_losses: list[AuxLoss] = []
 
         def forward(items: Iterator[Any], call: Any) -> tuple[Outputs | Tensor, Any]:
             batch, microbatch = next(items)
-            part = self.lane.part(batch, microbatch, flat=True)
+            local = self.data_shard.localise(batch, microbatch, flat=True)
             if coefficient:
-                balances.append(Balance.of(part, model.sequence_group, coefficient, self.device))
+                aux_losses.append(AuxLoss.of(local, model.sequence_group, coefficient, self.device))
 
             def finish(outputs: Outputs) -> tuple[Tensor, int, tuple[Tensor, Outputs]]:
-                value = part.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
-                return value, 0, (value.detach() * part.leads, {name: own.detach() for name, own in outputs.items()})
+                value = local.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
+                return (
+                    value,
+                    0,
+                    (value.detach() * local.counts_loss, {name: own.detach() for name, own in outputs.items()}),
+                )
 
-            return model.forward(call, part, spec, balances[-1] if balances else None), finish
+            return model.forward(call, local, spec, aux_losses[-1] if aux_losses else None), finish
 
         results: Sequence[tuple[Tensor, Outputs]] = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=iter(share),
+            data_iterator=iter(work),
             model=[module],
-            num_microbatches=len(share),
+            num_microbatches=len(work),
             seq_length=1,  # stages tell each other their shapes
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        total, aux_loss = sum(value.double() for value, _ in results), sum(balance.value for balance in balances)
+        total, aux_loss = sum(value.double() for value, _ in results), sum(aux_loss.value for aux_loss in aux_losses)
         return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss))

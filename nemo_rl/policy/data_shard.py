@@ -1,4 +1,4 @@
-"""A rank's place among the lanes, and its part of each microbatch. Both workers use this."""
+"""A rank's place among the shards, and its part of each microbatch. Both workers use this."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
-from nemo_rl.nn.collectives import Group, sum_forward
+from nemo_rl.nn.collectives import RankGroup, sum_forward
 from nemo_rl.nn.outputs import Outputs
 from nemo_rl.nn.process_group import TIMEOUT
 from nemo_rl.objectives.losses import Loss
@@ -21,26 +21,26 @@ from nemo_rl.packing.plan import Microbatch
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalMicrobatch:
     batch: Batch  # the whole microbatch's sequences
-    layout: Layout  # this lane's rows
-    group: Group  # the lanes that share the microbatch
+    layout: Layout  # this shard's rows
+    context_group: RankGroup  # the shards that share the microbatch
 
     @property
-    def leads(self) -> bool:
-        """Whether this lane is the one of its group that counts the loss."""
-        return self.group is None or self.group.rank() == 0
+    def counts_loss(self) -> bool:
+        """Whether this shard is the one of its group that counts the loss."""
+        return self.context_group is None or self.context_group.rank() == 0
 
-    def merged(self, outputs: Outputs) -> Outputs:
+    def merge(self, outputs: Outputs) -> Outputs:
         """Combine the group's outputs into those of all targets, so that a loss sees whole sequences."""
         if (targets := self.layout.targets) is None:
             return outputs
 
-        def merge(own: Tensor) -> Tensor:
+        def summed(own: Tensor) -> Tensor:
             empty = own.new_zeros(self.batch.num_targets, *own.shape[1:])
-            return sum_forward(empty.index_copy(0, upload(targets, own.device), own), self.group)
+            return sum_forward(empty.index_copy(0, upload(targets, own.device), own), self.context_group)
 
-        return {name: merge(own) for name, own in outputs.items()}
+        return {name: summed(own) for name, own in outputs.items()}
 
     def loss(self, outputs: Outputs, loss: Loss) -> Tensor:
         """Add up loss times weight over the targets. The loss sees each output as a per-target column of its name."""
@@ -50,21 +50,21 @@ class Part:
         return (loss(outputs["logprobs"], batch) * batch.per_target["weight"]).sum()
 
 
-class Lane:
+class DataShard:
     def __init__(self, parallelism: Parallelism) -> None:
         """All ranks must construct theirs together."""
         self._groups = {size: _context_group(size, parallelism.tensor) for size in parallelism.context_sizes}
 
-    def part(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> Part:
+    def localise(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
         """With `flat`, padded rows too are laid end to end, as they must be to be split."""
         group = self._groups[microbatch.context]
         layout = lay_out(batch, microbatch, flat=flat or group is not None)
-        return Part(batch, localise(layout, microbatch.context, group.rank() if group else 0), group)
+        return LocalMicrobatch(batch, localise(layout, microbatch.context, group.rank() if group else 0), group)
 
 
 @cache
-def _context_group(size: int, stride: int) -> Group:
+def _context_group(size: int, stride: int) -> RankGroup:
     if size == 1:
         return None
     ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
-    return cast(Group, dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=TIMEOUT)[0])
+    return cast(RankGroup, dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=TIMEOUT)[0])

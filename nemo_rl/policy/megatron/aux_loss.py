@@ -12,52 +12,54 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from nemo_rl.base.upload import upload
-from nemo_rl.nn.collectives import Group, sum_forward
-from nemo_rl.policy.lane import Part
+from nemo_rl.nn.collectives import RankGroup, sum_forward
+from nemo_rl.policy.data_shard import LocalMicrobatch
 
 
 @dataclass
-class Balance:
+class AuxLoss:
     """One microbatch's, on one rank."""
 
     sequences: Tensor  # with `rows`: each token of each sequence that this rank routes
     rows: Tensor
     weights: Tensor  # [sequences]: the sum of its targets' weights, over its length squared
-    groups: tuple[Group, Group]  # whose other ranks route the remaining tokens
+    groups: tuple[RankGroup, RankGroup]  # whose other ranks route the remaining tokens
     coefficient: float
     value: Tensor  # this rank's part of the loss so far, before the coefficient
 
     @classmethod
-    def of(cls, part: Part, sequence_group: Group, coefficient: float, device: torch.device) -> Self:
-        batch, (sequences, rows) = part.batch, part.layout.members
+    def of(cls, local: LocalMicrobatch, sequence_group: RankGroup, coefficient: float, device: torch.device) -> Self:
+        batch, (sequences, rows) = local.batch, local.layout.members
         if sequence_group is not None:
-            width = part.layout.tokens.numel() // sequence_group.size()
+            width = local.layout.tokens.numel() // sequence_group.size()
             own = rows // width == sequence_group.rank()
             sequences, rows = sequences[own], rows[own] % width
         weights = torch.zeros(len(batch))
         if len(batch):
             weights.index_add_(0, batch.spread(torch.arange(len(batch))), batch.per_target["weight"])
         sequences, rows, weights = (upload(t, device) for t in (sequences, rows, weights / batch.fed_lengths**2))
-        return cls(sequences, rows, weights, (sequence_group, part.group), coefficient, torch.zeros((), device=device))
+        return cls(
+            sequences, rows, weights, (sequence_group, local.context_group), coefficient, torch.zeros((), device=device)
+        )
 
 
-def add_balance(router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Tensor]) -> Any:
+def add_aux_loss(router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Tensor]) -> Any:
     """A forward hook of the router. Under recomputation, only the second forward counts."""
-    balance = kwargs["packed_seq_params"].balance
-    if balance is None or not torch.is_grad_enabled():
+    aux_loss = kwargs["packed_seq_params"].aux_loss
+    if aux_loss is None or not torch.is_grad_enabled():
         return output
     scores = router.gating(args[0]).flatten(0, -2).float().softmax(-1)  # [rows, experts]
     chosen = torch.zeros_like(scores).scatter_(1, scores.topk(router.topk).indices, 1)
 
     def by_sequence(values: Tensor) -> Tensor:
-        return values.new_zeros(len(balance.weights), values.shape[1]).index_add(
-            0, balance.sequences, values[balance.rows]
+        return values.new_zeros(len(aux_loss.weights), values.shape[1]).index_add(
+            0, aux_loss.sequences, values[aux_loss.rows]
         )
 
     counts = by_sequence(chosen)
-    for group in balance.groups:
+    for group in aux_loss.groups:
         counts = sum_forward(counts, group)
-    loss = (counts * by_sequence(scores)).sum(1) @ balance.weights
+    loss = (counts * by_sequence(scores)).sum(1) @ aux_loss.weights
     loss = loss * (scores.shape[1] / (router.topk * router.config.num_layers))
-    balance.value += loss.detach()
-    return MoEAuxLossAutoScaler.apply(output[0], balance.coefficient * loss), output[1]
+    aux_loss.value += loss.detach()
+    return MoEAuxLossAutoScaler.apply(output[0], aux_loss.coefficient * loss), output[1]
