@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from tests.support.ranks import Ranks
+from tests.support.ranks import RankDied, Ranks
 from tests.support.training import config
 from tests.support.waiting import is_running, until
 
@@ -87,21 +87,20 @@ def test_idle_ranks_end_with_a_killed_test_run(background_job):
 
 def test_a_death_in_a_call_fails_that_call_with_its_exit_code_and_the_next_finds_a_worker(two_ranks, model_folder):
     two_ranks.build(config(model_folder()))
-    with pytest.raises(AssertionError, match="Rank 1 died with exit code 7"):
+    with pytest.raises(RankDied, match="Rank 1 died with exit code 7"):
         two_ranks.apply(exit_on_rank_one)
     assert two_ranks.apply(is_built) == [True, True]
 
 
 def test_a_death_while_idle_fails_the_next_call_only(two_ranks):
     os.kill(two_ranks.apply(pid)[0], signal.SIGKILL)
-    with pytest.raises(AssertionError, match="Rank 0 died with exit code -9"):
+    with pytest.raises(RankDied, match="Rank 0 died with exit code -9"):
         two_ranks.apply(pid)
     assert len(two_ranks.apply(pid)) == 2
 
 
 def test_a_death_between_tests_is_a_warning(two_ranks, model_folder):
     os.kill(two_ranks.apply(pid)[1], signal.SIGKILL)
-    until(two_ranks.deaths)
     with pytest.warns(UserWarning, match="Rank 1 died with exit code -9"):
         two_ranks.build(config(model_folder()))
     assert two_ranks.apply(is_built) == [True, True]

@@ -15,12 +15,12 @@ from nemo_rl.errors import UserError
 
 _MARKED = re.compile(f"{MARK}(\\d+){MARK}")
 
-type CharSpan = tuple[int, int]  # of characters
+type CharSpan = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class _MessagePosition:
-    """Where a marked message stands in the text."""
+class _Range:
+    """The character positions of a marked message in the rendered text."""
 
     begin: int  # of its content
     mark: int  # its second mark, which is at or before the end of its content
@@ -59,15 +59,15 @@ class AnswerLocator:
     def contents(self, indices: Collection[int]) -> dict[int, CharSpan]:
         return {index: (place.begin, place.end) for index, place in self._marked(indices)[1].items()}
 
-    def _displaced(self, run: range) -> list[_MessagePosition]:
-        """Gemma 4 puts the text beside a call after the call's result."""
+    def _displaced(self, run: range) -> list[_Range]:
+        """Find the answer's text that is rendered after its turn. Gemma 4 puts a call's text after the result."""
         return [place for n in run if (place := self._beside_calls.get(n)) and place.begin >= self._limit(run)]
 
     def _limit(self, run: range) -> int:
         return self._places[run.stop].begin if run.stop in self._places else len(self._text)
 
-    def _marked(self, indices: Collection[int], required: bool = True) -> tuple[Messages, dict[int, _MessagePosition]]:
-        """The messages with marks in these, and their places. Those that are not `required` may be left out."""
+    def _marked(self, indices: Collection[int], required: bool = True) -> tuple[Messages, dict[int, _Range]]:
+        """Mark the messages at `indices`, and find them in the text. Unless `required`, some may be missing."""
         messages = self._template.messages
         # Some templates look at how content begins or ends; then the marks go in its middle.
         for inward in (False, True):
@@ -80,9 +80,7 @@ class AnswerLocator:
             whole = all(len(own) == 2 for own in found.values()) and (len(found) == len(parts) or not required)
             if whole and self._text.startswith("".join(pieces[::2])):
                 sizes = {n: len(visible_text(messages[n])) * inward for n in found}
-                return marked, {
-                    n: _MessagePosition(a - (sizes[n] + 1) // 2, b, b + sizes[n] // 2) for n, (a, b) in found.items()
-                }
+                return marked, {n: _Range(a - (sizes[n] + 1) // 2, b, b + sizes[n] // 2) for n, (a, b) in found.items()}
         raise UserError(
             f"Cannot find the answers of {self._template.origin}: the chat template leaves out, repeats or rewrites "
             f"a message next to one. {REMEDY}"
@@ -108,7 +106,7 @@ class AnswerLocator:
         return encoder.stop_pattern.search(self._text, start, limit) or next(reversed(list(inner)), None)
 
     def _end_of_text(self, run: range, start: int, limit: int) -> int:
-        """Without a token, the turn ends where the text parts from a conversation that stops there.
+        """End a turn that has no end token where the text diverges from that of a conversation cut off after it.
 
         Reasoning may be in only one of the two, so they are also compared from the answer's last words on.
         """
@@ -123,7 +121,7 @@ class AnswerLocator:
         return self._rendered_after(count, run, add_generation_prompt=True)
 
     def _rendered_after(self, count: int, run: range, **options: bool) -> str:
-        """What follows the message before `run`, when the conversation has only `count` messages."""
+        """Render the first `count` messages, and return the text after the message that precedes `run`."""
         return self._template.render(self._messages[:count], **options).rpartition(_mark(max(run.start - 1, 0)))[2]
 
 
@@ -132,7 +130,7 @@ def _mark(index: int) -> str:
 
 
 def _cut(content: str, visible: str, inward: bool) -> tuple[str, str, str]:
-    """The three parts that two marks divide content into. Space stays outside, where a template can trim it."""
+    """Split content in three, where its two marks go. Whitespace stays outside, where a template can trim it."""
     end = len(content.rstrip())
     begin = end - len(visible)
     if inward:

@@ -12,7 +12,7 @@ SFT_STEPS = 10
 
 
 def arithmetic(validation: bool) -> list[dict[str, Any]]:
-    """Training has a validation problem's two numbers in neither order."""
+    """Make the training or validation rows. No pair of numbers is in both, in either order."""
     shuffler = random.Random(0)
     pairs = list(combinations_with_replacement(range(1, 50), 2))
     shuffler.shuffle(pairs)

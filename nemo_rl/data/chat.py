@@ -27,7 +27,7 @@ class Encoded:
 
 
 def encode_prompt(encoder: Encoder, conversation: Conversation, origin: str, limit: int | None = None) -> Encoded:
-    """A last turn by the assistant is left open, for the model to continue. Past `limit` tokens, ids may be missing."""
+    """Tokenise a prompt, leaving a last assistant turn open to continue. Past `limit` tokens, ids may be missing."""
     template = Template.of(encoder, conversation, origin)
     *earlier, last = template.messages
     if last["role"] != "assistant":
@@ -46,7 +46,7 @@ def encode_answers(
     everything: bool = False,
     limit: int | None = None,
 ) -> Encoded:
-    """No ids if there is nothing to learn. Past `limit` tokens, ids may be missing."""
+    """Tokenise a conversation with loss weights: no ids if nothing is learned, and perhaps none past `limit`."""
     conversation = _without_typed_ends(encoder, conversation)
     template, text = thinking.with_reasoning_once(Template.of(encoder, conversation, origin))
     messages, ends = template.messages, encoder.turn_ends
@@ -75,7 +75,7 @@ def encode_answers(
 
 
 def _answers(conversation: Conversation, origin: str, last_only: bool, everything: bool) -> dict[range, float]:
-    """Runs of the assistant's messages, with their weights. With `everything`, also those that are not learned."""
+    """Map each run of assistant messages to its loss weight. With `everything`, also runs that are not learned."""
     messages, answers = conversation.messages, {}
     for by_assistant, members in groupby(range(len(messages)), lambda index: messages[index]["role"] == "assistant"):
         run = list(members)
@@ -91,7 +91,7 @@ def _answers(conversation: Conversation, origin: str, last_only: bool, everythin
 
 
 def _without_typed_ends(encoder: Encoder, conversation: Conversation) -> Conversation:
-    """Some data sets end each answer with its end token. The template adds one, and the model must not spell it."""
+    """Strip an end token that the data spells after an answer. The template adds one; the model must not spell it."""
 
     def bare(content: str) -> str:
         typed = next(filter(content.rstrip().endswith, (*encoder.turn_ends.stops, encoder.eos or "")), "")
@@ -105,6 +105,5 @@ def _without_typed_ends(encoder: Encoder, conversation: Conversation) -> Convers
 
 def _notes(template: Template, conversation: Conversation, text: str) -> list[str]:
     unread = [name for name in conversation.options if name not in template.encoder.template_words]
-    return [SPELT] * (BREAK in text) + [
-        f"with chat_template_kwargs.{n}, which the template never reads" for n in unread
-    ]
+    notes = [f"with chat_template_kwargs.{name}, which the template never reads" for name in unread]
+    return [SPELT] * (BREAK in text) + notes

@@ -62,7 +62,7 @@ class Example:
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
-    """With the column `scale`: the weights that the rows give their targets."""
+    """Join examples into a batch, whose column `scale` has the loss weights that the rows give their targets."""
     whole = Example.joined(examples)
     tokens, mask, offsets = map(torch.from_numpy, (whole.ids.astype(np.int64), whole.mask, whole.offsets))
     return Batch(tokens, mask, offsets, {"scale": torch.from_numpy(whole.tokens["weight"][whole.mask])})
@@ -78,7 +78,7 @@ class Windows:
         self._filled = 0
 
     def add(self, document: Example) -> Iterator[Example]:
-        """The windows that this document completes."""
+        """Append a document, and yield the windows that it completes."""
         rest = document.tokens
         while len(rest):
             piece, rest = np.split(rest, [self._size - self._filled])
@@ -88,7 +88,7 @@ class Windows:
                 yield from self.flush()
 
     def flush(self) -> Iterable[Example]:
-        """The window that has been begun, unless it has nothing to predict."""
+        """Close the current window and return it, unless it has nothing to predict."""
         pieces, self._pieces, self._filled = self._pieces, [], 0
         if not pieces:
             return []

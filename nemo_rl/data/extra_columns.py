@@ -1,4 +1,4 @@
-"""Columns beside those that a run reads, where they show that the row means something else than it seems to."""
+"""Checks on the columns that a run does not read, which may show that a row would be misread."""
 
 import re
 
@@ -21,7 +21,7 @@ def unread(row: Row, read: list[str]) -> list[str]:
 
 
 def check_no_media(row: Row, others: list[str], conversation: Conversation, may_be_for_reward: bool = False) -> None:
-    """A reward of the user's may want a picture that the model is not meant to see."""
+    """Refuse a row with media. A user's reward may read such a column, if no message has a placeholder for it."""
     media = [name for name in others if _MEDIA.fullmatch(name.strip().lower()) and unwrapped(row.columns[name], "")]
     if media and (not may_be_for_reward or any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)):
         raise UserError(
@@ -31,7 +31,7 @@ def check_no_media(row: Row, others: list[str], conversation: Conversation, may_
 
 
 def check_is_wanted(row: Row, others: list[str]) -> None:
-    """Data for KTO holds bad answers too. A 0 is a verdict only in that shape, as elsewhere it may name a class."""
+    """Refuse a row labelled as a bad answer. A 0 counts only in KTO's shape, as elsewhere it may name a class."""
     for name in others:
         value, lowered = str(row.columns[name]).strip().lower(), name.strip().lower()
         is_kto = lowered == "kto_tag" or row.find("completion") is not None
@@ -43,7 +43,7 @@ def check_is_wanted(row: Row, others: list[str]) -> None:
 
 
 def check_no_preference(row: Row, section: str) -> None:
-    """For a row that lacks its last answer."""
+    """Refuse a row that lacks its last answer because it is a preference pair."""
     if (name := row.find(*_PREFERENCES)) and row.get(name.strip().lower()) is not None:
         raise UserError(
             f"{row.origin} is a preference pair: its last answer is in {name!r}, not in the conversation. To learn the "

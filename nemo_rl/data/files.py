@@ -28,7 +28,7 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 def find_files(data_path: str, validation: bool = False) -> list[Path]:
-    """A file, the data files of a folder, or those that match a glob, in the order of their names."""
+    """List one file, a folder's data files or a glob's matches, in the order of their names."""
     path = Path(data_path).expanduser()
     if path.is_dir():
         files = _in_folder(path, validation)
@@ -49,7 +49,7 @@ def find_files(data_path: str, validation: bool = False) -> list[Path]:
 def read_file(
     path: Path, known_columns: Collection[str] = (), encoding: str | None = None, lone_columns: Collection[str] = ()
 ) -> Iterator[Row]:
-    """`known_columns` help to find the header of a table. In a `.txt`, `lone_columns` may be its only column."""
+    """Yield a file's rows. `known_columns` help to find a header; one of `lone_columns` may be a `.txt`'s only one."""
     suffix = _suffix(path)
     try:
         if suffix in _ARROW or (suffix not in _SUFFIXES and _is_parquet(path)):
@@ -72,7 +72,7 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _read_text(path: Path, pieces: TextPieces, known: Collection[str], lone: Collection[str]) -> Iterator[Row]:
-    """Where the name does not give the format, the opening lines do."""
+    """Read a text file in the format that its suffix gives or, failing that, its opening lines."""
     if (suffix := _suffix(path)) in _SUFFIXES:
         return read_json(path, pieces) if suffix in _JSON else read_delimited(path, pieces, known)
     pieces, ahead = tee(pieces)

@@ -15,7 +15,7 @@ BREAK = "\ufdd1"  # Unicode reserves it for a program's internal use
 
 
 def broken(value: Any, tokens: re.Pattern[str]) -> Any:
-    """`value`, with a break in each of `tokens` in all text that it holds."""
+    """Copy `value`, with `BREAK` between the characters of each match of `tokens` in any string inside it."""
     if isinstance(value, str):
         return tokens.sub(lambda match: BREAK.join(match[0]), value)
     if isinstance(value, dict):
@@ -30,7 +30,7 @@ class LiteralTokenizer:
         self._tokenizer = tokenizer
 
     def __call__(self, text: str) -> tuple[list[int], list[int]]:
-        """Ids, and where in `text` each ends."""
+        """Return the token ids, and the position in `text` at which each token ends."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         pairs: list[tuple[int, int]] = []
         for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):

@@ -8,14 +8,14 @@ PIECE_CHARACTERS = 2**18
 _OVERLAP = 256  # tokens at a piece's end that the next piece encodes again
 _AGREEMENT = 32  # tokens on each side of a seam that the two must have alike
 
-# Ids, and where in the text each ends.
+# Token ids, and the position in the text at which each token ends.
 type TokensWithEnds = tuple[Sequence[int], Sequence[int]]
 
 
 def encode_in_pieces(
     encode: Callable[[str], TokensWithEnds], text: str, limit: int | None = None, size: int = PIECE_CHARACTERS
 ) -> TokensWithEnds:
-    """What `encode(text)` gives or, if that is more than `limit` tokens, perhaps just a beginning that is too."""
+    """Compute `encode(text)` in pieces. It may stop early, once it has more than `limit` tokens."""
     if len(text) <= size:
         return encode(text)
     ids, ends = (array("q", values) for values in encode(text[:size]))

@@ -36,7 +36,7 @@ _PYTHON_MESSAGES = ("[{'role':", "[{'content':", "[{'from':")
 
 @dataclass(frozen=True)
 class Conversation:
-    """A message's `weight`, if it has one, scales the loss of its tokens."""
+    """Messages with their tools. A message's `weight`, if it has one, scales the loss of its tokens."""
 
     messages: Messages
     tools: list[dict[str, Any]] | None = None
@@ -44,7 +44,7 @@ class Conversation:
     context: int = 0  # so many messages are a prompt, whose answers are not learned
 
     def with_system(self, text: str | None) -> Self:
-        """Unless it has a system message of its own."""
+        """Put a system message first, unless the conversation has one of its own."""
         if text is None or self.messages[0]["role"] in ("system", "developer"):
             return self
         messages = [{"role": "system", "content": text}, *self.messages]
@@ -52,7 +52,7 @@ class Conversation:
 
 
 def read_turns(row: Row, column: str, role: str) -> Messages:
-    """A column of messages, or of text that becomes one turn of `role`."""
+    """Read a column as messages. Plain text becomes one message of `role`."""
     value = row.columns[column]
     if holds_messages(row, column):
         turns = _listed(value, row.origin)
@@ -79,7 +79,7 @@ def holds_messages(row: Row, column: str) -> bool:
 
 
 def _listed(value: Any, origin: str) -> Any:
-    """A column may hold a single message as an object."""
+    """Decode a column's JSON, and wrap a single message in a list."""
     return [value] if isinstance(value, dict) and value.keys() & {"role", "from"} else unwrapped(value, origin)
 
 
@@ -154,7 +154,7 @@ def _content(content: Any, role: str, origin: str) -> str:
 
 
 def _text_of(part: Any, role: str) -> str | None:
-    """None unless this part of a message's content is text. A tool's list of words is its result, and stays a list."""
+    """Return the text of one part of a message's content, or None. A tool's list of strings stays a list."""
     if not isinstance(part, dict):
         return part if isinstance(part, str) and role != "tool" else None
     is_typed = part.get("type") in ("text", "input_text", "output_text")

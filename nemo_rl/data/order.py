@@ -28,7 +28,7 @@ def shuffled(position: int, count: int, key: str) -> int:
 
 
 class Subset[T](Sequence[T]):
-    """Some positions of `rows`: in their own order, or in the one that `key` names."""
+    """A view of some positions of `rows`, which are first shuffled if there is a `key` to seed that."""
 
     def __init__(self, rows: Sequence[T], positions: range, key: str | None = None) -> None:
         self._rows, self._positions, self._key = rows, positions, key
@@ -45,7 +45,7 @@ class Subset[T](Sequence[T]):
 
 @dataclass
 class Schedule[T]:
-    """Epochs follow each other without a gap, so no row is left out and only the last step can be short.
+    """The rows of each step. Epochs follow without a gap, so no row is left out and only the last step can be short.
 
     With neither limit there is one epoch.
     """
@@ -66,11 +66,11 @@ class Schedule[T]:
         return -(-(self._total + self.shortfall) // self.per_step)
 
     def rows_of(self, step: int) -> list[T]:
-        """`step` is counted from 1."""
+        """Return the rows of `step`, which is counted from 1."""
         return [self._row(*divmod(p, len(self.rows))) for p in range(self.position(step - 1), self.position(step))]
 
     def draw_again(self, step: int) -> list[T]:
-        """More rows for the current step, while the epochs last. Later steps move on, so there may be fewer."""
+        """Take another step's worth of rows for `step`, while the epochs last. The run may then have fewer steps."""
         later = replace(self, shortfall=self.shortfall - self.per_step)
         if rows := later.rows_of(step):
             self.shortfall = later.shortfall

@@ -16,7 +16,7 @@ _IGNORED_LABEL = -100
 
 
 def read_tokens(row: Row, column: str, vocabulary: int, next_token: bool, masking: bool) -> Example:
-    """In a pack, `next_token` says that mask i governs predicting token i + 1, and `masking` keeps its
+    """Read a row of token ids. In a pack, `next_token` says that mask i is for token i + 1, and `masking` keeps its
     sequences apart."""
     ids = _integers(row, column)
     check_vocabulary([ids.min(), ids.max()], vocabulary, row.origin)

@@ -17,8 +17,8 @@ MAX_MESSAGES = 10_000
 @dataclass(frozen=True)
 class Row:
     columns: dict[str, Any]
-    origin: str  # where a message should send the user
-    size: int = 0  # about its characters
+    origin: str  # such as "file, line 3", for error messages
+    size: int = 0  # roughly, in characters
     null_filled: bool = False  # Arrow gives each object the keys of all the others, with null values
 
     @cached_property
@@ -26,7 +26,7 @@ class Row:
         return {name.strip().lower(): name for name in self.columns}
 
     def find(self, *names: str) -> str | None:
-        """The first of these columns that has a value, in any letter case; else the first that is there."""
+        """Name the first of these columns that has a value, or else the first that exists. Case is ignored."""
         present = [self._names[name] for name in names if name in self._names]
         return next((name for name in present if not is_blank(self.columns[name])), present[0] if present else None)
 
@@ -36,7 +36,7 @@ class Row:
         return None if name is None or is_blank(self.columns[name]) else self.columns[name]
 
     def choose(self, chosen: str | None, usual: Sequence[str], key: str) -> str | None:
-        """The column that the config's `key` names, or else a usual one."""
+        """Name the column `chosen`, which the config's `key` gave; if that is None, the first of the `usual` ones."""
         if chosen is None:
             return self.find(*usual)
         if name := chosen if chosen in self.columns else self.find(chosen.strip().lower()):
@@ -50,14 +50,14 @@ class Row:
 
 
 def is_blank(value: Any) -> bool:
-    """A table has no way to leave a column out, so it holds null, NaN or an empty cell."""
+    """Whether a value is null, NaN or empty, which is how a table leaves a column out."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == [] or value != value
 
 
 def as_text(value: Any) -> str | None:
-    """None for anything but words or digits."""
+    """Convert a string or a number to text, and anything else to None."""
     if isinstance(value, float):
         value = Decimal(repr(value))
     if isinstance(value, Decimal):
@@ -66,7 +66,7 @@ def as_text(value: Any) -> str | None:
 
 
 def unwrapped(value: Any, origin: str) -> Any:
-    """The list or object that a string holds as JSON, as a cell of a table must; any other value as it is."""
+    """Decode a string that holds a JSON list or object, as a table's cell may. Return any other value as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:

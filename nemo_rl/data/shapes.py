@@ -18,7 +18,7 @@ KNOWN_COLUMNS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *ANSWER
 
 @dataclass(frozen=True)
 class ColumnKeys:
-    """The columns that a config section names."""
+    """A config section's name, with its `input_key` and `output_key`."""
 
     section: str
     input: str | None = None
@@ -41,7 +41,7 @@ class RowPrompt:
 
 
 def read_prompt(row: Row, keys: ColumnKeys, usual: tuple[str, ...]) -> RowPrompt | None:
-    """None if the row has none of the `usual` columns."""
+    """Read the prompt from `input_key` or else one of the `usual` columns. None if the row has none of those."""
     if (column := row.choose(keys.input, usual, f"{keys.section}.input_key")) is None:
         return None
     name, listed = column.strip().lower(), holds_messages(row, column)
@@ -51,12 +51,8 @@ def read_prompt(row: Row, keys: ColumnKeys, usual: tuple[str, ...]) -> RowPrompt
     if not listed:
         text = messages[0]["content"]
         for part in _PARTS:
-            if (
-                not (other := row.find(part))
-                or other.strip().lower() == name
-                or row.get(part) is None
-                or other == keys.output
-            ):
+            other = row.find(part)
+            if not other or other.strip().lower() == name or row.get(part) is None or other == keys.output:
                 continue
             extra = as_text(row.columns[other])
             # A column called `prompt`, or one that the user chose, is the whole prompt.
@@ -73,7 +69,7 @@ def read_prompt(row: Row, keys: ColumnKeys, usual: tuple[str, ...]) -> RowPrompt
 
 
 def _history(row: Row) -> Messages:
-    """Alpaca's earlier turns, as pairs of question and answer."""
+    """Read Alpaca's `history`, which has earlier turns as pairs of question and answer."""
     if not (pairs := unwrapped(row.get("history"), row.origin)):
         return []
     if not isinstance(pairs, list) or any(not isinstance(p, list) or list(map(type, p)) != [str, str] for p in pairs):

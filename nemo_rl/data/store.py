@@ -20,7 +20,7 @@ _OFFSET, _PAIR = struct.Struct("<Q"), struct.Struct("<QQ")
 
 class Store[T](Sequence[T]):
     def __init__(self, path: Path, decode: Callable[[bytes], T]) -> None:
-        """Raises OSError or ValueError unless the file is whole."""
+        """Open the file. Raise OSError or ValueError unless it is complete."""
         self._file, self._decode = os.open(path, os.O_RDONLY), decode
         weakref.finalize(self, os.close, self._file)
         end = os.fstat(self._file).st_size - _PAIR.size
@@ -44,7 +44,7 @@ class Store[T](Sequence[T]):
 
 
 def write_store(path: Path, records: Iterable[bytes], summarise: Callable[[], dict[str, Any]]) -> None:
-    """The file appears whole or not at all. `summarise` is called after the last record."""
+    """Write the records to a file, atomically. `summarise` is called after the last record."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete_on_close=False) as file,

@@ -103,7 +103,7 @@ class ExampleConverter:
         return Converted(example.tokens.tobytes(), 0, [f"{note}, and joined into windows"], joinable=True)
 
     def _fitted(self, example: Example, row: Row, note: str) -> Converted:
-        """Apply the policy for over-long sequences."""
+        """Keep an example that fits. Drop, truncate or refuse a longer one, as `data.overlong` says."""
         if (longest := example.longest if len(example) else 0) <= self.max_length:
             if not example.mask.any():
                 return Converted(None, 0, [NO_TARGETS])
@@ -125,7 +125,7 @@ def _stored(example: Example) -> Converted:
 
 
 def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply: str | None) -> str | None:
-    """`text` counts where the row has nothing else; `input_key` can name another column, or insist on it."""
+    """Name the column to read as a document: `text` if the row has nothing else, or the one in `input_key`."""
     if keys.output:
         return None
     if keys.input:
@@ -144,7 +144,7 @@ def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply
 
 
 def _with_reply(row: Row, keys: ColumnKeys, prompt: RowPrompt, reply: str | None) -> tuple[Conversation, str | None]:
-    """The whole conversation, and the column of its reply unless it has its own."""
+    """Append the reply to the prompt. Also return its column, or None if the conversation had its own answers."""
     messages = prompt.conversation.messages
     answered = messages[-1]["role"] == "assistant"
     has_own_answers = prompt.whole or (keys.input is not None and prompt.text is None)

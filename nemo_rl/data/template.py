@@ -1,4 +1,4 @@
-"""Rendering one conversation with the chat template: faithfully, or not at all."""
+"""Rendering one conversation with the chat template, and refusing it if the template loses any of it."""
 
 import json
 from collections.abc import Callable, Collection

@@ -22,7 +22,7 @@ type Message = dict[str, Any]
 
 
 def with_reasoning_once(template: Template) -> tuple[Template, str]:
-    """The template with the messages in the form that suits it, and their text."""
+    """Rewrite the messages so that the template renders their reasoning once. Also return the rendered text."""
     text, messages = template.render(), template.messages
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not any(_reasoning(messages[index]) or OPEN in messages[index]["content"] for index in answers):
@@ -63,7 +63,7 @@ def loses_reasoning(template: Template) -> bool:
 
 
 def continued(prompt: str, begun: str) -> str:
-    """A generation prompt and the beginning of an answer, which may both open the reasoning."""
+    """Join a generation prompt and the beginning of an answer, dropping the prompt's <think> as both have one."""
     return _LEFT_OPEN.sub("", prompt) + begun
 
 
@@ -73,7 +73,7 @@ def _reasoning(message: Message) -> str:
 
 
 def _opened(message: Message, opening: str) -> Message:
-    """What a model writes after a prompt that opens the reasoning has only the closing tag."""
+    """Add the opening tag to content with only the closing one, as written after a prompt that opens the reasoning."""
     content = message["content"]
     return message | {"content": opening + content} if CLOSE in content and OPEN not in content else message
 

@@ -32,7 +32,7 @@ PLAIN_TEMPLATE = (
 
 
 def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokenizerBase:
-    """It always has a chat template."""
+    """Load the tokenizer with a chat template: the configured one, its own, or else `PLAIN_TEMPLATE`."""
     name = config.name or model_name
     remedy = "Set policy.tokenizer.name to a model id or folder that has one."
     try:
@@ -61,10 +61,9 @@ def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokeni
 
 
 def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Of the template and the vocabulary. Checkpoints store it, so it must never change, nor the plain template."""
-    return hashlib.sha256(
-        json.dumps([tokenizer.chat_template, tokenizer.get_vocab()], sort_keys=True).encode()
-    ).hexdigest()
+    """Hash the template and vocabulary. Checkpoints store it, so neither this nor `PLAIN_TEMPLATE` may change."""
+    text = json.dumps([tokenizer.chat_template, tokenizer.get_vocab()], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class Encoder:
@@ -92,32 +91,29 @@ class Encoder:
         self._in_tool_text = any_of([*delimiters, *ends.headers, *special, *in_template])
 
     def stays_text(self, role: str) -> re.Pattern[str]:
-        """The tokens that a message of this role cannot bring about by spelling them."""
+        """A pattern of the special tokens that stay plain text when a message of this role spells them."""
         if role in ("assistant", "system", "developer"):
             return self._delimiters
         return self._in_user_text if role == "user" else self._in_tool_text
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
-        """Of a text with more than `limit` tokens, perhaps only a beginning that has too."""
+        """Tokenise `text`. It may stop early, once it has more than `limit` tokens."""
         return self.encode_spans(text, [], 0, limit)[0]
 
     def encode_spans(
         self, text: str, spans: Sequence[tuple[int, int, float]], rest: float, limit: int | None = None
     ) -> tuple[list[int], list[float]]:
-        """Ids, and for each the weight of the range of characters that it overlaps, or else `rest`."""
+        """Tokenise `text`, and give each token the weight of the span of characters that it overlaps, or `rest`."""
         if self.tokenizer.is_fast:
             ids, ends = encode_in_pieces(self._literal if BREAK in text else self._with_ends, text, limit)
             # Some tokenizers leave a token's spaces out of its offsets, so a token begins where the last one ended.
             ranges = [(bisect_right(ends, start), bisect_right(ends, _last_end(ends, end))) for start, end, _ in spans]
         else:
             size = PIECE_CHARACTERS if limit else len(text)
-            while len(ids := self._without_offsets(text[:size])) < 2 * (limit or 0) and size < len(text):
+            while len(ids := self._slowly(text[:size])) < 2 * (limit or 0) and size < len(text):
                 size *= 4
             ranges = [
-                (
-                    common_length(self._without_offsets(text[: min(start, size)]), ids),
-                    len(self._without_offsets(text[: min(end, size)])),
-                )
+                (common_length(self._slowly(text[: min(start, size)]), ids), len(self._slowly(text[: min(end, size)])))
                 for start, end, _ in spans
             ]
         weights = [rest] * len(ids)
@@ -127,7 +123,7 @@ class Encoder:
         return [*bos, *ids], [rest] * len(bos) + weights
 
     def identity(self) -> str:
-        """Changes whenever an encoding could."""
+        """Hash all that decides how a text is encoded, for the key of the token cache."""
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         parts = (type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._bos)
@@ -138,12 +134,10 @@ class Encoder:
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return encoding["input_ids"], [end for _, end in encoding["offset_mapping"]]
 
-    def _without_offsets(self, text: str) -> list[int]:
-        """For a tokenizer that gives no offsets."""
-        parts = text.split(BREAK)
-        return [
-            index for part in parts for index in self.tokenizer.encode(part, add_special_tokens=False, verbose=False)
-        ]
+    def _slowly(self, text: str) -> list[int]:
+        """Tokenise with a slow tokenizer, which gives no offsets."""
+        parts = (self.tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(BREAK))
+        return [index for part in parts for index in part]
 
 
 def _words(tokenizer: Any) -> frozenset[str]:
@@ -151,7 +145,7 @@ def _words(tokenizer: Any) -> frozenset[str]:
 
 
 def _source(tokenizer: Any) -> str:
-    """Of all its templates, where it has several."""
+    """Return the source of the chat template, or of all of them joined if the tokenizer has several."""
     template = tokenizer.chat_template or ""
     return "".join(template.values()) if isinstance(template, dict) else template
 

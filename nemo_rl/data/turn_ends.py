@@ -25,14 +25,14 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 def common_length(left: Sequence[object], right: Sequence[object]) -> int:
-    """How far the two agree from their start."""
+    """The length of the common prefix of the two."""
     differing = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
     return next(differing, min(len(left), len(right)))
 
 
 @dataclass(frozen=True)
 class TurnEnds:
-    """All are added tokens of the tokenizer, as text. A template that parts turns by plain text has none."""
+    """The tokenizer's added tokens that end a turn, as text. A template that parts turns by plain text has none."""
 
     stops: tuple[str, ...] = ()  # after any of these, it is no longer the assistant's turn
     # It closes an earlier answer, but also parts of one answer, so it stops nothing: gpt-oss's <|end|>.
@@ -45,7 +45,7 @@ class TurnEnds:
 
     @classmethod
     def of(cls, tokenizer: Any, options: Mapping[str, Any]) -> Self:
-        """`options` are the template's keyword arguments."""
+        """Probe the tokenizer's chat template, which is given `options` as keyword arguments."""
         probe = _Probe(tokenizer, options)
         whole = probe.render([_ASKS, _ANSWERS, {"role": "user", "content": _NEXT}])
         last, earlier = _between(probe.render([_ASKS, _ANSWERS]), _ANSWER), _between(whole, _ANSWER, _NEXT)
@@ -78,7 +78,7 @@ class TurnEnds:
 
 
 def generation_settings(file: bytes | None, model_config: Any) -> dict[str, Any]:
-    """What a model's generation_config.json says. As in transformers, a file that is not JSON counts as none."""
+    """Parse a model's generation_config.json. As in transformers, a file that is not JSON counts as none."""
     try:
         return dict(json.loads(file or ""))
     except (ValueError, TypeError):
@@ -86,7 +86,7 @@ def generation_settings(file: bytes | None, model_config: Any) -> dict[str, Any]
 
 
 def end_ids(ends: TurnEnds, tokenizer: Any, settings: Mapping[str, Any]) -> list[int]:
-    """All that ends a turn: by the model's `generation_settings`, by its tokenizer and by the template."""
+    """List the ids that end a turn, by the model's `generation_settings`, its tokenizer or the template."""
     given = settings.get("eos_token_id")
     ids = [*(given if isinstance(given, list) else [given]), tokenizer.eos_token_id]
     return [i for i in dict.fromkeys([*ids, *tokenizer.convert_tokens_to_ids(list(ends.stops))]) if i is not None]
@@ -100,7 +100,7 @@ class _Probe:
         self._opener = next((token for token in opening if token != tokenizer.bos_token), None)
 
     def render(self, messages: list[Any], tools: list[Any] | None = None) -> str:
-        """Nothing, if the template cannot. Some insist on a system message."""
+        """Render the messages, after a system message if the template insists on one. Empty if it fails."""
         for system in ([], [{"role": "system", "content": "zqSystem"}]):
             try:
                 return self._tokenizer.apply_chat_template(system + messages, tools, tokenize=False, **self._options)
@@ -127,7 +127,7 @@ class _Probe:
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
-    """Nothing, unless `text` has both."""
+    """Return the text after `first` and before any `second`. Empty if either is missing."""
     rest = text.partition(first)[2]
     return rest if second is None else rest[: max(0, rest.find(second))]
 

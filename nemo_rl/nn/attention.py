@@ -29,7 +29,7 @@ def attend(
     soft_cap: float | None = None,
     context: RankGroup = None,
 ) -> Tensor:  # [rows, heads, value dim]
-    """Each row attends to itself and what precedes it in its sequence: `window` tokens in all, if set.
+    """Let each row attend to itself and the earlier tokens of its sequence, at most `window` in all.
 
     The other ranks of a `context` group have the microbatch's other rows.
     """
@@ -125,7 +125,7 @@ def _per_segment(
 
 @lru_cache(maxsize=32)
 def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """To add to the scores of a block. Any smaller block's is its bottom right corner, so all layers share a few."""
+    """A block's additive mask. A smaller block uses its bottom right corner, so all layers share a few masks."""
     visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
     if window is not None:
         visible.triu_(keys - queries - window + 1)

@@ -16,32 +16,32 @@ type _Operation = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
 
 def sum_forward(tensor: Tensor, group: RankGroup) -> Tensor:
-    """Adds up the ranks' parts, for a computation that all of them then repeat."""
+    """All-reduce forward, identity backward: for a result on which all ranks then do the same computation."""
     return _apply(tensor, group, _sum, _same)
 
 
 def sum_backward(tensor: Tensor, group: RankGroup) -> Tensor:
-    """Marks a tensor that all ranks have, and that each uses for a different part of a computation."""
+    """Identity forward, all-reduce backward: for a replicated tensor that each rank uses for different work."""
     return _apply(tensor, group, _same, _sum)
 
 
 def gather(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
-    """Joins the ranks' slices, for a computation of which each does a different part."""
+    """All-gather forward, reduce-scatter backward: for a result that each rank uses for different work."""
     return _apply(tensor, group, _join, _sum_slice, dim)
 
 
 def scatter_sum(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
-    """Adds up the ranks' parts, and leaves each a slice."""
+    """Reduce-scatter forward, all-gather backward: sum over the ranks, and leave each a slice."""
     return _apply(tensor, group, _sum_slice, _join, dim)
 
 
 def split(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
-    """This rank's slice of a tensor that all have."""
+    """Take this rank's slice of a replicated tensor forward, and all-gather backward."""
     return _apply(tensor, group, _slice, _join, dim)
 
 
 def unsplit(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
-    """Joins the ranks' slices, for a computation that all of them then repeat."""
+    """All-gather forward, slice backward: for a result on which all ranks then do the same computation."""
     return _apply(tensor, group, _join, _slice, dim)
 
 

@@ -24,7 +24,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a square matrix product: the best of a few."""
+    """Measure the FLOP/s of a square matrix product, as the best of four tries."""
     size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     matrix = torch.linspace(-1, 1, size * size, device=device).sin().view(size, size).to(dtype)
     seconds = []

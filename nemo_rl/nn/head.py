@@ -18,7 +18,7 @@ LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
 class Head:
     """logits = soft_cap(scale * (hidden @ weight.T + bias))
 
-    In a `group`, each rank has an equal run of the `vocabulary`, except that the last may have less or padding.
+    A tensor-parallel `group` splits the `vocabulary` into equal ranges; the last may be short or padded.
     """
 
     weight: Tensor  # [vocabulary, hidden]

@@ -15,7 +15,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 
 _ADAPTER = "default"
-# What follows a layer's name in those of its two factors, down and up.
+# The suffixes that turn a layer's name into the names of its two LoRA factors, down and up.
 FACTORS = (f".lora_A.{_ADAPTER}.weight", f".lora_B.{_ADAPTER}.weight")
 
 
@@ -45,7 +45,7 @@ def with_adapter(model: Any, config: LoRAConfig, seed: int = 0) -> Any:
 
 
 def initial_factor(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """peft's distribution, from a stream of the factor's own, so that every worker and layout starts alike."""
+    """Draw a factor from peft's distribution, seeded by its name, so that every worker and layout starts alike."""
     if name.endswith(FACTORS[1]):
         return torch.zeros(shape)
     own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
@@ -58,7 +58,7 @@ def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
 
 
 def target_layers(model: Any, config: LoRAConfig) -> list[str]:
-    """Linear layers, except the head, whose weight the chunked head reads directly."""
+    """Name the linear layers to adapt. The head is never one, as the chunked head reads its weight directly."""
     head = model.get_output_embeddings()
     linear = [name for name, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head]
     endings = sorted({name.rpartition(".")[2] for name in linear})
@@ -74,7 +74,7 @@ def target_layers(model: Any, config: LoRAConfig) -> list[str]:
 
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
-    """peft's own switch changes `requires_grad`, which must stay as FSDP found it."""
+    """Scale the adapter to zero. peft's own switch changes `requires_grad`, which must stay as FSDP found it."""
     layers = _adapted(model).values()
     for layer in layers:
         layer.set_scale(_ADAPTER, 0)
@@ -86,7 +86,7 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
 
 
 def merged_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The weights of the model without an adapter that computes the same. `whole` gathers a sharded tensor."""
+    """Yield the weights with any adapter merged in, under the base model's names. `whole` gathers a sharded tensor."""
     layers = _adapted(model)
     for name, tensor in pretrained.named_weights(model).items():
         owner, _, attribute = name.partition(".base_layer.")

@@ -18,14 +18,14 @@ USABLE = 0.85  # of the free memory; the rest is for fragmentation, and for what
 
 @dataclass(frozen=True)
 class MemoryTrial:
-    """The bytes that a pass added at its peak, and those that it could have."""
+    """The bytes that a trial pass allocated at its peak, and the bytes that are free for a pass."""
 
     peak: int
     room: int
 
     @classmethod
     def of(cls, run: Callable[[], object], device: torch.device, masters: Iterable[Tensor]) -> Self:
-        """Leaves room for two moments of each of the optimizer's `masters`, which it has yet to allocate."""
+        """Measure `run`. Room is set aside for two moments of each of `masters`, which the optimizer adds later."""
         peak = peak_bytes(run, device)
         local = (master.to_local() if isinstance(master, DTensor) else master for master in masters)
         moments = 2 * sum(tensor.nbytes for tensor in local if tensor.device == device)

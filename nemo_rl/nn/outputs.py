@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -65,7 +64,7 @@ class Logits:
         return self._by_rank(self.values.logsumexp(-1))
 
     def _by_rank(self, own: Tensor) -> Tensor:  # from [rows] to [rows, ranks]
-        rank, size = dist.get_rank(self.group), dist.get_world_size(self.group)
+        rank, size = torch.distributed.get_rank(self.group), torch.distributed.get_world_size(self.group)
         return sum_forward(pad(own[:, None], (rank, size - 1 - rank)), self.group)
 
 

@@ -68,13 +68,13 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def as_stored(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors of `model` as its files have them. In memory, transformers renames some, and stacks experts."""
+    """Convert weights to the names and shapes in `model`'s files. transformers renames some, and stacks experts."""
     for name, tensor in weights:
         yield from revert_weight_conversion(model, {name: tensor}).items()
 
 
 def skeleton(config: PreTrainedConfig) -> Any:
-    """The model in float32, with no storage."""
+    """Build the model in float32 on the meta device, so that it takes no memory."""
     with torch.device("meta"):
         attention = own_attention(config)
         return AutoModelForCausalLM.from_config(
@@ -83,7 +83,7 @@ def skeleton(config: PreTrainedConfig) -> Any:
 
 
 def fingerprint(parameters: Iterable[torch.Tensor]) -> str:
-    """Tells float32 models apart by the first values of each parameter. Checkpoints store it."""
+    """Hash the first values of each float32 parameter, to tell models apart. Checkpoints store the result."""
     starts = sorted(tensor.detach().flatten()[:FINGERPRINT_VALUES].numpy().tobytes() for tensor in parameters)
     return hashlib.sha256(b"".join(starts)).hexdigest()
 
@@ -95,7 +95,7 @@ def is_recurrent(model: torch.nn.Module) -> bool:
 
 
 def own_attention(config: PreTrainedConfig) -> str | None:
-    """transformers' SDPA has no soft cap: 5.17 ignores it and 5.25 raises."""
+    """Choose eager attention for a model with a soft cap: transformers 5.17's SDPA ignores one, and 5.25's raises."""
     return "eager" if _first(config, "attn_logit_softcapping") else None
 
 
@@ -127,7 +127,7 @@ def num_experts(config: PreTrainedConfig) -> int:
 
 
 def flops_model(config: PreTrainedConfig) -> FlopsModel:
-    """An estimate that takes every layer for a full-attention transformer layer."""
+    """Estimate the model's FLOPs, counting every layer as a full-attention transformer layer."""
     hidden, layers = _first(config, "hidden_size") or 1, _first(config, "num_hidden_layers") or 1
     heads = _first(config, "num_attention_heads") or 1
     head_dim = _first(config, "head_dim") or hidden // heads

@@ -19,14 +19,14 @@ class Sampling:
         return self.top_k is not None or self.top_p < 1
 
     def logprobs(self, logits: Tensor) -> Tensor:
-        """[rows, vocabulary], with -inf outside the cut. Greedy decoding reports temperature 1."""
+        """Return [rows, vocabulary], with -inf outside top-k and top-p. Greedy decoding reports temperature 1."""
         return self.cut(self.tempered(logits)).log_softmax(-1)
 
     def tempered(self, logits: Tensor) -> Tensor:
         return logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
 
     def cut(self, logits: Tensor) -> Tensor:
-        """Tokens that tie with the last one kept are kept too, so the cut depends on no sort order."""
+        """Set logits outside top-k and top-p to -inf. Ties with the last one kept stay, so no sort order matters."""
         if self.top_k is not None and self.top_k < logits.shape[-1]:
             floor = logits.detach().topk(self.top_k).values[:, -1:]
             logits = logits.masked_fill(logits < floor, -torch.inf)

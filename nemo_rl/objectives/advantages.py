@@ -1,4 +1,4 @@
-"""From rewards to advantages over their group."""
+"""Advantages: each reward relative to the other rewards of its group."""
 
 import torch
 from torch import Tensor

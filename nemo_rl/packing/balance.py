@@ -1,4 +1,4 @@
-"""Dividing sequences among ranks by FLOPs."""
+"""Dividing sequences among data shards by FLOPs. Here a rank is one shard, or one context-parallel group."""
 
 import heapq
 from collections.abc import Iterator
@@ -25,12 +25,12 @@ class FlopsModel:
         return lengths * (self.per_token + self.per_pair * (lengths + 1) / 2)
 
     def of_members(self, tree: PrefixTree) -> Floats:
-        """What each member adds to those before it."""
+        """The FLOPs of each sequence of the tree, less those of the prefix that it shares with the one before."""
         return self.of_length(tree.lengths) - self.of_length(tree.shared) + self.per_target * tree.targets
 
 
 def divide(tree: PrefixTree, loads: Floats, flops: FlopsModel) -> list[PrefixTree]:
-    """One share per rank, such that the busiest has little to do. `loads` is what each has already.
+    """Split the tree into one per rank, keeping the largest load low. `loads` are the FLOPs that each has already.
 
     Scattering sequences evens the load, but repeats their prefixes. Three divisions are tried, from the
     one that repeats least, and each is judged by the work that it really causes.
@@ -41,14 +41,14 @@ def divide(tree: PrefixTree, loads: Floats, flops: FlopsModel) -> list[PrefixTre
     best: list[PrefixTree] = []
     lowest = np.inf
     for owners in _divisions(tree, costs, loads):
-        shares = [tree.subset(np.flatnonzero(owners == rank)) for rank in range(len(loads))]
-        if (busiest := (loads + [flops.of_members(share).sum() for share in shares]).max()) < lowest:
-            best, lowest = shares, busiest
+        trees = [tree.subset(np.flatnonzero(owners == rank)) for rank in range(len(loads))]
+        if (busiest := (loads + [flops.of_members(own).sum() for own in trees]).max()) < lowest:
+            best, lowest = trees, busiest
     return best
 
 
 def _divisions(tree: PrefixTree, costs: Floats, loads: Floats) -> Iterator[Ints]:
-    """The rank of each member."""
+    """Yield candidate divisions, as the rank of each member: by subtrees, by consecutive runs, and one by one."""
     subtrees = _subtrees(tree, costs, costs.sum() / len(loads))
     yield np.repeat(_largest_first(np.add.reduceat(costs, subtrees[:-1]), loads), np.diff(subtrees))
     if tree.shared.any():

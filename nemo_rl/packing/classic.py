@@ -54,7 +54,7 @@ def first_fit_shuffle(lengths: Sequence[int], capacity: int) -> Bins:
 
 
 def modified_first_fit_decreasing(lengths: Sequence[int], capacity: int) -> Bins:
-    """Johnson and Garey's variant, which looks for good company for items over half a bin."""
+    """Johnson and Garey's variant, which first matches items over half a bin with medium and small ones."""
     pool = LengthPool(lengths)
     bins: Bins = []
     rooms: list[int] = []

@@ -24,7 +24,7 @@ class RowRange:
 
 
 def split_rows(query_lengths: Sequence[int], key_lengths: Sequence[int], ranks: int) -> list[list[RowRange]]:
-    """The pieces of each rank. The number of rows must be a multiple of `ranks`."""
+    """Assign ranges of the segments' rows to each rank. The number of rows must be a multiple of `ranks`."""
     by_rank: list[list[RowRange]] = [[] for _ in range(ranks)]
     loose = []
     shortest = _LONG * sum(query_lengths) / ranks
@@ -49,7 +49,7 @@ def split_rows(query_lengths: Sequence[int], key_lengths: Sequence[int], ranks: 
 
 
 def localise(layout: Layout, ranks: int, rank: int) -> Layout:
-    """One rank's part. Its key rows refer to the rows of all ranks, laid end to end in the ranks' order."""
+    """Cut out one rank's layout. Its key rows index the rows of all ranks, laid end to end in rank order."""
     if ranks == 1:
         return layout
     whole = layout.segments

@@ -34,7 +34,7 @@ class Segments:
 
     @classmethod
     def of(cls, query_lengths: list[int], keys: list[Tensor], gather: bool) -> Self:
-        """`keys` has the key rows of each segment. Unless they are to be gathered, they are its own rows."""
+        """`keys` has the key rows of each segment. Without `gather`, they must be the segment's own rows."""
         key_lengths = [len(rows) for rows in keys]
         key_rows = torch.cat(keys) if gather else None
         return cls(query_lengths, key_lengths, _offsets(query_lengths), _offsets(key_lengths), key_rows)
@@ -58,11 +58,11 @@ class Layout:
     sources: Tensor  # [targets]
     labels: Tensor  # [targets]
     members: tuple[Tensor, Tensor]  # for each token of each sequence, shared or not: the sequence, and the row
-    targets: Tensor | None = None  # in one shard's part of a microbatch, which of its targets these are
+    targets: Tensor | None = None  # under context parallelism, which of the microbatch's targets these are
 
 
 def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = False) -> Layout:
-    """`batch` holds the microbatch's sequences, in its order. With `flat`, padded rows become segments of one."""
+    """Build the tensors of a microbatch from its sequences, in order. `flat` joins padded rows, each as a segment."""
     rows, width = microbatch.shape
     tokens = torch.full((rows * width,), pad_id, dtype=torch.long)
     positions = torch.zeros(rows * width, dtype=torch.long)

@@ -1,4 +1,4 @@
-"""The three batching modes. Each cuts one rank's sequences into microbatches."""
+"""The three batching modes. Each cuts one data shard's sequences into microbatches."""
 
 from dataclasses import dataclass
 from itertools import batched
@@ -30,7 +30,7 @@ class Packed:
         """Pack the prefix tree from its leaves up.
 
         At each fork, the bundles below it are packed into the room that their common prefix leaves. So
-        relatives stay together while they fit, and a prefix is repeated only for those that do not.
+        sequences with a common prefix stay together while they fit, and it is repeated only for those that do not.
         """
         capacity = _capacity(tree, self.budget, self.alignment)
         forks: list[tuple[int, list[_Bundle]]] = [(0, [])]  # depth and bundles, from the root down
@@ -107,7 +107,7 @@ type Mode = Packed | Dynamic | Fixed
 
 @dataclass(frozen=True)
 class _Bundle:
-    """Members that will share a microbatch, and what they would take if they had it to themselves."""
+    """Sequences that will share a microbatch, and the tokens and keys that they would take in one of their own."""
 
     members: list[int]
     tokens: int
@@ -119,7 +119,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def _capacity(tree: PrefixTree, budget: int, alignment: int) -> int:
-    """The real tokens that a budget holds once alignment is paid for."""
+    """Round the budget down to the alignment. Raise if the longest sequence does not fit."""
     longest = int(tree.lengths.max(initial=1))
     if (needed := round_up(longest, alignment)) > budget:
         aligned = f" ({needed} once aligned to {alignment})" if needed > longest else ""

@@ -10,8 +10,8 @@ FP8_ROWS = 16
 class Parallelism:
     """Ranks are numbered with the tensor axis innermost, then context, data and pipeline.
 
-    A *shard* is one place on the data and context axes: all its ranks get the same microbatches. A
-    context-parallel group is a run of shards that starts at a multiple of its size.
+    A *data shard* is the ranks at one place on the data and context axes, which all get the same microbatches. A
+    context-parallel group is consecutive data shards, starting at a multiple of its size.
     """
 
     tensor: int = 1
@@ -32,12 +32,12 @@ class Parallelism:
 
     @property
     def alignment(self) -> int:
-        """What the tokens of one shard must be a multiple of. A pack's must be that times its context size."""
+        """A data shard's tokens must be a multiple of this, and a pack's of this times its context size."""
         return (FP8_ROWS if self.fp8 else 1) * (self.tensor if self.sequence or self.fp8 else 1)
 
     @property
     def fewest_ranks(self) -> int:
-        """Experts are spread over shards, so they need no axis of their own."""
+        """The smallest world size. Experts are spread over data shards, so they need no axis of their own."""
         return self.tensor * self.pipeline * lcm(self.context, self.expert)
 
     def data_shards(self, ranks: int) -> int:
@@ -47,5 +47,5 @@ class Parallelism:
         return rank // self.tensor % self.data_shards(ranks)
 
     def reporting_rank(self, shard: int, ranks: int) -> int:
-        """One of the shard's ranks that has its logprobs: the first of its last pipeline stage."""
+        """The rank whose outputs the driver takes for a data shard: the first of its last pipeline stage."""
         return ((self.pipeline - 1) * self.data_shards(ranks) + shard) * self.tensor

@@ -30,7 +30,7 @@ class Microbatch:
     packed: bool
     padding: int
     flops: float
-    context: int = 1  # the shards that share it
+    context: int = 1  # the size of the context-parallel group that computes it
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def microbatches(self) -> list[Microbatch]:
-        """Each once, as the first shard of its group has it."""
+        """All microbatches, counting one that a context-parallel group shares only once."""
         return [mb for shard, own in enumerate(self.shards) for mb in own if shard % mb.context == 0]
 
     @property

@@ -40,7 +40,7 @@ class LengthPool:
         return self._lengths[self._lowest]
 
     def count(self, length: int) -> int:
-        """How many are left of a length that the pool started with."""
+        """Count the items left of `length`, which must be a length that the pool started with."""
         return self._left[self._slot(length)]
 
     def take(self, length: int) -> int:

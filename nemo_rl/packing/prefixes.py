@@ -32,7 +32,7 @@ class PrefixTree:
 
     @classmethod
     def of(cls, batch: Batch, share_prefixes: bool) -> Self:
-        """Without sharing, the batch's order is kept and nothing is in common."""
+        """Build the tree. Without `share_prefixes`, the batch's order is kept and `shared` is all zero."""
         lengths = batch.fed_lengths.numpy()
         order = np.flatnonzero(lengths)
         shared = np.zeros(len(order), dtype=np.int64)
@@ -61,7 +61,7 @@ class PrefixTree:
 
 
 def _sorted(sequences: list[Ints]) -> tuple[list[int], Ints]:
-    """Their order, and what each has in common with the one before. A sequence is read only as far as it is shared."""
+    """Return the sorted order, and each one's common prefix with the one before. Each is read only while it ties."""
     order, shared = list(range(len(sequences))), np.zeros(len(sequences), dtype=np.int64)
     ties = [(0, len(order), 0)]  # runs of the order that agree up to a depth
     while ties:

@@ -19,7 +19,7 @@ from nemo_rl.policy.megatron.importing import import_megatron
 from nemo_rl.policy.megatron.mapping import check_supported
 from nemo_rl.policy.protocol import PolicyWorker
 
-# Megatron's distributed optimizer cuts parameters anywhere, which only these do not notice.
+# Megatron's distributed optimizer splits parameters at any element, so it needs an elementwise update.
 _ELEMENTWISE = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
 
 
@@ -48,7 +48,7 @@ def build_worker(config: PolicyConfig, with_reference: bool = False, seed: int =
 
 
 def check_backend(config: PolicyConfig, model: Any) -> None:
-    """`model` is its transformers config."""
+    """Refuse a model, given as its transformers config, that the chosen worker cannot train in this layout."""
     parallel, keys, text = config.parallelism, config.parallel_keys, model.get_text_config()
     if config.megatron_cfg.enabled:
         _check_megatron(config, model)

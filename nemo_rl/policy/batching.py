@@ -17,7 +17,7 @@ def choose_modes(config: PolicyConfig, training: bool, capabilities: Capabilitie
 
 
 def budget_sections(config: PolicyConfig, can_pack: bool) -> list[TokenBudgets]:
-    """Those that may state the budget. A model that cannot be packed still keeps to one that was set for packing."""
+    """The config sections to read the token budget from. A model that cannot be packed still obeys packing's."""
     if config.sequence_packing.enabled and can_pack:
         return [config.sequence_packing]
     return [section for section in (config.dynamic_batching, config.sequence_packing) if section.enabled]
@@ -45,7 +45,7 @@ def fixed_modes(config: PolicyConfig) -> Modes:
 
 
 def memory_advice(config: PolicyConfig) -> str:
-    """Names the key that bounds a microbatch in this config."""
+    """Advise on running out of memory, naming the key that bounds a microbatch in this config."""
     name = "sequence_packing" if config.sequence_packing.enabled else "dynamic_batching"
     section, per_rank = getattr(config, name), config.sequence_packing.max_seqlen_per_dp_cp_rank
     if not section.enabled:

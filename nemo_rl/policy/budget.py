@@ -13,7 +13,7 @@ from nemo_rl.policy.batching import Modes, budget_sections, choose_modes
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.protocol import Capabilities, ShardWork
 
-# Tokens of one shard. The limits are where a larger microbatch should no longer be faster.
+# Tokens of one data shard. The limits are where a larger microbatch should no longer be faster.
 FIRST_TRIAL, MOST_ON_A_CPU, MOST_ON_A_GPU = 256, 2048, 32_768
 
 
@@ -34,7 +34,7 @@ class Budget:
         return choose_modes(config, training, self._capabilities)
 
     def measure(self, workers: WorkerGroup) -> int:
-        """Double a shard's tokens while twice the last peak fits on every rank, so that no trial runs out of memory.
+        """Find `auto`'s budget by doubling while twice the last peak fits on every rank, so that no trial fails.
 
         That gives a power of two, which a rerun is likely to find again.
         """
@@ -50,7 +50,7 @@ class Budget:
         return tokens
 
     def lower(self, batch: Batch, failed: Plan, training: bool) -> int | None:
-        """Half of the largest microbatch of a plan that did not fit. None if nothing smaller holds these sequences."""
+        """Set the budget to half of the failed plan's largest microbatch. None if no smaller one holds the batch."""
         largest = max((prod(microbatch.shape) for microbatch in failed.microbatches), default=0)
         if not self._sections or (tokens := max(largest // 2, self._holding(batch))) >= largest:
             return None
@@ -64,7 +64,7 @@ class Budget:
         return round_up(tokens, self._config.alignment(self._sections[0]))
 
     def _heavy(self, per_shard: int, count: int) -> ShardWork:
-        """Microbatches that need much memory: long sequences, all targets, and the most keys to gather."""
+        """Make trial microbatches that need much memory: long sequences, all targets, and the most keys to gather."""
         context, longest = self._config.parallelism.context, self._config.max_total_sequence_length
         tokens, longest = self._aligned(per_shard * context), min(longest, self._capabilities.max_positions or longest)
         # Each group is a prompt with completions of two tokens, of which one is fed.

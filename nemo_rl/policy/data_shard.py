@@ -1,4 +1,4 @@
-"""A rank's place among the shards, and its part of each microbatch. Both workers use this."""
+"""A rank's context-parallel groups, and its part of each microbatch. Both workers use this."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -23,12 +23,12 @@ from nemo_rl.packing.plan import Microbatch
 @dataclass(frozen=True)
 class LocalMicrobatch:
     batch: Batch  # the whole microbatch's sequences
-    layout: Layout  # this shard's rows
-    context_group: RankGroup  # the shards that share the microbatch
+    layout: Layout  # this rank's rows
+    context_group: RankGroup  # the ranks that share the microbatch
 
     @property
     def counts_loss(self) -> bool:
-        """Whether this shard is the one of its group that counts the loss."""
+        """All ranks of a context-parallel group compute the same loss, and only the first reports it."""
         return self.context_group is None or self.context_group.rank() == 0
 
     def merge(self, outputs: Outputs) -> Outputs:
@@ -52,11 +52,11 @@ class LocalMicrobatch:
 
 class DataShard:
     def __init__(self, parallelism: Parallelism) -> None:
-        """All ranks must construct theirs together."""
+        """Create the context-parallel process groups, which all ranks must do together."""
         self._groups = {size: _context_group(size, parallelism.tensor) for size in parallelism.context_sizes}
 
     def localise(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
-        """With `flat`, padded rows too are laid end to end, as they must be to be split."""
+        """Lay out this rank's rows. Padded rows are laid end to end with `flat`, or if a group splits them."""
         group = self._groups[microbatch.context]
         layout = lay_out(batch, microbatch, flat=flat or group is not None)
         return LocalMicrobatch(batch, localise(layout, microbatch.context, group.rank() if group else 0), group)

@@ -41,7 +41,7 @@ class Policy:
         total_steps: Callable[[], int] = lambda: 1,
         report: Callable[[str], None] = print,
     ) -> None:
-        """`total_steps` gives the number of optimizer steps that the schedule spans. `report` hears of a retry."""
+        """`total_steps` gives the number of optimizer steps that the schedule spans. `report` is told of retries."""
         self.workers, self.config, self.total_steps, self._report = workers, config, total_steps, report
         self.capabilities: Capabilities = workers.call("capabilities")[0]
         self.steps = 0
@@ -88,7 +88,7 @@ class Policy:
         return not self._in_pass or (self.workers.size == 1 and self.workers.call("forget_gradients")[0])
 
     def save(self, folder: Path) -> dict[str, str]:
-        """Returns the checksum of each file, from the rank that wrote it."""
+        """Save weights and optimizer state. Return each file's checksum, from the rank that wrote it."""
         written = {name: own for files in self.workers.call("save", str(folder)) for name, own in files.items()}
         if not all((folder / name).exists() for name in written):
             raise UserError(
@@ -101,12 +101,12 @@ class Policy:
         self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
 
     def _pass(self, batch: Batch, training: bool, *args: Any) -> tuple[Plan, list[PassResult]]:
-        """A lone rank that runs out of memory starts over with smaller microbatches. Others would be left waiting."""
+        """Plan and run a pass. Out of memory, a lone rank retries with smaller microbatches; several would hang."""
         while True:
-            planned, shares = self._plan(batch, training)
+            planned, work = self._plan(batch, training)
             try:
                 self._in_pass = True
-                results = self.workers.scatter("forward_backward" if training else "forward", shares, *args)
+                results = self.workers.scatter("forward_backward" if training else "forward", work, *args)
                 self._in_pass = False
                 return planned, results
             except Exception as error:
@@ -123,8 +123,8 @@ class Policy:
     def _plan(self, batch: Batch, training: bool) -> tuple[Plan, list[ShardWork]]:
         parallel, ranks = self.config.parallelism, self.workers.size
         planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, parallel.data_shards(ranks))
-        shares = [[(batch.select(mb.sequences), mb) for mb in shard] for shard in planned.shards]
-        return planned, [shares[parallel.data_shard_of(rank, ranks)] for rank in range(ranks)]
+        work = [[(batch.select(mb.sequences), mb) for mb in shard] for shard in planned.shards]
+        return planned, [work[parallel.data_shard_of(rank, ranks)] for rank in range(ranks)]
 
     def _by_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
         parallel, ranks = self.config.parallelism, self.workers.size

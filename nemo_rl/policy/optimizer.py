@@ -23,9 +23,7 @@ def build_optimizer(config: OptimizerConfig, parameters: Iterable[Any]) -> Optim
                     f"Unknown key policy.optimizer.kwargs.{key} for {config.name}. "
                     f"Did you mean policy.optimizer.kwargs.{nearest(key, accepted)}?"
                 )
-    kwargs: dict[str, Any] = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in config.kwargs.items()
-    }
+    kwargs: dict[str, Any] = {key: tuple(own) if isinstance(own, list) else own for key, own in config.kwargs.items()}
     if isinstance(betas := kwargs.get("betas"), tuple):  # torch refuses a 0 beside a 0.99
         kwargs["betas"] = tuple(map(float, betas))
     if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
@@ -54,14 +52,14 @@ def check_optimizer(config: OptimizerConfig) -> int:
 
 
 def clip(gradients: list[torch.Tensor], norm: float, limit: float | None) -> bool:
-    """`norm` is that of the whole model's gradient. Returns whether the step may be taken."""
+    """Scale the gradients in place if `norm`, the whole model's, is over `limit`. Return whether it is finite."""
     if gradients and limit is not None and limit < norm < math.inf:
         torch._foreach_mul_(gradients, limit / norm)
     return math.isfinite(norm)
 
 
 def lr_factor(config: SchedulerConfig, step: int, total_steps: int) -> float:
-    """The share of the configured rate for optimizer step `step`, counted from 0.
+    """The factor on the configured learning rate at optimizer step `step`, counted from 0.
 
     No step gets a rate of zero: warm-up ends at the full rate, and decay would reach its floor one step
     after the last.

@@ -16,7 +16,7 @@ from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.plan import Microbatch
 
-# A shard's microbatches, each with its sequences.
+# A data shard's microbatches, each with its sequences.
 type ShardWork = Sequence[tuple[Batch, Microbatch]]
 
 
@@ -38,7 +38,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class PassResult:
-    loss: float  # of the microbatches whose group this shard counts_loss
+    loss: float  # a context-parallel group's is counted on its first rank only
     outputs: list[Outputs]  # of each microbatch, on the host
     aux_loss: float = 0.0  # this rank's part of a mixture's auxiliary loss
 
@@ -65,10 +65,10 @@ class PolicyWorker(Protocol):
         """Accumulate the gradient of sum(loss * weight)."""
 
     def trial(self, work: ShardWork) -> MemoryTrial:
-        """The memory of a training pass, before the first step."""
+        """Run a training pass and measure its memory. Call it before the first step."""
 
     def forget_gradients(self) -> bool:
-        """Drop what has been accumulated, also by a pass that failed. False if this worker cannot go on after that."""
+        """Drop the accumulated gradients, also those of a failed pass. Return whether this worker can go on."""
 
     def step(self, lr_factor: float) -> StepResult:
         """Clip, update and clear the gradient. With none accumulated, it counts as zero."""
@@ -88,4 +88,4 @@ class PolicyWorker(Protocol):
         """Write this rank's part of the weights and the optimizer's state. Return the checksums of its files."""
 
     def load(self, folder: str) -> None:
-        """The reverse, from any number of ranks."""
+        """Load the weights and the optimizer's state that `save` wrote, on any number of ranks."""

@@ -23,7 +23,7 @@ def stored_tensors(folder: str) -> dict[str, Any]:
 
 
 def own_checksums(folder: str) -> dict[str, str]:
-    """Of the files that this rank has written. A file of tensors is named after its rank; rank 0 writes the rest."""
+    """Checksum the files that this rank wrote. A file of tensors is named after its rank; rank 0 writes the rest."""
     writers = {name: re.match(r"__(\d+)_", name) for name in os.listdir(folder)}
     own = [name for name, writer in writers.items() if int(writer[1] if writer else 0) == dist.get_rank()]
     return checksums.of_files(Path(folder), own)

@@ -141,3 +141,8 @@ def test_padding_stops_at_the_last_learned_position(one_rank, model_folder):
     settings = config(folder, sequence_packing={"enabled": False}, dynamic_batching={"sequence_length_round": 16})
     plan = Case.of(folder, *tiny.conversations()).check(one_rank.build(settings), settings)
     assert plan.microbatches[0].shape[1] == 30
+
+
+def test_building_a_megatron_worker_leaves_torchs_tensors_unpatched(one_rank, model_folder):
+    one_rank.build(config(model_folder(), megatron_cfg={"enabled": True}))
+    assert not {"type", "cuda"} & {*vars(torch.Tensor), *vars(torch.nn.Parameter)}

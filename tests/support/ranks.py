@@ -23,6 +23,10 @@ DEADLINE = 180
 multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
 
+class RankDied(AssertionError):
+    """A negative exit code in the message is the number of a signal."""
+
+
 class Ranks:
     """A call that fails ends all ranks. The next call starts new ones, and builds the last worker again."""
 
@@ -32,11 +36,12 @@ class Ranks:
         self._built = None  # the arguments of the last build that succeeded
 
     def build(self, config, with_reference=False, seed=0):
-        if deaths := self.deaths():
-            warnings.warn(f"{deaths} Starting the ranks again.", stacklevel=2)
-            self.close()
-        self._built = None
-        self._exchange([("build", (config, with_reference, seed))] * self.size)
+        self._built, messages = None, [("build", (config, with_reference, seed))] * self.size
+        try:
+            self._exchange(messages)
+        except RankDied as death:  # perhaps long ago; and a fixture that fails here would fail all of its tests
+            warnings.warn(f"Starting the ranks again. {death}", stacklevel=2)
+            self._exchange(messages)
         self._built = config, with_reference, seed
         return self
 
@@ -48,11 +53,6 @@ class Ranks:
 
     def apply(self, function):
         return self._exchange([(function, ())] * self.size)
-
-    def deaths(self):
-        """A sentence for each rank that has died. A negative exit code is the number of a signal."""
-        codes = enumerate(process.exitcode for process in self._processes)
-        return " ".join(f"Rank {rank} died with exit code {code}." for rank, code in codes if code is not None)
 
     def close(self):
         for process in self._processes:
@@ -105,9 +105,10 @@ class Ranks:
     def _fail(self, rank, failure):
         if "gloo" in failure:  # a broken collective may be reported before the death that broke it
             wait([process.sentinel for process in self._processes], 5)
-        deaths = self.deaths()
+        codes = enumerate(process.exitcode for process in self._processes)
+        deaths = "".join(f"Rank {own} died with exit code {code}. " for own, code in codes if code is not None)
         self.close()  # the others may be stuck in a collective
-        raise AssertionError(f"{deaths} Rank {rank}: {failure}".lstrip())
+        raise (RankDied if deaths else AssertionError)(f"{deaths}Rank {rank}: {failure}")
 
 
 class OneRank:

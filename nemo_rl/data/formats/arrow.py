@@ -76,7 +76,7 @@ def _is_plain(kind: Any) -> bool:
 
 
 def _value(scalar: Any) -> Any:
-    """As Arrow converts it, except for keys that JSON cannot take and times that Python cannot."""
+    """Convert a scalar as Arrow does, except for keys that JSON cannot hold and times that Python cannot."""
     import pyarrow as pa
 
     match scalar:

@@ -56,7 +56,7 @@ def is_table(opening: list[str], known_columns: Collection[str], lone_columns: C
 
 
 def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str]) -> Iterator[Row]:
-    """`known_columns`, in lower case, tell the header from a title above it."""
+    """Yield a table's rows. `known_columns`, in lower case, tell the header from a title above it."""
     csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
     lines = _lines(path, pieces)
     opening = list(islice(lines, HEADER_SEARCH_LINES))
@@ -123,7 +123,7 @@ def _lines(path: Path, pieces: TextPieces) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], known: Collection[str], delimiters: str) -> _Header | None:
-    """The first line with a known name; without any, the first line that is not blank."""
+    """Choose as header the first line with a known column name, or else the first line that is not blank."""
     candidates = [
         _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
         for number, line in enumerate(lines)

@@ -20,7 +20,7 @@ _REMEDY = "The file must hold one JSON object per line, or a list of objects."
 
 
 def is_json(opening: str) -> bool:
-    """Whether text is meant as rows in JSON, if with a comment above or Python's quotes. Prose may open with `[`."""
+    """Whether text is meant as JSON rows, even under a comment or with Python's quotes. Prose may open with `[`."""
     return bool(_OPENING.match(opening)) or 2 * len(_OBJECT_LINE.findall(opening)) > opening.count("\n")
 
 
@@ -60,7 +60,7 @@ def _wrapped(whole: Row, path: Path) -> list[Row]:
 
 
 class _Stream:
-    """Holds no more of the file than the value being read needs."""
+    """Decodes a file's JSON values one by one, holding no more of it than the current value needs."""
 
     def __init__(self, path: Path, pieces: TextPieces) -> None:
         self._path, self._pieces = path, pieces
@@ -115,7 +115,7 @@ class _Stream:
                 raise UserError(f"{origin} cannot be read ({first_line(error)}).") from None
 
     def _read_more(self) -> bool:
-        """At least double what is unread, so that a long value is decoded only a few times."""
+        """At least double the unread buffer, so that a long value is decoded only a few times. False at the end."""
         parts = [self._text[self._at :]]
         wanted = len(parts[0])
         for _, piece in self._pieces:

@@ -9,7 +9,7 @@ from nemo_rl.data.rows import Row
 
 
 def read_prose(path: Path, pieces: TextPieces) -> Iterator[Row]:
-    """One row with the column `text`. A file past the limit on a row gives several, which join to the whole."""
+    """Yield the file as one row with the column `text`, or as several consecutive ones if it is too long for one."""
     parts, size, line = [], 0, 1
     for _, piece in pieces:
         parts.append(piece)

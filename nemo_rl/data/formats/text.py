@@ -23,7 +23,7 @@ _REMEDY = "set data.encoding to the file's encoding, such as utf-8, cp1250 or ut
 
 
 def read_pieces(path: Path, encoding: str | None) -> TextPieces:
-    """The text of a file, which may be gzipped. Every line end becomes a line feed."""
+    """Decode a file, which may be gzipped, into numbered lines. Every line end becomes a line feed."""
     name = encoding or str(chardet.detect(_sample(path), include_encodings=_USUAL_ENCODINGS)["encoding"])
     name = codecs.lookup(name).name
     is_unicode = name.startswith("utf")
@@ -52,13 +52,13 @@ def read_pieces(path: Path, encoding: str | None) -> TextPieces:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """By content, not name: a browser may unpack a download and leave its `.gz`."""
+    """Open a file, and unpack it if its bytes are gzip. A browser may unpack a download and leave its `.gz`."""
     with path.open("rb") as file:
         yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _sample(path: Path) -> bytes:
-    """One character's worth of the first bytes beyond ASCII, however late they come; if possible, not a lone byte.
+    """Return a character's worth of the first non-ASCII bytes, however late they come; if possible, not a lone byte.
 
     In a larger sample, one damaged byte would make UTF-8 look like a code page, and an opening of `%PDF` like no text.
     """

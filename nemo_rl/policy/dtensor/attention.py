@@ -23,7 +23,7 @@ class _LocalMask:
 
 
 def _describe_mask(*, local_size: int | None = None, **_: Any) -> _LocalMask | None:
-    """Takes the place of building a mask, and tells each layer how far its mask would have reached."""
+    """Stand in for transformers' mask builder: build none, and only tell each layer the size of its window."""
     return None if local_size is None else _LocalMask(local_size)
 
 

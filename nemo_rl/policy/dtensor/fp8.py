@@ -16,7 +16,7 @@ _RECIPE = "rowwise_with_gw_hp"
 
 
 def fp8_layers(model: Any, tensor_parallel: int) -> set[nn.Module]:
-    """Those whose sizes suit the kernels, however they are split. The head and adapters keep their precision."""
+    """Find the linear layers whose sizes suit FP8 kernels, also when split. The head and adapters are left out."""
     multiple, head = FP8_ROWS * tensor_parallel, model.get_output_embeddings()
     layers: set[nn.Module] = {
         module

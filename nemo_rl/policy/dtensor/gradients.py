@@ -17,7 +17,7 @@ WHOLE_GRADIENTS_SHARE = 1 / 8
 
 
 def can_reduce_once(scorer: Scorer, config: PolicyConfig) -> bool:
-    """The same on all ranks, which must call it together."""
+    """Whether to keep whole gradients until the last microbatch. All ranks must call it, and get one answer."""
     tensor = config.parallelism.tensor
     if dist.get_world_size() == tensor or config.dtensor_cfg.cpu_offload:
         return False
@@ -28,7 +28,7 @@ def can_reduce_once(scorer: Scorer, config: PolicyConfig) -> bool:
 
 
 def reducing_once[T](scorer: Any, items: Sequence[T]) -> Iterator[T]:
-    """The items, such that only the backward of the last one communicates."""
+    """Yield the microbatches, with FSDP's gradient reduction off for all but the last."""
     if len(items) > 1:
         scorer.set_requires_gradient_sync(False)
         hooks = [unit.register_forward_pre_hook(_start_at_zero) for unit in _units(scorer)]
@@ -41,7 +41,7 @@ def reducing_once[T](scorer: Any, items: Sequence[T]) -> Iterator[T]:
 
 
 def abandon_pass(scorer: Any) -> bool:
-    """Bring FSDP back to rest after an exception. False under torch 2.11, which has no call for it."""
+    """Reset FSDP's state after an exception in a pass. Return False under torch 2.11, which has no call for it."""
     if not isinstance(scorer, FSDPModule):
         return True
     if not hasattr(scorer, "reset_iter_state"):
@@ -56,7 +56,7 @@ def abandon_pass(scorer: Any) -> bool:
 
 
 def _start_at_zero(unit: nn.Module, _: object) -> None:
-    """FSDP widens the gradients that it holds back, and then refuses one of another dtype from an idle parameter."""
+    """Give each parameter a gradient: torch 2.14's FSDP upcasts unreduced ones, and refuses an unused one's dtype."""
     for parameter in _own_parameters(unit):
         if parameter.requires_grad and parameter.grad is None and parameter.dtype != torch.float32:
             parameter.grad = torch.zeros_like(parameter)

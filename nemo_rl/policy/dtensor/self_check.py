@@ -34,7 +34,7 @@ class Verdict:
 
 
 def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype) -> tuple[Scorer, Verdict]:
-    """A trainable model, and the fastest way to run it that agrees with its own forward."""
+    """Load the trainable model, and find the fastest way to run it that agrees with its own forward."""
     policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
     is_plain = parallel.tensor == 1 and not parallel.fp8
@@ -65,11 +65,8 @@ def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
     del plain
     gc.collect()
     split = loader.scorer(torch.float32, trainable=False, fp8=False)
-    mode: Mode = (
-        Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
-        if verdict.can_pack
-        else Fixed(len(probe), parallel.tensor)
-    )
+    packed = Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
+    mode: Mode = packed if verdict.can_pack else Fixed(len(probe), parallel.tensor)
     reason = _mismatch(split, probe, expected, mode, True, torch.float32) if verdict.chunked_head else "its head"
     if reason:
         raise UserError(
@@ -85,7 +82,7 @@ class _OwnForwardFails(RuntimeError):
 
 @torch.no_grad()
 def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
-    """Give up what `verdict` still allows, step by step, until the probe's logprobs are right."""
+    """Turn off packing and then the chunked head, where `verdict` has them, until the probe's logprobs are right."""
     probe = _probe(scorer.model.config.get_text_config().vocab_size)
     try:
         expected = _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
@@ -136,7 +133,7 @@ def _mismatch(
 
 
 def _probe(vocabulary: int) -> Batch:
-    """Two sequences with a common prefix and a short stranger. Repeats give attention something to find."""
+    """Two sequences with a common prefix, and a short unrelated one. Repeats give attention something to find."""
     ids = torch.randint(vocabulary, (14,), generator=torch.Generator().manual_seed(0)).tolist()
     prefix = ids[:6]
     sequences = [prefix + ids[6:10] + ids[2:8], prefix + prefix[:5], ids[10:]]

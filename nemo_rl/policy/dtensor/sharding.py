@@ -24,7 +24,7 @@ from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
 
 
 class PretrainedLoader:
-    """A checkpoint that only rank 0 reads, into host memory. The others keep just their shards of each tensor."""
+    """Makes sharded copies of a pretrained model. Only rank 0 reads it, into host memory; the others keep shards."""
 
     def __init__(self, policy: PolicyConfig, device: torch.device, seed: int) -> None:
         self.policy, self.device, self.config = policy, device, pretrained.load_config(policy.model_name)
@@ -34,7 +34,7 @@ class PretrainedLoader:
             with_adapter(self._source, policy.lora, seed)
 
     def scorer(self, dtype: torch.dtype, trainable: bool, split: bool = True, fp8: bool = True) -> Scorer:
-        """A copy that computes in `dtype`, with float32 master weights for whatever is trained.
+        """Make a copy that computes in `dtype`, with float32 master weights for whatever is trained.
 
         Tensor parallelism and FP8, if the config has them, can be left out. The copy stays in eval mode:
         dropout would make the gradient depend on the layout.
@@ -70,7 +70,7 @@ class PretrainedLoader:
 
 
 def checkpoint_activations(scorer: Scorer) -> None:
-    """transformers' own switch works only in training mode, which would turn dropout on."""
+    """Recompute each layer in backward. transformers' own switch needs training mode, which turns dropout on."""
     for layer in layers_of(scorer.model):
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
@@ -80,7 +80,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def reshard(scorer: Scorer) -> None:
-    """After a forward with no backward, FSDP leaves the root's weights gathered."""
+    """Free the root's gathered weights, which FSDP keeps after a forward with no backward."""
     for module in scorer.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -101,7 +101,7 @@ def layers_of(model: Any) -> list[nn.Module]:
 
 
 def _match_parameters(model: nn.Module, source: nn.Module | None, dtype: torch.dtype, trainable: bool) -> None:
-    """Tie and freeze as the loaded model does. It overrules a config that ties two different tensors."""
+    """Tie and freeze `model`'s parameters as in rank 0's `source`, which overrules a config that ties unequal ones."""
     message: list[dict[str, tuple[str, bool]]] = [{}]
     if source is not None:
         first = {parameter: name for name, parameter in source.named_parameters()}
@@ -110,11 +110,9 @@ def _match_parameters(model: nn.Module, source: nn.Module | None, dtype: torch.d
     parameters: dict[str, nn.Parameter] = {}
     for name, (first_name, requires_grad) in message[0].items():
         trained = requires_grad and trainable
-        empty = nn.Parameter(
-            torch.empty_like(model.get_parameter(name), dtype=torch.float32 if trained else dtype), trained
-        )
+        empty = torch.empty_like(model.get_parameter(name), dtype=torch.float32 if trained else dtype)
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, parameters.setdefault(first_name, empty))
+        setattr(model.get_submodule(owner), attribute, parameters.setdefault(first_name, nn.Parameter(empty, trained)))
 
 
 @cache
@@ -139,9 +137,7 @@ def _shard(scorer: Scorer, dtype: torch.dtype, mesh: DeviceMesh, offload: bool) 
 
 @torch.no_grad()
 def _fill(model: nn.Module, source: nn.Module | None, device: torch.device) -> None:
-    values = (
-        {} if source is None else dict(chain(source.named_parameters(), source.named_buffers(remove_duplicate=False)))
-    )
+    values = dict(chain(source.named_parameters(), source.named_buffers(remove_duplicate=False))) if source else {}
     for name, target in chain(model.named_parameters(), model.named_buffers()):
         full = torch.empty(target.shape, dtype=target.dtype, device=device)
         if source is not None:

@@ -10,45 +10,37 @@ from torch.optim import Optimizer
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import has_adapter
-from nemo_rl.policy.stored import (
-    MODEL,
-    OPTIMIZER,
-    OPTIMIZER_GROUP,
-    as_user_error,
-    own_checksums,
-    read_into,
-    stored_tensors,
-)
+from nemo_rl.policy import stored
+from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP
 
 
 def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> dict[str, str]:
-    """Returns the checksums of the files that this rank wrote."""
-    with as_user_error("A rank failed to save"):
-        dcp.save(
-            _entries(model, optimizer), checkpoint_id=folder, planner=dcp.DefaultSavePlanner(flatten_state_dict=False)
-        )
-        return own_checksums(folder)
+    """Save weights and optimizer state. Return the checksums of the files that this rank wrote."""
+    with stored.as_user_error("A rank failed to save"):
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        dcp.save(_entries(model, optimizer), checkpoint_id=folder, planner=planner)
+        return stored.own_checksums(folder)
 
 
 def load_state(model: nn.Module, optimizer: Optimizer, folder: str, idle_step: Callable[[], object]) -> None:
-    """An optimizer makes its state in its first step, so `idle_step` is taken to have tensors to load into."""
-    with as_user_error(f"Cannot read the checkpoint in {folder}"):
-        stored = stored_tensors(folder)
-        if any(key.startswith(OPTIMIZER) for key in stored):
+    """Load weights and optimizer state. `idle_step` is run first, so that the optimizer allocates its state."""
+    with stored.as_user_error(f"Cannot read the checkpoint in {folder}"):
+        saved = stored.stored_tensors(folder)
+        if any(key.startswith(OPTIMIZER) for key in saved):
             idle_step()
         # The Megatron worker stores no settings of the optimizer, and a newer torch may have more.
         entries = {
-            k: v for k, v in _entries(model, optimizer).items() if k in stored or not k.startswith(OPTIMIZER_GROUP)
+            k: v for k, v in _entries(model, optimizer).items() if k in saved or not k.startswith(OPTIMIZER_GROUP)
         }
-        if unused := [key for key in stored if key not in entries and key.startswith((MODEL, OPTIMIZER))]:
+        if unused := [key for key in saved if key not in entries and key.startswith((MODEL, OPTIMIZER))]:
             raise UserError(f"The checkpoint in {folder} has {unused[0]}, which this model and optimizer lack.")
-        read_into(entries, folder)
+        stored.read_into(entries, folder)
     for key, (owner, field) in _optimizer_slots(model, optimizer).items():
         owner[field] = entries.get(key, owner[field])  # tensors were filled in place, but plain values replaced
 
 
 def _entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """With an adapter, the frozen weights are left out."""
+    """Collect what a checkpoint holds, by key. With an adapter, the frozen weights are left out."""
     weights = pretrained.named_weights(model)
     if has_adapter(model):
         weights = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}

@@ -42,7 +42,7 @@ def check_splittable(layers: Sequence[nn.Module]) -> None:
 
 class TensorParallel:
     def __init__(self, model: Any, layers: Sequence[nn.Module], mesh: DeviceMesh, sequence: bool) -> None:
-        """Changes `model` in place."""
+        """Split `model`'s parameters over the mesh, and wrap its forwards in collectives, in place."""
         check_splittable(layers)
         self.group: RankGroup = mesh.get_group()
         self._mesh, self._sequence = mesh, sequence
@@ -147,7 +147,7 @@ def _around(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Change the hidden states on their way into and out of a module."""
+    """Call `forward`, applying `before` to the hidden states that go in and `after` to those that come out."""
     if args:
         output = forward(before(args[0]), *args[1:], **kwargs)
     else:

@@ -107,9 +107,8 @@ class DTensorPolicyWorker:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         def gathered(tensor: Tensor) -> Tensor:
-            return whole(
-                tensor.detach().to(self.device, self.dtype if isinstance(tensor, torch.nn.Parameter) else None)
-            )
+            dtype = self.dtype if isinstance(tensor, torch.nn.Parameter) else None
+            return whole(tensor.detach().to(self.device, dtype))
 
         return lora.merged_weights(self.scorer.model, gathered)
 

@@ -18,7 +18,7 @@ from nemo_rl.policy.data_shard import LocalMicrobatch
 
 @dataclass
 class AuxLoss:
-    """One microbatch's, on one rank."""
+    """What one rank needs to compute one microbatch's auxiliary loss, and the value so far."""
 
     sequences: Tensor  # with `rows`: each token of each sequence that this rank routes
     rows: Tensor
@@ -38,13 +38,12 @@ class AuxLoss:
         if len(batch):
             weights.index_add_(0, batch.spread(torch.arange(len(batch))), batch.per_target["weight"])
         sequences, rows, weights = (upload(t, device) for t in (sequences, rows, weights / batch.fed_lengths**2))
-        return cls(
-            sequences, rows, weights, (sequence_group, local.context_group), coefficient, torch.zeros((), device=device)
-        )
+        groups = sequence_group, local.context_group
+        return cls(sequences, rows, weights, groups, coefficient, torch.zeros((), device=device))
 
 
 def add_aux_loss(router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Tensor]) -> Any:
-    """A forward hook of the router. Under recomputation, only the second forward counts."""
+    """The router's forward hook, which adds its layer's loss. Under recomputation only the second forward counts."""
     aux_loss = kwargs["packed_seq_params"].aux_loss
     if aux_loss is None or not torch.is_grad_enabled():
         return output

@@ -5,10 +5,12 @@ tensors of unequal sizes in two collectives, which gloo cannot. Its arithmetic i
 """
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -16,13 +18,19 @@ import torch.distributed as dist
 _CPU = torch.device("cpu")
 
 
-def adapt_to(device: torch.device) -> None:
-    if device.type != "cuda":
-        _install()
+@contextmanager
+def patched_for_building(device: torch.device) -> Iterator[None]:
+    """Megatron's model calls `.cuda()` on tied embeddings, and its optimizer knows only CUDA's names of `.type()`."""
+    stay = patch.object(torch.Tensor, "cuda", lambda tensor: tensor)
+    rename = patch.object(torch.nn.Parameter, "type", lambda own: own.data.type().replace(".", ".cuda."))
+    with nullcontext() if device.type == "cuda" else stay, nullcontext() if device.type == "cuda" else rename:
+        yield
 
 
 @cache
-def _install() -> None:
+def adapt_to(device: torch.device) -> None:
+    if device.type == "cuda":
+        return
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -35,15 +43,6 @@ def _install() -> None:
     _set(random.CudaRNGStatesTracker, fork=lambda *_, **__: nullcontext())
     _set(random, _get_cuda_rng_state=lambda *_, **__: torch.zeros(1), _set_cuda_rng_state=lambda *_, **__: None)
     _set(token_dispatcher, maybe_move_tensor_to_cpu=_on_host)
-    own_type = torch.Tensor.type
-
-    def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """The optimizer knows a float only as a torch.cuda.FloatTensor."""
-        result = own_type(tensor, *args, **kwargs)
-        asked_by_optimizer = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core.optimizer")
-        return result.replace("torch.", "torch.cuda.") if asked_by_optimizer and isinstance(result, str) else result
-
-    _set(torch.Tensor, cuda=lambda tensor, *_, **__: tensor, type=type_name)
 
 
 def _torch() -> ModuleType:

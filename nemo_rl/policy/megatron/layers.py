@@ -11,12 +11,12 @@ from torch.nn.functional import linear
 from nemo_rl.nn import collectives
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.collectives import RankGroup
-from nemo_rl.policy.megatron.mapping import MappingRule, interleave
+from nemo_rl.policy.megatron.mapping import Rule, interleave
 
 
 @dataclass
 class PackedInputs(PackedSeqParams):
-    """Megatron hands this to every layer, also when it recomputes one."""
+    """A microbatch's inputs to our layers. Megatron hands it to every layer, also when it recomputes one."""
 
     segments: Any = None
     context: RankGroup = None
@@ -25,7 +25,7 @@ class PackedInputs(PackedSeqParams):
 
 
 class Attention(nn.Module):
-    """RoPE is applied here, because Megatron's own derives positions from offsets, and ours may start anywhere."""
+    """RoPE and packed attention. Megatron's RoPE derives positions from offsets, but our segments start anywhere."""
 
     def __init__(self, windows: list[int | None], *, layer_number: int, softmax_scale: float, **_: Any) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Attention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedInputs, **__: Any
     ) -> Tensor:
-        """Each is [rows, 1, heads, dim]."""
+        """Query, key and value are [rows, 1, heads, dim]; the result is [rows, 1, heads * dim]."""
         pack = packed_seq_params
         query, key = (_rotated(states.squeeze(1), *pack.rotation) for states in (query, key))
         output = attend(query, key, value.squeeze(1), pack.segments, self.scale, self.window, context=pack.context)
@@ -47,18 +47,16 @@ def _rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def norm(config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
-    """Megatron's torch norm refuses sequence parallelism, which needs only this mark to sum its gradient."""
+    """An RMSNorm, marked to have its gradient summed under sequence parallelism, which Megatron 0.21's refuses."""
     module = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
     vars(module.weight)["sequence_parallel"] = config.sequence_parallel
     return module
 
 
 class Adapter(nn.Module):
-    """LoRA on a layer that joins several of transformers': each of those has its own factors, as under peft."""
+    """LoRA on a layer that fuses several transformers layers. Each of those has its own factors, as under peft."""
 
-    def __init__(
-        self, layer: Any, rule: MappingRule, rows: list[int], chosen: list[int], dim: int, groups: int
-    ) -> None:
+    def __init__(self, layer: Any, rule: Rule, rows: list[int], chosen: list[int], dim: int, groups: int) -> None:
         """`rows` is each part's number of outputs on this rank, and `chosen` the parts to adapt."""
         super().__init__()
         weight = layer.weight
@@ -71,7 +69,7 @@ class Adapter(nn.Module):
             vars(replicated)["sequence_parallel"] = self._sequence
 
     def add_to(self, layer: nn.Module, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-        """A forward hook of the layer."""
+        """The layer's forward hook, which adds the low-rank update to its output."""
         if not self.scale:
             return output
         narrow = linear(inputs[0], torch.cat(list(self.down.values())))

@@ -1,6 +1,6 @@
 """Where each of Megatron's parameters lies in the tensors of a transformers model.
 
-One table serves loading, streaming and checkpoints: a parameter is some *pieces* of those tensors, joined.
+One table serves loading, streaming and checkpoints: a parameter is slices of those tensors (*pieces*), joined.
 """
 
 import re
@@ -21,7 +21,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class MappingRule:
+class Rule:
     parts: tuple[str, ...]  # transformers' names, joined along the first axis
     axis: int | None = None  # that tensor parallelism splits
     by_head: bool = False  # whether the parts alternate, once per key head
@@ -30,25 +30,25 @@ class MappingRule:
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 # Modules of a layer, each with a weight and perhaps a bias.
 LAYER = {
-    "input_layernorm": MappingRule(("input_layernorm",)),
-    "self_attention.linear_qkv": MappingRule(_QKV, axis=0, by_head=True),
-    "self_attention.q_layernorm": MappingRule(("self_attn.q_norm",)),
-    "self_attention.k_layernorm": MappingRule(("self_attn.k_norm",)),
-    "self_attention.linear_proj": MappingRule(("self_attn.o_proj",), axis=1),
-    "pre_mlp_layernorm": MappingRule(("post_attention_layernorm",)),
-    "mlp.linear_fc1": MappingRule(("mlp.gate_proj", "mlp.up_proj"), axis=0),
-    "mlp.linear_fc2": MappingRule(("mlp.down_proj",), axis=1),
-    "mlp.router": MappingRule(("mlp.gate",)),
+    "input_layernorm": Rule(("input_layernorm",)),
+    "self_attention.linear_qkv": Rule(_QKV, axis=0, by_head=True),
+    "self_attention.q_layernorm": Rule(("self_attn.q_norm",)),
+    "self_attention.k_layernorm": Rule(("self_attn.k_norm",)),
+    "self_attention.linear_proj": Rule(("self_attn.o_proj",), axis=1),
+    "pre_mlp_layernorm": Rule(("post_attention_layernorm",)),
+    "mlp.linear_fc1": Rule(("mlp.gate_proj", "mlp.up_proj"), axis=0),
+    "mlp.linear_fc2": Rule(("mlp.down_proj",), axis=1),
+    "mlp.router": Rule(("mlp.gate",)),
 }
 # transformers stacks a layer's experts in one tensor. Naming it twice takes its two halves.
 EXPERT = {
-    "linear_fc1": MappingRule(("mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj"), axis=0),
-    "linear_fc2": MappingRule(("mlp.experts.down_proj",), axis=1),
+    "linear_fc1": Rule(("mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj"), axis=0),
+    "linear_fc2": Rule(("mlp.experts.down_proj",), axis=1),
 }
 OUTER = {
-    "embedding.word_embeddings.weight": MappingRule((EMBEDDING,), axis=0),
-    "decoder.final_layernorm.weight": MappingRule(("model.norm.weight",)),
-    "output_layer.weight": MappingRule((HEAD,), axis=0),
+    "embedding.word_embeddings.weight": Rule((EMBEDDING,), axis=0),
+    "decoder.final_layernorm.weight": Rule(("model.norm.weight",)),
+    "output_layer.weight": Rule((HEAD,), axis=0),
 }
 
 
@@ -83,8 +83,8 @@ class TensorSlice:
 
 
 @dataclass(frozen=True)
-class ParameterMapping:
-    """One parameter of this rank."""
+class ParameterMap:
+    """The slices of transformers' tensors that make up one parameter of this rank."""
 
     shape: torch.Size
     pieces: tuple[TensorSlice, ...]
@@ -109,7 +109,7 @@ def interleave(parts: Sequence[Tensor], groups: int, dim: int) -> Tensor:
 
 @dataclass(frozen=True)
 class RankPosition:
-    """What decides this rank's share of the model."""
+    """This rank's place on the tensor, pipeline and expert axes, which decides its part of the model."""
 
     tensor_rank: int
     tensor_size: int
@@ -124,8 +124,8 @@ class RankPosition:
 
 def map_parameter(
     name: str, shape: torch.Size, shapes: Mapping[str, torch.Size], position: RankPosition
-) -> ParameterMapping:
-    """`shapes` are those of the transformers model's tensors, adapters included."""
+) -> ParameterMap:
+    """Map one of Megatron's parameters. `shapes` are those of the transformers model's tensors, adapters included."""
     rule, expert = _rule(name, position)
     pieces = []
     for number, part in enumerate(rule.parts):
@@ -141,25 +141,23 @@ def map_parameter(
             index[axis] = slice(start, min(start + size, whole.stop))
         pieces.append(TensorSlice(part, tuple(index)))
     groups = position.key_heads if rule.by_head else 1
-    return ParameterMapping(shape, tuple(pieces), groups, rule.axis is not None, expert is not None)
+    return ParameterMap(shape, tuple(pieces), groups, rule.axis is not None, expert is not None)
 
 
-def _rule(name: str, position: RankPosition) -> tuple[MappingRule, int | None]:
-    """The rule with whole names, and the number of the expert if the parameter is one's."""
+def _rule(name: str, position: RankPosition) -> tuple[Rule, int | None]:
+    """Find a parameter's rule, with full tensor names, and its expert's number if it belongs to an expert."""
     if name in OUTER:
         return OUTER[name], None
     _, _, layer, inner = name.split(".", 3)
     prefix = position.layer_prefix(layer)
     if match := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(\w+)\.weight", inner):
         rule = EXPERT[match[2]]
-        return MappingRule(tuple(prefix + part for part in rule.parts), rule.axis), position.first_expert + int(
-            match[1]
-        )
+        return Rule(tuple(prefix + part for part in rule.parts), rule.axis), position.first_expert + int(match[1])
     if match := re.fullmatch(r"(.+)\.adapter\.(down|up)\.(\d+)", inner):
         rule, is_up = LAYER[match[1]], match[2] == "up"
         # The factor on the side that the layer is split on is split with it.
         axis = rule.axis if is_up == (rule.axis == 0) else None
-        return MappingRule((prefix + rule.parts[int(match[3])] + FACTORS[is_up],), axis), None
+        return Rule((prefix + rule.parts[int(match[3])] + FACTORS[is_up],), axis), None
     module, _, kind = inner.rpartition(".")
     rule = LAYER[module]
-    return MappingRule(tuple(f"{prefix}{part}.{kind}" for part in rule.parts), rule.axis, rule.by_head), None
+    return Rule(tuple(f"{prefix}{part}.{kind}" for part in rule.parts), rule.axis, rule.by_head), None

@@ -23,14 +23,12 @@ from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
 from nemo_rl.policy.megatron import layers
 from nemo_rl.policy.megatron.aux_loss import AuxLoss, add_aux_loss
-from nemo_rl.policy.megatron.mapping import LAYER, ParameterMapping, RankPosition, map_parameter
-from nemo_rl.policy.megatron.source import PretrainedSource
+from nemo_rl.policy.megatron.mapping import LAYER, ParameterMap, RankPosition, map_parameter
+from nemo_rl.policy.megatron.source import WeightReader
 
 
 class MegatronModel:
-    def __init__(
-        self, source: PretrainedSource, config: PolicyConfig, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, source: WeightReader, config: PolicyConfig, dtype: torch.dtype, device: torch.device) -> None:
         self._source, self._device, self._dtype = source, device, dtype
         hf, parallel = source.config, config.parallelism
         self._frequencies, amplitude = _rope(hf, device)
@@ -48,25 +46,23 @@ class MegatronModel:
         ).to(device, dtype)
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.sequence_group = self._tensor_group if parallel.sequence else None
+        experts_per_rank = pretrained.num_experts(hf) // parallel.expert
         self._position = RankPosition(
             self._tensor_group.rank(),
             parallel.tensor,
             first_layer=self.gpt.decoder.layers[0].layer_number - 1,
-            first_expert=parallel_state.get_expert_model_parallel_rank()
-            * pretrained.num_experts(hf)
-            // parallel.expert,
+            first_expert=parallel_state.get_expert_model_parallel_rank() * experts_per_rank,
             key_heads=hf.num_key_value_heads // parallel.tensor,
             tied=source.tied,
         )
         self.adapters = list(self._add_adapters(config)) if source.adapted else []
-        if config.megatron_cfg.moe_aux_loss_coeff:
-            for layer in self.gpt.decoder.layers:
+        for layer in self.gpt.decoder.layers:
+            if config.megatron_cfg.moe_aux_loss_coeff:
                 layer.mlp.router.register_forward_hook(add_aux_loss, with_kwargs=True)
-        if config.compile:
-            for layer in self.gpt.decoder.layers:
+            if config.compile:
                 layer.forward = torch.compile(layer.forward)
 
-        self.mappings: dict[nn.Parameter, ParameterMapping] = {
+        self.mappings: dict[nn.Parameter, ParameterMap] = {
             parameter: map_parameter(name, parameter.shape, source.shapes, self._position)
             for name, parameter in self.gpt.named_parameters()
         }
@@ -75,7 +71,7 @@ class MegatronModel:
             parameter.data.copy_(self.initial(parameter))
 
     def initial(self, parameter: nn.Parameter) -> Tensor:
-        """Its value in the starting model, in float32."""
+        """Read a parameter's value in the starting model, in float32."""
         mapping = self.mappings[parameter]
         return mapping.join([self._source.read(piece) for piece in mapping.pieces])
 
@@ -87,9 +83,8 @@ class MegatronModel:
         assert layout.segments is not None
         angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)[:, None]
         rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
-        pack = layers.PackedInputs(
-            segments=layout.segments.to(device), context=local.context_group, rotation=rotation, aux_loss=aux_loss
-        )
+        segments, group = layout.segments.to(device), local.context_group
+        pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation, aux_loss=aux_loss)
 
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
             weight = output_layer.weight if output_weight is None else output_weight
@@ -102,7 +97,7 @@ class MegatronModel:
         return call(tokens, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=score)
 
     def is_original(self, parameter: nn.Parameter) -> bool:
-        """False for a copy that another tensor-parallel rank or pipeline stage has too."""
+        """True on just one of the tensor-parallel ranks and pipeline stages that hold copies of this parameter."""
         is_tied_copy = getattr(parameter, "shared", False)
         return (self.mappings[parameter].is_split or self._position.tensor_rank == 0) and not is_tied_copy
 
@@ -113,12 +108,12 @@ class MegatronModel:
         return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
     def owns(self, parameter: nn.Parameter) -> bool:
-        """True on exactly one of the ranks that have these values. They take turns, to share the work of saving."""
+        """True on exactly one of the ranks that hold this parameter. It rotates, to spread the work of saving."""
         group = self.data_group(parameter)
         return self.is_original(parameter) and group.rank() == self._numbers[parameter] % group.size()
 
     def gatherer(self, value: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Callable[[str], Tensor]:
-        """A function from a transformers name to that whole tensor, which all ranks must call alike."""
+        """Make a function that assembles a whole tensor by its transformers name. All ranks must call it alike."""
         holders: dict[str, list[tuple[nn.Parameter, int]]] = {}
         for parameter, mapping in self.mappings.items():
             for number, piece in enumerate(mapping.pieces if self.owns(parameter) else ()):
@@ -162,7 +157,7 @@ class MegatronModel:
                     yield module.adapter
 
 
-def _settings(source: PretrainedSource, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
+def _settings(source: WeightReader, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
     hf, parallel, head_dim = source.config, config.parallelism, _head_dim(source.config)
     optional: dict[str, Any] = {}
     if experts := pretrained.num_experts(hf):
@@ -231,7 +226,7 @@ def _head_dim(hf: Any) -> int:
 
 
 def _rope(hf: Any, device: torch.device) -> tuple[Tensor, float]:
-    """The frequencies, and the factor on both queries and keys."""
+    """Return RoPE's frequencies, and its factor on both queries and keys."""
     if (kind := hf.rope_parameters["rope_type"]) != "default":
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
         return frequencies.to(device), amplitude

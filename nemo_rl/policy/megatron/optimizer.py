@@ -55,11 +55,11 @@ class ShardedOptimizer:
         return next((inner.state[master] for inner in self._inner if master in inner.state), {})
 
     def tensors(self) -> list[Tensor]:
-        """This rank's masters, and all that is kept for them."""
+        """This rank's master weights and their optimizer state."""
         return [tensor for inner in self._inner for tensor in optimizer_tensors(inner)]
 
     def whole(self, parameter: nn.Parameter, own: Tensor | None) -> Tensor:
-        """A tensor like the parameter, from each rank's span of it. `own` is None where a rank has none."""
+        """Assemble a tensor of the parameter's shape from each rank's span. `own` is None on a rank with none."""
         flat = torch.zeros(parameter.numel(), device=self._device)
         if own is not None:
             flat[self.shards[parameter].span] = own.detach()
@@ -67,7 +67,7 @@ class ShardedOptimizer:
         return flat.view(parameter.shape)
 
     def reduce_gradients(self) -> None:
-        """Once per step. Afterwards each master has its gradient."""
+        """Sum the gradients over the ranks and give each master its own. Call it once per step."""
         finalize_model_grads([self.wrapped])
         self._megatron.prepare_grads()
 

@@ -18,8 +18,8 @@ from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice, check_
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
-class PretrainedSource:
-    """Tensors go by the names that transformers gives them in memory. A new adapter counts among them."""
+class WeightReader:
+    """Reads the starting model's tensors, a new adapter's included, by transformers' in-memory names."""
 
     def __init__(self, name: str, adapter: LoRAConfig, seed: int) -> None:
         self._name, self._seed = name, seed
@@ -72,7 +72,7 @@ class PretrainedSource:
 
 
 def _open(name: str) -> dict[str, Any]:
-    """The open file of each tensor."""
+    """Open the model's safetensors files, and map each tensor's name to its file."""
     try:
         try:
             files = {*json.loads(Path(str(cached_file(name, _INDEX))).read_bytes())["weight_map"].values()}

@@ -34,10 +34,8 @@ class MegatronState:
         entries: list[Any] = []
         for field in (None, *fields):
             for parameter in self._trained:
-                whole, mapping = (
-                    self._optimizer.whole(parameter, self._own(parameter, field)),
-                    self._model.mappings[parameter],
-                )
+                whole = self._optimizer.whole(parameter, self._own(parameter, field))
+                mapping = self._model.mappings[parameter]
                 if self._model.owns(parameter):
                     parts = zip(mapping.pieces, mapping.split(whole.cpu()), strict=True)
                     entries += [self._sharded(piece, field, part.contiguous()) for piece, part in parts]
@@ -68,7 +66,7 @@ class MegatronState:
                 self._load_field(folder, field, some)
 
     def _load_field(self, folder: str, field: str | None, parameters: Sequence[nn.Parameter]) -> None:
-        """This is no collective, so ranks may ask for different things."""
+        """Load one optimizer field or, for None, the weights. It is no collective, so ranks' requests may differ."""
         mappings = [self._model.mappings[parameter] for parameter in parameters]
         wanted: dict[str, Any] = {
             f"{number} {part}": self._sharded(piece, field, torch.empty(piece.shape))
@@ -90,7 +88,7 @@ class MegatronState:
         return self._optimizer.shards[parameter].master if field is None else self._optimizer.state(parameter)[field]
 
     def _fields(self) -> tuple[list[str], dict[str, Tensor]]:
-        """The optimizer's fields with a value per weight, and its counters. A rank may have no state to tell by."""
+        """Find the optimizer's per-weight fields and its counters. All ranks are asked, as some have no state."""
         state = next(map(self._optimizer.state, self._optimizer.shards), {})
         tensors = {field: value for field, value in state.items() if torch.is_tensor(value)}
         own = [f for f, v in tensors.items() if v.ndim], {f: v.cpu().clone() for f, v in tensors.items() if not v.ndim}

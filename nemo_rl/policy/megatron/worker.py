@@ -20,7 +20,7 @@ from nemo_rl.policy.megatron import cpu
 from nemo_rl.policy.megatron.aux_loss import AuxLoss
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
-from nemo_rl.policy.megatron.source import PretrainedSource
+from nemo_rl.policy.megatron.source import WeightReader
 from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.offload import Offload
 from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
@@ -49,13 +49,14 @@ class MegatronPolicyWorker:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.data_shard = DataShard(parallel)
 
-        self.source = PretrainedSource(config.model_name, config.lora, seed)
-        self.model = MegatronModel(self.source, config, self.dtype, self.device)
-        self.reference = self.model if config.lora.enabled else None
-        if with_reference and self.reference is None:
-            self.reference = MegatronModel(self.source, config, self.dtype, self.device)
-            self.reference.gpt.requires_grad_(False)
-        self.optimizer = ShardedOptimizer(self.model, config, self.device)
+        self.source = WeightReader(config.model_name, config.lora, seed)
+        with cpu.patched_for_building(self.device):
+            self.model = MegatronModel(self.source, config, self.dtype, self.device)
+            self.reference = self.model if config.lora.enabled else None
+            if with_reference and self.reference is None:
+                self.reference = MegatronModel(self.source, config, self.dtype, self.device)
+                self.reference.gpt.requires_grad_(False)
+            self.optimizer = ShardedOptimizer(self.model, config, self.device)
         self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
         self._offload = Offload(self.device)
 
@@ -111,7 +112,7 @@ class MegatronPolicyWorker:
     def _run(
         self, model: MegatronModel, module: Any, work: ShardWork, spec: OutputSpec, loss: Loss | None, adapted: bool
     ) -> PassResult:
-        """Hands the whole list to Megatron's schedule, which owns the order of forwards and backwards."""
+        """Run all microbatches through Megatron's pipeline schedule, which orders the forwards and backwards."""
         if not work:
             return PassResult(0.0, [])
         for adapter in model.adapters:
@@ -127,11 +128,8 @@ class MegatronPolicyWorker:
 
             def finish(outputs: Outputs) -> tuple[Tensor, int, tuple[Tensor, Outputs]]:
                 value = local.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
-                return (
-                    value,
-                    0,
-                    (value.detach() * local.counts_loss, {name: own.detach() for name, own in outputs.items()}),
-                )
+                detached = {name: values.detach() for name, values in outputs.items()}
+                return value, 0, (value.detach() * local.counts_loss, detached)
 
             return model.forward(call, local, spec, aux_losses[-1] if aux_losses else None), finish
 
@@ -144,5 +142,5 @@ class MegatronPolicyWorker:
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        total, aux_loss = sum(value.double() for value, _ in results), sum(aux_loss.value for aux_loss in aux_losses)
+        total, aux_loss = sum(value.double() for value, _ in results), sum(own.value for own in aux_losses)
         return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss))
