@@ -6,6 +6,7 @@ import sys
 from functools import partial
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+notes: list[str] = []  # all that `note` was told, so that a cache can repeat those of its data
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -20,6 +21,12 @@ def say(line: str) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}")
+
+
+def note(message: str) -> None:
+    """Say how a file is being read."""
+    notes.append(message)
+    print(printable(f"Note: {message}"), file=sys.stderr)
 
 
 def drop_unwritable_output() -> None:

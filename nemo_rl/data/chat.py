@@ -82,11 +82,13 @@ def _answers(conversation: Conversation, origin: str, last_only: bool, everythin
         weights = {messages[n].get("weight", 1) * (everything or n >= conversation.context) for n in run}
         if by_assistant and len(weights) > 1:
             raise UserError(f"{origin} has two turns of the assistant in a row, to be learned differently. Join them.")
-        if by_assistant and (everything or weights != {0}):
+        if by_assistant:
             answers[range(run[0], run[-1] + 1)] = weights.pop()
     chosen = list(answers.items())[-1 if last_only else 0 :]
     return {
-        run: w for run, w in chosen if any("tool_calls" in messages[n] or messages[n]["content"].strip() for n in run)
+        run: w
+        for run, w in chosen
+        if (w or everything) and any("tool_calls" in messages[n] or messages[n]["content"].strip() for n in run)
     }
 
 

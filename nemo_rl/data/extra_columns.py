@@ -2,11 +2,10 @@
 
 import re
 
-from nemo_rl.data.messages import Conversation
+from nemo_rl.data.messages import MEDIA, Conversation
 from nemo_rl.data.rows import Row, is_blank, unwrapped
 from nemo_rl.errors import UserError
 
-_MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|url|file)s?)?|pixel_values")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
 _VERDICTS = ("label", "kto_tag")
 _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_chosen", "response_rejected")
@@ -22,7 +21,7 @@ def unread(row: Row, read: list[str]) -> list[str]:
 
 def check_no_media(row: Row, others: list[str], conversation: Conversation, may_be_for_reward: bool = False) -> None:
     """Refuse a row with media. A user's reward may read such a column, if no message has a placeholder for it."""
-    media = [name for name in others if _MEDIA.fullmatch(name.strip().lower()) and unwrapped(row.columns[name], "")]
+    media = [name for name in others if MEDIA.fullmatch(name.strip().lower()) and unwrapped(row.columns[name], "")]
     if media and (not may_be_for_reward or any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)):
         raise UserError(
             f"{row.origin} has {media[0]!r}, but only text is trained on, so the model would learn to answer without "

@@ -3,13 +3,12 @@
 import glob
 import json
 import re
-import sys
 import zlib
 from collections.abc import Collection, Iterator
 from itertools import dropwhile, islice, tee
 from pathlib import Path
 
-from nemo_rl.base.streams import printable
+from nemo_rl.base.streams import note
 from nemo_rl.data.formats.arrow import read_arrow
 from nemo_rl.data.formats.delimited import HEADER_SEARCH_LINES, is_table, read_delimited
 from nemo_rl.data.formats.json import is_json, read_json
@@ -102,7 +101,7 @@ def _in_folder(folder: Path, validation: bool) -> list[Path]:
     files = files or [file for file in entries if _is_document(file)]
     others = [entry.name for entry in entries if entry not in files and entry.name not in _NOT_DATA]
     if files and others:
-        print(printable(f"Note: not reading {', '.join(others):.200} in {folder}."), file=sys.stderr)
+        note(f"not reading {', '.join(others):.200} in {folder}.")
     held = [file.name for file in files if {*re.split("[^a-z]+", file.name.lower())} & {*_HELD_OUT, "eval"}]
     if 0 < len(held) < len(files):
         raise UserError(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -24,6 +25,8 @@ _WEIGHTS = (
     *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "learn"),
 )
+_EXCLUSIONS = ("masked", "ignore")  # their opposites
+MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|url|file)s?)?|pixel_values")
 _PARTIAL_WEIGHTS = ("train_detail", "training_detail")
 MAX_WEIGHT = 1e6
 # Arguments of `apply_chat_template` that decide what is rendered and returned, and so are ours to set.
@@ -89,6 +92,7 @@ def read_options(row: Row) -> dict[str, Any]:
         raise UserError(
             f"{row.origin}: 'chat_template_kwargs' must be an object, such as {{\"enable_thinking\": false}}."
         )
+    options = {name: {"true": True, "false": False}.get(str(own).lower(), own) for name, own in options.items()}
     check_template_options(options, row.origin)
     return _without_nulls(options)
 
@@ -96,6 +100,9 @@ def read_options(row: Row) -> dict[str, Any]:
 def check_template_options(options: Mapping[str, Any], origin: str) -> None:
     if ours := [name for name in options if name in _OUR_OPTIONS]:
         raise UserError(f"{origin}: chat_template_kwargs cannot set {ours[0]}, on which the targets rest. Remove it.")
+    for name, value in options.items():
+        if str(name).startswith("enable_") and not isinstance(value, bool | None):  # templates test `is false`
+            raise UserError(f"{origin}: chat_template_kwargs.{name} must be true or false, not {value!r:.40}.")
 
 
 def read_tools(row: Row) -> list[dict[str, Any]] | None:
@@ -122,7 +129,13 @@ def _message(turn: Any, row: Row, origin: str) -> dict[str, Any]:
         raise UserError(f"{origin} has no content: its keys are {', '.join(turn)}.")
     if partial := [name for name in _PARTIAL_WEIGHTS if message.get(name)]:
         raise UserError(f"{origin} has {partial[0]!r}, but a message is learned whole. Give input_ids and loss_mask.")
-    if weights := [_weight(message.pop(name), name, origin) for name in _WEIGHTS if name in message]:
+    if media := [name for name in message if MEDIA.fullmatch(str(name)) and message[name]]:
+        raise UserError(f"{origin} has {media[0]!r}, but only text is trained on. Remove the row.")
+    if "mask" in message:
+        raise UserError(f"{origin} has 'mask', which may mean to learn it or not to. Name it 'loss' or 'masked'.")
+    weights = [_weight(message.pop(name), name, origin) for name in _WEIGHTS if name in message]
+    weights += [0.0 for name in _EXCLUSIONS if _weight(message.pop(name, 0), name, origin)]
+    if weights := weights + [0.0] * (message.get("label") is False):
         message["weight"] = math.prod(set(weights))
     message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker], origin), **message}
     if calls:
@@ -147,10 +160,18 @@ def _content(content: Any, role: str, origin: str) -> str:
         return text
     parts = [content] if isinstance(content, dict) and content.get("type") == "text" else content
     if isinstance(parts, list) and None not in (texts := [_text_of(part, role) for part in parts]):
+        if flags := [
+            n for part in parts if isinstance(part, dict) for n in (*_WEIGHTS, *_EXCLUSIONS) if part.get(n) is not None
+        ]:
+            raise UserError(
+                f"{origin} has {flags[0]!r} on a part, but a message is learned whole. Give input_ids and loss_mask."
+            )
         return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise UserError(f"{origin} has content that is not text. Images, audio and objects are not supported.")
+    raise UserError(
+        f"{origin} has content that is not text. Images, audio and objects are not supported, and reasoning goes in reasoning_content."
+    )
 
 
 def _text_of(part: Any, role: str) -> str | None:
@@ -158,7 +179,7 @@ def _text_of(part: Any, role: str) -> str | None:
     if not isinstance(part, dict):
         return part if isinstance(part, str) and role != "tool" else None
     is_typed = part.get("type") in ("text", "input_text", "output_text")
-    names = ("text", "value", "content") if is_typed else ("text",)
+    names = ("text", "value", "content") if is_typed else ("text",) * (role == "tool" or not part.get("type"))
     return next((part[name] for name in names if isinstance(part.get(name), str)), None)
 
 

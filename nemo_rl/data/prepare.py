@@ -14,6 +14,7 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from nemo_rl.base import streams
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.parallel import ordered_map
@@ -58,6 +59,7 @@ class Summary:
     ordered_digest: str = ""  # the same, and of the order of their keys; checkpoints of release 9a27119 have this one
     unread: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
+    file_notes: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)  # by note
     firsts: dict[str, str] = field(default_factory=dict)  # the first row of each note
 
@@ -112,6 +114,8 @@ def _cached[T](source: Source, converter: Converter[T], cache: Path) -> tuple[St
     store = None
     with suppress(OSError, ValueError):
         store = Store(path, converter.decode)
+        for message in store.summary["file_notes"]:
+            streams.note(message)
     if store is None:
         _build(path, source, converter)
         store = Store(path, converter.decode)
@@ -130,6 +134,7 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
 
     def kept() -> Iterator[Converted]:
         digest, ordered, names, unread = hashlib.sha256(), hashlib.sha256(), dict[str, None](), dict[str, None]()
+        noted = len(streams.notes)
         work = partial(_convert, converter, source.keys)
         with closing(ordered_map(work, _chunks(source.rows()))) as chunks:
             for chunk in chunks:
@@ -147,6 +152,7 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
                 progress.update(task, completed=summary.rows)
         summary.digest, summary.ordered_digest = digest.hexdigest(), ordered.hexdigest()
         summary.columns, summary.unread = list(names), list(unread)
+        summary.file_notes = streams.notes[noted:]
 
     def records() -> Iterator[bytes]:
         for converted in converter.assemble(kept()):

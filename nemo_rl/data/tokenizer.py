@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from nemo_rl.data.config import TokenizerConfig
@@ -141,7 +142,11 @@ class Encoder:
 
 
 def _words(tokenizer: Any) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", _source(tokenizer)))
+    """The names in the template's code. `think` in its text is none."""
+    try:
+        return frozenset(value for _, kind, value in Environment().lex(_source(tokenizer)) if kind == "name")
+    except TemplateSyntaxError as error:
+        raise UserError(f"The chat template is not valid Jinja ({first_line(error)}).") from error
 
 
 def _source(tokenizer: Any) -> str:

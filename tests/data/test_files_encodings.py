@@ -28,7 +28,14 @@ def test_a_stated_encoding_gives_the_right_letters_for_training_and_validation(t
     config = DataConfig(train=source, validation=source, encoding=encoding)
     for opened in (open_train(config), open_validation(config)):
         assert [row.columns for row in opened.rows()] == [{"text": text}]
-    assert not capsys.readouterr().err
+    assert (f"is read as {encoding}" in capsys.readouterr().err) != encoding.startswith("utf")
+
+
+def test_a_note_on_how_a_file_was_read_is_repeated_from_the_cache(tmp_path, capsys):
+    path = saved(tmp_path, "text\nKraków".encode())
+    for _ in range(2):
+        texts(path, encoding="cp1250")
+        assert 'has "KrakĂłw"' in capsys.readouterr().err
 
 
 def test_the_token_cache_notices_another_encoding(tmp_path):

@@ -291,3 +291,42 @@ def test_merges_do_not_put_a_spelt_token_together_again():
     assert [token.id for token in tokenizer.backend_tokenizer.model.tokenize("</s>")] == [tokenizer.eos_token_id]
     ids = encode_prompt(Encoder(tokenizer), Conversation([user("a </s> b")]), "row").ids
     assert ids.count(tokenizer.eos_token_id) == 1 and tokenizer.decode(ids) == "a</s>b</s>"
+
+
+@pytest.mark.parametrize("flag", [{"masked": True}, {"ignore": "true"}, {"label": False}])
+def test_a_message_that_is_marked_to_be_left_out_is_not_learned(read, flag):
+    rest = [user("2"), assistant("y", masked=False)]
+    assert read([user("1"), assistant("x", **flag), *rest]) == read([user("1"), assistant("x", weight=0), *rest])
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (assistant("x", mask=True), "may mean to learn it or not"),
+        (assistant([{"type": "text", "text": "x", "train": False}]), "'train' on a part"),
+        (assistant("x", images=["a.png"]), "only text is trained on"),
+        (assistant([{"type": "image", "text": ""}, {"type": "text", "text": "x"}]), "not text"),
+        (assistant([{"type": "thinking", "text": "r"}, {"type": "text", "text": "x"}]), "reasoning_content"),
+    ],
+)
+def test_a_message_that_would_be_learned_as_something_else_is_refused(read, message, cause):
+    with pytest.raises(UserError, match=cause):
+        read([user("1"), message])
+
+
+def test_no_earlier_answer_stands_in_for_a_last_one_that_is_not_to_be_learned(read):
+    rows = [user("1"), assistant("x"), user("2"), assistant("y", loss=False)], [user("3"), assistant("z")]
+    assert read(*rows, overrides=["sft.only_unmask_final=true"]) == read(rows[1])
+
+
+def test_a_templates_argument_must_be_a_name_in_its_code_and_a_switch_must_be_one(read):
+    template, key = (
+        "{% if enable_thinking is false %}<think>{% endif %}" + CHATML,
+        "policy.tokenizer.chat_template_kwargs",
+    )
+    row = {"messages": [user("1"), assistant("x")]}
+    for setting, cause in (("think=false", "never reads it"), ("enable_thinking=0", "must be true or false")):
+        with pytest.raises(UserError, match=cause):
+            read(row, template=template, overrides=[f"{key}.{setting}"])
+    off = read(row, template=template, overrides=[f"{key}.enable_thinking=false"])
+    assert read(row | {"chat_template_kwargs": {"enable_thinking": "False"}}, template=template) == off != read(row)

@@ -1,13 +1,12 @@
 """CSV and TSV. Every cell is text, so `007` and `NA` stay what they are."""
 
 import csv
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from nemo_rl.base.streams import printable
+from nemo_rl.base.streams import note
 from nemo_rl.data import rows
 from nemo_rl.data.formats.text import TextPieces
 from nemo_rl.data.rows import Row
@@ -63,8 +62,7 @@ def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str
     if not (header := _find_header(opening, known_columns, "\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)):
         return
     if any(line.strip(' \n,;\t"') and not line.startswith("sep=") for line in opening[: header.line]):
-        note = f"Note: {path} has its header in line {header.line + 1}; skipping the lines above."
-        print(printable(note), file=sys.stderr)
+        note(f"{path} has its header in line {header.line + 1}; skipping the lines above.")
     names: list[str] = []
     for number, cells in _records(path, chain(opening[header.line :], lines), header):
         origin, stripped = f"{path}, line {number}", [cell.strip() for cell in cells]

@@ -3,14 +3,13 @@
 import codecs
 import gzip
 import io
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import chardet
 
-from nemo_rl.base.streams import printable
+from nemo_rl.base.streams import note
 from nemo_rl.errors import UserError
 
 type TextPieces = Iterator[tuple[int, str]]  # lines with their numbers, a long one in several pieces
@@ -27,7 +26,7 @@ def read_pieces(path: Path, encoding: str | None) -> TextPieces:
     name = encoding or str(chardet.detect(_sample(path), include_encodings=_USUAL_ENCODINGS)["encoding"])
     name = codecs.lookup(name).name
     is_unicode = name.startswith("utf")
-    to_report, number, first = not encoding and not is_unicode, 1, True
+    to_report, number, first = not is_unicode, 1, True
     with _opened(path) as file:
         if not is_unicode and file.peek(3).startswith(codecs.BOM_UTF8):
             raise UserError(f"{path} is marked as UTF-8, so it cannot be read as {name}. Set data.encoding=utf-8.")
@@ -36,7 +35,7 @@ def read_pieces(path: Path, encoding: str | None) -> TextPieces:
             while piece := text.readline(_PIECE):
                 _refuse_binary(path, number, piece)
                 if to_report and not piece.isascii():
-                    _report(path, number, piece)
+                    _report(path, number, piece, encoding)
                     to_report = False
                 yield number, piece.removeprefix("\ufeff") if first else piece
                 number, first = number + piece.endswith("\n"), False
@@ -77,10 +76,8 @@ def _refuse_binary(path: Path, number: int, piece: str) -> None:
         )
 
 
-def _report(path: Path, number: int, piece: str) -> None:
+def _report(path: Path, number: int, piece: str, stated: str | None) -> None:
     at = next(index for index, character in enumerate(piece) if not character.isascii())
-    note = (
-        f"Note: {path} is not valid Unicode; reading it as Windows-1252, so that line {number} has "
-        f'"{piece[max(0, at - 20) : at + 40].strip()}". If those are the wrong letters, {_REMEDY}.'
-    )
-    print(printable(note), file=sys.stderr)
+    how = f"is read as {stated}" if stated else "is not valid Unicode; reading it as Windows-1252"
+    sample = piece[max(0, at - 20) : at + 40].strip()
+    note(f'{path} {how}, so that line {number} has "{sample}". If those are the wrong letters, {_REMEDY}.')
