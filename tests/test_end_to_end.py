@@ -23,6 +23,8 @@ from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
 from tests.support.outcome import outcome
 from tests.support.waiting import is_running
 
+pytestmark = pytest.mark.slow
+
 STEPS = 12
 SETTINGS = ["loss_fn.reference_policy_kl_penalty=0.01", "policy.train_global_batch_size=16"]
 TOKENS = {"HF_TOKEN": "hf_not_a_real_token", "WANDB_API_KEY": "b" * 40}

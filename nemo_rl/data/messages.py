@@ -160,12 +160,9 @@ def _content(content: Any, role: str, origin: str) -> str:
         return text
     parts = [content] if isinstance(content, dict) and content.get("type") == "text" else content
     if isinstance(parts, list) and None not in (texts := [_text_of(part, role) for part in parts]):
-        if flags := [
-            n for part in parts if isinstance(part, dict) for n in (*_WEIGHTS, *_EXCLUSIONS) if part.get(n) is not None
-        ]:
-            raise UserError(
-                f"{origin} has {flags[0]!r} on a part, but a message is learned whole. Give input_ids and loss_mask."
-            )
+        keys = {key for part in parts if isinstance(part, dict) for key in _without_nulls(part)}
+        if flags := [name for name in (*_WEIGHTS, *_EXCLUSIONS) if name in keys]:
+            raise UserError(f"{origin} has {flags[0]!r} on a part, but is learned whole. Give input_ids and loss_mask.")
         return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)

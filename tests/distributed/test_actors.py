@@ -20,6 +20,8 @@ from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.session.workers import start_workers
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
 
+pytestmark = pytest.mark.slow
+
 MAKE = partial(eval, "dict(thread=__import__('threading').get_ident())", {})
 WORKER, ENGINE = SimpleNamespace(make=MAKE, memory_advice="Lower the budget."), EngineSpec(MAKE, "")
 

@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 from tests.support import jobs
+
+pytestmark = pytest.mark.slow
 
 START = """
 import sys, time

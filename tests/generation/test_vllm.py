@@ -28,7 +28,7 @@ from tests.support.engines import Asked, generate, sampled, stops
 from tests.support.layouts import parse
 from tests.support.training import TOLERANCE, config
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 
 # The first prompt is longer than a block, so the prefix cache holds some of it.
 REQUESTS = [Asked(tiny.tokens(40, 0), 2, 3, seed=1), Asked(tiny.tokens(5, 1), 1, 3, seed=2)]

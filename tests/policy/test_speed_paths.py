@@ -78,6 +78,7 @@ def graphs(worker):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dtensor cp2 recompute", "megatron dp2"])
 def test_compiled_layers_are_exact_and_new_pack_shapes_compile_nothing(two_ranks, model_folder, layout):
     settings = config(model_folder(), compile=True, **parse(layout)[1])

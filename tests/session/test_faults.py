@@ -23,6 +23,7 @@ from tests.support import faults, jobs, local
 from tests.support.outcome import outcome
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_workers_in_each_phase_ends_as_an_unbroken_one(model_folder, tmp_path, capsys, monkeypatch):
     (armed := tmp_path / "faults").mkdir()
     # In this order: the first generator, the second, and the first policy, after the checkpoint of step 2.
