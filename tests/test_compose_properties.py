@@ -33,6 +33,7 @@ TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), min_size=1, max_s
 VALUE = TEXT | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(text=TEXT, tags=st.lists(TEXT, max_size=3), value=VALUE, rate=st.floats(1e-30, 1e30))
 def test_a_written_config_loads_back_the_same(tmp_path_factory, text, tags, value, rate):

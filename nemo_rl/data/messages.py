@@ -166,9 +166,7 @@ def _content(content: Any, role: str, origin: str) -> str:
         return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise UserError(
-        f"{origin} has content that is not text. Images, audio and objects are not supported, and reasoning goes in reasoning_content."
-    )
+    raise UserError(f"{origin} has content that is not text, such as an image. Reasoning goes in reasoning_content.")
 
 
 def _text_of(part: Any, role: str) -> str | None:

@@ -9,7 +9,6 @@ from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.shape import plan_shape
-from nemo_rl.errors import UserError
 from nemo_rl.generation.config import ColocationConfig
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.runner import Runner
@@ -32,9 +31,7 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
     on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
     shape = plan_shape(job.cluster, node_gpus(), generation=on_all_gpus)
     with closing(Task(job, Model.open(job), shape, caller, for_training=False)) as task:
-        rows = task.problems.validation
-        if not (problems := rows[: job.grpo.max_val_samples]):
-            raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
+        problems = (rows := task.problems.validation)[: job.grpo.max_val_samples]
         describe(task.problems)
         capped = f" of {len(rows):,} (grpo.max_val_samples)" if len(problems) < len(rows) else ""
         say(

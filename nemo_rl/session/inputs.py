@@ -99,6 +99,8 @@ def load_problems(
             "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
         )
     problems = prepare(job.data, converter, for_training, job.grpo.val_period > 0 or not for_training, given)
+    if not (for_training or problems.validation):
+        raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
     model.check_positions(min(problems.longest + job.max_new_tokens, max_length))
     return problems
 

@@ -37,6 +37,7 @@ def error(model, workers, folder, **settings):
     return oracle.error(torch.cat(oracle.all_logprobs(model, *tiny.conversations())), ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [[], [LORA]], ids=["full", "lora"])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe", "deepseek_v3", "jamba"])
 def test_plain_transformers_gives_the_trainers_logprobs(

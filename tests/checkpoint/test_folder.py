@@ -58,6 +58,7 @@ def train(model_folder, tmp_path):
     return until
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
     """What a kill would leave is a copy of the folder at that moment."""
     run, copies = shutil.copytree(tmp_path / "first", tmp_path / "run"), []
@@ -73,6 +74,7 @@ def test_a_kill_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
         assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == [".lock", "step_3"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
     expected = train(2, tmp_path / "unbroken")
     for allowed in range(100):

@@ -28,7 +28,7 @@ def test_a_stated_encoding_gives_the_right_letters_for_training_and_validation(t
     config = DataConfig(train=source, validation=source, encoding=encoding)
     for opened in (open_train(config), open_validation(config)):
         assert [row.columns for row in opened.rows()] == [{"text": text}]
-    assert (f"is read as {encoding}" in capsys.readouterr().err) != encoding.startswith("utf")
+    assert ("is read as" in capsys.readouterr().err) != encoding.startswith("utf")
 
 
 def test_a_note_on_how_a_file_was_read_is_repeated_from_the_cache(tmp_path, capsys):

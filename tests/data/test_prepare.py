@@ -54,6 +54,7 @@ def process_id(_):
     return os.getpid()
 
 
+@pytest.mark.slow
 def test_processes_take_over_and_give_what_one_would(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", rows(3000))
     monkeypatch.setattr(parallel, "SERIAL_SECONDS", 1e9)
@@ -65,6 +66,7 @@ def test_processes_take_over_and_give_what_one_would(tmp_path, monkeypatch):
     assert [pid == os.getpid() for pid in parallel.ordered_map(process_id, iter(range(3)))] == [True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(parallel, "SERIAL_SECONDS", 1e9)

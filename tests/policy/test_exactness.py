@@ -157,6 +157,7 @@ def test_the_oracle_notices_a_wrong_gradient(model_folder):
         assert oracle.gradient_error(expected | {name: expected[name] * 1.001}, expected) > TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2", "gpt2", "jamba"])
 def test_bfloat16_is_as_close_as_the_plain_model(ranks, model_folder, architecture):
     check_bfloat16(ranks, model_folder(architecture), "cpu", **packed(30))

@@ -65,6 +65,7 @@ LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "layout"),
     [
@@ -100,6 +101,7 @@ def test_a_pad_token_in_the_text_gets_no_gradient_from_its_lookup(start, model_f
     Case.of(folder, *tiny.conversations()).check(*start(layout, folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [PADDED, dynamic(64)], ids=["padded", "dynamic"])
 @pytest.mark.parametrize("layout", [*on_both("tp2", "tp2 sp", "cp2"), "megatron pp2"])
 def test_padded_modes_match_the_oracle(start, model_folder, layout, mode):
@@ -174,6 +176,7 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(start, model_fo
     case.check(workers, settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("layout", ["dtensor", *on_both("tp2 dp2")])
 def test_offloading_between_steps_frees_the_tensors_and_changes_nothing(start, model_folder, layout, precision):

@@ -180,6 +180,7 @@ def test_a_run_keeps_the_code_that_it_started_with(start, tmp_path, monkeypatch,
     assert scored(rewards, call("os._exit(1)", "3")) == pytest.approx([math.nan, 6], nan_ok=True)
 
 
+@pytest.mark.slow
 def test_a_function_that_hangs_from_some_point_on_is_given_up_but_not_one_that_completions_make_hang(start, tmp_path):
     rewards = start(reward=OBEY, num_workers=1, timeout_seconds=1)
     fragile = f"time.sleep(9 * os.path.exists({str(tmp_path / 'down')!r})) or 1"

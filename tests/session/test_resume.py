@@ -90,6 +90,7 @@ def test_a_run_stopped_at_every_step_equals_an_unbroken_one_bit_for_bit(job, tmp
         assert rows[-1]["train/kl_penalty"] > 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [[], [*LORA, "policy.lora.dim=3"]], ids=["full", "lora"])
 def test_saved_on_two_ranks_the_next_update_is_the_same_on_one_and_four(job, tmp_path, two_ranks, processes, adapter):
     settings = [*adapter, "policy.scheduler.name=constant"]
@@ -109,6 +110,7 @@ def test_saved_on_two_ranks_the_next_update_is_the_same_on_one_and_four(job, tmp
 MEGATRON = "policy.megatron_cfg.enabled=true"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "adapter"), [("sft", []), ("grpo", LORA)], ids=["sft", "grpo with lora"])
 def test_a_stopped_run_on_megatron_equals_an_unbroken_one(job, tmp_path, interrupt, two_ranks, command, adapter):
     settings = [MEGATRON, *adapter]
@@ -129,6 +131,7 @@ def megatron(**sizes):
 TENSOR, SEQUENCE = ["policy.dtensor_cfg.tensor_parallel_size=2"], ["policy.megatron_cfg.sequence_parallel=true"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shared", "layouts"),
     [

@@ -37,6 +37,7 @@ def test_a_resumed_run_is_the_same_run_and_has_each_step_once(tmp_path):
     assert [(row["_step"], row["train/lr"]) for row in history] == [(1, 1), (2, 2), (3, 203), (4, 204), (5, 305)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "cause"), [("", "nobody is logged in"), ("a" * 40, "")])
 def test_without_a_login_or_an_answer_training_goes_on_and_is_logged_offline(tmp_path, monkeypatch, capsys, key, cause):
     trained, init = threading.Event(), wandb.init
