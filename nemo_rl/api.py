@@ -55,7 +55,7 @@ def train(
     rows = {"data.train": ("data", data), "data.validation": ("validation", validation)}
     job, given = _job(ALGORITHMS[algorithm], config, rows, reward)
     try:
-        folder = run_job(algorithm, job, **given, **({"on_step": on_step} if on_step else {}))
+        folder = run_job(algorithm, job, **given, **({} if on_step is None else {"on_step": on_step}))
     except Stopped as stop:
         say(f"{stop} To go on, make the same call with logger.log_dir={stop.folder}.")
         if stop.status:

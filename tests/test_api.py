@@ -119,6 +119,25 @@ def test_ctrl_c_saves_and_raises_and_a_second_spares_the_callers_process(config,
     assert [path.name for path in Path("run/checkpoints").glob("step_*")] == saved
 
 
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_in_the_last_step_still_reaches_the_caller(config, number, error):
+    def send(metrics):
+        if metrics["step"] == 2:
+            signal.raise_signal(number)
+
+    with pytest.raises(error):
+        nemo_rl.train("grpo", config, data=ROWS, reward=scaled, on_step=send)
+    assert Path("run/checkpoints/step_2").is_dir()
+
+
+def test_a_callback_is_called_even_if_it_is_an_empty_container(config):
+    class History(list):
+        __call__ = list.append
+
+    result = nemo_rl.train("grpo", config, data=ROWS, reward=scaled, on_step=(history := History()))
+    assert history == result.metrics != []
+
+
 def test_a_run_that_is_out_of_time_returns_what_it_has(config):
     result = nemo_rl.train("grpo", config | {"checkpointing.stop_after_minutes": 1e-9}, data=ROWS, reward=scaled)
     assert [row["step"] for row in result.metrics] == [1]

@@ -24,7 +24,7 @@ class Request:
     sampling: Sampling
     max_new_tokens: int
     seed: int  # of its group, whose samples share a prompt and so are computed together
-    index: int = 0  # within that group
+    index: int = 0  # within that group, whose later turns count on
 
 
 @dataclass(frozen=True)

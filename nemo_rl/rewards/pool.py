@@ -40,7 +40,7 @@ class Rewards:
         self._timeouts = Counter[str]()
         self._answered: dict[str, Call] = {}
         self._given_up: dict[str, str] = {}
-        self._warned: set[str] = set()
+        self._warned: set[tuple[str, str]] = set()
         try:
             self._threads.submit(self._own_process).result()
         except BaseException:
@@ -73,7 +73,17 @@ class Rewards:
         if len(call.texts) == 1:
             return [Outcome(answer)]
         singly = await asyncio.gather(*(self._outcomes(name, call.only(n)) for n in range(len(call.texts))))
-        return [outcome for (outcome,) in singly]
+        outcomes = [outcome for (outcome,) in singly]
+        if not any(isinstance(outcome.value, Failure) for outcome in outcomes):  # so no sample will show it
+            message = f"env.reward={name} {answer.cause} for a group, but scored each of its completions alone."
+            self._warn_once(name, answer.kind, f"{message}\n{answer.traceback}".rstrip())
+        return outcomes
+
+    def _warn_once(self, name: str, kind: str, message: str) -> None:
+        with self._lock:
+            if (name, kind) not in self._warned:
+                self._warned.add((name, kind))
+                warn(message)
 
     def _call(self, name: str, call: Call) -> list[Outcome] | Failure:
         if name in self._given_up:
@@ -89,10 +99,8 @@ class Rewards:
     def _after_timeout(self, name: str, call: Call) -> None:
         """Completions may well make a function hang. One that hangs on what it has answered before is broken."""
         seconds = self._config.timeout_seconds
+        self._warn_once(name, TIMED_OUT, f"env.reward={name} did not return within env.timeout_seconds={seconds:g}.")
         with self._lock:
-            if name not in self._warned:
-                self._warned.add(name)
-                warn(f"env.reward={name} did not return within env.timeout_seconds={seconds:g}.")
             self._timeouts[name] += 1
             if self._timeouts[name] != TIMEOUTS_BEFORE_A_CHECK:
                 return

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,8 +63,9 @@ class Runner:
         start = generated = time.perf_counter()
 
         async def play(problem: Problem, seed: int, index: int) -> Episode:
+            indices = count(index, size)  # each turn draws its own random numbers
             return await self._environment.play(
-                problem, lambda prompt, limit: sampler.sample(Request(prompt, sampling, limit, seed, index))
+                problem, lambda prompt, limit: sampler.sample(Request(prompt, sampling, limit, seed, next(indices)))
             )
 
         async def group(problem: Problem, seed: int) -> Group:

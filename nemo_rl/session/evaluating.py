@@ -25,6 +25,7 @@ type Evaluate = Callable[[Runner, Sequence[Problem], Sampling, Run], dict[str, f
 
 def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[str, float]:
     """Returns the metrics, which a dry run does not have."""
+    data = job.data.model_dump()
     if (source := job.data.validation).name:  # the default length follows the data that is generated on
         train = job.data.train.model_copy(update={"data_path": source.data_path, "dataset_name": source.dataset_name})
         job = job.model_copy(update={"data": job.data.model_copy(update={"train": train})})
@@ -45,7 +46,7 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
         # Always a new folder, as the config may be that of a training run, and name its folder.
         with RunFolder(str(new_folder(job.logger.log_dir or "results", "eval_"))) as folder:
             say(f"Samples and metrics go to {folder.path}.")
-            run = Run(LoggerConfig(), folder, job.resolved(), steps=0)
+            run = Run(LoggerConfig(), folder, job.resolved() | {"data": data}, steps=0)
             with (
                 caller.start_workers(shape, None, task.engine, job.cluster, run.alert) as workers,
                 task.runner(lambda: workers.sampler, partial(run.record_failure, 0)) as runner,

@@ -16,7 +16,7 @@ from nemo_rl.data.prepare import Prepared
 from nemo_rl.data.tokenizer import fingerprint
 from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.shape import plan_shape
-from nemo_rl.errors import UserError, WorkerLost
+from nemo_rl.errors import Stopped, UserError, WorkerLost
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
@@ -93,6 +93,8 @@ class Launch:
             run = stack.enter_context(Run(job.logger, folder, self._identity.config, steps, self.done))
             policy = job.policy.model_copy(update={"model_name": self.model.name})
             self._run_with_restarts(loop, run, WorkerSpec(policy, reference, config.seed), task)
+        if not self._caller.owns_process and (stop := self._stop()) and stop.status:  # the caller's program is to end
+            raise Stopped(f"Stopped by {stop.cause}. The last step is saved.", stop.status, folder.path)
         return folder.path
 
     def _run_with_restarts(

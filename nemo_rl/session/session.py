@@ -58,6 +58,7 @@ class Session:
     @property
     def sampler(self) -> Sampler:
         if self._sent_after != self._policy.steps:
+            self._sent_after = -1  # a refit that fails may leave the GPUs with the generator
             with self.timer("refit"):
                 self._workers.sync.to_generator(self.done)
             self._sent_after = self._policy.steps

@@ -2,6 +2,7 @@ from itertools import combinations
 from statistics import fmean
 
 import pytest
+import yaml
 
 from nemo_rl.algorithms.evaluation import pass_at_k
 from nemo_rl.errors import UserError
@@ -55,3 +56,12 @@ def test_eval_on_real_data_is_not_cut_to_the_length_of_the_built_in_task(model_f
     model = model_folder(max_position_embeddings=999)
     local.run("eval", [f"policy.model_name={model}", f"data.validation.data_path={path}", "dry_run=true"])
     assert "up to 256 new tokens" in capsys.readouterr().out
+
+
+def test_the_folders_config_names_the_data_as_it_was_given(model_folder, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"question": "q", "answer": 1}])
+    job = [f"policy.model_name={model_folder()}", "policy.generation.max_new_tokens=2", "data.train.data_path=b.jsonl"]
+    local.run("eval", [*job, f"data.validation.data_path={path}"])
+    (stored,) = tmp_path.glob("results/eval_*/config.yaml")
+    data = yaml.safe_load(stored.read_text())["data"]
+    assert (data["train"]["data_path"], data["validation"]["data_path"]) == ("b.jsonl", str(path))

@@ -107,6 +107,13 @@ def test_a_failure_costs_only_its_own_completion(start, failure, cause):
     assert scores[2].failures[0].cause.startswith(f"env.reward={OBEY} {cause}")
 
 
+def test_a_function_that_fails_only_on_whole_groups_is_reported_once(reward_from, capsys):
+    rewards = reward_from("def score(completions):\n    (text,) = completions\n    return [len(text)]")
+    assert scored(rewards, call("a", "bb"), call("ccc", "")) == [1, 2, 3, 0]
+    shown = capsys.readouterr().err
+    assert shown.count("scored each of its completions alone") == 1 and "(text,) = completions" in shown
+
+
 def test_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
     rewards = start(reward=OBEY, num_workers=2, timeout_seconds=1)
     scores = scores_of(rewards, *[call("_spin()")] * 3, call("2", "time.sleep(999)"), call("3"))

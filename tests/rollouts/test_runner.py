@@ -60,6 +60,22 @@ def test_two_groups_with_one_prompt_stay_apart(parts):
     assert len({episode.sampled_tokens.tobytes() for episode in summary.episodes_of(groups)}) == 4
 
 
+def test_each_turn_of_each_episode_is_a_draw_of_its_own(parts):
+    (rewards, sampler), turns = parts, []
+
+    class ThreeTurns(SingleTurn):
+        async def play(self, problem, complete):
+            episodes = [await super().play(problem, complete) for _ in range(3)]
+            turns.extend(episode.sampled_tokens.tobytes() for episode in episodes)
+            return episodes[-1]
+
+    problem = Problem("q", np.int32([5, 6, 7]), "1", Row({"rewards": [0, 0]}, "row 1"))
+    environment = ThreeTurns(tiny.tokenizer(), 40, 100, frozenset({tiny.EOS}))
+    with closing(Runner(environment, rewards, lambda: sampler, print)) as runner:
+        runner.collect([problem], (0, 1), 2, Sampling(50.0), Timer())
+    assert len(set(turns)) == 6
+
+
 def test_a_failure_is_counted_and_left_out_of_the_mean(parts):
     groups = collect(parts, [1, 1, None, 1])
     assert not batch_of(groups).per_target["advantage"].any()

@@ -1,6 +1,6 @@
 """When weights are sent, and who has the GPUs."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -12,7 +12,7 @@ from tests.support import jobs, local
 
 @pytest.fixture
 def events(model_folder, tmp_path, monkeypatch):
-    def run(shares_gpus, *overrides):
+    def run(shares_gpus, *overrides, failing_version=None):
         seen = []
 
         def noting(owner, method, name):
@@ -23,15 +23,17 @@ def events(model_folder, tmp_path, monkeypatch):
         def start(*args):
             with local.starter()(*args) as workers:
                 workers.sync.shares_gpus, workers.sync.to_policy = shares_gpus, lambda: seen.append("reclaim")
+                send = workers.sync.to_generator
+                workers.sync.to_generator = lambda version: 1 / 0 if version == failing_version else send(version)
                 noting(workers.sync, "to_generator", "send {}")
                 noting(workers.sampler.engines.worker, "generate", "sample")
                 noting(workers.policy.worker, "forward_backward", "train")
                 noting(workers.policy.worker, "save", "save")
                 yield workers
 
-        run_job(
-            "grpo", compose(GRPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 3), *overrides]), start_workers=start
-        )
+        job = compose(GRPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 3), *overrides])
+        with nullcontext() if failing_version is None else pytest.raises(ZeroDivisionError):
+            run_job("grpo", job, start_workers=start)
         return ", ".join(name for name, before in zip(seen, [None, *seen], strict=False) if name != before)
 
     return run
@@ -45,3 +47,7 @@ def test_each_version_is_sent_once_and_only_if_it_samples(events):
 def test_shared_gpus_go_to_whoever_is_used_and_a_save_costs_no_second_refit(events):
     steps = [f"sample, reclaim, train, {'save, ' * (step > 1)}send {step}" for step in (1, 2, 3)]
     assert events(True, "grpo.val_period=1", "checkpointing.save_period=2") == f"send 0, {', '.join(steps)}, sample"
+
+
+def test_the_policy_takes_the_gpus_back_to_save_after_a_failed_refit(events):
+    assert events(True, "grpo.val_period=0", failing_version=1).endswith("train, send 1, reclaim, save")
