@@ -110,7 +110,7 @@ def test_a_failure_costs_only_its_own_completion(start, failure, cause):
 def test_a_function_that_fails_only_on_whole_groups_is_reported_once(reward_from, capsys):
     rewards = reward_from("def score(completions):\n    (text,) = completions\n    return [len(text)]")
     assert scored(rewards, call("a", "bb"), call("ccc", "")) == [1, 2, 3, 0]
-    shown = capsys.readouterr().err
+    shown = capsys.readouterr().out
     assert shown.count("scored each of its completions alone") == 1 and "(text,) = completions" in shown
 
 
