@@ -1,8 +1,10 @@
 """`nemo_rl.train` and `nemo_rl.evaluate`. A mistake in a config is found before torch is imported."""
 
+import inspect
 import os
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import count
@@ -50,8 +52,11 @@ def train(
         raise UserError(f"There is no algorithm {algorithm!r:.80}. Choose from: {', '.join(ALGORITHMS)}.")
     if reward is not None and "env" not in ALGORITHMS[algorithm].model_fields:
         raise UserError(f"reward= would be ignored: {algorithm.upper()} has no reward. Remove it.")
-    if not (on_step is None or callable(on_step)):
-        raise UserError(f"on_step= takes a function, not a {type(on_step).__name__}.")
+    try:
+        with suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(print if on_step is None else on_step).bind({})
+    except TypeError as error:
+        raise UserError(f"on_step= takes a function of one argument, the metrics ({error}).") from None
     rows = {"data.train": ("data", data), "data.validation": ("validation", validation)}
     job, given = _job(ALGORITHMS[algorithm], config, rows, reward)
     try:

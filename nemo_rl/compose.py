@@ -131,6 +131,8 @@ def _for_hydra(override: Override, kind: type[Job]) -> str:
 
 def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConfig:
     name = f"--config {config}" if isinstance(config, str) else "the config"
+    if isinstance(config, str) and os.path.isdir(config):
+        raise UserError(f"{config} is a folder. Give a YAML file; for a run's model, see nemo-rl export.")
     with _as_user_error(f"Cannot read {name}"):
         text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([_nested(config)])
         tree = yaml.compose(text, _TextKeeper)
@@ -151,6 +153,8 @@ def _nested(config: Mapping[str, Any]) -> dict[str, Any]:
     """Plain values in sections, from a dict that may have dotted keys, paths, tuples or NumPy's numbers."""
 
     def plain(value: Any) -> Any:
+        if callable(value):
+            raise UserError(f"The config holds {value!r:.80}. Pass a reward as reward=, and a callback as on_step=.")
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, Mapping):
             return {key: plain(own) for key, own in value.items()}

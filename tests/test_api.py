@@ -168,6 +168,8 @@ def test_a_dict_takes_a_recipe_and_its_text_stays_text(config):
         ({"config": "grpo.seed=1"}, "as a list"),
         ({"config": 3}, "config takes a dict"),
         ({"config": {"grpo": {"seed": object()}}}, "Cannot read the config"),
+        ({"config": {"env.reward": scaled}}, "Pass a reward as reward="),
+        ({"config": "."}, "is a folder"),
         ({"data": "rows.jsonl"}, "name a file in the config"),
         ({"data": {"train": ROWS}}, "Choose a split"),
         ({"data": []}, "has no rows"),
@@ -179,6 +181,7 @@ def test_a_dict_takes_a_recipe_and_its_text_stays_text(config):
         ({"reward": lambda solution: solution}, "missing a required argument: 'solution'"),
         ({"reward": partial(lambda lock: [], lock=threading.Lock())}, "cannot be copied there"),
         ({"on_step": []}, "on_step= takes a function"),
+        ({"on_step": lambda step, metrics: None}, "on_step= takes a function of one argument"),
     ],
 )
 def test_a_mistake_is_a_user_error_and_writes_nothing(config, arguments, message):
@@ -198,6 +201,36 @@ def test_an_evaluation_keeps_its_samples_and_metrics_and_leaves_a_runs_files_alo
     assert all(row["reward"] == row["columns"]["level"] == row["group"] % 2 for row in stored)
     assert jobs.read_lines("run/metrics.jsonl") == trained.metrics
     assert main(["compare", str(folder)]) == 0 and "what is 1?" in Path("compare.html").read_text()
+    shown = capsys.readouterr().out
+    assert "not what the run in run has trained" in shown and re.search(r"validation/pass@3 +0.5", shown)
+
+
+def test_a_functions_traceback_has_its_file_and_line(config, capsys):
+    def broken(completions):
+        return [text.missing for text in completions]
+
+    with pytest.raises(nemo_rl.UserError):
+        nemo_rl.train("grpo", config | {"dry_run": True}, data=ROWS, reward=broken)
+    shown = capsys.readouterr().out
+    assert 'test_api.py", line' in shown and "return [text.missing for" in shown
+
+
+def test_two_functions_that_log_one_name_both_keep_theirs(config):
+    def mine(completions, log_extra):
+        log_extra("verdict", ["fine"] * len(completions))
+        return [0.0] * len(completions)
+
+    nemo_rl.train("grpo", config, data=ROWS, reward=["math", mine])
+    for row in jobs.read_lines("run/rollouts.jsonl"):
+        assert row["details"]["mine/verdict"] == "fine" != row["details"]["verdict"]
+
+
+def test_a_finished_run_says_that_it_had_another_reward_and_asks_for_its_objects(config, capsys):
+    nemo_rl.train("grpo", config, data=ROWS, reward=lambda level: level)
+    nemo_rl.train("grpo", config, data=ROWS, reward=lambda level: [-own for own in level])
+    assert "was trained with other code" in capsys.readouterr().out
+    with pytest.raises(nemo_rl.UserError, match="Pass them again"):
+        nemo_rl.train("grpo", config)
 
 
 SCRIPT = """
@@ -211,6 +244,8 @@ print("began")
 
 def state():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    handlers += [int(line.split()[1], 16) % 2**31 for line in open("/proc/self/status") if "SigCgt" in line]
+    handlers += [os.environ.get("PYTHONBREAKPOINT")]
     return handlers, psutil.Process().children(recursive=True), [name for name in os.environ if "RAY_" in name]
 
 def wanting(token):

@@ -79,6 +79,13 @@ def test_model_output_and_names_stay_text_and_the_page_loads_nothing(tmp_path, c
     assert not page.tags & {"script", "link", "img"} and not page.attributes & {"src", "href"}
 
 
+def test_failed_rewards_of_any_step_and_each_functions_mean_are_shown(capsys):
+    record("a", {}, [{"step": n, "train/reward_failures": 5 * (n < 3), "train/rewards/mine": n / 4} for n in (1, 2, 3)])
+    assert main(["compare", "a"]) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"reward_failures, in all +10\n", shown) and re.search(r"rewards/mine +0.75\n", shown)
+
+
 def test_runs_that_are_still_going_or_of_two_algorithms_compare(capsys):
     path = record("a", {"sft": {"seed": 1}, "policy": {"fp8": False}}, [{"step": 1, "train/loss": 2.5}])
     with (path / METRICS).open("a") as file:

@@ -52,10 +52,15 @@ def compare(names: Sequence[str], out: str) -> None:
 
 def _final_metrics(runs: Sequence[Recorded]) -> dict[str, list[str]]:
     table = {"step": [f"{run.metrics[-1]['step']:,}" if run.metrics else "none yet" for run in runs]}
-    for metric in (*_CURVES, "performance/tokens_per_sec_per_gpu"):
+    logged = dict.fromkeys(name for run in runs for row in run.metrics for name in row)
+    parts = [name for name in logged if name.startswith(("train/rewards/", "validation/pass@"))]
+    for metric in (*_CURVES, *parts, "performance/tokens_per_sec_per_gpu"):
         cells = ["" if (value := run.final(metric)) is None else _number(value) for run in runs]
         if any(cells):
             table[metric] = cells
+    for metric in ("train/reward_failures", "validation/reward_failures"):
+        if any(totals := [sum(count for _, count in run.curve(metric)) for run in runs]):
+            table[f"{metric}, in all"] = list(map(_number, totals))
     return table
 
 

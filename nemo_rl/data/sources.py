@@ -72,7 +72,7 @@ def _open(
     chosen = [name for source in (config, like) if source for name in (source.input_key, source.output_key) if name]
     if config.data_path == FROM_PYTHON:
         if given is None:
-            raise UserError(f"{key}.data_path={FROM_PYTHON} stands for rows. Pass them to nemo_rl.train again.")
+            raise UserError(f"{key}.data_path={FROM_PYTHON} stands for rows. Pass them from Python again.")
         identity = given.digest()
 
         def rows() -> Iterator[Row]:

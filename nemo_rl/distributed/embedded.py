@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,7 @@ from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError, first_line
 
 _AGENT_SECONDS = 15
+_VARIABLES = ("RAY_", "PYTHONBREAKPOINT")
 _REAPER = """
 import contextlib, signal, sys
 sys.stdin.read()
@@ -45,19 +47,19 @@ def embedded(gpus: int, start_seconds: float) -> Iterator[None]:
 @contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """Put back the signal handlers and the variables that starting Ray changes."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTRAP)}
     variables, traced = dict(os.environ), faulthandler.is_enabled()
     try:
         with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # its variable was read when Ray was imported
             yield
     finally:
-        for name in [name for name in os.environ if name.startswith("RAY_")]:
+        for name in [name for name in os.environ if name.startswith(_VARIABLES)]:
             del os.environ[name]
-        os.environ.update({name: value for name, value in variables.items() if name.startswith("RAY_")})
+        os.environ.update({name: value for name, value in variables.items() if name.startswith(_VARIABLES)})
         if not traced:
             faulthandler.disable()
-        for number, handler in handlers.items():
-            if handler is not None and signal.getsignal(number) is not handler:
+        for number, handler in handlers.items():  # Python does not see those that Ray's C++ sets
+            if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(number, handler)
 
 

@@ -31,9 +31,11 @@ class _Logged:
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self.extra[str(column)] += map(storable, values)
+        self.extra[str(column)] += map(storable, [values] if isinstance(values, str) else values)
 
     def log_metric(self, name: str, value: float) -> None:
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"log_metric takes one number, not {value!r:.80}")
         self.metrics[str(name)].append(float(value))
 
 

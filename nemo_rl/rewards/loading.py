@@ -4,13 +4,15 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import io
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -30,17 +32,30 @@ def pickled(name: str, function: Callable[..., Any]) -> bytes:
         cloudpickle.register_pickle_by_value(module)
         try:
             with suppress(Exception):  # objects refuse in their own ways
-                return cloudpickle.dumps((function, cells))
+                return _dumps((function, cells))
         finally:
             cloudpickle.unregister_pickle_by_value(module)
     try:
-        return cloudpickle.dumps((function, cells))
+        return _dumps((function, cells))
     except Exception as error:
         raise UserError(
             f"The reward {name.rpartition(':')[2]} runs in another process, but refers to something that cannot be "
             f"copied there ({first_line(error)}). Create clients, locks and open files inside the function, or "
             "import it from a module."
         ) from error
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """cloudpickle drops the name of a function's file, which a traceback needs."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def digest(function: Callable[..., Any]) -> str:

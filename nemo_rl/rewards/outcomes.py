@@ -74,7 +74,13 @@ class Score:
 def combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, float]) -> list[Score]:
     """A function that gives a whole group None does not apply to its prompt. Any other None is a failure."""
     applying = [name for name, own in outcomes.items() if any(outcome.value is not None for outcome in own)]
-    scores = []
+    scores, first = [], dict[str, str]()
+    for name, own in outcomes.items():
+        first = {key: name for outcome in own for key in (*outcome.details, *outcome.metrics)} | first
+
+    def own_key(name: str, key: str) -> str:
+        return key if first[key] == name else f"{short_name(name)}/{key}"
+
     for members in zip(*outcomes.values(), strict=True):
         values = {name: outcome.value for name, outcome in zip(outcomes, members, strict=True)}
         numbers = {name: value for name, value in values.items() if isinstance(value, float)}
@@ -87,8 +93,10 @@ def combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, flo
         if abs(reward) > MAX_REWARD:
             reward, failures = math.nan, [Failure(f"env.reward_weights make the reward {reward:g}", "weights")]
         parts = {short_name(name): numbers.get(name) for name in outcomes}
-        details = {key: value for outcome in members for key, value in outcome.details.items()}
-        metrics = {key: value for outcome in members for key, value in outcome.metrics.items()}
+        details, metrics = {}, {}
+        for name, outcome in zip(outcomes, members, strict=True):
+            details |= {own_key(name, key): value for key, value in outcome.details.items()}
+            metrics |= {own_key(name, key): value for key, value in outcome.metrics.items()}
         scores.append(Score(reward, parts, failures, details, metrics))
     return scores
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl.base.streams import say, warn
+from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.config import EnvConfig
 from nemo_rl.rewards.loading import digest, pickled
@@ -76,16 +76,14 @@ class Rewards:
         outcomes = [outcome for (outcome,) in singly]
         if not any(isinstance(outcome.value, Failure) for outcome in outcomes):  # so no sample will show it
             message = f"env.reward={name} {answer.cause} for a group, but scored each of its completions alone."
-            self._warn_once(name, answer.kind, message, answer.traceback)
+            self._warn_once(name, answer.kind, f"{message} ({answer.kind})")
         return outcomes
 
-    def _warn_once(self, name: str, kind: str, message: str, traceback: str = "") -> None:
+    def _warn_once(self, name: str, kind: str, message: str) -> None:
         with self._lock:
             if (name, kind) not in self._warned:
                 self._warned.add((name, kind))
                 warn(message)
-                for line in traceback.splitlines():
-                    say(line)
 
     def _call(self, name: str, call: Call) -> list[Outcome] | Failure:
         if name in self._given_up:

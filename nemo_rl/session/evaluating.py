@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-from nemo_rl.base.streams import say
+from nemo_rl.base.streams import say, warn
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.cluster import node_gpus
@@ -17,7 +17,7 @@ from nemo_rl.session.inputs import Model, describe
 from nemo_rl.session.launch import DRY_RUN
 from nemo_rl.session.task import Task
 from nemo_rl.tracking.config import LoggerConfig
-from nemo_rl.tracking.folder import RunFolder, new_folder
+from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder
 from nemo_rl.tracking.run import Run
 
 type Evaluate = Callable[[Runner, Sequence[Problem], Sampling, Run], dict[str, float]]
@@ -39,6 +39,10 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
             f"Evaluating {job.policy.model_name} on {len(problems):,}{capped} problems, with up to "
             f"{job.max_new_tokens} new tokens."
         )
+        trained = earlier_config(log_dir) if (log_dir := job.logger.log_dir) else None
+        if trained and trained.get("policy", {}).get("model_name") == job.policy.model_name:
+            remedy = f"For that, nemo-rl export {log_dir} OUT, and set policy.model_name=OUT."
+            warn(f"This is the starting model, not what the run in {log_dir} has trained. {remedy}")
         if job.dry_run:
             task.try_rewards(problems)
             say(DRY_RUN)

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.base.streams import say
+from nemo_rl.base.streams import say, warn
 from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.config import Job
@@ -73,6 +73,8 @@ class Launch:
         )
         if self.checkpoint and self.done >= steps:
             say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
+            if any(self.checkpoint.record.reward_code.get(name, now) != now for name, now in code().items()):
+                warn("It was trained with other code for its reward. For a new run, give another logger.log_dir.")
             return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
         if self.checkpoint:
             say(f"Resuming from {self.checkpoint.path}.")

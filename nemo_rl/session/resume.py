@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.base.section import dotted
+from nemo_rl.base.section import FROM_PYTHON, dotted
 from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
@@ -91,5 +91,7 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
         and not any(f"{key}.".startswith(f"{free}.") for free in (*_MAY_CHANGE, *TUNABLE))
     ]
     if differences:
-        raise UserError(f"Cannot resume {where}: {'; '.join(differences)}. {_REMEDY}")
+        lacks_objects = str(then).count(FROM_PYTHON) > str(now).count(FROM_PYTHON)
+        lost = " The run had objects from Python. Pass them again." * lacks_objects
+        raise UserError(f"Cannot resume {where}: {'; '.join(differences)}.{lost} {_REMEDY}")
     return earlier

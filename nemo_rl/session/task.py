@@ -51,7 +51,7 @@ class Task:
         say("Trying the reward on made-up completions:")
         for sample in samples(groups):
             notes = ", ".join(f"{name} {value}" for name, value in {**sample.rewards, **sample.details}.items())
-            earned = sample.failure or f"reward {sample.reward:g} ({notes})"
+            earned = f"{sample.failure or f'reward {sample.reward:g}'} ({notes})"
             say(f"  {sample.row}: {shorten(sample.completion, 60)!r} → {earned}")
         for report in {own.kind: failure_report(own, sample) for own, sample in failures(groups)}.values():
             print(printable(report, keep="\n"))

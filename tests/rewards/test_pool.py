@@ -111,7 +111,7 @@ def test_a_function_that_fails_only_on_whole_groups_is_reported_once(reward_from
     rewards = reward_from("def score(completions):\n    (text,) = completions\n    return [len(text)]")
     assert scored(rewards, call("a", "bb"), call("ccc", "")) == [1, 2, 3, 0]
     shown = capsys.readouterr().out
-    assert shown.count("scored each of its completions alone") == 1 and "(text,) = completions" in shown
+    assert shown.count("scored each of its completions alone") == 1 and "mine.py:2" in shown
 
 
 def test_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
