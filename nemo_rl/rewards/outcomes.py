@@ -93,7 +93,7 @@ def combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, flo
         if abs(reward) > MAX_REWARD:
             reward, failures = math.nan, [Failure(f"env.reward_weights make the reward {reward:g}", "weights")]
         parts = {short_name(name): numbers.get(name) for name in outcomes}
-        details, metrics = {}, {}
+        details, metrics = dict[str, Any](), dict[str, float]()
         for name, outcome in zip(outcomes, members, strict=True):
             details |= {own_key(name, key): value for key, value in outcome.details.items()}
             metrics |= {own_key(name, key): value for key, value in outcome.metrics.items()}
