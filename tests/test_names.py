@@ -11,8 +11,9 @@ ACTORS = "nemo_rl/distributed/host.py"  # Ray shows an actor under its class's n
 
 def nodes(folder):
     for path in sorted((ROOT / folder).rglob("*.py")):
+        file = path.relative_to(ROOT).as_posix()
         for node in ast.walk(ast.parse(path.read_bytes())):
-            yield path.relative_to(ROOT).as_posix(), node
+            yield file, node
 
 
 def test_no_class_or_type_name_is_defined_twice():
