@@ -1,5 +1,6 @@
 """Per-target outputs from hidden states, without a tokens-by-vocabulary tensor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn.collectives import RankGroup, sum_backward, sum_forward
+from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.projection import chunked_linear
 
-LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32
+LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32, of which plain torch holds several
+LOGITS_PER_FUSED_CHUNK = 2**29  # 1 GiB in bfloat16, which also takes their gradient
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Head:
     soft_cap: float | None = None
     group: RankGroup = None
     vocabulary: int = 0
+    kernels: Kernels = PLAIN
 
     def outputs(self, hidden: Tensor, sources: Tensor, labels: Tensor, spec: OutputSpec) -> Outputs:
         """Compute the outputs of each target: token `labels[i]`, predicted from row `sources[i]` of `hidden`.
@@ -36,31 +41,40 @@ class Head:
         """
         rows, slots = sources.unique(return_inverse=True)
         slots, order = slots.sort(stable=True)
-        size = max(1, LOGITS_PER_CHUNK // (self.vocabulary or len(self.weight)))
+        most = LOGITS_PER_FUSED_CHUNK if self.kernels.are_fused and not spec.sampling.cuts else LOGITS_PER_CHUNK
+        size = max(1, most // (self.vocabulary or len(self.weight)))
         chunks = sum_backward(hidden.index_select(0, upload(rows, hidden.device)), self.group).split(size)
         counts = torch.bincount(slots // size, minlength=len(chunks)).tolist()
         chunk_rows = upload(slots % size, hidden.device).split(counts)
         chunk_labels = upload(labels[order], hidden.device).split(counts)
 
         *early, last = zip(chunks, chunk_rows, chunk_labels, strict=True)
-        scores = [checkpoint(self._score, *chunk, spec, use_reentrant=False) for chunk in early]
+        project = chunked_linear(self.weight, self.kernels) if early and self.weight.requires_grad else self._project
+        scores = [checkpoint(self._score, project, *chunk, spec, use_reentrant=False) for chunk in early]
         # Backward starts with the last chunk, so keeping its logits costs no more memory.
-        scores.append(self._score(*last, spec))
+        scores.append(self._score(project, *last, spec))
         unsort = upload(order.argsort(), hidden.device)
         return {name: torch.cat([chunk[name] for chunk in scores])[unsort] for name in spec.names}
 
-    def _score(self, hidden: Tensor, rows: Tensor, labels: Tensor, spec: OutputSpec) -> Outputs:
-        logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias)
+    def _project(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.weight, None)
+
+    def _score(
+        self, project: Callable[[Tensor], Tensor], hidden: Tensor, rows: Tensor, labels: Tensor, spec: OutputSpec
+    ) -> Outputs:
+        logits = project(hidden.to(self.weight.dtype))
+        if self.bias is not None:
+            logits = logits + self.bias
         if self.scale != 1:
             logits = logits * self.scale
         if self.soft_cap:
             logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
         if self.group is None or self.group.size() == 1:
-            return spec.compute(logits, rows, labels)
+            return spec.compute(logits, rows, labels, kernels=self.kernels)
 
         first = self.group.rank() * -(-self.vocabulary // self.group.size())
         logits = logits[:, : self.vocabulary - first]
         if spec.sampling.cuts:  # which needs all logits in one place
             whole = sum_forward(pad(logits, (first, self.vocabulary - first - logits.shape[1])), self.group)
             return spec.compute(whole, rows, labels)
-        return spec.compute(logits, rows, labels - first, self.group)
+        return spec.compute(logits, rows, labels - first, self.group, self.kernels)

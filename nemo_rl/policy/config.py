@@ -67,6 +67,7 @@ class PolicyConfig(Section):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     fp8: bool = False
     compile: bool = False
+    fused_kernels: bool = True
     max_total_sequence_length: int = Field(1024, ge=2)
     train_global_batch_size: PositiveInt | None = None
     train_micro_batch_size: PositiveInt = 4

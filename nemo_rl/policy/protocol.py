@@ -10,6 +10,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import matmul_rate
+from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.memory import MemoryTrial
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.objectives.losses import Loss
@@ -28,12 +29,16 @@ class Capabilities:
     starting_weights: str  # a fingerprint of the model as it was loaded
     on_gpu: bool
     can_pack: bool = True
+    kernel_fallback: str | None = None  # why the fused kernels are not used
     fallback: str | None = None  # what the self-check ruled out, and why
 
     @classmethod
-    def of(cls, model_config: Any, device: torch.device, dtype: torch.dtype, starting_weights: str) -> Self:
+    def of(
+        cls, model_config: Any, device: torch.device, dtype: torch.dtype, starting_weights: str, kernels: Kernels
+    ) -> Self:
         flops, positions = pretrained.flops_model(model_config), pretrained.max_positions(model_config)
-        return cls(flops, matmul_rate(device, dtype), positions, starting_weights, device.type == "cuda")
+        rate, on_gpu = matmul_rate(device, dtype), device.type == "cuda"
+        return cls(flops, rate, positions, starting_weights, on_gpu, kernel_fallback=kernels.fallback)
 
 
 @dataclass(frozen=True)

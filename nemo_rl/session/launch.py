@@ -146,8 +146,8 @@ class Launch:
             return 4 * (1 + self._optimizer_values) * self.model.trained_weights(job.policy.lora)
 
         policy = Policy(workers.policy, worker.config, total_steps, run.alert)
-        if policy.capabilities.fallback:
-            run.warn(policy.capabilities.fallback)
+        for fallback in filter(None, (policy.capabilities.fallback, policy.capabilities.kernel_fallback)):
+            run.warn(fallback)
         if policy.measured_budget:
             run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
         saver = Saver(job.ranking, self._checkpoints, self._identity, policy, self.model.write_files, size, run.warn)

@@ -50,7 +50,7 @@ def _attention(
     expected = None if sliding_window is None else _LocalMask(sliding_window)
     if isinstance(attention_mask, Tensor) or attention_mask != expected:
         raise UnknownAttention("its attention mask is neither causal nor a declared sliding window")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return attend(query, key, value, packed_segments, scaling, sliding_window, softcap, context_group)[None], None
 
 

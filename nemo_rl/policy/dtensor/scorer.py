@@ -1,6 +1,6 @@
 """A transformers model as a function from a layout to per-target outputs."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from nemo_rl.base.upload import upload
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.head import Head
+from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.packing.layout import Layout
 from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION, UnknownAttention
+from nemo_rl.policy.dtensor.lone_rank import computing_in
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
 
 
@@ -21,11 +23,22 @@ class Scorer(nn.Module):
     """The root of FSDP. The head's chunk loop runs inside its one forward, so ranks with different
     numbers of targets issue the same collectives."""
 
-    def __init__(self, model: Any, device: torch.device, split: TensorParallel | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        split: TensorParallel | None = None,
+        kernels: Kernels = PLAIN,
+        cast_to: torch.dtype | None = None,  # on a lone rank, where no FSDP does it
+    ) -> None:
         super().__init__()
         self.model = model
-        self.device, self._split = device, split
+        self.device, self._split, self._kernels, self._cast_to = device, split, kernels, cast_to
         self._own_attention = self.model.config._attn_implementation
+
+    def in_precision(self) -> AbstractContextManager[None]:
+        """The context of a pass, which must hold its forwards and its backwards."""
+        return computing_in(self.model, self._cast_to) if self._cast_to else nullcontext()
 
     def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup = None) -> Outputs:
         with self._split.outer_parameters() if self._split else nullcontext():
@@ -57,6 +70,7 @@ class Scorer(nn.Module):
             pretrained.logit_soft_cap(config),
             self._split.vocabulary_group if self._split else None,
             projection.out_features,
+            self._kernels,
         )
         return head.outputs(hidden, layout.sources, layout.labels, spec)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
@@ -33,7 +34,7 @@ class Verdict:
     fallback: str | None = None
 
 
-def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype) -> tuple[Scorer, Verdict]:
+def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[Scorer, Verdict]:
     """Load the trainable model, and find the fastest way to run it that agrees with its own forward."""
     policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
@@ -44,7 +45,7 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype) -> tuple[Scorer
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
             verdict = _check_in_float32(loader, verdict)
         gc.collect()  # FSDP's modules hold reference cycles
-    scorer = loader.scorer(dtype, trainable=True)
+    scorer = loader.scorer(dtype, trainable=True, kernels=kernels)
     verdict = _check(scorer, dtype, verdict) if is_plain else verdict
     if parallel.context > 1 and not verdict.can_pack:
         raise UserError(
@@ -144,6 +145,7 @@ def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> T
     result = torch.zeros(probe.num_targets, device=scorer.device)
     for microbatch in plan(probe, mode, FlopsModel()).microbatches:
         layout = lay_out(probe.select(microbatch.sequences), microbatch)
-        result[probe.target_indices(microbatch.sequences)] = scorer(layout, OutputSpec(), chunked_head)["logprobs"]
+        with scorer.in_precision():
+            result[probe.target_indices(microbatch.sequences)] = scorer(layout, OutputSpec(), chunked_head)["logprobs"]
     reshard(scorer)
     return result

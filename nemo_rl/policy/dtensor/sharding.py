@@ -1,6 +1,5 @@
 """Loading a model into FSDP2 shards."""
 
-import copy
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import chain
@@ -15,12 +14,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
-from nemo_rl.nn import pretrained
+from nemo_rl.nn import memory, pretrained
+from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.lora import with_adapter
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.fp8 import convert_to_fp8
+from nemo_rl.policy.dtensor.fusing import fuse
+from nemo_rl.policy.dtensor.lone_rank import copy_to
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
+
+# A lone rank keeps a copy of the trained weights through a pass. It may take this share of the memory.
+COPY_SHARE = 1 / 16
 
 
 class PretrainedLoader:
@@ -33,32 +38,40 @@ class PretrainedLoader:
         if self._source is not None and policy.lora.enabled:
             with_adapter(self._source, policy.lora, seed)
 
-    def scorer(self, dtype: torch.dtype, trainable: bool, split: bool = True, fp8: bool = True) -> Scorer:
+    def scorer(
+        self, dtype: torch.dtype, trainable: bool, split: bool = True, fp8: bool = True, kernels: Kernels = PLAIN
+    ) -> Scorer:
         """Make a copy that computes in `dtype`, with float32 master weights for whatever is trained.
 
         Tensor parallelism and FP8, if the config has them, can be left out. The copy stays in eval mode:
         dropout would make the gradient depend on the layout.
         """
         parallel, offload = self.policy.parallelism, self.policy.dtensor_cfg.cpu_offload
-        # With nothing to shard or cast, FSDP would only copy every weight and gradient in each pass.
-        alone = dist.get_world_size() == 1 and dtype == torch.float32 and not offload
-        model: Any = copy.deepcopy(self._source) if alone else self._skeleton(dtype, trainable)
+        source = self._source if self._does_without_fsdp(dtype, trainable) else None
+        model: Any = copy_to(source, self.device, dtype, trainable) if source else self._skeleton(dtype, trainable)
         if fp8 and parallel.fp8:
             convert_to_fp8(model, parallel.tensor, self.device)
-        if alone:
-            scorer = Scorer(model, self.device).to(self.device).eval()
-            return scorer if trainable else scorer.requires_grad_(False)
+        if kernels.are_fused and not self.policy.compile:  # the compiler fuses the layers itself
+            fuse(model, kernels)
+        if source:
+            return Scorer(model, self.device, kernels=kernels, cast_to=dtype).eval()
 
         mesh, splitter = _mesh(self.device.type, parallel.tensor if split else 1), None
         if mesh.ndim > 1:
             splitter = TensorParallel(model, layers_of(model), mesh["tensor"], parallel.sequence)
-        scorer = Scorer(model, self.device, splitter).eval()
+        scorer = Scorer(model, self.device, splitter, kernels).eval()
         _shard(scorer, dtype, mesh["data"], offload)
         scorer.to_empty(device="cpu" if offload else self.device)
         for buffer in scorer.buffers():  # FSDP moves only parameters to the GPU and back
             buffer.data = buffer.data.to(self.device)
         _fill(model, self._source, self.device)
         return scorer
+
+    def _does_without_fsdp(self, dtype: torch.dtype, trainable: bool) -> bool:
+        if self._source is None or dist.get_world_size() > 1 or self.policy.dtensor_cfg.cpu_offload:
+            return False
+        copied = sum(own.numel() for own in self._source.parameters() if own.requires_grad and own.dtype != dtype)
+        return not trainable or copied * dtype.itemsize <= COPY_SHARE * memory.total_bytes(self.device)
 
     def _skeleton(self, dtype: torch.dtype, trainable: bool) -> nn.Module:
         model = pretrained.skeleton(self.config)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.kernels.table import choose_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
@@ -36,12 +37,13 @@ class DTensorPolicyWorker:
         join_process_group(self.device, host_tensors=config.dtensor_cfg.cpu_offload)
         self.data_shard = DataShard(config.parallelism)
 
+        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels)
         loader = PretrainedLoader(config, self.device, seed)
         self._starting_weights = loader.fingerprint
-        self.scorer, self.verdict = checked_scorer(loader, self.dtype)
+        self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)
         self.reference = self.scorer if config.lora.enabled else None
         if with_reference and self.reference is None:
-            self.reference = loader.scorer(self.dtype, trainable=False)
+            self.reference = loader.scorer(self.dtype, trainable=False, kernels=self.kernels)
         if config.compile:
             for scorer in filter(None, {self.scorer, self.reference}):
                 for layer in layers_of(scorer.model):
@@ -56,7 +58,7 @@ class DTensorPolicyWorker:
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
-        found = Capabilities.of(self.scorer.model.config, self.device, self.dtype, self._starting_weights)
+        found = Capabilities.of(self.scorer.model.config, self.device, self.dtype, self._starting_weights, self.kernels)
         return replace(found, can_pack=self.verdict.can_pack, fallback=self.verdict.fallback)
 
     @torch.no_grad()
@@ -64,7 +66,7 @@ class DTensorPolicyWorker:
         scorer = self.reference if reference else self.scorer
         if scorer is None:
             raise RuntimeError("this worker was built without a reference model")
-        with lora.adapter_off(scorer) if reference else nullcontext():
+        with lora.adapter_off(scorer) if reference else nullcontext(), scorer.in_precision():
             results = [self._score(scorer, self.data_shard.localise(*item), spec) for item in work]
         reshard(scorer)
         return PassResult.of(0.0, results)
@@ -72,14 +74,15 @@ class DTensorPolicyWorker:
     def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         results = []
-        for item in reducing_once(self.scorer, work) if self._reduces_once else work:
-            local = self.data_shard.localise(*item)
-            outputs = self._score(self.scorer, local, spec)
-            value = local.loss(outputs, loss)
-            value.backward()
-            total += value.detach() * local.counts_loss
-            results.append({name: values.detach() for name, values in outputs.items()})
-            del outputs  # one that the loss did not read still holds its logits
+        with self.scorer.in_precision():
+            for item in reducing_once(self.scorer, work) if self._reduces_once else work:
+                local = self.data_shard.localise(*item)
+                outputs = self._score(self.scorer, local, spec)
+                value = local.loss(outputs, loss)
+                value.backward()
+                total += value.detach() * local.counts_loss
+                results.append({name: values.detach() for name, values in outputs.items()})
+                del outputs  # one that the loss did not read still holds its logits
         return PassResult.of(total.item(), results)
 
     def trial(self, work: ShardWork) -> memory.MemoryTrial:

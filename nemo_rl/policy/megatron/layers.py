@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from nemo_rl.nn import collectives
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.collectives import RankGroup
+from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.policy.megatron.mapping import Rule, interleave
 
 
@@ -20,37 +21,41 @@ class PackedInputs(PackedSeqParams):
 
     segments: Any = None
     context: RankGroup = None
-    rotation: Any = None  # cosines and sines, each [rows, 1, dim]
+    rotation: Any = None  # cosines and sines, each [rows, dim]
     aux_loss: Any = None  # what the auxiliary loss needs, if there is one
 
 
 class Attention(nn.Module):
     """RoPE and packed attention. Megatron's RoPE derives positions from offsets, but our segments start anywhere."""
 
-    def __init__(self, windows: list[int | None], *, layer_number: int, softmax_scale: float, **_: Any) -> None:
+    def __init__(
+        self, kernels: Kernels, windows: list[int | None], *, layer_number: int, softmax_scale: float, **_: Any
+    ) -> None:
         super().__init__()
-        self.window, self.scale = windows[layer_number - 1], softmax_scale
+        self.kernels, self.window, self.scale = kernels, windows[layer_number - 1], softmax_scale
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedInputs, **__: Any
     ) -> Tensor:
         """Query, key and value are [rows, 1, heads, dim]; the result is [rows, 1, heads * dim]."""
         pack = packed_seq_params
-        query, key = (_rotated(states.squeeze(1), *pack.rotation) for states in (query, key))
+        rotated = self.kernels.rope(query.transpose(0, 1), key.transpose(0, 1), *pack.rotation)
+        query, key = (states.squeeze(0) for states in rotated)
         output = attend(query, key, value.squeeze(1), pack.segments, self.scale, self.window, context=pack.context)
         return output.flatten(1)[:, None]
 
 
-def _rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = states.chunk(2, -1)
-    return states * cos + torch.cat([-second, first], -1) * sin
-
-
-def norm(config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
+class Norm(nn.Module):
     """An RMSNorm, marked to have its gradient summed under sequence parallelism, which Megatron 0.21's refuses."""
-    module = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
-    vars(module.weight)["sequence_parallel"] = config.sequence_parallel
-    return module
+
+    def __init__(self, kernels: Kernels, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.kernels, self.eps = kernels, eps
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.kernels.rms_norm(states, self.weight, self.eps)
 
 
 class Adapter(nn.Module):

@@ -11,6 +11,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -18,6 +19,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import collectives, pretrained
 from nemo_rl.nn.head import Head
+from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
@@ -28,14 +30,17 @@ from nemo_rl.policy.megatron.source import WeightReader
 
 
 class MegatronModel:
-    def __init__(self, source: WeightReader, config: PolicyConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self._source, self._device, self._dtype = source, device, dtype
+    def __init__(
+        self, source: WeightReader, config: PolicyConfig, dtype: torch.dtype, device: torch.device, kernels: Kernels
+    ) -> None:
+        self._source, self._device, self._dtype, self._kernels = source, device, dtype, kernels
+        in_layers = PLAIN if config.compile else kernels  # the compiler fuses the layers itself
         hf, parallel = source.config, config.parallelism
         self._frequencies, amplitude = _rope(hf, device)
         settings = _settings(source, config, dtype, amplitude)
         self.gpt: Any = GPTModel(
             settings,
-            _layers(hf, settings),
+            _layers(hf, settings, in_layers),
             vocab_size=-(-hf.vocab_size // parallel.tensor) * parallel.tensor,
             max_sequence_length=config.max_total_sequence_length,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -44,6 +49,9 @@ class MegatronModel:
             position_embedding_type="none",
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         ).to(device, dtype)
+        for module in self.gpt.modules():
+            if isinstance(module, MLP):
+                module.activation_func = in_layers.joined_swiglu
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.sequence_group = self._tensor_group if parallel.sequence else None
         experts_per_rank = pretrained.num_experts(hf) // parallel.expert
@@ -81,14 +89,15 @@ class MegatronModel:
         """Outputs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
         layout, device = local.layout, self._device
         assert layout.segments is not None
-        angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)[:, None]
+        angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)
         rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
         segments, group = layout.segments.to(device), local.context_group
         pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation, aux_loss=aux_loss)
 
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
             weight = output_layer.weight if output_weight is None else output_weight
-            head = Head(weight, group=self._tensor_group, vocabulary=self._source.config.vocab_size)
+            vocabulary = self._source.config.vocab_size
+            head = Head(weight, group=self._tensor_group, vocabulary=vocabulary, kernels=self._kernels)
             hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
             return local.merge(head.outputs(hidden, layout.sources, layout.labels, spec))
 
@@ -185,6 +194,7 @@ def _settings(source: WeightReader, config: PolicyConfig, dtype: torch.dtype, am
         qk_layernorm="model.layers.0.self_attn.q_norm.weight" in source.shapes,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
+        use_te_activation_func=True,  # which only means that the MLP's function does the gating too
         add_bias_linear=False,
         add_qkv_bias="model.layers.0.self_attn.q_proj.bias" in source.shapes,
         hidden_dropout=0.0,
@@ -204,7 +214,7 @@ def _settings(source: WeightReader, config: PolicyConfig, dtype: torch.dtype, am
     )
 
 
-def _layers(hf: Any, settings: Any) -> Any:
+def _layers(hf: Any, settings: Any, kernels: Kernels) -> Any:
     window, count = getattr(hf, "sliding_window", None), hf.num_hidden_layers
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * count
     uses_window = hf.model_type != "llama"  # some Llama configs carry the key, which that model never reads
@@ -213,12 +223,12 @@ def _layers(hf: Any, settings: Any) -> Any:
         num_experts=settings.num_moe_experts, moe_grouped_gemm=False, normalization="RMSNorm"
     )
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = layers.norm
-    attention.core_attention = partial(layers.Attention, windows)
+    layer.input_layernorm = layer.pre_mlp_layernorm = norm = partial(layers.Norm, kernels)
+    attention.core_attention = partial(layers.Attention, kernels, windows)
     if settings.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = layers.norm
+        attention.q_layernorm = attention.k_layernorm = norm
     own_count = count // settings.pipeline_model_parallel_size
-    return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=layers.norm)
+    return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=norm)
 
 
 def _head_dim(hf: Any) -> int:

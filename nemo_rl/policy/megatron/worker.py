@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.kernels.table import choose_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
@@ -49,19 +50,20 @@ class MegatronPolicyWorker:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.data_shard = DataShard(parallel)
 
+        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels)
         self.source = WeightReader(config.model_name, config.lora, seed)
         with cpu.patched_for_building(self.device):
-            self.model = MegatronModel(self.source, config, self.dtype, self.device)
+            self.model = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
             self.reference = self.model if config.lora.enabled else None
             if with_reference and self.reference is None:
-                self.reference = MegatronModel(self.source, config, self.dtype, self.device)
+                self.reference = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
                 self.reference.gpt.requires_grad_(False)
             self.optimizer = ShardedOptimizer(self.model, config, self.device)
         self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
-        return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint())
+        return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint(), self.kernels)
 
     @torch.no_grad()
     def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult:

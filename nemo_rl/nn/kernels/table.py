@@ -1,0 +1,58 @@
+"""Which kernel serves each operator: the fused one on a GPU where it passes its check, and else the plain one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.errors import first_line
+from nemo_rl.nn.kernels import check, plain
+
+
+@dataclass(frozen=True)
+class Kernels:
+    rms_norm: Callable[..., Tensor] = plain.rms_norm
+    rope: Callable[..., tuple[Tensor, Tensor]] = plain.rope
+    swiglu: Callable[..., Tensor] = plain.swiglu
+    joined_swiglu: Callable[..., Tensor] = plain.joined_swiglu
+    geglu: Callable[..., Tensor] = plain.geglu
+    log_softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.log_softmax
+    add_product: Callable[..., Tensor] = plain.add_product
+
+    are_fused: bool = False
+    fallback: str | None = None  # why not, if they were wanted
+
+
+PLAIN = Kernels()
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool) -> Kernels:
+    """All ranks must call it, and get one answer: the head's chunks, and so its collectives, depend on it."""
+    if device.type != "cuda" or not fused:
+        return PLAIN
+    faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
+    all_pass = torch.tensor(int(not faults), device=device)
+    dist.all_reduce(all_pass, dist.ReduceOp.MIN)
+    if all_pass.item() and not faults:
+        return fused_kernels()
+    cause = faults[0] if faults else "on another rank"
+    return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
+
+
+def fused_kernels() -> Kernels:
+    module = import_module("nemo_rl.nn.kernels.fused")
+    return Kernels(**{name: getattr(module, name) for name in check.ARGUMENTS}, are_fused=True)
+
+
+@cache
+def fused_faults(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+    """For each operator, what is wrong with its fused kernel here."""
+    try:
+        kernels = fused_kernels()
+    except Exception as error:  # Triton looks for a driver as it is imported
+        return dict.fromkeys(check.ARGUMENTS, first_line(error))
+    return {name: check.operator_fault(name, getattr(kernels, name), device, dtype) for name in check.ARGUMENTS}
