@@ -41,8 +41,8 @@ class Budget:
         parallel = self._config.parallelism
         count = parallel.pipeline + (workers.size > 1)  # so that what builds up over microbatches shows
         tokens, most = FIRST_TRIAL, MOST_ON_A_GPU if self._capabilities.on_gpu else MOST_ON_A_CPU
-        workers.call("trial", self._heavy(tokens, count))  # it allocates the gradients, which stay
-        while tokens < most and all(2 * t.peak <= t.room for t in workers.call("trial", self._heavy(tokens, count))):
+        workers.call("trial", self.heavy(tokens, count))  # it allocates the gradients, which stay
+        while tokens < most and all(2 * t.peak <= t.room for t in workers.call("trial", self.heavy(tokens, count))):
             tokens *= 2
         workers.call("forget_gradients")
         tokens = max(tokens * parallel.context, self._config.longest_row(self._sections[0]))
@@ -63,7 +63,7 @@ class Budget:
     def _aligned(self, tokens: int) -> int:
         return round_up(tokens, self._config.alignment(self._sections[0]))
 
-    def _heavy(self, per_shard: int, count: int) -> ShardWork:
+    def heavy(self, per_shard: int, count: int) -> ShardWork:
         """Make trial microbatches that need much memory: long sequences, all targets, and the most keys to gather."""
         context, longest = self._config.parallelism.context, self._config.max_total_sequence_length
         tokens, longest = self._aligned(per_shard * context), min(longest, self._capabilities.max_positions or longest)

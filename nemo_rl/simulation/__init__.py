@@ -1,0 +1,1 @@
+"""A policy worker on a GPU that is not there, for tests and for `nemo-rl estimate`."""

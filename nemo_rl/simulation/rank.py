@@ -1,0 +1,82 @@
+"""One rank's start, passes and optimizer step on a simulated GPU."""
+
+import gc
+from math import prod
+from typing import Any
+
+from nemo_rl.batch import Batch
+from nemo_rl.objectives.losses import negative_log_likelihood
+from nemo_rl.objectives.weights import with_weights
+from nemo_rl.packing.balance import FlopsModel
+from nemo_rl.packing.plan import plan
+from nemo_rl.policy.batching import budget_sections, choose_modes
+from nemo_rl.policy.budget import Budget
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.protocol import Capabilities, ShardWork
+from nemo_rl.simulation.meter import Counts, Meter
+from nemo_rl.simulation.processes import Report, Setup
+from nemo_rl.simulation.stand_ins import stand_in
+from nemo_rl.weight_sync.buckets import BUCKET_BYTES, buckets
+
+
+def run_rank(setup: Setup, meter: Meter) -> Report:
+    """Call it inside `simulated_gpu`."""
+    config, parallel, tokens = setup.worker.config, setup.worker.config.parallelism, 0
+    stand_in(config, lambda: tokens)
+    worker: Any = setup.worker.make()
+    capabilities = worker.capabilities()
+
+    def live() -> int:
+        gc.collect()
+        return meter.device.live
+
+    def train(work: ShardWork) -> Counts:
+        nonlocal tokens
+        tokens = prod(work[0][1].shape) // parallel.context
+        worker.forward_backward(work, setup.outputs, negative_log_likelihood)
+        return meter.take()
+
+    built, start, full = live(), meter.take(), full_microbatch(config, capabilities)
+    microbatch, with_gradients, full_tokens = train(full), live(), tokens
+    worker.step(1.0)
+    stepped, step = live(), meter.take()
+    if setup.shares_prefixes and capabilities.can_pack and config.sequence_packing.enabled:
+        full = Budget(config, capabilities).heavy(full_tokens, 1)
+    accumulation = train([*full] * (parallel.pipeline + 1))
+    worker.forget_gradients()
+
+    if setup.offloads:
+        worker.offload(keep_weights=True)
+    meter.take()
+    for bucket in buckets(worker.weights(), BUCKET_BYTES) if setup.refits else ():
+        bucket.update({name: tensor.clone() for name, tensor in bucket.items()})
+    if setup.offloads:
+        worker.offload(keep_weights=False)
+    refit = meter.take()
+    worker.onload()
+
+    buffers = _gradient_buffers(worker)
+    sizes = built - buffers, with_gradients - built + buffers, stepped - built, meter.host.peak
+    return Report(full_tokens, start, microbatch, step, accumulation, refit, *sizes, capabilities.fallback)
+
+
+def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWork:
+    """As many unrelated sequences of the greatest length as fit, and a shorter one in what they leave of a pack."""
+    longest = min(config.max_total_sequence_length, capabilities.max_positions or config.max_total_sequence_length) - 1
+    if sections := budget_sections(config, capabilities.can_pack):
+        count, rest = divmod(config.budget(True, *sections), longest)
+    else:
+        count, rest = config.train_micro_batch_size, 0
+    sequences = [[first] * (length + 1) for first, length in enumerate([longest] * count + [rest]) if length]
+    batch = with_weights(Batch.from_sequences(sequences, [[True] * len(own) for own in sequences]), "token_mean")
+    context = config.parallelism.context
+    planned = plan(batch, {context: choose_modes(config, True, capabilities)[context]}, FlopsModel(), context)
+    largest = max(planned.microbatches, key=lambda own: prod(own.shape))
+    return [(batch.select(largest.sequences), largest)]
+
+
+def _gradient_buffers(worker: Any) -> int:
+    """The bytes that Megatron sets aside for gradients at its start."""
+    parameters = worker.model.mappings if worker.config.megatron_cfg.enabled else ()
+    storages = {own.main_grad.untyped_storage() for own in parameters if own.requires_grad}
+    return sum(storage.nbytes() for storage in storages)

@@ -1,0 +1,70 @@
+"""What a simulated worker gets in place of values: a model's weights, its routing, and its neighbours' shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.kernels import table
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.megatron.importing import import_megatron
+
+
+def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
+    """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
+    vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
+    vars(table)["fused_faults"] = lambda *_: {}
+    if config.megatron_cfg.enabled:
+        _stand_in_for_megatron(config, tokens)
+
+
+def _empty_model(name: str, dtype: torch.dtype) -> Any:
+    model = pretrained.skeleton(pretrained.load_config(name))
+    empty = {own: torch.nn.Parameter(torch.empty(own.shape, dtype=dtype)) for own in model.parameters()}
+    for module in model.modules():
+        module._parameters = {key: own if own is None else empty[own] for key, own in module._parameters.items()}
+        for key, own in module.named_buffers(recurse=False):
+            module._buffers[key] = torch.zeros(own.shape, dtype=own.dtype)
+    return model
+
+
+def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> None:
+    import_megatron()
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+    from nemo_rl.policy.megatron import source
+
+    def shapes(stage: Any, *_: Any) -> tuple[list[int], list[int]]:
+        torch.cuda.synchronize()
+        parallel = config.parallelism
+        shape = [tokens() // (parallel.tensor if parallel.sequence else 1), 1, stage.config.hidden_size]
+        return shape, shape
+
+    vars(source)["_open"] = lambda _: {}
+    for owner, name, value in (
+        (source.WeightReader, "read", lambda _, piece: torch.empty(piece.shape)),
+        (P2PCommunicator, "_communicate_shapes", shapes),
+        (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _route_evenly),
+    ):
+        setattr(owner, name, value)
+
+
+def _route_evenly(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:
+    """Where Megatron would read the router's counts, every expert gets as many tokens as can be from every rank."""
+    if point == dispatcher.cuda_sync_point:
+        torch.cuda.synchronize()
+    if point != dispatcher.cuda_dtoh_point:
+        return tokens_per_expert
+    ranks, tensor, experts = dispatcher.ep_size, dispatcher.tp_size, dispatcher.num_experts
+    counts = (dispatcher.num_out_tokens + torch.arange(experts)) // experts  # what a rank sends to each expert
+    by_rank = counts.view(ranks, -1)
+    own = by_rank[-1].expand(tensor * ranks, -1)
+    dispatcher.input_splits, dispatcher.output_splits = by_rank.sum(1).numpy(), own[:ranks].sum(1).numpy()
+    dispatcher.output_splits_tp, dispatcher.num_global_tokens_per_local_expert = (
+        own.sum(1)[:tensor].numpy() * ranks,
+        own,
+    )
+    return own.sum(0)
