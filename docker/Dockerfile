@@ -1,10 +1,13 @@
 # From the top of a clone:  docker build -f docker/Dockerfile -t nemo-rl .
+# Then:  docker run --gpus all --ipc=host nemo-rl nemo-rl doctor
+# Docker's default of 64 MB of shared memory is too little for Ray and NCCL, hence --ipc=host.
 # The CUDA libraries come with the locked wheels, and the driver from the host.
 FROM python:3.12-slim-bookworm
 
-# Triton compiles with gcc at run time, and KubeRay's probes call wget.
+# Triton compiles with gcc at run time, and KubeRay's probes call wget. Without the InfiniBand libraries and their
+# drivers, NCCL would fall back to TCP and say nothing.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends build-essential wget \
+    && apt-get install -y --no-install-recommends build-essential wget libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir uv==0.13.15
 
@@ -13,11 +16,13 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_PYTH
 # The dependencies have a layer of their own, which a change to the code does not rebuild.
 COPY pyproject.toml uv.lock ./
 RUN uv sync --locked --no-dev --no-install-project
+# FlashInfer, which vLLM chooses on a B200, would otherwise compile its kernels with nvcc, which is not here.
+RUN VIRTUAL_ENV=/opt/venv /opt/venv/bin/vllm download-kernels
 COPY README.md ./
 COPY configs configs
 COPY examples examples
 COPY nemo_rl nemo_rl
-RUN uv sync --locked --no-dev
+RUN uv sync --locked --no-dev --inexact
 
 ENV PATH=/opt/venv/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""

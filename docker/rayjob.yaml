@@ -1,6 +1,7 @@
 # GRPO on two nodes of eight GPUs, for KubeRay 1.6 or later:  kubectl apply -f docker/rayjob.yaml
 # It needs the image of docker/Dockerfile, a ReadWriteMany claim `nemo-rl`, and perhaps a secret `nemo-rl` that holds
-# HF_TOKEN and WANDB_API_KEY.
+# HF_TOKEN and WANDB_API_KEY. rdma/ib stands for the resource that your RDMA device plugin offers; with no such
+# network, remove it, and NCCL uses TCP.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -28,9 +29,12 @@ spec:
                 limits: {cpu: "16", memory: 64Gi}
               volumeMounts: &mounts
                 - {name: shared, mountPath: /shared}
+                - {name: shm, mountPath: /dev/shm}
           volumes: &volumes
             - name: shared
               persistentVolumeClaim: {claimName: nemo-rl}
+            - name: shm
+              emptyDir: {medium: Memory}
     workerGroupSpecs:
       - groupName: gpus
         replicas: 2
@@ -45,6 +49,8 @@ spec:
                 envFrom: *tokens
                 env: *environment
                 resources:
-                  limits: {cpu: "64", memory: 800Gi, nvidia.com/gpu: "8"}
+                  limits: {cpu: "64", memory: 800Gi, nvidia.com/gpu: "8", rdma/ib: "1"}
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}  # RDMA pins memory
                 volumeMounts: *mounts
             volumes: *volumes

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from nemo_rl.api import run_job
+from nemo_rl.api import ALGORITHMS, run_job
 from nemo_rl.base.imports import heavy_imports, hide_torchao
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say
 from nemo_rl.compose import as_one_sweep, compose, expand_sweep
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.errors import Stopped, UserError
+from nemo_rl.simulation.gpus import GPUS
 
 # Their modules import torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
@@ -39,6 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             from nemo_rl.compare.report import compare
 
             compare(arguments.runs, arguments.out)
+        elif command == "doctor":
+            import_module("nemo_rl.cli.doctor").run()
+        elif command == "estimate":
+            estimated = compose(ALGORITHMS[arguments.algorithm], arguments.overrides, arguments.config)
+            with heavy_imports():
+                module = import_module("nemo_rl.simulation.estimate")
+            module.run(estimated, arguments.gpu, arguments.json)
         else:
             _run_jobs(command, arguments)
     except UserError as error:
@@ -77,6 +85,13 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
     compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
     compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
+    estimate = commands.add_parser("estimate", help="say whether a job fits its GPUs, from a simulation")
+    estimate.add_argument("algorithm", metavar="ALGORITHM", choices=ALGORITHMS, help=" or ".join(ALGORITHMS))
+    estimate.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, as for the job itself")
+    estimate.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
+    estimate.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="default: h100")
+    estimate.add_argument("--json", action="store_true", help="print one JSON object")
+    commands.add_parser("doctor", help="check this machine's GPUs, kernels, NCCL and vLLM")
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints help or an error, and exits
     # Only a subcommand's own parser can take options between the overrides.

@@ -13,11 +13,12 @@ from ray._private import ray_constants
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.distributed.config import LONGEST_WAIT
+from nemo_rl.distributed.config import LONGEST_WAIT, ClusterConfig
 from nemo_rl.distributed.embedded import embedded
 from nemo_rl.distributed.host import survey_node
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.nn.device import driver_fault
 
 RESERVATION_SECONDS = 120
 
@@ -33,11 +34,14 @@ class Node:
     address: str
     cores: int
     gpus: list[str]
+    shared_bytes: int | None = None  # free in /dev/shm
 
 
-def node_gpus() -> list[int]:
+def node_gpus(config: ClusterConfig) -> list[int]:
     """The GPUs of this machine, or of each node of the cluster that RAY_ADDRESS names. Starts nothing."""
     if cluster_address() is None:
+        if config.gpus_per_node != 0 and (fault := driver_fault()):
+            raise UserError(fault)
         return [torch.cuda.device_count()]
     _join()
     return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
@@ -72,7 +76,7 @@ def reserve(shape: Shape, start_seconds: float) -> Iterator[list[Node]]:
             )
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
         found = enumerate(ray.get(surveys))
-        yield [Node(reservation, index, name, address, cores[name], gpus) for index, (name, address, gpus) in found]
+        yield [Node(reservation, index, name, address, cores[name], *rest) for index, (name, address, *rest) in found]
 
 
 def cluster_address() -> str | None:

@@ -14,14 +14,16 @@ import ray
 
 from nemo_rl.base import ports
 from nemo_rl.base.imports import heavy_imports, hide_torchao
+from nemo_rl.distributed import shared_memory
 
 SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
 VISIBLE_SECONDS = 10
 
 
-def survey_node() -> tuple[str, str, list[str]]:
-    """The id and address of the node that this task runs on, and the task's GPUs."""
-    return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids()))
+def survey_node() -> tuple[str, str, list[str], int | None]:
+    """The id and address of the node that this task runs on, the task's GPUs, and the free shared memory."""
+    node, gpus = ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
+    return node, ray.util.get_node_ip_address(), gpus, shared_memory.free_bytes()
 
 
 def sees(worker: object, state: object, folder: str, name: str) -> bool:

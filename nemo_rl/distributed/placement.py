@@ -49,16 +49,19 @@ def place_policy(shape: Shape, nodes: list[Node]) -> list[Placement]:
 
 def place_generator(shape: Shape, nodes: list[Node]) -> list[Placement]:
     size = shape.replica_size
+    # vLLM loads with the threads that it is given, and then drops to one, unless it takes the number for the user's.
+    ours = {"VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"} if shape.on_gpus and not os.environ.get("OMP_NUM_THREADS") else {}
     return [
-        _place(node, node.gpus[-count:][first : first + size], local, count)
+        _place(node, node.gpus[-count:][first : first + size], local, count, **ours)
         for node, count in zip(nodes, shape.generator, strict=True)
         for first in range(0, count, size)
         for local in range(size)
     ]
 
 
-def _place(node: Node, gpus: list[str], local_rank: int, neighbours: int) -> Placement:
+def _place(node: Node, gpus: list[str], local_rank: int, neighbours: int, **variables: str) -> Placement:
     environment = {
+        **variables,
         **CPU_SETTINGS,
         "OMP_NUM_THREADS": str(max(1, node.cores // neighbours)),
         **{name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)},

@@ -50,12 +50,12 @@ def engine_spec(
     if _backend(config, on_gpus) == "transformers":
         make = partial(TransformersEngine, name, precision, stops, config.batch_size)
         return EngineSpec(make, f"Lower {_KEY}batch_size={config.batch_size}.")
-    _check_vllm(config, on_gpus, model.get_text_config())
+    check_vllm(config, on_gpus, model.get_text_config())
     return EngineSpec(
         partial(_build_vllm, name, precision, config, stops, max_length),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
         config.colocated.enabled,
-        config.vllm_cfg.refit_transport,
+        config.transport(on_gpus),
         model,
     )
 
@@ -77,10 +77,10 @@ def _backend(config: GenerationConfig, on_gpus: bool) -> str:
     return backend
 
 
-def _check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
+def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
     if not 0.01 <= config.temperature <= 2:  # vLLM refuses a higher one, and raises a lower one unlike the trainer
         raise UserError(f"vLLM needs {_KEY}temperature from 0.01 to 2. Change it, or set {_KEY}backend=transformers.")
-    if (transport := config.vllm_cfg.refit_transport) != "object_store" and not on_gpus:
+    if (transport := config.transport(on_gpus)) != "object_store" and not on_gpus:
         raise UserError(f"{_KEY}vllm_cfg.refit_transport={transport} needs GPUs. Set it to object_store.")
     if (size := config.vllm_cfg.tensor_parallel_size) > 1:
         heads = model.num_attention_heads

@@ -8,12 +8,17 @@ from nemo_rl.base.section import Section
 
 type Transport = Literal["object_store", "ipc", "nccl"]
 
+# vLLM's share of a GPU. It must leave room for a refit's buckets, and when colocated for the policy's process too.
+COLOCATED_SHARE, SEPARATE_SHARE = 0.75, 0.9
+# Every config.yaml of release 9a27119 has these, whatever its backend.
+_STORED_DEFAULTS = (("gpu_memory_utilization", 0.75), ("refit_transport", "object_store"))
+
 
 class VllmConfig(Section):
     tensor_parallel_size: PositiveInt = 1
-    gpu_memory_utilization: float = Field(0.75, gt=0, le=1)
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] | None = "auto"
     enforce_eager: bool = False
-    refit_transport: Transport = "object_store"
+    refit_transport: Literal["auto", "object_store", "ipc", "nccl"] = "auto"
 
 
 class GeneratorResources(Section):
@@ -45,12 +50,24 @@ class GenerationConfig(Section):
     vllm_cfg: VllmConfig = VllmConfig()
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def memory_share(self) -> float | None:
+        """None leaves it to vLLM."""
+        share = self.vllm_cfg.gpu_memory_utilization
+        return share if share != "auto" else COLOCATED_SHARE if self.colocated.enabled else SEPARATE_SHARE
+
+    def transport(self, on_gpus: bool) -> Transport:
+        if self.vllm_cfg.refit_transport != "auto":
+            return self.vllm_cfg.refit_transport
+        return "object_store" if not on_gpus else "ipc" if self.colocated.enabled else "nccl"
+
     def ignored_by(self, backend: str) -> list[str]:
         """The keys that are set, and that this backend does not read."""
         given = self.model_dump(exclude_defaults=True)
         if backend == "vllm":
             return [key for key in given if key == "batch_size"]
-        return [f"{section}.{key}" for section in ("vllm_cfg", "vllm_kwargs") for key in given.get(section, ())]
+        own = [f"vllm_cfg.{item[0]}" for item in given.get("vllm_cfg", {}).items() if item not in _STORED_DEFAULTS]
+        return own + [f"vllm_kwargs.{key}" for key in self.vllm_kwargs]
 
     @model_validator(mode="after")
     def _backend_reads_its_keys(self) -> Self:

@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from nemo_rl.nn import flash
 from nemo_rl.nn.collectives import RankGroup, gather
+from nemo_rl.nn.kernels import check
 from nemo_rl.packing.layout import Segments
 
 # Where SDPA needs a mask, it takes this many queries at a time, so that no mask grows quadratically.
@@ -41,6 +44,22 @@ def attend(
         window = None
     kernel = _flash if _flash_applies(query, value, soft_cap) else _per_segment
     return kernel(query, key, value, segments, scale or query.shape[-1] ** -0.5, window, soft_cap)
+
+
+def attention_fault(device: torch.device) -> str | None:
+    """Compare FlashAttention with plain torch, on segments of which one continues a prefix."""
+    offsets = torch.tensor([[0, 150, 190], [0, 150, 300]], dtype=torch.int32)
+    segments = Segments([150, 40], [150, 150], *offsets, None).to(device)
+
+    def arguments(draw: check.Draw) -> tuple[Tensor, ...]:
+        return draw(190, 4, 64), draw(300, 2, 64), draw(300, 2, 64)
+
+    for window in (None, 20):
+        settings: dict[str, Any] = {"segments": segments, "scale": 0.125, "window": window, "soft_cap": None}
+        kernel, twin = partial(_flash, **settings), partial(_per_segment, **settings)
+        if fault := check.fault(kernel, twin, arguments, device, torch.bfloat16):
+            return fault
+    return None
 
 
 @cache
@@ -81,7 +100,7 @@ def _flash(
         max(segments.key_lengths),
     )
     reach = (-1 if window is None else window - 1, 0)  # keys to the left and right of the query's own
-    if package := _flash_attn_package():
+    if (soft_cap or flash.version() == 2) and (package := _flash_attn_package()):
         return package(
             query, key, value, *bounds, softmax_scale=scale, causal=True, window_size=reach,
             softcap=soft_cap or 0.0,

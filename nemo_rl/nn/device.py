@@ -6,9 +6,27 @@ from functools import cache
 
 import torch
 
+from nemo_rl.errors import UserError
+
+_LEAST_DRIVER = {"12": 525, "13": 580}  # by the major version of CUDA
+
+
+def driver_fault() -> str | None:
+    """torch counts GPUs through NVML, which also answers when the driver is too old for its CUDA."""
+    if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
+        return None
+    least = _LEAST_DRIVER.get(str(torch.version.cuda).partition(".")[0])
+    return (
+        f"This machine has {count} GPU{'s' * (count > 1)}, but torch cannot use them. It is built for CUDA "
+        f"{torch.version.cuda}, which needs {f'NVIDIA driver {least} or later' if least else 'a recent NVIDIA driver'}. "
+        "Compare that with nvidia-smi, and update the driver; or train on the CPU with cluster.gpus_per_node=0."
+    )
+
 
 def local_device() -> torch.device:
     """This process's GPU, by the LOCAL_RANK that Ray placement or torchrun set, or else the CPU."""
+    if fault := driver_fault():
+        raise UserError(fault)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))

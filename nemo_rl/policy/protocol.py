@@ -29,7 +29,7 @@ class Capabilities:
     starting_weights: str  # a fingerprint of the model as it was loaded
     on_gpu: bool
     can_pack: bool = True
-    kernel_fallback: str | None = None  # why the fused kernels are not used
+    kernel_fallback: str | None = None  # which kernel failed its check
     fallback: str | None = None  # what the self-check ruled out, and why
 
     @classmethod

@@ -21,7 +21,8 @@ _MAY_CHANGE = (
     *("data.train.data_path", "data.encoding"),  # the rows themselves are compared
     *("policy.sequence_packing", "policy.dynamic_batching", "policy.train_micro_batch_size", "policy.dtensor_cfg"),
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if key != "moe_aux_loss_coeff"),
-    *("policy.precision", "policy.fp8", "policy.compile", "env.num_workers", "env.timeout_seconds"),
+    *("policy.precision", "policy.fp8", "policy.compile", "policy.fused_kernels"),
+    *("env.num_workers", "env.timeout_seconds"),
     *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
     *(
         f"{loop}.{key}"

@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from nemo_rl.base.streams import warn
 from nemo_rl.base.workers import WorkerGroup
-from nemo_rl.distributed import placement
+from nemo_rl.distributed import placement, shared_memory
 from nemo_rl.distributed.cluster import cluster_address, reserve
 from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.distributed.group import ActorGroup, Placement, Role
@@ -40,6 +41,8 @@ def start_workers(
     with ExitStack() as stack:
         is_embedded = cluster_address() is None
         nodes = stack.enter_context(reserve(shape, config.start_timeout_seconds))
+        for fault in {shared_memory.fault(node.shared_bytes) for node in nodes} - {None}:
+            warn(str(fault))
         scratch = stack.enter_context(tempfile.TemporaryDirectory()) if placement.on_this_machine(nodes) else None
         calls = stack.enter_context(ExitStack())  # they end with their actors, and must before Ray does
 

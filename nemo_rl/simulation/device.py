@@ -132,7 +132,7 @@ def _answer_queries(gpu: Gpu, meter: Meter) -> None:
             return True
 
     major, minor = gpu.capability
-    properties = dict(name=gpu.name, major=major, minor=minor, total_memory=gpu.memory, multi_processor_count=132)
+    properties = SimpleNamespace(name=gpu.name, major=major, minor=minor, multi_processor_count=132)
     constants = {
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
         **dict.fromkeys(("_lazy_init", "set_device", "set_rng_state", "manual_seed", "empty_cache")),
@@ -142,7 +142,7 @@ def _answer_queries(gpu: Gpu, meter: Meter) -> None:
         "current_device": 0,
         "current_stream": Stream(),
         "get_device_capability": gpu.capability,
-        "get_device_properties": SimpleNamespace(**properties),
+        "get_device_properties": properties,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
     }
     memory = meter.device

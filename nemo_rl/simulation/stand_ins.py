@@ -15,7 +15,7 @@ from nemo_rl.policy.megatron.importing import import_megatron
 def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
-    vars(table)["fused_faults"] = lambda *_: {}
+    vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda _: None)
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
 

@@ -34,6 +34,7 @@ class VllmEngine:
         self, model_name: str, precision: str, config: GenerationConfig, stops: Stops, max_length: int
     ) -> None:
         device, own = local_device(), config.vllm_cfg
+        transport = config.transport(device.type == "cuda")
         join_process_group(device)  # or vLLM would open a store that listens on every interface
         skeleton = pretrained.skeleton(pretrained.load_config(model_name))
         self._refit = RefitCheck(dict(pretrained.as_stored(skeleton, pretrained.named_weights(skeleton).items())))
@@ -46,7 +47,7 @@ class VllmEngine:
                 model_name,
                 dtype="float32" if compute_dtype(precision, device) == torch.float32 else "bfloat16",
                 tensor_parallel_size=own.tensor_parallel_size,
-                gpu_memory_utilization=own.gpu_memory_utilization,
+                gpu_memory_utilization=config.memory_share,
                 enforce_eager=own.enforce_eager,
                 skip_tokenizer_init=True,
                 max_model_len=max_length,
@@ -54,7 +55,7 @@ class VllmEngine:
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # after temperature, top-k and top-p
                 enable_sleep_mode=config.colocated.enabled and device.type == "cuda",
-                weight_transfer_config=WeightTransferConfig(backend=weight_transfer.backend_name(own.refit_transport)),
+                weight_transfer_config=WeightTransferConfig(backend=weight_transfer.backend_name(transport)),
                 **config.vllm_kwargs,
             )
         except Exception as error:  # it raises all kinds

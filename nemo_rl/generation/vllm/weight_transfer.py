@@ -7,6 +7,7 @@ driver moves one bucket at a time, so these functions make just the messages.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 from typing import Any, TypedDict
 
 import torch
@@ -18,12 +19,15 @@ from vllm.distributed.weight_transfer import base, nccl_common
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.utils.nccl import unpinned_nccl_env
 
 from nemo_rl.base import ports
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import Transport
+
+PACK_BYTES = 128 * 2**20  # of one broadcast; both ends must agree
 
 
 class _Listing(TypedDict):
@@ -109,7 +113,8 @@ class Rendezvous:
                 master_port=self.master_port,
                 world_size=self.world_size,
                 rank_offset=first_rank,
-                packed=False,
+                packed=True,
+                packed_buffer_size_bytes=PACK_BYTES,
             )
         )
 
@@ -119,6 +124,8 @@ class Rendezvous:
         group = StatelessProcessGroup.create(
             self.master_address, port, 0, self.world_size, listen_socket=ports.take(port)
         )
+        # vLLM moves a thread to a new stream the first time that it looks, unless it has seen one being set.
+        torch.cuda.set_stream(torch.cuda.current_stream())
         with unpinned_nccl_env():
             communicator = PyNcclCommunicator(group, device=device)
         if communicator.disabled:  # it would send nothing, and say nothing
@@ -132,8 +139,5 @@ def announcement(bucket: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def broadcast(group: PyNcclCommunicator, bucket: Mapping[str, Tensor]) -> None:
-    """The tensors must be contiguous."""
-    stream = torch.cuda.current_stream()
-    for tensor in bucket.values():
-        group.broadcast(tensor, src=0, stream=stream)
-    stream.synchronize()
+    """Send the tensors end to end, in a few broadcasts, and wait for those."""
+    packed_nccl_broadcast_producer(iter(bucket.items()), group, 0, itemgetter(1), PACK_BYTES)

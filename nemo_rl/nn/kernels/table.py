@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import torch
@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.errors import first_line
+from nemo_rl.nn import flash
+from nemo_rl.nn.attention import attention_fault
 from nemo_rl.nn.kernels import check, plain
 
 
@@ -24,7 +26,7 @@ class Kernels:
     add_product: Callable[..., Tensor] = plain.add_product
 
     are_fused: bool = False
-    fallback: str | None = None  # why not, if they were wanted
+    fallback: str | None = None  # what was wanted and failed its check
 
 
 PLAIN = Kernels()
@@ -34,11 +36,12 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool) -> Ker
     """All ranks must call it, and get one answer: the head's chunks, and so its collectives, depend on it."""
     if device.type != "cuda" or not fused:
         return PLAIN
+    slower = flash.use_newest(device, partial(attention_fault, device)) if dtype == torch.bfloat16 else None
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
     all_pass = torch.tensor(int(not faults), device=device)
     dist.all_reduce(all_pass, dist.ReduceOp.MIN)
     if all_pass.item() and not faults:
-        return fused_kernels()
+        return replace(fused_kernels(), fallback=slower and f"{slower}. Using version 2. Run nemo-rl doctor.")
     cause = faults[0] if faults else "on another rank"
     return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
 

@@ -1,0 +1,199 @@
+"""`nemo-rl estimate`: whether a job fits its GPUs, what takes the memory, and what to change."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from nemo_rl.base.streams import say
+from nemo_rl.config import GRPOJob, Job
+from nemo_rl.distributed.shape import Shape, plan_shape
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.outputs import OutputSpec
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.losses import ClippedLoss
+from nemo_rl.policy.backends import WorkerSpec, check_backend
+from nemo_rl.policy.batching import budget_sections
+from nemo_rl.policy.optimizer import check_optimizer
+from nemo_rl.simulation.generator import GeneratorMemory, generator_memory
+from nemo_rl.simulation.gpus import GIB, GPUS, Gpu
+from nemo_rl.simulation.processes import Report, Setup, simulate
+
+# Allowances for what no tensor shows. They are assumed, not measured.
+FRAGMENTATION = 0.05  # of the tensors' peak
+CONTEXT = 2 * GIB  # of each process on a GPU: CUDA's context, and the buffers of cuBLAS and NCCL
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Its fields are those of the JSON, which docs/gpus.md describes."""
+
+    fits: bool
+    gpu: str
+    ranks: int
+    memory_gib: float
+    needed_gib: float
+    peak_gib: float
+    start_gib: float
+    host_gib: float
+    parts_gib: dict[str, float]
+    generator: dict[str, float] | None
+    microbatch_tokens: int
+    flops: int
+    other_bytes: int
+    advice: list[str]
+    notes: list[str]
+
+
+def run(job: Job, gpu: str, as_json: bool) -> None:
+    result = estimate(job, GPUS[gpu])
+    for line in [json.dumps(asdict(result))] if as_json else _lines(job, result):
+        say(line)
+
+
+def estimate(job: Job, gpu: Gpu) -> Estimate:
+    shape, folder = _shape(job), Path(job.policy.model_name).expanduser()
+    policy = job.policy.model_copy(update={"model_name": str(folder.resolve())} if folder.is_dir() else {})
+    model = pretrained.load_config(policy.model_name)
+    check_optimizer(policy.optimizer)
+    check_backend(policy, model)
+    if not shape.on_gpus:  # the same tensors as on a CPU
+        precision = "float32" if policy.precision == "auto" else policy.precision
+        policy = policy.model_copy(update={"precision": precision, "fused_kernels": False})
+        gpu = replace(gpu, name="cpu", gib=psutil.virtual_memory().total / GIB / max(shape.policy))
+
+    setup, generator = Setup(WorkerSpec(policy), gpu, shape.ranks), None
+    if isinstance(job, GRPOJob):
+        own, loss = job.policy.generation, ClippedLoss(job.loss_fn, job.max_new_tokens)
+        generator = generator_memory(job.policy, model, gpu, shape.on_gpus)
+        setup = replace(
+            setup,
+            worker=WorkerSpec(policy, loss.needs_reference),
+            outputs=OutputSpec(Sampling(own.temperature, own.top_k, own.top_p), loss.outputs),
+            shares_prefixes=policy.sequence_packing.share_prefixes,
+            refits=True,
+            offloads=shape.colocated and generator.is_vllm,
+        )
+    # The first pipeline stage keeps the most activations, and the last has the head.
+    last_stage = shape.ranks - shape.ranks // policy.parallelism.pipeline
+    reports = simulate([replace(setup, rank=rank) for rank in sorted({0, last_stage})])
+    return _judged(job, shape, gpu, reports, generator)
+
+
+def _shape(job: Job) -> Shape:
+    """The cluster that the config describes, which need not exist. By default a node is like this machine."""
+    cluster, fewest = job.cluster, job.policy.parallelism.fewest_ranks
+    generation = job.policy.generation if isinstance(job, GRPOJob) else None
+    least = -(-fewest // cluster.num_nodes)
+    if generation:
+        least = max(least, generation.vllm_cfg.tensor_parallel_size) * (1 if generation.colocated.enabled else 2)
+    gpus = cluster.gpus_per_node or (0 if cluster.cpu_workers else torch.cuda.device_count() or least)
+    shape = plan_shape(cluster, [gpus] * cluster.num_nodes, fewest, generation)
+    job.check_ranks(shape.ranks)
+    job.check_nodes(shape.policy)
+    return shape
+
+
+def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: GeneratorMemory | None) -> Estimate:
+    report = max(reports, key=lambda own: own.peak)
+    beside = generator if generator and shape.colocated else None
+    contexts = CONTEXT * shape.on_gpus * (2 if beside else 1)
+    resident = beside.weights + beside.cache if beside and not beside.is_vllm else 0
+    refit = max(own.refit.peak for own in reports) + (beside.weights if beside else 0)
+    peak = max(report.peak + resident, refit)
+
+    def needed(size: int) -> int:
+        return int(size * (1 + FRAGMENTATION)) + contexts
+
+    parts = {"weights": report.weights, "gradients": report.gradients, "optimizer": report.optimizer}
+    state = sum(parts.values())
+    parts |= {"activations": max(0, report.peak - state), **({"generator": resident} if resident else {})}
+    advice = []
+    if needed(max(report.peak + resident, refit)) > gpu.memory:
+        advice = list(_advice(job, shape, report, room=gpu.memory - needed(state + resident)))
+    if generator:
+        advice += generator.advice
+    notes = [*filter(None, [report.fallback])]
+    if job.policy.stated_budget(True, *budget_sections(job.policy, True)) == "auto":
+        notes.append("train_mb_tokens=auto is estimated at the default. A run takes as many more as fit.")
+    if job.policy.compile:
+        notes.append("Layers are counted with the fused kernels, and not as policy.compile=true would fuse them.")
+    if pretrained.num_experts(pretrained.load_config(job.policy.model_name)):
+        notes.append("Experts are taken to get equal numbers of tokens. A busy one takes more memory.")
+    return Estimate(
+        fits=not advice,
+        gpu=gpu.name,
+        ranks=shape.ranks,
+        memory_gib=_gib(gpu.memory),
+        needed_gib=_gib(needed(peak)),
+        peak_gib=_gib(peak),
+        start_gib=_gib(max(own.start.peak for own in reports)),
+        host_gib=_gib(max(own.host for own in reports)),
+        parts_gib={name: _gib(size) for name, size in parts.items()},
+        generator=generator and _described(generator),
+        microbatch_tokens=report.tokens,
+        flops=report.microbatch.flops,
+        other_bytes=report.microbatch.moved.total(),
+        advice=advice,
+        notes=notes,
+    )
+
+
+def _advice(job: Job, shape: Shape, report: Report, room: int) -> Iterator[str]:
+    """`room` is what is left for activations."""
+    policy = job.policy
+    section = "megatron_cfg" if policy.megatron_cfg.enabled else "dtensor_cfg"
+    state = report.weights + report.gradients + report.optimizer
+    if room > state / 10:  # or hardly any microbatch would fit
+        if not getattr(policy, section).activation_checkpointing:
+            yield f"Set policy.{section}.activation_checkpointing=true, which costs a third more FLOPs."
+        if not (sections := budget_sections(policy, True)):
+            yield f"Lower policy.train_micro_batch_size={policy.train_micro_batch_size}."
+        elif (budget := policy.budget(True, *sections)) > policy.longest_row(sections[0]):
+            name = "sequence_packing" if policy.sequence_packing.enabled else "dynamic_batching"
+            yield f"Set policy.{name}.train_mb_tokens below {budget}."
+        else:
+            key = policy.parallel_keys["context"]
+            yield f"Lower policy.max_total_sequence_length={policy.max_total_sequence_length}, or raise {key}."
+        return
+    what = f"Weights, gradients and the optimizer's state take {_gib(state):.1f} GiB on each of {shape.ranks} ranks."
+    if policy.megatron_cfg.enabled:  # whose data-parallel ranks split only the optimizer's state
+        yield f"{what} Raise {policy.parallel_keys['tensor']} or {policy.parallel_keys['pipeline']}, on more GPUs."
+    else:
+        ranks = shape.ranks * 2
+        while state * shape.ranks / ranks > (room + state) * 2 / 3 and ranks < 2**16:
+            ranks *= 2
+        yield f"{what} Try {ranks}, through cluster.num_nodes and cluster.gpus_per_node."
+        if shape.on_gpus and not policy.dtensor_cfg.cpu_offload:
+            yield "Or keep them in host memory, with policy.dtensor_cfg.cpu_offload=true."
+    if not policy.lora.enabled:
+        yield "Or train an adapter, with policy.lora.enabled=true."
+
+
+def _described(generator: GeneratorMemory) -> dict[str, Any]:
+    sizes = {"weights_gib": _gib(generator.weights), "cache_gib": _gib(generator.cache)}
+    return sizes | {"cache_tokens": generator.cache_tokens}
+
+
+def _lines(job: Job, result: Estimate) -> Iterator[str]:
+    verdict = "It fits" if result.fits else "It does not fit"
+    yield f"{job.algorithm.upper()} on {job.policy.model_name}, with {result.ranks} of {result.gpu}. {verdict}."
+    yield f"The busiest rank needs {result.needed_gib:.1f} GiB of {result.memory_gib:.1f}:"
+    rest = {"refit": result.peak_gib - sum(result.parts_gib.values()), "allowance": result.needed_gib - result.peak_gib}
+    for name, size in (result.parts_gib | {name: size for name, size in rest.items() if size > 0.05}).items():
+        yield f"  {name:12}{size:7.1f}"
+    yield f"Its start takes {result.start_gib:.1f} GiB, and it holds up to {result.host_gib:.1f} GiB on the host."
+    if own := result.generator:
+        sizes = f"{own['weights_gib']:.1f} GiB of weights, and {own['cache_gib']:.1f} GiB of cache"
+        yield f"A rank of the generator has {sizes} for {own['cache_tokens']:,} tokens."
+    work = f"{result.flops / 1e12:,.1f} TFLOP, and moves {result.other_bytes / 1e9:,.1f} GB besides"
+    yield f"A microbatch of {result.microbatch_tokens:,} tokens takes {work}."
+    yield from (*result.notes, *result.advice, "These figures are counted on a simulated GPU, not measured.")
+
+
+def _gib(size: int) -> float:
+    return round(size / GIB, 6)

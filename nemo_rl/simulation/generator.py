@@ -1,0 +1,51 @@
+"""The memory of one rank of the generator, from the model's sizes. Nothing of it is run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.config import GRPOPolicyConfig
+from nemo_rl.generation.backends import check_vllm
+from nemo_rl.nn import pretrained
+from nemo_rl.simulation.gpus import GIB, Gpu
+
+VLLM_WORKSPACE = 4 * GIB  # for its context, activations and CUDA graphs; assumed, not measured
+_KEY = "policy.generation.vllm_cfg."
+
+
+@dataclass(frozen=True)
+class GeneratorMemory:
+    is_vllm: bool
+    weights: int
+    cache: int
+    cache_tokens: int
+    advice: list[str]  # empty if it fits
+
+
+def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
+    """Every layer is taken to cache the keys and values of all tokens."""
+    config, text, length = policy.generation, model.get_text_config(), policy.max_total_sequence_length
+    width = 4 if policy.precision == "float32" or (policy.precision == "auto" and not on_gpus) else 2
+    ranks = config.vllm_cfg.tensor_parallel_size
+    weights = width * sum(own.numel() for own in pretrained.skeleton(model).parameters()) // ranks
+    heads = getattr(text, "num_attention_heads", 0)
+    dim = getattr(text, "head_dim", None) or text.hidden_size // (heads or 1)
+    key_heads = -(-(getattr(text, "num_key_value_heads", None) or heads) // ranks)
+    per_token = max(1, 2 * width * text.num_hidden_layers * key_heads * dim)
+
+    if config.backend == "transformers" or (config.backend == "auto" and not on_gpus):
+        tokens = config.batch_size * length
+        fits = weights + tokens * per_token <= gpu.memory
+        advice = (
+            [] if fits else [f"The generator does not fit. Lower policy.generation.batch_size={config.batch_size}."]
+        )
+        return GeneratorMemory(False, weights, tokens * per_token, tokens, advice)
+
+    check_vllm(config, on_gpus, text)
+    share = config.memory_share or 1.0
+    cache = config.vllm_kwargs.get("kv_cache_memory_bytes") or int(share * gpu.memory) - weights - VLLM_WORKSPACE
+    cache = max(0, min(cache, gpu.memory - weights - VLLM_WORKSPACE))
+    advice = [
+        f"vLLM's weights take {weights / GIB:.1f} GiB of its {share * gpu.gib:.1f}, which leaves no cache for {length:,} "
+        f"tokens. Raise {_KEY}tensor_parallel_size={ranks}, or {_KEY}gpu_memory_utilization."
+    ]
+    return GeneratorMemory(True, weights, cache, cache // per_token, advice * (cache < length * per_token))
