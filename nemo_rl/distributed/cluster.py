@@ -13,7 +13,7 @@ from ray._private import ray_constants
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.distributed.config import LONGEST_WAIT, ClusterConfig
+from nemo_rl.distributed.config import LONGEST_WAIT
 from nemo_rl.distributed.embedded import embedded
 from nemo_rl.distributed.host import survey_node
 from nemo_rl.distributed.shape import Shape
@@ -37,10 +37,10 @@ class Node:
     shared_bytes: int | None = None  # free in /dev/shm
 
 
-def node_gpus(config: ClusterConfig) -> list[int]:
+def node_gpus(wanted: int | None = None) -> list[int]:
     """The GPUs of this machine, or of each node of the cluster that RAY_ADDRESS names. Starts nothing."""
     if cluster_address() is None:
-        if config.gpus_per_node != 0 and (fault := driver_fault()):
+        if wanted != 0 and (fault := driver_fault()):
             raise UserError(fault)
         return [torch.cuda.device_count()]
     _join()

@@ -16,10 +16,11 @@ def driver_fault() -> str | None:
     if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
         return None
     least = _LEAST_DRIVER.get(str(torch.version.cuda).partition(".")[0])
+    driver = f"NVIDIA driver {least} or later" if least else "a recent NVIDIA driver"
     return (
         f"This machine has {count} GPU{'s' * (count > 1)}, but torch cannot use them. It is built for CUDA "
-        f"{torch.version.cuda}, which needs {f'NVIDIA driver {least} or later' if least else 'a recent NVIDIA driver'}. "
-        "Compare that with nvidia-smi, and update the driver; or train on the CPU with cluster.gpus_per_node=0."
+        f"{torch.version.cuda}, which needs {driver}. Compare that with nvidia-smi, and update the driver; or "
+        "train on the CPU with cluster.gpus_per_node=0."
     )
 
 

@@ -30,7 +30,7 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
         train = job.data.train.model_copy(update={"data_path": source.data_path, "dataset_name": source.dataset_name})
         job = job.model_copy(update={"data": job.data.model_copy(update={"train": train})})
     on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
-    shape = plan_shape(job.cluster, node_gpus(job.cluster), generation=on_all_gpus)
+    shape = plan_shape(job.cluster, node_gpus(job.cluster.gpus_per_node), generation=on_all_gpus)
     with closing(Task(job, Model.open(job), shape, caller, for_training=False)) as task:
         problems = (rows := task.problems.validation)[: job.grpo.max_val_samples]
         describe(task.problems)

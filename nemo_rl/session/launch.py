@@ -45,7 +45,9 @@ class Launch:
         _check_logging(job)
         self._optimizer_values = check_optimizer(job.policy.optimizer)
         generation = getattr(job.policy, "generation", None)
-        self.shape = plan_shape(job.cluster, node_gpus(job.cluster), job.policy.parallelism.fewest_ranks, generation)
+        self.shape = plan_shape(
+            job.cluster, node_gpus(job.cluster.gpus_per_node), job.policy.parallelism.fewest_ranks, generation
+        )
         job.check_ranks(self.shape.ranks)
         job.check_nodes(self.shape.policy)
         self.model = Model.open(job)

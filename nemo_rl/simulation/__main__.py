@@ -1,5 +1,6 @@
 """The process of one simulated rank. It reads a `Setup` from the connection that it is given, and answers."""
 
+import logging
 import os
 import sys
 import warnings
@@ -12,6 +13,7 @@ from nemo_rl.errors import UserError, first_line
 def main() -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", LOCAL_RANK="0", OMP_NUM_THREADS="1", TRITON_INTERPRET="0")
     warnings.simplefilter("ignore")
+    logging.disable()
     hide_torchao()
     with heavy_imports():
         from nemo_rl.simulation.device import simulated_gpu

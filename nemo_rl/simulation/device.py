@@ -8,9 +8,10 @@ here are for torch 2.14.
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from nemo_rl.simulation.gpus import Gpu
 from nemo_rl.simulation.meter import Meter
 
 _aten = torch.ops.aten
+_resize, _swap_real, _new_group = torch.UntypedStorage.resize_, torch.utils.swap_tensors, dist.new_group
 _UNINITIALISED = (_aten.empty.memory_format, _aten.empty_like.default, _aten.empty_strided.default)
 _INDEXING = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, _aten._index_put_impl_.default)
 
@@ -54,7 +56,7 @@ class _Faking(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default and fake_tensor.FakeTensor in types:
             return torch.device("meta") if args[0].fake_mode.in_kernel_invocation else args[0].fake_device
-        if any(kind is not fake_tensor.FakeTensor and kind is not Tensor for kind in types):
+        if any(kind not in (fake_tensor.FakeTensor, Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a DTensor's operation comes back as operations on its shard
         kwargs = kwargs or {}
         # DTensor learns shapes by trying operations under a fake mode of its own. No GPU would run those.
@@ -66,8 +68,11 @@ class _Faking(TorchDispatchMode):
         if func is _aten._local_scalar_dense.default:
             # A check holds, a gradient's norm is large enough to be clipped, and the one integer is a GPU's memory.
             return True if args[0].dtype == torch.bool else 2.0 if args[0].is_floating_point() else self._gpu.memory
-        with self._mode:
-            result = func(*args, **kwargs)
+        if func.namespace == "c10d" and "coalesced" in func.__name__:  # which have no fake form
+            result = cast(Any, torch._C._distributed_c10d).FakeWork().boxed()
+        else:
+            with self._mode:
+                result = func(*args, **kwargs)
         self._meter.operation(func, args, kwargs, result)
         return result
 
@@ -148,6 +153,7 @@ def _answer_queries(gpu: Gpu, meter: Meter) -> None:
     memory = meter.device
     vars(torch.cuda).update(
         {name: _returning(value) for name, value in constants.items()},
+        default_generators=(SimpleNamespace(set_state=nothing),),
         Stream=Stream,
         Event=Stream,
         synchronize=wait,
@@ -156,10 +162,9 @@ def _answer_queries(gpu: Gpu, meter: Meter) -> None:
         max_memory_allocated=lambda *_: memory.peak,
         reset_peak_memory_stats=lambda *_: setattr(memory, "peak", memory.live),
     )
-    resize = torch.UntypedStorage.resize_
 
     def resize_and_note(storage: torch.UntypedStorage, size: int) -> Any:  # FSDP and offloading free memory so
-        resize(storage, size)
+        _resize(storage, size)
         for own in (meter.device, meter.host):
             own.note(storage, only_if_known=True)
         return storage
@@ -174,15 +179,27 @@ def _answer_queries(gpu: Gpu, meter: Meter) -> None:
         (torch.UntypedStorage, "resize_", resize_and_note),
         (torch.UntypedStorage, "copy_", lambda storage, *_: storage),
         (Tensor, "pin_memory", lambda tensor: tensor),
+        (torch.utils, "swap_tensors", _swap),
+        (dist, "new_group", lambda *args, backend=None, **kwargs: _new_group(*args, **kwargs)),  # never one of gloo
+        (torch.cuda.random, "get_rng_state", torch.cuda.get_rng_state),
         (JITFunction, "run", launch),
     ):
         setattr(owner, name, value)
+
+
+def _swap(first: Tensor, second: Tensor) -> None:
+    """How a module moves a fake parameter. torch's own refuses, because the fake mode has a weak reference to it."""
+    if not isinstance(first, fake_tensor.FakeTensor):
+        return _swap_real(first, second)
+    first.__dict__, second.__dict__ = vars(first) | vars(second), vars(first)
+    torch._C._swap_tensor_impl(first, second)
 
 
 def _returning(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
+@cache
 def _do_without_driver() -> None:
     """Keep torch's C++ from calling the driver.
 

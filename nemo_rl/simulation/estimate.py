@@ -69,11 +69,12 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
     setup, generator = Setup(WorkerSpec(policy), gpu, shape.ranks), None
     if isinstance(job, GRPOJob):
         own, loss = job.policy.generation, ClippedLoss(job.loss_fn, job.max_new_tokens)
+        names = ("logprobs", "entropy") if loss.needs_entropy else ("logprobs",)
         generator = generator_memory(job.policy, model, gpu, shape.on_gpus)
         setup = replace(
             setup,
             worker=WorkerSpec(policy, loss.needs_reference),
-            outputs=OutputSpec(Sampling(own.temperature, own.top_k, own.top_p), loss.outputs),
+            outputs=OutputSpec(Sampling(own.temperature, own.top_k, own.top_p), names),
             shares_prefixes=policy.sequence_packing.share_prefixes,
             refits=True,
             offloads=shape.colocated and generator.is_vllm,

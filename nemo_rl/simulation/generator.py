@@ -45,7 +45,7 @@ def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bo
     cache = config.vllm_kwargs.get("kv_cache_memory_bytes") or int(share * gpu.memory) - weights - VLLM_WORKSPACE
     cache = max(0, min(cache, gpu.memory - weights - VLLM_WORKSPACE))
     advice = [
-        f"vLLM's weights take {weights / GIB:.1f} GiB of its {share * gpu.gib:.1f}, which leaves no cache for {length:,} "
-        f"tokens. Raise {_KEY}tensor_parallel_size={ranks}, or {_KEY}gpu_memory_utilization."
+        f"vLLM's weights take {weights / GIB:.1f} GiB of its {share * gpu.gib:.1f}, which leaves no cache for "
+        f"{length:,} tokens. Raise {_KEY}tensor_parallel_size={ranks}, or {_KEY}gpu_memory_utilization."
     ]
     return GeneratorMemory(True, weights, cache, cache // per_token, advice * (cache < length * per_token))

@@ -35,8 +35,8 @@ class Report:
     tokens: int  # of a microbatch, on this rank
     start: Counts
     microbatch: Counts  # one, of unrelated sequences of the greatest length, in which each token is a target
-    step: Counts  # the optimizer's
-    accumulation: Counts  # several microbatches, after that step
+    accumulation: Counts  # several microbatches, once the optimizer has its state
+    step: Counts  # the optimizer's, after those
     refit: Counts  # gathering the weights for the generator; with offloading, after the rest has left
     weights: int
     gradients: int

@@ -39,11 +39,12 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
     built, start, full = live(), meter.take(), full_microbatch(config, capabilities)
     microbatch, with_gradients, full_tokens = train(full), live(), tokens
     worker.step(1.0)
-    stepped, step = live(), meter.take()
+    stepped, _ = live(), meter.take()
     if setup.shares_prefixes and capabilities.can_pack and config.sequence_packing.enabled:
         full = Budget(config, capabilities).heavy(full_tokens, 1)
     accumulation = train([*full] * (parallel.pipeline + 1))
-    worker.forget_gradients()
+    worker.step(1.0)
+    step = meter.take()
 
     if setup.offloads:
         worker.offload(keep_weights=True)
@@ -57,7 +58,7 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
 
     buffers = _gradient_buffers(worker)
     sizes = built - buffers, with_gradients - built + buffers, stepped - built, meter.host.peak
-    return Report(full_tokens, start, microbatch, step, accumulation, refit, *sizes, capabilities.fallback)
+    return Report(full_tokens, start, microbatch, accumulation, step, refit, *sizes, capabilities.fallback)
 
 
 def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWork:

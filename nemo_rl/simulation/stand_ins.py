@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.kernels import table
+from nemo_rl.policy import protocol
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.megatron.importing import import_megatron
 
@@ -16,6 +17,7 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda _: None)
+    vars(protocol)["matmul_rate"] = lambda *_: 1.0
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
 

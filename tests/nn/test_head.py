@@ -35,3 +35,12 @@ def test_without_targets_the_weights_still_get_a_gradient_of_zero():
     none = torch.zeros(0, dtype=torch.long)
     head.Head(weight).outputs(hidden, none, none, OutputSpec(Sampling(top_k=3, top_p=0.5)))["logprobs"].sum().backward()
     assert not weight.grad.any() and not hidden.grad.any()
+
+
+def test_the_weight_gradient_of_many_chunks_is_summed_in_float32(monkeypatch):
+    """In bfloat16, a sum of equal terms stops growing at 256 of them."""
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 2)
+    weight, hidden = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True), torch.ones(512, 1)
+    outputs = head.Head(weight).outputs(hidden, torch.arange(512), torch.zeros(512, dtype=torch.long), OutputSpec())
+    outputs["logprobs"].sum().backward()
+    assert weight.grad.flatten().tolist() == [256, -256]

@@ -29,9 +29,9 @@ def _log_softmax(draw: Draw) -> tuple[Any, ...]:
 ARGUMENTS: dict[str, Callable[[Draw], tuple[Any, ...]]] = {
     "rms_norm": lambda draw: (draw(2, 9, 96), draw(96), 1e-6),
     "rope": _rope,
-    "swiglu": lambda draw: (draw(9, 96), draw(9, 96)),
-    "joined_swiglu": lambda draw: (draw(9, 192),),
-    "geglu": lambda draw: (draw(9, 96), draw(9, 96)),
+    "swiglu": lambda draw: (draw(2, 9, 96), draw(2, 9, 96)),
+    "joined_swiglu": lambda draw: (draw(9, 1, 192),),
+    "geglu": lambda draw: (draw(2, 9, 96), draw(2, 9, 96)),
     "log_softmax": _log_softmax,
     "add_product": lambda draw: (draw(24, 16).detach().float(), draw(9, 24).detach().T, draw(9, 16).detach()),
 }

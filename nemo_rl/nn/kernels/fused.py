@@ -25,7 +25,8 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 
 
 def joined_swiglu(gate_and_up: Tensor) -> Tensor:
-    return LigerFusedGateUpSiLUMulFunction.apply(gate_and_up, True)
+    rows = gate_and_up.flatten(0, -2)  # in liger-kernel 0.8.7, the gradient of more axes has the wrong shape
+    return LigerFusedGateUpSiLUMulFunction.apply(rows, True).unflatten(0, gate_and_up.shape[:-1])
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

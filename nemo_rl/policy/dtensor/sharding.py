@@ -62,8 +62,8 @@ class PretrainedLoader:
         scorer = Scorer(model, self.device, splitter, kernels).eval()
         _shard(scorer, dtype, mesh["data"], offload)
         scorer.to_empty(device="cpu" if offload else self.device)
-        for buffer in scorer.buffers():  # FSDP moves only parameters to the GPU and back
-            buffer.data = buffer.data.to(self.device)
+        for module in scorer.modules():  # FSDP moves only parameters to the GPU and back
+            module._buffers |= {name: own.to(self.device) for name, own in module.named_buffers(recurse=False)}
         _fill(model, self._source, self.device)
         return scorer
 

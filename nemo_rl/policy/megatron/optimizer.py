@@ -84,10 +84,20 @@ class ShardedOptimizer:
         norm, lr = squared.sqrt().item(), self._base_lr * lr_factor
         for inner in self._inner:
             inner.param_groups[0]["lr"] = lr
-        if clip(list(gradients.values()), norm, self._limit):
+        limit = self._limit
+        if limit is not None and _scales_gradients(self._inner[0]):
+            for inner in self._inner:  # which saves a pass over the gradients
+                vars(inner)["grad_scale"] = torch.full((), norm / limit, device=self._device) if norm > limit else None
+            limit = None
+        if clip(list(gradients.values()), norm, limit):
             self._megatron.step_with_ready_grads()
         self.clear_gradients()
         return StepResult(norm, lr)
+
+
+def _scales_gradients(optimizer: Any) -> bool:
+    """Whether it divides them by its `grad_scale` as it steps, as torch's fused optimizers do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def _shards(optimizer: Any) -> Iterator[tuple[nn.Parameter, MasterShard]]:
