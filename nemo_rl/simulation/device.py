@@ -68,6 +68,8 @@ class _Faking(TorchDispatchMode):
         if func is _aten._local_scalar_dense.default:
             # A check holds, a gradient's norm is large enough to be clipped, and the one integer is a GPU's memory.
             return True if args[0].dtype == torch.bool else 2.0 if args[0].is_floating_point() else self._gpu.memory
+        if func.namespace == "torch_attn" and not all(own.is_cuda for own in args if isinstance(own, Tensor)):
+            raise RuntimeError(f"{func} is given a tensor on the host")
         if func.namespace == "c10d" and "coalesced" in func.__name__:  # which have no fake form
             result = cast(Any, torch._C._distributed_c10d).FakeWork().boxed()
         else:

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn import attention, head
+from nemo_rl.nn.kernels import check, table
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
@@ -215,3 +216,16 @@ def test_the_engine_reports_the_models_logprobs(model_folder):
     for completion in generate(engine, [Asked(prompt, 4, 12, seed=0)], Sampling())[0]:
         expected = oracle.logprobs(model, prompt + completion.tokens, [0] * 9 + [1] * len(completion.tokens))
         assert oracle.error(completion.logprobs, expected) < KERNEL_TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", check.ARGUMENTS)
+def test_each_fused_kernel_equals_its_twin(name, dtype):
+    pytest.importorskip("liger_kernel")
+    assert table.fused_faults(torch.device("cuda", 0), dtype)[name] is None
+
+
+def test_the_fused_head_matches_whole_logits(monkeypatch):
+    pytest.importorskip("liger_kernel")
+    monkeypatch.setattr(head, "LOGITS_PER_FUSED_CHUNK", 100 * 20_000)
+    assert head_error(1000, 20_000, "cuda", torch.bfloat16, table.fused_kernels()) < KERNEL_TOLERANCE

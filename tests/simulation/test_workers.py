@@ -1,11 +1,13 @@
 """Both workers on a simulated GPU, in bfloat16. The cases share one process, which is quicker than one each."""
 
+import os
 import sys
 from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.nn import attention
@@ -33,14 +35,13 @@ H100 = GPUS["h100"]
 
 
 def hide_gpus():
-    import os
-
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def on_simulated_gpu(function, setup, fault=nullcontext):
     from nemo_rl.simulation.device import simulated_gpu
 
+    _clear_sharding_prop_cache()  # all three hold the last case's process groups
     sharding._mesh.cache_clear()
     data_shard._context_group.cache_clear()
     with simulated_gpu(setup.gpu, setup.rank, setup.ranks) as meter, fault():

@@ -40,8 +40,8 @@ class LogSoftmax(torch.autograd.Function):
 
 @triton.jit
 def _log_softmax_forward(
-    logits: Any, totals: Any, entropies: Any,
-    stride: Any, width: tl.constexpr, scale: Any, with_entropy: tl.constexpr, block: tl.constexpr,
+    logits: tl.tensor, totals: tl.tensor, entropies: tl.tensor,
+    stride: tl.tensor, width: tl.constexpr, scale: tl.tensor, with_entropy: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
@@ -63,9 +63,9 @@ def _log_softmax_forward(
 
 @triton.jit
 def _log_softmax_backward(
-    logits: Any, totals: Any, entropies: Any, offsets: Any, labels: Any,
-    logprob_gradients: Any, total_gradients: Any, entropy_gradients: Any,
-    stride: Any, width: tl.constexpr, scale: Any, with_entropy: tl.constexpr, block: tl.constexpr,
+    logits: tl.tensor, totals: tl.tensor, entropies: tl.tensor, offsets: tl.tensor, labels: tl.tensor,
+    logprob_gradients: tl.tensor, total_gradients: tl.tensor, entropy_gradients: tl.tensor,
+    stride: tl.tensor, width: tl.constexpr, scale: tl.tensor, with_entropy: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     logits += row * stride

@@ -1,0 +1,53 @@
+"""Which version of FlashAttention torch is switched to. The packages are stand-ins, as they need a GPU."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import attention as registry
+
+from nemo_rl.nn import attention, flash
+from tests.nn.test_attention import documented_kernel
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def make(major, *installed):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+        for name, module in (("FA3", "flash_attn_interface"), ("FA4", "flash_attn.cute.interface")):
+            monkeypatch.setitem(sys.modules, module, SimpleNamespace() if name in installed else None)
+            handle = SimpleNamespace(remove=lambda: None)
+            monkeypatch.setitem(registry._registry._FLASH_ATTENTION_IMPLS, name, lambda handle=handle: handle)
+
+    yield make
+    registry.restore_flash_attention_impl(False)
+
+
+@pytest.mark.parametrize(
+    ("major", "installed", "version"),
+    [(9, ["FA3", "FA4"], 3), (9, ["FA4"], 4), (10, ["FA3", "FA4"], 4), (10, ["FA3"], 2), (8, ["FA3"], 2), (9, [], 2)],
+)
+def test_the_newest_version_that_suits_the_gpu_is_used(machine, major, installed, version):
+    machine(major, *installed)
+    assert flash.use_newest(CPU, lambda: None) is None
+    assert flash.version() == version
+
+
+def test_a_version_that_fails_its_check_is_reported_and_not_used(machine):
+    machine(9, "FA3")
+    assert flash.use_newest(CPU, lambda: "it differs") == "FlashAttention 3 fails (it differs)"
+    assert flash.version() == 2
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_check_passes_the_documented_kernel_and_finds_one_that_ignores_the_window(monkeypatch, is_right):
+    def varlen_attn(query, key, value, *bounds, scale, window_size, enable_gqa):
+        reach = window_size if is_right else (-1, 0)
+        return documented_kernel(query.float(), key.float(), value.float(), *bounds, scale, reach).to(query.dtype)
+
+    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(attention, "_flash_attn_package", lambda: None)
+    assert (attention.attention_fault(CPU) is None) == is_right
