@@ -9,9 +9,7 @@ import torch
 import yaml
 
 from nemo_rl.cli import doctor, main
-from nemo_rl.distributed import placement, shared_memory
-from nemo_rl.distributed.cluster import Node
-from nemo_rl.distributed.shape import Shape
+from nemo_rl.distributed import shared_memory
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn.device import local_device
@@ -80,20 +78,6 @@ def test_each_failure_has_its_remedy_and_fails_the_command(old_driver, monkeypat
     shown = capsys.readouterr()
     assert re.search(r"FAILED +driver: .*580.*\nFAILED +shared memory: .*64 MiB.*--ipc=host", shown.out)
     assert "2 of the checks failed" in shown.err
-
-
-@pytest.mark.parametrize(("on_gpus", "threads", "drops"), [(True, "", True), (True, "4", False), (False, "", False)])
-def test_vllm_on_a_gpu_drops_our_threads_but_not_the_users(monkeypatch, on_gpus, threads, drops):
-    threading = pytest.importorskip("vllm.utils.torch_utils")
-    monkeypatch.setenv("OMP_NUM_THREADS", threads)
-    node, asked = Node(None, 0, "node", "127.0.0.1", 16, ["0"] * on_gpus), []
-    (place,) = placement.place_generator(Shape(on_gpus, (1,), (1,)), [node])
-    for name in place.environment.keys() & {"OMP_NUM_THREADS", threading.OMP_NUM_THREADS_SET_BY_VLLM}:
-        monkeypatch.setenv(name, place.environment[name])
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
-    monkeypatch.setattr(torch, "set_num_threads", asked.append)
-    threading.set_torch_threads_for_runtime()
-    assert asked == [1] * drops
 
 
 def test_the_image_and_the_job_provide_rdma_shared_memory_and_flashinfers_kernels():

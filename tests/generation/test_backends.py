@@ -41,3 +41,16 @@ def test_auto_means_vllm_where_there_is_a_gpu_and_then_it_takes_turns_unless_it_
 def test_settings_that_the_engine_would_ignore_or_choke_on_are_refused(choose, gpus, keys, message):
     with pytest.raises(UserError, match=re.escape(message)):
         choose(gpus, **keys)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "colocated", "transport", "share"),
+    [(False, True, "object_store", 0.75), (True, True, "ipc", 0.75), (True, False, "nccl", 0.9)],
+)
+def test_the_transport_and_vllms_memory_follow_the_placement_unless_they_are_set(
+    choose, gpus, colocated, transport, share
+):
+    keys = {"backend": "vllm", "colocated": {"enabled": colocated}}
+    assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == (transport, share)
+    keys["vllm_cfg"] = {"refit_transport": "object_store", "gpu_memory_utilization": None}
+    assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == ("object_store", None)

@@ -1,6 +1,8 @@
 """Real vLLM in Ray actors: one replica of two ranks. It is slow to start, so each test builds its policy beside it."""
 
+import json
 import os
+import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -40,9 +42,14 @@ def model(model_folder):
 
 
 @pytest.fixture(scope="module")
-def spec(model):
+def spec(model, tmp_path_factory):
+    """The model's own defaults for sampling would fail every comparison, if vLLM took any of them."""
+    folder = shutil.copytree(model(), tmp_path_factory.mktemp("vllm") / "model")
+    defaults = {"temperature": 0.1, "top_k": 2, "top_p": 0.3, "min_p": 0.5, "repetition_penalty": 5.0}
+    defaults |= {"do_sample": True, "max_new_tokens": 1, "eos_token_id": list(range(50))}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
     settings = GenerationConfig(**vllm.SETTINGS | {"vllm_cfg": {"enforce_eager": True, "tensor_parallel_size": 2}})
-    return engine_spec(settings, False, model(), load_config(model()), "float32", stops(), 64)
+    return engine_spec(settings, False, str(folder), load_config(model()), "float32", stops(), 64)
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,8 @@ from tests.support import jobs, local
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/runs.json"))
 RUNS = [(release, name) for release in RELEASES for name in json.loads((release / "runs.json").read_text())]
+# These had the value of a colocated run on a CPU, which `auto` still chooses there (generation/test_backends.py).
+NOW_AUTO = {f"policy.generation.vllm_cfg.{key}": "auto" for key in ("gpu_memory_utilization", "refit_transport")}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=[f"{r.name} {name}" for r, name in RUNS])
 
@@ -66,7 +68,7 @@ def test_stored_runs_are_compared(runs):
 def test_a_stored_config_loads_with_its_values(runs, name):
     command, *overrides, _ = runs[name]["resume"]
     loaded, given = surface.config(command, "--config", f"{name}/config.yaml"), surface.config(command, *overrides)
-    assert [key for key in given if loaded[key] != given[key]] == [f"{command}.max_num_steps"]
+    assert [key for key in given if loaded[key] != given[key] and key not in NOW_AUTO] == [f"{command}.max_num_steps"]
 
 
 @each_release
@@ -80,7 +82,7 @@ def test_commands_flags_and_scripts_remain(offered):
 def test_every_key_keeps_its_default_and_every_recipe_its_values(offered):
     for arguments, values in (offered["defaults"] | offered["recipes"]).items():
         expected, now = offered["defaults"][arguments.split()[0]] | values, surface.config(*arguments.split())
-        assert {key: now.get(key, ...) for key in expected} == expected
+        assert {key: now.get(key, ...) for key in expected} == {k: NOW_AUTO.get(k, v) for k, v in expected.items()}
 
 
 @each_release
