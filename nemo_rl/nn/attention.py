@@ -49,7 +49,7 @@ def attend(
 def attention_fault(device: torch.device) -> str | None:
     """Compare FlashAttention with plain torch, on segments of which one continues a prefix."""
     offsets = torch.tensor([[0, 150, 190], [0, 150, 300]], dtype=torch.int32)
-    segments = Segments([150, 40], [150, 150], *offsets, None).to(device)
+    segments = Segments([150, 40], [150, 150], offsets[0], offsets[1], None).to(device)
 
     def arguments(draw: check.Draw) -> tuple[Tensor, ...]:
         return draw(190, 4, 64), draw(300, 2, 64), draw(300, 2, 64)

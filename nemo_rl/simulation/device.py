@@ -130,7 +130,7 @@ def _answer_queries(gpu: Gpu, meter: Meter) -> None:
         """It is also an event."""
 
         __init__ = record = wait = wait_event = wait_stream = nothing
-        synchronize = staticmethod(wait)  # type: ignore[arg-type]
+        synchronize = staticmethod(wait)
 
         def record_event(self, *_: Any) -> "Stream":
             return self
@@ -209,7 +209,7 @@ def _do_without_driver() -> None:
     the hooks get a virtual table in which `hasPrimaryContext` and `init` are `isAvailable`, which says no. The order
     of the three is that of ATen/detail/AcceleratorHooksInterface.h.
     """
-    torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+    torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(..., device="cuda") is dispatched
     vars(fake_tensor)["init_gpu_context"] = _returning(None)
     setattr(fake_tensor.FakeTensorMode, "avoid_device_init", True)  # noqa: B010

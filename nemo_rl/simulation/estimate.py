@@ -135,7 +135,7 @@ def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: 
         start_gib=_gib(max(own.start.peak for own in reports)),
         host_gib=_gib(max(own.host for own in reports)),
         parts_gib={name: _gib(size) for name, size in parts.items()},
-        generator=generator and _described(generator),
+        generator=_described(generator) if generator else None,
         microbatch_tokens=report.tokens,
         flops=report.microbatch.flops,
         other_bytes=report.microbatch.moved.total(),

@@ -228,7 +228,7 @@ def _layers(hf: Any, settings: Any, kernels: Kernels) -> Any:
     if settings.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = norm
     own_count = count // settings.pipeline_model_parallel_size
-    return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=norm)
+    return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=layer.input_layernorm)
 
 
 def _head_dim(hf: Any) -> int:
