@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from nemo_rl.simulation.gpus import Gpu
 from nemo_rl.simulation.meter import Meter
+from nemo_rl.simulation.replay import Replay
 
 _aten = torch.ops.aten
 _resize, _swap_real, _new_group = torch.UntypedStorage.resize_, torch.utils.swap_tensors, dist.new_group
@@ -51,7 +52,7 @@ class _Faking(TorchDispatchMode):
     def __init__(self, gpu: Gpu, meter: Meter) -> None:
         super().__init__()
         self._gpu, self._meter = gpu, meter
-        self._mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self._replay = Replay()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default and fake_tensor.FakeTensor in types:
@@ -73,8 +74,7 @@ class _Faking(TorchDispatchMode):
         if func.namespace == "c10d" and "coalesced" in func.__name__:  # which have no fake form
             result = cast(Any, torch._C._distributed_c10d).FakeWork().boxed()
         else:
-            with self._mode:
-                result = func(*args, **kwargs)
+            result = self._replay(func, args, kwargs)
         self._meter.operation(func, args, kwargs, result)
         return result
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.kernels import table
 from nemo_rl.policy import protocol
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor import self_check
 from nemo_rl.policy.megatron.importing import import_megatron
 
 
@@ -17,6 +19,7 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda _: None)
+    vars(self_check)["_probe"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])  # fewer passes, as large
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
