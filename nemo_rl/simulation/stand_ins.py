@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import _sharding_prop
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
@@ -21,6 +22,8 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda _: None)
     vars(self_check)["_probe"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])  # fewer passes, as large
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
+    if config.parallelism.tensor == 1:  # no shard is strided, and looking takes time quadratic in the parameters
+        vars(_sharding_prop)["_propagate_use_strided_shard_flag"] = lambda *_: None
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
 
