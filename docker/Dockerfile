@@ -17,7 +17,8 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_PYTH
 COPY pyproject.toml uv.lock ./
 RUN uv sync --locked --no-dev --no-install-project
 # FlashInfer, which vLLM chooses on a B200, would otherwise compile its kernels with nvcc, which is not here.
-RUN VIRTUAL_ENV=/opt/venv /opt/venv/bin/vllm download-kernels
+# A build has no GPU, and vLLM's command does not start without a device. The kernels follow torch's CUDA all the same.
+RUN VLLM_TARGET_DEVICE=cpu /opt/venv/bin/vllm download-kernels
 COPY README.md ./
 COPY configs configs
 COPY examples examples
