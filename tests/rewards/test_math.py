@@ -272,6 +272,13 @@ def test_a_unit_or_a_circumstance_is_no_second_answer(response):
     ]
 
 
+@pytest.mark.parametrize("link", ["is equal to", "comes out to", "adds up to", "simplifies to", "brings us to"])
+@pytest.mark.parametrize("work", ["2 + 3", "The sum of 2 and 3"])
+def test_to_leads_to_a_result_and_only_after_a_unit_to_the_end_of_a_range(work, link):
+    assert [gold for gold in "2345" if is_correct(f"{work} {link} 5 years.", gold)] == ["5"]
+    assert not any(is_correct(f"{work} {link} 4 years to 5 years.", gold) for gold in "45")
+
+
 @pytest.mark.parametrize(
     "answer",
     [

@@ -49,6 +49,11 @@ _SUBORDINATE = (
     r"in|for|per|after|before|of|each|every|from|with|on|at|by|over|during|across|among|into|to|when|while|where|"
     rf"which|who|that|as|so|because|since|given|than|he|she|they|we|you|{_CONTRAST}"
 )
+# With these, "to" leads from a calculation to its result, and not to the end of a range: "1 + 2 is *equal* to 3".
+_BECOMES = (
+    r"equal\w*|equiv\w+|equat\w+|come|comes|came|amount\w*|adds?|added|sums?|totals?|works?|leads?|gets?|us|"
+    r"(?:simplif|evaluat|reduc|round|correspond|convert|translat|comput|calculat|resolv|multipl|increas|decreas)\w+"
+)
 _MEASURE = r"(?:year|month|week|day|hour|minute|second|yard|pound|ounce|dollar|cent|\w*meter)s?|feet|foot|ft|inches"
 _UNIT = r"(?: [\w']+){0,3}"
 _FILLERS = rf"(?: (?:{_FILLER}|[,:(#])(?!\S))*"
@@ -173,7 +178,8 @@ def computes(between: str) -> bool:
 def lists(between: str) -> bool:
     """Whether two values are items of a list or the ends of a range."""
     joint = r"(?: [\w']+){0,2}?(?: (?:[,;&(]|or|and|as well as|vs(?: \.)?|versus))+(?: (?:also|then|even|about|\W))*"
-    return bool(re.fullmatch(rf"{joint}|{_UNIT} (?:to|through)|(?: (?:{_MEASURE}))?", _words(between)))
+    to = rf"(?!.* (?:{_BECOMES})(?: (?:up|down|out))? to$){_UNIT} (?:to|through)"
+    return bool(re.fullmatch(rf"{joint}|{to}|(?: (?:{_MEASURE}))?", _words(between)))
 
 
 def hedges(between: str) -> bool:
