@@ -31,7 +31,7 @@ def main() -> None:
             print(
                 f"{worker}, {'fused' if fused else 'plain'}: {report.microbatch.moved.total() / 1e9:.0f} GB a "
                 f"microbatch, {step.total() / 1e9:.0f} GB and {report.accumulation.flops / 1e12:.0f} TFLOP a step, "
-                f"a peak of {report.peak / GIB:.1f} GiB"
+                f"a peak of {report.training_peak / GIB:.1f} GiB"
             )
             print("  " + ", ".join(f"{name} {size / 1e9:.0f}" for name, size in step.most_common(6)))
 

@@ -83,7 +83,9 @@ def test_each_failure_has_its_remedy_and_fails_the_command(old_driver, monkeypat
 def test_the_image_and_the_job_provide_rdma_shared_memory_and_flashinfers_kernels():
     image = (jobs.ROOT / "docker/Dockerfile").read_text()
     assert all(package in image for package in ("libibverbs1", "ibverbs-providers", "librdmacm1"))
-    assert re.search(r"DEVICE=cpu \S+vllm download-kernels\n(?s:.*)uv sync .*--inexact\n", image)  # or the sync would remove them
+    assert re.search(
+        r"DEVICE=cpu \S+vllm download-kernels\n(?s:.*)uv sync .*--inexact\n", image
+    )  # or the sync would remove them
     cluster = yaml.safe_load((jobs.ROOT / "docker/rayjob.yaml").read_text())["spec"]["rayClusterSpec"]
     pod = cluster["workerGroupSpecs"][0]["template"]["spec"]
     (container,) = pod["containers"]

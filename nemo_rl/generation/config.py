@@ -76,8 +76,13 @@ class GenerationConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _transport_suits_the_placement(self) -> Self:
+    def _vllm_suits_the_placement(self) -> Self:
         transport, colocated = self.vllm_cfg.refit_transport, self.colocated.enabled
+        if colocated and self.memory_share is None:
+            raise ValueError(
+                "vllm_cfg.gpu_memory_utilization=null needs colocated.enabled=false, because vLLM would take all "
+                "of the GPU before the policy starts"
+            )
         if transport == ("nccl" if colocated else "ipc"):
             raise ValueError(
                 f"vllm_cfg.refit_transport={transport} needs colocated.enabled={str(not colocated).lower()}"

@@ -46,16 +46,18 @@ def attend(
     return kernel(query, key, value, segments, scale or query.shape[-1] ** -0.5, window, soft_cap)
 
 
-def attention_fault(device: torch.device) -> str | None:
-    """Compare FlashAttention with plain torch, on segments of which one continues a prefix."""
+def attention_fault(device: torch.device, dim: int = 128) -> str | None:
+    """Compare FlashAttention with plain torch on heads of `dim`, and segments of which one continues a prefix."""
+    if not _flash_takes(dim):
+        return None
     offsets = torch.tensor([[0, 150, 190], [0, 150, 300]], dtype=torch.int32)
     segments = Segments([150, 40], [150, 150], offsets[0], offsets[1], None).to(device)
 
     def arguments(draw: check.Draw) -> tuple[Tensor, ...]:
-        return draw(190, 4, 64), draw(300, 2, 64), draw(300, 2, 64)
+        return draw(190, 4, dim), draw(300, 2, dim), draw(300, 2, dim)
 
     for window in (None, 20):
-        settings: dict[str, Any] = {"segments": segments, "scale": 0.125, "window": window, "soft_cap": None}
+        settings: dict[str, Any] = {"segments": segments, "scale": dim**-0.5, "window": window, "soft_cap": None}
         kernel, twin = partial(_flash, **settings), partial(_per_segment, **settings)
         if fault := check.fault(kernel, twin, arguments, device, torch.bfloat16):
             return fault
@@ -71,6 +73,10 @@ def _flash_attn_package() -> Callable[..., Tensor] | None:
     return flash_attn_varlen_func
 
 
+def _flash_takes(dim: int) -> bool:
+    return dim % 8 == 0 and dim <= 256
+
+
 def _flash_applies(query: Tensor, value: Tensor, soft_cap: float | None) -> bool:
     dim = query.shape[-1]
     return (
@@ -78,8 +84,7 @@ def _flash_applies(query: Tensor, value: Tensor, soft_cap: float | None) -> bool
         and query.dtype in (torch.bfloat16, torch.float16)
         and torch.cuda.get_device_capability(query.device)[0] >= 8
         and dim == value.shape[-1]
-        and dim % 8 == 0
-        and dim <= 256
+        and _flash_takes(dim)
         and (not soft_cap or _flash_attn_package() is not None)
     )
 

@@ -126,17 +126,21 @@ def num_experts(config: PreTrainedConfig) -> int:
     return _first(config, "num_experts", "num_local_experts") or 0
 
 
+def head_dim(config: PreTrainedConfig) -> int:
+    hidden, heads = _first(config, "hidden_size") or 1, _first(config, "num_attention_heads") or 1
+    return _first(config, "head_dim") or hidden // heads
+
+
 def flops_model(config: PreTrainedConfig) -> FlopsModel:
     """Estimate the model's FLOPs, counting every layer as a full-attention transformer layer."""
     hidden, layers = _first(config, "hidden_size") or 1, _first(config, "num_hidden_layers") or 1
-    heads = _first(config, "num_attention_heads") or 1
-    head_dim = _first(config, "head_dim") or hidden // heads
+    heads, dim = _first(config, "num_attention_heads") or 1, head_dim(config)
     kv_heads = _first(config, "num_key_value_heads") or heads
     inner = _first(config, "moe_intermediate_size", "intermediate_size")
     mlp = 3 * hidden * inner * (_first(config, "num_experts_per_tok") or 1) if inner else 8 * hidden**2
     return FlopsModel(
-        per_token=2.0 * layers * (2 * hidden * head_dim * (heads + kv_heads) + mlp),
-        per_pair=4.0 * layers * heads * head_dim,
+        per_token=2.0 * layers * (2 * hidden * dim * (heads + kv_heads) + mlp),
+        per_pair=4.0 * layers * heads * dim,
         per_target=2.0 * hidden * (_first(config, "vocab_size") or 0),
     )
 

@@ -100,22 +100,29 @@ def _shape(job: Job) -> Shape:
 
 
 def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: GeneratorMemory | None) -> Estimate:
-    report = max(reports, key=lambda own: own.peak)
+    report = max(reports, key=lambda own: own.training_peak)
     beside = generator if generator and shape.colocated else None
     contexts = CONTEXT * shape.on_gpus * (2 if beside else 1)
     resident = beside.weights + beside.cache if beside and not beside.is_vllm else 0
+    start = max(own.start.peak for own in reports)
     refit = max(own.refit.peak for own in reports) + (beside.weights if beside else 0)
-    peak = max(report.peak + resident, refit)
+    peak = max(report.training_peak + resident, start + resident, refit)
 
     def needed(size: int) -> int:
         return int(size * (1 + FRAGMENTATION)) + contexts
 
     parts = {"weights": report.weights, "gradients": report.gradients, "optimizer": report.optimizer}
     state = sum(parts.values())
-    parts |= {"activations": max(0, report.peak - state), **({"generator": resident} if resident else {})}
-    advice = []
-    if needed(max(report.peak + resident, refit)) > gpu.memory:
-        advice = list(_advice(job, shape, report, room=gpu.memory - needed(state + resident)))
+    parts |= {"activations": max(0, report.training_peak - state), **({"generator": resident} if resident else {})}
+    advice: list[str] = []
+    if needed(report.training_peak + resident) > gpu.memory:
+        advice += _advice(job, shape, report, room=gpu.memory - needed(state + resident))
+    elif needed(refit) > gpu.memory:
+        remedy = "Raise policy.generation.vllm_cfg.tensor_parallel_size, or use more ranks."
+        advice.append(f"A refit takes {_gib(refit):.1f} GiB. {remedy}")
+    if needed(start + resident) > gpu.memory and start > state:
+        what = f"The start takes {_gib(start):.1f} GiB on each rank, as it checks a float32 copy of the model."
+        advice.append(f"{what} Use more ranks, through cluster.num_nodes and cluster.gpus_per_node.")
     if generator:
         advice += generator.advice
     notes = [*filter(None, [report.fallback])]
@@ -132,7 +139,7 @@ def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: 
         memory_gib=_gib(gpu.memory),
         needed_gib=_gib(needed(peak)),
         peak_gib=_gib(peak),
-        start_gib=_gib(max(own.start.peak for own in reports)),
+        start_gib=_gib(start),
         host_gib=_gib(max(own.host for own in reports)),
         parts_gib={name: _gib(size) for name, size in parts.items()},
         generator=_described(generator) if generator else None,
@@ -184,7 +191,8 @@ def _lines(job: Job, result: Estimate) -> Iterator[str]:
     verdict = "It fits" if result.fits else "It does not fit"
     yield f"{job.algorithm.upper()} on {job.policy.model_name}, with {result.ranks} of {result.gpu}. {verdict}."
     yield f"The busiest rank needs {result.needed_gib:.1f} GiB of {result.memory_gib:.1f}:"
-    rest = {"refit": result.peak_gib - sum(result.parts_gib.values()), "allowance": result.needed_gib - result.peak_gib}
+    phase = "start" if result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 1e-3 else "refit"
+    rest = {phase: result.peak_gib - sum(result.parts_gib.values()), "allowance": result.needed_gib - result.peak_gib}
     for name, size in (result.parts_gib | {name: size for name, size in rest.items() if size > 0.05}).items():
         yield f"  {name:12}{size:7.1f}"
     yield f"Its start takes {result.start_gib:.1f} GiB, and it holds up to {result.host_gib:.1f} GiB on the host."

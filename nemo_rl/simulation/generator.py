@@ -28,9 +28,8 @@ def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bo
     ranks = config.vllm_cfg.tensor_parallel_size
     weights = width * sum(own.numel() for own in pretrained.skeleton(model).parameters()) // ranks
     heads = getattr(text, "num_attention_heads", 0)
-    dim = getattr(text, "head_dim", None) or text.hidden_size // (heads or 1)
     key_heads = -(-(getattr(text, "num_key_value_heads", None) or heads) // ranks)
-    per_token = max(1, 2 * width * text.num_hidden_layers * key_heads * dim)
+    per_token = max(1, 2 * width * text.num_hidden_layers * key_heads * pretrained.head_dim(model))
 
     if config.backend == "transformers" or (config.backend == "auto" and not on_gpus):
         tokens = config.batch_size * length

@@ -45,8 +45,8 @@ class Report:
     fallback: str | None  # of the self-check
 
     @property
-    def peak(self) -> int:
-        return max(counts.peak for counts in (self.start, self.microbatch, self.step, self.accumulation))
+    def training_peak(self) -> int:
+        return max(counts.peak for counts in (self.microbatch, self.step, self.accumulation))
 
 
 def simulate(setups: Sequence[Setup]) -> list[Report]:

@@ -19,7 +19,7 @@ from nemo_rl.policy.megatron.importing import import_megatron
 def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
-    vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda _: None)
+    vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None)
     vars(self_check)["_probe"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])  # fewer passes, as large
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
     if config.parallelism.tensor == 1:  # no shard is strided, and looking takes time quadratic in the parameters

@@ -52,5 +52,12 @@ def test_the_transport_and_vllms_memory_follow_the_placement_unless_they_are_set
 ):
     keys = {"backend": "vllm", "colocated": {"enabled": colocated}}
     assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == (transport, share)
-    keys["vllm_cfg"] = {"refit_transport": "object_store", "gpu_memory_utilization": None}
-    assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == ("object_store", None)
+    keys["vllm_cfg"] = {"refit_transport": "object_store", "gpu_memory_utilization": 0.5}
+    assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == ("object_store", 0.5)
+
+
+def test_vllm_may_take_all_of_a_gpu_only_if_the_policy_is_not_on_it():
+    unset = {"gpu_memory_utilization": None}
+    assert GenerationConfig(vllm_cfg=unset, colocated={"enabled": False}).memory_share is None
+    with pytest.raises(ValueError, match=re.escape("null needs colocated.enabled=false")):
+        GenerationConfig(vllm_cfg=unset)

@@ -1,6 +1,5 @@
 """Which version of FlashAttention torch is switched to. The packages are stand-ins, as they need a GPU."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,14 +10,18 @@ from nemo_rl.nn import attention, flash
 from tests.nn.test_attention import documented_kernel
 
 CPU = torch.device("cpu")
+DISTRIBUTIONS = {"FA2": "flash_attn-2.8.3", "FA3": "flash_attn_3-3.0.0", "FA4": "flash_attn_4-4.0.0"}
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     def make(major, *installed):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
-        for name, module in (("FA3", "flash_attn_interface"), ("FA4", "flash_attn.cute.interface")):
-            monkeypatch.setitem(sys.modules, module, SimpleNamespace() if name in installed else None)
+        for name in installed:
+            (folder := tmp_path / f"{DISTRIBUTIONS[name]}.dist-info").mkdir()
+            (folder / "METADATA").touch()
+        monkeypatch.syspath_prepend(tmp_path)
+        for name in ("FA3", "FA4"):
             handle = SimpleNamespace(remove=lambda: None)
             monkeypatch.setitem(registry._registry._FLASH_ATTENTION_IMPLS, name, lambda handle=handle: handle)
 
@@ -28,7 +31,14 @@ def machine(monkeypatch):
 
 @pytest.mark.parametrize(
     ("major", "installed", "version"),
-    [(9, ["FA3", "FA4"], 3), (9, ["FA4"], 4), (10, ["FA3", "FA4"], 4), (10, ["FA3"], 2), (8, ["FA3"], 2), (9, [], 2)],
+    [
+        (9, ["FA3", "FA4"], 3),
+        (9, ["FA4"], 4),
+        (10, ["FA3", "FA4"], 4),
+        (10, ["FA3"], 2),
+        (8, ["FA3"], 2),
+        (9, ["FA2"], 2),
+    ],
 )
 def test_the_newest_version_that_suits_the_gpu_is_used(machine, major, installed, version):
     machine(major, *installed)
@@ -51,3 +61,13 @@ def test_the_check_passes_the_documented_kernel_and_finds_one_that_ignores_the_w
     monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
     monkeypatch.setattr(attention, "_flash_attn_package", lambda: None)
     assert (attention.attention_fault(CPU) is None) == is_right
+
+
+def test_the_check_runs_at_the_models_head_size_if_flash_attention_would(monkeypatch):
+    def varlen_attn(query, *_, **__):
+        raise AssertionError(f"no kernel for {query.shape[-1]}")
+
+    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(attention, "_flash_attn_package", lambda: None)
+    assert "no kernel for 192" in attention.attention_fault(CPU, 192)
+    assert attention.attention_fault(CPU, 512) is None

@@ -43,3 +43,17 @@ def test_an_mlp_that_clamps_large_values_is_left_alone(model_folder):
     fuse(model, counting(calls))
     model(torch.tensor([[5, 6]]))
     assert calls["swiglu"] == 1
+
+
+def test_an_mlp_that_scales_its_input_is_left_alone(model_folder):
+    model, calls = oracle.load(model_folder()), Counter()
+    mlp = model.model.layers[0].mlp
+
+    class Scaling(type(mlp)):
+        def forward(self, states):
+            return super().forward(states / 2)
+
+    mlp.__class__ = Scaling
+    fuse(model, counting(calls))
+    model(torch.tensor([[5, 6]]))
+    assert calls["swiglu"] == 1

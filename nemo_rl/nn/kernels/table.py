@@ -32,11 +32,11 @@ class Kernels:
 PLAIN = Kernels()
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool) -> Kernels:
+def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool, head_dim: int) -> Kernels:
     """All ranks must call it, and get one answer: the head's chunks, and so its collectives, depend on it."""
     if device.type != "cuda" or not fused:
         return PLAIN
-    slower = flash.use_newest(device, partial(attention_fault, device)) if dtype == torch.bfloat16 else None
+    slower = flash.use_newest(device, partial(attention_fault, device, head_dim)) if dtype == torch.bfloat16 else None
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
     all_pass = torch.tensor(int(not faults), device=device)
     dist.all_reduce(all_pass, dist.ReduceOp.MIN)

@@ -60,15 +60,12 @@ def _gated_mlp(module: Any, kernels: Kernels) -> Callable[..., Tensor] | None:
     if getattr(module.gate_proj, "out_features", _WIDEST + 1) > _WIDEST:
         return None
 
-    def own(gate: Tensor, up: Tensor) -> Tensor:
-        stand_ins = {"gate_proj": lambda _: gate, "up_proj": lambda _: up, "down_proj": lambda product: product}
-        return _with(module, _modules=module._modules | stand_ins).forward(gate)
-
-    def large(draw: check.Draw) -> tuple[Tensor, Tensor]:  # so that a clamp shows
-        return 100 * draw(8, 64), 100 * draw(8, 64)
-
+    stand_ins = {"gate_proj": torch.neg, "up_proj": torch.fliplr, "down_proj": torch.flipud}
+    probe = _with(module, _modules=module._modules | stand_ins)
+    inputs = (lambda draw: (draw(2, 9, 96),), lambda draw: (100 * draw(2, 9, 96),))  # large, so that a clamp shows
     for name in ("swiglu", "geglu"):
-        if all(_computes(own, getattr(plain, name), arguments) for arguments in (check.ARGUMENTS[name], large)):
+        twin = partial(_run_mlp, probe, getattr(plain, name))
+        if all(_computes(probe.forward, twin, arguments) for arguments in inputs):
             return partial(_run_mlp, module, getattr(kernels, name))
     return None
 

@@ -12,6 +12,7 @@ from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.pretrained import head_dim
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
@@ -37,8 +38,8 @@ class DTensorPolicyWorker:
         join_process_group(self.device, host_tensors=config.dtensor_cfg.cpu_offload)
         self.data_shard = DataShard(config.parallelism)
 
-        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels)
         loader = PretrainedLoader(config, self.device, seed)
+        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config))
         self._starting_weights = loader.fingerprint
         self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)
         self.reference = self.scorer if config.lora.enabled else None

@@ -167,7 +167,7 @@ class MegatronModel:
 
 
 def _settings(source: WeightReader, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
-    hf, parallel, head_dim = source.config, config.parallelism, _head_dim(source.config)
+    hf, parallel, head_dim = source.config, config.parallelism, pretrained.head_dim(source.config)
     optional: dict[str, Any] = {}
     if experts := pretrained.num_experts(hf):
         optional |= {
@@ -231,14 +231,10 @@ def _layers(hf: Any, settings: Any, kernels: Kernels) -> Any:
     return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=layer.input_layernorm)
 
 
-def _head_dim(hf: Any) -> int:
-    return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-
-
 def _rope(hf: Any, device: torch.device) -> tuple[Tensor, float]:
     """Return RoPE's frequencies, and its factor on both queries and keys."""
     if (kind := hf.rope_parameters["rope_type"]) != "default":
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
         return frequencies.to(device), amplitude
-    exponents = torch.arange(0, _head_dim(hf), 2).float() / _head_dim(hf)
+    exponents = torch.arange(0, pretrained.head_dim(hf), 2).float() / pretrained.head_dim(hf)
     return (1 / hf.rope_parameters["rope_theta"] ** exponents).to(device), 1.0

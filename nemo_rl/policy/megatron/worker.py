@@ -13,6 +13,7 @@ from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.pretrained import head_dim
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
@@ -50,8 +51,8 @@ class MegatronPolicyWorker:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.data_shard = DataShard(parallel)
 
-        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels)
         self.source = WeightReader(config.model_name, config.lora, seed)
+        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(self.source.config))
         with cpu.patched_for_building(self.device):
             self.model = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
             self.reference = self.model if config.lora.enabled else None
