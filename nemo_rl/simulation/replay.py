@@ -48,7 +48,7 @@ class Replay:
         return FakeTensor(self._mode, torch.empty(0, dtype=dtype, device="meta").set_(storage, *place), device)
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.storage_offset(), value.dtype, getattr(value, "fake_device", None)
     return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
