@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from ray._private import services, utils
 
 from nemo_rl.cli import doctor, main
 from nemo_rl.distributed import shared_memory
@@ -72,12 +73,24 @@ def test_gpus_that_torch_cannot_use_are_refused_with_the_driver_that_they_need(o
 
 def test_each_failure_has_its_remedy_and_fails_the_command(old_driver, monkeypatch, capsys):
     monkeypatch.setenv("RAY_ADDRESS", "")
-    monkeypatch.setattr(shared_memory, "free_bytes", lambda: 64 * 2**20)
+    monkeypatch.setattr(shared_memory, "size", lambda: 64 * 2**20)
     monkeypatch.setattr(doctor, "_workers", lambda *_: [])
     assert main(["doctor"]) == 1
     shown = capsys.readouterr()
     assert re.search(r"FAILED +driver: .*580.*\nFAILED +shared memory: .*64 MiB.*--ipc=host", shown.out)
     assert "2 of the checks failed" in shown.err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
+@pytest.mark.parametrize("memory", [4, 24, 512])
+@pytest.mark.parametrize("shared", [1, 2, 8, 16])
+def test_shared_memory_fails_exactly_when_ray_would_use_the_disk(monkeypatch, tmp_path, memory, shared):
+    monkeypatch.setattr(utils, "estimate_available_memory", lambda: memory * 2**30)
+    monkeypatch.setattr(utils, "get_shared_memory_bytes", lambda: shared * 2**30)
+    monkeypatch.setattr("ray._common.utils.get_system_memory", lambda: memory * 2**30)
+    store = shared_memory.default_store()
+    folder, *_ = services.determine_plasma_store_config(store, str(tmp_path))
+    assert bool(shared_memory.fault(shared * 2**30, store)) == (folder != "/dev/shm")
 
 
 def test_the_image_and_the_job_provide_rdma_shared_memory_and_flashinfers_kernels():

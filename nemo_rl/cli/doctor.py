@@ -52,7 +52,8 @@ def findings() -> Iterator[Finding]:
         yield Finding.of("driver", fault, found)
     else:
         yield Finding("driver", "skipped", "no GPU is visible. In Docker, pass --gpus all")
-    yield Finding.of("shared memory", shared_memory.fault(shared_memory.free_bytes()), "enough for Ray's object store")
+    fault = shared_memory.fault(shared_memory.size(), shared_memory.default_store())
+    yield Finding.of("shared memory", fault, "enough for Ray's object store")
     yield from _kernels(gpus)
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder)

@@ -34,7 +34,8 @@ class Node:
     address: str
     cores: int
     gpus: list[str]
-    shared_bytes: int | None = None  # free in /dev/shm
+    shared_bytes: int | None = None  # of /dev/shm
+    store_bytes: int = 0  # of Ray's object store
 
 
 def node_gpus(wanted: int | None = None) -> list[int]:
@@ -74,9 +75,11 @@ def reserve(shape: Shape, start_seconds: float) -> Iterator[list[Node]]:
                 f"{seconds:g} s only {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are "
                 "available. Wait for other jobs, or ask for less."
             )
-        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        found = enumerate(ray.get(surveys))
-        yield [Node(reservation, index, name, address, cores[name], *rest) for index, (name, address, *rest) in found]
+        resources, nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes()}, []
+        for index, (name, address, gpus, shared) in enumerate(ray.get(surveys)):
+            cores, store = int(resources[name].get("CPU", 1)), int(resources[name].get("object_store_memory", 0))
+            nodes.append(Node(reservation, index, name, address, cores, gpus, shared, store))
+        yield nodes
 
 
 def cluster_address() -> str | None:

@@ -21,9 +21,9 @@ VISIBLE_SECONDS = 10
 
 
 def survey_node() -> tuple[str, str, list[str], int | None]:
-    """The id and address of the node that this task runs on, the task's GPUs, and the free shared memory."""
+    """The id and address of the node that this task runs on, the task's GPUs, and its shared memory."""
     node, gpus = ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
-    return node, ray.util.get_node_ip_address(), gpus, shared_memory.free_bytes()
+    return node, ray.util.get_node_ip_address(), gpus, shared_memory.size()
 
 
 def sees(worker: object, state: object, folder: str, name: str) -> bool:

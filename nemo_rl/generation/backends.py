@@ -69,12 +69,16 @@ def _backend(config: GenerationConfig, on_gpus: bool) -> str:
         backend = "vllm" if on_gpus and installed else "transformers"
         if on_gpus and not installed:
             print(f"Generating with transformers, which is slow. vLLM needs {remedy}")
+    check_keys(config, backend)
+    return backend
+
+
+def check_keys(config: GenerationConfig, backend: str) -> None:
     if ignored := config.ignored_by(backend):
         raise UserError(
             f"{_KEY}{ignored[0]} would be ignored, because {_KEY}backend=auto means {backend} here. Remove it, or "
             "name the backend."
         )
-    return backend
 
 
 def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
@@ -91,6 +95,8 @@ def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
                 f"{_KEY}vllm_cfg.tensor_parallel_size={size} does not suit the model's {heads} attention heads and "
                 f"{keys} key heads. These do: {', '.join(map(str, fitting))}."
             )
+    if not isinstance(config.vllm_kwargs.get("kv_cache_memory_bytes") or 0, int):  # only vLLM's command line reads "4G"
+        raise UserError(f"{_KEY}vllm_kwargs.kv_cache_memory_bytes must be a whole number of bytes, such as 4000000000.")
     for name in config.vllm_kwargs:
         if name in _SET_BY:
             raise UserError(f"{_KEY}vllm_kwargs.{name} is not for use here. Set {_SET_BY[name]}.")

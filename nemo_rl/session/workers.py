@@ -41,7 +41,7 @@ def start_workers(
     with ExitStack() as stack:
         is_embedded = cluster_address() is None
         nodes = stack.enter_context(reserve(shape, config.start_timeout_seconds))
-        for fault in {shared_memory.fault(node.shared_bytes) for node in nodes} - {None}:
+        for fault in {shared_memory.fault(node.shared_bytes, node.store_bytes) for node in nodes} - {None}:
             warn(str(fault))
         scratch = stack.enter_context(tempfile.TemporaryDirectory()) if placement.on_this_machine(nodes) else None
         calls = stack.enter_context(ExitStack())  # they end with their actors, and must before Ray does

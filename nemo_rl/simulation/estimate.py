@@ -20,12 +20,11 @@ from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.batching import budget_sections
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.simulation.generator import GeneratorMemory, generator_memory
-from nemo_rl.simulation.gpus import GIB, GPUS, Gpu
+from nemo_rl.simulation.gpus import CONTEXT, GIB, GPUS, Gpu
 from nemo_rl.simulation.processes import Report, Setup, simulate
 
-# Allowances for what no tensor shows. They are assumed, not measured.
-FRAGMENTATION = 0.05  # of the tensors' peak
-CONTEXT = 2 * GIB  # of each process on a GPU: CUDA's context, and the buffers of cuBLAS and NCCL
+FRAGMENTATION = 0.05  # of the tensors' peak; assumed, not measured
+_THROUGH_CLUSTER = "through cluster.num_nodes and cluster.gpus_per_node."
 
 
 @dataclass(frozen=True)
@@ -114,17 +113,19 @@ def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: 
     parts = {"weights": report.weights, "gradients": report.gradients, "optimizer": report.optimizer}
     state = sum(parts.values())
     parts |= {"activations": max(0, report.training_peak - state), **({"generator": resident} if resident else {})}
-    advice: list[str] = []
-    if needed(report.training_peak + resident) > gpu.memory:
-        advice += _advice(job, shape, report, room=gpu.memory - needed(state + resident))
+    advice = list(generator.advice) if generator else []
+    fixed = resident  # what no change to the policy frees
+    if beside and resident and needed(peak) > gpu.memory and beside.cache > max(report.training_peak, start):
+        advice, fixed = [beside.remedy], beside.weights
+    if needed(report.training_peak + fixed) > gpu.memory:
+        advice += _advice(job, shape, report, room=gpu.memory - needed(state + fixed))
     elif needed(refit) > gpu.memory:
         remedy = "Raise policy.generation.vllm_cfg.tensor_parallel_size, or use more ranks."
         advice.append(f"A refit takes {_gib(refit):.1f} GiB. {remedy}")
-    if needed(start + resident) > gpu.memory and start > state:
-        what = f"The start takes {_gib(start):.1f} GiB on each rank, as it checks a float32 copy of the model."
-        advice.append(f"{what} Use more ranks, through cluster.num_nodes and cluster.gpus_per_node.")
-    if generator:
-        advice += generator.advice
+    if needed(start + fixed) > gpu.memory and start > state:
+        cause = f", as it checks a float32 copy of the model. Use more ranks, {_THROUGH_CLUSTER}"
+        remedy = f". {_split_further(job)}" if job.policy.megatron_cfg.enabled else cause
+        advice.append(f"The start takes {_gib(start):.1f} GiB on each rank{remedy}")
     notes = [*filter(None, [report.fallback])]
     if job.policy.stated_budget(True, *budget_sections(job.policy, True)) == "auto":
         notes.append("train_mb_tokens=auto is estimated at the default. A run takes as many more as fit.")
@@ -169,17 +170,22 @@ def _advice(job: Job, shape: Shape, report: Report, room: int) -> Iterator[str]:
             yield f"Lower policy.max_total_sequence_length={policy.max_total_sequence_length}, or raise {key}."
         return
     what = f"Weights, gradients and the optimizer's state take {_gib(state):.1f} GiB on each of {shape.ranks} ranks."
-    if policy.megatron_cfg.enabled:  # whose data-parallel ranks split only the optimizer's state
-        yield f"{what} Raise {policy.parallel_keys['tensor']} or {policy.parallel_keys['pipeline']}, on more GPUs."
+    if policy.megatron_cfg.enabled:
+        yield f"{what} {_split_further(job)}"
     else:
         ranks = shape.ranks * 2
         while state * shape.ranks / ranks > (room + state) * 2 / 3 and ranks < 2**16:
             ranks *= 2
-        yield f"{what} Try {ranks}, through cluster.num_nodes and cluster.gpus_per_node."
+        yield f"{what} Try {ranks} ranks of the policy, {_THROUGH_CLUSTER}"
         if shape.on_gpus and not policy.dtensor_cfg.cpu_offload:
             yield "Or keep them in host memory, with policy.dtensor_cfg.cpu_offload=true."
     if not policy.lora.enabled:
         yield "Or train an adapter, with policy.lora.enabled=true."
+
+
+def _split_further(job: Job) -> str:
+    """Megatron's data-parallel ranks split only the optimizer's state."""
+    return f"Raise {job.policy.parallel_keys['tensor']} or {job.policy.parallel_keys['pipeline']}, on more GPUs."
 
 
 def _described(generator: GeneratorMemory) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl.config import GRPOPolicyConfig
-from nemo_rl.generation.backends import check_vllm
+from nemo_rl.generation.backends import check_keys, check_vllm
 from nemo_rl.nn import pretrained
-from nemo_rl.simulation.gpus import GIB, Gpu
+from nemo_rl.simulation.gpus import CONTEXT, GIB, Gpu
 
 VLLM_WORKSPACE = 4 * GIB  # for its context, activations and CUDA graphs; assumed, not measured
 _KEY = "policy.generation.vllm_cfg."
@@ -19,6 +19,7 @@ class GeneratorMemory:
     cache: int
     cache_tokens: int
     advice: list[str]  # empty if it fits
+    remedy: str = ""  # for one that stays on the GPU, and leaves the policy too little
 
 
 def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
@@ -32,19 +33,23 @@ def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bo
     per_token = max(1, 2 * width * text.num_hidden_layers * key_heads * pretrained.head_dim(model))
 
     if config.backend == "transformers" or (config.backend == "auto" and not on_gpus):
+        check_keys(config, "transformers")
         tokens = config.batch_size * length
-        fits = weights + tokens * per_token <= gpu.memory
-        advice = (
-            [] if fits else [f"The generator does not fit. Lower policy.generation.batch_size={config.batch_size}."]
-        )
-        return GeneratorMemory(False, weights, tokens * per_token, tokens, advice)
+        size = weights + tokens * per_token
+        advice = [f"The generator takes {size / GIB:.1f} GiB. Lower policy.generation.batch_size={config.batch_size}."]
+        return GeneratorMemory(False, weights, tokens * per_token, tokens, advice * (size > gpu.memory), advice[0])
 
+    check_keys(config, "vllm")
     check_vllm(config, on_gpus, text)
-    share = config.memory_share or 1.0
-    cache = config.vllm_kwargs.get("kv_cache_memory_bytes") or int(share * gpu.memory) - weights - VLLM_WORKSPACE
-    cache = max(0, min(cache, gpu.memory - weights - VLLM_WORKSPACE))
+    share, stated = config.memory_share or 1.0, config.vllm_kwargs.get("kv_cache_memory_bytes")
+    cache = stated or int(share * gpu.memory) - weights - VLLM_WORKSPACE
+    spare = gpu.memory - weights - VLLM_WORKSPACE
+    cache = max(0, min(cache, spare))
     advice = [
         f"vLLM's weights take {weights / GIB:.1f} GiB of its {share * gpu.gib:.1f}, which leaves no cache for "
         f"{length:,} tokens. Raise {_KEY}tensor_parallel_size={ranks}, or {_KEY}gpu_memory_utilization."
-    ]
-    return GeneratorMemory(True, weights, cache, cache // per_token, advice * (cache < length * per_token))
+    ] * (cache < length * per_token)
+    if on_gpus and config.colocated.enabled and cache > max(0, spare - CONTEXT):
+        key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated else f"{_KEY}gpu_memory_utilization"
+        advice.append(f"vLLM leaves less than {CONTEXT // GIB} GiB for the policy's process. Lower {key}.")
+    return GeneratorMemory(True, weights, cache, cache // per_token, advice)

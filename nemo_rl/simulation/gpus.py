@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 GIB = 2**30
+CONTEXT = 2 * GIB  # of each process on a GPU: CUDA's context, and the buffers of cuBLAS and NCCL; assumed, not measured
 
 
 @dataclass(frozen=True)

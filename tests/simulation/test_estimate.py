@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from nemo_rl.cli import main
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
+from nemo_rl.errors import UserError
 from nemo_rl.simulation.generator import generator_memory
 from nemo_rl.simulation.gpus import GIB, GPUS
 from tests.support import jobs
@@ -41,7 +42,7 @@ def test_every_gpu_recipe_fits_its_hardware(estimate, tmp_path, recipe):
 def test_full_training_of_72b_does_not_fit_eight_gpus_and_the_advice_is_more(estimate, tmp_path):
     folder = config_folder(tmp_path, "Qwen/Qwen2.5-72B-Instruct")
     result, weights = estimate("sft", f"policy.model_name={folder}", "cluster.gpus_per_node=8"), 72.706e9 / GIB
-    assert not result["fits"] and "Try 32" in result["advice"][0] and "lora" in result["advice"][-1]
+    assert not result["fits"] and "Try 32 ranks of the policy" in result["advice"][0] and "lora" in result["advice"][-1]
     parts = [result["parts_gib"][name] for name in ("weights", "gradients", "optimizer")]
     assert parts == pytest.approx([4 * weights / 8, 4 * weights / 8, 8 * weights / 8], rel=0.01)
     assert result["host_gib"] == pytest.approx(4 * weights, rel=0.01)
@@ -65,6 +66,17 @@ def test_a_start_that_is_too_large_is_not_blamed_on_activations(tmp_path, capsys
     shown = capsys.readouterr().out
     assert "does not fit" in shown and "  start " in shown and "float32 copy" in shown
     assert "activation_checkpointing" not in shown
+
+
+@pytest.mark.slow
+def test_a_generator_that_crowds_out_the_policy_is_named(estimate, tmp_path):
+    job = [f"policy.model_name={config_folder(tmp_path, 'small')}", "policy.max_total_sequence_length=1024"]
+    job += ["--gpu", "l4", "policy.generation.backend=transformers"]
+    config = shape("small")
+    per_sequence = 1024 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    result = estimate("grpo", *job, f"policy.generation.batch_size={20 * GIB // per_sequence}")
+    (advice,) = result["advice"]
+    assert "Lower policy.generation.batch_size" in advice
 
 
 REAL_RUN = """
@@ -121,6 +133,12 @@ def test_vllm_gets_its_share_less_its_weights_for_the_cache():
     assert small.cache_tokens == pytest.approx((0.75 * 79.1 * GIB - 4 * GIB - small.weights) / 28_672, rel=1e-4)
     assert "tensor_parallel_size" in memory(large).advice[0]
     assert not memory(large, "policy.generation.vllm_cfg.tensor_parallel_size=4").advice
+    for key in ("vllm_cfg.gpu_memory_utilization=1.0", "vllm_kwargs.kv_cache_memory_bytes=90000000000"):
+        (advice,) = memory("small", f"policy.generation.{key}").advice
+        assert f"for the policy's process. Lower policy.generation.{key.partition('=')[0]}" in advice
+    for key, message in {"vllm_kwargs.kv_cache_memory_bytes=4G": "whole number", "batch_size=8": "ignored"}.items():
+        with pytest.raises(UserError, match=message):
+            memory("small", f"policy.generation.{key}")
 
 
 @pytest.mark.parametrize(
