@@ -38,10 +38,12 @@ def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokeni
     remedy = "Set policy.tokenizer.name to a model id or folder that has one."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, ImportError) as error:
         raise UserError(f"Cannot load a tokenizer from {name} ({first_line(error)}). {remedy}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one of missing files
-        raise UserError(f"{name} has no tokenizer files. {remedy}")
+    # Without the vocabulary's files, transformers makes a tokenizer of the added tokens alone, which drops all text.
+    added = tokenizer.get_added_vocab()
+    if not any(token.isalnum() and (len(token) == 1 or token not in added) for token in tokenizer.get_vocab()):
+        raise UserError(f"{name} has no tokenizer files with a vocabulary, such as tokenizer.json. {remedy}")
     if (template := config.chat_template) is not None:
         try:
             is_jinja = "{" in template
