@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -24,3 +25,10 @@ def test_an_alphabet_of_added_tokens_is_a_vocabulary(tmp_path):
     tokenizer.add_tokens(list("ACGT"))
     tokenizer.save_pretrained(tmp_path)
     assert load_tokenizer(TokenizerConfig(), str(tmp_path)).encode("GATC") == [2, 0, 3, 1]
+
+
+def test_a_tokenizer_that_needs_a_missing_library_is_refused_with_its_name(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sacremoses", None)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BioGptTokenizer"}))
+    with pytest.raises(UserError, match="install sacremoses"):
+        load_tokenizer(TokenizerConfig(), str(tmp_path))
