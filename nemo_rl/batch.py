@@ -23,6 +23,7 @@ class Batch:
     offsets: Tensor  # [sequences + 1]
     per_target: Mapping[str, Tensor] = field(default_factory=dict)
     per_sequence: Mapping[str, Tensor] = field(default_factory=dict)
+    per_token: Mapping[str, Tensor] = field(default_factory=dict)  # what the model is fed besides the token
 
     @classmethod
     def from_sequences(cls, tokens: Sequence[Sequence[int]], masks: Sequence[Sequence[int]]) -> Self:
@@ -84,6 +85,10 @@ class Batch:
         _check_lengths(columns, len(self))
         return replace(self, per_sequence={**self.per_sequence, **columns})
 
+    def with_tokens(self, **columns: Tensor) -> Self:
+        _check_lengths(columns, len(self.tokens))
+        return replace(self, per_token={**self.per_token, **columns})
+
     def target_indices(self, sequences: Sequence[int]) -> Tensor:
         """Where the targets of these sequences stand in a per-target column."""
         return _ranges(self.target_offsets, torch.tensor(sequences, dtype=torch.long))
@@ -98,6 +103,7 @@ class Batch:
             _offsets(self.offsets[rows + 1] - self.offsets[rows]),
             {name: _joined(column, targets) for name, column in self.per_target.items()},
             {name: column[rows] for name, column in self.per_sequence.items()},
+            {name: _joined(column, tokens) for name, column in self.per_token.items()},
         )
 
     def columns_to(self, device: torch.device) -> Self:

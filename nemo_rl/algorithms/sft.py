@@ -10,7 +10,7 @@ from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
-from nemo_rl.policy.metrics import training_metrics
+from nemo_rl.policy.metrics import expert_load, training_metrics
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import load_examples
 from nemo_rl.session.launch import Launch
@@ -32,6 +32,7 @@ def train(validation: Sequence[Example], session: Session) -> None:
             trained = session.policy.forward_backward(batch, Sampling(), negative_log_likelihood)
             stepped = session.policy.step()
         seconds = session.timer.seconds["policy_training"]
+        session.run.store_expert_load(step, expert_load([trained]))
         session.finish_step(training_metrics(session.policy, batch, [trained], [stepped], seconds))
 
 

@@ -9,7 +9,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss, kl, multiplicative_error
 from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import TrainingPass
-from nemo_rl.policy.metrics import training_metrics
+from nemo_rl.policy.metrics import expert_load, training_metrics
 from nemo_rl.session.session import Session
 
 
@@ -34,6 +34,7 @@ def update(session: Session, batch: Batch, loss: ClippedLoss, sampling: Sampling
             passes.append(policy.forward_backward(part, sampling, loss, ("entropy",) * loss.needs_entropy))
             steps.append(policy.step())
 
+    session.run.store_expert_load(session.step, expert_load(passes))
     metrics = training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"])
     return metrics | _divergences(parts, passes)
 

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.experts import record_choices
 
 # Relative error of the probe's logprobs; well above what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -25,11 +28,16 @@ class DecoderState:
     tokens: Tensor  # [rows, width], with -1 as padding on the left
     logits: Tensor  # [rows, vocabulary], for the next token
     cache: Any
+    experts: Tensor | None  # [rows, width, layers, choices], if they are recorded
+
+    def experts_of(self, row: int) -> NDArray[np.int16] | None:
+        return None if self.experts is None else self.experts[row][self.tokens[row] >= 0].cpu().numpy()
 
 
 class Decoder:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, with_experts: bool = False) -> None:
         self._model = model
+        self._chosen = record_choices(model) if with_experts else None
         self._arguments = inspect.signature(model.forward).parameters
         # transformers 5.25 has one name for the cache; 5.17 has several.
         names = ("cache", "past_key_values", "cache_params")
@@ -51,18 +59,18 @@ class Decoder:
         width, saving = _best_opening(tokens)
         tokens = tokens.to(self._model.device)
         if saving < least_saving or not (self.can_pad and self._cache_name):
-            return self._forward(tokens, None, 0)
+            return self._forward(tokens)
         openings, owners = tokens[:, :width].unique(dim=0, return_inverse=True)
-        cache = self._forward(openings, None, 0).cache
-        cache.reorder_cache(owners)
-        return self._forward(tokens, cache, width)
+        opened = self._forward(openings)
+        opened.cache.reorder_cache(owners)
+        return self._forward(tokens, opened, owners)
 
     def extend(self, state: DecoderState, rows: Sequence[tuple[int, int]]) -> DecoderState:
         """Each new row is a row of `state` and a token to add. This uses `state` up."""
         parents, newest = state.tokens.new_tensor(rows).unbind(1)
         if state.cache is not None and [parent for parent, _ in rows] != list(range(len(state.tokens))):
             state.cache.reorder_cache(parents)
-        return self._forward(torch.cat([state.tokens[parents], newest[:, None]], 1), state.cache, state.tokens.shape[1])
+        return self._forward(torch.cat([state.tokens[parents], newest[:, None]], 1), state, parents)
 
     def is_worth_joining(self, first: DecoderState, second: DecoderState) -> bool:
         """One batch reads the weights once in a step, not twice, but its shorter rows are padded."""
@@ -85,10 +93,13 @@ class Decoder:
             if ours.is_sliding:
                 ours.cumulative_length = width
         tokens = torch.cat([pad(own, (width - own.shape[1], 0), value=-1) for own in (first.tokens, second.tokens)])
-        return DecoderState(tokens, torch.cat([first.logits, second.logits]), first.cache)
+        experts = [pad(own, (0, 0, 0, 0, width - own.shape[1], 0)) for own in (first.experts, second.experts) if own is not None]
+        logits = torch.cat([first.logits, second.logits])
+        return DecoderState(tokens, logits, first.cache, torch.cat(experts) if experts else None)
 
-    def _forward(self, tokens: Tensor, cache: Any, cached: int) -> DecoderState:
-        """A cache holds the first `cached` columns of `tokens`."""
+    def _forward(self, tokens: Tensor, before: DecoderState | None = None, parents: Tensor | None = None) -> DecoderState:
+        """Each row extends that row of `before` which `parents` names. The cache must be in the new order already."""
+        cache, cached = (before.cache, before.tokens.shape[1]) if before else (None, 0)
         new = slice(0 if cache is None else cached, None)
         inputs: dict[str, Any] = {"input_ids": tokens[:, new].clamp(min=0), "use_cache": bool(self._cache_name)}
         if self.can_pad:
@@ -99,7 +110,12 @@ class Decoder:
         if self._cache_name:
             inputs[self._cache_name] = cache
         output = self._model(**inputs)
-        return DecoderState(tokens, output.logits[:, -1], output.get(self._cache_name))
+        experts = None
+        if self._chosen is not None:
+            experts = torch.stack(list(self._chosen.values()), 1).short().unflatten(0, (len(tokens), -1))
+            if before and before.experts is not None:
+                experts = torch.cat([before.experts[parents], experts[:, cached - tokens.shape[1] :]], 1)
+        return DecoderState(tokens, output.logits[:, -1], output.get(self._cache_name), experts)
 
     @torch.no_grad()
     def _agrees_with_plain_forward(self, joined: bool) -> bool:

@@ -33,6 +33,8 @@ class Completion:
     logprobs: NDArray[np.float32]  # under the distribution that was sampled
     versions: NDArray[np.int32]  # of the weights that sampled each token
     stop_reason: StopReason
+    # For router replay, [tokens fed, layers with experts, choices]. The prompt and all but the last token were fed.
+    experts: NDArray[np.int16] | None = None
 
 
 class Engine(Protocol):

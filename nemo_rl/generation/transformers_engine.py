@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class TransformersEngine:
     The model's `generate` is not used, so its generation_config.json has no say in sampling.
     """
 
-    def __init__(self, model_name: str, precision: str, stops: Stops, batch_size: int) -> None:
+    def __init__(self, model_name: str, precision: str, stops: Stops, batch_size: int, with_experts: bool = False) -> None:
         self._stops, self._batch_size = stops, batch_size
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)
@@ -50,7 +50,7 @@ class TransformersEngine:
         self.model.to(self.device).requires_grad_(False)
         if self.device.type == "cpu":
             speed_up_few_rows(self.model)
-        self._decoder = Decoder(self.model)
+        self._decoder = Decoder(self.model, with_experts)
         self._refit = RefitCheck(pretrained.named_weights(self.model))
         self._waiting: deque[dict[int, Request]] = deque()  # by group
         self._running: list[_RunningBatch] = []
@@ -145,7 +145,7 @@ class TransformersEngine:
             tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
         drawn = zip(batch.sequences, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True)
         finished = {
-            sequence.number: completion
+            sequence.number: replace(completion, experts=batch.state.experts_of(sequence.row))
             for sequence, token, logprob in drawn
             if (completion := sequence.completion.add(token, logprob, self._refit.version, self._stops))
         }

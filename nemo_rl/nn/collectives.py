@@ -5,6 +5,7 @@ gloo it gives wrong gradients when the incoming one is not contiguous.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,13 @@ def unsplit(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     return _apply(tensor, group, _join, _slice, dim)
 
 
+def exchange(
+    tensor: Tensor, group: dist.ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
+) -> Tensor:
+    """All-to-all both ways: send each rank its slice of the rows. Slices are equal, unless their sizes are given."""
+    return _apply(tensor, group, partial(_all_to_all, sent, received), partial(_all_to_all, received, sent))
+
+
 def _apply(tensor: Tensor, group: RankGroup, forward: _Operation, backward: _Operation, dim: int = 0) -> Tensor:
     if group is None or group.size() == 1:
         return tensor
@@ -80,6 +88,12 @@ def _join(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     joined = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
     _all_gather(joined, tensor.contiguous(), group=group)
     return joined
+
+
+def _all_to_all(sent: list[int] | None, received: list[int] | None, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    result = tensor.new_empty(len(tensor) if received is None else sum(received), *tensor.shape[1:])
+    dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=group)
+    return result
 
 
 def _sum_slice(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from nemo_rl.packing.layout import Layout, Segments
+from nemo_rl.packing.forest import Forest
+from nemo_rl.packing.layout import Layout
+from nemo_rl.packing.segments import Segments
 
 # A segment is long if it has at least this share of one rank's rows.
 _LONG = 1 / 8
@@ -75,8 +77,10 @@ def localise(layout: Layout, ranks: int, rank: int) -> Layout:
         layout.tokens[:, rows],
         layout.positions[:, rows],
         Segments.of([piece.stop - piece.start for piece in by_rank[rank]], list(map(keys, by_rank[rank])), gather=True),
+        Forest(whole, gathered),
         sources,
         layout.labels[targets],
         (layout.members[0][members], member_rows),
+        None if layout.experts is None else layout.experts[:, rows],
         targets,
     )

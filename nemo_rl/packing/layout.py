@@ -1,51 +1,14 @@
-"""The tensors of one microbatch.
+"""The tensors of one microbatch."""
 
-A packed microbatch is a forest of segments, one per sequence. A segment holds the tokens that its
-sequence does not take over from the one before, and hangs from the last token that it does. For a
-prompt P with completions A and B:
-
-    rows (queries)   P A | B
-    keys             P A | P B
-
-Each segment attends causally to its keys, with the two aligned at their ends.
-"""
-
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
+from nemo_rl.packing.forest import Forest
 from nemo_rl.packing.plan import Microbatch
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Attention boundaries. Lengths stay on the host, so that reading them never waits for a GPU."""
-
-    query_lengths: list[int]
-    key_lengths: list[int]
-    query_offsets: Tensor  # [segments + 1], int32
-    key_offsets: Tensor  # [segments + 1], int32
-    key_rows: Tensor | None  # [keys]: the row of each key; None if nothing is shared
-
-    @classmethod
-    def of(cls, query_lengths: list[int], keys: list[Tensor], gather: bool) -> Self:
-        """`keys` has the key rows of each segment. Without `gather`, they must be the segment's own rows."""
-        key_lengths = [len(rows) for rows in keys]
-        key_rows = torch.cat(keys) if gather else None
-        return cls(query_lengths, key_lengths, _offsets(query_lengths), _offsets(key_lengths), key_rows)
-
-    def to(self, device: torch.device) -> Self:
-        return replace(
-            self,
-            query_offsets=upload(self.query_offsets, device),
-            key_offsets=upload(self.key_offsets, device),
-            key_rows=None if self.key_rows is None else upload(self.key_rows, device),
-        )
+from nemo_rl.packing.segments import Segments
 
 
 @dataclass(frozen=True)
@@ -53,12 +16,19 @@ class Layout:
     tokens: Tensor  # [rows, width]
     positions: Tensor  # [rows, width]
     segments: Segments | None  # None in a padded microbatch, whose rows are the sequences
+    forest: Forest | None  # likewise
     # For each target, in the batch's order: where in the flattened input it is predicted, and its token.
     # One row may predict several targets, so labels are not the input shifted by one.
     sources: Tensor  # [targets]
     labels: Tensor  # [targets]
     members: tuple[Tensor, Tensor]  # for each token of each sequence, shared or not: the sequence, and the row
+    experts: Tensor | None  # [rows, width, layers, choices]: those that the sampler chose, or -1 for the router's own
     targets: Tensor | None = None  # under context parallelism, which of the microbatch's targets these are
+
+    @property
+    def multiplicities(self) -> Tensor:
+        """[rows, width]: how many sequences each token belongs to, which is 0 for padding."""
+        return self.members[1].bincount(minlength=self.tokens.numel()).view_as(self.tokens)
 
 
 def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = False) -> Layout:
@@ -66,6 +36,8 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
     rows, width = microbatch.shape
     tokens = torch.full((rows * width,), pad_id, dtype=torch.long)
     positions = torch.zeros(rows * width, dtype=torch.long)
+    given = batch.per_token.get("experts")
+    experts = None if given is None else given.new_full((rows * width, *given.shape[1:]), -1)
     path = torch.zeros(0, dtype=torch.long)  # the row of each token of the current sequence
     paths, query_lengths, sources, members = [], [], [path], [path]
     row = 0
@@ -74,6 +46,8 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
         own = length - shared
         tokens[row : row + own] = batch.tokens[start + shared : start + length]
         positions[row : row + own] = torch.arange(shared, length)
+        if experts is not None:
+            experts[row : row + own] = batch.per_token["experts"][start + shared : start + length]
         path = torch.cat([path[:shared], torch.arange(row, row + own)])
         sources.append(path[batch.mask[start + 1 : start + length + 1]])
         members.append(path)
@@ -95,11 +69,9 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
         tokens.view(shape),
         positions.view(shape),
         segments,
+        segments and Forest(segments),
         torch.cat(sources),
         batch.tokens[batch.mask],
         (torch.arange(len(batch)).repeat_interleave(batch.fed_lengths), torch.cat(members)),
+        None if experts is None else experts.unflatten(0, shape),
     )
-
-
-def _offsets(lengths: list[int]) -> Tensor:
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from nemo_rl.batch import Batch
 
@@ -37,7 +38,7 @@ class PrefixTree:
         order = np.flatnonzero(lengths)
         shared = np.zeros(len(order), dtype=np.int64)
         if share_prefixes and len(order):
-            tokens, starts = batch.tokens.numpy(), batch.offsets.numpy()[order]
+            tokens, starts = _inputs(batch), batch.offsets.numpy()[order]
             fed = [tokens[start:end] for start, end in zip(starts, starts + lengths[order], strict=True)]
             ranking, shared = _sorted(fed)
             order = order[ranking]
@@ -58,6 +59,17 @@ class PrefixTree:
     def tokens(self) -> int:
         """Tokens to compute when all of these share one microbatch."""
         return int((self.lengths - self.shared).sum())
+
+
+def _inputs(batch: Batch) -> Ints:
+    """For each token, a number that is equal only where the model is fed the same.
+
+    A token that the sampler routed in two ways is computed twice. Otherwise the layout would choose whose way counts.
+    """
+    if (experts := batch.per_token.get("experts")) is None:
+        return batch.tokens.numpy()
+    pairs = zip(batch.tokens.tolist(), experts.flatten(1).numpy(), strict=True)
+    return np.fromiter((xxh3_64_intdigest(own.tobytes(), token) for token, own in pairs), np.uint64).view(np.int64)
 
 
 def _sorted(sequences: list[Ints]) -> tuple[list[int], Ints]:

@@ -9,8 +9,10 @@ from typing import Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.experts import expert_layers
 from nemo_rl.policy.batching import memory_advice
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor.expert_parallel import check_spreadable
 from nemo_rl.policy.dtensor.fp8 import fp8_layers
 from nemo_rl.policy.dtensor.sharding import layers_of
 from nemo_rl.policy.dtensor.tensor_parallel import check_splittable
@@ -54,6 +56,13 @@ def check_backend(config: PolicyConfig, model: Any) -> None:
         _check_megatron(config, model)
     elif parallel.tensor > 1:
         check_splittable(layers_of(pretrained.skeleton(model)))
+    elif parallel.expert > 1:
+        _check_divides(keys["expert"], parallel.expert, {"experts": check_spreadable(pretrained.skeleton(model))})
+    if config.router_replay.enabled and not expert_layers(pretrained.skeleton(model)):
+        raise UserError(
+            "This model has no experts that transformers stacks in one tensor, so there are no choices to replay. "
+            "Set policy.router_replay.enabled=false."
+        )
     if parallel.tensor > 1:
         has_own_experts = config.megatron_cfg.enabled and pretrained.num_experts(model)
         sizes = {

@@ -31,6 +31,10 @@ class SchedulerConfig(Section):
         return self
 
 
+class RouterReplayConfig(Section):
+    enabled: bool = False
+
+
 class BackendConfig(Section):
     context_parallel_size: PositiveInt = 1
     sequence_parallel: bool = False
@@ -39,6 +43,7 @@ class BackendConfig(Section):
 
 class DTensorConfig(BackendConfig):
     tensor_parallel_size: PositiveInt = 1
+    expert_parallel_size: PositiveInt = 1
     cpu_offload: bool = False
 
 
@@ -75,6 +80,7 @@ class PolicyConfig(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     lora: LoRAConfig = LoRAConfig()
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     sequence_packing: SequencePackingConfig = SequencePackingConfig()
     dynamic_batching: DynamicBatchingConfig = DynamicBatchingConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
@@ -88,7 +94,7 @@ class PolicyConfig(Section):
             tensor=megatron.tensor_model_parallel_size if megatron.enabled else self.dtensor_cfg.tensor_parallel_size,
             context=backend.context_parallel_size,
             pipeline=megatron.pipeline_model_parallel_size,
-            expert=megatron.expert_model_parallel_size,
+            expert=megatron.expert_model_parallel_size if megatron.enabled else self.dtensor_cfg.expert_parallel_size,
             sequence=backend.sequence_parallel,
             dynamic_context=packing.enabled and packing.scheduler == "dynamic_cp",
             fp8=self.fp8,
@@ -103,7 +109,7 @@ class PolicyConfig(Section):
     def parallel_keys(self) -> dict[str, str]:
         """The key of each axis that the chosen backend has."""
         if not self.megatron_cfg.enabled:
-            return {axis: f"policy.dtensor_cfg.{axis}_parallel_size" for axis in ("tensor", "context")}
+            return {axis: f"policy.dtensor_cfg.{axis}_parallel_size" for axis in ("tensor", "context", "expert")}
         keys = {axis: f"policy.megatron_cfg.{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert")}
         return keys | {"context": "policy.megatron_cfg.context_parallel_size"}
 
@@ -147,9 +153,10 @@ class PolicyConfig(Section):
                 f"policy.{name}.{ignored[0]} would be ignored, because policy.megatron_cfg.enabled is "
                 f"{str(megatron).lower()}; remove it, or switch the backend"
             )
-        if megatron and self.fp8:
+        if not megatron and parallel.expert > 1 and parallel.tensor > 1:
             raise ValueError(
-                "the Megatron worker has no FP8; set policy.fp8=false or policy.megatron_cfg.enabled=false"
+                f"the DTensor worker splits a model by experts or by tensors, not both; set "
+                f"{self.parallel_keys['tensor']}=1, or use the Megatron worker"
             )
         if parallel.sequence and parallel.tensor == 1:
             raise ValueError(f"sequence_parallel=true needs {self.parallel_keys['tensor']} of 2 or more")

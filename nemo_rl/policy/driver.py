@@ -31,6 +31,7 @@ class TrainingPass:
     outputs: Outputs  # per target, in the batch's order
     plan: Plan
     aux_loss: float
+    expert_load: Tensor | None  # [layers with experts, experts]: the tokens that each got
 
 
 class Policy:
@@ -68,7 +69,9 @@ class Policy:
         self._has_gradient = True
         shards = self._by_shard(results)
         total, aux_loss = sum(shard.loss for shard in shards), sum(result.aux_loss for result in results)
-        return TrainingPass(total, _in_batch_order(batch, planned, shards, spec), planned, aux_loss)
+        loads = [result.expert_load for result in results if result.expert_load is not None]
+        load = torch.stack(loads).sum(0) if loads else None
+        return TrainingPass(total, _in_batch_order(batch, planned, shards, spec), planned, aux_loss, load)
 
     def step(self) -> StepResult:
         factor = lr_factor(self.config.scheduler, self.steps, self.total_steps())

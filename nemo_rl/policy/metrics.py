@@ -11,6 +11,12 @@ from nemo_rl.policy.driver import Policy, TrainingPass
 from nemo_rl.policy.protocol import StepResult
 
 
+def expert_load(passes: Sequence[TrainingPass]) -> list[list[int]]:
+    """The tokens that each expert of each layer got; nothing if no expert got any."""
+    loads = [done.expert_load.numpy() for done in passes if done.expert_load is not None]
+    return np.sum(loads, 0).tolist() if np.any(loads) else []
+
+
 def training_metrics(
     policy: Policy, batch: Batch, passes: Sequence[TrainingPass], steps: Sequence[StepResult], seconds: float
 ) -> dict[str, float]:
@@ -21,7 +27,9 @@ def training_metrics(
     per_shard = float(flops.mean(1).sum())
     per_rank = per_shard * flops.shape[1] / policy.workers.size
     has_aux_loss = policy.config.has_auxiliary_loss
+    shares = [own / fmean(layer) for layer in expert_load(passes) if any(layer) for own in layer]
     return {
+        **({"train/expert_load_max": max(shares), "train/expert_load_min": min(shares)} if shares else {}),
         **({"train/moe_aux_loss": fmean(done.aux_loss for done in passes)} if has_aux_loss else {}),
         "train/loss": fmean(done.loss for done in passes),
         "train/grad_norm": fmean(step.grad_norm for step in steps),

@@ -46,11 +46,15 @@ class PassResult:
     loss: float  # a context-parallel group's is counted on its first rank only
     outputs: list[Outputs]  # of each microbatch, on the host
     aux_loss: float = 0.0  # this rank's part of a mixture's auxiliary loss
+    # [layers with experts, experts]: this rank's part of how many tokens each got. A shared token counts for each
+    # of its sequences, and padding does not count, so the sum over the ranks is the same in every layout.
+    expert_load: Tensor | None = None
 
     @classmethod
-    def of(cls, loss: float, outputs: list[Outputs], aux_loss: float = 0.0) -> Self:
-        """Copy the outputs to the host, which waits for the device."""
-        return cls(loss, [{name: values.cpu() for name, values in own.items()} for own in outputs], aux_loss)
+    def of(cls, loss: float, outputs: list[Outputs], aux_loss: float = 0.0, expert_load: Tensor | None = None) -> Self:
+        """Copy the tensors to the host, which waits for the device."""
+        outputs = [{name: values.cpu() for name, values in own.items()} for own in outputs]
+        return cls(loss, outputs, aux_loss, None if expert_load is None else expert_load.cpu())
 
 
 @dataclass(frozen=True)

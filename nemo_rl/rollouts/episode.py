@@ -21,13 +21,18 @@ class Branch:
     sampled: NDArray[np.bool_]  # [tokens], true where the model sampled the token in this very context
     logprobs: NDArray[np.float32]  # the sampler's, one for each sampled token
     versions: NDArray[np.int32]  # of the weights, one for each sampled token
+    experts: NDArray[np.int16] | None = None  # as in a `Completion`: for all tokens but the last
 
     def followed_by(self, given: NDArray[np.int32], completion: Completion) -> "Branch":
+        experts = completion.experts
+        if experts is not None and self.experts is not None:  # an earlier turn's tokens were sampled under its choices
+            experts = np.concatenate([self.experts, experts[len(self.experts) :]])
         return Branch(
             np.concatenate([self.tokens, given, completion.tokens]),
             np.concatenate([self.sampled, np.zeros(len(given), bool), np.ones(len(completion.tokens), bool)]),
             np.concatenate([self.logprobs, completion.logprobs]),
             np.concatenate([self.versions, completion.versions]),
+            experts,
         )
 
 

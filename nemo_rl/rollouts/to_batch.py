@@ -12,7 +12,8 @@ from nemo_rl.rollouts.episode import Episode
 def to_batch(episodes: Sequence[Episode]) -> Batch:
     """A sequence for each branch, with the columns `episode`, `advantage`, `generation_logprobs` and `version`.
 
-    The targets are the sampled tokens. An episode without an advantage has none.
+    The targets are the sampled tokens. An episode without an advantage has none. If the sampler recorded them,
+    each token has the column `experts`.
     """
     owners = [number for number, episode in enumerate(episodes) for _ in episode.branches]
     branches = [branch for episode in episodes for branch in episode.branches]
@@ -24,6 +25,10 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         torch.from_numpy(mask),
         torch.tensor([0, *(len(branch.tokens) for branch in branches)]).cumsum(0),
     )
+    if recorded := [branch.experts for branch in branches if branch.experts is not None]:
+        unfed = np.full_like(recorded[0][:1], -1)
+        experts = np.concatenate([part for own in recorded for part in (own, unfed)])
+        batch = batch.with_tokens(experts=torch.from_numpy(np.sort(experts)))  # so that equal choices look equal
     return batch.with_sequences(episode=torch.tensor(owners)).with_targets(
         advantage=batch.spread(torch.tensor([episodes[number].advantage or 0.0 for number in owners])),
         generation_logprobs=torch.from_numpy(np.concatenate([branch.logprobs for branch in branches])[kept]),

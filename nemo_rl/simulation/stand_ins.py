@@ -12,7 +12,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.kernels import table
 from nemo_rl.policy import protocol
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.dtensor import self_check
+from nemo_rl.policy.dtensor import expert_parallel, self_check
 from nemo_rl.policy.megatron.importing import import_megatron
 
 
@@ -20,9 +20,10 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None)
-    vars(self_check)["_probe"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])  # fewer passes, as large
+    vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])  # fewer passes, as large
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
-    if config.parallelism.tensor == 1:  # no shard is strided, and looking takes time quadratic in the parameters
+    vars(expert_parallel)["rows_by_rank"] = _exchange_evenly
+    if config.parallelism.tensor == config.parallelism.expert == 1:  # no shard is strided, and looking takes time quadratic in the parameters
         vars(_sharding_prop)["_propagate_use_strided_shard_flag"] = lambda *_: None
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
@@ -36,6 +37,11 @@ def _empty_model(name: str, dtype: torch.dtype) -> Any:
         for key, own in module.named_buffers(recurse=False):
             module._buffers[key] = torch.zeros(own.shape, dtype=own.dtype)
     return model
+
+
+def _exchange_evenly(leaving: Tensor, arriving: Tensor, ranks: int, total: int) -> list[list[int]]:
+    torch.cuda.synchronize()
+    return [[(total + rank) // ranks for rank in range(ranks)]] * 2
 
 
 def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> None:

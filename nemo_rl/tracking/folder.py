@@ -19,6 +19,7 @@ from nemo_rl.errors import UserError, first_line
 FORMAT_VERSION = 1
 MARKER, CONFIG, METRICS, ROLLOUTS = "run.json", "config.yaml", "metrics.jsonl", "rollouts.jsonl"
 EVENTS, SUPERSEDED, WANDB, TENSORBOARD = "events.jsonl", "superseded", "wandb.json", "tensorboard"
+EXPERT_LOAD = "expert_load.jsonl"
 SAVE_TIME, RESCUE = "timing/train/checkpointing", "saved after an error"
 
 
@@ -121,7 +122,7 @@ class RunFolder:
         new.write_text(as_yaml([config]), "utf-8")
         new.replace(self.path / CONFIG)
         self._unwritten.clear()
-        for name in (METRICS, ROLLOUTS, EVENTS):
+        for name in (METRICS, ROLLOUTS, EVENTS, EXPERT_LOAD):
             if (self.path / name).is_file():
                 self._rewind(name, done if done else -1)
 

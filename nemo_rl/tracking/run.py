@@ -7,7 +7,7 @@ from typing import Any, Self
 from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.tracking.config import LoggerConfig
-from nemo_rl.tracking.folder import EVENTS, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder
+from nemo_rl.tracking.folder import EVENTS, EXPERT_LOAD, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder
 from nemo_rl.tracking.samples import Sample, as_table, failure_report
 from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
@@ -79,6 +79,9 @@ class Run:
 
     def store(self, step: int, samples: Iterable[Sample], sync: bool = False, **labels: str) -> None:
         self._append(ROLLOUTS, [{"step": step, **labels, **vars(sample)} for sample in samples], sync)
+
+    def store_expert_load(self, step: int, tokens: list[list[int]]) -> None:
+        self._append(EXPERT_LOAD, [{"step": step, "tokens": tokens}] if tokens else [])
 
     def record_failure(self, step: int, failure: Failure, sample: Sample) -> None:
         """Show and store a reward's failure with its traceback and its input, unless one of its kind has been."""

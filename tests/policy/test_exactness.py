@@ -39,7 +39,7 @@ def test_every_mode_and_packer_matches_the_oracle(ranks, model_folder, architect
     workers = ranks.build(config(folder), with_reference=True)
     for layout in LAYOUTS:
         plan = case.check(workers, config(folder, **layout), with_reference=True)
-        packs = layout["sequence_packing"].get("enabled", True) and architecture != "jamba"
+        packs = layout["sequence_packing"].get("enabled", True)
         assert {microbatch.packed for microbatch in plan.microbatches} == {packs}
         shares = packs and layout["sequence_packing"].get("share_prefixes", True)
         assert any(any(microbatch.shared) for microbatch in plan.microbatches) == shares
@@ -85,7 +85,7 @@ def test_packed_sequences_equal_separate_runs_and_do_not_affect_each_other(one_r
 def test_model_variants_equal_their_own_forward(one_rank, model_folder, architecture):
     settings = config(model_folder(architecture))
     plan = Case.of(settings.model_name, *with_fed_lengths(5, 1, 7)).check(one_rank.build(settings), settings)
-    assert plan.microbatches[0].packed == (architecture not in ("jamba", "lfm2"))
+    assert plan.microbatches[0].packed
 
 
 def test_no_target_crosses_a_boundary(ranks, model_folder):

@@ -3,7 +3,6 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from nemo_rl.errors import UserError
-from nemo_rl.nn import pretrained
 from tests.support import tiny
 from tests.support.training import Case, config, packed
 
@@ -11,11 +10,8 @@ from tests.support.training import Case, config, packed
 @pytest.mark.parametrize(
     ("architecture", "reason"),
     [
-        ("jamba", "recurrent or convolutional"),
-        ("lfm2", "recurrent or convolutional"),
+        ("recurrent_gemma", "cannot be packed"),
         ("bloom", "cannot be packed"),
-        ("gpt_oss", "s_aux"),
-        ("llama4_text", "mask"),  # its chunks are longer than the probe, but not than the data
         ("roberta", "its own head"),
     ],
 )
@@ -35,11 +31,13 @@ def test_an_ordinary_model_passes(one_rank, model_folder, architecture, precisio
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_leak_between_sequences_is_found_by_measurement(one_rank, model_folder, monkeypatch, precision):
-    monkeypatch.setattr(pretrained, "is_recurrent", lambda model: False)
-    (capabilities,) = one_rank.build(config(model_folder("jamba"), precision=precision)).call("capabilities")
+@pytest.mark.parametrize(("share", "reason"), [(0.1, "logprobs differ"), (1e-9, "no packed form")])
+def test_a_leak_between_sequences_is_found_however_faint(one_rank, model_folder, monkeypatch, precision, share, reason):
+    forward = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, own: forward(mlp, own + share * own.cumsum(1)))
+    (capabilities,) = one_rank.build(config(model_folder(), precision=precision)).call("capabilities")
     assert not capabilities.can_pack
-    assert "logprobs differ" in capabilities.fallback
+    assert reason in capabilities.fallback
 
 
 def test_an_unknown_change_to_the_logits_keeps_the_models_own_head(one_rank, model_folder, monkeypatch):

@@ -14,6 +14,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from nemo_rl.base import checksums
+from nemo_rl.checkpoint.folder import _checksum
 from tests.releases import surface
 from tests.support import jobs, tiny
 from tests.support.data import write
@@ -54,7 +56,9 @@ def make_relative(checkpoint):
     file.write_bytes(pickle.dumps(metadata))
     record = json.loads((checkpoint / "checkpoint.json").read_text())
     record["starting_model"], record["files"]["state/.metadata"] = "model", file.stat().st_size
-    (checkpoint / "checkpoint.json").write_text(json.dumps(record))
+    record["checksums"] |= checksums.of_files(checkpoint, ["state/.metadata"])
+    del record["checksum"]
+    (checkpoint / "checkpoint.json").write_text(json.dumps(record | {"checksum": _checksum(record)}))
 
 
 def pin_run(name, scratch, target):

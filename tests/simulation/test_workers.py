@@ -173,7 +173,7 @@ def leaving_columns_on_the_host():
 
 
 def leaving_offsets_on_the_host():
-    return patch("nemo_rl.packing.layout.Segments.to", lambda segments, _: segments)
+    return patch("nemo_rl.packing.segments.Segments.to", lambda segments, _: segments)
 
 
 @pytest.mark.parametrize("worker", ["dtensor", "megatron"])

@@ -18,7 +18,8 @@ def parse(layout, per_rank=None, **settings):
         sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep}
         backend = {"megatron_cfg": {"enabled": True, **common, **sizes, **settings.pop("megatron_cfg", {})}}
     else:
-        backend = {"dtensor_cfg": {"tensor_parallel_size": tp, "cpu_offload": "offload" in words, **common}}
+        sizes = {"tensor_parallel_size": tp, "expert_parallel_size": ep}
+        backend = {"dtensor_cfg": {"cpu_offload": "offload" in words, **common, **sizes}}
     packing = {
         "scheduler": "dynamic_cp" if "dynamic" in words else "dp_balanced",
         "max_seqlen_per_dp_cp_rank": per_rank,

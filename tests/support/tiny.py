@@ -18,6 +18,12 @@ TEMPLATE = (
 BASE = {"vocab_size": len(VOCABULARY), "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1}
 BASE |= {"eos_token_id": EOS, "hidden_size": 32, "num_hidden_layers": 2, "max_position_embeddings": 256}
 BLOCK = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
+DELTA_NET = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_d_state": 8, "mamba_chunk_size": 8}
+GEMMA4 = BLOCK | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 4, "hidden_size_per_layer_input": 8}
+GEMMA4 |= {"vocab_size_per_layer_input": len(VOCABULARY), "layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = {
     "llama": BLOCK | {"tie_word_embeddings": True},
     "qwen2": BLOCK | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # and biases
@@ -36,10 +42,22 @@ ARCHITECTURES = {
     "cohere": BLOCK | {"logit_scale": 0.5},
     "olmo2": BLOCK,  # it norms queries across heads
     "phi": BLOCK,  # its head has a bias
-    "qwen3_moe": BLOCK | {"head_dim": 8, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": BLOCK | EXPERTS | {"head_dim": 8},
+    "qwen3_5_text": BLOCK | DELTA_NET,
+    "qwen3_next": BLOCK | DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16},
+    "nemotron_h": BLOCK
+    | {"layers_block_type": ["mamba", "moe", "attention", "mlp"], "head_dim": 8, "chunk_size": 8}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "n_routed_experts": 4}
+    | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    "bamba": BLOCK | MAMBA2 | {"attn_layer_indices": [1]},
+    "gemma4_text": GEMMA4,
+    "recurrent_gemma": BLOCK | {"block_types": ["recurrent", "attention"], "lru_width": 32},  # a recurrence of its own
     "bloom": {"n_head": 4},  # attention of its own, with ALiBi
-    "gpt_oss": BLOCK | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 4},
-    "llama4_text": BLOCK | {"head_dim": 8, "intermediate_size_mlp": 48, "moe_layers": [], "attention_chunk_size": 20},
+    "gpt_oss": BLOCK | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    # A chunked layer, and one that scales its queries by position. Neither shows within the self-check's probe.
+    "llama4_text": BLOCK
+    | {"head_dim": 8, "intermediate_size_mlp": 48, "moe_layers": [1], "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"attention_chunk_size": 17, "no_rope_layers": [1, 0], "floor_scale": 21, "attn_scale": 0.5},
     "roberta": {"intermediate_size": 48, "num_attention_heads": 4, "is_decoder": True},  # a head of two layers
     "deepseek_v3": BLOCK  # its router has a persistent float32 buffer
     | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "tie_word_embeddings": True}
@@ -65,6 +83,10 @@ def save_model(folder, architecture, seed=0, **settings):
         for name, tensor in model.state_dict().items():
             if name.endswith("bias"):
                 tensor.normal_(0, 0.1)
+            elif name.endswith("A_log"):
+                tensor.uniform_(-4, -1)  # a slow decay, so that a lost state shows
+            elif name.endswith("sinks"):
+                tensor.normal_(1, 1)
             elif name.endswith("norm.weight") and architecture in ("qwen2", "qwen3", "qwen3_moe"):
                 tensor.uniform_(0.5, 1.5)  # so that mixing up two norms shows
     model.save_pretrained(folder)

@@ -85,7 +85,7 @@ def check_bfloat16(ranks, folder, device, **settings):
     rounded = Case.of(folder, *tiny.conversations(), device, torch.bfloat16, spread=0)
     workers = ranks.build(settings)
     policy = Policy(workers, settings)
-    assert policy.capabilities.fallback is None or "recurrent" in policy.capabilities.fallback
+    assert policy.capabilities.fallback is None
 
     done = exact.train(policy)
     assert oracle.error(done.outputs["logprobs"], exact.logprobs) < 3 * oracle.error(rounded.logprobs, exact.logprobs)

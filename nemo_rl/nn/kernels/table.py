@@ -12,7 +12,7 @@ from torch import Tensor
 from nemo_rl.errors import first_line
 from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
-from nemo_rl.nn.kernels import check, plain
+from nemo_rl.nn.kernels import check, plain, recurrent
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Kernels:
     geglu: Callable[..., Tensor] = plain.geglu
     log_softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.log_softmax
     add_product: Callable[..., Tensor] = plain.add_product
+    causal_conv: Callable[..., Tensor] = recurrent.causal_conv
+    delta_rule: Callable[..., recurrent.Result] = recurrent.delta_rule
+    linear_attention: Callable[..., recurrent.Result] = recurrent.linear_attention
+    linear_scan: Callable[..., recurrent.Result] = recurrent.linear_scan
 
     are_fused: bool = False
     fallback: str | None = None  # what was wanted and failed its check

@@ -8,6 +8,7 @@ from torch import nn
 
 from nemo_rl.base.imports import reveal
 from nemo_rl.errors import UserError
+from nemo_rl.nn.towers import towers
 from nemo_rl.packing.parallelism import FP8_ROWS
 
 # Each token has its own scale, and the weight's gradient, which sums over tokens, is not in FP8. Under any other
@@ -16,12 +17,13 @@ _RECIPE = "rowwise_with_gw_hp"
 
 
 def fp8_layers(model: Any, tensor_parallel: int) -> set[nn.Module]:
-    """Find the linear layers whose sizes suit FP8 kernels, also when split. The head and adapters are left out."""
+    """Find the linear layers whose sizes suit FP8 kernels, also when split. Head, towers and adapters stay out."""
     multiple, head = FP8_ROWS * tensor_parallel, model.get_output_embeddings()
+    unused = {module for tower in towers(model) for module in tower.modules()}
     layers: set[nn.Module] = {
         module
         for name, module in model.named_modules()
-        if type(module) is nn.Linear and module is not head and ".lora_" not in name
+        if type(module) is nn.Linear and module is not head and module not in unused and ".lora_" not in name
         if module.in_features % multiple == module.out_features % multiple == 0
     }
     if not layers:

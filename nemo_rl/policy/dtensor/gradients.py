@@ -1,16 +1,17 @@
-"""When FSDP adds up the ranks' gradients, and dropping those of a failed pass."""
+"""When FSDP adds up the ranks' gradients, their norm, and dropping those of a failed pass."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.nn import memory
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.sharding import whole
 
 # Reducing once per step keeps every gradient whole until then. It may take this share of a rank's memory.
 WHOLE_GRADIENTS_SHARE = 1 / 8
@@ -38,6 +39,14 @@ def reducing_once[T](scorer: Any, items: Sequence[T]) -> Iterator[T]:
         yield from items[1:-1]
         scorer.set_requires_gradient_sync(True)
     yield from items[-1:]
+
+
+def total_norm(gradients: Sequence[Tensor], device: torch.device) -> float:
+    by_mesh: dict[object, list[Tensor]] = {}  # experts may have a mesh of their own
+    for gradient in gradients:
+        by_mesh.setdefault(getattr(gradient, "device_mesh", None), []).append(gradient)
+    norms = [whole(torch.nn.utils.get_total_norm(own).to(device)) for own in by_mesh.values()]
+    return torch.stack(norms).norm().item()
 
 
 def abandon_pass(scorer: Any) -> bool:

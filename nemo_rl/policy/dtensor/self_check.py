@@ -2,8 +2,9 @@
 
 import gc
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 
 import torch
 import torch.distributed as dist
@@ -11,20 +12,18 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.nn import pretrained
+from nemo_rl.nn.experts import count_of, expert_layers
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Mode, Packed
 from nemo_rl.packing.plan import plan
-from nemo_rl.policy.dtensor.attention import UnknownAttention
 from nemo_rl.policy.dtensor.gradients import abandon_pass
+from nemo_rl.policy.dtensor.operators import CannotPack
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.sharding import PretrainedLoader, reshard
-
-# Relative error of the probe's logprobs; several times what rounding gives.
-TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 3e-2}
+from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_kernel_advice
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,16 @@ class Verdict:
     can_pack: bool
     chunked_head: bool = True
     fallback: str | None = None
+    is_tight: bool = False  # whether packed sequences are known to be kept apart
 
 
+@without_kernel_advice()
 def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[Scorer, Verdict]:
     """Load the trainable model, and find the fastest way to run it that agrees with its own forward."""
     policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
-    is_plain = parallel.tensor == 1 and not parallel.fp8
-    if dtype != torch.float32 or not is_plain:
+    is_plain = parallel.tensor == parallel.expert == 1 and not parallel.fp8
+    if dtype != torch.float32 or not is_plain or policy.router_replay.enabled:
         # A small fault would hide in bfloat16's rounding, so the architecture is first checked on a float32
         # copy. A model whose kernels refuse float32 is left to the second check.
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
@@ -59,22 +60,36 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
 def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
     plain = loader.scorer(torch.float32, trainable=False, split=False, fp8=False)
     verdict, parallel = _check(plain, torch.float32, verdict), loader.policy.parallelism
-    if parallel.tensor == 1:
+    if loader.policy.router_replay.enabled:
+        _check_replay(plain)
+    if parallel.tensor == parallel.expert == 1:
         return verdict
-    probe = _probe(plain.model.config.get_text_config().vocab_size)
+    probe = probe_batch(plain.model.config.get_text_config().vocab_size)
     expected = _logprobs(plain, probe, Fixed(rows=1), chunked_head=False)
     del plain
     gc.collect()
     split = loader.scorer(torch.float32, trainable=False, fp8=False)
     packed = Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
     mode: Mode = packed if verdict.can_pack else Fixed(len(probe), parallel.tensor)
-    reason = _mismatch(split, probe, expected, mode, True, torch.float32) if verdict.chunked_head else "its head"
-    if reason:
+    axis = "tensor" if parallel.tensor > 1 else "expert"
+    mismatch = partial(_mismatch, split, probe, expected, mode, verdict.chunked_head, torch.float32)
+    if reason := mismatch() if verdict.chunked_head or axis == "expert" else "its head":
         raise UserError(
-            f"This model gives other results under tensor parallelism ({reason}). "
-            f"Set {loader.policy.parallel_keys['tensor']}=1."
+            f"This model gives other results under {axis} parallelism ({reason}). "
+            f"Set {loader.policy.parallel_keys[axis]}=1."
         )
     return verdict
+
+
+def _check_replay(scorer: Scorer) -> None:
+    """Tell the routers to choose other experts for each token, and see that those get it."""
+    probe = probe_batch(scorer.model.config.get_text_config().vocab_size).select([0])
+    _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
+    shape = len(probe.tokens), len(scorer.chosen), scorer.chosen[0].shape[1]
+    given = torch.arange(prod(shape)).view(shape) % count_of(expert_layers(scorer.model)[0])
+    _logprobs(scorer, probe.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
+    if not (torch.stack(list(scorer.chosen.values()), 1) == given[:-1].to(scorer.device)).all().item():
+        raise UserError("This model's routers do not choose by a top-k over its experts. Set policy.router_replay.enabled=false.")
 
 
 class _OwnForwardFails(RuntimeError):
@@ -84,7 +99,7 @@ class _OwnForwardFails(RuntimeError):
 @torch.no_grad()
 def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     """Turn off packing and then the chunked head, where `verdict` has them, until the probe's logprobs are right."""
-    probe = _probe(scorer.model.config.get_text_config().vocab_size)
+    probe = probe_batch(scorer.model.config.get_text_config().vocab_size)
     try:
         expected = _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
     except Exception as failure:
@@ -93,10 +108,9 @@ def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     mismatch = partial(_mismatch, scorer, probe, expected, dtype=dtype)
     packed, padded = Packed(budget=len(probe.tokens)), Fixed(rows=len(probe))
     if verdict.can_pack:
-        # A state that is fresh from initialisation may leak too faintly to measure.
-        recurrent = "it has recurrent or convolutional layers" if pretrained.is_recurrent(scorer.model) else None
-        if not (reason := recurrent or mismatch(packed, chunked_head=True)):
-            return verdict
+        reason = mismatch(packed, chunked_head=True)
+        if not (reason := reason or (None if verdict.is_tight else _leak(scorer))):
+            return replace(verdict, is_tight=True)
         message = f"This model cannot be packed: {reason}. Using padded batches and its own attention."
         verdict = Verdict(can_pack=False, fallback=message)
     if verdict.chunked_head:
@@ -128,17 +142,22 @@ def _mismatch(
     except Exception as failure:  # model code that cannot take this path fails in ways of its own
         abandon_pass(scorer)  # torch 2.11 cannot, but recovers from a failed forward in the next one
         reshard(scorer)
-        return str(failure) if isinstance(failure, UnknownAttention) else first_line(failure)
+        return str(failure) if isinstance(failure, CannotPack) else first_line(failure)
     dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
     return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
 
 
-def _probe(vocabulary: int) -> Batch:
-    """Two sequences with a common prefix, and a short unrelated one. Repeats give attention something to find."""
-    ids = torch.randint(vocabulary, (14,), generator=torch.Generator().manual_seed(0)).tolist()
-    prefix = ids[:6]
-    sequences = [prefix + ids[6:10] + ids[2:8], prefix + prefix[:5], ids[10:]]
-    return Batch.from_sequences(sequences, [[True] * len(sequence) for sequence in sequences])
+def _leak(scorer: Scorer) -> str | None:
+    """A state may leak too faintly to measure. So the second of three sequences gets a NaN, which never fades."""
+    prefix, poisoned = [0, 1, 2, 3, 4, 5], 7
+    probe = Batch.from_sequences([[*prefix, own, own, 0] for own in (6, poisoned, 8)], [[True] * 9] * 3)
+
+    def poison(_: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        return embedded.masked_fill(inputs[0][..., None] == poisoned, torch.nan)
+
+    with scorer.model.get_input_embeddings().register_forward_hook(poison):
+        others = _logprobs(scorer, probe, Packed(budget=len(probe.tokens)), chunked_head=True).view(3, -1)[::2]
+    return None if others.isfinite().all().item() else "it mixes tokens in a way that has no packed form"
 
 
 def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:

@@ -1,6 +1,7 @@
 """Loading a model into FSDP2 shards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import copy_context
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -15,9 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from nemo_rl.nn import memory, pretrained
+from nemo_rl.nn.experts import expert_layers, group_experts, obey_replay
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.lora import with_adapter
+from nemo_rl.nn.towers import towers
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.dtensor.expert_parallel import even_shard, spread_experts
 from nemo_rl.policy.dtensor.fp8 import convert_to_fp8
 from nemo_rl.policy.dtensor.fusing import fuse
 from nemo_rl.policy.dtensor.lone_rank import copy_to
@@ -43,8 +47,8 @@ class PretrainedLoader:
     ) -> Scorer:
         """Make a copy that computes in `dtype`, with float32 master weights for whatever is trained.
 
-        Tensor parallelism and FP8, if the config has them, can be left out. The copy stays in eval mode:
-        dropout would make the gradient depend on the layout.
+        Tensor and expert parallelism and FP8, if the config has them, can be left out. The copy stays in eval
+        mode: dropout would make the gradient depend on the layout.
         """
         parallel, offload = self.policy.parallelism, self.policy.dtensor_cfg.cpu_offload
         source = self._source if self._does_without_fsdp(dtype, trainable) else None
@@ -53,14 +57,23 @@ class PretrainedLoader:
             convert_to_fp8(model, parallel.tensor, self.device)
         if kernels.are_fused and not self.policy.compile:  # the compiler fuses the layers itself
             fuse(model, kernels)
+        group_experts(model)
+        if self.policy.router_replay.enabled:
+            obey_replay(model)
         if source:
             return Scorer(model, self.device, kernels=kernels, cast_to=dtype).eval()
 
-        mesh, splitter = _mesh(self.device.type, parallel.tensor if split else 1), None
+        mesh, splitter = _mesh(self.device.type, "tensor", parallel.tensor if split else 1), None
+        shard = partial(_shard, dtype=dtype, device=self.device, offload=offload)
         if mesh.ndim > 1:
             splitter = TensorParallel(model, layers_of(model), mesh["tensor"], parallel.sequence)
         scorer = Scorer(model, self.device, splitter, kernels).eval()
-        _shard(scorer, dtype, mesh["data"], offload)
+        if split and parallel.expert > 1:
+            by_expert = _mesh(self.device.type, "expert", parallel.expert)
+            spread_experts(model, by_expert["expert"])
+            shard(expert_layers(model), by_expert["data"], placement=partial(even_shard, by_expert["data"].size()))
+        # Embedding and head both belong to the root, which keeps a tie between them. A tower is never gathered.
+        shard([*towers(model), *layers_of(model), scorer], mesh["data"])
         scorer.to_empty(device="cpu" if offload else self.device)
         for module in scorer.modules():  # FSDP moves only parameters to the GPU and back
             module._buffers |= {name: own.to(self.device) for name, own in module.named_buffers(recurse=False)}
@@ -85,7 +98,12 @@ class PretrainedLoader:
 def checkpoint_activations(scorer: Scorer) -> None:
     """Recompute each layer in backward. transformers' own switch needs training mode, which turns dropout on."""
     for layer in layers_of(scorer.model):
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # The second forward must see the pack of the first.
+    return checkpoint(partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -100,14 +118,15 @@ def reshard(scorer: Scorer) -> None:
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    declared = model._no_split_modules or ()
+    """The language model's."""
+    declared, skipped = model._no_split_modules or (), towers(model)
 
     def outermost(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             is_layer = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in declared
             if is_layer and isinstance(module, nn.ModuleList):
                 yield child
-            else:
+            elif child not in skipped:
                 yield from outermost(child)
 
     return list(outermost(model))
@@ -129,17 +148,18 @@ def _match_parameters(model: nn.Module, source: nn.Module | None, dtype: torch.d
 
 
 @cache
-def _mesh(device_type: str, tensor: int) -> DeviceMesh:
-    shape = (dist.get_world_size() // tensor, tensor)[: 1 + (tensor > 1)]
-    return init_device_mesh(device_type, shape, mesh_dim_names=("data", "tensor")[: len(shape)])
+def _mesh(device_type: str, axis: str, size: int) -> DeviceMesh:
+    shape = (dist.get_world_size() // size, size)[: 1 + (size > 1)]
+    return init_device_mesh(device_type, shape, mesh_dim_names=("data", axis)[: len(shape)])
 
 
-def _shard(scorer: Scorer, dtype: torch.dtype, mesh: DeviceMesh, offload: bool) -> None:
-    storage = CPUOffloadPolicy(pin_memory=scorer.device.type == "cuda") if offload else OffloadPolicy()
+def _shard(
+    units: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, device: torch.device, offload: bool, placement: Any = None
+) -> None:
+    storage = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    # Embedding and head both belong to the root, which keeps a tie between them.
-    for module in [*layers_of(scorer.model), scorer]:
-        sharded = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=storage)
+    for module in units:
+        sharded = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=storage, shard_placement_fn=placement)
         # The loss weights already hold the normalisation, so ranks add up their gradients.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)

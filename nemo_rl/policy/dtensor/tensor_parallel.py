@@ -73,6 +73,15 @@ class TensorParallel:
         """A context in which the parameters outside the layers are local."""
         return self._local(self._outer)
 
+    def own_tokens(self, by_token: Tensor) -> Tensor:
+        """Of [rows, width, ...], the part that this rank computes outside the blocks."""
+        return by_token.chunk(self._mesh.size(), 1)[self._mesh.get_local_rank()] if self._sequence else by_token
+
+    @property
+    def repeats_tokens(self) -> bool:
+        """Whether an earlier rank has the same part."""
+        return not self._sequence and self._mesh.get_local_rank() > 0
+
     def _distribute_layer(self, layer: nn.Module) -> list[_Slot]:
         blocks = {name: block for name in _BLOCKS if (block := _block(layer, name))}
         for block in blocks.values():
@@ -82,7 +91,7 @@ class TensorParallel:
             (top, *inside), (owner, _, name) = path.split("."), path.rpartition(".")
             by_output, by_input = _BLOCKS[top] if top in blocks else ((), None)
             dim, share = None, 1.0
-            if inside and inside[0] in by_output and "lora_A" not in inside:
+            if inside == ["sinks"] or (inside and inside[0] in by_output and "lora_A" not in inside):
                 dim = 0
             elif inside and inside[0] == by_input and "lora_B" not in inside:
                 dim, share = (1, 1.0) if name == "weight" else (None, 1 / self._mesh.size())

@@ -17,7 +17,7 @@ from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
-from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once
+from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once, total_norm
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.self_check import checked_scorer
 from nemo_rl.policy.dtensor.sharding import PretrainedLoader, checkpoint_activations, layers_of, reshard, whole
@@ -68,23 +68,27 @@ class DTensorPolicyWorker:
         if scorer is None:
             raise RuntimeError("this worker was built without a reference model")
         with lora.adapter_off(scorer) if reference else nullcontext(), scorer.in_precision():
+            # The reference is not the model that sampled, so it routes in its own way.
+            work = [(replace(batch, per_token={}) if reference else batch, microbatch) for batch, microbatch in work]
             results = [self._score(scorer, self.data_shard.localise(*item), spec) for item in work]
         reshard(scorer)
         return PassResult.of(0.0, results)
 
     def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        results = []
+        results, load = [], None
         with self.scorer.in_precision():
             for item in reducing_once(self.scorer, work) if self._reduces_once else work:
                 local = self.data_shard.localise(*item)
                 outputs = self._score(self.scorer, local, spec)
+                if (own_load := self.scorer.expert_load(local.layout)) is not None:
+                    load = own_load if load is None else load + own_load
                 value = local.loss(outputs, loss)
                 value.backward()
                 total += value.detach() * local.counts_loss
                 results.append({name: values.detach() for name, values in outputs.items()})
                 del outputs  # one that the loss did not read still holds its logits
-        return PassResult.of(total.item(), results)
+        return PassResult.of(total.item(), results, expert_load=load)
 
     def trial(self, work: ShardWork) -> memory.MemoryTrial:
         run = partial(self.forward_backward, work, OutputSpec(), negative_log_likelihood)
@@ -103,7 +107,7 @@ class DTensorPolicyWorker:
         for group, base in zip(self.optimizer.param_groups, self._base_lrs, strict=True):
             group["lr"] = base * lr_factor
 
-        norm = whole(torch.nn.utils.get_total_norm(gradients).to(self.device)).item()
+        norm = total_norm(gradients, self.device)
         if clip(gradients, norm, self.config.max_grad_norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
