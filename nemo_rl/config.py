@@ -127,6 +127,12 @@ class SFTJob(Job):
         values["policy"]["train_global_batch_size"] = self.rows_per_step
         return values
 
+    @model_validator(mode="after")
+    def _has_no_sampler_to_replay(self) -> Self:
+        if self.policy.router_replay.enabled:
+            raise ValueError("policy.router_replay.enabled would be ignored, because SFT samples nothing; remove it")
+        return self
+
 
 class GRPOJob(Job):
     algorithm = "grpo"

@@ -93,11 +93,17 @@ class Decoder:
             if ours.is_sliding:
                 ours.cumulative_length = width
         tokens = torch.cat([pad(own, (width - own.shape[1], 0), value=-1) for own in (first.tokens, second.tokens)])
-        experts = [pad(own, (0, 0, 0, 0, width - own.shape[1], 0)) for own in (first.experts, second.experts) if own is not None]
+        experts = [
+            pad(own, (0, 0, 0, 0, width - own.shape[1], 0))
+            for own in (first.experts, second.experts)
+            if own is not None
+        ]
         logits = torch.cat([first.logits, second.logits])
         return DecoderState(tokens, logits, first.cache, torch.cat(experts) if experts else None)
 
-    def _forward(self, tokens: Tensor, before: DecoderState | None = None, parents: Tensor | None = None) -> DecoderState:
+    def _forward(
+        self, tokens: Tensor, before: DecoderState | None = None, parents: Tensor | None = None
+    ) -> DecoderState:
         """Each row extends that row of `before` which `parents` names. The cache must be in the new order already."""
         cache, cached = (before.cache, before.tokens.shape[1]) if before else (None, 0)
         new = slice(0 if cache is None else cached, None)

@@ -42,7 +42,9 @@ class TransformersEngine:
     The model's `generate` is not used, so its generation_config.json has no say in sampling.
     """
 
-    def __init__(self, model_name: str, precision: str, stops: Stops, batch_size: int, with_experts: bool = False) -> None:
+    def __init__(
+        self, model_name: str, precision: str, stops: Stops, batch_size: int, with_experts: bool = False
+    ) -> None:
         self._stops, self._batch_size = stops, batch_size
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)

@@ -130,7 +130,9 @@ class _FlashWithSinks(torch.autograd.Function):
     it rebuilds the softmax from that and the output, so it is right if it is given both with the sink counted in."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, bounds: Any, settings: Any) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, bounds: Any, settings: Any
+    ) -> Tensor:
         output, plain = varlen_attn(query, key, value, *bounds, return_aux=AuxRequest(lse=True), **settings)
         total = torch.logaddexp(plain, sinks.float()[:, None])  # [heads, rows]
         output.mul_((plain - total).exp().T[..., None])
@@ -190,7 +192,9 @@ def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, devic
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None) -> Tensor:
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None
+) -> Tensor:
     if not soft_cap and sinks is None:
         mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernels need it to start at an aligned address
         return scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)

@@ -67,7 +67,8 @@ class Recurrences:
         ordered = [self._all_rows(own, heads, levels.order) for own in inputs]
         if len(sizes) == 1:  # which saves the copies of a split and a join
             return self._own_rows(kernel(*ordered, None, levels.runs[0])[0], heads, levels.inverse)
-        outputs, state = [], None
+        outputs: list[Tensor] = []
+        state: Tensor | None = None
         for number, own in enumerate(zip(*(own.split(sizes) for own in ordered), strict=True)):
             start = None if state is None else state.index_select(0, levels.parents[number - 1])
             output, state = kernel(*own, start, levels.runs[number])
@@ -102,7 +103,14 @@ class Recurrences:
 
 
 def _selective_scan(
-    kernels: Kernels, rates: Tensor, query: Tensor, key: Tensor, value: Tensor, step: Tensor, state: Tensor | None, runs: Runs
+    kernels: Kernels,
+    rates: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    step: Tensor,
+    state: Tensor | None,
+    runs: Runs,
 ) -> Result:
     def scan(rates: Tensor, query: Tensor, key: Tensor, value: Tensor, step: Tensor, state: Tensor | None) -> Result:
         step = step.float()[..., None]

@@ -69,7 +69,7 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
         tokens.view(shape),
         positions.view(shape),
         segments,
-        segments and Forest(segments),
+        Forest(segments) if segments else None,
         torch.cat(sources),
         batch.tokens[batch.mask],
         (torch.arange(len(batch)).repeat_interleave(batch.fed_lengths), torch.cat(members)),

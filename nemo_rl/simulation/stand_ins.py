@@ -20,10 +20,14 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None)
-    vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])  # fewer passes, as large
+    vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences(
+        [[0] * 16], [[True] * 16]
+    )  # fewer passes, as large
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
     vars(expert_parallel)["rows_by_rank"] = _exchange_evenly
-    if config.parallelism.tensor == config.parallelism.expert == 1:  # no shard is strided, and looking takes time quadratic in the parameters
+    if (
+        config.parallelism.tensor == config.parallelism.expert == 1
+    ):  # no shard is strided, and looking takes time quadratic in the parameters
         vars(_sharding_prop)["_propagate_use_strided_shard_flag"] = lambda *_: None
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)

@@ -27,20 +27,26 @@ def forest(share, prompt=6, completion=5):
     return lay_out(part, microbatch).segments, sequences + [padding] * bool(padding)
 
 
-def attention_error(segments, sequences, window, soft_cap, device="cpu", dtype=torch.float32, kv_heads=2):
-    """The worst relative error of the output and the three gradients."""
+def attention_error(
+    segments, sequences, window, soft_cap, device="cpu", dtype=torch.float32, kv_heads=2, with_sinks=False, chunk=None
+):
+    """The worst relative error of the output and the gradients."""
     torch.manual_seed(0)
     rows = sum(segments.query_lengths)
     inputs = [
         torch.randn(rows, heads, 32, device=device).to(dtype).requires_grad_() for heads in (4, kv_heads, kv_heads)
     ]
+    sinks = [(2 + torch.randn(4, device=device)).to(dtype).requires_grad_()] * with_sinks
+    exact_sinks = [tensor.detach().double().requires_grad_() for tensor in sinks]
+    segments = segments.in_chunks(chunk) if chunk else segments
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    actual = attend(*inputs, segments.to(torch.device(device)), window=window, soft_cap=soft_cap)
-    expected = oracle.attention(*exact, sequences, window, soft_cap)
+    actual = attend(*inputs, segments.to(torch.device(device)), None, window, soft_cap, None, *sinks)
+    expected = oracle.attention(*exact, sequences, window, soft_cap, *exact_sinks, chunk=chunk)
     direction = torch.randn_like(actual)
+    ours, true = (
+        torch.autograd.grad(output, tensors, direction.to(output.dtype))
+        for output, tensors in ((actual, inputs + sinks), (expected, exact + exact_sinks))
+    )
     # Concatenated, because a window of one leaves queries and keys with no gradient at all.
-    gradients = [
-        torch.cat(torch.autograd.grad(output, tensors, direction.to(output.dtype)), 1)
-        for output, tensors in ((actual, inputs), (expected, exact))
-    ]
-    return max(oracle.error(actual, expected), oracle.error(*gradients))
+    pairs = (actual, expected), (torch.cat(ours[:3], 1), torch.cat(true[:3], 1)), *zip(ours[3:], true[3:], strict=True)
+    return max(oracle.error(*pair) for pair in pairs)

@@ -103,7 +103,7 @@ def gradient_error(actual, expected):
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
-def attention(query, key, value, sequences, window=None, soft_cap=None):
+def attention(query, key, value, sequences, window=None, soft_cap=None, sinks=None, chunk=None):
     """`sequences` lists the rows of each sequence, in order. Tensors are [rows, heads, dim]."""
     group = query.shape[1] // key.shape[1]
     outputs = {}
@@ -114,6 +114,11 @@ def attention(query, key, value, sequences, window=None, soft_cap=None):
             scores = soft_cap * torch.tanh(scores / soft_cap)
         distance = torch.arange(len(rows))[:, None] - torch.arange(len(rows))
         hidden = (distance < 0) | (distance >= (window or len(rows)))
-        weights = scores.masked_fill(hidden.to(scores.device), -math.inf).softmax(-1)
+        if chunk:
+            hidden |= torch.arange(len(rows))[:, None] // chunk != torch.arange(len(rows)) // chunk
+        scores = scores.masked_fill(hidden.to(scores.device), -math.inf)
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = scores.exp() / (scores.exp().sum(-1, keepdim=True) + sinks.exp()[:, None, None])
         outputs.update(zip(rows, torch.einsum("hqk,khd->qhd", weights, v), strict=True))
     return torch.stack([outputs[row] for row in range(len(query))])

@@ -116,3 +116,12 @@ def conversations():
     sequences.append(second + tokens(10, 11))
     masks.append([0] * len(second) + [1, 1, 0, 0, 0, 1, 1, 1, 0, 0])
     return sequences, masks
+
+
+def nested(prompt=9, reply=14):
+    """Tokens and masks with branches within branches, a branch from the middle of a prompt, runs that are shorter
+    than a convolution, runs of one token that are continued and that are not, and a sequence of one fed token."""
+    first, turn = tokens(prompt, 0), tokens(prompt, 0) + tokens(4, 1)
+    sequences = [turn + tokens(reply, 2), [*turn, 4, 5, *tokens(5, 3)], [*turn, 4, 5, *tokens(3, 4)], [*turn, 4, 6, 7]]
+    sequences += [[*first, 8, 9, 9, 9], [*first, 8, 10, 11], first[:5] + tokens(3, 5), first, tokens(11, 6), [12, 13]]
+    return sequences, [[1] * len(sequence) for sequence in sequences]

@@ -89,7 +89,9 @@ def _check_replay(scorer: Scorer) -> None:
     given = torch.arange(prod(shape)).view(shape) % count_of(expert_layers(scorer.model)[0])
     _logprobs(scorer, probe.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
     if not (torch.stack(list(scorer.chosen.values()), 1) == given[:-1].to(scorer.device)).all().item():
-        raise UserError("This model's routers do not choose by a top-k over its experts. Set policy.router_replay.enabled=false.")
+        raise UserError(
+            "This model's routers do not choose by a top-k over its experts. Set policy.router_replay.enabled=false."
+        )
 
 
 class _OwnForwardFails(RuntimeError):

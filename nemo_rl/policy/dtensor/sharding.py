@@ -154,12 +154,19 @@ def _mesh(device_type: str, axis: str, size: int) -> DeviceMesh:
 
 
 def _shard(
-    units: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, device: torch.device, offload: bool, placement: Any = None
+    units: list[nn.Module],
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    device: torch.device,
+    offload: bool,
+    placement: Any = None,
 ) -> None:
     storage = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in units:
-        sharded = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=storage, shard_placement_fn=placement)
+        sharded = fully_shard(
+            module, mesh=mesh, mp_policy=precision, offload_policy=storage, shard_placement_fn=placement
+        )
         # The loss weights already hold the normalisation, so ranks add up their gradients.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
