@@ -3,43 +3,53 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils.logging import disable_progress_bar
 
-from nemo_rl.base.streams import say
+from nemo_rl.base.streams import say, warn
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, find_checkpoint
+from nemo_rl.data.processor import TEMPLATE_FILE, processor_files
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.nn.lora import with_adapter
+from nemo_rl.nn.lora import FACTORS, target_layers, with_adapter
+from nemo_rl.nn.towers import has_towers, renamer, tower_weights
 from nemo_rl.policy.stored import MODEL, as_user_error, read_into, stored_tensors
+
+_REMEDY = "Give the model that the run started from as --base-model."
 
 
 def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", base_model: str | None = None) -> None:
     checkpoint, target = find_checkpoint(name), Path(out).expanduser().resolve()
     checkpoint.check_whole()
     lora = LoRAConfig(**checkpoint.record.config["policy"]["lora"])
-    if (adapter or base_model) and not lora.enabled:
+    config = pretrained.load_config(str(checkpoint.path / MODEL_FILES))
+    if not lora.enabled and (adapter or (base_model and not has_towers(config))):
         raise UserError(f"{checkpoint.path} was trained without LoRA, so --adapter and --base-model do not apply.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Give another.")
 
     disable_progress_bar()
+    source = base_model or checkpoint.record.starting_model
     if lora.enabled:
-        model = _adapted(checkpoint, lora, base_model or checkpoint.record.starting_model)
+        model = _adapted(checkpoint, config, lora, source)
         model = model if adapter else model.merge_and_unload()
+    elif has_towers(config):
+        model = _with_towers(checkpoint, config, source, is_given=bool(base_model))
     else:
-        model = _whole(checkpoint)
+        model = _as_saved(checkpoint, config)
+    processor = processor_files(source) if has_towers(model.config) and model.config.name_or_path == source else {}
     for parameter in model.parameters():  # buffers keep their precision, as they do in training
         parameter.data = parameter.data.to(getattr(torch, dtype))
     try:
-        _write(model, checkpoint, target, adapter)
+        _write(model, checkpoint, target, adapter, processor)
     except Exception as error:  # safetensors has an exception of its own for a full disk
         raise UserError(f"Cannot write {out} ({first_line(error)}).") from error
     say(f"Exported {'the adapter of ' * adapter}{checkpoint.path} to {out}.")
@@ -54,9 +64,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {key.removeprefix(MODEL): tensor for key, tensor in weights.items()}
 
 
-def _whole(checkpoint: Checkpoint) -> Any:
-    config, weights = pretrained.load_config(str(checkpoint.path / MODEL_FILES)), _weights(checkpoint)
-    model = pretrained.skeleton(config)
+def _as_saved(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
+    model, weights = pretrained.skeleton(config), _weights(checkpoint)
     first = {parameter: name for name, parameter in model.named_parameters()}
     aliases = {name: first[p] for name, p in model.named_parameters(remove_duplicate=False) if name != first[p]}
     if aliases.keys() & weights.keys():  # the starting model had two tensors where its config ties them
@@ -67,21 +76,57 @@ def _whole(checkpoint: Checkpoint) -> Any:
     return model
 
 
-def _adapted(checkpoint: Checkpoint, lora: LoRAConfig, base_model: str) -> Any:
-    remedy = "Give the model that the run started from as --base-model."
+def _with_towers(checkpoint: Checkpoint, config: PreTrainedConfig, source: str, is_given: bool) -> Any:
+    """The starting model with the trained tensors in it. A checkpoint lacks the towers, or has them as it computed."""
+    trained = pretrained.skeleton(config)
     try:
-        base = pretrained.load_model(base_model, torch.float32)
+        model = _base(checkpoint, config, source, "The towers are not trained")
     except UserError as error:
-        raise UserError(f"The checkpoint holds only an adapter, and {base_model} does not load. {remedy}") from error
-    if pretrained.fingerprint(base.parameters()) != checkpoint.record.starting_weights:
-        raise UserError(f"{base_model} has other weights than the adapter was trained on. {remedy}")
-    wrapped = with_adapter(base, lora)
-    for name, tensor in _weights(checkpoint).items():
-        base.get_parameter(name).data.copy_(tensor)
+        if is_given:
+            raise
+        if pretrained.leaves_towers_out(config):
+            warn(f"Exporting the language model alone. {error}")
+        return _as_saved(checkpoint, config)
+    rename, own, frozen = renamer(trained, model), model.state_dict(), tower_weights(trained)
+    folder = str(checkpoint.path / STATE)
+    with as_user_error(f"Cannot read the checkpoint in {folder}"):
+        names = {key.removeprefix(MODEL) for key in stored_tensors(folder) if key.startswith(MODEL)}
+        read_into({MODEL + name: own[rename(name)] for name in names - frozen}, folder, alone=True)
+    return model
+
+
+def _adapted(checkpoint: Checkpoint, config: PreTrainedConfig, lora: LoRAConfig, source: str) -> Any:
+    trained, base = (
+        pretrained.skeleton(config),
+        _base(checkpoint, config, source, "The checkpoint holds only an adapter"),
+    )
+    rename, layers, weights = renamer(trained, base), target_layers(trained, lora), _weights(checkpoint)
+    wrapped = with_adapter(base, lora, targets=[rename(layer) for layer in layers])
+    for name in (layer + factor for layer in layers for factor in FACTORS):
+        base.get_parameter(rename(name)).data.copy_(weights[name])
     return wrapped
 
 
-def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool) -> None:
+def _base(checkpoint: Checkpoint, config: PreTrainedConfig, source: str, why: str) -> Any:
+    """Load the model that the run started from, with its towers if its files have them."""
+    try:
+        try:
+            base = pretrained.load_model(source, torch.float32, whole=True)
+        except UserError as error:
+            if not pretrained.leaves_towers_out(config):
+                raise
+            base = pretrained.load_model(source, torch.float32)
+            warn(f"Exporting the language model alone. {error}")
+    except UserError as error:
+        raise UserError(f"{why}, and {source} does not load. {_REMEDY}") from error
+    unseen = tower_weights(base) if pretrained.leaves_towers_out(config) else set()
+    seen = (parameter for name, parameter in base.named_parameters() if name not in unseen)
+    if pretrained.fingerprint(seen) != checkpoint.record.starting_weights:
+        raise UserError(f"{source} has other weights than the run started from. {_REMEDY}")
+    return base
+
+
+def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool, processor: Mapping[str, bytes]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
         folder = Path(scratch, "export")
@@ -96,8 +141,13 @@ def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool) -> N
         shutil.copytree(
             checkpoint.path / MODEL_FILES, folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True
         )
+        for file, content in processor.items():
+            (folder / file).write_bytes(content)
+        keys = checkpoint.record.config["policy"]["tokenizer"]
+        if keys.get("chat_template") or keys.get("name"):  # a processor would prefer this file to the run's template
+            (folder / TEMPLATE_FILE).unlink(missing_ok=True)
         if not adapter:
-            _list_turn_ends(folder, model.config, checkpoint.record.config["policy"]["tokenizer"])
+            _list_turn_ends(folder, model.config, keys)
         folder.rename(target)
 
 

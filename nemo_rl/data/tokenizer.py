@@ -15,6 +15,7 @@ from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.data.literal import BREAK, LiteralTokenizer
 from nemo_rl.data.long_text import PIECE_CHARACTERS, TokensWithEnds, encode_in_pieces
 from nemo_rl.data.messages import check_template_options
+from nemo_rl.data.processor import processor_template
 from nemo_rl.data.turn_ends import TurnEnds, any_of, common_length
 from nemo_rl.errors import UserError, first_line, nearest
 
@@ -52,7 +53,7 @@ def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokeni
             raise UserError(
                 f"policy.tokenizer.chat_template is neither Jinja nor a readable file ({first_line(error)})."
             ) from error
-    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(name) or PLAIN_TEMPLATE
     check_template_options(config.chat_template_kwargs, "policy.tokenizer")
     for option in config.chat_template_kwargs:
         if option not in (words := _words(tokenizer)):

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,17 +13,23 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl.errors import UserError, first_line, nearest
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.towers import tower_weights
 
 _ADAPTER = "default"
 # The suffixes that turn a layer's name into the names of its two LoRA factors, down and up.
 FACTORS = (f".lora_A.{_ADAPTER}.weight", f".lora_B.{_ADAPTER}.weight")
+# peft 0.22 adapts no `out_proj` in these families, so it would not load an adapter that has one.
+_PLAIN_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def with_adapter(model: Any, config: LoRAConfig, seed: int = 0) -> Any:
-    """Adds the adapter to `model` in place, freezes the rest, and returns peft's wrapper around it."""
+def with_adapter(model: Any, config: LoRAConfig, seed: int = 0, targets: Sequence[str] = ()) -> Any:
+    """Adds the adapter to `model` in place, freezes the rest, and returns peft's wrapper around it.
+
+    `targets` names the layers, in place of the config's choice.
+    """
     import peft
 
-    targets = target_layers(model, config)
+    targets = list(targets or target_layers(model, config))
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.dim,
@@ -57,19 +63,42 @@ def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     return (base + scale * up.float() @ down.float()).to(base.dtype)
 
 
-def target_layers(model: Any, config: LoRAConfig) -> list[str]:
-    """Name the linear layers to adapt. The head is never one, as the chunked head reads its weight directly."""
-    head = model.get_output_embeddings()
+def target_layers(model: Any, config: LoRAConfig, report: Callable[[str], None] = lambda _: None) -> list[str]:
+    """Name the linear layers to adapt. The head is never one, as the chunked head reads its weight directly.
+
+    `report` is told of each given target that names only layers that cannot be adapted.
+    """
+    head, unfit = model.get_output_embeddings(), unfit_layers(model)
     linear = [name for name, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head]
-    endings = sorted({name.rpartition(".")[2] for name in linear})
+    endings = sorted({name.rpartition(".")[2] for name in linear if name not in unfit})
+    wanted = tuple(f".{target}" for target in config.target_modules or endings)
+    chosen = [name for name in linear if f".{name}".endswith(wanted) and name not in unfit]
     for target in config.target_modules or []:
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
+        if not (named := [name for name in linear if f".{name}".endswith(f".{target}")]):
             raise UserError(
                 f"policy.lora.target_modules has {target}, which is no linear layer below the head. "
                 f"Did you mean {nearest(target, endings)}? The model has {', '.join(endings)}."
             )
-    wanted = tuple(f".{target}" for target in config.target_modules or endings)
-    return [name for name in linear if f".{name}".endswith(wanted)]
+        if all(name in unfit for name in named):
+            fault = f"policy.lora.target_modules has {target}, which gets no adapter: {unfit[named[0]]}."
+            if not chosen:
+                raise UserError(f"{fault} Choose from {', '.join(endings)}.")
+            report(fault)
+    return chosen
+
+
+def unfit_layers(model: Any) -> dict[str, str]:
+    """The layers on which an adapter would do nothing or not load, with the reason."""
+    unfit = {name.rpartition(".")[0]: "text never reaches it" for name in tower_weights(model)}
+    bypassed = "the model reads its weight without calling it"
+    for name, module in model.named_modules():
+        if hasattr(module, "A_log") and hasattr(module, "dt_proj"):  # Mamba's mixer
+            unfit[f"{name}.dt_proj"] = bypassed
+        elif name.endswith(".router.classifier"):
+            unfit[name] = bypassed
+        elif name.endswith(".out_proj") and model.config.model_type in _PLAIN_OUT_PROJ:
+            unfit[name] = "peft refuses it in this family"
+    return unfit
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 import copy
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -21,13 +22,26 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.nn.towers import freeze_towers, has_towers, towers
+from nemo_rl.nn import quantised
+from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_weights, towers
 from nemo_rl.packing.balance import FlopsModel
 
 FINGERPRINT_VALUES = 256
 
+type Weights = Iterable[tuple[str, torch.Tensor]]
+
 
 def load_config(name: str) -> PreTrainedConfig:
+    """The config of the model as it is trained, which is never quantised."""
+    return _open_config(name)[0]
+
+
+def is_quantised(name: str) -> bool:
+    """Whether the model's files hold quantised weights, which only `load_model` can read."""
+    return bool(_open_config(name)[1])
+
+
+def _open_config(name: str) -> tuple[PreTrainedConfig, dict[str, Any]]:
     if (Path(name) / "checkpoint.json").exists() or (Path(name) / "run.json").exists():
         raise UserError(f"{name} is a run or a checkpoint. Make a model of it first: nemo-rl export {name} OUT")
     if (Path(name) / "adapter_config.json").exists():
@@ -41,20 +55,34 @@ def load_config(name: str) -> PreTrainedConfig:
         ) from error
     if config.is_encoder_decoder or not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or _reads_text(config)):
         raise UserError(f"policy.model_name={name} is a {config.model_type} model. Give a causal LM.")
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"policy.model_name={name} is quantised. Give the unquantised model.")
-    return config
+    if leaves_towers_out(config):  # that class reads the inner config's tie, and the whole model the outer one's
+        both = config, config.get_text_config()
+        if any(getattr(own, "tie_word_embeddings", False) for own in both):
+            both[0].tie_word_embeddings = both[1].tie_word_embeddings = True
+    return config, quantised.take_quantisation(config, name)
 
 
-def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """The whole model, on the CPU, in eval mode, with any towers frozen."""
+def leaves_towers_out(config: PreTrainedConfig) -> bool:
+    """Whether the model has towers, but is trained as a class without them."""
+    if not (_reads_text(config) and config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        return False
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] is not MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+
+
+def load_model(name: str, dtype: torch.dtype, whole: bool = False) -> PreTrainedModel:
+    """The model on the CPU, in eval mode. Its towers are frozen, and some classes leave them out unless `whole`."""
     disable_progress_bar()
-    config = load_config(name)
+    config, quantisation = _open_config(name)
     try:
-        # By default transformers 5.25 fetches kernels from the hub, which sharded copies would not get.
-        loaded: Any = _auto_class(config).from_pretrained(
-            name, dtype=dtype, attn_implementation=own_attention(config), output_loading_info=True, use_kernels=False
-        )
+        with quantised.dequantising(config, quantisation):
+            loaded: Any = _auto_class(config, whole).from_pretrained(
+                name,
+                config=config,
+                dtype=dtype,
+                attn_implementation=own_attention(config),
+                output_loading_info=True,
+                use_kernels=False,  # or transformers 5.25 fetches some from the hub, which sharded copies would lack
+            )
     except Exception as error:  # each weight format has exceptions of its own
         raise UserError(
             f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). "
@@ -66,6 +94,8 @@ def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
             f"policy.model_name={name} has no weights for {', '.join(missing[:3])}, which would start out "
             "random. Give a complete causal LM checkpoint."
         )
+    if quantisation:
+        quantised.check_scales_were_used(report["unexpected_keys"], model, name)
     freeze_towers(model)
     return model
 
@@ -77,18 +107,27 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **buffers}
 
 
-def as_stored(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Convert weights to the names and shapes in `model`'s files. transformers renames some, and stacks experts."""
-    for name, tensor in weights:
-        yield from revert_weight_conversion(model, {name: tensor}).items()
+def as_stored(config: PreTrainedConfig) -> Callable[[Weights], Weights]:
+    """Make a function that drops the towers' weights, and gives the others the names and shapes of the model's files.
+
+    transformers renames some as it loads them, and stacks experts.
+    """
+    model, whole = skeleton(config), skeleton(config, whole=True)
+    rename, dropped = renamer(model, whole), tower_weights(model)
+
+    def convert(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in weights:
+            if name not in dropped:
+                yield from revert_weight_conversion(whole, {rename(name): tensor}).items()
+
+    return convert
 
 
-def skeleton(config: PreTrainedConfig) -> Any:
+def skeleton(config: PreTrainedConfig, whole: bool = False) -> Any:
     """Build the model in float32 on the meta device, so that it takes no memory."""
     with torch.device("meta"):
-        attention = own_attention(config)
-        model = _auto_class(config).from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention
+        model = _auto_class(config, whole).from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation=own_attention(config)
         )
     freeze_towers(model)
     return model
@@ -182,9 +221,9 @@ def _reads_text(config: PreTrainedConfig) -> bool:
     return images is None or images.default is None
 
 
-def _auto_class(config: PreTrainedConfig) -> Any:
+def _auto_class(config: PreTrainedConfig, whole: bool) -> Any:
     """The causal class comes first, though it may leave towers out: checkpoints hold tensors under its names."""
-    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (whole and leaves_towers_out(config))
     return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 

@@ -1,6 +1,6 @@
 """The parts of a model that text never reaches: its vision and audio towers, and their projectors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -40,6 +40,27 @@ def freeze_towers(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if name in names:
             parameter.requires_grad_(False)
+
+
+def renamer(model: Any, whole: Any) -> Callable[[str], str]:
+    """Map the names of `model`'s layers and tensors to those in `whole`, which is the same model with its towers."""
+    if type(model) is type(whole):
+        return lambda name: name
+    (old_body, old_head), (body, head) = _places(model), _places(whole)
+
+    def rename(name: str) -> str:
+        for old, new in ((old_head, head), (old_body, body)):
+            if f"{name}.".startswith(f"{old}."):
+                return new + name.removeprefix(old)
+        return name
+
+    return rename
+
+
+def _places(model: Any) -> tuple[str, str]:
+    """The names of the module that holds the embedding, and of the head."""
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
 
 
 def _text_parts(model: Any) -> tuple[nn.Module, ...]:

@@ -1,13 +1,11 @@
 """A job's model and data, opened and checked against each other."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from nemo_rl.base.streams import say, warn
 from nemo_rl.config import GRPOJob, Job, SFTJob
@@ -15,6 +13,7 @@ from nemo_rl.data.examples import Example
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import Problem, ProblemConverter
+from nemo_rl.data.processor import model_file, processor_files
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.data.tokenizer import Encoder, load_tokenizer
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
@@ -22,6 +21,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import target_layers, with_adapter
+from nemo_rl.nn.towers import has_towers
 from nemo_rl.rewards.config import MATH
 
 
@@ -33,6 +33,7 @@ class Model:
     config: PreTrainedConfig
     encoder: Encoder
     generation_config: bytes | None  # the file, which an export passes on
+    processor_files: Mapping[str, bytes]  # likewise
 
     @classmethod
     def open(cls, job: Job) -> Self:
@@ -40,12 +41,10 @@ class Model:
         name = str(folder.resolve()) if folder.is_dir() else policy.model_name
         config = pretrained.load_config(name)
         if policy.lora.enabled and policy.lora.target_modules:
-            target_layers(pretrained.skeleton(config), policy.lora)
-        generation_config = None
-        with suppress(OSError):  # not every model has one
-            generation_config = Path(str(cached_file(name, GENERATION_CONFIG))).read_bytes()
+            target_layers(pretrained.skeleton(config), policy.lora, warn)
         encoder = Encoder(load_tokenizer(policy.tokenizer, name), policy.tokenizer.chat_template_kwargs)
-        return cls(name, config, encoder, generation_config)
+        processor = processor_files(name) if has_towers(config) else {}
+        return cls(name, config, encoder, model_file(name, GENERATION_CONFIG), processor)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -69,6 +68,8 @@ class Model:
             raise OSError(str(error)) from error
         if self.generation_config:
             (folder / GENERATION_CONFIG).write_bytes(self.generation_config)
+        for file, content in self.processor_files.items():
+            (folder / file).write_bytes(content)
 
     def trained_weights(self, lora: LoRAConfig) -> int:
         model = pretrained.skeleton(self.config)

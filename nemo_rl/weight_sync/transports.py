@@ -14,11 +14,11 @@ from nemo_rl.weight_sync.buckets import buckets, from_raw, to_raw
 
 
 def begin(worker: PolicyWorker, state: dict[str, Any], stored_as: Any, limit: int) -> None:
-    weights = worker.weights()
+    weights: pretrained.Weights = worker.weights()
     if stored_as is not None:
-        if "skeleton" not in state:
-            state["skeleton"] = pretrained.skeleton(stored_as)
-        weights = pretrained.as_stored(state["skeleton"], weights)
+        if "as_stored" not in state:
+            state["as_stored"] = pretrained.as_stored(stored_as)
+        weights = state["as_stored"](weights)
     state["buckets"] = buckets(weights, limit)
 
 

@@ -38,5 +38,5 @@ def test_what_is_not_a_causal_lm_is_refused(tmp_path):
 def test_weights_can_be_streamed_as_the_files_that_vllm_starts_from_have_them(model_folder, architecture):
     folder = model_folder(architecture)
     weights = pretrained.named_weights(pretrained.load_model(folder, torch.float32))
-    streamed = dict(pretrained.as_stored(pretrained.skeleton(pretrained.load_config(folder)), weights.items()))
+    streamed = dict(pretrained.as_stored(pretrained.load_config(folder))(weights.items()))
     torch.testing.assert_close(streamed, load_file(f"{folder}/model.safetensors"), rtol=0, atol=0)

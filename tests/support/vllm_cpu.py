@@ -1,17 +1,23 @@
 """Lets the CUDA wheel of vLLM 0.35 run on a CPU. Give `Worker` as its worker_cls, under `vllm.ENVIRONMENT`.
 
-That wheel has vLLM's CPU backend but not its C++ kernels, so attention and the cache's write are done here in torch.
+That wheel has vLLM's CPU backend but not its C++ kernels, so attention, the cache's write, the experts' products and
+the recurrences are done here in torch.
 Scheduler, prefix cache, sampler, models and weight loading are vLLM's own; Triton interprets its kernels.
 """
 
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
 # The worker above adapts torch as it is imported, which these rely on.
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob
 
@@ -24,7 +30,8 @@ def store(key, value, key_cache, value_cache, slots, *_, **__):
 
 
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **variant):
-    assert variant["causal"] and variant["sliding_window"] == -1 and not variant["softcap"]
+    assert variant["causal"] and not variant["softcap"]
+    window, sinks = variant["sliding_window"], variant["s_aux"]
     for (start, end), length, blocks in zip(pairwise(query_start_loc.tolist()), seq_lens, block_table, strict=False):
         places = torch.arange(length)
         cells = blocks[places // key_cache.shape[2]].long(), places % key_cache.shape[2]
@@ -33,8 +40,66 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
             cache.transpose(1, 2)[cells].repeat_interleave(repeats, 1) for cache in (key_cache, value_cache)
         )
         scores = scale * torch.einsum("qhd,khd->hqk", query[start:end], keys)
-        future = places > places[length - (end - start) :, None]
-        output[start:end] = torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), values)
+        distance = places[length - (end - start) :, None] - places
+        scores = scores.masked_fill((distance < 0) | (distance >= (window if window > 0 else length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - start, 1).to(scores.dtype)], -1)
+        # Blocks that have left the window may hold anything.
+        output[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values.nan_to_num())
+
+
+def mix_experts(output, tokens, gate_up, down, gate_up_bias, down_bias, weights, chosen, activation, _, weighted):
+    """Weights are [experts, out, in]; `weights` and `chosen` are [tokens, top k]."""
+    inner = torch.einsum("tkoi,ti->tko", gate_up[chosen], tokens) + (0 if gate_up_bias is None else gate_up_bias[chosen])
+    if activation == "swigluoai":
+        gate, up = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
+        inner = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    else:
+        gate, up = inner.chunk(2, -1)
+        inner = up * (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh"))
+    each = torch.einsum("tkoi,tki->tko", down[chosen], inner) + (0 if down_bias is None else down_bias[chosen])
+    output.copy_((each if weighted else each * weights[..., None]).sum(1))
+
+
+def convolve_one(x, states, weight, bias, activation, slots, *_):
+    """One new token of each sequence, with vLLM's own torch code. `states` is [slots, channels, width - 1]."""
+    state = states[slots]
+    result = causal_conv1d.causal_conv1d_update_torch(x[..., None], state, weight, bias, activation)
+    states[slots] = state
+    return result[..., 0]
+
+
+def delta_gates(A_log, a, b, dt_bias):
+    return (-A_log.exp() * F.softplus(a + dt_bias))[None], b.sigmoid()[None]
+
+
+def delta_rule(query, key, value, g, beta, initial_state, cu_seqlens, initial_state_indices, **_):
+    """Token by token. Inputs are [1, tokens, heads, ...], and a state is [heads, key dim, value dim]."""
+    repeats, output = value.shape[2] // key.shape[2], torch.empty_like(value)
+    query, key = ((own * (own.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(repeats, 2) for own in (query, key))
+    for slot, span in zip(initial_state_indices, pairwise(cu_seqlens.tolist()), strict=True):
+        state = initial_state[slot]
+        for t in range(*span):
+            state *= g[0, t].exp()[:, None, None]
+            change = beta[0, t, :, None] * (value[0, t] - torch.einsum("hk,hkv->hv", key[0, t], state))
+            state += key[0, t, :, :, None] * change[:, None]
+            output[0, t] = torch.einsum("hk,hkv->hv", query[0, t], state) / key.shape[-1] ** 0.5
+    return output, None
+
+
+def delta_step(A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, cu_seqlens, **_):
+    gates = delta_gates(A_log, a, b, dt_bias)
+    return delta_rule(q, k, v, *gates, initial_state_source, cu_seqlens, initial_state_indices)[0].transpose(0, 1)
+
+
+def delta_layer(
+    mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor, layer_name: LayerNameType
+) -> None:
+    """vLLM's own layer, without the demand for bfloat16 that its kernels make. torch reads the annotations."""
+    context, name = get_forward_context(), _resolve_layer_name(layer_name)
+    if context.attn_metadata is not None:
+        layer = context.no_compile_layers[name]
+        gdn_attention._cpu_gdn_attention_nonspec(layer, context.attn_metadata[name], mixed_qkv, b, a, core_attn_out)
 
 
 class WholeRows:
@@ -55,6 +120,12 @@ class WholeRows:
 
 _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = store, attend
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = mix_experts, lambda weight, _: weight
+_cpu_ops.fused_gdn_gating_cpu, _cpu_ops.chunk_gated_delta_rule_cpu = delta_gates, delta_rule
+_cpu_ops.fused_sigmoid_gating_delta_rule_update_cpu, gdn_attention.cpu_gdn_attention_core = delta_step, delta_layer
+causal_conv1d.causal_conv1d_update_cpu_vec = convolve_one
+# Processors with these instructions get further C++ kernels for the convolution.
+torch.cpu._is_avx512_bf16_supported = gdn_attention.is_arm_bf16 = lambda: False
 torch.ops._C.init_cpu_memory_env = lambda _: None
 topk_topp_sampler.HAS_TRITON = False  # its kernel does not run in the interpreter
 for module, kernels in {gumbel: ("gumbel_sample", "temperature"), logprob: ("topk_log_softmax", "ranks")}.items():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,11 @@ from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import PartialCompletion, Stops
 from nemo_rl.generation.vllm import weight_transfer
+from nemo_rl.generation.vllm.routing import Routing
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import join_process_group
+from nemo_rl.nn.towers import has_towers
 
 
 class VllmEngine:
@@ -31,13 +34,28 @@ class VllmEngine:
     """
 
     def __init__(
-        self, model_name: str, precision: str, config: GenerationConfig, stops: Stops, max_length: int
+        self,
+        model_name: str,
+        precision: str,
+        config: GenerationConfig,
+        stops: Stops,
+        max_length: int,
+        with_experts: bool = False,
     ) -> None:
         device, own = local_device(), config.vllm_cfg
         transport = config.transport(device.type == "cuda")
         join_process_group(device)  # or vLLM would open a store that listens on every interface
-        skeleton = pretrained.skeleton(pretrained.load_config(model_name))
-        self._refit = RefitCheck(dict(pretrained.as_stored(skeleton, pretrained.named_weights(skeleton).items())))
+        model = pretrained.load_config(model_name)
+        self._as_stored = pretrained.as_stored(model)
+        self._refit = RefitCheck(dict(self._as_stored(pretrained.named_weights(pretrained.skeleton(model)).items())))
+        # vLLM would keep quantised weights as they are, and could not take the policy's in their place.
+        self._unread = model_name if pretrained.is_quantised(model_name) else None
+        self._dtype = compute_dtype(precision, device)
+        settings = {"language_model_only": has_towers(model), **config.vllm_kwargs}
+        if self._unread:
+            settings |= _without_weights(model, settings.get("hf_overrides") or {})
+        if with_experts:
+            settings |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
         self._stops, self._asleep = stops, False
         self._running: dict[str, PartialCompletion] = {}
         # With no tokenizer, vLLM 0.35 fails to warm up a chat template that we never use, and prints the traceback.
@@ -45,7 +63,7 @@ class VllmEngine:
         try:
             self.llm = LLM(
                 model_name,
-                dtype="float32" if compute_dtype(precision, device) == torch.float32 else "bfloat16",
+                dtype="float32" if self._dtype == torch.float32 else "bfloat16",
                 tensor_parallel_size=own.tensor_parallel_size,
                 gpu_memory_utilization=config.memory_share,
                 enforce_eager=own.enforce_eager,
@@ -56,18 +74,21 @@ class VllmEngine:
                 logprobs_mode="processed_logprobs",  # after temperature, top-k and top-p
                 enable_sleep_mode=config.colocated.enabled and device.type == "cuda",
                 weight_transfer_config=WeightTransferConfig(backend=weight_transfer.backend_name(transport)),
-                **config.vllm_kwargs,
+                **settings,
             )
         except Exception as error:  # it raises all kinds
             raise UserError(
                 f"vLLM did not start ({first_line(error)}). Check policy.generation.vllm_cfg and .vllm_kwargs, or "
                 "set policy.generation.backend=transformers."
             ) from error
+        self._routing = Routing(self.llm) if with_experts else None
 
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         self._refit.check_whole()
         if self._asleep:
             raise RuntimeError("sleep discarded the weights, so a refit must come first")
+        if self._unread:
+            self._read_weights(self._unread)
         engine, finished = self.llm.llm_engine, {}
         for number, request in requests.items():
             self._running[str(number)] = PartialCompletion(request)
@@ -77,6 +98,9 @@ class VllmEngine:
             for output in engine.step() if self._running else ():
                 assert isinstance(output, RequestOutput)
                 if completion := self._extend(self._running[output.request_id], output.outputs[0]):
+                    if self._routing:
+                        fed = len(self._running[output.request_id].request.prompt) + len(completion.tokens) - 1
+                        completion = replace(completion, experts=self._routing.of(output, fed))
                     if not output.finished:
                         engine.abort_request([output.request_id])
                     del self._running[output.request_id]
@@ -113,6 +137,7 @@ class VllmEngine:
 
     def finish_refit(self, policy_version: int) -> None:
         self._refit.finish(policy_version)
+        self._unread = None
         self.llm.finish_weight_update(str(policy_version))
         if self._asleep and not self.llm.wake_up(["kv_cache"]):
             raise RuntimeError("vLLM did not wake up")
@@ -120,6 +145,13 @@ class VllmEngine:
         # No way of updating weights does this, and the cached keys and values are those of the old ones.
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM did not reset its prefix cache")
+
+    def _read_weights(self, model_name: str) -> None:
+        """Refit from the model's files, where no policy has sent weights."""
+        weights = pretrained.named_weights(pretrained.load_model(model_name, self._dtype))
+        stored = self._as_stored((name, tensor.detach()) for name, tensor in weights.items())
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stored})
+        self._unread = None
 
     def _parameters(self, request: Request) -> SamplingParams:
         return SamplingParams(
@@ -145,3 +177,10 @@ class VllmEngine:
         if output.finish_reason is not None:
             raise RuntimeError(f"vLLM ended a completion early, for this reason: {output.finish_reason}")
         return None
+
+
+def _without_weights(model: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which vLLM builds a quantised model's plain form, and reads none of its tensors."""
+    plain = {"quantization_config": None}
+    inner = {"text_config": overrides.get("text_config", {}) | plain} if has_towers(model) else {}
+    return {"load_format": "dummy", "hf_overrides": overrides | plain | inner}

@@ -1,6 +1,6 @@
 """A rank's part of a distributed checkpoint. Tensors go by name, so any number of ranks can read them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.lora import has_adapter
+from nemo_rl.nn.lora import FACTORS, has_adapter, unfit_layers
+from nemo_rl.nn.towers import tower_weights
 from nemo_rl.policy import stored
 from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP
 
@@ -32,11 +33,18 @@ def load_state(model: nn.Module, optimizer: Optimizer, folder: str, idle_step: C
         entries = {
             k: v for k, v in _entries(model, optimizer).items() if k in saved or not k.startswith(OPTIMIZER_GROUP)
         }
-        if unused := [key for key in saved if key not in entries and key.startswith((MODEL, OPTIMIZER))]:
+        known = entries.keys() | _no_longer_trained(model, saved)
+        if unused := [key for key in saved if key not in known and key.startswith((MODEL, OPTIMIZER))]:
             raise UserError(f"The checkpoint in {folder} has {unused[0]}, which this model and optimizer lack.")
         stored.read_into(entries, folder)
     for key, (owner, field) in _optimizer_slots(model, optimizer).items():
         owner[field] = entries.get(key, owner[field])  # tensors were filled in place, but plain values replaced
+
+
+def _no_longer_trained(model: nn.Module, keys: Iterable[str]) -> set[str]:
+    """Release 9fd2471 kept optimizer state for towers, and adapters that no gradient reached. They affect nothing."""
+    names = tower_weights(model) | {layer + factor for layer in unfit_layers(model) for factor in FACTORS}
+    return {key for key in keys if key.startswith((MODEL, OPTIMIZER)) and key.split("/")[1] in names}
 
 
 def _entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
