@@ -10,7 +10,7 @@ from tests.support.training import Case, config, packed
 @pytest.mark.parametrize(
     ("architecture", "reason"),
     [
-        ("recurrent_gemma", "cannot be packed"),
+        ("recurrent_gemma", "no packed form"),
         ("bloom", "cannot be packed"),
         ("roberta", "its own head"),
     ],
@@ -31,13 +31,23 @@ def test_an_ordinary_model_passes(one_rank, model_folder, architecture, precisio
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("share", "reason"), [(0.1, "logprobs differ"), (1e-9, "no packed form")])
-def test_a_leak_between_sequences_is_found_however_faint(one_rank, model_folder, monkeypatch, precision, share, reason):
+@pytest.mark.parametrize("share", [0.1, 1e-9])
+def test_a_leak_between_sequences_is_found_however_faint(one_rank, model_folder, monkeypatch, precision, share):
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, own: forward(mlp, own + share * own.cumsum(1)))
     (capabilities,) = one_rank.build(config(model_folder(), precision=precision)).call("capabilities")
     assert not capabilities.can_pack
-    assert reason in capabilities.fallback
+    assert "no packed form" in capabilities.fallback
+
+
+def test_rows_that_are_taken_for_positions_are_found_by_measurement(one_rank, model_folder, monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+
+    def by_row(mlp, states):
+        return forward(mlp, states + 0.01 * torch.arange(states.shape[1])[:, None])
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", by_row)
+    assert "logprobs differ" in one_rank.build(config(model_folder())).call("capabilities")[0].fallback
 
 
 def test_an_unknown_change_to_the_logits_keeps_the_models_own_head(one_rank, model_folder, monkeypatch):

@@ -23,7 +23,8 @@ DELTA_NET = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_d_state": 8, "mamba_chunk_size": 8}
 GEMMA4 = BLOCK | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 4, "hidden_size_per_layer_input": 8}
-GEMMA4 |= {"vocab_size_per_layer_input": len(VOCABULARY), "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 |= {"vocab_size_per_layer_input": len(VOCABULARY), "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 ARCHITECTURES = {
     "llama": BLOCK | {"tie_word_embeddings": True},
     "qwen2": BLOCK | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # and biases
@@ -50,7 +51,21 @@ ARCHITECTURES = {
     | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "n_routed_experts": 4}
     | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
     "bamba": BLOCK | MAMBA2 | {"attn_layer_indices": [1]},
-    "gemma4_text": GEMMA4,
+    "gemma4_text": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "qwen3_5_moe_text": BLOCK | DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16},
+    "olmo_hybrid": BLOCK | DELTA_NET,
+    "falcon_h1": BLOCK | MAMBA2 | {"mamba_d_ssm": 64, "head_dim": 8},
+    "granitemoehybrid": BLOCK
+    | MAMBA2
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16},
+    "mamba": {"state_size": 8},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8},
+    "mixtral": BLOCK | {"num_local_experts": 4},
+    "kimi_linear": BLOCK
+    | EXPERTS
+    | {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
+    | {"linear_head_dim": 8, "linear_num_heads": 2},
     "recurrent_gemma": BLOCK | {"block_types": ["recurrent", "attention"], "lru_width": 32},  # a recurrence of its own
     "bloom": {"n_head": 4},  # attention of its own, with ALiBi
     "gpt_oss": BLOCK | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},

@@ -50,7 +50,9 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
 
 def mix_experts(output, tokens, gate_up, down, gate_up_bias, down_bias, weights, chosen, activation, _, weighted):
     """Weights are [experts, out, in]; `weights` and `chosen` are [tokens, top k]."""
-    inner = torch.einsum("tkoi,ti->tko", gate_up[chosen], tokens) + (0 if gate_up_bias is None else gate_up_bias[chosen])
+    inner = torch.einsum("tkoi,ti->tko", gate_up[chosen], tokens) + (
+        0 if gate_up_bias is None else gate_up_bias[chosen]
+    )
     if activation == "swigluoai":
         gate, up = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
         inner = gate * torch.sigmoid(1.702 * gate) * (up + 1)
@@ -76,7 +78,9 @@ def delta_gates(A_log, a, b, dt_bias):
 def delta_rule(query, key, value, g, beta, initial_state, cu_seqlens, initial_state_indices, **_):
     """Token by token. Inputs are [1, tokens, heads, ...], and a state is [heads, key dim, value dim]."""
     repeats, output = value.shape[2] // key.shape[2], torch.empty_like(value)
-    query, key = ((own * (own.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(repeats, 2) for own in (query, key))
+    query, key = (
+        (own * (own.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(repeats, 2) for own in (query, key)
+    )
     for slot, span in zip(initial_state_indices, pairwise(cu_seqlens.tolist()), strict=True):
         state = initial_state[slot]
         for t in range(*span):

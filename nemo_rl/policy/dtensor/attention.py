@@ -19,6 +19,12 @@ class _LocalMask:
     size: int
     is_chunked: bool = False
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_LocalMask":
+        """Gemma 4 cuts its masks to the rows that it keeps, which are all."""
+        if any(part.start or part.stop is not None for part in index):
+            raise CannotPack("it cuts its attention mask")
+        return self
+
 
 def _describe_mask(*, local_size: int | None = None, config: Any = None, **_: Any) -> _LocalMask | None:
     """Stand in for transformers' mask builder: build none, and only tell each layer the size of its window or chunk."""

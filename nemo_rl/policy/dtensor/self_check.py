@@ -110,8 +110,7 @@ def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     mismatch = partial(_mismatch, scorer, probe, expected, dtype=dtype)
     packed, padded = Packed(budget=len(probe.tokens)), Fixed(rows=len(probe))
     if verdict.can_pack:
-        reason = mismatch(packed, chunked_head=True)
-        if not (reason := reason or (None if verdict.is_tight else _leak(scorer))):
+        if not (reason := mismatch(packed, chunked_head=True, may_leak=not verdict.is_tight)):
             return replace(verdict, is_tight=True)
         message = f"This model cannot be packed: {reason}. Using padded batches and its own attention."
         verdict = Verdict(can_pack=False, fallback=message)
@@ -132,12 +131,20 @@ def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
 
 
 def _mismatch(
-    scorer: Scorer, probe: Batch, expected: Tensor, mode: Mode, chunked_head: bool, dtype: torch.dtype
+    scorer: Scorer,
+    probe: Batch,
+    expected: Tensor,
+    mode: Mode,
+    chunked_head: bool,
+    dtype: torch.dtype,
+    may_leak: bool = False,
 ) -> str | None:
     try:
         # A learned scale that is still 1 would pass the probe, and then get no gradient.
         if chunked_head and (skipped := scorer.parameters_that_the_chunked_head_skips()):
             return f"its head has the parameter {skipped[0]}"
+        if may_leak and _leaks(scorer):
+            return "it mixes tokens in a way that has no packed form"
         error = (_logprobs(scorer, probe, mode, chunked_head) - expected).norm() / expected.norm()
     except torch.OutOfMemoryError:
         raise
@@ -149,7 +156,7 @@ def _mismatch(
     return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
 
 
-def _leak(scorer: Scorer) -> str | None:
+def _leaks(scorer: Scorer) -> bool:
     """A state may leak too faintly to measure. So the second of three sequences gets a NaN, which never fades."""
     prefix, poisoned = [0, 1, 2, 3, 4, 5], 7
     probe = Batch.from_sequences([[*prefix, own, own, 0] for own in (6, poisoned, 8)], [[True] * 9] * 3)
@@ -159,7 +166,7 @@ def _leak(scorer: Scorer) -> str | None:
 
     with scorer.model.get_input_embeddings().register_forward_hook(poison):
         others = _logprobs(scorer, probe, Packed(budget=len(probe.tokens)), chunked_head=True).view(3, -1)[::2]
-    return None if others.isfinite().all().item() else "it mixes tokens in a way that has no packed form"
+    return not others.isfinite().all().item()
 
 
 def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
