@@ -42,8 +42,9 @@ class Decoder:
         # transformers 5.25 has one name for the cache; 5.17 has several.
         names = ("cache", "past_key_values", "cache_params")
         self._cache_name = next((name for name in names if name in self._arguments), None)
-        # Padding would enter a recurrent state, or shift positions that cannot be given.
-        self.can_pad = "position_ids" in self._arguments and not pretrained.is_recurrent(model)
+        # Padding would enter a recurrent state, or shift positions that cannot be given. Llama 4 counts its own.
+        counts_rows = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
+        self.can_pad = "position_ids" in self._arguments and not (pretrained.is_recurrent(model) or counts_rows)
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self._can_join = self.can_pad and self._agrees_with_plain_forward(joined=True)
         if not self._agrees_with_plain_forward(joined=False):
@@ -112,7 +113,8 @@ class Decoder:
             real = (tokens >= 0).long()
             inputs |= {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).clamp(min=0)[:, new]}
         if "logits_to_keep" in self._arguments:
-            inputs["logits_to_keep"] = 1
+            # Given a count, Gemma 4 leaves the other tokens out of its last layers, which then choose no experts.
+            inputs["logits_to_keep"] = 1 if self._chosen is None else tokens.new_tensor([-1])
         if self._cache_name:
             inputs[self._cache_name] = cache
         output = self._model(**inputs)

@@ -178,7 +178,9 @@ def test_a_prefix_that_was_routed_in_two_ways_is_computed_in_both(start, model_f
     assert oracle.error(done.outputs["logprobs"], torch.cat(logprobs)) < TOLERANCE
     expected = oracle.gradients(model, -torch.cat(logprobs).mean())
     assert oracle.gradient_error(workers.apply(take_gradients)[0], expected) < TOLERANCE
-    assert keys or done.plan.computed_tokens - done.plan.padding == 51 + (15 - 6)  # from that token to the branch
+    pairs = zip(sequences, given, strict=True)
+    histories = {str((own[:end], experts[:end].tolist())) for own, experts in pairs for end in range(1, len(own))}
+    assert keys or done.plan.computed_tokens - done.plan.padding == len(histories) > 51  # as many as with one way
 
 
 def test_a_later_turn_leaves_the_choices_of_earlier_ones(model_folder):

@@ -22,7 +22,7 @@ ROWS = re.findall(
 PACKS = {family: packs == "yes" for family, packs, *_ in ROWS}
 AXES = {"dtensor": ("TP", "CP", "EP"), "megatron": ("TP", "CP", "PP", "EP")}
 CELLS = [
-    (family, f"{worker} {axis.lower()}2", axis in cell)
+    (family, f"{worker} {axis.lower()}2" + " sp" * (axis == "TP" and "without SP" not in cell), axis in cell)
     for family, _, *cells in ROWS
     for (worker, axes), cell in zip(AXES.items(), cells, strict=True)
     for axis in axes
@@ -61,7 +61,7 @@ def test_a_family_packs_as_listed_and_matches_the_oracle(one_rank, model_folder,
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "layout"), [cell[:2] for cell in CELLS if cell[2]])
 def test_a_listed_layout_matches_the_oracle(two_ranks, model_folder, case, family, layout):
-    settings = config(model_folder(family), **parse(f"{layout} recompute" + " sp" * ("tp" in layout), 30)[1])
+    settings = config(model_folder(family), **parse(f"{layout} recompute", 30)[1])
     check_backend(settings, pretrained.load_config(settings.model_name))
     plan = case(family).check(two_ranks.build(settings), settings)
     assert all(microbatch.packed == PACKS[family] for microbatch in plan.microbatches)
@@ -70,7 +70,7 @@ def test_a_listed_layout_matches_the_oracle(two_ranks, model_folder, case, famil
 @pytest.mark.parametrize("family", PACKS)
 def test_any_other_layout_is_refused(processes, model_folder, family):
     for layout in [layout for own, layout, listed in CELLS if own == family and not listed]:
-        settings = config(model_folder(family), **parse(layout + " sp" * ("tp" in layout))[1])
+        settings = config(model_folder(family), **parse(layout)[1])
         by_self_check = layout == "dtensor cp2"  # which a lone rank cannot run
         with nullcontext() if by_self_check else pytest.raises(UserError):
             check_backend(settings, pretrained.load_config(settings.model_name))
