@@ -17,9 +17,9 @@ if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
 import hypothesis
 import pytest
 
-from nemo_rl.base.imports import hide_torchao
+from nemo_rl.base.imports import hide_unneeded
 
-hide_torchao()
+hide_unneeded()
 # The same examples in every run, and no limit that depends on the machine's speed.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]

@@ -18,9 +18,10 @@ def reveal(package: str) -> None:
         sys.modules.pop(package, None)
 
 
-def hide_torchao() -> None:
-    """transformers 5.25 imports it, which takes seconds and prints warnings. Only FP8 needs it."""
+def hide_unneeded() -> None:
+    """transformers 5.25 imports these, which takes seconds and prints warnings. Whatever needs one reveals it."""
     hide("torchao")
+    hide("fla")
 
 
 @contextmanager

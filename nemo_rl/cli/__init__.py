@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from nemo_rl.api import ALGORITHMS, run_job
-from nemo_rl.base.imports import heavy_imports, hide_torchao
+from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say
 from nemo_rl.compose import as_one_sweep, compose, expand_sweep
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     drop_unwritable_output()
     command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    hide_torchao()
+    hide_unneeded()
     try:
         if command == "export":
             from nemo_rl.checkpoint.export import export

@@ -63,9 +63,11 @@ def findings() -> Iterator[Finding]:
 def _kernels(gpus: int) -> Iterator[Finding]:
     device, dtype = (torch.device("cuda", 0), torch.bfloat16) if gpus else (torch.device("cpu"), torch.float32)
     remedy = "Triton needs gcc and Python's headers. Until then, runs use plain torch."
-    for name in check.ARGUMENTS:
+    for name in check.ARGUMENTS | check.RECURRENT_ARGUMENTS:
         if gpus:
-            yield Finding.of(f"kernel {name}", table.fused_faults(device, dtype)[name], "equals plain torch", remedy)
+            faults = table.fused_faults(device, dtype)
+            fault = faults[name] if name in faults else table.recurrent_fault(name, device, dtype)
+            yield Finding.of(f"kernel {name}", fault, "equals plain torch", remedy)
         else:
             yield Finding(f"kernel {name}", "skipped", "a CPU runs plain torch")
     if not gpus:

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from nemo_rl.base.children import start_module
-from nemo_rl.base.imports import hide_torchao
+from nemo_rl.base.imports import hide_unneeded
 from nemo_rl.errors import UserError
 
 SERIAL_SECONDS = 5.0  # about what a new process takes to import transformers
@@ -64,7 +64,7 @@ def _serve(connection: Connection) -> None:
     """It ends when the parent's end of the connection closes."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     payload = connection.recv_bytes()  # before the slow imports, so that the parent can start the next process
-    hide_torchao()
+    hide_unneeded()
     function = pickle.loads(payload)
     while True:
         item = connection.recv()

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from nemo_rl.base import ports
-from nemo_rl.base.imports import heavy_imports, hide_torchao
+from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.distributed import shared_memory
 
 SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
@@ -37,7 +37,7 @@ def sees(worker: object, state: object, folder: str, name: str) -> bool:
 class Host:
     def __init__(self, environment: dict[str, str]) -> None:
         os.environ.update(environment)
-        hide_torchao()
+        hide_unneeded()
         self.worker: Any = None
         self.state: dict[str, Any] = {}
         self._thread: int | None = None

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.experts import record_choices
+from nemo_rl.nn.experts import group_experts, record_choices
 
 # Relative error of the probe's logprobs; well above what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -37,6 +37,7 @@ class DecoderState:
 class Decoder:
     def __init__(self, model: Any, with_experts: bool = False) -> None:
         self._model = model
+        group_experts(model)
         self._chosen = record_choices(model) if with_experts else None
         self._arguments = inspect.signature(model.forward).parameters
         # transformers 5.25 has one name for the cache; 5.17 has several.

@@ -42,8 +42,7 @@ def group_experts(model: nn.Module) -> None:
 
 
 def record_choices(model: nn.Module) -> dict[int, Tensor]:
-    """The result always has each layer's choices in the latest forward, as [rows, choices]."""
-    group_experts(model)
+    """The result always has each layer's choices in the latest forward, as [rows, choices]. Group them first."""
     chosen: dict[int, Tensor] = {}
     for layer, experts in enumerate(expert_layers(model)):
         experts.register_forward_pre_hook(partial(_record, chosen, layer), with_kwargs=True)

@@ -6,7 +6,7 @@ import sys
 import warnings
 from multiprocessing.connection import Connection
 
-from nemo_rl.base.imports import heavy_imports, hide_torchao
+from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.errors import UserError, first_line
 
 
@@ -14,7 +14,7 @@ def main() -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", LOCAL_RANK="0", OMP_NUM_THREADS="1", TRITON_INTERPRET="0")
     warnings.simplefilter("ignore")
     logging.disable()
-    hide_torchao()
+    hide_unneeded()
     with heavy_imports():
         from nemo_rl.simulation.device import simulated_gpu
         from nemo_rl.simulation.rank import run_rank

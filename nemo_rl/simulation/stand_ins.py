@@ -19,7 +19,7 @@ from nemo_rl.policy.megatron.importing import import_megatron
 def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
-    vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None)
+    vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None, recurrent_fault=lambda *_: None)
     vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences(
         [[0] * 16], [[True] * 16]
     )  # fewer passes, as large

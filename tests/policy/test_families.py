@@ -102,7 +102,8 @@ def test_gemma_4_packs_in_its_other_variants(one_rank, model_folder, changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "lfm2", "gpt_oss"])
 def test_bfloat16_is_as_close_as_the_plain_model(one_rank, model_folder, family):
-    check_bfloat16(one_rank, model_folder(family, initializer_range=0.05), "cpu", **packed(30))
+    every_expert = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}  # or rounding would change the choice
+    check_bfloat16(one_rank, model_folder(family, initializer_range=0.05, **every_expert), "cpu", **packed(30))
 
 
 def one_run(forest):

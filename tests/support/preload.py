@@ -3,9 +3,9 @@
 from contextlib import suppress
 from importlib import import_module
 
-from nemo_rl.base.imports import hide_torchao
+from nemo_rl.base.imports import hide_unneeded
 
-hide_torchao()
+hide_unneeded()
 for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):
     import_module(name)
 with suppress(ImportError):

@@ -15,8 +15,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 # isort: split
 # The worker above adapts torch as it is imported, which these rely on.
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob

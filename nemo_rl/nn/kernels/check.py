@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nemo_rl.errors import first_line
-from nemo_rl.nn.kernels import plain
+from nemo_rl.nn.kernels import plain, recurrent
+from nemo_rl.packing.forest import Runs
 
 # Relative errors; several times what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -37,8 +38,31 @@ ARGUMENTS: dict[str, Callable[[Draw], tuple[Any, ...]]] = {
 }
 
 
+def _runs(draw: Draw) -> Runs:
+    return Runs((70, 1, 9), draw(1).device, are_continued=True)
+
+
+def _heads(draw: Draw) -> tuple[Tensor, ...]:
+    return draw(80, 1, 32), draw(80, 1, 32), draw(80, 2, 32), -0.1 * draw(80, 2).float().sigmoid()
+
+
+# Only a model that has such an operator has it checked, since these take long to compile.
+RECURRENT_ARGUMENTS: dict[str, Callable[[Draw], tuple[Any, ...]]] = {
+    "causal_conv": lambda draw: (draw(80, 64), draw(64, 4), draw(64), draw(3, 3, 64), _runs(draw), True),
+    "delta_rule": lambda draw: (*_heads(draw), draw(80, 2).sigmoid(), draw(3, 2, 32, 32).float(), _runs(draw)),
+    "linear_attention": lambda draw: (*_heads(draw), draw(3, 2, 32, 32).float(), _runs(draw)),
+    "linear_scan": lambda draw: (
+        draw(80, 64).float(),
+        -draw(80, 64).float().sigmoid(),
+        draw(3, 64).float(),
+        _runs(draw),
+    ),
+}
+
+
 def operator_fault(name: str, kernel: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> str | None:
-    return fault(kernel, getattr(plain, name), ARGUMENTS[name], device, dtype)
+    twin = getattr(plain if name in ARGUMENTS else recurrent, name)
+    return fault(kernel, twin, (ARGUMENTS | RECURRENT_ARGUMENTS)[name], device, dtype)
 
 
 def fault(

@@ -1,14 +1,17 @@
 """Which kernel serves each operator: the fused one on a GPU where it passes its check, and else the plain one."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_rl.base.imports import reveal
 from nemo_rl.errors import first_line
 from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
@@ -42,12 +45,44 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool, head_d
         return PLAIN
     slower = flash.use_newest(device, partial(attention_fault, device, head_dim)) if dtype == torch.bfloat16 else None
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
-    all_pass = torch.tensor(int(not faults), device=device)
-    dist.all_reduce(all_pass, dist.ReduceOp.MIN)
-    if all_pass.item() and not faults:
+    if _all_pass(not faults, device):
         return replace(fused_kernels(), fallback=slower and f"{slower}. Using version 2. Run nemo-rl doctor.")
     cause = faults[0] if faults else "on another rank"
     return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
+
+
+def with_recurrent_kernels(kernels: Kernels, names: Sequence[str], device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Add the fused form of each named operator that passes its check. All ranks must call it, and get one answer.
+
+    float32 keeps the plain ones, as the fused ones round their products to ten bits.
+    """
+    for name in names if kernels.are_fused and dtype == torch.bfloat16 else ():
+        if _all_pass(not (fault := recurrent_fault(name, device, dtype)), device):
+            kernels = replace(kernels, **{name: recurrent_kernel(name)})
+        else:
+            cause = f"{name}: {fault}" if fault else "on another rank"
+            kernels = replace(
+                kernels, fallback=f"A fused kernel fails ({cause}). Using a slower one. Run nemo-rl doctor."
+            )
+    return kernels
+
+
+def recurrent_kernel(name: str) -> Any:
+    reveal("fla")
+    # It waits for the GPU whenever it meets runs that it does not remember, and a pack has some for each level.
+    os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "256")
+    return getattr(import_module("nemo_rl.nn.kernels.fused_recurrent"), name)
+
+
+@cache
+def recurrent_fault(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    return check.operator_fault(name, lambda *args: recurrent_kernel(name)(*args), device, dtype)
+
+
+def _all_pass(passes: bool, device: torch.device) -> bool:
+    verdict = torch.tensor(int(passes), device=device)
+    dist.all_reduce(verdict, dist.ReduceOp.MIN)
+    return bool(verdict.item()) and passes
 
 
 def fused_kernels() -> Kernels:

@@ -4,6 +4,7 @@ transformers gives every model's file the same few functions, and a layer looks 
 model is named here: each function that a model's files have is wrapped, once, and outside a pack does what it did.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -66,8 +67,11 @@ def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
 def _wrapped(own: Callable[..., Any], packed: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def operator(*args: Any, **kwargs: Any) -> Any:
-        pack = PACK.get()
-        return own(*args, **kwargs) if pack is None else packed(pack.recurrences, *args, **kwargs)
+        if pack := PACK.get():
+            return packed(pack.recurrences, *args, **kwargs)
+        # transformers prefers a package's kernel to its own code, but that rounds too much for the self-check.
+        is_exact = bool(args) and getattr(args[0], "dtype", None) == torch.float32
+        return (inspect.unwrap(own) if is_exact else own)(*args, **kwargs)
 
     vars(operator)["is_wrapped"] = True
     return operator

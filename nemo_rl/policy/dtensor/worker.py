@@ -10,14 +10,15 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
-from nemo_rl.nn.kernels.table import choose_kernels
+from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.nn.pretrained import head_dim
+from nemo_rl.nn.pretrained import head_dim, skeleton
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once, total_norm
+from nemo_rl.policy.dtensor.operators import kernels_of
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.self_check import checked_scorer
 from nemo_rl.policy.dtensor.sharding import PretrainedLoader, checkpoint_activations, layers_of, reshard, whole
@@ -39,7 +40,8 @@ class DTensorPolicyWorker:
         self.data_shard = DataShard(config.parallelism)
 
         loader = PretrainedLoader(config, self.device, seed)
-        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config))
+        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config))
+        self.kernels = with_recurrent_kernels(kernels, kernels_of(skeleton(loader.config)), self.device, self.dtype)
         self._starting_weights = loader.fingerprint
         self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)
         self.reference = self.scorer if config.lora.enabled else None
