@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 from nemo_rl.simulation.gpus import Gpu
 from nemo_rl.simulation.meter import Meter
 from nemo_rl.simulation.replay import Replay
+from nemo_rl.simulation.tuning import take_first_settings
 
 _aten = torch.ops.aten
 _resize, _swap_real, _new_group = torch.UntypedStorage.resize_, torch.utils.swap_tensors, dist.new_group
@@ -37,6 +38,7 @@ def simulated_gpu(gpu: Gpu, rank: int = 0, ranks: int = 1) -> Iterator[Meter]:
     meter = Meter()
     _do_without_driver()
     _answer_queries(gpu, meter)
+    take_first_settings()
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)

@@ -33,6 +33,24 @@ _KERNELS = {
     "geglu_tanh_backward": ("", "a b"),
     "log_softmax_forward": ("totals entropies", ""),
     "log_softmax_backward": ("", "logits"),
+    # flash-linear-attention's. Their products are not counted as FLOPs.
+    "causal_conv1d_fwd": ("y", ""),
+    "causal_conv1d_bwd": ("dx dw db", ""),
+    "compute_dh0": ("dh0", ""),
+    "l2norm_fwd": ("y rstd", ""),
+    "l2norm_bwd": ("dx", ""),
+    "cumsum_scalar": ("o", ""),
+    "intra_sub_chunk": ("A Ai", ""),
+    "inter_solve": ("w u", "A"),
+    "fwd_kernel_h": ("h ht v_new", ""),
+    "fwd_kernel_o": ("o", ""),
+    "fwd_kernel_wy": ("w u", ""),
+    "bwd_kernel_dv": ("dv", ""),
+    "bwd_kernel_dh": ("dh dh0 dv2", ""),
+    "bwd_kernel_dqkwg": ("dq dk dg", ""),
+    "bwd_kernel_wy_dqkg": ("dq dk dv2 db dg", ""),
+    "hgrn_fwd": ("o ht", ""),
+    "hgrn_bwd": ("dx dg dh0", ""),
 }
 
 

@@ -1,8 +1,10 @@
 """The fused kernels, under Triton's interpreter and through its compiler."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,7 +14,9 @@ from nemo_rl.nn.kernels import check, plain, table
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.simulation.meter import kernel_traffic
 from tests.support import oracle, tiny, triton_on_cpu
+from tests.support.batches import supervised
 from tests.support.layouts import parse
+from tests.support.recurrent import OPERATORS, operator_error
 from tests.support.training import PADDED, Case, config, packed
 
 CPU = torch.device("cpu")
@@ -60,6 +64,39 @@ def assembly(name):
 @pytest.mark.parametrize("name", [name for name in check.ARGUMENTS if name != "add_product"])
 def test_forward_and_backward_compile_for_sm_90(compiled, name):
     assert compiled(assembly, name) == [(True, b"\x7fELF")] * 2
+
+
+def with_all_fused():
+    return replace(table.fused_kernels(), **{name: table.recurrent_kernel(name) for name in check.RECURRENT_ARGUMENTS})
+
+
+def recurrent_errors(name, operator):
+    triton_on_cpu.launches.clear()
+    fault = table.recurrent_fault(name, CPU, torch.float32)
+    counted = np.sum([kernel_traffic(kernel, given) for kernel, given, *_ in triton_on_cpu.launches])
+    share = counted / np.sum([launch[2:] for launch in triton_on_cpu.launches])
+    return fault, operator_error(operator, supervised(tiny.nested(reply=70)[0][:5]), with_all_fused()), share
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "operator"), list(zip(check.RECURRENT_ARGUMENTS, OPERATORS, strict=True)))
+def test_a_fused_recurrence_equals_its_definition_on_a_forest(interpreted, name, operator):
+    fault, error, counted_share = interpreted(recurrent_errors, name, operator)
+    assert fault is None and error < 1e-5 and 1 <= counted_share < 1.3
+
+
+def recurrent_assembly(name):
+    triton_on_cpu.launches.clear()
+    check._results(table.recurrent_kernel(name), check.RECURRENT_ARGUMENTS[name], CPU, torch.bfloat16)
+    return {(".target sm_90" in asm["ptx"], asm["cubin"][:4]) for _, asm in triton_on_cpu.launches}
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("name", check.RECURRENT_ARGUMENTS)
+def test_a_fused_recurrence_compiles_for_sm_90(compiled, name):
+    assert compiled(recurrent_assembly, name) == {(True, b"\x7fELF")}
 
 
 def log_softmax_errors(temperature, with_entropy, margin):

@@ -125,6 +125,6 @@ def test_a_state_that_leaks_or_is_lost_is_noticed(one_rank, model_folder, case, 
     monkeypatch.setattr(
         Recurrences, operator, lambda ours, *args: own(Recurrences(fault(ours.forest), ours.kernels), *args)
     )
-    with pytest.raises(AssertionError, match="TOLERANCE|< 0.0001"):
+    with pytest.raises(AssertionError, match=r"< 0\.0001"):
         case(family).check(workers, settings)
     assert not one_rank.build(settings).call("capabilities")[0].can_pack

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -116,8 +117,38 @@ def test_experts_cost_one_wait_a_layer_and_six_exchanges(simulate, layout):
     assert counts.collectives["alltoall_base"] == 6 * 3
 
 
-def test_experts_on_the_dtensor_worker_add_no_wait(simulate):
-    check_waits_only_for_results(simulate("dtensor dp8", "small_moe"))
+@pytest.mark.parametrize(("layout", "per_layer"), [("dp8", 0), ("ep4 dp2 cp2 grpo", 1), ("ep8 lora", 1)])
+def test_experts_on_the_dtensor_worker_cost_a_wait_a_layer_only_if_they_are_spread(simulate, layout, per_layer):
+    counts = simulate(f"dtensor {layout}", "small_moe", layers=3, router_replay={"enabled": True}).microbatch
+    assert counts.waits == Counter({"synchronize": 3 * per_layer, "item": 1, "copy to cpu": 2})  # the load too
+    assert counts.collectives["alltoall_base"] == 7 * 3 * per_layer
+
+
+@pytest.mark.parametrize("layout", ["dtensor grpo", "dtensor cp2 dp4 grpo recompute"])
+@pytest.mark.parametrize(
+    ("model", "kernel"),
+    [
+        ("delta", "gated_delta_rule_bwd"),
+        ("mamba2", "chunk_bwd_kernel_dqkwg"),
+        ("mamba", "hgrn_bwd"),
+        ("conv", "compute_dh0"),
+    ],
+)
+def test_a_hybrid_runs_the_fused_recurrences_and_its_waits_do_not_grow_with_its_layers(simulate, model, kernel, layout):
+    shallow, deep = (simulate(layout, f"small_{model}", layers) for layers in (4, 6))
+    assert deep.fallback is None and deep.accumulation.waits == shallow.accumulation.waits
+    assert (
+        set(deep.accumulation.waits) == {"item", "copy to cpu", "copy to cuda"} and deep.accumulation.waits["item"] == 1
+    )
+    assert all(name in " ".join(deep.accumulation.moved) for name in (kernel, "causal_conv1d_bwd"))
+
+
+@pytest.mark.parametrize("layout", ["dtensor grpo", "dtensor cp2 dp4 grpo recompute"])
+@pytest.mark.parametrize("model", ["sinks", "chunks", "shared_keys"])
+def test_other_kinds_of_attention_add_no_wait(simulate, model, layout):
+    report = simulate(layout, f"small_{model}")
+    assert report.fallback is None
+    assert report.accumulation.waits == {"item": 1, "copy to cpu": 2 + (model != "shared_keys")}  # the experts' load
 
 
 @pytest.mark.parametrize("ranks", [8, 64])

@@ -13,6 +13,37 @@ SHAPES = {
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", (4096, 14_336, 32, 32, 8), 128_256, {}),
     "small": ("qwen3", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, "tie_word_embeddings": True}),
     "small_moe": ("qwen3_moe", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, **_FEW_EXPERTS}),
+    "small_delta": ("qwen3_5_text", (256, 512, 4, 4, 2), 1024, {"head_dim": 64}),
+    "small_mamba2": (
+        "bamba",
+        (256, 512, 2, 4, 2),
+        1024,
+        {"mamba_n_heads": 8, "mamba_d_head": 64, "attn_layer_indices": [1]},
+    ),
+    "small_mamba": (
+        "jamba",
+        (256, 512, 2, 4, 2),
+        1024,
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
+    ),
+    "small_conv": ("lfm2", (256, 512, 2, 4, 2), 1024, {"full_attn_idxs": [1]}),
+    "small_sinks": ("gpt_oss", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, "num_local_experts": 8}),
+    "small_chunks": (
+        "llama4_text",
+        (256, 512, 4, 4, 2),
+        1024,
+        {"head_dim": 64, "intermediate_size_mlp": 512, "attention_chunk_size": 256, "floor_scale": 256},
+    ),
+    "small_shared_keys": (
+        "gemma4_text",
+        (256, 512, 4, 4, 2),
+        1024,
+        {
+            "vocab_size_per_layer_input": 1024,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+        },
+    ),
 }
 
 

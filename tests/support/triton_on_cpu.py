@@ -13,6 +13,12 @@ def process(initializer):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer)
 
 
+def _without_tuning():
+    from nemo_rl.simulation.tuning import take_first_settings
+
+    take_first_settings()
+
+
 def interpret():
     """Kernels run on CPU tensors, in float32."""
     os.environ["TRITON_INTERPRET"] = "1"
@@ -21,6 +27,7 @@ def interpret():
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
+    _without_tuning()
     libdevice.rsqrt = triton.jit(_rsqrt)
     libdevice.tanh = triton.jit(_tanh)
     globals()["tl"] = tl
@@ -45,7 +52,13 @@ def interpret():
         note("written", pointers, mask)
         return store(self, pointers, value, mask, *rest, **options)
 
+    class Counter(int):  # compiled, a loop's counter is a tensor
+        def to(self, dtype):
+            return tl.full((), int(self), dtype)
+
     def noting_run(self, *args, **kwargs):
+        if self.fn.__module__.startswith("fla."):
+            self.fn.__globals__["range"] = lambda *bounds: map(Counter, range(*bounds))
         touched.update(read={}, written={})
         run(self, *args, **kwargs)
         given = dict(zip(self.arg_names, args, strict=False), **kwargs)
@@ -71,6 +84,7 @@ def compile_for_sm_90():
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
+    _without_tuning()
     target, run = GPUTarget("cuda", 90, 32), JITFunction.run
     driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
