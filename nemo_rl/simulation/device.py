@@ -75,6 +75,10 @@ class _Faking(TorchDispatchMode):
             raise RuntimeError(f"{func} is given a tensor on the host")
         if func.namespace == "c10d" and "coalesced" in func.__name__:  # which have no fake form
             result = cast(Any, torch._C._distributed_c10d).FakeWork().boxed()
+        elif func is _aten._grouped_mm.default and args[0].dtype != torch.bfloat16:  # whose fake form refuses that
+            halves = [self._replay(_aten._to_copy.default, (own,), {"dtype": torch.bfloat16}) for own in args[:2]]
+            result = self._replay(func, (*halves, *args[2:]), kwargs)
+            result = self._replay(_aten._to_copy.default, (result,), {"dtype": args[0].dtype})
         else:
             result = self._replay(func, args, kwargs)
         self._meter.operation(func, args, kwargs, result)
@@ -94,6 +98,8 @@ def _wait(func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Why the host would wait for the device here, if it would."""
     if func is _aten._local_scalar_dense.default:
         return "item" if args[0].is_cuda else None
+    if func is _aten._grouped_mm.default:  # only bfloat16 has a grouped kernel; otherwise torch reads the offsets
+        return "offsets" if args[0].dtype != torch.bfloat16 else None
     if func in _INDEXING:
         return "index" if args[0].is_cuda and any(own is not None and not own.is_cuda for own in args[1]) else None
     if func is _aten._to_copy.default:

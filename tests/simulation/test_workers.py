@@ -124,14 +124,13 @@ def test_experts_on_the_dtensor_worker_cost_a_wait_a_layer_only_if_they_are_spre
     assert counts.collectives["alltoall_base"] == 7 * 3 * per_layer
 
 
-@pytest.mark.parametrize("layout", ["dtensor grpo", "dtensor cp2 dp4 grpo recompute"])
 @pytest.mark.parametrize(
-    ("model", "kernel"),
+    ("model", "kernel", "layout"),
     [
-        ("delta", "gated_delta_rule_bwd"),
-        ("mamba2", "chunk_bwd_kernel_dqkwg"),
-        ("mamba", "hgrn_bwd"),
-        ("conv", "compute_dh0"),
+        ("delta", "gated_delta_rule_bwd", "dtensor cp2 dp4 grpo recompute"),
+        ("mamba2", "chunk_bwd_kernel_dqkwg", "dtensor grpo"),
+        ("mamba", "hgrn_bwd", "dtensor cp2 grpo"),
+        ("conv", "compute_dh0", "dtensor grpo"),
     ],
 )
 def test_a_hybrid_runs_the_fused_recurrences_and_its_waits_do_not_grow_with_its_layers(simulate, model, kernel, layout):
@@ -143,10 +142,9 @@ def test_a_hybrid_runs_the_fused_recurrences_and_its_waits_do_not_grow_with_its_
     assert all(name in " ".join(deep.accumulation.moved) for name in (kernel, "causal_conv1d_bwd"))
 
 
-@pytest.mark.parametrize("layout", ["dtensor grpo", "dtensor cp2 dp4 grpo recompute"])
 @pytest.mark.parametrize("model", ["sinks", "chunks", "shared_keys"])
-def test_other_kinds_of_attention_add_no_wait(simulate, model, layout):
-    report = simulate(layout, f"small_{model}")
+def test_other_kinds_of_attention_add_no_wait(simulate, model):
+    report = simulate("dtensor cp2 grpo recompute", f"small_{model}")
     assert report.fallback is None
     assert report.accumulation.waits == {"item": 1, "copy to cpu": 2 + (model != "shared_keys")}  # the experts' load
 

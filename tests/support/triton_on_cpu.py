@@ -85,6 +85,8 @@ def compile_for_sm_90():
     from triton.runtime import JITFunction, driver
 
     _without_tuning()
+    import fla.utils  # noqa: F401  # before there is a driver, of which it would ask more
+
     target, run = GPUTarget("cuda", 90, 32), JITFunction.run
     driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
