@@ -41,24 +41,19 @@ class AuxLoss:
         groups = sequence_group, local.context_group
         return cls(sequences, rows, weights, groups, coefficient, torch.zeros((), device=device))
 
+    def attach(self, weights: Tensor, logits: Tensor, is_chosen: Tensor, config: Any) -> Tensor:
+        """Add a layer's loss, and make the backward of its routing weights that of the loss too.
 
-def add_aux_loss(router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Tensor]) -> Any:
-    """The router's forward hook, which adds its layer's loss. Under recomputation only the second forward counts."""
-    aux_loss = kwargs["packed_seq_params"].aux_loss
-    if aux_loss is None or not torch.is_grad_enabled():
-        return output
-    scores = router.gating(args[0]).flatten(0, -2).float().softmax(-1)  # [rows, experts]
-    chosen = torch.zeros_like(scores).scatter_(1, scores.topk(router.topk).indices, 1)
+        The three tensors are [rows, experts].
+        """
 
-    def by_sequence(values: Tensor) -> Tensor:
-        return values.new_zeros(len(aux_loss.weights), values.shape[1]).index_add(
-            0, aux_loss.sequences, values[aux_loss.rows]
-        )
+        def by_sequence(values: Tensor) -> Tensor:
+            return values.new_zeros(len(self.weights), values.shape[1]).index_add(0, self.sequences, values[self.rows])
 
-    counts = by_sequence(chosen)
-    for group in aux_loss.groups:
-        counts = sum_forward(counts, group)
-    loss = (counts * by_sequence(scores)).sum(1) @ aux_loss.weights
-    loss = loss * (scores.shape[1] / (router.topk * router.config.num_layers))
-    aux_loss.value += loss.detach()
-    return MoEAuxLossAutoScaler.apply(output[0], aux_loss.coefficient * loss), output[1]
+        counts = by_sequence(is_chosen.float())
+        for group in self.groups:
+            counts = sum_forward(counts, group)
+        loss = (counts * by_sequence(logits.float().softmax(-1))).sum(1) @ self.weights
+        loss = loss * (config.num_moe_experts / (config.moe_router_topk * config.num_layers))
+        self.value += loss.detach()
+        return MoEAuxLossAutoScaler.apply(weights, self.coefficient * loss)

@@ -22,7 +22,7 @@ class PackedInputs(PackedSeqParams):
     segments: Any = None
     context: RankGroup = None
     rotation: Any = None  # cosines and sines, each [rows, dim]
-    aux_loss: Any = None  # what the auxiliary loss needs, if there is one
+    routing: Any = None  # in a mixture of experts
 
 
 class Attention(nn.Module):

@@ -6,6 +6,7 @@ One table serves loading, streaming and checkpoints: a parameter is slices of th
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -40,10 +41,10 @@ LAYER = {
     "mlp.linear_fc2": Rule(("mlp.down_proj",), axis=1),
     "mlp.router": Rule(("mlp.gate",)),
 }
-# transformers stacks a layer's experts in one tensor. Naming it twice takes its two halves.
-EXPERT = {
-    "linear_fc1": Rule(("mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj"), axis=0),
-    "linear_fc2": Rule(("mlp.experts.down_proj",), axis=1),
+# Parameters of a layer that are no module's weight or bias.
+BARE = {
+    "mlp.experts.gate_up_proj": Rule(("mlp.experts.gate_up_proj",), axis=1),
+    "mlp.experts.down_proj": Rule(("mlp.experts.down_proj",), axis=2),
 }
 OUTER = {
     "embedding.word_embeddings.weight": Rule((EMBEDDING,), axis=0),
@@ -90,21 +91,27 @@ class ParameterMap:
     pieces: tuple[TensorSlice, ...]
     groups: int
     is_split: bool  # by tensor parallelism
-    is_expert: bool
+    is_expert: bool  # then its first axis is the experts, and the pieces are joined along the second
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        rows = interleave([part.reshape(-1, *self.shape[1:]) for part in parts], self.groups, dim=0)
-        # The last rank's share of a vocabulary may be short.
-        return torch.cat([rows, rows.new_zeros(self.shape[0] - len(rows), *self.shape[1:])])
+        rows = interleave(parts, self.groups, dim=int(self.is_expert))
+        missing = self.shape[0] - len(rows)  # the last rank's share of a vocabulary may be short
+        return torch.cat([rows, rows.new_zeros(missing, *self.shape[1:])]) if missing else rows
 
     def split(self, tensor: Tensor) -> list[Tensor]:
-        rows = [piece.shape[-len(self.shape)] for piece in self.pieces]
-        parts = tensor[: sum(rows)].unflatten(0, (self.groups, -1)).split([n // self.groups for n in rows], 1)
-        return [part.reshape(piece.shape) for part, piece in zip(parts, self.pieces, strict=True)]
+        dim = int(self.is_expert)
+        sizes = [piece.shape[dim] for piece in self.pieces]
+        return separate(tensor.narrow(dim, 0, sum(sizes)), sizes, self.groups, dim)
 
 
 def interleave(parts: Sequence[Tensor], groups: int, dim: int) -> Tensor:
     return torch.cat([part.unflatten(dim, (groups, -1)) for part in parts], dim + 1).flatten(dim, dim + 1)
+
+
+def separate(joined: Tensor, sizes: Sequence[int], groups: int, dim: int) -> list[Tensor]:
+    """Undo `interleave` of parts with these sizes."""
+    parts = joined.unflatten(dim, (groups, -1)).split([size // groups for size in sizes], dim + 1)
+    return [part.flatten(dim, dim + 1) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ class RankPosition:
     tensor_rank: int
     tensor_size: int
     first_layer: int
-    first_expert: int
+    experts: slice
     key_heads: int  # on this rank
     tied: bool
 
@@ -126,38 +133,43 @@ def map_parameter(
     name: str, shape: torch.Size, shapes: Mapping[str, torch.Size], position: RankPosition
 ) -> ParameterMap:
     """Map one of Megatron's parameters. `shapes` are those of the transformers model's tensors, adapters included."""
-    rule, expert = _rule(name, position)
+    rule, is_expert = _rule(name, position), ".experts." in name
     pieces = []
-    for number, part in enumerate(rule.parts):
+    for part in rule.parts:
         part = EMBEDDING if part == HEAD and position.tied else part
         index = [slice(0, size) for size in shapes[part]]
-        if expert is not None:
-            rows = shapes[part][1] // len(rule.parts)
-            index[:2] = slice(expert, expert + 1), slice(number * rows, (number + 1) * rows)
-        if rule.axis is not None:
-            whole = index[axis := rule.axis + (expert is not None)]
-            size = -(-(whole.stop - whole.start) // position.tensor_size)
-            start = whole.start + position.tensor_rank * size
-            index[axis] = slice(start, min(start + size, whole.stop))
-        pieces.append(TensorSlice(part, tuple(index)))
+        if is_expert:
+            index[0] = position.experts
+        if rule.axis is None:
+            pieces.append(TensorSlice(part, tuple(index)))
+            continue
+        for first, end in pairwise(_sections(part, shapes[part][rule.axis])):
+            size = -(-(end - first) // position.tensor_size)
+            start = first + position.tensor_rank * size
+            index[rule.axis] = slice(start, min(start + size, end))
+            pieces.append(TensorSlice(part, tuple(index)))
     groups = position.key_heads if rule.by_head else 1
-    return ParameterMap(shape, tuple(pieces), groups, rule.axis is not None, expert is not None)
+    return ParameterMap(shape, tuple(pieces), groups, rule.axis is not None, is_expert)
 
 
-def _rule(name: str, position: RankPosition) -> tuple[Rule, int | None]:
-    """Find a parameter's rule, with full tensor names, and its expert's number if it belongs to an expert."""
+def _sections(name: str, size: int) -> tuple[int, ...]:
+    """The bounds of the maps that transformers joins along a tensor's split axis. Each is split by itself."""
+    return (0, size // 2, size) if name.endswith(".gate_up_proj") else (0, size)
+
+
+def _rule(name: str, position: RankPosition) -> Rule:
+    """Find a parameter's rule, with full tensor names."""
     if name in OUTER:
-        return OUTER[name], None
+        return OUTER[name]
     _, _, layer, inner = name.split(".", 3)
     prefix = position.layer_prefix(layer)
-    if match := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(\w+)\.weight", inner):
-        rule = EXPERT[match[2]]
-        return Rule(tuple(prefix + part for part in rule.parts), rule.axis), position.first_expert + int(match[1])
+    if inner in BARE:
+        return Rule((prefix + BARE[inner].parts[0],), BARE[inner].axis)
     if match := re.fullmatch(r"(.+)\.adapter\.(down|up)\.(\d+)", inner):
         rule, is_up = LAYER[match[1]], match[2] == "up"
         # The factor on the side that the layer is split on is split with it.
         axis = rule.axis if is_up == (rule.axis == 0) else None
-        return Rule((prefix + rule.parts[int(match[3])] + FACTORS[is_up],), axis), None
+        return Rule((prefix + rule.parts[int(match[3])] + FACTORS[is_up],), axis)
     module, _, kind = inner.rpartition(".")
     rule = LAYER[module]
-    return Rule(tuple(f"{prefix}{part}.{kind}" for part in rule.parts), rule.axis, rule.by_head), None
+    return Rule(tuple(f"{prefix}{part}.{kind}" for part in rule.parts), rule.axis, rule.by_head)

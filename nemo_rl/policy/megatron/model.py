@@ -1,20 +1,15 @@
 """This rank's part of a Megatron `GPTModel`, built to compute what the transformers model does."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import collectives, pretrained
@@ -24,8 +19,9 @@ from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
 from nemo_rl.policy.megatron import layers
-from nemo_rl.policy.megatron.aux_loss import AuxLoss, add_aux_loss
 from nemo_rl.policy.megatron.mapping import LAYER, ParameterMap, RankPosition, map_parameter
+from nemo_rl.policy.megatron.routing import Routing, Tally
+from nemo_rl.policy.megatron.settings import layer_specs, rope, transformer_config
 from nemo_rl.policy.megatron.source import WeightReader
 
 
@@ -36,11 +32,11 @@ class MegatronModel:
         self._source, self._device, self._dtype, self._kernels = source, device, dtype, kernels
         in_layers = PLAIN if config.compile else kernels  # the compiler fuses the layers itself
         hf, parallel = source.config, config.parallelism
-        self._frequencies, amplitude = _rope(hf, device)
-        settings = _settings(source, config, dtype, amplitude)
+        self._frequencies, amplitude = rope(hf, device)
+        settings = transformer_config(source, config, dtype, amplitude)
         self.gpt: Any = GPTModel(
             settings,
-            _layers(hf, settings, in_layers),
+            layer_specs(hf, settings, kernels, in_layers),
             vocab_size=-(-hf.vocab_size // parallel.tensor) * parallel.tensor,
             max_sequence_length=config.max_total_sequence_length,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -55,20 +51,18 @@ class MegatronModel:
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.sequence_group = self._tensor_group if parallel.sequence else None
         experts_per_rank = pretrained.num_experts(hf) // parallel.expert
+        first_expert = parallel_state.get_expert_model_parallel_rank() * experts_per_rank
         self._position = RankPosition(
             self._tensor_group.rank(),
             parallel.tensor,
             first_layer=self.gpt.decoder.layers[0].layer_number - 1,
-            first_expert=parallel_state.get_expert_model_parallel_rank() * experts_per_rank,
+            experts=slice(first_expert, first_expert + experts_per_rank),
             key_heads=hf.num_key_value_heads // parallel.tensor,
             tied=source.tied,
         )
         self.adapters = list(self._add_adapters(config)) if source.adapted else []
-        for layer in self.gpt.decoder.layers:
-            if config.megatron_cfg.moe_aux_loss_coeff:
-                layer.mlp.router.register_forward_hook(add_aux_loss, with_kwargs=True)
-            if config.compile:
-                layer.forward = torch.compile(layer.forward)
+        for layer in self.gpt.decoder.layers if config.compile else ():
+            layer.forward = torch.compile(layer.forward)
 
         self.mappings: dict[nn.Parameter, ParameterMap] = {
             parameter: map_parameter(name, parameter.shape, source.shapes, self._position)
@@ -84,7 +78,7 @@ class MegatronModel:
         return mapping.join([self._source.read(piece) for piece in mapping.pieces])
 
     def forward(
-        self, call: Any, local: LocalMicrobatch, spec: OutputSpec, aux_loss: AuxLoss | None
+        self, call: Any, local: LocalMicrobatch, spec: OutputSpec, tally: Tally | None = None
     ) -> Outputs | Tensor:
         """Outputs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
         layout, device = local.layout, self._device
@@ -92,7 +86,9 @@ class MegatronModel:
         angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)
         rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
         segments, group = layout.segments.to(device), local.context_group
-        pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation, aux_loss=aux_loss)
+        pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation)
+        if self.gpt.config.num_moe_experts:
+            pack.routing = Routing.of(layout, self.sequence_group, tally, device)
 
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
             weight = output_layer.weight if output_weight is None else output_weight
@@ -164,77 +160,3 @@ class MegatronModel:
                     module.adapter = layers.Adapter(module, rule, rows, chosen, config.lora.dim, groups)
                     module.register_forward_hook(module.adapter.add_to)
                     yield module.adapter
-
-
-def _settings(source: WeightReader, config: PolicyConfig, dtype: torch.dtype, amplitude: float) -> Any:
-    hf, parallel, head_dim = source.config, config.parallelism, pretrained.head_dim(source.config)
-    optional: dict[str, Any] = {}
-    if experts := pretrained.num_experts(hf):
-        optional |= {
-            "num_moe_experts": experts,
-            "moe_router_topk": hf.num_experts_per_tok,
-            "moe_ffn_hidden_size": hf.moe_intermediate_size,
-            "moe_router_pre_softmax": not hf.norm_topk_prob,
-            "moe_router_dtype": "fp32",
-            "moe_router_load_balancing_type": "none",
-            "moe_grouped_gemm": False,
-        }
-    if config.megatron_cfg.activation_checkpointing:
-        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return TransformerConfig(
-        num_layers=hf.num_hidden_layers,
-        hidden_size=hf.hidden_size,
-        ffn_hidden_size=hf.intermediate_size,
-        num_attention_heads=hf.num_attention_heads,
-        num_query_groups=hf.num_key_value_heads,
-        kv_channels=head_dim,
-        softmax_scale=amplitude**2 / head_dim**0.5,
-        normalization="RMSNorm",
-        layernorm_epsilon=hf.rms_norm_eps,
-        qk_layernorm="model.layers.0.self_attn.q_norm.weight" in source.shapes,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        use_te_activation_func=True,  # which only means that the MLP's function does the gating too
-        add_bias_linear=False,
-        add_qkv_bias="model.layers.0.self_attn.q_proj.bias" in source.shapes,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        perform_initialization=False,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        tensor_model_parallel_size=parallel.tensor,
-        pipeline_model_parallel_size=parallel.pipeline,
-        expert_model_parallel_size=parallel.expert,
-        sequence_parallel=parallel.sequence,
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # Megatron wants it with varying lengths, even of a dense model
-        calculate_per_token_loss=True,  # so that it rescales nothing: the weights hold the normalisation
-        **optional,
-    )
-
-
-def _layers(hf: Any, settings: Any, kernels: Kernels) -> Any:
-    window, count = getattr(hf, "sliding_window", None), hf.num_hidden_layers
-    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * count
-    uses_window = hf.model_type != "llama"  # some Llama configs carry the key, which that model never reads
-    windows = [window if uses_window and kind == "sliding_attention" else None for kind in kinds]
-    spec: Any = get_gpt_layer_local_spec(
-        num_experts=settings.num_moe_experts, moe_grouped_gemm=False, normalization="RMSNorm"
-    )
-    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = norm = partial(layers.Norm, kernels)
-    attention.core_attention = partial(layers.Attention, kernels, windows)
-    if settings.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = norm
-    own_count = count // settings.pipeline_model_parallel_size
-    return TransformerBlockSubmodules(layer_specs=[spec] * own_count, layer_norm=layer.input_layernorm)
-
-
-def _rope(hf: Any, device: torch.device) -> tuple[Tensor, float]:
-    """Return RoPE's frequencies, and its factor on both queries and keys."""
-    if (kind := hf.rope_parameters["rope_type"]) != "default":
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf)
-        return frequencies.to(device), amplitude
-    exponents = torch.arange(0, pretrained.head_dim(hf), 2).float() / pretrained.head_dim(hf)
-    return (1 / hf.rope_parameters["rope_theta"] ** exponents).to(device), 1.0

@@ -50,9 +50,11 @@ class WeightReader:
         # Files have a tensor for each expert and each of its maps.
         prefix, _, kind = name.rpartition(".")
         maps = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        experts = range(index[0].start, index[0].stop)
-        whole = [torch.cat([self._stored(f"{prefix}.{e}.{part}.weight")[:] for part in maps]) for e in experts]
-        return torch.stack([tensor[index[1:]] for tensor in whole]).float()
+        _, rows, columns = self.shapes[name]
+        shape, values = torch.Size((rows // len(maps), columns)), torch.empty(piece.shape)
+        for expert, own in enumerate(values, index[0].start):
+            own[:] = torch.cat([self._stored(f"{prefix}.{expert}.{part}.weight", shape)[:] for part in maps])[index[1:]]
+        return values
 
     def fingerprint(self) -> str:
         def start(name: str) -> Tensor:

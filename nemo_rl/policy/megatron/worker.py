@@ -1,6 +1,7 @@
 """The Megatron policy worker: one rank of Megatron-Core."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from nemo_rl.policy.megatron import cpu
 from nemo_rl.policy.megatron.aux_loss import AuxLoss
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
+from nemo_rl.policy.megatron.routing import Tally
 from nemo_rl.policy.megatron.source import WeightReader
 from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.offload import Offload
@@ -71,6 +73,8 @@ class MegatronPolicyWorker:
         model = self.reference if reference else self.model
         if model is None:
             raise RuntimeError("this worker was built without a reference model")
+        # The reference is not the model that sampled, so it routes in its own way.
+        work = [(replace(batch, per_token={}) if reference else batch, microbatch) for batch, microbatch in work]
         return self._run(model, model.gpt, work, spec, None, adapted=not reference)
 
     def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
@@ -122,19 +126,22 @@ class MegatronPolicyWorker:
             adapter.scale = self.config.lora.scale * adapted
         coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
         aux_losses: list[AuxLoss] = []
+        shape = model.gpt.config.num_layers, model.gpt.config.num_moe_experts
+        load = torch.zeros(shape, dtype=torch.long, device=self.device) if loss and shape[1] else None
 
         def forward(items: Iterator[Any], call: Any) -> tuple[Outputs | Tensor, Any]:
             batch, microbatch = next(items)
             local = self.data_shard.localise(batch, microbatch, flat=True)
             if coefficient:
                 aux_losses.append(AuxLoss.of(local, model.sequence_group, coefficient, self.device))
+            tally = None if load is None else Tally(load, aux_losses[-1] if coefficient else None)
 
             def finish(outputs: Outputs) -> tuple[Tensor, int, tuple[Tensor, Outputs]]:
                 value = local.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
                 detached = {name: values.detach() for name, values in outputs.items()}
                 return value, 0, (value.detach() * local.counts_loss, detached)
 
-            return model.forward(call, local, spec, aux_losses[-1] if aux_losses else None), finish
+            return model.forward(call, local, spec, tally), finish
 
         results: Sequence[tuple[Tensor, Outputs]] = get_forward_backward_func()(
             forward_step_func=forward,
@@ -146,4 +153,4 @@ class MegatronPolicyWorker:
             forward_only=loss is None,
         )
         total, aux_loss = sum(value.double() for value, _ in results), sum(own.value for own in aux_losses)
-        return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss))
+        return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss), load)

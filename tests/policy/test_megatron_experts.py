@@ -1,0 +1,141 @@
+"""The Megatron worker's experts: grouped products, router replay, and the load."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nemo_rl.batch import Batch
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.driver import Policy
+from tests.support import oracle, tiny
+from tests.support.layouts import parse
+from tests.support.ranks import take_gradients
+from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, given_loss
+
+AUX = 0.3
+
+
+class ToldRouters:
+    """Plain transformers on one sequence at a time, with routers that take the experts that `choose` gives."""
+
+    def __init__(self, folder, choose):
+        self.model, self._choose = oracle.load(folder), choose
+        self.load = torch.zeros(2, self.model.config.num_experts, dtype=torch.long)
+        for number, layer in enumerate(self.model.model.layers):
+            layer.mlp.gate.register_forward_hook(lambda gate, _, own, number=number: self._route(gate, number, own))
+
+    def logprobs_and_balance(self, sequence, mask):
+        self._fed = max(position for position, kept in enumerate([1, *mask[1:]]) if kept)
+        self._given, self._balance = self._choose(sequence), 0
+        return oracle.logprobs(self.model, sequence, mask), self._balance / 2
+
+    def _route(self, gate, layer, own):
+        logits, _, chosen = own
+        chosen = torch.stack([c if g[0] < 0 else g.long() for c, g in zip(chosen, self._given[:, layer], strict=True)])
+        scores = logits.softmax(-1)
+        weights = scores.gather(1, chosen)
+        if self._fed:
+            counts = chosen[: self._fed].flatten().bincount(minlength=gate.num_experts)
+            self.load[layer] += counts
+            self._balance = self._balance + gate.num_experts * (counts / counts.sum()) @ scores[: self._fed].mean(0)
+        return logits, weights / weights.sum(1, keepdim=True) if gate.norm_topk_prob else weights, chosen
+
+
+def by_history(sequence):
+    """[tokens, layers, choices], as a sampler's: equal where the history is. Every third is left to the router."""
+    rows = []
+    for length in range(1, len(sequence) + 1):
+        generator = torch.Generator().manual_seed(sum(sequence[:length]) + length)
+        drawn = torch.rand(2, 4, generator=generator).topk(2).indices.sort().values
+        rows.append(drawn if length % 3 else torch.full_like(drawn, -1))
+    return torch.stack(rows).short()
+
+
+def the_first_two(sequence):
+    return torch.tensor([0, 1]).expand(len(sequence), 2, 2).short()
+
+
+def unknown(sequence):
+    return torch.full((len(sequence), 2, 2), -1).short()
+
+
+@pytest.mark.parametrize(
+    ("layout", "choose", "changes", "mode"),
+    [
+        ("megatron", unknown, {}, PADDED),
+        ("megatron recompute", by_history, {"norm_topk_prob": True}, {}),
+        ("megatron ep2", the_first_two, {}, {}),  # so the second rank gets no token
+        ("megatron tp2 sp", by_history, {"moe_intermediate_size": 12}, {}),  # half of which must be padded
+        ("megatron ep2 cp2 tp2 sp pp2 recompute", by_history, {}, {}),
+    ],
+)
+def test_the_given_experts_are_used_weighed_balanced_and_counted(
+    processes, model_folder, layout, choose, changes, mode
+):
+    folder, (sequences, masks) = model_folder("qwen3_moe", **changes), tiny.conversations()
+    told = ToldRouters(folder, choose)
+    logprobs, balances = zip(*map(told.logprobs_and_balance, sequences, masks), strict=True)
+    expected = torch.cat(logprobs)
+    balance = sum(len(own) * loss for own, loss in zip(logprobs, balances, strict=True)) / len(expected)
+    unforced = torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))
+    assert (oracle.error(expected, unforced) > 1e-2) == (choose is not unknown)
+
+    replay = {"router_replay": {"enabled": choose is not unknown}, "megatron_cfg": {"moe_aux_loss_coeff": AUX}}
+    size, settings = parse(layout, 32, **replay, **mode)
+    settings, ones = config(folder, **settings), torch.ones(len(expected))
+    workers = processes(size).build(settings, with_reference=True)
+    policy = Policy(workers, settings)
+    batch = Batch.from_sequences(sequences, masks).with_targets(given=ones, weight=ones / len(ones))
+    if choose is not unknown:
+        batch = batch.with_tokens(experts=torch.cat([choose(sequence) for sequence in sequences]))
+    assert oracle.error(policy.logprobs(batch, Sampling()), expected) < TOLERANCE
+    assert oracle.error(policy.logprobs(batch, Sampling(), reference=True), unforced) < TOLERANCE
+
+    done = policy.forward_backward(batch, Sampling(), given_loss)
+    assert oracle.error(done.outputs["logprobs"], expected) < TOLERANCE
+    assert done.aux_loss == pytest.approx(balance.item(), rel=TOLERANCE)
+    assert done.expert_load.tolist() == told.load.tolist()
+    gradients = oracle.gradients(told.model, expected.mean() + AUX * balance)
+    assert oracle.gradient_error(workers.apply(take_gradients)[0], gradients) < TOLERANCE
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.counts[func.overloadpacket.__name__] += len(result) if isinstance(result, list) else 1
+        return result
+
+
+def start_counting(worker):
+    worker.operations = Operations().__enter__()
+
+
+def stop_counting(worker):
+    worker.operations.__exit__(None, None, None)
+    return worker.operations.counts
+
+
+def test_more_experts_take_no_more_operations(processes, model_folder):
+    def operations(experts):
+        folder = model_folder("qwen3_moe", num_experts=experts)
+        settings = config(folder, **parse("megatron ep2")[1])
+        workers = processes(2).build(settings)
+        policy, case = Policy(workers, settings), Case.of(folder, *tiny.conversations())
+        workers.apply(start_counting)
+        case.train(policy)
+        return workers.apply(stop_counting)[0]
+
+    few = operations(4)
+    assert few == operations(16) and few["_grouped_mm"] == 2 * 2 * 3  # layers, maps, and products with backward
+
+
+def test_experts_in_bfloat16_are_as_close_as_the_oracles_own(processes, model_folder):
+    """Every expert is chosen, as rounding would flip choices."""
+    size, settings = parse("megatron ep2")
+    check_bfloat16(processes(size), model_folder("qwen3_moe", num_experts_per_tok=4), "cpu", **settings)
