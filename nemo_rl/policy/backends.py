@@ -10,10 +10,10 @@ from typing import Any
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.experts import expert_layers
+from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.policy.batching import memory_advice
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.expert_parallel import check_spreadable
-from nemo_rl.policy.dtensor.fp8 import fp8_layers
 from nemo_rl.policy.dtensor.sharding import layers_of
 from nemo_rl.policy.dtensor.tensor_parallel import check_splittable
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
@@ -70,6 +70,8 @@ def check_backend(config: PolicyConfig, model: Any) -> None:
             "key heads": getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
             "MLP units": text.moe_intermediate_size if has_own_experts else text.intermediate_size,
         }
+        if config.megatron_cfg.enabled and hasattr(text, "linear_num_key_heads"):
+            sizes["key heads of the delta net"] = text.linear_num_key_heads
         _check_divides(keys["tensor"], parallel.tensor, sizes)
     if config.fp8:
         _require("torchao", "policy.fp8", extra="fp8")
@@ -78,14 +80,15 @@ def check_backend(config: PolicyConfig, model: Any) -> None:
 
 def _check_megatron(config: PolicyConfig, model: Any) -> None:
     megatron, keys, prefix = config.megatron_cfg, config.parallel_keys, "policy.megatron_cfg."
-    check_supported(model)
+    check_supported(config.model_name, model)
     _require("megatron-core", prefix + "enabled", extra="mcore")
     if config.optimizer.name.removeprefix("torch.optim.") not in _ELEMENTWISE:
         raise UserError(
             f"policy.optimizer.name={config.optimizer.name} may need whole tensors, which Megatron's distributed "
             f"optimizer does not keep. Choose one of torch's {', '.join(_ELEMENTWISE)}, or set {prefix}enabled=false."
         )
-    _check_divides(keys["pipeline"], megatron.pipeline_model_parallel_size, {"layers": model.num_hidden_layers})
+    text = model.get_text_config()
+    _check_divides(keys["pipeline"], megatron.pipeline_model_parallel_size, {"layers": text.num_hidden_layers})
     if not (experts := pretrained.num_experts(model)):
         if megatron.expert_model_parallel_size > 1 or megatron.moe_aux_loss_coeff:
             raise UserError(f"This model has no experts. Set {keys['expert']}=1 and {prefix}moe_aux_loss_coeff=0.")

@@ -1,5 +1,6 @@
 """What is refused before anything starts, and what the message then says."""
 
+import json
 import re
 import shutil
 
@@ -22,7 +23,7 @@ ON = M + "enabled=true"
     ("architecture", "overrides", "message"),
     [
         ("gemma2", [ON], "the DTensor worker will"),
-        ("llama", [ON, "policy.fp8=true"], "no FP8; set policy.fp8=false"),
+        ("qwen3_next", [ON], "the DTensor worker will"),
         ("llama", [ON, M + "calculate_per_token_loss=false"], "must be true"),
         ("llama", [ON, "policy.optimizer.name=Adafactor"], "Choose one of torch's AdamW"),
         (
@@ -57,6 +58,34 @@ def test_a_layout_that_cannot_work_is_refused_with_what_would(model_folder, caps
     job = [f"policy.model_name={model_folder(architecture)}", "cluster.gpus_per_node=0", "dry_run=true"]
     assert main(["sft", *job, *overrides]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "overrides", "message"),
+    [
+        (
+            "llama",
+            {"quantization_config": {"quant_method": "fp8"}},
+            [],
+            "files are quantised.* the DTensor worker will",
+        ),
+        ("llama", {"hidden_size": 40}, ["policy.fp8=true"], "Set policy.fp8=false"),
+        (
+            "qwen3_5_text",
+            {"linear_num_key_heads": 1},
+            [M + "tensor_model_parallel_size=2"],
+            "1 key heads of the delta net. These do: 1.",
+        ),
+    ],
+)
+def test_megatron_refuses_a_model_by_its_config(
+    model_folder, tmp_path, capsys, architecture, changes, overrides, message
+):
+    file = shutil.copytree(model_folder(architecture), tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    job = [f"policy.model_name={file.parent}", "cluster.gpus_per_node=0", "dry_run=true", ON]
+    assert main(["sft", *job, *overrides]) == 1
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_a_dense_model_takes_any_dispatcher_and_a_cpu_gets_the_fewest_ranks(model_folder, capsys):

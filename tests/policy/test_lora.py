@@ -29,6 +29,7 @@ def moved(ranks, folder, lora=None, **settings):
         *(("qwen2", f"{worker} {axes}", None) for worker in ("dtensor", "megatron") for axes in ("tp2", "tp2 sp cp2")),
         ("llama", "megatron pp2 dp2", ["v_proj", "up_proj", "o_proj"]),
         ("qwen3_moe", "megatron ep2", None),
+        ("qwen3_5_text", "megatron tp2 sp", None),
     ],
 )
 def test_gradients_reference_and_merged_weights_match_the_oracle(

@@ -260,6 +260,38 @@ def test_fp8_rounds_a_little_and_alike_in_every_layout_of_the_batch(start, model
 
     assert oracle.error(outcome("dtensor fp8"), outcome("dtensor fp8 dp2", **PADDED)) < TOLERANCE
     outcome("dtensor fp8 tp2 sp cp2")
+    assert oracle.error(outcome("megatron fp8"), outcome("megatron fp8 dp2", **PADDED)) < TOLERANCE
+
+
+WIDE = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.05}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "axes", "changes"),
+    [
+        ("qwen2", "", {}),
+        ("qwen2", "tp2", {}),
+        ("qwen2", "cp2", {}),
+        pytest.param("qwen2", "tp2 sp cp2 lora recompute", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "tp2 sp", {"head_dim": 8}, marks=pytest.mark.slow),  # keys too narrow for FP8
+        pytest.param("qwen3_5_text", "", {}, marks=pytest.mark.slow),  # as are its decay's and beta's maps
+    ],
+)
+def test_megatron_rounds_to_fp8_as_the_dtensor_worker_does(start, model_folder, architecture, axes, changes):
+    folder = model_folder(architecture, **WIDE | changes)
+    case = Case.of(folder, *tiny.conversations(), spread=0)
+
+    def outcome(worker):
+        workers, settings = start(f"{worker} fp8 {axes}", folder, lora={"enabled": "lora" in axes})
+        return case.train(Policy(workers, settings)), workers.apply(take_gradients)[0]
+
+    (theirs, their_gradients), (ours, gradients) = map(outcome, WORKERS)
+    multiple = 16 * (1 + ("tp2" in axes)) * (1 + ("cp2" in axes))
+    assert all(math.prod(microbatch.shape) % multiple == 0 for microbatch in ours.plan.microbatches)
+    assert ours.loss == pytest.approx(theirs.loss, rel=2e-3) and ours.loss != pytest.approx(case.loss, rel=TOLERANCE)
+    logprobs = ours.outputs["logprobs"]
+    assert oracle.error(logprobs, theirs.outputs["logprobs"]) < 1e-3 < oracle.error(logprobs, case.logprobs)
+    assert oracle.gradient_error(gradients, their_gradients) < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from nemo_rl.nn import collectives
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.kernels.table import Kernels
-from nemo_rl.policy.megatron.mapping import Rule, interleave
+from nemo_rl.policy.megatron.mapping import Parts, interleave
 
 
 @dataclass
@@ -22,6 +22,7 @@ class PackedInputs(PackedSeqParams):
     segments: Any = None
     context: RankGroup = None
     rotation: Any = None  # cosines and sines, each [rows, dim]
+    recurrences: Any = None
     routing: Any = None  # in a mixture of experts
 
 
@@ -48,27 +49,27 @@ class Attention(nn.Module):
 class Norm(nn.Module):
     """An RMSNorm, marked to have its gradient summed under sequence parallelism, which Megatron 0.21's refuses."""
 
-    def __init__(self, kernels: Kernels, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+    def __init__(self, kernels: Kernels, offset: float, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        """It scales by `offset` plus its weight."""
         super().__init__()
-        self.kernels, self.eps = kernels, eps
+        self.kernels, self.offset, self.eps = kernels, offset, eps
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.kernels.rms_norm(states, self.weight, self.eps)
+        return self.kernels.rms_norm(states, self.weight, self.eps, self.offset)
 
 
 class Adapter(nn.Module):
     """LoRA on a layer that fuses several transformers layers. Each of those has its own factors, as under peft."""
 
-    def __init__(self, layer: Any, rule: Rule, rows: list[int], chosen: list[int], dim: int, groups: int) -> None:
-        """`rows` is each part's number of outputs on this rank, and `chosen` the parts to adapt."""
+    def __init__(self, layer: Any, parts: Parts, dim: int) -> None:
         super().__init__()
-        weight = layer.weight
+        weight, rows, chosen = layer.weight, parts.rows, parts.chosen
         self.down = nn.ParameterDict({str(part): weight.new_empty(dim, weight.shape[1]) for part in chosen})
         self.up = nn.ParameterDict({str(part): weight.new_empty(rows[part], dim) for part in chosen})
         self.scale = 1.0
-        self._rows, self._groups, self._by_output = rows, groups, rule.axis == 0
+        self._rows, self._groups, self._by_output = rows, parts.groups, parts.by_output
         self._group, self._sequence = layer.tp_group, layer.config.sequence_parallel
         for replicated in (self.down if self._by_output else self.up).values():
             vars(replicated)["sequence_parallel"] = self._sequence

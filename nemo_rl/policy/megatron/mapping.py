@@ -16,7 +16,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -29,6 +29,7 @@ class Rule:
 
 
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_DELTA_NET = tuple(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a"))
 # Modules of a layer, each with a weight and perhaps a bias.
 LAYER = {
     "input_layernorm": Rule(("input_layernorm",)),
@@ -36,6 +37,10 @@ LAYER = {
     "self_attention.q_layernorm": Rule(("self_attn.q_norm",)),
     "self_attention.k_layernorm": Rule(("self_attn.k_norm",)),
     "self_attention.linear_proj": Rule(("self_attn.o_proj",), axis=1),
+    "self_attention.in_proj": Rule(_DELTA_NET, axis=0),
+    "self_attention.conv1d": Rule(("linear_attn.conv1d",), axis=0),
+    "self_attention.out_norm": Rule(("linear_attn.norm",)),
+    "self_attention.out_proj": Rule(("linear_attn.out_proj",), axis=1),
     "pre_mlp_layernorm": Rule(("post_attention_layernorm",)),
     "mlp.linear_fc1": Rule(("mlp.gate_proj", "mlp.up_proj"), axis=0),
     "mlp.linear_fc2": Rule(("mlp.down_proj",), axis=1),
@@ -43,6 +48,8 @@ LAYER = {
 }
 # Parameters of a layer that are no module's weight or bias.
 BARE = {
+    "self_attention.A_log": Rule(("linear_attn.A_log",), axis=0),
+    "self_attention.dt_bias": Rule(("linear_attn.dt_bias",), axis=0),
     "mlp.experts.gate_up_proj": Rule(("mlp.experts.gate_up_proj",), axis=1),
     "mlp.experts.down_proj": Rule(("mlp.experts.down_proj",), axis=2),
 }
@@ -53,24 +60,30 @@ OUTER = {
 }
 
 
-def check_supported(config: Any) -> None:
-    reason = None
+def check_supported(name: str, config: Any) -> None:
+    reason, text = None, config.get_text_config()
     if config.model_type not in MODEL_TYPES:
         reason = f"it is a {config.model_type} model, and the mapping covers {', '.join(MODEL_TYPES)}"
-    elif (rope := config.rope_parameters["rope_type"]) not in ROPE_TYPES:
+    elif pretrained.is_quantised(name):
+        reason = "its files are quantised, and it reads only plain weights"
+    elif (rope := text.rope_parameters["rope_type"]) not in ROPE_TYPES:
         reason = f"its RoPE is {rope}"
-    elif config.hidden_act != "silu":
-        reason = f"its activation is {config.hidden_act}"
+    elif text.hidden_act != "silu":
+        reason = f"its activation is {text.hidden_act}"
     else:
-        names = [name for name, _ in pretrained.skeleton(config).named_parameters()]
+        names = [own for own, _ in pretrained.skeleton(config).named_parameters()]
         is_moe = pretrained.num_experts(config) > 0
         odd = r"(o|gate|up|down)_proj\.bias" + (r"|mlp\.gate_proj" if is_moe else "")
-        reason = next((f"it has {name}" for name in names if re.search(odd, name)), None)
+        reason = next((f"it has {own}" for own in names if re.search(odd, own)), None)
     if reason:
-        raise UserError(
-            f"The Megatron worker cannot train this model: {reason}. Set policy.megatron_cfg.enabled=false, "
-            "and the DTensor worker will."
-        )
+        raise refusal(reason)
+
+
+def refusal(reason: str) -> UserError:
+    return UserError(
+        f"The Megatron worker cannot train this model: {reason}. Set policy.megatron_cfg.enabled=false, "
+        "and the DTensor worker will."
+    )
 
 
 @dataclass(frozen=True)
@@ -104,6 +117,16 @@ class ParameterMap:
         return separate(tensor.narrow(dim, 0, sum(sizes)), sizes, self.groups, dim)
 
 
+@dataclass(frozen=True)
+class Parts:
+    """The transformers layers that one of Megatron's linear layers fuses."""
+
+    rows: list[int]  # each one's number of outputs on this rank
+    groups: int
+    by_output: bool  # whether tensor parallelism splits the outputs, or the inputs
+    chosen: list[int]  # those that get an adapter, or run in FP8
+
+
 def interleave(parts: Sequence[Tensor], groups: int, dim: int) -> Tensor:
     return torch.cat([part.unflatten(dim, (groups, -1)) for part in parts], dim + 1).flatten(dim, dim + 1)
 
@@ -124,9 +147,13 @@ class RankPosition:
     experts: slice
     key_heads: int  # on this rank
     tied: bool
+    delta_net_keys: int  # the channels of all of a delta net's keys
 
     def layer_prefix(self, local_layer: int | str) -> str:
         return f"model.layers.{self.first_layer + int(local_layer)}."
+
+    def groups(self, rule: Rule) -> int:
+        return self.key_heads if rule.by_head else 1
 
 
 def map_parameter(
@@ -143,17 +170,18 @@ def map_parameter(
         if rule.axis is None:
             pieces.append(TensorSlice(part, tuple(index)))
             continue
-        for first, end in pairwise(_sections(part, shapes[part][rule.axis])):
+        for first, end in pairwise(_sections(part, shapes[part][rule.axis], position)):
             size = -(-(end - first) // position.tensor_size)
             start = first + position.tensor_rank * size
             index[rule.axis] = slice(start, min(start + size, end))
             pieces.append(TensorSlice(part, tuple(index)))
-    groups = position.key_heads if rule.by_head else 1
-    return ParameterMap(shape, tuple(pieces), groups, rule.axis is not None, is_expert)
+    return ParameterMap(shape, tuple(pieces), position.groups(rule), rule.axis is not None, is_expert)
 
 
-def _sections(name: str, size: int) -> tuple[int, ...]:
+def _sections(name: str, size: int, position: RankPosition) -> tuple[int, ...]:
     """The bounds of the maps that transformers joins along a tensor's split axis. Each is split by itself."""
+    if ".in_proj_qkv." in name or ".conv1d." in name:
+        return 0, position.delta_net_keys, 2 * position.delta_net_keys, size
     return (0, size // 2, size) if name.endswith(".gate_up_proj") else (0, size)
 
 

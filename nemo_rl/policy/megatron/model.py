@@ -1,6 +1,7 @@
 """This rank's part of a Megatron `GPTModel`, built to compute what the transformers model does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,34 +14,38 @@ from torch import Tensor, nn
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import collectives, pretrained
+from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
 from nemo_rl.policy.megatron import layers
-from nemo_rl.policy.megatron.mapping import LAYER, ParameterMap, RankPosition, map_parameter
+from nemo_rl.policy.megatron.fp8 import convert_to_fp8
+from nemo_rl.policy.megatron.mapping import LAYER, ParameterMap, Parts, RankPosition, map_parameter
 from nemo_rl.policy.megatron.routing import Routing, Tally
 from nemo_rl.policy.megatron.settings import layer_specs, rope, transformer_config
-from nemo_rl.policy.megatron.source import WeightReader
+from nemo_rl.policy.megatron.source import Weights
 
 
 class MegatronModel:
     def __init__(
-        self, source: WeightReader, config: PolicyConfig, dtype: torch.dtype, device: torch.device, kernels: Kernels
+        self, source: Weights, config: PolicyConfig, dtype: torch.dtype, device: torch.device, kernels: Kernels
     ) -> None:
         self._source, self._device, self._dtype, self._kernels = source, device, dtype, kernels
         in_layers = PLAIN if config.compile else kernels  # the compiler fuses the layers itself
         hf, parallel = source.config, config.parallelism
-        self._frequencies, amplitude = rope(hf, device)
-        settings = transformer_config(source, config, dtype, amplitude)
+        self._frequencies, self._amplitude = rope(hf, device)
+        settings = transformer_config(source, config, dtype)
+        stage = parallel_state.get_pipeline_model_parallel_rank() if parallel.pipeline > 1 else 0
         self.gpt: Any = GPTModel(
             settings,
-            layer_specs(hf, settings, kernels, in_layers),
+            layer_specs(hf, settings, stage, kernels, in_layers),
             vocab_size=-(-hf.vocab_size // parallel.tensor) * parallel.tensor,
             max_sequence_length=config.max_total_sequence_length,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
+            pre_process=stage == 0,
+            post_process=stage == parallel.pipeline - 1,
             share_embeddings_and_output_weights=source.tied,
             position_embedding_type="none",
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
@@ -59,8 +64,12 @@ class MegatronModel:
             experts=slice(first_expert, first_expert + experts_per_rank),
             key_heads=hf.num_key_value_heads // parallel.tensor,
             tied=source.tied,
+            delta_net_keys=settings.linear_num_key_heads * settings.linear_key_head_dim,
         )
         self.adapters = list(self._add_adapters(config)) if source.adapted else []
+        if config.fp8:
+            for module, parts in self._linear_layers({*fp8_layers(pretrained.skeleton(hf), parallel.tensor).values()}):
+                convert_to_fp8(module, parts, device)
         for layer in self.gpt.decoder.layers if config.compile else ():
             layer.forward = torch.compile(layer.forward)
 
@@ -82,11 +91,12 @@ class MegatronModel:
     ) -> Outputs | Tensor:
         """Outputs on the last pipeline stage, and hidden states on the others. `call` is the model or its wrapper."""
         layout, device = local.layout, self._device
-        assert layout.segments is not None
+        assert layout.segments is not None and layout.forest is not None
         angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)
-        rotation = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
+        rotation = [(own * self._amplitude).to(self._dtype) for own in (angles.cos(), angles.sin())]
         segments, group = layout.segments.to(device), local.context_group
-        pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation)
+        recurrences = Recurrences(replace(layout.forest, device=device), self._kernels, group)
+        pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation, recurrences=recurrences)
         if self.gpt.config.num_moe_experts:
             pack.routing = Routing.of(layout, self.sequence_group, tally, device)
 
@@ -147,16 +157,18 @@ class MegatronModel:
 
     def _add_adapters(self, config: PolicyConfig) -> Iterator[layers.Adapter]:
         self.gpt.requires_grad_(False)
+        for module, parts in self._linear_layers({*self._source.adapted}):
+            module.adapter = layers.Adapter(module, parts, config.lora.dim)
+            module.register_forward_hook(module.adapter.add_to)
+            yield module.adapter
+
+    def _linear_layers(self, wanted: Collection[str]) -> Iterator[tuple[Any, Parts]]:
+        """This rank's layers that hold any of these transformers layers."""
         shapes, position = self._source.shapes, self._position
         for number, layer in enumerate(self.gpt.decoder.layers):
             for path, rule in LAYER.items():
                 names = [position.layer_prefix(number) + part for part in rule.parts]
-                if chosen := [part for part, name in enumerate(names) if name in self._source.adapted]:
-                    module = layer.get_submodule(path)
-                    rows = [
-                        shapes[f"{name}.weight"][0] // (position.tensor_size if rule.axis == 0 else 1) for name in names
-                    ]
-                    groups = position.key_heads if rule.by_head else 1
-                    module.adapter = layers.Adapter(module, rule, rows, chosen, config.lora.dim, groups)
-                    module.register_forward_hook(module.adapter.add_to)
-                    yield module.adapter
+                if chosen := [part for part, name in enumerate(names) if name in wanted]:
+                    ranks, groups = position.tensor_size if rule.axis == 0 else 1, position.groups(rule)
+                    rows = [shapes[f"{name}.weight"][0] // ranks for name in names]
+                    yield layer.get_submodule(path), Parts(rows, groups, rule.axis == 0, chosen)

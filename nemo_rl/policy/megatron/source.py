@@ -1,9 +1,11 @@
 """Reading pieces of a Hugging Face checkpoint, without ever holding the model."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -16,15 +18,28 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice, check_supported
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_BESIDE_TOWER = "model.language_model."
+
+
+class Weights(Protocol):
+    """A language model's tensors, by transformers' in-memory names."""
+
+    config: Any
+    shapes: dict[str, torch.Size]
+    tied: bool
+    adapted: list[str]  # the layers that have an adapter
+
+    def read(self, piece: TensorSlice) -> Tensor:
+        """In float32."""
 
 
 class WeightReader:
-    """Reads the starting model's tensors, a new adapter's included, by transformers' in-memory names."""
+    """Implements `Weights` for the starting model, with a new adapter's tensors and without any tower's."""
 
     def __init__(self, name: str, adapter: LoRAConfig, seed: int) -> None:
         self._name, self._seed = name, seed
-        self.config: Any = pretrained.load_config(name)
-        check_supported(self.config)
+        check_supported(name, whole := pretrained.load_config(name))
+        self.config: Any = whole.get_text_config()
         self._files = _open(name)
         model = pretrained.skeleton(self.config)
         self.shapes = {key: p.shape for key, p in model.named_parameters(remove_duplicate=False)}
@@ -67,14 +82,14 @@ class WeightReader:
     def _stored(self, name: str, shape: torch.Size | None = None) -> Any:
         if name not in self._files:
             raise UserError(f"policy.model_name={self._name} has no weights for {name}. Give a complete checkpoint.")
-        stored = self._files[name].get_slice(name)
+        stored = self._files[name]()
         if shape not in (None, tuple(stored.get_shape())):
             raise UserError(f"In policy.model_name={self._name}, {name} has another shape than config.json gives it.")
         return stored
 
 
-def _open(name: str) -> dict[str, Any]:
-    """Open the model's safetensors files, and map each tensor's name to its file."""
+def _open(name: str) -> dict[str, Callable[[], Any]]:
+    """Open the model's safetensors files, and map each tensor's name to a function that gives it, unread."""
     try:
         try:
             files = {*json.loads(Path(str(cached_file(name, _INDEX))).read_bytes())["weight_map"].values()}
@@ -86,4 +101,5 @@ def _open(name: str) -> dict[str, Any]:
             f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). The Megatron worker "
             "needs complete safetensors files."
         ) from error
-    return {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+    stored = {key: partial(file.get_slice, key) for file in opened for key in file.keys()}  # noqa: SIM118
+    return {key.replace(_BESIDE_TOWER, "model."): tensor for key, tensor in stored.items()}

@@ -19,7 +19,7 @@ from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
-from nemo_rl.policy.megatron import cpu
+from nemo_rl.policy.megatron import cpu, self_check
 from nemo_rl.policy.megatron.aux_loss import AuxLoss
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
@@ -56,6 +56,7 @@ class MegatronPolicyWorker:
         self.source = WeightReader(config.model_name, config.lora, seed)
         self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(self.source.config))
         with cpu.patched_for_building(self.device):
+            self_check.check(self.source, config, self.data_shard, self.device)
             self.model = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
             self.reference = self.model if config.lora.enabled else None
             if with_reference and self.reference is None:
