@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import _sharding_prop
+from torch.nn.functional import grouped_mm
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
@@ -20,14 +21,12 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
     vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None, recurrent_fault=lambda *_: None)
-    vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences(
-        [[0] * 16], [[True] * 16]
-    )  # fewer passes, as large
+    # Fewer passes, as large.
+    vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
     vars(expert_parallel)["rows_by_rank"] = _exchange_evenly
-    if (
-        config.parallelism.tensor == config.parallelism.expert == 1
-    ):  # no shard is strided, and looking takes time quadratic in the parameters
+    # Then no shard is strided, and looking takes time quadratic in the parameters.
+    if config.parallelism.tensor == config.parallelism.expert == 1:
         vars(_sharding_prop)["_propagate_use_strided_shard_flag"] = lambda *_: None
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
@@ -53,7 +52,8 @@ def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> N
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
-    from nemo_rl.policy.megatron import source
+    from nemo_rl.policy.megatron import experts, source
+    from nemo_rl.policy.megatron import self_check as megatron_check
 
     def shapes(stage: Any, *_: Any) -> tuple[list[int], list[int]]:
         torch.cuda.synchronize()
@@ -62,12 +62,22 @@ def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> N
         return shape, shape
 
     vars(source)["_open"] = lambda _: {}
+    vars(megatron_check)["own_logprobs"] = lambda _, probe: torch.zeros(probe.num_targets)  # which uses no GPU
+    vars(experts)["grouped_mm"] = _grouped_mm
     for owner, name, value in (
         (source.WeightReader, "read", lambda _, piece: torch.empty(piece.shape)),
         (P2PCommunicator, "_communicate_shapes", shapes),
         (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _route_evenly),
     ):
         setattr(owner, name, value)
+
+
+def _grouped_mm(rows: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    """torch 2.14 has no fake form of it in float32, where a GPU reads the offsets and loops over the groups."""
+    if rows.dtype != torch.float32:
+        return grouped_mm(rows, weight, offs=offs)
+    offs.cpu()
+    return rows @ weight[0]
 
 
 def _route_evenly(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:
