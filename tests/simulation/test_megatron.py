@@ -11,12 +11,8 @@ from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.simulation.rank import full_microbatch
 from nemo_rl.simulation.stand_ins import stand_in
 from tests.simulation.test_workers import check_waits_only_for_results, pytestmark, simulate  # noqa: F401
-from tests.support import shapes
 
 # ruff: noqa: F811 - the fixture is imported
-
-DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
-DELTA_NET |= {"linear_value_head_dim": 64, "head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
 
 
 @pytest.mark.parametrize("layout", ["megatron fp8", "megatron fp8 tp2 sp cp2 dp2 lora recompute"])
@@ -46,9 +42,10 @@ def test_replay_and_counting_the_load_add_no_wait_in_a_layer(simulate, layout):
 
 
 @pytest.mark.parametrize("layout", ["megatron grpo", "megatron tp2 sp cp2 grpo recompute"])
-def test_a_hybrid_waits_only_for_its_results(simulate, layout):
-    with patch.dict(shapes.SHAPES, hybrid=("qwen3_5_text", (256, 512, 2, 4, 2), 1024, DELTA_NET)):
-        check_waits_only_for_results(simulate(layout, "hybrid", max_total_sequence_length=256))
+def test_a_hybrid_runs_the_fused_recurrences_and_its_waits_do_not_grow_with_its_layers(simulate, layout):
+    shallow, deep = (simulate(layout, "small_delta", layers).accumulation for layers in (4, 6))
+    assert deep.waits == shallow.waits and deep.waits["item"] == 1
+    assert all(name in " ".join(deep.moved) for name in ("gated_delta_rule_bwd", "causal_conv1d_bwd"))
 
 
 def without_self_check():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
-from nemo_rl.nn.kernels.table import choose_kernels
+from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.pretrained import head_dim
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
@@ -24,6 +24,7 @@ from nemo_rl.policy.megatron.aux_loss import AuxLoss
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.megatron.routing import Tally
+from nemo_rl.policy.megatron.settings import is_hybrid
 from nemo_rl.policy.megatron.source import WeightReader
 from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.offload import Offload
@@ -55,6 +56,8 @@ class MegatronPolicyWorker:
 
         self.source = WeightReader(config.model_name, config.lora, seed)
         self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(self.source.config))
+        if is_hybrid(self.source.config):
+            self.kernels = with_recurrent_kernels(self.kernels, ("causal_conv", "delta_rule"), self.device, self.dtype)
         with cpu.patched_for_building(self.device):
             self_check.check(self.source, config, self.data_shard, self.device)
             self.model = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
