@@ -1,6 +1,7 @@
 """The Megatron policy worker: one rank of Megatron-Core."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -11,17 +12,19 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
-from nemo_rl.nn.kernels.table import choose_kernels
+from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.pretrained import head_dim
 from nemo_rl.nn.process_group import TIMEOUT, join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
-from nemo_rl.policy.megatron import cpu
+from nemo_rl.policy.megatron import cpu, self_check
 from nemo_rl.policy.megatron.aux_loss import AuxLoss
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
+from nemo_rl.policy.megatron.routing import Tally
+from nemo_rl.policy.megatron.settings import is_hybrid
 from nemo_rl.policy.megatron.source import WeightReader
 from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.offload import Offload
@@ -53,7 +56,10 @@ class MegatronPolicyWorker:
 
         self.source = WeightReader(config.model_name, config.lora, seed)
         self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(self.source.config))
+        if is_hybrid(self.source.config):
+            self.kernels = with_recurrent_kernels(self.kernels, ("causal_conv", "delta_rule"), self.device, self.dtype)
         with cpu.patched_for_building(self.device):
+            self_check.check(self.source, config, self.data_shard, self.device)
             self.model = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
             self.reference = self.model if config.lora.enabled else None
             if with_reference and self.reference is None:
@@ -71,6 +77,8 @@ class MegatronPolicyWorker:
         model = self.reference if reference else self.model
         if model is None:
             raise RuntimeError("this worker was built without a reference model")
+        # The reference is not the model that sampled, so it routes in its own way.
+        work = [(replace(batch, per_token={}) if reference else batch, microbatch) for batch, microbatch in work]
         return self._run(model, model.gpt, work, spec, None, adapted=not reference)
 
     def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
@@ -122,19 +130,22 @@ class MegatronPolicyWorker:
             adapter.scale = self.config.lora.scale * adapted
         coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
         aux_losses: list[AuxLoss] = []
+        shape = model.gpt.config.num_layers, model.gpt.config.num_moe_experts
+        load = torch.zeros(shape, dtype=torch.long, device=self.device) if loss and shape[1] else None
 
         def forward(items: Iterator[Any], call: Any) -> tuple[Outputs | Tensor, Any]:
             batch, microbatch = next(items)
             local = self.data_shard.localise(batch, microbatch, flat=True)
             if coefficient:
                 aux_losses.append(AuxLoss.of(local, model.sequence_group, coefficient, self.device))
+            tally = None if load is None else Tally(load, aux_losses[-1] if coefficient else None)
 
             def finish(outputs: Outputs) -> tuple[Tensor, int, tuple[Tensor, Outputs]]:
                 value = local.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
                 detached = {name: values.detach() for name, values in outputs.items()}
                 return value, 0, (value.detach() * local.counts_loss, detached)
 
-            return model.forward(call, local, spec, aux_losses[-1] if aux_losses else None), finish
+            return model.forward(call, local, spec, tally), finish
 
         results: Sequence[tuple[Tensor, Outputs]] = get_forward_backward_func()(
             forward_step_func=forward,
@@ -146,4 +157,4 @@ class MegatronPolicyWorker:
             forward_only=loss is None,
         )
         total, aux_loss = sum(value.double() for value, _ in results), sum(own.value for own in aux_losses)
-        return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss))
+        return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss), load)
