@@ -48,6 +48,8 @@ def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", b
     processor = processor_files(source) if has_towers(model.config) and model.config.name_or_path == source else {}
     for parameter in model.parameters():  # buffers keep their precision, as they do in training
         parameter.data = parameter.data.to(getattr(torch, dtype))
+    for part in filter(None, (getattr(model.config, key) for key in model.config.sub_configs)):
+        part.dtype = getattr(torch, dtype)
     try:
         _write(model, checkpoint, target, adapter, processor)
     except Exception as error:  # safetensors has an exception of its own for a full disk
@@ -102,6 +104,8 @@ def _adapted(checkpoint: Checkpoint, config: PreTrainedConfig, lora: LoRAConfig,
     )
     rename, layers, weights = renamer(trained, base), target_layers(trained, lora), _weights(checkpoint)
     wrapped = with_adapter(base, lora, targets=[rename(layer) for layer in layers])
+    if type(base) is not type(trained):  # so that peft also finds the layers in the class that has no towers
+        wrapped.active_peft_config.target_modules = {*layers, *map(rename, layers)}
     for name in (layer + factor for layer in layers for factor in FACTORS):
         base.get_parameter(rename(name)).data.copy_(weights[name])
     return wrapped

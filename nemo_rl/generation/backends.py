@@ -1,7 +1,8 @@
 """Choosing the engine, and checking before any starts that it can take these settings."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.generation.vllm.arguments import vllm_arguments
+from nemo_rl.nn import pretrained
 
 REPLICA_NAME = "NEMO_RL_REPLICA"  # a variable that tells the replicas of a run apart
 _KEY = "policy.generation."
@@ -44,15 +46,19 @@ class EngineSpec:
 
 
 def engine_spec(
-    config: GenerationConfig, on_gpus: bool, name: str, model: Any, precision: str, stops: Stops, max_length: int
+    config: GenerationConfig, on_gpus: bool, name: str, model: Any, precision: str, stops: Stops, max_length: int, with_experts: bool = False
 ) -> EngineSpec:
-    """`model` is the transformers config of the model `name`."""
+    """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`."""
     if _backend(config, on_gpus) == "transformers":
-        make = partial(TransformersEngine, name, precision, stops, config.batch_size)
+        make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts)
         return EngineSpec(make, f"Lower {_KEY}batch_size={config.batch_size}.")
-    check_vllm(config, on_gpus, model.get_text_config())
+    check_vllm(config, on_gpus, model)
+    if with_experts:
+        _check_replay(config.vllm_kwargs)
+    if "load_format" in config.vllm_kwargs and pretrained.is_quantised(name):
+        raise UserError(f"{_KEY}vllm_kwargs.load_format would be ignored: vLLM reads no quantised files. Remove it.")
     return EngineSpec(
-        partial(_build_vllm, name, precision, config, stops, max_length),
+        partial(_build_vllm, name, precision, config, stops, max_length, with_experts),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
         config.colocated.enabled,
         config.transport(on_gpus),
@@ -87,13 +93,15 @@ def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
     if (transport := config.transport(on_gpus)) != "object_store" and not on_gpus:
         raise UserError(f"{_KEY}vllm_cfg.refit_transport={transport} needs GPUs. Set it to object_store.")
     if (size := config.vllm_cfg.tensor_parallel_size) > 1:
-        heads = model.num_attention_heads
-        keys = getattr(model, "num_key_value_heads", None) or heads
+        layers = pretrained.layer_configs(model)
+        heads = math.gcd(*(getattr(layer, "num_attention_heads", 0) for layer in layers))
+        keys = sorted({getattr(layer, "num_key_value_heads", None) or heads for layer in layers})
         # Ranks may repeat a key head, but not split one.
-        if size not in (fitting := [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (keys % n, n % keys)]):
+        fitting = [n for n in range(1, heads + 1) if heads % n == 0 and all(0 in (k % n, n % k) for k in keys)]
+        if heads and size not in fitting:
             raise UserError(
                 f"{_KEY}vllm_cfg.tensor_parallel_size={size} does not suit the model's {heads} attention heads and "
-                f"{keys} key heads. These do: {', '.join(map(str, fitting))}."
+                f"{' or '.join(map(str, keys))} key heads. These do: {', '.join(map(str, fitting))}."
             )
     if not isinstance(config.vllm_kwargs.get("kv_cache_memory_bytes") or 0, int):  # only vLLM's command line reads "4G"
         raise UserError(f"{_KEY}vllm_kwargs.kv_cache_memory_bytes must be a whole number of bytes, such as 4000000000.")
@@ -105,6 +113,18 @@ def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
         if name not in (known := vllm_arguments()):
             raise UserError(
                 f"Unknown key {_KEY}vllm_kwargs.{name}. Did you mean {_KEY}vllm_kwargs.{nearest(name, known)}?"
+            )
+
+
+def _check_replay(arguments: Mapping[str, Any]) -> None:
+    """vLLM keeps the experts that it chose beside its prefix cache, and on one rank."""
+    needed = {"enable_return_routed_experts": True, "enable_prefix_caching": True}
+    needed_sizes = {"decode_context_parallel_size": 1, "prefill_context_parallel_size": 1}
+    for name, value in (needed | needed_sizes).items():
+        if arguments.get(name) not in (None, value):
+            raise UserError(
+                f"With {_KEY}vllm_kwargs.{name}={str(arguments[name]).lower()}, vLLM cannot say which experts it "
+                "chose. Remove it, or set policy.router_replay.enabled=false."
             )
 
 

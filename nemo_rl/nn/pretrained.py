@@ -73,8 +73,8 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False) -> PreTrained
     """The model on the CPU, in eval mode. Its towers are frozen, and some classes leave them out unless `whole`."""
     disable_progress_bar()
     config, quantisation = _open_config(name)
-    try:
-        with quantised.dequantising(config, quantisation):
+    with quantised.dequantising(config, quantisation, name):
+        try:
             loaded: Any = _auto_class(config, whole).from_pretrained(
                 name,
                 config=config,
@@ -83,11 +83,11 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False) -> PreTrained
                 output_loading_info=True,
                 use_kernels=False,  # or transformers 5.25 fetches some from the hub, which sharded copies would lack
             )
-    except Exception as error:  # each weight format has exceptions of its own
-        raise UserError(
-            f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). "
-            "Check that its files are complete."
-        ) from error
+        except Exception as error:  # each weight format has exceptions of its own
+            raise UserError(
+                f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). "
+                "Check that its files are complete."
+            ) from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(

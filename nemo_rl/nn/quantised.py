@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,21 +30,23 @@ def take_quantisation(config: PreTrainedConfig, name: str) -> dict[str, Any]:
 
 
 @contextmanager
-def dequantising(config: PreTrainedConfig, settings: dict[str, Any]) -> Iterator[None]:
+def dequantising(config: PreTrainedConfig, settings: dict[str, Any], name: str) -> Iterator[None]:
     """Inside, `from_pretrained` with this config turns files that are quantised with `settings` into plain weights."""
     if not settings:
         yield
         return
     config.quantization_config = settings | {"dequantize": True}
-    vars(finegrained_fp8)["Fp8Dequantize"] = _Fp8Blocks
+    vars(finegrained_fp8)["Fp8Dequantize"], _Fp8Blocks.unscaled = _Fp8Blocks, []
     try:
         yield
     finally:
         vars(finegrained_fp8)["Fp8Dequantize"] = _Fp8Blocks.__base__
+    if _Fp8Blocks.unscaled:
+        raise UserError(f"policy.model_name={name} has no weight_scale_inv for {_Fp8Blocks.unscaled[0]}. {REMEDY}")
 
 
 def check_scales_were_used(unused: Collection[str], model: torch.nn.Module, name: str) -> None:
-    """transformers takes a weight as it is if its scales have a name that it does not know."""
+    """transformers takes a tensor as it is if its scales have a name that it does not know."""
     weights = model.state_dict().keys()
     for key in sorted(unused):
         if (weight := _WEIGHT_SCALE.sub("", key)) != key and weight in weights:
@@ -52,12 +54,20 @@ def check_scales_were_used(unused: Collection[str], model: torch.nn.Module, name
 
 
 class _Fp8Blocks(finegrained_fp8.Fp8Dequantize):
-    """transformers 5.25 infers a block's size from the number of scales, which is wrong if the last block is short.
+    """Mends two silent faults of transformers 5.25."""
 
-    DeepSeek-V3 has such a matrix in each layer: 576 rows, in blocks of 128.
-    """
+    unscaled: ClassVar[list[str]] = []  # noted here, because transformers hides what a conversion raises
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """It takes an FP8 weight that has no scales as it is."""
+        for key, parts in input_dict.items():
+            first = parts[0] if isinstance(parts, list) else parts
+            if key.endswith("weight") and first.dtype == torch.float8_e4m3fn and f"{key}_scale_inv" not in input_dict:
+                self.unscaled.append(kwargs.get("full_layer_name") or key)
+        return super().convert(input_dict, *args, **kwargs)
 
     def _dequantize_one(self, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None) -> Tensor:
+        """It infers a block's size from the number of scales, though the last block may be short, as in DeepSeek-V3."""
         block = self.hf_quantizer.quantization_config.weight_block_size
         for dim, size in zip((-2, -1), block, strict=True) if block and scales.ndim > 1 else ():
             length = quantized.shape[dim]

@@ -34,7 +34,10 @@ class Task:
         self.environment = SingleTurn(model.tokenizer, job.max_new_tokens, limit, model.end_ids)
         stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
         longest = min(self.problems.longest + job.max_new_tokens, limit)
-        self.engine = engine_spec(config, shape.on_gpus, model.name, model.config, job.policy.precision, stops, longest)
+        replays = for_training and job.policy.router_replay.enabled
+        self.engine = engine_spec(
+            config, shape.on_gpus, model.name, model.config, job.policy.precision, stops, longest, replays
+        )
         self.rewards = Rewards(job.env, self.problems.columns, caller.rewards)
 
     def close(self) -> None:

@@ -24,15 +24,15 @@ class GeneratorMemory:
 
 def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
     """Every layer is taken to cache the keys and values of all tokens."""
-    config, text, length = policy.generation, model.get_text_config(), policy.max_total_sequence_length
+    config, length = policy.generation, policy.max_total_sequence_length
     width = 4 if policy.precision == "float32" or (policy.precision == "auto" and not on_gpus) else 2
     ranks = config.vllm_cfg.tensor_parallel_size
-    weights = width * sum(own.numel() for own in pretrained.skeleton(model).parameters()) // ranks
-    heads = getattr(text, "num_attention_heads", 0)
-    key_heads = -(-(getattr(text, "num_key_value_heads", None) or heads) // ranks)
-    per_token = max(1, 2 * width * text.num_hidden_layers * key_heads * pretrained.head_dim(model))
+    is_vllm = config.backend == "vllm" or (config.backend == "auto" and on_gpus)
+    held = (own for own in pretrained.skeleton(model).parameters() if own.requires_grad or not is_vllm)  # no towers
+    weights = width * sum(own.numel() for own in held) // ranks
+    per_token = max(1, 2 * width * sum(_key_width(layer, ranks) for layer in pretrained.layer_configs(model)))
 
-    if config.backend == "transformers" or (config.backend == "auto" and not on_gpus):
+    if not is_vllm:
         check_keys(config, "transformers")
         tokens = config.batch_size * length
         size = weights + tokens * per_token
@@ -40,7 +40,7 @@ def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bo
         return GeneratorMemory(False, weights, tokens * per_token, tokens, advice * (size > gpu.memory), advice[0])
 
     check_keys(config, "vllm")
-    check_vllm(config, on_gpus, text)
+    check_vllm(config, on_gpus, model)
     share, stated = config.memory_share or 1.0, config.vllm_kwargs.get("kv_cache_memory_bytes")
     cache = stated or int(share * gpu.memory) - weights - VLLM_WORKSPACE
     spare = gpu.memory - weights - VLLM_WORKSPACE
@@ -53,3 +53,8 @@ def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bo
         key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated else f"{_KEY}gpu_memory_utilization"
         advice.append(f"vLLM leaves less than {CONTEXT // GIB} GiB for the policy's process. Lower {key}.")
     return GeneratorMemory(True, weights, cache, cache // per_token, advice)
+
+
+def _key_width(layer: Any, ranks: int) -> int:
+    heads = getattr(layer, "num_key_value_heads", None) or getattr(layer, "num_attention_heads", 0)
+    return -(-heads // ranks) * pretrained.head_dim(layer)

@@ -18,7 +18,7 @@ QWEN3_5 = (
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
     | {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}}
 )
-WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+LAYER_TYPES = ["sliding_attention", "full_attention"]
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4}
 QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 1, "patch_size": 4}
@@ -30,10 +30,12 @@ FAMILIES = {
     "qwen3_5": (QWEN3_5 | {"tie_word_embeddings": True}, QWEN_VISION, {"tie_word_embeddings": True}),
     "qwen3_5_moe": (QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}, QWEN_VISION, {}),
     "qwen3_vl": (QWEN3_VL, DEEPSTACK, {}),
-    "qwen3_vl_moe": (QWEN3_VL | EXPERTS, DEEPSTACK, {}),
-    "gemma3": (TEXT | WINDOW, VISION | {"image_size": 8}, {"mm_tokens_per_image": 4}),
+    "qwen3_vl_moe": (QWEN3_VL | EXPERTS | {"norm_topk_prob": True}, DEEPSTACK, {}),
+    "gemma3": (TEXT | {"sliding_window": 8, "layer_types": LAYER_TYPES}, VISION | {"image_size": 8}, {"mm_tokens_per_image": 4}),
     "gemma4": (
-        TEXT | WINDOW | {"global_head_dim": 64, "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8},
+        TEXT
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "layer_types": 2 * LAYER_TYPES}
+        | {"global_head_dim": 64, "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8},
         VISION | {"num_key_value_heads": 1, "head_dim": 32, "position_embedding_size": 8},
         {},
     ),
@@ -43,7 +45,7 @@ FAMILIES = {
         {"tie_word_embeddings": False},
     ),
     "llama4": (
-        TEXT | {"intermediate_size": 32, "intermediate_size_mlp": 48, "num_local_experts": 2, "moe_layers": [1]},
+        TEXT | {"intermediate_size": 32, "intermediate_size_mlp": 48, "num_local_experts": 2, "interleave_moe_layer_step": 2},
         VISION | {"image_size": 8, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
         {},
     ),
