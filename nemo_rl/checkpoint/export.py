@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils.logging import disable_progress_bar
@@ -46,8 +47,10 @@ def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", b
     else:
         model = _as_saved(checkpoint, config)
     processor = processor_files(source) if has_towers(model.config) and model.config.name_or_path == source else {}
-    for parameter in model.parameters():  # buffers keep their precision, as they do in training
+    for key, parameter in model.named_parameters():  # buffers keep their precision, as they do in training
         parameter.data = parameter.data.to(getattr(torch, dtype))
+        if len(set(parameter.shape[1:])) > 1:  # transformers tells by its shape which way round a tensor is
+            parameter.data = pretrained.as_published(config, key, parameter.data)
     for part in filter(None, (getattr(model.config, key) for key in model.config.sub_configs)):
         part.dtype = getattr(torch, dtype)
     try:
@@ -104,8 +107,6 @@ def _adapted(checkpoint: Checkpoint, config: PreTrainedConfig, lora: LoRAConfig,
     )
     rename, layers, weights = renamer(trained, base), target_layers(trained, lora), _weights(checkpoint)
     wrapped = with_adapter(base, lora, targets=[rename(layer) for layer in layers])
-    if type(base) is not type(trained):  # so that peft also finds the layers in the class that has no towers
-        wrapped.active_peft_config.target_modules = {*layers, *map(rename, layers)}
     for name in (layer + factor for layer in layers for factor in FACTORS):
         base.get_parameter(rename(name)).data.copy_(weights[name])
     return wrapped
@@ -135,8 +136,7 @@ def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool, proc
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
         folder = Path(scratch, "export")
         if adapter:
-            model.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+            _write_adapter(model, folder)
         else:
             model.generation_config = GenerationConfig()  # transformers refuses to save some that it will load
             model.save_pretrained(folder)
@@ -153,6 +153,24 @@ def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool, proc
         if not adapter:
             _list_turn_ends(folder, model.config, keys)
         folder.rename(target)
+
+
+def _write_adapter(wrapped: Any, folder: Path) -> None:
+    """Where the base also loads as a class without towers, each factor gets its name in that class too.
+
+    peft would otherwise warn of missing keys there, and go on without the adapter.
+    """
+    wrapped.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+    base, file, prefix = wrapped.get_base_model(), folder / "adapter_model.safetensors", "base_model.model."
+    if pretrained.leaves_towers_out(base.config):
+        rename = renamer(base, pretrained.skeleton(base.config))
+        factors = {name.removeprefix(prefix): own for name, own in load(file.read_bytes()).items()}
+        factors |= {rename(name): own.clone() for name, own in factors.items()}
+        save_file({prefix + name: own for name, own in factors.items()}, file, {"format": "pt"})
+        wrapped.active_peft_config.target_modules = {name.rpartition(".lora_")[0] for name in factors}
+        wrapped.active_peft_config.inference_mode = True
+        wrapped.active_peft_config.save_pretrained(folder)
 
 
 def _list_turn_ends(folder: Path, model_config: Any, tokenizer_keys: dict[str, Any]) -> None:

@@ -46,7 +46,14 @@ class EngineSpec:
 
 
 def engine_spec(
-    config: GenerationConfig, on_gpus: bool, name: str, model: Any, precision: str, stops: Stops, max_length: int, with_experts: bool = False
+    config: GenerationConfig,
+    on_gpus: bool,
+    name: str,
+    model: Any,
+    precision: str,
+    stops: Stops,
+    max_length: int,
+    with_experts: bool = False,
 ) -> EngineSpec:
     """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`."""
     if _backend(config, on_gpus) == "transformers":
@@ -55,8 +62,8 @@ def engine_spec(
     check_vllm(config, on_gpus, model)
     if with_experts:
         _check_replay(config.vllm_kwargs)
-    if "load_format" in config.vllm_kwargs and pretrained.is_quantised(name):
-        raise UserError(f"{_KEY}vllm_kwargs.load_format would be ignored: vLLM reads no quantised files. Remove it.")
+    if (taken := sorted(config.vllm_kwargs.keys() & {"load_format", "hf_overrides"})) and pretrained.is_quantised(name):
+        raise UserError(f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it.")
     return EngineSpec(
         partial(_build_vllm, name, precision, config, stops, max_length, with_experts),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",

@@ -118,9 +118,16 @@ def as_stored(config: PreTrainedConfig) -> Callable[[Weights], Weights]:
     def convert(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             if name not in dropped:
-                yield from revert_weight_conversion(whole, {rename(name): tensor}).items()
+                for key, part in revert_weight_conversion(whole, {rename(name): tensor}).items():
+                    yield key, as_published(config, key, part)
 
     return convert
+
+
+def as_published(config: PreTrainedConfig, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """transformers 5.25 transposes Qwen3-VL's experts as it loads them, and never back. vLLM reads only the original."""
+    is_turned = config.model_type == "qwen3_vl_moe" and ".mlp.experts." in name
+    return tensor.transpose(1, 2).contiguous() if is_turned else tensor
 
 
 def skeleton(config: PreTrainedConfig, whole: bool = False) -> Any:

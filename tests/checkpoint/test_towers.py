@@ -44,7 +44,8 @@ def files_of(folder):
 
 def check_is_whole(out, folder):
     (weights, settings), (original, expected) = files_of(out), files_of(folder)
-    assert weights.keys() == original.keys() and settings == expected
+    assert settings == expected
+    assert {name: own.shape for name, own in weights.items()} == {name: own.shape for name, own in original.items()}
     tower = [name for name in original if "vis" in name or "projector" in name]
     assert tower and all(torch.equal(weights[name], original[name]) for name in tower)
     assert all(json.loads((out / file).read_text()) == content for file, content in towers.PROCESSOR.items())
@@ -75,6 +76,7 @@ def test_the_export_is_the_whole_model_with_its_tower_unchanged(train, base, tmp
     assert error(towers.load(out), workers, folder) < TOLERANCE < 1e-3 < error(towers.load(folder), workers, folder)
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # those for the other class
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_the_adapter_leaves_the_tower_out_and_loads_onto_the_base(train, base, tmp_path, family):
     workers, out = train(folder := base(family), LORA), export(tmp_path, "--adapter")

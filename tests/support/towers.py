@@ -30,8 +30,12 @@ FAMILIES = {
     "qwen3_5": (QWEN3_5 | {"tie_word_embeddings": True}, QWEN_VISION, {"tie_word_embeddings": True}),
     "qwen3_5_moe": (QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}, QWEN_VISION, {}),
     "qwen3_vl": (QWEN3_VL, DEEPSTACK, {}),
-    "qwen3_vl_moe": (QWEN3_VL | EXPERTS | {"norm_topk_prob": True}, DEEPSTACK, {}),
-    "gemma3": (TEXT | {"sliding_window": 8, "layer_types": LAYER_TYPES}, VISION | {"image_size": 8}, {"mm_tokens_per_image": 4}),
+    "qwen3_vl_moe": (QWEN3_VL | EXPERTS | {"norm_topk_prob": True, "moe_intermediate_size": 64}, DEEPSTACK, {}),
+    "gemma3": (
+        TEXT | {"sliding_window": 8, "layer_types": LAYER_TYPES},
+        VISION | {"image_size": 8},
+        {"mm_tokens_per_image": 4},
+    ),
     "gemma4": (
         TEXT
         | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "layer_types": 2 * LAYER_TYPES}
@@ -45,7 +49,13 @@ FAMILIES = {
         {"tie_word_embeddings": False},
     ),
     "llama4": (
-        TEXT | {"intermediate_size": 32, "intermediate_size_mlp": 48, "num_local_experts": 2, "interleave_moe_layer_step": 2},
+        TEXT
+        | {
+            "intermediate_size": 32,
+            "intermediate_size_mlp": 48,
+            "num_local_experts": 2,
+            "interleave_moe_layer_step": 2,
+        },
         VISION | {"image_size": 8, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
         {},
     ),
@@ -57,7 +67,11 @@ def save_model(folder, family, seed=0):
     torch.manual_seed(seed)
     text, vision, settings = FAMILIES[family]
     config = AutoConfig.for_model(family, text_config=dict(text), vision_config=dict(vision), **settings)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = AutoModelForImageTextToText.from_config(config)
+    for name, parameter in model.named_parameters():
+        if family == "qwen3_vl_moe" and ".experts." in name:
+            parameter.data = parameter.data.transpose(1, 2).contiguous()
+    model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     for file, content in PROCESSOR.items():
         Path(folder, file).write_text(json.dumps(content))

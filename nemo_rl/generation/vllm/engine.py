@@ -53,7 +53,7 @@ class VllmEngine:
         self._dtype = compute_dtype(precision, device)
         settings = {"language_model_only": has_towers(model), **config.vllm_kwargs}
         if self._unread:
-            settings |= _without_weights(model, settings.get("hf_overrides") or {})
+            settings |= {"load_format": "dummy", "hf_overrides": _unquantised}
         if with_experts:
             settings |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
         self._stops, self._asleep = stops, False
@@ -179,8 +179,7 @@ class VllmEngine:
         return None
 
 
-def _without_weights(model: Any, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with which vLLM builds a quantised model's plain form, and reads none of its tensors."""
-    plain = {"quantization_config": None}
-    inner = {"text_config": overrides.get("text_config", {}) | plain} if has_towers(model) else {}
-    return {"load_format": "dummy", "hf_overrides": overrides | plain | inner}
+def _unquantised(config: Any) -> Any:
+    for own in (config, config.get_text_config()):
+        vars(own).pop("quantization_config", None)
+    return config

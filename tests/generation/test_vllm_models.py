@@ -1,0 +1,181 @@
+"""Real vLLM on towers, hybrids, experts and quantised files. Each test's body runs in one process that has vLLM."""
+
+import gc
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.api import run_job
+from nemo_rl.base.workers import LocalGroup
+from nemo_rl.cli import main
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob
+from nemo_rl.generation.backends import engine_spec
+from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.generation.sampler import Sampler
+from nemo_rl.nn import pretrained
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.session.workers import Workers
+from nemo_rl.weight_sync import transports
+from tests.support import jobs, oracle, quantised, tiny, towers, vllm
+from tests.support.engines import Asked, sampled, stops
+from tests.support.ranks import OneRank
+from tests.support.training import TOLERANCE
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
+
+# The first prompt is longer than a block, so the prefix cache holds some of it.
+REQUESTS = [Asked(tiny.tokens(40, 0), 2, 3, seed=1), Asked(tiny.tokens(5, 1), 1, 3, seed=2)]
+SETTINGS = vllm.SETTINGS | {"vllm_kwargs": vllm.SETTINGS["vllm_kwargs"] | {"max_num_seqs": 3}}
+SIZES = {"head_dim": 32, "moe_intermediate_size": 32}  # the least that vLLM takes on a CPU
+
+
+@pytest.fixture(scope="module")
+def in_vllm():
+    with vllm.process() as process:
+        yield lambda *call: (process.submit(*call).result(jobs.DEADLINE), process.submit(gc.collect))[0]
+
+
+def start(folder, with_experts=False):
+    config = GenerationConfig(**SETTINGS)
+    return engine_spec(
+        config, False, folder, pretrained.load_config(folder), "float32", stops(), 64, with_experts
+    ).make()
+
+
+def refit(engine, worker, stored_as, version=1):
+    """Through both ends of the transport, in small buckets, after the engine has lost its weights."""
+    engine.sleep()
+    engine.start_refit()
+    transports.begin(worker, state := {}, stored_as, 2**14)
+    while message := transports.next_bucket(worker, state, "object_store", True)[1]:
+        transports.receive(engine, {}, "object_store", message)
+    engine.finish_refit(version)
+
+
+def refit_from(engine, folder):
+    weights = pretrained.named_weights(pretrained.load_model(folder, torch.float32).requires_grad_(False))
+    refit(engine, SimpleNamespace(weights=weights.items), pretrained.load_config(folder))
+
+
+def error(engine, model):
+    sequences, masks, logprobs = sampled(engine, Sampling(), REQUESTS)
+    return oracle.error(logprobs, torch.cat(oracle.all_logprobs(model, sequences, masks)))
+
+
+def held(engine):
+    (model,) = engine.llm.apply_model(lambda model: model)
+    return {name: own.detach().clone() for name, own in model.named_parameters() if not own.is_meta}
+
+
+def _starts_and_refits(folder, other, load):
+    engine = start(folder)
+    first = held(engine)
+    assert error(engine, load(folder)) < TOLERANCE
+    refit_from(engine, other)
+    assert error(engine, load(other)) < TOLERANCE
+    refit_from(engine, folder)
+    torch.testing.assert_close(held(engine), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", list(towers.FAMILIES))
+def test_a_model_with_a_tower_starts_and_refits_bit_for_bit(in_vllm, tmp_path, family):
+    folders = (towers.save_model(tmp_path / str(seed), family, seed) for seed in (0, 1))
+    in_vllm(_starts_and_refits, *folders, towers.load)
+
+
+def _quantised_starts_and_refits(folder, plain, other):
+    engine = start(folder)
+    assert error(engine, oracle.load(plain)) < TOLERANCE  # as in an evaluation, with no refit
+    refit_from(engine, other)
+    assert error(engine, oracle.load(other)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("architecture", "method"), [("qwen3_moe", "fp8"), ("gpt_oss", "mxfp4")])
+def test_a_quantised_model_is_held_as_plain_weights(in_vllm, model_folder, tmp_path, architecture, method):
+    sizes = SIZES if method == "fp8" else {"head_dim": 32, "intermediate_size": 64}
+    pair = quantised.save_pair(model_folder(architecture, **sizes), tmp_path, method)
+    in_vllm(_quantised_starts_and_refits, *pair, model_folder(architecture, seed=1, **sizes))
+
+
+def chosen(model, sequence):
+    layers = model(torch.tensor([sequence]), output_router_logits=True).router_logits
+    return np.sort(torch.stack(layers, 1).topk(2).indices.numpy())
+
+
+def _gives_its_experts(folder, perturbed):
+    engine = start(folder, with_experts=True)
+
+    def complete(request):
+        (completion,) = engine.generate({0: request.requests(Sampling())[0]}).values()
+        assert completion.experts.dtype == np.int16
+        return completion, request.prompt + completion.tokens[:-1].tolist()
+
+    def is_routed_as(source, request):
+        completion, fed = complete(request)
+        return np.array_equal(np.sort(completion.experts), chosen(oracle.load(source), fed))
+
+    request = replace(REQUESTS[0], max_new_tokens=5)
+    for own in (request, replace(request, seed=9), REQUESTS[1]):  # the second is served by the prefix cache
+        assert is_routed_as(folder, own)
+    tokens = complete(request)[0].tokens.tolist()
+    for stop in (stops(ids=tokens[1:2]), stops(strings=[tiny.tokenizer().decode(tokens[1:3])])):
+        engine._stops = stop
+        assert complete(request)[0].stop_reason != "length" and is_routed_as(folder, request)
+    refit_from(engine, perturbed)
+    assert is_routed_as(perturbed, request) and not is_routed_as(folder, request)
+
+
+def test_the_chosen_experts_come_with_cached_prefixes_and_stops_and_follow_the_router(in_vllm, tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1], **SIZES)
+    model = oracle.load(folder)
+    router = model.model.layers[2].mlp.gate.weight.data
+    router += 0.1 * torch.randn(router.shape, generator=torch.Generator().manual_seed(0))
+    model.save_pretrained(tmp_path)
+    in_vllm(_gives_its_experts, folder, str(tmp_path))
+
+
+def _grpo(overrides):
+    @contextmanager
+    def start_workers(shape, worker, spec, *_):
+        policy, engine = OneRank().build(*worker.make.args), spec.make()
+        sync = SimpleNamespace(
+            shares_gpus=False, to_generator=lambda version: refit(engine, policy.worker, spec.stored_as, version)
+        )
+        sampler = Sampler(LocalGroup(engine))
+        yield Workers(policy, sampler, sync)
+        sampler.close()
+
+    job = compose(GRPOJob, overrides, {"policy": {"precision": "float32", "generation": SETTINGS}})
+    run_job("grpo", job, start_workers=start_workers)
+
+
+def _served(folder):
+    from vllm import LLM, SamplingParams
+
+    settings = {"enforce_eager": True, "max_model_len": 64, "distributed_executor_backend": "external_launcher"}
+    llm = LLM(folder, dtype="float32", language_model_only=True, **settings, **SETTINGS["vllm_kwargs"])
+    (output,) = llm.generate("1+2=", SamplingParams(max_tokens=3, ignore_eos=True, logprobs=0, seed=0), use_tqdm=False)
+    prompt, tokens = output.prompt_token_ids, list(output.outputs[0].token_ids)
+    expected = oracle.logprobs(towers.load(folder), prompt + tokens, [0] * len(prompt) + [1] * len(tokens))
+    found = [own[token].logprob for own, token in zip(output.outputs[0].logprobs, tokens, strict=True)]
+    assert oracle.error(found, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "extra"), [("qwen3_5", "policy.lora.enabled=true"), ("qwen3_5_moe", "policy.router_replay.enabled=true")]
+)
+def test_grpo_on_a_hybrid_agrees_with_vllm_which_then_serves_the_export(in_vllm, tmp_path, family, extra):
+    in_vllm(
+        _grpo, [*jobs.tiny_job(towers.save_model(tmp_path / "model", family), tmp_path, 2), *jobs.FEW_TOKENS, extra]
+    )
+    metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [row["train/grad_norm"] > 0 for row in metrics] == [True] * 2
+    assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    in_vllm(_served, str(tmp_path / "out"))
