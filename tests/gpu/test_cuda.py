@@ -16,10 +16,12 @@ from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.attention import VARIANTS, attention_error, forest
+from tests.support.batches import supervised
 from tests.support.engines import Asked, engine_for, generate
 from tests.support.head import head_error
 from tests.support.layouts import parse
 from tests.support.ranks import Ranks, allocated_bytes, streamed_weights, take_gradients
+from tests.support.recurrent import OPERATORS, operator_error
 from tests.support.training import PADDED, Case, check_bfloat16, config, dynamic, packed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -42,6 +44,31 @@ def test_attention_matches_the_oracle(monkeypatch, kernel, kv_heads, sizes, shar
         monkeypatch.setattr(attention, "_per_segment", None)  # the kernel must be what runs
     error = attention_error(*forest(share, *sizes), window, soft_cap, "cuda", torch.bfloat16, kv_heads)
     assert error < KERNEL_TOLERANCE
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(("window", "chunk"), [(None, None), (40, None), (None, 128)])
+def test_sinks_and_chunks_match_the_oracle(monkeypatch, share, window, chunk):
+    monkeypatch.setattr(attention, "_per_segment", None)
+    error = attention_error(*forest(share, 300, 170), window, None, "cuda", torch.bfloat16, 2, not chunk, chunk)
+    assert error < KERNEL_TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "operator"), list(zip(check.RECURRENT_ARGUMENTS, OPERATORS, strict=True)))
+def test_a_recurrence_matches_its_definition_plain_and_fused(name, operator):
+    batch = supervised(tiny.nested(prompt=70, reply=140)[0])
+    assert operator_error(operator, batch, table.PLAIN, "cuda") < 1e-4
+    if not list(distributions(name="fla-core")):
+        pytest.skip("needs fla-core")
+    assert table.recurrent_fault(name, torch.device("cuda", 0), torch.bfloat16) is None
+    fused = table.Kernels(**{name: table.recurrent_kernel(name)})
+    assert operator_error(operator, batch, fused, "cuda", torch.bfloat16) < KERNEL_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "lfm2", "gpt_oss"])
+def test_hybrids_and_sinks_are_as_close_as_the_plain_model(one_rank, model_folder, family):
+    every_expert = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}
+    check_bfloat16(one_rank, model_folder(family, initializer_range=0.05, **every_expert), "cuda", **packed(30))
 
 
 def test_the_head_matches_whole_logits(monkeypatch):
@@ -159,7 +186,7 @@ def test_each_layout_matches_the_oracle_over_nccl(on_gpus, model_folder, layout)
     check_bfloat16(ranks, model_folder(vocab_size=50), "cuda", **settings)
 
 
-@pytest.mark.parametrize("layout", ["megatron", "megatron ep2"])
+@pytest.mark.parametrize("layout", ["megatron", "megatron ep2", "dtensor ep2"])
 def test_experts_are_exact_in_float32(on_gpus, model_folder, layout):
     ranks, settings = on_gpus(layout)
     settings = config(model_folder("qwen3_moe"), **settings)

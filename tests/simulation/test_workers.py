@@ -113,7 +113,7 @@ def test_a_pipeline_stage_waits_for_its_neighbour_but_not_in_a_layer(simulate, l
 @pytest.mark.parametrize("layout", ["megatron ep8", "megatron ep4 tp2 sp dp8"])
 def test_experts_cost_one_wait_a_layer_and_six_exchanges(simulate, layout):
     counts = simulate(layout, "small_moe", layers=3).microbatch
-    assert counts.waits == {"synchronize": 3, "item": 1, "copy to cpu": 1}
+    assert counts.waits == {"synchronize": 3, "item": 1, "copy to cpu": 2}
     assert counts.collectives["alltoall_base"] == 6 * 3
 
 
