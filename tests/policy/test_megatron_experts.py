@@ -68,7 +68,7 @@ def unknown(sequence):
         ("megatron recompute", by_history, {"norm_topk_prob": True}, {}),
         ("megatron ep2", the_first_two, {}, {}),  # so the second rank gets no token
         ("megatron tp2 sp", by_history, {"moe_intermediate_size": 12}, {}),  # half of which must be padded
-        ("megatron ep2 cp2 tp2 sp pp2 recompute", by_history, {}, {}),
+        pytest.param("megatron ep2 cp2 tp2 sp pp2 recompute", by_history, {}, {}, marks=pytest.mark.slow),
     ],
 )
 def test_the_given_experts_are_used_weighed_balanced_and_counted(
@@ -135,6 +135,7 @@ def test_more_experts_take_no_more_operations(processes, model_folder):
     assert few == operations(16) and few["_grouped_mm"] == 2 * 2 * 3  # layers, maps, and products with backward
 
 
+@pytest.mark.slow
 def test_experts_in_bfloat16_are_as_close_as_the_oracles_own(processes, model_folder):
     """Every expert is chosen, as rounding would flip choices."""
     size, settings = parse("megatron ep2")

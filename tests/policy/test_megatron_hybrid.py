@@ -23,7 +23,14 @@ def start(processes):
 
 
 @pytest.mark.parametrize(
-    "layout", ["megatron", "megatron tp2", "megatron tp2 sp pp2 cp2 recompute", "megatron cp4 dynamic"]
+    "layout",
+    [
+        *("megatron", "megatron tp2"),
+        *(
+            pytest.param(f"megatron {own}", marks=pytest.mark.slow)
+            for own in ("tp2 sp pp2 cp2 recompute", "cp4 dynamic")
+        ),
+    ],
 )
 def test_nested_prefixes_and_one_token_segments_match_the_oracle(start, model_folder, layout):
     folder = model_folder("qwen3_5_text")

@@ -20,6 +20,7 @@ def import_megatron() -> None:
     # It puts a function of its own into every pickled tensor, so that whoever received one would import it too.
     own_loader = torch.storage._load_from_bytes
     hide("flashinfer")  # which vLLM brings, and Megatron would spend seconds importing for its own inference
+    hide("fla")  # likewise for its delta net. Our kernels reveal it, once they have set it up
     with heavy_imports():
         import_module("megatron.core")
     reveal("flashinfer")
