@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from nemo_rl.nn.kernels.table import Kernels
-from nemo_rl.policy.megatron.layers import PackedInputs
 
 
 class DeltaNet(GatedDeltaNet):
@@ -22,12 +21,10 @@ class DeltaNet(GatedDeltaNet):
             super().__init__(**settings)
         self.kernels = kernels
 
-    def forward_pre_attn_and_core_attn(
-        self, states: Tensor, *_: Any, packed_seq_params: PackedInputs, **__: Any
-    ) -> Tensor:
+    def forward_pre_attn_and_core_attn(self, *args: Any, **inputs: Any) -> Tensor:
         """From [rows, 1, hidden] to the input of the output projection, [rows, 1, value heads * dim]."""
-        ours, keys, values = packed_seq_params.recurrences, self.qk_dim_local_tp, self.v_dim_local_tp
-        mixed, gate, beta, step = self.in_proj(states)[0].squeeze(1).split(self.feat_dim_split, 1)
+        ours, keys, values = inputs["packed_seq_params"].recurrences, self.qk_dim_local_tp, self.v_dim_local_tp
+        mixed, gate, beta, step = self.in_proj(args[0])[0].squeeze(1).split(self.feat_dim_split, 1)
         query, key, value = ours.conv(mixed, self.conv1d.weight.squeeze(1), None, True).split([keys, keys, values], 1)
         query, key = (own.unflatten(1, (-1, self.key_head_dim)) for own in (query, key))
         decay = -self.A_log.float().exp() * softplus(step.float() + self.dt_bias)
@@ -38,10 +35,12 @@ class DeltaNet(GatedDeltaNet):
 class GatedAttention(SelfAttention):
     """transformers stores each query head next to its gate, and Megatron a key head's queries before their gates."""
 
-    def get_query_key_value_tensors(self, states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+    def get_query_key_value_tensors(
+        self: Any, hidden_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Query, key, value and gate, each [rows, 1, heads, dim]."""
         shape = self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head
-        heads = self.linear_qkv(states)[0].unflatten(2, shape)
+        heads = self.linear_qkv(hidden_states)[0].unflatten(2, shape)
         pairs, key, value = heads.split([heads.shape[3] - 2, 1, 1], 3)
         query, gate = (own.flatten(2, 3) for own in pairs.unflatten(3, (-1, 2)).unbind(4))
         return self.q_layernorm(query), self.k_layernorm(key.squeeze(3)), value.squeeze(3), gate

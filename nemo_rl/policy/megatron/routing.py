@@ -40,9 +40,11 @@ class Routing:
 
 
 class Router(TopKRouter):
-    def routing(self, logits: Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[Tensor, Tensor]:
+    layer_number: int
+
+    def routing(self, logits: Tensor, *_: Any, **inputs: Any) -> tuple[Tensor, Tensor]:
         """Return each expert's weight for each row, and whether it is chosen. Both are [rows, experts]."""
-        routing: Routing = packed_seq_params.routing
+        routing: Routing = inputs["packed_seq_params"].routing
         logits, layer = logits.flatten(0, -2), self.layer_number - 1
         chosen = logits.topk(self.topk).indices
         if routing.replayed is not None:

@@ -85,7 +85,7 @@ def layer_specs(hf: Any, settings: Any, stage: int, kernels: Kernels, in_layers:
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * count
     uses_window = hf.model_type != "llama"  # some Llama configs carry the key, which that model never reads
     windows = [window if uses_window and kind == "sliding_attention" else None for kind in kinds]
-    norm = partial(layers.Norm, in_layers, float(is_hybrid(hf)))
+    norm: Any = partial(layers.Norm, in_layers, float(is_hybrid(hf)))  # Qwen3.5's scales by one plus its weight
 
     def spec(kind: str) -> Any:
         whole: Any = get_gpt_layer_local_spec(normalization="RMSNorm")
@@ -101,7 +101,8 @@ def layer_specs(hf: Any, settings: Any, stage: int, kernels: Kernels, in_layers:
             modules = GatedDeltaNetSubmodules(ColumnParallelLinear, out_norm, RowParallelLinear)
             layer.self_attention = ModuleSpec(DeltaNet, {"kernels": in_layers}, modules)
         if settings.num_moe_experts:
-            layer.mlp = partial(Mixture, submodules=MoESubmodules(partial(Experts, kernels), router=Router))
+            experts: Any = partial(Experts, kernels)
+            layer.mlp = partial(Mixture, submodules=MoESubmodules(experts, router=Router))
         return whole
 
     own_count = count // settings.pipeline_model_parallel_size
