@@ -40,7 +40,7 @@ class Routing:
 
 
 class Router(TopKRouter):
-    layer_number: int
+    layer_number: Any  # from 1, over all stages
 
     def routing(self, logits: Tensor, *_: Any, **inputs: Any) -> tuple[Tensor, Tensor]:
         """Return each expert's weight for each row, and whether it is chosen. Both are [rows, experts]."""
