@@ -63,7 +63,9 @@ def engine_spec(
     if with_experts:
         _check_replay(config.vllm_kwargs)
     if (taken := sorted(config.vllm_kwargs.keys() & {"load_format", "hf_overrides"})) and pretrained.is_quantised(name):
-        raise UserError(f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it.")
+        raise UserError(
+            f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it."
+        )
     return EngineSpec(
         partial(_build_vllm, name, precision, config, stops, max_length, with_experts),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
@@ -124,7 +126,7 @@ def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
 
 
 def _check_replay(arguments: Mapping[str, Any]) -> None:
-    """vLLM keeps the experts that it chose beside its prefix cache, and on one rank."""
+    """vLLM keeps the experts that it chose beside its prefix cache, and records none under context parallelism."""
     needed = {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     needed_sizes = {"decode_context_parallel_size": 1, "prefill_context_parallel_size": 1}
     for name, value in (needed | needed_sizes).items():

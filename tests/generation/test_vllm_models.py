@@ -1,8 +1,9 @@
-"""Real vLLM on towers, hybrids, experts and quantised files. Each test's body runs in one process that has vLLM."""
+"""Real vLLM on towers, hybrids, experts and quantised files. The private functions run in vLLM's processes."""
 
 import gc
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -36,13 +37,13 @@ SIZES = {"head_dim": 32, "moe_intermediate_size": 32}  # the least that vLLM tak
 
 
 @pytest.fixture(scope="module")
-def in_vllm():
-    with vllm.process() as process:
-        yield lambda *call: (process.submit(*call).result(jobs.DEADLINE), process.submit(gc.collect))[0]
+def in_vllm(tmp_path_factory):
+    with vllm.replica(1, tmp_path_factory.mktemp("vllm")) as call:
+        yield lambda *arguments: (call(*arguments), call(gc.collect))
 
 
-def start(folder, with_experts=False):
-    config = GenerationConfig(**SETTINGS)
+def start(folder, with_experts=False, ranks=1):
+    config = GenerationConfig(**SETTINGS | {"vllm_cfg": {"enforce_eager": True, "tensor_parallel_size": ranks}})
     return engine_spec(
         config, False, folder, pretrained.load_config(folder), "float32", stops(), 64, with_experts
     ).make()
@@ -108,36 +109,45 @@ def chosen(model, sequence):
     return np.sort(torch.stack(layers, 1).topk(2).indices.numpy())
 
 
-def _gives_its_experts(folder, perturbed):
-    engine = start(folder, with_experts=True)
-
-    def complete(request):
-        (completion,) = engine.generate({0: request.requests(Sampling())[0]}).values()
-        assert completion.experts.dtype == np.int16
-        return completion, request.prompt + completion.tokens[:-1].tolist()
-
-    def is_routed_as(source, request):
-        completion, fed = complete(request)
-        return np.array_equal(np.sort(completion.experts), chosen(oracle.load(source), fed))
-
-    request = replace(REQUESTS[0], max_new_tokens=5)
-    for own in (request, replace(request, seed=9), REQUESTS[1]):  # the second is served by the prefix cache
-        assert is_routed_as(folder, own)
-    tokens = complete(request)[0].tokens.tolist()
-    for stop in (stops(ids=tokens[1:2]), stops(strings=[tiny.tokenizer().decode(tokens[1:3])])):
-        engine._stops = stop
-        assert complete(request)[0].stop_reason != "length" and is_routed_as(folder, request)
-    refit_from(engine, perturbed)
-    assert is_routed_as(perturbed, request) and not is_routed_as(folder, request)
+@cache
+def _split_engine(folder):
+    return start(folder, with_experts=True, ranks=2)
 
 
-def test_the_chosen_experts_come_with_cached_prefixes_and_stops_and_follow_the_router(in_vllm, tmp_path):
-    folder = tiny.save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1], **SIZES)
-    model = oracle.load(folder)
-    router = model.model.layers[2].mlp.gate.weight.data
+def _complete(folder, asked, stop):
+    (engine := _split_engine(folder))._stops = stop
+    return engine.generate({0: asked.requests(Sampling())[0]}).get(0)
+
+
+def _refit_split_engine(folder, other):
+    refit_from(_split_engine(folder), other)
+
+
+def test_two_ranks_give_their_experts_with_cached_prefixes_and_stops_and_follow_a_perturbed_router(tmp_path):
+    sizes = SIZES | {"moe_intermediate_size": 64, "num_hidden_layers": 3, "mlp_only_layers": [1]}
+    folder = tiny.save_model(tmp_path / "model", "qwen3_moe", **sizes)
+    model, perturbed, long = oracle.load(folder), oracle.load(folder), replace(REQUESTS[0], max_new_tokens=5)
+    router = perturbed.model.layers[2].mlp.gate.weight.data
     router += 0.1 * torch.randn(router.shape, generator=torch.Generator().manual_seed(0))
-    model.save_pretrained(tmp_path)
-    in_vllm(_gives_its_experts, folder, str(tmp_path))
+    perturbed.save_pretrained(tmp_path / "perturbed")
+
+    with vllm.replica(2, tmp_path) as call:
+
+        def routed_as(expected, asked, **stop):
+            completion = call(_complete, folder, asked, stops(**stop))
+            fed = asked.prompt + completion.tokens[:-1].tolist()
+            assert completion.experts.dtype == np.int16
+            np.testing.assert_array_equal(np.sort(completion.experts), chosen(expected, fed))
+            return completion, fed
+
+        tokens = routed_as(model, long)[0].tokens.tolist()
+        routed_as(model, replace(long, seed=9))  # from the prefix cache
+        routed_as(model, REQUESTS[1])
+        assert routed_as(model, long, ids=tokens[1:2])[0].stop_reason == "stop_token"
+        assert routed_as(model, long, strings=[tiny.tokenizer().decode(tokens[1:3])])[0].stop_reason == "stop_string"
+        call(_refit_split_engine, folder, str(tmp_path / "perturbed"))
+        completion, fed = routed_as(perturbed, long)
+    assert not np.array_equal(np.sort(completion.experts)[:32], chosen(model, fed)[:32])
 
 
 def _grpo(overrides):

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import signal
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 
-from tests.support.jobs import ROOT
+from tests.support.jobs import DEADLINE, ROOT
 
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -25,14 +27,35 @@ SETTINGS = {
 }
 
 
-def process():
-    """A process in which one engine after another can start, without Ray. Importing vLLM takes longer than a start."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+@contextmanager
+def replica(size, folder):
+    """Ranks in which one engine after another can start, without Ray: importing vLLM takes longer than a start.
+
+    Yields a function that makes a call on each, and returns the first one's result.
+    """
+    spawn, places = multiprocessing.get_context("spawn"), [(rank, size, folder) for rank in range(size)]
+    pools = [ProcessPoolExecutor(1, spawn, _prepare, place) for place in places]
+    ids = [future.result() for future in [pool.submit(os.getpid) for pool in pools]]
+
+    def call(*arguments):
+        futures = [pool.submit(*arguments) for pool in pools]
+        for future in as_completed(futures, DEADLINE):  # the others would wait for one that has failed
+            future.result()
+        return futures[0].result()
+
+    try:
+        yield call
+    finally:
+        for own, pool in zip(ids, pools, strict=True):
+            with suppress(ProcessLookupError):
+                os.kill(own, signal.SIGKILL)
+            pool.shutdown()
 
 
-def _prepare():
+def _prepare(rank, size, folder):
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-    os.environ.update(RANK="0", LOCAL_RANK="0", VLLM_LOGGING_LEVEL="ERROR")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), VLLM_LOGGING_LEVEL="ERROR")
+    os.environ.update(NEMO_RL_RENDEZVOUS_FILE=str(folder / "rendezvous"), NEMO_RL_REPLICA=str(rank))
     import torch
 
     from nemo_rl.nn.process_group import join_process_group

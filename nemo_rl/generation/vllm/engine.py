@@ -19,7 +19,7 @@ from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import PartialCompletion, Stops
 from nemo_rl.generation.vllm import weight_transfer
-from nemo_rl.generation.vllm.routing import Routing
+from nemo_rl.generation.vllm.routing import Routing, prepare_recording
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import join_process_group
@@ -55,7 +55,7 @@ class VllmEngine:
         if self._unread:
             settings |= {"load_format": "dummy", "hf_overrides": _unquantised}
         if with_experts:
-            settings |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
+            settings |= prepare_recording()
         self._stops, self._asleep = stops, False
         self._running: dict[str, PartialCompletion] = {}
         # With no tokenizer, vLLM 0.35 fails to warm up a chat template that we never use, and prints the traceback.

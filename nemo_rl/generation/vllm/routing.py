@@ -1,11 +1,24 @@
 """The experts that vLLM 0.35 chose for the tokens of a request."""
 
+from types import SimpleNamespace
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 from vllm import LLM, RequestOutput
+from vllm.distributed.aux_output_connector import worker
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedExpertsCaptureSource
+
+
+def prepare_recording() -> dict[str, Any]:
+    """Return the arguments that make vLLM record its choices.
+
+    It keeps them on its first rank alone, where it expects the only scheduler. Here every rank has one.
+    """
+    vars(worker)["get_tp_group"] = lambda: SimpleNamespace(is_first_rank=True)
+    return {"enable_return_routed_experts": True, "enable_prefix_caching": True}
 
 
 class Routing:
