@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.base.streams import say, warn
@@ -91,7 +92,10 @@ def _with_towers(checkpoint: Checkpoint, config: PreTrainedConfig, source: str, 
             raise
         if pretrained.leaves_towers_out(config):
             warn(f"Exporting the language model alone. {error}")
-        return _as_saved(checkpoint, config)
+        model = _as_saved(checkpoint, config)
+        if has_towers(model.config):  # or transformers would leave out a prefix of the tower's, which vLLM needs
+            model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
+        return model
     rename, own, frozen = renamer(trained, model), model.state_dict(), tower_weights(trained)
     folder = str(checkpoint.path / STATE)
     with as_user_error(f"Cannot read the checkpoint in {folder}"):

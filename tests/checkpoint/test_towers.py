@@ -86,13 +86,13 @@ def test_the_adapter_leaves_the_tower_out_and_loads_onto_the_base(train, base, t
         assert not any("vis" in name and "lora_" in name for name in model.state_dict())
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", pytest.param("mistral3", marks=pytest.mark.slow)])
 def test_an_export_without_its_starting_model_has_all_that_the_checkpoint_has(train, base, tmp_path, capsys, family):
     workers = train(shutil.copytree(base(family), tmp_path / "model"))
     shutil.rmtree(tmp_path / "model")
     out = export(tmp_path)
-    assert error(oracle.load(out), workers, base(family)) < TOLERANCE
-    if family == "gemma3":
+    assert error((oracle if family == "qwen3_5" else towers).load(out), workers, base(family)) < TOLERANCE
+    if family != "qwen3_5":
         check_is_whole(out, base(family))
     assert ("language model alone" in "".join(capsys.readouterr())) == (family == "qwen3_5")
     shutil.rmtree(out)

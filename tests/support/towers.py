@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support import tiny
@@ -33,7 +34,7 @@ FAMILIES = {
     "qwen3_vl_moe": (QWEN3_VL | EXPERTS | {"norm_topk_prob": True, "moe_intermediate_size": 64}, DEEPSTACK, {}),
     "gemma3": (
         TEXT | {"sliding_window": 8, "layer_types": LAYER_TYPES},
-        VISION | {"image_size": 8},
+        VISION | {"image_size": 8, "vision_use_head": False},
         {"mm_tokens_per_image": 4},
     ),
     "gemma4": (
@@ -67,15 +68,22 @@ def save_model(folder, family, seed=0):
     torch.manual_seed(seed)
     text, vision, settings = FAMILIES[family]
     config = AutoConfig.for_model(family, text_config=dict(text), vision_config=dict(vision), **settings)
-    model = AutoModelForImageTextToText.from_config(config)
-    for name, parameter in model.named_parameters():
-        if family == "qwen3_vl_moe" and ".experts." in name:
-            parameter.data = parameter.data.transpose(1, 2).contiguous()
-    model.save_pretrained(folder)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    weights = dict(_as_published(family, *item) for item in load_file(f"{folder}/model.safetensors").items())
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
     tiny.tokenizer().save_pretrained(folder)
     for file, content in PROCESSOR.items():
         Path(folder, file).write_text(json.dumps(content))
     return str(folder)
+
+
+def _as_published(family, name, tensor):
+    """transformers saves a new model in a form that vLLM does not read."""
+    if family == "gemma3":
+        name = name.replace("vision_tower.", "vision_tower.vision_model.")
+    return name, (
+        tensor.transpose(1, 2) if family == "qwen3_vl_moe" and ".experts." in name else tensor
+    ).clone().contiguous()
 
 
 def load(folder):
