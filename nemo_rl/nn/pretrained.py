@@ -125,7 +125,7 @@ def as_stored(config: PreTrainedConfig) -> Callable[[Weights], Weights]:
 
 
 def as_published(config: PreTrainedConfig, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """transformers 5.25 transposes Qwen3-VL's experts as it loads them, and never back. vLLM reads only the original."""
+    """transformers 5.25 transposes Qwen3-VL's experts as it loads them, and not back. vLLM reads only the original."""
     is_turned = config.model_type == "qwen3_vl_moe" and ".mlp.experts." in name
     return tensor.transpose(1, 2).contiguous() if is_turned else tensor
 

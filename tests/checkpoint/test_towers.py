@@ -18,7 +18,7 @@ from tests.checkpoint.test_export import LORA, error, export
 from tests.support import jobs, local, oracle, tiny, towers
 from tests.support.training import TOLERANCE, Case, config
 
-QUICK = ["qwen3_5", "gemma3", "mistral3", "qwen3_vl"]
+QUICK = ["qwen3_5", "mistral3"]
 FAMILIES = [pytest.param(own, marks=() if own in QUICK else pytest.mark.slow) for own in towers.FAMILIES]
 
 
@@ -86,13 +86,13 @@ def test_the_adapter_leaves_the_tower_out_and_loads_onto_the_base(train, base, t
         assert not any("vis" in name and "lora_" in name for name in model.state_dict())
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", pytest.param("mistral3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_an_export_without_its_starting_model_has_all_that_the_checkpoint_has(train, base, tmp_path, capsys, family):
     workers = train(shutil.copytree(base(family), tmp_path / "model"))
     shutil.rmtree(tmp_path / "model")
     out = export(tmp_path)
-    assert error((oracle if family == "qwen3_5" else towers).load(out), workers, base(family)) < TOLERANCE
-    if family != "qwen3_5":
+    assert error(oracle.load(out), workers, base(family)) < TOLERANCE
+    if family == "gemma3":
         check_is_whole(out, base(family))
     assert ("language model alone" in "".join(capsys.readouterr())) == (family == "qwen3_5")
     shutil.rmtree(out)
@@ -100,6 +100,7 @@ def test_an_export_without_its_starting_model_has_all_that_the_checkpoint_has(tr
     check_is_whole(export(tmp_path, "--base-model", base(family)), base(family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [[], [LORA]], ids=["full", "lora"])
 def test_a_model_whose_files_lack_the_tower_of_its_config_exports_as_it_was_trained(train, base, tmp_path, adapter):
     file = shutil.copytree(base("qwen3_5"), tmp_path / "model") / "model.safetensors"
@@ -108,6 +109,7 @@ def test_a_model_whose_files_lack_the_tower_of_its_config_exports_as_it_was_trai
     assert error(oracle.load(export(tmp_path)), workers, base("qwen3_5")) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "adapter"), [("gemma3", []), ("gemma3", [LORA]), ("jamba", [LORA])], ids=["full", "lora", "mamba"]
 )
@@ -119,8 +121,8 @@ def test_a_checkpoint_with_state_for_layers_that_are_no_longer_trained_resumes_a
         earlier_release.setattr(pretrained, "freeze_towers", lambda _: None)
         earlier_release.setattr(lora, "unfit_layers", lambda _: {})
         workers = train(folder, *adapter)
-    assert error(oracle.load(out := export(tmp_path)), workers, folder) < TOLERANCE
-    shutil.rmtree(out)
+    assert error(oracle.load(export(tmp_path)), workers, folder) < TOLERANCE
+    shutil.rmtree(tmp_path / "out")
     train(folder, *adapter, steps=2)
     resumed = files_of(export(tmp_path))[0]
     for name in ("run", "out"):

@@ -7,6 +7,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn.pretrained import load_config
+from tests.support import quantised
 from tests.support.engines import stops
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")
@@ -61,3 +62,28 @@ def test_vllm_may_take_all_of_a_gpu_only_if_the_policy_is_not_on_it():
     assert GenerationConfig(vllm_cfg=unset, colocated={"enabled": False}).memory_share is None
     with pytest.raises(ValueError, match=re.escape("null needs colocated.enabled=false")):
         GenerationConfig(vllm_cfg=unset)
+
+
+def vllm_for(folder, with_experts=False, **keys):
+    return engine_spec(GenerationConfig(**keys), True, folder, load_config(folder), "auto", stops(), 9, with_experts)
+
+
+def test_tensor_parallelism_must_suit_the_key_heads_of_every_layer(model_folder):
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "num_global_key_value_heads": 2}
+    folder = model_folder("gemma4_text", attention_k_eq_v=True, **heads)
+    with pytest.raises(UserError, match=r"2 or 3 key heads\. These do: 1, 6\."):
+        vllm_for(folder, vllm_cfg={"tensor_parallel_size": 2})
+
+
+@pytest.mark.parametrize("setting", [{"enable_prefix_caching": False}, {"decode_context_parallel_size": 2}])
+def test_router_replay_is_refused_where_vllm_would_not_record_its_experts(model_folder, setting):
+    vllm_for(model_folder("qwen3_moe"), vllm_kwargs=setting)
+    with pytest.raises(UserError, match="cannot say which experts"):
+        vllm_for(model_folder("qwen3_moe"), with_experts=True, vllm_kwargs=setting)
+
+
+def test_how_vllm_loads_a_quantised_model_cannot_be_changed(model_folder, tmp_path):
+    folder, plain = quantised.save_pair(model_folder("qwen3"), tmp_path, "fp8")
+    vllm_for(plain, vllm_kwargs={"load_format": "safetensors"})
+    with pytest.raises(UserError, match="load_format is needed"):
+        vllm_for(folder, vllm_kwargs={"load_format": "safetensors"})

@@ -20,6 +20,22 @@ def test_the_flops_model_matches_torchs_count(model_folder, architecture):
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
+def test_layers_of_different_head_sizes_are_each_counted(model_folder):
+    model = oracle.load(model_folder("gemma4_text", hidden_size_per_layer_input=0))
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 20, dtype=torch.long))
+    flops = pretrained.flops_model(model.config)
+    estimate = 20 * (flops.per_token + flops.per_target) + 20 * 20 * flops.per_pair
+    assert estimate == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert pretrained.head_dim(model.config) == 16
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "deepseek_v3", "nemotron_h", "gpt_oss", "llama4_text"])
+def test_experts_are_counted_whatever_a_family_calls_them(model_folder, architecture):
+    config = pretrained.load_config(model_folder(architecture))
+    assert (pretrained.num_experts(config), pretrained.experts_per_token(config)) == (4, 2)
+
+
 def test_longrope_is_limited_to_the_positions_that_batching_cannot_change():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
     config = AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope)
@@ -31,6 +47,9 @@ def test_what_is_not_a_causal_lm_is_refused(tmp_path):
         pretrained.load_config(str(tmp_path))
     AutoConfig.for_model("t5").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="is a t5 model"):
+        pretrained.load_config(str(tmp_path))
+    AutoConfig.for_model("blip-2").save_pretrained(tmp_path)  # it cannot run without an image
+    with pytest.raises(UserError, match="is a blip-2 model"):
         pretrained.load_config(str(tmp_path))
 
 

@@ -48,9 +48,10 @@ def test_a_run_resumes_and_exports_as_one_from_the_plain_model(model_folder, tmp
     exports = []
     for name, model in zip("ab", quantised.save_pair(source, tmp_path, method), strict=True):
         for steps in (1, 2):
-            few = "grpo={num_prompts_per_step:2,val_period:0}"
+            few = "grpo={num_prompts_per_step:2,num_generations_per_prompt:4,val_period:0}"
             local.run("grpo", [*jobs.tiny_job(model, tmp_path / name, steps), few, f"policy.lora.enabled={lora}"])
-        assert main(["export", str(tmp_path / name / "run"), str(out := tmp_path / name / "out")]) == 0
+        out = tmp_path / name / "out"
+        assert main(["export", str(tmp_path / name / "run"), str(out)]) == 0
         exports.append((json.loads((out / "config.json").read_text()), load_file(out / "model.safetensors")))
     assert exports[0][0] == exports[1][0]
     torch.testing.assert_close(exports[0][1], exports[1][1], rtol=0, atol=0)
