@@ -110,9 +110,11 @@ class Decoder:
         cache, cached = (before.cache, before.tokens.shape[1]) if before else (None, 0)
         new = slice(0 if cache is None else cached, None)
         inputs: dict[str, Any] = {"input_ids": tokens[:, new].clamp(min=0), "use_cache": bool(self._cache_name)}
+        real = (tokens >= 0).long()
         if self.can_pad:
-            real = (tokens >= 0).long()
-            inputs |= {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).clamp(min=0)[:, new]}
+            inputs["attention_mask"] = real
+        if "position_ids" in self._arguments:  # without them, Bamba counts from 0 whatever its cache holds
+            inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)[:, new]
         if "logits_to_keep" in self._arguments:
             # Given a count, Gemma 4 leaves the other tokens out of its last layers, which then choose no experts.
             inputs["logits_to_keep"] = 1 if self._chosen is None else tokens.new_tensor([-1])

@@ -29,7 +29,22 @@ def record_inputs(engine):
     return shapes
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2", "jamba", "lfm2", "bloom"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "llama",
+        "mistral",
+        "gemma2",
+        "gpt2",
+        "jamba",
+        "lfm2",
+        "bloom",
+        "bamba",
+        "qwen3_5_text",
+        "nemotron_h",
+        "gemma4_text",
+    ],
+)
 def test_logprobs_match_the_oracle_and_come_from_the_cache(model_folder, architecture):
     folder = model_folder(architecture)
     engine = engine_for(folder)

@@ -194,7 +194,7 @@ def test_auto_takes_more_tokens_on_a_larger_gpu(simulate):
 
 def waiting_in_a_layer():
     flash = attention._flash
-    return patch.object(attention, "_flash", lambda *args: args[3].key_offsets.max().item() and flash(*args))
+    return patch.object(attention, "_flash", lambda *args: args[4].key_offsets.max().item() and flash(*args))
 
 
 def leaving_columns_on_the_host():
