@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import _sharding_prop
-from torch.nn.functional import grouped_mm
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
@@ -52,8 +51,8 @@ def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> N
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
-    from nemo_rl.policy.megatron import experts, source
     from nemo_rl.policy.megatron import self_check as megatron_check
+    from nemo_rl.policy.megatron import source
 
     def shapes(stage: Any, *_: Any) -> tuple[list[int], list[int]]:
         torch.cuda.synchronize()
@@ -63,21 +62,12 @@ def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> N
 
     vars(source)["_open"] = lambda _: {}
     vars(megatron_check)["own_logprobs"] = lambda _, probe: torch.zeros(probe.num_targets)  # which uses no GPU
-    vars(experts)["grouped_mm"] = _grouped_mm
     for owner, name, value in (
         (source.WeightReader, "read", lambda _, piece: torch.empty(piece.shape)),
         (P2PCommunicator, "_communicate_shapes", shapes),
         (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _route_evenly),
     ):
         setattr(owner, name, value)
-
-
-def _grouped_mm(rows: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-    """torch 2.14 has no fake form of it in float32, where a GPU reads the offsets and loops over the groups."""
-    if rows.dtype != torch.float32:
-        return grouped_mm(rows, weight, offs=offs)
-    offs.cpu()
-    return rows @ weight[0]
 
 
 def _route_evenly(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:
