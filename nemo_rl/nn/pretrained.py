@@ -222,9 +222,8 @@ def _reads_text(config: PreTrainedConfig) -> bool:
     """Whether this is an image-text model that also runs without an image."""
     if not (has_towers(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
         return False
-    images = inspect.signature(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].forward).parameters.get(
-        "pixel_values"
-    )
+    whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    images = inspect.signature(whole.forward).parameters.get("pixel_values")
     return images is None or images.default is None
 
 

@@ -67,7 +67,7 @@ def test_loss_and_gradients_on_text_match_the_oracle(ranks, base, monkeypatch, f
     assert any(any(microbatch.shared) for microbatch in plan.microbatches)
 
 
-@pytest.mark.parametrize("adapter", [[], [LORA]], ids=["full", "lora"])
+@pytest.mark.parametrize("adapter", [[], pytest.param([LORA], marks=pytest.mark.slow)], ids=["full", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_export_is_the_whole_model_with_its_tower_unchanged(train, base, tmp_path, family, adapter):
     folder = base(family)
@@ -131,6 +131,7 @@ def test_a_checkpoint_with_state_for_layers_that_are_no_longer_trained_resumes_a
     torch.testing.assert_close(resumed, files_of(export(tmp_path))[0])
 
 
+@pytest.mark.slow
 def test_a_template_that_only_the_processor_has_is_used_until_the_run_gives_its_own(train, base, tmp_path):
     folder = shutil.copytree(base("mistral3"), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()

@@ -21,7 +21,8 @@ def test_the_flops_model_matches_torchs_count(model_folder, architecture):
 
 
 def test_layers_of_different_head_sizes_are_each_counted(model_folder):
-    model = oracle.load(model_folder("gemma4_text", hidden_size_per_layer_input=0))
+    plain = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "enable_moe_block": False}
+    model = oracle.load(model_folder("gemma4_text", **plain))
     with FlopCounterMode(display=False) as counter:
         model(torch.ones(1, 20, dtype=torch.long))
     flops = pretrained.flops_model(model.config)
