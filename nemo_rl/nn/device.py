@@ -32,6 +32,7 @@ def local_device() -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = False  # unlike products, float32 convolutions round to ten bits by default
     return device
 
 

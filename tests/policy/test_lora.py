@@ -9,6 +9,7 @@ from tests.support.ranks import master_weights, streamed_weights, take_gradients
 from tests.support.training import TEMPERATURE, TOLERANCE, Case, config, given_loss
 
 SGD = {"name": "SGD", "kwargs": {"lr": 0.5}}
+OTHER_OPERATORS = ("qwen3_5_text", "nemotron_h", "bamba", "lfm2", "jamba", "gpt_oss", "llama4_text", "gemma4_text")
 
 
 def moved(ranks, folder, lora=None, **settings):
@@ -30,6 +31,8 @@ def moved(ranks, folder, lora=None, **settings):
         ("llama", "megatron pp2 dp2", ["v_proj", "up_proj", "o_proj"]),
         ("qwen3_moe", "megatron ep2", None),
         ("qwen3_5_text", "megatron tp2 sp", None),
+        ("qwen3_next", "dtensor ep2 cp2", None),
+        *(pytest.param(name, "dtensor cp2", None, marks=pytest.mark.slow) for name in OTHER_OPERATORS),
     ],
 )
 def test_gradients_reference_and_merged_weights_match_the_oracle(
@@ -59,7 +62,9 @@ def test_gradients_reference_and_merged_weights_match_the_oracle(
     assert oracle.gradient_error(ours, gradients) < TOLERANCE
 
     plain, stream = oracle.load(folder), workers.apply(streamed_weights)[0]
-    assert stream.keys() == dict(plain.named_parameters()).keys()
+    assert stream.keys() == dict(plain.named_parameters()).keys() | (
+        dict(plain.named_buffers()).keys() & plain.state_dict()
+    )
     plain.load_state_dict(stream, strict=False)
     merged = torch.cat(oracle.all_logprobs(plain, *tiny.conversations(), temperature=TEMPERATURE))
     assert oracle.error(merged, expected) < TOLERANCE
