@@ -28,7 +28,7 @@ from nemo_rl.packing.balance import FlopsModel
 
 FINGERPRINT_VALUES = 256
 
-type Weights = Iterable[tuple[str, torch.Tensor]]
+type WeightStream = Iterable[tuple[str, torch.Tensor]]
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -107,7 +107,7 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **buffers}
 
 
-def as_stored(config: PreTrainedConfig) -> Callable[[Weights], Weights]:
+def as_stored(config: PreTrainedConfig) -> Callable[[WeightStream], WeightStream]:
     """Make a function that drops the towers' weights, and gives the others the names and shapes of the model's files.
 
     transformers renames some as it loads them, and stacks experts.
@@ -115,7 +115,7 @@ def as_stored(config: PreTrainedConfig) -> Callable[[Weights], Weights]:
     model, whole = skeleton(config), skeleton(config, whole=True)
     rename, dropped = renamer(model, whole), tower_weights(model)
 
-    def convert(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    def convert(weights: WeightStream) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             if name not in dropped:
                 for key, part in revert_weight_conversion(whole, {rename(name): tensor}).items():

@@ -14,7 +14,7 @@ from nemo_rl.weight_sync.buckets import buckets, from_raw, to_raw
 
 
 def begin(worker: PolicyWorker, state: dict[str, Any], stored_as: Any, limit: int) -> None:
-    weights: pretrained.Weights = worker.weights()
+    weights: pretrained.WeightStream = worker.weights()
     if stored_as is not None:
         if "as_stored" not in state:
             state["as_stored"] = pretrained.as_stored(stored_as)

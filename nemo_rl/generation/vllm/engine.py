@@ -19,7 +19,7 @@ from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import PartialCompletion, Stops
 from nemo_rl.generation.vllm import weight_transfer
-from nemo_rl.generation.vllm.routing import Routing, prepare_recording
+from nemo_rl.generation.vllm.routing import ExpertRecord, prepare_recording
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import join_process_group
@@ -81,7 +81,7 @@ class VllmEngine:
                 f"vLLM did not start ({first_line(error)}). Check policy.generation.vllm_cfg and .vllm_kwargs, or "
                 "set policy.generation.backend=transformers."
             ) from error
-        self._routing = Routing(self.llm) if with_experts else None
+        self._routing = ExpertRecord(self.llm) if with_experts else None
 
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         self._refit.check_whole()

@@ -21,7 +21,7 @@ def prepare_recording() -> dict[str, Any]:
     return {"enable_return_routed_experts": True, "enable_prefix_caching": True}
 
 
-class Routing:
+class ExpertRecord:
     """vLLM keeps the choices beside its prefix cache, so a prefix that it does not compute again has them too."""
 
     def __init__(self, llm: LLM) -> None:
