@@ -81,7 +81,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
-    export.add_argument("--base-model", metavar="MODEL", help="where the base of a LoRA run is, if it has moved")
+    export.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")
     compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
     compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
     compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")

@@ -27,6 +27,7 @@ from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_weights,
 from nemo_rl.packing.balance import FlopsModel
 
 FINGERPRINT_VALUES = 256
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "moe", "mlp")  # as kinds of layer
 
 type WeightStream = Iterable[tuple[str, torch.Tensor]]
 
@@ -206,15 +207,16 @@ def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
 
 
 def flops_model(config: PreTrainedConfig) -> FlopsModel:
-    """Estimate the model's FLOPs, counting every layer as a full-attention transformer layer."""
+    """Estimate the model's FLOPs, counting every layer as a transformer layer whose attention, if any, is full."""
     hidden, per_token, per_pair = _first(config, "hidden_size") or 1, 0.0, 0.0
-    for layer in layer_configs(config):
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    for number, layer in enumerate(layer_configs(config)):
         heads, dim = _first(layer, "num_attention_heads") or 1, head_dim(layer)
         kv_heads = _first(layer, "num_key_value_heads") or heads
         inner = (num_experts(layer) and _first(layer, "moe_intermediate_size")) or _first(layer, "intermediate_size")
         mlp = 3 * hidden * inner * (experts_per_token(layer) or 1) if inner else 8 * hidden**2
         per_token += 2 * (2 * hidden * dim * (heads + kv_heads) + mlp)
-        per_pair += 4 * heads * dim
+        per_pair += 0 if number < len(kinds) and kinds[number] in _WITHOUT_ATTENTION else 4 * heads * dim
     return FlopsModel(per_token, per_pair, per_target=2.0 * hidden * (_first(config, "vocab_size") or 0))
 
 

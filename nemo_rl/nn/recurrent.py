@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.nn.collectives import RankGroup, exchange
-from nemo_rl.nn.kernels.recurrent import Result
+from nemo_rl.nn.kernels.recurrent import Scanned
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.packing.forest import Forest, Runs
 
@@ -61,7 +61,7 @@ class Recurrences:
         scan = partial(_selective_scan, self.kernels, self._own_heads(rates))
         return self._recur(scan, value.shape[1], query[:, None], key[:, None], value, step)
 
-    def _recur(self, kernel: Callable[..., Result], heads: int, *inputs: Tensor) -> Tensor:
+    def _recur(self, kernel: Callable[..., Scanned], heads: int, *inputs: Tensor) -> Tensor:
         levels = self.forest.levels
         sizes = [sum(runs.lengths) for runs in levels.runs]
         ordered = [self._all_rows(own, heads, levels.order) for own in inputs]
@@ -111,8 +111,8 @@ def _selective_scan(
     step: Tensor,
     state: Tensor | None,
     runs: Runs,
-) -> Result:
-    def scan(rates: Tensor, query: Tensor, key: Tensor, value: Tensor, step: Tensor, state: Tensor | None) -> Result:
+) -> Scanned:
+    def scan(rates: Tensor, query: Tensor, key: Tensor, value: Tensor, step: Tensor, state: Tensor | None) -> Scanned:
         step = step.float()[..., None]
         added, decay = (step * value[..., None] * key).flatten(1), (step * rates).flatten(1)
         states, last = kernels.linear_scan(added, decay, None if state is None else state.flatten(1), runs)

@@ -17,7 +17,6 @@ from nemo_rl.data.tokenizer import fingerprint
 from nemo_rl.distributed.cluster import node_gpus
 from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.errors import Stopped, UserError, WorkerLost
-from nemo_rl.nn.pretrained import is_quantised
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
@@ -53,11 +52,6 @@ class Launch:
         job.check_nodes(self.shape.policy)
         self.model = Model.open(job)
         check_backend(job.policy, self.model.config)
-        if job.policy.megatron_cfg.enabled and is_quantised(self.model.name):
-            raise UserError(
-                f"policy.model_name={job.policy.model_name} is quantised, and only the DTensor worker reads such "
-                "files. Set policy.megatron_cfg.enabled=false, or give the unquantised model."
-            )
 
     @property
     def done(self) -> int:

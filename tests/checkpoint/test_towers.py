@@ -14,8 +14,10 @@ from transformers import AutoTokenizer
 from nemo_rl.cli import main
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.towers import towers as towers_of
+from nemo_rl.policy.backends import check_backend
 from tests.checkpoint.test_export import LORA, error, export
 from tests.support import jobs, local, oracle, tiny, towers
+from tests.support.layouts import parse
 from tests.support.training import TOLERANCE, Case, config
 
 QUICK = ["qwen3_5", "mistral3"]
@@ -65,6 +67,24 @@ def test_loss_and_gradients_on_text_match_the_oracle(ranks, base, monkeypatch, f
         monkeypatch.setattr(oracle, "load", lambda folder, *_: towers.load(folder))
     plan = Case.of(folder, *tiny.conversations()).check(ranks.build(config(folder)), config(folder))
     assert any(any(microbatch.shared) for microbatch in plan.microbatches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("gemma3", "tp2 sp"),
+        ("mistral3", "tp2 sp"),
+        ("gemma4", "cp2"),
+        ("qwen3_vl", "cp2 recompute"),
+        ("qwen3_vl_moe", "ep2"),
+    ],
+)
+def test_a_tower_is_no_hindrance_to_a_layout(two_ranks, base, monkeypatch, family, layout):
+    settings = config(base(family), **parse(f"dtensor {layout}")[1])
+    check_backend(settings, pretrained.load_config(base(family)))
+    monkeypatch.setattr(oracle, "load", lambda folder, *_: towers.load(folder))
+    Case.of(base(family), *tiny.nested()).check(two_ranks.build(settings), settings)
 
 
 @pytest.mark.parametrize("adapter", [[], pytest.param([LORA], marks=pytest.mark.slow)], ids=["full", "lora"])

@@ -60,3 +60,10 @@ def test_weights_can_be_streamed_as_the_files_that_vllm_starts_from_have_them(mo
     weights = pretrained.named_weights(pretrained.load_model(folder, torch.float32))
     streamed = dict(pretrained.as_stored(pretrained.load_config(folder))(weights.items()))
     torch.testing.assert_close(streamed, load_file(f"{folder}/model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "heads_times_dim"), [("qwen3_5_text", 64), ("nemotron_h", 32), ("bamba", 32), ("lfm2", 32)]
+)
+def test_only_a_hybrids_one_attention_layer_costs_more_for_longer_sequences(model_folder, family, heads_times_dim):
+    assert pretrained.flops_model(pretrained.load_config(model_folder(family))).per_pair == 4 * heads_times_dim

@@ -92,7 +92,12 @@ def test_every_metric_is_still_documented_and_logged(offered, runs, model_folder
     experts = [f"policy.model_name={model_folder('qwen3_moe')}", "policy.megatron_cfg.moe_aux_loss_coeff=0.1"]
     settings = ["policy.megatron_cfg.enabled=true", "sft={max_num_steps:1,val_period:0}", "logger.log_dir=experts"]
     local.run("sft", [*experts, *settings], processes(1))
-    rows = [*jobs.read_lines("experts/metrics.jsonl"), *(row for run in runs.values() for row in run["metrics"])]
+    Path("logs.py").write_text(
+        "def score(completions, log_metric):\n    log_metric('score', 1)\n    return [0] * len(completions)\n"
+    )
+    local.run("grpo", [*jobs.tiny_job("model", Path("logs"), 1), "env.reward=logs.py:score"])
+    rows = [*jobs.read_lines("experts/metrics.jsonl"), *jobs.read_lines("logs/run/metrics.jsonl")]
+    rows += [row for run in runs.values() for row in run["metrics"]]
     assert set(offered["metrics"]) <= {name.replace("/score", "/NAME") for row in rows for name in row}
 
 

@@ -23,7 +23,7 @@ from nemo_rl.simulation.gpus import GPUS, Gpu
 from nemo_rl.simulation.processes import Setup
 from nemo_rl.simulation.rank import run_rank
 from nemo_rl.simulation.stand_ins import stand_in
-from tests.support import triton_on_cpu
+from tests.support import towers, triton_on_cpu
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder
 from tests.support.training import PADDED, dynamic
@@ -147,6 +147,13 @@ def test_other_kinds_of_attention_add_no_wait(simulate, model):
     report = simulate("dtensor cp2 grpo recompute", f"small_{model}")
     assert report.fallback is None
     assert report.accumulation.waits == {"item": 1, "copy to cpu": 2 + (model != "shared_keys")}  # the experts' load
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_vl"])
+def test_a_tower_adds_no_wait(simulate, tmp_path, family):
+    report = simulate("dtensor dp2", model_name=towers.save_model(tmp_path, family))
+    assert report.fallback is None and report.microbatch.waits.keys() == {"item", "copy to cpu"}
+    assert report.microbatch.waits["item"] == 1
 
 
 @pytest.mark.parametrize("ranks", [8, 64])

@@ -9,7 +9,7 @@ from fla.ops.simple_gla import chunk_simple_gla
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_rl.nn.kernels.recurrent import Result
+from nemo_rl.nn.kernels.recurrent import Scanned
 from nemo_rl.packing.forest import Runs
 
 
@@ -24,7 +24,7 @@ def causal_conv(
 
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, state: Tensor | None, runs: Runs
-) -> Result:
+) -> Scanned:
     inputs = (own[None] for own in (query, key, value, decay, beta))
     settings = {"initial_state": state, "output_final_state": runs.are_continued, **_bounds(runs)}
     outputs, last = chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **settings)
@@ -33,14 +33,14 @@ def delta_rule(
 
 def linear_attention(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None, runs: Runs
-) -> Result:
+) -> Scanned:
     query, key = (own.repeat_interleave(value.shape[1] // own.shape[1], 1) for own in (query, key))
     settings = {"initial_state": state, "output_final_state": runs.are_continued, **_bounds(runs)}
     outputs, last = chunk_simple_gla(query[None], key[None], value[None], decay[None], scale=1.0, **settings)
     return outputs.squeeze(0), last
 
 
-def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> Result:
+def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> Scanned:
     outputs, last = fused_recurrent_hgrn(inputs[None], decay[None], state, runs.are_continued, runs.offsets)
     return outputs.squeeze(0), last
 

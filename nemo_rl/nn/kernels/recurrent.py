@@ -18,7 +18,7 @@ from nemo_rl.packing.forest import Runs
 
 CHUNK = 64  # rows that are computed at once; states are carried only from chunk to chunk
 
-type Result = tuple[Tensor, Tensor | None]
+type Scanned = tuple[Tensor, Tensor | None]  # the outputs, and the last states
 
 
 def causal_conv(
@@ -45,7 +45,7 @@ def delta_rule(
     beta: Tensor,
     state: Tensor | None,  # [runs, heads, key dim, dim]
     runs: Runs,
-) -> Result:
+) -> Scanned:
     """S = exp(decay) S;  S += beta k (v - S'k)';  output = S'q / sqrt(key dim)"""
     query, key = (own * (own.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for own in (query.float(), key.float()))
     return _chunkwise(query * query.shape[-1] ** -0.5, key, value, decay, beta, state, runs)
@@ -53,12 +53,12 @@ def delta_rule(
 
 def linear_attention(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None, runs: Runs
-) -> Result:
+) -> Scanned:
     """S = exp(decay) S + k v';  output = S'q. This is Mamba2's scan. Shapes are those of `delta_rule`."""
     return _chunkwise(query, key, value, decay, None, state, runs)
 
 
-def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> Result:
+def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> Scanned:
     """s = exp(decay) s + input;  output = s. Both are [rows, channels], and states [runs, channels]."""
     chunks = _chunks(runs)
     added, decay = chunks.cut(inputs), chunks.cut(decay)
@@ -74,7 +74,7 @@ def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs)
 
 def _chunkwise(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, state: Tensor | None, runs: Runs
-) -> Result:
+) -> Scanned:
     """Within a chunk, the recurrence is attention whose scores are scaled by the decay between the two rows."""
     chunks, heads = _chunks(runs), value.shape[1]
     q, k, v, g = (chunks.cut(own).transpose(1, 2) for own in (query, key, value, decay[..., None]))

@@ -28,9 +28,9 @@ class Kernels:
     log_softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.log_softmax
     add_product: Callable[..., Tensor] = plain.add_product
     causal_conv: Callable[..., Tensor] = recurrent.causal_conv
-    delta_rule: Callable[..., recurrent.Result] = recurrent.delta_rule
-    linear_attention: Callable[..., recurrent.Result] = recurrent.linear_attention
-    linear_scan: Callable[..., recurrent.Result] = recurrent.linear_scan
+    delta_rule: Callable[..., recurrent.Scanned] = recurrent.delta_rule
+    linear_attention: Callable[..., recurrent.Scanned] = recurrent.linear_attention
+    linear_scan: Callable[..., recurrent.Scanned] = recurrent.linear_scan
 
     are_fused: bool = False
     fallback: str | None = None  # what was wanted and failed its check

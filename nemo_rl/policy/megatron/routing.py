@@ -39,7 +39,7 @@ class Routing:
         return cls(None if layout.experts is None else own(layout.experts), own(layout.multiplicities), tally)
 
 
-class Router(TopKRouter):
+class ReplayingRouter(TopKRouter):
     layer_number: Any  # from 1, over all stages
 
     def routing(self, logits: Tensor, *_: Any, **inputs: Any) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.megatron import layers
 from nemo_rl.policy.megatron.experts import Experts, Mixture
 from nemo_rl.policy.megatron.hybrid import DeltaNet, GatedAttention
-from nemo_rl.policy.megatron.routing import Router
+from nemo_rl.policy.megatron.routing import ReplayingRouter
 from nemo_rl.policy.megatron.source import Weights
 
 _DELTA_NET_SIZES = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
@@ -102,7 +102,7 @@ def layer_specs(hf: Any, settings: Any, stage: int, kernels: Kernels, in_layers:
             layer.self_attention = ModuleSpec(DeltaNet, {"kernels": in_layers}, modules)
         if settings.num_moe_experts:
             experts: Any = partial(Experts, kernels)
-            layer.mlp = partial(Mixture, submodules=MoESubmodules(experts, router=Router))
+            layer.mlp = partial(Mixture, submodules=MoESubmodules(experts, router=ReplayingRouter))
         return whole
 
     own_count = count // settings.pipeline_model_parallel_size
