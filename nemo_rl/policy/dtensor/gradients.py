@@ -31,7 +31,9 @@ def can_reduce_once(scorer: Scorer, config: PolicyConfig) -> bool:
 def reducing_once[T](scorer: Any, items: Sequence[T]) -> Iterator[T]:
     """Yield the microbatches, with FSDP's gradient reduction off for all but the last."""
     if len(items) > 1:
-        scorer.set_requires_gradient_sync(False)
+        for unit in _units(scorer):  # torch 2.14's FSDP fails to put off the reduction of one that never ran, a tower
+            if any(parameter.requires_grad for parameter in _own_parameters(unit)):
+                unit.set_requires_gradient_sync(False, recurse=False)
         hooks = [unit.register_forward_pre_hook(_start_at_zero) for unit in _units(scorer)]
         yield items[0]
         for hook in hooks:

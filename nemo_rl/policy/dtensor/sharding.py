@@ -73,7 +73,8 @@ class PretrainedLoader:
             spread_experts(model, by_expert["expert"])
             shard(expert_layers(model), by_expert["data"], placement=partial(even_shard, by_expert["data"].size()))
         # Embedding and head both belong to the root, which keeps a tie between them. A tower is never gathered.
-        shard([*towers(model), *layers_of(model), scorer], mesh["data"])
+        unused = [tower for tower in towers(model) if not isinstance(tower, nn.ModuleList | nn.ModuleDict)]
+        shard([*unused, *layers_of(model), scorer], mesh["data"])
         scorer.to_empty(device="cpu" if offload else self.device)
         for module in scorer.modules():  # FSDP moves only parameters to the GPU and back
             module._buffers |= {name: own.to(self.device) for name, own in module.named_buffers(recurse=False)}
