@@ -33,7 +33,9 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
 
 def _empty_model(name: str, dtype: torch.dtype) -> Any:
     model = pretrained.skeleton(pretrained.load_config(name))
-    empty = {own: torch.nn.Parameter(torch.empty(own.shape, dtype=dtype)) for own in model.parameters()}
+    empty = {
+        own: torch.nn.Parameter(torch.empty(own.shape, dtype=dtype), own.requires_grad) for own in model.parameters()
+    }
     for module in model.modules():
         module._parameters = {key: own if own is None else empty[own] for key, own in module._parameters.items()}
         for key, own in module.named_buffers(recurse=False):
