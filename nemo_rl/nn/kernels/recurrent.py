@@ -7,7 +7,6 @@ if the runs are continued, the float32 state that each ends with. A `decay` is t
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from nemo_rl.packing.forest import Runs
 CHUNK = 64  # rows that are computed at once; states are carried only from chunk to chunk
 
 type Scanned = tuple[Tensor, Tensor | None]  # the outputs, and the last states
+type Step = tuple[Tensor, Tensor]  # the result for a chunk, and the state after it
 
 
 def causal_conv(
@@ -29,11 +29,15 @@ def causal_conv(
     runs: Runs,
     silu: bool,
 ) -> Tensor:
-    channels, reach = len(weight), weight.shape[1] - 1
-    tails = inputs.new_zeros(len(runs.lengths), reach, channels) if tails is None else tails
-    joined = torch.cat([*chain(*zip(tails.unbind(), inputs.split(runs.lengths), strict=True))])
-    outputs = functional.conv1d(joined.T[None], weight[:, None], bias, groups=channels)[0].T
-    outputs = torch.cat(outputs.split([size for length in runs.lengths for size in (length, reach)][:-1])[::2])
+    # All rows are convolved as one run. Then each run's first rows, which saw the run before, are computed anew.
+    reach, image = weight.shape[1] - 1, inputs[None, :, None].permute(0, 3, 1, 2)  # channels stay innermost
+    outputs = functional.conv2d(image, weight[:, None, :, None], bias, padding=(reach, 0), groups=len(weight))
+    outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)[: len(inputs)]
+    firsts, within = _first_rows(runs, reach)
+    before = inputs.new_zeros(len(firsts), reach, len(weight)) if tails is None else tails
+    windows = torch.cat([before, inputs[firsts]], 1).unfold(1, reach + 1, 1)  # [runs, reach, channels, width]
+    anew = (windows.float() * weight).sum(-1).flatten(0, 1)[within] + (0 if bias is None else bias)
+    outputs = outputs.index_copy(0, firsts.flatten()[within], anew.to(outputs.dtype))
     return functional.silu(outputs) if silu else outputs
 
 
@@ -47,15 +51,35 @@ def delta_rule(
     runs: Runs,
 ) -> Scanned:
     """S = exp(decay) S;  S += beta k (v - S'k)';  output = S'q / sqrt(key dim)"""
-    query, key = (own * (own.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for own in (query.float(), key.float()))
-    return _chunkwise(query * query.shape[-1] ** -0.5, key, value, decay, beta, state, runs)
+    chunks, heads = _chunks(runs), value.shape[1]
+    q, k, v, g, beta = (chunks.by_head(own, heads) for own in (query, key, value, decay[..., None], beta[..., None]))
+    between, from_start, to_end = _decays(g)
+    # Queries and keys stay as they are. Their norms scale the products, which are smaller.
+    of_q, of_k = ((torch.linalg.vector_norm(own, dim=3, keepdim=True).square() + 1e-6).rsqrt() for own in (q, k))
+    of_q, between = of_q * q.shape[3] ** -0.5, between * of_k.mT
+    # What a row writes depends on what the earlier rows of its chunk wrote, which is a triangular system.
+    system, identity = beta * of_k * (k @ k.mT) * between, torch.eye(chunks.size, device=k.device)
+    inverse = torch.linalg.solve_triangular(system, identity * beta, upper=False, unitriangular=True)
+
+    def step(state: Tensor, inverse: Tensor, recalled: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Step:
+        return _attend(state, q, k, inverse @ torch.addcmul(v, recalled, k @ state, value=-1), *rest)
+
+    rest = of_q * (q @ k.mT) * between, of_q * from_start, of_k * to_end, from_start[:, :, -1:]
+    state = v.new_zeros(len(runs.lengths), heads, k.shape[3], v.shape[3]) if state is None else state
+    outputs, last = chunks.carry(step, state, inverse, of_k * from_start, q, k, v, *rest)
+    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), last
 
 
 def linear_attention(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None, runs: Runs
 ) -> Scanned:
     """S = exp(decay) S + k v';  output = S'q. This is Mamba2's scan. Shapes are those of `delta_rule`."""
-    return _chunkwise(query, key, value, decay, None, state, runs)
+    chunks, heads = _chunks(runs), value.shape[1]
+    q, k, v, g = (chunks.by_head(own, heads) for own in (query, key, value, decay[..., None]))
+    between, from_start, to_end = _decays(g)
+    state = v.new_zeros(len(runs.lengths), heads, k.shape[3], v.shape[3]) if state is None else state
+    outputs, last = chunks.carry(_attend, state, q, k, v, q @ k.mT * between, from_start, to_end, from_start[:, :, -1:])
+    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), last
 
 
 def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> Scanned:
@@ -67,40 +91,29 @@ def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs)
         sums[row] = torch.addcmul(sums[row], factor, sums[row - 1])
     factors = decay.cumsum(1).exp()
     state = added.new_zeros(len(runs.lengths), inputs.shape[1]) if state is None else state
-    starts, last = chunks.carry(lambda own, factor, total: factor * own + total, state, factors[:, -1], sums[-1])
-    outputs = torch.addcmul(torch.stack(sums, 1), factors, starts[:, None])
-    return chunks.join(outputs).to(inputs.dtype), last if runs.are_continued else None
+    starts, last = chunks.carry(lambda own, factor, total: (own, factor * own + total), state, factors[:, -1], sums[-1])
+    return chunks.join(torch.addcmul(torch.stack(sums, 1), factors, starts[:, None])).to(inputs.dtype), last
 
 
-def _chunkwise(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, state: Tensor | None, runs: Runs
-) -> Scanned:
-    """Within a chunk, the recurrence is attention whose scores are scaled by the decay between the two rows."""
-    chunks, heads = _chunks(runs), value.shape[1]
-    q, k, v, g = (chunks.cut(own).transpose(1, 2) for own in (query, key, value, decay[..., None]))
-    q, k = (own.repeat_interleave(heads // own.shape[1], 1) for own in (q, k))  # all are [chunks, heads, rows, dim]
+def _decays(decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For [chunks, heads, rows, 1]: the factor from each row to each later one, from the start, and to the end."""
     # Each entry is summed on its own. A difference of two running sums would round by where the chunk starts.
-    between = g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(2).exp().tril()
-    from_start = g.cumsum(2).exp()
-    writes, factor = (k * between[:, :, -1, :, None]).mT, from_start[:, :, -1:]
-    state = v.new_zeros(len(runs.lengths), heads, k.shape[3], v.shape[3]) if state is None else state
-    if beta is None:
-        starts, last = chunks.carry(lambda own, factor, added: factor * own + added, state, factor, writes @ v)
-    else:
-        # What a row writes depends on what the earlier ones wrote, which is a triangular system. Its solution is
-        # a part that the chunk alone gives, less one that is read from the state.
-        beta = chunks.cut(beta[..., None]).transpose(1, 2)
-        system, sides = beta * (k @ k.mT) * between, beta * torch.cat([v, from_start * k], 3)
-        solved = torch.linalg.solve_triangular(system, sides, upper=False, unitriangular=True)
-        v, reads = solved.split([v.shape[3], k.shape[3]], 3)
-        starts, last = chunks.carry(_delta_step, state, factor, writes, v, reads)
-        v = v - reads @ starts
-    outputs = from_start * (q @ starts) + (q @ k.mT * between) @ v
-    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), last if runs.are_continued else None
+    between = decay.expand(-1, -1, -1, decay.shape[2]).tril(-1).cumsum(2).exp().tril()
+    return between, decay.cumsum(2).exp(), between[:, :, -1, :, None]
 
 
-def _delta_step(state: Tensor, factor: Tensor, writes: Tensor, value: Tensor, reads: Tensor) -> Tensor:
-    return factor * state + writes @ (value - reads @ state)
+def _attend(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, read: Tensor, written: Tensor, kept: Tensor
+) -> Step:
+    """Within a chunk, a recurrence is attention with these `scores`. Earlier rows are seen through the state."""
+    return torch.addcmul(scores @ v, read, q @ state), torch.addcmul(k.mT @ (written * v), kept, state)
+
+
+@lru_cache(maxsize=64)
+def _first_rows(runs: Runs, count: int) -> tuple[Tensor, Tensor]:
+    """[runs, count]: the first rows of each run, with a short one's last repeated; and which of those are no repeats."""
+    rows, last = runs.host_offsets[:-1, None] + torch.arange(count), runs.host_offsets[1:, None] - 1
+    return upload(rows.minimum(last), runs.device), upload((rows <= last).flatten().nonzero()[:, 0], runs.device)
 
 
 @dataclass(frozen=True)
@@ -111,24 +124,34 @@ class _Chunks:
     counts: list[int]  # of first chunks, of second ones, ...
     places: Tensor  # [rows]: of each row among the chunks' rows
     order: Tensor  # [runs]: longest first
+    are_continued: bool
 
     def cut(self, rows: Tensor) -> Tensor:
         """[chunks, size, ...] in float32. A run's last chunk is filled with zeros, which leave a state as it is."""
         empty = rows.new_zeros(sum(self.counts) * self.size, *rows.shape[1:], dtype=torch.float32)
         return empty.index_copy_(0, self.places, rows.float()).unflatten(0, (-1, self.size))
 
+    def by_head(self, rows: Tensor, heads: int) -> Tensor:
+        """From [rows, heads or fewer, dim] to [chunks, heads, size, dim]."""
+        chunks = self.cut(rows).transpose(1, 2)
+        return chunks[:, :, None].expand(-1, -1, heads // rows.shape[1], -1, -1).contiguous().flatten(1, 2)
+
     def join(self, chunks: Tensor) -> Tensor:
         return chunks.flatten(0, 1).index_select(0, self.places)
 
-    def carry(self, step: Callable[..., Tensor], state: Tensor, *by_chunk: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply `step` along all runs at once. Return the state at the start of each chunk and the end of each run."""
-        state, starts, ended = state.float().index_select(0, self.order), [], []
+    def carry(self, step: Callable[..., Step], state: Tensor, *by_chunk: Tensor) -> Scanned:
+        """Apply `step` along all runs at once. Return its result for each chunk, and the state at each run's end."""
+        state, results, ended = state.float().index_select(0, self.order), [], []
         for count, *parts in zip(self.counts, *(own.split(self.counts) for own in by_chunk), strict=True):
-            state, done = state.split([count, len(state) - count])
-            starts.append(state)
-            ended.append(done)
-            state = step(state, *parts)
-        return torch.cat(starts), torch.cat([state, *reversed(ended)]).index_select(0, self.order.argsort())
+            if count < len(state):
+                state, done = state.split([count, len(state) - count])
+                ended.append(done)
+            result, state = step(state, *parts)
+            results.append(result)
+        last = (
+            torch.cat([state, *reversed(ended)]).index_select(0, self.order.argsort()) if self.are_continued else None
+        )
+        return torch.cat(results), last
 
 
 @lru_cache(maxsize=64)  # all layers have the same runs
@@ -140,4 +163,5 @@ def _chunks(runs: Runs) -> _Chunks:
     owners = torch.arange(len(lengths)).repeat_interleave(lengths)
     within = torch.arange(len(owners)) - runs.host_offsets[owners]
     chunk = (counts.cumsum(0) - counts)[within // size] + order.argsort()[owners]
-    return _Chunks(size, counts.tolist(), upload(chunk * size + within % size, runs.device), upload(order, runs.device))
+    places, order = (upload(own, runs.device) for own in (chunk * size + within % size, order))
+    return _Chunks(size, counts.tolist(), places, order, runs.are_continued)
