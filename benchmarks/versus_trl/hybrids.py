@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 from work import ON_GPU, Steps, read
 
+from nemo_rl.base.imports import hide_unneeded
 from nemo_rl.config import DEFAULT_MODEL
 
 # SmolLM2-135M's widths and vocabulary, with each family's own mix of layers.
@@ -60,6 +61,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
     arguments = parser.parse_args()
     disable_progress_bar()
+    hide_unneeded()
     tokenizer, data = AutoTokenizer.from_pretrained(DEFAULT_MODEL), (read(arguments.data), read(arguments.solutions))
     steps = Steps(tokenizer, *data, arguments.rounds + 1).group_of_eight(examples=4)
     for step in steps[1:]:
