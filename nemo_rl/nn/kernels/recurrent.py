@@ -15,7 +15,7 @@ from torch.nn import functional
 from nemo_rl.base.upload import upload
 from nemo_rl.packing.forest import Runs
 
-CHUNK = 64  # rows that are computed at once; states are carried only from chunk to chunk
+CHUNK = 64  # the most rows that are computed at once; states are carried only from chunk to chunk
 
 type Scanned = tuple[Tensor, Tensor | None]  # the outputs, and the last states
 type Step = tuple[Tensor, Tensor]  # the result for a chunk, and the state after it
@@ -157,7 +157,10 @@ class _Chunks:
 @lru_cache(maxsize=64)  # all layers have the same runs
 def _chunks(runs: Runs) -> _Chunks:
     lengths = torch.tensor(runs.lengths)
-    size = min(CHUNK, max(runs.lengths), 2 * sum(runs.lengths) // len(lengths))  # short runs must not be mostly filling
+    # A chunk costs its rows, filling included, the products between them, and about eight rows for its state.
+    sizes = torch.arange(1, CHUNK + 1)
+    costs = ((lengths[:, None] + sizes - 1) // sizes).sum(0) * (sizes + sizes**2 / 128 + 8)
+    size = int(sizes[costs.argmin()])
     order = lengths.argsort(descending=True, stable=True)
     counts = (lengths[:, None] > torch.arange(0, max(runs.lengths), size)).sum(0)
     owners = torch.arange(len(lengths)).repeat_interleave(lengths)
