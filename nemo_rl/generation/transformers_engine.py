@@ -17,6 +17,7 @@ from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.kernels.table import offer_recurrent_kernels
 from nemo_rl.nn.sampling import Sampling
 
 
@@ -48,6 +49,7 @@ class TransformersEngine:
         self._stops, self._batch_size = stops, batch_size
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)
+        offer_recurrent_kernels(self.device, dtype)
         self.model: Any = pretrained.load_model(model_name, dtype)
         self.model.to(self.device).requires_grad_(False)
         if self.device.type == "cpu":

@@ -85,9 +85,15 @@ class _Choosing(TorchFunctionMode):
         self._given, self._count = given, count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.topk, Tensor.topk, Tensor.masked_fill) or args[0].shape != (
+            len(self._given),
+            self._count,
+        ):
+            return func(*args, **kwargs or {})
+        if func is Tensor.masked_fill:  # some first rule out whole groups of experts, and read the weights after that
+            is_given = (self._given[..., None] == torch.arange(self._count, device=self._given.device)).any(1)
+            return func(args[0], args[1] & ~is_given, *args[2:], **kwargs or {})
         result = func(*args, **kwargs or {})
-        if func not in (torch.topk, Tensor.topk) or args[0].shape != (len(self._given), self._count):
-            return result
         chosen = torch.where(self._given < 0, result.indices, self._given)
         return type(result)((args[0].gather(1, chosen), chosen))
 

@@ -1,5 +1,7 @@
 """Experts on the DTensor worker: their spread over ranks, their load, and the replay of a sampler's choices."""
 
+from contextvars import copy_context
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
+from nemo_rl.nn.experts import REPLAYED, obey_replay
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
@@ -181,6 +184,17 @@ def test_a_prefix_that_was_routed_in_two_ways_is_computed_in_both(start, model_f
     pairs = zip(sequences, given, strict=True)
     histories = {str((own[:end], experts[:end].tolist())) for own, experts in pairs for end in range(1, len(own))}
     assert keys or done.plan.computed_tokens - done.plan.padding == len(histories) > 51  # as many as with one way
+
+
+def test_an_expert_outside_the_routers_own_groups_keeps_its_weight(tmp_path, monkeypatch):
+    groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
+    monkeypatch.setitem(tiny.ARCHITECTURES, "deepseek_v2", tiny.ARCHITECTURES["deepseek_v3"] | groups)
+    model, seen = oracle.load(tiny.save_model(tmp_path, "deepseek_v2")), []
+    obey_replay(model)
+    block, rows = model.model.layers[1].mlp, torch.randn(1, 9, 32)
+    block.experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[2]))
+    copy_context().run(lambda: (REPLAYED.set(torch.tensor([0, 3]).expand(9, 1, 2)), block(rows)))
+    assert oracle.error(seen[0], (rows[0] @ block.gate.weight.T).softmax(-1)[:, [0, 3]]) < TOLERANCE
 
 
 def test_a_later_turn_leaves_the_choices_of_earlier_ones(model_folder):

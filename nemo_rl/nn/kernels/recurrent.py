@@ -111,7 +111,7 @@ def _attend(
 
 @lru_cache(maxsize=64)
 def _first_rows(runs: Runs, count: int) -> tuple[Tensor, Tensor]:
-    """[runs, count]: the first rows of each run, with a short one's last repeated; and which of those are no repeats."""
+    """[runs, count]: each run's first rows, with a short one's last repeated; and which of those are no repeats."""
     rows, last = runs.host_offsets[:-1, None] + torch.arange(count), runs.host_offsets[1:, None] - 1
     return upload(rows.minimum(last), runs.device), upload((rows <= last).flatten().nonzero()[:, 0], runs.device)
 

@@ -1,5 +1,6 @@
 """Which kernel serves each operator: the fused one on a GPU where it passes its check, and else the plain one."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -67,10 +68,22 @@ def with_recurrent_kernels(kernels: Kernels, names: Sequence[str], device: torch
     return kernels
 
 
-def recurrent_kernel(name: str) -> Any:
+def offer_recurrent_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    """Let transformers' own layers find flash-linear-attention where it serves. Call it before a model is imported."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        _reveal_fla()
+    else:  # it would advise installing kernels that are of no use here
+        logging.getLogger("transformers.integrations.hub_kernels").disabled = True
+
+
+def _reveal_fla() -> None:
     reveal("fla")
     # It waits for the GPU whenever it meets runs that it does not remember, and a pack has some for each level.
     os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "256")
+
+
+def recurrent_kernel(name: str) -> Any:
+    _reveal_fla()
     return getattr(import_module("nemo_rl.nn.kernels.fused_recurrent"), name)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
-from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
+from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.pretrained import head_dim, skeleton
 from nemo_rl.nn.process_group import join_process_group
@@ -39,6 +39,8 @@ class DTensorPolicyWorker:
         join_process_group(self.device, host_tensors=config.dtensor_cfg.cpu_offload)
         self.data_shard = DataShard(config.parallelism)
 
+        if config.fused_kernels:
+            offer_recurrent_kernels(self.device, self.dtype)
         loader = PretrainedLoader(config, self.device, seed)
         kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config))
         self.kernels = with_recurrent_kernels(kernels, kernels_of(skeleton(loader.config)), self.device, self.dtype)
