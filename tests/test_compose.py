@@ -132,8 +132,9 @@ def test_every_shipped_recipe_is_valid_and_changes_something():
         (SFTJob, "long_context_sft", {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}),
     ],
 )
-def test_each_gpu_recipe_fits_its_cluster_and_a_model_of_its_shape(kind, recipe, model):
-    job, model = compose_job(kind, [f"recipe={recipe}"]), AutoConfig.for_model(**model)
+def test_each_gpu_recipe_fits_its_cluster_and_a_model_of_its_shape(kind, recipe, model, tmp_path):
+    job, model = compose_job(kind, [f"recipe={recipe}", f"policy.model_name={tmp_path}"]), AutoConfig.for_model(**model)
+    model.save_pretrained(tmp_path)
     generation = getattr(job.policy, "generation", None)
     shape = plan_shape(job.cluster, [8] * 4, job.policy.parallelism.fewest_ranks, generation)
     job.check_ranks(shape.ranks)

@@ -73,7 +73,7 @@ def _kernels(gpus: int) -> Iterator[Finding]:
     if not gpus:
         yield Finding("attention", "skipped", "a CPU runs plain torch")
         return
-    fault = flash.use_newest(device, partial(attention_fault, device)) or attention_fault(device)
+    fault = flash.use_newest(device, partial(attention_fault, device)) or attention_fault(device, sinks=True)
     remedy = "Reinstall or remove any flash-attn package, or set policy.precision=float32."
     yield Finding.of("attention", fault, f"FlashAttention {flash.version()} equals plain torch", remedy)
 

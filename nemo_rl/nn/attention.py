@@ -48,7 +48,7 @@ def attend(
     return kernel(query, key, value, sinks, segments, scale or query.shape[-1] ** -0.5, window, soft_cap)
 
 
-def attention_fault(device: torch.device, dim: int = 128) -> str | None:
+def attention_fault(device: torch.device, dim: int = 128, sinks: bool = False) -> str | None:
     """Compare FlashAttention with plain torch on heads of `dim`, and segments of which one continues a prefix."""
     if not _flash_takes(dim):
         return None
@@ -58,7 +58,7 @@ def attention_fault(device: torch.device, dim: int = 128) -> str | None:
     def arguments(with_sinks: bool, draw: check.Draw) -> tuple[Any, ...]:
         return draw(190, 4, dim), draw(300, 2, dim), draw(300, 2, dim), 3 + draw(4) if with_sinks else None
 
-    for window, with_sinks in product((None, 20), (False, True)):
+    for window, with_sinks in product((None, 20), (False, True)[: 1 + sinks]):
         settings: dict[str, Any] = {"segments": segments, "scale": dim**-0.5, "window": window, "soft_cap": None}
         kernel, twin = partial(_flash, **settings), partial(_per_segment, **settings)
         if fault := check.fault(kernel, twin, partial(arguments, with_sinks), device, torch.bfloat16):

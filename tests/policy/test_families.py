@@ -77,12 +77,6 @@ def test_any_other_layout_is_refused(processes, model_folder, family):
 
 
 @pytest.mark.slow
-def test_context_parallelism_is_refused_for_a_model_that_does_not_pack(two_ranks, model_folder):
-    with pytest.raises(AssertionError, match="Context parallelism needs a model that packs"):
-        two_ranks.build(config(model_folder("kimi_linear"), **parse("dtensor cp2")[1]))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "jamba", "llama4_text"])
 def test_three_context_ranks_need_not_divide_the_heads(processes, model_folder, case, family):
     settings = config(model_folder(family), **parse("dtensor cp3 dynamic", 10)[1])

@@ -296,7 +296,10 @@ def test_megatron_rounds_to_fp8_as_the_dtensor_worker_does(start, model_folder, 
 
 @pytest.mark.parametrize(
     ("architecture", "layout", "message"),
-    [("jamba", "dtensor cp2", "needs a model that packs"), ("olmo2", "dtensor tp2", "other results under tensor")],
+    [
+        ("kimi_linear", "dtensor cp2", "needs a model that packs"),
+        ("olmo2", "dtensor tp2", "other results under tensor"),
+    ],
 )
 def test_a_model_that_a_layout_would_get_wrong_is_refused_at_start(start, model_folder, architecture, layout, message):
     with pytest.raises(AssertionError, match=f"UserError: .*{message}"):

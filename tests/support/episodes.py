@@ -22,4 +22,5 @@ def episode(turns, reward, **fields):
 
 def session_of(policy):
     """As much of a session as an update uses."""
-    return SimpleNamespace(policy=policy, timer=Timer(), reference=partial(policy.logprobs, reference=True))
+    run, reference = SimpleNamespace(store_expert_load=lambda *_: None), partial(policy.logprobs, reference=True)
+    return SimpleNamespace(policy=policy, timer=Timer(), reference=reference, run=run, step=1)

@@ -40,11 +40,14 @@ class Kernels:
 PLAIN = Kernels()
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool, head_dim: int) -> Kernels:
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, fused: bool, head_dim: int, sinks: bool = False
+) -> Kernels:
     """All ranks must call it, and get one answer: the head's chunks, and so its collectives, depend on it."""
     if device.type != "cuda" or not fused:
         return PLAIN
-    slower = flash.use_newest(device, partial(attention_fault, device, head_dim)) if dtype == torch.bfloat16 else None
+    check_attention = partial(attention_fault, device, head_dim, sinks)
+    slower = flash.use_newest(device, check_attention) if dtype == torch.bfloat16 else None
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
     if _all_pass(not faults, device):
         return replace(fused_kernels(), fallback=slower and f"{slower}. Using version 2. Run nemo-rl doctor.")

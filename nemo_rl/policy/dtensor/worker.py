@@ -42,8 +42,10 @@ class DTensorPolicyWorker:
         if config.fused_kernels:
             offer_recurrent_kernels(self.device, self.dtype)
         loader = PretrainedLoader(config, self.device, seed)
-        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config))
-        self.kernels = with_recurrent_kernels(kernels, kernels_of(skeleton(loader.config)), self.device, self.dtype)
+        model = skeleton(loader.config)
+        sinks = any(hasattr(module, "sinks") for module in model.modules())
+        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config), sinks)
+        self.kernels = with_recurrent_kernels(kernels, kernels_of(model), self.device, self.dtype)
         self._starting_weights = loader.fingerprint
         self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)
         self.reference = self.scorer if config.lora.enabled else None
