@@ -17,13 +17,20 @@ from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.errors import Stopped, UserError
+from nemo_rl.rewards.config import PROGRAM_KEYS
 from nemo_rl.tracking.folder import METRICS, read_records
 
 ALGORITHMS: dict[str, type[Job]] = {"grpo": GRPOJob, "sft": SFTJob}
+_TAKES = {
+    "reward": 'a function, a name such as "math", or a list of those',
+    "tools": "a list of functions",
+    "environment": "a class",
+}
 
 type Config = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str] | None
 type Rows = Iterable[Mapping[str, Any]] | None
-type Reward = Callable[..., Any] | str | Sequence[Callable[..., Any] | str] | None
+type Code = Callable[..., Any] | str  # the object, or its name as in a config
+type Functions = Code | Sequence[Code] | None
 
 
 @dataclass(frozen=True)
@@ -38,27 +45,34 @@ def train(
     *,
     data: Rows = None,
     validation: Rows = None,
-    reward: Reward = None,
+    reward: Functions = None,
+    tools: Functions = None,
+    environment: Code | None = None,
+    user: Code | None = None,
+    agent: Code | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> Result:
     """Train with "grpo" or "sft", as the command of that name does.
 
     `config` is a dict of sections, a YAML file's path, or a list of "key=value". `data` and `validation` are lists of
     dicts or a `datasets.Dataset`. `reward` is a function in TRL's convention, or a list; it runs in other processes,
-    on a copy of what it refers to. These three replace what the config names. `on_step` is called with each line of
-    metrics.jsonl. A mistake raises `UserError`.
+    on a copy of what it refers to. So do `tools`, `environment`, `user` and `agent`, which stand for those keys of
+    `env`. All replace what the config names. `on_step` is called with each line of metrics.jsonl. A mistake raises
+    `UserError`.
     """
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise UserError(f"There is no algorithm {algorithm!r:.80}. Choose from: {', '.join(ALGORITHMS)}.")
-    if reward is not None and "env" not in ALGORITHMS[algorithm].model_fields:
-        raise UserError(f"reward= would be ignored: {algorithm.upper()} has no reward. Remove it.")
+    code = {"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent}
+    for key, own in code.items():
+        if own is not None and "env" not in ALGORITHMS[algorithm].model_fields:
+            raise UserError(f"{key}= would be ignored: {algorithm.upper()} has no {key}. Remove it.")
     try:
         with suppress(ValueError):  # some built-in functions have no signature
             inspect.signature(print if on_step is None else on_step).bind({})
     except TypeError as error:
         raise UserError(f"on_step= takes a function of one argument, the metrics ({error}).") from None
     rows = {"data.train": ("data", data), "data.validation": ("validation", validation)}
-    job, given = _job(ALGORITHMS[algorithm], config, rows, reward)
+    job, given = _job(ALGORITHMS[algorithm], config, rows, code)
     try:
         folder = run_job(algorithm, job, **given, **({} if on_step is None else {"on_step": on_step}))
     except Stopped as stop:
@@ -69,9 +83,19 @@ def train(
     return Result(folder.absolute(), list(read_records(folder / METRICS))) if folder else Result(None, [])
 
 
-def evaluate(config: Config = None, *, data: Rows = None, reward: Reward = None) -> dict[str, float]:
+def evaluate(
+    config: Config = None,
+    *,
+    data: Rows = None,
+    reward: Functions = None,
+    tools: Functions = None,
+    environment: Code | None = None,
+    user: Code | None = None,
+    agent: Code | None = None,
+) -> dict[str, float]:
     """The accuracy and pass@k of `policy.model_name` on `data`, as `nemo-rl eval`. The arguments are as for `train`."""
-    job, given = _job(GRPOJob, config, {"data.validation": ("data", data)}, reward)
+    code = {"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent}
+    job, given = _job(GRPOJob, config, {"data.validation": ("data", data)}, code)
     return run_job("evaluation", job, **given)
 
 
@@ -83,15 +107,19 @@ def run_job(module: str, job: Job, **given: Any) -> Any:
 
 
 def _job(
-    kind: type[Job], config: Config, rows: Mapping[str, tuple[str, Rows]], reward: Reward
+    kind: type[Job], config: Config, rows: Mapping[str, tuple[str, Rows]], code: Mapping[str, Functions]
 ) -> tuple[Job, dict[str, Any]]:
     """The config, in which `FROM_PYTHON` stands in for each object; and those objects."""
     sources = {section: MemoryRows(own, argument) for section, (argument, own) in rows.items() if own is not None}
     source = {"data_path": FROM_PYTHON, "subset": None, "split": None}
     fixed: dict[str, Any] = {f"{section}.{key}": value for section in sources for key, value in source.items()}
-    named = {} if reward is None else _named(reward if isinstance(reward, list | tuple) else [reward])
-    if reward is not None:
-        fixed["env.reward"] = list(named)
+    config, inside = _without_program(config) if isinstance(config, Mapping) else (config, {})
+    objects: dict[str, dict[str, Any]] = {"rewards": {}, "program": {}}
+    for key, given in (inside | {key: own for key, own in code.items() if own is not None}).items():
+        is_list, own_objects = key in ("reward", "tools"), objects["rewards" if key == "reward" else "program"]
+        named = _named(key, given if is_list and isinstance(given, list | tuple) else [given], own_objects)
+        fixed[f"env.{key}"] = list(named) if is_list else next(iter(named))
+        own_objects |= {name: own for name, own in named.items() if callable(own)}
     if isinstance(config, str) and "=" in config and not os.path.exists(config):
         raise UserError(f'There is no config file {config}. Give overrides as a list: ["key=value", ...].')
     if config is None or isinstance(config, str | os.PathLike | Mapping):
@@ -100,21 +128,35 @@ def _job(
         job = compose(kind, config, None, fixed)
     else:
         raise UserError(f'config takes a dict, a YAML file\'s path or a list of "key=value", not {config!r:.80}.')
-    return job, {"rows": sources, "rewards": {name: own for name, own in named.items() if callable(own)}}
+    return job, {"rows": sources, **objects}
 
 
-def _named(rewards: Sequence[Any]) -> dict[str, Any]:
-    """Each reward under its entry of env.reward. Functions of one name are numbered, as each needs its own metric."""
-    named, taken = {}, {own.rpartition(":")[2] for own in rewards if isinstance(own, str)}
-    for reward in rewards:
-        if isinstance(reward, str):
-            named[reward] = reward
-        elif callable(reward):
-            function = getattr(reward, "func", reward)
+def _without_program(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A dict may hold the objects of env.tools and its neighbours. Returns the rest of it, and those by key."""
+    rest, found = dict(config), {}
+    env: dict[str, Any] = {}
+    if isinstance(rest.get("env"), Mapping):
+        rest["env"] = env = dict(rest["env"])
+    for key in PROGRAM_KEYS:
+        for section, name in (env, key), (rest, f"env.{key}"):
+            value = section.get(name)
+            if any(map(callable, value if isinstance(value, list | tuple) else [value])):
+                found[key] = section.pop(name)
+    return rest, found
+
+
+def _named(key: str, given: Sequence[Any], earlier: Iterable[str]) -> dict[str, Any]:
+    """Each under its entry of that key of `env`. Objects of one name are numbered, as each reward needs its metric."""
+    named, taken = {}, {own.rpartition(":")[2] for own in (*given, *earlier) if isinstance(own, str)}
+    for code in given:
+        if isinstance(code, str):
+            named[code] = code
+        elif callable(code):
+            function = getattr(code, "func", code)
             stem = getattr(function, "__name__", type(function).__name__).strip("<>")
-            stem = stem if stem.isidentifier() else "reward"
+            stem = stem if stem.isidentifier() else key
             taken.add(name := next(own for n in count(1) if (own := f"{stem}_{n}" if n > 1 else stem) not in taken))
-            named[f"{FROM_PYTHON}:{name}"] = reward
+            named[f"{FROM_PYTHON}:{name}"] = code
         else:
-            raise UserError(f'reward= takes a function, a name such as "math", or a list of those, not {reward!r:.80}.')
+            raise UserError(f"{key}= takes {_TAKES.get(key, 'a function or its name')}, not {code!r:.80}.")
     return named

@@ -22,6 +22,7 @@ from nemo_rl.tracking.config import LoggerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_NEW_TOKENS = 256
+DEFAULT_MAX_TURNS = 20
 DEFAULT_SFT_BATCH = 32
 
 # Keys that users know from elsewhere, and that nothing here would read.
@@ -160,11 +161,21 @@ class GRPOJob(Job):
     def resolved(self) -> dict[str, Any]:
         values = self.model_dump()
         values["policy"]["generation"]["max_new_tokens"] = self.max_new_tokens
+        if self.env.program:
+            values["grpo"]["max_rollout_turns"] = self.max_turns
+        if not (self.env.environment or self.env.agent):  # those may score themselves
+            values["env"]["reward"] = self.env.functions
         return values
 
     @property
+    def max_turns(self) -> int:
+        return self.grpo.max_rollout_turns or DEFAULT_MAX_TURNS
+
+    @property
     def max_new_tokens(self) -> int:
-        default = arithmetic.MAX_NEW_TOKENS if self._on_built_in_data else DEFAULT_MAX_NEW_TOKENS
+        default = (
+            arithmetic.MAX_NEW_TOKENS if self._on_built_in_data and not self.env.program else DEFAULT_MAX_NEW_TOKENS
+        )
         return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length)
 
     @model_validator(mode="after")
@@ -175,6 +186,17 @@ class GRPOJob(Job):
                 f"policy.generation.max_new_tokens={new} is more than policy.max_total_sequence_length={total}, "
                 "which limits a prompt and its completion together; raise the second"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _episodes_have_what_they_need(self) -> Self:
+        if (turns := self.grpo.max_rollout_turns or 1) > 1 and not self.env.program:
+            raise ValueError(
+                f"grpo.max_rollout_turns={turns} would be ignored, because nothing answers the model; set env.tools, "
+                "env.environment, env.user or env.agent"
+            )
+        if self.env.agent and self.data.system_prompt is not None:
+            raise ValueError("data.system_prompt would be ignored, because env.agent writes its own prompts; remove it")
         return self
 
     @model_validator(mode="after")

@@ -36,6 +36,7 @@ class RewardShapingConfig(Section):
 class GRPOConfig(LoopConfig):
     num_prompts_per_step: PositiveInt = 4
     num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
+    max_rollout_turns: PositiveInt | None = None
     normalize_rewards: bool = True
     use_leave_one_out_baseline: bool = False
     use_dynamic_sampling: bool = False

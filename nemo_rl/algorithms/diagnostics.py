@@ -31,11 +31,12 @@ class Diagnostics:
         if config.use_dynamic_sampling and len(groups) == limit and useful < config.num_prompts_per_step:
             warn(f"Only {useful} of {limit} groups had rewards that differ, so others filled the step. The problems "
                  "are too easy or too hard; or raise grpo.dynamic_sampling_max_gen_batches.", "sampling")  # fmt: skip
-        for name in groups[0].episodes[0].score.parts:
+        for name in dict.fromkeys(name for group in groups for own in group.episodes for name in own.score.parts):
             self._check_varies(name, groups)
 
     def _check_varies(self, name: str, groups: Sequence[Group]) -> None:
-        given = [{value for own in group.episodes if (value := own.score.parts[name]) is not None} for group in groups]
+        scores = [[own.score.parts.get(name) for own in group.episodes] for group in groups]
+        given = [{value for value in own if value is not None} for own in scores]
         flat = [*self._flat.get(name, []), set[float]().union(*given)] if max(map(len, given)) < 2 else []
         self._flat[name] = flat[-FLAT_STEPS:]
         if len(flat) == FLAT_STEPS:

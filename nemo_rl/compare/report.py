@@ -1,5 +1,6 @@
 """What is shown of some runs: tables in the terminal, and one HTML page."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from nemo_rl.base.streams import printable
 from nemo_rl.compare import charts
 from nemo_rl.compare.runs import Curve, Recorded, differing_keys, open_runs
+from nemo_rl.data.turn_ends import REASONING_FIELDS
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.samples import shorten
 
@@ -17,6 +19,7 @@ _OWN_MARK = b'<meta name="generator" content="nemo-rl compare">'
 _CURVES = {
     "train/reward": "Reward",
     "validation/accuracy": "Validation accuracy",
+    "train/turns_per_sample": "Turns an episode",
     "train/loss": "Loss",
     "validation/val_loss": "Validation loss",
     "train/token_mult_prob_error": "Generator drift (1 is none)",
@@ -58,7 +61,7 @@ def _final_metrics(runs: Sequence[Recorded]) -> dict[str, list[str]]:
         cells = ["" if (value := run.final(metric)) is None else _number(value) for run in runs]
         if any(cells):
             table[metric] = cells
-    for metric in ("train/reward_failures", "validation/reward_failures"):
+    for metric in ("train/reward_failures", "validation/reward_failures", "train/tool_failures"):
         if any(totals := [sum(count for _, count in run.curve(metric)) for run in runs]):
             table[f"{metric}, in all"] = list(map(_number, totals))
     return table
@@ -87,7 +90,7 @@ def _page(runs: Sequence[Recorded], finals: Mapping[str, Any], keys: Mapping[str
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
     )
-    environment.filters |= {"text": _text, "why": _why, "source": _source}
+    environment.filters |= {"text": _text, "why": _why, "conversation": _conversation, "source": _source}
     return environment.get_template("page.html").render(
         runs=runs,
         finals=finals,
@@ -130,7 +133,21 @@ def _lines(values: Mapping[str, Any] | None) -> list[str]:
     ]
 
 
+def _conversation(row: Mapping[str, Any]) -> str:
+    """The whole of an episode of several turns, or else the completion."""
+    return _text(row.get("messages") or row.get("completion"))
+
+
+def _message(message: Mapping[str, Any]) -> str:
+    thoughts = [f"(thinks) {message[name]}" for name in REASONING_FIELDS if message.get(name)]
+    calls = [
+        f"→ {call['function']['name']}({json.dumps(call['function']['arguments'], ensure_ascii=False)})"
+        for call in message.get("tool_calls") or ()
+    ]
+    return f"{message.get('role')}: " + "\n".join(filter(None, [*thoughts[:1], str(message.get("content")), *calls]))
+
+
 def _text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        value = "\n".join(f"{message.get('role')}: {message.get('content')}" for message in value)
+        value = "\n".join(map(_message, value))
     return printable(str(value), keep="\n\t")

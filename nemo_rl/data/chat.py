@@ -1,6 +1,6 @@
 """Conversations through any chat template: their tokens, and how much each of those is learned.
 
-The tokens are always those of the whole conversation rendered once.
+The tokens are those of the whole conversation rendered once. `forks.py` splits one whose template rewrites its history.
 """
 
 from dataclasses import dataclass, replace
@@ -47,10 +47,10 @@ def encode_answers(
     limit: int | None = None,
 ) -> Encoded:
     """Tokenise a conversation with loss weights: no ids if nothing is learned, and perhaps none past `limit`."""
-    conversation = _without_typed_ends(encoder, conversation)
+    conversation = without_typed_ends(encoder, conversation)
     template, text = thinking.with_reasoning_once(Template.of(encoder, conversation, origin))
     messages, ends = template.messages, encoder.turn_ends
-    answers = _answers(conversation, origin, last_only, everything)
+    answers = answer_runs(conversation, origin, last_only, everything)
     if not answers and not everything:
         return Encoded([], [], [])
     template.check_whole(text, {index for run, weight in answers.items() if weight for index in run})
@@ -74,7 +74,7 @@ def encode_answers(
     return Encoded(*encoder.encode_spans(text, spans, float(everything), limit), notes)
 
 
-def _answers(conversation: Conversation, origin: str, last_only: bool, everything: bool) -> dict[range, float]:
+def answer_runs(conversation: Conversation, origin: str, last_only: bool, everything: bool) -> dict[range, float]:
     """Map each run of assistant messages to its loss weight. With `everything`, also runs that are not learned."""
     messages, answers = conversation.messages, {}
     for by_assistant, members in groupby(range(len(messages)), lambda index: messages[index]["role"] == "assistant"):
@@ -92,7 +92,7 @@ def _answers(conversation: Conversation, origin: str, last_only: bool, everythin
     }
 
 
-def _without_typed_ends(encoder: Encoder, conversation: Conversation) -> Conversation:
+def without_typed_ends(encoder: Encoder, conversation: Conversation) -> Conversation:
     """Strip an end token that the data spells after an answer. The template adds one; the model must not spell it."""
 
     def bare(content: str) -> str:

@@ -10,7 +10,8 @@ from typing import Any, Self
 from nemo_rl.data.rows import MAX_MESSAGES, Row, as_text, is_blank, unwrapped
 from nemo_rl.errors import UserError
 
-type Messages = list[dict[str, Any]]
+type Message = dict[str, Any]
+type Messages = list[Message]
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},

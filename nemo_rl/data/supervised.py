@@ -7,6 +7,7 @@ from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import encode_answers
 from nemo_rl.data.config import SFTDataOptions
 from nemo_rl.data.examples import Example, Windows
+from nemo_rl.data.forks import FORKED, encode_branches
 from nemo_rl.data.long_text import PIECE_CHARACTERS
 from nemo_rl.data.messages import Conversation, read_turns
 from nemo_rl.data.prepare import Converted
@@ -75,15 +76,19 @@ class ExampleConverter:
         extra_columns.check_no_media(row, unread, conversation)
         extra_columns.check_is_wanted(row, unread)
         conversation = conversation.with_system(self.system_prompt)
-        encoded = encode_answers(
-            self.encoder, conversation, row.origin, self.last_only, self.everything, self.max_length
-        )
-        check_vocabulary(encoded.ids, self.vocabulary, row.origin)
+        if self.last_only or self.everything:
+            masks = self.last_only, self.everything
+            branches = [encode_answers(self.encoder, conversation, row.origin, *masks, self.max_length)]
+        else:
+            branches = encode_branches(self.encoder, conversation, row.origin, self.max_length)
+        for encoded in branches:
+            check_vocabulary(encoded.ids, self.vocabulary, row.origin)
         note = f"read as a conversation from {prompt.columns}{f' and {reply}' if reply else ''}"
-        converted = self._fitted(Example.of(encoded.ids, encoded.weights), row, note)
+        converted = self._fitted(Example.joined([Example.of(own.ids, own.weights) for own in branches]), row, note)
         if converted.record is None:
             return converted
-        notes = [*converted.notes, *prompt.notes, *encoded.notes]
+        notes = [*converted.notes, *prompt.notes, *dict.fromkeys(note for own in branches for note in own.notes)]
+        notes += [FORKED] * (len(branches) > 1)
         if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):
             notes.append(NOT_AN_ANSWER)
         return replace(converted, notes=notes, unread=unread)

@@ -7,8 +7,8 @@ reasoning in its generation prompt.
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
+from nemo_rl.data.messages import Message
 from nemo_rl.data.template import MARK, VEIL, Template
 from nemo_rl.data.turn_ends import REASONING_FIELDS
 from nemo_rl.errors import UserError
@@ -17,8 +17,6 @@ OPEN, CLOSE = "<think>", "</think>"
 _OPENED_AGAIN = re.compile(r"</?think>\s*<think>")
 _CLOSING = re.compile(f"{CLOSE}|{VEIL.join(CLOSE)}")
 _LEFT_OPEN = re.compile(r"<think>\s*\Z")
-
-type Message = dict[str, Any]
 
 
 def with_reasoning_once(template: Template) -> tuple[Template, str]:

@@ -104,6 +104,11 @@ class Encoder:
         """Tokenise `text`. It may stop early, once it has more than `limit` tokens."""
         return self.encode_spans(text, [], 0, limit)[0]
 
+    def encode_after(self, text: str, limit: int | None = None) -> list[int]:
+        """Tokenise the rest of a sequence, which gets neither a BOS nor the space that some tokenizers put first."""
+        opening = self.encode(self.eos or "")
+        return self.encode((self.eos or "") + text, limit and limit + len(opening))[len(opening) :]
+
     def encode_spans(
         self, text: str, spans: Sequence[tuple[int, int, float]], rest: float, limit: int | None = None
     ) -> tuple[list[int], list[float]]:

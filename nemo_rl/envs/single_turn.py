@@ -1,15 +1,27 @@
 """The smallest environment: one prompt and one completion."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.data.problems import Problem
-from nemo_rl.rewards.outcomes import Call
+from nemo_rl.generation.protocol import Completion
+from nemo_rl.rewards.outcomes import Call, Score
 from nemo_rl.rewards.reasoning import left_open
 from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.runner import Complete
+from nemo_rl.rollouts.runner import Complete, ScoreCall
+
+
+@dataclass(frozen=True)
+class Turn:
+    completion: Completion
+    body: list[int]  # its tokens, without the one that ends the turn
+    text: str
+    stop_reason: str
+    limit: int  # the most tokens that the run allowed it
 
 
 @dataclass(frozen=True)
@@ -20,23 +32,38 @@ class SingleTurn:
     max_new_tokens: int
     max_length: int
     end_ids: frozenset[int] = frozenset()  # the tokens that end a turn
+    max_episodes = None
 
     async def play(self, problem: Problem, complete: Complete) -> Episode:
-        limit = min(self.max_new_tokens, self.max_length - len(problem.tokens))
-        completion = await complete(problem.tokens, limit)
+        turn = await self.take(problem.tokens, complete)
+        episode = Episode(text=turn.text, stop_reason=turn.stop_reason, max_new_tokens=turn.limit)
+        return episode.with_turn(problem.tokens, turn.completion)
+
+    async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
+        texts, tokens = [episode.text for episode in episodes], [own.sampled_tokens.tolist() for own in episodes]
+        opened = left_open(self.decode(problem.tokens.tolist()))
+        return await rewards(Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, opened=opened))
+
+    async def take(
+        self,
+        prompt: NDArray[np.int32],
+        complete: Callable[[NDArray[np.int32], int], Awaitable[Completion]],
+        max_tokens: int | None = None,
+    ) -> Turn:
+        """`max_tokens` is a limit of the caller's own."""
+        limit = min(self.max_new_tokens, self.max_length - len(prompt))
+        completion = await complete(prompt, min(limit, max_tokens or limit))
         tokens, reason = completion.tokens.tolist(), str(completion.stop_reason)
         if tokens[-1] in self.end_ids:
             tokens, reason = tokens[:-1], "end_of_turn"
-        elif reason == "length":
+        elif reason == "length" and len(tokens) == limit:
             reason = "max_new_tokens" if limit == self.max_new_tokens else "max_total_sequence_length"
-        # Special tokens such as <think> stay. Only padding and the token that ends the turn are left out.
-        text = self._decode([token for token in tokens if token != self.tokenizer.pad_token_id])
-        return Episode(text=text, stop_reason=reason, max_new_tokens=limit).with_turn(problem.tokens, completion)
+        return Turn(completion, tokens, self.decode(self.unpadded(tokens)), reason, limit)
 
-    def reward_call(self, problem: Problem, episodes: Sequence[Episode]) -> Call:
-        texts, tokens = [episode.text for episode in episodes], [own.sampled_tokens.tolist() for own in episodes]
-        opened = left_open(self._decode(problem.tokens.tolist()))
-        return Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, opened=opened)
+    def unpadded(self, tokens: list[int]) -> list[int]:
+        """Other special tokens, such as <think>, are part of a completion's text."""
+        padding = self.tokenizer.pad_token_id
+        return [token for token in tokens if token != padding]
 
-    def _decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=False))

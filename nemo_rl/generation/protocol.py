@@ -1,6 +1,6 @@
 """What a generation engine does."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -25,6 +25,9 @@ class Request:
     max_new_tokens: int
     seed: int  # of its group, whose samples share a prompt and so are computed together
     index: int = 0  # within that group, whose later turns count on
+    stop_strings: tuple[str, ...] = ()  # besides the run's
+    # Its number within the group, if further turns may follow. Engines then keep its cache until the group is released.
+    episode: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,9 @@ class Engine(Protocol):
 
         The ranks of a replica get the same calls, so each sees a request at the same step.
         """
+
+    def release(self, seeds: Collection[int]) -> None:
+        """These groups have ended. Drop their unfinished requests, and what is kept for their next turns."""
 
     def start_refit(self) -> None: ...
 

@@ -28,9 +28,9 @@ class Router:
             loads[self._replica_of.setdefault(seed, min(range(self.replicas), key=loads.__getitem__))] += costs[seed]
         return {number: self._replica_of[request.seed] for number, request in requests.items()}
 
-    def forget(self, seed: int) -> None:
-        """That group has ended."""
-        self._replica_of.pop(seed, None)
+    def forget(self, seed: int) -> int | None:
+        """That group has ended. Returns the replica that it was on."""
+        return self._replica_of.pop(seed, None)
 
     @staticmethod
     def cost(request: Request) -> int:
@@ -51,22 +51,43 @@ class Sampler:
         self._numbers = count()
         self._unfinished: dict[int, tuple[Request, asyncio.Future[Completion]]] = {}
         self._unsent: dict[int, Request] = {}
+        self._held: set[int] = set()  # the groups of which an engine may hold something between turns
+        self._ended: set[int] = set()  # those of them whose engine is yet to be told
         self._server: asyncio.Task[None] | None = None
         self._arrival: asyncio.Future[None] | None = None
 
     async def sample(self, request: Request) -> Completion:
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
         self._unfinished[number], self._unsent[number] = (request, answer), request
+        if request.episode is not None:
+            self._held.add(request.seed)
+        self._wake()
+        return await answer
+
+    def release(self, seed: int) -> None:
+        """That group has ended. Its requests that nobody waits for any more are dropped."""
+        if seed in self._held:
+            self._held.remove(seed)
+            self._ended.add(seed)
+            self._wake()
+        else:
+            self.router.forget(seed)
+
+    async def drain(self) -> None:
+        """Wait until the engines are idle."""
+        if self._server and not self._server.done():
+            await asyncio.shield(self._server)
+
+    def close(self) -> None:
+        """Wait for the calls that are under way."""
+        self._threads.shutdown(cancel_futures=True)
+
+    def _wake(self) -> None:
         if self._server is None or self._server.done():
             # It starts after the tasks that are ready now, so their requests reach the engines together.
             self._server = asyncio.create_task(self._serve())
         elif self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
-        return await answer
-
-    def close(self) -> None:
-        """Wait for the calls that are under way."""
-        self._threads.shutdown(cancel_futures=True)
 
     async def _serve(self) -> None:
         try:
@@ -85,24 +106,37 @@ class Sampler:
     async def _until_idle(self) -> WorkerLost | None:
         """Keep a call going on each replica that has work. After a loss, only the calls under way are awaited."""
         queues: list[dict[int, Request]] = [{} for _ in range(self.router.replicas)]
+        releases: dict[int, set[int]] = {}  # by replica
         calls: dict[asyncio.Future[Any], int] = {}
         loads, lost = Counter[int](), None
-        while calls or (self._unfinished and not lost):
+        while True:
             for number, replica in self.router.route(self._unsent, loads).items():
                 queues[replica][number] = self._unsent.pop(number)
-            for replica in () if lost else sorted(set(+loads) - set(calls.values())):
-                ranks = range(replica * self._replica_size, (replica + 1) * self._replica_size)
-                calls[self._in_thread(self.engines.call_ranks, ranks, "generate", queues[replica])] = replica
-                queues[replica] = {}
+            while self._ended:
+                replica = self.router.forget(seed := self._ended.pop()) or 0
+                releases.setdefault(replica, set()).add(seed)
+                for number in [number for number, (own, _) in self._unfinished.items() if own.seed == seed]:
+                    loads[replica] -= self.router.cost(self._unfinished.pop(number)[0])
+                    queues[replica].pop(number, None)
+            for replica in () if lost else sorted({*+loads, *releases} - set(calls.values())):
+                if replica in releases:
+                    calls[self._call(replica, "release", releases.pop(replica))] = replica
+                else:
+                    calls[self._call(replica, "generate", queues[replica])], queues[replica] = replica, {}
+            if not calls:
+                return lost
             self._arrival = asyncio.get_running_loop().create_future()
             await asyncio.wait([*calls, self._arrival], return_when=asyncio.FIRST_COMPLETED)
             for call in [call for call in calls if call.done()]:
                 replica = calls.pop(call)
                 try:
-                    loads[replica] -= self._answer(call.result()[0])
+                    loads[replica] -= self._answer(call.result()[0] or {})
                 except WorkerLost as error:
                     lost = lost or error
-        return lost
+
+    def _call(self, replica: int, method: str, argument: object) -> asyncio.Future[Any]:
+        ranks = range(replica * self._replica_size, (replica + 1) * self._replica_size)
+        return self._in_thread(self.engines.call_ranks, ranks, method, argument)
 
     def _answer(self, completions: dict[int, Completion]) -> int:
         """Returns the load that they were. Those of requests that an error has already ended are dropped."""

@@ -19,12 +19,13 @@ class Stops:
     strings: Sequence[str]
     tokenizer: PreTrainedTokenizerBase
 
-    def reason(self, tokens: list[int]) -> StopReason | None:
-        """Why the last of these tokens ends the completion, if it does."""
+    def reason(self, tokens: list[int], more: Sequence[str] = ()) -> StopReason | None:
+        """Why the last of these tokens ends the completion, if it does. `more` are further stop strings."""
         if tokens[-1] in self.ids:
             return "stop_token"
         # A token has at least one byte, and the extra one keeps a leading space from being stripped.
-        found = any(stop in self.tokenizer.decode(tokens[-len(stop.encode()) - 1 :]) for stop in self.strings)
+        strings = (*self.strings, *more)
+        found = any(stop in self.tokenizer.decode(tokens[-len(stop.encode()) - 1 :]) for stop in strings)
         return "stop_string" if found else None
 
 
@@ -42,7 +43,8 @@ class PartialCompletion:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
-        if not (reason := stops.reason(self.tokens)) and len(self.tokens) < self.request.max_new_tokens:
+        reason = stops.reason(self.tokens, self.request.stop_strings)
+        if not reason and len(self.tokens) < self.request.max_new_tokens:
             return None
         tokens, versions = np.array([self.tokens, self.versions], np.int32)
         return Completion(tokens, np.array(self.logprobs, np.float32), versions, reason or "length")

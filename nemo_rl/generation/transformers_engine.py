@@ -1,7 +1,7 @@
 """Generation with a plain transformers model."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from nemo_rl.generation.few_rows import speed_up_few_rows
 from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
+from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
@@ -55,6 +56,7 @@ class TransformersEngine:
         if self.device.type == "cpu":
             speed_up_few_rows(self.model)
         self._decoder = Decoder(self.model, with_experts)
+        self._turns = TurnCache(self._decoder, self.device)
         self._refit = RefitCheck(pretrained.named_weights(self.model))
         self._waiting: deque[dict[int, Request]] = deque()  # by group
         self._running: list[_RunningBatch] = []
@@ -78,7 +80,15 @@ class TransformersEngine:
             self._running = [batch for batch in self._running if batch.sequences]
         return finished
 
+    def release(self, seeds: Collection[int]) -> None:
+        self._waiting = deque(group for group in self._waiting if next(iter(group.values())).seed not in seeds)
+        for batch in self._running:
+            batch.sequences = [own for own in batch.sequences if own.completion.request.seed not in seeds]
+        self._running = [batch for batch in self._running if batch.sequences]
+        self._turns.release(seeds)
+
     def start_refit(self) -> None:
+        self._turns.clear()
         self._refit.start(is_generating=bool(self._waiting or self._running))
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -107,14 +117,16 @@ class TransformersEngine:
         return admitted
 
     def _start(self, requests: Mapping[int, Request]) -> None:
-        prompts: dict[tuple[int, ...], int] = {}
-        sequences = []
+        by_prompt: dict[bytes, list[_Sequence]] = {}
         for number, request in requests.items():
-            row = prompts.setdefault(tuple(request.prompt.tolist()), len(prompts))
-            random = np.random.default_rng([request.seed, request.index])
-            sequences.append(_Sequence(number, PartialCompletion(request), random, row))
-        if sequences:
-            self._running.append(_RunningBatch(request.sampling, sequences, self._decoder.start(list(prompts))))
+            sequence = _Sequence(
+                number, PartialCompletion(request), np.random.default_rng([request.seed, request.index])
+            )
+            by_prompt.setdefault(request.prompt.tobytes(), []).append(sequence)
+        alike = list(by_prompt.values())
+        for chosen, state in self._turns.start([[own.completion.request for own in same] for same in alike]):
+            sequences = [replace(own, row=row) for row, index in enumerate(chosen) for own in alike[index]]
+            self._running.append(_RunningBatch(request.sampling, sequences, state))
 
     def _extend(self, batch: _RunningBatch) -> None:
         histories: dict[tuple[int, int], int] = {}
@@ -153,5 +165,7 @@ class TransformersEngine:
             for sequence, token, logprob in drawn
             if (completion := sequence.completion.add(token, logprob, self._refit.version, self._stops))
         }
+        ended = [(own.completion.request, own.row) for own in batch.sequences if own.number in finished]
+        self._turns.keep(batch.state, ended)
         batch.sequences = [sequence for sequence in batch.sequences if sequence.number not in finished]
         return finished

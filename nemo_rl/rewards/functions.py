@@ -3,8 +3,6 @@
 import asyncio
 import importlib
 import inspect
-import random
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
@@ -14,7 +12,7 @@ from typing import Any
 
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rewards.config import MATH
-from nemo_rl.rewards.loading import load
+from nemo_rl.rewards.loading import load_reward, seed_libraries
 from nemo_rl.rewards.outcomes import MAX_REWARD, Call, Failure, Outcome, storable
 from nemo_rl.rewards.sources import KeptSources
 
@@ -48,7 +46,7 @@ class Function:
         if name == MATH:
             self._function = importlib.import_module("nemo_rl.rewards.math").math_reward
             return
-        self._function, code = load(name, payload, sources)
+        self._function, code = load_reward(name, payload, sources)
         signature = inspect.signature(self._function)
         given = list(self._arguments(Call("", None, {}, [], []), _Logged()))
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
@@ -62,7 +60,7 @@ class Function:
             ) from None
 
     def __call__(self, call: Call) -> list[Outcome] | Failure:
-        _seed(call.seed)
+        seed_libraries(call.seed)
         try:
             results = self._results(call, logged := _Logged())
         except Exception as error:
@@ -90,13 +88,14 @@ class Function:
 
     def _arguments(self, call: Call, logged: _Logged) -> dict[str, Any]:
         plain, count = isinstance(call.prompt, str), len(call.texts)
+        turns = [(call.prompt, text if plain else [{"role": "assistant", "content": text}]) for text in call.texts]
         return {
             "trainer_state": SimpleNamespace(**{**_AT_START, **call.trainer_state}),
             "log_extra": logged.log_extra,
             "log_metric": logged.log_metric,
             **{column: [deepcopy(call.columns.get(column)) for _ in range(count)] for column in self._columns},
-            "prompts": [deepcopy(call.prompt) for _ in range(count)],
-            "completions": [text if plain else [{"role": "assistant", "content": text}] for text in call.texts],
+            "prompts": [deepcopy(prompt) for prompt, _ in call.dialogues or turns],
+            "completions": [completion for _, completion in call.dialogues or turns],
             "completion_ids": [list(tokens) for tokens in call.tokens],
         }
 
@@ -112,12 +111,3 @@ class Function:
         except Exception as error:  # such as an integer of 400 digits, or an array
             return Failure(f"returned no usable number ({first_line(error)})", "unusable")
         return number if abs(number) <= MAX_REWARD else Failure(f"returned {number}", "out of range")
-
-
-def _seed(seed: int) -> None:
-    """So that what a function draws depends neither on the process that it runs in, nor on a resume."""
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)

@@ -15,7 +15,7 @@ from nemo_rl.rewards.config import short_name
 
 MAX_REWARD = 1e30  # so that weighted sums of them fit float32
 MAX_STORED_CHARACTERS = 10_000
-_CALLERS = (f"{Path(__file__).parent}/", f"{Path(asyncio.__file__).parent}/", "<frozen importlib")
+_CALLERS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/", "<frozen importlib")
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,18 @@ class Call:
     seed: int = 0
     opened: str = ""  # the tag with which the prompt has opened the reasoning
     trainer_state: Mapping[str, Any] = field(default_factory=dict)
+    # For episodes of several turns: each one's own prompt, and the messages after it. `texts` are the last turns.
+    dialogues: Sequence[tuple[str | list[dict[str, Any]], list[dict[str, Any]]]] = ()
 
     def only(self, index: int) -> Self:
-        return replace(self, texts=[self.texts[index]], tokens=[self.tokens[index]], seed=self.seed + index)
+        own = slice(index, index + 1)
+        seed, dialogues = self.seed + index, self.dialogues[own]
+        return replace(self, texts=self.texts[own], tokens=self.tokens[own], seed=seed, dialogues=dialogues)
+
+    def emptied(self) -> Self:
+        """With one completion, which has no text."""
+        dialogues = [(prompt, [{"role": "assistant", "content": ""}]) for prompt, _ in self.dialogues[:1]]
+        return replace(self, texts=[""], tokens=[self.tokens[0][-1:]], dialogues=dialogues)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.config import EnvConfig
+from nemo_rl.rewards.config import EnvConfig, short_name
 from nemo_rl.rewards.loading import digest, pickled
 from nemo_rl.rewards.outcomes import Call, Failure, Outcome, Score, combine
 from nemo_rl.rewards.process import TIMED_OUT, RewardProcess
@@ -29,7 +29,10 @@ class Rewards:
         self, config: EnvConfig, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]] = {}
     ) -> None:
         """Raises unless each function is among `objects` or can be imported, and takes the data's `columns`."""
-        self._functions = {name: pickled(name, objects[name]) if name in objects else None for name in config.reward}
+        self._functions = {
+            name: pickled(f"The reward {short_name(name)}", [objects[name]]) if name in objects else None
+            for name in config.functions
+        }
         self._digests = {name: digest(function) for name, function in objects.items()}
         self._config, self._columns = config, list(columns)
         self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS))
@@ -61,7 +64,7 @@ class Rewards:
 
     async def score(self, group: Call) -> list[Score]:
         """The scores of the completions of one prompt."""
-        names = self._config.reward
+        names = self._config.functions
         calls = (self._outcomes(name, replace(group, seed=group.seed + (n << 20))) for n, name in enumerate(names))
         return combine(dict(zip(names, await asyncio.gather(*calls), strict=True)), self._config.weights)
 
@@ -104,7 +107,7 @@ class Rewards:
             self._timeouts[name] += 1
             if self._timeouts[name] != TIMEOUTS_BEFORE_A_CHECK:
                 return
-        harmless = self._answered.get(name) or replace(call, texts=[""], tokens=[call.tokens[0][-1:]])
+        harmless = self._answered.get(name) or call.emptied()
         answer = self._own_process().call(name, harmless, seconds)
         self._timeouts[name] = 0
         if isinstance(answer, Failure) and answer.kind == TIMED_OUT:

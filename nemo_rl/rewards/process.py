@@ -17,29 +17,23 @@ from nemo_rl.rewards.functions import Function
 from nemo_rl.rewards.outcomes import Call, Failure, Outcome
 from nemo_rl.rewards.sources import KeptSources
 
-TIMED_OUT = "time-out"  # a kind of failure
+TIMED_OUT, CRASHED = "time-out", "crash"  # kinds of failure
 IMPORT_SECONDS = 600  # a function may load a model
 _LONGEST_POLL = 2**31 // 1000  # the system call counts milliseconds in 32 bits; this is 24 days
 
 
-class RewardProcess:
-    def __init__(self, sources: str) -> None:
+class UserProcess:
+    """It runs one of our modules, which begins with `settle`."""
+
+    def __init__(self, module: str, sources: str) -> None:
         """`sources` is the folder of `KeptSources`."""
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
-        self._process = start_module(__name__, [theirs, lifeline], sources)
+        self._process = start_module(module, [theirs, lifeline], sources)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
-
-    def load(self, names: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
-        """With each name comes the pickled function, if it was given as an object."""
-        if isinstance(failure := self._ask((names, columns), IMPORT_SECONDS), Failure):
-            raise UserError(f"Importing env.reward={','.join(names)} {failure.cause}.")
-
-    def call(self, name: str, call: Call, seconds: float) -> list[Outcome] | Failure:
-        return self._ask((name, call), seconds)
 
     def end(self) -> None:
         if self._process.returncode is None:  # once it has been waited for, its id may be another's
@@ -56,19 +50,39 @@ class RewardProcess:
             answer = self._connection.recv()
         except (EOFError, OSError):
             self.end()
-            return Failure("ended its process", "crash")
+            return Failure("ended its process", CRASHED)
         if isinstance(answer, UserError):
             raise answer
         return answer
 
 
-def _serve(connection: Connection, lifeline: int, sources: KeptSources) -> None:
+class RewardProcess(UserProcess):
+    def __init__(self, sources: str) -> None:
+        super().__init__(__name__, sources)
+
+    def load(self, names: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
+        """With each name comes the pickled function, if it was given as an object."""
+        if isinstance(failure := self._ask((names, columns), IMPORT_SECONDS), Failure):
+            raise UserError(f"Importing env.reward={','.join(names)} {failure.cause}.")
+
+    def call(self, name: str, call: Call, seconds: float) -> list[Outcome] | Failure:
+        return self._ask((name, call), seconds)
+
+
+def settle() -> tuple[Connection, int, KeptSources]:
+    """In a `UserProcess`: the connection to the driver, the lifeline by which it dies with that, and the sources."""
+    connection, lifeline, sources = Connection(int(sys.argv[1])), int(sys.argv[2]), KeptSources(sys.argv[3])
     # When the driver's end closes, the kernel signals this whole group. No thread could while a function has the GIL.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     os.set_inheritable(connection.fileno(), False)
     drop_unwritable_output()
     sources.install()
+    return connection, lifeline, sources
+
+
+def _serve() -> None:
+    connection, _, sources = settle()
     functions: dict[str, Function] = {}
     with asyncio.Runner() as loop, suppress(EOFError, ConnectionError):
         while True:
@@ -86,4 +100,4 @@ def _serve(connection: Connection, lifeline: int, sources: KeptSources) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), KeptSources(sys.argv[3]))
+    _serve()

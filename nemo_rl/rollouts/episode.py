@@ -6,11 +6,17 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.data.messages import Messages
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
-from nemo_rl.rewards.outcomes import Score
+from nemo_rl.rewards.outcomes import Failure, Score
 
 LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")  # as stop reasons
+# Of an episode of several turns.
+STOP_REASONS = (
+    *("finished", *LENGTH_LIMITS, "max_rollout_turns"),
+    *("timeout_seconds", "episode_timeout_seconds", "crash", "error"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,16 +46,31 @@ _EMPTY = Branch(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.float32
 
 
 @dataclass(frozen=True)
+class Interaction:
+    """An episode of several turns, as messages."""
+
+    prompt: str | Messages  # in the form that the row has, with what an environment's reset has added
+    messages: Messages  # all of them, in the order in which they came
+    opening: int  # so many of them are the prompt
+    turns: int = 0
+    tool_calls: int = 0
+    tool_failures: int = 0
+    faults: tuple[Failure, ...] = ()  # to be shown; unlike a score's failures, they do not keep it from training
+    needs_rewards: bool = True  # whether the functions of env.reward add to its score
+
+
+@dataclass(frozen=True)
 class Episode:
     """One or more sequences with one reward. Each sampled token is marked in exactly one of them."""
 
     branches: tuple[Branch, ...] = ()
-    text: str = ""  # what the rewards read
+    text: str = ""  # of the last turn
     stop_reason: str = ""
-    max_new_tokens: int = 0
+    max_new_tokens: int = 0  # what it has sampled, and what the turn that came nearest to its limit had left
     score: Score = field(default_factory=Score)
     length_penalty: float = 0.0
     advantage: float | None = None  # None unless it is trained on
+    interaction: Interaction | None = None  # None for a single turn
 
     def with_turn(self, prompt: NDArray[np.int32], completion: Completion) -> Self:
         """Add what was sampled after `prompt`. The episode forks unless that extends its last sequence."""
@@ -60,7 +81,7 @@ class Episode:
 
     @property
     def sampled_tokens(self) -> NDArray[np.int32]:
-        return np.concatenate([branch.tokens[branch.sampled] for branch in self.branches])
+        return np.concatenate([branch.tokens[branch.sampled] for branch in self.branches or [_EMPTY]])
 
     @property
     def truncated(self) -> bool:

@@ -4,8 +4,8 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,21 +15,50 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.rewards.outcomes import Call, Failure
+from nemo_rl.rewards.outcomes import Call, Failure, Score
 from nemo_rl.rewards.pool import Rewards
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.summary import failures
+from nemo_rl.rollouts.summary import failures, faults
 from nemo_rl.tracking.samples import Sample
 from nemo_rl.tracking.timer import Timer
 
-# From a prompt and the most tokens to add, to the model's completion.
-type Complete = Callable[[NDArray[np.int32], int], Awaitable[Completion]]
+type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
+
+
+@dataclass
+class Complete:
+    """The model, as one episode of a group calls it."""
+
+    sampler: Sampler
+    sampling: Sampling
+    group_seed: int
+    number: int
+    group_size: int
+    _turns: int = 0
+
+    @property
+    def seed(self) -> int:
+        """For the users' code of this episode."""
+        return self.group_seed + self.number
+
+    def __call__(
+        self, prompt: NDArray[np.int32], limit: int, stop_strings: Sequence[str] = (), is_last: bool = True
+    ) -> Awaitable[Completion]:
+        """Add up to `limit` tokens. Each turn draws its own random numbers."""
+        index, self._turns = self.number + self._turns * self.group_size, self._turns + 1
+        episode = None if is_last else self.number
+        request = Request(prompt, self.sampling, limit, self.group_seed, index, tuple(stop_strings), episode)
+        return self.sampler.sample(request)
 
 
 class Environment(Protocol):
+    @property
+    def max_episodes(self) -> int | None:
+        """How many may be under way at once."""
+
     async def play(self, problem: Problem, complete: Complete) -> Episode: ...
 
-    def reward_call(self, problem: Problem, episodes: Sequence[Episode]) -> Call: ...
+    async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]: ...
 
 
 @dataclass
@@ -39,11 +68,13 @@ class Runner:
     _environment: Environment
     _rewards: Rewards
     _sampler: Callable[[], Sampler]  # asked before each use
-    _report: Callable[[Failure, Sample], None]  # told of each failed reward
+    _report: Callable[[Failure, Sample], None]  # told of each failed reward, and each fault in an episode
     _trainer_state: Callable[[], Mapping[str, Any]] = dict
 
     def __post_init__(self) -> None:
         self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
+        limit = self._environment.max_episodes
+        self._room = asyncio.Semaphore(limit) if limit else nullcontext()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
 
@@ -63,28 +94,30 @@ class Runner:
         start = generated = time.perf_counter()
 
         async def play(problem: Problem, seed: int, index: int) -> Episode:
-            indices = count(index, size)  # each turn draws its own random numbers
-            return await self._environment.play(
-                problem, lambda prompt, limit: sampler.sample(Request(prompt, sampling, limit, seed, next(indices)))
-            )
+            async with self._room:
+                return await self._environment.play(problem, Complete(sampler, sampling, seed, index, size))
 
         async def group(problem: Problem, seed: int) -> Group:
             nonlocal generated
             episodes = await asyncio.gather(*(play(problem, seed, index) for index in range(size)))
             generated = time.perf_counter()
-            sampler.router.forget(seed)
-            call = replace(self._environment.reward_call(problem, episodes), seed=seed, trainer_state=state)
-            scored = zip(episodes, await self._rewards.score(call), strict=True)
+            sampler.release(seed)
+            scores = await self._environment.score(
+                problem, episodes, lambda call: self._rewards.score(replace(call, seed=seed, trainer_state=state))
+            )
+            scored = zip(episodes, scores, strict=True)
             return Group(problem, seed, tuple(replace(episode, score=score) for episode, score in scored))
 
         async def all_groups() -> list[Group]:
             seeds = np.random.default_rng(seed).integers(2**62, size=len(problems)).tolist()
-            return await asyncio.gather(*map(group, problems, seeds))
+            groups = await asyncio.gather(*map(group, problems, seeds))
+            await sampler.drain()
+            return groups
 
         groups = asyncio.run_coroutine_threadsafe(all_groups(), self._loop).result()
         timer.seconds["generation"] += generated - start
         timer.seconds["reward_calculation"] += time.perf_counter() - generated
-        for failure, sample in failures(groups):
+        for failure, sample in (*faults(groups), *failures(groups)):
             self._report(failure, sample)
         return groups
 

@@ -12,6 +12,7 @@ from nemo_rl.session.workers import start_workers
 class Caller:
     rows: Mapping[str, MemoryRows] = field(default_factory=dict)  # by config section
     rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by their names in env.reward
+    program: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, in env.tools and the rest
     on_step: Callable[[dict[str, Any]], object] = lambda _: None
     owns_process: bool = False  # whether a second Ctrl-C may end the process at once
     start_workers: Callable[..., Any] = start_workers

@@ -12,11 +12,12 @@ from nemo_rl.config import GRPOJob, Job, SFTJob
 from nemo_rl.data.examples import Example
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.prepare import Prepared, prepare
-from nemo_rl.data.problems import Problem, ProblemConverter
+from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
 from nemo_rl.data.processor import model_file, processor_files
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.data.tokenizer import Encoder, load_tokenizer
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
+from nemo_rl.envs.program import Description
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
@@ -76,6 +77,10 @@ class Model:
         model = with_adapter(model, lora) if lora.enabled else model
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
+    def fitting(self, length: int) -> int:
+        """That length, or as much of it as the model has positions for."""
+        return min(length, pretrained.max_positions(self.config) or length)
+
     def check_positions(self, longest: int) -> None:
         if (limit := pretrained.max_positions(self.config)) and longest > limit:
             raise UserError(
@@ -85,13 +90,23 @@ class Model:
 
 
 def load_problems(
-    job: GRPOJob, model: Model, given: Mapping[str, MemoryRows], for_training: bool = True
+    job: GRPOJob,
+    model: Model,
+    given: Mapping[str, MemoryRows],
+    for_training: bool = True,
+    program: Description | None = None,
 ) -> Prepared[Problem]:
+    """`program` describes the users' code, if episodes have several turns."""
     if max(job.policy.generation.stop_token_ids or [0]) >= model.vocabulary:
         raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
-    max_length = job.policy.max_total_sequence_length
-    rewards = MATH in job.env.reward, job.env.reward != [MATH]
-    converter = ProblemConverter(model.encoder, max_length, model.vocabulary, job.data.system_prompt, *rewards)
+    env, max_length = job.env, job.policy.max_total_sequence_length
+    may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
+    rewards = MATH in env.functions and not may_score_itself, env.functions != [MATH] or bool(program)
+    episodes = EpisodeRows(program.tools, bool(env.environment), bool(env.agent)) if program else None
+    max_length = model.fitting(max_length) if program else max_length
+    converter = ProblemConverter(
+        model.encoder, max_length, model.vocabulary, job.data.system_prompt, *rewards, episodes
+    )
     if not (
         model.encoder.turn_ends.stops or job.policy.generation.stop_strings or job.policy.generation.stop_token_ids
     ):

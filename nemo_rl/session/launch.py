@@ -62,7 +62,7 @@ class Launch:
     ) -> Path | None:
         """Run `loop` to the end of the job. Returns the run's folder, which a dry run does not have."""
         job, config, rows = self.job, self.job.loop, data.summaries["data.train"]
-        seed, code = config.seed if job.data.shuffle else None, task.rewards.code if task else dict
+        seed, code = config.seed if job.data.shuffle else None, task.code if task else dict
         self._identity = Identity(job.algorithm, job.resolved(), rows.digest, fingerprint(self.model.tokenizer), code)
         if self.checkpoint:
             check_same_data(job, self.checkpoint, self._identity, rows)

@@ -22,7 +22,8 @@ _MAY_CHANGE = (
     *("policy.sequence_packing", "policy.dynamic_batching", "policy.train_micro_batch_size", "policy.dtensor_cfg"),
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if key != "moe_aux_loss_coeff"),
     *("policy.precision", "policy.fp8", "policy.compile", "policy.fused_kernels"),
-    *("env.num_workers", "env.timeout_seconds"),
+    *("env.num_workers", "env.timeout_seconds", "env.episode_timeout_seconds", "env.max_concurrent_episodes"),
+    *("env.endpoint_host", "env.endpoint_port"),
     *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
     *(
         f"{loop}.{key}"

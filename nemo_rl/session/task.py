@@ -3,21 +3,28 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.shape import Shape
+from nemo_rl.envs.agent import Agent
+from nemo_rl.envs.dialogue import Dialogue
+from nemo_rl.envs.endpoint import Endpoint
+from nemo_rl.envs.processes import EpisodeProcesses
+from nemo_rl.envs.replies import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.envs.single_turn import SingleTurn
+from nemo_rl.envs.transcript import Chat
+from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.stops import Stops
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rewards.outcomes import Call
 from nemo_rl.rewards.pool import Rewards
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.runner import Environment, Runner
 from nemo_rl.rollouts.summary import check_any_scored, failures, samples
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import Model, load_problems
@@ -29,19 +36,29 @@ TRIED_ROWS, TRIED_TEXT = 3, "I think that it is 7."
 class Task:
     def __init__(self, job: GRPOJob, model: Model, shape: Shape, caller: Caller, for_training: bool = True) -> None:
         config, limit = job.policy.generation, job.policy.max_total_sequence_length
-        self.problems = load_problems(job, model, caller.rows, for_training)
-        self.sampling = Sampling(config.temperature, config.top_k, config.top_p)
-        self.environment = SingleTurn(model.tokenizer, job.max_new_tokens, limit, model.end_ids)
-        stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
-        longest = min(self.problems.longest + job.max_new_tokens, limit)
-        replays = for_training and job.policy.router_replay.enabled
-        self.engine = engine_spec(
-            config, shape.on_gpus, model.name, model.config, job.policy.precision, stops, longest, replays
-        )
-        self.rewards = Rewards(job.env, self.problems.columns, caller.rewards)
+        with ExitStack() as stack:
+            self._processes = processes = None
+            if job.env.program:
+                self._processes = processes = stack.enter_context(closing(EpisodeProcesses(job.env, caller.program)))
+                limit = model.fitting(limit)
+            self._turns = SingleTurn(model.tokenizer, job.max_new_tokens, limit, model.end_ids)
+            self.environment = _multi_turn(job, model, self._turns, processes, stack) if processes else self._turns
+            program = processes.description if processes else None
+            self.problems = load_problems(job, model, caller.rows, for_training, program)
+            self.sampling = Sampling(config.temperature, config.top_k, config.top_p)
+            stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
+            longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)
+            replays = for_training and job.policy.router_replay.enabled
+            self.engine = engine_spec(
+                config, shape.on_gpus, model.name, model.config, job.policy.precision, stops, longest, replays
+            )
+            self.rewards = stack.enter_context(closing(Rewards(job.env, self.problems.columns, caller.rewards)))
+            self._may_try = not job.env.agent and (job.env.reward or not (program and program.has_get_reward))
+            self.close = stack.pop_all().close
 
-    def close(self) -> None:
-        self.rewards.close()
+    def code(self) -> dict[str, str]:
+        """Digests of the users' code, by name."""
+        return self.rewards.code() | (self._processes.code() if self._processes else {})
 
     def runner(self, *connections: Any) -> closing[Runner]:
         """The arguments are those of `Runner` that follow its environment and rewards."""
@@ -49,6 +66,8 @@ class Task:
 
     def try_rewards(self, problems: Sequence[Problem]) -> None:
         """Show what each row's own answer and a made-up one would earn. Raises if the reward fails for all."""
+        if not self._may_try:  # only a real episode gives them something to score
+            return
         with ThreadPoolExecutor(1) as thread:  # this one may have an event loop already
             groups = [thread.submit(asyncio.run, self._tried(problem)).result() for problem in problems[:TRIED_ROWS]]
         say("Trying the reward on made-up completions:")
@@ -62,6 +81,30 @@ class Task:
 
     async def _tried(self, problem: Problem) -> Group:
         texts = [*filter(None, [problem.answer]), TRIED_TEXT]
-        tokens = [self.environment.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        scores = await self.rewards.score(Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens))
+        tokens = [self._turns.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts if self._processes]
+        call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
+        scores = await self.rewards.score(call)
         return Group(problem, 0, tuple(Episode(text=text, score=own) for text, own in zip(texts, scores, strict=True)))
+
+
+def _multi_turn(
+    job: GRPOJob, model: Model, turns: SingleTurn, processes: EpisodeProcesses, stack: ExitStack
+) -> Environment:
+    env, tools = job.env, processes.description.tools
+    if tools:
+        check_writes_tools(model.encoder, tools)
+    parser = find_parser(model.encoder, bool(tools or env.agent), env.tool_parser)
+    if tools and not parser.name:
+        raise UserError(NO_PARSER)
+    names = ", ".join(tool["function"]["name"] for tool in tools)
+    say(
+        f"Episodes have up to {job.max_turns} turns and {turns.max_length:,} tokens."
+        + f" Tools: {names}." * bool(tools)
+        + f" Calls are read by {parser.name}." * bool(parser.name and (tools or env.agent))
+    )
+    parts = env, Chat(model.encoder, parser, turns, model.vocabulary), processes, job.max_turns
+    if not env.agent:
+        return Dialogue(*parts)
+    endpoint = Endpoint(env.endpoint_host, env.endpoint_port, job.policy.model_name)
+    return Agent(*parts, stack.enter_context(closing(endpoint)))

@@ -78,17 +78,18 @@ class Run:
                 self.terminal.show_sample(prompt, sample.completion, sample.reward)
 
     def store(self, step: int, samples: Iterable[Sample], sync: bool = False, **labels: str) -> None:
-        self._append(ROLLOUTS, [{"step": step, **labels, **vars(sample)} for sample in samples], sync)
+        self._append(ROLLOUTS, [{"step": step, **labels, **sample.fields} for sample in samples], sync)
 
     def store_expert_load(self, step: int, tokens: list[list[int]]) -> None:
         self._append(EXPERT_LOAD, [{"step": step, "tokens": tokens}] if tokens else [])
 
     def record_failure(self, step: int, failure: Failure, sample: Sample) -> None:
-        """Show and store a reward's failure with its traceback and its input, unless one of its kind has been."""
+        """Show and store a failure with its traceback and its input, unless one of its kind has been."""
         if failure.kind not in self._warned:
             self._warned.add(failure.kind)
             self.terminal.say(failure_report(failure, sample), "yellow", keep="\n")
-            event = {"step": step, "event": "reward failed", **vars(sample), "failure": failure.cause}
+            name = "reward failed" if sample.failure or sample.messages is None else "episode fault"
+            event = {"step": step, "event": name, **sample.fields, "failure": failure.cause}
             self._append(EVENTS, [event | {"traceback": failure.traceback}])
 
     def record_changes(self, changes: Iterable[tuple[int, str, Any, Any]]) -> None:

@@ -23,6 +23,11 @@ class Sample:
     stop_reason: str | None = None
     row: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, Any]] | None = None  # the whole conversation, if it may have several turns
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "messages" or value is not None}
 
 
 def failure_report(failure: Failure, sample: Sample) -> str:
@@ -38,7 +43,7 @@ def as_table(step: int, samples: Sequence[Sample]) -> list[dict[str, Any]]:
     return [
         {
             "step": step,
-            **{name: _cell(value) for name, value in vars(sample).items() if name not in ("rewards", "details")},
+            **{name: _cell(value) for name, value in sample.fields.items() if name not in ("rewards", "details")},
             **{f"rewards/{name}": value for name, value in sample.rewards.items()},
             **{f"details/{name}": _text(sample.details.get(name)) for name in details},
         }

@@ -1,7 +1,7 @@
 """One rank of a vLLM replica."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -107,6 +107,11 @@ class VllmEngine:
                     finished[int(output.request_id)] = completion
         return finished if dist.get_rank() == 0 else {}
 
+    def release(self, seeds: Collection[int]) -> None:
+        if ended := [number for number, own in self._running.items() if own.request.seed in seeds]:
+            self.llm.llm_engine.abort_request(ended)
+            self._running = {number: own for number, own in self._running.items() if own.request.seed not in seeds}
+
     def sleep(self) -> None:
         """Give up the GPU's memory, weights included, until the next refit."""
         if self._running:  # an error has ended the run, which now saves
@@ -154,6 +159,7 @@ class VllmEngine:
         self._unread = None
 
     def _parameters(self, request: Request) -> SamplingParams:
+        has_strings = self._stops.strings or request.stop_strings
         return SamplingParams(
             temperature=request.sampling.temperature,
             top_k=request.sampling.top_k or 0,
@@ -166,7 +172,7 @@ class VllmEngine:
             stop_token_ids=sorted(self._stops.ids),
             detokenize=False,
             # Stop strings are looked for here, so they need each token as it comes.
-            output_kind=RequestOutputKind.DELTA if self._stops.strings else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if has_strings else RequestOutputKind.FINAL_ONLY,
         )
 
     def _extend(self, partial: PartialCompletion, output: CompletionOutput) -> Completion | None:

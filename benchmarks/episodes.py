@@ -1,0 +1,127 @@
+"""An update on recorded episodes: as a tree, as one sample per episode, and as one sample per turn.
+
+uv run benchmarks/episodes.py airline.jsonl
+
+Each line of the file has a `task_id`, a `reward` and OpenAI's `messages`, as tau-bench's episodes do. A round takes
+the runs of one task as a group. The model is small and random. All three ways are packed, have the same targets, and
+must agree on the loss and the gradient's norm; only the tree shares prefixes.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+import time
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from nemo_rl.base.imports import hide_unneeded
+from nemo_rl.base.workers import LocalGroup
+from nemo_rl.batch import Batch
+from nemo_rl.config import DEFAULT_MODEL
+from nemo_rl.data.chat import encode_answers
+from nemo_rl.data.config import TokenizerConfig
+from nemo_rl.data.messages import Conversation, read_turns
+from nemo_rl.data.rows import Row
+from nemo_rl.data.tokenizer import Encoder, load_tokenizer
+from nemo_rl.generation.protocol import Completion
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.objectives.config import LossConfig
+from nemo_rl.objectives.losses import ClippedLoss
+from nemo_rl.objectives.weights import with_weights
+from nemo_rl.policy.backends import build_worker
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.driver import Policy
+from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.to_batch import to_batch
+
+TEMPLATE = Path(__file__).parents[1] / "examples" / "tool_task" / "template.jinja"
+SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "vocab_size": 49_152}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16_384}
+
+type Turn = tuple[Any, Completion]  # its prompt, and its tokens
+
+
+def turns_of(encoder: Encoder, record: dict[str, Any]) -> list[Turn]:
+    encoded = encode_answers(encoder, Conversation(read_turns(Row(record, "a line"), "messages", "user")), "a line")
+    tokens, turns = np.array(encoded.ids, np.int32), []
+    for is_target, members in groupby(range(len(tokens)), lambda index: encoded.weights[index] > 0):
+        own = list(members)
+        if is_target:
+            zeros = np.zeros(len(own), np.float32)
+            turns.append((tokens[: own[0]], Completion(tokens[own], zeros, zeros.astype(np.int32), "stop_token")))
+    return turns
+
+
+def episode_of(turns: list[Turn], advantage: float) -> Episode:
+    episode = Episode(advantage=advantage)
+    for turn in turns:
+        episode = episode.with_turn(*turn)
+    return episode
+
+
+def update(workers: LocalGroup, config: PolicyConfig, batch: Batch) -> tuple[float, float, float]:
+    """Seconds, loss and the gradient's norm."""
+    policy, start = Policy(workers, config), time.perf_counter()
+    loss = policy.forward_backward(with_weights(batch, "token_mean"), Sampling(), ClippedLoss(LossConfig())).loss
+    norm = policy.step().grad_norm
+    return time.perf_counter() - start, loss, norm
+
+
+def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]]) -> None:
+    def config(share: bool) -> PolicyConfig:
+        settings = {"max_total_sequence_length": 16_384, "sequence_packing": {"share_prefixes": share}}
+        return PolicyConfig.model_validate({"model_name": folder, "optimizer": {"kwargs": {"lr": 0.0}}, **settings})
+
+    workers, rounds = LocalGroup(build_worker(config(True))), []
+    for number, group in enumerate([groups[0][:1], *groups]):
+        # Recorded rewards are often all alike, which would leave nothing to compute.
+        episodes = [(turns_of(encoder, record), (-1.0) ** index) for index, record in enumerate(group)]
+        whole = to_batch([episode_of(turns, advantage) for turns, advantage in episodes])
+        apart = to_batch([episode_of([turn], advantage) for turns, advantage in episodes for turn in turns])
+        ways = [(config(True), whole), (config(False), whole), (config(False), apart)]
+        seconds, losses, norms = zip(*(update(workers, *way) for way in ways[: None if number else 1]), strict=True)
+        if not all(math.isclose(min(own), max(own), rel_tol=1e-3) for own in (losses, norms)):
+            raise RuntimeError(f"the losses are {losses}, and the gradients' norms {norms}")
+        if number:  # the first round warms up
+            rounds.append(seconds)
+            print(
+                f"task {group[0]['task_id']}: {len(apart)} turns, {len(whole.tokens):,} tokens by episode and "
+                f"{len(apart.tokens):,} by turn; {' s, '.join(f'{own:.1f}' for own in seconds)} s; loss {losses[0]:.6f}",
+                flush=True,
+            )
+    for way, name in enumerate(("episode", "turn"), 1):
+        ratios, total = [own[way] / own[0] for own in rounds], np.sum(rounds, 0)
+        print(
+            f"The tree against one sample per {name}: {total[way] / total[0]:.2f}x in all; by task a median of "
+            f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("episodes", type=Path)
+    parser.add_argument("--tasks", type=int, default=5, help="how many of the file's first tasks")
+    arguments = parser.parse_args()
+    disable_progress_bar()
+    hide_unneeded()
+    records = sorted(map(json.loads, arguments.episodes.read_bytes().splitlines()), key=lambda own: own["task_id"])
+    groups = [list(group) for _, group in groupby(records, lambda own: own["task_id"])][: arguments.tasks]
+    encoder = Encoder(load_tokenizer(TokenizerConfig(chat_template=str(TEMPLATE)), DEFAULT_MODEL))
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(
+            AutoConfig.for_model("llama", **SHAPE, tie_word_embeddings=True)
+        ).save_pretrained(folder)
+        measure(folder, encoder, groups)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,200 @@
+"""Episodes that the user's own program runs, by calling the endpoint."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from nemo_rl.data.messages import Messages
+from nemo_rl.data.problems import Problem
+from nemo_rl.data.turn_ends import common_length
+from nemo_rl.envs.chat_api import ApiError, ChatRequest
+from nemo_rl.envs.endpoint import WRONG_KEY, Endpoint
+from nemo_rl.envs.multi_turn import MultiTurn
+from nemo_rl.envs.processes import CodeFailed, timed_out
+from nemo_rl.envs.replies import NO_PARSER, Tools
+from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript, scrubbed
+from nemo_rl.errors import UserError
+from nemo_rl.rewards.outcomes import Failure, Score
+from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
+from nemo_rl.rollouts.runner import Complete
+
+MAX_IDLE_REQUESTS = 50  # in a row, that are refused or are repeats. An agent that sends more is stuck in a loop
+# The limit behind each of these codes of an error.
+_LIMITS = {
+    **dict.fromkeys(("context_length_exceeded", "request_too_large"), "max_total_sequence_length"),
+    "max_rollout_turns": "max_rollout_turns",
+}
+_REPEATED = Failure(
+    "env.agent sent one request twice. That counts as a retry, and gets the same reply; to draw another, give the "
+    "request a new seed",
+    "retry",
+)
+
+
+@dataclass
+class Agent(MultiTurn):
+    endpoint: Endpoint
+
+    async def play(self, problem: Problem, complete: Complete) -> Episode:
+        return await _AgentEpisode(self, problem, Transcript(self.chat, complete)).play()
+
+
+@dataclass
+class _AgentEpisode:
+    """Implements `Served`."""
+
+    env: Agent
+    problem: Problem
+    transcript: Transcript
+    log: Messages = field(default_factory=list)  # each message once, in the order in which it came
+    opening: int = 0
+    faults: list[Failure] = field(default_factory=list)
+    _logged: list[list[object]] = field(default_factory=list)  # the conversations that the log has
+    _answers: dict[bytes, asyncio.Task[list[Reply]]] = field(default_factory=dict)  # by a request's identity
+    _turns: int = 0  # those under way included
+    _idle_requests: int = 0
+    _limit: str | None = None  # the one that the agent has met, since its last turn
+    _silence: asyncio.Timeout | None = None  # while the agent runs
+    _fatal: BaseException | None = None  # the sampler's, which ends the run
+
+    async def play(self) -> Episode:
+        env, what = self.env, f"env.agent={self.env.config.agent}"
+        reward, failed, reason = None, None, None  # a reason means that the agent was cut short
+        try:
+            async with asyncio.timeout(env.config.episode_timeout_seconds) as deadline:
+                reward = await self._run(what)
+        except CodeFailed as error:
+            failed = error
+        except TimeoutError:
+            if deadline.expired():
+                reason = "episode_timeout_seconds"
+                self.faults.append(env.overtime())
+            elif self._idle_requests > MAX_IDLE_REQUESTS:
+                reason = self._limit or "max_rollout_turns"
+            else:
+                failed = CodeFailed(what, timed_out(env.config.timeout_seconds, "neither returned nor sent a request"))
+        if self._fatal:
+            raise self._fatal
+
+        score, replies = Score(), self.transcript.replies
+        if failed and failed.stop_reason != "error" and replies:
+            reason = failed.stop_reason
+            self.faults.append(failed.failure)
+        elif failed and self._limit and replies:  # it has raised what the limit made its client raise
+            reason = self._limit
+        elif failed:
+            reason, score = failed.stop_reason, Score(failures=[failed.failure])
+        elif not replies:
+            score = Score(failures=[Failure(f"{what} ended without a turn of the model", "no turn")])
+        if not score.failures and (reward is not None or env.config.reward is None):
+            score = self._score(what, reward, reason)
+
+        calls = sum(len(own.message.get("tool_calls", ())) for own in replies)
+        malformed = sum(own.malformed is not None for own in replies)
+        counts, needs_rewards = (len(replies), calls + malformed, malformed), not (score.parts or score.failures)
+        prompt = self.problem.prompt or self.log[: self.opening] or ""
+        interaction = Interaction(prompt, self.log, self.opening, *counts, tuple(self.faults), needs_rewards)
+        cut_off = replies[-1].turn.stop_reason if replies and replies[-1].turn.stop_reason in LENGTH_LIMITS else None
+        episode = self.transcript.episode(reason or self._limit or cut_off or "finished")
+        return replace(episode, score=score, interaction=interaction)
+
+    def _score(self, what: str, reward: float | None, cut_short_by: str | None) -> Score:
+        """An empty score leaves it to the math grader."""
+        if reward is not None:
+            return self.env.own_score(reward)
+        if cut_short_by:
+            return self.env.unfinished_score(cut_short_by)
+        if self.problem.answer is None:
+            return Score(failures=[Failure(f"{what} returned no reward, and env.reward is not set", "no reward")])
+        return Score()
+
+    async def _run(self, what: str) -> float | None:
+        env, row = self.env, self.problem.row.columns
+        try:
+            async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as self._silence:
+                await process.ask(what, None, "begin", self.transcript.complete.seed, {}, 0)
+                with env.endpoint.serving(self) as key:
+                    return await process.ask(what, None, "run_agent", env.endpoint.url, key, row)
+        finally:
+            self._silence = None
+            for task in self._answers.values():  # a turn that nobody has read is not trained on
+                task.cancel()
+
+    async def answer(self, request: ChatRequest) -> Sequence[Reply]:
+        if task := self._answers.get(identity := request.identity):
+            self._idle_requests += 1
+            self.faults += [] if _REPEATED in self.faults else [_REPEATED]
+        else:
+            task = self._answers[identity] = self._start(request)
+            task.add_done_callback(self._on_answer)
+            self._idle_requests, self._limit = 0, None
+        self._set_deadline()
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise ApiError(401, *WRONG_KEY)
+        if task.exception():
+            raise ApiError(500, "The generator has failed, and the run ends.")
+        return task.result()
+
+    def refused(self, error: ApiError) -> None:
+        self._idle_requests += 1
+        if limit := _LIMITS.get(str(error.code)):
+            self._limit = limit
+        elif error.status == 400:  # an agent may hide it
+            self.faults.append(Failure(f"The endpoint refused a request of env.agent ({error})", f"400 {error.code}"))
+        self._set_deadline()
+
+    def _start(self, request: ChatRequest) -> asyncio.Task[list[Reply]]:
+        chat, count = self.env.chat, request.n or 1
+        if self._turns + count > self.env.max_turns:
+            raise ApiError(400, f"The episode has had its {self.env.max_turns} turns.", "max_rollout_turns")
+        conversation = request.conversation("developer" in str(chat.encoder.tokenizer.chat_template))
+        try:
+            prompt = self.transcript.prompt(conversation)
+        except ContextFull:
+            message = (
+                f"This model's maximum context length is {chat.turns.max_length} tokens, and the messages fill it."
+            )
+            raise ApiError(400, message, "context_length_exceeded", "messages") from None
+        except UserError as error:
+            raise ApiError(400, str(error), "chat_template", "messages") from None
+        tools = None if request.tool_choice == "none" else conversation.tools
+        if tools and not chat.parser.name:
+            raise ApiError(400, NO_PARSER, "no_tool_parser", "tools")
+        self._turns += count
+        return asyncio.create_task(self._sample(request, scrubbed(conversation.messages), prompt, tools))
+
+    async def _sample(
+        self, request: ChatRequest, messages: Messages, prompt: Prompt, tools: Tools | None
+    ) -> list[Reply]:
+        most = request.max_completion_tokens or request.max_tokens
+
+        async def choice() -> Reply:
+            reply = await self.transcript.reply(prompt, tools, most, scrubbed(request.stop))
+            self._log(messages, reply)
+            return reply
+
+        return await asyncio.gather(*(choice() for _ in range(request.n or 1)))
+
+    def _log(self, messages: Messages, reply: Reply) -> None:
+        # An agent may send a reply back without its reasoning, and it is still that reply.
+        keys = [None if own["role"] == "assistant" else (own["role"], own["content"]) for own in messages]
+        shared = max((common_length(keys, earlier) for earlier in self._logged), default=0)
+        self.log += [*messages[shared:], reply.message]
+        self.opening = self.opening or len(messages)
+        self._logged.append([*keys, None])
+
+    def _on_answer(self, task: asyncio.Task[list[Reply]]) -> None:
+        if not task.cancelled():
+            self._fatal = self._fatal or task.exception()
+            self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        """The time that an agent waits for the model does not count against it."""
+        if self._silence and not self._silence.expired():
+            now = asyncio.get_running_loop().time()
+            if self._fatal or self._idle_requests > MAX_IDLE_REQUESTS:
+                self._silence.reschedule(now)
+            else:
+                is_waiting = not all(task.done() for task in self._answers.values())
+                self._silence.reschedule(None if is_waiting else now + self.env.config.timeout_seconds)

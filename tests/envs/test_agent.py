@@ -1,0 +1,237 @@
+"""The endpoint, as agents see it. Each row names a function below, which runs in the episode's process."""
+
+import http.client
+import json
+import os
+import signal
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from nemo_rl.envs.endpoint import MAX_BODY_BYTES
+from nemo_rl.errors import Diverged
+from nemo_rl.rollouts import summary
+from tests.support.programs import SCHEMA
+from tests.support.scripted import call, player, shown
+from tests.support.tool_model import TIGHT_CALL
+
+ASK = {"role": "user", "content": "hi"}
+
+
+def create(client, messages=(ASK,), **more):
+    return client.chat.completions.create(model="any", messages=list(messages), **more)
+
+
+def raw(client, body=b"", path="/v1/chat/completions", method="POST", **headers):
+    connection = http.client.HTTPConnection(urlsplit(str(client.base_url)).netloc, timeout=60)
+    connection.request(method, path, body, {"Authorization": f"Bearer {client.api_key}"} | headers)
+    response = connection.getresponse()
+    error = json.loads(response.read())["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return response.status, error["code"]
+
+
+def uses_a_tool(client, row):
+    first = create(client, tools=[SCHEMA], temperature=0, tool_choice="required")
+    (choice,), (made,) = first.choices, first.choices[0].message.tool_calls
+    assert (choice.finish_reason, choice.message.content, first.model) == ("tool_calls", None, "any")
+    assert (made.function.name, json.loads(made.function.arguments)) == ("add", {"a": 3, "b": 4})
+    assert (first.usage.prompt_tokens, first.usage.completion_tokens, first.usage.total_tokens) == (10, 4, 14)
+    result = {"role": "tool", "tool_call_id": made.id, "content": [{"type": "text", "text": "<|end|>"}]}
+    (last,) = create(client, [ASK, choice.message, result], tools=[SCHEMA]).choices
+    assert (last.finish_reason, last.message.content) == ("stop", "done")
+    assert len(client.models.list().data) == 1
+    return 1
+
+
+def streams(client, row):
+    settings = {"model": "any", "messages": [ASK], "tools": [SCHEMA], "stream_options": {"include_usage": True}}
+    chunks = list(client.chat.completions.create(**settings, stream=True))
+    deltas = [chunk.choices[0].delta for chunk in chunks[:-1]]
+    calls = [own for delta in deltas for own in delta.tool_calls or []]
+    assert "".join(delta.content or "" for delta in deltas) == "so"
+    assert [(own.index, json.loads(own.function.arguments)) for own in calls] == [(0, {"a": 1}), (1, {"a": 2})]
+    assert len({own.id for own in calls}) == 2 and deltas[0].role == "assistant"
+    assert chunks[-2].choices[0].finish_reason == "tool_calls" and chunks[-1].usage.prompt_tokens == 10
+    return 1
+
+
+def sets_limits(client, row):
+    (stopped,), (cut,) = create(client, stop=["cd", "x"]).choices, create(client, max_tokens=3).choices
+    assert [(own.message.content, own.finish_reason) for own in (stopped, cut)] == [("ab", "stop"), ("abc", "length")]
+    return 1
+
+
+def retries(client, row):
+    first, again = (create(client).choices[0].message.content for _ in range(2))
+    others = [own.message.content for own in (*create(client, seed=1).choices, *create(client, n=2).choices)]
+    assert (first, again, others) == ("a", "a", ["b", "c", "d"])
+    return 1
+
+
+def compacts(client, row):
+    history = [ASK, create(client).choices[0].message]
+    create(client, [{"role": "user", "content": "sub"}])
+    history += [{"role": "user", "content": "more"}]
+    create(client, history)
+    create(client, [ASK, {"role": "assistant", "content": "y e s"}, history[-1]])
+
+
+def errs(client, row):
+    Path(row["file"]).write_text(f"{client.base_url} {client.api_key}")
+    good = {"messages": [ASK]}
+    assert raw(client, json.dumps(good), Authorization="Bearer wrong") == (401, "invalid_api_key")
+    assert raw(client, path="/v1/models", method="GET", Authorization="") == (401, "invalid_api_key")
+    assert raw(client, **{"Content-Length": str(MAX_BODY_BYTES + 1)}) == (413, "request_too_large")  # none is sent
+    assert raw(client, iter([b" " * MAX_BODY_BYTES, b"{}"])) == (413, "request_too_large")
+    assert raw(client, path="/v1/responses") == (404, "unknown_url")
+    assert {raw(client, body) for body in (b"{", b"\xff", b"[" * 10**5)} == {(400, "invalid_json")}
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+    wrong = [{"messages": own} for own in ([], "hi", [{"role": "x", "content": ""}], [image])]
+    wrong += [good | own for own in ({"max_tokens": 0}, {"stop": [""]}, {"n": 99}, {"functions": []}, {"tools": [1]})]
+    assert {raw(client, json.dumps(body)) for body in [[], *wrong]} == {(400, "invalid_value")}
+    assert raw(client, json.dumps({"messages": [ASK | {"content": "x" * 2000}]})) == (400, "context_length_exceeded")
+    create(client, [ASK | {"content": "ok"}])
+    return 1
+
+
+def never_ends(client, row):
+    for seed in range(99):
+        create(client, seed=seed)
+
+
+def overflows(client, row):
+    create(client)
+    create(client, [ASK | {"content": "x" * 2000}])
+
+
+def loops(client, row):
+    while True:
+        create(client)
+
+
+def hangs(client, row):
+    create(client)
+    time.sleep(600)
+
+
+def crashes(client, row):
+    create(client)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def gives_up(client, row):
+    create(client)
+    with pytest.raises(openai.APITimeoutError):
+        create(client.with_options(timeout=2.5, max_retries=1), seed=1)  # longer in all than env.timeout_seconds
+    return 1
+
+
+def raises(client, row):
+    raise KeyError(create(client).choices[0].message.content)
+
+
+def asks_nothing(client, row):
+    return 1
+
+
+CASES = [uses_a_tool, streams, sets_limits, retries, compacts, errs, never_ends, overflows, loops, hangs, crashes]
+CASES += [gives_up, raises, asks_nothing]
+
+
+def agent(base_url, api_key, row):
+    assert urlsplit(base_url).hostname == "127.0.0.1"
+    return CASES[row["case"]](openai.OpenAI(base_url=base_url, api_key=api_key), row)
+
+
+@pytest.fixture(scope="module")
+def play(tool_folder, tmp_path_factory):
+    file = tmp_path_factory.mktemp("agent") / "key"
+    rows = [{"case": number, "file": str(file), "answer": "3"} for number in range(len(CASES))]
+    config = {"grpo.max_rollout_turns": 5, "env.timeout_seconds": 4, "env.unfinished_reward": -1}
+    with player(tool_folder(), config | {"env.agent": f"{__file__}:agent"}, rows) as own:
+
+        def run(case, *turns):
+            episode = own(*turns, row=CASES.index(case))
+            assert case in (raises, asks_nothing) or not episode.score.failures, episode.score.failures[0].traceback
+            return episode
+
+        run.file, run.player = file, own
+        yield run
+
+
+def test_the_openai_client_calls_a_tool_and_the_episode_is_one_sequence_of_sampled_ids(play):
+    episode = play(uses_a_tool, ["<tool_call>", TIGHT_CALL, "</tool_call>"], "done")
+    first = f"«system»add«end»«user»hi«end»«assistant»[«tool_call»«{TIGHT_CALL}»«/tool_call»«end»]"
+    assert shown(*episode.branches) == f"{first}«tool»<|end|>«end»«assistant»[done«end»]"
+    assert [own["role"] for own in episode.interaction.messages] == ["user", "assistant", "tool", "assistant"]
+    assert (episode.score.parts, episode.interaction.tool_calls, episode.stop_reason) == ({"agent": 1}, 1, "finished")
+
+
+def test_a_stream_has_the_text_the_calls_and_the_usage(play):
+    assert play(streams, "so" + call("add", a=1) + call("add", a=2)).score.reward == 1
+
+
+def test_stop_and_max_tokens_end_a_turn_and_not_the_episode(play):
+    episode = play(sets_limits, "abcdef")
+    assert [shown(own).partition("[")[2] for own in episode.branches] == ["abcd]", "abc]"]
+    assert not episode.truncated
+
+
+def test_a_retry_gets_the_same_reply_which_is_trained_on_once(play):
+    episode = play(retries, *"abcd")
+    assert [shown(own).partition("[")[2] for own in episode.branches] == [f"{own}«end»]" for own in "abcd"]
+    assert ["counts as a retry" in report.cause for report in play.player.reports] == [True]
+
+
+def test_a_sub_task_or_an_edited_history_forks_and_none_leaves_the_reward_to_the_grader(play):
+    episode = play(compacts, ["yes"], "b", "c", "3")
+    assert [shown(own).replace("«end»«assistant»", ":").replace("«user»", "") for own in episode.branches] == [
+        "hi:[«yes»«end»]",
+        "sub:[b«end»]",
+        "hi:«yes»«end»more:[c«end»]",
+        "hi:y e s«end»more:[3«end»]",
+    ]
+    assert [own["content"] for own in episode.interaction.messages] == ["hi", "yes", "sub", "b", "more", "c", "3"]
+    assert episode.score.parts == {"math": 1}
+
+
+def test_errors_have_openais_shapes_and_a_key_dies_with_its_episode(play):
+    assert play(errs, "a").stop_reason == "finished"
+    url, key = play.file.read_text().split()
+    with pytest.raises(openai.AuthenticationError):
+        create(openai.OpenAI(base_url=url, api_key=key))
+
+
+@pytest.mark.parametrize(
+    ("case", "reason", "turns"),
+    [
+        (never_ends, "max_rollout_turns", 5),
+        (overflows, "max_total_sequence_length", 1),
+        (loops, "max_rollout_turns", 1),
+        (hangs, "timeout_seconds", 1),
+        (crashes, "crash", 1),
+    ],
+)
+def test_an_agent_that_is_cut_short_gets_the_unfinished_reward(play, case, reason, turns):
+    episode = play(case, "3")
+    assert (episode.stop_reason, episode.interaction.turns, episode.score.reward) == (reason, turns, -1)
+
+
+def test_waiting_for_the_model_is_no_hang_and_a_turn_that_nobody_read_is_dropped(play):
+    episode = play(gives_up, "a", None)
+    assert (episode.interaction.turns, episode.score.reward, len(play.player.engine.prompts)) == (1, 1, 2)
+
+
+@pytest.mark.parametrize(("case", "cause"), [(raises, "raised KeyError: 'a'"), (asks_nothing, "without a turn")])
+def test_an_agents_own_failure_is_left_out(play, case, cause):
+    ((failure, _),) = summary.failures([play.player.group("a", row=CASES.index(case))])
+    assert cause in failure.cause
+
+
+def test_a_failure_of_the_generator_ends_the_run_and_not_just_the_agent(play):
+    with pytest.raises(Diverged):
+        play(raises, Diverged("not finite"))

@@ -1,0 +1,134 @@
+"""Users' code for episodes: tools, environments, simulated users, agents and their rewards."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+def echo(text: str, times: int = 1) -> str:
+    """Repeat a text.
+
+    Args:
+        text: What to repeat.
+        times: How often.
+    """
+    return text * times
+
+
+def misbehave(how: str, file: str = "") -> str:
+    """Go wrong.
+
+    Args:
+        how: In which way.
+        file: Gets the ids of this process and of a child.
+    """
+    if file:
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        Path(file).write_text(f"{os.getpid()} {child.pid}\n")
+    if how == "hang":
+        re.match(r"(a+)+b", "a" * 100)  # which holds the GIL
+    if how == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "exit":
+        sys.exit(3)
+    if how == "surrogate":
+        return "\ud800\ufdd1"
+    raise KeyError(how)
+
+
+_threads, _tasks = threading.Barrier(2), asyncio.Barrier(2)
+
+
+def meet() -> int:
+    """Return once another call has come."""
+    return _threads.wait(30) * 0
+
+
+async def meet_async() -> int:
+    """Return once another call has come."""
+    return await asyncio.wait_for(_tasks.wait(), 30) * 0
+
+
+TOOLS = [add, echo, misbehave, meet, meet_async]
+
+
+class Tally:
+    def __enter__(self):
+        self._thread, self._total, self._file = threading.get_ident(), 0, None
+        return self
+
+    def __exit__(self, *_):
+        if self._file:
+            Path(self._file).write_text(str(self._total))
+
+    def reset(self, start=0, file=None, **_):
+        self._total, self._file = start, file
+        return f" Start at {start}."
+
+    def add(self, a: int, b: int) -> int:
+        """Add to the total.
+
+        Args:
+            a: The first.
+            b: The second.
+        """
+        assert threading.get_ident() == self._thread
+        self._total += a + b
+        return self._total
+
+    async def get_reward(self):
+        return self._total
+
+
+def two_more_turns(messages, **columns):
+    asked = sum(message["role"] == "user" for message in messages)
+    return None if asked == 3 else f"{columns.get('follow_up', 'go on')} {asked}"
+
+
+def agrees(completions, **_):
+    """The turns that say yes, and a little for each result."""
+    return [sum(("yes" in m["content"]) + 0.25 * (m["role"] == "tool") for m in own) for own in completions]
+
+
+SCHEMA = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
+
+
+def with_openai(base_url, api_key, row):
+    from openai import OpenAI
+
+    client, messages = OpenAI(base_url=base_url, api_key=api_key), [{"role": "user", "content": row["prompt"]}]
+    for _ in range(3):
+        reply = client.chat.completions.create(model="any", messages=messages, tools=[SCHEMA], temperature=0)
+        messages.append(message := reply.choices[0].message)
+        if not message.tool_calls:
+            return float("yes" in message.content) + len(messages) / 8
+        for call in message.tool_calls:
+            result = add(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})
+    return 0.0
+
+
+async def with_pydantic_ai(base_url, api_key, row):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    model = OpenAIChatModel("any", provider=OpenAIProvider(base_url=base_url, api_key=api_key))
+    result = await Agent(model, instructions="Be brief.", tools=[add]).run(row["prompt"])
+    return float("yes" in result.output) + len(result.all_messages()) / 8

@@ -1,0 +1,91 @@
+"""Episodes with real processes and a real endpoint, in which the model says what the test tells it to."""
+
+import json
+from contextlib import closing, contextmanager
+from functools import partial
+
+import numpy as np
+
+from nemo_rl import api
+from nemo_rl.base.workers import LocalGroup
+from nemo_rl.config import GRPOJob
+from nemo_rl.distributed.shape import plan_shape
+from nemo_rl.generation.sampler import Sampler
+from nemo_rl.generation.stops import PartialCompletion, Stops
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.inputs import Model
+from nemo_rl.session.task import Task
+from nemo_rl.tracking.timer import Timer
+from tests.support import tool_model
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+class ScriptedEngine:
+    """Each turn is text or a list of tokens. None never ends, and an exception is raised."""
+
+    def __init__(self, tokenizer, size):
+        self.stops, self.size = Stops(frozenset({0}), [], tokenizer), size
+        self.turns, self.prompts, self.running = [], [], {}
+
+    def generate(self, requests):
+        self.running |= requests
+        self.prompts += [request.prompt.tolist() for request in requests.values()]
+        turns = {n: self.turns[min(own.index // self.size, len(self.turns) - 1)] for n, own in self.running.items()}
+        return {n: self._say(self.running.pop(n), turn) for n, turn in turns.items() if turn is not None}
+
+    def release(self, seeds):
+        self.running = {number: own for number, own in self.running.items() if own.seed not in seeds}
+
+    def _say(self, request, turn):
+        if isinstance(turn, Exception):
+            raise turn
+        ids = self.stops.tokenizer.encode(turn) if isinstance(turn, str) else map(tool_model.VOCABULARY.index, turn)
+        partial = PartialCompletion(request)
+        return next(filter(None, (partial.add(token, -1.0, 0, self.stops) for token in [*ids, 0])))
+
+
+class Player:
+    def __init__(self, task, runner, engine, reports):
+        self.task, self.runner, self.engine, self.reports = task, runner, engine, reports
+
+    def group(self, *turns, row=0):
+        self.engine.turns, self.engine.prompts, self.reports[:] = turns, [], []
+        problems = [self.task.problems.train[row]]
+        (group,) = self.runner.collect(problems, (0,), self.engine.size, self.task.sampling, Timer())
+        assert not self.engine.running
+        return group
+
+    def __call__(self, *turns, row=0):
+        return self.group(*turns, row=row).episodes[0]
+
+
+@contextmanager
+def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, **code):
+    """`code` is as for `nemo_rl.train`."""
+    config = {"policy.model_name": folder, "policy.generation.backend": "transformers", **dict(config)}
+    job, given = api._job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
+    model, reports = Model.open(job), []
+    engine = ScriptedEngine(model.tokenizer, size)
+    with (
+        closing(Task(job, model, plan_shape(job.cluster, [0]), Caller(**given))) as task,
+        closing(Sampler(LocalGroup(engine))) as sampler,
+        task.runner(lambda: sampler, lambda failure, _: reports.append(failure)) as runner,
+    ):
+        yield Player(task, runner, engine, reports)
+
+
+def shown(branch):
+    """Added tokens in guillemets, so that they differ from their characters; and sampled ones in brackets."""
+    names = list(map(partial(_name, tool_model.VOCABULARY), branch.tokens))
+    edges = np.diff(branch.sampled, prepend=False, append=False)
+    marks = [
+        "" if not edge else "[" if inside else "]" for edge, inside in zip(edges, [*branch.sampled, 0], strict=True)
+    ]
+    return "".join(mark + name for mark, name in zip(marks, [*names, ""], strict=True))
+
+
+def _name(vocabulary, token):
+    return f"«{name.strip('<|>')}»" if len(name := vocabulary[token]) > 1 else name
