@@ -92,9 +92,10 @@ def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]]) -
             raise RuntimeError(f"the losses are {losses}, and the gradients' norms {norms}")
         if number:  # the first round warms up
             rounds.append(seconds)
+            times = ", ".join(f"{own:.1f} s" for own in seconds)
             print(
                 f"task {group[0]['task_id']}: {len(apart)} turns, {len(whole.tokens):,} tokens by episode and "
-                f"{len(apart.tokens):,} by turn; {' s, '.join(f'{own:.1f}' for own in seconds)} s; loss {losses[0]:.6f}",
+                f"{len(apart.tokens):,} by turn; {times}; loss {losses[0]:.6f}",
                 flush=True,
             )
     for way, name in enumerate(("episode", "turn"), 1):

@@ -12,6 +12,7 @@ from nemo_rl.data.chat import Encoded, answer_runs, encode_answers, without_type
 from nemo_rl.data.messages import Conversation
 from nemo_rl.data.template import Template
 from nemo_rl.data.tokenizer import Encoder
+from nemo_rl.data.turn_ends import REASONING_FIELDS
 from nemo_rl.errors import UserError
 
 FORKED = "learned as several sequences, because the chat template rewrites earlier turns"
@@ -25,7 +26,8 @@ def encode_branches(encoder: Encoder, conversation: Conversation, origin: str, l
     if not runs or (len(runs) == 1 and runs[0].stop == whole):
         return [encode_answers(encoder, conversation, origin, limit=limit)]
     probes, text = [*runs[:: 1 + len(runs) // PROBES], *runs[-2:]], cuts.text(whole)
-    if all(cuts.goes_on(run, whole, text) for run in dict.fromkeys(probes)):
+    are_enough = len(runs) < PROBES or _has_all_answers(text, conversation)
+    if are_enough and all(cuts.goes_on(run, whole, text) for run in dict.fromkeys(probes)):
         return [encode_answers(encoder, conversation, origin, limit=limit)]
 
     branches, first = list[Encoded](), 0
@@ -36,6 +38,17 @@ def encode_branches(encoder: Encoder, conversation: Conversation, origin: str, l
             if not any(branches[-1].weights[:limit]):  # then no later answer fits either
                 break
     return [*branches, cuts.encoded(runs[-1].stop, runs[first:])]
+
+
+def _has_all_answers(text: str, conversation: Conversation) -> bool:
+    """Word for word and in order, each with its reasoning."""
+    at = 0
+    for message in conversation.messages:
+        if message["role"] == "assistant":
+            for name in (*REASONING_FIELDS, "content"):
+                if (at := text.find(str(message.get(name) or "").strip(), at)) < 0:
+                    return False
+    return True
 
 
 @dataclass(frozen=True)

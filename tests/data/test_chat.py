@@ -43,19 +43,20 @@ TEMPLATES = {
     ),
     "strips earlier reasoning": (
         template("{{ m.role[0] }}:" + STRIPPED + "</s>"),
-        "u:1 </s>a:[x</s>]u:x</s>a:[y</s>]u:3</s>a:[<think>s</think>z</s>]",
+        "u:1 </s>a:[<think>r</think>x</s>]|u:1 </s>a:x</s>u:x</s>a:[y</s>]u:3</s>a:[<think>s</think>z</s>]",
     ),
     "opens reasoning in the prompt, trims, and has its own end of turn": (
         template("{{ m.role[0] }}:{% filter trim %}" + STRIPPED + "{% endfilter %}<end>~", "a:<think>", ""),
-        "u:1<end>~a:[x<end>]~u:x<end>~a:[y<end>]~u:3<end>~a:<think>[s</think>z<end>]~",
+        "u:1<end>~a:<think>[r</think>x<end>]~|u:1<end>~a:x<end>~u:x<end>~a:[y<end>]~u:3<end>~a:<think>[s</think>z<end>]~",
     ),
     "ends the conversation with a second token": (
         template("<s>{{ m.role[0] }}:" + STRIPPED + "<end>\n", "<s>a:", "</s>"),
-        "<s>u:1 <end>\n<s>a:[x<end>]\n<s>u:x<end>\n<s>a:[y<end>]\n<s>u:3<end>\n<s>a:[<think>s</think>z<end>]\n</s>",
+        "<s>u:1 <end>\n<s>a:[<think>r</think>x<end>]\n</s>|"
+        "<s>u:1 <end>\n<s>a:x<end>\n<s>u:x<end>\n<s>a:[y<end>]\n<s>u:3<end>\n<s>a:[<think>s</think>z<end>]\n</s>",
     ),
     "has no special tokens": (
         template("{{ m.role[0] }}:" + STRIPPED + ";"),
-        "u:1 ;a:[x;]u:x;a:[y;]u:3;a:[<think>s</think>z;]",
+        "u:1 ;a:[<think>r</think>x;]|u:1 ;a:x;u:x;a:[y;]u:3;a:[<think>s</think>z;]",
     ),
     "moves text to the last user turn": (
         template(
@@ -64,7 +65,7 @@ TEMPLATES = {
             + "</s>{% endif %}",
             "",
         ),
-        "(1 )[x</s>](x)[y</s>](!3)[<think>s</think>z</s>]",
+        "(!1 )[<think>r</think>x</s>]|(1 )x</s>(!x)[y</s>]|(1 )x</s>(x)y</s>(!3)[<think>s</think>z</s>]",
     ),
 }
 
@@ -77,6 +78,30 @@ def test_each_answer_and_its_end_is_a_target_once_and_no_user_text_is(show, habi
     assert own.pad_token_id == own.eos_token_id
     ids = encode_answers(Encoder(own), Conversation(TURNS), "row").ids
     assert ids == own.apply_chat_template(TURNS, return_dict=False)
+
+
+STRIPS = TEMPLATES["strips earlier reasoning"][0]
+
+
+@pytest.mark.parametrize("thinks_at", [0, 17, 68])
+def test_a_long_conversation_forks_at_any_turn_that_the_template_rewrites(show, thinks_at):
+    answers = ["<think>r</think>y" if n == thinks_at else "y" for n in range(70)]
+    found = show(chat(*(text for answer in answers for text in ("1", answer))), STRIPS, max_length=1000)
+    plain, learned = "u:1</s>a:y</s>", "u:1</s>a:[y</s>]"
+    first = learned * thinks_at + "u:1</s>a:[<think>r</think>y</s>]"
+    assert found == f"{first}|{plain * (thinks_at + 1)}{learned * (69 - thinks_at)}"
+
+
+def test_an_answer_that_is_not_learned_needs_no_fork(show):
+    messages = [message | {"weight": 0} if n == 1 else message for n, message in enumerate(TURNS)]
+    assert show(messages, STRIPS) == "u:1 </s>a:x</s>u:x</s>a:[y</s>]u:3</s>a:[<think>s</think>z</s>]"
+
+
+@pytest.mark.parametrize(
+    ("overlong", "rest"), [("drop", ""), ("truncate", "|u:1 </s>a:x</s>u:x</s>a:[y</s>]u:3</s>a:[<think>s]")]
+)
+def test_the_sequences_of_a_forked_conversation_that_fit_are_kept(show, overlong, rest):
+    assert show(TURNS, STRIPS, max_length=31, overlong=overlong) == "u:1 </s>a:[<think>r</think>x</s>]" + rest
 
 
 def test_a_tokenizer_without_offsets_finds_the_same_answers():

@@ -49,7 +49,10 @@ def read(model, tmp_path):
         data = (load_examples if kind is SFTJob else load_problems)(job, Model.open(job), {})
         describe(data)
         shown = [
-            templates.shown(row.ids, row.mask) if kind is SFTJob else templates.shown(row.tokens) for row in data.train
+            "|".join(templates.shown(own.ids, own.mask) for own in row.sequences())
+            if kind is SFTJob
+            else templates.shown(row.tokens)
+            for row in data.train
         ]
         return shown[0] if len(shown) == 1 else shown
 
@@ -67,7 +70,7 @@ def test_the_next_roles_token_is_a_target_where_it_ends_an_answer_or_a_call_the_
 
 def test_an_end_token_that_also_ends_the_reasoning_does_not_cut_the_answer_short(read):
     assert read([user("1"), assistant("x"), user("2"), assistant("y", thinking="r")], template=TWO_ENDS) == (
-        "u1«end»a[x«end»]u2«end»a[r«end»y«return»]"
+        "u1«end»a[x«return»]|u1«end»ax«end»u2«end»a[r«end»y«return»]"
     )
 
 

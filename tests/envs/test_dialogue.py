@@ -191,7 +191,7 @@ def test_code_that_fails_by_itself_leaves_its_episode_out_of_training(tool_folde
     assert [failure.cause for failure, _ in summary.failures(groups)] == list(causes.values())
     assert len(to_batch(summary.episodes_of(groups))) == 6
     assert summary.training_metrics(groups)["train/reward"] == 1
-    with pytest.raises(UserError, match="All 2 episodes failed. First failure: env.environment"):
+    with pytest.raises(UserError, match=r"All 2 episodes failed\. First failure: env\.environment"):
         summary.check_any_scored(groups[:2])
 
 

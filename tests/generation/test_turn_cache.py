@@ -48,7 +48,7 @@ class Episodes:
 
 OPENING = tiny.tokens(30, 0)
 FAMILIES = ["llama", "gemma2", "gemma4_text", "gpt_oss", "llama4_text", "deepseek_v3"]
-FAMILIES += ["qwen3_5_text", "lfm2", "bamba", "nemotron_h", "jamba", "mamba2"]
+FAMILIES += ["qwen3_5_text", "lfm2", "bamba", "nemotron_h", "mamba2"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -58,6 +58,13 @@ def test_a_later_turn_computes_only_its_new_tokens(model_folder, family):
     for turn in range(2):
         sequences = episodes.turn([own + tiny.tokens(2 + n * turn, n) for n, own in enumerate(sequences)])
         assert episodes.widest == 3 + 2 * turn
+
+
+def test_a_model_whose_cache_cannot_take_several_tokens_says_so_and_computes_whole_prompts(model_folder, capsys):
+    episodes = Episodes(model_folder("jamba"))
+    (sequence,) = episodes.turn([OPENING])
+    episodes.turn([[*sequence, 5, 6]])
+    assert episodes.widest == len(sequence) + 2 and "whole prompt" in capsys.readouterr().out
 
 
 def test_turns_that_arrive_together_take_one_forward(model_folder):

@@ -1,7 +1,6 @@
 """Real vLLM on towers, hybrids, experts and quantised files. The private functions run in vLLM's processes."""
 
 import gc
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -11,28 +10,18 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.api import run_job
-from nemo_rl.base.workers import LocalGroup
 from nemo_rl.cli import main
-from nemo_rl.compose import compose
-from nemo_rl.config import GRPOJob
-from nemo_rl.generation.backends import engine_spec
-from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.session.workers import Workers
-from nemo_rl.weight_sync import transports
 from tests.support import jobs, oracle, quantised, tiny, towers, vllm
 from tests.support.engines import Asked, sampled, stops
-from tests.support.ranks import OneRank
 from tests.support.training import TOLERANCE
+from tests.support.vllm_jobs import SETTINGS, grpo, refit, start
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 
 # The first prompt is longer than a block, so the prefix cache holds some of it.
 REQUESTS = [Asked(tiny.tokens(40, 0), 2, 3, seed=1), Asked(tiny.tokens(5, 1), 1, 3, seed=2)]
-SETTINGS = vllm.SETTINGS | {"vllm_kwargs": vllm.SETTINGS["vllm_kwargs"] | {"max_num_seqs": 3}}
 SIZES = {"head_dim": 32, "moe_intermediate_size": 32}  # the least that vLLM takes on a CPU
 
 
@@ -40,23 +29,6 @@ SIZES = {"head_dim": 32, "moe_intermediate_size": 32}  # the least that vLLM tak
 def in_vllm(tmp_path_factory):
     with vllm.replica(1, tmp_path_factory.mktemp("vllm")) as call:
         yield lambda *arguments: (call(*arguments), call(gc.collect))
-
-
-def start(folder, with_experts=False, ranks=1):
-    config = GenerationConfig(**SETTINGS | {"vllm_cfg": {"enforce_eager": True, "tensor_parallel_size": ranks}})
-    return engine_spec(
-        config, False, folder, pretrained.load_config(folder), "float32", stops(), 64, with_experts
-    ).make()
-
-
-def refit(engine, worker, stored_as, version=1):
-    """Through both ends of the transport, in small buckets, after the engine has lost its weights."""
-    engine.sleep()
-    engine.start_refit()
-    transports.begin(worker, state := {}, stored_as, 2**14)
-    while message := transports.next_bucket(worker, state, "object_store", True)[1]:
-        transports.receive(engine, {}, "object_store", message)
-    engine.finish_refit(version)
 
 
 def refit_from(engine, folder):
@@ -149,21 +121,6 @@ def test_two_ranks_give_their_experts_with_cached_prefixes_and_stops_and_follow_
     assert not np.array_equal(np.sort(completion.experts)[:32], chosen(model, fed)[:32])
 
 
-def _grpo(overrides):
-    @contextmanager
-    def start_workers(shape, worker, spec, *_):
-        policy, engine = OneRank().build(*worker.make.args), spec.make()
-        sync = SimpleNamespace(
-            shares_gpus=False, to_generator=lambda version: refit(engine, policy.worker, spec.stored_as, version)
-        )
-        sampler = Sampler(LocalGroup(engine))
-        yield Workers(policy, sampler, sync)
-        sampler.close()
-
-    job = compose(GRPOJob, overrides, {"policy": {"precision": "float32", "generation": SETTINGS}})
-    run_job("grpo", job, start_workers=start_workers)
-
-
 def _served(folder):
     from vllm import LLM, SamplingParams
 
@@ -178,7 +135,7 @@ def _served(folder):
 
 def check_grpo(in_vllm, folder, family, *extra):
     overrides = jobs.tiny_job(towers.save_model(folder / "model", family), folder, 2)
-    in_vllm(_grpo, [*overrides, *jobs.FEW_TOKENS, *extra])
+    in_vllm(grpo, [*overrides, *jobs.FEW_TOKENS, *extra])
     metrics = jobs.read_lines(folder / "run" / "metrics.jsonl")
     assert [row["train/grad_norm"] > 0 for row in metrics] == [True] * 2
     assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)

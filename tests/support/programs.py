@@ -1,7 +1,6 @@
 """Users' code for episodes: tools, environments, simulated users, agents and their rewards."""
 
 import asyncio
-import json
 import os
 import re
 import signal
@@ -107,28 +106,3 @@ def agrees(completions, **_):
 
 
 SCHEMA = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
-
-
-def with_openai(base_url, api_key, row):
-    from openai import OpenAI
-
-    client, messages = OpenAI(base_url=base_url, api_key=api_key), [{"role": "user", "content": row["prompt"]}]
-    for _ in range(3):
-        reply = client.chat.completions.create(model="any", messages=messages, tools=[SCHEMA], temperature=0)
-        messages.append(message := reply.choices[0].message)
-        if not message.tool_calls:
-            return float("yes" in message.content) + len(messages) / 8
-        for call in message.tool_calls:
-            result = add(**json.loads(call.function.arguments))
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})
-    return 0.0
-
-
-async def with_pydantic_ai(base_url, api_key, row):
-    from pydantic_ai import Agent
-    from pydantic_ai.models.openai import OpenAIChatModel
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    model = OpenAIChatModel("any", provider=OpenAIProvider(base_url=base_url, api_key=api_key))
-    result = await Agent(model, instructions="Be brief.", tools=[add]).run(row["prompt"])
-    return float("yes" in result.output) + len(result.all_messages()) / 8
