@@ -2,6 +2,7 @@
 
 import gc
 import html
+import re
 from collections import defaultdict
 from functools import partial
 from importlib.util import find_spec
@@ -60,6 +61,23 @@ def test_each_way_trains_on_each_worker(tool_folder, two_ranks, tmp_path, way, w
 def test_an_agent_framework_trains_unchanged(tool_folder, tmp_path):
     local.run("grpo", job(tool_folder(), tmp_path, *FRAMEWORK))
     assert all(row["train/tool_calls_per_sample"] > 0 for row in check_trained(tmp_path))
+
+
+def test_episodes_add_the_metrics_that_the_manual_lists(tool_folder, tmp_path):
+    table = (jobs.ROOT / "docs/runs.md").read_text().partition("| Episodes only")[2].partition("\n\n")[0]
+    reasons = (jobs.ROOT / "docs/agents.md").read_text().partition("| `stop_reason`")[2].partition("\n\n")[0]
+    listed = {
+        f"{part}/{name.replace('REASON', reason)}"
+        for part in ("train", "validation")
+        for name in re.findall(r"^\| `train/(.*?)`", table, re.MULTILINE)
+        for reason in re.findall(r"^\| `(\w+)`", reasons, re.MULTILINE)
+    }
+    names = []
+    for folder, way in (tmp_path / "a", []), (tmp_path / "b", WAYS["user"][:1]):
+        overrides = ["env.reward=tests.support.rewards:largest_id", "grpo={max_num_steps:1,max_rollout_turns:1}", *way]
+        local.run("grpo", job(tool_folder(), folder, "data.train.split_validation_size=1", *overrides))
+        names.append(set(jobs.read_lines(folder / "run/metrics.jsonl")[-1]))
+    assert names[1] - names[0] == listed
 
 
 def recorded_turns(monkeypatch):
