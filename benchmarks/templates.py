@@ -109,7 +109,7 @@ def parser_of(encoder: Encoder) -> str:
         check_writes_tools(encoder, TOOLS)
     except UserError:
         return "has no tools"
-    return find_parser(encoder, wants_calls=True).name.partition("'")[0] or "no parser"
+    return re.split(r"\W", find_parser(encoder, wants_calls=True).name)[0] or "no parser"
 
 
 def main() -> None:

@@ -45,6 +45,21 @@ _QUESTION: Message = {"role": "user", "content": "Rain?"}
 _ANSWER: Message = {"role": "assistant", "content": "It is dry."}
 _THOUGHT = "I know this."
 _CONTENT = {"content": "text", "repeats": True, "join": "\n"}
+# gpt-oss's format, which transformers has no template for. A call's recipient stands before or after its channel.
+_HARMONY = {
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>", **_CONTENT},
+        "content": {"open": "<|channel|>final<|message|>", "close": "<|end|>", **_CONTENT},
+        "tool_calls": {
+            "open_pattern": r" to=functions\.(?P<name>[^\s<]+).{0,80}?<\|message\|>",
+            "close": "<|call|>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -142,7 +157,8 @@ def _known_templates() -> dict[str, dict[str, Any]]:
     """By family. transformers 5.25 offers them only by model type, which a fine-tuned template need not follow."""
     from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
-    return {families[0]: template for families, template in _RESPONSE_TEMPLATE_FALLBACKS.items()}
+    known = {families[0]: template for families, template in _RESPONSE_TEMPLATE_FALLBACKS.items()}
+    return known | {"gpt_oss": _HARMONY}
 
 
 def _for_reasoning(encoder: Encoder) -> ReplyParser:
@@ -150,7 +166,8 @@ def _for_reasoning(encoder: Encoder) -> ReplyParser:
     examples = list(_examples(encoder, [_ANSWER | dict.fromkeys(REASONING_FIELDS, _THOUGHT)]))
     if examples and _THOUGHT in encoder.tokenizer.decode(examples[0][1]):
         for template in _known_templates().values():
-            fields = {"reasoning_content": template["fields"]["reasoning_content"], "content": _CONTENT}
+            content = template["fields"]["content"] if template is _HARMONY else _CONTENT
+            fields = {"reasoning_content": template["fields"]["reasoning_content"], "content": content}
             if _reads(parser := ReplyParser(encoder.tokenizer, template | {"fields": fields}), examples):
                 return parser
     return ReplyParser(encoder.tokenizer)
@@ -161,7 +178,7 @@ def _candidates(plain: ReplyParser) -> Iterator[ReplyParser]:
     for family, known in _known_templates().items():
         base = plain.template or known | {"fields": {"content": _CONTENT}}
         template = base | {"fields": base["fields"] | {"tool_calls": known["fields"]["tool_calls"]}}
-        yield replace(plain, template=template, name=f"transformers' response template for {family}")
+        yield replace(plain, template=template, name=f"transformers, in the format of {family}")
     parsers = _vllm_parsers()
     for name in parsers.list_registered() if parsers else ():
         try:
@@ -198,11 +215,8 @@ def _reads(parser: ReplyParser, examples: list[tuple[list[int], list[int], Messa
     def is_read(prompt: list[int], tokens: list[int], answer: Message) -> bool:
         parsed = parser.parse(prompt, tokens, _TOOLS)
         found, written = ([call["function"] for call in own.get("tool_calls", ())] for own in (parsed, answer))
-        thought = answer.get("reasoning_content")
-        has_thought = not thought or (parsed.get("reasoning_content"), parsed["content"]) == (
-            thought,
-            answer["content"],
-        )
+        is_apart = _THOUGHT in map(parsed.get, REASONING_FIELDS) and parsed["content"] == answer["content"]
+        has_thought = is_apart or _THOUGHT not in answer.values()
         return found == written and answer["content"] in parsed["content"] and has_thought
 
     try:

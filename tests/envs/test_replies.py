@@ -93,6 +93,29 @@ def test_a_parser_of_vllm_can_be_named():
         read(PYTHONIC, "", "pytonic")
 
 
+CHANNELS = (
+    "{{ tools | map(attribute='function.name') | join if tools }}{% for m in messages %}<|start|>{{ m.role }}"
+    "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
+    "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}<|channel|>commentary json"
+    "<|message|>{{ f.arguments | tojson }}{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>"
+    "{{ m.content }}{% endif %}<|tool|>{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [" to=functions.add<|channel|>commentary json", "<|channel|>commentary to=functions.add <|constrain|>json"],
+)
+def test_gpt_osss_channels_become_the_fields_that_its_template_takes(header):
+    thinks, thought = (
+        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant",
+        {"role": "assistant", "reasoning_content": "hm"},
+    )
+    calls = [{"name": "add", "arguments": {"a": 1}}]
+    assert read(CHANNELS, thinks + header + '<|message|>{"a": 1}') == thought | {"content": "", "tool_calls": calls}
+    assert read(CHANNELS, thinks + "<|channel|>final<|message|>3") == thought | {"content": "3", "tool_calls": []}
+
+
 def test_reasoning_gets_a_field_only_if_the_template_renders_one():
     thinks = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content"
     message = read(KEEPS_HISTORY.replace("{{ m.content", thinks), "<think>hm</think>3")
