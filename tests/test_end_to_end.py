@@ -18,10 +18,11 @@ import pytest
 import yaml
 
 from nemo_rl.cli import main
-from tests.support import jobs, local, vllm, wandb_file
+from tests.support import jobs, local, tool_model, vllm, wandb_file
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
+from tests.support.data import write
 from tests.support.outcome import outcome
-from tests.support.waiting import is_running
+from tests.support.waiting import is_running, until
 
 pytestmark = pytest.mark.slow
 
@@ -222,6 +223,39 @@ def test_megatron_and_vllm_take_turns_and_stay_on_loopback(model_folder, tmp_pat
     assert "Traceback" not in done.stdout + done.stderr
     metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert [row["train/grad_norm"] > 0 and row["train/token_mult_prob_error"] < 1.001 for row in metrics] == [True] * 3
+    assert_loopback_only(tmp_path / "trace")
+
+
+KILLING_AGENT = """
+import signal, pathlib, psutil
+from tests.support.openai_agent import with_openai
+
+def solve(base_url, api_key, row):
+    reward, flag = with_openai(base_url, api_key, row), pathlib.Path(__file__).with_name("killed")
+    if list(flag.parent.glob("run/checkpoints/step_2")) and not flag.exists():
+        driver = psutil.Process().parent().parent()
+        assert f"env.agent={__file__}:solve" in driver.cmdline()
+        flag.write_text(" ".join(str(own.pid) for own in driver.children(recursive=True)))
+        driver.kill()
+        signal.pause()
+    return reward
+"""
+
+
+def test_an_agents_run_stays_on_loopback_and_resumes_after_a_kill_in_mid_episode(tmp_path):
+    (tmp_path / "agent.py").write_text(KILLING_AGENT)
+    rows = write(tmp_path / "rows.jsonl", [{"prompt": f"task {n}"} for n in range(8)])
+    overrides = [f"policy.model_name={tool_model.save_model(tmp_path / 'model')}", f"data.train.data_path={rows}"]
+    overrides += [f"logger.log_dir={tmp_path / 'run'}", f"env.agent={tmp_path / 'agent.py'}:solve"]
+    overrides += ["grpo={max_num_steps:4,num_prompts_per_step:2,num_generations_per_prompt:3}"]
+    overrides += ["checkpointing.save_period=2", "policy.generation.max_new_tokens=8", "cluster.gpus_per_node=0"]
+    jobs.run(overrides, cwd=jobs.ROOT, status=-signal.SIGKILL)
+    started = set(map(int, (tmp_path / "killed").read_text().split()))
+    until(lambda: not any(own.pid in started and is_running(own) for own in psutil.process_iter()), 30)
+
+    jobs.run(overrides, [*traced(tmp_path / "trace"), *jobs.SCRIPT], cwd=jobs.ROOT)
+    prompts = [sample["prompt"] for sample in jobs.read_lines(tmp_path / "run/rollouts.jsonl")]
+    assert sorted(prompts) == [f"task {n}" for n in range(8) for _ in range(3)]
     assert_loopback_only(tmp_path / "trace")
 
 

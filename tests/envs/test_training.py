@@ -28,7 +28,7 @@ AGREES = "env.reward=tests.support.programs:agrees"
 WAYS = {
     "tools": ["env.tools=tests.support.programs:add", AGREES],
     "environment": ["env.environment=tests.support.programs:Tally"],
-    "user": ["env.user=tests.support.programs:two_more_turns", AGREES],
+    "user": ["env.user=tests.support.programs:two_more_turns", "env.reward=tests.support.programs:wordy"],
     "agent": ["env.agent=tests.support.openai_agent:with_openai"],
 }
 FRAMEWORK = ["env.agent=tests.support.framework_agent:with_pydantic_ai"]

@@ -105,4 +105,8 @@ def agrees(completions, **_):
     return [sum(("yes" in m["content"]) + 0.25 * (m["role"] == "tool") for m in own) for own in completions]
 
 
+def wordy(completions, **_):
+    return [sum(len(m["content"]) for m in own) / 100 for own in completions]
+
+
 SCHEMA = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
