@@ -1,6 +1,6 @@
 # GRPO teaches the model which tool a problem needs. docs/agents.md has the commands.
 grpo:
-  max_num_steps: 20
+  max_num_steps: 30
   num_prompts_per_step: 6
   num_generations_per_prompt: 4
   max_rollout_turns: 3

@@ -2,8 +2,8 @@
 
 uv run examples/tool_task/make_data.py
 
-The rows for SFT name the tool, so they teach only how to call one. The problems for GRPO leave that choice to the
-model. No two rows have the same numbers, and those for validation are about other things.
+The rows for SFT call a tool at random, so they teach only how to call one. Which one a problem needs is left to
+GRPO. No two rows have the same numbers, and those for validation are about other things.
 """
 
 import json
@@ -15,7 +15,6 @@ from tools import TOOLS, add, multiply, subtract
 from transformers.utils import get_json_schema
 
 FOLDER = Path("results/tool_task")
-REQUESTS = ["Call {tool} with {a} and {b}.", "The numbers are {a} and {b}. What does {tool} give?"]
 STORIES = {
     "A shop has {a} {things} and gets {b} more. How many does it have now?": add,
     "There are {a} red {things} and {b} blue ones. How many are there?": add,
@@ -27,11 +26,16 @@ STORIES = {
 THINGS = {"train": ["pens", "cups", "hats", "keys", "bags", "toys"], "validation": ["lamps", "coins", "balls"]}
 
 
+def problem(a: int, b: int, things: list[str]) -> dict[str, Any]:
+    story, tool = random.choice(list(STORIES.items()))
+    return {"prompt": story.format(a=a, b=b, things=random.choice(things)), "answer": tool(a, b)}
+
+
 def demonstration(a: int, b: int) -> dict[str, Any]:
     tool = random.choice(TOOLS)
     call = {"type": "function", "function": {"name": tool.__name__, "arguments": {"a": a, "b": b}}}
     messages = [
-        {"role": "user", "content": random.choice(REQUESTS).format(tool=tool.__name__, a=a, b=b)},
+        {"role": "user", "content": problem(a, b, THINGS["train"])["prompt"]},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": str(tool(a, b))},
         {"role": "assistant", "content": str(tool(a, b))},
@@ -39,16 +43,11 @@ def demonstration(a: int, b: int) -> dict[str, Any]:
     return {"messages": messages, "tools": [get_json_schema(own) for own in TOOLS]}
 
 
-def problem(a: int, b: int, things: list[str]) -> dict[str, Any]:
-    story, tool = random.choice(list(STORIES.items()))
-    return {"prompt": story.format(a=a, b=b, things=random.choice(things)), "answer": tool(a, b)}
-
-
 if __name__ == "__main__":
     random.seed(0)
     numbers = iter(random.sample([(a, b) for a in range(100, 1000) for b in range(11, 100)], 1000))
     files = {
-        "sft": [demonstration(*next(numbers)) for _ in range(160)],
+        "sft": [demonstration(*next(numbers)) for _ in range(120)],
         "train": [problem(*next(numbers), THINGS["train"]) for _ in range(600)],
         "validation": [problem(*next(numbers), THINGS["validation"]) for _ in range(96)],
     }

@@ -89,9 +89,11 @@ def _write_adapter(wrapped: Any, folder: Path) -> None:
         factors = {name.removeprefix(prefix): own for name, own in load(file.read_bytes()).items()}
         factors |= {rename(name): own.clone() for name, own in factors.items()}
         save_file({prefix + name: own for name, own in factors.items()}, file, {"format": "pt"})
-        wrapped.active_peft_config.target_modules = {name.rpartition(".lora_")[0] for name in factors}
-        wrapped.active_peft_config.inference_mode = True
-        wrapped.active_peft_config.save_pretrained(folder)
+        settings, targets = wrapped.active_peft_config, {name.rpartition(".lora_")[0] for name in factors}
+        settings.target_modules, settings.inference_mode = targets, True
+        endings = tuple(f".{target}" for target in targets)  # peft matches by ending, and so may match a tower's layer
+        settings.exclude_modules = {name for name, _ in base.named_modules() if name.endswith(endings)} - targets
+        settings.save_pretrained(folder)
 
 
 def _list_turn_ends(folder: Path, model_config: Any, tokenizer_keys: dict[str, Any]) -> None:

@@ -27,7 +27,8 @@ def main() -> None:
     except UserError as error:
         connection.send(error)
     except Exception as error:  # such as a model whose shapes depend on its values
-        connection.send(UserError(f"This job cannot be simulated ({first_line(error.__cause__ or error)})."))
+        cause = first_line(error.__cause__ or error)
+        connection.send(UserError(f"This job cannot be simulated ({cause}). To learn its needs, run a step of it."))
 
 
 main()

@@ -97,7 +97,7 @@ def test_the_export_is_the_whole_model_with_its_tower_unchanged(train, base, tmp
 
 
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # those for the other class
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "llama4"])
 def test_the_adapter_leaves_the_tower_out_and_loads_onto_the_base(train, base, tmp_path, family):
     workers, out = train(folder := base(family), LORA), export(tmp_path, "--adapter")
     for load in (towers.load, oracle.load):

@@ -1,5 +1,6 @@
 """Loading a model into FSDP2 shards."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from functools import cache, partial
@@ -108,6 +109,8 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def whole(tensor: Tensor) -> Tensor:
+    # torch warns of rounding whenever it takes two collectives, but a gather is exact.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
