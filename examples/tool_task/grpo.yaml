@@ -1,6 +1,6 @@
 # GRPO teaches the model which tool a problem needs. docs/agents.md has the commands.
 grpo:
-  max_num_steps: 30
+  max_num_steps: 20
   num_prompts_per_step: 6
   num_generations_per_prompt: 4
   max_rollout_turns: 3
@@ -11,7 +11,7 @@ policy:
     max_new_tokens: 48
   optimizer:
     kwargs:
-      lr: 1.0e-5
+      lr: 1.5e-5
 
 data:
   train:
