@@ -43,15 +43,20 @@ from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.to_batch import to_batch
 
 TEMPLATE = Path(__file__).parents[1] / "examples" / "tool_task" / "template.jinja"
-SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "vocab_size": 49_152}
-SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16_384}
+WIDTHS = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "max_position_embeddings": 16_384}
+SHAPES = {
+    # The head has 9% of the weights, as in a model of 8B, and attention is narrow. Token ids wrap around.
+    "scaled": {"num_hidden_layers": 2, "vocab_size": 512, "num_attention_heads": 1, "num_key_value_heads": 1},
+    # The head has 80% of them, and attention costs twice as much as the rest of a layer.
+    "plain": {"num_hidden_layers": 4, "vocab_size": 49_152, "num_attention_heads": 4, "num_key_value_heads": 2},
+}
 
 type Turn = tuple[Any, Completion]  # its prompt, and its tokens
 
 
-def turns_of(encoder: Encoder, record: dict[str, Any]) -> list[Turn]:
+def turns_of(encoder: Encoder, record: dict[str, Any], vocabulary: int) -> list[Turn]:
     encoded = encode_answers(encoder, Conversation(read_turns(Row(record, "a line"), "messages", "user")), "a line")
-    tokens, turns = np.array(encoded.ids, np.int32), []
+    tokens, turns = np.array(encoded.ids, np.int32) % vocabulary, []
     for is_target, members in groupby(range(len(tokens)), lambda index: encoded.weights[index] > 0):
         own = list(members)
         if is_target:
@@ -75,7 +80,7 @@ def update(workers: LocalGroup, config: PolicyConfig, batch: Batch) -> tuple[flo
     return time.perf_counter() - start, loss, norm
 
 
-def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]]) -> None:
+def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]], vocabulary: int) -> None:
     def config(share: bool) -> PolicyConfig:
         settings = {"max_total_sequence_length": 16_384, "sequence_packing": {"share_prefixes": share}}
         return PolicyConfig.model_validate({"model_name": folder, "optimizer": {"kwargs": {"lr": 0.0}}, **settings})
@@ -83,7 +88,7 @@ def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]]) -
     workers, rounds = LocalGroup(build_worker(config(True))), []
     for number, group in enumerate([groups[0][:1], *groups]):
         # Recorded rewards are often all alike, which would leave nothing to compute.
-        episodes = [(turns_of(encoder, record), (-1.0) ** index) for index, record in enumerate(group)]
+        episodes = [(turns_of(encoder, record, vocabulary), (-1.0) ** index) for index, record in enumerate(group)]
         whole = to_batch([episode_of(turns, advantage) for turns, advantage in episodes])
         apart = to_batch([episode_of([turn], advantage) for turns, advantage in episodes for turn in turns])
         ways = [(config(True), whole), (config(False), whole), (config(False), apart)]
@@ -109,7 +114,8 @@ def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("episodes", type=Path)
-    parser.add_argument("--tasks", type=int, default=5, help="how many of the file's first tasks")
+    parser.add_argument("--tasks", type=int, default=10, help="how many of the file's first tasks")
+    parser.add_argument("--shape", choices=SHAPES, default="scaled")
     arguments = parser.parse_args()
     disable_progress_bar()
     hide_unneeded()
@@ -118,10 +124,9 @@ def main() -> None:
     encoder = Encoder(load_tokenizer(TokenizerConfig(chat_template=str(TEMPLATE)), DEFAULT_MODEL))
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(
-            AutoConfig.for_model("llama", **SHAPE, tie_word_embeddings=True)
-        ).save_pretrained(folder)
-        measure(folder, encoder, groups)
+        model = AutoConfig.for_model("llama", **WIDTHS, **SHAPES[arguments.shape], tie_word_embeddings=True)
+        AutoModelForCausalLM.from_config(model).save_pretrained(folder)
+        measure(folder, encoder, groups, model.vocab_size)
 
 
 if __name__ == "__main__":
