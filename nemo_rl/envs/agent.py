@@ -16,7 +16,7 @@ from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript, scru
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.outcomes import Failure, Score
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
-from nemo_rl.rollouts.runner import Complete
+from nemo_rl.rollouts.runner import Complete, ScoreCall
 
 MAX_IDLE_REQUESTS = 50  # in a row, that are refused or are repeats. An agent that sends more is stuck in a loop
 # The limit behind each of these codes of an error.
@@ -34,9 +34,20 @@ _REPEATED = Failure(
 @dataclass
 class Agent(MultiTurn):
     endpoint: Endpoint
+    scores_itself: bool = False  # whether it has returned a reward so far
 
     async def play(self, problem: Problem, complete: Complete) -> Episode:
         return await _AgentEpisode(self, problem, Transcript(self.chat, complete)).play()
+
+    async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
+        return await super().score(problem, list(map(self._on_its_own_scale, episodes)), rewards)
+
+    def _on_its_own_scale(self, episode: Episode) -> Episode:
+        """If env.reward scored only the episodes that did not finish, that could pay better than finishing."""
+        if not (self.scores_itself and (own := episode.interaction) and own.is_cut_short and own.needs_rewards):
+            return episode
+        score = self.unfinished_score(episode.stop_reason)
+        return replace(episode, score=score, interaction=replace(own, needs_rewards=False))
 
 
 @dataclass
@@ -77,11 +88,14 @@ class _AgentEpisode:
             raise self._fatal
 
         score, replies = Score(), self.transcript.replies
+        env.scores_itself |= reward is not None
         if failed and failed.stop_reason != "error" and replies:
             reason = failed.stop_reason
             self.faults.append(failed.failure)
-        elif failed and self._limit and replies:  # it has raised what the limit made its client raise
+        elif failed and self._limit and replies:  # most likely it has raised what the limit made its client raise
             reason = self._limit
+            if not any(status in failed.failure.cause for status in ("400", "413")):
+                self.faults.append(failed.failure)
         elif failed:
             reason, score = failed.stop_reason, Score(failures=[failed.failure])
         elif not replies:
@@ -93,7 +107,9 @@ class _AgentEpisode:
         malformed = sum(own.malformed is not None for own in replies)
         counts, needs_rewards = (len(replies), calls + malformed, malformed), not (score.parts or score.failures)
         prompt = self.problem.prompt or self.log[: self.opening] or ""
-        interaction = Interaction(prompt, self.log, self.opening, *counts, tuple(self.faults), needs_rewards)
+        interaction = Interaction(
+            prompt, self.log, self.opening, *counts, tuple(self.faults), needs_rewards, bool(reason)
+        )
         cut_off = replies[-1].turn.stop_reason if replies and replies[-1].turn.stop_reason in LENGTH_LIMITS else None
         episode = self.transcript.episode(reason or self._limit or cut_off or "finished")
         return replace(episode, score=score, interaction=interaction)
@@ -112,7 +128,7 @@ class _AgentEpisode:
         env, row = self.env, self.problem.row.columns
         try:
             async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as self._silence:
-                await process.ask(what, None, "begin", self.transcript.complete.seed, {}, 0)
+                await process.ask(what, None, "begin", 0, self.transcript.complete.seed, {}, 0)
                 with env.endpoint.serving(self) as key:
                     return await process.ask(what, None, "run_agent", env.endpoint.url, key, row)
         finally:
@@ -147,7 +163,11 @@ class _AgentEpisode:
     def _start(self, request: ChatRequest) -> asyncio.Task[list[Reply]]:
         chat, count = self.env.chat, request.n or 1
         if self._turns + count > self.env.max_turns:
-            raise ApiError(400, f"The episode has had its {self.env.max_turns} turns.", "max_rollout_turns")
+            message = f"The episode has had its {self.env.max_turns} turns."
+            if self._turns < self.env.max_turns:
+                message = f"n={count} is more than the episode has left of its {self.env.max_turns} turns."
+                self.faults.append(Failure(f"The endpoint refused a request of env.agent ({message})", "n"))
+            raise ApiError(400, message, "max_rollout_turns")
         conversation = request.conversation("developer" in str(chat.encoder.tokenizer.chat_template))
         try:
             prompt = self.transcript.prompt(conversation)

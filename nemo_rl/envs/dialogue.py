@@ -83,9 +83,8 @@ class _DialogueEpisode:
         env, row, opening = self.env, self.problem.row.columns, self.problem.conversation
         assert opening is not None
         limit = _CHARACTERS_PER_TOKEN * env.chat.turns.max_length
-        self.observation = scrubbed(
-            await self._ask("environment", "begin", self.transcript.complete.seed, row, limit) or ""
-        )
+        seeds = self.transcript.complete.group_seed, self.transcript.complete.seed
+        self.observation = scrubbed(await self._ask("environment", "begin", *seeds, row, limit) or "")
         self.messages[-1] = self.messages[-1] | {"content": self.messages[-1]["content"] + self.observation}
         if not self.messages[-1]["content"].strip():
             raise CodeFailed("The row", Failure("has no prompt, and env.environment's reset returned none", "prompt"))

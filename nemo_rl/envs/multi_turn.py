@@ -8,7 +8,7 @@ from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.rewards.config import EnvConfig, short_name
 from nemo_rl.rewards.outcomes import Call, Failure, Score
-from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall
 
 
@@ -30,7 +30,8 @@ class MultiTurn:
         asked = {n: own for n, episode in enumerate(episodes) if (own := episode.interaction) and own.needs_rewards}
         if not asked:
             return scores
-        texts, tokens = [episodes[n].text for n in asked], [episodes[n].sampled_tokens.tolist() for n in asked]
+        texts = ["" if _ends_in_a_call(own) else episodes[n].text for n, own in asked.items()]  # a call is no answer
+        tokens = [episodes[n].sampled_tokens.tolist() for n in asked]
         dialogues = [(own.prompt, own.messages[own.opening :]) for own in asked.values()]
         call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
         for number, given in zip(asked, await rewards(call), strict=True):
@@ -51,3 +52,7 @@ class MultiTurn:
     def overtime(self) -> Failure:
         seconds = self.config.episode_timeout_seconds
         return Failure(f"An episode took longer than env.episode_timeout_seconds={seconds:g}", "episode time-out")
+
+
+def _ends_in_a_call(interaction: Interaction) -> bool:
+    return "tool_calls" in next((own for own in reversed(interaction.messages) if own["role"] == "assistant"), {})

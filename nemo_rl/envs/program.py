@@ -9,11 +9,12 @@ import os
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rewards.loading import seed_libraries
@@ -21,12 +22,24 @@ from nemo_rl.rewards.outcomes import MAX_REWARD, Failure
 
 MAX_THREADS = 32  # for the calls of one turn
 _NO_TOOLS = ("reset", "get_reward")
+_SCALARS = {
+    own.__name__: TypeAdapter(own, config=ConfigDict(coerce_numbers_to_str=True)) for own in (int, float, bool, str)
+}
 
 
 @dataclass(frozen=True)
 class Description:
     tools: list[dict[str, Any]]  # as JSON schemas
     has_get_reward: bool
+    needed_columns: dict[str, str]  # and what needs each
+
+    def check_columns(self, columns: Sequence[str]) -> None:
+        for name, needer in self.needed_columns.items():
+            if name not in columns:
+                raise UserError(
+                    f"{needer} takes {name}, which is no column of the data: {', '.join(columns)}. Give it a default, "
+                    f"or write **{name} to get all columns."
+                )
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,6 @@ class Program:
     agent: Callable[..., Any] | None = None
     _state: Any = None  # the environment's object
     _loop: asyncio.Runner = field(default_factory=asyncio.Runner)
-    _exits: ExitStack = field(default_factory=ExitStack)
 
     def describe(self) -> Description:
         """Raises unless all of it can be called."""
@@ -61,18 +73,24 @@ class Program:
             raise UserError(f"Two tools are called {twice[0]}. Rename one.")
         schemas = [_schema(tool, "tools") for tool in self.tools]
         schemas += [_schema(method, "environment") for method in self._methods().values()]
-        return Description(schemas, hasattr(self._state, "get_reward"))
+        if (get_reward := getattr(self._state, "get_reward", None)) and (names := _required(get_reward)):
+            raise UserError(f"env.environment's get_reward takes {names[0]}, and is given nothing. Keep that in reset.")
+        needed = dict.fromkeys(_required(getattr(self._state, "reset", lambda: None)), "env.environment's reset")
+        needed |= dict.fromkeys(_required(self.user)[1:] if self.user else [], "env.user")
+        self._state = None  # which was not entered
+        return Description(schemas, bool(get_reward), needed)
 
-    def begin(self, seed: int, row: Mapping[str, Any], limit: int) -> str | None:
+    def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], limit: int) -> str | None:
         """Returns what the environment adds to the prompt. Here and below, text is cut at `limit` characters."""
+        text = None
+        if self.environment:
+            seed_libraries(group_seed)  # so that the episodes whose rewards are compared draw the same task
+            self._state = self.environment()
+            self._call_first(("__enter__", "__aenter__"))
+            reset = getattr(self._state, "reset", lambda: None)
+            text = _text(self._result(reset(**_taken_by(reset, row))), limit, " from reset")
         seed_libraries(seed)
-        if self.environment is None:
-            return None
-        self._state = self.environment()
-        if isinstance(self._state, AbstractContextManager):
-            self._exits.enter_context(self._state)
-        reset = getattr(self._state, "reset", lambda: None)
-        return _text(self._result(reset(**_taken_by(reset, row))), limit)
+        return text
 
     def call_tools(self, calls: Sequence[Mapping[str, Any]], limit: int) -> list[ToolResult]:
         """Functions run together. An environment's plain methods share its state, so they run in order."""
@@ -83,10 +101,10 @@ class Program:
                 known = ", ".join([*functions, *methods])
                 return _error(Failure(f"There is no tool {call['name']!r:.80}. The tools are: {known}.", "unknown"))
             try:
-                inspect.signature(tool).bind(**call["arguments"])
+                arguments = _typed(tool, call["arguments"])
             except TypeError as error:
                 return _error(Failure(f"Wrong arguments for {call['name']}: {error}.", "arguments"))
-            return _caught(partial(tool, **call["arguments"]))
+            return _caught(partial(tool, **arguments))
 
         async def finish(call: Mapping[str, Any], threads: ThreadPoolExecutor, started: Any) -> ToolResult:
             result = await self._loop.get_loop().run_in_executor(threads, start, call) if started is start else started
@@ -121,17 +139,24 @@ class Program:
         return None if reward is None else _reward(reward)
 
     def get_reward(self) -> float:
-        return _reward(self._result(self._state.get_reward()))
+        return _reward(self._result(self._state.get_reward()), " from get_reward")
 
     def end(self) -> None:
         """Let the environment clean up, before the process is killed."""
-        self._exits.close()
+        self._call_first(("__exit__", "__aexit__"), None, None, None)
         self._state = None
+
+    def _call_first(self, names: Sequence[str], *arguments: None) -> None:
+        if method := next((getattr(self._state, name) for name in names if hasattr(self._state, name)), None):
+            self._result(method(*arguments))
 
     def _methods(self) -> dict[str, Callable[..., Any]]:
         names = [name for name in dir(type(self._state)) if not name.startswith("_") and name not in _NO_TOOLS]
+        members = {name: getattr(type(self._state), name) for name in names}
         return {
-            name: getattr(self._state, name) for name in names if inspect.isroutine(getattr(type(self._state), name))
+            name: getattr(self._state, name)
+            for name, own in members.items()
+            if inspect.isroutine(own) and not isinstance(own, cached_property)
         }
 
     def _result(self, result: Any) -> Any:
@@ -162,6 +187,26 @@ def _schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
         ) from error
 
 
+def _required(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return [own.name for own in parameters if own.default is own.empty and own.kind not in starred]
+
+
+def _typed(tool: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers, text and truth values as their hints say, since some formats of a call have only text."""
+    (signature := inspect.signature(tool)).bind(**arguments)
+    typed = dict(arguments)
+    for name, parameter in signature.parameters.items():
+        kind = str(getattr(parameter.annotation, "__name__", parameter.annotation))
+        if kind in _SCALARS and typed.get(name, parameter.default) is not parameter.default:
+            try:
+                typed[name] = _SCALARS[kind].validate_python(typed[name])
+            except ValidationError:
+                raise TypeError(f"{name} must be of type {kind}") from None
+    return typed
+
+
 def _taken_by(function: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -187,13 +232,13 @@ def _cut(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}\n[{len(text) - limit:,} more characters were cut off]"
 
 
-def _text(result: Any, limit: int) -> str | None:
+def _text(result: Any, limit: int, source: str = "") -> str | None:
     if not isinstance(result, str | None):
-        raise WrongResult(f"returned {result!r:.80}, and not text or None")
+        raise WrongResult(f"returned {result!r:.80}{source}, and not text or None")
     return None if result is None else str(result[:limit])
 
 
-def _reward(result: Any) -> float:
+def _reward(result: Any, source: str = "") -> float:
     if not hasattr(result, "__float__") or not abs(reward := float(result)) <= MAX_REWARD:
-        raise WrongResult(f"returned {result!r:.80}, and not a finite number")
+        raise WrongResult(f"returned {result!r:.80}{source}, and not a finite number")
     return reward

@@ -96,6 +96,8 @@ def load(key: str, name: str, sources: KeptSources) -> tuple[Any, ModuleType]:
         functions = [other for other, value in vars(module).items() if callable(value)]
         hint = f" Did you mean {nearest(attribute, functions)}?" if functions else ""
         kind = "class" if key == "environment" else "function"
+        if found is not None:
+            raise UserError(f"env.{key}={name} is of type {type(found).__name__}, and must be a {kind}.")
         raise UserError(f"{where} has no {kind} {attribute}, which env.{key} names.{hint}")
     return found, module
 

@@ -45,6 +45,8 @@ class Task:
             self.environment = _multi_turn(job, model, self._turns, processes, stack) if processes else self._turns
             program = processes.description if processes else None
             self.problems = load_problems(job, model, caller.rows, for_training, program)
+            if program:
+                program.check_columns(self.problems.columns)
             self.sampling = Sampling(config.temperature, config.top_k, config.top_p)
             stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
             longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)

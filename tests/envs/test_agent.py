@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -134,12 +135,23 @@ def raises(client, row):
     raise KeyError(create(client).choices[0].message.content)
 
 
+def trips_after_the_limit(client, row):
+    with suppress(openai.BadRequestError):
+        never_ends(client, row)
+    raise KeyError
+
+
+def asks_for_many(client, row):
+    create(client)
+    create(client, n=5)
+
+
 def asks_nothing(client, row):
     return 1
 
 
 CASES = [uses_a_tool, streams, sets_limits, retries, compacts, errs, never_ends, overflows, loops, hangs, crashes]
-CASES += [gives_up, raises, asks_nothing]
+CASES += [trips_after_the_limit, asks_for_many, gives_up, raises, asks_nothing]
 
 
 def agent(base_url, api_key, row):
@@ -219,6 +231,21 @@ def test_errors_have_openais_shapes_and_a_key_dies_with_its_episode(play):
 def test_an_agent_that_is_cut_short_gets_the_unfinished_reward(play, case, reason, turns):
     episode = play(case, "3")
     assert (episode.stop_reason, episode.interaction.turns, episode.score.reward) == (reason, turns, -1)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"), [(trips_after_the_limit, "raised KeyError"), (asks_for_many, "n=5 is more")]
+)
+def test_an_agents_mistake_at_a_limit_is_reported(play, case, cause):
+    play(case, "3")
+    assert [cause in report.cause for report in play.player.reports] == [True]
+
+
+def test_env_reward_scores_what_is_cut_short_only_for_an_agent_that_returns_none(tool_folder):
+    rows = [{"case": CASES.index(case)} for case in (crashes, sets_limits)]
+    config = {"env.agent": f"{__file__}:agent", "env.unfinished_reward": -1}
+    with player(tool_folder(), config, rows, reward=lambda completions: [5.0] * len(completions)) as play:
+        assert [play("abcdef", row=row).score.reward for row in (0, 1, 0)] == [5, 1, -1]
 
 
 def test_waiting_for_the_model_is_no_hang_and_a_turn_that_nobody_read_is_dropped(play):

@@ -1,6 +1,8 @@
 """Tools, environments and simulated users."""
 
+import random
 import time
+from functools import cached_property
 
 import psutil
 import pytest
@@ -45,6 +47,11 @@ def test_sampled_ids_stay_in_one_sequence_however_the_template_would_space_them(
 
 def test_the_math_grader_reads_the_last_turn_and_no_tools_result(play):
     assert play(call("add", a=1, b=2)).score.reward == 0
+    assert play("#### 3\n" + call("add", a=1, b=2)).score.reward == 0
+
+
+def test_arguments_get_the_type_of_their_hint(play):
+    assert results(play(call("add", a="1", b=2.0) + call("echo", text=7, times="2"), "3")) == ["3", "77"]
 
 
 def test_a_tools_text_stays_text_if_it_spells_special_tokens(play):
@@ -70,6 +77,7 @@ def test_the_calls_of_a_turn_run_together_and_answer_in_order(play, tool):
         (call("misbehave", how="exit"), "Error: SystemExit: 3"),
         (call("ad"), "Error: There is no tool 'ad'. The tools are: add, echo"),
         (call("add", a=1), "Error: Wrong arguments for add: missing a required argument: 'b'"),
+        (call("add", a=1, b="x"), "Error: Wrong arguments for add: b must be of type int"),
         ("<tool_call>{oops</tool_call>", "Error: Malformed tool call."),
         ("<tool_call>[1]</tool_call>", "Error: Malformed tool call."),
         ('<tool_call>{"name": "add", "arguments": 1}</tool_call>', "Error: Malformed tool call."),
@@ -179,9 +187,9 @@ def test_code_that_fails_by_itself_leaves_its_episode_out_of_training(tool_folde
         return time.sleep(600) if how == "hang" else 1 / (how != "user") and None
 
     causes = {
-        "reset": "env.environment=<python>:Broken returned 1, and not text or None",
+        "reset": "env.environment=<python>:Broken returned 1 from reset, and not text or None",
         "silent": "The row has no prompt, and env.environment's reset returned none",
-        "reward": "env.environment=<python>:Broken returned nan, and not a finite number",
+        "reward": "env.environment=<python>:Broken returned nan from get_reward, and not a finite number",
         "user": "env.user=<python>:user raised ZeroDivisionError: division by zero",
         "hang": "env.user=<python>:user did not return within env.timeout_seconds=3",
     }
@@ -193,6 +201,27 @@ def test_code_that_fails_by_itself_leaves_its_episode_out_of_training(tool_folde
     assert summary.training_metrics(groups)["train/reward"] == 1
     with pytest.raises(UserError, match=r"All 2 episodes failed\. First failure: env\.environment"):
         summary.check_any_scored(groups[:2])
+
+
+@pytest.mark.parametrize("hook", ["__exit__", "__aexit__"])
+def test_a_group_draws_one_task_and_each_episode_cleans_up(tool_folder, tmp_path, hook):
+    class Drawn:
+        table = cached_property(lambda self: [1, 2])
+
+        def reset(self):
+            return str(random.random())
+
+        def get_reward(self):
+            return random.random()
+
+    async def leave(self, *_):
+        (tmp_path / str(random.random())).touch()
+
+    setattr(Drawn, hook, leave)
+    with player(tool_folder(), environment=Drawn, size=3) as play:
+        episodes = play.group("ok").episodes
+    assert len({own.interaction.prompt for own in episodes}) == 1
+    assert len({own.score.reward for own in episodes}) == len(list(tmp_path.iterdir())) == 3
 
 
 def undescribed(a):
@@ -212,6 +241,10 @@ class Exploding:
         ({}, {"environment": Exploding}, "env.environment raised OSError: no licence, before any episode"),
         ({}, {"agent": undescribed}, r"env.agent must be a function of \(base_url, api_key, row\)"),
         ({}, {"agent": print, "user": print}, "user would be ignored, because the agent runs the whole episode"),
+        ({}, {"user": lambda messages, persona: None}, "env.user takes persona, which is no column"),
+        ({}, {"environment": type("E", (), {"reset": lambda _, row: None})}, r"reset takes row.*write \*\*row"),
+        ({}, {"environment": type("E", (), {"get_reward": lambda _, answer: 1})}, "get_reward takes answer"),
+        ({"env.tools": f"{NAMES}:SCHEMA"}, {}, "is of type dict, and must be a function"),
         ({}, {"user": 3}, "user= takes a function"),
         ({"env.user": f"{NAMES}:two_more_turn"}, {}, "Did you mean two_more_turns"),
         ({"env.user": "nowhere.py:user"}, {}, "Cannot import nowhere.py for env.user"),
