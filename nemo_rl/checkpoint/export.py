@@ -1,6 +1,7 @@
 """A checkpoint as a Hugging Face folder. It runs in one process, on the CPU."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -92,7 +93,8 @@ def _write_adapter(wrapped: Any, folder: Path) -> None:
         settings, targets = wrapped.active_peft_config, {name.rpartition(".lora_")[0] for name in factors}
         settings.target_modules, settings.inference_mode = targets, True
         endings = tuple(f".{target}" for target in targets)  # peft matches by ending, and so may match a tower's layer
-        settings.exclude_modules = {name for name, _ in base.named_modules() if name.endswith(endings)} - targets
+        if {name for name, _ in base.named_modules() if name.endswith(endings)} - targets:
+            settings.target_modules = "|".join(map(re.escape, sorted(targets)))  # a pattern must match the whole name
         settings.save_pretrained(folder)
 
 

@@ -138,7 +138,7 @@ def _from_template(tokenizer: Any, template: Any, name: str) -> ReplyParser:
 
 
 def _named(plain: ReplyParser, name: str) -> ReplyParser:
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         try:
             template = json.loads(Path(name).expanduser().read_bytes())
         except (OSError, ValueError, RecursionError) as error:

@@ -60,11 +60,11 @@ def test_a_later_turn_computes_only_its_new_tokens(model_folder, family):
         assert episodes.widest == 3 + 2 * turn
 
 
-def test_a_model_whose_cache_cannot_take_several_tokens_says_so_and_computes_whole_prompts(model_folder, capsys):
+def test_a_model_whose_cache_cannot_take_several_tokens_says_so_and_computes_whole_prompts(model_folder, caplog):
     episodes = Episodes(model_folder("jamba"))
     (sequence,) = episodes.turn([OPENING])
     episodes.turn([[*sequence, 5, 6]])
-    assert episodes.widest == len(sequence) + 2 and "whole prompt" in capsys.readouterr().out
+    assert episodes.widest == len(sequence) + 2 and "whole prompt" in caplog.text
 
 
 def test_turns_that_arrive_together_take_one_forward(model_folder):

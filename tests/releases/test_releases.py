@@ -16,6 +16,7 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/runs.jso
 RUNS = [(release, name) for release in RELEASES for name in json.loads((release / "runs.json").read_text())]
 # These had the value of a colocated run on a CPU, which `auto` still chooses there (generation/test_backends.py).
 NOW_AUTO = {f"policy.generation.vllm_cfg.{key}": "auto" for key in ("gpu_memory_utilization", "refit_transport")}
+NOW_AUTO |= {"env.reward": None}  # which is `math` for every job that those releases took
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=[f"{r.name} {name}" for r, name in RUNS])
 
