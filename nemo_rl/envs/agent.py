@@ -44,7 +44,8 @@ class Agent(MultiTurn):
 
     def _on_its_own_scale(self, episode: Episode) -> Episode:
         """If env.reward scored only the episodes that did not finish, that could pay better than finishing."""
-        if not (self.scores_itself and (own := episode.interaction) and own.is_cut_short and own.needs_rewards):
+        is_its_job = self.scores_itself or self.config.reward is None
+        if not (is_its_job and (own := episode.interaction) and own.is_cut_short and own.needs_rewards):
             return episode
         score = self.unfinished_score(episode.stop_reason)
         return replace(episode, score=score, interaction=replace(own, needs_rewards=False))
@@ -100,8 +101,10 @@ class _AgentEpisode:
             reason, score = failed.stop_reason, Score(failures=[failed.failure])
         elif not replies:
             score = Score(failures=[Failure(f"{what} ended without a turn of the model", "no turn")])
-        if not score.failures and (reward is not None or env.config.reward is None):
-            score = self._score(what, reward, reason)
+        elif reward is not None:
+            score = env.own_score(reward)
+        elif not reason and env.config.reward is None and self.problem.answer is None:  # which the math grader needs
+            score = Score(failures=[Failure(f"{what} returned no reward, and env.reward is not set", "no reward")])
 
         calls = sum(len(own.message.get("tool_calls", ())) for own in replies)
         malformed = sum(own.malformed is not None for own in replies)
@@ -113,16 +116,6 @@ class _AgentEpisode:
         cut_off = replies[-1].turn.stop_reason if replies and replies[-1].turn.stop_reason in LENGTH_LIMITS else None
         episode = self.transcript.episode(reason or self._limit or cut_off or "finished")
         return replace(episode, score=score, interaction=interaction)
-
-    def _score(self, what: str, reward: float | None, cut_short_by: str | None) -> Score:
-        """An empty score leaves it to the math grader."""
-        if reward is not None:
-            return self.env.own_score(reward)
-        if cut_short_by:
-            return self.env.unfinished_score(cut_short_by)
-        if self.problem.answer is None:
-            return Score(failures=[Failure(f"{what} returned no reward, and env.reward is not set", "no reward")])
-        return Score()
 
     async def _run(self, what: str) -> float | None:
         env, row = self.env, self.problem.row.columns

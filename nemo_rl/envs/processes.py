@@ -134,7 +134,6 @@ class EpisodeProcesses:
                 answer = await process.ask(what, IMPORT_SECONDS, "describe")
                 if isinstance(answer, UserError):
                     raise answer
-                await process.ask(what, IMPORT_SECONDS, "end")
                 return answer
         except CodeFailed as failed:
             raise UserError(

@@ -29,6 +29,9 @@ from nemo_rl.policy.dtensor.lone_rank import copy_to
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
 
+# torch warns of rounding whenever `whole` takes two collectives, but a gather is exact.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
 # A lone rank keeps a copy of the trained weights through a pass. It may take this share of the memory.
 COPY_SHARE = 1 / 16
 
@@ -109,8 +112,6 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def whole(tensor: Tensor) -> Tensor:
-    # torch warns of rounding whenever it takes two collectives, but a gather is exact.
-    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
