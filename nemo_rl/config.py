@@ -200,6 +200,22 @@ class GRPOJob(Job):
         return self
 
     @model_validator(mode="after")
+    def _can_overlap(self) -> Self:
+        overlap, needs = self.grpo.async_grpo, []
+        if overlap.enabled and self.policy.generation.colocated.enabled:
+            needs.append(
+                "policy.generation.colocated.enabled=false, because a colocated generator has no GPU while the policy "
+                "trains"
+            )
+        if overlap.age and not self.loss_fn.use_importance_sampling_correction:
+            needs.append(
+                "loss_fn.use_importance_sampling_correction=true, because older weights have sampled its rollouts"
+            )
+        if needs:
+            raise ValueError(f"grpo.async_grpo.enabled=true needs {'; and '.join(needs)}. See recipe=async")
+        return self
+
+    @model_validator(mode="after")
     def _short_completions_go_unpunished(self) -> Self:
         shaping = self.grpo.reward_shaping
         if shaping.enabled and shaping.buffer(self.max_new_tokens) > self.max_new_tokens:

@@ -1,8 +1,8 @@
 """The `grpo` and `sft` sections."""
 
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nemo_rl.base.section import Section
 
@@ -33,6 +33,33 @@ class RewardShapingConfig(Section):
         return self.overlong_buffer_length or max(1, max_new_tokens // 5)
 
 
+class AsyncConfig(Section):
+    enabled: bool = False
+    max_trajectory_age_steps: NonNegativeInt = 1
+    max_wait_seconds: NonNegativeFloat | None = Field(None, le=10**6)
+    in_flight_weight_updates: bool = False
+    recompute_kv_cache_after_weight_updates: bool = False
+
+    @property
+    def age(self) -> int:
+        return self.max_trajectory_age_steps if self.enabled else 0
+
+    @property
+    def in_flight(self) -> Literal["keep", "recompute"] | None:
+        if not (self.age and self.in_flight_weight_updates):
+            return None
+        return "recompute" if self.recompute_kv_cache_after_weight_updates else "keep"
+
+    @model_validator(mode="after")
+    def _has_a_cache_to_recompute(self) -> Self:
+        if self.enabled and self.recompute_kv_cache_after_weight_updates and not self.in_flight_weight_updates:
+            raise ValueError(
+                "recompute_kv_cache_after_weight_updates would be ignored, because no request runs across an update; "
+                "set in_flight_weight_updates=true"
+            )
+        return self
+
+
 class GRPOConfig(LoopConfig):
     num_prompts_per_step: PositiveInt = 4
     num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
@@ -43,6 +70,7 @@ class GRPOConfig(LoopConfig):
     dynamic_sampling_max_gen_batches: PositiveInt = 10
     overlong_filtering: bool = False
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
+    async_grpo: AsyncConfig = AsyncConfig()
 
     @property
     def max_draws(self) -> int | None:

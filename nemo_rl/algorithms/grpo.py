@@ -10,7 +10,8 @@ import torch
 
 from nemo_rl.algorithms.config import GRPOConfig
 from nemo_rl.algorithms.diagnostics import Diagnostics
-from nemo_rl.algorithms.update import update
+from nemo_rl.algorithms.overlap import Overlap
+from nemo_rl.algorithms.update import fresh_error, update
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
 from nemo_rl.objectives.advantages import group_advantages, overlong_penalty
@@ -18,7 +19,9 @@ from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.buffer import Buffer
 from nemo_rl.rollouts.episode import Group
+from nemo_rl.rollouts.ledger import Ledger
 from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
 from nemo_rl.rollouts.to_batch import to_batch
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.launch import Launch
@@ -33,17 +36,24 @@ def run(job: GRPOJob, caller: Caller) -> Path | None:
 
 
 def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
-    config, validation = job.grpo, task.problems.validation[: job.grpo.max_val_samples]
-    size, diagnostics = config.num_generations_per_prompt, Diagnostics(config, session.run.warn)
+    config, validation, schedule = job.grpo, task.problems.validation[: job.grpo.max_val_samples], session.schedule
+    diagnostics, overlap = Diagnostics(config, session.run.warn), Overlap(config.async_grpo, session.run, session.done)
+    earlier = read_outstanding(session.resumed_from, schedule.row)
+    ledger = Ledger(schedule, config.async_grpo.age, config.seed, session.done, earlier)
     with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
-        buffer = Buffer(runner, session.schedule, size, task.sampling, config.seed, config.max_draws)
+        size, max_wait = config.num_generations_per_prompt, config.async_grpo.max_wait_seconds
+        buffer = Buffer(runner, schedule, ledger, size, task.sampling, config.max_draws, max_wait)
         for step in session.steps(partial(validate, session, runner, validation)):
-            sampled, chosen = buffer.take(step, session.timer)
-            groups = with_advantages(chosen, config, job.max_new_tokens)
+            taken = buffer.take(step, session.timer)
+            groups = with_advantages(taken.chosen, config, job.max_new_tokens)
             batch = to_batch(summary.episodes_of(groups))
-            metrics = update(session, batch, loss, task.sampling) | summary.training_metrics(sampled)
-            diagnostics.check(sampled, metrics)
-            session.finish_step(metrics, summary.samples({own.seed: own for own in sampled + groups}.values()))
+            metrics = update(session, batch, loss, task.sampling) | summary.training_metrics(taken.sampled)
+            metrics |= overlap.metrics(step, taken, batch, session.timer.seconds, runner.idle_seconds())
+            diagnostics.check(taken.sampled, metrics)
+            samples = summary.samples({own.seed: own for own in taken.sampled + groups}.values())
+            logged = session.finish_step(metrics, samples, partial(write_outstanding, buffer.outstanding()))
+            overlap.advise(step, logged, is_last=step == len(schedule))
+            diagnostics.check_stale(metrics, partial(fresh_error, session, runner, groups, task.sampling))
 
 
 def with_advantages(groups: Sequence[Group], config: GRPOConfig, max_new_tokens: int) -> list[Group]:

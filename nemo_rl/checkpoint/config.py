@@ -6,10 +6,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from nemo_rl.base.section import Section
 
-# Keys that shape the updates, and that a resumed run may change all the same, to get past a divergence.
+# Keys that shape the updates, and that a resumed run may change all the same, to get past a divergence or a wait.
 TUNABLE = (
     *("policy.optimizer.kwargs.lr", "policy.max_grad_norm", "loss_fn.reference_policy_kl_penalty"),
     *("loss_fn.ratio_clip_min", "loss_fn.ratio_clip_max", "loss_fn.ratio_clip_c"),
+    "loss_fn.use_importance_sampling_correction",
+    *(f"loss_fn.truncated_importance_sampling_{key}" for key in ("type", "ratio", "ratio_min")),
+    *(f"grpo.async_grpo.{key}" for key in ("enabled", "max_trajectory_age_steps", "max_wait_seconds")),
+    *(f"grpo.async_grpo.{key}" for key in ("in_flight_weight_updates", "recompute_kv_cache_after_weight_updates")),
 )
 
 

@@ -43,6 +43,7 @@ class Saver:
 
     health: Health = field(default_factory=Health)
     unsaved: Record | None = None  # of the last step, if it has no checkpoint
+    _write_more: Callable[[Path], None] = lambda _: None
     _resumed_step: int = 0
     _earlier: dict[str, Any] = field(default_factory=dict)  # what may change at a resume, as it was before
     _earlier_code: dict[str, str] = field(default_factory=dict)
@@ -68,12 +69,13 @@ class Saver:
             if (was := self._earlier_code.pop(name, now)) != now:
                 yield self._resumed_step + 1, f"env.reward's code in {name}", was, now
 
-    def note_step(self, step: int, data_position: int, metrics: Metrics) -> None:
+    def note_step(self, step: int, data_position: int, metrics: Metrics, write_more: Callable[[Path], None]) -> None:
         """Remember what a checkpoint of this step would record, and prune, now that the last one has been tried."""
         self.health.add(step, metrics)
         if self._may_prune:
             self.prune(self.health.sound_step)
         self.unsaved = self._record(step, data_position, metrics) if self.config.enabled else None
+        self._write_more = write_more
 
     @contextmanager
     def saving(self) -> Iterator[Callable[[Metrics], float]]:
@@ -97,6 +99,7 @@ class Saver:
                 except UserError as error:
                     raise error if isinstance(error, WorkerLost | OutOfMemory) else OSError(error) from error
                 self.write_model_files(partial / MODEL_FILES)
+                self._write_more(partial)
                 seconds = time.perf_counter() - start
                 yield finish
         except OSError as error:

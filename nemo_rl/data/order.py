@@ -55,7 +55,7 @@ class Schedule[T]:
     max_steps: int | None
     max_epochs: int | None
     seed: int | None  # None keeps the rows' order
-    # Rows that were missing from the last step of a run, which was then extended, less those of `draw_again`.
+    # Rows that were missing from the last step of a run, which was then extended, less those of `skip`.
     shortfall: int = 0
 
     def __post_init__(self) -> None:
@@ -67,14 +67,21 @@ class Schedule[T]:
 
     def rows_of(self, step: int) -> list[T]:
         """Return the rows of `step`, which is counted from 1."""
-        return [self._row(*divmod(p, len(self.rows))) for p in range(self.position(step - 1), self.position(step))]
+        return list(map(self.row, range(self.position(step - 1), self.position(step))))
 
-    def draw_again(self, step: int) -> list[T]:
-        """Take another step's worth of rows for `step`, while the epochs last. The run may then have fewer steps."""
-        later = replace(self, shortfall=self.shortfall - self.per_step)
-        if rows := later.rows_of(step):
-            self.shortfall = later.shortfall
-        return rows
+    def row(self, position: int) -> T:
+        epoch, index = divmod(position, len(self.rows))
+        return self.rows[index if self.seed is None else shuffled(index, len(self.rows), f"{self.seed} {epoch}")]
+
+    def draw_again(self, step: int) -> bool:
+        """Give `step` another step's worth of rows, unless the epochs have ended."""
+        has_more = replace(self, shortfall=self.shortfall - self.per_step).position(step) > self.position(step)
+        self.skip(self.per_step * has_more)
+        return has_more
+
+    def skip(self, count: int) -> None:
+        """The current step uses up so many more rows. The run may then have fewer steps."""
+        self.shortfall -= count
 
     def position(self, step: int) -> int:
         """How many rows have been taken after `step`."""
@@ -82,9 +89,6 @@ class Schedule[T]:
 
     def resumed(self, step: int, position: int) -> Self:
         return replace(self, shortfall=step * self.per_step - position)
-
-    def _row(self, epoch: int, index: int) -> T:
-        return self.rows[index if self.seed is None else shuffled(index, len(self.rows), f"{self.seed} {epoch}")]
 
     @property
     def _total(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from nemo_rl.base.imports import heavy_imports
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
-from nemo_rl.generation.protocol import Engine
+from nemo_rl.generation.protocol import Engine, InFlight
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.generation.vllm.arguments import vllm_arguments
@@ -43,6 +43,7 @@ class EngineSpec:
     shares_gpus: bool = False  # whether it sleeps while the policy trains, and the policy offloads for it
     transport: Transport = "object_store"
     stored_as: Any = None  # the model's config, if the engine takes tensors as a model's files have them
+    in_flight: InFlight = None
 
 
 def engine_spec(
@@ -54,11 +55,12 @@ def engine_spec(
     stops: Stops,
     max_length: int,
     with_experts: bool = False,
+    in_flight: InFlight = None,
 ) -> EngineSpec:
     """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`."""
     if _backend(config, on_gpus) == "transformers":
-        make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts)
-        return EngineSpec(make, f"Lower {_KEY}batch_size={config.batch_size}.")
+        make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts, in_flight)
+        return EngineSpec(make, f"Lower {_KEY}batch_size={config.batch_size}.", in_flight=in_flight)
     check_vllm(config, on_gpus, model)
     if with_experts:
         _check_replay(config.vllm_kwargs)
@@ -67,11 +69,12 @@ def engine_spec(
             f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it."
         )
     return EngineSpec(
-        partial(_build_vllm, name, precision, config, stops, max_length, with_experts),
+        partial(_build_vllm, name, precision, config, stops, max_length, with_experts, in_flight),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
         config.colocated.enabled,
         config.transport(on_gpus),
         model,
+        in_flight,
     )
 
 

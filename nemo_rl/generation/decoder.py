@@ -81,6 +81,14 @@ class Decoder:
             state.cache.reorder_cache(parents)
         return self._forward(torch.cat([state.tokens[parents], newest[:, None]], 1), state, parents)
 
+    def recompute(self, state: DecoderState, rows: list[int]) -> DecoderState:
+        """A state of these rows under the model's new weights. It keeps the experts under which they were sampled."""
+        tokens, experts = state.tokens[rows], None if state.experts is None else state.experts[rows]
+        if state.cache is not None:
+            state.cache.layers.clear()  # or both caches would be in memory at once
+        fresh = self.start([row[row >= 0].tolist() for row in tokens])
+        return fresh if experts is None else replace(fresh, experts=experts[:, -fresh.tokens.shape[1] :])
+
     def copy_row(self, state: DecoderState, row: int) -> DecoderState:
         """A state of that row alone. `state` stays as it is."""
         # Reordering makes new tensors, so the old ones need no copy.

@@ -14,6 +14,8 @@ from nemo_rl.nn.sampling import Sampling
 STEPS_PER_CALL = 8
 
 type StopReason = Literal["stop_token", "stop_string", "length"]
+# What a refit does to the cache of the requests that are running. With None, none may be.
+type InFlight = Literal["keep", "recompute"] | None
 
 
 @dataclass(frozen=True)
@@ -56,4 +58,4 @@ class Engine(Protocol):
         """Take one bucket of a refit."""
 
     def finish_refit(self, policy_version: int) -> None:
-        """Raise unless every tensor has arrived."""
+        """Raise unless every tensor has arrived. No request that starts from now on may use what was cached before."""

@@ -4,12 +4,13 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.errors import WorkerLost
-from nemo_rl.generation.protocol import Completion, Request
+from nemo_rl.generation.protocol import Completion, InFlight, Request
 
 
 class Router:
@@ -38,23 +39,37 @@ class Router:
         return request.max_new_tokens + len(request.prompt) * (request.index == 0)
 
 
+@dataclass
+class _Replica:
+    queue: dict[int, Request] = field(default_factory=dict)  # what its next call brings it
+    running: set[int] = field(default_factory=set)
+    ended: set[int] = field(default_factory=set)  # the groups of which it is yet to be told that
+
+
 class Sampler:
     """Requests may come at any time, from one event loop. Each is answered as soon as it finishes."""
 
     def __init__(
-        self, engines: WorkerGroup, replica_size: int = 1, recover: Callable[[WorkerLost], None] | None = None
+        self,
+        engines: WorkerGroup,
+        replica_size: int = 1,
+        recover: Callable[[WorkerLost], None] | None = None,
+        in_flight: InFlight = None,
     ) -> None:
         """`recover` replaces and refits the engines, or raises."""
-        self.engines, self._replica_size, self._recover = engines, replica_size, recover
+        self.engines, self._replica_size, self._recover, self._in_flight = engines, replica_size, recover, in_flight
         self.router = Router(engines.size // replica_size)
         self._threads = ThreadPoolExecutor(max(1, self.router.replicas))  # a call to a replica blocks
         self._numbers = count()
         self._unfinished: dict[int, tuple[Request, asyncio.Future[Completion]]] = {}
-        self._unsent: dict[int, Request] = {}
-        self._held: set[int] = set()  # the groups of which an engine may hold something between turns
-        self._ended: set[int] = set()  # those of them whose engine is yet to be told
+        self._held: set[int] = set()  # the groups of which an engine may hold something that nobody waits for
+        self._ended: set[int] = set()  # those of them that have been released
+        self._start_over()
         self._server: asyncio.Task[None] | None = None
         self._arrival: asyncio.Future[None] | None = None
+        self._recovery: asyncio.Future[None] | None = None
+        self._error: Exception | None = None  # the last that ended requests
+        self._is_paused, self._may_recover = False, True
 
     async def sample(self, request: Request) -> Completion:
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
@@ -62,7 +77,12 @@ class Sampler:
         if request.episode is not None:
             self._held.add(request.seed)
         self._wake()
-        return await answer
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            if number in self._unfinished:
+                self._held.add(request.seed)
+            raise
 
     def release(self, seed: int) -> None:
         """That group has ended. Its requests that nobody waits for any more are dropped."""
@@ -78,75 +98,129 @@ class Sampler:
         if self._server and not self._server.done():
             await asyncio.shield(self._server)
 
+    async def allow_recovery(self, allowed: bool) -> None:
+        """Recovery needs the policy, so it must wait while that trains. Forbidding it waits for one that has begun."""
+        self._may_recover = allowed
+        if allowed and self._lost:
+            self._wake()
+        elif not allowed and self._recovery and not self._recovery.done():
+            await asyncio.wait([self._recovery])
+
+    def refit(self, send: Callable[[], object]) -> None:
+        """Call `send` between two calls of each engine, from outside the event loop. It returns true if it replaced them.
+
+        Requests that the engines have begun finish first, unless they take updates in flight. Others wait.
+        """
+        if self._server is None or (loop := self._server.get_loop()).is_closed():
+            send()
+            return
+        asyncio.run_coroutine_threadsafe(self._pause(), loop).result()
+        if self._error:
+            raise self._error
+        if lost := self._lost:
+            self._mend(lost)
+        loop.call_soon_threadsafe(self._resume, bool(send() or lost))
+
     def close(self) -> None:
         """Wait for the calls that are under way."""
         self._threads.shutdown(cancel_futures=True)
 
+    async def _pause(self) -> None:
+        self._is_paused = True
+        await self.drain()
+
+    def _resume(self, has_new_engines: bool) -> None:
+        self._is_paused = False
+        if has_new_engines:
+            self._start_over()
+        self._wake()
+
+    def _start_over(self) -> None:
+        """The engines have none of the unfinished requests."""
+        self._unsent = {number: request for number, (request, _) in self._unfinished.items()}
+        self._replicas, self._loads = [_Replica() for _ in range(self.router.replicas)], Counter[int]()
+        self._lost: WorkerLost | None = None
+
+    def _mend(self, lost: WorkerLost) -> None:
+        if self._recover is None:
+            raise lost
+        self._recover(lost)
+
     def _wake(self) -> None:
-        if self._server is None or self._server.done():
+        if self._server and not self._server.done():
+            if self._arrival and not self._arrival.done():
+                self._arrival.set_result(None)
+        elif not self._is_paused:
             # It starts after the tasks that are ready now, so their requests reach the engines together.
             self._server = asyncio.create_task(self._serve())
-        elif self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
 
     async def _serve(self) -> None:
         try:
-            while lost := await self._until_idle():
-                if self._recover is None:
-                    raise lost
-                await self._in_thread(self._recover, lost)
-                self._unsent = {number: request for number, (request, _) in self._unfinished.items()}
-        except Exception as error:
-            for _, answer in self._unfinished.values():
-                if not answer.done():
-                    answer.set_exception(error)
-        finally:
-            self._unfinished, self._unsent = {}, {}
+            while (lost := await self._until_idle()) and self._may_recover and not self._is_paused:
+                self._recovery = self._in_thread(self._mend, lost)
+                await self._recovery
+                self._start_over()
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, Exception):  # or else the event loop ends
+                self._error = error
+                for _, answer in self._unfinished.values():
+                    if not answer.done():
+                        answer.set_exception(error)
+            self._unfinished = {}
+            self._start_over()
 
     async def _until_idle(self) -> WorkerLost | None:
         """Keep a call going on each replica that has work. After a loss, only the calls under way are awaited."""
-        queues: list[dict[int, Request]] = [{} for _ in range(self.router.replicas)]
-        releases: dict[int, set[int]] = {}  # by replica
         calls: dict[asyncio.Future[Any], int] = {}
-        loads, lost = Counter[int](), None
         while True:
-            for number, replica in self.router.route(self._unsent, loads).items():
-                queues[replica][number] = self._unsent.pop(number)
-            while self._ended:
-                replica = self.router.forget(seed := self._ended.pop()) or 0
-                releases.setdefault(replica, set()).add(seed)
-                for number in [number for number, (own, _) in self._unfinished.items() if own.seed == seed]:
-                    loads[replica] -= self.router.cost(self._unfinished.pop(number)[0])
-                    queues[replica].pop(number, None)
-            for replica in () if lost else sorted({*+loads, *releases} - set(calls.values())):
-                if replica in releases:
-                    calls[self._call(replica, "release", releases.pop(replica))] = replica
-                else:
-                    calls[self._call(replica, "generate", queues[replica])], queues[replica] = replica, {}
+            self._sort_out()
+            for index in () if self._lost else sorted(set(range(self.router.replicas)) - set(calls.values())):
+                if call := self._next_call(index):
+                    calls[call] = index
             if not calls:
-                return lost
+                return self._lost
             self._arrival = asyncio.get_running_loop().create_future()
             await asyncio.wait([*calls, self._arrival], return_when=asyncio.FIRST_COMPLETED)
             for call in [call for call in calls if call.done()]:
-                replica = calls.pop(call)
+                index = calls.pop(call)
                 try:
-                    loads[replica] -= self._answer(call.result()[0] or {})
+                    completions = call.result()[0] or {}
                 except WorkerLost as error:
-                    lost = lost or error
+                    self._lost = self._lost or error
+                    continue
+                for number in sorted(completions.keys() & self._unfinished.keys()):  # an error may have ended others
+                    if not (answer := self._remove(number, index)).done():
+                        answer.set_result(completions[number])
 
-    def _call(self, replica: int, method: str, argument: object) -> asyncio.Future[Any]:
-        ranks = range(replica * self._replica_size, (replica + 1) * self._replica_size)
-        return self._in_thread(self.engines.call_ranks, ranks, method, argument)
+    def _sort_out(self) -> None:
+        """Give new requests and released groups to their replicas."""
+        for number, index in self.router.route(self._unsent, self._loads).items():
+            self._replicas[index].queue[number] = self._unsent.pop(number)
+        while self._ended:
+            index = self.router.forget(seed := self._ended.pop()) or 0
+            self._replicas[index].ended.add(seed)
+            for number in [number for number, (own, _) in self._unfinished.items() if own.seed == seed]:
+                self._remove(number, index)
 
-    def _answer(self, completions: dict[int, Completion]) -> int:
-        """Returns the load that they were. Those of requests that an error has already ended are dropped."""
-        load = 0
-        for number in sorted(completions.keys() & self._unfinished.keys()):
-            request, answer = self._unfinished.pop(number)
-            load += self.router.cost(request)
-            if not answer.done():
-                answer.set_result(completions[number])
-        return load
+    def _next_call(self, index: int) -> asyncio.Future[Any] | None:
+        replica, ranks = self._replicas[index], range(index * self._replica_size, (index + 1) * self._replica_size)
+        if replica.ended:
+            ended, replica.ended = replica.ended, set()
+            return self._in_thread(self.engines.call_ranks, ranks, "release", ended)
+        new: dict[int, Request] = {}
+        if not self._is_paused:
+            new, replica.queue = replica.queue, {}
+        replica.running |= new.keys()
+        if not replica.running or (self._is_paused and self._in_flight):
+            return None
+        return self._in_thread(self.engines.call_ranks, ranks, "generate", new)
+
+    def _remove(self, number: int, index: int) -> asyncio.Future[Completion]:
+        request, answer = self._unfinished.pop(number)
+        self._loads[index] -= self.router.cost(request)
+        self._replicas[index].queue.pop(number, None)
+        self._replicas[index].running.discard(number)
+        return answer
 
     def _in_thread(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         call = asyncio.get_running_loop().run_in_executor(self._threads, function, *args)

@@ -12,7 +12,7 @@ from torch import Tensor
 from nemo_rl.errors import Diverged
 from nemo_rl.generation.decoder import Decoder, DecoderState
 from nemo_rl.generation.few_rows import speed_up_few_rows
-from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
+from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
 from nemo_rl.generation.turn_cache import TurnCache
@@ -28,6 +28,7 @@ class _Sequence:
     completion: PartialCompletion
     random: np.random.Generator
     row: int = 0  # in its batch; sequences with the same history have the same one
+    is_stale: bool = False  # whether older weights have computed part of its cache
 
 
 @dataclass
@@ -45,9 +46,15 @@ class TransformersEngine:
     """
 
     def __init__(
-        self, model_name: str, precision: str, stops: Stops, batch_size: int, with_experts: bool = False
+        self,
+        model_name: str,
+        precision: str,
+        stops: Stops,
+        batch_size: int,
+        with_experts: bool = False,
+        in_flight: InFlight = None,
     ) -> None:
-        self._stops, self._batch_size = stops, batch_size
+        self._stops, self._batch_size, self._in_flight = stops, batch_size, in_flight
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)
         offer_recurrent_kernels(self.device, dtype)
@@ -89,7 +96,7 @@ class TransformersEngine:
 
     def start_refit(self) -> None:
         self._turns.clear()
-        self._refit.start(is_generating=bool(self._waiting or self._running))
+        self._refit.start(is_generating=bool(self._waiting or self._running) and not self._in_flight)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         own = pretrained.named_weights(self.model)
@@ -100,8 +107,16 @@ class TransformersEngine:
                 own[name].data = own[name].data.to(tensor.dtype)
             own[name].copy_(tensor)
 
+    @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:
         self._refit.finish(policy_version)
+        for batch in self._running:
+            if self._in_flight == "recompute":
+                rows = sorted({sequence.row for sequence in batch.sequences})
+                batch.state = self._decoder.recompute(batch.state, rows)
+                batch.sequences = [replace(own, row=rows.index(own.row)) for own in batch.sequences]
+            else:
+                batch.sequences = [replace(own, is_stale=True) for own in batch.sequences]
 
     def _admit(self) -> dict[int, Request]:
         """Whole groups that can start as one batch. A backlog waits for half the room, as a start costs a forward."""
@@ -165,7 +180,7 @@ class TransformersEngine:
             for sequence, token, logprob in drawn
             if (completion := sequence.completion.add(token, logprob, self._refit.version, self._stops))
         }
-        ended = [(own.completion.request, own.row) for own in batch.sequences if own.number in finished]
-        self._turns.keep(batch.state, ended)
+        ended = [own for own in batch.sequences if own.number in finished and not own.is_stale]
+        self._turns.keep(batch.state, [(own.completion.request, own.row) for own in ended])
         batch.sequences = [sequence for sequence in batch.sequences if sequence.number not in finished]
         return finished

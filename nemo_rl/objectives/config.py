@@ -1,6 +1,6 @@
 """The `loss_fn` section."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -16,7 +16,9 @@ class LossConfig(Section):
     use_cispo: bool = False
     sequence_level_importance_ratios: bool = False
     use_importance_sampling_correction: bool = False
+    truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
     truncated_importance_sampling_ratio: float | None = Field(None, ge=1)
+    truncated_importance_sampling_ratio_min: float | None = Field(None, ge=0, le=1)
     token_level_loss: bool = True
     normalize_by_max_length: bool = False
 
@@ -26,6 +28,9 @@ class LossConfig(Section):
             raise ValueError("use_cispo=true would ignore ratio_clip_c; ratio_clip_max is its bound")
         if self.truncated_importance_sampling_ratio and not self.use_importance_sampling_correction:
             raise ValueError("truncated_importance_sampling_ratio needs use_importance_sampling_correction=true")
+        for key in ("truncated_importance_sampling_type", "truncated_importance_sampling_ratio_min"):
+            if getattr(self, key) and not self.truncated_importance_sampling_ratio:
+                raise ValueError(f"{key} needs truncated_importance_sampling_ratio, the upper bound of a weight")
         if self.normalize_by_max_length and not self.token_level_loss:
             raise ValueError("normalize_by_max_length=true weighs all tokens alike, so it needs token_level_loss=true")
         return self

@@ -22,7 +22,7 @@ class ClippedLoss:
     """PPO's clipped objective and its variants, which docs/grpo.md writes out.
 
     Reads the column `advantage` and, where a setting needs it, `reference_logprobs`, `generation_logprobs` or
-    `entropy`. Without a column `old_logprobs`, the policy is taken to be the one that sampled.
+    `entropy`. Without a column `old_logprobs`, the weights are taken to be those from before the update.
     """
 
     config: LossConfig
@@ -59,7 +59,7 @@ class ClippedLoss:
         if config.ratio_clip_c:
             gain = torch.where(advantage < 0, torch.maximum(gain, config.ratio_clip_c * advantage), gain)
         if config.use_importance_sampling_correction:
-            gain = gain * columns.get("episode_correction", self._correction(old, batch))
+            gain = gain * (columns["correction"] if "correction" in columns else self.correction(old, batch)[0])
         if self.needs_entropy:
             gain = gain + config.entropy_bonus * columns["entropy"]
         if self.needs_reference:
@@ -68,19 +68,35 @@ class ClippedLoss:
 
     def couples_sequences(self, batch: Batch) -> bool:
         """Whether the loss of one sequence depends on the logprobs of another, so that it needs `decoupled`."""
-        return self.config.sequence_level_importance_ratios and len(batch.episodes.unique()) < len(batch)
+        masks_episodes = self.config.truncated_importance_sampling_type == "seq-mask-tis"
+        return (self.config.sequence_level_importance_ratios or masks_episodes) and len(batch.episodes.unique()) < len(
+            batch
+        )
 
     def decoupled(self, batch: Batch, logprobs: Tensor) -> Batch:
         """Add columns with which an episode's sequences may be in any microbatches, for the same loss and gradient.
 
         `logprobs` are under the current weights. Each target then carries its episode's ratio, and its own gradient.
         """
-        old = batch.per_target.get("old_logprobs", logprobs)
-        batch = batch.with_targets(episode_log_ratio=batch.episode_means(logprobs - old))
-        if self.config.use_importance_sampling_correction and not self.config.use_cispo:
-            # Through the shared ratio, each target's gradient gets the corrections of all.
-            return batch.with_targets(episode_correction=batch.episode_means(self._correction(old, batch)))
-        return batch
+        old, config = batch.per_target.get("old_logprobs", logprobs), self.config
+        if config.sequence_level_importance_ratios:
+            batch = batch.with_targets(episode_log_ratio=batch.episode_means(logprobs - old))
+        if not config.use_importance_sampling_correction:
+            return batch
+        weights = self.correction(old, batch)[0]
+        if config.sequence_level_importance_ratios and not config.use_cispo:
+            weights = batch.episode_means(weights)  # through the shared ratio, each target's gradient gets those of all
+        return batch.with_targets(correction=weights)
+
+    def correction(self, old: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each target's importance weight, and whether the bounds have left it as it was."""
+        config, log_ratio = self.config, _bounded(old - batch.per_target["generation_logprobs"])
+        kind, weights = config.truncated_importance_sampling_type or "tis", log_ratio.exp()
+        low = config.truncated_importance_sampling_ratio_min or 0.0
+        high = config.truncated_importance_sampling_ratio or torch.inf
+        judged = batch.episode_means(log_ratio).exp() if kind == "seq-mask-tis" else weights
+        within = (judged >= low) & (judged <= high)
+        return weights.clamp(low, high) if kind == "tis" else weights * within, within
 
     def has_gradient(self, batch: Batch) -> Tensor:
         """[sequences]: false where loss and gradient are exactly zero, whatever the model says."""
@@ -88,10 +104,6 @@ class ClippedLoss:
             return batch.target_counts > 0
         owners = batch.spread(torch.arange(len(batch)))
         return owners[batch.per_target["advantage"] != 0].bincount(minlength=len(batch)) > 0
-
-    def _correction(self, old: Tensor, batch: Batch) -> Tensor:
-        ratio = _bounded(old - batch.per_target["generation_logprobs"]).exp()
-        return ratio.clamp(max=self.config.truncated_importance_sampling_ratio or torch.inf)
 
 
 def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rewards.outcomes import Call, Failure, Score
 from nemo_rl.rewards.pool import Rewards
 from nemo_rl.rollouts.episode import Episode, Group
+from nemo_rl.rollouts.ledger import group_seeds
 from nemo_rl.rollouts.summary import failures, faults
 from nemo_rl.tracking.samples import Sample
 from nemo_rl.tracking.timer import Timer
@@ -75,6 +77,9 @@ class Runner:
         self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
         limit = self._environment.max_episodes
         self._room = asyncio.Semaphore(limit) if limit else nullcontext()
+        self._groups = 0  # under way
+        self._generated = self._idle_since = time.perf_counter()  # when the last episode ended, and the last group
+        self._idle = 0.0
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
 
@@ -87,39 +92,103 @@ class Runner:
         return self.collect(problems, (0,), 1, Sampling(temperature=0), Timer())
 
     def collect(
-        self, problems: Sequence[Problem], seed: Sequence[int], size: int, sampling: Sampling, timer: Timer
+        self, problems: Sequence[Problem], seed: tuple[int, ...], size: int, sampling: Sampling, timer: Timer
     ) -> list[Group]:
         """A group of `size` episodes for each entry of `problems`, also where two are the same."""
-        sampler, state = self._sampler(), self._trainer_state()
-        start = generated = time.perf_counter()
+        with self.waiting(timer):
+            futures = self.start(dict(zip(group_seeds(seed, len(problems)), problems, strict=True)), size, sampling)
+            for future in as_completed(futures):
+                future.result()
+        self.report(groups := [future.result() for future in futures])
+        return groups
 
-        async def play(problem: Problem, seed: int, index: int) -> Episode:
+    def sample(self, requests: Sequence[Request]) -> list[Completion]:
+        """Bare completions, outside any episode."""
+
+        async def complete() -> list[Completion]:
+            completions = await asyncio.gather(*map(self._current.sample, requests))
+            for request in requests:
+                self._current.release(request.seed)
+            return completions
+
+        with self.waiting(Timer()):
+            return self._await(complete())
+
+    @contextmanager
+    def waiting(self, timer: Timer) -> Iterator[None]:
+        """The block in which to start groups and wait for them. They go on after it.
+
+        The sampler gets the newest weights first. Only in here may it ask for them again, to replace a lost engine.
+        """
+        self._current = sampler = self._sampler()
+        start = time.perf_counter()
+        self._await(sampler.allow_recovery(True))
+        yield
+        self._await(self._end_wait())
+        generated = max(start, self._generated)
+        timer.seconds["generation"] += generated - start
+        timer.seconds["reward_calculation"] += time.perf_counter() - generated
+
+    def start(self, problems: Mapping[int, Problem], size: int, sampling: Sampling) -> list[Future[Group]]:
+        """A group for each problem, by its seed. Cancelling a future ends its episodes."""
+        state = self._trainer_state()
+
+        async def together() -> list[Future[Group]]:
+            groups = (self._group(problem, seed, size, sampling, state) for seed, problem in problems.items())
+            return [asyncio.run_coroutine_threadsafe(group, self._loop) for group in groups]
+
+        return self._await(together())
+
+    def report(self, groups: Sequence[Group]) -> None:
+        for failure, sample in (*faults(groups), *failures(groups)):
+            self._report(failure, sample)
+
+    def idle_seconds(self) -> float:
+        """How long no group has been under way, since the last call."""
+
+        async def take() -> float:
+            self._count(0)
+            idle, self._idle = self._idle, 0.0
+            return idle
+
+        return self._await(take())
+
+    async def _group(
+        self, problem: Problem, seed: int, size: int, sampling: Sampling, state: Mapping[str, Any]
+    ) -> Group:
+        sampler = self._current
+
+        async def play(index: int) -> Episode:
             async with self._room:
                 return await self._environment.play(problem, Complete(sampler, sampling, seed, index, size))
 
-        async def group(problem: Problem, seed: int) -> Group:
-            nonlocal generated
-            episodes = await asyncio.gather(*(play(problem, seed, index) for index in range(size)))
-            generated = time.perf_counter()
-            sampler.release(seed)
+        self._count(1)
+        try:
+            try:
+                episodes = await asyncio.gather(*map(play, range(size)))
+            finally:
+                sampler.release(seed)
+            self._generated = time.perf_counter()
             scores = await self._environment.score(
                 problem, episodes, lambda call: self._rewards.score(replace(call, seed=seed, trainer_state=state))
             )
-            scored = zip(episodes, scores, strict=True)
-            return Group(problem, seed, tuple(replace(episode, score=score) for episode, score in scored))
+        finally:
+            self._count(-1)
+        scored = zip(episodes, scores, strict=True)
+        return Group(problem, seed, tuple(replace(episode, score=score) for episode, score in scored))
 
-        async def all_groups() -> list[Group]:
-            seeds = np.random.default_rng(seed).integers(2**62, size=len(problems)).tolist()
-            groups = await asyncio.gather(*map(group, problems, seeds))
-            await sampler.drain()
-            return groups
+    def _count(self, change: int) -> None:
+        now = time.perf_counter()
+        self._idle += 0 if self._groups else now - self._idle_since
+        self._groups, self._idle_since = self._groups + change, now
 
-        groups = asyncio.run_coroutine_threadsafe(all_groups(), self._loop).result()
-        timer.seconds["generation"] += generated - start
-        timer.seconds["reward_calculation"] += time.perf_counter() - generated
-        for failure, sample in (*faults(groups), *failures(groups)):
-            self._report(failure, sample)
-        return groups
+    async def _end_wait(self) -> None:
+        if not self._groups:  # the engines may be put to sleep next
+            await self._current.drain()
+        await self._current.allow_recovery(False)
+
+    def _await[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

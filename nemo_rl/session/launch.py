@@ -158,6 +158,7 @@ class Launch:
         )
         if self.checkpoint:
             saver.restore(self.checkpoint)
+            session.resumed_from = self.checkpoint.path
             run.record_changes(saver.changes())
             for row in run.folder.read(METRICS):
                 saver.health.add(row["step"], row)

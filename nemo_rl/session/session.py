@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +42,7 @@ class Session:
     _on_step: Callable[[dict[str, Any]], object]
     _will_restart: bool  # whether the steps since the last checkpoint are taken again if a worker is lost
 
+    resumed_from: Path | None = None  # the checkpoint
     timer: Timer = field(default_factory=Timer)
     step: int = 0  # the one that is being taken or validated
     _step_began: float = 0
@@ -60,7 +63,7 @@ class Session:
         if self._sent_after != self._policy.steps:
             self._sent_after = -1  # a refit that fails may leave the GPUs with the generator
             with self.timer("refit"):
-                self._workers.sync.to_generator(self.done)
+                self._workers.sampler.refit(partial(self._workers.sync.to_generator, self.done))
             self._sent_after = self._policy.steps
         return self._workers.sampler
 
@@ -81,13 +84,18 @@ class Session:
             self.step, self._step_began = self.done + 1, time.perf_counter() - self.timer.seconds.get("refit", 0)
             yield self.step
 
-    def finish_step(self, metrics: Metrics, samples: Iterable[Sample] = ()) -> None:
-        """Validate, save and log as the config says. Raises `Stopped` if the run has been asked to stop."""
+    def finish_step(
+        self, metrics: Metrics, samples: Iterable[Sample] = (), write_more: Callable[[Path], None] = lambda _: None
+    ) -> Metrics:
+        """Validate, save and log as the config says. Raises `Stopped` if the run has been asked to stop.
+
+        `write_more` adds the loop's own files to a checkpoint of this step. Returns the metrics that were logged.
+        """
         tokens = metrics["packing/real_tokens"] / self._policy.workers.size
         metrics = {**metrics, **self.timer.metrics(time.perf_counter() - self._step_began, tokens), SAVE_TIME: 0.0}
         self.done, self.timer, saver, samples = self.step, Timer(), self._saver, list(samples)
         self.run.record_changes(saver.changes())
-        saver.note_step(self.step, self.schedule.position(self.step), metrics)
+        saver.note_step(self.step, self.schedule.position(self.step), metrics, write_more)
         is_last = self.step == len(self.schedule)
         if saver.unsaved and (is_last or self.step % saver.config.save_period == 0):
             metrics = self._save(metrics, self._validation, samples)
@@ -109,6 +117,7 @@ class Session:
         self._tell_caller(metrics)
         if not (is_last or saver.unsaved) and (stop := self._stop_request()):
             raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.run.folder.path)
+        return metrics
 
     def record_failure(self, failure: Failure, sample: Sample) -> None:
         self.run.record_failure(self.step, failure, sample)

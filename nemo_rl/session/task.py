@@ -51,8 +51,17 @@ class Task:
             stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
             longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)
             replays = for_training and job.policy.router_replay.enabled
+            in_flight = job.grpo.async_grpo.in_flight if for_training else None
             self.engine = engine_spec(
-                config, shape.on_gpus, model.name, model.config, job.policy.precision, stops, longest, replays
+                config,
+                shape.on_gpus,
+                model.name,
+                model.config,
+                job.policy.precision,
+                stops,
+                longest,
+                replays,
+                in_flight,
             )
             self.rewards = stack.enter_context(closing(Rewards(job.env, self.problems.columns, caller.rewards)))
             self._may_try = not job.env.agent and (job.env.reward or not (program and program.has_get_reward))

@@ -61,4 +61,5 @@ def start_workers(
             engines.call("sleep")
         policy.await_built(policy.build())
         engines.await_built(building)
-        yield Workers(policy, calls.enter_context(closing(Sampler(engines, shape.replica_size, sync.recover))), sync)
+        sampler = Sampler(engines, shape.replica_size, sync.recover, engine.in_flight if engine else None)
+        yield Workers(policy, calls.enter_context(closing(sampler)), sync)

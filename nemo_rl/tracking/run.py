@@ -98,6 +98,9 @@ class Run:
             self.alert(f"{what} has changed since the checkpoint, from {was} to {now}. {EVENTS} records that.")
             self._append(EVENTS, [{"step": step, "event": "changed", "what": what, "was": was, "now": now}])
 
+    def record_discarded(self, step: int, rows: Sequence[str]) -> None:
+        self._append(EVENTS, [{"step": step, "event": "discarded", "row": row} for row in rows])
+
     def record_rescue(self, step: int) -> None:
         self.alert(f"Step {step} is saved, so that the error costs no steps.")
         self._append(EVENTS, [{"step": step, "event": RESCUE}])

@@ -31,10 +31,14 @@ class WeightSync:
     def shares_gpus(self) -> bool:
         return self._spec.shares_gpus and self._policy.size > 0
 
-    def to_generator(self, version: int) -> None:
-        """Send the policy's weights under this version, and give the generator the shared GPUs."""
-        self._version = version
+    def to_generator(self, version: int) -> bool:
+        """Send the policy's weights under this version, and give the generator the shared GPUs.
+
+        Returns whether it had to be replaced, and so has lost its requests.
+        """
+        self._version, restarts = version, self._restarts
         self._surviving(self._send)
+        return self._restarts > restarts
 
     def to_policy(self) -> None:
         """Give the shared GPUs back to the policy. The generator loses its weights."""
@@ -42,7 +46,7 @@ class WeightSync:
         self._policy.call("onload")
 
     def recover(self, lost: WorkerLost) -> None:
-        """Replace a generator that was lost while it generated. The policy still has the weights that it had."""
+        """Replace a generator that was lost while it generated. If the policy has moved on, a refit must follow."""
         self._surviving(self._send, lost)
 
     def _send(self) -> None:

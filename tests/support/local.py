@@ -25,7 +25,7 @@ def starter(ranks=None, started=None):
         def give_weights(version):
             refit(engine, policy.apply(streamed_weights)[0], version)
 
-        with closing(Sampler(LocalGroup(engine))) as sampler:
+        with closing(Sampler(LocalGroup(engine), in_flight=spec and spec.in_flight)) as sampler:
             yield Workers(policy, sampler, SimpleNamespace(shares_gpus=False, to_generator=give_weights))
 
     return start

@@ -15,7 +15,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, Request
+from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import PartialCompletion, Stops
 from nemo_rl.generation.vllm import weight_transfer
@@ -41,6 +41,7 @@ class VllmEngine:
         stops: Stops,
         max_length: int,
         with_experts: bool = False,
+        in_flight: InFlight = None,
     ) -> None:
         device, own = local_device(), config.vllm_cfg
         transport = config.transport(device.type == "cuda")
@@ -56,8 +57,9 @@ class VllmEngine:
             settings |= {"load_format": "dummy", "hf_overrides": _unquantised}
         if with_experts:
             settings |= prepare_recording()
-        self._stops, self._asleep = stops, False
+        self._stops, self._asleep, self._in_flight = stops, False, in_flight
         self._running: dict[str, PartialCompletion] = {}
+        self._finished: dict[int, Completion] = {}  # and not yet returned
         # With no tokenizer, vLLM 0.35 fails to warm up a chat template that we never use, and prints the traceback.
         logging.getLogger("vllm.renderers.base").addFilter(lambda record: "Chat template warmup" not in str(record.msg))
         try:
@@ -89,22 +91,12 @@ class VllmEngine:
             raise RuntimeError("sleep discarded the weights, so a refit must come first")
         if self._unread:
             self._read_weights(self._unread)
-        engine, finished = self.llm.llm_engine, {}
         for number, request in requests.items():
-            self._running[str(number)] = PartialCompletion(request)
-            prompt = TokensPrompt(prompt_token_ids=request.prompt.tolist())
-            engine.add_request(str(number), prompt, self._parameters(request))
+            self._add(str(number), request)
         for _ in range(STEPS_PER_CALL):
-            for output in engine.step() if self._running else ():
-                assert isinstance(output, RequestOutput)
-                if completion := self._extend(self._running[output.request_id], output.outputs[0]):
-                    if self._routing:
-                        fed = len(self._running[output.request_id].request.prompt) + len(completion.tokens) - 1
-                        completion = replace(completion, experts=self._routing.of(output, fed))
-                    if not output.finished:
-                        engine.abort_request([output.request_id])
-                    del self._running[output.request_id]
-                    finished[int(output.request_id)] = completion
+            if self._running:
+                self._step()
+        finished, self._finished = self._finished, {}
         return finished if dist.get_rank() == 0 else {}
 
     def release(self, seeds: Collection[int]) -> None:
@@ -126,7 +118,9 @@ class VllmEngine:
         self.llm.init_weight_transfer_engine({"init_info": rendezvous.for_replica(first_rank)})
 
     def start_refit(self) -> None:
-        self._refit.start(is_generating=bool(self._running))
+        self._refit.start(is_generating=bool(self._running) and not self._in_flight)
+        if self._running:
+            self._finish_scheduled_steps()
         if self._asleep:
             self.llm.wake_up(["weights"])  # the cache must wait until the policy's weights have made room
         self.llm.start_weight_update()
@@ -147,9 +141,42 @@ class VllmEngine:
         if self._asleep and not self.llm.wake_up(["kv_cache"]):
             raise RuntimeError("vLLM did not wake up")
         self._asleep = False
-        # No way of updating weights does this, and the cached keys and values are those of the old ones.
-        if not self.llm.reset_prefix_cache():
+        if self._running and self._in_flight == "keep":
+            # The old blocks stay, under another salt. A request that has drawn nothing yet must not start from them.
+            unstarted = [number for number, own in self._running.items() if not own.tokens]
+            self.llm.llm_engine.abort_request(unstarted)
+            for number in unstarted:
+                self._add(number, self._running[number].request)
+        elif not self.llm.reset_prefix_cache(bool(self._running)):  # which no way of updating weights does
             raise RuntimeError("vLLM did not reset its prefix cache")
+
+    def _add(self, number: str, request: Request) -> None:
+        self._running[number] = PartialCompletion(request)
+        prompt = TokensPrompt(prompt_token_ids=request.prompt.tolist())
+        if self._in_flight == "keep":
+            prompt["cache_salt"] = f"version {self._refit.version}"
+        self.llm.llm_engine.add_request(number, prompt, self._parameters(request))
+
+    def _step(self) -> None:
+        for output in self.llm.llm_engine.step():
+            assert isinstance(output, RequestOutput)
+            partial = self._running[output.request_id]
+            if completion := self._extend(partial, output.outputs[0]):
+                if self._routing:
+                    fed = len(partial.request.prompt) + len(completion.tokens) - 1
+                    completion = replace(completion, experts=self._routing.of(output, fed))
+                if not output.finished:
+                    self.llm.llm_engine.abort_request([output.request_id])
+                del self._running[output.request_id]
+                self._finished[int(output.request_id)] = completion
+
+    def _finish_scheduled_steps(self) -> None:
+        """vLLM runs a step ahead. Its tokens are those of the old weights, and must get their version."""
+        client: Any = self.llm.llm_engine.engine_core
+        self.llm.sleep(level=0, mode="keep")
+        while client.engine_core.batch_queue:
+            self._step()
+        self.llm.wake_up(["scheduling"])
 
     def _read_weights(self, model_name: str) -> None:
         """Refit from the model's files, where no policy has sent weights."""
@@ -159,7 +186,8 @@ class VllmEngine:
         self._unread = None
 
     def _parameters(self, request: Request) -> SamplingParams:
-        has_strings = self._stops.strings or request.stop_strings
+        # Stop strings and versions are kept track of here, so they need each token as it comes.
+        by_token = self._stops.strings or request.stop_strings or self._in_flight
         return SamplingParams(
             temperature=request.sampling.temperature,
             top_k=request.sampling.top_k or 0,
@@ -171,8 +199,7 @@ class VllmEngine:
             ignore_eos=True,
             stop_token_ids=sorted(self._stops.ids),
             detokenize=False,
-            # Stop strings are looked for here, so they need each token as it comes.
-            output_kind=RequestOutputKind.DELTA if has_strings else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if by_token else RequestOutputKind.FINAL_ONLY,
         )
 
     def _extend(self, partial: PartialCompletion, output: CompletionOutput) -> Completion | None:
