@@ -32,8 +32,8 @@ class Overlap:
             self._run.record_discarded(step, [problem.row.origin for problem in taken.overdue])
             self._run.warn(
                 f"Step {step} has discarded {len(taken.overdue)} groups that were too slow for the age limit, so long "
-                "episodes are trained on less than short ones. train/overdue_groups counts them, and events.jsonl names "
-                f"their rows. To keep them, raise {KEY}max_trajectory_age_steps or .max_wait_seconds.",
+                "episodes are trained on less than short ones. train/overdue_groups counts them, and events.jsonl "
+                f"names their rows. To keep them, raise {KEY}max_trajectory_age_steps or .max_wait_seconds.",
                 "overdue",
             )
         ages = (step - 1 - batch.per_target["version"]).double() if batch.num_targets else torch.zeros(1)

@@ -28,7 +28,7 @@ def update(session: Session, batch: Batch, loss: ClippedLoss, sampling: Sampling
     parts = [_worth_computing(part, loss, may_skip=not policy.config.has_auxiliary_loss) for part in parts]
 
     with timer("policy_and_reference_logprobs"):
-        # Old logprobs are the trainer's before this update, whichever weights sampled. The first step's forward gives its own.
+        # Old logprobs are the trainer's before this update, whoever sampled, so the first step's forward gives its own.
         parts[1:] = [part.with_targets(old_logprobs=policy.logprobs(part, sampling)) for part in parts[1:]]
         if loss.needs_reference:
             parts = [part.with_targets(reference_logprobs=session.reference(part, sampling)) for part in parts]

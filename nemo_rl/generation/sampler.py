@@ -107,9 +107,10 @@ class Sampler:
             await asyncio.wait([self._recovery])
 
     def refit(self, send: Callable[[], object]) -> None:
-        """Call `send` between two calls of each engine, from outside the event loop. It returns true if it replaced them.
+        """Call `send` between two calls of each engine, from outside the event loop.
 
-        Requests that the engines have begun finish first, unless they take updates in flight. Others wait.
+        Requests that the engines have begun finish first, unless they take updates in flight. Others wait. `send`
+        returns true if it has replaced the engines.
         """
         if self._server is None or (loop := self._server.get_loop()).is_closed():
             send()

@@ -50,7 +50,7 @@ def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem]) 
         talk = values["interaction"] and Interaction(
             **values["interaction"] | {"faults": _failures(values["interaction"]["faults"])}
         )
-        return Episode(**values | {"branches": branches, "score": score, "interaction": talk})
+        return replace(Episode(**values), branches=branches, score=score, interaction=talk)
 
     def ticket(position: int, seed: int, version: int, episodes: list[dict[str, Any]] | None = None) -> Ticket:
         group = Group(problem_at(position), seed, tuple(map(episode, episodes))) if episodes else None

@@ -1,5 +1,7 @@
 """Episodes that fork, against an oracle that computes each turn alone, in the context in which it was sampled."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -46,11 +48,19 @@ def gspo_with_correction(groups, **_):
 
 
 WIDE = "loss_fn={ratio_clip_min:1,ratio_clip_max:10}"
+BOUNDS = "loss_fn.truncated_importance_sampling"
 OBJECTIVES = {
     "tis": (["recipe=tis"], papers.tis),
     "dr_grpo": (["recipe=dr_grpo"], papers.dr_grpo),
     "gspo": (["recipe=gspo"], papers.gspo),
     "gspo unclipped with tis": (["recipe=[gspo,tis]", WIDE], gspo_with_correction),
+    **{
+        f"{kind} within bounds": (
+            ["recipe=tis", f"{BOUNDS}_type={kind}", f"{BOUNDS}_ratio_min=0.9", f"{BOUNDS}_ratio=1.1"],
+            partial(papers.within_bounds, kind=kind, low=0.9, high=1.1),
+        )
+        for kind in ("tis", "icepop", "seq-mask-tis")
+    },
 }
 
 
@@ -67,12 +77,13 @@ def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, mode
     folder, (overrides, paper) = model_folder(), OBJECTIVES[objective]
     model, start, problems = oracle.load(folder), oracle.load(folder), [turns(0), turns(20)]
     optimizer, groups, losses = torch.optim.SGD(model.parameters(), lr=RATE), [], []
-    torch.manual_seed(0)
+    earlier = [oracle.load(model_folder(seed=seed)) for seed in (1, 2)]  # the weights change in the middle of each turn
     for problem in problems:  # a minibatch each
         ours, theirs = [], []
         for own, reward in zip(problem, REWARDS, strict=True):
             old = [logprobs.detach() for logprobs in turn_logprobs(start, own)]
-            sampler = [logprobs + torch.randn(len(logprobs)) for logprobs in old]
+            versions = zip(*(turn_logprobs(weights, own) for weights in earlier), strict=True)
+            sampler = [torch.cat([first[:1], second[1:]]).detach() for first, second in versions]
             ours.append(episode([(*turn, p.tolist()) for turn, p in zip(own, sampler, strict=True)], reward))
             theirs.append(
                 papers.Sample(reward, False, *map(torch.cat, (turn_logprobs(model, own), old, sampler)), None)
@@ -92,5 +103,6 @@ def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, mode
     changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
     expected = {name: own - start.get_parameter(name) for name, own in model.named_parameters()}
     assert metrics["packing/num_microbatches"] >= 8  # so the sequences of an episode were apart
+    assert "tis" not in overrides[0] or 0 < metrics["train/is_oob_ratio"] < 1
     assert oracle.gradient_error(changes, expected) < TOLERANCE
     assert metrics["train/loss"] == pytest.approx(sum(losses).item() / 2, rel=TOLERANCE, abs=1e-6)

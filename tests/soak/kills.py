@@ -1,6 +1,8 @@
 """Kill a worker or the driver of a tiny GRPO run at random moments, and compare each outcome with an unbroken run's.
 
-uv run python -m tests.soak.kills [TRIALS]
+uv run python -m tests.soak.kills [TRIALS] [key=value ...]
+
+An asynchronous run depends on timing, so there only the rows and the number of steps must be the same.
 """
 
 import json
@@ -20,10 +22,12 @@ from tests.support.waiting import is_running, until
 
 STEPS = 12
 VICTIMS = ("policy", "driver", "generator")
+OVERRIDES = [own for own in sys.argv[1:] if "=" in own]
 
 
 def start(model, folder):
     overrides = [*jobs.tiny_job(model, folder, STEPS), "cluster.cpu_workers=2", "checkpointing.save_period=2"]
+    overrides += OVERRIDES
     with (folder / "log").open("a") as log:
         return subprocess.Popen([*jobs.SCRIPT, *overrides], stdout=log, stderr=subprocess.STDOUT)
 
@@ -31,6 +35,13 @@ def start(model, folder):
 def steps_done(folder):
     path = folder / "run" / "metrics.jsonl"
     return path.read_text().count("\n") - 1 if path.exists() else -1
+
+
+def compared(folder):
+    metrics, samples, state = outcome(folder / "run")
+    if "train/trajectory_age_max" in metrics[-1]:
+        return [row["step"] for row in metrics], sorted(own["row"] for own in samples)
+    return metrics, samples, state
 
 
 def trial(model, root, number, expected):
@@ -60,7 +71,7 @@ def trial(model, root, number, expected):
     moment = f"after step {steps_done(folder)}{', in a save' * saving()}".replace("after step -1", "at the start")
     target.kill()
     ending = "by itself" if process.wait(jobs.DEADLINE) == 0 else f"after a rerun ({start(model, folder).wait()})"
-    same = outcome(folder / "run") == expected
+    same = compared(folder) == expected
     print(json.dumps({"trial": number, "killed": victim, "moment": moment, "ended": ending, "same": same}), flush=True)
     return same
 
@@ -70,8 +81,8 @@ if __name__ == "__main__":
     model = tiny.save_model(root / "model", "llama")
     (root / "unbroken").mkdir()
     assert start(model, root / "unbroken").wait() == 0
-    expected, trials = outcome(root / "unbroken/run"), int(sys.argv[1]) if sys.argv[1:] else 20
+    expected, trials = compared(root / "unbroken"), next((int(own) for own in sys.argv[1:] if own.isdigit()), 20)
     with ThreadPoolExecutor(2) as threads:
         same = sum(threads.map(lambda number: trial(model, root, number, expected), range(trials)))
-    print(f"{same} of {trials} runs have the unbroken run's metrics, rollouts and weights. Their logs are in {root}.")
+    print(f"{same} of {trials} runs have the unbroken run's outcome. Their logs are in {root}.")
     sys.exit(same != trials)

@@ -108,3 +108,16 @@ def tis(groups, **_):
     return token_mean(
         groups, lambda s, t, advantage: min(torch.exp(s.old[t] - s.sampler[t]), 2) * ppo(ratio(s, t), advantage)
     )
+
+
+def within_bounds(groups, kind, low, high, **_):
+    """The weight is clamped; or zero outside the bounds, by token (IcePop; Ling Team, 2025) or by sequence."""
+
+    def term(s, t, advantage):
+        weight = torch.exp(s.old[t] - s.sampler[t]).item()
+        if kind == "tis":
+            weight = min(max(weight, low), high)
+        judged = (s.old - s.sampler).double().exp().prod() ** (1 / len(s.old)) if kind == "seq-mask-tis" else weight
+        return (weight if low <= judged <= high else 0) * ppo(ratio(s, t), advantage)
+
+    return token_mean(groups, term)

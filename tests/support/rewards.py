@@ -16,6 +16,10 @@ def largest_id(completion_ids):
     return [max(ids) + sum(ids) / 1000 for ids in completion_ids]
 
 
+def rarely(completion_ids):
+    return [float(sum(ids) % 4 == 0) for ids in completion_ids]
+
+
 def given(rewards):
     """The column holds those of a whole group."""
     return rewards[0]

@@ -20,16 +20,17 @@ from tests.support.ranks import OneRank
 SETTINGS = vllm.SETTINGS | {"vllm_kwargs": vllm.SETTINGS["vllm_kwargs"] | {"max_num_seqs": 3}}
 
 
-def start(folder, with_experts=False, ranks=1):
+def start(folder, with_experts=False, ranks=1, in_flight=None):
     config = GenerationConfig(**SETTINGS | {"vllm_cfg": {"enforce_eager": True, "tensor_parallel_size": ranks}})
     return engine_spec(
-        config, False, folder, pretrained.load_config(folder), "float32", stops(), 64, with_experts
+        config, False, folder, pretrained.load_config(folder), "float32", stops(), 64, with_experts, in_flight
     ).make()
 
 
-def refit(engine, worker, stored_as, version=1):
+def refit(engine, worker, stored_as, version=1, sleeps=True):
     """Through both ends of the transport, in small buckets, after the engine has lost its weights."""
-    engine.sleep()
+    if sleeps:
+        engine.sleep()
     engine.start_refit()
     transports.begin(worker, state := {}, stored_as, 2**14)
     while message := transports.next_bucket(worker, state, "object_store", True)[1]:

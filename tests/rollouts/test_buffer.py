@@ -1,0 +1,138 @@
+"""The buffer as a state machine. A seed draws its settings, the order in which groups finish, and its kills."""
+
+import random
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+
+from nemo_rl.data.order import Schedule
+from nemo_rl.rewards.outcomes import Failure, Score
+from nemo_rl.rollouts import buffer
+from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
+from nemo_rl.rollouts.ledger import Ledger, Outstanding, Ticket
+from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
+from nemo_rl.tracking.timer import Timer
+
+ROWS = range(1000)
+
+
+class Machine:
+    """It stands in for the runner. A group's first token has the version under which it started."""
+
+    def __init__(self, seed, folder):
+        self.random, self.folder = (rng := random.Random(seed)), folder
+        per_step, self.steps = rng.randint(1, 5), rng.choice([None, rng.randint(1, 15)])
+        self.rows = ROWS if self.steps else ROWS[: rng.randint(1, 70)]
+        self.schedule = Schedule(self.rows, per_step, self.steps, None, seed)
+        self.max_draws, self.max_wait = rng.choice([None, None, 3]), rng.choice([None, 0])
+        self.slow, self.age = rng.choice([0, 0.1, 0.5]), rng.randint(0, 4)
+        self.saved = 0, 0, None, []
+        self.resume()
+
+    def resume(self):
+        self.done, position, folder, log = self.saved
+        self.log, self.running, self.schedule = list(log), {}, self.schedule.resumed(self.done, position)
+        ledger = Ledger(self.schedule, self.age, 0, self.done, read_outstanding(folder, self.schedule.row))
+        self.buffer = buffer.Buffer(self, self.schedule, ledger, 2, None, self.max_draws, self.max_wait)
+
+    def waiting(self, timer):
+        return nullcontext()
+
+    def report(self, groups):
+        pass
+
+    def start(self, problems, size, sampling):
+        held = [own.seed for own in self.buffer.ledger.outstanding.tickets]
+        assert len(set(held)) == len(held) and not problems.keys() & {own[1] for own in self.running.values()}
+        started = {Future(): (row, seed, self.done, self.random.random() < self.slow) for seed, row in problems.items()}
+        self.running |= started
+        self.running = {future: own for future, own in self.running.items() if not future.cancelled()}
+        assert len(self.running) <= (self.age + 1) * self.schedule.per_step
+        return list(started)
+
+    def finish_one(self, futures=None, *_):
+        futures = [own for own in futures or self.running if not own.done()]
+        if futures:
+            (future,) = self.random.choices(futures, [0.01 if self.running[own][3] else 1 for own in futures])
+            row, seed, version, _ = self.running.pop(future)
+            branch = Branch(np.int32([1, 2]), np.ones(2, bool), np.float32([0, 0]), np.int32([version, self.done]))
+            episodes = (Episode((branch,), score=Score(float(self.random.random() < 0.3))) for _ in range(2))
+            future.set_result(Group(row, seed, tuple(episodes)))
+        return futures
+
+    def step(self):
+        taken = self.buffer.take(self.done + 1, Timer())
+        assert all(self.done - own.episodes[0].branches[0].versions[0] <= self.age for own in taken.chosen)
+        for _ in range(self.random.randint(0, 2 * self.schedule.per_step)):  # while the policy trains
+            self.finish_one()
+        self.done += 1
+        self.log.append(taken)
+
+    def save(self):
+        (folder := self.folder / str(self.random.random())).mkdir()
+        write_outstanding(self.buffer.outstanding(), folder)
+        self.saved = self.done, self.schedule.position(self.done), folder, list(self.log)
+
+
+def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp_path, monkeypatch):
+    def wait(futures, *_):
+        assert machine.finish_one(futures), "it would wait for good"
+
+    monkeypatch.setattr(buffer, "wait", wait)
+    seen = Counter()
+    for seed in range(600):
+        machine = Machine(seed, tmp_path)
+        while machine.done < len(machine.schedule):
+            (event,) = machine.random.choices(["step", "save", "kill", "kill and change the age"], [12, 4, 1, 1])
+            machine.age = machine.random.randint(0, 4) if "age" in event else machine.age
+            {"step": machine.step, "save": machine.save}.get(event, machine.resume)()
+            seen[event] += 1
+        log, schedule = machine.log, machine.schedule
+        used = [row for own in log for row in (*(group.problem for group in own.sampled), *own.overdue)]
+        assert sorted(used) == sorted(map(schedule.row, range(len(used)))), seed
+        assert len(log) == machine.steps if machine.steps else len(used) == len(machine.rows)
+        assert {len(own.chosen) for own in log[:-1]} <= {schedule.per_step} and log[-1].chosen
+        assert not machine.buffer.outstanding().tickets and all(own.cancelled() for own in machine.running)
+        overdue = sum(len(own.overdue) for own in log)
+        assert machine.max_wait == 0 or not overdue
+        seen.update(overdue=overdue, dropped=sum(len(own.sampled) - len(own.chosen) for own in log))
+    assert min(seen.values()) > 100
+
+
+def finished(ledger, positions, score):
+    for position in positions:
+        ledger.finish(position, Group(position, 0, (Episode(score=score),)))
+
+
+def test_a_step_passes_a_slow_group_until_that_is_due():
+    ledger = Ledger(Schedule(ROWS, 1, None, None, None), 2, 0, 0, Outstanding())
+    for step in (1, 2, 3):
+        finished(ledger, [own.position for own in ledger.admit(step) if own.position], Score(1))
+        ready = ledger.ready(step)
+        assert ([own.position for own in ready], ledger.would_strand(ready)) == ([step], step == 3)
+        ledger.take(ready)
+
+
+def test_failures_that_come_back_first_do_not_fill_a_step():
+    ledger = Ledger(Schedule(ROWS, 2, None, None, None), 1, 0, 0, Outstanding())
+    ledger.admit(1)
+    finished(ledger, [1, 3], Score(failures=[Failure("no", "no")]))
+    assert ledger.ready(1) is None
+    finished(ledger, [0], Score(1))
+    assert [own.position for own in ledger.ready(1)] == [0, 1]
+
+
+@pytest.mark.parametrize("experts", [None, np.arange(12, dtype=np.int16).reshape(2, 3, 2)[:, ::2]])
+def test_a_stored_group_comes_back_whole(tmp_path, experts):
+    branch = Branch(np.int32([1, 2, 3]), np.array([0, 1, 1], bool), np.float32([-1, -2]), np.int32([4, 5]), experts)
+    failure, messages = Failure("raised", "kind", "trace"), [{"role": "user", "content": "\ud800é"}]
+    first = Episode((branch, branch), "text", "finished", 9, Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}))
+    talk = Interaction(messages, messages, 1, 2, 3, 1, (failure,), False, True)
+    episodes = first, replace(first, branches=(), score=Score(failures=(failure,)), interaction=talk)
+    outstanding = Outstanding((Ticket(7, 2**61, 4, Group("7", 2**61, episodes)), Ticket(9, 1, 5)), (6, 2))
+    write_outstanding(outstanding, tmp_path)
+    np.testing.assert_equal(asdict(read_outstanding(tmp_path, str)), asdict(outstanding))
