@@ -19,7 +19,8 @@ def learning(overrides: list[str]) -> None:
         accuracies = " → ".join(f"{accuracy:.1%}" for accuracy in column(metrics, "validation/accuracy"))
         print(
             f"seed {seed}: accuracy {accuracies} in {time.monotonic() - start:.0f} s; "
-            f"token_mult_prob_error at most {max(column(metrics, 'train/token_mult_prob_error')):.6f}",
+            f"token_mult_prob_error at most {max(column(metrics, 'train/token_mult_prob_error')):.6f}"
+            + "".join(f"; age at most {age}" for age in sorted(column(metrics, "train/trajectory_age_max"))[-1:]),
             flush=True,
         )
 

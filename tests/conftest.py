@@ -27,7 +27,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny  # noqa: E402
+from tests.support import tiny, tool_model  # noqa: E402
 from tests.support.ranks import OneRank, Ranks  # noqa: E402
 
 
@@ -61,6 +61,14 @@ def model_folder(tmp_path_factory):
         return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **settings)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tool_folder(tmp_path_factory):
+    """The folder of the model that calls tools, by chat template."""
+    return cache(
+        lambda template=tool_model.KEEPS_HISTORY: tool_model.save_model(tmp_path_factory.mktemp("t"), template)
+    )
 
 
 @pytest.fixture(scope="session")

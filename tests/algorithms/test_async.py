@@ -26,7 +26,10 @@ def job(model, folder, *overrides, recipe="async"):
     return [
         *(f"recipe={recipe}", f"policy.model_name={model}", f"logger.log_dir={folder / 'run'}", "data.shuffle=false"),
         *(f"data.train.data_path={write(folder / 'rows.jsonl', rows)}", "env.num_workers=2"),
-        *("grpo={num_prompts_per_step:2,num_generations_per_prompt:3}", "policy.generation.max_new_tokens=20"),
+        *(
+            "grpo={max_num_steps:null,num_prompts_per_step:2,num_generations_per_prompt:3}",
+            "policy.generation.max_new_tokens=20",
+        ),
         *("env.reward=tests.support.rewards:largest_id", "policy.optimizer.kwargs.lr=1e-4", *overrides),
     ]
 
