@@ -77,7 +77,7 @@ class Overlap:
         if waiting > NOTABLE_SHARE:
             return (
                 f"Rollouts hold the trainer up: give the generator more of {resources}. If episodes mostly wait for "
-                f"your code, raise {KEY}max_trajectory_age_steps and env.max_concurrent_episodes."
+                f"your code, raise {KEY}max_trajectory_age_steps, env.max_concurrent_episodes and env.num_workers."
             )
         if idle > NOTABLE_SHARE:
             return f"The trainer holds the generator up: give the generator less of {resources}."

@@ -17,7 +17,7 @@ from nemo_rl.generation.sampler import Sampler
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
-from tests.support import in_flight, oracle, vllm, vllm_jobs
+from tests.support import in_flight, jobs, oracle, vllm, vllm_jobs
 from tests.support.engines import Asked, refit, stops
 
 MODES = ["keep", "recompute"]
@@ -59,6 +59,11 @@ def test_vllm_goes_on_under_new_weights(model_folder, tmp_path):
             folders = [model_folder("qwen3_moe", seed=seed, head_dim=32, moe_intermediate_size=32) for seed in (0, 1)]
             call(_update_vllm, folders, mode, True)
             call(gc.collect)
+        overrides = [*jobs.tiny_job(folders[0], tmp_path, 4), *jobs.FEW_TOKENS, "policy.generation.max_new_tokens=12"]
+        call(vllm_jobs.grpo, [*overrides, "recipe=async", "policy.optimizer.kwargs.lr=1e-7"])
+    metrics = jobs.read_lines(tmp_path / "run/metrics.jsonl")
+    assert max(row["train/trajectory_age_max"] for row in metrics) in (1, 2)
+    assert [row["train/grad_norm"] > 0 and row["train/token_mult_prob_error"] < 1.001 for row in metrics] == [True] * 4
 
 
 class Gated:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,11 +24,9 @@ from tests.support import faults, jobs, local
 from tests.support.outcome import outcome
 
 
-@pytest.mark.slow
-def test_a_run_that_loses_workers_in_each_phase_ends_as_an_unbroken_one(model_folder, tmp_path, capsys, monkeypatch):
-    (armed := tmp_path / "faults").mkdir()
-    # In this order: the first generator, the second, and the first policy, after the checkpoint of step 2.
-    for name in ("generator.generate.2.SIGKILL", "generator.load_weights.3.SIGSTOP", "policy.step.4.SIGKILL"):
+def faulty(armed, monkeypatch, *names):
+    armed.mkdir()
+    for name in names:
         (armed / name).touch()
     monkeypatch.setenv("PYTHONPATH", str(jobs.ROOT))
     monkeypatch.setattr(stragglers, "ANSWER_SECONDS", 2)
@@ -38,6 +37,28 @@ def test_a_run_that_loses_workers_in_each_phase_ends_as_an_unbroken_one(model_fo
             shape, worker, replace(engine, make=partial(faults.build, engine.make, armed, "generator")), *rest
         )
 
+    return start
+
+
+@pytest.mark.slow
+def test_an_asynchronous_run_that_loses_workers_trains_on_each_prompt_once(model_folder, tmp_path, capsys, monkeypatch):
+    names = "generator.generate.5.SIGKILL", "generator.load_weights.2.SIGKILL", "policy.step.6.SIGKILL"
+    start = faulty(armed := tmp_path / "faults", monkeypatch, *names)
+    settings = ["recipe=async", "checkpointing.save_period=2", "grpo.val_period=0", "data.shuffle=false"]
+    settings += ["policy.generation={max_new_tokens:20,batch_size:32}"]
+    grpo.run(compose(GRPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 8), *settings]), Caller(start_workers=start))
+    output, (metrics, samples, _) = capsys.readouterr().out, outcome(tmp_path / "run")
+    assert not list(armed.iterdir())
+    assert all(own in output for own in ("died in generate", "died in refit", "Restarting from step 4"))
+    assert list(Counter(own["row"] for own in samples).values()) == [8] * 32
+    assert len(metrics) == 8 and max(row["train/trajectory_age_max"] for row in metrics) in (1, 2)
+
+
+@pytest.mark.slow
+def test_a_run_that_loses_workers_in_each_phase_ends_as_an_unbroken_one(model_folder, tmp_path, capsys, monkeypatch):
+    # In this order: the first generator, the second, and the first policy, after the checkpoint of step 2.
+    names = "generator.generate.2.SIGKILL", "generator.load_weights.3.SIGSTOP", "policy.step.4.SIGKILL"
+    start = faulty(armed := tmp_path / "faults", monkeypatch, *names)
     settings = ["checkpointing.save_period=2", "grpo.val_period=0"]
     broken = [*jobs.tiny_job(model_folder(), tmp_path / "broken", 5), *settings, "cluster.call_timeout_seconds=15"]
     grpo.run(compose(GRPOJob, broken), Caller(start_workers=start))

@@ -43,9 +43,10 @@ def grpo(overrides):
     def start_workers(shape, worker, spec, *_):
         policy, engine = OneRank().build(*worker.make.args), spec.make()
         sync = SimpleNamespace(
-            shares_gpus=False, to_generator=lambda version: refit(engine, policy.worker, spec.stored_as, version)
+            shares_gpus=False,
+            to_generator=lambda version: refit(engine, policy.worker, spec.stored_as, version, not spec.in_flight),
         )
-        sampler = Sampler(LocalGroup(engine))
+        sampler = Sampler(LocalGroup(engine), in_flight=spec.in_flight)
         yield Workers(policy, sampler, sync)
         sampler.close()
 
