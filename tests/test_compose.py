@@ -72,7 +72,7 @@ def test_misplaced_and_ignored_keys_are_refused(override, message):
         ("policy.generation.vllm_cfg.refit_transport=nccl", "needs colocated.enabled=false"),
         ("loss_fn={normalize_by_max_length:true,token_level_loss:false}", "needs token_level_loss=true"),
         ("grpo.reward_shaping={enabled:true,overlong_buffer_length:17}", "more than the 16 tokens"),
-        ("recipe=gsm", "Choose from: cispo, dapo"),
+        ("recipe=gsm", "Choose from: async, cispo"),
         ("grpo.seed=1,2", "Add --multirun"),
         ("grpo.seed", "Write key=value"),
         ("grpo.seed=${nothing}", "nothing"),

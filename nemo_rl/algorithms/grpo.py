@@ -10,7 +10,6 @@ import torch
 
 from nemo_rl.algorithms.config import GRPOConfig
 from nemo_rl.algorithms.diagnostics import Diagnostics
-from nemo_rl.algorithms.overlap import Overlap
 from nemo_rl.algorithms.update import fresh_error, update
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
@@ -25,6 +24,7 @@ from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
 from nemo_rl.rollouts.to_batch import to_batch
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.launch import Launch
+from nemo_rl.session.overlap import Overlap
 from nemo_rl.session.session import Session
 from nemo_rl.session.task import Task
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_rl.algorithms.config import AsyncConfig
-from nemo_rl.algorithms.overlap import Overlap
+from nemo_rl.session.overlap import Overlap
 
 
 @pytest.mark.parametrize(
