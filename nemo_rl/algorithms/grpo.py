@@ -38,7 +38,7 @@ def run(job: GRPOJob, caller: Caller) -> Path | None:
 def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
     config, validation, schedule = job.grpo, task.problems.validation[: job.grpo.max_val_samples], session.schedule
     diagnostics, overlap = Diagnostics(config, session.run.warn), Overlap(config.async_grpo, session.run, session.done)
-    earlier = read_outstanding(session.resumed_from, schedule.row)
+    earlier = read_outstanding(session.resumed_from, schedule.row, with_groups=not session.has_new_code)
     ledger = Ledger(schedule, config.async_grpo.age, config.seed, session.done, earlier)
     with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
         size, max_wait = config.num_generations_per_prompt, config.async_grpo.max_wait_seconds

@@ -65,6 +65,7 @@ class Sampler:
         self._held: set[int] = set()  # the groups of which an engine may hold something that nobody waits for
         self._ended: set[int] = set()  # those of them that have been released
         self._start_over()
+        self._loop: asyncio.AbstractEventLoop | None = None  # that requests may come from
         self._server: asyncio.Task[None] | None = None
         self._arrival: asyncio.Future[None] | None = None
         self._recovery: asyncio.Future[None] | None = None
@@ -72,7 +73,8 @@ class Sampler:
         self._is_paused, self._may_recover = False, True
 
     async def sample(self, request: Request) -> Completion:
-        number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        number, answer = next(self._numbers), self._loop.create_future()
         self._unfinished[number], self._unsent[number] = (request, answer), request
         if request.episode is not None:
             self._held.add(request.seed)
@@ -100,7 +102,7 @@ class Sampler:
 
     async def allow_recovery(self, allowed: bool) -> None:
         """Recovery needs the policy, so it must wait while that trains. Forbidding it waits for one that has begun."""
-        self._may_recover = allowed
+        self._may_recover, self._loop = allowed, asyncio.get_running_loop()
         if allowed and self._lost:
             self._wake()
         elif not allowed and self._recovery and not self._recovery.done():
@@ -112,7 +114,7 @@ class Sampler:
         Requests that the engines have begun finish first, unless they take updates in flight. Others wait. `send`
         returns true if it has replaced the engines.
         """
-        if self._server is None or (loop := self._server.get_loop()).is_closed():
+        if (loop := self._loop) is None or loop.is_closed():
             send()
             return
         asyncio.run_coroutine_threadsafe(self._pause(), loop).result()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,16 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from nemo_rl.data.problems import Problem
-from nemo_rl.rewards.outcomes import Failure, Score
+from nemo_rl.rewards.outcomes import Score
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
 from nemo_rl.rollouts.ledger import Outstanding, Ticket
+from nemo_rl.rollouts.summary import failures, faults
 
 INDEX, ARRAYS = "buffer.json", "buffer.safetensors"
 
 
 def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
-    """A synchronous run has none, and writes nothing."""
+    """A synchronous run has none. A group with a failure is left to be sampled again, as its cause may be mended."""
     arrays: dict[str, NDArray[Any]] = {}
 
     def stored(array: NDArray[Any]) -> str:
@@ -31,7 +33,7 @@ def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
 
     prompts = [
         {"position": own.position, "seed": own.seed, "version": own.version}
-        | ({"episodes": list(map(episode, own.group.episodes))} if own.group else {})
+        | ({"episodes": list(map(episode, own.group.episodes))} if own.group and _is_sound(own.group) else {})
         for own in outstanding.tickets
     ]
     if prompts:
@@ -39,25 +41,23 @@ def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
         save_file(arrays, folder / ARRAYS)
 
 
-def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem]) -> Outstanding:
+def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], with_groups: bool) -> Outstanding:
     if folder is None or not (folder / INDEX).exists():
         return Outstanding()
     index, arrays = json.loads((folder / INDEX).read_bytes()), load_file(folder / ARRAYS)
 
     def episode(values: dict[str, Any]) -> Episode:
         branches = tuple(Branch(**{key: arrays[name] for key, name in own.items()}) for own in values["branches"])
-        score = Score(**values["score"] | {"failures": _failures(values["score"]["failures"])})
-        talk = values["interaction"] and Interaction(
-            **values["interaction"] | {"faults": _failures(values["interaction"]["faults"])}
-        )
+        score = Score(**values["score"] | {"failures": ()})
+        talk = values["interaction"] and Interaction(**values["interaction"] | {"faults": ()})
         return replace(Episode(**values), branches=branches, score=score, interaction=talk)
 
     def ticket(position: int, seed: int, version: int, episodes: list[dict[str, Any]] | None = None) -> Ticket:
-        group = Group(problem_at(position), seed, tuple(map(episode, episodes))) if episodes else None
+        group = Group(problem_at(position), seed, tuple(map(episode, episodes))) if episodes and with_groups else None
         return Ticket(position, seed, version, group)
 
     return Outstanding(tuple(ticket(**own) for own in index["prompts"]), tuple(index["last_draw"]))
 
 
-def _failures(values: list[dict[str, str]]) -> tuple[Failure, ...]:
-    return tuple(Failure(**own) for own in values)
+def _is_sound(group: Group) -> bool:
+    return not any(chain(failures([group]), faults([group])))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.streams import say, warn
-from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
+from nemo_rl.checkpoint.folder import Checkpoint, latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.config import Job
 from nemo_rl.data.order import Schedule
@@ -75,7 +75,7 @@ class Launch:
         )
         if self.checkpoint and self.done >= steps:
             say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
-            if any(self.checkpoint.record.reward_code.get(name, now) != now for name, now in code().items()):
+            if self._has_new_code(self.checkpoint):
                 warn("It was trained with other code for its reward. For a new run, give another logger.log_dir.")
             return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
         if self.checkpoint:
@@ -131,6 +131,11 @@ class Launch:
                 run.alert(f"{lost} Restarting from step {self.done} ({restart} of {limit}).")
             run.rewind(self.done)
 
+    def _has_new_code(self, checkpoint: Checkpoint) -> bool:
+        return any(
+            checkpoint.record.reward_code.get(name, now) != now for name, now in self._identity.reward_code().items()
+        )
+
     def _resumed_schedule(self) -> Schedule[Any]:
         return self._schedule.resumed(self.done, self.checkpoint.record.data_position if self.checkpoint else 0)
 
@@ -159,6 +164,7 @@ class Launch:
         if self.checkpoint:
             saver.restore(self.checkpoint)
             session.resumed_from = self.checkpoint.path
+            session.has_new_code = self._has_new_code(self.checkpoint)
             run.record_changes(saver.changes())
             for row in run.folder.read(METRICS):
                 saver.health.add(row["step"], row)

@@ -43,6 +43,7 @@ class Session:
     _will_restart: bool  # whether the steps since the last checkpoint are taken again if a worker is lost
 
     resumed_from: Path | None = None  # the checkpoint
+    has_new_code: bool = False  # whether the users' code has changed since that
     timer: Timer = field(default_factory=Timer)
     step: int = 0  # the one that is being taken or validated
     _step_began: float = 0

@@ -1,6 +1,7 @@
 """Whole asynchronous runs."""
 
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -137,6 +138,22 @@ def test_a_resumed_run_keeps_finished_groups_and_starts_the_others_again(tool_fo
     local.run("grpo", [*overrides, *change])
     assert sorted(trained(tmp_path)) == list(range(ROWS))
     assert not (tmp_path / "run/checkpoints/step_7/buffer.json").exists()
+
+
+@pytest.mark.parametrize("mend", ["the code", "an outage"])
+def test_a_resume_trains_on_no_failure_and_no_reward_of_older_code(model_folder, tmp_path, mend):
+    code = "import os\ndef score(number, folder):\n    assert number[0] < 4 or os.path.exists(folder[0] + '/up')\n"
+    (tmp_path / "judge.py").write_text(code + "    return [1, 2, 3]\n")
+    overrides = job(model_folder(), tmp_path, f"env.reward={tmp_path}/judge.py:score", "checkpointing.save_period=1")
+    with pytest.raises(UserError, match="The reward failed for all"):
+        local.run("grpo", overrides)
+    if mend == "the code":  # from the first checkpoint, which holds sound groups too
+        shutil.rmtree(tmp_path / "run/checkpoints/step_2")
+        (tmp_path / "judge.py").write_text(code + "    return [4, 5, 6]\n")
+    (tmp_path / "up").touch()
+    local.run("grpo", overrides)
+    assert sorted(trained(tmp_path)) == list(range(ROWS))
+    assert set(column(tmp_path, "train/reward")[1:]) == {5 if mend == "the code" else 2}
 
 
 def test_a_validation_has_one_version_of_the_weights(model_folder, tmp_path, monkeypatch):

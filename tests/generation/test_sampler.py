@@ -92,3 +92,19 @@ def test_an_error_reaches_those_who_wait_and_the_sampler_goes_on(model_folder):
             generate(sampler, GROUPS, Sampling())
         again = generate(sampler, GROUPS, Sampling())
     assert tokens(again) == tokens(generate(engine_for(model_folder()), GROUPS, Sampling()))
+
+
+def test_a_first_request_that_comes_during_a_refit_waits_for_it(model_folder):
+    async def scenario():
+        def send():
+            waiting.append(asyncio.run_coroutine_threadsafe(sampler.sample(GROUPS[0].requests(Sampling())[0]), loop))
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0.2), loop).result()
+            assert not replicas.calls
+
+        loop, waiting = asyncio.get_running_loop(), []
+        await sampler.allow_recovery(False)
+        await asyncio.to_thread(sampler.refit, send)
+        assert len((await asyncio.wrap_future(waiting[0])).tokens)
+
+    with closing(Sampler(replicas := Replicas(model_folder(), 1))) as sampler:
+        asyncio.run(scenario())

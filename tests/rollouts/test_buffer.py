@@ -36,7 +36,8 @@ class Machine:
     def resume(self):
         self.done, position, folder, log = self.saved
         self.log, self.running, self.schedule = list(log), {}, self.schedule.resumed(self.done, position)
-        ledger = Ledger(self.schedule, self.age, 0, self.done, read_outstanding(folder, self.schedule.row))
+        earlier = read_outstanding(folder, self.schedule.row, with_groups=True)
+        ledger = Ledger(self.schedule, self.age, 0, self.done, earlier)
         self.buffer = buffer.Buffer(self, self.schedule, ledger, 2, None, self.max_draws, self.max_wait)
 
     def waiting(self, timer):
@@ -129,10 +130,10 @@ def test_failures_that_come_back_first_do_not_fill_a_step():
 @pytest.mark.parametrize("experts", [None, np.arange(12, dtype=np.int16).reshape(2, 3, 2)[:, ::2]])
 def test_a_stored_group_comes_back_whole(tmp_path, experts):
     branch = Branch(np.int32([1, 2, 3]), np.array([0, 1, 1], bool), np.float32([-1, -2]), np.int32([4, 5]), experts)
-    failure, messages = Failure("raised", "kind", "trace"), [{"role": "user", "content": "\ud800é"}]
+    messages = [{"role": "user", "content": "\ud800é"}]
     first = Episode((branch, branch), "text", "finished", 9, Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}))
-    talk = Interaction(messages, messages, 1, 2, 3, 1, (failure,), False, True)
-    episodes = first, replace(first, branches=(), score=Score(failures=(failure,)), interaction=talk)
+    talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True)
+    episodes = first, replace(first, branches=(), score=Score(), interaction=talk)
     outstanding = Outstanding((Ticket(7, 2**61, 4, Group("7", 2**61, episodes)), Ticket(9, 1, 5)), (6, 2))
     write_outstanding(outstanding, tmp_path)
-    np.testing.assert_equal(asdict(read_outstanding(tmp_path, str)), asdict(outstanding))
+    np.testing.assert_equal(asdict(read_outstanding(tmp_path, str, with_groups=True)), asdict(outstanding))

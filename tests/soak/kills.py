@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -53,8 +54,9 @@ def trial(model, root, number, expected):
     def candidates():
         if victim == "driver":
             return [psutil.Process(process.pid)] if (folder / "run").exists() else []
-        children = psutil.Process(process.pid).children(recursive=True)
-        return [c for c in children if is_running(c) and "".join(c.cmdline()).lower().startswith(f"ray::{victim}")]
+        with suppress(psutil.Error):  # a process may end while it is looked at
+            children = psutil.Process(process.pid).children(recursive=True)
+            return [c for c in children if is_running(c) and "".join(c.cmdline()).lower().startswith(f"ray::{victim}")]
 
     def saving():
         return any(folder.glob("run/checkpoints/.step_*.partial"))
