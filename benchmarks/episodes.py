@@ -25,7 +25,7 @@ from transformers.utils.logging import disable_progress_bar
 from nemo_rl.base.imports import hide_unneeded
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.batch import Batch
-from nemo_rl.config import DEFAULT_MODEL
+from nemo_rl.config.job import DEFAULT_MODEL
 from nemo_rl.data.chat import encode_answers
 from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.data.messages import Conversation, read_turns

@@ -14,13 +14,12 @@ from typing import Any
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.base.streams import say
 from nemo_rl.compose import compose
-from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.config import ALGORITHMS, GRPOJob, Job
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.errors import Stopped, UserError
 from nemo_rl.rewards.config import PROGRAM_KEYS
 from nemo_rl.tracking.folder import METRICS, read_records
 
-ALGORITHMS: dict[str, type[Job]] = {"grpo": GRPOJob, "sft": SFTJob}
 _TAKES = {
     "reward": 'a function, a name such as "math", or a list of those',
     "tools": "a list of functions",
@@ -52,7 +51,7 @@ def train(
     agent: Code | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> Result:
-    """Train with "grpo" or "sft", as the command of that name does.
+    """Train with "grpo", "sft", "dpo", "rm" or "distillation", as the command of that name does.
 
     `config` is a dict of sections, a YAML file's path, or a list of "key=value". `data` and `validation` are lists of
     dicts or a `datasets.Dataset`. `reward` is a function in TRL's convention, or a list; it runs in other processes,
@@ -65,7 +64,7 @@ def train(
     code = {"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent}
     for key, own in code.items():
         if own is not None and "env" not in ALGORITHMS[algorithm].model_fields:
-            raise UserError(f"{key}= would be ignored: {algorithm.upper()} has no {key}. Remove it.")
+            raise UserError(f"{key}= would be ignored: {ALGORITHMS[algorithm].title} has no {key}. Remove it.")
     try:
         with suppress(ValueError):  # some built-in functions have no signature
             inspect.signature(print if on_step is None else on_step).bind({})

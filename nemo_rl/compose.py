@@ -1,7 +1,7 @@
 """Composing a job's config with Hydra.
 
-Later layers win: the defaults of the config classes, configs/grpo.yaml or sft.yaml, a recipe, the user's
-file, and the command line.
+Later layers win: the defaults of the config classes, the algorithm's file in configs/, a recipe, the
+user's file, and the command line.
 """
 
 import io
@@ -24,15 +24,19 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl.base.section import as_yaml
-from nemo_rl.config import GRPOJob, Job, SFTJob, keys, validate
+from nemo_rl.base.section import as_yaml, dotted
+from nemo_rl.config import ALGORITHMS, Job, keys, validate
 from nemo_rl.errors import UserError, first_line
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Their values stay as they were typed: a name such as 2024_12_01 or 1e5 is no number.
-_TEXT_KEYS = {key for kind in (GRPOJob, SFTJob) for key in keys(kind, only_text=True)}
+_TEXT_KEYS = {key for kind in ALGORITHMS.values() for key in keys(kind, only_text=True)}
+_NEMO_RL_KEYS = {
+    *("policy.dtensor_cfg.enabled", "policy.make_sequence_length_divisible_by", "policy.logprob_batch_size"),
+    *("policy.offload_optimizer_for_logprob", "logger.monitor_gpus", "logger.mlflow_enabled", "data.num_workers"),
+}
 _NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
@@ -62,9 +66,9 @@ def compose[J: Job](
 
 
 def recipes(kind: type[Job]) -> list[str]:
-    """A recipe is for SFT if it has that section, and else for GRPO."""
-    paths = sorted((CONFIG_DIR / "recipe").glob("*.yaml"))
-    return [path.stem for path in paths if ("sft" in yaml.safe_load(path.read_bytes())) == (kind.algorithm == "sft")]
+    """A recipe is for the algorithm whose section it has, and else for GRPO."""
+    found = {path.stem: yaml.safe_load(path.read_bytes()) for path in sorted((CONFIG_DIR / "recipe").glob("*.yaml"))}
+    return [name for name, own in found.items() if min(ALGORITHMS.keys() & own, default="grpo") == kind.algorithm]
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
@@ -123,7 +127,7 @@ def _for_hydra(override: Override, kind: type[Job]) -> str:
     if key == "recipe":
         chosen, known = override.value(), recipes(kind)
         if any(name not in known for name in (chosen if isinstance(chosen, list) else [chosen])):
-            raise UserError(f"{text} is no recipe for {kind.algorithm.upper()}. Choose from: {', '.join(known)}.")
+            raise UserError(f"{text} is no recipe for {kind.title}. Choose from: {', '.join(known) or 'none yet'}.")
         return text.lstrip("+")
     # Let Hydra take any key, so that validation can name the nearest valid one.
     return "++" + text.lstrip("+")
@@ -134,11 +138,16 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConf
     if isinstance(config, str) and os.path.isdir(config):
         raise UserError(f"{config} is a folder. Give a YAML file; for a run's model, see nemo-rl export.")
     with _as_user_error(f"Cannot read {name}"):
-        text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([_nested(config)])
+        text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([nested(config)])
         tree = yaml.compose(text, _TextKeeper)
         values = OmegaConf.load(io.StringIO(yaml.serialize(tree) if tree else ""))
     if not isinstance(values, DictConfig):
         raise UserError(f"{name} must be a YAML mapping of sections, such as policy: and data:.")
+    if isinstance(config, str) and _is_nemo_rls(OmegaConf.to_container(values)):
+        raise UserError(
+            f"{name} looks like a recipe of NVIDIA's NeMo RL. Convert it: nemo-rl import {config} --out FILE. A file "
+            "of ours has only the keys that it changes, and cannot have the key defaults."
+        )
     for key in ("defaults", "recipe", "hydra"):
         if key in values:
             raise UserError(
@@ -149,7 +158,13 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConf
     return values
 
 
-def _nested(config: Mapping[str, Any]) -> dict[str, Any]:
+def _is_nemo_rls(values: Any) -> bool:
+    """It names other files in `defaults`, or has keys that every whole config of theirs has."""
+    given = dict(dotted(values))
+    return ".yaml" in str(given.get("defaults")) or len(given.keys() & _NEMO_RL_KEYS) > 1
+
+
+def nested(config: Mapping[str, Any]) -> dict[str, Any]:
     """Plain values in sections, from a dict that may have dotted keys, paths, tuples or NumPy's numbers."""
 
     def plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The `grpo` and `sft` sections."""
+"""Each algorithm's own section."""
 
 from typing import Literal, Self
 
@@ -60,12 +60,21 @@ class AsyncConfig(Section):
         return self
 
 
-class GRPOConfig(LoopConfig):
+class RolloutConfig(LoopConfig):
     num_prompts_per_step: PositiveInt = 4
-    num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
+    num_generations_per_prompt: PositiveInt = 1
     max_rollout_turns: PositiveInt | None = None
+
+
+class DistillationConfig(RolloutConfig):
+    topk_logits_k: int = Field(64, ge=2)  # over one token, any two distributions agree
+
+
+class GRPOConfig(RolloutConfig):
+    num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
     normalize_rewards: bool = True
     use_leave_one_out_baseline: bool = False
+    use_leave_one_out_std: bool = False
     use_dynamic_sampling: bool = False
     dynamic_sampling_max_gen_batches: PositiveInt = 10
     overlong_filtering: bool = False
@@ -75,6 +84,32 @@ class GRPOConfig(LoopConfig):
     @property
     def max_draws(self) -> int | None:
         return self.dynamic_sampling_max_gen_batches if self.use_dynamic_sampling else None
+
+    @model_validator(mode="after")
+    def _has_a_deviation(self) -> Self:
+        if self.use_leave_one_out_std and not self.normalize_rewards:
+            raise ValueError("use_leave_one_out_std would be ignored, because normalize_rewards is false; remove it")
+        return self
+
+
+class DPOConfig(LoopConfig):
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    reference_policy_kl_penalty: PositiveFloat = 0.05
+    preference_loss_weight: NonNegativeFloat = 1.0
+    sft_loss_weight: NonNegativeFloat = 0.0
+    preference_average_log_probs: bool | None = None
+    sft_average_log_probs: bool = False
+
+    @property
+    def averages(self) -> bool:
+        given = self.preference_average_log_probs
+        return self.loss_type == "ipo" if given is None else given
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if not (self.preference_loss_weight or self.sft_loss_weight):
+            raise ValueError("preference_loss_weight and sft_loss_weight are both 0, so nothing would be learned")
+        return self
 
 
 class SFTConfig(LoopConfig):

@@ -65,7 +65,8 @@ def with_advantages(groups: Sequence[Group], config: GRPOConfig, max_new_tokens:
         lengths, limits = torch.tensor([(len(own.sampled_tokens), own.max_new_tokens) for own in episodes]).T
         penalties = shaping.overlong_buffer_penalty * overlong_penalty(lengths, limits, shaping.buffer(max_new_tokens))
     rewards = torch.tensor([episode.score.reward for episode in episodes]) - penalties
-    advantages = group_advantages(rewards, ids, config.normalize_rewards, config.use_leave_one_out_baseline)
+    settings = config.normalize_rewards, config.use_leave_one_out_baseline, config.use_leave_one_out_std
+    advantages = group_advantages(rewards, ids, *settings)
     updated = (
         replace(own, length_penalty=penalty, advantage=None if config.overlong_filtering and own.truncated else value)
         for own, penalty, value in zip(episodes, penalties.tolist(), advantages.tolist(), strict=True)

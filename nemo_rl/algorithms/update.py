@@ -23,8 +23,7 @@ PROBE_SAMPLES, PROBE_TOKENS = 8, 32
 def update(session: Session, batch: Batch, loss: ClippedLoss, sampling: Sampling) -> dict[str, float]:
     """Take one optimizer step per `train_global_batch_size` episodes."""
     policy, timer = session.policy, session.timer
-    minibatch = batch.episodes // (policy.config.train_global_batch_size or len(batch))
-    parts = [batch.select((minibatch == number).nonzero()[:, 0].tolist()) for number in minibatch.unique()]
+    parts = minibatches(batch, policy.config.train_global_batch_size)
     parts = [_worth_computing(part, loss, may_skip=not policy.config.has_auxiliary_loss) for part in parts]
 
     with timer("policy_and_reference_logprobs"):
@@ -44,6 +43,11 @@ def update(session: Session, batch: Batch, loss: ClippedLoss, sampling: Sampling
     session.run.store_expert_load(session.step, expert_load(passes))
     metrics = training_metrics(policy, batch, passes, steps, timer.seconds["policy_training"])
     return metrics | _divergences(parts, passes, loss)
+
+
+def minibatches(batch: Batch, episodes: int | None) -> list[Batch]:
+    numbers = batch.episodes // (episodes or len(batch))
+    return [batch.select((numbers == number).nonzero()[:, 0].tolist()) for number in numbers.unique()]
 
 
 def fresh_error(session: Session, runner: Runner, groups: Sequence[Group], sampling: Sampling) -> float:

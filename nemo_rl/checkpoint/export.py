@@ -15,12 +15,13 @@ from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.base.streams import say
 from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint, find_checkpoint
-from nemo_rl.checkpoint.trained_model import trained_model
+from nemo_rl.checkpoint.trained_model import reward_model, trained_model
 from nemo_rl.data.processor import TEMPLATE_FILE, processor_files
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.reward_head import scoring_pad_id
 from nemo_rl.nn.towers import has_towers, renamer
 
 
@@ -31,6 +32,10 @@ def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", b
     config = pretrained.load_config(str(checkpoint.path / MODEL_FILES))
     if not lora.enabled and (adapter or (base_model and not has_towers(config))):
         raise UserError(f"{checkpoint.path} was trained without LoRA, so --adapter and --base-model do not apply.")
+    if (scores := checkpoint.record.algorithm == "rm") and adapter:
+        raise UserError(
+            f"{checkpoint.path} has a scalar head besides its adapter. Export it merged, without --adapter."
+        )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Give another.")
 
@@ -40,6 +45,9 @@ def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", b
     model = model.merge_and_unload() if lora.enabled and not adapter else model
     # Earlier releases kept no processor files in a checkpoint, so they come from the starting model if that was read.
     processor = processor_files(source) if has_towers(model.config) and model.config.name_or_path == source else {}
+    if scores:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.path / MODEL_FILES)
+        model = reward_model(checkpoint, model, scoring_pad_id(tokenizer, config))
     for key, parameter in model.named_parameters():  # buffers keep their precision, as they do in training
         parameter.data = parameter.data.to(getattr(torch, dtype))
         if len(set(parameter.shape[1:])) > 1:  # transformers tells by its shape which way round a tensor is
@@ -63,7 +71,8 @@ def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool, proc
             model.generation_config = GenerationConfig()  # transformers refuses to save some that it will load
             model.save_pretrained(folder)
             (folder / GENERATION_CONFIG).unlink(missing_ok=True)
-        skipped = ["config.json", GENERATION_CONFIG] if adapter else ["config.json"]
+        generates = not adapter and model.can_generate()
+        skipped = ["config.json"] if generates else ["config.json", GENERATION_CONFIG]
         shutil.copytree(
             checkpoint.path / MODEL_FILES, folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True
         )
@@ -72,7 +81,7 @@ def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool, proc
         keys = checkpoint.record.config["policy"]["tokenizer"]
         if keys.get("chat_template") or keys.get("name"):  # a processor would prefer this file to the run's template
             (folder / TEMPLATE_FILE).unlink(missing_ok=True)
-        if not adapter:
+        if generates:
             _list_turn_ends(folder, model.config, keys)
         folder.rename(target)
 

@@ -49,13 +49,15 @@ class Saver:
     _earlier_code: dict[str, str] = field(default_factory=dict)
     _may_prune: bool = False
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        record = checkpoint.record
-        if record.starting_weights != self.policy.capabilities.starting_weights:
+    def check_starting_weights(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.record.starting_weights != self.policy.capabilities.starting_weights:
             raise UserError(
                 f"policy.model_name={self.policy.config.model_name} has other weights than when the run of "
                 f"{checkpoint.path} began. Put those back, or give another logger.log_dir."
             )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        record = checkpoint.record
         self.policy.load(checkpoint.path / STATE, record.optimizer_steps, record.skipped_in_a_row)
         self._resumed_step, self._earlier_code, self._may_prune = record.step, dict(record.reward_code), True
         self._earlier = {key: value for key, value in dotted(record.config) if key in TUNABLE}

@@ -13,6 +13,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import FACTORS, target_layers, with_adapter
+from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights
 from nemo_rl.policy.stored import MODEL, as_user_error, read_into, stored_tensors
 
@@ -29,10 +30,16 @@ def trained_model(checkpoint: Checkpoint, config: PreTrainedConfig, lora: LoRACo
     return _as_saved(checkpoint, config)
 
 
-def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def reward_model(checkpoint: Checkpoint, model: Any, pad_id: int | None) -> Any:
+    """The classifier of a trained model that has no adapter left, with the checkpoint's scalar head."""
+    add_score_head(model, _weights(checkpoint, SCORE_WEIGHT)[SCORE_WEIGHT])
+    return as_classifier(model, pad_id)
+
+
+def _weights(checkpoint: Checkpoint, prefix: str = "") -> dict[str, Tensor]:
     folder = str(checkpoint.path / STATE)
     with as_user_error(f"Cannot read the checkpoint in {folder}"):
-        stored = {key: entry for key, entry in stored_tensors(folder).items() if key.startswith(MODEL)}
+        stored = {key: entry for key, entry in stored_tensors(folder).items() if key.startswith(MODEL + prefix)}
         weights = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
         read_into(weights, folder, alone=True)
     return {key.removeprefix(MODEL): tensor for key, tensor in weights.items()}
@@ -40,6 +47,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def _as_saved(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
     model, weights = pretrained.skeleton(config), _weights(checkpoint)
+    if weights.pop(SCORE_WEIGHT, None) is not None:  # a reward model has stored no other head
+        model.set_output_embeddings(nn.Identity())
     first = {parameter: name for name, parameter in model.named_parameters()}
     aliases = {name: first[p] for name, p in model.named_parameters(remove_duplicate=False) if name != first[p]}
     if aliases.keys() & weights.keys():  # the starting model had two tensors where its config ties them
@@ -68,7 +77,7 @@ def _with_towers(checkpoint: Checkpoint, config: PreTrainedConfig, source: str, 
     folder = str(checkpoint.path / STATE)
     with as_user_error(f"Cannot read the checkpoint in {folder}"):
         names = {key.removeprefix(MODEL) for key in stored_tensors(folder) if key.startswith(MODEL)}
-        read_into({MODEL + name: own[rename(name)] for name in names - frozen}, folder, alone=True)
+        read_into({MODEL + name: own[rename(name)] for name in names - frozen - {SCORE_WEIGHT}}, folder, alone=True)
     return model
 
 

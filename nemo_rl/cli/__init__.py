@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from nemo_rl.api import ALGORITHMS, run_job
+from nemo_rl.api import run_job
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say
 from nemo_rl.compose import as_one_sweep, compose, expand_sweep
-from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.config import ALGORITHMS, DistillationJob, DPOJob, GRPOJob, Job, RMJob, SFTJob
 from nemo_rl.errors import Stopped, UserError
 from nemo_rl.simulation.gpus import GPUS
 
@@ -19,6 +19,9 @@ from nemo_rl.simulation.gpus import GPUS
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
     "grpo": (GRPOJob, "train with GRPO", "data.train.data_path=train.jsonl env.reward=my_rewards.py:score"),
     "sft": (SFTJob, "fine-tune on examples", "data.train.data_path=chats.jsonl policy.lora.enabled=true"),
+    "dpo": (DPOJob, "train on preference pairs with DPO", "data.train.data_path=pairs.jsonl"),
+    "rm": (RMJob, "train a reward model on preference pairs", "data.train.data_path=pairs.jsonl"),
+    "distillation": (DistillationJob, "learn from a teacher, on the student's samples", "teacher.model_name=my_model"),
     "pack": (SFTJob, "show what packing saves on SFT data, and a row's targets", "data.train.data_path=chats.jsonl"),
     "eval": (GRPOJob, "measure accuracy and pass@k", "policy.model_name=my_model data.validation.data_path=test.jsonl"),
 }
@@ -40,6 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from nemo_rl.compare.report import compare
 
             compare(arguments.runs, arguments.out)
+        elif command == "import":
+            from nemo_rl.importer.command import import_recipe
+
+            import_recipe(arguments.recipe, arguments.out, arguments.overrides)
         elif command == "doctor":
             import_module("nemo_rl.cli.doctor").run()
         elif command == "estimate":
@@ -86,11 +93,15 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
     compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
     estimate = commands.add_parser("estimate", help="say whether a job fits its GPUs, from a simulation")
-    estimate.add_argument("algorithm", metavar="ALGORITHM", choices=ALGORITHMS, help=" or ".join(ALGORITHMS))
+    estimate.add_argument("algorithm", metavar="ALGORITHM", choices=ALGORITHMS, help=", ".join(ALGORITHMS))
     estimate.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, as for the job itself")
     estimate.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
     estimate.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="default: h100")
     estimate.add_argument("--json", action="store_true", help="print one JSON object")
+    importer = commands.add_parser("import", help="turn a recipe of NVIDIA's NeMo RL into a file for --config")
+    importer.add_argument("recipe", metavar="RECIPE", help="its YAML file")
+    importer.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the recipe, in its own keys")
+    importer.add_argument("--out", metavar="FILE", required=True, help="a new YAML file")
     commands.add_parser("doctor", help="check this machine's GPUs, kernels, NCCL and vLLM")
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints help or an error, and exits

@@ -22,6 +22,8 @@ _CURVES = {
     "train/turns_per_sample": "Turns an episode",
     "train/loss": "Loss",
     "validation/val_loss": "Validation loss",
+    "validation/loss": "Validation loss",
+    "train/accuracy": "Pairs ranked rightly",
     "train/token_mult_prob_error": "Generator drift (1 is none)",
     "timing/train/total_step_time": "Seconds a step",
 }
@@ -29,6 +31,7 @@ _PHASES = {
     "generation": "generation",
     "reward_calculation": "reward",
     "policy_and_reference_logprobs": "logprobs",
+    "teacher_logprobs": "teacher",
     "policy_training": "training",
     "refit": "refit",
     "checkpointing": "checkpoints",

@@ -3,11 +3,13 @@
 import codecs
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from nemo_rl.base.section import Section
 
 ARITHMETIC = "arithmetic"
+
+type Overlong = Literal["drop", "truncate", "error"]
 
 
 class TokenizerConfig(Section):
@@ -52,6 +54,8 @@ class DataConfig(Section):
     validation: SourceConfig = SourceConfig()
     shuffle: bool = True
     system_prompt: str | None = None
+    system_key: str | None = Field(None, min_length=1)
+    prompt_template: str | None = Field(None, min_length=1)
     cache_dir: str | None = Field(None, min_length=1)
     encoding: str | None = None
 
@@ -75,8 +79,24 @@ class DataConfig(Section):
         return self
 
 
+class PromptDataConfig(DataConfig):
+    max_input_seq_length: PositiveInt | None = None
+
+
+class PairDataConfig(DataConfig):
+    overlong: Overlong = "drop"
+    chosen_key: str | None = Field(None, min_length=1)
+    rejected_key: str | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _has_two_answers(self) -> Self:
+        if self.train.output_key or self.validation.output_key:
+            raise ValueError("output_key would be ignored, as a pair has two answers; set chosen_key and rejected_key")
+        return self
+
+
 class SFTDataOptions(Section):
-    overlong: Literal["drop", "truncate", "error"] = "drop"
+    overlong: Overlong = "drop"
     join_documents: bool = True
     inter_document_masking: bool = True
     packed_loss_mask: Literal["next_token", "token"] = "next_token"

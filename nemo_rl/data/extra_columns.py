@@ -4,11 +4,11 @@ import re
 
 from nemo_rl.data.messages import MEDIA, Conversation
 from nemo_rl.data.rows import Row, is_blank, unwrapped
+from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS
 from nemo_rl.errors import UserError
 
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
 _VERDICTS = ("label", "kto_tag")
-_PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_chosen", "response_rejected")
 # They are read with any prompt or conversation.
 _CONTEXT = ("system", "system_prompt", "tools", "history", "chat_template_kwargs")
 
@@ -43,8 +43,8 @@ def check_is_wanted(row: Row, others: list[str]) -> None:
 
 def check_no_preference(row: Row, section: str) -> None:
     """Refuse a row that lacks its last answer because it is a preference pair."""
-    if (name := row.find(*_PREFERENCES)) and row.get(name.strip().lower()) is not None:
+    if (name := row.find(*CHOSEN_COLUMNS, *REJECTED_COLUMNS)) and row.get(name.strip().lower()) is not None:
         raise UserError(
             f"{row.origin} is a preference pair: its last answer is in {name!r}, not in the conversation. To learn the "
-            f"better answer, set {section}.output_key={row.find(*(n for n in _PREFERENCES if 'chosen' in n)) or name}."
+            f"better answer, set {section}.output_key={row.find(*CHOSEN_COLUMNS) or name}. To learn from both, run dpo."
         )

@@ -63,6 +63,8 @@ def read_turns(row: Row, column: str, role: str) -> Messages:
         if len(turns) > MAX_MESSAGES:
             raise UserError(f"{row.origin} has more than {MAX_MESSAGES:,} messages. Split or remove the row.")
         return [_message(turn, row, f"{row.origin}, message {n} of {column!r}") for n, turn in enumerate(turns, 1)]
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's answers, of which the first is taken
+        value = next(iter(value["text"]), None)
     if (text := "" if is_blank(value) else as_text(value)) is None:
         raise UserError(f'{row.origin}: {column!r} must be text, or a list of {{"role": ..., "content": ...}}.')
     if text.startswith(_PYTHON_MESSAGES):

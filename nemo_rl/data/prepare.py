@@ -133,7 +133,9 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
     task = progress.add_task("", total=None)
 
     def kept() -> Iterator[Converted]:
-        digest, ordered, names, unread = hashlib.sha256(), hashlib.sha256(), dict[str, None](), dict[str, None]()
+        template = (source.keys.template or "").encode()  # its file may change under the same name
+        digest, ordered = hashlib.sha256(template), hashlib.sha256(template)
+        names, unread = dict[str, None](), dict[str, None]()
         noted = len(streams.notes)
         work = partial(_convert, converter, source.keys)
         with closing(ordered_map(work, _chunks(source.rows()))) as chunks:
@@ -151,7 +153,7 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
                 summary.rows += len(chunk.rows)
                 progress.update(task, completed=summary.rows)
         summary.digest, summary.ordered_digest = digest.hexdigest(), ordered.hexdigest()
-        summary.columns, summary.unread = list(names), list(unread)
+        summary.columns, summary.unread = list(names), [name for name in unread if name != source.keys.system]
         summary.file_notes = streams.notes[noted:]
 
     def records() -> Iterator[bytes]:

@@ -18,24 +18,24 @@ _IGNORED_LABEL = -100
 def read_tokens(row: Row, column: str, vocabulary: int, next_token: bool, masking: bool) -> Example:
     """Read a row of token ids. In a pack, `next_token` says that mask i is for token i + 1, and `masking` keeps its
     sequences apart."""
-    ids = _integers(row, column)
+    ids = read_integers(row, column)
     check_vocabulary([ids.min(), ids.max()], vocabulary, row.origin)
     mask = np.ones(len(ids), dtype=bool)
     for name in filter(None, map(row.find, _MASKS)):
         mask &= _mask(row, name, len(ids))
     if not row.find(*_MASKS) and (given := row.find("labels")):
-        labels = _integers(row, given, len(ids))
+        labels = read_integers(row, given, len(ids))
         mask = labels != _IGNORED_LABEL
         if (labels != ids)[mask].any():
             raise UserError(f"{row.origin}: each of {given!r} must be its input id or {_IGNORED_LABEL}, not shifted.")
 
     if row.get("seq_start_id") is not None:
-        starts = _integers(row, str(row.find("seq_start_id"))).tolist()
+        starts = read_integers(row, str(row.find("seq_start_id"))).tolist()
     elif row.get("seq_lengths") is not None:
-        starts, next_token = [0, *_integers(row, str(row.find("seq_lengths"))).cumsum().tolist()], False
+        starts, next_token = [0, *read_integers(row, str(row.find("seq_lengths"))).cumsum().tolist()], False
     else:
         real = _mask(row, given, len(ids)) if (given := row.find("attention_mask")) else np.ones(len(ids), dtype=bool)
-        restarts = _integers(row, given, len(ids)) == 0 if (given := row.find("position_ids")) else ~real
+        restarts = read_integers(row, given, len(ids)) == 0 if (given := row.find("position_ids")) else ~real
         ids, mask, next_token = ids[real], mask[real], False
         starts = sorted({0, *np.flatnonzero(restarts[real]).tolist()})
         if not len(ids):
@@ -52,7 +52,7 @@ def read_tokens(row: Row, column: str, vocabulary: int, next_token: bool, maskin
     return Example.of(ids.tolist(), mask.tolist(), starts if masking else [0])
 
 
-def _integers(row: Row, column: str, length: int | None = None) -> NDArray[np.int64]:
+def read_integers(row: Row, column: str, length: int | None = None) -> NDArray[np.int64]:
     values: Any = unwrapped(row.columns[column], row.origin)
     if not isinstance(values, list) or not values or not {*map(type, values)} <= {int, bool, float}:
         raise UserError(f"{row.origin}: {column!r} must be a list of whole numbers.")
@@ -65,7 +65,7 @@ def _integers(row: Row, column: str, length: int | None = None) -> NDArray[np.in
 
 
 def _mask(row: Row, column: str, length: int) -> NDArray[np.bool_]:
-    values = _integers(row, column, length)
+    values = read_integers(row, column, length)
     if not np.isin(values, (0, 1)).all():
         raise UserError(f"{row.origin}: {column!r} must hold only 0 and 1.")
     return values == 1

@@ -51,6 +51,7 @@ class ProblemConverter:
     needs_answer: bool = False
     has_own_reward: bool = False  # which may read any column
     episodes: EpisodeRows | None = None
+    max_prompt: int | None = None
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if self.episodes and self.episodes.for_agent:
@@ -82,6 +83,8 @@ class ProblemConverter:
         if len(tokens) >= self.max_length:
             note = f"dropped, as the prompt fills policy.max_total_sequence_length={self.max_length}"
             return Converted(None, 0, [note])
+        if len(tokens) > (self.max_prompt or self.max_length):
+            return Converted(None, 0, [f"dropped, as the prompt is over data.max_input_seq_length={self.max_prompt}"])
         problem = Problem(opening.text or messages, np.array(tokens, np.int32), answer, Row(row.columns, row.origin))
         if self.episodes:
             problem = replace(problem, tokens=problem.tokens[:0], conversation=conversation)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.section import FROM_PYTHON
-from nemo_rl.data.arithmetic import arithmetic
-from nemo_rl.data.config import ARITHMETIC, DataConfig, SFTDataConfig, SourceConfig
+from nemo_rl.data.arithmetic import arithmetic, arithmetic_pairs
+from nemo_rl.data.config import ARITHMETIC, DataConfig, PairDataConfig, SFTDataConfig, SourceConfig
 from nemo_rl.data.files import find_files, read_file
 from nemo_rl.data.formats.arrow import rows_of_batches
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.order import Subset
 from nemo_rl.data.rows import Row
-from nemo_rl.data.shapes import CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys
+from nemo_rl.data.shapes import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys, read_template
 from nemo_rl.errors import UserError, first_line
 
 # Hub data sets known by a short name: id, default subset, and the split to validate on.
@@ -70,6 +70,8 @@ def _open(
     """`like` lends its column keys, where the rows have those columns."""
     key = "data.validation" if validation else "data.train"
     chosen = [name for source in (config, like) if source for name in (source.input_key, source.output_key) if name]
+    if isinstance(data, PairDataConfig):
+        chosen += [data.chosen_key] if data.chosen_key else [*CHOSEN_COLUMNS, "chosen_ids", "completions", "response1"]
     if config.data_path == FROM_PYTHON:
         if given is None:
             raise UserError(f"{key}.data_path={FROM_PYTHON} stands for rows. Pass them from Python again.")
@@ -91,9 +93,10 @@ def _open(
 
     elif config.name == ARITHMETIC:
         identity = f"{ARITHMETIC} {validation}"
+        make = arithmetic_pairs if isinstance(data, PairDataConfig) else arithmetic
 
         def rows() -> Iterator[Row]:
-            return (Row(columns, f"{ARITHMETIC}, row {n}") for n, columns in enumerate(arithmetic(validation), 1))
+            return (Row(columns, f"{ARITHMETIC}, row {n}") for n, columns in enumerate(make(validation), 1))
 
     else:
         dataset = _hub(config, validation, key)
@@ -105,7 +108,9 @@ def _open(
     if like and (first := next(rows(), None)):
         lent = {name: getattr(like, name) for name in ("input_key", "output_key") if not getattr(config, name)}
         config = config.model_copy(update={k: v for k, v in lent.items() if v and first.find(v.strip().lower())})
-    return Source(str(config.name), ColumnKeys(key, config.input_key, config.output_key), identity, rows)
+    template = data.prompt_template and read_template(data.prompt_template)
+    keys = ColumnKeys(key, config.input_key, config.output_key, data.system_key, template)
+    return Source(str(config.name), keys, identity, rows)
 
 
 def _digest(path: Path) -> str:

@@ -17,7 +17,7 @@ from nemo_rl.errors import OutOfMemory, UserError, WorkerLost, first_line, is_ou
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 
 _as_actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={host.SIDE_THREAD: 1})
-_ACTORS = {"policy": _as_actor(host.Policy), "generator": _as_actor(host.Generator)}
+_ACTORS = {kind.__name__.lower(): _as_actor(kind) for kind in (host.Policy, host.Teacher, host.Generator)}
 
 
 @dataclass(frozen=True)

@@ -72,5 +72,9 @@ class Policy(Host):
     pass
 
 
+class Teacher(Host):
+    pass
+
+
 class Generator(Host):
     pass

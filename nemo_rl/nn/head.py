@@ -33,10 +33,10 @@ class Head:
     vocabulary: int = 0
     kernels: Kernels = PLAIN
 
-    def outputs(self, hidden: Tensor, sources: Tensor, labels: Tensor, spec: OutputSpec) -> Outputs:
-        """Compute the outputs of each target: token `labels[i]`, predicted from row `sources[i]` of `hidden`.
+    def outputs(self, hidden: Tensor, sources: Tensor, ids: Tensor, spec: OutputSpec) -> Outputs:
+        """Compute the outputs of each target: token `ids[i, 0]`, predicted from row `sources[i]` of `hidden`.
 
-        `sources` and `labels` are on the host. A row is projected once, however many targets it has. With no targets
+        `sources` and `ids` are on the host. A row is projected once, however many targets it has. With no targets
         the outputs are empty but still part of the graph, so that a sharded rank issues the others' collectives.
         """
         rows, slots = sources.unique(return_inverse=True)
@@ -46,9 +46,9 @@ class Head:
         chunks = sum_backward(hidden.index_select(0, upload(rows, hidden.device)), self.group).split(size)
         counts = torch.bincount(slots // size, minlength=len(chunks)).tolist()
         chunk_rows = upload(slots % size, hidden.device).split(counts)
-        chunk_labels = upload(labels[order], hidden.device).split(counts)
+        chunk_ids = upload(ids[order], hidden.device).split(counts)
 
-        *early, last = zip(chunks, chunk_rows, chunk_labels, strict=True)
+        *early, last = zip(chunks, chunk_rows, chunk_ids, strict=True)
         project = chunked_linear(self.weight, self.kernels) if early and self.weight.requires_grad else self._project
         scores = [checkpoint(self._score, project, *chunk, spec, use_reentrant=False) for chunk in early]
         # Backward starts with the last chunk, so keeping its logits costs no more memory.
@@ -60,7 +60,7 @@ class Head:
         return linear(hidden, self.weight, None)
 
     def _score(
-        self, project: Callable[[Tensor], Tensor], hidden: Tensor, rows: Tensor, labels: Tensor, spec: OutputSpec
+        self, project: Callable[[Tensor], Tensor], hidden: Tensor, rows: Tensor, ids: Tensor, spec: OutputSpec
     ) -> Outputs:
         logits = project(hidden.to(self.weight.dtype))
         if self.bias is not None:
@@ -70,11 +70,11 @@ class Head:
         if self.soft_cap:
             logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
         if self.group is None or self.group.size() == 1:
-            return spec.compute(logits, rows, labels, kernels=self.kernels)
+            return spec.compute(logits, rows, ids, kernels=self.kernels)
 
         first = self.group.rank() * -(-self.vocabulary // self.group.size())
         logits = logits[:, : self.vocabulary - first]
         if spec.sampling.cuts:  # which needs all logits in one place
             whole = sum_forward(pad(logits, (first, self.vocabulary - first - logits.shape[1])), self.group)
-            return spec.compute(whole, rows, labels)
-        return spec.compute(logits, rows, labels - first, self.group, self.kernels)
+            return spec.compute(whole, rows, ids)
+        return spec.compute(logits, rows, ids, self.group, self.kernels, first)

@@ -46,17 +46,19 @@ def with_adapter(model: Any, config: LoRAConfig, seed: int = 0, targets: Sequenc
             ) from error
     for name, parameter in model.named_parameters():
         if name.endswith(FACTORS) and not parameter.is_meta:
-            parameter.data.copy_(initial_factor(name, parameter.shape, seed))
+            parameter.data.copy_(initial_factor(name, parameter.shape, config, seed))
     return wrapped
 
 
-def initial_factor(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """Draw a factor from peft's distribution, seeded by its name, so that every worker and layout starts alike."""
+def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) -> Tensor:
+    """Draw a factor, seeded by its name, so that every worker and layout starts alike. `uniform` is peft's way."""
     if name.endswith(FACTORS[1]):
         return torch.zeros(shape)
     own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
-    bound = shape[1] ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(own_seed))
+    generator, bound = torch.Generator().manual_seed(own_seed), shape[1] ** -0.5
+    if config.lora_A_init == "xavier":
+        return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:

@@ -12,7 +12,9 @@ from nemo_rl.nn.kernels.plain import entropy
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.sampling import Sampling
 
-NAMES = ("logprobs", "entropy")
+# `given_logprobs` are those of the ids in the column `given_ids`. `top_ids` and `top_logprobs` have no gradient.
+NAMES = ("logprobs", "entropy", "given_logprobs", "top_ids", "top_logprobs")
+SCORE = ("score",)  # a reward model's only output, which needs no softmax
 
 type Outputs = dict[str, Tensor]  # each is [targets, ...]
 
@@ -23,43 +25,63 @@ class OutputSpec:
 
     sampling: Sampling = field(default_factory=Sampling)
     names: tuple[str, ...] = ("logprobs",)
+    top: int = 0  # how many of the likeliest tokens the top outputs hold
 
     def __post_init__(self) -> None:
-        if not self.names or not {*self.names} <= {*NAMES}:
+        if self.names != SCORE and (not self.names or not {*self.names} <= {*NAMES}):
             raise ValueError(f"a pass computes one or more of the outputs {NAMES}, not {self.names}")
 
     def compute(
-        self, logits: Tensor, rows: Tensor, labels: Tensor, group: RankGroup = None, kernels: Kernels = PLAIN
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        ids: Tensor,
+        group: RankGroup = None,
+        kernels: Kernels = PLAIN,
+        first: int = 0,
     ) -> Outputs:
-        """Target i is column `labels[i]` in row `rows[i]` of `logits`. A `group` splits the vocabulary, uncut."""
+        """Target i is token `ids[i, 0]` in row `rows[i]` of `logits`, and the rest of `ids[i]` is given.
+
+        A `group` splits the vocabulary, uncut. This rank's part begins at `first`.
+        """
         chunk: Softmax | CutSoftmax
         if self.sampling.cuts:
             logits = self.sampling.tempered(logits)
-            chunk = CutSoftmax(logits, self.sampling.cut(logits), rows, labels)
+            chunk = CutSoftmax(logits, self.sampling.cut(logits), rows, ids[:, 0])
         else:
-            own = None if group is None else (labels >= 0) & (labels < logits.shape[1])
-            settings = self.sampling.temperature or 1.0, "entropy" in self.names
-            parts = kernels.log_softmax(logits, rows, labels if own is None else labels * own, *settings)
-            chunk = Softmax(*parts, rows, own, group)
+            own = None if group is None else (ids >= first) & (ids < first + logits.shape[1])
+            columns, temperature = ids if own is None else (ids - first) * own, self.sampling.temperature or 1.0
+            places = rows[:, None].expand_as(ids).flatten(), columns.flatten()
+            chosen, totals, entropies = kernels.log_softmax(logits, *places, temperature, "entropy" in self.names)
+            top = _largest(logits.detach(), self.top, first, temperature) if self.top else None
+            chunk = Softmax(chosen.view(ids.shape), totals, entropies, top, rows, own, group)
         return {name: getattr(chunk, name)() for name in self.names}
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """The first three fields are of a softmax over this rank's part of the vocabulary."""
+    """The first four fields are of a softmax over this rank's part of the vocabulary."""
 
-    chosen: Tensor  # [targets]: logprobs
+    chosen: Tensor  # [targets, ids]: logprobs
     totals: Tensor  # [rows]: log-sum-exps
     entropies: Tensor  # [rows]
+    largest: tuple[Tensor, Tensor] | None  # [rows, top]: logits after the temperature, and their ids
     rows: Tensor  # [targets]
-    own: Tensor | None  # [targets]: whether the label is in that part
+    own: Tensor | None  # [targets, ids]: whether the id is in that part
     group: RankGroup  # with one, each output is a collective
 
     def logprobs(self) -> Tensor:
-        if self.own is None:
-            return self.chosen
-        logits = sum_forward((self.chosen + self.totals[self.rows]) * self.own, self.group)
-        return logits - self._all_totals.logsumexp(-1)[self.rows]
+        return self._of_ids[:, 0]
+
+    def given_logprobs(self) -> Tensor:
+        return self._of_ids[:, 1:]
+
+    def top_logprobs(self) -> Tensor:
+        totals = self.totals if self.own is None else self._all_totals.logsumexp(-1)
+        return (self._top[0] - totals.detach()[:, None])[self.rows]
+
+    def top_ids(self) -> Tensor:
+        return self._top[1][self.rows]
 
     def entropy(self) -> Tensor:
         if self.own is None:
@@ -68,16 +90,34 @@ class Softmax:
         return (entropy(shares) + (shares.exp() * self._by_rank(self.entropies)).sum(-1))[self.rows]
 
     @cached_property
+    def _of_ids(self) -> Tensor:
+        if self.own is None:
+            return self.chosen
+        logits = sum_forward((self.chosen + self.totals[self.rows, None]) * self.own, self.group)
+        return logits - self._all_totals.logsumexp(-1)[self.rows, None]
+
+    @cached_property
+    def _top(self) -> tuple[Tensor, Tensor]:
+        assert self.largest is not None
+        if self.own is None:
+            return self.largest
+        values, ids = (self._by_rank(own).flatten(1) for own in self.largest)
+        values, places = values.topk(self.largest[0].shape[1])
+        return values, ids.gather(1, places)
+
+    @cached_property
     def _all_totals(self) -> Tensor:
         return self._by_rank(self.totals)
 
-    def _by_rank(self, own: Tensor) -> Tensor:  # from [rows] to [rows, ranks]
+    def _by_rank(self, own: Tensor) -> Tensor:  # from [...] to [..., ranks]
         rank, size = torch.distributed.get_rank(self.group), torch.distributed.get_world_size(self.group)
-        return sum_forward(pad(own[:, None], (rank, size - 1 - rank)), self.group)
+        return sum_forward(pad(own[..., None], (rank, size - 1 - rank)), self.group)
 
 
 @dataclass(frozen=True)
 class CutSoftmax:
+    """Only GRPO cuts, so this has only its outputs."""
+
     values: Tensor  # [rows, vocabulary], after the temperature
     kept: Tensor  # the same, with -inf outside top-k and top-p
     rows: Tensor  # [targets]
@@ -91,3 +131,15 @@ class CutSoftmax:
 
     def entropy(self) -> Tensor:
         return entropy(self.kept.log_softmax(-1))[self.rows]
+
+
+def scores(hidden: Tensor, weight: Tensor) -> Outputs:
+    """From each target's row of hidden states. In float32, since a loss takes the difference of two."""
+    return {SCORE[0]: hidden.float() @ weight[0].float()}
+
+
+def _largest(logits: Tensor, count: int, first: int, temperature: float) -> tuple[Tensor, Tensor]:
+    """A part of the vocabulary that has fewer is filled up with -inf."""
+    values, columns = logits.topk(min(count, logits.shape[1]))
+    missing = 0, count - values.shape[1]
+    return pad(values.float() / temperature, missing, value=-torch.inf), pad(columns + first, missing)

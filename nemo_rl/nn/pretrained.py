@@ -32,6 +32,12 @@ _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "moe", "mlp")  # as k
 type WeightStream = Iterable[tuple[str, torch.Tensor]]
 
 
+def located(name: str) -> str:
+    """A folder becomes absolute, because a cluster's workers have another working folder."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
 def load_config(name: str) -> PreTrainedConfig:
     """The config of the model as it is trained, which is never quantised."""
     return _open_config(name)[0]
@@ -60,7 +66,20 @@ def _open_config(name: str) -> tuple[PreTrainedConfig, dict[str, Any]]:
         both = config, config.get_text_config()
         if any(getattr(own, "tie_word_embeddings", False) for own in both):
             both[0].tie_word_embeddings = both[1].tie_word_embeddings = True
+    if is_classifier(config):  # its files have no language model's head, so the embedding stands in
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
     return config, quantised.take_quantisation(config, name)
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def check_generates(name: str, config: PreTrainedConfig) -> None:
+    if is_classifier(config):
+        raise UserError(
+            f"policy.model_name={name} is a classifier. Give a causal LM; a reward model goes in env.reward."
+        )
 
 
 def leaves_towers_out(config: PreTrainedConfig) -> bool:

@@ -64,4 +64,6 @@ def _places(model: Any) -> tuple[str, str]:
 
 
 def _text_parts(model: Any) -> tuple[nn.Module, ...]:
-    return (model.get_decoder(), model.get_output_embeddings()) if has_towers(model.config) else (model,)
+    if not has_towers(model.config):
+        return (model,)
+    return model.get_decoder(), model.get_output_embeddings(), *([model.score] if hasattr(model, "score") else [])

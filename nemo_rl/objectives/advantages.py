@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def group_advantages(rewards: Tensor, groups: Tensor, normalize: bool = True, leave_one_out: bool = False) -> Tensor:
+def group_advantages(
+    rewards: Tensor, groups: Tensor, normalize: bool = True, leave_one_out: bool = False, others_deviation: bool = False
+) -> Tensor:
     """One advantage per reward. `groups` holds ids; a reward of NaN marks a failure.
 
     A failure takes no part in its group's statistics. It gets exactly zero, and so does a group whose
@@ -22,9 +24,12 @@ def group_advantages(rewards: Tensor, groups: Tensor, normalize: bool = True, le
     size = over_group(torch.ones_like(values), "sum")
     centred = values - over_group(values, "mean")
     result = centred * size / (size - 1) if leave_one_out else centred
-    if normalize:
-        # Always the whole group's deviation: that of the others is zero when one reward stands out.
-        result = result / ((over_group(centred**2, "sum") / (size - 1)).sqrt() + 1e-6)
+    squares = over_group(centred**2, "sum")
+    if normalize and others_deviation:  # which is zero, but for rounding, when one reward stands out
+        theirs = squares - centred**2 * size / (size - 1)
+        result = torch.where(theirs > 1e-12 * squares, result / ((theirs / (size - 2)).sqrt() + 1e-6), result)
+    elif normalize:
+        result = result / ((squares / (size - 1)).sqrt() + 1e-6)
     varied = over_group(values, "amax") > over_group(values, "amin")
     advantages[scored] = torch.where(varied, result, 0).float()
     return advantages

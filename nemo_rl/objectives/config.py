@@ -2,13 +2,14 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from nemo_rl.base.section import Section
 
 
 class LossConfig(Section):
     reference_policy_kl_penalty: NonNegativeFloat = 0.0
+    kl_output_clamp_value: PositiveFloat | None = None
     entropy_bonus: NonNegativeFloat = 0.0
     ratio_clip_min: float = Field(0.2, ge=0, le=1)
     ratio_clip_max: NonNegativeFloat = 0.2
@@ -33,4 +34,21 @@ class LossConfig(Section):
                 raise ValueError(f"{key} needs truncated_importance_sampling_ratio, the upper bound of a weight")
         if self.normalize_by_max_length and not self.token_level_loss:
             raise ValueError("normalize_by_max_length=true weighs all tokens alike, so it needs token_level_loss=true")
+        return self
+
+
+class DivergenceConfig(Section):
+    """Distillation's `loss_fn`."""
+
+    kl_type: Literal["forward", "reverse", "mixed"] = "mixed"
+    mixed_kl_weight: float = Field(0.5, ge=0, le=1)
+
+    @property
+    def forward_weight(self) -> float:
+        return {"forward": 1.0, "reverse": 0.0, "mixed": self.mixed_kl_weight}[self.kl_type]
+
+    @model_validator(mode="after")
+    def _weight_has_an_effect(self) -> Self:
+        if self.kl_type != "mixed" and self.mixed_kl_weight != type(self).model_fields["mixed_kl_weight"].default:
+            raise ValueError(f"kl_type={self.kl_type} would ignore mixed_kl_weight; remove it, or set kl_type=mixed")
         return self

@@ -63,7 +63,8 @@ class ClippedLoss:
         if self.needs_entropy:
             gain = gain + config.entropy_bonus * columns["entropy"]
         if self.needs_reference:
-            gain = gain - config.reference_policy_kl_penalty * kl(logprobs, columns["reference_logprobs"])
+            penalty = kl(logprobs, columns["reference_logprobs"]).clamp(max=config.kl_output_clamp_value or torch.inf)
+            gain = gain - config.reference_policy_kl_penalty * penalty
         return -gain
 
     def couples_sequences(self, batch: Batch) -> bool:
@@ -104,6 +105,23 @@ class ClippedLoss:
             return batch.target_counts > 0
         owners = batch.spread(torch.arange(len(batch)))
         return owners[batch.per_target["advantage"] != 0].bincount(minlength=len(batch)) > 0
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """KL between teacher and student, each renormalised over the teacher's likeliest tokens.
+
+    Reads the columns `teacher_logprobs` and `given_logprobs`. A token whose first is -inf is left out.
+    """
+
+    forward_weight: float
+
+    def __call__(self, _: Tensor, batch: Batch) -> Tensor:
+        both = batch.per_target["teacher_logprobs"], batch.per_target["given_logprobs"]
+        absent = both[0].isneginf()
+        teacher, student = (own.masked_fill(absent, torch.finfo().min / 2).log_softmax(-1) for own in both)
+        gaps = (teacher - student).masked_fill(absent, 0)
+        return ((self.forward_weight * teacher.exp() - (1 - self.forward_weight) * student.exp()) * gaps).sum(-1)
 
 
 def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:

@@ -79,7 +79,7 @@ def localise(layout: Layout, ranks: int, rank: int) -> Layout:
         Segments.of([piece.stop - piece.start for piece in by_rank[rank]], list(map(keys, by_rank[rank])), gather=True),
         Forest(whole, gathered),
         sources,
-        layout.labels[targets],
+        layout.ids[targets],
         (layout.members[0][members], member_rows),
         None if layout.experts is None else layout.experts[:, rows],
         targets,

@@ -18,12 +18,16 @@ class Layout:
     segments: Segments | None  # None in a padded microbatch, whose rows are the sequences
     forest: Forest | None  # likewise
     # For each target, in the batch's order: where in the flattened input it is predicted, and its token.
-    # One row may predict several targets, so labels are not the input shifted by one.
+    # One row may predict several targets, so their tokens are not the input shifted by one.
     sources: Tensor  # [targets]
-    labels: Tensor  # [targets]
+    ids: Tensor  # [targets, 1 + given]: after the token come those of the column `given_ids`
     members: tuple[Tensor, Tensor]  # for each token of each sequence, shared or not: the sequence, and the row
     experts: Tensor | None  # [rows, width, layers, choices]: those that the sampler chose, or -1 for the router's own
     targets: Tensor | None = None  # under context parallelism, which of the microbatch's targets these are
+
+    @property
+    def labels(self) -> Tensor:
+        return self.ids[:, 0]
 
     @property
     def multiplicities(self) -> Tensor:
@@ -65,13 +69,14 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
     elif flat:
         segments = Segments.of([width] * rows, list(torch.arange(rows * width).split(width)), gather=False)
     shape = (1, rows * width) if segments else (rows, width)
+    labels = batch.tokens[batch.mask][:, None]
     return Layout(
         tokens.view(shape),
         positions.view(shape),
         segments,
         Forest(segments) if segments else None,
         torch.cat(sources),
-        batch.tokens[batch.mask],
+        torch.cat([labels, batch.per_target.get("given_ids", labels[:, :0])], 1),
         (torch.arange(len(batch)).repeat_interleave(batch.fed_lengths), torch.cat(members)),
         None if experts is None else experts.unflatten(0, shape),
     )

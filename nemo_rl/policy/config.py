@@ -1,7 +1,7 @@
 """The `policy` section."""
 
 from math import lcm
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -22,12 +22,17 @@ class OptimizerConfig(Section):
 class SchedulerConfig(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
+    warmup_start_ratio: float | None = Field(None, ge=0, le=1)
+    decay_steps: PositiveInt | None = None
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _floor_needs_decay(self) -> Self:
-        if self.name == "constant" and self.min_lr_ratio:
-            raise ValueError("a constant schedule ignores min_lr_ratio; set name to linear or cosine")
+        for key in ("min_lr_ratio", "decay_steps"):
+            if self.name == "constant" and getattr(self, key):
+                raise ValueError(f"a constant schedule ignores {key}; set name to linear or cosine")
+        if self.warmup_start_ratio is not None and not self.warmup_steps:
+            raise ValueError("warmup_start_ratio needs warmup_steps")
         return self
 
 
@@ -53,6 +58,7 @@ class MegatronConfig(BackendConfig):
     pipeline_model_parallel_size: PositiveInt = 1
     expert_model_parallel_size: PositiveInt = 1
     moe_aux_loss_coeff: NonNegativeFloat = 0
+    freeze_moe_router: bool = False
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
     calculate_per_token_loss: bool = True
 
@@ -67,6 +73,9 @@ class MegatronConfig(BackendConfig):
 
 
 class PolicyConfig(Section):
+    has_score_head: ClassVar[bool] = False
+    is_trained: ClassVar[bool] = True
+
     model_name: str = Field(min_length=1)
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -43,11 +43,12 @@ class LocalMicrobatch:
         return {name: summed(own) for name, own in outputs.items()}
 
     def loss(self, outputs: Outputs, loss: Loss) -> Tensor:
-        """Add up loss times weight over the targets. The loss sees each output as a per-target column of its name."""
+        """Add up loss times weight over the targets. It takes the first output, and sees each as a column."""
         if not len(self.batch):  # a filler has nothing for a loss to read, but must go through backward
             return torch.stack([values.sum() for values in outputs.values()]).sum()
-        batch = self.batch.columns_to(outputs["logprobs"].device).with_targets(**outputs)
-        return (loss(outputs["logprobs"], batch) * batch.per_target["weight"]).sum()
+        first = next(iter(outputs.values()))
+        batch = self.batch.columns_to(first.device).with_targets(**outputs)
+        return (loss(first, batch) * batch.per_target["weight"]).sum()
 
 
 class DataShard:

@@ -13,7 +13,7 @@ from torch import Tensor
 from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.batch import Batch
 from nemo_rl.errors import Diverged, UserError, is_out_of_memory
-from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.plan import Plan, plan
@@ -51,21 +51,32 @@ class Policy:
         self._budget = Budget(config, self.capabilities)
         self.measured_budget = self._budget.measure(workers) if self._budget.is_auto else None
 
-    def forward(self, batch: Batch, sampling: Sampling, outputs: Sequence[str], reference: bool = False) -> Outputs:
+    def forward(
+        self, batch: Batch, sampling: Sampling, outputs: Sequence[str], reference: bool = False, top: int = 0
+    ) -> Outputs:
         """Compute the named outputs of each target, under the current model or the one that the run started from."""
-        spec = OutputSpec(sampling, tuple(outputs))
-        planned, results = self._pass(batch, False, spec, reference)
+        spec = OutputSpec(sampling, tuple(outputs), top)
+        planned, results = self._pass(batch, False, (spec, reference))
         return _in_batch_order(batch, planned, self._by_shard(results), spec)
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
         return self.forward(batch, sampling, ("logprobs",), reference)["logprobs"]
 
     def forward_backward(
-        self, batch: Batch, sampling: Sampling, loss: Loss, outputs: Sequence[str] = ("logprobs",)
+        self,
+        batch: Batch,
+        sampling: Sampling,
+        loss: Loss,
+        outputs: Sequence[str] = ("logprobs",),
+        for_plan: Callable[[Plan], Batch] | None = None,
     ) -> TrainingPass:
-        """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch."""
-        spec = OutputSpec(sampling, tuple(dict.fromkeys(("logprobs", *outputs))))  # every loss takes the logprobs
-        planned, results = self._pass(batch, True, spec, loss)
+        """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch.
+
+        `for_plan` gives the batch with further columns, which the loss needs in that plan's microbatches.
+        """
+        names = SCORE if tuple(outputs) == SCORE else tuple(dict.fromkeys(("logprobs", *outputs)))
+        spec = OutputSpec(sampling, names)
+        planned, results = self._pass(batch, True, (spec, loss), for_plan)
         self._has_gradient = True
         shards = self._by_shard(results)
         total, aux_loss = sum(shard.loss for shard in shards), sum(result.aux_loss for result in results)
@@ -103,10 +114,14 @@ class Policy:
         self.workers.call("load", str(folder))
         self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
 
-    def _pass(self, batch: Batch, training: bool, *args: Any) -> tuple[Plan, list[PassResult]]:
+    def _pass(
+        self, batch: Batch, training: bool, args: tuple[Any, ...], for_plan: Callable[[Plan], Batch] | None = None
+    ) -> tuple[Plan, list[PassResult]]:
         """Plan and run a pass. Out of memory, a lone rank retries with smaller microbatches; several would hang."""
         while True:
-            planned, work = self._plan(batch, training)
+            shards = self.config.parallelism.data_shards(self.workers.size)
+            planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, shards)
+            work = self._by_rank(for_plan(planned) if for_plan else batch, planned)
             try:
                 self._in_pass = True
                 results = self.workers.scatter("forward_backward" if training else "forward", work, *args)
@@ -123,11 +138,10 @@ class Policy:
             key = "train_mb_tokens" if training else "logprob_mb_tokens"
             self._report(f"The policy ran out of memory. Going on with {key}={tokens}, which changes no gradient.")
 
-    def _plan(self, batch: Batch, training: bool) -> tuple[Plan, list[ShardWork]]:
+    def _by_rank(self, batch: Batch, planned: Plan) -> list[ShardWork]:
         parallel, ranks = self.config.parallelism, self.workers.size
-        planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, parallel.data_shards(ranks))
         work = [[(batch.select(mb.sequences), mb) for mb in shard] for shard in planned.shards]
-        return planned, [work[parallel.data_shard_of(rank, ranks)] for rank in range(ranks)]
+        return [work[parallel.data_shard_of(rank, ranks)] for rank in range(ranks)]
 
     def _by_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
         parallel, ranks = self.config.parallelism, self.workers.size
@@ -136,8 +150,8 @@ class Policy:
 
 def _in_batch_order(batch: Batch, planned: Plan, shards: list[PassResult], spec: OutputSpec) -> Outputs:
     pairs = list(zip(chain(*planned.shards), chain(*(shard.outputs for shard in shards)), strict=True))
-    shapes = {name: pairs[0][1][name].shape[1:] if pairs else () for name in spec.names}
-    ordered = {name: torch.zeros(batch.num_targets, *shape) for name, shape in shapes.items()}
+    like = {name: pairs[0][1][name] if pairs else torch.zeros(0) for name in spec.names}
+    ordered = {name: own.new_zeros(batch.num_targets, *own.shape[1:]) for name, own in like.items()}
     for microbatch, outputs in pairs:
         for name, values in outputs.items():
             ordered[name][batch.target_indices(microbatch.sequences)] = values

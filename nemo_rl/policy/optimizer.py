@@ -61,14 +61,18 @@ def clip(gradients: list[torch.Tensor], norm: float, limit: float | None) -> boo
 def lr_factor(config: SchedulerConfig, step: int, total_steps: int) -> float:
     """The factor on the configured learning rate at optimizer step `step`, counted from 0.
 
-    No step gets a rate of zero: warm-up ends at the full rate, and decay would reach its floor one step
+    By default no step gets a rate of zero: warm-up ends at the full rate, and decay would reach its floor one step
     after the last.
     """
+    if step < config.warmup_steps and (start := config.warmup_start_ratio) is not None:
+        return start + (1 - start) * step / config.warmup_steps
     if step < config.warmup_steps:
         return (step + 1) / config.warmup_steps
     if config.name == "constant":
         return 1.0
-    progress = min(1.0, (step - config.warmup_steps) / max(1, total_steps - config.warmup_steps))
+    progress = min(
+        1.0, (step - config.warmup_steps) / (config.decay_steps or max(1, total_steps - config.warmup_steps))
+    )
     left = 1 - progress if config.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
 

@@ -1,6 +1,8 @@
 """The `env` section."""
 
+import os
 from collections import Counter
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
@@ -67,8 +69,10 @@ class EnvConfig(Section):
     @field_validator("reward")
     @classmethod
     def _names_functions(cls, rewards: list[str] | None) -> list[str] | None:
-        if not all(reward == MATH or _is_name(reward) for reward in rewards or []):
-            raise ValueError("give math, my_rewards.py:function or my.module:function, or a list of those")
+        if not all(reward == MATH or _is_name(reward) or is_model(reward) for reward in rewards or []):
+            raise ValueError(
+                "give math, my_rewards.py:function, my.module:function or a reward model's folder, or a list of those"
+            )
         name, count = Counter(map(short_name, rewards or [MATH])).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} functions are called {name}, and each needs a name of its own for its metric")
@@ -90,10 +94,24 @@ class EnvConfig(Section):
         return self
 
 
+class UnscoredEnvConfig(EnvConfig):
+    """For an algorithm that learns from no reward, and only reports those that are named."""
+
+    @property
+    def functions(self) -> list[str]:
+        return self.reward or []
+
+
+def is_model(reward: str) -> bool:
+    """Whether it names a reward model, by its folder or its id on the hub."""
+    is_place = "/" in reward or os.path.isdir(reward)
+    return is_place and reward != MATH and not _is_name(reward) and ".py" not in Path(reward).suffix
+
+
 def _is_name(text: str) -> bool:
     where, _, name = text.rpartition(":")
     return bool(where) and name.isidentifier()
 
 
 def short_name(reward: str) -> str:
-    return reward.rpartition(":")[2]
+    return Path(reward).name if is_model(reward) else reward.rpartition(":")[2]

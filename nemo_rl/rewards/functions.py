@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.rewards.config import MATH
+from nemo_rl.rewards.config import MATH, is_model
 from nemo_rl.rewards.loading import load_reward, seed_libraries
 from nemo_rl.rewards.outcomes import MAX_REWARD, Call, Failure, Outcome, storable
 from nemo_rl.rewards.sources import KeptSources
@@ -46,7 +46,10 @@ class Function:
         if name == MATH:
             self._function = importlib.import_module("nemo_rl.rewards.math").math_reward
             return
-        self._function, code = load_reward(name, payload, sources)
+        if is_model(name):  # which imports torch
+            self._function, code = importlib.import_module("nemo_rl.rewards.model").RewardModel(name), ""
+        else:
+            self._function, code = load_reward(name, payload, sources)
         signature = inspect.signature(self._function)
         given = list(self._arguments(Call("", None, {}, [], []), _Logged()))
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())

@@ -12,7 +12,7 @@ from typing import Any
 
 from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.config import EnvConfig, short_name
+from nemo_rl.rewards.config import EnvConfig, is_model, short_name
 from nemo_rl.rewards.loading import digest, pickled
 from nemo_rl.rewards.outcomes import Call, Failure, Outcome, Score, combine
 from nemo_rl.rewards.process import TIMED_OUT, RewardProcess
@@ -35,7 +35,8 @@ class Rewards:
         }
         self._digests = {name: digest(function) for name, function in objects.items()}
         self._config, self._columns = config, list(columns)
-        self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS))
+        most = 1 if any(map(is_model, config.functions)) else MAX_DEFAULT_WORKERS  # each would load the model
+        self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, most))
         self._processes: dict[int, RewardProcess] = {}
         self._lock, self._closed = threading.Lock(), False
         self._sources = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
@@ -64,7 +65,8 @@ class Rewards:
 
     async def score(self, group: Call) -> list[Score]:
         """The scores of the completions of one prompt."""
-        names = self._config.functions
+        if not (names := self._config.functions):
+            return [Score()] * len(group.texts)
         calls = (self._outcomes(name, replace(group, seed=group.seed + (n << 20))) for n, name in enumerate(names))
         return combine(dict(zip(names, await asyncio.gather(*calls), strict=True)), self._config.weights)
 

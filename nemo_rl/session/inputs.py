@@ -8,9 +8,10 @@ from typing import Self
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.base.streams import say, warn
-from nemo_rl.config import GRPOJob, Job, SFTJob
+from nemo_rl.config import Job, PairJob, RolloutJob, SFTJob
 from nemo_rl.data.examples import Example
 from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
 from nemo_rl.data.processor import model_file, processor_files
@@ -22,6 +23,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import target_layers, with_adapter
+from nemo_rl.nn.reward_head import check_can_score, scoring_pad_id
 from nemo_rl.nn.towers import has_towers
 from nemo_rl.rewards.config import MATH
 
@@ -30,7 +32,7 @@ from nemo_rl.rewards.config import MATH
 class Model:
     """Everything but its weights."""
 
-    name: str  # a folder is absolute, because a cluster's workers have another working folder
+    name: str  # a folder is absolute
     config: PreTrainedConfig
     encoder: Encoder
     generation_config: bytes | None  # the file, which an export passes on
@@ -38,9 +40,12 @@ class Model:
 
     @classmethod
     def open(cls, job: Job) -> Self:
-        policy, folder = job.policy, Path(job.policy.model_name).expanduser()
-        name = str(folder.resolve()) if folder.is_dir() else policy.model_name
+        policy, name = job.policy, pretrained.located(job.policy.model_name)
         config = pretrained.load_config(name)
+        if policy.has_score_head:
+            check_can_score(name, config)
+        else:
+            pretrained.check_generates(name, config)
         if policy.lora.enabled and policy.lora.target_modules:
             target_layers(pretrained.skeleton(config), policy.lora, warn)
         encoder = Encoder(load_tokenizer(policy.tokenizer, name), policy.tokenizer.chat_template_kwargs)
@@ -90,7 +95,7 @@ class Model:
 
 
 def load_problems(
-    job: GRPOJob,
+    job: RolloutJob,
     model: Model,
     given: Mapping[str, MemoryRows],
     for_training: bool = True,
@@ -101,11 +106,17 @@ def load_problems(
         raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
     env, max_length = job.env, job.policy.max_total_sequence_length
     may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
-    rewards = MATH in env.functions and not may_score_itself, env.functions != [MATH] or bool(program)
+    rewards = MATH in env.functions and not may_score_itself, env.functions not in ([], [MATH]) or bool(program)
     episodes = EpisodeRows(program.tools, bool(env.environment), bool(env.agent)) if program else None
     max_length = model.fitting(max_length) if program else max_length
     converter = ProblemConverter(
-        model.encoder, max_length, model.vocabulary, job.data.system_prompt, *rewards, episodes
+        model.encoder,
+        max_length,
+        model.vocabulary,
+        job.data.system_prompt,
+        *rewards,
+        episodes,
+        job.data.max_input_seq_length,
     )
     if not (
         model.encoder.turn_ends.stops or job.policy.generation.stop_strings or job.policy.generation.stop_token_ids
@@ -114,7 +125,7 @@ def load_problems(
             "The chat template has no token that ends a turn, so completions may run to their limit. Set "
             "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
         )
-    problems = prepare(job.data, converter, for_training, job.grpo.val_period > 0 or not for_training, given)
+    problems = prepare(job.data, converter, for_training, job.loop.val_period > 0 or not for_training, given)
     if not (for_training or problems.validation):
         raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
     model.check_positions(min(problems.longest + job.max_new_tokens, max_length))
@@ -134,6 +145,16 @@ def load_examples(job: SFTJob, model: Model, given: Mapping[str, MemoryRows]) ->
     examples = prepare(job.data, converter, validation=job.sft.val_period > 0, given=given)
     model.check_positions(examples.longest)
     return examples
+
+
+def load_pairs(job: PairJob, model: Model, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
+    data, length = job.data, job.policy.max_total_sequence_length
+    rows = data.overlong, data.system_prompt, data.chosen_key, data.rejected_key
+    scoring = job.policy.has_score_head, scoring_pad_id(model.tokenizer, model.config)
+    converter = PairConverter(model.encoder, length, model.vocabulary, *rows, *scoring)
+    pairs = prepare(data, converter, validation=job.loop.val_period > 0, given=given)
+    model.check_positions(pairs.longest)
+    return pairs
 
 
 def describe[T](data: Prepared[T]) -> None:

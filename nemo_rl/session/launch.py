@@ -45,9 +45,7 @@ class Launch:
         _check_logging(job)
         self._optimizer_values = check_optimizer(job.policy.optimizer)
         generation = getattr(job.policy, "generation", None)
-        self.shape = plan_shape(
-            job.cluster, node_gpus(job.cluster.gpus_per_node), job.policy.parallelism.fewest_ranks, generation
-        )
+        self.shape = plan_shape(job.cluster, node_gpus(job.cluster.gpus_per_node), job.fewest_ranks, generation)
         job.check_ranks(self.shape.ranks)
         job.check_nodes(self.shape.policy)
         self.model = Model.open(job)
@@ -58,9 +56,19 @@ class Launch:
         return self.checkpoint.record.step if self.checkpoint else 0
 
     def train(
-        self, data: Prepared[Any], loop: Callable[[Session], None], task: Task | None = None, reference: bool = False
+        self,
+        data: Prepared[Any],
+        loop: Callable[[Session], None],
+        task: Task | None = None,
+        reference: bool = False,
+        teacher: WorkerSpec | None = None,
+        at_start: Callable[[Session], None] = lambda _: None,
     ) -> Path | None:
-        """Run `loop` to the end of the job. Returns the run's folder, which a dry run does not have."""
+        """Run `loop` to the end of the job. Returns the run's folder, which a dry run does not have.
+
+        `at_start` is called on new workers, while the policy still has the weights that the run started from.
+        """
+        self._teacher, self._at_start = teacher, at_start
         job, config, rows = self.job, self.job.loop, data.summaries["data.train"]
         seed, code = config.seed if job.data.shuffle else None, task.code if task else dict
         self._identity = Identity(job.algorithm, job.resolved(), rows.digest, fingerprint(self.model.tokenizer), code)
@@ -70,7 +78,7 @@ class Launch:
         steps = len(self._resumed_schedule())
         describe(data)
         say(
-            f"{job.algorithm.upper()} on {job.policy.model_name}: {steps:,} steps, {self.shape}, "
+            f"{job.title} on {job.policy.model_name}: {steps:,} steps, {self.shape}, "
             f"{len(data.train):,} training and {len(data.validation[: config.max_val_samples]):,} validation examples."
         )
         if self.checkpoint and self.done >= steps:
@@ -111,14 +119,12 @@ class Launch:
             if saves:  # only now that the log no longer shows them as saved
                 remove_unfinished(self._checkpoints)
             try:
-                with (
-                    self._caller.start_workers(
-                        self.shape, worker, task and task.engine, cluster, run.alert, shared
-                    ) as workers,
-                    self._stop.listening() if saves else nullcontext(),  # with nothing to save, a signal ends the run
-                ):
+                with self._caller.start_workers(
+                    self.shape, worker, task and task.engine, cluster, run.alert, shared, self._teacher
+                ) as workers:
                     session = self._session(workers, worker, run, restart <= limit)
-                    with session.keeping_work():
+                    # With nothing to save, a signal ends the run.
+                    with self._stop.listening() if saves else nullcontext(), session.keeping_work():
                         return loop(session)
             except WorkerLost as lost:
                 if not saves or self._stop():
@@ -153,12 +159,17 @@ class Launch:
         if policy.measured_budget:
             run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
         saver = Saver(job.ranking, self._checkpoints, self._identity, policy, self.model.write_files, size, run.warn)
-        session = Session(
-            job.loop, schedule, run, done, workers, policy, saver, self._stop, self._caller.on_step, will_restart
-        )
+        teacher = workers.teacher and self._teacher and Policy(workers.teacher, self._teacher.config, report=run.alert)
+        if teacher and teacher.capabilities.fallback:
+            run.warn(f"The teacher: {teacher.capabilities.fallback}")
+        hooks = self._stop, self._caller.on_step
+        session = Session(job.loop, schedule, run, done, workers, policy, saver, *hooks, will_restart, teacher or None)
+        session.resumed_from = self.checkpoint.path if self.checkpoint else None
+        if self.checkpoint:
+            saver.check_starting_weights(self.checkpoint)
+        self._at_start(session)
         if self.checkpoint:
             saver.restore(self.checkpoint)
-            session.resumed_from = self.checkpoint.path
             run.record_changes(saver.changes())
             for row in run.folder.read(METRICS):
                 saver.health.add(row["step"], row)

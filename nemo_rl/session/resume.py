@@ -9,25 +9,28 @@ from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
 from nemo_rl.checkpoint.saver import Identity
-from nemo_rl.config import Job, validate
+from nemo_rl.config import ALGORITHMS, Job, validate
 from nemo_rl.data.prepare import Summary
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import MegatronConfig
+from nemo_rl.policy.roles import TeacherConfig
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
 
+_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
 _MAY_CHANGE = (
     *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
     *("data.train.data_path", "data.encoding"),  # the rows themselves are compared
     *("policy.sequence_packing", "policy.dynamic_batching", "policy.train_micro_batch_size", "policy.dtensor_cfg"),
-    *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if key != "moe_aux_loss_coeff"),
+    *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields.keys() - _SHAPE_UPDATES),
+    *(f"teacher.{key}" for key in TeacherConfig.model_fields if key != "model_name"),
     *("policy.precision", "policy.fp8", "policy.compile", "policy.fused_kernels"),
     *("env.num_workers", "env.timeout_seconds", "env.episode_timeout_seconds", "env.max_concurrent_episodes"),
     *("env.endpoint_host", "env.endpoint_port"),
     *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
     *(
         f"{loop}.{key}"
-        for loop in ("grpo", "sft")
+        for loop in ALGORITHMS
         for key in ("max_num_steps", "max_num_epochs", "val_period", "val_at_start", "val_at_end", "max_val_samples")
     ),
 )
@@ -83,7 +86,7 @@ def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: 
 
 def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     if job.algorithm not in stored:
-        raise UserError(f"Cannot resume {where}: it is not a run of {job.algorithm.upper()}. {_REMEDY}")
+        raise UserError(f"Cannot resume {where}: it is not a run of {job.title}. {_REMEDY}")
     earlier = validate(type(job), stored)  # a key that is newer than the run gets its default
     then, now = dict(dotted(earlier.resolved())), dict(dotted(job.resolved()))
     differences = [

@@ -42,6 +42,7 @@ class Session:
     _on_step: Callable[[dict[str, Any]], object]
     _will_restart: bool  # whether the steps since the last checkpoint are taken again if a worker is lost
 
+    _teacher: Policy | None = None
     resumed_from: Path | None = None  # the checkpoint
     timer: Timer = field(default_factory=Timer)
     step: int = 0  # the one that is being taken or validated
@@ -59,10 +60,18 @@ class Session:
         return self.policy.logprobs(batch, sampling, reference=True)
 
     @property
+    def teacher(self) -> Policy:
+        self._give_gpus_to_policy()
+        assert self._teacher is not None
+        return self._teacher
+
+    @property
     def sampler(self) -> Sampler:
         if self._sent_after != self._policy.steps:
             self._sent_after = -1  # a refit that fails may leave the GPUs with the generator
             with self.timer("refit"):
+                if self._workers.sync.shares_gpus and self._workers.teacher:
+                    self._workers.teacher.call("offload", False)
                 self._workers.sampler.refit(partial(self._workers.sync.to_generator, self.done))
             self._sent_after = self._policy.steps
         return self._workers.sampler
@@ -138,6 +147,8 @@ class Session:
         if self._workers.sync.shares_gpus and self._sent_after is not None:
             with self.timer("refit"):
                 self._workers.sync.to_policy()
+                if self._workers.teacher:
+                    self._workers.teacher.call("onload")
             self._sent_after = None
 
     def _validation(self) -> Metrics:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
-from nemo_rl.config import GRPOJob
+from nemo_rl.config import RolloutJob
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.envs.agent import Agent
@@ -34,7 +34,7 @@ TRIED_ROWS, TRIED_TEXT = 3, "I think that it is 7."
 
 
 class Task:
-    def __init__(self, job: GRPOJob, model: Model, shape: Shape, caller: Caller, for_training: bool = True) -> None:
+    def __init__(self, job: RolloutJob, model: Model, shape: Shape, caller: Caller, for_training: bool = True) -> None:
         config, limit = job.policy.generation, job.policy.max_total_sequence_length
         with ExitStack() as stack:
             self._processes = processes = None
@@ -49,9 +49,9 @@ class Task:
                 program.check_columns(self.problems.columns)
             self.sampling = Sampling(config.temperature, config.top_k, config.top_p)
             stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
-            longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)
+            self.longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)
             replays = for_training and job.policy.router_replay.enabled
-            in_flight = job.grpo.async_grpo.in_flight if for_training else None
+            in_flight = job.in_flight if for_training else None
             self.engine = engine_spec(
                 config,
                 shape.on_gpus,
@@ -59,12 +59,13 @@ class Task:
                 model.config,
                 job.policy.precision,
                 stops,
-                longest,
+                self.longest,
                 replays,
                 in_flight,
             )
             self.rewards = stack.enter_context(closing(Rewards(job.env, self.problems.columns, caller.rewards)))
-            self._may_try = not job.env.agent and (job.env.reward or not (program and program.has_get_reward))
+            scores_itself = job.env.agent or (program and program.has_get_reward and not job.env.reward)
+            self._may_try = job.env.functions and not scores_itself
             self.close = stack.pop_all().close
 
     def code(self) -> dict[str, str]:
@@ -100,7 +101,7 @@ class Task:
 
 
 def _multi_turn(
-    job: GRPOJob, model: Model, turns: SingleTurn, processes: EpisodeProcesses, stack: ExitStack
+    job: RolloutJob, model: Model, turns: SingleTurn, processes: EpisodeProcesses, stack: ExitStack
 ) -> Environment:
     env, tools = job.env, processes.description.tools
     if tools:

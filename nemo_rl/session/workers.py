@@ -1,7 +1,7 @@
-"""Starting the policy's ranks and the generator's replicas."""
+"""Starting the ranks of the policy and of a teacher, and the generator's replicas."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from nemo_rl.distributed.shape import Shape
 from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.policy.backends import WorkerSpec
+from nemo_rl.policy.roles import naming_the_teacher
 from nemo_rl.weight_sync.sync import WeightSync
 
 NO_ENGINE = EngineSpec(object, "")  # type: ignore[arg-type]
@@ -26,6 +27,7 @@ class Workers:
     policy: WorkerGroup
     sampler: Sampler
     sync: WeightSync
+    teacher: WorkerGroup | None = None
 
 
 @contextmanager
@@ -36,6 +38,7 @@ def start_workers(
     config: ClusterConfig,
     report: Callable[[str], None] = print,
     shared: Path | None = None,
+    teacher: WorkerSpec | None = None,
 ) -> Iterator[Workers]:
     """`report` is told when the generator is replaced. `shared` is a folder that all of the policy must see."""
     with ExitStack() as stack:
@@ -46,7 +49,9 @@ def start_workers(
         scratch = stack.enter_context(tempfile.TemporaryDirectory()) if placement.on_this_machine(nodes) else None
         calls = stack.enter_context(ExitStack())  # they end with their actors, and must before Ray does
 
-        def group(name: str, spec: WorkerSpec | EngineSpec | None, size: int, places: list[Placement]) -> ActorGroup:
+        def group(
+            name: str, spec: WorkerSpec | EngineSpec | None, size: int, places: Sequence[Placement]
+        ) -> ActorGroup:
             role = Role(name, spec.make, size, spec.memory_advice) if spec else Role(name, object, 1, "")
             return stack.enter_context(closing(ActorGroup(role, places if spec else [], config, scratch)))
 
@@ -59,7 +64,11 @@ def start_workers(
         if sync.shares_gpus:  # vLLM measures the free memory as it starts, so nothing else may be starting there
             engines.await_built(building)
             engines.call("sleep")
+        teachers = group("teacher", teacher, shape.ranks, policy.placements) if teacher else None
+        if teachers:
+            with naming_the_teacher():
+                teachers.await_built(teachers.build())
         policy.await_built(policy.build())
         engines.await_built(building)
         sampler = Sampler(engines, shape.replica_size, sync.recover, engine.in_flight if engine else None)
-        yield Workers(policy, calls.enter_context(closing(sampler)), sync)
+        yield Workers(policy, calls.enter_context(closing(sampler)), sync, teachers)

@@ -3,22 +3,23 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
 from nemo_rl.base.streams import say
-from nemo_rl.config import GRPOJob, Job
+from nemo_rl.config import DistillationJob, GRPOJob, Job, RolloutJob
 from nemo_rl.distributed.shape import Shape, plan_shape
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.outputs import OutputSpec
+from nemo_rl.nn.outputs import SCORE, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.batching import budget_sections
+from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import check_optimizer
+from nemo_rl.policy.roles import naming_the_teacher
 from nemo_rl.simulation.generator import GeneratorMemory, generator_memory
 from nemo_rl.simulation.gpus import CONTEXT, GIB, GPUS, Gpu
 from nemo_rl.simulation.processes import Report, Setup, simulate
@@ -55,39 +56,52 @@ def run(job: Job, gpu: str, as_json: bool) -> None:
 
 
 def estimate(job: Job, gpu: Gpu) -> Estimate:
-    shape, folder = _shape(job), Path(job.policy.model_name).expanduser()
-    policy = job.policy.model_copy(update={"model_name": str(folder.resolve())} if folder.is_dir() else {})
-    model = pretrained.load_config(policy.model_name)
-    check_optimizer(policy.optimizer)
-    check_backend(policy, model)
-    if not shape.on_gpus:  # the same tensors as on a CPU
-        precision = "float32" if policy.precision == "auto" else policy.precision
-        policy = policy.model_copy(update={"precision": precision, "fused_kernels": False})
+    shape = _shape(job)
+    check_optimizer(job.policy.optimizer)
+    policy = _as_simulated(job.policy, shape)
+    if not shape.on_gpus:
         gpu = replace(gpu, name="cpu", gib=psutil.virtual_memory().total / GIB / max(shape.policy))
 
     setup, generator = Setup(WorkerSpec(policy), gpu, shape.ranks), None
+    if policy.has_score_head:
+        setup = replace(setup, outputs=OutputSpec(names=SCORE))
+    if isinstance(job, RolloutJob):
+        generator = generator_memory(job.policy, pretrained.load_config(policy.model_name), gpu, shape.on_gpus)
+        offloads = shape.colocated and generator.is_vllm
+        setup = replace(setup, shares_prefixes=policy.sequence_packing.share_prefixes, refits=True, offloads=offloads)
     if isinstance(job, GRPOJob):
         own, loss = job.policy.generation, ClippedLoss(job.loss_fn, job.max_new_tokens)
         names = ("logprobs", "entropy") if loss.needs_entropy else ("logprobs",)
-        generator = generator_memory(job.policy, model, gpu, shape.on_gpus)
-        setup = replace(
-            setup,
-            worker=WorkerSpec(policy, loss.needs_reference),
-            outputs=OutputSpec(Sampling(own.temperature, own.top_k, own.top_p), names),
-            shares_prefixes=policy.sequence_packing.share_prefixes,
-            refits=True,
-            offloads=shape.colocated and generator.is_vllm,
-        )
-    # The first pipeline stage keeps the most activations, and the last has the head.
-    last_stage = shape.ranks - shape.ranks // policy.parallelism.pipeline
-    reports = simulate([replace(setup, rank=rank) for rank in sorted({0, last_stage})])
-    return _judged(job, shape, gpu, reports, generator)
+        outputs = OutputSpec(Sampling(own.temperature, own.top_k, own.top_p), names)
+        setup = replace(setup, worker=WorkerSpec(policy, loss.needs_reference), outputs=outputs)
+    teacher = 0
+    if isinstance(job, DistillationJob):
+        with naming_the_teacher():
+            frozen = WorkerSpec(_as_simulated(job.models["teacher"], shape))
+            top = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
+            teacher = max(own.training_peak for own in _stages(Setup(frozen, gpu, shape.ranks, outputs=top)))
+    return _judged(job, shape, gpu, _stages(setup), generator, teacher)
+
+
+def _as_simulated(config: PolicyConfig, shape: Shape) -> PolicyConfig:
+    config = config.model_copy(update={"model_name": pretrained.located(config.model_name)})
+    check_backend(config, pretrained.load_config(config.model_name))
+    if shape.on_gpus:
+        return config
+    precision = "float32" if config.precision == "auto" else config.precision  # the same tensors as on a CPU
+    return config.model_copy(update={"precision": precision, "fused_kernels": False})
+
+
+def _stages(setup: Setup) -> list[Report]:
+    """The first pipeline stage keeps the most activations, and the last has the head."""
+    last_stage = setup.ranks - setup.ranks // setup.worker.config.parallelism.pipeline
+    return simulate([replace(setup, rank=rank) for rank in sorted({0, last_stage})])
 
 
 def _shape(job: Job) -> Shape:
     """The cluster that the config describes, which need not exist. By default a node is like this machine."""
-    cluster, fewest = job.cluster, job.policy.parallelism.fewest_ranks
-    generation = job.policy.generation if isinstance(job, GRPOJob) else None
+    cluster, fewest = job.cluster, job.fewest_ranks
+    generation = job.policy.generation if isinstance(job, RolloutJob) else None
     least = -(-fewest // cluster.num_nodes)
     if generation:
         least = max(least, generation.vllm_cfg.tensor_parallel_size) * (1 if generation.colocated.enabled else 2)
@@ -98,14 +112,17 @@ def _shape(job: Job) -> Shape:
     return shape
 
 
-def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: GeneratorMemory | None) -> Estimate:
+def _judged(
+    job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: GeneratorMemory | None, teacher: int
+) -> Estimate:
+    """`teacher` is that model's peak, which its process keeps while the policy trains."""
     report = max(reports, key=lambda own: own.training_peak)
     beside = generator if generator and shape.colocated else None
-    contexts = CONTEXT * shape.on_gpus * (2 if beside else 1)
+    contexts = CONTEXT * shape.on_gpus * (1 + bool(beside) + bool(teacher))
     resident = beside.weights + beside.cache if beside and not beside.is_vllm else 0
     start = max(own.start.peak for own in reports)
     refit = max(own.refit.peak for own in reports) + (beside.weights if beside else 0)
-    peak = max(report.training_peak + resident, start + resident, refit)
+    peak = max(max(report.training_peak, start) + resident + teacher, refit)
 
     def needed(size: int) -> int:
         return int(size * (1 + FRAGMENTATION)) + contexts
@@ -113,10 +130,13 @@ def _judged(job: Job, shape: Shape, gpu: Gpu, reports: list[Report], generator: 
     parts = {"weights": report.weights, "gradients": report.gradients, "optimizer": report.optimizer}
     state = sum(parts.values())
     parts |= {"activations": max(0, report.training_peak - state), **({"generator": resident} if resident else {})}
+    parts |= {"teacher": teacher} if teacher else {}
     advice = list(generator.advice) if generator else []
-    fixed = resident  # what no change to the policy frees
+    if teacher > report.training_peak and needed(peak) > gpu.memory:
+        advice.append(f"The teacher takes {_gib(teacher):.1f} GiB. Split it over more ranks, {_THROUGH_CLUSTER}")
+    fixed = resident + teacher  # what no change to the policy frees
     if beside and resident and needed(peak) > gpu.memory and beside.cache > max(report.training_peak, start):
-        advice, fixed = [beside.remedy], beside.weights
+        advice, fixed = [beside.remedy], beside.weights + teacher
     if needed(report.training_peak + fixed) > gpu.memory:
         advice += _advice(job, shape, report, room=gpu.memory - needed(state + fixed))
     elif needed(refit) > gpu.memory:
@@ -195,7 +215,7 @@ def _described(generator: GeneratorMemory) -> dict[str, Any]:
 
 def _lines(job: Job, result: Estimate) -> Iterator[str]:
     verdict = "It fits" if result.fits else "It does not fit"
-    yield f"{job.algorithm.upper()} on {job.policy.model_name}, with {result.ranks} of {result.gpu}. {verdict}."
+    yield f"{job.title} on {job.policy.model_name}, with {result.ranks} of {result.gpu}. {verdict}."
     yield f"The busiest rank needs {result.needed_gib:.1f} GiB of {result.memory_gib:.1f}:"
     phase = "start" if result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 1e-3 else "refit"
     rest = {phase: result.peak_gib - sum(result.parts_gib.values()), "allowance": result.needed_gib - result.peak_gib}

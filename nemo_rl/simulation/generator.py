@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.config import GRPOPolicyConfig
+from nemo_rl.config.rollout_jobs import SamplingPolicyConfig
 from nemo_rl.generation.backends import check_keys, check_vllm
 from nemo_rl.nn import pretrained
 from nemo_rl.simulation.gpus import CONTEXT, GIB, Gpu
@@ -22,7 +22,7 @@ class GeneratorMemory:
     remedy: str = ""  # for one that stays on the GPU, and leaves the policy too little
 
 
-def generator_memory(policy: GRPOPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
+def generator_memory(policy: SamplingPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
     """Every layer is taken to cache the keys and values of all tokens."""
     config, length = policy.generation, policy.max_total_sequence_length
     width = 4 if policy.precision == "float32" or (policy.precision == "auto" and not on_gpus) else 2

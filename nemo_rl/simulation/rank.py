@@ -37,6 +37,11 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
         return meter.take()
 
     built, start, full = live(), meter.take(), full_microbatch(config, capabilities)
+    if not config.is_trained:
+        tokens = prod(full[0][1].shape) // parallel.context
+        worker.forward(full, setup.outputs, False)
+        passed = meter.take()
+        return Report(tokens, start, passed, passed, passed, passed, built, 0, 0, meter.host.peak, None)
     microbatch, with_gradients, full_tokens = train(full), live(), tokens
     worker.step(1.0)
     stepped, _ = live(), meter.take()
@@ -65,13 +70,15 @@ def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWo
     """As many unrelated sequences of the greatest length as fit, and a shorter one in what they leave of a pack."""
     longest = min(config.max_total_sequence_length, capabilities.max_positions or config.max_total_sequence_length) - 1
     if sections := budget_sections(config, capabilities.can_pack):
-        count, rest = divmod(config.budget(True, *sections), longest)
+        count, rest = divmod(config.budget(config.is_trained, *sections), longest)
     else:
         count, rest = config.train_micro_batch_size, 0
     sequences = [[first] * (length + 1) for first, length in enumerate([longest] * count + [rest]) if length]
     batch = with_weights(Batch.from_sequences(sequences, [[True] * len(own) for own in sequences]), "token_mean")
     context = config.parallelism.context
-    planned = plan(batch, {context: choose_modes(config, True, capabilities)[context]}, FlopsModel(), context)
+    planned = plan(
+        batch, {context: choose_modes(config, config.is_trained, capabilities)[context]}, FlopsModel(), context
+    )
     largest = max(planned.microbatches, key=lambda own: prod(own.shape))
     return [(batch.select(largest.sequences), largest)]
 

@@ -12,7 +12,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.kernels import table
 from nemo_rl.policy import protocol
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.dtensor import expert_parallel, self_check
+from nemo_rl.policy.dtensor import expert_parallel, self_check, sharding
 from nemo_rl.policy.megatron.importing import import_megatron
 
 
@@ -22,6 +22,7 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None, recurrent_fault=lambda *_: None)
     # Fewer passes, as large.
     vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])
+    vars(sharding)["initial_score"] = lambda name, _: torch.zeros(1, _head_width(name))
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
     vars(expert_parallel)["rows_by_rank"] = _exchange_evenly
     # Then no shard is strided, and looking takes time quadratic in the parameters.
@@ -29,6 +30,10 @@ def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
         vars(_sharding_prop)["_propagate_use_strided_shard_flag"] = lambda *_: None
     if config.megatron_cfg.enabled:
         _stand_in_for_megatron(config, tokens)
+
+
+def _head_width(name: str) -> int:
+    return pretrained.skeleton(pretrained.load_config(name)).get_output_embeddings().in_features
 
 
 def _empty_model(name: str, dtype: torch.dtype) -> Any:
@@ -62,7 +67,7 @@ def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> N
         shape = [tokens() // (parallel.tensor if parallel.sequence else 1), 1, stage.config.hidden_size]
         return shape, shape
 
-    vars(source)["_open"] = lambda _: {}
+    vars(source)["open_weights"] = lambda _: {}
     vars(megatron_check)["own_logprobs"] = lambda _, probe: torch.zeros(probe.num_targets)  # which uses no GPU
     for owner, name, value in (
         (source.WeightReader, "read", lambda _, piece: torch.empty(piece.shape)),

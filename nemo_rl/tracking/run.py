@@ -1,5 +1,6 @@
 """One run's record: its folder, the terminal, W&B and TensorBoard."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -75,7 +76,8 @@ class Run:
             stride = max(1, len(samples) // self.config.num_samples_to_print)
             for sample in samples[::stride][: self.config.num_samples_to_print]:
                 prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
-                self.terminal.show_sample(prompt, sample.completion, sample.reward)
+                is_unscored = math.isnan(sample.reward) and not sample.failure
+                self.terminal.show_sample(prompt, sample.completion, None if is_unscored else sample.reward)
 
     def store(self, step: int, samples: Iterable[Sample], sync: bool = False, **labels: str) -> None:
         self._append(ROLLOUTS, [{"step": step, **labels, **sample.fields} for sample in samples], sync)

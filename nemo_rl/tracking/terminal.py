@@ -20,7 +20,7 @@ from nemo_rl.tracking.samples import shorten
 
 # A run's headline metrics are the first of each of these that it has.
 _TRAINING = {"train/reward": "reward", "train/loss": "loss"}
-_VALIDATION = {"validation/accuracy": "accuracy", "validation/val_loss": "loss"}
+_VALIDATION = {"validation/accuracy": "accuracy", "validation/val_loss": "loss", "validation/loss": "loss"}
 
 
 class _Trend:
@@ -92,8 +92,9 @@ class Terminal:
         if self._validation.add(step, metrics):
             self.say(f"Validation at step {step}: {self._validation.label} {self._validation.shown(step)}", "cyan")
 
-    def show_sample(self, prompt: str, completion: str, reward: float) -> None:
-        self.say(f"  [reward {reward:g}] {shorten(prompt, 80)} → {shorten(completion, 160)}", "dim")
+    def show_sample(self, prompt: str, completion: str, reward: float | None) -> None:
+        earned = "" if reward is None else f"[reward {reward:g}] "
+        self.say(f"  {earned}{shorten(prompt, 80)} → {shorten(completion, 160)}", "dim")
 
     def stop(self) -> None:
         if not self._progress.disable:

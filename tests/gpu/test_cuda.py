@@ -82,7 +82,7 @@ def test_the_head_never_holds_all_logits():
     hidden = torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    outputs = head.Head(weight).outputs(hidden, torch.arange(rows), torch.arange(rows), OutputSpec())
+    outputs = head.Head(weight).outputs(hidden, torch.arange(rows), torch.arange(rows)[:, None], OutputSpec())
     outputs["logprobs"].sum().backward()
     assert torch.cuda.max_memory_allocated() - before < rows * vocabulary * 2 / 4
 

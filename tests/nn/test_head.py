@@ -17,7 +17,7 @@ def test_only_rows_with_targets_are_projected_and_each_once(monkeypatch):
     projected = []
     monkeypatch.setattr(head, "linear", lambda hidden, weight, _: projected.append(len(hidden)) or hidden @ weight.T)
     sources = torch.tensor([3, 9, 3, 3])
-    head.Head(torch.randn(11, 4)).outputs(torch.randn(20, 4), sources, torch.arange(4), OutputSpec())
+    head.Head(torch.randn(11, 4)).outputs(torch.randn(20, 4), sources, torch.arange(4)[:, None], OutputSpec())
     assert projected == [2]
 
 
@@ -26,14 +26,16 @@ def test_backward_keeps_the_logits_of_one_chunk_at_most(monkeypatch):
     weight, hidden = torch.randn(1000, 4, requires_grad=True), torch.randn(80, 4, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-        head.Head(weight).outputs(hidden, torch.arange(80), torch.arange(80), OutputSpec())["logprobs"]
+        head.Head(weight).outputs(hidden, torch.arange(80), torch.arange(80)[:, None], OutputSpec())["logprobs"]
     assert sum(saved) < 2 * 8 * 1000
 
 
 def test_without_targets_the_weights_still_get_a_gradient_of_zero():
     weight, hidden = torch.randn(11, 4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
     none = torch.zeros(0, dtype=torch.long)
-    head.Head(weight).outputs(hidden, none, none, OutputSpec(Sampling(top_k=3, top_p=0.5)))["logprobs"].sum().backward()
+    head.Head(weight).outputs(hidden, none, none[:, None], OutputSpec(Sampling(top_k=3, top_p=0.5)))[
+        "logprobs"
+    ].sum().backward()
     assert not weight.grad.any() and not hidden.grad.any()
 
 
@@ -41,6 +43,6 @@ def test_the_weight_gradient_of_many_chunks_is_summed_in_float32(monkeypatch):
     """In bfloat16, a sum of equal terms stops growing at 256 of them."""
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 2)
     weight, hidden = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True), torch.ones(512, 1)
-    outputs = head.Head(weight).outputs(hidden, torch.arange(512), torch.zeros(512, dtype=torch.long), OutputSpec())
+    outputs = head.Head(weight).outputs(hidden, torch.arange(512), torch.zeros(512, 1, dtype=torch.long), OutputSpec())
     outputs["logprobs"].sum().backward()
     assert weight.grad.flatten().tolist() == [256, -256]

@@ -13,7 +13,7 @@ def test_the_cut_and_its_gradient_match_transformers():
     sampling = Sampling(0.7, top_k=10, top_p=0.8)
     torch.testing.assert_close(sampling.logprobs(logits), expected)
     rows, labels = expected.isfinite().nonzero().unbind(1)
-    scores = OutputSpec(sampling).compute(logits, rows, labels)["logprobs"]
+    scores = OutputSpec(sampling).compute(logits, rows, labels[:, None])["logprobs"]
     torch.testing.assert_close(scores, expected[rows, labels])
     torch.testing.assert_close(*(torch.autograd.grad(s.sum(), logits) for s in (scores, expected[rows, labels])))
 
@@ -21,6 +21,6 @@ def test_the_cut_and_its_gradient_match_transformers():
 @pytest.mark.parametrize("sampling", [Sampling(top_k=2), Sampling(top_p=0.7)])
 def test_a_token_outside_the_cut_is_counted_in(sampling):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log().requires_grad_()
-    scores = OutputSpec(sampling).compute(logits, torch.tensor([0, 0]), torch.tensor([0, 3]))["logprobs"]
+    scores = OutputSpec(sampling).compute(logits, torch.tensor([0, 0]), torch.tensor([[0], [3]]))["logprobs"]
     assert scores.exp().tolist() == pytest.approx([0.5 / 0.8, 0.05 / 0.85])
     assert torch.autograd.grad(scores.sum(), logits)[0].isfinite().all()

@@ -51,7 +51,7 @@ def test_a_nan_at_a_masked_position_has_no_effect():
         hidden[1] = masked_value
         batch = Batch.from_sequences([[1, 2, 3, 4, 5]], [[0, 1, 0, 1, 1]]).with_targets(advantage=torch.ones(3))
         sources, labels = torch.tensor([0, 2, 3]), batch.tokens[batch.mask]
-        logprobs = Head(weight).outputs(hidden.requires_grad_(), sources, labels, OutputSpec())["logprobs"]
+        logprobs = Head(weight).outputs(hidden.requires_grad_(), sources, labels[:, None], OutputSpec())["logprobs"]
         return torch.autograd.grad(ClippedLoss(LossConfig())(logprobs, batch).sum(), [hidden, weight])
 
     torch.testing.assert_close(gradients(math.nan), gradients(0.0), rtol=0, atol=0)

@@ -16,7 +16,7 @@ def head_error(rows, vocabulary, device="cpu", dtype=torch.float32, kernels=PLAI
     hidden, weight, bias = inputs = [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
     sources, labels = torch.randint(rows, (rows,)), torch.randint(vocabulary, (rows,))
     head = Head(weight, bias, scale=0.5, soft_cap=4.0, kernels=kernels)
-    actual = head.outputs(hidden, sources, labels, OutputSpec(Sampling(0.7)))["logprobs"]
+    actual = head.outputs(hidden, sources, labels[:, None], OutputSpec(Sampling(0.7)))["logprobs"]
 
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
     logits = 4.0 * torch.tanh(0.5 * (exact[0] @ exact[1].T + exact[2]) / 4.0)

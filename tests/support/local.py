@@ -6,18 +6,19 @@ from types import SimpleNamespace
 from nemo_rl.api import run_job
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.compose import compose
-from nemo_rl.config import GRPOJob, SFTJob
+from nemo_rl.config import ALGORITHMS, GRPOJob
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.session.workers import Workers
 from tests.support.engines import refit
 from tests.support.ranks import OneRank, streamed_weights
 
 
-def starter(ranks=None, started=None):
+def starter(ranks=None, started=None, teacher_ranks=None):
     """A `start_workers`. It appends the policy's workers to `started`."""
 
     @contextmanager
-    def start(shape, worker, spec, *_):
+    def start(shape, worker, spec, config=None, report=None, shared=None, teacher=None):
+        teacher = teacher and (teacher_ranks or OneRank()).build(*teacher.make.args)
         policy = worker and (ranks or OneRank()).build(*worker.make.args)
         ([] if started is None else started).append(policy)
         engine = spec and spec.make()
@@ -26,13 +27,14 @@ def starter(ranks=None, started=None):
             refit(engine, policy.apply(streamed_weights)[0], version)
 
         with closing(Sampler(LocalGroup(engine), in_flight=spec and spec.in_flight)) as sampler:
-            yield Workers(policy, sampler, SimpleNamespace(shares_gpus=False, to_generator=give_weights))
+            yield Workers(policy, sampler, SimpleNamespace(shares_gpus=False, to_generator=give_weights), teacher)
 
     return start
 
 
-def run(command, overrides, ranks=None, config_file=None):
+def run(command, overrides, ranks=None, config_file=None, teacher_ranks=None):
     """Returns the policy's workers, if any were started."""
-    job = compose(SFTJob if command == "sft" else GRPOJob, ["policy.precision=float32", *overrides], config_file)
-    run_job("evaluation" if command == "eval" else command, job, start_workers=starter(ranks, started := [None]))
+    job = compose(ALGORITHMS.get(command, GRPOJob), ["policy.precision=float32", *overrides], config_file)
+    start = starter(ranks, started := [None], teacher_ranks)
+    run_job("evaluation" if command == "eval" else command, job, start_workers=start)
     return started[-1]

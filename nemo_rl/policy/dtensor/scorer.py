@@ -15,8 +15,9 @@ from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.experts import REPLAYED, count_of, expert_layers, record_choices
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
-from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
+from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.packing.layout import Layout
 from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION
 from nemo_rl.policy.dtensor.lone_rank import computing_in
@@ -84,11 +85,13 @@ class Scorer(nn.Module):
             }
         self._use_attention(self._own_attention if layout.segments is None else PACKED_ATTENTION)
 
-        if not chunked_head:
+        if not chunked_head and spec.names != SCORE:
             rows, slots = (upload(index, self.device) for index in layout.sources.unique(return_inverse=True))
             logits = self.model(**inputs).logits.flatten(0, 1)[rows]
-            return spec.compute(logits, slots, upload(layout.labels, self.device))
+            return spec.compute(logits, slots, upload(layout.ids, self.device))
         hidden = self._backbone()(**inputs).last_hidden_state.flatten(0, 1)
+        if spec.names == SCORE:
+            return scores(hidden[upload(layout.sources, self.device)], self.model.score.weight)
         projection, config = self.model.get_output_embeddings(), self.model.config
         head = Head(
             projection.weight,
@@ -99,12 +102,12 @@ class Scorer(nn.Module):
             projection.out_features,
             self._kernels,
         )
-        return head.outputs(hidden, layout.sources, layout.labels, spec)
+        return head.outputs(hidden, layout.sources, layout.ids, spec)
 
     def parameters_that_the_chunked_head_skips(self) -> list[str]:
         projection = self.model.get_output_embeddings()
         used = {*self._backbone().parameters(), projection.weight, projection.bias}
-        return [name for name, parameter in self.model.named_parameters() if parameter not in used]
+        return [name for name, own in self.model.named_parameters() if own not in used and name != SCORE_WEIGHT]
 
     def _backbone(self) -> nn.Module:
         return next(child for child in self.model.children() if isinstance(child, PreTrainedModel))

@@ -36,7 +36,7 @@ class Verdict:
 
 @without_kernel_advice()
 def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[Scorer, Verdict]:
-    """Load the trainable model, and find the fastest way to run it that agrees with its own forward."""
+    """Load the model, and find the fastest way to run it that agrees with its own forward."""
     policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
     is_plain = parallel.tensor == parallel.expert == 1 and not parallel.fp8
@@ -46,7 +46,7 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
             verdict = _check_in_float32(loader, verdict)
         gc.collect()  # FSDP's modules hold reference cycles
-    scorer = loader.scorer(dtype, trainable=True, kernels=kernels)
+    scorer = loader.scorer(dtype, trainable=policy.is_trained, kernels=kernels)
     verdict = _check(scorer, dtype, verdict) if is_plain else verdict
     if parallel.context > 1 and not verdict.can_pack:
         raise UserError(

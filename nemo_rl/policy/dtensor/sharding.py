@@ -20,6 +20,7 @@ from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.experts import expert_layers, group_experts, obey_replay
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.lora import with_adapter
+from nemo_rl.nn.reward_head import add_score_head, initial_score
 from nemo_rl.nn.towers import towers
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.expert_parallel import even_shard, spread_experts
@@ -45,6 +46,8 @@ class PretrainedLoader:
         self.fingerprint = "" if self._source is None else pretrained.fingerprint(self._source.parameters())
         if self._source is not None and policy.lora.enabled:
             with_adapter(self._source, policy.lora, seed)
+        if self._source is not None and policy.has_score_head:
+            add_score_head(self._source, initial_score(policy.model_name, seed))
 
     def scorer(
         self, dtype: torch.dtype, trainable: bool, split: bool = True, fp8: bool = True, kernels: Kernels = PLAIN
@@ -96,6 +99,8 @@ class PretrainedLoader:
         if self.policy.lora.enabled:
             with torch.device("meta"):
                 with_adapter(model, self.policy.lora)
+        if self.policy.has_score_head:
+            add_score_head(model)
         _match_parameters(model, self._source, dtype, trainable)
         return model
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS, has_adapter, unfit_layers
+from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.towers import tower_weights
 from nemo_rl.policy import stored
 from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP
@@ -47,11 +48,14 @@ def _no_longer_trained(model: nn.Module, keys: Iterable[str]) -> set[str]:
     return {key for key in keys if key.startswith((MODEL, OPTIMIZER)) and key.split("/")[1] in names}
 
 
-def _entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """Collect what a checkpoint holds, by key. With an adapter, the frozen weights are left out."""
+def _entries(model: Any, optimizer: Optimizer) -> dict[str, Any]:
+    """Collect what a checkpoint holds, by key. It leaves out an adapter's base, and the head that a score replaces."""
     weights = pretrained.named_weights(model)
     if has_adapter(model):
         weights = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
+    elif SCORE_WEIGHT in weights:
+        unused = [own for own in model.get_output_embeddings().parameters() if not own.requires_grad]
+        weights = {name: tensor for name, tensor in weights.items() if not any(tensor is own for own in unused)}
     return {
         **{MODEL + name: tensor.detach() for name, tensor in weights.items()},
         **{key: owner[field] for key, (owner, field) in _optimizer_slots(model, optimizer).items()},

@@ -32,7 +32,7 @@ class DTensorPolicyWorker:
     """Implements `PolicyWorker`, under Ray, under torchrun or alone."""
 
     def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
-        """`seed` initialises an adapter."""
+        """`seed` initialises an adapter and a scalar head."""
         self.config = config
         self.device = local_device()
         self.dtype = compute_dtype(config.precision, self.device)
@@ -59,7 +59,7 @@ class DTensorPolicyWorker:
             checkpoint_activations(self.scorer)
         self._reduces_once = can_reduce_once(self.scorer, config)
         self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
-        self.optimizer = build_optimizer(config.optimizer, self._parameters)
+        self.optimizer = build_optimizer(config.optimizer, self._parameters or [{"params": []}])  # none if frozen
         self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
         self._last_run: Scorer | None = None  # FSDP can only reset a model that has run
         self._offload = Offload(self.device)

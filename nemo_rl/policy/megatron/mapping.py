@@ -15,6 +15,7 @@ from torch import Tensor
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS
+from nemo_rl.nn.reward_head import SCORE_WEIGHT
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -57,6 +58,7 @@ OUTER = {
     "embedding.word_embeddings.weight": Rule((EMBEDDING,), axis=0),
     "decoder.final_layernorm.weight": Rule(("model.norm.weight",)),
     "output_layer.weight": Rule((HEAD,), axis=0),
+    SCORE_WEIGHT: Rule((SCORE_WEIGHT,)),
 }
 
 

@@ -17,8 +17,9 @@ from nemo_rl.nn import collectives, pretrained
 from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
-from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
+from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
 from nemo_rl.policy.megatron import layers
@@ -67,6 +68,14 @@ class MegatronModel:
             delta_net_keys=settings.linear_num_key_heads * settings.linear_key_head_dim,
         )
         self.adapters = list(self._add_adapters(config)) if source.adapted else []
+        if SCORE_WEIGHT in source.shapes and self.gpt.post_process:
+            self.gpt.score = nn.Linear(hf.hidden_size, 1, bias=False, device=device, dtype=dtype)
+            if not source.tied:
+                self.gpt.output_layer.requires_grad_(False)
+        freezes = config.megatron_cfg.freeze_moe_router and pretrained.num_experts(hf)
+        routers = [layer.mlp.router.weight for layer in self.gpt.decoder.layers] if freezes else []
+        # A checkpoint holds these, though they are not trained. With an adapter it holds no base weight.
+        self.frozen = [router.requires_grad_(False) for router in routers if router.requires_grad]
         if config.fp8:
             for module, parts in self._linear_layers({*fp8_layers(pretrained.skeleton(hf), parallel.tensor).values()}):
                 convert_to_fp8(module, parts, device)
@@ -101,11 +110,13 @@ class MegatronModel:
             pack.routing = Routing.of(layout, self.sequence_group, tally, device)
 
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
+            hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
+            if spec.names == SCORE:
+                return local.merge(scores(hidden[upload(layout.sources, device)], self.gpt.score.weight))
             weight = output_layer.weight if output_weight is None else output_weight
             vocabulary = self._source.config.vocab_size
             head = Head(weight, group=self._tensor_group, vocabulary=vocabulary, kernels=self._kernels)
-            hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
-            return local.merge(head.outputs(hidden, layout.sources, layout.labels, spec))
+            return local.merge(head.outputs(hidden, layout.sources, layout.ids, spec))
 
         tokens = upload(layout.tokens, device)
         embedded = self._embedded(tokens) if self.gpt.pre_process else None

@@ -39,6 +39,9 @@ class MegatronState:
                 if self._model.owns(parameter):
                     parts = zip(mapping.pieces, mapping.split(whole.cpu()), strict=True)
                     entries += [self._sharded(piece, field, part.contiguous()) for piece, part in parts]
+        for parameter in filter(self._model.owns, self._model.frozen):
+            (piece,) = self._model.mappings[parameter].pieces
+            entries.append(self._sharded(piece, None, self._model.initial(parameter)))
         names: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(names, self._names())
         if dist.get_rank() == 0:  # a counter such as Adam's step is the same for all, but stored with each

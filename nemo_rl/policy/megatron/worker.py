@@ -35,7 +35,7 @@ class MegatronPolicyWorker:
     """Implements `PolicyWorker`, under Ray, under torchrun or alone."""
 
     def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
-        """`seed` initialises an adapter."""
+        """`seed` initialises an adapter and a scalar head."""
         self.config = config
         self.device = local_device()
         self.dtype = compute_dtype(config.precision, self.device)
@@ -54,7 +54,7 @@ class MegatronPolicyWorker:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.data_shard = DataShard(parallel)
 
-        self.source = WeightReader(config.model_name, config.lora, seed)
+        self.source = WeightReader(config.model_name, config.lora, seed, config.has_score_head)
         self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(self.source.config))
         if is_hybrid(self.source.config):
             self.kernels = with_recurrent_kernels(self.kernels, ("causal_conv", "delta_rule"), self.device, self.dtype)
@@ -65,8 +65,11 @@ class MegatronPolicyWorker:
             if with_reference and self.reference is None:
                 self.reference = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
                 self.reference.gpt.requires_grad_(False)
-            self.optimizer = ShardedOptimizer(self.model, config, self.device)
-        self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
+            if config.is_trained:
+                self.optimizer = ShardedOptimizer(self.model, config, self.device)
+                self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
+            else:
+                self.model.gpt.requires_grad_(False)
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
@@ -109,7 +112,8 @@ class MegatronPolicyWorker:
     def offload(self, keep_weights: bool) -> None:
         weights, reference = list(self.model.mappings), (self.reference or self.model).mappings
         gradients = [cast(Any, parameter).main_grad for parameter in weights if parameter.requires_grad]
-        self._offload.move([*weights, *reference, *self.optimizer.tensors()], gradients, keep=weights * keep_weights)
+        state = self.optimizer.tensors() if self.config.is_trained else []
+        self._offload.move([*weights, *reference, *state], gradients, keep=weights * keep_weights)
 
     def onload(self) -> None:
         self._offload.move()

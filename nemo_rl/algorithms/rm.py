@@ -1,0 +1,27 @@
+"""Training a Bradley-Terry reward model."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from nemo_rl.algorithms.pairs import PairTraining
+from nemo_rl.config import RMJob
+from nemo_rl.data.examples import Example
+from nemo_rl.nn.outputs import SCORE
+from nemo_rl.objectives.preference import PairLoss
+from nemo_rl.session.caller import Caller
+from nemo_rl.session.inputs import load_pairs
+from nemo_rl.session.launch import Launch
+from nemo_rl.session.session import Session
+
+
+def run(job: RMJob, caller: Caller) -> Path | None:
+    launch = Launch(job, caller)
+    pairs = load_pairs(job, launch.model, caller.rows)
+    return launch.train(pairs, partial(train, pairs.validation[: job.rm.max_val_samples]))
+
+
+def train(validation: Sequence[Example], session: Session) -> None:
+    training = PairTraining(PairLoss(), SCORE[0])
+    for _ in session.steps(partial(training.validate, session, validation)):
+        session.finish_step(training.step(session))

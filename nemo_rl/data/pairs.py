@@ -1,0 +1,131 @@
+"""Preference pairs as tokens. A pair is an `Example` of two sequences, the chosen and then the rejected."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from nemo_rl.batch import Batch
+from nemo_rl.data import extra_columns
+from nemo_rl.data.chat import Encoded, encode_answers
+from nemo_rl.data.config import Overlong
+from nemo_rl.data.examples import Example, to_batch
+from nemo_rl.data.messages import read_turns
+from nemo_rl.data.pair_shapes import SHAPES, Sides, ranked_sides, read_conversations
+from nemo_rl.data.prepare import Converted
+from nemo_rl.data.pretokenised import read_integers
+from nemo_rl.data.rows import Row
+from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS, ColumnKeys
+from nemo_rl.data.tokenizer import Encoder, check_vocabulary
+from nemo_rl.data.turn_ends import common_length
+from nemo_rl.errors import UserError
+
+SAME, EMPTY = "dropped, as the two answers are the same", "dropped, as an answer is empty"
+TIED = "dropped, as neither answer is preferred"
+_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+
+@dataclass(frozen=True)
+class PairConverter:
+    """Implements `Converter`. The targets are an answer's tokens, or `for_scores` one after the token to score."""
+
+    encoder: Encoder = field(repr=False)
+    max_length: int
+    vocabulary: int
+    overlong: Overlong = "drop"
+    system_prompt: str | None = None
+    chosen_key: str | None = None
+    rejected_key: str | None = None
+    for_scores: bool = False
+    pad_id: int | None = None  # which is never scored
+
+    def convert(self, row: Row, keys: ColumnKeys) -> Converted:
+        if not (self.chosen_key or self.rejected_key) and all(row.get(name) is not None for name in _IDS[1:]):
+            return self._of_ids(row)
+        if (sides := self._sides(row)).is_tie:
+            return Converted(None, 0, [TIED])
+        if not (found := read_conversations(sides, keys)):
+            return self._of_texts(sides, keys)
+        conversations, prompt = found
+        unread = extra_columns.unread(row, [*prompt.read, *sides.read])
+        extra_columns.check_no_media(row, unread, conversations[0])
+        both = [
+            encode_answers(self.encoder, own.with_system(self.system_prompt), row.origin, limit=self.max_length)
+            for own in conversations
+        ]
+        note = f"read as a pair from {', '.join([*prompt.read, *sides.read])}"
+        return self._fitted(both, row, [note, *prompt.notes], unread)
+
+    def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
+        return iter(converted)
+
+    def decode(self, record: bytes) -> Example:
+        return Example.from_bytes(record)
+
+    def _sides(self, row: Row) -> Sides:
+        chosen = row.choose(self.chosen_key, CHOSEN_COLUMNS, "data.chosen_key")
+        rejected = row.choose(self.rejected_key, REJECTED_COLUMNS, "data.rejected_key")
+        named = Sides(row, chosen, rejected, [chosen, rejected]) if chosen and rejected else None
+        is_filled = named and row.get(named.chosen.strip().lower(), named.rejected.strip().lower()) is not None
+        if sides := named if is_filled else ranked_sides(row) or named:
+            return sides
+        raise UserError(
+            f"{row.origin} is no preference pair: {row.listing}. Give {SHAPES}; or set data.chosen_key and "
+            "data.rejected_key."
+        )
+
+    def _of_ids(self, row: Row) -> Converted:
+        read = [str(row.find(name)) for name in _IDS if row.get(name) is not None]
+        *prompt, chosen, rejected = (read_integers(row, column).tolist() for column in read)
+        opening = prompt[0] if prompt else []
+        both = [Encoded(opening + own, [0.0] * len(opening) + [1.0] * len(own), []) for own in (chosen, rejected)]
+        return self._fitted(both, row, [f"read as tokens from {', '.join(read)}"], extra_columns.unread(row, read))
+
+    def _of_texts(self, sides: Sides, keys: ColumnKeys) -> Converted:
+        """Each text has the prompt in it, in whatever form, so no template is applied."""
+        row, eos = sides.row, self.encoder.eos or ""
+        texts = [read_turns(row, column, "assistant")[0]["content"] for column in (sides.chosen, sides.rejected)]
+        if not all(map(str.strip, texts)):
+            return Converted(None, 0, [EMPTY])
+        if (unread := extra_columns.unread(row, sides.read)) and texts[0].split()[0] != texts[1].split()[0]:
+            raise UserError(f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key.")
+        ids = [self.encoder.encode(text.removesuffix(eos) + eos, self.max_length) for text in texts]
+        shared = min(common_length(*ids), *(len(own) - 1 for own in ids))
+        both = [Encoded(own, [0.0] * shared + [1.0] * (len(own) - shared), []) for own in ids]
+        note = f"read as plain text from {', '.join(sides.read)}, whose common opening is the prompt"
+        return self._fitted(both, row, [note], unread)
+
+    def _fitted(self, both: Sequence[Encoded], row: Row, notes: list[str], unread: list[str]) -> Converted:
+        limit = f"policy.max_total_sequence_length={self.max_length}"
+        for own in both:
+            check_vocabulary(own.ids, self.vocabulary, row.origin)
+        if is_long := max(len(own.ids) for own in both) > self.max_length:
+            if self.overlong == "error":
+                raise UserError(f"{row.origin} is longer than {limit}. Raise that, or set data.overlong=drop.")
+            notes = [*notes, f"truncated to {limit}"]
+        sequences = [Example.of(own.ids[: self.max_length], own.weights[: self.max_length]) for own in both]
+        is_empty = not all(own.mask.any() for own in sequences)
+        if self.for_scores and not is_empty:
+            sequences = [self._scored(own.ids.tolist()) for own in sequences]
+        is_same = np.array_equal(sequences[0].ids, sequences[1].ids)
+        if is_long and (is_empty or is_same or self.overlong == "drop"):
+            return Converted(None, 0, [f"dropped, as longer than {limit}"])
+        if is_empty or is_same:
+            return Converted(None, 0, [EMPTY if is_empty else SAME])
+        notes = [*notes, *dict.fromkeys(note for own in both for note in own.notes if not self.for_scores)]
+        longest = max(map(len, sequences)) - self.for_scores
+        return Converted(Example.joined(sequences).tokens.tobytes(), longest, notes, unread=unread)
+
+    def _scored(self, ids: list[int]) -> Example:
+        """Up to the token at which transformers' classifiers score: the last that is not padding."""
+        while len(ids) > 1 and ids[-1] == self.pad_id:
+            ids.pop()
+        return Example.of([*ids, 0], [0.0] * len(ids) + [1.0])
+
+
+def pair_batch(pairs: Sequence[Example]) -> Batch:
+    """With the columns that `PairLoss` reads, and a `weight` that makes its sum the mean over the pairs."""
+    batch, numbers = replace(to_batch(pairs), per_target={}), torch.arange(2 * len(pairs))
+    batch = batch.with_targets(weight=torch.full((batch.num_targets,), 1 / len(pairs)))
+    return batch.with_sequences(episode=numbers // 2, sign=1 - 2 * (numbers % 2))

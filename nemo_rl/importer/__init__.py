@@ -1,0 +1,1 @@
+"""`nemo-rl import`: a recipe of NVIDIA's NeMo RL as a config of ours."""
