@@ -1,6 +1,7 @@
 """Time this project and TRL side by side, on the same model, data, precision, threads and optimizer.
 
 uv run --group benchmark benchmarks/versus_trl --data train.jsonl --solutions model_solutions.jsonl
+uv run --group benchmark benchmarks/versus_trl --only dpo --pairs pairs.json
 
 Each side has a process of its own, and they take turns. In the updates the rate is 0, which takes the same work and
 keeps both models the same, so that every run's loss and gradient norm can be checked against the other side's.
@@ -17,7 +18,7 @@ from typing import Any
 
 from report import Table, plot, show
 from transformers import AutoTokenizer
-from work import ON_GPU, Result, Step, Steps, call, read
+from work import ON_GPU, Result, Step, Steps, call, pair_steps, read
 
 from nemo_rl.distributed.placement import CPU_SETTINGS
 
@@ -75,7 +76,12 @@ def race(contenders: Contenders, rounds: Sequence[Any]) -> Table:
     return {name: table[name] for name in sorted(table, key=lambda name: (name != best, name.startswith("ours")))}
 
 
-def measure(workload: str, ours: Side, trl: Side, steps: Steps, arguments: argparse.Namespace) -> tuple[str, Table]:
+def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace) -> tuple[str, Table]:
+    if workload == "dpo":
+        both = {f"TRL, {n} pair{'s' * (n > 1)}": partial(trl.run, "dpo", microbatch=n) for n in (4, 1)}
+        return "DPO, 4 pairs", race(
+            {**both, "ours": partial(ours.run, "dpo")}, pair_steps(arguments.pairs, arguments.rounds)
+        )
     if workload == "step":
         sized = {f"TRL, {n} rows": partial(trl.run, "whole_steps", microbatch=n) for n in (4, 8, 16, 32)}
         best, *_ = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
@@ -83,6 +89,8 @@ def measure(workload: str, ours: Side, trl: Side, steps: Steps, arguments: argpa
         contenders = {name: partial(run, steps=arguments.steps) for name, run in runs.items()}
         return "Whole GRPO step, default task", race(dict(contenders), range(1, arguments.rounds + 1))
 
+    tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
+    steps = Steps(tokenizer, read(arguments.data), solutions and read(solutions), arguments.rounds)
     sizes = {f"TRL, {n} row{'s' * (n > 1)}": trl.updating(microbatch=n) for n in (1, 2, 4, 8)}
     others = {"ours": ours.updating()}
     if workload == "sft":
@@ -104,17 +112,18 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", default="openai/gsm8k:main", help="questions and answers: a file, or a hub id")
     parser.add_argument("--solutions", help="GSM8K's sampled solutions, likewise; without them, no GRPO updates")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--pairs", help="preference pairs in ShareGPT's shape, as a JSON file, for --only dpo")
+    parser.add_argument("--only", nargs="+", choices=(*WORKLOADS, "dpo"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="whole steps that a round times")
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step"))
-    if not arguments.solutions and set(workloads) - {"sft", "step"}:
+    if not arguments.solutions and set(workloads) - {"sft", "step", "dpo"}:
         parser.error("the GRPO updates need --solutions")
+    if "dpo" in workloads and not arguments.pairs:
+        parser.error("DPO needs --pairs")
 
-    tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
-    steps = Steps(tokenizer, read(arguments.data), solutions and read(solutions), arguments.rounds)
     # TRL gets the huge pages that our workers use, and keeps the spinning threads that suit a lone process.
     ours = Side("ours", arguments.model, CPU_SETTINGS)
     trl = Side("theirs", arguments.model, {"THP_MEM_ALLOC_ENABLE": "1"})
@@ -124,7 +133,7 @@ def main() -> None:
 
     tables = {}
     for workload in workloads:
-        title, tables[title] = measure(workload, ours, trl, steps, arguments)
+        title, tables[title] = measure(workload, ours, trl, arguments)
         show(title, tables[title])
     if arguments.plot:
         plot(tables, arguments.plot)

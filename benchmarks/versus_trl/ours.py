@@ -6,20 +6,25 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from work import Result, Step, peak_mib, reset_peak
+from transformers import AutoTokenizer
+from work import Pair, Result, Step, peak_mib, reset_peak
 
+from nemo_rl.algorithms.pairs import PairTraining
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.batch import Batch
+from nemo_rl.data.examples import Example
+from nemo_rl.data.pairs import pair_batch
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.advantages import group_advantages
 from nemo_rl.objectives.config import LossConfig
 from nemo_rl.objectives.losses import ClippedLoss, Loss, negative_log_likelihood
+from nemo_rl.objectives.preference import PairLoss, sequence_sums
 from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
@@ -57,6 +62,24 @@ def update(model: str, step: Step, skip: bool = True, one_row: bool = False, **s
     norm = policy.step().grad_norm
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+    return Result(time.perf_counter() - start, peak_mib(), value, norm)
+
+
+def dpo(model: str, pairs: list[Pair]) -> Result:
+    """With the reference's forward, which a run does once for each pair. The targets are those that TRL takes."""
+    render: Any = partial(AutoTokenizer.from_pretrained(model).apply_chat_template, return_dict=False)
+    examples = []
+    for pair in pairs:
+        prompt = len(render(pair["prompt"], add_generation_prompt=True))
+        both = (render(pair["prompt"] + pair[side]) for side in ("chosen", "rejected"))
+        examples.append(Example.joined([Example.of(ids, [n >= prompt for n in range(len(ids))]) for ids in both]))
+    longest = max(example.longest for example in examples)
+    policy = Policy(_workers(model), _config(model, max_total_sequence_length=longest))
+    reset_peak()
+    start, batch = time.perf_counter(), pair_batch(examples)
+    batch = batch.with_sequences(reference=sequence_sums(policy.logprobs(batch, Sampling()), batch))
+    value = PairTraining(PairLoss(0.05), "logprobs").forward_backward(policy, batch).loss
+    norm = policy.step().grad_norm
     return Result(time.perf_counter() - start, peak_mib(), value, norm)
 
 

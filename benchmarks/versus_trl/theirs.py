@@ -10,8 +10,8 @@ import datasets
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from work import ON_GPU, Result, Step, peak_mib, reset_peak
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from work import ON_GPU, Pair, Result, Step, peak_mib, reset_peak
 
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
@@ -95,6 +95,18 @@ def update(model: str, step: Step, microbatch: int, padding_free: bool = False) 
             args=SFTConfig(**settings, padding_free=padding_free, max_length=None),
             train_dataset=datasets.Dataset.from_list(rows),
         )
+    clock = _train(trainer)
+    return Result(clock.times[1] - clock.times[0], peak_mib(), clock.logs["loss"], clock.logs["grad_norm"])
+
+
+def dpo(model: str, pairs: list[Pair], microbatch: int) -> Result:
+    """With the reference's forward. At a rate of 0 the two models stay equal."""
+    trainer = DPOTrainer(
+        **_loaded(model, 0.0),
+        ref_model=AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        args=DPOConfig(**_settings(len(pairs), microbatch), beta=0.05, max_length=None),
+        train_dataset=datasets.Dataset.from_list(pairs),
+    )
     clock = _train(trainer)
     return Result(clock.times[1] - clock.times[0], peak_mib(), clock.logs["loss"], clock.logs["grad_norm"])
 

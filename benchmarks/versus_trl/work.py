@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import json
 import pkgutil
+import random
 import re
 from dataclasses import dataclass
 from itertools import batched
@@ -24,6 +26,10 @@ class Step:
     completions: list[list[int]]
     rewards: list[float] | None = None
     group_size: int = 1
+
+
+# A row of a preference pair, with `prompt`, `chosen` and `rejected` as messages.
+type Pair = dict[str, list[dict[str, str]]]
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,18 @@ class Steps:
 
     def _reply(self, text: str) -> list[int]:
         return [*self._tokenizer.encode(text, add_special_tokens=False), self._tokenizer.eos_token_id]
+
+
+def pair_steps(path: str, rounds: int) -> list[list[Pair]]:
+    """Four pairs for each round, from a ShareGPT file in a shuffled order."""
+    roles, rows = {"human": "user", "gpt": "assistant", "system": "system"}, json.loads(Path(path).read_bytes())
+    pairs = []
+    for row in random.Random(0).sample(rows, 4 * rounds):
+        turns = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
+        pairs.append(
+            {key: [{"role": roles[t["from"]], "content": t["value"]} for t in own] for key, own in turns.items()}
+        )
+    return list(map(list, batched(pairs, 4)))
 
 
 def reset_peak() -> None:

@@ -1,6 +1,6 @@
 """The step and the validation that DPO and reward models share."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +40,7 @@ class PairTraining:
         return {f"train/{name}": value for name, value in own.items()} | shared
 
     def validate(self, session: Session, pairs: Sequence[Example]) -> dict[str, float]:
-        totals = Counter[str]()
+        totals = defaultdict[str, float](float)
         for batch in map(self.batch_of, batched(pairs, PAIRS_AT_ONCE)):
             for name, value in self.loss.metrics(self._values(session.policy, batch), batch).items():
                 totals[f"validation/{name}"] += value * len(batch) / 2 / len(pairs)

@@ -15,6 +15,9 @@ from nemo_rl.importer.recipe import Recipe
 from nemo_rl.importer.rules import fate
 from nemo_rl.importer.verdicts import Entry, Fate, refused
 
+# Written even where our default happens to be the same.
+_ALWAYS = ("model_name", ".lr", "_batch_size", "max_num_steps", "per_step", "per_prompt", "sequence_length")
+
 
 def import_recipe(name: str, out: str, overrides: Sequence[str] = ()) -> None:
     recipe, target = Recipe.open(name, overrides), Path(out).expanduser()
@@ -65,7 +68,7 @@ def _short(kind: type[Job], fates: Mapping[str, Fate]) -> dict[str, Any]:
         raise UserError("The recipe has no data.train.dataset_name or .data_path.")
     defaults = dict(dotted(compose(kind).model_dump()))
     values = {f"{kind.algorithm}.max_num_steps": None} | values
-    return {key: value for key, value in values.items() if value != defaults.get(key, ...) or "model_name" in key}
+    return {key: value for key, value in values.items() if value != defaults.get(key, ...) or key.endswith(_ALWAYS)}
 
 
 def _placement(job: Job) -> Iterator[str]:

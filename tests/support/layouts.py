@@ -1,5 +1,6 @@
 """Parallel layouts by short names, such as "megatron tp2 sp dp2"."""
 
+import json
 from math import lcm
 
 
@@ -25,3 +26,12 @@ def parse(layout, per_rank=None, **settings):
         "max_seqlen_per_dp_cp_rank": per_rank,
     }
     return tp * pp * dp * lcm(cp, ep), {**backend, "fp8": "fp8" in words, "sequence_packing": packing} | settings
+
+
+def as_overrides(settings, prefix="policy"):
+    """The same settings as the command line takes them."""
+    overrides = []
+    for key, value in settings.items():
+        is_section = isinstance(value, dict)
+        overrides += as_overrides(value, f"{prefix}.{key}") if is_section else [f"{prefix}.{key}={json.dumps(value)}"]
+    return overrides
