@@ -6,9 +6,10 @@ import yaml
 from omegaconf import OmegaConf
 from transformers import AutoConfig
 
+from nemo_rl.algorithms.config import RolloutConfig
 from nemo_rl.compose import CONFIG_DIR, expand_sweep, recipes
 from nemo_rl.compose import compose as compose_job
-from nemo_rl.config import GRPOJob, SFTJob, keys
+from nemo_rl.config import ALGORITHMS, GRPOJob, SFTJob, keys
 from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
@@ -18,10 +19,10 @@ from tests.support.engines import stops
 from tests.support.jobs import ROOT, read_lines
 
 compose = partial(compose_job, GRPOJob)
-KEYS = {key: kind for kind in (SFTJob, GRPOJob) for key in keys(kind)}
+KEYS = {key: kind for kind in ALGORITHMS.values() for key in keys(kind)}
 
 
-@pytest.mark.parametrize("kind", [SFTJob, GRPOJob])
+@pytest.mark.parametrize("kind", ALGORITHMS.values())
 @pytest.mark.parametrize("way", ["key=", "+key=", "YAML"])
 def test_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
     wrong = {key: key + key[-1] for key in keys(kind)}
@@ -183,5 +184,13 @@ def test_a_sweep_is_every_combination():
 
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs" / "configuration.md").read_text()
-    documented = set(re.findall(r"^\| `([a-z0-9_.]+)`", manual, re.MULTILINE))
-    assert documented == {key for key in KEYS if not key.startswith("data.validation.")}
+    documented = set(re.findall(r"^\| `([\w.]+)`", manual, re.MULTILINE))
+
+    def shared(key):
+        """The manual lists these once, under SFT or GRPO."""
+        section, _, name = key.partition(".")
+        return section in ("dpo", "rm", "distillation") and name in RolloutConfig.model_fields
+
+    assert documented == {
+        key for key in KEYS if not re.match(r"data\.validation\.|teacher\.\w+\.", key) and not shared(key)
+    }

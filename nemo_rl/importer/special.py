@@ -6,6 +6,7 @@ from nemo_rl.config import ALGORITHMS
 from nemo_rl.importer.verdicts import AS_HERE, OFF, SPEED, Entry, Fate, carry, dropped, only, refused, to, translated
 
 _LENGTH = "policy.max_total_sequence_length"
+_NO_LIMIT = "no lower than the limit of a whole sequence"
 _MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
@@ -20,13 +21,13 @@ def max_new_tokens(entry: Entry) -> Fate:
 
 def engine_length(entry: Entry) -> Fate:
     if entry.value is None or entry.value >= entry.recipe.get(_LENGTH):
-        return dropped(f"{_LENGTH} is the limit")
+        return dropped(_NO_LIMIT)
     return refused(f"one limit serves generator and trainer. Lower {_LENGTH} to it")
 
 
 def input_length(entry: Entry) -> Fate:
     if entry.value is None or entry.value >= entry.recipe.get(_LENGTH):
-        return dropped(f"{_LENGTH} is the limit")
+        return dropped(_NO_LIMIT)
     return carry(entry) if entry.recipe.get("policy.generation") else translated({_LENGTH: entry.value})
 
 

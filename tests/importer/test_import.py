@@ -33,13 +33,13 @@ policy:
 data:
   max_input_seq_length: ${policy.max_total_sequence_length}
   train: {dataset_name: DeepScaler}
-checkpointing: {enabled: true, metric_name: "val:accuracy", higher_is_better: true, checkpoint_must_save_by: "00:01:30:00"}
+checkpointing: {metric_name: "val:accuracy", higher_is_better: true, checkpoint_must_save_by: "00:01:30:00"}
 logger: {monitor_gpus: true, wandb: {name: "run-${policy.model_name}"}}
 """
 GRPO = """
 defaults: ../common.yaml
 grpo: {num_prompts_per_step: 2, num_generations_per_prompt: 4, use_leave_one_out_baseline: true, val_period: -1}
-loss_fn: {reference_policy_kl_penalty: 0.02, reference_policy_kl_type: k3, kl_output_clamp_value: 10, ratio_clip_max: 0.3}
+loss_fn: {reference_policy_kl_penalty: 0.02, reference_policy_kl_type: k3, kl_output_clamp_value: 10, ratio_clip_c: 3}
 policy:
   generation: {backend: sglang, max_new_tokens: 500, top_k: -1, sglang_cfg: {tp_size: 2}}
 data:
@@ -74,7 +74,7 @@ def test_a_chain_of_files_becomes_the_same_job(imported, encoding):
     assert (policy.max_total_sequence_length, job.max_new_tokens, policy.generation.top_k) == (128, 128, None)
     assert (job.rows_per_step, job.grpo.num_generations_per_prompt, policy.train_global_batch_size) == (2, 4, 4)
     assert (policy.optimizer.kwargs, policy.max_grad_norm) == ({"lr": 3e-6, "betas": [0.8, 0.9]}, 0.5)
-    loss = {"reference_policy_kl_penalty": 0.02, "kl_output_clamp_value": 10, "ratio_clip_max": 0.3}
+    loss = {"reference_policy_kl_penalty": 0.02, "kl_output_clamp_value": 10, "ratio_clip_c": 3}
     assert job.loss_fn.model_dump(exclude_defaults=True) == loss
     assert (job.grpo.use_leave_one_out_std, job.grpo.val_period, job.grpo.max_num_steps) == (True, 0, None)
     assert (job.data.train.dataset_name, job.data.prompt_template) == (

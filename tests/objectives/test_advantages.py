@@ -37,3 +37,11 @@ def test_a_failure_is_not_a_reward_of_zero(settings):
     assert advantages([1, 1, math.nan, 1], **settings) == [0] * 4
     assert advantages([math.nan] * 2, **settings) == [0] * 2
     assert advantages([1, math.nan, 0], **settings)[::2] == advantages([1.0, 0.0], **settings)
+
+
+@pytest.mark.parametrize("rewards", [[1.0, 5.0, 0.0, 2.0], [0.3] * 7 + [0.9], [1.0, 0.0], [0.7] * 3])
+def test_the_deviation_may_be_that_of_the_others(rewards):
+    for index, actual in enumerate(advantages(rewards, leave_one_out=True, others_deviation=True)):
+        others = rewards[:index] + rewards[index + 1 :]
+        deviation = statistics.stdev(others) if len(set(others)) > 1 else 1
+        assert actual == pytest.approx((rewards[index] - statistics.mean(others)) / deviation, rel=1e-5)

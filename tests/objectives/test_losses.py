@@ -61,3 +61,11 @@ def test_only_a_kl_term_gives_a_gradient_without_an_advantage():
     batch = strangers(2, 2, 0).with_targets(advantage=torch.tensor([0.0, 0.0, 1.0, -1.0]))
     assert ClippedLoss(LossConfig()).has_gradient(batch).tolist() == [False, True, False]
     assert ClippedLoss(LossConfig(reference_policy_kl_penalty=1)).has_gradient(batch).tolist() == [True, True, False]
+
+
+def test_a_token_past_the_clamp_of_the_kl_has_no_gradient():
+    logprobs = torch.tensor([-1.0, -6.0], requires_grad=True)
+    batch = strangers(2).with_targets(advantage=torch.zeros(2), reference_logprobs=torch.zeros(2))
+    losses = ClippedLoss(LossConfig(reference_policy_kl_penalty=1, kl_output_clamp_value=10))(logprobs, batch)
+    assert losses.tolist() == pytest.approx([math.e - 2, 10])
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == pytest.approx([1 - math.e, 0])

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.lora import FACTORS, initial_factor
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
@@ -76,3 +78,8 @@ def test_under_bfloat16_only_the_chosen_adapters_have_float32_masters(ranks, mod
     assert len(masters) == 4 and all(".q_proj.lora_" in name for name in masters)
     assert {weight.dtype for weight in workers.apply(streamed_weights)[0].values()} == {torch.bfloat16}
     assert oracle.error(policy.logprobs(case.batch, Sampling(TEMPERATURE), reference=True), case.logprobs) < 2e-2
+
+
+def test_the_first_factor_may_start_as_xaviers():
+    down, up = (initial_factor(name, torch.Size((64, 448)), LoRAConfig(lora_A_init="xavier"), 0) for name in FACTORS)
+    assert down.std().item() == pytest.approx((2 / 512) ** 0.5, rel=0.02) and not up.any()

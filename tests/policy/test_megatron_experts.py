@@ -7,9 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl.batch import Batch
+from nemo_rl.cli import main
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from tests.support import oracle, tiny
+from tests.support import local, oracle, tiny
 from tests.support.layouts import parse
 from tests.support.ranks import take_gradients
 from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, given_loss
@@ -140,3 +141,17 @@ def test_experts_in_bfloat16_are_as_close_as_the_oracles_own(processes, model_fo
     """Every expert is chosen, as rounding would flip choices."""
     size, settings = parse("megatron ep2")
     check_bfloat16(processes(size), model_folder("qwen3_moe", num_experts_per_tok=4), "cpu", **settings)
+
+
+def test_frozen_routers_stay_as_they_were_through_a_resume_and_an_export(two_ranks, model_folder, tmp_path):
+    overrides = [f"policy.model_name={model_folder('qwen3_moe')}", f"logger.log_dir={tmp_path / 'run'}"]
+    overrides += ["policy.megatron_cfg={enabled:true,freeze_moe_router:true}", "policy.optimizer.kwargs.lr=1e-2"]
+    overrides += ["policy.train_global_batch_size=4", "sft.val_period=0"]
+    for steps, axis in enumerate(["pipeline", "expert"], 1):
+        layout = f"policy.megatron_cfg.{axis}_model_parallel_size=2"
+        local.run("sft", [*overrides, layout, f"sft.max_num_steps={steps}"], two_ranks)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    before, after = (oracle.load(folder).state_dict() for folder in (model_folder("qwen3_moe"), tmp_path / "out"))
+    assert {name for name in before if before[name].equal(after[name])} == {
+        f"model.layers.{n}.mlp.gate.weight" for n in (0, 1)
+    }

@@ -11,6 +11,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_rl.cli import main
+from nemo_rl.config import ALGORITHMS
 from tests.support.jobs import ROOT
 
 FUNCTIONS = ("nemo_rl.packing:pack", "nemo_rl.envs.math:is_correct")
@@ -59,7 +60,7 @@ def last_logits(export):
 
 def describe():
     commands = re.findall(r"^    (\w+) ", printed("--help"), re.M)
-    defaults = {command: config(command) for command in ("grpo", "sft")}
+    defaults = {command: config(command) for command in ALGORITHMS}
     recipes = {}
     for path in sorted(ROOT.glob("configs/recipe/*.yaml")):
         command = "sft" if "sft" in yaml.safe_load(path.read_text()) else "grpo"

@@ -152,3 +152,14 @@ def test_vllm_gets_its_share_less_its_weights_for_the_cache():
 def test_a_job_that_could_not_start_is_refused(tmp_path, capsys, overrides, message):
     assert main(["estimate", "sft", f"policy.model_name={config_folder(tmp_path, 'small')}", *overrides]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_teacher_is_counted_with_weights_alone_and_a_reward_model_without_logits(estimate, model_folder):
+    student, teacher = model_folder(), model_folder("qwen3", hidden_size=512, intermediate_size=8192)
+    common = f"policy.model_name={student}", "policy.max_total_sequence_length=64", "cluster.gpus_per_node=1"
+    small = "teacher.sequence_packing.logprob_mb_tokens=64", "policy.generation.backend=transformers"
+    result = estimate("distillation", *common, f"teacher.model_name={teacher}", *small)
+    weights = AutoModelForCausalLM.from_pretrained(teacher).num_parameters()
+    assert result["fits"] and 2 * weights < result["parts_gib"]["teacher"] * GIB < 4 * weights
+    assert estimate("rm", *common)["flops"] < estimate("dpo", *common)["flops"]

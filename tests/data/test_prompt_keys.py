@@ -1,0 +1,50 @@
+"""The keys of `data` that shape a prompt: its template, its system message's column, and its limit."""
+
+import pytest
+
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob
+from nemo_rl.errors import UserError
+from nemo_rl.session.inputs import Model, load_problems
+from tests.support.data import load, shown, write
+
+ROW = {"question": "1{}?", "answer": "2"}
+
+
+def test_a_template_is_text_or_a_file_and_a_changed_file_is_other_data(tmp_path):
+    rows, file = write(tmp_path / "a.jsonl", [ROW]), tmp_path / "ask.txt"
+    file.write_text("in {{}}: {}", "utf-8-sig")
+    first = load(rows, prompt_template=str(file))
+    assert shown(first) == shown(load(rows, prompt_template="in {{}}: {}")) == ["<s>u:in {}: 1{}?</s>a:[2</s>]"]
+    file.write_text("{}!")
+    second = load(rows, prompt_template=str(file))
+    assert shown(second) == ["<s>u:1{}?!</s>a:[2</s>]"]
+    assert len({own.summaries["data.train"].digest for own in (first, second, load(rows))}) == 3
+
+
+@pytest.mark.parametrize(
+    "template", ["{} in \\boxed{}", "{question}", "{0.__class__}", "{:>999999999}", "{", "gone.txt"]
+)
+def test_a_template_needs_one_plain_field(tmp_path, template):
+    with pytest.raises(UserError, match=r"data\.prompt_template"):
+        load(write(tmp_path / "a.jsonl", [ROW]), prompt_template=template)
+
+
+def test_squads_context_is_the_system_message_and_its_first_answer_the_reply(tmp_path):
+    row = {"context": "c", "question": "q", "answers": {"text": ["x", "y"], "answer_start": [0, 1]}}
+    examples = load(write(tmp_path / "a.jsonl", [row]), keys={"output_key": "answers"}, system_key="context")
+    assert shown(examples) == ["<s>s:c</s>u:q</s>a:[x</s>]"] and not examples.summaries["data.train"].unread
+
+
+def test_a_long_prompt_is_dropped_and_counted(tmp_path, model_folder):
+    rows = write(tmp_path / "a.jsonl", [ROW | {"question": "1" * size} for size in (4, 5)])
+    job = compose(
+        GRPOJob,
+        [f"policy.model_name={model_folder()}", f"data={{train:{{data_path:'{rows}'}},max_input_seq_length:10}}"],
+    )
+    problems = load_problems(job, Model.open(job), {})
+    assert [len(own.tokens) for own in problems.train] == [10]
+    assert (
+        "1 dropped, as the prompt is over data.max_input_seq_length=10"
+        in problems.summaries["data.train"].describe()[0]
+    )
