@@ -32,10 +32,10 @@ def _lacks(what: str) -> KeyRule:
     return only(False, 0, [], {}, lacking=what)
 
 
-# By section: the keys in it, as patterns that spaces separate, and their rule.
-type Table = dict[str, list[tuple[str, KeyRule]]]
+# The keys of a section, as patterns that spaces separate, and their rule.
+type Lines = list[tuple[str, KeyRule]]
 
-_LOOP: list[tuple[str, KeyRule]] = [
+_LOOP: Lines = [
     ("max_num_steps max_num_epochs", lambda entry: to(entry.key, lambda n: n if n and n > 0 else None)(entry)),
     ("val_period", lambda entry: to(entry.key, lambda steps: max(0, steps or 0))(entry)),
     ("max_val_samples", lambda entry: to(entry.key, lambda count: count or None)(entry)),
@@ -43,7 +43,7 @@ _LOOP: list[tuple[str, KeyRule]] = [
     ("seed val_at_start val_at_end num_prompts_per_step num_generations_per_prompt", carry),
     ("val_*", _VALIDATION),
 ]
-_LORA: list[tuple[str, KeyRule]] = [
+_LORA: Lines = [
     ("enabled dim alpha", to("policy.lora.{}")),
     ("lora_A_init lora_A_init_method", to("policy.lora.lora_A_init", lambda way: way.replace("kaiming", "uniform"))),
     ("target_modules", special.lora_targets),
@@ -53,7 +53,7 @@ _LORA: list[tuple[str, KeyRule]] = [
     ("lora_B_init_method", only("zero", lacking="an adapter that starts with an effect")),
     ("dropout_position use_triton a2a_experimental lora_dtype", _SPEED),
 ]
-_SOURCE: list[tuple[str, KeyRule]] = [
+_SOURCE: Lines = [
     (" ".join(datasets.SOURCE_KEYS), datasets.source),
     ("split_validation_size", datasets.held_out),
     ("chosen_key rejected_key system_key", datasets.column),
@@ -64,7 +64,7 @@ _SOURCE: list[tuple[str, KeyRule]] = [
     ("tool_key", only("tools", lacking="another name for the column of tools")),
     ("seed", drop("which rows are held out follows from the data alone")),
 ]
-TABLE: Table = {
+TABLE: dict[str, Lines] = {
     "grpo": [
         *_LOOP,
         ("normalize_rewards overlong_filtering use_dynamic_sampling dynamic_sampling_max_gen_batches", carry),

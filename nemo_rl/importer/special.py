@@ -142,7 +142,7 @@ def ranking(entry: Entry) -> Fate:
 
 
 def deadline(entry: Entry) -> Fate:
-    if not (entry.value and entry.beside("enabled")):
+    if not (entry.value and entry.beside("enabled", True)):
         return dropped(OFF)
     days, hours, minutes, seconds = map(int, entry.value.split(":"))
     return translated({"checkpointing.stop_after_minutes": (days * 24 + hours) * 60 + minutes + seconds / 60})

@@ -38,10 +38,8 @@ def test_squads_context_is_the_system_message_and_its_first_answer_the_reply(tmp
 
 def test_a_long_prompt_is_dropped_and_counted(tmp_path, model_folder):
     rows = write(tmp_path / "a.jsonl", [ROW | {"question": "1" * size} for size in (4, 5)])
-    job = compose(
-        GRPOJob,
-        [f"policy.model_name={model_folder()}", f"data={{train:{{data_path:'{rows}'}},max_input_seq_length:10}}"],
-    )
+    overrides = [f"data.train.data_path={rows}", "data.max_input_seq_length=10", "policy.max_total_sequence_length=64"]
+    job = compose(GRPOJob, [f"policy.model_name={model_folder()}", *overrides])
     problems = load_problems(job, Model.open(job), {})
     assert [len(own.tokens) for own in problems.train] == [10]
     assert (
