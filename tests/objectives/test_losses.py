@@ -51,7 +51,7 @@ def test_a_nan_at_a_masked_position_has_no_effect():
         hidden[1] = masked_value
         batch = Batch.from_sequences([[1, 2, 3, 4, 5]], [[0, 1, 0, 1, 1]]).with_targets(advantage=torch.ones(3))
         sources, labels = torch.tensor([0, 2, 3]), batch.tokens[batch.mask]
-        logprobs = Head(weight).outputs(hidden.requires_grad_(), sources, labels, OutputSpec())["logprobs"]
+        logprobs = Head(weight).outputs(hidden.requires_grad_(), sources, labels[:, None], OutputSpec())["logprobs"]
         return torch.autograd.grad(ClippedLoss(LossConfig())(logprobs, batch).sum(), [hidden, weight])
 
     torch.testing.assert_close(gradients(math.nan), gradients(0.0), rtol=0, atol=0)
@@ -61,3 +61,11 @@ def test_only_a_kl_term_gives_a_gradient_without_an_advantage():
     batch = strangers(2, 2, 0).with_targets(advantage=torch.tensor([0.0, 0.0, 1.0, -1.0]))
     assert ClippedLoss(LossConfig()).has_gradient(batch).tolist() == [False, True, False]
     assert ClippedLoss(LossConfig(reference_policy_kl_penalty=1)).has_gradient(batch).tolist() == [True, True, False]
+
+
+def test_a_token_past_the_clamp_of_the_kl_has_no_gradient():
+    logprobs = torch.tensor([-1.0, -6.0], requires_grad=True)
+    batch = strangers(2).with_targets(advantage=torch.zeros(2), reference_logprobs=torch.zeros(2))
+    losses = ClippedLoss(LossConfig(reference_policy_kl_penalty=1, kl_output_clamp_value=10))(logprobs, batch)
+    assert losses.tolist() == pytest.approx([math.e - 2, 10])
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == pytest.approx([1 - math.e, 0])
