@@ -18,6 +18,9 @@ class WorkerGroup(Protocol):
     def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
         """Call `method(*args)` on some workers. Other threads may call others meanwhile."""
 
+    def call_aside(self, method: str) -> list[Any]:
+        """Call `method()` on every worker, in another thread there, so that other calls go on meanwhile."""
+
 
 @dataclass(frozen=True)
 class LocalGroup:
@@ -34,3 +37,6 @@ class LocalGroup:
 
     def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
         return self.call(method, *args)
+
+    def call_aside(self, method: str) -> list[Any]:
+        return self.call(method)

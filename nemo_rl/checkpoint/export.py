@@ -1,21 +1,23 @@
-"""A checkpoint as a Hugging Face folder. It runs in one process, on the CPU."""
+"""A checkpoint as a Hugging Face folder. It runs in one process, on the CPU, and never holds the model."""
 
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load, save_file
-from transformers import AutoTokenizer, GenerationConfig
-from transformers.utils.logging import disable_progress_bar
+from transformers import AutoTokenizer
 
 from nemo_rl.base.streams import say
-from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint, find_checkpoint
-from nemo_rl.checkpoint.trained_model import reward_model, trained_model
+from nemo_rl.checkpoint.folder import MODEL_FILES, find_checkpoint
+from nemo_rl.checkpoint.shards import write_shards
+from nemo_rl.checkpoint.trained_model import TrainedModel
 from nemo_rl.data.processor import TEMPLATE_FILE, processor_files
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
@@ -25,7 +27,14 @@ from nemo_rl.nn.reward_head import scoring_pad_id
 from nemo_rl.nn.towers import has_towers, renamer
 
 
-def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", base_model: str | None = None) -> None:
+def export(
+    name: str,
+    out: str,
+    adapter: bool = False,
+    dtype: str = "float32",
+    base_model: str | None = None,
+    shard_bytes: int = 5 * 10**9,
+) -> None:
     checkpoint, target = find_checkpoint(name), Path(out).expanduser().resolve()
     checkpoint.check_whole()
     lora = LoRAConfig(**checkpoint.record.config["policy"]["lora"])
@@ -39,51 +48,47 @@ def export(name: str, out: str, adapter: bool = False, dtype: str = "float32", b
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Give another.")
 
-    disable_progress_bar()
-    source = base_model or checkpoint.record.starting_model
-    model = trained_model(checkpoint, config, lora, base_model)
-    model = model.merge_and_unload() if lora.enabled and not adapter else model
-    # Earlier releases kept no processor files in a checkpoint, so they come from the starting model if that was read.
-    processor = processor_files(source) if has_towers(model.config) and model.config.name_or_path == source else {}
-    if scores:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.path / MODEL_FILES)
-        model = reward_model(checkpoint, model, scoring_pad_id(tokenizer, config))
-    for key, parameter in model.named_parameters():  # buffers keep their precision, as they do in training
-        parameter.data = parameter.data.to(getattr(torch, dtype))
-        if len(set(parameter.shape[1:])) > 1:  # transformers tells by its shape which way round a tensor is
-            parameter.data = pretrained.as_published(config, key, parameter.data)
-    for part in filter(None, (getattr(model.config, key) for key in model.config.sub_configs)):
-        part.dtype = getattr(torch, dtype)
-    try:
-        _write(model, checkpoint, target, adapter, processor)
-    except Exception as error:  # safetensors has an exception of its own for a full disk
-        raise UserError(f"Cannot write {out} ({first_line(error)}).") from error
+    trained, precision = TrainedModel(checkpoint, config, lora, base_model), getattr(torch, dtype)
+    model_files, keys = checkpoint.path / MODEL_FILES, checkpoint.record.config["policy"]["tokenizer"]
+    with _new_folder(target, out) as folder:
+        generates = not (adapter or scores)
+        skipped = ["config.json"] if generates else ["config.json", GENERATION_CONFIG]
+        shutil.copytree(model_files, folder, ignore=shutil.ignore_patterns(*skipped))
+        # Earlier releases kept no processor files in a checkpoint, so they come from the starting model.
+        for file, content in processor_files(trained.source).items() if trained.has_the_starting_towers else ():
+            (folder / file).write_bytes(content)
+        if keys.get("chat_template") or keys.get("name"):  # a processor would prefer this file to the run's template
+            (folder / TEMPLATE_FILE).unlink(missing_ok=True)
+        if adapter:
+            _write_adapter(trained.adapter(precision), folder)
+        else:
+            pad_id = scoring_pad_id(AutoTokenizer.from_pretrained(model_files), config) if scores else None
+            lazy = trained.reward_model(pad_id) if scores else trained.language_model()
+            write_shards(lazy, folder, precision, shard_bytes)
+            _write_config(lazy.model, folder, precision)
+            if generates:
+                _list_turn_ends(folder, lazy.model.config, keys)
     say(f"Exported {'the adapter of ' * adapter}{checkpoint.path} to {out}.")
 
 
-def _write(model: Any, checkpoint: Checkpoint, target: Path, adapter: bool, processor: Mapping[str, bytes]) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-        folder = Path(scratch, "export")
-        if adapter:
-            _write_adapter(model, folder)
-        else:
-            model.generation_config = GenerationConfig()  # transformers refuses to save some that it will load
-            model.save_pretrained(folder)
-            (folder / GENERATION_CONFIG).unlink(missing_ok=True)
-        generates = not adapter and model.can_generate()
-        skipped = ["config.json"] if generates else ["config.json", GENERATION_CONFIG]
-        shutil.copytree(
-            checkpoint.path / MODEL_FILES, folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True
-        )
-        for file, content in processor.items():
-            (folder / file).write_bytes(content)
-        keys = checkpoint.record.config["policy"]["tokenizer"]
-        if keys.get("chat_template") or keys.get("name"):  # a processor would prefer this file to the run's template
-            (folder / TEMPLATE_FILE).unlink(missing_ok=True)
-        if generates:
-            _list_turn_ends(folder, model.config, keys)
-        folder.rename(target)
+@contextmanager
+def _new_folder(target: Path, name: str) -> Iterator[Path]:
+    """A path to make a folder at, which becomes `target` if the block ends well."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+            yield Path(scratch, "export")
+            Path(scratch, "export").rename(target)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {name} ({first_line(error)}).") from error
+
+
+def _write_config(model: Any, folder: Path, dtype: torch.dtype) -> None:
+    config = model.config
+    config.architectures = [type(model).__name__]
+    for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
+        part.dtype = dtype
+    config.save_pretrained(folder)
 
 
 def _write_adapter(wrapped: Any, folder: Path) -> None:

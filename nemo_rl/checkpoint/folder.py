@@ -4,8 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -16,7 +15,7 @@ from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import MARKER, earlier_config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 differs only in its `state` folder
 RECORD, STATE, MODEL_FILES, CHECKPOINTS = "checkpoint.json", "state", "huggingface", "checkpoints"
 SET_ASIDE = "set_aside"
 _NAME = re.compile(r"step_(\d+)")
@@ -52,7 +51,7 @@ class Checkpoint:
     def open(cls, path: Path) -> Self:
         try:
             values = json.loads((path / RECORD).read_bytes())
-            if (version := values["format_version"]) == FORMAT_VERSION:
+            if (version := values["format_version"]) in range(1, FORMAT_VERSION + 1):
                 if "checksums" in values and values.pop("checksum") != _checksum(values):
                     raise ValueError("its content does not match its checksum")
                 del values["format_version"]
@@ -63,7 +62,7 @@ class Checkpoint:
                 f"{path} is not a checkpoint of nemo_rl, or its {RECORD} is damaged ({first_line(error)}). Restore "
                 "it, or move it away."
             ) from error
-        raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+        raise UserError(f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")
 
     def check_sizes(self) -> None:
         for name, size in self.files.items():
@@ -125,20 +124,23 @@ def find_checkpoint(name: str) -> Checkpoint:
     raise UserError(f"No checkpoint at {name}. Give a run's folder, or one such as RUN/{CHECKPOINTS}/step_10.")
 
 
-@contextmanager
-def staged(folder: Path, step: int) -> Iterator[Path]:
-    """A folder to write in, which becomes `step_N` if the block ends well."""
-    partial, target = _partial(folder, step), folder / f"step_{step}"
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        if target.exists():  # someone has put it there since the run began
-            set_aside(target)
-        partial.rename(target)
-        _sync(folder)
-    finally:
-        if not (partial / RECORD).exists():  # a sealed one stays, for `is_accounted_for`
-            shutil.rmtree(partial, ignore_errors=True)
+def begin(folder: Path, step: int) -> Path:
+    """A folder to write in, until `seal` and `publish`, or `abandon`."""
+    (partial := _partial(folder, step)).mkdir(parents=True, exist_ok=True)
+    return partial
+
+
+def publish(partial: Path, step: int) -> None:
+    if (target := partial.with_name(f"step_{step}")).exists():  # someone has put it there since the run began
+        set_aside(target)
+    partial.rename(target)
+    _sync(partial.parent)
+
+
+def abandon(partial: Path, is_logged: bool) -> None:
+    """Free its room. If the log shows the step as saved, the empty folder stays, for `is_accounted_for`."""
+    for path in partial.glob("*") if is_logged else [partial]:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None) -> None:
@@ -155,7 +157,7 @@ def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None
 def is_accounted_for(folder: Path, steps: Sequence[int]) -> bool:
     """Whether the run itself is why the steps that it logged as saved have no checkpoint.
 
-    It logs a step just before the rename, and it sets aside what it saved after diverging.
+    It logs a step while that is being written, and it sets aside what it saved after diverging.
     """
     return _partial(folder, steps[0]).exists() or (folder / SET_ASIDE / f"step_{steps[-1]}").exists()
 

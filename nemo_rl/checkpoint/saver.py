@@ -4,16 +4,18 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.section import dotted
+from nemo_rl.checkpoint import folder as folders
 from nemo_rl.checkpoint.config import TUNABLE, CheckpointingConfig
-from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, list_checkpoints, seal, set_aside, staged
+from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, list_checkpoints, set_aside
 from nemo_rl.checkpoint.keeping import Health, prune
-from nemo_rl.errors import OutOfMemory, UserError, WorkerLost
+from nemo_rl.errors import UserError
 from nemo_rl.policy.driver import Policy
 from nemo_rl.tracking.folder import finite
 
@@ -40,6 +42,7 @@ class Saver:
     write_model_files: Callable[[Path], None]
     size: Callable[[], int]  # about the bytes of a checkpoint
     warn: Callable[[str], None]
+    on_saved: Callable[[], None] = lambda: None
 
     health: Health = field(default_factory=Health)
     unsaved: Record | None = None  # of the last step, if it has no checkpoint
@@ -48,6 +51,7 @@ class Saver:
     _earlier: dict[str, Any] = field(default_factory=dict)  # what may change at a resume, as it was before
     _earlier_code: dict[str, str] = field(default_factory=dict)
     _may_prune: bool = False
+    _pending: Future[None] | None = None
 
     def check_starting_weights(self, checkpoint: Checkpoint) -> None:
         if checkpoint.record.starting_weights != self.policy.capabilities.starting_weights:
@@ -72,44 +76,51 @@ class Saver:
                 yield self._resumed_step + 1, f"env.reward's code in {name}", was, now
 
     def note_step(self, step: int, data_position: int, metrics: Metrics, write_more: Callable[[Path], None]) -> None:
-        """Remember what a checkpoint of this step would record, and prune, now that the last one has been tried."""
+        """Remember what a checkpoint of this step would record."""
         self.health.add(step, metrics)
-        if self._may_prune:
-            self.prune(self.health.sound_step)
         self.unsaved = self._record(step, data_position, metrics) if self.config.enabled else None
         self._write_more = write_more
 
+    def keep_up(self) -> None:
+        """Raise if the last save has failed. If it has ended well, prune, now that its weights have been tried."""
+        if self._pending and self._pending.done():
+            self.wait()
+        self._prune_if_due()
+
     @contextmanager
     def saving(self) -> Iterator[Callable[[Metrics], float]]:
-        """Write the tensors of the unsaved step. Its checkpoint appears when the block ends.
+        """Begin to save the unsaved step. That goes on after the block, and its checkpoint appears once it is whole.
 
-        The block must call what it is given, with the step's metrics. That returns the seconds that saving took.
+        The block must call what it is given, with the step's metrics. That returns the seconds that training stood.
         """
-        record, self.unsaved, start = self.unsaved, None, time.perf_counter()
+        start, late_metrics = time.perf_counter(), dict[str, float | None]()
+        self.wait()
+        self._prune_if_due()
+        record, self.unsaved = self.unsaved, None
         assert record is not None
 
-        def finish(metrics: Metrics) -> float:
-            start = time.perf_counter()
-            sums = {f"{STATE}/{name}": own for name, own in written.items()}
-            seal(partial, replace(record, metrics=record.metrics | _storable(metrics)), sums)
-            return seconds + time.perf_counter() - start
+        def add(metrics: Metrics) -> float:
+            late_metrics.update(_storable(metrics))
+            return seconds
 
-        try:
-            with staged(self.folder, record.step) as partial:
-                try:
-                    written = self.policy.save(partial / STATE)
-                except UserError as error:
-                    raise error if isinstance(error, WorkerLost | OutOfMemory) else OSError(error) from error
-                self.write_model_files(partial / MODEL_FILES)
-                self._write_more(partial)
-                seconds = time.perf_counter() - start
-                yield finish
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the checkpoint in {self.folder} ({str(error).rstrip('.')}). {self._room()} Earlier "
-                "checkpoints are intact."
-            ) from error
-        self._may_prune = True
+        with self._writing():
+            partial = folders.begin(self.folder, record.step)
+        with self._writing(partial):
+            self.policy.start_save(partial / STATE)
+            self.write_model_files(partial / MODEL_FILES)
+            self._write_more(partial)
+            seconds = time.perf_counter() - start
+            yield add
+        thread = ThreadPoolExecutor(1)
+        self._pending = thread.submit(self._finish, partial, replace(record, metrics=record.metrics | late_metrics))
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Until the checkpoint that is being written is whole. Raises if it could not be."""
+        if pending := self._pending:
+            self._pending = None
+            pending.result()
+            self._may_prune = True
 
     def prune(self, sound_step: int) -> None:
         """Nothing goes while gradients are not finite."""
@@ -132,6 +143,31 @@ class Saver:
             return "There is no checkpoint from before that."
         earlier = f", or from {kept[-2].name} if you move that away" if kept[1:] else ""
         return f"With another rate, clip or KL weight, the same command goes on from {kept[-1]}{earlier}."
+
+    def _prune_if_due(self) -> None:
+        if self._may_prune:
+            self.prune(self.health.sound_step)
+
+    def _finish(self, partial: Path, record: Record) -> None:
+        with self._writing(partial, is_logged=True):
+            written = self.policy.finish_save(partial / STATE)
+            folders.seal(partial, record, {f"{STATE}/{name}": own for name, own in written.items()})
+            folders.publish(partial, record.step)
+        self.on_saved()
+
+    @contextmanager
+    def _writing(self, partial: Path | None = None, is_logged: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if partial:
+                folders.abandon(partial, is_logged)
+            if not isinstance(error, OSError):
+                raise
+            raise UserError(
+                f"Cannot write the checkpoint in {self.folder} ({str(error).rstrip('.')}). {self._room()} Earlier "
+                "checkpoints are intact."
+            ) from error
 
     def _room(self) -> str:
         folder = self.folder.resolve()

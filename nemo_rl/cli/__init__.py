@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from nemo_rl.api import run_job
+from pydantic import ByteSize, TypeAdapter
+
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say
@@ -38,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "export":
             from nemo_rl.checkpoint.export import export
 
-            export(arguments.checkpoint, arguments.out, arguments.adapter, arguments.dtype, arguments.base_model)
+            form = arguments.adapter, arguments.dtype, arguments.base_model, arguments.max_shard_size
+            export(arguments.checkpoint, arguments.out, *form)
         elif command == "compare":
             from nemo_rl.compare.report import compare
 
@@ -89,6 +92,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     export.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")
+    export.add_argument("--max-shard-size", metavar="SIZE", type=byte_size, default="5GB", help="default: 5GB")
     compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
     compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
     compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
@@ -130,3 +134,7 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
             loaded.run(job)
         else:
             run_job(module, job, owns_process=True)
+
+
+def byte_size(text: str) -> int:
+    return TypeAdapter(ByteSize).validate_python(text)

@@ -1,6 +1,5 @@
 """Problems for RL: a tokenised prompt, and the columns that a reward may read."""
 
-import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.base import plain_json
 from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import encode_prompt
 from nemo_rl.data.messages import Conversation, Messages
@@ -85,10 +85,10 @@ class ProblemConverter:
             return Converted(None, 0, [note])
         if len(tokens) > (self.max_prompt or self.max_length):
             return Converted(None, 0, [f"dropped, as the prompt is over data.max_input_seq_length={self.max_prompt}"])
-        problem = Problem(opening.text or messages, np.array(tokens, np.int32), answer, Row(row.columns, row.origin))
+        problem = Problem(opening.text or messages, np.array(tokens, np.int32), answer, row)
         if self.episodes:
             problem = replace(problem, tokens=problem.tokens[:0], conversation=conversation)
-        return Converted(pickle.dumps(problem), len(tokens), [*opening.notes, *encoded.notes])
+        return Converted(_encoded(problem), len(tokens), [*opening.notes, *encoded.notes])
 
     def _for_agent(self, row: Row, keys: ColumnKeys) -> Converted:
         """The prompt, if the row has one, is only for rewards and stored samples."""
@@ -99,9 +99,7 @@ class ProblemConverter:
                 messages, answer = _without_answer(opening, answer)
                 prompt = opening.text or messages
         self._check_answer(row, keys, answer)
-        return Converted(
-            pickle.dumps(Problem(prompt, np.empty(0, np.int32), answer, Row(row.columns, row.origin))), 0, []
-        )
+        return Converted(_encoded(Problem(prompt, np.empty(0, np.int32), answer, row)), 0, [])
 
     def _check_answer(self, row: Row, keys: ColumnKeys, answer: str | None) -> None:
         if self.needs_answer and answer is None:
@@ -115,7 +113,17 @@ class ProblemConverter:
         return iter(converted)
 
     def decode(self, record: bytes) -> Problem:
-        return pickle.loads(record)
+        prompt, tokens, answer, columns, origin, conversation = plain_json.loads(record)
+        tokens, conversation = np.frombuffer(tokens, np.int32).copy(), conversation and Conversation(**conversation)
+        return Problem(prompt, tokens, answer, Row(columns, origin), conversation)
+
+
+def _encoded(problem: Problem) -> bytes:
+    row, conversation = problem.row, problem.conversation and vars(problem.conversation)
+    try:
+        return plain_json.dumps([problem.prompt, problem.tokens.tobytes(), problem.answer, row.columns, row.origin, conversation])
+    except TypeError as error:
+        raise UserError(f"{row.origin} has a value that is no plain data ({error}). Remove its column.") from error
 
 
 def _without_answer(opening: RowPrompt, answer: str | None) -> tuple[Messages, str | None]:

@@ -13,14 +13,12 @@ from ray._private import ray_constants
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.distributed.config import LONGEST_WAIT
+from nemo_rl.distributed.config import LONGEST_WAIT, ClusterConfig
 from nemo_rl.distributed.embedded import embedded
 from nemo_rl.distributed.host import survey_node
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.device import driver_fault
-
-RESERVATION_SECONDS = 120
 
 # Under `uv run`, Ray would copy the working folder and install the project again for its workers.
 ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
@@ -49,12 +47,12 @@ def node_gpus(wanted: int | None = None) -> list[int]:
 
 
 @contextmanager
-def reserve(shape: Shape, start_seconds: float) -> Iterator[list[Node]]:
+def reserve(shape: Shape, config: ClusterConfig) -> Iterator[list[Node]]:
     """The reservation, and the actors in it, end with the block."""
     with ExitStack() as stack:
-        seconds: float = RESERVATION_SECONDS
+        seconds = min(config.reservation_timeout_seconds, LONGEST_WAIT)
         if cluster_address() is None:  # no other job can hold its resources, so it is merely slow
-            seconds = min(start_seconds, LONGEST_WAIT)
+            seconds = min(config.start_timeout_seconds, LONGEST_WAIT)
             stack.enter_context(embedded(shape.gpus[0], seconds))
         else:
             _join()
@@ -73,7 +71,7 @@ def reserve(shape: Shape, start_seconds: float) -> Iterator[list[Node]]:
             raise UserError(
                 f"The run needs {sum(shape.gpus)} GPUs and a CPU on each of {len(surveys)} nodes, but after "
                 f"{seconds:g} s only {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are "
-                "available. Wait for other jobs, or ask for less."
+                "available. Wait for other jobs, ask for less, or raise cluster.reservation_timeout_seconds."
             )
         resources, nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes()}, []
         for index, (name, address, gpus, shared) in enumerate(ray.get(surveys)):

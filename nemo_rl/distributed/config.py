@@ -13,9 +13,15 @@ class ClusterConfig(Section):
     num_nodes: PositiveInt = 1
     gpus_per_node: NonNegativeInt | None = None
     cpu_workers: PositiveInt | None = None
+    reservation_timeout_seconds: PositiveFloat = 120
     start_timeout_seconds: PositiveFloat = 7200
     call_timeout_seconds: PositiveFloat = 3600
     max_restarts: NonNegativeInt = 3
+
+    @property
+    def collective_timeout_seconds(self) -> float:
+        """Longer than the driver waits, because only the driver can name the rank that the others are waiting for."""
+        return min(2 * max(self.start_timeout_seconds, self.call_timeout_seconds) + 600, LONGEST_WAIT)
 
     def cpu_ranks(self, nodes: int, fewest: int) -> int:
         return self.cpu_workers or lcm(nodes, fewest)

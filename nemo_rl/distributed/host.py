@@ -7,17 +7,25 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from nemo_rl.base import ports
+from nemo_rl.base import ports, progress
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.distributed import shared_memory
 
 SIDE_THREAD = "side"  # the concurrency group that answers while the worker is busy
+BACKGROUND_THREAD = "background"  # the one that waits for a save
 VISIBLE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    place: str  # the line of Python that the worker is at
+    idle_seconds: float  # since its last progress
 
 
 def survey_node() -> tuple[str, str, list[str], int | None]:
@@ -48,23 +56,30 @@ class Host:
     def build(self, environment: dict[str, str], factory: bytes) -> None:
         os.environ.update(environment)
         self._thread = threading.get_ident()
+        progress.advance()
         with heavy_imports():
             make = pickle.loads(factory)
         self.worker = make()
 
     def call(self, method: str, *args: Any) -> Any:
+        progress.advance()
         return getattr(self.worker, method)(*args)
 
+    @ray.method(concurrency_group=BACKGROUND_THREAD)
+    def call_aside(self, method: str) -> Any:
+        return getattr(self.worker, method)()
+
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        progress.advance()
         return function(self.worker, self.state, *args)
 
     @ray.method(concurrency_group=SIDE_THREAD)
-    def whereabouts(self) -> str:
-        """The line of Python that the worker is at."""
+    def whereabouts(self) -> Whereabouts:
         if (frame := sys._current_frames().get(self._thread or 0)) is None:
-            return "in no call"
+            return Whereabouts("in no call", progress.idle_seconds())
         line = traceback.extract_stack(frame, limit=1)[0]
-        return f"in {line.name} ({Path(*Path(line.filename).parts[-3:])}:{line.lineno})"
+        place = f"in {line.name} ({Path(*Path(line.filename).parts[-3:])}:{line.lineno})"
+        return Whereabouts(place, progress.idle_seconds())
 
 
 # Ray names a process, and each line that it logs, after its actor's class.

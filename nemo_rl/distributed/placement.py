@@ -41,7 +41,7 @@ def check_shared(folder: Path, policy: ActorGroup) -> None:
 def place_policy(shape: Shape, nodes: list[Node]) -> list[Placement]:
     # All of the policy's GPUs on a node stay visible, which NCCL needs for direct transfers between them.
     return [
-        _place(node, node.gpus[:count], local, count)
+        _place(node, node.gpus[:count], local, count, LOCAL_WORLD_SIZE=str(count))
         for node, count in zip(nodes, shape.policy, strict=True)
         for local in range(count)
     ]
@@ -51,11 +51,13 @@ def place_generator(shape: Shape, nodes: list[Node]) -> list[Placement]:
     size = shape.replica_size
     # vLLM loads with the threads that it is given, and then drops to one, unless it takes the number for the user's.
     ours = {"VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"} if shape.on_gpus and not os.environ.get("OMP_NUM_THREADS") else {}
+    # Where a replica spans nodes, these are the ranks that it has on one.
+    widths = [min(size, count) for count in shape.generator]
     return [
-        _place(node, node.gpus[-count:][first : first + size], local, count, **ours)
-        for node, count in zip(nodes, shape.generator, strict=True)
-        for first in range(0, count, size)
-        for local in range(size)
+        _place(node, node.gpus[-count:][first : first + width], local, count, **ours)
+        for node, count, width in zip(nodes, shape.generator, widths, strict=True)
+        for first in range(0, count, width or 1)
+        for local in range(width)
     ]
 
 

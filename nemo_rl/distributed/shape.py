@@ -53,10 +53,10 @@ def plan_shape(
         if ranks % sum(policy):
             raise UserError(f"cluster.cpu_workers={ranks} must be a multiple of the policy's {sum(policy)} nodes.")
         policy = [ranks // sum(policy) * used for used in policy]
-    if generator[-1] % size:
+    if sum(generator) % size or (generator[-1] % size and size % generator[-1]):
         raise UserError(
             f"policy.generation.vllm_cfg.tensor_parallel_size={size} must divide the generator's {generator[-1]} "
-            "GPUs on a node."
+            f"GPUs on a node, or take whole nodes and divide its {sum(generator)} in all."
         )
     return Shape(gpus > 0, tuple(policy), tuple(generator), size, colocated)
 

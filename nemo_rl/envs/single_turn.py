@@ -58,7 +58,11 @@ class SingleTurn:
             tokens, reason = tokens[:-1], "end_of_turn"
         elif reason == "length" and len(tokens) == limit:
             reason = "max_new_tokens" if limit == self.max_new_tokens else "max_total_sequence_length"
-        return Turn(completion, tokens, self.decode(self.unpadded(tokens)), reason, limit)
+        text = self.text_of(completion.tokens.tolist()) if completion.text is None else completion.text
+        return Turn(completion, tokens, text, reason, limit)
+
+    def text_of(self, tokens: list[int]) -> str:
+        return self.decode(self.unpadded(tokens[:-1] if tokens[-1] in self.end_ids else tokens))
 
     def unpadded(self, tokens: list[int]) -> list[int]:
         """Other special tokens, such as <think>, are part of a completion's text."""

@@ -41,7 +41,7 @@ class EngineSpec:
     make: Callable[[], Engine]
     memory_advice: str
     shares_gpus: bool = False  # whether it sleeps while the policy trains, and the policy offloads for it
-    transport: Transport = "object_store"
+    transport: Transport = "gloo"
     stored_as: Any = None  # the model's config, if the engine takes tensors as a model's files have them
     in_flight: InFlight = None
 
@@ -56,11 +56,16 @@ def engine_spec(
     max_length: int,
     with_experts: bool = False,
     in_flight: InFlight = None,
+    has_policy: bool = False,
 ) -> EngineSpec:
-    """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`."""
+    """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`.
+
+    `has_policy` says that a refit comes before the first request, so that the model's own weights are not needed.
+    """
     if _backend(config, on_gpus) == "transformers":
         make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts, in_flight)
-        return EngineSpec(make, f"Lower {_KEY}batch_size={config.batch_size}.", in_flight=in_flight)
+        advice = f"Lower {_KEY}batch_size={config.batch_size}."
+        return EngineSpec(make, advice, transport="gloo" if on_gpus else config.transport(False), in_flight=in_flight)
     check_vllm(config, on_gpus, model)
     if with_experts:
         _check_replay(config.vllm_kwargs)
@@ -69,7 +74,7 @@ def engine_spec(
             f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it."
         )
     return EngineSpec(
-        partial(_build_vllm, name, precision, config, stops, max_length, with_experts, in_flight),
+        partial(_build_vllm, name, precision, config, stops, max_length, with_experts, in_flight, has_policy),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
         config.colocated.enabled,
         config.transport(on_gpus),
@@ -102,8 +107,8 @@ def check_keys(config: GenerationConfig, backend: str) -> None:
 def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
     if not 0.01 <= config.temperature <= 2:  # vLLM refuses a higher one, and raises a lower one unlike the trainer
         raise UserError(f"vLLM needs {_KEY}temperature from 0.01 to 2. Change it, or set {_KEY}backend=transformers.")
-    if (transport := config.transport(on_gpus)) != "object_store" and not on_gpus:
-        raise UserError(f"{_KEY}vllm_cfg.refit_transport={transport} needs GPUs. Set it to object_store.")
+    if config.transport(on_gpus) == "nccl" and not on_gpus:
+        raise UserError(f"{_KEY}vllm_cfg.refit_transport=nccl needs GPUs. Set it to gloo.")
     if (size := config.vllm_cfg.tensor_parallel_size) > 1:
         layers = pretrained.layer_configs(model)
         heads = math.gcd(*(getattr(layer, "num_attention_heads", 0) for layer in layers))

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from nemo_rl.base.section import Section
 
-type Transport = Literal["object_store", "ipc", "nccl"]
+type Transport = Literal["ipc", "nccl", "gloo"]
 
 # vLLM's share of a GPU. It must leave room for a refit's buckets, and when colocated for the policy's process too.
 COLOCATED_SHARE, SEPARATE_SHARE = 0.75, 0.9
@@ -18,7 +18,7 @@ class VllmConfig(Section):
     tensor_parallel_size: PositiveInt = 1
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] | None = "auto"
     enforce_eager: bool = False
-    refit_transport: Literal["auto", "object_store", "ipc", "nccl"] = "auto"
+    refit_transport: Literal["auto", "ipc", "nccl", "gloo", "object_store"] = "auto"  # the last means gloo
 
 
 class GeneratorResources(Section):
@@ -57,9 +57,9 @@ class GenerationConfig(Section):
         return share if share != "auto" else COLOCATED_SHARE if self.colocated.enabled else SEPARATE_SHARE
 
     def transport(self, on_gpus: bool) -> Transport:
-        if self.vllm_cfg.refit_transport != "auto":
-            return self.vllm_cfg.refit_transport
-        return "object_store" if not on_gpus else "ipc" if self.colocated.enabled else "nccl"
+        if (given := self.vllm_cfg.refit_transport) != "auto":
+            return "gloo" if given == "object_store" else given
+        return "ipc" if self.colocated.enabled else "nccl" if on_gpus else "gloo"
 
     def ignored_by(self, backend: str) -> list[str]:
         """The keys that are set, and that this backend does not read."""

@@ -40,9 +40,12 @@ class Completion:
     stop_reason: StopReason
     # For router replay, [tokens fed, layers with experts, choices]. The prompt and all but the last token were fed.
     experts: NDArray[np.int16] | None = None
+    text: str | None = None  # if the engine has decoded it
 
 
 class Engine(Protocol):
+    keeps_tensors: bool  # whether it may read those of `load_weights` after that has returned
+
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         """Add these requests to the unfinished ones, take a few steps, and return those that have now finished.
 
@@ -52,7 +55,8 @@ class Engine(Protocol):
     def release(self, seeds: Collection[int]) -> None:
         """These groups have ended. Drop their unfinished requests, and what is kept for their next turns."""
 
-    def start_refit(self) -> None: ...
+    def start_refit(self) -> None:
+        """One that was broken off is given up."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take one bucket of a refit."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
@@ -53,10 +53,10 @@ class Sampler:
         self,
         engines: WorkerGroup,
         replica_size: int = 1,
-        recover: Callable[[WorkerLost], None] | None = None,
+        recover: Callable[[WorkerLost], Collection[int]] | None = None,
         in_flight: InFlight = None,
     ) -> None:
-        """`recover` replaces and refits the engines, or raises."""
+        """`recover` replaces and refits a replica, or raises. It returns the engines that have lost their requests."""
         self.engines, self._replica_size, self._recover, self._in_flight = engines, replica_size, recover, in_flight
         self.router = Router(engines.size // replica_size)
         self._threads = ThreadPoolExecutor(max(1, self.router.replicas))  # a call to a replica blocks
@@ -68,7 +68,7 @@ class Sampler:
         self._loop: asyncio.AbstractEventLoop | None = None  # that requests may come from
         self._server: asyncio.Task[None] | None = None
         self._arrival: asyncio.Future[None] | None = None
-        self._recovery: asyncio.Future[None] | None = None
+        self._recovery: asyncio.Future[set[int]] | None = None
         self._error: Exception | None = None  # the last that ended requests
         self._is_paused, self._may_recover = False, True
 
@@ -108,11 +108,11 @@ class Sampler:
         elif not allowed and self._recovery and not self._recovery.done():
             await asyncio.wait([self._recovery])
 
-    def refit(self, send: Callable[[], object]) -> None:
+    def refit(self, send: Callable[[], Collection[int] | None]) -> None:
         """Call `send` between two calls of each engine, from outside the event loop.
 
         Requests that the engines have begun finish first, unless they take updates in flight. Others wait. `send`
-        returns true if it has replaced the engines.
+        returns any engines that have lost their requests.
         """
         if (loop := self._loop) is None or loop.is_closed():
             send()
@@ -120,9 +120,8 @@ class Sampler:
         asyncio.run_coroutine_threadsafe(self._pause(), loop).result()
         if self._error:
             raise self._error
-        if lost := self._lost:
-            self._mend(lost)
-        loop.call_soon_threadsafe(self._resume, bool(send() or lost))
+        emptied = self._mend()
+        loop.call_soon_threadsafe(self._resume, {*emptied, *(send() or ())})
 
     def close(self) -> None:
         """Wait for the calls that are under way."""
@@ -132,22 +131,32 @@ class Sampler:
         self._is_paused = True
         await self.drain()
 
-    def _resume(self, has_new_engines: bool) -> None:
+    def _resume(self, emptied: Collection[int]) -> None:
         self._is_paused = False
-        if has_new_engines:
-            self._start_over()
+        self._send_again(emptied)
         self._wake()
 
     def _start_over(self) -> None:
         """The engines have none of the unfinished requests."""
         self._unsent = {number: request for number, (request, _) in self._unfinished.items()}
         self._replicas, self._loads = [_Replica() for _ in range(self.router.replicas)], Counter[int]()
-        self._lost: WorkerLost | None = None
+        self._lost: list[WorkerLost] = []
 
-    def _mend(self, lost: WorkerLost) -> None:
-        if self._recover is None:
-            raise lost
-        self._recover(lost)
+    def _send_again(self, emptied: Collection[int]) -> None:
+        """These engines have none of their requests. The others keep theirs."""
+        self._lost = []
+        for index in {rank // self._replica_size for rank in emptied}:
+            replica = self._replicas[index]
+            again = {number: self._unfinished[number][0] for number in sorted(replica.running)}
+            self._replicas[index] = _Replica(again | replica.queue)
+
+    def _mend(self) -> set[int]:
+        emptied: set[int] = set()
+        for lost in self._lost:
+            if self._recover is None:
+                raise lost
+            emptied.update(self._recover(lost))
+        return emptied
 
     def _wake(self) -> None:
         if self._server and not self._server.done():
@@ -159,10 +168,9 @@ class Sampler:
 
     async def _serve(self) -> None:
         try:
-            while (lost := await self._until_idle()) and self._may_recover and not self._is_paused:
-                self._recovery = self._in_thread(self._mend, lost)
-                await self._recovery
-                self._start_over()
+            while await self._until_idle() and self._may_recover and not self._is_paused:
+                self._recovery = self._in_thread(self._mend)
+                self._send_again(await self._recovery)
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, Exception):  # or else the event loop ends
                 self._error = error
@@ -172,7 +180,7 @@ class Sampler:
             self._unfinished = {}
             self._start_over()
 
-    async def _until_idle(self) -> WorkerLost | None:
+    async def _until_idle(self) -> list[WorkerLost]:
         """Keep a call going on each replica that has work. After a loss, only the calls under way are awaited."""
         calls: dict[asyncio.Future[Any], int] = {}
         while True:
@@ -189,7 +197,7 @@ class Sampler:
                 try:
                     completions = call.result()[0] or {}
                 except WorkerLost as error:
-                    self._lost = self._lost or error
+                    self._lost.append(error)
                     continue
                 for number in sorted(completions.keys() & self._unfinished.keys()):  # an error may have ended others
                     if not (answer := self._remove(number, index)).done():

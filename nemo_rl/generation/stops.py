@@ -1,7 +1,7 @@
 """A completion as it grows, and when it ends, for every engine."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,11 +13,16 @@ from nemo_rl.generation.protocol import Completion, Request, StopReason
 NOT_FINITE = "The model's logits are not finite. If training diverged, lower policy.optimizer.kwargs.lr."
 
 
+def _no_text(tokens: list[int]) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Stops:
     ids: frozenset[int]
     strings: Sequence[str]
     tokenizer: PreTrainedTokenizerBase
+    text_of: Callable[[list[int]], str | None] = field(default=_no_text)  # so that engines decode, and not the driver
 
     def reason(self, tokens: list[int], more: Sequence[str] = ()) -> StopReason | None:
         """Why the last of these tokens ends the completion, if it does. `more` are further stop strings."""
@@ -47,4 +52,5 @@ class PartialCompletion:
         if not reason and len(self.tokens) < self.request.max_new_tokens:
             return None
         tokens, versions = np.array([self.tokens, self.versions], np.int32)
-        return Completion(tokens, np.array(self.logprobs, np.float32), versions, reason or "length")
+        logprobs = np.array(self.logprobs, np.float32)
+        return Completion(tokens, logprobs, versions, reason or "length", text=stops.text_of(self.tokens))

@@ -45,6 +45,8 @@ class TransformersEngine:
     The model's `generate` is not used, so its generation_config.json has no say in sampling.
     """
 
+    keeps_tensors = False
+
     def __init__(
         self,
         model_name: str,

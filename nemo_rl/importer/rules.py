@@ -127,6 +127,7 @@ TABLE: dict[str, Lines] = {
         ("enabled", special.megatron),
         ("tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size", carry),
         ("activation_checkpointing freeze_moe_router", carry),
+        ("virtual_pipeline_model_parallel_size num_layers_in_*_pipeline_stage", carry),
         ("expert_model_parallel_size", special.expert_size),
         ("sequence_parallel", special.sequence_parallel),
         ("fp8_cfg.enabled", to("policy.fp8")),
@@ -135,7 +136,7 @@ TABLE: dict[str, Lines] = {
         ("fp8_cfg.* *_dtype defer_fp32_logits", _ROUNDING),
         ("*fusion* *fused* *overlap* *offload* cuda_graph_* recompute_* env_vars* checkpoint.* converter_type", _SPEED),
         ("distributed_data_parallel_config.* empty_unused_memory_level force_reconvert_from_hf use_gloo_*", _SPEED),
-        ("expert_tensor_parallel_size num_layers_in_* *pipeline_model_parallel_* attention_backend mtp_*", _SPEED),
+        ("expert_tensor_parallel_size *pipeline_model_parallel_* attention_backend mtp_*", _SPEED),
         ("moe_*dispatcher* moe_enable_deepep moe_hybridep_* moe_grouped_gemm moe_per_layer_logging", _SPEED),
     ],
     "policy.generation.vllm_cfg": [

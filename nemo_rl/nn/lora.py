@@ -127,7 +127,12 @@ def merged_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Itera
             down, up = (up.T, down.T) if layer.fan_in_fan_out else (down, up)
             yield f"{owner}.weight", merged(whole(tensor), down, up, layer.scaling[_ADAPTER])
         elif ".lora_" not in name or name.partition(".lora_")[0] not in layers:
-            yield name.replace(".base_layer.", "."), whole(tensor)
+            yield base_name(name), whole(tensor)
+
+
+def base_name(name: str) -> str:
+    """What a tensor of an adapted model is called without the adapter."""
+    return name.replace(".base_layer.", ".")
 
 
 def has_adapter(model: nn.Module) -> bool:

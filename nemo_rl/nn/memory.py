@@ -42,7 +42,12 @@ def free_bytes(device: torch.device) -> int:
     release(device)
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available // dist.get_world_size()
+    return free_host_bytes()
+
+
+def free_host_bytes() -> int:
+    """This rank's share of its node's."""
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
 
 
 def release(device: torch.device) -> None:

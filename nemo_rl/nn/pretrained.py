@@ -44,7 +44,7 @@ def load_config(name: str) -> PreTrainedConfig:
 
 
 def is_quantised(name: str) -> bool:
-    """Whether the model's files hold quantised weights, which only `load_model` can read."""
+    """Whether the model's files hold quantised weights, which have to be converted as they are read."""
     return bool(_open_config(name)[1])
 
 
@@ -89,15 +89,19 @@ def leaves_towers_out(config: PreTrainedConfig) -> bool:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] is not MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 
-def load_model(name: str, dtype: torch.dtype, whole: bool = False) -> PreTrainedModel:
-    """The model on the CPU, in eval mode. Its towers are frozen, and some classes leave them out unless `whole`."""
+def load_model(name: str, dtype: torch.dtype, whole: bool = False, tensors: Any = None) -> PreTrainedModel:
+    """The model on the CPU, in eval mode. Its towers are frozen, and some classes leave them out unless `whole`.
+
+    `tensors` stand in for those of its files.
+    """
     disable_progress_bar()
     config, quantisation = _open_config(name)
     with quantised.dequantising(config, quantisation, name):
         try:
             loaded: Any = _auto_class(config, whole).from_pretrained(
-                name,
+                name if tensors is None else None,
                 config=config,
+                state_dict=tensors,
                 dtype=dtype,
                 attn_implementation=own_attention(config),
                 output_loading_info=True,
@@ -120,11 +124,11 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False) -> PreTrained
     return model
 
 
-def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def named_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers. A tied tensor appears once, under its first name."""
     persistent = model.state_dict().keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return {**dict(model.named_parameters()), **buffers}
+    buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=remove_duplicate) if name in persistent}
+    return {**dict(model.named_parameters(remove_duplicate=remove_duplicate)), **buffers}
 
 
 def as_stored(config: PreTrainedConfig) -> Callable[[WeightStream], WeightStream]:

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.weight_files import open_weights
+from nemo_rl.nn.weight_source import open_weights
 
 SCORE_WEIGHT = "score.weight"  # [1, hidden]
 
@@ -31,7 +31,7 @@ def initial_score(name: str, seed: int) -> Tensor:
     """The head of the model `name` if it has one, and else a random one that gives scores of about unit size."""
     config = pretrained.load_config(name)
     if pretrained.is_classifier(config):
-        return open_weights(name)[SCORE_WEIGHT]()[:].float()
+        return open_weights(name)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)
     width = pretrained.skeleton(config).get_output_embeddings().in_features
     return torch.randn(1, width, generator=torch.Generator().manual_seed(seed % 2**63)) * width**-0.5
 

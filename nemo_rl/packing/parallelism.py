@@ -21,6 +21,8 @@ class Parallelism:
     sequence: bool = False
     dynamic_context: bool = False
     fp8: bool = False
+    virtual: int = 1  # the chunks of layers on each pipeline stage
+    shard: int = 1  # the data shards must be a multiple of this
 
     @property
     def context_sizes(self) -> tuple[int, ...]:
@@ -38,7 +40,12 @@ class Parallelism:
     @property
     def fewest_ranks(self) -> int:
         """The smallest world size. Experts are spread over data shards, so they need no axis of their own."""
-        return self.tensor * self.pipeline * lcm(self.context, self.expert)
+        return self.tensor * self.pipeline * lcm(self.context, self.expert, self.shard)
+
+    @property
+    def microbatch_multiple(self) -> int:
+        """With virtual stages, a data shard's microbatches go round the pipeline in groups of this size."""
+        return self.pipeline if self.virtual > 1 else 1
 
     def data_shards(self, ranks: int) -> int:
         return ranks // (self.tensor * self.pipeline)

@@ -19,6 +19,7 @@ from nemo_rl.policy.dtensor.tensor_parallel import check_splittable
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
 from nemo_rl.policy.megatron.importing import import_megatron
 from nemo_rl.policy.megatron.mapping import check_supported
+from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.protocol import PolicyWorker
 
 # Megatron's distributed optimizer splits parameters at any element, so it needs an elementwise update.
@@ -80,7 +81,7 @@ def check_backend(config: PolicyConfig, model: Any) -> None:
 
 def _check_megatron(config: PolicyConfig, model: Any) -> None:
     megatron, keys, prefix = config.megatron_cfg, config.parallel_keys, "policy.megatron_cfg."
-    check_supported(config.model_name, model)
+    check_supported(model)
     _require("megatron-core", prefix + "enabled", extra="mcore")
     if config.optimizer.name.removeprefix("torch.optim.") not in _ELEMENTWISE:
         raise UserError(
@@ -88,7 +89,7 @@ def _check_megatron(config: PolicyConfig, model: Any) -> None:
             f"optimizer does not keep. Choose one of torch's {', '.join(_ELEMENTWISE)}, or set {prefix}enabled=false."
         )
     text = model.get_text_config()
-    _check_divides(keys["pipeline"], megatron.pipeline_model_parallel_size, {"layers": text.num_hidden_layers})
+    chunk_layers(megatron, text.num_hidden_layers)
     if not (experts := pretrained.num_experts(model)):
         if megatron.expert_model_parallel_size > 1 or megatron.moe_aux_loss_coeff:
             raise UserError(f"This model has no experts. Set {keys['expert']}=1 and {prefix}moe_aux_loss_coeff=0.")

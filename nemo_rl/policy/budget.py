@@ -65,7 +65,8 @@ class Budget:
 
     def heavy(self, per_shard: int, count: int) -> ShardWork:
         """Make trial microbatches that need much memory: long sequences, all targets, and the most keys to gather."""
-        context, longest = self._config.parallelism.context, self._config.max_total_sequence_length
+        parallel, longest = self._config.parallelism, self._config.max_total_sequence_length
+        context = parallel.context
         tokens, longest = self._aligned(per_shard * context), min(longest, self._capabilities.max_positions or longest)
         # Each group is a prompt with completions of two tokens, of which one is fed.
         groups = -(-tokens // (longest - 2 + KEYS_PER_TOKEN))
@@ -76,4 +77,4 @@ class Budget:
         batch = batch.with_targets(weight=torch.zeros(batch.num_targets))
         mode = choose_modes(self._config.with_budget(True, tokens), True, self._capabilities)[context]
         largest = plan(batch, {context: mode}, FlopsModel(), context).microbatches[0]
-        return [(batch.select(largest.sequences), largest)] * count
+        return [(batch.select(largest.sequences), largest)] * round_up(count, parallel.microbatch_multiple)

@@ -12,6 +12,11 @@ from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig,
 from nemo_rl.packing.parallelism import Parallelism
 
 DEFAULT_MB_TOKENS = 2048
+DEFAULT_SHARD_SIZE = 128  # beyond it, shards save little memory, and a gather crosses more of the network
+
+
+def _divisor_from(least: int, number: int) -> int:
+    return next(own for own in range(min(least, number), number + 1) if number % own == 0)
 
 
 class OptimizerConfig(Section):
@@ -49,18 +54,38 @@ class BackendConfig(Section):
 class DTensorConfig(BackendConfig):
     tensor_parallel_size: PositiveInt = 1
     expert_parallel_size: PositiveInt = 1
+    dp_shard_size: PositiveInt | None = None
     cpu_offload: bool = False
+
+    def shard_size(self, ranks: int) -> int:
+        """Over how many of a run's data shards FSDP divides a weight. The others have copies."""
+        return self.dp_shard_size or _divisor_from(DEFAULT_SHARD_SIZE, ranks // self.tensor_parallel_size)
+
+    def expert_shard_size(self, ranks: int) -> int:
+        """The same for an expert's weight, which expert parallelism has divided already."""
+        spread = self.expert_parallel_size
+        return _divisor_from(-(-self.shard_size(ranks) // spread), ranks // spread)
 
 
 class MegatronConfig(BackendConfig):
     enabled: bool = False
     tensor_model_parallel_size: PositiveInt = 1
     pipeline_model_parallel_size: PositiveInt = 1
+    virtual_pipeline_model_parallel_size: PositiveInt | None = None
+    num_layers_in_first_pipeline_stage: PositiveInt | None = None
+    num_layers_in_last_pipeline_stage: PositiveInt | None = None
     expert_model_parallel_size: PositiveInt = 1
     moe_aux_loss_coeff: NonNegativeFloat = 0
     freeze_moe_router: bool = False
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
     calculate_per_token_loss: bool = True
+
+    @model_validator(mode="after")
+    def _stages_need_a_pipeline(self) -> Self:
+        ends = self.num_layers_in_first_pipeline_stage or self.num_layers_in_last_pipeline_stage
+        if self.pipeline_model_parallel_size == 1 and (ends or (self.virtual_pipeline_model_parallel_size or 1) > 1):
+            raise ValueError("virtual stages and a stage's number of layers need pipeline_model_parallel_size above 1")
+        return self
 
     @model_validator(mode="after")
     def _weights_stay_per_token(self) -> Self:
@@ -103,6 +128,8 @@ class PolicyConfig(Section):
             tensor=megatron.tensor_model_parallel_size if megatron.enabled else self.dtensor_cfg.tensor_parallel_size,
             context=backend.context_parallel_size,
             pipeline=megatron.pipeline_model_parallel_size,
+            virtual=megatron.virtual_pipeline_model_parallel_size or 1,
+            shard=self.dtensor_cfg.dp_shard_size or 1,
             expert=megatron.expert_model_parallel_size if megatron.enabled else self.dtensor_cfg.expert_parallel_size,
             sequence=backend.sequence_parallel,
             dynamic_context=packing.enabled and packing.scheduler == "dynamic_cp",
@@ -118,7 +145,8 @@ class PolicyConfig(Section):
     def parallel_keys(self) -> dict[str, str]:
         """The key of each axis that the chosen backend has."""
         if not self.megatron_cfg.enabled:
-            return {axis: f"policy.dtensor_cfg.{axis}_parallel_size" for axis in ("tensor", "context", "expert")}
+            keys = {axis: f"policy.dtensor_cfg.{axis}_parallel_size" for axis in ("tensor", "context", "expert")}
+            return keys | {"shard": "policy.dtensor_cfg.dp_shard_size"}
         keys = {axis: f"policy.megatron_cfg.{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert")}
         return keys | {"context": "policy.megatron_cfg.context_parallel_size"}
 

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_rl.base import progress
 from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
 from nemo_rl.nn.collectives import RankGroup, sum_forward
 from nemo_rl.nn.outputs import Outputs
-from nemo_rl.nn.process_group import TIMEOUT
+from nemo_rl.nn.process_group import collective_timeout
 from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.context import localise
 from nemo_rl.packing.layout import Layout, lay_out
@@ -58,6 +59,7 @@ class DataShard:
 
     def localise(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
         """Lay out this rank's rows. Padded rows are laid end to end with `flat`, or if a group splits them."""
+        progress.advance()
         group = self._groups[microbatch.context]
         layout = lay_out(batch, microbatch, flat=flat or group is not None)
         return LocalMicrobatch(batch, localise(layout, microbatch.context, group.rank() if group else 0), group)
@@ -68,4 +70,4 @@ def _context_group(size: int, stride: int) -> RankGroup:
     if size == 1:
         return None
     ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
-    return cast(RankGroup, dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=TIMEOUT)[0])
+    return cast(RankGroup, dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=collective_timeout())[0])

@@ -101,9 +101,18 @@ class Policy:
         """Whether the workers can be called again, after an error here or elsewhere."""
         return not self._in_pass or (self.workers.size == 1 and self.workers.call("forget_gradients")[0])
 
-    def save(self, folder: Path) -> dict[str, str]:
-        """Save weights and optimizer state. Return each file's checksum, from the rank that wrote it."""
-        written = {name: own for files in self.workers.call("save", str(folder)) for name, own in files.items()}
+    def start_save(self, folder: Path) -> None:
+        """Save weights and optimizer state as they are now. The workers write them while other calls go on."""
+        folder.mkdir(exist_ok=True)
+        self.workers.call("start_save", str(folder))
+
+    def finish_save(self, folder: Path) -> dict[str, str]:
+        """Wait for the files, in any thread. Return each one's checksum, from the rank that wrote it."""
+        written = {}
+        for files in self.workers.call_aside("finish_save"):
+            if isinstance(files, str):
+                raise OSError(f"A rank failed to save: {files}")
+            written |= files
         if not all((folder / name).exists() for name in written):
             raise UserError(
                 f"Not all nodes see the same {folder}. Set checkpointing.checkpoint_dir to a shared folder."
@@ -119,8 +128,9 @@ class Policy:
     ) -> tuple[Plan, list[PassResult]]:
         """Plan and run a pass. Out of memory, a lone rank retries with smaller microbatches; several would hang."""
         while True:
-            shards = self.config.parallelism.data_shards(self.workers.size)
-            planned = plan(batch, self._budget.modes(batch, training), self.capabilities.flops, shards)
+            parallel, modes = self.config.parallelism, self._budget.modes(batch, training)
+            shards = parallel.data_shards(self.workers.size)
+            planned = plan(batch, modes, self.capabilities.flops, shards, parallel.microbatch_multiple)
             work = self._by_rank(for_plan(planned) if for_plan else batch, planned)
             try:
                 self._in_pass = True

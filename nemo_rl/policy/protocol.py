@@ -26,7 +26,7 @@ class Capabilities:
     flops: FlopsModel
     matmul_rate: float  # measured FLOP/s of this rank
     max_positions: int | None
-    starting_weights: str  # a fingerprint of the model as it was loaded
+    starting_weights: str  # a fingerprint of the model as it was loaded; only rank 0 has it
     on_gpu: bool
     can_pack: bool = True
     kernel_fallback: str | None = None  # which kernel failed its check
@@ -63,8 +63,18 @@ class StepResult:
     lr: float
 
 
+@dataclass(frozen=True)
+class WeightListing:
+    """The tensors that a generator gets: under their transformers names, in the precision computed with."""
+
+    stages: list[dict[str, Tensor]]  # each pipeline stage's, on the meta device
+    group_size: int  # so many ranks in a row hold their stage's tensors between them
+
+
 class PolicyWorker(Protocol):
     """All ranks must make the same calls in the same order. Only the last pipeline stage has outputs and a loss."""
+
+    device: torch.device
 
     def capabilities(self) -> Capabilities: ...
 
@@ -82,10 +92,12 @@ class PolicyWorker(Protocol):
     def step(self, lr_factor: float) -> StepResult:
         """Clip, update and clear the gradient. With none accumulated, it counts as zero."""
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under their transformers names, one at a time, in the precision computed with.
+    def weight_listing(self) -> WeightListing: ...
 
-        An adapter is merged into them.
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """This pipeline stage's whole tensors, one at a time, as `weight_listing` has them. An adapter is merged in.
+
+        Only the ranks of one of the listing's groups need to call it together.
         """
 
     def offload(self, keep_weights: bool) -> None:
@@ -93,8 +105,11 @@ class PolicyWorker(Protocol):
 
     def onload(self) -> None: ...
 
-    def save(self, folder: str) -> dict[str, str]:
-        """Write this rank's part of the weights and the optimizer's state. Return the checksums of its files."""
+    def start_save(self, folder: str) -> None:
+        """Begin to write this rank's part of the weights and the optimizer's state."""
+
+    def finish_save(self) -> dict[str, str] | str:
+        """Wait for that, in any thread. Return the checksums of this rank's files, or why they are not whole."""
 
     def load(self, folder: str) -> None:
-        """Load the weights and the optimizer's state that `save` wrote, on any number of ranks."""
+        """Load the weights and the optimizer's state of a checkpoint, on any number of ranks."""

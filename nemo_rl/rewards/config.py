@@ -27,6 +27,7 @@ class EnvConfig(Section):
     reward_weights: list[float] | None = None
     timeout_seconds: PositiveFloat = 60
     num_workers: PositiveInt | None = None
+    on_other_nodes: bool = False
     tools: list[str] = Field(default_factory=list)
     environment: str | None = None
     user: str | None = None

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from nemo_rl.rewards.config import EnvConfig, is_model, short_name
 from nemo_rl.rewards.loading import digest, pickled
 from nemo_rl.rewards.outcomes import Call, Failure, Outcome, Score, combine
 from nemo_rl.rewards.process import TIMED_OUT, RewardProcess
+from nemo_rl.rewards.remote import Place, RemoteRewardProcess
 from nemo_rl.rewards.sources import KeptSources
 
 MAX_DEFAULT_WORKERS = 8
@@ -26,18 +28,25 @@ class Rewards:
     """Each thread drives one process. More of them start only when there is work for them."""
 
     def __init__(
-        self, config: EnvConfig, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]] = {}
+        self,
+        config: EnvConfig,
+        columns: Sequence[str],
+        objects: Mapping[str, Callable[..., Any]] = {},
+        place: Place | None = None,
     ) -> None:
-        """Raises unless each function is among `objects` or can be imported, and takes the data's `columns`."""
+        """Raises unless each function is among `objects` or can be imported, and takes the data's `columns`.
+
+        With `place`, the processes are on other nodes.
+        """
         self._functions = {
             name: pickled(f"The reward {short_name(name)}", [objects[name]]) if name in objects else None
             for name in config.functions
         }
         self._digests = {name: digest(function) for name, function in objects.items()}
-        self._config, self._columns = config, list(columns)
+        self._config, self._columns, self._place = config, list(columns), place
         most = 1 if any(map(is_model, config.functions)) else MAX_DEFAULT_WORKERS  # each would load the model
         self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, most))
-        self._processes: dict[int, RewardProcess] = {}
+        self._processes: dict[int, RewardProcess | RemoteRewardProcess] = {}
         self._lock, self._closed = threading.Lock(), False
         self._sources = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
         # By function: its time-outs since it last answered, a call that it has answered, and why it is given up.
@@ -46,6 +55,10 @@ class Rewards:
         self._given_up: dict[str, str] = {}
         self._warned: set[tuple[str, str]] = set()
         try:
+            if place:  # this one reads the code, for the others to be given
+                with ExitStack() as stack:
+                    stack.callback((reader := RewardProcess(self._sources.name)).end)
+                    reader.load(self._functions, self._columns)
             self._threads.submit(self._own_process).result()
         except BaseException:
             self.close()
@@ -120,13 +133,15 @@ class Rewards:
             )
             raise UserError(self._given_up[name])
 
-    def _own_process(self) -> RewardProcess:
+    def _own_process(self) -> RewardProcess | RemoteRewardProcess:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the rewards are closed")
             if (process := self._processes.get(threading.get_ident())) and process.alive:
                 return process
-            process = self._processes[threading.get_ident()] = RewardProcess(self._sources.name)
+            folder = self._sources.name
+            process = RemoteRewardProcess(self._place, folder) if self._place else RewardProcess(folder)
+            self._processes[threading.get_ident()] = process
         try:
             process.load(self._functions, self._columns)
         except BaseException:

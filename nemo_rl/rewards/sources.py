@@ -6,7 +6,6 @@ its source for the others.
 
 import hashlib
 import os
-import pickle
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
+
+from nemo_rl.base import plain_json
 
 _SUFFIX = ".source"
 _LIBRARIES = (Path(os.__file__).parent, Path(__file__).parents[1])  # Python's own, and this one
@@ -30,7 +31,7 @@ class KeptSources(MetaPathFinder):
 
     def digests(self) -> dict[str, str]:
         """By module name, or by the path in env.reward."""
-        kept = (pickle.loads(file.read_bytes()) for file in self._folder.glob(f"*{_SUFFIX}"))
+        kept = (plain_json.loads(file.read_bytes()) for file in self._folder.glob(f"*{_SUFFIX}"))
         return dict(sorted((key, hashlib.sha256(source).hexdigest()[:16]) for key, _, source in kept))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -45,10 +46,10 @@ class KeptSources(MetaPathFinder):
         """For the source that is kept under `key`, which is read from `path` if there is none yet."""
         if not (file := self._file(key)).exists():
             with tempfile.NamedTemporaryFile(dir=self._folder) as new, suppress(FileExistsError):
-                pickle.dump((key, path, Path(path).read_bytes()), new)
+                new.write(plain_json.dumps([key, path, Path(path).read_bytes()]))
                 new.flush()
                 os.link(new.name, file)  # it appears whole, and of two processes the first wins
-        _, path, source = pickle.loads(file.read_bytes())
+        _, path, source = plain_json.loads(file.read_bytes())
         return spec_from_file_location(module, path, loader=_Loader(module, path, source))
 
     def _file(self, key: str) -> Path:

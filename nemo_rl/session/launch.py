@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +37,7 @@ class Launch:
 
     def __init__(self, job: Job, caller: Caller) -> None:
         self.job, self._caller = job, caller
+        self._restarts = 0  # since the last checkpoint
         self.checkpoint = find_resumable(job)
         if self.checkpoint:
             self.checkpoint.check_whole()
@@ -115,26 +115,27 @@ class Launch:
         """Run `loop` on new workers, and again from the latest checkpoint whenever it loses one."""
         cluster, saves = self.job.cluster, self.job.checkpointing.enabled
         limit, shared = cluster.max_restarts, self._checkpoints if saves else None
-        for restart in count(1):
+        while True:
             if saves:  # only now that the log no longer shows them as saved
                 remove_unfinished(self._checkpoints)
             try:
                 with self._caller.start_workers(
                     self.shape, worker, task and task.engine, cluster, run.alert, shared, self._teacher
                 ) as workers:
-                    session = self._session(workers, worker, run, restart <= limit)
+                    session = self._session(workers, worker, run)
                     # With nothing to save, a signal ends the run.
                     with self._stop.listening() if saves else nullcontext(), session.keeping_work():
                         return loop(session)
             except WorkerLost as lost:
                 if not saves or self._stop():
                     raise
-                if restart > limit:
+                self._restarts += 1
+                if self._restarts > limit:
                     raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
                 self.checkpoint = latest_checkpoint(self._checkpoints, run.alert)
                 if self.checkpoint:
                     self.checkpoint.check_whole()
-                run.alert(f"{lost} Restarting from step {self.done} ({restart} of {limit}).")
+                run.alert(f"{lost} Restarting from step {self.done} ({self._restarts} of {limit}).")
             run.rewind(self.done)
 
     def _has_new_code(self, checkpoint: Checkpoint) -> bool:
@@ -145,7 +146,7 @@ class Launch:
     def _resumed_schedule(self) -> Schedule[Any]:
         return self._schedule.resumed(self.done, self.checkpoint.record.data_position if self.checkpoint else 0)
 
-    def _session(self, workers: Workers, worker: WorkerSpec, run: Run, will_restart: bool) -> Session:
+    def _session(self, workers: Workers, worker: WorkerSpec, run: Run) -> Session:
         job, schedule, done = self.job, self._resumed_schedule(), self.done
         taken = self.checkpoint.record.optimizer_steps if self.checkpoint else 0
 
@@ -158,12 +159,19 @@ class Launch:
         def size() -> int:
             return 4 * (1 + self._optimizer_values) * self.model.trained_weights(job.policy.lora)
 
+        def on_saved() -> None:
+            self._restarts = workers.sync.restarts = 0
+
+        def will_restart() -> bool:
+            return self._restarts < job.cluster.max_restarts
+
         policy = Policy(workers.policy, worker.config, total_steps, run.alert)
         for fallback in filter(None, (policy.capabilities.fallback, policy.capabilities.kernel_fallback)):
             run.warn(fallback)
         if policy.measured_budget:
             run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
-        saver = Saver(job.ranking, self._checkpoints, self._identity, policy, self.model.write_files, size, run.warn)
+        files = self.model.write_files
+        saver = Saver(job.ranking, self._checkpoints, self._identity, policy, files, size, run.warn, on_saved)
         teacher = workers.teacher and self._teacher and Policy(workers.teacher, self._teacher.config, report=run.alert)
         if teacher and teacher.capabilities.fallback:
             run.warn(f"The teacher: {teacher.capabilities.fallback}")

@@ -26,7 +26,7 @@ _MAY_CHANGE = (
     *(f"teacher.{key}" for key in TeacherConfig.model_fields if key != "model_name"),
     *("policy.precision", "policy.fp8", "policy.compile", "policy.fused_kernels"),
     *("env.num_workers", "env.timeout_seconds", "env.episode_timeout_seconds", "env.max_concurrent_episodes"),
-    *("env.endpoint_host", "env.endpoint_port"),
+    *("env.on_other_nodes", "env.endpoint_host", "env.endpoint_port"),
     *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
     *(
         f"{loop}.{key}"

@@ -40,7 +40,7 @@ class Session:
     _saver: Saver
     _stop_request: StopRequest
     _on_step: Callable[[dict[str, Any]], object]
-    _will_restart: bool  # whether the steps since the last checkpoint are taken again if a worker is lost
+    _will_restart: Callable[[], bool]  # whether the steps since the last checkpoint are taken again after a loss
 
     _teacher: Policy | None = None
     resumed_from: Path | None = None  # the checkpoint
@@ -114,6 +114,7 @@ class Session:
                 self.run.warn(f"Step {self.step} has no {name}, so it ranks below any that has. {advice}", "ranking")
         else:
             try:
+                saver.keep_up()
                 metrics |= self._validation()
             except Exception:
                 self.run.log(self.step, metrics, samples)
@@ -123,9 +124,11 @@ class Session:
             else:
                 self.run.log(self.step, metrics, samples)
         if is_last:
+            saver.wait()
             saver.prune(self.step if saver.health.is_sound else saver.health.sound_step)
         self._tell_caller(metrics)
         if not (is_last or saver.unsaved) and (stop := self._stop_request()):
+            saver.wait()
             raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.run.folder.path)
         return metrics
 
@@ -137,9 +140,15 @@ class Session:
         """If the block fails, see to it that the run can go on from its last good step."""
         try:
             yield
-        except Diverged as error:
-            raise Diverged(f"{error} {self._saver.fall_back()}") from error
+            self._saver.wait()
         except Exception as error:
+            try:
+                self._saver.wait()
+            except Exception as failure:  # the first error is the one to raise
+                if not isinstance(failure, WorkerLost):
+                    self.run.alert(str(failure))
+            if isinstance(error, Diverged):
+                raise Diverged(f"{error} {self._saver.fall_back()}") from error
             if not self._is_mended_by_restart(error):
                 self._rescue()
             raise
@@ -156,7 +165,7 @@ class Session:
         return self._validate() if self.config.validates_at(self.step, len(self.schedule)) else {}
 
     def _save(self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]) -> dict[str, float]:
-        """The tensors are written before the validation, which may fail in a way that leaves the policy unable to."""
+        """The save begins before the validation, which may fail in a way that leaves the policy unable to begin one."""
         failure = None
         self._give_gpus_to_policy()
         with self._saver.saving() as finish:
@@ -170,6 +179,7 @@ class Session:
             # Logged before the checkpoint appears, so that no resumed run lacks this line.
             self.run.log(self.step, metrics, samples, sync=True)
         if failure:
+            self._saver.wait()
             self.run.alert(f"The validation failed. Step {self.step} is saved.")
             raise failure
         return metrics
@@ -184,12 +194,13 @@ class Session:
             ):
                 with self._saver.saving() as finish:
                     finish({})
+                self._saver.wait()
                 self.run.record_rescue(self.done)
         except Exception as error:  # the first error is the one to raise
             self.run.alert(f"Step {self.done} could not be saved ({first_line(error)}).")
 
     def _is_mended_by_restart(self, error: Exception) -> bool:
-        return isinstance(error, WorkerLost) and self._will_restart
+        return isinstance(error, WorkerLost) and self._will_restart()
 
     def _tell_caller(self, metrics: Mapping[str, float]) -> None:
         self._on_step({"step": self.step, **{name: finite(value) for name, value in metrics.items()}})

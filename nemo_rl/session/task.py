@@ -9,6 +9,8 @@ from typing import Any
 from nemo_rl.base.streams import printable, say
 from nemo_rl.config import RolloutJob
 from nemo_rl.data.problems import Problem
+from nemo_rl.distributed.cluster import cluster_address
+from nemo_rl.distributed.elsewhere import Elsewhere
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.envs.agent import Agent
 from nemo_rl.envs.dialogue import Dialogue
@@ -48,7 +50,8 @@ class Task:
             if program:
                 program.check_columns(self.problems.columns)
             self.sampling = Sampling(config.temperature, config.top_k, config.top_p)
-            stops = Stops(model.end_ids.union(config.stop_token_ids or []), config.stop_strings or [], model.tokenizer)
+            stop_ids = model.end_ids.union(config.stop_token_ids or [])
+            stops = Stops(stop_ids, config.stop_strings or [], model.tokenizer, self._turns.text_of)
             self.longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)
             replays = for_training and job.policy.router_replay.enabled
             in_flight = job.in_flight if for_training else None
@@ -62,8 +65,12 @@ class Task:
                 self.longest,
                 replays,
                 in_flight,
+                for_training,
             )
-            self.rewards = stack.enter_context(closing(Rewards(job.env, self.problems.columns, caller.rewards)))
+            if job.env.on_other_nodes and cluster_address() is None:
+                raise UserError("env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS, or remove the key.")
+            place = Elsewhere if job.env.on_other_nodes else None
+            self.rewards = stack.enter_context(closing(Rewards(job.env, self.problems.columns, caller.rewards, place)))
             scores_itself = job.env.agent or (program and program.has_get_reward and not job.env.reward)
             self._may_try = job.env.functions and not scores_itself
             self.close = stack.pop_all().close

@@ -43,7 +43,7 @@ def start_workers(
     """`report` is told when the generator is replaced. `shared` is a folder that all of the policy must see."""
     with ExitStack() as stack:
         is_embedded = cluster_address() is None
-        nodes = stack.enter_context(reserve(shape, config.start_timeout_seconds))
+        nodes = stack.enter_context(reserve(shape, config))
         for fault in {shared_memory.fault(node.shared_bytes, node.store_bytes) for node in nodes} - {None}:
             warn(str(fault))
         scratch = stack.enter_context(tempfile.TemporaryDirectory()) if placement.on_this_machine(nodes) else None

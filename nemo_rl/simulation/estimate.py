@@ -18,6 +18,7 @@ from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.batching import budget_sections
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.policy.roles import naming_the_teacher
 from nemo_rl.simulation.generator import GeneratorMemory, generator_memory
@@ -66,7 +67,8 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
     if policy.has_score_head:
         setup = replace(setup, outputs=OutputSpec(names=SCORE))
     if isinstance(job, RolloutJob):
-        generator = generator_memory(job.policy, pretrained.load_config(policy.model_name), gpu, shape.on_gpus)
+        generator = generator_memory(job.policy, model := pretrained.load_config(policy.model_name), gpu, shape.on_gpus)
+        setup = replace(setup, stored_as=model if generator.is_vllm else None)
         offloads = shape.colocated and generator.is_vllm
         setup = replace(setup, shares_prefixes=policy.sequence_packing.share_prefixes, refits=True, offloads=offloads)
     if isinstance(job, GRPOJob):
@@ -93,9 +95,13 @@ def _as_simulated(config: PolicyConfig, shape: Shape) -> PolicyConfig:
 
 
 def _stages(setup: Setup) -> list[Report]:
-    """The first pipeline stage keeps the most activations, and the last has the head."""
-    last_stage = setup.ranks - setup.ranks // setup.worker.config.parallelism.pipeline
-    return simulate([replace(setup, rank=rank) for rank in sorted({0, last_stage})])
+    """The first pipeline stage keeps the most activations, the last has the head, and another may have more layers."""
+    config, stages = setup.worker.config, setup.worker.config.parallelism.pipeline
+    chosen = {0, stages - 1}
+    if stages > 2:
+        chunks = chunk_layers(config.megatron_cfg, len(pretrained.layer_configs(pretrained.load_config(config.model_name))))
+        chosen.add(max(range(stages), key=lambda stage: sum(map(len, chunks[stage::stages]))))
+    return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(chosen)])
 
 
 def _shape(job: Job) -> Shape:
@@ -104,7 +110,7 @@ def _shape(job: Job) -> Shape:
     generation = job.policy.generation if isinstance(job, RolloutJob) else None
     least = -(-fewest // cluster.num_nodes)
     if generation:
-        least = max(least, generation.vllm_cfg.tensor_parallel_size) * (1 if generation.colocated.enabled else 2)
+        least = max(least, -(-generation.vllm_cfg.tensor_parallel_size // cluster.num_nodes)) * (1 if generation.colocated.enabled else 2)
     gpus = cluster.gpus_per_node or (0 if cluster.cpu_workers else torch.cuda.device_count() or least)
     shape = plan_shape(cluster, [gpus] * cluster.num_nodes, fewest, generation)
     job.check_ranks(shape.ranks)
@@ -143,7 +149,7 @@ def _judged(
         remedy = "Raise policy.generation.vllm_cfg.tensor_parallel_size, or use more ranks."
         advice.append(f"A refit takes {_gib(refit):.1f} GiB. {remedy}")
     if needed(start + fixed) > gpu.memory and start > state:
-        cause = f", as it checks a float32 copy of the model. Use more ranks, {_THROUGH_CLUSTER}"
+        cause = f", as it checks a float32 copy of its first layers. Use more ranks, {_THROUGH_CLUSTER}"
         remedy = f". {_split_further(job)}" if job.policy.megatron_cfg.enabled else cause
         advice.append(f"The start takes {_gib(start):.1f} GiB on each rank{remedy}")
     notes = [*filter(None, [report.fallback])]
@@ -161,12 +167,12 @@ def _judged(
         needed_gib=_gib(needed(peak)),
         peak_gib=_gib(peak),
         start_gib=_gib(start),
-        host_gib=_gib(max(own.host for own in reports)),
+        host_gib=_gib(max(own.host + (own.weights + own.optimizer) * job.checkpointing.enabled for own in reports)),
         parts_gib={name: _gib(size) for name, size in parts.items()},
         generator=_described(generator) if generator else None,
         microbatch_tokens=report.tokens,
-        flops=report.microbatch.flops,
-        other_bytes=report.microbatch.moved.total(),
+        flops=report.microbatch.flops // job.policy.parallelism.microbatch_multiple,
+        other_bytes=report.microbatch.moved.total() // job.policy.parallelism.microbatch_multiple,
         advice=advice,
         notes=notes,
     )

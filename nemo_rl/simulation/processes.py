@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ class Setup:
     outputs: OutputSpec = field(default_factory=OutputSpec)
     shares_prefixes: bool = False  # whether the memory is that of microbatches whose sequences do
     refits: bool = False
+    stored_as: Any = None  # as in `StreamSpec`
     offloads: bool = False
 
 
@@ -34,7 +36,7 @@ class Report:
 
     tokens: int  # of a microbatch, on this rank
     start: Counts
-    microbatch: Counts  # one, of unrelated sequences of the greatest length, in which each token is a target
+    microbatch: Counts  # the fewest that a pass has, of unrelated sequences of the greatest length, all targets
     accumulation: Counts  # several microbatches, once the optimizer has its state
     step: Counts  # the optimizer's, after those
     refit: Counts  # gathering the weights for the generator; with offloading, after the rest has left

@@ -1,13 +1,18 @@
 """One rank's start, passes and optimizer step on a simulated GPU."""
 
 import gc
+from collections import deque
 from math import prod
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
 from nemo_rl.packing.balance import FlopsModel
+from nemo_rl.packing.modes import round_up
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import budget_sections, choose_modes
 from nemo_rl.policy.budget import Budget
@@ -16,7 +21,9 @@ from nemo_rl.policy.protocol import Capabilities, ShardWork
 from nemo_rl.simulation.meter import Counts, Meter
 from nemo_rl.simulation.processes import Report, Setup
 from nemo_rl.simulation.stand_ins import stand_in
-from nemo_rl.weight_sync.buckets import BUCKET_BYTES, buckets
+from nemo_rl.weight_sync.buckets import contents_of, size_of
+from nemo_rl.weight_sync.ipc import SLOTS
+from nemo_rl.weight_sync.stream import Stream, StreamSpec
 
 
 def run_rank(setup: Setup, meter: Meter) -> Report:
@@ -37,25 +44,26 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
         return meter.take()
 
     built, start, full = live(), meter.take(), full_microbatch(config, capabilities)
+    group = parallel.microbatch_multiple  # the fewest microbatches of a pass
     if not config.is_trained:
         tokens = prod(full[0][1].shape) // parallel.context
-        worker.forward(full, setup.outputs, False)
+        worker.forward([*full] * group, setup.outputs, False)
         passed = meter.take()
         return Report(tokens, start, passed, passed, passed, passed, built, 0, 0, meter.host.peak, None)
-    microbatch, with_gradients, full_tokens = train(full), live(), tokens
+    microbatch, with_gradients, full_tokens = train([*full] * group), live(), tokens
     worker.step(1.0)
     stepped, _ = live(), meter.take()
     if setup.shares_prefixes and capabilities.can_pack and config.sequence_packing.enabled:
         full = Budget(config, capabilities).heavy(full_tokens, 1)
-    accumulation = train([*full] * (parallel.pipeline + 1))
+    accumulation = train([*full] * round_up(parallel.pipeline + 1, group))
     worker.step(1.0)
     step = meter.take()
 
     if setup.offloads:
         worker.offload(keep_weights=True)
     meter.take()
-    for bucket in buckets(worker.weights(), BUCKET_BYTES) if setup.refits else ():
-        bucket.update({name: tensor.clone() for name, tensor in bucket.items()})
+    if setup.refits:
+        _refit(Stream(worker, StreamSpec(setup.stored_as)), setup.offloads)
     if setup.offloads:
         worker.offload(keep_weights=False)
     refit = meter.take()
@@ -64,6 +72,13 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
     buffers = _gradient_buffers(worker)
     sizes = built - buffers, with_gradients - built + buffers, stepped - built, meter.host.peak
     return Report(full_tokens, start, microbatch, accumulation, step, refit, *sizes, capabilities.fallback)
+
+
+def _refit(stream: Stream, from_all_stages: bool) -> None:
+    """The memory of a sender, which has two buffers whatever its transport."""
+    buffers: deque[Tensor] = deque(maxlen=SLOTS)
+    for bucket in stream.buckets(stream.all_weights() if from_all_stages else stream.worker.weights()):
+        buffers.append(torch.empty(size_of(contents_of(bucket)), dtype=torch.uint8, device=stream.worker.device))
 
 
 def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWork:

@@ -10,19 +10,20 @@ from torch.distributed.tensor import _sharding_prop
 from nemo_rl.batch import Batch
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.kernels import table
+from nemo_rl.nn.weight_files import Box, shape_of
 from nemo_rl.policy import protocol
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.dtensor import expert_parallel, self_check, sharding
+from nemo_rl.policy.dtensor import expert_parallel, loader, self_check
 from nemo_rl.policy.megatron.importing import import_megatron
 
 
 def stand_in(config: PolicyConfig, tokens: Callable[[], int]) -> None:
     """Change this process for good. `tokens` gives those that this rank has of each microbatch in the pass."""
-    vars(pretrained).update(load_model=_empty_model, fingerprint=lambda _: "")
+    vars(loader)["WeightSource"] = EmptySource
     vars(table).update(fused_faults=lambda *_: {}, attention_fault=lambda *_: None, recurrent_fault=lambda *_: None)
     # Fewer passes, as large.
     vars(self_check)["probe_batch"] = lambda _: Batch.from_sequences([[0] * 16], [[True] * 16])
-    vars(sharding)["initial_score"] = lambda name, _: torch.zeros(1, _head_width(name))
+    vars(loader)["initial_score"] = lambda name, _: torch.zeros(1, _head_width(name))
     vars(protocol)["matmul_rate"] = lambda *_: 1.0
     vars(expert_parallel)["rows_by_rank"] = _exchange_evenly
     # Then no shard is strided, and looking takes time quadratic in the parameters.
@@ -36,16 +37,20 @@ def _head_width(name: str) -> int:
     return pretrained.skeleton(pretrained.load_config(name)).get_output_embeddings().in_features
 
 
-def _empty_model(name: str, dtype: torch.dtype) -> Any:
-    model = pretrained.skeleton(pretrained.load_config(name))
-    empty = {
-        own: torch.nn.Parameter(torch.empty(own.shape, dtype=dtype), own.requires_grad) for own in model.parameters()
-    }
-    for module in model.modules():
-        module._parameters = {key: own if own is None else empty[own] for key, own in module._parameters.items()}
-        for key, own in module.named_buffers(recurse=False):
-            module._buffers[key] = torch.zeros(own.shape, dtype=own.dtype)
-    return model
+class EmptySource:
+    """As `WeightSource`, from a config alone."""
+
+    def __init__(self, name: str) -> None:
+        self.model = pretrained.skeleton(pretrained.load_config(name))
+        for module in self.model.modules():
+            for key, own in module.named_buffers(recurse=False):
+                module._buffers[key] = torch.zeros(own.shape, dtype=own.dtype)
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return torch.empty(shape_of(box))
+
+    def fingerprint(self) -> str:
+        return ""
 
 
 def _exchange_evenly(leaving: Tensor, arriving: Tensor, ranks: int, total: int) -> list[list[int]]:
@@ -67,10 +72,9 @@ def _stand_in_for_megatron(config: PolicyConfig, tokens: Callable[[], int]) -> N
         shape = [tokens() // (parallel.tensor if parallel.sequence else 1), 1, stage.config.hidden_size]
         return shape, shape
 
-    vars(source)["open_weights"] = lambda _: {}
+    vars(source)["WeightSource"] = EmptySource
     vars(megatron_check)["own_logprobs"] = lambda _, probe: torch.zeros(probe.num_targets)  # which uses no GPU
     for owner, name, value in (
-        (source.WeightReader, "read", lambda _, piece: torch.empty(piece.shape)),
         (P2PCommunicator, "_communicate_shapes", shapes),
         (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _route_evenly),
     ):

@@ -1,42 +1,40 @@
-"""Cutting a stream of weights into buckets, and a bucket's form in the object store."""
+"""A bucket: some tensors of a refit, end to end in one buffer."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from math import prod
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-BUCKET_BYTES = 128 * 2**20
+# Large enough that a broadcast's latency no longer shows; on a CPU, small enough that packing overlaps with loading.
+BUCKET_BYTES = {"cuda": 256 * 2**20, "cpu": 32 * 2**20}
+_ALIGNMENT = 256
 
-# Ray maps NumPy arrays without copying them, but pickles tensors; and NumPy has no bfloat16.
-type RawBucket = dict[str, tuple[NDArray[Any], torch.dtype, torch.Size]]
-
-
-def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Runs of tensors of at most `limit` bytes. A larger tensor travels alone."""
-    bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in weights:
-        if bucket and size + tensor.nbytes > limit:
-            yield bucket
-            bucket, size = {}, 0
-        bucket[name] = tensor
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
+type Contents = Sequence[tuple[str, Sequence[int], str]]  # each tensor's name, shape and dtype
 
 
-def to_raw(bucket: Mapping[str, Tensor]) -> RawBucket:
-    # Not `numpy()`, which would pin the size of the tensor's storage for good, and so keep it from being offloaded.
-    return {
-        name: (np.from_dlpack(tensor.cpu().reshape(-1).view(torch.uint8)), tensor.dtype, tensor.shape)
-        for name, tensor in bucket.items()
-    }
+def contents_of(bucket: Mapping[str, Tensor]) -> Contents:
+    return [(name, list(own.shape), str(own.dtype).removeprefix("torch.")) for name, own in bucket.items()]
 
 
-def from_raw(bucket: RawBucket) -> dict[str, Tensor]:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the arrays are read-only
-        return {name: torch.from_numpy(raw).view(dtype).view(shape) for name, (raw, dtype, shape) in bucket.items()}
+def size_of(contents: Contents) -> int:
+    return sum(_aligned(prod(shape) * getattr(torch, dtype).itemsize) for _, shape, dtype in contents)
+
+
+def unpack(buffer: Tensor, contents: Contents) -> dict[str, Tensor]:
+    """Views of the buffer, which is of bytes."""
+    views, start = {}, 0
+    for name, shape, dtype in contents:
+        size = prod(shape) * getattr(torch, dtype).itemsize
+        views[name] = buffer[start : start + size].view(getattr(torch, dtype)).view(tuple(shape))
+        start += _aligned(size)
+    return views
+
+
+def pack(bucket: Mapping[str, Tensor], buffer: Tensor) -> None:
+    for name, place in unpack(buffer, contents_of(bucket)).items():
+        place.copy_(bucket[name])
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -3,18 +3,19 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
 
 from nemo_rl.checkpoint.config import CheckpointingConfig
-from nemo_rl.checkpoint.folder import Record, list_checkpoints, seal, staged
+from nemo_rl.checkpoint.folder import Record, begin, list_checkpoints, publish, seal
 from nemo_rl.checkpoint.keeping import prune
 from nemo_rl.errors import UserError
 from tests.support import jobs, local
 
 CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate"}
-watchers = []
+watchers, turn = [], threading.RLock()
 
 
 def keep_best(folder, keep, higher):
@@ -22,13 +23,20 @@ def keep_best(folder, keep, higher):
     prune(folder, config, print, sound_step=10**6)
 
 
+def store(folder, step, config, metrics):
+    seal(partial := begin(folder, step), Record(step, "sft", config, metrics, "", "", 0, 0, 0, "", ""))
+    publish(partial, step)
+
+
 def _audit(event, arguments):
     if watchers and event in CHANGES and (event != "open" or set(arguments[1] or "") & set("wax+")):
-        watcher = watchers.pop()  # it may touch files itself
-        try:
-            watcher(event, str(arguments[0]))
-        finally:
-            watchers.append(watcher)
+        with turn:  # a save writes in a thread of its own
+            if watchers:
+                watcher = watchers.pop()  # it may touch files itself
+                try:
+                    watcher(event, str(arguments[0]))
+                finally:
+                    watchers.append(watcher)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -99,10 +107,10 @@ def test_a_full_disk_at_any_write_leaves_a_whole_checkpoint(train, tmp_path):
 
 def test_a_write_that_fails_halfway_is_one_message(train, tmp_path):
     handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
-    size = (tmp_path / "first/checkpoints/step_1/state/__0_0.distcp").stat().st_size
+    size = (tmp_path / "first/checkpoints/step_1/state/rank_0.safetensors").stat().st_size
 
     def limit(event, path):
-        if path.endswith(".distcp"):
+        if path.endswith(".safetensors"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, limits[1]))
 
     try:
@@ -111,7 +119,8 @@ def test_a_write_that_fails_halfway_is_one_message(train, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert sorted(path.name for path in (tmp_path / "first/checkpoints").iterdir()) == [".lock", "step_1"]
+    assert [path.name for path in (tmp_path / "first/checkpoints").glob("step_*")] == ["step_1"]
+    assert not list((tmp_path / "first/checkpoints").glob(".step_2.partial/*"))
     assert len(train(2, tmp_path / "first")) == 2
 
 
@@ -128,16 +137,14 @@ def test_a_write_that_fails_halfway_is_one_message(train, tmp_path):
 )
 def test_the_best_and_the_latest_are_kept(tmp_path, keep, higher, kept):
     for step, value in enumerate([0.2, 0.9, None, 0.9, 0.5, 0.1], 1):
-        with staged(tmp_path, step) as partial:
-            seal(partial, Record(step, "sft", {}, {"score": value}, "", "", 0, 0, 0, "", ""))
+        store(tmp_path, step, {}, {"score": value})
         keep_best(tmp_path, keep, higher)
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == kept
 
 
 def test_checkpoints_kept_under_another_rule_or_with_files_added_are_not_deleted(tmp_path):
     for step, keep in enumerate([None, 0, 0, 0], 1):
-        with staged(tmp_path, step) as partial:
-            seal(partial, Record(step, "sft", {"checkpointing": {"keep_top_k": keep}}, {}, "", "", 0, 0, 0, "", ""))
+        store(tmp_path, step, {"checkpointing": {"keep_top_k": keep}}, {})
     (tmp_path / "step_2/mine").touch()
     keep_best(tmp_path, 0, True)
     assert [checkpoint.record.step for checkpoint in list_checkpoints(tmp_path)] == [1, 2, 4]

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import tracemalloc
 
 import datasets
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from nemo_rl.data.files import find_files, read_file
+from nemo_rl.data.formats.npy import read_npy
 from nemo_rl.errors import UserError
 from tests.support.data import load, shown, write
 
@@ -191,3 +193,25 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
     pickle.loads(pickle.dumps(MakesAFolder()))
     assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("convert", [list, np.array])
+def test_packs_are_read_one_at_a_time(tmp_path, convert):
+    def peak(count):
+        packs = [{"input_ids": [1000 + n] * 200, "loss_mask": [1] * 200, "seq_start_id": [0]} for n in range(count)]
+        np.save(tmp_path / "a.npy", np.array([{key: convert(own) for key, own in pack.items()} for pack in packs]))
+        tracemalloc.start()
+        try:
+            assert all(row.columns == pack for row, pack in zip(read_npy(tmp_path / "a.npy"), packs, strict=True))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(1001) < 1.5 * peak(100)
+
+
+def test_packs_that_share_a_list_are_all_read_once(tmp_path):
+    packs = [PACK | {"input_ids": [n] * 5, "loss_mask": [1] * 5, "seq_start_id": [0]} for n in range(4)]
+    packs[3]["loss_mask"] = packs[0]["loss_mask"]
+    np.save(tmp_path / "a.npy", np.array(packs))
+    assert [row.columns for row in read_npy(tmp_path / "a.npy")] == packs

@@ -1,22 +1,29 @@
 """Placement and faults on a real Ray cluster of two nodes, each with four logical GPUs. The workers are plain dicts."""
 
+import asyncio
 import os
 import signal
 import socket
 import threading
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from nemo_rl.base import progress
 from nemo_rl.distributed import cluster, placement, stragglers
 from nemo_rl.distributed.config import ClusterConfig
+from nemo_rl.distributed.elsewhere import Elsewhere
 from nemo_rl.distributed.shape import Shape, plan_shape
 from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.rewards.config import EnvConfig
+from nemo_rl.rewards.outcomes import Call
+from nemo_rl.rewards.pool import Rewards
 from nemo_rl.session.workers import start_workers
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
 
@@ -41,7 +48,7 @@ def everywhere(group, function):
     return group.gather({rank: group.submit(rank, function, rank) for rank in range(group.size)}, "a test")
 
 
-def place(**generation):
+def place(size=2, **generation):
     """For each rank of both groups: its node, its GPU, the GPUs that it sees, and its process group's rendezvous."""
 
     def placed(worker, *_):
@@ -54,7 +61,7 @@ def place(**generation):
         return SimpleNamespace(node=node, gpu=(node, visible[int(own["LOCAL_RANK"])]), visible=visible, team=team)
 
     config = ClusterConfig(num_nodes=2)
-    settings = GenerationConfig(vllm_cfg={"tensor_parallel_size": 2}, **generation)
+    settings = GenerationConfig(vllm_cfg={"tensor_parallel_size": size}, **generation)
     with start_workers(plan_shape(config, cluster.node_gpus(), 1, settings), WORKER, ENGINE, config) as workers:
         return everywhere(workers.policy, placed), everywhere(workers.sampler.engines, placed)
 
@@ -81,13 +88,57 @@ def test_a_separate_generator_has_gpus_of_its_own(resources, nodes):
     check_replicas(engines)
 
 
-def test_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers(monkeypatch):
+def test_a_replica_spans_nodes_as_one_process_group_on_the_policys_gpus():
+    policy, engines = place(size=8)
+    assert [rank.gpu for rank in policy] == [engine.gpu for engine in engines]
+    assert len({engine.node for engine in engines}) == 2 and [size for _, size in {own.team for own in engines}] == ["8"]
+
+
+def test_a_share_is_stored_once_for_all_ranks_that_get_it(monkeypatch):
+    stored, put, shares = [], cluster.ray.put, [{"share": 0}, {"share": 1}]
+    monkeypatch.setattr(cluster.ray, "put", lambda value: stored.append(value) or put(value))
+    with start_workers(Shape(False, (2, 2), (0, 0)), WORKER, None, ClusterConfig()) as workers:
+        workers.policy.scatter("update", shares * 2)
+        assert workers.policy.call("get", "share") == [0, 1, 0, 1] and stored == shares
+
+
+def test_a_deadline_runs_from_the_last_progress_of_any_rank():
+    def work(_, __, rank):
+        for _ in range(20):
+            time.sleep(0.25)
+            if rank == 1:
+                progress.advance()
+        return rank
+
+    with start_workers(Shape(False, (1, 1), (0, 0)), WORKER, None, ClusterConfig(call_timeout_seconds=2)) as workers:
+        assert everywhere(workers.policy, work) == [0, 1]
+
+
+def test_rewards_run_on_another_node_with_the_drivers_code_and_survive_a_crash_and_a_hang(tmp_path):
+    (tmp_path / "helper.py").write_text("VALUE = 7\n")
+    (file := tmp_path / "judge.py").write_text(
+        "import os, time, helper\n"
+        "def score(completions, log_extra):\n"
+        "    log_extra('node', [os.environ['RAY_NODE_ID']] * len(completions))\n"
+        "    return [eval(text) or helper.VALUE for text in completions]\n"
+    )
+    cluster.node_gpus()
+    config = EnvConfig(reward=f"{file}:score", num_workers=1, timeout_seconds=3, on_other_nodes=True)
+    with closing(Rewards(config, [], place=Elsewhere)) as rewards:
+        file.unlink(), (tmp_path / "helper.py").unlink()
+        calls = (Call("", None, {}, [text], [[1]]) for text in ("os._exit(1)", "time.sleep(99)", "0"))
+        crashed, hung, sound = (asyncio.run(rewards.score(call))[0] for call in calls)
+    assert "ended its process" in crashed.failures[0].cause and "within 3 s" in hung.failures[0].cause
+    others = {node["NodeID"] for node in cluster.ray.nodes()} - {cluster.ray.get_runtime_context().get_node_id()}
+    assert sound.reward == 7 and sound.details["node"] in others
+
+
+def test_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers():
     with pytest.raises(UserError, match="gpus_per_node=5, but only 4 GPUs are available"):
         plan_shape(ClusterConfig(gpus_per_node=5), cluster.node_gpus())
-    monkeypatch.setattr(cluster, "RESERVATION_SECONDS", 1)
     with (
         pytest.raises(UserError, match=r"needs 12 GPUs .* only \d GPUs and \d CPUs are available"),
-        start_workers(Shape(True, (4, 4, 4), (0, 0, 0)), WORKER, None, ClusterConfig()),
+        start_workers(Shape(True, (4, 4, 4), (0, 0, 0)), WORKER, None, ClusterConfig(reservation_timeout_seconds=1)),
     ):
         pass
 

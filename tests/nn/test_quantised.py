@@ -85,7 +85,7 @@ def test_stacked_experts_are_not_taken_without_their_scales_either(tmp_path):
         pretrained.load_model(folder, torch.float32)
 
 
-def test_the_megatron_worker_is_refused_before_it_starts(model_folder, tmp_path):
-    folder, _ = quantised.save_pair(model_folder("qwen3"), tmp_path, "fp8")
-    with pytest.raises(UserError, match=r"quantised.*policy\.megatron_cfg\.enabled=false"):
-        local.run("grpo", [*jobs.tiny_job(folder, tmp_path, 1), "policy.megatron_cfg.enabled=true", "dry_run=true"])
+def test_the_megatron_worker_reads_them_too(two_ranks, model_folder, tmp_path):
+    folder, plain = quantised.save_pair(model_folder("qwen3_moe"), tmp_path, "fp8")
+    settings = config(folder, megatron_cfg={"enabled": True, "expert_model_parallel_size": 2})
+    Case.of(plain, *tiny.conversations()).check(two_ranks.build(settings), settings)

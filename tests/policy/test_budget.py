@@ -81,7 +81,7 @@ def run_out_of_memory(worker, above):
             torch.empty(2**60, dtype=torch.uint8)
         output.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
 
-    model = worker.scorer if hasattr(worker, "scorer") else worker.model.gpt
+    model = worker.scorer if hasattr(worker, "scorer") else worker.model.chunks
     next(m for name, m in model.named_modules() if name.endswith("input_layernorm")).register_forward_hook(fail)
 
 

@@ -19,7 +19,7 @@ from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.to_batch import to_batch
 from tests.support import engines, jobs, local, oracle, tiny
 from tests.support.layouts import parse
-from tests.support.ranks import master_weights, streamed_weights, take_gradients
+from tests.support.ranks import master_weights, save, streamed_weights, take_gradients
 from tests.support.training import PADDED, TOLERANCE, Case, config
 
 REPLAY = {"router_replay": {"enabled": True}}
@@ -93,7 +93,7 @@ def test_a_checkpoint_resumes_with_the_experts_spread_otherwise(start, model_fol
         if ends:
             policy.load(tmp_path, 1, 0)
         else:
-            case.train(policy), policy.step(), policy.save(tmp_path)
+            case.train(policy), policy.step(), save(policy, tmp_path)
         case.train(policy), policy.step()
         ends.append(workers.apply(master_weights)[0])
     assert oracle.gradient_error(*ends) < TOLERANCE

@@ -6,7 +6,7 @@ import torch
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny, towers
 from tests.support.layouts import parse
-from tests.support.ranks import master_weights, streamed_weights
+from tests.support.ranks import master_weights, save, streamed_weights
 from tests.support.training import TOLERANCE, Case, check_bfloat16, config
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 64}
@@ -73,7 +73,7 @@ def test_either_worker_resumes_the_others_checkpoint(start, model_folder, tmp_pa
                 policy.load(tmp_path / f"{layouts[0]} {step}", step, 0)
             case.train(policy)
             policy.step()
-            policy.save(tmp_path / f"{layouts[0]} {step + 1}")
+            save(policy, tmp_path / f"{layouts[0]} {step + 1}")
         weights = workers.apply(master_weights)[0]
         return {name: weights[name] - before for name, before in model.named_parameters()}
 

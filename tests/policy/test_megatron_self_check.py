@@ -8,6 +8,7 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.policy.megatron import mapping, source
 from nemo_rl.policy.megatron.importing import import_megatron
+from nemo_rl.simulation.stand_ins import EmptySource
 from tests.support import tiny
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder
@@ -73,7 +74,7 @@ def test_the_miniature_of_a_235b_model_is_under_2_gb(tmp_path, monkeypatch):
     from nemo_rl.policy.megatron.self_check import Miniature
 
     sizes = {"hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "moe_intermediate_size": 1536}
-    monkeypatch.setattr(source, "open_weights", lambda _: {})
+    monkeypatch.setattr(source, "WeightSource", EmptySource)
     whole = source.WeightReader(config_folder(tmp_path, "Qwen/Qwen3-30B-A3B", **sizes), LoRAConfig(), 0)
     miniature = Miniature(whole, Parallelism(tensor=4, pipeline=2, expert=16))
     values = [sum(shape.numel() for shape in own.shapes.values()) for own in (whole, miniature)]

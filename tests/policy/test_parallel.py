@@ -1,19 +1,25 @@
 """Every parallel layout of both workers, against the oracle. docs/parallelism.md has the table that these back."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.packing.config import SequencePackingConfig
+from nemo_rl.policy.config import DTensorConfig, MegatronConfig
 from nemo_rl.policy.driver import Policy
+from nemo_rl.policy.megatron.stages import chunk_layers
 from tests.support import oracle, tiny
 from tests.support.layouts import parse
-from tests.support.ranks import master_weights, resident_bytes, streamed_weights, take_gradients
+from tests.support.ranks import local_sizes, master_weights, resident_bytes, streamed_weights, take_gradients
 from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, dynamic, given_loss
 
 WORKERS = ("dtensor", "megatron")
+UNSHARED = SequencePackingConfig(train_mb_tokens=32, share_prefixes=False)
 
 
 def on_both(*axes):
@@ -304,3 +310,72 @@ def test_megatron_rounds_to_fp8_as_the_dtensor_worker_does(start, model_folder, 
 def test_a_model_that_a_layout_would_get_wrong_is_refused_at_start(start, model_folder, architecture, layout, message):
     with pytest.raises(AssertionError, match=f"UserError: .*{message}"):
         start(layout, model_folder(architecture))
+
+
+STAGES = {"num_layers_in_first_pipeline_stage": 2, "num_layers_in_last_pipeline_stage": 3}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout", "layers", "keys"),
+    [
+        ("llama", "pp2", 3, {}),
+        ("qwen2", "pp2", 5, {"num_layers_in_first_pipeline_stage": 1}),  # a window in some layers only
+        ("llama", "pp2 vp2", 5, {}),
+        ("llama", "pp2 vp2 cp2 dynamic recompute", 4, {}),
+        ("qwen3_moe", "pp2 vp2 ep2", 5, STAGES),
+        ("qwen3", "pp4 vp2", 11, STAGES),
+        ("qwen3", "pp2 vp3 tp2 sp", 7, {}),
+    ],
+)
+def test_uneven_and_virtual_stages_match_the_oracle(start, model_folder, architecture, layout, layers, keys):
+    folder = model_folder(architecture, num_hidden_layers=layers, initializer_range=0.1)
+    workers, settings = start(f"megatron {layout}", folder, 32, with_reference=True, megatron_cfg=keys)
+    plan = Case.of(folder, *tiny.conversations()).check(workers, settings, with_reference=True)
+    assert any(any(microbatch.shared) for microbatch in plan.microbatches)
+    expected = dict(oracle.load(folder).named_parameters())
+    torch.testing.assert_close(workers.apply(streamed_weights)[-1], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("layers", "keys", "sizes"),
+    [
+        (94, {"pipeline_model_parallel_size": 8}, [11, 12, 12, 12, 12, 12, 12, 11]),
+        (94, {"pipeline_model_parallel_size": 4, "num_layers_in_last_pipeline_stage": 19}, [25, 25, 25, 19]),
+        (10, {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}, [2, 3, 3, 2]),
+        (3, {"pipeline_model_parallel_size": 4}, None),
+        (6, {"pipeline_model_parallel_size": 2, **STAGES}, None),
+        (6, {"pipeline_model_parallel_size": 3, "virtual_pipeline_model_parallel_size": 2, **STAGES}, None),
+    ],
+)
+def test_the_ends_of_a_pipeline_get_fewer_layers_and_a_stage_without_any_is_refused(layers, keys, sizes):
+    with nullcontext() if sizes else pytest.raises(UserError, match=f"{layers} layers cannot be divided"):
+        assert list(map(len, chunk_layers(MegatronConfig(**keys), layers))) == sizes
+
+
+@pytest.mark.parametrize("reduces_once", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "layout", "shards"), [("llama", "dp4", 2), ("llama", "dp2 tp2", 1), ("qwen3_moe", "dp2 ep2", 2)]
+)
+def test_copies_of_a_sharded_model_match_the_oracle(start, model_folder, architecture, layout, shards, reduces_once):
+    folder = model_folder(architecture, vocab_size=50)
+    workers, settings = start(f"dtensor {layout}", folder, 32, dtensor_cfg={"dp_shard_size": shards})
+    workers.call("__setattr__", "_reduces_once", reduces_once)
+    case = Case.of(folder, *(3 * own for own in tiny.conversations()))
+    policy = Policy(workers, settings.model_copy(update={"sequence_packing": UNSHARED}))
+    assert len(case.train(policy).plan.shards[0]) > 1
+    assert oracle.gradient_error(workers.apply(take_gradients)[0], case.gradients) < TOLERANCE
+    case.train(policy)
+    norm = torch.cat([own.flatten() for own in case.gradients.values()]).norm()
+    assert oracle.error(policy.step().grad_norm, norm) < TOLERANCE
+    assert max(workers.apply(local_sizes)[0]) == max((size // 2, size) for _, size in workers.apply(local_sizes)[0])
+
+
+def test_a_few_stacked_experts_are_sharded_without_padding(start, model_folder):
+    workers, _ = start("dtensor dp4", model_folder("qwen3_moe", num_experts=2, vocab_size=52))
+    sizes = [(own, whole) for rank in workers.apply(local_sizes) for own, whole in rank if whole > 64]
+    assert all(4 * own == whole for own, whole in sizes)
+
+
+@pytest.mark.parametrize(("ranks", "tensor", "expected"), [(8, 1, 8), (1024, 1, 128), (1024, 8, 128), (320, 1, 160)])
+def test_by_default_a_weight_is_sharded_over_a_bounded_group(ranks, tensor, expected):
+    assert DTensorConfig(tensor_parallel_size=tensor).shard_size(ranks) == expected

@@ -6,15 +6,12 @@ It makes the folder `tests/releases/COMMIT`, which is never edited afterwards.
 """
 
 import json
-import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
-from nemo_rl.base import checksums
 from nemo_rl.checkpoint.folder import _checksum
 from tests.releases import surface
 from tests.support import jobs, tiny
@@ -49,14 +46,8 @@ def write_inputs(folder):
 
 
 def make_relative(checkpoint):
-    """The release stores two absolute paths: the starting model's, and in torch's metadata the folder's own."""
-    file = checkpoint / "state/.metadata"
-    metadata = pickle.loads(file.read_bytes())
-    metadata.storage_meta = replace(metadata.storage_meta, checkpoint_id="state")
-    file.write_bytes(pickle.dumps(metadata))
-    record = json.loads((checkpoint / "checkpoint.json").read_text())
-    record["starting_model"], record["files"]["state/.metadata"] = "model", file.stat().st_size
-    record["checksums"] |= checksums.of_files(checkpoint, ["state/.metadata"])
+    """The release stores the absolute path of the starting model."""
+    record = json.loads((checkpoint / "checkpoint.json").read_text()) | {"starting_model": "model"}
     del record["checksum"]
     (checkpoint / "checkpoint.json").write_text(json.dumps(record | {"checksum": _checksum(record)}))
 

@@ -74,7 +74,7 @@ def snapshot():
 def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, two_ranks, capsys, layout):
     job("sft", 1, *layout, ranks=two_ranks)
     files = [path for path in Path("run/checkpoints/step_1").rglob("*") if path.is_file()]
-    assert {"__0_0.distcp", "__1_0.distcp", ".metadata", "tokenizer.json"} <= {file.name for file in files}
+    assert {"rank_0.safetensors", "rank_1.safetensors", "values.json", "tokenizer.json"} <= {file.name for file in files}
     for file in files:
         whole = file.read_bytes()
         middle, count = len(whole) // 2, min(4096, len(whole) // 2)
@@ -94,7 +94,7 @@ def half_copy(step, without):
     shutil.copytree("run/checkpoints/step_2", f"run/checkpoints/step_{step}", ignore=shutil.ignore_patterns(without))
 
 
-@pytest.mark.parametrize("without", ["checkpoint.json", "*.distcp"])
+@pytest.mark.parametrize("without", ["checkpoint.json", "*.safetensors"])
 def test_a_half_copied_older_checkpoint_is_a_warning(job, capsys, without):
     job("sft", 2)
     half_copy(1, without)
@@ -179,7 +179,7 @@ def test_a_full_disk_under_the_output_ends_no_command():
 
 
 @needs_full_device
-@pytest.mark.parametrize("name", ["state/__0_0.distcp", "huggingface/config.json"])
+@pytest.mark.parametrize("name", ["state/rank_0.safetensors", "huggingface/config.json"])
 def test_a_failed_save_names_the_disk_and_the_room_needed(job, monkeypatch, model_folder, name):
     model, save = f"policy.model_name={model_folder(hidden_size=256, intermediate_size=512)}", DTensorPolicyWorker.save
     job("sft", 1, model)

@@ -7,8 +7,8 @@ from math import lcm
 def parse(layout, per_rank=None, **settings):
     """The number of ranks, and the policy's settings."""
     worker, *words = layout.split()
-    tp, cp, pp, ep, dp = (
-        next((int(w[2:]) for w in words if w[:2] == axis), 1) for axis in ("tp", "cp", "pp", "ep", "dp")
+    tp, cp, pp, vp, ep, dp = (
+        next((int(w[2:]) for w in words if w[:2] == axis), 1) for axis in ("tp", "cp", "pp", "vp", "ep", "dp")
     )
     common = {
         "context_parallel_size": cp,
@@ -17,10 +17,11 @@ def parse(layout, per_rank=None, **settings):
     }
     if worker == "megatron":
         sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep}
+        sizes["virtual_pipeline_model_parallel_size"] = vp if vp > 1 else None
         backend = {"megatron_cfg": {"enabled": True, **common, **sizes, **settings.pop("megatron_cfg", {})}}
     else:
         sizes = {"tensor_parallel_size": tp, "expert_parallel_size": ep}
-        backend = {"dtensor_cfg": {"cpu_offload": "offload" in words, **common, **sizes}}
+        backend = {"dtensor_cfg": {"cpu_offload": "offload" in words, **common, **sizes, **settings.pop("dtensor_cfg", {})}}
     packing = {
         "scheduler": "dynamic_cp" if "dynamic" in words else "dp_balanced",
         "max_seqlen_per_dp_cp_rank": per_rank,

@@ -6,18 +6,21 @@ import multiprocessing
 import os
 import pickle
 import signal
+import threading
 import traceback
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import wait
 
 import torch
+import torch.distributed as dist
 
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.dtensor.sharding import whole
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
+from nemo_rl.weight_sync.stream import Stream, StreamSpec
 
 DEADLINE = 180
 multiprocessing.set_forkserver_preload(["tests.support.preload"])
@@ -33,6 +36,7 @@ class Ranks:
     def __init__(self, size, folder, cuda=False):
         self.size, self._folder, self._cuda = size, folder, cuda
         self._starts, self._processes, self._pipes = 0, [], []
+        self._lock = threading.RLock()
         self._built = None  # the arguments of the last build that succeeded
 
     def build(self, config, with_reference=False, seed=0):
@@ -50,6 +54,9 @@ class Ranks:
 
     def scatter(self, method, shares, *args):
         return self._exchange([(method, (share, *args)) for share in shares])
+
+    def call_aside(self, method):
+        return self.call(method)
 
     def apply(self, function):
         return self._exchange([(function, ())] * self.size)
@@ -83,6 +90,10 @@ class Ranks:
                     os.kill(process.pid, number)
 
     def _exchange(self, messages):
+        with self._lock:
+            return self._exchange_alone(messages)
+
+    def _exchange_alone(self, messages):
         if not self._processes:
             self._start()
         self._signal(signal.SIGCONT)
@@ -162,13 +173,20 @@ def _from_megatron(worker, own):
     optimizer = worker.optimizer
 
     def value(parameter):
-        shard = optimizer.shards.get(parameter)
-        return optimizer.whole(parameter, shard and own(shard.master))
+        flat = torch.zeros(parameter.numel(), device=worker.device)
+        if shard := optimizer.shards.get(parameter):
+            flat[shard.span] = own(shard.master).detach()
+        dist.all_reduce(flat, group=worker.model.data_group(parameter))
+        return flat.view(parameter.shape)
 
     values = {p: value(p) if p.requires_grad else own(p) for p in worker.model.mappings}
     gather = worker.model.gatherer(lambda p: torch.zeros_like(p) if values[p] is None else values[p], torch.float32)
-    layers = worker.source.adapted
-    return {_as_under_peft(name, layers): gather(name).cpu() for name in worker.source.shapes}
+    originals = [mapping for p, mapping in worker.model.mappings.items() if not getattr(p, "shared", False)]
+    names, layers = sorted({piece.name for own in originals for piece in own.pieces}), worker.source.adapted
+    stages = [None] * dist.get_world_size()
+    dist.all_gather_object(stages, {name: gather(name).cpu().clone() for name in names})
+    found = {name: tensor for stage in stages for name, tensor in stage.items()}
+    return {_as_under_peft(name, layers): found[name] for name in worker.source.shapes}
 
 
 def _as_under_peft(name, adapted):
@@ -195,7 +213,12 @@ def master_weights(worker):
 
 
 def streamed_weights(worker):
-    return {name: tensor.cpu().clone() for name, tensor in worker.weights()}
+    return {name: tensor.cpu().clone() for name, tensor in Stream(worker, StreamSpec()).all_weights()}
+
+
+def save(policy, folder):
+    policy.start_save(folder)
+    policy.finish_save(folder)
 
 
 def local_sizes(worker):

@@ -10,6 +10,12 @@ SHAPES = {
     "Qwen/Qwen2.5-72B-Instruct": ("qwen2", (8192, 29_568, 80, 64, 8), 152_064, {}),
     "Qwen/Qwen3-8B": ("qwen3", (4096, 12_288, 36, 32, 8), 151_936, {"head_dim": 128}),
     "Qwen/Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), 151_936, {"head_dim": 128, **_EXPERTS}),
+    "Qwen/Qwen3-235B-A22B": (
+        "qwen3_moe",
+        (4096, 12_288, 94, 64, 4),
+        151_936,
+        {"head_dim": 128, **_EXPERTS, "moe_intermediate_size": 1536},
+    ),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", (4096, 14_336, 32, 32, 8), 128_256, {}),
     "small": ("qwen3", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, "tie_word_embeddings": True}),
     "small_moe": ("qwen3_moe", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, **_FEW_EXPERTS}),

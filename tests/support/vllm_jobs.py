@@ -1,6 +1,7 @@
 """What runs inside a rank of `vllm.replica`: an engine, its refit, and a whole job around it."""
 
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 from nemo_rl.api import run_job
@@ -12,7 +13,8 @@ from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.session.workers import Workers
-from nemo_rl.weight_sync import transports
+from nemo_rl.weight_sync import ipc
+from nemo_rl.weight_sync.stream import Stream, StreamSpec
 from tests.support import vllm
 from tests.support.engines import stops
 from tests.support.ranks import OneRank
@@ -32,9 +34,12 @@ def refit(engine, worker, stored_as, version=1, sleeps=True):
     if sleeps:
         engine.sleep()
     engine.start_refit()
-    transports.begin(worker, state := {}, stored_as, 2**14)
-    while message := transports.next_bucket(worker, state, "object_store", True)[1]:
-        transports.receive(engine, {}, "object_store", message)
+    receiver, stream = ipc.Receiver(), Stream(worker, StreamSpec(stored_as, 2**14))
+    sender = ipc.Sender(stream, [receiver.address])
+    receiver.accept()
+    with ThreadPoolExecutor(1) as thread, closing(receiver):
+        sent = thread.submit(sender.send)
+        assert receiver.receive(engine) and sent.result()
     engine.finish_refit(version)
 
 

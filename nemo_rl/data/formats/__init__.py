@@ -1,1 +1,1 @@
-"""A reader for each kind of file. All stream, except the pickle in npy.py."""
+"""A reader for each kind of file. All stream."""

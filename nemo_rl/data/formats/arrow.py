@@ -66,7 +66,7 @@ def _values(column: Any) -> list[Any]:
 
 
 def _is_plain(kind: Any) -> bool:
-    """Whether Arrow's own values of this type can be pickled, and digested as JSON."""
+    """Whether Arrow's own values of this type can be cached, and digested as JSON."""
     from pyarrow import types
 
     kind = kind.value_type if types.is_dictionary(kind) else getattr(kind, "storage_type", kind)

@@ -24,6 +24,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.nn.towers import has_towers
+from nemo_rl.nn.weight_source import WeightSource
 
 
 class VllmEngine:
@@ -32,6 +33,8 @@ class VllmEngine:
     All of vLLM runs in this process. With tensor parallelism each rank has an engine of its own; given the same
     calls they schedule alike, so each can take weights straight from the transport, and none has a child process.
     """
+
+    keeps_tensors = True  # until it has all of a layer's
 
     def __init__(
         self,
@@ -42,19 +45,21 @@ class VllmEngine:
         max_length: int,
         with_experts: bool = False,
         in_flight: InFlight = None,
+        has_policy: bool = False,
     ) -> None:
         device, own = local_device(), config.vllm_cfg
-        transport = config.transport(device.type == "cuda")
         join_process_group(device)  # or vLLM would open a store that listens on every interface
         model = pretrained.load_config(model_name)
         self._as_stored = pretrained.as_stored(model)
         self._refit = RefitCheck(dict(self._as_stored(pretrained.named_weights(pretrained.skeleton(model)).items())))
-        # vLLM would keep quantised weights as they are, and could not take the policy's in their place.
-        self._unread = model_name if pretrained.is_quantised(model_name) else None
-        self._dtype = compute_dtype(precision, device)
+        self._dtype, self._is_updating = compute_dtype(precision, device), False
         settings = {"language_model_only": has_towers(model), **config.vllm_kwargs}
+        # vLLM would keep quantised weights as they are, and could not take the policy's in their place.
+        if is_quantised := pretrained.is_quantised(model_name):
+            settings["hf_overrides"] = _unquantised
+        self._unread = model_name if is_quantised or has_policy else None
         if self._unread:
-            settings |= {"load_format": "dummy", "hf_overrides": _unquantised}
+            settings = {"load_format": "dummy"} | settings
         if with_experts:
             settings |= prepare_recording()
         self._stops, self._asleep, self._in_flight = stops, False, in_flight
@@ -75,7 +80,7 @@ class VllmEngine:
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # after temperature, top-k and top-p
                 enable_sleep_mode=config.colocated.enabled and device.type == "cuda",
-                weight_transfer_config=WeightTransferConfig(backend=weight_transfer.backend_name(transport)),
+                weight_transfer_config=WeightTransferConfig(backend=weight_transfer.backend_name()),
                 **settings,
             )
         except Exception as error:  # it raises all kinds
@@ -109,35 +114,30 @@ class VllmEngine:
         if self._running:  # an error has ended the run, which now saves
             self.llm.llm_engine.abort_request(list(self._running))
             self._running.clear()
+        self._end_update()
         if not self._asleep:
             self.llm.sleep(level=2)
         self._asleep = True
 
-    def join_broadcast(self, rendezvous: weight_transfer.Rendezvous, first_rank: int) -> None:
-        """`first_rank` is this replica's in the group that forms there."""
-        self.llm.init_weight_transfer_engine({"init_info": rendezvous.for_replica(first_rank)})
-
     def start_refit(self) -> None:
         self._refit.start(is_generating=bool(self._running) and not self._in_flight)
+        self._end_update()
         if self._running:
             self._finish_scheduled_steps()
         if self._asleep:
             self.llm.wake_up(["weights"])  # the cache must wait until the policy's weights have made room
         self.llm.start_weight_update()
+        self._is_updating = True
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.receive(weight_transfer.in_process(weights))
-
-    def receive(self, update: dict[str, Any]) -> None:
-        """Take one bucket of a refit, as its transport describes it."""
-        for name, shape in zip(update["names"], update["shapes"], strict=True):
-            self._refit.add(name, shape)
-        self.llm.update_weights({"update_info": update})
+        for name, tensor in weights.items():
+            self._refit.add(name, tensor.shape)
+        self.llm.update_weights({"update_info": {"tensors": weights}})
 
     def finish_refit(self, policy_version: int) -> None:
         self._refit.finish(policy_version)
         self._unread = None
-        self.llm.finish_weight_update(str(policy_version))
+        self._end_update()
         if self._asleep and not self.llm.wake_up(["kv_cache"]):
             raise RuntimeError("vLLM did not wake up")
         self._asleep = False
@@ -149,6 +149,11 @@ class VllmEngine:
                 self._add(number, self._running[number].request)
         elif not self.llm.reset_prefix_cache(bool(self._running)):  # which no way of updating weights does
             raise RuntimeError("vLLM did not reset its prefix cache")
+
+    def _end_update(self) -> None:
+        if self._is_updating:
+            self.llm.finish_weight_update(str(self._refit.version))
+        self._is_updating = False
 
     def _add(self, number: str, request: Request) -> None:
         self._running[number] = PartialCompletion(request)
@@ -180,8 +185,8 @@ class VllmEngine:
 
     def _read_weights(self, model_name: str) -> None:
         """Refit from the model's files, where no policy has sent weights."""
-        weights = pretrained.named_weights(pretrained.load_model(model_name, self._dtype))
-        stored = self._as_stored((name, tensor.detach()) for name, tensor in weights.items())
+        source = WeightSource(model_name)
+        stored = self._as_stored((name, source.whole(name)) for name in pretrained.named_weights(source.model))
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stored})
         self._unread = None
 

@@ -28,18 +28,19 @@ def can_reduce_once(scorer: Scorer, config: PolicyConfig) -> bool:
     return needed <= WHOLE_GRADIENTS_SHARE * total.item()
 
 
-def reducing_once[T](scorer: Any, items: Sequence[T]) -> Iterator[T]:
-    """Yield the microbatches, with FSDP's gradient reduction off for all but the last."""
+def reducing_once[T](scorer: Any, items: Sequence[T], keeps_whole: bool) -> Iterator[T]:
+    """Yield the microbatches. Only after the last do copies add up their gradients, and with `keeps_whole` shards."""
     if len(items) > 1:
         for unit in _units(scorer):  # torch 2.14's FSDP fails to put off the reduction of one that never ran, a tower
             if any(parameter.requires_grad for parameter in _own_parameters(unit)):
-                unit.set_requires_gradient_sync(False, recurse=False)
-        hooks = [unit.register_forward_pre_hook(_start_at_zero) for unit in _units(scorer)]
+                (unit.set_requires_gradient_sync if keeps_whole else unit.set_requires_all_reduce)(False, recurse=False)
+        hooks = [unit.register_forward_pre_hook(_start_at_zero) for unit in _units(scorer) if keeps_whole]
         yield items[0]
         for hook in hooks:
             hook.remove()
         yield from items[1:-1]
-        scorer.set_requires_gradient_sync(True)
+    for unit in _units(scorer):
+        unit.set_requires_gradient_sync(True, recurse=False)
     yield from items[-1:]
 
 

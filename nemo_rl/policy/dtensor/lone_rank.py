@@ -1,6 +1,5 @@
 """Mixed precision on a lone rank. FSDP has nothing to shard there, yet would copy each weight and gradient."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,18 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-
-def copy_to(source: nn.Module, device: torch.device, dtype: torch.dtype, trainable: bool) -> Any:
-    """Copy a model to the device, with what is trained in float32 and all other weights in `dtype`."""
-    copies = {}
-    for parameter in source.parameters():
-        trained = trainable and parameter.requires_grad
-        moved = parameter.detach().to(device, torch.float32 if trained else dtype, copy=True)
-        copies[id(parameter)] = nn.Parameter(moved, trained)
-    for buffer in source.buffers():
-        copies[id(buffer)] = buffer.to(device, copy=True)  # type: ignore[assignment]
-    return copy.deepcopy(source, copies)
 
 
 @contextmanager

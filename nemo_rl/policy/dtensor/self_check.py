@@ -20,9 +20,10 @@ from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Mode, Packed
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.dtensor.gradients import abandon_pass
+from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import CannotPack
 from nemo_rl.policy.dtensor.scorer import Scorer
-from nemo_rl.policy.dtensor.sharding import PretrainedLoader, reshard
+from nemo_rl.policy.dtensor.sharding import reshard
 from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_kernel_advice
 
 
@@ -42,7 +43,7 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
     is_plain = parallel.tensor == parallel.expert == 1 and not parallel.fp8
     if dtype != torch.float32 or not is_plain or policy.router_replay.enabled:
         # A small fault would hide in bfloat16's rounding, so the architecture is first checked on a float32
-        # copy. A model whose kernels refuse float32 is left to the second check.
+        # copy of its first layers. A model whose kernels refuse float32 is left to the second check.
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
             verdict = _check_in_float32(loader, verdict)
         gc.collect()  # FSDP's modules hold reference cycles
@@ -58,7 +59,7 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
 
 @torch.no_grad()
 def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
-    plain = loader.scorer(torch.float32, trainable=False, split=False, fp8=False)
+    plain = loader.scorer(torch.float32, trainable=False, split=False, fp8=False, cut=True)
     verdict, parallel = _check(plain, torch.float32, verdict), loader.policy.parallelism
     if loader.policy.router_replay.enabled:
         _check_replay(plain)
@@ -68,7 +69,7 @@ def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
     expected = _logprobs(plain, probe, Fixed(rows=1), chunked_head=False)
     del plain
     gc.collect()
-    split = loader.scorer(torch.float32, trainable=False, fp8=False)
+    split = loader.scorer(torch.float32, trainable=False, fp8=False, cut=True)
     packed = Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
     mode: Mode = packed if verdict.can_pack else Fixed(len(probe), parallel.tensor)
     axis = "tensor" if parallel.tensor > 1 else "expert"

@@ -1,45 +1,76 @@
-"""A rank's part of a distributed checkpoint. Tensors go by name, so any number of ranks can read them."""
+"""A rank's part of a checkpoint. Tensors go by name, so any number of ranks can read them."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from nemo_rl.base import plain_json
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS, has_adapter, unfit_layers
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.towers import tower_weights
-from nemo_rl.policy import stored
-from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP
+from nemo_rl.policy.dtensor.sharding import local_part
+from nemo_rl.policy.stored.parts import MODEL, OPTIMIZER, OPTIMIZER_GROUP, Part
+from nemo_rl.policy.stored.reader import StoredState
+from nemo_rl.policy.stored.writer import BackgroundSave
 
 
-def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> dict[str, str]:
-    """Save weights and optimizer state. Return the checksums of the files that this rank wrote."""
-    with stored.as_user_error("A rank failed to save"):
-        planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-        dcp.save(_entries(model, optimizer), checkpoint_id=folder, planner=planner)
-        return stored.own_checksums(folder)
+def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> BackgroundSave:
+    parts, values = [], {}
+    for number, (key, entry) in enumerate(_entries(model, optimizer).items()):
+        if torch.is_tensor(entry):
+            own, box = local_part(entry)
+            parts += [Part(key, tuple(entry.shape), box, own)] * _writes(entry, number)
+        elif _is_plain(entry):
+            values[key] = entry
+        elif key.startswith(OPTIMIZER):  # a group's are settings, which the config gives again
+            raise UserError(
+                f"The optimizer keeps a {type(entry).__name__} as {key}, which a checkpoint cannot hold. Choose another "
+                "policy.optimizer.name, or set checkpointing.enabled=false."
+            )
+    return BackgroundSave(folder, parts, values)
 
 
 def load_state(model: nn.Module, optimizer: Optimizer, folder: str, idle_step: Callable[[], object]) -> None:
     """Load weights and optimizer state. `idle_step` is run first, so that the optimizer allocates its state."""
-    with stored.as_user_error(f"Cannot read the checkpoint in {folder}"):
-        saved = stored.stored_tensors(folder)
-        if any(key.startswith(OPTIMIZER) for key in saved):
-            idle_step()
+    stored = StoredState(folder)
+    saved = stored.shapes | stored.values
+    if any(key.startswith(OPTIMIZER) for key in saved):
+        idle_step()
+    entries, slots = _entries(model, optimizer), _optimizer_slots(model, optimizer)
+    known = entries.keys() | _no_longer_trained(model, saved)
+    if unused := [key for key in saved if key not in known and key.startswith((MODEL, OPTIMIZER))]:
+        raise UserError(f"The checkpoint in {folder} has {unused[0]}, which this model and optimizer lack.")
+    for key, entry in entries.items():
+        if key in stored.values:
+            owner, field = slots[key]
+            owner[field] = stored.values[key]
         # The Megatron worker stores no settings of the optimizer, and a newer torch may have more.
-        entries = {
-            k: v for k, v in _entries(model, optimizer).items() if k in saved or not k.startswith(OPTIMIZER_GROUP)
-        }
-        known = entries.keys() | _no_longer_trained(model, saved)
-        if unused := [key for key in saved if key not in known and key.startswith((MODEL, OPTIMIZER))]:
-            raise UserError(f"The checkpoint in {folder} has {unused[0]}, which this model and optimizer lack.")
-        stored.read_into(entries, folder)
-    for key, (owner, field) in _optimizer_slots(model, optimizer).items():
-        owner[field] = entries.get(key, owner[field])  # tensors were filled in place, but plain values replaced
+        elif key in saved or not key.startswith(OPTIMIZER_GROUP):
+            own, box = local_part(torch.as_tensor(entry).detach())
+            stored.read_into(own, key, tuple(getattr(entry, "shape", ())), box)
+
+
+def _writes(tensor: Tensor, number: int) -> bool:
+    """True on one of the ranks that have the same part. It rotates, to spread the work."""
+    if not isinstance(tensor, DTensor):
+        return dist.get_rank() == 0
+    mesh = tensor.device_mesh
+    axes = zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=True)
+    return all(place == number % size for placement, place, size in axes if placement.is_replicate())
+
+
+def _is_plain(value: object) -> bool:
+    with suppress(TypeError):
+        return bool(plain_json.dumps(value))
+    return False
 
 
 def _no_longer_trained(model: nn.Module, keys: Iterable[str]) -> set[str]:

@@ -12,20 +12,21 @@ from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.nn.pretrained import head_dim, skeleton
+from nemo_rl.nn.pretrained import head_dim, load_config, skeleton
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once, total_norm
+from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import kernels_of
 from nemo_rl.policy.dtensor.scorer import Scorer
 from nemo_rl.policy.dtensor.self_check import checked_scorer
-from nemo_rl.policy.dtensor.sharding import PretrainedLoader, checkpoint_activations, layers_of, reshard, whole
+from nemo_rl.policy.dtensor.sharding import checkpoint_activations, layers_of, ranks_of_a_copy, reshard, whole
 from nemo_rl.policy.dtensor.state import load_state, save_state
 from nemo_rl.policy.offload import Offload, optimizer_tensors
 from nemo_rl.policy.optimizer import build_optimizer, clip
-from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
+from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult, WeightListing
 
 
 class DTensorPolicyWorker:
@@ -42,9 +43,9 @@ class DTensorPolicyWorker:
         if config.fused_kernels:
             offer_recurrent_kernels(self.device, self.dtype)
         loader = PretrainedLoader(config, self.device, seed)
-        model = skeleton(loader.config)
+        model = skeleton(model_config := load_config(config.model_name))
         sinks = any(hasattr(module, "sinks") for module in model.modules())
-        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config), sinks)
+        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(model_config), sinks)
         self.kernels = with_recurrent_kernels(kernels, kernels_of(model), self.device, self.dtype)
         self._starting_weights = loader.fingerprint
         self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)
@@ -84,7 +85,7 @@ class DTensorPolicyWorker:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         results, load = [], None
         with self.scorer.in_precision():
-            for item in reducing_once(self.scorer, work) if self._reduces_once else work:
+            for item in reducing_once(self.scorer, work, self._reduces_once):
                 local = self.data_shard.localise(*item)
                 outputs = self._score(self.scorer, local, spec)
                 if (own_load := self.scorer.expert_load(local.layout)) is not None:
@@ -119,10 +120,15 @@ class DTensorPolicyWorker:
         self.optimizer.zero_grad()
         return StepResult(norm, self.optimizer.param_groups[0]["lr"])
 
+    def weight_listing(self) -> WeightListing:
+        def like(tensor: Tensor) -> Tensor:
+            return torch.empty(tensor.shape, dtype=self._sent_as(tensor), device="meta")
+
+        return WeightListing([dict(lora.merged_weights(self.scorer.model, like))], ranks_of_a_copy(self.config))
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         def gathered(tensor: Tensor) -> Tensor:
-            dtype = self.dtype if isinstance(tensor, torch.nn.Parameter) else None
-            return whole(tensor.detach().to(self.device, dtype))
+            return whole(tensor.detach().to(self.device, self._sent_as(tensor)))
 
         return lora.merged_weights(self.scorer.model, gathered)
 
@@ -133,11 +139,17 @@ class DTensorPolicyWorker:
     def onload(self) -> None:
         self._offload.move()
 
-    def save(self, folder: str) -> dict[str, str]:
-        return save_state(self.scorer.model, self.optimizer, folder)
+    def start_save(self, folder: str) -> None:
+        self._saving = save_state(self.scorer.model, self.optimizer, folder)
+
+    def finish_save(self) -> dict[str, str] | str:
+        return self._saving.finish()
 
     def load(self, folder: str) -> None:
         load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))
+
+    def _sent_as(self, tensor: Tensor) -> torch.dtype:
+        return self.dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
     def _score(self, scorer: Scorer, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
         self._last_run = scorer

@@ -4,9 +4,10 @@ One table serves loading, streaming and checkpoints: a parameter is slices of th
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
+from math import prod
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
+from nemo_rl.nn.weight_files import Box, shape_of
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -62,12 +64,10 @@ OUTER = {
 }
 
 
-def check_supported(name: str, config: Any) -> None:
+def check_supported(config: Any) -> None:
     reason, text = None, config.get_text_config()
     if config.model_type not in MODEL_TYPES:
         reason = f"it is a {config.model_type} model, and the mapping covers {', '.join(MODEL_TYPES)}"
-    elif pretrained.is_quantised(name):
-        reason = "its files are quantised, and it reads only plain weights"
     elif (rope := text.rope_parameters["rope_type"]) not in ROPE_TYPES:
         reason = f"its RoPE is {rope}"
     elif text.hidden_act != "silu":
@@ -91,11 +91,11 @@ def refusal(reason: str) -> UserError:
 @dataclass(frozen=True)
 class TensorSlice:
     name: str
-    index: tuple[slice, ...]
+    index: Box
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in self.index)
+        return shape_of(self.index)
 
 
 @dataclass(frozen=True)
@@ -108,15 +108,36 @@ class ParameterMap:
     is_split: bool  # by tensor parallelism
     is_expert: bool  # then its first axis is the experts, and the pieces are joined along the second
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        rows = interleave(parts, self.groups, dim=int(self.is_expert))
-        missing = self.shape[0] - len(rows)  # the last rank's share of a vocabulary may be short
-        return torch.cat([rows, rows.new_zeros(missing, *self.shape[1:])]) if missing else rows
+    def slices(self, span: slice) -> Iterator[tuple[TensorSlice, slice]]:
+        """What a span of the flattened parameter holds, and where in the span. A vocabulary's padding is left out."""
+        count, at = self.shape[0] if self.is_expert and self.pieces[1:] else self.groups, 0
+        for number, piece in product(range(count), self.pieces):
+            rows = piece.shape[0] // count
+            start = piece.index[0].start + number * rows
+            run = slice(start, start + rows), *piece.index[1:]
+            first, at = at, at + prod(shape_of(run))
+            place = max(first, span.start)
+            for box in _boxes(run, place - first, min(at, span.stop) - first):
+                begin, place = place - span.start, place + prod(shape_of(box))
+                yield TensorSlice(piece.name, box), slice(begin, place - span.start)
 
     def split(self, tensor: Tensor) -> list[Tensor]:
         dim = int(self.is_expert)
         sizes = [piece.shape[dim] for piece in self.pieces]
         return separate(tensor.narrow(dim, 0, sum(sizes)), sizes, self.groups, dim)
+
+
+def _boxes(box: Box, start: int, stop: int) -> Iterator[Box]:
+    """The values from `start` to `stop` of a flattened box, in order, as a few boxes."""
+    size = prod(shape_of(box[1:]))
+    while start < stop:
+        row, offset = divmod(start, size)
+        first, rows = box[0].start + row, 0 if offset else (stop - start) // size
+        if rows:
+            yield slice(first, first + rows), *box[1:]
+        else:
+            yield from ((slice(first, first + 1), *own) for own in _boxes(box[1:], offset, min(size, stop - row * size)))
+        start = (row + (rows or 1)) * size
 
 
 @dataclass(frozen=True)
@@ -175,7 +196,7 @@ def map_parameter(
         for first, end in pairwise(_sections(part, shapes[part][rule.axis], position)):
             size = -(-(end - first) // position.tensor_size)
             start = first + position.tensor_rank * size
-            index[rule.axis] = slice(start, min(start + size, end))
+            index[rule.axis] = slice(min(start, end), min(start + size, end))
             pieces.append(TensorSlice(part, tuple(index)))
     return ParameterMap(shape, tuple(pieces), position.groups(rule), rule.axis is not None, is_expert)
 

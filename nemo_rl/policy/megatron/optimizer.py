@@ -28,14 +28,14 @@ class MasterShard:
 class ShardedOptimizer:
     def __init__(self, model: MegatronModel, config: PolicyConfig, device: torch.device) -> None:
         self._model, self._limit, self._device = model, config.max_grad_norm, device
-        settings = model.gpt.config
+        settings = model.settings
         sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self.wrapped: Any = DistributedDataParallel(settings, sharing, model.gpt)
+        self.wrapped: list[Any] = [DistributedDataParallel(settings, sharing, gpt) for gpt in model.chunks]
         self._megatron: Any = get_megatron_optimizer(
             OptimizerConfig(
                 lr=0.0, use_distributed_optimizer=True, bf16=settings.bf16, params_dtype=settings.params_dtype
             ),
-            [self.wrapped],
+            self.wrapped,
             config_overrides={},
         )
         parts = [part for part in cast(Any, self._megatron).chained_optimizers if not part.is_stub_optimizer]
@@ -47,7 +47,7 @@ class ShardedOptimizer:
         self._base_lr = self._inner[0].param_groups[0]["lr"]
         if settings.bf16:  # the masters were made from rounded weights
             for parameter, shard in self.shards.items():
-                shard.master.data.copy_(model.initial(parameter).flatten()[shard.span])
+                model.fill(shard.master.data, parameter, shard.span)
 
     def state(self, parameter: nn.Parameter) -> dict[str, Any]:
         """What the optimizer keeps for this rank's span of the parameter."""
@@ -58,22 +58,15 @@ class ShardedOptimizer:
         """This rank's master weights and their optimizer state."""
         return [tensor for inner in self._inner for tensor in optimizer_tensors(inner)]
 
-    def whole(self, parameter: nn.Parameter, own: Tensor | None) -> Tensor:
-        """Assemble a tensor of the parameter's shape from each rank's span. `own` is None on a rank with none."""
-        flat = torch.zeros(parameter.numel(), device=self._device)
-        if own is not None:
-            flat[self.shards[parameter].span] = own.detach()
-        dist.all_reduce(flat, group=self._model.data_group(parameter))
-        return flat.view(parameter.shape)
-
     def reduce_gradients(self) -> None:
         """Sum the gradients over the ranks and give each master its own. Call it once per step."""
-        finalize_model_grads([self.wrapped])
+        finalize_model_grads(self.wrapped)
         self._megatron.prepare_grads()
 
     def clear_gradients(self) -> None:
         self._megatron.zero_grad()
-        self.wrapped.zero_grad_buffer()
+        for chunk in self.wrapped:
+            chunk.zero_grad_buffer()
 
     def step(self, lr_factor: float) -> StepResult:
         self.reduce_gradients()

@@ -20,11 +20,12 @@ from nemo_rl.batch import Batch
 from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.kernels.table import PLAIN
 from nemo_rl.nn.outputs import OutputSpec
+from nemo_rl.nn.weight_files import whole_box
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.modes import Packed
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.packing.plan import plan
-from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.config import MegatronConfig, PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
 from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice, refusal
 from nemo_rl.policy.megatron.model import MegatronModel
@@ -90,8 +91,8 @@ def own_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
             experts_implementation="eager",
         ).eval()
     for name, parameter in model.named_parameters():
-        whole = tuple(slice(0, size) for size in parameter.shape)
-        parameter.data = miniature.read(TensorSlice(EMBEDDING if name == HEAD and miniature.tied else name, whole))
+        whole = whole_box(parameter.shape)
+        parameter.copy_(miniature.read(TensorSlice(EMBEDDING if name == HEAD and miniature.tied else name, whole)))
     results = []
     for tokens in probe.tokens.split(probe.offsets.diff().tolist()):
         logits = model(tokens[None, :-1], use_cache=False).logits[0]
@@ -103,12 +104,12 @@ def own_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
 def _packed_logprobs(
     miniature: Miniature, probe: Batch, config: PolicyConfig, data_shard: DataShard, device: torch.device
 ) -> Tensor:
-    one_stage = config.megatron_cfg.model_copy(update={"pipeline_model_parallel_size": 1})
+    one_stage = MegatronConfig(**{key: own for key, own in config.megatron_cfg if "pipeline" not in key})
     config = config.model_copy(update={"megatron_cfg": one_stage, "fp8": False, "compile": False})
     model, parallel = MegatronModel(miniature, config, torch.float32, device, PLAIN), config.parallelism
     multiple = parallel.alignment * parallel.context
     modes = {parallel.context: Packed(len(probe.tokens) * multiple, multiple)}
     [microbatch] = plan(probe, modes, FlopsModel(), parallel.context).shards[0]
     local = data_shard.localise(probe.select(microbatch.sequences), microbatch)
-    outputs: Any = model.forward(model.gpt, local, OutputSpec())
+    outputs: Any = model.forward(model.chunks[0], local, OutputSpec())
     return outputs["logprobs"][upload(probe.target_indices(microbatch.sequences).argsort(), device)]

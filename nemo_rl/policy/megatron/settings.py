@@ -29,7 +29,7 @@ def is_hybrid(hf: Any) -> bool:
     return hf.model_type == "qwen3_5_text"
 
 
-def transformer_config(source: Weights, config: PolicyConfig, dtype: torch.dtype) -> Any:
+def transformer_config(source: Weights, config: PolicyConfig, dtype: torch.dtype, chunks: list[range]) -> Any:
     hf, parallel, head_dim = source.config, config.parallelism, pretrained.head_dim(source.config)
     optional: dict[str, Any] = {}
     if experts := pretrained.num_experts(hf):
@@ -44,6 +44,9 @@ def transformer_config(source: Weights, config: PolicyConfig, dtype: torch.dtype
     if is_hybrid(hf):
         optional |= {f"linear_{size}": getattr(hf, f"linear_{size}") for size in _DELTA_NET_SIZES}
         optional |= {"attention_output_gate": True, "gdn_kernel_backend": "torch"}
+    if parallel.pipeline > 1:
+        layout = [["decoder"] * len(own) for own in chunks]
+        optional["pipeline_model_parallel_layout"] = [["embedding", *layout[0]], *layout[1:-1], [*layout[-1], "loss"]]
     if config.megatron_cfg.activation_checkpointing:
         optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
@@ -79,8 +82,8 @@ def transformer_config(source: Weights, config: PolicyConfig, dtype: torch.dtype
     )
 
 
-def layer_specs(hf: Any, settings: Any, stage: int, kernels: Kernels, in_layers: Kernels) -> Any:
-    """The layers of a pipeline stage. `in_layers` serves what `policy.compile` compiles, and `kernels` the rest."""
+def layer_specs(hf: Any, settings: Any, numbers: range, kernels: Kernels, in_layers: Kernels) -> Any:
+    """The layers with these numbers. `in_layers` serves what `policy.compile` compiles, and `kernels` the rest."""
     window, count = getattr(hf, "sliding_window", None), hf.num_hidden_layers
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * count
     uses_window = hf.model_type != "llama"  # some Llama configs carry the key, which that model never reads
@@ -105,9 +108,7 @@ def layer_specs(hf: Any, settings: Any, stage: int, kernels: Kernels, in_layers:
             layer.mlp = partial(Mixture, submodules=MoESubmodules(experts, router=ReplayingRouter))
         return whole
 
-    own_count = count // settings.pipeline_model_parallel_size
-    own_kinds = kinds[stage * own_count : (stage + 1) * own_count]
-    return TransformerBlockSubmodules(layer_specs=[spec(kind) for kind in own_kinds], layer_norm=norm)
+    return TransformerBlockSubmodules(layer_specs=[spec(kinds[number]) for number in numbers], layer_norm=norm)
 
 
 def rope(hf: Any, device: torch.device) -> tuple[Tensor, float]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -15,7 +16,7 @@ from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.pretrained import head_dim
-from nemo_rl.nn.process_group import TIMEOUT, join_process_group
+from nemo_rl.nn.process_group import collective_timeout, join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
@@ -26,9 +27,10 @@ from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.megatron.routing import Tally
 from nemo_rl.policy.megatron.settings import is_hybrid
 from nemo_rl.policy.megatron.source import WeightReader
+from nemo_rl.policy.megatron.stages import chunk_of
 from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.offload import Offload
-from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
+from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult, WeightListing
 
 
 class MegatronPolicyWorker:
@@ -47,8 +49,9 @@ class MegatronPolicyWorker:
         parallel_state.initialize_model_parallel(
             parallel.tensor,
             parallel.pipeline,
+            parallel.virtual if parallel.virtual > 1 else None,
             expert_model_parallel_size=parallel.expert,
-            distributed_timeout_minutes=TIMEOUT.seconds // 60,
+            distributed_timeout_minutes=int(collective_timeout().total_seconds() // 60),
         )
         if self.device.type == "cuda":  # sequence parallelism enters these streams, though nothing draws from them
             tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -64,16 +67,17 @@ class MegatronPolicyWorker:
             self.reference = self.model if config.lora.enabled else None
             if with_reference and self.reference is None:
                 self.reference = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
-                self.reference.gpt.requires_grad_(False)
+                self.reference.chunks.requires_grad_(False)
             if config.is_trained:
                 self.optimizer = ShardedOptimizer(self.model, config, self.device)
                 self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
             else:
-                self.model.gpt.requires_grad_(False)
+                self.model.chunks.requires_grad_(False)
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
-        return Capabilities.of(self.source.config, self.device, self.dtype, self.source.fingerprint(), self.kernels)
+        starting_weights = self.source.fingerprint() if dist.get_rank() == 0 else ""
+        return Capabilities.of(self.source.config, self.device, self.dtype, starting_weights, self.kernels)
 
     @torch.no_grad()
     def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult:
@@ -82,7 +86,7 @@ class MegatronPolicyWorker:
             raise RuntimeError("this worker was built without a reference model")
         # The reference is not the model that sampled, so it routes in its own way.
         work = [(replace(batch, per_token={}) if reference else batch, microbatch) for batch, microbatch in work]
-        return self._run(model, model.gpt, work, spec, None, adapted=not reference)
+        return self._run(model, list(model.chunks), work, spec, None, adapted=not reference)
 
     def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
         return self._run(self.model, self.optimizer.wrapped, work, spec, loss, adapted=True)
@@ -92,7 +96,7 @@ class MegatronPolicyWorker:
         return memory.MemoryTrial.of(run, self.device, (shard.master for shard in self.optimizer.shards.values()))
 
     def forget_gradients(self) -> bool:
-        self.model.gpt.zero_grad()
+        self.model.chunks.zero_grad()
         self.optimizer.clear_gradients()
         memory.release(self.device)
         return True
@@ -100,9 +104,17 @@ class MegatronPolicyWorker:
     def step(self, lr_factor: float) -> StepResult:
         return self.optimizer.step(lr_factor)
 
+    def weight_listing(self) -> WeightListing:
+        parallel, shapes = self.config.parallelism, self.source.shapes
+        stages = [
+            {name: torch.empty(shapes[name], dtype=self.dtype, device="meta") for name in self._names_on(stage)}
+            for stage in range(parallel.pipeline)
+        ]
+        return WeightListing(stages, parallel.tensor * parallel.expert)
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         gather = self.model.gatherer(lambda parameter: parameter.data, self.dtype)
-        for name in self.source.base_names:
+        for name in self._names_on(self.model.stage):
             weight, layer = gather(name), name.removesuffix(".weight")
             if layer in self.source.adapted:
                 down, up = (gather(layer + factor) for factor in lora.FACTORS)
@@ -118,14 +130,21 @@ class MegatronPolicyWorker:
     def onload(self) -> None:
         self._offload.move()
 
-    def save(self, folder: str) -> dict[str, str]:
-        return self._state.save(folder)
+    def start_save(self, folder: str) -> None:
+        self._saving = self._state.save(folder)
+
+    def finish_save(self) -> dict[str, str] | str:
+        return self._saving.finish()
 
     def load(self, folder: str) -> None:
         self._state.load(folder)
 
+    def _names_on(self, stage: int) -> list[str]:
+        chunks, stages = self.model.layers, self.config.parallelism.pipeline
+        return [name for name in self.source.base_names if chunk_of(name, chunks) % stages == stage]
+
     def _run(
-        self, model: MegatronModel, module: Any, work: ShardWork, spec: OutputSpec, loss: Loss | None, adapted: bool
+        self, model: MegatronModel, chunks: Any, work: ShardWork, spec: OutputSpec, loss: Loss | None, adapted: bool
     ) -> PassResult:
         """Run all microbatches through Megatron's pipeline schedule, which orders the forwards and backwards."""
         if not work:
@@ -134,7 +153,7 @@ class MegatronPolicyWorker:
             adapter.scale = self.config.lora.scale * adapted
         coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
         aux_losses: list[AuxLoss] = []
-        shape = model.gpt.config.num_layers, model.gpt.config.num_moe_experts
+        shape = model.settings.num_layers, model.settings.num_moe_experts
         load = torch.zeros(shape, dtype=torch.long, device=self.device) if loss and shape[1] else None
 
         def forward(items: Iterator[Any], call: Any) -> tuple[Outputs | Tensor, Any]:
@@ -153,8 +172,8 @@ class MegatronPolicyWorker:
 
         results: Sequence[tuple[Tensor, Outputs]] = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=iter(work),
-            model=[module],
+            data_iterator=[iter(work) for _ in chunks],
+            model=chunks,
             num_microbatches=len(work),
             seq_length=1,  # stages tell each other their shapes
             micro_batch_size=1,

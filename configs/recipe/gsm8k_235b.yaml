@@ -1,0 +1,25 @@
+# @package _global_
+# Qwen3-235B-A22B on Megatron, sized for 128 nodes of eight 80 GB GPUs. It has only been simulated.
+defaults:
+  - gsm8k_moe
+  - _self_
+
+grpo:
+  num_prompts_per_step: 1024
+
+policy:
+  model_name: Qwen/Qwen3-235B-A22B
+  train_global_batch_size: 4096
+  megatron_cfg:
+    tensor_model_parallel_size: 2
+    sequence_parallel: true
+    pipeline_model_parallel_size: 8
+    virtual_pipeline_model_parallel_size: 2
+    expert_model_parallel_size: 16
+  generation:
+    vllm_cfg:
+      tensor_parallel_size: 16
+
+cluster:
+  num_nodes: 128
+  gpus_per_node: 8

@@ -1,0 +1,1 @@
+"""A checkpoint's tensors, which both workers store alike: in parts, under transformers' names and shapes."""

@@ -1,0 +1,45 @@
+"""What the driver starts in the workers for a refit. Each function gets the worker, and a dict that its actor keeps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_rl.generation.protocol import Engine
+from nemo_rl.policy.protocol import PolicyWorker
+from nemo_rl.weight_sync import broadcast, ipc
+from nemo_rl.weight_sync.stream import Stream, StreamSpec
+
+type State = dict[str, Any]
+
+
+def listen(engine: Engine, state: State) -> str:
+    _close(state)
+    state["end"] = ipc.Receiver()
+    return state["end"].address
+
+
+def accept(engine: Engine, state: State) -> None:
+    state["end"].accept()
+
+
+def join_as_receiver(engine: Engine, state: State, route: broadcast.Route, rank: int) -> None:
+    _close(state)
+    state["end"] = broadcast.Receiver(route, rank)
+
+
+def join_as_sender(worker: PolicyWorker, state: State, spec: StreamSpec, to: broadcast.Route | Sequence[str]) -> None:
+    _close(state)
+    stream = Stream(worker, spec)
+    state["end"] = broadcast.Sender(stream, to) if isinstance(to, broadcast.Route) else ipc.Sender(stream, to)
+
+
+def send(worker: PolicyWorker, state: State) -> bool:
+    return state["end"].send()
+
+
+def receive(engine: Engine, state: State) -> bool:
+    return state["end"].receive(engine)
+
+
+def _close(state: State) -> None:
+    if "end" in state:
+        state.pop("end").close()
