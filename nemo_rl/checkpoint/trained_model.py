@@ -85,7 +85,9 @@ class TrainedModel:
         model, rename = self._base.model, renamer(self._trained, self._base.model)
         wrapped = with_adapter(model, self._lora, targets=list(map(rename, self._layers())))
         for name in (layer + factor for layer in self._layers() for factor in FACTORS):
-            model.get_submodule(rename(name).removesuffix(".weight")).weight = nn.Parameter(self._stored(name).to(dtype))
+            model.get_submodule(rename(name).removesuffix(".weight")).weight = nn.Parameter(
+                self._stored(name).to(dtype)
+            )
         return wrapped
 
     def _stored(self, name: str) -> Tensor:

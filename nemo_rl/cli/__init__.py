@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from nemo_rl.api import run_job
 from pydantic import ByteSize, TypeAdapter
 
+from nemo_rl.api import run_job
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say

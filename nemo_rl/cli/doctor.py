@@ -102,7 +102,10 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
     yield stage("refit by gloo", "refit", agrees, "Check the loopback interface, and the versions in uv.lock.")
     remedy = "Unset PYTORCH_CUDA_ALLOC_CONF, or set policy.generation.colocated.enabled=false."
     yield stage("vLLM's sleep and wake", "sleep", "it frees its memory, and generates again", remedy, lacking)
-    for transport, skipped in {"ipc": lacking if gpus else None, "nccl": lacking or (None if gpus > 1 else "it needs two GPUs")}.items():
+    for transport, skipped in {
+        "ipc": lacking if gpus else None,
+        "nccl": lacking or (None if gpus > 1 else "it needs two GPUs"),
+    }.items():
         if skipped or any(faults.values()):
             yield Finding(f"refit by {transport}", "skipped", skipped or "an earlier check failed")
         else:

@@ -121,7 +121,9 @@ class ProblemConverter:
 def _encoded(problem: Problem) -> bytes:
     row, conversation = problem.row, problem.conversation and vars(problem.conversation)
     try:
-        return plain_json.dumps([problem.prompt, problem.tokens.tobytes(), problem.answer, row.columns, row.origin, conversation])
+        return plain_json.dumps(
+            [problem.prompt, problem.tokens.tobytes(), problem.answer, row.columns, row.origin, conversation]
+        )
     except TypeError as error:
         raise UserError(f"{row.origin} has a value that is no plain data ({error}). Remove its column.") from error
 

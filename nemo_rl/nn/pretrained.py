@@ -127,7 +127,9 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False, tensors: Any 
 def named_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers. A tied tensor appears once, under its first name."""
     persistent = model.state_dict().keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=remove_duplicate) if name in persistent}
+    buffers = {
+        name: buffer for name, buffer in model.named_buffers(remove_duplicate=remove_duplicate) if name in persistent
+    }
     return {**dict(model.named_parameters(remove_duplicate=remove_duplicate)), **buffers}
 
 

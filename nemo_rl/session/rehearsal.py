@@ -49,7 +49,9 @@ def rehearse(folder: str, gpus: int, generation: GenerationConfig) -> dict[str, 
     config = PolicyConfig(model_name=folder, optimizer=OptimizerConfig(kwargs={"lr": 5e-3}))
     stops = Stops(frozenset(), [], cast(Any, None))
     try:
-        engine = engine_spec(generation, gpus > 0, folder, pretrained.load_config(folder), "auto", stops, 64, has_policy=True)
+        engine = engine_spec(
+            generation, gpus > 0, folder, pretrained.load_config(folder), "auto", stops, 64, has_policy=True
+        )
         with start_workers(shape, WorkerSpec(config), engine, _CLUSTER) as workers:
             policy, ranks = Policy(workers.policy, config), cast(ActorGroup, workers.policy)
             faults["collective"] = None

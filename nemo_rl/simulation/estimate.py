@@ -99,7 +99,9 @@ def _stages(setup: Setup) -> list[Report]:
     config, stages = setup.worker.config, setup.worker.config.parallelism.pipeline
     chosen = {0, stages - 1}
     if stages > 2:
-        chunks = chunk_layers(config.megatron_cfg, len(pretrained.layer_configs(pretrained.load_config(config.model_name))))
+        chunks = chunk_layers(
+            config.megatron_cfg, len(pretrained.layer_configs(pretrained.load_config(config.model_name)))
+        )
         chosen.add(max(range(stages), key=lambda stage: sum(map(len, chunks[stage::stages]))))
     return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(chosen)])
 
@@ -110,7 +112,9 @@ def _shape(job: Job) -> Shape:
     generation = job.policy.generation if isinstance(job, RolloutJob) else None
     least = -(-fewest // cluster.num_nodes)
     if generation:
-        least = max(least, -(-generation.vllm_cfg.tensor_parallel_size // cluster.num_nodes)) * (1 if generation.colocated.enabled else 2)
+        least = max(least, -(-generation.vllm_cfg.tensor_parallel_size // cluster.num_nodes)) * (
+            1 if generation.colocated.enabled else 2
+        )
     gpus = cluster.gpus_per_node or (0 if cluster.cpu_workers else torch.cuda.device_count() or least)
     shape = plan_shape(cluster, [gpus] * cluster.num_nodes, fewest, generation)
     job.check_ranks(shape.ranks)

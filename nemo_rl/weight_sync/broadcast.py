@@ -67,7 +67,9 @@ class Sender:
         self._gathers, self._lanes = rank // group * group < self._count, None
         if rank < self._count:
             self._plan = [
-                (stage, contents_of(bucket)) for stage, own in enumerate(stages) for bucket in stream.buckets(own.items())
+                (stage, contents_of(bucket))
+                for stage, own in enumerate(stages)
+                for bucket in stream.buckets(own.items())
             ]
             store = route.rendezvous.open(is_host=dist.get_rank() == 0)
             if dist.get_rank() == 0:

@@ -118,7 +118,9 @@ def _shared(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, 
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         return buffer, lambda engine: engine.send(reduce_tensor(buffer)[1])
     # Not in /dev/shm, of which a container has little.
-    file = stack.enter_context(open(os.memfd_create("refit")) if hasattr(os, "memfd_create") else tempfile.TemporaryFile())
+    file = stack.enter_context(
+        open(os.memfd_create("refit")) if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    )
     os.ftruncate(file.fileno(), size)
 
     def share(engine: Connection) -> None:

@@ -81,7 +81,11 @@ def test_a_format_1_checkpoint_that_names_another_class_is_refused(tmp_path, mon
         prefix = "model/" if place == "a tensor" else "optimizer_group/lr"
         entry = next(own for key, own in index.storage_data.items() if key.fqn.startswith(prefix))
         torch.save(trap, content := io.BytesIO())
-        entry.relative_path, entry.offset, entry.length = "trap", 0, (step / "state/trap").write_bytes(content.getvalue())
+        entry.relative_path, entry.offset, entry.length = (
+            "trap",
+            0,
+            (step / "state/trap").write_bytes(content.getvalue()),
+        )
     record = json.loads((step / "checkpoint.json").read_text())
     record["files"]["state/.metadata"] = (step / "state/.metadata").write_bytes(pickle.dumps(index))
     (step / "checkpoint.json").write_text(json.dumps(record))

@@ -91,7 +91,9 @@ def test_a_separate_generator_has_gpus_of_its_own(resources, nodes):
 def test_a_replica_spans_nodes_as_one_process_group_on_the_policys_gpus():
     policy, engines = place(size=8)
     assert [rank.gpu for rank in policy] == [engine.gpu for engine in engines]
-    assert len({engine.node for engine in engines}) == 2 and [size for _, size in {own.team for own in engines}] == ["8"]
+    assert len({engine.node for engine in engines}) == 2 and [size for _, size in {own.team for own in engines}] == [
+        "8"
+    ]
 
 
 def test_a_share_is_stored_once_for_all_ranks_that_get_it(monkeypatch):

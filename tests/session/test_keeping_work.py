@@ -74,7 +74,9 @@ def snapshot():
 def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, two_ranks, capsys, layout):
     job("sft", 1, *layout, ranks=two_ranks)
     files = [path for path in Path("run/checkpoints/step_1").rglob("*") if path.is_file()]
-    assert {"rank_0.safetensors", "rank_1.safetensors", "values.json", "tokenizer.json"} <= {file.name for file in files}
+    assert {"rank_0.safetensors", "rank_1.safetensors", "values.json", "tokenizer.json"} <= {
+        file.name for file in files
+    }
     for file in files:
         whole = file.read_bytes()
         middle, count = len(whole) // 2, min(4096, len(whole) // 2)

@@ -21,7 +21,9 @@ def parse(layout, per_rank=None, **settings):
         backend = {"megatron_cfg": {"enabled": True, **common, **sizes, **settings.pop("megatron_cfg", {})}}
     else:
         sizes = {"tensor_parallel_size": tp, "expert_parallel_size": ep}
-        backend = {"dtensor_cfg": {"cpu_offload": "offload" in words, **common, **sizes, **settings.pop("dtensor_cfg", {})}}
+        backend = {
+            "dtensor_cfg": {"cpu_offload": "offload" in words, **common, **sizes, **settings.pop("dtensor_cfg", {})}
+        }
     packing = {
         "scheduler": "dynamic_cp" if "dynamic" in words else "dp_balanced",
         "max_seqlen_per_dp_cp_rank": per_rank,

@@ -59,8 +59,12 @@ def check_weights(actors, folder):
         torch.testing.assert_close(weights, oracle.load(folder).state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("seed", "layout"), [(1, "dtensor dp4"), (3, "megatron pp2 vp2 ep2"), (5, "megatron tp2 sp dp2")])
-def test_every_engine_gets_every_weight_in_calls_that_do_not_count_buckets(actors, model, spec, monkeypatch, seed, layout):
+@pytest.mark.parametrize(
+    ("seed", "layout"), [(1, "dtensor dp4"), (3, "megatron pp2 vp2 ep2"), (5, "megatron tp2 sp dp2")]
+)
+def test_every_engine_gets_every_weight_in_calls_that_do_not_count_buckets(
+    actors, model, spec, monkeypatch, seed, layout
+):
     calls, counts, submit = [], [], ActorMethod._remote
     monkeypatch.setattr(ActorMethod, "_remote", lambda *args, **kwargs: calls.append(1) or submit(*args, **kwargs))
     rebuild(actors, model(seed), layout)

@@ -112,6 +112,8 @@ def _allocate(model: nn.Module, dtype: torch.dtype, trainable: bool, device: tor
     made = {}
     for own in model.parameters():
         trained = trainable and own.requires_grad
-        made[own] = nn.Parameter(torch.empty(own.shape, dtype=torch.float32 if trained else dtype, device=device), trained)
+        made[own] = nn.Parameter(
+            torch.empty(own.shape, dtype=torch.float32 if trained else dtype, device=device), trained
+        )
     for module in model.modules():
         module._parameters |= {name: made[own] for name, own in module._parameters.items() if own is not None}

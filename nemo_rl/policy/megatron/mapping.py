@@ -136,7 +136,9 @@ def _boxes(box: Box, start: int, stop: int) -> Iterator[Box]:
         if rows:
             yield slice(first, first + rows), *box[1:]
         else:
-            yield from ((slice(first, first + 1), *own) for own in _boxes(box[1:], offset, min(size, stop - row * size)))
+            yield from (
+                (slice(first, first + 1), *own) for own in _boxes(box[1:], offset, min(size, stop - row * size))
+            )
         start = (row + (rows or 1)) * size
 
 
