@@ -1,4 +1,4 @@
-# DPO for a laptop: a small model learns to prefer right sums, in about two minutes.
+# DPO for a laptop: a small model learns to prefer right sums, in about three minutes.
 # `nemo-rl dpo --cfg job` prints every key, and docs/configuration.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults

@@ -14,11 +14,12 @@ import datasets
 import hydra
 import numpy as np
 import pytest
+import wandb
 
 import nemo_rl
 from nemo_rl import api
 from nemo_rl.cli import main
-from tests.support import jobs, local
+from tests.support import jobs, local, wandb_file
 from tests.support.data import write
 from tests.support.outcome import outcome
 from tests.support.rewards import largest_id
@@ -281,3 +282,18 @@ def test_the_example_notebook_runs_and_shows_a_traceback_with_its_cells_line(mod
     shown = json.dumps([cell.get("outputs") for cell in json.loads((tmp_path / "out.ipynb").read_text())["cells"]])
     assert "Finished 10 steps" in shown and "validation/pass@1" in shown
     assert "ValueError" in shown and "int(text)" in shown
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "rm", "distillation"])
+def test_each_other_algorithm_trains_on_given_rows_and_logs_to_wandb(config, algorithm, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model, rows = config["policy"]["model_name"], [row | {"chosen": row["answer"], "rejected": "no"} for row in ROWS]
+    settings = {"policy.model_name": model, f"{algorithm}.max_num_steps": 2, "logger.wandb_enabled": True}
+    if algorithm == "distillation":
+        settings |= {"teacher.model_name": model, "policy.generation.max_new_tokens": 4}
+    result = nemo_rl.train(algorithm, settings, data=rows, validation=rows[:2])
+    wandb.teardown()
+    _, history = wandb_file.read(result.folder)
+    for name in ("train/loss", "validation/loss"):
+        assert [row.get(name) for row in history] == [row.get(name) for row in result.metrics]
+        assert result.metrics[-1][name] is not None

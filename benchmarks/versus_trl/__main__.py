@@ -1,7 +1,7 @@
 """Time this project and TRL side by side, on the same model, data, precision, threads and optimizer.
 
 uv run --group benchmark benchmarks/versus_trl --data train.jsonl --solutions model_solutions.jsonl
-uv run --group benchmark benchmarks/versus_trl --only dpo --pairs pairs.json
+uv run --group benchmark benchmarks/versus_trl --only dpo short-dpo --pairs pairs.json
 
 Each side has a process of its own, and they take turns. In the updates the rate is 0, which takes the same work and
 keeps both models the same, so that every run's loss and gradient norm can be checked against the other side's.
@@ -23,6 +23,7 @@ from work import ON_GPU, Result, Step, Steps, call, pair_steps, read
 from nemo_rl.distributed.placement import CPU_SETTINGS
 
 WORKLOADS = ("sft", "group", "few-shot", "gains", "step")
+DPO = {"dpo": ("DPO, 4 pairs", math.inf), "short-dpo": ("DPO, 4 pairs of up to 512 tokens a side", 512)}
 UNPACKED = {"sequence_packing": {"enabled": False}}
 GAINS: dict[str, dict[str, Any]] = {
     "padded": {"skip": False, "dynamic_batching": {"enabled": False}, **UNPACKED},
@@ -77,11 +78,16 @@ def race(contenders: Contenders, rounds: Sequence[Any]) -> Table:
 
 
 def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace) -> tuple[str, Table]:
-    if workload == "dpo":
-        both = {f"TRL, {n} pair{'s' * (n > 1)}": partial(trl.run, "dpo", microbatch=n) for n in (4, 1)}
-        return "DPO, 4 pairs", race(
-            {**both, "ours": partial(ours.run, "dpo")}, pair_steps(arguments.pairs, arguments.rounds)
-        )
+    tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
+    if workload in DPO:
+        title, longest = DPO[workload]
+        recompute = longest == math.inf  # TRL's default. Without it, four pairs take more than 24 GiB
+        pairs: Contenders = {
+            f"TRL, 4 pairs{', recomputing' * recompute}": partial(trl.run, "dpo", microbatch=4, recompute=recompute),
+            "TRL, 1 pair": partial(trl.run, "dpo", microbatch=1),
+            "ours": partial(ours.run, "dpo"),
+        }
+        return title, race(pairs, pair_steps(arguments.pairs, arguments.rounds, tokenizer, longest))
     if workload == "step":
         sized = {f"TRL, {n} rows": partial(trl.run, "whole_steps", microbatch=n) for n in (4, 8, 16, 32)}
         best, *_ = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
@@ -89,7 +95,6 @@ def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace)
         contenders = {name: partial(run, steps=arguments.steps) for name, run in runs.items()}
         return "Whole GRPO step, default task", race(dict(contenders), range(1, arguments.rounds + 1))
 
-    tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
     steps = Steps(tokenizer, read(arguments.data), solutions and read(solutions), arguments.rounds)
     sizes = {f"TRL, {n} row{'s' * (n > 1)}": trl.updating(microbatch=n) for n in (1, 2, 4, 8)}
     others = {"ours": ours.updating()}
@@ -112,16 +117,16 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", default="openai/gsm8k:main", help="questions and answers: a file, or a hub id")
     parser.add_argument("--solutions", help="GSM8K's sampled solutions, likewise; without them, no GRPO updates")
-    parser.add_argument("--pairs", help="preference pairs in ShareGPT's shape, as a JSON file, for --only dpo")
-    parser.add_argument("--only", nargs="+", choices=(*WORKLOADS, "dpo"))
+    parser.add_argument("--pairs", help="preference pairs in ShareGPT's shape, as a JSON file, for DPO")
+    parser.add_argument("--only", nargs="+", choices=(*WORKLOADS, *DPO))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="whole steps that a round times")
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step"))
-    if not arguments.solutions and set(workloads) - {"sft", "step", "dpo"}:
+    if not arguments.solutions and set(workloads) - {"sft", "step", *DPO}:
         parser.error("the GRPO updates need --solutions")
-    if "dpo" in workloads and not arguments.pairs:
+    if DPO.keys() & workloads and not arguments.pairs:
         parser.error("DPO needs --pairs")
 
     # TRL gets the huge pages that our workers use, and keeps the spinning threads that suit a lone process.

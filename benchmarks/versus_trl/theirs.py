@@ -50,6 +50,7 @@ def _load(model: str, lr: float) -> dict[str, Any]:
 
 
 _loaded = cache(_load)
+_loaded_to_recompute = cache(_load)  # a trainer turns that on in the model, for good
 
 
 def _settings(rows: int, microbatch: int, steps: int = 1) -> dict[str, Any]:
@@ -99,12 +100,13 @@ def update(model: str, step: Step, microbatch: int, padding_free: bool = False) 
     return Result(clock.times[1] - clock.times[0], peak_mib(), clock.logs["loss"], clock.logs["grad_norm"])
 
 
-def dpo(model: str, pairs: list[Pair], microbatch: int) -> Result:
+def dpo(model: str, pairs: list[Pair], microbatch: int, recompute: bool = False) -> Result:
     """With the reference's forward. At a rate of 0 the two models stay equal."""
+    settings = _settings(len(pairs), microbatch) | {"activation_checkpointing": recompute}
     trainer = DPOTrainer(
-        **_loaded(model, 0.0),
+        **(_loaded_to_recompute if recompute else _loaded)(model, 0.0),
         ref_model=AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
-        args=DPOConfig(**_settings(len(pairs), microbatch), beta=0.05, max_length=None),
+        args=DPOConfig(**settings, beta=0.05, max_length=None),
         train_dataset=datasets.Dataset.from_list(pairs),
     )
     clock = _train(trainer)

@@ -96,16 +96,17 @@ class Steps:
         return [*self._tokenizer.encode(text, add_special_tokens=False), self._tokenizer.eos_token_id]
 
 
-def pair_steps(path: str, rounds: int) -> list[list[Pair]]:
-    """Four pairs for each round, from a ShareGPT file in a shuffled order."""
+def pair_steps(path: str, rounds: int, tokenizer: Any, longest: float) -> list[list[Pair]]:
+    """Four pairs for each round, from a ShareGPT file in a shuffled order. No side has more than `longest` tokens."""
     roles, rows = {"human": "user", "gpt": "assistant", "system": "system"}, json.loads(Path(path).read_bytes())
     pairs = []
-    for row in random.Random(0).sample(rows, 4 * rounds):
+    for row in random.Random(0).sample(rows, len(rows)):
         turns = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
-        pairs.append(
-            {key: [{"role": roles[t["from"]], "content": t["value"]} for t in own] for key, own in turns.items()}
-        )
-    return list(map(list, batched(pairs, 4)))
+        pair = {key: [{"role": roles[t["from"]], "content": t["value"]} for t in own] for key, own in turns.items()}
+        sides = [pair["prompt"] + pair["chosen"], pair["prompt"] + pair["rejected"]]
+        if max(map(len, tokenizer.apply_chat_template(sides, return_dict=False))) <= longest:
+            pairs.append(pair)
+    return list(map(list, batched(pairs[: 4 * rounds], 4)))
 
 
 def reset_peak() -> None:

@@ -15,7 +15,7 @@ from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.roles import TeacherConfig
 from nemo_rl.session.teacher import Teacher
-from tests.support import jobs, local, oracle, tiny
+from tests.support import jobs, local, oracle, tiny, tool_model
 from tests.support.data import write
 from tests.support.layouts import as_overrides, parse
 from tests.support.ranks import take_gradients
@@ -181,3 +181,17 @@ def test_real_actors_give_the_figures_of_one_process(run, model_folder, tmp_path
     for row, other in zip(jobs.read_lines(tmp_path / "run/metrics.jsonl"), expected, strict=True):
         for name in {"train/loss", "train/grad_norm", "validation/loss"} & other.keys():
             assert row[name] == pytest.approx(other[name], rel=1e-3)
+
+
+def test_episodes_that_fork_are_distilled(tool_folder, tmp_path):
+    rows = write(tmp_path / "rows.jsonl", [{"prompt": f"task {n}"} for n in range(4)])
+    folder = tool_folder(tool_model.DROPS_REASONING)
+    overrides = [f"{role}.model_name={folder}" for role in ("policy", "teacher")]
+    overrides += [f"data.train.data_path={rows}", f"logger.log_dir={tmp_path / 'run'}", "teacher.precision=float32"]
+    overrides += [
+        "distillation={max_num_steps:2,num_prompts_per_step:2,num_generations_per_prompt:4,max_rollout_turns:3}"
+    ]
+    overrides += ["env.user=tests.support.programs:two_more_turns", "policy.generation.max_new_tokens=8"]
+    local.run("distillation", overrides)
+    first, _ = jobs.read_lines(tmp_path / "run/metrics.jsonl")
+    assert first["train/branches_per_sample"] > 1 and abs(first["train/loss"]) < 1e-6

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from nemo_rl.cli import main
 from nemo_rl.errors import UserError
 from nemo_rl.policy.driver import Policy
-from tests.support import jobs, local, oracle, pairs, tiny
+from tests.support import jobs, local, oracle, pairs, tiny, towers
 from tests.support.data import write
 from tests.support.layouts import as_overrides, parse
 from tests.support.training import TOLERANCE
@@ -209,3 +209,11 @@ def test_what_is_no_reward_model_is_refused_with_the_remedy(run, model_folder, t
             local.run("grpo", [*job, override])
     with pytest.raises(UserError, match="no sequence classifier of cohere"):
         run("rm", model_folder("cohere"), folder="cohere")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_reward_model_with_a_tower_exports_with_the_runs_scores(run, export, tmp_path, family, lora):
+    logged = run("rm", towers.save_model(tmp_path / "start", family), extra=[f"policy.lora.enabled={lora}"])
+    expected = pairs.bradley_terry(pairs.load_classifier(export()), HELD_OUT)
+    assert oracle.error([logged[-1][f"validation/{name}"] for name in expected], list(expected.values())) < TOLERANCE

@@ -11,9 +11,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from nemo_rl.algorithms import grpo
+from nemo_rl.algorithms import distillation, grpo
 from nemo_rl.compose import compose
-from nemo_rl.config import GRPOJob
+from nemo_rl.config import DistillationJob, GRPOJob
 from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.generation.backends import engine_spec
@@ -28,6 +28,7 @@ from nemo_rl.weight_sync.sync import WeightSync
 from tests.support import jobs, oracle, tiny, vllm
 from tests.support.engines import Asked, generate, sampled, stops
 from tests.support.layouts import parse
+from tests.support.ranks import OneRank, resident_bytes
 from tests.support.training import TOLERANCE, config
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
@@ -197,3 +198,19 @@ def test_grpo_keeps_vllm_on_the_policys_weights_as_they_move(beside, model, tmp_
     metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert [row["train/grad_norm"] > 0 for row in metrics] == [True] * 3
     assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)
+
+
+def test_a_teacher_leaves_the_gpus_while_a_colocated_vllm_samples(beside, model, tmp_path):
+    @contextmanager
+    def start(shape, worker, engine, cluster, report, shared, teacher):
+        workers, teachers = beside(worker, shares_gpus=True), OneRank().build(*teacher.make.args)
+        send = workers.sync.to_generator
+        workers.sync.to_generator = lambda version: held.append(resident_bytes(teachers.worker)[0]) or send(version)
+        yield replace(workers, teacher=teachers)
+
+    held, overrides = [], [f"{role}.model_name={model()}" for role in ("policy", "teacher")]
+    overrides += ["distillation={max_num_steps:2,num_prompts_per_step:2,val_period:0}", *jobs.FEW_TOKENS[1:3]]
+    overrides += [f"logger.log_dir={tmp_path / 'run'}", "cluster.gpus_per_node=0"]
+    distillation.run(compose(DistillationJob, overrides), Caller(start_workers=start))
+    first, second = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert held == [0, 0] and abs(first["train/loss"]) < 1e-6 and second["train/token_mult_prob_error"] < 1.001

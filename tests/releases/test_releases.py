@@ -86,10 +86,11 @@ def test_every_key_keeps_its_default_and_every_recipe_its_values(offered):
         assert {key: now.get(key, ...) for key in expected} == {k: NOW_AUTO.get(k, v) for k, v in expected.items()}
 
 
-@each_release
-def test_every_metric_is_still_documented_and_logged(offered, runs, model_folder, processes):
+@pytest.mark.parametrize("release", RELEASES[:1])
+def test_every_metric_is_still_documented_and_logged(runs, model_folder, processes):
     """The resumed runs show all the others."""
-    assert set(offered["metrics"]) <= set(surface.documented_metrics())
+    metrics = {name for own in RELEASES for name in json.loads((own / "surface.json").read_text())["metrics"]}
+    assert metrics <= set(surface.documented_metrics())
     experts = [f"policy.model_name={model_folder('qwen3_moe')}", "policy.megatron_cfg.moe_aux_loss_coeff=0.1"]
     settings = ["policy.megatron_cfg.enabled=true", "sft={max_num_steps:1,val_period:0}", "logger.log_dir=experts"]
     local.run("sft", [*experts, *settings], processes(1))
@@ -97,9 +98,13 @@ def test_every_metric_is_still_documented_and_logged(offered, runs, model_folder
         "def score(completions, log_metric):\n    log_metric('score', 1)\n    return [0] * len(completions)\n"
     )
     local.run("grpo", [*jobs.tiny_job("model", Path("logs"), 1), "env.reward=logs.py:score"])
-    rows = [*jobs.read_lines("experts/metrics.jsonl"), *jobs.read_lines("logs/run/metrics.jsonl")]
-    rows += [row for run in runs.values() for row in run["metrics"]]
-    assert set(offered["metrics"]) <= {name.replace("/score", "/NAME") for row in rows for name in row}
+    local.run("grpo", [*jobs.tiny_job("model", Path("turns"), 1), "env.user=tests.support.programs:two_more_turns"])
+    rows = [row for run in ("experts", "logs/run", "turns/run") for row in jobs.read_lines(f"{run}/metrics.jsonl")]
+    stored = [run for own in RELEASES for run in json.loads((own / "runs.json").read_text()).values()]
+    rows += [row for run in stored for row in run["metrics"]]
+    assert metrics <= {
+        name.replace("/score", "/NAME").replace("/end_of_turn", "/REASON") for row in rows for name in row
+    }
 
 
 @each_release
