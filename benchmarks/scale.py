@@ -1,6 +1,6 @@
 """What must not grow with the model: `uv run benchmarks/scale.py`. It needs Linux.
 
-Two random models, ten times apart in size, each take six steps of GRPO with a save after every second, and are exported.
+Two random models, ten times apart in size, each take six steps of GRPO, save after every second, and are exported.
 """
 
 import json

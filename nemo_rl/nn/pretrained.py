@@ -96,9 +96,13 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False, tensors: Any 
     """
     disable_progress_bar()
     config, quantisation = _open_config(name)
+    kind = _auto_class(config, whole)
+    if tensors is not None:  # which only the model's own class takes
+        kind = type(skeleton(config, whole))
+        config = config.get_text_config() if kind.config_class is type(config.get_text_config()) else config
     with quantised.dequantising(config, quantisation, name):
         try:
-            loaded: Any = _auto_class(config, whole).from_pretrained(
+            loaded: Any = kind.from_pretrained(
                 name if tensors is None else None,
                 config=config,
                 state_dict=tensors,

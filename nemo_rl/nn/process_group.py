@@ -17,7 +17,7 @@ _TIMEOUT = "NEMO_RL_COLLECTIVE_TIMEOUT_SECONDS"
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where ranks meet: in a file, or else at a port. `seconds` is how long they wait for each other, then and later."""
+    """Where ranks meet: in a file, or else at a port. `seconds` is how long they ever wait for each other."""
 
     seconds: float
     file: str | None = None

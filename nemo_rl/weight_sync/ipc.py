@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -86,7 +86,8 @@ class Receiver:
 
     def receive(self, engine: Engine) -> bool:
         """Returns whether all has come."""
-        assert (policy := self._policy) is not None
+        policy = self._policy
+        assert policy is not None
         try:
             while message := policy.recv():
                 slot, contents, is_new = message
@@ -117,10 +118,7 @@ def _shared(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, 
     if device.type == "cuda":
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         return buffer, lambda engine: engine.send(reduce_tensor(buffer)[1])
-    # Not in /dev/shm, of which a container has little.
-    file = stack.enter_context(
-        open(os.memfd_create("refit")) if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
-    )
+    file = stack.enter_context(_nameless_file())
     os.ftruncate(file.fileno(), size)
 
     def share(engine: Connection) -> None:
@@ -128,6 +126,11 @@ def _shared(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, 
         send_handle(engine, file.fileno(), 0)
 
     return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8), share
+
+
+def _nameless_file() -> IO[bytes]:
+    """Not in /dev/shm, of which a container has little."""
+    return open(os.memfd_create("refit"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def _mapped(policy: Connection) -> Tensor:

@@ -107,8 +107,8 @@ def test_a_rank_reads_little_more_than_its_own_part(processes, model_folder, lay
         ("qwen3_next", {"layer_types": 2 * ["linear_attention", "linear_attention", "full_attention"]}, 3),
     ],
 )
-def test_the_self_check_keeps_the_first_layer_of_each_kind(model_folder, architecture, settings, kept):
-    keep_first_layers(model := oracle.load(model_folder(architecture, num_hidden_layers=6, **settings)))
+def test_the_self_check_keeps_the_first_layer_of_each_kind(tmp_path, architecture, settings, kept):
+    keep_first_layers(model := oracle.load(tiny.save_model(tmp_path, architecture, num_hidden_layers=6, **settings)))
     assert len(layers_of(model)) == kept and model(torch.tensor([[5, 6]]), use_cache=False).logits.isfinite().all()
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -90,7 +91,8 @@ def test_a_lost_replica_alone_is_replaced_and_refitted(actors, model, spec):
     os.kill(before[1], signal.SIGKILL)
     again = generate(sampler, groups, Sampling())
     sampler.close()
-    assert [(own.tokens, own.versions) for own in sum(again, [])] == [(o.tokens, o.versions) for o in sum(expected, [])]
+    for ours, theirs in zip(chain(*again), chain(*expected), strict=True):
+        assert (ours.tokens, ours.versions) == (theirs.tokens, theirs.versions)
     after = on_engines(actors, lambda *_: os.getpid())
     assert after[0] == before[0] and after[1] != before[1] and "Replacing its replica (1 of 1)" in said[0]
     sync.to_generator(4)

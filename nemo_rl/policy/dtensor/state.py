@@ -32,8 +32,8 @@ def save_state(model: nn.Module, optimizer: Optimizer, folder: str) -> Backgroun
             values[key] = entry
         elif key.startswith(OPTIMIZER):  # a group's are settings, which the config gives again
             raise UserError(
-                f"The optimizer keeps a {type(entry).__name__} as {key}, which a checkpoint cannot hold. Choose another "
-                "policy.optimizer.name, or set checkpointing.enabled=false."
+                f"The optimizer keeps a {type(entry).__name__} as {key}, which a checkpoint cannot hold. Choose "
+                "another policy.optimizer.name, or set checkpointing.enabled=false."
             )
     return BackgroundSave(folder, parts, values)
 
