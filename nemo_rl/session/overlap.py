@@ -68,7 +68,7 @@ class Overlap:
         if not self._config.age:
             return f"At age 0 the two take turns: raise {KEY}max_trajectory_age_steps."
         if refit > max(NOTABLE_SHARE, waiting) and not self._config.in_flight_weight_updates:
-            return f"Refits hold the trainer up. If they wait for running completions, set {KEY}in_flight_weight_updates=true."
+            return f"Refits take long. If they wait for completions, set {KEY}in_flight_weight_updates=true."
         if waiting > NOTABLE_SHARE and for_oldest > waiting / 2:
             return (
                 f"The slowest groups hold the trainer up: raise {KEY}max_trajectory_age_steps, or set "
