@@ -98,7 +98,8 @@ def test_every_metric_is_still_documented_and_logged(runs, model_folder, process
         "def score(completions, log_metric):\n    log_metric('score', 1)\n    return [0] * len(completions)\n"
     )
     local.run("grpo", [*jobs.tiny_job("model", Path("logs"), 1), "env.reward=logs.py:score"])
-    local.run("grpo", [*jobs.tiny_job("model", Path("turns"), 1), "env.user=tests.support.programs:two_more_turns"])
+    talk = ["env.user=tests.support.programs:two_more_turns", "env.reward=tests.support.programs:wordy"]
+    local.run("grpo", [*jobs.tiny_job("model", Path("turns"), 1), *talk])
     rows = [row for run in ("experts", "logs/run", "turns/run") for row in jobs.read_lines(f"{run}/metrics.jsonl")]
     stored = [run for own in RELEASES for run in json.loads((own / "runs.json").read_text()).values()]
     rows += [row for run in stored for row in run["metrics"]]
