@@ -1,4 +1,4 @@
-# Distillation for a laptop: a small model learns to answer sums as a larger one does, in a few minutes.
+# Distillation for a laptop: a small model learns to answer sums as a larger one does, in about eight minutes.
 # `nemo-rl distillation --cfg job` prints every key, and docs/configuration.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults

@@ -146,7 +146,7 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConf
     if isinstance(config, str) and _is_nemo_rls(OmegaConf.to_container(values)):
         raise UserError(
             f"{name} looks like a recipe of NVIDIA's NeMo RL. Convert it: nemo-rl import {config} --out FILE. A file "
-            "of ours has only the keys that it changes, and cannot have the key defaults."
+            f"of ours has only the keys that it changes{', and cannot have the key defaults' * ('defaults' in values)}."
         )
     for key in ("defaults", "recipe", "hydra"):
         if key in values:

@@ -86,7 +86,10 @@ def holds_messages(row: Row, column: str) -> bool:
 
 def _listed(value: Any, origin: str) -> Any:
     """Decode a column's JSON, and wrap a single message in a list."""
-    return [value] if isinstance(value, dict) and value.keys() & {"role", "from"} else unwrapped(value, origin)
+    if not isinstance(decoded := unwrapped(value, origin), dict):
+        return decoded
+    speakers = [decoded[key] for key in ("role", "from") if key in decoded]
+    return [decoded] if speakers and (decoded is value or str(speakers[0]).lower() in _ROLES) else decoded
 
 
 def read_options(row: Row) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from nemo_rl.data.rows import Row, unwrapped
 from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.errors import UserError
 
-_PROMPTS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, "context")
+PROMPTS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, "context")
 SHAPES = "prompt, chosen and rejected; chosen and rejected as whole conversations; or context and completions"
 
 
@@ -52,7 +52,7 @@ def ranked_sides(row: Row) -> Sides | None:
 def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversation], RowPrompt] | None:
     """Both conversations, each with the prompt as its `context`. None for two texts with no prompt."""
     row, columns = sides.row, (sides.chosen, sides.rejected)
-    prompt, answers = read_prompt(row, keys, _PROMPTS), [read_turns(row, own, "assistant") for own in columns]
+    prompt, answers = read_prompt(row, keys, PROMPTS), [read_turns(row, own, "assistant") for own in columns]
     if not any(turns[0]["role"] in ("system", "developer", "user") for turns in answers):
         if prompt is None and any(holds_messages(row, own) for own in columns):
             raise UserError(f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key.")
@@ -60,6 +60,8 @@ def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversatio
             return None
         if prompt.text is not None and not prompt.text.strip():
             raise UserError(f"{row.origin}: the prompt in {prompt.columns!r} is empty. Fill or remove the row.")
+        if prompt.whole and prompt.conversation.messages[-1]["role"] == "assistant":  # it repeats an answer
+            prompt = read_prompt(row, keys, PROMPT_COLUMNS) or prompt
         opening = prompt.conversation
         context = len(opening.messages)
         return [replace(opening, messages=opening.messages + turns, context=context) for turns in answers], prompt
@@ -69,11 +71,27 @@ def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversatio
     if any(turns[0]["role"] == "assistant" for turns in answers):
         raise UserError(f"{row.origin}: one answer is a whole conversation, and the other is not. Give both alike.")
     both = [own.conversation for own in wholes]
-    if prompt and prompt.text is None and (asked := prompt.conversation.messages) != both[0].messages[: len(asked)]:
-        raise UserError(
-            f"{row.origin}: {columns[0]!r} is a whole conversation that does not begin with {prompt.columns!r}. Give "
-            "the answers alone, or remove the prompt."
-        )
+    for column, own in zip(columns, both, strict=True):
+        if prompt and not _begins_with(own, prompt):
+            raise UserError(
+                f"{row.origin}: {column!r} is a whole conversation that does not begin with {prompt.columns!r}. Give "
+                "the answers alone, or remove the prompt."
+            )
     turns = zip(both[0].messages[:-1], both[1].messages[:-1], strict=False)
     context = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))
-    return [replace(own, context=context) for own in both], replace(wholes[0], read=prompt.read if prompt else [])
+    notes = ["with two different prompts"] * all(own["role"] != "user" for own in both[0].messages[:context])
+    found = replace(wholes[0], read=prompt.read if prompt else [], notes=notes)
+    return [replace(own, context=context) for own in both], found
+
+
+def _begins_with(conversation: Conversation, prompt: RowPrompt) -> bool:
+    """A column of text may be any of the questions, or have a template around them."""
+    if prompt.text is None:
+        asked = prompt.conversation.messages
+        asked = asked[:-1] if prompt.whole and asked[-1]["role"] == "assistant" else asked
+        return asked == conversation.messages[: len(asked)]
+    questions, text = (
+        [own["content"].strip() for own in conversation.messages if own["role"] == "user"],
+        prompt.text.strip(),
+    )
+    return any(text in own or own in text for own in questions)

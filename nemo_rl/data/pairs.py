@@ -1,5 +1,6 @@
 """Preference pairs as tokens. A pair is an `Example` of two sequences, the chosen and then the rejected."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,10 +13,10 @@ from nemo_rl.data.chat import Encoded, encode_answers
 from nemo_rl.data.config import Overlong
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.messages import read_turns
-from nemo_rl.data.pair_shapes import SHAPES, Sides, ranked_sides, read_conversations
+from nemo_rl.data.pair_shapes import PROMPTS, SHAPES, Sides, ranked_sides, read_conversations
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_integers
-from nemo_rl.data.rows import Row
+from nemo_rl.data.rows import Row, is_blank
 from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS, ColumnKeys
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.data.turn_ends import common_length
@@ -41,10 +42,12 @@ class PairConverter:
     pad_id: int | None = None  # which is never scored
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
-        if not (self.chosen_key or self.rejected_key) and all(row.get(name) is not None for name in _IDS[1:]):
+        if not (self.chosen_key or self.rejected_key) and _is_tokenised(row):
             return self._of_ids(row)
         if (sides := self._sides(row)).is_tie:
             return Converted(None, 0, [TIED])
+        if any(is_blank(sides.row.columns[column]) for column in (sides.chosen, sides.rejected)):
+            return Converted(None, 0, [EMPTY])
         if not (found := read_conversations(sides, keys)):
             return self._of_texts(sides, keys)
         conversations, prompt = found
@@ -67,8 +70,9 @@ class PairConverter:
         chosen = row.choose(self.chosen_key, CHOSEN_COLUMNS, "data.chosen_key")
         rejected = row.choose(self.rejected_key, REJECTED_COLUMNS, "data.rejected_key")
         named = Sides(row, chosen, rejected, [chosen, rejected]) if chosen and rejected else None
-        is_filled = named and row.get(named.chosen.strip().lower(), named.rejected.strip().lower()) is not None
-        if sides := named if is_filled else ranked_sides(row) or named:
+        if named and not all(is_blank(row.columns[column]) for column in named.read):
+            return named
+        if sides := ranked_sides(row) or named:  # a table of several shapes has blank columns of the others
             return sides
         raise UserError(
             f"{row.origin} is no preference pair: {row.listing}. Give {SHAPES}; or set data.chosen_key and "
@@ -77,6 +81,10 @@ class PairConverter:
 
     def _of_ids(self, row: Row) -> Converted:
         read = [str(row.find(name)) for name in _IDS if row.get(name) is not None]
+        if any(row.get(name) is None for name in _IDS[1:]):
+            return Converted(None, 0, [EMPTY])
+        if len(read) == 2 and (prompt_column := row.find(*PROMPTS)) and row.get(*PROMPTS) is not None:
+            raise UserError(f"{row.origin} has its answers as tokens, but {prompt_column!r} as text. Give prompt_ids.")
         *prompt, chosen, rejected = (read_integers(row, column).tolist() for column in read)
         opening = prompt[0] if prompt else []
         both = [Encoded(opening + own, [0.0] * len(opening) + [1.0] * len(own), []) for own in (chosen, rejected)]
@@ -86,10 +94,15 @@ class PairConverter:
         """Each text has the prompt in it, in whatever form, so no template is applied."""
         row, eos = sides.row, self.encoder.eos or ""
         texts = [read_turns(row, column, "assistant")[0]["content"] for column in (sides.chosen, sides.rejected)]
-        if not all(map(str.strip, texts)):
-            return Converted(None, 0, [EMPTY])
-        if (unread := extra_columns.unread(row, sides.read)) and texts[0].split()[0] != texts[1].split()[0]:
+        unread, opening = extra_columns.unread(row, sides.read), texts[0][: common_length(*texts)]
+        has_other_text = any(isinstance(row.columns[column], str) for column in unread)  # which may be the prompt
+        if not re.search("[\n:?.]" if has_other_text else ".", opening.strip()):
             raise UserError(f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key.")
+        if self.system_prompt or keys.template or keys.system or row.get("system", "system_prompt"):
+            raise UserError(
+                f"{row.origin} has two plain texts, which take no system message and no data.prompt_template. Give "
+                "the prompt a column of its own."
+            )
         ids = [self.encoder.encode(text.removesuffix(eos) + eos, self.max_length) for text in texts]
         shared = min(common_length(*ids), *(len(own) - 1 for own in ids))
         both = [Encoded(own, [0.0] * shared + [1.0] * (len(own) - shared), []) for own in ids]
@@ -122,6 +135,13 @@ class PairConverter:
         while len(ids) > 1 and ids[-1] == self.pad_id:
             ids.pop()
         return Example.of([*ids, 0], [0.0] * len(ids) + [1.0])
+
+
+def _is_tokenised(row: Row) -> bool:
+    """A row that has its answers as text too is read as tokens only if it has all three."""
+    if row.get(*CHOSEN_COLUMNS, *REJECTED_COLUMNS) is None:
+        return row.get(*_IDS[1:]) is not None
+    return all(row.get(name) is not None for name in _IDS)
 
 
 def pair_batch(pairs: Sequence[Example]) -> Batch:

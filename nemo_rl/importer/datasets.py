@@ -1,11 +1,13 @@
 """Rules for NeMo RL's data sets and prompt files."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.importer.verdicts import AS_HERE, OFF, Entry, Fate, dropped, refused, translated
+from nemo_rl.importer.recipe import Recipe
+from nemo_rl.importer.verdicts import AS_HERE, OFF, Entry, Fate, dropped, refused, to, translated
 
 # By NeMo RL's name: our keys of the source, which the recipe's own override.
 _HUB: dict[str, dict[str, str]] = {
@@ -33,6 +35,9 @@ _OWN: dict[str, dict[str, str]] = {
     "binarypreferencedataset": {},
 }
 _RENAMED = {"chat_key": "input_key", "prompt_key": "input_key"}
+# There a conversation that is learned gets these tokens, unless its template has put them in.
+_BOS = "{{ bos_token if bos_token and not text.startswith(bos_token) }}"
+_EOS = "{{ eos_token if messages[-1].role == 'assistant' and not text.rstrip().endswith(eos_token) }}"
 SOURCE_KEYS = ("dataset_name", "data_path", "subset", "split", "input_key", "output_key", *_RENAMED)
 
 
@@ -41,14 +46,15 @@ def source(entry: Entry) -> Fate:
     section, recipe = entry.key.rpartition(".")[0], entry.recipe
     if section == "data.default":
         return translated({}, "it fills in data.train and data.validation")
-    given = {
-        _RENAMED.get(name, name): value
-        for name in SOURCE_KEYS
-        if (value := recipe.get(f"{section}.{name}", recipe.get(f"data.default.{name}"))) is not None
-    }
+    found = {name: _setting(recipe, section, name) for name in SOURCE_KEYS}
+    given = {_RENAMED.get(name, name): value for name, value in found.items() if value is not None}
     if not given.keys() & {"dataset_name", "data_path"}:
         return dropped(OFF)
     name = str(given.pop("dataset_name", "ResponseDataset")).lower()
+    if name in _HUB and entry.name == "data_path" and entry.value:
+        return refused(f"dataset_name={name} would be read in its place. Set {section}.dataset_name=ResponseDataset")
+    if name == "gsm8k" and entry.name == "dataset_name" and _learns_bare_answers(recipe, section):
+        return refused(f"SFT learns its whole solutions here. If that will do, set {section}.extract_answer=false")
     if name in _HUB:
         values = _HUB[name] | {key: own for key, own in given.items() if key != "data_path"}
     elif name in _OWN and "data_path" in given:
@@ -63,35 +69,52 @@ def source(entry: Entry) -> Fate:
     if entry.name not in ("dataset_name", "data_path"):
         key = _RENAMED.get(entry.name, entry.name)
         return translated({f"{section}.{key}": values[key]}) if key in values else dropped(OFF)
-    system = {"data.system_key": "context"} if name == "squad" else {}
+    system = {"data.system_key": "context"} if name == "squad" and section == "data.train" else {}
     return translated({f"{section}.{key}": value for key, value in values.items()} | system)
+
+
+def _setting(recipe: Recipe, section: str, name: str) -> Any:
+    """A key that a data set has overrules `data.default`, even if it is null."""
+    own = recipe.get(section)
+    return own[name] if isinstance(own, Mapping) and name in own else recipe.get(f"data.default.{name}")
+
+
+def _learns_bare_answers(recipe: Recipe, section: str) -> bool:
+    return recipe.algorithm == "sft" and _setting(recipe, section, "extract_answer") is not False
 
 
 def _located(entry: Entry, given: dict[str, Any]) -> dict[str, Any]:
     """A `data_path` may also be an id on the hub."""
     path, columns = str(given["data_path"]), {key: own for key, own in given.items() if key.endswith("_key")}
     if found := entry.recipe.find(path):
-        return {"data_path": str(found), **columns}
+        split = {"split": given["split"]} if found.is_dir() and "split" in given else {}
+        return {"data_path": str(found), **columns, **split}
     if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", path) and not Path(path).suffix[1:].isalpha():
         return {"dataset_name": path, "split": "train"} | {key: own for key, own in given.items() if key != "data_path"}
     return {"data_path": path, **columns}
 
 
 def held_out(entry: Entry) -> Fate:
+    if entry.key.startswith("data.validation") or entry.value != _setting(entry.recipe, "data.train", entry.name):
+        return dropped("only data.train's counts")
     if entry.recipe.get("data.validation") and entry.value:
-        return dropped("data.validation is validated on, so these rows are trained on")
-    return Fate("carried", {entry.key: entry.value or 0})
+        return translated({}, "data.validation alone is validated on, so these rows are trained on")
+    return to("data.train.{}", lambda size: size or 0)(entry)
 
 
 def of_training(entry: Entry, key: str, value: Any) -> Fate:
     """One setting serves all data here, so it is the training set's."""
-    name = entry.name
-    if entry.value != entry.recipe.get(f"data.train.{name}", entry.recipe.get(f"data.default.{name}")):
+    if entry.value != _setting(entry.recipe, "data.train", entry.name):
         return dropped("data.train's applies to all data")
     return translated({key: value}) if value else dropped(OFF)
 
 
 def column(entry: Entry) -> Fate:
+    if entry.key.startswith("data.validation") and entry.value not in (
+        None,
+        _setting(entry.recipe, "data.train", entry.name),
+    ):
+        return refused("one name serves all data here, and data.train has another")
     return of_training(entry, f"data.{entry.name}", entry.value)
 
 
@@ -112,13 +135,25 @@ def system_prompt_file(entry: Entry) -> Fate:
 
 def chat_template(entry: Entry) -> Fate:
     if entry.value is None:  # which there means none
-        return translated({entry.key: "{% for message in messages %}{{ message.content }}{% endfor %}"})
-    if entry.value.lower() == "default":
+        text: str | None = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    elif entry.value.lower() == "default":
         return dropped(AS_HERE)
-    if "{" in entry.value:
-        return Fate("carried", {entry.key: entry.value})
-    text = _text(entry)
-    return translated({entry.key: text}) if text else refused("the file was not found")
+    elif not (text := entry.value if "{" in entry.value else _text(entry)):
+        return refused("the file was not found")
+    adds = [
+        entry.recipe.get(f"data.add_{end}", True) and not entry.recipe.get("policy.generation")
+        for end in ("bos", "eos")
+    ]
+    if any(adds):
+        text = f"{{% set text %}}{text}{{% endset %}}{_BOS * adds[0]}{{{{ text }}}}{_EOS * adds[1]}"
+    return to(entry.key, lambda _: text)(entry)
+
+
+def special_token(entry: Entry) -> Fate:
+    template = entry.recipe.get("policy.tokenizer", {}).get("chat_template", "default")
+    if str(template).lower() == "default" or entry.recipe.get("policy.generation"):
+        return dropped("the model's template has its own special tokens")
+    return translated({}, "with policy.tokenizer.chat_template")
 
 
 def _text(entry: Entry) -> str | None:

@@ -36,7 +36,7 @@ def _lacks(what: str) -> KeyRule:
 type Lines = list[tuple[str, KeyRule]]
 
 _LOOP: Lines = [
-    ("max_num_steps max_num_epochs", lambda entry: to(entry.key, lambda n: n if n and n > 0 else None)(entry)),
+    ("max_num_steps max_num_epochs", special.limit),
     ("val_period", lambda entry: to(entry.key, lambda steps: max(0, steps or 0))(entry)),
     ("max_val_samples", lambda entry: to(entry.key, lambda count: count or None)(entry)),
     ("max_rollout_turns", only(1, lacking="a turn after the first, without tools or an environment of ours,")),
@@ -62,6 +62,7 @@ _SOURCE: Lines = [
     ("env_name", special.math_reward),
     ("processor", only("math_hf_data_processor", "sft_processor", lacking="this processor")),
     ("tool_key", only("tools", lacking="another name for the column of tools")),
+    ("extract_answer", _part_of("its data set")),
     ("seed", drop("which rows are held out follows from the data alone")),
 ]
 TABLE: dict[str, Lines] = {
@@ -144,7 +145,9 @@ TABLE: dict[str, Lines] = {
         ("precision", same_as("policy.precision", "a generator in another precision than the policy")),
         ("kv_cache_dtype", lambda entry: dropped(AS_HERE) if entry.value == "auto" else _as_vllm_argument(entry)),
         ("logprobs_mode", only("processed_logprobs", lacking="another kind of logprobs")),
-        ("*", _SPEED),
+        ("*_parallel* async_engine enable_prefix_caching env_vars* use_deep_gemm reset_encoder_cache_*", _SPEED),
+        ("num_*_layers_in_bf16 pow2_* quantization_ignored_*", drop("only for a generator in FP8")),
+        ("*metrics_logger* use_tqdm *http_* zmq_* skip_tokenizer_init load_format", _SPEED),
     ],
     "policy.generation": [
         ("temperature top_p stop_strings stop_token_ids colocated.enabled", carry),
@@ -189,7 +192,8 @@ TABLE: dict[str, Lines] = {
     "data": [
         ("shuffle", carry),
         ("max_input_seq_length", special.input_length),
-        ("add_bos add_eos add_generation_prompt", drop("the template and tokenizer decide where an answer lies")),
+        ("add_bos add_eos", datasets.special_token),
+        ("add_generation_prompt", drop("the template decides where an answer begins")),
         ("train validation", _lacks("a list of data sets (join them into one folder of files)")),
         ("num_workers", _SPEED),
     ],
@@ -209,29 +213,31 @@ TABLE: dict[str, Lines] = {
     "async_rl": [("*", _lacks("this scheduler of rollouts (grpo.async_grpo is)"))],
 }
 _COLOCATED = "policy.generation.colocated.enabled"
-# In these, `enabled: false` does not put the other keys out of use.
-_READ_WHEN_OFF = ("policy.generation.colocated",)
-# The policy's keys that a teacher has too. The rest of its section is for training or sampling.
+# These count even beside `enabled: false`.
+_READ_WHEN_OFF = "policy.generation.colocated.* checkpointing.enabled"
+# The policy's keys that a teacher has too, and those that say how a model trains or samples.
 _OF_TEACHER = (
     "model_name precision train_micro_batch_size hf_config_overrides.* megatron_cfg.enabled "
     "*_cfg.sequence_parallel dtensor_cfg.*_parallel_size dtensor_cfg.cpu_offload megatron_cfg.*_parallel_size"
 )
+_OF_TRAINING = "generation.* *optimizer* *scheduler* *.lora_cfg.* *.peft.* *.moe_* *.mtp_* draft.* tokenizer.*"
 
 
 def fate(entry: Entry) -> Fate:
     recipe, parts = entry.recipe, entry.key.split(".")
     sections = [".".join(parts[:count]) for count in range(1, len(parts))]
-    off = [own for own in sections if recipe.get(f"{own}.enabled") is False and own not in _READ_WHEN_OFF]
-    if off and entry.key != "checkpointing.enabled":
+    if any(recipe.get(f"{own}.enabled") is False for own in sections) and not _matches(entry.key, _READ_WHEN_OFF):
         return dropped("in a section that is off")
     on_megatron = recipe.get(f"{parts[0]}.megatron_cfg.enabled")
     if on_megatron and parts[1:2] in (["optimizer"], ["scheduler"], ["dtensor_cfg"], ["max_grad_norm"]):
         return dropped("for the other worker")
     if parts[0] != "teacher":
         return _rule(entry.key)(entry)
-    if not _matches(key := entry.key.removeprefix("teacher."), _OF_TEACHER):
-        return dropped("the teacher neither trains nor samples")
-    return _rule(f"policy.{key}")(entry)
+    key = entry.key.removeprefix("teacher.")
+    own = None if _matches(key, _OF_TRAINING) else _rule(f"policy.{key}")(entry)
+    if own and (own.kind == "refused" or _matches(key, _OF_TEACHER)):
+        return own
+    return dropped("for training, sampling, speed or rounding, and not for a teacher")
 
 
 def _rule(key: str) -> KeyRule:

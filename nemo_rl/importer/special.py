@@ -16,7 +16,13 @@ _MEGATRON_LAYERS = {
 
 
 def max_new_tokens(entry: Entry) -> Fate:
-    return to(entry.key, lambda tokens: min(tokens, entry.recipe.get(_LENGTH)))(entry)
+    return to(entry.key, lambda tokens: min(filter(None, (tokens, entry.recipe.get(_LENGTH)))))(entry)
+
+
+def limit(entry: Entry) -> Fate:
+    if entry.value == 0:
+        return refused("a run takes at least one step")
+    return to(entry.key, lambda count: count if count and count > 0 else None)(entry)
 
 
 def engine_length(entry: Entry) -> Fate:
@@ -69,17 +75,21 @@ def expert_size(entry: Entry) -> Fate:
 
 def for_experts(entry: Entry) -> Fate:
     """Megatron's balancing of experts, which recipes of dense models set too."""
-    if not entry.value or entry.value == "none":
+    kind, weight = entry.beside("moe_router_load_balancing_type", "none"), entry.beside("moe_aux_loss_coeff")
+    is_loss = entry.name != "moe_router_bias_update_rate"
+    if not entry.value or (is_loss and (kind == "none" or weight == 0)):
         return dropped(OFF)
-    if entry.beside("expert_model_parallel_size", 1) > 1:
-        return refused("this way of balancing experts is not offered; policy.megatron_cfg.moe_aux_loss_coeff is")
+    if is_loss and weight and kind == "seq_aux_loss":
+        return translated({"policy.megatron_cfg.moe_aux_loss_coeff": weight})
+    if (is_loss and weight) or entry.beside("expert_model_parallel_size", 1) > 1:
+        return refused("experts are balanced here only by moe_router_load_balancing_type=seq_aux_loss, with a weight")
     return dropped("only for a model with experts, and the recipe splits none")
 
 
 def lora_targets(entry: Entry) -> Fate:
     if not entry.value or entry.beside("match_all_linear"):
         return dropped(AS_HERE)
-    names = [name.lstrip("*").lstrip(".") for name in entry.value]
+    names = [name.removeprefix("*.") for name in ([entry.value] if isinstance(entry.value, str) else entry.value)]
     if any("*" in name for name in names):
         return refused("layers are chosen by the endings of their names, not by patterns")
     return translated({"policy.lora.target_modules": [own for n in names for own in _MEGATRON_LAYERS.get(n, [n])]})

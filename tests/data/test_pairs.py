@@ -32,6 +32,15 @@ def shapes(question, good, bad):
         "messages": {"prompt": asked, "chosen": yes, "rejected": no},
         "whole": {"chosen": asked + yes, "rejected": asked + no},
         "whole with its prompt": {"prompt": question, "chosen": asked + yes, "rejected": asked + no},
+        "messages as cells": {"prompt": question, "chosen": json.dumps(yes[0]), "rejected": json.dumps(no[0])},
+        "text beside messages": {"prompt": question, "messages": asked + yes, "chosen": good, "rejected": bad},
+        "text beside stray ids": {
+            "prompt": question,
+            "chosen": good,
+            "rejected": bad,
+            "chosen_ids": [5],
+            "rejected_ids": [6],
+        },
         "whole beside messages": {
             "prompt": question,
             "messages": asked + yes,
@@ -139,12 +148,26 @@ def test_rows_that_teach_nothing_or_do_not_fit_are_counted(tmp_path, for_scores)
         load(path, 20, overlong="error")
 
 
+def test_an_empty_answer_is_dropped_in_any_shape(tmp_path):
+    rows = shapes("1?", "2", "3")
+    rows = [rows["text"], rows["whole"] | {"rejected": None}, rows["ids"] | {"chosen_ids": []}]
+    assert (
+        "2 dropped, as an answer is empty"
+        in load(write(tmp_path / "a.jsonl", rows)).summaries["data.train"].describe()[1]
+    )
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"prompt": "1?", "completion": "2"}, "is no preference pair"),
         ({"ask": "1?", "chosen": "2", "rejected": "3"}, "has no prompt"),
         ({"chosen": [turn("assistant", "2")], "rejected": [turn("assistant", "3")]}, "has no prompt"),
+        ({"chosen": "2", "rejected": "3"}, "has no prompt"),
+        ({"task": "1+1", "chosen": "it is 2", "rejected": "it is 0"}, "has no prompt"),
+        ({"system": "be", "chosen": "h: 1 r: 2", "rejected": "h: 1 r: 3"}, "take no system message"),
+        ({"prompt": "hi", "chosen_ids": [5, 6], "rejected_ids": [8, 9]}, "Give prompt_ids"),
+        (shapes("1?", "2", "3")["whole"] | {"prompt": "a document"}, "does not begin with"),
         ({"prompt": " ", "chosen": "2", "rejected": "3"}, "is empty"),
         ({"prompt": "1?", "chosen": shapes("1?", "2", "3")["whole"]["chosen"], "rejected": "3"}, "Give both alike"),
         (shapes("1?", "2", "3")["whole"] | {"prompt": [turn("user", "5?")]}, "does not begin with"),

@@ -9,7 +9,7 @@ from nemo_rl.compose import compose
 from nemo_rl.config import ALGORITHMS, GRPOJob
 from nemo_rl.errors import UserError
 from nemo_rl.policy.optimizer import lr_factor
-from tests.support import jobs, local
+from tests.support import jobs, local, tiny
 from tests.support.data import write
 
 COMMON = """
@@ -151,11 +151,46 @@ def test_a_schedule_gives_the_rates_of_torchs(imported, name, settings):
         "policy.scheduler=[5]",
         "data.train.dataset_name=Unheard",
         "data.default.env_name=code",
+        "data.train.data_path=mine.jsonl",
+        "data.validation.chosen_key=other",
+        "grpo.max_num_steps=0",
+        "policy.generation.vllm_cfg.quantization=awq",
+        "teacher.quant_cfg=NVFP4",
         "data.default.system_prompt_file=missing.txt",
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(imported, override):
     assert f"\n  {override}: " in imported(GRPO, override)
+
+
+def test_a_data_sets_own_key_overrules_the_default_even_if_null(imported):
+    job, _ = imported(GRPO, "data.train.prompt_file=null", "data.default.split_validation_size=0.1")
+    assert (job.data.prompt_template, job.data.train.split_validation_size) == (None, 0.1)
+
+
+def test_only_the_auxiliary_loss_of_each_sequence_is_carried_over(imported):
+    keys = [f"policy.megatron_cfg.{key}" for key in ("enabled=true", "moe_aux_loss_coeff=0.01")]
+    kind = "policy.megatron_cfg.moe_router_load_balancing_type="
+    assert imported(GRPO, *keys, kind + "seq_aux_loss")[0].policy.megatron_cfg.moe_aux_loss_coeff == 0.01
+    assert imported(GRPO, *keys, kind + "none")[0].policy.megatron_cfg.moe_aux_loss_coeff == 0
+    assert f"{kind}aux_loss: " in imported(GRPO, *keys, kind + "aux_loss")
+
+
+@pytest.mark.parametrize(
+    ("template", "override", "expected"),
+    [
+        (None, "data.shuffle=true", "<s>12</s>"),
+        (None, "data.add_bos=false", "12</s>"),
+        ("{% for m in messages %}{{ m.content }}:{% endfor %}", "data.add_eos=false", "<s>1:2:"),
+        (tiny.TEMPLATE, "data.add_eos=true", "<s>u:1</s>a:2</s>"),
+    ],
+)
+def test_a_recipes_template_gets_the_special_tokens_that_it_lacks(imported, template, override, expected):
+    recipe = {"defaults": "../common.yaml", "sft": {"seed": 1}, "policy": {"tokenizer": {"chat_template": template}}}
+    job, _ = imported(yaml.dump(recipe), override, algorithm="sft")
+    turns = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}]
+    assert tiny.tokenizer(job.policy.tokenizer.chat_template).apply_chat_template(turns, tokenize=False) == expected
+    assert "extract_answer=false" in imported(yaml.dump(recipe), "data.train.dataset_name=gsm8k", algorithm="sft")
 
 
 def test_a_key_that_we_lack_is_harmless_where_it_is_off(imported):
