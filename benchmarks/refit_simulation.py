@@ -22,7 +22,7 @@ CARD = 40e9  # bytes a second: 80% of a GPU's own 400 Gb/s
 NODE = 240e9  # of a collective in which all 8 GPUs of each node take part, so over all its cards and NVLink
 COPY = 1.2e12  # within a GPU
 HOP = 5e-6  # seconds for each rank of a ring
-TENSOR = 150e-6  # of vLLM's Python for each tensor
+TENSOR = 120e-6  # of vLLM's Python for each tensor, which takes about 100e-6 with tiny ones on a CPU
 
 type Station = Callable[[int, int], float]  # the seconds that it takes for a bucket of so many bytes and tensors
 
@@ -57,11 +57,11 @@ def main() -> None:
     def alone(size: int, _: int) -> float:
         return size / CARD + 512 * HOP
 
-    def to_all(size: int, count: int) -> float:
-        return gather(size, count) + size / NODE + 1024 * HOP * len(weights) / len(sent)
-
+    # A stage's ranks serve engines too, so their gathers overlap with nothing. The next broadcast overlaps with loading.
+    broadcasts = total / NODE + 1024 * HOP * len(list(buckets(weights.items(), BUCKET_BYTES["cuda"])))
+    loads = seconds(sent, [(lambda size, _: size / COPY, 1), (load, 1)], SLOTS)
     cases = {
-        "Colocated on 1,024 GPUs, by ipc": seconds(sent, [(to_all, 1), (load, 1)], SLOTS),
+        "Colocated on 1,024 GPUs, by ipc": gather(total, tensors) + max(broadcasts, loads),
         "To 512 GPUs of its own, by nccl": seconds(sent, [(gather, 1), (lane, MOST_LANES), (load, 1)], MOST_LANES + 2),
         "The same with one sender": seconds(sent, [(gather, 1), (alone, 1), (load, 1)], 3),
     }

@@ -31,9 +31,9 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
     assert [subject for subject in verdicts if verdicts[subject] == "ok"] == [
         "shared memory",
         "workers",
-        "refit by object_store",
+        "refit by ipc",
     ]
-    assert {"driver", "kernel rope", "NCCL", "vLLM's sleep and wake", "refit by ipc", "refit by nccl"} < {*verdicts}
+    assert {"driver", "kernel rope", "NCCL", "vLLM's sleep and wake", "refit by nccl"} < {*verdicts}
 
 
 @pytest.mark.slow

@@ -138,7 +138,7 @@ def publish(partial: Path, step: int) -> None:
 
 
 def abandon(partial: Path, is_logged: bool) -> None:
-    """Free its room. If the log shows the step as saved, the empty folder stays, for `is_accounted_for`."""
+    """Free its room. If the log may show the step as saved, the empty folder stays, for `is_accounted_for`."""
     for path in partial.glob("*") if is_logged else [partial]:
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 

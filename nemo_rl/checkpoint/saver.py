@@ -109,7 +109,8 @@ class Saver:
             self.policy.start_save(partial / STATE)
             self.write_model_files(partial / MODEL_FILES)
             self._write_more(partial)
-            seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        with self._writing(partial, is_logged=True):
             yield add
         thread = ThreadPoolExecutor(1)
         self._pending = thread.submit(self._finish, partial, replace(record, metrics=record.metrics | late_metrics))

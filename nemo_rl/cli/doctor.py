@@ -84,11 +84,10 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
 
     def rehearsal(transport: str) -> dict[str, str | None]:
         own = {"refit_transport": transport, "enforce_eager": True, "gpu_memory_utilization": 0.2} if has_vllm else {}
-        colocated = transport == "ipc" or (transport == "gloo" and gpus > 0)
-        config = GenerationConfig.model_validate({"vllm_cfg": own, "colocated": {"enabled": colocated}})
+        config = GenerationConfig.model_validate({"vllm_cfg": own, "colocated": {"enabled": transport != "nccl"}})
         return rehearse(folder, gpus, config)
 
-    faults = rehearsal("gloo")
+    faults = rehearsal(first := "gloo" if gpus else "ipc")
 
     def stage(subject: str, name: str, success: str, remedy: str = "", skipped: str | None = None) -> Finding:
         if skipped or name not in faults:
@@ -99,13 +98,12 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
     yield stage("workers", "start", "Ray starts the policy and the generator")
     remedy = "Run again with NCCL_DEBUG=INFO. On some machines NCCL_P2P_DISABLE=1 helps."
     yield stage("NCCL", "collective", f"a sum over {gpus} ranks is right", remedy, None if gpus else lacking)
-    yield stage("refit by gloo", "refit", agrees, "Check the loopback interface, and the versions in uv.lock.")
+    yield stage(f"refit by {first}", "refit", agrees, "Check the loopback interface, and the versions in uv.lock.")
     remedy = "Unset PYTORCH_CUDA_ALLOC_CONF, or set policy.generation.colocated.enabled=false."
     yield stage("vLLM's sleep and wake", "sleep", "it frees its memory, and generates again", remedy, lacking)
-    for transport, skipped in {
-        "ipc": lacking if gpus else None,
-        "nccl": lacking or (None if gpus > 1 else "it needs two GPUs"),
-    }.items():
+    others = {"ipc": lacking} if gpus else {}
+    others["nccl"] = lacking or (None if gpus > 1 else "it needs two GPUs")
+    for transport, skipped in others.items():
         if skipped or any(faults.values()):
             yield Finding(f"refit by {transport}", "skipped", skipped or "an earlier check failed")
         else:

@@ -42,10 +42,12 @@ class Parallelism:
         """The smallest world size. Experts are spread over data shards, so they need no axis of their own."""
         return self.tensor * self.pipeline * lcm(self.context, self.expert, self.shard)
 
-    @property
-    def microbatch_multiple(self) -> int:
-        """With virtual stages, a data shard's microbatches go round the pipeline in groups of this size."""
-        return self.pipeline if self.virtual > 1 else 1
+    def microbatches(self, needed: int) -> int:
+        """How many a data shard must have. With virtual stages they go round the pipeline in groups of one a stage.
+
+        Megatron 0.21 hangs on a single group, where some stages are still warming up while others send both ways.
+        """
+        return max(2, -(-needed // self.pipeline)) * self.pipeline if self.virtual > 1 and needed else needed
 
     def data_shards(self, ranks: int) -> int:
         return ranks // (self.tensor * self.pipeline)

@@ -4,13 +4,13 @@ A plan is a pure function of its arguments, and keeps these invariants:
 
 - Every sequence that has a target is in exactly one microbatch.
 - No microbatch exceeds the mode's budget, padding included.
-- Every data shard has the same number of microbatches, which `multiple` divides.
+- Every data shard has the same number of microbatches, as `rounded` raises it.
 - The shards of a context-parallel group have their common microbatch at the same place in their lists.
 - A microbatch has the smallest group that holds its longest sequence, and divides evenly among its shards.
 - A shard gets an empty filler only when each sequence of its smallest groups has a microbatch to itself.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from nemo_rl.batch import Batch
 from nemo_rl.packing.balance import FlopsModel, divide
-from nemo_rl.packing.modes import Mode, Packed, round_up
+from nemo_rl.packing.modes import Mode, Packed
 from nemo_rl.packing.prefixes import PrefixTree
 
 
@@ -55,7 +55,13 @@ class Plan:
         return [sum(microbatch.flops / microbatch.context for microbatch in own) for own in self.shards]
 
 
-def plan(batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, shards: int = 1, multiple: int = 1) -> Plan:
+def plan(
+    batch: Batch,
+    modes: Mode | Mapping[int, Mode],
+    flops: FlopsModel,
+    shards: int = 1,
+    rounded: Callable[[int], int] = int,
+) -> Plan:
     """Plan for `shards` data shards. Under context parallelism, `modes` has one mode per group size, largest first.
 
     The longest sequences are placed first, on the largest groups, and the shorter ones even out the load.
@@ -74,7 +80,7 @@ def plan(batch: Batch, modes: Mode | Mapping[int, Mode], flops: FlopsModel, shar
         cuts = [[own.subset(members) for members in mode.cut(own)] for own in trees]
         if not smaller:
             count = max(len(a) + len(b) for a, b in zip(leaders, cuts, strict=True))
-            count = round_up(count, multiple)
+            count = rounded(count)
             cuts = [_split(pieces, count - len(own), flops) for own, pieces in zip(leaders, cuts, strict=True)]
             cuts = [p + [tree.subset([])] * (count - len(own) - len(p)) for own, p in zip(leaders, cuts, strict=True)]
         for group, pieces in enumerate(cuts):

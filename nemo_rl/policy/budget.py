@@ -77,4 +77,4 @@ class Budget:
         batch = batch.with_targets(weight=torch.zeros(batch.num_targets))
         mode = choose_modes(self._config.with_budget(True, tokens), True, self._capabilities)[context]
         largest = plan(batch, {context: mode}, FlopsModel(), context).microbatches[0]
-        return [(batch.select(largest.sequences), largest)] * round_up(count, parallel.microbatch_multiple)
+        return [(batch.select(largest.sequences), largest)] * parallel.microbatches(count)

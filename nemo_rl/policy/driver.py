@@ -130,7 +130,7 @@ class Policy:
         while True:
             parallel, modes = self.config.parallelism, self._budget.modes(batch, training)
             shards = parallel.data_shards(self.workers.size)
-            planned = plan(batch, modes, self.capabilities.flops, shards, parallel.microbatch_multiple)
+            planned = plan(batch, modes, self.capabilities.flops, shards, parallel.microbatches)
             work = self._by_rank(for_plan(planned) if for_plan else batch, planned)
             try:
                 self._in_pass = True

@@ -175,8 +175,8 @@ def _judged(
         parts_gib={name: _gib(size) for name, size in parts.items()},
         generator=_described(generator) if generator else None,
         microbatch_tokens=report.tokens,
-        flops=report.microbatch.flops // job.policy.parallelism.microbatch_multiple,
-        other_bytes=report.microbatch.moved.total() // job.policy.parallelism.microbatch_multiple,
+        flops=report.microbatch.flops // job.policy.parallelism.microbatches(1),
+        other_bytes=report.microbatch.moved.total() // job.policy.parallelism.microbatches(1),
         advice=advice,
         notes=notes,
     )

@@ -12,7 +12,6 @@ from nemo_rl.batch import Batch
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
 from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.modes import round_up
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import budget_sections, choose_modes
 from nemo_rl.policy.budget import Budget
@@ -23,7 +22,7 @@ from nemo_rl.simulation.processes import Report, Setup
 from nemo_rl.simulation.stand_ins import stand_in
 from nemo_rl.weight_sync.buckets import contents_of, size_of
 from nemo_rl.weight_sync.ipc import SLOTS
-from nemo_rl.weight_sync.stream import Stream, StreamSpec
+from nemo_rl.weight_sync.stream import BucketStream, StreamSpec
 
 
 def run_rank(setup: Setup, meter: Meter) -> Report:
@@ -44,7 +43,7 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
         return meter.take()
 
     built, start, full = live(), meter.take(), full_microbatch(config, capabilities)
-    group = parallel.microbatch_multiple  # the fewest microbatches of a pass
+    group = parallel.microbatches(1)  # the fewest of a pass
     if not config.is_trained:
         tokens = prod(full[0][1].shape) // parallel.context
         worker.forward([*full] * group, setup.outputs, False)
@@ -55,7 +54,7 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
     stepped, _ = live(), meter.take()
     if setup.shares_prefixes and capabilities.can_pack and config.sequence_packing.enabled:
         full = Budget(config, capabilities).heavy(full_tokens, 1)
-    accumulation = train([*full] * round_up(parallel.pipeline + 1, group))
+    accumulation = train([*full] * parallel.microbatches(parallel.pipeline + 1))
     worker.step(1.0)
     step = meter.take()
 
@@ -63,7 +62,7 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
         worker.offload(keep_weights=True)
     meter.take()
     if setup.refits:
-        _refit(Stream(worker, StreamSpec(setup.stored_as)), setup.offloads)
+        _refit(BucketStream(worker, StreamSpec(setup.stored_as)), setup.offloads)
     if setup.offloads:
         worker.offload(keep_weights=False)
     refit = meter.take()
@@ -74,7 +73,7 @@ def run_rank(setup: Setup, meter: Meter) -> Report:
     return Report(full_tokens, start, microbatch, accumulation, step, refit, *sizes, capabilities.fallback)
 
 
-def _refit(stream: Stream, from_all_stages: bool) -> None:
+def _refit(stream: BucketStream, from_all_stages: bool) -> None:
     """The memory of a sender, which has two buffers whatever its transport."""
     buffers: deque[Tensor] = deque(maxlen=SLOTS)
     for bucket in stream.buckets(stream.all_weights() if from_all_stages else stream.worker.weights()):

@@ -21,7 +21,7 @@ from nemo_rl.generation.protocol import Engine
 from nemo_rl.nn.device import local_device
 from nemo_rl.nn.process_group import Rendezvous
 from nemo_rl.weight_sync.buckets import Contents, contents_of, pack, size_of, unpack
-from nemo_rl.weight_sync.stream import Stream
+from nemo_rl.weight_sync.stream import BucketStream
 
 MOST_LANES = 8  # the network cards of a node
 _PLAN = "plan"
@@ -58,10 +58,10 @@ class _Lanes:
             self._groups.popitem()[1].abort()
 
 
-class Sender:
+class LaneSender:
     """Every rank of the policy has one, though most have nothing to do."""
 
-    def __init__(self, stream: Stream, route: Route) -> None:
+    def __init__(self, stream: BucketStream, route: Route) -> None:
         self._stream, stages, rank = stream, stream.listing.stages, stream.rank_in_stage
         self._count, group = min(MOST_LANES, stream.ranks_per_stage), stream.listing.group_size
         self._gathers, self._lanes = rank // group * group < self._count, None
@@ -99,7 +99,7 @@ class Sender:
         return _arrives(under_way, lanes)
 
 
-class Receiver:
+class LaneReceiver:
     def __init__(self, route: Route, rank: int) -> None:
         store = route.rendezvous.open(is_host=False)
         stages, self._count, self._limit, self._plan = json.loads(store.get(_PLAN))

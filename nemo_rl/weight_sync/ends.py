@@ -6,14 +6,14 @@ from typing import Any
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.policy.protocol import PolicyWorker
 from nemo_rl.weight_sync import broadcast, ipc
-from nemo_rl.weight_sync.stream import Stream, StreamSpec
+from nemo_rl.weight_sync.stream import BucketStream, StreamSpec
 
 type State = dict[str, Any]
 
 
 def listen(engine: Engine, state: State) -> str:
     _close(state)
-    state["end"] = ipc.Receiver()
+    state["end"] = ipc.IpcReceiver()
     return state["end"].address
 
 
@@ -23,13 +23,13 @@ def accept(engine: Engine, state: State) -> None:
 
 def join_as_receiver(engine: Engine, state: State, route: broadcast.Route, rank: int) -> None:
     _close(state)
-    state["end"] = broadcast.Receiver(route, rank)
+    state["end"] = broadcast.LaneReceiver(route, rank)
 
 
 def join_as_sender(worker: PolicyWorker, state: State, spec: StreamSpec, to: broadcast.Route | Sequence[str]) -> None:
     _close(state)
-    stream = Stream(worker, spec)
-    state["end"] = broadcast.Sender(stream, to) if isinstance(to, broadcast.Route) else ipc.Sender(stream, to)
+    stream = BucketStream(worker, spec)
+    state["end"] = broadcast.LaneSender(stream, to) if isinstance(to, broadcast.Route) else ipc.IpcSender(stream, to)
 
 
 def send(worker: PolicyWorker, state: State) -> bool:

@@ -19,14 +19,14 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from nemo_rl.base import progress
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.weight_sync.buckets import contents_of, pack, size_of, unpack
-from nemo_rl.weight_sync.stream import Stream
+from nemo_rl.weight_sync.stream import BucketStream
 
 SLOTS = 2
 _DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`. The two processes number their GPUs differently
 
 
-class Sender:
-    def __init__(self, stream: Stream, addresses: Sequence[str]) -> None:
+class IpcSender:
+    def __init__(self, stream: BucketStream, addresses: Sequence[str]) -> None:
         """`addresses` are those of the engines that this rank serves."""
         self._stream, self._engines, self._count = stream, list[Connection](), len(addresses)
         self._slots: dict[int, Tensor] = {}
@@ -73,7 +73,7 @@ class Sender:
                 self._engines.remove(connection)
 
 
-class Receiver:
+class IpcReceiver:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()  # which only this user can enter
         self.address = os.path.join(self._folder.name, "refit")
@@ -143,4 +143,4 @@ def _mapped(policy: Connection) -> Tensor:
 
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":  # the other process is outside the order of this one's stream
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()

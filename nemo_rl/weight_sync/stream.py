@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from nemo_rl.base import progress
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.weight_files import buckets
 from nemo_rl.policy.protocol import PolicyWorker
-from nemo_rl.weight_sync.buckets import BUCKET_BYTES
+from nemo_rl.weight_sync.buckets import BUCKET_BYTES, contents_of, pack, size_of, unpack
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class StreamSpec:
     bucket_bytes: int | None = None
 
 
-class Stream:
+class BucketStream:
     def __init__(self, worker: PolicyWorker, spec: StreamSpec) -> None:
         self.worker, self.listing = worker, worker.weight_listing()
         self.limit = spec.bucket_bytes or BUCKET_BYTES[worker.device.type]
@@ -39,9 +40,15 @@ class Stream:
         if len(self.listing.stages) == 1:
             yield from self.worker.weights()
             return
-        for stage, tensors in enumerate(self.listing.stages):
+        for (work, tensors), _ in pairwise(chain(self._broadcasts(), [(None, {})])):  # so the next is under way
+            work.wait()
+            yield from tensors.items()
+
+    def _broadcasts(self) -> Iterator[tuple[Any, dict[str, Tensor]]]:
+        for stage, listed in enumerate(self.listing.stages):
             gathers = stage == self.stage and self.rank_in_stage < self.listing.group_size
-            empty = ((name, torch.empty_like(like, device=self.worker.device)) for name, like in tensors.items())
-            for name, tensor in self.worker.weights() if gathers else empty:
-                dist.broadcast(tensor := tensor.contiguous(), stage * self.ranks_per_stage)
-                yield name, tensor
+            own = self.worker.weights() if gathers else iter(())
+            for contents in map(contents_of, buckets(listed.items(), self.limit)):
+                buffer = torch.empty(size_of(contents), dtype=torch.uint8, device=self.worker.device)
+                pack(dict(islice(own, len(contents))), buffer)
+                yield dist.broadcast(buffer, stage * self.ranks_per_stage, async_op=True), unpack(buffer, contents)

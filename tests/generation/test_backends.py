@@ -36,7 +36,11 @@ def test_auto_means_vllm_where_there_is_a_gpu_and_then_it_takes_turns_unless_it_
         (True, {"vllm_kwargs": {"logprobs_mode": "raw_logits"}}, "cannot be set"),
         (True, {"vllm_cfg": {"tensor_parallel_size": 3}}, "These do: 1, 2, 4."),
         (True, {"temperature": 0.001}, "from 0.01 to 2"),
-        (False, {"backend": "vllm", "vllm_cfg": {"refit_transport": "ipc"}}, "needs GPUs"),
+        (
+            False,
+            {"backend": "vllm", "vllm_cfg": {"refit_transport": "nccl"}, "colocated": {"enabled": False}},
+            "needs GPUs",
+        ),
     ],
 )
 def test_settings_that_the_engine_would_ignore_or_choke_on_are_refused(choose, gpus, keys, message):
@@ -46,7 +50,7 @@ def test_settings_that_the_engine_would_ignore_or_choke_on_are_refused(choose, g
 
 @pytest.mark.parametrize(
     ("gpus", "colocated", "transport", "share"),
-    [(False, True, "object_store", 0.75), (True, True, "ipc", 0.75), (True, False, "nccl", 0.9)],
+    [(False, True, "ipc", 0.75), (False, False, "gloo", 0.9), (True, True, "ipc", 0.75), (True, False, "nccl", 0.9)],
 )
 def test_the_transport_and_vllms_memory_follow_the_placement_unless_they_are_set(
     choose, gpus, colocated, transport, share
@@ -54,7 +58,7 @@ def test_the_transport_and_vllms_memory_follow_the_placement_unless_they_are_set
     keys = {"backend": "vllm", "colocated": {"enabled": colocated}}
     assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == (transport, share)
     keys["vllm_cfg"] = {"refit_transport": "object_store", "gpu_memory_utilization": 0.5}
-    assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == ("object_store", 0.5)
+    assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == ("gloo", 0.5)
 
 
 def test_vllm_may_take_all_of_a_gpu_only_if_the_policy_is_not_on_it():

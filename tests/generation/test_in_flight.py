@@ -77,7 +77,7 @@ class Gated:
 
     def replace(self, lost=None):
         self.engine = TransformersEngine(self.folder, "float32", NEVER, 64, False, self.mode)
-        return True
+        return [0]
 
     def call_ranks(self, ranks, method, argument):
         if not self.called.is_set():
@@ -126,7 +126,7 @@ def test_a_refit_waits_for_running_requests_unless_it_is_in_flight(model_folder,
 def test_requests_are_sampled_again_if_the_engine_is_lost_around_a_refit(model_folder, lost_before):
     engines = Gated(model_folder(), "keep", WorkerLost("It died.", "generator", 0) if lost_before else None)
     with under_way(engines) as (sampler, versions):
-        sampler.refit(engines.send if lost_before else lambda: engines.replace() and not engines.send())
+        sampler.refit(engines.send if lost_before else lambda: engines.replace() + (engines.send() or []))
         assert versions() == [[1], [1]]
 
 

@@ -22,6 +22,7 @@ class Replicas:
 
     def replace(self, lost=None):
         self.engines = [engine_for(self.folder) for _ in range(self.size)]
+        return range(self.size)
 
     def call_ranks(self, ranks, method, requests):
         self.calls.append((ranks[0], {request.seed for request in requests.values()}))

@@ -29,7 +29,7 @@ ON = M + "enabled=true"
         (
             "llama",
             [ON, M + "pipeline_model_parallel_size=3"],
-            "size=3 must divide the model's 2 layers. These do: 1, 2.",
+            "2 layers cannot be divided with policy.megatron_cfg.pipeline_model_parallel_size=3",
         ),
         ("llama", [ON, M + "tensor_model_parallel_size=4"], "2 key heads, 48 MLP units. These do: 1, 2."),
         ("llama", [D + "tensor_parallel_size=4"], "tensor_parallel_size=4 must divide"),
@@ -63,12 +63,6 @@ def test_a_layout_that_cannot_work_is_refused_with_what_would(model_folder, caps
 @pytest.mark.parametrize(
     ("architecture", "changes", "overrides", "message"),
     [
-        (
-            "llama",
-            {"quantization_config": {"quant_method": "fp8"}},
-            [],
-            "files are quantised.* the DTensor worker will",
-        ),
         ("llama", {"hidden_size": 40}, ["policy.fp8=true"], "Set policy.fp8=false"),
         (
             "qwen3_5_text",

@@ -183,16 +183,17 @@ def test_a_full_disk_under_the_output_ends_no_command():
 @needs_full_device
 @pytest.mark.parametrize("name", ["state/rank_0.safetensors", "huggingface/config.json"])
 def test_a_failed_save_names_the_disk_and_the_room_needed(job, monkeypatch, model_folder, name):
-    model, save = f"policy.model_name={model_folder(hidden_size=256, intermediate_size=512)}", DTensorPolicyWorker.save
+    model = f"policy.model_name={model_folder(hidden_size=256, intermediate_size=512)}"
+    save = DTensorPolicyWorker.start_save
     job("sft", 1, model)
     size = sum(file.stat().st_size for file in Path("run/checkpoints/step_1").rglob("*")) / 2**20
 
     def onto_a_full_disk(self, folder):
-        (file := Path(folder).parent / name).parent.mkdir()
+        (file := Path(folder).parent / name).parent.mkdir(exist_ok=True)
         file.symlink_to("/dev/full")
         return save(self, folder)
 
-    monkeypatch.setattr(DTensorPolicyWorker, "save", onto_a_full_disk)
+    monkeypatch.setattr(DTensorPolicyWorker, "start_save", onto_a_full_disk)
     with pytest.raises(
         UserError, match=r"needs about [\d.]+ MiB, and the disk at /\S* has [\d.,]+ .iB free"
     ) as failure:

@@ -239,7 +239,7 @@ def test_a_checkpoint_folder_of_its_own_resumes_into_a_new_run_folder(job, tmp_p
     ("name", "change", "message"),
     [
         ("state/rank_0.safetensors", lambda data: data[:-1], "missing or has changed size"),
-        ("checkpoint.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "version 2"),
+        ("checkpoint.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'), "version 3"),
         ("checkpoint.json", lambda data: data[:9], "is not a checkpoint"),
     ],
 )

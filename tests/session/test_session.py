@@ -28,7 +28,7 @@ def events(model_folder, tmp_path, monkeypatch):
                 noting(workers.sync, "to_generator", "send {}")
                 noting(workers.sampler.engines.worker, "generate", "sample")
                 noting(workers.policy.worker, "forward_backward", "train")
-                noting(workers.policy.worker, "save", "save")
+                noting(workers.policy.worker, "start_save", "save")
                 yield workers
 
         job = compose(GRPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 3), *overrides])

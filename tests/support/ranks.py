@@ -20,7 +20,7 @@ from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.dtensor.sharding import whole
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
-from nemo_rl.weight_sync.stream import Stream, StreamSpec
+from nemo_rl.weight_sync.stream import BucketStream, StreamSpec
 
 DEADLINE = 180
 multiprocessing.set_forkserver_preload(["tests.support.preload"])
@@ -213,7 +213,7 @@ def master_weights(worker):
 
 
 def streamed_weights(worker):
-    return {name: tensor.cpu().clone() for name, tensor in Stream(worker, StreamSpec()).all_weights()}
+    return {name: tensor.cpu().clone() for name, tensor in BucketStream(worker, StreamSpec()).all_weights()}
 
 
 def save(policy, folder):

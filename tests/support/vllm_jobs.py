@@ -14,7 +14,7 @@ from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.session.workers import Workers
 from nemo_rl.weight_sync import ipc
-from nemo_rl.weight_sync.stream import Stream, StreamSpec
+from nemo_rl.weight_sync.stream import BucketStream, StreamSpec
 from tests.support import vllm
 from tests.support.engines import stops
 from tests.support.ranks import OneRank
@@ -34,8 +34,8 @@ def refit(engine, worker, stored_as, version=1, sleeps=True):
     if sleeps:
         engine.sleep()
     engine.start_refit()
-    receiver, stream = ipc.Receiver(), Stream(worker, StreamSpec(stored_as, 2**14))
-    sender = ipc.Sender(stream, [receiver.address])
+    receiver, stream = ipc.IpcReceiver(), BucketStream(worker, StreamSpec(stored_as, 2**14))
+    sender = ipc.IpcSender(stream, [receiver.address])
     receiver.accept()
     with ThreadPoolExecutor(1) as thread, closing(receiver):
         sent = thread.submit(sender.send)

@@ -1,13 +1,13 @@
 """Making a rank's part of a pretrained model. It reads only the slices that it keeps."""
 
-import copy
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from nemo_rl.nn import lora, memory
+from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.experts import group_experts, obey_replay
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, initial_score
@@ -27,7 +27,7 @@ FEWEST_LAYERS = 2
 class PretrainedLoader:
     def __init__(self, policy: PolicyConfig, device: torch.device, seed: int) -> None:
         self.policy, self.device, self._seed = policy, device, seed
-        self._source = WeightSource(policy.model_name)
+        self.config, self._source = pretrained.load_config(policy.model_name), WeightSource(policy.model_name)
         self.fingerprint = self._source.fingerprint() if dist.get_rank() == 0 else ""
 
     def scorer(
@@ -67,7 +67,16 @@ class PretrainedLoader:
         return scorer.eval()
 
     def _skeleton(self, cut: bool) -> Any:
-        model = copy.deepcopy(self._source.model)
+        model, loaded = pretrained.skeleton(self.config), self._source.model
+        # Its ties are those of the files, which overrule the config's.
+        copies = {
+            own: nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad) for own in loaded.parameters()
+        }
+        for name, own in chain(
+            loaded.named_parameters(remove_duplicate=False), loaded.named_buffers(remove_duplicate=False)
+        ):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copies[own] if own in copies else own.clone())
         if cut:
             keep_first_layers(model)
         if self.policy.lora.enabled:

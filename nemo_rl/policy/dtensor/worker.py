@@ -12,7 +12,7 @@ from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.nn.pretrained import head_dim, load_config, skeleton
+from nemo_rl.nn.pretrained import head_dim, skeleton
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
@@ -43,9 +43,9 @@ class DTensorPolicyWorker:
         if config.fused_kernels:
             offer_recurrent_kernels(self.device, self.dtype)
         loader = PretrainedLoader(config, self.device, seed)
-        model = skeleton(model_config := load_config(config.model_name))
+        model = skeleton(loader.config)
         sinks = any(hasattr(module, "sinks") for module in model.modules())
-        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(model_config), sinks)
+        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config), sinks)
         self.kernels = with_recurrent_kernels(kernels, kernels_of(model), self.device, self.dtype)
         self._starting_weights = loader.fingerprint
         self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)

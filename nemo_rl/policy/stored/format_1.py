@@ -34,7 +34,7 @@ type Opened = tuple[dict[str, tuple[int, ...]], dict[str, Any], list[tuple[str, 
 
 def open_state(folder: Path) -> Opened:
     with (folder / METADATA).open("rb") as file:
-        index = _Unpickler(file).load().state
+        index = _IndexUnpickler(file).load().state
     places = {(key.state["fqn"], key.state.get("offset")): own.state for key, own in index["storage_data"].items()}
     shapes, values, parts = {}, {}, []
     for key, entry in index["state_dict_metadata"].items():
@@ -56,7 +56,10 @@ def _read(folder: Path, place: dict[str, Any], shape: tuple[int, ...], box: Box)
 def _load(folder: Path, place: dict[str, Any]) -> Any:
     with (folder / Path(place["relative_path"]).name).open("rb") as file:
         file.seek(place["offset"])
-        return torch.load(io.BytesIO(file.read(place["length"])), "cpu", weights_only=True)
+        try:
+            return torch.load(io.BytesIO(file.read(place["length"])), "cpu", weights_only=True)
+        except pickle.UnpicklingError:  # whose message advises loading it all the same
+            raise pickle.UnpicklingError(f"{place['relative_path']} holds more than plain values") from None
 
 
 class _Inert:
@@ -69,7 +72,7 @@ class _Inert:
         self.state = state
 
 
-class _Unpickler(pickle.Unpickler):
+class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _ADMITTED.get(module, ()):
             return _Inert
