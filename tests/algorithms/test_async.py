@@ -145,10 +145,12 @@ def test_a_resume_trains_on_no_failure_and_no_reward_of_older_code(model_folder,
     code = "import os\ndef score(number, folder):\n    assert number[0] < 4 or os.path.exists(folder[0] + '/up')\n"
     (tmp_path / "judge.py").write_text(code + "    return [1, 2, 3]\n")
     overrides = job(model_folder(), tmp_path, f"env.reward={tmp_path}/judge.py:score", "checkpointing.save_period=1")
+    overrides.append("checkpointing.keep_top_k=null")
     with pytest.raises(UserError, match="The reward failed for all"):
         local.run("grpo", overrides)
     if mend == "the code":  # from the first checkpoint, which holds sound groups too
-        shutil.rmtree(tmp_path / "run/checkpoints/step_2")
+        for later in tmp_path.glob("run/checkpoints/step_[2-9]"):
+            shutil.rmtree(later)
         (tmp_path / "judge.py").write_text(code + "    return [4, 5, 6]\n")
     (tmp_path / "up").touch()
     local.run("grpo", overrides)

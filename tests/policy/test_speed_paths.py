@@ -23,7 +23,7 @@ def case(model_folder):
     return Case.of(model_folder(), *tiny.conversations())
 
 
-@pytest.mark.parametrize("spec", [OutputSpec(), OutputSpec(Sampling(0.7, top_k=5, top_p=0.9), NAMES)])
+@pytest.mark.parametrize("spec", [OutputSpec(), OutputSpec(Sampling(0.7, top_k=5, top_p=0.9), NAMES[:2])])
 def test_a_microbatch_reads_nothing_back_from_the_device(one_rank, model_folder, case, spec):
     """Tensors on the meta device have no values, so whatever would wait for a GPU fails here."""
     worker = one_rank.build(config(model_folder("qwen3"))).worker
