@@ -57,7 +57,7 @@ def main() -> None:
     def alone(size: int, _: int) -> float:
         return size / CARD + 512 * HOP
 
-    # A stage's ranks serve engines too, so their gathers overlap with nothing. The next broadcast overlaps with loading.
+    # A stage's ranks serve engines too, so their gathers overlap with nothing. A broadcast overlaps with loading.
     broadcasts = total / NODE + 1024 * HOP * len(list(buckets(weights.items(), BUCKET_BYTES["cuda"])))
     loads = seconds(sent, [(lambda size, _: size / COPY, 1), (load, 1)], SLOTS)
     cases = {

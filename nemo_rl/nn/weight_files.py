@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import _TYPES
+from safetensors.torch import _TYPES as _LIBRARY_TYPES
 from torch import Tensor
 
 from nemo_rl.base import progress
@@ -20,6 +20,7 @@ from nemo_rl.base import progress
 type Box = tuple[slice, ...]  # a part of a tensor, with a start and a stop on each axis
 
 _LENGTH = struct.Struct("<Q")
+_TYPES = {name: dtype for name, dtype in _LIBRARY_TYPES.items() if dtype is not None}
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 

@@ -108,7 +108,7 @@ class Policy:
 
     def finish_save(self, folder: Path) -> dict[str, str]:
         """Wait for the files, in any thread. Return each one's checksum, from the rank that wrote it."""
-        written = {}
+        written: dict[str, str] = {}
         for files in self.workers.call_aside("finish_save"):
             if isinstance(files, str):
                 raise OSError(f"A rank failed to save: {files}")

@@ -77,7 +77,8 @@ class IpcReceiver:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()  # which only this user can enter
         self.address = os.path.join(self._folder.name, "refit")
-        self._listener, self._policy = Listener(self.address, "AF_UNIX"), None
+        self._listener = Listener(self.address, "AF_UNIX")
+        self._policy: Connection | None = None
         self._slots: dict[int, Tensor] = {}
 
     def accept(self) -> None:
@@ -135,8 +136,8 @@ def _nameless_file() -> IO[bytes]:
 
 def _mapped(policy: Connection) -> Tensor:
     if (handle := policy.recv()) is not None:
-        before, after = handle[:_DEVICE_ARGUMENT], handle[_DEVICE_ARGUMENT + 1 :]
-        return rebuild_cuda_tensor(*before, torch.cuda.current_device(), *after)
+        (arguments := list(handle))[_DEVICE_ARGUMENT] = torch.cuda.current_device()
+        return rebuild_cuda_tensor(*arguments)
     with open(recv_handle(policy)) as file:
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
 

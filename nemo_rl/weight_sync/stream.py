@@ -40,7 +40,8 @@ class BucketStream:
         if len(self.listing.stages) == 1:
             yield from self.worker.weights()
             return
-        for (work, tensors), _ in pairwise(chain(self._broadcasts(), [(None, {})])):  # so the next is under way
+        end: Any = None
+        for (work, tensors), _ in pairwise(chain(self._broadcasts(), [end])):  # so the next is under way
             work.wait()
             yield from tensors.items()
 

@@ -110,7 +110,7 @@ class _StreamingUnpickler(pickle._Unpickler):
     def packs(self: Any) -> Iterator[Any]:
         self._unframer = pickle._Unframer(self._file_read, self._file_readline)  # type: ignore[attr-defined]
         self.read, self.readinto, self.readline = self._unframer.read, self._unframer.readinto, self._unframer.readline
-        self.metastack, self.stack, self.memo = [], [], _Memo()
+        self.metastack, self.stack, self.memo = list[Any](), list[Any](), _Memo()
         self.append = self.stack.append
         while (code := self.read(1)) != pickle.STOP:
             if not code:

@@ -22,7 +22,7 @@ class MegatronState:
         self._model, self._optimizer, self._shapes = model, optimizer, shapes
 
     def save(self, folder: str) -> BackgroundSave:
-        parts = []
+        parts: list[Part] = []
         for parameter in filter(self._model.is_original, self._optimizer.shards):
             for field, values in self._fields(parameter).items():
                 if values.ndim:
@@ -52,7 +52,7 @@ class MegatronState:
 
     def _fields(self, parameter: nn.Parameter) -> dict[str | None, Tensor]:
         """This rank's span of each field of the optimizer's state and, as None, of the master weights."""
-        state = {field: own for field, own in self._optimizer.state(parameter).items() if torch.is_tensor(own)}
+        state: dict[Any, Tensor] = {field: own for field, own in self._optimizer.state(parameter).items() if torch.is_tensor(own)}
         return {None: self._optimizer.shards[parameter].master.data, **state}
 
     def _parts(self, parameter: nn.Parameter, field: str | None, values: Tensor, span: slice) -> Iterator[Part]:

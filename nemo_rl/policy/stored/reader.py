@@ -70,7 +70,7 @@ class StoredState:
 
 
 def _open_state(folder: Path) -> format_1.Opened:
-    shapes, parts = {}, []
+    shapes, parts = dict[str, tuple[int, ...]](), list[Any]()
     for file in sorted(folder.glob(RANK_FILES)):
         tensors, metadata = open_file(file)
         shapes |= {key: tuple(shape) for key, shape in json.loads(metadata["shapes"]).items()}
