@@ -102,7 +102,8 @@ def update(model: str, step: Step, microbatch: int, padding_free: bool = False) 
 
 def dpo(model: str, pairs: list[Pair], microbatch: int, recompute: bool = False) -> Result:
     """With the reference's forward. At a rate of 0 the two models stay equal."""
-    settings = _settings(len(pairs), microbatch) | {"activation_checkpointing": recompute}
+    settings = _settings(len(pairs), microbatch)
+    settings["activation_checkpointing"] = recompute
     trainer = DPOTrainer(
         **(_loaded_to_recompute if recompute else _loaded)(model, 0.0),
         ref_model=AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),

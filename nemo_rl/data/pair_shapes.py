@@ -71,8 +71,8 @@ def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversatio
     if any(turns[0]["role"] == "assistant" for turns in answers):
         raise UserError(f"{row.origin}: one answer is a whole conversation, and the other is not. Give both alike.")
     both = [own.conversation for own in wholes]
-    for column, own in zip(columns, both, strict=True):
-        if prompt and not _begins_with(own, prompt):
+    for column, conversation in zip(columns, both, strict=True):
+        if prompt and not _begins_with(conversation, prompt):
             raise UserError(
                 f"{row.origin}: {column!r} is a whole conversation that does not begin with {prompt.columns!r}. Give "
                 "the answers alone, or remove the prompt."

@@ -104,7 +104,7 @@ def test_every_metric_is_still_documented_and_logged(runs, model_folder, process
     stored = [run for own in RELEASES for run in json.loads((own / "runs.json").read_text()).values()]
     rows += [row for run in stored for row in run["metrics"]]
     assert metrics <= {
-        name.replace("/score", "/NAME").replace("/end_of_turn", "/REASON") for row in rows for name in row
+        name.replace("/score", "/NAME").replace("/finished", "/REASON") for row in rows for name in row
     }
 
 
