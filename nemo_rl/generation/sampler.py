@@ -73,8 +73,7 @@ class Sampler:
         self._is_paused, self._may_recover = False, True
 
     async def sample(self, request: Request) -> Completion:
-        self._loop = asyncio.get_running_loop()
-        number, answer = next(self._numbers), self._loop.create_future()
+        number, answer = next(self._numbers), self._own_loop().create_future()
         self._unfinished[number], self._unsent[number] = (request, answer), request
         if request.episode is not None:
             self._held.add(request.seed)
@@ -102,7 +101,8 @@ class Sampler:
 
     async def allow_recovery(self, allowed: bool) -> None:
         """Recovery needs the policy, so it must wait while that trains. Forbidding it waits for one that has begun."""
-        self._may_recover, self._loop = allowed, asyncio.get_running_loop()
+        self._own_loop()
+        self._may_recover = allowed
         if allowed and self._lost:
             self._wake()
         elif not allowed and self._recovery and not self._recovery.done():
@@ -127,6 +127,12 @@ class Sampler:
     def close(self) -> None:
         """Wait for the calls that are under way."""
         self._threads.shutdown(cancel_futures=True)
+
+    def _own_loop(self) -> asyncio.AbstractEventLoop:
+        """An error on an earlier loop has been raised there."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._error, self._is_paused = loop, None, False
+        return loop
 
     async def _pause(self) -> None:
         self._is_paused = True
