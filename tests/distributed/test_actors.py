@@ -119,9 +119,9 @@ def test_a_deadline_runs_from_the_last_progress_of_any_rank():
 def test_rewards_run_on_another_node_with_the_drivers_code_and_survive_a_crash_and_a_hang(tmp_path):
     (tmp_path / "helper.py").write_text("VALUE = 7\n")
     (file := tmp_path / "judge.py").write_text(
-        "import os, time, helper\n"
+        "import os, psutil, time, helper\n"
         "def score(completions, log_extra):\n"
-        "    log_extra('node', [os.environ['RAY_NODE_ID']] * len(completions))\n"
+        "    log_extra('node', [' '.join(psutil.Process().parents()[1].cmdline())] * len(completions))\n"
         "    return [eval(text) or helper.VALUE for text in completions]\n"
     )
     cluster.node_gpus()
@@ -132,7 +132,7 @@ def test_rewards_run_on_another_node_with_the_drivers_code_and_survive_a_crash_a
         crashed, hung, sound = (asyncio.run(rewards.score(call))[0] for call in calls)
     assert "ended its process" in crashed.failures[0].cause and "within 3 s" in hung.failures[0].cause
     others = {node["NodeID"] for node in cluster.ray.nodes()} - {cluster.ray.get_runtime_context().get_node_id()}
-    assert sound.reward == 7 and sound.details["node"] in others
+    assert sound.reward == 7 and f"--node_id={others.pop()}" in sound.details["node"]  # Ray's process of that node
 
 
 def test_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers():

@@ -103,9 +103,7 @@ def test_every_metric_is_still_documented_and_logged(runs, model_folder, process
     rows = [row for run in ("experts", "logs/run", "turns/run") for row in jobs.read_lines(f"{run}/metrics.jsonl")]
     stored = [run for own in RELEASES for run in json.loads((own / "runs.json").read_text()).values()]
     rows += [row for run in stored for row in run["metrics"]]
-    assert metrics <= {
-        name.replace("/score", "/NAME").replace("/finished", "/REASON") for row in rows for name in row
-    }
+    assert metrics <= {name.replace("/score", "/NAME").replace("/finished", "/REASON") for row in rows for name in row}
 
 
 @each_release

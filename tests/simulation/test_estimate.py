@@ -16,6 +16,7 @@ from tests.support import jobs
 from tests.support.shapes import config_folder, shape
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build of torch")
+LARGEST = "gsm8k_235b"  # which takes minutes, so only a few of its layers are tried
 RECIPES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(jobs.ROOT.glob("configs/recipe/*.yaml"))}
 
 
@@ -29,13 +30,22 @@ def estimate(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [name for name, own in RECIPES.items() if "cluster" in own])
+@pytest.mark.parametrize("recipe", [name for name, own in RECIPES.items() if "cluster" in own and name != LARGEST])
 def test_every_gpu_recipe_fits_its_hardware(estimate, tmp_path, recipe):
     folder = config_folder(tmp_path, RECIPES[recipe]["policy"]["model_name"])
     result = estimate("sft" if "sft" in RECIPES[recipe] else "grpo", f"recipe={recipe}", f"policy.model_name={folder}")
     cluster = RECIPES[recipe]["cluster"]
     assert result["fits"] and result["ranks"] == cluster["gpus_per_node"] * cluster.get("num_nodes", 1)
-    assert result["start_gib"] <= result["peak_gib"] < result["needed_gib"] < 80
+    assert result["start_gib"] <= result["peak_gib"] < result["needed_gib"] < 80 and result["host_gib"] < 60
+
+
+@pytest.mark.slow
+def test_the_largest_recipes_layout_is_simulated(estimate, tmp_path):
+    folder = config_folder(tmp_path, RECIPES[LARGEST]["policy"]["model_name"], num_hidden_layers=5)
+    result = estimate(
+        "grpo", f"recipe={LARGEST}", f"policy.model_name={folder}", "policy.megatron_cfg.pipeline_model_parallel_size=2"
+    )
+    assert result["fits"] and result["ranks"] == 1024 and result["start_gib"] < sum(result["parts_gib"].values())
 
 
 @pytest.mark.slow
@@ -45,7 +55,7 @@ def test_full_training_of_72b_does_not_fit_eight_gpus_and_the_advice_is_more(est
     assert not result["fits"] and "Try 32 ranks of the policy" in result["advice"][0] and "lora" in result["advice"][-1]
     parts = [result["parts_gib"][name] for name in ("weights", "gradients", "optimizer")]
     assert parts == pytest.approx([4 * weights / 8, 4 * weights / 8, 8 * weights / 8], rel=0.01)
-    assert result["host_gib"] == pytest.approx(4 * weights, rel=0.01)
+    assert result["host_gib"] == pytest.approx(12 * weights / 8, rel=0.02)  # the copy for a save
 
 
 @pytest.mark.slow

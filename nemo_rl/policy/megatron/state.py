@@ -52,7 +52,9 @@ class MegatronState:
 
     def _fields(self, parameter: nn.Parameter) -> dict[str | None, Tensor]:
         """This rank's span of each field of the optimizer's state and, as None, of the master weights."""
-        state: dict[Any, Tensor] = {field: own for field, own in self._optimizer.state(parameter).items() if torch.is_tensor(own)}
+        state: dict[Any, Tensor] = {
+            field: own for field, own in self._optimizer.state(parameter).items() if torch.is_tensor(own)
+        }
         return {None: self._optimizer.shards[parameter].master.data, **state}
 
     def _parts(self, parameter: nn.Parameter, field: str | None, values: Tensor, span: slice) -> Iterator[Part]:
