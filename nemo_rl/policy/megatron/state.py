@@ -5,6 +5,7 @@ reads its own span of the master weights and of their optimizer state, with no c
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
