@@ -7,6 +7,8 @@ from pathlib import Path
 
 import xxhash
 
+from nemo_rl.base import progress
+
 _BLOCK = 2**26  # blocks are summed apart, so that all cores can work on one file
 _READ = 2**18  # small enough to be summed while it is still in the core's cache
 
@@ -33,4 +35,5 @@ def _block(path: Path, start: int) -> bytes:
             if not (count := file.readinto(buffer)):
                 break
             digest.update(buffer[:count])
+    progress.advance()
     return digest.digest()

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -18,6 +18,7 @@ from nemo_rl.tracking.folder import MARKER, earlier_config
 FORMAT_VERSION = 2  # 1 differs only in its `state` folder
 RECORD, STATE, MODEL_FILES, CHECKPOINTS = "checkpoint.json", "state", "huggingface", "checkpoints"
 SET_ASIDE = "set_aside"
+MOST_READ_BY_THE_DRIVER = 2**34  # bytes of tensors that it checks itself, before any worker starts
 _NAME = re.compile(r"step_(\d+)")
 _UNFINISHED = re.compile(r"\.step_\d+\.(partial|deleted)")
 
@@ -69,15 +70,24 @@ class Checkpoint:
             if not (file := self.path / name).is_file() or file.stat().st_size != size:
                 raise self._damaged(name, "is missing or has changed size")
 
-    def check_whole(self) -> None:
+    @property
+    def left_to_ranks(self) -> list[str]:
+        """The files that the policy's ranks check between them, before they load."""
+        names = [name for name in self.checksums if name.startswith(f"{STATE}/")]
+        return names if sum(self.files[name] for name in names) > MOST_READ_BY_THE_DRIVER else []
+
+    def check_whole(self, but: Collection[str] = ()) -> None:
         """This reads every file."""
         self.check_sizes()
+        self.check_files(sorted(self.checksums.keys() - but), checksums.of_files)
+
+    def check_files(self, names: Sequence[str], sums: Callable[[Path, Sequence[str]], Mapping[str, str]]) -> None:
         try:
-            found = checksums.of_files(self.path, self.checksums)
+            found = sums(self.path, names)
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint in {self.path} ({first_line(error)}).") from error
-        for name, expected in self.checksums.items():
-            if found[name] != expected:
+        for name in names:
+            if found[name] != self.checksums[name]:
                 raise self._damaged(name, "is damaged: its content does not match its checksum")
 
     def is_as_saved(self) -> bool:

@@ -62,6 +62,7 @@ class Saver:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
+        checkpoint.check_files(checkpoint.left_to_ranks, self.policy.checksums)
         self.policy.load(checkpoint.path / STATE, record.optimizer_steps, record.skipped_in_a_row)
         self._resumed_step, self._earlier_code, self._may_prune = record.step, dict(record.reward_code), True
         self._earlier = {key: value for key, value in dotted(record.config) if key in TUNABLE}

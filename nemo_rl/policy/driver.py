@@ -1,6 +1,7 @@
 """The driver's handle on the policy: it plans a batch, calls the workers and restores the order."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -118,6 +119,11 @@ class Policy:
                 f"Not all nodes see the same {folder}. Set checkpointing.checkpoint_dir to a shared folder."
             )
         return written
+
+    def checksums(self, folder: Path, names: Sequence[str]) -> dict[str, str]:
+        """The ranks share the files out."""
+        shares = [names[rank :: self.workers.size] for rank in range(self.workers.size)]
+        return dict(ChainMap(*self.workers.scatter("checksums", shares, folder)))
 
     def load(self, folder: Path, steps: int, skipped_in_a_row: int) -> None:
         self.workers.call("load", str(folder))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 import torch
@@ -110,6 +111,8 @@ class PolicyWorker(Protocol):
 
     def finish_save(self) -> dict[str, str] | str:
         """Wait for that, in any thread. Return the checksums of this rank's files, or why they are not whole."""
+
+    def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]: ...
 
     def load(self, folder: str) -> None:
         """Load the weights and the optimizer's state of a checkpoint, on any number of ranks."""

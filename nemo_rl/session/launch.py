@@ -40,7 +40,7 @@ class Launch:
         self._restarts = 0  # since the last checkpoint
         self.checkpoint = find_resumable(job)
         if self.checkpoint:
-            self.checkpoint.check_whole()
+            self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
         self._stop = StopRequest(job.checkpointing.stop_after_minutes, caller.owns_process)
         _check_logging(job)
         self._optimizer_values = check_optimizer(job.policy.optimizer)
@@ -134,7 +134,7 @@ class Launch:
                     raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
                 self.checkpoint = latest_checkpoint(self._checkpoints, run.alert)
                 if self.checkpoint:
-                    self.checkpoint.check_whole()
+                    self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
                 run.alert(f"{lost} Restarting from step {self.done} ({self._restarts} of {limit}).")
             run.rewind(self.done)
 

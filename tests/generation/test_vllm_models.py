@@ -61,6 +61,19 @@ def test_a_model_with_a_tower_starts_and_refits_bit_for_bit(in_vllm, tmp_path, f
     in_vllm(_starts_and_refits, *folders, towers.load)
 
 
+def _starts_with_random_weights(folder, other):
+    engine, weights = start(folder, has_policy=True), pretrained.named_weights(oracle.load(other).requires_grad_(False))
+    assert not torch.equal(held(engine)["model.norm.weight"], oracle.load(folder).model.norm.weight)
+    engine.start_refit()
+    engine.load_weights(dict(list(weights.items())[:3]))  # and there the connection breaks
+    refit_from(engine, other)
+    assert error(engine, oracle.load(other)) < TOLERANCE
+
+
+def test_beside_a_policy_vllm_reads_no_weights_and_takes_a_refit_after_a_broken_one(in_vllm, model_folder):
+    in_vllm(_starts_with_random_weights, model_folder(head_dim=32), model_folder(seed=1, head_dim=32))
+
+
 def _quantised_starts_and_refits(folder, plain, other):
     engine = start(folder)
     assert error(engine, oracle.load(plain)) < TOLERANCE  # as in an evaluation, with no refit

@@ -20,8 +20,9 @@ from tests.support.batches import supervised
 from tests.support.engines import Asked, engine_for, generate
 from tests.support.head import head_error
 from tests.support.layouts import parse
-from tests.support.ranks import Ranks, allocated_bytes, streamed_weights, take_gradients
+from tests.support.ranks import Ranks, allocated_bytes, save, streamed_weights, take_gradients
 from tests.support.recurrent import OPERATORS, operator_error
+from tests.support.refit import check_refit
 from tests.support.training import PADDED, Case, check_bfloat16, config, dynamic, packed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -208,7 +209,7 @@ def test_a_checkpoint_gives_the_same_next_step(on_gpus, model_folder, tmp_path, 
 
     ranks.build(settings)
     step()
-    ranks.call("save", str(tmp_path / "state"))
+    save(Policy(ranks, settings), tmp_path / "state")
     expected = step()
     ranks.build(settings).call("load", str(tmp_path / "state"))
     assert oracle.gradient_error(step(), expected) < 1e-4
@@ -227,6 +228,22 @@ def test_offloading_frees_the_memory_and_changes_nothing(on_gpus, model_folder, 
     assert before - ranks.apply(allocated_bytes)[0] >= 14 * sum(tensor.numel() for tensor in weights.values())
     ranks.call("onload")
     torch.testing.assert_close(ranks.apply(streamed_weights)[0], weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["dtensor", "megatron"])
+def test_a_refit_goes_through_cudas_handles(on_gpus, model_folder, layout):
+    ranks, settings = on_gpus(layout)
+    check_refit(ranks.build(config(model_folder(), **settings)), "ipc", model_folder())
+
+
+def test_a_refit_goes_through_a_lane_of_nccl(on_gpus, model_folder, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    ranks, settings = on_gpus("dtensor")
+    ranks.build(config(model_folder(), **settings))
+    monkeypatch.setenv("LOCAL_RANK", "1")  # the engine's GPU
+    with torch.cuda.device(1):
+        check_refit(ranks, "nccl", model_folder())
 
 
 def test_fp8_stays_near_the_oracle(on_gpus, model_folder):

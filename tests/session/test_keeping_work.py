@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl.base import checksums
 from nemo_rl.cli import main
 from nemo_rl.compose import compose
 from nemo_rl.config import SFTJob
@@ -90,6 +91,22 @@ def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, t
         assert snapshot() == before and not Path("out").exists()
         file.write_bytes(whole)
     assert main(["export", "run", "out"]) == 0
+
+
+@pytest.mark.parametrize("layout", [[], ["policy.megatron_cfg.enabled=true"]], ids=["dtensor", "megatron"])
+def test_the_ranks_check_the_tensors_of_a_large_checkpoint(job, two_ranks, monkeypatch, layout):
+    job("sft", 1, *layout, ranks=two_ranks)
+    read, of_files = [], checksums.of_files
+    monkeypatch.setattr("nemo_rl.checkpoint.folder.MOST_READ_BY_THE_DRIVER", 0)
+    monkeypatch.setattr(checksums, "of_files", lambda folder, names: read.extend(names) or of_files(folder, names))
+    for file in sorted(Path("run/checkpoints/step_1/state").iterdir()):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+        with pytest.raises(UserError, match=f"{file.name} is damaged"):
+            job("sft", 2, *layout, ranks=two_ranks)
+        file.write_bytes(whole)
+    job("sft", 2, *layout, ranks=two_ranks)
+    assert logged() == [1, 2] and read and not any(name.startswith("state") for name in read)
 
 
 def half_copy(step, without):

@@ -1,7 +1,6 @@
 """What runs inside a rank of `vllm.replica`: an engine, its refit, and a whole job around it."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 from nemo_rl.api import run_job
@@ -12,9 +11,8 @@ from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.weight_files import buckets
 from nemo_rl.session.workers import Workers
-from nemo_rl.weight_sync import ipc
-from nemo_rl.weight_sync.stream import BucketStream, StreamSpec
 from tests.support import vllm
 from tests.support.engines import stops
 from tests.support.ranks import OneRank
@@ -22,24 +20,19 @@ from tests.support.ranks import OneRank
 SETTINGS = vllm.SETTINGS | {"vllm_kwargs": vllm.SETTINGS["vllm_kwargs"] | {"max_num_seqs": 3}}
 
 
-def start(folder, with_experts=False, ranks=1, in_flight=None):
+def start(folder, with_experts=False, ranks=1, in_flight=None, has_policy=False):
     config = GenerationConfig(**SETTINGS | {"vllm_cfg": {"enforce_eager": True, "tensor_parallel_size": ranks}})
-    return engine_spec(
-        config, False, folder, pretrained.load_config(folder), "float32", stops(), 64, with_experts, in_flight
-    ).make()
+    model = pretrained.load_config(folder)
+    return engine_spec(config, False, folder, model, "float32", stops(), 64, with_experts, in_flight, has_policy).make()
 
 
 def refit(engine, worker, stored_as, version=1, sleeps=True):
-    """Through both ends of the transport, in small buckets, after the engine has lost its weights."""
+    """In small buckets, after the engine has lost its weights."""
     if sleeps:
         engine.sleep()
     engine.start_refit()
-    receiver, stream = ipc.IpcReceiver(), BucketStream(worker, StreamSpec(stored_as, 2**14))
-    sender = ipc.IpcSender(stream, [receiver.address])
-    receiver.accept()
-    with ThreadPoolExecutor(1) as thread, closing(receiver):
-        sent = thread.submit(sender.send)
-        assert receiver.receive(engine) and sent.result()
+    for bucket in buckets(pretrained.as_stored(stored_as)(worker.weights()), 2**14):
+        engine.load_weights(bucket)
     engine.finish_refit(version)
 
 

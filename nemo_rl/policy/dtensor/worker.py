@@ -1,13 +1,15 @@
 """The DTensor policy worker: one rank of FSDP2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from nemo_rl.base import checksums
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
@@ -144,6 +146,9 @@ class DTensorPolicyWorker:
 
     def finish_save(self) -> dict[str, str] | str:
         return self._saving.finish()
+
+    def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
+        return checksums.of_files(folder, names)
 
     def load(self, folder: str) -> None:
         load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from nemo_rl.base import checksums
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
@@ -135,6 +137,9 @@ class MegatronPolicyWorker:
 
     def finish_save(self) -> dict[str, str] | str:
         return self._saving.finish()
+
+    def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
+        return checksums.of_files(folder, names)
 
     def load(self, folder: str) -> None:
         self._state.load(folder)
