@@ -106,7 +106,7 @@ def test_the_ranks_check_the_tensors_of_a_large_checkpoint(job, two_ranks, monke
             job("sft", 2, *layout, ranks=two_ranks)
         file.write_bytes(whole)
     job("sft", 2, *layout, ranks=two_ranks)
-    assert logged() == [1, 2] and read and not any(name.startswith("state") for name in read)
+    assert logged() == [0, 1, 2] and read and not any(name.startswith("state") for name in read)
 
 
 def half_copy(step, without):
