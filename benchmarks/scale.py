@@ -1,6 +1,6 @@
 """What must not grow with the model: `uv run benchmarks/scale.py`. It needs Linux.
 
-Two random models, ten times apart in size, each take six steps of GRPO, save after every second, and are exported.
+Two random models, ten times apart in size, each take twelve steps of GRPO, save after every third, and are exported.
 """
 
 import json
@@ -10,13 +10,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {"small": (256, 1024, 8), "large": (512, 2048, 45)}  # width, MLP units and layers
-STEPS, SHARD_MIB = 6, 128
+STEPS, PERIOD, SHARD_MIB = 12, 3, 128
 EXPORT = """
 import re, sys
 from nemo_rl.base.imports import hide_unneeded
@@ -41,7 +40,7 @@ def save_model(folder: Path, width: int, units: int, layers: int) -> int:
 def train(model: Path, run: Path) -> tuple[float, list[tuple[float, float]]]:
     """The driver's peak in MiB, and for each save but the last, how long it held up training and how long it took."""
     settings = [f"policy.model_name={model}", f"logger.log_dir={run}", f"grpo={{max_num_steps:{STEPS},val_period:0}}"]
-    settings += ["checkpointing={save_period:2,keep_top_k:null}", "loss_fn.entropy_bonus=0.01"]
+    settings += [f"checkpointing={{save_period:{PERIOD},keep_top_k:null}}", "loss_fn.entropy_bonus=0.01"]
     job = subprocess.Popen([Path(sys.executable).with_name("nemo-rl"), "grpo", *settings], stdout=subprocess.DEVNULL)
     peak, first_seen = 0.0, dict[str, float]()
     while job.poll() is None:
@@ -55,7 +54,7 @@ def train(model: Path, run: Path) -> tuple[float, list[tuple[float, float]]]:
     rows = {row["step"]: row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines())}
     return peak, [
         (rows[step]["timing/train/checkpointing"], first_seen[f"step_{step}"] - first_seen[f".step_{step}.partial"])
-        for step in range(2, STEPS, 2)
+        for step in range(PERIOD, STEPS, PERIOD)
     ]
 
 
@@ -67,9 +66,9 @@ def main() -> None:
             driver, saves = train(model, run)
             command = [sys.executable, "-c", EXPORT, str(run), str(out), str(SHARD_MIB * 2**20)]
             before, peak = map(float, subprocess.check_output(command).splitlines()[-1].split())
-        held, whole = (median(own) for own in zip(*saves, strict=True))
         print(f"{name}: {count / 1e6:.0f}M parameters. The driver's peak is {driver:.0f} MiB.")
-        print(f"  A save takes {whole:.2f} s, and holds up training for {held:.2f} s: {held / whole:.0%}.")
+        for held, whole in saves:
+            print(f"  A save takes {whole:.2f} s, and holds up training for {held:.2f} s: {held / whole:.0%}.")
         print(
             f"  Export, in shards of {SHARD_MIB} MiB, peaks {peak - before:.0f} MiB above its {before:.0f}.", flush=True
         )

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from nemo_rl.generation.growing_cache import GrowingLayer, let_grow
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.experts import group_experts, record_choices
 
@@ -145,7 +146,7 @@ class Decoder:
         """The rows of all, aligned on the right, without columns that are all padding. This uses them up."""
         width = _longest(*states)
         for layers in zip(*(state.cache.layers for state in states), strict=True):
-            if type(ours := layers[0]) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            if type(ours := layers[0]) not in (DynamicLayer, GrowingLayer, DynamicSlidingWindowLayer):
                 raise TypeError(f"cannot join a {type(ours).__name__}")
             kept = min(width, ours.sliding_window - 1) if ours.is_sliding else width
             ours.keys = torch.cat([pad(own.keys, (0, 0, kept - own.keys.shape[2], 0)) for own in layers])
@@ -176,6 +177,7 @@ class Decoder:
         if self._cache_name:
             inputs[self._cache_name] = cache
         output = self._model(**inputs)
+        let_grow(output.get(self._cache_name))
         experts = None
         if self._chosen is not None:
             experts = torch.stack(list(self._chosen.values()), 1).short().unflatten(0, (len(tokens), -1))

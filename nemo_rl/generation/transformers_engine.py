@@ -11,12 +11,12 @@ from torch import Tensor
 
 from nemo_rl.errors import Diverged
 from nemo_rl.generation.decoder import Decoder, DecoderState
-from nemo_rl.generation.few_rows import speed_up_few_rows
 from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
 from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
 from nemo_rl.nn.sampling import Sampling
@@ -63,7 +63,7 @@ class TransformersEngine:
         self.model: Any = pretrained.load_model(model_name, dtype)
         self.model.to(self.device).requires_grad_(False)
         if self.device.type == "cpu":
-            speed_up_few_rows(self.model)
+            use_cpu_layers(self.model)
         self._decoder = Decoder(self.model, with_experts)
         self._turns = TurnCache(self._decoder, self.device)
         self._refit = RefitCheck(pretrained.named_weights(self.model))
@@ -173,9 +173,10 @@ class TransformersEngine:
         if batch.sampling.temperature == 0:
             tokens = logprobs.argmax(-1)[rows]
         else:
-            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]
-            draws = cumulative.new_tensor([[sequence.random.random()] for sequence in batch.sequences])
-            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[:, 0]
+            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+            draws = cumulative.new_tensor([sequence.random.random() for sequence in batch.sequences])
+            # Every draw is looked up in every row, which costs less than copying a row for each.
+            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).gather(0, rows[None])[0]
         drawn = zip(batch.sequences, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True)
         finished = {
             sequence.number: replace(completion, experts=batch.state.experts_of(sequence.row))

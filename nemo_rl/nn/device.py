@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from nemo_rl.errors import UserError
+from nemo_rl.nn.cpu_layers import product
 
 _LEAST_DRIVER = {"12": 525, "13": 580}  # by the major version of CUDA
 
@@ -50,6 +51,6 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     seconds = []
     for _ in range(4):
         start = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()  # reading a value waits for the GPU
+        product(matrix, matrix)[0, 0].item()  # reading a value waits for the GPU
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)

@@ -9,6 +9,7 @@ from torch.nn.functional import linear, pad
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.base.upload import upload
+from nemo_rl.nn import cpu_layers
 from nemo_rl.nn.collectives import RankGroup, sum_backward, sum_forward
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
@@ -32,6 +33,7 @@ class Head:
     group: RankGroup = None
     vocabulary: int = 0
     kernels: Kernels = PLAIN
+    is_cpu_layer: bool = False  # as in `cpu_layers`
 
     def outputs(self, hidden: Tensor, sources: Tensor, ids: Tensor, spec: OutputSpec) -> Outputs:
         """Compute the outputs of each target: token `ids[i, 0]`, predicted from row `sources[i]` of `hidden`.
@@ -49,7 +51,8 @@ class Head:
         chunk_ids = upload(ids[order], hidden.device).split(counts)
 
         *early, last = zip(chunks, chunk_rows, chunk_ids, strict=True)
-        project = chunked_linear(self.weight, self.kernels) if early and self.weight.requires_grad else self._project
+        needs_sum = early and self.weight.requires_grad and not self.is_cpu_layer
+        project = chunked_linear(self.weight, self.kernels) if needs_sum else self._project
         scores = [checkpoint(self._score, project, *chunk, spec, use_reentrant=False) for chunk in early]
         # Backward starts with the last chunk, so keeping its logits costs no more memory.
         scores.append(self._score(project, *last, spec))
@@ -57,7 +60,7 @@ class Head:
         return {name: torch.cat([chunk[name] for chunk in scores])[unsort] for name in spec.names}
 
     def _project(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.weight, None)
+        return (cpu_layers.linear if self.is_cpu_layer else linear)(hidden, self.weight, None)
 
     def _score(
         self, project: Callable[[Tensor], Tensor], hidden: Tensor, rows: Tensor, ids: Tensor, spec: OutputSpec

@@ -155,6 +155,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(model_folder, t
 def test_without_room_for_a_copy_a_save_is_written_at_once_and_is_the_same(model_folder, tmp_path, monkeypatch):
     local.run("grpo", [*jobs.tiny_job(model_folder(), tmp_path / "room", 2), "checkpointing.save_period=1"])
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 0)
+    monkeypatch.setattr(writer, "_spare", [])
     monkeypatch.delattr(writer, "_copied")
     local.run("grpo", [*jobs.tiny_job(model_folder(), tmp_path / "none", 2), "checkpointing.save_period=1"])
     assert outcome(tmp_path / "room/run") == outcome(tmp_path / "none/run")

@@ -56,7 +56,8 @@ class PretrainedLoader:
             obey_replay(model)
         buffers = {module: dict(module.named_buffers(recurse=False)) for module in model.modules()}
         if is_alone:
-            scorer = Scorer(model, self.device, kernels=kernels, cast_to=dtype)
+            on_cpu_layers = self.device.type == "cpu" and dtype == torch.float32 and not self.policy.compile
+            scorer = Scorer(model, self.device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
         else:
             scorer = sharded_scorer(model, self.policy, dtype, self.device, kernels, split)
         for module, own in buffers.items():  # FSDP moves only parameters to the GPU and back

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import RankGroup
+from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.experts import REPLAYED, count_of, expert_layers, record_choices
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
@@ -36,6 +37,7 @@ class Scorer(nn.Module):
         split: TensorParallel | None = None,
         kernels: Kernels = PLAIN,
         cast_to: torch.dtype | None = None,  # on a lone rank, where no FSDP does it
+        on_cpu_layers: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
@@ -44,6 +46,9 @@ class Scorer(nn.Module):
         self._experts = [count_of(experts) for experts in expert_layers(model)]
         self.chosen = record_choices(model)
         install_operators(model)
+        self.on_cpu_layers = on_cpu_layers
+        if on_cpu_layers:
+            use_cpu_layers(model)
 
     def in_precision(self) -> AbstractContextManager[None]:
         """The context of a pass, which must hold its forwards and its backwards."""
@@ -101,6 +106,7 @@ class Scorer(nn.Module):
             self._split.vocabulary_group if self._split else None,
             projection.out_features,
             self._kernels,
+            self.on_cpu_layers,
         )
         return head.outputs(hidden, layout.sources, layout.ids, spec)
 

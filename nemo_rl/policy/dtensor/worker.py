@@ -119,7 +119,7 @@ class DTensorPolicyWorker:
         norm = total_norm(gradients, self.device)
         if clip(gradients, norm, self.config.max_grad_norm):
             self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self.scorer.on_cpu_layers)
         return StepResult(norm, self.optimizer.param_groups[0]["lr"])
 
     def weight_listing(self) -> WeightListing:

@@ -1,19 +1,21 @@
 """What lets Megatron-Core 0.21 run on a CPU, over gloo. With CUDA, none of this is installed.
 
 Megatron asks CUDA for its device, streams and random state, and names "cuda" in a few places. It also sends
-tensors of unequal sizes in two collectives, which gloo cannot. Its arithmetic is not touched.
+tensors of unequal sizes in two collectives, which gloo cannot.
 """
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+
+from nemo_rl.nn import cpu_layers
 
 _CPU = torch.device("cpu")
 
@@ -31,6 +33,7 @@ def patched_for_building(device: torch.device) -> Iterator[None]:
 def adapt_to(device: torch.device) -> None:
     if device.type == "cuda":
         return
+    from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -43,6 +46,25 @@ def adapt_to(device: torch.device) -> None:
     _set(random.CudaRNGStatesTracker, fork=lambda *_, **__: nullcontext())
     _set(random, _get_cuda_rng_state=lambda *_, **__: torch.zeros(1), _set_cuda_rng_state=lambda *_, **__: None)
     _set(token_dispatcher, maybe_move_tensor_to_cpu=_on_host)
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        setattr(buffers, name, partial(_unless_alone, getattr(buffers, name)))
+
+
+def use_cpu_layers(model: torch.nn.Module) -> None:
+    """For a model without tensor parallelism, whose layers then have nothing to send."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+
+    for module in model.modules():
+        if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+            _set(module, _forward_impl=lambda input, weight, bias, **_: cpu_layers.linear(input, weight, bias))
+        elif isinstance(module, VocabParallelEmbedding):
+            _set(module, forward=partial(cpu_layers.run_embedding, module))
+
+
+def _unless_alone(collective: Any, output: torch.Tensor, own: torch.Tensor, *, group: Any, **settings: Any) -> None:
+    """For a lone rank, gloo would copy the whole buffer out and back."""
+    if group.size() > 1 or output.data_ptr() != own.data_ptr():
+        collective(output, own, group=group, **settings)
 
 
 def _torch() -> ModuleType:

@@ -23,7 +23,7 @@ from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
-from nemo_rl.policy.megatron import layers
+from nemo_rl.policy.megatron import cpu, layers
 from nemo_rl.policy.megatron.fp8 import convert_to_fp8
 from nemo_rl.policy.megatron.mapping import LAYER, ParameterMap, Parts, RankPosition, map_parameter
 from nemo_rl.policy.megatron.routing import Routing, Tally
@@ -38,6 +38,8 @@ class MegatronModel:
     ) -> None:
         self._source, self._device, self._dtype, self._kernels = source, device, dtype, kernels
         hf, parallel = source.config, config.parallelism
+        is_whole = parallel.tensor == parallel.expert == 1 and not (config.compile or config.fp8)
+        self._on_cpu_layers = device.type == "cpu" and dtype == torch.float32 and is_whole
         self._frequencies, self._amplitude = rope(hf, device)
         self.layers = chunk_layers(config.megatron_cfg, hf.num_hidden_layers)
         self.settings = transformer_config(source, config, dtype, self.layers)
@@ -91,8 +93,13 @@ class MegatronModel:
             if spec.names == SCORE:
                 return local.merge(scores(hidden[upload(layout.sources, device)], gpt.score.weight))
             weight = output_layer.weight if output_weight is None else output_weight
-            vocabulary = self._source.config.vocab_size
-            head = Head(weight, group=self._tensor_group, vocabulary=vocabulary, kernels=self._kernels)
+            head = Head(
+                weight,
+                group=self._tensor_group,
+                vocabulary=self._source.config.vocab_size,
+                kernels=self._kernels,
+                is_cpu_layer=self._on_cpu_layers,
+            )
             return local.merge(head.outputs(hidden, layout.sources, layout.ids, spec))
 
         tokens = upload(layout.tokens, device)
@@ -171,6 +178,8 @@ class MegatronModel:
         for module in gpt.modules():
             if isinstance(module, MLP):
                 module.activation_func = in_layers.joined_swiglu
+        if self._on_cpu_layers:
+            cpu.use_cpu_layers(gpt)
         gpt.requires_grad_(not source.adapted)
         for module, parts in self._linear_layers(gpt, position, {*source.adapted}):
             module.adapter = layers.Adapter(module, parts, config.lora.dim)
