@@ -9,6 +9,7 @@ from nemo_rl.packing.classic import Bins
 from nemo_rl.packing.pool import LengthPool
 
 PAIRS_TRIED = 4
+REPACKED_SHARE = 0.1  # of the items. With more, a second search mostly repeats the first
 # The exact search takes a step per item and bin, and a step grows with the capacity. Within this many
 # steps it ends in a few tenths of a second.
 EXACT_SEARCH_STEPS = 400_000
@@ -41,7 +42,8 @@ def _lower_bound(lengths: Sequence[int], capacity: int) -> int:
 
 
 def _candidates(lengths: Sequence[int], capacity: int, bound: int) -> Iterator[Bins]:
-    yield _look_ahead(lengths, capacity)
+    yield (bins := _look_ahead(lengths, capacity))
+    yield _repacked(bins, lengths, capacity)
     yield classic.first_fit_decreasing(lengths, capacity)
     if len(lengths) * bound * (1 + capacity // 4096) <= EXACT_SEARCH_STEPS:
         yield _subset_sums(lengths, capacity)
@@ -66,6 +68,20 @@ def _look_ahead(lengths: Sequence[int], capacity: int) -> Bins:
             room -= length
         bins.append(items)
     return bins
+
+
+def _repacked(bins: Bins, lengths: Sequence[int], capacity: int) -> Bins:
+    """Pack the bins that have room once more. In a large input they are few, and often hold the one bin too many."""
+    full: Bins = []
+    loose: list[int] = []
+    for items in bins:
+        if sum(map(lengths.__getitem__, items)) == capacity:
+            full.append(items)
+        else:
+            loose += items
+    if len(loose) > REPACKED_SHARE * len(lengths):
+        return bins
+    return full + [[loose[index] for index in items] for items in _look_ahead([lengths[i] for i in loose], capacity)]
 
 
 def _best_of_pair(pool: LengthPool, first: int, room: int, single: int) -> int:

@@ -115,3 +115,12 @@ def test_capacity_is_a_hard_limit(algorithm):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         pack(*arguments)
+
+
+@pytest.mark.slow
+def test_a_million_lengths_meet_the_bound_without_the_classic_packers(monkeypatch):
+    lengths = (4096 * np.random.default_rng(0).lognormal(np.log(1 / 8), 0.8, 10**6)).clip(1, 4096).astype(int).tolist()
+    monkeypatch.delattr("nemo_rl.packing.min_slack.classic")
+    bins = pack(lengths, 4096)
+    assert len(bins) == -(-sum(lengths) // 4096) and max(sum(lengths[i] for i in own) for own in bins) == 4096
+    assert sorted(index for own in bins for index in own) == list(range(10**6))
