@@ -32,6 +32,7 @@ RUNS = {
         "grpo={num_prompts_per_step:2,num_generations_per_prompt:3,val_period:2}",
         *("loss_fn={reference_policy_kl_penalty:0.1,entropy_bonus:0.01}", "policy.generation.max_new_tokens=4"),
     ],
+    "dpo": ["dpo", "data.train.data_path=pairs.jsonl", "policy.train_global_batch_size=2", "dpo.val_period=2"],
 }
 
 
@@ -42,6 +43,7 @@ def write_inputs(folder):
     chats = [[{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(own)] for own in texts]
     write(folder / "problems.jsonl", problems)
     write(folder / "chats.jsonl", [{"messages": messages} for messages in chats])
+    write(folder / "pairs.jsonl", [{"prompt": own[0], "chosen": own[1], "rejected": own[3]} for own in texts])
     (folder / "reward.py").write_text(REWARD)
 
 

@@ -100,7 +100,12 @@ def test_every_metric_is_still_documented_and_logged(runs, model_folder, process
     local.run("grpo", [*jobs.tiny_job("model", Path("logs"), 1), "env.reward=logs.py:score"])
     talk = ["env.user=tests.support.programs:two_more_turns", "env.reward=tests.support.programs:wordy"]
     local.run("grpo", [*jobs.tiny_job("model", Path("turns"), 1), *talk])
-    rows = [row for run in ("experts", "logs/run", "turns/run") for row in jobs.read_lines(f"{run}/metrics.jsonl")]
+    local.run("grpo", [*jobs.tiny_job("model", Path("async"), 1), "recipe=async"])
+    for command, *more in (["rm"], ["distillation", "teacher.model_name=model"]):
+        settings = [f"{command}={{max_num_steps:1,max_val_samples:2}}", f"logger.log_dir={command}"]
+        local.run(command, ["policy.model_name=model", *settings, *more])
+    folders = "experts", "logs/run", "turns/run", "async/run", "rm", "distillation"
+    rows = [row for run in folders for row in jobs.read_lines(f"{run}/metrics.jsonl")]
     stored = [run for own in RELEASES for run in json.loads((own / "runs.json").read_text()).values()]
     rows += [row for run in stored for row in run["metrics"]]
     assert metrics <= {name.replace("/score", "/NAME").replace("/finished", "/REASON") for row in rows for name in row}

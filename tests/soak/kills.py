@@ -1,8 +1,9 @@
-"""Kill a worker or the driver of a tiny GRPO run at random moments, and compare each outcome with an unbroken run's.
+"""Kill workers and drivers of tiny runs at random moments, and compare each outcome with an unbroken run's.
 
-uv run python -m tests.soak.kills [TRIALS] [key=value ...]
+uv run python -m tests.soak.kills [KILLS] [grpo] [agents] [dpo] [key=value ...]
 
-An asynchronous run depends on timing, so there only the rows and the number of steps must be the same.
+Each run is killed several times. GRPO and DPO must end bit for bit alike. The agents are asynchronous and so depend on
+timing: there the steps must be the same, and each row must have been trained on once.
 """
 
 import json
@@ -11,31 +12,65 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from tests.support import jobs, tiny
+from tests.support import jobs, tiny, tool_model
+from tests.support.data import write
 from tests.support.outcome import outcome
 from tests.support.waiting import is_running, until
 
-STEPS = 12
+KILLS_PER_RUN, STEPS_APART = 7, 4
+STEPS = (KILLS_PER_RUN + 3) * STEPS_APART
+COMMON = ["checkpointing.save_period=2", "cluster={gpus_per_node:0,max_restarts:10}"]
 VICTIMS = ("policy", "driver", "generator")
-OVERRIDES = [own for own in sys.argv[1:] if "=" in own]
 
 
-def start(model, folder):
-    overrides = [*jobs.tiny_job(model, folder, STEPS), "cluster.cpu_workers=2", "checkpointing.save_period=2"]
-    overrides += OVERRIDES
+def commands(root):
+    model = tiny.save_model(root / "model", "llama")
+    tasks = write(root / "tasks.jsonl", [{"prompt": f"task {n}"} for n in range(2 * STEPS)])
+    return {
+        "grpo": ["grpo", *jobs.tiny_job(model, root, STEPS)],
+        "agents": [
+            *("grpo", "recipe=async", f"policy.model_name={tool_model.save_model(root / 'tools')}"),
+            *(f"data.train.data_path={tasks}", "env.agent=tests.support.openai_agent:with_openai"),
+            *("grpo={num_prompts_per_step:2,num_generations_per_prompt:2}", "policy.generation.max_new_tokens=8"),
+        ],
+        "dpo": [
+            *("dpo", f"policy.model_name={model}", f"dpo={{max_num_steps:{STEPS},max_val_samples:16}}"),
+            "cluster.cpu_workers=2",
+        ],
+    }
+
+
+def start(command, folder):
+    folder.mkdir(exist_ok=True)
+    program = Path(sys.executable).with_name("nemo-rl")
+    words = [program, *command, *COMMON, f"logger.log_dir={folder}/run", *(own for own in sys.argv if "=" in own)]
     with (folder / "log").open("a") as log:
-        return subprocess.Popen([*jobs.SCRIPT, *overrides], stdout=log, stderr=subprocess.STDOUT)
+        return subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, cwd=jobs.ROOT)
 
 
 def steps_done(folder):
-    path = folder / "run" / "metrics.jsonl"
-    return path.read_text().count("\n") - 1 if path.exists() else -1
+    with suppress(FileNotFoundError):
+        return (folder / "run/metrics.jsonl").read_text().count("train/loss")
+    return 0
+
+
+def is_saving(folder):
+    return any(folder.glob("run/checkpoints/.step_*.partial"))
+
+
+def processes_of(victim, driver):
+    if victim == "driver":
+        return [driver]
+    with suppress(psutil.Error):  # a process may end while it is looked at
+        children = psutil.Process(driver.pid).children(recursive=True)
+        return [c for c in children if is_running(c) and "".join(c.cmdline()).lower().startswith(f"ray::{victim}")]
 
 
 def compared(folder):
@@ -45,46 +80,62 @@ def compared(folder):
     return metrics, samples, state
 
 
-def trial(model, root, number, expected):
-    """Every fourth kill waits for a save, and every tenth hits the start. The others come at any time of any step."""
-    rng, folder, victim = random.Random(number), root / str(number), VICTIMS[number % 3]
-    folder.mkdir()
-    process = start(model, folder)
+def kill(victim, driver, folder, step, rng):
+    """At the start, or else at any time after that step, and then often in a save. Returns when, if it was in time."""
+    until(lambda: steps_done(folder) >= step or driver.poll() is not None, jobs.DEADLINE)
+    targets = until(lambda: driver.poll() is not None or processes_of(victim, driver), jobs.DEADLINE)
+    time.sleep(rng.uniform(0, 0.3 if step else 8))
+    awaits_a_save = step and rng.random() < 1 / 4
+    while awaits_a_save and not is_saving(folder) and driver.poll() is None:
+        time.sleep(0.001)
+    moment = "in a save" if is_saving(folder) else "in a step" if step else "at the start"
+    if driver.poll() is None and steps_done(folder) < STEPS:
+        with suppress(psutil.NoSuchProcess):
+            rng.choice(targets).kill()
+            return moment
 
-    def candidates():
-        if victim == "driver":
-            return [psutil.Process(process.pid)] if (folder / "run").exists() else []
-        with suppress(psutil.Error):  # a process may end while it is looked at
-            children = psutil.Process(process.pid).children(recursive=True)
-            return [c for c in children if is_running(c) and "".join(c.cmdline()).lower().startswith(f"ray::{victim}")]
 
-    def saving():
-        return any(folder.glob("run/checkpoints/.step_*.partial"))
+def trial(number, kind, command, folder, expected):
+    rng, kills, driver = random.Random(number), [], start(command, folder)
+    victims = VICTIMS[:2] if kind == "dpo" else VICTIMS
+    for turn in range(KILLS_PER_RUN):
+        victim = victims[(number // 3 + turn) % len(victims)]
+        step = steps_done(folder) + rng.randint(2, STEPS_APART) if turn or number % 2 else 0
+        if moment := kill(victim, driver, folder, step, rng):
+            kills.append((kind, victim, moment))
+            if victim == "driver":
+                driver.wait()
+                driver = start(command, folder)
+            elif not step:  # a worker that is lost at the start may end the run
+                until(lambda own=driver: steps_done(folder) or own.poll() is not None, jobs.DEADLINE)
+                driver = driver if driver.poll() is None else start(command, folder)
+    is_same = driver.wait(jobs.DEADLINE) == 0 and compared(folder) == expected
+    print(json.dumps({"run": number, "kind": kind, "same": is_same, "kills": [own[1:] for own in kills]}), flush=True)
+    return is_same, kills
 
-    target = rng.choice(until(candidates, jobs.DEADLINE))
-    if number % 10 == 9:
-        time.sleep(rng.uniform(0, 8))
-    else:
-        step = rng.randrange(STEPS - 4)
-        until(lambda: steps_done(folder) >= step, jobs.DEADLINE)
-        time.sleep(rng.uniform(0, 0.5))
-        while number % 4 == 0 and not saving() and process.poll() is None:
-            time.sleep(0.001)
-    moment = f"after step {steps_done(folder)}{', in a save' * saving()}".replace("after step -1", "at the start")
-    target.kill()
-    ending = "by itself" if process.wait(jobs.DEADLINE) == 0 else f"after a rerun ({start(model, folder).wait()})"
-    same = compared(folder) == expected
-    print(json.dumps({"trial": number, "killed": victim, "moment": moment, "ended": ending, "same": same}), flush=True)
-    return same
+
+def main():
+    root = Path(tempfile.mkdtemp(prefix="kills_"))
+    known = commands(root)
+    kinds = [own for own in sys.argv if own in known] or list(known)
+    runs = -(-next((int(own) for own in sys.argv if own.isdigit()), 100) // KILLS_PER_RUN)
+
+    def unbroken(kind):
+        assert start(known[kind], root / kind).wait() == 0, f"see {root / kind}"
+        return compared(root / kind)
+
+    def broken(number):
+        kind = kinds[number % len(kinds)]
+        return trial(number, kind, known[kind], root / str(number), expected[kind])
+
+    with ThreadPoolExecutor(2) as threads:
+        expected = dict(zip(kinds, threads.map(unbroken, kinds), strict=True))
+        same, kills = zip(*threads.map(broken, range(runs)), strict=True)
+    for counts in map(Counter, zip(*(kill for own in kills for kill in own), strict=True)):
+        print(f"{counts.total()} kills:", ", ".join(f"{name} {count}" for name, count in counts.items()))
+    print(f"{sum(same)} of {runs} runs have the unbroken run's outcome. Their logs are in {root}.")
+    sys.exit(not all(same))
 
 
 if __name__ == "__main__":
-    root = Path(tempfile.mkdtemp(prefix="kills_"))
-    model = tiny.save_model(root / "model", "llama")
-    (root / "unbroken").mkdir()
-    assert start(model, root / "unbroken").wait() == 0
-    expected, trials = compared(root / "unbroken"), next((int(own) for own in sys.argv[1:] if own.isdigit()), 20)
-    with ThreadPoolExecutor(2) as threads:
-        same = sum(threads.map(lambda number: trial(model, root, number, expected), range(trials)))
-    print(f"{same} of {trials} runs have the unbroken run's outcome. Their logs are in {root}.")
-    sys.exit(same != trials)
+    main()
