@@ -60,6 +60,16 @@ def test_activation_checkpointing_changes_nothing(ranks, model_folder, architect
     Case.of(settings.model_name, *tiny.conversations()).check(ranks.build(settings), settings)
 
 
+@pytest.mark.parametrize("worker", [{}, {"megatron_cfg": {"enabled": True}}], ids=["dtensor", "megatron"])
+def test_a_model_wide_enough_for_onednn_matches_the_oracle_again_after_a_step(processes, model_folder, worker):
+    folder = model_folder(hidden_size=256, intermediate_size=256, tie_word_embeddings=True, initializer_range=0.05)
+    settings = config(folder, optimizer={"kwargs": {"lr": 0.0}}, **packed(30), **worker)
+    case, workers = Case.of(folder, *tiny.conversations()), processes(1).build(settings)
+    case.train(policy := Policy(workers, settings))
+    policy.step()
+    case.check(workers, settings)
+
+
 def test_a_head_in_many_chunks_changes_nothing(one_rank, model_folder, monkeypatch):
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 3 * len(tiny.VOCABULARY))
     settings = config(model_folder("gemma2"))
