@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from pydantic import ByteSize, TypeAdapter
@@ -137,4 +138,7 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
 
 
 def byte_size(text: str) -> int:
-    return TypeAdapter(ByteSize).validate_python(text)
+    with suppress(ValueError):
+        if size := TypeAdapter(ByteSize).validate_python(text):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0, such as 2GB or 500MiB")

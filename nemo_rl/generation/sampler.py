@@ -161,7 +161,8 @@ class Sampler:
         for lost in self._lost:
             if self._recover is None:
                 raise lost
-            emptied.update(self._recover(lost))
+            if lost.rank not in emptied:  # mending one may find another
+                emptied.update(self._recover(lost))
         return emptied
 
     def _wake(self) -> None:

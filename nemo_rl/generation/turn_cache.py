@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 
 from nemo_rl.generation.decoder import LEAST_SAVING, Decoder, DecoderState
 from nemo_rl.generation.protocol import Request
+from nemo_rl.nn.memory import host_bytes
 
 MEMORY_SHARE = 0.2  # of the device's memory. Past it nothing more is kept, because evicting in turn would miss always
 KEPT_PER_EPISODE = 3  # a conversation, and sub-tasks from which it comes back
@@ -32,7 +32,7 @@ class _Hit:
 
 class TurnCache:
     def __init__(self, decoder: Decoder, device: torch.device) -> None:
-        total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+        total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_bytes()[0]
         self._decoder, self._room = decoder, int(MEMORY_SHARE * total)
         self._turns: dict[tuple[int, int | None], list[_Turn]] = {}  # by seed and episode, the oldest first
 

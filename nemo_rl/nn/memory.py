@@ -3,8 +3,10 @@
 import gc
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 USABLE = 0.85  # of the free memory; the rest is for fragmentation, and for what a trial does not show
+CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class MemoryTrial:
 def total_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
-    return psutil.virtual_memory().total // dist.get_world_size()
+    return host_bytes()[0] // dist.get_world_size()
 
 
 def free_bytes(device: torch.device) -> int:
@@ -47,7 +50,17 @@ def free_bytes(device: torch.device) -> int:
 
 def free_host_bytes() -> int:
     """This rank's share of its node's."""
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+    return host_bytes()[1] // int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+
+
+def host_bytes() -> tuple[int, int]:
+    """All and free memory. psutil knows the machine's, but not a container's limit."""
+    machine = psutil.virtual_memory()
+    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+        limit = int((CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
+        return min(machine.total, limit), min(machine.available, limit - int(used["anon"]) - int(used["shmem"]))
+    return machine.total, machine.available
 
 
 def release(device: torch.device) -> None:

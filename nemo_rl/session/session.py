@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -167,8 +167,14 @@ class Session:
     def _save(self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]) -> dict[str, float]:
         """The save begins before the validation, which may fail in a way that leaves the policy unable to begin one."""
         failure = None
-        self._give_gpus_to_policy()
-        with self._saver.saving() as finish:
+        with ExitStack() as stack:
+            try:
+                self._give_gpus_to_policy()
+                finish = stack.enter_context(self._saver.saving())
+            except Exception:
+                if self._saver.unsaved:  # the save before has failed, and this step may yet be rescued
+                    self.run.log(self.step, metrics, samples)
+                raise
             try:
                 metrics = {**metrics, **validate()}
             except Exception as error:

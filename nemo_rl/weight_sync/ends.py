@@ -1,6 +1,7 @@
 """What the driver starts in the workers for a refit. Each function gets the worker, and a dict that its actor keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from nemo_rl.generation.protocol import Engine
@@ -33,11 +34,23 @@ def join_as_sender(worker: PolicyWorker, state: State, spec: StreamSpec, to: bro
 
 
 def send(worker: PolicyWorker, state: State) -> bool:
-    return state["end"].send()
+    with _hanging_up_on_error(state):
+        return state["end"].send()
 
 
 def receive(engine: Engine, state: State) -> bool:
-    return state["end"].receive(engine)
+    with _hanging_up_on_error(state):
+        return state["end"].receive(engine)
+
+
+@contextmanager
+def _hanging_up_on_error(state: State) -> Iterator[None]:
+    """Or the other end would go on waiting, and the policy could not save its last step."""
+    try:
+        yield
+    except Exception:
+        _close(state)
+        raise
 
 
 def _close(state: State) -> None:

@@ -161,6 +161,22 @@ def test_without_room_for_a_copy_a_save_is_written_at_once_and_is_the_same(model
     assert outcome(tmp_path / "room/run") == outcome(tmp_path / "none/run")
 
 
+def test_a_containers_limit_bounds_the_memory_that_counts_as_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 600\nfile 300\nshmem 100\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert memory.host_bytes() == (1000, 300)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert min(memory.host_bytes()) > 2**20
+
+
+@pytest.mark.parametrize("size", ["0", "abc", "-1GB"])
+def test_a_bad_shard_size_is_refused_with_an_example(capsys, size):
+    with pytest.raises(SystemExit):
+        main(["export", "run", "out", f"--max-shard-size={size}"])
+    assert "such as 2GB" in capsys.readouterr().err
+
+
 def test_an_export_in_small_shards_loads_as_the_same_model(model_folder, tmp_path):
     job = [f"policy.model_name={model_folder('qwen3_moe')}", f"logger.log_dir={tmp_path / 'run'}"]
     local.run("sft", [*job, "sft={max_num_steps:1,val_period:0}"])

@@ -2,6 +2,7 @@ import asyncio
 import random
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -109,3 +110,10 @@ def test_a_first_request_that_comes_during_a_refit_waits_for_it(model_folder):
 
     with closing(Sampler(replicas := Replicas(model_folder(), 1))) as sampler:
         asyncio.run(scenario())
+
+
+def test_a_replica_that_was_replaced_along_with_another_is_not_replaced_again():
+    mended = []
+    with closing(Sampler(SimpleNamespace(size=2), recover=lambda lost: mended.append(lost.rank) or [0, 1])) as sampler:
+        sampler._lost = [WorkerLost("It died.", "generator", rank) for rank in (0, 1)]
+        assert sampler._mend() == {0, 1} and mended == [0]

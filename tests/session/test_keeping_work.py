@@ -13,6 +13,7 @@ from nemo_rl.compose import compose
 from nemo_rl.config import SFTJob
 from nemo_rl.errors import UserError
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
+from nemo_rl.policy.stored import writer
 from nemo_rl.tracking.run import Run
 from tests.support import jobs, local
 from tests.support.data import write
@@ -107,6 +108,29 @@ def test_the_ranks_check_the_tensors_of_a_large_checkpoint(job, two_ranks, monke
         file.write_bytes(whole)
     job("sft", 2, *layout, ranks=two_ranks)
     assert logged() == [0, 1, 2] and read and not any(name.startswith("state") for name in read)
+
+
+def test_stray_files_beside_the_tensors_are_passed_over(job):
+    job("sft", 1)
+    state = Path("run/checkpoints/step_1/state")
+    for name in ("rank_0 (copy).safetensors", ".metadata"):
+        shutil.copy(state / "rank_0.safetensors", state / name)
+    job("sft", 2)
+    assert logged() == [0, 1, 2]
+
+
+def test_a_save_that_fails_in_the_background_leaves_no_gap_in_the_log(job, monkeypatch):
+    def write_file(path, *rest, real=writer.write_file):
+        if "step_2" in str(path):
+            raise OSError("No space left on device")
+        real(path, *rest)
+
+    monkeypatch.setattr(writer, "write_file", write_file)
+    with pytest.raises(UserError, match="No space left"):
+        job("grpo", 4, "checkpointing.save_period=1")
+    job("grpo", 4, "checkpointing.save_period=1")
+    assert logged() == [0, 1, 2, 3, 4]
+    assert {own["step"] for own in jobs.read_lines("run/rollouts.jsonl")} == {1, 2, 3, 4}
 
 
 def half_copy(step, without):

@@ -2,7 +2,7 @@
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import torch
@@ -49,10 +49,8 @@ def refit(ranks, transport, *engines):
         if end:
             end.accept()
         with closing(end or broadcast.LaneReceiver(to, 0)) as end:
-            try:
-                assert all(end.receive(engine) for engine in engines)
-            except Gone:
-                end.close()
+            with suppress(Gone):
+                assert all(ends.receive(engine, {"end": end}) for engine in engines)
             return all(sent.result())
 
 

@@ -25,7 +25,8 @@ def chunk_layers(config: MegatronConfig, layers: int) -> list[range]:
         settings = ", ".join(f"{_KEY}{key}={value}" for key in keys if (value := getattr(config, key)))
         raise UserError(
             f"The model's {layers} layers cannot be divided with {settings}. The stages must have all of them, and "
-            f"each stage{' and virtual stage' * (virtual > 1)} at least one."
+            f"each stage{' and virtual stage' * (virtual > 1)} at least one. With the numbers of layers unset, any "
+            f"layout works whose stages times virtual stages are at most {layers}."
         )
     shares = [_shares(totals[stage], virtual)[:: -1 if stage == 0 else 1] for stage in range(stages)]
     sizes = [own[number] for number in range(virtual) for own in shares]

@@ -1,6 +1,7 @@
 """Reading any part of a checkpoint's tensors, whatever layout and format they were stored in."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ class StoredState:
         self.values: dict[str, Any] = {}  # the entries that are no tensors
         self._parts: dict[str, list[tuple[Box, StoredTensor]]] = defaultdict(list)
         with self._reading():
-            is_old = (self._folder / format_1.METADATA).exists()
+            is_old = not (self._folder / VALUES_FILE).exists()
             self.shapes, self.values, parts = (format_1.open_state if is_old else _open_state)(self._folder)
             for key, starts, part in parts:
                 box = tuple(slice(at, at + size) for at, size in zip(starts, part.shape, strict=True))
@@ -71,7 +72,7 @@ class StoredState:
 
 def _open_state(folder: Path) -> format_1.Opened:
     shapes, parts = dict[str, tuple[int, ...]](), list[Any]()
-    for file in sorted(folder.glob(RANK_FILES)):
+    for file in sorted(own for own in folder.iterdir() if re.fullmatch(RANK_FILES.replace("*", r"\d+"), own.name)):
         tensors, metadata = open_file(file)
         shapes |= {key: tuple(shape) for key, shape in json.loads(metadata["shapes"]).items()}
         parts += [(*parse_name(name), part) for name, part in tensors.items()]
