@@ -79,7 +79,8 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        counted = slice(None) if ctx.padding is None else ctx.ids != ctx.padding
         rows = gradient.reshape(len(ctx.ids), ctx.weight.shape[1])
-        _gradient_sum(ctx.weight).index_add_(0, ctx.ids[counted], rows[counted])
+        if ctx.padding is not None:
+            rows = rows.masked_fill(ctx.ids[:, None] == ctx.padding, 0)
+        _gradient_sum(ctx.weight).index_add_(0, ctx.ids, rows)
         return None, None, None
