@@ -1,4 +1,4 @@
-"""Store what the checked-out release writes and offers, for every later one to be tested against.
+"""Store what the checked-out commit writes and offers, for every later release to be tested against.
 
     uv run python -m tests.releases.pin
 

@@ -1,0 +1,2 @@
+def score(completion_ids):
+    return [sum(ids) / 100 for ids in completion_ids]
