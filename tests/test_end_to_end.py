@@ -155,9 +155,12 @@ def test_the_policy_learns_and_the_generator_keeps_up(embedded):
 
 def test_steps_have_exactly_the_metrics_that_the_manual_lists(embedded, fine_tuned):
     manual = (jobs.ROOT / "docs" / "runs.md").read_text().replace("rewards/NAME", "rewards/digits")
-    manual = re.sub(r"\| Episodes only.*?\n\n", "", manual, flags=re.DOTALL)  # which tests/envs checks
+    # tests/releases checks that the metrics of these tables are logged.
+    manual = re.sub(
+        r"\| (DPO and RM,|Distillation only|Episodes only|Asynchronous).*?\n\n", "", manual, flags=re.DOTALL
+    )
     logged = "train/logged/NAME", "validation/logged/NAME"
-    logged += ("train/expert_load_max",)
+    logged += "train/expert_load_max", "train/is_oob_ratio"
     assert {*embedded[2][-1], *fine_tuned[3][-1], "train/moe_aux_loss", "train/entropy", *logged} == {
         "step",
         *re.findall(r"^\| `(\w+/[\w/]*\w)`", manual, re.MULTILINE),

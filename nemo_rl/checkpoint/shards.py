@@ -25,14 +25,15 @@ def write_shards(lazy: LazyModel, folder: Path, dtype: torch.dtype, limit: int) 
 
     def as_stored(group: Sequence[str], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         def value(like: Tensor) -> Tensor:
-            if not isinstance(like, nn.Parameter):  # buffers keep their precision, as they do in training
-                return read(first[like]).to(like.dtype)
-            own = read(first[like]).to(dtype)
-            # transformers tells by its shape which way round a tensor is
-            return pretrained.as_published(model.config, first[like], own) if len({*own.shape[1:]}) > 1 else own
+            # Buffers keep their precision, as they do in training.
+            return read(first[like]).to(dtype if isinstance(like, nn.Parameter) else like.dtype)
+
+        def published(key: str, own: Tensor) -> Tensor:
+            # transformers tells by its shape which way round a tensor is.
+            return pretrained.as_published(model.config, key, own) if len({*own.shape[1:]}) > 1 else own
 
         stored = revert_weight_conversion(model, {name: value(tensors[name]) for name in group})
-        return ((key, stored.pop(key)) for key in list(stored))
+        return ((key, published(key, stored.pop(key))) for key in list(stored))
 
     def unread(name: str) -> Tensor:
         return torch.empty_like(tensors[name], device="meta")

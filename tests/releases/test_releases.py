@@ -69,7 +69,9 @@ def test_stored_runs_are_compared(runs):
 def test_a_stored_config_loads_with_its_values(runs, name):
     command, *overrides, _ = runs[name]["resume"]
     loaded, given = surface.config(command, "--config", f"{name}/config.yaml"), surface.config(command, *overrides)
-    assert [key for key in given if loaded[key] != given[key] and key not in NOW_AUTO] == [f"{command}.max_num_steps"]
+    differing = {key: loaded[key] for key in given if loaded[key] != given[key] and key not in NOW_AUTO}
+    in_force = {"dpo.preference_average_log_probs": False} if command == "dpo" else {}  # which a null stood for
+    assert differing == {f"{command}.max_num_steps": 2, **in_force}
 
 
 @each_release
