@@ -175,7 +175,10 @@ def test_a_refit_with_a_part_of_a_fused_tensor_left_out_raises(beside, model):
 def layout_overrides(layout):
     _, settings = parse(layout)
     return [
-        f"policy.{name}.{key}={value}" for name in settings if "_cfg" in name for key, value in settings[name].items()
+        f"policy.{name}.{key}={json.dumps(value)}"
+        for name in settings
+        if "_cfg" in name
+        for key, value in settings[name].items()
     ]
 
 

@@ -63,7 +63,8 @@ def test_a_model_with_a_tower_starts_and_refits_bit_for_bit(in_vllm, tmp_path, f
 
 def _starts_with_random_weights(folder, other):
     engine, weights = start(folder, has_policy=True), pretrained.named_weights(oracle.load(other).requires_grad_(False))
-    assert not torch.equal(held(engine)["model.norm.weight"], oracle.load(folder).model.norm.weight)
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert not torch.equal(held(engine)[name], oracle.load(folder).get_parameter(name))
     engine.start_refit()
     engine.load_weights(dict(list(weights.items())[:3]))  # and there the connection breaks
     refit_from(engine, other)
