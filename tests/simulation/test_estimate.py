@@ -70,7 +70,7 @@ def test_a_microbatch_that_is_too_large_is_named_in_words(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_start_that_is_too_large_is_not_blamed_on_activations(tmp_path, capsys):
-    folder = config_folder(tmp_path, "small", hidden_size=8192, intermediate_size=65_536, num_hidden_layers=4)
+    folder = config_folder(tmp_path, "small", hidden_size=8192, intermediate_size=131_072, num_hidden_layers=2)
     job = [f"policy.model_name={folder}", "policy.lora.enabled=true", "policy.max_total_sequence_length=256"]
     assert main(["estimate", "sft", "--gpu", "L4", *job, "policy.sequence_packing.train_mb_tokens=256"]) == 0
     shown = capsys.readouterr().out
