@@ -15,10 +15,11 @@ from nemo_rl.generation.backends import REPLICA_NAME
 
 CPU_SETTINGS = {
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow a step severalfold once anything else wants a core
+    "GOMP_SPINCOUNT": "10000",  # but a short spin bridges the gap between two small operations
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors, which are allocated anew in every step
 }
 # A cluster's workers do not inherit the driver's environment.
-_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_API_KEY", "OMP_NUM_THREADS", "GOMP_SPINCOUNT", *CPU_SETTINGS)
+_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_API_KEY", "OMP_NUM_THREADS", *CPU_SETTINGS)
 
 
 def on_this_machine(nodes: list[Node]) -> bool:
