@@ -44,12 +44,19 @@ class DatasetJob(Job):
         return self
 
 
-class SFTJob(DatasetJob):
-    algorithm, title, built_in_steps = "sft", "SFT", arithmetic.SFT_STEPS
+class ExampleJob(DatasetJob):
+    """Its section is an `SFTConfig`, which says what the targets are."""
+
+    built_in_steps = arithmetic.SFT_STEPS
     ranking_metrics: ClassVar[dict[str, bool]] = {"validation/val_loss": False, "train/loss": False}
 
-    sft: SFTConfig = SFTConfig()
     data: SFTDataConfig = SFTDataConfig()
+
+
+class SFTJob(ExampleJob):
+    algorithm, title = "sft", "SFT"
+
+    sft: SFTConfig = SFTConfig()
 
 
 class PairJob(DatasetJob):

@@ -17,6 +17,10 @@ CPU_SETTINGS = {
     "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads slow a step severalfold once anything else wants a core
     "GOMP_SPINCOUNT": "10000",  # but a short spin bridges the gap between two small operations
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors, which are allocated anew in every step
+    # oneDNN keeps code for each shape, and packs seldom repeat one. At their default sizes, its cache and torch's
+    # take 700 MiB or more.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
 }
 # A cluster's workers do not inherit the driver's environment.
 _PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_API_KEY", "OMP_NUM_THREADS", *CPU_SETTINGS)

@@ -169,7 +169,8 @@ class Decoder:
         real = (tokens >= 0).long()
         if self.can_pad:
             inputs["attention_mask"] = real
-        if "position_ids" in self._arguments:  # without them, Bamba counts from 0 whatever its cache holds
+        # Without these, Bamba counts from 0 whatever its cache holds. The fallback gives none: RoBERTa's are offset.
+        if "position_ids" in self._arguments and (self._cache_name or self.can_pad):
             inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)[:, new]
         if "logits_to_keep" in self._arguments:
             # Given a count, Gemma 4 leaves the other tokens out of its last layers, which then choose no experts.

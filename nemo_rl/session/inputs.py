@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from nemo_rl.algorithms.config import SFTConfig
 from nemo_rl.base.streams import say, warn
-from nemo_rl.config import Job, PairJob, RolloutJob, SFTJob
+from nemo_rl.config import ExampleJob, Job, PairJob, RolloutJob
 from nemo_rl.data.examples import Example
 from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.pairs import PairConverter
@@ -132,17 +133,18 @@ def load_problems(
     return problems
 
 
-def load_examples(job: SFTJob, model: Model, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
+def load_examples(job: ExampleJob, model: Model, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
+    loop = cast(SFTConfig, job.loop)
     converter = ExampleConverter(
         model.encoder,
         job.policy.max_total_sequence_length,
         model.vocabulary,
         job.data.options,
         job.data.system_prompt,
-        last_only=job.sft.only_unmask_final,
-        everything=job.sft.unmask_all,
+        last_only=loop.only_unmask_final,
+        everything=loop.unmask_all,
     )
-    examples = prepare(job.data, converter, validation=job.sft.val_period > 0, given=given)
+    examples = prepare(job.data, converter, validation=loop.val_period > 0, given=given)
     model.check_positions(examples.longest)
     return examples
 

@@ -103,6 +103,12 @@ def test_prompts_of_one_length_compute_their_common_opening_once(model_folder, a
     assert shapes[:2] == [(lengths, 30), (8, 3)]
 
 
+def test_a_model_that_counts_its_positions_from_an_offset_is_sampled_from_its_own_forward(model_folder):
+    folder = model_folder("roberta")
+    sequences, masks, logprobs = sampled(engine_for(folder), Sampling())
+    assert oracle.error(logprobs, torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))) < TOLERANCE
+
+
 def test_a_cache_that_cannot_be_reordered_is_not_used(model_folder, monkeypatch, caplog):
     monkeypatch.setattr(DynamicCache, "reorder_cache", lambda self, rows: self.batch_select_indices(rows * 0))
     sequences, masks, logprobs = sampled(engine_for(model_folder()), Sampling())

@@ -1,12 +1,16 @@
 """The tiny models of the other tests are too narrow for oneDNN. These are wide enough."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl.distributed.placement import CPU_SETTINGS
 from nemo_rl.nn.cpu_layers import FEW_ROWS, LEAST_WEIGHTS, use_cpu_layers
 
 WIDTH, VOCABULARY, PAD = 260, 300, 3
@@ -46,3 +50,17 @@ def test_an_output_may_be_changed_in_place():
     use_cpu_layers(model)
     model(torch.ones(1, 2, WIDTH)).mul_(3).sum().backward()
     assert torch.equal(model.weight.grad, torch.full((WIDTH, WIDTH), 6.0))
+
+
+def test_a_workers_memory_does_not_grow_with_the_sizes_that_it_has_seen():
+    program = """
+import psutil, torch
+from nemo_rl.nn.cpu_layers import product
+weight, sizes = torch.ones(1536, 576), []
+for rows in range(465, 65, -1):
+    product(product(torch.ones(rows, 576), weight), weight.T)
+    sizes.append(psutil.Process().memory_info().rss / 2**20)
+print(sizes[-1] - sizes[50])
+"""
+    environment = os.environ | CPU_SETTINGS | {"OMP_NUM_THREADS": "1"}
+    assert float(subprocess.check_output([sys.executable, "-c", program], env=environment)) < 50
