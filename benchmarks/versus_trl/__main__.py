@@ -108,6 +108,8 @@ def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace)
         others = {f"ours, {name}": ours.updating(**settings) for name, settings in GAINS.items()}
     else:
         examples = 4 if workload == "few-shot" else 0
+        if examples:
+            del sizes["TRL, 8 rows"]  # which takes over 17 GiB, and so does not fit in 24 beside our side
         title, rounds = f"GRPO update, a group of 8, {examples} examples", steps.group_of_eight(examples)
     return title, race(fastest(sizes, rounds[0]) | others, rounds)
 
