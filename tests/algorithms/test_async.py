@@ -90,7 +90,7 @@ def test_each_prompt_is_trained_on_once_within_the_age_limit(tool_folder, two_ra
     numbers, ages = trained(tmp_path), column(tmp_path, "train/trajectory_age_max")
     assert len(set(numbers)) == len(numbers) == ROWS - sum(column(tmp_path, "train/discarded_groups"))
     assert ages[0] == 0 and max(ages) in (1, 2) and not any(column(tmp_path, "train/overdue_groups"))
-    assert any(column(tmp_path, "train/grad_norm")) and column(tmp_path, "train/token_mult_prob_error")[0] < 1.001
+    assert any(column(tmp_path, "train/grad_norm")) and read(tmp_path)[0]["train/token_mult_prob_error"] < 1.001
 
 
 class Slow:

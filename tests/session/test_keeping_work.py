@@ -18,6 +18,7 @@ from nemo_rl.tracking.run import Run
 from tests.support import jobs, local
 from tests.support.data import write
 from tests.support.outcome import outcome
+from tests.support.waiting import until
 
 ROWS = [{"question": f"what is {n}?", "answer": str(n * 7), "tags": {"a": 1, "b": n}} for n in range(8)]
 REWARD = """
@@ -134,6 +135,7 @@ def test_a_save_that_fails_in_the_background_leaves_no_gap_in_the_log(job, monke
 
 
 def half_copy(step, without):
+    until(Path("run/checkpoints/step_2").exists)  # a live run saves in the background
     shutil.copytree("run/checkpoints/step_2", f"run/checkpoints/step_{step}", ignore=shutil.ignore_patterns(without))
 
 
