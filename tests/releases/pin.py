@@ -24,14 +24,15 @@ COMMON = [
     *("data.train.split_validation_size=2", "cluster.gpus_per_node=0"),
 ]
 SFT = ["sft", "data.train.data_path=chats.jsonl", "policy.train_global_batch_size=3", "sft.val_period=2"]
+GRPO = [
+    *("grpo", "data.train.data_path=problems.jsonl", "env.reward=reward.py:score"),
+    "grpo={num_prompts_per_step:2,num_generations_per_prompt:3,val_period:2}",
+    "policy.generation.max_new_tokens=4",
+]
 RUNS = {
     "dtensor_sft": SFT,
     "megatron_lora_sft": [*SFT, "policy.megatron_cfg.enabled=true", "policy.lora.enabled=true", "policy.lora.dim=2"],
-    "grpo_with_reference": [
-        *("grpo", "data.train.data_path=problems.jsonl", "env.reward=reward.py:score"),
-        "grpo={num_prompts_per_step:2,num_generations_per_prompt:3,val_period:2}",
-        *("loss_fn={reference_policy_kl_penalty:0.1,entropy_bonus:0.01}", "policy.generation.max_new_tokens=4"),
-    ],
+    "grpo_with_reference": [*GRPO, "loss_fn={reference_policy_kl_penalty:0.1,entropy_bonus:0.01}"],
     "dpo": ["dpo", "data.train.data_path=pairs.jsonl", "policy.train_global_batch_size=2", "dpo.val_period=2"],
 }
 
@@ -40,10 +41,10 @@ def write_inputs(folder):
     tiny.save_model(folder / "model", "llama", hidden_size=16, intermediate_size=16, num_hidden_layers=1)
     problems = [{"question": f"what is {n} + {n}?", "answer": str(2 * n)} for n in range(10)]
     texts = [(row["question"], row["answer"], "and 1 more?", str(int(row["answer"]) + 1)) for row in problems]
-    chats = [[{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(own)] for own in texts]
+    chats = [[{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)] for turns in texts]
     write(folder / "problems.jsonl", problems)
     write(folder / "chats.jsonl", [{"messages": messages} for messages in chats])
-    write(folder / "pairs.jsonl", [{"prompt": own[0], "chosen": own[1], "rejected": own[3]} for own in texts])
+    write(folder / "pairs.jsonl", [{"prompt": t[0], "chosen": t[1], "rejected": t[3]} for t in texts])
     (folder / "reward.py").write_text(REWARD)
 
 
@@ -56,8 +57,8 @@ def make_relative(checkpoint):
 
 def pin_run(name, scratch, target):
     """Store the run at its checkpoint. Return its arguments, and what the release makes of it."""
-    algorithm, *own = RUNS[name]
-    arguments = [algorithm, *COMMON, *own, f"logger.log_dir={name}"]
+    algorithm, *settings = RUNS[name]
+    arguments = [algorithm, *COMMON, *settings, f"logger.log_dir={name}"]
 
     def nemo_rl(*words):
         jobs.run(words, [str(Path(sys.executable).with_name("nemo-rl"))], scratch, XDG_CACHE_HOME=str(scratch))

@@ -14,7 +14,7 @@ from nemo_rl.cli import main
 from nemo_rl.config import ALGORITHMS
 from tests.support.jobs import ROOT
 
-FUNCTIONS = ("nemo_rl.packing:pack", "nemo_rl.envs.math:is_correct")
+FUNCTIONS = ("nemo_rl:train", "nemo_rl:evaluate", "nemo_rl.packing:pack", "nemo_rl.envs.math:is_correct")
 
 
 def printed(*arguments):
@@ -38,8 +38,8 @@ def config(*arguments):
 
 
 def parameters(function):
-    own = inspect.signature(pkgutil.resolve_name(function)).parameters.values()
-    return [str(parameter.replace(annotation=parameter.empty)) for parameter in own]
+    given = inspect.signature(pkgutil.resolve_name(function)).parameters.values()
+    return [str(parameter.replace(annotation=parameter.empty)) for parameter in given]
 
 
 def documented_metrics():

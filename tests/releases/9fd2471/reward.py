@@ -1,2 +1,0 @@
-def score(completion_ids):
-    return [sum(ids) / 100 for ids in completion_ids]
