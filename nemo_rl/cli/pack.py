@@ -14,7 +14,8 @@ from nemo_rl.data.order import Schedule
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.session.inputs import Model, describe, load_examples
+from nemo_rl.session.inputs import describe, load_examples
+from nemo_rl.session.model import Model
 
 MAX_PLANNED_STEPS = 200
 _SHOWN_CHARACTERS = 1200  # of each stretch of the marked row

@@ -103,7 +103,8 @@ class _AgentEpisode:
             score = Score(failures=[Failure(f"{what} ended without a turn of the model", "no turn")])
         elif reward is not None:
             score = env.own_score(reward)
-        elif not reason and env.config.reward is None and self.problem.answer is None:  # which the math grader needs
+        elif not reason and env.config.reward is None and env.config.functions and self.problem.answer is None:
+            # Only the math grader is left to score the episode, and it needs an answer.
             score = Score(failures=[Failure(f"{what} returned no reward, and env.reward is not set", "no reward")])
 
         calls = sum(len(own.message.get("tool_calls", ())) for own in replies)

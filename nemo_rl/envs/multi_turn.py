@@ -33,7 +33,10 @@ class MultiTurn:
         texts = ["" if _ends_in_a_call(own) else episodes[n].text for n, own in asked.items()]  # a call is no answer
         tokens = [episodes[n].sampled_tokens.tolist() for n in asked]
         dialogues = [(own.prompt, own.messages[own.opening :]) for own in asked.values()]
-        call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
+        cut_off = [episodes[n].is_text_cut_off for n in asked]
+        call = Call(
+            problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues, cut_off=cut_off
+        )
         for number, given in zip(asked, await rewards(call), strict=True):
             if (first := scores[number]).parts:
                 given = replace(given, reward=first.reward + given.reward, parts={**given.parts, **first.parts})

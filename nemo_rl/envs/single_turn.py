@@ -11,7 +11,7 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
 from nemo_rl.rewards.outcomes import Call, Score
 from nemo_rl.rewards.reasoning import left_open
-from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode
 from nemo_rl.rollouts.runner import Complete, ScoreCall
 
 
@@ -22,6 +22,11 @@ class Turn:
     text: str
     stop_reason: str
     limit: int  # the most tokens that the run allowed it
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether a length limit has ended it: the run's, or the caller's."""
+        return self.stop_reason in ("length", *LENGTH_LIMITS)
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,22 @@ class SingleTurn:
 
     async def play(self, problem: Problem, complete: Complete) -> Episode:
         turn = await self.take(problem.tokens, complete)
-        episode = Episode(text=turn.text, stop_reason=turn.stop_reason, max_new_tokens=turn.limit)
+        episode = Episode(
+            text=turn.text, is_text_cut_off=turn.is_cut_off, stop_reason=turn.stop_reason, max_new_tokens=turn.limit
+        )
         return episode.with_turn(problem.tokens, turn.completion)
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
-        texts, tokens = [episode.text for episode in episodes], [own.sampled_tokens.tolist() for own in episodes]
-        opened = left_open(self.decode(problem.tokens.tolist()))
-        return await rewards(Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, opened=opened))
+        call = Call(
+            prompt=problem.prompt,
+            answer=problem.answer,
+            columns=problem.row.columns,
+            texts=[episode.text for episode in episodes],
+            tokens=[episode.sampled_tokens.tolist() for episode in episodes],
+            opened=left_open(self.decode(problem.tokens.tolist())),
+            cut_off=[episode.is_text_cut_off for episode in episodes],
+        )
+        return await rewards(call)
 
     async def take(
         self,

@@ -22,7 +22,7 @@ from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.envs.replies import PROMPT_TAIL, ReplyParser, Tools
 from nemo_rl.envs.single_turn import SingleTurn, Turn
 from nemo_rl.rewards.reasoning import left_open
-from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode
+from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.runner import Complete
 
 ORIGIN = "the conversation"
@@ -60,7 +60,7 @@ class Reply:
 
     @property
     def is_cut_off(self) -> bool:
-        return self.turn.stop_reason in ("length", *LENGTH_LIMITS)
+        return self.turn.is_cut_off
 
 
 @dataclass
@@ -117,7 +117,13 @@ class Transcript:
         lengths, last = [len(own.turn.completion.tokens) for own in self.replies], self.replies[-1]
         spare = min(own.turn.limit - length for own, length in zip(self.replies, lengths, strict=True))
         text = left_open(last.prompt.text[-1000:]) + last.turn.text
-        return replace(self._sampled, text=text, stop_reason=stop_reason, max_new_tokens=sum(lengths) + spare)
+        return replace(
+            self._sampled,
+            text=text,
+            is_text_cut_off=last.is_cut_off,
+            stop_reason=stop_reason,
+            max_new_tokens=sum(lengths) + spare,
+        )
 
     def _after(self, reply: Reply, text: str, messages: list[Message]) -> str | None:
         """What follows that turn in the text. None unless the text has the turn's prompt, and then the turn."""

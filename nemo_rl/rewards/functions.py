@@ -84,7 +84,8 @@ class Function:
 
     def _results(self, call: Call, logged: _Logged) -> Any:
         if self._name == MATH:
-            return self._function([call.opened + text for text in call.texts], str(call.answer), logged.log_extra)
+            responses = [call.opened + text for text in call.texts]
+            return self._function(responses, str(call.answer), logged.log_extra, call.cut_off)
         arguments = self._arguments(call, logged)
         result = self._function(**{key: arguments[key] for key in self._wanted})
         return self._loop.run(result) if inspect.iscoroutine(result) else result

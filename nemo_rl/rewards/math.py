@@ -1,14 +1,20 @@
 """The math grader."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
 from nemo_rl.rewards.grading.expressions import has_words, sides
-from nemo_rl.rewards.grading.final_answer import final_expressions, final_phrase, gold_answer, passages
+from nemo_rl.rewards.grading.final_answer import (
+    final_expressions,
+    final_phrase,
+    gold_answer,
+    passages,
+    up_to_complete_answer,
+)
 from nemo_rl.rewards.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
 from nemo_rl.rewards.grading.symbolic import equivalent
 from nemo_rl.rewards.reasoning import reply
@@ -52,18 +58,32 @@ def grade(response: str, answer: str) -> Grade:
     return Grade(bool(given) and _equal(gold, given), ", ".join(given), ", ".join(gold))
 
 
-def math_reward(responses: list[str], answer: str, log_extra: Callable[[str, list[Any]], None]) -> list[bool]:
-    """Grade each response, and log what was compared."""
-    grades = [grade(response, answer) for response in responses]
-    log_extra("extracted_answer", [own.extracted or None for own in grades])
-    log_extra("expected_answer", [own.expected for own in grades])
-    log_extra("verdict", list(map(_verdict, grades, responses)))
-    return [own.correct for own in grades]
+def math_reward(
+    responses: Sequence[str], answer: str, log_extra: Callable[[str, list[Any]], None], cut_off: Sequence[bool] = ()
+) -> list[bool]:
+    """Grade each response, and log what was compared.
+
+    `cut_off` says which responses a length limit has ended. Their last number may be half of one, or a step of the
+    working, so they are correct only with an answer that is marked and complete.
+    """
+    grades, verdicts = [], []
+    for response, is_cut_off in zip(responses, cut_off or [False] * len(responses), strict=True):
+        graded = grade(response, answer)
+        verdict = _verdict(graded, response)
+        if is_cut_off and graded.extracted != grade(up_to_complete_answer(reply(response)), answer).extracted:
+            graded = Grade(False, "", graded.expected)
+            verdict = "no final answer: the completion was cut off before it marked one"
+        grades.append(graded)
+        verdicts.append(verdict)
+    log_extra("extracted_answer", [graded.extracted or None for graded in grades])
+    log_extra("expected_answer", [graded.expected for graded in grades])
+    log_extra("verdict", verdicts)
+    return [graded.correct for graded in grades]
 
 
-def _verdict(own: Grade, response: str) -> str:
-    if own.extracted:
-        return "equal" if own.correct else "not equal"
+def _verdict(graded: Grade, response: str) -> str:
+    if graded.extracted:
+        return "equal" if graded.correct else "not equal"
     if reply(response).strip():
         return "no final answer: it is missing, denied, hedged or contradicted"
     return "no reply: it is empty, or its reasoning is never closed"

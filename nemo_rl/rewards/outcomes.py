@@ -32,16 +32,23 @@ class Call:
     trainer_state: Mapping[str, Any] = field(default_factory=dict)
     # For episodes of several turns: each one's own prompt, and the messages after it. `texts` are the last turns.
     dialogues: Sequence[tuple[str | list[dict[str, Any]], list[dict[str, Any]]]] = ()
+    cut_off: Sequence[bool] = ()  # for each text, whether a length limit has ended it
 
     def only(self, index: int) -> Self:
-        own = slice(index, index + 1)
-        seed, dialogues = self.seed + index, self.dialogues[own]
-        return replace(self, texts=self.texts[own], tokens=self.tokens[own], seed=seed, dialogues=dialogues)
+        one = slice(index, index + 1)
+        return replace(
+            self,
+            texts=self.texts[one],
+            tokens=self.tokens[one],
+            dialogues=self.dialogues[one],
+            cut_off=self.cut_off[one],
+            seed=self.seed + index,
+        )
 
     def emptied(self) -> Self:
         """With one completion, which has no text."""
         dialogues = [(prompt, [{"role": "assistant", "content": ""}]) for prompt, _ in self.dialogues[:1]]
-        return replace(self, texts=[""], tokens=[self.tokens[0][-1:]], dialogues=dialogues)
+        return replace(self, texts=[""], tokens=[self.tokens[0][-1:]], dialogues=dialogues, cut_off=())
 
 
 @dataclass(frozen=True)

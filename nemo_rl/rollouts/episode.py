@@ -66,6 +66,7 @@ class Episode:
 
     branches: tuple[Branch, ...] = ()
     text: str = ""  # of the last turn
+    is_text_cut_off: bool = False  # whether a length limit has ended the last turn
     stop_reason: str = ""
     max_new_tokens: int = 0  # what it has sampled, and what the turn that came nearest to its limit had left
     score: Score = field(default_factory=Score)

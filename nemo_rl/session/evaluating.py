@@ -13,8 +13,9 @@ from nemo_rl.generation.config import ColocationConfig
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.session.caller import Caller
-from nemo_rl.session.inputs import Model, describe
+from nemo_rl.session.inputs import describe
 from nemo_rl.session.launch import DRY_RUN
+from nemo_rl.session.model import Model
 from nemo_rl.session.task import Task
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder

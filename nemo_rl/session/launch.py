@@ -20,7 +20,8 @@ from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.session.caller import Caller
-from nemo_rl.session.inputs import Model, describe
+from nemo_rl.session.inputs import describe
+from nemo_rl.session.model import Model
 from nemo_rl.session.resume import check_same_data, checkpoint_folder, find_resumable
 from nemo_rl.session.session import Session
 from nemo_rl.session.stopping import StopRequest

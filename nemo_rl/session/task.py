@@ -29,7 +29,8 @@ from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.runner import Environment, Runner
 from nemo_rl.rollouts.summary import check_any_scored, failures, samples
 from nemo_rl.session.caller import Caller
-from nemo_rl.session.inputs import Model, load_problems
+from nemo_rl.session.inputs import load_problems
+from nemo_rl.session.model import Model
 from nemo_rl.tracking.samples import failure_report, shorten
 
 TRIED_ROWS, TRIED_TEXT = 3, "I think that it is 7."

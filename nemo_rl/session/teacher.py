@@ -15,7 +15,7 @@ from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.roles import naming_the_teacher
-from nemo_rl.session.inputs import Model
+from nemo_rl.session.model import Model
 
 
 @dataclass(frozen=True)

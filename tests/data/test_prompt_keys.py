@@ -5,7 +5,8 @@ import pytest
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
 from nemo_rl.errors import UserError
-from nemo_rl.session.inputs import Model, load_problems
+from nemo_rl.session.inputs import load_problems
+from nemo_rl.session.model import Model
 from tests.support.data import load, shown, write
 
 ROW = {"question": "1{}?", "answer": "2"}

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerFast
 from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob, SFTJob
 from nemo_rl.errors import UserError
-from nemo_rl.session.inputs import Model, describe, load_examples, load_problems
+from nemo_rl.session.inputs import describe, load_examples, load_problems
+from nemo_rl.session.model import Model
 from tests.support import templates
 from tests.support.data import write
 from tests.support.templates import CHATML, NEXT_ROLE, OPENS_REASONING, READS_FIELD, RESULT_INSIDE, TWO_ENDS

@@ -19,6 +19,7 @@ _LAST_MARKER = re.compile(r".*(####\s{0,9}[^\sA-Za-z#]|\bA:|[aA](?:nswer|NSWER)(
 _BOX = re.compile(f"{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}")
 _BOXES = re.compile(rf"(?<!\S)(?:\w = )?[^\s⟦]*+⟦(?:[^⟦⟧]*+⟧[^⟦.\n]*+\s*⟦+)*[^⟧]*+⟧\S*(?: {SCALE})?")
 _SENTENCE_END = re.compile(r"\n|[.?](?:\s|\Z)|\Z")
+_WHOLE_SENTENCES = re.compile(r".*(?:\n|\.\s|(?<!\d)\.\Z)", re.DOTALL)  # a last "3." could go on as "3.5"
 _PHRASE = re.compile(r"\s*(.*?)(?=\n|\.\s+[A-Z]|,?\s(?:because|since|which)\s|\Z)")
 _QUESTION = re.compile(r"(?i)\W*or (?:is|was) it\b[^.?\n]*\?")
 _LONGEST_LIST = 100
@@ -44,7 +45,7 @@ def gold_answer(parts: list[str]) -> tuple[str, list[str]]:
 def final_expressions(parts: Sequence[str]) -> list[str]:
     """The expression that is the final answer; several if it is a list; none if it is qualified or missing."""
     for text in parts:
-        spans = expressions(re.sub(r"^A:", "::", text, flags=re.MULTILINE))  # that "A" is no variable
+        spans = _spans(text)
         index, marked = _locate(text, spans)
         if marked or (index is not None and text is parts[-1]):
             return [] if index is None else _committed(text, spans, index)
@@ -62,6 +63,28 @@ def final_phrase(parts: Sequence[str]) -> str:
     index = len(spans) - 1 - _is_contrast(text, spans, len(spans) - 1)
     answer = _committed(text, spans, index)
     return answer[0] if len(answer) == 1 and not qualifiers.reconsiders(text[spans[index].end :], answer[0]) else ""
+
+
+def up_to_complete_answer(reply: str) -> str:
+    """Of a reply that was cut off: the part that holds a marked and complete answer, or "" if it has none.
+
+    Such an answer is in a closed box, or follows a marker in a sentence that has ended. So no continuation could
+    have made it a longer one, as "35" is to "3".
+    """
+    if box := _LAST_BOX.match(reply):
+        is_closed = undress(reply[box.start(1) : box.start(1) + _REACH]).startswith(OPEN)
+        return reply if is_closed else ""
+    sentences = _WHOLE_SENTENCES.match(reply)
+    if not (sentences and _LAST_MARKER.match(sentences[0])):
+        return ""
+    text = passages(sentences[0])[0]
+    index, is_marked = _locate(text, _spans(text))
+    is_in_words = index is None
+    return sentences[0] if is_marked or is_in_words else ""
+
+
+def _spans(text: str) -> list[Span]:
+    return expressions(re.sub(r"^A:", "::", text, flags=re.MULTILINE))  # that "A" is no variable
 
 
 def _bare(phrase: str) -> str:
