@@ -14,7 +14,7 @@ class LoopConfig(Section):
     val_period: NonNegativeInt = 10
     val_at_start: bool = True
     val_at_end: bool = True
-    max_val_samples: PositiveInt | None = 256
+    max_val_samples: PositiveInt | Literal["auto"] | None = "auto"
 
     def validates_at(self, step: int, last_step: int) -> bool:
         if self.val_period == 0:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from math import isnan
 from pathlib import Path
 
 from nemo_rl.algorithms.update import minibatches
@@ -24,6 +23,7 @@ from nemo_rl.session.launch import Launch
 from nemo_rl.session.session import Session
 from nemo_rl.session.task import Task
 from nemo_rl.session.teacher import Teacher
+from nemo_rl.session.validation import validation_rows
 
 GIVEN = ("given_logprobs",)
 
@@ -50,15 +50,15 @@ def train(job: DistillationJob, task: Task, teacher: Teacher, session: Session) 
             return {}
         values = session.policy.forward(batch, whole, GIVEN)
         divergence = loss(values[GIVEN[0]], batch.with_targets(**values)).mean().item()
-        return {"validation/loss": divergence} | _scored(summary.validation_metrics(groups))
+        return {"validation/loss": divergence} | summary.validation_metrics(groups)
 
     with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
-        for step in session.steps(partial(validate, runner, task.problems.validation[: config.max_val_samples])):
+        for step in session.steps(partial(validate, runner, validation_rows(job, task.problems.validation))):
             problems, size = session.schedule.rows_of(step), config.num_generations_per_prompt
             groups = runner.collect(problems, (config.seed, step), size, task.sampling, session.timer)
             with session.timer("teacher_logprobs"):
                 batch = taught(groups)
-            metrics = update(session, batch, loss, whole, task.sampling) | _scored(summary.training_metrics(groups))
+            metrics = update(session, batch, loss, whole, task.sampling) | summary.training_metrics(groups)
             session.finish_step(metrics, summary.samples(groups))
 
 
@@ -74,8 +74,3 @@ def update(session: Session, batch: Batch, loss: Divergence, whole: Sampling, sa
         errors = multiplicative_error(passes[0].outputs["logprobs"], parts[0].per_target["generation_logprobs"])
         metrics["train/token_mult_prob_error"] = errors.mean().item()
     return metrics
-
-
-def _scored(metrics: dict[str, float]) -> dict[str, float]:
-    """With no reward named, each is NaN."""
-    return {name: value for name, value in metrics.items() if not isnan(value)}

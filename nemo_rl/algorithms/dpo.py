@@ -14,12 +14,13 @@ from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import load_pairs
 from nemo_rl.session.launch import Launch
 from nemo_rl.session.session import Session
+from nemo_rl.session.validation import validation_rows
 
 
 def run(job: DPOJob, caller: Caller) -> Path | None:
     launch, reference = Launch(job, caller), KeptReference()
     pairs = load_pairs(job, launch.model, caller.rows)
-    validation = pairs.validation[: job.dpo.max_val_samples]
+    validation = validation_rows(job, pairs.validation)
     loop = partial(train, job.dpo, reference, validation)
     return launch.train(pairs, loop, at_start=partial(reference.prepare, validation))
 

@@ -27,6 +27,7 @@ from nemo_rl.session.launch import Launch
 from nemo_rl.session.overlap import Overlap
 from nemo_rl.session.session import Session
 from nemo_rl.session.task import Task
+from nemo_rl.session.validation import validation_rows
 
 
 def run(job: GRPOJob, caller: Caller) -> Path | None:
@@ -36,7 +37,7 @@ def run(job: GRPOJob, caller: Caller) -> Path | None:
 
 
 def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
-    config, validation, schedule = job.grpo, task.problems.validation[: job.grpo.max_val_samples], session.schedule
+    config, validation, schedule = job.grpo, validation_rows(job, task.problems.validation), session.schedule
     diagnostics, overlap = Diagnostics(config, session.run.warn), Overlap(config.async_grpo, session.run, session.done)
     earlier = read_outstanding(session.resumed_from, schedule.row, with_groups=not session.has_new_code)
     ledger = Ledger(schedule, config.async_grpo.age, config.seed, session.done, earlier)
@@ -83,5 +84,5 @@ def validate(session: Session, runner: Runner, problems: Sequence[Problem]) -> d
     metrics = summary.validation_metrics(groups)
     if failed := metrics["validation/reward_failures"]:
         share = "every reward" if failed == len(groups) else f"{failed} of {len(groups)} rewards"
-        session.run.alert(f"In the validation of step {session.step}, {share} failed. Failures are left out.")
+        session.run.alert(f"In the validation of step {session.step}, {share} failed.")
     return metrics

@@ -13,12 +13,13 @@ from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import load_pairs
 from nemo_rl.session.launch import Launch
 from nemo_rl.session.session import Session
+from nemo_rl.session.validation import validation_rows
 
 
 def run(job: RMJob, caller: Caller) -> Path | None:
     launch = Launch(job, caller)
     pairs = load_pairs(job, launch.model, caller.rows)
-    return launch.train(pairs, partial(train, pairs.validation[: job.rm.max_val_samples]))
+    return launch.train(pairs, partial(train, validation_rows(job, pairs.validation)))
 
 
 def train(validation: Sequence[Example], session: Session) -> None:

@@ -15,6 +15,7 @@ from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import load_examples
 from nemo_rl.session.launch import Launch
 from nemo_rl.session.session import Session
+from nemo_rl.session.validation import validation_rows
 
 _VALIDATION_BATCH = 1024
 
@@ -22,7 +23,7 @@ _VALIDATION_BATCH = 1024
 def run(job: SFTJob, caller: Caller) -> Path | None:
     launch = Launch(job, caller)
     examples = load_examples(job, launch.model, caller.rows)
-    return launch.train(examples, partial(train, examples.validation[: job.sft.max_val_samples]))
+    return launch.train(examples, partial(train, validation_rows(job, examples.validation)))
 
 
 def train(validation: Sequence[Example], session: Session) -> None:

@@ -19,6 +19,7 @@ _OWN_MARK = b'<meta name="generator" content="nemo-rl compare">'
 _CURVES = {
     "train/reward": "Reward",
     "validation/accuracy": "Validation accuracy",
+    "validation/reward": "Validation reward",
     "train/turns_per_sample": "Turns an episode",
     "train/loss": "Loss",
     "validation/val_loss": "Validation loss",

@@ -7,9 +7,9 @@ from torch import Tensor
 def group_advantages(
     rewards: Tensor, groups: Tensor, normalize: bool = True, leave_one_out: bool = False, others_deviation: bool = False
 ) -> Tensor:
-    """One advantage per reward. `groups` holds ids; a reward of NaN marks a failure.
+    """One advantage per reward. `groups` holds ids; a reward of NaN is left out.
 
-    A failure takes no part in its group's statistics. It gets exactly zero, and so does a group whose
+    Such a reward takes no part in its group's statistics. It gets exactly zero, and so does a group whose
     rewards are all equal, which lets the trainer skip them.
     """
     advantages = torch.zeros(len(rewards))

@@ -15,6 +15,9 @@ type Loss = Callable[[Tensor, Batch], Tensor]
 
 # Far outside any useful ratio, and small enough that a gradient's square fits float32.
 MAX_LOG_RATIO = 20.0
+# A remaining probability is one minus a sum of float32 values, so below this it is mostly rounding.
+MIN_REMAINDER = 1e-5
+_LOG_OF_ZERO = -1e4  # finite, so that it can be subtracted from itself
 
 
 @dataclass(frozen=True)
@@ -109,19 +112,26 @@ class ClippedLoss:
 
 @dataclass(frozen=True)
 class Divergence:
-    """KL between teacher and student, each renormalised over the teacher's likeliest tokens.
+    """KL between teacher and student over the teacher's likeliest tokens, and one more bucket for all other tokens.
 
-    Reads the columns `teacher_logprobs` and `given_logprobs`. A token whose first is -inf is left out.
+    Reads the columns `teacher_logprobs` and `given_logprobs`. A token whose first is -inf belongs to that bucket.
     """
 
     forward_weight: float
 
     def __call__(self, _: Tensor, batch: Batch) -> Tensor:
-        both = batch.per_target["teacher_logprobs"], batch.per_target["given_logprobs"]
-        absent = both[0].isneginf()
-        teacher, student = (own.masked_fill(absent, torch.finfo().min / 2).log_softmax(-1) for own in both)
-        gaps = (teacher - student).masked_fill(absent, 0)
-        return ((self.forward_weight * teacher.exp() - (1 - self.forward_weight) * student.exp()) * gaps).sum(-1)
+        teacher, student = batch.per_target["teacher_logprobs"], batch.per_target["given_logprobs"]  # [targets, k]
+        absent = teacher.isneginf()
+        teacher, student = _with_remainder(teacher, absent), _with_remainder(student, absent)
+        weights = self.forward_weight * teacher.exp() - (1 - self.forward_weight) * student.exp()
+        return (weights * (teacher - student)).sum(-1)
+
+
+def _with_remainder(logprobs: Tensor, absent: Tensor) -> Tensor:
+    """From [targets, k] to [targets, k + 1], with the log of the probability that those k leave over."""
+    logprobs = logprobs.masked_fill(absent, _LOG_OF_ZERO)
+    remainder = -logprobs.logsumexp(-1, keepdim=True).expm1()
+    return torch.cat([logprobs, remainder.clamp(min=MIN_REMAINDER).log()], -1)
 
 
 def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:

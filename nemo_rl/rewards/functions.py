@@ -68,6 +68,8 @@ class Function:
             results = self._results(call, logged := _Logged())
         except Exception as error:
             return Failure.of(error)
+        if results is None:  # the function does not apply to this prompt
+            results = [None] * len(call.texts)
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(call.texts):
             raise UserError(

@@ -15,6 +15,7 @@ from nemo_rl.rewards.config import short_name
 
 MAX_REWARD = 1e30  # so that weighted sums of them fit float32
 MAX_STORED_CHARACTERS = 10_000
+_NONE_APPLIES = "no function applies"  # a kind of failure
 _CALLERS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/", "<frozen importlib")
 
 
@@ -80,41 +81,73 @@ class Outcome:
 class Score:
     """What all functions made of one completion."""
 
-    reward: float = math.nan  # NaN if scoring failed
+    # NaN leaves the completion out of training. After a failure it is at most 0; see rollouts/floors.py.
+    reward: float = math.nan
     parts: Mapping[str, float | None] = field(default_factory=dict)  # by function, before its weight
     failures: Sequence[Failure] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def first_part(self) -> float:
+        """The first function's value, which accuracy is the mean of. A failure counts as 0, and None as NaN."""
+        if self.failures and not math.isnan(self.reward):
+            return 0.0
+        value = next(iter(self.parts.values()), None)
+        return math.nan if value is None else value
+
+    @property
+    def no_function_applies(self) -> bool:
+        return any(failure.kind == _NONE_APPLIES for failure in self.failures)
+
 
 def combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, float]) -> list[Score]:
-    """A function that gives a whole group None does not apply to its prompt. Any other None is a failure."""
-    applying = [name for name, own in outcomes.items() if any(outcome.value is not None for outcome in own)]
-    scores, first = [], dict[str, str]()
-    for name, own in outcomes.items():
-        first = {key: name for outcome in own for key in (*outcome.details, *outcome.metrics)} | first
+    """The score of each completion of a group, from each function's outcomes for the group.
 
-    def own_key(name: str, key: str) -> str:
-        return key if first[key] == name else f"{short_name(name)}/{key}"
+    A function that gives the whole group None does not apply to its prompt. Any other None leaves its completion out.
+    """
+    applying = [name for name, group in outcomes.items() if any(outcome.value is not None for outcome in group)]
+    first_logger: dict[str, str] = {}  # by the name that something is logged under
+    for name, group in outcomes.items():
+        first_logger = {key: name for outcome in group for key in (*outcome.details, *outcome.metrics)} | first_logger
 
+    def logged_key(name: str, key: str) -> str:
+        return key if first_logger[key] == name else f"{short_name(name)}/{key}"
+
+    scores = []
     for members in zip(*outcomes.values(), strict=True):
         values = {name: outcome.value for name, outcome in zip(outcomes, members, strict=True)}
-        numbers = {name: value for name, value in values.items() if isinstance(value, float)}
-        failures = [
-            Failure(f"env.reward={name} {failure.cause}", f"{name} {failure.kind}", failure.traceback)
-            for name in applying or outcomes
-            if name not in numbers and isinstance(failure := values[name] or Failure("returned None", "None"), Failure)
-        ]
-        reward = math.nan if failures else sum(weights[name] * value for name, value in numbers.items())
-        if abs(reward) > MAX_REWARD:
-            reward, failures = math.nan, [Failure(f"env.reward_weights make the reward {reward:g}", "weights")]
-        parts = {short_name(name): numbers.get(name) for name in outcomes}
+        if applying:
+            reward, failures = _weighted_sum({name: values[name] for name in applying}, weights)
+        else:
+            reward, failures = math.nan, [Failure(f"env.reward={','.join(outcomes)} returned None", _NONE_APPLIES)]
+        parts = {short_name(name): value if isinstance(value, float) else None for name, value in values.items()}
         details, metrics = dict[str, Any](), dict[str, float]()
         for name, outcome in zip(outcomes, members, strict=True):
-            details |= {own_key(name, key): value for key, value in outcome.details.items()}
-            metrics |= {own_key(name, key): value for key, value in outcome.metrics.items()}
+            details |= {logged_key(name, key): value for key, value in outcome.details.items()}
+            metrics |= {logged_key(name, key): value for key, value in outcome.metrics.items()}
         scores.append(Score(reward, parts, failures, details, metrics))
     return scores
+
+
+def _weighted_sum(
+    values: Mapping[str, float | Failure | None], weights: Mapping[str, float]
+) -> tuple[float, list[Failure]]:
+    """One completion's reward and failures."""
+    total, failures = 0.0, []
+    for name, value in values.items():
+        if isinstance(value, float):
+            total += weights[name] * value
+        else:
+            failure = value or Failure("returned None", "None")
+            failures.append(Failure(f"env.reward={name} {failure.cause}", f"{name} {failure.kind}", failure.traceback))
+    if any(isinstance(value, Failure) for value in values.values()):
+        return 0.0, failures
+    if failures:
+        return math.nan, failures
+    if abs(total) > MAX_REWARD:
+        return 0.0, [Failure(f"env.reward_weights make the reward {total:g}", "weights")]
+    return total, []
 
 
 def storable(value: Any) -> Any:

@@ -10,7 +10,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Group
 from nemo_rl.rollouts.ledger import Ledger, Outstanding, Ticket
 from nemo_rl.rollouts.runner import Runner
-from nemo_rl.rollouts.summary import check_any_scored
+from nemo_rl.rollouts.summary import check_any_scored, episodes_of
 from nemo_rl.tracking.timer import Timer
 
 WAITING_FOR_OLDEST = "waiting_for_oldest"  # the part of a wait in which newer groups could have filled the step
@@ -38,7 +38,9 @@ class Buffer:
 
     def take(self, step: int, timer: Timer) -> Taken:
         tickets = self._draw(step, timer)
-        check_any_scored(_groups(tickets))
+        # After the first step, prompts that no function applies to are no sign of a broken reward.
+        if step == 1 or not any(episode.score.no_function_applies for episode in episodes_of(_groups(tickets))):
+            check_any_scored(_groups(tickets))
         wanted = len(tickets)
         for _ in range(1, self.max_draws or 1):
             if sum(group.has_signal for group in _groups(tickets)) >= wanted or not self.schedule.draw_again(step):

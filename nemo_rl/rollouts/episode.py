@@ -1,5 +1,6 @@
 """What the model did for one problem, as tokens."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -13,10 +14,8 @@ from nemo_rl.rewards.outcomes import Failure, Score
 
 LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")  # as stop reasons
 # Of an episode of several turns.
-STOP_REASONS = (
-    *("finished", *LENGTH_LIMITS, "max_rollout_turns"),
-    *("timeout_seconds", "episode_timeout_seconds", "crash", "error"),
-)
+_INTERRUPTIONS = ("timeout_seconds", "episode_timeout_seconds", "crash")
+STOP_REASONS = ("finished", *LENGTH_LIMITS, "max_rollout_turns", *_INTERRUPTIONS, "error")
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,11 @@ class Episode:
     def truncated(self) -> bool:
         return self.stop_reason in LENGTH_LIMITS
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it was ended from outside, while the user's code was still running or after that had died."""
+        return self.stop_reason in _INTERRUPTIONS or bool(self.interaction and self.interaction.is_cut_short)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -101,4 +105,4 @@ class Group:
     @property
     def has_signal(self) -> bool:
         """Whether its rewards differ, before any shaping."""
-        return len({episode.score.reward for episode in self.episodes if not episode.score.failures}) > 1
+        return len({episode.score.reward for episode in self.episodes if not math.isnan(episode.score.reward)}) > 1

@@ -106,5 +106,6 @@ class Ledger:
         return list(map(Ticket, positions, group_seeds(key, len(positions))))
 
 
-def group_seeds(key: tuple[int, ...], count: int) -> list[int]:
-    return np.random.default_rng(key).integers(2**62, size=count).tolist()
+def group_seeds(key: tuple[int, ...], count: int, first: int = 0) -> list[int]:
+    """`count` entries, from `first` on, of the list of seeds that `key` stands for."""
+    return np.random.default_rng(key).integers(2**62, size=first + count)[first:].tolist()

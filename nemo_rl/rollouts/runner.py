@@ -19,6 +19,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rewards.outcomes import Call, Failure, Score
 from nemo_rl.rewards.pool import Rewards
 from nemo_rl.rollouts.episode import Episode, Group
+from nemo_rl.rollouts.floors import with_floors
 from nemo_rl.rollouts.ledger import group_seeds
 from nemo_rl.rollouts.summary import failures, faults
 from nemo_rl.tracking.samples import Sample
@@ -40,8 +41,8 @@ class Complete:
 
     @property
     def seed(self) -> int:
-        """For the users' code of this episode."""
-        return self.group_seed + self.number
+        """For the users' code of this episode. It is independent of `group_seed`, with which a task is drawn."""
+        return int(np.random.default_rng((self.group_seed, self.number + 1)).integers(2**62))
 
     def __call__(
         self, prompt: NDArray[np.int32], limit: int, stop_strings: Sequence[str] = (), is_last: bool = True
@@ -88,15 +89,25 @@ class Runner:
         self._loop.call_soon_threadsafe(self._closed.set)
         self._thread.join()
 
-    def greedy(self, problems: Sequence[Problem]) -> list[Group]:
-        return self.collect(problems, (0,), 1, Sampling(temperature=0), Timer())
+    def greedy(self, problems: Sequence[Problem], first: int = 0) -> list[Group]:
+        return self.collect(problems, (0,), 1, Sampling(temperature=0), Timer(), first)
 
     def collect(
-        self, problems: Sequence[Problem], seed: tuple[int, ...], size: int, sampling: Sampling, timer: Timer
+        self,
+        problems: Sequence[Problem],
+        seed: tuple[int, ...],
+        size: int,
+        sampling: Sampling,
+        timer: Timer,
+        first: int = 0,
     ) -> list[Group]:
-        """A group of `size` episodes for each entry of `problems`, also where two are the same."""
+        """A group of `size` episodes for each entry of `problems`, also where two are the same.
+
+        When a list is collected in parts, `first` is where this part begins, so that each problem has its own seed.
+        """
         with self.waiting(timer):
-            futures = self.start(dict(zip(group_seeds(seed, len(problems)), problems, strict=True)), size, sampling)
+            seeds = group_seeds(seed, len(problems), first)
+            futures = self.start(dict(zip(seeds, problems, strict=True)), size, sampling)
             for future in as_completed(futures):
                 future.result()
         self.report(groups := [future.result() for future in futures])
@@ -174,8 +185,8 @@ class Runner:
             )
         finally:
             self._count(-1)
-        scored = zip(episodes, scores, strict=True)
-        return Group(problem, seed, tuple(replace(episode, score=score) for episode, score in scored))
+        scored = [replace(episode, score=score) for episode, score in zip(episodes, scores, strict=True)]
+        return Group(problem, seed, tuple(with_floors(scored)))
 
     def _count(self, change: int) -> None:
         now = time.perf_counter()

@@ -1,5 +1,6 @@
 """What is reported of scored groups: metrics, stored samples and failures."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
@@ -9,6 +10,7 @@ import numpy as np
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.outcomes import Failure, storable
 from nemo_rl.rollouts.episode import STOP_REASONS, Episode, Group
+from nemo_rl.rollouts.floors import floored
 from nemo_rl.tracking.samples import Sample
 
 
@@ -49,7 +51,7 @@ def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
     episodes = episodes_of(groups)
     logprobs = np.concatenate([[], *(branch.logprobs for episode in episodes for branch in episode.branches)])
     return {
-        **_reward_metrics(episodes, "train", "reward"),
+        **_reward_metrics(episodes, "train", [episode.score.reward for episode in episodes]),
         **_episode_metrics(episodes, "train"),
         "train/mean_gen_tokens_per_sample": len(logprobs) / len(episodes),
         "train/truncation_rate": fmean(episode.truncated for episode in episodes),
@@ -59,19 +61,33 @@ def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Each group is one greedy episode, so the floors of failed and unfinished ones come from the whole set."""
     episodes = episodes_of(groups)
+    rewards = floored([episode.score.reward for episode in episodes], episodes)
     return {
-        **_reward_metrics(episodes, "validation", "accuracy"),
+        **_accuracy_metrics(episodes),
+        **_reward_metrics(episodes, "validation", rewards),
         **_episode_metrics(episodes, "validation"),
         "validation/reward_failure_rate": fmean(bool(episode.score.failures) for episode in episodes),
         "validation/avg_length": fmean(len(episode.sampled_tokens) for episode in episodes),
     }
 
 
-def _reward_metrics(episodes: Sequence[Episode], prefix: str, name: str) -> dict[str, float]:
+def _accuracy_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    values = floored([episode.score.first_part for episode in episodes], episodes)
+    if not (counted := [value for value in values if not math.isnan(value)]):
+        return {}
+    return {
+        "validation/accuracy": fmean(counted),
+        "validation/accuracy_coverage": len(counted) / len(values),
+        "validation/accuracy_is_binary": int(set(counted) <= {0, 1}),
+    }
+
+
+def _reward_metrics(episodes: Sequence[Episode], prefix: str, rewards: Sequence[float]) -> dict[str, float]:
     scores = [episode.score for episode in episodes]
     return {
-        **_means(f"{prefix}/", [{name: score.reward} for score in scores if not score.failures]),
+        **_means(f"{prefix}/", [{"reward": reward} for reward in rewards if not math.isnan(reward)]),
         f"{prefix}/reward_failures": sum(bool(score.failures) for score in scores),
         **_means(f"{prefix}/rewards/", [score.parts for score in scores]),
         **_means(f"{prefix}/logged/", [score.metrics for score in scores]),

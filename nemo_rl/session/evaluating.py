@@ -17,6 +17,7 @@ from nemo_rl.session.inputs import describe
 from nemo_rl.session.launch import DRY_RUN
 from nemo_rl.session.model import Model
 from nemo_rl.session.task import Task
+from nemo_rl.session.validation import evaluation_rows
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder
 from nemo_rl.tracking.run import Run
@@ -33,7 +34,7 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
     on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
     shape = plan_shape(job.cluster, node_gpus(job.cluster.gpus_per_node), generation=on_all_gpus)
     with closing(Task(job, Model.open(job), shape, caller, for_training=False)) as task:
-        problems = (rows := task.problems.validation)[: job.grpo.max_val_samples]
+        problems = evaluation_rows(job, rows := task.problems.validation)
         describe(task.problems)
         capped = f" of {len(rows):,} (grpo.max_val_samples)" if len(problems) < len(rows) else ""
         say(

@@ -26,6 +26,7 @@ from nemo_rl.session.resume import check_same_data, checkpoint_folder, find_resu
 from nemo_rl.session.session import Session
 from nemo_rl.session.stopping import StopRequest
 from nemo_rl.session.task import Task
+from nemo_rl.session.validation import validation_rows
 from nemo_rl.session.workers import Workers
 from nemo_rl.tracking.folder import METRICS, RunFolder, locked
 from nemo_rl.tracking.run import Run
@@ -80,7 +81,7 @@ class Launch:
         describe(data)
         say(
             f"{job.title} on {job.policy.model_name}: {steps:,} steps, {self.shape}, "
-            f"{len(data.train):,} training and {len(data.validation[: config.max_val_samples]):,} validation examples."
+            f"{len(data.train):,} training and {len(validation_rows(job, data.validation)):,} validation examples."
         )
         if self.checkpoint and self.done >= steps:
             say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")

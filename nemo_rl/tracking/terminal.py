@@ -29,16 +29,17 @@ class _Trend:
     def __init__(self, labels: Mapping[str, str]) -> None:
         self._labels, self.label = labels, ""
         self.ends: dict[int, float] = {}
+        self._is_share = True  # a user's reward need not be 0 or 1
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> bool:
         if (name := next((name for name in self._labels if metrics.get(name) is not None), None)) is None:
             return False
         self.label, self.ends = self._labels[name], dict([*list(self.ends.items())[:1], (step, metrics[name])])
+        self._is_share &= bool(metrics.get("validation/accuracy_is_binary", 0 <= metrics[name] <= 1))
         return True
 
     def shown(self, step: int) -> str:
-        # A user's reward need not be a share.
-        if self.label == "accuracy" and all(0 <= value <= 1 for value in self.ends.values()):
+        if self.label == "accuracy" and self._is_share:
             return f"{self.ends[step]:.1%}"
         return f"{self.ends[step]:.{3 if self.label == 'loss' else 2}f}"
 
@@ -67,7 +68,9 @@ class Terminal:
         self._steps, self._step = steps, done
         self._start = time.monotonic()
         self._training, self._validation, self._done = _Trend(_TRAINING), _Trend(_VALIDATION), done
+        self._failures = {"train": 0, "validation": 0}  # completions or episodes whose reward has failed
         for metrics in earlier:
+            self._count_failures(metrics)
             self._training.add(metrics["step"], metrics)
             self._validation.add(metrics["step"], metrics)
 
@@ -80,9 +83,10 @@ class Terminal:
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         status, self._step = "first step", step
+        self._count_failures(metrics)
         if self._training.add(step, metrics):
             status = (
-                f"{self._training.label} {self._training.shown(step)}  "
+                f"{self._training.label} {self._training.shown(step)}{_failed(metrics, 'train')}  "
                 f"{metrics['timing/train/total_step_time']:.1f} s/step  "
                 f"{metrics['performance/tokens_per_sec_per_gpu']:,.0f} tokens/s"
             )
@@ -90,7 +94,10 @@ class Terminal:
                 self.say(f"Step {step}/{self._steps}  {status}")
         self._progress.update(self._task, completed=step, description=status)
         if self._validation.add(step, metrics):
-            self.say(f"Validation at step {step}: {self._validation.label} {self._validation.shown(step)}", "cyan")
+            headline = f"{self._validation.label} {self._validation.shown(step)}"
+            if (reward := metrics.get("validation/reward")) not in (None, metrics.get("validation/accuracy")):
+                headline += f", reward {reward:.2f}"
+            self.say(f"Validation at step {step}: {headline}{_failed(metrics, 'validation')}", "cyan")
 
     def show_sample(self, prompt: str, completion: str, reward: float | None) -> None:
         earned = "" if reward is None else f"[reward {reward:g}] "
@@ -105,4 +112,17 @@ class Terminal:
         self.say(f"Finished {self._step - self._done} steps in {minutes} min {seconds} s.", "bold")
         self.say(f"  Validation {self._validation if self._validation.ends else 'was off, or had no data'}")
         self.say(f"  Training {self._training}")
+        if any(self._failures.values()):
+            training, validation = self._failures.values()
+            self.say(f"  Failures: {training:,} rewards failed in training, and {validation:,} in validation", "yellow")
         self.say(f"  Run folder: {folder}")
+
+    def _count_failures(self, metrics: Mapping[str, Any]) -> None:
+        for phase in self._failures:
+            self._failures[phase] += int(metrics.get(f"{phase}/reward_failures") or 0)
+
+
+def _failed(metrics: Mapping[str, float], phase: str) -> str:
+    """A mean reward misleads without the count of failures beside it."""
+    count = int(metrics.get(f"{phase}/reward_failures", 0))
+    return f" ({count:,} failed)" if count else ""
