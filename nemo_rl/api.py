@@ -16,7 +16,7 @@ from nemo_rl.base.streams import say
 from nemo_rl.compose import compose
 from nemo_rl.config import ALGORITHMS, GRPOJob, Job
 from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.errors import Stopped, UserError
+from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
 from nemo_rl.rewards.config import PROGRAM_KEYS
 from nemo_rl.tracking.folder import METRICS, read_records
 
@@ -73,11 +73,8 @@ def train(
     rows = {"data.train": ("data", data), "data.validation": ("validation", validation)}
     job, given = _job(ALGORITHMS[algorithm], config, rows, code)
     try:
-        folder = run_job(algorithm, job, **given, **({} if on_step is None else {"on_step": on_step}))
-    except Stopped as stop:
-        say(f"{stop} To go on, make the same call with logger.log_dir={stop.folder}.")
-        if stop.status:
-            raise (KeyboardInterrupt if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
+        folder = _run_for_caller(algorithm, job, **given, **({} if on_step is None else {"on_step": on_step}))
+    except Stopped as stop:  # by the clock
         folder = stop.folder
     return Result(folder.absolute(), list(read_records(folder / METRICS))) if folder else Result(None, [])
 
@@ -95,14 +92,30 @@ def evaluate(
     """The accuracy and pass@k of `policy.model_name` on `data`, as `nemo-rl eval`. The arguments are as for `train`."""
     code = {"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent}
     job, given = _job(GRPOJob, config, {"data.validation": ("data", data)}, code)
-    return run_job("evaluation", job, **given)
+    return _run_for_caller("evaluation", job, **given)
 
 
 def run_job(module: str, job: Job, **given: Any) -> Any:
     """Run a module of `algorithms`. `given` are the fields of `Caller`."""
-    from nemo_rl.session.caller import Caller
+    with explaining_a_full_disk():
+        from nemo_rl.session.caller import Caller
 
-    return import_module(f"nemo_rl.algorithms.{module}").run(job, Caller(**given))
+        return import_module(f"nemo_rl.algorithms.{module}").run(job, Caller(**given))
+
+
+def _run_for_caller(module: str, job: Job, **given: Any) -> Any:
+    """As `run_job`, in a process that is not ours. A stop by a signal becomes the exception that Python has for it."""
+    from nemo_rl.base.caller_state import restoring_caller_state
+
+    try:
+        with restoring_caller_state():
+            return run_job(module, job, **given)
+    except Stopped as stop:
+        advice = f" To go on, make the same call with logger.log_dir={stop.folder}." if stop.folder else ""
+        say(f"{stop}{advice}")
+        if stop.status:
+            raise (KeyboardInterrupt if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
+        raise
 
 
 def _job(

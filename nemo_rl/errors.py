@@ -1,7 +1,9 @@
 """The exceptions that users see without a traceback."""
 
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -29,11 +31,28 @@ class Diverged(UserError):
 
 
 class Stopped(Exception):
-    """A run that was asked to stop has done so. `status` is for the process to exit with."""
+    """A run that was asked to stop has done so. `status` is for the process to exit with.
 
-    def __init__(self, message: str, status: int, folder: Path) -> None:
+    `folder` is that of the run, if it can be resumed.
+    """
+
+    def __init__(self, message: str, status: int, folder: Path | None) -> None:
         super().__init__(message)
         self.status, self.folder = status, folder
+
+
+@contextmanager
+def explaining_a_full_disk() -> Iterator[None]:
+    """Any write may find a disk full, also one that a library makes to its cache or to the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"Cannot write {error.filename or 'a file'} ({error.strerror}). Make room, or move logger.log_dir, "
+            "data.cache_dir or TMPDIR to another disk."
+        ) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

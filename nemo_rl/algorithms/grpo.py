@@ -39,7 +39,7 @@ def run(job: GRPOJob, caller: Caller) -> Path | None:
 def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
     config, validation, schedule = job.grpo, validation_rows(job, task.problems.validation), session.schedule
     diagnostics, overlap = Diagnostics(config, session.run.warn), Overlap(config.async_grpo, session.run, session.done)
-    earlier = read_outstanding(session.resumed_from, schedule.row, with_groups=not session.has_new_code)
+    earlier = read_outstanding(session.resumed_from, schedule.row, with_groups=not session.has_new_reward)
     ledger = Ledger(schedule, config.async_grpo.age, config.seed, session.done, earlier)
     with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
         size, max_wait = config.num_generations_per_prompt, config.async_grpo.max_wait_seconds

@@ -1,5 +1,6 @@
 """The base of every config section, and a config's values as keys and as text."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,19 @@ class Section(BaseModel):
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise ValueError("this key is not a switch; give it a value")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _can_be_stored(cls, value: Any) -> Any:
+        """A dict of free keys, such as an optimizer's, goes into each checkpoint as JSON."""
+        for key, item in value.items() if isinstance(value, dict) else ():
+            try:
+                json.dumps(item, allow_nan=False)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"{key}={item} cannot be stored; give a finite number, text, or a list of those"
+                ) from None
         return value
 
 

@@ -5,13 +5,15 @@ import re
 import sys
 from functools import partial
 
+from nemo_rl.base.secrets import redacted
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 notes: list[str] = []  # all that `note` was told, so that a cache can repeat those of its data
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters spelt out, except those in `keep`."""
-    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
+    """With secrets redacted, and with control characters spelt out, except those in `keep`."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], redacted(text))
 
 
 def say(line: str) -> None:

@@ -15,6 +15,9 @@ TUNABLE = (
     *(f"grpo.async_grpo.{key}" for key in ("enabled", "max_trajectory_age_steps", "max_wait_seconds")),
     *(f"grpo.async_grpo.{key}" for key in ("in_flight_weight_updates", "recompute_kv_cache_after_weight_updates")),
 )
+# Keys that change what is learned. A resumed run may change them only with `allow_changes`.
+REWARD_KEYS = ("env.reward", "env.reward_weights", "env.unfinished_reward", "teacher.model_name")
+ALLOW_CHANGES = "To go on all the same, set checkpointing.allow_changes=true."
 
 
 class CheckpointingConfig(Section):
@@ -25,6 +28,7 @@ class CheckpointingConfig(Section):
     metric_name: str | None = None
     higher_is_better: bool | None = None
     stop_after_minutes: PositiveFloat | None = None
+    allow_changes: bool = False
 
     @model_validator(mode="after")
     def _a_stop_loses_nothing(self) -> Self:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from nemo_rl.base import checksums
 from nemo_rl.base.streams import warn
+from nemo_rl.checkpoint.migrations import migrated_record
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import MARKER, earlier_config
 
@@ -38,7 +39,9 @@ class Record:
     skipped_in_a_row: int
     starting_model: str  # a hub id, or an absolute path
     starting_weights: str  # their fingerprint
-    reward_code: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's modules
+    # By name, of what shapes the updates from outside the config: the user's code, other models, the policy's files.
+    digests: dict[str, str] = field(default_factory=dict)
+    validation_digest: str = ""  # of the rows that its metrics were measured on
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Checkpoint:
                     raise ValueError("its content does not match its checksum")
                 del values["format_version"]
                 files, sums = dict(values.pop("files")), dict(values.pop("checksums", {}))
-                return cls(path, Record(**values), files, sums)
+                return cls(path, Record(**migrated_record(values)), files, sums)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{path} is not a checkpoint of nemo_rl, or its {RECORD} is damaged ({first_line(error)}). Restore "

@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.section import dotted
-from nemo_rl.checkpoint.config import TUNABLE, CheckpointingConfig
-from nemo_rl.checkpoint.folder import Checkpoint, delete, list_checkpoints
+from nemo_rl.checkpoint.config import REWARD_KEYS, TUNABLE, CheckpointingConfig
+from nemo_rl.checkpoint.folder import Checkpoint, Record, delete, list_checkpoints
 
-_RULE = ("checkpointing.keep_top_k", "checkpointing.metric_name", "checkpointing.higher_is_better", *TUNABLE)
+_RULES = (
+    "checkpointing.keep_top_k",
+    "checkpointing.metric_name",
+    "checkpointing.higher_is_better",
+    *TUNABLE,
+    *REWARD_KEYS,
+)
 _SIGNS, _ACCURACY = ("train/loss", "train/grad_norm"), "validation/accuracy"
 MAX_LOSS_GROWTH, MAX_NORM_GROWTH = 3, 100  # over those of the first step that had a gradient
 
@@ -30,29 +37,35 @@ class Health:
             self.sound_step = step - 1
 
 
+def are_comparable(first: Record, second: Record) -> bool:
+    """Whether two checkpoints were trained, measured and kept under the same rules, so that they can be ranked."""
+    configs = dict(dotted(first.config)), dict(dotted(second.config))
+    return (
+        all(configs[0].get(key) == configs[1].get(key) for key in _RULES)
+        and all(second.digests.get(name, digest) == digest for name, digest in first.digests.items())
+        and first.validation_digest == second.validation_digest
+    )
+
+
 def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], None], sound_step: int) -> None:
     """Keep the latest, the latest up to `sound_step`, and the best `keep_top_k`.
 
-    Those without the metric rank last, and in a tie the later wins.
-
-    One is left alone if it is damaged, if someone has put files in it, or if it was saved under another rule for
-    keeping or another rate, clip or KL weight.
+    Those without the metric rank last, and in a tie the later wins. One is left alone if it is damaged, if someone
+    has put files in it, or if it is from before a change that `are_comparable` sees.
     """
     keep, metric = config.keep_top_k, str(config.metric_name)
 
-    def rule(checkpoint: Checkpoint) -> list[Any]:
-        return list(map(dict(dotted(checkpoint.record.config)).get, _RULE))
-
     def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
-        value = checkpoint.record.metrics.get(metric)
+        metrics = checkpoint.record.metrics
+        value = metrics.get(metric)
         signed = (value or 0) * (1 if config.higher_is_better else -1)
-        # A mean over the few rewards that did not fail must not outrank a whole validation.
-        failed = checkpoint.record.metrics.get("validation/reward_failure_rate") if metric == _ACCURACY else 0
-        return value is not None, signed - abs(signed) * (failed or 0), checkpoint.record.step
+        # A mean over the few completions that were not left out must not outrank a whole validation.
+        coverage = metrics.get("validation/accuracy_coverage") if metric == _ACCURACY else None
+        return value is not None, signed - abs(signed) * (1 - (coverage or 1)), checkpoint.record.step
 
-    found = list_checkpoints(folder, report)
-    found = [checkpoint for checkpoint in found if rule(checkpoint) == rule(found[-1])]
-    sound = [checkpoint for checkpoint in found if checkpoint.record.step <= sound_step]
-    for checkpoint in [] if keep is None else sorted(found, key=merit, reverse=True)[keep:]:
-        if checkpoint not in found[-1:] + sound[-1:] and checkpoint.is_as_saved():
+    newest_first = list_checkpoints(folder, report)[::-1]
+    ranked = list(takewhile(lambda checkpoint: are_comparable(checkpoint.record, newest_first[0].record), newest_first))
+    sound = [checkpoint for checkpoint in ranked if checkpoint.record.step <= sound_step]
+    for checkpoint in [] if keep is None else sorted(ranked, key=merit, reverse=True)[keep:]:
+        if checkpoint not in ranked[:1] + sound[:1] and checkpoint.is_as_saved():
             delete(checkpoint)

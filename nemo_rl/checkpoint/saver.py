@@ -12,9 +12,9 @@ from typing import Any
 
 from nemo_rl.base.section import dotted
 from nemo_rl.checkpoint import folder as folders
-from nemo_rl.checkpoint.config import TUNABLE, CheckpointingConfig
+from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE, CheckpointingConfig
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, list_checkpoints, set_aside
-from nemo_rl.checkpoint.keeping import Health, prune
+from nemo_rl.checkpoint.keeping import Health, are_comparable, prune
 from nemo_rl.errors import UserError
 from nemo_rl.policy.driver import Policy
 from nemo_rl.tracking.folder import finite
@@ -27,10 +27,22 @@ class Identity:
     """What makes a run the same run."""
 
     algorithm: str
-    config: dict[str, Any]
+    config: dict[str, Any]  # with secrets redacted
     data_digest: str
+    validation_digest: str
     tokenizer: str
-    reward_code: Callable[[], dict[str, str]] = dict  # it grows when a reward imports a module
+    digests: Callable[[], dict[str, str]]  # as in `Record`. They grow in number when the user's code imports a module
+
+    def changed_since(self, checkpoint: Checkpoint) -> list[str]:
+        """The names of the digests that differ."""
+        return [name for name, now in self.digests().items() if checkpoint.record.digests.get(name, now) != now]
+
+    def check_unchanged(self, checkpoint: Checkpoint, config: CheckpointingConfig) -> None:
+        if not config.allow_changes and (changed := self.changed_since(checkpoint)):
+            raise UserError(
+                f"Cannot resume {checkpoint.path}: {' and '.join(changed)} {'have' if changed[1:] else 'has'} changed "
+                f"since then. {ALLOW_CHANGES} To start a new run, give another logger.log_dir."
+            )
 
 
 @dataclass
@@ -47,9 +59,8 @@ class Saver:
     health: Health = field(default_factory=Health)
     unsaved: Record | None = None  # of the last step, if it has no checkpoint
     _write_more: Callable[[Path], None] = lambda _: None
-    _resumed_step: int = 0
-    _earlier: dict[str, Any] = field(default_factory=dict)  # what may change at a resume, as it was before
-    _earlier_code: dict[str, str] = field(default_factory=dict)
+    _restored: Checkpoint | None = None
+    _reported: set[str] = field(default_factory=set)  # the changes since that
     _may_prune: bool = False
     _pending: Future[None] | None = None
 
@@ -64,17 +75,25 @@ class Saver:
         record = checkpoint.record
         checkpoint.check_files(checkpoint.left_to_ranks, self.policy.checksums)
         self.policy.load(checkpoint.path / STATE, record.optimizer_steps, record.skipped_in_a_row)
-        self._resumed_step, self._earlier_code, self._may_prune = record.step, dict(record.reward_code), True
-        self._earlier = {key: value for key, value in dotted(record.config) if key in TUNABLE}
+        self._restored = checkpoint
+        self._may_prune = are_comparable(record, self._record(record.step, record.data_position, {}))
 
     def changes(self) -> Iterator[tuple[int, str, Any, Any]]:
-        """What differs from the restored checkpoint, each once: from which step, what, its old value and its new."""
-        for key, now in dotted(self.identity.config) if self._earlier else ():
-            if (was := self._earlier.pop(key, now)) != now:
-                yield self._resumed_step + 1, key, was, now
-        for name, now in self.identity.reward_code().items() if self._earlier_code else ():
-            if (was := self._earlier_code.pop(name, now)) != now:
-                yield self._resumed_step + 1, f"env.reward's code in {name}", was, now
+        """What differs from the restored checkpoint, each once: from which step, what, its old value and its new.
+
+        Raises unless the change is allowed. A module that a reward imports in its body shows only once that has run.
+        """
+        if not self._restored:
+            return
+        self.identity.check_unchanged(self._restored, self.config)
+        record = self._restored.record
+        earlier = dict(dotted(record.config)) | record.digests
+        keys = {key: value for key, value in dotted(self.identity.config) if key in (*TUNABLE, *REWARD_KEYS)}
+        for name, now in (keys | self.identity.digests()).items():
+            # A key that was off and is now unset has not changed.
+            if (was := earlier.get(name, now)) != now and (was, now) != (False, None) and name not in self._reported:
+                self._reported.add(name)
+                yield record.step + 1, name, was, now
 
     def note_step(self, step: int, data_position: int, metrics: Metrics, write_more: Callable[[Path], None]) -> None:
         """Remember what a checkpoint of this step would record."""
@@ -135,9 +154,9 @@ class Saver:
 
     def fall_back(self) -> str:
         """Set aside what this start has saved since the weights were last sound, and say where a rerun begins."""
-        kept = []
+        kept, resumed_step = [], self._restored.record.step if self._restored else 0
         for checkpoint in list_checkpoints(self.folder, lambda _: None):
-            if checkpoint.record.step > max(self.health.sound_step, self._resumed_step):
+            if checkpoint.record.step > max(self.health.sound_step, resumed_step):
                 self.warn(f"{checkpoint.path.name} has diverged weights. It is now {set_aside(checkpoint.path)}.")
             else:
                 kept.append(checkpoint.path)
@@ -192,7 +211,8 @@ class Saver:
             skipped_in_a_row=self.policy.skipped_in_a_row,
             starting_model=self.policy.config.model_name,
             starting_weights=self.policy.capabilities.starting_weights,
-            reward_code=self._earlier_code | self.identity.reward_code(),
+            digests=(self._restored.record.digests if self._restored else {}) | self.identity.digests(),
+            validation_digest=self.identity.validation_digest,
         )
 
 

@@ -11,6 +11,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from nemo_rl.api import run_job
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
+from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say
 from nemo_rl.compose import as_one_sweep, compose, expand_sweep
@@ -64,8 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {printable(str(error), keep='\n')}", file=sys.stderr)
         return 1
     except Stopped as stop:
-        folder = stop.folder.parent if arguments.multirun else stop.folder
-        print(printable(f"{stop} To go on, run the same command with logger.log_dir={folder}."), file=sys.stderr)
+        folder = stop.folder.parent if stop.folder and arguments.multirun else stop.folder
+        advice = f" To go on, run the same command with logger.log_dir={folder}." if folder else ""
+        print(printable(f"{stop}{advice}"), file=sys.stderr)
         return stop.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -121,7 +123,7 @@ def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
     if arguments.multirun:
         jobs = as_one_sweep(jobs, sweep)
     if arguments.cfg:
-        print(as_yaml(job.model_dump() for job in jobs), end="")
+        print(as_yaml(redacted(job.model_dump()) for job in jobs), end="")
         return
 
     print("Checking the model and the data.", flush=True)

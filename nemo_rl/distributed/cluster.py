@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl.distributed.config import LONGEST_WAIT, ClusterConfig
-from nemo_rl.distributed.embedded import embedded
+from nemo_rl.distributed.embedded import embedded, keeping_signal_handlers
 from nemo_rl.distributed.host import survey_node
 from nemo_rl.distributed.shape import Shape
 from nemo_rl.errors import UserError, first_line
@@ -92,7 +92,8 @@ def _join() -> None:
     if ray.is_initialized():
         return
     try:
-        ray.init(address=cluster_address(), logging_level=logging.ERROR)
+        with keeping_signal_handlers():
+            ray.init(address=cluster_address(), logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise UserError(
             f"Cannot join the Ray cluster at RAY_ADDRESS={cluster_address()} ({first_line(error)}). "

@@ -4,9 +4,11 @@ import faulthandler
 import logging
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -16,11 +18,12 @@ from unittest.mock import patch
 
 import psutil
 import ray
+from ray._common.utils import get_default_system_temp_dir
 from ray._private import ray_constants
 from ray._private.node import Node
 
 from nemo_rl.base.streams import warn
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.errors import Stopped, UserError, first_line
 
 _AGENT_SECONDS = 15
 _VARIABLES = ("RAY_", "PYTHONBREAKPOINT")
@@ -35,9 +38,9 @@ for descriptor in sys.argv[1:]:
 
 @contextmanager
 def embedded(gpus: int, start_seconds: float) -> Iterator[None]:
-    with _leaving_no_trace(), ExitStack() as reaping:
+    with _leaving_no_trace(), _private_folder() as folder, ExitStack() as reaping:
         try:
-            _start(gpus, start_seconds)
+            _start(gpus, start_seconds, folder)
             reaping.enter_context(_reaper())
             yield
         finally:
@@ -45,9 +48,39 @@ def embedded(gpus: int, start_seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Put back the signal handlers and the variables that starting Ray changes."""
+def keeping_signal_handlers() -> Iterator[None]:
+    """Put back the handlers that `ray.init` replaces. Ray's would answer SIGTERM with a C++ stack and status 15."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTRAP)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():  # Python does not see those that Ray's C++ sets
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
+
+
+@contextmanager
+def _private_folder() -> Iterator[str]:
+    """For Ray's logs and sockets. Ray opens its own folder to all users, so that goes inside one that is closed.
+
+    The logs are kept only after a failure. The names are short because a socket's path may have 107 bytes.
+    """
+    os.makedirs(temporary := get_default_system_temp_dir(), exist_ok=True)
+    parent = tempfile.mkdtemp(prefix="ray_", dir=temporary)
+    has_failed = False
+    try:
+        yield os.path.join(parent, "r")
+    except Exception as error:
+        has_failed = not isinstance(error, Stopped)
+        raise
+    finally:
+        if not has_failed:
+            shutil.rmtree(parent, ignore_errors=True)
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Put back the variables and the fault handler that starting Ray changes."""
     variables, traced = dict(os.environ), faulthandler.is_enabled()
     try:
         with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # its variable was read when Ray was imported
@@ -58,9 +91,6 @@ def _leaving_no_trace() -> Iterator[None]:
         os.environ.update({name: value for name, value in variables.items() if name.startswith(_VARIABLES)})
         if not traced:
             faulthandler.disable()
-        for number, handler in handlers.items():  # Python does not see those that Ray's C++ sets
-            if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(number, handler)
 
 
 def _reaper() -> subprocess.Popen[bytes]:
@@ -80,7 +110,7 @@ def _reaper() -> subprocess.Popen[bytes]:
     return reaper
 
 
-def _start(gpus: int, seconds: float) -> None:
+def _start(gpus: int, seconds: float, folder: str) -> None:
     environment = {
         # Despite its name, this makes every Ray process bind to 127.0.0.1 on Linux too. Otherwise they
         # listen on all interfaces, and find their own address by connecting a socket to 8.8.8.8.
@@ -93,11 +123,11 @@ def _start(gpus: int, seconds: float) -> None:
     }
     os.environ.update(environment)
     deadline = time.monotonic() + seconds
-    while not _attempt(gpus, deadline, seconds):
+    while not _attempt(gpus, deadline, seconds, folder):
         pass
 
 
-def _attempt(gpus: int, deadline: float, seconds: float) -> bool:
+def _attempt(gpus: int, deadline: float, seconds: float, folder: str) -> bool:
     """False if the raylet gave up waiting for its agents, which it does after a time that cannot be set."""
     nodes: list[Any] = []
     start_head, start_raylet, begun = Node.start_head_processes, Node.start_ray_processes, time.monotonic()
@@ -125,8 +155,11 @@ def _attempt(gpus: int, deadline: float, seconds: float) -> bool:
             patch.object(Node, "start_api_server"),
             patch.object(Node, "start_head_processes", noting),
             patch.object(Node, "start_ray_processes", patiently),
+            keeping_signal_handlers(),
         ):
-            ray.init(address="local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+            ray.init(
+                address="local", num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder
+            )
         return True
     except Exception as error:  # Ray raises plain ones
         gave_up = raylet_has_died() and time.monotonic() - begun > _AGENT_SECONDS

@@ -7,18 +7,20 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
 from typing import Any
 
+from nemo_rl.base.secrets import RUN_CREDENTIALS
 from nemo_rl.envs import forker
 from nemo_rl.envs.forker import NUMBER
 from nemo_rl.envs.program import Description
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.config import EnvConfig
-from nemo_rl.rewards.loading import digest, pickled
+from nemo_rl.rewards.fingerprint import object_digest
+from nemo_rl.rewards.loading import pickled
 from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.rewards.process import CRASHED, IMPORT_SECONDS, TIMED_OUT, UserProcess
 from nemo_rl.rewards.sources import KeptSources
@@ -59,8 +61,8 @@ class EpisodeProcess:
 
 
 class _Forker(UserProcess):
-    def __init__(self, sources: str, what: str, code: tuple[Any, ...]) -> None:
-        super().__init__(forker.__name__, sources)
+    def __init__(self, sources: str, what: str, code: tuple[Any, ...], without_variables: Collection[str]) -> None:
+        super().__init__(forker.__name__, sources, without_variables)
         try:
             if isinstance(failure := self._ask(code, IMPORT_SECONDS), Failure):
                 raise UserError(f"Importing {what} {failure.cause}.")
@@ -87,9 +89,10 @@ class EpisodeProcesses:
     def __init__(self, config: EnvConfig, objects: Mapping[str, Callable[..., Any]] = {}) -> None:
         what = " and ".join(f"env.{key}" for key in config.program)
         code = config.program, list(objects), pickled(f"The code of {what}", list(objects.values()))
-        self._digests = {name: digest(own) for name, own in objects.items()}
+        self._digests = {name: object_digest(given) for name, given in objects.items()}
         self._sources = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
-        self._start = lambda: _Forker(self._sources.name, what, code)
+        withheld = set(RUN_CREDENTIALS) - set(config.pass_variables)  # a tool may show the model its environment
+        self._start = lambda: _Forker(self._sources.name, what, code, withheld)
         self._forker, self._numbers, self._lock = self._start(), count(), threading.Lock()
         try:
             with ThreadPoolExecutor(1) as thread:  # this one may have an event loop already

@@ -14,7 +14,7 @@ MATH = "math"
 PROGRAM_KEYS = ("tools", "environment", "user", "agent")
 # The keys that only some of those read.
 _READ_WITH = {
-    **dict.fromkeys(("episode_timeout_seconds", "max_concurrent_episodes"), PROGRAM_KEYS),
+    **dict.fromkeys(("episode_timeout_seconds", "max_concurrent_episodes", "pass_variables"), PROGRAM_KEYS),
     "unfinished_reward": ("environment", "agent"),
     "tool_parser": ("tools", "environment", "agent"),
     "max_tool_output_chars": ("tools", "environment"),
@@ -37,6 +37,7 @@ class EnvConfig(Section):
     episode_timeout_seconds: PositiveFloat = 1800
     max_concurrent_episodes: PositiveInt = 256
     unfinished_reward: float | None = Field(0.0, ge=-1e30, le=1e30)
+    pass_variables: list[str] = Field(default_factory=list)
     endpoint_host: str = Field("127.0.0.1", min_length=1)
     endpoint_port: int = Field(0, ge=0, lt=2**16)
 
@@ -55,7 +56,7 @@ class EnvConfig(Section):
     def weights(self) -> dict[str, float]:
         return dict(zip(self.functions, self.reward_weights or [1.0] * len(self.functions), strict=True))
 
-    @field_validator("reward", "tools", mode="before")
+    @field_validator("reward", "tools", "pass_variables", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, names: Any, info: ValidationInfo) -> Any:
         return [names] if isinstance(names, str) else [] if names is None and info.field_name == "tools" else names
@@ -90,7 +91,8 @@ class EnvConfig(Section):
         if self.agent and (other := next((key for key in self.program if key != "agent"), None)):
             raise ValueError(f"{other} would be ignored, because the agent runs the whole episode; remove one of them")
         for key, readers in _READ_WITH.items():
-            if getattr(self, key) != type(self).model_fields[key].default and self.program.keys().isdisjoint(readers):
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if getattr(self, key) != default and self.program.keys().isdisjoint(readers):
                 raise ValueError(f"{key} would be ignored without {' or '.join(readers)}; remove it")
         return self
 

@@ -1,6 +1,5 @@
 """Getting a user's code into the process that runs it: by its name, or pickled by the driver."""
 
-import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -57,14 +56,6 @@ class _Pickler(cloudpickle.Pickler):
 def _dumps(value: Any) -> bytes:
     _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
-
-
-def digest(function: Callable[..., Any]) -> str:
-    """Of its source, where that can be found."""
-    own = getattr(function, "func", function)
-    return hashlib.sha256(
-        _source(own if inspect.isroutine(own) or inspect.isclass(own) else type(own)).encode()
-    ).hexdigest()[:16]
 
 
 def load_reward(name: str, payload: bytes | None, sources: KeptSources) -> tuple[Callable[..., Any], str]:

@@ -10,6 +10,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any, Self
 
+from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import first_line
 from nemo_rl.rewards.config import short_name
 
@@ -64,8 +65,8 @@ class Failure:
         trace = traceback.TracebackException.from_exception(error)
         trace.stack[:] = dropwhile(lambda frame: frame.filename.startswith(_CALLERS), list(trace.stack))
         line = f" at {trace.stack[-1].filename}:{trace.stack[-1].lineno}" if trace.stack else ""
-        text = "".join(trace.format())[-MAX_STORED_CHARACTERS:]
-        return cls(f"raised {first_line(error):.300}", type(error).__name__ + line, text)
+        text = redacted("".join(trace.format()))[-MAX_STORED_CHARACTERS:]
+        return cls(f"raised {redacted(first_line(error)):.300}", type(error).__name__ + line, text)
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ def _weighted_sum(
 
 def storable(value: Any) -> Any:
     """The value as strict JSON holds it. A long one becomes the start of its text."""
+    value = redacted(value)  # before it is cut, which could leave half a secret
     text = json.dumps(
         value, ensure_ascii=False, skipkeys=True, default=lambda own: getattr(own, "tolist", own.__str__)()
     )

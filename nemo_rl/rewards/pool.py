@@ -14,7 +14,8 @@ from typing import Any
 from nemo_rl.base.streams import warn
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.config import EnvConfig, is_model, short_name
-from nemo_rl.rewards.loading import digest, pickled
+from nemo_rl.rewards.fingerprint import model_digest, object_digest
+from nemo_rl.rewards.loading import pickled
 from nemo_rl.rewards.outcomes import Call, Failure, Outcome, Score, combine
 from nemo_rl.rewards.process import TIMED_OUT, RewardProcess
 from nemo_rl.rewards.remote import Place, RemoteRewardProcess
@@ -42,7 +43,7 @@ class Rewards:
             name: pickled(f"The reward {short_name(name)}", [objects[name]]) if name in objects else None
             for name in config.functions
         }
-        self._digests = {name: digest(function) for name, function in objects.items()}
+        self._digests = {name: object_digest(function) for name, function in objects.items()}
         self._config, self._columns, self._place = config, list(columns), place
         most = 1 if any(map(is_model, config.functions)) else MAX_DEFAULT_WORKERS  # each would load the model
         self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, most))
@@ -60,6 +61,7 @@ class Rewards:
                     stack.callback((reader := RewardProcess(self._sources.name)).end)
                     reader.load(self._functions, self._columns)
             self._threads.submit(self._own_process).result()
+            self._digests |= {name: model_digest(name) for name in config.functions if is_model(name)}
         except BaseException:
             self.close()
             raise
@@ -73,7 +75,7 @@ class Rewards:
         self._sources.cleanup()
 
     def code(self) -> dict[str, str]:
-        """A digest of each function that was given as an object, and of each module that any has imported so far."""
+        """A digest of each reward model, each function that was given as an object, and each module imported so far."""
         return self._digests | KeptSources(self._sources.name).digests()
 
     async def score(self, group: Call) -> list[Score]:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -25,11 +25,11 @@ _LONGEST_POLL = 2**31 // 1000  # the system call counts milliseconds in 32 bits;
 class UserProcess:
     """It runs one of our modules, which begins with `settle`."""
 
-    def __init__(self, module: str, sources: str) -> None:
+    def __init__(self, module: str, sources: str, without_variables: Collection[str] = ()) -> None:
         """`sources` is the folder of `KeptSources`."""
         self._connection, theirs = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
-        self._process = start_module(module, [theirs, lifeline], sources)
+        self._process = start_module(module, [theirs, lifeline], sources, without_variables=without_variables)
 
     @property
     def alive(self) -> bool:

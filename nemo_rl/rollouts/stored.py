@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
+from nemo_rl.base.secrets import redacted
 from nemo_rl.data.problems import Problem
 from nemo_rl.rewards.outcomes import Score
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
@@ -20,7 +21,7 @@ INDEX, ARRAYS = "buffer.json", "buffer.safetensors"
 
 
 def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
-    """A synchronous run has none. A group with a failure is left to be sampled again, as its cause may be mended."""
+    """A synchronous run has none. A group that may not be stored is sampled again after a resume."""
     arrays: dict[str, NDArray[Any]] = {}
 
     def stored(array: NDArray[Any]) -> str:
@@ -33,12 +34,12 @@ def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
 
     prompts = [
         {"position": own.position, "seed": own.seed, "version": own.version}
-        | ({"episodes": list(map(episode, own.group.episodes))} if own.group and _is_sound(own.group) else {})
+        | ({"episodes": list(map(episode, own.group.episodes))} if own.group and _may_be_stored(own.group) else {})
         for own in outstanding.tickets
     ]
     if prompts:
         (folder / INDEX).write_text(json.dumps({"last_draw": outstanding.last_draw, "prompts": prompts}, default=str))
-        save_file(arrays, folder / ARRAYS)
+        (folder / ARRAYS).write_bytes(save(arrays))  # safetensors' own writer would raise no OSError
 
 
 def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], with_groups: bool) -> Outstanding:
@@ -59,5 +60,10 @@ def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], 
     return Outstanding(tuple(ticket(**own) for own in index["prompts"]), tuple(index["last_draw"]))
 
 
-def _is_sound(group: Group) -> bool:
-    return not any(chain(failures([group]), faults([group])))
+def _may_be_stored(group: Group) -> bool:
+    """Not with a failure, whose cause may be mended by then; nor with a secret, which its tokens would give away."""
+    texts = [
+        [episode.text, episode.interaction and episode.interaction.messages, episode.score.details]
+        for episode in group.episodes
+    ]
+    return not any(chain(failures([group]), faults([group]))) and redacted(texts) == texts

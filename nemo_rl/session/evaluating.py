@@ -16,6 +16,7 @@ from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import describe
 from nemo_rl.session.launch import DRY_RUN
 from nemo_rl.session.model import Model
+from nemo_rl.session.stopping import StopRequest
 from nemo_rl.session.task import Task
 from nemo_rl.session.validation import evaluation_rows
 from nemo_rl.tracking.config import LoggerConfig
@@ -54,6 +55,7 @@ def launch_evaluation(job: GRPOJob, caller: Caller, evaluate: Evaluate) -> dict[
             say(f"Samples and metrics go to {folder.path}.")
             run = Run(LoggerConfig(), folder, job.resolved() | {"data": data}, steps=0)
             with (
+                StopRequest(None, caller.owns_process).ending_at_once(None),
                 caller.start_workers(shape, None, task.engine, job.cluster, run.alert) as workers,
                 task.runner(lambda: workers.sampler, partial(run.record_failure, 0)) as runner,
             ):

@@ -6,8 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.base.streams import say, warn
-from nemo_rl.checkpoint.folder import Checkpoint, latest_checkpoint, remove_unfinished
+from nemo_rl.base.secrets import redacted
+from nemo_rl.base.streams import say
+from nemo_rl.checkpoint.config import TUNABLE
+from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.config import Job
 from nemo_rl.data.order import Schedule
@@ -22,7 +24,13 @@ from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.session.caller import Caller
 from nemo_rl.session.inputs import describe
 from nemo_rl.session.model import Model
-from nemo_rl.session.resume import check_same_data, checkpoint_folder, find_resumable
+from nemo_rl.session.resume import (
+    check_has_rows_left,
+    check_same_data,
+    checkpoint_folder,
+    find_resumable,
+    model_file_digests,
+)
 from nemo_rl.session.session import Session
 from nemo_rl.session.stopping import StopRequest
 from nemo_rl.session.task import Task
@@ -72,21 +80,31 @@ class Launch:
         """
         self._teacher, self._at_start = teacher, at_start
         job, config, rows = self.job, self.job.loop, data.summaries["data.train"]
-        seed, code = config.seed if job.data.shuffle else None, task.code if task else dict
-        self._identity = Identity(job.algorithm, job.resolved(), rows.digest, fingerprint(self.model.tokenizer), code)
+        seed, validation = config.seed if job.data.shuffle else None, validation_rows(job, data.validation)
+        self._model_digests = model_file_digests("policy", self.model.name)
+        if teacher:
+            self._model_digests |= model_file_digests("teacher", teacher.config.model_name)
+        self._identity = Identity(
+            algorithm=job.algorithm,
+            config=redacted(job.resolved()),
+            data_digest=rows.digest,
+            validation_digest=f"{len(validation)} of {data.summaries.get('data.validation', rows).digest}",
+            tokenizer=fingerprint(self.model.tokenizer),
+            digests=lambda: self._model_digests | (task.code() if task else {}),
+        )
         if self.checkpoint:
             check_same_data(job, self.checkpoint, self._identity, rows)
+            check_has_rows_left(job, self.checkpoint, len(data.train))
+            self._identity.check_unchanged(self.checkpoint, job.checkpointing)
         self._schedule = Schedule(data.train, job.rows_per_step, config.max_num_steps, config.max_num_epochs, seed)
         steps = len(self._resumed_schedule())
         describe(data)
         say(
             f"{job.title} on {job.policy.model_name}: {steps:,} steps, {self.shape}, "
-            f"{len(data.train):,} training and {len(validation_rows(job, data.validation)):,} validation examples."
+            f"{len(data.train):,} training and {len(validation):,} validation examples."
         )
         if self.checkpoint and self.done >= steps:
             say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
-            if self._has_new_code(self.checkpoint):
-                warn("It was trained with other code for its reward. For a new run, give another logger.log_dir.")
             return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
         if self.checkpoint:
             say(f"Resuming from {self.checkpoint.path}.")
@@ -104,6 +122,7 @@ class Launch:
                 stack.enter_context(locked(self._checkpoints / ".lock", "checkpointing.checkpoint_dir"))
             if find_resumable(job, lambda _: None) != self.checkpoint:
                 raise UserError(f"Another run has just written to {self._checkpoints}. Start this one again.")
+            stack.enter_context(self._stop.ending_at_once(folder.path if job.checkpointing.enabled else None))
             run = stack.enter_context(Run(job.logger, folder, self._identity.config, steps, self.done))
             policy = job.policy.model_copy(update={"model_name": self.model.name})
             self._run_with_restarts(loop, run, WorkerSpec(policy, reference, config.seed), task)
@@ -125,7 +144,7 @@ class Launch:
                     self.shape, worker, task and task.engine, cluster, run.alert, shared, self._teacher
                 ) as workers:
                     session = self._session(workers, worker, run)
-                    # With nothing to save, a signal ends the run.
+                    # With nothing to save, a signal ends the run at once.
                     with self._stop.listening() if saves else nullcontext(), session.keeping_work():
                         return loop(session)
             except WorkerLost as lost:
@@ -139,11 +158,6 @@ class Launch:
                     self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
                 run.alert(f"{lost} Restarting from step {self.done} ({self._restarts} of {limit}).")
             run.rewind(self.done)
-
-    def _has_new_code(self, checkpoint: Checkpoint) -> bool:
-        return any(
-            checkpoint.record.reward_code.get(name, now) != now for name, now in self._identity.reward_code().items()
-        )
 
     def _resumed_schedule(self) -> Schedule[Any]:
         return self._schedule.resumed(self.done, self.checkpoint.record.data_position if self.checkpoint else 0)
@@ -177,6 +191,8 @@ class Launch:
         teacher = workers.teacher and self._teacher and Policy(workers.teacher, self._teacher.config, report=run.alert)
         if teacher and teacher.capabilities.fallback:
             run.warn(f"The teacher: {teacher.capabilities.fallback}")
+        if teacher:
+            self._model_digests["the teacher's weights"] = teacher.capabilities.starting_weights
         hooks = self._stop, self._caller.on_step
         session = Session(job.loop, schedule, run, done, workers, policy, saver, *hooks, will_restart, teacher or None)
         session.resumed_from = self.checkpoint.path if self.checkpoint else None
@@ -185,8 +201,9 @@ class Launch:
         self._at_start(session)
         if self.checkpoint:
             saver.restore(self.checkpoint)
-            session.has_new_code = self._has_new_code(self.checkpoint)
-            run.record_changes(saver.changes())
+            changes = list(saver.changes())
+            session.has_new_reward = any(what not in TUNABLE for _, what, _, _ in changes)
+            run.record_changes(changes)
             for row in run.folder.read(METRICS):
                 saver.health.add(row["step"], row)
         return session

@@ -1,17 +1,23 @@
 """Deciding whether a job starts afresh or goes on from a checkpoint."""
 
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base import checksums
+from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import FROM_PYTHON, dotted
 from nemo_rl.base.streams import warn
-from nemo_rl.checkpoint.config import TUNABLE
+from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
+from nemo_rl.checkpoint.migrations import migrated_config
 from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config import ALGORITHMS, Job, validate
 from nemo_rl.data.prepare import Summary
-from nemo_rl.errors import UserError
+from nemo_rl.data.processor import model_file
+from nemo_rl.data.turn_ends import GENERATION_CONFIG
+from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
 from nemo_rl.policy.roles import TeacherConfig
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
@@ -26,7 +32,7 @@ _MAY_CHANGE = (
     *(f"teacher.{key}" for key in TeacherConfig.model_fields if key != "model_name"),
     *("policy.precision", "policy.fp8", "policy.compile", "policy.fused_kernels"),
     *("env.num_workers", "env.timeout_seconds", "env.episode_timeout_seconds", "env.max_concurrent_episodes"),
-    *("env.on_other_nodes", "env.endpoint_host", "env.endpoint_port"),
+    *("env.on_other_nodes", "env.endpoint_host", "env.endpoint_port", "env.pass_variables"),
     *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
     *(
         f"{loop}.{key}"
@@ -70,6 +76,33 @@ def find_resumable(job: Job, report: Callable[[str], None] = warn) -> Checkpoint
     return found
 
 
+def model_file_digests(section: str, model_name: str) -> dict[str, str]:
+    """Of the files that decide what a model computes from its weights, and where its turns end."""
+    digests = {}
+    for file in ("config.json", GENERATION_CONFIG):
+        try:
+            settings = dict(json.loads(model_file(model_name, file) or "{}"))
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"Cannot read {file} of {section}.model_name={model_name} ({first_line(error)}). Repair it."
+            ) from error
+        settings.pop("transformers_version", None)
+        digests[f"the {section}'s {file}"] = checksums.of_bytes(json.dumps(settings, sort_keys=True).encode())[:16]
+    return digests
+
+
+def check_has_rows_left(job: Job, checkpoint: Checkpoint, rows: int) -> None:
+    """Dynamic sampling uses up more rows than its steps train on, perhaps more than a lowered limit now allows."""
+    record, loop = checkpoint.record, job.loop
+    epochs = loop.max_num_epochs or (None if loop.max_num_steps else 1)
+    if epochs and record.data_position > max(epochs * rows, record.step * job.rows_per_step):
+        used = -(-record.data_position // rows)
+        raise UserError(
+            f"Cannot resume {checkpoint.path}: it has sampled prompts from {used} epochs, which is more than "
+            f"{job.algorithm}.max_num_epochs={epochs}. Raise that key to go on."
+        )
+
+
 def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: Summary) -> None:
     if checkpoint.record.tokenizer != identity.tokenizer:
         raise UserError(
@@ -87,16 +120,17 @@ def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: 
 def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     if job.algorithm not in stored:
         raise UserError(f"Cannot resume {where}: it is not a run of {job.title}. {_REMEDY}")
-    earlier = validate(type(job), stored)  # a key that is newer than the run gets its default
-    then, now = dict(dotted(earlier.resolved())), dict(dotted(job.resolved()))
-    differences = [
-        f"{key} is {now.get(key)!r} but was {then.get(key)!r}"
+    earlier = validate(type(job), migrated_config(stored))  # a key that is newer than the run gets its default
+    then, now = dict(dotted(redacted(earlier.resolved()))), dict(dotted(redacted(job.resolved())))
+    free = (*_MAY_CHANGE, *TUNABLE, *(REWARD_KEYS if job.checkpointing.allow_changes else ()))
+    differences = {
+        key: f"{key} is {now.get(key)!r} but was {then.get(key)!r}"
         for key in then | now
-        if then.get(key) != now.get(key)
-        and not any(f"{key}.".startswith(f"{free}.") for free in (*_MAY_CHANGE, *TUNABLE))
-    ]
+        if then.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{prefix}.") for prefix in free)
+    }
     if differences:
         lacks_objects = str(then).count(FROM_PYTHON) > str(now).count(FROM_PYTHON)
         lost = " The run had objects from Python. Pass them again." * lacks_objects
-        raise UserError(f"Cannot resume {where}: {'; '.join(differences)}.{lost} {_REMEDY}")
+        allow = f" {ALLOW_CHANGES}" if differences.keys() <= set(REWARD_KEYS) and not lacks_objects else ""
+        raise UserError(f"Cannot resume {where}: {'; '.join(differences.values())}.{lost}{allow} {_REMEDY}")
     return earlier

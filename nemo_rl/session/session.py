@@ -44,7 +44,7 @@ class Session:
 
     _teacher: Policy | None = None
     resumed_from: Path | None = None  # the checkpoint
-    has_new_code: bool = False  # whether the users' code has changed since that
+    has_new_reward: bool = False  # whether the users' code, or another input of the reward, has changed since that
     timer: Timer = field(default_factory=Timer)
     step: int = 0  # the one that is being taken or validated
     _step_began: float = 0
@@ -103,8 +103,8 @@ class Session:
         """
         tokens = metrics["packing/real_tokens"] / self._policy.workers.size
         metrics = {**metrics, **self.timer.metrics(time.perf_counter() - self._step_began, tokens), SAVE_TIME: 0.0}
+        self.run.record_changes(self._saver.changes())
         self.done, self.timer, saver, samples = self.step, Timer(), self._saver, list(samples)
-        self.run.record_changes(saver.changes())
         saver.note_step(self.step, self.schedule.position(self.step), metrics, write_more)
         is_last = self.step == len(self.schedule)
         if saver.unsaved and (is_last or self.step % saver.config.save_period == 0):
@@ -127,7 +127,9 @@ class Session:
             saver.wait()
             saver.prune(self.step if saver.health.is_sound else saver.health.sound_step)
         self._tell_caller(metrics)
-        if not (is_last or saver.unsaved) and (stop := self._stop_request()):
+        if not is_last and (stop := self._stop_request()):
+            if saver.unsaved:  # the request came after the step was logged
+                self._save_logged_step()
             saver.wait()
             raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.run.folder.path)
         return metrics
@@ -141,7 +143,9 @@ class Session:
         try:
             yield
             self._saver.wait()
-        except Exception as error:
+        except BaseException as error:  # which includes the caller's sys.exit() in `on_step`
+            if self._stop_request.is_urgent:
+                raise
             try:
                 self._saver.wait()
             except Exception as failure:  # the first error is the one to raise
@@ -198,14 +202,19 @@ class Session:
                 and self._policy.steps == record.optimizer_steps
                 and self.policy.recover()
             ):
-                with self._saver.saving() as finish:
-                    finish({})
-                self._saver.wait()
-                self.run.record_rescue(self.done)
+                self._save_logged_step()
         except Exception as error:  # the first error is the one to raise
             self.run.alert(f"Step {self.done} could not be saved ({first_line(error)}).")
 
-    def _is_mended_by_restart(self, error: Exception) -> bool:
+    def _save_logged_step(self) -> None:
+        """Its line in the log does not show the save, so an event does."""
+        self._give_gpus_to_policy()
+        with self._saver.saving() as finish:
+            finish({})
+        self._saver.wait()
+        self.run.record_rescue(self.done)
+
+    def _is_mended_by_restart(self, error: BaseException) -> bool:
         return isinstance(error, WorkerLost) and self._will_restart()
 
     def _tell_caller(self, metrics: Mapping[str, float]) -> None:

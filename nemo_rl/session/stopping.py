@@ -4,9 +4,12 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl.errors import Stopped
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class StopRequest:
     def __init__(self, minutes: float | None, owns_process: bool) -> None:
         self._minutes, self._start, self._owns_process = minutes, time.monotonic(), owns_process
         self._signal: signal.Signals | None = None
+        self.is_urgent = False  # whether a second Ctrl-C has asked not to wait for a save
 
     def __call__(self) -> Stop | None:
         if self._signal is not None:
@@ -29,26 +33,54 @@ class StopRequest:
             return Stop(f"checkpointing.stop_after_minutes={self._minutes:g}", status=0)
         return None
 
+    def listening(self) -> AbstractContextManager[None]:
+        """Within the block, a signal asks the run to save and stop after its step."""
+        return _handling((signal.SIGINT, signal.SIGTERM), self._handle)
+
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Ray sets a handler of its own as it starts, so this must come after."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+    def ending_at_once(self, folder: Path | None) -> Iterator[None]:
+        """Within the block, SIGTERM unwinds the run as Ctrl-C does, and raises `Stopped` with `folder`.
+
+        That is for when no step is waiting to be saved, such as while workers start.
+        """
+        was_terminated = False
+
+        def interrupt(number: int, _: object) -> None:
+            nonlocal was_terminated
+            if not was_terminated:  # a repeated signal must not break off the clean-up
+                was_terminated = True
+                raise KeyboardInterrupt  # Ray's waits pass on no other exception of a handler
+
         try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            with _handling((signal.SIGTERM,), interrupt):
+                yield
+        except KeyboardInterrupt:
+            if not was_terminated:
+                raise
+            raise Stopped("Stopped by SIGTERM.", 128 + signal.SIGTERM, folder) from None
 
     def _handle(self, number: int, _: object) -> None:
         if self._signal is None:
             self._signal = signal.Signals(number)
             _say("\nSaving after this step, then stopping. Ctrl-C again exits at once.\n")
         elif number == signal.SIGINT:  # schedulers repeat SIGTERM, and follow it with SIGKILL when they mean it
+            self.is_urgent = True
             if not self._owns_process:
                 raise KeyboardInterrupt
             _say("\nInterrupted.\n" + "\x1b[?25h" * os.isatty(2))  # the progress bar hides the cursor
             os._exit(128 + number)  # every process of the run ends with this one
+
+
+@contextmanager
+def _handling(numbers: Sequence[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Only the main thread can set handlers."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 def _say(text: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Self, TextIO
 
 import yaml
 
+from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import as_yaml
 from nemo_rl.errors import UserError, first_line
 
@@ -107,8 +108,14 @@ class RunFolder:
         self._lock = ExitStack()
         self._unwritten: dict[str, bytes] = {}
         marker = self._lock.enter_context(locked(self.path / MARKER, "logger.log_dir"))
-        if not marker.tell():
-            print(json.dumps({"format_version": FORMAT_VERSION}), file=marker, flush=True)
+        try:
+            if not marker.tell():
+                os.write(marker.fileno(), json.dumps({"format_version": FORMAT_VERSION}).encode() + b"\n")
+        except OSError as error:
+            self._lock.close()
+            raise UserError(
+                f"Cannot write in {self.path} ({first_line(error)}). Make room, or set logger.log_dir."
+            ) from error
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +135,8 @@ class RunFolder:
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]], sync: bool = False) -> None:
         """Raises OSError, having written nothing. Lines other than rollouts are then written by the next call."""
-        lines = [json.dumps({k: finite(v) for k, v in record.items()}, default=str) + "\n" for record in records]
+        storable = redacted([{key: finite(value) for key, value in record.items()} for record in records])
+        lines = [json.dumps(record, default=str) + "\n" for record in storable]
         if not (content := self._unwritten.pop(name, b"") + "".join(lines).encode()):
             return
         path, size = self.path / name, None

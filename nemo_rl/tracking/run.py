@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.rewards.outcomes import Failure
 from nemo_rl.tracking.config import LoggerConfig
@@ -22,12 +23,12 @@ class Run:
         self, config: LoggerConfig, folder: RunFolder, run_config: Mapping[str, Any], steps: int, done: int = 0
     ) -> None:
         """`done` of the `steps` have been taken before."""
-        self.config, self.folder, self._run_config = config, folder, run_config
+        self.config, self.folder, self._run_config = config, folder, redacted(run_config)
         self._warned: set[str] = set()
         self._tensorboard: Any = None
         self.terminal = Terminal(steps, done, (row for row in folder.read(METRICS) if done and row["step"] <= done))
         self.rewind(done)
-        self._wandb = WandbRun(config.wandb, run_config, folder, self.alert) if config.wandb_enabled else None
+        self._wandb = WandbRun(config.wandb, self._run_config, folder, self.alert) if config.wandb_enabled else None
 
     def __enter__(self) -> Self:
         self.terminal.start()
@@ -39,7 +40,7 @@ class Run:
             self._append(name, [])
         self._close_tensorboard()
         if self._wandb:
-            self._wandb.finish(failed=error_type not in (None, Stopped))
+            self._wandb.finish(failed=error_type not in (None, Stopped, SystemExit))
         if error_type is None:
             self.terminal.summarise(self.folder.path)
 
@@ -48,7 +49,9 @@ class Run:
         try:
             self.folder.begin(self._run_config, done)
         except OSError as error:
-            raise UserError(f"Cannot write in {self.folder.path} ({first_line(error)}).") from error
+            raise UserError(
+                f"Cannot write in {self.folder.path} ({first_line(error)}). Make room, or set logger.log_dir."
+            ) from error
         if self.config.tensorboard_enabled:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -104,7 +107,7 @@ class Run:
         self._append(EVENTS, [{"step": step, "event": "discarded", "row": row} for row in rows])
 
     def record_rescue(self, step: int) -> None:
-        self.alert(f"Step {step} is saved, so that the error costs no steps.")
+        self.terminal.say(f"Step {step} is saved, so no finished step is lost.")
         self._append(EVENTS, [{"step": step, "event": RESCUE}])
 
     def warn(self, message: str, topic: str | None = None) -> None:

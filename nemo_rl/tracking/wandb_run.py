@@ -3,15 +3,17 @@
 import json
 import os
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.config import WandbConfig
-from nemo_rl.tracking.folder import METRICS, WANDB, RunFolder
+from nemo_rl.tracking.folder import METRICS, ROLLOUTS, WANDB, RunFolder
 
 CONNECT_SECONDS, UPLOAD_SECONDS = 30, 60
 
@@ -33,14 +35,15 @@ class WandbRun:
         with suppress(OSError, ValueError, KeyError, TypeError):
             earlier = json.loads(self._file.read_bytes())
             self._id, self._last_step = str(earlier["id"]), int(earlier["last_step"])
-        self._arguments = config.model_dump() | {"name": config.name or folder.path.resolve().name}
+        self._arguments = redacted(config.model_dump()) | {"name": config.name or folder.path.resolve().name}
         self._arguments |= {"config": dict(run_config), "dir": folder.path, "id": self._id, "allow_val_change": True}
         self._arguments["reinit"] = "create_new"  # the caller of `nemo_rl.train` may have a run of their own
         self._owns_service = "WANDB_SERVICE" not in os.environ
         try:
             self._settings = wandb.Settings(
                 console="off",
-                run_tags=tuple(config.tags),
+                x_disable_meta=redacted(sys.argv) != sys.argv,  # W&B's metadata has the command line
+                run_tags=tuple(redacted(config.tags)),
                 project=config.project,
                 init_timeout=CONNECT_SECONDS,
                 finish_timeout=UPLOAD_SECONDS,
@@ -74,10 +77,9 @@ class WandbRun:
             for step, metrics, rollouts in iter(self._steps.get, None):
                 if step <= self._last_step:
                     continue
-                if rollouts:
-                    cells = [list(row.values()) for row in rollouts]
-                    metrics["train/rollouts"] = self._wandb.Table(columns=list(rollouts[0]), data=cells)
                 self._remember(step)
+                if rollouts:
+                    self._send_table(run, step, rollouts)
                 run.log(metrics, step=step, commit=True)
             run.finish(exit_code=int(self._failed))
         except Exception as error:
@@ -85,6 +87,14 @@ class WandbRun:
             self._warn(f"W&B failed ({first_line(error)}), and gets no more steps. {METRICS} has them all.")
         with suppress(Exception):
             self._end_service()
+
+    def _send_table(self, run: Any, step: int, rollouts: Table) -> None:
+        """An error here costs the table alone, and not the metrics."""
+        try:
+            table = self._wandb.Table(columns=list(rollouts[0]), data=[list(row.values()) for row in rollouts])
+            run.log({"train/rollouts": table}, step=step, commit=False)
+        except Exception as error:
+            self._warn(f"W&B did not take the table of step {step} ({first_line(error)}). {ROLLOUTS} has its rows.")
 
     def _end_service(self) -> None:
         if self._owns_service:
