@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import threading
 from functools import partial
 from pathlib import Path
@@ -235,8 +236,8 @@ def test_a_finished_run_says_that_it_had_another_reward_and_asks_for_its_objects
 
 
 SCRIPT = """
-import os, signal, sys, threading
-import psutil
+import glob, logging, os, random, signal, stat, sys, threading
+import numpy, psutil
 import nemo_rl
 from nemo_rl.data import parallel
 
@@ -246,8 +247,14 @@ print("began")
 def state():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     handlers += [int(line.split()[1], 16) % 2**31 for line in open("/proc/self/status") if "SigCgt" in line]
-    handlers += [os.environ.get("PYTHONBREAKPOINT")]
-    return handlers, psutil.Process().children(recursive=True), [name for name in os.environ if "RAY_" in name]
+    hooks = sys.excepthook, logging.getLogRecordFactory()
+    generators = random.getstate(), numpy.random.get_state()[1].tolist()
+    return handlers, hooks, generators, list(sys.path), dict(os.environ), psutil.Process().children(recursive=True)
+
+def check_rays_logs_are_private(_):
+    (logs,) = glob.glob(os.environ["RAY_TMPDIR"] + "/**/session_latest", recursive=True)
+    assert stat.S_IMODE(os.stat(logs + "/../..").st_mode) == 0o700
+    assert os.path.realpath(logs + "/../..") != os.environ["RAY_TMPDIR"]
 
 def wanting(token):
     return lambda completion_ids: [ids.count(token) + sum(ids) / 1000 for ids in completion_ids]
@@ -256,9 +263,10 @@ before = state()
 for token in (7, 8):
     config = [f"policy.model_name={sys.argv[1]}", "grpo.max_num_steps=2", "policy.generation.max_new_tokens=3"]
     config += ["cluster.gpus_per_node=0", f"logger.wandb_enabled={token == 8}"]
-    result = nemo_rl.train("grpo", config, data=[{"prompt": str(n)} for n in range(600)], reward=wanting(token))
+    rows = [{"prompt": str(n)} for n in range(600)]
+    result = nemo_rl.train("grpo", config, data=rows, reward=wanting(token), on_step=check_rays_logs_are_private)
     assert [row["train/grad_norm"] > 0 for row in result.metrics] == [True, True]
-    assert state() == before, state()
+    assert state() == before, [(was, now) for was, now in zip(before, state()) if was != now]
     print("trained")
 """
 
@@ -266,7 +274,8 @@ for token in (7, 8):
 @pytest.mark.slow
 def test_a_script_with_no_main_guard_trains_twice_with_a_closure_and_leaves_nothing_behind(model_folder, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    done = jobs.run(["script.py", model_folder()], [sys.executable], cwd=tmp_path)
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="") as short:  # Ray's sockets have a limit on their paths
+        done = jobs.run(["script.py", model_folder()], [sys.executable], cwd=tmp_path, RAY_TMPDIR=short)
     assert re.findall("^(began|trained)$", done.stdout, re.M) == ["began", "trained", "trained"]
     assert "Traceback" not in done.stderr
 

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from nemo_rl.base.section import Section
 
+DEFAULT_TRUNCATION = 2.0  # of an importance weight
+
 
 class LossConfig(Section):
     reference_policy_kl_penalty: NonNegativeFloat = 0.0
@@ -16,12 +18,23 @@ class LossConfig(Section):
     ratio_clip_c: float | None = Field(None, gt=1)
     use_cispo: bool = False
     sequence_level_importance_ratios: bool = False
-    use_importance_sampling_correction: bool = False
+    use_importance_sampling_correction: bool | None = None
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
     truncated_importance_sampling_ratio: float | None = Field(None, ge=1)
     truncated_importance_sampling_ratio_min: float | None = Field(None, ge=0, le=1)
     token_level_loss: bool = True
     normalize_by_max_length: bool = False
+
+    def with_default_correction(self) -> Self:
+        """Turn on truncated importance sampling, unless the user has said whether to correct."""
+        if self.use_importance_sampling_correction is not None:
+            return self
+        return self.model_copy(
+            update={
+                "use_importance_sampling_correction": True,
+                "truncated_importance_sampling_ratio": DEFAULT_TRUNCATION,
+            }
+        )
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:

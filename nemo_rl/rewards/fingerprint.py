@@ -76,6 +76,8 @@ class _Walk:
         # Anything else consists of what pickle would store for it.
         reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):  # it goes by its name, as a function under `functools.cache` does
+            return [reduced, getattr(value, "__wrapped__", None)]
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 

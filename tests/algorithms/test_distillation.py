@@ -33,12 +33,20 @@ def logits(model):
     return torch.cat(list(rows)) / TEMPERATURE
 
 
+def top_and_rest(values, k):
+    return torch.cat([values[:, :k], values[:, k:].logsumexp(-1, keepdim=True)], -1)
+
+
 def expected_loss(student, teacher, k, forward):
     """With `k` at the vocabulary's size, nothing is picked out."""
     ours, theirs = logits(student), logits(teacher).detach()
     if k < SIZE:
-        ours, theirs = ours.gather(1, theirs.topk(k).indices), theirs.topk(k).values
-    ours, theirs = Categorical(logits=ours), Categorical(logits=theirs[:, :SIZE])
+        order = theirs.argsort(descending=True)
+        ours, theirs = (top_and_rest(values.gather(1, order), k) for values in (ours, theirs))
+    elif theirs.shape[1] > SIZE:  # the student has no token in the teacher's last bucket
+        theirs = top_and_rest(theirs, SIZE)
+        ours = torch.cat([ours.log_softmax(-1), torch.full((len(ours), 1), 1e-5).log()], -1)
+    ours, theirs = Categorical(logits=ours), Categorical(logits=theirs)
     return (forward * kl_divergence(theirs, ours) + (1 - forward) * kl_divergence(ours, theirs)).mean()
 
 
@@ -100,6 +108,17 @@ def test_teacher_and_student_have_their_own_layouts(two_ranks, model_folder, tea
     assert batch.per_target["given_ids"].equal(top.indices)
     assert oracle.error(batch.per_target["teacher_logprobs"], top.values) < TOLERANCE
     check(two_ranks, batch, student, students, lambda own: expected_loss(own, oracle.load(teacher), k, 0.5), {})
+
+
+@pytest.mark.parametrize("forward", [0, 1])
+def test_probability_that_the_student_puts_outside_the_teachers_top_k_counts(forward):
+    teacher = torch.tensor([[0.0, 0.0, -9.3]]).log_softmax(-1)
+    student = torch.tensor([[-10.6, -10.6, 0.0]]).log_softmax(-1)
+    batch = Batch.from_sequences([[1, 2]], [[False, True]])
+    batch = batch.with_targets(teacher_logprobs=teacher[:, :2], given_logprobs=student[:, :2])
+    pair = Categorical(logits=teacher), Categorical(logits=student)
+    true_kl = kl_divergence(*(pair if forward else pair[::-1])).item()
+    assert true_kl > 9 and Divergence(forward)(None, batch).item() == pytest.approx(true_kl, rel=1e-3)
 
 
 def test_rows_that_only_pad_the_teachers_embedding_are_left_out(one_rank, model_folder):

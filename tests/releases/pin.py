@@ -41,7 +41,9 @@ def write_inputs(folder):
     tiny.save_model(folder / "model", "llama", hidden_size=16, intermediate_size=16, num_hidden_layers=1)
     problems = [{"question": f"what is {n} + {n}?", "answer": str(2 * n)} for n in range(10)]
     texts = [(row["question"], row["answer"], "and 1 more?", str(int(row["answer"]) + 1)) for row in problems]
-    chats = [[{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)] for turns in texts]
+    chats = [
+        [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)] for turns in texts
+    ]
     write(folder / "problems.jsonl", problems)
     write(folder / "chats.jsonl", [{"messages": messages} for messages in chats])
     write(folder / "pairs.jsonl", [{"prompt": t[0], "chosen": t[1], "rejected": t[3]} for t in texts])

@@ -1,5 +1,7 @@
 """The real W&B client, offline or against a local port, and TensorBoard's own reader."""
 
+import json
+import math
 import socket
 import threading
 
@@ -10,6 +12,7 @@ from nemo_rl.tracking import wandb_run
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder
 from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.samples import Sample
 from tests.support import wandb_file, wandb_server
 
 
@@ -71,3 +74,26 @@ def test_steps_that_were_logged_offline_reach_the_server_after_a_resume(tmp_path
             log(tmp_path / "run", [done + 1], done, wandb_enabled=True)
         wandb.teardown()
     assert [(row["_step"], row["train/lr"]) for row in server.history] == [(1, 1), (2, 2), (3, 3), (4, 304), (5, 405)]
+
+
+def log_samples(path, samples):
+    with RunFolder(str(path)) as folder, Run(LoggerConfig(wandb_enabled=True), folder, {}, 9) as run:
+        run.log(1, {"train/lr": 1}, samples)
+        run.log(2, {"train/lr": 2})
+    history = wandb_file.read(path)[1]
+    assert [row["train/lr"] for row in history] == [1, 2]
+    return history
+
+
+def test_a_failed_episode_among_the_samples_leaves_the_table_all_its_columns(tmp_path):
+    failed, scored = Sample(0, "a", "b", math.nan, failure="raised"), Sample(0, "a", "c", 1.0, {"solve": 1.0})
+    log_samples(tmp_path / "run", [failed, scored])
+    (file,) = tmp_path.glob("run/wandb/offline-run-*/files/media/table/train/*.json")
+    table = json.loads(file.read_text())
+    assert [row[table["columns"].index("rewards/solve")] for row in table["data"]] == [None, 1]
+
+
+def test_an_error_in_a_table_does_not_stop_the_metrics(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(wandb, "Table", lambda **_: 1 / 0)
+    log_samples(tmp_path / "run", [Sample(0, "a", "b", 1.0)])
+    assert "did not take the table of step 1" in capsys.readouterr().out
