@@ -227,10 +227,10 @@ def test_two_functions_that_log_one_name_both_keep_theirs(config):
         assert row["details"]["mine/verdict"] == "fine" != row["details"]["verdict"]
 
 
-def test_a_finished_run_says_that_it_had_another_reward_and_asks_for_its_objects(config, capsys):
+def test_a_finished_run_says_that_it_had_another_reward_and_asks_for_its_objects(config):
     nemo_rl.train("grpo", config, data=ROWS, reward=lambda level: level)
-    nemo_rl.train("grpo", config, data=ROWS, reward=lambda level: [-own for own in level])
-    assert "was trained with other code" in capsys.readouterr().out
+    with pytest.raises(nemo_rl.UserError, match="lambda has changed"):
+        nemo_rl.train("grpo", config, data=ROWS, reward=lambda level: [-value for value in level])
     with pytest.raises(nemo_rl.UserError, match="Pass them again"):
         nemo_rl.train("grpo", config)
 

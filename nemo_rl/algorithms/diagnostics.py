@@ -48,7 +48,7 @@ class Diagnostics:
             self._warn(f"Generator and trainer disagree: token_mult_prob_error is {error:.3f}. Likely causes: rounding "
                        "(bfloat16, FP8, quantisation in vllm_kwargs), experts or a top-k or top-p cut that the two "
                        "choose differently, or a model that the engine computes differently. policy.precision=float32 "
-                       "tells them apart, and loss_fn.use_importance_sampling_correction makes up for a small gap.",
+                       "tells them apart, and importance weights make up for a small gap.",
                        "drift")  # fmt: skip
         return error <= MAX_HEALTHY_PROB_ERROR
 

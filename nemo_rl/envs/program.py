@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from nemo_rl.envs.generators import Generator, existing_generators, reseed
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rewards.loading import seed_libraries
 from nemo_rl.rewards.outcomes import MAX_REWARD, Failure
@@ -54,6 +55,7 @@ class Program:
     environment: Callable[[], Any] | None = None
     user: Callable[..., Any] | None = None
     agent: Callable[..., Any] | None = None
+    _generators: list[Generator] = field(default_factory=existing_generators)
     _state: Any = None  # the environment's object
     _loop: asyncio.Runner = field(default_factory=asyncio.Runner)
 
@@ -84,12 +86,12 @@ class Program:
         """Returns what the environment adds to the prompt. Here and below, text is cut at `limit` characters."""
         text = None
         if self.environment:
-            seed_libraries(group_seed)  # so that the episodes whose rewards are compared draw the same task
+            self._seed(group_seed)  # so that the episodes whose rewards are compared draw the same task
             self._state = self.environment()
             self._call_first(("__enter__", "__aenter__"))
             reset = getattr(self._state, "reset", lambda: None)
             text = _text(self._result(reset(**_taken_by(reset, row))), limit, " from reset")
-        seed_libraries(seed)
+        self._seed(seed)
         return text
 
     def call_tools(self, calls: Sequence[Mapping[str, Any]], limit: int) -> list[ToolResult]:
@@ -145,6 +147,10 @@ class Program:
         """Let the environment clean up, before the process is killed."""
         self._call_first(("__exit__", "__aexit__"), None, None, None)
         self._state = None
+
+    def _seed(self, seed: int) -> None:
+        reseed(self._generators, seed)
+        seed_libraries(seed)
 
     def _call_first(self, names: Sequence[str], *arguments: None) -> None:
         if method := next((getattr(self._state, name) for name in names if hasattr(self._state, name)), None):

@@ -2,8 +2,10 @@
 
 import random
 import re
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nemo_rl
@@ -86,6 +88,20 @@ def test_an_episode_does_not_repeat_the_random_numbers_that_drew_its_task(config
 def test_an_environment_draws_another_task_for_each_row_of_an_evaluation(config):
     nemo_rl.evaluate(config, data=[{"prompt": "guess"}] * 70, environment=Lottery)
     assert len({row["prompt"] for row in stored_samples() if row["decoding"] == "greedy"}) == 70
+
+
+@pytest.mark.parametrize("generator", [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)])
+def test_a_generator_that_was_made_at_import_draws_one_task_for_each_group(config, generator):
+    class Drawing:
+        def reset(self):
+            return f" {generator.random():.9f}"
+
+        def get_reward(self):
+            return 0
+
+    nemo_rl.evaluate(config, data=[{"prompt": "guess"}] * 3, environment=Drawing)
+    tasks = Counter(row["prompt"] for row in stored_samples() if row["decoding"] == "sampled")
+    assert list(tasks.values()) == [2, 2, 2]
 
 
 def test_an_evaluation_takes_all_rows(config):

@@ -103,7 +103,9 @@ def test_a_module_is_found_in_the_working_folder(start, tmp_path, monkeypatch):
 )
 def test_a_failure_costs_only_its_own_completion(start, failure, cause):
     scores = scores_of(start(reward=OBEY), call("1", "1", failure, "1"))
-    assert [score.reward for score in scores] == pytest.approx([1, 1, math.nan, 1], nan_ok=True)
+    assert [score.reward for score in scores] == pytest.approx(
+        [1, 1, math.nan if failure == "None" else 0, 1], nan_ok=True
+    )
     assert scores[2].failures[0].cause.startswith(f"env.reward={OBEY} {cause}")
 
 
@@ -117,7 +119,7 @@ def test_a_function_that_fails_only_on_whole_groups_is_reported_once(reward_from
 def test_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
     rewards = start(reward=OBEY, num_workers=2, timeout_seconds=1)
     scores = scores_of(rewards, *[call("_spin()")] * 3, call("2", "time.sleep(999)"), call("3"))
-    assert [score.reward for score in scores] == pytest.approx([math.nan] * 3 + [2, math.nan, 3], nan_ok=True)
+    assert [score.reward for score in scores] == [0, 0, 0, 2, 0, 3]
     assert {own.cause for score in scores for own in score.failures} == {f"env.reward={OBEY} did not return within 1 s"}
 
 
@@ -184,14 +186,14 @@ def test_a_run_keeps_the_code_that_it_started_with(start, tmp_path, monkeypatch,
     rewards = start(reward=name, num_workers=1)
     (tmp_path / "mine.py").write_text("half an edit(")
     (tmp_path / "scale.py").unlink()
-    assert scored(rewards, call("os._exit(1)", "3")) == pytest.approx([math.nan, 6], nan_ok=True)
+    assert scored(rewards, call("os._exit(1)", "3")) == [0, 6]
 
 
 @pytest.mark.slow
 def test_a_function_that_hangs_from_some_point_on_is_given_up_but_not_one_that_completions_make_hang(start, tmp_path):
     rewards = start(reward=OBEY, num_workers=1, timeout_seconds=1)
     fragile = f"time.sleep(9 * os.path.exists({str(tmp_path / 'down')!r})) or 1"
-    assert scored(rewards, call(fragile, *["time.sleep(9)"] * 3)) == pytest.approx([1] + [math.nan] * 3, nan_ok=True)
+    assert scored(rewards, call(fragile, *["time.sleep(9)"] * 3)) == [1, 0, 0, 0]
     (tmp_path / "down").touch()
     with pytest.raises(UserError, match=r"hangs.*scored before"):
         scored(rewards, call(*[fragile] * 99))

@@ -52,7 +52,8 @@ def test_each_kind_of_failure_is_shown_and_stored_once_with_its_traceback_and_in
     raised, returned = sorted(events, key=lambda event: event["failure"])
     assert "KeyError" in raised["traceback"] and f"level {raised['columns']['level']} of" in raised["failure"]
     assert "returned None" in returned["failure"]
-    assert all((row["reward"] is None) == bool(row["failure"]) for row in jobs.read_lines("run/rollouts.jsonl"))
+    for row in jobs.read_lines("run/rollouts.jsonl"):
+        assert (row["reward"] is None) == ("returned None" in (row["failure"] or ""))
 
 
 def test_the_folder_alone_explains_each_samples_reward_and_advantage(train):

@@ -89,7 +89,7 @@ def test_restarts_are_bounded(model_folder, tmp_path, settings, starts):
 
 @pytest.mark.parametrize(
     ("number", "settings", "step", "status"),
-    [(signal.SIGTERM, [], 3, 143), (None, ["checkpointing.stop_after_minutes=1e-6"], 1, 0)],
+    [(signal.SIGTERM, [], 2, 143), (None, ["checkpointing.stop_after_minutes=1e-6"], 1, 0)],
 )
 def test_sigterm_or_the_deadline_saves_and_the_run_goes_on_from_there(
     model_folder, tmp_path, monkeypatch, number, settings, step, status

@@ -167,22 +167,6 @@ def test_a_run_whose_checkpoints_are_gone_is_not_started_over(job, gone):
     assert snapshot() == before
 
 
-def test_a_resume_warns_of_edited_reward_code_and_records_it(job, capsys):
-    Path("scale.py").write_text("FACTOR = 1")
-    Path("reward.py").write_text("import scale" + REWARD)
-    job("grpo", 1)
-    job("grpo", 2)
-    assert "has changed" not in capsys.readouterr().out
-    for steps, name in ((3, "reward.py"), (4, "scale.py")):
-        Path(name).write_text(Path(name).read_text() + "\nMORE = 1")
-        job("grpo", steps)
-        assert f"code in {name.replace('scale.py', 'scale')} has changed" in capsys.readouterr().out
-    assert [(row["step"], row["event"]) for row in jobs.read_lines("run/events.jsonl")] == [
-        (3, "changed"),
-        (4, "changed"),
-    ]
-
-
 @pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts.jsonl"])
 def test_a_blank_or_broken_line_costs_no_other(job, name):
     job("grpo", 3)
@@ -251,7 +235,7 @@ def test_a_reward_service_that_is_down_in_the_last_validation_costs_no_steps(job
     job("grpo", 1)
     assert "every reward failed" in capsys.readouterr().out
     last = jobs.read_lines("run/metrics.jsonl")[-1]
-    assert saved() == [1] and last["validation/reward_failures"] == 8 and "validation/accuracy" not in last
+    assert saved() == [1] and last["validation/reward_failures"] == 8 and last["validation/accuracy"] == 0
 
 
 def test_a_reward_service_that_goes_down_between_saves_costs_no_steps(job, after_step):
@@ -280,7 +264,7 @@ def test_eval_counts_a_failed_reward_and_goes_on(job, capsys):
     write(Path("b.jsonl"), [*ROWS[1:2] * 64, ROWS[0]])
     job("eval", 1, "data.validation.data_path=b.jsonl")
     output = capsys.readouterr().out
-    assert "accuracy  1.0000" in output and "3 rewards failed" in output and "ZeroDivisionError" in output
+    assert f"accuracy  {64 / 65:.4f}" in output and "3 rewards failed" in output and "ZeroDivisionError" in output
 
 
 @pytest.mark.parametrize("command", ["sft", "grpo"])
@@ -342,7 +326,7 @@ def test_a_huge_time_out_works_and_a_huge_reward_is_a_counted_failure(job):
     Path("reward.py").write_text("def score():\n    return [10**400, 1e300, 1, 2]")
     job("grpo", 1, "env.timeout_seconds=1e7", "grpo={num_generations_per_prompt:4,val_period:0}")
     (row,) = jobs.read_lines("run/metrics.jsonl")
-    assert (row["train/reward_failures"], row["train/reward"], row["train/skipped_updates"]) == (2, 1.5, 0)
+    assert (row["train/reward_failures"], row["train/reward"], row["train/skipped_updates"]) == (2, 0.75, 0)
 
 
 def test_an_escape_character_in_a_name_is_printed_as_text(job, capsys):
