@@ -2,7 +2,8 @@
 
     uv run python -m tests.releases.pin
 
-It makes the folder `tests/releases/COMMIT`, which is never edited afterwards.
+It makes the folder `tests/releases/COMMIT`, which is never edited afterwards. Then delete the `surface.json` of the
+release before, and its runs too if the new ones have the same format versions.
 """
 
 import json

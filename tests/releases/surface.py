@@ -27,14 +27,16 @@ def flags(command):
     return sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", printed(command, "--help").partition("options:")[2])))
 
 
+def flat(values, prefix=""):
+    found = {}
+    for key, value in values.items():
+        found |= flat(value, f"{prefix}{key}.") if value and isinstance(value, dict) else {prefix + key: value}
+    return found
+
+
 def config(*arguments):
     """Every key, with its value."""
-
-    def flat(values, prefix):
-        for key, value in values.items():
-            yield from flat(value, f"{prefix}{key}.") if value and isinstance(value, dict) else [(prefix + key, value)]
-
-    return dict(flat(yaml.safe_load(printed(*arguments, "--cfg", "job")), ""))
+    return flat(yaml.safe_load(printed(*arguments, "--cfg", "job")))
 
 
 def parameters(function):

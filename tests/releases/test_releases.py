@@ -5,18 +5,19 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from nemo_rl.checkpoint.migrations import migrated_config
 from nemo_rl.cli import main
 from tests.releases import surface
 from tests.support import jobs, local
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/runs.json"))
 RUNS = [(release, name) for release in RELEASES for name in json.loads((release / "runs.json").read_text())]
-# These had the value of a colocated run on a CPU, which `auto` still chooses there (generation/test_backends.py).
-NOW_AUTO = {f"policy.generation.vllm_cfg.{key}": "auto" for key in ("gpu_memory_utilization", "refit_transport")}
-NOW_AUTO |= {"env.reward": None}  # which is `math` for every job that those releases took
+# What the latest release offered. Earlier ones keep only their stored runs.
+(SURFACE,) = (json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=[f"{r.name} {name}" for r, name in RUNS])
 
@@ -26,11 +27,6 @@ def runs(release, tmp_path, monkeypatch):
     """What the release made of each run. The working folder is a copy of its files."""
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
     return json.loads((release / "runs.json").read_text())
-
-
-@pytest.fixture
-def offered(release):
-    return json.loads((release / "surface.json").read_text())
 
 
 @each_run
@@ -67,31 +63,37 @@ def test_stored_runs_are_compared(runs):
 
 @each_run
 def test_a_stored_config_loads_with_its_values(runs, name):
-    command, *overrides, _ = runs[name]["resume"]
-    loaded, given = surface.config(command, "--config", f"{name}/config.yaml"), surface.config(command, *overrides)
-    differing = {key: loaded[key] for key in given if loaded[key] != given[key] and key not in NOW_AUTO}
-    in_force = {"dpo.preference_average_log_probs": False} if command == "dpo" else {}  # which a null stood for
-    assert differing == {f"{command}.max_num_steps": 2, **in_force}
+    stored = surface.flat(migrated_config(yaml.safe_load(Path(name, "config.yaml").read_text())))
+    loaded = surface.config(runs[name]["resume"][0], "--config", f"{name}/config.yaml")
+    assert {key: loaded[key] for key in stored} == stored
 
 
-@each_release
-def test_commands_flags_and_scripts_remain(offered):
-    for command, flags in offered["flags"].items():
+def test_a_value_that_only_stored_configs_have_is_refused_from_a_user(capsys):
+    assert main(["grpo", "policy.generation.vllm_cfg.refit_transport=object_store", "--cfg", "job"]) == 1
+    assert "gloo" in capsys.readouterr().err
+
+
+def test_commands_flags_and_scripts_remain():
+    for command, flags in SURFACE["flags"].items():
         assert set(flags) <= set(surface.flags(command))
-    assert all((jobs.ROOT / script).is_file() for script in offered["scripts"])
+    assert all((jobs.ROOT / script).is_file() for script in SURFACE["scripts"])
 
 
-@each_release
-def test_every_key_keeps_its_default_and_every_recipe_its_values(offered):
-    for arguments, values in (offered["defaults"] | offered["recipes"]).items():
-        expected, now = offered["defaults"][arguments.split()[0]] | values, surface.config(*arguments.split())
-        assert {key: now.get(key, ...) for key in expected} == {k: NOW_AUTO.get(k, v) for k, v in expected.items()}
+def test_every_key_remains_and_keeps_its_default_unless_the_changelog_lists_the_new_one():
+    changed_defaults = surface.read("CHANGELOG.md").partition("### Changed defaults")[2].partition("\n#")[0]
+    for arguments, values in (SURFACE["defaults"] | SURFACE["recipes"]).items():
+        command = arguments.split()[0]
+        released, now = SURFACE["defaults"][command] | values, surface.config(*arguments.split())
+        assert released.keys() <= now.keys()
+        for key in (key for key in released if now[key] != released[key]):
+            assert f"`{key.removeprefix(f'{command}.')}`" in changed_defaults
+            assert key not in values, "a recipe has changed"
 
 
 @pytest.mark.parametrize("release", RELEASES[:1])
 def test_every_metric_is_still_documented_and_logged(runs, model_folder, processes):
     """The resumed runs show all the others."""
-    metrics = {name for own in RELEASES for name in json.loads((own / "surface.json").read_text())["metrics"]}
+    metrics = set(SURFACE["metrics"])
     assert metrics <= set(surface.documented_metrics())
     experts = [f"policy.model_name={model_folder('qwen3_moe')}", "policy.megatron_cfg.moe_aux_loss_coeff=0.1"]
     settings = ["policy.megatron_cfg.enabled=true", "sft={max_num_steps:1,val_period:0}", "logger.log_dir=experts"]
@@ -108,14 +110,13 @@ def test_every_metric_is_still_documented_and_logged(runs, model_folder, process
         local.run(command, ["policy.model_name=model", *settings, *more])
     folders = "experts", "logs/run", "turns/run", "async/run", "rm", "distillation"
     rows = [row for run in folders for row in jobs.read_lines(f"{run}/metrics.jsonl")]
-    stored = [run for own in RELEASES for run in json.loads((own / "runs.json").read_text()).values()]
+    stored = [run for folder in RELEASES for run in json.loads((folder / "runs.json").read_text()).values()]
     rows += [row for run in stored for row in run["metrics"]]
     assert metrics <= {name.replace("/score", "/NAME").replace("/finished", "/REASON") for row in rows for name in row}
 
 
-@each_release
-def test_functions_keep_their_names_and_parameters(offered):
-    for function, parameters in offered["functions"].items():
+def test_functions_keep_their_names_and_parameters():
+    for function, parameters in SURFACE["functions"].items():
         now = surface.parameters(function)
         assert now[: len(parameters)] == parameters
         assert all("=" in added for added in now[len(parameters) :])
