@@ -26,6 +26,7 @@ from nemo_rl.base.streams import warn
 from nemo_rl.errors import Stopped, UserError, first_line
 
 _AGENT_SECONDS = 15
+_LEAST_FREE_BYTES = 2**22
 _VARIABLES = ("RAY_", "PYTHONBREAKPOINT")
 _REAPER = """
 import contextlib, signal, sys
@@ -51,12 +52,18 @@ def embedded(gpus: int, start_seconds: float) -> Iterator[None]:
 def keeping_signal_handlers() -> Iterator[None]:
     """Put back the handlers that `ray.init` replaces. Ray's would answer SIGTERM with a C++ stack and status 15."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTRAP)}
+    was_terminated = False
     try:
         yield
+    except SystemExit as exit_request:
+        was_terminated = exit_request.code == signal.SIGTERM  # as Ray's handler raises it
+        raise
     finally:
         for number, handler in handlers.items():  # Python does not see those that Ray's C++ sets
             if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(number, handler)
+        if was_terminated:
+            signal.raise_signal(signal.SIGTERM)
 
 
 @contextmanager
@@ -66,6 +73,8 @@ def _private_folder() -> Iterator[str]:
     The logs are kept only after a failure. The names are short because a socket's path may have 107 bytes.
     """
     os.makedirs(temporary := get_default_system_temp_dir(), exist_ok=True)
+    if shutil.disk_usage(temporary).free < _LEAST_FREE_BYTES:  # Ray's server would die, and Ray would wait for it
+        raise UserError(f"The disk of {temporary} is full, and Ray keeps its logs there. Make room, or set RAY_TMPDIR.")
     parent = tempfile.mkdtemp(prefix="ray_", dir=temporary)
     has_failed = False
     try:
