@@ -27,9 +27,8 @@ def run(job: SFTJob) -> None:
     describe(examples)
     _show_lengths(examples.train)
     seed = job.sft.seed if job.data.shuffle else None
-    _show_modes(
-        job, model, Schedule(examples.train, job.rows_per_step, job.loop.max_num_steps, job.sft.max_num_epochs, seed)
-    )
+    schedule = Schedule(examples.train, job.rows_per_step, job.loop.max_num_steps, job.sft.max_num_epochs, seed)
+    _show_modes(job.model_copy(update={"policy": job.policy.with_length(examples.longest)}), model, schedule)
     print("\nThe first example, with its targets in ⟦ ⟧:")
     print(printable(_marked(examples.train[0], model.tokenizer), keep="\n\t"))
 

@@ -63,12 +63,12 @@ class RolloutJob(Job):
         default = (
             arithmetic.MAX_NEW_TOKENS if self._on_built_in_data and not self.env.program else DEFAULT_MAX_NEW_TOKENS
         )
-        return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length)
+        return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length or default)
 
     @model_validator(mode="after")
     def _completions_can_reach_their_limit(self) -> Self:
         new, total = self.policy.generation.max_new_tokens or 0, self.policy.max_total_sequence_length
-        if new > total:
+        if total and new > total:
             raise ValueError(
                 f"policy.generation.max_new_tokens={new} is more than policy.max_total_sequence_length={total}, "
                 "which limits a prompt and its completion together; raise the second"

@@ -8,14 +8,16 @@ from itertools import groupby
 
 from nemo_rl.data import thinking
 from nemo_rl.data.answers import AnswerLocator
+from nemo_rl.data.config import UnrenderedReasoning
 from nemo_rl.data.literal import BREAK
 from nemo_rl.data.messages import Conversation
 from nemo_rl.data.template import Template
 from nemo_rl.data.tokenizer import Encoder
+from nemo_rl.data.unrendered_reasoning import lost_reasoning, with_reasoning_inline
 from nemo_rl.errors import UserError
 
 NO_END = "with no token that ends an answer in this chat template, so the model is not taught to stop"
-NO_REASONING = "whose last answer has reasoning that this chat template leaves out, so it is not learned"
+NO_REASONING = "with reasoning that this chat template leaves out, which is dropped"
 SPELT = "with the characters of a special token in a message, which stay text"
 
 
@@ -45,15 +47,21 @@ def encode_answers(
     last_only: bool = False,
     everything: bool = False,
     limit: int | None = None,
+    reasoning: UnrenderedReasoning = None,
 ) -> Encoded:
     """Tokenise a conversation with loss weights: no ids if nothing is learned, and perhaps none past `limit`."""
     conversation = without_typed_ends(encoder, conversation)
     template, text = thinking.with_reasoning_once(Template.of(encoder, conversation, origin))
-    messages, ends = template.messages, encoder.turn_ends
     answers = answer_runs(conversation, origin, last_only, everything)
     if not answers and not everything:
         return Encoded([], [], [])
-    template.check_whole(text, {index for run, weight in answers.items() if weight for index in run})
+    to_learn = {index for run, weight in answers.items() if weight for index in run}
+    loses_reasoning = bool(lost_reasoning(template) & to_learn)
+    if loses_reasoning and reasoning != "drop":
+        template, loses_reasoning = with_reasoning_inline(template, to_learn, reasoning), False
+        text = template.render()
+    messages, ends = template.messages, encoder.turn_ends
+    template.check_whole(text, to_learn)
     if messages[-1]["role"] == "assistant":
         text += ends.missing_after_call if "tool_calls" in messages[-1] else ends.missing_after_text
 
@@ -69,7 +77,7 @@ def encode_answers(
     learned = [(0, len(text))] if everything else [(start, end) for start, end, _ in spans]
     if not any(encoder.end_pattern.search(text, *span) for span in learned):
         notes.append(NO_END)
-    if thinking.loses_reasoning(template):
+    if loses_reasoning:
         notes.append(NO_REASONING)
     return Encoded(*encoder.encode_spans(text, spans, float(everything), limit), notes)
 

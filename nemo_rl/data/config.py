@@ -9,7 +9,9 @@ from nemo_rl.base.section import Section
 
 ARITHMETIC = "arithmetic"
 
-type Overlong = Literal["drop", "truncate", "error"]
+# In both, None stands for a user who has not chosen. Rows that need the choice are then refused.
+type Overlong = Literal["drop", "truncate", "error"] | None
+type UnrenderedReasoning = Literal["drop", "inline"] | None
 
 
 class TokenizerConfig(Section):
@@ -58,6 +60,10 @@ class DataConfig(Section):
     prompt_template: str | None = Field(None, min_length=1)
     cache_dir: str | None = Field(None, min_length=1)
     encoding: str | None = None
+    overlong: Overlong = None
+    allow_validation_overlap: bool | None = None
+    allow_unused_columns: bool | None = None
+    keep_tool_text: bool | None = None
 
     @field_validator("encoding")
     @classmethod
@@ -84,7 +90,7 @@ class PromptDataConfig(DataConfig):
 
 
 class PairDataConfig(DataConfig):
-    overlong: Overlong = "drop"
+    unrendered_reasoning: UnrenderedReasoning = None
     chosen_key: str | None = Field(None, min_length=1)
     rejected_key: str | None = Field(None, min_length=1)
 
@@ -96,7 +102,8 @@ class PairDataConfig(DataConfig):
 
 
 class SFTDataOptions(Section):
-    overlong: Overlong = "drop"
+    overlong: Overlong = None
+    unrendered_reasoning: UnrenderedReasoning = None
     join_documents: bool = True
     inter_document_masking: bool = True
     packed_loss_mask: Literal["next_token", "token"] = "next_token"

@@ -1,13 +1,30 @@
 """Checks on the columns that a run does not read, which may show that a row would be misread."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from nemo_rl.data.messages import MEDIA, Conversation
-from nemo_rl.data.rows import Row, is_blank, unwrapped
-from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS
+from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
+from nemo_rl.data.shapes import CHOSEN_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS, ColumnKeys
 from nemo_rl.errors import UserError
 
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
+_MEDIA_COLUMN = re.compile(
+    r"((decoded|input|query|question)_)?(image|img|picture|photo|screenshot|video|audio)s?"
+    r"(_?(\d+|bytes|base64|data|(path|url|file|filename)s?))?|multi_modal_(data|inputs)"
+)
+_MEDIA_VALUE = re.compile(r"data:(image|video|audio)/")
+# Names of what a question is asked about, and of the answers to choose from.
+_PROMPT_PART = re.compile(
+    r"(?!(num|n|has|is|correct|gold|best|chosen|rejected)_)([a-z]+_)?"
+    r"(context|ctx|passage|paragraph|document|doc|article|story|background|evidence|premise|hypothesis|table|schema"
+    r"|choice|option|ending|candidate|instruction|starter_code)s?(_?(\d+|[a-j]|text|list))?|op[a-d]"
+)
+_LETTERED_CHOICES = ("A", "B", "C", "D")
+# Names of labels, which a prompt never has.
+_LABEL = re.compile(r"(.*_)?(id|uuid|idx|index|split|subset|source|dataset|category|lang|language|model)")
+_NUMBER = re.compile(r"[-+]?[\d.,]+|true|false", re.IGNORECASE)
 _VERDICTS = ("label", "kto_tag")
 # They are read with any prompt or conversation.
 _CONTEXT = ("system", "system_prompt", "tools", "history", "chat_template_kwargs")
@@ -19,14 +36,79 @@ def unread(row: Row, read: list[str]) -> list[str]:
     return [name for name in others if not is_blank(row.columns[name])]
 
 
-def check_no_media(row: Row, others: list[str], conversation: Conversation, may_be_for_reward: bool = False) -> None:
-    """Refuse a row with media. A user's reward may read such a column, if no message has a placeholder for it."""
-    media = [name for name in others if MEDIA.fullmatch(name.strip().lower()) and unwrapped(row.columns[name], "")]
-    if media and (not may_be_for_reward or any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)):
+def check_no_media(row: Row, others: list[str], conversation: Conversation, only_for_reward: bool = False) -> None:
+    """Refuse a row with media, unless the user has said that it is `only_for_reward`, and no message refers to it."""
+    media = [name for name in others if _is_media(name, unwrapped(row.columns[name], row.origin))]
+    if media and (not only_for_reward or any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)):
         raise UserError(
             f"{row.origin} has {media[0]!r}, but only text is trained on, so the model would learn to answer without "
             "it. Remove the row, or the column if the text stands alone."
         )
+
+
+def _is_media(name: str, value: Any) -> bool:
+    if not value:
+        return False
+    if MEDIA.fullmatch(_normalised(name)) or _MEDIA_COLUMN.fullmatch(_normalised(name)):
+        return True
+    first = value[0] if isinstance(value, list) else value
+    if isinstance(first, dict):
+        return first.keys() == {"bytes", "path"}  # how `datasets` stores a picture or a sound
+    return isinstance(first, str) and bool(_MEDIA_VALUE.match(first))
+
+
+def check_prompt_is_whole(row: Row, others: list[str], conversation: Conversation, keys: ColumnKeys) -> None:
+    """Refuse a row with a passage, choices or a second prompt that the model would not see.
+
+    A user who has chosen the columns, with `input_key` or by naming them in the template, is taken at their word.
+    """
+    if keys.allow_unused_columns or keys.input or (keys.template and keys.template.columns(row)):
+        return
+    lettered = _LETTERED_CHOICES if {*_LETTERED_CHOICES[:3]} <= row.columns.keys() else ()
+    parts = [
+        name
+        for name in others
+        if _PROMPT_PART.fullmatch(_normalised(name)) or _normalised(name) in PROMPT_COLUMNS or name in lettered
+    ]
+    if not parts:
+        return
+    messages = conversation.messages
+    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    seen = " ".join(word for message in asked for word in message["content"].split())
+    missing = [name for name in parts if not all(text in seen for text in _texts(row.columns[name], row))]
+    if missing:
+        fields = " ".join(f"{{{name}}}" for name in missing)
+        raise UserError(
+            f"{row.origin} has {' and '.join(map(repr, missing))} beside its prompt, which the model would not see. To "
+            f'show it, set data.prompt_template to a text such as "{fields} {{}}". If the prompt stands alone, name '
+            f"its column in {keys.section}.input_key, or set data.allow_unused_columns=true."
+        )
+
+
+def could_be_prompts(row: Row, others: list[str]) -> list[str]:
+    """The columns that hold more than a number, or a label of one word."""
+
+    def could_be_prompt(name: str) -> bool:
+        texts = [text for text in _texts(row.columns[name], row) if not _NUMBER.fullmatch(text)]
+        return any(" " in text or not _LABEL.fullmatch(_normalised(name)) for text in texts)
+
+    return list(filter(could_be_prompt, others))
+
+
+def _texts(value: Any, row: Row) -> Iterator[str]:
+    """Every text and number in a value, with single spaces between its words."""
+    value = unwrapped(value, row.origin)
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "from", "type", "label")]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item, row)
+    elif not is_blank(value) and (text := as_text(value)):
+        yield " ".join(text.split())
+
+
+def _normalised(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def check_is_wanted(row: Row, others: list[str]) -> None:

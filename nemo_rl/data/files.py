@@ -23,6 +23,9 @@ _SUFFIXES = (*_JSON, *_DELIMITED, *_ARROW, ".npy")
 _PROSE = (".txt", ".text", ".md")
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 _HELD_OUT = ("validation", "val", "valid", "dev", "test")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_ZIP, _OLD_OFFICE, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"  # the first bytes of such files
+_SAVE_AS_CSV = 'Save the sheet from Excel as "CSV UTF-8", and set data_path to that file.'
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -51,7 +54,13 @@ def read_file(
     """Yield a file's rows. `known_columns` help to find a header; one of `lone_columns` may be a `.txt`'s only one."""
     suffix = _suffix(path)
     try:
-        if suffix in _ARROW or (suffix not in _SUFFIXES and _is_parquet(path)):
+        with path.open("rb") as file:
+            magic = file.read(4)
+        if suffix in _WORKBOOKS:
+            raise UserError(f"{path} is a workbook of Excel or a similar program, which is not read. {_SAVE_AS_CSV}")
+        if magic in (_ZIP, _OLD_OFFICE):
+            raise UserError(f"{path} is an Excel workbook or an archive. Unpack an archive. {_SAVE_AS_CSV}")
+        if suffix in _ARROW or (suffix not in _SUFFIXES and magic == _PARQUET):
             yield from read_arrow(path)
         elif suffix == ".npy":
             yield from read_npy(path)
@@ -63,11 +72,6 @@ def read_file(
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
 
 
 def _read_text(path: Path, pieces: TextPieces, known: Collection[str], lone: Collection[str]) -> Iterator[Row]:
@@ -98,6 +102,7 @@ def _in_folder(folder: Path, validation: bool) -> list[Path]:
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the folder {folder} ({first_line(error)}).") from error
     files = [file for file in entries if _suffix(file) in _SUFFIXES and file.is_file() and file.name not in _NOT_DATA]
+    files = files or [file for file in entries if _suffix(file) in _WORKBOOKS]  # to be refused by name
     files = files or [file for file in entries if _is_document(file)]
     others = [entry.name for entry in entries if entry not in files and entry.name not in _NOT_DATA]
     if files and others:

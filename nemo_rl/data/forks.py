@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from nemo_rl.data import thinking
 from nemo_rl.data.chat import Encoded, answer_runs, encode_answers, without_typed_ends
+from nemo_rl.data.config import UnrenderedReasoning
 from nemo_rl.data.messages import Conversation
 from nemo_rl.data.template import Template
 from nemo_rl.data.tokenizer import Encoder
@@ -19,16 +20,18 @@ FORKED = "learned as several sequences, because the chat template rewrites earli
 PROBES = 32  # each costs a rendering, so a conversation of more answers is first tried at so many
 
 
-def encode_branches(encoder: Encoder, conversation: Conversation, origin: str, limit: int) -> list[Encoded]:
+def encode_branches(
+    encoder: Encoder, conversation: Conversation, origin: str, limit: int, reasoning: UnrenderedReasoning = None
+) -> list[Encoded]:
     """Tokenise a conversation as one or more sequences, in exactly one of which each answer is learned."""
     runs = list(answer_runs(conversation, origin, last_only=False, everything=False))
-    cuts, whole = _Cuts(encoder, conversation, origin, limit), len(conversation.messages)
+    cuts, whole = _Cuts(encoder, conversation, origin, limit, reasoning), len(conversation.messages)
     if not runs or (len(runs) == 1 and runs[0].stop == whole):
-        return [encode_answers(encoder, conversation, origin, limit=limit)]
+        return [encode_answers(encoder, conversation, origin, limit=limit, reasoning=reasoning)]
     probes, text = [*runs[:: 1 + len(runs) // PROBES], *runs[-2:]], cuts.text(whole)
     are_enough = len(runs) < PROBES or _has_all_answers(text, conversation)
     if are_enough and all(cuts.goes_on(run, whole, text) for run in dict.fromkeys(probes)):
-        return [encode_answers(encoder, conversation, origin, limit=limit)]
+        return [encode_answers(encoder, conversation, origin, limit=limit, reasoning=reasoning)]
 
     branches, first = list[Encoded](), 0
     for number, run in enumerate(runs[:-1], 1):
@@ -59,6 +62,7 @@ class _Cuts:
     conversation: Conversation
     origin: str
     limit: int
+    reasoning: UnrenderedReasoning
 
     def text(self, count: int) -> str:
         cut = without_typed_ends(self.encoder, replace(self.conversation, messages=self.conversation.messages[:count]))
@@ -68,7 +72,11 @@ class _Cuts:
         kept, messages = {index for run in learned for index in run}, self.conversation.messages[:count]
         messages = [m if n in kept or m["role"] != "assistant" else m | {"weight": 0} for n, m in enumerate(messages)]
         return encode_answers(
-            self.encoder, replace(self.conversation, messages=messages), self.origin, limit=self.limit
+            self.encoder,
+            replace(self.conversation, messages=messages),
+            self.origin,
+            limit=self.limit,
+            reasoning=self.reasoning,
         )
 
     def goes_on(self, run: range, count: int, text: str | None = None) -> bool:

@@ -35,7 +35,10 @@ _OUR_OPTIONS = (
     *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask", "self"),
 )
-_PYTHON_MESSAGES = ("[{'role':", "[{'content':", "[{'from':")
+# Messages or their text parts as they are printed, in any kind of quotes.
+_PRINTED_OPENING = re.compile(r"""(?:[\s\[("']|array|list)*\{\s*\\?["']""")
+_PRINTED_ROLE = re.compile(rf"""["'](role|from|type)\\?["']\s*:\s*\\?["']({"|".join(_ROLES)}|text)\\?["']""", re.I)
+_PRINTED_CONTENT = re.compile(r"""["'](content|value|text|tool_calls|function_call)\\?["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,18 @@ def read_turns(row: Row, column: str, role: str) -> Messages:
         value = next(iter(value["text"]), None)
     if (text := "" if is_blank(value) else as_text(value)) is None:
         raise UserError(f'{row.origin}: {column!r} must be text, or a list of {{"role": ..., "content": ...}}.')
-    if text.startswith(_PYTHON_MESSAGES):
-        raise UserError(f"{row.origin}: {column!r} holds messages as Python prints them. Save them as JSON.")
+    check_not_printed_messages(text, row, column)
     return [{"role": role, "content": text}]
+
+
+def check_not_printed_messages(text: str, row: Row, column: str) -> None:
+    """Refuse a cell with messages that are not valid JSON, such as pandas writes. They would be learned as text."""
+    is_like_messages = _PRINTED_OPENING.match(text) and _PRINTED_ROLE.search(text) and _PRINTED_CONTENT.search(text)
+    if is_like_messages and isinstance(unwrapped(text, row.origin), str):
+        raise UserError(
+            f"{row.origin}: {column!r} holds messages as Python prints them, or as broken JSON. Save them as JSON; "
+            'in pandas, with to_json(orient="records", lines=True).'
+        )
 
 
 def holds_messages(row: Row, column: str) -> bool:
@@ -79,9 +91,13 @@ def holds_messages(row: Row, column: str) -> bool:
         return False
     first = unwrapped(turns[0], row.origin)
     # Text that happens to be JSON, such as a structured answer, stays text.
-    return isinstance(first, dict) and (
-        isinstance(value, list) or {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
-    )
+    shapes = ({"role", "content"}, {"role", "tool_calls"}, {"role", "function_call"}, {"from", "value"})
+    return isinstance(first, dict) and (isinstance(value, list) or any(keys <= first.keys() for keys in shapes))
+
+
+def has_roles(row: Row, column: str) -> bool:
+    """Whether a column is meant as messages, however well or badly they are written."""
+    return bool(re.search(r"""["'](role|from)\\?["']\s*:""", str(row.columns[column])))
 
 
 def _listed(value: Any, origin: str) -> Any:
@@ -111,13 +127,31 @@ def check_template_options(options: Mapping[str, Any], origin: str) -> None:
             raise UserError(f"{origin}: chat_template_kwargs.{name} must be true or false, not {value!r:.40}.")
 
 
-def read_tools(row: Row) -> list[dict[str, Any]] | None:
+def read_tools(row: Row, as_written: bool = False) -> list[dict[str, Any]] | None:
+    """Read the `tools` of a row or a request. Unless `as_written`, each gets the form that a server renders."""
     if not (tools := unwrapped(row.get("tools"), row.origin)):
         return None
     tools = [unwrapped(tool, row.origin) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) and isinstance(tool.get("function") or tool, dict) for tool in tools):
+    if not all(isinstance(tool, dict) and isinstance(tool.get("function"), dict | None) for tool in tools):
         raise UserError(f"{row.origin}: 'tools' must be a list of JSON schemas.")
-    return [_without_nulls(tool, keep=() if row.null_filled else ("default", "const")) for tool in tools]
+    tools = [_without_nulls(tool, keep=() if row.null_filled else ("default", "const")) for tool in tools]
+    return tools if as_written else [_wrapped_tool(tool, row.origin) for tool in tools]
+
+
+def _wrapped_tool(tool: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Give a tool the `function` wrapper of OpenAI's chat API, which chat templates are written for."""
+    if "function" in tool:
+        function = tool["function"]
+    elif "name" not in tool and tool.get("type", "function") != "function":  # built into the template
+        return tool
+    else:
+        renamed = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's name, and MCP's
+        function = {renamed.get(key, key): value for key, value in tool.items() if key != "type"}
+    if not isinstance(function.get("name"), str) or not function["name"]:
+        raise UserError(f'{origin} has a tool with no name. Write {{"name": ..., "parameters": ...}}.')
+    if "parameters" in function:  # a table keeps a schema as JSON text
+        function = function | {"parameters": unwrapped(function["parameters"], origin)}
+    return {"type": "function", "function": function}
 
 
 def _message(turn: Any, row: Row, origin: str) -> dict[str, Any]:
@@ -145,7 +179,8 @@ def _message(turn: Any, row: Row, origin: str) -> dict[str, Any]:
         message["weight"] = math.prod(set(weights))
     message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker], origin), **message}
     if calls:
-        message["tool_calls"] = [_call(call, row, origin) for call in (calls if isinstance(calls, list) else [calls])]
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [read_call(call, row, origin) for call in calls]
     return message
 
 
@@ -184,7 +219,8 @@ def _text_of(part: Any, role: str) -> str | None:
     return next((part[name] for name in names if isinstance(part.get(name), str)), None)
 
 
-def _call(call: Any, row: Row, origin: str) -> dict[str, Any]:
+def read_call(call: Any, row: Row, origin: str) -> dict[str, Any]:
+    """Read one tool call, in the form that chat templates expect."""
     call = unwrapped(call, origin)
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):

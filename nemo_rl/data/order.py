@@ -1,10 +1,13 @@
-"""Which rows each step takes. Nothing here takes memory per row."""
+"""Which rows each step takes. The order takes no memory per row."""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl.errors import UserError
 
@@ -30,7 +33,7 @@ def shuffled(position: int, count: int, key: str) -> int:
 class Subset[T](Sequence[T]):
     """A view of some positions of `rows`, which are first shuffled if there is a `key` to seed that."""
 
-    def __init__(self, rows: Sequence[T], positions: range, key: str | None = None) -> None:
+    def __init__(self, rows: Sequence[T], positions: range | NDArray[np.intp], key: str | None = None) -> None:
         self._rows, self._positions, self._key = rows, positions, key
 
     def __len__(self) -> int:
@@ -39,7 +42,7 @@ class Subset[T](Sequence[T]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return Subset(self._rows, self._positions[index], self._key)
-        position = self._positions[index]
+        position = int(self._positions[index])
         return self._rows[position if self._key is None else shuffled(position, len(self._rows), self._key)]
 
 

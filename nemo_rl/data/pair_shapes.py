@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from nemo_rl.data.messages import Conversation, holds_messages, read_turns
+from nemo_rl.data.messages import Conversation, has_roles, holds_messages, read_turns
 from nemo_rl.data.rows import Row, unwrapped
 from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.errors import UserError
@@ -52,8 +52,9 @@ def ranked_sides(row: Row) -> Sides | None:
 def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversation], RowPrompt] | None:
     """Both conversations, each with the prompt as its `context`. None for two texts with no prompt."""
     row, columns = sides.row, (sides.chosen, sides.rejected)
-    prompt, answers = read_prompt(row, keys, PROMPTS), [read_turns(row, own, "assistant") for own in columns]
+    answers = [read_turns(row, column, "assistant") for column in columns]
     if not any(turns[0]["role"] in ("system", "developer", "user") for turns in answers):
+        prompt = read_prompt(row, keys, PROMPTS)
         if prompt is None and any(holds_messages(row, own) for own in columns):
             raise UserError(f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key.")
         if prompt is None:
@@ -70,7 +71,8 @@ def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversatio
     wholes = [own for column in columns if (own := read_prompt(row, replace(keys, input=column), ()))]
     if any(turns[0]["role"] == "assistant" for turns in answers):
         raise UserError(f"{row.origin}: one answer is a whole conversation, and the other is not. Give both alike.")
-    both = [own.conversation for own in wholes]
+    both = [whole.conversation for whole in wholes]
+    prompt = read_prompt(row, keys, _comparable_prompts(row))
     for column, conversation in zip(columns, both, strict=True):
         if prompt and not _begins_with(conversation, prompt):
             raise UserError(
@@ -80,8 +82,22 @@ def read_conversations(sides: Sides, keys: ColumnKeys) -> tuple[list[Conversatio
     turns = zip(both[0].messages[:-1], both[1].messages[:-1], strict=False)
     context = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))
     notes = ["with two different prompts"] * all(own["role"] != "user" for own in both[0].messages[:context])
-    found = replace(wholes[0], read=prompt.read if prompt else [], notes=notes)
+    found = replace(wholes[0], read=[*(prompt.read if prompt else []), *wholes[0].read[1:]], notes=notes)
     return [replace(own, context=context) for own in both], found
+
+
+def _comparable_prompts(row: Row) -> tuple[str, ...]:
+    """The columns that whole conversations can be checked against: messages, or a prompt's text."""
+
+    def is_comparable(name: str) -> bool:
+        column = row.find(name)
+        if column is None:
+            return False
+        if has_roles(row, column):
+            return holds_messages(row, column)
+        return name not in CONVERSATION_COLUMNS and isinstance(row.columns[column], str)
+
+    return tuple(filter(is_comparable, PROMPTS))
 
 
 def _begins_with(conversation: Conversation, prompt: RowPrompt) -> bool:

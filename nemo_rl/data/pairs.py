@@ -1,6 +1,5 @@
 """Preference pairs as tokens. A pair is an `Example` of two sequences, the chosen and then the rejected."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,15 +9,17 @@ import torch
 from nemo_rl.batch import Batch
 from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import Encoded, encode_answers
-from nemo_rl.data.config import Overlong
+from nemo_rl.data.config import Overlong, UnrenderedReasoning
 from nemo_rl.data.examples import Example, to_batch
-from nemo_rl.data.messages import read_turns
+from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.messages import Conversation, read_turns
 from nemo_rl.data.pair_shapes import PROMPTS, SHAPES, Sides, ranked_sides, read_conversations
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_integers
 from nemo_rl.data.rows import Row, is_blank
 from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS, ColumnKeys
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
+from nemo_rl.data.tool_text import with_structured_calls
 from nemo_rl.data.turn_ends import common_length
 from nemo_rl.errors import UserError
 
@@ -32,14 +33,15 @@ class PairConverter:
     """Implements `Converter`. The targets are an answer's tokens, or `for_scores` one after the token to score."""
 
     encoder: Encoder = field(repr=False)
-    max_length: int
+    limit: LengthLimit
     vocabulary: int
-    overlong: Overlong = "drop"
+    overlong: Overlong = None
     system_prompt: str | None = None
     chosen_key: str | None = None
     rejected_key: str | None = None
     for_scores: bool = False
     pad_id: int | None = None  # which is never scored
+    unrendered_reasoning: UnrenderedReasoning = None
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if not (self.chosen_key or self.rejected_key) and _is_tokenised(row):
@@ -53,9 +55,13 @@ class PairConverter:
         conversations, prompt = found
         unread = extra_columns.unread(row, [*prompt.read, *sides.read])
         extra_columns.check_no_media(row, unread, conversations[0])
+        conversations = [conversation.with_system(self.system_prompt) for conversation in conversations]
+        extra_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
+        if not keys.keep_tool_text:
+            conversations = [with_structured_calls(conversation, row, self.encoder) for conversation in conversations]
         both = [
-            encode_answers(self.encoder, own.with_system(self.system_prompt), row.origin, limit=self.max_length)
-            for own in conversations
+            encode_answers(self.encoder, side, row.origin, limit=self.limit.tokens, reasoning=self.unrendered_reasoning)
+            for side in conversations
         ]
         note = f"read as a pair from {', '.join([*prompt.read, *sides.read])}"
         return self._fitted(both, row, [note, *prompt.notes], unread)
@@ -95,29 +101,36 @@ class PairConverter:
         row, eos = sides.row, self.encoder.eos or ""
         texts = [read_turns(row, column, "assistant")[0]["content"] for column in (sides.chosen, sides.rejected)]
         unread, opening = extra_columns.unread(row, sides.read), texts[0][: common_length(*texts)]
-        has_other_text = any(isinstance(row.columns[column], str) for column in unread)  # which may be the prompt
-        if not re.search("[\n:?.]" if has_other_text else ".", opening.strip()):
-            raise UserError(f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key.")
+        no_prompt = f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key"
+        if not opening.strip():
+            raise UserError(f"{no_prompt}.")
+        if not keys.allow_unused_columns:
+            extra_columns.check_no_media(row, unread, Conversation([]))
+            if candidates := extra_columns.could_be_prompts(row, unread):
+                raise UserError(
+                    f"{no_prompt} if {candidates[0]!r} or another column is the prompt. If both answers begin with "
+                    "it, set data.allow_unused_columns=true."
+                )
         if self.system_prompt or keys.template or keys.system or row.get("system", "system_prompt"):
             raise UserError(
                 f"{row.origin} has two plain texts, which take no system message and no data.prompt_template. Give "
                 "the prompt a column of its own."
             )
-        ids = [self.encoder.encode(text.removesuffix(eos) + eos, self.max_length) for text in texts]
+        ids = [self.encoder.encode(text.removesuffix(eos) + eos, self.limit.tokens) for text in texts]
         shared = min(common_length(*ids), *(len(own) - 1 for own in ids))
         both = [Encoded(own, [0.0] * shared + [1.0] * (len(own) - shared), []) for own in ids]
         note = f"read as plain text from {', '.join(sides.read)}, whose common opening is the prompt"
         return self._fitted(both, row, [note], unread)
 
     def _fitted(self, both: Sequence[Encoded], row: Row, notes: list[str], unread: list[str]) -> Converted:
-        limit = f"policy.max_total_sequence_length={self.max_length}"
+        limit = self.limit.name
         for own in both:
             check_vocabulary(own.ids, self.vocabulary, row.origin)
-        if is_long := max(len(own.ids) for own in both) > self.max_length:
-            if self.overlong == "error":
-                raise UserError(f"{row.origin} is longer than {limit}. Raise that, or set data.overlong=drop.")
+        if is_long := max(len(own.ids) for own in both) > self.limit.tokens:
+            if self.overlong in (None, "error"):
+                return Converted(None, 0, too_long=self.limit.refusal("are longer than"))
             notes = [*notes, f"truncated to {limit}"]
-        sequences = [Example.of(own.ids[: self.max_length], own.weights[: self.max_length]) for own in both]
+        sequences = [Example.of(own.ids[: self.limit.tokens], own.weights[: self.limit.tokens]) for own in both]
         is_empty = not all(own.mask.any() for own in sequences)
         if self.for_scores and not is_empty:
             sequences = [self._scored(own.ids.tolist()) for own in sequences]

@@ -3,29 +3,37 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nemo_rl.base import streams
 from nemo_rl.data.config import DataConfig
+from nemo_rl.data.hold_out import Fingerprints, has_duplicates, hold_out, hold_out_groups, without_training_rows
 from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.data.length import TooLong
+from nemo_rl.data.order import Subset
 from nemo_rl.data.parallel import ordered_map
 from nemo_rl.data.rows import Row
 from nemo_rl.data.shapes import ColumnKeys
-from nemo_rl.data.sources import Source, hold_out, open_train, open_validation
+from nemo_rl.data.sources import Source, open_train, open_validation
 from nemo_rl.data.store import Store, write_store
 from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.errors import UserError, first_line
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
+# Before each cached row: its fingerprint, the length of its longest sequence, and whether it is to be joined.
+_HEADER = struct.Struct("<QI?")
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Converted:
     notes: Sequence[str] = ()  # what to count the row under; the user is shown each with its count
     joinable: bool = False
     unread: Sequence[str] = ()  # the row's columns that had no effect
+    too_long: TooLong | None = None  # set if the row is refused for its length
+    identity: bytes | None = None  # what the row's duplicates have too, if that is not the whole record
 
 
 class Converter[T](Protocol):
@@ -46,7 +56,7 @@ class Converter[T](Protocol):
     def convert(self, row: Row, keys: ColumnKeys) -> Converted: ...
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
-        """What is stored, from the rows that were kept."""
+        """What is trained on, from rows of which some are `joinable`."""
 
     def decode(self, record: bytes) -> T: ...
 
@@ -62,12 +72,20 @@ class Summary:
     file_notes: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)  # by note
     firsts: dict[str, str] = field(default_factory=dict)  # the first row of each note
+    too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
+    has_documents: bool = False  # which are joined before they are trained on
+    also_trained_on: int = 0  # validation rows that were left out
 
     def describe(self) -> list[str]:
-        return [
+        lines = [
             f"{count:,} {note}" + (f" (first: {self.firsts[note]})" if count < self.rows else "")
             for note, count in self.counts.items()
-        ] + [f"Columns that are not read: {', '.join(self.unread):.1000}"] * bool(self.unread)
+        ]
+        if self.also_trained_on:
+            lines.append(f"{self.also_trained_on:,} left out of validation, as they are also training rows")
+        if self.unread:
+            lines.append(f"Columns that are not read: {', '.join(self.unread):.1000}")
+        return lines
 
 
 @dataclass(frozen=True)
@@ -95,35 +113,116 @@ def prepare[T](
     """Training rows are read even if not asked for, when the validation rows are among them. `given` is by section."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
     cache = Path(config.cache_dir or default).expanduser()
-    rows: Sequence[T] = []
+    size, keeps_apart = config.train.split_validation_size, not config.allow_validation_overlap
+    training: Sequence[T] = []
     held: Sequence[T] = []
     summaries = {}
-    if train or config.train.split_validation_size:
-        rows, summaries["data.train"] = _cached(open_train(config, given.get("data.train")), converter, cache)
-        rows, held = hold_out(rows, config.train.split_validation_size)
+    rows = None
+    if train or size:
+        rows = _CachedRows(open_train(config, given.get("data.train")), converter, cache)
+        summaries["data.train"] = rows.summary
+        if not size:
+            training = rows.examples()
+        elif keeps_apart and has_duplicates(fingerprints := rows.fingerprints()):
+            training, held = map(rows.examples, hold_out_groups(rows.positions, size, fingerprints))
+        else:
+            training, held = hold_out(rows.examples(), size)
     if validation and (source := open_validation(config, given.get("data.validation"))):
-        held, summaries[source.keys.section] = _cached(source, converter, cache)
-    return Prepared(rows, held if validation else [], summaries)
+        others = _CachedRows(source, converter, cache)
+        summaries[source.keys.section] = others.summary
+        unseen: Sequence[int] = others.positions
+        if rows and keeps_apart:
+            unseen = without_training_rows(unseen, others.fingerprints(), rows.fingerprints(), source.name)
+            others.summary.also_trained_on = len(others.positions) - len(unseen)
+        held = others.examples(unseen)
+    return Prepared(training, held if validation else [], summaries)
 
 
-def _cached[T](source: Source, converter: Converter[T], cache: Path) -> tuple[Store[T], Summary]:
-    # The code is part of the key, so the cache needs no format version and is never out of date.
-    code = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
-    parts = (source.identity, source.keys, converter, converter.encoder.identity(), version("transformers"), code)
-    path = cache / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.tokens"
-    store = None
+class _CachedRows[T]:
+    """The usable rows of a source, each tokenised by itself."""
+
+    def __init__(self, source: Source, converter: Converter[T], cache: Path) -> None:
+        # The code is part of the key, so the cache needs no format version and is never out of date.
+        code = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+        parts = (source.identity, source.keys, converter, converter.encoder.identity(), version("transformers"), code)
+        self._path = cache / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.tokens"
+        self._name, self._converter = source.name, converter
+        if (store := _opened(self._path, bytes)) is None:
+            _build(self._path, source, converter)
+            store = Store(self._path, bytes)
+        else:
+            for message in store.summary["file_notes"]:
+                streams.note(message)
+        self._store, self.positions = store, range(len(store))
+        self.summary = summary = Summary(**store.summary)
+        for cause, remedy in summary.too_long.items():
+            count, first = summary.counts[cause], summary.firsts[cause]
+            raise UserError(f"{source.name}: {count:,} of {summary.rows:,} rows {cause} (first: {first}). {remedy}")
+        if not store:
+            cause = f"no usable rows: {'; '.join(summary.describe())}" if summary.rows else "no rows"
+            raise UserError(f"{source.name} has {cause}.")
+
+    def fingerprints(self) -> Fingerprints:
+        headers = (self._store.head(position, _HEADER.size) for position in self.positions)
+        return np.fromiter((_HEADER.unpack(header)[0] for header in headers), np.uint64)
+
+    def examples(self, positions: Sequence[int] | None = None) -> Sequence[T]:
+        """What a loop takes from the rows at these positions, or from all."""
+        is_all = positions is None or len(positions) == len(self.positions)
+        chosen = None if is_all else np.fromiter(positions or (), np.intp)
+        if self.summary.has_documents:
+            return self._joined(chosen)
+        decode = self._converter.decode
+        rows = Store(self._path, lambda record: decode(record[_HEADER.size :]))
+        return rows if chosen is None else Subset(rows, chosen)
+
+    def _joined(self, chosen: NDArray[np.intp] | None) -> Store[T]:
+        """Join documents into windows, which get a cache file of their own."""
+        choice = hashlib.sha256(b"" if chosen is None else chosen.tobytes()).hexdigest()[:16]
+        path, longest = self._path.with_suffix(f".{choice}.windows"), 0
+
+        def records() -> Iterator[bytes]:
+            nonlocal longest
+            rows = self._store if chosen is None else Subset(self._store, chosen)
+            for converted in self._converter.assemble(map(_without_header, rows)):
+                assert converted.record is not None
+                longest = max(longest, converted.length)
+                yield converted.record
+
+        if (windows := _opened(path, self._converter.decode)) is None:
+            _write(path, records(), lambda: {"longest": longest})
+            windows = Store(path, self._converter.decode)
+        if not windows:
+            raise UserError(f"{self._name} has no usable rows: its documents have no token to predict.")
+        self.summary.longest = max(self.summary.longest, windows.summary["longest"])
+        return windows
+
+
+def _opened[T](path: Path, decode: Callable[[bytes], T]) -> Store[T] | None:
+    """None if the file is missing or cut short."""
     with suppress(OSError, ValueError):
-        store = Store(path, converter.decode)
-        for message in store.summary["file_notes"]:
-            streams.note(message)
-    if store is None:
-        _build(path, source, converter)
-        store = Store(path, converter.decode)
-    summary = Summary(**store.summary)
-    if not store:
-        cause = f"no usable rows: {'; '.join(summary.describe())}" if summary.rows else "no rows"
-        raise UserError(f"{source.name} has {cause}.")
-    return store, summary
+        return Store(path, decode)
+    return None
+
+
+def _write(path: Path, records: Iterable[bytes], summarise: Callable[[], dict[str, Any]]) -> None:
+    try:
+        write_store(path, records, summarise)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the token cache in {path.parent} ({first_line(error)}). Set data.cache_dir."
+        ) from error
+
+
+def _with_header(converted: Converted) -> bytes:
+    assert converted.record is not None
+    fingerprint = hashlib.blake2b(converted.identity or converted.record, digest_size=8).digest()
+    return _HEADER.pack(int.from_bytes(fingerprint), converted.length, converted.joinable) + converted.record
+
+
+def _without_header(stored: bytes) -> Converted:
+    _, length, joinable = _HEADER.unpack_from(stored)
+    return Converted(stored[_HEADER.size :], length, joinable=joinable)
 
 
 def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
@@ -133,7 +232,8 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
     task = progress.add_task("", total=None)
 
     def kept() -> Iterator[Converted]:
-        template = (source.keys.template or "").encode()  # its file may change under the same name
+        # The template is part of the digest, as its file may change under the same name.
+        template = source.keys.template.text.encode() if source.keys.template else b""
         digest, ordered = hashlib.sha256(template), hashlib.sha256(template)
         names, unread = dict[str, None](), dict[str, None]()
         noted = len(streams.notes)
@@ -145,7 +245,11 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
                     digest.update(row_digest)
                     ordered.update(ordered_digest)
                     unread |= dict.fromkeys(converted.unread)
-                    for note in converted.notes:
+                    notes = list(converted.notes)
+                    if converted.too_long:
+                        notes.append(converted.too_long.cause)
+                        summary.too_long[converted.too_long.cause] = converted.too_long.remedy
+                    for note in notes:
                         summary.counts[note] = summary.counts.get(note, 0) + 1
                         summary.firsts.setdefault(note, origin)
                     if converted.record is not None:
@@ -157,18 +261,13 @@ def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
         summary.file_notes = streams.notes[noted:]
 
     def records() -> Iterator[bytes]:
-        for converted in converter.assemble(kept()):
-            assert converted.record is not None
+        for converted in kept():
             summary.longest = max(summary.longest, converted.length)
-            yield converted.record
+            summary.has_documents |= converted.joinable
+            yield _with_header(converted)
 
-    try:
-        with progress if console.is_terminal else nullcontext():
-            write_store(path, records(), lambda: asdict(summary))
-    except OSError as error:
-        raise UserError(
-            f"Cannot write the token cache in {path.parent} ({first_line(error)}). Set data.cache_dir."
-        ) from error
+    with progress if console.is_terminal else nullcontext():
+        _write(path, records(), lambda: asdict(summary))
 
 
 @dataclass(frozen=True)

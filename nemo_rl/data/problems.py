@@ -1,5 +1,6 @@
 """Problems for RL: a tokenised prompt, and the columns that a reward may read."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,15 +12,18 @@ from numpy.typing import NDArray
 from nemo_rl.base import plain_json
 from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import encode_prompt
-from nemo_rl.data.messages import Conversation, Messages
+from nemo_rl.data.config import Overlong
+from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.messages import Conversation, Messages, check_not_printed_messages
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
 from nemo_rl.data.shapes import ANSWER_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
+from nemo_rl.data.tool_text import with_structured_calls
 from nemo_rl.errors import UserError
 
 _PROMPTS = tuple(dict.fromkeys(("prompt", *CONVERSATION_COLUMNS, *PROMPT_COLUMNS)))
-_NO_PROMPT = RowPrompt(Conversation([{"role": "user", "content": ""}]), [], False, "", [])
+_NO_PROMPT = RowPrompt(Conversation([{"role": "user", "content": ""}]), [], False, "")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class EpisodeRows:
     tools: list[dict[str, Any]] | None = None  # they replace a row's own
     may_lack_prompt: bool = False  # an environment's reset can give it
     for_agent: bool = False  # which makes its own prompts, so that a row may hold anything
+    code_reads_rows: bool = False  # an environment or a simulated user may make the task from any column
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,15 @@ class ProblemConverter:
     """Implements `Converter`."""
 
     encoder: Encoder = field(repr=False)
-    max_length: int
+    limit: LengthLimit
     vocabulary: int
     system_prompt: str | None = None
     needs_answer: bool = False
     has_own_reward: bool = False  # which may read any column
     episodes: EpisodeRows | None = None
     max_prompt: int | None = None
+    overlong: Overlong = None
+    least_room: int = 1  # tokens that a prompt must leave for its completion
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if self.episodes and self.episodes.for_agent:
@@ -69,6 +76,9 @@ class ProblemConverter:
             raise UserError(f"{row.origin}: the prompt in {opening.columns!r} is empty. Fill or remove the row.")
         self._check_answer(row, keys, answer)
         conversation = replace(opening.conversation, messages=messages).with_system(self.system_prompt)
+        self._check_unread_columns(row, keys, opening.read, conversation)
+        if not keys.keep_tool_text:
+            conversation = with_structured_calls(conversation, row, self.encoder)
         if self.episodes:
             if messages[-1]["role"] == "assistant":
                 raise UserError(
@@ -76,19 +86,42 @@ class ProblemConverter:
                     "continue. Remove that message."
                 )
             conversation = replace(conversation, tools=self.episodes.tools or conversation.tools)
-        extra_columns.check_no_media(row, extra_columns.unread(row, opening.read), conversation, self.has_own_reward)
-        encoded = encode_prompt(self.encoder, conversation, row.origin, self.max_length)
+        encoded = encode_prompt(self.encoder, conversation, row.origin, self.limit.tokens)
         tokens = encoded.ids
         check_vocabulary(tokens, self.vocabulary, row.origin)
-        if len(tokens) >= self.max_length:
-            note = f"dropped, as the prompt fills policy.max_total_sequence_length={self.max_length}"
-            return Converted(None, 0, [note])
-        if len(tokens) > (self.max_prompt or self.max_length):
-            return Converted(None, 0, [f"dropped, as the prompt is over data.max_input_seq_length={self.max_prompt}"])
+        if unfit := self._unfit(len(tokens)):
+            return unfit
         problem = Problem(opening.text or messages, np.array(tokens, np.int32), answer, row)
         if self.episodes:
             problem = replace(problem, tokens=problem.tokens[:0], conversation=conversation)
-        return Converted(_encoded(problem), len(tokens), [*opening.notes, *encoded.notes])
+        # Rows with one prompt are one problem to the model, unless the user's code makes the task from the row.
+        identity = np.array(tokens, np.int32).tobytes()
+        if self.episodes and self.episodes.code_reads_rows:
+            identity = _all_columns(row)
+        return Converted(_encoded(problem), len(tokens), encoded.notes, identity=identity)
+
+    def _check_unread_columns(self, row: Row, keys: ColumnKeys, read: list[str], conversation: Conversation) -> None:
+        answer_column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
+        unread = extra_columns.unread(row, [*read, *filter(None, [answer_column])])
+        extra_columns.check_no_media(row, unread, conversation, self.has_own_reward and keys.allow_unused_columns)
+        if not (self.episodes and self.episodes.code_reads_rows):
+            extra_columns.check_prompt_is_whole(row, unread, conversation, keys)
+
+    def _unfit(self, length: int) -> Converted | None:
+        """What becomes of a prompt of so many tokens, if it is too long. `truncate` cuts its completion, never it."""
+        least_room = 1 if self.overlong == "truncate" else self.least_room
+        if self.max_prompt and length > self.max_prompt:
+            limit = LengthLimit.stated(self.max_prompt, "data.max_input_seq_length")
+            refusal, note = limit.refusal("have a prompt over", truncation=None), f"is over {limit.name}"
+        elif self.limit.tokens - length < least_room:
+            cause = f"have a prompt that leaves its completion fewer than {least_room:,} tokens of"
+            refusal = self.limit.refusal(cause, truncation="keep those that leave any room")
+            note = f"leaves too little of {self.limit.name}"
+        else:
+            return None
+        if self.overlong in (None, "error"):
+            return Converted(None, 0, too_long=refusal)
+        return Converted(None, 0, [f"dropped, as the prompt {note}"])
 
     def _for_agent(self, row: Row, keys: ColumnKeys) -> Converted:
         """The prompt, if the row has one, is only for rewards and stored samples."""
@@ -99,7 +132,7 @@ class ProblemConverter:
                 messages, answer = _without_answer(opening, answer)
                 prompt = opening.text or messages
         self._check_answer(row, keys, answer)
-        return Converted(_encoded(Problem(prompt, np.empty(0, np.int32), answer, row)), 0, [])
+        return Converted(_encoded(Problem(prompt, np.empty(0, np.int32), answer, row)), 0, identity=_all_columns(row))
 
     def _check_answer(self, row: Row, keys: ColumnKeys, answer: str | None) -> None:
         if self.needs_answer and answer is None:
@@ -128,6 +161,10 @@ def _encoded(problem: Problem) -> bytes:
         raise UserError(f"{row.origin} has a value that is no plain data ({error}). Remove its column.") from error
 
 
+def _all_columns(row: Row) -> bytes:
+    return json.dumps(sorted(row.columns.items()), default=str).encode()
+
+
 def _without_answer(opening: RowPrompt, answer: str | None) -> tuple[Messages, str | None]:
     """A whole conversation may end with the answer, which the model must not see."""
     *earlier, last = messages = opening.conversation.messages
@@ -139,6 +176,8 @@ def _answer(row: Row, keys: ColumnKeys) -> str | None:
     """None for anything that is not one answer in words or digits."""
     column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
     answer: Any = row.columns[column] if column else None
+    if column and isinstance(answer, str):
+        check_not_printed_messages(answer, row, column)
     if isinstance(verl := unwrapped(row.get("reward_model"), row.origin), dict) and not keys.output:
         answer = verl.get("ground_truth", answer)
     if isinstance(answer, list) and len(answer) == 1:

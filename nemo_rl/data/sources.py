@@ -1,7 +1,7 @@
 """Where rows come from: files, the hub or the built-in task."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -13,9 +13,9 @@ from nemo_rl.data.config import ARITHMETIC, DataConfig, PairDataConfig, SFTDataC
 from nemo_rl.data.files import find_files, read_file
 from nemo_rl.data.formats.arrow import rows_of_batches
 from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.data.order import Subset
+from nemo_rl.data.prompt_template import PromptTemplate
 from nemo_rl.data.rows import Row
-from nemo_rl.data.shapes import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys, read_template
+from nemo_rl.data.shapes import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys
 from nemo_rl.errors import UserError, first_line
 
 # Hub data sets known by a short name: id, default subset, and the split to validate on.
@@ -45,19 +45,6 @@ def open_validation(config: DataConfig, given: MemoryRows | None = None) -> Sour
     if comes_with_one and (train.split or "train").startswith("train"):
         return _open(config, train.model_copy(update={"split": None}), validation=True)
     return None
-
-
-def hold_out[T](rows: Sequence[T], size: float) -> tuple[Sequence[T], Sequence[T]]:
-    """Training and validation rows. The choice ignores the run's seed, so that runs can be compared."""
-    if not size:
-        return rows, []
-    count = int(size) if size >= 1 else max(1, round(size * len(rows)))
-    if count >= len(rows):
-        raise UserError(
-            f"data.train.split_validation_size={size:g} leaves none of {len(rows)} rows to train on. Lower it."
-        )
-    mixed = Subset(rows, range(len(rows)), key="held out")
-    return mixed[count:], mixed[:count]
 
 
 def _open(
@@ -108,8 +95,15 @@ def _open(
     if like and (first := next(rows(), None)):
         lent = {name: getattr(like, name) for name in ("input_key", "output_key") if not getattr(config, name)}
         config = config.model_copy(update={k: v for k, v in lent.items() if v and first.find(v.strip().lower())})
-    template = data.prompt_template and read_template(data.prompt_template)
-    keys = ColumnKeys(key, config.input_key, config.output_key, data.system_key, template)
+    keys = ColumnKeys(
+        section=key,
+        input=config.input_key,
+        output=config.output_key,
+        system=data.system_key,
+        template=PromptTemplate.read(data.prompt_template) if data.prompt_template else None,
+        allow_unused_columns=bool(data.allow_unused_columns),
+        keep_tool_text=bool(data.keep_tool_text),
+    )
     return Source(str(config.name), keys, identity, rows)
 
 

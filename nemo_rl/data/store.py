@@ -36,8 +36,16 @@ class Store[T](Sequence[T]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return Subset(self, range(self._count)[index])
+        return self._decode(self._read(*self._span(index)))
+
+    def head(self, index: int, size: int) -> bytes:
+        """The first bytes of a record, without reading the rest."""
+        start, _ = self._span(index)
+        return self._read(start, start + size)
+
+    def _span(self, index: int) -> tuple[int, int]:
         entry = self._index + range(self._count)[index] * _OFFSET.size
-        return self._decode(self._read(*_PAIR.unpack(self._read(entry, entry + _PAIR.size))))
+        return _PAIR.unpack(self._read(entry, entry + _PAIR.size))
 
     def _read(self, start: int, end: int) -> bytes:
         return os.pread(self._file, end - start, start)

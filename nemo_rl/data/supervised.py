@@ -8,13 +8,15 @@ from nemo_rl.data.chat import encode_answers
 from nemo_rl.data.config import SFTDataOptions
 from nemo_rl.data.examples import Example, Windows
 from nemo_rl.data.forks import FORKED, encode_branches
-from nemo_rl.data.long_text import PIECE_CHARACTERS
-from nemo_rl.data.messages import Conversation, read_turns
+from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.messages import Conversation, check_not_printed_messages, read_turns
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_tokens
 from nemo_rl.data.rows import Row, as_text, is_blank
 from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
+from nemo_rl.data.tool_text import with_structured_calls
+from nemo_rl.data.unrendered_reasoning import with_reasoning_column
 from nemo_rl.errors import UserError
 
 NO_TARGETS = "dropped, with no answer or text to learn"
@@ -30,7 +32,7 @@ class ExampleConverter:
     """Implements `Converter`."""
 
     encoder: Encoder = field(repr=False)
-    max_length: int
+    limit: LengthLimit
     vocabulary: int
     options: SFTDataOptions
     system_prompt: str | None = None
@@ -45,7 +47,7 @@ class ExampleConverter:
             if not example.mask.any():
                 return Converted(None, 0, [NO_TARGETS])
             unread = extra_columns.unread(row, list(filter(None, map(row.find, _TOKEN_COLUMNS))))
-            return replace(self._fitted(example, row, f"read as tokens from {column}"), unread=unread)
+            return replace(self._fitted(example, f"read as tokens from {column}"), unread=unread)
 
         prompt = read_prompt(row, keys, (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
         reply = row.choose(keys.output, REPLY_COLUMNS, f"{keys.section}.output_key")
@@ -59,7 +61,7 @@ class ExampleConverter:
         return self._conversation(row, keys, prompt, reply)
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
-        windows = Windows(self.max_length, self.options.inter_document_masking)
+        windows = Windows(self.limit.window, self.options.inter_document_masking)
         for item in converted:
             if item.joinable and item.record:
                 yield from map(_stored, windows.add(Example.from_bytes(item.record)))
@@ -72,22 +74,27 @@ class ExampleConverter:
 
     def _conversation(self, row: Row, keys: ColumnKeys, prompt: RowPrompt, reply: str | None) -> Converted:
         conversation, reply = _with_reply(row, keys, prompt, reply)
-        unread = extra_columns.unread(row, [*prompt.read, *filter(None, [reply])])
+        reasoning = self.options.unrendered_reasoning
+        conversation, reasoning_column = with_reasoning_column(conversation, row, keys, reasoning)
+        unread = extra_columns.unread(row, [*prompt.read, *filter(None, [reply, reasoning_column])])
         extra_columns.check_no_media(row, unread, conversation)
         extra_columns.check_is_wanted(row, unread)
         conversation = conversation.with_system(self.system_prompt)
+        extra_columns.check_prompt_is_whole(row, unread, conversation, keys)
+        if not keys.keep_tool_text:
+            conversation = with_structured_calls(conversation, row, self.encoder)
         if self.last_only or self.everything:
             masks = self.last_only, self.everything
-            branches = [encode_answers(self.encoder, conversation, row.origin, *masks, self.max_length)]
+            branches = [encode_answers(self.encoder, conversation, row.origin, *masks, self.limit.tokens, reasoning)]
         else:
-            branches = encode_branches(self.encoder, conversation, row.origin, self.max_length)
+            branches = encode_branches(self.encoder, conversation, row.origin, self.limit.tokens, reasoning)
         for encoded in branches:
             check_vocabulary(encoded.ids, self.vocabulary, row.origin)
         note = f"read as a conversation from {prompt.columns}{f' and {reply}' if reply else ''}"
-        converted = self._fitted(Example.joined([Example.of(own.ids, own.weights) for own in branches]), row, note)
+        converted = self._fitted(Example.joined([Example.of(own.ids, own.weights) for own in branches]), note)
         if converted.record is None:
             return converted
-        notes = [*converted.notes, *prompt.notes, *dict.fromkeys(note for own in branches for note in own.notes)]
+        notes = [*converted.notes, *dict.fromkeys(note for own in branches for note in own.notes)]
         notes += [FORKED] * (len(branches) > 1)
         if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):
             notes.append(NOT_AN_ANSWER)
@@ -98,27 +105,27 @@ class ExampleConverter:
             return Converted(None, 0, [NO_TARGETS])
         if (text := as_text(value)) is None:
             raise UserError(f"{row.origin}: {column!r} must be text.")
+        check_not_printed_messages(text, row, column)
         eos = self.encoder.eos or ""
-        limit = None if self.options.join_documents else self.max_length
+        limit = None if self.options.join_documents else self.limit.tokens
         ids = self.encoder.encode(text if text.rstrip().endswith(eos) else text + eos, limit)
         check_vocabulary(ids, self.vocabulary, row.origin)
         example, note = Example.of(ids, [True] * len(ids)), f"read as a document from {column}"
         if not self.options.join_documents:
-            return self._fitted(example, row, note)
+            return self._fitted(example, note)
         return Converted(example.tokens.tobytes(), 0, [f"{note}, and joined into windows"], joinable=True)
 
-    def _fitted(self, example: Example, row: Row, note: str) -> Converted:
+    def _fitted(self, example: Example, note: str) -> Converted:
         """Keep an example that fits. Drop, truncate or refuse a longer one, as `data.overlong` says."""
-        if (longest := example.longest if len(example) else 0) <= self.max_length:
+        if (longest := example.longest if len(example) else 0) <= self.limit.tokens:
             if not example.mask.any():
                 return Converted(None, 0, [NO_TARGETS])
             return Converted(example.tokens.tobytes(), longest, [note])
-        limit, policy = f"policy.max_total_sequence_length={self.max_length}", self.options.overlong
-        if policy == "error":
-            count = f"{longest} tokens" + " or more" * (row.size > PIECE_CHARACTERS // 2)
-            raise UserError(f"{row.origin} has {count}. Raise {limit}, or set data.overlong=drop or truncate.")
-        fitting = [s for s in example.sequences() if policy == "truncate" or len(s) <= self.max_length]
-        kept = [Example(sequence.tokens[: self.max_length]) for sequence in fitting]
+        limit, policy = self.limit.name, self.options.overlong
+        if policy in (None, "error"):
+            return Converted(None, 0, too_long=self.limit.refusal("are longer than"))
+        fitting = [s for s in example.sequences() if policy == "truncate" or len(s) <= self.limit.tokens]
+        kept = [Example(sequence.tokens[: self.limit.tokens]) for sequence in fitting]
         if not any(sequence.mask.any() for sequence in kept):
             return Converted(None, 0, [f"dropped, as longer than {limit}"])
         outcome = "truncated to" if policy == "truncate" else "with a sequence dropped, as longer than"

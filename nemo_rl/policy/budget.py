@@ -31,6 +31,8 @@ class Budget:
         config = self._config
         if lowered := self._lowered.get(training):
             config = config.with_budget(training, max(lowered, self._holding(batch)))
+        elif self._sections and config.max_total_sequence_length is None:  # no limit has sized the budget
+            config = config.with_budget(training, max(config.budget(training, *self._sections), self._holding(batch)))
         return choose_modes(config, training, self._capabilities)
 
     def measure(self, workers: WorkerGroup) -> int:
@@ -65,7 +67,7 @@ class Budget:
 
     def heavy(self, per_shard: int, count: int) -> ShardWork:
         """Make trial microbatches that need much memory: long sequences, all targets, and the most keys to gather."""
-        parallel, longest = self._config.parallelism, self._config.max_total_sequence_length
+        parallel, longest = self._config.parallelism, self._config.planned_length
         context = parallel.context
         tokens, longest = self._aligned(per_shard * context), min(longest, self._capabilities.max_positions or longest)
         # Each group is a prompt with completions of two tokens, of which one is fed.

@@ -12,6 +12,7 @@ from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig,
 from nemo_rl.packing.parallelism import Parallelism
 
 DEFAULT_MB_TOKENS = 2048
+PLANNED_LENGTH = 1024
 DEFAULT_SHARD_SIZE = 128  # beyond it, shards save little memory, and a gather crosses more of the network
 
 
@@ -107,7 +108,7 @@ class PolicyConfig(Section):
     fp8: bool = False
     compile: bool = False
     fused_kernels: bool = True
-    max_total_sequence_length: int = Field(1024, ge=2)
+    max_total_sequence_length: int | None = Field(None, ge=2)
     train_global_batch_size: PositiveInt | None = None
     train_micro_batch_size: PositiveInt = 4
     max_grad_norm: PositiveFloat | None = 1.0
@@ -135,6 +136,15 @@ class PolicyConfig(Section):
             dynamic_context=packing.enabled and packing.scheduler == "dynamic_cp",
             fp8=self.fp8,
         )
+
+    @property
+    def planned_length(self) -> int:
+        """The length that microbatches are sized for. With no limit set, a batch with a longer one gets larger ones."""
+        return self.max_total_sequence_length or PLANNED_LENGTH
+
+    def with_length(self, tokens: int) -> Self:
+        """A copy that is sized for sequences of so many tokens, unless the user has set a limit."""
+        return self.model_copy(update={"max_total_sequence_length": self.max_total_sequence_length or max(2, tokens)})
 
     @property
     def has_auxiliary_loss(self) -> bool:
@@ -179,7 +189,7 @@ class PolicyConfig(Section):
         return lcm(rounding, self.parallelism.alignment * self.parallelism.context)
 
     def longest_row(self, section: TokenBudgets) -> int:
-        return -(-self.max_total_sequence_length // self.alignment(section)) * self.alignment(section)
+        return -(-self.planned_length // self.alignment(section)) * self.alignment(section)
 
     @model_validator(mode="after")
     def _backend_reads_its_keys(self) -> Self:
@@ -206,7 +216,12 @@ class PolicyConfig(Section):
 
     @model_validator(mode="after")
     def _budgets_hold_a_sequence(self) -> Self:
-        limit = f"lower policy.max_total_sequence_length={self.max_total_sequence_length}"
+        if self.max_total_sequence_length:  # otherwise the data decides, and is checked once it is read
+            self.check_budgets(f"lower policy.max_total_sequence_length={self.max_total_sequence_length}")
+        return self
+
+    def check_budgets(self, remedy: str) -> None:
+        """Raise ValueError if a stated token budget cannot hold the longest sequence. `remedy` is the other way out."""
         for name in ("sequence_packing", "dynamic_batching"):
             section = getattr(self, name)
             for key in ("train_mb_tokens", "logprob_mb_tokens"):
@@ -214,15 +229,14 @@ class PolicyConfig(Section):
                 if section.enabled and isinstance(budget, int) and budget < needed:
                     raise ValueError(
                         f"policy.{name}.{key}={budget} cannot hold the longest sequence; "
-                        f"raise it to {needed} or {limit}"
+                        f"raise it to {needed} or {remedy}"
                     )
         packing, parallel = self.sequence_packing, self.parallelism
         per_rank, needed = packing.max_seqlen_per_dp_cp_rank, self.longest_row(packing) // parallel.context
         if packing.enabled and per_rank is not None and per_rank < needed:
             usable = per_rank // parallel.alignment * parallel.alignment
-            wider = f", raise the second to {-(-self.max_total_sequence_length // usable)}" if usable else ""
+            wider = f", raise the second to {-(-self.planned_length // usable)}" if usable else ""
             raise ValueError(
                 f"policy.sequence_packing.max_seqlen_per_dp_cp_rank={per_rank} times {self.parallel_keys['context']}="
-                f"{parallel.context} cannot hold the longest sequence; raise the first to {needed}{wider} or {limit}"
+                f"{parallel.context} cannot hold the longest sequence; raise the first to {needed}{wider} or {remedy}"
             )
-        return self

@@ -1,22 +1,58 @@
 """A job's data, prepared for its model."""
 
+import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import cast
+
+from transformers import PreTrainedConfig
 
 from nemo_rl.algorithms.config import SFTConfig
 from nemo_rl.base.streams import say, warn
-from nemo_rl.config import ExampleJob, PairJob, RolloutJob
+from nemo_rl.config import DistillationJob, ExampleJob, Job, PairJob, RolloutJob
 from nemo_rl.data.examples import Example
 from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.envs.program import Description
 from nemo_rl.errors import UserError
+from nemo_rl.nn import pretrained
 from nemo_rl.nn.reward_head import scoring_pad_id
+from nemo_rl.policy.roles import naming_the_teacher
 from nemo_rl.rewards.config import MATH
 from nemo_rl.session.model import Model
+
+# A prompt is too long if it leaves less than this share of `max_new_tokens`.
+LEAST_ROOM = 0.25
+
+
+def length_limit(job: Job, model: PreTrainedConfig) -> LengthLimit:
+    """The most tokens of a sequence: the user's limit, or else the positions of the model and of its teacher."""
+    stated = job.policy.max_total_sequence_length
+    positions = pretrained.max_positions(model)
+    # An episode grows until it meets the limit, so the limit must fit. Other sequences are checked once they are known.
+    grows = isinstance(job, RolloutJob) and job.env.program
+    if stated and not (grows and positions and positions < stated):
+        return LengthLimit.stated(stated)
+    limit = LengthLimit.of_model(positions)
+    if isinstance(job, DistillationJob):
+        with naming_the_teacher():
+            teacher = pretrained.max_positions(pretrained.load_config(pretrained.located(job.teacher.model_name)))
+        if teacher and teacher < limit.tokens:
+            return LengthLimit.of_model(teacher, "teacher")
+    return limit
+
+
+def longest_sequence(job: Job, model: Model) -> int:
+    """Read the data of a job without episodes, and return the most tokens that a sequence can have."""
+    if isinstance(job, RolloutJob):
+        return min(load_problems(job, model, {}).longest + job.max_new_tokens, length_limit(job, model.config).tokens)
+    if isinstance(job, PairJob):
+        return load_pairs(job, model, {}).longest
+    return load_examples(cast(ExampleJob, job), model, {}).longest
 
 
 def load_problems(
@@ -29,19 +65,29 @@ def load_problems(
     """`program` describes the users' code, if episodes have several turns."""
     if max(job.policy.generation.stop_token_ids or [0]) >= model.vocabulary:
         raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
-    env, max_length = job.env, job.policy.max_total_sequence_length
+    env, limit = job.env, length_limit(job, model.config)
+    if not job.policy.max_total_sequence_length and (job.policy.generation.max_new_tokens or 0) > limit.tokens:
+        raise UserError(f"policy.generation.max_new_tokens={job.max_new_tokens} is more than {limit.name}. Lower it.")
     may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
-    rewards = MATH in env.functions and not may_score_itself, env.functions not in ([], [MATH]) or bool(program)
-    episodes = EpisodeRows(program.tools, bool(env.environment), bool(env.agent)) if program else None
-    max_length = model.fitting(max_length) if program else max_length
+    episodes = None
+    if program:
+        episodes = EpisodeRows(
+            tools=program.tools,
+            may_lack_prompt=bool(env.environment),
+            for_agent=bool(env.agent),
+            code_reads_rows=bool(env.environment or env.user),
+        )
     converter = ProblemConverter(
-        model.encoder,
-        max_length,
-        model.vocabulary,
-        job.data.system_prompt,
-        *rewards,
-        episodes,
-        job.data.max_input_seq_length,
+        encoder=model.encoder,
+        limit=limit,
+        vocabulary=model.vocabulary,
+        system_prompt=job.data.system_prompt,
+        needs_answer=MATH in env.functions and not may_score_itself,
+        has_own_reward=env.functions not in ([], [MATH]) or bool(program),
+        episodes=episodes,
+        max_prompt=job.data.max_input_seq_length,
+        overlong=job.data.overlong,
+        least_room=math.ceil(LEAST_ROOM * min(job.max_new_tokens, limit.tokens)),
     )
     if not (
         model.encoder.turn_ends.stops or job.policy.generation.stop_strings or job.policy.generation.stop_token_ids
@@ -53,7 +99,10 @@ def load_problems(
     problems = prepare(job.data, converter, for_training, job.loop.val_period > 0 or not for_training, given)
     if not (for_training or problems.validation):
         raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
-    model.check_positions(min(problems.longest + job.max_new_tokens, max_length))
+    longest = min(problems.longest + job.max_new_tokens, limit.tokens)
+    model.check_positions(longest)
+    if for_training:
+        _check_budgets(job, longest)
     return problems
 
 
@@ -61,7 +110,7 @@ def load_examples(job: ExampleJob, model: Model, given: Mapping[str, MemoryRows]
     loop = cast(SFTConfig, job.loop)
     converter = ExampleConverter(
         model.encoder,
-        job.policy.max_total_sequence_length,
+        length_limit(job, model.config),
         model.vocabulary,
         job.data.options,
         job.data.system_prompt,
@@ -70,17 +119,37 @@ def load_examples(job: ExampleJob, model: Model, given: Mapping[str, MemoryRows]
     )
     examples = prepare(job.data, converter, validation=loop.val_period > 0, given=given)
     model.check_positions(examples.longest)
+    _check_budgets(job, examples.longest)
     return examples
 
 
 def load_pairs(job: PairJob, model: Model, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
-    data, length = job.data, job.policy.max_total_sequence_length
-    rows = data.overlong, data.system_prompt, data.chosen_key, data.rejected_key
-    scoring = job.policy.has_score_head, scoring_pad_id(model.tokenizer, model.config)
-    converter = PairConverter(model.encoder, length, model.vocabulary, *rows, *scoring)
-    pairs = prepare(data, converter, validation=job.loop.val_period > 0, given=given)
+    converter = PairConverter(
+        encoder=model.encoder,
+        limit=length_limit(job, model.config),
+        vocabulary=model.vocabulary,
+        overlong=job.data.overlong,
+        system_prompt=job.data.system_prompt,
+        chosen_key=job.data.chosen_key,
+        rejected_key=job.data.rejected_key,
+        for_scores=job.policy.has_score_head,
+        pad_id=scoring_pad_id(model.tokenizer, model.config),
+        unrendered_reasoning=job.data.unrendered_reasoning,
+    )
+    pairs = prepare(job.data, converter, validation=job.loop.val_period > 0, given=given)
     model.check_positions(pairs.longest)
+    _check_budgets(job, pairs.longest)
     return pairs
+
+
+def _check_budgets(job: Job, longest: int) -> None:
+    """Refuse a token budget that cannot hold the data's longest sequence."""
+    for section, config in job.models.items():
+        with naming_the_teacher() if section == "teacher" else nullcontext():
+            try:
+                config.with_length(longest).check_budgets("set policy.max_total_sequence_length")
+            except ValueError as error:
+                raise UserError(f"{error}.") from None
 
 
 def describe[T](data: Prepared[T]) -> None:

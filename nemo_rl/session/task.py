@@ -29,7 +29,7 @@ from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.runner import Environment, Runner
 from nemo_rl.rollouts.summary import check_any_scored, failures, samples
 from nemo_rl.session.caller import Caller
-from nemo_rl.session.inputs import load_problems
+from nemo_rl.session.inputs import length_limit, load_problems
 from nemo_rl.session.model import Model
 from nemo_rl.tracking.samples import failure_report, shorten
 
@@ -38,12 +38,11 @@ TRIED_ROWS, TRIED_TEXT = 3, "I think that it is 7."
 
 class Task:
     def __init__(self, job: RolloutJob, model: Model, shape: Shape, caller: Caller, for_training: bool = True) -> None:
-        config, limit = job.policy.generation, job.policy.max_total_sequence_length
+        config, limit = job.policy.generation, length_limit(job, model.config).tokens
         with ExitStack() as stack:
             self._processes = processes = None
             if job.env.program:
                 self._processes = processes = stack.enter_context(closing(EpisodeProcesses(job.env, caller.program)))
-                limit = model.fitting(limit)
             self._turns = SingleTurn(model.tokenizer, job.max_new_tokens, limit, model.end_ids)
             self.environment = _multi_turn(job, model, self._turns, processes, stack) if processes else self._turns
             program = processes.description if processes else None

@@ -17,10 +17,12 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.batching import budget_sections
-from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.policy.roles import naming_the_teacher
+from nemo_rl.session.inputs import length_limit, longest_sequence
+from nemo_rl.session.model import Model
 from nemo_rl.simulation.generator import GeneratorMemory, generator_memory
 from nemo_rl.simulation.gpus import CONTEXT, GIB, GPUS, Gpu
 from nemo_rl.simulation.processes import Report, Setup, simulate
@@ -58,6 +60,7 @@ def run(job: Job, gpu: str, as_json: bool) -> None:
 
 def estimate(job: Job, gpu: Gpu) -> Estimate:
     shape = _shape(job)
+    job, length_notes = _with_length(job)
     check_optimizer(job.policy.optimizer)
     policy = _as_simulated(job.policy, shape)
     if not shape.on_gpus:
@@ -82,7 +85,24 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
             frozen = WorkerSpec(_as_simulated(job.models["teacher"], shape))
             top = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
             teacher = max(own.training_peak for own in _stages(Setup(frozen, gpu, shape.ranks, outputs=top)))
-    return _judged(job, shape, gpu, _stages(setup), generator, teacher)
+    result = _judged(job, shape, gpu, _stages(setup), generator, teacher)
+    return replace(result, notes=[*result.notes, *length_notes])
+
+
+def _with_length(job: Job) -> tuple[Job, list[str]]:
+    """The job with the longest sequence that a run could have as its limit, and notes that say what that is."""
+    if job.policy.max_total_sequence_length:
+        return job, []
+    if isinstance(job, RolloutJob) and job.env.program:
+        limit = length_limit(job, pretrained.load_config(pretrained.located(job.policy.model_name)))
+        length, reason = limit.tokens, f"as an episode may fill {limit.name}"
+    elif job.data.train.data_path:
+        length, reason = longest_sequence(job, Model.open(job)), "as the longest in the data may"
+    else:
+        length = PLANNED_LENGTH + (job.policy.generation.max_new_tokens or 0 if isinstance(job, RolloutJob) else 0)
+        reason = f"since {job.data.train.name} is not read for an estimate"
+    note = f"Sequences are taken to reach {length:,} tokens, {reason}. policy.max_total_sequence_length sets a limit."
+    return job.model_copy(update={"policy": job.policy.with_length(length)}), [note]
 
 
 def _as_simulated(config: PolicyConfig, shape: Shape) -> PolicyConfig:

@@ -24,7 +24,7 @@ class GeneratorMemory:
 
 def generator_memory(policy: SamplingPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
     """Every layer is taken to cache the keys and values of all tokens."""
-    config, length = policy.generation, policy.max_total_sequence_length
+    config, length = policy.generation, policy.planned_length
     width = 4 if policy.precision == "float32" or (policy.precision == "auto" and not on_gpus) else 2
     ranks = config.vllm_cfg.tensor_parallel_size
     is_vllm = config.backend == "vllm" or (config.backend == "auto" and on_gpus)

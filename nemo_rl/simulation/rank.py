@@ -82,7 +82,7 @@ def _refit(stream: BucketStream, from_all_stages: bool) -> None:
 
 def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWork:
     """As many unrelated sequences of the greatest length as fit, and a shorter one in what they leave of a pack."""
-    longest = min(config.max_total_sequence_length, capabilities.max_positions or config.max_total_sequence_length) - 1
+    longest = min(config.planned_length, capabilities.max_positions or config.planned_length) - 1
     if sections := budget_sections(config, capabilities.can_pack):
         count, rest = divmod(config.budget(config.is_trained, *sections), longest)
     else:

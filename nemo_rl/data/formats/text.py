@@ -7,35 +7,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import chardet
-
 from nemo_rl.base.streams import note
 from nemo_rl.errors import UserError
 
 type TextPieces = Iterator[tuple[int, str]]  # lines with their numbers, a long one in several pieces
 
 _PIECE = 2**16
-# Among more code pages, a file with few accents would be given a wrong one.
-_USUAL_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
-_BLANK_ASCII = bytes.maketrans(bytes(range(128)), b" " * 128)
-_REMEDY = "set data.encoding to the file's encoding, such as utf-8, cp1250 or utf-16-le"
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_REMEDY = "set data.encoding to the file's encoding, such as cp1252 for Excel's CSV in Western Europe and the Americas"
 
 
 def read_pieces(path: Path, encoding: str | None) -> TextPieces:
-    """Decode a file, which may be gzipped, into numbered lines. Every line end becomes a line feed."""
-    name = encoding or str(chardet.detect(_sample(path), include_encodings=_USUAL_ENCODINGS)["encoding"])
-    name = codecs.lookup(name).name
-    is_unicode = name.startswith("utf")
-    to_report, number, first = not is_unicode, 1, True
+    """Decode a file, which may be gzipped, into numbered lines. Every line end becomes a line feed.
+
+    Without an `encoding` the file must be UTF-8, or UTF-16 with a byte-order mark. A code page is never guessed.
+    """
+    number, first = 1, True
     with _opened(path) as file:
-        if not is_unicode and file.peek(3).startswith(codecs.BOM_UTF8):
+        name = encoding or ("utf-16" if file.peek(2).startswith(_UTF16_MARKS) else "utf-8")
+        to_report = is_code_page = not name.startswith("utf")
+        if is_code_page and file.peek(3).startswith(codecs.BOM_UTF8):
             raise UserError(f"{path} is marked as UTF-8, so it cannot be read as {name}. Set data.encoding=utf-8.")
         text = io.TextIOWrapper(file, name)
         try:
             while piece := text.readline(_PIECE):
                 _refuse_binary(path, number, piece)
                 if to_report and not piece.isascii():
-                    _report(path, number, piece, encoding)
+                    _report(path, number, piece, name)
                     to_report = False
                 yield number, piece.removeprefix("\ufeff") if first else piece
                 number, first = number + piece.endswith("\n"), False
@@ -44,7 +42,9 @@ def read_pieces(path: Path, encoding: str | None) -> TextPieces:
             ahead = io.StringIO(error.object[: error.start].decode(error.encoding, "replace"), newline=None)
             _refuse_binary(path, number, line := ahead.readline())
             number += (line + ahead.read()).count("\n")
-            raise UserError(f"{path}, line {number} is not valid {name} text. Repair it, or {_REMEDY}.") from None
+            raise UserError(
+                f"{path}, line {number} is not valid {name} text. Save it as UTF-8, or {_REMEDY}."
+            ) from None
         except UnicodeError as error:
             raise UserError(f"{path} is not {name} text ({error}). Save it as UTF-8, or {_REMEDY}.") from None
 
@@ -56,19 +56,6 @@ def _opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
-def _sample(path: Path) -> bytes:
-    """Return a character's worth of the first non-ASCII bytes, however late they come; if possible, not a lone byte.
-
-    In a larger sample, one damaged byte would make UTF-8 look like a code page, and an opening of `%PDF` like no text.
-    """
-    with _opened(path) as file:
-        while block := file.read(_PIECE):
-            if not block.isascii():
-                runs = (block + file.read(3)).translate(_BLANK_ASCII).split()
-                return max(runs, key=lambda run: len(run) > 1)[:4].ljust(4)
-    return b""
-
-
 def _refuse_binary(path: Path, number: int, piece: str) -> None:
     if number == 1 and "\0" in piece:
         raise UserError(
@@ -76,8 +63,8 @@ def _refuse_binary(path: Path, number: int, piece: str) -> None:
         )
 
 
-def _report(path: Path, number: int, piece: str, stated: str | None) -> None:
+def _report(path: Path, number: int, piece: str, encoding: str) -> None:
+    """Show some letters in the code page that the user stated, since almost any bytes decode in a wrong one."""
     at = next(index for index, character in enumerate(piece) if not character.isascii())
-    how = f"is read as {stated}" if stated else "is not valid Unicode; reading it as Windows-1252"
     sample = piece[max(0, at - 20) : at + 40].strip()
-    note(f'{path} {how}, so that line {number} has "{sample}". If those are the wrong letters, {_REMEDY}.')
+    note(f'{path} is read as {encoding}, so that line {number} has "{sample}". If that is wrong, change data.encoding.')
