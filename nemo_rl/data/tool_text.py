@@ -16,7 +16,7 @@ from nemo_rl.errors import UserError
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _CALL_TAG = re.compile(r"<(tool_?calls?|function_?calls?)>|\[TOOL_CALLS\]", re.IGNORECASE)
-_OPENING_TAG = re.compile(r"\s*(<[\w|]+>|\[TOOL_RESULTS\])")
+_TAGGED_RESULT = re.compile(r"\s*(<(\w+)>).*</\2>\s*", re.DOTALL)
 _OR_KEEP = "To train on the text as it is, set data.keep_tool_text=true."
 
 
@@ -47,7 +47,7 @@ def _check_lists_no_tools(message: Message, conversation: Conversation, row: Row
 
 
 def _check_result_is_bare(message: Message, row: Row, encoder: Encoder) -> None:
-    if (tag := _OPENING_TAG.match(message["content"])) and tag[1] in str(encoder.tokenizer.chat_template):
+    if (tag := _TAGGED_RESULT.fullmatch(message["content"])) and tag[1] in str(encoder.tokenizer.chat_template):
         raise UserError(
             f"{row.origin} has a tool's result in {tag[1]} tags, which the chat template would write again. Give each "
             f"result as a message of the role tool, without tags. {_OR_KEEP}"

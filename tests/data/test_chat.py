@@ -76,7 +76,7 @@ def test_each_answer_and_its_end_is_a_target_once_and_no_user_text_is(show, habi
     assert show(TURNS, text) == expected
     own = tokenizer(text)
     assert own.pad_token_id == own.eos_token_id
-    ids = encode_answers(Encoder(own), Conversation(TURNS), "row").ids
+    ids = encode_answers(Encoder(own), Conversation(TURNS), "row", reasoning="drop").ids
     assert ids == own.apply_chat_template(TURNS, return_dict=False)
 
 
@@ -171,7 +171,8 @@ def tool_chat(*as_text):
 
 
 def test_tool_calls_are_rendered_whole_with_no_invented_nulls(show, tmp_path):
-    expected = f"{json.dumps(TOOLS)}u:q</s>a:[{json.dumps(CALLS)}</s>]t:1</s>a:[z</s>]"
+    wrapped = [{"type": "function", "function": tool} for tool in TOOLS]
+    expected = f"{json.dumps(wrapped)}u:q</s>a:[{json.dumps(CALLS)}</s>]t:1</s>a:[z</s>]"
     assert show(tool_chat(0), WITH_TOOLS, tools=TOOLS) == expected
     assert show(tool_chat(0, 1), WITH_TOOLS, tools=json.dumps(TOOLS)) == expected
     pq.write_table(pa.Table.from_pylist([{"messages": tool_chat(), "tools": TOOLS}]), tmp_path / "a.parquet")

@@ -65,19 +65,14 @@ def test_each_text_format_as_people_save_it_gives_the_same_tokens(tmp_path, name
     assert shown(load(tmp_path / name)) == EXPECTED
 
 
-def test_excels_legacy_encoding_is_read_and_reported(tmp_path, capsys):
-    (tmp_path / "a.csv").write_bytes(crlf(table().replace("\u2028", "")).encode("cp1252"))
-    assert shown(load(tmp_path / "a.csv")) == [text.replace("\u2028", "") for text in EXPECTED]
-    assert "Windows-1252" in capsys.readouterr().err
-
-
 def test_parquet_and_saved_data_sets_give_the_same_tokens(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet", row_group_size=2)
     rows = datasets.Dataset.from_list(ROWS)
     rows.save_to_disk(tmp_path / "saved", num_shards=2)
     datasets.DatasetDict(test=rows.select([1]), train=rows).save_to_disk(tmp_path / "splits")
     assert [shown(load(tmp_path / name)) for name in ("a.parquet", "saved", "splits")] == [EXPECTED] * 3
-    assert len(load(tmp_path / "splits", validation={"data_path": str(tmp_path / "splits")}).validation) == 1
+    validation = {"data_path": str(tmp_path / "splits")}
+    assert len(load(tmp_path / "splits", validation=validation, allow_validation_overlap=True).validation) == 1
 
 
 def test_quotes_in_an_unquoted_tsv_are_text_and_a_cell_is_never_taken_for_the_header(tmp_path):
@@ -169,7 +164,7 @@ def test_nemos_packs_are_read_under_either_alignment_and_no_target_crosses_a_bou
     assert shown(load(tmp_path / "a.npy")) == ["ab[c]|d[e]"] * 2
     assert shown(load(tmp_path / "a.npy", packed_loss_mask="token")) == ["a[bc]|de"] * 2
     assert shown(load(tmp_path / "a.npy", inter_document_masking=False)) == ["ab[c]d[e]"] * 2
-    assert shown(load(tmp_path / "a.npy", max_length=2)) == ["d[e]"] * 2
+    assert shown(load(tmp_path / "a.npy", max_length=2, overlong="drop")) == ["d[e]"] * 2
 
 
 @pytest.mark.parametrize(

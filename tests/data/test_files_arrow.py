@@ -9,6 +9,7 @@ import pytest
 
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.files import read_file
+from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.problems import ProblemConverter
 from nemo_rl.data.tokenizer import Encoder
@@ -49,7 +50,7 @@ COLUMNS = {
     "nested binary keys": (one_map(["a"], one_map([b"x", b"y"])), {"a": {"b'x'": 1, "b'y'": 2}}),
     "number keys": (one_map([10, 2]), {10: 1, 2: 2}),
     "float keys": (one_map([1.5, 0.5]), {1.5: 1, 0.5: 2}),
-    "image": (pa.array([{"bytes": b"\x89PNG", "path": None}]), {"bytes": b"\x89PNG", "path": None}),
+    "binary": (pa.array([{"checksum": b"\x89\0"}]), {"checksum": b"\x89\0"}),
 }
 
 
@@ -60,7 +61,7 @@ def test_an_unused_column_of_any_type_stops_neither_sft_nor_rl(tmp_path, case):
     for name in ("a.parquet", "a.arrow"):
         path = saved(tmp_path / name, question=["a"], answer=["b"], extra=column)
         assert shown(load(path)) == ["<s>u:a</s>a:[b</s>]"]
-        converter = ProblemConverter(Encoder(tokenizer()), 100, len(VOCABULARY))
+        converter = ProblemConverter(Encoder(tokenizer()), LengthLimit.stated(100), len(VOCABULARY))
         (problem,) = prepare(DataConfig(train={"data_path": str(path)}), converter).train
         assert problem.row.columns == {"question": "a", "answer": "b", "extra": value}
 

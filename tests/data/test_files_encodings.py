@@ -61,18 +61,44 @@ def test_a_file_marked_as_utf8_is_not_read_in_a_code_page(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("before", [0, 2**16 - 7, 2**20])
-def test_one_accent_is_enough_wherever_it_comes(tmp_path, capsys, name, encoding, before):
+def test_unicode_needs_no_setting_wherever_its_first_accent_comes(tmp_path, capsys, name, encoding, before):
     cell = "x" * before + "é€"[before > 0]
     assert texts(saved(tmp_path, f"text\n{cell}".encode(encoding), name)) == [cell]
-    assert ("data.encoding" in capsys.readouterr().err) == (encoding == "cp1252")
+    assert not capsys.readouterr().err
 
 
-def test_a_code_page_that_was_not_stated_is_reported_once_with_the_letters_it_gave(tmp_path, capsys):
-    assert texts(saved(tmp_path, "text\nplain\nжизнь\nжизнь".encode("cp1251"), "a.dat"))[1] == "æèçíü"
-    (note,) = capsys.readouterr().err.splitlines()
-    assert 'Windows-1252, so that line 3 has "æèçíü"' in note and "data.encoding" in note
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Łódź"),
+        ("cp1251", "жизнь"),
+        ("cp1252", "café"),
+        ("cp1253", "ζωή"),
+        ("cp1254", "ağaç"),
+        ("gbk", "你好"),
+        ("shift_jis", "こんにちは"),
+        ("mac_roman", "café"),
+    ],
+)
+def test_a_code_page_is_refused_with_its_line_until_it_is_stated(tmp_path, encoding, text):
+    path = saved(tmp_path, f"text\nplain\n{text}\n".encode(encoding))
+    with pytest.raises(UserError, match=r"a\.csv, line 3 .*data\.encoding.*cp1252"):
+        texts(path)
+    assert texts(path, encoding=encoding) == ["plain", text]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.xlsx", b"PK\3\4\x14\0\x81"), ("a.xls", b"\xd0\xcf\x11\xe0\0"), ("renamed.csv", b"PK\3\4\x14\0\x81")],
+)
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_a_workbook_is_refused_as_one_of_excel(tmp_path, name, content, by_folder):
+    path = saved(tmp_path, content, name)
+    with pytest.raises(UserError, match=r'Excel.*"CSV UTF-8"') as refusal:
+        texts(tmp_path if by_folder else path)
+    assert "data.encoding" not in str(refusal.value)
 
 
 LINES = "text\n" + "déjà vu\n" * 5000
@@ -82,7 +108,7 @@ UNDECODABLE = {
     "damaged before any accent": (b"text\ncaf\xe9\n" + LINES.encode(), None, 2),
     "cut inside a character": (LINES.encode() + b"\xe2\x82", None, 5002),
     "half a pair": (LINES.replace("\n", "\r\n").encode("utf-16") + b"\0\xd8a\0", None, 5002),
-    "not in Windows-1252": (LINES.encode("cp1252") + b"\x81", None, 5002),
+    "not in Windows-1252": (LINES.encode("cp1252") + b"\x81", "cp1252", 5002),
     "not as stated": (b"text\nplain\ncaf\xe9\n", "utf-8", 3),
 }
 
@@ -94,7 +120,7 @@ def test_undecodable_bytes_are_named_by_file_and_line_with_the_key(tmp_path, cas
         texts(saved(tmp_path, content), encoding=encoding)
 
 
-@pytest.mark.parametrize("content", ["text\né".encode("utf-16-le"), b"PK\3\4\0\0\x81\x8d"])
+@pytest.mark.parametrize("content", ["text\né".encode("utf-16-le"), "text\né".encode("utf-32"), b"\x7fELF\0\0\x81\x8d"])
 def test_bytes_that_are_no_usual_text_are_refused_with_the_key(tmp_path, content):
     with pytest.raises(UserError, match=r"not a text file in a known format.*data\.encoding"):
         texts(saved(tmp_path, content))
@@ -103,6 +129,6 @@ def test_bytes_that_are_no_usual_text_are_refused_with_the_key(tmp_path, content
 def test_notes_spell_out_an_escape_character_in_a_name_or_a_line(tmp_path, capsys):
     saved(tmp_path, b"", "\x1b[2J.log")
     saved(tmp_path, b"A title\ntext,n\n\x1b[31m\xe9,1\n", "\x1b[1m.csv")
-    list(read_file(*find_files(str(tmp_path)), ["text"]))
+    list(read_file(*find_files(str(tmp_path)), ["text"], "cp1252"))
     notes = capsys.readouterr().err
     assert notes.count("Note:") == 3 and notes.count("\\x1b[") == 4 and "\x1b" not in notes

@@ -17,8 +17,8 @@ from nemo_rl.errors import UserError
 
 NAMES = ["question", "answer"]
 # The encoding that a file is written in, and the one that the user states.
-ENCODINGS = [("utf-8", None), ("utf-8-sig", None), ("utf-16", None), ("cp1252", None)]
-ENCODINGS += [(name, name) for name in ("utf-8", "utf-16-be", "cp1250", "cp1251")]
+ENCODINGS = [("utf-8", None), ("utf-8-sig", None), ("utf-16", None)]
+ENCODINGS += [(name, name) for name in ("utf-8", "utf-16-be", "cp1250", "cp1251", "cp1252")]
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from nemo_rl.data.config import PairDataConfig
+from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.tokenizer import Encoder
@@ -65,7 +66,9 @@ def shapes(question, good, bad):
 def load(path, max_length=64, **settings):
     keys = {name: settings.pop(name) for name in ("prompt_template",) if name in settings}
     config = PairDataConfig(train={"data_path": str(path)}, **keys)
-    return prepare(config, PairConverter(Encoder(TOKENIZER), max_length, len(tiny.VOCABULARY), **settings))
+    return prepare(
+        config, PairConverter(Encoder(TOKENIZER), LengthLimit.stated(max_length), len(tiny.VOCABULARY), **settings)
+    )
 
 
 def shown(pair):
@@ -134,7 +137,7 @@ def test_rows_that_teach_nothing_or_do_not_fit_are_counted(tmp_path, for_scores)
         shapes("1?", "2", "3")["helpsteer"] | {"overall_preference": 0}
     ]
     path = write(tmp_path / "a.jsonl", rows)
-    pairs = load(path, 20, for_scores=for_scores)
+    pairs = load(path, 20, overlong="drop", for_scores=for_scores)
     assert len(pairs.train) == 1
     assert pairs.summaries["data.train"].describe()[1:5] == [
         f"2 dropped, as the two answers are the same (first: {path}, line 2)",
@@ -144,7 +147,7 @@ def test_rows_that_teach_nothing_or_do_not_fit_are_counted(tmp_path, for_scores)
     ]
     truncated = load(path, 20, overlong="truncate", for_scores=for_scores)
     assert (len(truncated.train), truncated.longest) == (2, 20)
-    with pytest.raises(UserError, match="line 5 is longer"):
+    with pytest.raises(UserError, match=r"2 of 7 rows are longer.*line 5"):
         load(path, 20, overlong="error")
 
 

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from nemo_rl.data.config import DataConfig, TokenizerConfig
+from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.problems import ProblemConverter
 from nemo_rl.data.tokenizer import PLAIN_TEMPLATE, Encoder, load_tokenizer
@@ -17,7 +18,8 @@ USER = {"role": "user", "content": "q"}
 
 
 def load_problems(config, tokenizer, max_length, needs_answer=False):
-    return prepare(config, ProblemConverter(Encoder(tokenizer), max_length, 99, config.system_prompt, needs_answer))
+    limit = LengthLimit.stated(max_length)
+    return prepare(config, ProblemConverter(Encoder(tokenizer), limit, 99, config.system_prompt, needs_answer))
 
 
 @pytest.fixture
@@ -108,13 +110,6 @@ def test_a_template_can_be_given_as_text_or_as_a_file(model_folder, tmp_path):
     for template in ("{{ messages[0].content }}=", str(tmp_path / "t.jinja")):
         tokenizer = load_tokenizer(TokenizerConfig(chat_template=template), model_folder())
         assert tokenizer.apply_chat_template([USER], tokenize=False) == "q="
-
-
-def test_prompts_without_room_for_a_completion_are_dropped_and_counted(load):
-    problems = load([{"prompt": "q" * 40}, {"prompt": "q"}], max_length=16)
-    assert (len(problems.train), *problems.summaries["data.train"].counts.values()) == (1, 1)
-    with pytest.raises(UserError, match=r"no usable rows: 1 dropped.*policy\.max_total_sequence_length=16"):
-        load([{"prompt": "q" * 40}], max_length=16)
 
 
 @pytest.mark.parametrize(("size", "held"), [(0.25, 5), (3, 3)])

@@ -24,9 +24,10 @@ def test_a_template_is_text_or_a_file_and_a_changed_file_is_other_data(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "template", ["{} in \\boxed{}", "{question}", "{0.__class__}", "{:>999999999}", "{", "gone.txt"]
+    "template",
+    ["{} in \\boxed{}", "{unknown}", "{} in \\boxed{answer}", "{0.__class__}", "{:>999999999}", "{", "gone.txt"],
 )
-def test_a_template_needs_one_plain_field(tmp_path, template):
+def test_a_template_needs_plain_fields_that_are_not_the_answer(tmp_path, template):
     with pytest.raises(UserError, match=r"data\.prompt_template"):
         load(write(tmp_path / "a.jsonl", [ROW]), prompt_template=template)
 
@@ -37,10 +38,10 @@ def test_squads_context_is_the_system_message_and_its_first_answer_the_reply(tmp
     assert shown(examples) == ["<s>s:c</s>u:q</s>a:[x</s>]"] and not examples.summaries["data.train"].unread
 
 
-def test_a_long_prompt_is_dropped_and_counted(tmp_path, model_folder):
+def test_a_prompt_over_its_limit_is_dropped_and_counted_on_request(tmp_path, model_folder):
     rows = write(tmp_path / "a.jsonl", [ROW | {"question": "1" * size} for size in (4, 5)])
     overrides = [f"data.train.data_path={rows}", "data.max_input_seq_length=10", "policy.max_total_sequence_length=64"]
-    job = compose(GRPOJob, [f"policy.model_name={model_folder()}", *overrides])
+    job = compose(GRPOJob, [f"policy.model_name={model_folder()}", "data.overlong=drop", *overrides])
     problems = load_problems(job, Model.open(job), {})
     assert [len(own.tokens) for own in problems.train] == [10]
     assert (

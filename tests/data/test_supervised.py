@@ -94,7 +94,7 @@ def test_over_long_rows_are_dropped_truncated_or_refused_and_counted(read):
     kept, notes = outcome("truncate")
     assert (kept, notes[0]) == (["<s>u:q</s>a:[xxxxxxxxx]", PLAIN], "1 dropped")
     assert notes[2].startswith("1 truncated")
-    with pytest.raises(UserError, match="line 1 has 48 tokens"):
+    with pytest.raises(UserError, match=r"2 of 3 rows are longer.*line 1"):
         outcome("error")
 
 
@@ -108,15 +108,6 @@ def test_a_template_that_never_ends_an_answer_is_pointed_out(read):
     assert (
         "not taught to stop" in read({"messages": [USER, REPLY]}, tokenizer=own).summaries["data.train"].describe()[1]
     )
-
-
-def test_a_column_or_reasoning_that_is_left_out_is_pointed_out(read):
-    own = tokenizer("{% for m in messages %}{{ m.content.split('</think>')[-1] }}</s>{% endfor %}")
-    summary = read({"prompt": "q", "input": "i", "output": "<think>why</think>x"}, tokenizer=own).summaries[
-        "data.train"
-    ]
-    _, column, reasoning, _ = summary.describe()
-    assert "column input" in column and "reasoning" in reasoning
 
 
 def test_an_empty_last_answer_is_not_replaced_by_an_earlier_one(read):
@@ -133,7 +124,11 @@ def test_documents_are_cut_into_full_windows_that_restart_at_each(read):
     assert shown(read(*DOCUMENTS, max_length=6, inter_document_masking=False)) == [
         "a[b</s>cd</s>]", "e[fghij]", "k[</s>l</s>]",
     ]  # fmt: skip
-    assert shown(read(*DOCUMENTS, max_length=6, join_documents=False)) == ["a[b</s>]", "c[d</s>]", "l[</s>]"]
+    assert shown(read(*DOCUMENTS, max_length=6, join_documents=False, overlong="drop")) == [
+        "a[b</s>]",
+        "c[d</s>]",
+        "l[</s>]",
+    ]
     assert shown(read({"text": "a"}, {"text": "<s>b</s>"}, tokenizer=tokenizer(adds_bos=True))) == [
         "<s>[a</s>]|<s>[b</s>]"
     ]

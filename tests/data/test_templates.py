@@ -135,10 +135,13 @@ def test_the_better_answer_of_a_pair_can_be_chosen(read, chosen):
     assert shown == "«user»1«assistant»[good«user»]"
 
 
-def test_a_problem_with_a_picture_is_refused_unless_the_picture_may_be_for_the_reward(read):
-    row, own = {"prompt": "1", "answer": 1, "image": "a.png"}, ["env.reward=mine.py:score"]
-    assert read(row, kind=GRPOJob, overrides=own)
-    for prompt, overrides in (("1", []), ("<image>1", own)):
+def test_a_problem_with_a_picture_is_refused_unless_the_picture_is_said_to_be_for_the_reward(read):
+    row, for_reward = (
+        {"prompt": "1", "answer": 1, "image": "a.png"},
+        ["env.reward=mine.py:score", "data.allow_unused_columns=true"],
+    )
+    assert read(row, kind=GRPOJob, overrides=for_reward)
+    for prompt, overrides in (("1", for_reward[1:]), ("<image>1", for_reward)):
         with pytest.raises(UserError, match="only text is trained on"):
             read(row | {"prompt": prompt}, kind=GRPOJob, overrides=overrides)
 
@@ -242,11 +245,11 @@ def test_a_huge_row_is_dropped_without_being_tokenised_whole(read, kind, capsys)
     read(rows[1], kind=kind)  # so that imports are not counted
     tracemalloc.start()
     try:
-        assert read(*rows, kind=kind) == read(rows[1], kind=kind)
+        assert read(*rows, kind=kind, overrides=["data.overlong=drop"]) == read(rows[1], kind=kind)
         assert tracemalloc.get_traced_memory()[1] < 120e6  # the offsets of all its tokens take 350 MB
     finally:
         tracemalloc.stop()
-    assert "max_total_sequence_length=1024 (first" in capsys.readouterr().out
+    assert "the model's 2,048 positions (first" in capsys.readouterr().out
 
 
 def test_a_huge_row_is_truncated_to_its_own_beginning(read):

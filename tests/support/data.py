@@ -34,9 +34,13 @@ def tokenizer(template=TEMPLATE, adds_bos=False):
 
 
 def load(path, tokenizer=tokenizer(), max_length=1000, last_only=False, everything=False, keys=None, **data):  # noqa: B008
+    from nemo_rl.data.length import LengthLimit  # here, so that tests which only write rows run against a release
+
     config = SFTDataConfig(train={"data_path": str(path), **(keys or {})}, **data)
     settings = config.options, config.system_prompt, last_only, everything
-    return prepare(config, ExampleConverter(Encoder(tokenizer), max_length, len(VOCABULARY), *settings))
+    return prepare(
+        config, ExampleConverter(Encoder(tokenizer), LengthLimit.stated(max_length), len(VOCABULARY), *settings)
+    )
 
 
 def shown(prepared):
