@@ -108,6 +108,13 @@ def _listed(value: Any, origin: str) -> Any:
     return [decoded] if speakers and (decoded is value or str(speakers[0]).lower() in _ROLES) else decoded
 
 
+def check_asks_something(conversation: Conversation, origin: str) -> None:
+    """Refuse a conversation whose answers have only empty messages to go by."""
+    prompts = [message["content"] for message in conversation.messages if message["role"] != "assistant"]
+    if prompts and not any(map(str.strip, prompts)):
+        raise UserError(f"{origin}: every message of the user is empty. Fill or remove the row.")
+
+
 def read_options(row: Row) -> dict[str, Any]:
     options = unwrapped(row.get("chat_template_kwargs"), row.origin) or {}
     if not isinstance(options, dict):

@@ -12,7 +12,7 @@ from nemo_rl.data.chat import Encoded, encode_answers
 from nemo_rl.data.config import Overlong, UnrenderedReasoning
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.messages import Conversation, read_turns
+from nemo_rl.data.messages import Conversation, check_asks_something, read_turns
 from nemo_rl.data.pair_shapes import PROMPTS, SHAPES, Sides, ranked_sides, read_conversations
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_integers
@@ -56,6 +56,7 @@ class PairConverter:
         unread = extra_columns.unread(row, [*prompt.read, *sides.read])
         extra_columns.check_no_media(row, unread, conversations[0])
         conversations = [conversation.with_system(self.system_prompt) for conversation in conversations]
+        check_asks_something(conversations[0], row.origin)
         extra_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
         if not keys.keep_tool_text:
             conversations = [with_structured_calls(conversation, row, self.encoder) for conversation in conversations]

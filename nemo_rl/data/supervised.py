@@ -9,7 +9,7 @@ from nemo_rl.data.config import SFTDataOptions
 from nemo_rl.data.examples import Example, Windows
 from nemo_rl.data.forks import FORKED, encode_branches
 from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.messages import Conversation, check_not_printed_messages, read_turns
+from nemo_rl.data.messages import Conversation, check_asks_something, check_not_printed_messages, read_turns
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_tokens
 from nemo_rl.data.rows import Row, as_text, is_blank
@@ -94,6 +94,7 @@ class ExampleConverter:
         converted = self._fitted(Example.joined([Example.of(own.ids, own.weights) for own in branches]), note)
         if converted.record is None:
             return converted
+        check_asks_something(conversation, row.origin)
         notes = [*converted.notes, *dict.fromkeys(note for own in branches for note in own.notes)]
         notes += [FORKED] * (len(branches) > 1)
         if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):

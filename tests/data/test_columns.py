@@ -116,3 +116,19 @@ def test_messages_that_are_not_json_are_never_learned_as_text(inputs, command, c
 @pytest.mark.parametrize("answer", ["{'name': 'Ann', 'role': 'user'}", '{"role": "pilot"}', "[{'a': 1}]"])
 def test_a_structured_answer_stays_text(inputs, answer):
     assert f"[{answer}«end»]" in inputs.shown("sft", table(inputs, {"prompt": "q", "completion": answer}))[0]
+
+
+def test_a_spreadsheets_row_of_totals_is_no_problem(inputs):
+    (path := inputs.folder / "sums.csv").write_text("question,answer\nSum,3\n2 + 2?,4\n")
+    assert len(inputs.prepared("grpo", path).train) == 2
+    path.write_text(path.read_text() + "Total,7\n,\n")
+    with pytest.raises(UserError, match="line 4 is a row of totals"):
+        inputs.prepared("grpo", path)
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_a_conversation_that_asks_nothing_is_refused(inputs, content):
+    asked = [turn("user", content)]
+    for command in ("sft", "dpo"):
+        with pytest.raises(UserError, match=r"line 1: every message of the user is empty"):
+            inputs.prepared(command, [{"prompt": asked, **REPLIES[command]}])

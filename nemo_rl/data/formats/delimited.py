@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell is text, so `007` and `NA` stay what they are."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -15,6 +16,8 @@ from nemo_rl.errors import UserError
 HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _WORDS_IN_A_NAME = 3
+# The cells of a spreadsheet's row of totals, joined by spaces.
+_TOTALS = re.compile(r"(grand )?(totals?|sum):?[-+\d.,\s]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,16 @@ def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str
     if any(line.strip(' \n,;\t"') and not line.startswith("sep=") for line in opening[: header.line]):
         note(f"{path} has its header in line {header.line + 1}; skipping the lines above.")
     names: list[str] = []
+    totals = None  # where the last row is, if it looks like one of totals
     for number, cells in _records(path, chain(opening[header.line :], lines), header):
         origin, stripped = f"{path}, line {number}", [cell.strip() for cell in cells]
         if not names:
             names = _distinct(stripped, origin)
         elif any(stripped) and stripped != names:  # joined files repeat the header
+            totals = origin if len(names) > 1 and _TOTALS.fullmatch(" ".join(stripped).strip()) else None
             yield _row(names, cells, header.delimiter, origin)
+    if totals:
+        raise UserError(f"{totals} is a row of totals, which would be trained on like any other. Remove it.")
 
 
 def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
