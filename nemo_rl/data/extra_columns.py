@@ -36,10 +36,19 @@ def unread(row: Row, read: list[str]) -> list[str]:
     return [name for name in others if not is_blank(row.columns[name])]
 
 
-def check_no_media(row: Row, others: list[str], conversation: Conversation, only_for_reward: bool = False) -> None:
-    """Refuse a row with media, unless the user has said that it is `only_for_reward`, and no message refers to it."""
+def check_no_media(
+    row: Row, others: list[str], conversation: Conversation, keys: ColumnKeys, may_be_for_reward: bool = False
+) -> None:
+    """Refuse a row with media.
+
+    `data.allow_unused_columns` lets a column pass that only looks like media, or that the user's reward may read
+    while no message has a placeholder for it.
+    """
     media = [name for name in others if _is_media(name, unwrapped(row.columns[name], row.origin))]
-    if media and (not only_for_reward or any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)):
+    if keys.allow_unused_columns:
+        is_for_reward = may_be_for_reward and not any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)
+        media = [name for name in media if MEDIA.fullmatch(_normalised(name)) and not is_for_reward]
+    if media:
         raise UserError(
             f"{row.origin} has {media[0]!r}, but only text is trained on, so the model would learn to answer without "
             "it. Remove the row, or the column if the text stands alone."

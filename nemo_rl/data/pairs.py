@@ -54,7 +54,7 @@ class PairConverter:
             return self._of_texts(sides, keys)
         conversations, prompt = found
         unread = extra_columns.unread(row, [*prompt.read, *sides.read])
-        extra_columns.check_no_media(row, unread, conversations[0])
+        extra_columns.check_no_media(row, unread, conversations[0], keys)
         conversations = [conversation.with_system(self.system_prompt) for conversation in conversations]
         check_asks_something(conversations[0], row.origin)
         extra_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
@@ -106,7 +106,7 @@ class PairConverter:
         if not opening.strip():
             raise UserError(f"{no_prompt}.")
         if not keys.allow_unused_columns:
-            extra_columns.check_no_media(row, unread, Conversation([]))
+            extra_columns.check_no_media(row, unread, Conversation([]), keys)
             if candidates := extra_columns.could_be_prompts(row, unread):
                 raise UserError(
                     f"{no_prompt} if {candidates[0]!r} or another column is the prompt. If both answers begin with "

@@ -103,7 +103,7 @@ class ProblemConverter:
     def _check_unread_columns(self, row: Row, keys: ColumnKeys, read: list[str], conversation: Conversation) -> None:
         answer_column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
         unread = extra_columns.unread(row, [*read, *filter(None, [answer_column])])
-        extra_columns.check_no_media(row, unread, conversation, self.has_own_reward and keys.allow_unused_columns)
+        extra_columns.check_no_media(row, unread, conversation, keys, self.has_own_reward)
         if not (self.episodes and self.episodes.code_reads_rows):
             extra_columns.check_prompt_is_whole(row, unread, conversation, keys)
 

@@ -77,7 +77,7 @@ class ExampleConverter:
         reasoning = self.options.unrendered_reasoning
         conversation, reasoning_column = with_reasoning_column(conversation, row, keys, reasoning)
         unread = extra_columns.unread(row, [*prompt.read, *filter(None, [reply, reasoning_column])])
-        extra_columns.check_no_media(row, unread, conversation)
+        extra_columns.check_no_media(row, unread, conversation, keys)
         extra_columns.check_is_wanted(row, unread)
         conversation = conversation.with_system(self.system_prompt)
         extra_columns.check_prompt_is_whole(row, unread, conversation, keys)

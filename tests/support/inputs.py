@@ -2,8 +2,7 @@
 
 from nemo_rl.compose import compose
 from nemo_rl.config import ALGORITHMS
-from nemo_rl.session.inputs import load_examples, load_pairs, load_problems
-from nemo_rl.session.model import Model
+from nemo_rl.session.inputs import Model, load_examples, load_pairs, load_problems
 from tests.support import templates
 from tests.support.data import write
 

@@ -17,7 +17,7 @@ HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",;\t|"
 _WORDS_IN_A_NAME = 3
 # The cells of a spreadsheet's row of totals, joined by spaces.
-_TOTALS = re.compile(r"(grand )?(totals?|sum):?[-+\d.,\s]*", re.IGNORECASE)
+_TOTALS = re.compile(r"(grand )?(totals?|sum):?\s+[-+]?\d[-+\d.,\s]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
