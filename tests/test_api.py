@@ -26,6 +26,7 @@ from tests.support.outcome import outcome
 from tests.support.rewards import largest_id
 
 ROWS = [{"prompt": f"what is {n}?", "answer": str(n), "level": n % 2} for n in range(6)]
+HELD_OUT = [row | {"prompt": f"and {row['answer']}?"} for row in ROWS]
 FACTOR = 1
 
 
@@ -53,12 +54,12 @@ def test_importing_the_package_loads_nothing():
 
 def test_rows_and_a_function_give_the_run_that_files_give(config, model_folder):
     seen = []
-    result = nemo_rl.train("grpo", config, data=ROWS, validation=ROWS[:2], reward=largest_id, on_step=seen.append)
+    result = nemo_rl.train("grpo", config, data=ROWS, validation=HELD_OUT[:2], reward=largest_id, on_step=seen.append)
     assert result.folder == Path("run").absolute()
     assert result.metrics == seen == jobs.read_lines("run/metrics.jsonl") and len(seen) == 3
     files = [
         f"data.{name}.data_path={write(Path(f'{name}.jsonl'), rows)}"
-        for name, rows in [("train", ROWS), ("validation", ROWS[:2])]
+        for name, rows in [("train", ROWS), ("validation", HELD_OUT[:2])]
     ]
     local.run(
         "grpo", [*files, "env.reward=tests.support.rewards:largest_id", "logger.log_dir=b"], None, "run/config.yaml"
@@ -117,7 +118,7 @@ def test_ctrl_c_saves_and_raises_and_a_second_spares_the_callers_process(config,
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        nemo_rl.train("grpo", config, data=ROWS, validation=ROWS, reward=scaled, on_step=press)
+        nemo_rl.train("grpo", config, data=ROWS, validation=HELD_OUT, reward=scaled, on_step=press)
     assert [path.name for path in Path("run/checkpoints").glob("step_*")] == saved
 
 
@@ -300,7 +301,7 @@ def test_each_other_algorithm_trains_on_given_rows_and_logs_to_wandb(config, alg
     settings = {"policy.model_name": model, f"{algorithm}.max_num_steps": 2, "logger.wandb_enabled": True}
     if algorithm == "distillation":
         settings |= {"teacher.model_name": model, "policy.generation.max_new_tokens": 4}
-    result = nemo_rl.train(algorithm, settings, data=rows, validation=rows[:2])
+    result = nemo_rl.train(algorithm, settings, data=rows[2:], validation=rows[:2])
     wandb.teardown()
     _, history = wandb_file.read(result.folder)
     for name in ("train/loss", "validation/loss"):

@@ -28,7 +28,7 @@ def test_a_dry_run_checks_and_leaves_nothing(job, tmp_path, capsys):
         (["grpo.sed=1"], "Did you mean grpo.seed"),
         (["policy.optimizer.kwargs.beta=0.9"], "Did you mean policy.optimizer.kwargs.betas"),
         (["policy.model_name=no/model"], "Cannot open policy.model_name"),
-        (["policy.generation.max_new_tokens=300"], "policy.max_total_sequence_length=256"),
+        (["policy.generation.max_new_tokens=300"], "the model's 256 positions"),
         (["policy.generation.stop_token_ids=[9999]"], "vocabulary"),
         (["data.train.data_path=none.jsonl"], "No data file"),
         (["policy.lora={enabled:true,target_modules:[qproj]}"], "Did you mean q_proj"),

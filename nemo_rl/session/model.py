@@ -74,10 +74,6 @@ class Model:
         model = with_adapter(model, lora) if lora.enabled else model
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-    def fitting(self, length: int) -> int:
-        """That length, or as much of it as the model has positions for."""
-        return min(length, pretrained.max_positions(self.config) or length)
-
     def check_positions(self, longest: int) -> None:
         if (limit := pretrained.max_positions(self.config)) and longest > limit:
             raise UserError(

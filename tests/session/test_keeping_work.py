@@ -37,6 +37,7 @@ def job(model_folder, tmp_path, monkeypatch):
     Path("reward.py").write_text(REWARD)
     common = [f"policy.model_name={model_folder()}", f"data.train.data_path={write(tmp_path / 'a.jsonl', ROWS)}"]
     common += ["logger.log_dir=run", "data.validation.data_path=a.jsonl", "policy.train_global_batch_size=2"]
+    common += ["data.allow_validation_overlap=true"]
     grpo = ["grpo={num_prompts_per_step:1,num_generations_per_prompt:2}", "policy.generation.max_new_tokens=3"]
     grpo += ["env.reward=reward.py:score"]
 

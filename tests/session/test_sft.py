@@ -61,6 +61,7 @@ def test_loss_and_gradient_norm_match_plain_training(ranks, model_folder, tmp_pa
         *(
             f"data.train.data_path={path}",
             f"data.validation.data_path={path}",
+            "data.allow_validation_overlap=true",
             f"data.inter_document_masking={masking}",
         ),
         *(f"policy.max_total_sequence_length={max_length}", "policy.train_global_batch_size=4"),

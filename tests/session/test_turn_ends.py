@@ -62,6 +62,7 @@ def test_a_fractional_weight_scales_the_loss_and_gradient_of_its_tokens(tmp_path
     messages[1]["loss_weight"] = 0.25
     data = write(tmp_path / "a.jsonl", [{"messages": messages}])
     job = [f"policy.model_name={folder}", f"data.train.data_path={data}", f"data.validation.data_path={data}"]
+    job += ["data.allow_validation_overlap=true"]
     local.run("sft", [*job, f"logger.log_dir={tmp_path / 'run'}", *layout], two_ranks)
     before, step = jobs.read_lines(tmp_path / "run/metrics.jsonl")
 

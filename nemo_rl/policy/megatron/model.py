@@ -167,7 +167,7 @@ class MegatronModel:
             self.settings,
             layer_specs(hf, self.settings, self.layers[number], self._kernels, in_layers),
             vocab_size=-(-hf.vocab_size // parallel.tensor) * parallel.tensor,
-            max_sequence_length=config.max_total_sequence_length,
+            max_sequence_length=config.planned_length,
             pre_process=number == 0,
             post_process=number == len(self.layers) - 1,
             share_embeddings_and_output_weights=source.tied,
