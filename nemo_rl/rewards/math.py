@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
+from nemo_rl.data.gold_answers import accepted_answers
 from nemo_rl.rewards.grading.expressions import has_words, sides
 from nemo_rl.rewards.grading.final_answer import (
-    final_expressions,
+    FinalAnswer,
+    final_answer,
     final_phrase,
     gold_answer,
     passages,
     up_to_complete_answer,
 )
+from nemo_rl.rewards.grading.labels import labels_agree
 from nemo_rl.rewards.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
 from nemo_rl.rewards.grading.symbolic import equivalent
 from nemo_rl.rewards.reasoning import reply
@@ -28,6 +31,7 @@ _SIGNIFICANT_DIGITS = 5
 # The parser of formulas is slow, so it gets none that is longer or deeper than the gold answer by more than this.
 _SPARE_LENGTH = 60
 _SPARE_DEPTH = 3
+_CUT_OFF = "no final answer: the completion was cut off before it marked one"
 
 
 @dataclass(frozen=True)
@@ -35,58 +39,93 @@ class Grade:
     correct: bool
     extracted: str  # the response's final answer; empty if it commits to none
     expected: str
+    verdict: str
 
 
-def is_correct(response: str, answer: str) -> bool:
-    """Whether the final answer of `response` equals `answer`.
+def is_correct(response: str, answer: str | Sequence[str]) -> bool:
+    """Whether the final answer of `response` equals `answer`. Any thread may call this.
 
     Reasoning is left out. The final answer is then the last `\\boxed{}` or `<answer>`, else what follows the last
     marker (`####`, `A:`, `Answer:`, `answer is`), else the last expression. It is wrong if it is denied, hedged,
-    scaled, one of several, or a sum or product left unevaluated. `answer` is found in the same way, so it may be a
-    worked solution. Any thread may call this.
+    scaled, one of several, a sum or product left unevaluated, or in another unit than `answer`.
+
+    Args:
+        response: The model's completion.
+        answer: The gold answer. It is found in the same way, so it may be a worked solution. It may also be a list of
+            accepted answers, or the JSON text of one, such as `["1/2", "half"]`. The text `[1, 2]` is an interval or
+            a vector. Nothing equals a list that cannot be decoded.
     """
     return grade(response, answer).correct
 
 
-def grade(response: str, answer: str) -> Grade:
-    (phrase, gold), written = gold_answer(passages(reply(str(answer)))), passages(reply(response))
-    if not gold or _WORDS.fullmatch(phrase):
-        return Grade(phrase == (said := final_phrase(written)) and bool(phrase), said, phrase)
-    if has_words(phrase) and phrase == final_phrase(written):
-        return Grade(True, phrase, phrase)
-    given = final_expressions(written)
-    return Grade(bool(given) and _equal(gold, given), ", ".join(given), ", ".join(gold))
+def grade(response: str, answer: str | Sequence[str], is_cut_off: bool = False) -> Grade:
+    """The grade against the first accepted answer that the response equals, or else against the first of them.
+
+    The last number of a response that a length limit has cut off may be half of one, or a step of the working. So
+    such a response is correct only with an answer that is marked and complete.
+    """
+    try:
+        accepted = accepted_answers(answer)
+    except ValueError as error:
+        return Grade(False, "", str(answer), f"the gold answer {error}")
+    grades = []
+    for gold in accepted:
+        graded = _grade(response, gold)
+        if is_cut_off and graded.extracted != _grade(up_to_complete_answer(reply(response)), gold).extracted:
+            graded = Grade(False, "", graded.expected, _CUT_OFF)
+        if graded.correct:
+            return graded
+        grades.append(graded)
+    return replace(grades[0], expected=" or ".join(graded.expected for graded in grades))
 
 
 def math_reward(
     responses: Sequence[str], answer: str, log_extra: Callable[[str, list[Any]], None], cut_off: Sequence[bool] = ()
 ) -> list[bool]:
-    """Grade each response, and log what was compared.
-
-    `cut_off` says which responses a length limit has ended. Their last number may be half of one, or a step of the
-    working, so they are correct only with an answer that is marked and complete.
-    """
-    grades, verdicts = [], []
-    for response, is_cut_off in zip(responses, cut_off or [False] * len(responses), strict=True):
-        graded = grade(response, answer)
-        verdict = _verdict(graded, response)
-        if is_cut_off and graded.extracted != grade(up_to_complete_answer(reply(response)), answer).extracted:
-            graded = Grade(False, "", graded.expected)
-            verdict = "no final answer: the completion was cut off before it marked one"
-        grades.append(graded)
-        verdicts.append(verdict)
+    """Grade each response, and log what was compared. `cut_off` says which responses a length limit has ended."""
+    grades = [
+        grade(response, answer, is_cut_off)
+        for response, is_cut_off in zip(responses, cut_off or [False] * len(responses), strict=True)
+    ]
     log_extra("extracted_answer", [graded.extracted or None for graded in grades])
     log_extra("expected_answer", [graded.expected for graded in grades])
-    log_extra("verdict", verdicts)
+    log_extra("verdict", [graded.verdict for graded in grades])
     return [graded.correct for graded in grades]
 
 
-def _verdict(graded: Grade, response: str) -> str:
-    if graded.extracted:
-        return "equal" if graded.correct else "not equal"
+def _grade(response: str, answer: str) -> Grade:
+    phrase, gold = gold_answer(passages(reply(answer)))
+    written = passages(reply(response))
+    is_in_words = not gold.expressions or _WORDS.fullmatch(phrase)
+    if is_in_words or (has_words(phrase) and phrase == final_phrase(written)):
+        extracted, expected = final_phrase(written), phrase
+        correct = bool(phrase) and extracted == phrase
+    else:
+        given = final_answer(written)
+        extracted, expected = ", ".join(given.expressions), ", ".join(gold.expressions)
+        correct = bool(given.expressions) and _equal(gold.expressions, given.expressions)
+        if correct and not _words_agree(gold, given):
+            return Grade(False, extracted, expected, "not equal: the words beside the number differ")
+    return Grade(correct, extracted, expected, _verdict(correct, extracted, response))
+
+
+def _verdict(correct: bool, extracted: str, response: str) -> str:
+    if extracted:
+        return "equal" if correct else "not equal"
     if reply(response).strip():
         return "no final answer: it is missing, denied, hedged or contradicted"
     return "no reply: it is empty, or its reasoning is never closed"
+
+
+def _words_agree(gold: FinalAnswer, given: FinalAnswer) -> bool:
+    """Whether each given value has the words that the gold answer has beside that value."""
+    for value, label in given.labels:
+        # A value in another form, such as a rounded one, may stand for any of the gold answer's.
+        expected = [gold_label for gold_value, gold_label in gold.labels if gold_value == value]
+        expected = expected or [gold_label for _, gold_label in gold.labels]
+        if not any(labels_agree(gold_label, label) for gold_label in expected):
+            return False
+    return True
 
 
 def _equal(golds: list[str], givens: list[str]) -> bool:

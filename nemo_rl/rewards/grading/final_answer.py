@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from nemo_rl.rewards.grading import qualifiers
 from nemo_rl.rewards.grading.expressions import Span, expressions, sides
+from nemo_rl.rewards.grading.labels import Label, label_of
 from nemo_rl.rewards.grading.notation import CLOSE, OPEN, SCALE, is_decimal, number, undress
 
 _MARKER = re.compile(
@@ -18,6 +20,7 @@ _LAST_BOX = re.compile(r".*(\\(?:boxed|fbox|framebox)\s*\{(?!\s*\})|<answer>(?!\
 _LAST_MARKER = re.compile(r".*(####\s{0,9}[^\sA-Za-z#]|\bA:|[aA](?:nswer|NSWER)(?: is\b| IS\b|\**:))", re.DOTALL)
 _BOX = re.compile(f"{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}")
 _BOXES = re.compile(rf"(?<!\S)(?:\w = )?[^\s⟦]*+⟦(?:[^⟦⟧]*+⟧[^⟦.\n]*+\s*⟦+)*[^⟧]*+⟧\S*(?: {SCALE})?")
+_BOX_WITH_UNIT = re.compile(r"⟦[\d.,/ -]+⟧(?: [\w/^{}]+){1,2}\.?")
 _SENTENCE_END = re.compile(r"\n|[.?](?:\s|\Z)|\Z")
 _WHOLE_SENTENCES = re.compile(r".*(?:\n|\.\s|(?<!\d)\.\Z)", re.DOTALL)  # a last "3." could go on as "3.5"
 _PHRASE = re.compile(r"\s*(.*?)(?=\n|\.\s+[A-Z]|,?\s(?:because|since|which)\s|\Z)")
@@ -25,6 +28,12 @@ _QUESTION = re.compile(r"(?i)\W*or (?:is|was) it\b[^.?\n]*\?")
 _LONGEST_LIST = 100
 _MOST_MARKERS = 10
 _REACH = 3000  # how many characters are read on each side of the answer, which bounds the work
+
+
+@dataclass(frozen=True)
+class FinalAnswer:
+    expressions: list[str] = field(default_factory=list)  # several if it is a list; none if it is qualified or missing
+    labels: list[tuple[object, Label]] = field(default_factory=list)  # each stated value, with the words beside it
 
 
 def passages(reply: str) -> list[str]:
@@ -36,20 +45,28 @@ def passages(reply: str) -> list[str]:
     return [qualifiers.clarified(undress(part)) for part in parts]
 
 
-def gold_answer(parts: list[str]) -> tuple[str, list[str]]:
+def gold_answer(parts: list[str]) -> tuple[str, FinalAnswer]:
     """A gold answer's phrase and expressions. It is trusted: prose around its boxes and hedges count for nothing."""
-    own = _BOXES.findall(parts[0])[-1:] or parts
-    return final_phrase(own), final_expressions(own) or final_expressions([qualifiers.DOUBT.sub("", t) for t in own])
+    if not _BOX_WITH_UNIT.fullmatch(parts[0]):
+        parts = _BOXES.findall(parts[0])[-1:] or parts
+    answer = final_answer(parts)
+    if not answer.expressions:
+        answer = final_answer([qualifiers.DOUBT.sub("", part) for part in parts])
+    return final_phrase(parts), answer
 
 
-def final_expressions(parts: Sequence[str]) -> list[str]:
-    """The expression that is the final answer; several if it is a list; none if it is qualified or missing."""
+def final_answer(parts: Sequence[str]) -> FinalAnswer:
+    """The final answer, for a question that is answered with numbers or formulas."""
     for text in parts:
         spans = _spans(text)
         index, marked = _locate(text, spans)
-        if marked or (index is not None and text is parts[-1]):
-            return [] if index is None else _committed(text, spans, index)
-    return []
+        if index is not None and (marked or text is parts[-1]):
+            listed = _committed(text, spans, index)
+            labels = [(_value(span), label_of(text, span)) for span in listed]
+            return FinalAnswer(_statements(text, spans[index], listed), labels)
+        if marked:
+            break
+    return FinalAnswer()
 
 
 def final_phrase(parts: Sequence[str]) -> str:
@@ -61,7 +78,7 @@ def final_phrase(parts: Sequence[str]) -> str:
     if not spans:
         return _bare(text)
     index = len(spans) - 1 - _is_contrast(text, spans, len(spans) - 1)
-    answer = _committed(text, spans, index)
+    answer = _statements(text, spans[index], _committed(text, spans, index))
     return answer[0] if len(answer) == 1 and not qualifiers.reconsiders(text[spans[index].end :], answer[0]) else ""
 
 
@@ -131,7 +148,7 @@ def _locate(text: str, spans: list[Span]) -> tuple[int | None, bool]:
     return (last(numeric or within(0, len(text))) if spans else None), False
 
 
-def _committed(text: str, spans: list[Span], index: int) -> list[str]:
+def _committed(text: str, spans: list[Span], index: int) -> list[Span]:
     """The expression at `index` and those listed with it, unless the prose around them qualifies any."""
     first = last = index
     while first > 0 and last - first < _LONGEST_LIST and _listed(text, spans, first):
@@ -148,10 +165,13 @@ def _committed(text: str, spans: list[Span], index: int) -> list[str]:
     is_rivalled = not wonders and (qualifiers.offers_alternative(after) or _is_contested(text, spans, last))
     if is_rivalled or any(qualifiers.qualified_after(_before(text, spans, item + 1)) for item in {index, last}):
         return []
-    answer: dict[object, str] = {}
-    for span in [spans[index], *spans[first : last + 1]]:
-        answer.setdefault(_value(span), _stated(text, span))
-    return list(answer.values()) if len(answer) == 1 else [_stated(text, span) for span in spans[first : last + 1]]
+    return spans[first : last + 1]
+
+
+def _statements(text: str, chosen: Span, listed: list[Span]) -> list[str]:
+    """What each of the `listed` expressions states. If all have one value, `chosen` stands for them."""
+    repeats = len(set(map(_value, listed))) == 1
+    return [_stated(text, span) for span in ([chosen] if repeats else listed)]
 
 
 def _listed(text: str, spans: list[Span], index: int) -> bool:

@@ -25,9 +25,12 @@ _SYMBOLS = str.maketrans({
     "\u2212": "-", "\u2013": "-", "—": " - ", "\u2019": "'", "\u00d7": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ",
     "÷": r"\div ", "±": r"\pm ", "∓": r"\mp ", "≠": r"\neq ", "≤": r"\leq ", "≥": r"\geq ", "≈": r"\approx ",
     "√": r"\sqrt ", "∛": r"\sqrt[3] ", "π": r"\pi ", "∞": r"\infty ", "\u222a": r"\cup ", "¬": r"\neg ",
-    "‰": " thousandths", OPEN: "", CLOSE: "",
+    "\u066b": ".", "\u066c": ",", "℃": "°C", "℉": "°F", "‰": " thousandths", OPEN: "", CLOSE: "",
 })  # fmt: skip
 _LABEL = r"(?<!\S)(?:\(?(?:[a-hA-H]|[iv]{1,3})[.)]|(?i:option|choice|candidate) \w[.:)]) "
+_DEGREES = r"(?:\^ ?\\circ|\^ ?\{ ?\\circ ?\}|°|\\degree)"
+# The full-width forms of ASCII, and the digits of other scripts. A full-width comma in prose stays punctuation.
+_WIDE = re.compile(r"[\uff01-\uff0b\uff0d-\uff5e]|(?<=[\uff10-\uff19])\uff0c(?=[\uff10-\uff19])|(?![0-9])\d")
 # Applied in this order.
 _REWRITES = [
     (re.compile(pattern, re.MULTILINE), replacement)
@@ -46,7 +49,9 @@ _REWRITES = [
         (r"\{,\}", ","),
         (r"(?<=[\d)])( ?)\*\*\1(?=[\d(])", "^"),
         (r"\\!|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
-        (r"(?:\^ ?\\circ|\^ ?\{ ?\\circ ?\}|°|\\degree)(?: {0,3}[CF]\b)?", ""),
+        (rf"{_DEGREES} {{0,3}}C\b", " degrees Celsius"),
+        (rf"{_DEGREES} {{0,3}}F\b", " degrees Fahrenheit"),
+        (_DEGREES, ""),
         (r"\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}|\\(?:text)?color\{\w+\}", " "),
         (r"</?(?:b|i|u|p|em|strong|br|answer)>|\*\*|__|[`\"“”~]|\\?[$€£¥₹]", " "),
         (r"(?<!\\)\\(?:[,;: ()\[\]]|(?:q?quad|displaystyle|checkmark|blacksquare|qed|bf|rm|[Ll]arge)(?![a-z]))", " "),
@@ -81,6 +86,7 @@ _LONGEST_NUMBER = 1000
 
 def undress(text: str) -> str:
     """The text without fonts, spacing, currency signs and math delimiters, and with its symbols in LaTeX."""
+    text = _WIDE.sub(_as_ascii, text)
     text = re.sub(r"[⁰¹²³⁴-⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub(r"[¼-¾⅐-⅞]", _vulgar_fraction, text)
     text = re.sub(r"[^\S\n]+", " ", re.sub(r"[\u200b-\u200f\u2060\ufeff]", "", text)).translate(_SYMBOLS)
@@ -115,6 +121,10 @@ def number(expression: str) -> Fraction | None:
 
 def is_decimal(expression: str) -> bool:
     return re.fullmatch(rf"-?{DECIMAL}", expression) is not None
+
+
+def _as_ascii(match: re.Match[str]) -> str:
+    return str(int(match[0])) if match[0].isdecimal() else unicodedata.normalize("NFKC", match[0])
 
 
 def _vulgar_fraction(match: re.Match[str]) -> str:

@@ -165,6 +165,11 @@ def is_filler(prose: str) -> bool:
     return re.fullmatch(rf"(?: (?:{_FILLER}|[^\w ])(?!\S))*+", _words(prose)) is not None
 
 
+def is_function_word(word: str) -> bool:
+    """Whether the word only links others, and so is no unit or name."""
+    return re.fullmatch(rf"{_LINKS}| (?:{_SUBORDINATE})", _words(word)) is not None
+
+
 def contrasts(between: str) -> bool:
     """Whether the second of two values is named only to be ruled out: "68 apples, not 70"."""
     return bool(re.fullmatch(rf"{_UNIT}(?: (?:[,;(-]|and))* (?:{_CONTRAST})", _words(between)))

@@ -1,0 +1,142 @@
+"""A row's gold answer: decoding the answers that it accepts, and refusing one that the math reward would misread.
+
+A gold answer is always kept as text. Several accepted answers are a JSON list of strings.
+"""
+
+import ast
+import json
+import re
+import unicodedata
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from nemo_rl.data.rows import Row, as_text, is_blank
+from nemo_rl.data.shapes import ANSWER_COLUMNS
+from nemo_rl.errors import UserError
+
+# It opens with a quoted string or a key, so it is no interval, vector or set: [1, 2] and {1, 2} are mathematics.
+_ENCODED = re.compile(r"""[\[{][\[{\s]*["'].*[\]}]|"[^"]*"|\[\s*(?:null|None|NaN|nan)?\s*\]|\{\s*\}""", re.DOTALL)
+# What spreadsheets, pandas, R and databases write where they have no value.
+_NO_VALUE = re.compile(r"(?i:-?nan|n/a|null|<na>|err:\d+)|NA|NaT|None|\\N|#[^\W\d][\w/.]*[!?]|#[A-Z]/[A-Z]|[-?#.]+")
+_BROKEN_LATEX = re.compile(r"[\a\b\f\v\t\r][a-z]|\\\\[a-z]{3}")
+_DECIMAL_COMMA = re.compile(r"(?P<before>[^\d(\[{]{0,5})(?P<whole>\d+(?:[. ]\d{3})*),(?P<places>\d+)(?P<after>\D*)")
+_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
+_OTHER_GROUPING = re.compile(r"\D{0,5}(?:\d+(?:\.\d+){2,}|\d+(?:['\u2019_]\d{3})+(?:\.\d+)?|\d\d?(?:,\d\d)+,\d{3})\D*")
+_SPREADSHEET_DATE = re.compile(r"\d\d?-[A-Z][a-z]{2}")
+
+_NUMBERS_IN_BRACKETS = re.compile(r"\[[-\d.\s]+(?:,[-\d.\s]+)+\]")
+_AS_ONE = 'with an answer like [1, 2], which is read as one interval or vector; ["1", "2"] would accept either number'
+_AS_SEVERAL = "with several accepted answers, any one of which earns the reward"
+
+
+def gold_text(value: Any) -> str | None:
+    """A column's value as a gold answer. None if it is blank, or is neither text nor a list of answers."""
+    if isinstance(value, list | dict):
+        with suppress(ValueError):
+            return _joined(accepted_answers(value))
+    return None if is_blank(value) else as_text(value)
+
+
+def accepted_answers(gold: Any) -> list[str]:
+    """The answers that earn the reward, any one of which is enough.
+
+    Args:
+        gold: Text, a number, a list of answers, or an object with one key such as `target`. A list or an object may
+            be written as JSON, or as Python prints it.
+
+    Raises:
+        ValueError: It is none of these. The message says what to write.
+    """
+    if isinstance(gold, str) and _ENCODED.fullmatch(gold.strip()):
+        return accepted_answers(_decoded(gold.strip()))
+    if isinstance(gold, dict):
+        return accepted_answers(_only_answer(gold))
+    if not isinstance(gold, list | tuple):
+        if is_blank(gold) or (text := as_text(gold)) is None:
+            raise ValueError("has no value. Fill or remove the row")
+        return [text]
+    if not gold:
+        raise ValueError("is an empty list. Fill or remove the row")
+    if len(gold) > 1 and any(isinstance(item, list | tuple | dict) for item in gold):
+        raise ValueError('is a list of lists or objects. Write each accepted answer as one string, as in ["(1, 2)"]')
+    return list(dict.fromkeys(answer for item in gold for answer in accepted_answers(item)))
+
+
+def one_answer(gold: str) -> str:
+    """Text that a right completion could be: the first accepted answer, or else the gold answer as it is."""
+    with suppress(ValueError):
+        return accepted_answers(gold)[0]
+    return gold
+
+
+def checked_gold(gold: str, row: Row) -> tuple[str, list[str]]:
+    """The gold answer as the math reward should read it, and notes for the data's summary.
+
+    Raises:
+        UserError: The reward would misread the answer.
+    """
+    try:
+        answers = [reading for answer in accepted_answers(gold) for reading in _readings(answer, row.delimiter)]
+    except ValueError as error:
+        raise UserError(f"{row.origin}: the answer {gold!r:.80} {error}.") from None
+    if len(answers) > 1:
+        return _joined(answers), [_AS_SEVERAL]
+    return answers[0], [_AS_ONE] if _NUMBERS_IN_BRACKETS.fullmatch(answers[0].strip()) else []
+
+
+def _joined(answers: list[str]) -> str:
+    return answers[0] if len(answers) == 1 else json.dumps(answers, ensure_ascii=False)
+
+
+def _decoded(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_float=str)  # so that no digit is lost
+    if text.startswith('"'):  # only quotation marks
+        return text[1:-1]
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of an unknown escape
+        value = ast.literal_eval(text)
+        # Python would join the strings of ['1' '2'], which is how NumPy prints an array.
+        if isinstance(value, list | dict) and repr(value).replace(" ", "") == text.replace(" ", ""):
+            return value
+    raise ValueError('looks like a list or an object, but is not valid JSON. Write it like ["\\\\sqrt{2}", "1.414"]')
+
+
+def _only_answer(fields: dict[Any, Any]) -> Any:
+    """The content of a message, or the value of an object's only key."""
+    if "content" in fields:
+        return fields["content"]
+    filled = {key: value for key, value in fields.items() if value is not None}
+    if len(filled) != 1 or str(*filled).lower().removesuffix("s") not in ANSWER_COLUMNS:
+        raise ValueError(
+            'is an object with other keys than one answer. Write it like {"target": ["1/2", "half"]}, '
+            "or set env.reward to a function that reads it"
+        )
+    return next(iter(filled.values()))
+
+
+def _readings(answer: str, delimiter: str) -> list[str]:
+    """What the answer can mean. `delimiter` is that of the table that it comes from, if any."""
+    text = unicodedata.normalize("NFKC", answer).strip()
+    if "\n" in text:  # a worked solution
+        return [answer]
+    if _NO_VALUE.fullmatch(text):
+        raise ValueError(f"marks a missing value. Fill or remove the row, or write \\text{{{text}}} if it is meant")
+    if _BROKEN_LATEX.search(answer) and "\\begin" not in text:
+        raise ValueError("has LaTeX with a backslash too few or too many. In JSON, write each backslash twice")
+    if _OTHER_GROUPING.fullmatch(text):
+        raise ValueError("would be read as several numbers. Write one number like 1234.5, or a list like 1, 2, 3")
+    if delimiter and _SPREADSHEET_DATE.fullmatch(text):
+        raise ValueError("is what a spreadsheet makes of a fraction such as 3/4. Format the column as text")
+    number = _DECIMAL_COMMA.fullmatch(text)
+    if not number or (_THOUSANDS.fullmatch(text) and delimiter != ";"):
+        return [answer]
+    decimal = f"{number['before']}{re.sub('[. ]', '', number['whole'])}.{number['places']}{number['after']}"
+    if delimiter:
+        raise ValueError(
+            f"may have a decimal comma. Write {decimal} for a decimal, a whole number without commas, "
+            "and a list with a space after each comma"
+        )
+    # Published data sets write two roots as 1,3. No question is answered by both that list and 1.3.
+    return [answer, decimal]
