@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,19 +11,20 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
-from transformers import AutoTokenizer
 
 from nemo_rl.base.streams import say
+from nemo_rl.checkpoint.export_files import ExportFiles
 from nemo_rl.checkpoint.folder import MODEL_FILES, find_checkpoint
 from nemo_rl.checkpoint.shards import write_shards
+from nemo_rl.checkpoint.source_files import write_files
 from nemo_rl.checkpoint.trained_model import TrainedModel
-from nemo_rl.data.processor import TEMPLATE_FILE, processor_files
+from nemo_rl.data.processor import TEMPLATE_FILE, model_file, processor_files
 from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.reward_head import scoring_pad_id
-from nemo_rl.nn.towers import has_towers, renamer
+from nemo_rl.nn.towers import renamer
 
 
 def export(
@@ -39,8 +39,8 @@ def export(
     checkpoint.check_whole()
     lora = LoRAConfig(**checkpoint.record.config["policy"]["lora"])
     config = pretrained.load_config(str(checkpoint.path / MODEL_FILES))
-    if not lora.enabled and (adapter or (base_model and not has_towers(config))):
-        raise UserError(f"{checkpoint.path} was trained without LoRA, so --adapter and --base-model do not apply.")
+    if adapter and not lora.enabled:
+        raise UserError(f"{checkpoint.path} was trained without LoRA, so it has no adapter. Leave out --adapter.")
     if (scores := checkpoint.record.algorithm == "rm") and adapter:
         raise UserError(
             f"{checkpoint.path} has a scalar head besides its adapter. Export it merged, without --adapter."
@@ -50,24 +50,24 @@ def export(
 
     trained, precision = TrainedModel(checkpoint, config, lora, base_model), getattr(torch, dtype)
     model_files, keys = checkpoint.path / MODEL_FILES, checkpoint.record.config["policy"]["tokenizer"]
+    files = ExportFiles(checkpoint, config, trained.source)
+    processor = processor_files(str(model_files))
+    if trained.has_the_starting_towers:  # a checkpoint of release 9a27119 has no processor files
+        processor |= processor_files(trained.source)
+    if keys.get("chat_template") or keys.get("name"):  # a processor would prefer this file to the run's template
+        processor.pop(TEMPLATE_FILE, None)
     with _new_folder(target, out) as folder:
-        generates = not (adapter or scores)
-        skipped = ["config.json"] if generates else ["config.json", GENERATION_CONFIG]
-        shutil.copytree(model_files, folder, ignore=shutil.ignore_patterns(*skipped))
-        # Earlier releases kept no processor files in a checkpoint, so they come from the starting model.
-        for file, content in processor_files(trained.source).items() if trained.has_the_starting_towers else ():
-            (folder / file).write_bytes(content)
-        if keys.get("chat_template") or keys.get("name"):  # a processor would prefer this file to the run's template
-            (folder / TEMPLATE_FILE).unlink(missing_ok=True)
+        folder.mkdir()
+        files.write_tokenizer(folder)
+        write_files(processor, folder)
         if adapter:
             _write_adapter(trained.adapter(precision), folder)
         else:
-            pad_id = scoring_pad_id(AutoTokenizer.from_pretrained(model_files), config) if scores else None
-            lazy = trained.reward_model(pad_id) if scores else trained.language_model()
-            write_shards(lazy, folder, precision, shard_bytes)
-            _write_config(lazy.model, folder, precision)
-            if generates:
-                _list_turn_ends(folder, lazy.model.config, keys)
+            lazy = trained.reward_model(scoring_pad_id(files.tokenizer, config)) if scores else trained.language_model()
+            write_shards(lazy, trained.unloaded_tensors(precision), folder, precision, shard_bytes)
+            files.write_config(folder, lazy.model, precision, has_unloaded_tensors=trained.has_starting_model)
+            if not scores:
+                _write_generation_config(folder, model_files, files.tokenizer, lazy.model.config, keys)
     say(f"Exported {'the adapter of ' * adapter}{checkpoint.path} to {out}.")
 
 
@@ -81,14 +81,6 @@ def _new_folder(target: Path, name: str) -> Iterator[Path]:
             Path(scratch, "export").rename(target)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {name} ({first_line(error)}).") from error
-
-
-def _write_config(model: Any, folder: Path, dtype: torch.dtype) -> None:
-    config = model.config
-    config.architectures = [type(model).__name__]
-    for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
-        part.dtype = dtype
-    config.save_pretrained(folder)
 
 
 def _write_adapter(wrapped: Any, folder: Path) -> None:
@@ -112,10 +104,14 @@ def _write_adapter(wrapped: Any, folder: Path) -> None:
         settings.save_pretrained(folder)
 
 
-def _list_turn_ends(folder: Path, model_config: Any, tokenizer_keys: dict[str, Any]) -> None:
-    """So that whoever serves the model stops where it was taught to."""
-    tokenizer, file = AutoTokenizer.from_pretrained(folder), folder / GENERATION_CONFIG
-    settings = generation_settings(file.read_bytes() if file.exists() else None, model_config)
+def _write_generation_config(
+    folder: Path, model_files: Path, tokenizer: Any, model_config: Any, tokenizer_keys: dict[str, Any]
+) -> None:
+    """The starting model's, with the ids that end a turn, so that a server stops the model where it was taught to."""
+    content = model_file(str(model_files), GENERATION_CONFIG)
+    settings = generation_settings(content, model_config)
     ends = end_ids(TurnEnds.of(tokenizer, tokenizer_keys.get("chat_template_kwargs", {})), tokenizer, settings)
     if settings.get("eos_token_id") not in (ends, *(ends if len(ends) == 1 else ())):
-        file.write_text(json.dumps(settings | {"eos_token_id": ends}, indent=2))
+        content = json.dumps(settings | {"eos_token_id": ends}, indent=2).encode()
+    if content:
+        (folder / GENERATION_CONFIG).write_bytes(content)

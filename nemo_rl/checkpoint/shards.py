@@ -1,7 +1,7 @@
 """Writing a model's weights as transformers stores them, with one tensor in memory at a time."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -12,11 +12,13 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl.checkpoint.trained_model import LazyModel
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.weight_files import buckets, write_file
+from nemo_rl.nn.weight_files import StoredTensor, buckets, write_file
 
 
-def write_shards(lazy: LazyModel, folder: Path, dtype: torch.dtype, limit: int) -> None:
-    """A shard has at most `limit` bytes, or one tensor."""
+def write_shards(
+    lazy: LazyModel, copied: Mapping[str, StoredTensor], folder: Path, dtype: torch.dtype, limit: int
+) -> None:
+    """Write the model's tensors, and then the `copied` ones. A shard has at most `limit` bytes, or one tensor."""
     model, tensors = lazy.model, pretrained.named_weights(lazy.model, remove_duplicate=False)
     # A tied tensor is read under its first name, and stored under the one that transformers ties the others to.
     first = {own: name for name, own in pretrained.named_weights(model).items()}
@@ -41,8 +43,14 @@ def write_shards(lazy: LazyModel, folder: Path, dtype: torch.dtype, limit: int) 
     groups: dict[str, list[str]] = {}  # the tensors that the files join in one
     for name in names:
         groups.setdefault(next(as_stored([name], unread))[0], []).append(name)
-    shards = list(buckets(chain.from_iterable(as_stored(own, unread) for own in groups.values()), limit))
-    values = map(itemgetter(1), chain.from_iterable(as_stored(own, lazy.read) for own in groups.values()))
+    shapes = dict(chain.from_iterable(as_stored(group, unread) for group in groups.values()))
+    copied = {name: stored for name, stored in copied.items() if name not in shapes}  # a reward model's head is trained
+    shapes |= {name: torch.empty(stored.shape, dtype=stored.dtype, device="meta") for name, stored in copied.items()}
+    shards = list(buckets(shapes.items(), limit))
+    values = chain(
+        map(itemgetter(1), chain.from_iterable(as_stored(group, lazy.read) for group in groups.values())),
+        (stored.whole() for stored in copied.values()),
+    )
     files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
     for file, listing in zip(files if files[1:] else ["model.safetensors"], shards, strict=True):
         write_file(folder / file, listing, islice(values, len(listing)), {"format": "pt"})

@@ -1,4 +1,4 @@
-"""The model of a checkpoint, with what its starting model has to supply: a base for an adapter, or towers."""
+"""The model of a checkpoint, with what its starting model has to supply: a base, towers or unloaded tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,12 +12,14 @@ from transformers.pytorch_utils import Conv1D
 
 from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.folder import STATE, Checkpoint
+from nemo_rl.checkpoint.unloaded import plain_tensors
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import FACTORS, merged, target_layers, with_adapter
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights
+from nemo_rl.nn.weight_files import StoredTensor
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.stored.parts import MODEL
 from nemo_rl.policy.stored.reader import StoredState
@@ -40,14 +42,18 @@ class TrainedModel:
         self.source, self._base = base or checkpoint.record.starting_model, None
         if lora.enabled:
             self._base = self._open_base("The checkpoint holds only an adapter")
-        elif has_towers(config):
-            try:
-                self._base = self._open_base("The towers are not trained")
-            except UserError as error:
-                if base:
-                    raise
-                if pretrained.leaves_towers_out(config):
-                    warn(f"Exporting the language model alone. {error}")
+            return
+        try:
+            self._base = self._open_base("The checkpoint holds only what was trained")
+        except UserError as error:
+            if base:
+                raise
+            if pretrained.leaves_towers_out(config):
+                warn(f"Exporting the language model alone. {error}")
+
+    @property
+    def has_starting_model(self) -> bool:
+        return self._base is not None
 
     @property
     def has_the_starting_towers(self) -> bool:
@@ -55,7 +61,8 @@ class TrainedModel:
 
     def language_model(self) -> LazyModel:
         """With any adapter merged into it. A checkpoint lacks the towers, or has them only as it computed."""
-        if (base := self._base) is None:
+        base = self._base
+        if base is None or not (self._lora.enabled or has_towers(self._config)):
             return LazyModel(self._as_saved(), self._stored)
         rename = renamer(self._trained, base.model)
         stored = {rename(name): name for name in self._names - tower_weights(self._trained)}
@@ -69,6 +76,10 @@ class TrainedModel:
             return merged(base.whole(name).float(), down, up, self._lora.scale)
 
         return LazyModel(base.model, read)
+
+    def unloaded_tensors(self, dtype: torch.dtype) -> dict[str, StoredTensor]:
+        """The starting model's tensors that training did not load. `dtype` is for any that are quantised."""
+        return plain_tensors(self.source, self._base.unloaded, dtype) if self._base else {}
 
     def reward_model(self, pad_id: int | None) -> LazyModel:
         lazy = self.language_model()

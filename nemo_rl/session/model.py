@@ -8,6 +8,7 @@ from typing import Self
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.base.streams import warn
+from nemo_rl.checkpoint import source_files
 from nemo_rl.config import Job
 from nemo_rl.data.processor import model_file, processor_files
 from nemo_rl.data.tokenizer import Encoder, load_tokenizer
@@ -29,6 +30,7 @@ class Model:
     encoder: Encoder
     generation_config: bytes | None  # the file, which an export passes on
     processor_files: Mapping[str, bytes]  # likewise
+    original_files: Mapping[str, bytes]  # the config and the tokenizer as they were published, for the same purpose
 
     @classmethod
     def open(cls, job: Job) -> Self:
@@ -42,7 +44,8 @@ class Model:
             target_layers(pretrained.skeleton(config), policy.lora, warn)
         encoder = Encoder(load_tokenizer(policy.tokenizer, name), policy.tokenizer.chat_template_kwargs)
         processor = processor_files(name) if has_towers(config) else {}
-        return cls(name, config, encoder, model_file(name, GENERATION_CONFIG), processor)
+        originals = source_files.tokenizer_files(policy.tokenizer.name or name) | source_files.config_files(name)
+        return cls(name, config, encoder, model_file(name, GENERATION_CONFIG), processor, originals)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -66,8 +69,8 @@ class Model:
             raise OSError(str(error)) from error
         if self.generation_config:
             (folder / GENERATION_CONFIG).write_bytes(self.generation_config)
-        for file, content in self.processor_files.items():
-            (folder / file).write_bytes(content)
+        source_files.write_files(self.processor_files, folder)
+        source_files.write_files(self.original_files, folder / source_files.SOURCE_FILES)
 
     def trained_weights(self, lora: LoRAConfig) -> int:
         model = pretrained.skeleton(self.config)

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.cli import main
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from tests.support import jobs, local, oracle, tiny
+from tests.support import jobs, local, oracle, quantised, tiny
 from tests.support.ranks import streamed_weights
 from tests.support.training import TOLERANCE, config
 
@@ -123,3 +124,137 @@ def test_mistakes_are_one_line_and_overwrite_nothing(train, model_folder, tmp_pa
     assert main(["grpo", f"policy.model_name={tmp_path / 'run'}"]) == 1
     causes = ["No checkpoint at", "without LoRA", "not an empty folder", "nemo-rl export"]
     assert all(cause in line for cause, line in zip(causes, capsys.readouterr().err.splitlines(), strict=True))
+
+
+def read_json(file):
+    return json.loads(Path(file).read_text())
+
+
+def edit_json(file, drop=(), **changes):
+    Path(file).write_text(json.dumps({k: v for k, v in read_json(file).items() if k not in drop} | changes))
+
+
+@pytest.fixture
+def published(model_folder, tmp_path):
+    """A model with its files as transformers 4 wrote them."""
+    folder = shutil.copytree(model_folder(), tmp_path / "model")
+    old = {"rope_theta": 100_000, "rope_scaling": None, "torch_dtype": "bfloat16", "transformers_version": "4.42.3"}
+    edit_json(folder / "config.json", ["rope_parameters", "dtype"], **old)
+    old = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tiny.TEMPLATE}
+    edit_json(folder / "tokenizer_config.json", ["backend"], **old)
+    (folder / "chat_template.jinja").unlink()
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    return folder
+
+
+def small_files(folder):
+    """The config as its values, and each other file but the weights as its bytes."""
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".safetensors"}
+    return files | {"config.json": read_json(folder / "config.json")}
+
+
+@pytest.mark.parametrize("adapter", [[], [LORA]], ids=["full", "lora"])
+def test_an_export_keeps_the_starting_models_files_and_changes_only_the_dtype(train, published, tmp_path, adapter):
+    expected = small_files(published)
+    expected["config.json"]["torch_dtype"] = "float32"
+    train(published, *adapter)
+    if not adapter:
+        shutil.rmtree(published)
+    assert small_files(export(tmp_path)) == expected
+
+
+def test_a_template_that_the_user_set_is_where_every_version_of_transformers_looks(train, published, tmp_path):
+    (tmp_path / "mine.jinja").write_text(template := tiny.TEMPLATE.replace(":", "="))
+    train(published, f"policy.tokenizer.chat_template={tmp_path / 'mine.jinja'}")
+    out, original = export(tmp_path), read_json(published / "tokenizer_config.json")
+    assert read_json(out / "tokenizer_config.json") == original | {"chat_template": template}
+    assert (out / "chat_template.jinja").read_text() == AutoTokenizer.from_pretrained(out).chat_template == template
+
+
+def test_a_tokenizer_that_the_user_set_is_exported_with_its_own_files(train, published, model_folder, tmp_path):
+    train(model_folder(), f"policy.tokenizer.name={published}")
+    files, expected = small_files(export(tmp_path)), small_files(published)
+    assert files == expected | {"config.json": read_json(f"{model_folder()}/config.json")}
+
+
+def test_a_reward_model_differs_from_its_starting_model_in_its_head_and_padding(published, tmp_path):
+    edit_json(published / "config.json", pad_token_id=tiny.EOS)
+    overrides = [f"policy.model_name={published}", f"logger.log_dir={tmp_path / 'run'}"]
+    local.run("rm", [*overrides, "rm={max_num_steps:1,val_period:0}", "policy.train_global_batch_size=2"])
+    head = {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+    changes = head | {"label2id": {"LABEL_0": 0}, "pad_token_id": 0, "torch_dtype": "float32"}
+    assert read_json(export(tmp_path) / "config.json") == read_json(published / "config.json") | changes
+
+
+def test_code_that_the_config_names_is_exported_with_it_or_no_longer_named(train, published, tmp_path):
+    edit_json(published / "config.json", auto_map={"AutoModel": "modeling_mine.Mine"})
+    edit_json(published / "tokenizer_config.json", auto_map={"AutoTokenizer": ["tokenization_gone.Gone", None]})
+    (published / "modeling_mine.py").write_text("raise SystemExit('a run must not import this')")
+    train(published)
+    out = export(tmp_path)
+    assert "auto_map" in read_json(out / "config.json") and (out / "modeling_mine.py").exists()
+    assert "auto_map" not in read_json(out / "tokenizer_config.json")
+
+
+def test_a_checkpoint_without_the_original_files_takes_them_from_a_starting_model_that_is_unchanged(
+    train, published, tmp_path, monkeypatch, capsys
+):
+    with monkeypatch.context() as earlier_release:
+        for function in ("config_files", "tokenizer_files"):
+            earlier_release.setattr(f"nemo_rl.checkpoint.source_files.{function}", lambda _: {})
+        train(published)
+    moved = published.rename(tmp_path / "moved")
+    expected = small_files(moved)
+    expected["config.json"]["torch_dtype"] = "float32"
+    assert small_files(export(tmp_path, "--base-model", str(moved))) == expected
+    assert "transformers 4" not in "".join(capsys.readouterr())
+
+    edit_json(moved / "config.json", rope_theta=5)
+    edit_json(moved / "tokenizer_config.json", pad_token="<unk>")
+    for options in ([], ["--base-model", str(moved)]):
+        shutil.rmtree(tmp_path / "out")
+        out = export(tmp_path, *options)
+        assert oracle.load(out).config.rope_parameters["rope_theta"] == 100_000
+        assert AutoTokenizer.from_pretrained(out).pad_token == "<pad>"
+        assert "".join(capsys.readouterr()).count("transformers 4 may misread") == 2
+
+
+def with_prediction_layer(source, folder):
+    """As in DeepSeek-V3, it follows the last layer. Returns its tensors."""
+    file = shutil.copytree(source, folder) / "model.safetensors"
+    weights = load_file(file)
+    extra = {name.replace(".1.", ".2.", 1): 2 * weights[name] for name in weights if name.startswith("model.layers.1.")}
+    extra["mtp.fc.weight"] = torch.randn(4, 4).bfloat16()
+    save_file(weights | extra, file, {"format": "pt"})
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    return extra
+
+
+@pytest.mark.parametrize("adapter", [[], [LORA]], ids=["full", "lora"])
+def test_tensors_that_training_does_not_load_are_copied(train, model_folder, tmp_path, adapter):
+    extra = with_prediction_layer(model_folder("deepseek_v3"), tmp_path / "model")
+    train(tmp_path / "model", *adapter)
+    out = export(tmp_path, "--max-shard-size", "50KB")
+    places = read_json(out / "model.safetensors.index.json")["weight_map"]
+    assert places.keys() == load_file(tmp_path / "model/model.safetensors").keys()
+    torch.testing.assert_close({name: load_file(out / places[name])[name] for name in extra}, extra, rtol=0, atol=0)
+
+
+def test_without_the_starting_model_the_config_declares_no_layers_that_the_export_lacks(
+    train, model_folder, tmp_path, capsys
+):
+    with_prediction_layer(model_folder(), tmp_path / "model")
+    train(tmp_path / "model")
+    shutil.rmtree(tmp_path / "model")
+    assert read_json(export(tmp_path) / "config.json")["num_nextn_predict_layers"] == 0
+    assert "--base-model" in "".join(capsys.readouterr())
+
+
+def test_unloaded_tensors_of_a_quantised_model_become_plain_too(train, model_folder, tmp_path):
+    extra = with_prediction_layer(model_folder(), tmp_path / "model")
+    fp8, plain = quantised.save_pair(tmp_path / "model", tmp_path, "fp8")
+    train(fp8)
+    out, expected = export(tmp_path), load_file(f"{plain}/model.safetensors")
+    weights = load_file(out / "model.safetensors")
+    assert weights.keys() == expected.keys() and "quantization_config" not in read_json(out / "config.json")
+    assert all(torch.equal(weights[name], expected[name]) for name in extra)
