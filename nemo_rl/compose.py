@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_rl.base.config_limits import MAX_DEPTH, check_aliases, check_interpolations
+from nemo_rl.base.secrets import with_secrets
 from nemo_rl.base.section import as_yaml, dotted
 from nemo_rl.config import ALGORITHMS, Job, keys, validate
 from nemo_rl.errors import UserError, first_line
@@ -37,6 +39,7 @@ _NEMO_RL_KEYS = {
     *("policy.dtensor_cfg.enabled", "policy.make_sequence_length_divisible_by", "policy.logprob_batch_size"),
     *("policy.offload_optimizer_for_logprob", "logger.monitor_gpus", "logger.mlflow_enabled", "data.num_workers"),
 }
+_MAX_VALUES = 20_000  # in a dict, whose parts may be shared as those of a YAML file with aliases are
 _NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
@@ -61,8 +64,9 @@ def compose[J: Job](
         composed = hydra.compose(kind.algorithm, arguments)
         for key, value in fixed.items():
             OmegaConf.update(composed, key, value, merge=False, force_add=True)
+        check_interpolations(OmegaConf.to_container(composed))
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    return validate(kind, values)
+    return validate(kind, with_secrets(values))
 
 
 def recipes(kind: type[Job]) -> list[str]:
@@ -139,6 +143,7 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConf
         raise UserError(f"{config} is a folder. Give a YAML file; for a run's model, see nemo-rl export.")
     with _as_user_error(f"Cannot read {name}"):
         text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([nested(config)])
+        check_aliases(text, name)
         tree = yaml.compose(text, _TextKeeper)
         values = OmegaConf.load(io.StringIO(yaml.serialize(tree) if tree else ""))
     if not isinstance(values, DictConfig):
@@ -166,15 +171,18 @@ def _is_nemo_rls(values: Any) -> bool:
 
 def nested(config: Mapping[str, Any]) -> dict[str, Any]:
     """Plain values in sections, from a dict that may have dotted keys, paths, tuples or NumPy's numbers."""
+    counter = count()
 
-    def plain(value: Any) -> Any:
+    def plain(value: Any, path: tuple[Any, ...] = ()) -> Any:
+        if len(path) > MAX_DEPTH or next(counter) > _MAX_VALUES:
+            raise UserError(f"The config's {path[0]} contains itself, or is far too large. Pass rows as data=.")
         if callable(value):
             raise UserError(f"The config holds {value!r:.80}. Pass a reward as reward=, and a callback as on_step=.")
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, Mapping):
-            return {key: plain(own) for key, own in value.items()}
+            return {key: plain(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, Sequence) and not isinstance(value, str):
-            return list(map(plain, value))
+            return [plain(item, (*path, index)) for index, item in enumerate(value)]
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     nested: dict[str, Any] = {}

@@ -103,18 +103,17 @@ def held_out(entry: Entry) -> Fate:
 
 
 def of_training(entry: Entry, key: str, value: Any) -> Fate:
-    """One setting serves all data here, so it is the training set's."""
-    if entry.value != _setting(entry.recipe, "data.train", entry.name):
-        return dropped("data.train's applies to all data")
+    """One setting serves all data here, so the training set and the validation set must agree on it."""
+    sections = ["data.train", *(["data.validation"] if entry.recipe.get("data.validation") else [])]
+    settings = [_setting(entry.recipe, section, entry.name) or None for section in sections]
+    if (entry.value or None) not in settings:
+        return dropped("a default that each data set overrules")
+    if settings[0] != settings[-1]:
+        return refused("one value serves all data here, and data.train and data.validation differ. Give both the same")
     return translated({key: value}) if value else dropped(OFF)
 
 
 def column(entry: Entry) -> Fate:
-    if entry.key.startswith("data.validation") and entry.value not in (
-        None,
-        _setting(entry.recipe, "data.train", entry.name),
-    ):
-        return refused("one name serves all data here, and data.train has another")
     return of_training(entry, f"data.{entry.name}", entry.value)
 
 
@@ -152,7 +151,7 @@ def chat_template(entry: Entry) -> Fate:
 def special_token(entry: Entry) -> Fate:
     template = entry.recipe.get("policy.tokenizer", {}).get("chat_template", "default")
     if str(template).lower() == "default" or entry.recipe.get("policy.generation"):
-        return dropped("the model's template has its own special tokens")
+        return translated({}, "the model's template is taken as it is, with its own special tokens")
     return translated({}, "with policy.tokenizer.chat_template")
 
 

@@ -2,7 +2,8 @@
 
 from fnmatch import fnmatchcase
 
-from nemo_rl.importer import datasets, optimizer, special
+from nemo_rl.importer import checkpoints, datasets, optimizer, special
+from nemo_rl.importer.recipe import Recipe
 from nemo_rl.importer.verdicts import (
     AS_HERE,
     OFF,
@@ -20,12 +21,17 @@ from nemo_rl.importer.verdicts import (
     unknown,
 )  # fmt: skip
 
-_VALIDATION, _LOGGING = drop("how validation is done"), drop("how results are logged and stored")
+_LOGGING = drop("how results are logged and stored")
 _SPEED, _ROUNDING = drop(SPEED), drop("rounding only")
 
 
 def _part_of(key: str) -> KeyRule:
     return lambda _: translated({}, f"with {key}")
+
+
+def _differs(how: str) -> KeyRule:
+    """For a key of what always works in another way here. docs/migrating.md lists these."""
+    return lambda _: translated({}, how)
 
 
 def _lacks(what: str) -> KeyRule:
@@ -37,11 +43,13 @@ type Lines = list[tuple[str, KeyRule]]
 
 _LOOP: Lines = [
     ("max_num_steps max_num_epochs", special.limit),
-    ("val_period", lambda entry: to(entry.key, lambda steps: max(0, steps or 0))(entry)),
-    ("max_val_samples", lambda entry: to(entry.key, lambda count: count or None)(entry)),
+    ("val_period", checkpoints.val_period),
+    ("max_val_samples val_batches", checkpoints.val_size),
     ("max_rollout_turns", only(1, lacking="a turn after the first, without tools or an environment of ours,")),
     ("seed val_at_start val_at_end num_prompts_per_step num_generations_per_prompt", carry),
-    ("val_*", _VALIDATION),
+    ("val_*batch_size", _SPEED),
+    ("val_start_at", only(-1, 0, lacking="a delay of validation")),
+    ("val_num_generations_per_prompt", only(1, lacking="validating on several samples (nemo-rl eval does)")),
 ]
 _LORA: Lines = [
     ("enabled dim alpha", to("policy.lora.{}")),
@@ -63,7 +71,7 @@ _SOURCE: Lines = [
     ("processor", only("math_hf_data_processor", "sft_processor", lacking="this processor")),
     ("tool_key", only("tools", lacking="another name for the column of tools")),
     ("extract_answer", _part_of("its data set")),
-    ("seed", drop("which rows are held out follows from the data alone")),
+    ("seed", _differs("which rows are held out follows from the data alone")),
 ]
 TABLE: dict[str, Lines] = {
     "grpo": [
@@ -78,9 +86,9 @@ TABLE: dict[str, Lines] = {
         ("reward_scaling.*", _part_of("grpo.reward_scaling.enabled")),
         ("adv_estimator.name", only("grpo", lacking="this estimator")),
         ("adv_estimator.normalize_rewards", same_as("grpo.normalize_rewards", "a value apart from grpo's")),
-        ("adv_estimator.use_leave_one_out_baseline", _part_of("grpo.use_leave_one_out_baseline")),
+        ("adv_estimator.use_leave_one_out_baseline", special.estimator_leave_one_out),
         ("adv_estimator.minus_baseline", drop("for another estimator")),
-        ("async_grpo.max_generation_failures", drop("cluster.max_restarts decides about lost workers")),
+        ("async_grpo.max_generation_failures", _differs("cluster.max_restarts decides about lost workers")),
         ("skip_reference_policy_logprobs_calculation calculate_advantages_on_gpu", _SPEED),
     ],
     "sft": [*_LOOP, ("only_unmask_final", carry)],
@@ -94,6 +102,7 @@ TABLE: dict[str, Lines] = {
         ("reference_policy_kl_type kl_*_clamp_value use_on_policy_kl_approximation", special.of_kl),
         ("force_on_policy_ratio", special.on_policy),
         ("positive_example_nll_weight", _lacks("a likelihood term")),
+        ("zero_outside_topk", special.outside_top_k),
         ("mixed_kl_weight", lambda entry: carry(entry) if entry.beside("kl_type") == "mixed" else dropped(OFF)),
     ],
     "policy.dtensor_cfg.lora_cfg": _LORA,
@@ -134,8 +143,10 @@ TABLE: dict[str, Lines] = {
         ("fp8_cfg.enabled", to("policy.fp8")),
         ("moe_router_load_balancing_type moe_router_bias_update_rate moe_aux_loss_coeff", special.for_experts),
         ("mtp_num_layers mtp_loss_scaling_factor", _lacks("multi-token prediction")),
+        ("model_overrides.*", only(lacking="changing the model's config (edit a copy of the model)")),
         ("fp8_cfg.* *_dtype defer_fp32_logits", _ROUNDING),
-        ("*fusion* *fused* *overlap* *offload* cuda_graph_* recompute_* env_vars* checkpoint.* converter_type", _SPEED),
+        ("*fusion* *fused* *overlap* *offload* cuda_graph_* recompute_* env_vars* converter_type", _SPEED),
+        ("checkpoint.async_* checkpoint.ckpt_* checkpoint.fully_parallel_*", _SPEED),
         ("distributed_data_parallel_config.* empty_unused_memory_level force_reconvert_from_hf use_gloo_*", _SPEED),
         ("expert_tensor_parallel_size *pipeline_model_parallel_* attention_backend mtp_*", _SPEED),
         ("moe_*dispatcher* moe_enable_deepep moe_hybridep_* moe_grouped_gemm moe_per_layer_logging", _SPEED),
@@ -158,7 +169,7 @@ TABLE: dict[str, Lines] = {
         ("colocated.resources.*", lambda e: dropped(OFF) if e.recipe.get(_COLOCATED, True) else carry(e)),
         ("vllm_kwargs.speculative_config.* vllm_kwargs.compilation_config.* vllm_kwargs.*parallel*", _SPEED),
         ("vllm_kwargs.*", carry),
-        ("val_*", _VALIDATION),
+        ("val_temperature val_top_p val_top_k", checkpoints.val_sampling),
         ("mcore_generation_config.* sglang_* trtllm_*", drop("for another engine than vLLM")),
         ("port_range_* refit_* real_quant_export_cpu_offload use_async_rollouts", _SPEED),
     ],
@@ -187,23 +198,29 @@ TABLE: dict[str, Lines] = {
         ("sequence_packing.* dynamic_batching.* *_batch_size logprob_chunk_size make_sequence_length_*", _SPEED),
         ("offload_* refit_* tokenizer.use_fastokens activation_checkpointing_enabled", _SPEED),
     ],
-    "data.validation": [("repeat max_samples", _VALIDATION), *_SOURCE],
+    "data.validation": [
+        ("repeat", _differs("validation is greedy here, so each row is scored once")),
+        ("max_samples", checkpoints.val_size),
+        *_SOURCE,
+    ],
     "data.train": _SOURCE,
     "data.default": _SOURCE,
     "data": [
         ("shuffle", carry),
         ("max_input_seq_length", special.input_length),
         ("add_bos add_eos", datasets.special_token),
-        ("add_generation_prompt", drop("the template decides where an answer begins")),
+        ("add_generation_prompt", _differs("an answer's targets begin after the template's opening of the turn")),
         ("train validation", _lacks("a list of data sets (join them into one folder of files)")),
         ("num_workers", _SPEED),
     ],
-    "env": [("*.num_workers", _SPEED), ("math.math_verify_impl", drop("our own grader reads the answers"))],
+    "env": [("*.num_workers", _SPEED), ("math.math_verify_impl", _differs("our own grader reads the answers"))],
     "checkpointing": [
         ("enabled checkpoint_dir keep_top_k save_period", carry),
-        ("metric_name higher_is_better", special.ranking),
-        ("checkpoint_must_save_by", special.deadline),
-        ("model_save_format save_consolidated save_optimizer is_async ft_*", _LOGGING),
+        ("metric_name higher_is_better", checkpoints.ranking),
+        ("checkpoint_must_save_by", checkpoints.deadline),
+        ("ft_keep_latest_k", checkpoints.keep_latest),
+        ("ft_save_period", checkpoints.recovery_period),
+        ("model_save_format save_consolidated save_optimizer is_async", _LOGGING),
     ],
     "logger": [
         ("wandb_enabled tensorboard_enabled wandb.project wandb.name wandb.entity wandb.group wandb.tags", carry),
@@ -216,6 +233,8 @@ TABLE: dict[str, Lines] = {
 _COLOCATED = "policy.generation.colocated.enabled"
 # These count even beside `enabled: false`.
 _READ_WHEN_OFF = "policy.generation.colocated.* checkpointing.enabled"
+# These are off unless they say otherwise.
+_OFF_BY_DEFAULT = "*.megatron_cfg *.lora_cfg *.peft"
 # The policy's keys that a teacher has too, and those that say how a model trains or samples.
 _OF_TEACHER = (
     "model_name precision train_micro_batch_size hf_config_overrides.* megatron_cfg.enabled "
@@ -227,7 +246,7 @@ _OF_TRAINING = "generation.* *optimizer* *scheduler* *.lora_cfg.* *.peft.* *.moe
 def fate(entry: Entry) -> Fate:
     recipe, parts = entry.recipe, entry.key.split(".")
     sections = [".".join(parts[:count]) for count in range(1, len(parts))]
-    if any(recipe.get(f"{own}.enabled") is False for own in sections) and not _matches(entry.key, _READ_WHEN_OFF):
+    if any(_is_off(recipe, section) for section in sections) and not _matches(entry.key, _READ_WHEN_OFF):
         return dropped("in a section that is off")
     on_megatron = recipe.get(f"{parts[0]}.megatron_cfg.enabled")
     if on_megatron and parts[1:2] in (["optimizer"], ["scheduler"], ["dtensor_cfg"], ["max_grad_norm"]):
@@ -235,10 +254,14 @@ def fate(entry: Entry) -> Fate:
     if parts[0] != "teacher":
         return _rule(entry.key)(entry)
     key = entry.key.removeprefix("teacher.")
-    own = None if _matches(key, _OF_TRAINING) else _rule(f"policy.{key}")(entry)
-    if own and (own.kind == "refused" or _matches(key, _OF_TEACHER)):
-        return own
+    as_policy = None if _matches(key, _OF_TRAINING) else _rule(f"policy.{key}")(entry)
+    if as_policy and (as_policy.kind == "refused" or _matches(key, _OF_TEACHER)):
+        return as_policy
     return dropped("for training, sampling, speed or rounding, and not for a teacher")
+
+
+def _is_off(recipe: Recipe, section: str) -> bool:
+    return not recipe.get(f"{section}.enabled", not _matches(section, _OFF_BY_DEFAULT))
 
 
 def _rule(key: str) -> KeyRule:

@@ -1,8 +1,9 @@
 """Rules whose result depends on other keys of the recipe."""
 
+import re
 from math import gcd
 
-from nemo_rl.config import ALGORITHMS
+from nemo_rl.checkpoint.source_files import CONFIG, config_files
 from nemo_rl.importer.verdicts import AS_HERE, OFF, SPEED, Entry, Fate, carry, dropped, only, refused, to, translated
 
 _LENGTH = "policy.max_total_sequence_length"
@@ -81,9 +82,19 @@ def for_experts(entry: Entry) -> Fate:
         return dropped(OFF)
     if is_loss and weight and kind == "seq_aux_loss":
         return translated({"policy.megatron_cfg.moe_aux_loss_coeff": weight})
-    if (is_loss and weight) or entry.beside("expert_model_parallel_size", 1) > 1:
-        return refused("experts are balanced here only by moe_router_load_balancing_type=seq_aux_loss, with a weight")
-    return dropped("only for a model with experts, and the recipe splits none")
+    if entry.beside("expert_model_parallel_size", 1) == 1 and _is_known_dense(entry.recipe.get("policy.model_name")):
+        return dropped("only for a model with experts")
+    neutral = "none" if entry.name == "moe_router_load_balancing_type" else 0
+    return refused(
+        "experts are balanced here only by moe_router_load_balancing_type=seq_aux_loss, with a weight. "
+        f"If the model has no experts, set it to {neutral}"
+    )
+
+
+def _is_known_dense(model_name: str) -> bool:
+    """Whether the model's config is on this machine, and says nothing of experts."""
+    content = config_files(model_name).get(CONFIG)
+    return content is not None and not re.search(rb"expert|moe", content)
 
 
 def lora_targets(entry: Entry) -> Fate:
@@ -102,6 +113,18 @@ def leave_one_out(entry: Entry) -> Fate:
     if not (entry.value and entry.beside("normalize_rewards", True)):
         return carry(entry)
     return translated({entry.key: True, "grpo.use_leave_one_out_std": True})
+
+
+def estimator_leave_one_out(entry: Entry) -> Fate:
+    if entry.recipe.get("grpo.use_leave_one_out_baseline") is None:
+        return refused("set grpo.use_leave_one_out_baseline to the same value") if entry.value else dropped(OFF)
+    return translated({}, "with grpo.use_leave_one_out_baseline")
+
+
+def outside_top_k(entry: Entry) -> Fate:
+    if entry.value:
+        return refused("taking the teacher's probability outside its top k as zero is not offered")
+    return translated({}, "the probability outside the top k is one more bucket here, and is not normalised away")
 
 
 def batch_multiplier(entry: Entry) -> Fate:
@@ -140,22 +163,6 @@ def on_policy(entry: Entry) -> Fate:
 def bound(entry: Entry) -> Fate:
     is_used = entry.beside("use_importance_sampling_correction") and entry.beside("truncated_importance_sampling_ratio")
     return carry(entry) if is_used else dropped(OFF)
-
-
-def ranking(entry: Entry) -> Fate:
-    part, _, name = str(entry.beside("metric_name")).partition(":")
-    known = ALGORITHMS[entry.recipe.algorithm].ranking_metrics
-    names = f"{part.replace('val', 'validation')}/{name}", f"validation/{name.rpartition('_')[2]}" * (part == "val")
-    if not (ours := next((own for own in names if own in known), None)):
-        return dropped("checkpoints are ranked by the default metric")
-    return translated({entry.key: ours}) if entry.name == "metric_name" else carry(entry)
-
-
-def deadline(entry: Entry) -> Fate:
-    if not (entry.value and entry.beside("enabled", True)):
-        return dropped(OFF)
-    days, hours, minutes, seconds = map(int, entry.value.split(":"))
-    return translated({"checkpointing.stop_after_minutes": (days * 24 + hours) * 60 + minutes + seconds / 60})
 
 
 def math_reward(entry: Entry) -> Fate:

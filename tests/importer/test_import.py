@@ -1,9 +1,12 @@
 """`nemo-rl import`, on small recipes in NeMo RL's keys."""
 
+import re
+
 import pytest
 import torch
 import yaml
 
+from nemo_rl.base.section import dotted
 from nemo_rl.cli import main
 from nemo_rl.compose import compose
 from nemo_rl.config import ALGORITHMS, GRPOJob
@@ -75,7 +78,8 @@ def test_a_chain_of_files_becomes_the_same_job(imported, encoding):
     assert (job.rows_per_step, job.grpo.num_generations_per_prompt, policy.train_global_batch_size) == (2, 4, 4)
     assert (policy.optimizer.kwargs, policy.max_grad_norm) == ({"lr": 3e-6, "betas": [0.8, 0.9]}, 0.5)
     loss = {"reference_policy_kl_penalty": 0.02, "kl_output_clamp_value": 10, "ratio_clip_c": 3}
-    assert job.loss_fn.model_dump(exclude_defaults=True) == loss
+    correction = {"use_importance_sampling_correction"}
+    assert job.loss_fn.model_dump(exclude_defaults=True, exclude=correction) == loss
     assert (job.grpo.use_leave_one_out_std, job.grpo.val_period, job.grpo.max_num_steps) == (True, 0, None)
     assert (job.data.train.dataset_name, job.data.prompt_template) == (
         "agentica-org/DeepScaleR-Preview-Dataset",
@@ -157,6 +161,13 @@ def test_a_schedule_gives_the_rates_of_torchs(imported, name, settings):
         "policy.generation.vllm_cfg.quantization=awq",
         "teacher.quant_cfg=NVFP4",
         "data.default.system_prompt_file=missing.txt",
+        "checkpointing.ft_keep_latest_k=3",
+        "checkpointing.ft_save_period=1",
+        "checkpointing.ft_never_heard_of=1",
+        "grpo.val_start_at=50",
+        "grpo.val_num_generations_per_prompt=8",
+        "grpo.val_never_heard_of=8",
+        "policy.generation.val_temperature=0.6",
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(imported, override):
@@ -279,3 +290,135 @@ def test_a_recipe_given_to_config_points_to_the_command(tmp_path, text):
     (tmp_path / "theirs.yaml").write_text(text)
     with pytest.raises(UserError, match=r"nemo-rl import .*theirs\.yaml --out"):
         compose(GRPOJob, [], str(tmp_path / "theirs.yaml"))
+
+
+MEGATRON = "policy.megatron_cfg."
+SFT = "defaults: ../common.yaml\nsft: {seed: 1}\ncheckpointing: {metric_name: 'val:val_loss'}\n"
+
+
+def written(tmp_path):
+    return dict(dotted(yaml.safe_load((tmp_path / "out.yaml").read_text())))
+
+
+@pytest.mark.parametrize("balancing", ["moe_router_load_balancing_type=aux_loss", "moe_router_bias_update_rate=0.001"])
+def test_balancing_of_experts_is_dropped_only_for_a_model_that_is_known_to_have_none(imported, model_folder, balancing):
+    keys = MEGATRON + "enabled=true", MEGATRON + "expert_model_parallel_size=1", MEGATRON + balancing
+    for model in (model_folder("qwen3_moe"), "some/model"):
+        assert f"{balancing}: " in imported(GRPO, *keys, f"policy.model_name={model}")
+    assert "only for a model with experts" in imported(GRPO, *keys, f"policy.model_name={model_folder()}")[1]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["data.validation.system_prompt_file=prompts/ask.txt"],
+        ["data.train.system_prompt_file=prompts/ask.txt"],
+        ["data.default.system_prompt_file=prompts/ask.txt", "data.train.system_prompt_file=null"],
+        ["data.validation.prompt_file=null"],
+        ["data.default.system_key=persona", "data.train.system_key=role"],
+    ],
+)
+def test_a_validation_set_with_another_prompt_than_the_training_set_is_refused(imported, overrides):
+    assert f"\n  {overrides[0].replace('null', 'None')}: " in imported(
+        GRPO, "data.validation.dataset_name=AIME2024", *overrides
+    )
+
+
+def test_one_system_prompt_for_both_sets_is_carried_over(imported):
+    both = [f"data.{section}.system_prompt_file=prompts/ask.txt" for section in ("train", "validation")]
+    assert imported(GRPO, "data.validation.dataset_name=AIME2024", *both)[0].data.system_prompt == "solve {}\n"
+
+
+@pytest.mark.parametrize("metric", ["val:pass_k", "val:format_accuracy", "val:validation-default_sft_loss", "null"])
+def test_checkpoints_are_never_ranked_by_another_metric_than_the_recipes(imported, metric):
+    text, chosen = "defaults: ../common.yaml\ndpo: {seed: 1}", f"checkpointing.metric_name={metric}"
+    assert "\n  checkpointing.metric_name=" in imported(text, chosen, "checkpointing.keep_top_k=3", algorithm="dpo")
+    assert "\n  checkpointing.metric_name=" in imported(text, chosen, algorithm="dpo")
+    assert imported(text, chosen, "checkpointing.keep_top_k=null", algorithm="dpo")[0].checkpointing.keep_top_k is None
+
+
+def test_keeping_one_checkpoint_without_a_metric_keeps_the_latest(imported):
+    job, _ = imported(GRPO, "checkpointing={metric_name: null, keep_top_k: 1, ft_keep_latest_k: 1}")
+    assert job.checkpointing.keep_top_k == 0
+
+
+def test_when_and_on_how_many_rows_a_recipe_validates_is_carried_over(imported):
+    def loop(*overrides):
+        return imported(SFT, *overrides, algorithm="sft")[0].sft
+
+    assert loop("sft.val_batches=3", "sft.val_global_batch_size=5").max_val_samples == 15
+    assert loop("sft.val_batches=-1").max_val_samples is None
+    assert loop("sft.max_val_samples=9", "data.validation={dataset_name: squad, max_samples: 7}").max_val_samples == 7
+    only_at_end = loop("sft={val_period: 0, val_at_start: false, val_at_end: true}")
+    assert [step for step in range(21) if only_at_end.validates_at(step, 20)] == [20]
+
+
+def test_what_a_recipe_leaves_unsaid_is_written_where_our_default_differs(imported, tmp_path):
+    imported(GRPO)
+    expected = {"policy.scheduler.name": "constant", "loss_fn.use_importance_sampling_correction": False}
+    assert written(tmp_path).items() >= (expected | {"data.overlong": "truncate"}).items()
+    imported(SFT, algorithm="sft")
+    assert written(tmp_path)["data.overlong"] == "drop"
+
+
+@pytest.mark.parametrize(
+    ("value", "is_on"),
+    [
+        *(("0", False), ("'false'", False), ("'False'", False), ("'0'", False), ("'off'", False), ("null", False)),
+        *(("${oc.env:SWITCH}", False), ("${oc.env:UNSET_SWITCH,false}", False), ("1", True), ("'TRUE'", True)),
+    ],
+)
+def test_every_spelling_of_a_switch_gives_the_same_job(imported, monkeypatch, value, is_on):
+    monkeypatch.setenv("SWITCH", "false")
+    switches = [MEGATRON + "enabled", "grpo.use_leave_one_out_baseline", "grpo.reward_scaling.enabled"]
+    others = "grpo.reward_scaling.target_max=2", "policy.generation.vllm_kwargs.extra=7"
+    switches = switches[::2] if value == "null" else switches
+    job, _ = imported(GRPO, *others, *(f"{key}={value}" for key in switches))
+    assert job == imported(GRPO, *others, *(f"{key}={is_on}" for key in switches))[0]
+    assert job.policy.optimizer.kwargs["lr"] == (4e-6 if is_on else 3e-6)
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused_and_one_that_is_missing_is_off(imported, tmp_path):
+    assert "policy.megatron_cfg.enabled is a switch" in imported(GRPO, MEGATRON + "enabled=maybe")
+    (tmp_path / "common.yaml").write_text(COMMON.replace("    enabled: false\n", ""))
+    assert imported(GRPO)[0].policy.optimizer.kwargs["lr"] == 3e-6
+
+
+def test_an_environment_variable_stays_an_interpolation_and_its_value_is_never_shown(imported, tmp_path, monkeypatch):
+    for name, value in {"WHO": "hunter2", "RATE": "2e-5", "STEPS": "7", "PIN": "90210"}.items():
+        monkeypatch.setenv(name, value)
+    overrides = [
+        "policy.model_name=${oc.env:WHO}/model",
+        "data.train={dataset_name: ResponseDataset, data_path: 'https://${oc.env:WHO}@host/rows.jsonl'}",
+        "logger.wandb={project: '${oc.env:PIN}', tags: ['${oc.env:WHO}'], group: '${oc.env:UNSET_GROUP,a b}'}",
+        "policy.optimizer.kwargs.lr=${oc.env:RATE}",
+        "grpo.max_num_steps=${oc.decode:${oc.env:STEPS}}",
+        "policy.dtensor_cfg.env_vars.TOKEN=${oc.env:UNSET_TOKEN}",
+    ]
+    _, printed = imported(GRPO, *overrides)
+    refusal = imported(GRPO, *overrides, "loss_fn.new=${oc.env:WHO}", "loss_fn.newer=${oc.env:PIN}")
+    assert "loss_fn.new=${oc.env:WHO}: " in refusal
+    imported(GRPO, *overrides)
+    assert not re.search("hunter2|90210", printed + refusal + (tmp_path / "out.yaml").read_text())
+
+    for name, value in {"WHO": "other", "RATE": "1e-3", "STEPS": "9", "PIN": "1"}.items():
+        monkeypatch.setenv(name, value)
+    job = compose(GRPOJob, [], str(tmp_path / "out.yaml"))
+    wandb = job.logger.wandb
+    assert (wandb.name, wandb.project, list(wandb.tags), wandb.group) == ("run-other/model", "1", ["other"], "a b")
+    assert (job.policy.optimizer.kwargs["lr"], job.grpo.max_num_steps) == (1e-3, 9)
+    assert job.data.train.data_path == "https://other@host/rows.jsonl"
+
+
+def test_arithmetic_on_a_variable_is_done_at_once_with_a_warning(imported, monkeypatch):
+    monkeypatch.setenv("LENGTH", "256")
+    job, printed = imported(GRPO, "policy.max_total_sequence_length=${oc.decode:${oc.env:LENGTH}}")
+    assert (job.policy.max_total_sequence_length, job.policy.sequence_packing.train_mb_tokens) == (256, 768)
+    assert "Environment variables give policy.max_total_sequence_length" in printed
+
+
+def test_a_secret_that_a_recipe_spells_out_is_neither_written_nor_printed(imported, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", secret := "s3cret" * 20)
+    job, printed = imported(GRPO, f"data.train={{dataset_name: ResponseDataset, data_path: /{secret}/rows.jsonl}}")
+    assert job.data.train.data_path == f"/{secret}/rows.jsonl"
+    assert "s3cret" not in printed + (tmp_path / "out.yaml").read_text()
