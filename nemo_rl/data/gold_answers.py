@@ -55,6 +55,8 @@ def accepted_answers(gold: Any) -> list[str]:
     if not isinstance(gold, list | tuple):
         if is_blank(gold) or (text := as_text(gold)) is None:
             raise ValueError("has no value. Fill or remove the row")
+        if _BROKEN_LATEX.search(text) and "\n" not in text.strip() and "\\begin" not in text:
+            raise ValueError("has LaTeX with a backslash too few or too many. In JSON, write each backslash twice")
         return [text]
     if not gold:
         raise ValueError("is an empty list. Fill or remove the row")
@@ -123,8 +125,6 @@ def _readings(answer: str, delimiter: str) -> list[str]:
         return [answer]
     if _NO_VALUE.fullmatch(text):
         raise ValueError(f"marks a missing value. Fill or remove the row, or write \\text{{{text}}} if it is meant")
-    if _BROKEN_LATEX.search(answer) and "\\begin" not in text:
-        raise ValueError("has LaTeX with a backslash too few or too many. In JSON, write each backslash twice")
     if _OTHER_GROUPING.fullmatch(text):
         raise ValueError("would be read as several numbers. Write one number like 1234.5, or a list like 1, 2, 3")
     if delimiter and _SPREADSHEET_DATE.fullmatch(text):

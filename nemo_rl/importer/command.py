@@ -135,6 +135,7 @@ def _implied(kind: type[Job]) -> dict[str, Any]:
     """What NeMo RL does where a recipe says nothing, and our default may differ."""
     return {
         f"{kind.algorithm}.max_num_steps": None,
+        "checkpointing.keep_top_k": None,
         "policy.scheduler.name": "constant",
         "loss_fn.use_importance_sampling_correction": False,
         # It gives a row that is too long no loss, and lets a completion have whatever room its prompt leaves.

@@ -46,6 +46,11 @@ def test_a_list_is_a_set_of_accepted_answers_however_it_is_encoded(tmp_path, gol
     assert [is_correct(response, encode(gold)) for response in RESPONSES] == expected
 
 
+@pytest.mark.parametrize("gold", ["\\\\frac{3}{4}", '["\\frac{3}{4}"]', '["\\\\frac{3}{4}", ]'])
+def test_nothing_equals_a_gold_answer_that_is_wrongly_escaped(gold):
+    assert not any(is_correct(response, gold) for response in RESPONSES)
+
+
 def test_the_ground_truth_of_a_verl_row_is_decoded_too(tmp_path):
     row = {"prompt": "q", "reward_model": {"ground_truth": json.dumps(["\\frac{3}{4}"]), "style": "rule"}}
     config = DataConfig(train={"data_path": write(tmp_path / "rows.jsonl", [row])})

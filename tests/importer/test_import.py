@@ -331,10 +331,11 @@ def test_one_system_prompt_for_both_sets_is_carried_over(imported):
 
 @pytest.mark.parametrize("metric", ["val:pass_k", "val:format_accuracy", "val:validation-default_sft_loss", "null"])
 def test_checkpoints_are_never_ranked_by_another_metric_than_the_recipes(imported, metric):
-    text, chosen = "defaults: ../common.yaml\ndpo: {seed: 1}", f"checkpointing.metric_name={metric}"
+    text = "defaults: ../common.yaml\ndpo: {seed: 1}\ndata: {train: {dataset_name: HelpSteer3}}"
+    chosen = f"checkpointing.metric_name={metric}"
     assert "\n  checkpointing.metric_name=" in imported(text, chosen, "checkpointing.keep_top_k=3", algorithm="dpo")
-    assert "\n  checkpointing.metric_name=" in imported(text, chosen, algorithm="dpo")
-    assert imported(text, chosen, "checkpointing.keep_top_k=null", algorithm="dpo")[0].checkpointing.keep_top_k is None
+    for keeping_all in (["checkpointing.keep_top_k=null"], []):
+        assert imported(text, chosen, *keeping_all, algorithm="dpo")[0].checkpointing.keep_top_k is None
 
 
 def test_keeping_one_checkpoint_without_a_metric_keeps_the_latest(imported):

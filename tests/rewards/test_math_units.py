@@ -18,7 +18,7 @@ from tests.rewards.test_math import MARKINGS, paid
         ("44 BC", "44 AD"), ("March 3", "May 3"), ("march 3", "may 3"), ("3 March", "May 3"), ("March 3rd", "May 3rd"),
         ("3rd of March", "May 3"), ("March 3, 2020", "May 3, 2020"), ("5 feet 3 inches", "3 feet 5 inches"),
         ("5°C", "5°F"), ("0.5 kg", "1/2 g"), ("5 million km", "5 million miles"), ("5 Äpfel", "5 Birnen"),
-        ("5米", "5厘米"),
+        ("5米", "5厘米"), ("5 Mb", "5 MB"), ("3 P.M.", "3 A.M."), ("5 red apples", "5 green apples"),
     ],
 )  # fmt: skip
 def test_the_words_beside_a_number_must_agree(one, other):
@@ -46,7 +46,8 @@ def test_a_wrong_unit_is_wrong_wherever_it_stands(response, answer):
         ("5 CM", "5cm"), ("5 centimeters", "5 cm"), ("5 feet", "5 ft"), ("5 kilometers per hour", "5 km/h"),
         ("3 p.m.", "3 PM"), ("5 cm²", "5 cm^2"), ("5 years old", "5 years"), ("5 apples in all", "5 apples left"),
         ("5 in total", "5 apples"), ("3 May", "May 3"), ("May 3rd", "May 3"), ("3rd of May", "May 3"),
-        ("5 degrees", "5°C"), ("5 degrees Celsius", "5°C"), ("$5", "5 dollars"),
+        ("5 degrees", "5°C"), ("5 degrees Celsius", "5°C"), ("$5", "5 dollars"), ("3 P.M.", "3 pm"),
+        ("5 min", "5 minutes"), ("5 hrs", "5 hours"), ("5 red apples", "5 apples"),
     ],
 )  # fmt: skip
 def test_the_same_words_in_another_form_or_none_at_all_are_right(one, other):

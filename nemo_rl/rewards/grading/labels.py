@@ -64,10 +64,19 @@ def _words_after(prose: str) -> tuple[str, ...]:
 
 def _same_clause(gold: tuple[str, ...], given: tuple[str, ...]) -> bool:
     """Whether they agree word for word, until one ends or turns into prose: "5 apples in all" for "5 apples left"."""
+    if _has_adjective(gold, given):
+        gold = gold[1:]
+    elif _has_adjective(given, gold):
+        given = given[1:]
     for gold_word, given_word in zip(gold, given, strict=False):
         if not _same_word(gold_word, given_word):
             return _begins_prose(gold_word, gold) or _begins_prose(given_word, given)
     return True
+
+
+def _has_adjective(clause: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    """Whether it has one more word before the other's noun. "Red apples" are apples, but "square feet" are no feet."""
+    return len(clause) > 1 and _same_word(clause[1], other[0]) and not _units(other[0])
 
 
 def _begins_prose(word: str, clause: tuple[str, ...]) -> bool:
@@ -84,10 +93,22 @@ def _first_content_word(clause: tuple[str, ...]) -> str:
 def _same_word(one: str, other: str) -> bool:
     """In any letter case, in the singular or the plural, and as a unit's name or symbol. "km/h" has two parts."""
     ones, others = re.split("[/^]", one), re.split("[/^]", other)
-    return len(ones) == len(others) and all(
-        _singulars(first) & _singulars(second) or _units(first) & _units(second)
-        for first, second in zip(ones, others, strict=True)
-    )
+    return len(ones) == len(others) and all(map(_same_part, ones, others))
+
+
+def _same_part(one: str, other: str) -> bool:
+    if len(one) == len(other) == 2 and not (one.islower() or other.islower()):  # Mb is not MB
+        return one == other
+    if _singulars(one) & _singulars(other) or _units(one) & _units(other):
+        return True
+    return _abbreviates(one, other) or _abbreviates(other, one)
+
+
+def _abbreviates(short: str, unit: str) -> bool:
+    """Whether it is the first three letters of a unit's name, or the first and the last: "min", "hrs"."""
+    name = unit.casefold().removesuffix("s")
+    fits = len(name) > 3 and short.casefold().removesuffix("s") in (name[:3], name[0] + name[-1])
+    return fits and bool(_units(unit)) and not _units(short)
 
 
 def _singulars(word: str) -> set[str]:

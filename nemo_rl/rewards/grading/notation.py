@@ -58,6 +58,7 @@ _REWRITES = [
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
         (r"(\d:\d\d) {0,3}(?i:(a)|p)\.?[mM]\b", lambda time: time[1] + ("a" if time[2] else "p")),  # not a unit
+        (r"(?<=\d) ?([AP])\.M\b\.?", r" \1M"),
         (r"\\%|(?i:\b(?:per ?cent|pct)\b)", "%"),
         (r"(?i:\b(?:negative|(?<=\bis )minus)) +(?=[\d\\⟦])", "-"),
         (r"(?<![\d.,{^])(?<![\w)}][-+*/])(?<![\w)}] [-+*/] )(\d[\d.,]*+) ?[kK]\b(?! ?[-+^=/]|\()", r"\1 thousand"),
