@@ -32,6 +32,7 @@ def check_aliases(text: str | bytes, name: str) -> None:
     opened, repeated = [_Collection(None, depth=0)], 0
     anchors: dict[str | None, _Collection] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
+        assert event.start_mark is not None
         where = f"{name}, line {event.start_mark.line + 1}"
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append(_Collection(event.anchor))

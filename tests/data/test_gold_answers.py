@@ -5,29 +5,47 @@ import json
 
 import pytest
 
-from nemo_rl.data.config import DataConfig
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob
 from nemo_rl.envs.math import is_correct
 from nemo_rl.errors import UserError
-from tests.data.test_problems import TOKENIZER, load_problems
+from nemo_rl.session import inputs
 from tests.support import jobs, local
 from tests.support.data import write
 
 RESPONSES = ["\\boxed{\\frac{3}{4}}", "\\boxed{9}", "I think that it is 7", "\\boxed{\\frac{3}{4}, 9}"]
 
 
-def load(tmp_path, gold, delimiter=None):
-    """The gold answer is in line 2, of a JSONL file or of a table with this delimiter."""
-    if delimiter:
+@pytest.fixture
+def problems_of(model_folder):
+    def read(file):
+        job = compose(GRPOJob, [f"policy.model_name={model_folder()}", f"data.train.data_path={file}"])
+        return inputs.load_problems(job, inputs.Model.open(job), {})
+
+    return read
+
+
+@pytest.fixture
+def load(tmp_path, problems_of):
+    def with_gold(gold, delimiter=None):
+        """The gold answer is in line 2, of a JSONL file or of a table with this delimiter."""
+        if not delimiter:
+            rows = [{"prompt": "p", "answer": "1"}, {"prompt": "q", "answer": gold}]
+            return problems_of(write(tmp_path / "rows.jsonl", rows))
         with (file := tmp_path / "rows.csv").open("w", newline="", encoding="utf-8") as stream:
             csv.writer(stream, delimiter=delimiter).writerows([["prompt", "answer"], ["q", gold]])
-    else:
-        file = write(tmp_path / "rows.jsonl", [{"prompt": "p", "answer": "1"}, {"prompt": "q", "answer": gold}])
-    return load_problems(DataConfig(train={"data_path": str(file)}), TOKENIZER, 100, needs_answer=True)
+        return problems_of(file)
+
+    return with_gold
 
 
-def rewards(tmp_path, gold, responses, delimiter=None):
-    answer = load(tmp_path, gold, delimiter).train[0 if delimiter else 1].answer
-    return [is_correct(response, answer) for response in responses]
+@pytest.fixture
+def rewards(load):
+    def earned(gold, responses, delimiter=None):
+        answer = load(gold, delimiter).train[0 if delimiter else 1].answer
+        return [is_correct(response, answer) for response in responses]
+
+    return earned
 
 
 @pytest.mark.parametrize("encode", [lambda value: value, json.dumps, repr], ids=["typed", "json", "pandas"])
@@ -41,8 +59,8 @@ def rewards(tmp_path, gold, responses, delimiter=None):
         ({"answer": 9}, [False, True, False, False]),
     ],
 )
-def test_a_list_is_a_set_of_accepted_answers_however_it_is_encoded(tmp_path, gold, expected, encode):
-    assert rewards(tmp_path, encode(gold), RESPONSES) == expected
+def test_a_list_is_a_set_of_accepted_answers_however_it_is_encoded(rewards, gold, expected, encode):
+    assert rewards(encode(gold), RESPONSES) == expected
     assert [is_correct(response, encode(gold)) for response in RESPONSES] == expected
 
 
@@ -51,18 +69,17 @@ def test_nothing_equals_a_gold_answer_that_is_wrongly_escaped(gold):
     assert not any(is_correct(response, gold) for response in RESPONSES)
 
 
-def test_the_ground_truth_of_a_verl_row_is_decoded_too(tmp_path):
+def test_the_ground_truth_of_a_verl_row_is_decoded_too(problems_of, tmp_path):
     row = {"prompt": "q", "reward_model": {"ground_truth": json.dumps(["\\frac{3}{4}"]), "style": "rule"}}
-    config = DataConfig(train={"data_path": write(tmp_path / "rows.jsonl", [row])})
-    assert load_problems(config, TOKENIZER, 100, needs_answer=True).train[0].answer == "\\frac{3}{4}"
+    assert problems_of(write(tmp_path / "rows.jsonl", [row])).train[0].answer == "\\frac{3}{4}"
 
 
-def test_numbers_in_brackets_are_an_interval_as_text_and_alternatives_as_a_list(tmp_path):
+def test_numbers_in_brackets_are_an_interval_as_text_and_alternatives_as_a_list(load, rewards):
     responses = ["\\boxed{[1, 2]}", "\\boxed{2}"]
-    assert rewards(tmp_path, "[1, 2]", responses) == [True, False]
-    assert "one interval or vector" in str(load(tmp_path, "[1, 2]").summaries["data.train"].describe())
-    assert rewards(tmp_path, [1, 2], responses) == [False, True]
-    assert "several accepted answers" in str(load(tmp_path, [1, 2]).summaries["data.train"].describe())
+    assert rewards("[1, 2]", responses) == [True, False]
+    assert "one interval or vector" in str(load("[1, 2]").summaries["data.train"].describe())
+    assert rewards([1, 2], responses) == [False, True]
+    assert "several accepted answers" in str(load([1, 2]).summaries["data.train"].describe())
 
 
 @pytest.mark.parametrize(
@@ -75,9 +92,9 @@ def test_numbers_in_brackets_are_an_interval_as_text_and_alternatives_as_a_list(
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("delimiter", [None, ","])
-def test_a_gold_answer_that_would_be_misread_is_refused_with_its_line(tmp_path, gold, delimiter):
+def test_a_gold_answer_that_would_be_misread_is_refused_with_its_line(load, gold, delimiter):
     with pytest.raises(UserError, match="line 2: the answer"):
-        load(tmp_path, gold, delimiter)
+        load(gold, delimiter)
 
 
 @pytest.mark.parametrize(
@@ -87,13 +104,13 @@ def test_a_gold_answer_that_would_be_misread_is_refused_with_its_line(tmp_path, 
         ("2,50 €", ";"), ("12,5%", ";"), ("2,500", ";"), ("4-Mar", ","),
     ],
 )  # fmt: skip
-def test_what_a_spreadsheet_may_have_rewritten_is_refused_with_its_line(tmp_path, gold, delimiter):
+def test_what_a_spreadsheet_may_have_rewritten_is_refused_with_its_line(load, gold, delimiter):
     with pytest.raises(UserError, match="line 2: the answer"):
-        load(tmp_path, gold, delimiter)
+        load(gold, delimiter)
 
 
-def test_outside_a_table_a_bare_comma_may_be_a_decimal_comma_or_part_two_roots(tmp_path):
-    assert rewards(tmp_path, "2,5", ["2.5", "\\boxed{5, 2}", "25", "5"]) == [True, True, False, False]
+def test_outside_a_table_a_bare_comma_may_be_a_decimal_comma_or_part_two_roots(rewards):
+    assert rewards("2,5", ["2.5", "\\boxed{5, 2}", "25", "5"]) == [True, True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -104,15 +121,15 @@ def test_outside_a_table_a_bare_comma_may_be_a_decimal_comma_or_part_two_roots(t
         ('"\\\\frac{3}{4}"', "0.75", "7"),
     ],
 )  # fmt: skip
-def test_other_scripts_and_quoted_text_are_read_as_they_are_meant(tmp_path, gold, right, wrong):
-    assert rewards(tmp_path, gold, [right, wrong, gold], ",") == [True, False, '"' not in gold]
+def test_other_scripts_and_quoted_text_are_read_as_they_are_meant(rewards, gold, right, wrong):
+    assert rewards(gold, [right, wrong, gold], ",") == [True, False, '"' not in gold]
 
 
 @pytest.mark.parametrize(
     "gold", ["1,200", "2, 5", "(2,5)", "[0,1)", "1,2,3", "\\{1, 2\\}", "Na", "\\text{None}", "f'(x)", "3.142", "#### 5"]
 )
-def test_an_ordinary_gold_answer_stays_as_it_is(tmp_path, gold):
-    assert load(tmp_path, gold, ",").train[0].answer == gold
+def test_an_ordinary_gold_answer_stays_as_it_is(load, gold):
+    assert load(gold, ",").train[0].answer == gold
 
 
 def test_a_reward_of_the_users_takes_any_answer_and_a_dry_run_tries_one_of_a_list(tmp_path, model_folder, capsys):

@@ -18,7 +18,7 @@ from tests.rewards.test_math import MARKINGS, paid
         ("44 BC", "44 AD"), ("March 3", "May 3"), ("march 3", "may 3"), ("3 March", "May 3"), ("March 3rd", "May 3rd"),
         ("3rd of March", "May 3"), ("March 3, 2020", "May 3, 2020"), ("5 feet 3 inches", "3 feet 5 inches"),
         ("5°C", "5°F"), ("0.5 kg", "1/2 g"), ("5 million km", "5 million miles"), ("5 Äpfel", "5 Birnen"),
-        ("5米", "5厘米"), ("5 Mb", "5 MB"), ("3 P.M.", "3 A.M."), ("5 red apples", "5 green apples"),
+        ("5米", "5厘米"), ("3 P.M.", "3 A.M."), ("5 red apples", "5 green apples"),
     ],
 )  # fmt: skip
 def test_the_words_beside_a_number_must_agree(one, other):

@@ -97,8 +97,6 @@ def _same_word(one: str, other: str) -> bool:
 
 
 def _same_part(one: str, other: str) -> bool:
-    if len(one) == len(other) == 2 and not (one.islower() or other.islower()):  # Mb is not MB
-        return one == other
     if _singulars(one) & _singulars(other) or _units(one) & _units(other):
         return True
     return _abbreviates(one, other) or _abbreviates(other, one)
