@@ -19,7 +19,8 @@ RESPONSES = ["\\boxed{\\frac{3}{4}}", "\\boxed{9}", "I think that it is 7", "\\b
 @pytest.fixture
 def problems_of(model_folder):
     def read(file):
-        job = compose(GRPOJob, [f"policy.model_name={model_folder()}", f"data.train.data_path={file}"])
+        overrides = [f"policy.model_name={model_folder()}", "policy.generation.max_new_tokens=8"]
+        job = compose(GRPOJob, [*overrides, f"data.train.data_path={file}"])
         return inputs.load_problems(job, inputs.Model.open(job), {})
 
     return read
