@@ -13,10 +13,11 @@ from nemo_rl.base import plain_json
 from nemo_rl.data import extra_columns
 from nemo_rl.data.chat import encode_prompt
 from nemo_rl.data.config import Overlong
+from nemo_rl.data.gold_answers import checked_gold, gold_text
 from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.messages import Conversation, Messages, check_not_printed_messages
 from nemo_rl.data.prepare import Converted
-from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
+from nemo_rl.data.rows import Row, unwrapped
 from nemo_rl.data.shapes import ANSWER_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.data.tool_text import with_structured_calls
@@ -74,7 +75,7 @@ class ProblemConverter:
             may_be_empty or (messages[-1]["content"] if opening.text is None else opening.text).strip()
         ):
             raise UserError(f"{row.origin}: the prompt in {opening.columns!r} is empty. Fill or remove the row.")
-        self._check_answer(row, keys, answer)
+        answer, answer_notes = self._checked_answer(row, keys, answer)
         conversation = replace(opening.conversation, messages=messages).with_system(self.system_prompt)
         self._check_unread_columns(row, keys, opening.read, conversation)
         if not keys.keep_tool_text:
@@ -98,7 +99,7 @@ class ProblemConverter:
         identity = np.array(tokens, np.int32).tobytes()
         if self.episodes and self.episodes.code_reads_rows:
             identity = _all_columns(row)
-        return Converted(_encoded(problem), len(tokens), encoded.notes, identity=identity)
+        return Converted(_encoded(problem), len(tokens), [*encoded.notes, *answer_notes], identity=identity)
 
     def _check_unread_columns(self, row: Row, keys: ColumnKeys, read: list[str], conversation: Conversation) -> None:
         answer_column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
@@ -131,16 +132,19 @@ class ProblemConverter:
             if opening := read_prompt(row, keys, _PROMPTS):
                 messages, answer = _without_answer(opening, answer)
                 prompt = opening.text or messages
-        self._check_answer(row, keys, answer)
-        return Converted(_encoded(Problem(prompt, np.empty(0, np.int32), answer, row)), 0, identity=_all_columns(row))
+        answer, answer_notes = self._checked_answer(row, keys, answer)
+        problem = Problem(prompt, np.empty(0, np.int32), answer, row)
+        return Converted(_encoded(problem), 0, answer_notes, identity=_all_columns(row))
 
-    def _check_answer(self, row: Row, keys: ColumnKeys, answer: str | None) -> None:
+    def _checked_answer(self, row: Row, keys: ColumnKeys, answer: str | None) -> tuple[str | None, list[str]]:
+        """The gold answer as the math reward reads it, with notes. A reward of the user's may take any value."""
         if self.needs_answer and answer is None:
             raise UserError(
-                f"{row.origin} has no answer for the math reward, as text or a number: {row.listing}. Name the "
-                f"column one of {', '.join(ANSWER_COLUMNS)}, set {keys.section}.output_key, or set env.reward to "
-                "a function of your own."
+                f"{row.origin} has no answer for the math reward, as text, a number or a list: {row.listing}. "
+                f"Name the column one of {', '.join(ANSWER_COLUMNS)}, set {keys.section}.output_key, or set "
+                "env.reward to a function of your own."
             )
+        return checked_gold(answer, row) if answer and self.needs_answer else (answer, [])
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
         return iter(converted)
@@ -173,13 +177,11 @@ def _without_answer(opening: RowPrompt, answer: str | None) -> tuple[Messages, s
 
 
 def _answer(row: Row, keys: ColumnKeys) -> str | None:
-    """None for anything that is not one answer in words or digits."""
+    """None for anything that is neither an answer in words or digits, nor a list of them."""
     column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
     answer: Any = row.columns[column] if column else None
     if column and isinstance(answer, str):
         check_not_printed_messages(answer, row, column)
     if isinstance(verl := unwrapped(row.get("reward_model"), row.origin), dict) and not keys.output:
         answer = verl.get("ground_truth", answer)
-    if isinstance(answer, list) and len(answer) == 1:
-        answer = answer[0].get("content") if isinstance(answer[0], dict) else answer[0]
-    return None if is_blank(answer) else as_text(answer)
+    return gold_text(answer)

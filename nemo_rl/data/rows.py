@@ -20,6 +20,7 @@ class Row:
     origin: str  # such as "file, line 3", for error messages
     size: int = 0  # roughly, in characters
     null_filled: bool = False  # Arrow gives each object the keys of all the others, with null values
+    delimiter: str = ""  # of the CSV or TSV file that it comes from
 
     @cached_property
     def _names(self) -> dict[str, str]:

@@ -36,6 +36,9 @@ class WeightSource:
         unread = {key: _Unread(own) for key, own in open_weights(name).items()}
         with _noting(unread) as self._conversions:
             self.model: Any = pretrained.load_model(name, torch.float32, whole, unread)
+        loaded = {id(part) for noted in self._conversions.values() for parts in noted.inputs.values() for part in parts}
+        # The tensors of the files that the model has no place for, under their names there.
+        self.unloaded = {key: tensor.stored for key, tensor in unread.items() if id(tensor) not in loaded}
         self.model.name_or_path = self.model.config.name_or_path = name
         self._names = pretrained.named_weights(self.model, remove_duplicate=False)
         for target, origin in list(self.model.all_tied_weights_keys.items()):

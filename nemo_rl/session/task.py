@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_rl.base.streams import printable, say
 from nemo_rl.config import RolloutJob
+from nemo_rl.data.gold_answers import one_answer
 from nemo_rl.data.problems import Problem
 from nemo_rl.distributed.cluster import cluster_address
 from nemo_rl.distributed.elsewhere import Elsewhere
@@ -99,7 +100,7 @@ class Task:
         check_any_scored(groups)
 
     async def _tried(self, problem: Problem) -> Group:
-        texts = [*filter(None, [problem.answer]), TRIED_TEXT]
+        texts = [*filter(None, [problem.answer and one_answer(problem.answer)]), TRIED_TEXT]
         tokens = [self._turns.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts if self._processes]
         call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)

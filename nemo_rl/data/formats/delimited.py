@@ -162,4 +162,5 @@ def _row(names: list[str], cells: list[str], delimiter: str, origin: str) -> Row
         )
     if (size := sum(map(len, cells))) > rows.MAX_ROW_CHARACTERS:
         raise rows.too_large(origin)
-    return Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, origin, size)
+    columns = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return Row(columns, origin, size, delimiter=delimiter)
