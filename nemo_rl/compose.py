@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -27,8 +27,10 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_rl.base.config_limits import MAX_DEPTH, check_aliases, check_interpolations
 from nemo_rl.base.secrets import with_secrets
 from nemo_rl.base.section import as_yaml, dotted
+from nemo_rl.checkpoint.migrations import migrated_config
 from nemo_rl.config import ALGORITHMS, Job, keys, validate
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.tracking.folder import is_stored_config
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -160,6 +162,8 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConf
                 "recipe is chosen on the command line."
             )
     _drop_empty_sections(values, defaults)
+    if isinstance(config, str) and is_stored_config(Path(config).expanduser()):
+        return OmegaConf.create(migrated_config(cast(dict[str, Any], OmegaConf.to_container(values))))
     return values
 
 

@@ -30,6 +30,7 @@ GIVEN = ("given_logprobs",)
 
 def run(job: DistillationJob, caller: Caller) -> Path | None:
     launch = Launch(job, caller)
+    job = launch.job
     with closing(Task(job, launch.model, launch.shape, caller)) as task:
         teacher = Teacher.open(job.models["teacher"], launch.model, task.longest)
         return launch.train(task.problems, partial(train, job, task, teacher), task, teacher=teacher.worker)

@@ -19,6 +19,7 @@ from nemo_rl.session.validation import validation_rows
 
 def run(job: DPOJob, caller: Caller) -> Path | None:
     launch, reference = Launch(job, caller), KeptReference()
+    job = launch.job
     pairs = load_pairs(job, launch.model, caller.rows)
     validation = validation_rows(job, pairs.validation)
     loop = partial(train, job.dpo, reference, validation)

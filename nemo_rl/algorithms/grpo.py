@@ -31,7 +31,9 @@ from nemo_rl.session.validation import validation_rows
 
 
 def run(job: GRPOJob, caller: Caller) -> Path | None:
-    launch, loss = Launch(job, caller), ClippedLoss(job.loss_fn, job.max_new_tokens)
+    launch = Launch(job, caller)
+    job = launch.job
+    loss = ClippedLoss(job.loss_fn, job.max_new_tokens)
     with closing(Task(job, launch.model, launch.shape, caller)) as task:
         return launch.train(task.problems, partial(train, job, task, loss), task, loss.needs_reference)
 

@@ -18,6 +18,7 @@ from nemo_rl.session.validation import validation_rows
 
 def run(job: RMJob, caller: Caller) -> Path | None:
     launch = Launch(job, caller)
+    job = launch.job
     pairs = load_pairs(job, launch.model, caller.rows)
     return launch.train(pairs, partial(train, validation_rows(job, pairs.validation)))
 

@@ -22,6 +22,7 @@ _VALIDATION_BATCH = 1024
 
 def run(job: SFTJob, caller: Caller) -> Path | None:
     launch = Launch(job, caller)
+    job = launch.job
     examples = load_examples(job, launch.model, caller.rows)
     return launch.train(examples, partial(train, validation_rows(job, examples.validation)))
 

@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from nemo_rl.base.section import FROM_PYTHON
+from nemo_rl.base.section import FROM_PYTHON, dotted
+
+_DATA_CHECKS = ("data.allow_validation_overlap", "data.allow_unused_columns", "data.keep_tool_text")
+_ONCE_HAD_OTHER_DEFAULTS = (
+    *("policy.max_total_sequence_length", "policy.scheduler.name", "data.overlong", "data.unrendered_reasoning"),
+    *_DATA_CHECKS,
+)
 
 
 def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,7 +24,24 @@ def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         vllm["refit_transport"] = "gloo" if uses_vllm else "auto"
         if vllm.get("gpu_memory_utilization") == 0.75 and not uses_vllm:
             vllm["gpu_memory_utilization"] = "auto"
+    # These had no effect on sampling, and now follow from `policy.lora`.
+    for key in ("max_lora_rank", "lora_target_modules", "lora_dtype"):
+        generation.get("vllm_kwargs", {}).pop(key, None)
     return config
+
+
+def settings_to_keep(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, the values that a resumed run takes for the keys that its command leaves unset.
+
+    These keys have had other defaults. With the stored values, the command that began a run goes on with the same
+    rows and the same learning rate.
+    """
+    values = dict(dotted(stored))
+    if "data.allow_validation_overlap" not in values:  # release 946bc7c or earlier, which had none of these checks
+        samples = "generation" in stored.get("policy", {})
+        values |= dict.fromkeys(_DATA_CHECKS, True)
+        values |= {"data.overlong": "truncate"} if samples else {"data.unrendered_reasoning": "drop"}
+    return {key: values[key] for key in _ONCE_HAD_OTHER_DEFAULTS if values.get(key) is not None}
 
 
 def migrated_record(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -90,6 +90,17 @@ class Job(Section):
                     "on one. Change it, or cluster.gpus_per_node or cluster.cpu_workers."
                 )
 
+    @property
+    def _default_schedule(self) -> str:
+        return "constant"
+
+    def with_defaults(self, on_gpus: bool) -> Self:
+        """With a value for each unset key whose default depends on the task or on the hardware."""
+        scheduler = self.policy.scheduler.model_copy(
+            update={"name": self.policy.scheduler.name or self._default_schedule}
+        )
+        return self.model_copy(update={"policy": self.policy.model_copy(update={"scheduler": scheduler})})
+
     def resolved(self) -> dict[str, Any]:
         """Every key, with the value in force where a null stands for one that shapes the updates."""
         return self.model_dump()

@@ -17,6 +17,7 @@ from nemo_rl.rewards.config import EnvConfig, UnscoredEnvConfig
 DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MAX_NEW_TOKENS = 256
 DEFAULT_MAX_TURNS = 20
+_VLLM_QUANTISATION = ("quantization", "kv_cache_dtype")
 
 
 class SamplingPolicyConfig(PolicyConfig):
@@ -102,6 +103,7 @@ class GRPOJob(RolloutJob):
     algorithm, title = "grpo", "GRPO"
     ranking_metrics: ClassVar[dict[str, bool]] = {
         "validation/accuracy": True,
+        "validation/reward": True,
         "validation/avg_length": False,
         "train/reward": True,
         "train/loss": False,
@@ -114,6 +116,20 @@ class GRPOJob(RolloutJob):
     def in_flight(self) -> Literal["keep", "recompute"] | None:
         return self.grpo.async_grpo.in_flight
 
+    @property
+    def _default_schedule(self) -> str:
+        """The default task's rate is high, so that it learns in a few steps. Without a decay, some seeds end badly."""
+        is_default_task = self._on_built_in_data and self.policy.model_name == DEFAULT_MODEL
+        return "linear" if is_default_task else "constant"
+
+    def with_defaults(self, on_gpus: bool) -> Self:
+        job, policy = super().with_defaults(on_gpus), self.policy
+        in_bfloat16 = policy.precision == "bfloat16" or (policy.precision == "auto" and on_gpus)
+        is_quantised = policy.fp8 or not policy.generation.vllm_kwargs.keys().isdisjoint(_VLLM_QUANTISATION)
+        if in_bfloat16 or is_quantised or self.grpo.async_grpo.age:
+            return job.model_copy(update={"loss_fn": self.loss_fn.with_default_correction()})
+        return job
+
     @model_validator(mode="after")
     def _can_overlap(self) -> Self:
         overlap, needs = self.grpo.async_grpo, []
@@ -122,7 +138,7 @@ class GRPOJob(RolloutJob):
                 "policy.generation.colocated.enabled=false, because a colocated generator has no GPU while the policy "
                 "trains"
             )
-        if overlap.age and not self.loss_fn.use_importance_sampling_correction:
+        if overlap.age and self.loss_fn.use_importance_sampling_correction is False:
             needs.append(
                 "loss_fn.use_importance_sampling_correction=true, because older weights have sampled its rollouts"
             )

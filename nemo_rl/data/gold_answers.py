@@ -22,6 +22,7 @@ _NO_VALUE = re.compile(r"(?i:-?nan|n/a|null|<na>|err:\d+)|NA|NaT|None|\\N|#[^\W\
 _BROKEN_LATEX = re.compile(r"[\a\b\f\v\t\r][a-z]|\\\\[a-z]{3}")
 _DECIMAL_COMMA = re.compile(r"(?P<before>[^\d(\[{]{0,5})(?P<whole>\d+(?:[. ]\d{3})*),(?P<places>\d+)(?P<after>\D*)")
 _THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
+_POINT_AS_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2}\.\d{3}\D*")
 _OTHER_GROUPING = re.compile(r"\D{0,5}(?:\d+(?:\.\d+){2,}|\d+(?:['\u2019_]\d{3})+(?:\.\d+)?|\d\d?(?:,\d\d)+,\d{3})\D*")
 _SPREADSHEET_DATE = re.compile(r"\d\d?-[A-Z][a-z]{2}")
 
@@ -129,6 +130,8 @@ def _readings(answer: str, delimiter: str) -> list[str]:
         raise ValueError("would be read as several numbers. Write one number like 1234.5, or a list like 1, 2, 3")
     if delimiter and _SPREADSHEET_DATE.fullmatch(text):
         raise ValueError("is what a spreadsheet makes of a fraction such as 3/4. Format the column as text")
+    if delimiter == ";" and _POINT_AS_THOUSANDS.fullmatch(text):
+        raise ValueError("may have a point between its thousands. Remove the point, or add a 0 at the end of a decimal")
     number = _DECIMAL_COMMA.fullmatch(text)
     if not number or (_THOUSANDS.fullmatch(text) and delimiter != ";"):
         return [answer]

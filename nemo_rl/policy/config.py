@@ -26,7 +26,7 @@ class OptimizerConfig(Section):
 
 
 class SchedulerConfig(Section):
-    name: Literal["constant", "linear", "cosine"] = "constant"
+    name: Literal["constant", "linear", "cosine"] | None = None  # see `Job.with_defaults`
     warmup_steps: NonNegativeInt = 0
     warmup_start_ratio: float | None = Field(None, ge=0, le=1)
     decay_steps: PositiveInt | None = None
@@ -35,7 +35,7 @@ class SchedulerConfig(Section):
     @model_validator(mode="after")
     def _floor_needs_decay(self) -> Self:
         for key in ("min_lr_ratio", "decay_steps"):
-            if self.name == "constant" and getattr(self, key):
+            if self.name in (None, "constant") and getattr(self, key):
                 raise ValueError(f"a constant schedule ignores {key}; set name to linear or cosine")
         if self.warmup_start_ratio is not None and not self.warmup_steps:
             raise ValueError("warmup_start_ratio needs warmup_steps")

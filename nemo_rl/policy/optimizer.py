@@ -68,7 +68,7 @@ def lr_factor(config: SchedulerConfig, step: int, total_steps: int) -> float:
         return start + (1 - start) * step / config.warmup_steps
     if step < config.warmup_steps:
         return (step + 1) / config.warmup_steps
-    if config.name == "constant":
+    if config.name in (None, "constant"):
         return 1.0
     progress = min(
         1.0, (step - config.warmup_steps) / (config.decay_steps or max(1, total_steps - config.warmup_steps))

@@ -30,6 +30,7 @@ from nemo_rl.session.resume import (
     checkpoint_folder,
     find_resumable,
     model_file_digests,
+    with_stored_settings,
 )
 from nemo_rl.session.session import Session
 from nemo_rl.session.stopping import StopRequest
@@ -42,15 +43,12 @@ from nemo_rl.tracking.run import Run
 DRY_RUN = "Dry run: config, data and placement are valid. Nothing was started."
 
 
-class Launch:
-    """Checks a job step by step, and writes nothing until all has passed."""
+class Launch[J: Job]:
+    """Checks a job step by step, and writes nothing until all has passed. `job` has its unset keys filled in."""
 
-    def __init__(self, job: Job, caller: Caller) -> None:
-        self.job, self._caller = job, caller
+    def __init__(self, job: J, caller: Caller) -> None:
+        self._caller = caller
         self._restarts = 0  # since the last checkpoint
-        self.checkpoint = find_resumable(job)
-        if self.checkpoint:
-            self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
         self._stop = StopRequest(job.checkpointing.stop_after_minutes, caller.owns_process)
         _check_logging(job)
         self._optimizer_values = check_optimizer(job.policy.optimizer)
@@ -58,6 +56,10 @@ class Launch:
         self.shape = plan_shape(job.cluster, node_gpus(job.cluster.gpus_per_node), job.fewest_ranks, generation)
         job.check_ranks(self.shape.ranks)
         job.check_nodes(self.shape.policy)
+        self.job = job = with_stored_settings(job).with_defaults(self.shape.on_gpus)
+        self.checkpoint = find_resumable(job)
+        if self.checkpoint:
+            self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
         self.model = Model.open(job)
         check_backend(job.policy, self.model.config)
 

@@ -1,7 +1,9 @@
 """Deciding whether a job starts afresh or goes on from a checkpoint."""
 
 import json
+import operator
 from collections.abc import Callable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from nemo_rl.base.section import FROM_PYTHON, dotted
 from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
-from nemo_rl.checkpoint.migrations import migrated_config
+from nemo_rl.checkpoint.migrations import migrated_config, settings_to_keep
 from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config import ALGORITHMS, Job, validate
 from nemo_rl.data.prepare import Summary
@@ -47,14 +49,18 @@ def checkpoint_folder(job: Job, run_folder: Path) -> Path:
     return Path(job.checkpointing.checkpoint_dir or run_folder / CHECKPOINTS).expanduser().absolute()
 
 
+def with_stored_settings[J: Job](job: J) -> J:
+    """The job as it goes on from the run in its folders, if they hold one."""
+    found, logged = _stored_run(job, lambda _: None)
+    stored = found.record.config if found else logged
+    return _filled_in(job, settings_to_keep(stored)) if stored and job.algorithm in stored else job
+
+
 def find_resumable(job: Job, report: Callable[[str], None] = warn) -> Checkpoint | None:
     """The latest checkpoint of this job's folders. Refuses folders that belong to another job. Writes nothing."""
     log_dir, checkpoint_dir = job.logger.log_dir, job.checkpointing.checkpoint_dir
-    if checkpoint_dir:
-        check_can_be_folder(checkpoint_dir, "checkpointing.checkpoint_dir")
-    logged = earlier_config(log_dir) if log_dir else None
     folder = checkpoint_folder(job, Path(log_dir or "").expanduser())
-    found = latest_checkpoint(folder, report) if log_dir or checkpoint_dir else None
+    found, logged = _stored_run(job, report)
     if found:
         _check_agrees(job, found.record.config, found.path)
     if logged is not None:
@@ -117,10 +123,32 @@ def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: 
         )
 
 
+def _stored_run(job: Job, report: Callable[[str], None]) -> tuple[Checkpoint | None, dict[str, Any] | None]:
+    """The latest checkpoint in the job's folders, and the config in its log folder."""
+    log_dir, checkpoint_dir = job.logger.log_dir, job.checkpointing.checkpoint_dir
+    if checkpoint_dir:
+        check_can_be_folder(checkpoint_dir, "checkpointing.checkpoint_dir")
+    logged = earlier_config(log_dir) if log_dir else None
+    folder = checkpoint_folder(job, Path(log_dir or "").expanduser())
+    return latest_checkpoint(folder, report) if log_dir or checkpoint_dir else None, logged
+
+
+def _filled_in[J: Job](job: J, settings: Mapping[str, Any]) -> J:
+    """With the values of `settings`, by dotted key, where the job has null."""
+    values = job.model_dump()
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        section = reduce(operator.getitem, sections, values)
+        if section[name] is None:
+            section[name] = value
+    return validate(type(job), values)
+
+
 def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     if job.algorithm not in stored:
         raise UserError(f"Cannot resume {where}: it is not a run of {job.title}. {_REMEDY}")
-    earlier = validate(type(job), migrated_config(stored))  # a key that is newer than the run gets its default
+    # A key that is newer than the run gets the value that stands for the run's behaviour, or else its default.
+    earlier = _filled_in(validate(type(job), migrated_config(stored)), settings_to_keep(stored))
     then, now = dict(dotted(redacted(earlier.resolved()))), dict(dotted(redacted(job.resolved())))
     free = (*_MAY_CHANGE, *TUNABLE, *(REWARD_KEYS if job.checkpointing.allow_changes else ()))
     differences = {

@@ -30,6 +30,11 @@ def check_can_be_folder(name: str, key: str) -> None:
         raise UserError(f"{key}={name} cannot be a folder, because {existing} is a file.")
 
 
+def is_stored_config(path: Path) -> bool:
+    """Whether a run has written this file, rather than a user."""
+    return path.name == CONFIG and path.with_name(MARKER).is_file()
+
+
 def earlier_config(log_dir: str) -> dict[str, Any] | None:
     """The config of the run that has logged here, if any has. Refuses files of these names that are not a run's."""
     check_can_be_folder(log_dir, "logger.log_dir")

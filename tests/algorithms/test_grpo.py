@@ -1,5 +1,8 @@
 import pytest
+import yaml
 
+from nemo_rl.compose import compose
+from nemo_rl.config import GRPOJob
 from tests.support import jobs, local
 from tests.support.data import write
 
@@ -64,3 +67,35 @@ def test_drift_warns_and_names_likely_causes(train, model_folder, capsys):
     model = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.5)
     train([VARIED] * 2, f"policy.model_name={model}", "policy.fp8=true")
     assert "Likely causes: rounding (bfloat16, FP8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_corrected"),
+    [
+        ([], False),
+        (["policy.precision=bfloat16"], True),
+        (["policy.precision=bfloat16", "loss_fn.use_importance_sampling_correction=false"], False),
+        (["grpo.async_grpo.enabled=true", "policy.generation.colocated.enabled=false"], True),
+    ],
+)
+def test_importance_weights_are_on_where_the_generator_differs_from_the_trainer(
+    model_folder, tmp_path, settings, is_corrected
+):
+    local.run("grpo", [*jobs.tiny_job(model_folder(), tmp_path, 1), "grpo.val_period=0", *settings])
+    (metrics,) = jobs.read_lines(tmp_path / "run/metrics.jsonl")
+    loss = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["loss_fn"]
+    assert ("train/is_oob_ratio" in metrics) == is_corrected
+    assert loss["truncated_importance_sampling_ratio"] == (2 if is_corrected else None)
+
+
+def test_a_default_job_on_gpus_has_truncated_importance_weights():
+    loss = compose(GRPOJob).with_defaults(on_gpus=True).loss_fn
+    assert (loss.use_importance_sampling_correction, loss.truncated_importance_sampling_ratio) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "schedule"),
+    [([], "linear"), (["policy.scheduler.name=constant"], "constant"), (["data.train.data_path=a.jsonl"], "constant")],
+)
+def test_only_the_default_task_decays_its_rate_by_default(settings, schedule):
+    assert compose(GRPOJob, settings).with_defaults(on_gpus=False).policy.scheduler.name == schedule

@@ -102,7 +102,7 @@ def test_a_gold_answer_that_would_be_misread_is_refused_with_its_line(load, gold
     ("gold", "delimiter"),
     [
         ("2,5", ";"), ("2,5", ","), ("2,5", "\t"), ("-0,05", ";"), ("1.234,56", ";"), ("1 234,5", ";"),
-        ("2,50 €", ";"), ("12,5%", ";"), ("2,500", ";"), ("4-Mar", ","),
+        ("2,50 €", ";"), ("12,5%", ";"), ("2,500", ";"), ("1.007", ";"), ("4-Mar", ","),
     ],
 )  # fmt: skip
 def test_what_a_spreadsheet_may_have_rewritten_is_refused_with_its_line(load, gold, delimiter):
