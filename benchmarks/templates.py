@@ -17,7 +17,6 @@ from transformers import PreTrainedTokenizerFast
 from nemo_rl.data.chat import NO_REASONING, encode_answers
 from nemo_rl.data.messages import Conversation
 from nemo_rl.data.tokenizer import Encoder
-from nemo_rl.envs.replies import check_writes_tools, find_parser
 from nemo_rl.errors import UserError
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -103,32 +102,24 @@ def verdict(encoder: Encoder, messages: list[dict[str, Any]]) -> str:
     return "exact, and says that reasoning is left out" if NO_REASONING in encoded.notes else "exact"
 
 
-def parser_of(encoder: Encoder) -> str:
-    """Whose parser reads the template's calls, in an episode."""
-    try:
-        check_writes_tools(encoder, TOOLS)
-    except UserError:
-        return "has no tools"
-    return re.split(r"\W", find_parser(encoder, wants_calls=True).name)[0] or "no parser"
+def template_files() -> list[Path]:
+    spec = find_spec("trl")
+    assert spec is not None and spec.origin is not None
+    return sorted(Path(spec.origin).with_name("chat_templates").glob("*.jinja"))
 
 
 def main() -> None:
-    spec = find_spec("trl")
-    assert spec is not None and spec.origin is not None
-    files = sorted(Path(spec.origin).with_name("chat_templates").glob("*.jinja"))
-    counts = {name: Counter[str]() for name in (*CONVERSATIONS, "reading calls")}
+    files = template_files()
+    counts = {name: Counter[str]() for name in CONVERSATIONS}
     for file in files:
         encoder = Encoder(tokenizer_for(file.read_text("utf-8")))
-        counts["reading calls"][parser := parser_of(encoder)] += 1
-        if parser == "no parser":
-            print(f"{file.name}: no parser reads its calls")
         for name, messages in CONVERSATIONS.items():
             counts[name][outcome := verdict(encoder, messages)] += 1
             if outcome.startswith("WRONG"):
                 print(f"{file.name}, {name}: {outcome}")
     print(f"{len(files)} templates")
-    for name, own in counts.items():
-        print(f"{name:22}" + "; ".join(f"{count} {outcome}" for outcome, count in sorted(own.items())))
+    for name, found in counts.items():
+        print(f"{name:22}" + "; ".join(f"{count} {outcome}" for outcome, count in sorted(found.items())))
 
 
 if __name__ == "__main__":

@@ -6,29 +6,30 @@ from dataclasses import dataclass, field, replace
 
 from nemo_rl.data.messages import Messages
 from nemo_rl.data.problems import Problem
-from nemo_rl.data.turn_ends import common_length
-from nemo_rl.envs.chat_api import ApiError, ChatRequest
+from nemo_rl.envs.call_formats import Tools
+from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
 from nemo_rl.envs.endpoint import WRONG_KEY, Endpoint
 from nemo_rl.envs.multi_turn import MultiTurn
+from nemo_rl.envs.prefix_cache import PrefixCache
 from nemo_rl.envs.processes import CodeFailed, timed_out
-from nemo_rl.envs.replies import NO_PARSER, Tools
-from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript, scrubbed
+from nemo_rl.envs.rendering import scrubbed
+from nemo_rl.envs.replies import NO_PARSER
+from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.outcomes import Failure, Score
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
 from nemo_rl.rollouts.runner import Complete, ScoreCall
 
-MAX_IDLE_REQUESTS = 50  # in a row, that are refused or are repeats. An agent that sends more is stuck in a loop
+MAX_IDLE_REQUESTS = 50  # in a row, that are refused or are retries. An agent that sends more is stuck in a loop
 # The limit behind each of these codes of an error.
 _LIMITS = {
     **dict.fromkeys(("context_length_exceeded", "request_too_large"), "max_total_sequence_length"),
     "max_rollout_turns": "max_rollout_turns",
 }
-_REPEATED = Failure(
-    "env.agent sent one request twice. That counts as a retry, and gets the same reply; to draw another, give the "
-    "request a new seed",
-    "retry",
-)
+
+type _Answer = asyncio.Task[list[Reply]]
+# The conversations that the log has, as a tree with a message's role and content on each edge.
+type _Logged = dict[tuple[str, str] | None, _Logged]
 
 
 @dataclass
@@ -61,13 +62,20 @@ class _AgentEpisode:
     log: Messages = field(default_factory=list)  # each message once, in the order in which it came
     opening: int = 0
     faults: list[Failure] = field(default_factory=list)
-    _logged: list[list[object]] = field(default_factory=list)  # the conversations that the log has
-    _answers: dict[bytes, asyncio.Task[list[Reply]]] = field(default_factory=dict)  # by a request's identity
+    _logged: _Logged = field(default_factory=dict)
+    _recently_logged: PrefixCache[_Logged] = field(default_factory=PrefixCache)  # where each ends in that tree
+    _under_way: set[_Answer] = field(default_factory=set)
+    # By the digest of a request: the answers whose client has hung up, and the latest answer.
+    _undelivered: dict[bytes, list[_Answer]] = field(default_factory=dict)
+    _latest: dict[bytes, _Answer] = field(default_factory=dict)
     _turns: int = 0  # those under way included
     _idle_requests: int = 0
     _limit: str | None = None  # the one that the agent has met, since its last turn
     _silence: asyncio.Timeout | None = None  # while the agent runs
     _fatal: BaseException | None = None  # the sampler's, which ends the run
+
+    def __post_init__(self) -> None:
+        self._reader = ConversationReader("developer" in str(self.env.chat.encoder.tokenizer.chat_template))
 
     async def play(self) -> Episode:
         env, what = self.env, f"env.agent={self.env.config.agent}"
@@ -107,8 +115,8 @@ class _AgentEpisode:
             # Only the math grader is left to score the episode, and it needs an answer.
             score = Score(failures=[Failure(f"{what} returned no reward, and env.reward is not set", "no reward")])
 
-        calls = sum(len(own.message.get("tool_calls", ())) for own in replies)
-        malformed = sum(own.malformed is not None for own in replies)
+        calls = sum(len(reply.message.get("tool_calls", ())) for reply in replies)
+        malformed = sum(reply.malformed is not None for reply in replies)
         counts, needs_rewards = (len(replies), calls + malformed, malformed), not (score.parts or score.failures)
         prompt = self.problem.prompt or self.log[: self.opening] or ""
         interaction = Interaction(
@@ -127,19 +135,28 @@ class _AgentEpisode:
                     return await process.ask(what, None, "run_agent", env.endpoint.url, key, row)
         finally:
             self._silence = None
-            for task in self._answers.values():  # a turn that nobody has read is not trained on
+            for task in self._under_way:  # a turn that nobody has read is not trained on
                 task.cancel()
 
-    async def answer(self, request: ChatRequest) -> Sequence[Reply]:
-        if task := self._answers.get(identity := request.identity):
+    async def answer(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Sequence[Reply]:
+        """A request is sampled anew, unless it repeats one whose reply never arrived."""
+        if undelivered := self._undelivered.get(digest):
+            task = undelivered.pop(0)
             self._idle_requests += 1
-            self.faults += [] if _REPEATED in self.faults else [_REPEATED]
+        elif is_retry and digest in self._latest:  # the reply was lost on its way
+            task = self._latest[digest]
+            self._idle_requests += 1
         else:
-            task = self._answers[identity] = self._start(request)
+            task = self._latest[digest] = self._start(request)
+            self._under_way.add(task)
             task.add_done_callback(self._on_answer)
             self._idle_requests, self._limit = 0, None
         self._set_deadline()
-        await asyncio.wait([task])
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            self._undelivered.setdefault(digest, []).append(task)
+            raise
         if task.cancelled():
             raise ApiError(401, *WRONG_KEY)
         if task.exception():
@@ -152,9 +169,11 @@ class _AgentEpisode:
             self._limit = limit
         elif error.status == 400:  # an agent may hide it
             self.faults.append(Failure(f"The endpoint refused a request of env.agent ({error})", f"400 {error.code}"))
+            if error.code == "chat_template":  # the model may have caused it, so an episode that it ends is scored
+                self._limit = "error"
         self._set_deadline()
 
-    def _start(self, request: ChatRequest) -> asyncio.Task[list[Reply]]:
+    def _start(self, request: ChatRequest) -> _Answer:
         chat, count = self.env.chat, request.n or 1
         if self._turns + count > self.env.max_turns:
             message = f"The episode has had its {self.env.max_turns} turns."
@@ -162,7 +181,7 @@ class _AgentEpisode:
                 message = f"n={count} is more than the episode has left of its {self.env.max_turns} turns."
                 self.faults.append(Failure(f"The endpoint refused a request of env.agent ({message})", "n"))
             raise ApiError(400, message, "max_rollout_turns")
-        conversation = request.conversation("developer" in str(chat.encoder.tokenizer.chat_template))
+        conversation = self._reader.read(request)
         try:
             prompt = self.transcript.prompt(conversation)
         except ContextFull:
@@ -176,7 +195,7 @@ class _AgentEpisode:
         if tools and not chat.parser.name:
             raise ApiError(400, NO_PARSER, "no_tool_parser", "tools")
         self._turns += count
-        return asyncio.create_task(self._sample(request, scrubbed(conversation.messages), prompt, tools))
+        return asyncio.create_task(self._sample(request, conversation.messages, prompt, tools))
 
     async def _sample(
         self, request: ChatRequest, messages: Messages, prompt: Prompt, tools: Tools | None
@@ -191,14 +210,22 @@ class _AgentEpisode:
         return await asyncio.gather(*(choice() for _ in range(request.n or 1)))
 
     def _log(self, messages: Messages, reply: Reply) -> None:
-        # An agent may send a reply back without its reasoning, and it is still that reply.
-        keys = [None if own["role"] == "assistant" else (own["role"], own["content"]) for own in messages]
-        shared = max((common_length(keys, earlier) for earlier in self._logged), default=0)
-        self.log += [*messages[shared:], reply.message]
+        """Add the reply to the log, after those of its prompt's messages that the log lacks."""
+        entry = self._recently_logged.find(messages)
+        node = entry.value if entry else self._logged
+        for message in scrubbed(messages[len(entry.messages) if entry else 0 :]):
+            # An agent may send a reply back without its reasoning, and it is still that reply.
+            key = None if message["role"] == "assistant" else (message["role"], message["content"])
+            if key not in node:
+                self.log.append(message)
+            node = node.setdefault(key, {})
+        self._recently_logged.add(messages, node, entry)
+        node.setdefault(None, {})
+        self.log.append(reply.message)
         self.opening = self.opening or len(messages)
-        self._logged.append([*keys, None])
 
-    def _on_answer(self, task: asyncio.Task[list[Reply]]) -> None:
+    def _on_answer(self, task: _Answer) -> None:
+        self._under_way.discard(task)
         if not task.cancelled():
             self._fatal = self._fatal or task.exception()
             self._set_deadline()
@@ -210,5 +237,4 @@ class _AgentEpisode:
             if self._fatal or self._idle_requests > MAX_IDLE_REQUESTS:
                 self._silence.reschedule(now)
             else:
-                is_waiting = not all(task.done() for task in self._answers.values())
-                self._silence.reschedule(None if is_waiting else now + self.env.config.timeout_seconds)
+                self._silence.reschedule(None if self._under_way else now + self.env.config.timeout_seconds)

@@ -10,7 +10,8 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.data.template import Template
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
-from nemo_rl.envs.transcript import ORIGIN, ContextFull, Reply, Transcript, scrubbed
+from nemo_rl.envs.rendering import ORIGIN, scrubbed
+from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.outcomes import Failure, Score
 from nemo_rl.rollouts.episode import Episode, Interaction
@@ -94,7 +95,11 @@ class _DialogueEpisode:
             except ContextFull:
                 return "max_total_sequence_length"
             except UserError as error:
-                raise CodeFailed("A turn", Failure(f"has no prompt ({error})", "template")) from None
+                if turn == 1:
+                    raise CodeFailed("A turn", Failure(f"has no prompt ({error})", "template")) from None
+                # The model may have caused it, by what it made a tool or the user say. So the episode is scored.
+                self.faults.append(Failure(f"A turn has no prompt ({error})", "template"))
+                return "error"
             reply = await self.transcript.reply(prompt, env.processes.description.tools)
             self.messages.append(reply.message)
             if reply.is_cut_off:

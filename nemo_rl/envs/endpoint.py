@@ -1,6 +1,7 @@
 """The HTTP server that agents call. It runs on the episodes' event loop, and knows an episode by its key."""
 
 import asyncio
+import hashlib
 import secrets
 import socket
 from collections.abc import Iterator, Sequence
@@ -16,12 +17,22 @@ from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError, first_line
 
 MAX_BODY_BYTES = 8 * 2**20
+RETRY_COUNT = "X-Stainless-Retry-Count"  # the header in which OpenAI's clients number their attempts
 WRONG_KEY = "Incorrect API key. A key is valid only until its episode ends.", "invalid_api_key"
 
 
 class Served(Protocol):
-    async def answer(self, request: ChatRequest) -> Sequence[Reply]:
-        """One reply for each choice. Raises `ApiError`."""
+    async def answer(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Sequence[Reply]:
+        """One reply for each choice. It is cancelled if the client hangs up.
+
+        Args:
+            request: What the agent asks.
+            digest: Of the request's body.
+            is_retry: Whether the client says that it has sent the request before, and got no reply.
+
+        Raises:
+            ApiError: The request is refused.
+        """
 
     def refused(self, error: ApiError) -> None: ...
 
@@ -57,7 +68,7 @@ class Endpoint:
     async def _serve(self) -> None:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_with_error_shapes])
         app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
         try:
             await web.SockSite(runner, self._listener.dup(), backlog=socket.SOMAXCONN).start()
@@ -79,8 +90,10 @@ class Endpoint:
     async def _chat(self, request: web.Request) -> web.Response:
         episode = self._episode_of(request)
         try:
-            asked = ChatRequest.read(await _body(request))
-            whole = chat_api.completion(asked, await self._episode_of(request).answer(asked), self._model)
+            asked = ChatRequest.read(body := await _body(request))
+            is_retry = request.headers.get(RETRY_COUNT, "0") != "0"
+            replies = await self._episode_of(request).answer(asked, hashlib.sha256(body).digest(), is_retry)
+            whole = chat_api.completion(asked, replies, self._model)
         except ApiError as error:
             episode.refused(error)
             raise

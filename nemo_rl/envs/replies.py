@@ -1,6 +1,7 @@
-"""From the tokens of a turn to a message with its calls, by a parser of transformers' or of vLLM's.
+"""Choosing the parser of a model's turns, among ours, transformers' and vLLM's.
 
-Nobody needs to name the parser. The chat template writes some calls, and the first parser that reads them back is it.
+Nobody needs to name the parser. The chat template writes some hard calls, and the first parser that reads them back
+unchanged is it.
 """
 
 import json
@@ -8,6 +9,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,108 +19,99 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from nemo_rl.base.imports import heavy_imports
 from nemo_rl.base.streams import warn
 from nemo_rl.data.chat import encode_answers
-from nemo_rl.data.messages import Conversation, Message, read_turns
-from nemo_rl.data.rows import Row, check_depth
+from nemo_rl.data.messages import Conversation, Message
 from nemo_rl.data.template import REMEDY, Template
 from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.data.turn_ends import REASONING_FIELDS
+from nemo_rl.envs.call_formats import HARMONY, TEXT_FIELD, Tools, call_formats, response_templates
+from nemo_rl.envs.call_syntax import CallSyntax
+from nemo_rl.envs.reply_parser import PROMPT_TAIL, ReplyParser, map_strings
 from nemo_rl.errors import UserError, first_line, nearest
-from nemo_rl.rewards.reasoning import left_open
-
-type Tools = list[dict[str, Any]]
 
 NO_PARSER = (
-    "No parser of transformers or vLLM reads the tool calls that this chat template writes. Set env.tool_parser to a "
-    "JSON file with a response template."
+    "No parser reads back unchanged the tool calls that this chat template writes. Install the vllm extra, which has "
+    "more parsers, or set env.tool_parser to the name of one of those or to a JSON file with a response template."
 )
-PROMPT_TAIL = 64  # tokens, which hold any generation prompt
 
-_FIELDS = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "How long."}}
-_PARAMETERS = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
-_TOOLS = [{"type": "function", "function": {"name": "get_rain", "description": "Rain.", "parameters": _PARAMETERS}}]
-_CALLS: list[Message] = [
-    {"id": f"call0000{days}", "type": "function", "function": {"name": "get_rain", "arguments": arguments}}
-    for days in (1, 2)
-    for arguments in [{"city": "La Paz", "days": days}]
+
+def _tool(name: str, **types: str) -> dict[str, Any]:
+    properties = {key: {"type": kind, "description": "What."} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {"type": "function", "function": {"name": name, "description": "Weather.", "parameters": parameters}}
+
+
+def _calling(*calls: tuple[str, dict[str, Any]]) -> Message:
+    made = [
+        {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+_TOOLS = [
+    _tool("get_rain", city="string", days="integer"),
+    _tool(
+        "sky-log.write", code="string", digits="string", blank="string", where="object", hours="array", dry="boolean"
+    ),
 ]
 _QUESTION: Message = {"role": "user", "content": "Rain?"}
 _ANSWER: Message = {"role": "assistant", "content": "It is dry."}
 _THOUGHT = "I know this."
-_CONTENT = {"content": "text", "repeats": True, "join": "\n"}
-# gpt-oss's format, which transformers has no template for. A call's recipient stands before or after its channel.
-_HARMONY = {
-    "start_anchor": "<|start|>assistant",
-    "fields": {
-        "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>", **_CONTENT},
-        "content": {"open": "<|channel|>final<|message|>", "close": "<|end|>", **_CONTENT},
-        "tool_calls": {
-            "open_pattern": r" to=functions\.(?P<name>[^\s<]+).{0,80}?<\|message\|>",
-            "close": "<|call|>",
-            "repeats": True,
-            "content": "json",
-            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
-        },
-    },
+_RAIN = "get_rain", {"city": "La Paz", "days": 17}
+_HARD_ARGUMENTS = {
+    "code": '\n    if a < b & c:\n\t\tsay("it\'s", {\'x\': [1]}, "\\n \\d")  # Zürich, 東京 🌧\n\n ',
+    "digits": "007",
+    "blank": "",
+    "where": {"near-by": {"name": " São Tomé ", "wet": True}, "height": -1.5, "none": None},
+    "hours": [1, [2, "3"], {}],
+    "dry": False,
 }
+_EASY_ANSWERS = [_ANSWER, _calling(_RAIN), _calling(_RAIN, ("get_rain", {"city": "Oslo", "days": 2}))]
+_HARD_ANSWERS = [_calling(("sky-log.write", _HARD_ARGUMENTS)), _calling(("get_rain", {}))]
 
 
 @dataclass(frozen=True)
-class ReplyParser:
-    tokenizer: Any
-    template: dict[str, Any] | None = None  # a response template
-    vllm_parser: Any = None  # a class. It looks for calls in what the template leaves as content
-    name: str = ""  # of what finds the calls, if anything does
+class _Example:
+    """A message, as the chat template writes it."""
 
-    def parse(self, prompt: list[int], tokens: list[int], tools: Tools | None) -> Message:
-        """`prompt` is only its end. Without `tools`, a call is plain text. Raises ValueError for a malformed one."""
-        text = str(self.tokenizer.decode(tokens, skip_special_tokens=False))
-        try:
-            message = self._by_template(prompt, tokens, tools) if self.template and tokens else {"content": text}
-            if self.vllm_parser and tools:
-                message |= self._by_vllm(message.get("content") or "", tools)
-        except Exception as error:  # each parser fails in its own way
-            raise ValueError(str(error).partition("\n")[0]) from error
-        check_depth(message, "The call")
-        content = str(message.get("content") or "").strip()
-        message |= {"role": "assistant", "content": text if text.strip() == content else content}
-        return read_turns(Row({"reply": [message]}, "The reply"), "reply", "assistant")[0]
-
-    def _by_template(self, prompt: list[int], tokens: list[int], tools: Tools | None) -> Message:
-        assert self.template is not None
-        fields = {name: own for name, own in self.template["fields"].items() if tools or name != "tool_calls"}
-        template, before = self.template | {"fields": fields}, self.tokenizer.decode(prompt)
-        if not load_response_template(template).start_anchor_re.search(before):  # it was written for another family
-            before = left_open(before)
-        return dict(self.tokenizer.parse_response(tokens, template, prefix=before, tools=tools))
-
-    def _by_vllm(self, text: str, tools: Tools) -> Message:
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-
-        request = ChatCompletionRequest.model_validate({"messages": [], "tools": tools, "tool_choice": "auto"})
-        found = self.vllm_parser(self.tokenizer, request.tools).extract_tool_calls(text, request)
-        calls = [{"name": own.function.name, "arguments": own.function.arguments} for own in found.tool_calls]
-        return {"content": found.content, "tool_calls": calls} if calls else {}
+    prompt: list[int]
+    tokens: list[int]
+    message: Message
 
 
 def find_parser(encoder: Encoder, wants_calls: bool, named: str | None = None) -> ReplyParser:
-    """`named` is env.tool_parser."""
+    """The parser for this chat template. Its `name` is empty if it finds no calls.
+
+    Args:
+        encoder: Has the tokenizer and the chat template.
+        wants_calls: Whether the model may be given tools.
+        named: The value of env.tool_parser.
+    """
     tokenizer = encoder.tokenizer
-    own = getattr(tokenizer, "response_template", None)
-    plain = _from_template(tokenizer, own, "the tokenizer's response template") if own else _for_reasoning(encoder)
-    answers = [_ANSWER, *({"role": "assistant", "content": "", "tool_calls": _CALLS[:n]} for n in (1, 2))]
-    examples = list(_examples(encoder, answers)) if wants_calls else []
+    if template := getattr(tokenizer, "response_template", None):
+        plain = _from_template(tokenizer, template, "the tokenizer's response template")
+    else:
+        plain = _for_reasoning(encoder)
+    easy = list(_examples(encoder, _EASY_ANSWERS)) if wants_calls else []
+    syntax = _syntax(encoder, easy)
+    if syntax is None:  # the template writes no calls
+        return _named(plain, named) if named else plain
+    hard = map_strings(_HARD_ANSWERS, partial(_encodable, tokenizer))
+    examples = [*easy, *_examples(encoder, hard)]
     if named:
-        if not _reads(parser := _named(plain, named), examples):
+        parser = _named(plain, named)
+        if not _reads(parser, examples):
             warn(f"env.tool_parser={named} does not read back the tool calls that the chat template writes.")
-        return parser
-    if len(examples) < 2:  # the template writes no calls
-        return plain
-    return next((parser for parser in _candidates(plain) if _reads(parser, examples)), plain)
+        return replace(parser, syntax=syntax) if _reads(parser, easy) else parser
+    for parser in _candidates(plain):
+        if _reads(parser, examples):
+            return replace(parser, syntax=syntax)
+    return replace(plain, name="")
 
 
 def check_writes_tools(encoder: Encoder, tools: Tools) -> None:
     """Raise unless the chat template shows the model these tools, its calls and their results."""
-    call = _CALLS[0] | {"function": {"name": tools[0]["function"]["name"], "arguments": {}}}
+    call = _calling((tools[0]["function"]["name"], {}))["tool_calls"][0]
     result = {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": "Dry."}
     messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
     try:
@@ -150,23 +143,15 @@ def _named(plain: ReplyParser, name: str) -> ReplyParser:
         raise UserError(
             f"env.tool_parser={name} is no parser of vLLM, and no .json file. Did you mean {nearest(name, known)}?"
         )
-    return replace(plain, vllm_parser=parsers.get_tool_parser(name), name=f"vLLM's {name}")
-
-
-def _known_templates() -> dict[str, dict[str, Any]]:
-    """By family. transformers 5.25 offers them only by model type, which a fine-tuned template need not follow."""
-    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
-
-    known = {families[0]: template for families, template in _RESPONSE_TEMPLATE_FALLBACKS.items()}
-    return known | {"gpt_oss": _HARMONY}
+    return replace(_without_calls(plain), vllm_parser=parsers.get_tool_parser(name), name=f"vLLM's {name}")
 
 
 def _for_reasoning(encoder: Encoder) -> ReplyParser:
     """Reasoning gets a field of its own if the chat template renders that field. Otherwise it stays in the content."""
     examples = list(_examples(encoder, [_ANSWER | dict.fromkeys(REASONING_FIELDS, _THOUGHT)]))
-    if examples and _THOUGHT in encoder.tokenizer.decode(examples[0][1]):
-        for template in _known_templates().values():
-            content = template["fields"]["content"] if template is _HARMONY else _CONTENT
+    if examples and _THOUGHT in encoder.tokenizer.decode(examples[0].tokens):
+        for template in response_templates().values():
+            content = template["fields"]["content"] if template is HARMONY else TEXT_FIELD
             fields = {"reasoning_content": template["fields"]["reasoning_content"], "content": content}
             if _reads(parser := ReplyParser(encoder.tokenizer, template | {"fields": fields}), examples):
                 return parser
@@ -175,10 +160,12 @@ def _for_reasoning(encoder: Encoder) -> ReplyParser:
 
 def _candidates(plain: ReplyParser) -> Iterator[ReplyParser]:
     yield plain
-    for family, known in _known_templates().items():
-        base = plain.template or known | {"fields": {"content": _CONTENT}}
-        template = base | {"fields": base["fields"] | {"tool_calls": known["fields"]["tool_calls"]}}
-        yield replace(plain, template=template, name=f"transformers, in the format of {family}")
+    for known in call_formats():
+        base = plain.template or known.template | {"fields": {"content": TEXT_FIELD}}
+        template = base | {"fields": base["fields"] | {"tool_calls": known.template["fields"]["tool_calls"]}}
+        name = f"transformers, in the format of {known.family}"
+        yield replace(plain, template=template, reader=known.reader, name=name)
+    plain = _without_calls(plain)
     parsers = _vllm_parsers()
     for name in parsers.list_registered() if parsers else ():
         try:
@@ -199,27 +186,59 @@ def _vllm_parsers() -> Any:
     return ToolParserManager
 
 
-def _examples(encoder: Encoder, answers: list[Message]) -> Iterator[tuple[list[int], list[int], Message]]:
-    """The answers that the template can write, each with the tokens of its prompt and its own."""
+def _encodable(tokenizer: Any, text: str) -> str:
+    """Leave out the characters that a small vocabulary lacks, which no parser could bring back."""
+
+    def is_kept(character: str) -> bool:
+        return character in tokenizer.decode(tokenizer.encode(f"a{character}a"))
+
+    return "".join(filter(is_kept, text))
+
+
+def _without_calls(parser: ReplyParser) -> ReplyParser:
+    """Leave the calls in the content, for a parser of vLLM."""
+    if parser.template is None:
+        return parser
+    fields = {name: field for name, field in parser.template["fields"].items() if name != "tool_calls"}
+    return replace(parser, template=parser.template | {"fields": fields} if fields else None)
+
+
+def _examples(encoder: Encoder, answers: list[Message]) -> Iterator[_Example]:
+    """The answers that the template can write."""
     ends = {encoder.tokenizer.convert_tokens_to_ids(end) for end in (*encoder.turn_ends.stops, encoder.eos) if end}
     for answer in answers:
-        conversation = Conversation([_QUESTION, answer], _TOOLS if "tool_calls" in answer else None)
+        called = {call["function"]["name"] for call in answer.get("tool_calls", ())}
+        tools = [tool for tool in _TOOLS if tool["function"]["name"] in called]
+        conversation = Conversation([_QUESTION, answer], tools or None)
         with suppress(ValueError):
             encoded = encode_answers(encoder, conversation, "an example")
             start = encoded.weights.index(1)
             tokens = [token for token, weight in zip(encoded.ids, encoded.weights, strict=True) if weight]
-            yield encoded.ids[:start][-PROMPT_TAIL:], tokens[: -1 if tokens[-1] in ends else None], answer
+            yield _Example(encoded.ids[:start][-PROMPT_TAIL:], tokens[: -1 if tokens[-1] in ends else None], answer)
 
 
-def _reads(parser: ReplyParser, examples: list[tuple[list[int], list[int], Message]]) -> bool:
-    def is_read(prompt: list[int], tokens: list[int], answer: Message) -> bool:
-        parsed = parser.parse(prompt, tokens, _TOOLS)
-        found, written = ([call["function"] for call in own.get("tool_calls", ())] for own in (parsed, answer))
-        is_apart = _THOUGHT in map(parsed.get, REASONING_FIELDS) and parsed["content"] == answer["content"]
-        has_thought = is_apart or _THOUGHT not in answer.values()
-        return found == written and answer["content"] in parsed["content"] and has_thought
+def _syntax(encoder: Encoder, examples: list[_Example]) -> CallSyntax | None:
+    call = next((example for example in examples if "tool_calls" in example.message), None)
+    if call is None:
+        return None
+    decode, (name, arguments) = encoder.tokenizer.decode, _RAIN
+    answers = _examples(encoder, [_ANSWER, _ANSWER | dict.fromkeys(REASONING_FIELDS, _THOUGHT)])
+    without_calls = "".join(decode([*answer.prompt, *answer.tokens]) for answer in answers)
+    return CallSyntax.of(encoder, decode(call.tokens), name, list(map(str, arguments.values())), without_calls)
+
+
+def _reads(parser: ReplyParser, examples: list[_Example]) -> bool:
+    def calls_of(message: Message) -> str:
+        """As JSON, in which false is not 0."""
+        return json.dumps([call["function"] for call in message.get("tool_calls", ())], sort_keys=True)
+
+    def is_read(example: _Example) -> bool:
+        parsed, written = parser.parse(example.prompt, example.tokens, _TOOLS), example.message
+        if _THOUGHT in written.values():
+            return parsed.get("reasoning_content") == _THOUGHT and parsed["content"] == written["content"]
+        return calls_of(parsed) == calls_of(written) and written["content"] in parsed["content"]
 
     try:
-        return all(is_read(*example) for example in examples)
+        return all(map(is_read, examples))
     except ValueError:
         return False

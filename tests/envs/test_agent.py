@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,7 +18,8 @@ from nemo_rl.errors import Diverged
 from nemo_rl.rollouts import summary
 from tests.support.programs import SCHEMA
 from tests.support.scripted import call, player, shown
-from tests.support.tool_model import TIGHT_CALL
+from tests.support.tool_model import FUSSY, TIGHT_CALL
+from tests.support.waiting import until
 
 ASK = {"role": "user", "content": "hi"}
 
@@ -66,10 +68,54 @@ def sets_limits(client, row):
     return 1
 
 
-def retries(client, row):
-    first, again = (create(client).choices[0].message.content for _ in range(2))
-    others = [own.message.content for own in (*create(client, seed=1).choices, *create(client, n=2).choices)]
-    assert (first, again, others) == ("a", "a", ["b", "c", "d"])
+def votes(client, row):
+    in_turn = [create(client).choices[0].message.content for _ in range(2)]
+    with ThreadPoolExecutor(3) as threads:
+        together = [reply.choices[0].message.content for reply in threads.map(create, [client] * 3)]
+    assert (in_turn, sorted(together)) == (["a", "b"], ["c", "d", "e"])
+    return 1
+
+
+def loses_a_reply(client, row):
+    create(client)
+    again = create(client, extra_headers={"x-stainless-retry-count": "1"})
+    assert (again.choices[0].message.content, create(client).choices[0].message.content) == ("a", "b")
+    return 1
+
+
+def hangs_up(client, row):
+    """Its first request is held in the engine until the file exists."""
+    with pytest.raises(openai.APITimeoutError):
+        create(client.with_options(timeout=0.5, max_retries=0))
+    client.models.list()  # by now the endpoint has seen the connection close
+    Path(row["file"] + ".free").touch()
+    assert [create(client).choices[0].message.content for _ in range(2)] == ["a", "b"]
+    return 1
+
+
+def sends_flat_tools(client, row):
+    for tool in SCHEMA, SCHEMA["function"], SCHEMA["function"] | {"type": "function"}:
+        assert create(client, tools=[tool]).choices[0].message.tool_calls
+    return 1
+
+
+def sends_broken_tools(client, row):
+    functions = ["", None, [], 0, {}, {"name": 1}, {"name": ""}, {"name": "f", "parameters": {"properties": 1}}]
+    for tool in [{}, {"type": "function"}, *({"type": "function", "function": function} for function in functions)]:
+        assert raw(client, json.dumps({"messages": [ASK], "tools": [tool]})) == (400, "invalid_value")
+    create(client)
+    return 1
+
+
+def goes_on_after_any_reply(client, row):
+    first = create(client, tools=[SCHEMA]).choices[0].message
+    results = [{"role": "tool", "tool_call_id": made.id, "content": "3"} for made in first.tool_calls or ()]
+    create(client, [ASK, first, *(results or [ASK])], tools=[SCHEMA])
+    return 1
+
+
+def quotes_the_model(client, row):
+    create(client, [ASK | {"content": create(client).choices[0].message.content}])
     return 1
 
 
@@ -110,8 +156,9 @@ def overflows(client, row):
 
 
 def loops(client, row):
+    create(client)
     while True:
-        create(client)
+        create(client, extra_headers={"x-stainless-retry-count": "1"})
 
 
 def hangs(client, row):
@@ -150,8 +197,9 @@ def asks_nothing(client, row):
     return 1
 
 
-CASES = [uses_a_tool, streams, sets_limits, retries, compacts, errs, never_ends, overflows, loops, hangs, crashes]
-CASES += [trips_after_the_limit, asks_for_many, gives_up, raises, asks_nothing]
+CASES = [uses_a_tool, streams, sets_limits, votes, compacts, errs, never_ends, overflows, loops, hangs, crashes]
+CASES += [trips_after_the_limit, asks_for_many, gives_up, raises, asks_nothing, loses_a_reply, hangs_up]
+CASES += [sends_flat_tools, sends_broken_tools, goes_on_after_any_reply, quotes_the_model]
 
 
 def agent(base_url, api_key, row):
@@ -193,10 +241,48 @@ def test_stop_and_max_tokens_end_a_turn_and_not_the_episode(play):
     assert not episode.truncated
 
 
-def test_a_retry_gets_the_same_reply_which_is_trained_on_once(play):
-    episode = play(retries, *"abcd")
-    assert [shown(own).partition("[")[2] for own in episode.branches] == [f"{own}«end»]" for own in "abcd"]
-    assert ["counts as a retry" in report.cause for report in play.player.reports] == [True]
+def turns_of(episode):
+    return [shown(branch).partition("[")[2].removesuffix("«end»]") for branch in episode.branches]
+
+
+def test_identical_requests_are_separate_samples_whether_sent_in_turn_or_together(play):
+    assert sorted(turns_of(play(votes, *"abcde"))) == list("abcde")
+    assert not play.player.reports
+
+
+def test_a_retry_that_the_client_declares_gets_the_lost_reply_which_is_trained_on_once(play):
+    assert turns_of(play(loses_a_reply, *"abc")) == ["a", "b"]
+
+
+def test_a_request_whose_client_hung_up_is_replayed_once(play, monkeypatch):
+    engine, generate = play.player.engine, play.player.engine.generate
+
+    def held(requests):
+        until(Path(f"{play.file}.free").exists)
+        return generate(requests)
+
+    monkeypatch.setattr(engine, "generate", held)
+    assert turns_of(play(hangs_up, *"abc")) == ["a", "b"]
+
+
+def test_a_tool_without_its_wrapper_gives_the_same_prompt(play):
+    play(sends_flat_tools, call("add"))
+    wrapped, *flat = play.player.engine.prompts
+    assert flat == [wrapped, wrapped]
+
+
+def test_a_tool_that_is_no_function_is_a_bad_request(play):
+    assert play(sends_broken_tools, "a").score.reward == 1
+
+
+def test_what_the_template_refuses_of_the_models_text_never_fails_the_episode(tool_folder):
+    rows = [{"case": CASES.index(case)} for case in (goes_on_after_any_reply, quotes_the_model)]
+    with player(tool_folder(FUSSY), {"env.agent": f"{__file__}:agent", "env.unfinished_reward": -1}, rows) as play:
+        episodes = [play(turn, "3") for turn in (call("add") * 2, "so" + call("add"), "", "no!")]
+        quoted = play("no!", row=1)
+    assert [(episode.score.reward, episode.interaction.turns) for episode in episodes] == [(1, 2)] * 4
+    assert [episode.interaction.tool_failures for episode in episodes] == [1, 1, 0, 0]
+    assert (quoted.score.failures, quoted.score.reward, quoted.stop_reason) == ([], -1, "error")
 
 
 def test_a_sub_task_or_an_edited_history_forks_and_none_leaves_the_reward_to_the_grader(play):

@@ -81,6 +81,7 @@ def test_the_calls_of_a_turn_run_together_and_answer_in_order(play, tool):
         ("<tool_call>{oops</tool_call>", "Error: Malformed tool call."),
         ("<tool_call>[1]</tool_call>", "Error: Malformed tool call."),
         ('<tool_call>{"name": "add", "arguments": 1}</tool_call>', "Error: Malformed tool call."),
+        ('<tool_call>{"name": "add", "a": 1, "b": 2}</tool_call>', "Error: Malformed tool call."),
     ],
 )
 def test_a_bad_call_is_a_message_that_the_model_sees_and_is_counted(play, turn, message):
@@ -90,6 +91,47 @@ def test_a_bad_call_is_a_message_that_the_model_sees_and_is_counted(play, turn, 
     metrics = summary.training_metrics([group])
     names = "turns_per_sample", "branches_per_sample", "tool_calls_per_sample", "tool_failures", "ended_by/finished"
     assert [metrics[f"train/{name}"] for name in names] == [2, 1, 1, 1, 1]
+
+
+def test_a_malformed_call_is_no_answer(play):
+    assert play("<tool_call>The answer is 3</tool_call>").score.reward == 0
+
+
+def test_a_call_inside_reasoning_is_not_run(play):
+    episode = play(f"<think>{call('add', a=1, b=1)}</think>3")
+    assert (episode.interaction.tool_calls, episode.stop_reason, episode.score.reward) == (0, "finished", 1)
+
+
+@pytest.fixture(scope="module")
+def fussy(tool_folder):
+    def user(messages):
+        return "go on" if messages[-1]["content"] != "3" else None
+
+    with player(tool_folder(tool_model.FUSSY), tools=[programs.add, programs.echo], user=user) as play:
+        yield play
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [call("add", a=1, b=2) * 2, "so" + call("add", a=1, b=2), "<tool_call>no!</tool_call>"],
+    ids=["two calls", "text beside a call", "a broken call with text that is refused"],
+)
+def test_a_call_that_the_template_cannot_render_is_malformed_and_the_episode_is_scored(fussy, turn):
+    episode = fussy(turn, "3")
+    assert (episode.score.failures, episode.score.reward, episode.interaction.tool_failures) == ([], 1, 1)
+    assert "«tool»Error: Malformed tool call." in shown(episode.branches[-1])
+
+
+@pytest.mark.parametrize("turn", ["", "no!"])
+def test_an_episode_goes_on_after_an_answer_that_the_template_refuses(fussy, turn):
+    episode = fussy(turn, "3")
+    assert (episode.score.failures, episode.score.reward, episode.interaction.messages[1]["content"]) == ([], 1, turn)
+
+
+def test_an_episode_is_scored_if_the_template_refuses_what_the_model_made_a_tool_say(fussy):
+    episode = fussy(call("echo", text="!"), "3")
+    assert (episode.score.failures, episode.score.reward, episode.stop_reason) == ([], 0, "error")
+    assert "Not that." in fussy.reports[0].cause
 
 
 def test_a_tools_exception_is_shown_with_its_traceback(play):

@@ -24,6 +24,23 @@ PYTHONIC = KEEPS_HISTORY.replace(
     "{{ '[' if loop.first }}{{ c.function.name }}({% for k, v in c.function.arguments.items() %}"
     "{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}){{ ']' if loop.last else ', ' }}",
 )
+BARE_JSON = KEEPS_HISTORY.replace(
+    JSON_CALL,
+    '{{ "; " if not loop.first }}{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}',
+)
+BARE_KEYS = (
+    "{% macro value(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v.items() %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+) + KEEPS_HISTORY.replace(
+    JSON_CALL, "<|tool_call>call:{{ c.function.name }}{{ value(c.function.arguments) }}<tool_call|>"
+)
+KEY_VALUE = KEEPS_HISTORY.replace(
+    JSON_CALL,
+    "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}<arg_key>{{ k }}</arg_key>"
+    "<arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}</tool_call>",
+)
 OWN = KEEPS_HISTORY.replace(JSON_CALL, "@@{{ c.function | tojson }};;")
 OWN_FIELDS = {
     "content": {"content": "text"},
@@ -41,10 +58,11 @@ TYPED = SCHEMA | {
 }
 
 
-def read(template, text, named=None, **attributes):
+def read(template, text, named=None, tools=(TYPED,), prompt="", **attributes):
     vars(tokenizer := tool_model.tokenizer(template)).update(attributes)
     parser = find_parser(Encoder(tokenizer), True, named)
-    message = parser.parse(tokenizer.encode("<|user|>hi<|end|><|assistant|>"), tokenizer.encode(text), [TYPED])
+    prompt = tokenizer.encode(f"<|user|>hi<|end|><|assistant|>{prompt}")
+    message = parser.parse(prompt, tokenizer.encode(text), list(tools))
     return message | {"tool_calls": [call["function"] for call in message.get("tool_calls", ())]}
 
 
@@ -55,7 +73,8 @@ def read(template, text, named=None, **attributes):
         pytest.param(
             XML, "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>", id="xml"
         ),
-        pytest.param(PYTHONIC, "[add(a=1)]", id="one of vllm's", marks=needs_vllm),
+        pytest.param(PYTHONIC, "[add(a=1)]", id="python"),
+        pytest.param(BARE_JSON, '{"name": "add", "parameters": {"a": 1}}', id="one of vllm's", marks=needs_vllm),
     ],
 )
 def test_the_parser_is_the_one_that_reads_the_templates_own_calls(template, text):
@@ -121,3 +140,92 @@ def test_reasoning_gets_a_field_only_if_the_template_renders_one():
     message = read(KEEPS_HISTORY.replace("{{ m.content", thinks), "<think>hm</think>3")
     assert (message["reasoning_content"], message["content"]) == ("hm", "3")
     assert read(KEEPS_HISTORY, "<think>hm</think>3")["content"] == "<think>hm</think>3"
+
+
+def tool(name, **types):
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}}
+
+
+def written(template, name, **arguments):
+    message = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    text = tool_model.tokenizer(template).apply_chat_template([message], tokenize=False)
+    return text.removeprefix("<|assistant|>").removesuffix("<|end|>")
+
+
+FORMATS = [
+    pytest.param(KEEPS_HISTORY, id="json"),
+    pytest.param(XML, id="xml"),
+    pytest.param(BARE_KEYS, id="bare keys"),
+    pytest.param(PYTHONIC, id="python"),
+    pytest.param(KEY_VALUE, id="key and value", marks=needs_vllm),
+    pytest.param(BARE_JSON, id="bare json", marks=needs_vllm),
+]
+
+
+@pytest.mark.parametrize("template", FORMATS)
+def test_arguments_arrive_unchanged(template):
+    texts = {"code": "    return 1\n", "quotes": "'\"\\", "number": "12", "tags": "<think>a</think> b</think>"}
+    nested = {"Content-Type": [" a\n", None, {"b": True}]}
+    tools = [tool("run", **dict.fromkeys(texts, "string"), nested="object")]
+    message = read(template, written(template, "run", **texts, nested=nested), tools=tools)
+    assert message["tool_calls"] == [{"name": "run", "arguments": texts | {"nested": nested}}]
+
+
+@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize("name", ["web-search", "math.factorial"])
+def test_a_name_may_have_hyphens_and_dots(template, name):
+    message = read(template, written(template, name, a=1), tools=[tool(name, a="integer")])
+    assert message["tool_calls"] == [{"name": name, "arguments": {"a": 1}}]
+
+
+def test_no_parser_is_chosen_that_would_change_an_argument():
+    trims = XML.replace("{{ v }}", "{{ v | trim }}")
+    assert not find_parser(Encoder(tool_model.tokenizer(trims)), True).name
+
+
+@pytest.mark.parametrize("template", FORMATS)
+def test_half_a_call_is_malformed_even_after_a_sound_one(template):
+    whole = written(template, "add", a=123)
+    for text in (half := whole[: whole.index("123") + 2]), whole + half:
+        with pytest.raises(ValueError, match=r"\w"):
+            read(template, text)
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (XML, '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'),
+        (XML, '<tool_call><function=add>{"a": 1}</function></tool_call>'),
+        (XML, "<function=add><parameter=a>1</parameter></function>"),
+        (BARE_KEYS, "<|tool_call>add(a=1)<tool_call|>"),
+        pytest.param(KEY_VALUE, '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>', marks=needs_vllm),
+        pytest.param(KEY_VALUE, "<tool_call>add<arg_key>a</arg_key>1</tool_call>", marks=needs_vllm),
+    ],
+    ids=["json for xml", "json in xml", "no outer tags", "python for bare keys", "json for keys", "bare value"],
+)
+def test_a_call_in_the_wrong_syntax_is_malformed(template, text):
+    with pytest.raises(ValueError, match=r"\w"):
+        read(template, text)
+
+
+@pytest.mark.parametrize("template", FORMATS)
+def test_an_answer_that_only_resembles_a_call_is_an_answer(template):
+    text = 'I can add: [add] is <b>1 < 2</b>, [sqrt(2), 1] and {"name": "Bob"}.'
+    assert read(template, text) == {"role": "assistant", "content": text, "tool_calls": []}
+
+
+@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize(
+    ("prompt", "form"),
+    [("", "<think>{}</think>3"), ("", "[THINK]{}[/THINK]3"), ("<think>", "{}</think>3"), ("", "<think>{}")],
+)
+def test_reasoning_is_never_a_call(template, prompt, form):
+    text = form.format(written(template, "add", a=1))
+    assert read(template, text, prompt=prompt) == {"role": "assistant", "content": text, "tool_calls": []}
+
+
+@pytest.mark.parametrize("template", FORMATS)
+def test_only_the_call_after_the_reasoning_is_read(template):
+    text = f"<think>{written(template, 'add', a=1)} or <tool_call></think>{written(template, 'add', a=2)}"
+    assert read(template, text)["tool_calls"] == [{"name": "add", "arguments": {"a": 2}}]

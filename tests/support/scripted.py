@@ -29,10 +29,11 @@ class ScriptedEngine:
     def __init__(self, tokenizer, size):
         self.stops, self.size = Stops(frozenset({0}), [], tokenizer), size
         self.turns, self.prompts, self.running = [], [], {}
+        self.keeps_prompts = True
 
     def generate(self, requests):
         self.running |= requests
-        self.prompts += [request.prompt.tolist() for request in requests.values()]
+        self.prompts += [request.prompt.tolist() for request in requests.values() if self.keeps_prompts]
         turns = {n: self.turns[min(own.index // self.size, len(self.turns) - 1)] for n, own in self.running.items()}
         return {n: self._say(self.running.pop(n), turn) for n, turn in turns.items() if turn is not None}
 

@@ -23,6 +23,11 @@ KEEPS_HISTORY = _TOOLS + _TURNS.replace("CONTENT", "{{ m.content | trim }}") + _
 DROPS_REASONING = (
     _TOOLS + _TURNS.replace("CONTENT", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}") + _PROMPT
 )
+# It refuses an empty message, an exclamation mark, and text beside a call. It renders only a turn's first call.
+FUSSY = (
+    "{% for m in messages if '!' in m.content or (m.content | length > 0) == ('tool_calls' in m) %}"
+    "{{ raise_exception('Not that.') }}{% endfor %}"
+) + KEEPS_HISTORY.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
 
 _ACTS = ["<tool_call>", "<tool_call>", "yes", "no "]
 FOLLOWS = {"<|assistant|>": ["<think>", *_ACTS], "<think>": ["hmm", "well"], "hmm": ["</think>"], "well": ["</think>"]}
@@ -39,11 +44,11 @@ def tokenizer(template=KEEPS_HISTORY):
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **ends)
 
 
-def save_model(folder, template=KEEPS_HISTORY):
+def save_model(folder, template=KEEPS_HISTORY, positions=1024):
     """Each token is followed by one of `FOLLOWS`. Its random layers let the whole context sway which."""
     tiny.save_model(
         folder, "llama", vocab_size=len(VOCABULARY), hidden_size=128, tie_word_embeddings=False, eos_token_id=0,
-        pad_token_id=1, bos_token_id=None, max_position_embeddings=1024, initializer_range=0.05,
+        pad_token_id=1, bos_token_id=None, max_position_embeddings=positions, initializer_range=0.05,
     )  # fmt: skip
     tokenizer(template).save_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -1,0 +1,93 @@
+"""What an episode of many turns costs, and that its prompts are still the chat template's."""
+
+import http.client
+import json
+import threading
+import tracemalloc
+from itertools import count
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support import programs, tool_model
+from tests.support.scripted import call, player
+from tests.support.tool_model import KEEPS_HISTORY
+
+LIMITS = {"grpo.max_rollout_turns": 200, "policy.max_total_sequence_length": 2**16}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tool_model.save_model(tmp_path_factory.mktemp("long"), positions=2**16)
+
+
+def agent(base_url, api_key, row):
+    connection, messages = http.client.HTTPConnection(urlsplit(base_url).netloc), [{"role": "user", "content": "hi"}]
+    while True:
+        body = json.dumps({"messages": messages, "tools": [programs.SCHEMA]})
+        connection.request("POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
+        messages.append(message := json.load(connection.getresponse())["choices"][0]["message"])
+        if "tool_calls" not in message:
+            return 1
+        messages.append({"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "x" * 200})
+
+
+def cost(play, turns):
+    """How many functions the driver calls in an episode, and the most memory that it holds."""
+    calls = count()
+    tracemalloc.start()
+    threading.setprofile_all_threads(lambda *_: next(calls))
+    try:
+        episode = play(*[call("echo", text="x", times=200)] * (turns - 1), "3")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        threading.setprofile_all_threads(None)
+        tracemalloc.stop()
+    assert (episode.interaction.turns, len(episode.branches), episode.score.reward) == (turns, 1, 1)
+    return next(calls), peak
+
+
+@pytest.mark.parametrize(
+    "code", [{"env.tools": "tests.support.programs:echo"}, {"env.agent": f"{__file__}:agent"}], ids=["tools", "agent"]
+)
+def test_four_times_the_turns_cost_at_most_six_times_the_work_and_memory(folder, code):
+    with player(folder, LIMITS | code) as play:
+        play.engine.keeps_prompts = False
+        play(call("echo", text="x"), "3")  # what is done only once
+        (few_calls, few_bytes), (many_calls, many_bytes) = cost(play, 16), cost(play, 64)
+    assert many_calls <= 6 * few_calls
+    assert many_bytes <= 6 * few_bytes
+
+
+CONTENT = "{{ m.content | trim }}"
+LAST_QUESTION = "{% set ns = namespace(last=0) %}{% for m in messages %}{% if m.role == 'user' %}"
+LAST_QUESTION += "{% set ns.last = loop.index %}{% endif %}{% endfor %}"
+HABITS = {
+    "keeps all": KEEPS_HISTORY,
+    "numbers the messages": KEEPS_HISTORY.replace(CONTENT, CONTENT + "{{ loop.index if m.role == 'tool' }}"),
+    "forgets old results": KEEPS_HISTORY.replace(
+        CONTENT, CONTENT + "{{ '+' if m.role == 'tool' and loop.revindex < 30 }}"
+    ),
+    "drops reasoning before the last question": LAST_QUESTION
+    + KEEPS_HISTORY.replace(CONTENT, "{{ m.content if loop.index > ns.last else m.content.split('</think>')[-1] }}"),
+}
+
+
+@pytest.mark.parametrize("template", HABITS.values(), ids=HABITS)
+def test_each_prompt_of_a_long_episode_is_what_the_template_renders(folder, template):
+    def user(messages):
+        return None if messages[-1]["content"] == "3" else "more"
+
+    adds = [call("add", a=number, b=1) for number in range(9)]
+    turns = [*adds, "so", "<think>hm</think>" + adds[0], *adds, "so", *adds, "3"]
+    config = LIMITS | {"policy.tokenizer.chat_template": template}
+    with player(folder, config, tools=[programs.add], user=user) as play:
+        messages = play(*turns).interaction.messages
+    tokenizer = tool_model.tokenizer(template)
+    expected = [
+        tokenizer.apply_chat_template(messages[:index], [programs.SCHEMA], tokenize=False, add_generation_prompt=True)
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+    assert len(expected) == len(turns)
+    assert list(map(tokenizer.decode, play.engine.prompts)) == expected
