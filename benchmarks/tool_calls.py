@@ -1,7 +1,8 @@
 """Tool calls under each chat template that TRL ships: `uv run --group benchmark benchmarks/tool_calls.py`.
 
 The template writes calls, and the parser that a run would choose must return their names and arguments unchanged. It
-must report each broken call, and run none that stands in reasoning. None of the examples is one that chooses the parser.
+must report each broken call, and run none that stands in reasoning. The parser was chosen on other examples. Each
+prompt of a long episode, most of which come from an excerpt, must be what the template renders for all messages.
 """
 
 import json
@@ -10,11 +11,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from templates import TOOLS, template_files, tokenizer_for
+from templates import TOOLS, result, said, template_files, tokenizer_for
 
 from nemo_rl.data.chat import encode_answers
 from nemo_rl.data.messages import Conversation
+from nemo_rl.data.template import Template
 from nemo_rl.data.tokenizer import Encoder
+from nemo_rl.envs.rendering import Renderer
 from nemo_rl.envs.replies import check_writes_tools, find_parser
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.reasoning import left_open
@@ -129,6 +132,22 @@ def outcomes(encoder: Encoder, parser: Any) -> Iterator[tuple[str, str, str]]:
     yield "calls in reasoning", "not run" if found == "[]" else "WRONG: taken for a call", f"{thought!r} -> {found}"
 
 
+def long_episode(encoder: Encoder) -> str:
+    """Compare the prompts of 60 turns with the template's. Some turns reason, and some are answered by the user."""
+    renderer, messages = Renderer(encoder, stand_in=lambda message: message), [said("user", "Use look.")]
+    for turn in range(60):
+        thought = {"reasoning_content": "Hm.", "thinking": "Hm."} if turn in (1, 30, 31, 44) else {}
+        if turn in (12, 27, 42, 57):
+            messages = [*messages, said("assistant", "So."), said("user", "Go on.")]
+        else:
+            messages = [*messages, said("assistant", "", turn % 10, **thought), result(turn % 10)]
+        conversation = Conversation(messages, TOOLS)
+        expected = Template.of(encoder, conversation, "the row").render(add_generation_prompt=True)
+        if renderer.render(conversation) != expected:
+            return "WRONG: another prompt"
+    return "exact"
+
+
 def main() -> None:
     parsers, counts = Counter[str](), dict[str, Counter[str]]()
     for file in template_files():
@@ -142,7 +161,7 @@ def main() -> None:
         if not parser.name:
             print(f"{file.name}: no parser reads its calls")
             continue
-        for kind, outcome, text in outcomes(encoder, parser):
+        for kind, outcome, text in [*outcomes(encoder, parser), ("long episodes", long_episode(encoder), "")]:
             counts.setdefault(kind, Counter())[outcome] += 1
             if outcome.startswith("WRONG"):
                 print(f"{file.name}, {kind}: {outcome}: {text}")

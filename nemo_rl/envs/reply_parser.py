@@ -14,7 +14,7 @@ from nemo_rl.data.rows import Row, check_depth
 from nemo_rl.data.template import MARK
 from nemo_rl.envs.call_formats import CallReader, Tools
 from nemo_rl.envs.call_syntax import CallSyntax
-from nemo_rl.rewards.reasoning import REASONING_TAG, left_open, reasoning_spans
+from nemo_rl.rewards.reasoning import CLOSING_TAG, REASONING_TAG, left_open, reasoning_spans
 
 PROMPT_TAIL = 64  # tokens, which hold any generation prompt
 
@@ -118,9 +118,13 @@ class ReplyParser:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
         request = ChatCompletionRequest.model_validate({"messages": [], "tools": tools, "tool_choice": "auto"})
-        found = self.vllm_parser(self.tokenizer, request.tools).extract_tool_calls(text, request)
+        # Some parsers look for a call only at the start of their text, and others drop what stands before it.
+        first_call = re.search(self.syntax.call_pattern(tools), text) if self.syntax else None
+        closings = CLOSING_TAG.finditer(text, 0, first_call.start() if first_call else len(text))
+        start = max((tag.end() for tag in closings), default=0)
+        found = self.vllm_parser(self.tokenizer, request.tools).extract_tool_calls(text[start:], request)
         calls = [{"name": call.function.name, "arguments": call.function.arguments} for call in found.tool_calls]
-        return {"content": found.content, "tool_calls": calls} if calls else {}
+        return {"content": text[:start] + (found.content or ""), "tool_calls": calls} if calls else {}
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -34,10 +34,10 @@ _REASONING_ENDS = [
     *((re.compile(opening), re.compile(closing)) for opening, closing in _TAGS),
     *((re.compile(opening), re.compile(f"{end}|{to_user}")) for opening, end, to_user in _MESSAGES),
 ]
-_CLOSING_TAG = "|".join(closing for _, closing in _TAGS)
+CLOSING_TAG = re.compile("|".join(closing for _, closing in _TAGS))
 # A header that goes on to name a recipient opens a call.
 _REASONING_START = "|".join([*(tag for tag, _ in _TAGS), *(f"(?>{header})(?! to=)" for header, _, _ in _MESSAGES)])
-REASONING_TAG = re.compile(f"{_REASONING_START}|{_CLOSING_TAG}")
+REASONING_TAG = re.compile(f"{_REASONING_START}|{CLOSING_TAG.pattern}")
 _OPENING = re.compile("|".join(opening for opening, _ in _BLOCKS))
 _CLOSING = re.compile("|".join(closing for _, closing in _BLOCKS))
 _PAIRS = [(re.compile(opening), re.compile(closing)) for opening, closing in _BLOCKS]
@@ -67,7 +67,9 @@ def reasoning_spans(completion: str, call_pattern: str | None = None) -> list[tu
         completion: The model's text, after any tag that the prompt has left open.
         call_pattern: Matches a whole tool call. A tag inside a call is part of an argument.
     """
-    landmark = re.compile(f"(?P<opening>{_REASONING_START})|(?P<closing>{_CLOSING_TAG})|{call_pattern or '(?!)'}")
+    landmark = re.compile(
+        f"(?P<opening>{_REASONING_START})|(?P<closing>{CLOSING_TAG.pattern})|{call_pattern or '(?!)'}"
+    )
     spans: list[tuple[int, int]] = []
     position = 0
     while found := landmark.search(completion, position):

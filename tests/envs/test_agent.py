@@ -107,18 +107,6 @@ def sends_broken_tools(client, row):
     return 1
 
 
-def goes_on_after_any_reply(client, row):
-    first = create(client, tools=[SCHEMA]).choices[0].message
-    results = [{"role": "tool", "tool_call_id": made.id, "content": "3"} for made in first.tool_calls or ()]
-    create(client, [ASK, first, *(results or [ASK])], tools=[SCHEMA])
-    return 1
-
-
-def quotes_the_model(client, row):
-    create(client, [ASK | {"content": create(client).choices[0].message.content}])
-    return 1
-
-
 def compacts(client, row):
     history = [ASK, create(client).choices[0].message]
     create(client, [{"role": "user", "content": "sub"}])
@@ -199,7 +187,7 @@ def asks_nothing(client, row):
 
 CASES = [uses_a_tool, streams, sets_limits, votes, compacts, errs, never_ends, overflows, loops, hangs, crashes]
 CASES += [trips_after_the_limit, asks_for_many, gives_up, raises, asks_nothing, loses_a_reply, hangs_up]
-CASES += [sends_flat_tools, sends_broken_tools, goes_on_after_any_reply, quotes_the_model]
+CASES += [sends_flat_tools, sends_broken_tools]
 
 
 def agent(base_url, api_key, row):
@@ -276,13 +264,14 @@ def test_a_tool_that_is_no_function_is_a_bad_request(play):
 
 
 def test_what_the_template_refuses_of_the_models_text_never_fails_the_episode(tool_folder):
-    rows = [{"case": CASES.index(case)} for case in (goes_on_after_any_reply, quotes_the_model)]
-    with player(tool_folder(FUSSY), {"env.agent": f"{__file__}:agent", "env.unfinished_reward": -1}, rows) as play:
+    rows = [{"follow_up": "go on"}, {"follow_up": "you said {}"}]
+    config = {"env.agent": "tests.support.programs:asks_until_three", "env.unfinished_reward": -1}
+    with player(tool_folder(FUSSY), config, rows) as play:
         episodes = [play(turn, "3") for turn in (call("add") * 2, "so" + call("add"), "", "no!")]
         quoted = play("no!", row=1)
     assert [(episode.score.reward, episode.interaction.turns) for episode in episodes] == [(1, 2)] * 4
     assert [episode.interaction.tool_failures for episode in episodes] == [1, 1, 0, 0]
-    assert (quoted.score.failures, quoted.score.reward, quoted.stop_reason) == ([], -1, "error")
+    assert (len(quoted.score.failures), quoted.score.reward, quoted.stop_reason) == (0, -1, "error")
 
 
 def test_a_sub_task_or_an_edited_history_forks_and_none_leaves_the_reward_to_the_grader(play):

@@ -216,7 +216,7 @@ def test_a_user_takes_turns_and_the_episode_forks_where_the_template_drops_reaso
     assert episode.score.reward == 2
 
 
-def test_code_that_fails_by_itself_leaves_its_episode_out_of_training(tool_folder):
+def test_code_that_fails_scores_zero_after_the_models_first_turn_and_is_left_out_before_it(tool_folder):
     class Broken:
         def reset(self, how):
             self.how = how
@@ -240,7 +240,7 @@ def test_code_that_fails_by_itself_leaves_its_episode_out_of_training(tool_folde
         groups = [play.group("ok", row=row) for row in range(len(rows))]
     assert [failure.cause for failure, _ in summary.failures(groups)] == list(causes.values())
     assert len(to_batch(summary.episodes_of(groups))) == 6
-    assert summary.training_metrics(groups)["train/reward"] == 1
+    assert summary.training_metrics(groups)["train/reward"] == 1 / 4
     with pytest.raises(UserError, match=r"All 2 episodes failed\. First failure: env\.environment"):
         summary.check_any_scored(groups[:2])
 

@@ -1,11 +1,8 @@
 """What an episode of many turns costs, and that its prompts are still the chat template's."""
 
-import http.client
-import json
 import threading
 import tracemalloc
 from itertools import count
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -21,15 +18,19 @@ def folder(tmp_path_factory):
     return tool_model.save_model(tmp_path_factory.mktemp("long"), positions=2**16)
 
 
-def agent(base_url, api_key, row):
-    connection, messages = http.client.HTTPConnection(urlsplit(base_url).netloc), [{"role": "user", "content": "hi"}]
-    while True:
-        body = json.dumps({"messages": messages, "tools": [programs.SCHEMA]})
-        connection.request("POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
-        messages.append(message := json.load(connection.getresponse())["choices"][0]["message"])
-        if "tool_calls" not in message:
-            return 1
-        messages.append({"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "x" * 200})
+@pytest.fixture(scope="module")
+def dialogue(folder):
+    def user(messages):
+        return None if messages[-1]["content"] == "3" else "more"
+
+    with player(folder, LIMITS, tools=[programs.echo], user=user) as play:
+        yield play
+
+
+@pytest.fixture(scope="module")
+def agent(folder):
+    with player(folder, LIMITS | {"env.agent": "tests.support.programs:asks_until_three"}) as play:
+        yield play
 
 
 def cost(play, turns):
@@ -47,14 +48,12 @@ def cost(play, turns):
     return next(calls), peak
 
 
-@pytest.mark.parametrize(
-    "code", [{"env.tools": "tests.support.programs:echo"}, {"env.agent": f"{__file__}:agent"}], ids=["tools", "agent"]
-)
-def test_four_times_the_turns_cost_at_most_six_times_the_work_and_memory(folder, code):
-    with player(folder, LIMITS | code) as play:
-        play.engine.keeps_prompts = False
-        play(call("echo", text="x"), "3")  # what is done only once
-        (few_calls, few_bytes), (many_calls, many_bytes) = cost(play, 16), cost(play, 64)
+@pytest.mark.parametrize("kind", ["dialogue", "agent"])
+def test_four_times_the_turns_cost_at_most_six_times_the_work_and_memory(request, monkeypatch, kind):
+    play = request.getfixturevalue(kind)
+    monkeypatch.setattr(play.engine, "keeps_prompts", False)
+    play(call("echo", text="x"), "3")  # what is done only once
+    (few_calls, few_bytes), (many_calls, many_bytes) = cost(play, 16), cost(play, 64)
     assert many_calls <= 6 * few_calls
     assert many_bytes <= 6 * few_bytes
 
@@ -74,20 +73,15 @@ HABITS = {
 
 
 @pytest.mark.parametrize("template", HABITS.values(), ids=HABITS)
-def test_each_prompt_of_a_long_episode_is_what_the_template_renders(folder, template):
-    def user(messages):
-        return None if messages[-1]["content"] == "3" else "more"
-
-    adds = [call("add", a=number, b=1) for number in range(9)]
-    turns = [*adds, "so", "<think>hm</think>" + adds[0], *adds, "so", *adds, "3"]
-    config = LIMITS | {"policy.tokenizer.chat_template": template}
-    with player(folder, config, tools=[programs.add], user=user) as play:
-        messages = play(*turns).interaction.messages
-    tokenizer = tool_model.tokenizer(template)
+def test_each_prompt_of_a_long_episode_is_what_the_template_renders(dialogue, monkeypatch, template):
+    monkeypatch.setattr(tokenizer := dialogue.task.environment.chat.encoder.tokenizer, "chat_template", template)
+    calls = [call("echo", text=str(number)) for number in range(9)]
+    turns = [*calls, "so", "<think>hm</think>" + calls[0], *calls, "so", *calls, "3"]
+    messages, tools = dialogue(*turns).interaction.messages, [{"function": {"name": "echo"}}]
     expected = [
-        tokenizer.apply_chat_template(messages[:index], [programs.SCHEMA], tokenize=False, add_generation_prompt=True)
+        tokenizer.apply_chat_template(messages[:index], tools, tokenize=False, add_generation_prompt=True)
         for index, message in enumerate(messages)
         if message["role"] == "assistant"
     ]
     assert len(expected) == len(turns)
-    assert list(map(tokenizer.decode, play.engine.prompts)) == expected
+    assert list(map(tokenizer.decode, dialogue.engine.prompts)) == expected

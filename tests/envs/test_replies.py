@@ -222,7 +222,8 @@ def test_an_answer_that_only_resembles_a_call_is_an_answer(template):
 )
 def test_reasoning_is_never_a_call(template, prompt, form):
     text = form.format(written(template, "add", a=1))
-    assert read(template, text, prompt=prompt) == {"role": "assistant", "content": text, "tool_calls": []}
+    message = read(template, text, prompt=prompt)
+    assert (message["content"].removeprefix(prompt), message["tool_calls"]) == (text, [])
 
 
 @pytest.mark.parametrize("template", FORMATS)

@@ -1,12 +1,14 @@
 """Users' code for episodes: tools, environments, simulated users, agents and their rewards."""
 
 import asyncio
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+import urllib.request
 from pathlib import Path
 
 
@@ -110,3 +112,21 @@ def wordy(completions, **_):
 
 
 SCHEMA = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
+
+
+def ask(base_url, api_key, messages):
+    """The model's next message, without a client that takes time to import."""
+    body = json.dumps({"messages": messages, "tools": [SCHEMA]}).encode()
+    request = urllib.request.Request(f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)["choices"][0]["message"]
+
+
+def asks_until_three(base_url, api_key, row):
+    """An agent that answers each call, and each other turn with the row's `follow_up`, in which {} quotes the turn."""
+    messages = [{"role": "user", "content": "hi"}]
+    while (message := ask(base_url, api_key, messages))["content"] != "3":
+        calls = message.get("tool_calls", ())
+        results = [{"role": "tool", "tool_call_id": call["id"], "content": "x" * 200} for call in calls]
+        messages += [message, *(results or [{"role": "user", "content": row["follow_up"].format(message["content"])}])]
+    return 1
