@@ -73,7 +73,7 @@ def written(encoder: Encoder, calls: list[Call]) -> tuple[list[int], str]:
         {"id": f"call0000{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for n, (name, arguments) in enumerate(calls)
     ]
-    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "", "tool_calls": made}]
+    messages = [said("user", "Go."), said("assistant", "") | {"tool_calls": made}]
     encoded = encode_answers(encoder, Conversation(messages, tools_for(calls)), "the row")
     tokens = [token for token, weight in zip(encoded.ids, encoded.weights, strict=True) if weight]
     return encoded.ids[: encoded.weights.index(1)][-64:], encoder.tokenizer.decode(tokens[:-1])

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from nemo_rl.data.literal import BREAK
 from nemo_rl.data.messages import Conversation, Message, Messages
 from nemo_rl.data.tokenizer import Encoder, check_vocabulary
+from nemo_rl.data.turn_ends import REASONING_FIELDS
 from nemo_rl.envs.call_formats import Tools
 from nemo_rl.envs.call_syntax import render_turn
 from nemo_rl.envs.rendering import ORIGIN, Renderer, scrubbed
@@ -90,7 +91,7 @@ class Transcript:
     _sampled: Episode = field(default_factory=Episode)
     _call_numbers: "count[int]" = field(default_factory=count)
     _longest_first: list[Reply] = field(default_factory=list)  # by their prompts
-    _stand_ins: dict[tuple[str, bool], str] = field(default_factory=dict)  # content for turns that cannot be rendered
+    _stand_ins: dict[str, str] = field(default_factory=dict)  # content for turns that cannot be rendered
 
     def __post_init__(self) -> None:
         self._renderer = Renderer(self.chat.encoder, self._stand_in)
@@ -162,19 +163,20 @@ class Transcript:
 
     def _find_stand_in(self, message: Message, tools: Tools | None) -> None:
         """Some templates refuse an empty turn, or one with their own tags. The episode must go on after it."""
-        written = message["content"]
-        for content in (written, reasoning.reply(written).strip(), UNREADABLE, ""):
+        bare = _without_reasoning_fields(message)
+        contents = reasoning.reply(message["content"]).strip(), UNREADABLE, ""
+        for form in (message, bare, *(bare | {"content": content} for content in contents)):
             try:
-                render_turn(self.chat.encoder, message | {"content": content}, tools)
+                render_turn(self.chat.encoder, form, tools)
             except UserError:
                 continue
-            if content != written:
-                self._stand_ins[_stand_in_key(message)] = content
+            if form is not message:  # an agent may send the turn back with or without its reasoning
+                self._stand_ins |= dict.fromkeys(map(_stand_in_key, (message, bare)), form["content"])
             return
 
     def _stand_in(self, message: Message) -> Message:
         content = self._stand_ins.get(_stand_in_key(message)) if message["role"] == "assistant" else None
-        return message if content is None else message | {"content": content}
+        return message if content is None else _without_reasoning_fields(message) | {"content": content}
 
     def _after(self, reply: Reply, text: str, messages: Messages) -> str | None:
         """What follows that turn in the text. None unless the text has the turn's prompt, and then the turn."""
@@ -199,8 +201,13 @@ class Transcript:
         return rest.lstrip() if end and rest.lstrip().startswith(end) else rest
 
 
-def _stand_in_key(message: Message) -> tuple[str, bool]:
-    return message["content"].strip(), "tool_calls" in message
+def _without_reasoning_fields(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+
+
+def _stand_in_key(message: Message) -> str:
+    thoughts = [message.get(name) for name in REASONING_FIELDS]
+    return json.dumps([message["content"].strip(), "tool_calls" in message, thoughts])
 
 
 def _meaning(message: Message) -> tuple[str, str]:

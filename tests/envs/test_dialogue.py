@@ -128,6 +128,16 @@ def test_an_episode_goes_on_after_an_answer_that_the_template_refuses(fussy, tur
     assert (episode.score.failures, episode.score.reward, episode.interaction.messages[1]["content"]) == ([], 1, turn)
 
 
+def test_an_episode_goes_on_after_reasoning_that_the_template_refuses(tool_folder):
+    thinks = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    refuses = "{{ raise_exception('Not that.') if m.reasoning_content == 'no!' }}"
+    template = tool_model.KEEPS_HISTORY.replace("{{ m.content", thinks + refuses + "{{ m.content")
+    config = {"policy.tokenizer.chat_template": template, "env.user": f"{NAMES}:two_more_turns"}
+    with player(tool_folder(), config) as play:
+        episode = play("<think>no!</think>so", "3")
+    assert (episode.stop_reason, episode.score.reward) == ("finished", 1)
+
+
 def test_an_episode_is_scored_if_the_template_refuses_what_the_model_made_a_tool_say(fussy):
     episode = fussy(call("echo", text="!"), "3")
     assert (episode.score.failures, episode.score.reward, episode.stop_reason) == ([], 0, "error")

@@ -35,14 +35,17 @@ def agent(folder):
 
 def cost(play, turns):
     """How many functions the driver calls in an episode, and the most memory that it holds."""
-    calls = count()
-    tracemalloc.start()
-    threading.setprofile_all_threads(lambda *_: next(calls))
+    script, calls = [*[call("echo", text="x", times=200)] * (turns - 1), "3"], count()
+    threading.setprofile_all_threads(lambda frame, event, argument: next(calls))
     try:
-        episode = play(*[call("echo", text="x", times=200)] * (turns - 1), "3")
-        peak = tracemalloc.get_traced_memory()[1]
+        play(*script)
     finally:
         threading.setprofile_all_threads(None)
+    tracemalloc.start()
+    try:
+        episode = play(*script)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
         tracemalloc.stop()
     assert (episode.interaction.turns, len(episode.branches), episode.score.reward) == (turns, 1, 1)
     return next(calls), peak
