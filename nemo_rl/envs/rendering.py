@@ -10,10 +10,7 @@ length. A template that then disagrees with its excerpt, such as one that number
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
-
-from jinja2 import Environment
 
 from nemo_rl.data.literal import BREAK
 from nemo_rl.data.messages import Conversation, Message, Messages
@@ -21,6 +18,7 @@ from nemo_rl.data.template import MARK, VEIL, Template
 from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.envs.prefix_cache import PrefixCache
 from nemo_rl.envs.reply_parser import map_strings
+from nemo_rl.envs.template_counts import largest_count
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.reasoning import REASONING_TAG
 
@@ -135,9 +133,4 @@ def _kind(message: Message) -> tuple[object, ...]:
 def _reach(template: str | dict[str, str], options: dict[str, Any]) -> int:
     """How many of the latest turns an excerpt has. A template that counts turns or messages has that number in it."""
     sources = template.values() if isinstance(template, dict) else [template]
-    return 1 + max(1, *map(_largest_number, sources), *(value for value in options.values() if isinstance(value, int)))
-
-
-@cache
-def _largest_number(source: str) -> int:
-    return max((int(text, 0) for _, kind, text in Environment().lex(source) if kind == "integer"), default=0)
+    return 1 + max(1, *map(largest_count, sources), *(value for value in options.values() if isinstance(value, int)))
