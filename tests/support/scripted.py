@@ -13,8 +13,7 @@ from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.generation.stops import PartialCompletion, Stops
 from nemo_rl.session.caller import Caller
-from nemo_rl.session.model import Model
-from nemo_rl.session.task import Task
+from nemo_rl.session.task import Model, Task
 from nemo_rl.tracking.timer import Timer
 from tests.support import tool_model
 
