@@ -94,7 +94,7 @@ def test_a_bad_call_is_a_message_that_the_model_sees_and_is_counted(play, turn, 
 
 
 def test_a_malformed_call_is_no_answer(play):
-    assert play("<tool_call>The answer is 3</tool_call>").score.reward == 0
+    assert play("<tool_call>\\boxed{3}</tool_call>").score.reward == 0
 
 
 def test_a_call_inside_reasoning_is_not_run(play):
