@@ -56,6 +56,21 @@ def test_the_rehearsal_takes_vllm_through_a_sleep_and_two_refits(tmp_path, monke
     assert faults == dict.fromkeys(("start", "collective", "refit", "sleep"))
 
 
+def test_on_gpus_it_rehearses_vllm_as_a_default_run_starts_it(monkeypatch):
+    rehearsed = []
+
+    def rehearse(folder, gpus, generation, with_lora=False):
+        rehearsed.append((generation.vllm_cfg, generation.transport(on_gpus=True), with_lora))
+        return dict.fromkeys(("start", "collective", "refit", "sleep"))
+
+    monkeypatch.setattr(doctor, "rehearse", rehearse)
+    monkeypatch.setattr(doctor, "find_spec", lambda name: name)
+    assert {finding.verdict for finding in doctor._workers("model", gpus=2)} == {"ok"}
+    for vllm_cfg, _, _ in rehearsed:
+        assert vllm_cfg.model_dump(exclude_defaults=True).keys() <= {"refit_transport"}
+    assert [case[1:] for case in rehearsed] == [("gloo", False), ("ipc", False), ("nccl", False), ("gloo", True)]
+
+
 @pytest.fixture
 def old_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)

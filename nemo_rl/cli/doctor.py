@@ -20,6 +20,7 @@ from nemo_rl.nn.kernels import check, table
 from nemo_rl.session.rehearsal import rehearse, save_tiny_model
 
 _TRANSPORT_KEY = "policy.generation.vllm_cfg.refit_transport"
+_EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,11 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
     has_vllm = gpus > 0 and find_spec("vllm") is not None
     lacking = None if has_vllm else 'it needs vLLM: pip install ".[vllm]"' if gpus else "it needs a GPU"
 
-    def rehearsal(transport: str) -> dict[str, str | None]:
-        own = {"refit_transport": transport, "enforce_eager": True, "gpu_memory_utilization": 0.2} if has_vllm else {}
-        config = GenerationConfig.model_validate({"vllm_cfg": own, "colocated": {"enabled": transport != "nccl"}})
-        return rehearse(folder, gpus, config)
+    def rehearsal(transport: str, with_lora: bool = False) -> dict[str, str | None]:
+        """All else is as in a default run, so vLLM compiles, and keeps its CUDA graphs through sleep and refit."""
+        vllm_cfg = {"refit_transport": transport} if has_vllm else {}
+        config = GenerationConfig.model_validate({"vllm_cfg": vllm_cfg, "colocated": {"enabled": transport != "nccl"}})
+        return rehearse(folder, gpus, config, with_lora)
 
     faults = rehearsal(first := "gloo" if gpus else "ipc")
 
@@ -98,8 +100,9 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
     yield stage("workers", "start", "Ray starts the policy and the generator")
     remedy = "Run again with NCCL_DEBUG=INFO. On some machines NCCL_P2P_DISABLE=1 helps."
     yield stage("NCCL", "collective", f"a sum over {gpus} ranks is right", remedy, None if gpus else lacking)
-    yield stage(f"refit by {first}", "refit", agrees, "Check the loopback interface, and the versions in uv.lock.")
-    remedy = "Unset PYTORCH_CUDA_ALLOC_CONF, or set policy.generation.colocated.enabled=false."
+    remedy = "Check the loopback interface, and the versions in uv.lock."
+    yield stage(f"refit by {first}", "refit", agrees, f"{remedy} Or set {_EAGER}." if has_vllm else remedy)
+    remedy = f"Set {_EAGER}, or policy.generation.colocated.enabled=false."
     yield stage("vLLM's sleep and wake", "sleep", "it frees its memory, and generates again", remedy, lacking)
     others = {"ipc": lacking} if gpus else {}
     others["nccl"] = lacking or (None if gpus > 1 else "it needs two GPUs")
@@ -109,3 +112,9 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
         else:
             fault = next(filter(None, rehearsal(transport).values()), None)
             yield Finding.of(f"refit by {transport}", fault, agrees, f"Set {_TRANSPORT_KEY}=gloo.")
+    if lacking or any(faults.values()):
+        yield Finding("vLLM's LoRA", "skipped", lacking or "an earlier check failed")
+    else:
+        fault = next(filter(None, rehearsal(first, with_lora=True).values()), None)
+        remedy = "With LoRA, set policy.generation.vllm_kwargs.enable_lora=false."
+        yield Finding.of("vLLM's LoRA", fault, agrees, remedy)

@@ -17,6 +17,7 @@ from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.generation.vllm.arguments import vllm_arguments
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
 
 REPLICA_NAME = "NEMO_RL_REPLICA"  # a variable that tells the replicas of a run apart
 _KEY = "policy.generation."
@@ -27,6 +28,9 @@ _SET_BY = {
     "hf_token": "the variable HF_TOKEN, which is never saved",
     "dtype": "policy.precision",
     "max_model_len": "policy.max_total_sequence_length",
+    "max_lora_rank": "policy.lora.dim",
+    "lora_target_modules": "policy.lora.target_modules",
+    "lora_dtype": "policy.precision",
     "enable_sleep_mode": f"{_KEY}colocated.enabled",
     "weight_transfer_config": f"{_KEY}vllm_cfg.refit_transport",
 }
@@ -57,13 +61,15 @@ def engine_spec(
     with_experts: bool = False,
     in_flight: InFlight = None,
     has_policy: bool = False,
+    adapter: LoRAConfig | None = None,
 ) -> EngineSpec:
     """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`.
 
     `has_policy` says that a refit comes before the first request, so that the model's own weights are not needed.
+    `adapter` is that policy's, whose factors the refits then bring.
     """
     if _backend(config, on_gpus) == "transformers":
-        make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts, in_flight)
+        make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts, in_flight, adapter)
         advice = f"Lower {_KEY}batch_size={config.batch_size}."
         return EngineSpec(make, advice, transport="gloo" if on_gpus else config.transport(False), in_flight=in_flight)
     check_vllm(config, on_gpus, model)
@@ -74,7 +80,7 @@ def engine_spec(
             f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it."
         )
     return EngineSpec(
-        partial(_build_vllm, name, precision, config, stops, max_length, with_experts, in_flight, has_policy),
+        partial(_build_vllm, name, precision, config, stops, max_length, with_experts, in_flight, has_policy, adapter),
         f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
         config.colocated.enabled,
         config.transport(on_gpus),
@@ -109,6 +115,11 @@ def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
         raise UserError(f"vLLM needs {_KEY}temperature from 0.01 to 2. Change it, or set {_KEY}backend=transformers.")
     if config.transport(on_gpus) == "nccl" and not on_gpus:
         raise UserError(f"{_KEY}vllm_cfg.refit_transport=nccl needs GPUs. Set it to gloo.")
+    if config.transport(on_gpus) == "nccl" and config.memory_share in (None, 1):
+        raise UserError(
+            f"With {_KEY}vllm_cfg.gpu_memory_utilization={config.memory_share or 'null'}, vLLM leaves no room on the "
+            f"GPU for the buckets of a refit over nccl. Set it to auto, or set {_KEY}vllm_cfg.refit_transport=gloo."
+        )
     if (size := config.vllm_cfg.tensor_parallel_size) > 1:
         layers = pretrained.layer_configs(model)
         heads = math.gcd(*(getattr(layer, "num_attention_heads", 0) for layer in layers))

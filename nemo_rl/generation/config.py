@@ -10,15 +10,13 @@ type Transport = Literal["ipc", "nccl", "gloo"]
 
 # vLLM's share of a GPU. It must leave room for a refit's buckets, and when colocated for the policy's process too.
 COLOCATED_SHARE, SEPARATE_SHARE = 0.75, 0.9
-# Every config.yaml of release 9a27119 has these, whatever its backend.
-_STORED_DEFAULTS = (("gpu_memory_utilization", 0.75), ("refit_transport", "object_store"))
 
 
 class VllmConfig(Section):
     tensor_parallel_size: PositiveInt = 1
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] | None = "auto"
     enforce_eager: bool = False
-    refit_transport: Literal["auto", "ipc", "nccl", "gloo", "object_store"] = "auto"  # the last means gloo
+    refit_transport: Literal["auto", "ipc", "nccl", "gloo"] = "auto"
 
 
 class GeneratorResources(Section):
@@ -58,7 +56,7 @@ class GenerationConfig(Section):
 
     def transport(self, on_gpus: bool) -> Transport:
         if (given := self.vllm_cfg.refit_transport) != "auto":
-            return "gloo" if given == "object_store" else given
+            return given
         return "ipc" if self.colocated.enabled else "nccl" if on_gpus else "gloo"
 
     def ignored_by(self, backend: str) -> list[str]:
@@ -66,8 +64,7 @@ class GenerationConfig(Section):
         given = self.model_dump(exclude_defaults=True)
         if backend == "vllm":
             return [key for key in given if key == "batch_size"]
-        own = [f"vllm_cfg.{item[0]}" for item in given.get("vllm_cfg", {}).items() if item not in _STORED_DEFAULTS]
-        return own + [f"vllm_kwargs.{key}" for key in self.vllm_kwargs]
+        return [f"{section}.{key}" for section in ("vllm_cfg", "vllm_kwargs") for key in given.get(section, {})]
 
     @model_validator(mode="after")
     def _backend_reads_its_keys(self) -> Self:

@@ -50,16 +50,14 @@ class Decoder:
         group_experts(model)
         self._chosen = record_choices(model) if with_experts else None
         self._arguments = inspect.signature(model.forward).parameters
-        # transformers 5.25 has one name for the cache; 5.17 has several.
-        names = ("cache", "past_key_values", "cache_params")
-        self._cache_name = next((name for name in names if name in self._arguments), None)
+        self._uses_cache = "cache" in self._arguments
         # Padding would enter a recurrent state, or shift positions that cannot be given. Llama 4 counts its own.
         counts_rows = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
         self.can_pad = "position_ids" in self._arguments and not (pretrained.is_recurrent(model) or counts_rows)
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.can_join = self.can_pad and self._agrees_with_plain_forward(joined=True)
         if not self._agrees_with_plain_forward(joined=False):
-            self._cache_name, self.can_pad, self.can_join = None, False, False
+            self._uses_cache, self.can_pad, self.can_join = False, False, False
             _warn("This model's cache does not reproduce its own forward. Generating without it, which is slow.")
 
     def start(self, prompts: Sequence[Sequence[int]], least_saving: int = LEAST_SAVING) -> DecoderState:
@@ -68,7 +66,7 @@ class Decoder:
         tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         width, saving = _best_opening(tokens)
         tokens = tokens.to(self._model.device)
-        if saving < least_saving or not (self.can_pad and self._cache_name):
+        if saving < least_saving or not (self.can_pad and self._uses_cache):
             return self._forward(tokens)
         openings, owners = tokens[:, :width].unique(dim=0, return_inverse=True)
         opened = self._forward(openings)
@@ -165,26 +163,27 @@ class Decoder:
         """Each row extends that row of `before` which `parents` names. The cache must be in the new order already."""
         cache, cached = (before.cache, before.tokens.shape[1]) if before else (None, 0)
         new = slice(0 if cache is None else cached, None)
-        inputs: dict[str, Any] = {"input_ids": tokens[:, new].clamp(min=0), "use_cache": bool(self._cache_name)}
+        inputs: dict[str, Any] = {"input_ids": tokens[:, new].clamp(min=0), "use_cache": self._uses_cache}
         real = (tokens >= 0).long()
         if self.can_pad:
             inputs["attention_mask"] = real
         # Without these, Bamba counts from 0 whatever its cache holds. The fallback gives none: RoBERTa's are offset.
-        if "position_ids" in self._arguments and (self._cache_name or self.can_pad):
+        if "position_ids" in self._arguments and (self._uses_cache or self.can_pad):
             inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)[:, new]
         if "logits_to_keep" in self._arguments:
             # Given a count, Gemma 4 leaves the other tokens out of its last layers, which then choose no experts.
             inputs["logits_to_keep"] = 1 if self._chosen is None else tokens.new_tensor([-1])
-        if self._cache_name:
-            inputs[self._cache_name] = cache
+        if self._uses_cache:
+            inputs["cache"] = cache
         output = self._model(**inputs)
-        let_grow(output.get(self._cache_name))
+        cache = output.get("cache") if self._uses_cache else None
+        let_grow(cache)
         experts = None
         if self._chosen is not None:
             experts = torch.stack(list(self._chosen.values()), 1).short().unflatten(0, (len(tokens), -1))
             if before and before.experts is not None:
                 experts = torch.cat([before.experts[parents], experts[:, cached - tokens.shape[1] :]], 1)
-        return DecoderState(tokens, output.logits[:, -1], output.get(self._cache_name), experts)
+        return DecoderState(tokens, output.logits[:, -1], cache, experts)
 
     def _agrees_with_plain_forward(self, joined: bool) -> bool:
         """Some caches cannot be padded, reordered or joined, and not all of those say so."""

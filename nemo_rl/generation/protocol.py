@@ -55,11 +55,11 @@ class Engine(Protocol):
     def release(self, seeds: Collection[int]) -> None:
         """These groups have ended. Drop their unfinished requests, and what is kept for their next turns."""
 
-    def start_refit(self) -> None:
-        """One that was broken off is given up."""
+    def start_refit(self) -> bool:
+        """Return whether the base weights must come, or an adapter alone will do. A broken-off refit is given up."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Take one bucket of a refit."""
+        """Take one bucket of a refit. A layer's LoRA factors come before its weight, which may come unasked."""
 
     def finish_refit(self, policy_version: int) -> None:
         """Raise unless every tensor has arrived. No request that starts from now on may use what was cached before."""

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from nemo_rl.errors import Diverged
+from nemo_rl.generation.adapter import attach_adapter
 from nemo_rl.generation.decoder import Decoder, DecoderState
 from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Request
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
 from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
@@ -55,6 +57,7 @@ class TransformersEngine:
         batch_size: int,
         with_experts: bool = False,
         in_flight: InFlight = None,
+        adapter: LoRAConfig | None = None,
     ) -> None:
         self._stops, self._batch_size, self._in_flight = stops, batch_size, in_flight
         self.device = local_device()
@@ -66,7 +69,9 @@ class TransformersEngine:
             use_cpu_layers(self.model)
         self._decoder = Decoder(self.model, with_experts)
         self._turns = TurnCache(self._decoder, self.device)
-        self._refit = RefitCheck(pretrained.named_weights(self.model))
+        self._factors = attach_adapter(self.model, adapter) if adapter else {}
+        factor_shapes = {name: factor.shape for name, factor in self._factors.items()}
+        self._refit = RefitCheck(pretrained.named_weights(self.model), factor_shapes)
         self._waiting: deque[dict[int, Request]] = deque()  # by group
         self._running: list[_RunningBatch] = []
 
@@ -96,18 +101,18 @@ class TransformersEngine:
         self._running = [batch for batch in self._running if batch.sequences]
         self._turns.release(seeds)
 
-    def start_refit(self) -> None:
+    def start_refit(self) -> bool:
         self._turns.clear()
-        self._refit.start(is_generating=bool(self._waiting or self._running) and not self._in_flight)
+        return self._refit.start(is_generating=bool(self._waiting or self._running) and not self._in_flight)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        own = pretrained.named_weights(self.model)
+        held = pretrained.named_weights(self.model) | self._factors
         for name, tensor in weights.items():
             self._refit.add(name, tensor.shape)
             # Taking over the dtype too keeps a float32 buffer exact in a bfloat16 model.
-            if own[name].dtype != tensor.dtype and not isinstance(own[name], torch.nn.Parameter):
-                own[name].data = own[name].data.to(tensor.dtype)
-            own[name].copy_(tensor)
+            if held[name].dtype != tensor.dtype and not isinstance(held[name], torch.nn.Parameter):
+                held[name].data = held[name].data.to(tensor.dtype)
+            held[name].copy_(tensor)
 
     @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:

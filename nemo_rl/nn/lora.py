@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,15 +54,49 @@ def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) 
     """Draw a factor, seeded by its name, so that every worker and layout starts alike. `uniform` is peft's way."""
     if name.endswith(FACTORS[1]):
         return torch.zeros(shape)
-    own_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
-    generator, bound = torch.Generator().manual_seed(own_seed), shape[1] ** -0.5
+    generator, bound = _generator(f"{seed} {name}", torch.device("cpu")), shape[1] ** -0.5
     if config.lora_A_init == "xavier":
         return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
+def is_factor(name: str) -> bool:
+    return name.endswith(FACTORS)
+
+
+def factor_shapes(model: Any, config: LoRAConfig) -> dict[str, torch.Size]:
+    """The factors that the config gives a model, by name: down is [rank, inputs], and up is [outputs, rank]."""
+    shapes = {}
+    for name in target_layers(model, config) if config.enabled else ():
+        layer = model.get_submodule(name)
+        outputs, inputs = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
+        shapes[name + FACTORS[0]] = torch.Size((config.dim, inputs))
+        shapes[name + FACTORS[1]] = torch.Size((outputs, config.dim))
+    return shapes
+
+
+def adapted_layers(factors: Mapping[str, object]) -> list[str]:
+    return [name.removesuffix(FACTORS[0]) for name in factors if name.endswith(FACTORS[0])]
+
+
 def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     return (base + scale * up.float() @ down.float()).to(base.dtype)
+
+
+def merge_stochastically(base: Tensor, delta: Tensor, name: str) -> Tensor:
+    """Return `base + delta` in the dtype of `base`, rounded up or down at random so that its expectation is exact.
+
+    An adapter's early updates are below half a bfloat16 step of the base, so rounding to nearest would drop them.
+    The noise is seeded by the tensor's `name`, so every rank, replica and resumed run gets the same weights.
+    """
+    exact = base.float() + delta
+    if base.dtype != torch.bfloat16:
+        return exact.to(base.dtype)
+    # A bfloat16 is the upper half of a float32. Adding noise to the lower half carries with just the right odds.
+    generator = _generator(name, base.device)
+    noise = torch.randint(2**16, exact.shape, dtype=torch.int32, device=base.device, generator=generator)
+    exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+    return exact.to(base.dtype)
 
 
 def target_layers(model: Any, config: LoRAConfig, report: Callable[[str], None] = lambda _: None) -> list[str]:
@@ -116,18 +150,12 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(_ADAPTER, 1)
 
 
-def merged_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights with any adapter merged in, under the base model's names. `whole` gathers a sharded tensor."""
-    layers = _adapted(model)
-    for name, tensor in pretrained.named_weights(model).items():
-        owner, _, attribute = name.partition(".base_layer.")
-        if attribute == "weight":
-            layer = layers[owner]
-            down, up = (whole(part[_ADAPTER].weight) for part in (layer.lora_A, layer.lora_B))
-            down, up = (up.T, down.T) if layer.fan_in_fan_out else (down, up)
-            yield f"{owner}.weight", merged(whole(tensor), down, up, layer.scaling[_ADAPTER])
-        elif ".lora_" not in name or name.partition(".lora_")[0] not in layers:
-            yield base_name(name), whole(tensor)
+def unmerged_weights(model: nn.Module, with_base: bool) -> dict[str, Tensor]:
+    """The adapter's factors, if any, and then the other weights under the names that they have without an adapter."""
+    weights = pretrained.named_weights(model)
+    factors = {name: tensor for name, tensor in weights.items() if is_factor(name)}
+    base = {base_name(name): tensor for name, tensor in weights.items() if not is_factor(name)}
+    return factors | base if with_base else factors
 
 
 def base_name(name: str) -> str:
@@ -141,3 +169,7 @@ def has_adapter(model: nn.Module) -> bool:
 
 def _adapted(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def _generator(key: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]))

@@ -184,7 +184,7 @@ def is_recurrent(model: Any) -> bool:
 
 
 def own_attention(config: PreTrainedConfig) -> str | None:
-    """Choose eager attention for a model with a soft cap: transformers 5.17's SDPA ignores one, and 5.25's raises."""
+    """Choose eager attention for a model with a soft cap: transformers' SDPA raises an error for one."""
     return "eager" if _first(config, "attn_logit_softcapping") else None
 
 

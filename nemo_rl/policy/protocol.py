@@ -95,9 +95,10 @@ class PolicyWorker(Protocol):
 
     def weight_listing(self) -> WeightListing: ...
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """This pipeline stage's whole tensors, one at a time, as `weight_listing` has them. An adapter is merged in.
+    def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """This pipeline stage's whole tensors, one at a time, as `weight_listing` has them.
 
+        An adapter is not merged in. Its factors come first, and are all that comes unless `with_base`.
         Only the ranks of one of the listing's groups need to call it together.
         """
 

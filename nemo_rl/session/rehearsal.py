@@ -20,6 +20,7 @@ from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.stops import Stops
 from nemo_rl.nn import memory, pretrained
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.objectives.losses import negative_log_likelihood
 from nemo_rl.objectives.weights import with_weights
@@ -30,7 +31,8 @@ from nemo_rl.session.workers import Workers, start_workers
 
 PROMPT, NEW_TOKENS = list(range(1, 9)), 8
 TOLERANCE = 0.1  # of the mean logprob. Rounding gives less, and the weights before the step several times more
-_CLUSTER = ClusterConfig(start_timeout_seconds=300, call_timeout_seconds=120, max_restarts=0)
+# The start includes vLLM's compilation and its capture of CUDA graphs.
+_CLUSTER = ClusterConfig(start_timeout_seconds=900, call_timeout_seconds=120, max_restarts=0)
 
 
 def save_tiny_model(folder: str) -> None:
@@ -42,16 +44,16 @@ def save_tiny_model(folder: str) -> None:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def rehearse(folder: str, gpus: int, generation: GenerationConfig) -> dict[str, str | None]:
+def rehearse(folder: str, gpus: int, generation: GenerationConfig, with_lora: bool = False) -> dict[str, str | None]:
     """Return the fault, or None, of each stage that was reached: `start`, `collective`, `refit` and `sleep`."""
     faults: dict[str, str | None] = {"start": None}
     shape = plan_shape(_CLUSTER, [gpus], generation=generation)
-    config = PolicyConfig(model_name=folder, optimizer=OptimizerConfig(kwargs={"lr": 5e-3}))
+    adapter = LoRAConfig(enabled=with_lora)
+    config = PolicyConfig(model_name=folder, lora=adapter, optimizer=OptimizerConfig(kwargs={"lr": 5e-3}))
     stops = Stops(frozenset(), [], cast(Any, None))
     try:
-        engine = engine_spec(
-            generation, gpus > 0, folder, pretrained.load_config(folder), "auto", stops, 64, has_policy=True
-        )
+        model = pretrained.load_config(folder)
+        engine = engine_spec(generation, gpus > 0, folder, model, "auto", stops, 64, has_policy=True, adapter=adapter)
         with start_workers(shape, WorkerSpec(config), engine, _CLUSTER) as workers:
             policy, ranks = Policy(workers.policy, config), cast(ActorGroup, workers.policy)
             faults["collective"] = None

@@ -26,6 +26,8 @@ from nemo_rl.weight_sync.stream import BucketStream
 MOST_LANES = 8  # the network cards of a node
 _PLAN = "plan"
 
+type Plan = list[tuple[int, Contents]]  # the buckets of a refit, each with the stage that sends it
+
 
 @dataclass(frozen=True)
 class Route:
@@ -66,31 +68,28 @@ class LaneSender:
         self._count, group = min(MOST_LANES, stream.ranks_per_stage), stream.listing.group_size
         self._gathers, self._lanes = rank // group * group < self._count, None
         if rank < self._count:
-            self._plan = [
-                (stage, contents_of(bucket))
-                for stage, own in enumerate(stages)
-                for bucket in stream.buckets(own.items())
-            ]
+            self._whole_plan, self._adapter_plan = _plan(stream, with_base=True), _plan(stream, with_base=False)
             store = route.rendezvous.open(is_host=dist.get_rank() == 0)
             if dist.get_rank() == 0:
-                store.set(_PLAN, json.dumps([len(stages), self._count, stream.limit, self._plan]))
+                plans = self._whole_plan, self._adapter_plan
+                store.set(_PLAN, json.dumps([len(stages), self._count, stream.limit, *plans]))
             self._lanes = _Lanes(route, store, len(stages), stream.stage, range(rank, rank + 1))
 
-    def send(self) -> bool:
+    def send(self, with_base: bool) -> bool:
         """Returns whether all has gone out. If a lane breaks, the gathers go on, to keep the policy's ranks in step."""
-        own = self._stream.buckets(self._stream.worker.weights()) if self._gathers else iter(())
-        is_whole = self._lanes is None or self._send(self._lanes, own)
-        deque(own, maxlen=0)
+        gathered = self._stream.buckets(self._stream.worker.weights(with_base)) if self._gathers else iter(())
+        is_whole = self._lanes is None or self._send(self._lanes, gathered, with_base)
+        deque(gathered, maxlen=0)
         return is_whole
 
     def close(self) -> None:
         if self._lanes:
             self._lanes.close()
 
-    def _send(self, lanes: _Lanes, own: Iterator[dict[str, Tensor]]) -> bool:
+    def _send(self, lanes: _Lanes, gathered: Iterator[dict[str, Tensor]], with_base: bool) -> bool:
         lane, under_way = self._stream.rank_in_stage, None
-        for number, (stage, contents) in enumerate(self._plan):
-            bucket = next(own) if stage == self._stream.stage else {}
+        for number, (stage, contents) in enumerate(self._whole_plan if with_base else self._adapter_plan):
+            bucket = next(gathered) if stage == self._stream.stage else {}
             if number % self._count == lane:
                 pack(bucket, buffer := lanes.buffer(contents))
                 if not _arrives(under_way, lanes):
@@ -102,11 +101,11 @@ class LaneSender:
 class LaneReceiver:
     def __init__(self, route: Route, rank: int) -> None:
         store = route.rendezvous.open(is_host=False)
-        stages, self._count, self._limit, self._plan = json.loads(store.get(_PLAN))
+        stages, self._count, self._limit, self._whole_plan, self._adapter_plan = json.loads(store.get(_PLAN))
         self._lanes = _Lanes(route, store, stages, stages + rank, range(self._count))
         self.close = self._lanes.close
 
-    def receive(self, engine: Engine) -> bool:
+    def receive(self, engine: Engine, with_base: bool) -> bool:
         """Load each bucket while the next are under way. Returns whether all have come."""
         under_way: deque[tuple[Any, Tensor, Contents]] = deque()
 
@@ -118,12 +117,20 @@ class LaneReceiver:
                 engine.load_weights(unpack(buffer, contents))
             return True
 
-        for number, (stage, contents) in enumerate(self._plan):
+        for number, (stage, contents) in enumerate(self._whole_plan if with_base else self._adapter_plan):
             if not load_down_to((self._count + 1) * self._limit - size_of(contents)):
                 return False
             buffer = self._lanes.buffer(contents)
             under_way.append((self._lanes.broadcast(number % self._count, buffer, stage), buffer, contents))
         return load_down_to(0)
+
+
+def _plan(stream: BucketStream, with_base: bool) -> Plan:
+    return [
+        (stage, contents_of(bucket))
+        for stage, listed in enumerate(stream.stages(with_base))
+        for bucket in stream.buckets(listed.items())
+    ]
 
 
 def _arrives(work: Any, lanes: _Lanes) -> bool:

@@ -33,14 +33,14 @@ def join_as_sender(worker: PolicyWorker, state: State, spec: StreamSpec, to: bro
     state["end"] = broadcast.LaneSender(stream, to) if isinstance(to, broadcast.Route) else ipc.IpcSender(stream, to)
 
 
-def send(worker: PolicyWorker, state: State) -> bool:
+def send(worker: PolicyWorker, state: State, with_base: bool = True) -> bool:
     with _hanging_up_on_error(state):
-        return state["end"].send()
+        return state["end"].send(with_base)
 
 
-def receive(engine: Engine, state: State) -> bool:
+def receive(engine: Engine, state: State, with_base: bool = True) -> bool:
     with _hanging_up_on_error(state):
-        return state["end"].receive(engine)
+        return state["end"].receive(engine, with_base)
 
 
 @contextmanager

@@ -5,9 +5,10 @@ Two buffers take turns, so that one is packed while the other is loaded. A local
 
 import mmap
 import os
+import re
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import IO, Any
@@ -34,10 +35,10 @@ class IpcSender:
             with suppress(OSError):  # here and below, the driver sees a lost engine for itself
                 self._engines.append(Client(address, "AF_UNIX"))
 
-    def send(self) -> bool:
+    def send(self, with_base: bool) -> bool:
         """Returns whether all has gone out. If an engine is lost, the others are served, and the gathers go on."""
         device, sent = self._stream.worker.device, 0
-        for bucket in self._stream.buckets(self._stream.all_weights()):
+        for bucket in self._stream.buckets(self._stream.all_weights(with_base)):
             if not self._engines:
                 continue
             if sent >= SLOTS:
@@ -85,8 +86,8 @@ class IpcReceiver:
         with self._folder, self._listener:
             self._policy = self._listener.accept()
 
-    def receive(self, engine: Engine) -> bool:
-        """Returns whether all has come."""
+    def receive(self, engine: Engine, with_base: bool) -> bool:
+        """Returns whether all has come. The sender says what each bucket holds, so `with_base` changes nothing here."""
         policy = self._policy
         assert policy is not None
         try:
@@ -117,7 +118,8 @@ class IpcReceiver:
 def _shared(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, Callable[[Connection], None]]:
     """A new buffer, and a function that gives it to an engine until the stack closes."""
     if device.type == "cuda":
-        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        with _without_expandable_segments():
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
         return buffer, lambda engine: engine.send(reduce_tensor(buffer)[1])
     file = stack.enter_context(_nameless_file())
     os.ftruncate(file.fileno(), size)
@@ -127,6 +129,21 @@ def _shared(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, 
         send_handle(engine, file.fileno(), 0)
 
     return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8), share
+
+
+@contextmanager
+def _without_expandable_segments() -> Iterator[None]:
+    """Another process maps an expandable segment through `pidfd_getfd`, a system call that containers deny."""
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    plain = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if plain == settings:
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(plain)  # all of them, as it resets those that are left out
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def _nameless_file() -> IO[bytes]:

@@ -61,12 +61,12 @@ class WeightSync:
             return
         if self.shares_gpus:
             policy.call("offload", True)
-        engines.call_ranks(ranks, "start_refit")
+        with_base = any(engines.call_ranks(ranks, "start_refit"))  # or else an adapter travels alone
         self._is_entangled = self._spec.transport != "ipc"
         if list(ranks) != self._connected:
             self._connect(ranks)
-        sending = {rank: policy.submit(rank, ends.send) for rank in range(policy.size)}
-        receiving = {rank: engines.submit(rank, ends.receive) for rank in ranks}
+        sending = {rank: policy.submit(rank, ends.send, with_base) for rank in range(policy.size)}
+        receiving = {rank: engines.submit(rank, ends.receive, with_base) for rank in ranks}
         sent, received = gather_together({policy: sending, engines: receiving}, "refit")
         if not all(sent + received):
             raise WorkerLost("The connection between the policy and the generator broke.", "generator", ranks[0])

@@ -57,7 +57,7 @@ def test_the_transport_and_vllms_memory_follow_the_placement_unless_they_are_set
 ):
     keys = {"backend": "vllm", "colocated": {"enabled": colocated}}
     assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == (transport, share)
-    keys["vllm_cfg"] = {"refit_transport": "object_store", "gpu_memory_utilization": 0.5}
+    keys["vllm_cfg"] = {"refit_transport": "gloo", "gpu_memory_utilization": 0.5}
     assert (choose(gpus, **keys).transport, GenerationConfig(**keys).memory_share) == ("gloo", 0.5)
 
 
@@ -66,6 +66,18 @@ def test_vllm_may_take_all_of_a_gpu_only_if_the_policy_is_not_on_it():
     assert GenerationConfig(vllm_cfg=unset, colocated={"enabled": False}).memory_share is None
     with pytest.raises(ValueError, match=re.escape("null needs colocated.enabled=false")):
         GenerationConfig(vllm_cfg=unset)
+
+
+@pytest.mark.parametrize("share", [None, 1])
+@pytest.mark.parametrize("transport", ["auto", "nccl"])
+def test_vllm_must_leave_room_for_nccls_buckets(choose, share, transport):
+    def separate(transport):
+        vllm_cfg = {"gpu_memory_utilization": share, "refit_transport": transport}
+        return choose(True, vllm_cfg=vllm_cfg, colocated={"enabled": False})
+
+    with pytest.raises(UserError, match=r"gpu_memory_utilization=.*no room.*Set it to auto"):
+        separate(transport)
+    assert separate("gloo").transport == "gloo"
 
 
 def vllm_for(folder, with_experts=False, **keys):

@@ -16,16 +16,14 @@ from nemo_rl.errors import WorkerLost
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-from tests.support import in_flight, jobs, oracle, vllm, vllm_jobs
+from tests.support import adapters, in_flight, jobs, oracle, vllm, vllm_jobs
+from tests.support.adapters import base_weights
 from tests.support.engines import Asked, refit, stops
 
 MODES = ["keep", "recompute"]
 NEVER = replace(stops(), ids=frozenset())
-
-
-def weights(folder):
-    return pretrained.named_weights(pretrained.load_model(folder, torch.float32).requires_grad_(False))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -33,32 +31,51 @@ def weights(folder):
 def test_the_transformers_engine_goes_on_under_new_weights(model_folder, architecture, mode):
     folders, routes = [model_folder(architecture, seed=seed) for seed in (0, 1)], architecture == "qwen3_moe"
     engine = TransformersEngine(folders[0], "float32", NEVER, 3, routes, mode)
-    finished = in_flight.check(engine, lambda folder: refit(engine, weights(folder), 1), folders, mode)
+    models = [oracle.load(folder) for folder in folders]
+    finished = in_flight.check(engine, lambda: refit(engine, base_weights(folders[1]), 1), models, mode)
     if routes:
         layers = oracle.load(folders[0])(torch.tensor([in_flight.PROMPT]), output_router_logits=True).router_logits
         chosen = torch.stack(layers, 1).topk(2).indices.numpy()
         assert np.array_equal(np.sort(finished[0].experts[: len(chosen)]), np.sort(chosen))
 
 
-def _update_vllm(folders, mode, routes):
-    engine = vllm_jobs.start(folders[0], routes, in_flight=mode)
+def _update_vllm(folders, mode):
+    engine = vllm_jobs.start(folders[0], with_experts=True, in_flight=mode)
     engine._stops = NEVER
 
-    def send(folder):
-        worker = SimpleNamespace(weights=weights(folder).items)
-        vllm_jobs.refit(engine, worker, pretrained.load_config(folder), sleeps=False)
+    def send():
+        worker = SimpleNamespace(weights=base_weights(folders[1]).items)
+        vllm_jobs.refit(engine, worker, pretrained.load_config(folders[1]), sleeps=False)
 
-    in_flight.check(engine, send, folders, mode)
+    in_flight.check(engine, send, [oracle.load(folder) for folder in folders], mode)
+
+
+def _update_vllms_adapter(folder, mode):
+    adapter = LoRAConfig(enabled=True, dim=4, alpha=12)
+    engine = vllm_jobs.start(folder, with_experts=True, in_flight=mode, has_policy=True, adapter=adapter)
+    engine._stops = NEVER
+    factors, sent_base = [adapters.random_factors(folder, adapter, seed) for seed in (0, 1)], []
+
+    def send(version):
+        worker = SimpleNamespace(weights=(factors[version] | base_weights(folder)).items)
+        sent_base.append(vllm_jobs.refit(engine, worker, pretrained.load_config(folder), version, sleeps=False))
+
+    send(0)
+    models = [adapters.adapted_model(folder, adapter, version) for version in factors]
+    in_flight.check(engine, lambda: send(1), models, mode)
+    assert sent_base == [True, False]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")
 def test_vllm_goes_on_under_new_weights(model_folder, tmp_path):
     with vllm.replica(1, tmp_path) as call:
+        folders = [model_folder("qwen3_moe", seed=seed, head_dim=32, moe_intermediate_size=32) for seed in (0, 1)]
         for mode in MODES:
-            folders = [model_folder("qwen3_moe", seed=seed, head_dim=32, moe_intermediate_size=32) for seed in (0, 1)]
-            call(_update_vllm, folders, mode, True)
+            call(_update_vllm, folders, mode)
             call(gc.collect)
+        call(_update_vllms_adapter, folders[0], "keep")
+        call(gc.collect)
         overrides = [*jobs.tiny_job(folders[0], tmp_path, 4), *jobs.FEW_TOKENS, "policy.generation.max_new_tokens=12"]
         call(vllm_jobs.grpo, [*overrides, "recipe=async", "policy.optimizer.kwargs.lr=1e-7"])
     metrics = jobs.read_lines(tmp_path / "run/metrics.jsonl")
@@ -89,7 +106,7 @@ class Gated:
         return [getattr(self.engine, method)(argument)]
 
     def send(self):
-        refit(self.engine, weights(self.folder), 1)
+        refit(self.engine, base_weights(self.folder), 1)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from nemo_rl.distributed.shape import Shape
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.vllm.arguments import vllm_arguments
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.pretrained import load_config
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
@@ -137,6 +138,47 @@ def test_the_arguments_that_are_checked_before_start_are_vllms(actors):
     assert sorted(vllm_arguments()) == sorted(on_engines(actors, fields)[0])
 
 
+def test_vllm_schedules_and_caches_as_it_does_on_a_gpu(actors):
+    def settings(engine, _):
+        core = engine.llm.llm_engine.engine_core.engine_core
+        scheduler, cache = core.vllm_config.scheduler_config, core.vllm_config.cache_config
+        runs_ahead = type(core.scheduler).__name__ == "AsyncScheduler" and core.batch_queue is not None
+        return scheduler.async_scheduling, runs_ahead, scheduler.enable_chunked_prefill, cache.enable_prefix_caching
+
+    assert on_engines(actors, settings) == [(True,) * 4] * 2
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_no_step_stays_scheduled_through_a_sleep_or_a_refit(beside, model, sleeps):
+    workers = beside(WorkerSpec(config(model())))
+    generate(workers.sampler, REQUESTS[1:], Sampling())
+
+    def queued(engine, _):
+        return len(engine.llm.llm_engine.engine_core.engine_core.batch_queue)
+
+    before = on_engines(workers, queued)
+    workers.sampler.engines.call("sleep" if sleeps else "start_refit")
+    after = on_engines(workers, queued)
+    workers.sync.to_generator(1)
+    assert (before, after) == ([1, 1], [0, 0])
+
+
+def test_a_refit_waits_for_the_device_only_after_its_last_bucket(actors, model):
+    weights = {name: parameter.data for name, parameter in oracle.load(model()).named_parameters()}
+
+    def waits(engine, _):
+        with patch.object(torch.accelerator, "synchronize") as synchronize:
+            engine.start_refit()
+            synchronize.reset_mock()
+            for name, tensor in weights.items():
+                engine.load_weights({name: tensor})
+            between_buckets = synchronize.call_count
+            engine.finish_refit(1)
+            return between_buckets, synchronize.called
+
+    assert on_engines(actors, waits) == [(0, True)] * 2
+
+
 def test_a_refit_in_small_buckets_leaves_nothing_of_the_old_weights_not_even_in_the_cache(beside, model, spec):
     workers = beside(WorkerSpec(config(model(seed=1), precision="bfloat16")))
     engines, other = workers.sampler.engines, oracle.load(model(seed=1), dtype=torch.bfloat16).float()
@@ -182,16 +224,7 @@ def layout_overrides(layout):
     ]
 
 
-@pytest.mark.parametrize(
-    ("layout", "colocated", "extra"),
-    [
-        ("dtensor tp2", True, ["loss_fn.reference_policy_kl_penalty=0.01"]),
-        ("dtensor cp2", False, ["policy.lora.enabled=true"]),
-        ("megatron pp2", True, ["policy.lora.enabled=true", "checkpointing.save_period=1"]),
-        ("megatron tp2 sp", False, []),
-    ],
-)
-def test_grpo_keeps_vllm_on_the_policys_weights_as_they_move(beside, model, tmp_path, layout, colocated, extra):
+def check_grpo(beside, model, tmp_path, layout, colocated, extra):
     @contextmanager
     def start(shape, worker, *_):
         yield beside(worker, colocated)
@@ -201,6 +234,14 @@ def test_grpo_keeps_vllm_on_the_policys_weights_as_they_move(beside, model, tmp_
     metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert [row["train/grad_norm"] > 0 for row in metrics] == [True] * 3
     assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)
+
+
+@pytest.mark.parametrize(
+    ("layout", "colocated", "extra"),
+    [("dtensor tp2", True, ["loss_fn.reference_policy_kl_penalty=0.01"]), ("megatron tp2 sp", False, [])],
+)
+def test_grpo_keeps_vllm_on_the_policys_weights_as_they_move(beside, model, tmp_path, layout, colocated, extra):
+    check_grpo(beside, model, tmp_path, layout, colocated, extra)
 
 
 def test_a_teacher_leaves_the_gpus_while_a_colocated_vllm_samples(beside, model, tmp_path):
@@ -217,3 +258,22 @@ def test_a_teacher_leaves_the_gpus_while_a_colocated_vllm_samples(beside, model,
     distillation.run(compose(DistillationJob, overrides), Caller(start_workers=start))
     first, second = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert held == [0, 0] and abs(first["train/loss"]) < 1e-6 and second["train/token_mult_prob_error"] < 1.001
+
+
+class TestWithAnAdapter:
+    """These come last, because they start other engines in the same actors."""
+
+    @pytest.fixture(scope="class", autouse=True)
+    def engines_with_lora(self, actors, spec):
+        name, precision, settings = spec.make.args[:3]
+        arguments = settings, False, name, load_config(name), precision, stops(), 64
+        engines = actors.sampler.engines
+        engines.role = replace(engines.role, make=engine_spec(*arguments, adapter=LoRAConfig(enabled=True)).make)
+        engines.await_built(engines.build())
+
+    @pytest.mark.parametrize(
+        ("layout", "colocated", "extra"),
+        [("dtensor cp2", False, []), ("megatron pp2", True, ["checkpointing.save_period=1"])],
+    )
+    def test_grpo_keeps_vllm_on_the_policys_adapter(self, beside, model, tmp_path, layout, colocated, extra):
+        check_grpo(beside, model, tmp_path, layout, colocated, ["policy.lora.enabled=true", *extra])

@@ -13,7 +13,7 @@ import torch
 from nemo_rl.cli import main
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
-from tests.support import jobs, oracle, quantised, tiny, towers, vllm
+from tests.support import adapters, jobs, oracle, quantised, tiny, towers, vllm
 from tests.support.engines import Asked, sampled, stops
 from tests.support.training import TOLERANCE
 from tests.support.vllm_jobs import SETTINGS, grpo, refit, start
@@ -32,8 +32,7 @@ def in_vllm(tmp_path_factory):
 
 
 def refit_from(engine, folder):
-    weights = pretrained.named_weights(pretrained.load_model(folder, torch.float32).requires_grad_(False))
-    refit(engine, SimpleNamespace(weights=weights.items), pretrained.load_config(folder))
+    refit(engine, SimpleNamespace(weights=adapters.base_weights(folder).items), pretrained.load_config(folder))
 
 
 def error(engine, model):
@@ -55,7 +54,7 @@ def _starts_and_refits(folder, other, load):
     torch.testing.assert_close(held(engine), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", [own for own in towers.FAMILIES if own != "qwen3_5_moe"])  # GRPO refits that
+@pytest.mark.parametrize("family", [name for name in towers.FAMILIES if name != "qwen3_5_moe"])  # GRPO refits that
 def test_a_model_with_a_tower_starts_and_refits_bit_for_bit(in_vllm, tmp_path, family):
     folders = (towers.save_model(tmp_path / str(seed), family, seed) for seed in (0, 1))
     in_vllm(_starts_and_refits, *folders, towers.load)
@@ -73,6 +72,24 @@ def _starts_with_random_weights(folder, other):
 
 def test_beside_a_policy_vllm_reads_no_weights_and_takes_a_refit_after_a_broken_one(in_vllm, model_folder):
     in_vllm(_starts_with_random_weights, model_folder(head_dim=32), model_folder(seed=1, head_dim=32))
+
+
+def _gets_a_small_update(folder, served):
+    sent_base = []
+
+    def send(engine, worker, spec):
+        sent_base.append(refit(engine, worker, spec.stored_as, sleeps=False))
+
+    overrides = [] if served else ["policy.generation.vllm_kwargs.enable_lora=false"]
+    gains = adapters.gains_of_a_small_update(folder, send, overrides, SETTINGS)
+    # A served adapter is rounded as in the trainer, and a stochastic merge has no bias.
+    assert gains.generator == pytest.approx(gains.trainer if served else gains.exact, rel=0.25)
+    assert sent_base == [True, not served]
+
+
+@pytest.mark.parametrize("served", [True, False])
+def test_in_bfloat16_vllm_gets_an_early_small_update_whether_it_serves_or_merges_it(in_vllm, tmp_path, served):
+    in_vllm(_gets_a_small_update, tmp_path, served)
 
 
 def _quantised_starts_and_refits(folder, plain, other):
@@ -162,4 +179,6 @@ def test_grpo_on_a_hybrid_agrees_with_vllm_which_then_serves_the_merged_export(i
 
 
 def test_grpo_on_a_hybrid_with_experts_replays_vllms_choices(in_vllm, tmp_path):
-    check_grpo(in_vllm, tmp_path, "qwen3_5_moe", "policy.router_replay.enabled=true", "checkpointing.enabled=false")
+    """vLLM serves most of this adapter, and merges that of the shared expert's gate."""
+    extra = "policy.router_replay.enabled=true", "policy.lora.enabled=true", "checkpointing.enabled=false"
+    check_grpo(in_vllm, tmp_path, "qwen3_5_moe", *extra)

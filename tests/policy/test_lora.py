@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import FACTORS, initial_factor
 from nemo_rl.nn.sampling import Sampling
@@ -37,7 +38,7 @@ def moved(ranks, folder, lora=None, **settings):
         *(pytest.param(name, "dtensor cp2", None, marks=pytest.mark.slow) for name in OTHER_OPERATORS),
     ],
 )
-def test_gradients_reference_and_merged_weights_match_the_oracle(
+def test_gradients_reference_and_streamed_weights_match_the_oracle(
     processes, model_folder, architecture, layout, targets
 ):
     folder, (size, settings) = model_folder(architecture), parse(f"{layout} recompute")
@@ -64,12 +65,9 @@ def test_gradients_reference_and_merged_weights_match_the_oracle(
     assert oracle.gradient_error(ours, gradients) < TOLERANCE
 
     plain, stream = oracle.load(folder), workers.apply(streamed_weights)[0]
-    assert stream.keys() == dict(plain.named_parameters()).keys() | (
-        dict(plain.named_buffers()).keys() & plain.state_dict()
-    )
-    plain.load_state_dict(stream, strict=False)
-    merged = torch.cat(oracle.all_logprobs(plain, *tiny.conversations(), temperature=TEMPERATURE))
-    assert oracle.error(merged, expected) < TOLERANCE
+    base = pretrained.named_weights(plain)
+    sent = {layer + suffix: factor for layer in layers for suffix, factor in zip(FACTORS, factors[layer], strict=True)}
+    torch.testing.assert_close(stream, sent | base, rtol=0, atol=0)
 
 
 def test_under_bfloat16_only_the_chosen_adapters_have_float32_masters(ranks, model_folder):

@@ -27,9 +27,12 @@ def expected(models, prompt, completion, mode):
     return torch.stack(logprobs)
 
 
-def check(engine, refit, folders, mode):
-    """The engine holds the first folder's weights, has room for three requests, and never stops early."""
-    models, requests, finished = [oracle.load(folder) for folder in folders], {}, {}
+def check(engine, refit, models, mode):
+    """The engine holds the first model's weights, and `refit` gives it the second's.
+
+    It has room for three requests, and never stops early.
+    """
+    requests, finished = {}, {}
 
     def run(prompts, length=NEW):
         new = {n: Request(np.int32(own), Sampling(), length, n, episode=0) for n, own in prompts.items()}
@@ -42,7 +45,7 @@ def check(engine, refit, folders, mode):
 
     run({0: PROMPT, 1: PROMPT, 2: PROMPT[:-3], 3: [*PROMPT, 5]})  # the last waits, and its prefix is cached
     assert not finished
-    refit(folders[1])
+    refit()
     finish()
     next_turn = Request(np.int32([*PROMPT, *finished[0].tokens, 5]), Sampling(), 3, 0, 1, episode=0)
     requests[4] = next_turn

@@ -32,25 +32,25 @@ class Recorder:
         self.weights |= bucket
 
 
-def _send(to, times, worker):
+def _send(to, times, options, worker):
     if isinstance(to, list):  # the last rank serves the engine
         to = to if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1 else []
     ends.join_as_sender(worker, state := {}, StreamSpec(bucket_bytes=2**12), to)
     with closing(state["end"]):
-        return all(ends.send(worker, state) for _ in range(times))
+        return all(ends.send(worker, state, **options) for _ in range(times))
 
 
-def refit(ranks, transport, *engines):
+def refit(ranks, transport, *engines, **options):
     """One refit into each, over one connection. Returns whether the policy says that all has gone out."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
         end = ipc.IpcReceiver() if transport == "ipc" else None
         to = [end.address] if end else broadcast.Route(Rendezvous(60, f"{folder}/store"), transport, 1)
-        sent = thread.submit(ranks.apply, partial(_send, to, len(engines)))
+        sent = thread.submit(ranks.apply, partial(_send, to, len(engines), options))
         if end:
             end.accept()
         with closing(end or broadcast.LaneReceiver(to, 0)) as end:
             with suppress(Gone):
-                assert all(ends.receive(engine, {"end": end}) for engine in engines)
+                assert all(ends.receive(engine, {"end": end}, **options) for engine in engines)
             return all(sent.result())
 
 

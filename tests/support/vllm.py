@@ -19,7 +19,7 @@ SETTINGS = {
     "vllm_cfg": {"enforce_eager": True},
     "vllm_kwargs": {
         "worker_cls": "tests.support.vllm_cpu.Worker",
-        "block_size": 32,
+        "block_size": 16,
         "kv_cache_memory_bytes": 2**26,
         "max_num_seqs": 16,
         "compilation_config": {"custom_ops": ["none"]},

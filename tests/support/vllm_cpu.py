@@ -15,9 +15,12 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 # isort: split
 # The worker above adapts torch as it is imported, which these rely on.
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
+from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, MultipleOf
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob
 
@@ -125,6 +128,9 @@ class WholeRows:
 _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = store, attend
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = mix_experts, lambda weight, _: weight
+# With LoRA, vLLM wants experts' kernels that take an adapter, and has none for a CPU. Our experts get no adapter.
+FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
+CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(16)])  # a GPU's blocks
 _cpu_ops.fused_gdn_gating_cpu, _cpu_ops.chunk_gated_delta_rule_cpu = delta_gates, delta_rule
 _cpu_ops.fused_sigmoid_gating_delta_rule_update_cpu, gdn_attention.cpu_gdn_attention_core = delta_step, delta_layer
 causal_conv1d.causal_conv1d_update_cpu_vec = convolve_one
@@ -137,8 +143,22 @@ for module, kernels in {gumbel: ("gumbel_sample", "temperature"), logprob: ("top
         setattr(module, name, WholeRows(getattr(module, name)))
 
 
+def schedule_as_on_a_gpu(config, adapt_to_cpu=CpuPlatform.check_and_update_config):
+    """vLLM turns async scheduling on by default, and its CPU platform then turns it off."""
+    adapt_to_cpu(config)
+    config.scheduler_config.async_scheduling = True
+
+
+CpuPlatform.check_and_update_config = staticmethod(schedule_as_on_a_gpu)
+
+
 class Worker(CPUWorker):
     """vLLM's CPU worker ignores sleep. This one loses its weights, as a GPU's does, so that a missing refit shows."""
+
+    def __init__(self, vllm_config, *args, **kwargs):
+        # A process's first config is made before this file is imported, but its scheduler only after the worker.
+        vllm_config.scheduler_config.async_scheduling = True
+        super().__init__(vllm_config, *args, **kwargs)
 
     def sleep(self, level=1):
         for parameter in self.model_runner.model.parameters():

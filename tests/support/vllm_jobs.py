@@ -1,6 +1,7 @@
 """What runs inside a rank of `vllm.replica`: an engine, its refit, and a whole job around it."""
 
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 from nemo_rl.api import run_job
@@ -11,6 +12,7 @@ from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.lora import FACTORS
 from nemo_rl.nn.weight_files import buckets
 from nemo_rl.session.workers import Workers
 from tests.support import vllm
@@ -20,29 +22,36 @@ from tests.support.ranks import OneRank
 SETTINGS = vllm.SETTINGS | {"vllm_kwargs": vllm.SETTINGS["vllm_kwargs"] | {"max_num_seqs": 3}}
 
 
-def start(folder, with_experts=False, ranks=1, in_flight=None, has_policy=False):
+def start(folder, with_experts=False, ranks=1, in_flight=None, has_policy=False, **more):
     config = GenerationConfig(**SETTINGS | {"vllm_cfg": {"enforce_eager": True, "tensor_parallel_size": ranks}})
-    model = pretrained.load_config(folder)
-    return engine_spec(config, False, folder, model, "float32", stops(), 64, with_experts, in_flight, has_policy).make()
+    model, options = pretrained.load_config(folder), (with_experts, in_flight, has_policy)
+    return engine_spec(config, False, folder, model, "float32", stops(), 64, *options, **more).make()
 
 
 def refit(engine, worker, stored_as, version=1, sleeps=True):
-    """In small buckets, after the engine has lost its weights."""
+    """In small buckets, after the engine has lost its weights. Returns whether the base weights were sent."""
     if sleeps:
         engine.sleep()
-    engine.start_refit()
-    for bucket in buckets(pretrained.as_stored(stored_as)(worker.weights()), 2**14):
+    with_base = engine.start_refit() is not False
+    weights = dict(worker.weights())
+    factors = [(name, weights.pop(name)) for name in list(weights) if name.endswith(FACTORS)]
+    base = pretrained.as_stored(stored_as)(weights.items()) if with_base else []
+    for bucket in buckets([*factors, *base], 2**14):
         engine.load_weights(bucket)
     engine.finish_refit(version)
+    return with_base
 
 
 def grpo(overrides):
+    def send(engine, worker, spec, version):
+        refit(engine, worker, spec.stored_as, version, sleeps=not spec.in_flight)
+
     @contextmanager
     def start_workers(shape, worker, spec, *_):
         policy, engine = OneRank().build(*worker.make.args), spec.make()
         sync = SimpleNamespace(
             shares_gpus=False,
-            to_generator=lambda version: refit(engine, policy.worker, spec.stored_as, version, not spec.in_flight),
+            to_generator=partial(send, engine, policy.worker, spec),
         )
         sampler = Sampler(LocalGroup(engine), in_flight=spec.in_flight)
         yield Workers(policy, sampler, sync)

@@ -15,6 +15,7 @@ from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.session.workers import start_workers
@@ -44,9 +45,10 @@ def actors(model, spec):
         yield workers
 
 
-def rebuild(actors, folder, layout):
-    own = {"dtensor_cfg": {"dp_shard_size": 2}} if "dtensor" in layout else {}
-    actors.policy.role = replace(actors.policy.role, make=WorkerSpec(config(folder, **parse(layout, **own)[1])).make)
+def rebuild(actors, folder, layout, **settings):
+    sharding = {"dtensor_cfg": {"dp_shard_size": 2}} if "dtensor" in layout else {}
+    worker = WorkerSpec(config(folder, **parse(layout, **sharding)[1], **settings))
+    actors.policy.role = replace(actors.policy.role, make=worker.make)
     actors.policy.await_built(actors.policy.build())
 
 
@@ -81,9 +83,12 @@ def test_every_engine_gets_every_weight_in_calls_that_do_not_count_buckets(
     assert counts == [4 + 3 * 2] * 4  # one for each rank; and an engine also starts and finishes
 
 
-def test_a_lost_replica_alone_is_replaced_and_refitted(actors, model, spec):
-    rebuild(actors, model(1), "dtensor dp4")
+def test_a_lost_replica_alone_is_replaced_and_refitted_and_then_an_adapter_travels_alone(actors, model, spec):
+    rebuild(actors, model(1), "dtensor dp4", lora=(adapter := LoRAConfig(enabled=True)))
     engines, said = actors.sampler.engines, []
+    arguments = GenerationConfig(), False, model(0), pretrained.load_config(model(0)), "float32", stops(), 64
+    engines.role = replace(engines.role, make=engine_spec(*arguments, adapter=adapter).make)
+    engines.await_built(engines.build())
     sync = WeightSync(actors.policy, engines, replace(spec, transport="gloo"), 1, said.append)
     sampler, groups = Sampler(engines, recover=sync.recover), [Asked([5, 6], 2, 20, seed) for seed in range(4)]
     sync.to_generator(3)
@@ -95,5 +100,7 @@ def test_a_lost_replica_alone_is_replaced_and_refitted(actors, model, spec):
         assert (ours.tokens, ours.versions) == (theirs.tokens, theirs.versions)
     after = on_engines(actors, lambda *_: os.getpid())
     assert after[0] == before[0] and after[1] != before[1] and "Replacing its replica (1 of 1)" in said[0]
-    sync.to_generator(4)
     check_weights(actors, model(1))
+    on_engines(actors, lambda engine, _: engine.model.model.norm.weight.zero_())
+    sync.to_generator(4)
+    assert on_engines(actors, lambda engine, _: bool(engine.model.model.norm.weight.any())) == [False, False]

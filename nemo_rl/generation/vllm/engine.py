@@ -19,8 +19,10 @@ from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Re
 from nemo_rl.generation.refit_check import RefitCheck
 from nemo_rl.generation.stops import PartialCompletion, Stops
 from nemo_rl.generation.vllm import weight_transfer
+from nemo_rl.generation.vllm.adapter import VllmAdapter
 from nemo_rl.generation.vllm.routing import ExpertRecord, prepare_recording
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.nn.towers import has_towers
@@ -46,14 +48,18 @@ class VllmEngine:
         with_experts: bool = False,
         in_flight: InFlight = None,
         has_policy: bool = False,
+        adapter: LoRAConfig | None = None,
     ) -> None:
-        device, own = local_device(), config.vllm_cfg
+        device, vllm_cfg = local_device(), config.vllm_cfg
         join_process_group(device)  # or vLLM would open a store that listens on every interface
         model = pretrained.load_config(model_name)
         self._as_stored = pretrained.as_stored(model)
-        self._refit = RefitCheck(dict(self._as_stored(pretrained.named_weights(pretrained.skeleton(model)).items())))
+        self._adapter = VllmAdapter(model, adapter or LoRAConfig())
+        base = dict(self._as_stored(pretrained.named_weights(pretrained.skeleton(model)).items()))
+        self._refit = RefitCheck(base, self._adapter.shapes)
         self._dtype, self._is_updating = compute_dtype(precision, device), False
-        settings = {"language_model_only": has_towers(model), **config.vllm_kwargs}
+        settings = {"language_model_only": has_towers(model), **self._adapter.vllm_arguments(self._dtype, device)}
+        settings |= config.vllm_kwargs
         # vLLM would keep quantised weights as they are, and could not take the policy's in their place.
         if is_quantised := pretrained.is_quantised(model_name):
             settings["hf_overrides"] = _unquantised
@@ -71,9 +77,9 @@ class VllmEngine:
             self.llm = LLM(
                 model_name,
                 dtype="float32" if self._dtype == torch.float32 else "bfloat16",
-                tensor_parallel_size=own.tensor_parallel_size,
+                tensor_parallel_size=vllm_cfg.tensor_parallel_size,
                 gpu_memory_utilization=config.memory_share,
-                enforce_eager=own.enforce_eager,
+                enforce_eager=vllm_cfg.enforce_eager,
                 skip_tokenizer_init=True,
                 max_model_len=max_length,
                 distributed_executor_backend="external_launcher",
@@ -89,6 +95,7 @@ class VllmEngine:
                 "set policy.generation.backend=transformers."
             ) from error
         self._routing = ExpertRecord(self.llm) if with_experts else None
+        self._adapter.find_served_layers(self.llm)
 
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         self._refit.check_whole()
@@ -116,28 +123,36 @@ class VllmEngine:
             self._running.clear()
         self._end_update()
         if not self._asleep:
+            self._finish_scheduled_steps()
             self.llm.sleep(level=2)
         self._asleep = True
+        self._refit.forget_base()
 
-    def start_refit(self) -> None:
-        self._refit.start(is_generating=bool(self._running) and not self._in_flight)
+    def start_refit(self) -> bool:
+        needs_base = self._refit.start(is_generating=bool(self._running) and not self._in_flight)
         self._end_update()
-        if self._running:
-            self._finish_scheduled_steps()
         if self._asleep:
             self.llm.wake_up(["weights"])  # the cache must wait until the policy's weights have made room
-        self.llm.start_weight_update()
-        self._is_updating = True
+        else:
+            self._finish_scheduled_steps()
+        return needs_base
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in weights.items():
             self._refit.add(name, tensor.shape)
-        self.llm.update_weights({"update_info": {"tensors": weights}})
+        if base := dict(self._adapter.take(weights)):
+            if not self._is_updating:
+                self.llm.start_weight_update()
+                self._is_updating = True
+            self.llm.update_weights({"update_info": {"tensors": base}})
 
     def finish_refit(self, policy_version: int) -> None:
         self._refit.finish(policy_version)
         self._unread = None
         self._end_update()
+        self._adapter.finish_refit(self.llm)
+        if self._adapter.merges:
+            self._refit.forget_base()
         if self._asleep and not self.llm.wake_up(["kv_cache"]):
             raise RuntimeError("vLLM did not wake up")
         self._asleep = False
@@ -160,7 +175,7 @@ class VllmEngine:
         prompt = TokensPrompt(prompt_token_ids=request.prompt.tolist())
         if self._in_flight == "keep":
             prompt["cache_salt"] = f"version {self._refit.version}"
-        self.llm.llm_engine.add_request(number, prompt, self._parameters(request))
+        self.llm.llm_engine.add_request(number, prompt, self._parameters(request), lora_request=self._adapter.request)
 
     def _step(self) -> None:
         for output in self.llm.llm_engine.step():
@@ -176,7 +191,11 @@ class VllmEngine:
                 self._finished[int(output.request_id)] = completion
 
     def _finish_scheduled_steps(self) -> None:
-        """vLLM runs a step ahead. Its tokens are those of the old weights, and must get their version."""
+        """On a GPU, vLLM schedules a step ahead, even past the end of the last request.
+
+        That step's tokens are those of the old weights, and must get their version. Its results also refer to the
+        prefix cache and the recorded experts, so they must be read before those are reset.
+        """
         client: Any = self.llm.llm_engine.engine_core
         self.llm.sleep(level=0, mode="keep")
         while client.engine_core.batch_queue:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
@@ -34,12 +35,17 @@ class _InProcess(base.WeightTransferEngine[_NoSettings, _Tensors]):
     def start_weight_update(self) -> None:
         start_reload(self.model)
 
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        """vLLM's version then waits for the whole device, and so for the broadcasts of all later buckets."""
+        self.receive_weights(self.parse_update_info(update_info))
+
     def receive_weights(self, update_info: _Tensors) -> None:
         model: Any = self.model
         model.load_weights(update_info.tensors.items())
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
+        torch.accelerator.synchronize()
 
     def shutdown(self) -> None:
         pass

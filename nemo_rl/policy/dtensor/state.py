@@ -74,7 +74,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _no_longer_trained(model: nn.Module, keys: Iterable[str]) -> set[str]:
-    """Release 9fd2471 kept optimizer state for towers, and adapters that no gradient reached. They affect nothing."""
+    """Release 9a27119 kept optimizer state for towers, and adapters that no gradient reached. They affect nothing."""
     names = tower_weights(model) | {layer + factor for layer in unfit_layers(model) for factor in FACTORS}
     return {key for key in keys if key.startswith((MODEL, OPTIMIZER)) and key.split("/")[1] in names}
 

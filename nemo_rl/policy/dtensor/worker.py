@@ -123,16 +123,15 @@ class DTensorPolicyWorker:
         return StepResult(norm, self.optimizer.param_groups[0]["lr"])
 
     def weight_listing(self) -> WeightListing:
-        def like(tensor: Tensor) -> Tensor:
-            return torch.empty(tensor.shape, dtype=self._sent_as(tensor), device="meta")
+        listing = {
+            name: torch.empty(tensor.shape, dtype=self._sent_as(tensor), device="meta")
+            for name, tensor in lora.unmerged_weights(self.scorer.model, with_base=True).items()
+        }
+        return WeightListing([listing], ranks_of_a_copy(self.config))
 
-        return WeightListing([dict(lora.merged_weights(self.scorer.model, like))], ranks_of_a_copy(self.config))
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        def gathered(tensor: Tensor) -> Tensor:
-            return whole(tensor.detach().to(self.device, self._sent_as(tensor)))
-
-        return lora.merged_weights(self.scorer.model, gathered)
+    def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in lora.unmerged_weights(self.scorer.model, with_base).items():
+            yield name, whole(tensor.detach().to(self.device, self._sent_as(tensor)))
 
     def offload(self, keep_weights: bool) -> None:
         weights, reference = list(self.scorer.parameters()), (self.reference or self.scorer).parameters()

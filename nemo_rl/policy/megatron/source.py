@@ -35,11 +35,9 @@ class WeightReader:
         self.fingerprint, model = self._source.fingerprint, self._source.model
         self.shapes = {key: own.shape for key, own in model.named_parameters()}
         self.tied, self.base_names = HEAD not in self.shapes, list(self.shapes)
-        self.adapted = lora.target_layers(model, adapter) if adapter.enabled else []
-        for layer in self.adapted:
-            rows, columns = self.shapes[f"{layer}.weight"]
-            down, up = (layer + factor for factor in lora.FACTORS)
-            self.shapes |= {down: torch.Size((adapter.dim, columns)), up: torch.Size((rows, adapter.dim))}
+        factors = lora.factor_shapes(model, adapter)
+        self.adapted = lora.adapted_layers(factors)
+        self.shapes |= factors
         if with_score:
             self.shapes[SCORE_WEIGHT] = torch.Size((1, self.config.hidden_size))
 

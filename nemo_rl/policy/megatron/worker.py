@@ -114,14 +114,11 @@ class MegatronPolicyWorker:
         ]
         return WeightListing(stages, parallel.tensor * parallel.expert)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
         gather = self.model.gatherer(lambda parameter: parameter.data, self.dtype)
         for name in self._names_on(self.model.stage):
-            weight, layer = gather(name), name.removesuffix(".weight")
-            if layer in self.source.adapted:
-                down, up = (gather(layer + factor) for factor in lora.FACTORS)
-                weight = lora.merged(weight, down, up, self.config.lora.scale)
-            yield name, weight
+            if with_base or lora.is_factor(name):
+                yield name, gather(name)
 
     def offload(self, keep_weights: bool) -> None:
         weights, reference = list(self.model.mappings), (self.reference or self.model).mappings
@@ -146,7 +143,8 @@ class MegatronPolicyWorker:
 
     def _names_on(self, stage: int) -> list[str]:
         chunks, stages = self.model.layers, self.config.parallelism.pipeline
-        return [name for name in self.source.base_names if chunk_of(name, chunks) % stages == stage]
+        names = [*filter(lora.is_factor, self.source.shapes), *self.source.base_names]
+        return [name for name in names if chunk_of(name, chunks) % stages == stage]
 
     def _run(
         self, model: MegatronModel, chunks: Any, work: ShardWork, spec: OutputSpec, loss: Loss | None, adapted: bool
