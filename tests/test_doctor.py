@@ -38,10 +38,10 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
 
 @pytest.mark.slow
 @without_gpus
-def test_a_refit_that_sends_nothing_is_found(tmp_path, monkeypatch):
+def test_a_refit_that_sends_no_adapter_is_found(tmp_path, monkeypatch):
     rehearsal.save_tiny_model(str(tmp_path))
     monkeypatch.setattr(WeightSync, "to_generator", lambda *_: None)
-    faults = rehearsal.rehearse(str(tmp_path), 0, GenerationConfig())
+    faults = rehearsal.rehearse(str(tmp_path), 0, GenerationConfig(), with_lora=True)
     assert faults["start"] is faults["collective"] is None and "logprobs differ" in faults["refit"]
 
 

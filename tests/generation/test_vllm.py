@@ -1,5 +1,6 @@
 """Real vLLM in Ray actors: one replica of two ranks. It is slow to start, so each test builds its policy beside it."""
 
+import atexit
 import json
 import os
 import shutil
@@ -268,6 +269,8 @@ class TestWithAnAdapter:
         name, precision, settings = spec.make.args[:3]
         arguments = settings, False, name, load_config(name), precision, stops(), 64
         engines = actors.sampler.engines
+        # The first engine must live on, because its end would destroy the process groups that the second takes over.
+        on_engines(actors, lambda engine, _: atexit.register(id, engine))
         engines.role = replace(engines.role, make=engine_spec(*arguments, adapter=LoRAConfig(enabled=True)).make)
         engines.await_built(engines.build())
 
