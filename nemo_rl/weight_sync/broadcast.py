@@ -26,7 +26,7 @@ from nemo_rl.weight_sync.stream import BucketStream
 MOST_LANES = 8  # the network cards of a node
 _PLAN = "plan"
 
-type Plan = list[tuple[int, Contents]]  # the buckets of a refit, each with the stage that sends it
+type BucketPlan = list[tuple[int, Contents]]  # the buckets of a refit, each with the stage that sends it
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class LaneReceiver:
         return load_down_to(0)
 
 
-def _plan(stream: BucketStream, with_base: bool) -> Plan:
+def _plan(stream: BucketStream, with_base: bool) -> BucketPlan:
     return [
         (stage, contents_of(bucket))
         for stage, listed in enumerate(stream.stages(with_base))
