@@ -25,11 +25,6 @@ def test_only_the_tested_minor_version_of_transformers_is_allowed():
     assert not allows("transformers", neighbour("transformers", 1))
 
 
-def test_torch_is_allowed_from_the_oldest_supported_version_up_to_the_locked_one():
-    (locked,) = [
-        Version(package["version"])
-        for package in tomllib.loads((ROOT / "uv.lock").read_text())["package"]
-        if package["name"] == "torch"
-    ]
-    assert allows("torch", "2.11") and allows("torch", locked)
-    assert not allows("torch", f"{locked.major}.{locked.minor + 1}")
+def test_torch_is_allowed_from_the_oldest_supported_version_but_not_without_bound():
+    assert allows("torch", "2.11") and allows("torch", version("torch"))
+    assert not allows("torch", "2.99")

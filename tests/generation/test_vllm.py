@@ -150,18 +150,25 @@ def test_vllm_schedules_and_caches_as_it_does_on_a_gpu(actors):
 
 
 @pytest.mark.parametrize("sleeps", [False, True])
-def test_no_step_stays_scheduled_through_a_sleep_or_a_refit(beside, model, sleeps):
-    workers = beside(WorkerSpec(config(model())))
-    generate(workers.sampler, REQUESTS[1:], Sampling())
+def test_no_step_stays_scheduled_through_a_sleep_or_a_refit(actors, model, sleeps):
+    weights = {name: parameter.data for name, parameter in oracle.load(model()).named_parameters()}
+    generate(actors.sampler, REQUESTS[1:], Sampling())
 
-    def queued(engine, _):
-        return len(engine.llm.llm_engine.engine_core.engine_core.batch_queue)
+    def queued_before_and_after(engine, _):
+        queue = engine.llm.llm_engine.engine_core.engine_core.batch_queue
+        before = len(queue)
+        if sleeps:
+            engine.sleep()
+            after = len(queue)
+            engine.start_refit()
+        else:
+            engine.start_refit()
+            after = len(queue)
+        engine.load_weights(weights)
+        engine.finish_refit(1)
+        return before, after
 
-    before = on_engines(workers, queued)
-    workers.sampler.engines.call("sleep" if sleeps else "start_refit")
-    after = on_engines(workers, queued)
-    workers.sync.to_generator(1)
-    assert (before, after) == ([1, 1], [0, 0])
+    assert on_engines(actors, queued_before_and_after) == [(1, 0)] * 2
 
 
 def test_a_refit_waits_for_the_device_only_after_its_last_bucket(actors, model):
