@@ -67,6 +67,7 @@ class Task:
                 replays,
                 in_flight,
                 for_training,
+                job.policy.lora if for_training else None,
             )
             if job.env.on_other_nodes and cluster_address() is None:
                 raise UserError("env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS, or remove the key.")
