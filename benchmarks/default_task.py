@@ -9,7 +9,7 @@ import time
 
 from runs import MODES, column, run
 
-SEEDS = (42, 1, 2)
+SEEDS = (42, 1, 2, 3, 4)
 
 
 def learning(overrides: list[str]) -> None:

@@ -12,7 +12,7 @@ from nemo_rl.config import ALGORITHMS, GRPOJob, SFTJob
 from nemo_rl.errors import UserError
 from tests.support.jobs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 KINDS = ALGORITHMS | {"eval": GRPOJob, "pack": SFTJob}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 FEATURES = {
