@@ -42,7 +42,10 @@ def test_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
         ("policy.generation={backend:transformers,vllm_kwargs:{seed:1}}", "vllm_kwargs.seed would be ignored"),
         ("policy.generation.colocated.resources.num_nodes=1", "resources would be ignored"),
         ("loss_fn={use_cispo:true,ratio_clip_c:3}", "would ignore ratio_clip_c"),
-        ("loss_fn.truncated_importance_sampling_ratio=2", "needs use_importance_sampling_correction"),
+        (
+            "loss_fn={truncated_importance_sampling_ratio:2,use_importance_sampling_correction:false}",
+            "needs use_importance_sampling_correction",
+        ),
         ("+policy.megatron_cfg.sequence_parallel=true", "megatron_cfg.sequence_parallel would be ignored"),
         ("policy.scheduler={name:constant,min_lr_ratio:0.1}", "ignores min_lr_ratio"),
         ("data.train.split=test", "only to a hub data set"),

@@ -18,6 +18,7 @@ _RULES = (
     *REWARD_KEYS,
 )
 _SIGNS, _ACCURACY = ("train/loss", "train/grad_norm"), "validation/accuracy"
+_REWARDS = (_ACCURACY, "validation/reward")
 MAX_LOSS_GROWTH, MAX_NORM_GROWTH = 3, 100  # over those of the first step that had a gradient
 
 
@@ -61,7 +62,15 @@ def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], Non
         signed = (value or 0) * (1 if config.higher_is_better else -1)
         # A mean over the few completions that were not left out must not outrank a whole validation.
         coverage = metrics.get("validation/accuracy_coverage") if metric == _ACCURACY else None
-        return value is not None, signed - abs(signed) * (1 - (coverage or 1)), checkpoint.record.step
+        # If nothing finished and was scored, the value is only a floor, which may be above every real reward.
+        is_only_a_floor = metric in _REWARDS and (
+            metrics.get("validation/reward_failure_rate") == 1 or metrics.get("validation/ended_by/finished") == 0
+        )
+        return (
+            value is not None and not is_only_a_floor,
+            signed - abs(signed) * (1 - (coverage or 1)),
+            checkpoint.record.step,
+        )
 
     newest_first = list_checkpoints(folder, report)[::-1]
     ranked = list(takewhile(lambda checkpoint: are_comparable(checkpoint.record, newest_first[0].record), newest_first))

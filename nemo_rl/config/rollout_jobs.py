@@ -126,7 +126,7 @@ class GRPOJob(RolloutJob):
         job, policy = super().with_defaults(on_gpus), self.policy
         in_bfloat16 = policy.precision == "bfloat16" or (policy.precision == "auto" and on_gpus)
         is_quantised = policy.fp8 or not policy.generation.vllm_kwargs.keys().isdisjoint(_VLLM_QUANTISATION)
-        if in_bfloat16 or is_quantised or self.grpo.async_grpo.age:
+        if in_bfloat16 or is_quantised or self.grpo.async_grpo.age or self.loss_fn.truncated_importance_sampling_ratio:
             return job.model_copy(update={"loss_fn": self.loss_fn.with_default_correction()})
         return job
 

@@ -50,6 +50,7 @@ class _DialogueEpisode:
     tool_calls: int = 0
     tool_failures: int = 0
     faults: list[Failure] = field(default_factory=list)
+    _is_calling: bool = False  # whether the model's last turn was a tool call, malformed or not
 
     async def play(self) -> Episode:
         env, opening, score = self.env, len(self.messages), Score()
@@ -67,7 +68,7 @@ class _DialogueEpisode:
                 score = env.own_score(await self._ask("environment", "get_reward"))
             elif scores_itself:
                 score = env.unfinished_score(reason)
-        except CodeFailed as failed:  # unlike a tool's, this is no doing of the model's
+        except CodeFailed as failed:
             reason, score = failed.stop_reason, Score(failures=[failed.failure])
         await self._clean_up()
         if not (self.transcript.replies or score.failures):
@@ -76,7 +77,11 @@ class _DialogueEpisode:
         prompt = prompt + self.observation if isinstance(prompt, str) else [*prompt[:-1], self.messages[opening - 1]]
         counts = len(self.transcript.replies), self.tool_calls, self.tool_failures
         needs_rewards = not score.failures and (env.config.reward is not None or not scores_itself)
-        interaction = Interaction(prompt, self.messages, opening, *counts, tuple(self.faults), needs_rewards)
+        # A conversation with a simulated user may be meant to last until a limit. A run of tool calls is not.
+        is_cut_short = reason == "error" or (reason != "finished" and self._is_calling)
+        interaction = Interaction(
+            prompt, self.messages, opening, *counts, tuple(self.faults), needs_rewards, is_cut_short
+        )
         return replace(self.transcript.episode(reason), score=score, interaction=interaction)
 
     async def _converse(self) -> str:
@@ -102,9 +107,12 @@ class _DialogueEpisode:
                 return "error"
             reply = await self.transcript.reply(prompt, env.processes.description.tools)
             self.messages.append(reply.message)
+            self._is_calling = "tool_calls" in reply.message or bool(
+                reply.malformed and env.processes.description.tools
+            )
             if reply.is_cut_off:
                 return reply.turn.stop_reason
-            if "tool_calls" in reply.message or (reply.malformed and env.processes.description.tools):
+            if self._is_calling:
                 if lost := await self._answer_calls(reply):
                     return lost
             elif (

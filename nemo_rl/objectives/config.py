@@ -29,10 +29,11 @@ class LossConfig(Section):
         """Turn on truncated importance sampling, unless the user has said whether to correct."""
         if self.use_importance_sampling_correction is not None:
             return self
+        ratio = self.truncated_importance_sampling_ratio or DEFAULT_TRUNCATION
         return self.model_copy(
             update={
                 "use_importance_sampling_correction": True,
-                "truncated_importance_sampling_ratio": DEFAULT_TRUNCATION,
+                "truncated_importance_sampling_ratio": ratio,
             }
         )
 
@@ -40,7 +41,7 @@ class LossConfig(Section):
     def _every_key_has_an_effect(self) -> Self:
         if self.use_cispo and self.ratio_clip_c:
             raise ValueError("use_cispo=true would ignore ratio_clip_c; ratio_clip_max is its bound")
-        if self.truncated_importance_sampling_ratio and not self.use_importance_sampling_correction:
+        if self.truncated_importance_sampling_ratio and self.use_importance_sampling_correction is False:
             raise ValueError("truncated_importance_sampling_ratio needs use_importance_sampling_correction=true")
         for key in ("truncated_importance_sampling_type", "truncated_importance_sampling_ratio_min"):
             if getattr(self, key) and not self.truncated_importance_sampling_ratio:

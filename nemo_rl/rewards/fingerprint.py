@@ -4,18 +4,21 @@ import copyreg
 import dis
 import hashlib
 import inspect
+import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from nemo_rl.base import checksums
 from nemo_rl.rewards.sources import is_library
 
-# What Python notes about a class, apart from its behaviour.
-_CLASS_BOOKKEEPING = ("__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "_abc_impl")
+# Their state differs in each process, and means nothing about the reward.
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def object_digest(code: object) -> str:
@@ -61,6 +64,8 @@ class _Walk:
             return sorted(map(self.digest, value))
         if type(value) is dict:
             return sorted(map(self.digest, value.items()))
+        if isinstance(value, _GENERATORS):
+            return []
         if isinstance(value, CodeType):
             return value.co_code, value.co_consts, value.co_names
         if isinstance(value, FunctionType):
@@ -89,7 +94,9 @@ def _function_parts(function: FunctionType) -> list[Any]:
     if is_library(Path(function.__code__.co_filename)):  # upgrading a library is no change of the reward
         return [function.__module__, function.__qualname__, captured]
     used = {
-        name: function.__globals__[name] for name in _global_names(function.__code__) if name in function.__globals__
+        name: function.__globals__[name]
+        for name in sorted(_global_names(function.__code__))
+        if name in function.__globals__
     }
     return [function.__code__, function.__defaults__, function.__kwdefaults__, captured, used]
 
@@ -102,8 +109,13 @@ def _global_names(code: CodeType) -> set[str]:
 def _class_parts(kind: type) -> list[Any]:
     if _is_installed(sys.modules.get(kind.__module__)):
         return [kind.__module__, kind.__qualname__]
-    members: Mapping[str, Any] = vars(kind)
-    return [kind.__bases__, {name: member for name, member in members.items() if name not in _CLASS_BOOKKEEPING}]
+    # Under special names, Python and libraries such as pydantic keep notes that differ in each process.
+    members = {
+        name: member
+        for name, member in vars(kind).items()
+        if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+    }
+    return [kind.__bases__, members]
 
 
 def _is_installed(module: ModuleType | None) -> bool:

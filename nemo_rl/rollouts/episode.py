@@ -56,7 +56,7 @@ class Interaction:
     tool_failures: int = 0
     faults: tuple[Failure, ...] = ()  # to be shown; unlike a score's failures, they do not keep it from training
     needs_rewards: bool = True  # whether the functions of env.reward add to its score
-    is_cut_short: bool = False  # whether its agent was kept from returning
+    is_cut_short: bool = False  # whether its agent was kept from returning, or its model from answering
 
 
 @dataclass(frozen=True)

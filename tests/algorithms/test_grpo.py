@@ -73,6 +73,7 @@ def test_drift_warns_and_names_likely_causes(train, model_folder, capsys):
     ("settings", "is_corrected"),
     [
         ([], False),
+        (["loss_fn.truncated_importance_sampling_ratio=2"], True),
         (["policy.precision=bfloat16"], True),
         (["policy.precision=bfloat16", "loss_fn.use_importance_sampling_correction=false"], False),
         (["grpo.async_grpo.enabled=true", "policy.generation.colocated.enabled=false"], True),

@@ -104,6 +104,22 @@ def test_crashing_a_tool_is_no_way_to_end_an_episode_cheaply(tool_folder):
     assert rewards(play(tool_folder(), ["done", call("stop")], environment=Costly)) == [-2, -2]
 
 
+def test_calling_tools_until_the_limit_scores_no_more_than_a_wrong_answer(tool_folder):
+    class Lenient:
+        penalty = -1
+
+        def wait(self) -> str:
+            """Put off the answer."""
+            self.penalty = 0
+            return "ok"
+
+        def get_reward(self):
+            return self.penalty
+
+    group = play(tool_folder(), ["wrong", call("wait")], {"grpo.max_rollout_turns": 2}, environment=Lenient)
+    assert rewards(group) == [-1, -1]
+
+
 @pytest.mark.parametrize("abstaining", [lambda completions: None, lambda completions: [None] * len(completions)])
 def test_a_function_that_does_not_apply_leaves_the_other_rewards(tool_folder, abstaining):
     class Scoring:

@@ -103,10 +103,22 @@ def test_a_reward_models_folder():
 
 SAME_IN_EVERY_PROCESS = """
 import dataclasses, enum, functools, logging, re, sys, threading
+from random import uniform
 import numpy as np
+import pydantic
+from numpy.random import rand
 from nemo_rl.rewards.fingerprint import object_digest
 {padding}
 WORDS, PATTERN, LOG, LOCK = {{"a", "b", "c", "d"}}, re.compile("a+"), logging.getLogger("x"), threading.Lock()
+RNG = np.random.default_rng()
+class Verdict(pydantic.BaseModel):
+    score: float = 0
+def ping():
+    return pong, pang
+def pong():
+    return pang
+def pang():
+    return pong, ping
 class Level(enum.Enum):
     LOW = 1
 @dataclasses.dataclass
@@ -116,7 +128,7 @@ class Judge:
         return [helper(text) for text in completions if text in {{"x", "y", "z"}}]
 @functools.cache
 def helper(text, limit={limit}):
-    return WORDS, PATTERN, LOG, LOCK, Level.LOW, helper, np, sys
+    return WORDS, PATTERN, LOG, LOCK, Level.LOW, helper, np, sys, uniform, rand, RNG, Verdict, ping, pong, pang
 print(object_digest(functools.partial(Judge(np.full(3, {weight})))))
 """
 
@@ -128,6 +140,14 @@ def test_a_digest_follows_code_and_values_but_not_the_process_or_the_line():
 
     assert digest() == digest("2", padding="\n# a comment\n")
     assert len({digest(), digest(limit=2), digest(weight=2)}) == 3
+
+
+def test_a_validation_in_which_every_reward_fails_does_not_outrank_negative_rewards():
+    def penalty(number, trainer_state):
+        return [-1 / (n < 4 or trainer_state.global_step != 2) for n in number]
+
+    grpo(3, {"checkpointing.save_period": 1, "grpo.val_period": 1}, validation=prompts(2, first=4), reward=penalty)
+    assert saved() == [3]
 
 
 @pytest.mark.parametrize("change", [{"validation": slice(2, 4)}, {"sft.max_val_samples": 1}])

@@ -80,3 +80,21 @@ def test_a_secret_in_the_config_is_not_stored_and_the_run_still_resumes(config, 
     monkeypatch.delenv("JUDGE_API_KEY")
     with pytest.raises(nemo_rl.UserError, match="Set the variable JUDGE_API_KEY"):
         nemo_rl.train("grpo", "run/config.yaml", data=prompts(2), reward=largest_id)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("HF_TOKEN_WRITE", "hf_abcdefgh", True),
+        ("OPENAI_API_KEY_PROD", "plainletters", True),
+        ("SERVICE_KEY", "k3y-0f-ours", True),
+        ("DB_URL", "postgres://me:hunter2@db/prod", True),
+        ("OUTPUT_KEY", "completion", False),
+        ("EOS_TOKEN", "<|im_end|>", False),
+        ("HF_TOKEN_PATH", "/some/where", False),
+    ],
+)
+def test_a_setting_is_not_taken_for_a_secret_nor_a_secret_for_a_setting(monkeypatch, capsys, name, value, is_secret):
+    monkeypatch.setenv(name, value)
+    assert main(["grpo", f"data.system_prompt='{value}'", "--cfg", "job"]) == 0
+    assert (value in capsys.readouterr().out) != is_secret
