@@ -152,6 +152,7 @@ def test_a_resume_trains_on_no_failure_and_no_reward_of_older_code(model_folder,
         for later in tmp_path.glob("run/checkpoints/step_[2-9]"):
             shutil.rmtree(later)
         (tmp_path / "judge.py").write_text(code + "    return [4, 5, 6]\n")
+        overrides.append("checkpointing.allow_changes=true")
     (tmp_path / "up").touch()
     local.run("grpo", overrides)
     assert sorted(trained(tmp_path)) == list(range(ROWS))
@@ -204,7 +205,14 @@ def test_an_error_in_the_background_ends_the_run_with_its_cause(model_folder, tm
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([f"{KEY}enabled=true"], "colocated generator has no GPU while the policy trains; and loss_fn.use_importance"),
+        ([f"{KEY}enabled=true"], "colocated generator has no GPU while the policy trains"),
+        (
+            [
+                "recipe=async",
+                "loss_fn={use_importance_sampling_correction:false,truncated_importance_sampling_ratio:null}",
+            ],
+            "older weights",
+        ),
         (["recipe=async", f"{AGE}=-1"], "greater than or equal to 0"),
         (
             [

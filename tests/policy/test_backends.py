@@ -48,7 +48,11 @@ ON = M + "enabled=true"
         ),
         (
             "llama",
-            [D + "context_parallel_size=2", P + "max_seqlen_per_dp_cp_rank=300"],
+            [
+                D + "context_parallel_size=2",
+                P + "max_seqlen_per_dp_cp_rank=300",
+                "policy.max_total_sequence_length=1024",
+            ],
             "first to 512, raise the second to 4",
         ),
         ("llama", [P + "max_seqlen_per_dp_cp_rank=4096", P + "train_mb_tokens=4096"], "not both"),

@@ -87,7 +87,7 @@ def test_every_key_remains_and_keeps_its_default_unless_the_changelog_lists_the_
         assert released.keys() <= now.keys()
         for key in (key for key in released if now[key] != released[key]):
             assert f"`{key.removeprefix(f'{command}.')}`" in changed_defaults
-            assert key not in values, "a recipe has changed"
+            assert key not in SURFACE["recipes"].get(arguments, {}), "a recipe has changed"
 
 
 @pytest.mark.parametrize("release", RELEASES[:1])

@@ -65,8 +65,9 @@ def test_a_secret_in_an_exception_or_a_detail_is_redacted(config, capsys):
 
 
 def test_a_secret_in_the_config_is_not_stored_and_the_run_still_resumes(config, capsys, monkeypatch):
-    key = "policy.tokenizer.chat_template_kwargs"
-    settings = [f"{name}={value}" for name, value in config.items()] + [f"{key}={{a:'${{oc.env:JUDGE_API_KEY}}'}}"]
+    settings = [f"{name}={value}" for name, value in config.items()] + [
+        "data.system_prompt='use ${oc.env:JUDGE_API_KEY}'"
+    ]
     assert main(["grpo", *settings, "--cfg", "job"]) == 0
     nemo_rl.train("grpo", [*settings, "logger.wandb_enabled=true"], data=prompts(2), reward=largest_id)
     assert (
