@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from nemo_rl.data.gold_answers import accepted_answers
+from nemo_rl.rewards.grading.currency import currency_of
 from nemo_rl.rewards.grading.expressions import has_words, sides
 from nemo_rl.rewards.grading.final_answer import (
     FinalAnswer,
@@ -20,6 +21,7 @@ from nemo_rl.rewards.grading.final_answer import (
 from nemo_rl.rewards.grading.labels import labels_agree
 from nemo_rl.rewards.grading.notation import DECIMAL, SCALE, SCALES, is_decimal, number
 from nemo_rl.rewards.grading.symbolic import equivalent
+from nemo_rl.rewards.grading.units import differ_by_unit_case
 from nemo_rl.rewards.reasoning import reply
 
 _WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
@@ -100,12 +102,14 @@ def _grade(response: str, answer: str) -> Grade:
     if is_in_words or (has_words(phrase) and phrase == final_phrase(written)):
         extracted, expected = final_phrase(written), phrase
         correct = bool(phrase) and extracted == phrase
+        # A phrase has lost its letter case and its currency signs.
+        given = final_answer(written) if correct and gold.labels else FinalAnswer()
     else:
         given = final_answer(written)
         extracted, expected = ", ".join(given.expressions), ", ".join(gold.expressions)
         correct = bool(given.expressions) and _equal(gold.expressions, given.expressions)
-        if correct and not _words_agree(gold, given):
-            return Grade(False, extracted, expected, "not equal: the words beside the number differ")
+    if correct and not _words_agree(_with_currency(gold, answer), _with_currency(given, response)):
+        return Grade(False, extracted, expected, "not equal: the words beside the number differ")
     return Grade(correct, extracted, expected, _verdict(correct, extracted, response))
 
 
@@ -115,6 +119,12 @@ def _verdict(correct: bool, extracted: str, response: str) -> str:
     if reply(response).strip():
         return "no final answer: it is missing, denied, hedged or contradicted"
     return "no reply: it is empty, or its reasoning is never closed"
+
+
+def _with_currency(answer: FinalAnswer, text: str) -> FinalAnswer:
+    """The answer was found in a text without currency signs, so they are looked up in the original."""
+    labels = [(value, replace(label, currency=currency_of(reply(text), value))) for value, label in answer.labels]
+    return replace(answer, labels=labels)
 
 
 def _words_agree(gold: FinalAnswer, given: FinalAnswer) -> bool:
@@ -138,6 +148,8 @@ def _equal(golds: list[str], givens: list[str]) -> bool:
         return False
     if gold == given:
         return True
+    if differ_by_unit_case(gold, given):  # math-verify ignores letter case
+        return False
     # math-verify reads a time as a quotient, and drops the base of a numeral.
     times, bases = ([re.findall(part, side) for side in (gold, given)] for part in (r"[1-9]\d*", r"\d[A-F]*_\{?(\d+)"))
     if (any(map(_TIME.fullmatch, (gold, given))) and times[0] != times[1]) or (all(bases) and bases[0] != bases[1]):

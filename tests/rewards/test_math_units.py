@@ -19,6 +19,11 @@ from tests.rewards.test_math import MARKINGS, paid
         ("3rd of March", "May 3"), ("March 3, 2020", "May 3, 2020"), ("5 feet 3 inches", "3 feet 5 inches"),
         ("5°C", "5°F"), ("0.5 kg", "1/2 g"), ("5 million km", "5 million miles"), ("5 Äpfel", "5 Birnen"),
         ("5米", "5厘米"), ("3 P.M.", "3 A.M."), ("5 red apples", "5 green apples"),
+        ("5 cents", "$5"), ("€5", "$5"), ("5 €", "\\$5"), ("5 euros", "$5"), ("5 km", "£5"), ("5 mW", "5 MW"),
+        ("$5 per week", "5 dollars per day"),
+        ("5 miles", "5 mils"), ("12 oranges and apples", "12 apples"), ("€5 each", "$5 each"),
+        ("5 Mb", "5 MB"), ("5 in^2", "5 cm^2"), ("5 cubic feet", "5 ft^2"), ("12 oranges", "12 apples"),
+        ("5 dollars per day", "5 dollars a week"), ("5 dollars per day", "5 dollars per week"), ("5 mo", "5 moles"),
     ],
 )  # fmt: skip
 def test_the_words_beside_a_number_must_agree(one, other):
@@ -32,6 +37,7 @@ def test_the_words_beside_a_number_must_agree(one, other):
         ("\\boxed{5} km", "5 cm"), ("\\boxed{5\\,\\mathrm{km}}", "5 \\text{ cm}"), ("5 km", "\\boxed{5} cm"),
         ("So it is 2 + 3 = 5 km long.", "5 cm"), ("\\boxed{5 cm} or \\boxed{5 km}", "5 cm"),
         ("We meet on March 3 at noon.", "May 3"), ("It is March \\boxed{3}.", "May 3"),
+        ("It happens on march 3", "May 3"), ("It costs \\boxed{5} cents.", "It costs $5."),
         ("\\boxed{2\\sqrt{2} \\text{ km}}", "\\sqrt{8} cm"), ("5 km", "2 + 3 = 5, so the answer is 5 cm."),
     ],
 )  # fmt: skip
@@ -48,6 +54,11 @@ def test_a_wrong_unit_is_wrong_wherever_it_stands(response, answer):
         ("5 in total", "5 apples"), ("3 May", "May 3"), ("May 3rd", "May 3"), ("3rd of May", "May 3"),
         ("5 degrees", "5°C"), ("5 degrees Celsius", "5°C"), ("$5", "5 dollars"), ("3 P.M.", "3 pm"),
         ("5 min", "5 minutes"), ("5 hrs", "5 hours"), ("5 red apples", "5 apples"),
+        ("5 inches", "5 in"), ("25 square centimeters", "25\\text{ cm}^2"), ("5 sq ft", "5 square feet"),
+        ("5 cubic metres", "5 m^3"), ("5 metres", "5 meters"), ("5 kW", "5 kilowatts"), ("5 Kg", "5 kg"),
+        ("12 dollars per day", "12 dollars"), ("12 dollars per day", "12 dollars a day"), ("€5", "5 euros"),
+        ("12 large red apples", "12 apples"), ("$5 today", "5 dollars"),
+        ("$5", "5 US dollars"), ("$5", "5 USD"), ("$5", "5"), ("$5$ cm", "5 cm"), ("$5 per day", "5 dollars per day"),
     ],
 )  # fmt: skip
 def test_the_same_words_in_another_form_or_none_at_all_are_right(one, other):
@@ -61,7 +72,8 @@ def test_the_same_words_in_another_form_or_none_at_all_are_right(one, other):
         ("We get \\boxed{3}.", "May 3"), ("Her birthday is on May 3, as she said.", "May 3"),
         ("She has \\boxed{5} because of the rain.", "5 apples"), ("There are \\boxed{5 \\text{ cm}} left.", "5 cm"),
         ("\\boxed{5} arrangements", "So there are $\\boxed{5}$ ways."), ("She owns 5 apples.", "Tom has 5 apples."),
-        ("She makes 18 dollars.", "9 eggs at $2 each.\n#### 18"),
+        ("She makes 18 dollars.", "9 eggs at $2 each.\n#### 18"), ("She has 5 left.", "$5"),
+        ("It happens on may 3", "May 3"), ("She pays 5", "Rs 5"), ("At $5 each, she buys 5 apples.", "5 apples"),
     ],
 )  # fmt: skip
 def test_prose_around_the_number_is_no_unit(response, answer):
