@@ -4,7 +4,6 @@ A response template of transformers finds the calls in a turn. Where transformer
 the template only cuts out each call's text, and a function here reads it.
 """
 
-import ast
 import json
 import re
 from collections.abc import Callable
@@ -12,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import parse_content
-from transformers.utils.chat_parsing.response_parser import _coerce, _schema_types
+
+from nemo_rl.envs.text_arguments import read_argument
 
 type Tools = list[dict[str, Any]]
 type Function = dict[str, Any]  # a call's name and arguments
@@ -81,27 +81,15 @@ def _read_xml(text: str, tools: Tools) -> list[Function]:
         raise ValueError("A call is <function=NAME>, then its parameters, and then </function>.")
     name, body = call.groups()
     schemas = [tool["function"].get("parameters") or {} for tool in tools if tool["function"]["name"] == name]
-    properties = schemas[0].get("properties") or {} if schemas else {}
     arguments: dict[str, Any] = {}
     position = 0
     while position < len(body):
         if not (parameter := _XML_PARAMETER.match(body, position)):
             raise ValueError("An argument is <parameter=NAME>, then its value, and then </parameter>.")
         key, value = parameter.groups()
-        arguments[key] = _typed(value, _schema_types(properties.get(key)))
+        arguments[key] = read_argument(value, key, schemas[0] if schemas else {})
         position = parameter.end()
     return [{"name": name, "arguments": arguments}]
-
-
-def _typed(text: str, types: tuple[str, ...]) -> Any:
-    """The value that `text` spells, in a format where only the tool's schema tells a number from a string."""
-    value = _coerce(text, types)
-    if isinstance(value, str) and "string" not in types and {"object", "array"} & {*types}:
-        try:  # some templates write lists and objects as Python prints them
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
-        except (ValueError, SyntaxError, TypeError):
-            raise ValueError(f"{text!r:.80} is no {' or '.join(types)}.") from None
-    return value
 
 
 def _read_gemma(text: str, tools: Tools) -> list[Function]:

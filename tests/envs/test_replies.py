@@ -230,3 +230,27 @@ def test_reasoning_is_never_a_call(template, prompt, form):
 def test_only_the_call_after_the_reasoning_is_read(template):
     text = f"<think>{written(template, 'add', a=1)} or <tool_call></think>{written(template, 'add', a=2)}"
     assert read(template, text)["tool_calls"] == [{"name": "add", "arguments": {"a": 2}}]
+
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}}
+NUMBER_OR_TEXT = {"anyOf": [{"type": "integer"}, {"type": "string"}]}
+TEXT_OR_NONE = {"type": "string", "nullable": True}
+SCHEMAS_AND_VALUES = [
+    ({"$ref": "#/$defs/Point"}, {"x": 1}), ({"allOf": [{"$ref": "#/$defs/Point"}]}, {"x": 1}),
+    ({"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}, {"x": 1}), ({"$ref": "#/$defs/Loop"}, 1),
+    ({"enum": [1, 2]}, 1), ({"enum": ["1", 2]}, "1"), ({"enum": ["1", 2]}, 2), ({"const": True}, True),
+    ({}, [1, 2]), ({}, {"a": [None, "b"]}), ({}, "007"), ({}, "(1, 2)"), ({}, '"a"'), ({}, "NaN"), ({}, 1.5),
+    (NUMBER_OR_TEXT, "007"), (NUMBER_OR_TEXT, " 7"), (NUMBER_OR_TEXT, "1e3"), (NUMBER_OR_TEXT, "1.5"),
+    (NUMBER_OR_TEXT, 7), (TEXT_OR_NONE, None), (TEXT_OR_NONE, " None"), ({"type": "int"}, 3), ({"type": "str"}, "3"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("template", [pytest.param(XML, id="xml"), pytest.param(KEEPS_HISTORY, id="json")])
+def test_references_enums_and_unions_keep_the_type_of_an_argument(template):
+    properties = {f"p{index}": schema for index, (schema, _) in enumerate(SCHEMAS_AND_VALUES)}
+    arguments = {f"p{index}": value for index, (_, value) in enumerate(SCHEMAS_AND_VALUES)}
+    definitions = {"Point": POINT, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "integer"}]}}
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    tools = [{"type": "function", "function": {"name": "run", "parameters": parameters}}]
+    [call] = read(template, written(template, "run", **arguments), tools=tools)["tool_calls"]
+    assert json.dumps(call["arguments"], indent=0) == json.dumps(arguments, indent=0)
