@@ -34,10 +34,7 @@ def import_recipe(name: str, out: str, overrides: Sequence[str] = ()) -> None:
         remedy = "To go on without one, give it a neutral value after the recipe's name, as key=value."
         raise UserError("\n".join([f"{name} would train differently here:", *lines, remedy]))
     values = _short(kind, fates)
-    try:
-        job = compose(kind, [], _with_current_values(values, entries))
-    except UserError as error:
-        raise UserError(f"{name} has settings that do not combine here:\n{error}") from error
+    job = _checked(name, kind, values, entries)
     command = f"nemo-rl {recipe.algorithm} --config"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -92,6 +89,31 @@ def _keeping_variables(entry: Entry, result: Fate) -> Fate:
         needs_decoding = "kwargs." in key and isinstance(look_up(entry.recipe.current, entry.key), str)
         values[key] = f"{OPENING}oc.decode:{written}}}" if needs_decoding else written
     return replace(result, values=values)
+
+
+def _checked(name: str, kind: type[Job], values: Mapping[str, Any], entries: Sequence[Entry]) -> Job:
+    """The job that a run would get now. An error never shows a variable's text, whole or shortened."""
+    current = _with_current_values(values, entries)
+    try:
+        return compose(kind, [], current)
+    except UserError as error:
+        faults = str(error).splitlines()
+    texts = {key: value for key, value in values.items() if has_variable(value) and _has_text(current[key])}
+    try:
+        compose(kind, [], current | texts)
+        without_texts = []
+    except UserError as error:
+        without_texts = str(error).splitlines()
+    # A line that is the same without the variables' text cannot contain it.
+    lines = [line for line in faults if line in without_texts]
+    if hidden := "\n".join(line for line in faults if line not in without_texts):
+        for key in [key for key in texts if key in hidden] or texts:
+            lines.append(f"{key}={_shown(texts[key])}: the variable's value does not fit here. Change it, or the key.")
+    raise UserError(spelled_out("\n".join([f"{name} has settings that do not combine here:", *lines])))
+
+
+def _has_text(value: Any) -> bool:
+    return not isinstance(value, int | float | None)
 
 
 def _with_current_values(values: Mapping[str, Any], entries: Sequence[Entry]) -> dict[str, Any]:

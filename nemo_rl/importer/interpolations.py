@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any
 
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl.base.config_limits import check_interpolations
+from nemo_rl.errors import first_line
 
 # It stands for the "${" of an interpolation that stays. Unicode reserves it for a program's internal use.
 OPENING = "\ufdd3"
@@ -91,8 +93,11 @@ def _as_argument(value: Any) -> str:
 def _decode(text: str | None) -> Any:
     if has_variable(text):
         return f"{OPENING}oc.decode:{text}}}"
-    config = OmegaConf.create({"text": text, "value": "${oc.decode:${text}}"})
-    resolved: Any = OmegaConf.to_container(config, resolve=True)
+    try:
+        config = OmegaConf.create({"text": text, "value": "${oc.decode:${text}}"})
+        resolved: Any = OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:  # which would name the key "text", and not the recipe's
+        raise ValueError(first_line(error)) from error
     return resolved["value"]
 
 

@@ -48,9 +48,16 @@ class Recipe:
                 check_aliases(value, f"The override of {key}")
             changes = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
             merged = _merged(_inherited(path, ()), OmegaConf.to_container(changes))
-            written, current = with_variables(merged), with_current_values(merged)
+            written = with_variables(merged)
         except (OmegaConfBaseException, yaml.YAMLError) as error:
             raise UserError(f"Cannot resolve {name}: {' '.join(str(error).split())}") from error
+        try:
+            current = with_current_values(merged)
+        except OmegaConfBaseException as error:  # its message may quote the variable's text
+            raise UserError(
+                f"Cannot resolve {error.full_key} in {name} with the value of its environment variable. Change the "
+                "variable, or give the key a value."
+            ) from None
         return cls(path, _for_rules("", written, current), written, current)
 
     @cached_property

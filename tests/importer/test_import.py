@@ -411,6 +411,23 @@ def test_an_environment_variable_stays_an_interpolation_and_its_value_is_never_s
     assert job.data.train.data_path == "https://other@host/rows.jsonl"
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "text"),
+    [
+        ("policy.generation.temperature", "${oc.env:WHO}", "hunter2"),
+        ("policy.generation.temperature", "a${oc.env:WHO}", "hunter2\n" * 30),
+        ("policy.generation.temperature", "${oc.decode:${oc.env:WHO}}", "[hunter2]"),
+        ("policy.generation.temperature", "${oc.decode:${oc.env:WHO}}", "${hunter2}"),
+        ("policy.precision", "${oc.env:WHO}", "hunter2"),
+    ],
+)
+def test_an_error_names_the_key_and_not_the_text_of_its_variable(imported, monkeypatch, key, value, text):
+    monkeypatch.setenv("WHO", text)
+    error = imported(GRPO, f"{key}={value}")
+    assert key in error
+    assert "hunter2" not in error
+
+
 def test_arithmetic_on_a_variable_is_done_at_once_with_a_warning(imported, monkeypatch):
     monkeypatch.setenv("LENGTH", "256")
     job, printed = imported(GRPO, "policy.max_total_sequence_length=${oc.decode:${oc.env:LENGTH}}")
