@@ -38,6 +38,8 @@ HARMONY: dict[str, Any] = {
 _XML_FUNCTION = re.compile(r"<function=([^>\n]+)>\s*(.*)</function>", re.DOTALL)
 # One line feed on each side of a value is markup. Any other space belongs to the value.
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+_GLM_CALL = re.compile(r"([^\s<]+)\s*(.*)", re.DOTALL)
+_GLM_ARGUMENT = re.compile(r"<arg_key>([^<\n]+)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL)
 _GEMMA_CALL = re.compile(r"call:([^\s{]+)\s*(\{.*\})", re.DOTALL)
 _GEMMA_KEY = re.compile(r'(?<=[{,])\s*([^{}\[\],"\s][^{}\[\],"]*?)\s*:(?=\s*(?:[-\d\[{]|true|false|null|None|\Z))')
 _GEMMA_QUOTE = '<|"|>'
@@ -69,6 +71,7 @@ def call_formats() -> list[CallFormat]:
         CallFormat("qwen2", known["qwen2"]),
         CallFormat("gpt_oss", HARMONY),
         between("qwen3_5", r"\s*<tool_call>", r"(?<=</function>\s*)</tool_call>", _read_xml),
+        between("glm", r"\s*<tool_call>", r"(?<=(?:</arg_value>|<tool_call>[^\s<]{1,200})\s*)</tool_call>", _read_glm),
         between("gemma4", r"<\|tool_call>", r"<tool_call\|>", _read_gemma),
         between("lfm2", r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", _read_python_list),
         between("olmo3", "<function_calls>", "</function_calls>", _read_python_lines),
@@ -79,17 +82,29 @@ def call_formats() -> list[CallFormat]:
 def _read_xml(text: str, tools: Tools) -> list[Function]:
     if not (call := _XML_FUNCTION.fullmatch(text)):
         raise ValueError("A call is <function=NAME>, then its parameters, and then </function>.")
-    name, body = call.groups()
+    syntax = "An argument is <parameter=NAME>, then its value, and then </parameter>."
+    return [_with_text_arguments(call[1], call[2], _XML_PARAMETER, syntax, tools)]
+
+
+def _read_glm(text: str, tools: Tools) -> list[Function]:
+    if not (call := _GLM_CALL.fullmatch(text)):
+        raise ValueError("A call is a tool's name, and then its arguments.")
+    syntax = "An argument is <arg_key>NAME</arg_key><arg_value>VALUE</arg_value>."
+    return [_with_text_arguments(call[1], call[2], _GLM_ARGUMENT, syntax, tools)]
+
+
+def _with_text_arguments(name: str, body: str, pattern: re.Pattern[str], syntax: str, tools: Tools) -> Function:
+    """The call whose `body` is a row of arguments. `pattern` matches one, and `syntax` describes it to the model."""
     schemas = [tool["function"].get("parameters") or {} for tool in tools if tool["function"]["name"] == name]
     arguments: dict[str, Any] = {}
     position = 0
     while position < len(body):
-        if not (parameter := _XML_PARAMETER.match(body, position)):
-            raise ValueError("An argument is <parameter=NAME>, then its value, and then </parameter>.")
-        key, value = parameter.groups()
+        if not (argument := pattern.match(body, position)):
+            raise ValueError(syntax)
+        key, value = argument.groups()
         arguments[key] = read_argument(value, key, schemas[0] if schemas else {})
-        position = parameter.end()
-    return [{"name": name, "arguments": arguments}]
+        position = argument.end()
+    return {"name": name, "arguments": arguments}
 
 
 def _read_gemma(text: str, tools: Tools) -> list[Function]:

@@ -158,7 +158,7 @@ FORMATS = [
     pytest.param(XML, id="xml"),
     pytest.param(BARE_KEYS, id="bare keys"),
     pytest.param(PYTHONIC, id="python"),
-    pytest.param(KEY_VALUE, id="key and value", marks=needs_vllm),
+    pytest.param(KEY_VALUE, id="key and value"),
     pytest.param(BARE_JSON, id="bare json", marks=needs_vllm),
 ]
 
@@ -245,7 +245,7 @@ SCHEMAS_AND_VALUES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("template", [pytest.param(XML, id="xml"), pytest.param(KEEPS_HISTORY, id="json")])
+@pytest.mark.parametrize("template", [XML, KEY_VALUE, KEEPS_HISTORY], ids=["xml", "key and value", "json"])
 def test_references_enums_and_unions_keep_the_type_of_an_argument(template):
     properties = {f"p{index}": schema for index, (schema, _) in enumerate(SCHEMAS_AND_VALUES)}
     arguments = {f"p{index}": value for index, (_, value) in enumerate(SCHEMAS_AND_VALUES)}
