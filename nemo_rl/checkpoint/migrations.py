@@ -6,7 +6,12 @@ from typing import Any
 
 from nemo_rl.base.section import FROM_PYTHON, dotted
 
-_DATA_CHECKS = ("data.allow_validation_overlap", "data.allow_unused_columns", "data.keep_tool_text")
+_DATA_CHECKS = (
+    "data.allow_validation_overlap",
+    "data.allow_unused_columns",
+    "data.allow_suspect_rows",
+    "data.keep_tool_text",
+)
 _ONCE_HAD_OTHER_DEFAULTS = (
     *("policy.max_total_sequence_length", "policy.scheduler.name", "data.overlong", "data.unrendered_reasoning"),
     *_DATA_CHECKS,

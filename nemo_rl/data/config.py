@@ -63,6 +63,7 @@ class DataConfig(Section):
     overlong: Overlong = None
     allow_validation_overlap: bool | None = None
     allow_unused_columns: bool | None = None
+    allow_suspect_rows: bool | None = None
     keep_tool_text: bool | None = None
 
     @field_validator("encoding")

@@ -5,23 +5,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from nemo_rl.data.messages import MEDIA, Conversation
-from nemo_rl.data.rows import Row, as_text, is_blank, unwrapped
-from nemo_rl.data.shapes import CHOSEN_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS, ColumnKeys
+from nemo_rl.data.rows import Row, as_text, is_blank, is_flag_or_id, unwrapped
+from nemo_rl.data.shapes import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS, ColumnKeys
+from nemo_rl.data.tool_fields import functions_column
 from nemo_rl.errors import UserError
 
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
 _MEDIA_COLUMN = re.compile(
     r"((decoded|input|query|question)_)?(image|img|picture|photo|screenshot|video|audio)s?"
-    r"(_?(\d+|bytes|base64|data|(path|url|file|filename)s?))?|multi_modal_(data|inputs)"
+    r"(_?(\d+|bytes|base64|data|(path|url|file|name|file_?name)s?))?|multi_modal_(data|inputs)"
 )
 _MEDIA_VALUE = re.compile(r"data:(image|video|audio)/")
-# Names of what a question is asked about, and of the answers to choose from.
-_PROMPT_PART = re.compile(
-    r"(?!(num|n|has|is|correct|gold|best|chosen|rejected)_)([a-z]+_)?"
-    r"(context|ctx|passage|paragraph|document|doc|article|story|background|evidence|premise|hypothesis|table|schema"
-    r"|choice|option|ending|candidate|instruction|starter_code)s?(_?(\d+|[a-j]|text|list))?|op[a-d]"
+_IMAGE_FILE = re.compile(r".*\.(png|jpe?g|gif|bmp|webp|tiff?|svg)(\?\S*)?", re.IGNORECASE)
+# Such a column is a picture if it names an image file. It may also hold a description, or code that draws.
+_PICTURE_COLUMN = re.compile(r"image|img|pic|photo|diagram|fig|chart|plot|graph|illustration")
+_QUALIFIER = r"(?!(num|n|has|is|correct|gold|best|chosen|rejected)_)([a-z]+_)?"
+_SUFFIX = r"s?(_?(\d+|[a-j]|text|list))?"
+# Names of what a question is asked about.
+_PASSAGE = re.compile(
+    rf"{_QUALIFIER}(context|ctx|passage|paragraph|document|doc|article|story|background|evidence|premise|hypothesis"
+    rf"|table|schema|instruction|starter_code){_SUFFIX}|((question|problem)_)?body|((pre|post)_)?text"
 )
-_LETTERED_CHOICES = ("A", "B", "C", "D")
+# Names of the answers to choose from. `solution_1` and `answer_1` are not among them, as math sets have those.
+_CHOICE = re.compile(
+    rf"{_QUALIFIER}(choice|option|ending|candidate){_SUFFIX}|op[a-d]|(answer|ans)_?[a-j]|(answer|ans|sol)\d"
+)
 # Names of labels, which a prompt never has.
 _LABEL = re.compile(r"(.*_)?(id|uuid|idx|index|split|subset|source|dataset|category|lang|language|model)")
 _NUMBER = re.compile(r"[-+]?[\d.,]+|true|false", re.IGNORECASE)
@@ -33,7 +41,7 @@ _CONTEXT = ("system", "system_prompt", "tools", "history", "chat_template_kwargs
 def unread(row: Row, read: list[str]) -> list[str]:
     """The columns with a value that are neither in `read` nor part of every conversation."""
     others = [name for name in row.columns if name not in read and name.strip().lower() not in _CONTEXT]
-    return [name for name in others if not is_blank(row.columns[name])]
+    return [name for name in others if not is_blank(row.columns[name]) and name != functions_column(row)]
 
 
 def check_no_media(
@@ -44,9 +52,10 @@ def check_no_media(
     `data.allow_unused_columns` lets a column pass that only looks like media, or that the user's reward may read
     while no message has a placeholder for it.
     """
-    media = [name for name in others if _is_media(name, unwrapped(row.columns[name], row.origin))]
+    has_placeholder = any(_PLACEHOLDER.search(message["content"]) for message in conversation.messages)
+    media = [name for name in others if _is_media(name, unwrapped(row.columns[name], row.origin), has_placeholder)]
     if keys.allow_unused_columns:
-        is_for_reward = may_be_for_reward and not any(_PLACEHOLDER.search(m["content"]) for m in conversation.messages)
+        is_for_reward = may_be_for_reward and not has_placeholder
         media = [name for name in media if MEDIA.fullmatch(_normalised(name)) and not is_for_reward]
     if media:
         raise UserError(
@@ -55,7 +64,7 @@ def check_no_media(
         )
 
 
-def _is_media(name: str, value: Any) -> bool:
+def _is_media(name: str, value: Any, has_placeholder: bool) -> bool:
     if not value:
         return False
     if MEDIA.fullmatch(_normalised(name)) or _MEDIA_COLUMN.fullmatch(_normalised(name)):
@@ -63,7 +72,10 @@ def _is_media(name: str, value: Any) -> bool:
     first = value[0] if isinstance(value, list) else value
     if isinstance(first, dict):
         return first.keys() == {"bytes", "path"}  # how `datasets` stores a picture or a sound
-    return isinstance(first, str) and bool(_MEDIA_VALUE.match(first))
+    if not isinstance(first, str):
+        return False
+    may_be_picture = has_placeholder or _PICTURE_COLUMN.search(name.lower())
+    return bool(_MEDIA_VALUE.match(first) or (may_be_picture and _IMAGE_FILE.fullmatch(first.strip())))
 
 
 def check_prompt_is_whole(row: Row, others: list[str], conversation: Conversation, keys: ColumnKeys) -> None:
@@ -73,12 +85,7 @@ def check_prompt_is_whole(row: Row, others: list[str], conversation: Conversatio
     """
     if keys.allow_unused_columns or keys.input or (keys.template and keys.template.columns(row)):
         return
-    lettered = _LETTERED_CHOICES if {*_LETTERED_CHOICES[:3]} <= row.columns.keys() else ()
-    parts = [
-        name
-        for name in others
-        if _PROMPT_PART.fullmatch(_normalised(name)) or _normalised(name) in PROMPT_COLUMNS or name in lettered
-    ]
+    parts = [name for name in others if _is_prompt_part(row, name)]
     if not parts:
         return
     messages = conversation.messages
@@ -89,9 +96,33 @@ def check_prompt_is_whole(row: Row, others: list[str], conversation: Conversatio
         fields = " ".join(f"{{{name}}}" for name in missing)
         raise UserError(
             f"{row.origin} has {' and '.join(map(repr, missing))} beside its prompt, which the model would not see. To "
-            f'show it, set data.prompt_template to a text such as "{fields} {{}}". If the prompt stands alone, name '
-            f"its column in {keys.section}.input_key, or set data.allow_unused_columns=true."
+            f"show it, add \"data.prompt_template='{fields} {{}}'\" with both pairs of quotes. If the prompt stands "
+            f"alone, name its column in {keys.section}.input_key, or set data.allow_unused_columns=true."
         )
+
+
+def _is_prompt_part(row: Row, column: str) -> bool:
+    name, value = _normalised(column), row.columns[column]
+    is_lettered = re.fullmatch("[a-j]", name) and all(map(row.find, "abc"))
+    if is_lettered or _CHOICE.fullmatch(name) or name in PROMPT_COLUMNS:  # these may well be a number, or "yes"
+        return True
+    if not _PASSAGE.fullmatch(name) or _is_reference(unwrapped(value, row.origin)):
+        return False
+    return not (name == "text" and _repeats_prompt(row, column))
+
+
+def _is_reference(value: Any) -> bool:
+    """Whether a value is a flag, an id or a list of ids, in place of a passage. A list of numbers may be data."""
+    if isinstance(value, list):
+        return all(is_flag_or_id(item) and not _NUMBER.fullmatch(str(item)) for item in value)
+    return is_flag_or_id(value)
+
+
+def _repeats_prompt(row: Row, column: str) -> bool:
+    """Whether a column has the row's prompt in it, as Alpaca's `text` has the whole example."""
+    text = " ".join(_texts(row.columns[column], row))
+    prompts = (list(_texts(row.get(name), row)) for name in (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
+    return any(max(parts, key=len) in text for parts in prompts if parts)
 
 
 def could_be_prompts(row: Row, others: list[str]) -> list[str]:

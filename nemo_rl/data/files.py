@@ -49,7 +49,11 @@ def find_files(data_path: str, validation: bool = False) -> list[Path]:
 
 
 def read_file(
-    path: Path, known_columns: Collection[str] = (), encoding: str | None = None, lone_columns: Collection[str] = ()
+    path: Path,
+    known_columns: Collection[str] = (),
+    encoding: str | None = None,
+    lone_columns: Collection[str] = (),
+    keep_totals: bool = False,
 ) -> Iterator[Row]:
     """Yield a file's rows. `known_columns` help to find a header; one of `lone_columns` may be a `.txt`'s only one."""
     suffix = _suffix(path)
@@ -65,7 +69,7 @@ def read_file(
         elif suffix == ".npy":
             yield from read_npy(path)
         else:
-            yield from _read_text(path, read_pieces(path, encoding), known_columns, lone_columns)
+            yield from _read_text(path, read_pieces(path, encoding), known_columns, lone_columns, keep_totals)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
 
@@ -74,10 +78,12 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _read_text(path: Path, pieces: TextPieces, known: Collection[str], lone: Collection[str]) -> Iterator[Row]:
+def _read_text(
+    path: Path, pieces: TextPieces, known: Collection[str], lone: Collection[str], keep_totals: bool
+) -> Iterator[Row]:
     """Read a text file in the format that its suffix gives or, failing that, its opening lines."""
     if (suffix := _suffix(path)) in _SUFFIXES:
-        return read_json(path, pieces) if suffix in _JSON else read_delimited(path, pieces, known)
+        return read_json(path, pieces) if suffix in _JSON else read_delimited(path, pieces, known, keep_totals)
     pieces, ahead = tee(pieces)
     opening = list(islice(dropwhile(str.isspace, (piece for _, piece in ahead)), HEADER_SEARCH_LINES))
     text = "".join(opening)
@@ -85,7 +91,7 @@ def _read_text(path: Path, pieces: TextPieces, known: Collection[str], lone: Col
         return read_json(path, pieces)
     if suffix in _PROSE and not is_table(opening, known, lone):
         return read_prose(path, pieces)
-    return read_delimited(path, pieces, known)
+    return read_delimited(path, pieces, known, keep_totals)
 
 
 def _in_folder(folder: Path, validation: bool) -> list[Path]:

@@ -124,6 +124,7 @@ def _readings(answer: str, delimiter: str) -> list[str]:
     text = unicodedata.normalize("NFKC", answer).strip()
     if "\n" in text:  # a worked solution
         return [answer]
+    answer = answer.replace("\N{FULLWIDTH COMMA}", ",").replace("\N{IDEOGRAPHIC COMMA}", ", ")
     if _NO_VALUE.fullmatch(text):
         raise ValueError(f"marks a missing value. Fill or remove the row, or write \\text{{{text}}} if it is meant")
     if _OTHER_GROUPING.fullmatch(text):

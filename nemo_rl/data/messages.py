@@ -77,7 +77,7 @@ def read_turns(row: Row, column: str, role: str) -> Messages:
 def check_not_printed_messages(text: str, row: Row, column: str) -> None:
     """Refuse a cell with messages that are not valid JSON, such as pandas writes. They would be learned as text."""
     is_like_messages = _PRINTED_OPENING.match(text) and _PRINTED_ROLE.search(text) and _PRINTED_CONTENT.search(text)
-    if is_like_messages and isinstance(unwrapped(text, row.origin), str):
+    if is_like_messages and not row.may_be_suspect and isinstance(unwrapped(text, row.origin), str):
         raise UserError(
             f"{row.origin}: {column!r} holds messages as Python prints them, or as broken JSON. Save them as JSON; "
             'in pandas, with to_json(orient="records", lines=True).'
@@ -108,11 +108,11 @@ def _listed(value: Any, origin: str) -> Any:
     return [decoded] if speakers and (decoded is value or str(speakers[0]).lower() in _ROLES) else decoded
 
 
-def check_asks_something(conversation: Conversation, origin: str) -> None:
+def check_asks_something(conversation: Conversation, row: Row) -> None:
     """Refuse a conversation whose answers have only empty messages to go by."""
     prompts = [message["content"] for message in conversation.messages if message["role"] != "assistant"]
-    if prompts and not any(map(str.strip, prompts)):
-        raise UserError(f"{origin}: every message of the user is empty. Fill or remove the row.")
+    if prompts and not any(map(str.strip, prompts)) and not row.may_be_suspect:
+        raise UserError(f"{row.origin}: every message of the user is empty. Fill or remove the row.")
 
 
 def read_options(row: Row) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def read_tools(row: Row, as_written: bool = False) -> list[dict[str, Any]] | Non
     if not (tools := unwrapped(row.get("tools"), row.origin)):
         return None
     tools = [unwrapped(tool, row.origin) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) and isinstance(tool.get("function"), dict | None) for tool in tools):
+    if not all(isinstance(tool, dict) and isinstance(tool.get("function") or tool, dict) for tool in tools):
         raise UserError(f"{row.origin}: 'tools' must be a list of JSON schemas.")
     tools = [_without_nulls(tool, keep=() if row.null_filled else ("default", "const")) for tool in tools]
     return tools if as_written else [_wrapped_tool(tool, row.origin) for tool in tools]
@@ -148,12 +148,13 @@ def read_tools(row: Row, as_written: bool = False) -> list[dict[str, Any]] | Non
 def _wrapped_tool(tool: dict[str, Any], origin: str) -> dict[str, Any]:
     """Give a tool the `function` wrapper of OpenAI's chat API, which chat templates are written for."""
     if "function" in tool:
-        function = tool["function"]
+        function = tool["function"] or {}
     elif "name" not in tool and tool.get("type", "function") != "function":  # built into the template
         return tool
     else:
-        renamed = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's name, and MCP's
-        function = {renamed.get(key, key): value for key, value in tool.items() if key != "type"}
+        function = {key: value for key, value in tool.items() if key != "type"}
+    renamed = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's name, and MCP's
+    function = {renamed.get(key, key): value for key, value in function.items()}
     if not isinstance(function.get("name"), str) or not function["name"]:
         raise UserError(f'{origin} has a tool with no name. Write {{"name": ..., "parameters": ...}}.')
     if "parameters" in function:  # a table keeps a schema as JSON text

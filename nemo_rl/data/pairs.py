@@ -56,7 +56,7 @@ class PairConverter:
         unread = extra_columns.unread(row, [*prompt.read, *sides.read])
         extra_columns.check_no_media(row, unread, conversations[0], keys)
         conversations = [conversation.with_system(self.system_prompt) for conversation in conversations]
-        check_asks_something(conversations[0], row.origin)
+        check_asks_something(conversations[0], row)
         extra_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
         if not keys.keep_tool_text:
             conversations = [with_structured_calls(conversation, row, self.encoder) for conversation in conversations]

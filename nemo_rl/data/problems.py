@@ -77,7 +77,7 @@ class ProblemConverter:
             raise UserError(f"{row.origin}: the prompt in {opening.columns!r} is empty. Fill or remove the row.")
         answer, answer_notes = self._checked_answer(row, keys, answer)
         conversation = replace(opening.conversation, messages=messages).with_system(self.system_prompt)
-        self._check_unread_columns(row, keys, opening.read, conversation)
+        unread = self._checked_unread_columns(row, keys, opening.read, conversation)
         if not keys.keep_tool_text:
             conversation = with_structured_calls(conversation, row, self.encoder)
         if self.episodes:
@@ -99,14 +99,21 @@ class ProblemConverter:
         identity = np.array(tokens, np.int32).tobytes()
         if self.episodes and self.episodes.code_reads_rows:
             identity = _all_columns(row)
-        return Converted(_encoded(problem), len(tokens), [*encoded.notes, *answer_notes], identity=identity)
+        return Converted(
+            _encoded(problem), len(tokens), [*encoded.notes, *answer_notes], unread=unread, identity=identity
+        )
 
-    def _check_unread_columns(self, row: Row, keys: ColumnKeys, read: list[str], conversation: Conversation) -> None:
+    def _checked_unread_columns(
+        self, row: Row, keys: ColumnKeys, read: list[str], conversation: Conversation
+    ) -> list[str]:
+        """Refuse columns that belong to the prompt. Return the columns that have no effect, as far as is known."""
         answer_column = row.choose(keys.output, ANSWER_COLUMNS, f"{keys.section}.output_key")
-        unread = extra_columns.unread(row, [*read, *filter(None, [answer_column])])
+        verl_column = None if keys.output else row.find("reward_model")
+        unread = extra_columns.unread(row, [*read, *filter(None, [answer_column, verl_column])])
         extra_columns.check_no_media(row, unread, conversation, keys, self.has_own_reward)
         if not (self.episodes and self.episodes.code_reads_rows):
             extra_columns.check_prompt_is_whole(row, unread, conversation, keys)
+        return [] if self.has_own_reward else unread
 
     def _unfit(self, length: int) -> Converted | None:
         """What becomes of a prompt of so many tokens, if it is too long. `truncate` cuts its completion, never it."""
@@ -144,7 +151,9 @@ class ProblemConverter:
                 f"Name the column one of {', '.join(ANSWER_COLUMNS)}, set {keys.section}.output_key, or set "
                 "env.reward to a function of your own."
             )
-        return checked_gold(answer, row) if answer and self.needs_answer else (answer, [])
+        if answer and self.needs_answer and not row.may_be_suspect:
+            return checked_gold(answer, row)
+        return answer, []
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
         return iter(converted)
@@ -184,4 +193,6 @@ def _answer(row: Row, keys: ColumnKeys) -> str | None:
         check_not_printed_messages(answer, row, column)
     if isinstance(verl := unwrapped(row.get("reward_model"), row.origin), dict) and not keys.output:
         answer = verl.get("ground_truth", answer)
+    if row.may_be_suspect and isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], str):
+        answer = answer[0]  # as written, and not decoded
     return gold_text(answer)

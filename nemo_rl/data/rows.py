@@ -1,6 +1,7 @@
 """A row of data as it was read, and the limits on one."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -13,6 +14,10 @@ MAX_ROW_CHARACTERS = 2**25
 MAX_DEPTH = 64
 MAX_MESSAGES = 10_000
 
+_FLAG = re.compile(r"true|false|on|off|yes|no|none|null|n/a|enabled|disabled|auto|low|medium|high", re.IGNORECASE)
+# One word with a digit or an inner separator, as in 17, doc_a and docs/x.md; or an address.
+_ID = re.compile(r"(?=.*(\d|\w[_./]\w))[\w./:#-]{1,200}|https?://\S+", re.ASCII)
+
 
 @dataclass(frozen=True)
 class Row:
@@ -21,6 +26,7 @@ class Row:
     size: int = 0  # roughly, in characters
     null_filled: bool = False  # Arrow gives each object the keys of all the others, with null values
     delimiter: str = ""  # of the CSV or TSV file that it comes from
+    may_be_suspect: bool = False  # `data.allow_suspect_rows`: it is taken as written, even if it looks like a mistake
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -55,6 +61,12 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == [] or value != value
+
+
+def is_flag_or_id(value: Any) -> bool:
+    """Whether a value says something about a row, such as `off`, 17 or a file's name, and is no text for a model."""
+    text = (as_text(value) or "").strip()
+    return " " not in text and bool(_FLAG.fullmatch(text) or _ID.fullmatch(text))
 
 
 def as_text(value: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ def _open(
 ) -> Source:
     """`like` lends its column keys, where the rows have those columns."""
     key = "data.validation" if validation else "data.train"
+    allows_suspect = bool(data.allow_suspect_rows)
     chosen = [name for source in (config, like) if source for name in (source.input_key, source.output_key) if name]
     if isinstance(data, PairDataConfig):
         chosen += [data.chosen_key] if data.chosen_key else [*CHOSEN_COLUMNS, "chosen_ids", "completions", "response1"]
@@ -76,7 +77,7 @@ def _open(
         identity = repr([data.encoding, *((str(file), _digest(file)) for file in files)])
 
         def rows() -> Iterator[Row]:
-            return chain.from_iterable(read_file(file, known, data.encoding, lone) for file in files)
+            return chain.from_iterable(read_file(file, known, data.encoding, lone, allows_suspect) for file in files)
 
     elif config.name == ARITHMETIC:
         identity = f"{ARITHMETIC} {validation}"
@@ -104,6 +105,10 @@ def _open(
         allow_unused_columns=bool(data.allow_unused_columns),
         keep_tool_text=bool(data.keep_tool_text),
     )
+    if allows_suspect:
+        return Source(
+            str(config.name), keys, f"{identity} suspect", lambda: (replace(row, may_be_suspect=True) for row in rows())
+        )
     return Source(str(config.name), keys, identity, rows)
 
 

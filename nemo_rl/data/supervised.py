@@ -94,7 +94,7 @@ class ExampleConverter:
         converted = self._fitted(Example.joined([Example.of(own.ids, own.weights) for own in branches]), note)
         if converted.record is None:
             return converted
-        check_asks_something(conversation, row.origin)
+        check_asks_something(conversation, row)
         notes = [*converted.notes, *dict.fromkeys(note for own in branches for note in own.notes)]
         notes += [FORKED] * (len(branches) > 1)
         if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):

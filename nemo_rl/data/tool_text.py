@@ -7,56 +7,90 @@ teach a syntax that no server parses.
 import re
 from dataclasses import replace
 
-from nemo_rl.data.messages import Conversation, Message, read_call
+from nemo_rl.data.messages import Conversation, Message, Messages, read_call
 from nemo_rl.data.rows import Row, unwrapped
 from nemo_rl.data.template import visible_text
 from nemo_rl.data.tokenizer import Encoder
+from nemo_rl.data.tool_fields import with_usual_fields
 from nemo_rl.errors import UserError
 
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _CALL_TAG = re.compile(r"<(tool_?calls?|function_?calls?)>|\[TOOL_CALLS\]", re.IGNORECASE)
 _TAGGED_RESULT = re.compile(r"\s*(<(\w+)>).*</\2>\s*", re.DOTALL)
-_OR_KEEP = "To train on the text as it is, set data.keep_tool_text=true."
+_TAGGED_TOOLS = re.compile(r"<tools>((?:(?!<tools>).)*?)</tools>", re.DOTALL)
+_TOOL_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)["']""")
+_SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=\n)")
 
 
 def with_structured_calls(conversation: Conversation, row: Row, encoder: Encoder) -> Conversation:
-    """Turn the calls in answers into `tool_calls`. Refuse tools and results that the template would write again."""
-    for message in conversation.messages:
-        if message["role"] in ("tool", "ipython"):
-            _check_result_is_bare(message, row, encoder)
-        elif message["role"] != "assistant":
-            _check_lists_no_tools(message, conversation, row)
+    """Take tools, calls and results out of the messages' text, so that the template writes each once."""
+    conversation = with_usual_fields(conversation, row, encoder)
+    converted = [_converted(message, conversation, row, encoder) for message in conversation.messages]
+    messages = [message for replacements in converted for message in replacements]
+    return replace(conversation, messages=messages, context=sum(map(len, converted[: conversation.context])))
+
+
+def _converted(message: Message, conversation: Conversation, row: Row, encoder: Encoder) -> Messages:
+    """The messages that take the place of one."""
+    if message["role"] in ("tool", "ipython"):
+        return _bare_results(message, conversation, row, encoder)
     if not conversation.tools:  # then the row's own text tells the model how to call, if at all
-        return conversation
-    messages = [_with_calls(message, row) for message in conversation.messages]
-    return replace(conversation, messages=messages)
+        return [message]
+    if message["role"] == "assistant":
+        return [_with_calls(message, row)]
+    if message["role"] != "user" and (text := _without_tools(message["content"], conversation, row)) is not None:
+        return [message | {"content": text}] if text else []
+    _check_lists_no_tools(message, conversation, row)
+    return [message]
+
+
+def _tool_names(conversation: Conversation) -> list[str]:
+    return [tool["function"]["name"] for tool in conversation.tools or [] if "function" in tool]
+
+
+def _without_tools(text: str, conversation: Conversation, row: Row) -> str | None:
+    """A system prompt without its `<tools>`, and without the sentences on its tags. None if it lists no tools so."""
+    listed = {name for block in _TAGGED_TOOLS.findall(text) for name in _TOOL_NAME.findall(block)}
+    if not listed:
+        return None
+    if missing := listed.difference(_tool_names(conversation)):
+        raise UserError(
+            f"{row.origin} lists the tool {min(missing)} in its system message, but not in 'tools'. Add it there."
+        )
+    sentences = _SENTENCE_END.split(_TAGGED_CALL.sub("<tool_call>", _TAGGED_TOOLS.sub("<tools>", text)))
+    return "".join(sentence for sentence in sentences if "<tool" not in sentence).strip()
 
 
 def _check_lists_no_tools(message: Message, conversation: Conversation, row: Row) -> None:
-    names = [tool["function"]["name"] for tool in conversation.tools or [] if "function" in tool]
-    text = message["content"]
+    names, text = _tool_names(conversation), message["content"]
     if not names or not all(name in text for name in names):
         return
     has_schemas = all(re.search(rf"""["']name["']\s*:\s*["']{re.escape(name)}["']""", text) for name in names)
     if "<tools>" in text or (has_schemas and "parameters" in text):
         raise UserError(
             f"{row.origin} lists its tools in a message of the {message['role']} and in 'tools', so the model would "
-            f"see them twice. Remove the list from the message. {_OR_KEEP}"
+            "see them twice. Remove the list from the message."
         )
 
 
-def _check_result_is_bare(message: Message, row: Row, encoder: Encoder) -> None:
-    if (tag := _TAGGED_RESULT.fullmatch(message["content"])) and tag[1] in str(encoder.tokenizer.chat_template):
+def _bare_results(message: Message, conversation: Conversation, row: Row, encoder: Encoder) -> Messages:
+    """A message for each result that stands between Hermes's tags, or between tags that the template writes too."""
+    if not (tagged := _TAGGED_RESULT.fullmatch(message["content"])):
+        return [message]
+    tag, name = tagged.groups()
+    if tag not in str(encoder.tokenizer.chat_template) and not (name == "tool_response" and conversation.tools):
+        return [message]
+    result = re.compile(rf"{tag}(.*?)</{name}>", re.DOTALL)
+    if result.sub("", message["content"]).strip():
         raise UserError(
-            f"{row.origin} has a tool's result in {tag[1]} tags, which the chat template would write again. Give each "
-            f"result as a message of the role tool, without tags. {_OR_KEEP}"
+            f"{row.origin} has text between results in {tag} tags, which the chat template would write again. Give "
+            "each result as a message of the role tool, without tags."
         )
+    return [message | {"content": text.strip()} for text in result.findall(message["content"])]
 
 
 def _with_calls(message: Message, row: Row) -> Message:
-    if message["role"] != "assistant":
-        return message
     text = visible_text(message)
     reasoning = message["content"].rstrip().removesuffix(text)
     whole = unwrapped(text, row.origin)
@@ -69,12 +103,12 @@ def _with_calls(message: Message, row: Row) -> Message:
         if _CALL_TAG.search(beside) or not all(map(_is_call, calls)):
             raise UserError(
                 f"{row.origin} has a tool call written into an answer's text, in a form that cannot be read. Give it "
-                f"in the message's tool_calls. {_OR_KEEP}"
+                "in the message's tool_calls, or remove the row."
             )
     if not calls:
         return message
     if "tool_calls" in message:
-        raise UserError(f"{row.origin} has calls both in an answer's text and in tool_calls. Keep one. {_OR_KEEP}")
+        raise UserError(f"{row.origin} has calls both in an answer's text and in tool_calls. Keep one.")
     calls = [read_call(call, row, row.origin) for call in calls]
     return message | {"content": (reasoning + beside).strip(), "tool_calls": calls}
 

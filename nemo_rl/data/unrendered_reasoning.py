@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nemo_rl.data.config import UnrenderedReasoning
 from nemo_rl.data.messages import Conversation, Message
-from nemo_rl.data.rows import Row
+from nemo_rl.data.rows import Row, is_flag_or_id
 from nemo_rl.data.shapes import ColumnKeys
 from nemo_rl.data.template import MARK, VEIL, Template
 from nemo_rl.data.thinking import CLOSE, OPEN
@@ -49,7 +49,8 @@ def with_reasoning_column(
 ) -> tuple[Conversation, str | None]:
     """Give the last answer the reasoning in a column beside it, if the user chose that. Also return that column."""
     *earlier, last = conversation.messages
-    column, reasoning = row.find(*REASONING_FIELDS), row.get(*REASONING_FIELDS)
+    names = [name for name in REASONING_FIELDS if not is_flag_or_id(row.get(name))]
+    column, reasoning = row.find(*names), row.get(*names)
     if choice == "drop" or not isinstance(reasoning, str) or last["role"] != "assistant":
         return conversation, None
     if _split(last)[0] or any(reasoning.strip() in message["content"] for message in conversation.messages):

@@ -12,7 +12,7 @@ from nemo_rl.base.streams import say, warn
 from nemo_rl.config import DistillationJob, ExampleJob, Job, PairJob, RolloutJob
 from nemo_rl.data.examples import Example
 from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.length import MOST_FOR_EPISODES, LengthLimit
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
@@ -30,7 +30,10 @@ LEAST_ROOM = 0.25
 
 
 def length_limit(job: Job, model: PreTrainedConfig) -> LengthLimit:
-    """The most tokens of a sequence: the user's limit, or else the positions of the model and of its teacher."""
+    """The most tokens of a sequence: the user's limit, or else the positions of the model and of its teacher.
+
+    With no limit of the user's, an episode has at most `MOST_FOR_EPISODES`.
+    """
     stated = job.policy.max_total_sequence_length
     positions = pretrained.max_positions(model)
     # An episode grows until it meets the limit, so the limit must fit. Other sequences are checked once they are known.
@@ -38,6 +41,8 @@ def length_limit(job: Job, model: PreTrainedConfig) -> LengthLimit:
     if stated and not (grows and positions and positions < stated):
         return LengthLimit.stated(stated)
     limit = LengthLimit.of_model(positions)
+    if grows and not stated and limit.tokens > MOST_FOR_EPISODES:
+        limit = LengthLimit.by_default(MOST_FOR_EPISODES)
     if isinstance(job, DistillationJob):
         with naming_the_teacher():
             teacher = pretrained.max_positions(pretrained.load_config(pretrained.located(job.teacher.model_name)))
@@ -67,7 +72,8 @@ def load_problems(
         raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
     env, limit = job.env, length_limit(job, model.config)
     if not job.policy.max_total_sequence_length and (job.policy.generation.max_new_tokens or 0) > limit.tokens:
-        raise UserError(f"policy.generation.max_new_tokens={job.max_new_tokens} is more than {limit.name}. Lower it.")
+        remedy = f"Lower it, or raise {limit.key}." if limit.key else "Lower it."
+        raise UserError(f"policy.generation.max_new_tokens={job.max_new_tokens} is more than {limit.name}. {remedy}")
     may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
     episodes = None
     if program:

@@ -119,8 +119,10 @@ def _multi_turn(
     if tools and not parser.name:
         raise UserError(NO_PARSER)
     names = ", ".join(tool["function"]["name"] for tool in tools)
+    limit = length_limit(job, model.config)
     say(
         f"Episodes have up to {job.max_turns} turns and {turns.max_length:,} tokens."
+        + f" {limit.key} sets that length." * bool(limit.key and not limit.is_stated)
         + f" Tools: {names}." * bool(tools)
         + f" Calls are read by {parser.name}." * bool(parser.name and (tools or env.agent))
     )

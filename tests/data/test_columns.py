@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 
 import pytest
 
@@ -50,6 +52,14 @@ def test_a_side_column_named_like_a_conversation_is_not_parsed(inputs, side):
         {"question": "Who?", "choices": ["Ann", "Bob"]},
         {"question": "Who?", "option_a": "Ann", "option_b": "Bob"},
         {"question": "Who?", "A": "Ann", "B": "Bob", "C": "Cy"},
+        {"question": "Who?", "a": "Ann", "b": "Bob", "c": "Cy", "d": "Di"},
+        {"Question": "Who?", "Body": "Ann won."},
+        {"question": "Who?", "text": "Ann won."},
+        {"question": "Who?", "pre_text": ["Ann won."], "post_text": ["Bob lost."]},
+        {"question": "Who?", "answerA": "Ann", "answerB": "Bob"},
+        {"question": "Who?", "sol1": "Ann", "sol2": "Bob"},
+        {"question": "How many?", "option_a": 17, "option_b": 18},
+        {"question": "Who?", "passage": "安赢了3次"},
     ],
 )
 def test_context_that_the_model_would_not_see_is_refused_until_columns_are_chosen(inputs, command, columns):
@@ -79,6 +89,9 @@ def test_a_prompt_template_names_columns(inputs, command, template):
     [
         {"images": ["a.png"]},
         {"image_1": "a.png"},
+        {"image_name": "a.png"},
+        {"diagram": "x.png"},
+        {"prompt": "<image>Find x", "file": "x.JPG"},
         {"figure": {"bytes": None, "path": "a.png"}},
         {"attachment": "data:image/png;base64,AAAA"},
     ],
@@ -132,3 +145,31 @@ def test_a_conversation_that_asks_nothing_is_refused(inputs, content):
     for command in ("sft", "dpo"):
         with pytest.raises(UserError, match=r"line 1: every message of the user is empty"):
             inputs.prepared(command, [{"prompt": asked, **REPLIES[command]}])
+
+
+@pytest.mark.parametrize("command", REPLIES)
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"custom_instruction": False, "document": 17, "source_doc": "docs/x.md", "docs": ["a.md", "b.md"]},
+        {"solution_1": "Add them.", "r1_solution_2": "Count on.", "solution_type": "Sum", "source": "scan.png"},
+        {"text": "### Question\nWhat is 3 + 4?\n### Answer\n1", "a": 3, "b": 4, "functions": ["add"]},
+    ],
+)
+def test_flags_ids_solutions_and_a_rendered_copy_need_no_setting(inputs, command, more):
+    row = {"question": "What is 3 + 4?", **REPLIES[command]}
+    assert inputs.shown(command, [row | more]) == inputs.shown(command, [row])
+
+
+def test_the_template_that_a_refusal_advises_can_be_pasted_into_a_shell(inputs):
+    rows = [{"Body": "Tom has 5.", "Question": "How many?", "Answer": 5}]
+    with pytest.raises(UserError) as refusal:
+        inputs.prepared("grpo", rows)
+    (override,) = shlex.split(re.search(r'"data\.prompt_template=.*"', str(refusal.value))[0])
+    assert "Tom has 5. How many?" in inputs.shown("grpo", rows, override)[0]
+
+
+def test_grpo_lists_unread_columns_unless_code_of_the_users_may_read_them(inputs):
+    rows = [{"prompt": "q", "reward_model": {"ground_truth": "1"}, "hint": "Count."}]
+    assert inputs.prepared("grpo", rows).summaries["data.train"].unread == ["hint"]
+    assert inputs.prepared("grpo", rows, OWN_REWARD).summaries["data.train"].unread == []

@@ -1,4 +1,3 @@
-import codecs
 import gzip
 
 import pytest
@@ -32,10 +31,10 @@ def test_a_stated_encoding_gives_the_right_letters_for_training_and_validation(t
 
 
 def test_a_note_on_how_a_file_was_read_is_repeated_from_the_cache(tmp_path, capsys):
-    path = saved(tmp_path, "text\nKraków".encode())
+    path = saved(tmp_path, "text\nŁódź".encode("cp1250"))
     for _ in range(2):
-        texts(path, encoding="cp1250")
-        assert 'has "KrakĂłw"' in capsys.readouterr().err
+        texts(path, encoding="cp1252")
+        assert 'has "£ódŸ"' in capsys.readouterr().err
 
 
 def test_the_token_cache_notices_another_encoding(tmp_path):
@@ -55,9 +54,16 @@ def test_a_byte_order_mark_is_never_text(tmp_path, encoding):
     assert texts(saved(tmp_path, "\ufeffé".encode(encoding), "a.txt"), encoding=encoding) == ["é"]
 
 
-def test_a_file_marked_as_utf8_is_not_read_in_a_code_page(tmp_path):
-    with pytest.raises(UserError, match=r"marked as UTF-8.*data\.encoding=utf-8"):
-        texts(saved(tmp_path, codecs.BOM_UTF8 + "text\né".encode()), encoding="cp1250")
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_comes_before_the_stated_encoding(tmp_path, marked):
+    assert texts(saved(tmp_path, "text\nthé".encode(marked)), encoding="cp1252") == ["thé"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_a_utf8_file_is_not_garbled_by_a_stated_code_page(tmp_path, name):
+    with pytest.raises(UserError, match=r"is UTF-8.*remove data\.encoding.*byte-order mark"):
+        texts(saved(tmp_path, f"text\n{'x' * 2**17}\nthé".encode(), name), encoding="cp1252")
+    assert texts(saved(tmp_path, b"text\ntea", name), encoding="cp1252") == ["tea"]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from nemo_rl.data.files import read_file
@@ -47,6 +47,7 @@ def json_values(text):
 def read_back(folder, data, name, text, encoding, stated):
     content = text.replace("\n", data.draw(st.sampled_from(["\n", "\r\n", "\r"]))).encode(encoding)
     if encoding == "cp1252" and not content.decode(errors="ignore").isascii():  # in part, it is UTF-8 as well
+        assume(content.decode(errors="ignore").encode() != content)  # if all of it is, the file is refused
         stated = encoding
     path = folder / (name + data.draw(st.sampled_from(["", ".gz"])))
     path.write_bytes(gzip.compress(content) if data.draw(st.booleans()) else content)

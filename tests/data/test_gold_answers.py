@@ -142,3 +142,8 @@ def test_a_reward_of_the_users_takes_any_answer_and_a_dry_run_tries_one_of_a_lis
 
     assert "'3' → reward 1" in dry_run(["3", "4"], "env.reward=math")
     assert "'n/a' → reward" in dry_run("n/a", "env.reward=tests.support.rewards:largest_id")
+
+
+@pytest.mark.parametrize("gold", ["2\uff0c5", "\uff12\uff0c\uff15", "2\uff0c 5", "2\u30015"])
+def test_a_chinese_comma_parts_two_answers_that_are_both_needed(rewards, gold):
+    assert rewards(gold, ["\\boxed{5}", "\\boxed{2}", "\\boxed{2, 5}"]) == [False, False, True]

@@ -114,3 +114,20 @@ def test_an_estimate_is_for_the_longest_row_of_the_data(inputs, monkeypatch):
     with pytest.raises(Simulated) as simulated:
         estimate.estimate(compose(SFTJob, inputs.overrides(rows)), next(iter(GPUS.values())))
     assert 1500 < simulated.value.args[0] < 1520
+
+
+@pytest.mark.parametrize(
+    ("positions", "overrides", "said"),
+    [
+        (262_144, [], "32,768 tokens. policy.max_total_sequence_length"),
+        (262_144, ["policy.max_total_sequence_length=65536"], "65,536 tokens."),
+        (4096, [], "4,096 tokens."),
+    ],
+)
+def test_with_no_limit_an_episode_has_a_length_that_an_engine_can_hold(
+    model_folder, capsys, positions, overrides, said
+):
+    model = model_folder(max_position_embeddings=positions)
+    talk = ["env.user=tests.support.programs:two_more_turns", "env.reward=tests.support.programs:wordy"]
+    local.run("grpo", [f"policy.model_name={model}", *talk, *overrides, "dry_run=true"])
+    assert said in capsys.readouterr().out

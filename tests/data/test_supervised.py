@@ -35,7 +35,7 @@ def read(tmp_path):
         ({"question": "q", "answer": "x", "messages": None}, PLAIN),
         ({"problem": "q", "answer": "short", "solution": "x"}, PLAIN),
         ({"question": "q", "answer": '[{"a": 1}]'}, '<s>u:q</s>a:[[{"a": 1}]</s>]'),
-        ({"instruction": "q", "input": "", "output": "x", "text": "both"}, PLAIN),
+        ({"instruction": "q", "input": "", "output": "x", "text": "### q\n### x"}, PLAIN),
         ({"instruction": "q", "input": "i", "output": "x", "system": "s"}, "<s>s:s</s>u:q\n\ni</s>a:[x</s>]"),
         ({"question": "q", "context": "c", "instruction": "i", "answer": "x"}, "<s>u:i\n\nq\n\nc</s>a:[x</s>]"),
         ({"query": "q", "history": [["h", "y"]], "response": "x"}, "<s>u:h</s>a:[y</s>]u:q</s>a:[x</s>]"),

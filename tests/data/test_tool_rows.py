@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nemo_rl.envs.chat_api import ChatRequest
+from nemo_rl.envs.chat_api import ChatRequest, ConversationReader
 from nemo_rl.errors import UserError
 from tests.support.inputs import turn
 
@@ -20,6 +20,7 @@ FLAT = {"name": "add", "parameters": SCHEMA}
 TOOLS = [{"type": "function", "function": FLAT}]
 CALL = {"name": "add", "arguments": {"a": 1}}
 ASKED, CALLED = turn("user", "q"), turn("assistant", "", tool_calls=[CALL])
+RESULT = "<tool_response>\n2\n</tool_response>"
 OTHER_FORMS = [FLAT, {"type": "function", **FLAT}, {"function": FLAT}, {"name": "add", "input_schema": SCHEMA}]
 
 
@@ -33,7 +34,7 @@ def test_a_flat_tool_gives_the_prompt_of_a_wrapped_one(inputs, command, tool):
 
 @pytest.mark.parametrize("tool", OTHER_FORMS)
 def test_a_flat_tool_in_a_request_is_wrapped_too(tool):
-    assert ChatRequest(messages=[ASKED], tools=[tool]).conversation(False).tools == TOOLS
+    assert ConversationReader(False).read(ChatRequest(messages=[ASKED], tools=[tool])).tools == TOOLS
 
 
 @pytest.mark.parametrize(
@@ -49,17 +50,60 @@ def test_calls_in_the_text_of_an_answer_are_learned_as_calls(inputs, answer):
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([turn("system", f"Use <tools>{json.dumps(TOOLS)}</tools>"), ASKED, CALLED], "see them twice"),
+        ([turn("user", f"Use <tools>{json.dumps(TOOLS)}</tools>"), CALLED], "see them twice"),
+        ([turn("system", '<tools>[{"name": "other"}]</tools>'), ASKED, CALLED], "other in its system message"),
+        ([ASKED, turn("assistant", None, function_calls="add(1)")], "cannot be read"),
         ([turn("system", f"You have these functions: {FLAT}"), ASKED, CALLED], "see them twice"),
-        ([ASKED, CALLED, turn("tool", "<tool_response>\n2\n</tool_response>"), turn("assistant", "2")], "write again"),
+        ([ASKED, CALLED, turn("tool", " and ".join([RESULT] * 2)), turn("assistant", "2")], "write again"),
         ([ASKED, turn("assistant", f"<tool_call>{CALL}</tool_call>")], "cannot be read"),
         ([ASKED, turn("assistant", f"<functioncall> {json.dumps(CALL)}")], "cannot be read"),
     ],
 )
 def test_tool_text_that_cannot_be_converted_is_refused(inputs, messages, cause):
-    with pytest.raises(UserError, match=rf"line 1.*{cause}.*data\.keep_tool_text"):
+    with pytest.raises(UserError, match=rf"line 1.*{cause}") as refusal:
         inputs.prepared("sft", [{"messages": messages, "tools": TOOLS}], policy=POLICY)
+    assert "keep_tool_text" not in str(refusal.value)
 
 
 def test_json_in_a_row_without_tools_stays_text(inputs):
     assert json.dumps(CALL) in inputs.shown("sft", [{"prompt": "q", "completion": json.dumps(CALL)}], policy=POLICY)[0]
+
+
+def test_a_hermes_row_gives_its_tools_calls_and_results_once(inputs):
+    call, done = f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>", turn("assistant", "4")
+    system = (
+        f"Be kind. Functions are within <tools> </tools> tags. Be brief.\n<tools>\n{TOOLS}\n</tools>\n"
+        'Call them within <tool_call> </tool_call> tags:\n<tool_call>\n{"name": <function-name>}\n</tool_call>'
+    )
+    hermes = [turn("system", system), ASKED, turn("assistant", call * 2), turn("tool", f"{RESULT}\n{RESULT}")]
+    called = turn("assistant", "", tool_calls=[CALL] * 2)
+    plain = [turn("system", "Be kind. Be brief."), ASKED, called, turn("tool", "2"), turn("tool", "2")]
+
+    def shown(messages, *overrides):
+        rows = [{"messages": [*messages, done]}, {"prompt": messages, "completion": "5"}]
+        return inputs.shown("sft", [row | {"tools": TOOLS} for row in rows], *overrides, policy=POLICY)
+
+    assert shown(hermes) == shown(plain)
+    assert shown(hermes, "data.keep_tool_text=true")[0].count("properties") == 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "system", "answer"),
+    [
+        ({"functions": [FLAT]}, {}, {"function_call": CALL}),
+        ({}, {"functions": json.dumps(TOOLS)}, {"function_calls": "add(a=1)"}),
+        ({}, {"tools": json.dumps([FLAT])}, {"function_calls": [CALL]}),
+        ({"tools": TOOLS}, {"tools": TOOLS}, {"tool_calls": [CALL]}),
+    ],
+)
+def test_tools_and_calls_in_other_fields_reach_the_template(inputs, columns, system, answer):
+    row = {"messages": [turn("system", "s", **system), ASKED, turn("assistant", None, **answer)], **columns}
+    usual = {"messages": [turn("system", "s"), ASKED, CALLED], "tools": TOOLS}
+    assert inputs.shown("sft", [row], policy=POLICY) == inputs.shown("sft", [usual], policy=POLICY)
+
+
+def test_tools_stay_on_a_message_if_the_template_reads_them_there(inputs):
+    policy = {"tokenizer": {"chat_template": TEMPLATE.replace("{{ m.role[0] }}:", "{{ m.role[0] }}:{{ m.functions }}")}}
+    messages = [turn("system", "s", functions=json.dumps(TOOLS)), ASKED, CALLED]
+    (text,) = inputs.shown("sft", [{"messages": messages}], policy=policy)
+    assert text.count("properties") == 1 and "<tools>" not in text

@@ -41,3 +41,10 @@ def test_reasoning_that_is_rendered_or_is_only_context_needs_no_setting(inputs):
     rows, tokenizer = [{"messages": [ASKED, REASONED] * 2}], {"chat_template": templates.READS_FIELD}
     assert inputs.shown("sft", rows, policy={"tokenizer": tokenizer})[0].count("why") == 2
     assert "why" not in inputs.shown("sft", [{"prompt": [ASKED, REASONED, ASKED], "completion": "y"}])[0]
+
+
+@pytest.mark.parametrize("overrides", [[], ["data.unrendered_reasoning=inline"]])
+@pytest.mark.parametrize("flag", ["off", "on", "High", "0"])
+def test_a_flag_is_no_reasoning(inputs, flag, overrides):
+    row = {"prompt": "q", "response": "x"}
+    assert inputs.shown("sft", [row | {"reasoning": flag}], *overrides) == inputs.shown("sft", [row])

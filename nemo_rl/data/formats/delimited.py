@@ -57,7 +57,7 @@ def is_table(opening: list[str], known_columns: Collection[str], lone_columns: C
     return most_fit and (header.delimiter == "\t" or all(len(name.split()) <= _WORDS_IN_A_NAME for name in names))
 
 
-def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str]) -> Iterator[Row]:
+def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str], keep_totals: bool) -> Iterator[Row]:
     """Yield a table's rows. `known_columns`, in lower case, tell the header from a title above it."""
     csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
     lines = _lines(path, pieces)
@@ -75,7 +75,7 @@ def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str
         elif any(stripped) and stripped != names:  # joined files repeat the header
             totals = origin if len(names) > 1 and _TOTALS.fullmatch(" ".join(stripped).strip()) else None
             yield _row(names, cells, header.delimiter, origin)
-    if totals:
+    if totals and not keep_totals:
         raise UserError(f"{totals} is a row of totals, which would be trained on like any other. Remove it.")
 
 

@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nemo_rl.base.streams import note
@@ -21,13 +21,21 @@ def read_pieces(path: Path, encoding: str | None) -> TextPieces:
     """Decode a file, which may be gzipped, into numbered lines. Every line end becomes a line feed.
 
     Without an `encoding` the file must be UTF-8, or UTF-16 with a byte-order mark. A code page is never guessed.
+    A byte-order mark comes before `encoding`, so that a run can have files of both kinds.
     """
     number, first = 1, True
     with _opened(path) as file:
-        name = encoding or ("utf-16" if file.peek(2).startswith(_UTF16_MARKS) else "utf-8")
+        name = encoding or "utf-8"
+        if file.peek(3).startswith(codecs.BOM_UTF8):
+            name = "utf-8"
+        elif file.peek(2).startswith(_UTF16_MARKS) and not name.startswith("utf-32"):  # whose mark begins alike
+            name = "utf-16"
         to_report = is_code_page = not name.startswith("utf")
-        if is_code_page and file.peek(3).startswith(codecs.BOM_UTF8):
-            raise UserError(f"{path} is marked as UTF-8, so it cannot be read as {name}. Set data.encoding=utf-8.")
+        if is_code_page and _has_utf8_letters(path):
+            raise UserError(
+                f"{path} is UTF-8, and data.encoding={name} would garble it. Save the run's other files as UTF-8 too, "
+                "and remove data.encoding; or save this one as UTF-8 with a byte-order mark."
+            )
         text = io.TextIOWrapper(file, name)
         try:
             while piece := text.readline(_PIECE):
@@ -54,6 +62,14 @@ def _opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """Open a file, and unpack it if its bytes are gzip. A browser may unpack a download and leave its `.gz`."""
     with path.open("rb") as file:
         yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+
+
+def _has_utf8_letters(path: Path) -> bool:
+    """Whether the whole file is valid UTF-8, and is more than ASCII."""
+    with _opened(path) as file, suppress(UnicodeDecodeError):
+        blocks = codecs.iterdecode(iter(lambda: file.read(_PIECE), b""), "utf-8")
+        return sum(not block.isascii() for block in blocks) > 0
+    return False
 
 
 def _refuse_binary(path: Path, number: int, piece: str) -> None:
