@@ -125,13 +125,13 @@ class PairConverter:
 
     def _fitted(self, both: Sequence[Encoded], row: Row, notes: list[str], unread: list[str]) -> Converted:
         limit = self.limit.name
-        for own in both:
-            check_vocabulary(own.ids, self.vocabulary, row.origin)
-        if is_long := max(len(own.ids) for own in both) > self.limit.tokens:
+        for side in both:
+            check_vocabulary(side.ids, self.vocabulary, row.origin)
+        if is_long := max(len(side.ids) for side in both) > self.limit.tokens:
             if self.overlong in (None, "error"):
                 return Converted(None, 0, too_long=self.limit.refusal("are longer than"))
             notes = [*notes, f"truncated to {limit}"]
-        sequences = [Example.of(own.ids[: self.limit.tokens], own.weights[: self.limit.tokens]) for own in both]
+        sequences = [Example.of(side.ids[: self.limit.tokens], side.weights[: self.limit.tokens]) for side in both]
         is_empty = not all(own.mask.any() for own in sequences)
         if self.for_scores and not is_empty:
             sequences = [self._scored(own.ids.tolist()) for own in sequences]
@@ -140,7 +140,7 @@ class PairConverter:
             return Converted(None, 0, [f"dropped, as longer than {limit}"])
         if is_empty or is_same:
             return Converted(None, 0, [EMPTY if is_empty else SAME])
-        notes = [*notes, *dict.fromkeys(note for own in both for note in own.notes if not self.for_scores)]
+        notes = [*notes, *dict.fromkeys(note for side in both for note in side.notes if not self.for_scores)]
         longest = max(map(len, sequences)) - self.for_scores
         return Converted(Example.joined(sequences).tokens.tobytes(), longest, notes, unread=unread)
 

@@ -91,11 +91,11 @@ class ExampleConverter:
         for encoded in branches:
             check_vocabulary(encoded.ids, self.vocabulary, row.origin)
         note = f"read as a conversation from {prompt.columns}{f' and {reply}' if reply else ''}"
-        converted = self._fitted(Example.joined([Example.of(own.ids, own.weights) for own in branches]), note)
+        converted = self._fitted(Example.joined([Example.of(branch.ids, branch.weights) for branch in branches]), note)
         if converted.record is None:
             return converted
         check_asks_something(conversation, row)
-        notes = [*converted.notes, *dict.fromkeys(note for own in branches for note in own.notes)]
+        notes = [*converted.notes, *dict.fromkeys(note for branch in branches for note in branch.notes)]
         notes += [FORKED] * (len(branches) > 1)
         if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):
             notes.append(NOT_AN_ANSWER)
