@@ -153,10 +153,13 @@ def test_a_resume_trains_on_no_failure_and_no_reward_of_older_code(model_folder,
             shutil.rmtree(later)
         (tmp_path / "judge.py").write_text(code + "    return [4, 5, 6]\n")
         overrides.append("checkpointing.allow_changes=true")
+    # Timing decides how many steps took a failed group beside a sound one, before one had only failures.
+    done = len(list(tmp_path.glob("run/checkpoints/step_*")))
     (tmp_path / "up").touch()
     local.run("grpo", overrides)
     assert sorted(trained(tmp_path)) == list(range(ROWS))
-    assert set(column(tmp_path, "train/reward")[1:]) == {5 if mend == "the code" else 2}
+    assert set(column(tmp_path, "train/reward")[done:]) == {5 if mend == "the code" else 2}
+    assert set(column(tmp_path, "train/reward_failures")[done:]) == {0}
 
 
 def test_a_validation_has_one_version_of_the_weights(model_folder, tmp_path, monkeypatch):
