@@ -17,10 +17,10 @@ from typing import Any
 from runs import EXAMPLES, column
 
 from nemo_rl.algorithms import grpo
-from nemo_rl.compose import compose
+from nemo_rl.client.workers import Workers, start_workers
 from nemo_rl.config import GRPOJob
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.workers import Workers, start_workers
+from nemo_rl.config.compose import compose
+from nemo_rl.run.caller import PythonInputs
 
 COMMAND = [sys.executable, str(EXAMPLES / "run_grpo.py")]
 STEPS = 10
@@ -75,7 +75,8 @@ def within_steps(overrides: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         settings = [f"logger.log_dir={folder}", f"grpo.max_num_steps={STEPS + 1}", "grpo.val_period=0"]
         grpo.run(
-            compose(GRPOJob, [*settings, "checkpointing.enabled=false", *overrides], None), Caller(start_workers=start)
+            compose(GRPOJob, [*settings, "checkpointing.enabled=false", *overrides], None),
+            PythonInputs(start_workers=start),
         )
         metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()][1:]
     whole = calls[-1][1] - calls[1][1]  # from the end of the first optimizer step to the end of the last

@@ -11,7 +11,7 @@ import numpy as np
 
 from nemo_rl.data.order import Schedule
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.ledger import Ledger, Outstanding
+from nemo_rl.rollouts.scheduler import BufferState, StalenessScheduler
 
 GPUS, STEPS, PROMPTS, GROUP = 32, 30, 64, 8
 MEDIAN_TOKENS, LONGEST = 3000, 32_768
@@ -25,7 +25,7 @@ class Generator:
         self.gpus, self.lengths = gpus, np.minimum(drawn, LONGEST)
         self.sampled, self.under_way = np.zeros_like(drawn), list[int]()
 
-    def tick(self, ledger: Ledger) -> None:
+    def tick(self, ledger: StalenessScheduler) -> None:
         """The oldest requests decode, as many as the cache holds."""
         sampled, lengths = self.sampled[self.under_way], self.lengths[self.under_way]
         cache = (sampled + 1) * (sampled < lengths) * TOKEN_BYTES
@@ -38,7 +38,7 @@ class Generator:
 
 
 def seconds_a_step(age: int, generating: int, training: int, sigma: float) -> float:
-    ledger = Ledger(Schedule(range(STEPS * PROMPTS), PROMPTS, None, None, None), age, 0, 0, Outstanding())
+    ledger = StalenessScheduler(Schedule(range(STEPS * PROMPTS), PROMPTS, None, None, None), age, 0, 0, BufferState())
     generator, ticks = Generator(generating, sigma), 0
     for step in range(1, STEPS + 1):
         generator.under_way += [ticket.position for ticket in ledger.admit(step)]

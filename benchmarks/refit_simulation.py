@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
+from nemo_rl.generation.weight_sync.broadcast import MOST_LANES
+from nemo_rl.generation.weight_sync.buckets import BUCKET_BYTES
+from nemo_rl.generation.weight_sync.ipc import SLOTS
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.weight_files import buckets
-from nemo_rl.weight_sync.broadcast import MOST_LANES
-from nemo_rl.weight_sync.buckets import BUCKET_BYTES
-from nemo_rl.weight_sync.ipc import SLOTS
 
 MODEL = {"hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4}
 MODEL |= {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 1536, "vocab_size": 151_936}
@@ -40,7 +40,7 @@ def seconds(sent: Sequence[Mapping[str, Tensor]], stations: Sequence[tuple[Stati
 
 def main() -> None:
     config = AutoConfig.for_model("qwen3_moe", **MODEL)
-    weights = pretrained.named_weights(pretrained.skeleton(config).to(torch.bfloat16))
+    weights = pretrained.named_weights(pretrained.meta_model(config).to(torch.bfloat16))
     sent = list(buckets(pretrained.as_stored(config)(weights.items()), BUCKET_BYTES["cuda"]))
     total, tensors = sum(own.nbytes for own in weights.values()), sum(map(len, sent))
     print(f"{total / 1e9:.0f} GB in {tensors:,} tensors and {len(sent):,} buckets.")

@@ -14,9 +14,9 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from nemo_rl.data.chat import NO_REASONING, encode_answers
-from nemo_rl.data.messages import Conversation
-from nemo_rl.data.tokenizer import Encoder
+from nemo_rl.chat.conversation import NO_REASONING, encode_answers
+from nemo_rl.chat.messages import Conversation
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.errors import UserError
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

@@ -13,14 +13,14 @@ from typing import Any
 
 from templates import TOOLS, result, said, template_files, tokenizer_for
 
-from nemo_rl.data.chat import encode_answers
-from nemo_rl.data.messages import Conversation
-from nemo_rl.data.template import Template
-from nemo_rl.data.tokenizer import Encoder
-from nemo_rl.envs.rendering import Renderer
-from nemo_rl.envs.replies import check_writes_tools, find_parser
+from nemo_rl.chat.conversation import encode_answers
+from nemo_rl.chat.messages import Conversation
+from nemo_rl.chat.reasoning import left_open
+from nemo_rl.chat.rendering import Renderer
+from nemo_rl.chat.replies import check_writes_tools, find_parser
+from nemo_rl.chat.template import Template
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.reasoning import left_open
 
 type Call = tuple[str, dict[str, Any]]
 

@@ -11,10 +11,10 @@ from itertools import product
 
 from transformers import AutoConfig
 
+from nemo_rl.cli.estimate.gpus import GIB, GPUS
+from nemo_rl.cli.estimate.processes import Setup, simulate
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.simulation.gpus import GIB, GPUS
-from nemo_rl.simulation.processes import Setup, simulate
 
 LAYERS = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 BATCHING = {"max_total_sequence_length": 1025, "sequence_packing": {"train_mb_tokens": 8192}}

@@ -1,6 +1,6 @@
 """The one ragged type that carries data from rollout to loss."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -109,6 +109,10 @@ class Batch:
     def columns_to(self, device: torch.device) -> Self:
         """Move the columns per target, which a loss reads. All else stays on the host."""
         return replace(self, per_target={name: upload(column, device) for name, column in self.per_target.items()})
+
+
+# From the targets' logprobs to one value per target. The batch holds whole sequences, but any subset of a step's.
+type Loss = Callable[[Tensor, Batch], Tensor]
 
 
 def _offsets(lengths: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from nemo_rl.cli import _parse
-from nemo_rl.compose import compose, expand_sweep
 from nemo_rl.config import ALGORITHMS, GRPOJob, SFTJob
+from nemo_rl.config.compose import compose, expand_sweep
 from nemo_rl.errors import UserError
 from tests.support.jobs import ROOT
 

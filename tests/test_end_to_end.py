@@ -268,7 +268,7 @@ def test_the_wheel_runs_outside_the_checkout_and_one_padded_rank_trains_the_same
         wheel.extractall(tmp_path / "site")
     assert "nemo-rl = nemo_rl.cli:main" in next(tmp_path.glob("site/*.dist-info/entry_points.txt")).read_text()
 
-    code = "import sys, nemo_rl.cli, nemo_rl.compose as c; print(c.CONFIG_DIR); sys.exit(nemo_rl.cli.main())"
+    code = "import sys, nemo_rl.cli, nemo_rl.config.compose as c; print(c.CONFIG_DIR); sys.exit(nemo_rl.cli.main())"
     padded = ["policy.sequence_packing.enabled=false", "policy.dynamic_batching.enabled=false"]
     overrides = ["grpo", *jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, *padded]
     installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "PYTHONIOENCODING": "ascii"}

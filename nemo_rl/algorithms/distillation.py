@@ -6,29 +6,29 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from nemo_rl.algorithms.losses import Divergence, multiplicative_error
 from nemo_rl.algorithms.update import minibatches
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
 from nemo_rl.config import DistillationJob
 from nemo_rl.data.problems import Problem
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import Divergence, multiplicative_error
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.metrics import expert_load, training_metrics
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.episode import Group
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.launch import Launch
-from nemo_rl.session.session import Session
-from nemo_rl.session.task import Task
-from nemo_rl.session.teacher import Teacher
-from nemo_rl.session.validation import validation_rows
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.launch import Launch
+from nemo_rl.run.run import Session
+from nemo_rl.run.task import Task
+from nemo_rl.run.teacher import Teacher
+from nemo_rl.run.validation import validation_rows
 
 GIVEN = ("given_logprobs",)
 
 
-def run(job: DistillationJob, caller: Caller) -> Path | None:
+def run(job: DistillationJob, caller: PythonInputs) -> Path | None:
     launch = Launch(job, caller)
     job = launch.job
     with closing(Task(job, launch.model, launch.shape, caller)) as task:
@@ -71,7 +71,7 @@ def update(session: Session, batch: Batch, loss: Divergence, whole: Sampling, sa
             steps.append(policy.step())
     session.run.store_expert_load(session.step, expert_load(passes))
     metrics = training_metrics(policy, batch, passes, steps, session.timer.seconds["policy_training"])
-    if parts[0].num_targets and not sampled.cuts:
+    if parts[0].num_targets and not sampled.has_top_k_or_top_p:
         errors = multiplicative_error(passes[0].outputs["logprobs"], parts[0].per_target["generation_logprobs"])
         metrics["train/token_mult_prob_error"] = errors.mean().item()
     return metrics

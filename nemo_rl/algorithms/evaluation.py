@@ -15,20 +15,20 @@ from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.episode import Group
 from nemo_rl.rollouts.floors import floored
 from nemo_rl.rollouts.runner import Runner
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.evaluating import launch_evaluation
-from nemo_rl.tracking.run import Run
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.evaluating import launch_evaluation
+from nemo_rl.tracking.logger import RunLogger
 from nemo_rl.tracking.timer import Timer
 
 _PROBLEMS_AT_ONCE = 64
 
 
-def run(job: GRPOJob, caller: Caller) -> dict[str, float]:
+def run(job: GRPOJob, caller: PythonInputs) -> dict[str, float]:
     return launch_evaluation(job, caller, partial(evaluate, job.grpo))
 
 
 def evaluate(
-    config: GRPOConfig, runner: Runner, problems: Sequence[Problem], sampling: Sampling, run: Run
+    config: GRPOConfig, runner: Runner, problems: Sequence[Problem], sampling: Sampling, run: RunLogger
 ) -> dict[str, float]:
     """Sample and store every completion, and print and return the metrics."""
     size, greedy, sampled = config.num_generations_per_prompt, list[Group](), list[Group]()

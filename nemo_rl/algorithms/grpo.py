@@ -8,29 +8,29 @@ from pathlib import Path
 
 import torch
 
+from nemo_rl.algorithms.advantages import group_advantages, overlong_penalty
 from nemo_rl.algorithms.config import GRPOConfig
 from nemo_rl.algorithms.diagnostics import Diagnostics
+from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.algorithms.update import fresh_error, update
 from nemo_rl.config import GRPOJob
 from nemo_rl.data.problems import Problem
-from nemo_rl.objectives.advantages import group_advantages, overlong_penalty
-from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.async_metrics import AsyncMetrics
 from nemo_rl.rollouts.buffer import Buffer
 from nemo_rl.rollouts.episode import Group
-from nemo_rl.rollouts.ledger import Ledger
 from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.scheduler import StalenessScheduler
 from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
 from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.launch import Launch
-from nemo_rl.session.overlap import Overlap
-from nemo_rl.session.session import Session
-from nemo_rl.session.task import Task
-from nemo_rl.session.validation import validation_rows
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.launch import Launch
+from nemo_rl.run.run import Session
+from nemo_rl.run.task import Task
+from nemo_rl.run.validation import validation_rows
 
 
-def run(job: GRPOJob, caller: Caller) -> Path | None:
+def run(job: GRPOJob, caller: PythonInputs) -> Path | None:
     launch = Launch(job, caller)
     job = launch.job
     loss = ClippedLoss(job.loss_fn, job.max_new_tokens)
@@ -40,9 +40,12 @@ def run(job: GRPOJob, caller: Caller) -> Path | None:
 
 def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
     config, validation, schedule = job.grpo, validation_rows(job, task.problems.validation), session.schedule
-    diagnostics, overlap = Diagnostics(config, session.run.warn), Overlap(config.async_grpo, session.run, session.done)
+    diagnostics, overlap = (
+        Diagnostics(config, session.run.warn),
+        AsyncMetrics(config.async_grpo, session.run, session.done),
+    )
     earlier = read_outstanding(session.resumed_from, schedule.row, with_groups=not session.has_new_reward)
-    ledger = Ledger(schedule, config.async_grpo.age, config.seed, session.done, earlier)
+    ledger = StalenessScheduler(schedule, config.async_grpo.age, config.seed, session.done, earlier)
     with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
         size, max_wait = config.num_generations_per_prompt, config.async_grpo.max_wait_seconds
         buffer = Buffer(runner, schedule, ledger, size, task.sampling, config.max_draws, max_wait)

@@ -9,15 +9,15 @@ from itertools import batched
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.preference import PairLoss
 from nemo_rl.batch import Batch
 from nemo_rl.data.examples import Example
 from nemo_rl.data.pairs import pair_batch
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.preference import PairLoss
 from nemo_rl.packing.plan import Plan
 from nemo_rl.policy.driver import Policy, TrainingPass
 from nemo_rl.policy.metrics import expert_load, training_metrics
-from nemo_rl.session.session import Session
+from nemo_rl.run.run import Session
 
 PAIRS_AT_ONCE = 512
 

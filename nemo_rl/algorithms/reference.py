@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file, save
 from xxhash import xxh3_64_intdigest
 
+from nemo_rl.algorithms.preference import sequence_sums
 from nemo_rl.batch import Batch
 from nemo_rl.data.examples import Example
 from nemo_rl.data.pairs import pair_batch
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.preference import sequence_sums
 from nemo_rl.policy.driver import Policy
-from nemo_rl.session.session import Session
+from nemo_rl.run.run import Session
 
 FILE = "reference.safetensors"
 PAIRS_PER_RANK, REPORT_SECONDS = 16, 30

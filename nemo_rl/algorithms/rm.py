@@ -5,18 +5,18 @@ from functools import partial
 from pathlib import Path
 
 from nemo_rl.algorithms.pairs import PairTraining
+from nemo_rl.algorithms.preference import PairLoss
 from nemo_rl.config import RMJob
 from nemo_rl.data.examples import Example
 from nemo_rl.nn.outputs import SCORE
-from nemo_rl.objectives.preference import PairLoss
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.inputs import load_pairs
-from nemo_rl.session.launch import Launch
-from nemo_rl.session.session import Session
-from nemo_rl.session.validation import validation_rows
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.inputs import load_pairs
+from nemo_rl.run.launch import Launch
+from nemo_rl.run.run import Session
+from nemo_rl.run.validation import validation_rows
 
 
-def run(job: RMJob, caller: Caller) -> Path | None:
+def run(job: RMJob, caller: PythonInputs) -> Path | None:
     launch = Launch(job, caller)
     job = launch.job
     pairs = load_pairs(job, launch.model, caller.rows)

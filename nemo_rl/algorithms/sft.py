@@ -5,22 +5,22 @@ from functools import partial
 from itertools import batched
 from pathlib import Path
 
+from nemo_rl.algorithms.losses import negative_log_likelihood
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.config import SFTJob
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import negative_log_likelihood
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.metrics import expert_load, training_metrics
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.inputs import load_examples
-from nemo_rl.session.launch import Launch
-from nemo_rl.session.session import Session
-from nemo_rl.session.validation import validation_rows
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.inputs import load_examples
+from nemo_rl.run.launch import Launch
+from nemo_rl.run.run import Session
+from nemo_rl.run.validation import validation_rows
 
 _VALIDATION_BATCH = 1024
 
 
-def run(job: SFTJob, caller: Caller) -> Path | None:
+def run(job: SFTJob, caller: PythonInputs) -> Path | None:
     launch = Launch(job, caller)
     job = launch.job
     examples = load_examples(job, launch.model, caller.rows)

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
+from nemo_rl.algorithms.losses import ClippedLoss, kl, multiplicative_error
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
 from nemo_rl.generation.protocol import Request
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import ClippedLoss, kl, multiplicative_error
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import TrainingPass
 from nemo_rl.policy.metrics import expert_load, training_metrics
 from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.rollouts.summary import episodes_of
 from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.session.session import Session
+from nemo_rl.run.run import Session
 
 PROBE_SAMPLES, PROBE_TOKENS = 8, 32
 

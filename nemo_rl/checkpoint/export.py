@@ -13,13 +13,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
 from nemo_rl.base.streams import say
+from nemo_rl.chat.processor import TEMPLATE_FILE, model_file, processor_files
+from nemo_rl.chat.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.checkpoint.export_files import ExportFiles
 from nemo_rl.checkpoint.folder import MODEL_FILES, find_checkpoint
 from nemo_rl.checkpoint.shards import write_shards
 from nemo_rl.checkpoint.source_files import write_files
 from nemo_rl.checkpoint.trained_model import TrainedModel
-from nemo_rl.data.processor import TEMPLATE_FILE, model_file, processor_files
-from nemo_rl.data.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
@@ -92,7 +92,7 @@ def _write_adapter(wrapped: Any, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)  # an empty model card
     base, file, prefix = wrapped.get_base_model(), folder / "adapter_model.safetensors", "base_model.model."
     if pretrained.leaves_towers_out(base.config):
-        rename = renamer(base, pretrained.skeleton(base.config))
+        rename = renamer(base, pretrained.meta_model(base.config))
         factors = {name.removeprefix(prefix): own for name, own in load(file.read_bytes()).items()}
         factors |= {rename(name): own.clone() for name, own in factors.items()}
         save_file({prefix + name: own for name, own in factors.items()}, file, {"format": "pt"})

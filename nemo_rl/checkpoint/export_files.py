@@ -121,7 +121,7 @@ def _meaning(config: PreTrainedConfig) -> Any:
 
 
 def _is_tied(config: PreTrainedConfig) -> bool:
-    return bool(getattr(config, "tie_word_embeddings", False) and pretrained.skeleton(config).all_tied_weights_keys)
+    return bool(getattr(config, "tie_word_embeddings", False) and pretrained.meta_model(config).all_tied_weights_keys)
 
 
 def _with_template(files: Files, template: Any) -> Files:

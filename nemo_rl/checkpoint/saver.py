@@ -101,7 +101,7 @@ class Saver:
         self.unsaved = self._record(step, data_position, metrics) if self.config.enabled else None
         self._write_more = write_more
 
-    def keep_up(self) -> None:
+    def poll_save(self) -> None:
         """Raise if the last save has failed. If it has ended well, prune, now that its weights have been tried."""
         if self._pending and self._pending.done():
             self.wait()
@@ -152,7 +152,7 @@ class Saver:
             except OSError as error:
                 self.warn(f"Cannot delete old checkpoints in {self.folder} ({type(error).__name__}: {error.strerror}).")
 
-    def fall_back(self) -> str:
+    def quarantine_diverged(self) -> str:
         """Set aside what this start has saved since the weights were last sound, and say where a rerun begins."""
         kept, resumed_step = [], self._restored.record.step if self._restored else 0
         for checkpoint in list_checkpoints(self.folder, lambda _: None):

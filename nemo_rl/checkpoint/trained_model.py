@@ -37,7 +37,7 @@ class TrainedModel:
     def __init__(self, checkpoint: Checkpoint, config: PreTrainedConfig, lora: LoRAConfig, base: str | None) -> None:
         """`base` says where the starting model has moved to."""
         self._record, self._config, self._lora = checkpoint.record, config, lora
-        self._state, self._trained = StoredState(checkpoint.path / STATE), pretrained.skeleton(config)
+        self._state, self._trained = StoredState(checkpoint.path / STATE), pretrained.meta_model(config)
         self._names = {key.removeprefix(MODEL) for key in self._state.shapes if key.startswith(MODEL)}
         self.source, self._base = base or checkpoint.record.starting_model, None
         if lora.enabled:

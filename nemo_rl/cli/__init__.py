@@ -9,15 +9,15 @@ from importlib import import_module
 
 from pydantic import ByteSize, TypeAdapter
 
-from nemo_rl.api import run_job
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import drop_unwritable_output, printable, say
-from nemo_rl.compose import as_one_sweep, compose, expand_sweep
+from nemo_rl.cli.estimate.gpus import GPUS
 from nemo_rl.config import ALGORITHMS, DistillationJob, DPOJob, GRPOJob, Job, RMJob, SFTJob
+from nemo_rl.config.compose import as_one_sweep, compose, expand_sweep
 from nemo_rl.errors import Stopped, UserError
-from nemo_rl.simulation.gpus import GPUS
+from nemo_rl.run.api import run_job
 
 # Their modules import torch; --help and config errors do without.
 _JOBS: dict[str, tuple[type[Job], str, str]] = {
@@ -45,19 +45,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             form = arguments.adapter, arguments.dtype, arguments.base_model, arguments.max_shard_size
             export(arguments.checkpoint, arguments.out, *form)
         elif command == "compare":
-            from nemo_rl.compare.report import compare
+            from nemo_rl.cli.compare.report import compare
 
             compare(arguments.runs, arguments.out)
         elif command == "import":
-            from nemo_rl.importer.command import import_recipe
+            from nemo_rl.cli.importer.command import import_recipe
 
             import_recipe(arguments.recipe, arguments.out, arguments.overrides)
         elif command == "doctor":
-            import_module("nemo_rl.cli.doctor").run()
+            import_module("nemo_rl.cli.doctor.command").run()
         elif command == "estimate":
             estimated = compose(ALGORITHMS[arguments.algorithm], arguments.overrides, arguments.config)
             with heavy_imports():
-                module = import_module("nemo_rl.simulation.estimate")
+                module = import_module("nemo_rl.cli.estimate.command")
             module.run(estimated, arguments.gpu, arguments.json)
         else:
             _run_jobs(command, arguments)

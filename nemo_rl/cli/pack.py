@@ -8,21 +8,21 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.base.streams import printable
+from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.config import SFTJob
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.order import Schedule
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.session.inputs import describe, load_examples
-from nemo_rl.session.model import Model
+from nemo_rl.run.inputs import describe, load_examples
 
 MAX_PLANNED_STEPS = 200
 _SHOWN_CHARACTERS = 1200  # of each stretch of the marked row
 
 
 def run(job: SFTJob) -> None:
-    model = Model.open(job)
+    model = ModelInfo.open(job)
     examples = load_examples(job, model, {})
     describe(examples)
     _show_lengths(examples.train)
@@ -49,7 +49,7 @@ def _show_lengths(examples: Sequence[Example]) -> None:
         print(f"{start:8,} to {start + width - 1:<8,}{count:10,}  {'#' * -(-40 * count // bars.max())}")
 
 
-def _show_modes(job: SFTJob, model: Model, schedule: Schedule[Example]) -> None:
+def _show_modes(job: SFTJob, model: ModelInfo, schedule: Schedule[Example]) -> None:
     config, cluster = job.policy, job.cluster
     modes = {
         "padded": fixed_modes(config),

@@ -11,9 +11,9 @@ from nemo_rl.algorithms.config import LoopConfig
 from nemo_rl.base.section import Section
 from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.data.config import ARITHMETIC, DataConfig
-from nemo_rl.distributed.config import ClusterConfig
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.tracking.config import LoggerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,14 +5,14 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import ValidationError, model_validator
 
 from nemo_rl.algorithms.config import DistillationConfig, GRPOConfig, RolloutConfig
+from nemo_rl.algorithms.loss_config import DivergenceConfig, LossConfig
 from nemo_rl.config.job import DEFAULT_MODEL, Job
 from nemo_rl.data import arithmetic
 from nemo_rl.data.config import PromptDataConfig
+from nemo_rl.envs.config import EnvConfig, UnscoredEnvConfig
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.objectives.config import DivergenceConfig, LossConfig
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.roles import TeacherConfig, teachers_keys
-from nemo_rl.rewards.config import EnvConfig, UnscoredEnvConfig
 
 DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MAX_NEW_TOKENS = 256

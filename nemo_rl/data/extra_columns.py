@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl.data.messages import MEDIA, Conversation
+from nemo_rl.chat.messages import MEDIA, Conversation
 from nemo_rl.data.rows import Row, as_text, is_blank, is_flag_or_id, unwrapped
 from nemo_rl.data.shapes import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, REJECTED_COLUMNS, ColumnKeys
 from nemo_rl.data.tool_fields import functions_column

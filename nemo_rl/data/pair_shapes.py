@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from nemo_rl.data.messages import Conversation, has_roles, holds_messages, read_turns
+from nemo_rl.chat.messages import Conversation, has_roles, holds_messages, read_turns
 from nemo_rl.data.rows import Row, unwrapped
 from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, RowPrompt, read_prompt
 from nemo_rl.errors import UserError

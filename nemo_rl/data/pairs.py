@@ -7,20 +7,20 @@ import numpy as np
 import torch
 
 from nemo_rl.batch import Batch
+from nemo_rl.chat.conversation import Encoded, encode_answers
+from nemo_rl.chat.messages import Conversation, check_asks_something, read_turns
+from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
+from nemo_rl.chat.turn_ends import common_length
 from nemo_rl.data import extra_columns
-from nemo_rl.data.chat import Encoded, encode_answers
 from nemo_rl.data.config import Overlong, UnrenderedReasoning
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.messages import Conversation, check_asks_something, read_turns
 from nemo_rl.data.pair_shapes import PROMPTS, SHAPES, Sides, ranked_sides, read_conversations
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_integers
 from nemo_rl.data.rows import Row, is_blank
 from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS, ColumnKeys
-from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.data.tool_text import with_structured_calls
-from nemo_rl.data.turn_ends import common_length
 from nemo_rl.errors import UserError
 
 SAME, EMPTY = "dropped, as the two answers are the same", "dropped, as an answer is empty"
@@ -161,5 +161,5 @@ def _is_tokenised(row: Row) -> bool:
 def pair_batch(pairs: Sequence[Example]) -> Batch:
     """With the columns that `PairLoss` reads, and a `weight` that makes its sum the mean over the pairs."""
     batch, numbers = replace(to_batch(pairs), per_target={}), torch.arange(2 * len(pairs))
-    batch = batch.with_targets(weight=torch.full((batch.num_targets,), 1 / len(pairs)))
+    batch = batch.with_targets(loss_weight=torch.full((batch.num_targets,), 1 / len(pairs)))
     return batch.with_sequences(episode=numbers // 2, sign=1 - 2 * (numbers % 2))

@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from nemo_rl.base.children import start_module
 from nemo_rl.base.imports import hide_unneeded
 from nemo_rl.errors import UserError
+from nemo_rl.runtime.children import start_module
 
 SERIAL_SECONDS = 5.0  # about what a new process takes to import transformers
 MAX_PROCESSES = 16

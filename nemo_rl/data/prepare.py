@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nemo_rl.base import streams
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.hold_out import Fingerprints, has_duplicates, hold_out, hold_out_groups, without_training_rows
 from nemo_rl.data.in_memory import MemoryRows
@@ -28,7 +29,6 @@ from nemo_rl.data.rows import Row
 from nemo_rl.data.shapes import ColumnKeys
 from nemo_rl.data.sources import Source, open_train, open_validation
 from nemo_rl.data.store import Store, write_store
-from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.errors import UserError, first_line
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20

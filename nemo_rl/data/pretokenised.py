@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.chat.tokenizer import check_vocabulary
 from nemo_rl.data.examples import Example
 from nemo_rl.data.rows import Row, unwrapped
-from nemo_rl.data.tokenizer import check_vocabulary
 from nemo_rl.errors import UserError
 
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.base import plain_json
+from nemo_rl.chat.conversation import encode_prompt
+from nemo_rl.chat.messages import Conversation, Messages, check_not_printed_messages
+from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
 from nemo_rl.data import extra_columns
-from nemo_rl.data.chat import encode_prompt
 from nemo_rl.data.config import Overlong
 from nemo_rl.data.gold_answers import checked_gold, gold_text
 from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.messages import Conversation, Messages, check_not_printed_messages
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.rows import Row, unwrapped
 from nemo_rl.data.shapes import ANSWER_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, ColumnKeys, RowPrompt, read_prompt
-from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.data.tool_text import with_structured_calls
 from nemo_rl.errors import UserError
 

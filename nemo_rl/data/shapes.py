@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nemo_rl.data.messages import (
+from nemo_rl.chat.messages import (
     Conversation,
     Messages,
     has_roles,

@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from nemo_rl.chat.conversation import encode_answers
+from nemo_rl.chat.forks import FORKED, encode_branches
+from nemo_rl.chat.messages import Conversation, check_asks_something, check_not_printed_messages, read_turns
+from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
+from nemo_rl.chat.unrendered_reasoning import with_reasoning_column
 from nemo_rl.data import extra_columns
-from nemo_rl.data.chat import encode_answers
 from nemo_rl.data.config import SFTDataOptions
 from nemo_rl.data.examples import Example, Windows
-from nemo_rl.data.forks import FORKED, encode_branches
 from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.messages import Conversation, check_asks_something, check_not_printed_messages, read_turns
 from nemo_rl.data.prepare import Converted
 from nemo_rl.data.pretokenised import read_tokens
 from nemo_rl.data.rows import Row, as_text, is_blank
 from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, ColumnKeys, RowPrompt, read_prompt
-from nemo_rl.data.tokenizer import Encoder, check_vocabulary
 from nemo_rl.data.tool_text import with_structured_calls
-from nemo_rl.data.unrendered_reasoning import with_reasoning_column
 from nemo_rl.errors import UserError
 
 NO_TARGETS = "dropped, with no answer or text to learn"

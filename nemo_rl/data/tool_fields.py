@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl.data.messages import Conversation, Message, read_call, read_tools
+from nemo_rl.chat.messages import Conversation, Message, read_call, read_tools
+from nemo_rl.chat.template import Template
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.rows import Row, is_blank, unwrapped
-from nemo_rl.data.template import Template
-from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.errors import UserError
 
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}

@@ -7,10 +7,10 @@ teach a syntax that no server parses.
 import re
 from dataclasses import replace
 
-from nemo_rl.data.messages import Conversation, Message, Messages, read_call
+from nemo_rl.chat.messages import Conversation, Message, Messages, read_call
+from nemo_rl.chat.template import visible_text
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.rows import Row, unwrapped
-from nemo_rl.data.template import visible_text
-from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.data.tool_fields import with_usual_fields
 from nemo_rl.errors import UserError
 

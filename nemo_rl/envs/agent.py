@@ -4,21 +4,21 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from nemo_rl.data.messages import Messages
+from nemo_rl.chat.call_formats import Tools
+from nemo_rl.chat.messages import Messages
+from nemo_rl.chat.prefix_cache import PrefixCache
+from nemo_rl.chat.rendering import scrubbed
+from nemo_rl.chat.replies import NO_PARSER
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.call_formats import Tools
 from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
 from nemo_rl.envs.endpoint import WRONG_KEY, Endpoint
 from nemo_rl.envs.multi_turn import MultiTurn
-from nemo_rl.envs.prefix_cache import PrefixCache
 from nemo_rl.envs.processes import CodeFailed, timed_out
-from nemo_rl.envs.rendering import scrubbed
-from nemo_rl.envs.replies import NO_PARSER
 from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.outcomes import Failure, Score
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
-from nemo_rl.rollouts.runner import Complete, ScoreCall
+from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
+from nemo_rl.rollouts.scores import Failure, Score
 
 MAX_IDLE_REQUESTS = 50  # in a row, that are refused or are retries. An agent that sends more is stuck in a loop
 # The limit behind each of these codes of an error.
@@ -37,7 +37,7 @@ class Agent(MultiTurn):
     endpoint: Endpoint
     scores_itself: bool = False  # whether it has returned a reward so far
 
-    async def play(self, problem: Problem, complete: Complete) -> Episode:
+    async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         return await _AgentEpisode(self, problem, Transcript(self.chat, complete)).play()
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:

@@ -5,23 +5,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from nemo_rl.data.messages import Conversation, Messages
+from nemo_rl.chat.messages import Conversation, Messages
+from nemo_rl.chat.rendering import ORIGIN, scrubbed
+from nemo_rl.chat.template import Template
 from nemo_rl.data.problems import Problem
-from nemo_rl.data.template import Template
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
-from nemo_rl.envs.rendering import ORIGIN, scrubbed
 from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.outcomes import Failure, Score
 from nemo_rl.rollouts.episode import Episode, Interaction
-from nemo_rl.rollouts.runner import Complete
+from nemo_rl.rollouts.runner import TokenCompleter
+from nemo_rl.rollouts.scores import Failure, Score
 
 _CHARACTERS_PER_TOKEN = 64  # no text that fits the context has more
 
 
 class Dialogue(MultiTurn):
-    async def play(self, problem: Problem, complete: Complete) -> Episode:
+    async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         assert problem.conversation is not None
         async with self.processes.start() as process:
             messages = list(problem.conversation.messages)

@@ -18,11 +18,11 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from nemo_rl.envs.program import Program, WrongResult
+from nemo_rl.envs.rewards.loading import load, unpickled
+from nemo_rl.envs.rewards.process import settle
+from nemo_rl.envs.rewards.sources import KeptSources
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.loading import load, unpickled
-from nemo_rl.rewards.outcomes import Failure
-from nemo_rl.rewards.process import settle
-from nemo_rl.rewards.sources import KeptSources
+from nemo_rl.rollouts.scores import Failure
 
 # An episode's number: with a socket to start it, and without to end it. Also the length that precedes an answer.
 NUMBER = struct.Struct("q")

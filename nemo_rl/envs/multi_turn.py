@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nemo_rl.data.problems import Problem
+from nemo_rl.envs.config import EnvConfig, short_name
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.transcript import Chat
-from nemo_rl.rewards.config import EnvConfig, short_name
-from nemo_rl.rewards.outcomes import Call, Failure, Score
 from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall
+from nemo_rl.rollouts.scores import Call, Failure, Score
 
 _UNFINISHED = "unfinished"  # the kind of failure with which env.unfinished_reward=null leaves an episode out
 

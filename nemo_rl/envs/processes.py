@@ -15,15 +15,15 @@ from typing import Any
 
 from nemo_rl.base.secrets import RUN_CREDENTIALS
 from nemo_rl.envs import forker
+from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.forker import NUMBER
 from nemo_rl.envs.program import Description
+from nemo_rl.envs.rewards.fingerprint import object_digest
+from nemo_rl.envs.rewards.loading import pickled
+from nemo_rl.envs.rewards.process import CRASHED, IMPORT_SECONDS, TIMED_OUT, UserProcess
+from nemo_rl.envs.rewards.sources import KeptSources
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.config import EnvConfig
-from nemo_rl.rewards.fingerprint import object_digest
-from nemo_rl.rewards.loading import pickled
-from nemo_rl.rewards.outcomes import Failure
-from nemo_rl.rewards.process import CRASHED, IMPORT_SECONDS, TIMED_OUT, UserProcess
-from nemo_rl.rewards.sources import KeptSources
+from nemo_rl.rollouts.scores import Failure
 
 
 class CodeFailed(Exception):

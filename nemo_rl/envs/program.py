@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from nemo_rl.envs.generators import Generator, existing_generators, reseed
+from nemo_rl.envs.rewards.loading import seed_libraries
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.rewards.loading import seed_libraries
-from nemo_rl.rewards.outcomes import MAX_REWARD, Failure
+from nemo_rl.rollouts.scores import MAX_REWARD, Failure
 
 MAX_THREADS = 32  # for the calls of one turn
 _NO_TOOLS = ("reset", "get_reward")

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from nemo_rl.chat.reasoning import left_open
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
-from nemo_rl.rewards.outcomes import Call, Score
-from nemo_rl.rewards.reasoning import left_open
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode
-from nemo_rl.rollouts.runner import Complete, ScoreCall
+from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
+from nemo_rl.rollouts.scores import Call, Score
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SingleTurn:
     end_ids: frozenset[int] = frozenset()  # the tokens that end a turn
     max_episodes = None
 
-    async def play(self, problem: Problem, complete: Complete) -> Episode:
+    async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         turn = await self.take(problem.tokens, complete)
         episode = Episode(
             text=turn.text, is_text_cut_off=turn.is_cut_off, stop_reason=turn.stop_reason, max_new_tokens=turn.limit

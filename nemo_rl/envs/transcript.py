@@ -15,19 +15,19 @@ from itertools import count, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.data.literal import BREAK
-from nemo_rl.data.messages import Conversation, Message, Messages
-from nemo_rl.data.tokenizer import Encoder, check_vocabulary
-from nemo_rl.data.turn_ends import REASONING_FIELDS
-from nemo_rl.envs.call_formats import Tools
-from nemo_rl.envs.call_syntax import render_turn
-from nemo_rl.envs.rendering import ORIGIN, Renderer, scrubbed
-from nemo_rl.envs.reply_parser import PROMPT_TAIL, ReplyParser
+from nemo_rl.chat import reasoning
+from nemo_rl.chat.call_formats import Tools
+from nemo_rl.chat.call_syntax import render_turn
+from nemo_rl.chat.literal import BREAK
+from nemo_rl.chat.messages import Conversation, Message, Messages
+from nemo_rl.chat.rendering import ORIGIN, Renderer, scrubbed
+from nemo_rl.chat.reply_parser import PROMPT_TAIL, ReplyParser
+from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
+from nemo_rl.chat.turn_ends import REASONING_FIELDS
 from nemo_rl.envs.single_turn import SingleTurn, Turn
 from nemo_rl.errors import UserError
-from nemo_rl.rewards import reasoning
 from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.runner import Complete
+from nemo_rl.rollouts.runner import TokenCompleter
 
 UNREADABLE = "(unreadable)"  # stands for a turn of which the chat template takes nothing
 _VISIBLE = re.compile(rf"[^\s{BREAK}]")
@@ -86,7 +86,7 @@ class Reply:
 @dataclass
 class Transcript:
     chat: Chat
-    complete: Complete
+    complete: TokenCompleter
     replies: list[Reply] = field(default_factory=list)
     _sampled: Episode = field(default_factory=Episode)
     _call_numbers: "count[int]" = field(default_factory=count)

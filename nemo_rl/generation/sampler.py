@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.errors import WorkerLost
 from nemo_rl.generation.protocol import Completion, InFlight, Request
+from nemo_rl.runtime.protocol import WorkerGroup
 
 
 class Router:

@@ -16,12 +16,12 @@ type RankGroup = dist.ProcessGroup | None
 type _Operation = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
 
-def sum_forward(tensor: Tensor, group: RankGroup) -> Tensor:
+def reduce_from_group(tensor: Tensor, group: RankGroup) -> Tensor:
     """All-reduce forward, identity backward: for a result on which all ranks then do the same computation."""
     return _apply(tensor, group, _sum, _same)
 
 
-def sum_backward(tensor: Tensor, group: RankGroup) -> Tensor:
+def copy_to_group(tensor: Tensor, group: RankGroup) -> Tensor:
     """Identity forward, all-reduce backward: for a replicated tensor that each rank uses for different work."""
     return _apply(tensor, group, _same, _sum)
 
@@ -41,7 +41,7 @@ def split(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     return _apply(tensor, group, _slice, _join, dim)
 
 
-def unsplit(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
+def gather_from_group(tensor: Tensor, group: RankGroup, dim: int = 0) -> Tensor:
     """All-gather forward, slice backward: for a result on which all ranks then do the same computation."""
     return _apply(tensor, group, _join, _slice, dim)
 

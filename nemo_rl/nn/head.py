@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.base.upload import upload
 from nemo_rl.nn import cpu_layers
-from nemo_rl.nn.collectives import RankGroup, sum_backward, sum_forward
+from nemo_rl.nn.collectives import RankGroup, copy_to_group, reduce_from_group
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.projection import chunked_linear
@@ -43,9 +43,13 @@ class Head:
         """
         rows, slots = sources.unique(return_inverse=True)
         slots, order = slots.sort(stable=True)
-        most = LOGITS_PER_FUSED_CHUNK if self.kernels.are_fused and not spec.sampling.cuts else LOGITS_PER_CHUNK
+        most = (
+            LOGITS_PER_FUSED_CHUNK
+            if self.kernels.are_fused and not spec.sampling.has_top_k_or_top_p
+            else LOGITS_PER_CHUNK
+        )
         size = max(1, most // (self.vocabulary or len(self.weight)))
-        chunks = sum_backward(hidden.index_select(0, upload(rows, hidden.device)), self.group).split(size)
+        chunks = copy_to_group(hidden.index_select(0, upload(rows, hidden.device)), self.group).split(size)
         counts = torch.bincount(slots // size, minlength=len(chunks)).tolist()
         chunk_rows = upload(slots % size, hidden.device).split(counts)
         chunk_ids = upload(ids[order], hidden.device).split(counts)
@@ -77,7 +81,7 @@ class Head:
 
         first = self.group.rank() * -(-self.vocabulary // self.group.size())
         logits = logits[:, : self.vocabulary - first]
-        if spec.sampling.cuts:  # which needs all logits in one place
-            whole = sum_forward(pad(logits, (first, self.vocabulary - first - logits.shape[1])), self.group)
+        if spec.sampling.has_top_k_or_top_p:  # which needs all logits in one place
+            whole = reduce_from_group(pad(logits, (first, self.vocabulary - first - logits.shape[1])), self.group)
             return spec.compute(whole, rows, ids)
         return spec.compute(logits, rows, ids, self.group, self.kernels, first)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_rl.nn.collectives import RankGroup, sum_forward
+from nemo_rl.nn.collectives import RankGroup, reduce_from_group
 from nemo_rl.nn.kernels.plain import entropy
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.sampling import Sampling
@@ -45,7 +45,7 @@ class OutputSpec:
         A `group` splits the vocabulary, uncut. This rank's part begins at `first`.
         """
         chunk: Softmax | CutSoftmax
-        if self.sampling.cuts:
+        if self.sampling.has_top_k_or_top_p:
             logits = self.sampling.tempered(logits)
             chunk = CutSoftmax(logits, self.sampling.cut(logits), rows, ids[:, 0])
         else:
@@ -93,7 +93,7 @@ class Softmax:
     def _of_ids(self) -> Tensor:
         if self.own is None:
             return self.chosen
-        logits = sum_forward((self.chosen + self.totals[self.rows, None]) * self.own, self.group)
+        logits = reduce_from_group((self.chosen + self.totals[self.rows, None]) * self.own, self.group)
         return logits - self._all_totals.logsumexp(-1)[self.rows, None]
 
     @cached_property
@@ -111,7 +111,7 @@ class Softmax:
 
     def _by_rank(self, own: Tensor) -> Tensor:  # from [...] to [..., ranks]
         rank, size = torch.distributed.get_rank(self.group), torch.distributed.get_world_size(self.group)
-        return sum_forward(pad(own[..., None], (rank, size - 1 - rank)), self.group)
+        return reduce_from_group(pad(own[..., None], (rank, size - 1 - rank)), self.group)
 
 
 @dataclass(frozen=True)

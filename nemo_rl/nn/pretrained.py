@@ -98,7 +98,7 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False, tensors: Any 
     config, quantisation = _open_config(name)
     kind = _auto_class(config, whole)
     if tensors is not None:  # which only the model's own class takes
-        kind = type(skeleton(config, whole))
+        kind = type(meta_model(config, whole))
         config = config.get_text_config() if kind.config_class is type(config.get_text_config()) else config
     with quantised.dequantising(config, quantisation, name):
         try:
@@ -142,7 +142,7 @@ def as_stored(config: PreTrainedConfig) -> Callable[[WeightStream], WeightStream
 
     transformers renames some as it loads them, and stacks experts.
     """
-    model, whole = skeleton(config), skeleton(config, whole=True)
+    model, whole = meta_model(config), meta_model(config, whole=True)
     rename, dropped = renamer(model, whole), tower_weights(model)
 
     def convert(weights: WeightStream) -> Iterator[tuple[str, torch.Tensor]]:
@@ -160,7 +160,7 @@ def as_published(config: PreTrainedConfig, name: str, tensor: torch.Tensor) -> t
     return tensor.transpose(1, 2).contiguous() if is_turned else tensor
 
 
-def skeleton(config: PreTrainedConfig, whole: bool = False) -> Any:
+def meta_model(config: PreTrainedConfig, whole: bool = False) -> Any:
     """Build the model in float32 on the meta device, so that it takes no memory."""
     with torch.device("meta"):
         model = _auto_class(config, whole).from_config(

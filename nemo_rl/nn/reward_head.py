@@ -32,7 +32,7 @@ def initial_score(name: str, seed: int) -> Tensor:
     config = pretrained.load_config(name)
     if pretrained.is_classifier(config):
         return open_weights(name)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)
-    width = pretrained.skeleton(config).get_output_embeddings().in_features
+    width = pretrained.meta_model(config).get_output_embeddings().in_features
     return torch.randn(1, width, generator=torch.Generator().manual_seed(seed % 2**63)) * width**-0.5
 
 
@@ -57,7 +57,7 @@ def check_can_score(name: str, config: PreTrainedConfig) -> None:
     """Refuse a model whose export would not load."""
     if pretrained.is_classifier(config) and config.num_labels != 1:
         raise UserError(f"policy.model_name={name} has {config.num_labels} labels, and a reward model has one.")
-    add_score_head(model := pretrained.skeleton(config, whole=True))
+    add_score_head(model := pretrained.meta_model(config, whole=True))
     try:
         as_classifier(model, None)
     except (ValueError, KeyError, RuntimeError) as error:

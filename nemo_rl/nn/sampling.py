@@ -15,7 +15,7 @@ class Sampling:
     top_p: float = 1.0
 
     @property
-    def cuts(self) -> bool:
+    def has_top_k_or_top_p(self) -> bool:
         return self.top_k is not None or self.top_p < 1
 
     def logprobs(self, logits: Tensor) -> Tensor:

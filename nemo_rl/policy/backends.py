@@ -56,10 +56,10 @@ def check_backend(config: PolicyConfig, model: Any) -> None:
     if config.megatron_cfg.enabled:
         _check_megatron(config, model)
     elif parallel.tensor > 1:
-        check_splittable(layers_of(pretrained.skeleton(model)))
+        check_splittable(layers_of(pretrained.meta_model(model)))
     elif parallel.expert > 1:
-        _check_divides(keys["expert"], parallel.expert, {"experts": check_spreadable(pretrained.skeleton(model))})
-    if config.router_replay.enabled and not expert_layers(pretrained.skeleton(model)):
+        _check_divides(keys["expert"], parallel.expert, {"experts": check_spreadable(pretrained.meta_model(model))})
+    if config.router_replay.enabled and not expert_layers(pretrained.meta_model(model)):
         raise UserError(
             "This model has no experts that transformers stacks in one tensor, so there are no choices to replay. "
             "Set policy.router_replay.enabled=false."
@@ -76,7 +76,7 @@ def check_backend(config: PolicyConfig, model: Any) -> None:
         _check_divides(keys["tensor"], parallel.tensor, sizes)
     if config.fp8:
         _require("torchao", "policy.fp8", extra="fp8")
-        fp8_layers(pretrained.skeleton(model), parallel.tensor)
+        fp8_layers(pretrained.meta_model(model), parallel.tensor)
 
 
 def _check_megatron(config: PolicyConfig, model: Any) -> None:

@@ -4,7 +4,6 @@ from math import prod
 
 import torch
 
-from nemo_rl.base.workers import WorkerGroup
 from nemo_rl.batch import Batch
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.modes import KEYS_PER_TOKEN, round_up
@@ -12,6 +11,7 @@ from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.batching import Modes, budget_sections, choose_modes
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.protocol import Capabilities, ShardWork
+from nemo_rl.runtime.protocol import WorkerGroup
 
 # Tokens of one data shard. The limits are where a larger microbatch should no longer be faster.
 FIRST_TRIAL, MOST_ON_A_CPU, MOST_ON_A_GPU = 256, 2048, 32_768
@@ -76,7 +76,7 @@ class Budget:
         prompts = torch.randint(KEYS_PER_TOKEN, shape, generator=torch.Generator().manual_seed(0)).tolist()
         sequences = [[*prompt, first, 0] for prompt in prompts for first in range(KEYS_PER_TOKEN)]
         batch = Batch.from_sequences(sequences, [[True] * len(sequence) for sequence in sequences])
-        batch = batch.with_targets(weight=torch.zeros(batch.num_targets))
+        batch = batch.with_targets(loss_weight=torch.zeros(batch.num_targets))
         mode = choose_modes(self._config.with_budget(True, tokens), True, self._capabilities)[context]
         largest = plan(batch, {context: mode}, FlopsModel(), context).microbatches[0]
         return [(batch.select(largest.sequences), largest)] * parallel.microbatches(count)

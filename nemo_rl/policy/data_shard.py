@@ -10,11 +10,10 @@ from torch import Tensor
 
 from nemo_rl.base import progress
 from nemo_rl.base.upload import upload
-from nemo_rl.batch import Batch
-from nemo_rl.nn.collectives import RankGroup, sum_forward
+from nemo_rl.batch import Batch, Loss
+from nemo_rl.nn.collectives import RankGroup, reduce_from_group
 from nemo_rl.nn.outputs import Outputs
 from nemo_rl.nn.process_group import collective_timeout
-from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.context import localise
 from nemo_rl.packing.layout import Layout, lay_out
 from nemo_rl.packing.parallelism import Parallelism
@@ -39,7 +38,7 @@ class LocalMicrobatch:
 
         def summed(own: Tensor) -> Tensor:
             empty = own.new_zeros(self.batch.num_targets, *own.shape[1:])
-            return sum_forward(empty.index_copy(0, upload(targets, own.device), own), self.context_group)
+            return reduce_from_group(empty.index_copy(0, upload(targets, own.device), own), self.context_group)
 
         return {name: summed(own) for name, own in outputs.items()}
 
@@ -49,7 +48,7 @@ class LocalMicrobatch:
             return torch.stack([values.sum() for values in outputs.values()]).sum()
         first = next(iter(outputs.values()))
         batch = self.batch.columns_to(first.device).with_targets(**outputs)
-        return (loss(first, batch) * batch.per_target["weight"]).sum()
+        return (loss(first, batch) * batch.per_target["loss_weight"]).sum()
 
 
 class DataShard:

@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl.base.workers import WorkerGroup
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, Loss
 from nemo_rl.errors import Diverged, UserError, is_out_of_memory
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
 from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
+from nemo_rl.runtime.protocol import WorkerGroup
 
 MAX_SKIPPED_IN_A_ROW = 3
 

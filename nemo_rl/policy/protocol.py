@@ -8,13 +8,12 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, Loss
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import matmul_rate
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.memory import MemoryTrial
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.objectives.losses import Loss
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.plan import Microbatch
 

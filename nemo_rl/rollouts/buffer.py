@@ -8,8 +8,8 @@ from nemo_rl.data.order import Schedule
 from nemo_rl.data.problems import Problem
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Group
-from nemo_rl.rollouts.ledger import Ledger, Outstanding, Ticket
 from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.scheduler import BufferState, PendingGroup, StalenessScheduler
 from nemo_rl.rollouts.summary import check_any_scored, episodes_of
 from nemo_rl.tracking.timer import Timer
 
@@ -17,7 +17,7 @@ WAITING_FOR_OLDEST = "waiting_for_oldest"  # the part of a wait in which newer g
 
 
 @dataclass(frozen=True)
-class Taken:
+class StepGroups:
     sampled: list[Group]  # in the order of the data
     chosen: list[Group]  # those of them to train on
     overdue: list[Problem]  # whose groups were given up
@@ -27,7 +27,7 @@ class Taken:
 class Buffer:
     runner: Runner
     schedule: Schedule[Problem]
-    ledger: Ledger
+    ledger: StalenessScheduler
     group_size: int
     sampling: Sampling
     max_draws: int | None = None  # for dynamic sampling, which draws again while groups lack a signal
@@ -36,7 +36,7 @@ class Buffer:
     def __post_init__(self) -> None:
         self._under_way: dict[Future[Group], int] = {}  # and its position
 
-    def take(self, step: int, timer: Timer) -> Taken:
+    def take(self, step: int, timer: Timer) -> StepGroups:
         tickets = self._draw(step, timer)
         # After the first step, prompts that no function applies to are no sign of a broken reward.
         if step == 1 or not any(episode.score.no_function_applies for episode in episodes_of(_groups(tickets))):
@@ -53,9 +53,9 @@ class Buffer:
         for future in [future for future, position in self._under_way.items() if position in overdue]:
             del self._under_way[future]
             future.cancel()
-        return Taken(sampled, chosen, list(map(self.schedule.row, overdue)))
+        return StepGroups(sampled, chosen, list(map(self.schedule.row, overdue)))
 
-    def outstanding(self) -> Outstanding:
+    def outstanding(self) -> BufferState:
         self._settle()
         return self.ledger.outstanding
 
@@ -66,7 +66,7 @@ class Buffer:
             self.ledger.finish(self._under_way.pop(future), future.result())
         return next(filter(None, ended.values()), None)
 
-    def _draw(self, step: int, timer: Timer) -> list[Ticket]:
+    def _draw(self, step: int, timer: Timer) -> list[PendingGroup]:
         with self.runner.waiting(timer):
             admitted = self.ledger.admit(step)
             problems = {ticket.seed: self.schedule.row(ticket.position) for ticket in admitted}
@@ -77,7 +77,7 @@ class Buffer:
         self.runner.report(_groups(tickets))
         return tickets
 
-    def _await_ready(self, step: int, timer: Timer) -> list[Ticket]:
+    def _await_ready(self, step: int, timer: Timer) -> list[PendingGroup]:
         while True:
             if error := self._settle():
                 raise error
@@ -94,5 +94,5 @@ class Buffer:
                 timer.seconds[WAITING_FOR_OLDEST] += time.perf_counter() - start
 
 
-def _groups(tickets: list[Ticket]) -> list[Group]:
+def _groups(tickets: list[PendingGroup]) -> list[Group]:
     return [ticket.group for ticket in sorted(tickets, key=lambda ticket: ticket.position) if ticket.group]

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.data.messages import Messages
+from nemo_rl.chat.messages import Messages
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
-from nemo_rl.rewards.outcomes import Failure, Score
+from nemo_rl.rollouts.scores import Failure, Score
 
 LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")  # as stop reasons
 # Of an episode of several turns.

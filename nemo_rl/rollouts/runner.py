@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.data.problems import Problem
+from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.rewards.outcomes import Call, Failure, Score
-from nemo_rl.rewards.pool import Rewards
 from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.floors import with_floors
-from nemo_rl.rollouts.ledger import group_seeds
+from nemo_rl.rollouts.scheduler import group_seeds
+from nemo_rl.rollouts.scores import Call, Failure, Score
 from nemo_rl.rollouts.summary import failures, faults
 from nemo_rl.tracking.samples import Sample
 from nemo_rl.tracking.timer import Timer
@@ -29,7 +29,7 @@ type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
 
 
 @dataclass
-class Complete:
+class TokenCompleter:
     """The model, as one episode of a group calls it."""
 
     sampler: Sampler
@@ -59,7 +59,7 @@ class Environment(Protocol):
     def max_episodes(self) -> int | None:
         """How many may be under way at once."""
 
-    async def play(self, problem: Problem, complete: Complete) -> Episode: ...
+    async def play(self, problem: Problem, complete: TokenCompleter) -> Episode: ...
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]: ...
 
@@ -171,7 +171,7 @@ class Runner:
 
         async def play(index: int) -> Episode:
             async with self._room:
-                return await self._environment.play(problem, Complete(sampler, sampling, seed, index, size))
+                return await self._environment.play(problem, TokenCompleter(sampler, sampling, seed, index, size))
 
         self._count(1)
         try:

@@ -12,15 +12,15 @@ from safetensors.numpy import load_file, save
 
 from nemo_rl.base.secrets import redacted
 from nemo_rl.data.problems import Problem
-from nemo_rl.rewards.outcomes import Score
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
-from nemo_rl.rollouts.ledger import Outstanding, Ticket
+from nemo_rl.rollouts.scheduler import BufferState, PendingGroup
+from nemo_rl.rollouts.scores import Score
 from nemo_rl.rollouts.summary import failures, faults
 
 INDEX, ARRAYS = "buffer.json", "buffer.safetensors"
 
 
-def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
+def write_outstanding(outstanding: BufferState, folder: Path) -> None:
     """A synchronous run has none. A group that may not be stored is sampled again after a resume."""
     arrays: dict[str, NDArray[Any]] = {}
 
@@ -42,9 +42,9 @@ def write_outstanding(outstanding: Outstanding, folder: Path) -> None:
         (folder / ARRAYS).write_bytes(save(arrays))  # safetensors' own writer would raise no OSError
 
 
-def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], with_groups: bool) -> Outstanding:
+def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], with_groups: bool) -> BufferState:
     if folder is None or not (folder / INDEX).exists():
-        return Outstanding()
+        return BufferState()
     index, arrays = json.loads((folder / INDEX).read_bytes()), load_file(folder / ARRAYS)
 
     def episode(values: dict[str, Any]) -> Episode:
@@ -53,11 +53,11 @@ def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], 
         talk = values["interaction"] and Interaction(**values["interaction"] | {"faults": ()})
         return replace(Episode(**values), branches=branches, score=score, interaction=talk)
 
-    def ticket(position: int, seed: int, version: int, episodes: list[dict[str, Any]] | None = None) -> Ticket:
+    def ticket(position: int, seed: int, version: int, episodes: list[dict[str, Any]] | None = None) -> PendingGroup:
         group = Group(problem_at(position), seed, tuple(map(episode, episodes))) if episodes and with_groups else None
-        return Ticket(position, seed, version, group)
+        return PendingGroup(position, seed, version, group)
 
-    return Outstanding(tuple(ticket(**own) for own in index["prompts"]), tuple(index["last_draw"]))
+    return BufferState(tuple(ticket(**own) for own in index["prompts"]), tuple(index["last_draw"]))
 
 
 def _may_be_stored(group: Group) -> bool:

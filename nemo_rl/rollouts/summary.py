@@ -8,9 +8,9 @@ from statistics import fmean
 import numpy as np
 
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.outcomes import Failure, storable
 from nemo_rl.rollouts.episode import STOP_REASONS, Episode, Group
 from nemo_rl.rollouts.floors import floored
+from nemo_rl.rollouts.scores import Failure, storable
 from nemo_rl.tracking.samples import Sample
 
 

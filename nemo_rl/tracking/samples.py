@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.base.secrets import redacted
-from nemo_rl.rewards.outcomes import Failure
+from nemo_rl.rollouts.scores import Failure
 from nemo_rl.tracking.folder import finite
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
+from nemo_rl.config.compose import compose
 from nemo_rl.errors import Diverged, UserError
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.policy.driver import Policy

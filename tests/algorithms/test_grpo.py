@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
-from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
+from nemo_rl.config.compose import compose
 from tests.support import jobs, local
 from tests.support.data import write
 

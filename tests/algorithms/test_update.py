@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from nemo_rl.algorithms.loss_config import LossConfig
+from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.algorithms.update import update
 from nemo_rl.batch import Batch
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.config import LossConfig
-from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.episodes import session_of

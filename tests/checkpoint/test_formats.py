@@ -24,7 +24,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import memory
 from nemo_rl.policy.stored import writer
 from nemo_rl.policy.stored.reader import StoredState
-from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.logger import RunLogger
 from tests.support import jobs, local, oracle
 from tests.support.layouts import as_overrides, parse
 from tests.support.outcome import outcome
@@ -136,7 +136,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(model_folder, t
         assert later.wait(60)
         write_file(*arguments)
 
-    def log(self, step, *args, own=Run.log, **kwargs):
+    def log(self, step, *args, own=RunLogger.log, **kwargs):
         own(self, step, *args, **kwargs)
         if step == 3:
             seen.extend(path.name for path in (self.folder.path / "checkpoints").glob("*step*"))
@@ -145,7 +145,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(model_folder, t
     local.run("grpo", job("short", 2))
     later, seen, write_file = threading.Event(), [], writer.write_file
     monkeypatch.setattr(writer, "write_file", write_late)
-    monkeypatch.setattr(Run, "log", log)
+    monkeypatch.setattr(RunLogger, "log", log)
     local.run("grpo", [*job("long", 4), "checkpointing={save_period:2,keep_top_k:null}"])
     assert seen == [".step_2.partial"]
     short, long = (tmp_path / name / "run/checkpoints/step_2/state/rank_0.safetensors" for name in ("short", "long"))

@@ -2,11 +2,11 @@
 
 import pytest
 
-from nemo_rl.compose import compose
+from nemo_rl.cli.estimate import command as estimate
+from nemo_rl.cli.estimate.gpus import GPUS
 from nemo_rl.config import SFTJob
+from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from nemo_rl.simulation import estimate
-from nemo_rl.simulation.gpus import GPUS
 from tests.support import jobs, local
 from tests.support.data import write
 

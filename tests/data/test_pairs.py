@@ -5,11 +5,11 @@ import json
 
 import pytest
 
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import PairDataConfig
 from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.prepare import prepare
-from nemo_rl.data.tokenizer import Encoder
 from nemo_rl.errors import UserError
 from tests.support import jobs, local, tiny
 from tests.support.data import write

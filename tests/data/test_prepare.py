@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
+from nemo_rl.chat.tokenizer import PLAIN_TEMPLATE, fingerprint
 from nemo_rl.data import parallel
-from nemo_rl.data.tokenizer import PLAIN_TEMPLATE, fingerprint
 from nemo_rl.errors import UserError
 from tests.support.data import load, shown, tokenizer, write
 

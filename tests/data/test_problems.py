@@ -4,11 +4,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_rl.chat.tokenizer import PLAIN_TEMPLATE, Encoder, load_tokenizer
 from nemo_rl.data.config import DataConfig, TokenizerConfig
 from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.problems import ProblemConverter
-from nemo_rl.data.tokenizer import PLAIN_TEMPLATE, Encoder, load_tokenizer
 from nemo_rl.errors import UserError
 from tests.support import tiny
 from tests.support.data import write

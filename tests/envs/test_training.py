@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import nemo_rl
-from nemo_rl import api
 from nemo_rl.cli import main
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.run import api
 from tests.support import jobs, local, oracle, papers, programs, tiny, tool_model, vllm, vllm_jobs
 from tests.support.data import write
 from tests.support.ranks import master_weights

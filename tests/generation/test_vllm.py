@@ -13,20 +13,20 @@ import pytest
 import torch
 
 from nemo_rl.algorithms import distillation, grpo
-from nemo_rl.compose import compose
+from nemo_rl.client.workers import Workers, start_workers
 from nemo_rl.config import DistillationJob, GRPOJob
-from nemo_rl.distributed.config import ClusterConfig
-from nemo_rl.distributed.shape import Shape
+from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.vllm.arguments import vllm_arguments
+from nemo_rl.generation.weight_sync.sync import WeightSync
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.pretrained import load_config
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.workers import Workers, start_workers
-from nemo_rl.weight_sync.sync import WeightSync
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.runtime.config import ClusterConfig
+from nemo_rl.runtime.layout import ClusterLayout
 from tests.support import jobs, oracle, tiny, vllm
 from tests.support.engines import Asked, generate, sampled, stops
 from tests.support.layouts import parse
@@ -57,7 +57,7 @@ def spec(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def actors(model, spec):
-    shape, apart = Shape(False, (2,), (2,), replica_size=2), replace(spec, shares_gpus=False)
+    shape, apart = ClusterLayout(False, (2,), (2,), replica_size=2), replace(spec, shares_gpus=False)
     with (
         patch.dict(os.environ, vllm.ENVIRONMENT),
         start_workers(shape, WorkerSpec(config(model())), apart, ClusterConfig(call_timeout_seconds=300)) as workers,
@@ -238,7 +238,7 @@ def check_grpo(beside, model, tmp_path, layout, colocated, extra):
         yield beside(worker, colocated)
 
     overrides = [*jobs.tiny_job(model(), tmp_path, 3), *jobs.FEW_TOKENS, *layout_overrides(layout), *extra]
-    grpo.run(compose(GRPOJob, overrides), Caller(start_workers=start))
+    grpo.run(compose(GRPOJob, overrides), PythonInputs(start_workers=start))
     metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert [row["train/grad_norm"] > 0 for row in metrics] == [True] * 3
     assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)
@@ -263,7 +263,7 @@ def test_a_teacher_leaves_the_gpus_while_a_colocated_vllm_samples(beside, model,
     held, overrides = [], [f"{role}.model_name={model()}" for role in ("policy", "teacher")]
     overrides += ["distillation={max_num_steps:2,num_prompts_per_step:2,val_period:0}", *jobs.FEW_TOKENS[1:3]]
     overrides += [f"logger.log_dir={tmp_path / 'run'}", "cluster.gpus_per_node=0"]
-    distillation.run(compose(DistillationJob, overrides), Caller(start_workers=start))
+    distillation.run(compose(DistillationJob, overrides), PythonInputs(start_workers=start))
     first, second = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert held == [0, 0] and abs(first["train/loss"]) < 1e-6 and second["train/token_mult_prob_error"] < 1.001
 

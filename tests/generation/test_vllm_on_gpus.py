@@ -9,9 +9,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from nemo_rl.distributed import placement
-from nemo_rl.distributed.cluster import Node
-from nemo_rl.distributed.shape import Shape
+from nemo_rl.runtime.layout import ClusterLayout
+from nemo_rl.runtime.ray import placement
+from nemo_rl.runtime.ray.cluster import Node
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 
@@ -28,7 +28,7 @@ def threads_that_vllm_sets(on_gpus, users):
 
     node, asked = Node(None, 0, "node", "127.0.0.1", 16, ["0"] * on_gpus), []
     with patch.dict(os.environ, OMP_NUM_THREADS=users):
-        (place,) = placement.place_generator(Shape(on_gpus, (1,), (1,)), [node])
+        (place,) = placement.place_generator(ClusterLayout(on_gpus, (1,), (1,)), [node])
         names = place.environment.keys() & {"OMP_NUM_THREADS", OMP_NUM_THREADS_SET_BY_VLLM}
         os.environ.update({name: place.environment[name] for name in names})
         with patch.multiple(torch, get_num_threads=lambda: 16, set_num_threads=asked.append):

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from nemo_rl.algorithms.losses import negative_log_likelihood
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
 from nemo_rl.nn import attention, head
 from nemo_rl.nn.kernels import check, table
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import negative_log_likelihood
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.attention import VARIANTS, attention_error, forest

@@ -44,7 +44,7 @@ def test_nemotron_hs_adapter_loads_in_peft(model_folder, tmp_path):
 @pytest.mark.parametrize("family", ["mamba", "mamba2", "falcon_mamba", "falcon_h1", "zamba2", "longcat_flash"])
 def test_peft_takes_the_default_targets_of_other_families_with_mixers_or_linear_routers(family):
     layers = {"longcat_flash": {"num_layers": 1}, "zamba2": {}}.get(family, {"num_hidden_layers": 1})
-    model = pretrained.skeleton(AutoConfig.for_model(family, **layers))
+    model = pretrained.meta_model(AutoConfig.for_model(family, **layers))
     with torch.device("meta"):
         lora.with_adapter(model, LoRAConfig())
     adapted = {name.split(".")[-4] for name, own in model.named_parameters() if own.requires_grad}
@@ -57,7 +57,7 @@ def test_peft_takes_the_default_targets_of_other_families_with_mixers_or_linear_
 def test_a_given_target_that_cannot_be_adapted_is_reported_and_refused_if_alone(
     model_folder, architecture, target, cause
 ):
-    model, told = pretrained.skeleton(pretrained.load_config(model_folder(architecture))), []
+    model, told = pretrained.meta_model(pretrained.load_config(model_folder(architecture))), []
     with pytest.raises(UserError, match=f"{target}, which gets no adapter.*{cause}.*Choose from .*q_proj"):
         lora.target_layers(model, LoRAConfig(target_modules=[target]))
     (layer,) = lora.target_layers(model, LoRAConfig(target_modules=[target, "q_proj"]), told.append)

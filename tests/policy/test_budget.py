@@ -5,8 +5,8 @@ from math import prod
 import pytest
 import torch
 
-from nemo_rl.compose import compose
 from nemo_rl.config import SFTJob
+from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from nemo_rl.nn import memory
 from nemo_rl.nn.sampling import Sampling

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
 from nemo_rl.nn import head
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.packing.bins import PACKERS
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny

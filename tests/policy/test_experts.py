@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_rl.algorithms.losses import negative_log_likelihood
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.experts import REPLAYED, obey_replay
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import negative_log_likelihood
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.to_batch import to_batch

@@ -88,7 +88,7 @@ def test_the_given_experts_are_used_weighed_balanced_and_counted(
     settings, ones = config(folder, **settings), torch.ones(len(expected))
     workers = processes(size).build(settings, with_reference=True)
     policy = Policy(workers, settings)
-    batch = Batch.from_sequences(sequences, masks).with_targets(given=ones, weight=ones / len(ones))
+    batch = Batch.from_sequences(sequences, masks).with_targets(given=ones, loss_weight=ones / len(ones))
     if choose is not unknown:
         batch = batch.with_tokens(experts=torch.cat([choose(sequence) for sequence in sequences]))
     assert oracle.error(policy.logprobs(batch, Sampling()), expected) < TOLERANCE

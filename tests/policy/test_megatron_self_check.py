@@ -2,13 +2,13 @@
 
 import pytest
 
+from nemo_rl.cli.estimate.stand_ins import EmptySource
 from nemo_rl.errors import UserError
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.policy.megatron import mapping, source
 from nemo_rl.policy.megatron.importing import import_megatron
-from nemo_rl.simulation.stand_ins import EmptySource
 from tests.support import tiny
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder

@@ -25,7 +25,7 @@ def check(policy, sequences, masks):
     ]
     distribution = torch.distributions.Categorical(logits=torch.cat(rows) / TEMPERATURE)
     batch = Batch.from_sequences(sequences, masks)
-    batch = batch.with_targets(weight=torch.ones(batch.num_targets))
+    batch = batch.with_targets(loss_weight=torch.ones(batch.num_targets))
     expected = {"entropy": distribution.entropy(), "logprobs": distribution.log_prob(batch.tokens[batch.mask])}
 
     done = policy.forward_backward(batch, SAMPLING, entropy_loss, ("entropy",))

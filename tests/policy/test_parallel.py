@@ -122,7 +122,9 @@ def test_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, c
     model = oracle.load(folder)
     expected = torch.cat(oracle.all_logprobs(model, sequences, masks, **cut))
     inside = expected.isfinite()
-    batch = Batch.from_sequences(sequences, masks).with_targets(given=inside.float(), weight=torch.ones(len(inside)))
+    batch = Batch.from_sequences(sequences, masks).with_targets(
+        given=inside.float(), loss_weight=torch.ones(len(inside))
+    )
     workers, settings = start(layout, folder)
     done = Policy(workers, settings).forward_backward(batch, Sampling(**cut), given_loss)
     assert oracle.error(done.outputs["logprobs"][inside], expected[inside]) < TOLERANCE and not inside.all()
@@ -158,7 +160,7 @@ def test_steps_equal_plain_adamw_with_clipping_and_an_empty_step(start, model_fo
         given = torch.full((batch.num_targets,), scale / batch.num_targets)
         if scale:
             policy.forward_backward(
-                batch.with_targets(given=-given, weight=torch.ones_like(given)), Sampling(), given_loss
+                batch.with_targets(given=-given, loss_weight=torch.ones_like(given)), Sampling(), given_loss
             )
         oracle.gradients(model, scale * oracle.sft_loss(model, sequences, masks))
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.profiler import profile
 
+from nemo_rl.algorithms.loss_config import LossConfig
+from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.nn.outputs import NAMES, OutputSpec
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.config import LossConfig
-from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.modes import Packed
 from nemo_rl.packing.plan import plan

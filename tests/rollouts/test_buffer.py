@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from nemo_rl.data.order import Schedule
-from nemo_rl.rewards.outcomes import Failure, Score
 from nemo_rl.rollouts import buffer
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
-from nemo_rl.rollouts.ledger import Ledger, Outstanding, Ticket
+from nemo_rl.rollouts.scheduler import BufferState, PendingGroup, StalenessScheduler
+from nemo_rl.rollouts.scores import Failure, Score
 from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
 from nemo_rl.tracking.timer import Timer
 
@@ -37,7 +37,7 @@ class Machine:
         self.done, position, folder, log = self.saved
         self.log, self.running, self.schedule = list(log), {}, self.schedule.resumed(self.done, position)
         earlier = read_outstanding(folder, self.schedule.row, with_groups=True)
-        ledger = Ledger(self.schedule, self.age, 0, self.done, earlier)
+        ledger = StalenessScheduler(self.schedule, self.age, 0, self.done, earlier)
         self.buffer = buffer.Buffer(self, self.schedule, ledger, 2, None, self.max_draws, self.max_wait)
 
     def waiting(self, timer):
@@ -110,7 +110,7 @@ def finished(ledger, positions, score):
 
 
 def test_a_step_passes_a_slow_group_until_that_is_due():
-    ledger = Ledger(Schedule(ROWS, 1, None, None, None), 2, 0, 0, Outstanding())
+    ledger = StalenessScheduler(Schedule(ROWS, 1, None, None, None), 2, 0, 0, BufferState())
     for step in (1, 2, 3):
         finished(ledger, [own.position for own in ledger.admit(step) if own.position], Score(1))
         ready = ledger.ready(step)
@@ -119,7 +119,7 @@ def test_a_step_passes_a_slow_group_until_that_is_due():
 
 
 def test_failures_that_come_back_first_do_not_fill_a_step():
-    ledger = Ledger(Schedule(ROWS, 2, None, None, None), 1, 0, 0, Outstanding())
+    ledger = StalenessScheduler(Schedule(ROWS, 2, None, None, None), 1, 0, 0, BufferState())
     ledger.admit(1)
     finished(ledger, [1, 3], Score(failures=[Failure("no", "no")]))
     assert ledger.ready(1) is None
@@ -134,6 +134,6 @@ def test_a_stored_group_comes_back_whole(tmp_path, experts):
     first = Episode((branch, branch), "text", "finished", 9, Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}))
     talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True)
     episodes = first, replace(first, branches=(), score=Score(), interaction=talk)
-    outstanding = Outstanding((Ticket(7, 2**61, 4, Group("7", 2**61, episodes)), Ticket(9, 1, 5)), (6, 2))
+    outstanding = BufferState((PendingGroup(7, 2**61, 4, Group("7", 2**61, episodes)), PendingGroup(9, 1, 5)), (6, 2))
     write_outstanding(outstanding, tmp_path)
     np.testing.assert_equal(asdict(read_outstanding(tmp_path, str, with_groups=True)), asdict(outstanding))

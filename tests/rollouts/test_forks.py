@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.grpo import with_advantages
+from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.algorithms.update import update
-from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
+from nemo_rl.config.compose import compose
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import ClippedLoss
 from nemo_rl.policy.driver import Policy
 from nemo_rl.rollouts.episode import Group
 from nemo_rl.rollouts.summary import episodes_of

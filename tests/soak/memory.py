@@ -21,7 +21,7 @@ def measure(driver):
     sizes = Counter(driver=driver.memory_full_info().uss)
     for child in driver.children(recursive=True):
         command = " ".join(child.cmdline())
-        kinds = {"policy": "ray::Policy", "generator": "ray::Generator", "rewards": "nemo_rl.rewards.process"}
+        kinds = {"policy": "ray::Policy", "generator": "ray::Generator", "rewards": "nemo_rl.envs.rewards.process"}
         sizes[next((kind for kind, mark in kinds.items() if mark in command), "Ray")] += child.memory_full_info().uss
         sizes["object store"] += sum(area.pss for area in child.memory_maps() if "plasma" in area.path)
     return {kind: size / 2**20 for kind, size in sizes.items()}

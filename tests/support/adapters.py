@@ -4,15 +4,15 @@ from types import SimpleNamespace
 
 import torch
 
-from nemo_rl.api import run_job
+from nemo_rl.algorithms.losses import negative_log_likelihood
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
-from nemo_rl.compose import compose
 from nemo_rl.config import GRPOJob
+from nemo_rl.config.compose import compose
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.losses import negative_log_likelihood
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.driver import Policy
+from nemo_rl.run.api import run_job
 from tests.support import jobs, oracle, tiny
 from tests.support.engines import Asked, sampled
 from tests.support.ranks import OneRank, master_weights
@@ -23,7 +23,7 @@ def base_weights(folder):
 
 
 def random_factors(folder, config, seed):
-    model, generator = pretrained.skeleton(pretrained.load_config(folder)), torch.Generator().manual_seed(seed)
+    model, generator = pretrained.meta_model(pretrained.load_config(folder)), torch.Generator().manual_seed(seed)
     return {
         name: 0.2 * (config.dim * config.scale**2) ** -0.25 * torch.randn(shape, generator=generator)
         for name, shape in lora.factor_shapes(model, config).items()

@@ -7,10 +7,10 @@ from string import printable
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import SFTDataConfig
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.supervised import ExampleConverter
-from nemo_rl.data.tokenizer import Encoder
 from tests.support.tiny import TEMPLATE
 
 VOCABULARY = ["<s>", "</s>", "<end>", "<unk>", *printable, *"é€ж\u2028", " A"]

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from nemo_rl.generation.protocol import Completion
-from nemo_rl.rewards.outcomes import Score
 from nemo_rl.rollouts.episode import Episode
+from nemo_rl.rollouts.scores import Score
 from nemo_rl.tracking.timer import Timer
 
 

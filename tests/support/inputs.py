@@ -1,8 +1,8 @@
 """What a command makes of its rows, given the settings that a user would type."""
 
-from nemo_rl.compose import compose
 from nemo_rl.config import ALGORITHMS
-from nemo_rl.session.inputs import Model, load_examples, load_pairs, load_problems
+from nemo_rl.config.compose import compose
+from nemo_rl.run.inputs import Model, load_examples, load_pairs, load_problems
 from tests.support import templates
 from tests.support.data import write
 

@@ -3,12 +3,12 @@
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
-from nemo_rl.api import run_job
-from nemo_rl.base.workers import LocalGroup
-from nemo_rl.compose import compose
+from nemo_rl.client.workers import Workers
 from nemo_rl.config import ALGORITHMS, GRPOJob
+from nemo_rl.config.compose import compose
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.session.workers import Workers
+from nemo_rl.run.api import run_job
+from nemo_rl.runtime.protocol import LocalGroup
 from tests.support.engines import refit
 from tests.support.ranks import OneRank, streamed_weights
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from nemo_rl import api
+from nemo_rl.run import api
 from tests.support import local
 
 

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
+from nemo_rl.generation.weight_sync import broadcast, ends, ipc
+from nemo_rl.generation.weight_sync.stream import StreamSpec
 from nemo_rl.nn.process_group import Rendezvous
-from nemo_rl.weight_sync import broadcast, ends, ipc
-from nemo_rl.weight_sync.stream import StreamSpec
 from tests.support import oracle
 
 

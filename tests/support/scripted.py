@@ -6,14 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from nemo_rl import api
-from nemo_rl.base.workers import LocalGroup
+from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.config import GRPOJob
-from nemo_rl.distributed.shape import plan_shape
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.generation.stops import PartialCompletion, Stops
-from nemo_rl.session.caller import Caller
-from nemo_rl.session.task import Model, Task
+from nemo_rl.run import api
+from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.task import Task
+from nemo_rl.runtime.layout import plan_layout
+from nemo_rl.runtime.protocol import LocalGroup
 from nemo_rl.tracking.timer import Timer
 from tests.support import tool_model
 
@@ -67,10 +68,10 @@ def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, *
     """`code` is as for `nemo_rl.train`."""
     config = {"policy.model_name": folder, "policy.generation.backend": "transformers", **dict(config)}
     job, given = api._job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
-    model, reports = Model.open(job), []
+    model, reports = ModelInfo.open(job), []
     engine = ScriptedEngine(model.tokenizer, size)
     with (
-        closing(Task(job, model, plan_shape(job.cluster, [0]), Caller(**given))) as task,
+        closing(Task(job, model, plan_layout(job.cluster, [0]), PythonInputs(**given))) as task,
         closing(Sampler(LocalGroup(engine))) as sampler,
         task.runner(lambda: sampler, lambda failure, _: reports.append(failure)) as runner,
     ):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
+from nemo_rl.algorithms.loss_config import LossConfig
+from nemo_rl.algorithms.losses import ClippedLoss
+from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.objectives.config import LossConfig
-from nemo_rl.objectives.losses import ClippedLoss
-from nemo_rl.objectives.weights import with_weights
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny

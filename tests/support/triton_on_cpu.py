@@ -14,7 +14,7 @@ def process(initializer):
 
 
 def _without_tuning():
-    from nemo_rl.simulation.tuning import take_first_settings
+    from nemo_rl.cli.estimate.tuning import take_first_settings
 
     take_first_settings()
 

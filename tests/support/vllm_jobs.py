@@ -4,17 +4,17 @@ from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
-from nemo_rl.api import run_job
-from nemo_rl.base.workers import LocalGroup
-from nemo_rl.compose import compose
+from nemo_rl.client.workers import Workers
 from nemo_rl.config import GRPOJob
+from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS
 from nemo_rl.nn.weight_files import buckets
-from nemo_rl.session.workers import Workers
+from nemo_rl.run.api import run_job
+from nemo_rl.runtime.protocol import LocalGroup
 from tests.support import vllm
 from tests.support.engines import stops
 from tests.support.ranks import OneRank

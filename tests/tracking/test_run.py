@@ -7,7 +7,7 @@ import pytest
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder
-from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.logger import RunLogger
 from nemo_rl.tracking.samples import Sample
 from tests.support.jobs import read_lines
 
@@ -16,7 +16,7 @@ METRICS = {"train/reward": 0.5, "timing/train/total_step_time": 2.0, "performanc
 
 @contextmanager
 def start(path, config, steps, done=0):
-    with RunFolder(str(path)) as folder, Run(LoggerConfig(), folder, config, steps, done) as run:
+    with RunFolder(str(path)) as folder, RunLogger(LoggerConfig(), folder, config, steps, done) as run:
         yield run
 
 

@@ -11,7 +11,7 @@ import wandb
 from nemo_rl.tracking import wandb_run
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder
-from nemo_rl.tracking.run import Run
+from nemo_rl.tracking.logger import RunLogger
 from nemo_rl.tracking.samples import Sample
 from tests.support import wandb_file, wandb_server
 
@@ -24,7 +24,7 @@ def _fresh_client(tmp_path, monkeypatch):
 
 
 def log(path, steps, done=0, after=lambda: None, **settings):
-    with RunFolder(str(path)) as folder, Run(LoggerConfig(**settings), folder, {"a": 1}, 9, done) as run:
+    with RunFolder(str(path)) as folder, RunLogger(LoggerConfig(**settings), folder, {"a": 1}, 9, done) as run:
         for step in steps:
             run.log(step, {"train/lr": step + 100.0 * done})
         after()
@@ -77,7 +77,7 @@ def test_steps_that_were_logged_offline_reach_the_server_after_a_resume(tmp_path
 
 
 def log_samples(path, samples):
-    with RunFolder(str(path)) as folder, Run(LoggerConfig(wandb_enabled=True), folder, {}, 9) as run:
+    with RunFolder(str(path)) as folder, RunLogger(LoggerConfig(wandb_enabled=True), folder, {}, 9) as run:
         run.log(1, {"train/lr": 1}, samples)
         run.log(2, {"train/lr": 2})
     history = wandb_file.read(path)[1]

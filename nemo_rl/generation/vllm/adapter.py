@@ -37,7 +37,7 @@ class VllmAdapter:
 
     def __init__(self, model_config: Any, config: LoRAConfig) -> None:
         self._config, self._family = config, model_config.model_type
-        self._model, self._as_stored = pretrained.skeleton(model_config), pretrained.as_stored(model_config)
+        self._model, self._as_stored = pretrained.meta_model(model_config), pretrained.as_stored(model_config)
         self.shapes = lora.factor_shapes(self._model, config)
         # The adapted layers, by the names of their weights in the model's files.
         self._layers = {

@@ -55,7 +55,7 @@ class VllmEngine:
         model = pretrained.load_config(model_name)
         self._as_stored = pretrained.as_stored(model)
         self._adapter = VllmAdapter(model, adapter or LoRAConfig())
-        base = dict(self._as_stored(pretrained.named_weights(pretrained.skeleton(model)).items()))
+        base = dict(self._as_stored(pretrained.named_weights(pretrained.meta_model(model)).items()))
         self._refit = RefitCheck(base, self._adapter.shapes)
         self._dtype, self._is_updating = compute_dtype(precision, device), False
         settings = {"language_model_only": has_towers(model), **self._adapter.vllm_arguments(self._dtype, device)}

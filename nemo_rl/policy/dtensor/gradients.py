@@ -10,14 +10,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.nn import memory
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.sharding import whole
 
 # Reducing once per step keeps every gradient whole until then. It may take this share of a rank's memory.
 WHOLE_GRADIENTS_SHARE = 1 / 8
 
 
-def can_reduce_once(scorer: Scorer, config: PolicyConfig) -> bool:
+def can_reduce_once(scorer: PackedModel, config: PolicyConfig) -> bool:
     """Whether to keep whole gradients until the last microbatch. All ranks must call it, and get one answer."""
     tensor = config.parallelism.tensor
     if dist.get_world_size() == tensor or config.dtensor_cfg.cpu_offload:

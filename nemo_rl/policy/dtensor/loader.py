@@ -16,7 +16,7 @@ from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.fp8 import convert_to_fp8
 from nemo_rl.policy.dtensor.fusing import fuse
-from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.sharding import layers_of, local_part, sharded_scorer
 
 # A lone rank keeps a copy of the trained weights through a pass. It may take this share of the memory.
@@ -38,7 +38,7 @@ class PretrainedLoader:
         fp8: bool = True,
         kernels: Kernels = PLAIN,
         cut: bool = False,
-    ) -> Scorer:
+    ) -> PackedModel:
         """Make a copy that computes in `dtype`, with float32 master weights for whatever is trained.
 
         Tensor and expert parallelism and FP8, if the config has them, can be left out, and with `cut` most layers. The
@@ -57,7 +57,7 @@ class PretrainedLoader:
         buffers = {module: dict(module.named_buffers(recurse=False)) for module in model.modules()}
         if is_alone:
             on_cpu_layers = self.device.type == "cpu" and dtype == torch.float32 and not self.policy.compile
-            scorer = Scorer(model, self.device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
+            scorer = PackedModel(model, self.device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
         else:
             scorer = sharded_scorer(model, self.policy, dtype, self.device, kernels, split)
         for module, own in buffers.items():  # FSDP moves only parameters to the GPU and back
@@ -68,7 +68,7 @@ class PretrainedLoader:
         return scorer.eval()
 
     def _skeleton(self, cut: bool) -> Any:
-        model, loaded = pretrained.skeleton(self.config), self._source.model
+        model, loaded = pretrained.meta_model(self.config), self._source.model
         # Its ties are those of the files, which overrule the config's.
         copies = {
             own: nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad) for own in loaded.parameters()

@@ -22,7 +22,7 @@ from nemo_rl.packing.plan import plan
 from nemo_rl.policy.dtensor.gradients import abandon_pass
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import CannotPack
-from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.sharding import reshard
 from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_kernel_advice
 
@@ -36,7 +36,7 @@ class Verdict:
 
 
 @without_kernel_advice()
-def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[Scorer, Verdict]:
+def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[PackedModel, Verdict]:
     """Load the model, and find the fastest way to run it that agrees with its own forward."""
     policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
@@ -82,7 +82,7 @@ def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _check_replay(scorer: Scorer) -> None:
+def _check_replay(scorer: PackedModel) -> None:
     """Tell the routers to choose other experts for each token, and see that those get it."""
     probe = probe_batch(scorer.model.config.get_text_config().vocab_size).select([0])
     _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
@@ -100,7 +100,7 @@ class _OwnForwardFails(RuntimeError):
 
 
 @torch.no_grad()
-def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
+def _check(scorer: PackedModel, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     """Turn off packing and then the chunked head, where `verdict` has them, until the probe's logprobs are right."""
     probe = probe_batch(scorer.model.config.get_text_config().vocab_size)
     try:
@@ -132,7 +132,7 @@ def _check(scorer: Scorer, dtype: torch.dtype, verdict: Verdict) -> Verdict:
 
 
 def _mismatch(
-    scorer: Scorer,
+    scorer: PackedModel,
     probe: Batch,
     expected: Tensor,
     mode: Mode,
@@ -157,7 +157,7 @@ def _mismatch(
     return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
 
 
-def _leaks(scorer: Scorer) -> bool:
+def _leaks(scorer: PackedModel) -> bool:
     """A state may leak too faintly to measure. So the second of three sequences gets a NaN, which never fades."""
     prefix, poisoned = [0, 1, 2, 3, 4, 5], 7
     probe = Batch.from_sequences([[*prefix, own, own, 0] for own in (6, poisoned, 8)], [[True] * 9] * 3)
@@ -170,7 +170,7 @@ def _leaks(scorer: Scorer) -> bool:
     return not others.isfinite().all().item()
 
 
-def _logprobs(scorer: Scorer, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
+def _logprobs(scorer: PackedModel, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
     result = torch.zeros(probe.num_targets, device=scorer.device)
     for microbatch in plan(probe, mode, FlopsModel()).microbatches:
         layout = lay_out(probe.select(microbatch.sequences), microbatch)

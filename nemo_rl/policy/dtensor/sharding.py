@@ -22,7 +22,7 @@ from nemo_rl.nn.towers import towers
 from nemo_rl.nn.weight_files import Box, whole_box
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.expert_parallel import even_shard, spread_experts
-from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
 
 # torch warns of rounding whenever `whole` takes two collectives, but a gather is exact.
@@ -31,7 +31,7 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 
 def sharded_scorer(
     model: Any, policy: PolicyConfig, dtype: torch.dtype, device: torch.device, kernels: Kernels, split: bool
-) -> Scorer:
+) -> PackedModel:
     """Shard a model that is on the meta device, and give its shards memory. `split` allows tensors and experts too."""
     parallel, config, ranks = policy.parallelism, policy.dtensor_cfg, dist.get_world_size()
     tensor, splitter = parallel.tensor if split else 1, None
@@ -39,7 +39,7 @@ def sharded_scorer(
     mesh = _mesh(device.type, config.shard_size(ranks) * parallel.tensor // tensor, "tensor", tensor)
     if tensor > 1:
         splitter = TensorParallel(model, layers_of(model), mesh["tensor"], parallel.sequence)
-    scorer = Scorer(model, device, splitter, kernels)
+    scorer = PackedModel(model, device, splitter, kernels)
     if split and parallel.expert > 1:
         by_expert = _mesh(device.type, config.expert_shard_size(ranks), "expert", parallel.expert)
         spread_experts(model, by_expert["expert"])
@@ -64,7 +64,7 @@ def local_part(tensor: Tensor) -> tuple[Tensor, Box]:
     return tensor.to_local(), tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
-def checkpoint_activations(scorer: Scorer) -> None:
+def checkpoint_activations(scorer: PackedModel) -> None:
     """Recompute each layer in backward. transformers' own switch needs training mode, which turns dropout on."""
     for layer in layers_of(scorer.model):
         layer.forward = partial(_checkpointed, layer.forward)
@@ -79,7 +79,7 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def reshard(scorer: Scorer) -> None:
+def reshard(scorer: PackedModel) -> None:
     """Free the root's gathered weights, which FSDP keeps after a forward with no backward."""
     for module in scorer.modules():
         if isinstance(module, FSDPModule):

@@ -115,7 +115,7 @@ class TensorParallel:
         tables: list[Any] = [slot.module._parameters for slot in slots]
         stored = [table[slot.name] for slot, table in zip(slots, tables, strict=True)]
         for slot, table, parameter in zip(slots, tables, stored, strict=True):
-            local = collectives.sum_backward(parameter.to_local(), self.group if slot.partial else None)
+            local = collectives.copy_to_group(parameter.to_local(), self.group if slot.partial else None)
             table[slot.name] = local if slot.share == 1 else local * slot.share
         try:
             yield
@@ -128,19 +128,21 @@ class TensorParallel:
     ) -> Any:
         # Outside the layers the tokens stay whole, where transformers builds masks and positions for them.
         before = partial(collectives.split, group=self.group if self._sequence and first else None, dim=1)
-        after = partial(collectives.unsplit, group=self.group if self._sequence and last else None, dim=1)
+        after = partial(collectives.gather_from_group, group=self.group if self._sequence and last else None, dim=1)
         with self._local(slots):
             return _around(forward, before, after, args, kwargs)
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before, after = (partial(f, group=self.group) for f in (collectives.sum_backward, collectives.sum_forward))
+        before, after = (
+            partial(f, group=self.group) for f in (collectives.copy_to_group, collectives.reduce_from_group)
+        )
         if self._sequence:
             before, after = (partial(f, group=self.group, dim=1) for f in (collectives.gather, collectives.scatter_sum))
         return _around(forward, before, after, args, kwargs)
 
     def _embed(self, forward: Callable[[Tensor], Tensor], first: int, rows: int, ids: Tensor) -> Tensor:
         own = (ids >= first) & (ids < first + rows)
-        return collectives.sum_forward(forward((ids - first) * own) * own[..., None], self.group)
+        return collectives.reduce_from_group(forward((ids - first) * own) * own[..., None], self.group)
 
 
 def _block(layer: nn.Module, name: str) -> nn.Module | None:

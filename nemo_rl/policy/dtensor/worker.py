@@ -9,20 +9,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.losses import negative_log_likelihood
 from nemo_rl.base import checksums
+from nemo_rl.batch import Loss
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.nn.pretrained import head_dim, skeleton
+from nemo_rl.nn.pretrained import head_dim, meta_model
 from nemo_rl.nn.process_group import join_process_group
-from nemo_rl.objectives.losses import Loss, negative_log_likelihood
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once, total_norm
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import kernels_of
-from nemo_rl.policy.dtensor.scorer import Scorer
+from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.self_check import checked_scorer
 from nemo_rl.policy.dtensor.sharding import checkpoint_activations, layers_of, ranks_of_a_copy, reshard, whole
 from nemo_rl.policy.dtensor.state import load_state, save_state
@@ -45,7 +46,7 @@ class DTensorPolicyWorker:
         if config.fused_kernels:
             offer_recurrent_kernels(self.device, self.dtype)
         loader = PretrainedLoader(config, self.device, seed)
-        model = skeleton(loader.config)
+        model = meta_model(loader.config)
         sinks = any(hasattr(module, "sinks") for module in model.modules())
         kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config), sinks)
         self.kernels = with_recurrent_kernels(kernels, kernels_of(model), self.device, self.dtype)
@@ -64,7 +65,7 @@ class DTensorPolicyWorker:
         self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(config.optimizer, self._parameters or [{"params": []}])  # none if frozen
         self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
-        self._last_run: Scorer | None = None  # FSDP can only reset a model that has run
+        self._last_run: PackedModel | None = None  # FSDP can only reset a model that has run
         self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
@@ -155,6 +156,6 @@ class DTensorPolicyWorker:
     def _sent_as(self, tensor: Tensor) -> torch.dtype:
         return self.dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
-    def _score(self, scorer: Scorer, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
+    def _score(self, scorer: PackedModel, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
         self._last_run = scorer
         return local.merge(scorer(local.layout, spec, self.verdict.chunked_head, local.context_group))

@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from nemo_rl.base.upload import upload
-from nemo_rl.nn.collectives import RankGroup, sum_forward
+from nemo_rl.nn.collectives import RankGroup, reduce_from_group
 from nemo_rl.policy.data_shard import LocalMicrobatch
 
 
@@ -36,7 +36,7 @@ class AuxLoss:
             sequences, rows = sequences[own], rows[own] % width
         weights = torch.zeros(len(batch))
         if len(batch):
-            weights.index_add_(0, batch.spread(torch.arange(len(batch))), batch.per_target["weight"])
+            weights.index_add_(0, batch.spread(torch.arange(len(batch))), batch.per_target["loss_weight"])
         sequences, rows, weights = (upload(t, device) for t in (sequences, rows, weights / batch.fed_lengths**2))
         groups = sequence_group, local.context_group
         return cls(sequences, rows, weights, groups, coefficient, torch.zeros((), device=device))
@@ -52,7 +52,7 @@ class AuxLoss:
 
         counts = by_sequence(is_chosen.float())
         for group in self.groups:
-            counts = sum_forward(counts, group)
+            counts = reduce_from_group(counts, group)
         loss = (counts * by_sequence(logits.float().softmax(-1))).sum(1) @ self.weights
         loss = loss * (config.num_moe_experts / (config.moe_router_topk * config.num_layers))
         self.value += loss.detach()

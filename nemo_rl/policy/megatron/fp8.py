@@ -36,7 +36,7 @@ def _forward(
     **_: Any,
 ) -> Tensor:
     input = collectives.gather(input, tp_group if sequence_parallel else None)
-    output = product(collectives.sum_backward(input, tp_group if allreduce_dgrad else None), weight)
+    output = product(collectives.copy_to_group(input, tp_group if allreduce_dgrad else None), weight)
     return output if bias is None else output + bias
 
 

@@ -73,7 +73,7 @@ def check_supported(config: Any) -> None:
     elif text.hidden_act != "silu":
         reason = f"its activation is {text.hidden_act}"
     else:
-        names = [own for own, _ in pretrained.skeleton(config).named_parameters()]
+        names = [own for own, _ in pretrained.meta_model(config).named_parameters()]
         is_moe = pretrained.num_experts(config) > 0
         odd = r"(o|gate|up|down)_proj\.bias" + (r"|mlp\.gate_proj" if is_moe else "")
         reason = next((f"it has {own}" for own in names if re.search(odd, own)), None)

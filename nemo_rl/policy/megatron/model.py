@@ -89,7 +89,7 @@ class MegatronModel:
             pack.routing = Routing.of(layout, self.sequence_group, tally, device)
 
         def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
-            hidden = collectives.unsplit(hidden_states.squeeze(1), self.sequence_group)
+            hidden = collectives.gather_from_group(hidden_states.squeeze(1), self.sequence_group)
             if spec.names == SCORE:
                 return local.merge(scores(hidden[upload(layout.sources, device)], gpt.score.weight))
             weight = output_layer.weight if output_weight is None else output_weight
@@ -191,7 +191,7 @@ class MegatronModel:
                 gpt.output_layer.requires_grad_(False)
         if config.megatron_cfg.freeze_moe_router and pretrained.num_experts(hf) and not source.adapted:
             self.frozen += [layer.mlp.router.weight.requires_grad_(False) for layer in gpt.decoder.layers]
-        in_fp8 = {*fp8_layers(pretrained.skeleton(hf), parallel.tensor).values()} if config.fp8 else ()
+        in_fp8 = {*fp8_layers(pretrained.meta_model(hf), parallel.tensor).values()} if config.fp8 else ()
         for module, parts in self._linear_layers(gpt, position, in_fp8):
             convert_to_fp8(module, parts, self._device)
         for layer in gpt.decoder.layers if config.compile else ():

@@ -56,7 +56,7 @@ class Miniature:
             hf.sliding_window = min(hf.sliding_window, WINDOW)
         if experts := pretrained.num_experts(hf):
             hf.num_experts = min(experts, lcm(2 * hf.num_experts_per_tok, parallel.expert))
-        self.shapes = {name: own.shape for name, own in pretrained.skeleton(hf).named_parameters()}
+        self.shapes = {name: own.shape for name, own in pretrained.meta_model(hf).named_parameters()}
 
     def read(self, piece: TensorSlice) -> Tensor:
         name = re.sub(r"(?<=^model\.layers\.)\d+", lambda layer: str(self._layers[int(layer[0])]), piece.name)

@@ -1,0 +1,1 @@
+"""Chat templates, special tokens, reasoning, and parsing tool calls."""

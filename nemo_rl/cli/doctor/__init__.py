@@ -1,0 +1,1 @@
+"""`nemo-rl doctor`: checks that this machine can run a job."""

@@ -1,0 +1,1 @@
+"""The library: `connect`, a `Session`, and its `Model`s."""

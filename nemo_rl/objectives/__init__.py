@@ -1,1 +1,0 @@
-"""Advantages, losses and loss weights, as pure tensor functions."""

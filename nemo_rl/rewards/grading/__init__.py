@@ -1,1 +1,0 @@
-"""The parts of the math grader, whose entry is `rewards/math.py`."""

@@ -1,0 +1,1 @@
+"""Where workers run: in this process, on Ray, or in child processes."""

@@ -1,0 +1,25 @@
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from nemo_rl.algorithms.config import AsyncConfig
+from nemo_rl.rollouts.async_metrics import AsyncMetrics
+
+
+@pytest.mark.parametrize(
+    ("seconds", "advice"),
+    [
+        ({"waiting_for_rollouts": 6, "waiting_for_oldest": 5}, "rollouts 60% of the time.*The slowest groups"),
+        ({"waiting_for_rollouts": 6}, "give the generator more"),
+        ({"refit": 5}, "in_flight_weight_updates=true"),
+        ({"generator_idle": 7}, "idle 70%.*give the generator less"),
+        ({}, "Neither side"),
+    ],
+)
+def test_the_run_says_once_which_side_waits(seconds, advice):
+    said, seconds = [], {"total_step_time": 10, "waiting_for_oldest": 0} | seconds
+    overlap = AsyncMetrics(AsyncConfig(enabled=True), SimpleNamespace(terminal=SimpleNamespace(say=said.append)), 0)
+    for step in range(1, 20):
+        overlap.advise(step, {f"timing/train/{name}": own for name, own in seconds.items()}, step == 19)
+    assert len(said) == 1 and re.search(advice, said[0])

@@ -1,0 +1,225 @@
+"""Placement and faults on a real Ray cluster of two nodes, each with four logical GPUs. The workers are plain dicts."""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from nemo_rl.base import progress
+from nemo_rl.client.workers import start_workers
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.envs.rewards.pool import Rewards
+from nemo_rl.errors import UserError, WorkerLost
+from nemo_rl.generation.backends import EngineSpec
+from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.rollouts.scores import Call
+from nemo_rl.runtime.config import ClusterConfig
+from nemo_rl.runtime.layout import ClusterLayout, plan_layout
+from nemo_rl.runtime.ray import cluster, placement, stragglers
+from nemo_rl.runtime.ray.remote_actor import RemoteActor
+from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
+
+pytestmark = pytest.mark.slow
+
+MAKE = partial(eval, "dict(thread=__import__('threading').get_ident())", {})
+WORKER, ENGINE = SimpleNamespace(make=MAKE, memory_advice="Lower the budget."), EngineSpec(MAKE, "")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster(tmp_path_factory):
+    with two_nodes(tmp_path_factory.mktemp("cluster"), "--gpus=4") as nodes, pytest.MonkeyPatch.context() as patch:
+        for name, value in (CLUSTER_ENVIRONMENT | {"RAY_ADDRESS": nodes["address"], "HF_TOKEN": "secret"}).items():
+            patch.setenv(name, value)
+        patch.setattr(cluster.ray_constants, "ENABLE_RAY_CLUSTER", False)  # the variable was read at import
+        patch.setattr(placement, "on_this_machine", lambda _: False)  # so that process groups are given ports
+        yield
+        cluster.ray.shutdown()
+
+
+def everywhere(group, function):
+    return group.gather({rank: group.submit(rank, function, rank) for rank in range(group.size)}, "a test")
+
+
+def place(size=2, **generation):
+    """For each rank of both groups: its node, its GPU, the GPUs that it sees, and its process group's rendezvous."""
+
+    def placed(worker, *_):
+        import ray
+
+        visible, own = os.environ["CUDA_VISIBLE_DEVICES"].split(","), os.environ
+        assert own["HF_TOKEN"] == "secret"  # which the cluster was started without
+        assert worker["thread"] == threading.get_ident()  # CUDA's current device belongs to a thread
+        node, team = ray.get_runtime_context().get_node_id(), (own["MASTER_PORT"], own["WORLD_SIZE"])
+        return SimpleNamespace(node=node, gpu=(node, visible[int(own["LOCAL_RANK"])]), visible=visible, team=team)
+
+    config = ClusterConfig(num_nodes=2)
+    settings = GenerationConfig(vllm_cfg={"tensor_parallel_size": size}, **generation)
+    with start_workers(plan_layout(config, cluster.node_gpus(), 1, settings), WORKER, ENGINE, config) as workers:
+        return everywhere(workers.policy, placed), everywhere(workers.sampler.engines, placed)
+
+
+def check_replicas(engines):
+    for first, second in zip(engines[::2], engines[1::2], strict=True):
+        assert (first.node, first.team, first.visible) == (second.node, second.team, [first.gpu[1], second.gpu[1]])
+    assert len({engine.team for engine in engines}) == len(engines) // 2
+
+
+def test_colocated_each_rank_shares_a_gpu_of_its_own_with_the_generators_rank_of_that_number():
+    policy, engines = place()
+    assert [rank.gpu for rank in policy] == [engine.gpu for engine in engines]
+    assert len({rank.gpu for rank in policy}) == 8 and len({rank.team for rank in policy}) == 1
+    assert [rank.node for rank in policy] == [policy[0].node] * 4 + [policy[-1].node] * 4
+    check_replicas(engines)
+
+
+@pytest.mark.parametrize(("resources", "nodes"), [({}, 2), ({"num_nodes": 1}, 1)])
+def test_a_separate_generator_has_gpus_of_its_own(resources, nodes):
+    policy, engines = place(colocated={"enabled": False, "resources": resources})
+    assert len({rank.gpu for rank in policy + engines}) == 8 and len(policy) == len(engines)
+    assert len({rank.node for rank in policy}) == len({engine.node for engine in engines}) == nodes
+    check_replicas(engines)
+
+
+def test_a_replica_spans_nodes_as_one_process_group_on_the_policys_gpus():
+    policy, engines = place(size=8)
+    assert [rank.gpu for rank in policy] == [engine.gpu for engine in engines]
+    assert len({engine.node for engine in engines}) == 2 and [size for _, size in {own.team for own in engines}] == [
+        "8"
+    ]
+
+
+def test_a_share_is_stored_once_for_all_ranks_that_get_it(monkeypatch):
+    stored, put, shares = [], cluster.ray.put, [{"share": 0}, {"share": 1}]
+    monkeypatch.setattr(cluster.ray, "put", lambda value: stored.append(value) or put(value))
+    with start_workers(ClusterLayout(False, (2, 2), (0, 0)), WORKER, None, ClusterConfig()) as workers:
+        workers.policy.scatter("update", shares * 2)
+        assert workers.policy.call("get", "share") == [0, 1, 0, 1] and stored == shares
+
+
+def test_a_deadline_runs_from_the_last_progress_of_any_rank():
+    def work(_, __, rank):
+        for _ in range(20):
+            time.sleep(0.25)
+            if rank == 1:
+                progress.advance()
+        return rank
+
+    with start_workers(
+        ClusterLayout(False, (1, 1), (0, 0)), WORKER, None, ClusterConfig(call_timeout_seconds=2)
+    ) as workers:
+        assert everywhere(workers.policy, work) == [0, 1]
+
+
+def test_rewards_run_on_another_node_with_the_drivers_code_and_survive_a_crash_and_a_hang(tmp_path):
+    (tmp_path / "helper.py").write_text("VALUE = 7\n")
+    (file := tmp_path / "judge.py").write_text(
+        "import os, psutil, time, helper\n"
+        "def score(completions, log_extra):\n"
+        "    log_extra('node', [' '.join(psutil.Process().parents()[1].cmdline())] * len(completions))\n"
+        "    return [eval(text) or helper.VALUE for text in completions]\n"
+    )
+    cluster.node_gpus()
+    config = EnvConfig(reward=f"{file}:score", num_workers=1, timeout_seconds=3, on_other_nodes=True)
+    with closing(Rewards(config, [], place=RemoteActor)) as rewards:
+        file.unlink(), (tmp_path / "helper.py").unlink()
+        calls = (Call("", None, {}, [text], [[1]]) for text in ("os._exit(1)", "time.sleep(99)", "0"))
+        crashed, hung, sound = (asyncio.run(rewards.score(call))[0] for call in calls)
+    assert "ended its process" in crashed.failures[0].cause and "within 3 s" in hung.failures[0].cause
+    others = {node["NodeID"] for node in cluster.ray.nodes()} - {cluster.ray.get_runtime_context().get_node_id()}
+    assert sound.reward == 7 and f"--node_id={others.pop()}" in sound.details["node"]  # Ray's process of that node
+
+
+def test_more_gpus_than_the_cluster_can_give_is_an_error_with_both_numbers():
+    with pytest.raises(UserError, match="gpus_per_node=5, but only 4 GPUs are available"):
+        plan_layout(ClusterConfig(gpus_per_node=5), cluster.node_gpus())
+    with (
+        pytest.raises(UserError, match=r"needs 12 GPUs .* only \d GPUs and \d CPUs are available"),
+        start_workers(
+            ClusterLayout(True, (4, 4, 4), (0, 0, 0)), WORKER, None, ClusterConfig(reservation_timeout_seconds=1)
+        ),
+    ):
+        pass
+
+
+def test_a_checkpoint_folder_that_a_node_does_not_share_is_refused_at_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the workers' working folder is another, so they see other files under this path
+    with (
+        pytest.raises(UserError, match="does not see the driver's /proc/self/cwd"),
+        start_workers(
+            ClusterLayout(False, (1, 1), (0, 0)), WORKER, None, ClusterConfig(), shared=Path("/proc/self/cwd")
+        ),
+    ):
+        pass
+
+
+def test_a_failure_names_rank_node_and_first_cause(monkeypatch):
+    def others_wait(culprit):
+        return lambda _, __, rank: culprit() if rank == 2 else time.sleep(3)
+
+    def stuck_here():
+        time.sleep(3)
+
+    def out_of_memory():
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    def connection_breaks(_, __, rank):
+        if rank == 2:
+            os._exit(1)
+        while os.path.exists(f"/proc/{pids[2]}/fd/0"):
+            time.sleep(0.01)
+        raise RuntimeError("Connection closed by peer")
+
+    def fails(function, kind, message):
+        with pytest.raises(kind, match=rf"Policy rank 2 on node 1 \(127\.0\.0\.1\) {message}"):
+            everywhere(group, function)
+        time.sleep(3 if kind is not WorkerLost else 2)
+
+    monkeypatch.setattr(stragglers, "ANSWER_SECONDS", 2)
+    with start_workers(
+        ClusterLayout(False, (2, 2), (0, 0)), WORKER, None, ClusterConfig(call_timeout_seconds=1.5)
+    ) as workers:
+        group = workers.policy
+        pids = everywhere(group, lambda *_: os.getpid())
+        fails(others_wait(lambda: 1 / 0), ZeroDivisionError, "failed in a test: ZeroDivisionError")
+        fails(others_wait(out_of_memory), UserError, "ran out of memory in a test .*2.00 GiB.* Lower the budget.")
+        fails(others_wait(stuck_here), WorkerLost, r"stalled in a test: .*timeout_seconds=1.5, it is in stuck_here")
+        os.kill(pids[2], signal.SIGSTOP)
+        fails(lambda *_: time.sleep(2), WorkerLost, "stalled in a test: .* does not answer")
+        os.kill(pids[2], signal.SIGCONT)
+        time.sleep(2)
+        fails(connection_breaks, WorkerLost, "died in a test")
+
+
+@pytest.mark.parametrize(
+    ("make", "seconds", "message"), [("os._exit(1)", 300, "died in start"), ("time.sleep(99)", 3, "stalled in start")]
+)
+def test_a_worker_that_is_lost_as_it_starts_is_named(make, seconds, message):
+    worker = SimpleNamespace(make=partial(exec, f"import os, time; {make}", {}), memory_advice="")
+    with (
+        pytest.raises(WorkerLost, match=f"Policy rank 0 on node 0 .* {message}"),
+        start_workers(ClusterLayout(False, (1,), (0,)), worker, None, ClusterConfig(start_timeout_seconds=seconds)),
+    ):
+        pass
+
+
+def test_whoever_picks_a_process_groups_port_holds_it():
+    def is_taken(*_):
+        with socket.socket() as other:
+            other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                other.bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+            except OSError:
+                return True
+        return False
+
+    config = ClusterConfig(num_nodes=2, gpus_per_node=1, call_timeout_seconds=1e300)
+    with start_workers(plan_layout(config, cluster.node_gpus()), WORKER, None, config) as workers:
+        assert everywhere(workers.policy, is_taken) == [True, True]
