@@ -1,17 +1,90 @@
-"""Exact, packed RL post-training for language models."""
+"""Exact, packed RL post-training for language models.
+
+There are three ways to use it from Python:
+
+- `train` and `evaluate` run a whole job, as the commands do.
+- A subclass of `Job` is an algorithm of your own. Its loop gets a `Run`, which adds logging, checkpoints and restarts.
+- `connect` gives a `Session` with a `Model`, for a loop with nothing around it.
+
+The names in `__all__` are the public ones. Each is imported when it is first used, so that `import nemo_rl` is quick.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nemo_rl.algorithms import advantages, losses
+    from nemo_rl.api import evaluate, train
+    from nemo_rl.base.section import Section
+    from nemo_rl.batch import Batch
+    from nemo_rl.client.model import Completion, Model
+    from nemo_rl.client.model_info import ModelInfo
+    from nemo_rl.client.session import Session, connect
+    from nemo_rl.data.arithmetic import arithmetic as arithmetic_rows
+    from nemo_rl.data.examples import Example
+    from nemo_rl.envs.config import UnscoredEnvConfig
     from nemo_rl.errors import UserError
-    from nemo_rl.run.api import evaluate, train
+    from nemo_rl.nn.sampling import Sampling
+    from nemo_rl.policy.config import PolicyConfig
+    from nemo_rl.policy.roles import RewardModelConfig, TeacherConfig
+    from nemo_rl.rollouts.config import AsyncConfig
+    from nemo_rl.rollouts.episode import Episode, Group
+    from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob, RolloutConfig, RolloutJob
+    from nemo_rl.run.run import Run
 
-__all__ = ["UserError", "evaluate", "train"]
+# Where each public name is defined, as `module:name` or as a module alone.
+_LOCATIONS = {
+    # Whole jobs
+    "train": "api:train",
+    "evaluate": "api:evaluate",
+    "UserError": "errors:UserError",
+    # The library
+    "connect": "client.session:connect",
+    "Session": "client.session:Session",
+    "Model": "client.model:Model",
+    "Completion": "client.model:Completion",
+    "Batch": "batch:Batch",
+    "Sampling": "nn.sampling:Sampling",
+    "losses": "algorithms.losses",
+    "advantages": "algorithms.advantages",
+    "arithmetic_rows": "data.arithmetic:arithmetic",
+    # Writing an algorithm
+    "Job": "run.job:Job",
+    "ExampleJob": "run.job:ExampleJob",
+    "PairJob": "run.job:PairJob",
+    "RolloutJob": "run.job:RolloutJob",
+    "Run": "run.run:Run",
+    "Example": "data.examples:Example",
+    "Episode": "rollouts.episode:Episode",
+    "Group": "rollouts.episode:Group",
+    "ModelInfo": "client.model_info:ModelInfo",
+    # Config sections
+    "Section": "base.section:Section",
+    "LoopConfig": "run.job:LoopConfig",
+    "ExampleConfig": "run.job:ExampleConfig",
+    "RolloutConfig": "run.job:RolloutConfig",
+    "AsyncConfig": "rollouts.config:AsyncConfig",
+    "PolicyConfig": "policy.config:PolicyConfig",
+    "RewardModelConfig": "policy.roles:RewardModelConfig",
+    "TeacherConfig": "policy.roles:TeacherConfig",
+    "UnscoredEnvConfig": "envs.config:UnscoredEnvConfig",
+}
+
+__all__ = [
+    "AsyncConfig", "Batch", "Completion", "Episode", "Example", "ExampleConfig", "ExampleJob", "Group", "Job",
+    "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "RewardModelConfig", "RolloutConfig", "RolloutJob",
+    "Run", "Sampling", "Section", "Session", "TeacherConfig", "UnscoredEnvConfig", "UserError", "advantages",
+    "arithmetic_rows", "connect", "evaluate", "losses", "train",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    """Nothing is imported until it is used."""
-    if name not in __all__:
+    if name not in _LOCATIONS:
         raise AttributeError(f"module 'nemo_rl' has no attribute {name!r}")
-    return getattr(import_module("nemo_rl.errors" if name == "UserError" else "nemo_rl.run.api"), name)
+    module_name, _, attribute = _LOCATIONS[name].partition(":")
+    module = import_module(f"nemo_rl.{module_name}")
+    return getattr(module, attribute) if attribute else module
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,51 +1,119 @@
-"""The one ragged type that carries data from rollout to loss."""
+"""`Batch`, the one type that carries token sequences and their columns from a training loop to its loss."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, pairwise
-from typing import Self
+from itertools import pairwise
+from typing import Any, Literal, Protocol, Self, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nemo_rl.base.upload import upload
+from nemo_rl.errors import UserError, first_line
+
+type Column = Tensor | ArrayLike
+type Reduction = Literal["token_mean", "sequence_mean", "sequence_sum", "sum"]
+
+LOSS_WEIGHT = "loss_weight"  # the per-target column by which workers multiply a loss before they add it up
+EPISODE = "episode"  # the per-sequence column that marks sequences which belong together
+EXPERTS = "experts"  # the per-token column with the experts that the engine chose, for router replay
+
+
+class SampledTokens(Protocol):
+    """What `Batch.from_completions` reads of a completion."""
+
+    @property
+    def tokens(self) -> Sequence[int]: ...
+
+    @property
+    def logprobs(self) -> Sequence[float]: ...
+
+    @property
+    def experts(self) -> NDArray[np.int16] | None: ...
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences laid end to end. A *target* is a token that is predicted and carries loss."""
+    """Token sequences of any lengths, laid end to end without padding.
+
+    A *target* is a token that the model predicts and that carries loss. A *column* is a tensor with one row for each
+    target, sequence or token. An *episode* is a set of sequences that count as one sample: those with the same value in
+    the per-sequence column `episode`. Without that column, each sequence is an episode.
+
+    A batch is never changed. Its methods return new batches.
+    """
 
     tokens: Tensor  # [tokens]
     mask: Tensor  # [tokens], true at targets
-    offsets: Tensor  # [sequences + 1]
+    offsets: Tensor  # [sequences + 1]: where each sequence starts in `tokens`
     per_target: Mapping[str, Tensor] = field(default_factory=dict)
     per_sequence: Mapping[str, Tensor] = field(default_factory=dict)
     per_token: Mapping[str, Tensor] = field(default_factory=dict)  # what the model is fed besides the token
 
     @classmethod
     def from_sequences(cls, tokens: Sequence[Sequence[int]], masks: Sequence[Sequence[int]]) -> Self:
-        """Nothing predicts a sequence's first token, so it is no target whatever its mask says."""
-        lengths = [len(sequence) for sequence in tokens]
-        if lengths != [len(mask) for mask in masks]:
-            raise ValueError("every sequence needs a mask of its own length")
-        offsets = _offsets(torch.tensor(lengths, dtype=torch.long))
-        mask = torch.from_numpy(np.fromiter(chain.from_iterable(masks), bool))
-        mask[offsets[offsets < len(mask)]] = False
-        return cls(torch.from_numpy(np.fromiter(chain.from_iterable(tokens), np.int64)), mask, offsets)
+        """Make a batch from lists of token ids.
+
+        Args:
+            tokens: The ids of each sequence.
+            masks: For each sequence, 1 at each token that is a target and 0 elsewhere. Masks are not shifted. Nothing
+                predicts a sequence's first token, so it is no target whatever its mask says.
+
+        Raises:
+            UserError: If an id is no whole number, or a mask has another length than its sequence or other values.
+        """
+        id_rows = [token_ids(sequence, f"Sequence {index}") for index, sequence in enumerate(_rows(tokens, "tokens"))]
+        mask_rows = [_mask(mask, index) for index, mask in enumerate(_rows(masks, "masks"))]
+        if len(id_rows) != len(mask_rows):
+            raise UserError(f"There are {len(id_rows)} sequences and {len(mask_rows)} masks. Give a mask for each.")
+        for index, (ids, mask) in enumerate(zip(id_rows, mask_rows, strict=True)):
+            if len(ids) != len(mask):
+                raise UserError(
+                    f"Sequence {index} has {len(ids)} tokens, but its mask has {len(mask)} values. Every sequence "
+                    "needs a mask of its own length."
+                )
+        offsets = _offsets(torch.tensor([len(ids) for ids in id_rows], dtype=torch.long))
+        all_ids = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *id_rows]))
+        is_target = torch.from_numpy(np.concatenate([np.empty(0, bool), *mask_rows]))
+        is_target[offsets[offsets < len(is_target)]] = False
+        return cls(all_ids, is_target, offsets)
+
+    @classmethod
+    def from_completions(cls, prompts: Sequence[Sequence[int]], groups: Sequence[Sequence[SampledTokens]]) -> Self:
+        """Make a batch from what `Model.sample` returned for `prompts`, or from some of each prompt's completions.
+
+        Each completion gives one sequence: its prompt, and then its own tokens as the targets. The per-target column
+        `generation_logprobs` has the logprobs with which they were sampled.
+        """
+        if len(prompts) != len(groups):
+            raise UserError(f"There are {len(prompts)} prompts and {len(groups)} lists of completions. Give one each.")
+        sequences: list[list[int]] = []
+        masks: list[list[int]] = []
+        completions: list[SampledTokens] = []
+        for prompt, group in zip(prompts, groups, strict=True):
+            for completion in _rows(group, "A prompt's completions"):
+                sequences.append([*prompt, *completion.tokens])
+                masks.append([0] * len(prompt) + [1] * len(completion.tokens))
+                completions.append(completion)
+        logprobs = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+        batch = cls.from_sequences(sequences, masks).with_targets(generation_logprobs=logprobs)
+        return batch.with_experts([completion.experts for completion in completions])
 
     def __len__(self) -> int:
+        """The number of sequences."""
         return len(self.offsets) - 1
 
     @cached_property
     def target_offsets(self) -> Tensor:
         """[sequences + 1]: where each sequence starts in a per-target column."""
-        return _offsets(torch.tensor([np.count_nonzero(own) for own in self._masks()], dtype=torch.long))
+        return _offsets(torch.tensor([np.count_nonzero(mask) for mask in self._masks()], dtype=torch.long))
 
     @property
     def target_counts(self) -> Tensor:
+        """[sequences]: the number of targets in each sequence."""
         return self.target_offsets.diff()
 
     @property
@@ -55,86 +123,201 @@ class Batch:
     @cached_property
     def fed_lengths(self) -> Tensor:
         """[sequences]: how many tokens the model must read, which is all before the last target."""
-        lengths = [len(own) - 1 if len(own) and own[-1] else max(0, own.tobytes().rfind(1)) for own in self._masks()]
-        return torch.tensor(lengths, dtype=torch.long)
-
-    def _masks(self) -> Iterator[NDArray[np.bool_]]:
-        """One per sequence. An operation on all tokens at once would take eight bytes for each."""
-        mask = self.mask.numpy()
-        return (mask[start:end] for start, end in pairwise(self.offsets.tolist()))
-
-    def spread(self, values: Tensor) -> Tensor:
-        """Repeat one value per sequence into one per target."""
-        return values.repeat_interleave(self.target_counts)
+        return torch.tensor([_last_true_index(mask) for mask in self._masks()], dtype=torch.long)
 
     @cached_property
     def episodes(self) -> Tensor:
-        """[sequences]: the column `episode`, renumbered from 0. Without one, each sequence is an episode."""
-        return self.per_sequence.get("episode", torch.arange(len(self))).unique(return_inverse=True)[1]
+        """[sequences]: the number of each sequence's episode, counted from 0."""
+        return self.per_sequence.get(EPISODE, torch.arange(len(self))).unique(return_inverse=True)[1]
+
+    def with_targets(self, **columns: Column) -> Self:
+        """Add columns that have one row for each target. Each is a tensor, an array or a list."""
+        return replace(self, per_target={**self.per_target, **self._checked(columns, self.num_targets, "target")})
+
+    def with_sequences(self, **columns: Column) -> Self:
+        """Add columns that have one row for each sequence."""
+        return replace(self, per_sequence={**self.per_sequence, **self._checked(columns, len(self), "sequence")})
+
+    def with_tokens(self, **columns: Column) -> Self:
+        """Add columns that have one row for each token, and that the model reads."""
+        return replace(self, per_token={**self.per_token, **self._checked(columns, len(self.tokens), "token")})
+
+    def with_experts(self, choices: Sequence[NDArray[np.int16] | None]) -> Self:
+        """Add the experts that an engine chose, if it recorded any.
+
+        Each sequence's choices are [tokens - 1, layers, experts per token], because its last token was never fed.
+        """
+        recorded = [chosen for chosen in choices if chosen is not None]
+        if not recorded:
+            return self
+        not_fed = np.full_like(recorded[0][:1], -1)
+        rows = []
+        for chosen in choices:
+            rows += [not_fed] if chosen is None else [chosen, not_fed]
+        return self.with_tokens(**{EXPERTS: np.sort(np.concatenate(rows))})  # sorted, so that equal choices look equal
+
+    def spread(self, values: Column) -> Tensor:
+        """Repeat one value for each sequence into one for each target."""
+        values = self._checked({"given to spread": values}, len(self), "sequence").popitem()[1]
+        return values[upload(self._sequence_of_target, values.device)]
+
+    def sequence_sums(self, values: Tensor) -> Tensor:
+        """From one value for each target, the sum over each sequence."""
+        values = self._checked({"to be summed": values}, self.num_targets, "target").popitem()[1]
+        sums = values.new_zeros(len(self), *values.shape[1:])
+        return sums.index_add(0, upload(self._sequence_of_target, values.device), values)
+
+    def sequence_means(self, values: Tensor) -> Tensor:
+        """From one number for each target, the mean over each sequence. It is 0 for a sequence without targets."""
+        sums = self.sequence_sums(values)
+        return sums / upload(self.target_counts.clamp(min=1), sums.device)
 
     def episode_means(self, values: Tensor) -> Tensor:
-        """For each target, the mean of a per-target column over its episode."""
-        owners = upload(self.spread(self.episodes), values.device)
-        return values.new_zeros(len(self)).scatter_reduce(0, owners, values, "mean", include_self=False)[owners]
+        """From one number for each target, the mean over that target's episode, again one for each target."""
+        episodes = upload(self.spread(self.episodes), values.device)
+        return values.new_zeros(len(self)).scatter_reduce(0, episodes, values, "mean", include_self=False)[episodes]
 
-    def with_targets(self, **columns: Tensor) -> Self:
-        _check_lengths(columns, self.num_targets)
-        return replace(self, per_target={**self.per_target, **columns})
+    def loss_weights(self, reduction: Reduction) -> Tensor:
+        """[targets]: the weights with which per-target losses add up to the loss of this batch.
 
-    def with_sequences(self, **columns: Tensor) -> Self:
-        _check_lengths(columns, len(self))
-        return replace(self, per_sequence={**self.per_sequence, **columns})
+        `token_mean` is the mean over all targets, and `sum` their sum. `sequence_mean` and `sequence_sum` take the
+        mean or the sum within each episode, and then the mean over the episodes that have targets.
+        """
+        if reduction not in (known := get_args(Reduction.__value__)):
+            raise UserError(f"There is no reduction {reduction!r:.80}. Choose from: {', '.join(known)}.")
+        if reduction in ("sum", "token_mean"):
+            return torch.ones(self.num_targets) / (1 if reduction == "sum" else self.num_targets)
+        targets_by_episode = torch.zeros(len(self), dtype=torch.long).index_add(0, self.episodes, self.target_counts)
+        within_episode = targets_by_episode if reduction == "sequence_mean" else torch.ones_like(targets_by_episode)
+        divisors = (targets_by_episode > 0).sum() * within_episode
+        return self.spread(1 / divisors.clamp(min=1)[self.episodes])
 
-    def with_tokens(self, **columns: Tensor) -> Self:
-        _check_lengths(columns, len(self.tokens))
-        return replace(self, per_token={**self.per_token, **columns})
+    def select(self, sequences: Sequence[int]) -> "Batch":
+        """A copy that holds the sequences with these indices, in this order, with their columns."""
+        rows = torch.from_numpy(token_ids(sequences, "The list of indices given to select"))
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
+            raise UserError(f"select takes indices from 0 to {len(self) - 1}, as the batch has {len(self)} sequences.")
+        token_ranges = _slices(self.offsets, rows)
+        target_ranges = _slices(self.target_offsets, rows)
+        return Batch(
+            tokens=_joined(self.tokens, token_ranges),
+            mask=_joined(self.mask, token_ranges),
+            offsets=_offsets(self.offsets[rows + 1] - self.offsets[rows]),
+            per_target={name: _joined(column, target_ranges) for name, column in self.per_target.items()},
+            per_sequence={name: column[rows] for name, column in self.per_sequence.items()},
+            per_token={name: _joined(column, token_ranges) for name, column in self.per_token.items()},
+        )
+
+    def minibatches(self, episodes: int | None) -> list["Batch"]:
+        """Split the batch, in order, into parts of so many episodes. With None, the whole batch is one part."""
+        if episodes is not None and (not isinstance(episodes, int) or episodes < 1):
+            raise UserError(f"A minibatch has a whole number of episodes, 1 or more, not {episodes!r:.80}.")
+        part_of_sequence = self.episodes // (episodes or max(1, len(self)))
+        return [self.select((part_of_sequence == part).nonzero()[:, 0].tolist()) for part in part_of_sequence.unique()]
 
     def target_indices(self, sequences: Sequence[int]) -> Tensor:
         """Where the targets of these sequences stand in a per-target column."""
-        return _ranges(self.target_offsets, torch.tensor(sequences, dtype=torch.long))
-
-    def select(self, sequences: Sequence[int]) -> "Batch":
-        """A copy that holds these sequences, in this order."""
         rows = torch.tensor(sequences, dtype=torch.long)
-        tokens, targets = _bounds(self.offsets, rows), _bounds(self.target_offsets, rows)
-        return Batch(
-            _joined(self.tokens, tokens),
-            _joined(self.mask, tokens),
-            _offsets(self.offsets[rows + 1] - self.offsets[rows]),
-            {name: _joined(column, targets) for name, column in self.per_target.items()},
-            {name: column[rows] for name, column in self.per_sequence.items()},
-            {name: _joined(column, tokens) for name, column in self.per_token.items()},
-        )
+        counts = self.target_counts[rows]
+        shifts = (self.target_offsets[rows] - _offsets(counts)[:-1]).repeat_interleave(counts)
+        return shifts + torch.arange(len(shifts))
 
     def columns_to(self, device: torch.device) -> Self:
-        """Move the columns per target, which a loss reads. All else stays on the host."""
-        return replace(self, per_target={name: upload(column, device) for name, column in self.per_target.items()})
+        """Move the columns that a loss reads. Tokens, mask and the column `episode` stay on the host."""
+        per_target = {name: upload(column, device) for name, column in self.per_target.items()}
+        per_sequence = {
+            name: column if name == EPISODE else upload(column, device) for name, column in self.per_sequence.items()
+        }
+        return replace(self, per_target=per_target, per_sequence=per_sequence)
+
+    @cached_property
+    def _sequence_of_target(self) -> Tensor:
+        return torch.arange(len(self)).repeat_interleave(self.target_counts)
+
+    def _masks(self) -> Iterator[NDArray[np.bool_]]:
+        """The mask of each sequence. A cumulative sum over all tokens at once would take eight bytes for each."""
+        mask = self.mask.numpy()
+        return (mask[start:end] for start, end in pairwise(self.offsets.tolist()))
+
+    def _checked(self, columns: Mapping[str, Column], expected_rows: int, unit: str) -> dict[str, Tensor]:
+        """The columns as tensors. Raises unless each has `expected_rows`, one for each `unit`."""
+        tensors = {}
+        for name, column in columns.items():
+            try:
+                tensors[name] = tensor = column if isinstance(column, Tensor) else torch.as_tensor(column)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise UserError(
+                    f"The column {name} must be a tensor, or a flat list with a number for each {unit} "
+                    f"({first_line(error)})."
+                ) from error
+            rows = len(tensor) if tensor.ndim else "no"
+            if rows != expected_rows:
+                hint = ""
+                if unit == "target" and rows == len(self):
+                    hint = " To repeat one value for each sequence over its targets, use batch.spread(values)."
+                raise UserError(
+                    f"The column {name} has {rows} rows, but needs {expected_rows}: one for each {unit}.{hint}"
+                )
+        return tensors
 
 
-# From the targets' logprobs to one value per target. The batch holds whole sequences, but any subset of a step's.
+# From the targets' logprobs and their batch to one value for each target.
 type Loss = Callable[[Tensor, Batch], Tensor]
+
+
+def with_weights(batch: Batch, reduction: Reduction | Column) -> Batch:
+    """Add the column by which workers weigh a loss, from a reduction's name or from the weights themselves."""
+    weights = batch.loss_weights(reduction) if isinstance(reduction, str) else reduction  # type: ignore[arg-type]
+    return batch.with_targets(**{LOSS_WEIGHT: weights})
+
+
+def token_ids(sequence: Any, what: str) -> NDArray[np.int64]:
+    """A list, array or tensor of whole numbers as an array. `what` names it in the error for anything else."""
+    array = _flat_array(sequence)
+    if array is None or (len(array) and array.dtype.kind not in "iu"):
+        raise UserError(f"{what} must be a list of whole numbers, but is {sequence!r:.80}.")
+    return array.astype(np.int64)
+
+
+def _mask(mask: Any, index: int) -> NDArray[np.bool_]:
+    array = _flat_array(mask)
+    if array is None or array.dtype.kind not in "biuf" or not np.array_equal(array, array.astype(bool)):
+        raise UserError(
+            f"The mask of sequence {index} must be a list of 0 and 1, but is {mask!r:.80}. To weigh targets, add a "
+            "column with batch.with_targets and multiply the loss by it."
+        )
+    return array.astype(bool)
+
+
+def _flat_array(values: Any) -> NDArray[Any] | None:
+    try:
+        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    except (TypeError, ValueError):  # such as lists of different lengths
+        return None
+    return array if array.ndim == 1 else None
+
+
+def _rows(values: Any, what: str) -> list[Any]:
+    try:
+        return list(values)
+    except TypeError:
+        raise UserError(f"{what} must be a list, but is {values!r:.80}.") from None
+
+
+def _last_true_index(mask: NDArray[np.bool_]) -> int:
+    """0 if no value is true."""
+    if len(mask) and mask[-1]:  # the usual case needs no search
+        return len(mask) - 1
+    return max(0, mask.tobytes().rfind(1))
 
 
 def _offsets(lengths: Tensor) -> Tensor:
     return torch.cat([torch.zeros(1, dtype=torch.long), lengths.cumsum(0)])
 
 
-def _bounds(offsets: Tensor, rows: Tensor) -> list[slice]:
+def _slices(offsets: Tensor, rows: Tensor) -> list[slice]:
     return list(map(slice, offsets[rows].tolist(), offsets[rows + 1].tolist()))
 
 
-def _joined(column: Tensor, bounds: list[slice]) -> Tensor:
-    return torch.cat([column[:0], *(column[own] for own in bounds)])
-
-
-def _ranges(offsets: Tensor, rows: Tensor) -> Tensor:
-    """The ranges offsets[row]..offsets[row + 1], concatenated."""
-    lengths = offsets[rows + 1] - offsets[rows]
-    shifts = (offsets[rows] - _offsets(lengths)[:-1]).repeat_interleave(lengths)
-    return shifts + torch.arange(len(shifts))
-
-
-def _check_lengths(columns: Mapping[str, Tensor], expected: int) -> None:
-    for name, column in columns.items():
-        if len(column) != expected:
-            raise ValueError(f"column {name!r} has {len(column)} values, but needs {expected}")
+def _joined(column: Tensor, ranges: list[slice]) -> Tensor:
+    return torch.cat([column[:0], *(column[part] for part in ranges)])

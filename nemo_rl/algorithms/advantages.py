@@ -1,40 +1,95 @@
-"""Advantages: each reward relative to the other rewards of its group."""
+"""Advantage estimators, public as `nemo_rl.advantages`.
+
+An estimator is called as `estimator(rewards, episodes)` for one group, that is, for the episodes of one prompt. It
+returns a number for each episode, or for each a tensor with a value for each of its sampled tokens.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nemo_rl import Episode, Group, UserError
 
-def group_advantages(
-    rewards: Tensor, groups: Tensor, normalize: bool = True, leave_one_out: bool = False, others_deviation: bool = False
-) -> Tensor:
-    """One advantage per reward. `groups` holds ids; a reward of NaN is left out.
+type Estimator = Callable[[Tensor, Sequence[Episode]], Any]
 
-    Such a reward takes no part in its group's statistics. It gets exactly zero, and so does a group whose
-    rewards are all equal, which lets the trainer skip them.
+_EPSILON = 1e-6  # added to a standard deviation before dividing by it
+
+
+@dataclass(frozen=True)
+class GroupRelative:
+    """GRPO's estimator: each reward less the mean of its group, divided by the group's standard deviation.
+
+    Attributes:
+        normalize: Whether to divide by the standard deviation.
+        leave_one_out_mean: Whether an episode's baseline is the mean of the others only, as in RLOO.
+        leave_one_out_std: Whether the standard deviation is that of the others only.
     """
-    advantages = torch.zeros(len(rewards))
-    scored = rewards.isfinite()
-    values = rewards[scored].double()
-    ids, group = groups[scored].unique(return_inverse=True)
 
-    def over_group(column: Tensor, reduction: str) -> Tensor:
-        empty = column.new_zeros(len(ids))
-        return empty.scatter_reduce(0, group, column, reduction, include_self=False)[group]
+    normalize: bool = True
+    leave_one_out_mean: bool = False
+    leave_one_out_std: bool = False
 
-    size = over_group(torch.ones_like(values), "sum")
-    centred = values - over_group(values, "mean")
-    result = centred * size / (size - 1) if leave_one_out else centred
-    squares = over_group(centred**2, "sum")
-    if normalize and others_deviation:  # which is zero, but for rounding, when one reward stands out
-        theirs = squares - centred**2 * size / (size - 1)
-        result = torch.where(theirs > 1e-12 * squares, result / ((theirs / (size - 2)).sqrt() + 1e-6), result)
-    elif normalize:
-        result = result / ((squares / (size - 1)).sqrt() + 1e-6)
-    varied = over_group(values, "amax") > over_group(values, "amin")
-    advantages[scored] = torch.where(varied, result, 0).float()
-    return advantages
+    def __call__(self, rewards: Tensor, episodes: Sequence[Episode] = ()) -> Tensor:
+        if len(rewards.unique()) < 2:  # exactly zero and not just nearly, so that the trainer can skip the group
+            return torch.zeros(len(rewards))
+        size = len(rewards)
+        centred = rewards.double() - rewards.double().mean()
+        advantages = centred * size / (size - 1) if self.leave_one_out_mean else centred
+        if not self.normalize:
+            return advantages.float()
+        sum_of_squares = (centred**2).sum()
+        if not self.leave_one_out_std:
+            return (advantages / ((sum_of_squares / (size - 1)).sqrt() + _EPSILON)).float()
+        # When one reward alone stands out, the others' deviation is zero but for rounding, and is not divided by.
+        others_squares = sum_of_squares - centred**2 * size / (size - 1)
+        normalized = advantages / ((others_squares / (size - 2)).sqrt() + _EPSILON)
+        return torch.where(others_squares > 1e-12 * sum_of_squares, normalized, advantages).float()
 
 
-def overlong_penalty(lengths: Tensor, limits: Tensor, buffer: int) -> Tensor:
-    """DAPO's soft punishment: it grows from 0 to 1 over the last `buffer` tokens before a completion's limit."""
-    return ((lengths - limits + buffer) / buffer).clamp(0, 1)
+def with_advantages(group: Group, estimator: Estimator) -> Group:
+    """A copy of the group in which each episode has the advantage that `estimator` gives it.
+
+    The estimator gets each reward less the episode's length penalty. An episode that no reward function applies to has
+    the reward NaN. It is not passed to the estimator, and its advantage is 0.
+
+    Raises:
+        UserError: If the estimator returns anything but a finite number or a tensor of the right length for each.
+    """
+    scored = {index: episode for index, episode in enumerate(group.episodes) if math.isfinite(episode.reward)}
+    advantages: dict[int, Any] = {}
+    if scored:
+        episodes = list(scored.values())
+        rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float32)
+        penalties = torch.tensor([episode.length_penalty for episode in episodes], dtype=torch.float32)
+        advantages = dict(zip(scored, _checked(estimator(rewards - penalties, episodes), episodes), strict=True))
+    updated = [replace(episode, advantage=advantages.get(index, 0.0)) for index, episode in enumerate(group.episodes)]
+    return replace(group, episodes=tuple(updated))
+
+
+def _checked(returned: Any, episodes: Sequence[Episode]) -> list[Any]:
+    """What an estimator returned, as a float or an array for each episode."""
+    try:
+        tensors = [torch.as_tensor(value).detach().to("cpu", torch.float32) for value in returned]
+    except (TypeError, ValueError, RuntimeError):
+        tensors = []
+    if len(tensors) != len(episodes):
+        raise UserError(
+            f"The advantage function must return a number or a tensor for each of the group's {len(episodes)} "
+            f"episodes, but returned {returned!r:.120}."
+        )
+    for index, (advantage, episode) in enumerate(zip(tensors, episodes, strict=True)):
+        if advantage.shape not in ((), (len(episode.sampled_tokens),)):
+            raise UserError(
+                f"The advantage function returned the shape {tuple(advantage.shape)} for episode {index}. Return one "
+                f"number, or a value for each of its {len(episode.sampled_tokens)} sampled tokens."
+            )
+        if not advantage.isfinite().all():
+            raise UserError(
+                f"The advantage function returned a value that is not finite for episode {index}, in a group with the "
+                f"rewards {[episode.reward for episode in episodes]}. If it divides by a deviation, add a small number."
+            )
+    return [advantage.numpy() if advantage.ndim else advantage.item() for advantage in tensors]

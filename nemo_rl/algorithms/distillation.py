@@ -1,77 +1,148 @@
-"""On-policy distillation: the student samples, and learns the teacher's distribution at each token."""
+"""On-policy distillation: the student samples, and learns the teacher's distribution at each token that it sampled.
 
-from collections.abc import Sequence
-from contextlib import closing
+The student is the policy. The teacher is a second model of the session, which is not trained.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from typing import Any, ClassVar, Self
 
-from nemo_rl.algorithms.losses import Divergence, multiplicative_error
-from nemo_rl.algorithms.update import minibatches
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
-from nemo_rl.config import DistillationJob
-from nemo_rl.data.problems import Problem
-from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.metrics import expert_load, training_metrics
-from nemo_rl.rollouts import summary
-from nemo_rl.rollouts.episode import Group
-from nemo_rl.rollouts.runner import Runner
-from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.run.caller import PythonInputs
-from nemo_rl.run.launch import Launch
-from nemo_rl.run.run import Session
-from nemo_rl.run.task import Task
-from nemo_rl.run.teacher import Teacher
-from nemo_rl.run.validation import validation_rows
+from pydantic import Field, ValidationError, model_validator
 
-GIVEN = ("given_logprobs",)
+import nemo_rl
+from nemo_rl.algorithms.loss_config import DivergenceConfig
+
+DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def run(job: DistillationJob, caller: PythonInputs) -> Path | None:
-    launch = Launch(job, caller)
-    job = launch.job
-    with closing(Task(job, launch.model, launch.shape, caller)) as task:
-        teacher = Teacher.open(job.models["teacher"], launch.model, task.longest)
-        return launch.train(task.problems, partial(train, job, task, teacher), task, teacher=teacher.worker)
+def train(job: DistillationJob, run: nemo_rl.Run) -> None:
+    student = run.policy
+    loss = run.function("loss_fn.function") or nemo_rl.losses.Divergence(job.loss_fn.forward_weight)
+    # Without top-k and top-p, which could leave the two models with no token in common.
+    sampling = nemo_rl.Sampling(job.policy.generation.temperature)
+
+    for step in run.steps(validate=lambda: validate(job, run, loss, sampling)):
+        batch = sampled_batch(run, run.rollouts.take(step))
+        batch = with_teacher_logprobs(batch, run.session, sampling, job.distillation.topk_logits_k)
+        for index, minibatch in enumerate(batch.minibatches(job.policy.train_global_batch_size)):
+            result = student.forward_backward(minibatch, loss, outputs=["given_logprobs"], sampling=sampling)
+            student.optim_step()
+            # Only the first pass has the weights that sampled, and so can be compared with the engine.
+            if index == 0 and minibatch.num_targets and sampling == run.rollouts.sampling:
+                sampled_logprobs = minibatch.per_target["generation_logprobs"]
+                errors = nemo_rl.losses.multiplicative_error(result.outputs["logprobs"], sampled_logprobs)
+                run.log({"train/token_mult_prob_error": errors.mean()})
 
 
-def train(job: DistillationJob, task: Task, teacher: Teacher, session: Session) -> None:
-    config, loss = job.distillation, Divergence(job.loss_fn.forward_weight)
-    whole = Sampling(task.sampling.temperature)  # a cut would leave the two without tokens in common
-
-    def taught(groups: Sequence[Group]) -> Batch:
-        batch = to_batch([replace(episode, advantage=0.0) for episode in summary.episodes_of(groups)])
-        if not batch.num_targets:
-            summary.check_any_scored(groups)
-        return teacher.annotate(session.teacher, batch, whole, config.topk_logits_k)
-
-    def validate(runner: Runner, problems: Sequence[Problem]) -> dict[str, float]:
-        if not problems or not (batch := taught(groups := runner.greedy(problems))).num_targets:
-            return {}
-        values = session.policy.forward(batch, whole, GIVEN)
-        divergence = loss(values[GIVEN[0]], batch.with_targets(**values)).mean().item()
-        return {"validation/loss": divergence} | summary.validation_metrics(groups)
-
-    with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
-        for step in session.steps(partial(validate, runner, validation_rows(job, task.problems.validation))):
-            problems, size = session.schedule.rows_of(step), config.num_generations_per_prompt
-            groups = runner.collect(problems, (config.seed, step), size, task.sampling, session.timer)
-            with session.timer("teacher_logprobs"):
-                batch = taught(groups)
-            metrics = update(session, batch, loss, whole, task.sampling) | summary.training_metrics(groups)
-            session.finish_step(metrics, summary.samples(groups))
+def validate(
+    job: DistillationJob, run: nemo_rl.Run, loss: Callable[..., Any], sampling: nemo_rl.Sampling
+) -> dict[str, float]:
+    """The loss on the student's greedy answers to the validation prompts, and the metrics of their rewards."""
+    groups = run.rollouts.greedy(run.validation_rows)
+    if not groups:
+        return {}
+    batch = sampled_batch(run, groups)
+    if not batch.num_targets:
+        return {}
+    batch = with_teacher_logprobs(batch, run.session, sampling, job.distillation.topk_logits_k)
+    outputs = run.policy.forward(batch, outputs=["logprobs", "given_logprobs"], sampling=sampling)
+    losses = loss(outputs["logprobs"], batch.with_targets(**outputs))
+    return {"validation/loss": losses.mean().item()} | run.rollouts.validation_metrics(groups)
 
 
-def update(session: Session, batch: Batch, loss: Divergence, whole: Sampling, sampled: Sampling) -> dict[str, float]:
-    policy, passes, steps = session.policy, [], []
-    with session.timer("policy_training"):
-        for part in (parts := minibatches(batch, policy.config.train_global_batch_size)):
-            passes.append(policy.forward_backward(with_weights(part, "token_mean"), whole, loss, GIVEN))
-            steps.append(policy.step())
-    session.run.store_expert_load(session.step, expert_load(passes))
-    metrics = training_metrics(policy, batch, passes, steps, session.timer.seconds["policy_training"])
-    if parts[0].num_targets and not sampled.has_top_k_or_top_p:
-        errors = multiplicative_error(passes[0].outputs["logprobs"], parts[0].per_target["generation_logprobs"])
-        metrics["train/token_mult_prob_error"] = errors.mean().item()
-    return metrics
+def sampled_batch(run: nemo_rl.Run, groups: list[nemo_rl.Group]) -> nemo_rl.Batch:
+    """A reward that fails does not keep the student from learning, but episodes that fail before any token do."""
+    batch = run.to_batch(groups)
+    if not batch.num_targets:
+        run.rollouts.check_any_scored(groups)
+    return batch
+
+
+def with_teacher_logprobs(
+    batch: nemo_rl.Batch, session: nemo_rl.Session, sampling: nemo_rl.Sampling, top_k: int
+) -> nemo_rl.Batch:
+    """Add the teacher's `top_k` likeliest tokens at each target, as the columns `given_ids` and `teacher_logprobs`.
+
+    Two models of one tokenizer may pad their embeddings to different sizes. An id that only one of them has is no
+    token, so it gets the logprob -inf, which leaves it out of the loss.
+    """
+    student, teacher = session.policy, session.models["teacher"]
+    # The teacher has not sampled these tokens, so it does not replay the student's choice of experts.
+    teachers_batch = replace(batch, tokens=batch.tokens.clamp(max=teacher.vocab_size - 1), per_token={})
+    top = teacher.forward(
+        teachers_batch, outputs=["top_ids", "top_logprobs"], sampling=sampling, top=min(top_k, teacher.vocab_size)
+    )
+    student_has_id = top["top_ids"] < student.vocab_size
+    return batch.with_targets(
+        given_ids=top["top_ids"] * student_has_id,
+        teacher_logprobs=top["top_logprobs"].masked_fill(~student_has_id, -math.inf),
+    )
+
+
+class DistillationConfig(nemo_rl.RolloutConfig):
+    """The `distillation` section."""
+
+    topk_logits_k: int = Field(64, ge=2)  # over one token, any two distributions agree
+
+
+class DistillationJob(nemo_rl.RolloutJob):
+    algorithm = "distillation"
+    title = "Distillation"
+    defaults_file = "distillation"
+    learns_from_rewards = False
+    function_keys: ClassVar[dict[str, str]] = {"loss": "loss_fn.function"}
+    ranking_metrics: ClassVar[dict[str, bool]] = {
+        "validation/loss": False,
+        "validation/accuracy": True,
+        "train/loss": False,
+    }
+
+    distillation: DistillationConfig = DistillationConfig()
+    loss_fn: DivergenceConfig = DivergenceConfig()
+    teacher: nemo_rl.TeacherConfig = nemo_rl.TeacherConfig(model_name=DEFAULT_TEACHER)
+    env: nemo_rl.UnscoredEnvConfig = nemo_rl.UnscoredEnvConfig()
+
+    def train(self, run: nemo_rl.Run) -> None:
+        train(self, run)
+
+    @property
+    def models(self) -> dict[str, nemo_rl.PolicyConfig]:
+        return {"policy": self.policy, "teacher": self.teacher.beside(self.policy)}
+
+    def check_models(self, models: Mapping[str, nemo_rl.ModelInfo]) -> None:
+        """The two distributions are compared token by token, so the two models must have one vocabulary."""
+        student, teacher = models["policy"], models["teacher"]
+        student_ids, teacher_ids = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+        differing = [token for token in student_ids | teacher_ids if student_ids.get(token) != teacher_ids.get(token)]
+        if differing:
+            difference = f"the token {min(differing)!r} differs"
+        elif teacher.vocab_size < min(len(student_ids), student.vocab_size):
+            difference = f"it has {teacher.vocab_size:,} tokens, and the student {len(student_ids):,}"
+        else:
+            return
+        raise nemo_rl.UserError(
+            f"teacher.model_name={teacher.name} has another vocabulary than the student: {difference}. Their "
+            "distributions are compared token by token, so choose two models of one family."
+        )
+
+    @model_validator(mode="after")
+    def _teacher_can_be_laid_out(self) -> Self:
+        try:
+            teacher = self.teacher.beside(self.policy)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        if teacher.has_auxiliary_loss or teacher.megatron_cfg.freeze_moe_router:
+            raise ValueError("teacher.megatron_cfg has a key for training, but the teacher is not trained; remove it")
+        if "auto" in (teacher.sequence_packing.train_mb_tokens, teacher.dynamic_batching.train_mb_tokens):
+            raise ValueError("the teacher's train_mb_tokens=auto would need a training pass; set logprob_mb_tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _accuracy_has_a_reward(self) -> Self:
+        is_scored = self.env.reward or self.env.environment or self.env.agent
+        if self.checkpointing.metric_name == "validation/accuracy" and not is_scored:
+            raise ValueError("checkpointing.metric_name=validation/accuracy needs a reward, such as env.reward=math")
+        return self

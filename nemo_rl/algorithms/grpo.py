@@ -1,93 +1,200 @@
-"""Group relative policy optimization."""
+"""Group relative policy optimization (GRPO).
 
-from collections.abc import Sequence
-from contextlib import closing
+Each step samples a group of episodes for each of its prompts, compares their rewards within the group, and makes the
+better episodes likelier. docs/grpo.md has the formulas, and the variants that the `loss_fn` section selects.
+"""
+
+from __future__ import annotations
+
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from typing import ClassVar, Self
 
-import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.algorithms.advantages import group_advantages, overlong_penalty
-from nemo_rl.algorithms.config import GRPOConfig
-from nemo_rl.algorithms.diagnostics import Diagnostics
-from nemo_rl.algorithms.losses import ClippedLoss
-from nemo_rl.algorithms.update import fresh_error, update
-from nemo_rl.config import GRPOJob
-from nemo_rl.data.problems import Problem
-from nemo_rl.rollouts import summary
-from nemo_rl.rollouts.async_metrics import AsyncMetrics
-from nemo_rl.rollouts.buffer import Buffer
-from nemo_rl.rollouts.episode import Group
-from nemo_rl.rollouts.runner import Runner
-from nemo_rl.rollouts.scheduler import StalenessScheduler
-from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
-from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.run.caller import PythonInputs
-from nemo_rl.run.launch import Launch
-from nemo_rl.run.run import Session
-from nemo_rl.run.task import Task
-from nemo_rl.run.validation import validation_rows
+import nemo_rl
+from nemo_rl.algorithms.loss_config import LossConfig
+
+_VLLM_QUANTISATION = ("quantization", "kv_cache_dtype")
 
 
-def run(job: GRPOJob, caller: PythonInputs) -> Path | None:
-    launch = Launch(job, caller)
-    job = launch.job
-    loss = ClippedLoss(job.loss_fn, job.max_new_tokens)
-    with closing(Task(job, launch.model, launch.shape, caller)) as task:
-        return launch.train(task.problems, partial(train, job, task, loss), task, loss.needs_reference)
+def train(job: GRPOJob, run: nemo_rl.Run) -> None:
+    estimator = run.function("grpo.advantage_function") or built_in_estimator(job.grpo)
+    loss = nemo_rl.losses.ClippedLoss(job.loss_fn, job.max_new_tokens, run.function("loss_fn.function"))
+
+    for step in run.steps(validate=run.rollouts.validate):
+        groups = run.rollouts.take(step)
+        groups = [with_length_rules(group, job.grpo, job.max_new_tokens) for group in groups]
+        groups = [nemo_rl.advantages.with_advantages(group, estimator) for group in groups]
+        metrics = update(run.policy, run.to_batch(groups), loss, run.rollouts.sampling)
+        run.log(metrics, groups=groups)
 
 
-def train(job: GRPOJob, task: Task, loss: ClippedLoss, session: Session) -> None:
-    config, validation, schedule = job.grpo, validation_rows(job, task.problems.validation), session.schedule
-    diagnostics, overlap = (
-        Diagnostics(config, session.run.warn),
-        AsyncMetrics(config.async_grpo, session.run, session.done),
+def update(
+    policy: nemo_rl.Model, batch: nemo_rl.Batch, loss: nemo_rl.losses.ClippedLoss, sampling: nemo_rl.Sampling
+) -> dict[str, float]:
+    """Take one optimizer step for each `policy.train_global_batch_size` episodes, and return the step's metrics."""
+    minibatches = []
+    for index, minibatch in enumerate(batch.minibatches(policy.config.train_global_batch_size)):
+        # The weights are set first, so that leaving sequences out does not scale the gradient of the rest.
+        minibatch = minibatch.with_targets(weight=loss.loss_weights(minibatch))
+        if not policy.config.has_auxiliary_loss:  # which would give every sequence a gradient
+            minibatch = minibatch.select(loss.sequences_with_gradient(minibatch))
+        # Old logprobs are the trainer's before this update. The first minibatch gets them from its training pass.
+        if index > 0:
+            old = policy.forward(minibatch, sampling=sampling)
+            minibatch = minibatch.with_targets(old_logprobs=old["logprobs"])
+        if loss.needs_reference:
+            reference = policy.forward(minibatch, sampling=sampling, reference=True)
+            minibatch = minibatch.with_targets(reference_logprobs=reference["logprobs"])
+        minibatches.append(minibatch)
+
+    trained = []
+    for minibatch in minibatches:
+        result = policy.forward_backward(
+            minibatch,
+            loss,
+            reduction=minibatch.per_target["weight"],
+            outputs=["entropy"] if loss.needs_entropy else [],
+            sampling=sampling,
+            whole_episodes=loss.needs_whole_episodes,
+        )
+        policy.optim_step()
+        old_logprobs = minibatch.per_target.get("old_logprobs", result.outputs["logprobs"])
+        trained.append(minibatch.with_targets(**result.outputs, old_logprobs=old_logprobs))
+
+    # The run counts the tokens that were passed to the policy. These two metrics also count the skipped sequences.
+    sizes = {"train/global_valid_toks": batch.num_targets, "packing/real_tokens": len(batch.tokens)}
+    return loss.metrics(trained) | sizes
+
+
+def built_in_estimator(config: GRPOConfig) -> nemo_rl.advantages.GroupRelative:
+    return nemo_rl.advantages.GroupRelative(
+        normalize=config.normalize_rewards,
+        leave_one_out_mean=config.use_leave_one_out_baseline,
+        leave_one_out_std=config.use_leave_one_out_std,
     )
-    earlier = read_outstanding(session.resumed_from, schedule.row, with_groups=not session.has_new_reward)
-    ledger = StalenessScheduler(schedule, config.async_grpo.age, config.seed, session.done, earlier)
-    with task.runner(lambda: session.sampler, session.record_failure, session.trainer_state) as runner:
-        size, max_wait = config.num_generations_per_prompt, config.async_grpo.max_wait_seconds
-        buffer = Buffer(runner, schedule, ledger, size, task.sampling, config.max_draws, max_wait)
-        for step in session.steps(partial(validate, session, runner, validation)):
-            taken = buffer.take(step, session.timer)
-            groups = with_advantages(taken.chosen, config, job.max_new_tokens)
-            batch = to_batch(summary.episodes_of(groups))
-            metrics = update(session, batch, loss, task.sampling) | summary.training_metrics(taken.sampled)
-            metrics |= overlap.metrics(step, taken, batch, session.timer.seconds, runner.idle_seconds())
-            diagnostics.check(taken.sampled, metrics)
-            samples = summary.samples({own.seed: own for own in taken.sampled + groups}.values())
-            logged = session.finish_step(metrics, samples, partial(write_outstanding, buffer.outstanding()))
-            overlap.advise(step, logged, is_last=step == len(schedule))
-            diagnostics.check_stale(metrics, partial(fresh_error, session, runner, groups, task.sampling))
 
 
-def with_advantages(groups: Sequence[Group], config: GRPOConfig, max_new_tokens: int) -> list[Group]:
-    """An episode that is filtered out gets none, but counts in its group."""
-    episodes = summary.episodes_of(groups)
-    ids = torch.tensor([number for number, group in enumerate(groups) for _ in group.episodes])
-    penalties = torch.zeros(len(episodes))
-    if (shaping := config.reward_shaping).enabled:
-        lengths, limits = torch.tensor([(len(own.sampled_tokens), own.max_new_tokens) for own in episodes]).T
-        penalties = shaping.overlong_buffer_penalty * overlong_penalty(lengths, limits, shaping.buffer(max_new_tokens))
-    rewards = torch.tensor([episode.score.reward for episode in episodes]) - penalties
-    settings = config.normalize_rewards, config.use_leave_one_out_baseline, config.use_leave_one_out_std
-    advantages = group_advantages(rewards, ids, *settings)
-    updated = (
-        replace(own, length_penalty=penalty, advantage=None if config.overlong_filtering and own.truncated else value)
-        for own, penalty, value in zip(episodes, penalties.tolist(), advantages.tolist(), strict=True)
-    )
-    return [replace(group, episodes=tuple(next(updated) for _ in group.episodes)) for group in groups]
+def with_length_rules(group: nemo_rl.Group, config: GRPOConfig, max_new_tokens: int) -> nemo_rl.Group:
+    """Apply DAPO's two rules for long episodes, where the config asks for them.
+
+    Reward shaping gives a penalty that grows over the last tokens before an episode's limit. Overlong filtering masks
+    an episode that was cut off, though its reward still counts in its group.
+    """
+    shaping = config.reward_shaping
+    episodes = []
+    for episode in group.episodes:
+        if shaping.enabled:
+            buffer = shaping.buffer_length(max_new_tokens)
+            tokens_in_buffer = len(episode.sampled_tokens) - (episode.max_new_tokens - buffer)
+            share = min(max(tokens_in_buffer / buffer, 0.0), 1.0)
+            episode = replace(episode, length_penalty=shaping.overlong_buffer_penalty * share)
+        if config.overlong_filtering and episode.truncated:
+            episode = replace(episode, is_masked=True)
+        episodes.append(episode)
+    return replace(group, episodes=tuple(episodes))
 
 
-def validate(session: Session, runner: Runner, problems: Sequence[Problem]) -> dict[str, float]:
-    if not problems:
-        return {}
-    groups = runner.greedy(problems)
-    if not session.step:
-        summary.check_any_scored(groups)
-    metrics = summary.validation_metrics(groups)
-    if failed := metrics["validation/reward_failures"]:
-        share = "every reward" if failed == len(groups) else f"{failed} of {len(groups)} rewards"
-        session.run.alert(f"In the validation of step {session.step}, {share} failed.")
-    return metrics
+class RewardShapingConfig(nemo_rl.Section):
+    enabled: bool = False
+    overlong_buffer_length: PositiveInt | None = None
+    overlong_buffer_penalty: PositiveFloat = 1.0
+
+    def buffer_length(self, max_new_tokens: int) -> int:
+        """The number of tokens before the limit over which the penalty grows."""
+        return self.overlong_buffer_length or max(1, max_new_tokens // 5)
+
+
+class GRPOConfig(nemo_rl.RolloutConfig):
+    """The `grpo` section."""
+
+    num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
+    advantage_function: str | None = Field(None, min_length=1)
+    normalize_rewards: bool = True
+    use_leave_one_out_baseline: bool = False
+    use_leave_one_out_std: bool = False
+    use_dynamic_sampling: bool = False
+    dynamic_sampling_max_gen_batches: PositiveInt = 10
+    overlong_filtering: bool = False
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
+    async_grpo: nemo_rl.AsyncConfig = nemo_rl.AsyncConfig()
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if self.use_leave_one_out_std and not self.normalize_rewards:
+            raise ValueError("use_leave_one_out_std would be ignored, because normalize_rewards is false; remove it")
+        for key in ("normalize_rewards", "use_leave_one_out_baseline", "use_leave_one_out_std"):
+            if self.advantage_function and getattr(self, key) != GRPOConfig.model_fields[key].default:
+                raise ValueError(f"{key} would be ignored, because advantage_function replaces the built-in estimator")
+        return self
+
+
+class GRPOJob(nemo_rl.RolloutJob):
+    algorithm = "grpo"
+    defaults_file = "grpo"
+    function_keys: ClassVar[dict[str, str]] = {"loss": "loss_fn.function", "advantage": "grpo.advantage_function"}
+
+    grpo: GRPOConfig = GRPOConfig()
+    loss_fn: LossConfig = LossConfig()
+
+    def train(self, run: nemo_rl.Run) -> None:
+        train(self, run)
+
+    @property
+    def async_rollouts(self) -> nemo_rl.AsyncConfig:
+        return self.grpo.async_grpo
+
+    @property
+    def max_draws(self) -> int | None:
+        return self.grpo.dynamic_sampling_max_gen_batches if self.grpo.use_dynamic_sampling else None
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss_fn.reference_policy_kl_penalty > 0
+
+    @property
+    def default_scheduler(self) -> str:
+        """The default task's rate is high, so that it learns in a few steps. Without a decay, some seeds end badly."""
+        return "linear" if self.is_default_task else "constant"
+
+    def with_defaults(self, on_gpus: bool) -> Self:
+        """Importance sampling is on by default wherever the engine's logprobs differ from the trainer's.
+
+        A user's loss gets it only on request, because the function may apply a correction itself.
+        """
+        job = super().with_defaults(on_gpus)
+        policy = self.policy
+        in_bfloat16 = policy.precision == "bfloat16" or (policy.precision == "auto" and on_gpus)
+        is_quantised = policy.fp8 or not policy.generation.vllm_kwargs.keys().isdisjoint(_VLLM_QUANTISATION)
+        logprobs_differ = in_bfloat16 or is_quantised or self.grpo.async_grpo.max_staleness > 0
+        if (logprobs_differ and not self.loss_fn.function) or self.loss_fn.truncated_importance_sampling_ratio:
+            return job.model_copy(update={"loss_fn": self.loss_fn.with_default_correction()})
+        return job
+
+    @model_validator(mode="after")
+    def _can_run_asynchronously(self) -> Self:
+        settings = self.grpo.async_grpo
+        needs = []
+        if settings.enabled and self.policy.generation.colocated.enabled:
+            needs.append(
+                "policy.generation.colocated.enabled=false, because a colocated generator has no GPU while the policy "
+                "trains"
+            )
+        is_uncorrected = self.loss_fn.use_importance_sampling_correction is False and not self.loss_fn.function
+        if settings.max_staleness and is_uncorrected:
+            needs.append(
+                "loss_fn.use_importance_sampling_correction=true, because older weights have sampled its rollouts"
+            )
+        if needs:
+            raise ValueError(f"grpo.async_grpo.enabled=true needs {'; and '.join(needs)}. See recipe=async")
+        return self
+
+    @model_validator(mode="after")
+    def _short_completions_go_unpunished(self) -> Self:
+        shaping = self.grpo.reward_shaping
+        if shaping.enabled and shaping.buffer_length(self.max_new_tokens) > self.max_new_tokens:
+            raise ValueError(
+                f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is more than the "
+                f"{self.max_new_tokens} tokens of policy.generation.max_new_tokens; lower it, or leave it unset"
+            )
+        return self

@@ -1,13 +1,18 @@
-"""Losses: from target logprobs and the batch's columns to one value per target."""
+"""The built-in losses, public as `nemo_rl.losses`.
 
+Each is called as `loss(logprobs, batch)` and returns one value for each target, which is what
+`Model.forward_backward` takes. `batch` holds whole sequences, but may be any part of a step's batch.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from nemo_rl import Batch, UserError
 from nemo_rl.algorithms.loss_config import LossConfig
-from nemo_rl.algorithms.weights import Reduction
-from nemo_rl.batch import Batch
 
 # Far outside any useful ratio, and small enough that a gradient's square fits float32.
 MAX_LOG_RATIO = 20.0
@@ -16,16 +21,42 @@ MIN_REMAINDER = 1e-5
 _LOG_OF_ZERO = -1e4  # finite, so that it can be subtracted from itself
 
 
+def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:
+    """The loss of SFT. It is multiplied by the per-target column `scale`, where the batch has one."""
+    return -logprobs * batch.per_target.get("scale", 1)
+
+
 @dataclass(frozen=True)
 class ClippedLoss:
     """PPO's clipped objective and its variants, which docs/grpo.md writes out.
 
-    Reads the column `advantage` and, where a setting needs it, `reference_logprobs`, `generation_logprobs` or
-    `entropy`. Without a column `old_logprobs`, the weights are taken to be those from before the update.
+    It reads the per-target column `advantage` and, where a setting needs it, `reference_logprobs`,
+    `generation_logprobs` or `entropy`. Without a column `old_logprobs`, the current weights count as the old ones.
+
+    Attributes:
+        max_new_tokens: The constant length that `normalize_by_max_length` divides by.
+        function: A loss of the user's, which replaces the clipped term. The other terms still apply.
     """
 
-    config: LossConfig
+    config: LossConfig = LossConfig()  # noqa: RUF009 (a section is frozen)
     max_new_tokens: int = 1
+    function: Callable[[Tensor, Batch], Tensor] | None = None
+
+    def __call__(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        config = self.config
+        if "old_logprobs" not in batch.per_target:
+            batch = batch.with_targets(old_logprobs=logprobs.detach())
+        losses = self._users_term(logprobs, batch) if self.function else self._clipped_term(logprobs, batch)
+        if config.use_importance_sampling_correction:
+            weights, _ = self.importance_weights(batch.per_target["old_logprobs"], batch)
+            losses = losses * weights
+        if self.needs_entropy:
+            losses = losses - config.entropy_bonus * batch.per_target["entropy"]
+        if self.needs_reference:
+            penalty = kl(logprobs, batch.per_target["reference_logprobs"])
+            penalty = penalty.clamp(max=config.kl_output_clamp_value or torch.inf)
+            losses = losses + config.reference_policy_kl_penalty * penalty
+        return losses
 
     @property
     def needs_reference(self) -> bool:
@@ -36,114 +67,179 @@ class ClippedLoss:
         return self.config.entropy_bonus > 0
 
     @property
-    def reduction(self) -> Reduction:
-        if self.config.normalize_by_max_length:
-            return self.max_new_tokens
-        return "token_mean" if self.config.token_level_loss else "sequence_mean"
+    def needs_whole_episodes(self) -> bool:
+        """Whether a target's loss depends on the other sequences of its episode."""
+        masks_episodes = self.config.truncated_importance_sampling_type == "seq-mask-tis"
+        return self.config.sequence_level_importance_ratios or masks_episodes
 
-    def __call__(self, logprobs: Tensor, batch: Batch) -> Tensor:
-        columns, config = batch.per_target, self.config
-        old, advantage = columns.get("old_logprobs", logprobs.detach()), columns["advantage"]
-        log_ratio = logprobs - old
-        if "episode_log_ratio" in columns:
-            log_ratio = columns["episode_log_ratio"] + (logprobs - logprobs.detach())
-        elif config.sequence_level_importance_ratios:
+    def loss_weights(self, batch: Batch) -> Tensor:
+        """[targets]: the reduction that the config asks for, over the batch of one optimizer step."""
+        if self.config.normalize_by_max_length:
+            return batch.loss_weights("sequence_sum") / self.max_new_tokens
+        return batch.loss_weights("token_mean" if self.config.token_level_loss else "sequence_mean")
+
+    def sequences_with_gradient(self, batch: Batch) -> list[int]:
+        """The indices of the sequences worth computing. The others have a loss and a gradient of exactly zero."""
+        if self.needs_reference or self.needs_entropy or self.function:
+            counts = batch.target_counts
+        else:
+            counts = batch.sequence_sums((batch.per_target["advantage"] != 0).long())
+        if self.needs_whole_episodes:  # a sequence without an advantage still counts in its episode's ratio
+            counts = torch.zeros_like(counts).index_add(0, batch.episodes, counts)[batch.episodes] * batch.target_counts
+        return counts.nonzero()[:, 0].tolist()
+
+    def importance_weights(self, old_logprobs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The weights that correct for the engine's logprobs differing from the trainer's.
+
+        Returns each target's weight, and whether that weight was within the config's bounds.
+        """
+        kind = self.config.truncated_importance_sampling_type or "tis"
+        low = self.config.truncated_importance_sampling_ratio_min or 0.0
+        high = self.config.truncated_importance_sampling_ratio or torch.inf
+        log_ratio = _bounded(old_logprobs - batch.per_target["generation_logprobs"])
+        weights = log_ratio.exp()
+        compared = batch.episode_means(log_ratio).exp() if kind == "seq-mask-tis" else weights
+        is_within = (compared >= low) & (compared <= high)
+        return weights.clamp(low, high) if kind == "tis" else weights * is_within, is_within
+
+    def metrics(self, minibatches: list[Batch]) -> dict[str, float]:
+        """Means over the targets of a step. Each minibatch has the outputs of its training pass as further columns."""
+
+        def column(name: str) -> Tensor:
+            return torch.cat([minibatch.per_target[name] for minibatch in minibatches])
+
+        metrics = {"train/kl_penalty": 0.0}
+        if not len(column("logprobs")):
+            return metrics
+        if self.needs_reference:
+            metrics["train/kl_penalty"] = kl(column("logprobs"), column("reference_logprobs")).mean().item()
+        if self.needs_entropy:
+            metrics["train/entropy"] = column("entropy").mean().item()
+        if self.config.truncated_importance_sampling_ratio:
+            is_within = [self.importance_weights(part.per_target["old_logprobs"], part)[1] for part in minibatches]
+            metrics["train/is_oob_ratio"] = (~torch.cat(is_within)).float().mean().item()
+        old_logprobs, generation_logprobs = column("old_logprobs"), column("generation_logprobs")
+        metrics["train/token_mult_prob_error"] = multiplicative_error(old_logprobs, generation_logprobs).mean().item()
+        metrics["train/gen_kl_error"] = kl(generation_logprobs, old_logprobs).mean().item()
+        return metrics
+
+    def _clipped_term(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        config = self.config
+        advantage = batch.per_target["advantage"]
+        log_ratio = logprobs - batch.per_target["old_logprobs"]
+        if config.sequence_level_importance_ratios:  # GSPO
             log_ratio = batch.episode_means(log_ratio)
         ratio = _bounded(log_ratio).exp()
-        clipped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+        clipped_ratio = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
         if config.use_cispo:
-            gain = clipped.detach() * advantage * logprobs
+            gain = clipped_ratio.detach() * advantage * logprobs
         else:
-            gain = torch.minimum(ratio * advantage, clipped * advantage)
-        if config.ratio_clip_c:
+            gain = torch.minimum(ratio * advantage, clipped_ratio * advantage)
+        if config.ratio_clip_c:  # the dual clip
             gain = torch.where(advantage < 0, torch.maximum(gain, config.ratio_clip_c * advantage), gain)
-        if config.use_importance_sampling_correction:
-            gain = gain * (columns["correction"] if "correction" in columns else self.correction(old, batch)[0])
-        if self.needs_entropy:
-            gain = gain + config.entropy_bonus * columns["entropy"]
-        if self.needs_reference:
-            penalty = kl(logprobs, columns["reference_logprobs"]).clamp(max=config.kl_output_clamp_value or torch.inf)
-            gain = gain - config.reference_policy_kl_penalty * penalty
         return -gain
 
-    def couples_sequences(self, batch: Batch) -> bool:
-        """Whether the loss of one sequence depends on the logprobs of another, so that it needs `decoupled`."""
-        masks_episodes = self.config.truncated_importance_sampling_type == "seq-mask-tis"
-        return (self.config.sequence_level_importance_ratios or masks_episodes) and len(batch.episodes.unique()) < len(
-            batch
-        )
+    def _users_term(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        assert self.function is not None
+        losses = self.function(logprobs, batch)
+        if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:  # the other terms would broadcast it
+            found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)[:80]
+            raise UserError(
+                f"loss_fn.function must return a tensor with one value for each target, of shape "
+                f"{tuple(logprobs.shape)} here, but returned {found}. Do not take a sum or a mean."
+            )
+        return losses
 
-    def decoupled(self, batch: Batch, logprobs: Tensor) -> Batch:
-        """Add columns with which an episode's sequences may be in any microbatches, for the same loss and gradient.
 
-        `logprobs` are under the current weights. Each target then carries its episode's ratio, and its own gradient.
-        """
-        old, config = batch.per_target.get("old_logprobs", logprobs), self.config
-        if config.sequence_level_importance_ratios:
-            batch = batch.with_targets(episode_log_ratio=batch.episode_means(logprobs - old))
-        if not config.use_importance_sampling_correction:
-            return batch
-        weights = self.correction(old, batch)[0]
-        if config.sequence_level_importance_ratios and not config.use_cispo:
-            weights = batch.episode_means(weights)  # through the shared ratio, each target's gradient gets those of all
-        return batch.with_targets(correction=weights)
+@dataclass(frozen=True)
+class PairLoss:
+    """The losses of preference pairs: DPO, IPO and, with the defaults on a model's scores, Bradley-Terry.
 
-    def correction(self, old: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each target's importance weight, and whether the bounds have left it as it was."""
-        config, log_ratio = self.config, _bounded(old - batch.per_target["generation_logprobs"])
-        kind, weights = config.truncated_importance_sampling_type or "tis", log_ratio.exp()
-        low = config.truncated_importance_sampling_ratio_min or 0.0
-        high = config.truncated_importance_sampling_ratio or torch.inf
-        judged = batch.episode_means(log_ratio).exp() if kind == "seq-mask-tis" else weights
-        within = (judged >= low) & (judged <= high)
-        return weights.clamp(low, high) if kind == "tis" else weights * within, within
+    A pair is one episode of two sequences, so train with `whole_episodes=True` and `reduction="sequence_sum"`. The
+    per-sequence column `sign` is 1 for the chosen sequence and -1 for the rejected one. The per-sequence column
+    `reference`, if there is one, has the sum of the reference model's logprobs.
+    """
 
-    def has_gradient(self, batch: Batch) -> Tensor:
-        """[sequences]: false where loss and gradient are exactly zero, whatever the model says."""
-        if self.needs_reference or self.needs_entropy:
-            return batch.target_counts > 0
-        owners = batch.spread(torch.arange(len(batch)))
-        return owners[batch.per_target["advantage"] != 0].bincount(minlength=len(batch)) > 0
+    beta: float = 1.0
+    is_ipo: bool = False
+    averages: bool = False  # whether a sequence's reward is the mean over its targets, and not the sum
+    preference_weight: float = 1.0
+    sft_weight: float = 0.0
+    sft_averages: bool = False
+
+    def __call__(self, values: Tensor, batch: Batch) -> Tensor:
+        """Each sequence takes half of its pair's preference loss, and shares its loss equally among its targets."""
+        terms = self._terms(values, batch)
+        by_sequence = self.preference_weight * terms["preference"] / 2 + self.sft_weight * terms["sft"]
+        return batch.spread(by_sequence / batch.sequence_sums(torch.ones_like(values))).float()
+
+    def metrics(self, values: Tensor, batch: Batch) -> dict[str, float]:
+        """Means over the pairs of a batch."""
+        terms = self._terms(values, batch)
+        is_chosen = batch.per_sequence["sign"] > 0
+        preference_loss = terms["preference"][is_chosen].mean().item()
+        sft_loss = terms["sft"][is_chosen].mean().item()
+        metrics = {"loss": self.preference_weight * preference_loss + self.sft_weight * sft_loss}
+        if "reference" in batch.per_sequence:
+            metrics |= {"preference_loss": preference_loss, "sft_loss": sft_loss}
+        return metrics | {
+            "accuracy": (terms["margin"][is_chosen] > 0).double().mean().item(),
+            "rewards_chosen_mean": terms["reward"][is_chosen].mean().item(),
+            "rewards_rejected_mean": terms["reward"][~is_chosen].mean().item(),
+        }
+
+    def _terms(self, values: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Each term is [sequences]. Both sequences of a pair have the same `margin` and `preference`."""
+        sums = batch.sequence_sums(values.double())  # in float64, as a reward is the small difference of two long sums
+        lengths = batch.sequence_sums(torch.ones_like(values))
+        sign = batch.per_sequence["sign"]
+        rewards = sums - batch.per_sequence.get("reference", 0)
+        if self.averages:
+            rewards = rewards / lengths
+        pair_of_sequence = batch.episodes.to(values.device, non_blocking=True)
+        margin = torch.zeros_like(rewards).index_add(0, pair_of_sequence, sign * rewards)[pair_of_sequence]
+        preference = (margin - 1 / (2 * self.beta)) ** 2 if self.is_ipo else softplus(-self.beta * margin)
+        sft = -sums * (sign > 0) / (lengths if self.sft_averages else 1)
+        return {"reward": rewards, "margin": margin, "preference": preference, "sft": sft}
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """KL between teacher and student over the teacher's likeliest tokens, and one more bucket for all other tokens.
+    """The KL divergence between a teacher and a student, over the teacher's top k tokens and one bucket for the rest.
 
-    Reads the columns `teacher_logprobs` and `given_logprobs`. A token whose first is -inf belongs to that bucket.
+    It reads the per-target columns `teacher_logprobs` and `given_logprobs`, which is the student's output for the same
+    tokens. Both are [targets, k]. A token for which the teacher's logprob is -inf counts in the bucket.
+
+    Attributes:
+        forward_weight: The share of the forward KL. The reverse KL has the rest.
     """
 
     forward_weight: float
 
-    def __call__(self, _: Tensor, batch: Batch) -> Tensor:
-        teacher, student = batch.per_target["teacher_logprobs"], batch.per_target["given_logprobs"]  # [targets, k]
-        absent = teacher.isneginf()
-        teacher, student = _with_remainder(teacher, absent), _with_remainder(student, absent)
+    def __call__(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        is_absent = batch.per_target["teacher_logprobs"].isneginf()
+        teacher = _with_remainder(batch.per_target["teacher_logprobs"], is_absent)
+        student = _with_remainder(batch.per_target["given_logprobs"], is_absent)
         weights = self.forward_weight * teacher.exp() - (1 - self.forward_weight) * student.exp()
         return (weights * (teacher - student)).sum(-1)
 
 
-def _with_remainder(logprobs: Tensor, absent: Tensor) -> Tensor:
-    """From [targets, k] to [targets, k + 1], with the log of the probability that those k leave over."""
-    logprobs = logprobs.masked_fill(absent, _LOG_OF_ZERO)
-    remainder = -logprobs.logsumexp(-1, keepdim=True).expm1()
-    return torch.cat([logprobs, remainder.clamp(min=MIN_REMAINDER).log()], -1)
-
-
-def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:
-    """Times the column `scale`, where the batch has one."""
-    return -logprobs * batch.per_target.get("scale", 1)
-
-
-def kl(logprobs: Tensor, other: Tensor) -> Tensor:
-    """Per token, the non-negative estimate (k3) of KL(p ‖ other), for tokens drawn from p."""
-    log_ratio = _bounded(other - logprobs)
+def kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
+    """For each token drawn from p, the non-negative estimate (k3) of KL(p ‖ other)."""
+    log_ratio = _bounded(other_logprobs - logprobs)
     return log_ratio.expm1() - log_ratio
 
 
-def multiplicative_error(logprobs: Tensor, other: Tensor) -> Tensor:
-    """Per token, the factor by which two probabilities differ."""
-    return _bounded(logprobs - other).abs().exp()
+def multiplicative_error(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
+    """For each token, the factor by which two probabilities differ."""
+    return _bounded(logprobs - other_logprobs).abs().exp()
+
+
+def _with_remainder(logprobs: Tensor, is_absent: Tensor) -> Tensor:
+    """From [targets, k] to [targets, k + 1], with the log of the probability that those k tokens leave over."""
+    logprobs = logprobs.masked_fill(is_absent, _LOG_OF_ZERO)
+    remainder = -logprobs.logsumexp(-1, keepdim=True).expm1()
+    return torch.cat([logprobs, remainder.clamp(min=MIN_REMAINDER).log()], -1)
 
 
 def _bounded(log_ratio: Tensor) -> Tensor:

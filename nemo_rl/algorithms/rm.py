@@ -1,29 +1,39 @@
-"""Training a Bradley-Terry reward model."""
+"""Training a Bradley-Terry reward model: a scalar head learns to score each pair's chosen sequence higher."""
 
-from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
+from __future__ import annotations
 
-from nemo_rl.algorithms.pairs import PairTraining
-from nemo_rl.algorithms.preference import PairLoss
-from nemo_rl.config import RMJob
-from nemo_rl.data.examples import Example
-from nemo_rl.nn.outputs import SCORE
-from nemo_rl.run.caller import PythonInputs
-from nemo_rl.run.inputs import load_pairs
-from nemo_rl.run.launch import Launch
-from nemo_rl.run.run import Session
-from nemo_rl.run.validation import validation_rows
+from collections import defaultdict
+from itertools import batched
+
+import nemo_rl
+
+VALIDATION_BATCH = 512  # pairs; it bounds the driver's memory, and changes no result
 
 
-def run(job: RMJob, caller: PythonInputs) -> Path | None:
-    launch = Launch(job, caller)
-    job = launch.job
-    pairs = load_pairs(job, launch.model, caller.rows)
-    return launch.train(pairs, partial(train, validation_rows(job, pairs.validation)))
+class RMJob(nemo_rl.PairJob):
+    algorithm = "rm"
+    defaults_file = "rm"
+
+    rm: nemo_rl.LoopConfig = nemo_rl.LoopConfig()
+    policy: nemo_rl.RewardModelConfig = nemo_rl.RewardModelConfig(model_name="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    def train(self, run: nemo_rl.Run) -> None:
+        loss = nemo_rl.losses.PairLoss()
+        for step in run.steps(validate=lambda: validate(run, loss)):
+            # Each sequence has one target, at its end. A model with a scalar head gives the loss its score there.
+            batch = run.to_batch(run.rows(step))
+            result = run.policy.forward_backward(batch, loss, reduction="sequence_sum", whole_episodes=True)
+            run.policy.optim_step()
+            metrics = loss.metrics(result.outputs["score"], batch)
+            run.log({f"train/{name}": value for name, value in metrics.items()})
 
 
-def train(validation: Sequence[Example], session: Session) -> None:
-    training = PairTraining(PairLoss(), SCORE[0])
-    for _ in session.steps(partial(training.validate, session, validation)):
-        session.finish_step(training.step(session))
+def validate(run: nemo_rl.Run, loss: nemo_rl.losses.PairLoss) -> dict[str, float]:
+    """The means of the loss's metrics over the validation pairs."""
+    means = defaultdict[str, float](float)
+    for pairs in batched(run.validation_rows, VALIDATION_BATCH):
+        batch = run.to_batch(pairs)
+        scores = run.policy.forward(batch, outputs=["score"])["score"]
+        for name, value in loss.metrics(scores, batch).items():
+            means[f"validation/{name}"] += value * len(pairs) / len(run.validation_rows)
+    return dict(means)

@@ -1,46 +1,40 @@
-"""Supervised fine-tuning."""
+"""Supervised fine-tuning (SFT): each step makes the target tokens of its examples likelier."""
 
-from collections.abc import Sequence
-from functools import partial
+from __future__ import annotations
+
 from itertools import batched
-from pathlib import Path
+from typing import ClassVar
 
-from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.config import SFTJob
-from nemo_rl.data.examples import Example, to_batch
-from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.metrics import expert_load, training_metrics
-from nemo_rl.run.caller import PythonInputs
-from nemo_rl.run.inputs import load_examples
-from nemo_rl.run.launch import Launch
-from nemo_rl.run.run import Session
-from nemo_rl.run.validation import validation_rows
+import nemo_rl
+from nemo_rl.algorithms.loss_config import LossFunctionConfig
 
-_VALIDATION_BATCH = 1024
+VALIDATION_BATCH = 1024  # examples; it bounds the driver's memory, and changes no result
 
 
-def run(job: SFTJob, caller: PythonInputs) -> Path | None:
-    launch = Launch(job, caller)
-    job = launch.job
-    examples = load_examples(job, launch.model, caller.rows)
-    return launch.train(examples, partial(train, validation_rows(job, examples.validation)))
+class SFTJob(nemo_rl.ExampleJob):
+    algorithm = "sft"
+    defaults_file = "sft"
+    ranking_metrics: ClassVar[dict[str, bool]] = {"validation/val_loss": False, "train/loss": False}
+    function_keys: ClassVar[dict[str, str]] = {"loss": "loss_fn.function"}
+
+    sft: nemo_rl.ExampleConfig = nemo_rl.ExampleConfig()
+    loss_fn: LossFunctionConfig = LossFunctionConfig()
+
+    def train(self, run: nemo_rl.Run) -> None:
+        loss = run.function("loss_fn.function") or nemo_rl.losses.negative_log_likelihood
+        for step in run.steps(validate=lambda: validate(run)):
+            batch = run.to_batch(run.rows(step))
+            run.policy.forward_backward(batch, loss)
+            run.policy.optim_step()
 
 
-def train(validation: Sequence[Example], session: Session) -> None:
-    for step in session.steps(partial(validate, session, validation)):
-        batch = with_weights(to_batch(session.schedule.rows_of(step)), "token_mean")
-        with session.timer("policy_training"):
-            trained = session.policy.forward_backward(batch, Sampling(), negative_log_likelihood)
-            stepped = session.policy.step()
-        seconds = session.timer.seconds["policy_training"]
-        session.run.store_expert_load(step, expert_load([trained]))
-        session.finish_step(training_metrics(session.policy, batch, [trained], [stepped], seconds))
-
-
-def validate(session: Session, examples: Sequence[Example]) -> dict[str, float]:
-    total, targets = 0.0, 0
-    for batch in map(to_batch, batched(examples, _VALIDATION_BATCH)):
-        losses = negative_log_likelihood(session.policy.logprobs(batch, Sampling()), batch)
-        total, targets = total + losses.double().sum().item(), targets + len(losses)
-    return {"validation/val_loss": total / targets} if targets else {}
+def validate(run: nemo_rl.Run) -> dict[str, float]:
+    """The mean negative log-likelihood of the validation targets, whatever loss is trained with."""
+    total_loss = 0.0
+    num_targets = 0
+    for examples in batched(run.validation_rows, VALIDATION_BATCH):
+        batch = run.to_batch(examples)
+        logprobs = run.policy.forward(batch)["logprobs"]
+        total_loss += nemo_rl.losses.negative_log_likelihood(logprobs, batch).double().sum().item()
+        num_targets += batch.num_targets
+    return {"validation/val_loss": total_loss / num_targets} if num_targets else {}

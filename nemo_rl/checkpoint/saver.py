@@ -1,4 +1,4 @@
-"""Writing, pruning and restoring the checkpoints of a run. The session decides when."""
+"""Writing, pruning and restoring the checkpoints of a run. The `Run` decides when."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ type Metrics = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Identity:
-    """What makes a run the same run."""
+    """What a resumed run must have in common with its checkpoint."""
 
     algorithm: str
     config: dict[str, Any]  # with secrets redacted
@@ -33,12 +33,11 @@ class Identity:
     tokenizer: str
     digests: Callable[[], dict[str, str]]  # as in `Record`. They grow in number when the user's code imports a module
 
-    def changed_since(self, checkpoint: Checkpoint) -> list[str]:
-        """The names of the digests that differ."""
-        return [name for name, now in self.digests().items() if checkpoint.record.digests.get(name, now) != now]
-
-    def check_unchanged(self, checkpoint: Checkpoint, config: CheckpointingConfig) -> None:
-        if not config.allow_changes and (changed := self.changed_since(checkpoint)):
+    @staticmethod
+    def check_unchanged(checkpoint: Checkpoint, config: CheckpointingConfig, digests: Mapping[str, str]) -> None:
+        """Refuse `digests` that differ from the checkpoint's, unless the config allows changes."""
+        changed = [name for name, digest in digests.items() if checkpoint.record.digests.get(name, digest) != digest]
+        if changed and not config.allow_changes:
             raise UserError(
                 f"Cannot resume {checkpoint.path}: {' and '.join(changed)} {'have' if changed[1:] else 'has'} changed "
                 f"since then. {ALLOW_CHANGES} To start a new run, give another logger.log_dir."
@@ -47,12 +46,14 @@ class Identity:
 
 @dataclass
 class Saver:
+    """After each step, `note_step` records what its checkpoint would hold. `saving` then writes it, if it is due."""
+
     config: CheckpointingConfig  # with its metric filled in
     folder: Path
     identity: Identity
     policy: Policy
     write_model_files: Callable[[Path], None]
-    size: Callable[[], int]  # about the bytes of a checkpoint
+    estimate_bytes: Callable[[], int]  # of a checkpoint, for the message when the disk is full
     warn: Callable[[str], None]
     on_saved: Callable[[], None] = lambda: None
 
@@ -60,9 +61,9 @@ class Saver:
     unsaved: Record | None = None  # of the last step, if it has no checkpoint
     _write_more: Callable[[Path], None] = lambda _: None
     _restored: Checkpoint | None = None
-    _reported: set[str] = field(default_factory=set)  # the changes since that
+    _reported_changes: set[str] = field(default_factory=set)
     _may_prune: bool = False
-    _pending: Future[None] | None = None
+    _pending: Future[None] | None = None  # the save that is being written
 
     def check_starting_weights(self, checkpoint: Checkpoint) -> None:
         if checkpoint.record.starting_weights != self.policy.capabilities.starting_weights:
@@ -72,6 +73,7 @@ class Saver:
             )
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Load the policy's weights and optimizer state."""
         record = checkpoint.record
         checkpoint.check_files(checkpoint.left_to_ranks, self.policy.checksums)
         self.policy.load(checkpoint.path / STATE, record.optimizer_steps, record.skipped_in_a_row)
@@ -85,20 +87,24 @@ class Saver:
         """
         if not self._restored:
             return
-        self.identity.check_unchanged(self._restored, self.config)
+        digests = self.identity.digests()
+        self.identity.check_unchanged(self._restored, self.config, digests)
         record = self._restored.record
         earlier = dict(dotted(record.config)) | record.digests
         keys = {key: value for key, value in dotted(self.identity.config) if key in (*TUNABLE, *REWARD_KEYS)}
-        for name, now in (keys | self.identity.digests()).items():
-            # A key that was off and is now unset has not changed.
-            if (was := earlier.get(name, now)) != now and (was, now) != (False, None) and name not in self._reported:
-                self._reported.add(name)
+        for name, now in (keys | digests).items():
+            was = earlier.get(name, now)
+            if was != now and name not in self._reported_changes:
+                self._reported_changes.add(name)
                 yield record.step + 1, name, was, now
 
-    def note_step(self, step: int, data_position: int, metrics: Metrics, write_more: Callable[[Path], None]) -> None:
-        """Remember what a checkpoint of this step would record."""
+    def note_step(
+        self, step: int, data_position: int, metrics: Metrics, write_more: Callable[[Path], None], unseeded_samples: int
+    ) -> None:
+        """Remember what a checkpoint of this step would record. `write_more` adds further files to its folder."""
         self.health.add(step, metrics)
-        self.unsaved = self._record(step, data_position, metrics) if self.config.enabled else None
+        if self.config.enabled:
+            self.unsaved = replace(self._record(step, data_position, metrics), unseeded_samples=unseeded_samples)
         self._write_more = write_more
 
     def poll_save(self) -> None:
@@ -109,42 +115,45 @@ class Saver:
 
     @contextmanager
     def saving(self) -> Iterator[Callable[[Metrics], float]]:
-        """Begin to save the unsaved step. That goes on after the block, and its checkpoint appears once it is whole.
+        """Begin to save the unsaved step. Writing goes on after the block; the checkpoint appears once it is whole.
 
-        The block must call what it is given, with the step's metrics. That returns the seconds that training stood.
+        The block validates, and then calls the function that it is given with the step's metrics, which the checkpoint
+        is ranked by. That function returns for how many seconds the save has held up training.
         """
-        start, late_metrics = time.perf_counter(), dict[str, float | None]()
+        start = time.perf_counter()
+        late_metrics: dict[str, float | None] = {}
         self.wait()
         self._prune_if_due()
-        record, self.unsaved = self.unsaved, None
+        record = self.unsaved
         assert record is not None
+        self.unsaved = None
 
-        def add(metrics: Metrics) -> float:
+        def add_metrics(metrics: Metrics) -> float:
             late_metrics.update(_storable(metrics))
             return seconds
 
         with self._writing():
             partial = folders.begin(self.folder, record.step)
         with self._writing(partial):
+            self._write_more(partial)
             self.policy.start_save(partial / STATE)
             self.write_model_files(partial / MODEL_FILES)
-            self._write_more(partial)
         seconds = time.perf_counter() - start
         with self._writing(partial, is_logged=True):
-            yield add
+            yield add_metrics
         thread = ThreadPoolExecutor(1)
         self._pending = thread.submit(self._finish, partial, replace(record, metrics=record.metrics | late_metrics))
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
-        """Until the checkpoint that is being written is whole. Raises if it could not be."""
+        """Wait until the checkpoint that is being written is whole. Raises if it could not be written."""
         if pending := self._pending:
             self._pending = None
             pending.result()
             self._may_prune = True
 
     def prune(self, sound_step: int) -> None:
-        """Nothing goes while gradients are not finite."""
+        """Delete the checkpoints that are not to be kept. None is deleted while gradients are not finite."""
         if self.config.enabled and not self.policy.skipped_in_a_row:
             self._may_prune = False
             try:
@@ -154,7 +163,8 @@ class Saver:
 
     def quarantine_diverged(self) -> str:
         """Set aside what this start has saved since the weights were last sound, and say where a rerun begins."""
-        kept, resumed_step = [], self._restored.record.step if self._restored else 0
+        kept = []
+        resumed_step = self._restored.record.step if self._restored else 0
         for checkpoint in list_checkpoints(self.folder, lambda _: None):
             if checkpoint.record.step > max(self.health.sound_step, resumed_step):
                 self.warn(f"{checkpoint.path.name} has diverged weights. It is now {set_aside(checkpoint.path)}.")
@@ -172,12 +182,13 @@ class Saver:
     def _finish(self, partial: Path, record: Record) -> None:
         with self._writing(partial, is_logged=True):
             written = self.policy.finish_save(partial / STATE)
-            folders.seal(partial, record, {f"{STATE}/{name}": own for name, own in written.items()})
+            folders.seal(partial, record, {f"{STATE}/{name}": checksum for name, checksum in written.items()})
             folders.publish(partial, record.step)
         self.on_saved()
 
     @contextmanager
     def _writing(self, partial: Path | None = None, is_logged: bool = False) -> Iterator[None]:
+        """If the block fails, free the room of the `partial` folder, and explain an error of the disk."""
         try:
             yield
         except BaseException as error:
@@ -186,15 +197,15 @@ class Saver:
             if not isinstance(error, OSError):
                 raise
             raise UserError(
-                f"Cannot write the checkpoint in {self.folder} ({str(error).rstrip('.')}). {self._room()} Earlier "
+                f"Cannot write the checkpoint in {self.folder} ({str(error).rstrip('.')}). {self._about_disk_space()} Earlier "
                 "checkpoints are intact."
             ) from error
 
-    def _room(self) -> str:
+    def _about_disk_space(self) -> str:
         folder = self.folder.resolve()
         disk = next(path for path in (folder, *folder.parents) if os.path.ismount(path))
         return (
-            f"It needs about {_bytes(self.size())}, and the disk at {disk} has {_bytes(shutil.disk_usage(disk).free)} "
+            f"It needs about {_bytes(self.estimate_bytes())}, and the disk at {disk} has {_bytes(shutil.disk_usage(disk).free)} "
             "free. Make room, or move the folder and set checkpointing.checkpoint_dir."
         )
 

@@ -1,33 +1,33 @@
-"""The `nemo-rl` command."""
+"""The `nemo-rl` command: its arguments, and how errors reach the terminal. Each subcommand's module is imported late."""
 
 import argparse
 import io
 import sys
+from bdb import BdbQuit
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
 from pydantic import ByteSize, TypeAdapter
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.imports import heavy_imports, hide_unneeded
-from nemo_rl.base.secrets import redacted
-from nemo_rl.base.section import as_yaml
-from nemo_rl.base.streams import drop_unwritable_output, printable, say
+from nemo_rl.base.streams import drop_unwritable_output, printable
 from nemo_rl.cli.estimate.gpus import GPUS
-from nemo_rl.config import ALGORITHMS, DistillationJob, DPOJob, GRPOJob, Job, RMJob, SFTJob
-from nemo_rl.config.compose import as_one_sweep, compose, expand_sweep
+from nemo_rl.cli.jobs import run_jobs
+from nemo_rl.config.compose import compose
 from nemo_rl.errors import Stopped, UserError
-from nemo_rl.run.api import run_job
 
-# Their modules import torch; --help and config errors do without.
-_JOBS: dict[str, tuple[type[Job], str, str]] = {
-    "grpo": (GRPOJob, "train with GRPO", "data.train.data_path=train.jsonl env.reward=my_rewards.py:score"),
-    "sft": (SFTJob, "fine-tune on examples", "data.train.data_path=chats.jsonl policy.lora.enabled=true"),
-    "dpo": (DPOJob, "train on preference pairs with DPO", "data.train.data_path=pairs.jsonl"),
-    "rm": (RMJob, "train a reward model on preference pairs", "data.train.data_path=pairs.jsonl"),
-    "distillation": (DistillationJob, "learn from a teacher, on the student's samples", "teacher.model_name=my_model"),
-    "pack": (SFTJob, "show what packing saves on SFT data, and a row's targets", "data.train.data_path=chats.jsonl"),
-    "eval": (GRPOJob, "measure accuracy and pass@k", "policy.model_name=my_model data.validation.data_path=test.jsonl"),
+# The commands that take a job's config, each with its purpose and an example of its arguments.
+_JOB_COMMANDS = {
+    "grpo": ("train with GRPO", "data.train.data_path=train.jsonl env.reward=my_rewards.py:score"),
+    "sft": ("fine-tune on examples", "data.train.data_path=chats.jsonl policy.lora.enabled=true"),
+    "dpo": ("train on preference pairs with DPO", "data.train.data_path=pairs.jsonl"),
+    "rm": ("train a reward model on preference pairs", "data.train.data_path=pairs.jsonl"),
+    "distillation": ("learn from a teacher, on the student's samples", "teacher.model_name=my_model"),
+    "run": ("train with an algorithm of your own", "kto.py:KTOJob data.train.data_path=ratings.jsonl"),
+    "pack": ("show what packing saves on SFT data, and a row's targets", "data.train.data_path=chats.jsonl"),
+    "eval": ("measure accuracy and pass@k", "policy.model_name=my_model data.validation.data_path=test.jsonl"),
 }
 
 
@@ -39,28 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     hide_unneeded()
     try:
-        if command == "export":
-            from nemo_rl.checkpoint.export import export
-
-            form = arguments.adapter, arguments.dtype, arguments.base_model, arguments.max_shard_size
-            export(arguments.checkpoint, arguments.out, *form)
-        elif command == "compare":
-            from nemo_rl.cli.compare.report import compare
-
-            compare(arguments.runs, arguments.out)
-        elif command == "import":
-            from nemo_rl.cli.importer.command import import_recipe
-
-            import_recipe(arguments.recipe, arguments.out, arguments.overrides)
-        elif command == "doctor":
-            import_module("nemo_rl.cli.doctor.command").run()
-        elif command == "estimate":
-            estimated = compose(ALGORITHMS[arguments.algorithm], arguments.overrides, arguments.config)
-            with heavy_imports():
-                module = import_module("nemo_rl.cli.estimate.command")
-            module.run(estimated, arguments.gpu, arguments.json)
-        else:
-            _run_jobs(command, arguments)
+        _run(command, arguments)
     except UserError as error:
         print(f"Error: {printable(str(error), keep='\n')}", file=sys.stderr)
         return 1
@@ -69,74 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         advice = f" To go on, run the same command with logger.log_dir={folder}." if folder else ""
         print(printable(f"{stop}{advice}"), file=sys.stderr)
         return stop.status
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BdbQuit):  # the second is from quitting the debugger
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
-
-
-def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
-    parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training for language models.")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (_, purpose, example) in _JOBS.items():
-        job = commands.add_parser(
-            name,
-            help=purpose,
-            epilog=f"examples:\n  nemo-rl {name} {example}\n  nemo-rl {name} --cfg job\n",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        job.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, in Hydra's grammar")
-        job.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
-        job.add_argument("--cfg", choices=["job"], help="print the config with every key, and exit")
-        job.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
-    export = commands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
-    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or a run's folder for its latest")
-    export.add_argument("out", metavar="OUT", help="a new folder")
-    export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
-    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
-    export.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")
-    export.add_argument("--max-shard-size", metavar="SIZE", type=byte_size, default="5GB", help="default: 5GB")
-    compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
-    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
-    compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
-    estimate = commands.add_parser("estimate", help="say whether a job fits its GPUs, from a simulation")
-    estimate.add_argument("algorithm", metavar="ALGORITHM", choices=ALGORITHMS, help=", ".join(ALGORITHMS))
-    estimate.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, as for the job itself")
-    estimate.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
-    estimate.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="default: h100")
-    estimate.add_argument("--json", action="store_true", help="print one JSON object")
-    importer = commands.add_parser("import", help="turn a recipe of NVIDIA's NeMo RL into a file for --config")
-    importer.add_argument("recipe", metavar="RECIPE", help="its YAML file")
-    importer.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the recipe, in its own keys")
-    importer.add_argument("--out", metavar="FILE", required=True, help="a new YAML file")
-    commands.add_parser("doctor", help="check this machine's GPUs, kernels, NCCL and vLLM")
-    if not argv or argv[0] not in commands.choices:
-        parser.parse_args(argv)  # prints help or an error, and exits
-    # Only a subcommand's own parser can take options between the overrides.
-    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])
-
-
-def _run_jobs(command: str, arguments: argparse.Namespace) -> None:
-    sweep = expand_sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
-    # All are valid before one starts.
-    jobs = [compose(_JOBS[command][0], overrides, arguments.config) for overrides in sweep]
-    if arguments.multirun:
-        jobs = as_one_sweep(jobs, sweep)
-    if arguments.cfg:
-        print(as_yaml(redacted(job.model_dump()) for job in jobs), end="")
-        return
-
-    print("Checking the model and the data.", flush=True)
-    module = "evaluation" if command == "eval" else command
-    with heavy_imports():
-        loaded = import_module("nemo_rl.cli.pack" if command == "pack" else f"nemo_rl.algorithms.{module}")
-    for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
-        if arguments.multirun:
-            say(f"Job {number}: {' '.join(overrides)}")
-        if command == "pack":
-            loaded.run(job)
-        else:
-            run_job(module, job, owns_process=True)
 
 
 def byte_size(text: str) -> int:
@@ -144,3 +59,75 @@ def byte_size(text: str) -> int:
         if size := TypeAdapter(ByteSize).validate_python(text):
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0, such as 2GB or 500MiB")
+
+
+def _run(command: str, arguments: argparse.Namespace) -> None:
+    if command in _JOB_COMMANDS:
+        run_jobs(command, arguments)
+    elif command == "export":
+        import_module("nemo_rl.cli.export").run(arguments)
+    elif command == "compare":
+        from nemo_rl.cli.compare.report import compare
+
+        compare(arguments.runs, arguments.out)
+    elif command == "import":
+        from nemo_rl.cli.importer.command import import_recipe
+
+        import_recipe(arguments.recipe, arguments.out, arguments.overrides)
+    elif command == "doctor":
+        import_module("nemo_rl.cli.doctor.command").run()
+    else:
+        job = compose(ALGORITHMS[arguments.algorithm], arguments.overrides, arguments.config)
+        with heavy_imports():
+            estimate = import_module("nemo_rl.cli.estimate.command")
+        estimate.run(job, arguments.gpu, arguments.json)
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    """The name of the subcommand, and its arguments."""
+    parser = argparse.ArgumentParser(prog="nemo-rl", description="RL post-training for language models.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (purpose, example) in _JOB_COMMANDS.items():
+        algorithm = " kto.py:KTOJob" if name == "run" else ""
+        job = commands.add_parser(
+            name,
+            help=purpose,
+            epilog=f"examples:\n  nemo-rl {name} {example}\n  nemo-rl {name}{algorithm} --cfg job\n",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if name == "run":
+            job.add_argument("algorithm", metavar="ALGORITHM", help="file.py:Class, a subclass of nemo_rl.Job")
+        job.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, in Hydra's grammar")
+        job.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
+        job.add_argument("--cfg", choices=["job"], help="print the config with every key, and exit")
+        job.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
+
+    export = commands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or a run's folder for its latest")
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    export.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")
+    export.add_argument("--max-shard-size", metavar="SIZE", type=byte_size, default="5GB", help="default: 5GB")
+
+    compare = commands.add_parser("compare", help="show runs side by side, in the terminal and on one HTML page")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs such as a sweep's")
+    compare.add_argument("--out", metavar="FILE", default="compare.html", help="the page; default: compare.html")
+
+    estimate = commands.add_parser("estimate", help="say whether a job fits its GPUs, from a simulation")
+    estimate.add_argument("algorithm", metavar="ALGORITHM", choices=ALGORITHMS, help=", ".join(ALGORITHMS))
+    estimate.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, as for the job itself")
+    estimate.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
+    estimate.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="default: h100")
+    estimate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    importer = commands.add_parser("import", help="turn a recipe of NVIDIA's NeMo RL into a file for --config")
+    importer.add_argument("recipe", metavar="RECIPE", help="its YAML file")
+    importer.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the recipe, in its own keys")
+    importer.add_argument("--out", metavar="FILE", required=True, help="a new YAML file")
+
+    commands.add_parser("doctor", help="check this machine's GPUs, kernels, NCCL and vLLM")
+    if not argv or argv[0] not in commands.choices:
+        parser.parse_args(argv)  # prints help or an error, and exits
+    # Only a subcommand's own parser can take options between the overrides.
+    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])

@@ -1,4 +1,4 @@
-"""The model of a job without its weights: its config, tokenizer and other files."""
+"""What is known of a model before its weights are loaded: its transformers config, its tokenizer and other files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,48 +12,65 @@ from nemo_rl.chat.processor import model_file, processor_files
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
 from nemo_rl.chat.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
 from nemo_rl.checkpoint import source_files
-from nemo_rl.config import Job
 from nemo_rl.errors import UserError
+from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import target_layers, with_adapter
 from nemo_rl.nn.reward_head import check_can_score
 from nemo_rl.nn.towers import has_towers
+from nemo_rl.policy.config import PolicyConfig
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """Everything but its weights."""
+    """Everything of a model but its weights."""
 
-    name: str  # a folder is absolute
+    name: str  # a hub id, or the absolute path of a folder
+    section: str  # of the config that describes it
     config: PreTrainedConfig
     encoder: Encoder
-    generation_config: bytes | None  # the file, which an export passes on
-    processor_files: Mapping[str, bytes]  # likewise
-    original_files: Mapping[str, bytes]  # the config and the tokenizer as they were published, for the same purpose
+    # These files go into each checkpoint byte for byte, for an export to pass on.
+    generation_config: bytes | None
+    processor_files: Mapping[str, bytes]
+    original_files: Mapping[str, bytes]  # the config and the tokenizer, as they were published
 
     @classmethod
-    def open(cls, job: Job) -> Self:
-        policy, name = job.policy, pretrained.located(job.policy.model_name)
-        config = pretrained.load_config(name)
-        if policy.has_score_head:
-            check_can_score(name, config)
+    def open(cls, settings: PolicyConfig) -> Self:
+        """Read the model that `settings` names. Raises a `UserError` if it cannot be used with these settings."""
+        name, section = pretrained.located(settings.model_name), settings.section
+        config = pretrained.load_config(name, section=section)
+        if settings.has_score_head:
+            check_can_score(name, config, section=section)
         else:
-            pretrained.check_generates(name, config)
-        if policy.lora.enabled and policy.lora.target_modules:
-            target_layers(pretrained.meta_model(config), policy.lora, warn)
-        encoder = Encoder(load_tokenizer(policy.tokenizer, name), policy.tokenizer.chat_template_kwargs)
-        processor = processor_files(name) if has_towers(config) else {}
-        originals = source_files.tokenizer_files(policy.tokenizer.name or name) | source_files.config_files(name)
-        return cls(name, config, encoder, model_file(name, GENERATION_CONFIG), processor, originals)
+            pretrained.check_generates(name, config, section=section)
+        if settings.lora.enabled and settings.lora.target_modules:
+            target_layers(pretrained.meta_model(config), settings.lora, warn, section=section)
+        tokenizer = load_tokenizer(settings.tokenizer, name, section=section)
+        tokenizer_files = source_files.tokenizer_files(settings.tokenizer.name or name)
+        return cls(
+            name=name,
+            section=section,
+            config=config,
+            encoder=Encoder(tokenizer, settings.tokenizer.chat_template_kwargs, section),
+            generation_config=model_file(name, GENERATION_CONFIG),
+            processor_files=processor_files(name) if has_towers(config) else {},
+            original_files=tokenizer_files | source_files.config_files(name),
+        )
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.encoder.tokenizer
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
+        """The number of rows of the embedding, which may be more than the tokenizer has tokens."""
         return self.config.get_text_config().vocab_size
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model can read, if it states a limit."""
+        return pretrained.max_positions(self.config)
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -61,7 +78,16 @@ class ModelInfo:
         settings = generation_settings(self.generation_config, self.config)
         return frozenset(end_ids(self.encoder.turn_ends, self.tokenizer, settings))
 
+    def stop_ids(self, generation: GenerationConfig) -> frozenset[int]:
+        """The tokens at which sampling stops: those that end a turn, and the config's `stop_token_ids`."""
+        if max(generation.stop_token_ids or [0]) >= self.vocab_size:
+            raise UserError(
+                f"{self.section}.generation.stop_token_ids must be below the vocabulary size, {self.vocab_size}."
+            )
+        return self.end_ids.union(generation.stop_token_ids or [])
+
     def write_files(self, folder: Path) -> None:
+        """Write everything but the weights into a checkpoint's folder for them."""
         self.config.save_pretrained(folder)
         try:
             self.tokenizer.save_pretrained(folder)
@@ -72,14 +98,8 @@ class ModelInfo:
         source_files.write_files(self.processor_files, folder)
         source_files.write_files(self.original_files, folder / source_files.SOURCE_FILES)
 
-    def trained_weights(self, lora: LoRAConfig) -> int:
+    def count_trained_weights(self, lora: LoRAConfig) -> int:
         model = pretrained.meta_model(self.config)
-        model = with_adapter(model, lora) if lora.enabled else model
+        if lora.enabled:
+            model = with_adapter(model, lora)
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-    def check_positions(self, longest: int) -> None:
-        if (limit := pretrained.max_positions(self.config)) and longest > limit:
-            raise UserError(
-                f"A sequence may reach {longest} tokens, but the model has {limit} positions. "
-                f"Set policy.max_total_sequence_length={limit}."
-            )

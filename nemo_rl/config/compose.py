@@ -1,14 +1,13 @@
-"""Composing a job's config with Hydra.
+"""Composing a config with Hydra.
 
-Later layers win: the defaults of the config classes, the algorithm's file in configs/, a recipe, the
-user's file, and the command line.
+Later layers win: the defaults of the config classes, the algorithm's file in configs/, a recipe, the user's file or
+dict, and the overrides of the command line.
 """
 
 import io
 import os
 import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, product
 from pathlib import Path
@@ -28,15 +27,18 @@ from nemo_rl.base.config_limits import MAX_DEPTH, check_aliases, check_interpola
 from nemo_rl.base.secrets import with_secrets
 from nemo_rl.base.section import as_yaml, dotted
 from nemo_rl.checkpoint.migrations import migrated_config
-from nemo_rl.config import ALGORITHMS, Job, keys, validate
+from nemo_rl.config.validation import RootConfig, keys, validate
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import is_stored_config
+
+# A config as Python programs give it: a dict of sections or dotted keys, a YAML file's path, or a list of "key=value".
+type ConfigArgument = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str] | None
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-# Their values stay as they were typed: a name such as 2024_12_01 or 1e5 is no number.
-_TEXT_KEYS = {key for kind in ALGORITHMS.values() for key in keys(kind, only_text=True)}
+_WITHOUT_A_FILE = "without_a_file"  # Hydra's primary config for a kind that has no file in configs/
+# Keys that every whole config of NVIDIA's NeMo RL has, and that we lack.
 _NEMO_RL_KEYS = {
     *("policy.dtensor_cfg.enabled", "policy.make_sequence_length_divisible_by", "policy.logprob_batch_size"),
     *("policy.offload_optimizer_for_logprob", "logger.monitor_gpus", "logger.mlflow_enabled", "data.num_workers"),
@@ -45,25 +47,34 @@ _MAX_VALUES = 20_000  # in a dict, whose parts may be shared as those of a YAML 
 _NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
-def compose[J: Job](
-    kind: type[J],
+def compose[C: RootConfig](
+    kind: type[C],
     overrides: Sequence[str] = (),
     config: str | Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] = {},
-) -> J:
-    """`config` is the user's file, or a dict in its place. The dotted keys of `fixed` are set last."""
+) -> C:
+    """Layer a user's settings over the defaults of `kind`, and validate the result.
+
+    Args:
+        overrides: The command line's `key=value` items.
+        config: The path of the user's YAML file, or a dict in its place.
+        fixed: Values by dotted key, which are set last.
+    """
     if isinstance(config, Mapping) and (recipe := config.get("recipe")):
         overrides = [f"recipe={recipe if isinstance(recipe, str) else list(recipe)}", *overrides]
-    store, defaults = ConfigStore.instance(), kind.model_validate({}).model_dump()
+    defaults = validate(kind, {}).model_dump()
+    text_keys = set(keys(kind, only_text=True))
+    store = ConfigStore.instance()
     store.store("class_defaults", defaults)
-    store.store("user_file", _read(config, defaults) if config else {})
-    arguments = [_for_hydra(_parse(override), kind) for override in overrides if override != "recipe=null"]
+    store.store("user_file", _read(config, defaults, text_keys) if config else {})
+    store.store(_WITHOUT_A_FILE, {"defaults": ["class_defaults", "user_file", "_self_"]})
+    arguments = [_for_hydra(_parse(override, text_keys), kind) for override in overrides if override != "recipe=null"]
     with (
         _as_user_error("The config does not compose"),
         _apart_from_the_callers_hydra(),
         hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
     ):
-        composed = hydra.compose(kind.algorithm, arguments)
+        composed = hydra.compose(kind.defaults_file or _WITHOUT_A_FILE, arguments)
         for key, value in fixed.items():
             OmegaConf.update(composed, key, value, merge=False, force_add=True)
         check_interpolations(OmegaConf.to_container(composed))
@@ -71,49 +82,89 @@ def compose[J: Job](
     return validate(kind, with_secrets(values))
 
 
-def recipes(kind: type[Job]) -> list[str]:
-    """A recipe is for the algorithm whose section it has, and else for GRPO."""
-    found = {path.stem: yaml.safe_load(path.read_bytes()) for path in sorted((CONFIG_DIR / "recipe").glob("*.yaml"))}
-    return [name for name, own in found.items() if min(ALGORITHMS.keys() & own, default="grpo") == kind.algorithm]
+def compose_argument[C: RootConfig](kind: type[C], config: ConfigArgument, fixed: Mapping[str, Any] = {}) -> C:
+    """As `compose`, for the `config` argument of `nemo_rl.train`, `nemo_rl.evaluate` and `nemo_rl.connect`."""
+    if isinstance(config, str) and "=" in config and not os.path.exists(config):
+        raise UserError(f'There is no config file {config}. Give overrides as a list: ["key=value", ...].')
+    if isinstance(config, os.PathLike):
+        return compose(kind, config=os.fspath(config), fixed=fixed)
+    if config is None or isinstance(config, str | Mapping):
+        return compose(kind, config=config, fixed=fixed)
+    if isinstance(config, list | tuple) and all(isinstance(override, str) for override in config):
+        return compose(kind, overrides=config, fixed=fixed)
+    raise UserError(f'config takes a dict, a YAML file\'s path or a list of "key=value", not {config!r:.80}.')
 
 
-def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
+def recipes(kind: type[RootConfig]) -> list[str]:
+    """The names of the recipes for an algorithm. A recipe is for SFT if it has that section, and else for GRPO."""
+    names = []
+    for path in sorted((CONFIG_DIR / "recipe").glob("*.yaml")):
+        algorithm = "sft" if "sft" in yaml.safe_load(path.read_bytes()) else "grpo"
+        if algorithm == kind.defaults_file:
+            names.append(path.stem)
+    return names
+
+
+def expand_sweep(kind: type[RootConfig], overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each job of a `--multirun`."""
-    choices = []
-    for override in map(_parse, overrides):
+    text_keys = set(keys(kind, only_text=True))
+    choices_by_key = []
+    for text in overrides:
+        override = _parse(text, text_keys)
         if not override.is_sweep_override():
-            choices.append([str(override.input_line)])
+            choices_by_key.append([str(override.input_line)])
         elif override.is_discrete_sweep() and override.value_type is not ValueType.GLOB_CHOICE_SWEEP:
-            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+            key = override.get_key_element()
+            choices_by_key.append([f"{key}={value}" for value in override.sweep_string_iterator()])
         else:
             raise UserError(f"Cannot sweep over {override.input_line}. List the values, or use range().")
-    if not all(choices):
+    if not all(choices_by_key):
         raise UserError("The sweep has no jobs. Give each key at least one value.")
-    return [list(job) for job in product(*choices)]
+    return [list(job) for job in product(*choices_by_key)]
 
 
-def as_one_sweep(jobs: Sequence[Job], sweep: Sequence[Sequence[str]]) -> list[Job]:
-    """Job n gets the subfolder n, the sweep's folder as its W&B group, and its own overrides as its name there."""
-    new_folder = f"results/{time.strftime('%Y-%m-%d_%H-%M-%S')}_sweep_{os.getpid()}"
-    group, placed = Path(jobs[0].logger.log_dir or new_folder).absolute().name, []
-    for number, (job, overrides) in enumerate(zip(jobs, sweep, strict=True)):
-        values = job.model_dump()
-        logger, saving = values["logger"], values["checkpointing"]
-        logger["log_dir"] = str(Path(logger["log_dir"] or new_folder, str(number)))
-        saving["checkpoint_dir"] = saving["checkpoint_dir"] and str(Path(saving["checkpoint_dir"], str(number)))
-        own = " ".join(override for override in overrides if any(override not in other for other in sweep))
-        logger["wandb"] |= {"group": job.logger.wandb.group or group, "name": job.logger.wandb.name or own or None}
-        placed.append(validate(type(job), values))
-    return placed
+def nested(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain values in nested sections, from a dict that may have dotted keys, paths, tuples or NumPy's numbers."""
+    values_seen = count()
+
+    def plain(value: Any, path: tuple[Any, ...] = ()) -> Any:
+        if len(path) > MAX_DEPTH or next(values_seen) > _MAX_VALUES:
+            raise UserError(f"The config's {path[0]} contains itself, or is far too large. Pass rows as data=.")
+        if callable(value):
+            raise UserError(
+                f"The config holds {value!r:.80}. Pass a reward as reward=, a loss as loss=, an advantage function as "
+                "advantage=, and a callback as on_step=."
+            )
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping):
+            return {key: plain(inner, (*path, key)) for key, inner in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return [plain(inner, (*path, index)) for index, inner in enumerate(value)]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    root: dict[str, Any] = {}
+    # Sorted, so that a section comes before the dotted keys that add to it.
+    for key, value in sorted(plain(config).items(), key=lambda pair: str(pair[0])):
+        *section_names, last_name = str(key).split(".")
+        section = root
+        for name in section_names:
+            section = section.setdefault(name, {})
+            if not isinstance(section, dict):
+                raise UserError(f"The config sets {key}, but also gives {name} a value that is no section.")
+        section[last_name] = value
+    root.pop("recipe", None)  # `compose` has made it an override
+    return root
 
 
-def _parse(text: str) -> Override:
-    """Hydra's grammar has no place for `~`, accents or `?` outside quotes, so a plain value is given some."""
+def _parse(text: str, text_keys: Collection[str]) -> Override:
+    """Parse one override. The values of `text_keys` stay as they were typed: a name such as 1e5 is no number."""
     key, equals, value = text.partition("=")
-    plain = equals and not set(value) & set(",[]{}'\"\\")
-    if key.lstrip("+") in _TEXT_KEYS and not set(value) & set("({'\"\\="):
+    if key.lstrip("+") in text_keys and not set(value) & set("({'\"\\="):
         text = _NUMERAL.sub(r"'\1'", text)
-    for attempt in [text, f"{key}='{value}'"] if plain else [text]:
+    attempts = [text]
+    if equals and not set(value) & set(",[]{}'\"\\"):  # Hydra's grammar takes `~`, accents and `?` only in quotes
+        attempts.append(f"{key}='{value}'")
+    for attempt in attempts:
         with suppress(HydraException):
             return OverridesParser.create().parse_overrides([attempt])[0]
     raise UserError(
@@ -122,7 +173,8 @@ def _parse(text: str) -> Override:
     )
 
 
-def _for_hydra(override: Override, kind: type[Job]) -> str:
+def _for_hydra(override: Override, kind: type[RootConfig]) -> str:
+    """The text to give Hydra for an override. Refuses the forms that would have no effect."""
     text, key = str(override.input_line), override.key_or_group
     if override.is_sweep_override():
         raise UserError(f"{text} lists several values. Add --multirun, or quote them: \"{key}='a, b'\".")
@@ -135,25 +187,26 @@ def _for_hydra(override: Override, kind: type[Job]) -> str:
         if any(name not in known for name in (chosen if isinstance(chosen, list) else [chosen])):
             raise UserError(f"{text} is no recipe for {kind.title}. Choose from: {', '.join(known) or 'none yet'}.")
         return text.lstrip("+")
-    # Let Hydra take any key, so that validation can name the nearest valid one.
-    return "++" + text.lstrip("+")
+    return "++" + text.lstrip("+")  # Hydra then takes any key, so that validation can name the nearest valid one
 
 
-def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConfig:
+def _read(config: str | Mapping[str, Any], defaults: dict[str, Any], text_keys: Collection[str]) -> DictConfig:
+    """The user's layer, from the path of a YAML file or from a dict."""
     name = f"--config {config}" if isinstance(config, str) else "the config"
     if isinstance(config, str) and os.path.isdir(config):
         raise UserError(f"{config} is a folder. Give a YAML file; for a run's model, see nemo-rl export.")
     with _as_user_error(f"Cannot read {name}"):
         text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([nested(config)])
         check_aliases(text, name)
-        tree = yaml.compose(text, _TextKeeper)
+        tree = _TextKeepingLoader(text, text_keys).get_single_node()
         values = OmegaConf.load(io.StringIO(yaml.serialize(tree) if tree else ""))
     if not isinstance(values, DictConfig):
         raise UserError(f"{name} must be a YAML mapping of sections, such as policy: and data:.")
-    if isinstance(config, str) and _is_nemo_rls(OmegaConf.to_container(values)):
+    if isinstance(config, str) and _is_nemo_rl_recipe(OmegaConf.to_container(values)):
+        about_defaults = ", and cannot have the key defaults" if "defaults" in values else ""
         raise UserError(
             f"{name} looks like a recipe of NVIDIA's NeMo RL. Convert it: nemo-rl import {config} --out FILE. A file "
-            f"of ours has only the keys that it changes{', and cannot have the key defaults' * ('defaults' in values)}."
+            f"of ours has only the keys that it changes{about_defaults}."
         )
     for key in ("defaults", "recipe", "hydra"):
         if key in values:
@@ -167,76 +220,56 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any]) -> DictConf
     return values
 
 
-def _is_nemo_rls(values: Any) -> bool:
-    """It names other files in `defaults`, or has keys that every whole config of theirs has."""
+def _is_nemo_rl_recipe(values: Any) -> bool:
     given = dict(dotted(values))
-    return ".yaml" in str(given.get("defaults")) or len(given.keys() & _NEMO_RL_KEYS) > 1
+    inherits_from_files = ".yaml" in str(given.get("defaults"))
+    return inherits_from_files or len(given.keys() & _NEMO_RL_KEYS) > 1
 
 
-def nested(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain values in sections, from a dict that may have dotted keys, paths, tuples or NumPy's numbers."""
-    counter = count()
+class _TextKeepingLoader(yaml.SafeLoader):
+    """Marks as text the values that OmegaConf would otherwise read as a number or an interpolation."""
 
-    def plain(value: Any, path: tuple[Any, ...] = ()) -> Any:
-        if len(path) > MAX_DEPTH or next(counter) > _MAX_VALUES:
-            raise UserError(f"The config's {path[0]} contains itself, or is far too large. Pass rows as data=.")
-        if callable(value):
-            raise UserError(f"The config holds {value!r:.80}. Pass a reward as reward=, and a callback as on_step=.")
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, Mapping):
-            return {key: plain(item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, Sequence) and not isinstance(value, str):
-            return [plain(item, (*path, index)) for index, item in enumerate(value)]
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    nested: dict[str, Any] = {}
-    for key, value in sorted(plain(config).items(), key=lambda item: str(item[0])):  # a section comes before its keys
-        *sections, last = str(key).split(".")
-        section = nested
-        for name in sections:
-            if not isinstance(section := section.setdefault(name, {}), dict):
-                raise UserError(f"The config sets {key}, but also gives {name} a value that is no section.")
-        section[last] = value
-    return {key: value for key, value in nested.items() if key != "recipe"}
-
-
-class _TextKeeper(yaml.SafeLoader):
-    """Marks as text what OmegaConf would otherwise read as a number or an interpolation."""
-
-    _key: tuple[str, ...] = ()
+    def __init__(self, stream: str | bytes, text_keys: Collection[str]) -> None:
+        super().__init__(stream)
+        self._text_keys = text_keys
+        self._path: tuple[str, ...] = ()  # the parts of the dotted key that is being read
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        outer, event = self._key, self.peek_event()
-        self._key = (*outer, str(index.value)) if isinstance(index, yaml.Node) else outer
+        outer_path = self._path
+        event = self.peek_event()
+        if isinstance(index, yaml.Node):  # the node is the value of this key, and not an item of a list
+            self._path = (*outer_path, str(index.value))
         node = super().compose_node(parent, index)
         if isinstance(event, yaml.ScalarEvent) and isinstance(node, yaml.ScalarNode):
-            if event.tag == self.DEFAULT_SCALAR_TAG:
-                node.value, node.style = re.sub(r"(\\*)\$\{", r"\1\1\\${", node.value), '"'
-            elif ".".join(self._key) in _TEXT_KEYS and not node.tag.endswith((":null", ":bool")):
-                node.tag, node.style = self.DEFAULT_SCALAR_TAG, '"'
-        self._key = outer
+            if event.tag == self.DEFAULT_SCALAR_TAG:  # the file says !!str, so `${` is escaped
+                node.value = re.sub(r"(\\*)\$\{", r"\1\1\\${", node.value)
+                node.style = '"'
+            elif ".".join(self._path) in self._text_keys and not node.tag.endswith((":null", ":bool")):
+                node.tag = self.DEFAULT_SCALAR_TAG
+                node.style = '"'
+        self._path = outer_path
         return node
 
 
 def _drop_empty_sections(values: DictConfig, defaults: dict[str, Any]) -> None:
     """YAML reads a section whose keys are all commented out as null."""
     for key, value in values.items_ex(resolve=False):
-        if isinstance(default := defaults.get(str(key)), dict):
-            if value is None:
-                del values[key]
-            elif isinstance(value, DictConfig):
-                _drop_empty_sections(value, default)
+        default = defaults.get(str(key))
+        if isinstance(default, dict) and value is None:
+            del values[key]
+        elif isinstance(default, dict) and isinstance(value, DictConfig):
+            _drop_empty_sections(value, default)
 
 
 @contextmanager
 def _apart_from_the_callers_hydra() -> Iterator[None]:
     """A script that calls `nemo_rl.train` may be a Hydra app, and Hydra has one state for the whole process."""
-    theirs = GlobalHydra.instance().hydra
+    callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         yield
     finally:
-        GlobalHydra.instance().hydra = theirs
+        GlobalHydra.instance().hydra = callers_hydra
 
 
 @contextmanager

@@ -1,65 +1,86 @@
-"""Validating a job's values, with messages that name the key."""
+"""Validating a whole config, with messages that name the key and suggest the right one."""
 
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
-from typing import Any, get_args, get_origin
+from typing import Any, ClassVar, get_args, get_origin
 
 from pydantic import ValidationError
 
 from nemo_rl.base.section import Section
-from nemo_rl.config.dataset_jobs import DPOJob, RMJob, SFTJob
-from nemo_rl.config.job import Job
-from nemo_rl.config.rollout_jobs import DistillationJob, GRPOJob
 from nemo_rl.errors import UserError, nearest
 
-ALGORITHMS: dict[str, type[Job]] = {kind.algorithm: kind for kind in (GRPOJob, SFTJob, DPOJob, RMJob, DistillationJob)}
+_SIMILARITY_OF_A_TYPO = 0.9
 
 
-def validate[J: Job](kind: type[J], values: Mapping[str, Any]) -> J:
+class RootConfig(Section):
+    """The base of a whole config, whose fields are sections: that of a job, or that of `nemo_rl.connect`."""
+
+    title: ClassVar[str]  # what messages call it
+    defaults_file: ClassVar[str | None] = None  # a file in configs/ whose values are layered over the classes' defaults
+
+
+def validate[C: Section](kind: type[C], values: Mapping[str, Any], section: str | None = None) -> C:
+    """Make a `kind` from nested plain values, or raise a `UserError` with a line for each mistake.
+
+    `section` is given when the values are those of one model, and is the name that its keys start with.
+    """
+    prefix = f"{section}." if section else ""
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(values, context={"section": section} if section else None)
     except ValidationError as error:
-        raise UserError("\n".join(_explain(problem, list(keys(kind))) for problem in error.errors())) from None
+        known_keys = list(keys(kind, prefix))
+        raise UserError("\n".join(_explain(mistake, prefix, known_keys) for mistake in error.errors())) from None
 
 
 def keys(section: type[Section], prefix: str = "", only_text: bool = False) -> Iterator[str]:
-    """Every key with a value, in dotted form; or only those that take text or a list of it."""
+    """Every key that holds a value, in dotted form. With `only_text`, just the keys that take text or a list of it."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from keys(field.annotation, f"{prefix}{name}.", only_text)
-        elif not only_text or _is_text(field.annotation):
+        elif not only_text or _takes_text(field.annotation):
             yield prefix + name
 
 
-def _is_text(annotation: Any) -> bool:
-    return annotation is str or (get_origin(annotation) is not dict and any(map(_is_text, get_args(annotation))))
+def _takes_text(annotation: Any) -> bool:
+    return annotation is str or (get_origin(annotation) is not dict and any(map(_takes_text, get_args(annotation))))
 
 
-def _explain(error: Mapping[str, Any], known: list[str]) -> str:
-    key, value = ".".join(map(str, error["loc"])), error["input"]
-    if error["type"] == "extra_forbidden":
-        return _unknown(key, value, known)
-    if error["type"] == "missing":
+def _explain(mistake: Mapping[str, Any], prefix: str, known_keys: list[str]) -> str:
+    """One of pydantic's errors as a sentence."""
+    location = ".".join(map(str, mistake["loc"]))
+    key, value = prefix + location, mistake["input"]
+    if mistake["type"] == "extra_forbidden":
+        return _explain_unknown_key(key, value, known_keys)
+    if mistake["type"] == "missing":
         return f"{key} needs a value."
-    if error["type"] == "model_type":
-        return f"{key} is a section; set its keys, such as {next(k for k in known if k.startswith(key + '.'))}."
-    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    if not key:
+    if mistake["type"] == "model_type":
+        example = next(known for known in known_keys if known.startswith(key + "."))
+        return f"{key} is a section; set its keys, such as {example}."
+    message = mistake["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if not location:  # a check of the whole config, whose message names the keys
         return f"{message}."
     return f"{key}: {message}." if isinstance(value, Mapping) else f"{key}={value}: {message}."
 
 
-def _unknown(key: str, value: Any, known: list[str]) -> str:
-    for kind in ALGORITHMS.values():
-        if any(f"{own}.".startswith(f"{key}.") for own in keys(kind)):
+def _explain_unknown_key(key: str, value: Any, known_keys: list[str]) -> str:
+    for kind in _algorithms_under(RootConfig):
+        if any(f"{other}.".startswith(f"{key}.") for other in keys(kind)):
             return f"{key} would be ignored: it belongs to {kind.title}. Remove it."
-    while isinstance(value, Mapping) and value:  # a misspelt section: judge by the whole key
+    while isinstance(value, Mapping) and value:  # a misspelt section is judged by the whole of its first key
         name, value = next(iter(value.items()))
         key = f"{key}.{name}"
-    known = [*known, "policy.optimizer.kwargs.lr", "recipe"]
-    guess = nearest(key, known)
-    # A near miss is a typo. Otherwise the name may be right and the section wrong.
-    if SequenceMatcher(None, key, guess).ratio() < 0.9:
+    rate_keys = [f"{known}.lr" for known in known_keys if known.endswith(".optimizer.kwargs")]
+    choices = [*known_keys, *rate_keys, "recipe"]
+    guess = nearest(key, choices)
+    if SequenceMatcher(None, key, guess).ratio() < _SIMILARITY_OF_A_TYPO:  # perhaps the right name in a wrong section
         name = key.rpartition(".")[2]
-        guess = nearest(key, [other for other in known if other.rpartition(".")[2] == name] or known)
+        guess = nearest(key, [choice for choice in choices if choice.rpartition(".")[2] == name] or choices)
     return f"Unknown key {key}. Did you mean {guess}?"
+
+
+def _algorithms_under(kind: type[RootConfig]) -> Iterator[type[RootConfig]]:
+    """The algorithms that have been imported, users' included."""
+    for subclass in kind.__subclasses__():
+        if "algorithm" in vars(subclass):
+            yield subclass
+        yield from _algorithms_under(subclass)

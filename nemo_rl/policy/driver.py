@@ -1,9 +1,12 @@
-"""The driver's handle on the policy: it plans a batch, calls the workers and restores the order."""
+"""The driver's side of a model's workers: it plans a batch, calls the ranks, and puts their outputs back in order.
+
+`client/model.py` is the public form of this. It checks the arguments and hands over GPUs, and then calls here.
+"""
 
 import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,18 +26,28 @@ from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepRes
 from nemo_rl.runtime.protocol import WorkerGroup
 
 MAX_SKIPPED_IN_A_ROW = 3
+NO_GRADIENT = (
+    "The loss has no gradient with respect to the logprobs, so it would teach nothing. Compute it from its first "
+    "argument with torch operations, without .detach(), .item() or torch.tensor(...)."
+)
 
 
 @dataclass(frozen=True)
 class TrainingPass:
+    """The result of `forward_backward`. `loss` and `outputs` are public, and the other fields feed the metrics."""
+
     loss: float
-    outputs: Outputs  # per target, in the batch's order
-    plan: Plan
-    aux_loss: float
-    expert_load: Tensor | None  # [layers with experts, experts]: the tokens that each got
+    outputs: Outputs  # one row for each target, in the batch's order
+    plan: Plan = field(repr=False)
+    num_tokens: int = field(repr=False)  # of the batch, before packing has shared any
+    num_targets: int = field(repr=False)
+    aux_loss: float = field(repr=False)  # of a mixture of experts
+    expert_load: Tensor | None = field(repr=False)  # [layers with experts, experts]: the tokens that each got
 
 
 class Policy:
+    """Drives the ranks of one model, whatever its role: a policy, a teacher or a reward model."""
+
     def __init__(
         self,
         workers: WorkerGroup,
@@ -43,21 +56,26 @@ class Policy:
         report: Callable[[str], None] = print,
     ) -> None:
         """`total_steps` gives the number of optimizer steps that the schedule spans. `report` is told of retries."""
-        self.workers, self.config, self.total_steps, self._report = workers, config, total_steps, report
+        self.workers = workers
+        self.config = config
+        self.total_steps = total_steps
         self.capabilities: Capabilities = workers.call("capabilities")[0]
-        self.steps = 0
-        self.skipped_in_a_row = 0
-        self._has_gradient = self._in_pass = False
+        self.steps = 0  # of the optimizer
+        self.revision = 0  # goes up whenever the weights change, also by a load
+        self.skipped_in_a_row = 0  # optimizer steps whose gradient was not finite
+        self._report = report
+        self._has_gradient = False
+        self._is_in_pass = False
         self._budget = Budget(config, self.capabilities)
         self.measured_budget = self._budget.measure(workers) if self._budget.is_auto else None
 
     def forward(
         self, batch: Batch, sampling: Sampling, outputs: Sequence[str], reference: bool = False, top: int = 0
     ) -> Outputs:
-        """Compute the named outputs of each target, under the current model or the one that the run started from."""
+        """Compute the named outputs of each target, under the current weights or under the starting ones."""
         spec = OutputSpec(sampling, tuple(outputs), top)
-        planned, results = self._pass(batch, False, (spec, reference))
-        return _in_batch_order(batch, planned, self._by_shard(results), spec)
+        planned, results = self._run_pass(batch, training=False, arguments=(spec, reference))
+        return _in_batch_order(batch, planned, self._one_per_shard(results), spec)
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
         return self.forward(batch, sampling, ("logprobs",), reference)["logprobs"]
@@ -70,104 +88,146 @@ class Policy:
         outputs: Sequence[str] = ("logprobs",),
         for_plan: Callable[[Plan], Batch] | None = None,
     ) -> TrainingPass:
-        """Accumulate the gradient of sum(loss * weight), where `weight` is a column of the batch.
+        """Accumulate the gradient of the sum of `loss` times the batch's column `loss_weight`.
 
-        `for_plan` gives the batch with further columns, which the loss needs in that plan's microbatches.
+        `for_plan` gives the batch with any further columns that the loss needs under the plan that was chosen.
         """
         names = SCORE if tuple(outputs) == SCORE else tuple(dict.fromkeys(("logprobs", *outputs)))
         spec = OutputSpec(sampling, names)
-        planned, results = self._pass(batch, True, (spec, loss), for_plan)
+        planned, results = self._run_pass(batch, training=True, arguments=(spec, loss), for_plan=for_plan)
+        shards = self._one_per_shard(results)
+        total_loss = sum(shard.loss for shard in shards)
+        self._raise_if_loss_failed(results, total_loss)
         self._has_gradient = True
-        shards = self._by_shard(results)
-        total, aux_loss = sum(shard.loss for shard in shards), sum(result.aux_loss for result in results)
-        loads = [result.expert_load for result in results if result.expert_load is not None]
-        load = torch.stack(loads).sum(0) if loads else None
-        return TrainingPass(total, _in_batch_order(batch, planned, shards, spec), planned, aux_loss, load)
+        expert_loads = [result.expert_load for result in results if result.expert_load is not None]
+        return TrainingPass(
+            loss=total_loss,
+            outputs=_in_batch_order(batch, planned, shards, spec),
+            plan=planned,
+            num_tokens=len(batch.tokens),
+            num_targets=batch.num_targets,
+            aux_loss=sum(result.aux_loss for result in results),
+            expert_load=torch.stack(expert_loads).sum(0) if expert_loads else None,
+        )
 
-    def step(self) -> StepResult:
+    def step(self, lr: float | None = None) -> StepResult:
+        """Take an optimizer step, at the rate `lr` or else at the scheduled one."""
         factor = lr_factor(self.config.scheduler, self.steps, self.total_steps())
-        self.steps += 1  # first, as the weights may have changed even if the call fails
-        result = self.workers.call("step", factor)[0]
+        # Counted first, as the weights may have changed even if the call fails.
+        self.steps += 1
+        self.revision += 1
+        result: StepResult = self.workers.call("step", factor, lr)[0]
         self._has_gradient = False
         self.skipped_in_a_row = 0 if math.isfinite(result.grad_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise Diverged(
                 f"The gradient was not finite in {self.skipped_in_a_row} optimizer steps in a row. "
-                "Lower policy.optimizer.kwargs.lr, and check the scale of any rewards."
+                f"Lower {self.config.section}.optimizer.kwargs.lr, and check the scale of any rewards."
             )
         return result
 
     def recover(self) -> bool:
-        """Whether the workers can be called again, after an error here or elsewhere."""
-        return not self._in_pass or (self.workers.size == 1 and self.workers.call("forget_gradients")[0])
+        """After an error here or elsewhere, return whether the workers can be called again."""
+        if not self._is_in_pass:
+            return True
+        return self.workers.size == 1 and self.workers.call("forget_gradients")[0]
 
-    def start_save(self, folder: Path) -> None:
-        """Save weights and optimizer state as they are now. The workers write them while other calls go on."""
+    def start_save(self, folder: Path, with_optimizer: bool = True) -> None:
+        """Save the weights as they are now. The workers write them while other calls go on."""
         folder.mkdir(exist_ok=True)
-        self.workers.call("start_save", str(folder))
+        self.workers.call("start_save", str(folder), with_optimizer)
 
     def finish_save(self, folder: Path) -> dict[str, str]:
         """Wait for the files, in any thread. Return each one's checksum, from the rank that wrote it."""
-        written: dict[str, str] = {}
-        for files in self.workers.call_aside("finish_save"):
-            if isinstance(files, str):
-                raise OSError(f"A rank failed to save: {files}")
-            written |= files
-        if not all((folder / name).exists() for name in written):
+        checksums: dict[str, str] = {}
+        for files_or_error in self.workers.call_aside("finish_save"):
+            if isinstance(files_or_error, str):
+                raise OSError(f"A rank failed to save: {files_or_error}")
+            checksums |= files_or_error
+        if not all((folder / name).exists() for name in checksums):
             raise UserError(
-                f"Not all nodes see the same {folder}. Set checkpointing.checkpoint_dir to a shared folder."
+                f"Not all nodes see the same {folder}. Save to a shared folder; in a job, set "
+                "checkpointing.checkpoint_dir."
             )
-        return written
+        return checksums
 
     def checksums(self, folder: Path, names: Sequence[str]) -> dict[str, str]:
-        """The ranks share the files out."""
+        """The checksums of these files. Each rank reads some of them."""
         shares = [names[rank :: self.workers.size] for rank in range(self.workers.size)]
         return dict(ChainMap(*self.workers.scatter("checksums", shares, folder)))
 
     def load(self, folder: Path, steps: int, skipped_in_a_row: int) -> None:
+        self.revision += 1
         self.workers.call("load", str(folder))
-        self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
+        self.steps = steps
+        self.skipped_in_a_row = skipped_in_a_row
+        self._has_gradient = False
 
-    def _pass(
-        self, batch: Batch, training: bool, args: tuple[Any, ...], for_plan: Callable[[Plan], Batch] | None = None
+    def _run_pass(
+        self, batch: Batch, training: bool, arguments: tuple[Any, ...], for_plan: Callable[[Plan], Batch] | None = None
     ) -> tuple[Plan, list[PassResult]]:
-        """Plan and run a pass. Out of memory, a lone rank retries with smaller microbatches; several would hang."""
+        """Plan a pass and run it. Out of memory, a lone rank retries with smaller microbatches; several would hang."""
+        parallelism = self.config.parallelism
+        num_shards = parallelism.data_shards(self.workers.size)
         while True:
-            parallel, modes = self.config.parallelism, self._budget.modes(batch, training)
-            shards = parallel.data_shards(self.workers.size)
-            planned = plan(batch, modes, self.capabilities.flops, shards, parallel.microbatches)
-            work = self._by_rank(for_plan(planned) if for_plan else batch, planned)
+            modes = self._budget.modes(batch, training)
+            planned = plan(batch, modes, self.capabilities.flops, num_shards, parallelism.microbatches)
+            work = self._work_by_rank(for_plan(planned) if for_plan else batch, planned)
             try:
-                self._in_pass = True
-                results = self.workers.scatter("forward_backward" if training else "forward", work, *args)
-                self._in_pass = False
+                self._is_in_pass = True
+                results = self.workers.scatter("forward_backward" if training else "forward", work, *arguments)
+                self._is_in_pass = False
                 return planned, results
             except Exception as error:
                 may_retry = is_out_of_memory(error) and self.workers.size == 1 and not self._has_gradient
-                if not may_retry or not (tokens := self._budget.lower(batch, planned, training)):
+                lower_budget = self._budget.lower(batch, planned, training) if may_retry else None
+                if not lower_budget:
                     raise
                 cause = str(error)
             # Outside the handler, where the exception no longer holds the pass's tensors.
             if not self.workers.call("forget_gradients")[0]:
                 raise UserError(cause)
             key = "train_mb_tokens" if training else "logprob_mb_tokens"
-            self._report(f"The policy ran out of memory. Going on with {key}={tokens}, which changes no gradient.")
+            self._report(
+                f"The {self.config.section} ran out of memory. Going on with {key}={lower_budget}, which changes no "
+                "gradient."
+            )
 
-    def _by_rank(self, batch: Batch, planned: Plan) -> list[ShardWork]:
-        parallel, ranks = self.config.parallelism, self.workers.size
-        work = [[(batch.select(mb.sequences), mb) for mb in shard] for shard in planned.shards]
-        return [work[parallel.data_shard_of(rank, ranks)] for rank in range(ranks)]
+    def _raise_if_loss_failed(self, results: Sequence[PassResult], total_loss: float) -> None:
+        """A rank whose loss fails finishes the pass with zero gradients, so that all ranks stay in step."""
+        message = next((result.loss_error for result in results if result.loss_error), None)
+        if message is None and total_loss != 0 and not any(result.loss_had_gradient for result in results):
+            message = NO_GRADIENT
+        if message is None:
+            return
+        if any(result.added_gradient for result in results):  # for a part of the batch, which cannot be taken out again
+            self.workers.call("clear_gradients")
+            if self._has_gradient:
+                message += "\nThe gradient of the earlier passes since the last optim_step has been dropped too."
+            self._has_gradient = False
+        raise UserError(message)
 
-    def _by_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
-        parallel, ranks = self.config.parallelism, self.workers.size
-        return [by_rank[parallel.reporting_rank(shard, ranks)] for shard in range(parallel.data_shards(ranks))]
+    def _work_by_rank(self, batch: Batch, planned: Plan) -> list[ShardWork]:
+        """Each rank's microbatches. The ranks that split one model between them get the same data shard."""
+        parallelism, ranks = self.config.parallelism, self.workers.size
+        by_shard = [[(batch.select(part.sequences), part) for part in shard] for shard in planned.shards]
+        return [by_shard[parallelism.data_shard_of(rank, ranks)] for rank in range(ranks)]
+
+    def _one_per_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
+        parallelism, ranks = self.config.parallelism, self.workers.size
+        return [by_rank[parallelism.reporting_rank(shard, ranks)] for shard in range(parallelism.data_shards(ranks))]
 
 
 def _in_batch_order(batch: Batch, planned: Plan, shards: list[PassResult], spec: OutputSpec) -> Outputs:
-    pairs = list(zip(chain(*planned.shards), chain(*(shard.outputs for shard in shards)), strict=True))
-    like = {name: pairs[0][1][name] if pairs else torch.zeros(0) for name in spec.names}
-    ordered = {name: own.new_zeros(batch.num_targets, *own.shape[1:]) for name, own in like.items()}
-    for microbatch, outputs in pairs:
+    """Gather the outputs of all microbatches into one tensor for each name, with the batch's order of targets."""
+    microbatches = list(chain(*planned.shards))
+    outputs_by_microbatch = list(chain(*(shard.outputs for shard in shards)))
+    if not outputs_by_microbatch:
+        return {name: torch.zeros(0) for name in spec.names}
+    examples = outputs_by_microbatch[0]  # for each output's dtype and width
+    ordered = {name: examples[name].new_zeros(batch.num_targets, *examples[name].shape[1:]) for name in spec.names}
+    for microbatch, outputs in zip(microbatches, outputs_by_microbatch, strict=True):
+        targets = batch.target_indices(microbatch.sequences)
         for name, values in outputs.items():
-            ordered[name][batch.target_indices(microbatch.sequences)] = values
+            ordered[name][targets] = values
     return ordered

@@ -1,1 +1,1 @@
-"""From problems to scored episodes, and from those to a batch."""
+"""From problems to scored groups of episodes: the runner that plays them, and the buffer that hands them to steps."""

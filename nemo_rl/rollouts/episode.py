@@ -1,97 +1,118 @@
-"""What the model did for one problem, as tokens."""
+"""Episodes and their groups: what the model did for a problem, as tokens, and how that becomes a batch."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from nemo_rl.base.failure import Failure
+from nemo_rl.batch import Batch
 from nemo_rl.chat.messages import Messages
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
-from nemo_rl.rollouts.scores import Failure, Score
+from nemo_rl.rollouts.scores import Score
 
-LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")  # as stop reasons
-# Of an episode of several turns.
+# Why an episode ends. Each limit is named after its config key.
+LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")
 _INTERRUPTIONS = ("timeout_seconds", "episode_timeout_seconds", "crash")
 STOP_REASONS = ("finished", *LENGTH_LIMITS, "max_rollout_turns", *_INTERRUPTIONS, "error")
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One token sequence of an episode."""
+    """One token sequence of an episode: a prompt, and the turns that extend it."""
 
     tokens: NDArray[np.int32]
     sampled: NDArray[np.bool_]  # [tokens], true where the model sampled the token in this very context
-    logprobs: NDArray[np.float32]  # the sampler's, one for each sampled token
+    logprobs: NDArray[np.float32]  # the engine's, one for each sampled token
     versions: NDArray[np.int32]  # of the weights, one for each sampled token
     experts: NDArray[np.int16] | None = None  # as in a `Completion`: for all tokens but the last
 
     def followed_by(self, given: NDArray[np.int32], completion: Completion) -> "Branch":
+        """This branch with tokens that the model was given, and then with what it sampled."""
         experts = completion.experts
-        if experts is not None and self.experts is not None:  # an earlier turn's tokens were sampled under its choices
+        if experts is not None and self.experts is not None:  # earlier turns keep the experts that they sampled with
             experts = np.concatenate([self.experts, experts[len(self.experts) :]])
         return Branch(
-            np.concatenate([self.tokens, given, completion.tokens]),
-            np.concatenate([self.sampled, np.zeros(len(given), bool), np.ones(len(completion.tokens), bool)]),
-            np.concatenate([self.logprobs, completion.logprobs]),
-            np.concatenate([self.versions, completion.versions]),
-            experts,
+            tokens=np.concatenate([self.tokens, given, completion.tokens]),
+            sampled=np.concatenate([self.sampled, np.zeros(len(given), bool), np.ones(len(completion.tokens), bool)]),
+            logprobs=np.concatenate([self.logprobs, completion.logprobs]),
+            versions=np.concatenate([self.versions, completion.versions]),
+            experts=experts,
         )
 
 
 _EMPTY = Branch(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.float32), np.empty(0, np.int32))
+# In a batch, this stands for an episode that ended before its first turn, so that minibatches keep their size.
+_PLACEHOLDER = replace(_EMPTY, tokens=np.zeros(1, np.int32), sampled=np.zeros(1, bool))
 
 
 @dataclass(frozen=True)
 class Interaction:
-    """An episode of several turns, as messages."""
+    """The messages and counts of an episode with tools, an environment, a simulated user or an agent."""
 
     prompt: str | Messages  # in the form that the row has, with what an environment's reset has added
     messages: Messages  # all of them, in the order in which they came
-    opening: int  # so many of them are the prompt
+    opening: int  # how many of the messages are the prompt
     turns: int = 0
     tool_calls: int = 0
     tool_failures: int = 0
-    faults: tuple[Failure, ...] = ()  # to be shown; unlike a score's failures, they do not keep it from training
+    faults: tuple[Failure, ...] = ()  # errors of the user's code that are shown, but do not fail the episode
     needs_rewards: bool = True  # whether the functions of env.reward add to its score
     is_cut_short: bool = False  # whether its agent was kept from returning, or its model from answering
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One or more sequences with one reward. Each sampled token is marked in exactly one of them."""
+    """One attempt at a problem: one or more token sequences with one reward.
+
+    It has several sequences, its branches, if a turn's prompt does not extend the turn before. Each sampled token is
+    marked in exactly one of them.
+    """
 
     branches: tuple[Branch, ...] = ()
     text: str = ""  # of the last turn
     is_text_cut_off: bool = False  # whether a length limit has ended the last turn
     stop_reason: str = ""
-    max_new_tokens: int = 0  # what it has sampled, and what the turn that came nearest to its limit had left
+    max_new_tokens: int = 0  # its sampled tokens, plus the room that was left in the turn nearest to its limit
     score: Score = field(default_factory=Score)
-    length_penalty: float = 0.0
-    advantage: float | None = None  # None unless it is trained on
     interaction: Interaction | None = None  # None for a single turn
+    # The algorithm sets the rest.
+    length_penalty: float = 0.0
+    advantage: float | NDArray[np.float32] | None = None  # one number, or one for each sampled token
+    is_masked: bool = False  # whether its tokens are left out of the loss
 
-    def with_turn(self, prompt: NDArray[np.int32], completion: Completion) -> Self:
-        """Add what was sampled after `prompt`. The episode forks unless that extends its last sequence."""
-        *earlier, last = self.branches or [_EMPTY]
-        if not np.array_equal(prompt[: len(last.tokens)], last.tokens):
-            earlier, last = [*earlier, last], _EMPTY
-        return replace(self, branches=(*earlier, last.followed_by(prompt[len(last.tokens) :], completion)))
+    @property
+    def reward(self) -> float:
+        """The weighted sum of the reward functions. It is NaN if none applies to the episode's row."""
+        return self.score.reward
 
     @property
     def sampled_tokens(self) -> NDArray[np.int32]:
+        """The ids that the model sampled, over all turns."""
         return np.concatenate([branch.tokens[branch.sampled] for branch in self.branches or [_EMPTY]])
 
     @property
     def truncated(self) -> bool:
+        """Whether a length limit has ended it."""
         return self.stop_reason in LENGTH_LIMITS
 
     @property
     def is_unfinished(self) -> bool:
         """Whether it was ended from outside, while the user's code was still running or after that had died."""
         return self.stop_reason in _INTERRUPTIONS or bool(self.interaction and self.interaction.is_cut_short)
+
+    def with_turn(self, prompt: NDArray[np.int32], completion: Completion) -> Self:
+        """Add what was sampled after `prompt`. The episode forks into a new branch unless `prompt` extends its last."""
+        *earlier, last = self.branches or [_EMPTY]
+        if not np.array_equal(prompt[: len(last.tokens)], last.tokens):
+            earlier.append(last)
+            last = _EMPTY
+        return replace(self, branches=(*earlier, last.followed_by(prompt[len(last.tokens) :], completion)))
 
 
 @dataclass(frozen=True)
@@ -104,5 +125,76 @@ class Group:
 
     @property
     def has_signal(self) -> bool:
-        """Whether its rewards differ, before any shaping."""
-        return len({episode.score.reward for episode in self.episodes if not math.isnan(episode.score.reward)}) > 1
+        """Whether its rewards differ, before any length penalty."""
+        return len({episode.reward for episode in self.episodes if not math.isnan(episode.reward)}) > 1
+
+
+def episodes_of(groups: Iterable[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def to_batch(episodes: Sequence[Episode]) -> Batch:
+    """A batch with a sequence for each branch, whose targets are the sampled tokens. A masked episode has no targets.
+
+    It has the per-sequence column `episode`, and the per-target columns `advantage` (0 for an episode without one),
+    `generation_logprobs` and `version`. With router replay, it also has the experts that the engine chose.
+    """
+    branches: list[Branch] = []
+    episode_numbers: list[int] = []
+    advantages = [np.empty(0, np.float32)]
+    for number, episode in enumerate(episodes):
+        for branch in episode.branches or [_PLACEHOLDER]:
+            branches.append(_without_targets(branch) if episode.is_masked else branch)
+            episode_numbers.append(number)
+        if not episode.is_masked:
+            advantage = np.asarray(0.0 if episode.advantage is None else episode.advantage, np.float32)
+            advantages.append(np.broadcast_to(advantage, len(episode.sampled_tokens)))
+    batch = Batch(
+        tokens=torch.from_numpy(np.concatenate([branch.tokens for branch in (_EMPTY, *branches)], dtype=np.int64)),
+        mask=torch.from_numpy(np.concatenate([branch.sampled for branch in (_EMPTY, *branches)])),
+        offsets=torch.tensor([0, *(len(branch.tokens) for branch in branches)]).cumsum(0),
+    )
+    batch = batch.with_experts([branch.experts for branch in branches]).with_sequences(episode=episode_numbers)
+    return batch.with_targets(
+        advantage=np.concatenate(advantages),
+        generation_logprobs=np.concatenate([branch.logprobs for branch in (_EMPTY, *branches)]),
+        version=np.concatenate([branch.versions for branch in (_EMPTY, *branches)]),
+    )
+
+
+def with_floors(episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes of one group, with `floored` applied to their rewards."""
+    rewards = floored([episode.reward for episode in episodes], episodes)
+    return [
+        replace(episode, score=replace(episode.score, reward=reward))
+        for episode, reward in zip(episodes, rewards, strict=True)
+    ]
+
+
+def floored(values: Sequence[float], episodes: Sequence[Episode]) -> list[float]:
+    """Lower the values of the failed and the unfinished among episodes that are compared with each other.
+
+    The policy learns whatever scores best. So nothing that it can cause, such as text on which the reward raises or an
+    episode that never ends, may score above an honest wrong answer.
+
+    An unfinished episode gets at most the value of the worst finished one. A failed one gets 0 or the lowest value of
+    the others, whichever is lower. NaN marks an episode that is left out, and stays.
+    """
+    result = list(values)
+    counted = [index for index, value in enumerate(values) if not math.isnan(value)]
+    failed = [index for index in counted if episodes[index].score.failures]
+    scored = [index for index in counted if not episodes[index].score.failures]
+
+    worst_finished = min((values[index] for index in scored if not episodes[index].is_unfinished), default=math.inf)
+    for index in scored:
+        if episodes[index].is_unfinished:
+            result[index] = min(values[index], worst_finished)
+
+    lowest = min([0.0, *(result[index] for index in scored)])
+    for index in failed:
+        result[index] = lowest
+    return result
+
+
+def _without_targets(branch: Branch) -> Branch:
+    return replace(branch, sampled=np.zeros_like(branch.sampled), logprobs=_EMPTY.logprobs, versions=_EMPTY.versions)

@@ -1,4 +1,8 @@
-"""Running episodes side by side, and scoring each group as soon as it has ended."""
+"""Playing episodes side by side, and scoring each group as soon as its last episode has ended.
+
+Episodes are coroutines on one event loop. The loop has a thread of its own, so that episodes go on while the policy
+trains, and so that the caller may have an event loop too, as a notebook does.
+"""
 
 import asyncio
 import threading
@@ -12,15 +16,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.rewards.pool import Rewards
-from nemo_rl.generation.protocol import Completion, Request
+from nemo_rl.generation.protocol import Completion, Request, group_seeds
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.floors import with_floors
-from nemo_rl.rollouts.scheduler import group_seeds
-from nemo_rl.rollouts.scores import Call, Failure, Score
+from nemo_rl.rollouts.episode import Episode, Group, with_floors
+from nemo_rl.rollouts.scores import Call, Score
 from nemo_rl.rollouts.summary import failures, faults
 from nemo_rl.tracking.samples import Sample
 from nemo_rl.tracking.timer import Timer
@@ -30,31 +32,40 @@ type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
 
 @dataclass
 class TokenCompleter:
-    """The model, as one episode of a group calls it."""
+    """What one episode calls to have the model sample a turn. It gives each turn its own random stream."""
 
     sampler: Sampler
     sampling: Sampling
     group_seed: int
-    number: int
+    number: int  # of the episode within its group
     group_size: int
-    _turns: int = 0
+    _turns_taken: int = 0
 
     @property
     def seed(self) -> int:
-        """For the users' code of this episode. It is independent of `group_seed`, with which a task is drawn."""
+        """For the user's code of this episode. It is independent of `group_seed`, with which a task is drawn."""
         return int(np.random.default_rng((self.group_seed, self.number + 1)).integers(2**62))
 
     def __call__(
         self, prompt: NDArray[np.int32], limit: int, stop_strings: Sequence[str] = (), is_last: bool = True
     ) -> Awaitable[Completion]:
-        """Add up to `limit` tokens. Each turn draws its own random numbers."""
-        index, self._turns = self.number + self._turns * self.group_size, self._turns + 1
-        episode = None if is_last else self.number
-        request = Request(prompt, self.sampling, limit, self.group_seed, index, tuple(stop_strings), episode)
+        """Sample up to `limit` tokens. Unless the turn `is_last`, the engine keeps its cache for the next one."""
+        request = Request(
+            prompt=prompt,
+            sampling=self.sampling,
+            max_new_tokens=limit,
+            seed=self.group_seed,
+            index=self.number + self._turns_taken * self.group_size,
+            stop_strings=tuple(stop_strings),
+            episode=None if is_last else self.number,
+        )
+        self._turns_taken += 1
         return self.sampler.sample(request)
 
 
 class Environment(Protocol):
+    """A kind of episode. `envs/single_turn.py` is the smallest."""
+
     @property
     def max_episodes(self) -> int | None:
         """How many may be under way at once."""
@@ -64,23 +75,39 @@ class Environment(Protocol):
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]: ...
 
 
-@dataclass
+class RewardFunctions(Protocol):
+    async def score(self, call: Call, /) -> list[Score]: ...
+
+
 class Runner:
-    """Its event loop has a thread of its own, so a caller may have a loop too, as a notebook does."""
+    """Plays and scores groups of episodes. Its methods are for the training loop's thread."""
 
-    _environment: Environment
-    _rewards: Rewards
-    _sampler: Callable[[], Sampler]  # asked before each use
-    _report: Callable[[Failure, Sample], None]  # told of each failed reward, and each fault in an episode
-    _trainer_state: Callable[[], Mapping[str, Any]] = dict
-
-    def __post_init__(self) -> None:
-        self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
-        limit = self._environment.max_episodes
-        self._room = asyncio.Semaphore(limit) if limit else nullcontext()
-        self._groups = 0  # under way
-        self._generated = self._idle_since = time.perf_counter()  # when the last episode ended, and the last group
-        self._idle = 0.0
+    def __init__(
+        self,
+        environment: Environment,
+        rewards: RewardFunctions,
+        get_sampler: Callable[[], Sampler],
+        report_failure: Callable[[Failure, Sample], None],
+        trainer_state: Callable[[], Mapping[str, Any]] = dict,
+    ) -> None:
+        """
+        Args:
+            get_sampler: Is called before each wait, and gives the engines the newest weights.
+            report_failure: Is told of each failed reward, and of each fault in an episode.
+            trainer_state: Gives the run's progress, for reward functions that ask for it.
+        """
+        self._environment = environment
+        self._rewards = rewards
+        self._get_sampler = get_sampler
+        self._report_failure = report_failure
+        self._trainer_state = trainer_state
+        limit = environment.max_episodes
+        self._episode_slots = asyncio.Semaphore(limit) if limit else nullcontext()
+        self._groups_under_way = 0
+        self._last_episode_ended = self._count_last_changed = time.perf_counter()
+        self._idle_seconds = 0.0
+        self._loop = asyncio.new_event_loop()
+        self._closed = asyncio.Event()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
 
@@ -90,6 +117,7 @@ class Runner:
         self._thread.join()
 
     def greedy(self, problems: Sequence[Problem], first: int = 0) -> list[Group]:
+        """One greedy episode for each problem. `first` is as for `collect`."""
         return self.collect(problems, (0,), 1, Sampling(temperature=0), Timer(), first)
 
     def collect(
@@ -101,7 +129,7 @@ class Runner:
         timer: Timer,
         first: int = 0,
     ) -> list[Group]:
-        """A group of `size` episodes for each entry of `problems`, also where two are the same.
+        """Play a group of `size` episodes for each entry of `problems`, also where two are the same, and wait for all.
 
         When a list is collected in parts, `first` is where this part begins, so that each problem has its own seed.
         """
@@ -109,96 +137,92 @@ class Runner:
             seeds = group_seeds(seed, len(problems), first)
             futures = self.start(dict(zip(seeds, problems, strict=True)), size, sampling)
             for future in as_completed(futures):
-                future.result()
-        self.report(groups := [future.result() for future in futures])
+                future.result()  # so that the first error ends the wait
+        groups = [future.result() for future in futures]
+        self.report(groups)
         return groups
-
-    def sample(self, requests: Sequence[Request]) -> list[Completion]:
-        """Bare completions, outside any episode."""
-
-        async def complete() -> list[Completion]:
-            completions = await asyncio.gather(*map(self._current.sample, requests))
-            for request in requests:
-                self._current.release(request.seed)
-            return completions
-
-        with self.waiting(Timer()):
-            return self._await(complete())
 
     @contextmanager
     def waiting(self, timer: Timer) -> Iterator[None]:
-        """The block in which to start groups and wait for them. They go on after it.
+        """The block in which to start groups and wait for them. Unfinished ones go on after it.
 
-        The sampler gets the newest weights first. Only in here may it ask for them again, to replace a lost engine.
+        The engines get the newest weights first. A lost engine is replaced only within this block, because its
+        replacement needs weights from the policy, which may be training at other times.
         """
-        self._current = sampler = self._sampler()
+        self._sampler = self._get_sampler()
         start = time.perf_counter()
-        self._await(sampler.allow_recovery(True))
+        self._await(self._sampler.allow_recovery(True))
         yield
         self._await(self._end_wait())
-        generated = max(start, self._generated)
-        timer.seconds["generation"] += generated - start
-        timer.seconds["reward_calculation"] += time.perf_counter() - generated
+        generation_ended = max(start, self._last_episode_ended)
+        timer.seconds["generation"] += generation_ended - start
+        timer.seconds["reward_calculation"] += time.perf_counter() - generation_ended
 
     def start(self, problems: Mapping[int, Problem], size: int, sampling: Sampling) -> list[Future[Group]]:
-        """A group for each problem, by its seed. Cancelling a future ends its episodes."""
+        """Start a group for each problem, which are given by seed. Cancelling a future ends its episodes."""
         state = self._trainer_state()
 
-        async def together() -> list[Future[Group]]:
-            groups = (self._group(problem, seed, size, sampling, state) for seed, problem in problems.items())
+        async def start_together() -> list[Future[Group]]:  # so that their requests reach the engines in one call
+            groups = (self._play_group(problem, seed, size, sampling, state) for seed, problem in problems.items())
             return [asyncio.run_coroutine_threadsafe(group, self._loop) for group in groups]
 
-        return self._await(together())
+        return self._await(start_together())
 
     def report(self, groups: Sequence[Group]) -> None:
+        """Show the failures of these groups."""
         for failure, sample in (*faults(groups), *failures(groups)):
-            self._report(failure, sample)
+            self._report_failure(failure, sample)
 
     def idle_seconds(self) -> float:
-        """How long no group has been under way, since the last call."""
+        """For how long no group has been under way, since the last call."""
 
-        async def take() -> float:
-            self._count(0)
-            idle, self._idle = self._idle, 0.0
-            return idle
+        async def read_and_reset() -> float:
+            self._count_groups(0)
+            seconds = self._idle_seconds
+            self._idle_seconds = 0.0
+            return seconds
 
-        return self._await(take())
+        return self._await(read_and_reset())
 
-    async def _group(
+    async def _play_group(
         self, problem: Problem, seed: int, size: int, sampling: Sampling, state: Mapping[str, Any]
     ) -> Group:
-        sampler = self._current
+        sampler = self._sampler
 
-        async def play(index: int) -> Episode:
-            async with self._room:
-                return await self._environment.play(problem, TokenCompleter(sampler, sampling, seed, index, size))
+        async def play(number: int) -> Episode:
+            async with self._episode_slots:
+                return await self._environment.play(problem, TokenCompleter(sampler, sampling, seed, number, size))
 
-        self._count(1)
+        def score(call: Call) -> Awaitable[list[Score]]:
+            return self._rewards.score(replace(call, seed=seed, trainer_state=state))
+
+        self._count_groups(+1)
         try:
             try:
                 episodes = await asyncio.gather(*map(play, range(size)))
             finally:
                 sampler.release(seed)
-            self._generated = time.perf_counter()
-            scores = await self._environment.score(
-                problem, episodes, lambda call: self._rewards.score(replace(call, seed=seed, trainer_state=state))
-            )
+            self._last_episode_ended = time.perf_counter()
+            scores = await self._environment.score(problem, episodes, score)
         finally:
-            self._count(-1)
+            self._count_groups(-1)
         scored = [replace(episode, score=score) for episode, score in zip(episodes, scores, strict=True)]
         return Group(problem, seed, tuple(with_floors(scored)))
 
-    def _count(self, change: int) -> None:
+    def _count_groups(self, change: int) -> None:
         now = time.perf_counter()
-        self._idle += 0 if self._groups else now - self._idle_since
-        self._groups, self._idle_since = self._groups + change, now
+        if not self._groups_under_way:
+            self._idle_seconds += now - self._count_last_changed
+        self._groups_under_way += change
+        self._count_last_changed = now
 
     async def _end_wait(self) -> None:
-        if not self._groups:  # the engines may be put to sleep next
-            await self._current.drain()
-        await self._current.allow_recovery(False)
+        if not self._groups_under_way:  # the engines may be put to sleep next
+            await self._sampler.drain()
+        await self._sampler.allow_recovery(False)
 
     def _await[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the episodes' loop, and wait for it."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def _run_loop(self) -> None:

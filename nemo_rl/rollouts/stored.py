@@ -1,4 +1,4 @@
-"""The outstanding prompts and groups of an asynchronous run, as two files of a checkpoint."""
+"""The buffer of an asynchronous run as two files of a checkpoint: an index in JSON, and the arrays that it names."""
 
 import json
 from collections.abc import Callable
@@ -12,56 +12,70 @@ from safetensors.numpy import load_file, save
 
 from nemo_rl.base.secrets import redacted
 from nemo_rl.data.problems import Problem
+from nemo_rl.rollouts.buffer import BufferState, PendingGroup
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
-from nemo_rl.rollouts.scheduler import BufferState, PendingGroup
 from nemo_rl.rollouts.scores import Score
 from nemo_rl.rollouts.summary import failures, faults
 
-INDEX, ARRAYS = "buffer.json", "buffer.safetensors"
+INDEX = "buffer.json"
+ARRAYS = "buffer.safetensors"
+
+type _Arrays = dict[str, NDArray[Any]]
 
 
-def write_outstanding(outstanding: BufferState, folder: Path) -> None:
-    """A synchronous run has none. A group that may not be stored is sampled again after a resume."""
-    arrays: dict[str, NDArray[Any]] = {}
-
-    def stored(array: NDArray[Any]) -> str:
-        arrays[name := str(len(arrays))] = array.copy()  # a view would be written as it lies in memory
-        return name
-
-    def episode(own: Episode) -> dict[str, Any]:
-        branches = [{k: stored(v) for k, v in vars(branch).items() if v is not None} for branch in own.branches]
-        return asdict(replace(own, branches=())) | {"branches": branches}
-
-    prompts = [
-        {"position": own.position, "seed": own.seed, "version": own.version}
-        | ({"episodes": list(map(episode, own.group.episodes))} if own.group and _may_be_stored(own.group) else {})
-        for own in outstanding.tickets
-    ]
-    if prompts:
-        (folder / INDEX).write_text(json.dumps({"last_draw": outstanding.last_draw, "prompts": prompts}, default=str))
-        (folder / ARRAYS).write_bytes(save(arrays))  # safetensors' own writer would raise no OSError
+def write_buffer(state: BufferState, folder: Path) -> None:
+    """Write nothing if no prompt is pending, as in a synchronous run. Unstored groups are resampled after a resume."""
+    if not state.pending:
+        return
+    arrays: _Arrays = {}
+    prompts = []
+    for pending in state.pending:
+        prompt: dict[str, Any] = {"position": pending.position, "seed": pending.seed, "version": pending.version}
+        if pending.group and _may_be_stored(pending.group):
+            prompt["episodes"] = [_episode_as_json(episode, arrays) for episode in pending.group.episodes]
+        prompts.append(prompt)
+    (folder / INDEX).write_text(json.dumps({"last_draw": state.last_draw, "prompts": prompts}, default=str))
+    (folder / ARRAYS).write_bytes(save(arrays))  # safetensors' own file writer would raise no OSError for a full disk
 
 
-def read_outstanding(folder: Path | None, problem_at: Callable[[int], Problem], with_groups: bool) -> BufferState:
+def read_buffer(folder: Path | None, problem_at: Callable[[int], Problem], with_groups: bool) -> BufferState:
+    """The state in a checkpoint's `folder`. Without `with_groups`, every pending prompt is left to be sampled again."""
     if folder is None or not (folder / INDEX).exists():
         return BufferState()
-    index, arrays = json.loads((folder / INDEX).read_bytes()), load_file(folder / ARRAYS)
+    index = json.loads((folder / INDEX).read_bytes())
+    arrays = load_file(folder / ARRAYS)
+    pending = []
+    for prompt in index["prompts"]:
+        group = None
+        if with_groups and prompt.get("episodes"):
+            episodes = tuple(_episode_from_json(values, arrays) for values in prompt["episodes"])
+            group = Group(problem_at(prompt["position"]), prompt["seed"], episodes)
+        pending.append(PendingGroup(prompt["position"], prompt["seed"], prompt["version"], group))
+    return BufferState(tuple(pending), tuple(index["last_draw"]))
 
-    def episode(values: dict[str, Any]) -> Episode:
-        branches = tuple(Branch(**{key: arrays[name] for key, name in own.items()}) for own in values["branches"])
-        score = Score(**values["score"] | {"failures": ()})
-        talk = values["interaction"] and Interaction(**values["interaction"] | {"faults": ()})
-        return replace(Episode(**values), branches=branches, score=score, interaction=talk)
 
-    def ticket(position: int, seed: int, version: int, episodes: list[dict[str, Any]] | None = None) -> PendingGroup:
-        group = Group(problem_at(position), seed, tuple(map(episode, episodes))) if episodes and with_groups else None
-        return PendingGroup(position, seed, version, group)
+def _episode_as_json(episode: Episode, arrays: _Arrays) -> dict[str, Any]:
+    """Each array of its branches is added to `arrays`, and replaced by its name there."""
+    branches = []
+    for branch in episode.branches:
+        names = {}
+        for field, array in vars(branch).items():
+            if array is not None:
+                names[field] = str(len(arrays))
+                arrays[names[field]] = array.copy()  # a view would be written as it lies in memory
+        branches.append(names)
+    return asdict(replace(episode, branches=())) | {"branches": branches}
 
-    return BufferState(tuple(ticket(**own) for own in index["prompts"]), tuple(index["last_draw"]))
+
+def _episode_from_json(values: dict[str, Any], arrays: _Arrays) -> Episode:
+    branches = tuple(Branch(**{field: arrays[name] for field, name in names.items()}) for names in values["branches"])
+    score = Score(**values["score"] | {"failures": ()})
+    interaction = Interaction(**values["interaction"] | {"faults": ()}) if values["interaction"] else None
+    return replace(Episode(**values), branches=branches, score=score, interaction=interaction)
 
 
 def _may_be_stored(group: Group) -> bool:
-    """Not with a failure, whose cause may be mended by then; nor with a secret, which its tokens would give away."""
+    """Not with a failure, whose cause may be fixed by the resume; nor with a secret, which its tokens would reveal."""
     texts = [
         [episode.text, episode.interaction and episode.interaction.messages, episode.score.details]
         for episode in group.episodes

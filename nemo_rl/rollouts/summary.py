@@ -1,58 +1,60 @@
-"""What is reported of scored groups: metrics, stored samples and failures."""
+"""What is reported of scored groups: their metrics, their failures, and the samples that a run stores and shows."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.episode import STOP_REASONS, Episode, Group
-from nemo_rl.rollouts.floors import floored
-from nemo_rl.rollouts.scores import Failure, storable
+from nemo_rl.rollouts.episode import STOP_REASONS, Episode, Group, episodes_of, floored
+from nemo_rl.rollouts.scores import storable
 from nemo_rl.tracking.samples import Sample
 
 
-def episodes_of(groups: Iterable[Group]) -> list[Episode]:
-    return [episode for group in groups for episode in group.episodes]
-
-
 def check_any_scored(groups: Sequence[Group]) -> None:
-    if all(episode.score.failures for episode in episodes_of(groups)):
+    """Raise if every episode of these groups has failed."""
+    episodes = episodes_of(groups)
+    if all(episode.score.failures for episode in episodes):
         failure, sample = next(failures(groups))
-        count = len(episodes_of(groups))
-        what = (
-            f"The reward failed for all {count:,} completions"
-            if sample.messages is None
-            else f"All {count:,} episodes failed"
-        )
+        if sample.messages is None:
+            what = f"The reward failed for all {len(episodes):,} completions"
+        else:
+            what = f"All {len(episodes):,} episodes failed"
         raise UserError(f"{what}. First failure: {failure.cause} for {sample.row}.")
 
 
 def failures(groups: Iterable[Group]) -> Iterator[tuple[Failure, Sample]]:
+    """Each failure that has cost an episode its reward, with that episode."""
     for number, group in enumerate(groups):
         for episode in group.episodes:
-            yield from ((failure, _sample(number, group, episode)) for failure in episode.score.failures)
+            for failure in episode.score.failures:
+                yield failure, _sample(number, group, episode)
 
 
 def faults(groups: Iterable[Group]) -> Iterator[tuple[Failure, Sample]]:
+    """Each error of the user's code that an episode went on from, such as a tool that raised, with that episode."""
     for number, group in enumerate(groups):
         for episode in group.episodes:
-            own = episode.interaction.faults if episode.interaction else ()
-            yield from ((fault, _sample(number, group, episode)) for fault in own)
+            for fault in episode.interaction.faults if episode.interaction else ():
+                yield fault, _sample(number, group, episode)
 
 
 def samples(groups: Iterable[Group], first_number: int = 0) -> Iterator[Sample]:
-    return (_sample(n, group, episode) for n, group in enumerate(groups, first_number) for episode in group.episodes)
+    """Each episode in the form that is stored. The groups are numbered from `first_number`."""
+    for number, group in enumerate(groups, first_number):
+        for episode in group.episodes:
+            yield _sample(number, group, episode)
 
 
 def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
     episodes = episodes_of(groups)
     logprobs = np.concatenate([[], *(branch.logprobs for episode in episodes for branch in episode.branches)])
     return {
-        **_reward_metrics(episodes, "train", [episode.score.reward for episode in episodes]),
-        **_episode_metrics(episodes, "train"),
+        **_reward_metrics(episodes, "train", [episode.reward for episode in episodes]),
+        **_interaction_metrics(episodes, "train"),
         "train/mean_gen_tokens_per_sample": len(logprobs) / len(episodes),
         "train/truncation_rate": fmean(episode.truncated for episode in episodes),
         "train/approx_entropy": -fmean(logprobs.tolist() or [0]),
@@ -61,26 +63,28 @@ def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Each group is one greedy episode, so the floors of failed and unfinished ones come from the whole set."""
+    """Each group is one greedy episode, so failed and unfinished ones are floored against the whole set."""
     episodes = episodes_of(groups)
-    rewards = floored([episode.score.reward for episode in episodes], episodes)
+    rewards = floored([episode.reward for episode in episodes], episodes)
     return {
         **_accuracy_metrics(episodes),
         **_reward_metrics(episodes, "validation", rewards),
-        **_episode_metrics(episodes, "validation"),
+        **_interaction_metrics(episodes, "validation"),
         "validation/reward_failure_rate": fmean(bool(episode.score.failures) for episode in episodes),
         "validation/avg_length": fmean(len(episode.sampled_tokens) for episode in episodes),
     }
 
 
 def _accuracy_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Accuracy is the mean of the first reward function, over the episodes that it applies to."""
     values = floored([episode.score.first_part for episode in episodes], episodes)
-    if not (counted := [value for value in values if not math.isnan(value)]):
+    applicable = [value for value in values if not math.isnan(value)]
+    if not applicable:
         return {}
     return {
-        "validation/accuracy": fmean(counted),
-        "validation/accuracy_coverage": len(counted) / len(values),
-        "validation/accuracy_is_binary": int(set(counted) <= {0, 1}),
+        "validation/accuracy": fmean(applicable),
+        "validation/accuracy_coverage": len(applicable) / len(values),
+        "validation/accuracy_is_binary": int(set(applicable) <= {0, 1}),
     }
 
 
@@ -94,25 +98,29 @@ def _reward_metrics(episodes: Sequence[Episode], prefix: str, rewards: Sequence[
     }
 
 
-def _episode_metrics(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
-    if not (interactions := [episode.interaction for episode in episodes if episode.interaction]):
+def _interaction_metrics(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    """Of turns and tools. Single-turn episodes have none."""
+    interactions = [episode.interaction for episode in episodes if episode.interaction]
+    if not interactions:
         return {}
-    reasons = Counter(episode.stop_reason for episode in episodes)
+    stop_reasons = Counter(episode.stop_reason for episode in episodes)
     return {
-        f"{prefix}/turns_per_sample": fmean(own.turns for own in interactions),
+        f"{prefix}/turns_per_sample": fmean(interaction.turns for interaction in interactions),
         f"{prefix}/branches_per_sample": fmean(len(episode.branches) for episode in episodes),
-        f"{prefix}/tool_calls_per_sample": fmean(own.tool_calls for own in interactions),
-        f"{prefix}/tool_failures": sum(own.tool_failures for own in interactions),
-        **{f"{prefix}/ended_by/{reason}": reasons[reason] / len(episodes) for reason in STOP_REASONS},
+        f"{prefix}/tool_calls_per_sample": fmean(interaction.tool_calls for interaction in interactions),
+        f"{prefix}/tool_failures": sum(interaction.tool_failures for interaction in interactions),
+        **{f"{prefix}/ended_by/{reason}": stop_reasons[reason] / len(episodes) for reason in STOP_REASONS},
     }
 
 
 def _means(prefix: str, rows: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
-    values: dict[str, list[float]] = {}
-    for name, value in (item for row in rows for item in row.items()):
-        if value is not None:
-            values.setdefault(prefix + name, []).append(value)
-    return {name: sum(own) / len(own) for name, own in values.items()}
+    """For each name, the mean over the rows that have a value for it."""
+    values_by_name = defaultdict[str, list[float]](list)
+    for row in rows:
+        for name, value in row.items():
+            if value is not None:
+                values_by_name[prefix + name].append(value)
+    return {name: sum(values) / len(values) for name, values in values_by_name.items()}
 
 
 def _sample(number: int, group: Group, episode: Episode) -> Sample:
@@ -126,9 +134,16 @@ def _sample(number: int, group: Group, episode: Episode) -> Sample:
         details=score.details,
         failure="; ".join(failure.cause for failure in score.failures) or None,
         length_penalty=episode.length_penalty,
-        advantage=episode.advantage,
+        advantage=_mean_advantage(episode),
         stop_reason=episode.stop_reason,
         row=problem.row.origin,
         columns={name: storable(value) for name, value in problem.row.columns.items()},
         messages=interaction.messages if interaction else None,
     )
+
+
+def _mean_advantage(episode: Episode) -> float | None:
+    """None for an episode that has no advantage, or that is not trained on."""
+    if episode.advantage is None or episode.is_masked or not np.size(episode.advantage):
+        return None
+    return float(np.mean(episode.advantage))

@@ -1,1 +1,1 @@
-"""A running job: what its loop works with, and all that comes before and around that loop."""
+"""What a job adds to a training loop: its config, its data, checks before the start, logging, checkpoints, restarts."""

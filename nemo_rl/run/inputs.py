@@ -1,165 +1,82 @@
-"""A job's data, prepared for its model."""
+"""Everything that a job reads before any worker starts: its rows, its rewards and the user's other functions."""
 
-import math
-from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import cast
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from transformers import PreTrainedConfig
-
-from nemo_rl.algorithms.config import SFTConfig
-from nemo_rl.base.streams import say, warn
+from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import DistillationJob, ExampleJob, Job, PairJob, RolloutJob
-from nemo_rl.data.examples import Example
-from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.data.length import MOST_FOR_EPISODES, LengthLimit
-from nemo_rl.data.pairs import PairConverter
-from nemo_rl.data.prepare import Prepared, prepare
-from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
-from nemo_rl.data.supervised import ExampleConverter
-from nemo_rl.envs.config import MATH
-from nemo_rl.envs.program import Description
 from nemo_rl.errors import UserError
-from nemo_rl.nn import pretrained
-from nemo_rl.nn.reward_head import scoring_pad_id
-from nemo_rl.policy.roles import naming_the_teacher
+from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.rows import GivenRows, check_positions, load_rows, validation_rows
+from nemo_rl.run.task import Task
+from nemo_rl.runtime.layout import ClusterLayout
+from nemo_rl.runtime.user_code import load_object, object_digest
 
-# A prompt is too long if it leaves less than this share of `max_new_tokens`.
-LEAST_ROOM = 0.25
+type Functions = Mapping[str, Callable[..., Any]]
+
+# The arguments of the built-in jobs' functions, by the argument of `nemo_rl.train` that passes each.
+_PARAMETERS = {"loss": ("logprobs", "batch"), "advantage": ("rewards", "episodes")}
 
 
-def length_limit(job: Job, model: PreTrainedConfig) -> LengthLimit:
-    """The most tokens of a sequence: the user's limit, or else the positions of the model and of its teacher.
+@dataclass(frozen=True)
+class PythonInputs:
+    """The objects that the caller of `nemo_rl.train` has passed. The config has `<python>` in their place."""
 
-    With no limit of the user's, an episode has at most `MOST_FOR_EPISODES`.
+    rows: GivenRows = field(default_factory=dict)
+    rewards: Functions = field(default_factory=dict)  # by their entries in env.reward
+    program: Functions = field(default_factory=dict)  # by their entries in env.tools, env.agent and their neighbours
+    functions: Functions = field(default_factory=dict)  # by their keys, such as loss_fn.function
+    on_step: Callable[[dict[str, Any]], object] = lambda metrics: None
+    owns_process: bool = False  # true for the command line, where a second Ctrl-C may end the process at once
+
+
+class JobInputs:
+    """A job's checked inputs. They outlast a restart of the workers.
+
+    Attributes:
+        data: The prepared training and validation rows.
+        validation_rows: The validation rows that are used.
+        functions: The user's functions that the job's `function_keys` name, by key.
+        task: The environment, rewards and engine of a job that samples.
     """
-    stated = job.policy.max_total_sequence_length
-    positions = pretrained.max_positions(model)
-    # An episode grows until it meets the limit, so the limit must fit. Other sequences are checked once they are known.
-    grows = isinstance(job, RolloutJob) and job.env.program
-    if stated and not (grows and positions and positions < stated):
-        return LengthLimit.stated(stated)
-    limit = LengthLimit.of_model(positions)
-    if grows and not stated and limit.tokens > MOST_FOR_EPISODES:
-        limit = LengthLimit.by_default(MOST_FOR_EPISODES)
-    if isinstance(job, DistillationJob):
-        with naming_the_teacher():
-            teacher = pretrained.max_positions(pretrained.load_config(pretrained.located(job.teacher.model_name)))
-        if teacher and teacher < limit.tokens:
-            return LengthLimit.of_model(teacher, "teacher")
-    return limit
+
+    def __init__(self, job: Job, models: Mapping[str, ModelInfo], layout: ClusterLayout, given: PythonInputs) -> None:
+        self.functions = _load_functions(job, given.functions)
+        self._function_digests = {key: object_digest(function) for key, function in self.functions.items()}
+        job.check_models(models)
+        with ExitStack() as stack:
+            self.task = None
+            if isinstance(job, RolloutJob):
+                task = Task(job, models["policy"], layout, given.rows, given.rewards, given.program)
+                self.task = stack.enter_context(closing(task))
+            self.data = self.task.problems if self.task else load_rows(job, models["policy"], given.rows)
+            self.validation_rows = validation_rows(job, self.data.validation)
+            for model in models.values():
+                check_positions(model, self.task.longest if self.task else self.data.longest)
+            self.close = stack.pop_all().close
+
+    def code_digests(self) -> dict[str, str]:
+        """A digest of each piece of the user's code, by name, for a resumed run to notice a change."""
+        return self._function_digests | (self.task.code_digests() if self.task else {})
 
 
-def longest_sequence(job: Job, model: ModelInfo) -> int:
-    """Read the data of a job without episodes, and return the most tokens that a sequence can have."""
-    if isinstance(job, RolloutJob):
-        return min(load_problems(job, model, {}).longest + job.max_new_tokens, length_limit(job, model.config).tokens)
-    if isinstance(job, PairJob):
-        return load_pairs(job, model, {}).longest
-    return load_examples(cast(ExampleJob, job), model, {}).longest
-
-
-def load_problems(
-    job: RolloutJob,
-    model: ModelInfo,
-    given: Mapping[str, MemoryRows],
-    for_training: bool = True,
-    program: Description | None = None,
-) -> Prepared[Problem]:
-    """`program` describes the users' code, if episodes have several turns."""
-    if max(job.policy.generation.stop_token_ids or [0]) >= model.vocabulary:
-        raise UserError(f"policy.generation.stop_token_ids must be below the vocabulary size, {model.vocabulary}.")
-    env, limit = job.env, length_limit(job, model.config)
-    if not job.policy.max_total_sequence_length and (job.policy.generation.max_new_tokens or 0) > limit.tokens:
-        remedy = f"Lower it, or raise {limit.key}." if limit.key else "Lower it."
-        raise UserError(f"policy.generation.max_new_tokens={job.max_new_tokens} is more than {limit.name}. {remedy}")
-    may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
-    episodes = None
-    if program:
-        episodes = EpisodeRows(
-            tools=program.tools,
-            may_lack_prompt=bool(env.environment),
-            for_agent=bool(env.agent),
-            code_reads_rows=bool(env.environment or env.user),
-        )
-    converter = ProblemConverter(
-        encoder=model.encoder,
-        limit=limit,
-        vocabulary=model.vocabulary,
-        system_prompt=job.data.system_prompt,
-        needs_answer=MATH in env.functions and not may_score_itself,
-        has_own_reward=env.functions not in ([], [MATH]) or bool(program),
-        episodes=episodes,
-        max_prompt=job.data.max_input_seq_length,
-        overlong=job.data.overlong,
-        least_room=math.ceil(LEAST_ROOM * min(job.max_new_tokens, limit.tokens)),
-    )
-    if not (
-        model.encoder.turn_ends.stops or job.policy.generation.stop_strings or job.policy.generation.stop_token_ids
-    ):
-        warn(
-            "The chat template has no token that ends a turn, so completions may run to their limit. Set "
-            "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
-        )
-    problems = prepare(job.data, converter, for_training, job.loop.val_period > 0 or not for_training, given)
-    if not (for_training or problems.validation):
-        raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
-    longest = min(problems.longest + job.max_new_tokens, limit.tokens)
-    model.check_positions(longest)
-    if for_training:
-        _check_budgets(job, longest)
-    return problems
-
-
-def load_examples(job: ExampleJob, model: ModelInfo, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
-    loop = cast(SFTConfig, job.loop)
-    converter = ExampleConverter(
-        model.encoder,
-        length_limit(job, model.config),
-        model.vocabulary,
-        job.data.options,
-        job.data.system_prompt,
-        last_only=loop.only_unmask_final,
-        everything=loop.unmask_all,
-    )
-    examples = prepare(job.data, converter, validation=loop.val_period > 0, given=given)
-    model.check_positions(examples.longest)
-    _check_budgets(job, examples.longest)
-    return examples
-
-
-def load_pairs(job: PairJob, model: ModelInfo, given: Mapping[str, MemoryRows]) -> Prepared[Example]:
-    converter = PairConverter(
-        encoder=model.encoder,
-        limit=length_limit(job, model.config),
-        vocabulary=model.vocabulary,
-        overlong=job.data.overlong,
-        system_prompt=job.data.system_prompt,
-        chosen_key=job.data.chosen_key,
-        rejected_key=job.data.rejected_key,
-        for_scores=job.policy.has_score_head,
-        pad_id=scoring_pad_id(model.tokenizer, model.config),
-        unrendered_reasoning=job.data.unrendered_reasoning,
-    )
-    pairs = prepare(job.data, converter, validation=job.loop.val_period > 0, given=given)
-    model.check_positions(pairs.longest)
-    _check_budgets(job, pairs.longest)
-    return pairs
-
-
-def _check_budgets(job: Job, longest: int) -> None:
-    """Refuse a token budget that cannot hold the data's longest sequence."""
-    for section, config in job.models.items():
-        with naming_the_teacher() if section == "teacher" else nullcontext():
+def _load_functions(job: Job, given: Functions) -> dict[str, Callable[..., Any]]:
+    functions = {}
+    for argument, key in job.function_keys.items():
+        name = operator.attrgetter(key)(job)
+        if name is None:
+            continue
+        if key not in given and name.startswith(FROM_PYTHON):
+            raise UserError(f"{key}={name} stands for a function. Pass it to nemo_rl.train as {argument}=.")
+        functions[key] = given[key] if key in given else load_object(key, name)
+        if parameters := _PARAMETERS.get(argument):
             try:
-                config.with_length(longest).check_budgets("set policy.max_total_sequence_length")
-            except ValueError as error:
-                raise UserError(f"{error}.") from None
-
-
-def describe[T](data: Prepared[T]) -> None:
-    for section, summary in data.summaries.items():
-        say(f"{section}: {summary.rows:,} rows")
-        for line in summary.describe():
-            say(f"  {line}")
+                with suppress(ValueError):  # some built-in functions have no signature
+                    inspect.signature(functions[key]).bind(*parameters)
+            except TypeError as error:
+                raise UserError(f"{key} must be a function of {' and '.join(parameters)} ({error}).") from None
+    return functions

@@ -1,7 +1,6 @@
-"""Around a training loop: the checks before it, its folders and workers, resuming, and starting again after a loss."""
+"""Running a job: the checks before its start, its folders and workers, resuming, and restarts after a lost worker."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,206 +8,231 @@ from typing import Any
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.streams import say
 from nemo_rl.chat.tokenizer import fingerprint
-from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
-from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.client.workers import Workers
-from nemo_rl.config import Job
+from nemo_rl.client.config import check_fits_layout, fewest_ranks
+from nemo_rl.client.pool import WorkerPool
+from nemo_rl.client.session import POLICY, Session, open_model
+from nemo_rl.compat.ray_jobs import is_in_ray_job_folder
 from nemo_rl.data.order import Schedule
-from nemo_rl.data.prepare import Prepared
 from nemo_rl.errors import Stopped, UserError, WorkerLost
-from nemo_rl.policy.backends import WorkerSpec, check_backend
-from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.optimizer import check_optimizer
-from nemo_rl.run.caller import PythonInputs
-from nemo_rl.run.inputs import describe
-from nemo_rl.run.resume import (
-    check_has_rows_left,
-    check_same_data,
-    checkpoint_folder,
-    find_resumable,
-    model_file_digests,
-    with_stored_settings,
-)
-from nemo_rl.run.run import Session
+from nemo_rl.run import resume
+from nemo_rl.run.inputs import JobInputs, PythonInputs
+from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.rows import describe
+from nemo_rl.run.run import Run
 from nemo_rl.run.stopping import StopRequest
-from nemo_rl.run.task import Task
-from nemo_rl.run.validation import validation_rows
-from nemo_rl.runtime.layout import plan_layout
-from nemo_rl.runtime.ray.cluster import node_gpus
-from nemo_rl.tracking.folder import METRICS, RunFolder, locked
+from nemo_rl.runtime.start import plan_cluster
+from nemo_rl.tracking.folder import RunFolder, locked
 from nemo_rl.tracking.logger import RunLogger
 
 DRY_RUN = "Dry run: config, data and placement are valid. Nothing was started."
+_BYTES_PER_VALUE = 4  # a checkpoint's tensors are float32
 
 
-class Launch[J: Job]:
-    """Checks a job step by step, and writes nothing until all has passed. `job` has its unset keys filled in."""
+def launch(job: Job, given: PythonInputs) -> Path | None:
+    """Run a job to its end, from its checkpoint if it has one. Returns the run's folder, which a dry run lacks."""
+    with closing(_Launch(job, given)) as checked:
+        return checked.train()
 
-    def __init__(self, job: J, caller: PythonInputs) -> None:
-        self._caller = caller
+
+class _Launch:
+    """The constructor checks the job, the quickest checks first. Nothing is written until all have passed."""
+
+    def __init__(self, job: Job, given: PythonInputs) -> None:
+        self._given = given
+        self._stop_request = StopRequest(job.checkpointing.stop_after_minutes, given.owns_process)
         self._restarts = 0  # since the last checkpoint
-        self._stop = StopRequest(job.checkpointing.stop_after_minutes, caller.owns_process)
         _check_logging(job)
-        self._optimizer_values = check_optimizer(job.policy.optimizer)
-        generation = getattr(job.policy, "generation", None)
-        self.shape = plan_layout(job.cluster, node_gpus(job.cluster.gpus_per_node), job.fewest_ranks, generation)
-        job.check_ranks(self.shape.ranks)
-        job.check_nodes(self.shape.policy)
-        self.job = job = with_stored_settings(job).with_defaults(self.shape.on_gpus)
-        self.checkpoint = find_resumable(job)
-        if self.checkpoint:
-            self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
-        self.model = ModelInfo.open(job)
-        check_backend(job.policy, self.model.config)
+        self._optimizer_values_per_weight = check_optimizer(job.policy.optimizer)
+        generation = job.policy.generation if isinstance(job, RolloutJob) else None
+        self._layout = plan_cluster(job.cluster, fewest_ranks(job.models.values()), generation)
+        for config in job.models.values():
+            check_fits_layout(config, self._layout)
+        self._job = resume.with_stored_settings(job).with_defaults(self._layout.on_gpus)
+        self._checkpoint = resume.find_resumable(self._job)
+        if self._checkpoint:
+            self._checkpoint.check_whole(but=self._checkpoint.left_to_ranks)
+        self._models = {name: open_model(config) for name, config in self._job.models.items()}
+        self._model_digests: dict[str, str] = {}
+        for name, model in self._models.items():
+            self._model_digests |= resume.model_file_digests(name, model.name)
+        self._inputs = JobInputs(self._job, self._models, self._layout, given)
 
-    @property
-    def done(self) -> int:
-        return self.checkpoint.record.step if self.checkpoint else 0
+    def close(self) -> None:
+        self._inputs.close()
 
-    def train(
-        self,
-        data: Prepared[Any],
-        loop: Callable[[Session], None],
-        task: Task | None = None,
-        reference: bool = False,
-        teacher: WorkerSpec | None = None,
-        at_start: Callable[[Session], None] = lambda _: None,
-    ) -> Path | None:
-        """Run `loop` to the end of the job. Returns the run's folder, which a dry run does not have.
-
-        `at_start` is called on new workers, while the policy still has the weights that the run started from.
-        """
-        self._teacher, self._at_start = teacher, at_start
-        job, config, rows = self.job, self.job.loop, data.summaries["data.train"]
-        seed, validation = config.seed if job.data.shuffle else None, validation_rows(job, data.validation)
-        self._model_digests = model_file_digests("policy", self.model.name)
-        if teacher:
-            self._model_digests |= model_file_digests("teacher", teacher.config.model_name)
-        self._identity = Identity(
-            algorithm=job.algorithm,
-            config=redacted(job.resolved()),
-            data_digest=rows.digest,
-            validation_digest=f"{len(validation)} of {data.summaries.get('data.validation', rows).digest}",
-            tokenizer=fingerprint(self.model.tokenizer),
-            digests=lambda: self._model_digests | (task.code() if task else {}),
-        )
-        if self.checkpoint:
-            check_same_data(job, self.checkpoint, self._identity, rows)
-            check_has_rows_left(job, self.checkpoint, len(data.train))
-            self._identity.check_unchanged(self.checkpoint, job.checkpointing)
-        self._schedule = Schedule(data.train, job.rows_per_step, config.max_num_steps, config.max_num_epochs, seed)
-        steps = len(self._resumed_schedule())
+    def train(self) -> Path | None:
+        job, data = self._job, self._inputs.data
+        identity = self._identity()
+        if self._checkpoint:
+            resume.check_same_data(job, self._checkpoint, identity, data.summaries["data.train"])
+            resume.check_has_rows_left(job, self._checkpoint, len(data.train))
+            identity.check_unchanged(self._checkpoint, job.checkpointing, identity.digests())
+        num_steps = len(self._schedule())
         describe(data)
         say(
-            f"{job.title} on {job.policy.model_name}: {steps:,} steps, {self.shape}, "
-            f"{len(data.train):,} training and {len(validation):,} validation examples."
+            f"{job.title} on {job.policy.model_name}: {num_steps:,} steps, {self._layout}, "
+            f"{len(data.train):,} training and {len(self._inputs.validation_rows):,} validation examples."
         )
-        if self.checkpoint and self.done >= steps:
-            say(f"{self.checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
+        if self._checkpoint and self._steps_done >= num_steps:
+            say(f"{self._checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
             return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
-        if self.checkpoint:
-            say(f"Resuming from {self.checkpoint.path}.")
+        if self._checkpoint:
+            say(f"Resuming from {self._checkpoint.path}.")
         if job.dry_run:
-            if task:
-                task.try_rewards(data.train)
+            if self._inputs.task:
+                self._inputs.task.try_rewards(data.train)
             say(DRY_RUN)
             return None
 
         say("Starting workers. A model from the hub is downloaded on first use.")
         with ExitStack() as stack:
             folder = stack.enter_context(RunFolder(job.logger.log_dir))
-            self._checkpoints = checkpoint_folder(job, folder.path)
+            checkpoints = resume.checkpoint_folder(job, folder.path)
             if job.checkpointing.enabled:
-                stack.enter_context(locked(self._checkpoints / ".lock", "checkpointing.checkpoint_dir"))
-            if find_resumable(job, lambda _: None) != self.checkpoint:
-                raise UserError(f"Another run has just written to {self._checkpoints}. Start this one again.")
-            stack.enter_context(self._stop.ending_at_once(folder.path if job.checkpointing.enabled else None))
-            run = stack.enter_context(RunLogger(job.logger, folder, self._identity.config, steps, self.done))
-            policy = job.policy.model_copy(update={"model_name": self.model.name})
-            self._run_with_restarts(loop, run, WorkerSpec(policy, reference, config.seed), task)
-        if not self._caller.owns_process and (stop := self._stop()) and stop.status:  # the caller's program is to end
+                stack.enter_context(locked(checkpoints / ".lock", "checkpointing.checkpoint_dir"))
+            if resume.find_resumable(job, report=lambda message: None) != self._checkpoint:
+                raise UserError(f"Another run has just written to {checkpoints}. Start this one again.")
+            stack.enter_context(self._stop_request.ending_at_once(folder.path if job.checkpointing.enabled else None))
+            is_live = job.cluster.runtime != "local"  # a live progress bar would draw over a debugger's prompt
+            logger = RunLogger(job.logger, folder, identity.config, num_steps, self._steps_done, live=is_live)
+            self._run_with_restarts(stack.enter_context(logger), identity, checkpoints)
+        stop = self._stop_request()
+        if stop and stop.status and not self._given.owns_process:  # a signal during the last step ends the caller too
             raise Stopped(f"Stopped by {stop.cause}. The last step is saved.", stop.status, folder.path)
         return folder.path
 
-    def _run_with_restarts(
-        self, loop: Callable[[Session], None], run: RunLogger, worker: WorkerSpec, task: Task | None
-    ) -> None:
-        """Run `loop` on new workers, and again from the latest checkpoint whenever it loses one."""
-        cluster, saves = self.job.cluster, self.job.checkpointing.enabled
-        limit, shared = cluster.max_restarts, self._checkpoints if saves else None
+    @property
+    def _steps_done(self) -> int:
+        return self._checkpoint.record.step if self._checkpoint else 0
+
+    def _identity(self) -> Identity:
+        summaries = self._inputs.data.summaries
+        validation_source = summaries.get("data.validation", summaries["data.train"])
+        return Identity(
+            algorithm=self._job.algorithm,
+            config=redacted(self._job.resolved()),
+            data_digest=summaries["data.train"].digest,
+            validation_digest=f"{len(self._inputs.validation_rows)} of {validation_source.digest}",
+            tokenizer=fingerprint(self._models[POLICY].tokenizer),
+            digests=lambda: self._model_digests | self._inputs.code_digests(),
+        )
+
+    def _schedule(self) -> Schedule[Any]:
+        """The rows of each step, as they go on from the checkpoint."""
+        job = self._job
+        schedule = Schedule(
+            self._inputs.data.train,
+            per_step=job.rows_per_step,
+            max_steps=job.loop.max_num_steps,
+            max_epochs=job.loop.max_num_epochs,
+            seed=job.loop.seed if job.data.shuffle else None,
+        )
+        return schedule.resumed(self._steps_done, self._checkpoint.record.data_position if self._checkpoint else 0)
+
+    def _run_with_restarts(self, logger: RunLogger, identity: Identity, checkpoints: Path) -> None:
+        """Run the loop on new workers, and again from the latest checkpoint whenever one of them is lost."""
+        job = self._job
+        limit = job.cluster.max_restarts
         while True:
-            if saves:  # only now that the log no longer shows them as saved
-                remove_unfinished(self._checkpoints)
+            if job.checkpointing.enabled:  # only now that the log no longer shows them as saved
+                remove_unfinished(checkpoints)
             try:
-                with self._caller.start_workers(
-                    self.shape, worker, task and task.engine, cluster, run.alert, shared, self._teacher
-                ) as workers:
-                    session = self._session(workers, worker, run)
-                    # With nothing to save, a signal ends the run at once.
-                    with self._stop.listening() if saves else nullcontext(), session.keeping_work():
-                        return loop(session)
+                with closing(WorkerPool(job.cluster, self._layout, logger.alert)) as pool:
+                    return self._start_run(pool, logger, identity, checkpoints).execute()
             except WorkerLost as lost:
-                if not saves or self._stop():
+                if not job.checkpointing.enabled or self._stop_request():
                     raise
                 self._restarts += 1
                 if self._restarts > limit:
                     raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
-                self.checkpoint = latest_checkpoint(self._checkpoints, run.alert)
-                if self.checkpoint:
-                    self.checkpoint.check_whole(but=self.checkpoint.left_to_ranks)
-                run.alert(f"{lost} Restarting from step {self.done} ({self._restarts} of {limit}).")
-            run.rewind(self.done)
+                self._checkpoint = latest_checkpoint(checkpoints, logger.alert)
+                if self._checkpoint:
+                    self._checkpoint.check_whole(but=self._checkpoint.left_to_ranks)
+                logger.alert(f"{lost} Restarting from step {self._steps_done} ({self._restarts} of {limit}).")
+            logger.rewind(self._steps_done)
 
-    def _resumed_schedule(self) -> Schedule[Any]:
-        return self._schedule.resumed(self.done, self.checkpoint.record.data_position if self.checkpoint else 0)
+    def _start_run(self, pool: WorkerPool, logger: RunLogger, identity: Identity, checkpoints: Path) -> Run:
+        job, task = self._job, self._inputs.task
+        if job.checkpointing.enabled:
+            pool.shared_folder = checkpoints
+        session = Session(pool, job.loop.seed)
+        session.start_models(
+            {name: (config, self._models[name]) for name, config in job.models.items()},
+            policy_engine=task.engine if task else None,
+            with_reference=job.needs_reference,
+        )
+        for name, model in session.models.items():
+            if name != POLICY:
+                self._model_digests[f"the {name}'s weights"] = model.driver.capabilities.starting_weights
 
-    def _session(self, workers: Workers, worker: WorkerSpec, run: RunLogger) -> Session:
-        job, schedule, done = self.job, self._resumed_schedule(), self.done
-        taken = self.checkpoint.record.optimizer_steps if self.checkpoint else 0
+        policy = session.policy
+        schedule = self._schedule()
+        policy.driver.total_steps = _TotalOptimizerSteps(
+            job, schedule, self._steps_done, self._checkpoint.record.optimizer_steps if self._checkpoint else 0
+        )
+        if policy.driver.measured_budget:
+            logger.terminal.say(f"train_mb_tokens=auto is {policy.driver.measured_budget} here.")
 
-        def total_steps() -> int:
-            """Only the last step is short. Dynamic sampling can bring it nearer."""
-            last = len(schedule)
-            whole = (last - done - 1) * job.optimizer_steps(schedule.per_step)
-            return taken + whole + job.optimizer_steps(schedule.position(last) - schedule.position(last - 1))
+        def checkpoint_bytes() -> int:
+            values_per_weight = 1 + self._optimizer_values_per_weight
+            return _BYTES_PER_VALUE * values_per_weight * policy.info.count_trained_weights(job.policy.lora)
 
-        def size() -> int:
-            return 4 * (1 + self._optimizer_values) * self.model.trained_weights(job.policy.lora)
-
-        def on_saved() -> None:
-            self._restarts = workers.sync.restarts = 0
+        def reset_restart_counts() -> None:
+            self._restarts = 0
+            for generator in list(pool.generators.values()):
+                generator.weight_sync.restarts = 0
 
         def will_restart() -> bool:
             return self._restarts < job.cluster.max_restarts
 
-        policy = Policy(workers.policy, worker.config, total_steps, run.alert)
-        for fallback in filter(None, (policy.capabilities.fallback, policy.capabilities.kernel_fallback)):
-            run.warn(fallback)
-        if policy.measured_budget:
-            run.terminal.say(f"train_mb_tokens=auto is {policy.measured_budget} here.")
-        files = self.model.write_files
-        saver = Saver(job.ranking, self._checkpoints, self._identity, policy, files, size, run.warn, on_saved)
-        teacher = workers.teacher and self._teacher and Policy(workers.teacher, self._teacher.config, report=run.alert)
-        if teacher and teacher.capabilities.fallback:
-            run.warn(f"The teacher: {teacher.capabilities.fallback}")
-        if teacher:
-            self._model_digests["the teacher's weights"] = teacher.capabilities.starting_weights
-        hooks = self._stop, self._caller.on_step
-        session = Session(job.loop, schedule, run, done, workers, policy, saver, *hooks, will_restart, teacher or None)
-        session.resumed_from = self.checkpoint.path if self.checkpoint else None
-        if self.checkpoint:
-            saver.check_starting_weights(self.checkpoint)
-        self._at_start(session)
-        if self.checkpoint:
-            saver.restore(self.checkpoint)
-            changes = list(saver.changes())
-            session.has_new_reward = any(what not in TUNABLE for _, what, _, _ in changes)
-            run.record_changes(changes)
-            for row in run.folder.read(METRICS):
-                saver.health.add(row["step"], row)
-        return session
+        saver = Saver(
+            job.ranking,
+            checkpoints,
+            identity,
+            policy.driver,
+            write_model_files=policy.info.write_files,
+            estimate_bytes=checkpoint_bytes,
+            warn=logger.warn,
+            on_saved=reset_restart_counts,
+        )
+        if self._checkpoint:
+            saver.check_starting_weights(self._checkpoint)
+        return Run(
+            job,
+            session,
+            self._inputs,
+            schedule,
+            logger,
+            pool=pool,
+            saver=saver,
+            checkpoint=self._checkpoint,
+            stop_request=self._stop_request,
+            on_step=self._given.on_step,
+            will_restart=will_restart,
+        )
+
+
+class _TotalOptimizerSteps:
+    """How many optimizer steps the whole run has, for the learning-rate schedule.
+
+    It is worked out anew at each call, because dynamic sampling uses up rows and so brings the end nearer.
+    """
+
+    def __init__(self, job: Job, schedule: Schedule[Any], steps_done: int, optimizer_steps_done: int) -> None:
+        self._job = job
+        self._schedule = schedule
+        self._steps_done = steps_done
+        self._optimizer_steps_done = optimizer_steps_done
+
+    def __call__(self) -> int:
+        last_step = len(self._schedule)
+        full_steps = last_step - self._steps_done - 1  # only the last step can be short
+        last_rows = self._schedule.position(last_step) - self._schedule.position(last_step - 1)
+        remaining = full_steps * self._job.optimizer_steps(self._schedule.per_step)
+        return self._optimizer_steps_done + remaining + self._job.optimizer_steps(last_rows)
 
 
 def _check_logging(job: Job) -> None:
@@ -219,7 +243,7 @@ def _check_logging(job: Job) -> None:
         "checkpointing.checkpoint_dir": job.checkpointing.checkpoint_dir,
     }
     for key, folder in folders.items():
-        if folder and "working_dir_files" in Path(folder).expanduser().absolute().parts:
+        if folder and is_in_ray_job_folder(Path(folder).expanduser().absolute()):
             raise UserError(
                 "This run would write into the working folder of a Ray job, which Ray may delete afterwards. Set "
                 f"{key} to an absolute path that all nodes share."

@@ -1,4 +1,4 @@
-"""Deciding whether a job starts afresh or goes on from a checkpoint."""
+"""Deciding whether a job starts afresh or goes on from a checkpoint, and refusing one that belongs to another job."""
 
 import json
 import operator
@@ -17,73 +17,61 @@ from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
 from nemo_rl.checkpoint.migrations import migrated_config, settings_to_keep
 from nemo_rl.checkpoint.saver import Identity
-from nemo_rl.config import ALGORITHMS, Job, validate
+from nemo_rl.config.validation import validate
+from nemo_rl.run.job import Job
 from nemo_rl.data.prepare import Summary
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
-from nemo_rl.policy.roles import TeacherConfig
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
 
-_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
+_MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
 _MAY_CHANGE = (
     *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
     *("data.train.data_path", "data.encoding"),  # the rows themselves are compared
-    *("policy.sequence_packing", "policy.dynamic_batching", "policy.train_micro_batch_size", "policy.dtensor_cfg"),
-    *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields.keys() - _SHAPE_UPDATES),
-    *(f"teacher.{key}" for key in TeacherConfig.model_fields if key != "model_name"),
-    *("policy.precision", "policy.fp8", "policy.compile", "policy.fused_kernels"),
     *("env.num_workers", "env.timeout_seconds", "env.episode_timeout_seconds", "env.max_concurrent_episodes"),
     *("env.on_other_nodes", "env.endpoint_host", "env.endpoint_port", "env.pass_variables"),
-    *(f"policy.generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
-    *(
-        f"{loop}.{key}"
-        for loop in ALGORITHMS
-        for key in ("max_num_steps", "max_num_epochs", "val_period", "val_at_start", "val_at_end", "max_val_samples")
-    ),
+)
+# The same, within the section of each model and within the algorithm's section.
+_MODEL_KEYS_THAT_MAY_CHANGE = (
+    *("sequence_packing", "dynamic_batching", "train_micro_batch_size", "dtensor_cfg"),
+    *(f"megatron_cfg.{key}" for key in MegatronConfig.model_fields.keys() - _MEGATRON_KEYS_THAT_SHAPE_UPDATES),
+    *("precision", "fp8", "compile", "fused_kernels"),
+    *(f"generation.{key}" for key in ("backend", "batch_size", "colocated", "vllm_cfg", "vllm_kwargs")),
+)
+_LOOP_KEYS_THAT_MAY_CHANGE = (
+    *("max_num_steps", "max_num_epochs"),
+    *("val_period", "val_at_start", "val_at_end", "max_val_samples"),
 )
 _REMEDY = "To start a new run, give another logger.log_dir and checkpointing.checkpoint_dir."
 
 
 def checkpoint_folder(job: Job, run_folder: Path) -> Path:
+    """The folder that holds the job's `step_N` folders."""
     return Path(job.checkpointing.checkpoint_dir or run_folder / CHECKPOINTS).expanduser().absolute()
 
 
 def with_stored_settings[J: Job](job: J) -> J:
-    """The job as it goes on from the run in its folders, if they hold one."""
-    found, logged = _stored_run(job, lambda _: None)
-    stored = found.record.config if found else logged
+    """If the job's folders hold a run, fill the job's unset keys whose defaults have changed with that run's values."""
+    checkpoint, logged_config = _stored_run(job, report=lambda message: None)
+    stored = checkpoint.record.config if checkpoint else logged_config
     return _filled_in(job, settings_to_keep(stored)) if stored and job.algorithm in stored else job
 
 
 def find_resumable(job: Job, report: Callable[[str], None] = warn) -> Checkpoint | None:
     """The latest checkpoint of this job's folders. Refuses folders that belong to another job. Writes nothing."""
-    log_dir, checkpoint_dir = job.logger.log_dir, job.checkpointing.checkpoint_dir
-    folder = checkpoint_folder(job, Path(log_dir or "").expanduser())
-    found, logged = _stored_run(job, report)
-    if found:
-        _check_agrees(job, found.record.config, found.path)
-    if logged is not None:
-        earlier = _check_agrees(job, logged, log_dir).checkpointing
-        # With no checkpoint, only a run that ended before its first is started over.
-        if not found and not earlier.enabled:
-            raise UserError(f"logger.log_dir={log_dir} holds a run that saved no checkpoints. Give another folder.")
-        if not found and earlier.checkpoint_dir != checkpoint_dir:
-            raise UserError(
-                f"The run in {log_dir} has checkpointing.checkpoint_dir={earlier.checkpoint_dir or 'null'}, and no "
-                f"checkpoint is where this one looks. Set that key to resume. {_REMEDY}"
-            )
-        saved = [] if found else saved_steps(Path(str(log_dir)).expanduser())
-        if saved and not is_accounted_for(folder, saved):
-            raise UserError(
-                f"The run in {log_dir} saved step {saved[-1]}, but {folder} has no checkpoint. Put it back to resume. "
-                f"To start over, delete {log_dir} or give another logger.log_dir."
-            )
-    return found
+    checkpoint, logged_config = _stored_run(job, report)
+    if checkpoint:
+        _check_agrees(job, checkpoint.record.config, checkpoint.path)
+    if logged_config is not None:
+        earlier_job = _check_agrees(job, logged_config, job.logger.log_dir)
+        if not checkpoint:
+            _check_may_start_over(job, earlier_job)
+    return checkpoint
 
 
 def model_file_digests(section: str, model_name: str) -> dict[str, str]:
-    """Of the files that decide what a model computes from its weights, and where its turns end."""
+    """Digests of the files that decide what a model computes from its weights, and where its turns end."""
     digests = {}
     for file in ("config.json", GENERATION_CONFIG):
         try:
@@ -110,6 +98,7 @@ def check_has_rows_left(job: Job, checkpoint: Checkpoint, rows: int) -> None:
 
 
 def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: Summary) -> None:
+    """Refuse to resume with another tokenizer, chat template or training rows."""
     if checkpoint.record.tokenizer != identity.tokenizer:
         raise UserError(
             f"Cannot resume {checkpoint.path}: the files behind policy.tokenizer.name or .chat_template have changed. "
@@ -134,7 +123,7 @@ def _stored_run(job: Job, report: Callable[[str], None]) -> tuple[Checkpoint | N
 
 
 def _filled_in[J: Job](job: J, settings: Mapping[str, Any]) -> J:
-    """With the values of `settings`, by dotted key, where the job has null."""
+    """A copy of the job with the values of `settings`, by dotted key, where the job has null."""
     values = job.model_dump()
     for key, value in settings.items():
         *sections, name = key.split(".")
@@ -144,21 +133,54 @@ def _filled_in[J: Job](job: J, settings: Mapping[str, Any]) -> J:
     return validate(type(job), values)
 
 
+def _check_may_start_over(job: Job, earlier_job: Job) -> None:
+    """The log folder holds a run, but no checkpoint is found. Only a run that ended before its first starts over."""
+    log_dir = str(job.logger.log_dir)
+    earlier = earlier_job.checkpointing
+    if not earlier.enabled:
+        raise UserError(f"logger.log_dir={log_dir} holds a run that saved no checkpoints. Give another folder.")
+    if earlier.checkpoint_dir != job.checkpointing.checkpoint_dir:
+        raise UserError(
+            f"The run in {log_dir} has checkpointing.checkpoint_dir={earlier.checkpoint_dir or 'null'}, and no "
+            f"checkpoint is where this one looks. Set that key to resume. {_REMEDY}"
+        )
+    folder = checkpoint_folder(job, Path(log_dir).expanduser())
+    steps = saved_steps(Path(log_dir).expanduser())
+    if steps and not is_accounted_for(folder, steps):
+        raise UserError(
+            f"The run in {log_dir} saved step {steps[-1]}, but {folder} has no checkpoint. Put it back to resume. "
+            f"To start over, delete {log_dir} or give another logger.log_dir."
+        )
+
+
 def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
+    """Refuse a job that would train differently from the `stored` config. Returns that config as a job."""
     if job.algorithm not in stored:
         raise UserError(f"Cannot resume {where}: it is not a run of {job.title}. {_REMEDY}")
     # A key that is newer than the run gets the value that stands for the run's behaviour, or else its default.
-    earlier = _filled_in(validate(type(job), migrated_config(stored)), settings_to_keep(stored))
-    then, now = dict(dotted(redacted(earlier.resolved()))), dict(dotted(redacted(job.resolved())))
-    free = (*_MAY_CHANGE, *TUNABLE, *(REWARD_KEYS if job.checkpointing.allow_changes else ()))
-    differences = {
-        key: f"{key} is {now.get(key)!r} but was {then.get(key)!r}"
-        for key in then | now
-        if then.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{prefix}.") for prefix in free)
-    }
-    if differences:
-        lacks_objects = str(then).count(FROM_PYTHON) > str(now).count(FROM_PYTHON)
-        lost = " The run had objects from Python. Pass them again." * lacks_objects
-        allow = f" {ALLOW_CHANGES}" if differences.keys() <= set(REWARD_KEYS) and not lacks_objects else ""
-        raise UserError(f"Cannot resume {where}: {'; '.join(differences.values())}.{lost}{allow} {_REMEDY}")
-    return earlier
+    earlier_job = _filled_in(validate(type(job), migrated_config(stored)), settings_to_keep(stored))
+    before = dict(dotted(redacted(earlier_job.resolved())))
+    now = dict(dotted(redacted(job.resolved())))
+    free_prefixes = tuple(f"{key}." for key in _keys_that_may_change(job))
+    changed = [key for key in before | now if before.get(key) != now.get(key) and not f"{key}.".startswith(free_prefixes)]
+    if not changed:
+        return earlier_job
+
+    differences = "; ".join(f"{key} is {now.get(key)!r} but was {before.get(key)!r}" for key in changed)
+    advice = ""
+    if str(before).count(FROM_PYTHON) > str(now).count(FROM_PYTHON):
+        advice = " The run had objects from Python. Pass them again."
+    elif set(changed) <= set(REWARD_KEYS):
+        advice = f" {ALLOW_CHANGES}"
+    raise UserError(f"Cannot resume {where}: {differences}.{advice} {_REMEDY}")
+
+
+def _keys_that_may_change(job: Job) -> list[str]:
+    """The keys and sections in which a resumed job may differ from its checkpoint."""
+    return [
+        *_MAY_CHANGE,
+        *(f"{section}.{key}" for section in job.models for key in _MODEL_KEYS_THAT_MAY_CHANGE),
+        *(f"{job.algorithm}.{key}" for key in _LOOP_KEYS_THAT_MAY_CHANGE),
+        *TUNABLE,
+        *(REWARD_KEYS if job.checkpointing.allow_changes else ()),
+    ]

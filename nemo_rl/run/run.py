@@ -1,144 +1,369 @@
-"""What a training loop works with."""
+"""`Run`, which an algorithm's loop works with. It counts the steps, and validates, logs and saves after each one."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from nemo_rl.algorithms.config import LoopConfig
 from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.config import TUNABLE
+from nemo_rl.checkpoint.folder import MODELS, Checkpoint
 from nemo_rl.checkpoint.saver import Metrics, Saver
-from nemo_rl.client.workers import Workers
-from nemo_rl.data.order import Schedule
-from nemo_rl.errors import Diverged, Stopped, WorkerLost, first_line
-from nemo_rl.generation.sampler import Sampler
-from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.scores import Failure
+from nemo_rl.client.model import Model
+from nemo_rl.client.pool import WorkerPool
+from nemo_rl.client.session import POLICY, Session
+from nemo_rl.data import examples, pairs
+from nemo_rl.data.order import Schedule, Subset
+from nemo_rl.errors import Diverged, Stopped, UserError, WorkerLost, first_line
+from nemo_rl.policy.driver import TrainingPass
+from nemo_rl.policy.protocol import StepResult
+from nemo_rl.rollouts import episode
+from nemo_rl.run.inputs import JobInputs
+from nemo_rl.run.job import ExampleJob, Job, PairJob, RolloutJob
+from nemo_rl.run.metrics import as_numbers, computation_metrics, expert_load, update_metrics
+from nemo_rl.run.rollouts import Rollouts
 from nemo_rl.run.stopping import StopRequest
-from nemo_rl.tracking.folder import SAVE_TIME, finite
+from nemo_rl.tracking.folder import METRICS, SAVE_TIME, finite
 from nemo_rl.tracking.logger import RunLogger
 from nemo_rl.tracking.samples import Sample
 from nemo_rl.tracking.timer import Timer
 
 
 @dataclass
-class Session:
-    """It holds the models by role. Asking for one gives it the GPUs, and gives the sampler the newest weights."""
+class _OpenStep:
+    """What the loop has done and logged in the step that it is taking."""
 
-    config: LoopConfig
-    schedule: Schedule[Any]
-    run: RunLogger
-    done: int  # the steps that have been taken, which is also the version of the weights
-    _workers: Workers
-    _policy: Policy
-    _saver: Saver
-    _stop_request: StopRequest
-    _on_step: Callable[[dict[str, Any]], object]
-    _will_restart: Callable[[], bool]  # whether the steps since the last checkpoint are taken again after a loss
+    start_time: float
+    metrics: dict[str, float] = field(default_factory=dict)
+    groups: list[episode.Group] = field(default_factory=list)
+    writers: list[Callable[[Path], None]] = field(default_factory=list)  # of further files for its checkpoint
+    results: dict[str, list[TrainingPass | StepResult]] = field(default_factory=lambda: defaultdict(list))  # by model
 
-    _teacher: Policy | None = None
-    resumed_from: Path | None = None  # the checkpoint
-    has_new_reward: bool = False  # whether the users' code, or another input of the reward, has changed since that
-    timer: Timer = field(default_factory=Timer)
-    step: int = 0  # the one that is being taken or validated
-    _step_began: float = 0
-    _sent_after: int | None = None  # the optimizer steps behind the sampler's weights, while it has any
-    _validate: Callable[[], Metrics] = dict
+
+class Run:
+    """One start of a job's loop on one set of workers. The loop takes its steps from `steps`.
+
+    The public names are `job`, `session`, `policy`, `validation_rows`, `resumed_from`, `rollouts`, and the methods
+    from `steps` to `say`.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        session: Session,
+        inputs: JobInputs,
+        schedule: Schedule[Any],
+        logger: RunLogger,
+        *,
+        pool: WorkerPool,
+        saver: Saver,
+        checkpoint: Checkpoint | None,
+        stop_request: StopRequest,
+        on_step: Callable[[dict[str, Any]], object],
+        will_restart: Callable[[], bool],
+    ) -> None:
+        self.job = job
+        self.session = session
+        self.inputs = inputs
+        self.schedule = schedule
+        self.logger = logger
+        self._pool = pool
+        self._saver = saver
+        self._checkpoint = checkpoint  # to resume from
+        self._stop_request = stop_request
+        self._on_step = on_step
+        self._will_restart = will_restart  # whether a lost worker leads to a restart from the last checkpoint
+        self.steps_done = self._checkpoint.record.step if self._checkpoint else 0
+        self.step = self.steps_done  # the one that is being taken or validated
+        self.has_new_reward = False  # whether the user's code, or another input of the reward, changed at the resume
+        self._rollouts: Rollouts | None = None
+        self._open_step: _OpenStep | None = None
+        self._has_begun = False
+        self._validate: Callable[[], Metrics] = dict
+        self._revisions_at_last_step: dict[str, int] = {}
+        self._signal_handling = ExitStack()
+        self.session.on_new_model = self._adopt
+        for model in self.session.models.values():
+            self._adopt(model)
 
     @property
-    def policy(self) -> Policy:
-        self._give_gpus_to_policy()
-        return self._policy
-
-    def reference(self, batch: Batch, sampling: Sampling) -> Tensor:
-        """Logprobs under the model that the run started from, which lives in the policy's workers."""
-        return self.policy.logprobs(batch, sampling, reference=True)
+    def policy(self) -> Model:
+        return self.session.policy
 
     @property
-    def teacher(self) -> Policy:
-        self._give_gpus_to_policy()
-        assert self._teacher is not None
-        return self._teacher
+    def validation_rows(self) -> Sequence[Any]:
+        """The rows to validate on, of the same kind as `rows` gives. There may be none."""
+        return self.inputs.validation_rows
 
     @property
-    def sampler(self) -> Sampler:
-        if self._sent_after != self._policy.steps:
-            self._sent_after = -1  # a refit that fails may leave the GPUs with the generator
-            with self.timer("refit"):
-                if self._workers.sync.shares_gpus and self._workers.teacher:
-                    self._workers.teacher.call("offload", False)
-                self._workers.sampler.refit(partial(self._workers.sync.to_generator, self.done))
-            self._sent_after = self._policy.steps
-        return self._workers.sampler
+    def resumed_from(self) -> Path | None:
+        """The folder of the checkpoint that this run goes on from, with any files of `add_to_checkpoint`."""
+        return self._checkpoint.path if self._checkpoint else None
 
-    def trainer_state(self) -> dict[str, Any]:
-        """The run's progress, under the names of transformers' `TrainerState`."""
-        steps, rows, position = len(self.schedule), len(self.schedule.rows), self.schedule.position
-        epochs = {"epoch": position(self.done) / rows, "num_train_epochs": -(-position(steps) // rows)}
-        return {"global_step": self.done, "max_steps": steps, **epochs}
+    @property
+    def rollouts(self) -> Rollouts:
+        """The source of scored groups, in a job that derives from `RolloutJob`."""
+        if self._rollouts is None:
+            raise UserError(f"{type(self.job).__name__} has no rollouts. For those, derive it from nemo_rl.RolloutJob.")
+        return self._rollouts
 
-    def steps(self, validate: Callable[[], Metrics]) -> Iterator[int]:
-        """The steps that remain, counted from 1. The loop ends each with `finish_step`."""
-        self._validate = validate
-        if not self.done and (metrics := self._validation()):
-            self.run.log(0, metrics)
-            self._tell_caller(metrics)
-        while self.done < len(self.schedule):
-            # A refit that a validation has asked for serves this step too, and counts in its time.
-            self.step, self._step_began = self.done + 1, time.perf_counter() - self.timer.seconds.get("refit", 0)
-            yield self.step
+    def steps(self, validate: Callable[[], Mapping[str, Any]] | None = None) -> Iterator[int]:
+        """The numbers of the steps that remain, counted from 1. Go through them once, in a `for` loop.
 
-    def finish_step(
-        self, metrics: Metrics, samples: Iterable[Sample] = (), write_more: Callable[[Path], None] = lambda _: None
-    ) -> Metrics:
-        """Validate, save and log as the config says. Raises `Stopped` if the run has been asked to stop.
+        Before the first, a resumed run loads its checkpoint into the session's models. After each, the run validates,
+        logs and saves as the config says, and stops if it has been asked to.
 
-        `write_more` adds the loop's own files to a checkpoint of this step. Returns the metrics that were logged.
+        Args:
+            validate: Returns the metrics of a validation, whose names start with `validation/`.
         """
-        tokens = metrics["packing/real_tokens"] / self._policy.workers.size
-        metrics = {**metrics, **self.timer.metrics(time.perf_counter() - self._step_began, tokens), SAVE_TIME: 0.0}
-        self.run.record_changes(self._saver.changes())
-        self.done, self.timer, saver, samples = self.step, Timer(), self._saver, list(samples)
-        saver.note_step(self.step, self.schedule.position(self.step), metrics, write_more)
-        is_last = self.step == len(self.schedule)
+        if self._has_begun:
+            raise UserError("A loop goes through run.steps() only once.")
+        if validate is not None and not callable(validate):
+            raise UserError(f"validate takes a function that returns metrics, not {validate!r:.80}.")
+        self._has_begun = True
+        self._validate = validate or dict
+        self._restore()
+        if self.job.checkpointing.enabled:  # with nothing to save, a signal ends the run at once
+            self._signal_handling.enter_context(self._stop_request.listening())
+        if not self.steps_done and (metrics := self._validation_metrics()):
+            self.logger.log(0, metrics)
+            self._tell_caller(metrics)
+        while self.steps_done < len(self.schedule):
+            self._begin_step()
+            yield self.step
+            self._end_step(is_last=self.step == len(self.schedule))
+
+    def rows(self, step: int) -> list[Any]:
+        """The training rows of a step. The base class of the job decides what a row is."""
+        return self.schedule.rows_of(step)
+
+    def remaining_rows(self) -> Sequence[Any]:
+        """The training rows that the remaining steps take, each once."""
+        positions = range(self.schedule.position(self.steps_done), self.schedule.position(len(self.schedule)))
+        if len(positions) >= len(self.schedule.rows):
+            return self.schedule.rows
+        return Subset(_InScheduledOrder(self.schedule), positions)
+
+    def to_batch(self, rows: Sequence[Any]) -> Batch:
+        """The batch of an `ExampleJob`'s examples, a `PairJob`'s pairs, or a `RolloutJob`'s groups or episodes.
+
+        docs/algorithms.md lists the columns that each has.
+        """
+        if isinstance(self.job, ExampleJob):
+            return examples.to_batch(rows)
+        if isinstance(self.job, PairJob):
+            return pairs.pair_batch(rows)
+        if all(isinstance(row, episode.Group) for row in rows):
+            return episode.to_batch(episode.episodes_of(rows))
+        if all(isinstance(row, episode.Episode) for row in rows):
+            return episode.to_batch(rows)
+        raise UserError("These rows are not tokenised. Make their batch with nemo_rl.Batch.from_sequences.")
+
+    def function(self, key: str) -> Callable[..., Any] | None:
+        """The user's function that a key of the job's `function_keys` names, or None if that key is unset."""
+        if key not in self.job.function_keys.values():
+            raise UserError(f"{key} is not among the function_keys of {type(self.job).__name__}.")
+        return self.inputs.functions.get(key)
+
+    def log(self, metrics: Mapping[str, Any], groups: Sequence[episode.Group] = ()) -> None:
+        """Add metrics to the current step's line. Loss, gradient norm, packing, timing and rewards are there already.
+
+        Args:
+            metrics: Numbers or tensors of one element, by names such as `train/margin`.
+            groups: The step's groups with their advantages, for the stored samples to show those.
+        """
+        step = self.check_is_in_step("run.log")
+        step.metrics |= as_numbers(metrics, "run.log takes")
+        step.groups += groups
+
+    def add_to_checkpoint(self, write: Callable[[Path], None]) -> None:
+        """If the current step is saved, have `write(folder)` add the loop's own state to its checkpoint."""
+        self.check_is_in_step("run.add_to_checkpoint").writers.append(write)
+
+    def say(self, line: str) -> None:
+        """Print a line above the progress bar."""
+        self.logger.terminal.say(line)
+
+    # The rest is not public.
+
+    @property
+    def timer(self) -> Timer:
+        return self._pool.timer
+
+    def check_is_in_step(self, method: str) -> _OpenStep:
+        if self._open_step is None:
+            raise UserError(f"{method} belongs inside `for step in run.steps():`. A validation returns its metrics.")
+        return self._open_step
+
+    def execute(self) -> None:
+        """Run the job's loop to its end."""
+        with self._signal_handling, self._save_on_error(), ExitStack() as stack:
+            if isinstance(self.job, RolloutJob) and self.inputs.task:
+                self._rollouts = stack.enter_context(closing(Rollouts(self.job, self.inputs.task, self)))
+            self.job.train(self)
+            if not self._has_begun:
+                raise UserError(f"{type(self.job).__name__}.train took no step. It needs: for step in run.steps(): ...")
+            if self._open_step:  # the loop has left by `break` or `return`
+                self._end_step(is_last=True)
+
+    def _adopt(self, model: Model) -> None:
+        """Have a model's results logged. Its sampled tokens are labelled with the run's step, to measure staleness."""
+        model.on_result = partial(self._record_result, model.name)
+        model.weights_version = lambda: self.steps_done
+        if self._has_begun:
+            self._restore_further_model(model)
+
+    def _record_result(self, model_name: str, result: TrainingPass | StepResult) -> None:
+        if self._open_step:
+            self._open_step.results[model_name].append(result)
+
+    def _restore(self) -> None:
+        if not self._checkpoint:
+            return
+        self._pool.give_gpus_to_models()
+        self._saver.restore(self._checkpoint)
+        self.policy.unseeded_samples = self._checkpoint.record.unseeded_samples
+        for model in self.session.models.values():
+            self._restore_further_model(model)
+        changes = list(self._saver.changes())
+        self.has_new_reward = any(what not in TUNABLE for _, what, _, _ in changes)
+        self.logger.record_changes(changes)
+        for logged in self.logger.folder.read(METRICS):
+            self._saver.health.add(logged["step"], logged)
+
+    def _restore_further_model(self, model: Model) -> None:
+        if self.resumed_from and (folder := self.resumed_from / MODELS / model.name).exists():
+            model.load(folder)
+
+    def _begin_step(self) -> None:
+        # A refit that the last validation has asked for serves this step too, and counts in its time.
+        refit_seconds = self.timer.seconds.get("refit")
+        self._pool.timer = Timer()
+        self.timer.seconds["policy_and_reference_logprobs"] = 0.0
+        if refit_seconds is not None:
+            self.timer.seconds["refit"] = refit_seconds
+        self.step = self.steps_done + 1
+        self._open_step = _OpenStep(start_time=time.perf_counter() - (refit_seconds or 0))
+
+    def _end_step(self, is_last: bool) -> None:
+        """Validate, save and log as the config says. Raises `Stopped` if the run has been asked to stop."""
+        step, saver = self.check_is_in_step("The end of a step"), self._saver
+        metrics, samples = self._step_metrics(step)
+        self.logger.record_changes(saver.changes())
+        self._open_step = None
+        self._pool.timer = Timer()
+        self.steps_done = self.step
+        self._revisions_at_last_step = self._revisions()
+        write_more = partial(self._write_further_files, step.writers)
+        position = self.schedule.position(self.step)
+        saver.note_step(self.step, position, metrics, write_more, self.policy.unseeded_samples)
+
+        validate = partial(self._validation_metrics, is_last)
         if saver.unsaved and (is_last or self.step % saver.config.save_period == 0):
-            metrics = self._save(metrics, self._validation, samples)
-            if saver.config.keep_top_k and (name := saver.config.metric_name) not in metrics and not is_last:
-                advice = "To keep the best, validate at every checkpointing.save_period."
-                self.run.warn(f"Step {self.step} has no {name}, so it ranks below any that has. {advice}", "ranking")
+            metrics = self._save_and_log(metrics, validate, samples)
+            if saver.config.keep_top_k and saver.config.metric_name not in metrics and not is_last:
+                self.logger.warn(
+                    f"Step {self.step} has no {saver.config.metric_name}, so it ranks below any that has. To keep the "
+                    "best, validate at every checkpointing.save_period.",
+                    "ranking",
+                )
         else:
-            try:
-                saver.poll_save()
-                metrics |= self._validation()
-            except Exception:
-                self.run.log(self.step, metrics, samples)
-                raise
-            if saver.unsaved and self._stop_request():
-                metrics = self._save(metrics, dict, samples)
-            else:
-                self.run.log(self.step, metrics, samples)
+            metrics = self._validate_and_log(metrics, validate, samples)
         if is_last:
             saver.wait()
             saver.prune(self.step if saver.health.is_sound else saver.health.sound_step)
         self._tell_caller(metrics)
+
         if not is_last and (stop := self._stop_request()):
             if saver.unsaved:  # the request came after the step was logged
                 self._save_logged_step()
             saver.wait()
-            raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.run.folder.path)
+            raise Stopped(f"Stopped by {stop.cause}. Step {self.step} is saved.", stop.status, self.logger.folder.path)
+        if self._rollouts:
+            self._rollouts.after_logging(metrics, is_last)
+
+    def _step_metrics(self, step: _OpenStep) -> tuple[dict[str, float], list[Sample]]:
+        """All that is logged of a step but its validation. What the loop has logged wins over what is derived."""
+        policy_results = step.results[POLICY]
+        self.logger.store_expert_load(self.step, expert_load(policy_results))
+        metrics = update_metrics(policy_results)
+        training_seconds = self.timer.seconds.get("policy_training", 0)
+        metrics |= computation_metrics(self.policy.driver, policy_results, training_seconds)
+        for name in sorted(step.results.keys() - {POLICY}):
+            metrics |= update_metrics(step.results[name], prefix=f"train/{name}/")
+        samples: list[Sample] = []
+        if self._rollouts:
+            rollout_metrics, samples = self._rollouts.end_step(step.groups, metrics | step.metrics)
+            metrics |= rollout_metrics
+        metrics |= step.metrics
+        tokens_per_rank = metrics.get("packing/real_tokens", 0) / self.session.num_ranks
+        metrics |= self.timer.metrics(time.perf_counter() - step.start_time, tokens_per_rank)
+        return metrics | {SAVE_TIME: 0.0}, samples
+
+    def _validation_metrics(self, is_last: bool = False) -> dict[str, float]:
+        """Empty unless the config asks for a validation now."""
+        last_step = self.step if is_last else len(self.schedule)
+        if not self.job.loop.validates_at(self.step, last_step):
+            return {}
+        return as_numbers(self._validate(), "A validation returns")
+
+    def _validate_and_log(
+        self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]
+    ) -> dict[str, float]:
+        """For a step that is not due to be saved. It is saved all the same if the run is about to stop."""
+        try:
+            self._saver.poll_save()
+            metrics = {**metrics, **validate()}
+        except Exception:
+            self.logger.log(self.step, metrics, samples)
+            raise
+        if self._saver.unsaved and self._stop_request():
+            return self._save_and_log(metrics, dict, samples)
+        self.logger.log(self.step, metrics, samples)
         return metrics
 
-    def record_failure(self, failure: Failure, sample: Sample) -> None:
-        self.run.record_failure(self.step, failure, sample)
+    def _save_and_log(
+        self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]
+    ) -> dict[str, float]:
+        """The save begins before the validation, which may fail in a way that leaves the policy unable to begin one."""
+        validation_error = None
+        with ExitStack() as stack:
+            try:
+                self._pool.give_gpus_to_models()
+                add_metrics = stack.enter_context(self._saver.saving())
+            except Exception:
+                if self._saver.unsaved:  # it is the save before that has failed, so this step may yet be rescued
+                    self.logger.log(self.step, metrics, samples)
+                raise
+            try:
+                metrics = {**metrics, **validate()}
+            except Exception as error:
+                if self._is_mended_by_restart(error):
+                    raise
+                validation_error = error
+            metrics = {**metrics, SAVE_TIME: add_metrics(metrics)}
+            # Logged before the checkpoint appears, so that no resumed run lacks this line.
+            self.logger.log(self.step, metrics, samples, sync=True)
+        if validation_error:
+            self._saver.wait()
+            self.logger.alert(f"The validation failed. Step {self.step} is saved.")
+            raise validation_error
+        return metrics
+
+    def _write_further_files(self, writers: Sequence[Callable[[Path], None]], folder: Path) -> None:
+        """What a checkpoint holds besides the policy: the loop's files, and each other model that has been trained."""
+        for write in writers:
+            write(folder)
+        for name, model in self.session.models.items():
+            if name != POLICY and model.driver.revision:
+                model.save(folder / MODELS / name)
 
     @contextmanager
-    def keeping_work(self) -> Iterator[None]:
+    def _save_on_error(self) -> Iterator[None]:
         """If the block fails, see to it that the run can go on from its last good step."""
         try:
             yield
@@ -148,74 +373,52 @@ class Session:
                 raise
             try:
                 self._saver.wait()
-            except Exception as failure:  # the first error is the one to raise
-                if not isinstance(failure, WorkerLost):
-                    self.run.alert(str(failure))
+            except Exception as save_error:  # the first error is the one to raise
+                if not isinstance(save_error, WorkerLost):
+                    self.logger.alert(str(save_error))
             if isinstance(error, Diverged):
                 raise Diverged(f"{error} {self._saver.quarantine_diverged()}") from error
             if not self._is_mended_by_restart(error):
-                self._rescue()
+                self._rescue_last_step()
             raise
 
-    def _give_gpus_to_policy(self) -> None:
-        if self._workers.sync.shares_gpus and self._sent_after is not None:
-            with self.timer("refit"):
-                self._workers.sync.to_policy()
-                if self._workers.teacher:
-                    self._workers.teacher.call("onload")
-            self._sent_after = None
-
-    def _validation(self) -> Metrics:
-        return self._validate() if self.config.validates_at(self.step, len(self.schedule)) else {}
-
-    def _save(self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]) -> dict[str, float]:
-        """The save begins before the validation, which may fail in a way that leaves the policy unable to begin one."""
-        failure = None
-        with ExitStack() as stack:
-            try:
-                self._give_gpus_to_policy()
-                finish = stack.enter_context(self._saver.saving())
-            except Exception:
-                if self._saver.unsaved:  # the save before has failed, and this step may yet be rescued
-                    self.run.log(self.step, metrics, samples)
-                raise
-            try:
-                metrics = {**metrics, **validate()}
-            except Exception as error:
-                if self._is_mended_by_restart(error):
-                    raise
-                failure = error
-            metrics = {**metrics, SAVE_TIME: finish(metrics)}
-            # Logged before the checkpoint appears, so that no resumed run lacks this line.
-            self.run.log(self.step, metrics, samples, sync=True)
-        if failure:
-            self._saver.wait()
-            self.run.alert(f"The validation failed. Step {self.step} is saved.")
-            raise failure
-        return metrics
-
-    def _rescue(self) -> None:
-        """Save the last finished step, unless the next update has begun."""
+    def _rescue_last_step(self) -> None:
+        """Save the last finished step, unless the next one has already changed any weights."""
         try:
-            if (
-                (record := self._saver.unsaved)
-                and self._policy.steps == record.optimizer_steps
-                and self.policy.recover()
-            ):
-                self._save_logged_step()
+            if self._saver.unsaved and self._revisions() == self._revisions_at_last_step:
+                self._pool.give_gpus_to_models()
+                if all(model.driver.recover() for model in self.session.models.values() if model.config.is_trained):
+                    self._save_logged_step()
         except Exception as error:  # the first error is the one to raise
-            self.run.alert(f"Step {self.done} could not be saved ({first_line(error)}).")
+            self.logger.alert(f"Step {self.steps_done} could not be saved ({first_line(error)}).")
 
     def _save_logged_step(self) -> None:
-        """Its line in the log does not show the save, so an event does."""
-        self._give_gpus_to_policy()
-        with self._saver.saving() as finish:
-            finish({})
+        """Save a step whose line is already in the log. That line does not show the save, so an event does."""
+        self._pool.give_gpus_to_models()
+        with self._saver.saving() as add_metrics:
+            add_metrics({})
         self._saver.wait()
-        self.run.record_rescue(self.done)
+        self.logger.record_rescue(self.steps_done)
+
+    def _revisions(self) -> dict[str, int]:
+        """Of the weights of each model that has been trained or loaded."""
+        return {name: model.driver.revision for name, model in self.session.models.items() if model.driver.revision}
 
     def _is_mended_by_restart(self, error: BaseException) -> bool:
         return isinstance(error, WorkerLost) and self._will_restart()
 
     def _tell_caller(self, metrics: Mapping[str, float]) -> None:
         self._on_step({"step": self.step, **{name: finite(value) for name, value in metrics.items()}})
+
+
+@dataclass(frozen=True)
+class _InScheduledOrder(Sequence[Any]):
+    """The rows of all steps, by their position in the schedule."""
+
+    schedule: Schedule[Any]
+
+    def __len__(self) -> int:
+        return self.schedule.position(len(self.schedule))
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.schedule.row(position)

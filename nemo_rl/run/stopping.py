@@ -11,6 +11,8 @@ from pathlib import Path
 
 from nemo_rl.errors import Stopped
 
+_SHOW_CURSOR = "\x1b[?25h"
+
 
 @dataclass(frozen=True)
 class Stop:
@@ -21,8 +23,13 @@ class Stop:
 
 
 class StopRequest:
+    """Call it between steps, to learn whether the run has been asked to stop."""
+
     def __init__(self, minutes: float | None, owns_process: bool) -> None:
-        self._minutes, self._start, self._owns_process = minutes, time.monotonic(), owns_process
+        """The run stops after `minutes`. If it `owns_process`, a second Ctrl-C ends the process and raises nothing."""
+        self._minutes = minutes
+        self._start = time.monotonic()
+        self._owns_process = owns_process
         self._signal: signal.Signals | None = None
         self.is_urgent = False  # whether a second Ctrl-C has asked not to wait for a save
 
@@ -67,13 +74,15 @@ class StopRequest:
             self.is_urgent = True
             if not self._owns_process:
                 raise KeyboardInterrupt
-            _say("\nInterrupted.\n" + "\x1b[?25h" * os.isatty(2))  # the progress bar hides the cursor
+            _say("\nInterrupted.\n")
+            if os.isatty(2):
+                _say(_SHOW_CURSOR)  # which the progress bar has hidden
             os._exit(128 + number)  # every process of the run ends with this one
 
 
 @contextmanager
 def _handling(numbers: Sequence[int], handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Only the main thread can set handlers."""
+    """Handle these signals within the block. In any thread but the main one this does nothing, as Python forbids it."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
@@ -84,6 +93,6 @@ def _handling(numbers: Sequence[int], handler: Callable[[int, object], None]) ->
 
 
 def _say(text: str) -> None:
-    """A handler may have interrupted a write to sys.stderr, and Ctrl-C may have ended the reader of a pipe."""
+    """Write to standard error directly. A handler may have interrupted a write to sys.stderr, and Ctrl-C may have ended the reader of a pipe."""
     with suppress(OSError):
         os.write(2, text.encode())

@@ -1,7 +1,7 @@
-"""What a job that samples needs before any model is loaded: its problems, environment, rewards and engine."""
+"""The task of a job that samples: its problems, its environment, its rewards, and the settings of its engines."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 from nemo_rl.base.streams import printable, say
 from nemo_rl.chat.replies import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import RolloutJob
 from nemo_rl.data.gold_answers import one_answer
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.agent import Agent
@@ -24,112 +23,147 @@ from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.stops import Stops
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.runner import Environment, Runner
+from nemo_rl.rollouts.runner import Environment
 from nemo_rl.rollouts.scores import Call
 from nemo_rl.rollouts.summary import check_any_scored, failures, samples
-from nemo_rl.run.caller import PythonInputs
-from nemo_rl.run.inputs import length_limit, load_problems
+from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.rows import GivenRows, length_limit, load_problems
 from nemo_rl.runtime.layout import ClusterLayout
-from nemo_rl.runtime.ray.cluster import cluster_address
-from nemo_rl.runtime.ray.remote_actor import RemoteActor
+from nemo_rl.runtime.start import has_cluster
 from nemo_rl.tracking.samples import failure_report, shorten
 
-TRIED_ROWS, TRIED_TEXT = 3, "I think that it is 7."
+DRY_RUN_ROWS = 3
+DRY_RUN_COMPLETION = "I think that it is 7."
 
 
 class Task:
+    """It starts the processes of the user's code, so close it after use. No model is loaded.
+
+    Attributes:
+        problems: The prepared training and validation prompts.
+        environment: Plays and scores one kind of episode.
+        rewards: The reward functions.
+        sampling: The distribution that training episodes are sampled from.
+        longest: The most tokens that a sequence can have.
+        engine: How to build the generation engines.
+    """
+
     def __init__(
-        self, job: RolloutJob, model: ModelInfo, shape: ClusterLayout, caller: PythonInputs, for_training: bool = True
+        self,
+        job: RolloutJob,
+        model: ModelInfo,
+        layout: ClusterLayout,
+        rows: GivenRows,
+        rewards: Mapping[str, Callable[..., Any]],
+        program: Mapping[str, Callable[..., Any]],
+        for_training: bool = True,
     ) -> None:
-        config, limit = job.policy.generation, length_limit(job, model.config).tokens
+        """`rows`, `rewards` and `program` are the objects of a Python caller, as in `PythonInputs`."""
+        generation = job.policy.generation
+        max_length = length_limit(job, model.config).tokens
+        self.sampling = Sampling(generation.temperature, generation.top_k, generation.top_p)
+        self._single_turn = SingleTurn(model.tokenizer, job.max_new_tokens, max_length, model.end_ids)
+        self._processes: EpisodeProcesses | None = None
+        self.environment: Environment = self._single_turn
         with ExitStack() as stack:
-            self._processes = processes = None
+            description = None
             if job.env.program:
-                self._processes = processes = stack.enter_context(closing(EpisodeProcesses(job.env, caller.program)))
-            self._turns = SingleTurn(model.tokenizer, job.max_new_tokens, limit, model.end_ids)
-            self.environment = _multi_turn(job, model, self._turns, processes, stack) if processes else self._turns
-            program = processes.description if processes else None
-            self.problems = load_problems(job, model, caller.rows, for_training, program)
-            if program:
-                program.check_columns(self.problems.columns)
-            self.sampling = Sampling(config.temperature, config.top_k, config.top_p)
-            stop_ids = model.end_ids.union(config.stop_token_ids or [])
-            stops = Stops(stop_ids, config.stop_strings or [], model.tokenizer, self._turns.text_of)
-            self.longest = limit if processes else min(self.problems.longest + job.max_new_tokens, limit)
-            replays = for_training and job.policy.router_replay.enabled
-            in_flight = job.in_flight if for_training else None
+                self._processes = stack.enter_context(closing(EpisodeProcesses(job.env, program)))
+                self.environment = _multi_turn_environment(job, model, self._single_turn, self._processes, stack)
+                description = self._processes.description
+            self.problems = load_problems(job, model, rows, for_training, description)
+            if description:
+                description.check_columns(self.problems.columns)
+            self.longest = max_length if description else min(self.problems.longest + job.max_new_tokens, max_length)
+
+            stop_strings = generation.stop_strings or []
             self.engine = engine_spec(
-                config,
-                shape.on_gpus,
+                generation,
+                layout.on_gpus,
                 model.name,
                 model.config,
                 job.policy.precision,
-                stops,
-                self.longest,
-                replays,
-                in_flight,
-                for_training,
-                job.policy.lora if for_training else None,
+                stops=Stops(model.stop_ids(generation), stop_strings, model.tokenizer, self._single_turn.text_of),
+                max_length=self.longest,
+                with_experts=for_training and job.policy.router_replay.enabled,
+                in_flight=job.async_rollouts.in_flight if for_training else None,
+                has_policy=for_training,
+                adapter=job.policy.lora if for_training else None,
             )
-            if job.env.on_other_nodes and cluster_address() is None:
-                raise UserError("env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS, or remove the key.")
-            place = RemoteActor if job.env.on_other_nodes else None
-            self.rewards = stack.enter_context(closing(Rewards(job.env, self.problems.columns, caller.rewards, place)))
-            scores_itself = job.env.agent or (program and program.has_get_reward and not job.env.reward)
-            self._may_try = job.env.functions and not scores_itself
+            self.rewards = stack.enter_context(closing(_start_rewards(job, self.problems.columns, rewards)))
+            scores_itself = job.env.agent or (description and description.has_get_reward and not job.env.reward)
+            self._can_try_rewards = job.env.functions and not scores_itself  # else only a real episode has a score
             self.close = stack.pop_all().close
 
-    def code(self) -> dict[str, str]:
-        """Digests of the users' code, by name."""
+    def code_digests(self) -> dict[str, str]:
+        """A digest of each piece of the user's code, by name."""
         return self.rewards.code() | (self._processes.code() if self._processes else {})
 
-    def runner(self, *connections: Any) -> closing[Runner]:
-        """The arguments are those of `Runner` that follow its environment and rewards."""
-        return closing(Runner(self.environment, self.rewards, *connections))
-
     def try_rewards(self, problems: Sequence[Problem]) -> None:
-        """Show what each row's own answer and a made-up one would earn. Raises if the reward fails for all."""
-        if not self._may_try:  # only a real episode gives them something to score
+        """For a dry run: show what a few rows' own answers and a made-up one would earn. Raises if all fail."""
+        if not self._can_try_rewards:
             return
-        with ThreadPoolExecutor(1) as thread:  # this one may have an event loop already
-            groups = [thread.submit(asyncio.run, self._tried(problem)).result() for problem in problems[:TRIED_ROWS]]
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
+            futures = [thread.submit(asyncio.run, self._score_made_up(problem)) for problem in problems[:DRY_RUN_ROWS]]
+            groups = [future.result() for future in futures]
         say("Trying the reward on made-up completions:")
         for sample in samples(groups):
-            notes = ", ".join(f"{name} {value}" for name, value in {**sample.rewards, **sample.details}.items())
-            earned = f"{sample.failure or f'reward {sample.reward:g}'} ({notes})"
-            say(f"  {sample.row}: {shorten(sample.completion, 60)!r} → {earned}")
-        for report in {own.kind: failure_report(own, sample) for own, sample in failures(groups)}.values():
+            outcome = sample.failure or f"reward {sample.reward:g}"
+            details = ", ".join(f"{name} {value}" for name, value in {**sample.rewards, **sample.details}.items())
+            say(f"  {sample.row}: {shorten(sample.completion, 60)!r} → {outcome} ({details})")
+        reports_by_kind = {failure.kind: failure_report(failure, sample) for failure, sample in failures(groups)}
+        for report in reports_by_kind.values():
             print(printable(report, keep="\n"))
         check_any_scored(groups)
 
-    async def _tried(self, problem: Problem) -> Group:
-        texts = [*filter(None, [problem.answer and one_answer(problem.answer)]), TRIED_TEXT]
-        tokens = [self._turns.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    async def _score_made_up(self, problem: Problem) -> Group:
+        gold_answer = problem.answer and one_answer(problem.answer)
+        texts = [gold_answer, DRY_RUN_COMPLETION] if gold_answer else [DRY_RUN_COMPLETION]
+        tokens = [self._single_turn.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts if self._processes]
         call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
         scores = await self.rewards.score(call)
-        return Group(problem, 0, tuple(Episode(text=text, score=own) for text, own in zip(texts, scores, strict=True)))
+        episodes = tuple(Episode(text=text, score=score) for text, score in zip(texts, scores, strict=True))
+        return Group(problem, 0, episodes)
 
 
-def _multi_turn(
-    job: RolloutJob, model: ModelInfo, turns: SingleTurn, processes: EpisodeProcesses, stack: ExitStack
+def _start_rewards(job: RolloutJob, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]]) -> Rewards:
+    """Reward functions run in this process, in child processes, or on the cluster's other nodes."""
+    if not job.env.on_other_nodes:
+        return Rewards(job.env, columns, objects, in_process=job.cluster.runtime == "local")
+    if not has_cluster(job.cluster):
+        raise UserError(
+            "env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS and cluster.runtime=ray, or remove the key."
+        )
+    from nemo_rl.runtime.ray.remote_actor import RemoteActor  # which imports Ray
+
+    return Rewards(job.env, columns, objects, RemoteActor)
+
+
+def _multi_turn_environment(
+    job: RolloutJob, model: ModelInfo, single_turn: SingleTurn, processes: EpisodeProcesses, stack: ExitStack
 ) -> Environment:
+    """A dialogue with tools, an environment or a simulated user; or an agent, whose endpoint `stack` will close."""
     env, tools = job.env, processes.description.tools
+    may_call_tools = bool(tools or env.agent)
     if tools:
         check_writes_tools(model.encoder, tools)
-    parser = find_parser(model.encoder, bool(tools or env.agent), env.tool_parser)
+    parser = find_parser(model.encoder, may_call_tools, env.tool_parser)
     if tools and not parser.name:
         raise UserError(NO_PARSER)
-    names = ", ".join(tool["function"]["name"] for tool in tools)
+
     limit = length_limit(job, model.config)
-    say(
-        f"Episodes have up to {job.max_turns} turns and {turns.max_length:,} tokens."
-        + f" {limit.key} sets that length." * bool(limit.key and not limit.is_stated)
-        + f" Tools: {names}." * bool(tools)
-        + f" Calls are read by {parser.name}." * bool(parser.name and (tools or env.agent))
-    )
-    parts = env, Chat(model.encoder, parser, turns, model.vocabulary), processes, job.max_turns
+    sentences = [f"Episodes have up to {job.max_turns} turns and {limit.tokens:,} tokens."]
+    if limit.key and not limit.is_stated:
+        sentences.append(f"{limit.key} sets that length.")
+    if tools:
+        sentences.append(f"Tools: {', '.join(tool['function']['name'] for tool in tools)}.")
+    if parser.name and may_call_tools:
+        sentences.append(f"Calls are read by {parser.name}.")
+    say(" ".join(sentences))
+
+    chat = Chat(model.encoder, parser, single_turn, model.vocab_size)
     if not env.agent:
-        return Dialogue(*parts)
-    endpoint = Endpoint(env.endpoint_host, env.endpoint_port, job.policy.model_name)
-    return Agent(*parts, stack.enter_context(closing(endpoint)))
+        return Dialogue(env, chat, processes, job.max_turns)
+    endpoint = stack.enter_context(closing(Endpoint(env.endpoint_host, env.endpoint_port, job.policy.model_name)))
+    return Agent(env, chat, processes, job.max_turns, endpoint)

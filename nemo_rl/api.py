@@ -1,0 +1,270 @@
+"""`nemo_rl.train` and `nemo_rl.evaluate`: whole jobs from Python, with rows and functions given as objects.
+
+A mistake in a config is found before torch is imported, so the modules that need it are imported late.
+"""
+
+import inspect
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.registry import ALGORITHMS
+from nemo_rl.base.section import FROM_PYTHON
+from nemo_rl.base.streams import say
+from nemo_rl.config.compose import ConfigArgument, compose_argument
+from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.envs.config import PROGRAM_KEYS
+from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
+from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.runtime.start import tune_process
+from nemo_rl.runtime.user_code import load_object
+from nemo_rl.tracking.folder import METRICS, read_records
+
+type Rows = Iterable[Mapping[str, Any]] | None
+type Code = Callable[..., Any] | str  # the object, or its name as in a config
+type Functions = Code | Sequence[Code] | None
+
+_KEYS_WITH_LISTS = ("reward", "tools")
+_WHAT_EACH_TAKES = {
+    "reward": 'a function, a name such as "math", or a list of those',
+    "tools": "a list of functions",
+    "environment": "a class",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `train` returns. After a dry run, `folder` is None and `metrics` is empty."""
+
+    folder: Path | None
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+
+
+def train(
+    algorithm: str | type[Job],
+    config: ConfigArgument = None,
+    *,
+    data: Rows = None,
+    validation: Rows = None,
+    reward: Functions = None,
+    tools: Functions = None,
+    environment: Code | None = None,
+    user: Code | None = None,
+    agent: Code | None = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    loss: Code | None = None,
+    advantage: Code | None = None,
+) -> Result:
+    """Run a job as the command of that name does, resuming included. Rows and code replace what the config names.
+
+    Args:
+        algorithm: "grpo", "sft", "dpo", "rm" or "distillation"; or a subclass of `nemo_rl.Job`, or its `file.py:Name`.
+        config: A dict of sections or dotted keys, a YAML file's path, or a list of "key=value".
+        data: The training rows, as a list of dicts or a `datasets.Dataset`.
+        validation: The validation rows, likewise.
+        reward: A function in TRL's convention, or a list. Unless `cluster.runtime` is local, it runs in other
+            processes, on a copy of what it refers to.
+        tools: What `env.tools` names. `environment`, `user` and `agent` stand for those keys of `env` too.
+        on_step: Is called with each line of metrics.jsonl, as a dict.
+        loss: `loss(logprobs, batch)`, for `loss_fn.function`.
+        advantage: `advantage(rewards, episodes)`, for `grpo.advantage_function`.
+
+    Raises:
+        UserError: For a mistake in the config, the data or the code.
+    """
+    job_class = find_algorithm(algorithm)
+    _check_callback(on_step)
+    job, given = compose_job(
+        job_class,
+        config,
+        rows={"data.train": ("data", data), "data.validation": ("validation", validation)},
+        env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
+        functions={"loss": loss, "advantage": advantage},
+    )
+    if on_step is not None:
+        given["on_step"] = on_step
+    try:
+        with _in_the_callers_process():
+            folder = run_job(job, **given)
+    except Stopped as stop:  # by checkpointing.stop_after_minutes
+        folder = stop.folder
+    return Result(folder.absolute(), list(read_records(folder / METRICS))) if folder else Result(None, [])
+
+
+def evaluate(
+    config: ConfigArgument = None,
+    *,
+    data: Rows = None,
+    reward: Functions = None,
+    tools: Functions = None,
+    environment: Code | None = None,
+    user: Code | None = None,
+    agent: Code | None = None,
+) -> dict[str, float]:
+    """The accuracy and pass@k of `policy.model_name` on `data`, as `nemo-rl eval`. The arguments are as for `train`."""
+    job, given = compose_job(
+        GRPOJob,
+        config,
+        rows={"data.validation": ("data", data)},
+        env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
+    )
+    with _in_the_callers_process():
+        return run_evaluation(job, **given)
+
+
+def find_algorithm(algorithm: Any) -> type[Job]:
+    """The class of a built-in algorithm's name, of `file.py:Name`, or the class itself."""
+    if isinstance(algorithm, str) and algorithm in ALGORITHMS:
+        return ALGORITHMS[algorithm]
+    found = load_object("algorithm", algorithm) if isinstance(algorithm, str) and ":" in algorithm else algorithm
+    if not (isinstance(found, type) and issubclass(found, Job)):
+        raise UserError(
+            f"There is no algorithm {algorithm!r:.80}. Choose from: {', '.join(ALGORITHMS)}. Your own is a subclass of "
+            "nemo_rl.Job, named as file.py:Class."
+        )
+    found.check_is_complete()
+    return found
+
+
+def run_job(job: Job, **given: Any) -> Path | None:
+    """Run a composed job, and return its folder. `given` are the fields of `PythonInputs`."""
+    tune_process(job.cluster)
+    with explaining_a_full_disk():
+        from nemo_rl.run.inputs import PythonInputs
+        from nemo_rl.run.launch import launch
+
+        return launch(job, PythonInputs(**given))
+
+
+def run_evaluation(job: RolloutJob, **given: Any) -> dict[str, float]:
+    """As `run_job`, for an evaluation. Returns its metrics."""
+    tune_process(job.cluster)
+    with explaining_a_full_disk():
+        from nemo_rl.run.evaluation import launch_evaluation
+        from nemo_rl.run.inputs import PythonInputs
+
+        return launch_evaluation(job, PythonInputs(**given))
+
+
+def compose_job[J: Job](
+    job_class: type[J],
+    config: ConfigArgument,
+    rows: Mapping[str, tuple[str, Rows]],
+    env_code: Mapping[str, Functions],
+    functions: Mapping[str, Code | None] = {},
+) -> tuple[J, dict[str, Any]]:
+    """Compose a job whose config has a placeholder for each object that the caller has passed.
+
+    Args:
+        rows: By section, the name of the argument and its rows.
+        env_code: The arguments that stand for keys of `env`.
+        functions: The arguments that stand for the job's `function_keys`.
+
+    Returns:
+        The job, and the objects as the fields of `PythonInputs`.
+    """
+    fixed: dict[str, Any] = {}
+    given: dict[str, dict[str, Any]] = {"rows": {}, "rewards": {}, "program": {}, "functions": {}}
+    for section, (argument, section_rows) in rows.items():
+        if section_rows is not None:
+            given["rows"][section] = MemoryRows(section_rows, argument)
+            fixed |= {f"{section}.data_path": FROM_PYTHON, f"{section}.subset": None, f"{section}.split": None}
+
+    code_by_key: dict[str, Any] = {}
+    if isinstance(config, Mapping):
+        config, code_by_key = _take_out_program(config)
+    code_by_key |= {key: code for key, code in env_code.items() if code is not None}
+    for key, code in code_by_key.items():
+        if "env" not in job_class.model_fields:
+            raise UserError(f"{key}= would be ignored: {job_class.title} has no {key}. Remove it.")
+        objects = given["rewards" if key == "reward" else "program"]
+        is_list = key in _KEYS_WITH_LISTS
+        entries = _by_config_entry(key, code if is_list and isinstance(code, list | tuple) else [code], objects)
+        fixed[f"env.{key}"] = list(entries) if is_list else next(iter(entries))
+        objects |= {entry: value for entry, value in entries.items() if callable(value)}
+
+    for argument, function in functions.items():
+        if function is None:
+            continue
+        if argument not in job_class.function_keys:
+            raise UserError(
+                f"{argument}= would be ignored: {job_class.title} takes no {argument} function. To change that part, "
+                "copy its module as an algorithm of your own."
+            )
+        key = job_class.function_keys[argument]
+        (fixed[key],) = _by_config_entry(argument, [function], earlier_entries=())
+        if callable(function):
+            given["functions"][key] = function
+    return compose_argument(job_class, config, fixed), given
+
+
+@contextmanager
+def _in_the_callers_process() -> Iterator[None]:
+    """Restore the process's global state afterwards. A stop by a signal becomes Python's exception for that signal."""
+    from nemo_rl.base.caller_state import restoring_caller_state
+
+    try:
+        with restoring_caller_state():
+            yield
+    except Stopped as stop:
+        advice = f" To go on, make the same call with logger.log_dir={stop.folder}." if stop.folder else ""
+        say(f"{stop}{advice}")
+        if stop.status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        if stop.status:
+            raise SystemExit(stop.status) from None
+        raise
+
+
+def _check_callback(on_step: Any) -> None:
+    if on_step is None:
+        return
+    try:
+        with suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(on_step).bind({})
+    except TypeError as error:
+        raise UserError(f"on_step= takes a function of one argument, the metrics ({error}).") from None
+
+
+def _take_out_program(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A dict may hold the objects of env.tools and its neighbours. Returns the rest of it, and those objects by key."""
+    rest = dict(config)
+    env_section: dict[str, Any] = {}
+    if isinstance(rest.get("env"), Mapping):
+        rest["env"] = env_section = dict(rest["env"])
+    objects = {}
+    for key in PROGRAM_KEYS:
+        for section, name in ((env_section, key), (rest, f"env.{key}")):
+            value = section.get(name)
+            if any(map(callable, value if isinstance(value, list | tuple) else [value])):
+                objects[key] = section.pop(name)
+    return rest, objects
+
+
+def _by_config_entry(argument: str, values: Sequence[Any], earlier_entries: Iterable[str]) -> dict[str, Any]:
+    """Each value under its entry in the config: a name stays itself, and an object becomes `<python>:its_name`.
+
+    Objects of one name are numbered, because each reward function needs a metric of its own.
+    """
+    taken_names = {entry.rpartition(":")[2] for entry in (*values, *earlier_entries) if isinstance(entry, str)}
+    entries = {}
+    for value in values:
+        if isinstance(value, str):
+            entries[value] = value
+        elif callable(value):
+            function = getattr(value, "func", value)  # of a functools.partial
+            stem = getattr(function, "__name__", type(function).__name__).strip("<>")
+            stem = stem if stem.isidentifier() else argument
+            candidates = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
+            name = next(candidate for candidate in candidates if candidate not in taken_names)
+            taken_names.add(name)
+            entries[f"{FROM_PYTHON}:{name}"] = value
+        else:
+            expected = _WHAT_EACH_TAKES.get(argument, "a function or its name")
+            raise UserError(f"{argument}= takes {expected}, not {value!r:.80}.")
+    return entries

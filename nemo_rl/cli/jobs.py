@@ -1,0 +1,66 @@
+"""The commands that take a job's config: the algorithms, `run`, `eval` and `pack`. Each may be a sweep of jobs."""
+
+import argparse
+import os
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import cast
+
+from nemo_rl import api
+from nemo_rl.base.imports import heavy_imports
+from nemo_rl.base.secrets import redacted
+from nemo_rl.base.section import as_yaml
+from nemo_rl.base.streams import say
+from nemo_rl.config.compose import compose, expand_sweep
+from nemo_rl.config.validation import validate
+from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.runtime.start import tune_process
+
+_ALGORITHM_OF_COMMAND = {"eval": "grpo", "pack": "sft"}  # whose config they take
+_MODULE_OF_COMMAND = {"eval": "nemo_rl.run.evaluation", "pack": "nemo_rl.cli.pack"}
+
+
+def run_jobs(command: str, arguments: argparse.Namespace) -> None:
+    """Compose every job of the command line, so that all are valid before one starts, and then run them in turn."""
+    algorithm = arguments.algorithm if command == "run" else _ALGORITHM_OF_COMMAND.get(command, command)
+    job_class = api.find_algorithm(algorithm)
+    sweep = expand_sweep(job_class, arguments.overrides) if arguments.multirun else [arguments.overrides]
+    jobs = [compose(job_class, overrides, arguments.config) for overrides in sweep]
+    if arguments.multirun:
+        jobs = as_one_sweep(jobs, sweep)
+    if arguments.cfg:
+        print(as_yaml(redacted(job.model_dump()) for job in jobs), end="")
+        return
+
+    print("Checking the model and the data.", flush=True)
+    tune_process(jobs[0].cluster)  # before torch is imported
+    with heavy_imports():
+        module = import_module(_MODULE_OF_COMMAND.get(command, "nemo_rl.run.launch"))
+    for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
+        if arguments.multirun:
+            say(f"Job {number}: {' '.join(overrides)}")
+        if command == "pack":
+            module.run(job)
+        elif command == "eval":
+            api.run_evaluation(cast(RolloutJob, job), owns_process=True)
+        else:
+            api.run_job(job, owns_process=True)
+
+
+def as_one_sweep(jobs: Sequence[Job], sweep: Sequence[Sequence[str]]) -> list[Job]:
+    """Give job n the subfolder n. In W&B, its group is the sweep's folder, and its name the overrides that vary."""
+    default_folder = f"results/{time.strftime('%Y-%m-%d_%H-%M-%S')}_sweep_{os.getpid()}"
+    group = Path(jobs[0].logger.log_dir or default_folder).absolute().name
+    placed_jobs = []
+    for number, (job, overrides) in enumerate(zip(jobs, sweep, strict=True)):
+        values = job.model_dump()
+        values["logger"]["log_dir"] = str(Path(job.logger.log_dir or default_folder, str(number)))
+        if job.checkpointing.checkpoint_dir:
+            values["checkpointing"]["checkpoint_dir"] = str(Path(job.checkpointing.checkpoint_dir, str(number)))
+        varying = " ".join(override for override in overrides if any(override not in other for other in sweep))
+        values["logger"]["wandb"]["group"] = job.logger.wandb.group or group
+        values["logger"]["wandb"]["name"] = job.logger.wandb.name or varying or None
+        placed_jobs.append(validate(type(job), values))
+    return placed_jobs

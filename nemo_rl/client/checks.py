@@ -1,0 +1,229 @@
+"""Checks of the arguments of a `Model`'s methods. They run before any worker is called, so a mistake harms nothing."""
+
+import inspect
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_rl.batch import LOSS_WEIGHT, Batch, token_ids, with_weights
+from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.errors import UserError
+from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.nn.outputs import NAMES, SCORE, OutputSpec
+from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.runtime.layout import ClusterLayout
+
+_TOP_OUTPUTS = ("top_ids", "top_logprobs")
+_OUTPUTS_UNDER_A_CUT = ("logprobs", "entropy")  # those that exist under top-k or top-p
+
+
+def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
+    """The batch with its columns detached and on the CPU. Raises unless the model can read its sequences."""
+    if not isinstance(batch, Batch):
+        raise UserError(f"Give a batch made by nemo_rl.Batch.from_sequences(tokens, masks), not {batch!r:.80}.")
+    if (position := _first_outside_vocabulary(batch.tokens, info)) is not None:
+        sequence = int((batch.offsets <= position).sum()) - 1
+        raise _outside_vocabulary(f"Sequence {sequence}", int(batch.tokens[position]), info)
+    limits = {
+        f"{config.section}.max_total_sequence_length": config.max_total_sequence_length,
+        "the model's number of positions": info.max_positions,
+    }
+    longest = int(batch.fed_lengths.max()) if len(batch) else 0
+    for what, limit in limits.items():
+        if limit and longest > limit:
+            raise UserError(
+                f"Sequence {int(batch.fed_lengths.argmax())} has {longest + 1} tokens up to its last target, but "
+                f"{what} is {limit}. Shorten it."
+            )
+    if not config.max_total_sequence_length:
+        try:
+            config.with_length(longest).check_budgets("shorten it")
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
+    columns = (*batch.per_target.values(), *batch.per_sequence.values())
+    if any(column.requires_grad or not column.is_cpu for column in columns):
+        return replace(batch, per_target=_detached(batch.per_target), per_sequence=_detached(batch.per_sequence))
+    return batch
+
+
+def output_spec(
+    batch: Batch, config: PolicyConfig, info: ModelInfo, outputs: Any, sampling: Any, top: Any = 0
+) -> OutputSpec:
+    """What a pass is to compute. Raises unless this model can compute that for this batch."""
+    names = _output_names(outputs, config)
+    if not names:
+        raise UserError('outputs is empty. Name at least one, such as ["logprobs"].')
+    sampling = Sampling() if sampling is None else sampling
+    if not isinstance(sampling, Sampling):
+        raise UserError(f"sampling takes a nemo_rl.Sampling(temperature, top_k, top_p), not {sampling!r:.80}.")
+    for name in names:
+        if sampling.has_top_k_or_top_p and name not in _OUTPUTS_UNDER_A_CUT:
+            raise UserError(f"The output {name} is not available under top_k or top_p. Give a temperature alone.")
+    wants_top = any(name in _TOP_OUTPUTS for name in names)
+    if wants_top and not (_is_whole(top) and 1 <= top <= info.vocab_size):
+        raise UserError(f"The outputs top_ids and top_logprobs need top=K, with K from 1 to {info.vocab_size}.")
+    if top and not wants_top:
+        raise UserError("top would be ignored. Add top_ids or top_logprobs to outputs.")
+    if "given_logprobs" in names:
+        _check_given_ids(batch.per_target.get("given_ids"), info)
+    return OutputSpec(sampling, names, int(top))
+
+
+def training_spec(
+    batch: Batch, config: PolicyConfig, info: ModelInfo, loss: Any, outputs: Any, sampling: Any
+) -> OutputSpec:
+    """As `output_spec`, for a pass with a loss. The first output is the one that the loss takes as an argument."""
+    check_is_trained(config)
+    _check_loss(loss)
+    further_names = _output_names(outputs, config)
+    for name in further_names:
+        if name in _TOP_OUTPUTS:
+            raise UserError(
+                f"{name} has no gradient. Get it from forward, add the ids as the column given_ids, and ask for the "
+                "output given_logprobs."
+            )
+    first_name = SCORE[0] if config.has_score_head else "logprobs"
+    spec = output_spec(batch, config, info, [first_name, *further_names], sampling)
+    for name in (*spec.names, LOSS_WEIGHT):
+        if name in batch.per_target:
+            raise UserError(f"The pass would overwrite the batch's column {name}. Rename it, say to old_{name}.")
+    return spec
+
+
+def with_checked_weights(batch: Batch, reduction: Any) -> Batch:
+    """Add the loss weights that the argument `reduction` stands for."""
+    if isinstance(reduction, str):
+        return with_weights(batch, reduction)
+    advice = "reduction takes a name such as 'token_mean', or one finite weight for each target"
+    try:
+        weights = with_weights(batch, reduction).per_target[LOSS_WEIGHT]
+    except UserError:
+        raise UserError(f"{advice}, of which there are {batch.num_targets}. It is {reduction!r:.80}.") from None
+    if weights.ndim != 1 or not weights.isfinite().all():
+        raise UserError(f"{advice}. It is {reduction!r:.80}.")
+    return with_weights(batch, weights.detach().cpu().float())
+
+
+def checked_prompts(prompts: Any, info: ModelInfo, max_length: int) -> list[NDArray[np.int32]]:
+    """The prompts as arrays. Raises unless each is a list of ids that leaves room for a completion."""
+    if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+        raise UserError(f"prompts takes a list with a list of token ids for each prompt, not {prompts!r:.80}.")
+    arrays = []
+    for index, prompt in enumerate(prompts):
+        try:
+            ids = token_ids(prompt, f"Prompt {index}")
+        except UserError as error:
+            raise UserError(
+                f"{error} Each prompt is a list of token ids, such as tokenizer.apply_chat_template(messages, "
+                "add_generation_prompt=True, return_dict=False)."
+            ) from None
+        if not len(ids):
+            raise UserError(f"Prompt {index} is empty. A model needs at least one token to go on from.")
+        if (position := _first_outside_vocabulary(ids, info)) is not None:
+            raise _outside_vocabulary(f"Prompt {index}", int(ids[position]), info)
+        if len(ids) >= max_length:
+            can_be_raised = max_length != info.max_positions
+            remedy = f", or raise {info.section}.max_total_sequence_length" if can_be_raised else ""
+            raise UserError(
+                f"Prompt {index} has {len(ids)} tokens, which leaves no room in a sequence of at most {max_length}. "
+                f"Shorten it{remedy}."
+            )
+        arrays.append(ids.astype(np.int32))
+    return arrays
+
+
+def check_sample_arguments(n: Any, max_new_tokens: Any, seed: Any, stop: Any) -> None:
+    for name, value in {"n": n, "max_new_tokens": max_new_tokens}.items():
+        if not (_is_whole(value) and value >= 1):
+            raise UserError(f"{name} must be a whole number, 1 or more, not {value!r:.80}.")
+    if seed is not None and not (_is_whole(seed) and seed >= 0):
+        raise UserError(f"seed must be a whole number, 0 or more, not {seed!r:.80}.")
+    if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
+        raise UserError(f'stop takes a list of texts that are not empty, such as ["\\n"], not {stop!r:.80}.')
+
+
+def check_engines_fit_layout(generation: GenerationConfig, layout: ClusterLayout, section: str) -> None:
+    """The engines of every model run where the session has placed those of the policy."""
+    if not any(layout.generator):
+        raise UserError(f"The {section} cannot sample, as this job has no place for engines. Use nemo_rl.RolloutJob.")
+    policys_values = {
+        "vllm_cfg.tensor_parallel_size": (generation.vllm_cfg.tensor_parallel_size, layout.replica_size),
+        "colocated.enabled": (generation.colocated.enabled, layout.colocated),
+    }
+    for key, (value, policys_value) in policys_values.items():
+        if value != policys_value:
+            raise UserError(
+                f"Set {section}.generation.{key}={str(policys_value).lower()}, because this model's engines are "
+                "placed as the policy's are."
+            )
+
+
+def check_is_trained(config: PolicyConfig) -> None:
+    if not config.is_trained:
+        raise UserError(f"The {config.section} is frozen, and has no optimizer. It can only run forward.")
+
+
+def check_learning_rate(lr: Any) -> None:
+    if lr is not None and (isinstance(lr, bool) or not isinstance(lr, Real) or not 0 <= float(lr) < math.inf):
+        raise UserError(f"lr must be a finite number, 0 or more, not {lr!r:.80}.")
+
+
+def as_path(folder: Any) -> Path:
+    """Absolute, because workers may have another working directory."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise UserError(f"Give the path of a folder, not {folder!r:.80}.")
+    return Path(folder).expanduser().resolve()
+
+
+def _output_names(outputs: Any, config: PolicyConfig) -> tuple[str, ...]:
+    available = SCORE if config.has_score_head else NAMES
+    names = [outputs] if isinstance(outputs, str) else outputs
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) and name in available for name in names):
+        raise UserError(f"outputs takes a list of names from {', '.join(available)}. It is {outputs!r:.80}.")
+    return tuple(dict.fromkeys(names))
+
+
+def _check_loss(loss: Any) -> None:
+    try:
+        with suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(loss).bind("logprobs", "batch")
+    except TypeError as error:
+        raise UserError(f"A loss is a function of two arguments, logprobs and batch ({error}).") from None
+
+
+def _check_given_ids(given_ids: Tensor | None, info: ModelInfo) -> None:
+    if given_ids is None or given_ids.ndim != 2 or given_ids.is_floating_point():
+        raise UserError("The output given_logprobs needs the column given_ids: whole numbers, of shape [targets, k].")
+    if (position := _first_outside_vocabulary(given_ids.flatten(), info)) is not None:
+        raise _outside_vocabulary("The column given_ids", int(given_ids.flatten()[position]), info)
+
+
+def _first_outside_vocabulary(ids: Tensor | NDArray[np.int64], info: ModelInfo) -> int | None:
+    if not len(ids) or (ids.min() >= 0 and ids.max() < info.vocab_size):
+        return None
+    return int(np.flatnonzero(np.asarray((ids < 0) | (ids >= info.vocab_size)))[0])
+
+
+def _outside_vocabulary(what: str, token: int, info: ModelInfo) -> UserError:
+    return UserError(
+        f"{what} has the id {token}, which is outside the {info.section}'s vocabulary of ids from 0 to "
+        f"{info.vocab_size - 1}. Encode text with this model's tokenizer, and use no padding or label such as -100."
+    )
+
+
+def _detached(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: column.detach().cpu() for name, column in columns.items()}
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,0 +1,126 @@
+"""`Model.save`, `load` and `export`. A model's folder is an ordinary checkpoint, as a job writes them."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nemo_rl.base.secrets import redacted
+from nemo_rl.chat.tokenizer import fingerprint
+from nemo_rl.checkpoint import folder as folders
+from nemo_rl.checkpoint.export import check_export, export_checkpoint
+from nemo_rl.checkpoint.folder import MODEL_FILES, RECORD, STATE, Checkpoint, Record
+from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.errors import UserError, first_line
+from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.policy.driver import Policy
+
+
+def save(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int) -> None:
+    """The checkpoint is written beside `folder`, and takes its place once it is whole."""
+    replaces = _holds_an_earlier_save(folder)
+    with _scratch_beside(folder) as scratch:
+        _write(driver, info, scratch / "new", unseeded_samples, with_optimizer=True)
+        if replaces:
+            folder.rename(scratch / "old")
+        try:
+            (scratch / "new").rename(folder)
+        except BaseException:
+            if replaces:
+                (scratch / "old").rename(folder)
+            raise
+
+
+def export(driver: Policy, info: ModelInfo, folder: Path, adapter: bool, dtype: str) -> None:
+    """Each rank writes its weights to a temporary checkpoint, from which the export reads one tensor at a time."""
+    config = driver.config
+    check_export(
+        folder,
+        adapter=adapter,
+        dtype=dtype,
+        has_lora=config.lora.enabled,
+        has_score_head=config.has_score_head,
+        name=f"The {config.section}",
+    )
+    with _scratch_beside(folder) as scratch:
+        _write(driver, info, scratch / "weights", unseeded_samples=0, with_optimizer=False)
+        export_checkpoint(Checkpoint.open(scratch / "weights"), folder, adapter=adapter, dtype=dtype)
+
+
+def load(driver: Policy, folder: Path) -> Record:
+    """Load a checkpoint into the workers, and return its record. If it is refused, they are left as they were."""
+    checkpoint = folders.find_checkpoint(str(folder))
+    _check_suits(checkpoint, driver)
+    checkpoint.check_whole(but=checkpoint.left_to_ranks)
+    checkpoint.check_files(checkpoint.left_to_ranks, driver.checksums)
+    driver.load(checkpoint.path / STATE, checkpoint.record.optimizer_steps, checkpoint.record.skipped_in_a_row)
+    return checkpoint.record
+
+
+def _write(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int, with_optimizer: bool) -> None:
+    folder.mkdir()
+    driver.start_save(folder / STATE, with_optimizer)
+    try:
+        info.write_files(folder / MODEL_FILES)
+    finally:
+        checksums = driver.finish_save(folder / STATE)
+    record = Record(
+        step=driver.steps,
+        algorithm="rm" if driver.config.has_score_head else "",
+        config=redacted({"policy": driver.config.model_dump()}),
+        metrics={},
+        data_digest="",
+        tokenizer=fingerprint(info.tokenizer),
+        data_position=0,
+        optimizer_steps=driver.steps,
+        skipped_in_a_row=driver.skipped_in_a_row,
+        starting_model=driver.config.model_name,
+        starting_weights=driver.capabilities.starting_weights,
+        unseeded_samples=unseeded_samples,
+    )
+    folders.seal(folder, record, {f"{STATE}/{name}": checksum for name, checksum in checksums.items()})
+
+
+def _holds_an_earlier_save(folder: Path) -> bool:
+    """False if it is new or empty. Raises if it holds anything else, which a save would destroy."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return False
+    if (folder / RECORD).is_file():
+        checkpoint = Checkpoint.open(folder)
+        is_from_a_job = checkpoint.record.config.keys() != {"policy"}
+        if checkpoint.is_as_saved() and not is_from_a_job:
+            return True
+    raise UserError(f"{folder} holds files that are not from an earlier save of a model. Give a new or empty folder.")
+
+
+def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
+    record, config = checkpoint.record, driver.config
+    saved = record.config["policy"]
+    if record.starting_weights != driver.capabilities.starting_weights:
+        raise UserError(
+            f"{checkpoint.path} was trained from {record.starting_model}, and {config.section}.model_name="
+            f"{config.model_name} has other weights. Connect with that model, or export the checkpoint and name that."
+        )
+    if (record.algorithm == "rm") != config.has_score_head:
+        raise UserError(f"Of {checkpoint.path} and the {config.section}, only one is a reward model.")
+    saved_and_now = {"optimizer.name": (saved["optimizer"]["name"], config.optimizer.name)}
+    saved_lora = LoRAConfig(**saved["lora"])
+    for key in LoRAConfig.model_fields if saved_lora.enabled or config.lora.enabled else ():
+        saved_and_now[f"lora.{key}"] = (getattr(saved_lora, key), getattr(config.lora, key))
+    for key, (saved_value, value) in saved_and_now.items():
+        if str(saved_value).removeprefix("torch.optim.") != str(value).removeprefix("torch.optim."):
+            raise UserError(
+                f"{checkpoint.path} was saved with {key}={saved_value}, but {config.section}.{key} is {value}. Use the "
+                "saved setting, or export the checkpoint and start from that."
+            )
+
+
+@contextmanager
+def _scratch_beside(folder: Path) -> Iterator[Path]:
+    """A temporary folder on the same disk, which all nodes see if they see `folder`."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder} ({first_line(error)}).") from error

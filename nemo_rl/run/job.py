@@ -1,0 +1,327 @@
+"""The base classes of an algorithm. A job is the whole config of one run, together with the loop that it configures.
+
+Which class an algorithm derives from decides what its rows are:
+
+- `Job`: plain dicts, as the data's files have them.
+- `ExampleJob`: tokenised conversations or text, as for SFT.
+- `PairJob`: tokenised preference pairs, as for DPO.
+- `RolloutJob`: prompts, from which episodes are sampled and scored, as for GRPO.
+
+This module imports no torch, so that `--help` and a mistake in a config are quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from nemo_rl.base.section import Section
+from nemo_rl.checkpoint.config import CheckpointingConfig
+from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, SamplingPolicyConfig
+from nemo_rl.config.validation import RootConfig
+from nemo_rl.data import arithmetic
+from nemo_rl.data.config import ARITHMETIC, DataConfig, PairDataConfig, PromptDataConfig, SFTDataConfig
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.errors import UserError
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.rollouts.config import AsyncConfig
+from nemo_rl.runtime.config import ClusterConfig
+from nemo_rl.tracking.config import LoggerConfig
+
+if TYPE_CHECKING:
+    from nemo_rl.client.model_info import ModelInfo
+    from nemo_rl.run.run import Run
+
+DEFAULT_ROWS_PER_STEP = 32
+DEFAULT_MAX_TURNS = 20
+
+
+class LoopConfig(Section):
+    """The keys that the section of every algorithm has: how long it runs, and when it validates."""
+
+    max_num_steps: PositiveInt | None = None
+    max_num_epochs: PositiveInt | None = None
+    seed: NonNegativeInt = 42
+    val_period: NonNegativeInt = 10
+    val_at_start: bool = True
+    val_at_end: bool = True
+    max_val_samples: PositiveInt | Literal["auto"] | None = "auto"
+
+    def validates_at(self, step: int, last_step: int) -> bool:
+        """Whether a validation follows this step. Step 0 stands for the start."""
+        if self.val_period == 0:
+            return False
+        if step == 0:
+            return self.val_at_start
+        return step % self.val_period == 0 or (step == last_step and self.val_at_end)
+
+
+class ExampleConfig(LoopConfig):
+    """The base of an `ExampleJob`'s section. It says which tokens of a conversation are targets."""
+
+    only_unmask_final: bool = False
+    unmask_all: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_mask(self) -> Self:
+        if self.only_unmask_final and self.unmask_all:
+            raise ValueError("set only_unmask_final or unmask_all, not both")
+        return self
+
+
+class RolloutConfig(LoopConfig):
+    """The base of a `RolloutJob`'s section. It says how much each step samples."""
+
+    num_prompts_per_step: PositiveInt = 4
+    num_generations_per_prompt: PositiveInt = 1
+    max_rollout_turns: PositiveInt | None = None
+
+
+class Job(RootConfig):
+    """An algorithm whose rows are plain dicts. A step takes `policy.train_global_batch_size` of them.
+
+    A subclass sets `algorithm` to a name, has a field of that name for its section, and defines `train`.
+    """
+
+    algorithm: ClassVar[str]  # the name of the algorithm's section
+    section_base: ClassVar[type[LoopConfig]] = LoopConfig  # what that section must derive from
+    # The metrics that checkpoints can be ranked by, the default first, each with whether higher is better.
+    ranking_metrics: ClassVar[dict[str, bool]] = {"validation/loss": False, "train/loss": False}
+    # The keys that name a function of the user's as `file.py:name`, by the argument of `nemo_rl.train` for each.
+    function_keys: ClassVar[dict[str, str]] = {}
+    steps_on_built_in_data: ClassVar[int | None] = None  # unless the user sets a limit
+    can_sample: ClassVar[bool] = False
+
+    policy: PolicyConfig = PolicyConfig(model_name=DEFAULT_MODEL)
+    data: DataConfig = DataConfig()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
+    logger: LoggerConfig = LoggerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    dry_run: bool = False
+
+    def train(self, run: Run) -> None:
+        """The training loop. It goes through `run.steps()`, and is called anew on new workers after a restart."""
+        raise NotImplementedError
+
+    @property
+    def models(self) -> dict[str, PolicyConfig]:
+        """The config of each model that the job starts, by its name in `run.session.models`."""
+        return {"policy": self.policy}
+
+    def check_models(self, models: Mapping[str, ModelInfo]) -> None:
+        """A hook that may raise a `UserError` if the models do not suit each other. It runs before any is loaded."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether to load the policy's starting weights at the start, and not when a pass first asks for them."""
+        return False
+
+    @property
+    def loop(self) -> LoopConfig:
+        """The algorithm's section."""
+        section: LoopConfig = getattr(self, self.algorithm)
+        if self.is_on_built_in_data and not (section.max_num_steps or section.max_num_epochs):
+            return section.model_copy(update={"max_num_steps": self.steps_on_built_in_data})
+        return section
+
+    @property
+    def is_on_built_in_data(self) -> bool:
+        return not self.data.train.data_path and self.data.train.dataset_name == ARITHMETIC
+
+    @property
+    def is_default_task(self) -> bool:
+        """Whether the default model is trained on the built-in data."""
+        return self.is_on_built_in_data and self.policy.model_name == DEFAULT_MODEL
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.policy.train_global_batch_size or DEFAULT_ROWS_PER_STEP
+
+    def optimizer_steps(self, rows: int) -> int:
+        """How often a step on so many rows calls `optim_step`. The learning-rate schedule is sized by this."""
+        return 1
+
+    @property
+    def default_scheduler(self) -> str:
+        """What an unset `policy.scheduler.name` stands for."""
+        return "constant"
+
+    @property
+    def ranking(self) -> CheckpointingConfig:
+        """The section `checkpointing`, with its metric and the metric's direction filled in."""
+        name = self.checkpointing.metric_name or next(iter(self.ranking_metrics))
+        higher_is_better = self.checkpointing.higher_is_better
+        if higher_is_better is None:
+            higher_is_better = self.ranking_metrics[name]
+        return self.checkpointing.model_copy(update={"metric_name": name, "higher_is_better": higher_is_better})
+
+    def with_defaults(self, on_gpus: bool) -> Self:
+        """A copy with a value for each unset key whose default depends on the task or on the hardware."""
+        name = self.policy.scheduler.name or self.default_scheduler
+        scheduler = self.policy.scheduler.model_copy(update={"name": name})
+        return self.model_copy(update={"policy": self.policy.model_copy(update={"scheduler": scheduler})})
+
+    def resolved(self) -> dict[str, Any]:
+        """The config as a run stores it: every key, with the value in force where a null shapes the updates."""
+        values = self.model_dump()
+        values["policy"]["train_global_batch_size"] = self.rows_per_step
+        return values
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "algorithm" in vars(cls) and "title" not in vars(cls):
+            cls.title = cls.algorithm.upper()
+
+    @classmethod
+    def check_is_complete(cls) -> None:
+        """Refuse a subclass that lacks a name, a section or a loop."""
+        name = getattr(cls, "algorithm", None)
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UserError(f'{cls.__name__} needs the name of its config section, such as: algorithm = "mine"')
+        base = cls.section_base
+        section = cls.model_fields.get(name)
+        if section is None or not isinstance(section.get_default(call_default_factory=True), base):
+            raise UserError(
+                f"{cls.__name__} needs a field for its section, whose class is nemo_rl.{base.__name__} or derives "
+                f"from it: {name}: nemo_rl.{base.__name__} = nemo_rl.{base.__name__}()"
+            )
+        if cls.train is Job.train:
+            raise UserError(f"{cls.__name__} needs its training loop: def train(self, run)")
+
+    @model_validator(mode="after")
+    def _checkpoints_can_be_ranked(self) -> Self:
+        name = self.checkpointing.metric_name
+        if name not in (None, *self.ranking_metrics):
+            raise ValueError(f"checkpointing.metric_name={name}: choose one of {', '.join(self.ranking_metrics)}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_sampler_to_replay(self) -> Self:
+        if self.policy.router_replay.enabled and not self.can_sample:
+            raise ValueError(
+                f"policy.router_replay.enabled would be ignored, because {self.title} samples nothing; remove it"
+            )
+        return self
+
+
+class ExampleJob(Job):
+    """An algorithm whose rows are conversations or text, each tokenised into an `Example`."""
+
+    section_base = ExampleConfig
+    steps_on_built_in_data = arithmetic.SFT_STEPS
+
+    data: SFTDataConfig = SFTDataConfig()
+
+
+class PairJob(Job):
+    """An algorithm whose rows are preference pairs. Each is an `Example` of two sequences, the chosen one first."""
+
+    steps_on_built_in_data = arithmetic.PAIR_STEPS
+    ranking_metrics: ClassVar[dict[str, bool]] = {
+        "validation/loss": False,
+        "validation/accuracy": True,
+        "train/loss": False,
+    }
+
+    data: PairDataConfig = PairDataConfig()
+
+
+class RolloutJob(Job):
+    """An algorithm that trains on what the policy samples. Its loop takes scored groups from `run.rollouts`."""
+
+    section_base = RolloutConfig
+    can_sample = True
+    # If not, a reward is only measured: a step goes on when every reward fails, and flat rewards are not warned of.
+    learns_from_rewards: ClassVar[bool] = True
+    ranking_metrics: ClassVar[dict[str, bool]] = {
+        "validation/accuracy": True,
+        "validation/reward": True,
+        "validation/avg_length": False,
+        "train/reward": True,
+        "train/loss": False,
+    }
+
+    policy: SamplingPolicyConfig = SamplingPolicyConfig(model_name=DEFAULT_MODEL)
+    data: PromptDataConfig = PromptDataConfig()
+    env: EnvConfig = EnvConfig()
+
+    @property
+    def loop(self) -> RolloutConfig:
+        section: RolloutConfig = getattr(self, self.algorithm)
+        return section
+
+    @property
+    def async_rollouts(self) -> AsyncConfig:
+        """Whether and how sampling overlaps with training."""
+        return AsyncConfig()
+
+    @property
+    def max_draws(self) -> int | None:
+        """For dynamic sampling: how many batches of prompts a step may sample, to find groups whose rewards differ."""
+        return None
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.loop.num_prompts_per_step
+
+    def optimizer_steps(self, rows: int) -> int:
+        """One for each `policy.train_global_batch_size` episodes."""
+        episodes = rows * self.loop.num_generations_per_prompt
+        return -(-episodes // (self.policy.train_global_batch_size or episodes))
+
+    @property
+    def max_turns(self) -> int:
+        return self.loop.max_rollout_turns or DEFAULT_MAX_TURNS
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The most tokens of one turn: `policy.generation.max_new_tokens`, or its default."""
+        answers_sums = self.is_on_built_in_data and not self.env.program
+        default = arithmetic.MAX_NEW_TOKENS if answers_sums else DEFAULT_MAX_NEW_TOKENS
+        return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length or default)
+
+    def resolved(self) -> dict[str, Any]:
+        values = self.model_dump()
+        values["policy"]["generation"]["max_new_tokens"] = self.max_new_tokens
+        if self.env.program:
+            values[self.algorithm]["max_rollout_turns"] = self.max_turns
+        if not (self.env.environment or self.env.agent):  # these two may score their episodes themselves
+            values["env"]["reward"] = self.env.functions or None
+        return values
+
+    @model_validator(mode="after")
+    def _completions_can_reach_their_limit(self) -> Self:
+        new_tokens = self.policy.generation.max_new_tokens or 0
+        total_tokens = self.policy.max_total_sequence_length
+        if total_tokens and new_tokens > total_tokens:
+            raise ValueError(
+                f"policy.generation.max_new_tokens={new_tokens} is more than policy.max_total_sequence_length="
+                f"{total_tokens}, which limits a prompt and its completion together; raise the second"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _episode_keys_have_an_effect(self) -> Self:
+        turns = self.loop.max_rollout_turns or 1
+        if turns > 1 and not self.env.program:
+            raise ValueError(
+                f"{self.algorithm}.max_rollout_turns={turns} would be ignored, because nothing answers the "
+                "model; set env.tools, env.environment, env.user or env.agent"
+            )
+        for key in ("system_prompt", "system_key", "prompt_template", "max_input_seq_length"):
+            if self.env.agent and getattr(self.data, key) is not None:
+                raise ValueError(f"data.{key} would be ignored, because env.agent writes its own prompts; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _minibatches_divide_the_rollouts(self) -> Self:
+        rollouts = self.loop.num_prompts_per_step * self.loop.num_generations_per_prompt
+        size = self.policy.train_global_batch_size or rollouts
+        if rollouts % size:
+            raise ValueError(
+                f"policy.train_global_batch_size={size} must divide the {rollouts} rollouts of a step "
+                f"({self.algorithm}.num_prompts_per_step times {self.algorithm}.num_generations_per_prompt)"
+            )
+        return self

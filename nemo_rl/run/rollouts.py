@@ -1,0 +1,157 @@
+"""`run.rollouts`: the scored groups of each step, for an algorithm that derives from `RolloutJob`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nemo_rl.base.failure import Failure
+from nemo_rl.data.problems import Problem
+from nemo_rl.errors import UserError
+from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.buffer import WAITING_FOR_OLDEST, Buffer, StalenessScheduler, StepGroups
+from nemo_rl.rollouts.episode import Group, episodes_of
+from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.stored import read_buffer, write_buffer
+from nemo_rl.run.diagnostics import AsyncAdvice, Diagnostics, fresh_prob_error
+from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.task import Task
+from nemo_rl.tracking.samples import Sample
+
+if TYPE_CHECKING:
+    from nemo_rl.run.run import Run
+
+
+class Rollouts:
+    """Samples and scores episodes as the job's `data`, `env` and `policy.generation` sections say.
+
+    The rewards and lengths of a step's groups are logged, some of its samples are stored, and any groups that are
+    under way go into checkpoints.
+
+    Attributes:
+        sampling: The distribution that training episodes are sampled from. Pass it to the model's passes, so that
+            their logprobs can be compared with the engine's.
+    """
+
+    def __init__(self, job: RolloutJob, task: Task, run: "Run") -> None:
+        self.sampling = task.sampling
+        self._job = job
+        self._run = run
+        self._runner = Runner(task.environment, task.rewards, run.policy.sampler, self._report, self._trainer_state)
+        self._taken: StepGroups | None = None  # by the current step
+        self._diagnostics = Diagnostics(job, run.logger.warn)
+        self._async_advice = AsyncAdvice(job.async_rollouts, run.say, first_step=run.steps_done + 1)
+
+    def take(self, step: int) -> list[Group]:
+        """Wait for the scored groups of the current step, one for each of its prompts. Call it once in a step."""
+        self._run.check_is_in_step("run.rollouts.take")
+        if step != self._run.step or self._taken is not None:
+            raise UserError(f"run.rollouts.take is called once in each step, with its number. This is step {step}.")
+        self._taken = self._buffer.take(step, self._run.timer)
+        return list(self._taken.chosen)
+
+    def validate(self) -> dict[str, float]:
+        """The metrics of one greedy episode for each validation row. Pass this method to `run.steps`."""
+        groups = self.greedy(self._run.validation_rows)
+        if not groups:
+            return {}
+        if self._run.step == 0:
+            self.check_any_scored(groups)
+        metrics = self.validation_metrics(groups)
+        if failed := metrics["validation/reward_failures"]:
+            share = "every reward" if failed == len(groups) else f"{failed} of {len(groups)} rewards"
+            self._run.logger.alert(f"In the validation of step {self._run.step}, {share} failed.")
+        return metrics
+
+    def greedy(self, problems: Sequence[Problem]) -> list[Group]:
+        """Play and score one greedy episode for each of these rows."""
+        return self._runner.greedy(problems) if problems else []
+
+    @staticmethod
+    def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
+        """`validation/accuracy` and its neighbours, for what `greedy` returned."""
+        return summary.validation_metrics(groups)
+
+    @staticmethod
+    def check_any_scored(groups: Sequence[Group]) -> None:
+        """Raise a `UserError` with the first failure if every episode of these groups has failed."""
+        summary.check_any_scored(groups)
+
+    # The rest is for the `Run`.
+
+    def end_step(
+        self, trained_groups: Sequence[Group], step_metrics: Mapping[str, float]
+    ) -> tuple[dict[str, float], list[Sample]]:
+        """The metrics and the samples of the step's rollouts. `trained_groups` are those that the loop has logged."""
+        taken = self._taken
+        if taken is None:
+            return {}, list(summary.samples(trained_groups))
+        metrics = summary.training_metrics(taken.sampled)
+        if self._job.async_rollouts.enabled:
+            metrics |= self._async_metrics(taken, trained_groups or taken.chosen)
+        self._diagnostics.check(taken.sampled, {**step_metrics, **metrics})
+        self._run.add_to_checkpoint(partial(write_buffer, self._buffer.state()))
+        groups_by_seed = {group.seed: group for group in (*taken.sampled, *trained_groups)}
+        return metrics, list(summary.samples(groups_by_seed.values()))
+
+    def after_logging(self, metrics: Mapping[str, float], is_last_step: bool) -> None:
+        taken = self._taken
+        self._taken = None
+        if taken is not None:
+            self._async_advice.add_step(self._run.step, metrics, is_last_step)
+            measure_again = partial(fresh_prob_error, self._run.policy, taken.chosen, self._job, self.sampling)
+            self._diagnostics.check_stale(metrics, measure_again)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    @cached_property
+    def _buffer(self) -> Buffer:
+        """Made at the first `take`, when the checkpoint has been restored."""
+        run, job = self._run, self._job
+        saved = read_buffer(run.resumed_from, run.schedule.row, with_groups=not run.has_new_reward)
+        max_staleness = job.async_rollouts.max_staleness
+        return Buffer(
+            self._runner,
+            run.schedule,
+            StalenessScheduler(run.schedule, max_staleness, job.loop.seed, run.steps_done, saved),
+            group_size=job.loop.num_generations_per_prompt,
+            sampling=self.sampling,
+            max_draws=job.max_draws,
+            max_wait=job.async_rollouts.max_wait_seconds,
+            needs_scores=job.learns_from_rewards,
+        )
+
+    def _async_metrics(self, taken: StepGroups, trained_groups: Sequence[Group]) -> dict[str, float]:
+        """How stale the step's tokens are, what it has discarded, and how long each side has waited."""
+        step, seconds = self._run.step, self._run.timer.seconds
+        if taken.overdue:
+            self._run.logger.record_discarded(step, [problem.row.origin for problem in taken.overdue])
+            self._diagnostics.warn_of_overdue_groups(step, len(taken.overdue))
+        trained = [episode for episode in episodes_of(trained_groups) if not episode.is_masked]
+        versions = np.concatenate([[], *(branch.versions for episode in trained for branch in episode.branches)])
+        ages = step - 1 - versions if len(versions) else np.zeros(1)
+        return {
+            "train/trajectory_age_mean": float(ages.mean()),
+            "train/trajectory_age_max": int(ages.max()),
+            "train/discarded_groups": len(taken.sampled) - len(taken.chosen) + len(taken.overdue),
+            "train/overdue_groups": len(taken.overdue),
+            "timing/train/waiting_for_rollouts": seconds["generation"] + seconds["reward_calculation"],
+            f"timing/train/{WAITING_FOR_OLDEST}": seconds.get(WAITING_FOR_OLDEST, 0.0),
+            "timing/train/generator_idle": self._runner.idle_seconds(),
+        }
+
+    def _report(self, failure: Failure, sample: Sample) -> None:
+        self._run.logger.record_failure(self._run.step, failure, sample)
+
+    def _trainer_state(self) -> dict[str, Any]:
+        """The run's progress for reward functions, under the names of transformers' `TrainerState`."""
+        schedule, steps_done = self._run.schedule, self._run.steps_done
+        return {
+            "global_step": steps_done,
+            "max_steps": len(schedule),
+            "epoch": schedule.position(steps_done) / len(schedule.rows),
+            "num_train_epochs": math.ceil(schedule.position(len(schedule)) / len(schedule.rows)),
+        }
