@@ -18,8 +18,7 @@ from torch import Tensor
 
 from nemo_rl.base import progress
 from nemo_rl.generation.protocol import Engine
-from nemo_rl.generation.weight_sync.buckets import Contents, contents_of, pack, size_of, unpack
-from nemo_rl.generation.weight_sync.stream import BucketStream
+from nemo_rl.generation.weight_sync.buckets import BucketStream, Contents, contents_of, pack, size_of, unpack
 from nemo_rl.nn.device import local_device
 from nemo_rl.nn.process_group import Rendezvous
 
@@ -72,7 +71,7 @@ class LaneSender:
             store = route.rendezvous.open(is_host=dist.get_rank() == 0)
             if dist.get_rank() == 0:
                 plans = self._whole_plan, self._adapter_plan
-                store.set(_PLAN, json.dumps([len(stages), self._count, stream.limit, *plans]))
+                store.set(_PLAN, json.dumps([len(stages), self._count, stream.bucket_bytes, *plans]))
             self._lanes = _Lanes(route, store, len(stages), stream.stage, range(rank, rank + 1))
 
     def send(self, with_base: bool) -> bool:

@@ -19,8 +19,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from nemo_rl.base import progress
 from nemo_rl.generation.protocol import Engine
-from nemo_rl.generation.weight_sync.buckets import contents_of, pack, size_of, unpack
-from nemo_rl.generation.weight_sync.stream import BucketStream
+from nemo_rl.generation.weight_sync.buckets import BucketStream, contents_of, pack, size_of, unpack
 
 SLOTS = 2
 _DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`. The two processes number their GPUs differently
@@ -47,7 +46,7 @@ class IpcSender:
             with ExitStack() as stack:
                 share = None
                 if slot not in self._slots or len(self._slots[slot]) < size_of(contents):
-                    self._slots[slot], share = _shared(max(size_of(contents), self._stream.limit), device, stack)
+                    self._slots[slot], share = _shared(max(size_of(contents), self._stream.bucket_bytes), device, stack)
                 pack(bucket, self._slots[slot])
                 _synchronize(device)
                 self._tell(Connection.send, (slot, contents, share is not None))

@@ -1,137 +1,158 @@
-"""The steps of handing weights and shared GPUs between policy and generator, and of replacing a lost replica."""
+"""The steps of a refit, of handing shared GPUs between a model and its engines, and of replacing a lost replica.
+
+The caller decides when each is due. The steps are the same in both runtimes: only the transfer of the buckets
+differs (`transfer.py`), and only on Ray can a replica be lost.
+"""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.backends import EngineSpec
-from nemo_rl.generation.weight_sync import ends
-from nemo_rl.generation.weight_sync.broadcast import Route
-from nemo_rl.generation.weight_sync.stream import StreamSpec
-from nemo_rl.runtime.ray.group import ActorGroup, gather_together
+from nemo_rl.generation.weight_sync.buckets import StreamSpec
+from nemo_rl.generation.weight_sync.transfer import ActorTransfer, DirectTransfer
+from nemo_rl.runtime.local import LocalGroup
+from nemo_rl.runtime.protocol import WorkerGroup
+
+if TYPE_CHECKING:
+    from nemo_rl.runtime.ray.group import ActorGroup
 
 
-@dataclass
+def connect_weight_sync(
+    model: WorkerGroup | None, engines: WorkerGroup, spec: EngineSpec, max_restarts: int, report: Callable[[str], None]
+) -> "WeightSync":
+    """Pair a model with its engines. Neither is called until the first refit.
+
+    Args:
+        model: The model's workers. None in an evaluation, where the engines read the model's files.
+        engines: The engines, in the same runtime.
+        spec: The spec that the engines were started with.
+        max_restarts: How many lost replicas may be replaced, until the caller resets `WeightSync.restarts`.
+        report: Gets a message whenever a replica is replaced.
+    """
+    return WeightSync(model, engines, spec, max_restarts, report)
+
+
 class WeightSync:
-    """The session decides when each step is taken. The weights move in one call of each actor, and not through it."""
+    """Keeps one model's engines supplied with its weights. `connect_weight_sync` describes the arguments."""
 
-    _policy: ActorGroup  # which is empty in an evaluation
-    _engines: ActorGroup
-    _spec: EngineSpec
-    _max_restarts: int
-    _report: Callable[[str], None]
-    _bucket_bytes: int | None = None
-    restarts: int = 0  # since the last checkpoint
-    _version: int = 0
-    _connected: Sequence[int] = ()  # the engines that the policy sends to
-    _is_entangled: bool = False  # whether engines wait for each other in a broadcast
-    _emptied: set[int] = field(default_factory=set)  # the engines that have lost their requests
+    def __init__(
+        self,
+        model: WorkerGroup | None,
+        engines: WorkerGroup,
+        spec: EngineSpec,
+        max_restarts: int,
+        report: Callable[[str], None],
+        bucket_bytes: int | None = None,
+    ) -> None:
+        # Whether the engines sleep while the model trains, and the model offloads while they generate.
+        self.shares_gpus = spec.shares_gpus and model is not None
+        self.restarts = 0  # the replicas replaced so far. A run resets it at each checkpoint
+        self._model = model
+        self._engines = engines
+        self._max_restarts = max_restarts
+        self._report = report
+        self._version = 0  # of the weights that were last sent
+        self._emptied_engines: set[int] = set()  # the ranks that have lost their requests in the current operation
 
-    @property
-    def shares_gpus(self) -> bool:
-        return self._spec.shares_gpus and self._policy.size > 0
+        stream_spec = StreamSpec(spec.stored_as, bucket_bytes)
+        self._transfer: DirectTransfer | ActorTransfer | None
+        if model is None:
+            self._transfer = None
+        elif isinstance(model, LocalGroup) and isinstance(engines, LocalGroup):
+            self._transfer = DirectTransfer(model, engines, stream_spec)
+        else:
+            self._transfer = ActorTransfer(
+                cast("ActorGroup", model), cast("ActorGroup", engines), stream_spec, spec.transport
+            )
 
     def to_generator(self, version: int) -> Collection[int]:
-        """Send the policy's weights under this version, and give the generator the shared GPUs.
+        """Send the model's weights to all engines as `version`, and give the engines any shared GPUs.
 
-        Returns the engines that have lost their requests, as one had to be replaced.
+        Returns the ranks of the engines that have lost their requests, because a replica had to be replaced.
         """
-        self._version, self._emptied = version, set()
-        self._surviving(lambda: self._send(range(self._engines.size)))
-        return self._emptied
+        self._version = version
+        self._emptied_engines = set()
+        self._run_replacing_lost_replicas(lambda: self._refit(range(self._engines.size)))
+        return self._emptied_engines
 
     def to_policy(self) -> None:
-        """Give the shared GPUs back to the policy. The generator loses its weights."""
-        self._surviving(lambda: self._engines.call("sleep"))
-        self._policy.call("onload")
+        """Give the shared GPUs back to the model. The engines lose their weights."""
+        self._run_replacing_lost_replicas(lambda: self._engines.call("sleep"))
+        if self._model is not None:
+            self._model.call("onload")
 
     def recover(self, lost: WorkerLost) -> Collection[int]:
-        """Replace a replica that was lost while it generated, and return the engines that have lost their requests.
+        """Replace and refit a replica that was lost while it generated.
 
-        If the policy has moved on, a refit must follow.
+        The new replica gets the model's present weights under the last version. So if the model has trained since
+        that version, a refit of all engines must follow.
+
+        Returns the ranks of the engines that have lost their requests.
+
+        Raises:
+            WorkerLost: Replacing a replica cannot mend the loss, so all workers must be started again.
+            UserError: No restart is left.
         """
-        self._emptied = set()
-        self._surviving(lambda: self._send(sorted(self._emptied)), lost)
-        return self._emptied
+        self._emptied_engines = set()
+        self._run_replacing_lost_replicas(lambda: self._refit(sorted(self._emptied_engines)), lost)
+        return self._emptied_engines
 
-    def _send(self, ranks: Sequence[int]) -> None:
-        policy, engines = self._policy, self._engines
-        if not policy.size:
+    def _refit(self, engine_ranks: Sequence[int]) -> None:
+        if self._transfer is None:
             return
-        if self.shares_gpus:
-            policy.call("offload", True)
-        with_base = any(engines.call_ranks(ranks, "start_refit"))  # or else an adapter travels alone
-        self._is_entangled = self._spec.transport != "ipc"
-        if list(ranks) != self._connected:
-            self._connect(ranks)
-        sending = {rank: policy.submit(rank, ends.send, with_base) for rank in range(policy.size)}
-        receiving = {rank: engines.submit(rank, ends.receive, with_base) for rank in ranks}
-        sent, received = gather_together({policy: sending, engines: receiving}, "refit")
-        if not all(sent + received):
-            raise WorkerLost("The connection between the policy and the generator broke.", "generator", ranks[0])
-        self._is_entangled = False
-        if self.shares_gpus:
-            policy.call("offload", False)
-        engines.call_ranks(ranks, "finish_refit", self._version)
+        self._offload_model(keep_weights=True)
+        # An engine that has the frozen base weights already needs only the LoRA factors.
+        with_base = any(self._engines.call_ranks(engine_ranks, "start_refit"))
+        self._transfer.send(engine_ranks, with_base)
+        self._offload_model(keep_weights=False)
+        self._engines.call_ranks(engine_ranks, "finish_refit", self._version)
 
-    def _connect(self, ranks: Sequence[int]) -> None:
-        policy, engines = self._policy, self._engines
-        self._connected = ()
-        to: list[Any] = [[] for _ in range(policy.size)]
-        if self._spec.transport == "ipc":
-            addresses = engines.gather({rank: engines.submit(rank, ends.listen) for rank in ranks}, "refit")
-            for rank, address in zip(ranks, addresses, strict=True):
-                to[self._partner(rank)].append(address)
-            receivers = {rank: engines.submit(rank, ends.accept) for rank in ranks}
-        else:
-            to = [Route(policy.rendezvous(0), self._spec.transport, len(ranks))] * policy.size
-            receivers = {rank: engines.submit(rank, ends.join_as_receiver, to[0], n) for n, rank in enumerate(ranks)}
-        spec = StreamSpec(self._spec.stored_as, self._bucket_bytes)
-        senders = {rank: policy.submit(rank, ends.join_as_sender, spec, own) for rank, own in enumerate(to)}
-        gather_together({policy: senders, engines: receivers}, "refit")
-        self._connected = list(ranks)
+    def _offload_model(self, keep_weights: bool) -> None:
+        """On shared GPUs, move the model's optimizer state to host memory, and its weights unless they are kept."""
+        if self._model is not None and self.shares_gpus:
+            self._model.call("offload", keep_weights)
 
-    def _partner(self, engine: int) -> int:
-        """The policy's rank on that engine's GPU. Without GPUs, those of a node share its engines out."""
-        node = self._engines.placements[engine].node
-        policy, engines = (group.ranks_by_node[node.index] for group in (self._policy, self._engines))
-        return policy[engines.index(engine) % len(policy)]
-
-    def _surviving(self, action: Callable[[], object], lost: WorkerLost | None = None) -> None:
+    def _run_replacing_lost_replicas(self, operation: Callable[[], object], lost: WorkerLost | None = None) -> None:
+        """Run `operation` until it succeeds. Before each try, replace the replica that was last found to be lost."""
         while True:
             try:
                 if lost:
                     self._replace(lost)
-            except WorkerLost as error:  # another replica, found as all are put to sleep
+            except WorkerLost as error:
                 if error is lost or error.role != "generator":
                     raise
-                lost = error
+                lost = error  # putting all replicas to sleep has found another lost one
                 continue
             try:
-                action()
+                operation()
                 return
             except WorkerLost as error:
                 lost = error
 
     def _replace(self, lost: WorkerLost) -> None:
-        """A loss that this cannot mend is raised, for the run to start all workers again."""
-        engines, everyone = self._engines, range(self._engines.size)
-        # In a broadcast over NCCL, the policy goes on waiting for a rank that is gone.
-        is_stuck = self._is_entangled and (self._spec.transport == "nccl" or not self._connected)
-        if lost.role != "generator" or is_stuck or not engines.nodes_are_alive():
+        """Start the lost replica again, without weights. Raises `lost` itself if that cannot mend the loss."""
+        if lost.role != "generator" or isinstance(self._engines, LocalGroup):
+            raise lost
+        engines = cast("ActorGroup", self._engines)
+        transfer = cast(ActorTransfer | None, self._transfer)
+        if (transfer and transfer.blocks_model) or not engines.nodes_are_alive():
             raise lost
         if self.restarts == self._max_restarts:
             raise UserError(f"{lost} No restart is left of cluster.max_restarts={self._max_restarts}.") from lost
         self.restarts += 1
-        ranks = everyone if self._is_entangled else engines.peers_of(lost.rank)
-        what = "the generator" if len(ranks) == engines.size else "its replica"
-        self._report(f"{lost} Replacing {what} ({self.restarts} of {self._max_restarts}).")
-        self._connected, self._is_entangled = (), False
-        # The policy's weights need the room on shared GPUs, so there every replica must sleep.
-        self._emptied.update(everyone if self.shares_gpus else ranks)
-        if self.shares_gpus:
-            self._policy.call("offload", False)
-        engines.replace(ranks)
+
+        all_ranks = range(engines.size)
+        # In a broken broadcast, the other replicas wait for the lost one, so all are replaced.
+        replaced_ranks = all_ranks if transfer and transfer.is_in_broadcast else engines.peers_of(lost.rank)
+        replaced = "the generator" if len(replaced_ranks) == engines.size else "its replica"
+        self._report(f"{lost} Replacing {replaced} ({self.restarts} of {self._max_restarts}).")
+        if transfer:
+            transfer.disconnect()
+
+        # On shared GPUs, the refit needs room for the model's weights. So every replica sleeps, and drops its requests.
+        self._emptied_engines.update(all_ranks if self.shares_gpus else replaced_ranks)
+        self._offload_model(keep_weights=False)
+        engines.replace(replaced_ranks)
         if self.shares_gpus:
             engines.call("sleep")

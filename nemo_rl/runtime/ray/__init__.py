@@ -1,1 +1,1 @@
-"""Ray: the cluster, actor groups and the transport of weights."""
+"""The Ray runtime: each worker lives in an actor, on a cluster or on a Ray that is started for the run."""

@@ -1,12 +1,20 @@
-"""Plain worker objects as a group of Ray actors. Every wait for them has a deadline, from their last progress."""
+"""The driver's handle on a group of Ray actors, each of which holds one worker.
+
+Ranks wait for each other in collectives, so one rank's fault shows as a hang or an error on the others. This module
+therefore gives every wait a deadline, counted from the workers' last progress, and finds the rank that failed first.
+"""
 
 import pickle
+import re
 import threading
 import time
+import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -15,187 +23,317 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from nemo_rl.errors import OutOfMemory, UserError, WorkerLost, first_line, is_out_of_memory
 from nemo_rl.nn.process_group import Rendezvous
 from nemo_rl.runtime.config import ClusterConfig
-from nemo_rl.runtime.ray import host, stragglers
-from nemo_rl.runtime.ray.cluster import Node
+from nemo_rl.runtime.ray.actor import BACKGROUND_THREAD, STATUS_THREAD, RankStatus, WorkerActor
+from nemo_rl.runtime.ray.placement import Placement
 
-POLL_SECONDS = 0.25  # how long one rank's failure may go unseen while others work
+POLL_SECONDS = 0.25  # how long one rank's failure may go unseen while the others work
+ANSWER_SECONDS = 5.0  # how long an actor has to report its status
 
-_as_actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={host.SIDE_THREAD: 1, host.BACKGROUND_THREAD: 1})
-_ACTORS = {kind.__name__.lower(): _as_actor(kind) for kind in (host.Policy, host.Teacher, host.Generator)}
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where one rank runs."""
-
-    node: Node
-    environment: dict[str, str]
+type Calls = Mapping[int, Any]  # for each rank, Ray's reference to the result of a call that is under way
 
 
 @dataclass(frozen=True)
 class Role:
-    name: str
+    """What a group's workers are, and how to build one."""
+
+    name: str  # for `WorkerLost.role`: a model's name, or "generator"
+    display_name: str  # for messages and process names
     make: Callable[[], object]
-    world_size: int  # so many ranks in a row form a process group, and are lost together
+    world_size: int  # so many consecutive ranks form a process group, and are replaced together
     memory_advice: str
 
 
 class ActorGroup:
-    """Implements `WorkerGroup`."""
+    """Implements `WorkerGroup`, and adds what weight sync needs: calls that overlap, and replacing lost workers.
 
-    def __init__(self, role: Role, placements: Sequence[Placement], config: ClusterConfig, scratch: str | None) -> None:
-        """Ranks meet through a file in `scratch`, or without one over TCP."""
-        self.role, self.placements, self._config, self._scratch = role, placements, config, scratch
-        self._actors: list[Any] = [self._new_actor(placement) for placement in placements]
-        self._out_of_step = False  # whether a rank has failed, so that others may be waiting for it
-        self._closed, self._aside = False, threading.Lock()
-        self.ranks_by_node: dict[int, list[int]] = {}
-        for rank, placement in enumerate(placements):
-            self.ranks_by_node.setdefault(placement.node.index, []).append(rank)
+    Several methods take an `action`, which names the call in messages. The action "start" has the deadline
+    `cluster.start_timeout_seconds`, and all others have `cluster.call_timeout_seconds`.
+    """
+
+    def __init__(
+        self, role: Role, placements: Sequence[Placement], config: ClusterConfig, rendezvous_folder: str | None
+    ) -> None:
+        """Launch the actors. Their ranks meet through a file in `rendezvous_folder`, or over TCP if it is None."""
+        self.role = role
+        self.placements = placements
+        self._config = config
+        self._rendezvous_folder = rendezvous_folder
+        self._actors = [self._new_actor(placement) for placement in placements]
+        self._builds: Calls = {}
+        self._out_of_step = False  # whether a rank has failed, so that the others may be stuck in a collective
+        self._is_closed = False
+        self._waiting_threads = 0
+        self._wait_ended = threading.Condition()
 
     @property
     def size(self) -> int:
         return len(self.placements)
 
     def peers_of(self, rank: int) -> range:
-        """The ranks of its process group."""
-        return range(first := rank - rank % self.role.world_size, first + self.role.world_size)
+        """The ranks in the same process group as `rank`, including itself."""
+        first = rank - rank % self.role.world_size
+        return range(first, first + self.role.world_size)
 
-    def build(self, ranks: Collection[int] | None = None) -> dict[int, Any]:
-        """Start to build all workers, or those of some whole process groups. Give the result to `await_built`."""
-        building, factory = {}, pickle.dumps(self.role.make)
-        for first in sorted(range(self.size) if ranks is None else ranks)[:: self.role.world_size]:
-            rendezvous = self.rendezvous(first).as_environment()
-            for rank in self.peers_of(first):
-                place = {"RANK": str(rank - first), "WORLD_SIZE": str(self.role.world_size)}
-                building[rank] = self._actors[rank].build.remote(rendezvous | place, factory)
-        return building
+    def ranks_on(self, node_index: int) -> list[int]:
+        """The ranks that run on one of the reserved nodes."""
+        return [rank for rank, placement in enumerate(self.placements) if placement.node.index == node_index]
 
-    def await_built(self, building: Mapping[int, Any]) -> None:
-        self.gather(building, "start")
+    def nodes_are_alive(self) -> bool:
+        """Whether Ray still has every node that this group was placed on."""
+        self._check_open()
+        living_nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        return all(placement.node.id in living_nodes for placement in self.placements)
 
-    def rendezvous(self, rank: int) -> Rendezvous:
-        """A new place to meet, which that rank hosts. It holds any port from now on, so that nobody else takes it."""
-        seconds = self._config.collective_timeout_seconds
-        if self._scratch:
-            return Rendezvous(seconds, f"{self._scratch}/{self.role.name}-{rank}-{time.monotonic_ns()}")
-        [port] = self.gather({rank: self._actors[rank].hold_port.remote()}, "start")
-        return Rendezvous(seconds, address=self.placements[rank].node.address, port=port)
+    # Building and closing
+
+    def build(self) -> None:
+        with self._closing_on_error():
+            self._builds = self._start_builds(range(self.size))
+
+    def wait_until_built(self) -> None:
+        with self._closing_on_error():
+            self.gather(self._builds, "start")
+        self._builds = {}
 
     def replace(self, ranks: Collection[int]) -> None:
-        """Start these whole process groups again. The others go on."""
-        if self._closed:  # the run has ended while another thread was waiting for a worker
-            raise RuntimeError(f"the {self.role.name} is closed")
+        """Kill these ranks, which must be whole process groups, and build them anew. The other ranks go on."""
+        self._check_open()  # the run may have ended while another thread was waiting for a worker
         for rank in ranks:
             ray.kill(self._actors[rank])
             self._actors[rank] = self._new_actor(self.placements[rank])
         self._out_of_step = False
-        self.await_built(self.build(ranks))
+        self.gather(self._start_builds(ranks), "start")
 
-    def nodes_are_alive(self) -> bool:
-        return {placement.node.id for placement in self.placements} <= {
-            node["NodeID"] for node in ray.nodes() if node["Alive"]
-        }
+    def rendezvous(self, rank: int) -> Rendezvous:
+        """A new meeting place for a process group, hosted by `rank`. The rank holds its port, if any, from now on."""
+        seconds = self._config.collective_timeout_seconds
+        if self._rendezvous_folder:
+            return Rendezvous(seconds, f"{self._rendezvous_folder}/{uuid.uuid4().hex}")
+        [port] = self.gather({rank: self._actor(rank).hold_port.remote()}, "start")
+        return Rendezvous(seconds, address=self.placements[rank].node.address, port=port)
 
     def close(self) -> None:
-        self._closed = True
+        if self._is_closed:
+            return
+        self._is_closed = True
         for actor in self._actors:
             ray.kill(actor)
-        with self._aside:  # that wait now fails, and must before Ray ends
-            pass
+        # Other threads' waits now fail. They must do so before Ray shuts down.
+        with self._wait_ended:
+            self._wait_ended.wait_for(lambda: self._waiting_threads == 0)
+
+    # Calls that wait for their results
 
     def call(self, method: str, *args: Any) -> list[Any]:
         if self._out_of_step:
-            raise RuntimeError(f"the {self.role.name}'s ranks may be waiting for one that has failed")
+            raise RuntimeError(f"the {self.role.display_name}'s ranks may be waiting for one that has failed")
         return self.call_ranks(range(self.size), method, *args)
 
+    def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
+        calls = {rank: self._actor(rank).call.remote(method, *args) for rank in ranks}
+        return self.gather(calls, method)
+
     def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
-        """A share that several ranks get is stored once."""
-        uses, distinct = Counter(map(id, shares)), {id(share): share for share in shares}
-        given = {key: ray.put(share) if uses[key] > 1 else share for key, share in distinct.items()}
-        calls = [own.call.remote(method, given[id(s)], *args) for own, s in zip(self._actors, shares, strict=True)]
-        return self.gather(dict(enumerate(calls)), method)
+        self._check_open()
+        # A share that goes to several ranks is put into Ray's object store once.
+        uses = Counter(id(share) for share in shares)
+        distinct_shares = {id(share): share for share in shares}
+        stored = {key: ray.put(share) for key, share in distinct_shares.items() if uses[key] > 1}
+        calls = {}
+        for rank, share in zip(range(self.size), shares, strict=True):
+            calls[rank] = self._actor(rank).call.remote(method, stored.get(id(share), share), *args)
+        return self.gather(calls, method)
 
     def call_aside(self, method: str) -> list[Any]:
-        with self._aside:
-            if self._closed:
-                raise RuntimeError(f"the {self.role.name} is closed")
-            return self.gather({rank: own.call_aside.remote(method) for rank, own in enumerate(self._actors)}, method)
+        with self._waiting():
+            calls = {rank: self._actor(rank).call_aside.remote(method) for rank in range(self.size)}
+            return self.gather(calls, method)
 
-    def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
-        return self.gather({rank: self._actors[rank].call.remote(method, *args) for rank in ranks}, method)
+    def apply(self, function: Callable[..., Any], *args: Any, action: str | None = None) -> list[Any]:
+        calls = {rank: self._actor(rank).apply.remote(function, *args) for rank in range(self.size)}
+        return self.gather(calls, action or getattr(function, "__name__", "a call"))
+
+    # Calls that overlap
 
     def submit(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
-        """Start `function(worker, state, *args)` in one actor. `state` is a dict that the actor keeps."""
-        return self._actors[rank].apply.remote(function, *args)
+        """Start `function(worker, state, *args)` in one actor, and return a reference for `gather`.
 
-    def gather(self, calls: Mapping[int, Any], what: str) -> list[Any]:
-        """The results of these ranks' calls."""
-        return gather_together({self: calls}, what)[0]
+        `state` is a dict that the actor keeps between calls.
+        """
+        return self._actor(rank).apply_with_state.remote(function, *args)
+
+    def gather(self, calls: Calls, action: str) -> list[Any]:
+        """Wait for calls of this group's ranks, and return their results in the order of `calls`."""
+        return self.gather_together({self: calls}, action)[0]
+
+    def gather_together(self, calls_by_group: Mapping["ActorGroup", Calls], action: str) -> list[list[Any]]:
+        """Wait for the calls of several groups that depend on each other, and return each group's results.
+
+        The first failure ends the wait, because the other ranks may wait forever for the rank that failed.
+        """
+        timeout_key = "start_timeout_seconds" if action == "start" else "call_timeout_seconds"
+        timeout = getattr(self._config, timeout_key)
+        pending = {}
+        for group, calls in calls_by_group.items():
+            pending.update({call: _Rank(group, rank) for rank, call in calls.items()})
+
+        results = {}
+        last_progress = time.monotonic()
+        with ExitStack() as stack:
+            for group in calls_by_group:
+                stack.enter_context(group._waiting())
+            while pending:
+                finished, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
+                for group in calls_by_group:
+                    group._check_open()
+                for call in finished:
+                    group, rank = pending.pop(call)
+                    results[call] = group._result(call, rank, action)
+                    last_progress = time.monotonic()
+                if time.monotonic() - last_progress > timeout:
+                    idle_seconds = _raise_if_stalled(pending.values(), action, timeout_key, timeout)
+                    last_progress = time.monotonic() - idle_seconds
+        return [[results[call] for call in calls.values()] for calls in calls_by_group.values()]
 
     def _new_actor(self, placement: Placement) -> Any:
         strategy = PlacementGroupSchedulingStrategy(placement.node.reservation, placement.node.index)
-        return _ACTORS[self.role.name].options(scheduling_strategy=strategy).remote(placement.environment)
+        return _actor_class(self.role.display_name).options(scheduling_strategy=strategy).remote(placement.environment)
 
-    def _get(self, call: Any, rank: int, what: str) -> Any:
+    def _actor(self, rank: int) -> Any:
+        self._check_open()
+        return self._actors[rank]
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError(f"the {self.role.display_name} is closed")
+
+    def _start_builds(self, ranks: Collection[int]) -> Calls:
+        """Start to build the workers of whole process groups, each of which gets a new rendezvous."""
+        world_size = self.role.world_size
+        pickled_factory = pickle.dumps(self.role.make)
+        builds = {}
+        for first_rank in sorted(ranks)[::world_size]:
+            rendezvous = self.rendezvous(first_rank).as_environment()
+            for rank in self.peers_of(first_rank):
+                environment = rendezvous | {"RANK": str(rank - first_rank), "WORLD_SIZE": str(world_size)}
+                builds[rank] = self._actor(rank).build.remote(environment, pickled_factory)
+        return builds
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """After a failed start, the ranks that are left would hold their GPUs while they wait for the failed one."""
+        try:
+            yield
+        except Exception:
+            self.close()
+            raise
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """Count this thread as waiting for the actors, so that `close` waits for it."""
+        with self._wait_ended:
+            self._check_open()
+            self._waiting_threads += 1
+        try:
+            yield
+        finally:
+            with self._wait_ended:
+                self._waiting_threads -= 1
+                self._wait_ended.notify_all()
+
+    def _result(self, call: Any, rank: int, action: str) -> Any:
+        """The result of a finished call. If the call failed, raises an error that names the rank."""
         try:
             return ray.get(call)
-        except RayTaskError as error:
-            self._out_of_step |= self.role.world_size > 1
+        except RayTaskError as error:  # the worker raised
+            if self.role.world_size > 1:
+                self._out_of_step = True
             if isinstance(error.cause, RayError):  # an argument was lost with the actor that made it
-                raise self._death(rank, what, error.cause) from error
-            _living([(self, own) for own in self.peers_of(rank)], what)  # a dead rank's peer may be the first to fail
+                raise self._death_error(rank, action, error.cause) from error
+            # If a peer has died, this error is only its consequence, and asking raises the peer's death instead.
+            _ask_status([_Rank(self, peer) for peer in self.peers_of(rank)], action)
             if is_out_of_memory(error.cause):
-                raise OutOfMemory(self._out_of_memory(rank, what, error.cause)) from error
+                raise OutOfMemory(self._out_of_memory_message(rank, action, error.cause)) from error
             if isinstance(error.cause, UserError):
                 raise error.cause from None
-            error.add_note(f"{self._name(rank)} failed in {what}: {first_line(error.cause)}")
+            error.add_note(f"{self._describe(rank)} failed in {action}: {first_line(error.cause)}")
             raise
-        except RayError as error:
-            raise self._death(rank, what, error) from error
+        except RayError as error:  # the actor's process is gone
+            raise self._death_error(rank, action, error) from error
 
-    def _death(self, rank: int, what: str, error: RayError) -> UserError:
-        if isinstance(error, ray.exceptions.OutOfMemoryError):  # Ray's monitor ended it, and would again
-            return UserError(self._out_of_memory(rank, what, error))
-        message = f"{self._name(rank)} died in {what}. If the node ran out of memory: {self.role.memory_advice}"
+    def _death_error(self, rank: int, action: str, error: RayError) -> UserError:
+        if isinstance(error, ray.exceptions.OutOfMemoryError):
+            # Ray's memory monitor killed the worker, and would kill a new one too. So this is no `WorkerLost`.
+            return UserError(self._out_of_memory_message(rank, action, error))
+        message = f"{self._describe(rank)} died in {action}. If the node ran out of memory: {self.role.memory_advice}"
         return WorkerLost(message, self.role.name, rank)
 
-    def _out_of_memory(self, rank: int, what: str, error: BaseException) -> str:
-        return f"{self._name(rank)} ran out of memory in {what} ({first_line(error):.160}). {self.role.memory_advice}"
+    def _out_of_memory_message(self, rank: int, action: str, error: BaseException) -> str:
+        cause = f"{first_line(error):.160}"
+        return f"{self._describe(rank)} ran out of memory in {action} ({cause}). {self.role.memory_advice}"
 
-    def _name(self, rank: int) -> str:
+    def _describe(self, rank: int) -> str:
         node = self.placements[rank].node
-        return f"{self.role.name.capitalize()} rank {rank} on node {node.index} ({node.address})"
+        name = self.role.display_name
+        return f"{name[:1].upper()}{name[1:]} rank {rank} on node {node.index} ({node.address})"
 
 
-type _Rank = tuple[ActorGroup, int]
+@cache
+def _actor_class(display_name: str) -> Any:
+    """A subclass of `WorkerActor` for one name. Ray names a process, and each line that it logs, after the class."""
+    words = re.findall(r"[A-Za-z0-9]+", display_name)
+    class_name = "".join(word.capitalize() for word in words) or "Model"
+    as_actor = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={STATUS_THREAD: 1, BACKGROUND_THREAD: 1})
+    return as_actor(type(class_name, (WorkerActor,), {"__module__": WorkerActor.__module__}))
 
 
-def gather_together(calls: Mapping[ActorGroup, Mapping[int, Any]], what: str) -> list[list[Any]]:
-    """The results of each group's calls. The first failure ends the wait: the others may wait for that rank."""
-    pending = {call: (group, rank) for group, own in calls.items() for rank, call in own.items()}
-    key = "start_timeout_seconds" if what == "start" else "call_timeout_seconds"
-    results, limit, last_progress = {}, getattr(next(iter(calls))._config, key), time.monotonic()
-    while pending:
-        for call in ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)[0]:
-            group, rank = pending.pop(call)
-            results[call], last_progress = group._get(call, rank, what), time.monotonic()
-        if time.monotonic() - last_progress > limit:
-            late = _living(list(pending.values()), what)
-            idle = min((own.idle_seconds for own in late.values() if own), default=limit)
-            if idle >= limit:
-                (group, rank), finding = stragglers.find(late)
-                group._out_of_step = True
-                message = f"{group._name(rank)} stalled in {what}: after cluster.{key}={limit:g}, {finding}."
-                raise WorkerLost(message, group.role.name, rank)
-            last_progress = time.monotonic() - idle
-    return [[results[call] for call in own.values()] for own in calls.values()]
+class _Rank(NamedTuple):
+    group: ActorGroup
+    rank: int
 
 
-def _living(ranks: Sequence[_Rank], what: str) -> dict[_Rank, Any]:
-    """Where each of these ranks is. Raises if one has died."""
-    answers = stragglers.ask_whereabouts({(group, rank): group._actors[rank] for group, rank in ranks})
-    for (group, rank), answer in answers.items():
-        if isinstance(answer, RayError):
-            raise group._death(rank, what, answer) from answer
-    return answers
+def _ask_status(ranks: Iterable[_Rank], action: str) -> dict[_Rank, RankStatus | None]:
+    """The status of each rank, or None if it does not answer in time. Raises if a rank has died."""
+    questions = {asked: asked.group._actors[asked.rank].status.remote() for asked in ranks}
+    answered, _ = ray.wait(list(questions.values()), num_returns=len(questions), timeout=ANSWER_SECONDS)
+    answered_questions = set(answered)
+    statuses = {}
+    for asked, question in questions.items():
+        try:
+            statuses[asked] = ray.get(question) if question in answered_questions else None
+        except RayError as error:
+            raise asked.group._death_error(asked.rank, action, error) from error
+    return statuses
+
+
+def _raise_if_stalled(late_ranks: Iterable[_Rank], action: str, timeout_key: str, timeout: float) -> float:
+    """Raise `WorkerLost` if no late rank has made progress within `timeout`. Else return the seconds since one has."""
+    statuses = _ask_status(late_ranks, action)
+    idle_seconds = min((status.idle_seconds for status in statuses.values() if status), default=timeout)
+    if idle_seconds < timeout:
+        return idle_seconds
+    (group, rank), finding = _find_straggler(statuses)
+    group._out_of_step = True
+    message = f"{group._describe(rank)} stalled in {action}: after cluster.{timeout_key}={timeout:g}, {finding}."
+    raise WorkerLost(message, group.role.name, rank)
+
+
+def _find_straggler(statuses: Mapping[_Rank, RankStatus | None]) -> tuple[_Rank, str]:
+    """The late rank that the others are most likely waiting for, and a clause that says what it is doing."""
+    answers = {}
+    for rank, status in statuses.items():
+        if status is None:
+            return rank, "its process does not answer"
+        answers[rank] = status
+    ranks_at_location = Counter(status.location for status in answers.values())
+
+    def blame_order(rank: _Rank) -> tuple[bool, int, bool]:
+        """Lowest for the likeliest culprit: it waits for no weight transfer, is alone, and is in no collective."""
+        status = answers[rank]
+        packages = status.module.split(".")
+        waits_for_weight_transfer = "weight_sync" in packages or "multiprocessing" in packages
+        is_in_collective = "distributed" in packages
+        return waits_for_weight_transfer, ranks_at_location[status.location], is_in_collective
+
+    straggler = min(answers, key=blame_order)
+    return straggler, f"it is {answers[straggler].location}"

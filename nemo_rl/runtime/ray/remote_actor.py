@@ -1,4 +1,7 @@
-"""An object on another node of the cluster, for work that would crowd the driver's."""
+"""Running an object on another node of the cluster.
+
+With `env.on_other_nodes`, reward functions run this way, so that they do not crowd the driver's node.
+"""
 
 from collections.abc import Callable
 from itertools import count
@@ -10,32 +13,40 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_rl.runtime.config import LONGEST_WAIT
 
-_turns = count()
+_actor_numbers = count()
 
 
-class Reward:  # Ray names the process after it
+class Reward:
+    """The actor that holds the object. Ray names the process after this class."""
+
     def __init__(self, make: Callable[[], object]) -> None:
-        self._own = make()
+        self._target = make()
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._own, method)(*args)
+        return getattr(self._target, method)(*args)
 
 
 class RemoteActor:
-    """The nodes take turns. The driver's has none, unless it is the only one."""
+    """A handle on the object that `make` builds on another node.
+
+    Actors go to the nodes round-robin. The driver's node gets none, unless it is the only node.
+    """
 
     def __init__(self, make: Callable[[], object]) -> None:
-        own = ray.get_runtime_context().get_node_id()
-        nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != own) or [own]
-        strategy = NodeAffinitySchedulingStrategy(nodes[next(_turns) % len(nodes)], soft=True)
+        driver_node = ray.get_runtime_context().get_node_id()
+        living_nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        candidates = sorted(living_nodes - {driver_node}) or [driver_node]
+        chosen_node = candidates[next(_actor_numbers) % len(candidates)]
+        strategy = NodeAffinitySchedulingStrategy(chosen_node, soft=True)
         self._actor: Any = ray.remote(Reward).options(num_cpus=0, scheduling_strategy=strategy).remote(make)
 
     def call(self, seconds: float, method: str, *args: Any) -> Any:
-        """Raises ConnectionError if the object is lost, or does not answer within so long."""
+        """Call a method of the object. Raises ConnectionError if it is lost, or does not answer within `seconds`."""
         try:
             return ray.get(self._actor.call.remote(method, *args), timeout=min(seconds, LONGEST_WAIT))
         except RayError as error:
             raise ConnectionError(str(error)) from error
 
     def end(self) -> None:
+        """Kill the actor's process."""
         ray.kill(self._actor)

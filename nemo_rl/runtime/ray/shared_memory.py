@@ -1,28 +1,29 @@
-"""Whether /dev/shm has room for Ray's object store and for NCCL."""
+"""Checking that /dev/shm has room for Ray's object store and for NCCL, when a run starts and in `nemo-rl doctor`."""
 
 import os
 import shutil
-
-from ray._private import utils
 
 PATH = "/dev/shm"
 
 
 def size() -> int | None:
-    """Not what is free, as a store that is running has taken some."""
+    """The bytes of /dev/shm, or None if there is none. This is its whole size, as a running store has taken some."""
     return shutil.disk_usage(PATH).total if os.path.isdir(PATH) else None
 
 
 def default_store() -> int:
     """The bytes of the object store that Ray would start on this machine."""
-    return utils.resolve_object_store_memory(utils.estimate_available_memory())
+    from nemo_rl.compat.ray_startup import default_object_store_bytes  # importing this module must not import Ray
+
+    return default_object_store_bytes()
 
 
-def fault(size: int | None, store: int) -> str | None:
-    if size is None or size >= store:
+def fault(shared_bytes: int | None, store_bytes: int) -> str | None:
+    """A message with the remedy if /dev/shm is smaller than the object store, or else None."""
+    if shared_bytes is None or shared_bytes >= store_bytes:
         return None
     return (
-        f"{PATH} has {size // 2**20:,} MiB and Ray's object store takes {store // 2**20:,}, so Ray keeps its objects "
-        "on disk, and NCCL may fail. In Docker, pass --ipc=host; in Kubernetes, mount an emptyDir with medium: "
-        "Memory there."
+        f"{PATH} has {shared_bytes // 2**20:,} MiB and Ray's object store takes {store_bytes // 2**20:,}, so Ray keeps "
+        "its objects on disk, and NCCL may fail. In Docker, pass --ipc=host; in Kubernetes, mount an emptyDir with "
+        "medium: Memory there."
     )

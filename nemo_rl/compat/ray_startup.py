@@ -1,0 +1,129 @@
+"""Workarounds for how Ray 2.61 starts, and every use of Ray's private names. `runtime/ray/` uses them."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray._common.utils import get_default_system_temp_dir
+from ray._private import ray_constants, utils
+from ray._private.node import Node
+
+from nemo_rl.compat.patching import replaced
+
+
+def disable_uv_run_hook() -> None:
+    """Under `uv run`, Ray would copy the working folder and install the project again for its workers.
+
+    Ray reads the environment variable that turns this off only as it is imported.
+    """
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+
+
+@contextmanager
+def staying_on_loopback() -> Iterator[None]:
+    """Make a Ray that is started in the block bind to 127.0.0.1. The caller restores the environment.
+
+    Otherwise Ray's processes listen on all interfaces, and find their address by connecting a socket to 8.8.8.8.
+    The variable's name mentions only Windows and macOS, but it works on Linux too.
+    """
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"  # for the processes that Ray starts
+    with replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):  # this process read the variable when it imported Ray
+        yield
+
+
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """Put back the signal handlers that `ray.init` replaces. Ray's answer SIGTERM with a C++ stack and status 15.
+
+    A SIGTERM that reaches Ray's handler inside the block is raised again for the restored handler.
+    """
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTRAP)}
+    was_terminated = False
+    try:
+        yield
+    except SystemExit as exit_request:
+        was_terminated = exit_request.code == signal.SIGTERM  # Ray's handler calls sys.exit with the signal's number
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            # All are set again, even if they look unchanged: Python does not see the handlers that Ray's C++ sets.
+            for number, handler in handlers.items():
+                if handler is not None:
+                    signal.signal(number, handler)
+        if was_terminated:
+            signal.raise_signal(signal.SIGTERM)
+
+
+class StartAttempt:
+    """One call of `ray.init` that starts a new Ray on this machine. It differs from a plain call in three ways.
+
+    - Ray's API server is not started. It queries cloud metadata addresses as it starts, even with the dashboard and
+      usage statistics off. No option disables it, and nothing here needs it.
+    - The raylet has until `deadline`, a value of `time.monotonic`, to register. Ray allows it a fixed 30 seconds.
+    - The processes of a failed start can be inspected and killed. Ray keeps no public handle on them.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._node: Any = None
+
+    def init(self, folder: str, **options: Any) -> None:
+        """Start Ray, with its logs and sockets in `folder`. `options` go to `ray.init`."""
+        start_head_processes = Node.start_head_processes
+        start_ray_processes = Node.start_ray_processes
+
+        def skip_api_server(node: Node, **_: Any) -> None:
+            pass
+
+        def remember_node_and_start_head(node: Node) -> None:
+            self._node = node
+            start_head_processes(node)
+
+        def start_raylet_and_wait(node: Node) -> None:
+            start_ray_processes(node)
+            while not node.get_gcs_client().get_all_node_info():
+                if time.monotonic() > self._deadline or self.raylet_has_died():
+                    raise RuntimeError("the raylet did not register")
+                time.sleep(0.05)
+
+        with (
+            replaced(Node, "start_api_server", skip_api_server),
+            replaced(Node, "start_head_processes", remember_node_and_start_head),
+            replaced(Node, "start_ray_processes", start_raylet_and_wait),
+            keeping_signal_handlers(),
+        ):
+            ray.init(address="local", _temp_dir=folder, **options)
+
+    def raylet_has_died(self) -> bool:
+        """Whether the raylet was started and has exited."""
+        return self._node is not None and any(raylet.poll() is not None for raylet in _raylets(self._node))
+
+    def kill_processes(self) -> None:
+        """Kill whatever a failed `init` has left running."""
+        if self._node is not None:
+            self._node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+
+
+def raylet_pid() -> int:
+    """The process id of the raylet that this process has started."""
+    return _raylets(ray._private.worker._global_node)[0].pid
+
+
+def temp_root() -> str:
+    """The folder under which Ray keeps its temporary files: RAY_TMPDIR, or the system's."""
+    return get_default_system_temp_dir()
+
+
+def default_object_store_bytes() -> int:
+    """The size of the object store that Ray would start on this machine."""
+    return utils.resolve_object_store_memory(utils.estimate_available_memory())
+
+
+def _raylets(node: Any) -> list[Any]:
+    """The node's raylet processes, as `subprocess.Popen` objects."""
+    return [info.process for info in node.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, [])]

@@ -1,0 +1,120 @@
+"""The code that runs in Ray's processes: the actor that holds one worker, and two probes of a node.
+
+`group.ActorGroup` is the driver's side. This module must not import torch: torch and OpenMP read some environment
+variables only once, so they are imported with the worker, after the actor has set its environment.
+"""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from nemo_rl.base import ports, progress
+from nemo_rl.base.imports import heavy_imports, hide_unneeded
+from nemo_rl.runtime.ray import shared_memory
+
+# Ray's concurrency groups. Each gives the actor one more thread, which runs while the worker is busy.
+STATUS_THREAD = "status"
+BACKGROUND_THREAD = "background"  # waits for a save
+
+FILE_VISIBLE_SECONDS = 10  # how long a network file system may take to show a new file on another node
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """What a worker is doing. The driver asks when a call is late, to find the rank that holds up the others."""
+
+    location: str  # the function and line of Python that it is running, worded for a message
+    module: str  # the name of that function's module
+    idle_seconds: float  # since its last progress
+
+
+@dataclass(frozen=True)
+class NodeSurvey:
+    """What only a process on a node can find out about the node."""
+
+    node_id: str
+    address: str
+    gpus: list[str]  # the ids of the GPUs that Ray has reserved for the run
+    shared_memory_bytes: int | None
+
+
+def survey_node() -> NodeSurvey:
+    """Describe the node that this task runs on."""
+    return NodeSurvey(
+        node_id=ray.get_runtime_context().get_node_id(),
+        address=ray.util.get_node_ip_address(),
+        gpus=[str(gpu) for gpu in ray.get_gpu_ids()],
+        shared_memory_bytes=shared_memory.size(),
+    )
+
+
+def sees_file(worker: object, folder: str, name: str) -> bool:
+    """Whether this node sees a file that the driver has just made, given time for a network file system to show it."""
+    deadline = time.monotonic() + FILE_VISIBLE_SECONDS
+    while not (os.path.isdir(folder) and name in os.listdir(folder)):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.5)
+    return True
+
+
+class WorkerActor:
+    """Holds one worker, and forwards calls to it. The worker itself knows nothing of Ray."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        hide_unneeded()
+        self.worker: Any = None
+        self.state: dict[str, Any] = {}  # kept between calls of `apply_with_state`, such as a connection
+        self._worker_thread: int | None = None
+
+    def hold_port(self) -> int:
+        """Reserve a free port of this node, for a process group's store."""
+        return ports.hold(ray.util.get_node_ip_address())
+
+    def build(self, environment: dict[str, str], pickled_factory: bytes) -> None:
+        """Build the worker. Unpickling its factory imports torch, so that waits until the environment is set."""
+        os.environ.update(environment)
+        self._worker_thread = threading.get_ident()
+        progress.advance()
+        with heavy_imports():
+            make = pickle.loads(pickled_factory)
+        self.worker = make()
+
+    def call(self, method: str, *args: Any) -> Any:
+        progress.advance()
+        return getattr(self.worker, method)(*args)
+
+    @ray.method(concurrency_group=BACKGROUND_THREAD)
+    def call_aside(self, method: str) -> Any:
+        return getattr(self.worker, method)()
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        progress.advance()
+        return function(self.worker, *args)
+
+    def apply_with_state(self, function: Callable[..., Any], *args: Any) -> Any:
+        progress.advance()
+        return function(self.worker, self.state, *args)
+
+    @ray.method(concurrency_group=STATUS_THREAD)
+    def status(self) -> RankStatus:
+        frame = sys._current_frames().get(self._worker_thread or 0)
+        if frame is None:
+            return RankStatus(location="in no call", module="", idle_seconds=progress.idle_seconds())
+        line = traceback.extract_stack(frame, limit=1)[0]
+        short_path = Path(*Path(line.filename).parts[-3:])
+        return RankStatus(
+            location=f"in {line.name} ({short_path}:{line.lineno})",
+            module=frame.f_globals.get("__name__", ""),
+            idle_seconds=progress.idle_seconds(),
+        )
