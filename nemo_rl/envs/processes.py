@@ -1,144 +1,180 @@
-"""The driver's side of the processes in which the users' code of episodes runs."""
+"""The driver's side of the processes that run the user's episode code: tools, environment, simulated user or agent.
+
+`EpisodeProcesses` keeps a fork server (`fork_server.py`), and gets a fresh process from it for each episode. In that
+process, the driver calls the methods of `Program` (`program.py`).
+"""
 
 import asyncio
 import os
 import pickle
 import socket
-import subprocess
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
 from typing import Any
 
+from nemo_rl.base.failure import CRASH, CRASHED, TIMED_OUT, Failure
 from nemo_rl.base.secrets import RUN_CREDENTIALS
-from nemo_rl.envs import forker
+from nemo_rl.envs import fork_server
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.forker import NUMBER
+from nemo_rl.envs.fork_server import ANSWER_LENGTH, EPISODE_NUMBER
 from nemo_rl.envs.program import Description
-from nemo_rl.envs.rewards.fingerprint import object_digest
-from nemo_rl.envs.rewards.loading import pickled
-from nemo_rl.envs.rewards.process import CRASHED, IMPORT_SECONDS, TIMED_OUT, UserProcess
-from nemo_rl.envs.rewards.sources import KeptSources
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.scores import Failure
+from nemo_rl.runtime.children import ChildDied, ChildProcess, ChildTimedOut
+from nemo_rl.runtime.user_code import IMPORT_SECONDS, SourceSnapshot, object_digest, pickled
+
+_STOP_REASONS = {TIMED_OUT: "timeout_seconds", CRASHED: "crash"}  # by kind of failure; any other kind is "error"
+_SERVER_EXIT_SECONDS = 10  # for the fork server to kill its episodes
 
 
 class CodeFailed(Exception):
-    """The users' code has raised, returned something wrong, hung or ended its process."""
+    """The user's code has raised, returned something wrong, hung or ended its process. `what` names that code."""
 
     def __init__(self, what: str, failure: Failure) -> None:
-        self.stop_reason = {TIMED_OUT: "timeout_seconds", CRASHED: "crash"}.get(failure.kind, "error")
+        self.stop_reason = _STOP_REASONS.get(failure.kind, "error")
         self.failure = Failure(f"{what} {failure.cause}", f"{what} {failure.kind}", failure.traceback)
 
 
-def timed_out(seconds: float, how: str = "did not return") -> Failure:
-    return Failure(f"{how} within env.timeout_seconds={seconds:g}", TIMED_OUT)
+def timed_out(seconds: float, symptom: str = "did not return") -> Failure:
+    """Return the failure of code that has passed `env.timeout_seconds`."""
+    return Failure(f"{symptom} within env.timeout_seconds={seconds:g}", TIMED_OUT)
 
 
 class EpisodeProcess:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self.is_idle = True  # False while it owes an answer
+    """The connection to one episode's process."""
 
-    async def ask(self, what: str, seconds: float | None, method: str, *arguments: Any) -> Any:
-        """Call a method of `Program`. Raises `CodeFailed`, whose message names the code as `what`."""
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self.is_idle = True  # False while a call is unanswered, and so for good after a time-out or a crash
+
+    async def ask(self, what: str, timeout_seconds: float | None, method: str, *arguments: Any) -> Any:
+        """Call a method of `Program` and return its result. Raises `CodeFailed`, which names the code as `what`."""
         self.is_idle = False
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(timeout_seconds):
                 self._writer.write(pickle.dumps((method, arguments)))
-                (size,) = NUMBER.unpack(await self._reader.readexactly(NUMBER.size))
-                answer, self.is_idle = pickle.loads(await self._reader.readexactly(size)), True
+                (length,) = ANSWER_LENGTH.unpack(await self._reader.readexactly(ANSWER_LENGTH.size))
+                answer = pickle.loads(await self._reader.readexactly(length))
+                self.is_idle = True
         except TimeoutError:
-            answer = timed_out(seconds or 0)
+            answer = timed_out(timeout_seconds or 0)
         except (EOFError, OSError):
-            answer = Failure("ended its process", CRASHED)
+            answer = CRASH
         if isinstance(answer, Failure):
             raise CodeFailed(what, answer)
         return answer
 
 
-class _Forker(UserProcess):
-    def __init__(self, sources: str, what: str, code: tuple[Any, ...], without_variables: Collection[str]) -> None:
-        super().__init__(forker.__name__, sources, without_variables)
-        try:
-            if isinstance(failure := self._ask(code, IMPORT_SECONDS), Failure):
-                raise UserError(f"Importing {what} {failure.cause}.")
-        except BaseException:
-            self.end()
-            raise
-        self._control = socket.socket(fileno=os.dup(self._connection.fileno()))
-        self._connection.close()
+class _ForkServer:
+    """The handle on a fork server. `child` has just been started, and `code` is what it is to load."""
 
-    def send(self, number: int, *descriptors: int) -> None:
-        with suppress(OSError):  # if it has died, the episode finds its socket closed
-            socket.send_fds(self._control, [NUMBER.pack(number)], descriptors)
+    def __init__(self, child: ChildProcess, what: str, code: tuple[Any, ...]) -> None:
+        self._child = child
+        try:
+            child.ask(code, IMPORT_SECONDS)
+        except ChildTimedOut:
+            raise UserError(f"Importing {what} did not return within {IMPORT_SECONDS} s.") from None
+        except ChildDied:
+            raise UserError(f"Importing {what} {CRASH.cause}.") from None
+        except BaseException:
+            child.end()
+            raise
+        # From here on the connection is used as a plain socket, which can carry file descriptors.
+        self._control = socket.socket(fileno=os.dup(child.connection.fileno()))
+        child.connection.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._child.alive
+
+    def start_episode(self, number: int, connection: socket.socket) -> None:
+        with suppress(OSError):  # if the server has died, the episode finds its connection closed
+            socket.send_fds(self._control, [EPISODE_NUMBER.pack(number)], [connection.fileno()])
+
+    def end_episode(self, number: int) -> None:
+        with suppress(OSError):
+            self._control.sendall(EPISODE_NUMBER.pack(number))
 
     def close(self) -> None:
         self._control.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(10)  # for it to end the episodes
-        self.end()
+        self._child.end(grace_seconds=_SERVER_EXIT_SECONDS)
 
 
 class EpisodeProcesses:
-    """Raises unless the code that `config` names can be imported, or is among `objects`, and can be called."""
+    """Starts a process for each episode. `description` says what the user's code offers and needs.
+
+    Args:
+        config: The `env` section, which names the code.
+        objects: The code that was given as Python objects, by its names in `config`.
+
+    Raises:
+        UserError: The code cannot be imported or copied, or has the wrong signature.
+    """
 
     def __init__(self, config: EnvConfig, objects: Mapping[str, Callable[..., Any]] = {}) -> None:
-        what = " and ".join(f"env.{key}" for key in config.program)
-        code = config.program, list(objects), pickled(f"The code of {what}", list(objects.values()))
-        self._digests = {name: object_digest(given) for name, given in objects.items()}
-        self._sources = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
-        withheld = set(RUN_CREDENTIALS) - set(config.pass_variables)  # a tool may show the model its environment
-        self._start = lambda: _Forker(self._sources.name, what, code, withheld)
-        self._forker, self._numbers, self._lock = self._start(), count(), threading.Lock()
+        self._what = " and ".join(f"env.{key}" for key in config.program)
+        payload = pickled(f"The code of {self._what}", list(objects.values()), copy_imports=False)
+        self._code = config.program, list(objects), payload
+        self._digests = {name: object_digest(code) for name, code in objects.items()}
+        self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
+        # A tool may show the model its environment variables.
+        self._withheld_variables = set(RUN_CREDENTIALS) - set(config.pass_variables)
+        self._episode_numbers = count()
+        self._lock = threading.Lock()
+        self._server = self._start_server()
         try:
-            with ThreadPoolExecutor(1) as thread:  # this one may have an event loop already
-                self.description: Description = thread.submit(asyncio.run, self._describe(what)).result()
+            with ThreadPoolExecutor(1) as thread:  # the current thread may be running an event loop already
+                self.description: Description = thread.submit(asyncio.run, self._describe()).result()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         with self._lock:
-            self._forker.close()
-        self._sources.cleanup()
+            self._server.close()
+        self._folder.cleanup()
 
     def code(self) -> dict[str, str]:
-        """As `Rewards.code`."""
-        return self._digests | KeptSources(self._sources.name).digests()
+        """Return digests of the code that was given as objects, and of the user's modules imported so far."""
+        return self._digests | SourceSnapshot(self._folder.name).digests()
 
     @asynccontextmanager
     async def start(self) -> AsyncIterator[EpisodeProcess]:
-        """A process for one episode. Afterwards it is killed, with all that it has started."""
-        own = self._forker if self._forker.alive else await asyncio.to_thread(self._restart)
-        number, (ours, theirs) = next(self._numbers), socket.socketpair()
+        """Start a process for one episode. After the block it is killed, with any programs that it has started."""
+        server = self._server if self._server.alive else await asyncio.to_thread(self._restart_server)
+        number = next(self._episode_numbers)
+        driver_end, episode_end = socket.socketpair()
         try:
-            with theirs:
-                own.send(number, theirs.fileno())
-            reader, writer = await asyncio.open_unix_connection(sock=ours)
+            with episode_end:
+                server.start_episode(number, episode_end)
+            reader, writer = await asyncio.open_unix_connection(sock=driver_end)
             with closing(writer):
                 yield EpisodeProcess(reader, writer)
         finally:
-            own.send(number)
+            server.end_episode(number)
 
-    def _restart(self) -> _Forker:
+    def _start_server(self) -> _ForkServer:
+        child = ChildProcess(fork_server.__name__, self._folder.name, without_variables=self._withheld_variables)
+        return _ForkServer(child, self._what, self._code)
+
+    def _restart_server(self) -> _ForkServer:
         with self._lock:
-            if not self._forker.alive:
-                self._forker.close()
-                self._forker = self._start()
-            return self._forker
+            if not self._server.alive:  # another episode may have restarted it meanwhile
+                self._server.close()
+                self._server = self._start_server()
+            return self._server
 
-    async def _describe(self, what: str) -> Description:
+    async def _describe(self) -> Description:
         try:
             async with self.start() as process:
-                answer = await process.ask(what, IMPORT_SECONDS, "describe")
-                if isinstance(answer, UserError):
-                    raise answer
-                return answer
+                answer = await process.ask(self._what, IMPORT_SECONDS, "describe")
         except CodeFailed as failed:
-            raise UserError(
-                f"{failed.failure.cause}, before any episode.\n{failed.failure.traceback}".rstrip()
-            ) from None
+            message = f"{failed.failure.cause}, before any episode.\n{failed.failure.traceback}"
+            raise UserError(message.rstrip()) from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer

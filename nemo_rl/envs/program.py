@@ -1,6 +1,7 @@
-"""Calling the users' code of an episode: its tools, environment, simulated user or agent.
+"""Calling the user's episode code: tools, an environment class, a simulated user or an agent.
 
-This runs in the episode's own process. Each public method of `Program` is one that the driver can ask for.
+This runs in the episode's process (see `fork_server.py`). The driver calls the public methods of `Program` through
+`EpisodeProcess.ask`. docs/agents.md describes the conventions that the user's code follows.
 """
 
 import asyncio
@@ -10,36 +11,40 @@ import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from nemo_rl.envs.generators import Generator, existing_generators, reseed
-from nemo_rl.envs.rewards.loading import seed_libraries
+from nemo_rl.base.failure import Failure
+from nemo_rl.envs.seeding import existing_generators, reseed, seed_global_generators
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.rollouts.scores import MAX_REWARD, Failure
+from nemo_rl.rollouts.scores import MAX_REWARD
 
-MAX_THREADS = 32  # for the calls of one turn
-_NO_TOOLS = ("reset", "get_reward")
-_SCALARS = {
-    own.__name__: TypeAdapter(own, config=ConfigDict(coerce_numbers_to_str=True)) for own in (int, float, bool, str)
+MAX_THREADS = 32  # for the tool calls of one turn
+_NON_TOOL_METHODS = ("reset", "get_reward")
+_SCALAR_CONVERTERS = {
+    scalar_type.__name__: TypeAdapter(scalar_type, config=ConfigDict(coerce_numbers_to_str=True))
+    for scalar_type in (int, float, bool, str)
 }
 
 
 @dataclass(frozen=True)
 class Description:
+    """What the driver needs to know about the user's code before any episode."""
+
     tools: list[dict[str, Any]]  # as JSON schemas
-    has_get_reward: bool
-    needed_columns: dict[str, str]  # and what needs each
+    has_get_reward: bool  # whether the environment scores its episodes
+    needed_columns: dict[str, str]  # each column that the code requires, and the function that requires it
 
     def check_columns(self, columns: Sequence[str]) -> None:
-        for name, needer in self.needed_columns.items():
+        """Raise UserError if the data's `columns` lack one that the code requires."""
+        for name, function in self.needed_columns.items():
             if name not in columns:
                 raise UserError(
-                    f"{needer} takes {name}, which is no column of the data: {', '.join(columns)}. Give it a default, "
-                    f"or write **{name} to get all columns."
+                    f"{function} takes {name}, which is no column of the data: {', '.join(columns)}. Give it a "
+                    f"default, or write **{name} to get all columns."
                 )
 
 
@@ -49,202 +54,255 @@ class ToolResult:
     failure: Failure | None = None
 
 
+class WrongResult(Exception):
+    """The user's code has returned something of the wrong type."""
+
+
 @dataclass
 class Program:
+    """The user's code, with the state of one episode. Its functions and methods may be `async`.
+
+    Where a method takes `max_chars`, the text that it returns is cut to that length.
+    """
+
     tools: Sequence[Callable[..., Any]] = ()
     environment: Callable[[], Any] | None = None
     user: Callable[..., Any] | None = None
     agent: Callable[..., Any] | None = None
-    _generators: list[Generator] = field(default_factory=existing_generators)
-    _state: Any = None  # the environment's object
-    _loop: asyncio.Runner = field(default_factory=asyncio.Runner)
+    _generators: list[Any] = field(default_factory=existing_generators)
+    _instance: Any = None  # of the environment class
+    _event_loop: asyncio.Runner = field(default_factory=asyncio.Runner)
 
     def describe(self) -> Description:
-        """Raises unless all of it can be called."""
-        for key, function, count in ("user", self.user, 1), ("agent", self.agent, 3):
-            try:
-                if function:
-                    signature = inspect.signature(function)
-                    (signature.bind_partial if key == "user" else signature.bind)(*[None] * count)
-            except TypeError as error:
-                wanted = "messages, **columns" if key == "user" else "base_url, api_key, row"
-                raise UserError(f"env.{key} must be a function of ({wanted}): {error}.") from None
-        self._state = self.environment and self.environment()
-        names = [getattr(tool, "__name__", "") for tool in self.tools] + list(self._methods())
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f"Two tools are called {twice[0]}. Rename one.")
-        schemas = [_schema(tool, "tools") for tool in self.tools]
-        schemas += [_schema(method, "environment") for method in self._methods().values()]
-        if (get_reward := getattr(self._state, "get_reward", None)) and (names := _required(get_reward)):
-            raise UserError(f"env.environment's get_reward takes {names[0]}, and is given nothing. Keep that in reset.")
-        needed = dict.fromkeys(_required(getattr(self._state, "reset", lambda: None)), "env.environment's reset")
-        needed |= dict.fromkeys(_required(self.user)[1:] if self.user else [], "env.user")
-        self._state = None  # which was not entered
-        return Description(schemas, bool(get_reward), needed)
+        """Check the code's signatures, and describe its tools. Raises UserError if any of it cannot be called."""
+        try:
+            if self.user:
+                inspect.signature(self.user).bind_partial(None)
+        except TypeError as error:
+            raise UserError(f"env.user must be a function of (messages, **columns): {error}.") from None
+        try:
+            if self.agent:
+                inspect.signature(self.agent).bind(None, None, None)
+        except TypeError as error:
+            raise UserError(f"env.agent must be a function of (base_url, api_key, row): {error}.") from None
 
-    def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], limit: int) -> str | None:
-        """Returns what the environment adds to the prompt. Here and below, text is cut at `limit` characters."""
-        text = None
+        self._instance = self.environment() if self.environment else None
+        methods = self._environment_tools()
+        names = [getattr(tool, "__name__", "") for tool in self.tools] + list(methods)
+        for name in names:
+            if name and names.count(name) > 1:
+                raise UserError(f"Two tools are called {name}. Rename one.")
+        schemas = [_tool_schema(tool, "tools") for tool in self.tools]
+        schemas += [_tool_schema(method, "environment") for method in methods.values()]
+
+        get_reward = getattr(self._instance, "get_reward", None)
+        required = _required_parameters(get_reward) if get_reward else []
+        if required:
+            raise UserError(
+                f"env.environment's get_reward takes {required[0]}, and is given nothing. Keep that in reset."
+            )
+        needed_columns = {}
+        if hasattr(self._instance, "reset"):
+            needed_columns |= dict.fromkeys(_required_parameters(self._instance.reset), "env.environment's reset")
+        if self.user:
+            needed_columns |= dict.fromkeys(_required_parameters(self.user)[1:], "env.user")
+        self._instance = None  # it was never entered, so `end` must not exit it
+        return Description(schemas, bool(get_reward), needed_columns)
+
+    def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], max_chars: int) -> str | None:
+        """Seed the episode, and create and reset its environment. Return the text that `reset` adds to the prompt."""
+        observation = None
         if self.environment:
             self._seed(group_seed)  # so that the episodes whose rewards are compared draw the same task
-            self._state = self.environment()
-            self._call_first(("__enter__", "__aenter__"))
-            reset = getattr(self._state, "reset", lambda: None)
-            text = _text(self._result(reset(**_taken_by(reset, row))), limit, " from reset")
+            self._instance = self.environment()
+            self._call_if_defined(("__enter__", "__aenter__"))
+            if hasattr(self._instance, "reset"):
+                reset = self._instance.reset
+                result = self._awaited(reset(**_accepted_columns(reset, row)))
+                observation = _checked_text(result, max_chars, " from reset")
         self._seed(seed)
-        return text
+        return observation
 
-    def call_tools(self, calls: Sequence[Mapping[str, Any]], limit: int) -> list[ToolResult]:
-        """Functions run together. An environment's plain methods share its state, so they run in order."""
-        functions, methods = {tool.__name__: tool for tool in self.tools}, self._methods()
+    def call_tools(self, calls: Sequence[Mapping[str, Any]], max_chars: int) -> list[ToolResult]:
+        """Run the tool calls of one turn, each with a `name` and `arguments`. An error becomes that call's result.
 
-        def start(call: Mapping[str, Any]) -> Any:
-            if (tool := (functions | methods).get(call["name"])) is None:
-                known = ", ".join([*functions, *methods])
-                return _error(Failure(f"There is no tool {call['name']!r:.80}. The tools are: {known}.", "unknown"))
-            try:
-                arguments = _typed(tool, call["arguments"])
-            except TypeError as error:
-                return _error(Failure(f"Wrong arguments for {call['name']}: {error}.", "arguments"))
-            return _caught(partial(tool, **arguments))
-
-        async def finish(call: Mapping[str, Any], threads: ThreadPoolExecutor, started: Any) -> ToolResult:
-            result = await self._loop.get_loop().run_in_executor(threads, start, call) if started is start else started
-            try:
-                result = await result if inspect.isawaitable(result) else result
-            except BaseException as error:
-                return _raised(error)
-            return result if isinstance(result, ToolResult) else _caught(lambda: ToolResult(str(result)))
-
-        async def finish_all(started: list[Any]) -> list[ToolResult]:
-            with ThreadPoolExecutor(MAX_THREADS) as threads:
-                return await asyncio.gather(
-                    *(finish(call, threads, own) for call, own in zip(calls, started, strict=True))
-                )
-
+        Functions run concurrently. The environment's methods share its state, so those that are not `async` run first,
+        in order.
+        """
+        functions = {tool.__name__: tool for tool in self.tools}
+        tools = functions | self._environment_tools()
         # A lone call stays on the main thread, where it may use signals.
-        started = [start if len(calls) > 1 and call["name"] in functions else start(call) for call in calls]
-        return [ToolResult(_cut(own.text, limit), own.failure) for own in self._loop.run(finish_all(started))]
+        started = {
+            index: _start_tool_call(tools, call)
+            for index, call in enumerate(calls)
+            if len(calls) == 1 or call["name"] not in functions
+        }
 
-    def ask_user(self, messages: list[dict[str, Any]], row: Mapping[str, Any], limit: int) -> str | None:
+        async def finish(index: int, threads: ThreadPoolExecutor) -> ToolResult:
+            if index in started:
+                result = started[index]
+            else:
+                result = await asyncio.wrap_future(threads.submit(_start_tool_call, tools, calls[index]))
+            try:
+                if inspect.isawaitable(result):
+                    result = await result
+                return result if isinstance(result, ToolResult) else ToolResult(str(result))
+            except BaseException as error:
+                return _result_of_exception(error)
+
+        async def finish_all() -> list[ToolResult]:
+            with ThreadPoolExecutor(MAX_THREADS) as threads:
+                return await asyncio.gather(*(finish(index, threads) for index in range(len(calls))))
+
+        results = self._event_loop.run(finish_all())
+        return [ToolResult(_truncate(result.text, max_chars), result.failure) for result in results]
+
+    def ask_user(self, messages: list[dict[str, Any]], row: Mapping[str, Any], max_chars: int) -> str | None:
+        """Return the simulated user's next message, or None if the user ends the conversation."""
         assert self.user is not None
-        first = next(iter(inspect.signature(self.user).parameters))
-        columns = {name: value for name, value in _taken_by(self.user, row).items() if name != first}
-        return _text(self._result(self.user(messages, **columns)), limit)
+        columns = _accepted_columns(self.user, row)
+        messages_parameter = next(iter(inspect.signature(self.user).parameters))
+        columns.pop(messages_parameter, None)
+        return _checked_text(self._awaited(self.user(messages, **columns)), max_chars)
 
     def run_agent(self, base_url: str, api_key: str, row: dict[str, Any]) -> float | None:
+        """Run the agent against the endpoint at `base_url`. Return its reward, if it gives one."""
         assert self.agent is not None
-        exempt = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), urlsplit(base_url).hostname]
-        if exempt[0] != "*":  # a proxy cannot reach the endpoint, and must not see the key
-            os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, exempt))
-        reward = self._result(self.agent(base_url, api_key, row))
-        return None if reward is None else _reward(reward)
+        no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        if no_proxy != "*":  # a proxy cannot reach the endpoint, and must not see the key
+            hosts = ",".join(filter(None, [no_proxy, urlsplit(base_url).hostname]))
+            os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
+        reward = self._awaited(self.agent(base_url, api_key, row))
+        return None if reward is None else _checked_reward(reward)
 
     def get_reward(self) -> float:
-        return _reward(self._result(self._state.get_reward()), " from get_reward")
+        """Return the environment's reward for the episode."""
+        return _checked_reward(self._awaited(self._instance.get_reward()), " from get_reward")
 
     def end(self) -> None:
         """Let the environment clean up, before the process is killed."""
-        self._call_first(("__exit__", "__aexit__"), None, None, None)
-        self._state = None
+        self._call_if_defined(("__exit__", "__aexit__"), None, None, None)
+        self._instance = None
 
     def _seed(self, seed: int) -> None:
         reseed(self._generators, seed)
-        seed_libraries(seed)
+        seed_global_generators(seed)
 
-    def _call_first(self, names: Sequence[str], *arguments: None) -> None:
-        if method := next((getattr(self._state, name) for name in names if hasattr(self._state, name)), None):
-            self._result(method(*arguments))
+    def _call_if_defined(self, names: Sequence[str], *arguments: None) -> None:
+        """Call the first of these methods that the environment has."""
+        for name in names:
+            if hasattr(self._instance, name):
+                self._awaited(getattr(self._instance, name)(*arguments))
+                return
 
-    def _methods(self) -> dict[str, Callable[..., Any]]:
-        names = [name for name in dir(type(self._state)) if not name.startswith("_") and name not in _NO_TOOLS]
-        members = {name: getattr(type(self._state), name) for name in names}
-        return {
-            name: getattr(self._state, name)
-            for name, own in members.items()
-            if inspect.isroutine(own) and not isinstance(own, cached_property)
-        }
+    def _environment_tools(self) -> dict[str, Callable[..., Any]]:
+        """Return the environment's public methods, except `reset` and `get_reward`."""
+        methods = {}
+        for name in dir(type(self._instance)):
+            if name.startswith("_") or name in _NON_TOOL_METHODS:
+                continue
+            member = getattr(type(self._instance), name)
+            if inspect.isroutine(member) and not isinstance(member, cached_property):
+                methods[name] = getattr(self._instance, name)
+        return methods
 
-    def _result(self, result: Any) -> Any:
-        async def awaited(own: Awaitable[Any]) -> Any:
-            return await own
+    def _awaited(self, result: Any) -> Any:
+        """Return the result of a call of the user's code, after waiting for it if the code is `async`."""
 
-        return self._loop.run(awaited(result)) if inspect.isawaitable(result) else result
+        async def wait(awaitable: Awaitable[Any]) -> Any:
+            return await awaitable
 
-
-class WrongResult(Exception):
-    """The users' code has returned something of the wrong kind."""
+        return self._event_loop.run(wait(result)) if inspect.isawaitable(result) else result
 
 
-def _schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
-    from transformers.utils import get_json_schema  # which imports torch, so not in the process that episodes copy
+def _tool_schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
+    """Return the JSON schema of a tool that `env.{key}` provides, from its type hints and docstring."""
+    from transformers.utils import get_json_schema  # which imports torch, so not in the fork server
 
-    # Hints that are postponed name globals, of which a pickled function brings only those that its body uses.
+    # Postponed type hints name globals, and a pickled function brings only the globals that its body uses.
     for name in typing.__all__:
         getattr(tool, "__globals__", {}).setdefault(name, getattr(typing, name))
     try:
         return dict(get_json_schema(tool))
     except Exception as error:
-        raise UserError(
+        message = (
             f"The tool {getattr(tool, '__name__', tool)!s:.80} of env.{key} cannot be described ({first_line(error)}). "
             "A tool is a function with type hints, and a docstring whose Args: section has each argument."
-            + " Begin the name of a method that is no tool with an underscore."
-            * (key == "environment")
-        ) from error
+        )
+        if key == "environment":
+            message += " Begin the name of a method that is no tool with an underscore."
+        raise UserError(message) from error
 
 
-def _required(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
-    return [own.name for own in parameters if own.default is own.empty and own.kind not in starred]
+def _required_parameters(function: Callable[..., Any]) -> list[str]:
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [
+        parameter.name
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.default is parameter.empty and parameter.kind not in variadic
+    ]
 
 
-def _typed(tool: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers, text and truth values as their hints say, since some formats of a call have only text."""
-    (signature := inspect.signature(tool)).bind(**arguments)
-    typed = dict(arguments)
-    for name, parameter in signature.parameters.items():
-        kind = str(getattr(parameter.annotation, "__name__", parameter.annotation))
-        if kind in _SCALARS and typed.get(name, parameter.default) is not parameter.default:
-            try:
-                typed[name] = _SCALARS[kind].validate_python(typed[name])
-            except ValidationError:
-                raise TypeError(f"{name} must be of type {kind}") from None
-    return typed
-
-
-def _taken_by(function: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
+def _accepted_columns(function: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in row.items() if takes_all or name in parameters}
 
 
-def _caught(function: Callable[[], Any]) -> Any:
+def _start_tool_call(tools: Mapping[str, Callable[..., Any]], call: Mapping[str, Any]) -> Any:
+    """Call a tool. Return what it returns, which may be an awaitable, or else a `ToolResult` with the error."""
+    name = call["name"]
+    if name not in tools:
+        return _result_of_wrong_call(f"There is no tool {name!r:.80}. The tools are: {', '.join(tools)}.", "unknown")
     try:
-        return function()
-    except BaseException as error:  # a tool that runs the model's code may well exit
-        return _raised(error)
+        arguments = _converted_arguments(tools[name], call["arguments"])
+    except TypeError as error:
+        return _result_of_wrong_call(f"Wrong arguments for {name}: {error}.", "arguments")
+    try:
+        return tools[name](**arguments)
+    except BaseException as error:  # a tool that runs the model's code may well raise SystemExit
+        return _result_of_exception(error)
 
 
-def _raised(error: BaseException) -> ToolResult:
+def _converted_arguments(tool: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert scalar arguments to the types in the tool's hints, since some tool-call formats have only text.
+
+    Raises TypeError if the arguments do not fit the tool.
+    """
+    signature = inspect.signature(tool)
+    signature.bind(**arguments)
+    converted = dict(arguments)
+    for name, parameter in signature.parameters.items():
+        type_name = str(getattr(parameter.annotation, "__name__", parameter.annotation))
+        if type_name in _SCALAR_CONVERTERS and converted.get(name, parameter.default) is not parameter.default:
+            try:
+                converted[name] = _SCALAR_CONVERTERS[type_name].validate_python(converted[name])
+            except ValidationError:
+                raise TypeError(f"{name} must be of type {type_name}") from None
+    return converted
+
+
+def _result_of_exception(error: BaseException) -> ToolResult:
     return ToolResult(f"Error: {type(error).__name__}: {error}", Failure.of(error))
 
 
-def _error(failure: Failure) -> ToolResult:
-    return ToolResult(f"Error: {failure.cause}", Failure(f"was called wrongly ({failure.cause:.300})", failure.kind))
+def _result_of_wrong_call(message: str, kind: str) -> ToolResult:
+    return ToolResult(f"Error: {message}", Failure(f"was called wrongly ({message:.300})", kind))
 
 
-def _cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[:limit]}\n[{len(text) - limit:,} more characters were cut off]"
+def _truncate(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
+        return text
+    return f"{text[:max_chars]}\n[{len(text) - max_chars:,} more characters were cut off]"
 
 
-def _text(result: Any, limit: int, source: str = "") -> str | None:
+def _checked_text(result: Any, max_chars: int, source: str = "") -> str | None:
     if not isinstance(result, str | None):
         raise WrongResult(f"returned {result!r:.80}{source}, and not text or None")
-    return None if result is None else str(result[:limit])
+    return None if result is None else str(result[:max_chars])
 
 
-def _reward(result: Any, source: str = "") -> float:
-    if not hasattr(result, "__float__") or not abs(reward := float(result)) <= MAX_REWARD:
-        raise WrongResult(f"returned {result!r:.80}{source}, and not a finite number")
-    return reward
+def _checked_reward(result: Any, source: str = "") -> float:
+    if hasattr(result, "__float__") and abs(float(result)) <= MAX_REWARD:
+        return float(result)
+    raise WrongResult(f"returned {result!r:.80}{source}, and not a finite number")

@@ -65,7 +65,7 @@ def main():
             episodes, size = 0, 0
             for own in (children := [driver, *driver.children(recursive=True)]):
                 with suppress(psutil.Error):
-                    episodes += "nemo_rl.envs.forker" in own.cmdline() and own.ppid() != driver.pid
+                    episodes += "nemo_rl.envs.fork_server" in own.cmdline() and own.ppid() != driver.pid
                     size += own.memory_full_info().pss / 2**20
             peaks.setdefault(step, []).append((episodes, size))
             if step == KILLED_IN and episodes > 20:

@@ -1,10 +1,9 @@
-"""Simulating ranks, each in a process of its own, and what comes back."""
+"""Runs the simulations of `nemo-rl estimate`, one child process for each simulated rank. `__main__.py` is the child."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from multiprocessing import Pipe
 from typing import Any
 
 import torch
@@ -14,37 +13,39 @@ from nemo_rl.cli.estimate.meter import Counts
 from nemo_rl.errors import UserError
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.policy.backends import WorkerSpec
-from nemo_rl.runtime.children import start_module
+from nemo_rl.runtime.children import ChildDied, ChildProcess
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What to simulate: one rank of a job, on one kind of GPU."""
+
     worker: WorkerSpec
     gpu: Gpu
-    ranks: int = 1
+    ranks: int = 1  # the world size
     rank: int = 0
     outputs: OutputSpec = field(default_factory=OutputSpec)
-    shares_prefixes: bool = False  # whether the memory is that of microbatches whose sequences do
-    refits: bool = False
+    shares_prefixes: bool = False  # whether to measure microbatches whose sequences share prefixes
+    refits: bool = False  # whether the rank sends its weights to a generator
     stored_as: Any = None  # as in `StreamSpec`
-    offloads: bool = False
+    offloads: bool = False  # whether the rank moves its state to the host to make room for the generator
 
 
 @dataclass(frozen=True)
 class Report:
-    """Sizes are in bytes."""
+    """The measurements of one simulated rank, by phase. Sizes are in bytes."""
 
     tokens: int  # of a microbatch, on this rank
-    start: Counts
-    microbatch: Counts  # the fewest that a pass has, of unrelated sequences of the greatest length, all targets
+    start: Counts  # starting the worker
+    microbatch: Counts  # the smallest training pass. Its sequences are unrelated, of maximum length, and all targets
     accumulation: Counts  # several microbatches, once the optimizer has its state
-    step: Counts  # the optimizer's, after those
-    refit: Counts  # gathering the weights for the generator; with offloading, after the rest has left
+    step: Counts  # the optimizer step after those microbatches
+    refit: Counts  # gathering the weights for the generator; with offloading, after the other state is on the host
     weights: int
     gradients: int
     optimizer: int
-    host: int  # at its peak
-    fallback: str | None  # of the self-check
+    host: int  # peak host memory
+    fallback: str | None  # what the worker fell back to if its self-check failed
 
     @property
     def training_peak(self) -> int:
@@ -52,23 +53,16 @@ class Report:
 
 
 def simulate(setups: Sequence[Setup]) -> list[Report]:
+    """Simulate all setups in parallel. Raises UserError if this machine or one of the jobs does not allow it."""
     if sys.platform != "linux" or torch.version.cuda is None:
         raise UserError("A GPU can be simulated only on Linux, with a CUDA build of torch. No GPU is needed.")
     with ExitStack() as stack:
-        connections = []
-        for setup in setups:
-            ours, theirs = Pipe()
-            process = stack.enter_context(start_module("nemo_rl.cli.estimate", [theirs]))
-            stack.callback(process.kill)
-            stack.enter_context(ours).send(setup)
-            connections.append(ours)
+        children = [stack.enter_context(ChildProcess("nemo_rl.cli.estimate")) for _ in setups]
         try:
-            answers = [connection.recv() for connection in connections]
-        except (EOFError, ConnectionError):
+            for child, setup in zip(children, setups, strict=True):
+                child.send(setup)
+            return [child.receive() for child in children]
+        except ChildDied:
             raise UserError(
                 f"The simulation crashed. It is written for torch 2.14, and this is {torch.__version__}."
             ) from None
-    for answer in answers:
-        if isinstance(answer, UserError):
-            raise answer
-    return answers

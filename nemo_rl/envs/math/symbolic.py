@@ -1,10 +1,14 @@
-"""Comparing two formulas with math-verify. Run as a script, it compares the JSON pair on its standard input."""
+"""Comparing two LaTeX formulas with math-verify and SymPy. The grader asks here only if simpler rules cannot decide.
 
-import json
+math-verify 0.9 limits its time with a signal, which only a main thread can receive. So for any other thread the
+comparison runs in a child process, which is this module run as a script.
+"""
+
+import atexit
 import logging
-import subprocess
-import sys
+import os
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,56 +17,81 @@ from math_verify import LatexExtractionConfig, parse, verify
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
-_SECONDS = 5
-_SUBPROCESS_SECONDS = 60
-_MOST_DIGITS = 100_000
-_DIGITS = 50
-_ROUNDED = 1e-5  # the relative error that a decimal may have
-_EXACT = 1e-40
+from nemo_rl.compat.latex2sympy import written_arguments
+from nemo_rl.runtime.children import ChildProcess, ChildTimedOut, init_child_process
+
+_TIMEOUT_SECONDS = 5  # for each stage: parsing, evaluating and verifying
+_CHILD_TIMEOUT_SECONDS = 60  # for a whole comparison in a child process, including its start
+_MAX_DIGITS = 100_000  # a larger number is not evaluated
+_PRECISION_DIGITS = 50
+# Relative tolerances: where one side has a decimal, and where both are exact.
+_DECIMAL_TOLERANCE = 1e-5
+_EXACT_TOLERANCE = 1e-40
 # Left to itself, math-verify drops whatever text follows a formula as its unit, "million" included.
 _LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 
-# It warns of every answer that runs out of time, and quotes it whole.
+# math-verify warns of every answer that runs out of time, and quotes it whole.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+# Child processes are reused, because each takes about a second to import SymPy.
+_idle_processes: list[ChildProcess] = []
 
 
 def equivalent(gold: str, given: str) -> bool:
     """Whether two LaTeX formulas have the same value. Any thread may call this."""
     if threading.current_thread() is threading.main_thread():
         return _compare(gold, given)
-    # math-verify 0.9 limits its time by a signal, which only a main thread can receive.
+    process = _take_idle_process() or ChildProcess(__name__)
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", __file__], input=json.dumps([gold, given]), capture_output=True, text=True,
-            check=True, timeout=_SUBPROCESS_SECONDS,
-        )  # fmt: skip
-    except subprocess.TimeoutExpired:
+        is_equal = process.ask((gold, given), _CHILD_TIMEOUT_SECONDS)
+    except ChildTimedOut:
         return False
-    return done.stdout.strip() == "True"
+    _idle_processes.append(process)
+    return bool(is_equal)
+
+
+def end_idle_processes() -> None:
+    """End the child processes that `equivalent` has kept for later calls."""
+    while process := _take_idle_process():
+        process.end()
+
+
+atexit.register(end_idle_processes)
+os.register_at_fork(after_in_child=_idle_processes.clear)  # a fork must not share its parent's connections
+
+
+def _take_idle_process() -> ChildProcess | None:
+    with suppress(IndexError):
+        while True:
+            process = _idle_processes.pop()  # atomic, so no two threads get the same process
+            if process.alive:
+                return process
+    return None
 
 
 def _compare(gold_latex: str, given_latex: str) -> bool:
-    gold, given = _parse(gold_latex), _parse(given_latex)
+    gold = _parse(gold_latex)
+    given = _parse(given_latex)
     if gold is None or given is None:
         return False
     # Otherwise repeating "23 + 45" from the question would earn the reward for 68.
     if isinstance(gold, sympy.Number) and _is_unfinished(given):
         return False
     try:
-        if not timeout(_SECONDS)(_values_agree)(gold, given):
+        if not timeout(_TIMEOUT_SECONDS)(_values_agree)(gold, given):
             return False
     except (TimeoutException, Exception):  # sympy raises errors of many kinds for formulas without a value
         return False
-    return bool(verify(gold, given, timeout_seconds=_SECONDS))
+    return bool(verify(gold, given, timeout_seconds=_TIMEOUT_SECONDS))
 
 
 def _parse(latex: str) -> Any:
-    parsed = parse(f"$${latex}$$", [_LATEX], "no_fallback", "first_match", parsing_timeout=_SECONDS)
+    parsed = parse(f"$${latex}$$", [_LATEX], "no_fallback", "first_match", parsing_timeout=_TIMEOUT_SECONDS)
     return parsed[0] if parsed else None
 
 
 def _is_unfinished(expression: Any) -> bool:
-    """Whether it is plain numbers that have yet to be added or multiplied."""
+    """Whether the expression is plain numbers that have yet to be added or multiplied."""
     if isinstance(expression, sympy.factorial):
         return True
     if not isinstance(expression, sympy.Add | sympy.Mul):
@@ -72,22 +101,34 @@ def _is_unfinished(expression: Any) -> bool:
 
 
 def _values_agree(gold: Any, given: Any) -> bool:
-    """Whether the numbers in the two are close for their size. To math-verify all tiny numbers are equal."""
-    golds, givens = _scalars(gold), _scalars(given)
-    if any(map(_is_vast, givens)):
+    """Whether the numbers in two formulas agree to a relative tolerance. math-verify takes all tiny numbers as equal.
+
+    Returns True where the numbers cannot be compared, which leaves the decision to math-verify.
+    """
+    gold_scalars = _scalars(gold)
+    given_scalars = _scalars(given)
+    if any(map(_is_too_large, given_scalars)):
         return gold == given
-    if len(golds) != len(givens):
-        return True  # they differ in form, which math-verify judges
-    tolerance = _ROUNDED if any(scalar.has(sympy.Float) for scalar in golds + givens) else _EXACT
-    symbols = sorted({symbol for scalar in golds + givens for symbol in scalar.free_symbols}, key=str)
+    if len(gold_scalars) != len(given_scalars):
+        return True
+    all_scalars = gold_scalars + given_scalars
+    tolerance = _DECIMAL_TOLERANCE if any(scalar.has(sympy.Float) for scalar in all_scalars) else _EXACT_TOLERANCE
+
+    # Evaluate both formulas at one arbitrary point. Variables that differ only in letter case get the same value.
+    symbols = sorted({symbol for scalar in all_scalars for symbol in scalar.free_symbols}, key=str)
     names = sorted({str(symbol).lower() for symbol in symbols})
     point = {symbol: sympy.Rational(17 + 6 * names.index(str(symbol).lower()), 13) for symbol in symbols}
-    expected, found = ([scalar.subs(point).doit().evalf(_DIGITS) for scalar in side] for side in (golds, givens))
+    expected = [scalar.subs(point).doit().evalf(_PRECISION_DIGITS) for scalar in gold_scalars]
+    found = [scalar.subs(point).doit().evalf(_PRECISION_DIGITS) for scalar in given_scalars]
     if not all(value.is_number and value.is_finite for value in expected + found):
         return True
-    if not isinstance(gold, sympy.Tuple | sympy.Interval | sympy.MatrixBase):
-        expected, found = (sorted(values, key=lambda value: value.as_real_imag()) for values in (expected, found))
-    return all(abs(one - other) <= tolerance * abs(one) for one, other in zip(expected, found, strict=True))
+    if not isinstance(gold, sympy.Tuple | sympy.Interval | sympy.MatrixBase):  # so the order does not matter
+        expected.sort(key=lambda value: value.as_real_imag())
+        found.sort(key=lambda value: value.as_real_imag())
+    return all(
+        abs(gold_value - given_value) <= tolerance * abs(gold_value)
+        for gold_value, given_value in zip(expected, found, strict=True)
+    )
 
 
 def _scalars(formula: Any) -> list[Any]:
@@ -99,18 +140,26 @@ def _scalars(formula: Any) -> list[Any]:
     if isinstance(formula, sympy.Rel):
         solved = any(side.is_Symbol for side in formula.args)
         return [side for side in formula.args if solved and not side.free_symbols]
-    return [scalar for part in getattr(formula, "_unsorted_args", formula.args) for scalar in _scalars(part)]
+    return [scalar for part in written_arguments(formula) for scalar in _scalars(part)]
 
 
-def _is_vast(scalar: Any) -> bool:
-    """Whether it holds a power, a factorial or a binomial that would take too long to work out."""
+def _is_too_large(scalar: Any) -> bool:
+    """Whether the scalar holds a power, a factorial or a binomial that would take too long to work out."""
     for node in sympy.postorder_traversal(scalar):  # inner ones first, so that each size is cheap to find
         if isinstance(node, sympy.Pow | sympy.exp | sympy.factorial | sympy.binomial) and node.is_number:
-            base, count = (abs(argument.evalf()) for argument in (node.args[0], node.args[-1]))
-            if base.is_positive and count * abs(sympy.log(base, 10)) > _MOST_DIGITS:
+            base = abs(node.args[0].evalf())
+            exponent = abs(node.args[-1].evalf())  # n! is at most n^n, and "n choose k" at most n^k
+            if base.is_positive and exponent * abs(sympy.log(base, 10)) > _MAX_DIGITS:
                 return True
     return False
 
 
+def _main() -> None:
+    parent = init_child_process()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            parent.send(_compare(*parent.receive()))
+
+
 if __name__ == "__main__":
-    print(_compare(*json.load(sys.stdin)))
+    _main()

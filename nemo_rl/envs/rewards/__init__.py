@@ -1,1 +1,1 @@
-"""Scoring completions: the math grader, users' functions, and the processes that run them."""
+"""Scoring completions with reward functions. Start at `Rewards` in `pool.py`."""

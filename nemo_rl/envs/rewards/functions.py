@@ -1,35 +1,56 @@
-"""Calling one reward function: the math grader, or a user's. This runs in a reward process."""
+"""Loading and calling the functions of `env.reward`: the math grader, a reward model, or a user's function.
+
+A user's function follows TRL's convention, which docs/rewards.md describes. This code runs in a reward process
+(`process.py`) or, with the local runtime, in the caller's process (`in_process.py`).
+"""
 
 import asyncio
-import importlib
 import inspect
+from bdb import BdbQuit
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.envs.config import MATH, is_model
-from nemo_rl.envs.rewards.loading import load_reward, seed_libraries
-from nemo_rl.envs.rewards.sources import KeptSources
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.rollouts.scores import MAX_REWARD, Call, Failure, Outcome, storable
+from nemo_rl.rollouts.scores import MAX_REWARD, Call, storable
+from nemo_rl.runtime.user_code import UserImporter
 
-# Not lists, so a function that goes through all of its `**columns` gets them only if its code names them.
-_ON_REQUEST = ("trainer_state", "log_extra", "log_metric")
-_AT_START = {"global_step": 0, "max_steps": 1, "epoch": 0.0, "num_train_epochs": 1, "is_world_process_zero": True}
+# TRL's arguments that are not lists with an entry per completion.
+_NON_LIST_ARGUMENTS = ("trainer_state", "log_extra", "log_metric")
+_INITIAL_TRAINER_STATE = {
+    "global_step": 0,
+    "max_steps": 1,
+    "epoch": 0.0,
+    "num_train_epochs": 1,
+    "is_world_process_zero": True,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One reward function's result for one completion."""
+
+    value: float | Failure | None
+    details: Mapping[str, Any] = field(default_factory=dict)  # from `log_extra`
+    metrics: Mapping[str, float] = field(default_factory=dict)  # from `log_metric`
 
 
 @dataclass
-class _Logged:
-    """What one call has told TRL's two callbacks."""
+class _CallLog:
+    """Collects what one call of a reward function passes to TRL's two logging callbacks."""
 
     extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self.extra[str(column)] += map(storable, [values] if isinstance(values, str) else values)
+        if isinstance(values, str):
+            values = [values]
+        self.extra[str(column)] += map(storable, values)
 
     def log_metric(self, name: str, value: float) -> None:
         if not hasattr(value, "__float__"):
@@ -37,75 +58,135 @@ class _Logged:
         self.metrics[str(name)].append(float(value))
 
 
-class Function:
+def load_reward(name: str, importer: UserImporter) -> Callable[..., Any]:
+    """Return the callable for an entry of `env.reward`. SymPy and torch are slow to import, so only when needed."""
+    if name == MATH:
+        from nemo_rl.envs.math.grader import math_reward
+
+        return math_reward
+    if is_model(name):
+        from nemo_rl.envs.rewards.model import RewardModel
+
+        return RewardModel(name)
+    return importer.load("env.reward", name)
+
+
+class RewardFunction:
+    """Passes a callable the arguments that it accepts, and checks its results.
+
+    Args:
+        name: The entry of `env.reward`.
+        function: The callable that the entry stands for.
+        columns: The names of the data's columns.
+        event_loop: Runs the function if it is `async`.
+
+    Raises:
+        UserError: The function needs an argument that neither TRL's convention nor the data has.
+    """
+
     def __init__(
-        self, name: str, payload: bytes | None, columns: Sequence[str], loop: asyncio.Runner, sources: KeptSources
+        self, name: str, function: Callable[..., Any], columns: Sequence[str], event_loop: asyncio.Runner
     ) -> None:
-        """Raises unless it can be called with the data's `columns`."""
-        self._name, self._columns, self._loop = name, columns, loop
-        if name == MATH:
-            self._function = importlib.import_module("nemo_rl.envs.math.grader").math_reward
-            return
-        if is_model(name):  # which imports torch
-            self._function, code = importlib.import_module("nemo_rl.envs.rewards.model").RewardModel(name), ""
-        else:
-            self._function, code = load_reward(name, payload, sources)
-        signature = inspect.signature(self._function)
-        given = list(self._arguments(Call("", None, {}, [], []), _Logged()))
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        offered = [key for key in given if key in columns or key not in _ON_REQUEST or key in code]
-        self._wanted = [key for key in given if key in signature.parameters or (takes_all and key in offered)]
-        try:
-            signature.bind(**dict.fromkeys(self._wanted))
-        except TypeError as error:
-            raise UserError(
-                f"env.reward={name} cannot be called: {error}. It is given, by keyword: {', '.join(given)}."
-            ) from None
+        self._name = name
+        self._function = function
+        self._columns = columns
+        self._event_loop = event_loop
+        self._argument_names = [] if name == MATH else self._accepted_arguments()
 
     def __call__(self, call: Call) -> list[Outcome] | Failure:
-        seed_libraries(call.seed)
+        """Return an outcome for each completion, or a `Failure` if the function raised.
+
+        Raises UserError if the function returned something that breaks the convention.
+        """
+        log = _CallLog()
         try:
-            results = self._results(call, logged := _Logged())
+            results = self._run(call, log)
+        except BdbQuit:  # the user has quit the debugger, which ends the run
+            raise
         except Exception as error:
             return Failure.of(error)
+
+        count = len(call.texts)
         if results is None:  # the function does not apply to this prompt
-            results = [None] * len(call.texts)
-        results = results.tolist() if hasattr(results, "tolist") else results
-        if not isinstance(results, list | tuple) or len(results) != len(call.texts):
+            results = [None] * count
+        if hasattr(results, "tolist"):
+            results = results.tolist()
+        if not isinstance(results, list | tuple) or len(results) != count:
             raise UserError(
                 f"env.reward={self._name} must return a list with one number per completion, but for "
-                f"{len(call.texts)} it returned {results!r:.80}."
+                f"{count} it returned {results!r:.80}."
             )
-        if odd := [column for column, values in logged.extra.items() if len(values) != len(results)]:
-            raise UserError(f"env.reward={self._name} must give log_extra one value per completion, for {odd[0]!r}.")
-        metrics = {name: sum(values) / len(values) for name, values in logged.metrics.items()}
-        return [
-            Outcome(self._value(result), {column: values[n] for column, values in logged.extra.items()}, metrics)
-            for n, result in enumerate(results)
-        ]
+        for column, values in log.extra.items():
+            if len(values) != count:
+                raise UserError(
+                    f"env.reward={self._name} must give log_extra one value per completion, for {column!r}."
+                )
 
-    def _results(self, call: Call, logged: _Logged) -> Any:
+        metrics = {name: sum(values) / len(values) for name, values in log.metrics.items()}
+        outcomes = []
+        for index, result in enumerate(results):
+            details = {column: values[index] for column, values in log.extra.items()}
+            outcomes.append(Outcome(self._to_reward(result), details, metrics))
+        return outcomes
+
+    def _accepted_arguments(self) -> list[str]:
+        """Choose the arguments by the function's signature.
+
+        A function gets the arguments that it names. `**kwargs` takes all others, as in TRL. If that parameter is
+        called `**columns`, it takes only lists, so that the function can loop over them.
+        """
+        signature = inspect.signature(self._function)
+        available = list(self._all_arguments(Call("", None, {}, [], []), _CallLog()))
+        catch_all = None
+        for parameter in signature.parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                catch_all = parameter.name
+
+        accepted = []
+        for name in available:
+            is_list = name in self._columns or name not in _NON_LIST_ARGUMENTS
+            if name in signature.parameters or (catch_all and (is_list or catch_all != "columns")):
+                accepted.append(name)
+        try:
+            signature.bind(**dict.fromkeys(accepted))
+        except TypeError as error:
+            raise UserError(
+                f"env.reward={self._name} cannot be called: {error}. It is given, by keyword: {', '.join(available)}."
+            ) from None
+        return accepted
+
+    def _run(self, call: Call, log: _CallLog) -> Any:
         if self._name == MATH:
             responses = [call.opened + text for text in call.texts]
-            return self._function(responses, str(call.answer), logged.log_extra, call.cut_off)
-        arguments = self._arguments(call, logged)
-        result = self._function(**{key: arguments[key] for key in self._wanted})
-        return self._loop.run(result) if inspect.iscoroutine(result) else result
+            return self._function(responses, str(call.answer), log.log_extra, call.cut_off)
+        arguments = self._all_arguments(call, log)
+        results = self._function(**{name: arguments[name] for name in self._argument_names})
+        return self._event_loop.run(results) if inspect.iscoroutine(results) else results
 
-    def _arguments(self, call: Call, logged: _Logged) -> dict[str, Any]:
-        plain, count = isinstance(call.prompt, str), len(call.texts)
-        turns = [(call.prompt, text if plain else [{"role": "assistant", "content": text}]) for text in call.texts]
-        return {
-            "trainer_state": SimpleNamespace(**{**_AT_START, **call.trainer_state}),
-            "log_extra": logged.log_extra,
-            "log_metric": logged.log_metric,
-            **{column: [deepcopy(call.columns.get(column)) for _ in range(count)] for column in self._columns},
-            "prompts": [deepcopy(prompt) for prompt, _ in call.dialogues or turns],
-            "completions": [completion for _, completion in call.dialogues or turns],
-            "completion_ids": [list(tokens) for tokens in call.tokens],
+    def _all_arguments(self, call: Call, log: _CallLog) -> dict[str, Any]:
+        """Build every keyword argument that a function may take. They are copies, which the function may change."""
+        pairs: Sequence[tuple[Any, Any]]
+        if call.dialogues:
+            pairs = call.dialogues
+        elif isinstance(call.prompt, str):
+            pairs = [(call.prompt, text) for text in call.texts]
+        else:
+            pairs = [(call.prompt, [{"role": "assistant", "content": text}]) for text in call.texts]
+
+        arguments: dict[str, Any] = {
+            "trainer_state": SimpleNamespace(**{**_INITIAL_TRAINER_STATE, **call.trainer_state}),
+            "log_extra": log.log_extra,
+            "log_metric": log.log_metric,
         }
+        for column in self._columns:
+            arguments[column] = [deepcopy(call.columns.get(column)) for _ in call.texts]
+        arguments["prompts"] = [deepcopy(prompt) for prompt, _ in pairs]
+        arguments["completions"] = [deepcopy(completion) for _, completion in pairs]
+        arguments["completion_ids"] = [list(tokens) for tokens in call.tokens]
+        return arguments
 
-    def _value(self, result: Any) -> float | Failure | None:
+    def _to_reward(self, result: Any) -> float | Failure | None:
+        """Check the function's result for one completion."""
         if result is None:
             return None
         if isinstance(result, Exception):

@@ -1,32 +1,52 @@
-"""Scoring groups of completions with weighted functions, in parallel and with a deadline."""
+"""`Rewards` scores a group of completions with the functions of `env.reward`, and adds up their weighted values.
+
+By default the calls go to a pool of reward processes, each call with a time limit. With the local runtime they run in
+this process instead.
+"""
 
 import asyncio
+import math
 import os
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from nemo_rl.base import checksums
+from nemo_rl.base.failure import TIMED_OUT, Failure
 from nemo_rl.base.streams import warn
 from nemo_rl.envs.config import EnvConfig, is_model, short_name
-from nemo_rl.envs.rewards.fingerprint import model_digest, object_digest
-from nemo_rl.envs.rewards.loading import pickled
-from nemo_rl.envs.rewards.process import TIMED_OUT, RewardProcess
-from nemo_rl.envs.rewards.remote import Place, RemoteRewardProcess
-from nemo_rl.envs.rewards.sources import KeptSources
+from nemo_rl.envs.rewards.functions import Outcome
+from nemo_rl.envs.rewards.in_process import InProcessRewards
+from nemo_rl.envs.rewards.process import Place, RemoteRewardProcess, RewardProcess
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.scores import Call, Failure, Outcome, Score, combine
+from nemo_rl.rollouts.scores import MAX_REWARD, NO_FUNCTION_APPLIES, Call, Score
+from nemo_rl.runtime.user_code import SourceSnapshot, object_digest, pickled
 
 MAX_DEFAULT_WORKERS = 8
 TIMEOUTS_BEFORE_A_CHECK = 3
+_SEED_STRIDE = 1 << 20  # between the seeds of two functions. `Call.only` adds a completion's index to the seed
 
 
 class Rewards:
-    """Each thread drives one process. More of them start only when there is work for them."""
+    """The reward functions of a job. Call `close` when done.
+
+    Args:
+        config: The `env` section, which names the functions and their weights.
+        columns: The names of the data's columns, which the functions may take as arguments.
+        objects: The functions that were given as Python objects, by their names in `env.reward`.
+        place: If given, it starts the reward processes on other nodes.
+        in_process: Call the functions in this process, one at a time and without a time limit. Quitting a debugger
+            inside one then makes `score` raise `bdb.BdbQuit`.
+
+    Raises:
+        UserError: A function cannot be imported or copied, or needs an argument that the data does not have.
+    """
 
     def __init__(
         self,
@@ -34,119 +54,244 @@ class Rewards:
         columns: Sequence[str],
         objects: Mapping[str, Callable[..., Any]] = {},
         place: Place | None = None,
+        in_process: bool = False,
     ) -> None:
-        """Raises unless each function is among `objects` or can be imported, and takes the data's `columns`.
-
-        With `place`, the processes are on other nodes.
-        """
-        self._functions = {
-            name: pickled(f"The reward {short_name(name)}", [objects[name]]) if name in objects else None
-            for name in config.functions
-        }
+        self._config = config
         self._digests = {name: object_digest(function) for name, function in objects.items()}
-        self._config, self._columns, self._place = config, list(columns), place
-        most = 1 if any(map(is_model, config.functions)) else MAX_DEFAULT_WORKERS  # each would load the model
-        self._threads = ThreadPoolExecutor(config.num_workers or min(os.cpu_count() or 1, most))
-        self._processes: dict[int, RewardProcess | RemoteRewardProcess] = {}
-        self._lock, self._closed = threading.Lock(), False
-        self._sources = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
-        # By function: its time-outs since it last answered, a call that it has answered, and why it is given up.
-        self._timeouts = Counter[str]()
-        self._answered: dict[str, Call] = {}
-        self._given_up: dict[str, str] = {}
-        self._warned: set[tuple[str, str]] = set()
-        try:
-            if place:  # this one reads the code, for the others to be given
-                with ExitStack() as stack:
-                    stack.callback((reader := RewardProcess(self._sources.name)).end)
-                    reader.load(self._functions, self._columns)
-            self._threads.submit(self._own_process).result()
-            self._digests |= {name: model_digest(name) for name in config.functions if is_model(name)}
-        except BaseException:
-            self.close()
-            raise
+        self._warnings = _Warnings()
+        self._backend: InProcessRewards | _ProcessPool
+        with ExitStack() as stack:
+            folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
+            self._snapshot = SourceSnapshot(stack.enter_context(folder))
+            if in_process:
+                self._backend = InProcessRewards(self._snapshot)
+            else:
+                self._backend = _ProcessPool(config, self._snapshot, place, self._warnings)
+            stack.callback(self._backend.close)
+            self._backend.load(config.functions, objects, list(columns))
+            self._digests |= {name: _model_digest(name) for name in config.functions if is_model(name)}
+            self._cleanup = stack.pop_all()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for process in self._processes.values():
-                process.end()
-        self._threads.shutdown(cancel_futures=True)
-        self._sources.cleanup()
+        self._cleanup.close()
 
     def code(self) -> dict[str, str]:
-        """A digest of each reward model, each function that was given as an object, and each module imported so far."""
-        return self._digests | KeptSources(self._sources.name).digests()
+        """Return digests of the reward models, the functions given as objects, and the modules imported so far."""
+        return self._digests | self._snapshot.digests()
 
     async def score(self, group: Call) -> list[Score]:
-        """The scores of the completions of one prompt."""
-        if not (names := self._config.functions):
+        """Score the completions of one prompt. A function's failure is recorded in the scores, and is not raised.
+
+        Raises UserError if a function breaks the calling convention, or always hangs.
+        """
+        names = self._config.functions
+        if not names:
             return [Score()] * len(group.texts)
-        calls = (self._outcomes(name, replace(group, seed=group.seed + (n << 20))) for n, name in enumerate(names))
-        return combine(dict(zip(names, await asyncio.gather(*calls), strict=True)), self._config.weights)
+        calls = [
+            self._outcomes(name, replace(group, seed=group.seed + index * _SEED_STRIDE))
+            for index, name in enumerate(names)
+        ]
+        outcomes = dict(zip(names, await asyncio.gather(*calls), strict=True))
+        return _combine(outcomes, self._config.weights)
 
     async def _outcomes(self, name: str, call: Call) -> list[Outcome]:
-        """After a failure, each completion is tried alone, so that one does not cost the others their reward."""
-        answer = await asyncio.wrap_future(self._threads.submit(self._call, name, call))
+        """Call one function. If it fails, retry each completion alone, so that one cannot cost others their reward."""
+        answer = await asyncio.wrap_future(self._backend.submit(name, call))
         if not isinstance(answer, Failure):
             return answer
         if len(call.texts) == 1:
             return [Outcome(answer)]
-        singly = await asyncio.gather(*(self._outcomes(name, call.only(n)) for n in range(len(call.texts))))
-        outcomes = [outcome for (outcome,) in singly]
-        if not any(isinstance(outcome.value, Failure) for outcome in outcomes):  # so no sample will show it
+        retries = [self._outcomes(name, call.only(index)) for index in range(len(call.texts))]
+        outcomes = [outcome for (outcome,) in await asyncio.gather(*retries)]
+        if not any(isinstance(outcome.value, Failure) for outcome in outcomes):  # so no sample will show the failure
             message = f"env.reward={name} {answer.cause} for a group, but scored each of its completions alone."
-            self._warn_once(name, answer.kind, f"{message} ({answer.kind})")
+            self._warnings.warn_once(name, answer.kind, f"{message} ({answer.kind})")
         return outcomes
 
-    def _warn_once(self, name: str, kind: str, message: str) -> None:
+
+class _Warnings:
+    """Prints one warning for each function and kind of failure. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._printed: set[tuple[str, str]] = set()
+
+    def warn_once(self, name: str, kind: str, message: str) -> None:
         with self._lock:
-            if (name, kind) not in self._warned:
-                self._warned.add((name, kind))
+            if (name, kind) not in self._printed:
+                self._printed.add((name, kind))
                 warn(message)
 
+
+class _ProcessPool:
+    """A pool of threads, each of which drives one reward process. A process starts only when there is work for it."""
+
+    def __init__(self, config: EnvConfig, snapshot: SourceSnapshot, place: Place | None, warnings: _Warnings) -> None:
+        self._timeout_seconds = config.timeout_seconds
+        self._snapshot = snapshot
+        self._place = place
+        self._warnings = warnings
+        self._payloads: dict[str, bytes | None] = {}
+        self._columns: Sequence[str] = ()
+
+        has_model = any(map(is_model, config.functions))  # every process would load a copy of it
+        default_workers = 1 if has_model else min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+        self._threads = ThreadPoolExecutor(config.num_workers or default_workers)
+        self._processes: dict[int, RewardProcess | RemoteRewardProcess] = {}  # by thread id
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+        # By function name:
+        self._timeouts_in_a_row = Counter[str]()
+        self._last_answered: dict[str, Call] = {}
+        self._hang_messages: dict[str, str] = {}  # for the functions that were found to hang on everything
+
+    def load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
+        """Start the first process, so that a mistake in a function is raised now."""
+        self._columns = columns
+        self._payloads = dict.fromkeys(names)
+        for name in names:
+            if name in objects:
+                self._payloads[name] = pickled(f"The reward {short_name(name)}", [objects[name]], copy_imports=False)
+        if self._place:  # a process on this node fills the snapshot, which the other nodes are then sent
+            reader = RewardProcess(self._snapshot)
+            try:
+                reader.load(self._payloads, columns)
+            finally:
+                reader.end()
+        self._threads.submit(self._thread_process).result()
+
+    def submit(self, name: str, call: Call) -> Future[list[Outcome] | Failure]:
+        """Queue a call of one function."""
+        return self._threads.submit(self._call, name, call)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for process in self._processes.values():
+                process.end()
+        self._threads.shutdown(cancel_futures=True)
+
     def _call(self, name: str, call: Call) -> list[Outcome] | Failure:
-        if name in self._given_up:
-            raise UserError(self._given_up[name])
-        answer = self._own_process().call(name, call, self._config.timeout_seconds)
-        if isinstance(answer, Failure) and answer.kind == TIMED_OUT:
+        if name in self._hang_messages:
+            raise UserError(self._hang_messages[name])
+        answer = self._thread_process().call(name, call, self._timeout_seconds)
+        if _is_timeout(answer):
             self._after_timeout(name, call)
         else:
-            self._answered[name] = call.only(0)
-            self._timeouts[name] = 0
+            self._last_answered[name] = call.only(0)
+            self._timeouts_in_a_row[name] = 0
         return answer
 
     def _after_timeout(self, name: str, call: Call) -> None:
-        """Completions may well make a function hang. One that hangs on what it has answered before is broken."""
-        seconds = self._config.timeout_seconds
-        self._warn_once(name, TIMED_OUT, f"env.reward={name} did not return within env.timeout_seconds={seconds:g}.")
+        """Tell a broken function from one that only some completions make hang.
+
+        After several time-outs in a row, the function gets a harmless call. Raises UserError if it hangs on that too.
+        """
+        limit = f"env.timeout_seconds={self._timeout_seconds:g}"
+        self._warnings.warn_once(name, TIMED_OUT, f"env.reward={name} did not return within {limit}.")
         with self._lock:
-            self._timeouts[name] += 1
-            if self._timeouts[name] != TIMEOUTS_BEFORE_A_CHECK:
+            self._timeouts_in_a_row[name] += 1
+            if self._timeouts_in_a_row[name] != TIMEOUTS_BEFORE_A_CHECK:
                 return
-        harmless = self._answered.get(name) or call.emptied()
-        answer = self._own_process().call(name, harmless, seconds)
-        self._timeouts[name] = 0
-        if isinstance(answer, Failure) and answer.kind == TIMED_OUT:
-            tried = "a completion that it had scored before" if name in self._answered else "an empty completion"
-            self._given_up[name] = (
-                f"env.reward={name} hangs: it did not return within env.timeout_seconds={seconds:g} in "
+        harmless_call = self._last_answered.get(name) or call.with_empty_completion()
+        answer = self._thread_process().call(name, harmless_call, self._timeout_seconds)
+        self._timeouts_in_a_row[name] = 0
+        if _is_timeout(answer):
+            tried = "a completion that it had scored before" if name in self._last_answered else "an empty completion"
+            self._hang_messages[name] = (
+                f"env.reward={name} hangs: it did not return within {limit} in "
                 f"{TIMEOUTS_BEFORE_A_CHECK} calls in a row, nor for {tried}. Check it, or raise that key."
             )
-            raise UserError(self._given_up[name])
+            raise UserError(self._hang_messages[name])
 
-    def _own_process(self) -> RewardProcess | RemoteRewardProcess:
+    def _thread_process(self) -> RewardProcess | RemoteRewardProcess:
+        """Return the current thread's process. Start a new one if it has none, or if that has died."""
         with self._lock:
-            if self._closed:
+            if self._is_closed:
                 raise RuntimeError("the rewards are closed")
-            if (process := self._processes.get(threading.get_ident())) and process.alive:
+            process = self._processes.get(threading.get_ident())
+            if process and process.alive:
                 return process
-            folder = self._sources.name
-            process = RemoteRewardProcess(self._place, folder) if self._place else RewardProcess(folder)
+            process = RemoteRewardProcess(self._place, self._snapshot) if self._place else RewardProcess(self._snapshot)
             self._processes[threading.get_ident()] = process
         try:
-            process.load(self._functions, self._columns)
+            process.load(self._payloads, self._columns)
         except BaseException:
             process.end()
             raise
         return process
+
+
+def _is_timeout(answer: list[Outcome] | Failure) -> bool:
+    return isinstance(answer, Failure) and answer.kind == TIMED_OUT
+
+
+def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, float]) -> list[Score]:
+    """Combine each function's outcomes for a group into one score per completion.
+
+    A function that gives the whole group None does not apply to the prompt. Any other None leaves its completion out.
+    """
+    applying = [name for name, group in outcomes.items() if any(outcome.value is not None for outcome in group)]
+
+    # Where several functions log under one key, the first keeps the key, and the others' become FUNCTION/KEY.
+    key_owners: dict[str, str] = {}
+    for name, group in outcomes.items():
+        for outcome in group:
+            for key in (*outcome.details, *outcome.metrics):
+                key_owners.setdefault(key, name)
+
+    def logged_key(name: str, key: str) -> str:
+        return key if key_owners[key] == name else f"{short_name(name)}/{key}"
+
+    scores = []
+    for completion_outcomes in zip(*outcomes.values(), strict=True):
+        by_function = dict(zip(outcomes, completion_outcomes, strict=True))
+        if applying:
+            reward, failures = _weighted_sum({name: by_function[name].value for name in applying}, weights)
+        else:
+            reward = math.nan
+            failures = [Failure(f"env.reward={','.join(outcomes)} returned None", NO_FUNCTION_APPLIES)]
+        parts: dict[str, float | None] = {}
+        details: dict[str, Any] = {}
+        metrics: dict[str, float] = {}
+        for name, outcome in by_function.items():
+            parts[short_name(name)] = outcome.value if isinstance(outcome.value, float) else None
+            details |= {logged_key(name, key): value for key, value in outcome.details.items()}
+            metrics |= {logged_key(name, key): value for key, value in outcome.metrics.items()}
+        scores.append(Score(reward=reward, parts=parts, failures=failures, details=details, metrics=metrics))
+    return scores
+
+
+def _weighted_sum(
+    values: Mapping[str, float | Failure | None], weights: Mapping[str, float]
+) -> tuple[float, list[Failure]]:
+    """Return one completion's reward and failures. The reward is 0 if a function failed, and NaN if one gave None."""
+    total = 0.0
+    failures = []
+    for name, value in values.items():
+        if isinstance(value, float):
+            total += weights[name] * value
+        else:
+            failure = value or Failure("returned None", "None")
+            failures.append(Failure(f"env.reward={name} {failure.cause}", f"{name} {failure.kind}", failure.traceback))
+    if any(isinstance(value, Failure) for value in values.values()):
+        return 0.0, failures
+    if failures:
+        return math.nan, failures
+    if abs(total) > MAX_REWARD:
+        return 0.0, [Failure(f"env.reward_weights make the reward {total:g}", "weights")]
+    return total, []
+
+
+def _model_digest(name: str) -> str:
+    """Return a digest of a loaded reward model: of its folder's files, or else its commit on the hub."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        from huggingface_hub import try_to_load_from_cache
+
+        snapshot_folder = Path(str(try_to_load_from_cache(name, "config.json"))).parent
+        return snapshot_folder.name[:16]  # the hub's cache names this folder after the commit
+    files = [path.name for path in folder.iterdir() if path.is_file() and path.suffix != ".md" and path.name[0] != "."]
+    file_checksums = sorted(checksums.of_files(folder, files).items())
+    return checksums.of_bytes(repr(file_checksums).encode())[:16]

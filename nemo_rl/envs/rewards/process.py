@@ -1,103 +1,150 @@
-"""A process that runs reward functions, and that can be ended when one never returns."""
+"""Reward processes: child processes that call reward functions, and can be killed when a function hangs.
+
+`RewardProcess` runs on the driver's node, and `RemoteRewardProcess` on another (`env.on_other_nodes`). Run as a script,
+this module is the child's side of both.
+"""
 
 import asyncio
-import fcntl
-import os
-import signal
-import sys
-from collections.abc import Collection, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
 
-from nemo_rl.base.streams import drop_unwritable_output
-from nemo_rl.envs.rewards.functions import Function
-from nemo_rl.envs.rewards.sources import KeptSources
+from nemo_rl.base.failure import CRASH, CRASHED, TIMED_OUT, Failure
+from nemo_rl.envs.rewards.functions import Outcome, RewardFunction, load_reward
+from nemo_rl.envs.seeding import seed_global_generators
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.scores import Call, Failure, Outcome
-from nemo_rl.runtime.children import start_module
+from nemo_rl.rollouts.scores import Call
+from nemo_rl.runtime.children import ChildDied, ChildProcess, ChildTimedOut, init_child_process
+from nemo_rl.runtime.user_code import IMPORT_SECONDS, SourceSnapshot, UserImporter, unpickled
 
-TIMED_OUT, CRASHED = "time-out", "crash"  # kinds of failure
-IMPORT_SECONDS = 600  # a function may load a model
-_LONGEST_POLL = 2**31 // 1000  # the system call counts milliseconds in 32 bits; this is 24 days
+REMOTE_EXTRA_SECONDS = 120  # added to a remote call's time limit, for starting the actor and reaching it
 
 
-class UserProcess:
-    """It runs one of our modules, which begins with `settle`."""
+class RewardProcess:
+    """A reward process on this node. It imports the user's code through `snapshot`."""
 
-    def __init__(self, module: str, sources: str, without_variables: Collection[str] = ()) -> None:
-        """`sources` is the folder of `KeptSources`."""
-        self._connection, theirs = Pipe()
-        lifeline, self._lifeline = Pipe(duplex=False)
-        self._process = start_module(module, [theirs, lifeline], sources, without_variables=without_variables)
+    def __init__(self, snapshot: SourceSnapshot) -> None:
+        self._child = ChildProcess(__name__, snapshot.folder)
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self._child.alive
+
+    def load(self, payloads: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
+        """Load the functions. Raises UserError if one cannot be imported, or cannot be called with the data's columns.
+
+        `payloads` has each entry of `env.reward`, with the pickled function if it was given as an object.
+        """
+        failure = self._ask((payloads, columns), IMPORT_SECONDS)
+        if isinstance(failure, Failure):
+            raise UserError(f"Importing env.reward={','.join(payloads)} {failure.cause}.")
+
+    def call(self, name: str, call: Call, timeout_seconds: float) -> list[Outcome] | Failure:
+        """Call one function. After a time-out or a crash, the process is no longer alive."""
+        return self._ask((name, call), timeout_seconds)
 
     def end(self) -> None:
-        if self._process.returncode is None:  # once it has been waited for, its id may be another's
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._child.end()
 
-    def _ask(self, message: Any, seconds: float) -> Any:
+    def _ask(self, message: Any, timeout_seconds: float) -> Any:
         try:
-            self._connection.send(message)
-            if not self._connection.poll(min(seconds, _LONGEST_POLL)):
-                self.end()
-                return Failure(f"did not return within {seconds:g} s", TIMED_OUT)
-            answer = self._connection.recv()
-        except (EOFError, OSError):
+            return self._child.ask(message, timeout_seconds)
+        except ChildTimedOut:
+            return Failure(f"did not return within {timeout_seconds:g} s", TIMED_OUT)
+        except ChildDied:
+            return CRASH
+
+
+class RemoteObject(Protocol):
+    """A handle on an object on another node. `runtime/ray/` implements it with an actor."""
+
+    def call(self, seconds: float, method: str, /, *args: Any) -> Any:
+        """Call a method. Raises ConnectionError if the object is lost, or does not answer within `seconds`."""
+
+    def end(self) -> None: ...
+
+
+type Place = Callable[[Callable[[], object]], RemoteObject]  # runs a constructor on another node
+
+
+class RemoteRewardProcess:
+    """A `RewardProcess` on another node, with the same methods. It gets a copy of the driver's `snapshot`."""
+
+    def __init__(self, place: Place, snapshot: SourceSnapshot) -> None:
+        self._host = place(partial(_RemoteHost, snapshot.files()))
+        self.alive = True
+
+    def load(self, payloads: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
+        failure = self._ask(IMPORT_SECONDS, "load", payloads, columns)
+        if isinstance(failure, Failure):
+            raise UserError(f"Importing env.reward={','.join(payloads)} on another node {failure.cause}.")
+
+    def call(self, name: str, call: Call, timeout_seconds: float) -> list[Outcome] | Failure:
+        return self._ask(timeout_seconds, "call", name, call, timeout_seconds)
+
+    def end(self) -> None:
+        self.alive = False
+        self._host.end()
+
+    def _ask(self, timeout_seconds: float, method: str, *args: Any) -> Any:
+        try:
+            answer, is_alive = self._host.call(timeout_seconds + REMOTE_EXTRA_SECONDS, "forward", method, *args)
+        except ConnectionError:
             self.end()
-            return Failure("ended its process", CRASHED)
+            return Failure("lost its process or its node", CRASHED)
+        if not is_alive:
+            self.end()
         if isinstance(answer, UserError):
             raise answer
         return answer
 
 
-class RewardProcess(UserProcess):
-    def __init__(self, sources: str) -> None:
-        super().__init__(__name__, sources)
+class _RemoteHost:
+    """The object on the other node. Its process is the parent of the reward process, which dies with it."""
 
-    def load(self, names: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
-        """With each name comes the pickled function, if it was given as an object."""
-        if isinstance(failure := self._ask((names, columns), IMPORT_SECONDS), Failure):
-            raise UserError(f"Importing env.reward={','.join(names)} {failure.cause}.")
+    def __init__(self, snapshot_files: Mapping[str, bytes]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_")
+        for name, content in snapshot_files.items():
+            Path(self._folder.name, name).write_bytes(content)
+        self._process = RewardProcess(SourceSnapshot(self._folder.name))
 
-    def call(self, name: str, call: Call, seconds: float) -> list[Outcome] | Failure:
-        return self._ask((name, call), seconds)
-
-
-def settle() -> tuple[Connection, int, KeptSources]:
-    """In a `UserProcess`: the connection to the driver, the lifeline by which it dies with that, and the sources."""
-    connection, lifeline, sources = Connection(int(sys.argv[1])), int(sys.argv[2]), KeptSources(sys.argv[3])
-    # When the driver's end closes, the kernel signals this whole group. No thread could while a function has the GIL.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    os.set_inheritable(connection.fileno(), False)
-    drop_unwritable_output()
-    sources.install()
-    return connection, lifeline, sources
+    def forward(self, method: str, *args: Any) -> tuple[Any, bool]:
+        """Call a method of the `RewardProcess`. Return its result or UserError, and whether the process is alive."""
+        try:
+            answer = getattr(self._process, method)(*args)
+        except UserError as error:
+            answer = error
+        return answer, self._process.alive
 
 
-def _serve() -> None:
-    connection, _, sources = settle()
-    functions: dict[str, Function] = {}
-    with asyncio.Runner() as loop, suppress(EOFError, ConnectionError):
+def _main() -> None:
+    """Answer one `RewardProcess.load`, and then each `RewardProcess.call`."""
+    parent = init_child_process()
+    importer = UserImporter(SourceSnapshot(parent.arguments[0]))
+    importer.install()
+    with asyncio.Runner() as event_loop, suppress(EOFError, ConnectionError):
+        payloads, columns = parent.receive()
+        functions = {}
+        try:
+            for name, payload in payloads.items():
+                function = load_reward(name, importer) if payload is None else unpickled("env.reward", payload)[0]
+                functions[name] = RewardFunction(name, function, columns, event_loop)
+        except UserError as error:
+            parent.send(error)
+            return
+        parent.send(None)
+
         while True:
-            first, second = connection.recv()
-            answer: Any = None
+            name, call = parent.receive()
+            seed_global_generators(call.seed)
             try:
-                if functions:
-                    answer = functions[first](second)
-                else:
-                    functions = {name: Function(name, own, second, loop, sources) for name, own in first.items()}
+                parent.send(functions[name](call))
             except UserError as error:
-                answer = error
-            sys.stdout.flush()  # this process is ended without warning
-            connection.send(answer)
+                parent.send(error)
 
 
 if __name__ == "__main__":
-    _serve()
+    _main()

@@ -27,7 +27,7 @@ def scores_of(rewards, *groups):
     async def together():
         return await asyncio.gather(*map(rewards.score, groups))
 
-    return [score for own in asyncio.run(together()) for score in own]
+    return [score for scores in asyncio.run(together()) for score in scores]
 
 
 def scored(rewards, *groups):
@@ -37,14 +37,19 @@ def scored(rewards, *groups):
 @pytest.fixture
 def start():
     with ExitStack() as stack:
-        yield lambda **keys: stack.enter_context(closing(Rewards(EnvConfig(**keys), ["question", "level", "topic"])))
+
+        def start_rewards(in_process=False, **keys):
+            rewards = Rewards(EnvConfig(**keys), ["question", "level", "topic"], in_process=in_process)
+            return stack.enter_context(closing(rewards))
+
+        yield start_rewards
 
 
-@pytest.fixture
-def reward_from(start, tmp_path):
+@pytest.fixture(params=["in a child", "in this process"])
+def reward_from(start, tmp_path, request):
     def load(source):
         (tmp_path / "mine.py").write_text(dedent(source))
-        return start(reward=f"{tmp_path}/mine.py:score")
+        return start(in_process=request.param == "in this process", reward=f"{tmp_path}/mine.py:score")
 
     return load
 
@@ -120,7 +125,8 @@ def test_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_i
     rewards = start(reward=OBEY, num_workers=2, timeout_seconds=1)
     scores = scores_of(rewards, *[call("_spin()")] * 3, call("2", "time.sleep(999)"), call("3"))
     assert [score.reward for score in scores] == [0, 0, 0, 2, 0, 3]
-    assert {own.cause for score in scores for own in score.failures} == {f"env.reward={OBEY} did not return within 1 s"}
+    causes = {failure.cause for score in scores for failure in score.failures}
+    assert causes == {f"env.reward={OBEY} did not return within 1 s"}
 
 
 def test_calls_run_in_parallel(start, tmp_path):
@@ -202,14 +208,14 @@ def test_a_function_that_hangs_from_some_point_on_is_given_up_but_not_one_that_c
 def test_the_math_reward_says_what_it_compared(start):
     texts = "So it is \\boxed{4}.", "The answer is 5 apples.", "The answer is not 4.", "<think>4"
     details = [score.details for score in scores_of(start(), call(*texts))]
-    assert [own["extracted_answer"] for own in details] == ["4", "5", None, None]
-    assert [own["verdict"].partition(":")[0] for own in details] == [
+    assert [logged["extracted_answer"] for logged in details] == ["4", "5", None, None]
+    assert [logged["verdict"].partition(":")[0] for logged in details] == [
         "equal",
         "not equal",
         "no final answer",
         "no reply",
     ]
-    assert {own["expected_answer"] for own in details} == {"4"}
+    assert {logged["expected_answer"] for logged in details} == {"4"}
 
 
 @pytest.mark.parametrize("prefix", ["", "async "])
@@ -230,13 +236,14 @@ def test_a_failure_has_the_users_frames_and_a_kind_that_ignores_its_values(rewar
         "    trainer_state, log_extra, log_metric = kwargs['trainer_state'], kwargs['log_extra'], kwargs['log_metric']",
     ],
 )
-def test_a_function_that_names_trls_state_and_callbacks_gets_them(reward_from, header):
+def test_trls_state_and_callbacks_go_to_named_parameters_and_to_kwargs(reward_from, header):
     body = "log_extra('size', map(len, completions)); log_metric('m', 1); log_metric('m', 2)"
     rewards = reward_from(f"{header}\n    {body}\n    return [trainer_state.global_step] * 2")
     scores = scores_of(rewards, replace(call("a", "abc"), trainer_state={"global_step": 7}))
-    assert [(own.reward, own.details, own.metrics) for own in scores] == [(7, {"size": n}, {"m": 1.5}) for n in (1, 3)]
+    results = [(score.reward, score.details, score.metrics) for score in scores]
+    assert results == [(7, {"size": n}, {"m": 1.5}) for n in (1, 3)]
 
 
 def test_a_function_that_goes_through_its_columns_finds_only_lists(reward_from):
-    rewards = reward_from("def score(**columns): return [all(type(own) is list for own in columns.values())]")
+    rewards = reward_from("def score(**columns): return [all(type(column) is list for column in columns.values())]")
     assert scored(rewards, call("a")) == [1]

@@ -1,0 +1,138 @@
+"""The fork server: a child process that imports the user's episode code once, and forks itself for each episode.
+
+A fork costs milliseconds, and can hang or crash without harming other episodes. `processes.py` is the driver's side.
+
+Only the server signals its forks, and only before it has waited for them. So it never signals a reused process id.
+"""
+
+import gc
+import importlib
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from nemo_rl.base.failure import Failure
+from nemo_rl.envs.program import Program, WrongResult
+from nemo_rl.errors import UserError
+from nemo_rl.runtime.children import init_child_process
+from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter, unpickled
+
+# A message to the server is an episode's number. It starts the episode if a socket is attached, and otherwise ends it.
+EPISODE_NUMBER = struct.Struct("q")
+# On that socket, the driver sends pickled calls. Each answer is a pickle too, preceded by its length.
+ANSWER_LENGTH = struct.Struct("q")
+
+
+def _load_program(
+    importer: UserImporter, names_by_key: Mapping[str, Sequence[str]], object_names: Sequence[str], payload: bytes
+) -> Program:
+    """Load the code that `EnvConfig.program` names. `payload` pickles the part that was given as Python objects."""
+    first_key = next(iter(names_by_key))
+    objects = dict(zip(object_names, unpickled(f"env.{first_key}", payload), strict=True))
+    tools: list[Any] = []
+    other_code = {}
+    for key, names in names_by_key.items():
+        for name in names:
+            code = objects[name] if name in objects else importer.load(f"env.{key}", name)
+            if key != "tools":
+                other_code[key] = code
+            elif isinstance(code, list | tuple):
+                tools += code
+            else:
+                tools.append(code)
+    if "openai" in sys.modules:  # its client imports this on first use, which would cost each episode a second
+        with suppress(ImportError):
+            importlib.import_module("openai.resources.chat")
+    return Program(tools, **other_code)
+
+
+def _fork_episodes(control: socket.socket, program: Program) -> None:
+    """Start and kill episodes as the driver asks, until it closes `control`."""
+    running: dict[int, int] = {}  # process ids by episode number
+    unreaped: list[int] = []  # ids of killed processes that have yet to be waited for
+    try:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(control, EPISODE_NUMBER.size, maxfds=1)
+            if not message:
+                return
+            (number,) = EPISODE_NUMBER.unpack(message)
+            if descriptors:
+                with socket.socket(fileno=descriptors[0]) as connection:
+                    pid = os.fork()
+                    if pid == 0:
+                        control.close()
+                        _serve_episode(connection, program)
+                    running[number] = pid
+                    with suppress(OSError):  # the fork makes its group too, and either side may come first
+                        os.setpgid(pid, pid)
+            elif number in running:
+                _kill_group(running[number])
+                unreaped.append(running.pop(number))
+            unreaped = [pid for pid in unreaped if os.waitpid(pid, os.WNOHANG)[0] == 0]
+    finally:  # the driver has ended, in whatever way
+        for pid in running.values():
+            _kill_group(pid)
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _serve_episode(connection: socket.socket, program: Program) -> NoReturn:
+    """In an episode's process: answer the driver's calls of `Program`'s methods until the process is killed."""
+    try:
+        os.setpgid(0, 0)
+        connection.set_inheritable(False)
+        torch = sys.modules.get("torch")
+        if torch:
+            torch.set_num_threads(1)  # OpenMP would wait for the server's threads, which a fork does not have
+        calls = connection.makefile("rb")
+        while True:
+            method, arguments = pickle.load(calls)
+            answer = pickle.dumps(_call(program, method, arguments))
+            sys.stdout.flush()  # this process is killed without warning
+            connection.sendall(ANSWER_LENGTH.pack(len(answer)) + answer)
+    finally:
+        os._exit(1)
+
+
+def _call(program: Program, method: str, arguments: Sequence[Any]) -> Any:
+    """Return the method's result, or a `Failure`. A UserError of `describe` is returned for the driver to raise."""
+    try:
+        return getattr(program, method)(*arguments)
+    except WrongResult as error:
+        return Failure(str(error), "result")
+    except BaseException as error:
+        if isinstance(error, UserError) and method == "describe":
+            return error
+        return Failure.of(error)
+
+
+def _main() -> None:
+    parent = init_child_process()
+    importer = UserImporter(SourceSnapshot(parent.arguments[0]))
+    importer.install()
+    try:
+        program = _load_program(importer, *parent.receive())
+    except UserError as error:
+        parent.send(error)
+        return
+    parent.release_lifeline()  # if the driver dies, this process must live long enough to kill the episodes
+    parent.send(None)
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # merely importing NumPy starts threads
+    gc.freeze()  # or each fork's first garbage collection would write to, and so copy, every page
+    with suppress(ConnectionError):
+        _fork_episodes(socket.socket(fileno=parent.connection.fileno()), program)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()
