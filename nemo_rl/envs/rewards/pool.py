@@ -10,8 +10,8 @@ import os
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -43,6 +43,8 @@ class Rewards:
         place: If given, it starts the reward processes on other nodes.
         in_process: Call the functions in this process, one at a time and without a time limit. Quitting a debugger
             inside one then makes `score` raise `bdb.BdbQuit`.
+        on_waiting_thread: With `in_process`, the caller promises to wait for scores only through `wait_for_any`. The
+            functions then run on the caller's thread. Otherwise they run on a background thread.
 
     Raises:
         UserError: A function cannot be imported or copied, or needs an argument that the data does not have.
@@ -55,6 +57,7 @@ class Rewards:
         objects: Mapping[str, Callable[..., Any]] = {},
         place: Place | None = None,
         in_process: bool = False,
+        on_waiting_thread: bool = False,
     ) -> None:
         self._config = config
         self._digests = {name: object_digest(function) for name, function in objects.items()}
@@ -64,7 +67,7 @@ class Rewards:
             folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
             self._snapshot = SourceSnapshot(stack.enter_context(folder))
             if in_process:
-                self._backend = InProcessRewards(self._snapshot)
+                self._backend = InProcessRewards(self._snapshot, on_waiting_thread)
             else:
                 self._backend = _ProcessPool(config, self._snapshot, place, self._warnings)
             stack.callback(self._backend.close)
@@ -93,6 +96,13 @@ class Rewards:
         ]
         outcomes = dict(zip(names, await asyncio.gather(*calls), strict=True))
         return _combine(outcomes, self._config.weights)
+
+    def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None = None) -> None:
+        """Block until one of `futures` is done, or the time is up. The futures are of work that awaits `score`."""
+        if isinstance(self._backend, InProcessRewards):
+            self._backend.wait_for_any(futures, timeout_seconds)
+        else:
+            wait(futures, timeout_seconds, FIRST_COMPLETED)
 
     async def _outcomes(self, name: str, call: Call) -> list[Outcome]:
         """Call one function. If it fails, retry each completion alone, so that one cannot cost others their reward."""

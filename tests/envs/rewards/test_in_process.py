@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -137,3 +138,40 @@ def test_the_math_grader_compares_formulas_and_leaves_no_process():
     with closing(Rewards(EnvConfig(), [], in_process=True)) as rewards:
         assert scored(rewards, [r"\boxed{\sqrt{8}}", r"\boxed{\sqrt{7}}"], answer=r"2\sqrt{2}") == [1, 0]
     assert set(psutil.Process().children()) <= before
+
+
+def test_on_the_waiting_thread_a_function_may_use_signals():
+    async def reward(completions):
+        from math_verify import parse, verify  # whose time limit is a signal
+
+        return [verify(parse("1/2"), parse(text)) for text in completions]
+
+    rewards = Rewards(EnvConfig(reward=NAME), [], {NAME: reward}, in_process=True, on_waiting_thread=True)
+    with ThreadPoolExecutor(1) as rollouts, closing(rewards):
+        rewards.wait_for_any([Future()], timeout_seconds=0.01)
+        future = rollouts.submit(scored, rewards, ["0.5", "3"], ["2/4"])
+        rewards.wait_for_any([future, Future()])
+        assert future.result(timeout=0) == [1, 0, 1]
+
+
+def test_on_the_waiting_thread_ctrl_c_is_raised_at_once():
+    def reward():
+        raise KeyboardInterrupt
+
+    rewards = Rewards(EnvConfig(reward=NAME), [], {NAME: reward}, in_process=True, on_waiting_thread=True)
+    with ThreadPoolExecutor(1) as rollouts, closing(rewards), pytest.raises(KeyboardInterrupt):
+        rewards.wait_for_any([rollouts.submit(scored, rewards, "a", "b")])
+
+
+def test_under_a_running_event_loop_the_functions_get_a_background_thread():
+    async def reward():
+        return [1]
+
+    async def notebook_cell():
+        rewards = Rewards(EnvConfig(reward=NAME), [], {NAME: reward}, in_process=True, on_waiting_thread=True)
+        with ThreadPoolExecutor(1) as rollouts, closing(rewards):
+            future = rollouts.submit(scored, rewards, "a")
+            rewards.wait_for_any([future])
+            return future.result(timeout=0)
+
+    assert asyncio.run(notebook_cell()) == [1]
