@@ -13,6 +13,7 @@ import math
 import tempfile
 import time
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -55,13 +56,16 @@ type Turn = tuple[Any, Completion]  # its prompt, and its tokens
 
 
 def turns_of(encoder: Encoder, record: dict[str, Any], vocabulary: int) -> list[Turn]:
+    """Tokenise a recorded episode, and split it at the assistant's turns."""
     encoded = encode_answers(encoder, Conversation(read_turns(Row(record, "a line"), "messages", "user")), "a line")
-    tokens, turns = np.array(encoded.ids, np.int32) % vocabulary, []
+    tokens = np.array(encoded.ids, np.int32) % vocabulary
+    turns = []
     for is_target, members in groupby(range(len(tokens)), lambda index: encoded.weights[index] > 0):
-        own = list(members)
+        positions = list(members)
         if is_target:
-            zeros = np.zeros(len(own), np.float32)
-            turns.append((tokens[: own[0]], Completion(tokens[own], zeros, zeros.astype(np.int32), "stop_token")))
+            zeros = np.zeros(len(positions), np.float32)
+            completion = Completion(tokens[positions], zeros, zeros.astype(np.int32), "stop_token")
+            turns.append((tokens[: positions[0]], completion))
     return turns
 
 
@@ -85,26 +89,30 @@ def measure(folder: str, encoder: Encoder, groups: list[list[dict[str, Any]]], v
         settings = {"max_total_sequence_length": 16_384, "sequence_packing": {"share_prefixes": share}}
         return PolicyConfig.model_validate({"model_name": folder, "optimizer": {"kwargs": {"lr": 0.0}}, **settings})
 
-    workers, rounds = LocalGroup(build_worker(config(True))), []
+    workers = LocalGroup(build_worker(config(True)))
+    rounds = []  # the seconds of each of the three ways
     for number, group in enumerate([groups[0][:1], *groups]):
         # Recorded rewards are often all alike, which would leave nothing to compute.
         episodes = [(turns_of(encoder, record, vocabulary), (-1.0) ** index) for index, record in enumerate(group)]
         whole = to_batch([episode_of(turns, advantage) for turns, advantage in episodes])
         apart = to_batch([episode_of([turn], advantage) for turns, advantage in episodes for turn in turns])
         ways = [(config(True), whole), (config(False), whole), (config(False), apart)]
-        seconds, losses, norms = zip(*(update(workers, *way) for way in ways[: None if number else 1]), strict=True)
-        if not all(math.isclose(min(own), max(own), rel_tol=1e-3) for own in (losses, norms)):
+        if number == 0:  # the first round warms up
+            update(workers, *ways[0])
+            continue
+        seconds, losses, norms = zip(*(update(workers, *way) for way in ways), strict=True)
+        if not all(math.isclose(min(values), max(values), rel_tol=1e-3) for values in (losses, norms)):
             raise RuntimeError(f"the losses are {losses}, and the gradients' norms {norms}")
-        if number:  # the first round warms up
-            rounds.append(seconds)
-            times = ", ".join(f"{own:.1f} s" for own in seconds)
-            print(
-                f"task {group[0]['task_id']}: {len(apart)} turns, {len(whole.tokens):,} tokens by episode and "
-                f"{len(apart.tokens):,} by turn; {times}; loss {losses[0]:.6f}",
-                flush=True,
-            )
+        rounds.append(seconds)
+        times = ", ".join(f"{duration:.1f} s" for duration in seconds)
+        print(
+            f"task {group[0]['task_id']}: {len(apart)} turns, {len(whole.tokens):,} tokens by episode and "
+            f"{len(apart.tokens):,} by turn; {times}; loss {losses[0]:.6f}",
+            flush=True,
+        )
     for way, name in enumerate(("episode", "turn"), 1):
-        ratios, total = [own[way] / own[0] for own in rounds], np.sum(rounds, 0)
+        ratios = [durations[way] / durations[0] for durations in rounds]
+        total = np.sum(rounds, 0)
         print(
             f"The tree against one sample per {name}: {total[way] / total[0]:.2f}x in all; by task a median of "
             f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -119,8 +127,8 @@ def main() -> None:
     arguments = parser.parse_args()
     disable_progress_bar()
     hide_unneeded()
-    records = sorted(map(json.loads, arguments.episodes.read_bytes().splitlines()), key=lambda own: own["task_id"])
-    groups = [list(group) for _, group in groupby(records, lambda own: own["task_id"])][: arguments.tasks]
+    records = sorted(map(json.loads, arguments.episodes.read_bytes().splitlines()), key=itemgetter("task_id"))
+    groups = [list(group) for _, group in groupby(records, itemgetter("task_id"))][: arguments.tasks]
     encoder = Encoder(load_tokenizer(TokenizerConfig(chat_template=str(TEMPLATE)), DEFAULT_MODEL))
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)

@@ -16,7 +16,8 @@ from nemo_rl.envs.math import is_correct
 
 def cases(columns: Mapping[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
     """The name, response, gold answer and label of each check that a row gives."""
-    if solution := columns.get("answer"):
+    solution = columns.get("answer")
+    if solution:
         yield "against itself", solution, solution, True
         yield "against its number", solution, solution.rpartition("####")[2].strip(), True
     for model, sample in columns.items():
@@ -25,6 +26,7 @@ def cases(columns: Mapping[str, Any]) -> Iterator[tuple[str, str, str, bool]]:
 
 
 def disagreements(path: Path) -> int:
+    """Print each case of a file in which the grader and the label differ, and return their number."""
     total = agreed = 0
     for row in read_file(path):
         for name, response, answer, label in cases(row.columns):

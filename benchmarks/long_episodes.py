@@ -31,11 +31,13 @@ def look(page: int) -> str:
 
 
 def agent(base_url: str, api_key: str, row: dict[str, Any]) -> float:
-    connection, messages = http.client.HTTPConnection(urlsplit(base_url).netloc), [{"role": "user", "content": "hi"}]
+    connection = http.client.HTTPConnection(urlsplit(base_url).netloc)
+    messages = [{"role": "user", "content": "hi"}]
     while True:
         body = json.dumps({"messages": messages, "tools": [SCHEMA]})
         connection.request("POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
-        messages.append(message := json.load(connection.getresponse())["choices"][0]["message"])
+        message = json.load(connection.getresponse())["choices"][0]["message"]
+        messages.append(message)
         if "tool_calls" not in message:
             return 1
         messages.append({"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": look(1)})
@@ -46,6 +48,7 @@ def user(messages: list[Any]) -> str | None:
 
 
 def measure(folder: str, key: str, code: str, repeats: int) -> None:
+    """Print time and memory for episodes in which the config key `key` names the function `code` of this file."""
     from tests.support.scripted import call, player
 
     config = {
@@ -53,11 +56,13 @@ def measure(folder: str, key: str, code: str, repeats: int) -> None:
         "grpo.max_rollout_turns": max(TURNS),
         "policy.max_total_sequence_length": 2**18,
     }
-    seconds, peaks = [], []
+    seconds = []
+    peaks = []
     with player(folder, config) as play:
         play.engine.keeps_prompts = False
         for turns in TURNS:
-            script = [*["Go on, please." if code == "user" else call("look", page=1)] * (turns - 1), "3"]
+            turn = "Go on, please." if code == "user" else call("look", page=1)
+            script = [turn] * (turns - 1) + ["3"]
             times = []
             for _ in range(repeats):
                 start = time.process_time()

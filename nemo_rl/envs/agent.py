@@ -1,189 +1,270 @@
-"""Episodes that the user's own program runs, by calling the endpoint."""
+"""The multi-turn environment for `env.agent`, in which the user's program runs the whole episode.
+
+The agent runs in the episode's process, and calls the model through the OpenAI-compatible server of `endpoint.py`.
+Each completion that it requests becomes a turn of the episode.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.chat.call_formats import Tools
 from nemo_rl.chat.messages import Messages
 from nemo_rl.chat.prefix_cache import PrefixCache
 from nemo_rl.chat.rendering import scrubbed
 from nemo_rl.chat.replies import NO_PARSER
+from nemo_rl.compat.http_clients import quotes_status
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
-from nemo_rl.envs.endpoint import WRONG_KEY, Endpoint
+from nemo_rl.envs.endpoint import Endpoint, invalid_key_error
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, timed_out
 from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
-from nemo_rl.rollouts.scores import Failure, Score
+from nemo_rl.rollouts.scores import Score
 
-MAX_IDLE_REQUESTS = 50  # in a row, that are refused or are retries. An agent that sends more is stuck in a loop
-# The limit behind each of these codes of an error.
-_LIMITS = {
-    **dict.fromkeys(("context_length_exceeded", "request_too_large"), "max_total_sequence_length"),
+MAX_IDLE_REQUESTS = 50  # refused or repeated requests in a row. An agent that sends more is stuck in a loop
+# The codes of an `ApiError` that mean that the episode has reached a limit, and the stop reason for each.
+_STOP_REASONS = {
+    "context_length_exceeded": "max_total_sequence_length",
+    "request_too_large": "max_total_sequence_length",
     "max_rollout_turns": "max_rollout_turns",
 }
+_LIMIT_STATUSES = (400, 413)  # the HTTP statuses of those errors
 
-type _Answer = asyncio.Task[list[Reply]]
-# The conversations that the log has, as a tree with a message's role and content on each edge.
-type _Logged = dict[tuple[str, str] | None, _Logged]
+type _SamplingTask = asyncio.Task[list[Reply]]  # samples the choices of one request
+# A prefix tree of conversations. An edge is a message's role and content, or None for any message of the assistant.
+type _MessageTree = dict[tuple[str, str] | None, _MessageTree]
 
 
 @dataclass
 class Agent(MultiTurn):
+    """Implements `Environment` for a user's agent."""
+
     endpoint: Endpoint
-    scores_itself: bool = False  # whether it has returned a reward so far
+    has_returned_a_reward: bool = False  # in any episode so far
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
+        """Run the agent for one episode, in a process of its own."""
         return await _AgentEpisode(self, problem, Transcript(self.chat, complete)).play()
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
-        return await super().score(problem, list(map(self._on_its_own_scale, episodes)), rewards)
+        return await super().score(problem, [self._with_unfinished_score(episode) for episode in episodes], rewards)
 
-    def _on_its_own_scale(self, episode: Episode) -> Episode:
-        """If env.reward scored only the episodes that did not finish, that could pay better than finishing."""
-        is_its_job = self.scores_itself or self.config.reward is None
-        if not (is_its_job and (own := episode.interaction) and own.is_cut_short and own.needs_rewards):
+    def _with_unfinished_score(self, episode: Episode) -> Episode:
+        """If the agent scores its episodes, give `env.unfinished_reward` to one in which it could not return.
+
+        If `env.reward` scored only such episodes, its scale could make them pay better than finishing.
+        """
+        interaction = episode.interaction
+        agent_scores = self.has_returned_a_reward or self.config.reward is None
+        if not (agent_scores and interaction and interaction.is_cut_short and interaction.needs_rewards):
             return episode
         score = self.unfinished_score(episode.stop_reason)
-        return replace(episode, score=score, interaction=replace(own, needs_rewards=False))
+        return replace(episode, score=score, interaction=replace(interaction, needs_rewards=False))
 
 
 @dataclass
+class _MessageLog:
+    """The messages of an episode, for reward functions and stored samples.
+
+    Each request repeats earlier messages. The log has each message once, in the order in which it came.
+    """
+
+    messages: Messages = field(default_factory=list)
+    prompt_message_count: int = 0  # of the first request
+    _tree: _MessageTree = field(default_factory=dict)  # of all conversations so far
+    _recent_nodes: PrefixCache[_MessageTree] = field(default_factory=PrefixCache)  # where recent ones end in the tree
+
+    def add(self, request_messages: Messages, reply: Reply) -> None:
+        """Append the request's messages that the log lacks, and then the reply."""
+        known = self._recent_nodes.find(request_messages)
+        node = known.value if known else self._tree
+        known_count = len(known.messages) if known else 0
+        for message in scrubbed(request_messages[known_count:]):
+            # An agent may send a reply back without its reasoning, so a reply's content is not compared.
+            edge = None if message["role"] == "assistant" else (message["role"], message["content"])
+            if edge not in node:
+                self.messages.append(message)
+            node = node.setdefault(edge, {})
+        self._recent_nodes.add(request_messages, node, known)
+        node.setdefault(None, {})
+        self.messages.append(reply.message)
+        self.prompt_message_count = self.prompt_message_count or len(request_messages)
+
+
 class _AgentEpisode:
-    """Implements `Served`."""
+    """The state of one running episode. The endpoint calls it through the `ServedEpisode` protocol."""
 
-    env: Agent
-    problem: Problem
-    transcript: Transcript
-    log: Messages = field(default_factory=list)  # each message once, in the order in which it came
-    opening: int = 0
-    faults: list[Failure] = field(default_factory=list)
-    _logged: _Logged = field(default_factory=dict)
-    _recently_logged: PrefixCache[_Logged] = field(default_factory=PrefixCache)  # where each ends in that tree
-    _under_way: set[_Answer] = field(default_factory=set)
-    # By the digest of a request: the answers whose client has hung up, and the latest answer.
-    _undelivered: dict[bytes, list[_Answer]] = field(default_factory=dict)
-    _latest: dict[bytes, _Answer] = field(default_factory=dict)
-    _turns: int = 0  # those under way included
-    _idle_requests: int = 0
-    _limit: str | None = None  # the one that the agent has met, since its last turn
-    _silence: asyncio.Timeout | None = None  # while the agent runs
-    _fatal: BaseException | None = None  # the sampler's, which ends the run
+    def __init__(self, env: Agent, problem: Problem, transcript: Transcript) -> None:
+        self._env = env
+        self._problem = problem
+        self._transcript = transcript
+        self._what = f"env.agent={env.config.agent}"  # for messages
+        template = str(env.chat.encoder.tokenizer.chat_template)
+        self._reader = ConversationReader(has_developer_role="developer" in template)
+        self._log = _MessageLog()
+        self._faults: list[Failure] = []  # they are reported, but the episode is still scored
 
-    def __post_init__(self) -> None:
-        self._reader = ConversationReader("developer" in str(self.env.chat.encoder.tokenizer.chat_template))
+        self._running_tasks: set[_SamplingTask] = set()
+        # By the digest of a request's body: the tasks whose client has hung up, and the latest task.
+        self._undelivered: dict[bytes, list[_SamplingTask]] = {}
+        self._latest: dict[bytes, _SamplingTask] = {}
+
+        self._turn_count = 0  # including turns that are still being sampled
+        self._idle_requests = 0
+        self._limit_reached: str | None = None  # as a stop reason, if a limit has refused a request since the last turn
+        self._inactivity_timeout: asyncio.Timeout | None = None  # set while the agent runs
+        self._sampler_error: BaseException | None = None  # ends the whole run
 
     async def play(self) -> Episode:
-        env, what = self.env, f"env.agent={self.env.config.agent}"
-        reward, failed, reason = None, None, None  # a reason means that the agent was cut short
+        config = self._env.config
+        reward = None
+        failed = None
+        interruption = None  # the stop reason, if the agent was kept from returning
         try:
-            async with asyncio.timeout(env.config.episode_timeout_seconds) as deadline:
-                reward = await self._run(what)
+            async with asyncio.timeout(config.episode_timeout_seconds) as deadline:
+                reward = await self._run_agent()
         except CodeFailed as error:
             failed = error
         except TimeoutError:
             if deadline.expired():
-                reason = "episode_timeout_seconds"
-                self.faults.append(env.overtime())
+                interruption = "episode_timeout_seconds"
+                self._faults.append(self._env.episode_timeout_failure())
             elif self._idle_requests > MAX_IDLE_REQUESTS:
-                reason = self._limit or "max_rollout_turns"
+                interruption = self._limit_reached or "max_rollout_turns"
             else:
-                failed = CodeFailed(what, timed_out(env.config.timeout_seconds, "neither returned nor sent a request"))
-        if self._fatal:
-            raise self._fatal
+                failure = timed_out(config.timeout_seconds, "neither returned nor sent a request")
+                failed = CodeFailed(self._what, failure)
+        if self._sampler_error:
+            raise self._sampler_error
 
-        score, replies = Score(), self.transcript.replies
-        env.scores_itself |= reward is not None
-        if failed and failed.stop_reason != "error" and replies:
-            reason = failed.stop_reason
-            self.faults.append(failed.failure)
-        elif failed and self._limit and replies:  # most likely it has raised what the limit made its client raise
-            reason = self._limit
-            if not any(status in failed.failure.cause for status in ("400", "413")):
-                self.faults.append(failed.failure)
-        elif failed:
-            reason, score = failed.stop_reason, Score(failures=[failed.failure])
-        elif not replies:
-            score = Score(failures=[Failure(f"{what} ended without a turn of the model", "no turn")])
-        elif reward is not None:
-            score = env.own_score(reward)
-        elif not reason and env.config.reward is None and env.config.functions and self.problem.answer is None:
-            # Only the math grader is left to score the episode, and it needs an answer.
-            score = Score(failures=[Failure(f"{what} returned no reward, and env.reward is not set", "no reward")])
-
-        calls = sum(len(reply.message.get("tool_calls", ())) for reply in replies)
-        malformed = sum(reply.malformed is not None for reply in replies)
-        counts, needs_rewards = (len(replies), calls + malformed, malformed), not (score.parts or score.failures)
-        prompt = self.problem.prompt or self.log[: self.opening] or ""
-        interaction = Interaction(
-            prompt, self.log, self.opening, *counts, tuple(self.faults), needs_rewards, bool(reason)
-        )
-        cut_off = replies[-1].turn.stop_reason if replies and replies[-1].turn.stop_reason in LENGTH_LIMITS else None
-        episode = self.transcript.episode(reason or self._limit or cut_off or "finished")
-        return replace(episode, score=score, interaction=interaction)
-
-    async def _run(self, what: str) -> float | None:
-        env, row = self.env, self.problem.row.columns
-        try:
-            async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as self._silence:
-                await process.ask(what, None, "begin", 0, self.transcript.complete.seed, {}, 0)
-                with env.endpoint.serving(self) as key:
-                    return await process.ask(what, None, "run_agent", env.endpoint.url, key, row)
-        finally:
-            self._silence = None
-            for task in self._under_way:  # a turn that nobody has read is not trained on
-                task.cancel()
+        if reward is not None:
+            self._env.has_returned_a_reward = True
+        if failed:
+            interruption, score = self._after_failure(failed)
+        else:
+            score = self._score_without_failure(reward, is_interrupted=interruption is not None)
+        return self._episode(score, interruption)
 
     async def answer(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Sequence[Reply]:
-        """A request is sampled anew, unless it repeats one whose reply never arrived."""
-        if undelivered := self._undelivered.get(digest):
-            task = undelivered.pop(0)
+        """Sample replies to a request, unless it repeats one whose replies never arrived. See `ServedEpisode`."""
+        if self._undelivered.get(digest):
+            task = self._undelivered[digest].pop(0)
             self._idle_requests += 1
-        elif is_retry and digest in self._latest:  # the reply was lost on its way
+        elif is_retry and digest in self._latest:  # the response was lost on its way
             task = self._latest[digest]
             self._idle_requests += 1
         else:
-            task = self._latest[digest] = self._start(request)
-            self._under_way.add(task)
-            task.add_done_callback(self._on_answer)
-            self._idle_requests, self._limit = 0, None
-        self._set_deadline()
+            task = self._start_sampling(request)
+            self._latest[digest] = task
+            self._running_tasks.add(task)
+            task.add_done_callback(self._on_task_done)
+            self._idle_requests = 0
+            self._limit_reached = None
+        self._reset_inactivity_timeout()
         try:
-            await asyncio.wait([task])
+            await asyncio.wait([task])  # unlike a plain await, this leaves the task running if the client hangs up
         except asyncio.CancelledError:
             self._undelivered.setdefault(digest, []).append(task)
             raise
-        if task.cancelled():
-            raise ApiError(401, *WRONG_KEY)
+        if task.cancelled():  # the episode has ended
+            raise invalid_key_error()
         if task.exception():
             raise ApiError(500, "The generator has failed, and the run ends.")
         return task.result()
 
-    def refused(self, error: ApiError) -> None:
+    def on_refusal(self, error: ApiError) -> None:
+        """Note that the endpoint has answered one of the agent's requests with an error."""
         self._idle_requests += 1
-        if limit := _LIMITS.get(str(error.code)):
-            self._limit = limit
-        elif error.status == 400:  # an agent may hide it
-            self.faults.append(Failure(f"The endpoint refused a request of env.agent ({error})", f"400 {error.code}"))
+        if error.code in _STOP_REASONS:
+            self._limit_reached = _STOP_REASONS[error.code]
+        elif error.status == 400:  # report it, since the agent may swallow the error
+            self._faults.append(Failure(f"The endpoint refused a request of env.agent ({error})", f"400 {error.code}"))
             if error.code == "chat_template":  # the model may have caused it, so an episode that it ends is scored
-                self._limit = "error"
-        self._set_deadline()
+                self._limit_reached = "error"
+        self._reset_inactivity_timeout()
 
-    def _start(self, request: ChatRequest) -> _Answer:
-        chat, count = self.env.chat, request.n or 1
-        if self._turns + count > self.env.max_turns:
-            message = f"The episode has had its {self.env.max_turns} turns."
-            if self._turns < self.env.max_turns:
-                message = f"n={count} is more than the episode has left of its {self.env.max_turns} turns."
-                self.faults.append(Failure(f"The endpoint refused a request of env.agent ({message})", "n"))
+    async def _run_agent(self) -> float | None:
+        env = self._env
+        try:
+            async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as timeout:
+                self._inactivity_timeout = timeout
+                # Without an environment, `Program.begin` only seeds the process.
+                await process.ask(self._what, None, "begin", 0, self._transcript.complete.seed, {}, 0)
+                with env.endpoint.serving(self) as api_key:
+                    row = self._problem.row.columns
+                    return await process.ask(self._what, None, "run_agent", env.endpoint.url, api_key, row)
+        finally:
+            self._inactivity_timeout = None
+            for task in self._running_tasks:  # a turn that nobody has read is not trained on
+                task.cancel()
+
+    def _after_failure(self, failed: CodeFailed) -> tuple[str, Score]:
+        """Return the stop reason and the score of an episode whose agent has raised, hung or crashed."""
+        has_turns = bool(self._transcript.replies)
+        if has_turns and failed.stop_reason != "error":  # a time-out or a crash, so the episode counts as unfinished
+            self._faults.append(failed.failure)
+            return failed.stop_reason, Score()
+        if has_turns and self._limit_reached:
+            # Most likely the agent's HTTP client has raised on the limit's error, which is not worth reporting.
+            if not quotes_status(failed.failure.cause, _LIMIT_STATUSES):
+                self._faults.append(failed.failure)
+            return self._limit_reached, Score()
+        return failed.stop_reason, Score(failures=[failed.failure])
+
+    def _score_without_failure(self, reward: float | None, is_interrupted: bool) -> Score:
+        """An empty `Score` leaves the episode to `Agent.score`."""
+        config = self._env.config
+        if not self._transcript.replies:
+            return Score(failures=[Failure(f"{self._what} ended without a turn of the model", "no turn")])
+        if reward is not None:
+            return self._env.program_score(reward)
+        if not is_interrupted and config.reward is None and config.functions and self._problem.answer is None:
+            # Only the math grader is left to score the episode, and it needs a gold answer.
+            failure = Failure(f"{self._what} returned no reward, and env.reward is not set", "no reward")
+            return Score(failures=[failure])
+        return Score()
+
+    def _episode(self, score: Score, interruption: str | None) -> Episode:
+        replies = self._transcript.replies
+        valid_calls = sum(len(reply.message.get("tool_calls", ())) for reply in replies)
+        malformed_calls = sum(reply.malformed is not None for reply in replies)
+        interaction = Interaction(
+            prompt=self._problem.prompt or self._log.messages[: self._log.prompt_message_count] or "",
+            messages=self._log.messages,
+            opening=self._log.prompt_message_count,
+            turns=len(replies),
+            tool_calls=valid_calls + malformed_calls,
+            tool_failures=malformed_calls,
+            faults=tuple(self._faults),
+            needs_rewards=not score.parts and not score.failures,
+            is_cut_short=interruption is not None,
+        )
+        stop_reason = "finished"
+        if replies and replies[-1].turn.stop_reason in LENGTH_LIMITS:
+            stop_reason = replies[-1].turn.stop_reason
+        episode = self._transcript.episode(interruption or self._limit_reached or stop_reason)
+        return replace(episode, score=score, interaction=interaction)
+
+    def _start_sampling(self, request: ChatRequest) -> _SamplingTask:
+        """Check a request against the episode's limits and the chat template. Raises `ApiError` to refuse it."""
+        chat = self._env.chat
+        max_turns = self._env.max_turns
+        choice_count = request.n or 1
+        if self._turn_count + choice_count > max_turns:
+            message = f"The episode has had its {max_turns} turns."
+            if self._turn_count < max_turns:
+                message = f"n={choice_count} is more than the episode has left of its {max_turns} turns."
+                self._faults.append(Failure(f"The endpoint refused a request of env.agent ({message})", "n"))
             raise ApiError(400, message, "max_rollout_turns")
+
         conversation = self._reader.read(request)
         try:
-            prompt = self.transcript.prompt(conversation)
+            prompt = self._transcript.prompt(conversation)
         except ContextFull:
             message = (
                 f"This model's maximum context length is {chat.turns.max_length} tokens, and the messages fill it."
@@ -194,47 +275,36 @@ class _AgentEpisode:
         tools = None if request.tool_choice == "none" else conversation.tools
         if tools and not chat.parser.name:
             raise ApiError(400, NO_PARSER, "no_tool_parser", "tools")
-        self._turns += count
+        self._turn_count += choice_count
         return asyncio.create_task(self._sample(request, conversation.messages, prompt, tools))
 
     async def _sample(
         self, request: ChatRequest, messages: Messages, prompt: Prompt, tools: Tools | None
     ) -> list[Reply]:
-        most = request.max_completion_tokens or request.max_tokens
+        max_tokens = request.max_completion_tokens or request.max_tokens
 
-        async def choice() -> Reply:
-            reply = await self.transcript.reply(prompt, tools, most, scrubbed(request.stop))
-            self._log(messages, reply)
+        async def sample_choice() -> Reply:
+            reply = await self._transcript.reply(prompt, tools, max_tokens, scrubbed(request.stop))
+            self._log.add(messages, reply)
             return reply
 
-        return await asyncio.gather(*(choice() for _ in range(request.n or 1)))
+        return await asyncio.gather(*(sample_choice() for _ in range(request.n or 1)))
 
-    def _log(self, messages: Messages, reply: Reply) -> None:
-        """Add the reply to the log, after those of its prompt's messages that the log lacks."""
-        entry = self._recently_logged.find(messages)
-        node = entry.value if entry else self._logged
-        for message in scrubbed(messages[len(entry.messages) if entry else 0 :]):
-            # An agent may send a reply back without its reasoning, and it is still that reply.
-            key = None if message["role"] == "assistant" else (message["role"], message["content"])
-            if key not in node:
-                self.log.append(message)
-            node = node.setdefault(key, {})
-        self._recently_logged.add(messages, node, entry)
-        node.setdefault(None, {})
-        self.log.append(reply.message)
-        self.opening = self.opening or len(messages)
-
-    def _on_answer(self, task: _Answer) -> None:
-        self._under_way.discard(task)
+    def _on_task_done(self, task: _SamplingTask) -> None:
+        self._running_tasks.discard(task)
         if not task.cancelled():
-            self._fatal = self._fatal or task.exception()
-            self._set_deadline()
+            self._sampler_error = self._sampler_error or task.exception()
+            self._reset_inactivity_timeout()
 
-    def _set_deadline(self) -> None:
-        """The time that an agent waits for the model does not count against it."""
-        if self._silence and not self._silence.expired():
-            now = asyncio.get_running_loop().time()
-            if self._fatal or self._idle_requests > MAX_IDLE_REQUESTS:
-                self._silence.reschedule(now)
-            else:
-                self._silence.reschedule(None if self._under_way else now + self.env.config.timeout_seconds)
+    def _reset_inactivity_timeout(self) -> None:
+        """Give the agent `env.timeout_seconds` for its next request. Waiting for the model does not count."""
+        timeout = self._inactivity_timeout
+        if timeout is None or timeout.expired():
+            return
+        now = asyncio.get_running_loop().time()
+        if self._sampler_error or self._idle_requests > MAX_IDLE_REQUESTS:
+            timeout.reschedule(now)  # end the episode
+        elif self._running_tasks:
+            timeout.reschedule(None)
+        else:
+            timeout.reschedule(now + self._env.config.timeout_seconds)

@@ -1,4 +1,4 @@
-"""The requests, answers and errors of OpenAI's chat API."""
+"""The JSON formats of OpenAI's chat API, for `endpoint.py`: parsing requests, and building responses and errors."""
 
 import json
 import time
@@ -16,14 +16,19 @@ from nemo_rl.data.rows import MAX_MESSAGES, Row, check_depth
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError
 
-MAX_CHOICES, MAX_STOPS, MAX_STOP_CHARACTERS = 16, 16, 1000
-_ORIGIN = "The request"
+MAX_CHOICES = 16
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 1000
+_ORIGIN = "The request"  # the subject of messages about its content
 
 
 class ApiError(Exception):
+    """Refuses a request with an HTTP `status`. `code` and `param` are the fields of OpenAI's error object."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -47,13 +52,16 @@ class _Tool(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Other fields are ignored. Those that shape the distribution would bias training, so they are the run's."""
+    """The body of POST /v1/chat/completions.
+
+    Other fields are ignored. Fields such as `temperature` would bias training, so the run's settings apply instead.
+    """
 
     model: str | None = None
     messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)  # `ConversationReader` checks the new ones
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
-    functions: None = None  # the API before `tools`
+    functions: None = None  # the deprecated form of `tools`, which is refused
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]] = Field([], max_length=MAX_STOPS)
@@ -64,30 +72,34 @@ class ChatRequest(BaseModel):
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _one_is_a_list_of_one(cls, stop: Any) -> Any:
-        return [stop] if stop and isinstance(stop, str) else stop or []
+    def _accept_a_single_string(cls, stop: Any) -> Any:
+        if not stop:
+            return []
+        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("tools")
     @classmethod
-    def _as_functions(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    def _wrap_tools(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
         """Chat templates expect OpenAI's wrapper around a tool. Some clients leave it out."""
         wrapped = []
         for tool in tools or ():
             function = tool["function"] if "function" in tool else {key: tool[key] for key in tool if key != "type"}
             _Tool.model_validate({"function": function})
-            is_whole = {"type", "function"} <= tool.keys()
-            wrapped.append(tool if is_whole else {"type": "function", "function": function})
+            is_wrapped = "type" in tool and "function" in tool
+            wrapped.append(tool if is_wrapped else {"type": "function", "function": function})
         return wrapped or None
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        """Parse and validate a request's body. Raises `ApiError`."""
         try:
             request = cls.model_validate(json.loads(body))
             check_depth([request.tools, request.chat_template_kwargs], _ORIGIN)
             return request
         except ValidationError as error:
-            param = ".".join(map(str, (first := error.errors()[0])["loc"]))
-            cause = "Use tools instead" if param == "functions" else first["msg"]
+            first_error = error.errors()[0]
+            param = ".".join(map(str, first_error["loc"]))
+            cause = "Use tools instead" if param == "functions" else first_error["msg"]
             raise ApiError(400, f"{param or 'The body'}: {cause}.", "invalid_value", param or None) from None
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"The body is not valid JSON ({error}).", "invalid_json") from None
@@ -95,13 +107,13 @@ class ChatRequest(BaseModel):
 
 @dataclass
 class ConversationReader:
-    """Reads the requests of one episode. Each repeats the messages of an earlier one, and those are read only once."""
+    """Validates the messages of one episode's requests. The messages that a request repeats are not read again."""
 
     has_developer_role: bool  # whether the chat template knows that role
     _recent: PrefixCache[Messages] = field(default_factory=PrefixCache)
 
     def read(self, request: ChatRequest) -> Conversation:
-        """Raises `ApiError`."""
+        """Return the request's conversation in the form that chat templates take. Raises `ApiError`."""
         entry = self._recent.find(request.messages)
         messages = list(entry.value) if entry else []
         row = Row({"tools": request.tools, "chat_template_kwargs": request.chat_template_kwargs}, _ORIGIN)
@@ -110,7 +122,10 @@ class ConversationReader:
                 if message["role"] == "developer" and not self.has_developer_role:
                     message["role"] = "system"
                 elif message["role"] == "tool" and "name" not in message:
-                    message |= _name_of_call(messages, message.get("tool_call_id"))
+                    # Some templates print the tool's name, which the API leaves out.
+                    name = _called_tool_name(messages, message.get("tool_call_id"))
+                    if name is not None:
+                        message["name"] = name
                 messages.append(message)
             conversation = Conversation(messages, read_tools(row), read_options(row))
         except UserError as error:
@@ -128,56 +143,77 @@ def _read_messages(messages: list[Any], start: int) -> Messages:
     try:
         return read_turns(Row({"messages": new}, _ORIGIN), "messages", "user") if new else []
     except UserError:
-        read_turns(Row({"messages": messages}, _ORIGIN), "messages", "user")  # its error has the message's number
+        # Fail again on the whole list, so that the error has the right message number.
+        read_turns(Row({"messages": messages}, _ORIGIN), "messages", "user")
         raise
 
 
-def _name_of_call(earlier: Messages, call_id: Any) -> dict[str, str]:
-    """The `name` of a tool's message, which some templates print and the API leaves out."""
-    calls = (call for message in reversed(earlier) for call in reversed(message.get("tool_calls", ())))
-    return next(({"name": call["function"]["name"]} for call in calls if str(call.get("id")) == str(call_id)), {})
+def _called_tool_name(earlier: Messages, call_id: Any) -> str | None:
+    """Return the name of the tool in the latest call with this id."""
+    for message in reversed(earlier):
+        for call in reversed(message.get("tool_calls", ())):
+            if str(call.get("id")) == str(call_id):
+                return call["function"]["name"]
+    return None
 
 
-def completion(request: ChatRequest, replies: Sequence[Reply], model: str) -> dict[str, Any]:
-    prompt, sampled = replies[0].prompt.length, sum(len(reply.turn.completion.tokens) for reply in replies)
+def completion_response(request: ChatRequest, replies: Sequence[Reply], model: str) -> dict[str, Any]:
+    """Build the API's `chat.completion` object, with one choice for each reply."""
+    prompt_tokens = replies[0].prompt.token_count
+    completion_tokens = sum(len(reply.turn.completion.tokens) for reply in replies)
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": request.model or model,
         "choices": [_choice(index, reply) for index, reply in enumerate(replies)],
-        "usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled},
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        },
     }
 
 
-def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
-    """A completion as the server-sent events of a stream."""
-    head = {key: whole[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+def stream_events(request: ChatRequest, response: dict[str, Any]) -> Iterator[str]:
+    """Split a result of `completion_response` into the server-sent events of a stream."""
     chunks: list[dict[str, Any]] = []
-    for choice in whole["choices"]:
-        message = dict(choice["message"])
-        deltas = [{"role": message.pop("role"), "content": ""}]
-        calls, content = message.pop("tool_calls", []), message.pop("content")
-        deltas += [{name: value} for name, value in (message | {"content": content}).items() if value]
-        deltas += [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(calls)]
-        for delta in (*deltas, {}):
-            reason = None if delta else choice["finish_reason"]
-            chunks.append({"choices": [{"index": choice["index"], "delta": delta, "finish_reason": reason}]})
+    for choice in response["choices"]:
+        for delta in _deltas(choice["message"]):
+            chunks.append({"choices": [{"index": choice["index"], "delta": delta, "finish_reason": None}]})
+        chunks.append({"choices": [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]})
     if request.stream_options and request.stream_options.include_usage:
-        chunks.append({"choices": [], "usage": whole["usage"]})
-    yield from (f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks)
+        chunks.append({"choices": [], "usage": response["usage"]})
+
+    header = {key: response[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    for chunk in chunks:
+        yield f"data: {json.dumps(header | chunk)}\n\n"
     yield "data: [DONE]\n\n"
 
 
+def _deltas(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Split a message into its role, its reasoning, its content and each of its tool calls, in this order."""
+    yield {"role": message["role"], "content": ""}
+    for name in (*REASONING_FIELDS, "content"):
+        if message.get(name):
+            yield {name: message[name]}
+    for index, call in enumerate(message.get("tool_calls", ())):
+        yield {"tool_calls": [call | {"index": index}]}
+
+
 def _choice(index: int, reply: Reply) -> dict[str, Any]:
-    parsed = reply.message
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in parsed.get("tool_calls", ())
-    ]
-    message = {"role": "assistant", "content": parsed["content"] or (None if calls else "")}
-    message |= {name: parsed[name] for name in REASONING_FIELDS if name in parsed}
-    message |= {"tool_calls": calls} if calls else {}
-    reason = "length" if reply.is_cut_off else "tool_calls" if calls else "stop"
-    return {"index": index, "message": message, "logprobs": None, "finish_reason": reason}
+    calls = []
+    for call in reply.message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)  # the API has them as JSON text
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+
+    message: dict[str, Any] = {"role": "assistant", "content": reply.message["content"] or ""}
+    message |= {name: reply.message[name] for name in REASONING_FIELDS if name in reply.message}
+    finish_reason = "stop"
+    if calls:
+        message["content"] = message["content"] or None
+        message["tool_calls"] = calls
+        finish_reason = "tool_calls"
+    if reply.is_cut_off:
+        finish_reason = "length"
+    return {"index": index, "message": message, "logprobs": None, "finish_reason": finish_reason}

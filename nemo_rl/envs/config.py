@@ -1,4 +1,4 @@
-"""The `env` section."""
+"""The `env` section of a config: reward functions, and the user's code for multi-turn episodes."""
 
 import os
 from collections import Counter
@@ -9,20 +9,25 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 
 from nemo_rl.base.section import Section
 
-MATH = "math"
-# The keys that name the users' code of an episode. With any of them, an episode may have several turns.
+MATH = "math"  # the entry of `env.reward` that stands for the math grader
+# The keys that name the user's episode code, or "program". With any of them, an episode may have several turns.
 PROGRAM_KEYS = ("tools", "environment", "user", "agent")
-# The keys that only some of those read.
-_READ_WITH = {
-    **dict.fromkeys(("episode_timeout_seconds", "max_concurrent_episodes", "pass_variables"), PROGRAM_KEYS),
+# Keys that have an effect only together with one of the listed program keys.
+_REQUIRED_PROGRAM_KEYS = {
+    "episode_timeout_seconds": PROGRAM_KEYS,
+    "max_concurrent_episodes": PROGRAM_KEYS,
+    "pass_variables": PROGRAM_KEYS,
     "unfinished_reward": ("environment", "agent"),
     "tool_parser": ("tools", "environment", "agent"),
     "max_tool_output_chars": ("tools", "environment"),
-    **dict.fromkeys(("endpoint_host", "endpoint_port"), ("agent",)),
+    "endpoint_host": ("agent",),
+    "endpoint_port": ("agent",),
 }
 
 
 class EnvConfig(Section):
+    """docs/configuration.md describes each key."""
+
     reward: list[str] | None = Field(None, min_length=1)
     reward_weights: list[float] | None = None
     timeout_seconds: PositiveFloat = 60
@@ -43,35 +48,37 @@ class EnvConfig(Section):
 
     @property
     def functions(self) -> list[str]:
-        """The reward functions. Unless `reward` names some, the math grader scores what nothing else does."""
+        """The names of the reward functions. The default is the math grader."""
         return self.reward or [MATH]
 
     @property
     def program(self) -> dict[str, list[str]]:
-        """By key, the names of the code that an episode runs. Empty for single turns."""
-        named = {key: getattr(self, key) for key in PROGRAM_KEYS}
-        return {key: [names] if isinstance(names, str) else names for key, names in named.items() if names}
+        """The names of the user's episode code, by config key. It is empty for single-turn episodes."""
+        return {key: _as_list(getattr(self, key)) for key in PROGRAM_KEYS if getattr(self, key)}
 
     @property
     def weights(self) -> dict[str, float]:
+        """Each reward function's weight, by its name."""
         return dict(zip(self.functions, self.reward_weights or [1.0] * len(self.functions), strict=True))
 
     @field_validator("reward", "tools", "pass_variables", mode="before")
     @classmethod
-    def _one_is_a_list_of_one(cls, names: Any, info: ValidationInfo) -> Any:
-        return [names] if isinstance(names, str) else [] if names is None and info.field_name == "tools" else names
+    def _accept_a_single_name(cls, names: Any, info: ValidationInfo) -> Any:
+        if names is None and info.field_name == "tools":
+            return []
+        return [names] if isinstance(names, str) else names
 
     @field_validator(*PROGRAM_KEYS)
     @classmethod
-    def _names_code(cls, names: str | list[str] | None) -> str | list[str] | None:
-        if not all(map(_is_name, [names] if isinstance(names, str) else names or [])):
+    def _check_program_names(cls, names: str | list[str] | None) -> str | list[str] | None:
+        if not all(map(_is_code_name, _as_list(names))):
             raise ValueError("give my_file.py:name or my.module:name")
         return names
 
     @field_validator("reward")
     @classmethod
-    def _names_functions(cls, rewards: list[str] | None) -> list[str] | None:
-        if not all(reward == MATH or _is_name(reward) or is_model(reward) for reward in rewards or []):
+    def _check_reward_names(cls, rewards: list[str] | None) -> list[str] | None:
+        if not all(reward == MATH or _is_code_name(reward) or is_model(reward) for reward in rewards or []):
             raise ValueError(
                 "give math, my_rewards.py:function, my.module:function or a reward model's folder, or a list of those"
             )
@@ -81,24 +88,27 @@ class EnvConfig(Section):
         return rewards
 
     @model_validator(mode="after")
-    def _a_weight_for_each(self) -> Self:
+    def _check_weight_count(self) -> Self:
         if self.reward_weights is not None and len(self.reward_weights) != len(self.functions):
             raise ValueError(f"reward_weights needs {len(self.functions)} numbers, one for each function of reward")
         return self
 
     @model_validator(mode="after")
-    def _keys_have_an_effect(self) -> Self:
-        if self.agent and (other := next((key for key in self.program if key != "agent"), None)):
-            raise ValueError(f"{other} would be ignored, because the agent runs the whole episode; remove one of them")
-        for key, readers in _READ_WITH.items():
+    def _check_no_key_is_ignored(self) -> Self:
+        for key in self.program:
+            if self.agent and key != "agent":
+                raise ValueError(
+                    f"{key} would be ignored, because the agent runs the whole episode; remove one of them"
+                )
+        for key, required in _REQUIRED_PROGRAM_KEYS.items():
             default = type(self).model_fields[key].get_default(call_default_factory=True)
-            if getattr(self, key) != default and self.program.keys().isdisjoint(readers):
-                raise ValueError(f"{key} would be ignored without {' or '.join(readers)}; remove it")
+            if getattr(self, key) != default and self.program.keys().isdisjoint(required):
+                raise ValueError(f"{key} would be ignored without {' or '.join(required)}; remove it")
         return self
 
 
 class UnscoredEnvConfig(EnvConfig):
-    """For an algorithm that learns from no reward, and only reports those that are named."""
+    """For an algorithm that needs no reward, such as distillation. Rewards that are named are only logged."""
 
     @property
     def functions(self) -> list[str]:
@@ -106,15 +116,21 @@ class UnscoredEnvConfig(EnvConfig):
 
 
 def is_model(reward: str) -> bool:
-    """Whether it names a reward model, by its folder or its id on the hub."""
-    is_place = "/" in reward or os.path.isdir(reward)
-    return is_place and reward != MATH and not _is_name(reward) and ".py" not in Path(reward).suffix
+    """Whether an entry of `env.reward` names a reward model, by its folder or its id on the hub."""
+    is_path = "/" in reward or os.path.isdir(reward)
+    return is_path and reward != MATH and not _is_code_name(reward) and ".py" not in Path(reward).suffix
 
 
-def _is_name(text: str) -> bool:
-    where, _, name = text.rpartition(":")
-    return bool(where) and name.isidentifier()
+def _is_code_name(text: str) -> bool:
+    """Whether the text has the form `file.py:name` or `my.module:name`."""
+    location, _, name = text.rpartition(":")
+    return bool(location) and name.isidentifier()
+
+
+def _as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
 
 
 def short_name(reward: str) -> str:
+    """Return the name that metrics use for an entry of `env.reward`: the function's, or the model folder's."""
     return Path(reward).name if is_model(reward) else reward.rpartition(":")[2]

@@ -1,10 +1,15 @@
-"""Episodes in which tools, an environment and a simulated user answer the model."""
+"""The multi-turn environment for `env.tools`, `env.environment` and `env.user`.
+
+The loop is here: the model takes a turn, the user's tools or simulated user answer it, and so on until the episode
+ends. For an episode whose loop is the user's program, see `agent.py`.
+"""
 
 import asyncio
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.chat.messages import Conversation, Messages
 from nemo_rl.chat.rendering import ORIGIN, scrubbed
 from nemo_rl.chat.template import Template
@@ -15,13 +20,16 @@ from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import TokenCompleter
-from nemo_rl.rollouts.scores import Failure, Score
+from nemo_rl.rollouts.scores import Score
 
-_CHARACTERS_PER_TOKEN = 64  # no text that fits the context has more
+_MAX_CHARS_PER_TOKEN = 64  # a generous bound, with which text that cannot fit the context is cut before it is sent
 
 
 class Dialogue(MultiTurn):
+    """Implements `Environment` for tools, an environment class and a simulated user."""
+
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
+        """Run one episode, in a process of its own."""
         assert problem.conversation is not None
         async with self.processes.start() as process:
             messages = list(problem.conversation.messages)
@@ -29,7 +37,10 @@ class Dialogue(MultiTurn):
 
     @cached_property
     def error_role(self) -> str:
-        """Who says that a call was malformed. Some templates take a tool's message only after a call."""
+        """The role of the message that tells the model of a malformed tool call.
+
+        It is "tool", unless the chat template accepts a tool's message only after a valid call.
+        """
         messages = [{"role": role, "content": "zq"} for role in ("user", "assistant", "tool")]
         try:
             template = Template.of(self.chat.encoder, Conversation(messages, self.processes.description.tools), ORIGIN)
@@ -41,6 +52,8 @@ class Dialogue(MultiTurn):
 
 @dataclass
 class _DialogueEpisode:
+    """The state of one running episode."""
+
     env: Dialogue
     problem: Problem
     transcript: Transcript
@@ -49,93 +62,121 @@ class _DialogueEpisode:
     observation: str = ""  # what the environment's reset has added to the prompt
     tool_calls: int = 0
     tool_failures: int = 0
-    faults: list[Failure] = field(default_factory=list)
-    _is_calling: bool = False  # whether the model's last turn was a tool call, malformed or not
+    faults: list[Failure] = field(default_factory=list)  # they are reported, but the episode is still scored
+    _last_turn_is_call: bool = False  # whether the model's last turn was a tool call, malformed or not
 
     async def play(self) -> Episode:
-        env, opening, score = self.env, len(self.messages), Score()
-        scores_itself = env.processes.description.has_get_reward
-        reason = "episode_timeout_seconds"
+        env = self.env
+        prompt_message_count = len(self.messages)
+        has_get_reward = env.processes.description.has_get_reward
+        score = Score()
         try:
-            try:
-                async with asyncio.timeout(env.config.episode_timeout_seconds) as deadline:
-                    reason = await self._converse()
-            except TimeoutError:
-                if not deadline.expired():
-                    raise
-                self.faults.append(env.overtime())
-            if scores_itself and self.process.is_idle:
-                score = env.own_score(await self._ask("environment", "get_reward"))
-            elif scores_itself:
-                score = env.unfinished_score(reason)
+            stop_reason = await self._converse_with_deadline()
+            if has_get_reward and self.process.is_idle:
+                score = env.program_score(await self._ask("environment", "get_reward"))
+            elif has_get_reward:  # a tool has hung or crashed, so the environment cannot be asked
+                score = env.unfinished_score(stop_reason)
         except CodeFailed as failed:
-            reason, score = failed.stop_reason, Score(failures=[failed.failure])
+            stop_reason = failed.stop_reason
+            score = Score(failures=[failed.failure])
         await self._clean_up()
-        if not (self.transcript.replies or score.failures):
-            score = Score(failures=[Failure(f"{reason} ended the episode before its first turn", f"first {reason}")])
+        if not self.transcript.replies and not score.failures:
+            failure = Failure(f"{stop_reason} ended the episode before its first turn", f"first {stop_reason}")
+            score = Score(failures=[failure])
+
+        # Reward functions get the prompt in the row's form, with the observation added.
         prompt = self.problem.prompt
-        prompt = prompt + self.observation if isinstance(prompt, str) else [*prompt[:-1], self.messages[opening - 1]]
-        counts = len(self.transcript.replies), self.tool_calls, self.tool_failures
-        needs_rewards = not score.failures and (env.config.reward is not None or not scores_itself)
-        # A conversation with a simulated user may be meant to last until a limit. A run of tool calls is not.
-        is_cut_short = reason == "error" or (reason != "finished" and self._is_calling)
+        if isinstance(prompt, str):
+            prompt += self.observation
+        else:
+            prompt = [*prompt[:-1], self.messages[prompt_message_count - 1]]
         interaction = Interaction(
-            prompt, self.messages, opening, *counts, tuple(self.faults), needs_rewards, is_cut_short
+            prompt=prompt,
+            messages=self.messages,
+            opening=prompt_message_count,
+            turns=len(self.transcript.replies),
+            tool_calls=self.tool_calls,
+            tool_failures=self.tool_failures,
+            faults=tuple(self.faults),
+            needs_rewards=not score.failures and (env.config.reward is not None or not has_get_reward),
+            # A conversation with a simulated user may be meant to last until a limit. A run of tool calls is not.
+            is_cut_short=stop_reason == "error" or (stop_reason != "finished" and self._last_turn_is_call),
         )
-        return replace(self.transcript.episode(reason), score=score, interaction=interaction)
+        return replace(self.transcript.episode(stop_reason), score=score, interaction=interaction)
+
+    async def _converse_with_deadline(self) -> str:
+        try:
+            async with asyncio.timeout(self.env.config.episode_timeout_seconds) as deadline:
+                return await self._converse()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            self.faults.append(self.env.episode_timeout_failure())
+            return "episode_timeout_seconds"
 
     async def _converse(self) -> str:
-        """Returns the stop reason."""
-        env, row, opening = self.env, self.problem.row.columns, self.problem.conversation
-        assert opening is not None
-        limit = _CHARACTERS_PER_TOKEN * env.chat.turns.max_length
-        seeds = self.transcript.complete.group_seed, self.transcript.complete.seed
-        self.observation = scrubbed(await self._ask("environment", "begin", *seeds, row, limit) or "")
-        self.messages[-1] = self.messages[-1] | {"content": self.messages[-1]["content"] + self.observation}
-        if not self.messages[-1]["content"].strip():
-            raise CodeFailed("The row", Failure("has no prompt, and env.environment's reset returned none", "prompt"))
+        """Alternate the model's turns with the answers to them. Return the stop reason."""
+        env = self.env
+        tools = env.processes.description.tools
+        max_chars = _MAX_CHARS_PER_TOKEN * env.chat.turns.max_length
+        assert self.problem.conversation is not None
+        await self._begin(max_chars)
+
         for turn in range(1, env.max_turns + 1):
             try:
-                prompt = self.transcript.prompt(replace(opening, messages=self.messages))
+                prompt = self.transcript.prompt(replace(self.problem.conversation, messages=self.messages))
             except ContextFull:
                 return "max_total_sequence_length"
-            except UserError as error:
+            except UserError as error:  # the chat template has refused the conversation
                 if turn == 1:
                     raise CodeFailed("A turn", Failure(f"has no prompt ({error})", "template")) from None
                 # The model may have caused it, by what it made a tool or the user say. So the episode is scored.
                 self.faults.append(Failure(f"A turn has no prompt ({error})", "template"))
                 return "error"
-            reply = await self.transcript.reply(prompt, env.processes.description.tools)
+
+            reply = await self.transcript.reply(prompt, tools)
             self.messages.append(reply.message)
-            self._is_calling = "tool_calls" in reply.message or bool(
-                reply.malformed and env.processes.description.tools
-            )
+            self._last_turn_is_call = "tool_calls" in reply.message or bool(reply.malformed and tools)
             if reply.is_cut_off:
                 return reply.turn.stop_reason
-            if self._is_calling:
-                if lost := await self._answer_calls(reply):
-                    return lost
-            elif (
-                not env.config.user or (text := await self._ask("user", "ask_user", self.messages, row, limit)) is None
-            ):
+
+            if self._last_turn_is_call:
+                stop_reason = await self._answer_tool_calls(reply)
+                if stop_reason:
+                    return stop_reason
+                continue
+            if not env.config.user:
                 return "finished"
-            elif turn < env.max_turns:
+            text = await self._ask("user", "ask_user", self.messages, self.problem.row.columns, max_chars)
+            if text is None:
+                return "finished"
+            if turn < env.max_turns:
                 self.messages.append({"role": "user", "content": scrubbed(text)})
         return "max_rollout_turns"
 
-    async def _answer_calls(self, reply: Reply) -> str | None:
-        """Returns the stop reason if the process is lost."""
-        config, calls = self.env.config, reply.message.get("tool_calls", [])
-        self.tool_calls += len(calls) or 1
+    async def _begin(self, max_chars: int) -> None:
+        """Seed the process and reset the environment. Append the observation to the prompt's last message."""
+        completer = self.transcript.complete
+        row = self.problem.row.columns
+        observation = await self._ask("environment", "begin", completer.group_seed, completer.seed, row, max_chars)
+        self.observation = scrubbed(observation or "")
+        content = self.messages[-1]["content"] + self.observation
+        self.messages[-1] = self.messages[-1] | {"content": content}
+        if not content.strip():
+            raise CodeFailed("The row", Failure("has no prompt, and env.environment's reset returned none", "prompt"))
+
+    async def _answer_tool_calls(self, reply: Reply) -> str | None:
+        """Run the reply's tool calls, and append their results. Return a stop reason if the process is lost."""
+        config = self.env.config
+        calls = reply.message.get("tool_calls", [])
         if not calls:
+            self.tool_calls += 1
             self.tool_failures += 1
-            self.messages.append(
-                {
-                    "role": self.env.error_role,
-                    "content": f"Error: Malformed tool call. {scrubbed(reply.malformed):.300}",
-                }
-            )
+            content = f"Error: Malformed tool call. {scrubbed(reply.malformed):.300}"
+            self.messages.append({"role": self.env.error_role, "content": content})
             return None
+
+        self.tool_calls += len(calls)
         functions = [call["function"] for call in calls]
         try:
             results = await self.process.ask(
@@ -164,6 +205,8 @@ class _DialogueEpisode:
             self.faults.append(failed.failure)
 
     async def _ask(self, key: str, method: str, *arguments: Any) -> Any:
+        """Call a method of `Program`. A failure is blamed on the code that `env.{key}` names."""
         config = self.env.config
-        what = f"env.{key}={name}" if (name := getattr(config, key)) else "The start of an episode"
+        name = getattr(config, key)
+        what = f"env.{key}={name}" if name else "The start of an episode"
         return await self.process.ask(what, config.timeout_seconds, method, *arguments)

@@ -1,4 +1,8 @@
-"""The HTTP server that agents call. It runs on the episodes' event loop, and knows an episode by its key."""
+"""The OpenAI-compatible HTTP server through which users' agents call the model.
+
+All episodes share one server. Each gets an API key of its own, which routes its requests to its state in `agent.py`.
+The server runs on the episodes' event loop, so it needs no lock.
+"""
 
 import asyncio
 import hashlib
@@ -17,27 +21,35 @@ from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError, first_line
 
 MAX_BODY_BYTES = 8 * 2**20
-RETRY_COUNT = "X-Stainless-Retry-Count"  # the header in which OpenAI's clients number their attempts
-WRONG_KEY = "Incorrect API key. A key is valid only until its episode ends.", "invalid_api_key"
+RETRY_COUNT_HEADER = "X-Stainless-Retry-Count"  # in which OpenAI's clients number their attempts
 
 
-class Served(Protocol):
+def invalid_key_error() -> ApiError:
+    return ApiError(401, "Incorrect API key. A key is valid only until its episode ends.", "invalid_api_key")
+
+
+class ServedEpisode(Protocol):
+    """An episode, as the server sees it."""
+
     async def answer(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Sequence[Reply]:
-        """One reply for each choice. It is cancelled if the client hangs up.
+        """Return a reply for each requested choice. The call is cancelled if the client hangs up.
 
         Args:
             request: What the agent asks.
-            digest: Of the request's body.
+            digest: A hash of the request's body, by which a repeated request is recognised.
             is_retry: Whether the client says that it has sent the request before, and got no reply.
 
         Raises:
             ApiError: The request is refused.
         """
 
-    def refused(self, error: ApiError) -> None: ...
+    def on_refusal(self, error: ApiError) -> None:
+        """Called for each chat request of the episode that gets an error."""
 
 
 class Endpoint:
+    """Listens at once, so that a wrong address is a UserError before any model loads. `model` is the reported name."""
+
     def __init__(self, host: str, port: int, model: str) -> None:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -46,40 +58,43 @@ class Endpoint:
             raise UserError(
                 f"Cannot listen on env.endpoint_host={host} and env.endpoint_port={port} ({first_line(error)})."
             ) from error
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        self.url = f"http://{name}:{self._listener.getsockname()[1]}/v1"
-        self._model, self._episodes = model, dict[str, Served]()
+        self.url = f"http://{_url_host(host)}:{self._listener.getsockname()[1]}/v1"
+        self._model = model
+        self._episodes: dict[str, ServedEpisode] = {}  # by API key
         self._server: asyncio.Task[None] | None = None
 
     def close(self) -> None:
         self._listener.close()
 
     @contextmanager
-    def serving(self, episode: Served) -> Iterator[str]:
-        """Yields the episode's key."""
+    def serving(self, episode: ServedEpisode) -> Iterator[str]:
+        """Serve an episode within the block. Yields its API key."""
         if self._server is None or self._server.done():  # it ends with its event loop, and a restart brings another
             self._server = asyncio.create_task(self._serve())
-        self._episodes[key := f"sk-{secrets.token_hex(24)}"] = episode
+        key = f"sk-{secrets.token_hex(24)}"
+        self._episodes[key] = episode
         try:
             yield key
         finally:
             del self._episodes[key]
 
     async def _serve(self) -> None:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_with_error_shapes])
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_openai_errors])
         app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
         try:
             await web.SockSite(runner, self._listener.dup(), backlog=socket.SOMAXCONN).start()
-            await asyncio.Future()
+            await asyncio.Future()  # until this task is cancelled
         finally:
             await runner.cleanup()
 
-    def _episode_of(self, request: web.Request) -> Served:
+    def _episode_of(self, request: web.Request) -> ServedEpisode:
+        """Authenticate a request. Raises `ApiError` unless its key is that of a running episode."""
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or (episode := self._episodes.get(key.strip())) is None:
-            raise ApiError(401, *WRONG_KEY)
+        episode = self._episodes.get(key.strip())
+        if scheme.lower() != "bearer" or episode is None:
+            raise invalid_key_error()
         return episode
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -90,19 +105,29 @@ class Endpoint:
     async def _chat(self, request: web.Request) -> web.Response:
         episode = self._episode_of(request)
         try:
-            asked = ChatRequest.read(body := await _body(request))
-            is_retry = request.headers.get(RETRY_COUNT, "0") != "0"
-            replies = await self._episode_of(request).answer(asked, hashlib.sha256(body).digest(), is_retry)
-            whole = chat_api.completion(asked, replies, self._model)
+            body = await _read_body(request)
+            chat_request = ChatRequest.read(body)
+            is_retry = request.headers.get(RETRY_COUNT_HEADER, "0") != "0"
+            self._episode_of(request)  # the episode may have ended while the body was arriving
+            replies = await episode.answer(chat_request, hashlib.sha256(body).digest(), is_retry)
+            response = chat_api.completion_response(chat_request, replies, self._model)
         except ApiError as error:
-            episode.refused(error)
+            episode.on_refusal(error)
             raise
-        if asked.stream:
-            return web.Response(text="".join(chat_api.events(asked, whole)), content_type="text/event-stream")
-        return web.json_response(whole)
+        if chat_request.stream:  # the whole stream is sent at once
+            events = "".join(chat_api.stream_events(chat_request, response))
+            return web.Response(text=events, content_type="text/event-stream")
+        return web.json_response(response)
 
 
-async def _body(request: web.Request) -> bytes:
+def _url_host(host: str) -> str:
+    """Return the host under which a client reaches a server that listens on `host`."""
+    if host in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
+
+
+async def _read_body(request: web.Request) -> bytes:
     try:
         if (request.content_length or 0) <= MAX_BODY_BYTES:
             return await request.read()
@@ -114,7 +139,8 @@ async def _body(request: web.Request) -> bytes:
 
 
 @web.middleware
-async def _with_error_shapes(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Send errors as the JSON that OpenAI's clients expect."""
     try:
         return await handler(request)
     except ApiError as error:

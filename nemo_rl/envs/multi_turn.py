@@ -1,22 +1,27 @@
-"""What the environments of several turns share: their limits, and how their episodes are scored."""
+"""The base of the multi-turn environments, `Dialogue` and `Agent`: their limits, and how their episodes are scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.config import EnvConfig, short_name
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall
-from nemo_rl.rollouts.scores import Call, Failure, Score
+from nemo_rl.rollouts.scores import Call, Score
 
 _UNFINISHED = "unfinished"  # the kind of failure with which env.unfinished_reward=null leaves an episode out
 
 
 @dataclass
 class MultiTurn:
-    """Implements `Environment`, but for `play`. That leaves in an episode's score what its own code gave it."""
+    """Implements the `Environment` protocol, except for `play`.
+
+    A subclass's `play` stores in `Episode.score` the reward that the user's environment or agent returned, if any.
+    `score` then adds the functions of `env.reward`.
+    """
 
     config: EnvConfig
     chat: Chat
@@ -25,58 +30,69 @@ class MultiTurn:
 
     @property
     def max_episodes(self) -> int:
+        """How many episodes may run at once."""
         return self.config.max_concurrent_episodes
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
-        scores = list(map(self._score_after_play, episodes))
-        asked = {
+        """Return the final score of each episode of a group."""
+        scores = [self._score_from_play(episode) for episode in episodes]
+        to_score = {
             index: episode.interaction
             for index, episode in enumerate(episodes)
             if episode.interaction and episode.interaction.needs_rewards
         }
-        if not asked:
+        if not to_score:
             return scores
+        texts = []
+        dialogues = []
+        for index, interaction in to_score.items():
+            texts.append("" if _ends_in_a_tool_call(interaction) else episodes[index].text)  # a call is no answer
+            dialogues.append((interaction.prompt, interaction.messages[interaction.opening :]))
         call = Call(
             prompt=problem.prompt,
             answer=problem.answer,
             columns=problem.row.columns,
-            # A tool call is no answer.
-            texts=["" if _ends_in_a_call(talk) else episodes[index].text for index, talk in asked.items()],
-            tokens=[episodes[index].sampled_tokens.tolist() for index in asked],
-            dialogues=[(talk.prompt, talk.messages[talk.opening :]) for talk in asked.values()],
-            cut_off=[episodes[index].is_text_cut_off for index in asked],
+            texts=texts,
+            tokens=[episodes[index].sampled_tokens.tolist() for index in to_score],
+            dialogues=dialogues,
+            cut_off=[episodes[index].is_text_cut_off for index in to_score],
         )
-        for index, from_functions in zip(asked, await rewards(call), strict=True):
-            scores[index] = _added(scores[index], from_functions)
+        for index, from_functions in zip(to_score, await rewards(call), strict=True):
+            scores[index] = _add_scores(scores[index], from_functions)
         return scores
 
-    def _score_after_play(self, episode: Episode) -> Score:
-        """Code that fails after the model's first turn may have failed on that turn, so the episode is trained on."""
+    def program_score(self, reward: float) -> Score:
+        """Wrap a reward that the user's agent or environment has returned."""
+        name = short_name(self.config.agent or self.config.environment or "")
+        return Score(reward, parts={name: reward})
+
+    def unfinished_score(self, stop_reason: str) -> Score:
+        """Score an episode that was ended before the user's agent or environment could return a reward.
+
+        By default it gets `env.unfinished_reward`. If it were left out, never ending would cost the model nothing.
+        """
+        if self.config.unfinished_reward is None:
+            return Score(failures=[Failure(f"{stop_reason} ended the episode before it had a reward", _UNFINISHED)])
+        return self.program_score(self.config.unfinished_reward)
+
+    def episode_timeout_failure(self) -> Failure:
+        seconds = self.config.episode_timeout_seconds
+        return Failure(f"An episode took longer than env.episode_timeout_seconds={seconds:g}", "episode time-out")
+
+    def _score_from_play(self, episode: Episode) -> Score:
+        """If the user's code failed after the model's first turn, the model may be the cause, so the reward is 0."""
         score = episode.score
         is_left_out = not episode.branches or any(failure.kind == _UNFINISHED for failure in score.failures)
         if score.failures and not is_left_out and self.config.functions:
             return replace(score, reward=0.0)
         return score
 
-    def own_score(self, reward: float) -> Score:
-        return Score(reward, {short_name(self.config.agent or self.config.environment or ""): reward})
 
-    def unfinished_score(self, stop_reason: str) -> Score:
-        """For an episode that its own code cannot score. Were it left out, never ending would cost a model nothing."""
-        if self.config.unfinished_reward is None:
-            return Score(failures=[Failure(f"{stop_reason} ended the episode before it had a reward", _UNFINISHED)])
-        return self.own_score(self.config.unfinished_reward)
-
-    def overtime(self) -> Failure:
-        seconds = self.config.episode_timeout_seconds
-        return Failure(f"An episode took longer than env.episode_timeout_seconds={seconds:g}", "episode time-out")
-
-
-def _added(from_environment: Score, from_functions: Score) -> Score:
-    """The score of `get_reward`, if the episode has one, plus that of `env.reward`."""
+def _add_scores(from_environment: Score, from_functions: Score) -> Score:
+    """Add the score of the environment's `get_reward`, if the episode has one, to the score of `env.reward`."""
     if not from_environment.parts:
         return from_functions
-    # The environment's part comes first, so accuracy is its mean.
+    # The environment's part comes first, so that accuracy is its mean. It also wins if a function has the same name.
     parts = {**from_environment.parts, **from_functions.parts, **from_environment.parts}
     if from_functions.no_function_applies:
         return replace(from_functions, reward=from_environment.reward, parts=parts, failures=())
@@ -85,5 +101,8 @@ def _added(from_environment: Score, from_functions: Score) -> Score:
     return replace(from_functions, reward=from_environment.reward + from_functions.reward, parts=parts)
 
 
-def _ends_in_a_call(interaction: Interaction) -> bool:
-    return "tool_calls" in next((own for own in reversed(interaction.messages) if own["role"] == "assistant"), {})
+def _ends_in_a_tool_call(interaction: Interaction) -> bool:
+    for message in reversed(interaction.messages):
+        if message["role"] == "assistant":
+            return "tool_calls" in message
+    return False

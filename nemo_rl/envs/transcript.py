@@ -1,14 +1,16 @@
-"""The turns of one episode: from messages to a prompt that keeps the sampled ids, and from a completion to a message.
+"""Converts between messages and tokens for one multi-turn episode. `Dialogue` and `Agent` both use it.
 
-Where a prompt's text goes on from an earlier turn, that turn's ids are taken as they are,
-and only the rest is tokenised. Otherwise the prompt does not extend the episode's last sequence, and it forks.
+Training needs the very token ids that the model sampled, and tokenising their text again may give other ids. So when a
+new prompt's text continues an earlier turn, that turn's ids are reused, and only the rest of the text is tokenised.
+A prompt that continues no turn, for instance because the template drops old reasoning, starts a new token sequence.
+The episode then "forks".
 """
 
 import json
 import re
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 
@@ -29,8 +31,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.runner import TokenCompleter
 
-UNREADABLE = "(unreadable)"  # stands for a turn of which the chat template takes nothing
-_VISIBLE = re.compile(rf"[^\s{BREAK}]")
+UNREADABLE = "(unreadable)"  # replaces the content of a turn that the chat template cannot render in any other form
+_VISIBLE_CHARACTER = re.compile(rf"[^\s{BREAK}]")
 
 
 class ContextFull(Exception):
@@ -39,17 +41,17 @@ class ContextFull(Exception):
 
 @dataclass(frozen=True)
 class Chat:
-    """What all episodes of a run share."""
+    """The model's chat machinery, which all episodes of a run share."""
 
     encoder: Encoder
     parser: ReplyParser
-    turns: SingleTurn
-    vocabulary: int
+    turns: SingleTurn  # samples one turn within the length limits
+    vocabulary: int  # the model's vocabulary size
 
 
 @dataclass
-class _Sequence:
-    """The longest of some prompts that extend one another. They share it, so memory grows only with its length."""
+class _PromptBuffer:
+    """Holds the longest of several prompts that extend one another, so that memory is linear in an episode's length."""
 
     text: str
     tokens: NDArray[np.int32]
@@ -57,158 +59,205 @@ class _Sequence:
 
 @dataclass(frozen=True)
 class Prompt:
-    sequence: _Sequence
-    characters: int
-    length: int  # in tokens
-    messages: int  # how many it has
+    """A rendered and tokenised conversation, stored as a prefix of a shared buffer."""
+
+    buffer: _PromptBuffer
+    char_count: int
+    token_count: int
+    message_count: int
 
     @property
     def text(self) -> str:
-        return self.sequence.text[: self.characters]
+        return self.buffer.text[: self.char_count]
 
     @property
     def tokens(self) -> NDArray[np.int32]:
-        return self.sequence.tokens[: self.length]
+        return self.buffer.tokens[: self.token_count]
+
+    @property
+    def fills_buffer(self) -> bool:
+        """Whether no other prompt extends this one yet."""
+        return self.char_count == len(self.buffer.text) and self.token_count == len(self.buffer.tokens)
 
 
 @dataclass(frozen=True)
 class Reply:
+    """One turn of the model, as tokens and as a parsed message."""
+
     prompt: Prompt
     turn: Turn
     message: Message
-    malformed: str | None  # why its call could not be parsed
+    malformed: str | None  # the parser's error, if the turn has a tool call that cannot be parsed
 
     @property
     def is_cut_off(self) -> bool:
         return self.turn.is_cut_off
 
 
-@dataclass
 class Transcript:
-    chat: Chat
-    complete: TokenCompleter
-    replies: list[Reply] = field(default_factory=list)
-    _sampled: Episode = field(default_factory=Episode)
-    _call_numbers: "count[int]" = field(default_factory=count)
-    _longest_first: list[Reply] = field(default_factory=list)  # by their prompts
-    _stand_ins: dict[str, str] = field(default_factory=dict)  # content for turns that cannot be rendered
+    """The model's turns in one episode. For each, call `prompt` and then `reply`. At the end, call `episode`."""
 
-    def __post_init__(self) -> None:
-        self._renderer = Renderer(self.chat.encoder, self._stand_in)
+    def __init__(self, chat: Chat, complete: TokenCompleter) -> None:
+        self.chat = chat
+        self.complete = complete
+        self.replies: list[Reply] = []
+        self._replies_by_length: list[Reply] = []  # the longest prompt first
+        self._episode = Episode()  # the token sequences so far
+        self._call_numbers = count()
+        self._substitutes: dict[str, str] = {}  # content for turns that the template refuses, by `_substitute_key`
+        self._renderer = Renderer(chat.encoder, self._renderable)
 
     def prompt(self, conversation: Conversation) -> Prompt:
-        """Raises `ContextFull`, or a `UserError` if the chat template fails on the conversation or loses any of it."""
-        encoder, limit = self.chat.encoder, self.chat.turns.max_length
-        text, earlier = self._renderer.render(conversation), None
-        for reply in self._longest_first:
-            if (rest := self._after(reply, text, conversation.messages)) is not None:
-                earlier, new = reply.prompt, [*reply.turn.body, *encoder.encode_after(rest, limit)]
+        """Render and tokenise a conversation, reusing the tokens of the longest earlier turn that it continues.
+
+        Raises:
+            ContextFull: There is no room for another turn.
+            UserError: The chat template fails on the conversation, or loses a part of it.
+        """
+        encoder = self.chat.encoder
+        max_length = self.chat.turns.max_length
+        text = self._renderer.render(conversation)
+        earlier = None
+        for reply in self._replies_by_length:
+            rest = self._text_after(reply, text, conversation.messages)
+            if rest is not None:
+                earlier = reply.prompt
+                new_tokens = [*reply.turn.body, *encoder.encode_after(rest, max_length)]
                 break
         else:
-            new = encoder.encode(text, limit)
-        tokens = np.array(new, np.int32)
+            new_tokens = encoder.encode(text, max_length)
+
+        tokens = np.array(new_tokens, np.int32)
         if earlier:
             tokens = np.concatenate([earlier.tokens, tokens])
-        if len(tokens) >= limit:
+        if len(tokens) >= max_length:
             raise ContextFull
-        check_vocabulary(new, self.chat.vocabulary, ORIGIN)
-        if earlier and (earlier.characters, earlier.length) == (
-            len(earlier.sequence.text),
-            len(earlier.sequence.tokens),
-        ):
-            sequence = earlier.sequence
-            sequence.text, sequence.tokens = text, tokens
+        check_vocabulary(new_tokens, self.chat.vocabulary, ORIGIN)
+        if earlier and earlier.fills_buffer:
+            buffer = earlier.buffer
+            buffer.text = text
+            buffer.tokens = tokens
         else:
-            sequence = _Sequence(text, tokens)
-        return Prompt(sequence, len(text), len(tokens), len(conversation.messages))
+            buffer = _PromptBuffer(text, tokens)
+        return Prompt(buffer, char_count=len(text), token_count=len(tokens), message_count=len(conversation.messages))
 
     async def reply(
         self, prompt: Prompt, tools: Tools | None, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> Reply:
-        """Sample a turn. Its message has calls only if there are `tools`, and it ends before any text of `stop`."""
+        """Sample a turn, add it to the episode, and parse it.
+
+        Args:
+            prompt: A result of `prompt`.
+            tools: The tools on offer. Without any, tool calls are not parsed.
+            max_tokens: An agent's limit, in addition to the run's.
+            stop: Strings that end the turn. The message's content ends before them.
+        """
         turns = self.chat.turns
-        turn = await turns.take(prompt.tokens, partial(self.complete, stop_strings=stop, is_last=False), max_tokens)
-        self._sampled = self._sampled.with_turn(prompt.tokens, turn.completion)
-        turn = replace(turn, completion=replace(turn.completion, experts=None))  # which has a row for the whole prompt
-        reply = Reply(prompt, turn, {"role": "assistant", "content": turn.text}, None)
-        # Half a call may well parse, and must not be run.
-        tail, tools = prompt.tokens[-PROMPT_TAIL:].tolist(), None if reply.is_cut_off else tools
+        complete = partial(self.complete, stop_strings=stop, is_last=False)
+        turn = await turns.sample_turn(prompt.tokens, complete, max_tokens)
+        self._episode = self._episode.with_turn(prompt.tokens, turn.completion)
+        # The routed experts have a row for every token of the prompt, so a copy per turn would take quadratic memory.
+        turn = replace(turn, completion=replace(turn.completion, experts=None))
+
+        if turn.is_cut_off:  # half a tool call may well parse, and must not be run
+            tools = None
+        malformed = None
         try:
-            reply = replace(reply, message=self.chat.parser.parse(tail, turns.unpadded(turn.body), tools))
+            prompt_tail = prompt.tokens[-PROMPT_TAIL:].tolist()
+            message = self.chat.parser.parse(prompt_tail, turns.without_padding(turn.body), tools)
         except ValueError as error:
-            reply = replace(reply, malformed=(str(error) or "It cannot be read.") if tools else None)
-        for text in stop:
-            reply.message["content"] = reply.message["content"].partition(text)[0]
-        for call in reply.message.get("tool_calls", ()):
+            message = {"role": "assistant", "content": turn.text}
+            if tools:
+                malformed = str(error) or "It cannot be read."
+        for stop_string in stop:
+            message["content"] = message["content"].partition(stop_string)[0]
+        for call in message.get("tool_calls", ()):
             call["id"] = f"call{next(self._call_numbers):05}"  # Mistral's templates insist on nine characters
-        self.replies.append(reply := replace(reply, message=scrubbed(reply.message)))
-        insort(self._longest_first, reply, key=lambda earlier: -earlier.prompt.characters)
-        self._find_stand_in(reply.message, tools)
+
+        reply = Reply(prompt, turn, scrubbed(message), malformed)
+        self.replies.append(reply)
+        insort(self._replies_by_length, reply, key=lambda other: -other.prompt.char_count)
+        self._choose_substitute(reply.message, tools)
         return reply
 
     def episode(self, stop_reason: str) -> Episode:
+        """Return the finished episode, without its score."""
         if not self.replies:
             return Episode(stop_reason=stop_reason, max_new_tokens=self.chat.turns.max_new_tokens)
-        lengths, last = [len(reply.turn.completion.tokens) for reply in self.replies], self.replies[-1]
-        spare = min(reply.turn.limit - length for reply, length in zip(self.replies, lengths, strict=True))
-        # A broken call is no more an answer than a sound one.
+        sampled_count = sum(len(reply.turn.completion.tokens) for reply in self.replies)
+        least_room_left = min(reply.turn.limit - len(reply.turn.completion.tokens) for reply in self.replies)
+        last = self.replies[-1]
+        # A malformed tool call is no more an answer than a valid one.
         text = "" if last.malformed else reasoning.left_open(last.prompt.text[-1000:]) + last.turn.text
         return replace(
-            self._sampled,
+            self._episode,
             text=text,
             is_text_cut_off=last.is_cut_off,
             stop_reason=stop_reason,
-            max_new_tokens=sum(lengths) + spare,
+            max_new_tokens=sampled_count + least_room_left,
         )
 
-    def _find_stand_in(self, message: Message, tools: Tools | None) -> None:
-        """Some templates refuse an empty turn, or one with their own tags. The episode must go on after it."""
-        bare = _without_reasoning_fields(message)
-        contents = reasoning.reply(message["content"]).strip(), UNREADABLE, ""
-        for form in (message, bare, *(bare | {"content": content} for content in contents)):
+    def _choose_substitute(self, message: Message, tools: Tools | None) -> None:
+        """If the chat template refuses a turn of the model, find content that it accepts in later prompts.
+
+        Some templates refuse an empty turn, or one that contains the template's tags. The episode must still go on.
+        """
+        stripped = _without_reasoning_fields(message)
+        candidates = [message, stripped]
+        for content in (reasoning.reply(message["content"]).strip(), UNREADABLE, ""):
+            candidates.append(stripped | {"content": content})
+        for candidate in candidates:
             try:
-                render_turn(self.chat.encoder, form, tools)
+                render_turn(self.chat.encoder, candidate, tools)
             except UserError:
                 continue
-            if form is not message:  # an agent may send the turn back with or without its reasoning
-                self._stand_ins |= dict.fromkeys(map(_stand_in_key, (message, bare)), form["content"])
+            if candidate is not message:  # an agent may send the turn back with or without its reasoning
+                self._substitutes[_substitute_key(message)] = candidate["content"]
+                self._substitutes[_substitute_key(stripped)] = candidate["content"]
             return
 
-    def _stand_in(self, message: Message) -> Message:
-        content = self._stand_ins.get(_stand_in_key(message)) if message["role"] == "assistant" else None
+    def _renderable(self, message: Message) -> Message:
+        """Return the message as it goes to the chat template: with its substitute content, if it has any."""
+        content = self._substitutes.get(_substitute_key(message)) if message["role"] == "assistant" else None
         return message if content is None else _without_reasoning_fields(message) | {"content": content}
 
-    def _after(self, reply: Reply, text: str, messages: Messages) -> str | None:
-        """What follows that turn in the text. None unless the text has the turn's prompt, and then the turn."""
+    def _text_after(self, reply: Reply, text: str, messages: Messages) -> str | None:
+        """If `text` begins with the reply's prompt and then the reply, return the rest of it. Otherwise return None."""
         if not text.startswith(reply.prompt.text):
             return None
-        start, said = reply.prompt.characters, scrubbed(reply.turn.text)
-        if text.startswith(said, start):
-            rest = text[start + len(said) :]
+        start = reply.prompt.char_count
+        sampled = scrubbed(reply.turn.text)
+        if text.startswith(sampled, start):
+            rest = text[start + len(sampled) :]
         else:
-            # Templates trim an answer, and space a call's JSON in their own way. That is no reason to fork.
-            wanted, echoed = (
-                "".join(said.split()),
-                scrubbed(messages[reply.prompt.messages : reply.prompt.messages + 1]),
-            )
-            found = list(islice(_VISIBLE.finditer(text, start), len(wanted)))
-            if "".join(match[0] for match in found) != wanted or list(map(_meaning, echoed)) != [
-                _meaning(reply.message)
-            ]:
+            # Templates trim an answer, and space a call's JSON differently. That is no reason to fork, so compare
+            # again without whitespace. The parsed message must be the same too, as whitespace may matter inside it.
+            expected = "".join(sampled.split())
+            found = list(islice(_VISIBLE_CHARACTER.finditer(text, start), len(expected)))
+            if "".join(match[0] for match in found) != expected:
                 return None
-            rest = text[found[-1].end() if found else start :].removeprefix(said[len(said.rstrip()) :])
-        end = self.chat.turns.decode(reply.turn.completion.tokens[len(reply.turn.body) :].tolist()).strip()
-        return rest.lstrip() if end and rest.lstrip().startswith(end) else rest
+            index = reply.prompt.message_count
+            if index >= len(messages):
+                return None
+            if _content_and_calls(scrubbed(messages[index])) != _content_and_calls(reply.message):
+                return None
+            end = found[-1].end() if found else start
+            trailing_whitespace = sampled[len(sampled.rstrip()) :]
+            rest = text[end:].removeprefix(trailing_whitespace)
+        # The sampled end-of-turn token must come right after the turn's body, so drop any whitespace before it.
+        end_of_turn = self.chat.turns.decode(reply.turn.completion.tokens[len(reply.turn.body) :].tolist()).strip()
+        return rest.lstrip() if end_of_turn and rest.lstrip().startswith(end_of_turn) else rest
 
 
 def _without_reasoning_fields(message: Message) -> Message:
     return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
 
 
-def _stand_in_key(message: Message) -> str:
+def _substitute_key(message: Message) -> str:
+    """Identify a turn of the model, also after an agent has sent it back."""
     thoughts = [message.get(name) for name in REASONING_FIELDS]
     return json.dumps([message["content"].strip(), "tool_calls" in message, thoughts])
 
 
-def _meaning(message: Message) -> tuple[str, str]:
+def _content_and_calls(message: Message) -> tuple[str, str]:
     return message["content"].strip(), json.dumps([call["function"] for call in message.get("tool_calls", ())])

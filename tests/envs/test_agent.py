@@ -39,7 +39,8 @@ def raw(client, body=b"", path="/v1/chat/completions", method="POST", **headers)
 
 def uses_a_tool(client, row):
     first = create(client, tools=[SCHEMA], temperature=0, tool_choice="required")
-    (choice,), (made,) = first.choices, first.choices[0].message.tool_calls
+    (choice,) = first.choices
+    (made,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, first.model) == ("tool_calls", None, "any")
     assert (made.function.name, json.loads(made.function.arguments)) == ("add", {"a": 3, "b": 4})
     assert (first.usage.prompt_tokens, first.usage.completion_tokens, first.usage.total_tokens) == (10, 4, 14)
@@ -54,17 +55,22 @@ def streams(client, row):
     settings = {"model": "any", "messages": [ASK], "tools": [SCHEMA], "stream_options": {"include_usage": True}}
     chunks = list(client.chat.completions.create(**settings, stream=True))
     deltas = [chunk.choices[0].delta for chunk in chunks[:-1]]
-    calls = [own for delta in deltas for own in delta.tool_calls or []]
+    calls = [tool_call for delta in deltas for tool_call in delta.tool_calls or []]
     assert "".join(delta.content or "" for delta in deltas) == "so"
-    assert [(own.index, json.loads(own.function.arguments)) for own in calls] == [(0, {"a": 1}), (1, {"a": 2})]
-    assert len({own.id for own in calls}) == 2 and deltas[0].role == "assistant"
+    assert [(tool_call.index, json.loads(tool_call.function.arguments)) for tool_call in calls] == [
+        (0, {"a": 1}),
+        (1, {"a": 2}),
+    ]
+    assert len({tool_call.id for tool_call in calls}) == 2 and deltas[0].role == "assistant"
     assert chunks[-2].choices[0].finish_reason == "tool_calls" and chunks[-1].usage.prompt_tokens == 10
     return 1
 
 
 def sets_limits(client, row):
-    (stopped,), (cut,) = create(client, stop=["cd", "x"]).choices, create(client, max_tokens=3).choices
-    assert [(own.message.content, own.finish_reason) for own in (stopped, cut)] == [("ab", "stop"), ("abc", "length")]
+    (stopped,) = create(client, stop=["cd", "x"]).choices
+    (cut,) = create(client, max_tokens=3).choices
+    endings = [(choice.message.content, choice.finish_reason) for choice in (stopped, cut)]
+    assert endings == [("ab", "stop"), ("abc", "length")]
     return 1
 
 
@@ -125,8 +131,10 @@ def errs(client, row):
     assert raw(client, path="/v1/responses") == (404, "unknown_url")
     assert {raw(client, body) for body in (b"{", b"\xff", b"[" * 10**5)} == {(400, "invalid_json")}
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
-    wrong = [{"messages": own} for own in ([], "hi", [{"role": "x", "content": ""}], [image])]
-    wrong += [good | own for own in ({"max_tokens": 0}, {"stop": [""]}, {"n": 99}, {"functions": []}, {"tools": [1]})]
+    wrong = [{"messages": messages} for messages in ([], "hi", [{"role": "x", "content": ""}], [image])]
+    wrong += [
+        good | fields for fields in ({"max_tokens": 0}, {"stop": [""]}, {"n": 99}, {"functions": []}, {"tools": [1]})
+    ]
     assert {raw(client, json.dumps(body)) for body in [[], *wrong]} == {(400, "invalid_value")}
     assert raw(client, json.dumps({"messages": [ASK | {"content": "x" * 2000}]})) == (400, "context_length_exceeded")
     create(client, [ASK | {"content": "ok"}])
@@ -200,14 +208,15 @@ def play(tool_folder, tmp_path_factory):
     file = tmp_path_factory.mktemp("agent") / "key"
     rows = [{"case": number, "file": str(file), "answer": "3"} for number in range(len(CASES))]
     config = {"grpo.max_rollout_turns": 5, "env.timeout_seconds": 4, "env.unfinished_reward": -1}
-    with player(tool_folder(), config | {"env.agent": f"{__file__}:agent"}, rows) as own:
+    with player(tool_folder(), config | {"env.agent": f"{__file__}:agent"}, rows) as scripted:
 
         def run(case, *turns):
-            episode = own(*turns, row=CASES.index(case))
+            episode = scripted(*turns, row=CASES.index(case))
             assert case in (raises, asks_nothing) or not episode.score.failures, episode.score.failures[0].traceback
             return episode
 
-        run.file, run.player = file, own
+        run.file = file
+        run.player = scripted
         yield run
 
 
@@ -215,7 +224,7 @@ def test_the_openai_client_calls_a_tool_and_the_episode_is_one_sequence_of_sampl
     episode = play(uses_a_tool, ["<tool_call>", TIGHT_CALL, "</tool_call>"], "done")
     first = f"«system»add«end»«user»hi«end»«assistant»[«tool_call»«{TIGHT_CALL}»«/tool_call»«end»]"
     assert shown(*episode.branches) == f"{first}«tool»<|end|>«end»«assistant»[done«end»]"
-    assert [own["role"] for own in episode.interaction.messages] == ["user", "assistant", "tool", "assistant"]
+    assert [message["role"] for message in episode.interaction.messages] == ["user", "assistant", "tool", "assistant"]
     assert (episode.score.parts, episode.interaction.tool_calls, episode.stop_reason) == ({"agent": 1}, 1, "finished")
 
 
@@ -225,7 +234,7 @@ def test_a_stream_has_the_text_the_calls_and_the_usage(play):
 
 def test_stop_and_max_tokens_end_a_turn_and_not_the_episode(play):
     episode = play(sets_limits, "abcdef")
-    assert [shown(own).partition("[")[2] for own in episode.branches] == ["abcd]", "abc]"]
+    assert [shown(branch).partition("[")[2] for branch in episode.branches] == ["abcd]", "abc]"]
     assert not episode.truncated
 
 
@@ -243,7 +252,8 @@ def test_a_retry_that_the_client_declares_gets_the_lost_reply_which_is_trained_o
 
 
 def test_a_request_whose_client_hung_up_is_replayed_once(play, monkeypatch):
-    engine, generate = play.player.engine, play.player.engine.generate
+    engine = play.player.engine
+    generate = engine.generate
 
     def held(requests):
         until(Path(f"{play.file}.free").exists)
@@ -276,13 +286,21 @@ def test_what_the_template_refuses_of_the_models_text_never_fails_the_episode(to
 
 def test_a_sub_task_or_an_edited_history_forks_and_none_leaves_the_reward_to_the_grader(play):
     episode = play(compacts, ["yes"], "b", "c", "3")
-    assert [shown(own).replace("«end»«assistant»", ":").replace("«user»", "") for own in episode.branches] == [
+    assert [shown(branch).replace("«end»«assistant»", ":").replace("«user»", "") for branch in episode.branches] == [
         "hi:[«yes»«end»]",
         "sub:[b«end»]",
         "hi:«yes»«end»more:[c«end»]",
         "hi:y e s«end»more:[3«end»]",
     ]
-    assert [own["content"] for own in episode.interaction.messages] == ["hi", "yes", "sub", "b", "more", "c", "3"]
+    assert [message["content"] for message in episode.interaction.messages] == [
+        "hi",
+        "yes",
+        "sub",
+        "b",
+        "more",
+        "c",
+        "3",
+    ]
     assert episode.score.parts == {"math": 1}
 
 

@@ -22,15 +22,15 @@ OPENING = "«system»add,echo,misbehave,meet,meet_async«end»«user»hi«end»�
 @pytest.fixture(scope="module")
 def play(tool_folder):
     config = {"env.tools": f"{NAMES}:TOOLS", "env.max_tool_output_chars": 300, "grpo.max_rollout_turns": 4}
-    with player(tool_folder(), config) as own:
-        yield own
+    with player(tool_folder(), config) as play:
+        yield play
 
 
 @pytest.fixture(scope="module")
 def hasty(tool_folder):
     config = {"env.timeout_seconds": 3, "env.episode_timeout_seconds": 6, "env.unfinished_reward": -1}
-    with player(tool_folder(), config, tools=[programs.misbehave], environment=programs.Tally, size=2) as own:
-        yield own
+    with player(tool_folder(), config, tools=[programs.misbehave], environment=programs.Tally, size=2) as play:
+        yield play
 
 
 def results(episode):
@@ -38,8 +38,8 @@ def results(episode):
 
 
 def test_sampled_ids_stay_in_one_sequence_however_the_template_would_space_them(play):
-    episode = play(*(["<tool_call>", own, "</tool_call>"] for own in (CALL, TIGHT_CALL)), "3")
-    first, second = (f"[«tool_call»«{own}»«/tool_call»«end»]" for own in (CALL, TIGHT_CALL))
+    episode = play(*(["<tool_call>", call_text, "</tool_call>"] for call_text in (CALL, TIGHT_CALL)), "3")
+    first, second = (f"[«tool_call»«{call_text}»«/tool_call»«end»]" for call_text in (CALL, TIGHT_CALL))
     (branch,) = episode.branches
     assert shown(branch) == f"{OPENING}{first}«tool»3«end»«assistant»{second}«tool»7«end»«assistant»[3«end»]"
     assert (episode.stop_reason, episode.score.reward, episode.interaction.turns) == ("finished", 1, 3)
@@ -177,7 +177,7 @@ def test_a_tool_that_hangs_or_crashes_ends_its_episode_and_leaves_no_process(has
     assert (episode.stop_reason, episode.score.reward, episode.interaction.tool_failures) == (reason, -1, 1)
     assert "(called: misbehave)" in hasty.reports[0].cause
     ids = set(map(int, (tmp_path / "ids").read_text().split()))
-    until(lambda: not any(is_running(own) for own in psutil.process_iter() if own.pid in ids))
+    until(lambda: not any(is_running(process) for process in psutil.process_iter() if process.pid in ids))
     assert hasty(call("add", a=1, b=2), "ok").score.reward == 3
 
 
@@ -196,12 +196,14 @@ def test_each_episode_has_an_object_of_its_own_whose_reward_adds_to_the_function
     rows, seen = [{"start": 10, "file": str(tmp_path / "left")}], tmp_path / "seen"
 
     def bonus(prompts, completions, **_):
-        seen.write_text(repr((prompts[0], [(own["role"], own["content"]) for own in completions[0]])))
+        seen.write_text(repr((prompts[0], [(message["role"], message["content"]) for message in completions[0]])))
         return [0.5] * len(prompts)
 
     with player(tool_folder(), rows=rows, size=3, environment=programs.Tally, reward=bonus) as play:
         episodes = play.group(call("add", a=1, b=2) + call("add", a=3, b=4), "ok").episodes
-    assert [(own.score.reward, own.score.parts) for own in episodes] == [(20.5, {"bonus": 0.5, "Tally": 20})] * 3
+    assert [(episode.score.reward, episode.score.parts) for episode in episodes] == [
+        (20.5, {"bonus": 0.5, "Tally": 20})
+    ] * 3
     turns = [("assistant", ""), ("tool", "13"), ("tool", "20"), ("assistant", "ok")]
     assert seen.read_text() == repr(([{"role": "user", "content": " Start at 10."}], turns))
     assert (tmp_path / "left").read_text() == "20"
@@ -221,8 +223,8 @@ def test_a_user_takes_turns_and_the_episode_forks_where_the_template_drops_reaso
     rows = [{"prompt": "hi", "follow_up": "<|end|>", "messages": None}]
     with player(tool_folder(template), rows=rows, user=programs.two_more_turns, reward=programs.agrees) as play:
         episode = play(["<think>", "hmm", "</think>", "no "], ["yes"])
-    expected = [own.replace("«end» ", "«user»<|end|> ").replace("hi»", "«user»hi»") for own in branches]
-    assert [shown(own).replace("«end»«assistant", "") for own in episode.branches] == expected
+    expected = [branch.replace("«end» ", "«user»<|end|> ").replace("hi»", "«user»hi»") for branch in branches]
+    assert [shown(branch).replace("«end»«assistant", "") for branch in episode.branches] == expected
     assert episode.score.reward == 2
 
 
@@ -272,8 +274,8 @@ def test_a_group_draws_one_task_and_each_episode_cleans_up(tool_folder, tmp_path
     setattr(Drawn, hook, leave)
     with player(tool_folder(), environment=Drawn, size=3) as play:
         episodes = play.group("ok").episodes
-    assert len({own.interaction.prompt for own in episodes}) == 1
-    assert len({own.score.reward for own in episodes}) == len(list(tmp_path.iterdir())) == 3
+    assert len({episode.interaction.prompt for episode in episodes}) == 1
+    assert len({episode.score.reward for episode in episodes}) == len(list(tmp_path.iterdir())) == 3
 
 
 def undescribed(a):

@@ -8,10 +8,12 @@ from tests.support.programs import SCHEMA, add
 
 
 def with_openai(base_url, api_key, row):
-    client, messages = OpenAI(base_url=base_url, api_key=api_key), [{"role": "user", "content": row["prompt"]}]
+    client = OpenAI(base_url=base_url, api_key=api_key)
+    messages = [{"role": "user", "content": row["prompt"]}]
     for _ in range(3):
         reply = client.chat.completions.create(model="any", messages=messages, tools=[SCHEMA], temperature=0)
-        messages.append(message := reply.choices[0].message)
+        message = reply.choices[0].message
+        messages.append(message)
         if not message.tool_calls:
             return float("yes" in message.content) + len(messages) / 8
         for call in message.tool_calls:

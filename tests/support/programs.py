@@ -53,7 +53,8 @@ def misbehave(how: str, file: str = "") -> str:
     raise KeyError(how)
 
 
-_threads, _tasks = threading.Barrier(2), asyncio.Barrier(2)
+_threads = threading.Barrier(2)
+_tasks = asyncio.Barrier(2)
 
 
 def meet() -> int:
@@ -71,7 +72,9 @@ TOOLS = [add, echo, misbehave, meet, meet_async]
 
 class Tally:
     def __enter__(self):
-        self._thread, self._total, self._file = threading.get_ident(), 0, None
+        self._thread = threading.get_ident()
+        self._total = 0
+        self._file = None
         return self
 
     def __exit__(self, *_):
@@ -79,7 +82,8 @@ class Tally:
             Path(self._file).write_text(str(self._total))
 
     def reset(self, start=0, file=None, **_):
-        self._total, self._file = start, file
+        self._total = start
+        self._file = file
         return f" Start at {start}."
 
     def add(self, a: int, b: int) -> int:
@@ -104,11 +108,14 @@ def two_more_turns(messages, **columns):
 
 def agrees(completions, **_):
     """The turns that say yes, and a little for each result."""
-    return [sum(("yes" in m["content"]) + 0.25 * (m["role"] == "tool") for m in own) for own in completions]
+    return [
+        sum(("yes" in message["content"]) + 0.25 * (message["role"] == "tool") for message in messages)
+        for messages in completions
+    ]
 
 
 def wordy(completions, **_):
-    return [sum(len(m["content"]) for m in own) / 100 for own in completions]
+    return [sum(len(message["content"]) for message in messages) / 100 for messages in completions]
 
 
 SCHEMA = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}

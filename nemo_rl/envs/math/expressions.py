@@ -1,14 +1,17 @@
-"""Telling the mathematics in an undressed text from the prose around it."""
+"""Separating the mathematical expressions in a normalised text from the prose around them, for the math grader."""
 
 import re
 from dataclasses import dataclass
 
 from nemo_rl.envs.math.notation import CLOSE, DECIMAL, OPEN, SCALE
 
+# A parenthesised calculation that explains the number before it, as in "68 (23 + 45)".
 _WORKING = re.compile(r" ?\((?:[^a-zA-Z()]|\\[a-z]+)*\)(?! ?[-+*/^=(\\])")
-_EQUALS = re.compile(r"[({\[]|[)}\]]|=|\\approx")
+_BRACKET_OR_EQUALS = re.compile(r"[({\[]|[)}\]]|=|\\approx")
+# Two letters are read as a product of variables, unless they are one of these.
 _SHORT_WORDS = "am an as at be by do go he hi if in is it me mr ms my no of oh ok on or so to up us we de en er es je"
 _SHORT_UNITS = "cc cm cu dm ft gb hr hz kb kg kj km kw lb mb mg mi ml mm nd oz pm pt qt rd rs sq st th yd yr"
+# The name of the group that matches is the token's kind. A `term` is a word that belongs to mathematics.
 _TOKEN = re.compile(
     rf"""
       (?P<number> {DECIMAL} (?:[eE][-+]?\d+)? )
@@ -34,6 +37,9 @@ _TOKEN = re.compile(
 )
 
 
+type _Token = re.Match[str]
+
+
 @dataclass(frozen=True)
 class Span:
     """An expression or a phrase, and its place in the text."""
@@ -44,59 +50,77 @@ class Span:
 
 
 def expressions(text: str) -> list[Span]:
-    """The longest runs of mathematics. Words, punctuation outside brackets, and two numbers in a row part them."""
-    tokens = list(_TOKEN.finditer(text))
-    runs: list[list[re.Match[str]]] = [[]]
-    for first, last in _atoms(tokens):
-        if first.lastgroup in ("word", "punctuation") or (first is last and first.lastgroup in ("opener", "closer")):
-            # A brace that is never closed leaves its formula broken, rather than setting a part of it free.
+    """Find the maximal runs of mathematics in a normalised text.
+
+    A run ends at a word, at punctuation outside brackets, and between two numbers in a row.
+    """
+    runs: list[list[_Token]] = [[]]
+    for first, last in _group_brackets(list(_TOKEN.finditer(text))):
+        is_unmatched_bracket = first is last and first.lastgroup in ("opener", "closer")
+        if first.lastgroup in ("word", "punctuation") or is_unmatched_bracket:
+            # A brace that is never closed stays in its formula and breaks it. Otherwise a part could pass as an answer.
             if first[0] == "{" and runs[-1]:
                 runs[-1].append(first)
             else:
                 runs.append([])
             continue
-        if runs[-1] and _starts_anew(runs[-1], first):
+        if runs[-1] and _starts_new_run(runs[-1], first):
             runs.append([])
         runs[-1] += [first, last]
-    return [span for run in runs if run and (span := _trimmed(text, run[0].start(), run[-1].end()))]
+    spans = [_trimmed(text, run[0].start(), run[-1].end()) for run in runs if run]
+    return [span for span in spans if span]
 
 
 def sides(expression: str) -> list[str]:
-    """The parts between the signs of equality that stand outside brackets."""
-    parts, start, depth = [], 0, 0
-    for match in _EQUALS.finditer(expression):
-        depth += (match[0] in "({[") - (match[0] in ")}]")
-        if depth == 0 and match[0] in ("=", r"\approx"):
+    """Split an expression at each = or ≈ outside brackets. An expression without any has one side."""
+    parts = []
+    start = 0
+    depth = 0
+    for match in _BRACKET_OR_EQUALS.finditer(expression):
+        if match[0] in "({[":
+            depth += 1
+        elif match[0] in ")}]":
+            depth -= 1
+        elif depth == 0:
             parts.append(expression[start : match.start()].strip())
             start = match.end()
     return [*parts, expression[start:].strip()]
 
 
 def has_words(text: str) -> bool:
+    """Whether a normalised text has any prose."""
     return any(token.lastgroup == "word" for token in _TOKEN.finditer(text))
 
 
-def _atoms(tokens: list[re.Match[str]]) -> list[tuple[re.Match[str], re.Match[str]]]:
-    """The first and last token of each outermost bracketed formula; and each other token, twice."""
-    atoms: list[tuple[re.Match[str], re.Match[str]]] = []
-    opened: list[tuple[int, int]] = []  # the opener's index in `atoms`, and the number of words before it
-    words = 0
+def _group_brackets(tokens: list[_Token]) -> list[tuple[_Token, _Token]]:
+    """Make one group of each outermost bracketed formula, and one of each other token. Return their first and last.
+
+    Brackets with words inside are prose and form no group, unless they are a LaTeX argument or environment.
+    """
+    groups: list[tuple[_Token, _Token]] = []
+    open_brackets: list[tuple[int, int]] = []  # each one's index in `groups`, and the number of words before it
+    word_count = 0
     for token in tokens:
-        atoms.append((token, token))
-        words += token.lastgroup == "word"
-        if token.lastgroup == "opener":
-            opened.append((len(atoms) - 1, words))
-        elif token.lastgroup == "closer" and opened:
-            index, words_before = opened.pop()
-            opener = atoms[index][0]
-            is_argument = opener[0] == "{" and index > 0 and atoms[index - 1][1].lastgroup in ("operator", "closer")
-            if words == words_before or is_argument or opener[0].startswith(r"\begin"):
-                atoms[index:] = [(opener, token)]
-                words = words_before
-    return atoms
+        groups.append((token, token))
+        if token.lastgroup == "word":
+            word_count += 1
+        elif token.lastgroup == "opener":
+            open_brackets.append((len(groups) - 1, word_count))
+        elif token.lastgroup == "closer" and open_brackets:
+            index, words_before = open_brackets.pop()
+            opener = groups[index][0]
+            is_argument = opener[0] == "{" and index > 0 and groups[index - 1][1].lastgroup in ("operator", "closer")
+            if word_count == words_before or is_argument or opener[0].startswith(r"\begin"):
+                groups[index:] = [(opener, token)]
+                word_count = words_before
+    return groups
 
 
-def _starts_anew(run: list[re.Match[str]], token: re.Match[str]) -> bool:
+def _starts_new_run(run: list[_Token], token: _Token) -> bool:
+    """Whether `token` begins another expression, although no prose separates it from `run`.
+
+    `run` has two entries for each group, so `run[-3]` is the last token of the group before the previous one.
+    """
     previous = run[-1]
     if token[0] == OPEN:
         return previous.lastgroup != "operator" and previous[0] != OPEN
@@ -114,14 +138,16 @@ def _starts_anew(run: list[re.Match[str]], token: re.Match[str]) -> bool:
 
 
 def _trimmed(text: str, start: int, end: int) -> Span | None:
-    """The run without the signs of boxes and emphasis, nor a dash that leads on to prose. None if nothing is left."""
+    """Return a run's span, without box signs, emphasis, or a dash that leads on to prose. None if nothing is left."""
     run = text[start:end]
     if re.match(r" [a-zA-Z]", text[end : end + 2]):
         run = run.removesuffix(" -")
     run = run.rstrip(f" {OPEN}")
     content = run.replace(OPEN, "").replace(CLOSE, "").strip()
-    if emphasised := re.fullmatch(r"([*_])(.*)\1", content):
+    emphasised = re.fullmatch(r"([*_])(.*)\1", content)
+    if emphasised:
         content = emphasised[2]
     if not re.search(r"[^\W_]", content):
         return None
-    return Span(start + len(run) - len(run.lstrip(f" {CLOSE}")), start + len(run), content.strip(" |"))
+    skipped = len(run) - len(run.lstrip(f" {CLOSE}"))
+    return Span(start + skipped, start + len(run), content.strip(" |"))

@@ -1,4 +1,4 @@
-"""The math grader."""
+"""Grading a response against a gold answer. `math_reward` is `env.reward=math`, and `is_correct` is the public form."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 
 from nemo_rl.chat.reasoning import reply
 from nemo_rl.data.gold_answers import accepted_answers
-from nemo_rl.envs.math.currency import currency_of
 from nemo_rl.envs.math.expressions import has_words, sides
 from nemo_rl.envs.math.final_answer import (
     FinalAnswer,
@@ -20,17 +19,20 @@ from nemo_rl.envs.math.final_answer import (
     up_to_complete_answer,
 )
 from nemo_rl.envs.math.labels import labels_agree
-from nemo_rl.envs.math.notation import DECIMAL, SCALE, SCALES, is_decimal, number
+from nemo_rl.envs.math.notation import DECIMAL, SCALE, SCALES, is_decimal, parse_number
 from nemo_rl.envs.math.symbolic import equivalent
-from nemo_rl.envs.math.units import differ_by_unit_case
+from nemo_rl.envs.math.units import currency_of, differ_by_unit_case
 
 _WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 # Without a power, a root, a quotient or a function, a formula can equal a number only as an unfinished sum or product.
 _BEYOND_ARITHMETIC = re.compile(r"[\^/|]|sqrt|log|\\(?!times|cdot|pm|neq|leq|geq)[a-z]")
 _TIME = re.compile(r"\d\d?:[0-5]\d[ap]?")
-_SIGNIFICANT_DIGITS = 5
-# The parser of formulas is slow, so it gets none that is longer or deeper than the gold answer by more than this.
+_TIME_PART = re.compile(r"[1-9]\d*")  # hours or minutes, without leading zeros
+_BASE = re.compile(r"\d[A-F]*_\{?(\d+)")  # the 2 of "101_2"
+_SIGNIFICANT_DIGITS = 5  # that a decimal needs, as well as so many places, to stand for a fraction such as 1/3
+# The formula parser is slow. So an answer is wrong if it passes twice the gold answer's length, or the gold answer's
+# depth of brackets, by more than these margins.
 _SPARE_LENGTH = 60
 _SPARE_DEPTH = 3
 _CUT_OFF = "no final answer: the completion was cut off before it marked one"
@@ -38,10 +40,12 @@ _CUT_OFF = "no final answer: the completion was cut off before it marked one"
 
 @dataclass(frozen=True)
 class Grade:
+    """The result for one response. Stored samples show its three texts."""
+
     correct: bool
     extracted: str  # the response's final answer; empty if it commits to none
     expected: str
-    verdict: str
+    verdict: str  # "equal", or why not
 
 
 def is_correct(response: str, answer: str | Sequence[str]) -> bool:
@@ -61,7 +65,7 @@ def is_correct(response: str, answer: str | Sequence[str]) -> bool:
 
 
 def grade(response: str, answer: str | Sequence[str], is_cut_off: bool = False) -> Grade:
-    """The grade against the first accepted answer that the response equals, or else against the first of them.
+    """Grade against the first accepted answer that the response equals, or else against the first accepted answer.
 
     The last number of a response that a length limit has cut off may be half of one, or a step of the working. So
     such a response is correct only with an answer that is marked and complete.
@@ -73,8 +77,10 @@ def grade(response: str, answer: str | Sequence[str], is_cut_off: bool = False) 
     grades = []
     for gold in accepted:
         graded = _grade(response, gold)
-        if is_cut_off and graded.extracted != _grade(up_to_complete_answer(reply(response)), gold).extracted:
-            graded = Grade(False, "", graded.expected, _CUT_OFF)
+        if is_cut_off:
+            complete_part = up_to_complete_answer(reply(response))
+            if graded.extracted != _grade(complete_part, gold).extracted:
+                graded = Grade(False, "", graded.expected, _CUT_OFF)
         if graded.correct:
             return graded
         grades.append(graded)
@@ -96,17 +102,20 @@ def math_reward(
 
 
 def _grade(response: str, answer: str) -> Grade:
-    phrase, gold = gold_answer(passages(reply(answer)))
-    written = passages(reply(response))
-    is_in_words = not gold.expressions or _WORDS.fullmatch(phrase)
-    if is_in_words or (has_words(phrase) and phrase == final_phrase(written)):
-        extracted, expected = final_phrase(written), phrase
-        correct = bool(phrase) and extracted == phrase
-        # A phrase has lost its letter case and its currency signs.
-        given = final_answer(written) if correct and gold.labels else FinalAnswer()
+    """Grade against one gold answer: as a phrase if that is in words, and otherwise as mathematics."""
+    gold_phrase, gold = gold_answer(passages(reply(answer)))
+    response_passages = passages(reply(response))
+    is_in_words = not gold.expressions or _WORDS.fullmatch(gold_phrase)
+    if is_in_words or (has_words(gold_phrase) and gold_phrase == final_phrase(response_passages)):
+        extracted = final_phrase(response_passages)
+        expected = gold_phrase
+        correct = bool(gold_phrase) and extracted == gold_phrase
+        # A phrase has lost its letter case and its currency signs, so the labels are still compared below.
+        given = final_answer(response_passages) if correct and gold.labels else FinalAnswer()
     else:
-        given = final_answer(written)
-        extracted, expected = ", ".join(given.expressions), ", ".join(gold.expressions)
+        given = final_answer(response_passages)
+        extracted = ", ".join(given.expressions)
+        expected = ", ".join(gold.expressions)
         correct = bool(given.expressions) and _equal(gold.expressions, given.expressions)
     if correct and not _words_agree(_with_currency(gold, answer), _with_currency(given, response)):
         return Grade(False, extracted, expected, "not equal: the words beside the number differ")
@@ -122,7 +131,7 @@ def _verdict(correct: bool, extracted: str, response: str) -> str:
 
 
 def _with_currency(answer: FinalAnswer, text: str) -> FinalAnswer:
-    """The answer was found in a text without currency signs, so they are looked up in the original."""
+    """Add currencies to the answer's labels. Normalising has removed the signs, so they are found in the raw `text`."""
     labels = [(value, replace(label, currency=currency_of(reply(text), value))) for value, label in answer.labels]
     return replace(answer, labels=labels)
 
@@ -139,64 +148,83 @@ def _words_agree(gold: FinalAnswer, given: FinalAnswer) -> bool:
 
 
 def _equal(golds: list[str], givens: list[str]) -> bool:
-    """Whether two lists of expressions say the same. Of a calculation only the result counts."""
-    gold = ", ".join(item if _VARIABLE.search(item) else sides(item)[-1] for item in golds)
-    if len(sides(gold)) == 1:
-        givens = [_result(item, rounded=is_decimal(gold)) for item in givens]
+    """Whether two lists of expressions say the same. Of a calculation only the result counts.
+
+    Cheap exact rules come first. math-verify is asked only about what remains.
+    """
+    gold = ", ".join(expression if _VARIABLE.search(expression) else sides(expression)[-1] for expression in golds)
+    if len(sides(gold)) == 1:  # the gold answer is no equation
+        givens = [_result_of(expression, rounded=is_decimal(gold)) for expression in givens]
     given = ", ".join(givens)
     if not gold or not all(givens):
         return False
     if gold == given:
         return True
-    if differ_by_unit_case(gold, given):  # math-verify ignores letter case
+    if _differ_unnoticed_by_math_verify(gold, given):
         return False
-    # math-verify reads a time as a quotient, and drops the base of a numeral.
-    times, bases = ([re.findall(part, side) for side in (gold, given)] for part in (r"[1-9]\d*", r"\d[A-F]*_\{?(\d+)"))
-    if (any(map(_TIME.fullmatch, (gold, given))) and times[0] != times[1]) or (all(bases) and bases[0] != bases[1]):
-        return False
-    gold_values, given_values = _readings(gold, other=given), _readings(given, other=gold)
+
+    gold_values = _possible_values(gold, other=given)
+    given_values = _possible_values(given, other=gold)
     if gold_values and given_values:
-        return bool(gold_values & given_values) or _rounds(gold, given) or _rounds(given, gold)
+        return bool(gold_values & given_values) or _is_rounding_of(gold, given) or _is_rounding_of(given, gold)
     is_one_value = len(givens) == 1 and not _VARIABLE.search(re.sub("sqrt|log", "", given))
     if gold_values and not (is_one_value and _BEYOND_ARITHMETIC.search(given)):
         return False
-    if len(given) > 2 * len(gold) + _SPARE_LENGTH or _depth(given) > _depth(gold) + _SPARE_DEPTH:
+    if len(given) > 2 * len(gold) + _SPARE_LENGTH or _bracket_depth(given) > _bracket_depth(gold) + _SPARE_DEPTH:
         return False
-    return equivalent(_latex(gold), _latex(given))
+    return equivalent(_for_math_verify(gold), _for_math_verify(given))
 
 
-def _result(calculation: str, rounded: bool) -> str:
-    """The last side of a calculation; or, unless a rounded value is wanted, the last before it is rounded."""
+def _differ_unnoticed_by_math_verify(gold: str, given: str) -> bool:
+    """math-verify ignores letter case, reads a time as a quotient, and drops the base of a numeral."""
+    if differ_by_unit_case(gold, given):
+        return True
+    is_time = _TIME.fullmatch(gold) or _TIME.fullmatch(given)
+    if is_time and _TIME_PART.findall(gold) != _TIME_PART.findall(given):
+        return True
+    gold_bases = _BASE.findall(gold)
+    given_bases = _BASE.findall(given)
+    return bool(gold_bases and given_bases) and gold_bases != given_bases
+
+
+def _result_of(calculation: str, rounded: bool) -> str:
+    """Return the last side of a calculation. Unless a `rounded` value is wanted, prefer the last side before any ≈."""
     calculation = re.sub(r"(?<=\d) ?= ?[a-zA-Z]$", "", calculation)  # 20 = x
     exact = sides(calculation.split(r"\approx")[0])[-1]
     return exact if not rounded and re.search(r"[\d\\]", exact) else sides(calculation)[-1]
 
 
-def _readings(expression: str, other: str) -> set[Fraction]:
-    """The values of a plain number. Beside one that is no percentage, 10% may be 10 or 0.1."""
-    value = number(expression.removesuffix("%").strip())
+def _possible_values(expression: str, other: str) -> set[Fraction]:
+    """Return the possible values of a plain number, or none for a formula.
+
+    If the `other` side is no percentage, 10% may be 10 or 0.1.
+    """
+    value = parse_number(expression.removesuffix("%").strip())
     if value is None:
         return set()
     return {value, value / 100} if expression.endswith("%") and not other.endswith("%") else {value}
 
 
-def _rounds(decimal: str, fraction: str) -> bool:
-    """Whether the one is the other, which has no end as a decimal, to enough places."""
-    value, exact = number(decimal), number(fraction)
+def _is_rounding_of(decimal: str, fraction: str) -> bool:
+    """Whether `fraction` is a repeating decimal, and `decimal` is its value rounded to enough places."""
+    value = parse_number(decimal)
+    exact = parse_number(fraction)
     if value is None or exact is None or not is_decimal(decimal):
         return False
     places = len(decimal.partition(".")[2])
-    endless = pow(10, exact.denominator.bit_length(), exact.denominator) != 0
+    # A decimal ends only if its denominator divides a power of ten.
+    repeats = pow(10, exact.denominator.bit_length(), exact.denominator) != 0
     precise = places >= _SIGNIFICANT_DIGITS and abs(value) * 10**places >= 10 ** (_SIGNIFICANT_DIGITS - 1)
-    return endless and precise and round(exact, places) == value
+    return repeats and precise and round(exact, places) == value
 
 
-def _depth(formula: str) -> int:
+def _bracket_depth(formula: str) -> int:
+    """Return how deeply brackets nest. Each pair of absolute-value bars adds one."""
     return max(accumulate((sign in "({[") - (sign in ")}]") for sign in formula)) + formula.count("|") // 2
 
 
-def _latex(formula: str) -> str:
-    """The formula with its numbers as math-verify reads them."""
+def _for_math_verify(formula: str) -> str:
+    """Rewrite a formula's numbers, function names and scale words into LaTeX that math-verify reads."""
     if is_decimal(formula):
         return re.sub("[, ]", "", formula)
     formula = re.sub(rf"({DECIMAL})[eE]([-+]?\d+)", r"\1\\times 10^{\2}", formula)

@@ -1,4 +1,4 @@
-"""A reward model as a reward function. It runs in a reward process, on the CPU."""
+"""A trained reward model as a reward function, for an entry of `env.reward` that names one. It runs on the CPU."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,11 @@ from nemo_rl.nn import pretrained
 
 
 class RewardModel:
+    """A transformers sequence classifier with one label, whose logit is the reward.
+
+    `name` is its folder or its id on the hub. Raises UserError if no such model can be loaded from there.
+    """
+
     def __init__(self, name: str) -> None:
         source = str(Path(name).expanduser())
         if any(Path(source, file).exists() for file in ("run.json", "checkpoint.json")):
@@ -36,43 +41,44 @@ class RewardModel:
             # `load_tokenizer` supplies a template where the model has none, so ask the files.
             template = AutoTokenizer.from_pretrained(source, trust_remote_code=False).chat_template
             self._encoder = Encoder(self._tokenizer) if template or processor_template(source) else None
-        except Exception as error:  # each file has exceptions of its own
+        except Exception as error:  # transformers raises different types for each kind of broken file
             raise UserError(f"Cannot load env.reward={name} as a reward model ({first_line(error)}).") from error
-        self._limit = pretrained.max_positions(config)
+        self._max_length = pretrained.max_positions(config)
         if not self._encoder:  # RoBERTa's config counts two positions that no token can have
-            self._limit = min(filter(None, (self._limit, self._tokenizer.model_max_length)))
+            self._max_length = min(filter(None, (self._max_length, self._tokenizer.model_max_length)))
 
     def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float | Exception]:
+        """Score each completion. One that is too long for the model gets an exception, which counts as a failure."""
         return [
-            self._score(_messages(prompt, "user"), _messages(completion, "assistant"))
+            self._score(_as_messages(prompt, "user"), _as_messages(completion, "assistant"))
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
 
     @torch.no_grad()
     def _score(self, prompt: Messages, completion: Messages) -> float | Exception:
-        inputs = self._inputs(prompt, completion)
-        if self._limit and len(inputs["input_ids"]) > self._limit:
-            return ValueError(f"the conversation has more tokens than the reward model's {self._limit} positions")
+        inputs = self._encode(prompt, completion)
+        if self._max_length and len(inputs["input_ids"]) > self._max_length:
+            return ValueError(f"the conversation has more tokens than the reward model's {self._max_length} positions")
         tensors = {name: torch.tensor([values]) for name, values in inputs.items()}
         return self._model(**tensors, use_cache=False).logits.item()
 
-    def _inputs(self, prompt: Messages, completion: Messages) -> dict[str, list[int]]:
-        """Through the model's chat template, or else as its tokenizer encodes a pair: [CLS] prompt [SEP] reply [SEP].
+    def _encode(self, prompt: Messages, completion: Messages) -> dict[str, list[int]]:
+        """Encode with the model's chat template. Without one, encode a text pair: [CLS] prompt [SEP] reply [SEP].
 
-        Either way, a special token that a completion spells stays text.
+        Either way, text in a completion that looks like a special token is encoded as plain text.
         """
         if self._encoder:
             conversation = Conversation(prompt + completion)
             return {"input_ids": encode_answers(self._encoder, conversation, "a completion", everything=True).ids}
-        return dict(self._tokenizer(_text(prompt), _text(completion), split_special_tokens=True, verbose=False))
+        return dict(self._tokenizer(_as_text(prompt), _as_text(completion), split_special_tokens=True, verbose=False))
 
 
-def _messages(given: Any, role: str) -> Messages:
+def _as_messages(given: Any, role: str) -> Messages:
     return [{"role": role, "content": given}] if isinstance(given, str) else given
 
 
-def _text(messages: Messages) -> str:
-    """Each message, and each of its tool calls, on a line."""
+def _as_text(messages: Messages) -> str:
+    """Put each message, and each of its tool calls, on a line."""
     lines = []
     for message in messages:
         lines.append(message.get("content"))
