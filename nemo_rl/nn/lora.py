@@ -1,4 +1,9 @@
-"""LoRA adapters, through peft. It is imported only where an adapter is made."""
+"""LoRA adapters: choosing the layers to adapt, initialising and naming the factors, and merging them into weights.
+
+An adapted layer computes `base(x) + scale * up @ down @ x`, where `down` and `up` are the two *factors* (peft's
+`lora_A` and `lora_B`). Both workers, both engines and the export use this module. peft is slow to import, so only
+`with_adapter` imports it.
+"""
 
 import hashlib
 import warnings
@@ -15,22 +20,26 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.towers import tower_weights
 
-_ADAPTER = "default"
-# The suffixes that turn a layer's name into the names of its two LoRA factors, down and up.
-FACTORS = (f".lora_A.{_ADAPTER}.weight", f".lora_B.{_ADAPTER}.weight")
+_ADAPTER_NAME = "default"
+# The suffixes that turn a layer's name into the names of its two factors.
+DOWN_SUFFIX = f".lora_A.{_ADAPTER_NAME}.weight"
+UP_SUFFIX = f".lora_B.{_ADAPTER_NAME}.weight"
+FACTORS = (DOWN_SUFFIX, UP_SUFFIX)
 # peft 0.22 adapts no `out_proj` in these families, so it would not load an adapter that has one.
-_PLAIN_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_FAMILIES_WITHOUT_ADAPTED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def with_adapter(model: Any, config: LoRAConfig, seed: int = 0, targets: Sequence[str] = ()) -> Any:
-    """Adds the adapter to `model` in place, freezes the rest, and returns peft's wrapper around it.
+def with_adapter(
+    model: Any, config: LoRAConfig, seed: int = 0, targets: Sequence[str] = (), section: str = "policy"
+) -> Any:
+    """Add an adapter to a transformers model in place, freeze the rest, and return peft's wrapper around the model.
 
-    `targets` names the layers, in place of the config's choice.
+    `targets` names the layers to adapt, in place of the config's choice. Raises UserError if peft refuses the model.
     """
     import peft
 
-    targets = list(targets or target_layers(model, config))
-    settings = peft.LoraConfig(
+    targets = list(targets or target_layers(model, config, section=section))
+    peft_config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.dim,
         lora_alpha=config.alpha,
@@ -39,48 +48,63 @@ def with_adapter(model: Any, config: LoRAConfig, seed: int = 0, targets: Sequenc
     )
     with warnings.catch_warnings(action="ignore"):
         try:
-            wrapped = peft.get_peft_model(model, settings).eval()
+            wrapped = peft.get_peft_model(model, peft_config).eval()
         except ValueError as error:
             raise UserError(
-                f"peft refuses this model ({first_line(error)}). Set policy.lora.target_modules."
+                f"peft refuses this model ({first_line(error)}). Set {section}.lora.target_modules."
             ) from error
     for name, parameter in model.named_parameters():
-        if name.endswith(FACTORS) and not parameter.is_meta:
+        if is_factor(name) and not parameter.is_meta:
             parameter.data.copy_(initial_factor(name, parameter.shape, config, seed))
     return wrapped
 
 
 def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) -> Tensor:
-    """Draw a factor, seeded by its name, so that every worker and layout starts alike. `uniform` is peft's way."""
-    if name.endswith(FACTORS[1]):
+    """A factor's starting values. They are seeded by its name, so that every worker and layout starts alike."""
+    if name.endswith(UP_SUFFIX):
         return torch.zeros(shape)
-    generator, bound = _generator(f"{seed} {name}", torch.device("cpu")), shape[1] ** -0.5
+    generator = _seeded_generator(f"{seed} {name}", torch.device("cpu"))
     if config.lora_A_init == "xavier":
         return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
+    bound = shape[1] ** -0.5  # as in peft
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 def is_factor(name: str) -> bool:
+    """Whether the tensor with this name is a factor of an adapter."""
     return name.endswith(FACTORS)
 
 
-def factor_shapes(model: Any, config: LoRAConfig) -> dict[str, torch.Size]:
+def factor_shapes(model: Any, config: LoRAConfig, section: str = "policy") -> dict[str, torch.Size]:
     """The factors that the config gives a model, by name: down is [rank, inputs], and up is [outputs, rank]."""
+    if not config.enabled:
+        return {}
     shapes = {}
-    for name in target_layers(model, config) if config.enabled else ():
+    for name in target_layers(model, config, section=section):
         layer = model.get_submodule(name)
         outputs, inputs = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
-        shapes[name + FACTORS[0]] = torch.Size((config.dim, inputs))
-        shapes[name + FACTORS[1]] = torch.Size((outputs, config.dim))
+        shapes[name + DOWN_SUFFIX] = torch.Size((config.dim, inputs))
+        shapes[name + UP_SUFFIX] = torch.Size((outputs, config.dim))
     return shapes
 
 
 def adapted_layers(factors: Mapping[str, object]) -> list[str]:
-    return [name.removesuffix(FACTORS[0]) for name in factors if name.endswith(FACTORS[0])]
+    """The names of the layers that have a factor among the keys of `factors`."""
+    return [name.removesuffix(DOWN_SUFFIX) for name in factors if name.endswith(DOWN_SUFFIX)]
+
+
+def weight_delta(down: Tensor, up: Tensor, scale: float, layer: nn.Module | None = None) -> Tensor:
+    """What an adapter adds to its layer's weight, in float32. Every merge starts from this.
+
+    The result is [outputs, inputs], unless `layer` is GPT-2's `Conv1D`, which stores the transpose.
+    """
+    delta = scale * up.float() @ down.float()
+    return delta.T if isinstance(layer, Conv1D) else delta
 
 
 def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    return (base + scale * up.float() @ down.float()).to(base.dtype)
+    """The weight `base`, of shape [outputs, inputs], with an adapter merged in and rounded to the nearest value."""
+    return (base + weight_delta(down, up, scale)).to(base.dtype)
 
 
 def merge_stochastically(base: Tensor, delta: Tensor, name: str) -> Tensor:
@@ -93,38 +117,46 @@ def merge_stochastically(base: Tensor, delta: Tensor, name: str) -> Tensor:
     if base.dtype != torch.bfloat16:
         return exact.to(base.dtype)
     # A bfloat16 is the upper half of a float32. Adding noise to the lower half carries with just the right odds.
-    generator = _generator(name, base.device)
+    generator = _seeded_generator(name, base.device)
     noise = torch.randint(2**16, exact.shape, dtype=torch.int32, device=base.device, generator=generator)
     exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
     return exact.to(base.dtype)
 
 
-def target_layers(model: Any, config: LoRAConfig, report: Callable[[str], None] = lambda _: None) -> list[str]:
-    """Name the linear layers to adapt. The head is never one, as the chunked head reads its weight directly.
+def target_layers(
+    model: Any, config: LoRAConfig, report: Callable[[str], None] = lambda _: None, section: str = "policy"
+) -> list[str]:
+    """Name the linear layers to adapt: those that `config.target_modules` matches by their ending, or else all.
 
-    `report` is told of each given target that names only layers that cannot be adapted.
+    The LM head is never adapted, because the chunked head reads its weight directly. `report` is told of each target
+    that matches only layers which cannot be adapted. Raises UserError if a target matches no layer, or if no layer
+    is left to adapt.
     """
-    head, unfit = model.get_output_embeddings(), unfit_layers(model)
-    linear = [name for name, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head]
-    endings = sorted({name.rpartition(".")[2] for name in linear if name not in unfit})
-    wanted = tuple(f".{target}" for target in config.target_modules or endings)
-    chosen = [name for name in linear if f".{name}".endswith(wanted) and name not in unfit]
+    head = model.get_output_embeddings()
+    unfit = unfit_layers(model)
+    linear_layers = [
+        name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D) and module is not head
+    ]
+    fit_layers = [name for name in linear_layers if name not in unfit]
+    endings = sorted({name.rpartition(".")[2] for name in fit_layers})
+    chosen = _ending_in(fit_layers, config.target_modules or endings)
     for target in config.target_modules or []:
-        if not (named := [name for name in linear if f".{name}".endswith(f".{target}")]):
+        matched = _ending_in(linear_layers, [target])
+        if not matched:
             raise UserError(
-                f"policy.lora.target_modules has {target}, which is no linear layer below the head. "
+                f"{section}.lora.target_modules has {target}, which is no linear layer below the head. "
                 f"Did you mean {nearest(target, endings)}? The model has {', '.join(endings)}."
             )
-        if all(name in unfit for name in named):
-            fault = f"policy.lora.target_modules has {target}, which gets no adapter: {unfit[named[0]]}."
+        if all(name in unfit for name in matched):
+            message = f"{section}.lora.target_modules has {target}, which gets no adapter: {unfit[matched[0]]}."
             if not chosen:
-                raise UserError(f"{fault} Choose from {', '.join(endings)}.")
-            report(fault)
+                raise UserError(f"{message} Choose from {', '.join(endings)}.")
+            report(message)
     return chosen
 
 
 def unfit_layers(model: Any) -> dict[str, str]:
-    """The layers on which an adapter would do nothing or not load, with the reason."""
+    """The layers on which an adapter would do nothing or would not load, each with the reason."""
     unfit = {name.rpartition(".")[0]: "text never reaches it" for name in tower_weights(model)}
     bypassed = "the model reads its weight without calling it"
     for name, module in model.named_modules():
@@ -132,26 +164,29 @@ def unfit_layers(model: Any) -> dict[str, str]:
             unfit[f"{name}.dt_proj"] = bypassed
         elif name.endswith(".router.classifier"):
             unfit[name] = bypassed
-        elif name.endswith(".out_proj") and model.config.model_type in _PLAIN_OUT_PROJ:
+        elif name.endswith(".out_proj") and model.config.model_type in _FAMILIES_WITHOUT_ADAPTED_OUT_PROJ:
             unfit[name] = "peft refuses it in this family"
     return unfit
 
 
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
-    """Scale the adapter to zero. peft's own switch changes `requires_grad`, which must stay as FSDP found it."""
-    layers = _adapted(model).values()
+    """Within the block, the model computes as it would without its adapter.
+
+    The adapter is scaled to zero. peft's `disable_adapter` changes `requires_grad`, which must stay as FSDP found it.
+    """
+    layers = _peft_layers(model)
     for layer in layers:
-        layer.set_scale(_ADAPTER, 0)
+        layer.set_scale(_ADAPTER_NAME, 0)
     try:
         yield
     finally:
         for layer in layers:
-            layer.set_scale(_ADAPTER, 1)
+            layer.set_scale(_ADAPTER_NAME, 1)
 
 
 def unmerged_weights(model: nn.Module, with_base: bool) -> dict[str, Tensor]:
-    """The adapter's factors, if any, and then the other weights under the names that they have without an adapter."""
+    """The adapter's factors, if any, and `with_base` then all other weights, each under its `base_name`."""
     weights = pretrained.named_weights(model)
     factors = {name: tensor for name, tensor in weights.items() if is_factor(name)}
     base = {base_name(name): tensor for name, tensor in weights.items() if not is_factor(name)}
@@ -159,17 +194,25 @@ def unmerged_weights(model: nn.Module, with_base: bool) -> dict[str, Tensor]:
 
 
 def base_name(name: str) -> str:
-    """What a tensor of an adapted model is called without the adapter."""
+    """The name that a tensor of an adapted model has in the model without the adapter."""
     return name.replace(".base_layer.", ".")
 
 
 def has_adapter(model: nn.Module) -> bool:
-    return bool(_adapted(model))
+    """Whether `with_adapter` has been applied to the model."""
+    return bool(_peft_layers(model))
 
 
-def _adapted(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+def _ending_in(names: Sequence[str], endings: Sequence[str]) -> list[str]:
+    """The dotted names whose last components are one of `endings`."""
+    suffixes = tuple(f".{ending}" for ending in endings)
+    return [name for name in names if f".{name}".endswith(suffixes)]
 
 
-def _generator(key: str, device: torch.device) -> torch.Generator:
-    return torch.Generator(device).manual_seed(int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]))
+def _peft_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
+
+
+def _seeded_generator(key: str, device: torch.device) -> torch.Generator:
+    seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
+    return torch.Generator(device).manual_seed(seed)

@@ -20,7 +20,7 @@ from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
 from nemo_rl.policy.megatron.importing import import_megatron
 from nemo_rl.policy.megatron.mapping import check_supported
 from nemo_rl.policy.megatron.stages import chunk_layers
-from nemo_rl.policy.protocol import PolicyWorker
+from nemo_rl.policy.worker import PolicyWorker
 
 # Megatron's distributed optimizer splits parameters at any element, so it needs an elementwise update.
 _ELEMENTWISE = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")

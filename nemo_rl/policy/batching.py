@@ -3,7 +3,7 @@
 from nemo_rl.packing.config import TokenBudgets
 from nemo_rl.packing.modes import Dynamic, Fixed, Mode, Packed
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.protocol import Capabilities
+from nemo_rl.policy.worker import Capabilities
 
 type Modes = dict[int, Mode]
 
@@ -49,13 +49,13 @@ def memory_advice(config: PolicyConfig) -> str:
     name = "sequence_packing" if config.sequence_packing.enabled else "dynamic_batching"
     section, per_rank = getattr(config, name), config.sequence_packing.max_seqlen_per_dp_cp_rank
     if not section.enabled:
-        keys = f"policy.train_micro_batch_size={config.train_micro_batch_size}"
+        keys = f"{config.key('train_micro_batch_size')}={config.train_micro_batch_size}"
     elif per_rank and name == "sequence_packing":
-        keys = f"policy.{name}.max_seqlen_per_dp_cp_rank={per_rank}"
+        keys = f"{config.key(name)}.max_seqlen_per_dp_cp_rank={per_rank}"
     elif section.train_mb_tokens == "auto":
-        keys = f"policy.{name}.train_mb_tokens to a number below what auto found"
+        keys = f"{config.key(name)}.train_mb_tokens to a number below what auto found"
     else:
-        keys = f"policy.{name}.train_mb_tokens={config.budget(True, section)}"
+        keys = f"{config.key(name)}.train_mb_tokens={config.budget(True, section)}"
     if section.enabled and section.logprob_mb_tokens:
         keys += f" or .logprob_mb_tokens={section.logprob_mb_tokens}"
     return f"Lower {keys}, or use activation_checkpointing or more ranks."

@@ -1,4 +1,4 @@
-"""The optimizer and its learning-rate schedule, for every worker."""
+"""Building the configured optimizer, clipping gradients, and the learning-rate schedule. Both workers use this."""
 
 import inspect
 import math
@@ -7,55 +7,66 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from nemo_rl.errors import UserError, first_line, nearest
 from nemo_rl.policy.config import OptimizerConfig, SchedulerConfig
 
 
-def build_optimizer(config: OptimizerConfig, parameters: Iterable[Any]) -> Optimizer:
-    kind = _optimizer_class(config.name)
-    accepted = dict(list(inspect.signature(kind).parameters.items())[1:])
-    if all(argument.kind is not argument.VAR_KEYWORD for argument in accepted.values()):
-        for key in config.kwargs:
-            if key not in accepted:
-                raise UserError(
-                    f"Unknown key policy.optimizer.kwargs.{key} for {config.name}. "
-                    f"Did you mean policy.optimizer.kwargs.{nearest(key, accepted)}?"
-                )
-    kwargs: dict[str, Any] = {key: tuple(own) if isinstance(own, list) else own for key, own in config.kwargs.items()}
-    if isinstance(betas := kwargs.get("betas"), tuple):  # torch refuses a 0 beside a 0.99
-        kwargs["betas"] = tuple(map(float, betas))
-    if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
-        kwargs.setdefault("fused", True)
-    return kind(parameters, **kwargs)
+def build_optimizer(config: OptimizerConfig, parameters: Iterable[Any], section: str = "policy") -> Optimizer:
+    """Build the optimizer over parameters or parameter groups. Adam and AdamW are fused by default.
 
-
-def check_optimizer(config: OptimizerConfig) -> int:
-    """Find a bad name or argument before any model is loaded, by taking a step on a matrix and a vector.
-
-    Returns how many values the optimizer keeps for each weight.
+    Raises UserError for an unknown name or argument, and names the key under the model's config `section`.
     """
-    parameters = [torch.nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))]
-    for parameter in parameters:
+    optimizer_class = _optimizer_class(config.name, section)
+    _check_argument_names(optimizer_class, config, section)
+    kwargs: dict[str, Any] = {}
+    for key, value in config.kwargs.items():
+        kwargs[key] = tuple(value) if isinstance(value, list) else value
+    if isinstance(kwargs.get("betas"), tuple):  # torch refuses the integer 0 beside the float 0.99
+        kwargs["betas"] = tuple(map(float, kwargs["betas"]))
+    if optimizer_class in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
+        kwargs.setdefault("fused", True)
+    return optimizer_class(parameters, **kwargs)
+
+
+def check_optimizer(config: OptimizerConfig, section: str = "policy") -> int:
+    """Raise UserError for a bad name or argument before any model is loaded, by stepping a matrix and a vector.
+
+    Returns how many values the optimizer keeps for each weight, such as 2 for Adam.
+    """
+    matrix = torch.nn.Parameter(torch.ones(2, 2))
+    vector = torch.nn.Parameter(torch.ones(2))
+    for parameter in (matrix, vector):
         parameter.grad = torch.ones_like(parameter)
     try:
-        (optimizer := build_optimizer(config, parameters)).step()
-        return sum(torch.is_tensor(own) and own.shape == (2, 2) for own in optimizer.state[parameters[0]].values())
+        optimizer = build_optimizer(config, [matrix, vector], section)
+        optimizer.step()
+        return sum(torch.is_tensor(value) and value.shape == matrix.shape for value in optimizer.state[matrix].values())
     except UserError:
         raise
     except Exception as error:
         raise UserError(
-            f"{config.name} refuses policy.optimizer.kwargs={config.kwargs} ({first_line(error)}). "
-            "Correct them, or choose another policy.optimizer.name."
+            f"{config.name} refuses {section}.optimizer.kwargs={config.kwargs} ({first_line(error)}). "
+            f"Correct them, or choose another {section}.optimizer.name."
         ) from error
 
 
-def clip(gradients: list[torch.Tensor], norm: float, limit: float | None) -> bool:
-    """Scale the gradients in place if `norm`, the whole model's, is over `limit`. Return whether it is finite."""
-    if gradients and limit is not None and limit < norm < math.inf:
-        torch._foreach_mul_(gradients, limit / norm)
-    return math.isfinite(norm)
+def optimizer_tensors(optimizer: Optimizer) -> list[Tensor]:
+    """The tensors of an optimizer's state, and the parameters that it updates."""
+    tensors: list[Tensor] = []
+    for state in optimizer.state.values():
+        tensors += filter(torch.is_tensor, state.values())
+    for group in optimizer.param_groups:
+        tensors += group["params"]
+    return tensors
+
+
+def clip_gradients(gradients: list[Tensor], norm: float, max_norm: float | None) -> None:
+    """Scale the gradients in place if `norm`, the finite norm of the whole model's gradient, exceeds `max_norm`."""
+    if gradients and max_norm is not None and norm > max_norm:
+        torch._foreach_mul_(gradients, max_norm / norm)
 
 
 def lr_factor(config: SchedulerConfig, step: int, total_steps: int) -> float:
@@ -64,27 +75,40 @@ def lr_factor(config: SchedulerConfig, step: int, total_steps: int) -> float:
     By default no step gets a rate of zero: warm-up ends at the full rate, and decay would reach its floor one step
     after the last.
     """
-    if step < config.warmup_steps and (start := config.warmup_start_ratio) is not None:
-        return start + (1 - start) * step / config.warmup_steps
     if step < config.warmup_steps:
-        return (step + 1) / config.warmup_steps
+        start = config.warmup_start_ratio
+        if start is None:
+            return (step + 1) / config.warmup_steps
+        return start + (1 - start) * step / config.warmup_steps
     if config.name in (None, "constant"):
         return 1.0
-    progress = min(
-        1.0, (step - config.warmup_steps) / (config.decay_steps or max(1, total_steps - config.warmup_steps))
-    )
-    left = 1 - progress if config.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
+    decay_steps = config.decay_steps or max(1, total_steps - config.warmup_steps)
+    progress = min(1.0, (step - config.warmup_steps) / decay_steps)
+    remaining = 1 - progress if config.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return config.min_lr_ratio + (1 - config.min_lr_ratio) * remaining
 
 
-def _optimizer_class(name: str) -> type[Optimizer]:
+def _optimizer_class(name: str, section: str) -> type[Optimizer]:
     try:
-        kind = pkgutil.resolve_name(name if "." in name else f"torch.optim.{name}")
+        found = pkgutil.resolve_name(name if "." in name else f"torch.optim.{name}")
     except (ImportError, AttributeError, ValueError):
-        kind = None
-    if isinstance(kind, type) and issubclass(kind, Optimizer):
-        return kind
+        found = None
+    if isinstance(found, type) and issubclass(found, Optimizer):
+        return found
     known = [f"torch.optim.{name}" for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
     raise UserError(
-        f"policy.optimizer.name={name} is not an importable optimizer class. Did you mean {nearest(name, known)}?"
+        f"{section}.optimizer.name={name} is not an importable optimizer class. Did you mean {nearest(name, known)}?"
     )
+
+
+def _check_argument_names(optimizer_class: type[Optimizer], config: OptimizerConfig, section: str) -> None:
+    _, *arguments = inspect.signature(optimizer_class).parameters.values()  # the first takes the parameters
+    if any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+        return
+    accepted = [argument.name for argument in arguments]
+    for key in config.kwargs:
+        if key not in accepted:
+            raise UserError(
+                f"Unknown key {section}.optimizer.kwargs.{key} for {config.name}. "
+                f"Did you mean {section}.optimizer.kwargs.{nearest(key, accepted)}?"
+            )

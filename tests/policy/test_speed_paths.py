@@ -12,6 +12,7 @@ from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.modes import Packed
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.driver import Policy
+from nemo_rl.policy.worker import PassLoss
 from tests.support import oracle, tiny
 from tests.support.layouts import parse
 from tests.support.ranks import take_gradients
@@ -27,12 +28,15 @@ def case(model_folder):
 def test_a_microbatch_reads_nothing_back_from_the_device(one_rank, model_folder, case, spec):
     """Tensors on the meta device have no values, so whatever would wait for a GPU fails here."""
     worker = one_rank.build(config(model_folder("qwen3"))).worker
-    worker.scorer.to("meta").device = torch.device("meta")
+    worker.packed_model.to("meta").device = torch.device("meta")
     loss = ClippedLoss(LossConfig(reference_policy_kl_penalty=0.1, sequence_level_importance_ratios=True))
     [microbatch] = plan(case.batch, Packed(500), FlopsModel()).microbatches
     part = worker.data_shard.localise(case.batch.select(microbatch.sequences), microbatch)
-    part.loss(worker.scorer(part.layout, spec, chunked_head=True), loss).backward()
-    assert all(parameter.grad.is_meta for parameter in worker.scorer.parameters())
+    outputs = worker.packed_model(part.layout, spec, chunked_head=True)
+    pass_loss = PassLoss(loss, torch.device("meta"))
+    pass_loss.surrogate(part, outputs).backward()
+    assert pass_loss.error is None
+    assert all(parameter.grad.is_meta for parameter in worker.packed_model.parameters())
 
 
 def start_counting(worker):
@@ -56,7 +60,7 @@ def test_gradients_are_reduced_once_per_step_unless_memory_is_short(two_ranks, m
 
 
 def leave_a_parameter_idle(worker):
-    worker.scorer.model.model.layers[0].post_attention_layernorm.forward = lambda hidden: hidden
+    worker.packed_model.model.model.layers[0].post_attention_layernorm.forward = lambda hidden: hidden
 
 
 def test_reducing_once_takes_a_parameter_without_a_gradient_in_bfloat16(two_ranks, model_folder, case):

@@ -198,18 +198,18 @@ def take_gradients(worker):
     if not isinstance(worker, DTensorPolicyWorker):
         worker.optimizer.reduce_gradients()
         gradients = _from_megatron(worker, lambda master: master.grad)
-        worker.optimizer.clear_gradients()
+        worker.clear_gradients()
         return gradients
-    parameters = worker.scorer.model.named_parameters()
+    parameters = worker.packed_model.model.named_parameters()
     gradients = {name: torch.zeros(p.shape) if p.grad is None else whole(p.grad).cpu() for name, p in parameters}
-    worker.optimizer.zero_grad()
+    worker.clear_gradients()
     return gradients
 
 
 def master_weights(worker):
     if not isinstance(worker, DTensorPolicyWorker):
         return _from_megatron(worker, lambda master: master)
-    return {name: whole(p.detach()).cpu().clone() for name, p in worker.scorer.model.named_parameters()}
+    return {name: whole(p.detach()).cpu().clone() for name, p in worker.packed_model.model.named_parameters()}
 
 
 def streamed_weights(worker):
@@ -223,11 +223,11 @@ def save(policy, folder):
 
 def local_sizes(worker):
     """Per parameter, the elements stored on this rank and the elements in all."""
-    return [(p.to_local().untyped_storage().nbytes() // 4, p.numel()) for p in worker.scorer.parameters()]
+    return [(p.to_local().untyped_storage().nbytes() // 4, p.numel()) for p in worker.packed_model.parameters()]
 
 
 def is_tied(worker):
-    model = worker.scorer.model
+    model = worker.packed_model.model
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
@@ -238,7 +238,7 @@ def allocated_bytes(worker):
 def resident_bytes(worker):
     """Of the weights, and of the optimizer's state."""
     if isinstance(worker, DTensorPolicyWorker):
-        weights, states = worker.scorer.parameters(), worker.optimizer.state.values()
+        weights, states = worker.packed_model.parameters(), worker.optimizer.state.values()
     else:
         weights, states = worker.model.mappings, map(worker.optimizer.state, worker.optimizer.shards)
     kinds = weights, [tensor for state in states for tensor in state.values()]

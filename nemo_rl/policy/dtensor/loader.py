@@ -27,10 +27,10 @@ FEWEST_LAYERS = 2
 class PretrainedLoader:
     def __init__(self, policy: PolicyConfig, device: torch.device, seed: int) -> None:
         self.policy, self.device, self._seed = policy, device, seed
-        self.config, self._source = pretrained.load_config(policy.model_name), WeightSource(policy.model_name)
-        self.fingerprint = self._source.fingerprint() if dist.get_rank() == 0 else ""
+        self.model_config, self._source = pretrained.load_config(policy.model_name), WeightSource(policy.model_name)
+        self.fingerprint = self._source.fingerprint
 
-    def scorer(
+    def load(
         self,
         dtype: torch.dtype,
         trainable: bool,
@@ -68,7 +68,7 @@ class PretrainedLoader:
         return scorer.eval()
 
     def _skeleton(self, cut: bool) -> Any:
-        model, loaded = pretrained.meta_model(self.config), self._source.model
+        model, loaded = pretrained.meta_model(self.model_config), self._source.model
         # Its ties are those of the files, which overrule the config's.
         copies = {
             own: nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad) for own in loaded.parameters()

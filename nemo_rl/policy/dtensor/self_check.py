@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.compat.fsdp import abandon_pass
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.experts import count_of, expert_layers
 from nemo_rl.nn.kernels.table import Kernels
@@ -19,7 +20,6 @@ from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Mode, Packed
 from nemo_rl.packing.plan import plan
-from nemo_rl.policy.dtensor.gradients import abandon_pass
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import CannotPack
 from nemo_rl.policy.dtensor.packed_model import PackedModel
@@ -36,7 +36,7 @@ class Verdict:
 
 
 @without_kernel_advice()
-def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[PackedModel, Verdict]:
+def load_and_check(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[PackedModel, Verdict]:
     """Load the model, and find the fastest way to run it that agrees with its own forward."""
     policy, parallel = loader.policy, loader.policy.parallelism
     verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
@@ -47,7 +47,7 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
             verdict = _check_in_float32(loader, verdict)
         gc.collect()  # FSDP's modules hold reference cycles
-    scorer = loader.scorer(dtype, trainable=policy.is_trained, kernels=kernels)
+    scorer = loader.load(dtype, trainable=policy.is_trained, kernels=kernels)
     verdict = _check(scorer, dtype, verdict) if is_plain else verdict
     if parallel.context > 1 and not verdict.can_pack:
         raise UserError(
@@ -59,7 +59,7 @@ def checked_scorer(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
 
 @torch.no_grad()
 def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
-    plain = loader.scorer(torch.float32, trainable=False, split=False, fp8=False, cut=True)
+    plain = loader.load(torch.float32, trainable=False, split=False, fp8=False, cut=True)
     verdict, parallel = _check(plain, torch.float32, verdict), loader.policy.parallelism
     if loader.policy.router_replay.enabled:
         _check_replay(plain)
@@ -69,7 +69,7 @@ def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
     expected = _logprobs(plain, probe, Fixed(rows=1), chunked_head=False)
     del plain
     gc.collect()
-    split = loader.scorer(torch.float32, trainable=False, fp8=False, cut=True)
+    split = loader.load(torch.float32, trainable=False, fp8=False, cut=True)
     packed = Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
     mode: Mode = packed if verdict.can_pack else Fixed(len(probe), parallel.tensor)
     axis = "tensor" if parallel.tensor > 1 else "expert"

@@ -50,7 +50,7 @@ def sharded_scorer(
     return scorer.to_empty(device="cpu" if config.cpu_offload else device)
 
 
-def ranks_of_a_copy(policy: PolicyConfig) -> int:
+def ranks_per_replica(policy: PolicyConfig) -> int:
     """So many ranks in a row hold a whole model between them."""
     parallel, config, ranks = policy.parallelism, policy.dtensor_cfg, dist.get_world_size()
     return lcm(config.shard_size(ranks) * parallel.tensor, config.expert_shard_size(ranks) * parallel.expert)

@@ -1,161 +1,220 @@
-"""The DTensor policy worker: one rank of FSDP2."""
+"""The DTensor worker: one rank of a transformers model under FSDP2. It is the default `PolicyWorker`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.base import checksums
-from nemo_rl.batch import Loss
-from nemo_rl.nn import lora, memory
-from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.compat import fsdp
+from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.nn.pretrained import head_dim, meta_model
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
-from nemo_rl.policy.dtensor.gradients import abandon_pass, can_reduce_once, reducing_once, total_norm
+from nemo_rl.policy.dtensor import checkpoint
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import kernels_of
 from nemo_rl.policy.dtensor.packed_model import PackedModel
-from nemo_rl.policy.dtensor.self_check import checked_scorer
-from nemo_rl.policy.dtensor.sharding import checkpoint_activations, layers_of, ranks_of_a_copy, reshard, whole
-from nemo_rl.policy.dtensor.state import load_state, save_state
-from nemo_rl.policy.offload import Offload, optimizer_tensors
-from nemo_rl.policy.optimizer import build_optimizer, clip
-from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult, WeightListing
+from nemo_rl.policy.dtensor.self_check import load_and_check
+from nemo_rl.policy.dtensor.sharding import checkpoint_activations, layers_of, ranks_per_replica, reshard, whole
+from nemo_rl.policy.optimizer import build_optimizer, clip_gradients, optimizer_tensors
+from nemo_rl.policy.stored.reader import StoredState
+from nemo_rl.policy.stored.writer import BackgroundSave
+from nemo_rl.policy.worker import Capabilities, PassLoss, PassResult, PolicyWorker, ShardWork, WeightListing
+
+# Reducing gradients once per pass keeps them unsharded until then. They may take this share of a rank's memory.
+UNSHARDED_GRADIENTS_SHARE = 1 / 8
 
 
-class DTensorPolicyWorker:
-    """Implements `PolicyWorker`, under Ray, under torchrun or alone."""
+class DTensorPolicyWorker(PolicyWorker):
+    """See `PolicyWorker` for the methods."""
 
     def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
-        """`seed` initialises an adapter and a scalar head."""
-        self.config = config
-        self.device = local_device()
-        self.dtype = compute_dtype(config.precision, self.device)
+        """Load and shard the model, which all ranks must do together.
+
+        Args:
+            config: the model's config section.
+            with_reference: load the frozen copy of the starting model now, and not at its first use.
+            seed: initialises a LoRA adapter and a scalar head.
+        """
+        super().__init__(config)
+        self._seed = seed
         join_process_group(self.device, host_tensors=config.dtensor_cfg.cpu_offload)
         self.data_shard = DataShard(config.parallelism)
 
         if config.fused_kernels:
             offer_recurrent_kernels(self.device, self.dtype)
         loader = PretrainedLoader(config, self.device, seed)
-        model = meta_model(loader.config)
-        sinks = any(hasattr(module, "sinks") for module in model.modules())
-        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(loader.config), sinks)
-        self.kernels = with_recurrent_kernels(kernels, kernels_of(model), self.device, self.dtype)
-        self._starting_weights = loader.fingerprint
-        self.scorer, self.verdict = checked_scorer(loader, self.dtype, self.kernels)
-        self.reference = self.scorer if config.lora.enabled else None
-        if with_reference and self.reference is None:
-            self.reference = loader.scorer(self.dtype, trainable=False, kernels=self.kernels)
-        if config.compile:
-            for scorer in filter(None, {self.scorer, self.reference}):
-                for layer in layers_of(scorer.model):
-                    layer.forward = torch.compile(layer.forward)
+        meta_model = pretrained.meta_model(loader.model_config)
+        has_sinks = any(hasattr(module, "sinks") for module in meta_model.modules())
+        head_dim = pretrained.head_dim(loader.model_config)
+        kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim, has_sinks)
+        self.kernels = with_recurrent_kernels(kernels, kernels_of(meta_model), self.device, self.dtype)
+        self._starting_weights = loader.fingerprint() if dist.get_rank() == 0 else ""
+
+        self.packed_model, self.verdict = load_and_check(loader, self.dtype, self.kernels)
+        self.scorer = self.packed_model  # MOVED-ATTR scorer packed_model
+        self._compile_layers(self.packed_model)
         if config.dtensor_cfg.activation_checkpointing:
-            checkpoint_activations(self.scorer)
-        self._reduces_once = can_reduce_once(self.scorer, config)
-        self._parameters = [parameter for parameter in self.scorer.parameters() if parameter.requires_grad]
-        self.optimizer = build_optimizer(config.optimizer, self._parameters or [{"params": []}])  # none if frozen
-        self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
+            checkpoint_activations(self.packed_model)
+        # With LoRA, the reference is the same model with its adapter switched off.
+        self.reference = self.packed_model if config.lora.enabled or not config.is_trained else None
+        if with_reference:
+            self._load_reference(loader)
+
+        self._trained = [parameter for parameter in self.packed_model.parameters() if parameter.requires_grad]
+        self._keeps_unsharded_gradients = self._unsharded_gradients_fit()
+        self._reset_optimizer()
+        self._configured_lr = self.optimizer.param_groups[0]["lr"]
         self._last_run: PackedModel | None = None  # FSDP can only reset a model that has run
-        self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
-        found = Capabilities.of(self.scorer.model.config, self.device, self.dtype, self._starting_weights, self.kernels)
-        return replace(found, can_pack=self.verdict.can_pack, fallback=self.verdict.fallback)
-
-    @torch.no_grad()
-    def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult:
-        scorer = self.reference if reference else self.scorer
-        if scorer is None:
-            raise RuntimeError("this worker was built without a reference model")
-        with lora.adapter_off(scorer) if reference else nullcontext(), scorer.in_precision():
-            # The reference is not the model that sampled, so it routes in its own way.
-            work = [(replace(batch, per_token={}) if reference else batch, microbatch) for batch, microbatch in work]
-            results = [self._score(scorer, self.data_shard.localise(*item), spec) for item in work]
-        reshard(scorer)
-        return PassResult.of(0.0, results)
-
-    def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        results, load = [], None
-        with self.scorer.in_precision():
-            for item in reducing_once(self.scorer, work, self._reduces_once):
-                local = self.data_shard.localise(*item)
-                outputs = self._score(self.scorer, local, spec)
-                if (own_load := self.scorer.expert_load(local.layout)) is not None:
-                    load = own_load if load is None else load + own_load
-                value = local.loss(outputs, loss)
-                value.backward()
-                total += value.detach() * local.counts_loss
-                results.append({name: values.detach() for name, values in outputs.items()})
-                del outputs  # one that the loss did not read still holds its logits
-        return PassResult.of(total.item(), results, expert_load=load)
-
-    def trial(self, work: ShardWork) -> memory.MemoryTrial:
-        run = partial(self.forward_backward, work, OutputSpec(), negative_log_likelihood)
-        return memory.MemoryTrial.of(run, self.device, self._parameters)
-
-    def forget_gradients(self) -> bool:
-        self.optimizer.zero_grad()
-        memory.release(self.device)
-        return self._last_run is None or abandon_pass(self._last_run)
-
-    def step(self, lr_factor: float) -> StepResult:
-        # Optimizers pass over a missing gradient, but apply momentum and decay to a zero one.
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient
-        for group, base in zip(self.optimizer.param_groups, self._base_lrs, strict=True):
-            group["lr"] = base * lr_factor
-
-        norm = total_norm(gradients, self.device)
-        if clip(gradients, norm, self.config.max_grad_norm):
-            self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=not self.scorer.on_cpu_layers)
-        return StepResult(norm, self.optimizer.param_groups[0]["lr"])
+        measured = self._measure_capabilities(self.packed_model.model.config, self._starting_weights)
+        return replace(measured, can_pack=self.verdict.can_pack, fallback=self.verdict.fallback)
 
     def weight_listing(self) -> WeightListing:
         listing = {
-            name: torch.empty(tensor.shape, dtype=self._sent_as(tensor), device="meta")
-            for name, tensor in lora.unmerged_weights(self.scorer.model, with_base=True).items()
+            name: torch.empty(tensor.shape, dtype=self._streamed_dtype(tensor), device="meta")
+            for name, tensor in lora.unmerged_weights(self.packed_model.model, with_base=True).items()
         }
-        return WeightListing([listing], ranks_of_a_copy(self.config))
+        return WeightListing([listing], ranks_per_replica(self.config))
 
-    def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in lora.unmerged_weights(self.scorer.model, with_base).items():
-            yield name, whole(tensor.detach().to(self.device, self._sent_as(tensor)))
+    def _load_reference(self, loader: PretrainedLoader | None = None) -> None:
+        if self.reference is None:
+            loader = loader or PretrainedLoader(self.config, self.device, self._seed)
+            self.reference = loader.load(self.dtype, trainable=False, kernels=self.kernels)
+            self._compile_layers(self.reference)
 
-    def offload(self, keep_weights: bool) -> None:
-        weights, reference = list(self.scorer.parameters()), (self.reference or self.scorer).parameters()
-        self._offload.move([*weights, *reference, *optimizer_tensors(self.optimizer)], keep=weights * keep_weights)
+    def _compile_layers(self, packed_model: PackedModel) -> None:
+        if self.config.compile:
+            for layer in layers_of(packed_model.model):
+                layer.forward = torch.compile(layer.forward)
 
-    def onload(self) -> None:
-        self._offload.move()
+    def _forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> list[Outputs]:
+        packed_model = self.reference if reference else self.packed_model
+        assert packed_model is not None
+        all_outputs = []
+        with lora.adapter_off(packed_model) if reference else nullcontext(), packed_model.in_precision():
+            for batch, microbatch in work:
+                local = self.data_shard.localise(batch, microbatch)
+                all_outputs.append(self._run_model(packed_model, local, spec))
+        reshard(packed_model)
+        return all_outputs
 
-    def start_save(self, folder: str) -> None:
-        self._saving = save_state(self.scorer.model, self.optimizer, folder)
+    def _forward_backward(self, work: ShardWork, spec: OutputSpec, loss: PassLoss) -> PassResult:
+        all_outputs = []
+        expert_load = None
+        with self.packed_model.in_precision():
+            for batch, microbatch in self._reducing_after_the_last(work):
+                local = self.data_shard.localise(batch, microbatch)
+                outputs = self._run_model(self.packed_model, local, spec)
+                added_load = self.packed_model.expert_load(local.layout)
+                if added_load is not None:
+                    expert_load = added_load if expert_load is None else expert_load + added_load
+                loss.surrogate(local, outputs).backward()
+                all_outputs.append({name: values.detach() for name, values in outputs.items()})
+                del outputs  # an output that the loss did not read still holds its logits
+        return loss.result(all_outputs, expert_load)
 
-    def finish_save(self) -> dict[str, str] | str:
-        return self._saving.finish()
+    def _run_model(self, packed_model: PackedModel, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
+        self._last_run = packed_model
+        return local.merge(packed_model(local.layout, spec, self.verdict.chunked_head, local.context_group))
 
-    def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
-        return checksums.of_files(folder, names)
+    def _reducing_after_the_last[T](self, microbatches: Sequence[T]) -> Iterator[T]:
+        """Yield the microbatches, and have FSDP defer its gradient reductions until the backward of the last.
 
-    def load(self, folder: str) -> None:
-        load_state(self.scorer.model, self.optimizer, folder, idle_step=lambda: self.step(0))
+        The all-reduce between replicas is always deferred, and the reduce-scatter if the unsharded gradients fit.
+        """
+        if len(microbatches) > 1:
+            for unit in fsdp.units_that_can_defer_reduction(self.packed_model):
+                if self._keeps_unsharded_gradients:
+                    unit.set_requires_gradient_sync(False, recurse=False)
+                else:
+                    unit.set_requires_all_reduce(False, recurse=False)
+            hooks = fsdp.start_gradients_at_zero(self.packed_model) if self._keeps_unsharded_gradients else []
+            yield microbatches[0]
+            for hook in hooks:
+                hook.remove()
+            yield from microbatches[1:-1]
+        for unit in fsdp.units(self.packed_model):
+            unit.set_requires_gradient_sync(True, recurse=False)
+        yield from microbatches[-1:]
 
-    def _sent_as(self, tensor: Tensor) -> torch.dtype:
+    def _unsharded_gradients_fit(self) -> bool:
+        """Whether to keep unsharded gradients through a pass. All ranks must call it, and get the same answer."""
+        tensor_size = self.config.parallelism.tensor
+        if dist.get_world_size() == tensor_size or self.config.dtensor_cfg.cpu_offload:
+            return False
+        least_memory = torch.tensor(memory.total_bytes(self.device), device=self.device)
+        dist.all_reduce(least_memory, dist.ReduceOp.MIN)
+        needed = torch.float32.itemsize * sum(parameter.numel() for parameter in self._trained) / tensor_size
+        return needed <= UNSHARDED_GRADIENTS_SHARE * least_memory.item()
+
+    def _step(self, lr: float) -> float:
+        for parameter in self._trained:
+            if parameter.grad is None:  # optimizers skip a missing gradient, but apply momentum and decay to a zero
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = self._gradient_tensors()
+        self.optimizer.param_groups[0]["lr"] = lr
+        norm = _total_norm(gradients, self.device)
+        if math.isfinite(norm):
+            clip_gradients(gradients, norm, self.config.max_grad_norm)
+            self.optimizer.step()
+        # The CPU layers add into the existing gradients, which saves allocating them again.
+        self.optimizer.zero_grad(set_to_none=not self.packed_model.on_cpu_layers)
+        return norm
+
+    def _clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def _abandon_pass(self) -> bool:
+        return self._last_run is None or fsdp.abandon_pass(self._last_run)
+
+    def _gather_weights(self, with_base: bool) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in lora.unmerged_weights(self.packed_model.model, with_base).items():
+            yield name, whole(tensor.detach().to(self.device, self._streamed_dtype(tensor)))
+
+    def _streamed_dtype(self, tensor: Tensor) -> torch.dtype:
+        """Parameters go to the generator in the compute dtype. Buffers keep theirs."""
         return self.dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
-    def _score(self, scorer: PackedModel, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
-        self._last_run = scorer
-        return local.merge(scorer(local.layout, spec, self.verdict.chunked_head, local.context_group))
+    def _master_weights(self) -> Sequence[Tensor]:
+        return self._trained
+
+    def _weight_tensors(self) -> list[Tensor]:
+        return list(self.packed_model.parameters())
+
+    def _gradient_tensors(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._trained if parameter.grad is not None]
+
+    def _reference_and_optimizer_tensors(self) -> list[Tensor]:
+        reference_weights = [] if self.reference is None else list(self.reference.parameters())
+        return [*reference_weights, *optimizer_tensors(self.optimizer)]
+
+    def _reset_optimizer(self) -> None:
+        parameters = self._trained or [{"params": []}]  # torch refuses an empty list, which a frozen model has
+        self.optimizer = build_optimizer(self.config.optimizer, parameters, self.config.section)
+
+    def _start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:
+        optimizer = self.optimizer if with_optimizer else None
+        return checkpoint.start_save(self.packed_model.model, optimizer, folder, self.config.section)
+
+    def _check_weights_fit(self, stored: StoredState) -> None:
+        checkpoint.check_weights_fit(self.packed_model.model, stored)
+
+    def _load(self, stored: StoredState) -> None:
+        checkpoint.load(self.packed_model.model, self.optimizer, stored)
+
+
+def _total_norm(gradients: Sequence[Tensor], device: torch.device) -> float:
+    """The norm of the whole model's gradient. All ranks must call it."""
+    by_mesh: dict[object, list[Tensor]] = {}  # experts may have another device mesh than the rest
+    for gradient in gradients:
+        by_mesh.setdefault(getattr(gradient, "device_mesh", None), []).append(gradient)
+    norms = [whole(torch.nn.utils.get_total_norm(on_one_mesh).to(device)) for on_one_mesh in by_mesh.values()]
+    return torch.stack(norms).norm().item()

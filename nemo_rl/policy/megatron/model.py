@@ -68,6 +68,10 @@ class MegatronModel:
                 self._places[parameter] = name, position
                 self.fill(parameter.data.zero_(), parameter, slice(0, parameter.numel()))
 
+    def set_adapter_scale(self, scale: float) -> None:
+        for adapter in self.adapters:
+            adapter.scale = scale
+
     def fill(self, values: Tensor, parameter: nn.Parameter, span: slice) -> Tensor:
         """Read a span of a parameter from the starting model."""
         for piece, place in self.mappings[parameter].slices(span):
@@ -106,7 +110,7 @@ class MegatronModel:
         embedded = self._embedded(gpt, tokens) if gpt.pre_process else None
         return call(tokens, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=score)
 
-    def is_original(self, parameter: nn.Parameter) -> bool:
+    def is_primary_copy(self, parameter: nn.Parameter) -> bool:
         """True on just one of the tensor-parallel ranks and pipeline stages that hold copies of this parameter."""
         is_tied_copy = getattr(parameter, "shared", False)
         return (self.mappings[parameter].is_split or self._tensor_group.rank() == 0) and not is_tied_copy

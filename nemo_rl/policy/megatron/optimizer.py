@@ -1,8 +1,12 @@
-"""Megatron's DDP and distributed optimizer, around the optimizer that the config names."""
+"""The Megatron worker's optimizer: Megatron's DDP and distributed optimizer, around the one that the config names.
 
-from collections.abc import Iterator
+Each data-parallel rank accumulates the whole gradient of its parameters in a float32 buffer. A step reduce-scatters
+the buffers, updates each rank's span of the float32 master weights, and all-gathers the new weights.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,93 +14,101 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
+from nemo_rl.compat.megatron_optimizer import can_divide_gradients, master_shards, set_gradient_divisor
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.megatron.model import MegatronModel
-from nemo_rl.policy.offload import optimizer_tensors
-from nemo_rl.policy.optimizer import build_optimizer, clip
-from nemo_rl.policy.protocol import StepResult
+from nemo_rl.policy.optimizer import build_optimizer, clip_gradients, optimizer_tensors
 
 
 @dataclass(frozen=True)
 class MasterShard:
-    """The float32 master of a span of a flattened parameter, which this rank alone updates."""
+    """The float32 master of a span of a flattened parameter. Only this rank updates that span."""
 
     master: Tensor
     span: slice
 
 
 class ShardedOptimizer:
+    """Updates one rank's part of a `MegatronModel`.
+
+    Attributes:
+        ddp_chunks: the model's chunks inside Megatron's DDP. A training pass must call these.
+        shards: this rank's master shard of each trained parameter, if it has one.
+    """
+
     def __init__(self, model: MegatronModel, config: PolicyConfig, device: torch.device) -> None:
-        self._model, self._limit, self._device = model, config.max_grad_norm, device
+        self._model = model
+        self._config = config
+        self._device = device
         settings = model.settings
-        sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self.wrapped: list[Any] = [DistributedDataParallel(settings, sharing, gpt) for gpt in model.chunks]
-        self._megatron: Any = get_megatron_optimizer(
-            OptimizerConfig(
-                lr=0.0, use_distributed_optimizer=True, bf16=settings.bf16, params_dtype=settings.params_dtype
-            ),
-            self.wrapped,
-            config_overrides={},
+        ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.ddp_chunks: list[Any] = [DistributedDataParallel(settings, ddp_config, chunk) for chunk in model.chunks]
+        megatron_config = OptimizerConfig(
+            lr=0.0, use_distributed_optimizer=True, bf16=settings.bf16, params_dtype=settings.params_dtype
         )
-        parts = [part for part in cast(Any, self._megatron).chained_optimizers if not part.is_stub_optimizer]
-        self.shards = {parameter: shard for part in parts for parameter, shard in _shards(part)}
-        # Megatron's own choice of optimizer and defaults would differ from the other worker's.
-        for part in parts:
-            part.optimizer = build_optimizer(config.optimizer, [{"params": [s.master for _, s in _shards(part)]}])
-        self._inner = [part.optimizer for part in parts]
-        self._base_lr = self._inner[0].param_groups[0]["lr"]
-        if settings.bf16:  # the masters were made from rounded weights
+        self._chain: Any = get_megatron_optimizer(megatron_config, self.ddp_chunks, config_overrides={})
+        # The chain has one distributed optimizer for the experts, and one for all other parameters.
+        self._links = [link for link in self._chain.chained_optimizers if not link.is_stub_optimizer]
+        self.shards: dict[nn.Parameter, MasterShard] = {}
+        for link in self._links:
+            for parameter, master, span in master_shards(link):
+                self.shards[parameter] = MasterShard(master, span)
+        self.reset()
+        self.configured_lr: float = self._torch_optimizers[0].param_groups[0]["lr"]
+        if settings.bf16:  # Megatron made the masters from the rounded weights
             for parameter, shard in self.shards.items():
                 model.fill(shard.master.data, parameter, shard.span)
 
+    def reset(self) -> None:
+        """Give Megatron new torch optimizers, without state. Its choice would differ from the DTensor worker's."""
+        for link in self._links:
+            masters = [master for _, master, _ in master_shards(link)]
+            link.optimizer = build_optimizer(self._config.optimizer, [{"params": masters}], self._config.section)
+        self._torch_optimizers = [link.optimizer for link in self._links]
+
     def state(self, parameter: nn.Parameter) -> dict[str, Any]:
-        """What the optimizer keeps for this rank's span of the parameter."""
+        """The optimizer's state for this rank's span of the parameter."""
         master = self.shards[parameter].master
-        return next((inner.state[master] for inner in self._inner if master in inner.state), {})
+        for optimizer in self._torch_optimizers:
+            if master in optimizer.state:
+                return optimizer.state[master]
+        return {}
 
     def tensors(self) -> list[Tensor]:
         """This rank's master weights and their optimizer state."""
-        return [tensor for inner in self._inner for tensor in optimizer_tensors(inner)]
+        return [tensor for optimizer in self._torch_optimizers for tensor in optimizer_tensors(optimizer)]
 
     def reduce_gradients(self) -> None:
-        """Sum the gradients over the ranks and give each master its own. Call it once per step."""
-        finalize_model_grads(self.wrapped)
-        self._megatron.prepare_grads()
+        """Sum the gradients over the ranks, and give each master its span as `grad`. Call it once per step."""
+        finalize_model_grads(self.ddp_chunks)
+        self._chain.prepare_grads()
 
     def clear_gradients(self) -> None:
-        self._megatron.zero_grad()
-        for chunk in self.wrapped:
+        self._chain.zero_grad()
+        for chunk in self.ddp_chunks:
             chunk.zero_grad_buffer()
 
-    def step(self, lr_factor: float) -> StepResult:
+    def step(self, lr: float) -> float:
+        """Reduce, clip, apply and clear the gradient. Return its norm; if that is not finite, nothing is updated."""
         self.reduce_gradients()
-        gradients: dict[nn.Parameter, Any] = {p: shard.master.grad for p, shard in self.shards.items()}
-        counted = [gradient for parameter, gradient in gradients.items() if self._model.is_original(parameter)]
-        squared = torch.nn.utils.get_total_norm(counted).to(self._device, torch.float64) ** 2
-        dist.all_reduce(squared)
-        norm, lr = squared.sqrt().item(), self._base_lr * lr_factor
-        for inner in self._inner:
-            inner.param_groups[0]["lr"] = lr
-        limit = self._limit
-        if limit is not None and _scales_gradients(self._inner[0]):
-            for inner in self._inner:  # which saves a pass over the gradients
-                vars(inner)["grad_scale"] = torch.full((), norm / limit, device=self._device) if norm > limit else None
-            limit = None
-        if clip(list(gradients.values()), norm, limit):
-            self._megatron.step_with_ready_grads()
+        gradients: dict[nn.Parameter, Any] = {parameter: shard.master.grad for parameter, shard in self.shards.items()}
+        counted = [gradient for parameter, gradient in gradients.items() if self._model.is_primary_copy(parameter)]
+        squared_norm = torch.nn.utils.get_total_norm(counted).to(self._device, torch.float64) ** 2
+        dist.all_reduce(squared_norm)
+        norm = squared_norm.sqrt().item()
+        if math.isfinite(norm):
+            self._clip(list(gradients.values()), norm)
+            for optimizer in self._torch_optimizers:
+                optimizer.param_groups[0]["lr"] = lr
+            self._chain.step_with_ready_grads()
         self.clear_gradients()
-        return StepResult(norm, lr)
+        return norm
 
-
-def _scales_gradients(optimizer: Any) -> bool:
-    """Whether it divides them by its `grad_scale` as it steps, as torch's fused optimizers do."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
-
-
-def _shards(optimizer: Any) -> Iterator[tuple[nn.Parameter, MasterShard]]:
-    parameters = optimizer.model_fp32_groups + optimizer.model_float16_groups
-    masters = optimizer.shard_fp32_groups + optimizer.shard_fp32_from_float16_groups
-    for group, group_masters in zip(parameters, masters, strict=True):
-        for parameter, master in zip(group, group_masters, strict=True):
-            span = optimizer._get_model_param_range_map(parameter)["param"]
-            yield parameter, MasterShard(master, slice(span.start, span.end))
+    def _clip(self, gradients: list[Tensor], norm: float) -> None:
+        max_norm = self._config.max_grad_norm
+        if max_norm is None or not can_divide_gradients(self._torch_optimizers[0]):
+            clip_gradients(gradients, norm, max_norm)
+            return
+        for optimizer in self._torch_optimizers:  # dividing inside the step saves a pass over the gradients
+            divisor = torch.full((), norm / max_norm, device=self._device) if norm > max_norm else None
+            set_gradient_divisor(optimizer, divisor)

@@ -27,7 +27,9 @@ class Weights(Protocol):
 class WeightReader:
     """Implements `Weights` for the starting model, without towers."""
 
-    def __init__(self, name: str, adapter: LoRAConfig, seed: int, with_score: bool = False) -> None:
+    def __init__(
+        self, name: str, adapter: LoRAConfig, seed: int, with_score: bool = False, section: str = "policy"
+    ) -> None:
         self._name, self._adapter, self._seed = name, adapter, seed
         check_supported(whole := pretrained.load_config(name))
         self.config: Any = whole.get_text_config()

@@ -1,9 +1,6 @@
-"""The Megatron policy worker: one rank of Megatron-Core."""
+"""The Megatron worker: one rank of a model under Megatron-Core. `megatron_cfg.enabled` selects this `PolicyWorker`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -12,176 +9,216 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.base import checksums
-from nemo_rl.batch import Loss
-from nemo_rl.nn import lora, memory
-from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.batch import Batch
+from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.nn.pretrained import head_dim
 from nemo_rl.nn.process_group import collective_timeout, join_process_group
+from nemo_rl.packing.plan import Microbatch
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
-from nemo_rl.policy.megatron import cpu, self_check
+from nemo_rl.policy.megatron import cpu as megatron_cpu
+from nemo_rl.policy.megatron import self_check
 from nemo_rl.policy.megatron.aux_loss import AuxLoss
+from nemo_rl.policy.megatron.checkpoint import Checkpointer
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
-from nemo_rl.policy.megatron.routing import Tally
+from nemo_rl.policy.megatron.routing import Tally as RoutingTotals
 from nemo_rl.policy.megatron.settings import is_hybrid
 from nemo_rl.policy.megatron.source import WeightReader
 from nemo_rl.policy.megatron.stages import chunk_of
-from nemo_rl.policy.megatron.state import MegatronState
-from nemo_rl.policy.offload import Offload
-from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult, WeightListing
+from nemo_rl.policy.stored.reader import StoredState
+from nemo_rl.policy.stored.writer import BackgroundSave
+from nemo_rl.policy.worker import Capabilities, PassLoss, PassResult, PolicyWorker, ShardWork, WeightListing
+
+# What Megatron's schedule calls on the last stage with a microbatch's outputs. It returns the scalar to run backward
+# from, a token count that is unused here, and a value that the schedule collects.
+type _LastStageStep = Callable[[Outputs], tuple[Tensor, int, Outputs]]
+# What the schedule calls for each microbatch and model chunk. It returns outputs or hidden states, and the above.
+type _ForwardStep = Callable[[Iterator[tuple[Batch, Microbatch]], Any], tuple[Outputs | Tensor, _LastStageStep]]
 
 
-class MegatronPolicyWorker:
-    """Implements `PolicyWorker`, under Ray, under torchrun or alone."""
+class MegatronPolicyWorker(PolicyWorker):
+    """See `PolicyWorker` for the methods."""
 
     def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
-        """`seed` initialises an adapter and a scalar head."""
-        self.config = config
-        self.device = local_device()
-        self.dtype = compute_dtype(config.precision, self.device)
-        cpu.adapt_to(self.device)
-        join_process_group(self.device)
-        parallel = config.parallelism
-        # Megatron sees context parallelism as data parallelism, whose gradients are summed alike.
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            parallel.tensor,
-            parallel.pipeline,
-            parallel.virtual if parallel.virtual > 1 else None,
-            expert_model_parallel_size=parallel.expert,
-            distributed_timeout_minutes=int(collective_timeout().total_seconds() // 60),
-        )
-        if self.device.type == "cuda":  # sequence parallelism enters these streams, though nothing draws from them
-            tensor_parallel.model_parallel_cuda_manual_seed(0)
-        self.data_shard = DataShard(parallel)
+        """Build this rank's part of the model, which all ranks must do together.
 
-        self.source = WeightReader(config.model_name, config.lora, seed, config.has_score_head)
-        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim(self.source.config))
+        Args:
+            config: the model's config section.
+            with_reference: load the frozen copy of the starting model now, and not at its first use.
+            seed: initialises a LoRA adapter and a scalar head.
+        """
+        super().__init__(config)
+        megatron_cpu.adapt_to(self.device)
+        join_process_group(self.device)
+        self._create_process_groups()
+        self.data_shard = DataShard(config.parallelism)
+
+        self.source = WeightReader(config.model_name, config.lora, seed, config.has_score_head, config.section)
+        head_dim = pretrained.head_dim(self.source.config)
+        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim)
         if is_hybrid(self.source.config):
             self.kernels = with_recurrent_kernels(self.kernels, ("causal_conv", "delta_rule"), self.device, self.dtype)
-        with cpu.patched_for_building(self.device):
+
+        with megatron_cpu.patched_for_building(self.device):
             self_check.check(self.source, config, self.data_shard, self.device)
             self.model = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
-            self.reference = self.model if config.lora.enabled else None
-            if with_reference and self.reference is None:
-                self.reference = MegatronModel(self.source, config, self.dtype, self.device, self.kernels)
-                self.reference.chunks.requires_grad_(False)
+            # With LoRA, the reference is the same model with its adapter switched off.
+            self.reference = self.model if config.lora.enabled or not config.is_trained else None
+            if with_reference:
+                self._load_reference()
             if config.is_trained:
                 self.optimizer = ShardedOptimizer(self.model, config, self.device)
-                self._state = MegatronState(self.model, self.optimizer, self.source.shapes)
+                self._configured_lr = self.optimizer.configured_lr
+                self._checkpointer = Checkpointer(self.model, self.optimizer, self.source.shapes)
             else:
                 self.model.chunks.requires_grad_(False)
-        self._offload = Offload(self.device)
 
     def capabilities(self) -> Capabilities:
         starting_weights = self.source.fingerprint() if dist.get_rank() == 0 else ""
-        return Capabilities.of(self.source.config, self.device, self.dtype, starting_weights, self.kernels)
-
-    @torch.no_grad()
-    def forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> PassResult:
-        model = self.reference if reference else self.model
-        if model is None:
-            raise RuntimeError("this worker was built without a reference model")
-        # The reference is not the model that sampled, so it routes in its own way.
-        work = [(replace(batch, per_token={}) if reference else batch, microbatch) for batch, microbatch in work]
-        return self._run(model, list(model.chunks), work, spec, None, adapted=not reference)
-
-    def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
-        return self._run(self.model, self.optimizer.wrapped, work, spec, loss, adapted=True)
-
-    def trial(self, work: ShardWork) -> memory.MemoryTrial:
-        run = partial(self.forward_backward, work, OutputSpec(), negative_log_likelihood)
-        return memory.MemoryTrial.of(run, self.device, (shard.master for shard in self.optimizer.shards.values()))
-
-    def forget_gradients(self) -> bool:
-        self.model.chunks.zero_grad()
-        self.optimizer.clear_gradients()
-        memory.release(self.device)
-        return True
-
-    def step(self, lr_factor: float) -> StepResult:
-        return self.optimizer.step(lr_factor)
+        return self._measure_capabilities(self.source.config, starting_weights)
 
     def weight_listing(self) -> WeightListing:
-        parallel, shapes = self.config.parallelism, self.source.shapes
-        stages = [
-            {name: torch.empty(shapes[name], dtype=self.dtype, device="meta") for name in self._names_on(stage)}
-            for stage in range(parallel.pipeline)
-        ]
+        parallel = self.config.parallelism
+        shapes = self.source.shapes
+        stages = []
+        for stage in range(parallel.pipeline):
+            names = self._names_on_stage(stage)
+            stages.append({name: torch.empty(shapes[name], dtype=self.dtype, device="meta") for name in names})
         return WeightListing(stages, parallel.tensor * parallel.expert)
 
-    def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def _create_process_groups(self) -> None:
+        """Megatron is told nothing of context parallelism. It sees data parallelism, whose gradients sum alike."""
+        parallel = self.config.parallelism
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tensor,
+            pipeline_model_parallel_size=parallel.pipeline,
+            virtual_pipeline_model_parallel_size=parallel.virtual if parallel.virtual > 1 else None,
+            expert_model_parallel_size=parallel.expert,
+            distributed_timeout_minutes=int(collective_timeout().total_seconds() // 60),
+        )
+        if self.device.type == "cuda":  # sequence parallelism enters these random streams, though it draws nothing
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+    def _load_reference(self) -> None:
+        if self.reference is None:
+            with megatron_cpu.patched_for_building(self.device):
+                self.reference = MegatronModel(self.source, self.config, self.dtype, self.device, self.kernels)
+            self.reference.chunks.requires_grad_(False)
+
+    def _forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> list[Outputs]:
+        model = self.reference if reference else self.model
+        assert model is not None
+        model.set_adapter_scale(0.0 if reference else self.config.lora.scale)
+
+        def collect(outputs: Outputs) -> tuple[Tensor, int, Outputs]:
+            return torch.zeros((), device=self.device), 0, outputs
+
+        def forward_step(microbatches: Iterator[Any], chunk: Any) -> tuple[Outputs | Tensor, _LastStageStep]:
+            batch, microbatch = next(microbatches)
+            local = self.data_shard.localise(batch, microbatch, flat=True)
+            return model.forward(chunk, local, spec), collect
+
+        return _run_pipeline_schedule(forward_step, list(model.chunks), work, forward_only=True)
+
+    def _forward_backward(self, work: ShardWork, spec: OutputSpec, loss: PassLoss) -> PassResult:
+        model = self.model
+        model.set_adapter_scale(self.config.lora.scale)
+        aux_coefficient = self.config.megatron_cfg.moe_aux_loss_coeff
+        aux_losses: list[AuxLoss] = []
+        expert_load = None
+        if work and model.settings.num_moe_experts:
+            shape = (model.settings.num_layers, model.settings.num_moe_experts)
+            expert_load = torch.zeros(shape, dtype=torch.long, device=self.device)
+
+        def forward_step(microbatches: Iterator[Any], chunk: Any) -> tuple[Outputs | Tensor, _LastStageStep]:
+            batch, microbatch = next(microbatches)
+            local = self.data_shard.localise(batch, microbatch, flat=True)
+            aux_loss = None
+            if aux_coefficient:
+                aux_loss = AuxLoss.of(local, model.sequence_group, aux_coefficient, self.device)
+                aux_losses.append(aux_loss)
+            totals = None if expert_load is None else RoutingTotals(expert_load, aux_loss)
+
+            def apply_loss(outputs: Outputs) -> tuple[Tensor, int, Outputs]:
+                detached = {name: values.detach() for name, values in outputs.items()}
+                return loss.surrogate(local, outputs), 0, detached
+
+            return model.forward(chunk, local, spec, totals), apply_loss
+
+        all_outputs = _run_pipeline_schedule(forward_step, self.optimizer.ddp_chunks, work, forward_only=False)
+        total_aux_loss = None
+        if aux_losses and any(len(batch) for batch, _ in work):  # a filler microbatch has no sequence, and adds none
+            total_aux_loss = cast(Tensor, sum(aux_loss.value for aux_loss in aux_losses))
+        return loss.result(all_outputs, expert_load, total_aux_loss)
+
+    def _step(self, lr: float) -> float:
+        return self.optimizer.step(lr)
+
+    def _clear_gradients(self) -> None:
+        self.model.chunks.zero_grad()
+        if self.config.is_trained:
+            self.optimizer.clear_gradients()
+
+    def _abandon_pass(self) -> bool:
+        return True  # Megatron's schedule keeps no state between passes
+
+    def _gather_weights(self, with_base: bool) -> Iterator[tuple[str, Tensor]]:
         gather = self.model.gatherer(lambda parameter: parameter.data, self.dtype)
-        for name in self._names_on(self.model.stage):
+        for name in self._names_on_stage(self.model.stage):
             if with_base or lora.is_factor(name):
                 yield name, gather(name)
 
-    def offload(self, keep_weights: bool) -> None:
-        weights, reference = list(self.model.mappings), (self.reference or self.model).mappings
-        gradients = [cast(Any, parameter).main_grad for parameter in weights if parameter.requires_grad]
-        state = self.optimizer.tensors() if self.config.is_trained else []
-        self._offload.move([*weights, *reference, *state], gradients, keep=weights * keep_weights)
-
-    def onload(self) -> None:
-        self._offload.move()
-
-    def start_save(self, folder: str) -> None:
-        self._saving = self._state.save(folder)
-
-    def finish_save(self) -> dict[str, str] | str:
-        return self._saving.finish()
-
-    def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
-        return checksums.of_files(folder, names)
-
-    def load(self, folder: str) -> None:
-        self._state.load(folder)
-
-    def _names_on(self, stage: int) -> list[str]:
-        chunks, stages = self.model.layers, self.config.parallelism.pipeline
+    def _names_on_stage(self, stage: int) -> list[str]:
+        """The transformers names of a pipeline stage's tensors, with the LoRA factors first."""
+        num_stages = self.config.parallelism.pipeline
         names = [*filter(lora.is_factor, self.source.shapes), *self.source.base_names]
-        return [name for name in names if chunk_of(name, chunks) % stages == stage]
+        return [name for name in names if chunk_of(name, self.model.layers) % num_stages == stage]
 
-    def _run(
-        self, model: MegatronModel, chunks: Any, work: ShardWork, spec: OutputSpec, loss: Loss | None, adapted: bool
-    ) -> PassResult:
-        """Run all microbatches through Megatron's pipeline schedule, which orders the forwards and backwards."""
-        if not work:
-            return PassResult(0.0, [])
-        for adapter in model.adapters:
-            adapter.scale = self.config.lora.scale * adapted
-        coefficient = self.config.megatron_cfg.moe_aux_loss_coeff if loss else 0
-        aux_losses: list[AuxLoss] = []
-        shape = model.settings.num_layers, model.settings.num_moe_experts
-        load = torch.zeros(shape, dtype=torch.long, device=self.device) if loss and shape[1] else None
+    def _master_weights(self) -> list[Tensor]:
+        return [shard.master for shard in self.optimizer.shards.values()]
 
-        def forward(items: Iterator[Any], call: Any) -> tuple[Outputs | Tensor, Any]:
-            batch, microbatch = next(items)
-            local = self.data_shard.localise(batch, microbatch, flat=True)
-            if coefficient:
-                aux_losses.append(AuxLoss.of(local, model.sequence_group, coefficient, self.device))
-            tally = None if load is None else Tally(load, aux_losses[-1] if coefficient else None)
+    def _weight_tensors(self) -> list[Tensor]:
+        return list(self.model.mappings)
 
-            def finish(outputs: Outputs) -> tuple[Tensor, int, tuple[Tensor, Outputs]]:
-                value = local.loss(outputs, loss) if loss else torch.zeros((), device=self.device)
-                detached = {name: values.detach() for name, values in outputs.items()}
-                return value, 0, (value.detach() * local.counts_loss, detached)
+    def _gradient_tensors(self) -> list[Tensor]:
+        return [cast(Any, parameter).main_grad for parameter in self.model.mappings if parameter.requires_grad]
 
-            return model.forward(call, local, spec, tally), finish
+    def _reference_and_optimizer_tensors(self) -> list[Tensor]:
+        reference_weights = [] if self.reference is None else list(self.reference.mappings)
+        optimizer_state = self.optimizer.tensors() if self.config.is_trained else []
+        return [*reference_weights, *optimizer_state]
 
-        results: Sequence[tuple[Tensor, Outputs]] = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=[iter(work) for _ in chunks],
-            model=chunks,
-            num_microbatches=len(work),
-            seq_length=1,  # stages tell each other their shapes
-            micro_batch_size=1,
-            forward_only=loss is None,
-        )
-        total, aux_loss = sum(value.double() for value, _ in results), sum(own.value for own in aux_losses)
-        return PassResult.of(float(total), [outputs for _, outputs in results], float(aux_loss), load)
+    def _reset_optimizer(self) -> None:
+        self.optimizer.reset()
+
+    def _start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:
+        return self._checkpointer.start_save(folder, with_optimizer)
+
+    def _check_weights_fit(self, stored: StoredState) -> None:
+        self._checkpointer.check_weights_fit(stored)
+
+    def _load(self, stored: StoredState) -> None:
+        self._checkpointer.load(stored)
+
+
+def _run_pipeline_schedule(
+    forward_step: _ForwardStep, chunks: list[Any], work: ShardWork, forward_only: bool
+) -> list[Outputs]:
+    """Run all microbatches through Megatron's schedule, which orders their forwards and backwards on the stages.
+
+    Returns the outputs of each microbatch on the last stage, and an empty list on the others.
+    """
+    if not work:
+        return []
+    return get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=[iter(work) for _ in chunks],
+        model=chunks,
+        num_microbatches=len(work),
+        seq_length=1,  # unused: the stages tell each other their shapes
+        micro_batch_size=1,
+        forward_only=forward_only,
+    )

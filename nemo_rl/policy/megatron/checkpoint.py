@@ -1,0 +1,110 @@
+"""Saving and loading the Megatron worker's weights and optimizer state, in the format of `policy/stored/`.
+
+Tensors are stored under transformers' names and shapes, as the DTensor worker stores them. So either worker resumes
+from either, in any layout. Each rank writes and reads its span of the master weights and of their optimizer state,
+and no tensor passes between ranks.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from nemo_rl.errors import UserError
+from nemo_rl.policy.megatron.model import MegatronModel
+from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
+from nemo_rl.policy.stored.parts import MODEL, OPTIMIZER, Part
+from nemo_rl.policy.stored.reader import StoredState
+from nemo_rl.policy.stored.writer import BackgroundSave
+
+
+class Checkpointer:
+    """Translates between one rank's Megatron parameters and a checkpoint's parts.
+
+    A `field` is a key of the optimizer's state, such as "exp_avg", or None for the weight itself.
+    """
+
+    def __init__(self, model: MegatronModel, optimizer: ShardedOptimizer, shapes: Mapping[str, torch.Size]) -> None:
+        """`shapes` are those of the transformers model's tensors, by name."""
+        self._model = model
+        self._optimizer = optimizer
+        self._shapes = shapes
+
+    def start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:
+        """Begin to write this rank's parts. Of a parameter that several ranks hold, only the primary copy is saved."""
+        parts: list[Part] = []
+        for parameter, shard in self._optimizer.shards.items():
+            if not self._model.is_primary_copy(parameter):
+                continue
+            for field, values in self._fields(parameter, with_optimizer).items():
+                if values.ndim:
+                    parts += self._parts(parameter, field, values, shard.span)
+                else:  # a counter such as Adam's step is stored once, by the rank that has the tensor's first value
+                    names = self._names_starting_in(parameter, shard.span)
+                    parts += [Part(_key(name, field), (), (), values) for name in names]
+        for parameter in self._model.frozen:
+            if self._model.is_primary_copy(parameter) and self._model.data_group(parameter).rank() == 0:
+                span = slice(0, parameter.numel())
+                in_float32 = self._model.fill(torch.empty(parameter.numel()), parameter, span)
+                parts += self._parts(parameter, None, in_float32, span)
+        return BackgroundSave(folder, parts)
+
+    def check_weights_fit(self, stored: StoredState) -> None:
+        """Raise UserError on all ranks if the checkpoint lacks a trained weight of any stage, or its shape differs."""
+        problem = None
+        try:
+            for part in self._trained_weight_parts():
+                stored.check_shape(part.key, part.shape)
+        except UserError as error:
+            problem = str(error)
+        problems: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(problems, problem)
+        if any(problems):
+            raise UserError(next(filter(None, problems)))
+
+    def load(self, stored: StoredState) -> None:
+        """Read the weights, their masters and any optimizer state. The optimizer must have allocated its state."""
+        parts = list(self._trained_weight_parts())
+        for parameter, shard in self._optimizer.shards.items():
+            for field, values in self._fields(parameter, stored.has_optimizer_state).items():
+                if values.ndim:
+                    parts += self._parts(parameter, field, values, shard.span)
+                else:  # a counter, which is the same for all tensors that the parameter joins
+                    name = self._model.mappings[parameter].pieces[0].name
+                    parts.append(Part(_key(name, field), (), (), values))
+        for part in parts:
+            stored.read_into(part.values, part.key, part.shape, part.box)
+
+    def _trained_weight_parts(self) -> Iterator[Part]:
+        """Views of the trained parameters that this rank computes with."""
+        for parameter in self._model.mappings:
+            if parameter.requires_grad:
+                yield from self._parts(parameter, None, parameter.data, slice(0, parameter.numel()))
+
+    def _fields(self, parameter: nn.Parameter, with_optimizer: bool) -> dict[str | None, Tensor]:
+        """This rank's span of the parameter's master weights and, `with_optimizer`, of each field of their state."""
+        fields: dict[str | None, Tensor] = {None: self._optimizer.shards[parameter].master.data}
+        if with_optimizer:
+            for field, value in self._optimizer.state(parameter).items():
+                if torch.is_tensor(value):
+                    fields[field] = value
+        return fields
+
+    def _parts(self, parameter: nn.Parameter, field: str | None, values: Tensor, span: slice) -> Iterator[Part]:
+        """Cut `values`, which cover a span of the flattened parameter, into views of transformers' tensors."""
+        for piece, place in self._model.mappings[parameter].slices(span):
+            view = values.view(-1)[place].view(piece.shape)
+            yield Part(_key(piece.name, field), tuple(self._shapes[piece.name]), piece.index, view)
+
+    def _names_starting_in(self, parameter: nn.Parameter, span: slice) -> list[str]:
+        """The transformers tensors whose first value lies in this span of the parameter."""
+        names = []
+        for piece, _ in self._model.mappings[parameter].slices(span):
+            if all(axis.start == 0 for axis in piece.index):
+                names.append(piece.name)
+        return names
+
+
+def _key(name: str, field: str | None) -> str:
+    return MODEL + name if field is None else f"{OPTIMIZER}{name}/{field}"

@@ -1,0 +1,408 @@
+"""`PolicyWorker`, the base class of the DTensor worker and the Megatron worker, and what its methods return.
+
+A worker is one rank of a model. The driver (`driver.py`) plans a batch into microbatches and calls the same method on
+every rank. A worker knows no algorithm, no planner and no Ray, so it runs alike under Ray, under torchrun and alone.
+"""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.base import checksums
+from nemo_rl.batch import Batch, Loss
+from nemo_rl.errors import is_out_of_memory
+from nemo_rl.nn import memory, pretrained
+from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
+from nemo_rl.nn.kernels.table import Kernels
+from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.packing.balance import FlopsModel
+from nemo_rl.packing.plan import Microbatch
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
+from nemo_rl.policy.offload import Offload
+from nemo_rl.policy.stored.reader import StoredState
+from nemo_rl.policy.stored.writer import BackgroundSave
+
+# The microbatches of one data shard, each with the sequences that it holds.
+type ShardWork = Sequence[tuple[Batch, Microbatch]]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a worker found out about its model and device at start-up. The driver plans with it."""
+
+    flops: FlopsModel
+    matmul_rate: float  # measured FLOP/s of this rank
+    max_positions: int | None
+    starting_weights: str  # a fingerprint of the model as it was loaded; only rank 0 has it
+    on_gpu: bool
+    can_pack: bool = True
+    kernel_fallback: str | None = None  # which kernel failed its check
+    fallback: str | None = None  # what the self-check ruled out, and why
+
+
+@dataclass(frozen=True)
+class PassResult:
+    """One rank's result of `forward` or `forward_backward`. All tensors are on the host.
+
+    Only the last pipeline stage has outputs and calls the loss. So to judge a whole pass, take the first `loss_error`
+    of any rank, and combine `added_gradient` and `loss_had_gradient` with `any`.
+    """
+
+    loss: float  # the sum of loss times weight; of a context-parallel group, only the first rank counts it
+    outputs: list[Outputs]  # of each microbatch
+    aux_loss: float = 0.0  # this rank's part of the load-balancing loss of a mixture of experts
+    # [layers with experts, experts]: this rank's part of how many tokens each expert got. A shared token counts for
+    # each of its sequences, and padding does not count, so the sum over the ranks is the same in every layout.
+    expert_load: Tensor | None = None
+    loss_error: str | None = None  # a message for the user, if the loss raised or returned something unusable
+    added_gradient: bool = False  # whether the loss or an auxiliary loss added to the accumulated gradient
+    loss_had_gradient: bool = False  # whether the loss depended on the model's outputs in any microbatch
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The result of an optimizer step, which is the same on every rank."""
+
+    grad_norm: float  # before clipping; if it is not finite, the step was not taken
+    lr: float
+
+
+@dataclass(frozen=True)
+class WeightListing:
+    """The tensors that `PolicyWorker.weights` yields: under their transformers names, in the compute dtype."""
+
+    stages: list[dict[str, Tensor]]  # the tensors of each pipeline stage, on the meta device
+    group_size: int  # this many consecutive ranks hold one copy of their stage's tensors between them
+
+
+class PassLoss:
+    """Applies the caller's loss to each microbatch of one training pass, and keeps a faulty loss from breaking it.
+
+    If one rank left a pass early, the others would wait for its collectives forever. So the loss and its gradient are
+    computed on copies of the outputs, apart from the model's graph. After a fault the rank goes on with zero gradients.
+    """
+
+    def __init__(self, loss: Loss, device: torch.device) -> None:
+        self._loss = loss
+        self._total = torch.zeros((), dtype=torch.float64, device=device)
+        self.error: str | None = None
+        self._had_gradient = False
+
+    def surrogate(self, microbatch: LocalMicrobatch, outputs: Outputs) -> Tensor:
+        """Return a scalar to call `backward` on. It has the gradient of sum(loss * loss_weight), but not its value."""
+        gradients: Outputs = {}
+        is_filler = len(microbatch.batch) == 0  # it only keeps the ranks in step, and has nothing for a loss to read
+        if self.error is None and not is_filler:
+            gradients = self._output_gradients(microbatch, outputs)
+        if gradients:
+            self._had_gradient = True
+        else:
+            first_name = next(iter(outputs))
+            gradients = {first_name: torch.zeros_like(outputs[first_name])}
+        return torch.stack([(outputs[name] * gradient).sum() for name, gradient in gradients.items()]).sum()
+
+    def result(
+        self, outputs: Sequence[Outputs], expert_load: Tensor | None, aux_loss: Tensor | None = None
+    ) -> PassResult:
+        """Copy the results of the finished pass to the host, which waits for the device."""
+        aux_value = 0.0 if aux_loss is None else aux_loss.item()
+        return PassResult(
+            loss=self._total.item(),
+            outputs=_on_host(outputs),
+            aux_loss=aux_value,
+            expert_load=None if expert_load is None else expert_load.cpu(),
+            loss_error=self.error,
+            added_gradient=self._had_gradient or aux_loss is not None,
+            loss_had_gradient=self._had_gradient,
+        )
+
+    def _output_gradients(self, microbatch: LocalMicrobatch, outputs: Outputs) -> Outputs:
+        """The gradient of the weighted loss for each output that it depends on. After a fault, there are none."""
+        leaves = {name: values.detach().requires_grad_() for name, values in outputs.items() if values.requires_grad}
+        # The loss gets clones, which it may change in place.
+        columns = {name: leaves.get(name, values).clone() for name, values in outputs.items()}
+        first_output = next(iter(columns.values()))
+        batch = microbatch.batch.columns_to(first_output.device).with_targets(**columns)
+        weights = batch.per_target["loss_weight"]
+        gradients: Sequence[Tensor | None] = ()
+        try:
+            per_target = self._loss(first_output, batch)
+            self.error = _describe_wrong_result(per_target, weights)
+            if self.error is not None:
+                return {}
+            weighted_sum = (per_target * weights).sum()
+            if weighted_sum.requires_grad:
+                gradients = torch.autograd.grad(weighted_sum, list(leaves.values()), allow_unused=True)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.error = _describe_exception(error)
+            return {}
+        if microbatch.counts_loss:
+            self._total += weighted_sum.detach()
+        return {name: gradient for name, gradient in zip(leaves, gradients, strict=False) if gradient is not None}
+
+
+def _describe_wrong_result(result: object, weights: Tensor) -> str | None:
+    """Return a message for the user unless `result` is a floating-point tensor with the shape of `weights`."""
+    if not isinstance(result, Tensor):
+        found = "None" if result is None else f"an object of type {type(result).__name__}"
+    elif result.shape != weights.shape:
+        found = f"a tensor of shape {list(result.shape)}"
+    elif not result.is_floating_point():
+        found = f"a tensor of dtype {result.dtype}"
+    elif result.device != weights.device:
+        found = f"a tensor on {result.device}, while the logprobs are on {weights.device}"
+    else:
+        return None
+    return (
+        "The loss must return a floating-point tensor with one value per target, which is the shape "
+        f"{list(weights.shape)} in this microbatch. It returned {found}."
+    )
+
+
+def _describe_exception(error: Exception) -> str:
+    """Return a message for the user, with the traceback below the frame that caught `error`."""
+    users_frames = error.__traceback__.tb_next if error.__traceback__ else None
+    lines = traceback.format_exception(type(error), error, users_frames)
+    return f"The loss raised an exception.\n{''.join(lines).rstrip()}"
+
+
+def _on_host(outputs_by_microbatch: Sequence[Outputs]) -> list[Outputs]:
+    on_host = []
+    for outputs in outputs_by_microbatch:
+        on_host.append({name: values.cpu() for name, values in outputs.items()})
+    return on_host
+
+
+class PolicyWorker(ABC):
+    """One rank of a model, with its optimizer. All ranks must make the same calls in the same order.
+
+    Gradients accumulate over calls of `forward_backward` until `step`, `clear_gradients` or `load`. No other call
+    changes them. A call that needs tensors which `offload` has moved away brings them back first.
+
+    A subclass builds its model in `__init__`, sets the three attributes below, and implements the abstract methods.
+    """
+
+    data_shard: DataShard
+    kernels: Kernels
+    _configured_lr: float
+
+    def __init__(self, config: PolicyConfig) -> None:
+        self.config = config
+        self.device = local_device()
+        self.dtype = compute_dtype(config.precision, self.device)
+        self._has_gradients = False
+        self._offload = Offload(self.device)
+        self._is_offloaded = False
+        self._weights_are_offloaded = False
+
+    @abstractmethod
+    def capabilities(self) -> Capabilities:
+        """Describe the model and the device, for the driver's planning."""
+
+    @torch.no_grad()
+    def forward(self, work: ShardWork, spec: OutputSpec, reference: bool = False) -> PassResult:
+        """Compute the outputs that `spec` names for each target, without gradients.
+
+        With `reference`, the starting weights are used. They are loaded now if the worker was built without them.
+        """
+        self.onload()
+        if reference:
+            self._load_reference()
+            work = [(_without_replayed_experts(batch), microbatch) for batch, microbatch in work]
+        return PassResult(loss=0.0, outputs=_on_host(self._forward(work, spec, reference)))
+
+    def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
+        """Add the gradient of sum(loss * loss_weight) to the accumulated gradient. `loss_weight` is a batch column.
+
+        `loss` is called for each microbatch with the first output of `spec`, and with the microbatch's sequences,
+        which have every output as a per-target column. A fault in it does not raise: see `PassResult.loss_error`.
+        """
+        self.onload()
+        self._has_gradients = True
+        return self._forward_backward(work, spec, PassLoss(loss, self.device))
+
+    def step(self, lr_factor: float, lr: float | None = None) -> StepResult:
+        """Clip the accumulated gradient, update the weights, and clear the gradient. No gradient counts as zero.
+
+        The learning rate is `lr` if that is given, and otherwise the configured rate times `lr_factor`.
+        """
+        self.onload()
+        if lr is None:
+            lr = self._configured_lr * lr_factor
+        grad_norm = self._step(lr)
+        self._has_gradients = False
+        return StepResult(grad_norm, lr)
+
+    def clear_gradients(self) -> None:
+        """Drop the accumulated gradient. Call it between passes."""
+        if self._is_offloaded:
+            self._offload.zero(self._gradient_tensors())
+        else:
+            self._clear_gradients()
+        self._has_gradients = False
+
+    def forget_gradients(self) -> bool:
+        """Clean up after a pass that raised: drop all gradients and free memory. Return whether the worker can go on.
+
+        Only a lone rank can recover in this way. Several would be stuck in different collectives.
+        """
+        self.clear_gradients()
+        memory.release(self.device)
+        return self._abandon_pass()
+
+    def trial(self, work: ShardWork) -> memory.MemoryTrial:
+        """Run a training pass and measure its memory. Call it before the first step, and then `forget_gradients`."""
+
+        def train() -> None:
+            self.forward_backward(work, OutputSpec(), _negative_logprobs)
+
+        return memory.MemoryTrial.of(train, self.device, self._master_weights())
+
+    @abstractmethod
+    def weight_listing(self) -> WeightListing:
+        """List the tensors that `weights` yields on each pipeline stage."""
+
+    def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Yield this pipeline stage's whole tensors by name, one at a time, in the order of `weight_listing`.
+
+        A LoRA adapter is not merged in. Its factors come first, and without `with_base` nothing else follows.
+        Only the ranks of one of the listing's groups need to call it together.
+        """
+        if self._weights_are_offloaded:
+            self.offload(keep_weights=True)
+        return self._gather_weights(with_base)
+
+    def offload(self, keep_weights: bool) -> None:
+        """Move the worker's tensors to the host, to leave the device's memory to the generator.
+
+        With `keep_weights`, the weights stay on the device, or return to it, so that `weights` can stream them.
+        """
+        weights = self._weight_tensors()
+        gradients = self._gradient_tensors()
+        self._offload.move(
+            away=[*weights, *gradients, *self._reference_and_optimizer_tensors()],
+            zeros=[] if self._has_gradients else gradients,
+            keep=weights if keep_weights else [],
+        )
+        self._is_offloaded = True
+        self._weights_are_offloaded = not keep_weights
+
+    def onload(self) -> None:
+        """Undo `offload`. It does nothing if nothing is offloaded."""
+        if self._is_offloaded:
+            self._offload.move()
+            self._is_offloaded = False
+            self._weights_are_offloaded = False
+
+    def start_save(self, folder: str, with_optimizer: bool = True) -> None:
+        """Begin to write this rank's part of the weights and, `with_optimizer`, of the optimizer's state."""
+        self.onload()
+        self._saving = self._start_save(folder, with_optimizer)
+
+    def finish_save(self) -> dict[str, str] | str:
+        """Wait for the last save, in any thread. Return the checksum of each of this rank's files, or an error."""
+        return self._saving.finish()
+
+    def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
+        """Compute the checksum of each named file in `folder`."""
+        return checksums.of_files(folder, names)
+
+    def load(self, folder: str) -> None:
+        """Load a checkpoint that either worker saved, in any layout, and drop the accumulated gradient.
+
+        If the checkpoint has no optimizer state, the optimizer starts afresh. If its weights do not fit this model,
+        UserError is raised before anything has changed.
+        """
+        stored = StoredState(folder)
+        self.onload()
+        self._check_weights_fit(stored)
+        self.clear_gradients()
+        self._reset_optimizer()
+        if stored.has_optimizer_state:
+            self.step(lr_factor=0)  # an optimizer allocates its state in its first step
+        self._load(stored)
+
+    def _measure_capabilities(self, model_config: Any, starting_weights: str) -> Capabilities:
+        return Capabilities(
+            flops=pretrained.flops_model(model_config),
+            matmul_rate=matmul_rate(self.device, self.dtype),
+            max_positions=pretrained.max_positions(model_config),
+            starting_weights=starting_weights,
+            on_gpu=self.device.type == "cuda",
+            kernel_fallback=self.kernels.fallback,
+        )
+
+    @abstractmethod
+    def _load_reference(self) -> None:
+        """Build the frozen copy of the starting model, unless the worker has one or needs none."""
+
+    @abstractmethod
+    def _forward(self, work: ShardWork, spec: OutputSpec, reference: bool) -> list[Outputs]:
+        """Return the outputs of each microbatch, on the device."""
+
+    @abstractmethod
+    def _forward_backward(self, work: ShardWork, spec: OutputSpec, loss: PassLoss) -> PassResult:
+        """Run each microbatch forward, and backward from `loss.surrogate`."""
+
+    @abstractmethod
+    def _step(self, lr: float) -> float:
+        """Clip, update and clear the gradient. Return its norm before clipping."""
+
+    @abstractmethod
+    def _clear_gradients(self) -> None: ...
+
+    @abstractmethod
+    def _abandon_pass(self) -> bool:
+        """Reset what an interrupted pass left behind. Return whether that is possible."""
+
+    @abstractmethod
+    def _gather_weights(self, with_base: bool) -> Iterator[tuple[str, Tensor]]: ...
+
+    @abstractmethod
+    def _master_weights(self) -> Iterable[Tensor]:
+        """This rank's part of the float32 weights that the optimizer updates."""
+
+    @abstractmethod
+    def _weight_tensors(self) -> list[Tensor]:
+        """The tensors that `weights` reads."""
+
+    @abstractmethod
+    def _gradient_tensors(self) -> list[Tensor]:
+        """The tensors in which gradients accumulate."""
+
+    @abstractmethod
+    def _reference_and_optimizer_tensors(self) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave: ...
+
+    @abstractmethod
+    def _check_weights_fit(self, stored: StoredState) -> None:
+        """Raise UserError on all ranks if the checkpoint lacks a weight, or has it in another shape."""
+
+    @abstractmethod
+    def _reset_optimizer(self) -> None:
+        """Replace the optimizer by one that has taken no step."""
+
+    @abstractmethod
+    def _load(self, stored: StoredState) -> None:
+        """Read the weights and any optimizer state into the tensors that the worker has."""
+
+
+def _without_replayed_experts(batch: Batch) -> Batch:
+    """The reference is not the model that sampled, so its routers choose their experts themselves."""
+    per_token = {name: column for name, column in batch.per_token.items() if name != "experts"}
+    return replace(batch, per_token=per_token)
+
+
+def _negative_logprobs(logprobs: Tensor, batch: Batch) -> Tensor:
+    return -logprobs
