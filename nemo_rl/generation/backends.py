@@ -1,4 +1,7 @@
-"""Choosing the engine, and checking before any starts that it can take these settings."""
+"""Choosing between vLLM and the transformers engine, and checking the settings before any engine starts.
+
+The driver calls `engine_spec` once for each model that samples. The runtime then builds each engine from the result.
+"""
 
 import math
 import os
@@ -6,48 +9,68 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.imports import heavy_imports
+from nemo_rl.compat import vllm_startup
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
 from nemo_rl.generation.protocol import Engine, InFlight
 from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
-from nemo_rl.generation.vllm.arguments import vllm_arguments
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.sampling import Sampling
 
-REPLICA_NAME = "NEMO_RL_REPLICA"  # a variable that tells the replicas of a run apart
-_KEY = "policy.generation."
-# Arguments of vLLM that another key sets, or that must stay as the engine has them.
-_SET_BY = {
-    **{name: f"{_KEY}vllm_cfg.{name}" for name in VllmConfig.model_fields},
-    "model": "policy.model_name",
-    "hf_token": "the variable HF_TOKEN, which is never saved",
-    "dtype": "policy.precision",
-    "max_model_len": "policy.max_total_sequence_length",
-    "max_lora_rank": "policy.lora.dim",
-    "lora_target_modules": "policy.lora.target_modules",
-    "lora_dtype": "policy.precision",
-    "enable_sleep_mode": f"{_KEY}colocated.enabled",
-    "weight_transfer_config": f"{_KEY}vllm_cfg.refit_transport",
+REPLICA_NAME = "NEMO_RL_REPLICA"  # an environment variable that tells the replicas of a run apart
+
+# vLLM refuses a higher temperature. It silently raises a lower one, so its logprobs would differ from the trainer's.
+_VLLM_TEMPERATURES = (0.01, 2)
+# Arguments of vLLM that `vllm_kwargs` may not have, each with the key in the model's section that sets it.
+_VLLM_ARGUMENT_KEYS = {
+    **{name: f"generation.vllm_cfg.{name}" for name in VllmConfig.model_fields},
+    "model": "model_name",
+    "dtype": "precision",
+    "max_model_len": "max_total_sequence_length",
+    "max_lora_rank": "lora.dim",
+    "lora_target_modules": "lora.target_modules",
+    "lora_dtype": "precision",
+    "enable_sleep_mode": "generation.colocated.enabled",
+    "weight_transfer_config": "generation.vllm_cfg.refit_transport",
 }
-_FIXED = (
-    *("distributed_executor_backend", "data_parallel_size", "pipeline_parallel_size", "logprobs_mode"),
-    *("skip_tokenizer_init", "generation_config", "override_generation_config"),
+# Arguments of vLLM that must stay as the engine sets them.
+_FIXED_VLLM_ARGUMENTS = (
+    "distributed_executor_backend",
+    "data_parallel_size",
+    "pipeline_parallel_size",
+    "logprobs_mode",
+    "skip_tokenizer_init",
+    "generation_config",
+    "override_generation_config",
 )
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    make: Callable[[], Engine]
-    memory_advice: str
-    shares_gpus: bool = False  # whether it sleeps while the policy trains, and the policy offloads for it
-    transport: Transport = "gloo"
-    stored_as: Any = None  # the model's config, if the engine takes tensors as a model's files have them
+    """How to build an engine, and what the driver must know about it. It can be pickled."""
+
+    make: Callable[[], Engine]  # called in the engine's process
+    memory_advice: str  # what to tell the user if the engine runs out of memory
+    shares_gpus: bool = False  # whether the engine sleeps while the policy trains, and the policy offloads for it
+    transport: Transport = "gloo"  # how a refit's weights travel
+    stored_as: Any = None  # the model's config, if the engine takes tensors named and shaped as in the model's files
     in_flight: InFlight = None
+    backend: str = "transformers"
+    section: str = "policy"  # the model's config section, for messages
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Raise a UserError if this engine cannot sample with these settings."""
+        lowest, highest = _VLLM_TEMPERATURES
+        if self.backend == "vllm" and not (sampling.is_greedy or lowest <= sampling.temperature <= highest):
+            raise UserError(
+                f"vLLM needs a temperature from {lowest} to {highest}, or 0 for greedy, not {sampling.temperature:g}. "
+                f"Change it, or set {self.section}.generation.backend=transformers."
+            )
 
 
 def engine_spec(
@@ -62,107 +85,164 @@ def engine_spec(
     in_flight: InFlight = None,
     has_policy: bool = False,
     adapter: LoRAConfig | None = None,
+    section: str = "policy",
 ) -> EngineSpec:
-    """`model` is the transformers config of the model `name`. `with_experts` fills in `Completion.experts`.
+    """Choose the engine for a model, and check that it can take these settings. Nothing is started.
 
-    `has_policy` says that a refit comes before the first request, so that the model's own weights are not needed.
-    `adapter` is that policy's, whose factors the refits then bring.
+    Args:
+        config: The `generation` part of the model's section.
+        on_gpus: Whether the engines will have GPUs.
+        name: The model's folder, or its id on the hub.
+        model: The model's transformers config.
+        precision: `auto`, `float32` or `bfloat16`.
+        stops: The stop tokens and stop strings that apply to every request.
+        max_length: The most tokens that a prompt and its completion may have together.
+        with_experts: Record the experts that each token was routed to, in `Completion.experts`.
+        in_flight: Whether and how running requests go on across a refit.
+        has_policy: A refit comes before the first request, so vLLM need not read the model's weights.
+        adapter: The policy's LoRA config. Refits then bring the adapter's factors.
+        section: The model's config section, from which messages name their keys.
+
+    Raises:
+        UserError: If the engine is not installed, or cannot take a setting.
     """
-    if _backend(config, on_gpus) == "transformers":
-        make = partial(TransformersEngine, name, precision, stops, config.batch_size, with_experts, in_flight, adapter)
-        advice = f"Lower {_KEY}batch_size={config.batch_size}."
-        return EngineSpec(make, advice, transport="gloo" if on_gpus else config.transport(False), in_flight=in_flight)
-    check_vllm(config, on_gpus, model)
+    engine_arguments: dict[str, Any] = {
+        "model_name": name,
+        "precision": precision,
+        "stops": stops,
+        "with_experts": with_experts,
+        "in_flight": in_flight,
+        "adapter": adapter,
+        "section": section,
+    }
+    backend = _choose_backend(config, on_gpus, section)
+    check_keys(config, backend, section)
+    if backend == "transformers":
+        return EngineSpec(
+            make=partial(TransformersEngine, batch_size=config.batch_size, **engine_arguments),
+            memory_advice=f"Lower {section}.generation.batch_size={config.batch_size}.",
+            transport="gloo" if on_gpus else config.transport(on_gpus=False),
+            in_flight=in_flight,
+            section=section,
+        )
+
+    check_vllm(config, on_gpus, model, section)
     if with_experts:
-        _check_replay(config.vllm_kwargs)
-    if (taken := sorted(config.vllm_kwargs.keys() & {"load_format", "hf_overrides"})) and pretrained.is_quantised(name):
+        _check_vllm_records_experts(config.vllm_kwargs, section)
+    loading_arguments = sorted(config.vllm_kwargs.keys() & {"load_format", "hf_overrides"})
+    if loading_arguments and pretrained.is_quantised(name, section):
         raise UserError(
-            f"{_KEY}vllm_kwargs.{taken[0]} is needed to give vLLM a quantised model's plain form. Remove it."
+            f"{section}.generation.vllm_kwargs.{loading_arguments[0]} is needed to give vLLM a quantised model's "
+            "plain form. Remove it."
         )
     return EngineSpec(
-        partial(_build_vllm, name, precision, config, stops, max_length, with_experts, in_flight, has_policy, adapter),
-        f"Lower {_KEY}vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
-        config.colocated.enabled,
-        config.transport(on_gpus),
-        model,
-        in_flight,
+        make=partial(_build_vllm, config=config, max_length=max_length, has_policy=has_policy, **engine_arguments),
+        memory_advice=f"Lower {section}.generation.vllm_cfg.gpu_memory_utilization, or raise its tensor_parallel_size.",
+        shares_gpus=config.colocated.enabled,
+        transport=config.transport(on_gpus),
+        stored_as=model,
+        in_flight=in_flight,
+        backend="vllm",
+        section=section,
     )
 
 
-def _backend(config: GenerationConfig, on_gpus: bool) -> str:
-    backend, installed = config.backend, find_spec("vllm") is not None
-    remedy = 'the vllm extra. In a clone, on Linux: pip install ".[vllm]"'
-    if backend == "vllm" and not installed:
-        raise UserError(f"{_KEY}backend=vllm needs {remedy}")
-    if backend == "auto":
-        backend = "vllm" if on_gpus and installed else "transformers"
-        if on_gpus and not installed:
-            print(f"Generating with transformers, which is slow. vLLM needs {remedy}")
-    check_keys(config, backend)
-    return backend
-
-
-def check_keys(config: GenerationConfig, backend: str) -> None:
+def check_keys(config: GenerationConfig, backend: str, section: str = "policy") -> None:
+    """Refuse keys that the backend would ignore. The config checks this itself, unless its backend is `auto`."""
     if ignored := config.ignored_by(backend):
         raise UserError(
-            f"{_KEY}{ignored[0]} would be ignored, because {_KEY}backend=auto means {backend} here. Remove it, or "
-            "name the backend."
+            f"{section}.generation.{ignored[0]} would be ignored, because {section}.generation.backend=auto means "
+            f"{backend} here. Remove it, or name the backend."
         )
 
 
-def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any) -> None:
-    if not 0.01 <= config.temperature <= 2:  # vLLM refuses a higher one, and raises a lower one unlike the trainer
-        raise UserError(f"vLLM needs {_KEY}temperature from 0.01 to 2. Change it, or set {_KEY}backend=transformers.")
+def check_vllm(config: GenerationConfig, on_gpus: bool, model: Any, section: str = "policy") -> None:
+    """Raise a UserError if vLLM cannot take these settings. `model` is the model's transformers config."""
+    key = f"{section}.generation"
+    lowest, highest = _VLLM_TEMPERATURES
+    if not lowest <= config.temperature <= highest:
+        raise UserError(
+            f"vLLM needs {key}.temperature from {lowest} to {highest}. Change it, or set {key}.backend=transformers."
+        )
     if config.transport(on_gpus) == "nccl" and not on_gpus:
-        raise UserError(f"{_KEY}vllm_cfg.refit_transport=nccl needs GPUs. Set it to gloo.")
+        raise UserError(f"{key}.vllm_cfg.refit_transport=nccl needs GPUs. Set it to gloo.")
     if config.transport(on_gpus) == "nccl" and config.memory_share in (None, 1):
         raise UserError(
-            f"With {_KEY}vllm_cfg.gpu_memory_utilization={config.memory_share or 'null'}, vLLM leaves no room on the "
-            f"GPU for the buckets of a refit over nccl. Set it to auto, or set {_KEY}vllm_cfg.refit_transport=gloo."
+            f"With {key}.vllm_cfg.gpu_memory_utilization={config.memory_share or 'null'}, vLLM leaves no room on the "
+            f"GPU for the buckets of a refit over nccl. Set it to auto, or set {key}.vllm_cfg.refit_transport=gloo."
         )
-    if (size := config.vllm_cfg.tensor_parallel_size) > 1:
-        layers = pretrained.layer_configs(model)
-        heads = math.gcd(*(getattr(layer, "num_attention_heads", 0) for layer in layers))
-        keys = sorted({getattr(layer, "num_key_value_heads", None) or heads for layer in layers})
+    if config.vllm_cfg.tensor_parallel_size > 1:
+        _check_vllm_tensor_parallel(config.vllm_cfg.tensor_parallel_size, model, section)
+    _check_vllm_kwargs(config.vllm_kwargs, section)
+
+
+def _choose_backend(config: GenerationConfig, on_gpus: bool, section: str) -> str:
+    has_vllm = find_spec("vllm") is not None
+    remedy = 'the vllm extra. In a clone, on Linux: pip install ".[vllm]"'
+    if config.backend == "vllm" and not has_vllm:
+        raise UserError(f"{section}.generation.backend=vllm needs {remedy}")
+    if config.backend != "auto":
+        return config.backend
+    if on_gpus and not has_vllm:
+        print(f"Generating with transformers, which is slow. vLLM needs {remedy}")
+    return "vllm" if on_gpus and has_vllm else "transformers"
+
+
+def _check_vllm_tensor_parallel(size: int, model: Any, section: str) -> None:
+    layers = pretrained.layer_configs(model)
+    heads = math.gcd(*(getattr(layer, "num_attention_heads", 0) for layer in layers))
+    key_heads = sorted({getattr(layer, "num_key_value_heads", None) or heads for layer in layers})
+
+    def fits(ranks: int) -> bool:
         # Ranks may repeat a key head, but not split one.
-        fitting = [n for n in range(1, heads + 1) if heads % n == 0 and all(0 in (k % n, n % k) for k in keys)]
-        if heads and size not in fitting:
-            raise UserError(
-                f"{_KEY}vllm_cfg.tensor_parallel_size={size} does not suit the model's {heads} attention heads and "
-                f"{' or '.join(map(str, keys))} key heads. These do: {', '.join(map(str, fitting))}."
-            )
-    if not isinstance(config.vllm_kwargs.get("kv_cache_memory_bytes") or 0, int):  # only vLLM's command line reads "4G"
-        raise UserError(f"{_KEY}vllm_kwargs.kv_cache_memory_bytes must be a whole number of bytes, such as 4000000000.")
-    for name in config.vllm_kwargs:
-        if name in _SET_BY:
-            raise UserError(f"{_KEY}vllm_kwargs.{name} is not for use here. Set {_SET_BY[name]}.")
-        if name in _FIXED:
-            raise UserError(f"{_KEY}vllm_kwargs.{name} cannot be set: training relies on its value. Remove it.")
-        if name not in (known := vllm_arguments()):
-            raise UserError(
-                f"Unknown key {_KEY}vllm_kwargs.{name}. Did you mean {_KEY}vllm_kwargs.{nearest(name, known)}?"
-            )
+        return heads % ranks == 0 and all(count % ranks == 0 or ranks % count == 0 for count in key_heads)
+
+    fitting_sizes = [ranks for ranks in range(1, heads + 1) if fits(ranks)]
+    if heads and size not in fitting_sizes:
+        raise UserError(
+            f"{section}.generation.vllm_cfg.tensor_parallel_size={size} does not suit the model's {heads} attention "
+            f"heads and {' or '.join(map(str, key_heads))} key heads. These do: {', '.join(map(str, fitting_sizes))}."
+        )
 
 
-def _check_replay(arguments: Mapping[str, Any]) -> None:
+def _check_vllm_kwargs(arguments: Mapping[str, Any], section: str) -> None:
+    key = f"{section}.generation.vllm_kwargs"
+    if not isinstance(arguments.get("kv_cache_memory_bytes") or 0, int):  # only vLLM's command line reads "4G"
+        raise UserError(f"{key}.kv_cache_memory_bytes must be a whole number of bytes, such as 4000000000.")
+    known_names = vllm_startup.engine_argument_names() if arguments else []
+    for name in arguments:
+        if name == "hf_token":
+            raise UserError(f"{key}.{name} is not for use here. Set the variable HF_TOKEN, which is never saved.")
+        if name in _VLLM_ARGUMENT_KEYS:
+            raise UserError(f"{key}.{name} is not for use here. Set {section}.{_VLLM_ARGUMENT_KEYS[name]}.")
+        if name in _FIXED_VLLM_ARGUMENTS:
+            raise UserError(f"{key}.{name} cannot be set: training relies on its value. Remove it.")
+        if name not in known_names:
+            raise UserError(f"Unknown key {key}.{name}. Did you mean {key}.{nearest(name, known_names)}?")
+
+
+def _check_vllm_records_experts(arguments: Mapping[str, Any], section: str) -> None:
     """vLLM keeps the experts that it chose beside its prefix cache, and records none under context parallelism."""
-    needed = {"enable_return_routed_experts": True, "enable_prefix_caching": True}
-    needed_sizes = {"decode_context_parallel_size": 1, "prefill_context_parallel_size": 1}
-    for name, value in (needed | needed_sizes).items():
+    required = {
+        "enable_return_routed_experts": True,
+        "enable_prefix_caching": True,
+        "decode_context_parallel_size": 1,
+        "prefill_context_parallel_size": 1,
+    }
+    for name, value in required.items():
         if arguments.get(name) not in (None, value):
             raise UserError(
-                f"With {_KEY}vllm_kwargs.{name}={str(arguments[name]).lower()}, vLLM cannot say which experts it "
-                "chose. Remove it, or set policy.router_replay.enabled=false."
+                f"With {section}.generation.vllm_kwargs.{name}={str(arguments[name]).lower()}, vLLM cannot say which "
+                f"experts it chose. Remove it, or set {section}.router_replay.enabled=false."
             )
 
 
-def _build_vllm(*arguments: Any) -> Engine:
+def _build_vllm(**arguments: Any) -> Engine:
+    """Import and build the vLLM engine in this process. vLLM reads these variables as it is imported."""
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    # vLLM 0.35 rewrites a file of its compile cache in place, where a replica that starts beside it may be reading.
-    root = os.environ.get("VLLM_CACHE_ROOT", Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "vllm"))
-    os.environ["VLLM_CACHE_ROOT"] = str(Path(root, f"replica_{os.environ.get(REPLICA_NAME, 0)}"))
+    vllm_startup.use_separate_compile_cache(replica=os.environ.get(REPLICA_NAME, "0"))
     with heavy_imports():
         from nemo_rl.generation.vllm.engine import VllmEngine
 
-    return VllmEngine(*arguments)
+    return VllmEngine(**arguments)

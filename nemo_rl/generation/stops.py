@@ -10,7 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from nemo_rl.errors import Diverged
 from nemo_rl.generation.protocol import Completion, Request, StopReason
 
-NOT_FINITE = "The model's logits are not finite. If training diverged, lower policy.optimizer.kwargs.lr."
+
+def logits_not_finite(section: str = "policy") -> Diverged:
+    return Diverged(f"The model's logits are not finite. If training diverged, lower {section}.optimizer.kwargs.lr.")
 
 
 def _no_text(tokens: list[int]) -> None:
@@ -41,10 +43,10 @@ class PartialCompletion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
-    def add(self, token: int, logprob: float, version: int, stops: Stops) -> Completion | None:
+    def add(self, token: int, logprob: float, version: int, stops: Stops, section: str = "policy") -> Completion | None:
         """Append a token. Returns the whole completion if that token ends it."""
         if math.isnan(logprob):
-            raise Diverged(NOT_FINITE)
+            raise logits_not_finite(section)
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.errors import Diverged
 from nemo_rl.generation.adapter import attach_adapter
 from nemo_rl.generation.decoder import Decoder, DecoderState
 from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Request
 from nemo_rl.generation.refit_check import RefitCheck
-from nemo_rl.generation.stops import NOT_FINITE, PartialCompletion, Stops
+from nemo_rl.generation.stops import PartialCompletion, Stops, logits_not_finite
 from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
@@ -58,12 +57,14 @@ class TransformersEngine:
         with_experts: bool = False,
         in_flight: InFlight = None,
         adapter: LoRAConfig | None = None,
+        section: str = "policy",
     ) -> None:
+        self._section = section
         self._stops, self._batch_size, self._in_flight = stops, batch_size, in_flight
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)
         offer_recurrent_kernels(self.device, dtype)
-        self.model: Any = pretrained.load_model(model_name, dtype)
+        self.model: Any = pretrained.load_model(model_name, dtype, section=section)
         self.model.to(self.device).requires_grad_(False)
         if self.device.type == "cpu":
             use_cpu_layers(self.model)
@@ -174,7 +175,7 @@ class TransformersEngine:
         rows = torch.tensor([sequence.row for sequence in batch.sequences], device=self.device)
         logprobs = batch.sampling.logprobs(batch.state.logits)
         if logprobs.isnan().any():
-            raise Diverged(NOT_FINITE)
+            raise logits_not_finite(self._section)
         if batch.sampling.temperature == 0:
             tokens = logprobs.argmax(-1)[rows]
         else:

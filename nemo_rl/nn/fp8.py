@@ -16,7 +16,7 @@ from nemo_rl.packing.parallelism import FP8_ROWS
 _RECIPE = "rowwise_with_gw_hp"
 
 
-def fp8_layers(model: Any, tensor_parallel: int) -> dict[nn.Module, str]:
+def fp8_layers(model: Any, tensor_parallel: int, section: str = "policy") -> dict[nn.Module, str]:
     """Name the linear layers whose sizes suit FP8 kernels, also when split. Head, towers and adapters stay out."""
     multiple, head = FP8_ROWS * tensor_parallel, model.get_output_embeddings()
     unused = {module for tower in towers(model) for module in tower.modules()}
@@ -27,15 +27,15 @@ def fp8_layers(model: Any, tensor_parallel: int) -> dict[nn.Module, str]:
         if module.in_features % multiple == module.out_features % multiple == 0
     }
     if not layers:
-        raise UserError(f"No linear layer of this model has sizes that {multiple} divides. Set policy.fp8=false.")
+        raise UserError(f"No linear layer of this model has sizes that {multiple} divides. Set {section}.fp8=false.")
     return layers
 
 
-def fp8_recipe(device: torch.device) -> Any:
+def fp8_recipe(device: torch.device, section: str = "policy") -> Any:
     """torchao's config, which emulates FP8 on a CPU. Call this before importing torchao."""
     reveal("torchao")
     from torchao.float8 import Float8LinearConfig
 
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise UserError("This GPU has no FP8 arithmetic, which came with Ada and Hopper. Set policy.fp8=false.")
+        raise UserError(f"This GPU has no FP8 arithmetic, which came with Ada and Hopper. Set {section}.fp8=false.")
     return replace(Float8LinearConfig.from_recipe_name(_RECIPE), emulate=device.type != "cuda")

@@ -46,8 +46,8 @@ class OutputSpec:
         """
         chunk: Softmax | CutSoftmax
         if self.sampling.has_top_k_or_top_p:
-            logits = self.sampling.tempered(logits)
-            chunk = CutSoftmax(logits, self.sampling.cut(logits), rows, ids[:, 0])
+            logits = self.sampling.apply_temperature(logits)
+            chunk = CutSoftmax(logits, self.sampling.apply_top_k_top_p(logits), rows, ids[:, 0])
         else:
             own = None if group is None else (ids >= first) & (ids < first + logits.shape[1])
             columns, temperature = ids if own is None else (ids - first) * own, self.sampling.temperature or 1.0

@@ -38,47 +38,47 @@ def located(name: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else name
 
 
-def load_config(name: str) -> PreTrainedConfig:
+def load_config(name: str, section: str = "policy") -> PreTrainedConfig:
     """The config of the model as it is trained, which is never quantised."""
-    return _open_config(name)[0]
+    return _open_config(name, section)[0]
 
 
-def is_quantised(name: str) -> bool:
+def is_quantised(name: str, section: str = "policy") -> bool:
     """Whether the model's files hold quantised weights, which have to be converted as they are read."""
-    return bool(_open_config(name)[1])
+    return bool(_open_config(name, section)[1])
 
 
-def _open_config(name: str) -> tuple[PreTrainedConfig, dict[str, Any]]:
+def _open_config(name: str, section: str) -> tuple[PreTrainedConfig, dict[str, Any]]:
     if (Path(name) / "checkpoint.json").exists() or (Path(name) / "run.json").exists():
         raise UserError(f"{name} is a run or a checkpoint. Make a model of it first: nemo-rl export {name} OUT")
     if (Path(name) / "adapter_config.json").exists():
-        raise UserError(f"policy.model_name={name} is an adapter. Give a model with it merged in.")
+        raise UserError(f"{section}.model_name={name} is an adapter. Give a model with it merged in.")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot open policy.model_name={name} ({first_line(error)}). Give a model folder or the id "
+            f"Cannot open {section}.model_name={name} ({first_line(error)}). Give a model folder or the id "
             "of a model that this machine can download; a gated model needs HF_TOKEN."
         ) from error
     if config.is_encoder_decoder or not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or _reads_text(config)):
-        raise UserError(f"policy.model_name={name} is a {config.model_type} model. Give a causal LM.")
+        raise UserError(f"{section}.model_name={name} is a {config.model_type} model. Give a causal LM.")
     if leaves_towers_out(config):  # that class reads the inner config's tie, and the whole model the outer one's
         both = config, config.get_text_config()
         if any(getattr(own, "tie_word_embeddings", False) for own in both):
             both[0].tie_word_embeddings = both[1].tie_word_embeddings = True
     if is_classifier(config):  # its files have no language model's head, so the embedding stands in
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
-    return config, quantised.take_quantisation(config, name)
+    return config, quantised.take_quantisation(config, name, section)
 
 
 def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def check_generates(name: str, config: PreTrainedConfig) -> None:
+def check_generates(name: str, config: PreTrainedConfig, section: str = "policy") -> None:
     if is_classifier(config):
         raise UserError(
-            f"policy.model_name={name} is a classifier. Give a causal LM; a reward model goes in env.reward."
+            f"{section}.model_name={name} is a classifier. Give a causal LM; a reward model goes in env.reward."
         )
 
 
@@ -89,18 +89,20 @@ def leaves_towers_out(config: PreTrainedConfig) -> bool:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] is not MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 
-def load_model(name: str, dtype: torch.dtype, whole: bool = False, tensors: Any = None) -> PreTrainedModel:
+def load_model(
+    name: str, dtype: torch.dtype, whole: bool = False, tensors: Any = None, section: str = "policy"
+) -> PreTrainedModel:
     """The model on the CPU, in eval mode. Its towers are frozen, and some classes leave them out unless `whole`.
 
     `tensors` stand in for those of its files.
     """
     disable_progress_bar()
-    config, quantisation = _open_config(name)
+    config, quantisation = _open_config(name, section)
     kind = _auto_class(config, whole)
     if tensors is not None:  # which only the model's own class takes
         kind = type(meta_model(config, whole))
         config = config.get_text_config() if kind.config_class is type(config.get_text_config()) else config
-    with quantised.dequantising(config, quantisation, name):
+    with quantised.dequantising(config, quantisation, name, section):
         try:
             loaded: Any = kind.from_pretrained(
                 name if tensors is None else None,
@@ -113,17 +115,17 @@ def load_model(name: str, dtype: torch.dtype, whole: bool = False, tensors: Any 
             )
         except Exception as error:  # each weight format has exceptions of its own
             raise UserError(
-                f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). "
+                f"Cannot load the weights of {section}.model_name={name} ({first_line(error)}). "
                 "Check that its files are complete."
             ) from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"policy.model_name={name} has no weights for {', '.join(missing[:3])}, which would start out "
+            f"{section}.model_name={name} has no weights for {', '.join(missing[:3])}, which would start out "
             "random. Give a complete causal LM checkpoint."
         )
     if quantisation:
-        quantised.check_scales_were_used(report["unexpected_keys"], model, name)
+        quantised.check_scales_were_used(report["unexpected_keys"], model, name, section)
     freeze_towers(model)
     return model
 

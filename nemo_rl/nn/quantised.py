@@ -17,20 +17,22 @@ REMEDY = "Give the unquantised model that it was made from."
 _WEIGHT_SCALE = re.compile(r"_(scale|scale_inv|scales)$")
 
 
-def take_quantisation(config: PreTrainedConfig, name: str) -> dict[str, Any]:
+def take_quantisation(config: PreTrainedConfig, name: str, section: str = "policy") -> dict[str, Any]:
     """Remove the config's `quantization_config`, and return it. It is empty for a plain model."""
     found = [vars(own).pop("quantization_config", None) for own in (config, config.get_text_config())]
     settings: dict[str, Any] = found[0] or found[1] or {}
     if settings and (method := settings.get("quant_method")) not in METHODS:
         raise UserError(
-            f"policy.model_name={name} is quantised with {method or 'an unnamed method'}, and only "
+            f"{section}.model_name={name} is quantised with {method or 'an unnamed method'}, and only "
             f"{' and '.join(METHODS)} can be read as trainable weights. {REMEDY}"
         )
     return settings
 
 
 @contextmanager
-def dequantising(config: PreTrainedConfig, settings: dict[str, Any], name: str) -> Iterator[None]:
+def dequantising(
+    config: PreTrainedConfig, settings: dict[str, Any], name: str, section: str = "policy"
+) -> Iterator[None]:
     """Inside, `from_pretrained` with this config turns files that are quantised with `settings` into plain weights."""
     if not settings:
         yield
@@ -42,15 +44,15 @@ def dequantising(config: PreTrainedConfig, settings: dict[str, Any], name: str) 
     finally:
         vars(finegrained_fp8)["Fp8Dequantize"] = _Fp8Blocks.__base__
     if _Fp8Blocks.unscaled:
-        raise UserError(f"policy.model_name={name} has no weight_scale_inv for {_Fp8Blocks.unscaled[0]}. {REMEDY}")
+        raise UserError(f"{section}.model_name={name} has no weight_scale_inv for {_Fp8Blocks.unscaled[0]}. {REMEDY}")
 
 
-def check_scales_were_used(unused: Collection[str], model: torch.nn.Module, name: str) -> None:
+def check_scales_were_used(unused: Collection[str], model: torch.nn.Module, name: str, section: str = "policy") -> None:
     """transformers takes a tensor as it is if its scales have a name that it does not know."""
     weights = model.state_dict().keys()
     for key in sorted(unused):
         if (weight := _WEIGHT_SCALE.sub("", key)) != key and weight in weights:
-            raise UserError(f"policy.model_name={name} has scales that cannot be applied, such as {key}. {REMEDY}")
+            raise UserError(f"{section}.model_name={name} has scales that cannot be applied, such as {key}. {REMEDY}")
 
 
 class _Fp8Blocks(finegrained_fp8.Fp8Dequantize):

@@ -27,11 +27,11 @@ def add_score_head(model: Any, weight: Tensor | None = None) -> None:
         model.score.weight = nn.Parameter(weight)
 
 
-def initial_score(name: str, seed: int) -> Tensor:
+def initial_score(name: str, seed: int, section: str = "policy") -> Tensor:
     """The head of the model `name` if it has one, and else a random one that gives scores of about unit size."""
-    config = pretrained.load_config(name)
+    config = pretrained.load_config(name, section)
     if pretrained.is_classifier(config):
-        return open_weights(name)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)
+        return open_weights(name, section)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)
     width = pretrained.meta_model(config).get_output_embeddings().in_features
     return torch.randn(1, width, generator=torch.Generator().manual_seed(seed % 2**63)) * width**-0.5
 
@@ -53,10 +53,10 @@ def as_classifier(model: Any, pad_id: int | None) -> Any:
     return classifier
 
 
-def check_can_score(name: str, config: PreTrainedConfig) -> None:
+def check_can_score(name: str, config: PreTrainedConfig, section: str = "policy") -> None:
     """Refuse a model whose export would not load."""
     if pretrained.is_classifier(config) and config.num_labels != 1:
-        raise UserError(f"policy.model_name={name} has {config.num_labels} labels, and a reward model has one.")
+        raise UserError(f"{section}.model_name={name} has {config.num_labels} labels, and a reward model has one.")
     add_score_head(model := pretrained.meta_model(config, whole=True))
     try:
         as_classifier(model, None)

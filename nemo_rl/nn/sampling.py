@@ -1,37 +1,78 @@
-"""The distribution that tokens are drawn from. Generator and trainer both take it from here."""
+"""The distribution that tokens are sampled from. Engines and the trainer share it, so that their logprobs agree."""
 
+import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
+from nemo_rl.errors import UserError
+
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature first, then top-k, then top-p over what top-k left. Temperature 0 is greedy."""
+    """How a model's logits become the distribution of the next token.
+
+    The temperature applies first, then top-k, then top-p over the tokens that top-k kept. Logprobs are those of the
+    resulting distribution, so the trainer reproduces an engine's logprobs when both are given the same `Sampling`.
+
+    Args:
+        temperature: Divides the logits. 0 is greedy decoding, which ignores `top_k` and `top_p`, and reports the
+            logprobs of temperature 1.
+        top_k: Keep only this many of the likeliest tokens. None keeps all.
+        top_p: Keep only the fewest likeliest tokens whose probabilities add up to this. 1 keeps all.
+
+    Raises:
+        UserError: If a value is out of range.
+    """
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
 
+    def __post_init__(self) -> None:
+        if not (_is_number(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise UserError(f"temperature must be a positive number, or 0 for greedy, not {self.temperature!r}.")
+        if not (self.top_k is None or (_is_number(self.top_k, Integral) and self.top_k >= 1)):
+            raise UserError(f"top_k must be a whole number from 1, or None to keep all tokens, not {self.top_k!r}.")
+        if not (_is_number(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise UserError(f"top_p must be above 0 and at most 1, which keeps all tokens, not {self.top_p!r}.")
+        # vLLM takes only Python's number types, not numpy's.
+        object.__setattr__(self, "temperature", float(self.temperature))
+        object.__setattr__(self, "top_k", None if self.top_k is None else int(self.top_k))
+        object.__setattr__(self, "top_p", float(self.top_p))
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0
+
     @property
     def has_top_k_or_top_p(self) -> bool:
-        return self.top_k is not None or self.top_p < 1
+        """Whether the distribution may leave out tokens."""
+        return not self.is_greedy and (self.top_k is not None or self.top_p < 1)
 
     def logprobs(self, logits: Tensor) -> Tensor:
-        """Return [rows, vocabulary], with -inf outside top-k and top-p. Greedy decoding reports temperature 1."""
-        return self.cut(self.tempered(logits)).log_softmax(-1)
+        """Turn logits [rows, vocabulary] into float32 logprobs, with -inf outside top-k and top-p."""
+        return self.apply_top_k_top_p(self.apply_temperature(logits)).log_softmax(-1)
 
-    def tempered(self, logits: Tensor) -> Tensor:
+    def apply_temperature(self, logits: Tensor) -> Tensor:
+        """Return the logits in float32, divided by the temperature."""
         return logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
 
-    def cut(self, logits: Tensor) -> Tensor:
-        """Set logits outside top-k and top-p to -inf. Ties with the last one kept stay, so no sort order matters."""
+    def apply_top_k_top_p(self, logits: Tensor) -> Tensor:
+        """Set logits outside top-k and top-p to -inf. Ties with the last kept token stay, so no sort order matters."""
+        if not self.has_top_k_or_top_p:
+            return logits
         if self.top_k is not None and self.top_k < logits.shape[-1]:
-            floor = logits.detach().topk(self.top_k).values[:, -1:]
-            logits = logits.masked_fill(logits < floor, -torch.inf)
+            lowest_kept = logits.detach().topk(self.top_k).values[:, -1:]
+            logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
         if self.top_p < 1:
             ranked = logits.detach().sort(descending=True).values
-            last = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
-            logits = logits.masked_fill(logits < ranked.gather(-1, last), -torch.inf)
+            last_kept = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
+            logits = logits.masked_fill(logits < ranked.gather(-1, last_kept), -torch.inf)
         return logits
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

@@ -31,11 +31,11 @@ _COMPARED_AT_ONCE = 2**24
 class WeightSource:
     """`model` has its parameters on the meta device, tied and frozen as they are trained, and its buffers' values."""
 
-    def __init__(self, name: str, whole: bool = False) -> None:
+    def __init__(self, name: str, whole: bool = False, section: str = "policy") -> None:
         """`whole` is as in `pretrained.load_model`."""
-        unread = {key: _Unread(own) for key, own in open_weights(name).items()}
+        unread = {key: _Unread(own) for key, own in open_weights(name, section).items()}
         with _noting(unread) as self._conversions:
-            self.model: Any = pretrained.load_model(name, torch.float32, whole, unread)
+            self.model: Any = pretrained.load_model(name, torch.float32, whole, unread, section)
         loaded = {id(part) for noted in self._conversions.values() for parts in noted.inputs.values() for part in parts}
         # The tensors of the files that the model has no place for, under their names there.
         self.unloaded = {key: tensor.stored for key, tensor in unread.items() if id(tensor) not in loaded}
@@ -86,11 +86,11 @@ class WeightSource:
             del self.model.all_tied_weights_keys[target]
 
 
-def open_weights(name: str) -> dict[str, StoredTensor]:
+def open_weights(name: str, section: str = "policy") -> dict[str, StoredTensor]:
     """The tensors in a model's files, under their names there. A model from the hub is downloaded."""
     try:
         tensors: dict[str, StoredTensor] = {}
-        for file in _weight_files(name):
+        for file in _weight_files(name, section):
             if file.endswith(".safetensors"):
                 tensors |= open_file(file)[0]
             else:  # torch's own format, of which transformers loads tensors and nothing else
@@ -99,13 +99,13 @@ def open_weights(name: str) -> dict[str, StoredTensor]:
         return tensors
     except Exception as error:  # the hub and each format have exceptions of their own
         raise UserError(
-            f"Cannot load the weights of policy.model_name={name} ({first_line(error)}). "
+            f"Cannot load the weights of {section}.model_name={name} ({first_line(error)}). "
             "Check that its files are complete."
         ) from error
 
 
-def _weight_files(name: str) -> list[str]:
-    chosen = getattr(pretrained.load_config(name), "transformers_weights", None)
+def _weight_files(name: str, section: str) -> list[str]:
+    chosen = getattr(pretrained.load_config(name, section), "transformers_weights", None)
     usual = [base + end for base in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
     for candidate in [chosen] if chosen else usual:
         found = None

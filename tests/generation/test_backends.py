@@ -7,6 +7,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn.pretrained import load_config
+from nemo_rl.nn.sampling import Sampling
 from tests.support import quantised
 from tests.support.engines import stops
 
@@ -103,3 +104,23 @@ def test_how_vllm_loads_a_quantised_model_cannot_be_changed(model_folder, tmp_pa
     vllm_for(plain, vllm_kwargs={"load_format": "safetensors"})
     with pytest.raises(UserError, match="load_format is needed"):
         vllm_for(folder, vllm_kwargs={"load_format": "safetensors"})
+
+
+def test_only_vllm_limits_the_temperature_of_a_request(choose):
+    choose(False).check_sampling(Sampling(5))
+    for temperature in (0, 0.01, 2):
+        choose(True).check_sampling(Sampling(temperature))
+    for temperature in (0.001, 2.5):
+        with pytest.raises(UserError, match=r"from 0\.01 to 2"):
+            choose(True).check_sampling(Sampling(temperature))
+
+
+def test_messages_name_the_keys_of_the_models_section(model_folder, tmp_path):
+    def spec(name, on_gpus, **keys):
+        model = load_config(model_folder())
+        return engine_spec(GenerationConfig(**keys), on_gpus, name, model, "auto", stops(), 9, section="critic")
+
+    with pytest.raises(UserError, match=r"critic\.generation\.vllm_kwargs\.dtype .* Set critic\.precision"):
+        spec(model_folder(), True, vllm_kwargs={"dtype": "half"})
+    with pytest.raises(UserError, match=r"Cannot open critic\.model_name="):
+        spec(str(tmp_path), False).make()

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from transformers import DynamicCache
 
 from nemo_rl.batch import Batch
+from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
+from nemo_rl.runtime.protocol import LocalGroup
 from tests.support import engines, oracle, tiny
 from tests.support.engines import Asked, as_lists, engine_for, generate, refit
 from tests.support.ranks import streamed_weights
@@ -90,6 +93,11 @@ def test_requests_with_other_settings_run_side_by_side(model_folder):
     assert [together[n].tokens.tolist() for n in (0, 1)] == [
         generate(engine, [asked], own)[0][0].tokens for own in settings
     ]
+
+
+def test_each_request_of_a_batch_is_sampled_with_its_settings(model_folder):
+    with closing(Sampler(LocalGroup(engine_for(model_folder())))) as sampler:
+        engines.check_mixed_settings(sampler, model_folder())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2"])

@@ -14,11 +14,11 @@ import torch
 
 from nemo_rl.algorithms import distillation, grpo
 from nemo_rl.client.workers import Workers, start_workers
+from nemo_rl.compat.vllm_startup import engine_argument_names
 from nemo_rl.config import DistillationJob, GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.vllm.arguments import vllm_arguments
 from nemo_rl.generation.weight_sync.sync import WeightSync
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.pretrained import load_config
@@ -28,7 +28,7 @@ from nemo_rl.run.caller import PythonInputs
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import ClusterLayout
 from tests.support import jobs, oracle, tiny, vllm
-from tests.support.engines import Asked, generate, sampled, stops
+from tests.support.engines import Asked, check_mixed_settings, generate, sampled, stops
 from tests.support.layouts import parse
 from tests.support.ranks import OneRank, resident_bytes
 from tests.support.training import TOLERANCE, config
@@ -97,6 +97,10 @@ def test_logprobs_are_those_of_the_distribution_that_the_trainer_uses(actors, mo
     assert error(actors.sampler, model(), **settings) < TOLERANCE
 
 
+def test_each_request_of_a_batch_is_sampled_with_its_settings(actors, model):
+    check_mixed_settings(actors.sampler, model())
+
+
 def test_greedy_decoding_matches_transformers(actors, model):
     ((completion,),) = generate(actors.sampler, REQUESTS[1:], Sampling(0))
     expected = oracle.load(model()).generate(torch.tensor([REQUESTS[1].prompt]), do_sample=False, max_new_tokens=3)
@@ -136,7 +140,7 @@ def test_the_arguments_that_are_checked_before_start_are_vllms(actors):
 
         return list(EngineArgs.__dataclass_fields__)
 
-    assert sorted(vllm_arguments()) == sorted(on_engines(actors, fields)[0])
+    assert sorted(engine_argument_names()) == sorted(on_engines(actors, fields)[0])
 
 
 def test_vllm_schedules_and_caches_as_it_does_on_a_gpu(actors):
@@ -273,7 +277,7 @@ class TestWithAnAdapter:
 
     @pytest.fixture(scope="class", autouse=True)
     def engines_with_lora(self, actors, spec):
-        name, precision, settings = spec.make.args[:3]
+        name, precision, settings = (spec.make.keywords[key] for key in ("model_name", "precision", "config"))
         arguments = settings, False, name, load_config(name), precision, stops(), 64
         engines = actors.sampler.engines
         # The first engine must live on, because its end would destroy the process groups that the second takes over.

@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from nemo_rl.errors import UserError
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 
@@ -24,3 +25,17 @@ def test_a_token_outside_the_cut_is_counted_in(sampling):
     scores = OutputSpec(sampling).compute(logits, torch.tensor([0, 0]), torch.tensor([[0], [3]]))["logprobs"]
     assert scores.exp().tolist() == pytest.approx([0.5 / 0.8, 0.05 / 0.85])
     assert torch.autograd.grad(scores.sum(), logits)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", [-1, float("nan"), float("inf"), "1", None, True]),
+        ("top_k", [0, -1, 2.5, True]),
+        ("top_p", [0, 1.5, float("nan"), None]),
+    ],
+)
+def test_values_out_of_range_are_refused(name, values):
+    for value in values:
+        with pytest.raises(UserError, match=f"{name} must be"):
+            Sampling(**{name: value})

@@ -49,10 +49,12 @@ class VllmEngine:
         in_flight: InFlight = None,
         has_policy: bool = False,
         adapter: LoRAConfig | None = None,
+        section: str = "policy",
     ) -> None:
+        self._section = section
         device, vllm_cfg = local_device(), config.vllm_cfg
         join_process_group(device)  # or vLLM would open a store that listens on every interface
-        model = pretrained.load_config(model_name)
+        model = pretrained.load_config(model_name, section)
         self._as_stored = pretrained.as_stored(model)
         self._adapter = VllmAdapter(model, adapter or LoRAConfig())
         base = dict(self._as_stored(pretrained.named_weights(pretrained.meta_model(model)).items()))
@@ -61,7 +63,7 @@ class VllmEngine:
         settings = {"language_model_only": has_towers(model), **self._adapter.vllm_arguments(self._dtype, device)}
         settings |= config.vllm_kwargs
         # vLLM would keep quantised weights as they are, and could not take the policy's in their place.
-        if is_quantised := pretrained.is_quantised(model_name):
+        if is_quantised := pretrained.is_quantised(model_name, section):
             settings["hf_overrides"] = _unquantised
         self._unread = model_name if is_quantised or has_policy else None
         if self._unread:
@@ -91,8 +93,8 @@ class VllmEngine:
             )
         except Exception as error:  # it raises all kinds
             raise UserError(
-                f"vLLM did not start ({first_line(error)}). Check policy.generation.vllm_cfg and .vllm_kwargs, or "
-                "set policy.generation.backend=transformers."
+                f"vLLM did not start ({first_line(error)}). Check {section}.generation.vllm_cfg and .vllm_kwargs, or "
+                f"set {section}.generation.backend=transformers."
             ) from error
         self._routing = ExpertRecord(self.llm) if with_experts else None
         self._adapter.find_served_layers(self.llm)
@@ -204,7 +206,7 @@ class VllmEngine:
 
     def _read_weights(self, model_name: str) -> None:
         """Refit from the model's files, where no policy has sent weights."""
-        source = WeightSource(model_name)
+        source = WeightSource(model_name, section=self._section)
         stored = self._as_stored((name, source.whole(name)) for name in pretrained.named_weights(source.model))
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stored})
         self._unread = None
@@ -229,7 +231,9 @@ class VllmEngine:
     def _extend(self, partial: PartialCompletion, output: CompletionOutput) -> Completion | None:
         for token, logprobs in zip(output.token_ids, output.logprobs or [], strict=True):
             assert logprobs is not None
-            if completion := partial.add(token, logprobs[token].logprob, self._refit.version, self._stops):
+            if completion := partial.add(
+                token, logprobs[token].logprob, self._refit.version, self._stops, self._section
+            ):
                 return completion
         if output.finish_reason is not None:
             raise RuntimeError(f"vLLM ended a completion early, for this reason: {output.finish_reason}")
