@@ -9,16 +9,20 @@ from transformers import LlamaConfig
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn.pretrained import flops_model
-from nemo_rl.packing.context import split_rows
+from nemo_rl.packing.layout import split_rows
 from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.batching import packed_modes
 from nemo_rl.policy.config import PolicyConfig
 
-RANKS, CONTEXT, PER_RANK, SEEDS = 64, 8, 8192, 5
+RANKS = 64
+CONTEXT = 8  # the largest context-parallel group
+PER_RANK = 8192  # tokens in a microbatch
+SEEDS = 5
 FLOPS = flops_model(LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256))  # Llama 3 8B
 
 
 def batch_of(lengths: np.ndarray) -> Batch:
+    """Sequences of these lengths, in which every token but the first is a target."""
     offsets = torch.tensor([0, *lengths.cumsum()])
     mask = torch.ones(int(offsets[-1]), dtype=torch.bool)
     mask[offsets[:-1]] = False
@@ -26,7 +30,7 @@ def batch_of(lengths: np.ndarray) -> Batch:
 
 
 def rank_flops(planned: Plan, batch: Batch) -> np.ndarray:
-    """From the rows that each rank is really dealt, not from the planner's even split of a microbatch."""
+    """Each rank's FLOPs, from the rows that it really gets and not from the planner's even split of a microbatch."""
     totals = np.zeros(RANKS)
     for rank, microbatches in enumerate(planned.shards):
         for microbatch in microbatches:
@@ -47,9 +51,11 @@ def main() -> None:
             for seed in range(SEEDS):
                 lengths = np.random.default_rng(seed).lognormal(np.log(2000), 1.2, count)
                 batch = batch_of(lengths.clip(16, CONTEXT * PER_RANK).astype(int))
-                planned, fed = plan(batch, modes, FLOPS, RANKS), batch.fed_lengths.numpy()
+                planned = plan(batch, modes, FLOPS, RANKS)
+                fed = batch.fed_lengths.numpy()
                 flops = rank_flops(planned, batch)
                 groups = np.array([min(size for size in modes if size * PER_RANK >= length) for length in fed])
+                # No plan beats the costliest sequence on the smallest group that holds it.
                 bound = ((FLOPS.of_length(fed) + FLOPS.per_target * fed) / groups).max()
                 over_mean.append(flops.max() / flops.mean() - 1)
                 over_bound.append(flops.max() / max(flops.mean(), bound) - 1)

@@ -10,6 +10,7 @@ COUNT = 100_000
 
 
 def mixes(count: int, capacity: int) -> dict[str, list[int]]:
+    """`count` lengths from each of three distributions, by the distribution's name."""
     random = np.random.default_rng(0)
     shares = {
         "log-normal": random.lognormal(np.log(1 / 8), 0.8, count),
@@ -20,6 +21,7 @@ def mixes(count: int, capacity: int) -> dict[str, list[int]]:
 
 
 def timed(lengths: list[int], capacity: int, algorithm: str) -> tuple[int, float]:
+    """The number of bins, and the seconds that packing took."""
     start = time.perf_counter()
     bins = pack(lengths, capacity, algorithm)
     return len(bins), time.perf_counter() - start

@@ -11,14 +11,16 @@ import torch
 from balance import FLOPS
 
 from nemo_rl.batch import Batch
-from nemo_rl.packing.modes import Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import Packed, plan
 
-RANKS, LONGEST, GROUP, SYSTEM_PROMPT = 256, 32_768, 8, 512
+RANKS = 256
+LONGEST = 32_768  # tokens
+GROUP = 8  # completions of each prompt
+SYSTEM_PROMPT = 512  # tokens that all prompts share
 
 
 def groups(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Prompts that open alike, and completions, each of any length up to half of the limit."""
+    """The tokens, mask and offsets of `count` sequences. A prompt and a completion each have up to half the limit."""
     random = np.random.default_rng(0)
     prompts = random.integers(SYSTEM_PROMPT, LONGEST // 2, count // GROUP).repeat(GROUP)
     offsets = np.concatenate([[0], (prompts + random.integers(1, LONGEST // 2, count)).cumsum()])
@@ -32,9 +34,11 @@ def groups(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 def main() -> None:
     for count in (816, 8192, 81_920):
-        columns, seconds = groups(count), []
+        columns = groups(count)
+        seconds = []
         for _ in range(3):
-            batch, start = Batch(*columns), time.perf_counter()
+            batch = Batch(*columns)
+            start = time.perf_counter()
             planned = plan(batch, Packed(LONGEST), FLOPS, RANKS)
             seconds.append(time.perf_counter() - start)
         start = time.perf_counter()

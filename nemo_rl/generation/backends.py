@@ -15,8 +15,7 @@ from nemo_rl.base.imports import heavy_imports
 from nemo_rl.compat import vllm_startup
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
-from nemo_rl.generation.protocol import Engine, InFlight
-from nemo_rl.generation.stops import Stops
+from nemo_rl.generation.protocol import Engine, InFlight, Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig

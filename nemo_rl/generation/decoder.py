@@ -1,9 +1,12 @@
-"""Next-token logits of a transformers model, for rows that fork, join and finish."""
+"""Incremental decoding with a transformers model and its KV cache, for the transformers engine.
+
+A `DecoderState` is a batch of token rows with their cache and next-token logits. `Decoder` prefills, extends, forks
+and joins such states. Models' caches differ in which of these they support, so it tests each model on a few tokens.
+"""
 
 import inspect
 import logging
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,213 +17,248 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from nemo_rl.generation.growing_cache import GrowingLayer, let_grow
+from nemo_rl.compat import transformers_cache
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.experts import group_experts, record_choices
 
-# Relative error of the probe's logprobs; well above what rounding gives.
+# The relative error that the tests of a model's cache allow in logprobs. It is well above what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
-LEAST_SAVING = 48  # tokens; a second forward costs about as much as these
-CACHE_PASSES = 4  # about how often a step reads or writes each byte of the cache
+FORWARD_OVERHEAD_TOKENS = 48  # an extra forward costs about as much as computing this many tokens
+CACHE_PASSES = 4  # about how often a decoding step reads or writes each byte of the cache
 
-_warn = logging.getLogger(__name__).warning
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class DecoderState:
+    """Rows of tokens that the model has read. Most methods of `Decoder` *consume* a state: they change its cache."""
+
     tokens: Tensor  # [rows, width], with -1 as padding on the left
     logits: Tensor  # [rows, vocabulary], for the next token
-    cache: Any
-    experts: Tensor | None  # [rows, width, layers, choices], if they are recorded
+    cache: Any  # transformers' cache, or None for a model that decodes without one
+    experts: Tensor | None  # [rows, width, MoE layers, top k], if they are recorded
 
     @property
-    def size(self) -> int:
-        """In bytes."""
-        return self.logits.nbytes + sum(own.nbytes for own in _tensors(self.cache))
+    def width(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.logits.nbytes + sum(tensor.nbytes for tensor in transformers_cache.tensors(self.cache))
 
     def experts_of(self, row: int) -> NDArray[np.int16] | None:
-        return None if self.experts is None else self.experts[row][self.tokens[row] >= 0].cpu().numpy()
+        """The experts of a row's tokens, without padding."""
+        if self.experts is None:
+            return None
+        return self.experts[row][self.tokens[row] >= 0].cpu().numpy()
 
 
 class Decoder:
+    """Computes next-token logits. With `with_experts`, states also record the experts that each token was routed to.
+
+    Attributes:
+        can_pad: Whether the rows of a state may have different lengths.
+        can_join: Whether states can be joined into one batch.
+    """
+
     def __init__(self, model: Any, with_experts: bool = False) -> None:
         self._model = model
         group_experts(model)
-        self._chosen = record_choices(model) if with_experts else None
-        self._arguments = inspect.signature(model.forward).parameters
-        self._uses_cache = "cache" in self._arguments
-        # Padding would enter a recurrent state, or shift positions that cannot be given. Llama 4 counts its own.
-        counts_rows = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
-        self.can_pad = "position_ids" in self._arguments and not (pretrained.is_recurrent(model) or counts_rows)
+        self._latest_experts = record_choices(model) if with_experts else None
+        self._forward_parameters = inspect.signature(model.forward).parameters
+        self._uses_cache = "cache" in self._forward_parameters
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        self.can_join = self.can_pad and self._agrees_with_plain_forward(joined=True)
-        if not self._agrees_with_plain_forward(joined=False):
-            self._uses_cache, self.can_pad, self.can_join = False, False, False
-            _warn("This model's cache does not reproduce its own forward. Generating without it, which is slow.")
 
-    def start(self, prompts: Sequence[Sequence[int]], least_saving: int = LEAST_SAVING) -> DecoderState:
-        """The prompts must be of one length, unless `can_pad`. Rows that open alike compute their opening once."""
+        # Padding would enter a recurrent state, or shift the positions of a model that takes none. Llama 4 scales
+        # attention by positions that it counts itself.
+        counts_positions = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
+        takes_positions = "position_ids" in self._forward_parameters
+        self.can_pad = takes_positions and not (pretrained.is_recurrent(model) or counts_positions)
+        self.can_join = self.can_pad and self._cache_works(with_join=True)
+        if not self._cache_works(with_join=False):
+            self._uses_cache = False
+            self.can_pad = False
+            self.can_join = False
+            _logger.warning(
+                "This model's cache does not reproduce its own forward. Generating without it, which is slow."
+            )
+
+    def prefill(self, prompts: Sequence[Sequence[int]], least_saving: int = FORWARD_OVERHEAD_TOKENS) -> DecoderState:
+        """Compute a state with a row for each prompt. The prompts must have one length, unless `can_pad`.
+
+        Common prefixes are computed once, in an extra forward, if that saves at least `least_saving` tokens.
+        """
         rows = [torch.tensor(prompt) for prompt in prompts]
         tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        width, saving = _best_opening(tokens)
+        prefix_width, saving = _best_prefix_width(tokens)
         tokens = tokens.to(self._model.device)
         if saving < least_saving or not (self.can_pad and self._uses_cache):
             return self._forward(tokens)
-        openings, owners = tokens[:, :width].unique(dim=0, return_inverse=True)
-        opened = self._forward(openings)
-        opened.cache.reorder_cache(owners)
-        return self._forward(tokens, opened, owners)
+        prefixes, parents = tokens[:, :prefix_width].unique(dim=0, return_inverse=True)
+        prefix_state = self._forward(prefixes)
+        prefix_state.cache.reorder_cache(parents)
+        return self._forward(tokens, prefix_state, parents)
 
     def extend(self, state: DecoderState, rows: Sequence[tuple[int, int]]) -> DecoderState:
-        """Each new row is a row of `state` and a token to add. This uses `state` up."""
-        parents, newest = state.tokens.new_tensor(rows).unbind(1)
-        if state.cache is not None and [parent for parent, _ in rows] != list(range(len(state.tokens))):
+        """Take one decoding step. Each new row is given as (row of `state`, token to append). Consumes `state`."""
+        parents, new_tokens = state.tokens.new_tensor(rows).unbind(1)
+        keeps_rows = [parent for parent, _ in rows] == list(range(len(state.tokens)))
+        if state.cache is not None and not keeps_rows:
             state.cache.reorder_cache(parents)
-        return self._forward(torch.cat([state.tokens[parents], newest[:, None]], 1), state, parents)
+        return self._forward(torch.cat([state.tokens[parents], new_tokens[:, None]], 1), state, parents)
 
     def recompute(self, state: DecoderState, rows: list[int]) -> DecoderState:
-        """A state of these rows under the model's new weights. It keeps the experts under which they were sampled."""
-        tokens, experts = state.tokens[rows], None if state.experts is None else state.experts[rows]
+        """Prefill these rows again after a refit. They keep the experts that sampling chose. Consumes `state`."""
         if state.cache is not None:
-            state.cache.layers.clear()  # or both caches would be in memory at once
-        fresh = self.start([row[row >= 0].tolist() for row in tokens])
-        return fresh if experts is None else replace(fresh, experts=experts[:, -fresh.tokens.shape[1] :])
+            transformers_cache.free(state.cache)  # or both caches would be in memory at once
+        recomputed = self.prefill([row[row >= 0].tolist() for row in state.tokens[rows]])
+        if state.experts is None:
+            return recomputed
+        return replace(recomputed, experts=state.experts[rows][:, -recomputed.width :])
 
     def copy_row(self, state: DecoderState, row: int) -> DecoderState:
-        """A state of that row alone. `state` stays as it is."""
-        # Reordering makes new tensors, so the old ones need no copy.
-        cache = deepcopy(state.cache, {id(own): own for own in _tensors(state.cache)})
-        cache.reorder_cache(rows := state.tokens.new_tensor([row]))
-        experts = None if state.experts is None else state.experts[rows]
-        return DecoderState(state.tokens[rows], state.logits[rows], cache, experts)
+        """A new state with only this row. `state` stays as it is."""
+        rows = state.tokens.new_tensor([row])
+        return DecoderState(
+            tokens=state.tokens[rows],
+            logits=state.logits[rows],
+            cache=transformers_cache.copy_rows(state.cache, rows),
+            experts=None if state.experts is None else state.experts[rows],
+        )
 
     def can_shorten(self, state: DecoderState) -> bool:
-        """A recurrence has only its last state, and a sliding window only its last keys."""
-        return self.can_join and all(layer.keys.shape[2] == state.tokens.shape[1] for layer in state.cache.layers)
+        """Whether `shorten` works. A recurrence keeps only its last state, and a sliding window only its last keys."""
+        return self.can_join and transformers_cache.holds_all_tokens(state.cache, state.width)
 
     def shorten(self, state: DecoderState, count: int) -> DecoderState:
-        """Take back the last `count` tokens, for `resume`. This uses `state` up."""
+        """Remove the last `count` tokens. The result has stale logits, so it is only for `resume`. Consumes `state`."""
         if not count:
             return state
-        for layer in state.cache.layers:
-            layer.keys, layer.values = layer.keys[:, :, :-count], layer.values[:, :, :-count]
-            if layer.is_sliding:
-                layer.cumulative_length -= count
+        transformers_cache.drop_last_tokens(state.cache, count)
         experts = None if state.experts is None else state.experts[:, :-count]
         return replace(state, tokens=state.tokens[:, :-count], experts=experts)
 
-    def resume(self, rows: Sequence[DecoderState], tokens: Sequence[Sequence[int]]) -> DecoderState:
-        """Add as many tokens to each row. There may be only one, unless `can_join`. This uses them up."""
-        state = self.join(*rows) if self.can_join else rows[0]
-        extended = torch.cat([state.tokens, state.tokens.new_tensor(tokens)], 1)
-        return self._forward(extended, state, torch.arange(len(rows), device=extended.device))
+    def resume(self, states: Sequence[DecoderState], new_tokens: Sequence[Sequence[int]]) -> DecoderState:
+        """Append the same number of tokens to each one-row state, in one forward. Consumes the states.
+
+        There may be only one state, unless `can_join`.
+        """
+        state = self.join(*states) if self.can_join else states[0]
+        tokens = torch.cat([state.tokens, state.tokens.new_tensor(new_tokens)], 1)
+        return self._forward(tokens, state, torch.arange(len(states), device=tokens.device))
 
     @cached_property
     def can_resume(self) -> bool:
-        """Some caches take only one token at a time."""
+        """Whether `copy_row` and `resume` work. Some caches take only one token at a time."""
         prompts = [[5, 6, 7, 8, 9], [7, 9, 8] if self.can_pad else [7, 9, 8, 6, 6]]
 
         def logits() -> Tensor:
-            state = self.start(prompts)
-            resumed = self.resume([self.copy_row(state, 1)], [[5, 9, 7]])
-            return torch.cat([self.extend(own, [(0, 6)]).logits for own in (resumed, state)])
+            original = self.prefill(prompts)
+            resumed = self.resume([self.copy_row(original, 1)], [[5, 9, 7]])
+            return torch.cat([self.extend(state, [(0, 6)]).logits for state in (resumed, original)])
 
-        if not (agrees := self._agrees(logits, [[*prompts[1], 5, 9, 7, 6], [*prompts[0], 6]])):
-            _warn("This model's cache cannot be continued, so each turn of an episode computes its whole prompt.")
-        return agrees
+        works = self._matches_plain_forward(logits, [[*prompts[1], 5, 9, 7, 6], [*prompts[0], 6]])
+        if not works:
+            _logger.warning(
+                "This model's cache cannot be continued, so each turn of an episode computes its whole prompt."
+            )
+        return works
 
     def is_worth_joining(self, first: DecoderState, second: DecoderState) -> bool:
-        """One batch reads the weights once in a step, not twice, but its shorter rows are padded."""
+        """Whether one batch would decode faster than two. It reads the weights once per step, but has more padding."""
         if not self.can_join:
             return False
-        padding = _longest(first, second) * (len(first.tokens) + len(second.tokens))
-        padding -= first.tokens.numel() + second.tokens.numel()
-        per_token = sum(layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes for layer in first.cache.layers)
-        return CACHE_PASSES * padding * per_token <= self._weight_bytes
+        joined_tokens = _longest_row(first, second) * (len(first.tokens) + len(second.tokens))
+        added_padding = joined_tokens - first.tokens.numel() - second.tokens.numel()
+        return CACHE_PASSES * added_padding * transformers_cache.bytes_per_token(first.cache) <= self._weight_bytes
 
     def join(self, *states: DecoderState) -> DecoderState:
-        """The rows of all, aligned on the right, without columns that are all padding. This uses them up."""
-        width = _longest(*states)
-        for layers in zip(*(state.cache.layers for state in states), strict=True):
-            if type(ours := layers[0]) not in (DynamicLayer, GrowingLayer, DynamicSlidingWindowLayer):
-                raise TypeError(f"cannot join a {type(ours).__name__}")
-            kept = min(width, ours.sliding_window - 1) if ours.is_sliding else width
-            ours.keys = torch.cat([pad(own.keys, (0, 0, kept - own.keys.shape[2], 0)) for own in layers])
-            ours.values = torch.cat([pad(own.values, (0, 0, kept - own.values.shape[2], 0)) for own in layers])
-            if ours.is_sliding:
-                ours.cumulative_length = width
-        tokens = torch.cat([pad(own.tokens, (width - own.tokens.shape[1], 0), value=-1) for own in states])
-        recorded = [own.experts for own in states if own.experts is not None]
-        experts = [pad(own, (0, 0, 0, 0, width - own.shape[1], 0)) for own in recorded]
-        logits = torch.cat([own.logits for own in states])
-        return DecoderState(tokens, logits, states[0].cache, torch.cat(experts) if experts else None)
+        """Stack the rows of all states, aligned on the right, and drop columns that are all padding. Consumes them."""
+        width = _longest_row(*states)
+        cache = transformers_cache.join([state.cache for state in states], width)
+        tokens = [pad(state.tokens, (width - state.width, 0), value=-1) for state in states]
+        experts = [
+            pad(state.experts, (0, 0, 0, 0, width - state.experts.shape[1], 0))
+            for state in states
+            if state.experts is not None
+        ]
+        return DecoderState(
+            tokens=torch.cat(tokens),
+            logits=torch.cat([state.logits for state in states]),
+            cache=cache,
+            experts=torch.cat(experts) if experts else None,
+        )
 
     def _forward(
-        self, tokens: Tensor, before: DecoderState | None = None, parents: Tensor | None = None
+        self, tokens: Tensor, previous: DecoderState | None = None, parents: Tensor | None = None
     ) -> DecoderState:
-        """Each row extends that row of `before` which `parents` names. The cache must be in the new order already."""
-        cache, cached = (before.cache, before.tokens.shape[1]) if before else (None, 0)
-        new = slice(0 if cache is None else cached, None)
-        inputs: dict[str, Any] = {"input_ids": tokens[:, new].clamp(min=0), "use_cache": self._uses_cache}
-        real = (tokens >= 0).long()
+        """Run the model. Row i of `tokens` extends row `parents[i]` of `previous`, whose cache is already reordered."""
+        cache = previous.cache if previous else None
+        previous_width = previous.width if previous else 0
+        uncached = slice(0 if cache is None else previous_width, None)
+        attention_mask = (tokens >= 0).long()
+
+        inputs: dict[str, Any] = {"input_ids": tokens[:, uncached].clamp(min=0), "use_cache": self._uses_cache}
         if self.can_pad:
-            inputs["attention_mask"] = real
-        # Without these, Bamba counts from 0 whatever its cache holds. The fallback gives none: RoBERTa's are offset.
-        if "position_ids" in self._arguments and (self._uses_cache or self.can_pad):
-            inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)[:, new]
-        if "logits_to_keep" in self._arguments:
+            inputs["attention_mask"] = attention_mask
+        # Without position ids, Bamba counts from 0 whatever its cache holds. A model that decodes without a cache gets
+        # none, because RoBERTa's positions start at an offset.
+        if "position_ids" in self._forward_parameters and (self._uses_cache or self.can_pad):
+            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, uncached]
+        if "logits_to_keep" in self._forward_parameters:
             # Given a count, Gemma 4 leaves the other tokens out of its last layers, which then choose no experts.
-            inputs["logits_to_keep"] = 1 if self._chosen is None else tokens.new_tensor([-1])
+            inputs["logits_to_keep"] = 1 if self._latest_experts is None else tokens.new_tensor([-1])
         if self._uses_cache:
             inputs["cache"] = cache
+
         output = self._model(**inputs)
         cache = output.get("cache") if self._uses_cache else None
-        let_grow(cache)
+        transformers_cache.grow_in_place(cache)
         experts = None
-        if self._chosen is not None:
-            experts = torch.stack(list(self._chosen.values()), 1).short().unflatten(0, (len(tokens), -1))
-            if before and before.experts is not None:
-                experts = torch.cat([before.experts[parents], experts[:, cached - tokens.shape[1] :]], 1)
+        if self._latest_experts is not None:
+            by_layer = list(self._latest_experts.values())  # each is [rows * input tokens, top k]
+            experts = torch.stack(by_layer, 1).short().unflatten(0, (len(tokens), -1))
+            if previous and previous.experts is not None:
+                new_width = tokens.shape[1] - previous_width
+                experts = torch.cat([previous.experts[parents], experts[:, -new_width:]], 1)
         return DecoderState(tokens, output.logits[:, -1], cache, experts)
 
-    def _agrees_with_plain_forward(self, joined: bool) -> bool:
-        """Some caches cannot be padded, reordered or joined, and not all of those say so."""
+    def _cache_works(self, with_join: bool) -> bool:
+        """Test padding, reordering and optionally joining. A cache that lacks one may give wrong logits silently."""
         prompts = [[5, 6, 7, 8, 9, 5, 6], [7, 9, 8] if self.can_pad else [7, 9, 8, 6, 6, 5, 7], [5, 6, 7, 8, 5, 9, 8]]
         rows = [(1, 5), (0, 7), (1, 7), (2, 6)]
 
         def logits() -> Tensor:
-            state = self.join(*(self.start([own]) for own in prompts)) if joined else self.start(prompts, 1)
+            if with_join:
+                state = self.join(*(self.prefill([prompt]) for prompt in prompts))
+            else:
+                state = self.prefill(prompts, least_saving=1)
             return self.extend(state, rows).logits
 
-        return self._agrees(logits, [[*prompts[parent], token] for parent, token in rows])
+        return self._matches_plain_forward(logits, [[*prompts[parent], token] for parent, token in rows])
 
     @torch.no_grad()
-    def _agrees(self, logits: Callable[[], Tensor], sequences: Sequence[Sequence[int]]) -> bool:
-        """Whether `logits` gives those that follow each of the sequences, computed alone and without a cache."""
-        plain = [torch.tensor([sequence], device=self._model.device) for sequence in sequences]
-        expected = torch.cat([self._model(row, use_cache=False).logits[:, -1] for row in plain]).float().log_softmax(-1)
+    def _matches_plain_forward(self, logits: Callable[[], Tensor], sequences: Sequence[Sequence[int]]) -> bool:
+        """Whether `logits()` gives each sequence's next-token logits, as computed alone and without a cache."""
+        inputs = [torch.tensor([sequence], device=self._model.device) for sequence in sequences]
+        plain_logits = torch.cat([self._model(ids, use_cache=False).logits[:, -1] for ids in inputs])
+        expected = plain_logits.float().log_softmax(-1)
         try:
             actual = logits().float().log_softmax(-1)
-        except Exception:  # each cache fails in its own way
+        except Exception:  # each kind of cache raises different errors
             return False
         return bool((actual - expected).norm() <= TOLERANCE[self._model.dtype] * expected.norm())
 
 
-def _tensors(cache: Any) -> list[Tensor]:
-    members = [own for layer in cache.layers for own in vars(layer).values()]
-    members += [item for own in members if isinstance(own, dict) for item in own.values()]
-    return [own for own in members if isinstance(own, Tensor)]
-
-
-def _longest(*states: DecoderState) -> int:
+def _longest_row(*states: DecoderState) -> int:
     return max(int((state.tokens >= 0).sum(1).max()) for state in states)
 
 
-def _best_opening(tokens: Tensor) -> tuple[int, int]:
-    """How many leading columns to compute for distinct rows only, and the tokens that this saves."""
-    ranked = tokens.unique(dim=0)
-    repeats = (ranked[1:] == ranked[:-1]).cummin(1).values.sum(0)  # per column: rows that so far equal the one before
-    savings = torch.cat([repeats.new_zeros(1), repeats[:-1]]) * torch.arange(tokens.shape[1])
+def _best_prefix_width(tokens: Tensor) -> tuple[int, int]:
+    """How many leading columns to compute only once for each distinct prefix, and how many tokens that saves."""
+    sorted_rows = tokens.unique(dim=0)
+    # For each column: how many rows equal the row before them up to and including that column.
+    duplicates = (sorted_rows[1:] == sorted_rows[:-1]).cummin(1).values.sum(0)
+    savings = torch.cat([duplicates.new_zeros(1), duplicates[:-1]]) * torch.arange(tokens.shape[1])  # by width
     return int(savings.argmax()), int(savings.max())

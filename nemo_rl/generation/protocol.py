@@ -1,65 +1,203 @@
-"""What a generation engine does."""
+"""The interface of a generation engine, and the bookkeeping that both engines share.
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Literal, Protocol
+An engine turns each `Request` into a `Completion`, and takes new weights from the policy in a *refit*. `Stops` and
+`PartialCompletion` decide when a completion ends. `RefitCheck` makes sure that a refit brings every tensor.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_rl.errors import Diverged
 from nemo_rl.nn.sampling import Sampling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Decoding steps in one call of `generate`. More would delay new requests; fewer would spend longer on the calls.
 STEPS_PER_CALL = 8
 
 type StopReason = Literal["stop_token", "stop_string", "length"]
-# What a refit does to the cache of the requests that are running. With None, none may be.
+# What a refit does with running requests: they `keep` the KV cache of the old weights, or `recompute` it with the new
+# weights. With None, no request may be running during a refit.
 type InFlight = Literal["keep", "recompute"] | None
 
 
 @dataclass(frozen=True)
 class Request:
-    """One sample. It depends on its seed and index, not on what it is batched with."""
+    """A request for one completion. Its random draws depend on `seed` and `index`, not on what it is batched with.
+
+    Requests with the same seed form a *group*. They share a prompt, so one replica computes them together.
+    """
 
     prompt: NDArray[np.int32]
     sampling: Sampling
     max_new_tokens: int
-    seed: int  # of its group, whose samples share a prompt and so are computed together
-    index: int = 0  # within that group, whose later turns count on
-    stop_strings: tuple[str, ...] = ()  # besides the run's
-    # Its number within the group, if further turns may follow. Engines then keep its cache until the group is released.
+    seed: int
+    index: int = 0  # differs for each request of the group, later turns included
+    stop_strings: tuple[str, ...] = ()  # in addition to the engine's `Stops`
+    # The episode's number within the group, if further turns may follow. The engine then keeps the request's KV cache
+    # until the group is released.
     episode: int | None = None
 
 
 @dataclass(frozen=True)
 class Completion:
-    tokens: NDArray[np.int32]  # the one that stopped it included
-    logprobs: NDArray[np.float32]  # under the distribution that was sampled
-    versions: NDArray[np.int32]  # of the weights that sampled each token
+    """The tokens sampled for a request. `tokens`, `logprobs` and `versions` have one entry per sampled token."""
+
+    tokens: NDArray[np.int32]  # including the token that stopped the completion
+    logprobs: NDArray[np.float32]  # under the request's `Sampling`
+    versions: NDArray[np.int32]  # of the policy weights that sampled each token
     stop_reason: StopReason
-    # For router replay, [tokens fed, layers with experts, choices]. The prompt and all but the last token were fed.
+    # For router replay: the experts that each input token was routed to, as [tokens, MoE layers, top k]. The inputs are
+    # the prompt and all sampled tokens but the last.
     experts: NDArray[np.int16] | None = None
-    text: str | None = None  # if the engine has decoded it
+    text: str | None = None  # if the engine has decoded the tokens
 
 
 class Engine(Protocol):
-    keeps_tensors: bool  # whether it may read those of `load_weights` after that has returned
+    """One rank of a replica. A refit is `start_refit`, then `load_weights` for each bucket, then `finish_refit`."""
+
+    keeps_tensors: bool  # whether the engine may read the tensors given to `load_weights` after that call has returned
 
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
-        """Add these requests to the unfinished ones, take a few steps, and return those that have now finished.
+        """Add new requests, take a few decoding steps, and return the completions that have finished, by request id.
 
-        The ranks of a replica get the same calls, so each sees a request at the same step.
+        All ranks of a replica get the same calls, so they see each request at the same step.
         """
 
     def release(self, seeds: Collection[int]) -> None:
-        """These groups have ended. Drop their unfinished requests, and what is kept for their next turns."""
+        """End these groups: drop their unfinished requests, and the KV caches kept for their next turns."""
 
     def start_refit(self) -> bool:
-        """Return whether the base weights must come, or an adapter alone will do. A broken-off refit is given up."""
+        """Begin a refit, and abandon any that was broken off.
+
+        Returns True if the refit must bring the base weights, and False if a LoRA adapter's factors are enough.
+        """
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Take one bucket of a refit. A layer's LoRA factors come before its weight, which may come unasked."""
+        """Take one bucket of a refit.
+
+        A layer's LoRA factors come before its base weight. Base weights may come although this engine needs none.
+        """
 
     def finish_refit(self, policy_version: int) -> None:
-        """Raise unless every tensor has arrived. No request that starts from now on may use what was cached before."""
+        """End a refit, or raise if a tensor is missing. Later requests use nothing that the old weights cached."""
+
+
+def _no_text(tokens: list[int]) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Stops:
+    """The stop tokens and stop strings that end every completion of an engine."""
+
+    ids: frozenset[int]
+    strings: Sequence[str]
+    tokenizer: "PreTrainedTokenizerBase"
+    # Fills in `Completion.text`. The engines decode, so that the driver does not have to.
+    text_of: Callable[[list[int]], str | None] = field(default=_no_text)
+
+    def reason(self, tokens: list[int], extra_strings: Sequence[str] = ()) -> StopReason | None:
+        """Why the last of `tokens` ends the completion, or None if it does not."""
+        if tokens[-1] in self.ids:
+            return "stop_token"
+        for string in (*self.strings, *extra_strings):
+            # A token has at least one byte. One more token keeps the tokenizer from stripping a leading space.
+            tail = tokens[-len(string.encode()) - 1 :]
+            if string in self.tokenizer.decode(tail):
+                return "stop_string"
+        return None
+
+
+@dataclass
+class PartialCompletion:
+    """A completion that is still being sampled."""
+
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def add(self, token: int, logprob: float, version: int, stops: Stops, section: str = "policy") -> Completion | None:
+        """Append a token. Returns the finished completion if the token ends it, and raises Diverged for a NaN."""
+        if math.isnan(logprob):
+            raise logits_not_finite(section)
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        reason = stops.reason(self.tokens, self.request.stop_strings)
+        if reason is None and len(self.tokens) < self.request.max_new_tokens:
+            return None
+        return Completion(
+            tokens=np.array(self.tokens, np.int32),
+            logprobs=np.array(self.logprobs, np.float32),
+            versions=np.array(self.versions, np.int32),
+            stop_reason=reason or "length",
+            text=stops.text_of(self.tokens),
+        )
+
+
+def logits_not_finite(section: str = "policy") -> Diverged:
+    """The error for an engine to raise when the model of this config section gives NaN."""
+    return Diverged(f"The model's logits are not finite. If training diverged, lower {section}.optimizer.kwargs.lr.")
+
+
+class RefitCheck:
+    """Tracks which tensors a refit has yet to bring, and the policy version that the engine holds.
+
+    With a LoRA adapter the base weights are frozen, so once the engine has them a refit may leave out all of them.
+
+    Args:
+        base: The model's weights. Only their names and shapes are read.
+        factors: The shapes of the adapter's factors, by name. Empty without an adapter.
+    """
+
+    def __init__(self, base: Mapping[str, Tensor], factors: Mapping[str, torch.Size]) -> None:
+        self.version = 0
+        self._base_names = set(base)
+        self._factor_names = set(factors)
+        self._shapes = {name: tensor.shape for name, tensor in base.items()} | dict(factors)
+        self._missing: set[str] | None = None  # None between refits
+        self._has_base = False
+
+    def start(self, is_generating: bool) -> bool:
+        """Begin a refit, and return whether it must bring the base weights."""
+        if is_generating:
+            raise RuntimeError("cannot refit while requests are unfinished")
+        self._has_base = self._has_base and bool(self._factor_names)
+        self._missing = set(self._factor_names if self._has_base else self._shapes)
+        return not self._has_base
+
+    def add(self, name: str, shape: Sequence[int]) -> None:
+        """Note that a tensor has arrived. Raises if the model has no tensor of this name and shape."""
+        assert self._missing is not None, "no refit was started"
+        if self._shapes.get(name) != tuple(shape):
+            raise RuntimeError(f"the generator has no tensor {name} of shape {tuple(shape)}")
+        if self._has_base and name in self._base_names:  # another engine has asked for the base, so all of it comes
+            self._has_base = False
+            self._missing |= self._base_names
+        self._missing.discard(name)
+
+    def finish(self, version: int) -> None:
+        """End the refit, or raise if a tensor is missing."""
+        if self._missing:
+            raise RuntimeError(f"the refit left out {len(self._missing)} tensors: {sorted(self._missing)[:5]}")
+        self._missing = None
+        self._has_base = True
+        self.version = version
+
+    def forget_base(self) -> None:
+        """Note that the engine no longer has the policy's base weights as they were sent."""
+        self._has_base = False
+
+    def check_not_refitting(self) -> None:
+        if self._missing is not None:
+            raise RuntimeError("cannot generate in the middle of a refit")

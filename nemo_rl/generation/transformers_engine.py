@@ -1,49 +1,71 @@
-"""Generation with a plain transformers model."""
+"""The generation engine that runs a plain transformers model. It is the default on a CPU, and without vLLM.
+
+This file schedules requests and draws their tokens. `decoder.py` runs the model, and `turn_cache.py` keeps the KV cache
+between the turns of an episode.
+"""
 
 from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from nemo_rl.generation.adapter import attach_adapter
 from nemo_rl.generation.decoder import Decoder, DecoderState
-from nemo_rl.generation.protocol import STEPS_PER_CALL, Completion, InFlight, Request
-from nemo_rl.generation.refit_check import RefitCheck
-from nemo_rl.generation.stops import PartialCompletion, Stops, logits_not_finite
+from nemo_rl.generation.protocol import (
+    STEPS_PER_CALL,
+    Completion,
+    InFlight,
+    PartialCompletion,
+    RefitCheck,
+    Request,
+    Stops,
+    logits_not_finite,
+)
 from nemo_rl.generation.turn_cache import TurnCache
-from nemo_rl.nn import pretrained
+from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
 from nemo_rl.nn.sampling import Sampling
 
+type _Group = dict[int, Request]  # by request id: requests with the same seed, prompt and sampling settings
+
 
 @dataclass
 class _Sequence:
-    number: int
+    """A running request."""
+
+    request_id: int
     completion: PartialCompletion
     random: np.random.Generator
-    row: int = 0  # in its batch; sequences with the same history have the same one
-    is_stale: bool = False  # whether older weights have computed part of its cache
+    row: int = 0  # in its batch's state; sequences with the same tokens so far share a row
+    is_stale: bool = False  # whether older weights have computed part of its KV cache
 
 
 @dataclass
 class _RunningBatch:
+    """Sequences that decode together, with the same sampling settings."""
+
     sampling: Sampling
     sequences: list[_Sequence]
     state: DecoderState
 
 
 class TransformersEngine:
-    """Implements `Engine`. It computes each distinct history once: a prompt, and its samples while they agree.
+    """Implements `Engine`, with continuous batching.
 
-    New groups start while others run, and join their batch where the cache allows it and the padding is cheap.
-    The model's `generate` is not used, so its generation_config.json has no say in sampling.
+    A prompt is computed once, and its samples share a row until their tokens differ. New groups start while others
+    run, and join their batch if the cache allows it and the padding is cheap. The model's `generate` is not used, so
+    its generation_config.json has no effect.
+
+    `batch_size` limits the running sequences, though a larger group still runs whole. `engine_spec` documents the other
+    arguments.
     """
 
     keeps_tensors = False
@@ -59,8 +81,11 @@ class TransformersEngine:
         adapter: LoRAConfig | None = None,
         section: str = "policy",
     ) -> None:
+        self._stops = stops
+        self._batch_size = batch_size
+        self._in_flight = in_flight
         self._section = section
-        self._stops, self._batch_size, self._in_flight = stops, batch_size, in_flight
+
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)
         offer_recurrent_kernels(self.device, dtype)
@@ -69,51 +94,53 @@ class TransformersEngine:
         if self.device.type == "cpu":
             use_cpu_layers(self.model)
         self._decoder = Decoder(self.model, with_experts)
-        self._turns = TurnCache(self._decoder, self.device)
-        self._factors = attach_adapter(self.model, adapter) if adapter else {}
+        self._turn_cache = TurnCache(self._decoder, self.device)
+
+        self._factors = _attach_adapter(self.model, adapter, section) if adapter else {}
         factor_shapes = {name: factor.shape for name, factor in self._factors.items()}
         self._refit = RefitCheck(pretrained.named_weights(self.model), factor_shapes)
-        self._waiting: deque[dict[int, Request]] = deque()  # by group
+        self._waiting: deque[_Group] = deque()
         self._running: list[_RunningBatch] = []
 
     @torch.no_grad()
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
-        self._refit.check_whole()
-        groups: dict[tuple[int, bytes, Sampling, int], dict[int, Request]] = {}
-        for number, request in requests.items():
-            key = len(request.prompt), request.prompt.astype(">i4").tobytes(), request.sampling, request.seed
-            groups.setdefault(key, {})[number] = request
-        self._waiting.extend(groups[key] for key in sorted(groups, key=lambda key: key[:2]))  # for little padding
+        self._refit.check_not_refitting()
+        self._waiting.extend(_sorted_groups(requests))
         finished: dict[int, Completion] = {}
         for _ in range(STEPS_PER_CALL):
             for batch in self._running:
-                self._extend(batch)
-            self._start(self._admit())
-            self._join()
+                self._decode_step(batch)
+            if admitted := self._admit():
+                self._prefill(admitted)
+            self._join_batches()
             for batch in self._running:
-                finished |= self._draw(batch)
+                finished |= self._draw_tokens(batch)
             self._running = [batch for batch in self._running if batch.sequences]
         return finished
 
     def release(self, seeds: Collection[int]) -> None:
-        self._waiting = deque(group for group in self._waiting if next(iter(group.values())).seed not in seeds)
+        self._waiting = deque(group for group in self._waiting if _first(group).seed not in seeds)
         for batch in self._running:
-            batch.sequences = [own for own in batch.sequences if own.completion.request.seed not in seeds]
+            batch.sequences = [
+                sequence for sequence in batch.sequences if sequence.completion.request.seed not in seeds
+            ]
         self._running = [batch for batch in self._running if batch.sequences]
-        self._turns.release(seeds)
+        self._turn_cache.release(seeds)
 
     def start_refit(self) -> bool:
-        self._turns.clear()
-        return self._refit.start(is_generating=bool(self._waiting or self._running) and not self._in_flight)
+        self._turn_cache.clear()
+        has_requests = bool(self._waiting or self._running)
+        return self._refit.start(is_generating=has_requests and not self._in_flight)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        held = pretrained.named_weights(self.model) | self._factors
+        targets = pretrained.named_weights(self.model) | self._factors
         for name, tensor in weights.items():
             self._refit.add(name, tensor.shape)
-            # Taking over the dtype too keeps a float32 buffer exact in a bfloat16 model.
-            if held[name].dtype != tensor.dtype and not isinstance(held[name], torch.nn.Parameter):
-                held[name].data = held[name].data.to(tensor.dtype)
-            held[name].copy_(tensor)
+            target = targets[name]
+            # A buffer takes the sender's dtype too, which keeps a float32 buffer exact in a bfloat16 model.
+            if target.dtype != tensor.dtype and not isinstance(target, nn.Parameter):
+                target.data = target.data.to(tensor.dtype)
+            target.copy_(tensor)
 
     @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:
@@ -122,74 +149,133 @@ class TransformersEngine:
             if self._in_flight == "recompute":
                 rows = sorted({sequence.row for sequence in batch.sequences})
                 batch.state = self._decoder.recompute(batch.state, rows)
-                batch.sequences = [replace(own, row=rows.index(own.row)) for own in batch.sequences]
+                for sequence in batch.sequences:
+                    sequence.row = rows.index(sequence.row)
             else:
-                batch.sequences = [replace(own, is_stale=True) for own in batch.sequences]
+                for sequence in batch.sequences:
+                    sequence.is_stale = True
 
     def _admit(self) -> dict[int, Request]:
-        """Whole groups that can start as one batch. A backlog waits for half the room, as a start costs a forward."""
+        """Take from the queue the whole groups that can be prefilled as one batch."""
         room = self._batch_size - sum(len(batch.sequences) for batch in self._running)
         admitted: dict[int, Request] = {}
+        # A prefill costs a forward, so a backlog waits until half of the batch is free.
         if 2 * room < self._batch_size and sum(map(len, self._waiting)) > room:
             return admitted
-        while self._waiting and (len(admitted) + len(self._waiting[0]) <= room or not (admitted or self._running)):
-            first, new = (next(iter(own.values())) for own in (admitted or self._waiting[0], self._waiting[0]))
-            if new.sampling != first.sampling or not (self._decoder.can_pad or len(new.prompt) == len(first.prompt)):
+        while self._waiting:
+            group = self._waiting[0]
+            is_idle = not (admitted or self._running)
+            if len(admitted) + len(group) > room and not is_idle:
+                break
+            if admitted and not self._can_share_batch(_first(admitted), _first(group)):
                 break
             admitted |= self._waiting.popleft()
         return admitted
 
-    def _start(self, requests: Mapping[int, Request]) -> None:
+    def _can_share_batch(self, first: Request, second: Request) -> bool:
+        lengths_fit = self._decoder.can_pad or len(first.prompt) == len(second.prompt)
+        return lengths_fit and first.sampling == second.sampling
+
+    def _prefill(self, requests: dict[int, Request]) -> None:
+        """Start requests that have the same sampling settings. Each distinct prompt gets one row."""
         by_prompt: dict[bytes, list[_Sequence]] = {}
-        for number, request in requests.items():
-            sequence = _Sequence(
-                number, PartialCompletion(request), np.random.default_rng([request.seed, request.index])
-            )
+        for request_id, request in requests.items():
+            random = np.random.default_rng([request.seed, request.index])
+            sequence = _Sequence(request_id, PartialCompletion(request), random)
             by_prompt.setdefault(request.prompt.tobytes(), []).append(sequence)
-        alike = list(by_prompt.values())
-        for chosen, state in self._turns.start([[own.completion.request for own in same] for same in alike]):
-            sequences = [replace(own, row=row) for row, index in enumerate(chosen) for own in alike[index]]
-            self._running.append(_RunningBatch(request.sampling, sequences, state))
+        sequences_by_prompt = list(by_prompt.values())
+        requests_by_prompt = []
+        for sequences in sequences_by_prompt:
+            requests_by_prompt.append([sequence.completion.request for sequence in sequences])
 
-    def _extend(self, batch: _RunningBatch) -> None:
-        histories: dict[tuple[int, int], int] = {}
+        for prompt_indices, state in self._turn_cache.prefill(requests_by_prompt):
+            batch = _RunningBatch(_first(requests).sampling, [], state)
+            for row, prompt_index in enumerate(prompt_indices):
+                for sequence in sequences_by_prompt[prompt_index]:
+                    sequence.row = row
+                    batch.sequences.append(sequence)
+            self._running.append(batch)
+
+    def _decode_step(self, batch: _RunningBatch) -> None:
+        """Feed each sequence's last token to the model. A row forks where its sequences drew different tokens."""
+        new_rows: dict[tuple[int, int], int] = {}  # by (old row, last token)
         for sequence in batch.sequences:
-            sequence.row = histories.setdefault((sequence.row, sequence.completion.tokens[-1]), len(histories))
-        batch.state = self._decoder.extend(batch.state, list(histories))
+            sequence.row = new_rows.setdefault((sequence.row, sequence.completion.tokens[-1]), len(new_rows))
+        batch.state = self._decoder.extend(batch.state, list(new_rows))
 
-    def _join(self) -> None:
-        batches, self._running = self._running, []
+    def _join_batches(self) -> None:
+        """Merge each batch into the first earlier one with which it decodes faster."""
+        batches = self._running
+        self._running = []
         for batch in batches:
-            for other in self._running:
-                if other.sampling == batch.sampling and self._decoder.is_worth_joining(other.state, batch.state):
+            for earlier in self._running:
+                if earlier.sampling == batch.sampling and self._decoder.is_worth_joining(earlier.state, batch.state):
                     for sequence in batch.sequences:
-                        sequence.row += len(other.state.tokens)
-                    other.sequences += batch.sequences
-                    other.state = self._decoder.join(other.state, batch.state)
+                        sequence.row += len(earlier.state.tokens)
+                    earlier.sequences += batch.sequences
+                    earlier.state = self._decoder.join(earlier.state, batch.state)
                     break
             else:
                 self._running.append(batch)
 
-    def _draw(self, batch: _RunningBatch) -> dict[int, Completion]:
-        """Add a token to each sequence. Those that it ends leave the batch."""
+    def _draw_tokens(self, batch: _RunningBatch) -> dict[int, Completion]:
+        """Add a token to each sequence. Returns the completions that this finishes, which leave the batch."""
         rows = torch.tensor([sequence.row for sequence in batch.sequences], device=self.device)
-        logprobs = batch.sampling.logprobs(batch.state.logits)
+        logprobs = batch.sampling.logprobs(batch.state.logits)  # [rows, vocabulary]
         if logprobs.isnan().any():
             raise logits_not_finite(self._section)
-        if batch.sampling.temperature == 0:
+        if batch.sampling.is_greedy:
             tokens = logprobs.argmax(-1)[rows]
         else:
             cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
             draws = cumulative.new_tensor([sequence.random.random() for sequence in batch.sequences])
-            # Every draw is looked up in every row, which costs less than copying a row for each.
-            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).gather(0, rows[None])[0]
-        drawn = zip(batch.sequences, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True)
-        finished = {
-            sequence.number: replace(completion, experts=batch.state.experts_of(sequence.row))
-            for sequence, token, logprob in drawn
-            if (completion := sequence.completion.add(token, logprob, self._refit.version, self._stops))
-        }
-        ended = [own for own in batch.sequences if own.number in finished and not own.is_stale]
-        self._turns.keep(batch.state, [(own.completion.request, own.row) for own in ended])
-        batch.sequences = [sequence for sequence in batch.sequences if sequence.number not in finished]
+            # Every draw is looked up in every row, which costs less than copying a row for each sequence.
+            candidates = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)  # [rows, sequences]
+            tokens = candidates.gather(0, rows[None])[0]
+
+        finished: dict[int, Completion] = {}
+        cacheable: list[tuple[Request, int]] = []
+        token_logprobs = logprobs[rows, tokens].tolist()
+        for sequence, token, logprob in zip(batch.sequences, tokens.tolist(), token_logprobs, strict=True):
+            completion = sequence.completion.add(token, logprob, self._refit.version, self._stops, self._section)
+            if completion is None:
+                continue
+            finished[sequence.request_id] = replace(completion, experts=batch.state.experts_of(sequence.row))
+            if not sequence.is_stale:
+                cacheable.append((sequence.completion.request, sequence.row))
+        self._turn_cache.keep(batch.state, cacheable)
+        batch.sequences = [sequence for sequence in batch.sequences if sequence.request_id not in finished]
         return finished
+
+
+def _first(requests: Mapping[int, Request]) -> Request:
+    return next(iter(requests.values()))
+
+
+def _sorted_groups(requests: Mapping[int, Request]) -> list[_Group]:
+    """Group the requests, and sort the groups by their prompts' length and tokens, so that batches pad little."""
+    groups: dict[tuple[int, bytes, Sampling, int], _Group] = {}
+    for request_id, request in requests.items():
+        prompt_bytes = request.prompt.astype(">i4").tobytes()  # big-endian bytes sort as the tokens do
+        key = (len(request.prompt), prompt_bytes, request.sampling, request.seed)
+        groups.setdefault(key, {})[request_id] = request
+    return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
+
+
+def _attach_adapter(model: Any, config: LoRAConfig, section: str) -> dict[str, Tensor]:
+    """Add the policy's LoRA adapter beside the base weights. Returns its factors, all zero, for a refit to fill in.
+
+    Forward hooks do peft's arithmetic at less cost per decoding step, and leave the weights' names unchanged.
+    """
+    embedding = model.get_input_embeddings().weight  # gives the factors their dtype and device
+    factors = {name: embedding.new_zeros(shape) for name, shape in lora.factor_shapes(model, config).items()}
+    for layer in lora.adapted_layers(factors):
+        down, up = (factors[layer + suffix] for suffix in lora.FACTORS)
+        model.get_submodule(layer).register_forward_hook(partial(_add_adapter_output, down, up, config.scale))
+    return factors
+
+
+def _add_adapter_output(
+    down: Tensor, up: Tensor, scale: float, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
+) -> Tensor:
+    return output + linear(linear(inputs[0].to(down.dtype), down), up) * scale

@@ -1,4 +1,4 @@
-"""What the transformers engine keeps of an episode's turns, so that the next computes only its new tokens."""
+"""The transformers engine's KV cache across the turns of an episode, so that a turn computes only its new tokens."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,93 +7,119 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nemo_rl.generation.decoder import LEAST_SAVING, Decoder, DecoderState
+from nemo_rl.generation.decoder import FORWARD_OVERHEAD_TOKENS, Decoder, DecoderState
 from nemo_rl.generation.protocol import Request
 from nemo_rl.nn.memory import host_bytes
 
-MEMORY_SHARE = 0.2  # of the device's memory. Past it nothing more is kept, because evicting in turn would miss always
-KEPT_PER_EPISODE = 3  # a conversation, and sub-tasks from which it comes back
+# The cache's share of the device's memory. A full cache keeps no new turns, instead of evicting old ones: episodes
+# come back in rotation, so evicting the oldest would make every lookup miss.
+MEMORY_SHARE = 0.2
+TURNS_PER_EPISODE = 3  # enough for a conversation, and for sub-tasks from which the episode returns to it
 
 
 @dataclass(frozen=True, eq=False)
 class _Turn:
-    tokens: NDArray[np.int64]
-    state: DecoderState  # of one row
-    size: int  # in bytes
+    tokens: NDArray[np.int64]  # that the state has read
+    state: DecoderState  # with one row
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class _Hit:
-    index: int  # of its prompt
+    """A kept turn that shares a prefix with a prompt."""
+
+    prompt_index: int
     prompt: NDArray[np.int32]
     turn: _Turn
-    new: int  # the tokens at the prompt's end that must be computed
+    new_tokens: int  # how many tokens at the prompt's end must be computed
 
 
 class TurnCache:
-    def __init__(self, decoder: Decoder, device: torch.device) -> None:
-        total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_bytes()[0]
-        self._decoder, self._room = decoder, int(MEMORY_SHARE * total)
-        self._turns: dict[tuple[int, int | None], list[_Turn]] = {}  # by seed and episode, the oldest first
+    """Keeps the decoder states of finished turns, and prefills new prompts from them where it can."""
 
-    def keep(self, state: DecoderState, ended: Sequence[tuple[Request, int]]) -> None:
-        """These requests have finished, each in that row of `state`."""
-        for request, row in ended:
+    def __init__(self, decoder: Decoder, device: torch.device) -> None:
+        total_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_bytes()[0]
+        self._decoder = decoder
+        self._free_bytes = int(MEMORY_SHARE * total_bytes)
+        self._turns: dict[tuple[int, int | None], list[_Turn]] = {}  # by (seed, episode), the oldest first
+
+    def keep(self, state: DecoderState, finished: Sequence[tuple[Request, int]]) -> None:
+        """Keep the finished requests that may have further turns. Each is given with its row in `state`."""
+        for request, row in finished:
             if request.episode is None or state.cache is None or not self._decoder.can_resume:
                 continue
             turns = self._turns.setdefault((request.seed, request.episode), [])
-            if len(turns) == KEPT_PER_EPISODE:
-                self._room += turns.pop(0).size
-            if self._room > 0:
-                own = self._decoder.copy_row(state, row)
-                turns.append(_Turn(own.tokens[own.tokens >= 0].cpu().numpy(), own, own.size))
-                self._room -= own.size
+            if len(turns) == TURNS_PER_EPISODE:
+                self._free_bytes += turns.pop(0).nbytes
+            if self._free_bytes > 0:
+                kept = self._decoder.copy_row(state, row)
+                turn = _Turn(kept.tokens[kept.tokens >= 0].cpu().numpy(), kept, kept.nbytes)
+                turns.append(turn)
+                self._free_bytes -= turn.nbytes
 
     def release(self, seeds: Collection[int]) -> None:
-        for key in [key for key in self._turns if key[0] in seeds]:
-            self._room += sum(turn.size for turn in self._turns.pop(key))
+        """Drop the turns of these groups."""
+        for seed, episode in list(self._turns):
+            if seed in seeds:
+                self._free_bytes += sum(turn.nbytes for turn in self._turns.pop((seed, episode)))
 
     def clear(self) -> None:
         self.release({seed for seed, _ in self._turns})
 
-    def start(self, prompts: Sequence[Sequence[Request]]) -> Iterator[tuple[list[int], DecoderState]]:
-        """Compute some prompts, each given as the requests that have it. Yields states, with the prompt of each row."""
-        found = [self._take(index, requests) for index, requests in enumerate(prompts)]
-        if fresh := [index for index, hit in enumerate(found) if hit is None]:
-            yield fresh, self._decoder.start([prompts[index][0].prompt.tolist() for index in fresh])
-        hits = sorted(filter(None, found), key=lambda hit: -hit.new)
+    def prefill(self, requests_by_prompt: Sequence[Sequence[Request]]) -> Iterator[tuple[list[int], DecoderState]]:
+        """Prefill some distinct prompts, each given as the requests that have it.
+
+        Yields one or more states, each after the indices of the prompts in its rows.
+        """
+        lookups = [self._look_up(index, requests) for index, requests in enumerate(requests_by_prompt)]
+        misses = [index for index, hit in enumerate(lookups) if hit is None]
+        if misses:
+            yield misses, self._decoder.prefill([requests_by_prompt[index][0].prompt.tolist() for index in misses])
+
+        hits = sorted((hit for hit in lookups if hit is not None), key=lambda hit: -hit.new_tokens)
         while hits:
-            # The rows of one forward take as many new tokens each, so some compute a few of theirs again.
-            new = hits[0].new
-            joins = [number == 0 or self._can_take(hit, new) for number, hit in enumerate(hits)]
-            batch, hits = (
-                [hit for hit, own in zip(hits, joins, strict=True) if own is wanted] for wanted in (True, False)
-            )
-            copies = (self._decoder.copy_row(hit.turn.state, 0) for hit in batch)
-            surplus = (len(hit.turn.tokens) - len(hit.prompt) + new for hit in batch)
-            rows = list(map(self._decoder.shorten, copies, surplus))
-            yield (
-                [hit.index for hit in batch],
-                self._decoder.resume(rows, [hit.prompt[-new:].tolist() for hit in batch]),
-            )
+            # All rows of a forward take the same number of tokens, so some compute a few cached tokens again.
+            width = hits[0].new_tokens
+            batch = [hits[0]]
+            left_over: list[_Hit] = []
+            for hit in hits[1:]:
+                if self._fits_forward(hit, width):
+                    batch.append(hit)
+                else:
+                    left_over.append(hit)
+            yield [hit.prompt_index for hit in batch], self._resume(batch, width)
+            hits = left_over
 
-    def _can_take(self, hit: _Hit, new: int) -> bool:
-        if new == hit.new:
+    def _resume(self, hits: Sequence[_Hit], width: int) -> DecoderState:
+        """Compute the last `width` tokens of each hit's prompt, and take the rest from its turn."""
+        states = []
+        for hit in hits:
+            reused_tokens = len(hit.prompt) - width
+            state = self._decoder.copy_row(hit.turn.state, 0)
+            states.append(self._decoder.shorten(state, len(hit.turn.tokens) - reused_tokens))
+        return self._decoder.resume(states, [hit.prompt[-width:].tolist() for hit in hits])
+
+    def _fits_forward(self, hit: _Hit, width: int) -> bool:
+        """Whether a hit can and should join a forward that computes `width` tokens in each row."""
+        if width == hit.new_tokens:
             return self._decoder.can_join
-        return new <= hit.new + LEAST_SAVING and new < len(hit.prompt) and self._decoder.can_shorten(hit.turn.state)
+        is_cheap = width <= hit.new_tokens + FORWARD_OVERHEAD_TOKENS
+        return is_cheap and width < len(hit.prompt) and self._decoder.can_shorten(hit.turn.state)
 
-    def _take(self, index: int, requests: Sequence[Request]) -> _Hit | None:
-        """The kept turn that saves most of their prompt. Turns that the prompt continues are not needed again."""
-        prompt, hits = requests[0].prompt, []
+    def _look_up(self, prompt_index: int, requests: Sequence[Request]) -> _Hit | None:
+        """Find the kept turn that saves most of the requests' prompt. Turns that the prompt continues are dropped."""
+        prompt = requests[0].prompt
+        hits = []
         for request in requests:
             turns = self._turns.get((request.seed, request.episode), [])
             for turn in list(turns):
-                length = min(len(turn.tokens), len(prompt) - 1)
+                length = min(len(turn.tokens), len(prompt) - 1)  # the last token is always computed, for its logits
                 shared = int(np.logical_and.accumulate(turn.tokens[:length] == prompt[:length]).sum())
-                if is_continued := shared == len(turn.tokens):
+                is_continued = shared == len(turn.tokens)
+                if is_continued:
                     turns.remove(turn)
-                    self._room += turn.size
-                is_worth_it = shared >= min(LEAST_SAVING, len(prompt) / 2)  # or else a batched start is faster
-                if is_continued or (is_worth_it and self._decoder.can_shorten(turn.state)):
-                    hits.append(_Hit(index, prompt, turn, len(prompt) - shared))
-        return min(hits, key=lambda hit: hit.new, default=None)
+                    self._free_bytes += turn.nbytes
+                beats_batched_prefill = shared >= min(FORWARD_OVERHEAD_TOKENS, len(prompt) / 2)
+                if is_continued or (beats_batched_prefill and self._decoder.can_shorten(turn.state)):
+                    hits.append(_Hit(prompt_index, prompt, turn, new_tokens=len(prompt) - shared))
+        return min(hits, key=lambda hit: hit.new_tokens, default=None)

@@ -1,1 +1,1 @@
-"""Model parts that every worker shares."""
+"""Model code that the policy workers and the engines share: loading, attention, recurrences, the head and LoRA."""

@@ -1,4 +1,4 @@
-"""The device that this process computes on."""
+"""Choosing the device and the dtype that a worker or an engine computes with, and measuring the device's speed."""
 
 import os
 import time
@@ -9,35 +9,46 @@ import torch
 from nemo_rl.errors import UserError
 from nemo_rl.nn.cpu_layers import product
 
-_LEAST_DRIVER = {"12": 525, "13": 580}  # by the major version of CUDA
+# An environment variable that keeps this process off its GPUs. The local runtime sets it, because CUDA_VISIBLE_DEVICES
+# could not be undone in the caller's process.
+FORCE_CPU = "NEMO_RL_FORCE_CPU"
+_OLDEST_DRIVER = {"12": 525, "13": 580}  # by the major version of CUDA
 
 
 def driver_fault() -> str | None:
-    """torch counts GPUs through NVML, which also answers when the driver is too old for its CUDA."""
-    if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
+    """A message for the user if this machine has GPUs that torch cannot use, and None otherwise."""
+    if torch.cuda.is_available():
         return None
-    least = _LEAST_DRIVER.get(str(torch.version.cuda).partition(".")[0])
-    driver = f"NVIDIA driver {least} or later" if least else "a recent NVIDIA driver"
+    count = torch.cuda.device_count()  # this asks NVML, which answers even if the driver is too old for torch's CUDA
+    if not count:
+        return None
+    oldest = _OLDEST_DRIVER.get(str(torch.version.cuda).partition(".")[0])
+    driver = f"NVIDIA driver {oldest} or later" if oldest else "a recent NVIDIA driver"
+    gpus = "1 GPU" if count == 1 else f"{count} GPUs"
     return (
-        f"This machine has {count} GPU{'s' * (count > 1)}, but torch cannot use them. It is built for CUDA "
+        f"This machine has {gpus}, but torch cannot use them. It is built for CUDA "
         f"{torch.version.cuda}, which needs {driver}. Compare that with nvidia-smi, and update the driver; or "
         "train on the CPU with cluster.gpus_per_node=0."
     )
 
 
 def local_device() -> torch.device:
-    """This process's GPU, by the LOCAL_RANK that Ray placement or torchrun set, or else the CPU."""
+    """Select and return this process's GPU, by the LOCAL_RANK that Ray placement or torchrun set, or else the CPU."""
+    if os.environ.get(FORCE_CPU):
+        return torch.device("cpu")
     if fault := driver_fault():
         raise UserError(fault)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
-    torch.backends.cudnn.allow_tf32 = False  # unlike products, float32 convolutions round to ten bits by default
+    # Unlike matrix products, float32 convolutions round to TF32 by default.
+    torch.backends.cudnn.allow_tf32 = False
     return device
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype for the config key `precision`. `auto` is bfloat16 on a GPU, and float32 on a CPU."""
     if precision == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     return getattr(torch, precision)
@@ -46,7 +57,8 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Measure the FLOP/s of a square matrix product, as the best of four tries."""
-    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    cpu_size = 1024 if dtype == torch.float32 else 256
+    size = 8192 if device.type == "cuda" else cpu_size
     matrix = torch.linspace(-1, 1, size * size, device=device).sin().view(size, size).to(dtype)
     seconds = []
     for _ in range(4):

@@ -1,7 +1,9 @@
-"""The layers of experts in a transformers model: finding them, and recording or dictating which ones a token gets.
+"""The mixture-of-experts (MoE) layers of a transformers model: finding them, and recording or replaying their routing.
 
-Nearly every family stacks a layer's experts in one module, which takes the tokens [rows, hidden], their experts
-[rows, choices] and the weights of those, and runs grouped matrix products. Llama 4's is given that form here.
+With router replay, the engine records which experts each token was routed to, and the trainer makes the same choices.
+
+Nearly every family stacks a layer's experts in one module, which runs grouped matrix products. Its arguments are the
+tokens [rows, hidden], their chosen experts [rows, top k] and the routing weights [rows, top k].
 """
 
 import inspect
@@ -13,107 +15,111 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import grouped_mm
 from torch.overrides import TorchFunctionMode
 
-# [rows, layers, choices]: the experts that the routers must choose, or -1 where a router has its own way.
-REPLAYED: ContextVar[Tensor | None] = ContextVar("replayed", default=None)
+from nemo_rl.compat.transformers_llama4 import is_llama4_experts, use_grouped_experts
+
+# The experts that the routers must choose in the current forward, as [rows, MoE layers, top k]. Where it has -1, and if
+# it is None, the routers choose freely.
+REPLAYED_EXPERTS: ContextVar[Tensor | None] = ContextVar("replayed_experts", default=None)
 
 
 def expert_layers(model: nn.Module) -> list[Any]:
-    return [experts for _, experts in _blocks(model)]
+    """The module of stacked experts in each MoE layer."""
+    return [experts for _, experts in _moe_blocks(model)]
 
 
-def count_of(experts: Any) -> int:
+def expert_count(experts: Any) -> int:
+    """How many experts one of the `expert_layers` holds."""
     return experts.down_proj.shape[0]
 
 
 def sorted_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts the flattened choices, and how many each expert has. `bincount` would wait for the GPU."""
-    flat = chosen.flatten()
-    return flat.argsort(stable=True), flat.new_zeros(count).scatter_add_(0, flat, torch.ones_like(flat))
+    """Return the order that sorts the flattened choices, and how often each of the `count` experts was chosen."""
+    choices = chosen.flatten()
+    order = choices.argsort(stable=True)
+    # `bincount` would wait for the GPU.
+    return order, choices.new_zeros(count).scatter_add_(0, choices, torch.ones_like(choices))
 
 
 def group_experts(model: nn.Module) -> None:
-    """Llama 4 runs every expert on every token, and multiplies most by zero."""
-    for block, experts in _blocks(model):
-        if _is_llama4(experts):
-            block.forward, experts.forward = partial(_llama4_block, block), partial(_llama4_experts, experts)
+    """Give all experts the usual form, which the other functions here rely on. Only Llama 4 needs a change."""
+    for block, experts in _moe_blocks(model):
+        if is_llama4_experts(experts):
+            use_grouped_experts(block, experts, sorted_by_expert)
 
 
 def record_choices(model: nn.Module) -> dict[int, Tensor]:
-    """The result always has each layer's choices in the latest forward, as [rows, choices]. Group them first."""
-    chosen: dict[int, Tensor] = {}
+    """Return a dict that always has each MoE layer's choices [rows, top k] in the model's latest forward."""
+    latest_choices: dict[int, Tensor] = {}
     for layer, experts in enumerate(expert_layers(model)):
-        experts.register_forward_pre_hook(partial(_record, chosen, layer), with_kwargs=True)
-    return chosen
+        experts.register_forward_pre_hook(partial(_record, latest_choices, layer), with_kwargs=True)
+    return latest_choices
 
 
-def obey_replay(model: nn.Module) -> None:
-    """Make the routers follow `REPLAYED`."""
-    for layer, (block, experts) in enumerate(_blocks(model)):
-        block.forward = partial(_replaying, block.forward, layer, count_of(experts))
+def enable_router_replay(model: nn.Module) -> None:
+    """Make the model's routers follow `REPLAYED_EXPERTS`."""
+    for layer, (block, experts) in enumerate(_moe_blocks(model)):
+        block.forward = partial(_forward_with_replay, block.forward, layer, expert_count(experts))
 
 
-def _blocks(model: nn.Module) -> list[tuple[Any, Any]]:
-    """Each layer's experts, after the module that routes to them."""
+def _moe_blocks(model: nn.Module) -> list[tuple[Any, Any]]:
+    """For each MoE layer: the block that routes tokens, and its child that holds the stacked experts."""
+    blocks = []
+    for module in model.modules():
+        for child in module.children():
+            if _is_stacked_experts(child) or is_llama4_experts(child):
+                blocks.append((module, child))
+    return blocks
 
-    def are_stacked(module: nn.Module) -> bool:  # transformers gives them this attribute, and some shared experts too
-        return hasattr(module, "has_gate") and len(inspect.signature(type(module).forward).parameters) == 4
 
-    pairs = [(block, child) for block in model.modules() for child in block.children()]
-    return [(block, child) for block, child in pairs if are_stacked(child) or _is_llama4(child)]
+def _is_stacked_experts(module: nn.Module) -> bool:
+    # transformers gives `has_gate` to some shared experts too, but those take no routing arguments.
+    return hasattr(module, "has_gate") and len(inspect.signature(type(module).forward).parameters) == 4
 
 
-def _record(chosen: dict[int, Tensor], layer: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    chosen[layer] = next(own for own in (*args, *kwargs.values()) if not own.is_floating_point())
+def _record(latest_choices: dict[int, Tensor], layer: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    latest_choices[layer] = next(tensor for tensor in (*args, *kwargs.values()) if not tensor.is_floating_point())
 
 
 @torch.compiler.disable
-def _replaying(forward: Callable[..., Any], layer: int, count: int, /, *args: Any, **kwargs: Any) -> Any:
-    replayed = REPLAYED.get()
-    with nullcontext() if replayed is None else _Choosing(replayed[:, layer].long(), count):
+def _forward_with_replay(
+    forward: Callable[..., Any], layer: int, num_experts: int, /, *args: Any, **kwargs: Any
+) -> Any:
+    replayed = REPLAYED_EXPERTS.get()
+    with nullcontext() if replayed is None else _ReplaceTopK(replayed[:, layer].long(), num_experts):
         return forward(*args, **kwargs)
 
 
-class _Choosing(TorchFunctionMode):
-    """Routers differ in how they score experts and weigh them, but all choose by a top-k over the experts. Only
-    that is replaced, so the weights come from the router's own formula, and have its gradient."""
+class _ReplaceTopK(TorchFunctionMode):
+    """Makes a top-k over [rows, experts] return the replayed experts.
 
-    def __init__(self, given: Tensor, count: int) -> None:
+    Routers differ in how they score and weigh experts, but all choose by such a top-k. Only the choice is replaced, so
+    the routing weights still come from the router's formula, and have its gradient.
+    """
+
+    def __init__(self, replayed: Tensor, num_experts: int) -> None:
         super().__init__()
-        self._given, self._count = given, count
+        self._replayed = replayed  # [rows, top k]
+        self._num_experts = num_experts
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.topk, Tensor.topk, Tensor.masked_fill) or args[0].shape != (
-            len(self._given),
-            self._count,
-        ):
-            return func(*args, **kwargs or {})
-        if func is Tensor.masked_fill:  # some first rule out whole groups of experts, and read the weights after that
-            is_given = (self._given[..., None] == torch.arange(self._count, device=self._given.device)).any(1)
-            return func(args[0], args[1] & ~is_given, *args[2:], **kwargs or {})
-        result = func(*args, **kwargs or {})
-        chosen = torch.where(self._given < 0, result.indices, self._given)
-        return type(result)((args[0].gather(1, chosen), chosen))
+        kwargs = kwargs or {}
+        is_routing_function = func in (torch.topk, Tensor.topk, Tensor.masked_fill)
+        if not is_routing_function or args[0].shape != (len(self._replayed), self._num_experts):
+            return func(*args, **kwargs)
+        scores = args[0]
+        if func is Tensor.masked_fill:
+            # Some routers first mask out whole groups of experts, and read the weights from the masked scores. So the
+            # replayed experts must stay unmasked.
+            all_experts = torch.arange(self._num_experts, device=self._replayed.device)
+            is_replayed = (self._replayed[..., None] == all_experts).any(1)
+            return func(scores, args[1] & ~is_replayed, *args[2:], **kwargs)
+        top_k = func(*args, **kwargs)
+        chosen = torch.where(self._replayed < 0, top_k.indices, self._replayed)
+        return type(top_k)((scores.gather(1, chosen), chosen))
 
 
-def _is_llama4(experts: nn.Module) -> bool:
-    return any(kind.__name__ == "Llama4TextExperts" for kind in type(experts).__mro__)  # FSDP makes a subclass
-
-
-def _llama4_block(block: Any, states: Tensor) -> tuple[Tensor, Tensor]:
-    rows = states.flatten(0, -2)
-    weights, logits = block.router(rows)
-    chosen = logits.topk(block.top_k).indices
-    return block.shared_expert(rows) + block.experts(rows, chosen, weights.gather(1, chosen)), logits
-
-
-def _llama4_experts(experts: Any, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """The weight scales an expert's input, not its output."""
-    order, counts = sorted_by_expert(chosen, count_of(experts))
-    ends = counts.cumsum(0, dtype=torch.int32)
-    inputs = (rows[:, None] * weights[..., None]).flatten(0, 1).index_select(0, order)
-    gate, up = grouped_mm(inputs, experts.gate_up_proj, offs=ends).chunk(2, -1)
-    outputs = grouped_mm(experts.act_fn(gate) * up, experts.down_proj, offs=ends)
-    return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
+REPLAYED = REPLAYED_EXPERTS  # MOVED
+count_of = expert_count  # MOVED
+obey_replay = enable_router_replay  # MOVED

@@ -1,4 +1,4 @@
-"""Which linear maps run in FP8, and by which of torchao's recipes. Both workers follow this."""
+"""FP8 training with torchao: which linear layers run in FP8, and with which recipe. Both policy workers use it."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,31 +8,38 @@ from torch import nn
 
 from nemo_rl.base.imports import reveal
 from nemo_rl.errors import UserError
-from nemo_rl.nn.towers import towers
+from nemo_rl.nn.towers import tower_modules
 from nemo_rl.packing.parallelism import FP8_ROWS
 
-# Each token has its own scale, and the weight's gradient, which sums over tokens, is not in FP8. Under any other
-# recipe a token's rounding would depend on what it is batched with.
+# Each token has a separate scale, and the weight's gradient, which sums over tokens, is not in FP8. Under any other
+# recipe, a token's rounding would depend on what it is batched with.
 _RECIPE = "rowwise_with_gw_hp"
 
 
 def fp8_layers(model: Any, tensor_parallel: int, section: str = "policy") -> dict[nn.Module, str]:
-    """Name the linear layers whose sizes suit FP8 kernels, also when split. Head, towers and adapters stay out."""
-    multiple, head = FP8_ROWS * tensor_parallel, model.get_output_embeddings()
-    unused = {module for tower in towers(model) for module in tower.modules()}
-    layers: dict[nn.Module, str] = {
-        module: name
-        for name, module in model.named_modules()
-        if type(module) is nn.Linear and module is not head and module not in unused and ".lora_" not in name
-        if module.in_features % multiple == module.out_features % multiple == 0
-    }
+    """The linear layers to run in FP8, each with its name. Raises a UserError if there are none.
+
+    A layer's sizes must suit FP8 kernels even when split over `tensor_parallel` ranks. The head, the towers and LoRA
+    adapters are left out.
+    """
+    multiple = FP8_ROWS * tensor_parallel
+    left_out = {model.get_output_embeddings(), *tower_modules(model)}
+    layers: dict[nn.Module, str] = {}
+    for name, module in model.named_modules():
+        if type(module) is not nn.Linear or module in left_out or ".lora_" in name:
+            continue
+        if module.in_features % multiple == 0 and module.out_features % multiple == 0:
+            layers[module] = name
     if not layers:
         raise UserError(f"No linear layer of this model has sizes that {multiple} divides. Set {section}.fp8=false.")
     return layers
 
 
 def fp8_recipe(device: torch.device, section: str = "policy") -> Any:
-    """torchao's config, which emulates FP8 on a CPU. Call this before importing torchao."""
+    """torchao's `Float8LinearConfig`, which emulates FP8 on a CPU. Raises a UserError on a GPU without FP8.
+
+    Call this before importing torchao, which is hidden until then to keep start-up fast.
+    """
     reveal("torchao")
     from torchao.float8 import Float8LinearConfig
 

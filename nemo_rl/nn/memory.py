@@ -1,4 +1,7 @@
-"""Measuring this rank's memory. Without GPUs, the ranks are taken to share one machine's."""
+"""Measuring a rank's memory, mainly to choose the token budget of a microbatch automatically.
+
+Without GPUs, the ranks are taken to share the memory of one machine equally.
+"""
 
 import gc
 import os
@@ -15,7 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-USABLE = 0.85  # of the free memory; the rest is for fragmentation, and for what a trial does not show
+# The share of the free memory that a pass may use. The rest is for fragmentation, and for what a trial does not show.
+USABLE_SHARE = 0.85
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -28,20 +32,22 @@ class MemoryTrial:
 
     @classmethod
     def of(cls, run: Callable[[], object], device: torch.device, masters: Iterable[Tensor]) -> Self:
-        """Measure `run`. Room is set aside for two moments of each of `masters`, which the optimizer adds later."""
+        """Measure `run`. Room is set aside for Adam's two moments of the master weights, which come later."""
         peak = peak_bytes(run, device)
-        local = (master.to_local() if isinstance(master, DTensor) else master for master in masters)
-        moments = 2 * sum(tensor.nbytes for tensor in local if tensor.device == device)
-        return cls(peak, int(USABLE * (free_bytes(device) - moments)))
+        local_parts = (master.to_local() if isinstance(master, DTensor) else master for master in masters)
+        moment_bytes = 2 * sum(tensor.nbytes for tensor in local_parts if tensor.device == device)
+        return cls(peak, int(USABLE_SHARE * (free_bytes(device) - moment_bytes)))
 
 
 def total_bytes(device: torch.device) -> int:
+    """The memory of this rank's GPU, or its share of the host's memory."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
     return host_bytes()[0] // dist.get_world_size()
 
 
 def free_bytes(device: torch.device) -> int:
+    """The memory that this rank can still allocate, after releasing what is unused."""
     release(device)
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
@@ -49,12 +55,12 @@ def free_bytes(device: torch.device) -> int:
 
 
 def free_host_bytes() -> int:
-    """This rank's share of its node's."""
+    """This rank's share of its node's free memory."""
     return host_bytes()[1] // int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
 
 
 def host_bytes() -> tuple[int, int]:
-    """All and free memory. psutil knows the machine's, but not a container's limit."""
+    """The host's total and free memory, within any container's limit, of which psutil does not know."""
     machine = psutil.virtual_memory()
     with suppress(OSError, ValueError):  # there is no such file, or it says "max"
         limit = int((CGROUP / "memory.max").read_text())
@@ -64,20 +70,22 @@ def host_bytes() -> tuple[int, int]:
 
 
 def release(device: torch.device) -> None:
+    """Collect garbage, and return torch's cached GPU memory to the driver."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
-    """The most that tensors take during `action`, beyond what they took before."""
+    """The most memory that tensors take during `action`, beyond what they took before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         action()
         return torch.cuda.max_memory_allocated(device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:  # the host's allocator keeps no count
+    # The host's allocator keeps no statistics, so the peak comes from the profiler's record of allocations.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         action()
     results: Any = profile.kineto_results
     changes = sorted((event.start_ns(), event.nbytes()) for event in results.events() if event.name() == "[memory]")

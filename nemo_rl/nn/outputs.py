@@ -1,4 +1,8 @@
-"""The outputs that a pass can compute for each target. A new one is a name in `NAMES` and a method of each softmax."""
+"""The outputs that a forward pass can return for each target, and how they are computed from logits.
+
+The driver sends an `OutputSpec` with each pass, and `head.py` calls its `compute` on each chunk of logits. To add an
+output, add its name to `NAMES`, and a method of that name to the softmax classes.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,23 +16,29 @@ from nemo_rl.nn.kernels.plain import entropy
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.sampling import Sampling
 
-# `given_logprobs` are those of the ids in the column `given_ids`. `top_ids` and `top_logprobs` have no gradient.
-NAMES = ("logprobs", "entropy", "given_logprobs", "top_ids", "top_logprobs")
+NAMES = (
+    "logprobs",  # [targets]: of the target's token
+    "entropy",  # [targets]
+    "given_logprobs",  # [targets, given]: of the ids in the batch's column `given_ids`
+    "top_ids",  # [targets, top]: the likeliest tokens
+    "top_logprobs",  # [targets, top]: their logprobs, without a gradient
+)
 SCORE = ("score",)  # a reward model's only output, which needs no softmax
 
-type Outputs = dict[str, Tensor]  # each is [targets, ...]
+type Outputs = dict[str, Tensor]  # by name; each is [targets, ...]
 
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """Which outputs a pass wants, and of which distribution. All ranks compute them in this order."""
+    """Which outputs a pass computes, and of which distribution. All ranks compute them in the order of `names`."""
 
     sampling: Sampling = field(default_factory=Sampling)
     names: tuple[str, ...] = ("logprobs",)
-    top: int = 0  # how many of the likeliest tokens the top outputs hold
+    top: int = 0  # how many tokens `top_ids` and `top_logprobs` hold
 
     def __post_init__(self) -> None:
-        if self.names != SCORE and (not self.names or not {*self.names} <= {*NAMES}):
+        are_known = self.names and set(self.names) <= set(NAMES)
+        if not are_known and self.names != SCORE:
             raise ValueError(f"a pass computes one or more of the outputs {NAMES}, not {self.names}")
 
     def compute(
@@ -38,108 +48,150 @@ class OutputSpec:
         ids: Tensor,
         group: RankGroup = None,
         kernels: Kernels = PLAIN,
-        first: int = 0,
+        first_id: int = 0,
     ) -> Outputs:
-        """Target i is token `ids[i, 0]` in row `rows[i]` of `logits`, and the rest of `ids[i]` is given.
+        """Compute the outputs of some targets.
 
-        A `group` splits the vocabulary, uncut. This rank's part begins at `first`.
+        Args:
+            logits: [rows, vocabulary], or this rank's part of the vocabulary.
+            rows: [targets], the row of `logits` that predicts each target.
+            ids: [targets, 1 + given], each target's token, and then the ids for `given_logprobs`.
+            group: The ranks that split the vocabulary. There may be none with top-k or top-p.
+            kernels: Computes the log-softmax.
+            first_id: Where this rank's part of the vocabulary begins.
         """
-        chunk: Softmax | CutSoftmax
+        softmax: _Softmax | _TruncatedSoftmax
         if self.sampling.has_top_k_or_top_p:
             logits = self.sampling.apply_temperature(logits)
-            chunk = CutSoftmax(logits, self.sampling.apply_top_k_top_p(logits), rows, ids[:, 0])
+            softmax = _TruncatedSoftmax(logits, self.sampling.apply_top_k_top_p(logits), rows, labels=ids[:, 0])
         else:
-            own = None if group is None else (ids >= first) & (ids < first + logits.shape[1])
-            columns, temperature = ids if own is None else (ids - first) * own, self.sampling.temperature or 1.0
-            places = rows[:, None].expand_as(ids).flatten(), columns.flatten()
-            chosen, totals, entropies = kernels.log_softmax(logits, *places, temperature, "entropy" in self.names)
-            top = _largest(logits.detach(), self.top, first, temperature) if self.top else None
-            chunk = Softmax(chosen.view(ids.shape), totals, entropies, top, rows, own, group)
-        return {name: getattr(chunk, name)() for name in self.names}
+            softmax = self._softmax(logits, rows, ids, group, kernels, first_id)
+        return {name: getattr(softmax, name)() for name in self.names}
+
+    def _softmax(
+        self, logits: Tensor, rows: Tensor, ids: Tensor, group: RankGroup, kernels: Kernels, first_id: int
+    ) -> "_Softmax":
+        temperature = self.sampling.temperature or 1.0
+        is_local = None
+        columns = ids
+        if group is not None:
+            is_local = (ids >= first_id) & (ids < first_id + logits.shape[1])
+            columns = (ids - first_id) * is_local  # another rank's id reads column 0, and is masked later
+        flat_rows = rows[:, None].expand_as(ids).flatten()
+        with_entropy = "entropy" in self.names
+        logprobs, logsumexps, entropies = kernels.log_softmax(
+            logits, flat_rows, columns.flatten(), temperature, with_entropy
+        )
+        return _Softmax(
+            local_logprobs=logprobs.view(ids.shape),
+            local_logsumexps=logsumexps,
+            local_entropies=entropies,
+            local_top=_top_logits(logits.detach(), self.top, first_id, temperature) if self.top else None,
+            rows=rows,
+            is_local=is_local,
+            group=group,
+        )
 
 
 @dataclass(frozen=True)
-class Softmax:
-    """The first four fields are of a softmax over this rank's part of the vocabulary."""
+class _Softmax:
+    """A softmax over the whole vocabulary, combined from a softmax over each rank's part. Each method is an output.
 
-    chosen: Tensor  # [targets, ids]: logprobs
-    totals: Tensor  # [rows]: log-sum-exps
-    entropies: Tensor  # [rows]
-    largest: tuple[Tensor, Tensor] | None  # [rows, top]: logits after the temperature, and their ids
+    With a `group`, each output takes collectives. Without one, the local values are the final ones.
+    """
+
+    local_logprobs: Tensor  # [targets, 1 + given]
+    local_logsumexps: Tensor  # [rows]
+    local_entropies: Tensor  # [rows]
+    local_top: tuple[Tensor, Tensor] | None  # [rows, top]: the largest logits after the temperature, and their ids
     rows: Tensor  # [targets]
-    own: Tensor | None  # [targets, ids]: whether the id is in that part
-    group: RankGroup  # with one, each output is a collective
+    is_local: Tensor | None  # [targets, 1 + given]: whether the id is in this rank's part; None without a group
+    group: RankGroup
 
     def logprobs(self) -> Tensor:
-        return self._of_ids[:, 0]
+        return self._logprobs_of_ids[:, 0]
 
     def given_logprobs(self) -> Tensor:
-        return self._of_ids[:, 1:]
+        return self._logprobs_of_ids[:, 1:]
 
     def top_logprobs(self) -> Tensor:
-        totals = self.totals if self.own is None else self._all_totals.logsumexp(-1)
-        return (self._top[0] - totals.detach()[:, None])[self.rows]
+        logsumexps = self.local_logsumexps if self.group is None else self._logsumexps_by_rank.logsumexp(-1)
+        top_logits, _ = self._top
+        return (top_logits - logsumexps.detach()[:, None])[self.rows]
 
     def top_ids(self) -> Tensor:
-        return self._top[1][self.rows]
+        _, ids = self._top
+        return ids[self.rows]
 
     def entropy(self) -> Tensor:
-        if self.own is None:
-            return self.entropies[self.rows]
-        shares = self._all_totals.log_softmax(-1)  # the entropy of which rank has the token, plus that within the rank
-        return (entropy(shares) + (shares.exp() * self._by_rank(self.entropies)).sum(-1))[self.rows]
+        if self.group is None:
+            return self.local_entropies[self.rows]
+        # The entropy of which rank has the token, plus the expected entropy within that rank.
+        rank_logprobs = self._logsumexps_by_rank.log_softmax(-1)
+        between_ranks = entropy(rank_logprobs)
+        within_ranks = (rank_logprobs.exp() * self._gather_by_rank(self.local_entropies)).sum(-1)
+        return (between_ranks + within_ranks)[self.rows]
 
     @cached_property
-    def _of_ids(self) -> Tensor:
-        if self.own is None:
-            return self.chosen
-        logits = reduce_from_group((self.chosen + self.totals[self.rows, None]) * self.own, self.group)
-        return logits - self._all_totals.logsumexp(-1)[self.rows, None]
+    def _logprobs_of_ids(self) -> Tensor:
+        if self.is_local is None:
+            return self.local_logprobs
+        local_logits = self.local_logprobs + self.local_logsumexps[self.rows, None]
+        logits = reduce_from_group(local_logits * self.is_local, self.group)
+        return logits - self._logsumexps_by_rank.logsumexp(-1)[self.rows, None]
 
     @cached_property
     def _top(self) -> tuple[Tensor, Tensor]:
-        assert self.largest is not None
-        if self.own is None:
-            return self.largest
-        values, ids = (self._by_rank(own).flatten(1) for own in self.largest)
-        values, places = values.topk(self.largest[0].shape[1])
-        return values, ids.gather(1, places)
+        assert self.local_top is not None
+        if self.group is None:
+            return self.local_top
+        local_logits, local_ids = self.local_top
+        candidate_logits = self._gather_by_rank(local_logits).flatten(1)
+        candidate_ids = self._gather_by_rank(local_ids).flatten(1)
+        top_logits, indices = candidate_logits.topk(local_logits.shape[1])
+        return top_logits, candidate_ids.gather(1, indices)
 
     @cached_property
-    def _all_totals(self) -> Tensor:
-        return self._by_rank(self.totals)
+    def _logsumexps_by_rank(self) -> Tensor:
+        return self._gather_by_rank(self.local_logsumexps)
 
-    def _by_rank(self, own: Tensor) -> Tensor:  # from [...] to [..., ranks]
-        rank, size = torch.distributed.get_rank(self.group), torch.distributed.get_world_size(self.group)
-        return reduce_from_group(pad(own[..., None], (rank, size - 1 - rank)), self.group)
+    def _gather_by_rank(self, local: Tensor) -> Tensor:
+        """From this rank's [...] to all ranks' [..., ranks]."""
+        rank = torch.distributed.get_rank(self.group)
+        size = torch.distributed.get_world_size(self.group)
+        return reduce_from_group(pad(local[..., None], (rank, size - 1 - rank)), self.group)
 
 
 @dataclass(frozen=True)
-class CutSoftmax:
-    """Only GRPO cuts, so this has only its outputs."""
+class _TruncatedSoftmax:
+    """A softmax over the tokens that top-k and top-p keep. It has only the outputs that GRPO needs."""
 
-    values: Tensor  # [rows, vocabulary], after the temperature
-    kept: Tensor  # the same, with -inf outside top-k and top-p
+    logits: Tensor  # [rows, vocabulary], after the temperature
+    kept_logits: Tensor  # the same, with -inf outside top-k and top-p
     rows: Tensor  # [targets]
     labels: Tensor  # [targets]
 
     def logprobs(self) -> Tensor:
-        # Rounding or an update can push a sampled token out of the cut. It is then counted in, and so stays finite.
-        chosen, total = self.values[self.rows, self.labels], self.kept.logsumexp(-1)[self.rows]
-        outside = self.kept.detach()[self.rows, self.labels].isneginf()
-        return chosen - torch.where(outside, torch.logaddexp(total, chosen), total)
+        label_logits = self.logits[self.rows, self.labels]
+        logsumexps = self.kept_logits.logsumexp(-1)[self.rows]
+        # Rounding or an update can push a sampled token out of the kept set. It is then added back, and stays finite.
+        is_dropped = self.kept_logits.detach()[self.rows, self.labels].isneginf()
+        return label_logits - torch.where(is_dropped, torch.logaddexp(logsumexps, label_logits), logsumexps)
 
     def entropy(self) -> Tensor:
-        return entropy(self.kept.log_softmax(-1))[self.rows]
+        return entropy(self.kept_logits.log_softmax(-1))[self.rows]
 
 
 def scores(hidden: Tensor, weight: Tensor) -> Outputs:
-    """From each target's row of hidden states. In float32, since a loss takes the difference of two."""
+    """A reward model's output, from the targets' hidden states [targets, hidden] and the score head [1, hidden].
+
+    It is computed in float32, because the loss takes the difference of two scores.
+    """
     return {SCORE[0]: hidden.float() @ weight[0].float()}
 
 
-def _largest(logits: Tensor, count: int, first: int, temperature: float) -> tuple[Tensor, Tensor]:
-    """A part of the vocabulary that has fewer is filled up with -inf."""
+def _top_logits(logits: Tensor, count: int, first_id: int, temperature: float) -> tuple[Tensor, Tensor]:
+    """The `count` largest logits of each row, and their ids. A smaller part of the vocabulary is padded with -inf."""
     values, columns = logits.topk(min(count, logits.shape[1]))
-    missing = 0, count - values.shape[1]
-    return pad(values.float() / temperature, missing, value=-torch.inf), pad(columns + first, missing)
+    padding = (0, count - values.shape[1])
+    return pad(values.float() / temperature, padding, value=-torch.inf), pad(columns + first_id, padding)

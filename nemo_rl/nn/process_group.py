@@ -1,4 +1,7 @@
-"""Joining the ranks of the policy, or of a vLLM replica."""
+"""Setting up torch's default process group for the ranks of a model or of a vLLM replica.
+
+The runtime describes a `Rendezvous` in each rank's environment variables, and the rank calls `join_process_group`.
+"""
 
 import os
 import sys
@@ -10,64 +13,76 @@ import torch.distributed as dist
 
 from nemo_rl.base import ports
 
-# Names a file that all ranks can reach, in place of MASTER_ADDR. torch's TCP store listens on every interface.
+# This variable names a file that all ranks can reach. On one machine it replaces MASTER_ADDR, because torch's TCP store
+# listens on every interface.
 RENDEZVOUS_FILE = "NEMO_RL_RENDEZVOUS_FILE"
 _TIMEOUT = "NEMO_RL_COLLECTIVE_TIMEOUT_SECONDS"
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where ranks meet: in a file, or else at a port. `seconds` is how long they ever wait for each other."""
+    """Where the ranks of a group find each other: in `file` if it is set, and otherwise at `address` and `port`."""
 
-    seconds: float
+    seconds: float  # the timeout for meeting, and for every collective
     file: str | None = None
     address: str = ""
     port: int = 0
 
     def as_environment(self) -> dict[str, str]:
-        tcp = {"MASTER_ADDR": self.address, "MASTER_PORT": str(self.port)}
-        return ({RENDEZVOUS_FILE: self.file} if self.file else tcp) | {_TIMEOUT: str(self.seconds)}
+        """The environment variables from which `join_process_group` reads this rendezvous."""
+        if self.file:
+            return {RENDEZVOUS_FILE: self.file, _TIMEOUT: str(self.seconds)}
+        return {"MASTER_ADDR": self.address, "MASTER_PORT": str(self.port), _TIMEOUT: str(self.seconds)}
 
     def open(self, is_host: bool) -> dist.Store:
+        """Connect to the group's store. Over TCP, exactly one rank is the host, and serves the store."""
         timeout = timedelta(seconds=self.seconds)
         if self.file:
             _stay_on_loopback()
-            (store := dist.FileStore(self.file, -1)).set_timeout(timeout)
+            store = dist.FileStore(self.file, -1)
+            store.set_timeout(timeout)
             return store
-        held = ports.take(self.port) if is_host else None
-        listener = held.detach() if held else None
+        reserved_socket = ports.take(self.port) if is_host else None
+        listener = reserved_socket.detach() if reserved_socket else None
         return dist.TCPStore(self.address, self.port, None, is_host, timeout, master_listen_fd=listener)
 
 
 def collective_timeout() -> timedelta:
+    """How long a collective may wait for other ranks."""
     return timedelta(seconds=float(os.environ.get(_TIMEOUT, 7200)))
 
 
 def join_process_group(device: torch.device, host_tensors: bool = False) -> None:
-    """Join the group that RANK and WORLD_SIZE describe, or form a group of one. An existing one is kept.
+    """Join the group that RANK and WORLD_SIZE describe, or form a group of one. An existing group is kept.
 
     `host_tensors` says that ranks with GPUs will also reduce tensors in host memory.
     """
     if dist.is_initialized():
         return
-    backend = "gloo" if device.type != "cuda" else "cpu:gloo,cuda:nccl" if host_tensors else "nccl"
-    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    backend = "gloo"
+    if device.type == "cuda":
+        backend = "cpu:gloo,cuda:nccl" if host_tensors else "nccl"
+    rank = int(os.environ.get("RANK", "0"))
+    size = int(os.environ.get("WORLD_SIZE", "1"))
     timeout = collective_timeout()
-    if "MASTER_ADDR" in os.environ and RENDEZVOUS_FILE not in os.environ:
-        if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun may serve the store itself
-            dist.init_process_group(backend, timeout=timeout)
-            return
-        place = Rendezvous(timeout.total_seconds(), None, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    meets_over_tcp = "MASTER_ADDR" in os.environ and RENDEZVOUS_FILE not in os.environ
+    if meets_over_tcp and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun may serve the store itself
+        dist.init_process_group(backend, timeout=timeout)
+        return
+
+    seconds = timeout.total_seconds()
+    if meets_over_tcp:
+        rendezvous = Rendezvous(seconds, address=os.environ["MASTER_ADDR"], port=int(os.environ["MASTER_PORT"]))
+        store = rendezvous.open(is_host=rank == 0)
     elif size > 1:
-        place = Rendezvous(timeout.total_seconds(), os.environ[RENDEZVOUS_FILE])
+        store = Rendezvous(seconds, file=os.environ[RENDEZVOUS_FILE]).open(is_host=rank == 0)
     else:
-        place = None
         _stay_on_loopback()
-    store = place.open(is_host=rank == 0) if place else dist.HashStore()
+        store = dist.HashStore()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def _stay_on_loopback() -> None:
-    """All ranks are on this machine, so their sockets need not be visible from any other."""
+    """Keep the sockets of gloo and NCCL invisible from other machines. All ranks must be on this machine."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")

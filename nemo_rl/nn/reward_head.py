@@ -1,6 +1,7 @@
-"""A reward model: a language model with a scalar head, as transformers' sequence classifiers have it.
+"""The score head that turns a language model into a reward model, as in transformers' sequence classifiers.
 
-While it trains, the language model's own head stays, frozen, so that the self-checks can run.
+The policy workers add the head to train a reward model, and export converts the result to a classifier. In training
+the language-model head stays in place, frozen, so that the workers' self-checks can run.
 """
 
 import copy
@@ -18,17 +19,21 @@ SCORE_WEIGHT = "score.weight"  # [1, hidden]
 
 
 def add_score_head(model: Any, weight: Tensor | None = None) -> None:
-    """Without a `weight`, it is on the meta device. Call this after adding any adapter."""
+    """Add `model.score`, and freeze the language-model head. Call this after adding any adapter.
+
+    Without a `weight`, the score head is on the meta device.
+    """
     head = model.get_output_embeddings()
     for parameter in set(head.parameters()) - set(model.get_input_embeddings().parameters()):
         parameter.requires_grad_(False)
-    model.score = nn.Linear(head.in_features if weight is None else weight.shape[1], 1, bias=False, device="meta")
+    hidden_size = head.in_features if weight is None else weight.shape[1]
+    model.score = nn.Linear(hidden_size, 1, bias=False, device="meta")
     if weight is not None:
         model.score.weight = nn.Parameter(weight)
 
 
 def initial_score(name: str, seed: int, section: str = "policy") -> Tensor:
-    """The head of the model `name` if it has one, and else a random one that gives scores of about unit size."""
+    """The score head's initial weight: a classifier's, or else a random one that gives scores of about unit size."""
     config = pretrained.load_config(name, section)
     if pretrained.is_classifier(config):
         return open_weights(name, section)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)
@@ -37,27 +42,31 @@ def initial_score(name: str, seed: int, section: str = "policy") -> Tensor:
 
 
 def scoring_pad_id(tokenizer: Any, config: PreTrainedConfig) -> int | None:
-    """The tokenizer's comes first, since that is what a batch will be padded with."""
-    own = tokenizer.pad_token_id
-    return getattr(config.get_text_config(), "pad_token_id", None) if own is None else own
+    """The pad token for a classifier's config. The tokenizer's is preferred, because it will pad the batches."""
+    if tokenizer.pad_token_id is not None:
+        return tokenizer.pad_token_id
+    return getattr(config.get_text_config(), "pad_token_id", None)
 
 
 def as_classifier(model: Any, pad_id: int | None) -> Any:
-    """transformers' class around the same tensors. It scores the last token that is not `pad_id`."""
+    """transformers' sequence classifier with the tensors of `model`. It scores the last token that is not `pad_id`."""
     config = copy.deepcopy(model.config)
-    config.num_labels, config.pad_token_id, config.get_text_config().pad_token_id = 1, pad_id, pad_id
+    config.num_labels = 1
+    config.pad_token_id = pad_id
+    config.get_text_config().pad_token_id = pad_id
     with torch.device("meta"):
         classifier = AutoModelForSequenceClassification.from_config(config)
-    own = model.state_dict()
-    classifier.load_state_dict({name: own[name] for name in classifier.state_dict()}, assign=True)
+    weights = model.state_dict()
+    classifier.load_state_dict({name: weights[name] for name in classifier.state_dict()}, assign=True)
     return classifier
 
 
 def check_can_score(name: str, config: PreTrainedConfig, section: str = "policy") -> None:
-    """Refuse a model whose export would not load."""
+    """Raise a UserError if transformers could not load a reward model that is trained from this model."""
     if pretrained.is_classifier(config) and config.num_labels != 1:
         raise UserError(f"{section}.model_name={name} has {config.num_labels} labels, and a reward model has one.")
-    add_score_head(model := pretrained.meta_model(config, whole=True))
+    model = pretrained.meta_model(config, whole=True)
+    add_score_head(model)
     try:
         as_classifier(model, None)
     except (ValueError, KeyError, RuntimeError) as error:

@@ -1,4 +1,7 @@
-"""Reading parts of the tensors in safetensors files, and writing such a file one tensor at a time."""
+"""Reading slices of the tensors in safetensors files, and writing such a file one tensor at a time.
+
+Model loading, checkpoints and export use this in place of the safetensors library, to keep little in host memory.
+"""
 
 import json
 import os
@@ -12,77 +15,86 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import _TYPES as _LIBRARY_TYPES
 from torch import Tensor
 
 from nemo_rl.base import progress
+from nemo_rl.compat.safetensors_dtypes import DTYPES_BY_NAME, NAMES_BY_DTYPE
 
-type Box = tuple[slice, ...]  # a part of a tensor, with a start and a stop on each axis
+type Box = tuple[slice, ...]  # a rectangular slice of a tensor, with a start and a stop on each axis
 
+# A file is the length of its header, the header in JSON, and then the tensors' bytes.
 _LENGTH = struct.Struct("<Q")
-_TYPES = {name: dtype for name, dtype in _LIBRARY_TYPES.items() if dtype is not None}
-_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
 def whole_box(shape: Iterable[int]) -> Box:
+    """The box that covers all of a tensor of this shape."""
     return tuple(slice(0, size) for size in shape)
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
+    """The shape of the slice that a box selects."""
     return tuple(part.stop - part.start for part in box)
 
 
 def within(inner: Box, outer: Box) -> Box:
-    """The part `inner` of a tensor, as an index into its part `outer`."""
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
+    """The box `inner` relative to the box `outer` that contains it: `tensor[outer][result]` is `tensor[inner]`."""
+    axes = zip(inner, outer, strict=True)
+    return tuple(slice(part.start - origin.start, part.stop - origin.start) for part, origin in axes)
 
 
 def overlap(first: Box, second: Box) -> Box | None:
-    both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
-    return both if all(part.start < part.stop for part in both) else None
+    """The intersection of two boxes, or None if it is empty."""
+    axes = zip(first, second, strict=True)
+    common = tuple(slice(max(left.start, right.start), min(left.stop, right.stop)) for left, right in axes)
+    return common if all(part.start < part.stop for part in common) else None
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a file, which is read on demand."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[Box], Tensor]  # the result may be a view of the file, which stays mapped while that lives
+    read: Callable[[Box], Tensor]  # the result may be a view of the file, which stays mapped while the view lives
 
     def whole(self) -> Tensor:
         return self.read(whole_box(self.shape))
 
 
 def open_file(path: Path | str) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The file's tensors, unread, and its metadata.
+    """Open a safetensors file, and return its unread tensors and its metadata.
 
-    Each read maps its own tensor. The library maps the whole file, so all that had been read would stay resident.
+    Each read memory-maps only its tensor. The library maps the whole file, so all that was read would stay resident.
     """
-    with safe_open(path, "pt"), open(path, "rb") as file:  # which checks the header
-        header = json.loads(file.read(*_LENGTH.unpack(file.read(_LENGTH.size))))
-        start = file.tell()
+    with safe_open(path, "pt"), open(path, "rb") as file:  # `safe_open` validates the header
+        (header_length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        header = json.loads(file.read(header_length))
+        data_start = file.tell()
 
     def stored(dtype: str, shape: list[int], data_offsets: list[int]) -> StoredTensor:
         def read(box: Box) -> Tensor:
             if not prod(shape):
-                return torch.empty(shape_of(box), dtype=_TYPES[dtype])
+                return torch.empty(shape_of(box), dtype=DTYPES_BY_NAME[dtype])
             progress.advance()
-            raw = np.memmap(path, np.uint8, "c", start + data_offsets[0], data_offsets[1] - data_offsets[0])
-            return torch.frombuffer(raw, dtype=_TYPES[dtype]).view(shape)[box]
+            start, end = data_offsets
+            raw = np.memmap(path, np.uint8, mode="c", offset=data_start + start, shape=end - start)
+            return torch.frombuffer(raw, dtype=DTYPES_BY_NAME[dtype]).view(shape)[box]
 
-        return StoredTensor(tuple(shape), _TYPES[dtype], read)
+        return StoredTensor(tuple(shape), DTYPES_BY_NAME[dtype], read)
 
     metadata = header.pop("__metadata__", None) or {}
     return {name: stored(**entry) for name, entry in header.items()}, metadata
 
 
 def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Runs of tensors of at most `limit` bytes. A larger tensor is alone."""
+    """Group consecutive tensors into buckets of at most `limit` bytes. A larger tensor is alone in its bucket."""
     bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
         if bucket and size + tensor.nbytes > limit:
             yield bucket
-            bucket, size = {}, 0
+            bucket = {}
+            size = 0
         bucket[name] = tensor
         size += tensor.nbytes
     if bucket:
@@ -92,27 +104,38 @@ def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 def write_file(
     path: Path, listing: Mapping[str, Tensor], values: Iterable[Tensor], metadata: Mapping[str, str]
 ) -> None:
-    """`values` come in the order of `listing`, whose tensors only give shapes and dtypes.
+    """Write a safetensors file, holding one tensor at a time. The library's writer needs all in host memory at once.
 
-    The library's writer needs all tensors in host memory at once.
+    Args:
+        path: The file, which is synced to disk.
+        listing: The names, shapes and dtypes of the tensors. Their values are not read.
+        values: The tensors to write, in the order of `listing`.
+        metadata: For the file's header.
     """
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for name in sorted(listing, key=lambda name: -listing[name].itemsize):  # so that each is aligned
-        like, start, end = listing[name], end, end + listing[name].nbytes
-        header[name] = {"dtype": _TYPE_NAMES[like.dtype], "shape": list(like.shape), "data_offsets": [start, end]}
+    for name in sorted(listing, key=lambda name: -listing[name].itemsize):  # widest first, so that all are aligned
+        listed = listing[name]
+        start = end
+        end += listed.nbytes
+        header[name] = {
+            "dtype": NAMES_BY_DTYPE[listed.dtype],
+            "shape": list(listed.shape),
+            "data_offsets": [start, end],
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
-        first = file.write(_LENGTH.pack(len(text)) + text)
+        data_start = file.write(_LENGTH.pack(len(text)) + text)
         values = iter(values)
-        for name, like in listing.items():
+        for name, listed in listing.items():
             tensor = next(values)
-            assert (tensor.shape, tensor.dtype) == (like.shape, like.dtype), name
-            file.seek(first + header[name]["data_offsets"][0])
+            assert (tensor.shape, tensor.dtype) == (listed.shape, listed.dtype), name
+            file.seek(data_start + header[name]["data_offsets"][0])
             # Not `numpy()`, which would pin the size of the tensor's storage, and so keep it from being offloaded.
-            file.write(np.from_dlpack(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)).data)
-            del tensor
+            raw = np.from_dlpack(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8))
+            file.write(raw.data)
+            del tensor, raw  # before the next tensor is made
             progress.advance()
         file.flush()
         os.fsync(file.fileno())

@@ -1,204 +1,185 @@
-"""A pretrained model's weights, read a slice at a time, under the names and shapes that transformers gives them.
+"""Reading a pretrained model's weights a slice at a time, under the names and shapes that transformers gives them.
 
-transformers renames, stacks and dequantises tensors as it loads them. So it loads the model once from tensors that have
-no values, and the conversions that it makes are noted. A read then runs one of them, on as little as it can.
+Policy ranks load their shards through `WeightSource`, so that none holds the whole model. transformers renames, stacks
+and dequantises tensors as it loads them. To learn how, we let it load the model once from stand-ins without values,
+and record its conversions. A read then runs one of these conversions on as little data as it can.
 """
 
-import copy
 import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading as conversions
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.compat.transformers_loading import Conversion, UnreadTensor, recording_conversions
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.weight_files import Box, StoredTensor, open_file, overlap, shape_of, whole_box, within
 
-_COMPARED_AT_ONCE = 2**24
+_VALUES_COMPARED_AT_ONCE = 2**24
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 class WeightSource:
-    """`model` has its parameters on the meta device, tied and frozen as they are trained, and its buffers' values."""
+    """The weights of the model `name`, read on demand. The arguments are as for `pretrained.load_model`.
+
+    Attributes:
+        model: The model with its parameters on the meta device, tied and frozen as for training. Its buffers have
+            their values.
+        unloaded: The tensors of the files that the model has no place for, by their names in the files.
+    """
 
     def __init__(self, name: str, whole: bool = False, section: str = "policy") -> None:
-        """`whole` is as in `pretrained.load_model`."""
-        unread = {key: _Unread(own) for key, own in open_weights(name, section).items()}
-        with _noting(unread) as self._conversions:
-            self.model: Any = pretrained.load_model(name, torch.float32, whole, unread, section)
-        loaded = {id(part) for noted in self._conversions.values() for parts in noted.inputs.values() for part in parts}
-        # The tensors of the files that the model has no place for, under their names there.
-        self.unloaded = {key: tensor.stored for key, tensor in unread.items() if id(tensor) not in loaded}
-        self.model.name_or_path = self.model.config.name_or_path = name
-        self._names = pretrained.named_weights(self.model, remove_duplicate=False)
+        self._stored = open_weights(name, section)
+        self._stand_ins = {key: UnreadTensor(stored.shape, stored.dtype) for key, stored in self._stored.items()}
+        with recording_conversions() as self._conversions:
+            self.model: Any = pretrained.load_model(name, torch.float32, whole, self._stand_ins, section)
+        self.model.name_or_path = name
+        self.model.config.name_or_path = name
+
+        loaded_keys: set[str] = set()
+        for conversion in self._conversions.values():
+            loaded_keys.update(*conversion.sources.values())
+        self.unloaded = {key: stored for key, stored in self._stored.items() if key not in loaded_keys}
+
+        self._model_tensors = pretrained.named_weights(self.model, remove_duplicate=False)
         for target, origin in list(self.model.all_tied_weights_keys.items()):
-            self._settle_tie(target, origin)
+            self._resolve_tie(target, origin)
         for key, buffer in self.model.named_buffers(remove_duplicate=False):
             if buffer.is_meta:
-                owner, _, attribute = key.rpartition(".")
-                setattr(self.model.get_submodule(owner), attribute, self.whole(key).to(buffer.dtype, copy=True))
+                self._set_tensor(key, self.whole(key).to(buffer.dtype, copy=True))
 
     def read(self, name: str, box: Box) -> Tensor:
-        """In the dtype of its file, or of its conversion. Copy the result; it may be a view of the file."""
-        like = self._names[name]
-        if not like.is_meta:  # a buffer that the model computes, or a parameter that files may lack
-            return like.detach()[box]
+        """A slice of one of the model's tensors, in the dtype of its file or of its conversion.
+
+        The result may be a view of the file, so copy it.
+        """
+        tensor = self._model_tensors[name]
+        if not tensor.is_meta:  # a buffer that the model computes, or a parameter that files may lack
+            return tensor.detach()[box]
         if not prod(shape_of(box)):
             return torch.empty(shape_of(box))
-        if name not in self._conversions:
-            name = next(other for other, own in self._names.items() if own is like and other in self._conversions)
-        return self._conversions[name].read(name, like.shape, box)
+        if name not in self._conversions:  # it is tied to a tensor that the files have
+            tied_names = (other for other, candidate in self._model_tensors.items() if candidate is tensor)
+            name = next(other for other in tied_names if other in self._conversions)
+        return self._convert(name, tensor.shape, box)
 
     def whole(self, name: str) -> Tensor:
-        return self.read(name, whole_box(self._names[name].shape))
+        """Like `read`, for all of the tensor."""
+        return self.read(name, whole_box(self._model_tensors[name].shape))
 
     def fingerprint(self, unseen: Collection[str] = ()) -> str:
-        """Call it before anything is added to `model`."""
+        """`pretrained.fingerprint` of all parameters but `unseen`. Call this before adding anything to `model`."""
+        return pretrained.fingerprint(
+            self._read_first_values(name, parameter.shape)
+            for name, parameter in self.model.named_parameters()
+            if name not in unseen
+        )
 
-        def start(name: str, shape: torch.Size) -> Tensor:
-            sizes = [-(-pretrained.FINGERPRINT_VALUES // (prod(shape[axis + 1 :]) or 1)) for axis in range(len(shape))]
-            return self.read(name, whole_box(map(min, sizes, shape))).float()
+    def _read_first_values(self, name: str, shape: torch.Size) -> Tensor:
+        """The smallest slice that holds the values that a fingerprint reads."""
+        sizes = []
+        for axis, size in enumerate(shape):
+            values_per_index = prod(shape[axis + 1 :]) or 1
+            sizes.append(min(size, -(-pretrained.FINGERPRINT_VALUES // values_per_index)))
+        return self.read(name, whole_box(sizes)).float()
 
-        parameters = self.model.named_parameters()
-        return pretrained.fingerprint(start(name, own.shape) for name, own in parameters if name not in unseen)
+    def _convert(self, name: str, shape: torch.Size, box: Box) -> Tensor:
+        conversion = self._conversions[name]
+        if conversion.only_renames:
+            [[source]] = conversion.sources.values()
+            return self._stored[source].read(box)
+        stacks_experts = conversion.stacks(shape[0])
+        if stacks_experts and conversion.only_concatenates_after_stacking:
+            return self._read_stacked_experts(conversion, box)
 
-    def _settle_tie(self, target: str, origin: str) -> None:
-        """As in transformers, two different tensors in the files overrule a config that ties them."""
+        # Any other conversion needs whole tensors. Of stacked experts, it needs only those in the box.
+        experts = box[0] if stacks_experts else slice(None)
+        readers = {}
+        for pattern, sources in conversion.sources.items():
+            readers[pattern] = [partial(self._read_source, source) for source in sources[experts]]
+        converted = conversion.run(name, readers)
+        return converted[(slice(None), *box[1:])] if stacks_experts else converted[box]
+
+    def _read_source(self, key: str) -> Tensor:
+        """A whole tensor of the files, in the dtype that transformers wants it in."""
+        stand_in = self._stand_ins[key]
+        return self._stored[key].whole().to(stand_in.requested_dtype or stand_in.dtype)
+
+    def _read_stacked_experts(self, conversion: Conversion, box: Box) -> Tensor:
+        """Read a slice of [experts, rows, ...] from files that have a tensor for each expert and projection.
+
+        An expert's projections, such as gate and up, are concatenated along their first axis.
+        """
+        values = torch.empty(shape_of(box))
+        experts = box[0]
+        wanted = box[1:]
+        first_row = 0
+        for sources in conversion.sources_in_order:  # of one projection
+            rows, *other_sizes = self._stored[sources[0]].shape
+            projection = (slice(first_row, first_row + rows), *whole_box(other_sizes))
+            first_row += rows
+            common = overlap(projection, wanted)
+            if not common:
+                continue
+            for expert_values, source in zip(values, sources[experts], strict=True):
+                expert_values[within(common, wanted)] = self._stored[source].read(within(common, projection))
+        return values
+
+    def _resolve_tie(self, target: str, origin: str) -> None:
+        """Tie two tensors that the config ties and the files both have, unless they differ, as transformers does."""
         if not {target, origin} <= self._conversions.keys():
             return
-        first, *rest = whole_box(shape := self._names[origin].shape)
-        rows = -(-_COMPARED_AT_ONCE // prod(shape[1:]))
-        boxes = [(slice(at, min(at + rows, first.stop)), *rest) for at in range(0, first.stop, rows)]
+        rows, *other_sizes = self._model_tensors[origin].shape
+        step = -(-_VALUES_COMPARED_AT_ONCE // prod(other_sizes))
+        boxes = [(slice(start, min(start + step, rows)), *whole_box(other_sizes)) for start in range(0, rows, step)]
         if all(torch.equal(self.read(target, box).float(), self.read(origin, box).float()) for box in boxes):
-            owner, _, attribute = target.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, self.model.get_parameter_or_buffer(origin))
+            self._set_tensor(target, self.model.get_parameter_or_buffer(origin))
         else:
             del self.model.all_tied_weights_keys[target]
 
+    def _set_tensor(self, name: str, tensor: Tensor) -> None:
+        module_name, _, attribute = name.rpartition(".")
+        setattr(self.model.get_submodule(module_name), attribute, tensor)
+
 
 def open_weights(name: str, section: str = "policy") -> dict[str, StoredTensor]:
-    """The tensors in a model's files, under their names there. A model from the hub is downloaded."""
+    """The tensors in a model's files, by their names in the files. A model from the hub is downloaded."""
     try:
         tensors: dict[str, StoredTensor] = {}
         for file in _weight_files(name, section):
             if file.endswith(".safetensors"):
                 tensors |= open_file(file)[0]
-            else:  # torch's own format, of which transformers loads tensors and nothing else
-                loaded = load_state_dict(file).items()
-                tensors |= {key: StoredTensor(own.shape, own.dtype, own.__getitem__) for key, own in loaded}
+            else:  # torch's pickle format, from which transformers loads tensors and nothing else
+                for key, tensor in load_state_dict(file).items():
+                    tensors[key] = StoredTensor(tensor.shape, tensor.dtype, read=tensor.__getitem__)
         return tensors
-    except Exception as error:  # the hub and each format have exceptions of their own
-        raise UserError(
-            f"Cannot load the weights of {section}.model_name={name} ({first_line(error)}). "
-            "Check that its files are complete."
-        ) from error
+    except Exception as error:  # the hub and each format raise different exceptions
+        raise pretrained.unreadable_weights(name, error, section) from error
 
 
 def _weight_files(name: str, section: str) -> list[str]:
-    chosen = getattr(pretrained.load_config(name, section), "transformers_weights", None)
-    usual = [base + end for base in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
-    for candidate in [chosen] if chosen else usual:
-        found = None
+    """The paths of a model's weight files. As in transformers, its config may name the file."""
+    configured = getattr(pretrained.load_config(name, section), "transformers_weights", None)
+    candidates = (configured,) if configured else _WEIGHT_FILES
+    for candidate in candidates:
+        path = None
         with suppress(OSError):
-            found = cached_file(name, candidate)
-        if found and candidate.endswith(".index.json"):
-            shards = {*json.loads(Path(found).read_bytes())["weight_map"].values()}
+            path = cached_file(name, candidate)
+        if path and candidate.endswith(".index.json"):
+            shards = set(json.loads(Path(path).read_bytes())["weight_map"].values())
             return [str(cached_file(name, shard)) for shard in sorted(shards)]
-        if found:
-            return [found]
-    raise FileNotFoundError(f"it has no {chosen or usual[0]}")
-
-
-@dataclass
-class _Unread:
-    """What transformers takes for a tensor of a file. It notes the dtype that was asked for."""
-
-    stored: StoredTensor
-    wanted: torch.dtype | None = None
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.stored.dtype
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
-
-    def __getitem__(self, _: object) -> "_Unread":
-        return self
-
-    def to(self, device: object = None, dtype: torch.dtype | None = None) -> Tensor:
-        self.wanted = dtype
-        return torch.empty(self.stored.shape, dtype=dtype or self.dtype, device="meta")
-
-    def whole(self) -> Tensor:
-        return self.stored.whole().to(self.wanted or self.dtype)
-
-
-@dataclass
-class _Conversion:
-    transform: Any
-    inputs: dict[str, list[_Unread]] = field(default_factory=dict)  # by the transform's pattern
-    convert: Any = None  # the call that transformers made, without its transform
-
-    def read(self, name: str, shape: torch.Size, box: Box) -> Tensor:
-        steps = [(type(own), getattr(own, "dim", None)) for own in getattr(self.transform, "operations", ())]
-        if not steps:
-            [[only]] = self.inputs.values()
-            return only.stored.read(box)
-        stacks = (conversions.MergeModulelist, 0) in steps and {*map(len, self.inputs.values())} == {shape[0]}
-        if stacks and steps[1:] in ([], [(conversions.Concatenate, 1)]):
-            return self._read_stacked(box)
-        transform, rows = copy.copy(self.transform), box[0] if stacks else slice(None)
-        transform.collected_tensors = {key: [own.whole for own in parts[rows]] for key, parts in self.inputs.items()}
-        result = self.convert(transform)[name]
-        return (result[0] if isinstance(result, list) else result)[(slice(None), *box[1:]) if stacks else box]
-
-    def _read_stacked(self, box: Box) -> Tensor:
-        """Files have a tensor for each expert and each of its maps, which are joined along their first axis."""
-        values, first = torch.empty(shape_of(box)), 0
-        for parts in filter(None, map(self.inputs.get, self.transform.source_patterns)):
-            rows, *rest = parts[0].stored.shape
-            place, first = (slice(first, first + rows), *whole_box(rest)), first + rows
-            if both := overlap(place, box[1:]):
-                for own, part in zip(values, parts[box[0]], strict=True):
-                    own[within(both, box[1:])] = part.stored.read(within(both, place))
-        return values
-
-
-@contextmanager
-def _noting(unread: Mapping[str, _Unread]) -> Iterator[dict[str, _Conversion]]:
-    """Gives the conversion that has made each of a model's tensors, once it has been loaded inside."""
-    by_name: dict[str, _Conversion] = {}
-    by_transform: dict[int, _Conversion] = {}
-    add_tensor = conversions.WeightTransform.add_tensor
-
-    def add(transform: Any, target: str, source: str, pattern: str, tensor: Any) -> None:
-        noted = by_transform.setdefault(id(transform), _Conversion(transform))
-        noted.inputs.setdefault(pattern, []).append(unread[source])
-        add_tensor(transform, target, source, pattern, tensor)
-
-    def noting(original: Any) -> Any:
-        def convert(transform: Any, name: str, **arguments: Any) -> Any:
-            noted, results = by_transform[id(transform)], original(transform, name, **arguments)
-            noted.convert = partial(original, layer_name=name, **arguments | {"loading_info": None})
-            by_name.update(dict.fromkeys(results, noted))
-            return results
-
-        return convert
-
-    with (
-        patch.object(conversions.WeightTransform, "add_tensor", add),
-        patch.object(conversions.WeightRenaming, "convert", noting(conversions.WeightRenaming.convert)),
-        patch.object(conversions.WeightConverter, "convert", noting(conversions.WeightConverter.convert)),
-    ):
-        yield by_name
+        if path:
+            return [path]
+    raise FileNotFoundError(f"it has no {candidates[0]}")

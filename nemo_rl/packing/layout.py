@@ -1,82 +1,206 @@
-"""The tensors of one microbatch."""
+"""Building the tensors of one microbatch, and splitting them among the ranks of a context-parallel group.
 
+A worker calls `lay_out` for each microbatch of its plan, and then `context_parallel_part` to get its rank's rows. A
+*row* is one position in the flattened input of the model.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
-from nemo_rl.packing.forest import Forest
 from nemo_rl.packing.plan import Microbatch
-from nemo_rl.packing.segments import Segments
+from nemo_rl.packing.segments import Forest, Segments
+
+# Context parallelism cuts a segment into chunks if it has at least this share of one rank's rows.
+_LONG_SEGMENT_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
 class Layout:
-    tokens: Tensor  # [rows, width]
-    positions: Tensor  # [rows, width]
-    segments: Segments | None  # None in a padded microbatch, whose rows are the sequences
-    forest: Forest | None  # likewise
-    # For each target, in the batch's order: where in the flattened input it is predicted, and its token.
-    # One row may predict several targets, so their tokens are not the input shifted by one.
+    """The model's input for one microbatch, and where its targets are. All tensors are on the host."""
+
+    tokens: Tensor  # [1, width] if packed, and [sequences, width] if padded
+    positions: Tensor  # shaped like `tokens`
+    segments: Segments | None  # None if padded
+    forest: Forest | None  # None if padded
+    # For each target, in the batch's order: the row that predicts it, and its token. A shared row may predict several
+    # targets, so the targets' tokens are not the input shifted by one.
     sources: Tensor  # [targets]
-    ids: Tensor  # [targets, 1 + given]: after the token come those of the column `given_ids`
-    members: tuple[Tensor, Tensor]  # for each token of each sequence, shared or not: the sequence, and the row
-    experts: Tensor | None  # [rows, width, layers, choices]: those that the sampler chose, or -1 for the router's own
-    targets: Tensor | None = None  # under context parallelism, which of the microbatch's targets these are
+    ids: Tensor  # [targets, 1 + given]: the target's token, and then the ids in the column `given_ids`
+    members: tuple[Tensor, Tensor]  # for each input token of each sequence, shared or not: the sequence, and the row
+    # For router replay, [*tokens.shape, MoE layers, top k]: the sampler's experts, or -1 to let the router choose.
+    experts: Tensor | None
+    targets: Tensor | None = None  # under context parallelism: which of the microbatch's targets this rank has
 
     @property
     def labels(self) -> Tensor:
+        """[targets]: the token of each target."""
         return self.ids[:, 0]
 
     @property
     def multiplicities(self) -> Tensor:
-        """[rows, width]: how many sequences each token belongs to, which is 0 for padding."""
-        return self.members[1].bincount(minlength=self.tokens.numel()).view_as(self.tokens)
+        """Shaped like `tokens`: how many sequences each token belongs to, which is 0 for padding."""
+        _, rows = self.members
+        return rows.bincount(minlength=self.tokens.numel()).view_as(self.tokens)
 
 
 def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = False) -> Layout:
-    """Build the tensors of a microbatch from its sequences, in order. `flat` joins padded rows, each as a segment."""
-    rows, width = microbatch.shape
-    tokens = torch.full((rows * width,), pad_id, dtype=torch.long)
-    positions = torch.zeros(rows * width, dtype=torch.long)
-    given = batch.per_token.get("experts")
-    experts = None if given is None else given.new_full((rows * width, *given.shape[1:]), -1)
-    path = torch.zeros(0, dtype=torch.long)  # the row of each token of the current sequence
-    paths, query_lengths, sources, members = [], [], [path], [path]
-    row = 0
-    starts, lengths = batch.offsets.tolist(), batch.fed_lengths.tolist()
-    for start, length, shared in zip(starts[:-1], lengths, microbatch.shared, strict=True):
-        own = length - shared
-        tokens[row : row + own] = batch.tokens[start + shared : start + length]
-        positions[row : row + own] = torch.arange(shared, length)
+    """Build the tensors of a microbatch.
+
+    Args:
+        batch: Only the microbatch's sequences, in its order.
+        microbatch: The microbatch, from a plan.
+        pad_id: The token to pad with.
+        flat: Give a padded microbatch the form of a packed one, in which each padded sequence is a segment.
+    """
+    height, width = microbatch.shape
+    tokens = torch.full((height * width,), pad_id, dtype=torch.long)
+    positions = torch.zeros(height * width, dtype=torch.long)
+    sampled_experts = batch.per_token.get("experts")
+    experts = None
+    if sampled_experts is not None:
+        experts = sampled_experts.new_full((height * width, *sampled_experts.shape[1:]), -1)
+
+    no_rows = torch.zeros(0, dtype=torch.long)
+    sequence_rows = no_rows  # the row of each input token of the current sequence
+    sources = [no_rows]
+    member_rows = [no_rows]
+    segment_keys = []
+    query_lengths = []
+    next_row = 0
+    starts = batch.offsets.tolist()[:-1]
+    for start, length, shared in zip(starts, batch.fed_lengths.tolist(), microbatch.shared, strict=True):
+        new_tokens = length - shared
+        in_batch = slice(start + shared, start + length)
+        in_layout = slice(next_row, next_row + new_tokens)
+        tokens[in_layout] = batch.tokens[in_batch]
+        positions[in_layout] = torch.arange(shared, length)
         if experts is not None:
-            experts[row : row + own] = batch.per_token["experts"][start + shared : start + length]
-        path = torch.cat([path[:shared], torch.arange(row, row + own)])
-        sources.append(path[batch.mask[start + 1 : start + length + 1]])
-        members.append(path)
-        if own:
-            paths.append(path)
-            query_lengths.append(own)
-        row += own if microbatch.packed else width
+            experts[in_layout] = batch.per_token["experts"][in_batch]
+        sequence_rows = torch.cat([sequence_rows[:shared], torch.arange(in_layout.start, in_layout.stop)])
+        predicts_target = batch.mask[start + 1 : start + length + 1]
+        sources.append(sequence_rows[predicts_target])
+        member_rows.append(sequence_rows)
+        if new_tokens:
+            segment_keys.append(sequence_rows)
+            query_lengths.append(new_tokens)
+        next_row += new_tokens if microbatch.packed else width
 
     segments = None
     if microbatch.packed:
-        if row < width:  # padding is a segment of its own, so that the offsets cover every row
-            paths.append(torch.arange(row, width))
-            query_lengths.append(width - row)
-        segments = Segments.of(query_lengths, paths, gather=query_lengths != [len(path) for path in paths])
+        if next_row < width:  # the padding is a segment too, so that the offsets cover every row
+            segment_keys.append(torch.arange(next_row, width))
+            query_lengths.append(width - next_row)
+        shares_prefixes = query_lengths != [len(keys) for keys in segment_keys]
+        segments = Segments.of(query_lengths, segment_keys, gather=shares_prefixes)
     elif flat:
-        segments = Segments.of([width] * rows, list(torch.arange(rows * width).split(width)), gather=False)
-    shape = (1, rows * width) if segments else (rows, width)
+        segments = Segments.of([width] * height, list(torch.arange(height * width).split(width)), gather=False)
+
+    shape = (1, height * width) if segments else (height, width)
     labels = batch.tokens[batch.mask][:, None]
+    given_ids = batch.per_target.get("given_ids", labels[:, :0])
     return Layout(
-        tokens.view(shape),
-        positions.view(shape),
-        segments,
-        Forest(segments) if segments else None,
-        torch.cat(sources),
-        torch.cat([labels, batch.per_target.get("given_ids", labels[:, :0])], 1),
-        (torch.arange(len(batch)).repeat_interleave(batch.fed_lengths), torch.cat(members)),
-        None if experts is None else experts.unflatten(0, shape),
+        tokens=tokens.view(shape),
+        positions=positions.view(shape),
+        segments=segments,
+        forest=Forest(segments) if segments else None,
+        sources=torch.cat(sources),
+        ids=torch.cat([labels, given_ids], 1),
+        members=(torch.arange(len(batch)).repeat_interleave(batch.fed_lengths), torch.cat(member_rows)),
+        experts=None if experts is None else experts.unflatten(0, shape),
+    )
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """Some consecutive rows of a segment, counted from the segment's first row."""
+
+    segment: int
+    start: int
+    stop: int
+
+
+def split_rows(query_lengths: Sequence[int], key_lengths: Sequence[int], ranks: int) -> list[list[RowRange]]:
+    """Give each context-parallel rank the same number of the segments' rows, whose total `ranks` must divide.
+
+    A long segment is cut into two chunks per rank, and rank r gets the r-th chunk from each end, which evens out the
+    cost of causal attention. Short segments, and the remainders of long ones, are handed out in order. So no segment
+    needs padding.
+    """
+    by_rank: list[list[RowRange]] = [[] for _ in range(ranks)]
+    remainders = []
+    shortest_to_chunk = _LONG_SEGMENT_SHARE * sum(query_lengths) / ranks
+    for segment, (rows, keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
+        # Each chunk gathers the shared prefix again, which is not worth it for a segment shorter than that prefix.
+        prefix_length = keys - rows
+        chunk_size = rows // (2 * ranks) if rows >= max(shortest_to_chunk, prefix_length) else 0
+        remainder = rows - 2 * ranks * chunk_size
+        if remainder:
+            remainders.append(RowRange(segment, 0, remainder))
+        if chunk_size:
+            for chunk in range(2 * ranks):
+                start = remainder + chunk * chunk_size
+                by_rank[min(chunk, 2 * ranks - 1 - chunk)].append(RowRange(segment, start, start + chunk_size))
+
+    rows_per_rank = sum(piece.stop for piece in remainders) // ranks
+    handed_out = 0
+    for piece in remainders:
+        start = 0
+        while start < piece.stop:
+            rank, used = divmod(handed_out, rows_per_rank)
+            count = min(piece.stop - start, rows_per_rank - used)
+            by_rank[rank].append(RowRange(piece.segment, start, start + count))
+            start += count
+            handed_out += count
+    return by_rank
+
+
+def context_parallel_part(layout: Layout, ranks: int, rank: int) -> Layout:
+    """The part of a flat layout that one rank of a context-parallel group computes.
+
+    The rank attends to the keys of all ranks, so its `key_rows` index all ranks' rows, concatenated in rank order.
+    """
+    if ranks == 1:
+        return layout
+    segments = layout.segments
+    assert segments is not None
+    by_rank = split_rows(segments.query_lengths, segments.key_lengths, ranks)
+    query_offsets = segments.query_offsets.tolist()
+    key_offsets = segments.key_offsets.tolist()
+
+    all_pieces = [piece for pieces in by_rank for piece in pieces]
+    rank_order = torch.cat(
+        [query_offsets[piece.segment] + torch.arange(piece.start, piece.stop) for piece in all_pieces]
+    )
+    gathered_index = rank_order.argsort()  # where each row of the layout is among the concatenated rows of all ranks
+    width = len(rank_order) // ranks
+    key_rows = gathered_index if segments.key_rows is None else gathered_index[segments.key_rows]
+
+    def keys_of(piece: RowRange) -> Tensor:
+        later_rows = segments.query_lengths[piece.segment] - piece.stop
+        return key_rows[key_offsets[piece.segment] : key_offsets[piece.segment + 1] - later_rows]
+
+    def find_on_this_rank(rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the indices of the entries of `rows` that this rank has, and their rows on this rank."""
+        indices = (gathered_index[rows] // width == rank).nonzero()[:, 0]
+        return indices, gathered_index[rows[indices]] % width
+
+    local_rows = rank_order.view(ranks, width)[rank]
+    query_lengths = [piece.stop - piece.start for piece in by_rank[rank]]
+    targets, sources = find_on_this_rank(layout.sources)
+    member_sequences, member_rows = layout.members
+    local_members, local_member_rows = find_on_this_rank(member_rows)
+    return Layout(
+        tokens=layout.tokens[:, local_rows],
+        positions=layout.positions[:, local_rows],
+        segments=Segments.of(query_lengths, [keys_of(piece) for piece in by_rank[rank]], gather=True),
+        forest=Forest(segments, gathered_index),
+        sources=sources,
+        ids=layout.ids[targets],
+        members=(member_sequences[local_members], local_member_rows),
+        experts=None if layout.experts is None else layout.experts[:, local_rows],
+        targets=targets,
     )

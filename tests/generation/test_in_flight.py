@@ -125,7 +125,7 @@ def under_way(engines):
             futures = [submit(sampler.sample(first))]
             engines.called.wait(60)
             futures.append(submit(sampler.sample(second)))
-            yield sampler, lambda: [sorted(set(own.result(60).versions.tolist())) for own in futures]
+            yield sampler, lambda: [sorted(set(future.result(60).versions.tolist())) for future in futures]
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()

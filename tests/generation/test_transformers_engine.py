@@ -69,12 +69,14 @@ def test_requests_that_arrive_late_start_at_once_and_join_the_running_batch(mode
     for number in range(4):
         arriving = {number: groups[number].requests(Sampling())[0]} if number < 3 else {}
         finished.append(engine.generate(arriving))
-    assert [set(own) for own in finished] == [set(), set(), {1, 2}, {0}]
+    assert [set(completions) for completions in finished] == [set(), set(), {1, 2}, {0}]
     assert any(rows > 1 for rows, _ in shapes) == joins
     for number, completion in (finished[2] | finished[3]).items():
-        prompt, own = groups[number].prompt, as_lists(completion)
-        expected = oracle.logprobs(oracle.load(folder), prompt + own.tokens, [0] * len(prompt) + [1] * len(own.tokens))
-        assert oracle.error(torch.tensor(own.logprobs), expected) < TOLERANCE
+        prompt, sample = groups[number].prompt, as_lists(completion)
+        expected = oracle.logprobs(
+            oracle.load(folder), prompt + sample.tokens, [0] * len(prompt) + [1] * len(sample.tokens)
+        )
+        assert oracle.error(torch.tensor(sample.logprobs), expected) < TOLERANCE
 
 
 def test_a_backlog_fills_the_room_that_finished_sequences_leave(model_folder):
@@ -89,9 +91,9 @@ def test_a_backlog_fills_the_room_that_finished_sequences_leave(model_folder):
 def test_requests_with_other_settings_run_side_by_side(model_folder):
     engine, asked = engine_for(model_folder()), Asked([5, 6, 7], 1, 6, 1)
     settings = [Sampling(0), Sampling(2.0, top_k=9)]
-    together = engine.generate({n: asked.requests(own)[0] for n, own in enumerate(settings)})
+    together = engine.generate({n: asked.requests(sampling)[0] for n, sampling in enumerate(settings)})
     assert [together[n].tokens.tolist() for n in (0, 1)] == [
-        generate(engine, [asked], own)[0][0].tokens for own in settings
+        generate(engine, [asked], sampling)[0][0].tokens for sampling in settings
     ]
 
 

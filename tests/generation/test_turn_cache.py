@@ -56,7 +56,7 @@ def test_a_later_turn_computes_only_its_new_tokens(model_folder, family):
     episodes = Episodes(model_folder(family))
     sequences = episodes.turn([OPENING, OPENING, OPENING[:20]])
     for turn in range(2):
-        sequences = episodes.turn([own + tiny.tokens(2 + n * turn, n) for n, own in enumerate(sequences)])
+        sequences = episodes.turn([sequence + tiny.tokens(2 + n * turn, n) for n, sequence in enumerate(sequences)])
         assert episodes.widest == 3 + 2 * turn
 
 
@@ -69,7 +69,7 @@ def test_a_model_whose_cache_cannot_take_several_tokens_says_so_and_computes_who
 
 def test_turns_that_arrive_together_take_one_forward(model_folder):
     episodes = Episodes(model_folder())
-    episodes.turn([own + tiny.tokens(2 + n, n) for n, own in enumerate(episodes.turn([OPENING] * 3))])
+    episodes.turn([sequence + tiny.tokens(2 + n, n) for n, sequence in enumerate(episodes.turn([OPENING] * 3))])
     assert episodes.fed[0] == (3, 5) and {width for _, width in episodes.fed[1:]} == {1}
 
 
@@ -88,7 +88,7 @@ def test_a_fork_reuses_what_it_shares_where_the_cache_can_be_cut_and_a_sub_task_
 
 def test_a_resumed_turn_has_the_experts_of_its_whole_prompt(model_folder):
     episodes, fresh = (Episodes(model_folder("qwen3_moe"), with_experts=True) for _ in range(2))
-    prompts = [own + tiny.tokens(2 + n, n) for n, own in enumerate(episodes.turn([OPENING] * 2))]
+    prompts = [sequence + tiny.tokens(2 + n, n) for n, sequence in enumerate(episodes.turn([OPENING] * 2))]
     fresh.turns = 1
     assert episodes.turn(prompts) == fresh.turn(prompts)
     assert all(np.array_equal(episodes.done[n].experts, fresh.done[n].experts) for n in range(2))
@@ -98,10 +98,13 @@ def test_a_resumed_turn_has_the_experts_of_its_whole_prompt(model_folder):
 def test_nothing_is_kept_past_the_group_or_the_weights_or_the_memory(model_folder, monkeypatch, event):
     monkeypatch.setattr(turn_cache, "MEMORY_SHARE", 0 if event == "no room" else 0.1)
     episodes = Episodes(model_folder())
-    engine, room = episodes.engine, episodes.engine._turns._room
+    engine, room = episodes.engine, episodes.engine._turn_cache._free_bytes
     (sequence,) = episodes.turn([OPENING])
-    engine.release({7}) if event == "release" else refit(engine, named_weights(engine.model), 1) if room else None
-    assert engine._turns._room == room
+    if event == "release":
+        engine.release({7})
+    elif event == "refit":
+        refit(engine, named_weights(engine.model), 1)
+    assert engine._turn_cache._free_bytes == room
     episodes.turn([sequence])
     assert episodes.widest == len(sequence)
 

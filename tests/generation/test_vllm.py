@@ -118,11 +118,11 @@ def test_a_stop_id_or_string_ends_a_completion(actors):
     request = Asked([5, 6], 1, 5, seed=4)
     ((whole,),) = generate(actors.sampler, [request], Sampling())
     assert whole.stop_reason == "length" and len(set(whole.tokens[:3])) == 3
-    for own in (stops(ids=[whole.tokens[2]]), stops(strings=[tiny.tokenizer().decode(whole.tokens[1:3])])):
-        on_engines(actors, lambda engine, _, own=own: setattr(engine, "_stops", own))
+    for new_stops in (stops(ids=[whole.tokens[2]]), stops(strings=[tiny.tokenizer().decode(whole.tokens[1:3])])):
+        on_engines(actors, lambda engine, _, new_stops=new_stops: setattr(engine, "_stops", new_stops))
         ((cut,),) = generate(actors.sampler, [request], Sampling())
-        assert (cut.tokens, cut.stop_reason) == (whole.tokens[:3], "stop_string" if own.strings else "stop_token")
-    on_engines(actors, lambda engine, _, own=stops(): setattr(engine, "_stops", own))  # noqa: B008
+        assert (cut.tokens, cut.stop_reason) == (whole.tokens[:3], "stop_string" if new_stops.strings else "stop_token")
+    on_engines(actors, lambda engine, _, new_stops=stops(): setattr(engine, "_stops", new_stops))  # noqa: B008
 
 
 def test_a_request_joins_those_that_are_running_and_is_answered_before_them(actors):
@@ -198,8 +198,8 @@ def test_a_refit_in_small_buckets_leaves_nothing_of_the_old_weights_not_even_in_
     WeightSync(workers.policy, engines, replace(spec, shares_gpus=False), 0, print, 8192).to_generator(7)
 
     def embedding(engine, _):
-        own = engine.llm.llm_engine.model_executor.driver_worker.get_model()
-        return own.lm_head.weight is own.model.embed_tokens.weight, own.lm_head.weight.detach()
+        vllm_model = engine.llm.llm_engine.model_executor.driver_worker.get_model()
+        return vllm_model.lm_head.weight is vllm_model.model.embed_tokens.weight, vllm_model.lm_head.weight.detach()
 
     tied, halves = zip(*on_engines(workers, embedding), strict=True)
     assert all(tied) and torch.equal(torch.cat(halves)[:50], other.lm_head.weight)

@@ -42,7 +42,7 @@ def error(engine, model):
 
 def held(engine):
     (model,) = engine.llm.apply_model(lambda model: model)
-    return {name: own.detach().clone() for name, own in model.named_parameters() if not own.is_meta}
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters() if not parameter.is_meta}
 
 
 def _starts_and_refits(folder, other, load):
@@ -160,7 +160,7 @@ def _served(folder):
     (output,) = llm.generate("1+2=", SamplingParams(max_tokens=3, ignore_eos=True, logprobs=0, seed=0), use_tqdm=False)
     prompt, tokens = output.prompt_token_ids, list(output.outputs[0].token_ids)
     expected = oracle.logprobs(towers.load(folder), prompt + tokens, [0] * len(prompt) + [1] * len(tokens))
-    found = [own[token].logprob for own, token in zip(output.outputs[0].logprobs, tokens, strict=True)]
+    found = [candidates[token].logprob for candidates, token in zip(output.outputs[0].logprobs, tokens, strict=True)]
     assert oracle.error(found, expected) < TOLERANCE
 
 

@@ -41,8 +41,12 @@ def test_values_and_the_gradients_of_two_passes_are_torchs(shape, way):
         with torch.no_grad():
             assert torch.equal(model(ids), actual)
         assert (actual - expected).norm() <= 1e-5 * expected.norm()
-    for own, true in zip(model.parameters(), exact.parameters(), strict=True):
-        assert own.grad is None if true.grad is None else (own.grad - true.grad).norm() <= 1e-5 * true.grad.norm()
+    for parameter, reference in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (
+            parameter.grad is None
+            if reference.grad is None
+            else (parameter.grad - reference.grad).norm() <= 1e-5 * reference.grad.norm()
+        )
 
 
 def test_an_output_may_be_changed_in_place():

@@ -47,7 +47,7 @@ def test_peft_takes_the_default_targets_of_other_families_with_mixers_or_linear_
     model = pretrained.meta_model(AutoConfig.for_model(family, **layers))
     with torch.device("meta"):
         lora.with_adapter(model, LoRAConfig())
-    adapted = {name.split(".")[-4] for name, own in model.named_parameters() if own.requires_grad}
+    adapted = {name.split(".")[-4] for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert adapted and not adapted & {"dt_proj", "classifier"}
 
 

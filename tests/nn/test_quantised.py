@@ -31,7 +31,7 @@ def test_weights_are_those_dequantised_by_hand(model_folder, tmp_path, architect
 @pytest.mark.parametrize("family", ["qwen3_5", "mistral3"])
 def test_a_model_with_a_tower_is_dequantised_too(tmp_path, family, whole):
     folder, plain = quantised.save_pair(towers.save_model(tmp_path / "source", family), tmp_path, "fp8")
-    ours, expected = (pretrained.load_model(own, torch.float32, whole) for own in (folder, plain))
+    ours, expected = (pretrained.load_model(name, torch.float32, whole) for name in (folder, plain))
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert "quantization_config" not in ours.config.to_json_string()
 

@@ -51,7 +51,7 @@ def test_also_when_quantised(model_folder, tmp_path, architecture, method):
 @pytest.mark.parametrize("form", ["shards", "bin", "equal head", "other head", "head alone", "no prefix"])
 def test_also_in_each_form_of_files(model_folder, tmp_path, form):
     folder = shutil.copytree(model_folder(), tmp_path / "model")
-    weights = {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
     if "head" in form:
         embedding = (weights.pop if form == "head alone" else weights.get)("model.embed_tokens.weight")
@@ -62,7 +62,7 @@ def test_also_in_each_form_of_files(model_folder, tmp_path, form):
         torch.save(oracle.load(model_folder()).state_dict(), folder / "pytorch_model.bin")
     else:
         cut = "model." if form == "no prefix" else ""
-        save_file({name.removeprefix(cut): own for name, own in weights.items()}, folder / "model.safetensors")
+        save_file({name.removeprefix(cut): tensor for name, tensor in weights.items()}, folder / "model.safetensors")
     check(WeightSource(str(folder)), oracle.load(folder))
 
 
@@ -78,10 +78,12 @@ def count_reads(worker):
     """Builds the worker again, and returns how many values it has read from the model's files."""
     counts, open_weights = [], weight_source.open_weights
 
-    def counting(own):
-        return StoredTensor(own.shape, own.dtype, lambda box: counts.append((part := own.read(box)).numel()) or part)
+    def counting(stored):
+        return StoredTensor(
+            stored.shape, stored.dtype, lambda box: counts.append((part := stored.read(box)).numel()) or part
+        )
 
-    weight_source.open_weights = lambda name: {key: counting(own) for key, own in open_weights(name).items()}
+    weight_source.open_weights = lambda *args: {key: counting(stored) for key, stored in open_weights(*args).items()}
     try:
         type(worker)(worker.config)
     finally:
@@ -94,7 +96,7 @@ def test_a_rank_reads_little_more_than_its_own_part(processes, model_folder, lay
     folder = model_folder("qwen3_moe", num_hidden_layers=16, moe_intermediate_size=256, initializer_range=0.05)
     size, settings = parse(layout)
     counts = processes(size).build(config(folder, **settings)).apply(count_reads)
-    total = sum(own.numel() for own in load_file(Path(folder, "model.safetensors")).values())
+    total = sum(tensor.numel() for tensor in load_file(Path(folder, "model.safetensors")).values())
     assert all(0.24 * total < count < 0.4 * total for count in counts)
 
 

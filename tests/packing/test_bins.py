@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.packing import pack
-from nemo_rl.packing.bins import PACKERS
-from nemo_rl.packing.min_slack import _lower_bound
+from nemo_rl.packing.bins import PACKERS, _lower_bound
 
 CLASSIC = [name for name in PACKERS if name != "min_slack"]
 
@@ -120,7 +119,7 @@ def test_bad_arguments_are_refused(arguments, message):
 @pytest.mark.slow
 def test_a_million_lengths_meet_the_bound_without_the_classic_packers(monkeypatch):
     lengths = (4096 * np.random.default_rng(0).lognormal(np.log(1 / 8), 0.8, 10**6)).clip(1, 4096).astype(int).tolist()
-    monkeypatch.delattr("nemo_rl.packing.min_slack.classic")
+    monkeypatch.delattr("nemo_rl.packing.bins.first_fit_decreasing")  # the first of them that it would try
     bins = pack(lengths, 4096)
-    assert len(bins) == -(-sum(lengths) // 4096) and max(sum(lengths[i] for i in own) for own in bins) == 4096
-    assert sorted(index for own in bins for index in own) == list(range(10**6))
+    assert len(bins) == -(-sum(lengths) // 4096) and max(sum(lengths[i] for i in indices) for indices in bins) == 4096
+    assert sorted(index for indices in bins for index in indices) == list(range(10**6))

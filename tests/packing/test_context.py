@@ -5,10 +5,8 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.context import localise, split_rows
-from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.layout import context_parallel_part, lay_out, split_rows
+from nemo_rl.packing.plan import FlopsModel, plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
 from nemo_rl.policy.config import PolicyConfig
 from tests.support import tiny
@@ -32,9 +30,9 @@ def test_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tensor,
     modes = packed_modes(config, True, True), dynamic_modes(config, True, None), fixed_modes(config)
     for batch, mode in [*((whole, mode) for mode in modes), *((whole.select([n]), modes[0]) for n in range(33))]:
         for microbatch in plan(batch, mode, FLOPS, context).microbatches:
-            own = batch.select(microbatch.sequences)
-            layout = lay_out(own, microbatch, flat=True)
-            shards = [localise(layout, context, shard) for shard in range(context)]
+            part = batch.select(microbatch.sequences)
+            layout = lay_out(part, microbatch, flat=True)
+            shards = [context_parallel_part(layout, context, shard) for shard in range(context)]
             (width,) = {shard.tokens.numel() for shard in shards}
             assert width * context == microbatch.shape[0] * microbatch.shape[1] and width % per_shard == 0
             if microbatch.packed:
@@ -45,7 +43,7 @@ def test_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tensor,
             for shard in shards:
                 segments, slots = (
                     shard.segments,
-                    range(own.num_targets) if shard.targets is None else shard.targets.tolist(),
+                    range(part.num_targets) if shard.targets is None else shard.targets.tolist(),
                 )
                 keys = gathered if segments.key_rows is None else gathered[segments.key_rows]
                 for slot, row, label in zip(slots, shard.sources.tolist(), shard.labels.tolist(), strict=True):
@@ -55,7 +53,7 @@ def test_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tensor,
                     ]
                     assert slot not in found and shard.positions[0, row] == len(seen) - 1
                     found[slot] = [*seen.tolist(), label]
-            tokens = [own.select([n]).tokens.tolist() for n in range(len(own))]
+            tokens = [part.select([n]).tokens.tolist() for n in range(len(part))]
             assert [found[slot] for slot in sorted(found)] == [t[:n] for t in tokens for n in range(2, len(t) + 1)]
 
 

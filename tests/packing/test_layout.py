@@ -3,10 +3,8 @@ import torch
 
 from nemo_rl.batch import Batch
 from nemo_rl.nn.outputs import OutputSpec
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import Fixed, Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import Fixed, FlopsModel, Packed, plan
 from tests.support import oracle, tiny
 from tests.support.batches import random_batch, sequence_rows, supervised
 from tests.support.training import TOLERANCE, config

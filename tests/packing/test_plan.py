@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 
 from nemo_rl.errors import UserError
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.bins import PACKERS
 from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import KEYS_PER_TOKEN, Dynamic, Fixed, Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import KEYS_PER_TOKEN, Dynamic, Fixed, FlopsModel, Packed, plan
 from tests.support.batches import groups, random_batch, strangers, supervised
 
 FLOPS = FlopsModel(per_token=100, per_pair=1, per_target=20)

@@ -14,7 +14,9 @@ def test_the_search_finds_every_common_prefix_also_at_the_edges_of_its_chunks(se
     for _ in range(60):
         kept = rng.choice([0, 128, 256, 512, 2048, 4096, 6144]) + rng.choice([-1, 0, 0, 1])
         sequences.append(rng.choice(sequences)[: max(kept, 1)] + rng.choices([0, 1, 256], k=rng.choice([0, 1, 3000])))
-    batch = Batch.from_sequences([[*own, 9] for own in sequences], [[0] * len(own) + [1] for own in sequences])
+    batch = Batch.from_sequences(
+        [[*tokens, 9] for tokens in sequences], [[0] * len(tokens) + [1] for tokens in sequences]
+    )
     tree = PrefixTree.of(batch, share_prefixes=True)
 
     def common(left, right):

@@ -6,12 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_rl.batch import Batch
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.bins import PACKERS
-from nemo_rl.packing.context import localise
-from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import Dynamic, Fixed, Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.layout import context_parallel_part, lay_out
+from nemo_rl.packing.plan import Dynamic, Fixed, FlopsModel, Packed, plan
 
 CONTEXT_SIZES = [(1,), (2,), (3,), (4,), (2, 1), (4, 2, 1), (6, 3, 1)]
 
@@ -88,7 +85,7 @@ def test_each_target_sees_exactly_its_own_prefix_at_the_right_positions(case, fl
     for microbatch in case.planned.microbatches:
         size = microbatch.context
         whole = lay_out(case.batch.select(microbatch.sequences), microbatch, flat=flat or size > 1)
-        parts = [localise(whole, size, shard) for shard in range(size)]
+        parts = [context_parallel_part(whole, size, shard) for shard in range(size)]
         tokens = [token for part in parts for token in part.tokens.flatten().tolist()]
         positions = [position for part in parts for position in part.positions.flatten().tolist()]
         assert len(tokens) == microbatch.shape[0] * microbatch.shape[1]

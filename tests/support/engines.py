@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from nemo_rl.generation.protocol import Request
+from nemo_rl.generation.protocol import Request, Stops
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.runtime.protocol import LocalGroup

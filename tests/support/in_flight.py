@@ -35,7 +35,7 @@ def check(engine, refit, models, mode):
     requests, finished = {}, {}
 
     def run(prompts, length=NEW):
-        new = {n: Request(np.int32(own), Sampling(), length, n, episode=0) for n, own in prompts.items()}
+        new = {n: Request(np.int32(prompt), Sampling(), length, n, episode=0) for n, prompt in prompts.items()}
         requests.update(new)
         finished.update(engine.generate(new))
 
@@ -58,6 +58,6 @@ def check(engine, refit, models, mode):
         prompt, logprobs = requests[number].prompt.tolist(), torch.from_numpy(completion.logprobs)
         assert oracle.error(logprobs, expected(models, prompt, completion, mode)) < TOLERANCE
         assert completion.experts is None or len(completion.experts) == len(prompt) + len(logprobs) - 1
-    modes = [expected(models, PROMPT, finished[0], own) for own in ("keep", "recompute")]
+    modes = [expected(models, PROMPT, finished[0], candidate) for candidate in ("keep", "recompute")]
     assert oracle.error(*modes) > 100 * TOLERANCE
     return finished

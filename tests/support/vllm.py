@@ -46,9 +46,9 @@ def replica(size, folder):
     try:
         yield call
     finally:
-        for own, pool in zip(ids, pools, strict=True):
+        for pid, pool in zip(ids, pools, strict=True):
             with suppress(ProcessLookupError):
-                os.kill(own, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
             pool.shutdown()
 
 

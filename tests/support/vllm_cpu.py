@@ -62,14 +62,14 @@ def mix_experts(output, tokens, gate_up, down, gate_up_bias, down_bias, weights,
     else:
         gate, up = inner.chunk(2, -1)
         inner = up * (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh"))
-    each = torch.einsum("tkoi,tki->tko", down[chosen], inner) + (0 if down_bias is None else down_bias[chosen])
-    output.copy_((each if weighted else each * weights[..., None]).sum(1))
+    by_expert = torch.einsum("tkoi,tki->tko", down[chosen], inner) + (0 if down_bias is None else down_bias[chosen])
+    output.copy_((by_expert if weighted else by_expert * weights[..., None]).sum(1))
 
 
-def convolve_one(x, states, weight, bias, activation, slots, *_):
+def convolve_one(inputs, states, weight, bias, activation, slots, *_):
     """One new token of each sequence, with vLLM's own torch code. `states` is [slots, channels, width - 1]."""
     state = states[slots]
-    result = causal_conv1d.causal_conv1d_update_torch(x[..., None], state, weight, bias, activation)
+    result = causal_conv1d.causal_conv1d_update_torch(inputs[..., None], state, weight, bias, activation)
     states[slots] = state
     return result[..., 0]
 
@@ -82,7 +82,8 @@ def delta_rule(query, key, value, g, beta, initial_state, cu_seqlens, initial_st
     """Token by token. Inputs are [1, tokens, heads, ...], and a state is [heads, key dim, value dim]."""
     repeats, output = value.shape[2] // key.shape[2], torch.empty_like(value)
     query, key = (
-        (own * (own.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(repeats, 2) for own in (query, key)
+        (tensor * (tensor.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(repeats, 2)
+        for tensor in (query, key)
     )
     for slot, span in zip(initial_state_indices, pairwise(cu_seqlens.tolist()), strict=True):
         state = initial_state[slot]

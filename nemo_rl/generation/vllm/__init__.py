@@ -1,1 +1,1 @@
-"""Generation with vLLM. It is an extra, and slow to import, so only its actors load the engine."""
+"""Generation with vLLM. vLLM is optional and slow to import, so only an engine's process imports these files."""
