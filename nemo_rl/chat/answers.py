@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from nemo_rl.chat.messages import Messages
-from nemo_rl.chat.template import MARK, REMEDY, Template, visible_text
+from nemo_rl.chat.template import MARK, Template, visible_text
 from nemo_rl.chat.turn_ends import common_length
 from nemo_rl.errors import UserError
 
@@ -83,7 +83,7 @@ class AnswerLocator:
                 return marked, {n: _Range(a - (sizes[n] + 1) // 2, b, b + sizes[n] // 2) for n, (a, b) in found.items()}
         raise UserError(
             f"Cannot find the answers of {self._template.origin}: the chat template leaves out, repeats or rewrites "
-            f"a message next to one. {REMEDY}"
+            f"a message next to one. {self._template.remedy}"
         )
 
     def _start(self, run: range) -> int:

@@ -26,11 +26,11 @@ def processor_files(model_name: str) -> dict[str, bytes]:
     return {file: content for file in _FILES if (content := model_file(model_name, file))}
 
 
-def processor_template(model_name: str) -> str | None:
+def processor_template(model_name: str, section: str = "policy") -> str | None:
     """Some models keep their chat template only here, where a tokenizer does not look."""
     try:
         return json.loads(content)["chat_template"] if (content := model_file(model_name, TEMPLATE_FILE)) else None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
-            f"Cannot read {TEMPLATE_FILE} of {model_name} ({first_line(error)}). Set policy.tokenizer.chat_template."
+            f"Cannot read {TEMPLATE_FILE} of {model_name} ({first_line(error)}). Set {section}.tokenizer.chat_template."
         ) from error

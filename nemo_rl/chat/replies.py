@@ -23,7 +23,7 @@ from nemo_rl.chat.call_syntax import CallSyntax
 from nemo_rl.chat.conversation import encode_answers
 from nemo_rl.chat.messages import Conversation, Message
 from nemo_rl.chat.reply_parser import PROMPT_TAIL, ReplyParser, map_strings
-from nemo_rl.chat.template import REMEDY, Template
+from nemo_rl.chat.template import Template, TemplateError
 from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.chat.turn_ends import REASONING_FIELDS
 from nemo_rl.errors import UserError, first_line, nearest
@@ -117,9 +117,11 @@ def check_writes_tools(encoder: Encoder, tools: Tools) -> None:
     try:
         template = Template.of(encoder, Conversation(messages, tools), "an episode")
         template.check_whole(template.render(add_generation_prompt=True))
-    except UserError as error:
-        remedy = "Set policy.tokenizer.chat_template to one with tools, such as examples/tool_task/template.jinja."
-        raise UserError(str(error).replace(REMEDY, remedy)) from error
+    except TemplateError as error:
+        raise UserError(
+            f"{error.problem} Set {encoder.section}.tokenizer.chat_template to one with tools, such as "
+            "examples/tool_task/template.jinja."
+        ) from error
 
 
 def _from_template(tokenizer: Any, template: Any, name: str) -> ReplyParser:

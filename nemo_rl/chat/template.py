@@ -13,7 +13,12 @@ from nemo_rl.errors import UserError, first_line
 MARK = "\ufdd0"  # Unicode reserves it for a program's internal use
 # Put into a word, it keeps a template from acting on that word. Rendering takes it out again.
 VEIL = "\ufdd2"
-REMEDY = "Change the row, data.system_prompt or policy.tokenizer.chat_template."
+
+
+class TemplateError(UserError):
+    """The chat template fails on a conversation, or loses a part of it. `problem` is the message without its remedy."""
+
+    problem: str
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Template:
         try:
             text = tokenizer.apply_chat_template(messages, self.tools, tokenize=False, **self.options, **options)
         except Exception as error:  # a template is a program, and can raise anything
-            raise UserError(f"The chat template fails on {self.origin} ({first_line(error)}). {REMEDY}") from error
+            raise self._error(f"The chat template fails on {self.origin} ({first_line(error)}).") from error
         # A template that writes arguments as Python prints them spells the break out.
         return text.replace(VEIL, "").replace(ascii(BREAK)[1:-1], BREAK)
 
@@ -57,7 +62,7 @@ class Template:
         """
         for tool in self.tools or []:
             if (name := str(tool.get("function", tool).get("name", ""))) not in text:
-                raise UserError(f"The chat template leaves out the tool {name} of {self.origin}. {REMEDY}")
+                raise self._error(f"The chat template leaves out the tool {name} of {self.origin}.")
         # A name or a message may stand in the text for another reason, so each gets a label of its own.
         labels: dict[str, str] = {}
 
@@ -79,7 +84,16 @@ class Template:
         rendered = self.render(labelled)
         if lost := set(labels).difference(f"zq{part.partition('qz')[0]}qz" for part in rendered.split("zq")[1:]):
             what = next(what for name, what in labels.items() if name in lost)
-            raise UserError(f"The chat template leaves out {what} of {self.origin}. {REMEDY}")
+            raise self._error(f"The chat template leaves out {what} of {self.origin}.")
+
+    @property
+    def remedy(self) -> str:
+        return f"Change the row, data.system_prompt or {self.encoder.section}.tokenizer.chat_template."
+
+    def _error(self, problem: str) -> TemplateError:
+        error = TemplateError(f"{problem} {self.remedy}")
+        error.problem = problem
+        return error
 
 
 def visible_text(message: dict[str, Any]) -> str:

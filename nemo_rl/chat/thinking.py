@@ -40,7 +40,7 @@ def with_reasoning_once(template: Template) -> tuple[Template, str]:
     if not once or (not faithful and not loses_reasoning(template)):
         raise UserError(
             f"The chat template puts tags of its own before the {OPEN} of {template.origin}. Turn its reasoning on "
-            "with policy.tokenizer.chat_template_kwargs, close the tag, or remove the reasoning."
+            f"with {template.encoder.section}.tokenizer.chat_template_kwargs, close the tag, or remove the reasoning."
         )
     return (faithful or once)[0]
 

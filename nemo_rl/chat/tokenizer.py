@@ -11,12 +11,12 @@ from typing import Any
 from jinja2 import Environment, TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.literal import BREAK, LiteralTokenizer
 from nemo_rl.chat.long_text import PIECE_CHARACTERS, TokensWithEnds, encode_in_pieces
 from nemo_rl.chat.messages import check_template_options
 from nemo_rl.chat.processor import processor_template
 from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_length
-from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.errors import UserError, first_line, nearest
 
 # For a model without a template. Turns are parted by a line feed unless they bring their own space, and a prompt
@@ -33,10 +33,10 @@ PLAIN_TEMPLATE = (
 )
 
 
-def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(config: TokenizerConfig, model_name: str, section: str = "policy") -> PreTrainedTokenizerBase:
     """Load the tokenizer with a chat template: the configured one, its own, or else `PLAIN_TEMPLATE`."""
     name = config.name or model_name
-    remedy = "Set policy.tokenizer.name to a model id or folder that has one."
+    remedy = f"Set {section}.tokenizer.name to a model id or folder that has one."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, TypeError, ImportError) as error:
@@ -51,15 +51,15 @@ def load_tokenizer(config: TokenizerConfig, model_name: str) -> PreTrainedTokeni
             tokenizer.chat_template = template if is_jinja else Path(template).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(
-                f"policy.tokenizer.chat_template is neither Jinja nor a readable file ({first_line(error)})."
+                f"{section}.tokenizer.chat_template is neither Jinja nor a readable file ({first_line(error)})."
             ) from error
-    tokenizer.chat_template = tokenizer.chat_template or processor_template(name) or PLAIN_TEMPLATE
-    check_template_options(config.chat_template_kwargs, "policy.tokenizer")
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(name, section) or PLAIN_TEMPLATE
+    check_template_options(config.chat_template_kwargs, f"{section}.tokenizer")
     for option in config.chat_template_kwargs:
         if option not in (words := _words(tokenizer)):
             raise UserError(
-                f"policy.tokenizer.chat_template_kwargs.{option} would be ignored: the chat template never reads it. "
-                f"The nearest word in it is {nearest(option, words or ['none'])}."
+                f"{section}.tokenizer.chat_template_kwargs.{option} would be ignored: the chat template never reads "
+                f"it. The nearest word in it is {nearest(option, words or ['none'])}."
             )
     return tokenizer
 
@@ -73,9 +73,12 @@ def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
 class Encoder:
     """Text to ids, with exactly one BOS for a model whose tokenizer would add one."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None, section: str = "policy"
+    ) -> None:
         """`options` are the run's keyword arguments for the chat template."""
         self.tokenizer: Any = tokenizer
+        self.section = section
         self.options, self.eos = dict(options or {}), self.tokenizer.eos_token
         bos = tokenizer.bos_token_id
         self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
@@ -163,11 +166,11 @@ def _source(tokenizer: Any) -> str:
     return "".join(template.values()) if isinstance(template, dict) else template
 
 
-def check_vocabulary(ids: Sequence[int], size: int, origin: str) -> None:
+def check_vocabulary(ids: Sequence[int], size: int, origin: str, section: str = "policy") -> None:
     if ids and not 0 <= (beyond := min(ids) if min(ids) < 0 else max(ids)) < size:
         raise UserError(
             f"{origin} has token id {beyond}, but the model's vocabulary is 0 to {size - 1}. "
-            "Use the model's own tokenizer, for the data and in policy.tokenizer.name."
+            f"Use the model's own tokenizer, for the data and in {section}.tokenizer.name."
         )
 
 

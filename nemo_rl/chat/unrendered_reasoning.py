@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from nemo_rl.chat.config import UnrenderedReasoning
 from nemo_rl.chat.messages import Conversation, Message
 from nemo_rl.chat.template import MARK, VEIL, Template
 from nemo_rl.chat.thinking import CLOSE, OPEN
 from nemo_rl.chat.turn_ends import REASONING_FIELDS
-from nemo_rl.data.config import UnrenderedReasoning
 from nemo_rl.data.rows import Row, is_flag_or_id
 from nemo_rl.data.shapes import ColumnKeys
 from nemo_rl.errors import UserError
@@ -39,7 +39,7 @@ def with_reasoning_inline(template: Template, learned: Collection[int], choice: 
     if lost_reasoning(inlined).intersection(learned):
         raise UserError(
             f"The chat template leaves out the reasoning of {template.origin} even in an answer's text. Set "
-            "data.unrendered_reasoning=drop, or another policy.tokenizer.chat_template."
+            f"data.unrendered_reasoning=drop, or another {template.encoder.section}.tokenizer.chat_template."
         )
     return inlined
 

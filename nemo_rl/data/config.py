@@ -1,23 +1,18 @@
 """The `data` section, and the tokenizer's."""
 
 import codecs
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from nemo_rl.base.section import Section
+from nemo_rl.chat.config import TokenizerConfig as TokenizerConfig  # MOVED
+from nemo_rl.chat.config import UnrenderedReasoning
 
 ARITHMETIC = "arithmetic"
 
 # In both, None stands for a user who has not chosen. Rows that need the choice are then refused.
 type Overlong = Literal["drop", "truncate", "error"] | None
-type UnrenderedReasoning = Literal["drop", "inline"] | None
-
-
-class TokenizerConfig(Section):
-    name: str | None = None
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
 class SourceConfig(Section):

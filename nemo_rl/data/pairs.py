@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from nemo_rl.batch import Batch
+from nemo_rl.chat.config import UnrenderedReasoning
 from nemo_rl.chat.conversation import Encoded, encode_answers
 from nemo_rl.chat.messages import Conversation, check_asks_something, read_turns
 from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
 from nemo_rl.chat.turn_ends import common_length
 from nemo_rl.data import extra_columns
-from nemo_rl.data.config import Overlong, UnrenderedReasoning
+from nemo_rl.data.config import Overlong
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.length import LengthLimit
 from nemo_rl.data.pair_shapes import PROMPTS, SHAPES, Sides, ranked_sides, read_conversations
@@ -31,6 +33,8 @@ _IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 @dataclass(frozen=True)
 class PairConverter:
     """Implements `Converter`. The targets are an answer's tokens, or `for_scores` one after the token to score."""
+
+    reads_usual_columns: ClassVar[bool] = True
 
     encoder: Encoder = field(repr=False)
     limit: LengthLimit
@@ -126,7 +130,7 @@ class PairConverter:
     def _fitted(self, both: Sequence[Encoded], row: Row, notes: list[str], unread: list[str]) -> Converted:
         limit = self.limit.name
         for side in both:
-            check_vocabulary(side.ids, self.vocabulary, row.origin)
+            check_vocabulary(side.ids, self.vocabulary, row.origin, self.encoder.section)
         if is_long := max(len(side.ids) for side in both) > self.limit.tokens:
             if self.overlong in (None, "error"):
                 return Converted(None, 0, too_long=self.limit.refusal("are longer than"))

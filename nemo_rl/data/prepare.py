@@ -51,7 +51,10 @@ class Converter[T](Protocol):
     """Rows to records, and records to what a training loop takes. Its repr holds its settings."""
 
     @property
-    def encoder(self) -> Encoder: ...
+    def encoder(self) -> Encoder | None: ...
+
+    @property
+    def reads_usual_columns(self) -> bool: ...
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted: ...
 
@@ -119,7 +122,7 @@ def prepare[T](
     summaries = {}
     rows = None
     if train or size:
-        rows = _CachedRows(open_train(config, given.get("data.train")), converter, cache)
+        rows = _CachedRows(open_train(config, given.get("data.train"), converter.reads_usual_columns), converter, cache)
         summaries["data.train"] = rows.summary
         if not size:
             training = rows.examples()
@@ -127,7 +130,7 @@ def prepare[T](
             training, held = map(rows.examples, hold_out_groups(rows.positions, size, fingerprints))
         else:
             training, held = hold_out(rows.examples(), size)
-    if validation and (source := open_validation(config, given.get("data.validation"))):
+    if validation and (source := open_validation(config, given.get("data.validation"), converter.reads_usual_columns)):
         others = _CachedRows(source, converter, cache)
         summaries[source.keys.section] = others.summary
         unseen: Sequence[int] = others.positions
@@ -143,8 +146,17 @@ class _CachedRows[T]:
 
     def __init__(self, source: Source, converter: Converter[T], cache: Path) -> None:
         # The code is part of the key, so the cache needs no format version and is never out of date.
-        code = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
-        parts = (source.identity, source.keys, converter, converter.encoder.identity(), version("transformers"), code)
+        package = Path(__file__).parents[1]
+        files = sorted(file for folder in ("data", "chat") for file in (package / folder).rglob("*.py"))
+        code = [file.read_bytes() for file in files]
+        parts = (
+            source.identity,
+            source.keys,
+            converter,
+            converter.encoder and converter.encoder.identity(),
+            version("transformers"),
+            code,
+        )
         self._path = cache / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.tokens"
         self._name, self._converter = source.name, converter
         if (store := _opened(self._path, bytes)) is None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,8 @@ class EpisodeRows:
 class ProblemConverter:
     """Implements `Converter`."""
 
+    reads_usual_columns: ClassVar[bool] = True
+
     encoder: Encoder = field(repr=False)
     limit: LengthLimit
     vocabulary: int
@@ -89,7 +91,7 @@ class ProblemConverter:
             conversation = replace(conversation, tools=self.episodes.tools or conversation.tools)
         encoded = encode_prompt(self.encoder, conversation, row.origin, self.limit.tokens)
         tokens = encoded.ids
-        check_vocabulary(tokens, self.vocabulary, row.origin)
+        check_vocabulary(tokens, self.vocabulary, row.origin, self.encoder.section)
         if unfit := self._unfit(len(tokens)):
             return unfit
         problem = Problem(opening.text or messages, np.array(tokens, np.int32), answer, row)

@@ -51,6 +51,10 @@ class Row:
         hint = f" Did you mean {nearest(chosen, self.columns)}?" if self.columns else ""
         raise UserError(f"{self.origin} has no column {chosen!r}, which {key} names.{hint}")
 
+    def canonical_bytes(self) -> bytes:
+        """Serialise all columns, so that rows with equal columns, in any order, give equal bytes."""
+        return json.dumps(sorted(self.columns.items()), default=str).encode()
+
     @property
     def listing(self) -> str:
         return f"its columns are {', '.join(map(repr, self.columns)) or 'none':.300}"

@@ -31,19 +31,19 @@ class Source:
     rows: Callable[[], Iterator[Row]]
 
 
-def open_train(config: DataConfig, given: MemoryRows | None = None) -> Source:
-    return _open(config, config.train, validation=False, given=given)
+def open_train(config: DataConfig, given: MemoryRows | None = None, usual_columns: bool = True) -> Source:
+    return _open(config, config.train, validation=False, given=given, usual_columns=usual_columns)
 
 
-def open_validation(config: DataConfig, given: MemoryRows | None = None) -> Source | None:
+def open_validation(config: DataConfig, given: MemoryRows | None = None, usual_columns: bool = True) -> Source | None:
     """The configured one, or else the one that comes with a known training set."""
     train = config.train
     if config.validation.name:
-        return _open(config, config.validation, validation=True, like=train, given=given)
+        return _open(config, config.validation, validation=True, like=train, given=given, usual_columns=usual_columns)
     comes_with_one = train.name in (ARITHMETIC, *KNOWN) and not (train.data_path or train.split_validation_size)
     # Any split but `train` may overlap the one to validate on.
     if comes_with_one and (train.split or "train").startswith("train"):
-        return _open(config, train.model_copy(update={"split": None}), validation=True)
+        return _open(config, train.model_copy(update={"split": None}), validation=True, usual_columns=usual_columns)
     return None
 
 
@@ -53,6 +53,7 @@ def _open(
     validation: bool,
     like: SourceConfig | None = None,
     given: MemoryRows | None = None,
+    usual_columns: bool = True,
 ) -> Source:
     """`like` lends its column keys, where the rows have those columns."""
     key = "data.validation" if validation else "data.train"
@@ -80,6 +81,9 @@ def _open(
             return chain.from_iterable(read_file(file, known, data.encoding, lone, allows_suspect) for file in files)
 
     elif config.name == ARITHMETIC:
+        if not usual_columns:
+            section = "data.train" if data.train.name == ARITHMETIC else key
+            raise UserError(f"The built-in task has no rows for this algorithm. Set {section}.data_path to your data.")
         identity = f"{ARITHMETIC} {validation}"
         make = arithmetic_pairs if isinstance(data, PairDataConfig) else arithmetic
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from nemo_rl.chat.conversation import encode_answers
 from nemo_rl.chat.forks import FORKED, encode_branches
@@ -30,6 +31,8 @@ _TOKEN_COLUMNS = (
 @dataclass(frozen=True)
 class ExampleConverter:
     """Implements `Converter`."""
+
+    reads_usual_columns: ClassVar[bool] = True
 
     encoder: Encoder = field(repr=False)
     limit: LengthLimit
@@ -89,7 +92,7 @@ class ExampleConverter:
         else:
             branches = encode_branches(self.encoder, conversation, row.origin, self.limit.tokens, reasoning)
         for encoded in branches:
-            check_vocabulary(encoded.ids, self.vocabulary, row.origin)
+            check_vocabulary(encoded.ids, self.vocabulary, row.origin, self.encoder.section)
         note = f"read as a conversation from {prompt.columns}{f' and {reply}' if reply else ''}"
         converted = self._fitted(Example.joined([Example.of(branch.ids, branch.weights) for branch in branches]), note)
         if converted.record is None:
@@ -110,7 +113,7 @@ class ExampleConverter:
         eos = self.encoder.eos or ""
         limit = None if self.options.join_documents else self.limit.tokens
         ids = self.encoder.encode(text if text.rstrip().endswith(eos) else text + eos, limit)
-        check_vocabulary(ids, self.vocabulary, row.origin)
+        check_vocabulary(ids, self.vocabulary, row.origin, self.encoder.section)
         example, note = Example.of(ids, [True] * len(ids)), f"read as a document from {column}"
         if not self.options.join_documents:
             return self._fitted(example, note)
