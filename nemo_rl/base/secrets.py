@@ -1,4 +1,7 @@
-"""Keeping the values of secret environment variables out of what a run writes and prints."""
+"""Keeping the values of secret environment variables out of everything that a run writes and prints.
+
+A secret's value is replaced by the placeholder `<redacted:NAME>`, where NAME is the variable's name.
+"""
 
 import os
 import re
@@ -8,59 +11,92 @@ from typing import Any
 
 from nemo_rl.errors import UserError
 
-# The run itself logs in with these. The code of an episode does not get them unless the user names them.
+# The run logs in to services with these variables. An episode's code gets them only if the user lists them.
 RUN_CREDENTIALS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "RAY_AUTH_TOKEN")
 # A shorter value, such as the EMPTY that local servers take as their key, would match ordinary text.
 SHORTEST_SECRET = 8
+
 _SECRET_NAME = re.compile(r"(?i)SECRET|PASSW|(?:API|ACCESS|PRIVATE)_?KEY|(?:^|_)TOKEN(?:_|$)")
-# Such a name may as well be a setting, as in INPUT_KEY=question, so its value must also look generated.
+# A variable with such a name may be a plain setting, as in INPUT_KEY=question. It counts as a secret only if its
+# value looks generated, that is, if it does not consist of plain words.
 _DOUBTFUL_NAME = re.compile(r"(?i)(?:KEY|TOKEN)$|(?:^|_)(?:KEY|AUTH|PASS|PAT|CREDENTIALS?)(?:_|$)")
-_WORDS = re.compile(r"[A-Za-z]{1,15}(?:[ _./-][A-Za-z]{1,15})*")
-# Where a secret is kept, and a tokenizer's special token such as <|im_end|>, are no secrets.
-_PLACE_NAME, _SPECIAL_TOKEN = re.compile(r"(?i)_(?:PATH|FILE|DIR|SOCK)$"), re.compile(r"<.*>|\[.*\]")
+_PLAIN_WORDS = re.compile(r"[A-Za-z]{1,15}(?:[ _./-][A-Za-z]{1,15})*")
+# The path of a file that holds a secret is not a secret. Nor is a tokenizer's special token, such as <|im_end|>.
+_PATH_NAME = re.compile(r"(?i)_(?:PATH|FILE|DIR|SOCK)$")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:]*:[^/\s]+@")
 _PLACEHOLDER = re.compile(r"<redacted:(\w+)>")
 
 
-def redacted(value: Any) -> Any:
-    """A copy of text, or of lists and dicts, with `<redacted:NAME>` in place of each secret variable's value.
+def redacted(value: Any, objects_as_text: bool = False) -> Any:
+    """Replace each secret in a string, or in the strings of nested lists and dicts, by its placeholder.
 
-    The keys of dicts stay as they are.
+    To redact many values, pass them as one list, so that the environment is read only once.
+
+    Args:
+        value: It is not changed. The keys of its dicts are not redacted.
+        objects_as_text: Also convert each object that JSON has no type for to a string, and redact that string.
     """
-    variables = sorted(os.environ.items(), reverse=True)
-    names = {text.strip(): name for name, text in variables if _is_secret(name, text.strip())}
-    if not names:
+    redact_text = _text_redactor(tuple(os.environ.items()))
+    if redact_text is None and not objects_as_text:
         return value
-    # The longest comes first, as one secret may begin with another.
-    secrets = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
-    return _map_text(value, lambda text: secrets.sub(lambda match: f"<redacted:{names[match[0]]}>", text))
+    return _map_text(value, redact_text or str, objects_as_text)
 
 
 def with_secrets(config: Any) -> Any:
-    """Undo `redacted`, so that a run's stored config can be used again."""
+    """Undo `redacted`, so that a run's stored config can be used again.
 
-    def value_of(placeholder: re.Match[str]) -> str:
-        if (name := placeholder[1]) not in os.environ:
+    Raises:
+        UserError: A placeholder names a variable that is not set.
+    """
+
+    def secret_for(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        if name not in os.environ:
             raise UserError(f"The config has {placeholder[0]} in place of a secret. Set the variable {name}.")
         return os.environ[name].strip()
 
-    return _map_text(config, lambda text: _PLACEHOLDER.sub(value_of, text))
+    return _map_text(config, lambda text: _PLACEHOLDER.sub(secret_for, text))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1)
+def _text_redactor(environment: tuple[tuple[str, str], ...]) -> Callable[[str], str] | None:
+    """Search the environment for secrets. Return a function that redacts them in a string, or None if there are none.
+
+    The cache is keyed by the environment, so the search runs once, and again only when a variable changes. Users' code
+    may set a secret at any time, for example with `load_dotenv()`.
+    """
+    name_by_secret: dict[str, str] = {}
+    for name, value in sorted(environment):
+        if _is_secret(name, value.strip()):
+            name_by_secret.setdefault(value.strip(), name)
+    if not name_by_secret:
+        return None
+    longest_first = sorted(name_by_secret, key=len, reverse=True)  # one secret may be a prefix of another
+    any_secret = re.compile("|".join(map(re.escape, longest_first)))
+
+    def redact_text(text: str) -> str:
+        return any_secret.sub(lambda match: f"<redacted:{name_by_secret[match[0]]}>", text)
+
+    return redact_text
+
+
 def _is_secret(name: str, value: str) -> bool:
-    if len(value) < SHORTEST_SECRET or _PLACE_NAME.search(name) or _SPECIAL_TOKEN.fullmatch(value):
+    if len(value) < SHORTEST_SECRET or _PATH_NAME.search(name) or _SPECIAL_TOKEN.fullmatch(value):
         return False
     if _SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value):
         return True
-    return bool(_DOUBTFUL_NAME.search(name)) and not _WORDS.fullmatch(value)
+    return bool(_DOUBTFUL_NAME.search(name)) and not _PLAIN_WORDS.fullmatch(value)
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+def _map_text(value: Any, change: Callable[[str], str], objects_as_text: bool = False) -> Any:
+    """Copy nested lists and dicts, and apply `change` to each string among their values."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _map_text(item, change) for key, item in value.items()}
+        return {key: _map_text(child, change, objects_as_text) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
+        return [_map_text(child, change, objects_as_text) for child in value]
+    if objects_as_text and not isinstance(value, int | float | None):
+        return change(str(value))
     return value

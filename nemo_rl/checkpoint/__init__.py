@@ -1,1 +1,1 @@
-"""Saving, finding and exporting checkpoints. docs/checkpoints.md describes the format."""
+"""Checkpoints: their folders, saving and pruning them during a run, and exporting them as Hugging Face folders."""

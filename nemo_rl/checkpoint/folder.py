@@ -1,4 +1,16 @@
-"""The folders `step_N`. One appears by a rename once it is whole, and disappears by a rename before it is deleted."""
+"""Checkpoint folders: opening, checking, finding, writing and deleting them.
+
+A checkpoint holds:
+
+    checkpoint.json   the `Record`, and the size and checksum of every other file
+    state/            the tensors of the model and its optimizer
+    huggingface/      the model's config and tokenizer
+    models/NAME/      a whole checkpoint of each further model, if the run trains any
+
+A run names its checkpoints `step_N`. It writes each under a hidden name and renames it once it is complete, and it
+renames each to a hidden name before deleting it. So a crash never leaves an incomplete `step_N`. A checkpoint that
+`Model.save` writes may have any name.
+"""
 
 import json
 import os
@@ -16,51 +28,67 @@ from nemo_rl.checkpoint.migrations import migrated_record
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import MARKER, earlier_config
 
-FORMAT_VERSION = 2  # 1 differs only in its `state` folder
-RECORD, STATE, MODEL_FILES, CHECKPOINTS = "checkpoint.json", "state", "huggingface", "checkpoints"
-SET_ASIDE = "set_aside"
-MOST_READ_BY_THE_DRIVER = 2**34  # bytes of tensors that it checks itself, before any worker starts
-_NAME = re.compile(r"step_(\d+)")
-_UNFINISHED = re.compile(r"\.step_\d+\.(partial|deleted)")
+FORMAT_VERSION = 2  # version 1 differs only in its state/ folder
+
+# The contents of a checkpoint.
+RECORD = "checkpoint.json"
+STATE = "state"
+MODEL_FILES = "huggingface"
+MODELS = "models"
+
+CHECKPOINTS = "checkpoints"  # the subfolder of a run folder that holds the checkpoints by default
+SET_ASIDE = "set_aside"  # beside the checkpoints; no run resumes from, or deletes, what is in there
+# Up to this many bytes of tensors, the driver verifies the checksums itself, before any worker starts.
+MOST_READ_BY_THE_DRIVER = 2**34
+
+_STEP_NAME = re.compile(r"step_(\d+)")
+_UNFINISHED_NAME = re.compile(r"\.step_\d+\.(partial|deleted)")
 
 
 @dataclass(frozen=True)
 class Record:
-    """All that a run needs to go on, besides its tensors. All random streams follow from its seed and `step`."""
+    """Everything but the tensors that a run needs in order to resume.
+
+    There is no random state, because every random stream follows from the config's seed and `step`.
+    """
 
     step: int
-    algorithm: str
-    config: dict[str, Any]
-    metrics: dict[str, float | None]
-    data_digest: str
-    tokenizer: str  # its fingerprint
-    data_position: int
+    algorithm: str  # any name. `Model.save` writes "", or "rm" for a model with a scalar head
+    config: dict[str, Any]  # the job's. `Model.save` writes only the section `policy`
+    metrics: dict[str, float | None]  # of this step
+    data_digest: str  # of the training rows
+    tokenizer: str  # the tokenizer's fingerprint
+    data_position: int  # the number of rows consumed
     optimizer_steps: int
-    skipped_in_a_row: int
+    skipped_in_a_row: int  # the latest consecutive updates that were skipped because the gradient was not finite
     starting_model: str  # a hub id, or an absolute path
-    starting_weights: str  # their fingerprint
-    # By name, of what shapes the updates from outside the config: the user's code, other models, the policy's files.
+    starting_weights: str  # the fingerprint of the starting model's weights
+    # By name, digests of what affects the updates but is not in the config: users' code, other models, policy files.
     digests: dict[str, str] = field(default_factory=dict)
-    validation_digest: str = ""  # of the rows that its metrics were measured on
+    validation_digest: str = ""  # of the rows that the validation metrics were measured on
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose record has been read. Its other files are checked only on request."""
+
     path: Path
     record: Record
-    files: dict[str, int]  # and their sizes
-    checksums: dict[str, str]  # release 9a27119 wrote none
+    files: dict[str, int]  # the size of each file, by its relative path
+    checksums: dict[str, str]  # likewise. Empty in checkpoints of release 9a27119
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        """Read the record of the checkpoint at `path`, and migrate it to today's keys.
+
+        Raises:
+            UserError: The record is missing or damaged, or has a newer format.
+        """
         try:
             values = json.loads((path / RECORD).read_bytes())
-            if (version := values["format_version"]) in range(1, FORMAT_VERSION + 1):
-                if "checksums" in values and values.pop("checksum") != _checksum(values):
-                    raise ValueError("its content does not match its checksum")
-                del values["format_version"]
-                files, sums = dict(values.pop("files")), dict(values.pop("checksums", {}))
-                return cls(path, Record(**migrated_record(values)), files, sums)
+            version = values["format_version"]
+            if version in range(1, FORMAT_VERSION + 1):
+                return cls._from_json(path, values)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{path} is not a checkpoint of nemo_rl, or its {RECORD} is damaged ({first_line(error)}). Restore "
@@ -68,149 +96,225 @@ class Checkpoint:
             ) from error
         raise UserError(f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")
 
-    def check_sizes(self) -> None:
-        for name, size in self.files.items():
-            if not (file := self.path / name).is_file() or file.stat().st_size != size:
-                raise self._damaged(name, "is missing or has changed size")
+    @classmethod
+    def _from_json(cls, path: Path, values: dict[str, Any]) -> Self:
+        if "checksums" in values:
+            stored_checksum = values.pop("checksum")
+            if stored_checksum != record_checksum(values):
+                raise ValueError("its content does not match its checksum")
+        del values["format_version"]
+        files = dict(values.pop("files"))
+        file_checksums = dict(values.pop("checksums", {}))
+        return cls(path, Record(**migrated_record(values)), files, file_checksums)
 
     @property
     def left_to_ranks(self) -> list[str]:
-        """The files that the policy's ranks check between them, before they load."""
+        """The tensor files, if they are too large for the driver to verify. The policy's ranks then share that work."""
         names = [name for name in self.checksums if name.startswith(f"{STATE}/")]
         return names if sum(self.files[name] for name in names) > MOST_READ_BY_THE_DRIVER else []
 
+    @property
+    def nested_files(self) -> list[str]:
+        """The files that belong to the checkpoints of further models, in `models/`."""
+        return [name for name in self.files if name.startswith(f"{MODELS}/")]
+
+    def check_sizes(self) -> None:
+        """Raise UserError if a file is missing or has changed size. This is quick, as it reads no file."""
+        for name, size in self.files.items():
+            file = self.path / name
+            if not file.is_file() or file.stat().st_size != size:
+                raise self._damage_error(name, "is missing or has changed size")
+
     def check_whole(self, but: Collection[str] = ()) -> None:
-        """This reads every file."""
+        """Raise UserError if a file is missing or damaged. This reads every file, except those in `but`."""
         self.check_sizes()
         self.check_files(sorted(self.checksums.keys() - but), checksums.of_files)
 
-    def check_files(self, names: Sequence[str], sums: Callable[[Path, Sequence[str]], Mapping[str, str]]) -> None:
+    def check_files(
+        self, names: Sequence[str], compute_checksums: Callable[[Path, Sequence[str]], Mapping[str, str]]
+    ) -> None:
+        """Raise UserError if one of these files is damaged. `compute_checksums` works like `checksums.of_files`."""
         try:
-            found = sums(self.path, names)
+            actual = compute_checksums(self.path, names)
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint in {self.path} ({first_line(error)}).") from error
         for name in names:
-            if found[name] != self.checksums[name]:
-                raise self._damaged(name, "is damaged: its content does not match its checksum")
+            if actual[name] != self.checksums[name]:
+                raise self._damage_error(name, "is damaged: its content does not match its checksum")
 
-    def is_as_saved(self) -> bool:
-        """Whether nobody has put files in it."""
-        return _sizes(self.path).keys() <= {*self.files, RECORD}
+    def has_added_files(self) -> bool:
+        """Whether someone has put files into the folder since it was saved."""
+        return bool(_file_sizes(self.path).keys() - {*self.files, RECORD})
 
-    def _damaged(self, name: str, cause: str) -> UserError:
+    def _damage_error(self, name: str, cause: str) -> UserError:
         return UserError(
             f"{self.path / name} {cause}. Restore it, or move {self.path.name} away to use an earlier checkpoint."
         )
 
 
 def list_checkpoints(folder: Path, report: Callable[[str], None] = warn) -> list[Checkpoint]:
-    """Those whose files are all there, oldest first. `report` is told of the others."""
-    found = []
+    """Return the `step_N` checkpoints in `folder` that have all their files, oldest first.
+
+    `report` gets a message about each of the others.
+    """
+    complete = []
     for path in _step_folders(folder):
         try:
-            (checkpoint := Checkpoint.open(path)).check_sizes()
-            found.append(checkpoint)
+            checkpoint = Checkpoint.open(path)
+            checkpoint.check_sizes()
         except UserError as error:
             report(f"Passing over {path.name}. {error}")
-    return sorted(found, key=lambda checkpoint: checkpoint.record.step)
+        else:
+            complete.append(checkpoint)
+    return sorted(complete, key=lambda checkpoint: checkpoint.record.step)
 
 
 def latest_checkpoint(folder: Path, report: Callable[[str], None] = warn) -> Checkpoint | None:
-    """Refuses if files of the latest are missing: to use an earlier one is the user's choice."""
-    if not (paths := _step_folders(folder)):
+    """Return the latest `step_N` checkpoint in `folder`, or None if there is none.
+
+    Raises:
+        UserError: The latest is damaged or lacks files. Whether to fall back on an earlier one is the user's choice.
+    """
+    paths = _step_folders(folder)
+    if not paths:
         return None
     Checkpoint.open(paths[-1]).check_sizes()
     return list_checkpoints(folder, report)[-1]
 
 
-def find_checkpoint(name: str) -> Checkpoint:
-    """The one at this path, or the latest of a run's folder or a folder of checkpoints."""
+def find_checkpoint(name: str | Path) -> Checkpoint:
+    """Open the checkpoint at a path, or the latest checkpoint of a run folder or of a folder of checkpoints.
+
+    Raises:
+        UserError: There is no checkpoint, or it is damaged.
+    """
     path = Path(name).expanduser()
     if (path / RECORD).exists():
         return Checkpoint.open(path)
-    if found := latest_checkpoint(path) or latest_checkpoint(path / CHECKPOINTS):
-        return found
-    config = earlier_config(name) if (path / MARKER).exists() else None
-    elsewhere = config and config["checkpointing"]["checkpoint_dir"]
-    if elsewhere and (found := latest_checkpoint(Path(elsewhere).expanduser())):
-        return found
-    raise UserError(f"No checkpoint at {name}. Give a run's folder, or one such as RUN/{CHECKPOINTS}/step_10.")
+    found = latest_checkpoint(path) or latest_checkpoint(path / CHECKPOINTS)
+    if found is None and (path / MARKER).exists():  # the run may have saved outside its folder
+        config = earlier_config(str(name)) or {}
+        if checkpoint_dir := config.get("checkpointing", {}).get("checkpoint_dir"):
+            found = latest_checkpoint(Path(checkpoint_dir).expanduser())
+    if found is None:
+        raise UserError(f"No checkpoint at {name}. Give a run's folder, or one such as RUN/{CHECKPOINTS}/step_10.")
+    return found
 
 
 def begin(folder: Path, step: int) -> Path:
-    """A folder to write in, until `seal` and `publish`, or `abandon`."""
-    (partial := _partial(folder, step)).mkdir(parents=True, exist_ok=True)
+    """Make the hidden folder that a step's checkpoint is written in. End with `seal` and `publish`, or `abandon`."""
+    partial = _partial_folder(folder, step)
+    partial.mkdir(parents=True, exist_ok=True)
     return partial
 
 
+def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None) -> None:
+    """Write the record into a folder that has all its other files, and wait until everything is on the disk.
+
+    Args:
+        partial: The folder. Any checkpoints in its `models/` must have been sealed, and are not read again.
+        record: What `checkpoint.json` is to hold.
+        written: The checksums that are known already, by relative path. Workers compute them for the files they write.
+    """
+    sizes = _file_sizes(partial)
+    file_checksums = _nested_checksums(partial) | dict(written or {})
+    file_checksums |= checksums.of_files(partial, sizes.keys() - file_checksums.keys())
+    values = {"format_version": FORMAT_VERSION, **asdict(record), "files": sizes, "checksums": file_checksums}
+    values = json.loads(json.dumps(values, allow_nan=False))  # the checksum is of the values as a reader gets them
+    (partial / RECORD).write_text(json.dumps(values | {"checksum": record_checksum(values)}))
+    for path in (*partial.rglob("*"), partial):
+        _sync_to_disk(path)
+
+
 def publish(partial: Path, step: int) -> None:
-    if (target := partial.with_name(f"step_{step}")).exists():  # someone has put it there since the run began
+    """Rename a sealed folder to `step_N`."""
+    target = partial.with_name(f"step_{step}")
+    if target.exists():  # someone has put it there since the run began
         set_aside(target)
     partial.rename(target)
-    _sync(partial.parent)
+    _sync_to_disk(partial.parent)
 
 
 def abandon(partial: Path, is_logged: bool) -> None:
-    """Free its room. If the log may show the step as saved, the empty folder stays, for `is_accounted_for`."""
-    for path in partial.glob("*") if is_logged else [partial]:
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+    """Delete a checkpoint that could not be finished.
 
-
-def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None) -> None:
-    """Write the record, and wait until everything is on the disk. `written` has the checksums of others' files."""
-    files, sums = _sizes(partial), dict(written or {})
-    sums |= checksums.of_files(partial, files.keys() - sums.keys())
-    values = {"format_version": FORMAT_VERSION, **asdict(record), "files": files, "checksums": sums}
-    values = json.loads(json.dumps(values, allow_nan=False))  # as it will be read
-    (partial / RECORD).write_text(json.dumps(values | {"checksum": _checksum(values)}))
-    for path in (*partial.rglob("*"), partial):
-        _sync(path)
+    `is_logged` says that the run's log may show the step as saved. The empty folder then stays, as evidence for
+    `is_accounted_for`.
+    """
+    to_delete = list(partial.glob("*")) if is_logged else [partial]
+    for path in to_delete:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def is_accounted_for(folder: Path, steps: Sequence[int]) -> bool:
-    """Whether the run itself is why the steps that it logged as saved have no checkpoint.
+    """Whether the run itself explains why `folder` has no checkpoint, although its log shows these steps as saved.
 
-    It logs a step while that is being written, and it sets aside what it saved after diverging.
+    There are two such explanations. A run logs a step while its checkpoint is still being written, and may not finish
+    the write. And a run that diverges sets aside what it has saved since.
     """
-    return _partial(folder, steps[0]).exists() or (folder / SET_ASIDE / f"step_{steps[-1]}").exists()
+    return _partial_folder(folder, steps[0]).exists() or (folder / SET_ASIDE / f"step_{steps[-1]}").exists()
 
 
 def set_aside(path: Path) -> Path:
-    """Move a checkpoint to where no run looks for it or deletes it."""
-    (aside := path.parent / SET_ASIDE).mkdir(exist_ok=True)
-    names = (f"{path.name}.{number}" if number else path.name for number in count())
-    return path.rename(next(aside / name for name in names if not (aside / name).exists()))
+    """Move a checkpoint into `set_aside/`, and return its new path."""
+    folder = path.parent / SET_ASIDE
+    folder.mkdir(exist_ok=True)
+    target = folder / path.name
+    suffixes = count(1)
+    while target.exists():
+        target = folder / f"{path.name}.{next(suffixes)}"
+    return path.rename(target)
 
 
 def delete(checkpoint: Checkpoint) -> None:
-    doomed = checkpoint.path.rename(checkpoint.path.with_name(f".{checkpoint.path.name}.deleted"))
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Delete a checkpoint. It is renamed first, so that a crash cannot leave half of it under its name."""
+    hidden = checkpoint.path.rename(checkpoint.path.with_name(f".{checkpoint.path.name}.deleted"))
+    shutil.rmtree(hidden, ignore_errors=True)
 
 
 def remove_unfinished(folder: Path) -> None:
+    """Delete what an earlier start of the run left half written or half deleted."""
     for path in folder.iterdir():
-        if _UNFINISHED.fullmatch(path.name):
+        if _UNFINISHED_NAME.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _step_folders(folder: Path) -> list[Path]:
-    names = filter(None, map(_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else []))
-    return [folder / name[0] for name in sorted(names, key=lambda name: int(name[1]))]
-
-
-def _partial(folder: Path, step: int) -> Path:
-    return folder / f".step_{step}.partial"
-
-
-def _checksum(values: Mapping[str, Any]) -> str:
+def record_checksum(values: Mapping[str, Any]) -> str:
+    """The checksum that `checkpoint.json` holds of all its other values."""
     return checksums.of_bytes(json.dumps(values, sort_keys=True).encode())
 
 
-def _sizes(folder: Path) -> dict[str, int]:
+_checksum = record_checksum  # MOVED
+
+
+def _nested_checksums(folder: Path) -> dict[str, str]:
+    """The checksums in the records of the checkpoints in `models/`, by path relative to `folder`."""
+    found = {}
+    for record_file in folder.glob(f"{MODELS}/*/{RECORD}"):
+        nested = Checkpoint.open(record_file.parent)
+        found |= {f"{MODELS}/{nested.path.name}/{name}": checksum for name, checksum in nested.checksums.items()}
+    return found
+
+
+def _step_folders(folder: Path) -> list[Path]:
+    """The paths in `folder` that are named `step_N`, in order of N."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    matches = filter(None, map(_STEP_NAME.fullmatch, names))
+    return [folder / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def _partial_folder(folder: Path, step: int) -> Path:
+    return folder / f".step_{step}.partial"
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
 
-def _sync(path: Path) -> None:
+def _sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,7 +1,7 @@
-"""The starting model's config and tokenizer files, byte for byte.
+"""Reading a starting model's config and tokenizer files, byte for byte.
 
 transformers rewrites these files as it saves them, in a form that its older versions misread or cannot load. So a
-checkpoint keeps the originals too, and an export starts from them.
+checkpoint keeps the originals too, and an export starts from the originals.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,49 +9,67 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-SOURCE_FILES = "source"  # the subfolder of a checkpoint's model files that holds the originals
-CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
+SOURCE_FILES = "source"  # the subfolder of a checkpoint's huggingface/ that holds the originals
+CONFIG = "config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_PATTERNS = (
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "vocab.*", "merges.txt"),
-    *("*.model", "tokenizer.model.*", "*.tiktoken", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "tokenizer.model.*",
+    "*.tiktoken",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 
-type Files = dict[str, bytes]  # by their paths in a model's folder
+type Files = dict[str, bytes]  # the content of each file, by its path within a model's folder
 
 
 def config_files(model_name: str) -> Files:
-    """The model's config, with the code that it names, if any. Empty if the model is not on this machine."""
-    files = _read(model_name, [CONFIG])
-    return files | _read(model_name, ["*.py"]) if b'"auto_map"' in files.get(CONFIG, b"") else files
+    """Read a model's config, and its Python files if the config names any. Empty if it is not on this machine."""
+    files = _read_files(model_name, [CONFIG])
+    if b'"auto_map"' in files.get(CONFIG, b""):
+        files |= _read_files(model_name, ["*.py"])
+    return files
 
 
 def tokenizer_files(model_name: str) -> Files:
-    """The files of the model's tokenizer. Empty if the model is not on this machine."""
-    files = _read(model_name, _TOKENIZER_PATTERNS)
-    return files | _read(model_name, ["*.py"]) if b'"auto_map"' in files.get(TOKENIZER_CONFIG, b"") else files
+    """Read a model's tokenizer files, with any Python files that they name. Empty if it is not on this machine."""
+    files = _read_files(model_name, _TOKENIZER_PATTERNS)
+    if b'"auto_map"' in files.get(TOKENIZER_CONFIG, b""):
+        files |= _read_files(model_name, ["*.py"])
+    return files
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """Write files into `folder`, and make any folders that they need."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
-def _read(model_name: str, patterns: Sequence[str]) -> Files:
-    if not (folder := _local_folder(model_name)):
+def _read_files(model_name: str, patterns: Sequence[str]) -> Files:
+    folder = _local_folder(model_name)
+    if folder is None:
         return {}
-    found = sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
 
 
 def _local_folder(model_name: str) -> Path | None:
-    """A model from the hub is in the cache, where loading its config and tokenizer has put their files."""
-    if (folder := Path(model_name).expanduser()).is_dir():
+    """The model's folder. For a hub id that is in the hub's cache, where loading the config or tokenizer has put it."""
+    folder = Path(model_name).expanduser()
+    if folder.is_dir():
         return folder
-    for name in (CONFIG, TOKENIZER_CONFIG, "tokenizer.json"):
+    for file_name in (CONFIG, TOKENIZER_CONFIG, "tokenizer.json"):
         try:
-            if isinstance(cached := try_to_load_from_cache(model_name, name), str):
-                return Path(cached).parent
-        except ValueError:  # it is no id, but the path of a folder that is gone
-            break
+            cached = try_to_load_from_cache(model_name, file_name)
+        except ValueError:  # the name is no hub id, but the path of a folder that is gone
+            return None
+        if isinstance(cached, str):
+            return Path(cached).parent
     return None

@@ -1,4 +1,4 @@
-"""One run's record: its folder, the terminal, W&B and TensorBoard."""
+"""`RunLogger`, which sends a run's metrics, samples and events to the run folder, the terminal, W&B and TensorBoard."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,24 +9,49 @@ from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.rollouts.scores import Failure
 from nemo_rl.tracking.config import LoggerConfig
-from nemo_rl.tracking.folder import EVENTS, EXPERT_LOAD, METRICS, RESCUE, ROLLOUTS, TENSORBOARD, RunFolder
-from nemo_rl.tracking.samples import Sample, as_table, failure_report
+from nemo_rl.tracking.folder import EVENTS, EXPERT_LOAD, METRICS, ROLLOUTS, SAVED_AFTER_ERROR, TENSORBOARD, RunFolder
+from nemo_rl.tracking.samples import Sample, as_records, as_table, failure_report
 from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
 
 SAVED_SAMPLES_PER_STEP = 64
-SHOW_SAMPLES_EVERY = 5
+SHOW_SAMPLES_EVERY = 5  # steps, in the terminal and in W&B
 
 
 class RunLogger:
+    """Records one run. Use it in a `with` block, which shows the progress bar and ends with a summary.
+
+    Once the logger exists, a destination that fails causes a warning, and never ends the run.
+    """
+
     def __init__(
-        self, config: LoggerConfig, folder: RunFolder, run_config: Mapping[str, Any], steps: int, done: int = 0
+        self,
+        config: LoggerConfig,
+        folder: RunFolder,
+        run_config: Mapping[str, Any],
+        steps: int,
+        done: int = 0,
+        live: bool = True,
     ) -> None:
-        """`done` of the `steps` have been taken before."""
-        self.config, self.folder, self._run_config = config, folder, redacted(run_config)
-        self._warned: set[str] = set()
+        """
+        Args:
+            config: The `logger` section. `wandb` is imported only if it enables W&B.
+            folder: The run folder.
+            run_config: The job's whole config, to be stored in the folder and in W&B.
+            steps: The number of steps of the whole run.
+            done: The step that the run resumes after, or 0.
+            live: If false, there is no progress bar and stdout is not redirected, so that a debugger's prompt works.
+
+        Raises:
+            UserError: The folder cannot be written, or W&B refuses its settings.
+        """
+        self.config = config
+        self.folder = folder
+        earlier_metrics = (row for row in folder.read(METRICS) if done and row["step"] <= done)
+        self.terminal = Terminal(steps, done, earlier_metrics, live=live)
+        self._run_config = redacted(run_config)
+        self._warned_topics: set[str] = set()
         self._tensorboard: Any = None
-        self.terminal = Terminal(steps, done, (row for row in folder.read(METRICS) if done and row["step"] <= done))
         self.rewind(done)
         self._wandb = WandbRun(config.wandb, self._run_config, folder, self.alert) if config.wandb_enabled else None
 
@@ -36,8 +61,8 @@ class RunLogger:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.terminal.stop()
-        for name in (METRICS, EVENTS):
-            self._append(name, [])
+        for log_name in (METRICS, EVENTS):
+            self._append(log_name, [])  # retries any lines that could not be written earlier
         self._close_tensorboard()
         if self._wandb:
             self._wandb.finish(failed=error_type not in (None, Stopped, SystemExit))
@@ -45,7 +70,7 @@ class RunLogger:
             self.terminal.summarise(self.folder.path)
 
     def rewind(self, done: int) -> None:
-        """The steps after `done` will be taken, perhaps again."""
+        """Prepare to log from step `done + 1` on. Whatever was logged for that step and later ones is set aside."""
         try:
             self.folder.begin(self._run_config, done)
         except OSError as error:
@@ -56,18 +81,20 @@ class RunLogger:
             from torch.utils.tensorboard import SummaryWriter
 
             self._close_tensorboard()
-            with self._using_tensorboard():
-                self._tensorboard = SummaryWriter(str(self.folder.path / TENSORBOARD), purge_step=done and done + 1)
+            first_step = done + 1 if done else 0  # a new run logs its first validation as step 0
+            with self._catching_tensorboard_errors():
+                self._tensorboard = SummaryWriter(str(self.folder.path / TENSORBOARD), purge_step=first_step)
 
     def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample] = (), sync: bool = False) -> None:
-        """With `sync`, the lines are on the disk when this returns. A log that fails is warned of, and ends nothing."""
-        saved, shows = samples[:SAVED_SAMPLES_PER_STEP], step == 1 or step % SHOW_SAMPLES_EVERY == 0
-        self._append(METRICS, [{"step": step, **metrics}], sync)
-        self.store(step, saved, sync)
+        """Log a step's metrics and its first samples. With `sync`, they are on the disk when this returns."""
+        shows_samples = step == 1 or step % SHOW_SAMPLES_EVERY == 0
+        records = as_records(samples[:SAVED_SAMPLES_PER_STEP])
+        self._append(METRICS, [{"step": step, **metrics}], sync=sync)
+        self._append(ROLLOUTS, [{"step": step, **record} for record in records], sync=sync, redact=False)
         if self._wandb:
-            self._wandb.log(step, metrics, as_table(step, saved) if shows else [])
+            self._wandb.log(step, metrics, as_table(step, records) if shows_samples else [])
         if self._tensorboard:
-            with self._using_tensorboard():
+            with self._catching_tensorboard_errors():
                 for name, value in metrics.items():
                     self._tensorboard.add_scalar(name, value, step)
                 if sync:
@@ -75,65 +102,89 @@ class RunLogger:
         self.terminal.show_step(step, metrics)
         if metrics.get("train/skipped_updates"):
             self.warn("The gradient was not finite, so the update was skipped; see train/skipped_updates.")
-        if shows and self.config.num_samples_to_print:
-            stride = max(1, len(samples) // self.config.num_samples_to_print)
-            for sample in samples[::stride][: self.config.num_samples_to_print]:
-                prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
-                is_unscored = math.isnan(sample.reward) and not sample.failure
-                self.terminal.show_sample(prompt, sample.completion, None if is_unscored else sample.reward)
+        if shows_samples:
+            self._print_samples(samples)
 
     def store(self, step: int, samples: Iterable[Sample], sync: bool = False, **labels: str) -> None:
-        self._append(ROLLOUTS, [{"step": step, **labels, **sample.fields} for sample in samples], sync)
+        """Append all the samples to `rollouts.jsonl`, each with the `labels` as further fields."""
+        labels = redacted(labels)
+        records = [{"step": step, **labels, **record} for record in as_records(samples)]
+        self._append(ROLLOUTS, records, sync=sync, redact=False)
 
     def store_expert_load(self, step: int, tokens: list[list[int]]) -> None:
-        self._append(EXPERT_LOAD, [{"step": step, "tokens": tokens}] if tokens else [])
+        """Store the number of tokens that each expert of each layer got. `tokens` is empty for a dense model."""
+        if tokens:
+            self._append(EXPERT_LOAD, [{"step": step, "tokens": tokens}])
 
     def record_failure(self, step: int, failure: Failure, sample: Sample) -> None:
-        """Show and store a failure with its traceback and its input, unless one of its kind has been."""
-        if failure.kind not in self._warned:
-            self._warned.add(failure.kind)
-            self.terminal.say(failure_report(failure, sample), "yellow", keep="\n")
-            name = "reward failed" if sample.failure or sample.messages is None else "episode fault"
-            event = {"step": step, "event": name, **sample.fields, "failure": failure.cause}
-            self._append(EVENTS, [event | {"traceback": failure.traceback}])
+        """Print and store a failure of a user's code, with its traceback and input, if it is the first of its kind."""
+        if failure.kind in self._warned_topics:
+            return
+        self._warned_topics.add(failure.kind)
+        self.terminal.say(failure_report(failure, sample), "yellow", keep="\n")
+        name = "reward failed" if sample.failure or sample.messages is None else "episode fault"
+        (record,) = as_records([sample])
+        event = {"step": step, "event": name, **record, "failure": failure.cause, "traceback": failure.traceback}
+        self._append(EVENTS, [event])
 
     def record_changes(self, changes: Iterable[tuple[int, str, Any, Any]]) -> None:
-        """Each is something that shapes the updates, and is different from that step on."""
-        for step, what, was, now in changes:
-            self.alert(f"{what} has changed since the checkpoint, from {was} to {now}. {EVENTS} records that.")
-            self._append(EVENTS, [{"step": step, "event": "changed", "what": what, "was": was, "now": now}])
+        """Warn of, and store, what a resumed run has changed about its updates, such as the learning rate.
+
+        Each change is the step from which it applies, its name, the old value and the new value.
+        """
+        for step, name, old, new in changes:
+            self.alert(f"{name} has changed since the checkpoint, from {old} to {new}. {EVENTS} records that.")
+            self._append(EVENTS, [{"step": step, "event": "changed", "what": name, "was": old, "now": new}])
 
     def record_discarded(self, step: int, rows: Sequence[str]) -> None:
+        """Store which rows of the data had their groups discarded, without being trained on."""
         self._append(EVENTS, [{"step": step, "event": "discarded", "row": row} for row in rows])
 
     def record_rescue(self, step: int) -> None:
+        """Say and store that a step was saved after it had been logged, because of an error or a stop request."""
         self.terminal.say(f"Step {step} is saved, so no finished step is lost.")
-        self._append(EVENTS, [{"step": step, "event": RESCUE}])
+        self._append(EVENTS, [{"step": step, "event": SAVED_AFTER_ERROR}])
 
     def warn(self, message: str, topic: str | None = None) -> None:
-        """Once per topic, or per message if it has none."""
-        if (topic or message) not in self._warned:
-            self._warned.add(topic or message)
+        """Print a warning, unless one with the same topic has been printed. The default topic is the message."""
+        topic = topic or message
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             self.alert(message)
 
     def alert(self, message: str) -> None:
+        """Print a warning, even if it has been printed before."""
         self.terminal.say(f"Warning: {message}", "yellow")
 
-    def _append(self, name: str, records: Sequence[Mapping[str, Any]], sync: bool = False) -> None:
+    def _print_samples(self, samples: Sequence[Sample]) -> None:
+        """Print a few samples, spread evenly over the step's."""
+        count = self.config.num_samples_to_print
+        if not count:
+            return
+        stride = max(1, len(samples) // count)
+        for sample in samples[::stride][:count]:
+            prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
+            is_unscored = math.isnan(sample.reward) and not sample.failure
+            self.terminal.show_sample(prompt, sample.completion, None if is_unscored else sample.reward)
+
+    def _append(
+        self, log_name: str, records: Sequence[Mapping[str, Any]], *, sync: bool = False, redact: bool = True
+    ) -> None:
         try:
-            self.folder.append(name, records, sync)
+            self.folder.append(log_name, records, sync=sync, redact=redact)
         except OSError as error:
-            self.warn(f"Cannot write {self.folder.path / name} ({first_line(error)}). The run goes on.", name)
+            path = self.folder.path / log_name
+            self.warn(f"Cannot write {path} ({first_line(error)}). The run goes on.", topic=log_name)
 
     @contextmanager
-    def _using_tensorboard(self) -> Iterator[None]:
+    def _catching_tensorboard_errors(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # whatever its writing thread raised
+        except Exception as error:  # TensorBoard re-raises whatever its writer thread raised
             self._tensorboard = None
             self.warn(f"TensorBoard failed ({first_line(error)}), and gets no more steps.")
 
     def _close_tensorboard(self) -> None:
         if self._tensorboard:
-            with self._using_tensorboard():
+            with self._catching_tensorboard_errors():
                 self._tensorboard.close()

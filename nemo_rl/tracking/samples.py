@@ -1,7 +1,7 @@
-"""A scored episode as it is stored and shown. docs/runs.md describes the fields."""
+"""A scored episode, in the forms in which it is stored in the run folder, sent to W&B and printed."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,56 +12,71 @@ from nemo_rl.tracking.folder import finite
 
 @dataclass(frozen=True)
 class Sample:
-    group: int
+    """One line of `rollouts.jsonl`. docs/runs.md describes the fields."""
+
+    group: int  # the samples of one prompt have the same number
     prompt: str | list[dict[str, Any]]
     completion: str
-    reward: float
-    rewards: Mapping[str, float | None] = field(default_factory=dict)
-    details: Mapping[str, Any] = field(default_factory=dict)
+    reward: float  # NaN if the reward failed, or if nothing scores the samples
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # by reward function
+    details: Mapping[str, Any] = field(default_factory=dict)  # what the reward functions logged about this sample
     failure: str | None = None
     length_penalty: float = 0.0
     advantage: float | None = None
     stop_reason: str | None = None
-    row: str = ""
-    columns: Mapping[str, Any] = field(default_factory=dict)
+    row: str = ""  # where the prompt is in the data
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the data row's values
     messages: list[dict[str, Any]] | None = None  # the whole conversation, if it may have several turns
 
-    @property
-    def fields(self) -> dict[str, Any]:
-        """As they are stored, with secrets redacted."""
-        return redacted({name: value for name, value in vars(self).items() if name != "messages" or value is not None})
+
+def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
+    """Convert samples to dicts of plain JSON values, with secrets redacted. Whatever is stored or sent starts here."""
+    records = []
+    for sample in samples:
+        record = dict(vars(sample))
+        if sample.messages is None:
+            del record["messages"]
+        records.append(record)
+    return redacted(records, objects_as_text=True) if records else []
 
 
-def failure_report(failure: Failure, sample: Sample) -> str:
-    """Its cause and traceback, and what the function was given."""
-    given = (f"  {name}: {shorten(repr(sample.fields[name]), 1000)}\n" for name in ("prompt", "completion", "columns"))
-    heading = f"Warning: {failure.cause}, for {sample.row}. More of this kind are only counted."
-    return f"{heading}\n{failure.traceback}{''.join(given)}".rstrip()
+def as_table(step: int, records: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Convert the result of `as_records` to the rows of a W&B table, which needs the same keys and types in each row.
 
-
-def as_table(step: int, samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    """Rows with the same keys, and one type under each. Each reward and detail has a column; the rest is JSON."""
-    rows = [
-        {
-            "step": step,
-            **{name: _cell(value) for name, value in sample.fields.items() if name not in ("rewards", "details")},
-            **{f"rewards/{name}": value for name, value in sample.rewards.items()},
-            **{f"details/{name}": _text(value) for name, value in redacted(sample.details).items()},
-        }
-        for sample in samples
-    ]
-    columns = dict.fromkeys(name for row in rows for name in row)  # a failed episode lacks some
+    Each reward and each detail gets a column. Other nested values become JSON text.
+    """
+    rows = []
+    for record in records:
+        row: dict[str, Any] = {"step": step}
+        row |= {name: _as_cell(value) for name, value in record.items() if name not in ("rewards", "details")}
+        row |= {f"rewards/{name}": value for name, value in record["rewards"].items()}
+        row |= {f"details/{name}": _as_text(value) for name, value in record["details"].items()}
+        rows.append(row)
+    columns = dict.fromkeys(name for row in rows for name in row)  # a failed episode lacks some of them
     return [{name: row.get(name) for name in columns} for row in rows]
 
 
+def failure_report(failure: Failure, sample: Sample) -> str:
+    """Describe a failure for the terminal: its cause, its traceback, and the input of the function that failed."""
+    (record,) = as_records([sample])
+    report = f"Warning: {failure.cause}, for {sample.row}. More of this kind are only counted.\n{failure.traceback}"
+    for name in ("prompt", "completion", "columns"):
+        report += f"  {name}: {_cut_middle(repr(record[name]), 1000)}\n"
+    return report.rstrip()
+
+
 def shorten(text: str, limit: int) -> str:
-    text = redacted(text)  # before it is cut, which could leave half a secret
+    """Cut the middle out of a text that has over `limit` characters. Redacts first, or a cut might halve a secret."""
+    return _cut_middle(redacted(text), limit)
+
+
+def _cut_middle(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"
 
 
-def _cell(value: Any) -> Any:
-    return finite(value) if isinstance(value, int | float) else _text(value)
+def _as_cell(value: Any) -> Any:
+    return finite(value) if isinstance(value, int | float) else _as_text(value)
 
 
-def _text(value: Any) -> str | None:
-    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False, default=str)
+def _as_text(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)

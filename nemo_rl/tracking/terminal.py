@@ -1,4 +1,7 @@
-"""What a run shows while it trains."""
+"""What a run prints while it trains: a progress bar or a line per step, validations, samples and a final summary.
+
+`RunLogger` feeds it. No metric is required: each line shows the metrics that its step has.
+"""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -16,113 +19,194 @@ from rich.progress import (
 )
 
 from nemo_rl.base.streams import printable
+from nemo_rl.tracking.metrics import STEP_TIME, TOKENS_PER_SECOND, custom_metrics
 from nemo_rl.tracking.samples import shorten
 
-# A run's headline metrics are the first of each of these that it has.
-_TRAINING = {"train/reward": "reward", "train/loss": "loss"}
-_VALIDATION = {"validation/accuracy": "accuracy", "validation/val_loss": "loss", "validation/loss": "loss"}
-
-
-class _Trend:
-    """The first and the latest value of a headline metric."""
-
-    def __init__(self, labels: Mapping[str, str]) -> None:
-        self._labels, self.label = labels, ""
-        self.ends: dict[int, float] = {}
-        self._is_share = True  # a user's reward need not be 0 or 1
-
-    def add(self, step: int, metrics: Mapping[str, Any]) -> bool:
-        if (name := next((name for name in self._labels if metrics.get(name) is not None), None)) is None:
-            return False
-        self.label, self.ends = self._labels[name], dict([*list(self.ends.items())[:1], (step, metrics[name])])
-        self._is_share &= bool(metrics.get("validation/accuracy_is_binary", 0 <= metrics[name] <= 1))
-        return True
-
-    def shown(self, step: int) -> str:
-        if self.label == "accuracy" and self._is_share:
-            return f"{self.ends[step]:.1%}"
-        return f"{self.ends[step]:.{3 if self.label == 'loss' else 2}f}"
-
-    def __str__(self) -> str:
-        return f"{self.label}: " + " → ".join(f"{self.shown(step)} at step {step}" for step in self.ends)
+MAX_CUSTOM_METRICS_PER_LINE = 4
+# The candidates for the headline metric, which opens a line, with their labels. The first that a step has is chosen.
+# If it has none of them, its first custom metric is the headline.
+_HEADLINES = {
+    "train": {"train/reward": "reward", "train/loss": "loss"},
+    "validation": {
+        "validation/accuracy": "accuracy",
+        "validation/val_loss": "loss",
+        "validation/loss": "loss",
+        "validation/reward": "reward",
+    },
+}
 
 
 class Terminal:
-    """A progress bar on a terminal; in a log file, a line per step."""
+    """Prints a run's progress: as a live bar if stdout is a terminal, and otherwise as a line per step."""
 
-    def __init__(self, steps: int, done: int, earlier: Iterable[Mapping[str, Any]]) -> None:
-        # Model output and file names are text, never markup.
+    def __init__(self, steps: int, done: int, earlier_metrics: Iterable[Mapping[str, Any]], live: bool = True) -> None:
+        """
+        Args:
+            steps: The number of steps of the whole run.
+            done: The number of steps that were taken before this process resumed the run.
+            earlier_metrics: The logged metrics of those steps, which the final summary covers too.
+            live: If false, there is never a bar. A bar redirects stdout and stderr, which breaks a debugger's prompt.
+        """
+        # Model output and file names must be printed as they are, and never read as rich's markup.
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._progress = Progress(
+        self._has_bar = live and self._console.is_terminal
+        self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
             TimeElapsedColumn(),
             TimeRemainingColumn(),
             console=self._console,
-            disable=not self._console.is_terminal,
+            disable=not self._has_bar,
             speed_estimate_period=3600,
             refresh_per_second=1,
         )
-        self._task = self._progress.add_task("starting workers", total=steps, completed=done)
-        self._steps, self._step = steps, done
-        self._start = time.monotonic()
-        self._training, self._validation, self._done = _Trend(_TRAINING), _Trend(_VALIDATION), done
-        self._failures = {"train": 0, "validation": 0}  # completions or episodes whose reward has failed
-        for metrics in earlier:
+        self._bar_task = self._bar.add_task("starting workers", total=steps, completed=done)
+        self._total_steps = steps
+        self._resumed_step = done
+        self._latest_step = done
+        self._start_time = time.monotonic()
+        self._training = _Headline("train")
+        self._validation = _Headline("validation")
+        self._reward_failures = {"train": 0, "validation": 0}  # completions or episodes whose reward failed
+        for metrics in earlier_metrics:
             self._count_failures(metrics)
-            self._training.add(metrics["step"], metrics)
-            self._validation.add(metrics["step"], metrics)
+            self._training.update(metrics["step"], metrics)
+            self._validation.update(metrics["step"], metrics)
 
     def start(self) -> None:
-        if not self._progress.disable:
-            self._progress.start()
+        """Show the progress bar, if there is one."""
+        if self._has_bar:
+            self._bar.start()
+
+    def stop(self) -> None:
+        """Stop the progress bar, and give stdout and stderr back."""
+        if self._has_bar:
+            self._bar.stop()
 
     def say(self, text: str, style: str | None = None, keep: str = "") -> None:
+        """Print above the bar. Secrets are redacted, and control characters are escaped, except those in `keep`."""
         self._console.print(printable(text, keep), style=style)
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        status, self._step = "first step", step
+        """Show a step's progress, and its validation if it has one. Step 0 is the validation before training."""
+        self._latest_step = step
         self._count_failures(metrics)
-        if self._training.add(step, metrics):
-            status = (
-                f"{self._training.label} {self._training.shown(step)}{_failed(metrics, 'train')}  "
-                f"{metrics['timing/train/total_step_time']:.1f} s/step  "
-                f"{metrics['performance/tokens_per_sec_per_gpu']:,.0f} tokens/s"
-            )
-            if self._progress.disable:
-                self.say(f"Step {step}/{self._steps}  {status}")
-        self._progress.update(self._task, completed=step, description=status)
-        if self._validation.add(step, metrics):
-            headline = f"{self._validation.label} {self._validation.shown(step)}"
-            if (reward := metrics.get("validation/reward")) not in (None, metrics.get("validation/accuracy")):
-                headline += f", reward {reward:.2f}"
-            self.say(f"Validation at step {step}: {headline}{_failed(metrics, 'validation')}", "cyan")
+        status = self._training_status(step, metrics)
+        if step > 0 and not self._has_bar:
+            self.say(f"Step {step}/{self._total_steps}  {status}".rstrip())
+        self._bar.update(self._bar_task, completed=step, description=printable(status) if step else "first step")
+        if validation := self._validation_status(step, metrics):
+            self.say(f"Validation at step {step}: {validation}", "cyan")
 
     def show_sample(self, prompt: str, completion: str, reward: float | None) -> None:
-        earned = "" if reward is None else f"[reward {reward:g}] "
-        self.say(f"  {earned}{shorten(prompt, 80)} → {shorten(completion, 160)}", "dim")
-
-    def stop(self) -> None:
-        if not self._progress.disable:
-            self._progress.stop()
+        """Print a shortened prompt and completion on one line."""
+        reward_text = "" if reward is None else f"[reward {reward:g}] "
+        self.say(f"  {reward_text}{shorten(prompt, 80)} → {shorten(completion, 160)}", "dim")
 
     def summarise(self, folder: Path) -> None:
-        minutes, seconds = divmod(round(time.monotonic() - self._start), 60)
-        self.say(f"Finished {self._step - self._done} steps in {minutes} min {seconds} s.", "bold")
-        self.say(f"  Validation {self._validation if self._validation.ends else 'was off, or had no data'}")
-        self.say(f"  Training {self._training}")
-        if any(self._failures.values()):
-            training, validation = self._failures.values()
-            self.say(f"  Failures: {training:,} rewards failed in training, and {validation:,} in validation", "yellow")
+        """Print the time taken, how the headline metrics have moved, and where the run folder is."""
+        minutes, seconds = divmod(round(time.monotonic() - self._start_time), 60)
+        self.say(f"Finished {self._latest_step - self._resumed_step} steps in {minutes} min {seconds} s.", "bold")
+        self.say(f"  Validation {self._validation.trend() or 'was off, or had no data'}")
+        if trend := self._training.trend():
+            self.say(f"  Training {trend}")
+        failures = self._reward_failures
+        if any(failures.values()):
+            self.say(
+                f"  Failures: {failures['train']:,} rewards failed in training, and {failures['validation']:,} in "
+                "validation",
+                "yellow",
+            )
         self.say(f"  Run folder: {folder}")
 
+    def _training_status(self, step: int, metrics: Mapping[str, float]) -> str:
+        """For example `reward 0.50  2.0 s/step  900 tokens/s`."""
+        parts = []
+        headline = self._training.update(step, metrics)
+        if headline:
+            parts.append(self._training.latest() + _failure_note(metrics, "train"))
+        parts += _custom_values(metrics, "train", except_for=headline)
+        if STEP_TIME in metrics:
+            parts.append(f"{metrics[STEP_TIME]:.1f} s/step")
+        if metrics.get(TOKENS_PER_SECOND):
+            parts.append(f"{metrics[TOKENS_PER_SECOND]:,.0f} tokens/s")
+        return "  ".join(parts)
+
+    def _validation_status(self, step: int, metrics: Mapping[str, float]) -> str:
+        """For example `accuracy 50.0%, reward 0.45`. Empty if the step has no validation."""
+        headline = self._validation.update(step, metrics)
+        if not headline:
+            return ""
+        parts = [self._validation.latest()]
+        reward = metrics.get("validation/reward")
+        if headline != "validation/reward" and reward not in (None, metrics.get("validation/accuracy")):
+            parts.append(f"reward {reward:.2f}")
+        parts += _custom_values(metrics, "validation", except_for=headline)
+        return ", ".join(parts) + _failure_note(metrics, "validation")
+
     def _count_failures(self, metrics: Mapping[str, Any]) -> None:
-        for phase in self._failures:
-            self._failures[phase] += int(metrics.get(f"{phase}/reward_failures") or 0)
+        for split in self._reward_failures:
+            self._reward_failures[split] += int(metrics.get(f"{split}/reward_failures") or 0)
 
 
-def _failed(metrics: Mapping[str, float], phase: str) -> str:
-    """A mean reward misleads without the count of failures beside it."""
-    count = int(metrics.get(f"{phase}/reward_failures", 0))
+class _Headline:
+    """Follows the headline metric of training or of validation from step to step."""
+
+    def __init__(self, split: str) -> None:
+        self._split = split
+        self._labels = _HEADLINES[split]
+        self._name = ""  # of the latest headline metric
+        self._first: dict[str, tuple[int, float]] = {}  # the step and value at which each was first the headline
+        self._latest = (0, 0.0)  # step and value
+        self._is_percentage = True  # an accuracy is not one if a user's reward gives other values than 0 and 1
+
+    def update(self, step: int, metrics: Mapping[str, Any]) -> str | None:
+        """Take note of a step's metrics. Return the name of its headline metric, or None if it has none."""
+        candidates = [*self._labels, *custom_metrics(metrics, self._split)]
+        name = next((name for name in candidates if metrics.get(name) is not None), None)
+        if name is None:
+            return None
+        self._name = name
+        self._latest = (step, metrics[name])
+        self._first.setdefault(name, self._latest)
+        if name == "validation/accuracy":
+            self._is_percentage &= bool(metrics.get("validation/accuracy_is_binary", 0 <= metrics[name] <= 1))
+        return name
+
+    def latest(self) -> str:
+        """For example `reward 0.50`."""
+        _, value = self._latest
+        return f"{self._label()} {self._format(value)}"
+
+    def trend(self) -> str:
+        """For example `reward: 0.10 at step 1 → 0.50 at step 20`. Empty if no step has had a headline metric."""
+        if not self._name:
+            return ""
+        value_by_step = dict([self._first[self._name], self._latest])
+        points = [f"{self._format(value)} at step {step}" for step, value in value_by_step.items()]
+        return f"{self._label()}: {' → '.join(points)}"
+
+    def _label(self) -> str:
+        return self._labels.get(self._name, self._name.removeprefix(f"{self._split}/"))
+
+    def _format(self, value: float) -> str:
+        if self._name not in self._labels:
+            return f"{value:.4g}"
+        if self._label() == "loss":
+            return f"{value:.3f}"
+        if self._label() == "accuracy" and self._is_percentage:
+            return f"{value:.1%}"
+        return f"{value:.2f}"
+
+
+def _custom_values(metrics: Mapping[str, float], split: str, except_for: str | None) -> list[str]:
+    """The first few custom metrics of the split, each as `name value`."""
+    names = [name for name in custom_metrics(metrics, split) if name != except_for and metrics[name] is not None]
+    return [f"{name.removeprefix(f'{split}/')} {metrics[name]:.4g}" for name in names[:MAX_CUSTOM_METRICS_PER_LINE]]
+
+
+def _failure_note(metrics: Mapping[str, float], split: str) -> str:
+    """For example ` (3 failed)`. A mean reward misleads without the count of failed rewards beside it."""
+    count = int(metrics.get(f"{split}/reward_failures", 0))
     return f" ({count:,} failed)" if count else ""

@@ -1,4 +1,4 @@
-"""Logging to Weights & Biases, from a thread, so that nothing it does can stop or block training."""
+"""Logging to Weights & Biases, for `RunLogger`. A thread does the sending, so W&B cannot stop or block training."""
 
 import json
 import os
@@ -15,81 +15,118 @@ from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.config import WandbConfig
 from nemo_rl.tracking.folder import METRICS, ROLLOUTS, WANDB, RunFolder
 
-CONNECT_SECONDS, UPLOAD_SECONDS = 30, 60
+CONNECT_SECONDS = 30
+UPLOAD_SECONDS = 60
 
 type Table = Sequence[Mapping[str, Any]]
 
 
 class WandbRun:
-    """A folder has one W&B run, however often it is resumed. A step that is taken again is not sent again."""
+    """The W&B run of a run folder.
+
+    A folder keeps one W&B run however often it is resumed: its `wandb.json` holds the run's id and the last step sent.
+    A step that is taken again after a resume is not sent again. Without a login or a connection, W&B logs offline.
+    """
 
     def __init__(
         self, config: WandbConfig, run_config: Mapping[str, Any], folder: RunFolder, warn: Callable[[str], None]
     ) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it reports to a third party
-        import wandb
+        """Start the thread, which connects to W&B.
 
-        self._wandb: Any = wandb
-        self._warn, self._file = warn, folder.path / WANDB
-        self._id, self._last_step = secrets.token_hex(8), -1
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            earlier = json.loads(self._file.read_bytes())
-            self._id, self._last_step = str(earlier["id"]), int(earlier["last_step"])
-        self._arguments = redacted(config.model_dump()) | {"name": config.name or folder.path.resolve().name}
-        self._arguments |= {"config": dict(run_config), "dir": folder.path, "id": self._id, "allow_val_change": True}
-        self._arguments["reinit"] = "create_new"  # the caller of `nemo_rl.train` may have a run of their own
-        self._owns_service = "WANDB_SERVICE" not in os.environ
+        Args:
+            config: The `logger.wandb` section.
+            run_config: The job's whole config, with secrets redacted.
+            folder: The run folder.
+            warn: Gets a message whenever W&B fails. It may be called from the thread.
+
+        Raises:
+            UserError: `wandb` cannot be imported, or refuses the settings.
+        """
+        self._wandb = _import_wandb()
+        self._warn = warn
+        self._state_file = folder.path / WANDB
+        self._id, self._last_step = self._read_state()
+        self._init_arguments = redacted(config.model_dump()) | {
+            "name": config.name or folder.path.resolve().name,
+            "config": dict(run_config),
+            "dir": folder.path,
+            "id": self._id,
+            "allow_val_change": True,
+            "reinit": "create_new",  # the caller of `nemo_rl.train` may have a W&B run open too
+        }
+        self._owns_service = "WANDB_SERVICE" not in os.environ  # whether W&B's background process is started for us
         try:
-            self._settings = wandb.Settings(
+            self._settings = self._wandb.Settings(
                 console="off",
-                x_disable_meta=redacted(sys.argv) != sys.argv,  # W&B's metadata has the command line
+                x_disable_meta=redacted(sys.argv) != sys.argv,  # W&B's metadata includes the command line
                 run_tags=tuple(redacted(config.tags)),
                 project=config.project,
                 init_timeout=CONNECT_SECONDS,
                 finish_timeout=UPLOAD_SECONDS,
             )
-        except (wandb.errors.UsageError, ValueError) as error:
+        except (self._wandb.errors.UsageError, ValueError) as error:
             raise UserError(f"W&B refuses logger.wandb ({first_line(error)}).") from error
 
-        self._steps: SimpleQueue[tuple[int, dict[str, Any], Table] | None] = SimpleQueue()
-        self._failed = self._broken = False
-        for row in folder.read(METRICS):  # any that an earlier run wrote down and did not get to send
+        self._queue: SimpleQueue[tuple[int, dict[str, Any], Table] | None] = SimpleQueue()  # None ends the thread
+        self._training_failed = False
+        self._wandb_failed = False
+        for row in folder.read(METRICS):  # an earlier start may have logged steps and not have sent them
             self.log(row.pop("step"), row)
-        self._thread = threading.Thread(target=self._send_all, daemon=True)
+        self._thread = threading.Thread(target=self._send_queued_steps, daemon=True)
         self._thread.start()
 
     def log(self, step: int, metrics: Mapping[str, float], rollouts: Table = ()) -> None:
-        if not self._broken:
-            self._steps.put((step, dict(metrics), rollouts))
+        """Queue a step's metrics, and a table of its samples, to be sent."""
+        if not self._wandb_failed:
+            self._queue.put((step, dict(metrics), rollouts))
 
     def finish(self, failed: bool) -> None:
-        self._failed = failed
-        self._steps.put(None)
+        """Wait a limited time for the queued steps to be sent. With `failed`, W&B marks the run as failed."""
+        self._training_failed = failed
+        self._queue.put(None)
         self._thread.join(CONNECT_SECONDS + UPLOAD_SECONDS)
         if self._thread.is_alive():
             self._warn("W&B has not taken everything. Upload the rest with `wandb sync`.")
 
-    def _send_all(self) -> None:
+    def _send_queued_steps(self) -> None:
         try:
             run = self._connect()
-            if not (run.offline or run.disabled):  # the server knows what it has, which is nothing that went offline
+            if not (run.offline or run.disabled):
+                # The server knows which steps it has. It lacks any that an earlier start logged offline.
                 self._last_step = run.step - 1
-            for step, metrics, rollouts in iter(self._steps.get, None):
+            for step, metrics, rollouts in iter(self._queue.get, None):
                 if step <= self._last_step:
                     continue
-                self._remember(step)
+                self._last_step = step
+                self._write_state()
                 if rollouts:
                     self._send_table(run, step, rollouts)
                 run.log(metrics, step=step, commit=True)
-            run.finish(exit_code=int(self._failed))
+            run.finish(exit_code=int(self._training_failed))
         except Exception as error:
-            self._broken = True
+            self._wandb_failed = True
             self._warn(f"W&B failed ({first_line(error)}), and gets no more steps. {METRICS} has them all.")
         with suppress(Exception):
             self._end_service()
 
+    def _connect(self) -> Any:
+        """Start the W&B run: online if that is wanted and possible, and otherwise offline."""
+        wandb = self._wandb
+        mode = wandb.setup().settings.mode
+        if mode not in ("offline", "dryrun", "disabled"):
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    return wandb.init(**self._init_arguments, settings=self._settings, resume="allow")
+                cause = "nobody is logged in"
+            except wandb.errors.Error as error:
+                cause = first_line(error)
+            self._warn(f"W&B is not available ({cause}). Logging offline; upload later with `wandb sync`.")
+            self._end_service()  # otherwise the service would keep trying to connect, and keep the run's id in use
+            mode = "offline"
+        return wandb.init(**self._init_arguments, settings=self._settings, mode=mode)
+
     def _send_table(self, run: Any, step: int, rollouts: Table) -> None:
-        """An error here costs the table alone, and not the metrics."""
+        """If this fails, only the table is lost, and the metrics are still sent."""
         try:
             table = self._wandb.Table(columns=list(rollouts[0]), data=[list(row.values()) for row in rollouts])
             run.log({"train/rollouts": table}, step=step, commit=False)
@@ -100,23 +137,28 @@ class WandbRun:
         if self._owns_service:
             self._wandb.teardown()
 
-    def _connect(self) -> Any:
-        wandb, mode = self._wandb, self._wandb.setup().settings.mode
-        if mode not in ("offline", "dryrun", "disabled"):
-            try:
-                if wandb.login(prompt=False, verify=False):
-                    return wandb.init(**self._arguments, settings=self._settings, resume="allow")
-                cause = "nobody is logged in"
-            except wandb.errors.Error as error:
-                cause = first_line(error)
-            self._warn(f"W&B is not available ({cause}). Logging offline; upload later with `wandb sync`.")
-            self._end_service()  # it would go on trying, and keep the run's id for itself
-            mode = "offline"
-        return wandb.init(**self._arguments, settings=self._settings, mode=mode)
+    def _read_state(self) -> tuple[str, int]:
+        """Return the id of the folder's W&B run and the last step sent, or a new id and -1."""
+        try:
+            state = json.loads(self._state_file.read_bytes())
+            return str(state["id"]), int(state["last_step"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return secrets.token_hex(8), -1
 
-    def _remember(self, step: int) -> None:
-        self._last_step = step
-        new = self._file.with_name(f".{WANDB}")
-        with suppress(OSError):  # a full disk here need not keep the steps from the server
-            new.write_text(json.dumps({"id": self._id, "last_step": step}))
-            new.replace(self._file)
+    def _write_state(self) -> None:
+        temporary = self._state_file.with_name(f".{WANDB}")
+        with suppress(OSError):  # a full disk need not keep the steps from the server
+            temporary.write_text(json.dumps({"id": self._id, "last_step": self._last_step}))
+            temporary.replace(self._state_file)
+
+
+def _import_wandb() -> Any:
+    """Only runs that enable W&B import it."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # W&B would report its errors to a third party
+    try:
+        import wandb
+    except ImportError as error:
+        raise UserError(
+            f"logger.wandb_enabled=true needs the package wandb ({first_line(error)}). Install it."
+        ) from error
+    return wandb

@@ -1,15 +1,20 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import peft
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from nemo_rl.batch import Batch
+from nemo_rl.checkpoint.export import check_export, export_checkpoint
+from nemo_rl.checkpoint.folder import RECORD, find_checkpoint, seal
 from nemo_rl.cli import main
+from nemo_rl.errors import UserError
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
 from tests.support import jobs, local, oracle, quantised, tiny
@@ -258,3 +263,45 @@ def test_unloaded_tensors_of_a_quantised_model_become_plain_too(train, model_fol
     weights = load_file(out / "model.safetensors")
     assert weights.keys() == expected.keys() and "quantization_config" not in read_json(out / "config.json")
     assert all(torch.equal(weights[name], expected[name]) for name in extra)
+
+
+@pytest.mark.parametrize(
+    ("trained_by", "recorded", "architecture"),
+    [("sft", "", "LlamaForCausalLM"), ("rm", "my_critic", "LlamaForSequenceClassification")],
+)
+def test_an_export_needs_no_known_algorithm_no_other_section_and_no_optimizer(
+    model_folder, tmp_path, capsys, trained_by, recorded, architecture
+):
+    overrides = [f"policy.model_name={model_folder()}", f"logger.log_dir={tmp_path / 'run'}"]
+    overrides += [f"{trained_by}={{max_num_steps:1,val_period:0}}", "policy.train_global_batch_size=2"]
+    local.run(trained_by, overrides)
+    original = find_checkpoint(tmp_path / "run")
+    saved = shutil.copytree(original.path, tmp_path / "any name")
+    tensor_file = saved / "state/rank_0.safetensors"
+    shapes = json.loads(safe_open(tensor_file, "pt").metadata()["shapes"])
+    shapes = {name: shape for name, shape in shapes.items() if name.startswith("model/")}
+    weights = {name: tensor.clone() for name, tensor in load_file(tensor_file).items() if name.startswith("model/")}
+    save_file(weights, tensor_file, {"shapes": json.dumps(shapes)})
+    (saved / RECORD).unlink()
+    seal(saved, replace(original.record, algorithm=recorded, config={"policy": original.record.config["policy"]}))
+    capsys.readouterr()
+
+    out = export_checkpoint(find_checkpoint(saved), tmp_path / "from python")
+    assert capsys.readouterr() == ("", "")
+    assert read_json(out / "config.json")["architectures"] == [architecture]
+    assert (out / "model.safetensors").read_bytes() == (export(tmp_path) / "model.safetensors").read_bytes()
+    assert main(["compare", str(saved), str(tmp_path / "run"), "--out", str(tmp_path / "page.html")]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"dtype": "float16"}, "'float32' or 'bfloat16'"),
+        ({"max_shard_size": "5GB"}, "number of bytes"),
+        ({"adapter": True, "has_lora": False}, "without LoRA"),
+        ({"adapter": True, "has_score_head": True}, "scalar head"),
+    ],
+)
+def test_wrong_arguments_are_refused_before_any_work(tmp_path, arguments, cause):
+    with pytest.raises(UserError, match=cause):
+        check_export(tmp_path / "out", **arguments)

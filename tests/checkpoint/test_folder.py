@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from nemo_rl.checkpoint.config import CheckpointingConfig
-from nemo_rl.checkpoint.folder import Record, begin, list_checkpoints, publish, seal
-from nemo_rl.checkpoint.keeping import prune
+from nemo_rl.checkpoint.folder import Checkpoint, Record, begin, find_checkpoint, list_checkpoints, publish, seal
+from nemo_rl.checkpoint.retention import DivergenceMonitor, prune
 from nemo_rl.errors import UserError
 from tests.support import jobs, local
 
@@ -155,3 +155,32 @@ def test_a_folder_that_another_program_wrote_is_never_deleted(tmp_path, capsys):
     keep_best(tmp_path, 0, True)
     assert "not a checkpoint of nemo_rl" in capsys.readouterr().out
     assert (tmp_path / "step_5").exists()
+
+
+def test_a_nested_checkpoint_is_listed_checked_and_pruned_with_the_outer_one(tmp_path):
+    for step in (1, 2):
+        record = Record(step, "mine", {"policy": {}}, {}, "", "", 0, 0, 0, "", "")
+        partial = begin(tmp_path, step)
+        (partial / "models/critic/state").mkdir(parents=True)
+        (partial / "models/critic/state/tensors").write_text("abc")
+        seal(partial / "models/critic", record)
+        seal(partial, record)
+        publish(partial, step)
+    keep_best(tmp_path, 0, True)
+    (outer,) = list_checkpoints(tmp_path)
+    outer.check_whole()
+    assert sorted(outer.nested_files) == ["models/critic/checkpoint.json", "models/critic/state/tensors"]
+    assert list(find_checkpoint(outer.path / "models/critic").files) == ["state/tensors"]
+    (outer.path / "models/critic/state/tensors").write_text("abd")
+    with pytest.raises(UserError, match="is damaged"):
+        Checkpoint.open(outer.path).check_whole()
+
+
+def test_a_step_without_a_training_pass_is_no_sign_of_divergence():
+    monitor = DivergenceMonitor()
+    monitor.add(1, {"train/loss": 1.0, "train/grad_norm": 1.0})
+    monitor.add(2, {"train/loss": 1.0})
+    monitor.add(3, {"train/kept": 0})
+    assert monitor.is_sound and monitor.sound_step == 1
+    monitor.add(4, {"train/loss": None, "train/grad_norm": 1.0})
+    assert not monitor.is_sound

@@ -29,7 +29,7 @@ class Page(HTMLParser):
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
+def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -119,3 +119,20 @@ def test_a_curve_stays_inside_its_plot_under_distinct_ticks(values):
     assert 0 < len(drawn.lines[0]) <= MAX_POINTS and not drawn.lines[1]
     assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in drawn.lines[0])
     assert all(2 <= len({text for _, text in ticks}) == len(ticks) for ticks in (drawn.x_ticks, drawn.y_ticks))
+
+
+def test_a_users_algorithm_has_its_metrics_and_phases_shown(tmp_path, capsys):
+    trained = {"step": 1, "train/loss": 1.5, "train/kept": 4, "train/grad_norm": 2, "timing/train/filtering": 0.5}
+    untrained = {"step": 2, "train/kept": 0, "validation/win_rate": 0.75, f"train/{HOSTILE}": 1}
+    record("a", {"mine": {"beta": 1}}, [trained, untrained])
+    record("b", {"mine": {"beta": 2}}, [untrained])
+    assert main(["compare", "a", "b"]) == 0
+    output = capsys.readouterr().out
+    for row in (r"train/loss +1.5\n", r"train/kept +0 +0\n", r"win_rate +0.75 +0.75\n", r"mine.beta +1 +2\n"):
+        assert re.search(row, output)
+    assert "grad_norm" not in output
+    page = Page(tmp_path / "compare.html")
+    main_part, _, folded_part = page.text.partition("All other metrics")
+    assert main_part.count("validation/win_rate") == 2  # in the table, and as a chart's title
+    assert "filtering" in main_part and "train/grad_norm" in folded_part
+    assert "script" not in page.tags and "\x1b" not in page.text

@@ -1,4 +1,4 @@
-"""The geometry of the page's charts."""
+"""The geometry of the line charts of `nemo-rl compare`. page.html draws them as SVG."""
 
 import math
 from collections.abc import Sequence
@@ -8,42 +8,60 @@ from statistics import fmean
 
 from nemo_rl.cli.compare.runs import Curve
 
-MAX_POINTS = 400
-LEFT, RIGHT, TOP, BOTTOM = 68, 384, 8, 178  # of the plot, within a picture of 400 by 200
+MAX_POINTS = 400  # in one line
+# The edges of the plotting area, within a picture of 400 by 200 pixels.
+LEFT = 68
+RIGHT = 384
+TOP = 8
+BOTTOM = 178
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One metric of all the runs, in pixels."""
+
     title: str
-    lines: list[list[tuple[float, float]]]  # one for each run, empty where it lacks the metric
-    x_ticks: list[tuple[float, str]]
+    lines: list[list[tuple[float, float]]]  # the points of each run; empty for a run that lacks the metric
+    x_ticks: list[tuple[float, str]]  # positions and labels
     y_ticks: list[tuple[float, str]]
 
 
 def chart(title: str, curves: Sequence[Curve]) -> Chart:
-    """At least one curve has a point. A long one is averaged over runs of steps."""
-    thinned = [
-        [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in batched(curve, len(curve) // MAX_POINTS + 1)]
-        for curve in curves
-    ]
-    values = [y for curve in thinned for _, y in curve]
-    xs = _ticks(0, max(step for curve in curves for step, _ in curve), least_gap=1)
-    ys = _ticks(min(values), max(values), least_gap=max(map(abs, values)) * 1e-6 or 1)
+    """Lay out one curve for each run. At least one of the curves must have a point."""
+    thinned_curves = [_thinned(curve) for curve in curves]
+    values = [value for curve in thinned_curves for _, value in curve]
+    last_step = max(step for curve in curves for step, _ in curve)
+    step_ticks = _ticks(0, last_step, min_gap=1)
+    value_ticks = _ticks(min(values), max(values), min_gap=max(map(abs, values)) * 1e-6 or 1)
 
-    def across(x: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * x / xs[-1], 1)
+    def to_x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / step_ticks[-1], 1)
 
-    def down(y: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (y - ys[0]) / (ys[-1] - ys[0]), 1)
+    def to_y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - value_ticks[0]) / (value_ticks[-1] - value_ticks[0]), 1)
 
-    lines = [[(across(x), down(y)) for x, y in curve] for curve in thinned]
-    return Chart(title, lines, [(across(x), f"{x:,.0f}") for x in xs], [(down(y), f"{y:.7g}") for y in ys])
+    return Chart(
+        title=title,
+        lines=[[(to_x(step), to_y(value)) for step, value in curve] for curve in thinned_curves],
+        x_ticks=[(to_x(step), f"{step:,.0f}") for step in step_ticks],
+        y_ticks=[(to_y(value), f"{value:.7g}") for value in value_ticks],
+    )
 
 
-def _ticks(low: float, high: float, least_gap: float) -> list[float]:
-    """At least two round values that enclose the range."""
-    rough = max((high - low) / 5, least_gap)
-    power = 10.0 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+def _thinned(curve: Curve) -> list[tuple[float, float]]:
+    """Average consecutive points, so that at most MAX_POINTS remain."""
+    points = []
+    for window in batched(curve, len(curve) // MAX_POINTS + 1):
+        steps, values = zip(*window, strict=True)
+        points.append((fmean(steps), fmean(values)))
+    return points
+
+
+def _ticks(low: float, high: float, min_gap: float) -> list[float]:
+    """Return at least two evenly spaced round numbers that enclose the range from `low` to `high`."""
+    rough_gap = max((high - low) / 5, min_gap)
+    power_of_ten = 10.0 ** math.floor(math.log10(rough_gap))
+    gap = next(power_of_ten * factor for factor in (1, 2, 5, 10) if power_of_ten * factor >= rough_gap)
     first = math.floor(low / gap)
-    return [number * gap for number in range(first, max(math.ceil(high / gap), first + 1) + 1)]
+    last = max(math.ceil(high / gap), first + 1)
+    return [multiple * gap for multiple in range(first, last + 1)]

@@ -1,4 +1,7 @@
-"""What is shown of some runs: tables in the terminal, and one HTML page."""
+"""The `nemo-rl compare` command: tables in the terminal, and one HTML page with curves and rollouts.
+
+It knows no algorithm. It shows the main standard metrics, and all custom metrics, that the runs have logged.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,12 +14,16 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from nemo_rl.base.streams import printable
 from nemo_rl.chat.turn_ends import REASONING_FIELDS
 from nemo_rl.cli.compare import charts
-from nemo_rl.cli.compare.runs import Curve, Recorded, differing_keys, open_runs
+from nemo_rl.cli.compare.runs import Curve, LoggedRun, Rollout, differing_keys, metric_names, open_runs
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.tracking.metrics import STEP_TIME, TIMING_PREFIX, TOKENS_PER_SECOND, custom_metrics
 from nemo_rl.tracking.samples import shorten
 
-_OWN_MARK = b'<meta name="generator" content="nemo-rl compare">'
-_CURVES = {
+type Table = dict[str, list[str]]  # by the label of a row, a cell for each run
+
+# Every page has this tag. No other file is overwritten.
+_GENERATOR_TAG = b'<meta name="generator" content="nemo-rl compare">'
+_CHART_TITLES = {
     "train/reward": "Reward",
     "validation/accuracy": "Validation accuracy",
     "validation/reward": "Validation reward",
@@ -24,11 +31,12 @@ _CURVES = {
     "train/loss": "Loss",
     "validation/val_loss": "Validation loss",
     "validation/loss": "Validation loss",
-    "train/accuracy": "Pairs ranked rightly",
+    "train/accuracy": "Training accuracy",
     "train/token_mult_prob_error": "Generator drift (1 is none)",
-    "timing/train/total_step_time": "Seconds a step",
+    STEP_TIME: "Seconds a step",
 }
-_PHASES = {
+# The labels of the standard phases of a step. Any other phase is labelled with its name.
+_PHASE_LABELS = {
     "generation": "generation",
     "reward_calculation": "reward",
     "policy_and_reference_logprobs": "logprobs",
@@ -37,121 +45,180 @@ _PHASES = {
     "refit": "refit",
     "checkpointing": "checkpoints",
 }
+# These timings overlap the phases, so the bars of time per phase leave them out.
+_OVERLAPPING_TIMINGS = ("total_step_time", "waiting_for_rollouts", "waiting_for_oldest", "generator_idle")
+_MAX_COLUMN_WIDTH = 60  # in the terminal; a longer cell pushes the rest of its row to the right
 
 
 def compare(names: Sequence[str], out: str) -> None:
-    runs, target = open_runs(names), Path(out).expanduser()
-    finals, keys = _final_metrics(runs), differing_keys(runs)
-    _print_table("Final metrics", runs, finals)
+    """Print the final metrics and the differing config keys of the runs at `names`, and write the page to `out`.
+
+    Raises:
+        UserError: A run cannot be read, or `out` cannot be written or is a file that this command did not write.
+    """
+    runs = open_runs(names)
+    final_metrics = _final_metrics(runs)
+    keys = differing_keys(runs)
+    _print_table("Final metrics", runs, final_metrics)
     if keys:
         _print_table("Keys that differ", runs, keys)
     elif len(runs) > 1:
         print("No keys differ.\n")
+    path = Path(out).expanduser()
     try:
-        if target.is_file() and (earlier := target.read_bytes()) and _OWN_MARK not in earlier:
+        existing = path.read_bytes() if path.is_file() else b""
+        if existing and _GENERATOR_TAG not in existing:
             raise UserError(f"{printable(out)} exists and is not a page of this command. Give another with --out.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(_page(runs, finals, keys), "utf-8", errors="backslashreplace")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_render_page(runs, final_metrics, keys), "utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"Cannot write {printable(out)} ({first_line(error)}). Give another with --out.") from error
     print(f"Curves and rollouts: {printable(out)}")
 
 
-def _final_metrics(runs: Sequence[Recorded]) -> dict[str, list[str]]:
+def _final_metrics(runs: Sequence[LoggedRun]) -> Table:
+    """The last value of each metric that is shown, and the totals of the counts of failures."""
     table = {"step": [f"{run.metrics[-1]['step']:,}" if run.metrics else "none yet" for run in runs]}
-    logged = dict.fromkeys(name for run in runs for row in run.metrics for name in row)
-    parts = [name for name in logged if name.startswith(("train/rewards/", "validation/pass@"))]
-    for metric in (*_CURVES, *parts, "performance/tokens_per_sec_per_gpu"):
-        cells = ["" if (value := run.final(metric)) is None else _number(value) for run in runs]
-        if any(cells):
-            table[metric] = cells
+    logged = metric_names(runs)
+    breakdowns = [name for name in logged if name.startswith(("train/rewards/", "validation/pass@"))]
+    for metric in (*_CHART_TITLES, *breakdowns, *_all_custom_metrics(logged), TOKENS_PER_SECOND):
+        values = [run.final(metric) for run in runs]
+        if any(value is not None for value in values):
+            table[metric] = ["" if value is None else _format_number(value) for value in values]
     for metric in ("train/reward_failures", "validation/reward_failures", "train/tool_failures"):
-        if any(totals := [sum(count for _, count in run.curve(metric)) for run in runs]):
-            table[f"{metric}, in all"] = list(map(_number, totals))
+        totals = [sum(count for _, count in run.curve(metric)) for run in runs]
+        if any(totals):
+            table[f"{metric}, in all"] = [_format_number(total) for total in totals]
     return table
 
 
-def _number(value: float) -> str:
+def _all_custom_metrics(names: Sequence[str]) -> list[str]:
+    return custom_metrics(names, "train") + custom_metrics(names, "validation")
+
+
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _print_table(title: str, runs: Sequence[Recorded], table: Mapping[str, Sequence[str]]) -> None:
-    rows = [[title, *(run.name for run in runs)], *([f"  {key}", *cells] for key, cells in table.items())]
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(60, max(map(len, column))) for column in zip(*rows, strict=True)]
+def _print_table(title: str, runs: Sequence[LoggedRun], table: Table) -> None:
+    rows = [[title, *(run.name for run in runs)]]
+    rows += [[f"  {label}", *cells] for label, cells in table.items()]
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [min(_MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
     print()
 
 
-def _page(runs: Sequence[Recorded], finals: Mapping[str, Any], keys: Mapping[str, Any]) -> str:
-    curves = {title: [run.curve(metric) for run in runs] for metric, title in _CURVES.items()}
-    curves["Tokens saved by packing (%)"] = list(map(_saved, runs))
-    phases = [
-        {label: fmean([s for _, s in run.curve(f"timing/train/{name}")] or [0]) for name, label in _PHASES.items()}
-        for run in runs
-    ]
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
-    )
-    environment.filters |= {"text": _text, "why": _why, "conversation": _conversation, "source": _source}
+def _render_page(runs: Sequence[LoggedRun], final_metrics: Table, keys: Table) -> str:
+    logged = metric_names(runs)
+    main_charts = _charts(runs, _CHART_TITLES | {name: name for name in _all_custom_metrics(logged)})
+    savings = [_percent_saved_by_packing(run) for run in runs]
+    if any(savings):
+        main_charts.append(charts.chart("Tokens saved by packing (%)", savings))
+    charted = {*_CHART_TITLES, *_all_custom_metrics(logged)}
+    others = [name for name in logged if name.startswith(("train/", "validation/")) and name not in charted]
+    phases = _seconds_per_phase(runs, logged)
+
+    loader = FileSystemLoader(Path(__file__).parent)
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    environment.filters |= {
+        "text": _as_text,
+        "reward_details": _reward_details,
+        "conversation": _conversation,
+        "data_row": _data_row,
+    }
     return environment.get_template("page.html").render(
         runs=runs,
-        finals=finals,
+        final_metrics=final_metrics,
         keys=keys,
-        charts=[charts.chart(title, own) for title, own in curves.items() if any(own)],
+        main_charts=main_charts,
+        other_charts=_charts(runs, {name: name for name in others}),
         plot=charts,
         phases=phases,
-        slowest=max(sum(own.values()) for own in phases) or 1,
+        longest_step=max(sum(seconds.values()) for seconds in phases) or 1,
     )
 
 
-def _saved(run: Recorded) -> Curve:
-    """Negative where padding outweighs sharing and skipping."""
-    real = dict(run.curve("packing/real_tokens"))
+def _charts(runs: Sequence[LoggedRun], title_by_metric: Mapping[str, str]) -> list[charts.Chart]:
+    """A chart for each of the metrics that any run has."""
+    drawn = []
+    for metric, title in title_by_metric.items():
+        curves = [run.curve(metric) for run in runs]
+        if any(curves):
+            drawn.append(charts.chart(title, curves))
+    return drawn
+
+
+def _seconds_per_phase(runs: Sequence[LoggedRun], logged: Sequence[str]) -> list[dict[str, float]]:
+    """For each run, the mean seconds of each phase that any run has timed, by the phase's label."""
+    timed = [name.removeprefix(TIMING_PREFIX) for name in logged if name.startswith(TIMING_PREFIX)]
+    phases = [phase for phase in _PHASE_LABELS if phase in timed]
+    phases += [phase for phase in timed if phase not in _PHASE_LABELS and phase not in _OVERLAPPING_TIMINGS]
+
+    def mean_seconds(run: LoggedRun, phase: str) -> float:
+        return fmean([seconds for _, seconds in run.curve(TIMING_PREFIX + phase)] or [0])
+
+    return [{_PHASE_LABELS.get(phase, phase): mean_seconds(run, phase) for phase in phases} for run in runs]
+
+
+def _percent_saved_by_packing(run: LoggedRun) -> Curve:
+    """The share of a step's tokens that were not computed. It is negative if padding outweighs sharing and skipping."""
+    real_tokens = dict(run.curve("packing/real_tokens"))
     return [
-        (step, 100 - 100 * done / real[step]) for step, done in run.curve("packing/computed_tokens") if real.get(step)
+        (step, 100 - 100 * computed_tokens / real_tokens[step])
+        for step, computed_tokens in run.curve("packing/computed_tokens")
+        if real_tokens.get(step)
     ]
 
 
-def _why(row: Mapping[str, Any]) -> str:
-    """Rollouts of release 9a27119 have none of these fields."""
-    fields = {name: row[name] for name in ("failure", "length_penalty", "stop_reason") if row.get(name)}
-    advantage = (
-        {"advantage": "not trained on" if row["advantage"] is None else row["advantage"]} if "advantage" in row else {}
-    )
-    return "\n".join(
-        line for own in (row.get("rewards"), row.get("details"), fields | advantage) for line in _lines(own)
-    )
+# The rest are the filters that page.html uses for the cells of its tables.
 
 
-def _source(row: Mapping[str, Any]) -> str:
-    columns = {name: value for name, value in row.get("columns", {}).items() if value != row.get("prompt")}
-    return "\n".join([row.get("row", ""), *_lines(columns)])
-
-
-def _lines(values: Mapping[str, Any] | None) -> list[str]:
-    return [
-        f"{name}: {_number(value) if isinstance(value, float) else shorten(str(value), 300)}"
-        for name, value in (values or {}).items()
-    ]
-
-
-def _conversation(row: Mapping[str, Any]) -> str:
-    """The whole of an episode of several turns, or else the completion."""
-    return _text(row.get("messages") or row.get("completion"))
-
-
-def _message(message: Mapping[str, Any]) -> str:
-    thoughts = [f"(thinks) {message[name]}" for name in REASONING_FIELDS if message.get(name)]
-    calls = [
-        f"→ {call['function']['name']}({json.dumps(call['function']['arguments'], ensure_ascii=False)})"
-        for call in message.get("tool_calls") or ()
-    ]
-    return f"{message.get('role')}: " + "\n".join(filter(None, [*thoughts[:1], str(message.get("content")), *calls]))
-
-
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
+    """Any value as printable text. A list of messages becomes a transcript."""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        value = "\n".join(map(_message, value))
+        value = "\n".join(map(_format_message, value))
     return printable(str(value), keep="\n\t")
+
+
+def _conversation(rollout: Rollout) -> str:
+    """The whole conversation if the episode may have several turns, and otherwise the completion."""
+    return _as_text(rollout.get("messages") or rollout.get("completion"))
+
+
+def _reward_details(rollout: Rollout) -> str:
+    """What explains the rollout's reward and advantage. Rollouts of release 9a27119 have none of these fields."""
+    fields = {name: rollout[name] for name in ("failure", "length_penalty", "stop_reason") if rollout.get(name)}
+    if "advantage" in rollout:
+        fields["advantage"] = "not trained on" if rollout["advantage"] is None else rollout["advantage"]
+    lines = _labelled_lines(rollout.get("rewards")) + _labelled_lines(rollout.get("details")) + _labelled_lines(fields)
+    return "\n".join(lines)
+
+
+def _data_row(rollout: Rollout) -> str:
+    """Where the rollout's row is in the data, and the row's columns other than the prompt."""
+    columns = {name: value for name, value in rollout.get("columns", {}).items() if value != rollout.get("prompt")}
+    return "\n".join([rollout.get("row", ""), *_labelled_lines(columns)])
+
+
+def _labelled_lines(values: Mapping[str, Any] | None) -> list[str]:
+    lines = []
+    for name, value in (values or {}).items():
+        text = _format_number(value) if isinstance(value, float) else shorten(str(value), 300)
+        lines.append(f"{name}: {text}")
+    return lines
+
+
+def _format_message(message: Mapping[str, Any]) -> str:
+    """A message's role, then its reasoning, its content and its tool calls."""
+    lines = []
+    reasoning = [message[name] for name in REASONING_FIELDS if message.get(name)]
+    if reasoning:
+        lines.append(f"(thinks) {reasoning[0]}")
+    if content := str(message.get("content")):
+        lines.append(content)
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        lines.append(f"→ {function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})")
+    return f"{message.get('role')}: " + "\n".join(lines)

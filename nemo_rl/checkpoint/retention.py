@@ -1,0 +1,107 @@
+"""Which checkpoints a run keeps: the latest, the best few, and the latest from before any divergence.
+
+`Saver` calls this after each save.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.base.section import dotted
+from nemo_rl.checkpoint.config import REWARD_KEYS, TUNABLE, CheckpointingConfig
+from nemo_rl.checkpoint.folder import Checkpoint, Record, delete, list_checkpoints
+
+# A run counts as diverged while its loss or gradient norm is this many times that of its first step with a gradient.
+MAX_LOSS_GROWTH = 3
+MAX_NORM_GROWTH = 100
+
+# Two checkpoints are ranked against each other only if their configs agree on these keys.
+_KEYS_THAT_MUST_AGREE = (
+    "checkpointing.keep_top_k",
+    "checkpointing.metric_name",
+    "checkpointing.higher_is_better",
+    *TUNABLE,
+    *REWARD_KEYS,
+)
+
+
+class DivergenceMonitor:
+    """Watches a run's loss and gradient norm, to find the last step whose weights were sound, that is, not diverged.
+
+    Whether a step's weights are sound shows only in the loss and gradient of the following step.
+    """
+
+    def __init__(self) -> None:
+        self.sound_step = 0  # the last step whose weights are known to be sound
+        self.is_sound = True  # whether the latest loss and gradient norm were within their limits
+        self._has_limits = False
+        self._max_loss = math.inf
+        self._max_norm = math.inf
+
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Judge a step by its `train/loss` and `train/grad_norm`. A step that logs neither changes nothing."""
+        if "train/loss" not in metrics and "train/grad_norm" not in metrics:
+            return
+        loss = _magnitude(metrics.get("train/loss", 0))
+        norm = _magnitude(metrics.get("train/grad_norm", 0))
+        if not self._has_limits and 0 < norm < math.inf:
+            self._has_limits = True
+            self._max_loss = MAX_LOSS_GROWTH * max(loss, 1)
+            self._max_norm = MAX_NORM_GROWTH * norm
+        self.is_sound = loss <= self._max_loss and norm < self._max_norm  # false for NaN
+        if self.is_sound:
+            self.sound_step = step - 1
+
+
+def are_comparable(first: Record, second: Record) -> bool:
+    """Whether two checkpoints were trained, measured and kept under the same rules, so that they can be ranked."""
+    first_config = dict(dotted(first.config))
+    second_config = dict(dotted(second.config))
+    return (
+        all(first_config.get(key) == second_config.get(key) for key in _KEYS_THAT_MUST_AGREE)
+        and all(second.digests.get(name, digest) == digest for name, digest in first.digests.items())
+        and first.validation_digest == second.validation_digest
+    )
+
+
+def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], None], sound_step: int) -> None:
+    """Delete the checkpoints in `folder`, except the latest, the latest up to `sound_step`, and the best `keep_top_k`.
+
+    A checkpoint is also left alone if it is damaged (`report` gets a message), if someone has put files in it, or if
+    it is from before a change that `are_comparable` detects.
+    """
+    newest_first = list_checkpoints(folder, report)[::-1]
+    if config.keep_top_k is None or not newest_first:
+        return
+    latest = newest_first[0]
+    candidates = list(takewhile(lambda checkpoint: are_comparable(checkpoint.record, latest.record), newest_first))
+    latest_sound = next((checkpoint for checkpoint in candidates if checkpoint.record.step <= sound_step), None)
+    best_first = sorted(candidates, key=lambda checkpoint: _merit(checkpoint, config), reverse=True)
+    for checkpoint in best_first[config.keep_top_k :]:
+        if checkpoint not in (latest, latest_sound) and not checkpoint.has_added_files():
+            delete(checkpoint)
+
+
+def _merit(checkpoint: Checkpoint, config: CheckpointingConfig) -> tuple[bool, float, int]:
+    """A sort key that is higher for better checkpoints. One without the metric is worst, and the later wins a tie."""
+    metrics = checkpoint.record.metrics
+    name = str(config.metric_name)
+    value = metrics.get(name)
+    score = (value or 0) * (1 if config.higher_is_better else -1)
+    if name == "validation/accuracy":
+        # An accuracy over the few completions that could be scored must not outrank one over a whole validation.
+        coverage = metrics.get("validation/accuracy_coverage") or 1
+        score -= abs(score) * (1 - coverage)
+    # If no episode finished and was scored, the value is only the stand-in reward of failed episodes, which may be
+    # above every real reward.
+    nothing_was_scored = name in ("validation/accuracy", "validation/reward") and (
+        metrics.get("validation/reward_failure_rate") == 1 or metrics.get("validation/ended_by/finished") == 0
+    )
+    return value is not None and not nothing_was_scored, score, checkpoint.record.step
+
+
+def _magnitude(value: float | None) -> float:
+    """None is how a value that was not finite is stored."""
+    return math.nan if value is None else abs(value)
