@@ -25,23 +25,21 @@ from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
-from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.base.imports import hide_unneeded
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
+from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.conversation import encode_answers
 from nemo_rl.chat.messages import Conversation, read_turns
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
-from nemo_rl.config.job import DEFAULT_MODEL
-from nemo_rl.data.config import TokenizerConfig
+from nemo_rl.client.config import DEFAULT_MODEL
 from nemo_rl.data.rows import Row
 from nemo_rl.generation.protocol import Completion
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.rollouts.episode import Episode, to_batch
+from nemo_rl.runtime.local import LocalGroup
 
 TEMPLATE = Path(__file__).parents[1] / "examples" / "tool_task" / "template.jinja"
 WIDTHS = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "max_position_embeddings": 16_384}

@@ -17,10 +17,10 @@ from typing import Any
 from runs import EXAMPLES, column
 
 from nemo_rl.algorithms import grpo
-from nemo_rl.client.workers import Workers, start_workers
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
-from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.inputs import PythonInputs
+from tests.support.workers import Workers, start_workers
 
 COMMAND = [sys.executable, str(EXAMPLES / "run_grpo.py")]
 STEPS = 10

@@ -10,8 +10,8 @@ all GPUs for each phase in turn. An asynchronous one updates in flight, and gets
 import numpy as np
 
 from nemo_rl.data.order import Schedule
+from nemo_rl.rollouts.buffer import BufferState, StalenessScheduler
 from nemo_rl.rollouts.episode import Episode, Group
-from nemo_rl.rollouts.scheduler import BufferState, StalenessScheduler
 
 GPUS, STEPS, PROMPTS, GROUP = 32, 30, 64, 8
 MEDIAN_TOKENS, LONGEST = 3000, 32_768

@@ -20,14 +20,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SIZES_OF = {  # then the size of a head and of the vocabulary

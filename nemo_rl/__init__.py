@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from nemo_rl.envs.config import UnscoredEnvConfig
     from nemo_rl.errors import UserError
     from nemo_rl.nn.sampling import Sampling
-    from nemo_rl.policy.config import PolicyConfig
-    from nemo_rl.policy.roles import RewardModelConfig, TeacherConfig
+    from nemo_rl.policy.config import PolicyConfig, RewardModelConfig, TeacherConfig
     from nemo_rl.rollouts.config import AsyncConfig
     from nemo_rl.rollouts.episode import Episode, Group
     from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob, RolloutConfig, RolloutJob
@@ -65,8 +64,8 @@ _LOCATIONS = {
     "RolloutConfig": "run.job:RolloutConfig",
     "AsyncConfig": "rollouts.config:AsyncConfig",
     "PolicyConfig": "policy.config:PolicyConfig",
-    "RewardModelConfig": "policy.roles:RewardModelConfig",
-    "TeacherConfig": "policy.roles:TeacherConfig",
+    "RewardModelConfig": "policy.config:RewardModelConfig",
+    "TeacherConfig": "policy.config:TeacherConfig",
     "UnscoredEnvConfig": "envs.config:UnscoredEnvConfig",
 }
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.registry import ALGORITHMS
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.cli import _parse
-from nemo_rl.config import ALGORITHMS, GRPOJob, SFTJob
 from nemo_rl.config.compose import compose, expand_sweep
 from nemo_rl.errors import UserError
 from tests.support.jobs import ROOT

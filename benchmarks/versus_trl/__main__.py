@@ -20,7 +20,7 @@ from report import Table, plot, show
 from transformers import AutoTokenizer
 from work import ON_GPU, Result, Step, Steps, call, pair_steps, read
 
-from nemo_rl.runtime.ray.placement import CPU_SETTINGS
+from nemo_rl.runtime.config import CPU_SETTINGS
 
 WORKLOADS = ("sft", "group", "few-shot", "gains", "step")
 DPO = {"dpo": ("DPO, 4 pairs", math.inf), "short-dpo": ("DPO, 4 pairs of up to 512 tokens a side", 512)}

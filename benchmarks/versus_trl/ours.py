@@ -12,23 +12,22 @@ from typing import Any
 
 import psutil
 import torch
+from nemo_rl.algorithms.pairs import PairTraining
+from nemo_rl.algorithms.preference import sequence_sums
 from transformers import AutoTokenizer
 from work import Pair, Result, Step, peak_mib, reset_peak
 
 from nemo_rl.algorithms.advantages import group_advantages
 from nemo_rl.algorithms.loss_config import LossConfig
-from nemo_rl.algorithms.losses import ClippedLoss, negative_log_likelihood
-from nemo_rl.algorithms.pairs import PairTraining
-from nemo_rl.algorithms.preference import PairLoss, sequence_sums
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch, Loss
+from nemo_rl.algorithms.losses import ClippedLoss, PairLoss, negative_log_likelihood
+from nemo_rl.batch import Batch, Loss, with_weights
 from nemo_rl.data.examples import Example
 from nemo_rl.data.pairs import pair_batch
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_grpo.py"
 

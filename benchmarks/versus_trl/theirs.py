@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from work import ON_GPU, Pair, Result, Step, peak_mib, reset_peak
 
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.data.arithmetic import arithmetic
 from nemo_rl.envs.math import is_correct

@@ -25,9 +25,10 @@ from nemo_rl.checkpoint.folder import STATE, Checkpoint
 from nemo_rl.checkpoint.source_files import CONFIG, config_files
 from nemo_rl.compat.transformers_saving import keep_name_prefixes, to_file_layout, unsaved_names
 from nemo_rl.errors import UserError
-from nemo_rl.nn import pretrained, quantised
+from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import FACTORS, merged, target_layers, with_adapter
+from nemo_rl.nn.pretrained import QUANTISATION_REMEDY
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights
 from nemo_rl.nn.weight_files import Box, StoredTensor, buckets, write_file
@@ -346,7 +347,7 @@ def _dequantised_tensors(
             read = partial(_read_dequantised, stored, scales, block_shape, dtype)
             plain[name] = StoredTensor(stored.shape, dtype, read)
         elif stored.dtype in (torch.float8_e4m3fn, torch.uint8):
-            raise UserError(f"{model_name} has no weight_scale_inv for {name}. {quantised.REMEDY}")
+            raise UserError(f"{model_name} has no weight_scale_inv for {name}. {QUANTISATION_REMEDY}")
         else:
             plain[name] = stored
     return plain

@@ -65,6 +65,7 @@ class Record:
     starting_weights: str  # the fingerprint of the starting model's weights
     # By name, digests of what affects the updates but is not in the config: users' code, other models, policy files.
     digests: dict[str, str] = field(default_factory=dict)
+    unseeded_samples: int = 0  # the calls of `Model.sample` without a seed, from which the next one's seed follows
     validation_digest: str = ""  # of the rows that the validation metrics were measured on
 
 
@@ -285,9 +286,6 @@ def remove_unfinished(folder: Path) -> None:
 def record_checksum(values: Mapping[str, Any]) -> str:
     """The checksum that `checkpoint.json` holds of all its other values."""
     return checksums.of_bytes(json.dumps(values, sort_keys=True).encode())
-
-
-_checksum = record_checksum  # MOVED
 
 
 def _nested_checksums(folder: Path) -> dict[str, str]:

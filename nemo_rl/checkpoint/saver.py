@@ -14,7 +14,7 @@ from nemo_rl.base.section import dotted
 from nemo_rl.checkpoint import folder as folders
 from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE, CheckpointingConfig
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, list_checkpoints, set_aside
-from nemo_rl.checkpoint.keeping import Health, are_comparable, prune
+from nemo_rl.checkpoint.retention import DivergenceMonitor, are_comparable, prune
 from nemo_rl.errors import UserError
 from nemo_rl.policy.driver import Policy
 from nemo_rl.tracking.folder import finite
@@ -57,7 +57,7 @@ class Saver:
     warn: Callable[[str], None]
     on_saved: Callable[[], None] = lambda: None
 
-    health: Health = field(default_factory=Health)
+    health: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     unsaved: Record | None = None  # of the last step, if it has no checkpoint
     _write_more: Callable[[Path], None] = lambda _: None
     _restored: Checkpoint | None = None
@@ -197,16 +197,17 @@ class Saver:
             if not isinstance(error, OSError):
                 raise
             raise UserError(
-                f"Cannot write the checkpoint in {self.folder} ({str(error).rstrip('.')}). {self._about_disk_space()} Earlier "
-                "checkpoints are intact."
+                f"Cannot write the checkpoint in {self.folder} ({str(error).rstrip('.')}). "
+                f"{self._about_disk_space()} Earlier checkpoints are intact."
             ) from error
 
     def _about_disk_space(self) -> str:
         folder = self.folder.resolve()
         disk = next(path for path in (folder, *folder.parents) if os.path.ismount(path))
+        free = shutil.disk_usage(disk).free
         return (
-            f"It needs about {_bytes(self.estimate_bytes())}, and the disk at {disk} has {_bytes(shutil.disk_usage(disk).free)} "
-            "free. Make room, or move the folder and set checkpointing.checkpoint_dir."
+            f"It needs about {_bytes(self.estimate_bytes())}, and the disk at {disk} has {_bytes(free)} free. "
+            "Make room, or move the folder and set checkpointing.checkpoint_dir."
         )
 
     def _record(self, step: int, data_position: int, metrics: Metrics) -> Record:

@@ -1,4 +1,4 @@
-"""The `nemo-rl` command: its arguments, and how errors reach the terminal. Each subcommand's module is imported late."""
+"""The `nemo-rl` command: its arguments, and how errors reach the terminal. A subcommand's module is imported late."""
 
 import argparse
 import io

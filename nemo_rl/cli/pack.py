@@ -7,22 +7,22 @@ from itertools import groupby
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.base.streams import printable
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import SFTJob
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.order import Schedule
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.run.inputs import describe, load_examples
+from nemo_rl.run.rows import describe, load_examples
 
 MAX_PLANNED_STEPS = 200
 _SHOWN_CHARACTERS = 1200  # of each stretch of the marked row
 
 
 def run(job: SFTJob) -> None:
-    model = ModelInfo.open(job)
+    model = ModelInfo.open(job.policy)
     examples = load_examples(job, model, {})
     describe(examples)
     _show_lengths(examples.train)
@@ -59,7 +59,7 @@ def _show_modes(job: SFTJob, model: ModelInfo, schedule: Schedule[Example]) -> N
     }
     nodes = cluster.num_nodes
     ranks = nodes * (cluster.gpus_per_node or 0) or cluster.cpu_ranks(nodes, config.parallelism.fewest_ranks)
-    job.check_ranks(ranks)
+    job.check_ranks([ranks])
     steps, flops = min(len(schedule), MAX_PLANNED_STEPS), pretrained.flops_model(model.config)
     totals = {name: np.zeros(3, dtype=int) for name in modes}
     for step in range(1, steps + 1):

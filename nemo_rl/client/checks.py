@@ -35,7 +35,7 @@ def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
         sequence = int((batch.offsets <= position).sum()) - 1
         raise _outside_vocabulary(f"Sequence {sequence}", int(batch.tokens[position]), info)
     limits = {
-        f"{config.section}.max_total_sequence_length": config.max_total_sequence_length,
+        config.key("max_total_sequence_length"): config.max_total_sequence_length,
         "the model's number of positions": info.max_positions,
     }
     longest = int(batch.fed_lengths.max()) if len(batch) else 0

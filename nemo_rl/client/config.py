@@ -1,14 +1,12 @@
 """The config of `nemo_rl.connect`, and the checks that models fit a cluster's ranks. A job's config builds on it."""
 
-from collections.abc import Iterable
-from math import lcm
+from collections.abc import Sequence
 
 from nemo_rl.config.validation import RootConfig
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.runtime.config import ClusterConfig
-from nemo_rl.runtime.layout import ClusterLayout
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -27,23 +25,19 @@ class SessionConfig(RootConfig):
     cluster: ClusterConfig = ClusterConfig()
 
 
-def fewest_ranks(models: Iterable[PolicyConfig]) -> int:
-    """The smallest number of ranks over which each of these models can be laid out in its own way."""
-    return lcm(*(model.parallelism.fewest_ranks for model in models))
-
-
-def check_fits_layout(model: PolicyConfig, layout: ClusterLayout) -> None:
+def check_fits_ranks(model: PolicyConfig, ranks_by_node: Sequence[int]) -> None:
     """Refuse parallel sizes that do not divide the ranks of the cluster, or those of one of its nodes."""
     parallelism = model.parallelism
-    if layout.ranks % parallelism.fewest_ranks:
+    ranks = sum(ranks_by_node)
+    if ranks % parallelism.fewest_ranks:
         sizes = {key: getattr(parallelism, axis) for axis, key in model.parallel_keys.items()}
         settings = " and ".join(f"{key}={size}" for key, size in sizes.items() if size > 1)
         raise UserError(
             f"With {settings}, the number of ranks must be a multiple of {parallelism.fewest_ranks}, but is "
-            f"{layout.ranks}. Change those, or cluster.num_nodes and cluster.gpus_per_node, or cluster.cpu_workers."
+            f"{ranks}. Change those, or cluster.num_nodes and cluster.gpus_per_node, or cluster.cpu_workers."
         )
     # Ranks are numbered node by node, and those of a tensor-parallel group are neighbours.
-    for ranks_on_node in layout.policy:
+    for ranks_on_node in ranks_by_node:
         if ranks_on_node % parallelism.tensor:
             raise UserError(
                 f"{model.parallel_keys['tensor']}={parallelism.tensor} must divide the {ranks_on_node} ranks of a "

@@ -7,6 +7,7 @@ policy driver (`policy/driver.py`) or the sampler (`generation/sampler.py`).
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +23,15 @@ from nemo_rl.data.length import MOST_FOR_EPISODES
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.protocol import Request, StopReason, group_seeds
+from nemo_rl.generation.protocol import Request, StopReason, Stops
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.generation.stops import Stops
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy, TrainingPass
-from nemo_rl.policy.protocol import StepResult
+from nemo_rl.policy.worker import StepResult
+from nemo_rl.rollouts.runner import group_seeds
 from nemo_rl.runtime.protocol import WorkerGroup
-from nemo_rl.runtime.user_code import CopiedByValue
+from nemo_rl.runtime.user_code import pickled, unpickled
 
 type Folder = str | os.PathLike[str]
 
@@ -216,8 +217,7 @@ class Model:
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.training_spec(batch, self.config, self.info, loss, outputs, sampling)
         batch = checks.with_checked_weights(batch, reduction)
-        # Workers in other processes may be unable to import the user's module.
-        workers_loss = loss if self._pool.cluster.runtime == "local" else CopiedByValue("The loss", loss)
+        workers_loss = loss if self._pool.cluster.runtime == "local" else _PickledLoss(loss)
         self._pool.give_gpus_to_models()
         with self._pool.timer(f"{self.name}_training"):
             if whole_episodes:
@@ -328,3 +328,20 @@ class Model:
             adapter=self.config.lora,
             section=self.name,
         )
+
+
+class _PickledLoss:
+    """A loss for workers in other processes, which may be unable to import the user's modules.
+
+    It is unpickled at its first call, where a failure counts as an error of the loss and so harms no rank.
+    """
+
+    def __init__(self, loss: Loss) -> None:
+        self._payload = pickled("The loss", [loss])
+
+    def __call__(self, first_output: Tensor, batch: Batch) -> Tensor:
+        return self._loss(first_output, batch)
+
+    @cached_property
+    def _loss(self) -> Loss:
+        return unpickled("the loss", self._payload)[0]

@@ -38,7 +38,7 @@ class ModelInfo:
     @classmethod
     def open(cls, settings: PolicyConfig) -> Self:
         """Read the model that `settings` names. Raises a `UserError` if it cannot be used with these settings."""
-        name, section = pretrained.located(settings.model_name), settings.section
+        name, section = pretrained.resolve_name(settings.model_name), settings.section
         config = pretrained.load_config(name, section=section)
         if settings.has_score_head:
             check_can_score(name, config, section=section)

@@ -20,7 +20,7 @@ from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.runtime.protocol import WorkerGroup
 from nemo_rl.runtime.start import open_runtime
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.metrics import Timer
 
 
 @dataclass

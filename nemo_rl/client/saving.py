@@ -88,7 +88,7 @@ def _holds_an_earlier_save(folder: Path) -> bool:
     if (folder / RECORD).is_file():
         checkpoint = Checkpoint.open(folder)
         is_from_a_job = checkpoint.record.config.keys() != {"policy"}
-        if checkpoint.is_as_saved() and not is_from_a_job:
+        if not (is_from_a_job or checkpoint.has_added_files()):
             return True
     raise UserError(f"{folder} holds files that are not from an earlier save of a model. Give a new or empty folder.")
 

@@ -2,18 +2,15 @@
 
 import atexit
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
 from types import MappingProxyType
 from typing import Any, Self
 
-from nemo_rl.base.caller_state import restoring_random_state
 from nemo_rl.base.streams import warn
 from nemo_rl.client.config import (
     SamplingPolicyConfig,
     SessionConfig,
-    check_fits_layout,
+    check_fits_ranks,
     check_suits_a_users_loop,
-    fewest_ranks,
 )
 from nemo_rl.client.model import Model
 from nemo_rl.client.model_info import ModelInfo
@@ -50,15 +47,15 @@ def connect(config: ConfigArgument = None, *, seed: int = 42) -> "Session":
     settings = compose_argument(SessionConfig, config)
     check_suits_a_users_loop(settings.policy)
     tune_process(settings.cluster)
-    layout = plan_cluster(settings.cluster, fewest_ranks([settings.policy]), settings.policy.generation)
-    check_fits_layout(settings.policy, layout)
-    with ExitStack() as stack:
-        with restoring_random_state():
-            info = open_model(settings.policy)
-            pool = stack.enter_context(closing(WorkerPool(settings.cluster, layout, warn)))
-            session = Session(pool, seed)
-            session.start_models({POLICY: (settings.policy, info)})
-        stack.pop_all()
+    layout = plan_cluster(settings.cluster, settings.policy.parallelism.fewest_ranks, settings.policy.generation)
+    check_fits_ranks(settings.policy, layout.policy)
+    info = open_model(settings.policy)
+    session = Session(WorkerPool(settings.cluster, layout, warn), seed)
+    try:
+        session.start_models({POLICY: (settings.policy, info)})
+    except BaseException:
+        session.close()
+        raise
     atexit.register(session.close)
     return session
 
@@ -122,7 +119,7 @@ class Session:
             raise UserError('add_model takes keys without a section before them, such as {"model_name": ...}.')
         settings = validate(SamplingPolicyConfig, {"model_name": self.policy.config.model_name} | values, name)
         check_suits_a_users_loop(settings)
-        check_fits_layout(settings, self._pool.layout)
+        check_fits_ranks(settings, self._pool.layout.policy)
         self.start_models({name: (settings, open_model(settings))})
         return self._models[name]
 

@@ -6,7 +6,6 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from nemo_rl.base.section import Section
-from nemo_rl.chat.config import TokenizerConfig as TokenizerConfig  # MOVED
 from nemo_rl.chat.config import UnrenderedReasoning
 
 ARITHMETIC = "arithmetic"

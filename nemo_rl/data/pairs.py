@@ -165,5 +165,4 @@ def _is_tokenised(row: Row) -> bool:
 def pair_batch(pairs: Sequence[Example]) -> Batch:
     """With the columns that `PairLoss` reads, and a `weight` that makes its sum the mean over the pairs."""
     batch, numbers = replace(to_batch(pairs), per_target={}), torch.arange(2 * len(pairs))
-    batch = batch.with_targets(loss_weight=torch.full((batch.num_targets,), 1 / len(pairs)))
     return batch.with_sequences(episode=numbers // 2, sign=1 - 2 * (numbers % 2))

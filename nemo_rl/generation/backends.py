@@ -61,6 +61,7 @@ class EngineSpec:
     in_flight: InFlight = None
     backend: str = "transformers"
     section: str = "policy"  # the model's config section, for messages
+    max_length: int = 0  # the most tokens that a prompt and its completion may have together
 
     def check_sampling(self, sampling: Sampling) -> None:
         """Raise a UserError if this engine cannot sample with these settings."""
@@ -123,6 +124,7 @@ def engine_spec(
             transport="gloo" if on_gpus else config.transport(on_gpus=False),
             in_flight=in_flight,
             section=section,
+            max_length=max_length,
         )
 
     check_vllm(config, on_gpus, model, section)
@@ -143,6 +145,7 @@ def engine_spec(
         in_flight=in_flight,
         backend="vllm",
         section=section,
+        max_length=max_length,
     )
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_rl.nn import flash
-from nemo_rl.nn.collectives import RankGroup, gather
+from nemo_rl.nn.collectives import RankGroup, all_gather
 from nemo_rl.nn.kernels import check
 from nemo_rl.packing.segments import Segments
 
@@ -39,7 +39,7 @@ def attend(
     The other ranks of a `context` group have the microbatch's other rows.
     """
     if context is not None:
-        key, value = gather(torch.cat([key, value], -1), context).split([key.shape[-1], value.shape[-1]], -1)
+        key, value = all_gather(torch.cat([key, value], -1), context).split([key.shape[-1], value.shape[-1]], -1)
     if segments.key_rows is not None:
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
     if window is not None and window >= max(segments.key_lengths):

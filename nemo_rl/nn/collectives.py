@@ -113,9 +113,3 @@ def _all_to_all(tensor: Tensor, group: dist.ProcessGroup, sent: list[int] | None
     result = tensor.new_empty(len(tensor) if received is None else sum(received), *tensor.shape[1:])
     dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=group)
     return result
-
-
-gather = all_gather  # MOVED
-scatter_sum = reduce_scatter  # MOVED
-split = scatter_to_group  # MOVED
-exchange = all_to_all  # MOVED

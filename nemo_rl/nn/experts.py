@@ -118,8 +118,3 @@ class _ReplaceTopK(TorchFunctionMode):
         top_k = func(*args, **kwargs)
         chosen = torch.where(self._replayed < 0, top_k.indices, self._replayed)
         return type(top_k)((scores.gather(1, chosen), chosen))
-
-
-REPLAYED = REPLAYED_EXPERTS  # MOVED
-count_of = expert_count  # MOVED
-obey_replay = enable_router_replay  # MOVED

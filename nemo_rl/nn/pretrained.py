@@ -364,7 +364,3 @@ def _auto_class(config: PreTrainedConfig, whole: bool) -> Any:
     """Prefer the causal LM class, though it may leave towers out, because checkpoints use its tensor names."""
     is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (whole and leaves_towers_out(config))
     return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
-
-
-located = resolve_name  # MOVED
-own_attention = attention_implementation  # MOVED

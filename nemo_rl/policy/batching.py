@@ -1,7 +1,7 @@
 """From the config's batching keys to the planner's modes, one for each size of context-parallel group."""
 
 from nemo_rl.packing.config import TokenBudgets
-from nemo_rl.packing.modes import Dynamic, Fixed, Mode, Packed
+from nemo_rl.packing.plan import Dynamic, Fixed, Mode, Packed
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.worker import Capabilities
 

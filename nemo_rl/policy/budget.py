@@ -5,12 +5,10 @@ from math import prod
 import torch
 
 from nemo_rl.batch import Batch
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.modes import KEYS_PER_TOKEN, round_up
-from nemo_rl.packing.plan import Plan, plan
+from nemo_rl.packing.plan import KEYS_PER_TOKEN, FlopsModel, Plan, plan, round_up
 from nemo_rl.policy.batching import Modes, budget_sections, choose_modes
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.protocol import Capabilities, ShardWork
+from nemo_rl.policy.worker import Capabilities, ShardWork
 from nemo_rl.runtime.protocol import WorkerGroup
 
 # Tokens of one data shard. The limits are where a larger microbatch should no longer be faster.

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from nemo_rl.base.section import Section
-from nemo_rl.data.config import TokenizerConfig
+from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig, TokenBudgets
 from nemo_rl.packing.parallelism import Parallelism

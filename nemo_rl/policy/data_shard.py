@@ -17,8 +17,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.nn.collectives import RankGroup, reduce_from_group
 from nemo_rl.nn.outputs import Outputs
 from nemo_rl.nn.process_group import collective_timeout
-from nemo_rl.packing.context import localise
-from nemo_rl.packing.layout import Layout, lay_out
+from nemo_rl.packing.layout import Layout, context_parallel_part, lay_out
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.packing.plan import Microbatch
 
@@ -56,7 +55,7 @@ class DataShard:
         """Create the process groups, which all ranks must do together."""
         self._groups = {size: _context_group(size, parallelism.tensor) for size in parallelism.context_sizes}
 
-    def localise(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
+    def context_parallel_part(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
         """Lay out this rank's tokens of a microbatch, whose sequences are `batch`.
 
         Padded rows are laid end to end in one row with `flat`, or if a context-parallel group splits them.
@@ -64,7 +63,7 @@ class DataShard:
         progress.advance()
         group = self._groups[microbatch.context]
         whole_layout = lay_out(batch, microbatch, flat=flat or group is not None)
-        local_layout = localise(whole_layout, microbatch.context, group.rank() if group else 0)
+        local_layout = context_parallel_part(whole_layout, microbatch.context, group.rank() if group else 0)
         return LocalMicrobatch(batch, local_layout, group)
 
 

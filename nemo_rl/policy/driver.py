@@ -22,7 +22,7 @@ from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
-from nemo_rl.policy.protocol import Capabilities, PassResult, ShardWork, StepResult
+from nemo_rl.policy.worker import Capabilities, PassResult, ShardWork, StepResult
 from nemo_rl.runtime.protocol import WorkerGroup
 
 MAX_SKIPPED_IN_A_ROW = 3

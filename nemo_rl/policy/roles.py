@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nemo_rl.errors import UserError
-from nemo_rl.policy.config import FrozenConfig as FrozenConfig  # MOVED
-from nemo_rl.policy.config import RewardModelConfig as RewardModelConfig  # MOVED
-from nemo_rl.policy.config import TeacherConfig as TeacherConfig  # MOVED
+from nemo_rl.policy.config import TeacherConfig as TeacherConfig
 
 
 def teachers_keys(message: str) -> str:

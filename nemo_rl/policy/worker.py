@@ -21,8 +21,7 @@ from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.plan import Microbatch
+from nemo_rl.packing.plan import FlopsModel, Microbatch
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.offload import Offload

@@ -8,18 +8,17 @@ bookkeeping, with no thread and no clock. `Buffer` starts the groups, and waits 
 """
 
 import time
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_rl.data.order import Schedule
 from nemo_rl.data.problems import Problem
-from nemo_rl.generation.protocol import group_seeds
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Group, episodes_of
-from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.runner import Runner, group_seeds
 from nemo_rl.rollouts.summary import check_any_scored
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.metrics import Timer
 
 WAITING_FOR_OLDEST = "waiting_for_oldest"  # the part of a wait in which newer groups could have filled the step
 
@@ -216,7 +215,7 @@ class Buffer:
                     return ready
             assert self._positions_under_way, "the step lacks groups, and none is under way"
             start = time.perf_counter()
-            wait(self._positions_under_way, seconds_left, FIRST_COMPLETED)
+            self.runner.wait_for_any(self._positions_under_way, seconds_left)
             if ready:
                 timer.seconds[WAITING_FOR_OLDEST] += time.perf_counter() - start
 

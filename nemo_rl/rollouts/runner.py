@@ -7,8 +7,8 @@ trains, and so that the caller may have an event loop too, as a notebook does.
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import Future, as_completed
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -18,16 +18,21 @@ from numpy.typing import NDArray
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.data.problems import Problem
-from nemo_rl.generation.protocol import Completion, Request, group_seeds
+from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Episode, Group, with_floors
 from nemo_rl.rollouts.scores import Call, Score
 from nemo_rl.rollouts.summary import failures, faults
+from nemo_rl.tracking.metrics import Timer
 from nemo_rl.tracking.samples import Sample
-from nemo_rl.tracking.timer import Timer
 
 type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
+
+
+def group_seeds(key: tuple[int, ...], count: int, first: int = 0) -> list[int]:
+    """A seed for each of `count` groups: the entries from `first` on of the endless list that `key` stands for."""
+    return np.random.default_rng(key).integers(2**62, size=first + count)[first:].tolist()
 
 
 @dataclass
@@ -76,7 +81,11 @@ class Environment(Protocol):
 
 
 class RewardFunctions(Protocol):
+    """What the runner needs of `envs.rewards.pool.Rewards`."""
+
     async def score(self, call: Call, /) -> list[Score]: ...
+
+    def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None = None, /) -> object: ...
 
 
 class Runner:
@@ -136,8 +145,12 @@ class Runner:
         with self.waiting(timer):
             seeds = group_seeds(seed, len(problems), first)
             futures = self.start(dict(zip(seeds, problems, strict=True)), size, sampling)
-            for future in as_completed(futures):
-                future.result()  # so that the first error ends the wait
+            unfinished = set(futures)
+            while unfinished:
+                self.wait_for_any(unfinished)
+                for future in [future for future in unfinished if future.done()]:
+                    future.result()  # so that the first error ends the wait
+                    unfinished.remove(future)
         groups = [future.result() for future in futures]
         self.report(groups)
         return groups
@@ -167,6 +180,10 @@ class Runner:
             return [asyncio.run_coroutine_threadsafe(group, self._loop) for group in groups]
 
         return self._await(start_together())
+
+    def wait_for_any(self, groups: Collection[Future[Group]], timeout_seconds: float | None = None) -> None:
+        """Wait until one of these groups is scored. With the local runtime, reward functions run within this call."""
+        self._rewards.wait_for_any(groups, timeout_seconds)
 
     def report(self, groups: Sequence[Group]) -> None:
         """Show the failures of these groups."""

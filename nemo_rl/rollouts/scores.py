@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.base.failure import Failure as Failure  # MOVED
 from nemo_rl.base.secrets import redacted
 
 MAX_REWARD = 1e30  # so that weighted sums of rewards fit float32

@@ -26,7 +26,7 @@ from nemo_rl.runtime.start import plan_cluster
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder
 from nemo_rl.tracking.logger import RunLogger
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.metrics import Timer
 
 PROBLEMS_AT_ONCE = 64
 

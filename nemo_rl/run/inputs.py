@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.errors import UserError
 from nemo_rl.run.job import Job, RolloutJob
@@ -70,8 +69,6 @@ def _load_functions(job: Job, given: Functions) -> dict[str, Callable[..., Any]]
         name = operator.attrgetter(key)(job)
         if name is None:
             continue
-        if key not in given and name.startswith(FROM_PYTHON):
-            raise UserError(f"{key}={name} stands for a function. Pass it to nemo_rl.train as {argument}=.")
         functions[key] = given[key] if key in given else load_object(key, name)
         if parameters := _PARAMETERS.get(argument):
             try:

@@ -12,14 +12,15 @@ This module imports no torch, so that `--help` and a mistake in a config are qui
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import lcm
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from nemo_rl.base.section import Section
 from nemo_rl.checkpoint.config import CheckpointingConfig
-from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, SamplingPolicyConfig
+from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, SamplingPolicyConfig, check_fits_ranks
 from nemo_rl.config.validation import RootConfig
 from nemo_rl.data import arithmetic
 from nemo_rl.data.config import ARITHMETIC, DataConfig, PairDataConfig, PromptDataConfig, SFTDataConfig
@@ -142,6 +143,15 @@ class Job(RootConfig):
     def optimizer_steps(self, rows: int) -> int:
         """How often a step on so many rows calls `optim_step`. The learning-rate schedule is sized by this."""
         return 1
+
+    @property
+    def fewest_ranks(self) -> int:
+        """The smallest number of ranks over which each of the job's models can be laid out in its own way."""
+        return lcm(*(model.parallelism.fewest_ranks for model in self.models.values()))
+
+    def check_ranks(self, ranks_by_node: Sequence[int]) -> None:
+        for model in self.models.values():
+            check_fits_ranks(model, ranks_by_node)
 
     @property
     def default_scheduler(self) -> str:

@@ -10,7 +10,6 @@ from nemo_rl.base.streams import say
 from nemo_rl.chat.tokenizer import fingerprint
 from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
-from nemo_rl.client.config import check_fits_layout, fewest_ranks
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.client.session import POLICY, Session, open_model
 from nemo_rl.compat.ray_jobs import is_in_ray_job_folder
@@ -47,9 +46,8 @@ class _Launch:
         _check_logging(job)
         self._optimizer_values_per_weight = check_optimizer(job.policy.optimizer)
         generation = job.policy.generation if isinstance(job, RolloutJob) else None
-        self._layout = plan_cluster(job.cluster, fewest_ranks(job.models.values()), generation)
-        for config in job.models.values():
-            check_fits_layout(config, self._layout)
+        self._layout = plan_cluster(job.cluster, job.fewest_ranks, generation)
+        job.check_ranks(self._layout.policy)
         self._job = resume.with_stored_settings(job).with_defaults(self._layout.on_gpus)
         self._checkpoint = resume.find_resumable(self._job)
         if self._checkpoint:

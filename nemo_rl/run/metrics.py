@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_rl.errors import UserError
 from nemo_rl.policy.driver import Policy, TrainingPass
-from nemo_rl.policy.protocol import StepResult
+from nemo_rl.policy.worker import StepResult
 
 type Results = Sequence[TrainingPass | StepResult]  # of one model in one step of the run, in the order of the calls
 

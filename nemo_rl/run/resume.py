@@ -18,10 +18,10 @@ from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_a
 from nemo_rl.checkpoint.migrations import migrated_config, settings_to_keep
 from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config.validation import validate
-from nemo_rl.run.job import Job
 from nemo_rl.data.prepare import Summary
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
+from nemo_rl.run.job import Job
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
 
 _MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
@@ -162,7 +162,9 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     before = dict(dotted(redacted(earlier_job.resolved())))
     now = dict(dotted(redacted(job.resolved())))
     free_prefixes = tuple(f"{key}." for key in _keys_that_may_change(job))
-    changed = [key for key in before | now if before.get(key) != now.get(key) and not f"{key}.".startswith(free_prefixes)]
+    changed = [
+        key for key in before | now if before.get(key) != now.get(key) and not f"{key}.".startswith(free_prefixes)
+    ]
     if not changed:
         return earlier_job
 

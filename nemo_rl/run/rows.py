@@ -141,7 +141,7 @@ def length_limit(job: Job, policy_config: PreTrainedConfig) -> LengthLimit:
         limit = LengthLimit.by_default(MOST_FOR_EPISODES)
     for name, settings in job.models.items():
         if name != "policy":
-            config = pretrained.load_config(pretrained.located(settings.model_name), section=name)
+            config = pretrained.load_config(pretrained.resolve_name(settings.model_name), section=name)
             other_positions = pretrained.max_positions(config)
             if other_positions and other_positions < limit.tokens:
                 limit = LengthLimit.of_model(other_positions, name)

@@ -20,7 +20,7 @@ from nemo_rl.data import examples, pairs
 from nemo_rl.data.order import Schedule, Subset
 from nemo_rl.errors import Diverged, Stopped, UserError, WorkerLost, first_line
 from nemo_rl.policy.driver import TrainingPass
-from nemo_rl.policy.protocol import StepResult
+from nemo_rl.policy.worker import StepResult
 from nemo_rl.rollouts import episode
 from nemo_rl.run.inputs import JobInputs
 from nemo_rl.run.job import ExampleJob, Job, PairJob, RolloutJob
@@ -29,8 +29,8 @@ from nemo_rl.run.rollouts import Rollouts
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.tracking.folder import METRICS, SAVE_TIME, finite
 from nemo_rl.tracking.logger import RunLogger
+from nemo_rl.tracking.metrics import Timer
 from nemo_rl.tracking.samples import Sample
-from nemo_rl.tracking.timer import Timer
 
 
 @dataclass

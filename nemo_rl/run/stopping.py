@@ -82,7 +82,7 @@ class StopRequest:
 
 @contextmanager
 def _handling(numbers: Sequence[int], handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Handle these signals within the block. In any thread but the main one this does nothing, as Python forbids it."""
+    """Handle these signals within the block. Python allows that only in the main thread, so others skip it."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
@@ -93,6 +93,6 @@ def _handling(numbers: Sequence[int], handler: Callable[[int, object], None]) ->
 
 
 def _say(text: str) -> None:
-    """Write to standard error directly. A handler may have interrupted a write to sys.stderr, and Ctrl-C may have ended the reader of a pipe."""
-    with suppress(OSError):
+    """Write to standard error directly, because a signal handler may have interrupted a write to sys.stderr."""
+    with suppress(OSError):  # Ctrl-C may have ended the reader of a pipe
         os.write(2, text.encode())

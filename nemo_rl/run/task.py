@@ -20,7 +20,7 @@ from nemo_rl.envs.single_turn import SingleTurn
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
-from nemo_rl.generation.stops import Stops
+from nemo_rl.generation.protocol import Stops
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.runner import Environment
@@ -104,8 +104,11 @@ class Task:
         if not self._can_try_rewards:
             return
         with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
-            futures = [thread.submit(asyncio.run, self._score_made_up(problem)) for problem in problems[:DRY_RUN_ROWS]]
-            groups = [future.result() for future in futures]
+            groups = []
+            for problem in problems[:DRY_RUN_ROWS]:
+                future = thread.submit(asyncio.run, self._score_made_up(problem))
+                self.rewards.wait_for_any([future])
+                groups.append(future.result())
         say("Trying the reward on made-up completions:")
         for sample in samples(groups):
             outcome = sample.failure or f"reward {sample.reward:g}"
@@ -130,7 +133,8 @@ class Task:
 def _start_rewards(job: RolloutJob, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]]) -> Rewards:
     """Reward functions run in this process, in child processes, or on the cluster's other nodes."""
     if not job.env.on_other_nodes:
-        return Rewards(job.env, columns, objects, in_process=job.cluster.runtime == "local")
+        is_local = job.cluster.runtime == "local"
+        return Rewards(job.env, columns, objects, in_process=is_local, on_waiting_thread=is_local)
     if not has_cluster(job.cluster):
         raise UserError(
             "env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS and cluster.runtime=ray, or remove the key."

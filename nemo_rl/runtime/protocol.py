@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from nemo_rl.runtime.layout import ClusterLayout
-from nemo_rl.runtime.local import LocalGroup as LocalGroup  # MOVED
 
 if TYPE_CHECKING:
     from nemo_rl.generation.backends import EngineSpec

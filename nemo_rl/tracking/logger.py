@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import Stopped, UserError, first_line
-from nemo_rl.rollouts.scores import Failure
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import EVENTS, EXPERT_LOAD, METRICS, ROLLOUTS, SAVED_AFTER_ERROR, TENSORBOARD, RunFolder
 from nemo_rl.tracking.samples import Sample, as_records, as_table, failure_report

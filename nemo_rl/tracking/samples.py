@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.base.secrets import redacted
-from nemo_rl.rollouts.scores import Failure
 from nemo_rl.tracking.folder import finite
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import Diverged, UserError
 from nemo_rl.generation.transformers_engine import TransformersEngine

@@ -4,17 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from nemo_rl.run.teacher import Teacher
 from torch.distributions import Categorical, kl_divergence
 
 from nemo_rl.algorithms.loss_config import DivergenceConfig
 from nemo_rl.algorithms.losses import Divergence
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.errors import UserError
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.policy.config import TeacherConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.policy.roles import TeacherConfig
-from nemo_rl.run.teacher import Teacher
 from tests.support import jobs, local, oracle, tiny, tool_model
 from tests.support.data import write
 from tests.support.layouts import as_overrides, parse

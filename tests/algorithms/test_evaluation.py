@@ -4,8 +4,8 @@ from statistics import fmean
 import pytest
 import yaml
 
-from nemo_rl.algorithms.evaluation import pass_at_k
 from nemo_rl.errors import UserError
+from nemo_rl.run.evaluation import pass_at_k
 from tests.support import local
 from tests.support.data import write
 

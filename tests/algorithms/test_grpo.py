@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from tests.support import jobs, local
 from tests.support.data import write

@@ -5,8 +5,7 @@ import torch
 
 from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.outputs import OutputSpec
 from tests.support import oracle

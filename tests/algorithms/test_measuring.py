@@ -11,7 +11,8 @@ import pytest
 import nemo_rl
 from tests.support import jobs
 from tests.support.bare_agent import ask
-from tests.support.python_api import prompts, tiny_grpo, without_ray
+from tests.support.local import without_ray
+from tests.support.python_api import prompts, tiny_grpo
 
 
 @pytest.fixture

@@ -6,16 +6,13 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper
 
-from nemo_rl.algorithms.grpo import with_advantages
+from nemo_rl.algorithms.grpo import GRPOJob, with_advantages
 from nemo_rl.algorithms.losses import ClippedLoss
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.config import GRPOJob
+from nemo_rl.batch import with_weights
 from nemo_rl.config.compose import compose
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.episode import Group
-from nemo_rl.rollouts.summary import episodes_of
-from nemo_rl.rollouts.to_batch import to_batch
+from nemo_rl.rollouts.episode import Group, episodes_of, to_batch
 from tests.support import oracle, papers, tiny
 from tests.support.episodes import episode
 from tests.support.layouts import parse

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from nemo_rl.algorithms.update import update
 
 from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
-from nemo_rl.algorithms.update import update
 from nemo_rl.batch import Batch
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
@@ -62,7 +62,7 @@ def test_an_update_equals_plain_training_that_skips_nothing(ranks, model_folder,
 def test_only_sequences_with_a_gradient_reach_the_model_and_only_once(one_rank, model_folder, advantages, tokens):
     settings = config(model_folder())
     workers, seen = one_rank.build(settings), []
-    workers.worker.scorer.model.model.embed_tokens.register_forward_pre_hook(
+    workers.worker.packed_model.model.model.embed_tokens.register_forward_pre_hook(
         lambda _, args: seen.append(args[0].numel())
     )
     batch = rollouts(model_folder(), advantages)

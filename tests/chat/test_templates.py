@@ -8,11 +8,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import GRPOJob, SFTJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from nemo_rl.run.inputs import describe, load_examples, load_problems
+from nemo_rl.run.rows import describe, load_examples, load_problems
 from tests.support import templates
 from tests.support.data import write
 from tests.support.templates import CHATML, NEXT_ROLE, OPENS_REASONING, READS_FIELD, RESULT_INSIDE, TWO_ENDS
@@ -47,7 +48,7 @@ def read(model, tmp_path):
         keys = [f"policy.model_name={model}", f"policy.tokenizer.chat_template={tmp_path / 't.jinja'}", *overrides]
         rows = [{"messages": row} if isinstance(row, list) else row for row in rows]
         job = compose(kind, [*keys, f"data.train.data_path={write(tmp_path / 'rows.jsonl', rows)}"])
-        data = (load_examples if kind is SFTJob else load_problems)(job, ModelInfo.open(job), {})
+        data = (load_examples if kind is SFTJob else load_problems)(job, ModelInfo.open(job.policy), {})
         describe(data)
         shown = [
             "|".join(templates.shown(own.ids, own.mask) for own in row.sequences())

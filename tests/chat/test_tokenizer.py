@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.tokenizer import load_tokenizer
-from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.errors import UserError
 
 

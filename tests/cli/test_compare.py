@@ -4,10 +4,11 @@ from html.parser import HTMLParser
 
 import pytest
 
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.cli import main
 from nemo_rl.cli.compare.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, chart
-from nemo_rl.config import GRPOJob
-from nemo_rl.config.compose import as_one_sweep, compose, expand_sweep
+from nemo_rl.cli.jobs import as_one_sweep
+from nemo_rl.config.compose import compose, expand_sweep
 from nemo_rl.tracking.folder import METRICS, ROLLOUTS, RunFolder
 from tests.support import jobs, local
 

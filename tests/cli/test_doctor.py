@@ -42,7 +42,7 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
 def test_a_refit_that_sends_no_adapter_is_found(tmp_path, monkeypatch):
     rehearsal.save_tiny_model(str(tmp_path))
     monkeypatch.setattr(WeightSync, "to_generator", lambda *_: None)
-    faults = rehearsal.rehearse(str(tmp_path), 0, GenerationConfig(), with_lora=True)
+    faults = rehearsal.run_smoke_test(str(tmp_path), 0, GenerationConfig(), with_lora=True)
     assert faults["start"] is faults["collective"] is None and "logprobs differ" in faults["refit"]
 
 
@@ -53,7 +53,7 @@ def test_the_rehearsal_takes_vllm_through_a_sleep_and_two_refits(tmp_path, monke
     rehearsal.save_tiny_model(str(tmp_path))
     for name, value in vllm.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    faults = rehearsal.rehearse(str(tmp_path), 0, GenerationConfig(**vllm.SETTINGS))
+    faults = rehearsal.run_smoke_test(str(tmp_path), 0, GenerationConfig(**vllm.SETTINGS))
     assert faults == dict.fromkeys(("start", "collective", "refit", "sleep"))
 
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 import yaml
 
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.section import dotted
 from nemo_rl.cli import main
-from nemo_rl.config import ALGORITHMS, GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from nemo_rl.policy.optimizer import lr_factor

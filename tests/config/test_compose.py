@@ -6,13 +6,16 @@ import yaml
 from omegaconf import OmegaConf
 from transformers import AutoConfig
 
-from nemo_rl.algorithms.config import RolloutConfig
-from nemo_rl.config import ALGORITHMS, GRPOJob, SFTJob, keys
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.registry import ALGORITHMS
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.config.compose import CONFIG_DIR, expand_sweep, recipes
 from nemo_rl.config.compose import compose as compose_job
+from nemo_rl.config.validation import keys
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.policy.backends import check_backend
+from nemo_rl.run.job import RolloutConfig
 from nemo_rl.runtime.layout import plan_layout
 from tests.support import local
 from tests.support.engines import stops

@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 import nemo_rl
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.cli import main
-from nemo_rl.config import GRPOJob
 from nemo_rl.config.compose import compose
 
 

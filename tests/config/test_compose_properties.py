@@ -5,9 +5,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.base.section import as_yaml
-from nemo_rl.config import GRPOJob, validate
 from nemo_rl.config.compose import compose, expand_sweep
+from nemo_rl.config.validation import validate
 
 PIECES = [
     "${x}",

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.envs.math import is_correct
 from nemo_rl.errors import UserError
-from nemo_rl.run import inputs
+from nemo_rl.run import rows as inputs
 from tests.support import jobs, local
 from tests.support.data import write
 

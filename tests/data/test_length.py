@@ -2,9 +2,9 @@
 
 import pytest
 
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.cli.estimate import command as estimate
 from nemo_rl.cli.estimate.gpus import GPUS
-from nemo_rl.config import SFTJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from tests.support import jobs, local

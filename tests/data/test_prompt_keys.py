@@ -2,11 +2,11 @@
 
 import pytest
 
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from nemo_rl.run.inputs import load_problems
+from nemo_rl.run.rows import load_problems
 from tests.support.data import load, shown, write
 
 ROW = {"question": "1{}?", "answer": "2"}
@@ -42,7 +42,7 @@ def test_a_prompt_over_its_limit_is_dropped_and_counted_on_request(tmp_path, mod
     rows = write(tmp_path / "a.jsonl", [ROW | {"question": "1" * size} for size in (4, 5)])
     overrides = [f"data.train.data_path={rows}", "data.max_input_seq_length=10", "policy.max_total_sequence_length=64"]
     job = compose(GRPOJob, [f"policy.model_name={model_folder()}", "data.overlong=drop", *overrides])
-    problems = load_problems(job, ModelInfo.open(job), {})
+    problems = load_problems(job, ModelInfo.open(job.policy), {})
     assert [len(own.tokens) for own in problems.train] == [10]
     assert (
         "1 dropped, as the prompt is over data.max_input_seq_length=10"

@@ -5,10 +5,8 @@ import torch
 
 from nemo_rl.data.examples import to_batch
 from nemo_rl.errors import UserError
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import FlopsModel, Packed, plan
 from tests.support.data import load, shown, tokenizer, write
 
 USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "x"}

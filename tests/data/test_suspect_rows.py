@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 
-from nemo_rl.config import ALGORITHMS
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from nemo_rl.run.inputs import Model, load_examples, load_problems
+from nemo_rl.run.inputs import Model
 from nemo_rl.run.resume import with_stored_settings
+from nemo_rl.run.rows import load_examples, load_problems
 from tests.support import jobs
 from tests.support.inputs import texts, turn
 

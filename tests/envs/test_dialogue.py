@@ -9,7 +9,7 @@ import pytest
 
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts import summary
-from nemo_rl.rollouts.to_batch import to_batch
+from nemo_rl.rollouts.episode import to_batch
 from tests.support import programs, tool_model
 from tests.support.scripted import call, player, shown
 from tests.support.tool_model import CALL, TIGHT_CALL

@@ -4,7 +4,6 @@ import gc
 import html
 import re
 from collections import defaultdict
-from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -16,7 +15,6 @@ from nemo_rl.cli import main
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.run import api
 from tests.support import jobs, local, oracle, papers, programs, tiny, tool_model, vllm, vllm_jobs
 from tests.support.data import write
 from tests.support.ranks import master_weights
@@ -117,7 +115,7 @@ def test_sampled_episodes_that_fork_give_the_gradient_of_each_turn_alone(
 
 
 def test_objects_train_from_python_and_compare_shows_whole_conversations(tool_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(api, "run_job", partial(api.run_job, start_workers=local.starter()))
+    local.without_ray(monkeypatch)
     offset = 100
 
     def add(a: int, b: int) -> str:

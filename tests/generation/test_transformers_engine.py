@@ -13,7 +13,7 @@ from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from tests.support import engines, oracle, tiny
 from tests.support.engines import Asked, as_lists, engine_for, generate, refit
 from tests.support.ranks import streamed_weights

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from nemo_rl.algorithms import distillation, grpo
-from nemo_rl.client.workers import Workers, start_workers
+from nemo_rl.algorithms.distillation import DistillationJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.compat.vllm_startup import engine_argument_names
-from nemo_rl.config import DistillationJob, GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
@@ -24,7 +24,7 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.pretrained import load_config
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
-from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.inputs import PythonInputs
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import ClusterLayout
 from tests.support import jobs, oracle, tiny, vllm
@@ -32,6 +32,7 @@ from tests.support.engines import Asked, check_mixed_settings, generate, sampled
 from tests.support.layouts import parse
 from tests.support.ranks import OneRank, resident_bytes
 from tests.support.training import TOLERANCE, config
+from tests.support.workers import Workers, start_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 

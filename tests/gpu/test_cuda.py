@@ -7,8 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.nn import attention, head
 from nemo_rl.nn.kernels import check, table
 from nemo_rl.nn.outputs import OutputSpec

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.nn.cpu_layers import FEW_ROWS, LEAST_WEIGHTS, use_cpu_layers
-from nemo_rl.runtime.ray.placement import CPU_SETTINGS
+from nemo_rl.runtime.config import CPU_SETTINGS
 
 WIDTH, VOCABULARY, PAD = 260, 300, 3
 

@@ -12,7 +12,7 @@ from nemo_rl.cli.estimate.meter import kernel_traffic
 from nemo_rl.nn import head
 from nemo_rl.nn.kernels import check, plain, table
 from nemo_rl.policy.backends import build_worker
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from tests.support import oracle, tiny, triton_on_cpu
 from tests.support.batches import supervised
 from tests.support.layouts import parse

@@ -57,13 +57,13 @@ def test_labels_never_cross_a_boundary():
 def test_offsets_cover_the_padding_and_its_values_change_nothing(one_rank, model_folder, size, offsets):
     sequences = [tiny.tokens(4, 0), tiny.tokens(6, 1)]
     batch, mode = supervised(sequences), Packed(size, size, "concatenative", share_prefixes=False)
-    scorer = one_rank.build(config(model_folder())).worker.scorer
+    packed_model = one_rank.build(config(model_folder())).worker.packed_model
     results = []
     for pad_id in (0, 17):
         layout, _ = only_layout(batch, mode, pad_id=pad_id)
         assert layout.segments.query_offsets.tolist() == layout.segments.key_offsets.tolist() == offsets
         assert layout.tokens.shape == (1, size)
-        results.append(scorer(layout, OutputSpec(), chunked_head=True)["logprobs"])
+        results.append(packed_model(layout, OutputSpec(), chunked_head=True)["logprobs"])
     assert torch.equal(*results)
     expected = oracle.all_logprobs(oracle.load(model_folder()), sequences, sequences)
     assert oracle.error(results[0], torch.cat(expected)) < TOLERANCE

@@ -5,7 +5,7 @@ from math import prod
 import pytest
 import torch
 
-from nemo_rl.config import SFTJob
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from nemo_rl.nn import memory
@@ -81,7 +81,7 @@ def run_out_of_memory(worker, above):
             torch.empty(2**60, dtype=torch.uint8)
         output.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
 
-    model = worker.scorer if hasattr(worker, "scorer") else worker.model.chunks
+    model = worker.packed_model if hasattr(worker, "packed_model") else worker.model.chunks
     next(m for name, m in model.named_modules() if name.endswith("input_layernorm")).register_forward_hook(fail)
 
 

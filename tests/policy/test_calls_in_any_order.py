@@ -8,12 +8,10 @@ import torch
 import torch.distributed as dist
 from pydantic import ValidationError
 
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.errors import UserError
 from nemo_rl.nn.outputs import OutputSpec
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import FlopsModel, plan
 from nemo_rl.policy.batching import choose_modes, memory_advice
 from nemo_rl.policy.config import PolicyConfig, TeacherConfig
 from nemo_rl.policy.stored.parts import MODEL

@@ -5,8 +5,7 @@ import random
 import pytest
 import torch
 
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.nn import head
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.packing.bins import PACKERS

@@ -7,16 +7,14 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.errors import UserError
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
-from nemo_rl.nn.experts import REPLAYED, obey_replay
+from nemo_rl.nn.experts import REPLAYED_EXPERTS, enable_router_replay
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.episode import Episode
-from nemo_rl.rollouts.to_batch import to_batch
+from nemo_rl.rollouts.episode import Episode, to_batch
 from tests.support import engines, jobs, local, oracle, tiny
 from tests.support.layouts import parse
 from tests.support.ranks import master_weights, save, streamed_weights, take_gradients
@@ -190,10 +188,10 @@ def test_an_expert_outside_the_routers_own_groups_keeps_its_weight(tmp_path, mon
     groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
     monkeypatch.setitem(tiny.ARCHITECTURES, "deepseek_v2", tiny.ARCHITECTURES["deepseek_v3"] | groups)
     model, seen = oracle.load(tiny.save_model(tmp_path, "deepseek_v2")), []
-    obey_replay(model)
+    enable_router_replay(model)
     block, rows = model.model.layers[1].mlp, torch.randn(1, 9, 32)
     block.experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[2]))
-    copy_context().run(lambda: (REPLAYED.set(torch.tensor([0, 3]).expand(9, 1, 2)), block(rows)))
+    copy_context().run(lambda: (REPLAYED_EXPERTS.set(torch.tensor([0, 3]).expand(9, 1, 2)), block(rows)))
     assert oracle.error(seen[0], (rows[0] @ block.gate.weight.T).softmax(-1)[:, [0, 3]]) < TOLERANCE
 
 

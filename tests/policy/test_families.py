@@ -9,8 +9,7 @@ import torch
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.recurrent import Recurrences
-from nemo_rl.packing.forest import Forest
-from nemo_rl.packing.segments import Segments
+from nemo_rl.packing.segments import Forest, Segments
 from nemo_rl.policy.backends import check_backend
 from tests.support import jobs, tiny
 from tests.support.layouts import parse

@@ -88,5 +88,5 @@ def test_a_model_that_looks_ahead_is_refused(one_rank, model_folder):
 
 def test_the_check_leaves_no_gradient_behind(one_rank, model_folder):
     worker = one_rank.build(config(model_folder())).worker
-    assert all(parameter.grad is None for parameter in worker.scorer.parameters())
+    assert all(parameter.grad is None for parameter in worker.packed_model.parameters())
     assert torch.is_grad_enabled()

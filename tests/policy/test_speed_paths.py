@@ -8,9 +8,7 @@ from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.nn.outputs import NAMES, OutputSpec
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.modes import Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import FlopsModel, Packed, plan
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.worker import PassLoss
 from tests.support import oracle, tiny

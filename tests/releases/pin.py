@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nemo_rl.checkpoint.folder import _checksum
+from nemo_rl.checkpoint.folder import record_checksum
 from tests.releases import surface
 from tests.support import jobs, tiny
 from tests.support.data import write
@@ -55,7 +55,7 @@ def make_relative(checkpoint):
     """The release stores the absolute path of the starting model."""
     record = json.loads((checkpoint / "checkpoint.json").read_text()) | {"starting_model": "model"}
     del record["checksum"]
-    (checkpoint / "checkpoint.json").write_text(json.dumps(record | {"checksum": _checksum(record)}))
+    (checkpoint / "checkpoint.json").write_text(json.dumps(record | {"checksum": record_checksum(record)}))
 
 
 def pin_run(name, scratch, target):

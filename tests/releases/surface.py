@@ -10,8 +10,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.cli import main
-from nemo_rl.config import ALGORITHMS
 from tests.support.jobs import ROOT
 
 FUNCTIONS = ("nemo_rl:train", "nemo_rl:evaluate", "nemo_rl.packing:pack", "nemo_rl.envs.math:is_correct")

@@ -2,9 +2,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
-
-from nemo_rl.algorithms.config import AsyncConfig
 from nemo_rl.rollouts.async_metrics import AsyncMetrics
+
+from nemo_rl.rollouts.config import AsyncConfig
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,14 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.data.order import Schedule
 from nemo_rl.rollouts import buffer
+from nemo_rl.rollouts.buffer import BufferState, PendingGroup, StalenessScheduler
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
-from nemo_rl.rollouts.scheduler import BufferState, PendingGroup, StalenessScheduler
-from nemo_rl.rollouts.scores import Failure, Score
-from nemo_rl.rollouts.stored import read_outstanding, write_outstanding
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.rollouts.scores import Score
+from nemo_rl.rollouts.stored import read_buffer, write_buffer
+from nemo_rl.tracking.metrics import Timer
 
 ROWS = range(1000)
 
@@ -36,7 +37,7 @@ class Machine:
     def resume(self):
         self.done, position, folder, log = self.saved
         self.log, self.running, self.schedule = list(log), {}, self.schedule.resumed(self.done, position)
-        earlier = read_outstanding(folder, self.schedule.row, with_groups=True)
+        earlier = read_buffer(folder, self.schedule.row, with_groups=True)
         ledger = StalenessScheduler(self.schedule, self.age, 0, self.done, earlier)
         self.buffer = buffer.Buffer(self, self.schedule, ledger, 2, None, self.max_draws, self.max_wait)
 
@@ -75,7 +76,7 @@ class Machine:
 
     def save(self):
         (folder := self.folder / str(self.random.random())).mkdir()
-        write_outstanding(self.buffer.outstanding(), folder)
+        write_buffer(self.buffer.outstanding(), folder)
         self.saved = self.done, self.schedule.position(self.done), folder, list(self.log)
 
 
@@ -135,5 +136,5 @@ def test_a_stored_group_comes_back_whole(tmp_path, experts):
     talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True)
     episodes = first, replace(first, branches=(), score=Score(), interaction=talk)
     outstanding = BufferState((PendingGroup(7, 2**61, 4, Group("7", 2**61, episodes)), PendingGroup(9, 1, 5)), (6, 2))
-    write_outstanding(outstanding, tmp_path)
-    np.testing.assert_equal(asdict(read_outstanding(tmp_path, str, with_groups=True)), asdict(outstanding))
+    write_buffer(outstanding, tmp_path)
+    np.testing.assert_equal(asdict(read_buffer(tmp_path, str, with_groups=True)), asdict(outstanding))

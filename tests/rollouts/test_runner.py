@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.config import GRPOConfig
-from nemo_rl.algorithms.grpo import with_advantages
+from nemo_rl.algorithms.grpo import GRPOConfig, with_advantages
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.rows import Row
 from nemo_rl.envs.config import EnvConfig
@@ -17,10 +16,10 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.episode import to_batch
 from nemo_rl.rollouts.runner import Runner
-from nemo_rl.rollouts.to_batch import to_batch
-from nemo_rl.runtime.protocol import LocalGroup
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.runtime.local import LocalGroup
+from nemo_rl.tracking.metrics import Timer
 from tests.support import tiny
 from tests.support.engines import engine_for
 

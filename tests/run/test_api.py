@@ -19,7 +19,6 @@ import wandb
 
 import nemo_rl
 from nemo_rl.cli import main
-from nemo_rl.run import api
 from tests.support import jobs, local, wandb_file
 from tests.support.data import write
 from tests.support.outcome import outcome
@@ -37,7 +36,7 @@ def scaled(completion_ids):
 @pytest.fixture
 def config(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(api, "run_job", partial(api.run_job, start_workers=local.starter()))
+    local.without_ray(monkeypatch)
     return {
         "policy": {"model_name": Path(model_folder()), "generation": {"max_new_tokens": 4}},
         "grpo": {"max_num_steps": 2, "num_prompts_per_step": 2, "num_generations_per_prompt": np.int64(3)},

@@ -11,7 +11,8 @@ from transformers import AutoModelForSequenceClassification
 
 import nemo_rl
 from tests.support import jobs, tiny
-from tests.support.python_api import prompts, tiny_grpo, without_ray
+from tests.support.local import without_ray
+from tests.support.python_api import prompts, tiny_grpo
 
 ALLOWED = {"checkpointing.allow_changes": True}
 REWARD = "def score(completion_ids):\n    return [sum(ids) / 100 for ids in completion_ids]\n"

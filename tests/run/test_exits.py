@@ -9,7 +9,8 @@ import pytest
 
 import nemo_rl
 from nemo_rl.policy.driver import Policy
-from tests.support.python_api import prompts, tiny_grpo, without_ray
+from tests.support.local import without_ray
+from tests.support.python_api import prompts, tiny_grpo
 from tests.support.rewards import largest_id
 
 

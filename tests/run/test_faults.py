@@ -13,15 +13,15 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_rl.algorithms import grpo
-from nemo_rl.client.workers import start_workers
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import Stopped, UserError, WorkerLost
-from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.inputs import PythonInputs
 from nemo_rl.runtime.ray import stragglers
 from nemo_rl.tracking.logger import RunLogger
 from tests.support import faults, jobs, local
 from tests.support.outcome import outcome
+from tests.support.workers import start_workers
 
 
 def faulty(armed, monkeypatch, *names):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.base import checksums
 from nemo_rl.cli import main
-from nemo_rl.config import SFTJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
@@ -289,7 +289,7 @@ def test_a_checkpoint_stays_until_a_later_one_has_given_a_finite_gradient(job, m
 
     def blowing_up(self, factor):
         calls.append(result := take(self, factor))
-        next(self.scorer.parameters()).data.mul_(float("inf") if len(calls) == step else 1)
+        next(self.packed_model.parameters()).data.mul_(float("inf") if len(calls) == step else 1)
         return result
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="not finite"):

@@ -4,9 +4,9 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.api import run_job
 from nemo_rl.config.compose import compose
-from nemo_rl.run.api import run_job
 from tests.support import jobs, local
 
 

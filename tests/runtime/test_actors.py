@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_rl.base import progress
-from nemo_rl.client.workers import start_workers
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.errors import UserError, WorkerLost
@@ -26,6 +25,7 @@ from nemo_rl.runtime.layout import ClusterLayout, plan_layout
 from nemo_rl.runtime.ray import cluster, placement, stragglers
 from nemo_rl.runtime.ray.remote_actor import RemoteActor
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
+from tests.support.workers import start_workers
 
 pytestmark = pytest.mark.slow
 

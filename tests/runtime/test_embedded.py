@@ -17,7 +17,7 @@ START = """
 import sys, time
 from ray._private import services
 from nemo_rl.runtime.config import ClusterConfig
-from nemo_rl.client.workers import start_workers
+from tests.support.workers import start_workers
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.errors import UserError
 

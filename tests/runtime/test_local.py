@@ -17,8 +17,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.errors import OutOfMemory, UserError
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.config import GenerationConfig

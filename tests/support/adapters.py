@@ -4,16 +4,15 @@ from types import SimpleNamespace
 
 import torch
 
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
-from nemo_rl.config import GRPOJob
+from nemo_rl.api import run_job
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.config.compose import compose
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from nemo_rl.run.api import run_job
-from tests.support import jobs, oracle, tiny
+from tests.support import jobs, local, oracle, tiny
 from tests.support.engines import Asked, sampled
 from tests.support.ranks import OneRank, master_weights
 
@@ -43,11 +42,17 @@ class _Planned(Exception):
 
 
 def _specs(job):
-    def stop(shape, worker, engine, *_):
-        raise _Planned(worker, engine)
+    class Planning(local.Runtime):
+        def start_model(self, name, spec, build=True):
+            self.worker_spec = spec
+            return local.Lasting(None)
+
+        def start_engines(self, name, spec):
+            raise _Planned(self.worker_spec, spec)
 
     try:
-        run_job("grpo", job, start_workers=stop)
+        with Planning().installed():
+            run_job(job)
     except _Planned as planned:  # pytest.raises would keep the callers' frames, and so their engine, alive
         return planned.args
 

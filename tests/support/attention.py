@@ -3,10 +3,8 @@
 import torch
 
 from nemo_rl.nn.attention import attend
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import FlopsModel, Packed, plan
 from tests.support import oracle
 from tests.support.batches import groups
 

@@ -12,7 +12,7 @@ from nemo_rl.generation.protocol import Request, Stops
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from tests.support import oracle, tiny
 
 

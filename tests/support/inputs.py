@@ -1,9 +1,9 @@
 """What a command makes of its rows, given the settings that a user would type."""
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import ALGORITHMS
 from nemo_rl.config.compose import compose
-from nemo_rl.run.inputs import load_examples, load_pairs, load_problems
+from nemo_rl.run.rows import load_examples, load_pairs, load_problems
 from tests.support import templates
 from tests.support.data import write
 
@@ -24,7 +24,7 @@ class Inputs:
     def prepared(self, command, rows, *overrides, **settings):
         """`settings` are config sections, for values that are awkward to type."""
         job = compose(ALGORITHMS[command], self.overrides(rows, *overrides), settings or None)
-        return _LOADERS[command](job, ModelInfo.open(job), {})
+        return _LOADERS[command](job, ModelInfo.open(job.policy), {})
 
     def shown(self, command, rows, *overrides, **settings):
         return texts(self.prepared(command, rows, *overrides, **settings).train)

@@ -1,13 +1,4 @@
-"""`nemo_rl.train` and `nemo_rl.evaluate` with their workers in this process."""
-
-from functools import partial
-
-from nemo_rl.run import api
-from tests.support import local
-
-
-def without_ray(monkeypatch):
-    monkeypatch.setattr(api, "run_job", partial(api.run_job, start_workers=local.starter()))
+"""A tiny job's config and rows, for `nemo_rl.train` and `nemo_rl.evaluate`."""
 
 
 def tiny_grpo(model, steps=1, prompts=1, generations=4):

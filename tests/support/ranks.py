@@ -15,12 +15,12 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from nemo_rl.generation.weight_sync.stream import BucketStream, StreamSpec
+from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.dtensor.sharding import whole
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 
 DEADLINE = 180
 multiprocessing.set_forkserver_preload(["tests.support.preload"])

@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
+from nemo_rl import api
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import GRPOJob
+from nemo_rl.generation.protocol import PartialCompletion, Stops
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.generation.stops import PartialCompletion, Stops
-from nemo_rl.run import api
-from nemo_rl.run.caller import PythonInputs
+from nemo_rl.rollouts.runner import Runner
 from nemo_rl.run.task import Task
 from nemo_rl.runtime.layout import plan_layout
-from nemo_rl.runtime.protocol import LocalGroup
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.runtime.local import LocalGroup
+from nemo_rl.tracking.metrics import Timer
 from tests.support import tool_model
 
 
@@ -67,13 +67,19 @@ class Player:
 def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, **code):
     """`code` is as for `nemo_rl.train`."""
     config = {"policy.model_name": folder, "policy.generation.backend": "transformers", **dict(config)}
-    job, given = api._job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
-    model, reports = ModelInfo.open(job), []
+    job, given = api.compose_job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
+    model, reports = ModelInfo.open(job.policy), []
     engine = ScriptedEngine(model.tokenizer, size)
+
+    def report(failure, sample):
+        reports.append(failure)
+
     with (
-        closing(Task(job, model, plan_layout(job.cluster, [0]), PythonInputs(**given))) as task,
+        closing(
+            Task(job, model, plan_layout(job.cluster, [0]), given["rows"], given["rewards"], given["program"])
+        ) as task,
         closing(Sampler(LocalGroup(engine))) as sampler,
-        task.runner(lambda: sampler, lambda failure, _: reports.append(failure)) as runner,
+        closing(Runner(task.environment, task.rewards, lambda: sampler, report)) as runner,
     ):
         yield Player(task, runner, engine, reports)
 

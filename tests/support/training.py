@@ -6,8 +6,7 @@ import torch
 
 from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy

@@ -1,23 +1,15 @@
 """What runs inside a rank of `vllm.replica`: an engine, its refit, and a whole job around it."""
 
-from contextlib import contextmanager
-from functools import partial
-from types import SimpleNamespace
-
-from nemo_rl.client.workers import Workers
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.api import run_job
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS
 from nemo_rl.nn.weight_files import buckets
-from nemo_rl.run.api import run_job
-from nemo_rl.runtime.protocol import LocalGroup
-from tests.support import vllm
+from tests.support import local, vllm
 from tests.support.engines import stops
-from tests.support.ranks import OneRank
 
 SETTINGS = vllm.SETTINGS | {"vllm_kwargs": vllm.SETTINGS["vllm_kwargs"] | {"max_num_seqs": 3}}
 
@@ -42,20 +34,13 @@ def refit(engine, worker, stored_as, version=1, sleeps=True):
     return with_base
 
 
+class _Sync(local.DirectSync):
+    def to_generator(self, version):
+        refit(self.engines.worker, self.model.worker, self.spec.stored_as, version, sleeps=not self.spec.in_flight)
+
+
 def grpo(overrides):
-    def send(engine, worker, spec, version):
-        refit(engine, worker, spec.stored_as, version, sleeps=not spec.in_flight)
-
-    @contextmanager
-    def start_workers(shape, worker, spec, *_):
-        policy, engine = OneRank().build(*worker.make.args), spec.make()
-        sync = SimpleNamespace(
-            shares_gpus=False,
-            to_generator=partial(send, engine, policy.worker, spec),
-        )
-        sampler = Sampler(LocalGroup(engine), in_flight=spec.in_flight)
-        yield Workers(policy, sampler, sync)
-        sampler.close()
-
-    job = compose(GRPOJob, overrides, {"policy": {"precision": "float32", "generation": SETTINGS}})
-    run_job("grpo", job, start_workers=start_workers)
+    runtime = local.Runtime()
+    runtime.sync_class = _Sync
+    with runtime.installed():
+        run_job(compose(GRPOJob, overrides, {"policy": {"precision": "float32", "generation": SETTINGS}}))

@@ -9,7 +9,8 @@ import wandb
 import nemo_rl
 from nemo_rl.cli import main
 from tests.support import jobs
-from tests.support.python_api import prompts, tiny_grpo, without_ray
+from tests.support.local import without_ray
+from tests.support.python_api import prompts, tiny_grpo
 from tests.support.rewards import largest_id
 
 SECRETS = {"HF_TOKEN": "hf_0a1b2c3d4e", "WANDB_API_KEY": "5f" * 20, "JUDGE_API_KEY": "sk9z8y7x6w"}

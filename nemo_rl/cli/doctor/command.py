@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import torch
 
 from nemo_rl.base.streams import say
-from nemo_rl.cli.doctor.smoke_test import rehearse, save_tiny_model
+from nemo_rl.cli.doctor.smoke_test import run_smoke_test, save_tiny_model
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn import flash
@@ -87,7 +87,7 @@ def _workers(folder: str, gpus: int) -> Iterator[Finding]:
         """All else is as in a default run, so vLLM compiles, and keeps its CUDA graphs through sleep and refit."""
         vllm_cfg = {"refit_transport": transport} if has_vllm else {}
         config = GenerationConfig.model_validate({"vllm_cfg": vllm_cfg, "colocated": {"enabled": transport != "nccl"}})
-        return rehearse(folder, gpus, config, with_lora)
+        return run_smoke_test(folder, gpus, config, with_lora)
 
     faults = rehearsal(first := "gloo" if gpus else "ipc")
 

@@ -11,14 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.protocol import Request
+from nemo_rl.generation.protocol import Request, Stops
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.generation.stops import Stops
 from nemo_rl.generation.weight_sync.sync import WeightSync, connect_weight_sync
 from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.config import LoRAConfig
@@ -26,7 +24,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.policy.config import OptimizerConfig, PolicyConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.policy.protocol import PolicyWorker
+from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import plan_layout
 from nemo_rl.runtime.protocol import Runtime, WorkerGroup
@@ -104,9 +102,6 @@ def run_smoke_test(
         failed_stage = list(faults)[-1]
         faults[failed_stage] = str(error) if isinstance(error, UserError) else first_line(error)
     return faults
-
-
-rehearse = run_smoke_test  # MOVED
 
 
 def _start_workers(runtime: Runtime, config: PolicyConfig, spec: EngineSpec) -> tuple[WorkerGroup, WorkerGroup]:

@@ -8,13 +8,14 @@ from typing import Any
 import psutil
 import torch
 
+from nemo_rl.algorithms.distillation import DistillationJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.base.streams import say
 from nemo_rl.cli.estimate.generator import GeneratorMemory, generator_memory
 from nemo_rl.cli.estimate.gpus import CONTEXT, GIB, GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Report, Setup, simulate
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import DistillationJob, GRPOJob, Job, RolloutJob
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.outputs import SCORE, OutputSpec
 from nemo_rl.nn.sampling import Sampling
@@ -24,7 +25,8 @@ from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.policy.roles import naming_the_teacher
-from nemo_rl.run.inputs import length_limit, longest_sequence
+from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.rows import length_limit, longest_sequence
 from nemo_rl.runtime.layout import ClusterLayout, plan_layout
 
 FRAGMENTATION = 0.05  # of the tensors' peak; assumed, not measured
@@ -94,10 +96,10 @@ def _with_length(job: Job) -> tuple[Job, list[str]]:
     if job.policy.max_total_sequence_length:
         return job, []
     if isinstance(job, RolloutJob) and job.env.program:
-        limit = length_limit(job, pretrained.load_config(pretrained.located(job.policy.model_name)))
+        limit = length_limit(job, pretrained.load_config(pretrained.resolve_name(job.policy.model_name)))
         length, reason = limit.tokens, f"as an episode may fill {limit.name}"
     elif job.data.train.data_path:
-        length, reason = longest_sequence(job, ModelInfo.open(job)), "as the longest in the data may"
+        length, reason = longest_sequence(job, ModelInfo.open(job.policy)), "as the longest in the data may"
     else:
         length = PLANNED_LENGTH + (job.policy.generation.max_new_tokens or 0 if isinstance(job, RolloutJob) else 0)
         reason = f"since {job.data.train.name} is not read for an estimate"
@@ -106,7 +108,7 @@ def _with_length(job: Job) -> tuple[Job, list[str]]:
 
 
 def _as_simulated(config: PolicyConfig, shape: ClusterLayout) -> PolicyConfig:
-    config = config.model_copy(update={"model_name": pretrained.located(config.model_name)})
+    config = config.model_copy(update={"model_name": pretrained.resolve_name(config.model_name)})
     check_backend(config, pretrained.load_config(config.model_name))
     if shape.on_gpus:
         return config
@@ -137,8 +139,7 @@ def _shape(job: Job) -> ClusterLayout:
         )
     gpus = cluster.gpus_per_node or (0 if cluster.cpu_workers else torch.cuda.device_count() or least)
     shape = plan_layout(cluster, [gpus] * cluster.num_nodes, fewest, generation)
-    job.check_ranks(shape.ranks)
-    job.check_nodes(shape.policy)
+    job.check_ranks(shape.policy)
     return shape
 
 

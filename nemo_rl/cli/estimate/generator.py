@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl.cli.estimate.gpus import CONTEXT, GIB, Gpu
-from nemo_rl.config.rollout_jobs import SamplingPolicyConfig
+from nemo_rl.client.config import SamplingPolicyConfig
 from nemo_rl.generation.backends import check_keys, check_vllm
 from nemo_rl.nn import pretrained
 

@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, with_weights
 from nemo_rl.cli.estimate.meter import Counts, Meter
 from nemo_rl.cli.estimate.processes import Report, Setup
 from nemo_rl.cli.estimate.stand_ins import stand_in
-from nemo_rl.generation.weight_sync.buckets import contents_of, size_of
+from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec, contents_of, size_of
 from nemo_rl.generation.weight_sync.ipc import SLOTS
-from nemo_rl.generation.weight_sync.stream import BucketStream, StreamSpec
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import FlopsModel, plan
 from nemo_rl.policy.batching import budget_sections, choose_modes
 from nemo_rl.policy.budget import Budget
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.protocol import Capabilities, ShardWork
+from nemo_rl.policy.worker import Capabilities, ShardWork
 
 
 def run_rank(setup: Setup, meter: Meter) -> Report:

@@ -2,8 +2,8 @@
 
 import re
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.cli.importer.verdicts import AS_HERE, OFF, Entry, Fate, carry, dropped, refused, to, translated
-from nemo_rl.config import ALGORITHMS
 
 _NEVER = 10**9  # a period that no run reaches
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import as_yaml, dotted
 from nemo_rl.base.streams import say, warn
@@ -13,9 +14,9 @@ from nemo_rl.cli.importer.interpolations import OPENING, has_variable, is_comput
 from nemo_rl.cli.importer.recipe import Recipe, look_up
 from nemo_rl.cli.importer.rules import fate
 from nemo_rl.cli.importer.verdicts import Entry, Fate, refused
-from nemo_rl.config import ALGORITHMS, Job, RolloutJob
 from nemo_rl.config.compose import compose, nested
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.run.job import Job, RolloutJob
 from nemo_rl.runtime.layout import plan_layout
 
 # Written even where our default happens to be the same.
@@ -169,8 +170,7 @@ def _placement(job: Job) -> Iterator[str]:
     cluster, generation = job.cluster, getattr(job.policy, "generation", None)
     try:
         shape = plan_layout(cluster, [cluster.gpus_per_node or 0] * cluster.num_nodes, job.fewest_ranks, generation)
-        job.check_ranks(shape.ranks)
-        job.check_nodes(shape.policy)
+        job.check_ranks(shape.policy)
     except UserError as error:
         yield f"The layout needs a change. {error}"
 

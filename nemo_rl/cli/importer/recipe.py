@@ -13,9 +13,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.config_limits import check_aliases
 from nemo_rl.cli.importer.interpolations import has_variable, is_computed, with_current_values, with_variables
-from nemo_rl.config import ALGORITHMS
 from nemo_rl.errors import UserError, first_line
 
 _REPLACES = "_override_"  # in a section that takes nothing from the files before it

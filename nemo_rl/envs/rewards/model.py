@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
+from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.conversation import encode_answers
 from nemo_rl.chat.messages import Conversation, Messages
 from nemo_rl.chat.processor import processor_template
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
-from nemo_rl.data.config import TokenizerConfig
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 
@@ -35,7 +35,7 @@ class RewardModel:
             if not pretrained.is_classifier(config) or config.num_labels != 1:
                 raise ValueError("it is no sequence classifier with one label")
             self._model = AutoModelForSequenceClassification.from_pretrained(
-                source, dtype=torch.float32, attn_implementation=pretrained.own_attention(config)
+                source, dtype=torch.float32, attn_implementation=pretrained.attention_implementation(config)
             )
             self._tokenizer: Any = load_tokenizer(TokenizerConfig(), source)
             # `load_tokenizer` supplies a template where the model has none, so ask the files.

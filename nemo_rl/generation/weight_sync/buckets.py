@@ -17,7 +17,7 @@ from torch import Tensor
 from nemo_rl.base import progress
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.weight_files import buckets
-from nemo_rl.policy.protocol import PolicyWorker
+from nemo_rl.policy.worker import PolicyWorker
 
 # Large enough that a broadcast's latency no longer shows; on a CPU, small enough that packing overlaps with loading.
 BUCKET_BYTES = {"cuda": 256 * 2**20, "cpu": 32 * 2**20}

@@ -16,7 +16,7 @@ from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.broadcast import LaneReceiver, LaneSender, Route
 from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec
 from nemo_rl.generation.weight_sync.ipc import IpcReceiver, IpcSender
-from nemo_rl.policy.protocol import PolicyWorker
+from nemo_rl.policy.worker import PolicyWorker
 
 if TYPE_CHECKING:
     from nemo_rl.runtime.local import LocalGroup

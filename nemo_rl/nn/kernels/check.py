@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_rl.errors import first_line
 from nemo_rl.nn.kernels import plain, recurrent
-from nemo_rl.packing.forest import Runs
+from nemo_rl.packing.segments import Runs
 
 # Relative errors; several times what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}

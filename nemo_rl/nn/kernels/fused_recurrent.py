@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nemo_rl.nn.kernels.recurrent import Scanned
-from nemo_rl.packing.forest import Runs
+from nemo_rl.packing.segments import Runs
 
 
 def causal_conv(

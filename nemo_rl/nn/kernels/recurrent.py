@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nemo_rl.base.upload import upload
-from nemo_rl.packing.forest import Runs
+from nemo_rl.packing.segments import Runs
 
 CHUNK = 64  # the most rows that are computed at once; states are carried only from chunk to chunk
 

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from nemo_rl.errors import UserError
-from nemo_rl.nn.collectives import exchange
-from nemo_rl.nn.experts import count_of, expert_layers, sorted_by_expert
+from nemo_rl.nn.collectives import all_to_all
+from nemo_rl.nn.experts import expert_count, expert_layers, sorted_by_expert
 
 KEY = "policy.dtensor_cfg.expert_parallel_size"
 
@@ -24,14 +24,14 @@ KEY = "policy.dtensor_cfg.expert_parallel_size"
 def check_spreadable(model: nn.Module) -> int:
     """Returns the number of experts in a layer."""
     layers = expert_layers(model)
-    if not layers or any(len(own) != count_of(experts) for experts in layers for own in experts.parameters()):
+    if not layers or any(len(own) != expert_count(experts) for experts in layers for own in experts.parameters()):
         raise UserError(f"This model has no experts that transformers stacks in one tensor. Set {KEY}=1.")
-    return count_of(layers[0])
+    return expert_count(layers[0])
 
 
 def spread_experts(model: nn.Module, mesh: DeviceMesh) -> None:
     for experts in expert_layers(model):
-        count = count_of(experts)
+        count = expert_count(experts)
         for name, own in list(experts.named_parameters()):
             owner, _, attribute = name.rpartition(".")
             spread = distribute_tensor(own.data, mesh, [Shard(0)], src_data_rank=None)
@@ -56,14 +56,14 @@ def _dispatch(
     run: Callable[..., Tensor], count: int, group: dist.ProcessGroup, rows: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
     order, leaving = sorted_by_expert(chosen, count)
-    arriving = exchange(leaving, group)  # from each rank, for each of this rank's experts
+    arriving = all_to_all(leaving, group)  # from each rank, for each of this rank's experts
     sent, received = rows_by_rank(leaving, arriving, group.size(), len(order))
     experts = (torch.arange(count, device=rows.device) % (count // group.size())).repeat_interleave(
         arriving, output_size=sum(received)
     )
-    inputs = exchange(rows.index_select(0, order // chosen.shape[1]), group, sent, received)
-    weights = exchange(weights.reshape(-1, 1).index_select(0, order), group, sent, received)
-    outputs = exchange(run(inputs, experts[:, None], weights), group, received, sent)
+    inputs = all_to_all(rows.index_select(0, order // chosen.shape[1]), group, sent, received)
+    weights = all_to_all(weights.reshape(-1, 1).index_select(0, order), group, sent, received)
+    outputs = all_to_all(run(inputs, experts[:, None], weights), group, received, sent)
     return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.nn import lora, memory, pretrained
-from nemo_rl.nn.experts import group_experts, obey_replay
+from nemo_rl.nn.experts import enable_router_replay, group_experts
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, initial_score
 from nemo_rl.nn.weight_files import Box
@@ -53,19 +53,19 @@ class PretrainedLoader:
             fuse(model, kernels)
         group_experts(model)
         if self.policy.router_replay.enabled:
-            obey_replay(model)
+            enable_router_replay(model)
         buffers = {module: dict(module.named_buffers(recurse=False)) for module in model.modules()}
         if is_alone:
             on_cpu_layers = self.device.type == "cpu" and dtype == torch.float32 and not self.policy.compile
-            scorer = PackedModel(model, self.device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
+            packed_model = PackedModel(model, self.device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
         else:
-            scorer = sharded_scorer(model, self.policy, dtype, self.device, kernels, split)
+            packed_model = sharded_scorer(model, self.policy, dtype, self.device, kernels, split)
         for module, own in buffers.items():  # FSDP moves only parameters to the GPU and back
             module._buffers |= {name: buffer.to(self.device) for name, buffer in own.items()}
         for name, parameter in model.named_parameters():
             values, box = local_part(parameter.detach())
             values.copy_(self._initial(name, parameter.shape, box))
-        return scorer.eval()
+        return packed_model.eval()
 
     def _skeleton(self, cut: bool) -> Any:
         model, loaded = pretrained.meta_model(self.model_config), self._source.model

@@ -13,7 +13,7 @@ from nemo_rl.base.upload import upload
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.cpu_layers import use_cpu_layers
-from nemo_rl.nn.experts import REPLAYED, count_of, expert_layers, record_choices
+from nemo_rl.nn.experts import REPLAYED_EXPERTS, expert_count, expert_layers, record_choices
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
@@ -43,7 +43,7 @@ class PackedModel(nn.Module):
         self.model = model
         self.device, self._split, self._kernels, self._cast_to = device, split, kernels, cast_to
         self._own_attention = self.model.config._attn_implementation
-        self._experts = [count_of(experts) for experts in expert_layers(model)]
+        self._experts = [expert_count(experts) for experts in expert_layers(model)]
         self.chosen = record_choices(model)
         install_operators(model)
         self.on_cpu_layers = on_cpu_layers
@@ -79,7 +79,7 @@ class PackedModel(nn.Module):
     def _score(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup) -> Outputs:
         inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         if layout.experts is not None:
-            REPLAYED.set(self._routed_rows(layout.experts))
+            REPLAYED_EXPERTS.set(self._routed_rows(layout.experts))
         # Padded rows need no mask: padding comes last, where no real token of a causal model looks.
         if layout.forest is not None:
             PACK.set(Pack(layout, Recurrences(replace(layout.forest, device=self.device), self._kernels, context)))

@@ -13,13 +13,11 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.compat.fsdp import abandon_pass
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.nn.experts import count_of, expert_layers
+from nemo_rl.nn.experts import expert_count, expert_layers
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.outputs import OutputSpec
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import Fixed, Mode, Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import Fixed, FlopsModel, Mode, Packed, plan
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import CannotPack
 from nemo_rl.policy.dtensor.packed_model import PackedModel
@@ -47,14 +45,14 @@ def load_and_check(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
         with suppress(_OwnForwardFails) if is_plain else nullcontext():
             verdict = _check_in_float32(loader, verdict)
         gc.collect()  # FSDP's modules hold reference cycles
-    scorer = loader.load(dtype, trainable=policy.is_trained, kernels=kernels)
-    verdict = _check(scorer, dtype, verdict) if is_plain else verdict
+    packed_model = loader.load(dtype, trainable=policy.is_trained, kernels=kernels)
+    verdict = _check(packed_model, dtype, verdict) if is_plain else verdict
     if parallel.context > 1 and not verdict.can_pack:
         raise UserError(
             f"Context parallelism needs a model that packs. {str(verdict.fallback).partition(' Using ')[0]} "
             f"Set {policy.parallel_keys['context']}=1."
         )
-    return scorer, verdict
+    return packed_model, verdict
 
 
 @torch.no_grad()
@@ -82,14 +80,14 @@ def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _check_replay(scorer: PackedModel) -> None:
+def _check_replay(packed_model: PackedModel) -> None:
     """Tell the routers to choose other experts for each token, and see that those get it."""
-    probe = probe_batch(scorer.model.config.get_text_config().vocab_size).select([0])
-    _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
-    shape = len(probe.tokens), len(scorer.chosen), scorer.chosen[0].shape[1]
-    given = torch.arange(prod(shape)).view(shape) % count_of(expert_layers(scorer.model)[0])
-    _logprobs(scorer, probe.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
-    if not (torch.stack(list(scorer.chosen.values()), 1) == given[:-1].to(scorer.device)).all().item():
+    probe = probe_batch(packed_model.model.config.get_text_config().vocab_size).select([0])
+    _logprobs(packed_model, probe, Fixed(rows=1), chunked_head=False)
+    shape = len(probe.tokens), len(packed_model.chosen), packed_model.chosen[0].shape[1]
+    given = torch.arange(prod(shape)).view(shape) % expert_count(expert_layers(packed_model.model)[0])
+    _logprobs(packed_model, probe.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
+    if not (torch.stack(list(packed_model.chosen.values()), 1) == given[:-1].to(packed_model.device)).all().item():
         raise UserError(
             "This model's routers do not choose by a top-k over its experts. Set policy.router_replay.enabled=false."
         )
@@ -100,15 +98,15 @@ class _OwnForwardFails(RuntimeError):
 
 
 @torch.no_grad()
-def _check(scorer: PackedModel, dtype: torch.dtype, verdict: Verdict) -> Verdict:
+def _check(packed_model: PackedModel, dtype: torch.dtype, verdict: Verdict) -> Verdict:
     """Turn off packing and then the chunked head, where `verdict` has them, until the probe's logprobs are right."""
-    probe = probe_batch(scorer.model.config.get_text_config().vocab_size)
+    probe = probe_batch(packed_model.model.config.get_text_config().vocab_size)
     try:
-        expected = _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
+        expected = _logprobs(packed_model, probe, Fixed(rows=1), chunked_head=False)
     except Exception as failure:
         raise _OwnForwardFails(f"the model's own forward fails in {dtype}") from failure
 
-    mismatch = partial(_mismatch, scorer, probe, expected, dtype=dtype)
+    mismatch = partial(_mismatch, packed_model, probe, expected, dtype=dtype)
     packed, padded = Packed(budget=len(probe.tokens)), Fixed(rows=len(probe))
     if verdict.can_pack:
         if not (reason := mismatch(packed, chunked_head=True, may_leak=not verdict.is_tight)):
@@ -132,7 +130,7 @@ def _check(scorer: PackedModel, dtype: torch.dtype, verdict: Verdict) -> Verdict
 
 
 def _mismatch(
-    scorer: PackedModel,
+    packed_model: PackedModel,
     probe: Batch,
     expected: Tensor,
     mode: Mode,
@@ -142,22 +140,22 @@ def _mismatch(
 ) -> str | None:
     try:
         # A learned scale that is still 1 would pass the probe, and then get no gradient.
-        if chunked_head and (skipped := scorer.parameters_that_the_chunked_head_skips()):
+        if chunked_head and (skipped := packed_model.parameters_that_the_chunked_head_skips()):
             return f"its head has the parameter {skipped[0]}"
-        if may_leak and _leaks(scorer):
+        if may_leak and _leaks(packed_model):
             return "it mixes tokens in a way that has no packed form"
-        error = (_logprobs(scorer, probe, mode, chunked_head) - expected).norm() / expected.norm()
+        error = (_logprobs(packed_model, probe, mode, chunked_head) - expected).norm() / expected.norm()
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # model code that cannot take this path fails in ways of its own
-        abandon_pass(scorer)  # torch 2.11 cannot, but recovers from a failed forward in the next one
-        reshard(scorer)
+        abandon_pass(packed_model)  # torch 2.11 cannot, but recovers from a failed forward in the next one
+        reshard(packed_model)
         return str(failure) if isinstance(failure, CannotPack) else first_line(failure)
     dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
     return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
 
 
-def _leaks(scorer: PackedModel) -> bool:
+def _leaks(packed_model: PackedModel) -> bool:
     """A state may leak too faintly to measure. So the second of three sequences gets a NaN, which never fades."""
     prefix, poisoned = [0, 1, 2, 3, 4, 5], 7
     probe = Batch.from_sequences([[*prefix, own, own, 0] for own in (6, poisoned, 8)], [[True] * 9] * 3)
@@ -165,16 +163,18 @@ def _leaks(scorer: PackedModel) -> bool:
     def poison(_: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
         return embedded.masked_fill(inputs[0][..., None] == poisoned, torch.nan)
 
-    with scorer.model.get_input_embeddings().register_forward_hook(poison):
-        others = _logprobs(scorer, probe, Packed(budget=len(probe.tokens)), chunked_head=True).view(3, -1)[::2]
+    with packed_model.model.get_input_embeddings().register_forward_hook(poison):
+        others = _logprobs(packed_model, probe, Packed(budget=len(probe.tokens)), chunked_head=True).view(3, -1)[::2]
     return not others.isfinite().all().item()
 
 
-def _logprobs(scorer: PackedModel, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
-    result = torch.zeros(probe.num_targets, device=scorer.device)
+def _logprobs(packed_model: PackedModel, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
+    result = torch.zeros(probe.num_targets, device=packed_model.device)
     for microbatch in plan(probe, mode, FlopsModel()).microbatches:
         layout = lay_out(probe.select(microbatch.sequences), microbatch)
-        with scorer.in_precision():
-            result[probe.target_indices(microbatch.sequences)] = scorer(layout, OutputSpec(), chunked_head)["logprobs"]
-    reshard(scorer)
+        with packed_model.in_precision():
+            result[probe.target_indices(microbatch.sequences)] = packed_model(layout, OutputSpec(), chunked_head)[
+                "logprobs"
+            ]
+    reshard(packed_model)
     return result

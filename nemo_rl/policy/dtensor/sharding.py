@@ -39,15 +39,15 @@ def sharded_scorer(
     mesh = _mesh(device.type, config.shard_size(ranks) * parallel.tensor // tensor, "tensor", tensor)
     if tensor > 1:
         splitter = TensorParallel(model, layers_of(model), mesh["tensor"], parallel.sequence)
-    scorer = PackedModel(model, device, splitter, kernels)
+    packed_model = PackedModel(model, device, splitter, kernels)
     if split and parallel.expert > 1:
         by_expert = _mesh(device.type, config.expert_shard_size(ranks), "expert", parallel.expert)
         spread_experts(model, by_expert["expert"])
         shard(expert_layers(model), by_expert, even_shard)
     # Embedding and head both belong to the root, which keeps a tie between them. A tower is never gathered.
     unused = [tower for tower in towers(model) if not isinstance(tower, nn.ModuleList | nn.ModuleDict)]
-    shard([*unused, *layers_of(model), scorer], mesh, _without_padding)
-    return scorer.to_empty(device="cpu" if config.cpu_offload else device)
+    shard([*unused, *layers_of(model), packed_model], mesh, _without_padding)
+    return packed_model.to_empty(device="cpu" if config.cpu_offload else device)
 
 
 def ranks_per_replica(policy: PolicyConfig) -> int:
@@ -64,9 +64,9 @@ def local_part(tensor: Tensor) -> tuple[Tensor, Box]:
     return tensor.to_local(), tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
-def checkpoint_activations(scorer: PackedModel) -> None:
+def checkpoint_activations(packed_model: PackedModel) -> None:
     """Recompute each layer in backward. transformers' own switch needs training mode, which turns dropout on."""
-    for layer in layers_of(scorer.model):
+    for layer in layers_of(packed_model.model):
         layer.forward = partial(_checkpointed, layer.forward)
 
 
@@ -79,9 +79,9 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def reshard(scorer: PackedModel) -> None:
+def reshard(packed_model: PackedModel) -> None:
     """Free the root's gathered weights, which FSDP keeps after a forward with no backward."""
-    for module in scorer.modules():
+    for module in packed_model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 

@@ -127,7 +127,7 @@ class TensorParallel:
         self, forward: Callable[..., Any], slots: list[_Slot], first: bool, last: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
         # Outside the layers the tokens stay whole, where transformers builds masks and positions for them.
-        before = partial(collectives.split, group=self.group if self._sequence and first else None, dim=1)
+        before = partial(collectives.scatter_to_group, group=self.group if self._sequence and first else None, dim=1)
         after = partial(collectives.gather_from_group, group=self.group if self._sequence and last else None, dim=1)
         with self._local(slots):
             return _around(forward, before, after, args, kwargs)
@@ -137,7 +137,9 @@ class TensorParallel:
             partial(f, group=self.group) for f in (collectives.copy_to_group, collectives.reduce_from_group)
         )
         if self._sequence:
-            before, after = (partial(f, group=self.group, dim=1) for f in (collectives.gather, collectives.scatter_sum))
+            before, after = (
+                partial(f, group=self.group, dim=1) for f in (collectives.all_gather, collectives.reduce_scatter)
+            )
         return _around(forward, before, after, args, kwargs)
 
     def _embed(self, forward: Callable[[Tensor], Tensor], first: int, rows: int, ids: Tensor) -> Tensor:

@@ -58,7 +58,6 @@ class DTensorPolicyWorker(PolicyWorker):
         self._starting_weights = loader.fingerprint() if dist.get_rank() == 0 else ""
 
         self.packed_model, self.verdict = load_and_check(loader, self.dtype, self.kernels)
-        self.scorer = self.packed_model  # MOVED-ATTR scorer packed_model
         self._compile_layers(self.packed_model)
         if config.dtensor_cfg.activation_checkpointing:
             checkpoint_activations(self.packed_model)

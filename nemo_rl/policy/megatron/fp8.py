@@ -35,7 +35,7 @@ def _forward(
     tp_group: RankGroup,
     **_: Any,
 ) -> Tensor:
-    input = collectives.gather(input, tp_group if sequence_parallel else None)
+    input = collectives.all_gather(input, tp_group if sequence_parallel else None)
     output = product(collectives.copy_to_group(input, tp_group if allreduce_dgrad else None), weight)
     return output if bias is None else output + bias
 

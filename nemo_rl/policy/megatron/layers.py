@@ -80,9 +80,11 @@ class Adapter(nn.Module):
             return output
         narrow = linear(inputs[0], torch.cat(list(self.down.values())))
         if self._by_output:
-            narrow = (collectives.gather if self._sequence else collectives.copy_to_group)(narrow, self._group)
+            narrow = (collectives.all_gather if self._sequence else collectives.copy_to_group)(narrow, self._group)
         else:
-            narrow = (collectives.scatter_sum if self._sequence else collectives.reduce_from_group)(narrow, self._group)
+            narrow = (collectives.reduce_scatter if self._sequence else collectives.reduce_from_group)(
+                narrow, self._group
+            )
         by_part = dict(zip(self.up, (narrow * self.scale).chunk(len(self.up), -1), strict=True))
         changes = [
             linear(by_part[str(part)], self.up[str(part)])

@@ -205,7 +205,7 @@ class MegatronModel:
     def _embedded(self, gpt: Any, tokens: Tensor) -> Tensor:
         embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
         if (pad := self._source.config.pad_token_id) is not None:  # transformers gives its lookups no gradient
-            is_pad = collectives.split(pad == tokens.T, self.sequence_group)
+            is_pad = collectives.scatter_to_group(pad == tokens.T, self.sequence_group)
             embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
         # Megatron's recomputation skips backward unless a layer's input needs a gradient.
         needs_gradient = torch.is_grad_enabled() and self.settings.recompute_granularity is not None

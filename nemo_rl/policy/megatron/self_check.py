@@ -21,10 +21,8 @@ from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.kernels.table import PLAIN
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.weight_files import whole_box
-from nemo_rl.packing.balance import FlopsModel
-from nemo_rl.packing.modes import Packed
 from nemo_rl.packing.parallelism import Parallelism
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import FlopsModel, Packed, plan
 from nemo_rl.policy.config import MegatronConfig, PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
 from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice, refusal

@@ -10,7 +10,6 @@ from huggingface_hub import get_token
 from ray.util.placement_group import PlacementGroup
 
 from nemo_rl.runtime import config
-from nemo_rl.runtime.config import CPU_SETTINGS as CPU_SETTINGS  # MOVED
 from nemo_rl.runtime.layout import ClusterLayout
 
 # A cluster's workers do not inherit the driver's environment, so these variables are copied if they are set.

@@ -6,10 +6,10 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.cli import main
 from nemo_rl.cli.estimate.generator import generator_memory
 from nemo_rl.cli.estimate.gpus import GIB, GPUS
-from nemo_rl.config import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from tests.support import jobs
@@ -94,10 +94,10 @@ import sys, torch
 from nemo_rl.base.workers import LocalGroup
 from nemo_rl.batch import Batch
 from nemo_rl.config.compose import compose
-from nemo_rl.config import SFTJob
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.algorithms.losses import negative_log_likelihood
-from nemo_rl.algorithms.weights import with_weights
+from nemo_rl.batch import with_weights
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.driver import Policy
 

@@ -22,7 +22,7 @@ from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.dtensor import sharding
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from tests.support import towers, triton_on_cpu
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder

@@ -9,7 +9,6 @@ import pytest
 import torch
 from ray.actor import ActorMethod
 
-from nemo_rl.client.workers import start_workers
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.sampler import Sampler
@@ -24,6 +23,7 @@ from tests.support import oracle
 from tests.support.engines import Asked, generate, stops
 from tests.support.layouts import parse
 from tests.support.training import config
+from tests.support.workers import start_workers
 
 pytestmark = pytest.mark.slow
 

@@ -1,1 +1,0 @@
-from nemo_rl.nn.pretrained import QUANTISATION_REMEDY as REMEDY  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.packing.plan import FlopsModel as FlopsModel  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.runtime.ray.group import ANSWER_SECONDS as ANSWER_SECONDS  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.tracking.metrics import Timer as Timer  # MOVED
