@@ -8,19 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from runs import EXAMPLES, column
 
-from nemo_rl.algorithms import grpo
+import nemo_rl
 from nemo_rl.algorithms.grpo import GRPOJob
-from nemo_rl.config.compose import compose
-from nemo_rl.run.inputs import PythonInputs
-from tests.support.workers import Workers, start_workers
 
 COMMAND = [sys.executable, str(EXAMPLES / "run_grpo.py")]
 STEPS = 10
@@ -45,14 +42,15 @@ def start_up(overrides: list[str]) -> None:
     print(f"The first step begins after {ended - step:.1f} s, validation included, and ends after {ended:.1f} s.")
 
 
-def clock_calls(worker: Any, state: dict[str, Any], *names: str) -> None:
-    """Runs in an actor. Records when each call of these methods began and ended."""
-    state["calls"] = []
+def clock_calls(worker: Any, *names: str) -> None:
+    """Runs in a worker's process. Records when each call of these methods began and ended."""
+    worker.clocked_calls = []
 
     def clocked(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            start, result = time.time(), method(*args)
-            state["calls"].append((start, time.time()))
+            start = time.time()
+            result = method(*args)
+            worker.clocked_calls.append((start, time.time()))
             return result
 
         return call
@@ -64,20 +62,16 @@ def clock_calls(worker: Any, state: dict[str, Any], *names: str) -> None:
 def within_steps(overrides: list[str]) -> None:
     calls: list[tuple[float, float]] = []
 
-    @contextmanager
-    def start(*args: Any) -> Iterator[Workers]:
-        with start_workers(*args) as workers:
-            policy: Any = workers.policy
-            policy.gather({0: policy.submit(0, clock_calls, "forward_backward", "step")}, "start")
-            yield workers
-            calls.extend(policy.gather({0: policy.submit(0, lambda _, state: state["calls"])}, "start")[0])
+    class ClockedJob(GRPOJob):
+        def train(self, run: nemo_rl.Run) -> None:
+            workers = run.policy.driver.workers
+            workers.apply(clock_calls, "forward_backward", "step")
+            super().train(run)
+            calls.extend(workers.apply(lambda worker: worker.clocked_calls)[0])
 
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         settings = [f"logger.log_dir={folder}", f"grpo.max_num_steps={STEPS + 1}", "grpo.val_period=0"]
-        grpo.run(
-            compose(GRPOJob, [*settings, "checkpointing.enabled=false", *overrides], None),
-            PythonInputs(start_workers=start),
-        )
+        nemo_rl.train(ClockedJob, [*settings, "checkpointing.enabled=false", *overrides])
         metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()][1:]
     whole = calls[-1][1] - calls[1][1]  # from the end of the first optimizer step to the end of the last
     phases = "generation", "reward_calculation", "refit"

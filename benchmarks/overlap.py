@@ -39,9 +39,9 @@ def main() -> None:
         f"age {age}": ["recipe=async", f"grpo.async_grpo.max_trajectory_age_steps={age}"] for age in arguments.ages
     }
     metrics = {}
-    for name, own in runs.items():
+    for name, overrides in runs.items():
         with tempfile.TemporaryDirectory() as folder:
-            metrics[name] = nemo_rl.train("grpo", [*own, *common, f"logger.log_dir={folder}/run"]).metrics
+            metrics[name] = nemo_rl.train("grpo", [*overrides, *common, f"logger.log_dir={folder}/run"]).metrics
     seconds = {name: fmean(row["timing/train/total_step_time"] for row in rows) for name, rows in metrics.items()}
     for name, rows in metrics.items():
         print(

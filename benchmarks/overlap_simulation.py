@@ -2,7 +2,7 @@
 
 uv run benchmarks/overlap_simulation.py
 
-The real ledger admits and takes the groups. The rest is a model of an 8B policy on H100s: a decoding step reads the
+The real scheduler admits and takes the groups. The rest is a model of an 8B policy on H100s: a decoding step reads the
 weights and the cache, the load is even over the generator's GPUs, and prompts cost nothing. The synchronous run uses
 all GPUs for each phase in turn. An asynchronous one updates in flight, and gets the best of the splits.
 """
@@ -25,7 +25,7 @@ class Generator:
         self.gpus, self.lengths = gpus, np.minimum(drawn, LONGEST)
         self.sampled, self.under_way = np.zeros_like(drawn), list[int]()
 
-    def tick(self, ledger: StalenessScheduler) -> None:
+    def tick(self, scheduler: StalenessScheduler) -> None:
         """The oldest requests decode, as many as the cache holds."""
         sampled, lengths = self.sampled[self.under_way], self.lengths[self.under_way]
         cache = (sampled + 1) * (sampled < lengths) * TOKEN_BYTES
@@ -34,21 +34,23 @@ class Generator:
         self.sampled[self.under_way] = sampled
         for position in np.array(self.under_way, int)[(sampled >= lengths).all(1)].tolist():
             self.under_way.remove(position)
-            ledger.finish(position, Group(None, 0, (Episode(),)))  # type: ignore[arg-type]
+            scheduler.finish(position, Group(None, 0, (Episode(),)))  # type: ignore[arg-type]
 
 
 def seconds_a_step(age: int, generating: int, training: int, sigma: float) -> float:
-    ledger = StalenessScheduler(Schedule(range(STEPS * PROMPTS), PROMPTS, None, None, None), age, 0, 0, BufferState())
+    scheduler = StalenessScheduler(
+        Schedule(range(STEPS * PROMPTS), PROMPTS, None, None, None), age, 0, 0, BufferState()
+    )
     generator, ticks = Generator(generating, sigma), 0
     for step in range(1, STEPS + 1):
-        generator.under_way += [ticket.position for ticket in ledger.admit(step)]
-        while not (ready := ledger.ready(step)) or ledger.would_strand(ready):
-            generator.tick(ledger)
+        generator.under_way += [pending.position for pending in scheduler.admit(step)]
+        while not (ready := scheduler.ready(step)) or scheduler.would_strand(ready):
+            generator.tick(scheduler)
             ticks += 1
-        ledger.take(ready)
-        tokens = generator.lengths[[ticket.position for ticket in ready]].sum()
+        scheduler.take(ready)
+        tokens = generator.lengths[[pending.position for pending in ready]].sum()
         for _ in range(round(tokens / training / TRAINED_TOKENS_A_SECOND / TICK)):
-            generator.tick(ledger)
+            generator.tick(scheduler)
             ticks += 1
     return ticks * TICK / STEPS + REFIT_SECONDS
 
@@ -57,5 +59,5 @@ if __name__ == "__main__":
     for sigma in (0.3, 0.9):
         print(f"sigma {sigma}: synchronous {(plain := seconds_a_step(0, GPUS, GPUS, sigma)):.0f} s a step")
         for age in (1, 2, 4):
-            best, split = min((seconds_a_step(age, own, GPUS - own, sigma), own) for own in range(12, GPUS, 4))
+            best, split = min((seconds_a_step(age, gpus, GPUS - gpus, sigma), gpus) for gpus in range(12, GPUS, 4))
             print(f"  age {age}: {best:.0f} s, {plain / best:.2f}x, with {split} GPUs for the generator")

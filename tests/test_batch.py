@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
 
 
 @pytest.fixture
@@ -27,7 +28,61 @@ def test_selection_keeps_every_column_with_its_sequence(batch):
 
 
 def test_columns_and_masks_of_the_wrong_length_are_refused(batch):
-    with pytest.raises(ValueError, match="has 2 values, but needs 3"):
+    with pytest.raises(UserError, match="has 2 rows, but needs 3"):
         batch.with_targets(other=torch.zeros(2))
-    with pytest.raises(ValueError, match="mask of its own length"):
+    with pytest.raises(UserError, match="mask of its own length"):
         Batch.from_sequences([[1, 2]], [[1]])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "masks", "message"),
+    [
+        ([[1, 2]], [[1, 1], [1]], "1 sequences and 2 masks"),
+        ([1, 2], [0, 1], "Sequence 0 must be a list of whole numbers"),
+        (["12"], [[0, 1]], "Sequence 0 must be a list of whole numbers"),
+        ([[1, 2], [1.5, 2]], [[0, 1]] * 2, "Sequence 1 must be a list of whole numbers"),
+        ([[1, [2]]], [[0, 1]], "Sequence 0 must be a list of whole numbers"),
+        ([[1, 2]], [[0, 0.5]], "must be a list of 0 and 1"),
+        ([[1, 2]], [[-100, 2]], "must be a list of 0 and 1"),
+        (None, None, "tokens must be a list"),
+    ],
+)
+def test_what_is_no_list_of_ids_with_its_mask_is_refused(tokens, masks, message):
+    with pytest.raises(UserError, match=message):
+        Batch.from_sequences(tokens, masks)
+
+
+def test_tensors_arrays_and_lists_make_the_same_batch():
+    ids, mask = torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.tensor([[0, 1, 1], [0, 0, 1]])
+    for tokens, masks in [(ids, mask), (ids.numpy(), mask.bool().numpy()), (ids.tolist(), mask.float().tolist())]:
+        batch = Batch.from_sequences(tokens, masks).with_targets(value=[1, 2, 3])
+        assert batch.tokens[batch.mask].tolist() == [2, 3, 6]
+
+
+def test_one_value_for_each_sequence_is_pointed_to_spread(batch):
+    with pytest.raises(UserError, match=r"use batch.spread"):
+        batch.with_targets(advantage=[1, 2, 3, 4])
+    assert batch.spread([1, 2, 3, 4]).tolist() == [1, 4, 4]
+
+
+def test_sums_and_means_over_sequences(batch):
+    assert batch.sequence_sums(batch.per_target["value"]).tolist() == [3, 0, 0, 15]
+    assert batch.sequence_means(batch.per_target["value"]).tolist() == [3, 0, 0, 7.5]
+
+
+@pytest.mark.parametrize(
+    ("reduction", "weights"),
+    [
+        ("token_mean", [1 / 3] * 3),
+        ("sum", [1] * 3),
+        ("sequence_mean", [1 / 2, 1 / 4, 1 / 4]),
+        ("sequence_sum", [1 / 2] * 3),
+    ],
+)
+def test_each_reduction_weighs_the_targets_as_defined(batch, reduction, weights):
+    assert batch.loss_weights(reduction).tolist() == pytest.approx(weights)
+
+
+def test_minibatches_keep_an_episodes_sequences_together(batch):
+    parts = batch.with_sequences(episode=[0, 1, 1, 2]).minibatches(2)
+    assert [part.per_sequence["id"].tolist() for part in parts] == [[0, 1, 2], [3]]

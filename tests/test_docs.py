@@ -48,7 +48,7 @@ def test_each_command_parses_and_its_config_is_valid(page, monkeypatch):
         kind = KINDS.get(getattr(arguments, "algorithm", name))
         if kind and (arguments.config is None or Path(arguments.config).exists()):
             is_sweep = getattr(arguments, "multirun", False)
-            for overrides in expand_sweep(arguments.overrides) if is_sweep else [arguments.overrides]:
+            for overrides in expand_sweep(GRPOJob, arguments.overrides) if is_sweep else [arguments.overrides]:
                 assert isinstance(compose(kind, overrides, arguments.config), kind)
 
 
@@ -58,7 +58,7 @@ def test_each_link_leads_to_its_file_and_heading(page):
         target = page.parent / name if name else page
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("feature", FEATURES)

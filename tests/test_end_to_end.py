@@ -254,7 +254,7 @@ def test_an_agents_run_stays_on_loopback_and_resumes_after_a_kill_in_mid_episode
     overrides += ["checkpointing.save_period=2", "policy.generation.max_new_tokens=8", "cluster.gpus_per_node=0"]
     jobs.run(overrides, cwd=jobs.ROOT, status=-signal.SIGKILL)
     started = set(map(int, (tmp_path / "killed").read_text().split()))
-    until(lambda: not any(own.pid in started and is_running(own) for own in psutil.process_iter()), 30)
+    until(lambda: not any(process.pid in started and is_running(process) for process in psutil.process_iter()), 30)
 
     jobs.run(overrides, [*traced(tmp_path / "trace"), *jobs.SCRIPT], cwd=jobs.ROOT)
     prompts = [sample["prompt"] for sample in jobs.read_lines(tmp_path / "run/rollouts.jsonl")]

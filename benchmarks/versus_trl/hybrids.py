@@ -43,7 +43,7 @@ def measure(shape: str, steps: list[Any], budget: int) -> None:
     for packed, padded in rounds:
         if not math.isclose(packed.grad_norm or 0, padded.grad_norm or 0, rel_tol=5e-2 if ON_GPU else 1e-3):
             raise RuntimeError(f"the gradient's norm is {packed.grad_norm} packed, and {padded.grad_norm} padded")
-    packed_time, padded_time = (median(own.seconds for own in mode) for mode in zip(*rounds, strict=True))
+    packed_time, padded_time = (median(result.seconds for result in mode) for mode in zip(*rounds, strict=True))
     ratios = [padded.seconds / packed.seconds for packed, padded in rounds]
     print(
         f"{shape}: padded {padded_time:.1f} s, packed {packed_time:.1f} s; "

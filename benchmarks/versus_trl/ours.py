@@ -12,17 +12,17 @@ from typing import Any
 
 import psutil
 import torch
-from nemo_rl.algorithms.pairs import PairTraining
-from nemo_rl.algorithms.preference import sequence_sums
 from transformers import AutoTokenizer
 from work import Pair, Result, Step, peak_mib, reset_peak
 
-from nemo_rl.algorithms.advantages import group_advantages
+from nemo_rl.algorithms.advantages import GroupRelative
 from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss, PairLoss, negative_log_likelihood
 from nemo_rl.batch import Batch, Loss, with_weights
+from nemo_rl.client.coupled_losses import train_on_whole_episodes
 from nemo_rl.data.examples import Example
 from nemo_rl.data.pairs import pair_batch
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
@@ -54,9 +54,9 @@ def update(model: str, step: Step, skip: bool = True, one_row: bool = False, **s
     batch = with_weights(batch, "token_mean")
     loss: Loss = negative_log_likelihood
     if step.rewards:
-        advantages = group_advantages(torch.tensor(step.rewards), torch.arange(len(batch)) // step.group_size)
+        advantages = torch.cat([GroupRelative()(group) for group in torch.tensor(step.rewards).split(step.group_size)])
         batch, loss = batch.with_targets(advantage=batch.spread(advantages)), (clipped := ClippedLoss(LossConfig()))
-        batch = batch.select(clipped.has_gradient(batch).nonzero()[:, 0].tolist()) if skip else batch
+        batch = batch.select(clipped.sequences_with_gradient(batch)) if skip else batch
     value = policy.forward_backward(batch, Sampling(), loss).loss
     norm = policy.step().grad_norm
     if torch.cuda.is_available():
@@ -76,8 +76,9 @@ def dpo(model: str, pairs: list[Pair]) -> Result:
     policy = Policy(_workers(model), _config(model, max_total_sequence_length=longest))
     reset_peak()
     start, batch = time.perf_counter(), pair_batch(examples)
-    batch = batch.with_sequences(reference=sequence_sums(policy.logprobs(batch, Sampling()), batch))
-    value = PairTraining(PairLoss(0.05), "logprobs").forward_backward(policy, batch).loss
+    batch = batch.with_sequences(reference=batch.sequence_sums(policy.logprobs(batch, Sampling()).double()))
+    loss = PairLoss(beta=0.05)
+    value = train_on_whole_episodes(policy, with_weights(batch, "sequence_sum"), OutputSpec(), loss, loss).loss
     norm = policy.step().grad_norm
     return Result(time.perf_counter() - start, peak_mib(), value, norm)
 

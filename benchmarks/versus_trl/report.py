@@ -10,7 +10,9 @@ type Table = dict[str, list[Result]]  # each contender's rounds; speeds are rela
 
 
 def speeds(table: Table, name: str) -> list[float]:
-    return [first.seconds / own.seconds for first, own in zip(next(iter(table.values())), table[name], strict=True)]
+    return [
+        first.seconds / result.seconds for first, result in zip(next(iter(table.values())), table[name], strict=True)
+    ]
 
 
 def show(title: str, table: Table) -> None:
@@ -19,9 +21,9 @@ def show(title: str, table: Table) -> None:
         seconds = [result.seconds for result in results]
         peak = median(result.peak_mib for result in results)
         print(f"  {name:30}{_spread(seconds):>24} s{_spread(speeds(table, name)):>22} times{peak:8,.0f} MiB")
-    for own in zip(*table.values(), strict=True):
-        if own[0].loss is not None:
-            losses, norms = [result.loss or 0 for result in own], [result.grad_norm or 0 for result in own]
+    for results in zip(*table.values(), strict=True):
+        if results[0].loss is not None:
+            losses, norms = [result.loss or 0 for result in results], [result.grad_norm or 0 for result in results]
             print(f"  loss {min(losses):.6f} to {max(losses):.6f}; gradient norm {min(norms):.5f} to {max(norms):.5f}")
     print(flush=True)
 
@@ -36,9 +38,9 @@ def plot(tables: dict[str, Table], path: str) -> None:
     panels = figure.subplots(len(tables), squeeze=False, sharex=True, height_ratios=sizes)[:, 0]
     for axes, (title, table) in zip(panels, tables.items(), strict=True):
         for row, name in enumerate(table):
-            own = speeds(table, name)
-            axes.barh(row, median(own), color="tab:blue" if name.startswith("ours") else "silver")
-            axes.plot([min(own), max(own)], [row, row], color="black", linewidth=1)
+            ratios = speeds(table, name)
+            axes.barh(row, median(ratios), color="tab:blue" if name.startswith("ours") else "silver")
+            axes.plot([min(ratios), max(ratios)], [row, row], color="black", linewidth=1)
         axes.set_yticks(range(len(table)), list(table))
         axes.set_title(title, loc="left", fontsize=10)
         axes.invert_yaxis()

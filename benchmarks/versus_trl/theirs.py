@@ -126,7 +126,10 @@ def whole_steps(model: str, seed: int, steps: int, microbatch: int) -> Result:
     ]
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
-        return [float(is_correct(own[0]["content"], right)) for own, right in zip(completions, answer, strict=True)]
+        return [
+            float(is_correct(completion[0]["content"], right))
+            for completion, right in zip(completions, answer, strict=True)
+        ]
 
     trainer = GRPOTrainer(
         **_load(model, job.policy.optimizer.kwargs["lr"]),

@@ -102,7 +102,10 @@ def pair_steps(path: str, rounds: int, tokenizer: Any, longest: float) -> list[l
     pairs = []
     for row in random.Random(0).sample(rows, len(rows)):
         turns = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
-        pair = {key: [{"role": roles[t["from"]], "content": t["value"]} for t in own] for key, own in turns.items()}
+        pair = {
+            key: [{"role": roles[t["from"]], "content": t["value"]} for t in messages]
+            for key, messages in turns.items()
+        }
         sides = [pair["prompt"] + pair["chosen"], pair["prompt"] + pair["rejected"]]
         if max(map(len, tokenizer.apply_chat_template(sides, return_dict=False))) <= longest:
             pairs.append(pair)

@@ -40,7 +40,7 @@ def demonstration(a: int, b: int) -> dict[str, Any]:
         {"role": "tool", "content": str(tool(a, b))},
         {"role": "assistant", "content": str(tool(a, b))},
     ]
-    return {"messages": messages, "tools": [get_json_schema(own) for own in TOOLS]}
+    return {"messages": messages, "tools": [get_json_schema(tool) for tool in TOOLS]}
 
 
 if __name__ == "__main__":

@@ -25,7 +25,10 @@ TUNABLE = (
     "grpo.async_grpo.recompute_kv_cache_after_weight_updates",
 )
 # These keys change what the model learns. A resumed run may change them only with `allow_changes`.
-REWARD_KEYS = ("env.reward", "env.reward_weights", "env.unfinished_reward", "teacher.model_name")
+REWARD_KEYS = (
+    *("env.reward", "env.reward_weights", "env.unfinished_reward", "teacher.model_name"),
+    *("loss_fn.function", "grpo.advantage_function"),
+)
 # The advice that ends each message that refuses such a change.
 ALLOW_CHANGES = "To go on all the same, set checkpointing.allow_changes=true."
 

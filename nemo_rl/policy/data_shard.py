@@ -55,7 +55,7 @@ class DataShard:
         """Create the process groups, which all ranks must do together."""
         self._groups = {size: _context_group(size, parallelism.tensor) for size in parallelism.context_sizes}
 
-    def context_parallel_part(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
+    def localise(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
         """Lay out this rank's tokens of a microbatch, whose sequences are `batch`.
 
         Padded rows are laid end to end in one row with `flat`, or if a context-parallel group splits them.

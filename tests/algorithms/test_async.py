@@ -45,8 +45,12 @@ def column(folder, name):
 
 def trained(folder):
     """The number of each group's row, in order."""
-    samples = {(own["step"], own["group"]): own for own in read(folder, "rollouts") if own["advantage"] is not None}
-    return [own["columns"]["number"] for own in samples.values()]
+    samples = {
+        (sample["step"], sample["group"]): sample
+        for sample in read(folder, "rollouts")
+        if sample["advantage"] is not None
+    }
+    return [sample["columns"]["number"] for sample in samples.values()]
 
 
 @pytest.mark.parametrize("more", [[], ["grpo.use_dynamic_sampling=true", "env.reward=tests.support.rewards:rarely"]])
@@ -57,7 +61,7 @@ def test_age_0_is_the_synchronous_run_and_adds_the_metrics_that_the_manual_lists
     (ours, *state), (theirs, *expected) = outcome(tmp_path / "async"), outcome(tmp_path / "run")
     assert (
         state == expected
-        and [{name: own[name] for name in row} for own, row in zip(ours, theirs, strict=True)] == theirs
+        and [{name: logged[name] for name in row} for logged, row in zip(ours, theirs, strict=True)] == theirs
     )
     table = (jobs.ROOT / "docs/runs.md").read_text().partition("| Asynchronous runs only")[2].partition("\n\n")[0]
     added = jobs.read_lines(tmp_path / "async/metrics.jsonl")[0].keys() - read(tmp_path)[0].keys()
@@ -68,7 +72,7 @@ def test_with_frozen_weights_each_prompt_gets_the_samples_of_a_synchronous_run(m
     samples = []
     for recipe in ("async", "tis"):
         local.run("grpo", job(model_folder(), folder := tmp_path / recipe, FROZEN, recipe=recipe))
-        samples.append(sorted((own["prompt"], own["completion"]) for own in read(folder, "rollouts")))
+        samples.append(sorted((sample["prompt"], sample["completion"]) for sample in read(folder, "rollouts")))
         assert max(column(folder, "train/token_mult_prob_error")) < 1.001
     assert samples[0] == samples[1] and len(samples[0]) == 3 * ROWS
 
@@ -114,7 +118,9 @@ def test_the_trainer_passes_a_long_episode_and_trains_on_it_when_it_is_due(tool_
 
 def test_with_a_limit_on_waiting_it_is_discarded_and_named(tool_folder, tmp_path, capsys):
     local.run("grpo", slow_job(tool_folder(), tmp_path, 99, f"{KEY}max_wait_seconds=0.2"))
-    lines = [int(own["row"].rpartition(" ")[2]) for own in read(tmp_path, "events") if own["event"] == "discarded"]
+    lines = [
+        int(event["row"].rpartition(" ")[2]) for event in read(tmp_path, "events") if event["event"] == "discarded"
+    ]
     assert 1 in lines and sorted(trained(tmp_path) + [line - 1 for line in lines]) == list(range(ROWS))
     assert (
         sum(column(tmp_path, "train/discarded_groups")) == sum(column(tmp_path, "train/overdue_groups")) == len(lines)
@@ -132,7 +138,7 @@ def test_a_resumed_run_keeps_finished_groups_and_starts_the_others_again(tool_fo
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Policy, "forward_backward", fail_in_step_2)
         local.run("grpo", overrides)
-    ((_, prompts),) = (own.values() for own in jobs.read_lines(tmp_path / "run/checkpoints/step_1/buffer.json"))
+    ((_, prompts),) = (index.values() for index in jobs.read_lines(tmp_path / "run/checkpoints/step_1/buffer.json"))
     assert len(prompts) == 4 and prompts[0].keys() == {"position", "seed", "version"}
     (tmp_path / "steps").write_text("0")
     local.run("grpo", [*overrides, *change])
@@ -164,9 +170,11 @@ def test_a_resume_trains_on_no_failure_and_no_reward_of_older_code(model_folder,
 
 def test_a_validation_has_one_version_of_the_weights(model_folder, tmp_path, monkeypatch):
     def recording(self, requests):
-        greedy.update(number for number, own in requests.items() if own.sampling.temperature == 0)
+        greedy.update(number for number, request in requests.items() if request.sampling.temperature == 0)
         finished = generate(self, requests)
-        versions.extend(set(own.versions.tolist()) for number, own in finished.items() if number in greedy)
+        versions.extend(
+            set(completion.versions.tolist()) for number, completion in finished.items() if number in greedy
+        )
         return finished
 
     generate, greedy, versions = TransformersEngine.generate, set(), []

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from nemo_rl.run.teacher import Teacher
 from torch.distributions import Categorical, kl_divergence
 
+from nemo_rl.algorithms.distillation import with_teacher_logprobs
 from nemo_rl.algorithms.loss_config import DivergenceConfig
 from nemo_rl.algorithms.losses import Divergence
 from nemo_rl.batch import Batch, with_weights
@@ -49,12 +49,15 @@ def expected_loss(student, teacher, k, forward):
     return (forward * kl_divergence(theirs, ours) + (1 - forward) * kl_divergence(ours, theirs)).mean()
 
 
-def taught(ranks, folder, layout, k):
-    keys = {key: own for key, own in parse(layout, 32)[1].items() if key != "fp8"}
-    settings = TeacherConfig(model_name=folder, precision="float32", **keys).beside(config(folder))
-    model = SimpleNamespace(tokenizer=tiny.tokenizer(), vocabulary=SIZE)
+def taught(ranks, folder, layout, k, student_size=SIZE):
+    keys = {key: value for key, value in parse(layout, 32)[1].items() if key != "fp8"}
+    settings = TeacherConfig(model_name=folder, precision="float32", **keys).beside(
+        config(folder, max_total_sequence_length=None)
+    )
+    teacher = local.model_on(ranks.build(settings), settings)
+    session = SimpleNamespace(policy=SimpleNamespace(vocab_size=student_size), models={"teacher": teacher})
     batch = with_weights(Batch.from_sequences(*tiny.conversations()), "token_mean")
-    return Teacher.open(settings, model, 8).annotate(Policy(ranks.build(settings), settings), batch, SAMPLING, k)
+    return with_teacher_logprobs(batch, session, SAMPLING, k)
 
 
 def check(ranks, batch, folder, layout, loss_of, kind):
@@ -82,7 +85,7 @@ def test_each_divergence_matches_the_oracle_and_is_the_full_kl_at_the_vocabulary
         batch,
         model_folder(),
         "dtensor",
-        lambda own: expected_loss(own, oracle.load(teacher), k, forward),
+        lambda model: expected_loss(model, oracle.load(teacher), k, forward),
         kind,
     )
 
@@ -99,14 +102,11 @@ def test_each_divergence_matches_the_oracle_and_is_the_full_kl_at_the_vocabulary
 def test_teacher_and_student_have_their_own_layouts(two_ranks, model_folder, teachers, students, k):
     teacher, student = model_folder("qwen3", **LARGER, vocab_size=50), model_folder(vocab_size=50)
     assert SIZE <= 50
-    keys = {key: own for key, own in parse(teachers, 32)[1].items() if key != "fp8"}
-    settings = TeacherConfig(model_name=teacher, precision="float32", **keys).beside(config(teacher))
-    batch = with_weights(Batch.from_sequences(*tiny.conversations()), "token_mean")
-    batch = Teacher(None, 50, 50).annotate(Policy(two_ranks.build(settings), settings), batch, SAMPLING, k)
+    batch = taught(two_ranks, teacher, teachers, k, student_size=50)
     top = logits(oracle.load(teacher)).log_softmax(-1).topk(k)
     assert batch.per_target["given_ids"].equal(top.indices)
     assert oracle.error(batch.per_target["teacher_logprobs"], top.values) < TOLERANCE
-    check(two_ranks, batch, student, students, lambda own: expected_loss(own, oracle.load(teacher), k, 0.5), {})
+    check(two_ranks, batch, student, students, lambda model: expected_loss(model, oracle.load(teacher), k, 0.5), {})
 
 
 @pytest.mark.parametrize("forward", [0, 1])
@@ -123,7 +123,14 @@ def test_probability_that_the_student_puts_outside_the_teachers_top_k_counts(for
 def test_rows_that_only_pad_the_teachers_embedding_are_left_out(one_rank, model_folder):
     teacher = model_folder("qwen3", vocab_size=64)
     batch = taught(one_rank, teacher, "dtensor", 64)
-    check(one_rank, batch, model_folder(), "dtensor", lambda own: expected_loss(own, oracle.load(teacher), 64, 0.5), {})
+    check(
+        one_rank,
+        batch,
+        model_folder(),
+        "dtensor",
+        lambda model: expected_loss(model, oracle.load(teacher), 64, 0.5),
+        {},
+    )
 
 
 @pytest.fixture

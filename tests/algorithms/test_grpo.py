@@ -14,7 +14,7 @@ def train(model_folder, tmp_path):
     """Each row says what its group of two is paid. Returns the metrics, and the prompts that each step sampled."""
 
     def run(rewards, *overrides, folder="run"):
-        rows = [{"prompt": str(n), "rewards": own} for n, own in enumerate(rewards)]
+        rows = [{"prompt": str(n), "rewards": values} for n, values in enumerate(rewards)]
         job = [f"policy.model_name={model_folder()}", f"data.train.data_path={write(tmp_path / 'a.jsonl', rows)}"]
         job += ["data.shuffle=false", "env.reward=tests.support.rewards:given", "policy.generation.max_new_tokens=4"]
         job += ["grpo={num_prompts_per_step:2,num_generations_per_prompt:2,max_num_epochs:1}"]

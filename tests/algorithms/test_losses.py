@@ -58,8 +58,8 @@ def test_a_nan_at_a_masked_position_has_no_effect():
 
 def test_only_a_kl_term_gives_a_gradient_without_an_advantage():
     batch = strangers(2, 2, 0).with_targets(advantage=torch.tensor([0.0, 0.0, 1.0, -1.0]))
-    assert ClippedLoss(LossConfig()).has_gradient(batch).tolist() == [False, True, False]
-    assert ClippedLoss(LossConfig(reference_policy_kl_penalty=1)).has_gradient(batch).tolist() == [True, True, False]
+    assert ClippedLoss(LossConfig()).sequences_with_gradient(batch) == [1]
+    assert ClippedLoss(LossConfig(reference_policy_kl_penalty=1)).sequences_with_gradient(batch) == [0, 1]
 
 
 def test_a_token_past_the_clamp_of_the_kl_has_no_gradient():

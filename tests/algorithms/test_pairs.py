@@ -59,12 +59,12 @@ def export(tmp_path):
 
 
 def check(logged, model, metrics_of, exported):
-    before = {name: own.detach().clone() for name, own in model.named_parameters()}
+    before = {name: param.detach().clone() for name, param in model.named_parameters()}
     expected = [*pairs.train(model, metrics_of, STEPS, RATE), metrics_of(HELD_OUT)]
     for row, part, figures in zip([*logged[1:], logged[-1]], ["train", "train", "validation"], expected, strict=True):
         figures = {name: float(torch.as_tensor(value).detach()) for name, value in figures.items()}
         assert {name: row[f"{part}/{name}"] for name in figures} == pytest.approx(figures, rel=TOLERANCE, abs=1e-5)
-    changes = [{n: own.detach() - before[n] for n, own in m.named_parameters()} for m in (exported, model)]
+    changes = [{n: param.detach() - before[n] for n, param in m.named_parameters()} for m in (exported, model)]
     assert oracle.gradient_error(*changes) < TOLERANCE
 
 
@@ -170,7 +170,7 @@ def test_the_reference_is_computed_once_and_only_a_split_pair_takes_another_forw
 ):
     sequences, forward = [], Policy.forward
     monkeypatch.setattr(
-        Policy, "forward", lambda own, batch, *rest: sequences.append(len(batch)) or forward(own, batch, *rest)
+        Policy, "forward", lambda policy, batch, *rest: sequences.append(len(batch)) or forward(policy, batch, *rest)
     )
     for steps in (2, 4):
         logged = run("dpo", model_folder(), extra=[*extra, "dpo.val_period=0"], steps=steps)
@@ -186,7 +186,9 @@ def test_a_reward_model_of_text_drives_grpo_with_the_scores_of_transformers(mode
     folder, overrides = export(), jobs.tiny_job(model_folder(), tmp_path / "rl", 2)
     local.run("grpo", [*overrides, f"env.reward={folder}", "grpo.val_period=0"])
     model, tokenizer = pairs.load_classifier(folder), AutoTokenizer.from_pretrained(folder)
-    samples = [own for own in jobs.read_lines(tmp_path / "rl/run/rollouts.jsonl") if "<" not in own["completion"]]
+    samples = [
+        sample for sample in jobs.read_lines(tmp_path / "rl/run/rollouts.jsonl") if "<" not in sample["completion"]
+    ]
     assert len(samples) > 20
     for sample in samples:
         turns = [{"role": "user", "content": sample["prompt"]}, {"role": "assistant", "content": sample["completion"]}]

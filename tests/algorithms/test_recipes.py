@@ -6,14 +6,14 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper
 
-from nemo_rl.algorithms.grpo import GRPOJob, with_advantages
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.batch import with_weights
 from nemo_rl.config.compose import compose
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.episode import Group, episodes_of, to_batch
-from tests.support import oracle, papers, tiny
+from nemo_rl.rollouts.episode import Group
+from tests.support import grpo, oracle, papers, tiny
 from tests.support.episodes import episode
 from tests.support.layouts import parse
 from tests.support.ranks import take_gradients
@@ -49,10 +49,10 @@ def case(folder, recipe, top_k=None):
 
     bonus = [f"loss_fn.entropy_bonus={WEIGHT}"] * (recipe == "entropy_bonus")
     job = compose(GRPOJob, [f"recipe={recipe}", *SETTINGS, *bonus])
-    groups = with_advantages([Group(None, 0, own) for own in ours], job.grpo, LONGEST)
-    loss, batch = ClippedLoss(job.loss_fn, LONGEST), to_batch(episodes_of(groups))
+    batch = grpo.batch_of([Group(None, 0, episodes) for episodes in ours], job.grpo, LONGEST)
+    loss = ClippedLoss(job.loss_fn, LONGEST)
     samples = [s for group in theirs for s in group if not (s.truncated and recipe == "dapo")]
-    batch = with_weights(batch, loss.reduction).with_targets(old_logprobs=torch.cat([s.old for s in samples]))
+    batch = with_weights(batch, loss.loss_weights(batch)).with_targets(old_logprobs=torch.cat([s.old for s in samples]))
     if top_k:
         expected = -WEIGHT * torch.cat([s.entropy for s in samples]).mean()
         batch = batch.with_targets(

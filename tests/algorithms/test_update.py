@@ -1,14 +1,11 @@
 import pytest
 import torch
-from nemo_rl.algorithms.update import update
 
 from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.batch import Batch
-from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
-from tests.support.episodes import session_of
+from tests.support.grpo import update
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE, config
 
@@ -43,12 +40,13 @@ def plain_training(folder, advantages, size, beta, per_token):
 def test_an_update_equals_plain_training_that_skips_nothing(ranks, model_folder, size, beta, per_token):
     folder, advantages = model_folder(), [1.0, 0.0, 0.0, 0.0, -0.5, 2.0]  # the second pair has nothing to compute
     optimizer = {"name": "SGD", "kwargs": MOMENTUM}
-    settings = config(folder, train_global_batch_size=size, optimizer=optimizer, max_grad_norm=None)
+    settings = config(
+        folder, max_total_sequence_length=16, train_global_batch_size=size, optimizer=optimizer, max_grad_norm=None
+    )
     loss = ClippedLoss(LossConfig(reference_policy_kl_penalty=beta, token_level_loss=per_token))
     workers = ranks.build(settings, loss.needs_reference)
     before = workers.apply(master_weights)[0]
-    policy = Policy(workers, settings)
-    metrics = update(session_of(policy), rollouts(folder, advantages), loss, Sampling())
+    metrics = update(workers, settings, rollouts(folder, advantages), loss)
 
     expected, expected_loss = plain_training(folder, advantages, size, beta, per_token)
     changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
@@ -60,13 +58,13 @@ def test_an_update_equals_plain_training_that_skips_nothing(ranks, model_folder,
 
 @pytest.mark.parametrize(("advantages", "tokens"), [([1.0, 0, 0, 0, 0, 0], 8), ([0.0] * 6, 0)])
 def test_only_sequences_with_a_gradient_reach_the_model_and_only_once(one_rank, model_folder, advantages, tokens):
-    settings = config(model_folder())
+    settings = config(model_folder(), max_total_sequence_length=16)
     workers, seen = one_rank.build(settings), []
     workers.worker.packed_model.model.model.embed_tokens.register_forward_pre_hook(
         lambda _, args: seen.append(args[0].numel())
     )
     batch = rollouts(model_folder(), advantages)
-    metrics = update(session_of(Policy(workers, settings)), batch, ClippedLoss(LossConfig()), Sampling())
+    metrics = update(workers, settings, batch, ClippedLoss(LossConfig()))
     assert workers.worker.reference is None
     assert sum(seen) == metrics["packing/computed_tokens"] == tokens
     assert metrics["packing/real_tokens"] == sum(map(len, SEQUENCES))
@@ -74,11 +72,9 @@ def test_only_sequences_with_a_gradient_reach_the_model_and_only_once(one_rank, 
 
 
 def test_drift_is_the_mean_factor_between_generator_and_trainer(one_rank, model_folder):
-    settings, batch = config(model_folder()), rollouts(model_folder(), [1.0] * 6)
+    settings, batch = config(model_folder(), max_total_sequence_length=16), rollouts(model_folder(), [1.0] * 6)
     shifts = 0.1 * (-1) ** torch.arange(batch.num_targets)
     batch = batch.with_targets(generation_logprobs=batch.per_target["generation_logprobs"] + shifts)
-    metrics = update(
-        session_of(Policy(one_rank.build(settings), settings)), batch, ClippedLoss(LossConfig()), Sampling()
-    )
+    metrics = update(one_rank.build(settings), settings, batch, ClippedLoss(LossConfig()))
     assert metrics["train/token_mult_prob_error"] == pytest.approx(1.10517, rel=TOLERANCE)
     assert metrics["train/gen_kl_error"] == pytest.approx(0.005, rel=0.02)

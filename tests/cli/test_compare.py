@@ -43,7 +43,7 @@ def record(name, config, metrics, rollouts=()):
 
 
 def test_a_sweep_is_one_group_and_one_folder_that_compare_takes(model_folder, tmp_path, capsys):
-    sweep = expand_sweep([*jobs.tiny_job(model_folder(), tmp_path, 2), "grpo.seed=1,2"])
+    sweep = expand_sweep(GRPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 2), "grpo.seed=1,2"])
     placed = as_one_sweep([compose(GRPOJob, overrides) for overrides in sweep], sweep)
     assert [(job.logger.wandb.group, job.logger.wandb.name) for job in placed] == [
         ("run", "grpo.seed=1"), ("run", "grpo.seed=2")

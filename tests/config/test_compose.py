@@ -182,7 +182,7 @@ def test_real_data_gets_room_for_longer_completions():
 
 
 def test_a_sweep_is_every_combination():
-    sweep = expand_sweep(["grpo.seed=range(2)", "dry_run=true", "data.system_prompt='a, b',c"])
+    sweep = expand_sweep(GRPOJob, ["grpo.seed=range(2)", "dry_run=true", "data.system_prompt='a, b',c"])
     assert [(job.grpo.seed, job.data.system_prompt) for job in map(compose, sweep)] == [
         (0, "a, b"), (0, "c"), (1, "a, b"), (1, "c"),
     ]  # fmt: skip

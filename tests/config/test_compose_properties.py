@@ -51,6 +51,6 @@ def test_a_written_config_loads_back_the_same(tmp_path_factory, text, tags, valu
 def test_a_name_that_looks_like_a_number_stays_as_it_was_typed(tmp_path, text):
     (tmp_path / "a.yaml").write_text(f"logger:\n  log_dir: {text}\n  wandb: {{tags: [a, {text}]}}\ngrpo: {{seed: 1_0}}")
     typed = [f"logger.log_dir={text}", f"logger.wandb.tags=[a,{text}]", "grpo.seed=1_0"]
-    swept = expand_sweep([f"logger.log_dir={text},b", *typed[1:]])[0]
+    swept = expand_sweep(GRPOJob, [f"logger.log_dir={text},b", *typed[1:]])[0]
     for job in (compose(GRPOJob, typed), compose(GRPOJob, swept), compose(GRPOJob, [], str(tmp_path / "a.yaml"))):
         assert (job.logger.log_dir, job.logger.wandb.tags, job.grpo.seed) == (text, ["a", text], 10)

@@ -110,7 +110,7 @@ def test_sampled_episodes_that_fork_give_the_gradient_of_each_turn_alone(
         new = torch.cat([oracle.logprobs(model, list(map(int, ids)), mask) for ids, mask in alone])
         group.append(papers.Sample(sample["reward"], False, new, new.detach(), new.detach(), None))
     after = workers.apply(master_weights)[0]
-    changes = {name: (after[name] - own) / RATE for name, own in model.named_parameters()}
+    changes = {name: (after[name] - param) / RATE for name, param in model.named_parameters()}
     assert oracle.gradient_error(changes, oracle.gradients(model, objective([group]))) < TOLERANCE
 
 
@@ -134,7 +134,10 @@ def test_objects_train_from_python_and_compare_shows_whole_conversations(tool_fo
     nemo_rl.train("grpo", job(tool_folder(), tmp_path), **code)
     check_trained(tmp_path)
     samples = jobs.read_lines(tmp_path / "run/rollouts.jsonl")
-    assert {m["content"] for own in samples for m in own["messages"] if m["role"] == "tool"} == {"<b>103", "<b>107"}
+    assert {m["content"] for sample in samples for m in sample["messages"] if m["role"] == "tool"} == {
+        "<b>103",
+        "<b>107",
+    }
     assert main(["compare", str(tmp_path / "run"), "--out", str(tmp_path / "page.html")]) == 0
     page = (tmp_path / "page.html").read_text()
     assert 'assistant: → add({"a": 1, "b": 2})\ntool: <b>103' in html.unescape(page) and "<b>103" not in page

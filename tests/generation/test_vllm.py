@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 import shutil
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -12,9 +11,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from nemo_rl.algorithms import distillation, grpo
 from nemo_rl.algorithms.distillation import DistillationJob
 from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.api import run_job
 from nemo_rl.compat.vllm_startup import engine_argument_names
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
@@ -24,13 +23,12 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.pretrained import load_config
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
-from nemo_rl.run.inputs import PythonInputs
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import ClusterLayout
-from tests.support import jobs, oracle, tiny, vllm
+from tests.support import jobs, local, oracle, tiny, vllm
 from tests.support.engines import Asked, check_mixed_settings, generate, sampled, stops
 from tests.support.layouts import parse
-from tests.support.ranks import OneRank, resident_bytes
+from tests.support.ranks import resident_bytes
 from tests.support.training import TOLERANCE, config
 from tests.support.workers import Workers, start_workers
 
@@ -237,13 +235,30 @@ def layout_overrides(layout):
     ]
 
 
-def check_grpo(beside, model, tmp_path, layout, colocated, extra):
-    @contextmanager
-    def start(shape, worker, *_):
-        yield beside(worker, colocated)
+class Beside(local.Runtime):
+    """Gives a job the policy and the running vLLM of the fixture `beside`."""
 
+    def __init__(self, beside, colocated):
+        super().__init__()
+        self.beside, self.colocated = beside, colocated
+
+    def start_model(self, name, spec, build=True):
+        if name != "policy":
+            return super().start_model(name, spec)
+        self.workers = self.beside(spec, self.colocated)
+        return local.Lasting(self.workers.policy)
+
+    def start_engines(self, name, spec):
+        return local.Lasting(self.workers.sampler.engines)
+
+    def connect_weight_sync(self, *_):
+        return self.workers.sync
+
+
+def check_grpo(beside, model, tmp_path, layout, colocated, extra):
     overrides = [*jobs.tiny_job(model(), tmp_path, 3), *jobs.FEW_TOKENS, *layout_overrides(layout), *extra]
-    grpo.run(compose(GRPOJob, overrides), PythonInputs(start_workers=start))
+    with Beside(beside, colocated).installed():
+        run_job(compose(GRPOJob, overrides))
     metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert [row["train/grad_norm"] > 0 for row in metrics] == [True] * 3
     assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)
@@ -258,17 +273,18 @@ def test_grpo_keeps_vllm_on_the_policys_weights_as_they_move(beside, model, tmp_
 
 
 def test_a_teacher_leaves_the_gpus_while_a_colocated_vllm_samples(beside, model, tmp_path):
-    @contextmanager
-    def start(shape, worker, engine, cluster, report, shared, teacher):
-        workers, teachers = beside(worker, shares_gpus=True), OneRank().build(*teacher.make.args)
-        send = workers.sync.to_generator
-        workers.sync.to_generator = lambda version: held.append(resident_bytes(teachers.worker)[0]) or send(version)
-        yield replace(workers, teacher=teachers)
+    class Watching(Beside):
+        def connect_weight_sync(self, *_):
+            sync, teacher = self.workers.sync, self.models["teacher"].worker
+            send = sync.to_generator
+            sync.to_generator = lambda version: held.append(resident_bytes(teacher)[0]) or send(version)
+            return sync
 
     held, overrides = [], [f"{role}.model_name={model()}" for role in ("policy", "teacher")]
     overrides += ["distillation={max_num_steps:2,num_prompts_per_step:2,val_period:0}", *jobs.FEW_TOKENS[1:3]]
     overrides += [f"logger.log_dir={tmp_path / 'run'}", "cluster.gpus_per_node=0"]
-    distillation.run(compose(DistillationJob, overrides), PythonInputs(start_workers=start))
+    with Watching(beside, colocated=True).installed():
+        run_job(compose(DistillationJob, overrides))
     first, second = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
     assert held == [0, 0] and abs(first["train/loss"]) < 1e-6 and second["train/token_mult_prob_error"] < 1.001
 

@@ -38,28 +38,31 @@ class Machine:
         self.done, position, folder, log = self.saved
         self.log, self.running, self.schedule = list(log), {}, self.schedule.resumed(self.done, position)
         earlier = read_buffer(folder, self.schedule.row, with_groups=True)
-        ledger = StalenessScheduler(self.schedule, self.age, 0, self.done, earlier)
-        self.buffer = buffer.Buffer(self, self.schedule, ledger, 2, None, self.max_draws, self.max_wait)
+        scheduler = StalenessScheduler(self.schedule, self.age, 0, self.done, earlier)
+        self.buffer = buffer.Buffer(self, self.schedule, scheduler, 2, None, self.max_draws, self.max_wait)
 
     def waiting(self, timer):
         return nullcontext()
+
+    def wait_for_any(self, futures, timeout):
+        assert self.finish_one(futures), "it would wait for good"
 
     def report(self, groups):
         pass
 
     def start(self, problems, size, sampling):
-        held = [own.seed for own in self.buffer.ledger.outstanding.tickets]
-        assert len(set(held)) == len(held) and not problems.keys() & {own[1] for own in self.running.values()}
+        held = [pending.seed for pending in self.buffer.scheduler.state.pending]
+        assert len(set(held)) == len(held) and not problems.keys() & {entry[1] for entry in self.running.values()}
         started = {Future(): (row, seed, self.done, self.random.random() < self.slow) for seed, row in problems.items()}
         self.running |= started
-        self.running = {future: own for future, own in self.running.items() if not future.cancelled()}
+        self.running = {future: entry for future, entry in self.running.items() if not future.cancelled()}
         assert len(self.running) <= (self.age + 1) * self.schedule.per_step
         return list(started)
 
     def finish_one(self, futures=None, *_):
-        futures = [own for own in futures or self.running if not own.done()]
+        futures = [future for future in futures or self.running if not future.done()]
         if futures:
-            (future,) = self.random.choices(futures, [0.01 if self.running[own][3] else 1 for own in futures])
+            (future,) = self.random.choices(futures, [0.01 if self.running[future][3] else 1 for future in futures])
             row, seed, version, _ = self.running.pop(future)
             branch = Branch(np.int32([1, 2]), np.ones(2, bool), np.float32([0, 0]), np.int32([version, self.done]))
             episodes = (Episode((branch,), score=Score(float(self.random.random() < 0.3))) for _ in range(2))
@@ -68,7 +71,7 @@ class Machine:
 
     def step(self):
         taken = self.buffer.take(self.done + 1, Timer())
-        assert all(self.done - own.episodes[0].branches[0].versions[0] <= self.age for own in taken.chosen)
+        assert all(self.done - group.episodes[0].branches[0].versions[0] <= self.age for group in taken.chosen)
         for _ in range(self.random.randint(0, 2 * self.schedule.per_step)):  # while the policy trains
             self.finish_one()
         self.done += 1
@@ -76,15 +79,11 @@ class Machine:
 
     def save(self):
         (folder := self.folder / str(self.random.random())).mkdir()
-        write_buffer(self.buffer.outstanding(), folder)
+        write_buffer(self.buffer.state(), folder)
         self.saved = self.done, self.schedule.position(self.done), folder, list(self.log)
 
 
-def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp_path, monkeypatch):
-    def wait(futures, *_):
-        assert machine.finish_one(futures), "it would wait for good"
-
-    monkeypatch.setattr(buffer, "wait", wait)
+def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp_path):
     seen = Counter()
     for seed in range(600):
         machine = Machine(seed, tmp_path)
@@ -94,38 +93,38 @@ def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp
             {"step": machine.step, "save": machine.save}.get(event, machine.resume)()
             seen[event] += 1
         log, schedule = machine.log, machine.schedule
-        used = [row for own in log for row in (*(group.problem for group in own.sampled), *own.overdue)]
+        used = [row for taken in log for row in (*(group.problem for group in taken.sampled), *taken.overdue)]
         assert sorted(used) == sorted(map(schedule.row, range(len(used)))), seed
         assert len(log) == machine.steps if machine.steps else len(used) == len(machine.rows)
-        assert {len(own.chosen) for own in log[:-1]} <= {schedule.per_step} and log[-1].chosen
-        assert not machine.buffer.outstanding().tickets and all(own.cancelled() for own in machine.running)
-        overdue = sum(len(own.overdue) for own in log)
+        assert {len(taken.chosen) for taken in log[:-1]} <= {schedule.per_step} and log[-1].chosen
+        assert not machine.buffer.state().pending and all(future.cancelled() for future in machine.running)
+        overdue = sum(len(taken.overdue) for taken in log)
         assert machine.max_wait == 0 or not overdue
-        seen.update(overdue=overdue, dropped=sum(len(own.sampled) - len(own.chosen) for own in log))
+        seen.update(overdue=overdue, dropped=sum(len(taken.sampled) - len(taken.chosen) for taken in log))
     assert min(seen.values()) > 100
 
 
-def finished(ledger, positions, score):
+def finished(scheduler, positions, score):
     for position in positions:
-        ledger.finish(position, Group(position, 0, (Episode(score=score),)))
+        scheduler.finish(position, Group(position, 0, (Episode(score=score),)))
 
 
 def test_a_step_passes_a_slow_group_until_that_is_due():
-    ledger = StalenessScheduler(Schedule(ROWS, 1, None, None, None), 2, 0, 0, BufferState())
+    scheduler = StalenessScheduler(Schedule(ROWS, 1, None, None, None), 2, 0, 0, BufferState())
     for step in (1, 2, 3):
-        finished(ledger, [own.position for own in ledger.admit(step) if own.position], Score(1))
-        ready = ledger.ready(step)
-        assert ([own.position for own in ready], ledger.would_strand(ready)) == ([step], step == 3)
-        ledger.take(ready)
+        finished(scheduler, [pending.position for pending in scheduler.admit(step) if pending.position], Score(1))
+        ready = scheduler.ready(step)
+        assert ([pending.position for pending in ready], scheduler.would_strand(ready)) == ([step], step == 3)
+        scheduler.take(ready)
 
 
 def test_failures_that_come_back_first_do_not_fill_a_step():
-    ledger = StalenessScheduler(Schedule(ROWS, 2, None, None, None), 1, 0, 0, BufferState())
-    ledger.admit(1)
-    finished(ledger, [1, 3], Score(failures=[Failure("no", "no")]))
-    assert ledger.ready(1) is None
-    finished(ledger, [0], Score(1))
-    assert [own.position for own in ledger.ready(1)] == [0, 1]
+    scheduler = StalenessScheduler(Schedule(ROWS, 2, None, None, None), 1, 0, 0, BufferState())
+    scheduler.admit(1)
+    finished(scheduler, [1, 3], Score(failures=[Failure("no", "no")]))
+    assert scheduler.ready(1) is None
+    finished(scheduler, [0], Score(1))
+    assert [pending.position for pending in scheduler.ready(1)] == [0, 1]
 
 
 @pytest.mark.parametrize("experts", [None, np.arange(12, dtype=np.int16).reshape(2, 3, 2)[:, ::2]])
@@ -135,6 +134,6 @@ def test_a_stored_group_comes_back_whole(tmp_path, experts):
     first = Episode((branch, branch), "text", "finished", 9, Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}))
     talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True)
     episodes = first, replace(first, branches=(), score=Score(), interaction=talk)
-    outstanding = BufferState((PendingGroup(7, 2**61, 4, Group("7", 2**61, episodes)), PendingGroup(9, 1, 5)), (6, 2))
-    write_buffer(outstanding, tmp_path)
-    np.testing.assert_equal(asdict(read_buffer(tmp_path, str, with_groups=True)), asdict(outstanding))
+    state = BufferState((PendingGroup(7, 2**61, 4, Group("7", 2**61, episodes)), PendingGroup(9, 1, 5)), (6, 2))
+    write_buffer(state, tmp_path)
+    np.testing.assert_equal(asdict(read_buffer(tmp_path, str, with_groups=True)), asdict(state))

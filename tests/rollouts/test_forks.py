@@ -4,16 +4,13 @@ from functools import partial
 
 import pytest
 import torch
-from nemo_rl.algorithms.update import update
 
-from nemo_rl.algorithms.grpo import GRPOJob, with_advantages
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.config.compose import compose
-from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.driver import Policy
-from nemo_rl.rollouts.episode import Group, episodes_of, to_batch
-from tests.support import oracle, papers, tiny
-from tests.support.episodes import episode, session_of
+from nemo_rl.rollouts.episode import Group, to_batch
+from tests.support import grpo, oracle, papers, tiny
+from tests.support.episodes import episode
 from tests.support.layouts import parse
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE, config
@@ -32,8 +29,8 @@ def turns(seed):
     ]
 
 
-def turn_logprobs(model, own):
-    return [oracle.logprobs(model, prompt + new, [0] * len(prompt) + [1] * len(new)) for prompt, new in own]
+def turn_logprobs(model, episode_turns):
+    return [oracle.logprobs(model, prompt + new, [0] * len(prompt) + [1] * len(new)) for prompt, new in episode_turns]
 
 
 def gspo_with_correction(groups, **_):
@@ -62,10 +59,14 @@ OBJECTIVES = {
 
 
 def test_an_episode_forks_where_a_prompt_does_not_extend_it_and_each_sampled_token_is_a_target_once():
-    built = [episode([(p, new, [0] * len(new)) for p, new in own], 0, advantage=1.0) for own in turns(0)]
+    built = [
+        episode([(p, new, [0] * len(new)) for p, new in episode_turns], 0, advantage=1.0) for episode_turns in turns(0)
+    ]
     batch = to_batch(built)
     assert batch.per_sequence["episode"].tolist() == [0, 1, 2, 2, 3, 3, 3]
-    assert batch.tokens[batch.mask].tolist() == [token for own in turns(0) for _, new in own for token in new]
+    assert batch.tokens[batch.mask].tolist() == [
+        token for episode_turns in turns(0) for _, new in episode_turns for token in new
+    ]
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -77,13 +78,13 @@ def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, mode
     earlier = [oracle.load(model_folder(seed=seed)) for seed in (1, 2)]  # the weights change in the middle of each turn
     for problem in problems:  # a minibatch each
         ours, theirs = [], []
-        for own, reward in zip(problem, REWARDS, strict=True):
-            old = [logprobs.detach() for logprobs in turn_logprobs(start, own)]
-            versions = zip(*(turn_logprobs(weights, own) for weights in earlier), strict=True)
+        for episode_turns, reward in zip(problem, REWARDS, strict=True):
+            old = [logprobs.detach() for logprobs in turn_logprobs(start, episode_turns)]
+            versions = zip(*(turn_logprobs(weights, episode_turns) for weights in earlier), strict=True)
             sampler = [torch.cat([first[:1], second[1:]]).detach() for first, second in versions]
-            ours.append(episode([(*turn, p.tolist()) for turn, p in zip(own, sampler, strict=True)], reward))
+            ours.append(episode([(*turn, p.tolist()) for turn, p in zip(episode_turns, sampler, strict=True)], reward))
             theirs.append(
-                papers.Sample(reward, False, *map(torch.cat, (turn_logprobs(model, own), old, sampler)), None)
+                papers.Sample(reward, False, *map(torch.cat, (turn_logprobs(model, episode_turns), old, sampler)), None)
             )
         groups.append(Group(None, 0, ours))
         losses.append(-paper([theirs], longest=LONGEST))
@@ -94,11 +95,11 @@ def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, mode
     settings |= {"train_global_batch_size": 4, "optimizer": {"name": "SGD", "kwargs": {"lr": RATE}}}
     settings = config(folder, max_grad_norm=None, **settings)
     workers = processes(size).build(settings)
-    before, batch = workers.apply(master_weights)[0], to_batch(episodes_of(with_advantages(groups, job.grpo, LONGEST)))
-    metrics = update(session_of(Policy(workers, settings)), batch, ClippedLoss(job.loss_fn, LONGEST), Sampling())
+    before, batch = workers.apply(master_weights)[0], grpo.batch_of(groups, job.grpo, LONGEST)
+    metrics = grpo.update(workers, settings, batch, ClippedLoss(job.loss_fn, LONGEST))
 
     changes = {name: after - before[name] for name, after in workers.apply(master_weights)[0].items()}
-    expected = {name: own - start.get_parameter(name) for name, own in model.named_parameters()}
+    expected = {name: param - start.get_parameter(name) for name, param in model.named_parameters()}
     assert metrics["packing/num_microbatches"] >= 8  # so the sequences of an episode were apart
     assert "tis" not in overrides[0] or 0 < metrics["train/is_oob_ratio"] < 1
     assert oracle.gradient_error(changes, expected) < TOLERANCE

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.grpo import GRPOConfig, with_advantages
+from nemo_rl.algorithms.grpo import GRPOConfig
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.rows import Row
 from nemo_rl.envs.config import EnvConfig
@@ -16,11 +16,10 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts import summary
-from nemo_rl.rollouts.episode import to_batch
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.runtime.local import LocalGroup
 from nemo_rl.tracking.metrics import Timer
-from tests.support import tiny
+from tests.support import grpo, tiny
 from tests.support.engines import engine_for
 
 
@@ -41,7 +40,7 @@ def collect(parts, *groups, **settings):
 
 
 def batch_of(groups):
-    return to_batch(summary.episodes_of(with_advantages(groups, GRPOConfig(), 40)))
+    return grpo.batch_of(groups, GRPOConfig(), 40)
 
 
 def test_a_group_is_scored_while_others_are_still_sampled(parts, monkeypatch):
@@ -104,7 +103,10 @@ def test_sampled_ids_reach_training_without_being_encoded_again(parts):
 def test_an_episode_names_the_limit_that_ended_it(parts, settings, reason):
     groups = collect(parts, [0] * 60, **settings)
     assert batch_of(groups).offsets.diff().max() == 10
-    assert {(own.stop_reason, own.truncated) for own in groups[0].episodes} == {(reason, True), ("end_of_turn", False)}
+    assert {(episode.stop_reason, episode.truncated) for episode in groups[0].episodes} == {
+        (reason, True),
+        ("end_of_turn", False),
+    }
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_leaving_from_on_step_saves_that_step(config, leave, raised):
 
 
 def test_sigterm_in_the_reference_pass_exits_cleanly(config, monkeypatch, capsys):
-    monkeypatch.setattr(Policy, "logprobs", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Policy, "forward", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the run had no handler of its own"))
     pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     try:

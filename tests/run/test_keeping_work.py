@@ -42,9 +42,9 @@ def job(model_folder, tmp_path, monkeypatch):
     grpo += ["env.reward=reward.py:score"]
 
     def run(command, steps, *overrides, ranks=None):
-        own = [] if command == "sft" else grpo
+        settings = [] if command == "sft" else grpo
         length = f"{'sft' if command == 'sft' else 'grpo'}.max_num_steps={steps}"
-        return local.run(command, [*common, *own, length, *overrides], ranks)
+        return local.run(command, [*common, *settings, length, *overrides], ranks)
 
     return run
 
@@ -132,7 +132,7 @@ def test_a_save_that_fails_in_the_background_leaves_no_gap_in_the_log(job, monke
         job("grpo", 4, "checkpointing.save_period=1")
     job("grpo", 4, "checkpointing.save_period=1")
     assert logged() == [0, 1, 2, 3, 4]
-    assert {own["step"] for own in jobs.read_lines("run/rollouts.jsonl")} == {1, 2, 3, 4}
+    assert {sample["step"] for sample in jobs.read_lines("run/rollouts.jsonl")} == {1, 2, 3, 4}
 
 
 def half_copy(step, without):

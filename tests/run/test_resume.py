@@ -28,7 +28,7 @@ def job(model_folder, tmp_path):
         *("policy.optimizer.kwargs.lr=1e-2", "policy.scheduler={name:cosine,warmup_steps:2}"),
         "checkpointing.save_period=1",
     ]
-    own = {
+    settings = {
         "sft": ["sft.max_num_epochs=2", "policy.train_global_batch_size=2"],
         "grpo": [
             *(
@@ -41,7 +41,9 @@ def job(model_folder, tmp_path):
     }
 
     def run(command, folder, *overrides, ranks=None):
-        return local.run(command, [*common, *own[command], f"logger.log_dir={tmp_path / folder}", *overrides], ranks)
+        return local.run(
+            command, [*common, *settings[command], f"logger.log_dir={tmp_path / folder}", *overrides], ranks
+        )
 
     return run
 

@@ -50,7 +50,7 @@ def commands(root):
 def start(command, folder):
     folder.mkdir(exist_ok=True)
     program = Path(sys.executable).with_name("nemo-rl")
-    words = [program, *command, *COMMON, f"logger.log_dir={folder}/run", *(own for own in sys.argv if "=" in own)]
+    words = [program, *command, *COMMON, f"logger.log_dir={folder}/run", *(word for word in sys.argv if "=" in word)]
     with (folder / "log").open("a") as log:
         return subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, cwd=jobs.ROOT)
 
@@ -76,7 +76,7 @@ def processes_of(victim, driver):
 def compared(folder):
     metrics, samples, state = outcome(folder / "run")
     if "train/trajectory_age_max" in metrics[-1]:
-        return [row["step"] for row in metrics], sorted(own["row"] for own in samples)
+        return [row["step"] for row in metrics], sorted(sample["row"] for sample in samples)
     return metrics, samples, state
 
 
@@ -107,18 +107,18 @@ def trial(number, kind, command, folder, expected):
                 driver.wait()
                 driver = start(command, folder)
             elif not step:  # a worker that is lost at the start may end the run
-                until(lambda own=driver: steps_done(folder) or own.poll() is not None, jobs.DEADLINE)
+                until(lambda process=driver: steps_done(folder) or process.poll() is not None, jobs.DEADLINE)
                 driver = driver if driver.poll() is None else start(command, folder)
     is_same = driver.wait(jobs.DEADLINE) == 0 and compared(folder) == expected
-    print(json.dumps({"run": number, "kind": kind, "same": is_same, "kills": [own[1:] for own in kills]}), flush=True)
+    print(json.dumps({"run": number, "kind": kind, "same": is_same, "kills": [kill[1:] for kill in kills]}), flush=True)
     return is_same, kills
 
 
 def main():
     root = Path(tempfile.mkdtemp(prefix="kills_"))
     known = commands(root)
-    kinds = [own for own in sys.argv if own in known] or list(known)
-    runs = -(-next((int(own) for own in sys.argv if own.isdigit()), 100) // KILLS_PER_RUN)
+    kinds = [word for word in sys.argv if word in known] or list(known)
+    runs = -(-next((int(word) for word in sys.argv if word.isdigit()), 100) // KILLS_PER_RUN)
 
     def unbroken(kind):
         assert start(known[kind], root / kind).wait() == 0, f"see {root / kind}"
@@ -131,7 +131,7 @@ def main():
     with ThreadPoolExecutor(2) as threads:
         expected = dict(zip(kinds, threads.map(unbroken, kinds), strict=True))
         same, kills = zip(*threads.map(broken, range(runs)), strict=True)
-    for counts in map(Counter, zip(*(kill for own in kills for kill in own), strict=True)):
+    for counts in map(Counter, zip(*(kill for run_kills in kills for kill in run_kills), strict=True)):
         print(f"{counts.total()} kills:", ", ".join(f"{name} {count}" for name, count in counts.items()))
     print(f"{sum(same)} of {runs} runs have the unbroken run's outcome. Their logs are in {root}.")
     sys.exit(not all(same))

@@ -35,9 +35,15 @@ def tiny_job(model, folder, steps):
     ]
 
 
-def run(arguments, command=SCRIPT, cwd=None, status=0, **environment):
+def run(arguments, command=SCRIPT, cwd=None, status=0, typed=None, **environment):
     done = subprocess.run(
-        [*command, *arguments], capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=DEADLINE
+        [*command, *arguments],
+        input=typed,
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | environment,
+        timeout=DEADLINE,
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done

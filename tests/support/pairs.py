@@ -19,7 +19,7 @@ def rows(count):
 
 def answer_logprobs(model, row):
     prompt, answers = row["prompt_ids"], (row["chosen_ids"], row["rejected_ids"])
-    return [oracle.logprobs(model, prompt + own, [0] * len(prompt) + [1] * len(own)) for own in answers]
+    return [oracle.logprobs(model, prompt + answer, [0] * len(prompt) + [1] * len(answer)) for answer in answers]
 
 
 def dpo(model, reference, pairs, beta=0.05, ipo=False, average=False, weight=1.0, sft=0.0, sft_average=False):
@@ -66,7 +66,7 @@ def bradley_terry(classifier, pairs):
 
 def train(model, metrics_of, steps, rate):
     """Plain SGD. Returns each step's metrics, with its gradient norm."""
-    optimizer, logged = torch.optim.SGD([own for own in model.parameters() if own.requires_grad], lr=rate), []
+    optimizer, logged = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=rate), []
     for pairs in steps:
         optimizer.zero_grad()
         (metrics := metrics_of(pairs))["loss"].backward()

@@ -34,11 +34,13 @@ class ScriptedEngine:
     def generate(self, requests):
         self.running |= requests
         self.prompts += [request.prompt.tolist() for request in requests.values() if self.keeps_prompts]
-        turns = {n: self.turns[min(own.index // self.size, len(self.turns) - 1)] for n, own in self.running.items()}
+        turns = {
+            n: self.turns[min(request.index // self.size, len(self.turns) - 1)] for n, request in self.running.items()
+        }
         return {n: self._say(self.running.pop(n), turn) for n, turn in turns.items() if turn is not None}
 
     def release(self, seeds):
-        self.running = {number: own for number, own in self.running.items() if own.seed not in seeds}
+        self.running = {number: request for number, request in self.running.items() if request.seed not in seeds}
 
     def _say(self, request, turn):
         if isinstance(turn, Exception):

@@ -1,6 +1,6 @@
 """When weights are sent, and who has the GPUs."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 
@@ -15,25 +15,30 @@ def events(model_folder, tmp_path, monkeypatch):
     def run(shares_gpus, *overrides, failing_version=None):
         seen = []
 
-        def noting(owner, method, name):
-            own = getattr(owner, method)
-            monkeypatch.setattr(owner, method, lambda *args: seen.append(name.format(*args)) or own(*args))
+        def note_calls(owner, method, name):
+            original = getattr(owner, method)
+            monkeypatch.setattr(owner, method, lambda *args: seen.append(name) or original(*args))
 
-        @contextmanager
-        def start(*args):
-            with local.starter()(*args) as workers:
-                workers.sync.shares_gpus, workers.sync.to_policy = shares_gpus, lambda: seen.append("reclaim")
-                send = workers.sync.to_generator
-                workers.sync.to_generator = lambda version: 1 / 0 if version == failing_version else send(version)
-                noting(workers.sync, "to_generator", "send {}")
-                noting(workers.sampler.engines.worker, "generate", "sample")
-                noting(workers.policy.worker, "forward_backward", "train")
-                noting(workers.policy.worker, "start_save", "save")
-                yield workers
+        class NotingSync(local.DirectSync):
+            def __init__(self, model, engines, spec):
+                super().__init__(model, engines, spec)
+                self.shares_gpus = shares_gpus
+                note_calls(engines.worker, "generate", "sample")
+                note_calls(model.worker, "forward_backward", "train")
+                note_calls(model.worker, "start_save", "save")
 
+            def to_generator(self, version):
+                seen.append(f"send {version}")
+                return 1 / 0 if version == failing_version else super().to_generator(version)
+
+            def to_policy(self):
+                seen.append("reclaim")
+
+        runtime = local.Runtime()
+        runtime.sync_class = NotingSync
         job = compose(GRPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 3), *overrides])
-        with nullcontext() if failing_version is None else pytest.raises(ZeroDivisionError):
-            run_job("grpo", job, start_workers=start)
+        with runtime.installed(), nullcontext() if failing_version is None else pytest.raises(ZeroDivisionError):
+            run_job(job)
         return ", ".join(name for name, before in zip(seen, [None, *seen], strict=False) if name != before)
 
     return run

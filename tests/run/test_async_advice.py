@@ -1,10 +1,9 @@
 import re
-from types import SimpleNamespace
 
 import pytest
-from nemo_rl.rollouts.async_metrics import AsyncMetrics
 
 from nemo_rl.rollouts.config import AsyncConfig
+from nemo_rl.run.diagnostics import AsyncAdvice
 
 
 @pytest.mark.parametrize(
@@ -19,7 +18,7 @@ from nemo_rl.rollouts.config import AsyncConfig
 )
 def test_the_run_says_once_which_side_waits(seconds, advice):
     said, seconds = [], {"total_step_time": 10, "waiting_for_oldest": 0} | seconds
-    overlap = AsyncMetrics(AsyncConfig(enabled=True), SimpleNamespace(terminal=SimpleNamespace(say=said.append)), 0)
+    advisor = AsyncAdvice(AsyncConfig(enabled=True), said.append, first_step=1)
     for step in range(1, 20):
-        overlap.advise(step, {f"timing/train/{name}": own for name, own in seconds.items()}, step == 19)
+        advisor.add_step(step, {f"timing/train/{name}": value for name, value in seconds.items()}, step == 19)
     assert len(said) == 1 and re.search(advice, said[0])
