@@ -48,7 +48,7 @@ class Agent(MultiTurn):
     has_returned_a_reward: bool = False  # in any episode so far
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
-        """Run the agent for one episode, in a process of its own."""
+        """Run the agent for one episode, in a fresh process."""
         return await _AgentEpisode(self, problem, Transcript(self.chat, complete)).play()
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:

@@ -29,7 +29,7 @@ class Dialogue(MultiTurn):
     """Implements `Environment` for tools, an environment class and a simulated user."""
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
-        """Run one episode, in a process of its own."""
+        """Run one episode, in a fresh process."""
         assert problem.conversation is not None
         async with self.processes.start() as process:
             messages = list(problem.conversation.messages)

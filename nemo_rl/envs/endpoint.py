@@ -1,6 +1,6 @@
 """The OpenAI-compatible HTTP server through which users' agents call the model.
 
-All episodes share one server. Each gets an API key of its own, which routes its requests to its state in `agent.py`.
+All episodes share one server. Each gets a separate API key, which routes its requests to its state in `agent.py`.
 The server runs on the episodes' event loop, so it needs no lock.
 """
 

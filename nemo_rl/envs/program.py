@@ -101,7 +101,7 @@ class Program:
             raise UserError(
                 f"env.environment's get_reward takes {required[0]}, and is given nothing. Keep that in reset."
             )
-        needed_columns = {}
+        needed_columns: dict[str, str] = {}
         if hasattr(self._instance, "reset"):
             needed_columns |= dict.fromkeys(_required_parameters(self._instance.reset), "env.environment's reset")
         if self.user:

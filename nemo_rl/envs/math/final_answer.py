@@ -94,7 +94,9 @@ def final_phrase(parts: Sequence[str]) -> str:
     Returns the phrase in lower case, or "" if it is qualified or one of several.
     """
     text = parts[0]
-    found = list(_BOX.finditer(text)) or [_PHRASE.match(text, marker.end()) for marker in _MARKER.finditer(text)]
+    found: list[re.Match[str] | None] = list(_BOX.finditer(text))
+    if not found:
+        found = [_PHRASE.match(text, marker.end()) for marker in _MARKER.finditer(text)]
     spans = [Span(*match.span(1), _bare_phrase(match[1])) for match in found if match and _bare_phrase(match[1])]
     if not spans:
         return _bare_phrase(text)
