@@ -18,11 +18,6 @@ from transformers.integrations import finegrained_fp8
 from nemo_rl.compat.patching import replaced
 
 
-def is_stateful(model: Any) -> bool:
-    """Whether transformers marks the model as having a recurrent state. The flag has no public name."""
-    return getattr(model, "_is_stateful", False)
-
-
 def as_published(config: PreTrainedConfig, name: str, tensor: Tensor) -> Tensor:
     """Finish converting a tensor back to the layout of the model's published files.
 

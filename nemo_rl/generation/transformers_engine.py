@@ -268,7 +268,7 @@ def _attach_adapter(model: Any, config: LoRAConfig, section: str) -> dict[str, T
     Forward hooks do peft's arithmetic at less cost per decoding step, and leave the weights' names unchanged.
     """
     embedding = model.get_input_embeddings().weight  # gives the factors their dtype and device
-    factors = {name: embedding.new_zeros(shape) for name, shape in lora.factor_shapes(model, config).items()}
+    factors = {name: embedding.new_zeros(shape) for name, shape in lora.factor_shapes(model, config, section).items()}
     for layer in lora.adapted_layers(factors):
         down, up = (factors[layer + suffix] for suffix in lora.FACTORS)
         model.get_submodule(layer).register_forward_hook(partial(_add_adapter_output, down, up, config.scale))

@@ -28,7 +28,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.logging import disable_progress_bar
 
-from nemo_rl.compat.transformers_loading import as_published, checked_fp8_dequantisation, is_stateful
+from nemo_rl.compat.transformers_loading import as_published, checked_fp8_dequantisation
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules, tower_weights
 from nemo_rl.packing.plan import FlopsModel
@@ -159,9 +159,7 @@ def fingerprint(parameters: Iterable[torch.Tensor]) -> str:
 
 
 def is_recurrent(model: Any) -> bool:
-    """Whether the language model mixes tokens outside attention, through a state or a convolution."""
-    if is_stateful(model):
-        return True
+    """Whether the language model mixes tokens outside attention. Recurrent layers are known by their convolution."""
     in_towers = tower_modules(model)
     return any(isinstance(module, torch.nn.Conv1d) and module not in in_towers for module in model.modules())
 

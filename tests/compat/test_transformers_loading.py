@@ -15,11 +15,6 @@ from tests.support import towers
 BLOCKS_OF_FOUR = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=(4, 4)))
 
 
-def test_recurrent_models_are_marked(model_folder):
-    models = [pretrained.meta_model(pretrained.load_config(model_folder(name))) for name in ("mamba2", "llama")]
-    assert [transformers_loading.is_stateful(model) for model in models] == [True, False]
-
-
 def test_the_conversion_of_stacked_experts_is_recorded(model_folder):
     folder = model_folder("qwen3_moe")
     with transformers_loading.recording_conversions() as conversions:

@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 from vllm import LLM
 from vllm.config.lora import MaxLoRARanks
 from vllm.lora.request import LoRARequest
@@ -44,7 +43,7 @@ class VllmAdapter:
         self._family = model_config.model_type
         self._meta_model = pretrained.meta_model(model_config)
         self._as_stored = pretrained.as_stored(model_config)
-        self.shapes = lora.factor_shapes(self._meta_model, config)
+        self.shapes = lora.factor_shapes(self._meta_model, config, section)
 
         # vLLM takes weights under their *stored names*, as in the model's files. The factors have transformers' names.
         self._layers: dict[str, str] = {}  # transformers' name of each adapted layer, by its weight's stored name
@@ -109,10 +108,8 @@ class VllmAdapter:
     def _delta(self, stored_name: str) -> Tensor:
         """What the adapter adds to a weight, in float32 and laid out as in the model's files."""
         layer = self._layers[stored_name]
-        down, up = (self._factors[layer + suffix].float() for suffix in lora.FACTORS)
-        delta = self._config.scale * up @ down
-        if isinstance(self._meta_model.get_submodule(layer), Conv1D):
-            delta = delta.T
+        down, up = (self._factors[layer + suffix] for suffix in lora.FACTORS)
+        delta = lora.weight_delta(down, up, self._config.scale, self._meta_model.get_submodule(layer))
         return dict(self._as_stored([(f"{layer}.weight", delta)]))[stored_name]
 
 
