@@ -268,6 +268,7 @@ def flops_model(config: PreTrainedConfig) -> FlopsModel:
 def _setting(config: PreTrainedConfig, *names: str) -> Any:
     """The value of the first of these settings that the language model has. Of per-layer values, it is the largest."""
     text_config = config.get_text_config()
+    value: Any
     for name in names:
         if name in (text_config.per_layer_attributes or ()):
             by_layer = [getattr(layer, name, None) for layer in text_config.per_layer_config]
