@@ -5,7 +5,6 @@ The driver calls `engine_spec` once for each model that samples. The runtime the
 
 import math
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -59,9 +58,9 @@ class EngineSpec:
     transport: Transport = "gloo"  # how a refit's weights travel
     stored_as: Any = None  # the model's config, if the engine takes tensors named and shaped as in the model's files
     in_flight: InFlight = None
-    max_length: int = sys.maxsize  # the most tokens that a prompt and its completion may have together
     backend: str = "transformers"
     section: str = "policy"  # the model's config section, for messages
+    max_length: int = 0  # the most tokens that a prompt and its completion may have together
 
     def check_sampling(self, sampling: Sampling) -> None:
         """Raise a UserError if this engine cannot sample with these settings."""
@@ -123,8 +122,8 @@ def engine_spec(
             memory_advice=f"Lower {section}.generation.batch_size={config.batch_size}.",
             transport="gloo" if on_gpus else config.transport(on_gpus=False),
             in_flight=in_flight,
-            max_length=max_length,
             section=section,
+            max_length=max_length,
         )
 
     check_vllm(config, on_gpus, model, section)
@@ -143,9 +142,9 @@ def engine_spec(
         transport=config.transport(on_gpus),
         stored_as=model,
         in_flight=in_flight,
-        max_length=max_length,
         backend="vllm",
         section=section,
+        max_length=max_length,
     )
 
 
