@@ -20,8 +20,7 @@ from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-
-REPLICA_NAME = "NEMO_RL_REPLICA"  # an environment variable that tells the replicas of a run apart
+from nemo_rl.runtime.config import REPLICA_NAME
 
 # vLLM refuses a higher temperature. It silently raises a lower one, so its logprobs would differ from the trainer's.
 _VLLM_TEMPERATURES = (0.01, 2)
