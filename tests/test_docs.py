@@ -26,6 +26,8 @@ FEATURES = {
     "A generator": "policy.generation.colocated.enabled=true",
     "[Router replay]": "policy.router_replay.enabled=true",
     "[Dynamic sampling]": "grpo.use_dynamic_sampling=true",
+    "[Your own loss]": "loss_fn.function=mine.py:loss",
+    "[The local runtime]": "cluster.runtime=local",
     "[Rewards]": "env.reward=math",
 }
 COLUMNS = [["grpo"], ["grpo", "recipe=async"], ["distillation"], ["sft"], ["dpo"], ["rm"]]
