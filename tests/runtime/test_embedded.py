@@ -10,14 +10,14 @@ import ray
 
 from nemo_rl.errors import Stopped, UserError
 from nemo_rl.run.stopping import StopRequest
-from nemo_rl.runtime.ray import embedded
+from nemo_rl.runtime.ray.embedded import embedded_ray
 from tests.support import jobs
 
 START = """
 import sys, time
 from ray._private import services
 from nemo_rl.runtime.config import ClusterConfig
-from nemo_rl.client.workers import start_workers
+from nemo_rl.runtime.start import open_runtime
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.errors import UserError
 
@@ -27,7 +27,7 @@ def late(command, kind, *arguments, start=services.start_ray_process, **options)
 
 services.start_ray_process = late
 try:
-    with start_workers(ClusterLayout(False, (1,), (0,)), None, None, ClusterConfig(start_timeout_seconds=float(sys.argv[1]))):
+    with open_runtime(ClusterConfig(start_timeout_seconds=float(sys.argv[1])), ClusterLayout(False, (1,), (0,))):
         print("started")
 except UserError as error:
     print(error)
@@ -48,7 +48,7 @@ def test_a_full_temporary_disk_is_named_before_ray_starts(tmp_path, monkeypatch)
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
-    with pytest.raises(UserError, match=r"is full.*RAY_TMPDIR"), embedded.embedded(0, 10):
+    with pytest.raises(UserError, match=r"is full.*RAY_TMPDIR"), embedded_ray(0, 10):
         pass
 
 
@@ -58,6 +58,6 @@ def test_a_sigterm_that_rays_handler_gets_during_its_start_reaches_ours(monkeypa
         signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(ray, "init", init)
-    with pytest.raises(Stopped) as stop, StopRequest(None, True).ending_at_once(None), embedded.embedded(0, 10):
+    with pytest.raises(Stopped) as stop, StopRequest(None, True).ending_at_once(None), embedded_ray(0, 10):
         pass
     assert stop.value.status == 143

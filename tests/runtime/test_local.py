@@ -264,4 +264,6 @@ def test_vllm_runs_beside_either_worker_and_starts_again(model_folder):
     pytest.importorskip("megatron")
     if not find_spec("vllm"):
         pytest.skip("needs the vllm extra")
-    run_in_new_process(train_beside_vllm, model_folder(head_dim=32, vocab_size=50), **vllm.ENVIRONMENT)
+    run_in_new_process(
+        train_beside_vllm, model_folder(head_dim=32, vocab_size=50), CUDA_VISIBLE_DEVICES="", **vllm.ENVIRONMENT
+    )

@@ -32,8 +32,8 @@ def two_nodes(folder, *options, prefix=()):
     command = [*prefix, sys.executable, "-m", "tests.support.cluster", str(folder / "ready"), *options]
     # A submitted job joins the cluster that last wrote its address into Ray's temporary folder, and tests run side
     # by side. The folder holds sockets, so its path must be shorter than pytest's.
-    own = {"HOME": str(folder), "RAY_TMPDIR": tempfile.mkdtemp(prefix="ray_", dir="/tmp")}
-    environment = os.environ | CLUSTER_ENVIRONMENT | own
+    folders = {"HOME": str(folder), "RAY_TMPDIR": tempfile.mkdtemp(prefix="ray_", dir="/tmp")}
+    environment = os.environ | CLUSTER_ENVIRONMENT | folders
     process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, env=environment)
     try:
         until(lambda: (folder / "ready").exists() or process.poll() is not None, seconds=300)
@@ -56,7 +56,9 @@ if __name__ == "__main__":
     parser.add_argument("file")
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--jobs", action="store_true")
-    arguments, cluster, port = parser.parse_args(), Cluster(), _free_port()
+    arguments = parser.parse_args()
+    cluster = Cluster()
+    port = _free_port()
     with nullcontext() if arguments.jobs else patch.object(Node, "start_api_server"):
         for node in range(2):
             cluster.add_node(

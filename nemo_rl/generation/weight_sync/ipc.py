@@ -1,163 +1,196 @@
-"""The transport `ipc`: a policy rank packs each bucket into memory that an engine on its GPU, or its node, maps.
+"""The transport `ipc`: a policy rank packs each bucket into shared memory, which an engine on its GPU or node maps.
 
-Two buffers take turns, so that one is packed while the other is loaded. A local socket says which, and when.
+Two buffers (*slots*) take turns, so that the rank packs one while the engine loads the other. The two processes talk
+over a Unix socket:
+
+1. For each bucket, the sender names its slot and contents. If the slot's buffer is new, a handle to it follows.
+2. The engine loads the bucket and acknowledges it, after which the slot may be filled again.
+3. The sender ends the refit with None. On a GPU, the engine then unmaps the buffers and acknowledges that too.
 """
 
 import mmap
 import os
-import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from nemo_rl.base import progress
+from nemo_rl.compat import torch_cuda_ipc
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.buckets import BucketStream, contents_of, pack, size_of, unpack
 
 SLOTS = 2
-_DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`. The two processes number their GPUs differently
 
 
 class IpcSender:
+    """A policy rank's end. It never raises for a lost engine, because the driver notices the loss by itself."""
+
     def __init__(self, stream: BucketStream, addresses: Sequence[str]) -> None:
-        """`addresses` are those of the engines that this rank serves."""
-        self._stream, self._engines, self._count = stream, list[Connection](), len(addresses)
+        """Connect to the sockets of the engines that this rank serves. There may be none."""
+        self._stream = stream
+        self._expected_engines = len(addresses)
         self._slots: dict[int, Tensor] = {}
+        self._connections: list[Connection] = []
         for address in addresses:
-            with suppress(OSError):  # here and below, the driver sees a lost engine for itself
-                self._engines.append(Client(address, "AF_UNIX"))
+            with suppress(OSError):
+                self._connections.append(Client(address, "AF_UNIX"))
 
     def send(self, with_base: bool) -> bool:
-        """Returns whether all has gone out. If an engine is lost, the others are served, and the gathers go on."""
-        device, sent = self._stream.worker.device, 0
+        """Send one refit, and return whether every engine got all of it.
+
+        If an engine is lost, the others are still served. Even with none left, this rank goes through all buckets,
+        because the policy's other ranks need it in their collectives.
+        """
+        sent = 0
         for bucket in self._stream.buckets(self._stream.all_weights(with_base)):
-            if not self._engines:
+            if not self._connections:
                 continue
             if sent >= SLOTS:
-                self._tell(Connection.recv)
-            contents, slot, sent = contents_of(bucket), sent % SLOTS, sent + 1
-            with ExitStack() as stack:
-                share = None
-                if slot not in self._slots or len(self._slots[slot]) < size_of(contents):
-                    self._slots[slot], share = _shared(max(size_of(contents), self._stream.bucket_bytes), device, stack)
-                pack(bucket, self._slots[slot])
-                _synchronize(device)
-                self._tell(Connection.send, (slot, contents, share is not None))
-                if share:
-                    self._tell(share)
+                self._await_acknowledgement()  # of the bucket that is in the slot
+            self._send_bucket(bucket, slot=sent % SLOTS)
+            sent += 1
         for _ in range(min(sent, SLOTS)):
-            self._tell(Connection.recv)
-        self._tell(Connection.send, None)
-        if device.type == "cuda":  # a host keeps its buffers, as new pages cost more than the copy
-            self._tell(Connection.recv)
+            self._await_acknowledgement()
+        self._for_each_engine(Connection.send, None)
+
+        # A GPU's buffers are freed. Host buffers are kept, as getting new pages costs more than the copy.
+        if self._stream.worker.device.type == "cuda":
+            self._await_acknowledgement()
             self._slots.clear()
             torch.cuda.ipc_collect()
-        return len(self._engines) == self._count
+        return len(self._connections) == self._expected_engines
 
     def close(self) -> None:
-        for connection in self._engines:
+        for connection in self._connections:
             connection.close()
 
-    def _tell(self, action: Callable[..., object], *arguments: Any) -> None:
-        for connection in list(self._engines):
+    def _send_bucket(self, bucket: dict[str, Tensor], slot: int) -> None:
+        device = self._stream.worker.device
+        contents = contents_of(bucket)
+        size = size_of(contents)
+        with ExitStack() as open_files:
+            send_buffer_handle = None
+            if slot not in self._slots or len(self._slots[slot]) < size:
+                capacity = max(size, self._stream.bucket_bytes)
+                self._slots[slot], send_buffer_handle = _allocate_shared(capacity, device, open_files)
+            pack(bucket, self._slots[slot])
+            _synchronize(device)
+            has_new_buffer = send_buffer_handle is not None
+            self._for_each_engine(Connection.send, (slot, contents, has_new_buffer))
+            if send_buffer_handle:
+                self._for_each_engine(send_buffer_handle)
+
+    def _await_acknowledgement(self) -> None:
+        self._for_each_engine(Connection.recv)
+
+    def _for_each_engine(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Call `action(connection, *arguments)` for each engine, and drop the engines whose connection breaks."""
+        for connection in list(self._connections):
             try:
                 action(connection, *arguments)
             except (EOFError, OSError):
-                self._engines.remove(connection)
+                self._connections.remove(connection)
 
 
 class IpcReceiver:
+    """An engine's end. It listens at `address` until one policy rank has connected."""
+
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory()  # which only this user can enter
+        self._folder = tempfile.TemporaryDirectory()  # only this user can enter it
         self.address = os.path.join(self._folder.name, "refit")
         self._listener = Listener(self.address, "AF_UNIX")
-        self._policy: Connection | None = None
+        self._sender: Connection | None = None
         self._slots: dict[int, Tensor] = {}
 
     def accept(self) -> None:
+        """Wait for the sender to connect, and remove the socket's file."""
         with self._folder, self._listener:
-            self._policy = self._listener.accept()
+            self._sender = self._listener.accept()
 
     def receive(self, engine: Engine, with_base: bool) -> bool:
-        """Returns whether all has come. The sender says what each bucket holds, so `with_base` changes nothing here."""
-        policy = self._policy
-        assert policy is not None
+        """Load one refit into the engine, and return whether all of it came.
+
+        The sender says what each bucket holds, so this transport does not need `with_base`.
+        """
+        sender = self._sender
+        assert sender is not None
         try:
-            while message := policy.recv():
-                slot, contents, is_new = message
-                if is_new:
-                    self._slots[slot] = _mapped(policy)
-                self._load(engine, unpack(self._slots[slot], contents))
+            while message := sender.recv():
+                slot, contents, has_new_buffer = message
+                if has_new_buffer:
+                    self._slots[slot] = _map_shared(sender)
+                _load(engine, unpack(self._slots[slot], contents))
                 _synchronize(self._slots[slot].device)
-                policy.send(None)
+                sender.send(None)
                 progress.advance()
             if self._slots[0].is_cuda:
                 self._slots.clear()
-                policy.send(None)
+                sender.send(None)
         except (EOFError, ConnectionError):
             return False
         return True
 
     def close(self) -> None:
-        if self._policy:
-            self._policy.close()
-
-    @staticmethod
-    def _load(engine: Engine, bucket: dict[str, Tensor]) -> None:
-        engine.load_weights({name: own.clone() for name, own in bucket.items()} if engine.keeps_tensors else bucket)
+        if self._sender:
+            self._sender.close()
 
 
-def _shared(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, Callable[[Connection], None]]:
-    """A new buffer, and a function that gives it to an engine until the stack closes."""
+def _load(engine: Engine, bucket: dict[str, Tensor]) -> None:
+    if engine.keeps_tensors:  # the slot will be overwritten
+        bucket = {name: tensor.clone() for name, tensor in bucket.items()}
+    engine.load_weights(bucket)
+
+
+def _allocate_shared(
+    size: int, device: torch.device, open_files: ExitStack
+) -> tuple[Tensor, Callable[[Connection], None]]:
+    """A new uint8 buffer, and a function that sends an engine a handle to it. That works until `open_files` closes."""
     if device.type == "cuda":
-        with _without_expandable_segments():
+        with torch_cuda_ipc.without_expandable_segments():
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        return buffer, lambda engine: engine.send(reduce_tensor(buffer)[1])
-    file = stack.enter_context(_nameless_file())
+
+        def send_cuda_handle(connection: Connection) -> None:
+            connection.send(torch_cuda_ipc.export_handle(buffer))
+
+        return buffer, send_cuda_handle
+
+    file = open_files.enter_context(_anonymous_file())
     os.ftruncate(file.fileno(), size)
 
-    def share(engine: Connection) -> None:
-        engine.send(None)
-        send_handle(engine, file.fileno(), 0)
+    def send_file_descriptor(connection: Connection) -> None:
+        connection.send(None)  # in place of a CUDA handle
+        send_handle(connection, file.fileno(), 0)
 
-    return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8), share
-
-
-@contextmanager
-def _without_expandable_segments() -> Iterator[None]:
-    """Another process maps an expandable segment through `pidfd_getfd`, a system call that containers deny."""
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    plain = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
-    if plain == settings:
-        yield
-        return
-    torch._C._accelerator_setAllocatorSettings(plain)  # all of them, as it resets those that are left out
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings(settings)
+    return _map_file(file.fileno()), send_file_descriptor
 
 
-def _nameless_file() -> IO[bytes]:
-    """Not in /dev/shm, of which a container has little."""
-    return open(os.memfd_create("refit"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+def _map_shared(sender: Connection) -> Tensor:
+    """Receive the handle to a buffer of `_allocate_shared`, and map the buffer."""
+    cuda_handle = sender.recv()
+    if cuda_handle is not None:
+        return torch_cuda_ipc.open_handle(cuda_handle)
+    with open(recv_handle(sender)) as file:
+        return _map_file(file.fileno())
 
 
-def _mapped(policy: Connection) -> Tensor:
-    if (handle := policy.recv()) is not None:
-        (arguments := list(handle))[_DEVICE_ARGUMENT] = torch.cuda.current_device()
-        return rebuild_cuda_tensor(*arguments)
-    with open(recv_handle(policy)) as file:
-        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+def _map_file(descriptor: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+
+
+def _anonymous_file() -> IO[bytes]:
+    """A file without a name. It is not in /dev/shm, of which a container has little."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("refit"), "rb")
+    return tempfile.TemporaryFile()
 
 
 def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":  # the other process is outside the order of this one's stream
+    """Wait for this process's copies, because the other process's CUDA stream is not ordered after them."""
+    if device.type == "cuda":
         torch.cuda.current_stream().synchronize()

@@ -11,5 +11,6 @@ def test_a_bucket_is_bounded_unless_it_is_one_tensor():
 
 def test_a_bucket_comes_out_of_its_buffer_bit_for_bit():
     bucket = {"a": torch.randn(3, 4).bfloat16().T, "b": torch.randn(5), "c": torch.tensor(7)}
-    pack(bucket, buffer := torch.empty(size_of(contents_of(bucket)), dtype=torch.uint8))
+    buffer = torch.empty(size_of(contents_of(bucket)), dtype=torch.uint8)
+    pack(bucket, buffer)
     torch.testing.assert_close(unpack(buffer, contents_of(bucket)), bucket, rtol=0, atol=0)
