@@ -37,7 +37,8 @@ class RemoteActor:
         living_nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         candidates = sorted(living_nodes - {driver_node}) or [driver_node]
         chosen_node = candidates[next(_actor_numbers) % len(candidates)]
-        strategy = NodeAffinitySchedulingStrategy(chosen_node, soft=True)
+        # With soft=True, Ray 2.61 often starts the actor on the driver's node, even while the chosen node is idle.
+        strategy = NodeAffinitySchedulingStrategy(chosen_node, soft=False)
         self._actor: Any = ray.remote(Reward).options(num_cpus=0, scheduling_strategy=strategy).remote(make)
 
     def call(self, seconds: float, method: str, *args: Any) -> Any:
