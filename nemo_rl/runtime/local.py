@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from nemo_rl.compat import vllm_shutdown
 from nemo_rl.errors import OutOfMemory, UserError, first_line, is_out_of_memory
-from nemo_rl.nn.device import local_device
+from nemo_rl.nn.device import FORCE_CPU, local_device
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE, join_process_group
 from nemo_rl.runtime.config import CPU_SETTINGS
 from nemo_rl.runtime.layout import ClusterLayout, generator_name
@@ -270,7 +270,7 @@ def _rank_environment(on_gpu: bool) -> dict[str, str | None]:
         "LOCAL_WORLD_SIZE": "1",
         "MASTER_ADDR": None,  # with no place to meet, the process group opens no port for a store
         RENDEZVOUS_FILE: None,
-        "NEMO_RL_FORCE_CPU": None if on_gpu else "1",  # CUDA_VISIBLE_DEVICES could not be undone once CUDA has read it
+        FORCE_CPU: None if on_gpu else "1",  # CUDA_VISIBLE_DEVICES could not be undone once CUDA has read it
         "VLLM_HOST_IP": "127.0.0.1",  # or vLLM would find its address by connecting a socket to 8.8.8.8
     }
 

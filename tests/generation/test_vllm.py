@@ -4,8 +4,10 @@ import atexit
 import json
 import os
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +16,7 @@ import torch
 from nemo_rl.algorithms.distillation import DistillationJob
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.api import run_job
+from nemo_rl.client.pool import WorkerPool
 from nemo_rl.compat.vllm_startup import engine_argument_names
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
@@ -30,7 +33,6 @@ from tests.support.engines import Asked, check_mixed_settings, generate, sampled
 from tests.support.layouts import parse
 from tests.support.ranks import resident_bytes
 from tests.support.training import TOLERANCE, config
-from tests.support.workers import Workers, start_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 
@@ -59,9 +61,10 @@ def actors(model, spec):
     shape, apart = ClusterLayout(False, (2,), (2,), replica_size=2), replace(spec, shares_gpus=False)
     with (
         patch.dict(os.environ, vllm.ENVIRONMENT),
-        start_workers(shape, WorkerSpec(config(model())), apart, ClusterConfig(call_timeout_seconds=300)) as workers,
+        closing(WorkerPool(ClusterConfig(call_timeout_seconds=300), shape, print)) as pool,
     ):
-        yield workers
+        models = pool.start({"policy": WorkerSpec(config(model()))}, {"policy": apart})
+        yield SimpleNamespace(policy=models["policy"], sampler=pool.generators["policy"].sampler)
 
 
 @pytest.fixture
@@ -71,10 +74,10 @@ def beside(actors, spec):
     def build(worker, shares_gpus=False):
         policy, sampler = actors.policy, actors.sampler
         policy.role = replace(policy.role, make=worker.make)
-        policy.await_built(policy.build())
-        return Workers(
-            policy, sampler, WeightSync(policy, sampler.engines, replace(spec, shares_gpus=shares_gpus), 0, print)
-        )
+        policy.build()
+        policy.wait_until_built()
+        sync = WeightSync(policy, sampler.engines, replace(spec, shares_gpus=shares_gpus), 0, print)
+        return SimpleNamespace(policy=policy, sampler=sampler, sync=sync)
 
     return build
 
@@ -300,7 +303,8 @@ class TestWithAnAdapter:
         # The first engine must live on, because its end would destroy the process groups that the second takes over.
         on_engines(actors, lambda engine, _: atexit.register(id, engine))
         engines.role = replace(engines.role, make=engine_spec(*arguments, adapter=LoRAConfig(enabled=True)).make)
-        engines.await_built(engines.build())
+        engines.build()
+        engines.wait_until_built()
 
     @pytest.mark.parametrize(
         ("layout", "colocated", "extra"),

@@ -30,7 +30,6 @@ from nemo_rl.runtime.ray import group as actor_group
 from nemo_rl.runtime.ray.remote_actor import RemoteActor
 from nemo_rl.runtime.start import open_runtime, plan_cluster
 from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
-from tests.support.workers import start_workers
 
 pytestmark = pytest.mark.slow
 

@@ -131,14 +131,6 @@ def gpus_of_cluster_nodes() -> list[int]:
     return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
 
 
-def node_gpus(wanted: int | None = None) -> list[int]:  # TEMPORARY: until run/ calls plan_cluster
-    from nemo_rl.runtime.start import _gpus_of_this_machine
-
-    return (
-        gpus_of_cluster_nodes() if cluster_address() else [_gpus_of_this_machine(ClusterConfig(gpus_per_node=wanted))]
-    )
-
-
 def on_this_machine(nodes: list[Node]) -> bool:
     """Whether all nodes are on loopback, as the node of an embedded Ray is."""
     return all(node.address == "127.0.0.1" for node in nodes)

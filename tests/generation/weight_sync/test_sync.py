@@ -25,7 +25,6 @@ from tests.support import oracle
 from tests.support.engines import Asked, generate, stops
 from tests.support.layouts import parse
 from tests.support.training import config
-from tests.support.workers import start_workers
 
 pytestmark = pytest.mark.slow
 
