@@ -66,9 +66,9 @@ def background_job(tmp_path):
     job, *ranks = map(psutil.Process, ours.recv())
     process.join()
     yield ours, job, ranks
-    for own in (job, *ranks):
+    for process in (job, *ranks):
         with suppress(psutil.NoSuchProcess):
-            own.kill()
+            process.kill()
 
 
 def test_idle_ranks_stay_stopped_and_alive_when_the_shell_of_a_background_job_ends(background_job):

@@ -1,1 +1,1 @@
-"""The model under training: the driver's handle on it, and the workers behind that."""
+"""The models under training: the driver that plans each pass, and the workers that run it on each rank."""

@@ -1,4 +1,4 @@
-"""Choosing the worker, and checking before any starts that it can take this model in this layout."""
+"""Choosing between the DTensor worker and the Megatron worker, and checking a model's layout before any starts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,108 +7,131 @@ from importlib.metadata import distributions
 from math import gcd
 from typing import Any
 
+from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.experts import expert_layers
 from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.policy.batching import memory_advice
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.dtensor.expert_parallel import check_spreadable
+from nemo_rl.policy.dtensor.expert_parallel import count_stacked_experts
 from nemo_rl.policy.dtensor.sharding import layers_of
 from nemo_rl.policy.dtensor.tensor_parallel import check_splittable
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
-from nemo_rl.policy.megatron.importing import import_megatron
-from nemo_rl.policy.megatron.mapping import check_supported
+from nemo_rl.policy.megatron.families import check_supported
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.worker import PolicyWorker
 
-# Megatron's distributed optimizer splits parameters at any element, so it needs an elementwise update.
-_ELEMENTWISE = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
+# Megatron's distributed optimizer splits a parameter at any element, so it needs an elementwise update.
+_ELEMENTWISE_OPTIMIZERS = ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """What a runtime needs to start a model's workers. The fields are the arguments of `build_worker`."""
+
     config: PolicyConfig
     with_reference: bool = False
     seed: int = 0
 
     @property
     def make(self) -> Callable[[], PolicyWorker]:
+        """A picklable function that builds the worker, for each rank's process to call."""
         return partial(build_worker, self.config, self.with_reference, self.seed)
 
     @property
     def memory_advice(self) -> str:
+        """What to tell the user if a worker runs out of memory."""
         return memory_advice(self.config)
 
 
 def build_worker(config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> PolicyWorker:
+    """Build this rank's worker, of the kind that the config chooses. All ranks must call it together.
+
+    Args:
+        config: the model's config section.
+        with_reference: load the frozen copy of the starting model now, and not at its first use.
+        seed: initialises a LoRA adapter and a scalar head.
+    """
     if not config.megatron_cfg.enabled:
         return DTensorPolicyWorker(config, with_reference, seed)
-    import_megatron()  # an extra, and slow to import
+    import_megatron()  # an optional dependency, and slow to import
     from nemo_rl.policy.megatron.worker import MegatronPolicyWorker
 
     return MegatronPolicyWorker(config, with_reference, seed)
 
 
-def check_backend(config: PolicyConfig, model: Any) -> None:
-    """Refuse a model, given as its transformers config, that the chosen worker cannot train in this layout."""
-    parallel, keys, text = config.parallelism, config.parallel_keys, model.get_text_config()
+def check_backend(config: PolicyConfig, model_config: Any) -> None:
+    """Raise UserError if the chosen worker cannot train a model in this layout. `model_config` is transformers'."""
+    parallel = config.parallelism
     if config.megatron_cfg.enabled:
-        _check_megatron(config, model)
+        _check_megatron(config, model_config)
     elif parallel.tensor > 1:
-        check_splittable(layers_of(pretrained.meta_model(model)))
+        check_splittable(layers_of(pretrained.meta_model(model_config)), config.parallel_keys["tensor"])
     elif parallel.expert > 1:
-        _check_divides(keys["expert"], parallel.expert, {"experts": check_spreadable(pretrained.meta_model(model))})
-    if config.router_replay.enabled and not expert_layers(pretrained.meta_model(model)):
+        num_experts = count_stacked_experts(pretrained.meta_model(model_config), config.parallel_keys["expert"])
+        _check_divides(config.parallel_keys["expert"], parallel.expert, {"experts": num_experts})
+    if config.router_replay.enabled and not expert_layers(pretrained.meta_model(model_config)):
         raise UserError(
             "This model has no experts that transformers stacks in one tensor, so there are no choices to replay. "
-            "Set policy.router_replay.enabled=false."
+            f"Set {config.key('router_replay.enabled')}=false."
         )
     if parallel.tensor > 1:
-        has_own_experts = config.megatron_cfg.enabled and pretrained.num_experts(model)
-        sizes = {
-            "attention heads": text.num_attention_heads,
-            "key heads": getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
-            "MLP units": text.moe_intermediate_size if has_own_experts else text.intermediate_size,
-        }
-        if config.megatron_cfg.enabled and hasattr(text, "linear_num_key_heads"):
-            sizes["key heads of the delta net"] = text.linear_num_key_heads
-        _check_divides(keys["tensor"], parallel.tensor, sizes)
+        _check_divides(config.parallel_keys["tensor"], parallel.tensor, _tensor_parallel_counts(config, model_config))
     if config.fp8:
-        _require("torchao", "policy.fp8", extra="fp8")
-        fp8_layers(pretrained.meta_model(model), parallel.tensor)
+        _require("torchao", config.key("fp8"), extra="fp8")
+        fp8_layers(pretrained.meta_model(model_config), parallel.tensor, config.section)
 
 
-def _check_megatron(config: PolicyConfig, model: Any) -> None:
-    megatron, keys, prefix = config.megatron_cfg, config.parallel_keys, "policy.megatron_cfg."
-    check_supported(model)
-    _require("megatron-core", prefix + "enabled", extra="mcore")
-    if config.optimizer.name.removeprefix("torch.optim.") not in _ELEMENTWISE:
+def _tensor_parallel_counts(config: PolicyConfig, model_config: Any) -> dict[str, int]:
+    """How many the model has of each thing that tensor parallelism splits."""
+    text_config = model_config.get_text_config()
+    splits_experts = config.megatron_cfg.enabled and pretrained.num_experts(model_config)
+    counts = {
+        "attention heads": text_config.num_attention_heads,
+        "key heads": getattr(text_config, "num_key_value_heads", None) or text_config.num_attention_heads,
+        "MLP units": text_config.moe_intermediate_size if splits_experts else text_config.intermediate_size,
+    }
+    if config.megatron_cfg.enabled and hasattr(text_config, "linear_num_key_heads"):
+        counts["key heads of the delta net"] = text_config.linear_num_key_heads
+    return counts
+
+
+def _check_megatron(config: PolicyConfig, model_config: Any) -> None:
+    megatron = config.megatron_cfg
+    keys = config.parallel_keys
+    prefix = config.key("megatron_cfg")
+    check_supported(model_config, config.section)
+    _require("megatron-core", f"{prefix}.enabled", extra="mcore")
+    if config.optimizer.name.removeprefix("torch.optim.") not in _ELEMENTWISE_OPTIMIZERS:
         raise UserError(
-            f"policy.optimizer.name={config.optimizer.name} may need whole tensors, which Megatron's distributed "
-            f"optimizer does not keep. Choose one of torch's {', '.join(_ELEMENTWISE)}, or set {prefix}enabled=false."
+            f"{config.key('optimizer.name')}={config.optimizer.name} may need whole tensors, which Megatron's "
+            f"distributed optimizer does not keep. Choose one of torch's {', '.join(_ELEMENTWISE_OPTIMIZERS)}, "
+            f"or set {prefix}.enabled=false."
         )
-    text = model.get_text_config()
-    chunk_layers(megatron, text.num_hidden_layers)
-    if not (experts := pretrained.num_experts(model)):
+    chunk_layers(megatron, model_config.get_text_config().num_hidden_layers, config.section)
+
+    num_experts = pretrained.num_experts(model_config)
+    if not num_experts:
         if megatron.expert_model_parallel_size > 1 or megatron.moe_aux_loss_coeff:
-            raise UserError(f"This model has no experts. Set {keys['expert']}=1 and {prefix}moe_aux_loss_coeff=0.")
+            raise UserError(f"This model has no experts. Set {keys['expert']}=1 and {prefix}.moe_aux_loss_coeff=0.")
         return
-    _check_divides(keys["expert"], megatron.expert_model_parallel_size, {"experts": experts})
+    _check_divides(keys["expert"], megatron.expert_model_parallel_size, {"experts": num_experts})
     if megatron.moe_token_dispatcher_type != "alltoall":
         raise UserError(
-            f"Ranks route different numbers of tokens, so this model needs {prefix}moe_token_dispatcher_type=alltoall."
+            f"Ranks route different numbers of tokens, so this model needs {prefix}.moe_token_dispatcher_type=alltoall."
         )
     if megatron.tensor_model_parallel_size > 1 and not megatron.sequence_parallel:
-        raise UserError(f"With experts, {keys['tensor']} above 1 needs {prefix}sequence_parallel=true.")
+        raise UserError(f"With experts, {keys['tensor']} above 1 needs {prefix}.sequence_parallel=true.")
 
 
 def _check_divides(key: str, size: int, counts: dict[str, int]) -> None:
+    """Raise UserError unless `size`, the value of `key`, divides each of the model's `counts`."""
     common = gcd(*counts.values())
     if common % size:
-        have = ", ".join(f"{count} {what}" for what, count in counts.items())
-        fitting = ", ".join(str(other) for other in range(1, common + 1) if common % other == 0)
-        raise UserError(f"{key}={size} must divide the model's {have}. These do: {fitting}.")
+        described = ", ".join(f"{count} {noun}" for noun, count in counts.items())
+        divisors = ", ".join(str(divisor) for divisor in range(1, common + 1) if common % divisor == 0)
+        raise UserError(f"{key}={size} must divide the model's {described}. These do: {divisors}.")
 
 
 def _require(package: str, key: str, extra: str) -> None:

@@ -10,7 +10,7 @@ from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
 from nemo_rl.nn import memory
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy import budget
+from nemo_rl.policy import batching
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.layouts import parse
@@ -63,7 +63,7 @@ def test_auto_holds_the_longest_sequence(one_rank, model_folder, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["dtensor cp2", "megatron pp2"])
 def test_auto_works_on_several_ranks(two_ranks, model_folder, case, monkeypatch, layout):
-    monkeypatch.setattr(budget, "MOST_ON_A_CPU", 512)
+    monkeypatch.setattr(batching, "MAX_AUTO_TOKENS_ON_CPU", 512)
     settings = config(model_folder(), max_total_sequence_length=128, **parse(layout)[1] | packed("auto"))
     policy = Policy(two_ranks.build(settings, with_reference=True), settings)
     assert policy.measured_budget == 512 * settings.parallelism.context
@@ -81,7 +81,7 @@ def run_out_of_memory(worker, above):
             torch.empty(2**60, dtype=torch.uint8)
         output.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
 
-    model = worker.scorer if hasattr(worker, "scorer") else worker.model.chunks
+    model = worker.model.chunks if worker.config.megatron_cfg.enabled else worker.packed_model
     next(m for name, m in model.named_modules() if name.endswith("input_layernorm")).register_forward_hook(fail)
 
 

@@ -16,7 +16,7 @@ from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import choose_modes, memory_advice
 from nemo_rl.policy.config import PolicyConfig, TeacherConfig
-from nemo_rl.policy.stored.parts import MODEL
+from nemo_rl.policy.stored import MODEL
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.worker import Capabilities, PolicyWorker
 from tests.support import oracle, tiny

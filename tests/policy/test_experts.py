@@ -51,8 +51,8 @@ def choices(model, sequence):
     [
         *("dtensor", "dtensor ep2", "dtensor ep2 dp2 recompute", "dtensor ep4 cp2"),
         *(
-            pytest.param(f"dtensor {own}", marks=pytest.mark.slow)
-            for own in ("tp2", "tp2 sp cp2", "ep2 cp4 dynamic", "ep2 offload", "ep2 dp4")
+            pytest.param(f"dtensor {axes}", marks=pytest.mark.slow)
+            for axes in ("tp2", "tp2 sp cp2", "ep2 cp4 dynamic", "ep2 offload", "ep2 dp4")
         ),
     ],
 )
@@ -64,7 +64,9 @@ def test_gradient_load_and_step_match_the_oracle(start, model_folder, layout):
 
     model, policy = oracle.load(folder), Policy(workers, settings)
     chosen = torch.cat([choices(model, sequence[:-1]) for sequence in sequences])
-    assert case.train(policy).expert_load.tolist() == [own.flatten().bincount().tolist() for own in chosen.unbind(1)]
+    assert case.train(policy).expert_load.tolist() == [
+        layer.flatten().bincount().tolist() for layer in chosen.unbind(1)
+    ]
     for name, parameter in model.named_parameters():
         parameter.grad = case.gradients[name]
     assert oracle.error(policy.step().grad_norm, torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)) < TOLERANCE
@@ -127,7 +129,7 @@ def test_a_sampler_whose_router_is_perturbed_gives_its_choices_to_the_trainer(st
     for branch in branches:
         assert (np.sort(branch.experts) == np.sort(choices(engine.model, branch.tokens[:-1].tolist()))).all()
     sampled = torch.from_numpy(np.concatenate([branch.experts for branch in branches])).long()
-    load = [own.flatten().bincount(minlength=4).tolist() for own in sampled.unbind(1)]
+    load = [layer.flatten().bincount(minlength=4).tolist() for layer in sampled.unbind(1)]
 
     batch = with_weights(to_batch(episodes), "token_mean")
     policy = Policy(
@@ -135,10 +137,11 @@ def test_a_sampler_whose_router_is_perturbed_gives_its_choices_to_the_trainer(st
     )
     done = policy.forward_backward(batch, Sampling(), negative_log_likelihood)
     assert done.expert_load.tolist() == load and done.plan.computed_tokens < len(sampled) / 2
-    own = Batch(batch.tokens, batch.mask, batch.offsets, batch.per_target)
-    assert policy.forward_backward(own, Sampling(), negative_log_likelihood).expert_load.tolist() != load
+    unreplayed = Batch(batch.tokens, batch.mask, batch.offsets, batch.per_target)
+    assert policy.forward_backward(unreplayed, Sampling(), negative_log_likelihood).expert_load.tolist() != load
     assert (
-        oracle.error(policy.logprobs(batch, Sampling(), reference=True), policy.logprobs(own, Sampling())) < TOLERANCE
+        oracle.error(policy.logprobs(batch, Sampling(), reference=True), policy.logprobs(unreplayed, Sampling()))
+        < TOLERANCE
     )
 
 
@@ -169,10 +172,10 @@ def test_a_prefix_that_was_routed_in_two_ways_is_computed_in_both(start, model_f
     torch.manual_seed(0)
     by_token = torch.rand(len(tiny.VOCABULARY), 2, 4).argsort()[..., :2].sort().values.short()
     given = [by_token[sequence] for sequence in sequences]
-    given[1][6, 0] = torch.tensor([own for own in range(4) if own not in given[1][6, 0]])
+    given[1][6, 0] = torch.tensor([expert for expert in range(4) if expert not in given[1][6, 0]])
     model, logprobs = following(oracle.load(folder), routes), []
-    for sequence, mask, own in zip(sequences, masks, given, strict=True):
-        routes[:] = [own]
+    for sequence, mask, experts in zip(sequences, masks, given, strict=True):
+        routes[:] = [experts]
         logprobs.append(oracle.logprobs(model, sequence, mask))
 
     workers, settings = start(layout, folder, **REPLAY | {"sequence_packing": {"train_mb_tokens": 128}} | keys)
@@ -182,7 +185,9 @@ def test_a_prefix_that_was_routed_in_two_ways_is_computed_in_both(start, model_f
     expected = oracle.gradients(model, -torch.cat(logprobs).mean())
     assert oracle.gradient_error(workers.apply(take_gradients)[0], expected) < TOLERANCE
     pairs = zip(sequences, given, strict=True)
-    histories = {str((own[:end], experts[:end].tolist())) for own, experts in pairs for end in range(1, len(own))}
+    histories = {
+        str((tokens[:end], experts[:end].tolist())) for tokens, experts in pairs for end in range(1, len(tokens))
+    }
     assert keys or done.plan.computed_tokens - done.plan.padding == len(histories) > 51  # as many as with one way
 
 
@@ -218,7 +223,7 @@ def test_a_run_replays_and_logs_the_load_of_each_expert(model_folder, tmp_path):
     job = [*jobs.tiny_job(model_folder("qwen3_moe"), tmp_path, 2), "policy.router_replay.enabled=true"]
     local.run("grpo", [*job, "grpo.val_period=0", "grpo.val_at_start=false", "grpo.val_at_end=false"])
     rows, loads = (jobs.read_lines(tmp_path / "run" / name) for name in ("metrics.jsonl", "expert_load.jsonl"))
-    assert [own["step"] for own in loads] == [1, 2]
+    assert [load["step"] for load in loads] == [1, 2]
     for row, load in zip(rows[-2:], loads, strict=True):
         tokens = np.array(load["tokens"])
         assert tokens.shape == (2, 4) and row["train/token_mult_prob_error"] < 1.001

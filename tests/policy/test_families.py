@@ -48,7 +48,7 @@ def test_the_table_is_read_whole():
     lines = (jobs.ROOT / "docs/models.md").read_text().partition("| --- |")[2].partition("\n\n")[0].splitlines()
     assert len(ROWS) == len(lines) - 1 and {*HYBRIDS, *NEW_ATTENTION} <= PACKS.keys()
     sequences = tiny.nested()[0]
-    assert len({tuple(own[:end]) for own in sequences for end in range(1, len(own))}) == DISTINCT_TOKENS
+    assert len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens))}) == DISTINCT_TOKENS
 
 
 @pytest.mark.parametrize("family", PACKS)
@@ -69,7 +69,7 @@ def test_a_listed_layout_matches_the_oracle(two_ranks, model_folder, case, famil
 
 @pytest.mark.parametrize("family", PACKS)
 def test_any_other_layout_is_refused(processes, model_folder, family):
-    for layout in [layout for own, layout, listed in CELLS if own == family and not listed]:
+    for layout in [layout for row_family, layout, listed in CELLS if row_family == family and not listed]:
         settings = config(model_folder(family), **parse(layout)[1])
         by_self_check = layout == "dtensor cp2"  # which a lone rank cannot run
         with nullcontext() if by_self_check else pytest.raises(UserError):
@@ -114,10 +114,11 @@ def no_parents(forest):
     ("family", "operator"), [("lfm2", "conv"), ("qwen3_5_text", "delta_rule"), ("bamba", "mamba2"), ("jamba", "mamba")]
 )
 def test_a_state_that_leaks_or_is_lost_is_noticed(one_rank, model_folder, case, monkeypatch, family, operator, fault):
-    settings, own = config(model_folder(family), **packed(500)), getattr(Recurrences, operator)
+    settings = config(model_folder(family), **packed(500))
+    original = getattr(Recurrences, operator)
     workers = one_rank.build(settings)
     monkeypatch.setattr(
-        Recurrences, operator, lambda ours, *args: own(Recurrences(fault(ours.forest), ours.kernels), *args)
+        Recurrences, operator, lambda ours, *args: original(Recurrences(fault(ours.forest), ours.kernels), *args)
     )
     with pytest.raises(AssertionError, match=r"< 0\.0001"):
         case(family).check(workers, settings)

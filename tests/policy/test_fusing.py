@@ -32,7 +32,7 @@ def test_only_what_computes_a_twin_is_replaced_and_only_in_that_model(model_fold
     model, other = (oracle.load(model_folder(architecture)) for _ in range(2))
     tokens, calls = torch.tensor([tiny.tokens(9, 0), tiny.tokens(9, 1)]), Counter()
     fuse(model, counting(calls))
-    actual, expected = (own(tokens, use_cache=False).logits for own in (model, other))
+    actual, expected = (version(tokens, use_cache=False).logits for version in (model, other))
     assert oracle.error(actual, expected) < 1e-5
     assert calls == EXPECTED.get(architecture, calls)
 

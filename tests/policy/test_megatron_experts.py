@@ -1,6 +1,7 @@
 """The Megatron worker's experts: grouped products, router replay, and the load."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -25,15 +26,15 @@ class ToldRouters:
         self.model, self._choose = oracle.load(folder), choose
         self.load = torch.zeros(2, self.model.config.num_experts, dtype=torch.long)
         for number, layer in enumerate(self.model.model.layers):
-            layer.mlp.gate.register_forward_hook(lambda gate, _, own, number=number: self._route(gate, number, own))
+            layer.mlp.gate.register_forward_hook(partial(self._route, number))
 
     def logprobs_and_balance(self, sequence, mask):
         self._fed = max(position for position, kept in enumerate([1, *mask[1:]]) if kept)
         self._given, self._balance = self._choose(sequence), 0
         return oracle.logprobs(self.model, sequence, mask), self._balance / 2
 
-    def _route(self, gate, layer, own):
-        logits, _, chosen = own
+    def _route(self, layer, gate, inputs, outputs):
+        logits, _, chosen = outputs
         chosen = torch.stack([c if g[0] < 0 else g.long() for c, g in zip(chosen, self._given[:, layer], strict=True)])
         scores = logits.softmax(-1)
         weights = scores.gather(1, chosen)
@@ -79,7 +80,7 @@ def test_the_given_experts_are_used_weighed_balanced_and_counted(
     told = ToldRouters(folder, choose)
     logprobs, balances = zip(*map(told.logprobs_and_balance, sequences, masks), strict=True)
     expected = torch.cat(logprobs)
-    balance = sum(len(own) * loss for own, loss in zip(logprobs, balances, strict=True)) / len(expected)
+    balance = sum(len(row) * loss for row, loss in zip(logprobs, balances, strict=True)) / len(expected)
     unforced = torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))
     assert (oracle.error(expected, unforced) > 1e-2) == (choose is not unknown)
 

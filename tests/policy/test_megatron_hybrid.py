@@ -25,11 +25,10 @@ def start(processes):
 @pytest.mark.parametrize(
     "layout",
     [
-        *("megatron", "megatron tp2"),
-        *(
-            pytest.param(f"megatron {own}", marks=pytest.mark.slow)
-            for own in ("tp2 sp pp2 cp2 recompute", "cp4 dynamic")
-        ),
+        "megatron",
+        "megatron tp2",
+        pytest.param("megatron tp2 sp pp2 cp2 recompute", marks=pytest.mark.slow),
+        pytest.param("megatron cp4 dynamic", marks=pytest.mark.slow),
     ],
 )
 def test_nested_prefixes_and_one_token_segments_match_the_oracle(start, model_folder, layout):

@@ -1,14 +1,16 @@
 """What the Megatron worker's start-up check catches, and how little it builds."""
 
+from dataclasses import replace
+
 import pytest
 
 from nemo_rl.cli.estimate.stand_ins import EmptySource
+from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.errors import UserError
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.parallelism import Parallelism
-from nemo_rl.policy.megatron import mapping, source
-from nemo_rl.policy.megatron.importing import import_megatron
+from nemo_rl.policy.megatron import source
 from tests.support import tiny
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder
@@ -31,13 +33,16 @@ def test_a_setting_that_the_mapping_ignores_is_refused_by_every_rank(two_ranks, 
     [
         ("llama", "mlp.linear_fc1", ("mlp.up_proj", "mlp.gate_proj")),
         ("qwen3_moe", "pre_mlp_layernorm", ("input_layernorm",)),
-        ("qwen3_5_text", "self_attention.in_proj", [f"linear_attn.in_proj_{own}" for own in ("qkv", "z", "a", "b")]),
-        ("qwen3_5_text", "self_attention.linear_qkv", [f"self_attn.{own}_proj" for own in "qvk"]),  # in a later layer
+        ("qwen3_5_text", "self_attention.in_proj", [f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "a", "b")]),
+        ("qwen3_5_text", "self_attention.linear_qkv", [f"self_attn.{part}_proj" for part in "qvk"]),  # in a later layer
     ],
 )
 def test_a_wrong_mapping_is_refused(one_rank, model_folder, monkeypatch, architecture, path, parts):
-    rule = mapping.LAYER[path]
-    monkeypatch.setitem(mapping.LAYER, path, mapping.Rule(tuple(parts), rule.axis, rule.by_head))
+    import_megatron()
+    from nemo_rl.policy.megatron.families import base, qwen3_5
+
+    rules = base.DECODER_RULES if path in base.DECODER_RULES else qwen3_5.DELTA_NET_RULES
+    monkeypatch.setitem(rules, path, replace(rules[path], parts=tuple(parts)))
     with pytest.raises(UserError, match=REFUSAL):
         one_rank.build(megatron(model_folder(architecture)))
 
@@ -50,7 +55,10 @@ def test_an_ignored_window_shows_however_wide_it_is(one_rank, model_folder, monk
 
 
 def forget_sections(worker):
-    mapping._sections = lambda _, size, __: (0, size)
+    from nemo_rl.policy.megatron.families.qwen3_moe import Qwen3Moe
+
+    weight_mapping = Qwen3Moe.weight_mapping
+    Qwen3Moe.weight_mapping = lambda family: replace(weight_mapping(family), sections={})
 
 
 def test_a_fault_that_only_tensor_parallelism_has_is_refused(two_ranks, model_folder):
@@ -74,8 +82,8 @@ def test_the_miniature_of_a_235b_model_is_under_2_gb(tmp_path, monkeypatch):
     from nemo_rl.policy.megatron.self_check import Miniature
 
     sizes = {"hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "moe_intermediate_size": 1536}
-    monkeypatch.setattr(source, "WeightSource", EmptySource)
+    monkeypatch.setattr(source, "WeightSource", lambda name, section: EmptySource(name))
     whole = source.WeightReader(config_folder(tmp_path, "Qwen/Qwen3-30B-A3B", **sizes), LoRAConfig(), 0)
     miniature = Miniature(whole, Parallelism(tensor=4, pipeline=2, expert=16))
-    values = [sum(shape.numel() for shape in own.shapes.values()) for own in (whole, miniature)]
+    values = [sum(shape.numel() for shape in model.shapes.values()) for model in (whole, miniature)]
     assert values[0] > 235e9 and 4 * values[1] < 2e9

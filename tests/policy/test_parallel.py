@@ -361,21 +361,21 @@ def test_the_ends_of_a_pipeline_get_fewer_layers_and_a_stage_without_any_is_refu
 def test_copies_of_a_sharded_model_match_the_oracle(start, model_folder, architecture, layout, shards, reduces_once):
     folder = model_folder(architecture, vocab_size=50)
     workers, settings = start(f"dtensor {layout}", folder, 32, dtensor_cfg={"dp_shard_size": shards})
-    workers.call("__setattr__", "_reduces_once", reduces_once)
-    case = Case.of(folder, *(3 * own for own in tiny.conversations()))
+    workers.call("__setattr__", "_keeps_unsharded_gradients", reduces_once)
+    case = Case.of(folder, *(3 * column for column in tiny.conversations()))
     policy = Policy(workers, settings.model_copy(update={"sequence_packing": UNSHARED}))
     assert len(case.train(policy).plan.shards[0]) > 1
     assert oracle.gradient_error(workers.apply(take_gradients)[0], case.gradients) < TOLERANCE
     case.train(policy)
-    norm = torch.cat([own.flatten() for own in case.gradients.values()]).norm()
+    norm = torch.cat([gradient.flatten() for gradient in case.gradients.values()]).norm()
     assert oracle.error(policy.step().grad_norm, norm) < TOLERANCE
     assert max(workers.apply(local_sizes)[0]) == max((size // 2, size) for _, size in workers.apply(local_sizes)[0])
 
 
 def test_a_few_stacked_experts_are_sharded_without_padding(start, model_folder):
     workers, _ = start("dtensor dp4", model_folder("qwen3_moe", num_experts=2, vocab_size=52))
-    sizes = [(own, whole) for rank in workers.apply(local_sizes) for own, whole in rank if whole > 64]
-    assert all(4 * own == whole for own, whole in sizes)
+    sizes = [(stored, whole) for rank in workers.apply(local_sizes) for stored, whole in rank if whole > 64]
+    assert all(4 * stored == whole for stored, whole in sizes)
 
 
 @pytest.mark.parametrize(("ranks", "tensor", "expected"), [(8, 1, 8), (1024, 1, 128), (1024, 8, 128), (320, 1, 160)])

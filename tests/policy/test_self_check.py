@@ -34,7 +34,9 @@ def test_an_ordinary_model_passes(one_rank, model_folder, architecture, precisio
 @pytest.mark.parametrize("share", [0.1, 1e-9])
 def test_a_leak_between_sequences_is_found_however_faint(one_rank, model_folder, monkeypatch, precision, share):
     forward = modeling_llama.LlamaMLP.forward
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, own: forward(mlp, own + share * own.cumsum(1)))
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda mlp, states: forward(mlp, states + share * states.cumsum(1))
+    )
     (capabilities,) = one_rank.build(config(model_folder(), precision=precision)).call("capabilities")
     assert not capabilities.can_pack
     assert "no packed form" in capabilities.fallback
@@ -88,5 +90,5 @@ def test_a_model_that_looks_ahead_is_refused(one_rank, model_folder):
 
 def test_the_check_leaves_no_gradient_behind(one_rank, model_folder):
     worker = one_rank.build(config(model_folder())).worker
-    assert all(parameter.grad is None for parameter in worker.scorer.parameters())
+    assert all(parameter.grad is None for parameter in worker.packed_model.parameters())
     assert torch.is_grad_enabled()

@@ -89,7 +89,7 @@ def test_compiled_layers_are_exact_and_new_pack_shapes_compile_nothing(two_ranks
     policy, counts = Policy(two_ranks.build(settings), settings), []
     two_ranks.apply(trace_without_kernels)
     for count in (2, 4, 6, 10, 16):
-        sequences = [tiny.tokens(5 + count, 0) + tiny.tokens(3 + own, own + 1) for own in range(count)]
+        sequences = [tiny.tokens(5 + count, 0) + tiny.tokens(3 + index, index + 1) for index in range(count)]
         case = Case.of(model_folder(), sequences, [[1] * len(sequence) for sequence in sequences])
         case.train(policy)
         assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE

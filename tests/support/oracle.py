@@ -71,11 +71,15 @@ def add_lora(model, factors, scale):
 
     `factors` maps a layer's name to its (A, B).
     """
+
+    def add_update(layer, inputs, output):
+        return output + scale * inputs[0] @ layer.down.T @ layer.up.T
+
     model.requires_grad_(False)
     for name, (down, up) in factors.items():
         layer = model.get_submodule(name)
         layer.down, layer.up = torch.nn.Parameter(down.clone()), torch.nn.Parameter(up.clone())
-        layer.register_forward_hook(lambda own, inputs, output: output + scale * inputs[0] @ own.down.T @ own.up.T)
+        layer.register_forward_hook(add_update)
     return model
 
 

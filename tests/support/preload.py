@@ -9,6 +9,6 @@ hide_unneeded()
 for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):
     import_module(name)
 with suppress(ImportError):
-    import_module("nemo_rl.policy.megatron.importing").import_megatron()
+    import_module("nemo_rl.compat.megatron_import").import_megatron()
     import_module("nemo_rl.policy.megatron.worker")
     import_module("megatron.core.models.mimo.model.base")  # which its optimizer imports on first use

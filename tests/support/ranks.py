@@ -117,7 +117,7 @@ class Ranks:
         if "gloo" in failure:  # a broken collective may be reported before the death that broke it
             wait([process.sentinel for process in self._processes], 5)
         codes = enumerate(process.exitcode for process in self._processes)
-        deaths = "".join(f"Rank {own} died with exit code {code}. " for own, code in codes if code is not None)
+        deaths = "".join(f"Rank {dead} died with exit code {code}. " for dead, code in codes if code is not None)
         self.close()  # the others may be stuck in a collective
         raise (RankDied if deaths else AssertionError)(f"{deaths}Rank {rank}: {failure}")
 
@@ -168,25 +168,25 @@ def _serve(pipe, environment):
             pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
 
 
-def _from_megatron(worker, own):
-    """Whole float32 tensors by name, from each rank's span of the trained ones."""
+def _from_megatron(worker, read):
+    """Whole float32 tensors by name. `read` gives the values to take for a master shard or a frozen parameter."""
     optimizer = worker.optimizer
 
     def value(parameter):
         flat = torch.zeros(parameter.numel(), device=worker.device)
         if shard := optimizer.shards.get(parameter):
-            flat[shard.span] = own(shard.master).detach()
+            flat[shard.span] = read(shard.master).detach()
         dist.all_reduce(flat, group=worker.model.data_group(parameter))
         return flat.view(parameter.shape)
 
-    values = {p: value(p) if p.requires_grad else own(p) for p in worker.model.mappings}
+    values = {p: value(p) if p.requires_grad else read(p) for p in worker.model.mappings}
     gather = worker.model.gatherer(lambda p: torch.zeros_like(p) if values[p] is None else values[p], torch.float32)
     originals = [mapping for p, mapping in worker.model.mappings.items() if not getattr(p, "shared", False)]
-    names, layers = sorted({piece.name for own in originals for piece in own.pieces}), worker.source.adapted
+    names = sorted({piece.name for mapping in originals for piece in mapping.pieces})
     stages = [None] * dist.get_world_size()
     dist.all_gather_object(stages, {name: gather(name).cpu().clone() for name in names})
     found = {name: tensor for stage in stages for name, tensor in stage.items()}
-    return {_as_under_peft(name, layers): found[name] for name in worker.source.shapes}
+    return {_as_under_peft(name, worker.source.adapted): found[name] for name in worker.source.shapes}
 
 
 def _as_under_peft(name, adapted):

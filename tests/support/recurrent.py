@@ -23,7 +23,7 @@ def conv(inputs, weight, bias):
 
 def delta_rule(query, key, value, decay, beta):
     """Equation 10 of the Gated DeltaNet paper. Two heads share each key."""
-    query, key = (normalize(own, dim=-1).repeat_interleave(2, 1) for own in (query, key))
+    query, key = (normalize(heads, dim=-1).repeat_interleave(2, 1) for heads in (query, key))
     state, outputs = 0 * torch.einsum("hv,hk->hvk", value[0], key[0]), []
     for q, k, v, a, b in zip(query, key, value, decay.exp()[..., None, None], beta[..., None, None], strict=True):
         state = a * (state - b * state @ torch.einsum("hi,hj->hij", k, k)) + b * torch.einsum("hv,hk->hvk", v, k)
@@ -41,8 +41,8 @@ def mamba2(query, key, value, decay):
 
 def mamba(query, key, value, step, rates):
     state, outputs = 0, []
-    for q, k, v, own in zip(query, key, value, step, strict=True):
-        state = (own[:, None] * rates).exp() * state + torch.outer(own * v, k)
+    for q, k, v, dt in zip(query, key, value, step, strict=True):
+        state = (dt[:, None] * rates).exp() * state + torch.outer(dt * v, k)
         outputs.append(state @ q)
     return torch.stack(outputs)
 
@@ -67,15 +67,15 @@ def operator_error(name, batch, kernels, device="cpu", dtype=torch.float32):
     (microbatch,) = plan(batch, Packed(8192, 4), FlopsModel()).microbatches
     layout = lay_out(batch.select(microbatch.sequences), microbatch)
     by_row, parameters, settings = _arguments(name, layout.tokens.numel())
-    inputs = [own.to(device, dtype, copy=True).requires_grad_() for own in by_row + parameters]
-    exact = [own.detach().cpu().double().requires_grad_() for own in inputs]
+    inputs = [tensor.to(device, dtype, copy=True).requires_grad_() for tensor in by_row + parameters]
+    exact = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
     actual = getattr(Recurrences(replace(layout.forest, device=torch.device(device)), kernels), name)(
         *inputs, *settings
     )
     outputs = {}
     for rows in sequence_rows(layout.segments):
-        own = OPERATORS[name](*(tensor[rows] for tensor in exact[: len(by_row)]), *exact[len(by_row) :])
-        outputs.update(zip(rows, own, strict=True))
+        sequence_outputs = OPERATORS[name](*(tensor[rows] for tensor in exact[: len(by_row)]), *exact[len(by_row) :])
+        outputs.update(zip(rows, sequence_outputs, strict=True))
     expected = torch.stack([outputs[row] for row in range(len(actual))])
     direction = torch.randn_like(actual)
     gradients = (

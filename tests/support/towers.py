@@ -69,7 +69,9 @@ def save_model(folder, family, seed=0):
     text, vision, settings = FAMILIES[family]
     config = AutoConfig.for_model(family, text_config=dict(text), vision_config=dict(vision), **settings)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    weights = dict(_as_published(family, *item) for item in load_file(f"{folder}/model.safetensors").items())
+    weights = dict(
+        _as_published(family, name, tensor) for name, tensor in load_file(f"{folder}/model.safetensors").items()
+    )
     save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
     tiny.tokenizer().save_pretrained(folder)
     for file, content in PROCESSOR.items():
@@ -81,9 +83,9 @@ def _as_published(family, name, tensor):
     """transformers saves a new model in a form that vLLM does not read."""
     if family == "gemma3":
         name = name.replace("vision_tower.", "vision_tower.vision_model.")
-    return name, (
-        tensor.transpose(1, 2) if family == "qwen3_vl_moe" and ".experts." in name else tensor
-    ).clone().contiguous()
+    if family == "qwen3_vl_moe" and ".experts." in name:
+        tensor = tensor.transpose(1, 2)
+    return name, tensor.clone().contiguous()
 
 
 def load(folder):

@@ -1,1 +1,1 @@
-"""The policy worker for transformers models, on FSDP2."""
+"""The DTensor worker, which trains any transformers model under FSDP2. Start reading at `worker.py`."""

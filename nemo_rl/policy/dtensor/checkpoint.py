@@ -18,7 +18,7 @@ from nemo_rl.nn.lora import FACTORS, has_adapter, unfit_layers
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.towers import tower_weights
 from nemo_rl.policy.dtensor.sharding import local_part
-from nemo_rl.policy.stored.parts import MODEL, OPTIMIZER, OPTIMIZER_GROUP, Part
+from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP, Part
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.stored.writer import BackgroundSave
 

@@ -1,7 +1,7 @@
-"""Expert parallelism: each rank of a group has some of a layer's experts, and tokens travel to them and back.
+"""Expert parallelism: each rank of a group holds some of a layer's experts, and tokens travel to them and back.
 
-The model's own code runs a rank's experts, on the local part of their stacked parameters. Ranks that have the same
-experts shard them under FSDP.
+The model's code runs a rank's experts, on the local shard of their stacked parameters. Ranks that hold the same
+experts shard them further under FSDP. `sharding.py` sets up both.
 """
 
 from collections.abc import Callable
@@ -14,74 +14,91 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from nemo_rl.compat.torch_modules import parameter_slots, parameters_replaced
 from nemo_rl.errors import UserError
 from nemo_rl.nn.collectives import exchange
 from nemo_rl.nn.experts import count_of, expert_layers, sorted_by_expert
 
-KEY = "policy.dtensor_cfg.expert_parallel_size"
 
+def count_stacked_experts(model: nn.Module, key: str) -> int:
+    """Return the number of experts in a layer.
 
-def check_spreadable(model: nn.Module) -> int:
-    """Returns the number of experts in a layer."""
+    Raises UserError unless every parameter of the experts has them as its first axis, as expert parallelism needs.
+    `key` is the config key of its size.
+    """
     layers = expert_layers(model)
-    if not layers or any(len(own) != count_of(experts) for experts in layers for own in experts.parameters()):
-        raise UserError(f"This model has no experts that transformers stacks in one tensor. Set {KEY}=1.")
+    if not layers or not all(map(_is_stacked, layers)):
+        raise UserError(f"This model has no experts that transformers stacks in one tensor. Set {key}=1.")
     return count_of(layers[0])
 
 
-def spread_experts(model: nn.Module, mesh: DeviceMesh) -> None:
+def distribute_experts(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Split each layer's experts over the mesh, and make its forward send each token to its experts, in place."""
     for experts in expert_layers(model):
-        count = count_of(experts)
-        for name, own in list(experts.named_parameters()):
-            owner, _, attribute = name.rpartition(".")
-            spread = distribute_tensor(own.data, mesh, [Shard(0)], src_data_rank=None)
-            setattr(experts.get_submodule(owner), attribute, nn.Parameter(spread, own.requires_grad))
-        experts.num_experts = count // mesh.size()
-        experts.forward = partial(_dispatch, partial(_run_local, experts, experts.forward), count, mesh.get_group())
+        num_experts = count_of(experts)
+        for module, name, parameter in parameter_slots(experts):
+            tensor = distribute_tensor(parameter.data, mesh, [Shard(0)], src_data_rank=None)
+            setattr(module, name, nn.Parameter(tensor, parameter.requires_grad))
+        experts.num_experts = num_experts // mesh.size()
+        experts.forward = partial(_dispatch, experts, experts.forward, num_experts, mesh.get_group())
 
 
-def even_shard(ranks: int, parameter: Any) -> Shard:
-    """The axis on which FSDP shards. DTensor and FSDP disagree on where the shards of an uneven split lie."""
-    for axis, size in enumerate(parameter.to_local().shape):
-        if size % ranks == 0:
+def even_placement(parameter: Any, num_shards: int, key: str) -> Shard:
+    """The first axis on which FSDP can shard this rank's experts evenly.
+
+    DTensor and FSDP disagree on where the shards of an uneven split lie, so UserError is raised if there is none.
+    """
+    local_shape = tuple(parameter.to_local().shape)
+    for axis, size in enumerate(local_shape):
+        if size % num_shards == 0:
             return Shard(axis)
     raise UserError(
-        f"{ranks} ranks would have the same experts, and cannot shard a tensor of theirs of shape "
-        f"{tuple(parameter.to_local().shape)} evenly. Change {KEY} or the number of ranks."
+        f"{num_shards} ranks would have the same experts, and cannot shard a tensor of theirs of shape "
+        f"{local_shape} evenly. Change {key} or the number of ranks."
     )
+
+
+def rows_by_rank(leaving: Tensor, arriving: Tensor, num_ranks: int, total_leaving: int) -> list[list[int]]:
+    """From counts per expert to two lists: the rows that go to each rank, and those that come from each.
+
+    This waits for the GPU. `nemo-rl estimate` replaces it by a function that needs only `total_leaving`.
+    """
+    return torch.stack([leaving, arriving]).view(2, num_ranks, -1).sum(2).tolist()
+
+
+def _is_stacked(experts: nn.Module) -> bool:
+    return all(len(parameter) == count_of(experts) for parameter in experts.parameters())
 
 
 @torch.compiler.disable  # the number of rows that arrive differs from call to call
 def _dispatch(
-    run: Callable[..., Tensor], count: int, group: dist.ProcessGroup, rows: Tensor, chosen: Tensor, weights: Tensor
+    experts: nn.Module,
+    local_forward: Callable[..., Tensor],
+    num_experts: int,
+    group: dist.ProcessGroup,
+    hidden: Tensor,  # [tokens, hidden]
+    chosen: Tensor,  # [tokens, choices]: expert indices
+    weights: Tensor,  # [tokens, choices]
 ) -> Tensor:
-    order, leaving = sorted_by_expert(chosen, count)
-    arriving = exchange(leaving, group)  # from each rank, for each of this rank's experts
+    """The forward of a layer's experts. Each pair of a token and a chosen expert travels as one row."""
+    order, leaving = sorted_by_expert(chosen, num_experts)  # the order of the rows, and their count for each expert
+    arriving = exchange(leaving, group)  # the count from each rank, for each of this rank's experts
     sent, received = rows_by_rank(leaving, arriving, group.size(), len(order))
-    experts = (torch.arange(count, device=rows.device) % (count // group.size())).repeat_interleave(
-        arriving, output_size=sum(received)
-    )
-    inputs = exchange(rows.index_select(0, order // chosen.shape[1]), group, sent, received)
-    weights = exchange(weights.reshape(-1, 1).index_select(0, order), group, sent, received)
-    outputs = exchange(run(inputs, experts[:, None], weights), group, received, sent)
+    local_indices = torch.arange(num_experts, device=hidden.device) % (num_experts // group.size())
+    expert_of_row = local_indices.repeat_interleave(arriving, output_size=sum(received))
+
+    rows = exchange(hidden.index_select(0, order // chosen.shape[1]), group, sent, received)
+    row_weights = exchange(weights.reshape(-1, 1).index_select(0, order), group, sent, received)
+    outputs = _run_local_experts(experts, local_forward, rows, expert_of_row[:, None], row_weights)
+    outputs = exchange(outputs, group, received, sent)
     return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
 
 
-def rows_by_rank(leaving: Tensor, arriving: Tensor, ranks: int, total: int) -> list[list[int]]:
-    """How many rows go to each rank, which is `total` in all, and how many come from each. This waits for the GPU."""
-    return torch.stack([leaving, arriving]).view(2, ranks, -1).sum(2).tolist()
-
-
-def _run_local(experts: nn.Module, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    rows = len(inputs[0])
-    if not rows:  # the experts must run all the same, so that backward has the collectives of the other ranks
-        inputs = tuple(torch.cat([own, own.new_zeros(1, own.shape[1])]) for own in inputs)
-    tables: list[Any] = [module._parameters for module in experts.modules()]
-    slots = [(table, name, own) for table in tables for name, own in table.items() if own is not None]
-    for table, name, own in slots:
-        table[name] = own.to_local()
-    try:
-        return forward(*inputs) if rows else forward(*inputs)[:0]
-    finally:
-        for table, name, own in slots:
-            table[name] = own
+def _run_local_experts(experts: nn.Module, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    local_parameters = [(module, name, parameter.to_local()) for module, name, parameter in parameter_slots(experts)]
+    with parameters_replaced(local_parameters):
+        if len(inputs[0]):
+            return forward(*inputs)
+        # With no rows the experts run on a dummy row, so that backward has the same collectives as on other ranks.
+        padded = [torch.cat([tensor, tensor.new_zeros(1, tensor.shape[1])]) for tensor in inputs]
+        return forward(*padded)[:0]

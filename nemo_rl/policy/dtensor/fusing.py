@@ -1,118 +1,129 @@
-"""Putting the fused kernels into a transformers model.
+"""Putting fused kernels for RMSNorm, gated MLPs and RoPE into a transformers model. `loader.py` calls `fuse`.
 
-No model is named here. A module's own code is run on a few numbers, and replaced only if it computes a plain twin.
+No model is named here. Each candidate module is run on a few random numbers, and is replaced only if it computes what
+the kernel's plain torch version (`nn/kernels/plain.py`) computes.
 """
 
-import copy
 import inspect
-import sys
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.compat.torch_modules import shallow_copy
+from nemo_rl.compat.transformers_model_files import forward_with_rope, rope_function
 from nemo_rl.nn.kernels import check, plain
 from nemo_rl.nn.kernels.table import Kernels
 
-_ROPE = "apply_rotary_pos_emb"  # transformers' name for it, in each model's own file
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_WIDEST = 65_536  # liger-kernel takes a row as one block
+type _Function = Callable[..., Any]
+
+_MLP_PROJECTIONS = {"gate_proj", "up_proj", "down_proj"}
+_MAX_MLP_WIDTH = 65_536  # liger-kernel takes a row as one block
 
 
 def fuse(model: nn.Module, kernels: Kernels) -> None:
+    """Give each module that one of `kernels` can serve a forward that calls it, in place."""
     for module in model.modules():
-        if forward := _norm(module, kernels) or _gated_mlp(module, kernels) or _attention(module, kernels):
+        forward = _fused_norm(module, kernels) or _fused_mlp(module, kernels) or _fused_attention(module, kernels)
+        if forward:
             module.forward = forward
 
 
-def _norm(module: Any, kernels: Kernels) -> Callable[..., Tensor] | None:
+def _fused_norm(module: Any, kernels: Kernels) -> _Function | None:
+    """A fused forward if the module is an RMSNorm that scales by its weight, or by one plus its weight."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if eps is None or [(name, own.ndim) for name, own in module.named_parameters()] != [("weight", 1)]:
+    parameter_ranks = [(name, parameter.ndim) for name, parameter in module.named_parameters()]
+    if eps is None or parameter_ranks != [("weight", 1)] or not _takes_one_input(module):
         return None
-    if len(inspect.signature(module.forward).parameters) != 1:
-        return None
-
-    def own(states: Tensor, weight: Tensor) -> Tensor:
-        return _with(module, _parameters={"weight": weight}).forward(states)
-
     width = len(module.weight)
+
+    def native_norm(states: Tensor, weight: Tensor) -> Tensor:
+        return shallow_copy(module, parameters={"weight": weight}).forward(states)
+
+    def make_inputs(draw: check.Draw) -> tuple[Tensor, Tensor]:
+        return eps**0.5 * draw(2, 3, width), draw(width)  # small states, so that eps shows
+
     for offset in (0.0, 1.0):
-        twin = partial(plain.rms_norm, eps=eps, offset=offset)
-        if _computes(own, twin, lambda draw: (eps**0.5 * draw(2, 3, width), draw(width))):  # small, so that eps shows
+        if _agree(native_norm, partial(plain.rms_norm, eps=eps, offset=offset), make_inputs):
             return partial(_run_norm, module, kernels, eps, offset)
     return None
 
 
 def _run_norm(module: Any, kernels: Kernels, eps: float, offset: float, states: Tensor) -> Tensor:
-    if states.dtype != module.weight.dtype:  # the result's dtype is then the model's own choice
+    if states.dtype != module.weight.dtype:  # models differ in which of the two dtypes the result then has
         return type(module).forward(module, states)
     return kernels.rms_norm(states, module.weight, eps, offset)
 
 
-def _gated_mlp(module: Any, kernels: Kernels) -> Callable[..., Tensor] | None:
-    if not {*_PROJECTIONS} <= module._modules.keys() or len(inspect.signature(module.forward).parameters) != 1:
+def _fused_mlp(module: Any, kernels: Kernels) -> _Function | None:
+    """A fused forward if the module is a SwiGLU or GeGLU MLP, and nothing more."""
+    children = {name for name, _ in module.named_children()}
+    if not children >= _MLP_PROJECTIONS or not _takes_one_input(module):
         return None
-    if any(name.partition(".")[0] not in _PROJECTIONS for name, _ in module.named_parameters()):
+    if any(name.partition(".")[0] not in _MLP_PROJECTIONS for name, _ in module.named_parameters()):
         return None
-    if getattr(module.gate_proj, "out_features", _WIDEST + 1) > _WIDEST:
+    width = getattr(module.gate_proj, "out_features", None)
+    if width is None or width > _MAX_MLP_WIDTH:
         return None
 
+    # Three different functions without weights stand in for the projections, so that mixing them up shows.
     stand_ins = {"gate_proj": torch.neg, "up_proj": torch.fliplr, "down_proj": torch.flipud}
-    probe = _with(module, _modules=module._modules | stand_ins)
-    inputs = (lambda draw: (draw(2, 9, 96),), lambda draw: (100 * draw(2, 9, 96),))  # large, so that a clamp shows
-    for name in ("swiglu", "geglu"):
-        twin = partial(_run_mlp, probe, getattr(plain, name))
-        if all(_computes(probe.forward, twin, arguments) for arguments in inputs):
-            return partial(_run_mlp, module, getattr(kernels, name))
+    probe = shallow_copy(module, children=stand_ins)
+
+    def ordinary_inputs(draw: check.Draw) -> tuple[Tensor]:
+        return (draw(2, 9, 96),)
+
+    def large_inputs(draw: check.Draw) -> tuple[Tensor]:  # so that a clamp shows
+        return (100 * draw(2, 9, 96),)
+
+    for activation in ("swiglu", "geglu"):
+        plain_mlp = partial(_run_mlp, probe, getattr(plain, activation))
+        if _agree(probe.forward, plain_mlp, ordinary_inputs) and _agree(probe.forward, plain_mlp, large_inputs):
+            return partial(_run_mlp, module, getattr(kernels, activation))
     return None
 
 
-def _run_mlp(module: Any, activation: Callable[..., Tensor], states: Tensor) -> Tensor:
+def _run_mlp(module: Any, activation: _Function, states: Tensor) -> Tensor:
     return module.down_proj(activation(module.gate_proj(states), module.up_proj(states)))
 
 
-def _attention(module: nn.Module, kernels: Kernels) -> Callable[..., Any] | None:
-    source = sys.modules.get(type(module).__module__)
-    if source and "Attention" in type(module).__name__ and _is_rope(own := getattr(source, _ROPE, None)):
-        return partial(_run_attention, module.forward, source, partial(_run_rope, own, kernels.rope))
-    return None
+def _fused_attention(module: nn.Module, kernels: Kernels) -> _Function | None:
+    """A forward with the fused RoPE, if the module is an attention whose RoPE is the usual one."""
+    native_rope = rope_function(module)
+    if native_rope is None or not _is_usual_rope(native_rope):
+        return None
+    return forward_with_rope(module, partial(_run_rope, native_rope, kernels.rope))
 
 
 @cache
-def _is_rope(own: Any) -> bool:
-    def arguments(draw: check.Draw) -> tuple[Tensor, ...]:
+def _is_usual_rope(native_rope: _Function) -> bool:
+    def make_inputs(draw: check.Draw) -> tuple[Tensor, ...]:
         query, key, cos, sin = check.ARGUMENTS["rope"](draw)
         return query.transpose(1, 2), key.transpose(1, 2), cos[None], sin[None]
 
-    return _computes(own, partial(_run_rope, None, plain.rope), arguments)
+    return _agree(native_rope, partial(_run_rope, None, plain.rope), make_inputs)
 
 
-def _run_attention(forward: Callable[..., Any], source: ModuleType, rope: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The function is a global of the model's file, so it is replaced for this call alone."""
-    own, vars(source)[_ROPE] = vars(source)[_ROPE], rope
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        vars(source)[_ROPE] = own
+def _run_rope(native_rope: Any, kernel: _Function, /, *args: Tensor, **kwargs: Any) -> Any:
+    """Call the kernel for query and key [batch, heads, rows, dim] with constant cosines and sines [1, rows, width].
 
-
-def _run_rope(own: Any, rope: Callable[..., Any], /, *args: Tensor, **kwargs: Any) -> Any:
-    """Query and key are [batch, heads, rows, dim], and the usual cosines and sines [1, rows, width]."""
-    if kwargs or len(args) != 4 or args[2].shape[:-1] != (1, args[0].shape[2]) or args[2].requires_grad:
-        return own(*args, **kwargs)
+    Any other call goes to the model's function.
+    """
+    if kwargs or len(args) != 4:
+        return native_rope(*args, **kwargs)
     query, key, cos, sin = args
-    query, key = rope(query.transpose(1, 2), key.transpose(1, 2), cos[0], sin[0])
+    if cos.shape[:-1] != (1, query.shape[2]) or cos.requires_grad:
+        return native_rope(*args)
+    query, key = kernel(query.transpose(1, 2), key.transpose(1, 2), cos[0], sin[0])
     return query.transpose(1, 2), key.transpose(1, 2)
 
 
-def _computes(own: Any, twin: Callable[..., Any], arguments: Callable[[check.Draw], tuple[Any, ...]]) -> bool:
-    return check.fault(own, twin, arguments, torch.device("cpu"), torch.float32) is None
+def _takes_one_input(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
 
 
-def _with(module: nn.Module, **fields: Any) -> Any:
-    changed = copy.copy(module)
-    vars(changed).update(fields)
-    return changed
+def _agree(native: _Function, plain_version: _Function, make_inputs: Callable[[check.Draw], tuple[Any, ...]]) -> bool:
+    """Whether two functions give the same results and gradients on the same random inputs."""
+    return check.fault(native, plain_version, make_inputs, torch.device("cpu"), torch.float32) is None

@@ -1,129 +1,177 @@
-"""Making a rank's part of a pretrained model. It reads only the slices that it keeps."""
+"""Building a rank's shard of a pretrained model, for the DTensor worker. It reads only the slices that it keeps."""
 
-from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nemo_rl.compat.torch_modules import parameter_slots
 from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.experts import group_experts, obey_replay
+from nemo_rl.nn.fp8 import fp8_layers, fp8_recipe
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, initial_score
 from nemo_rl.nn.weight_files import Box
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.policy.dtensor.fp8 import convert_to_fp8
 from nemo_rl.policy.dtensor.fusing import fuse
 from nemo_rl.policy.dtensor.packed_model import PackedModel
-from nemo_rl.policy.dtensor.sharding import layers_of, local_part, sharded_scorer
+from nemo_rl.policy.dtensor.sharding import layers_of, local_part, shard_model
 
-# A lone rank keeps a copy of the trained weights through a pass. It may take this share of the memory.
-COPY_SHARE = 1 / 16
-FEWEST_LAYERS = 2
+# Without FSDP, a lone rank keeps a cast copy of the trained weights through a pass. It may take this share of memory.
+CAST_COPY_SHARE = 1 / 16
+MIN_KEPT_LAYERS = 2  # by `keep_first_layers`
 
 
 class PretrainedLoader:
-    def __init__(self, policy: PolicyConfig, device: torch.device, seed: int) -> None:
-        self.policy, self.device, self._seed = policy, device, seed
-        self.model_config, self._source = pretrained.load_config(policy.model_name), WeightSource(policy.model_name)
-        self.fingerprint = self._source.fingerprint
+    """Makes copies of the starting model: the one to train, the reference, and small ones for the self-check.
+
+    Attributes:
+        config: the model's config section.
+        model_config: its transformers config.
+    """
+
+    def __init__(self, config: PolicyConfig, device: torch.device, seed: int) -> None:
+        """`seed` initialises a LoRA adapter and a scalar head."""
+        self.config = config
+        self.model_config = pretrained.load_config(config.model_name, section=config.section)
+        self._source = WeightSource(config.model_name, section=config.section)
+        self._device = device
+        self._seed = seed
+
+    def fingerprint(self) -> str:
+        """A hash by which a resumed run recognises the starting weights."""
+        return self._source.fingerprint()
 
     def load(
         self,
         dtype: torch.dtype,
+        *,
         trainable: bool,
-        split: bool = True,
-        fp8: bool = True,
         kernels: Kernels = PLAIN,
-        cut: bool = False,
+        model_parallel: bool = True,
+        fp8: bool = True,
+        first_layers_only: bool = False,
     ) -> PackedModel:
-        """Make a copy that computes in `dtype`, with float32 master weights for whatever is trained.
+        """Build a copy of the model, which all ranks must do together.
 
-        Tensor and expert parallelism and FP8, if the config has them, can be left out, and with `cut` most layers. The
-        copy stays in eval mode: dropout would make the gradient depend on the layout.
+        The copy stays in eval mode, because dropout would make the gradient depend on the layout.
+
+        Args:
+            dtype: the compute dtype.
+            trainable: keep float32 master weights of whatever the config trains. Otherwise all weights are frozen.
+            kernels: the kernels to compute with.
+            model_parallel: apply tensor and expert parallelism, if the config has them.
+            fp8: apply FP8, if the config has it.
+            first_layers_only: drop most layers, as `keep_first_layers` does.
         """
-        model, parallel = self._skeleton(cut), self.policy.parallelism
-        is_alone = self._does_without_fsdp(model, dtype, trainable)
-        _allocate(model, dtype, trainable, self.device if is_alone else torch.device("meta"))
-        if fp8 and parallel.fp8:
-            convert_to_fp8(model, parallel.tensor, self.device)
-        if kernels.are_fused and not self.policy.compile:  # the compiler fuses the layers itself
+        config = self.config
+        model = self._meta_model(first_layers_only)
+        needs_fsdp = self._needs_fsdp(model, dtype, trainable)
+        _allocate_parameters(model, dtype, trainable, torch.device("meta") if needs_fsdp else self._device)
+        if fp8 and config.fp8:
+            self._convert_to_fp8(model)
+        if kernels.are_fused and not config.compile:  # the compiler fuses the layers itself
             fuse(model, kernels)
         group_experts(model)
-        if self.policy.router_replay.enabled:
+        if config.router_replay.enabled:
             obey_replay(model)
-        buffers = {module: dict(module.named_buffers(recurse=False)) for module in model.modules()}
-        if is_alone:
-            on_cpu_layers = self.device.type == "cpu" and dtype == torch.float32 and not self.policy.compile
-            scorer = PackedModel(model, self.device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
-        else:
-            scorer = sharded_scorer(model, self.policy, dtype, self.device, kernels, split)
-        for module, own in buffers.items():  # FSDP moves only parameters to the GPU and back
-            module._buffers |= {name: buffer.to(self.device) for name, buffer in own.items()}
-        for name, parameter in model.named_parameters():
-            values, box = local_part(parameter.detach())
-            values.copy_(self._initial(name, parameter.shape, box))
-        return scorer.eval()
 
-    def _skeleton(self, cut: bool) -> Any:
-        model, loaded = pretrained.meta_model(self.model_config), self._source.model
-        # Its ties are those of the files, which overrule the config's.
+        buffers = dict(model.named_buffers(remove_duplicate=False))  # sharding replaces them by empty ones
+        if needs_fsdp:
+            packed_model = shard_model(model, config, dtype, self._device, kernels, model_parallel)
+        else:
+            on_cpu_layers = self._device.type == "cpu" and dtype == torch.float32 and not config.compile
+            packed_model = PackedModel(model, self._device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)
+        for name, buffer in buffers.items():  # they stay on the device: with CPU offload, FSDP moves only parameters
+            _set_tensor(model, name, buffer.to(self._device))
+        for name, parameter in model.named_parameters():
+            shard, box = local_part(parameter.detach())
+            shard.copy_(self._starting_values(name, parameter.shape, box))
+        return packed_model.eval()
+
+    def _meta_model(self, first_layers_only: bool) -> Any:
+        """The model with its adapter and head. Its parameters are on the meta device, and its buffers have values."""
+        model = pretrained.meta_model(self.model_config)
+        # Take the parameters from the source, since the ties in the model's files overrule those of its config.
+        source_model = self._source.model
         copies = {
-            own: nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad) for own in loaded.parameters()
+            parameter: nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            for parameter in source_model.parameters()
         }
-        for name, own in chain(
-            loaded.named_parameters(remove_duplicate=False), loaded.named_buffers(remove_duplicate=False)
-        ):
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, copies[own] if own in copies else own.clone())
-        if cut:
+        for name, parameter in source_model.named_parameters(remove_duplicate=False):
+            _set_tensor(model, name, copies[parameter])
+        for name, buffer in source_model.named_buffers(remove_duplicate=False):
+            _set_tensor(model, name, buffer.clone())
+        if first_layers_only:
             keep_first_layers(model)
-        if self.policy.lora.enabled:
+        if self.config.lora.enabled:
             with torch.device("meta"):
-                lora.with_adapter(model, self.policy.lora)
-        if self.policy.has_score_head:
+                lora.with_adapter(model, self.config.lora, section=self.config.section)
+        if self.config.has_score_head:
             add_score_head(model)
         return model
 
-    def _initial(self, name: str, shape: torch.Size, box: Box) -> Tensor:
-        if name.endswith(lora.FACTORS):
-            return lora.initial_factor(name, shape, self.policy.lora, self._seed)[box]
+    def _convert_to_fp8(self, model: nn.Module) -> None:
+        """Run the matrix products of the suitable linear layers in FP8, through torchao."""
+        recipe = fp8_recipe(self._device, self.config.section)
+        layers = fp8_layers(model, self.config.parallelism.tensor, self.config.section)
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model, module_filter_fn=lambda module, _: module in layers, config=recipe)
+
+    def _starting_values(self, name: str, shape: torch.Size, box: Box) -> Tensor:
+        if lora.is_factor(name):
+            return lora.initial_factor(name, shape, self.config.lora, self._seed)[box]
         if name == SCORE_WEIGHT:
-            return initial_score(self.policy.model_name, self._seed)[box]
+            return initial_score(self.config.model_name, self._seed, section=self.config.section)[box]
         return self._source.read(lora.base_name(name), box)
 
-    def _does_without_fsdp(self, model: nn.Module, dtype: torch.dtype, trainable: bool) -> bool:
-        if dist.get_world_size() > 1 or self.policy.dtensor_cfg.cpu_offload:
+    def _needs_fsdp(self, model: nn.Module, dtype: torch.dtype, trainable: bool) -> bool:
+        """A lone rank is faster without FSDP, unless it offloads or a cast copy of its weights would be too large."""
+        if dist.get_world_size() > 1 or self.config.dtensor_cfg.cpu_offload:
+            return True
+        if not trainable or dtype == torch.float32:
             return False
-        copied = sum(own.numel() for own in model.parameters() if own.requires_grad and dtype != torch.float32)
-        return not trainable or copied * dtype.itemsize <= COPY_SHARE * memory.total_bytes(self.device)
+        num_trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        return num_trained * dtype.itemsize > CAST_COPY_SHARE * memory.total_bytes(self._device)
 
 
 def keep_first_layers(model: Any) -> None:
-    """Drop the layers after the first of each kind. Later ones may read what earlier ones compute, or their number."""
-    layers, settings = layers_of(model), vars(model.config.get_text_config()).values()
-    by_layer = [own for own in settings if isinstance(own, list | tuple) and len(own) == len(layers)]
-    kinds = [
-        (
-            [own[number] for own in by_layer],
-            [type(module) for module in layer.modules()],
-            [(name, own.shape) for name, own in layer.named_parameters()],
-        )
-        for number, layer in enumerate(layers)
-    ]
-    for stack in [own for own in model.modules() if isinstance(own, nn.ModuleList) and layers and list(own) == layers]:
-        del stack[max(FEWEST_LAYERS, 1 + max(map(kinds.index, kinds))) :]
+    """Drop the decoder layers after the point where every kind of layer has appeared, in place.
+
+    None before that point is dropped, because a layer may depend on its index or on what earlier layers compute.
+    """
+    layers = layers_of(model)
+    if not layers:
+        return
+    settings = vars(model.config.get_text_config()).values()
+    per_layer_settings = [value for value in settings if isinstance(value, list | tuple) and len(value) == len(layers)]
+    kinds = []
+    for index, layer in enumerate(layers):
+        layer_settings = [values[index] for values in per_layer_settings]
+        module_types = [type(module) for module in layer.modules()]
+        shapes = [(name, parameter.shape) for name, parameter in layer.named_parameters()]
+        kinds.append((layer_settings, module_types, shapes))
+    last_new_kind = max(kinds.index(kind) for kind in kinds)
+    for module in list(model.modules()):
+        if isinstance(module, nn.ModuleList) and list(module) == layers:
+            del module[max(MIN_KEPT_LAYERS, last_new_kind + 1) :]
 
 
-def _allocate(model: nn.Module, dtype: torch.dtype, trainable: bool, device: torch.device) -> None:
-    """Give the model empty parameters: what is trained in float32, and all others in `dtype`. Ties are kept."""
-    made = {}
-    for own in model.parameters():
-        trained = trainable and own.requires_grad
-        made[own] = nn.Parameter(
-            torch.empty(own.shape, dtype=torch.float32 if trained else dtype, device=device), trained
-        )
-    for module in model.modules():
-        module._parameters |= {name: made[own] for name, own in module._parameters.items() if own is not None}
+def _allocate_parameters(model: nn.Module, dtype: torch.dtype, trainable: bool, device: torch.device) -> None:
+    """Give the model empty parameters: the trained ones in float32, and all others in `dtype`. Ties are kept."""
+    allocated = {}
+    for parameter in model.parameters():
+        is_trained = trainable and parameter.requires_grad
+        values = torch.empty(parameter.shape, dtype=torch.float32 if is_trained else dtype, device=device)
+        allocated[parameter] = nn.Parameter(values, requires_grad=is_trained)
+    for module, name, parameter in parameter_slots(model):
+        setattr(module, name, allocated[parameter])
+
+
+def _set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or buffer that has this dotted name."""
+    module_path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(module_path), attribute, tensor)

@@ -1,8 +1,12 @@
-"""A transformers model as a function from a layout to per-target outputs."""
+"""`PackedModel`: a transformers model as a function from a microbatch's layout to per-target outputs.
+
+The DTensor worker calls it once for each microbatch. `loader.py` builds it.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +14,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nemo_rl.base.upload import upload
+from nemo_rl.compat.torch_modules import parameter_slots, parameters_replaced
+from nemo_rl.compat.transformers_model_files import attention_implementation
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.cpu_layers import use_cpu_layers
@@ -20,106 +26,163 @@ from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.packing.layout import Layout
-from nemo_rl.policy.dtensor.attention import PACKED_ATTENTION
-from nemo_rl.policy.dtensor.lone_rank import computing_in
-from nemo_rl.policy.dtensor.operators import PACK, CannotPack, Pack, install_operators
+from nemo_rl.policy.dtensor.operators import CURRENT_PACK, PACKED_ATTENTION, CannotPack, Pack, install_operators
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
 
 
 class PackedModel(nn.Module):
-    """The root of FSDP. The head's chunk loop runs inside its one forward, so ranks with different
-    numbers of targets issue the same collectives."""
+    """Runs a transformers model on packed or padded rows, and computes the outputs of each target.
+
+    This is FSDP's root module. The head's loop over chunks of targets runs inside its one forward, so ranks with
+    different numbers of targets issue the same collectives.
+
+    Attributes:
+        model: the transformers model.
+        chosen_experts: for each layer with experts, the [rows, choices] that its router made in the last forward.
+    """
 
     def __init__(
         self,
         model: Any,
         device: torch.device,
-        split: TensorParallel | None = None,
+        tensor_parallel: TensorParallel | None = None,
         kernels: Kernels = PLAIN,
-        cast_to: torch.dtype | None = None,  # on a lone rank, where no FSDP does it
+        cast_to: torch.dtype | None = None,
         on_cpu_layers: bool = False,
     ) -> None:
+        """Wrap `model`, and install the packed operators in it.
+
+        Args:
+            model: a transformers causal LM.
+            device: where it computes.
+            tensor_parallel: how `model` has been split, if it has.
+            kernels: for the head and for recurrent layers.
+            cast_to: the compute dtype, on a lone rank without FSDP. See `in_precision`.
+            on_cpu_layers: use the faster linear layers and embeddings of `nn/cpu_layers.py`.
+        """
         super().__init__()
         self.model = model
-        self.device, self._split, self._kernels, self._cast_to = device, split, kernels, cast_to
-        self._own_attention = self.model.config._attn_implementation
-        self._experts = [count_of(experts) for experts in expert_layers(model)]
-        self.chosen = record_choices(model)
-        install_operators(model)
+        self.device = device
         self.on_cpu_layers = on_cpu_layers
+        self._tensor_parallel = tensor_parallel
+        self._kernels = kernels
+        self._cast_to = cast_to
+        self._native_attention = attention_implementation(model)
+        self._experts_per_layer = [count_of(experts) for experts in expert_layers(model)]
+        self.chosen_experts = record_choices(model)
+        install_operators(model)
         if on_cpu_layers:
             use_cpu_layers(model)
 
     def in_precision(self) -> AbstractContextManager[None]:
-        """The context of a pass, which must hold its forwards and its backwards."""
-        return computing_in(self.model, self._cast_to) if self._cast_to else nullcontext()
+        """The context in which to run all forwards and backwards of one pass.
+
+        It does mixed precision on a lone rank, where FSDP would copy each weight and gradient with nothing to shard.
+        Inside, the model has copies of its master weights in the compute dtype, whose gradients go to the masters.
+        """
+        if self._cast_to is None:
+            return nullcontext()
+        copies = {}
+        for master in self.model.parameters():
+            if master.dtype != self._cast_to:
+                copies[master] = nn.Parameter(master.detach().to(self._cast_to))
+                copies[master].register_post_accumulate_grad_hook(partial(_move_gradient_to_master, master))
+        slots = parameter_slots(self.model)
+        return parameters_replaced(
+            [(module, name, copies[master]) for module, name, master in slots if master in copies]
+        )
 
     def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup = None) -> Outputs:
-        with self._split.outer_parameters() if self._split else nullcontext():
-            return copy_context().run(self._score, layout, spec, chunked_head, context)  # which undoes what is set
+        """Compute the outputs that `spec` names, for this rank's targets.
+
+        Args:
+            layout: this rank's tokens, on the host.
+            spec: which outputs to compute.
+            chunked_head: compute logits only for targets, a chunk at a time. Otherwise the model's head computes all.
+            context: the context-parallel group that splits the microbatch, if any.
+        """
+        with self._tensor_parallel.outer_parameters() if self._tensor_parallel else nullcontext():
+            # The context variables that `_forward` sets end with the copied context.
+            return copy_context().run(self._forward, layout, spec, chunked_head, context)
 
     def expert_load(self, layout: Layout) -> Tensor | None:
-        """[layers, experts]: this rank's part of the load in the last forward, which was of this layout."""
-        if not self._experts:
+        """[layers, experts]: this rank's part of the tokens that each expert got in the last forward, of `layout`."""
+        if not self._experts_per_layer:
             return None
-        weights = self._routed_rows(layout.multiplicities)
-        if self._split and self._split.repeats_tokens:
-            weights = torch.zeros_like(weights)
-        # Some families give a token no expert by choosing one past the last.
-        load = weights.new_zeros(len(self._experts), max(self._experts) + 1)
-        for layer, chosen in self.chosen.items():
-            places = chosen.clamp(max=load.shape[1] - 1).flatten()
-            load[layer].scatter_add_(0, places, weights[:, None].expand_as(chosen).flatten())
-        return load[:, :-1]
+        counts = self._as_routed_rows(layout.multiplicities)  # [rows]: how many sequences each token stands for
+        if self._tensor_parallel and self._tensor_parallel.repeats_tokens:
+            counts = torch.zeros_like(counts)
+        # Some families give a token no expert by choosing the index after the last. An extra column takes those.
+        no_expert = max(self._experts_per_layer)
+        load = counts.new_zeros(len(self._experts_per_layer), no_expert + 1)
+        for layer, chosen in self.chosen_experts.items():
+            columns = chosen.clamp(max=no_expert).flatten()
+            load[layer].scatter_add_(0, columns, counts[:, None].expand_as(chosen).flatten())
+        return load[:, :no_expert]
 
-    def _routed_rows(self, by_token: Tensor) -> Tensor:
-        """From [rows, width, ...] on the host to the rows that this rank's routers see."""
-        return upload((self._split.own_tokens(by_token) if self._split else by_token).flatten(0, 1), self.device)
+    def parameters_that_the_chunked_head_skips(self) -> list[str]:
+        """The names of any parameters in the model's head besides the output projection."""
+        projection = self.model.get_output_embeddings()
+        used = {*self._backbone().parameters(), projection.weight, projection.bias}
+        unused = [name for name, parameter in self.model.named_parameters() if parameter not in used]
+        return [name for name in unused if name != SCORE_WEIGHT]
 
-    def _score(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup) -> Outputs:
+    def _forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup) -> Outputs:
         inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         if layout.experts is not None:
-            REPLAYED.set(self._routed_rows(layout.experts))
-        # Padded rows need no mask: padding comes last, where no real token of a causal model looks.
+            REPLAYED.set(self._as_routed_rows(layout.experts))
+        # Padded rows need no mask or positions: padding comes last, where no real token of a causal model looks.
         if layout.forest is not None:
-            PACK.set(Pack(layout, Recurrences(replace(layout.forest, device=self.device), self._kernels, context)))
-            inputs |= {
-                "position_ids": upload(layout.positions, self.device),
-                # Given none, transformers would search the positions for boundaries, and wait for the GPU.
-                "attention_mask": torch.ones(layout.tokens.shape, dtype=torch.bool, device=self.device),
-            }
-        self._use_attention(self._own_attention if layout.segments is None else PACKED_ATTENTION)
+            recurrences = Recurrences(replace(layout.forest, device=self.device), self._kernels, context)
+            CURRENT_PACK.set(Pack(layout, recurrences))
+            inputs["position_ids"] = upload(layout.positions, self.device)
+            # Given no mask, transformers would search the positions for boundaries, and wait for the GPU.
+            inputs["attention_mask"] = torch.ones(layout.tokens.shape, dtype=torch.bool, device=self.device)
+        self._use_attention(self._native_attention if layout.segments is None else PACKED_ATTENTION)
 
         if not chunked_head and spec.names != SCORE:
-            rows, slots = (upload(index, self.device) for index in layout.sources.unique(return_inverse=True))
-            logits = self.model(**inputs).logits.flatten(0, 1)[rows]
-            return spec.compute(logits, slots, upload(layout.ids, self.device))
+            rows, row_of_target = layout.sources.unique(return_inverse=True)
+            logits = self.model(**inputs).logits.flatten(0, 1)[upload(rows, self.device)]
+            return spec.compute(logits, upload(row_of_target, self.device), upload(layout.ids, self.device))
         hidden = self._backbone()(**inputs).last_hidden_state.flatten(0, 1)
         if spec.names == SCORE:
             return scores(hidden[upload(layout.sources, self.device)], self.model.score.weight)
-        projection, config = self.model.get_output_embeddings(), self.model.config
-        head = Head(
-            projection.weight,
-            projection.bias,
-            pretrained.logit_scale(config),
-            pretrained.logit_soft_cap(config),
-            self._split.vocabulary_group if self._split else None,
-            projection.out_features,
-            self._kernels,
-            self.on_cpu_layers,
-        )
-        return head.outputs(hidden, layout.sources, layout.ids, spec)
+        return self._chunked_head().outputs(hidden, layout.sources, layout.ids, spec)
 
-    def parameters_that_the_chunked_head_skips(self) -> list[str]:
+    def _chunked_head(self) -> Head:
         projection = self.model.get_output_embeddings()
-        used = {*self._backbone().parameters(), projection.weight, projection.bias}
-        return [name for name, own in self.model.named_parameters() if own not in used and name != SCORE_WEIGHT]
+        return Head(
+            weight=projection.weight,
+            bias=projection.bias,
+            scale=pretrained.logit_scale(self.model.config),
+            soft_cap=pretrained.logit_soft_cap(self.model.config),
+            group=self._tensor_parallel.vocabulary_group if self._tensor_parallel else None,
+            vocabulary=projection.out_features,
+            kernels=self._kernels,
+            is_cpu_layer=self.on_cpu_layers,
+        )
+
+    def _as_routed_rows(self, by_token: Tensor) -> Tensor:
+        """From [batch, width, ...] on the host to [rows, ...] on the device, for the tokens that this rank routes."""
+        if self._tensor_parallel:
+            by_token = self._tensor_parallel.local_tokens(by_token)
+        return upload(by_token.flatten(0, 1), self.device)
 
     def _backbone(self) -> nn.Module:
+        """The model without its head."""
         return next(child for child in self.model.children() if isinstance(child, PreTrainedModel))
 
     def _use_attention(self, name: str) -> None:
-        if self.model.config._attn_implementation != name:
+        if attention_implementation(self.model) != name:
             self.model.set_attn_implementation(name)
-        if self.model.config._attn_implementation != name:
+        if attention_implementation(self.model) != name:  # transformers only logs a warning
             raise CannotPack("its attention cannot be replaced")
+
+
+def _move_gradient_to_master(master: Tensor, cast_copy: Tensor) -> None:
+    assert cast_copy.grad is not None
+    if master.grad is None:
+        master.grad = cast_copy.grad.float()
+    else:
+        master.grad.add_(cast_copy.grad)
+    cast_copy.grad = None

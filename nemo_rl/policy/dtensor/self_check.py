@@ -1,9 +1,12 @@
-"""The start-up check that the fast paths give this model's own logprobs."""
+"""The DTensor worker's start-up check that its fast paths give the logprobs of the model's plain forward.
+
+The fast paths are packing and the chunked head. They assume things that hold for most transformers models, but not for
+all. So a small batch, the *probe*, is run both ways, and a path that gives other logprobs is turned off. Tensor and
+expert parallelism have no fallback: a model that they would get wrong is refused.
+"""
 
 import gc
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 
 import torch
@@ -20,161 +23,214 @@ from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
 from nemo_rl.packing.modes import Fixed, Mode, Packed
 from nemo_rl.packing.plan import plan
+from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import CannotPack
 from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.sharding import reshard
-from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_kernel_advice
+from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_slow_kernel_warning
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The fast paths that have not been ruled out for a model."""
+
     can_pack: bool
     chunked_head: bool = True
-    fallback: str | None = None
-    is_tight: bool = False  # whether packed sequences are known to be kept apart
+    problem: str | None = None  # a sentence on what was ruled out, and why
+    passed_leak_test: bool = False  # whether packed sequences are known not to affect each other
+
+    @property
+    def fallback(self) -> str | None:
+        """A message for the user on what was ruled out, and what is done instead."""
+        if self.problem is None:
+            return None
+        if self.chunked_head:
+            return f"{self.problem} Using padded batches and its own attention."
+        return (
+            f"{self.problem} Using padded batches, its own attention, and logits for every token, "
+            "which take more memory."
+        )
 
 
-@without_kernel_advice()
+@dataclass(frozen=True)
+class _Probe:
+    """The probe's sequences, and their logprobs under a model's plain forward in `dtype`."""
+
+    batch: Batch
+    expected: Tensor
+    dtype: torch.dtype
+
+
+class _PlainForwardFails(RuntimeError):
+    """The model cannot run even without the fast paths."""
+
+
+@without_slow_kernel_warning()
 def load_and_check(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernels) -> tuple[PackedModel, Verdict]:
-    """Load the model, and find the fastest way to run it that agrees with its own forward."""
-    policy, parallel = loader.policy, loader.policy.parallelism
-    verdict = Verdict(can_pack=policy.sequence_packing.enabled or parallel.context > 1)
-    is_plain = parallel.tensor == parallel.expert == 1 and not parallel.fp8
-    if dtype != torch.float32 or not is_plain or policy.router_replay.enabled:
-        # A small fault would hide in bfloat16's rounding, so the architecture is first checked on a float32
-        # copy of its first layers. A model whose kernels refuse float32 is left to the second check.
-        with suppress(_OwnForwardFails) if is_plain else nullcontext():
-            verdict = _check_in_float32(loader, verdict)
+    """Load the model, and find the fastest way to run it that agrees with its plain forward.
+
+    All ranks must call it, and reach the same verdict. Raises UserError if there is no such way in this layout.
+    """
+    config = loader.config
+    parallel = config.parallelism
+    verdict = Verdict(can_pack=config.sequence_packing.enabled or parallel.context > 1)
+    # Under model parallelism or FP8, the loaded model has no plain forward to compare with.
+    can_check_loaded_model = parallel.tensor == parallel.expert == 1 and not parallel.fp8
+    if dtype != torch.float32 or not can_check_loaded_model or config.router_replay.enabled:
+        # A small fault would hide in bfloat16's rounding, so a float32 copy of the first layers is checked first.
+        try:
+            verdict = _check_first_layers_in_float32(loader, verdict)
+        except _PlainForwardFails:  # its kernels may refuse float32, and then the check below has to do
+            if not can_check_loaded_model:
+                raise
         gc.collect()  # FSDP's modules hold reference cycles
-    scorer = loader.load(dtype, trainable=policy.is_trained, kernels=kernels)
-    verdict = _check(scorer, dtype, verdict) if is_plain else verdict
+
+    packed_model = loader.load(dtype, trainable=config.is_trained, kernels=kernels)
+    if can_check_loaded_model:
+        verdict = _check_fast_paths(packed_model, dtype, verdict, config)
     if parallel.context > 1 and not verdict.can_pack:
         raise UserError(
-            f"Context parallelism needs a model that packs. {str(verdict.fallback).partition(' Using ')[0]} "
-            f"Set {policy.parallel_keys['context']}=1."
+            f"Context parallelism needs a model that packs. {verdict.problem} Set {config.parallel_keys['context']}=1."
         )
-    return scorer, verdict
+    return packed_model, verdict
 
 
 @torch.no_grad()
-def _check_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
-    plain = loader.load(torch.float32, trainable=False, split=False, fp8=False, cut=True)
-    verdict, parallel = _check(plain, torch.float32, verdict), loader.policy.parallelism
-    if loader.policy.router_replay.enabled:
-        _check_replay(plain)
+def _check_first_layers_in_float32(loader: PretrainedLoader, verdict: Verdict) -> Verdict:
+    """Check the fast paths and router replay on an unsplit copy, and then tensor or expert parallelism against it."""
+    config = loader.config
+    parallel = config.parallelism
+    unsplit = loader.load(torch.float32, trainable=False, model_parallel=False, fp8=False, first_layers_only=True)
+    verdict = _check_fast_paths(unsplit, torch.float32, verdict, config)
+    if config.router_replay.enabled:
+        _check_router_replay(unsplit, config)
     if parallel.tensor == parallel.expert == 1:
         return verdict
-    probe = probe_batch(plain.model.config.get_text_config().vocab_size)
-    expected = _logprobs(plain, probe, Fixed(rows=1), chunked_head=False)
-    del plain
+
+    probe = _run_plain_forward(unsplit, torch.float32)
+    del unsplit
     gc.collect()
-    split = loader.load(torch.float32, trainable=False, fp8=False, cut=True)
-    packed = Packed(2 * len(probe.tokens) * parallel.tensor, parallel.tensor)
-    mode: Mode = packed if verdict.can_pack else Fixed(len(probe), parallel.tensor)
+    split = loader.load(torch.float32, trainable=False, fp8=False, first_layers_only=True)
+    mode: Mode = Fixed(rows=len(probe.batch), alignment=parallel.tensor)
+    if verdict.can_pack:
+        mode = Packed(budget=2 * len(probe.batch.tokens) * parallel.tensor, alignment=parallel.tensor)
     axis = "tensor" if parallel.tensor > 1 else "expert"
-    mismatch = partial(_mismatch, split, probe, expected, mode, verdict.chunked_head, torch.float32)
-    if reason := mismatch() if verdict.chunked_head or axis == "expert" else "its head":
+    if axis == "tensor" and not verdict.chunked_head:  # only the chunked head can split the vocabulary
+        reason: str | None = "its head"
+    else:
+        reason = _find_mismatch(split, probe, mode, verdict.chunked_head)
+    if reason:
         raise UserError(
-            f"This model gives other results under {axis} parallelism ({reason}). "
-            f"Set {loader.policy.parallel_keys[axis]}=1."
+            f"This model gives other results under {axis} parallelism ({reason}). Set {config.parallel_keys[axis]}=1."
         )
     return verdict
-
-
-def _check_replay(scorer: PackedModel) -> None:
-    """Tell the routers to choose other experts for each token, and see that those get it."""
-    probe = probe_batch(scorer.model.config.get_text_config().vocab_size).select([0])
-    _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
-    shape = len(probe.tokens), len(scorer.chosen), scorer.chosen[0].shape[1]
-    given = torch.arange(prod(shape)).view(shape) % count_of(expert_layers(scorer.model)[0])
-    _logprobs(scorer, probe.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
-    if not (torch.stack(list(scorer.chosen.values()), 1) == given[:-1].to(scorer.device)).all().item():
-        raise UserError(
-            "This model's routers do not choose by a top-k over its experts. Set policy.router_replay.enabled=false."
-        )
-
-
-class _OwnForwardFails(RuntimeError):
-    pass
 
 
 @torch.no_grad()
-def _check(scorer: PackedModel, dtype: torch.dtype, verdict: Verdict) -> Verdict:
+def _check_fast_paths(packed_model: PackedModel, dtype: torch.dtype, verdict: Verdict, config: PolicyConfig) -> Verdict:
     """Turn off packing and then the chunked head, where `verdict` has them, until the probe's logprobs are right."""
-    probe = probe_batch(scorer.model.config.get_text_config().vocab_size)
-    try:
-        expected = _logprobs(scorer, probe, Fixed(rows=1), chunked_head=False)
-    except Exception as failure:
-        raise _OwnForwardFails(f"the model's own forward fails in {dtype}") from failure
-
-    mismatch = partial(_mismatch, scorer, probe, expected, dtype=dtype)
-    packed, padded = Packed(budget=len(probe.tokens)), Fixed(rows=len(probe))
+    probe = _run_plain_forward(packed_model, dtype)
     if verdict.can_pack:
-        if not (reason := mismatch(packed, chunked_head=True, may_leak=not verdict.is_tight)):
-            return replace(verdict, is_tight=True)
-        message = f"This model cannot be packed: {reason}. Using padded batches and its own attention."
-        verdict = Verdict(can_pack=False, fallback=message)
+        packed = Packed(budget=len(probe.batch.tokens))
+        reason = _find_mismatch(packed_model, probe, packed, chunked_head=True, test_leaks=not verdict.passed_leak_test)
+        if not reason:
+            return replace(verdict, passed_leak_test=True)
+        verdict = Verdict(can_pack=False, problem=f"This model cannot be packed: {reason}.")
+
+    padded = Fixed(rows=len(probe.batch))
     if verdict.chunked_head:
-        if not (reason := mismatch(padded, chunked_head=True)):
+        reason = _find_mismatch(packed_model, probe, padded, chunked_head=True)
+        if not reason:
             return verdict
-        message = (
-            f"This model needs its own head: {reason}. Using padded batches, its own attention, and logits "
-            "for every token, which take more memory."
-        )
-        verdict = Verdict(can_pack=False, chunked_head=False, fallback=message)
-    if reason := mismatch(padded, chunked_head=False):
+        verdict = Verdict(can_pack=False, chunked_head=False, problem=f"This model needs its own head: {reason}.")
+
+    reason = _find_mismatch(packed_model, probe, padded, chunked_head=False)
+    if reason:
         raise UserError(
             f"This model gives other results in a batch than for one sequence ({reason}), so it cannot be "
-            "trained exactly. Set policy.model_name to a causal LM."
+            f"trained exactly. Set {config.key('model_name')} to a causal LM."
         )
     return verdict
 
 
-def _mismatch(
-    scorer: PackedModel,
-    probe: Batch,
-    expected: Tensor,
-    mode: Mode,
-    chunked_head: bool,
-    dtype: torch.dtype,
-    may_leak: bool = False,
+def _check_router_replay(packed_model: PackedModel, config: PolicyConfig) -> None:
+    """Tell the routers to choose other experts for each token, and raise UserError unless they do."""
+    sequence = probe_batch(_vocabulary_size(packed_model)).select([0])
+    _logprobs(packed_model, sequence, Fixed(rows=1), chunked_head=False)  # which shows how many choices there are
+    chosen = packed_model.chosen_experts
+    shape = (len(sequence.tokens), len(chosen), chosen[0].shape[1])  # [tokens, layers, choices]
+    given = torch.arange(prod(shape)).view(shape) % count_of(expert_layers(packed_model.model)[0])
+    _logprobs(packed_model, sequence.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
+    taken = torch.stack(list(packed_model.chosen_experts.values()), dim=1)
+    if not (taken == given[:-1].to(packed_model.device)).all().item():  # the last token is not fed
+        raise UserError(
+            "This model's routers do not choose by a top-k over its experts. "
+            f"Set {config.key('router_replay.enabled')}=false."
+        )
+
+
+def _run_plain_forward(packed_model: PackedModel, dtype: torch.dtype) -> _Probe:
+    """Compute the probe's logprobs one sequence at a time, with the model's attention and head."""
+    batch = probe_batch(_vocabulary_size(packed_model))
+    try:
+        return _Probe(batch, _logprobs(packed_model, batch, Fixed(rows=1), chunked_head=False), dtype)
+    except Exception as error:
+        raise _PlainForwardFails(f"the model's own forward fails in {dtype}") from error
+
+
+def _find_mismatch(
+    packed_model: PackedModel, probe: _Probe, mode: Mode, chunked_head: bool, test_leaks: bool = False
 ) -> str | None:
+    """Run the probe in one way. Return why that way is wrong for this model, or None if it is right."""
     try:
         # A learned scale that is still 1 would pass the probe, and then get no gradient.
-        if chunked_head and (skipped := scorer.parameters_that_the_chunked_head_skips()):
+        skipped = packed_model.parameters_that_the_chunked_head_skips() if chunked_head else []
+        if skipped:
             return f"its head has the parameter {skipped[0]}"
-        if may_leak and _leaks(scorer):
+        if test_leaks and _leaks_between_sequences(packed_model):
             return "it mixes tokens in a way that has no packed form"
-        error = (_logprobs(scorer, probe, mode, chunked_head) - expected).norm() / expected.norm()
+        logprobs = _logprobs(packed_model, probe.batch, mode, chunked_head)
+        error = (logprobs - probe.expected).norm() / probe.expected.norm()
     except torch.OutOfMemoryError:
         raise
-    except Exception as failure:  # model code that cannot take this path fails in ways of its own
-        abandon_pass(scorer)  # torch 2.11 cannot, but recovers from a failed forward in the next one
-        reshard(scorer)
+    except Exception as failure:  # model code that cannot take this path may raise anything
+        abandon_pass(packed_model)  # torch 2.11 cannot, but recovers from a failed forward in the next one
+        reshard(packed_model)
         return str(failure) if isinstance(failure, CannotPack) else first_line(failure)
     dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
-    return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
+    return None if error <= TOLERANCE[probe.dtype] else f"its logprobs differ by a relative {error:.1e}"
 
 
-def _leaks(scorer: PackedModel) -> bool:
-    """A state may leak too faintly to measure. So the second of three sequences gets a NaN, which never fades."""
-    prefix, poisoned = [0, 1, 2, 3, 4, 5], 7
-    probe = Batch.from_sequences([[*prefix, own, own, 0] for own in (6, poisoned, 8)], [[True] * 9] * 3)
+def _leaks_between_sequences(packed_model: PackedModel) -> bool:
+    """Whether one packed sequence affects the others.
 
-    def poison(_: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
-        return embedded.masked_fill(inputs[0][..., None] == poisoned, torch.nan)
+    A recurrent state may leak too faintly to measure. So the second of three sequences gets a NaN, which never fades.
+    """
+    prefix = [0, 1, 2, 3, 4, 5]
+    poisoned_id = 7
+    sequences = [[*prefix, token, token, 0] for token in (6, poisoned_id, 8)]
+    batch = Batch.from_sequences(sequences, [[True] * len(sequence) for sequence in sequences])
 
-    with scorer.model.get_input_embeddings().register_forward_hook(poison):
-        others = _logprobs(scorer, probe, Packed(budget=len(probe.tokens)), chunked_head=True).view(3, -1)[::2]
-    return not others.isfinite().all().item()
+    def poison(_embedding: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        return embedded.masked_fill(inputs[0][..., None] == poisoned_id, torch.nan)
+
+    with packed_model.model.get_input_embeddings().register_forward_hook(poison):
+        logprobs = _logprobs(packed_model, batch, Packed(budget=len(batch.tokens)), chunked_head=True)
+    first_and_third = logprobs.view(3, -1)[::2]
+    return not first_and_third.isfinite().all().item()
 
 
-def _logprobs(scorer: PackedModel, probe: Batch, mode: Mode, chunked_head: bool) -> Tensor:
-    result = torch.zeros(probe.num_targets, device=scorer.device)
-    for microbatch in plan(probe, mode, FlopsModel()).microbatches:
-        layout = lay_out(probe.select(microbatch.sequences), microbatch)
-        with scorer.in_precision():
-            result[probe.target_indices(microbatch.sequences)] = scorer(layout, OutputSpec(), chunked_head)["logprobs"]
-    reshard(scorer)
-    return result
+def _logprobs(packed_model: PackedModel, batch: Batch, mode: Mode, chunked_head: bool) -> Tensor:
+    logprobs = torch.zeros(batch.num_targets, device=packed_model.device)
+    for microbatch in plan(batch, mode, FlopsModel()).microbatches:
+        layout = lay_out(batch.select(microbatch.sequences), microbatch)
+        with packed_model.in_precision():
+            outputs = packed_model(layout, OutputSpec(), chunked_head)
+        logprobs[batch.target_indices(microbatch.sequences)] = outputs["logprobs"]
+    reshard(packed_model)
+    return logprobs
+
+
+def _vocabulary_size(packed_model: PackedModel) -> int:
+    return packed_model.model.config.get_text_config().vocab_size

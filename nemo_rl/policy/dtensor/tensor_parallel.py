@@ -1,13 +1,13 @@
-"""Tensor and sequence parallelism, applied to a plain transformers model from outside.
+"""Tensor and sequence parallelism, applied to a plain transformers model from outside. `sharding.py` uses it.
 
 Parameters are DTensors, which FSDP, the optimizer and checkpoints understand. A forward runs on their local
-parts, so the model's code, adapters and FP8 layers see ordinary tensors. Attention and a gated MLP are *blocks*:
-each rank computes some of their heads or units, and the results are added. All else is repeated on every rank
-or, under sequence parallelism, done by each for its slice of the tokens.
+shards, so the model's code, adapters and FP8 layers see ordinary tensors. Attention and a gated MLP are *blocks*:
+each rank computes some of their heads or units, and the results are summed. Everything else is repeated on every
+rank or, under sequence parallelism, done by each rank for its slice of the tokens.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,144 +16,195 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from nemo_rl.compat.torch_modules import parameters_replaced
 from nemo_rl.errors import UserError
 from nemo_rl.nn import collectives
 from nemo_rl.nn.collectives import RankGroup
 
-# For each block, the layers that are split by output and the one that is split by input.
-_BLOCKS = {"self_attn": (("q_proj", "k_proj", "v_proj"), "o_proj"), "mlp": (("gate_proj", "up_proj"), "down_proj")}
+_TOKEN_DIM = 1  # of hidden states [batch, tokens, hidden]
+
+
+@dataclass(frozen=True)
+class _Block:
+    column_parallel: tuple[str, ...]  # the linear layers that are split by output
+    row_parallel: str  # the linear layer that is split by input
+
+
+# By the name of the block in a decoder layer.
+_BLOCKS = {
+    "self_attn": _Block(("q_proj", "k_proj", "v_proj"), "o_proj"),
+    "mlp": _Block(("gate_proj", "up_proj"), "down_proj"),
+}
 
 
 @dataclass(frozen=True)
 class _Slot:
+    """A module's parameter, and how its local tensor is made for a forward."""
+
     module: nn.Module
     name: str
-    partial: bool = False  # whether it is replicated, yet each rank finds only a part of its gradient
-    share: float = 1.0  # a bias before a sum is added in equal shares
+    sums_gradient: bool = False  # it is replicated, but each rank finds only a part of its gradient
+    scale: float = 1.0  # a bias that is added before the sum over ranks is added in equal shares
 
 
-def check_splittable(layers: Sequence[nn.Module]) -> None:
-    if not layers or not all(_block(layer, "self_attn") for layer in layers):
+def check_splittable(layers: Sequence[nn.Module], key: str) -> None:
+    """Raise UserError unless tensor parallelism can split these decoder layers. `key` is the config key of its size."""
+    if not layers or not all(_has_block(layer, "self_attn") for layer in layers):
         raise UserError(
             "Tensor parallelism needs layers whose self_attn has q_proj, k_proj, v_proj and o_proj, and this "
-            "model's differ. Set policy.dtensor_cfg.tensor_parallel_size=1."
+            f"model's differ. Set {key}=1."
         )
 
 
 class TensorParallel:
-    def __init__(self, model: Any, layers: Sequence[nn.Module], mesh: DeviceMesh, sequence: bool) -> None:
-        """Split `model`'s parameters over the mesh, and wrap its forwards in collectives, in place."""
-        check_splittable(layers)
-        self.group: RankGroup = mesh.get_group()
-        self._mesh, self._sequence = mesh, sequence
-        self._made: dict[nn.Parameter, nn.Parameter] = {}
+    """One rank's view of a model that is split over a tensor-parallel group.
+
+    Attributes:
+        vocabulary_group: the group if it splits the embedding and the head by token id, and otherwise None.
+    """
+
+    def __init__(self, model: Any, layers: Sequence[nn.Module], mesh: DeviceMesh, sequence_parallel: bool) -> None:
+        """Split the parameters of `model` over the mesh, and wrap its forwards in collectives, in place."""
+        self._group: RankGroup = mesh.get_group()
+        self._mesh = mesh
+        self._sequence_parallel = sequence_parallel
+        self._distributed: dict[nn.Parameter, nn.Parameter] = {}  # by the original, so that ties are kept
         for layer in layers:
             slots = self._distribute_layer(layer)
             layer.forward = partial(self._run_layer, layer.forward, slots, layer is layers[0], layer is layers[-1])
 
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         # DTensor and FSDP disagree on where the shards of an uneven split lie, so such a vocabulary stays whole.
-        rows, uneven = divmod(embedding.num_embeddings, mesh.size())
-        self.vocabulary_group = None if uneven else self.group
-        inner = {module for layer in layers for module in layer.modules()}
-        self._outer = [
-            self._distribute(module, name, 0 if module in (embedding, head) and not uneven else None)
-            for module in model.modules()
-            if module not in inner
-            for name, _ in list(module.named_parameters(recurse=False))
-        ]
-        if not uneven:
-            first = rows * mesh.get_local_rank()
-            if embedding.padding_idx is not None:
-                own = 0 <= embedding.padding_idx - first < rows
-                embedding.padding_idx = embedding.padding_idx - first if own else None
-            embedding.forward = partial(self._embed, embedding.forward, first, rows)
+        splits_vocabulary = embedding.num_embeddings % mesh.size() == 0
+        self.vocabulary_group = self._group if splits_vocabulary else None
+        inside_layers = {module for layer in layers for module in layer.modules()}
+        self._outer_slots = []
+        for module in model.modules():
+            if module in inside_layers:
+                continue
+            dim = 0 if splits_vocabulary and module in (embedding, head) else None
+            for name, _ in list(module.named_parameters(recurse=False)):
+                self._distribute(module, name, dim)
+                self._outer_slots.append(_Slot(module, name))
+        if splits_vocabulary:
+            self._split_embedding(embedding)
 
-    def outer_parameters(self) -> Any:
-        """A context in which the parameters outside the layers are local."""
-        return self._local(self._outer)
+    def outer_parameters(self) -> AbstractContextManager[None]:
+        """A context in which the parameters outside the decoder layers are local tensors. Run each forward in it."""
+        return self._local_parameters(self._outer_slots)
 
-    def own_tokens(self, by_token: Tensor) -> Tensor:
-        """Of [rows, width, ...], the part that this rank computes outside the blocks."""
-        return by_token.chunk(self._mesh.size(), 1)[self._mesh.get_local_rank()] if self._sequence else by_token
+    def local_tokens(self, by_token: Tensor) -> Tensor:
+        """Of a tensor [batch, tokens, ...], the tokens that this rank computes outside the blocks."""
+        if not self._sequence_parallel:
+            return by_token
+        return by_token.chunk(self._mesh.size(), _TOKEN_DIM)[self._mesh.get_local_rank()]
 
     @property
     def repeats_tokens(self) -> bool:
-        """Whether an earlier rank has the same part."""
-        return not self._sequence and self._mesh.get_local_rank() > 0
+        """Whether an earlier rank of the group has the same `local_tokens`, so that this rank must not count them."""
+        return not self._sequence_parallel and self._mesh.get_local_rank() > 0
 
     def _distribute_layer(self, layer: nn.Module) -> list[_Slot]:
-        blocks = {name: block for name in _BLOCKS if (block := _block(layer, name))}
-        for block in blocks.values():
-            block.forward = partial(self._run_block, block.forward)
+        blocks = {name: block for name, block in _BLOCKS.items() if _has_block(layer, name)}
+        for name in blocks:
+            module = layer.get_submodule(name)
+            module.forward = partial(self._run_block, module.forward)
         slots = []
         for path, _ in list(layer.named_parameters()):
-            (top, *inside), (owner, _, name) = path.split("."), path.rpartition(".")
-            by_output, by_input = _BLOCKS[top] if top in blocks else ((), None)
-            dim, share = None, 1.0
-            if inside == ["sinks"] or (inside and inside[0] in by_output and "lora_A" not in inside):
-                dim = 0
-            elif inside and inside[0] == by_input and "lora_B" not in inside:
-                dim, share = (1, 1.0) if name == "weight" else (None, 1 / self._mesh.size())
-            is_partial = dim is None and (top in blocks or self._sequence)
-            slots.append(self._distribute(layer.get_submodule(owner), name, dim, is_partial, share))
+            child, *path_in_child = path.split(".")
+            dim, scale = self._split_of(blocks[child], path_in_child) if child in blocks else (None, 1.0)
+            module_path, _, name = path.rpartition(".")
+            module = layer.get_submodule(module_path)
+            self._distribute(module, name, dim)
+            sums_gradient = dim is None and (child in blocks or self._sequence_parallel)
+            slots.append(_Slot(module, name, sums_gradient, scale))
         return slots
 
-    def _distribute(
-        self, module: nn.Module, name: str, dim: int | None, is_partial: bool = False, share: float = 1.0
-    ) -> _Slot:
+    def _split_of(self, block: _Block, path: list[str]) -> tuple[int | None, float]:
+        """For the parameter at `path` in a block: the axis to split or None to replicate, and its `_Slot.scale`.
+
+        Of a LoRA adapter, only the factor on the split side of its layer is split.
+        """
+        if path == ["sinks"] or (path[0] in block.column_parallel and "lora_A" not in path):
+            return 0, 1.0
+        if path[0] == block.row_parallel and "lora_B" not in path:
+            return (1, 1.0) if path[-1] == "weight" else (None, 1 / self._mesh.size())
+        return None, 1.0
+
+    def _distribute(self, module: nn.Module, name: str, dim: int | None) -> None:
+        """Replace a parameter by a DTensor that is split along `dim`, or replicated."""
         parameter = module.get_parameter(name)
-        if parameter not in self._made:  # ties are kept
+        if parameter not in self._distributed:
             placement = Replicate() if dim is None else Shard(dim)
             tensor = distribute_tensor(parameter.data, self._mesh, [placement], src_data_rank=None)
-            self._made[parameter] = nn.Parameter(tensor, parameter.requires_grad)
-        setattr(module, name, self._made[parameter])
-        return _Slot(module, name, is_partial, share)
+            self._distributed[parameter] = nn.Parameter(tensor, parameter.requires_grad)
+        setattr(module, name, self._distributed[parameter])
 
-    @contextmanager
-    def _local(self, slots: Sequence[_Slot]) -> Iterator[None]:
-        tables: list[Any] = [slot.module._parameters for slot in slots]
-        stored = [table[slot.name] for slot, table in zip(slots, tables, strict=True)]
-        for slot, table, parameter in zip(slots, tables, stored, strict=True):
-            local = collectives.copy_to_group(parameter.to_local(), self.group if slot.partial else None)
-            table[slot.name] = local if slot.share == 1 else local * slot.share
-        try:
-            yield
-        finally:
-            for slot, table, parameter in zip(slots, tables, stored, strict=True):
-                table[slot.name] = parameter
+    def _split_embedding(self, embedding: Any) -> None:
+        """Make the embedding look up only this rank's range of token ids, and sum the results over the ranks."""
+        num_local_ids = embedding.num_embeddings // self._mesh.size()
+        first_id = num_local_ids * self._mesh.get_local_rank()
+        if embedding.padding_idx is not None:
+            local_index = embedding.padding_idx - first_id
+            embedding.padding_idx = local_index if 0 <= local_index < num_local_ids else None
+        look_up = embedding.forward
+
+        def forward(ids: Tensor) -> Tensor:
+            is_local = (ids >= first_id) & (ids < first_id + num_local_ids)
+            embedded = look_up((ids - first_id) * is_local) * is_local[..., None]
+            return collectives.reduce_from_group(embedded, self._group)
+
+        embedding.forward = forward
+
+    def _local_parameters(self, slots: Sequence[_Slot]) -> AbstractContextManager[None]:
+        replacements = []
+        for slot in slots:
+            local = getattr(slot.module, slot.name).to_local()
+            if slot.sums_gradient:
+                local = collectives.copy_to_group(local, self._group)
+            if slot.scale != 1:
+                local = local * slot.scale
+            replacements.append((slot.module, slot.name, local))
+        return parameters_replaced(replacements)
 
     def _run_layer(
-        self, forward: Callable[..., Any], slots: list[_Slot], first: bool, last: bool, /, *args: Any, **kwargs: Any
+        self,
+        forward: Callable[..., Any],
+        slots: list[_Slot],
+        is_first: bool,
+        is_last: bool,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        # Outside the layers the tokens stay whole, where transformers builds masks and positions for them.
-        before = partial(collectives.split, group=self.group if self._sequence and first else None, dim=1)
-        after = partial(collectives.gather_from_group, group=self.group if self._sequence and last else None, dim=1)
-        with self._local(slots):
-            return _around(forward, before, after, args, kwargs)
+        # Sequence parallelism splits the tokens only from the first layer to the last. Outside them, transformers
+        # builds masks and positions for all tokens. A collective without a group does nothing.
+        group = self._group if self._sequence_parallel else None
+        before = partial(collectives.split, group=group if is_first else None, dim=_TOKEN_DIM)
+        after = partial(collectives.gather_from_group, group=group if is_last else None, dim=_TOKEN_DIM)
+        with self._local_parameters(slots):
+            return _call_between(before, forward, after, args, kwargs)
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before, after = (
-            partial(f, group=self.group) for f in (collectives.copy_to_group, collectives.reduce_from_group)
-        )
-        if self._sequence:
-            before, after = (partial(f, group=self.group, dim=1) for f in (collectives.gather, collectives.scatter_sum))
-        return _around(forward, before, after, args, kwargs)
-
-    def _embed(self, forward: Callable[[Tensor], Tensor], first: int, rows: int, ids: Tensor) -> Tensor:
-        own = (ids >= first) & (ids < first + rows)
-        return collectives.reduce_from_group(forward((ids - first) * own) * own[..., None], self.group)
+        if self._sequence_parallel:
+            before = partial(collectives.gather, group=self._group, dim=_TOKEN_DIM)
+            after = partial(collectives.scatter_sum, group=self._group, dim=_TOKEN_DIM)
+        else:
+            before = partial(collectives.copy_to_group, group=self._group)
+            after = partial(collectives.reduce_from_group, group=self._group)
+        return _call_between(before, forward, after, args, kwargs)
 
 
-def _block(layer: nn.Module, name: str) -> nn.Module | None:
-    by_output, by_input = _BLOCKS[name]
-    block = getattr(layer, name, None)
-    return block if all(hasattr(block, part) for part in (*by_output, by_input)) else None
+def _has_block(layer: nn.Module, name: str) -> bool:
+    block = _BLOCKS[name]
+    module = getattr(layer, name, None)
+    return all(hasattr(module, linear) for linear in (*block.column_parallel, block.row_parallel))
 
 
-def _around(
-    forward: Callable[..., Any],
+def _call_between(
     before: Callable[[Tensor], Tensor],
+    forward: Callable[..., Any],
     after: Callable[[Tensor], Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -163,4 +214,6 @@ def _around(
         output = forward(before(args[0]), *args[1:], **kwargs)
     else:
         output = forward(**kwargs | {"hidden_states": before(kwargs["hidden_states"])})
-    return (after(output[0]), *output[1:]) if isinstance(output, tuple) else after(output)
+    if isinstance(output, tuple):
+        return (after(output[0]), *output[1:])
+    return after(output)

@@ -18,7 +18,7 @@ from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.dtensor import checkpoint
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
-from nemo_rl.policy.dtensor.operators import kernels_of
+from nemo_rl.policy.dtensor.operators import recurrent_kernels_of
 from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.self_check import load_and_check
 from nemo_rl.policy.dtensor.sharding import checkpoint_activations, layers_of, ranks_per_replica, reshard, whole
@@ -54,7 +54,7 @@ class DTensorPolicyWorker(PolicyWorker):
         has_sinks = any(hasattr(module, "sinks") for module in meta_model.modules())
         head_dim = pretrained.head_dim(loader.model_config)
         kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim, has_sinks)
-        self.kernels = with_recurrent_kernels(kernels, kernels_of(meta_model), self.device, self.dtype)
+        self.kernels = with_recurrent_kernels(kernels, recurrent_kernels_of(meta_model), self.device, self.dtype)
         self._starting_weights = loader.fingerprint() if dist.get_rank() == 0 else ""
 
         self.packed_model, self.verdict = load_and_check(loader, self.dtype, self.kernels)

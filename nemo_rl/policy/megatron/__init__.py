@@ -1,1 +1,5 @@
-"""The policy worker on Megatron-Core. Only `importing`, `mapping` and `source` can be imported without it."""
+"""The Megatron worker, which adds pipeline parallelism for a few model families. Start reading at `worker.py`.
+
+Megatron-Core is an optional dependency. Only `mapping`, `source`, `stages` and the table in `families` can be imported
+without it. Before importing the other modules, call `compat.megatron_import.import_megatron`.
+"""

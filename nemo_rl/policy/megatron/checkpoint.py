@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nemo_rl.errors import UserError
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
-from nemo_rl.policy.stored.parts import MODEL, OPTIMIZER, Part
+from nemo_rl.policy.stored import MODEL, OPTIMIZER, Part
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.stored.writer import BackgroundSave
 

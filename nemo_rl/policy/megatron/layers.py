@@ -1,39 +1,60 @@
-"""Our modules inside Megatron's model: attention, the norm and adapters."""
+"""The modules that we put into Megatron's model: packed attention, RMSNorm, LoRA, and other matrix products.
 
+Megatron's versions either need Transformer Engine or cannot share prefixes. Hidden states are [rows, 1, hidden], as a
+microbatch is always one packed row. The modules for a mixture of experts are in `experts.py`.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from nemo_rl.nn import collectives
+from nemo_rl.compat.megatron_layers import replace_linear_product
+from nemo_rl.nn import collectives, cpu_layers
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.collectives import RankGroup
+from nemo_rl.nn.fp8 import fp8_recipe
 from nemo_rl.nn.kernels.table import Kernels
-from nemo_rl.policy.megatron.mapping import Parts, interleave
+from nemo_rl.policy.megatron.mapping import interleave, separate
+
+type _Product = Callable[[Tensor, Tensor], Tensor]  # from inputs and a weight to outputs, as `linear`
 
 
 @dataclass
 class PackedInputs(PackedSeqParams):
-    """A microbatch's inputs to our layers. Megatron hands it to every layer, also when it recomputes one."""
+    """A microbatch's inputs to our modules. Megatron hands it to every layer, also when it recomputes one."""
 
-    segments: Any = None
-    context: RankGroup = None
-    rotation: Any = None  # cosines and sines, each [rows, dim]
-    recurrences: Any = None
-    routing: Any = None  # in a mixture of experts
+    segments: Any = None  # `packing.segments.Segments`, on the device
+    context: RankGroup = None  # the context-parallel group
+    rotation: Any = None  # RoPE's cosines and sines, each [rows, dim]
+    recurrences: Any = None  # `nn.recurrent.Recurrences`
+    routing: Any = None  # `experts.RoutingInputs`, in a mixture of experts
+
+
+@dataclass(frozen=True)
+class JoinedLinear:
+    """Describes one of Megatron's linear layers as the transformers layers, or *parts*, that it joins."""
+
+    rows: list[int]  # each part's number of outputs on this rank
+    groups: int  # as `ParameterMap.groups`
+    is_column_parallel: bool  # whether tensor parallelism splits the outputs, and not the inputs
+    chosen: list[int]  # the indices of the parts that get an adapter, or run in FP8
 
 
 class Attention(nn.Module):
     """RoPE and packed attention. Megatron's RoPE derives positions from offsets, but our segments start anywhere."""
 
-    def __init__(
-        self, kernels: Kernels, windows: list[int | None], *, layer_number: int, softmax_scale: float, **_: Any
-    ) -> None:
+    def __init__(self, kernels: Kernels, window: int | None, *, softmax_scale: float, **_: Any) -> None:
         super().__init__()
-        self.kernels, self.window, self.scale = kernels, windows[layer_number - 1], softmax_scale
+        self.kernels = kernels
+        self.window = window
+        self.scale = softmax_scale
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedInputs, **__: Any
@@ -47,47 +68,119 @@ class Attention(nn.Module):
 
 
 class Norm(nn.Module):
-    """An RMSNorm, marked to have its gradient summed under sequence parallelism, which Megatron 0.21's refuses."""
+    """An RMSNorm that scales by `offset` plus its weight. Megatron 0.21's refuses sequence parallelism."""
 
     def __init__(self, kernels: Kernels, offset: float, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        """It scales by `offset` plus its weight."""
         super().__init__()
-        self.kernels, self.offset, self.eps = kernels, offset, eps
+        self.kernels = kernels
+        self.offset = offset
+        self.eps = eps
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+        _sum_gradient_if_sequence_parallel(self.weight, config)
 
     def forward(self, states: Tensor) -> Tensor:
         return self.kernels.rms_norm(states, self.weight, self.eps, self.offset)
 
 
 class Adapter(nn.Module):
-    """LoRA on a layer that fuses several transformers layers. Each of those has its own factors, as under peft."""
+    """LoRA on one of Megatron's linear layers. Each chosen part has a pair of factors, as it would under peft."""
 
-    def __init__(self, layer: Any, parts: Parts, dim: int) -> None:
+    def __init__(self, layer: Any, joined: JoinedLinear, rank: int) -> None:
         super().__init__()
-        weight, rows, chosen = layer.weight, parts.rows, parts.chosen
-        self.down = nn.ParameterDict({str(part): weight.new_empty(dim, weight.shape[1]) for part in chosen})
-        self.up = nn.ParameterDict({str(part): weight.new_empty(rows[part], dim) for part in chosen})
+        self.down = nn.ParameterDict()  # by the index of the part, as is `up`
+        self.up = nn.ParameterDict()
+        for part in joined.chosen:
+            self.down[str(part)] = layer.weight.new_empty(rank, layer.weight.shape[1])
+            self.up[str(part)] = layer.weight.new_empty(joined.rows[part], rank)
         self.scale = 1.0
-        self._rows, self._groups, self._by_output = rows, parts.groups, parts.by_output
-        self._group, self._sequence = layer.tp_group, layer.config.sequence_parallel
-        for replicated in (self.down if self._by_output else self.up).values():
-            vars(replicated)["sequence_parallel"] = self._sequence
+        self._joined = joined
+        self._group = layer.tp_group
+        self._sequence_parallel = layer.config.sequence_parallel
+        replicated_factors = self.down if joined.is_column_parallel else self.up
+        for factor in replicated_factors.values():
+            _sum_gradient_if_sequence_parallel(factor, layer.config)
 
     def add_to(self, layer: nn.Module, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         """The layer's forward hook, which adds the low-rank update to its output."""
         if not self.scale:
             return output
-        narrow = linear(inputs[0], torch.cat(list(self.down.values())))
-        if self._by_output:
-            narrow = (collectives.gather if self._sequence else collectives.copy_to_group)(narrow, self._group)
-        else:
-            narrow = (collectives.scatter_sum if self._sequence else collectives.reduce_from_group)(narrow, self._group)
-        by_part = dict(zip(self.up, (narrow * self.scale).chunk(len(self.up), -1), strict=True))
-        changes = [
-            linear(by_part[str(part)], self.up[str(part)])
-            if str(part) in by_part
-            else narrow.new_zeros(*narrow.shape[:-1], rows)
-            for part, rows in enumerate(self._rows)
-        ]
-        return output[0] + interleave(changes, self._groups, dim=narrow.ndim - 1), output[1]
+        # [rows, 1, chosen parts * rank]. The layer's collective is applied to this, where it moves the fewest values.
+        low_rank = linear(inputs[0], torch.cat(list(self.down.values())))
+        low_rank = self._collective()(low_rank, self._group) * self.scale
+        low_rank_by_part = dict(zip(self._joined.chosen, low_rank.chunk(len(self.up), -1), strict=True))
+        updates = []
+        for part, rows in enumerate(self._joined.rows):
+            if part in low_rank_by_part:
+                updates.append(linear(low_rank_by_part[part], self.up[str(part)]))
+            else:
+                updates.append(low_rank.new_zeros(*low_rank.shape[:-1], rows))
+        states, bias = output
+        return states + interleave(updates, self._joined.groups, dim=low_rank.ndim - 1), bias
+
+    def _collective(self) -> Callable[[Tensor, RankGroup], Tensor]:
+        if self._joined.is_column_parallel:
+            return collectives.gather if self._sequence_parallel else collectives.copy_to_group
+        return collectives.scatter_sum if self._sequence_parallel else collectives.reduce_from_group
+
+
+def _sum_gradient_if_sequence_parallel(parameter: Tensor, config: Any) -> None:
+    """Mark a replicated parameter, whose gradient Megatron must sum if each rank sees only some of the tokens."""
+    vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+
+def use_cpu_layers(model: nn.Module) -> None:
+    """Use the faster products of `nn/cpu_layers.py`. They do no collectives, so they rule out tensor parallelism."""
+
+    def product(input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
+        return cpu_layers.linear(input, weight, bias)
+
+    for module in model.modules():
+        if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+            replace_linear_product(module, product)
+        elif isinstance(module, VocabParallelEmbedding):
+            module.forward = partial(cpu_layers.run_embedding, module)  # type: ignore[method-assign,assignment]
+
+
+def convert_to_fp8(layer: Any, joined: JoinedLinear, device: torch.device, section: str) -> None:
+    """Run the chosen parts of a linear layer in FP8, through torchao. Megatron's FP8 needs Transformer Engine."""
+    product = _fp8_product(device, section)
+    if len(joined.chosen) < len(joined.rows):
+        product = partial(_product_by_part, product, joined)
+    replace_linear_product(layer, partial(_parallel_linear, product))
+
+
+def _parallel_linear(
+    product: _Product,
+    *,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    sequence_parallel: bool,
+    allreduce_dgrad: bool,
+    tp_group: RankGroup,
+    **_: Any,
+) -> Tensor:
+    if sequence_parallel:
+        input = collectives.gather(input, tp_group)
+    if allreduce_dgrad:
+        input = collectives.copy_to_group(input, tp_group)
+    output = product(input, weight)
+    return output if bias is None else output + bias
+
+
+def _product_by_part(chosen_product: _Product, joined: JoinedLinear, inputs: Tensor, weight: Tensor) -> Tensor:
+    """Compute the chosen parts with `chosen_product`, and the others with `linear`."""
+    outputs = []
+    for part, part_weight in enumerate(separate(weight, joined.rows, joined.groups, dim=0)):
+        product = chosen_product if part in joined.chosen else linear
+        outputs.append(product(inputs, part_weight))
+    return interleave(outputs, joined.groups, dim=inputs.ndim - 1)
+
+
+@cache
+def _fp8_product(device: torch.device, section: str) -> _Product:
+    recipe = fp8_recipe(device, section)
+    from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+
+    matmul_config = Float8Linear(1, 1, device="meta", config=recipe).linear_mm_config
+    return lambda inputs, weight: matmul_with_hp_or_float8_args.apply(inputs, weight.T, matmul_config, recipe)

@@ -1,62 +1,40 @@
 """Where each of Megatron's parameters lies in the tensors of a transformers model.
 
-One table serves loading, streaming and checkpoints: a parameter is slices of those tensors (*pieces*), joined.
+Megatron joins several tensors into one parameter, such as those of query, key and value, and tensor and expert
+parallelism then give each rank a slice. So a rank's parameter consists of *pieces*: slices of transformers' tensors.
+A model family states its rules as a `WeightMapping`, from which each parameter gets a `ParameterMap`. Those maps serve
+for loading the model, for streaming weights to the generator, and for checkpoints.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise, product
-from math import prod
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from math import ceil, prod
 
 import torch
 from torch import Tensor
 
-from nemo_rl.errors import UserError
-from nemo_rl.nn import pretrained
-from nemo_rl.nn.lora import FACTORS
+from nemo_rl.nn.lora import DOWN_SUFFIX, UP_SUFFIX
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.weight_files import Box, shape_of
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text")
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class Rule:
-    parts: tuple[str, ...]  # transformers' names, joined along the first axis
-    axis: int | None = None  # that tensor parallelism splits
-    by_head: bool = False  # whether the parts alternate, once per key head
+    """How one of Megatron's modules or parameters is made from those of transformers."""
+
+    parts: tuple[str, ...]  # transformers' names, whose tensors are joined along the first axis
+    axis: int | None = None  # the axis that tensor parallelism splits, if any
+    by_head: bool = False  # whether the parts alternate, once for each key head
+    by_expert: bool = False  # whether the first axis is the experts. The parts are then joined along the second
 
 
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_DELTA_NET = tuple(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a"))
-# Modules of a layer, each with a weight and perhaps a bias.
-LAYER = {
-    "input_layernorm": Rule(("input_layernorm",)),
-    "self_attention.linear_qkv": Rule(_QKV, axis=0, by_head=True),
-    "self_attention.q_layernorm": Rule(("self_attn.q_norm",)),
-    "self_attention.k_layernorm": Rule(("self_attn.k_norm",)),
-    "self_attention.linear_proj": Rule(("self_attn.o_proj",), axis=1),
-    "self_attention.in_proj": Rule(_DELTA_NET, axis=0),
-    "self_attention.conv1d": Rule(("linear_attn.conv1d",), axis=0),
-    "self_attention.out_norm": Rule(("linear_attn.norm",)),
-    "self_attention.out_proj": Rule(("linear_attn.out_proj",), axis=1),
-    "pre_mlp_layernorm": Rule(("post_attention_layernorm",)),
-    "mlp.linear_fc1": Rule(("mlp.gate_proj", "mlp.up_proj"), axis=0),
-    "mlp.linear_fc2": Rule(("mlp.down_proj",), axis=1),
-    "mlp.router": Rule(("mlp.gate",)),
-}
-# Parameters of a layer that are no module's weight or bias.
-BARE = {
-    "self_attention.A_log": Rule(("linear_attn.A_log",), axis=0),
-    "self_attention.dt_bias": Rule(("linear_attn.dt_bias",), axis=0),
-    "mlp.experts.gate_up_proj": Rule(("mlp.experts.gate_up_proj",), axis=1),
-    "mlp.experts.down_proj": Rule(("mlp.experts.down_proj",), axis=2),
-}
-OUTER = {
+# The parameters outside the decoder layers, which are alike in all families.
+_OUTER_RULES = {
     "embedding.word_embeddings.weight": Rule((EMBEDDING,), axis=0),
     "decoder.final_layernorm.weight": Rule(("model.norm.weight",)),
     "output_layer.weight": Rule((HEAD,), axis=0),
@@ -64,32 +42,10 @@ OUTER = {
 }
 
 
-def check_supported(config: Any) -> None:
-    reason, text = None, config.get_text_config()
-    if config.model_type not in MODEL_TYPES:
-        reason = f"it is a {config.model_type} model, and the mapping covers {', '.join(MODEL_TYPES)}"
-    elif (rope := text.rope_parameters["rope_type"]) not in ROPE_TYPES:
-        reason = f"its RoPE is {rope}"
-    elif text.hidden_act != "silu":
-        reason = f"its activation is {text.hidden_act}"
-    else:
-        names = [own for own, _ in pretrained.meta_model(config).named_parameters()]
-        is_moe = pretrained.num_experts(config) > 0
-        odd = r"(o|gate|up|down)_proj\.bias" + (r"|mlp\.gate_proj" if is_moe else "")
-        reason = next((f"it has {own}" for own in names if re.search(odd, own)), None)
-    if reason:
-        raise refusal(reason)
-
-
-def refusal(reason: str) -> UserError:
-    return UserError(
-        f"The Megatron worker cannot train this model: {reason}. Set policy.megatron_cfg.enabled=false, "
-        "and the DTensor worker will."
-    )
-
-
 @dataclass(frozen=True)
 class TensorSlice:
+    """A piece: a slice of the transformers tensor with this name."""
+
     name: str
     index: Box
 
@@ -100,59 +56,139 @@ class TensorSlice:
 
 @dataclass(frozen=True)
 class ParameterMap:
-    """The slices of transformers' tensors that make up one parameter of this rank."""
+    """The pieces that make up one parameter on one rank."""
 
     shape: torch.Size
     pieces: tuple[TensorSlice, ...]
-    groups: int
+    groups: int  # each piece is cut into this many groups of rows, and the pieces alternate group by group
     is_split: bool  # by tensor parallelism
-    is_expert: bool  # then its first axis is the experts, and the pieces are joined along the second
+    is_expert: bool  # as `Rule.by_expert`
 
     def slices(self, span: slice) -> Iterator[tuple[TensorSlice, slice]]:
-        """What a span of the flattened parameter holds, and where in the span. A vocabulary's padding is left out."""
-        count, at = self.shape[0] if self.is_expert and self.pieces[1:] else self.groups, 0
-        for number, piece in product(range(count), self.pieces):
-            rows = piece.shape[0] // count
-            start = piece.index[0].start + number * rows
-            run = slice(start, start + rows), *piece.index[1:]
-            first, at = at, at + prod(shape_of(run))
-            place = max(first, span.start)
-            for box in _boxes(run, place - first, min(at, span.stop) - first):
-                begin, place = place - span.start, place + prod(shape_of(box))
-                yield TensorSlice(piece.name, box), slice(begin, place - span.start)
+        """Yield the slices of transformers' tensors that a span of the flattened parameter holds.
+
+        Each comes with its place, counted from the start of the span. A vocabulary's padding is left out.
+        """
+        run_start = 0
+        for run in self._contiguous_runs():
+            run_stop = run_start + prod(run.shape)
+            position = max(run_start, span.start)
+            for box in _boxes(run.index, position - run_start, min(run_stop, span.stop) - run_start):
+                size = prod(shape_of(box))
+                yield TensorSlice(run.name, box), slice(position - span.start, position - span.start + size)
+                position += size
+            run_start = run_stop
 
     def split(self, tensor: Tensor) -> list[Tensor]:
-        dim = int(self.is_expert)
+        """Cut a tensor that is shaped like the parameter into the values of each piece."""
+        dim = 1 if self.is_expert else 0
         sizes = [piece.shape[dim] for piece in self.pieces]
         return separate(tensor.narrow(dim, 0, sum(sizes)), sizes, self.groups, dim)
 
+    def _contiguous_runs(self) -> Iterator[TensorSlice]:
+        """The parts of the pieces that each lie contiguously in the parameter, in the parameter's order."""
+        # Pieces that are joined along the second axis alternate expert by expert.
+        groups = self.shape[0] if self.is_expert and len(self.pieces) > 1 else self.groups
+        for group in range(groups):
+            for piece in self.pieces:
+                rows = piece.shape[0] // groups
+                first_row = piece.index[0].start + group * rows
+                yield TensorSlice(piece.name, (slice(first_row, first_row + rows), *piece.index[1:]))
+
 
 def _boxes(box: Box, start: int, stop: int) -> Iterator[Box]:
-    """The values from `start` to `stop` of a flattened box, in order, as a few boxes."""
-    size = prod(shape_of(box[1:]))
+    """Cover the values from `start` to `stop` of a flattened box with a few boxes, in order."""
+    row_size = prod(shape_of(box[1:]))
     while start < stop:
-        row, offset = divmod(start, size)
-        first, rows = box[0].start + row, 0 if offset else (stop - start) // size
-        if rows:
-            yield slice(first, first + rows), *box[1:]
+        row, offset = divmod(start, row_size)
+        first_row = box[0].start + row
+        whole_rows = 0 if offset else (stop - start) // row_size
+        if whole_rows:
+            yield slice(first_row, first_row + whole_rows), *box[1:]
         else:
-            yield from (
-                (slice(first, first + 1), *own) for own in _boxes(box[1:], offset, min(size, stop - row * size))
-            )
-        start = (row + (rows or 1)) * size
+            for inner in _boxes(box[1:], offset, min(row_size, stop - row * row_size)):
+                yield slice(first_row, first_row + 1), *inner
+        start = (row + max(whole_rows, 1)) * row_size
 
 
 @dataclass(frozen=True)
-class Parts:
-    """The transformers layers that one of Megatron's linear layers fuses."""
+class RankPosition:
+    """A rank's place on the tensor, pipeline and expert axes, which decides its part of one chunk of the model."""
 
-    rows: list[int]  # each one's number of outputs on this rank
-    groups: int
-    by_output: bool  # whether tensor parallelism splits the outputs, or the inputs
-    chosen: list[int]  # those that get an adapter, or run in FP8
+    tensor_rank: int
+    tensor_size: int
+    first_layer: int  # of the chunk
+    experts: slice  # those on this rank
+    key_heads: int  # how many are on this rank
+    tied: bool  # whether the head is the embedding
+
+    def layer_prefix(self, layer_in_chunk: int) -> str:
+        """What the names of that layer's tensors begin with in transformers."""
+        return f"model.layers.{self.first_layer + layer_in_chunk}."
+
+    def groups(self, rule: Rule) -> int:
+        """`ParameterMap.groups` for a rule."""
+        return self.key_heads if rule.by_head else 1
+
+
+@dataclass(frozen=True)
+class WeightMapping:
+    """A family's rules for one decoder layer. All names are relative to the layer."""
+
+    modules: Mapping[str, Rule]  # by the path of a Megatron module, which has a weight and perhaps a bias
+    parameters: Mapping[str, Rule] = field(default_factory=dict)  # by the path of any other Megatron parameter
+    # Where transformers has itself joined several matrices along the split axis: their sizes, by the part's name.
+    # Tensor parallelism splits each of them separately.
+    sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def map_parameter(
+        self, name: str, shape: torch.Size, shapes: Mapping[str, torch.Size], position: RankPosition
+    ) -> ParameterMap:
+        """Find the pieces of the parameter that has this name in a chunk, and this shape on the rank.
+
+        `shapes` are those of the transformers model's tensors, with any LoRA factors.
+        """
+        rule, prefix, suffix = self._find_rule(name, position)
+        pieces = []
+        for part in rule.parts:
+            tensor_name = EMBEDDING if part == HEAD and position.tied else prefix + part + suffix
+            index = [slice(0, size) for size in shapes[tensor_name]]
+            if rule.by_expert:
+                index[0] = position.experts
+            if rule.axis is None:
+                pieces.append(TensorSlice(tensor_name, tuple(index)))
+                continue
+            section_sizes = self.sections.get(part, (shapes[tensor_name][rule.axis],))
+            for section_start, section_stop in pairwise(accumulate(section_sizes, initial=0)):
+                share = ceil((section_stop - section_start) / position.tensor_size)  # a vocabulary may be padded
+                start = section_start + position.tensor_rank * share
+                index[rule.axis] = slice(min(start, section_stop), min(start + share, section_stop))
+                pieces.append(TensorSlice(tensor_name, tuple(index)))
+        return ParameterMap(
+            shape, tuple(pieces), position.groups(rule), is_split=rule.axis is not None, is_expert=rule.by_expert
+        )
+
+    def _find_rule(self, name: str, position: RankPosition) -> tuple[Rule, str, str]:
+        """A parameter's rule, with the prefix and the suffix that make each of its parts a full tensor name."""
+        if name in _OUTER_RULES:
+            return _OUTER_RULES[name], "", ""
+        layer, _, path = name.removeprefix("decoder.layers.").partition(".")
+        prefix = position.layer_prefix(int(layer))
+        if path in self.parameters:
+            return self.parameters[path], prefix, ""
+        if match := re.fullmatch(r"(?P<module>.+)\.adapter\.(?P<factor>down|up)\.(?P<part>\d+)", path):
+            module_rule = self.modules[match["module"]]
+            is_up = match["factor"] == "up"
+            # Only the factor on the split side of the layer is split: up if that is the outputs, and otherwise down.
+            is_split = is_up == (module_rule.axis == 0)
+            rule = Rule((module_rule.parts[int(match["part"])],), module_rule.axis if is_split else None)
+            return rule, prefix, UP_SUFFIX if is_up else DOWN_SUFFIX
+        module, _, weight_or_bias = path.rpartition(".")
+        return self.modules[module], prefix, f".{weight_or_bias}"
 
 
 def interleave(parts: Sequence[Tensor], groups: int, dim: int) -> Tensor:
+    """Join tensors along `dim` so that they alternate: each is cut into `groups` equal groups."""
     return torch.cat([part.unflatten(dim, (groups, -1)) for part in parts], dim + 1).flatten(dim, dim + 1)
 
 
@@ -160,69 +196,3 @@ def separate(joined: Tensor, sizes: Sequence[int], groups: int, dim: int) -> lis
     """Undo `interleave` of parts with these sizes."""
     parts = joined.unflatten(dim, (groups, -1)).split([size // groups for size in sizes], dim + 1)
     return [part.flatten(dim, dim + 1) for part in parts]
-
-
-@dataclass(frozen=True)
-class RankPosition:
-    """This rank's place on the tensor, pipeline and expert axes, which decides its part of the model."""
-
-    tensor_rank: int
-    tensor_size: int
-    first_layer: int
-    experts: slice
-    key_heads: int  # on this rank
-    tied: bool
-    delta_net_keys: int  # the channels of all of a delta net's keys
-
-    def layer_prefix(self, local_layer: int | str) -> str:
-        return f"model.layers.{self.first_layer + int(local_layer)}."
-
-    def groups(self, rule: Rule) -> int:
-        return self.key_heads if rule.by_head else 1
-
-
-def map_parameter(
-    name: str, shape: torch.Size, shapes: Mapping[str, torch.Size], position: RankPosition
-) -> ParameterMap:
-    """Map one of Megatron's parameters. `shapes` are those of the transformers model's tensors, adapters included."""
-    rule, is_expert = _rule(name, position), ".experts." in name
-    pieces = []
-    for part in rule.parts:
-        part = EMBEDDING if part == HEAD and position.tied else part
-        index = [slice(0, size) for size in shapes[part]]
-        if is_expert:
-            index[0] = position.experts
-        if rule.axis is None:
-            pieces.append(TensorSlice(part, tuple(index)))
-            continue
-        for first, end in pairwise(_sections(part, shapes[part][rule.axis], position)):
-            size = -(-(end - first) // position.tensor_size)
-            start = first + position.tensor_rank * size
-            index[rule.axis] = slice(min(start, end), min(start + size, end))
-            pieces.append(TensorSlice(part, tuple(index)))
-    return ParameterMap(shape, tuple(pieces), position.groups(rule), rule.axis is not None, is_expert)
-
-
-def _sections(name: str, size: int, position: RankPosition) -> tuple[int, ...]:
-    """The bounds of the maps that transformers joins along a tensor's split axis. Each is split by itself."""
-    if ".in_proj_qkv." in name or ".conv1d." in name:
-        return 0, position.delta_net_keys, 2 * position.delta_net_keys, size
-    return (0, size // 2, size) if name.endswith(".gate_up_proj") else (0, size)
-
-
-def _rule(name: str, position: RankPosition) -> Rule:
-    """Find a parameter's rule, with full tensor names."""
-    if name in OUTER:
-        return OUTER[name]
-    _, _, layer, inner = name.split(".", 3)
-    prefix = position.layer_prefix(layer)
-    if inner in BARE:
-        return Rule((prefix + BARE[inner].parts[0],), BARE[inner].axis)
-    if match := re.fullmatch(r"(.+)\.adapter\.(down|up)\.(\d+)", inner):
-        rule, is_up = LAYER[match[1]], match[2] == "up"
-        # The factor on the side that the layer is split on is split with it.
-        axis = rule.axis if is_up == (rule.axis == 0) else None
-        return Rule((prefix + rule.parts[int(match[3])] + FACTORS[is_up],), axis)
-    module, _, kind = inner.rpartition(".")
-    rule = LAYER[module]
-    return Rule(tuple(f"{prefix}{part}.{kind}" for part in rule.parts), rule.axis, rule.by_head)

@@ -1,4 +1,8 @@
-"""This rank's part of a Megatron `GPTModel`, built to compute what the transformers model does."""
+"""`MegatronModel`: one rank's part of a Megatron `GPTModel`, built to compute what the transformers model computes.
+
+The model's family (`families/`) says how the layers are made. This file builds them, fills in the weights, runs a
+microbatch through one chunk of layers, and gathers whole tensors under their transformers names.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -10,7 +14,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
 from nemo_rl.base.upload import upload
@@ -21,84 +27,93 @@ from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
+from nemo_rl.packing.modes import round_up
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
-from nemo_rl.policy.megatron import cpu, layers
-from nemo_rl.policy.megatron.fp8 import convert_to_fp8
-from nemo_rl.policy.megatron.mapping import LAYER, ParameterMap, Parts, RankPosition, map_parameter
-from nemo_rl.policy.megatron.routing import Routing, Tally
-from nemo_rl.policy.megatron.settings import layer_specs, rope, transformer_config
+from nemo_rl.policy.megatron import layers
+from nemo_rl.policy.megatron.experts import RoutingInputs, RoutingTotals
+from nemo_rl.policy.megatron.families import family_of
+from nemo_rl.policy.megatron.families.base import LayerKernels
+from nemo_rl.policy.megatron.mapping import ParameterMap, RankPosition
 from nemo_rl.policy.megatron.source import Weights
 from nemo_rl.policy.megatron.stages import chunk_layers
 
 
 class MegatronModel:
+    """The chunks of layers on this rank's pipeline stage, each split by tensor and expert parallelism.
+
+    Attributes:
+        settings: Megatron's `TransformerConfig`.
+        layers: the layer indices of each chunk of the whole model.
+        stage: this rank's pipeline stage.
+        chunks: a `GPTModel` for each of this stage's chunks.
+        mappings: for each parameter of those, where it lies in transformers' tensors.
+        frozen: the parameters that a checkpoint holds although they are not trained.
+        sequence_group: the ranks that split a microbatch's rows under sequence parallelism, or None.
+    """
+
     def __init__(
         self, source: Weights, config: PolicyConfig, dtype: torch.dtype, device: torch.device, kernels: Kernels
     ) -> None:
-        self._source, self._device, self._dtype, self._kernels = source, device, dtype, kernels
-        hf, parallel = source.config, config.parallelism
-        is_whole = parallel.tensor == parallel.expert == 1 and not (config.compile or config.fp8)
-        self._on_cpu_layers = device.type == "cpu" and dtype == torch.float32 and is_whole
-        self._frequencies, self._amplitude = rope(hf, device)
-        self.layers = chunk_layers(config.megatron_cfg, hf.num_hidden_layers)
-        self.settings = transformer_config(source, config, dtype, self.layers)
+        """Build the chunks and read their weights from `source`, which all ranks must do together."""
+        self._source = source
+        self._config = config
+        self._dtype = dtype
+        self._device = device
+        self._kernels = kernels
+        self._family = family_of(source.config)
+        self._weight_mapping = self._family.weight_mapping()
+        rope_frequencies, self._rope_amplitude = self._family.rope()
+        self._rope_frequencies = rope_frequencies.to(device)
+
+        parallel = config.parallelism
+        has_plain_layers = parallel.tensor == parallel.expert == 1 and not (config.compile or config.fp8)
+        self._on_cpu_layers = device.type == "cpu" and dtype == torch.float32 and has_plain_layers
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self.sequence_group = self._tensor_group if parallel.sequence else None
         self.stage = parallel_state.get_pipeline_model_parallel_rank() if parallel.pipeline > 1 else 0
+        self.layers = chunk_layers(config.megatron_cfg, source.config.num_hidden_layers, config.section)
+        self.settings = self._transformer_config()
+
         self.chunks: Any = nn.ModuleList()
-        self.adapters: list[layers.Adapter] = []
-        self.frozen: list[nn.Parameter] = []  # a checkpoint holds these, though they are not trained
         self.mappings: dict[nn.Parameter, ParameterMap] = {}
-        self._places: dict[nn.Parameter, tuple[str, RankPosition]] = {}
-        self._experts_per_rank = pretrained.num_experts(hf) // parallel.expert
-        for number in range(self.stage, len(self.layers), parallel.pipeline):
-            position = RankPosition(
-                self._tensor_group.rank(),
-                parallel.tensor,
-                first_layer=self.layers[number].start,
-                experts=self._experts_of(parallel_state.get_expert_model_parallel_rank()),
-                key_heads=hf.num_key_value_heads // parallel.tensor,
-                tied=source.tied,
-                delta_net_keys=self.settings.linear_num_key_heads * self.settings.linear_key_head_dim,
-            )
-            self.chunks.append(gpt := self._chunk(number, position, config))
-            for name, parameter in gpt.named_parameters():
-                self.mappings[parameter] = map_parameter(name, parameter.shape, source.shapes, position)
-                self._places[parameter] = name, position
-                self.fill(parameter.data.zero_(), parameter, slice(0, parameter.numel()))
+        self.frozen: list[nn.Parameter] = []
+        self._adapters: list[layers.Adapter] = []
+        self._names_and_positions: dict[nn.Parameter, tuple[str, RankPosition]] = {}
+        for chunk_index in range(self.stage, len(self.layers), parallel.pipeline):
+            self._add_chunk(chunk_index)
 
     def set_adapter_scale(self, scale: float) -> None:
-        for adapter in self.adapters:
+        """Set the factor on the output of any LoRA adapter. At 0, the model is the starting model."""
+        for adapter in self._adapters:
             adapter.scale = scale
 
     def fill(self, values: Tensor, parameter: nn.Parameter, span: slice) -> Tensor:
-        """Read a span of a parameter from the starting model."""
+        """Read the starting values of a span of the flattened parameter into `values`, and return that tensor."""
         for piece, place in self.mappings[parameter].slices(span):
             values.view(-1)[place].view(piece.shape).copy_(self._source.read(piece))
         return values
 
     def forward(
-        self, call: Any, local: LocalMicrobatch, spec: OutputSpec, tally: Tally | None = None
+        self, chunk: Any, local: LocalMicrobatch, spec: OutputSpec, totals: RoutingTotals | None = None
     ) -> Outputs | Tensor:
-        """Outputs on the last pipeline stage, and hidden states on the others. `call` is a chunk or its wrapper."""
-        layout, device, gpt = local.layout, self._device, getattr(call, "module", call)
-        assert layout.segments is not None and layout.forest is not None
-        angles = (upload(layout.positions, device).T * self._frequencies).repeat(1, 2)
-        rotation = [(own * self._amplitude).to(self._dtype) for own in (angles.cos(), angles.sin())]
-        segments, group = layout.segments.to(device), local.context_group
-        recurrences = Recurrences(replace(layout.forest, device=device), self._kernels, group)
-        pack = layers.PackedInputs(segments=segments, context=group, rotation=rotation, recurrences=recurrences)
-        if self.settings.num_moe_experts:
-            pack.routing = Routing.of(layout, self.sequence_group, tally, device)
+        """Run a microbatch through one of `chunks`, which may be wrapped in Megatron's DDP.
 
-        def score(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Outputs:
+        Returns the outputs of all targets from the model's last chunk, and hidden states from any other. In a
+        training pass of a mixture of experts, the routers add to `totals`.
+        """
+        gpt = getattr(chunk, "module", chunk)
+        layout = local.layout
+        packed_inputs = self._packed_inputs(local, totals)
+
+        def compute_outputs(
+            hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
+        ) -> Outputs:
             hidden = collectives.gather_from_group(hidden_states.squeeze(1), self.sequence_group)
             if spec.names == SCORE:
-                return local.merge(scores(hidden[upload(layout.sources, device)], gpt.score.weight))
-            weight = output_layer.weight if output_weight is None else output_weight
+                return local.merge(scores(hidden[upload(layout.sources, self._device)], gpt.score.weight))
             head = Head(
-                weight,
+                weight=output_layer.weight if output_weight is None else output_weight,  # the second, if it is tied
                 group=self._tensor_group,
                 vocabulary=self._source.config.vocab_size,
                 kernels=self._kernels,
@@ -106,117 +121,238 @@ class MegatronModel:
             )
             return local.merge(head.outputs(hidden, layout.sources, layout.ids, spec))
 
-        tokens = upload(layout.tokens, device)
-        embedded = self._embedded(gpt, tokens) if gpt.pre_process else None
-        return call(tokens, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=score)
+        tokens = upload(layout.tokens, self._device)
+        return chunk(
+            tokens,
+            position_ids=None,
+            attention_mask=None,
+            decoder_input=self._embed(gpt, tokens) if gpt.pre_process else None,
+            packed_seq_params=packed_inputs,
+            output_processor=compute_outputs,
+        )
 
     def is_primary_copy(self, parameter: nn.Parameter) -> bool:
         """True on just one of the tensor-parallel ranks and pipeline stages that hold copies of this parameter."""
-        is_tied_copy = getattr(parameter, "shared", False)
+        is_tied_copy = getattr(parameter, "shared", False)  # Megatron's mark on the last stage's copy of the embedding
         return (self.mappings[parameter].is_split or self._tensor_group.rank() == 0) and not is_tied_copy
 
     def data_group(self, parameter: nn.Parameter) -> dist.ProcessGroup:
-        """The data shards that have the same parameter, and divide its optimizer state."""
+        """The data-parallel ranks that have the same parameter, and divide its optimizer state."""
         if self.mappings[parameter].is_expert and parallel_state.get_expert_model_parallel_world_size() > 1:
             return parallel_state.get_expert_data_parallel_group()
         return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
-    def gatherer(self, value: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Callable[[str], Tensor]:
-        """Make a function that assembles a whole tensor of this stage, by its transformers name.
+    def gatherer(self, value_of: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Callable[[str], Tensor]:
+        """Make a function that assembles one of this stage's whole tensors in `dtype`, given its transformers name.
 
-        The ranks that divide that tensor must call it together.
+        `value_of` gives the tensor to take for each parameter, such as its data. The ranks that divide a tensor must
+        call the function for it together.
         """
-        holders = {piece.name: parameter for parameter, own in self.mappings.items() for piece in own.pieces}
+        parameter_by_name = {}
+        for parameter, mapping in self.mappings.items():
+            parameter_by_name.update({piece.name: parameter for piece in mapping.pieces})
 
-        @torch.no_grad()
         def gather(name: str) -> Tensor:
-            mapping = self.mappings[parameter := holders[name]]
-            split = zip(mapping.pieces, mapping.split(value(parameter)), strict=True)
-            own = [values.to(dtype) for piece, values in split if piece.name == name]
-            group, members = self._dividers(parameter)
-            if len(members) == len(own) == 1:
-                return own[0]
-            pieces = [[piece for piece in member.pieces if piece.name == name] for member in members]
-            sizes = [[prod(piece.shape) for piece in theirs] for theirs in pieces]
-            rows = torch.empty(len(members), max(map(sum, sizes)), dtype=dtype, device=self._device)
-            rank = group.rank() if members[1:] else 0
-            torch.cat([values.flatten() for values in own], out=rows[rank, : sum(sizes[rank])])
-            if members[1:]:
-                dist.all_gather_into_tensor(rows.view(-1), rows[rank].clone(), group)
-            whole = rows.new_empty(self._source.shapes[name])
-            for row, theirs, their_sizes in zip(rows, pieces, sizes, strict=True):
-                for piece, values in zip(theirs, row[: sum(their_sizes)].split(their_sizes), strict=True):
-                    whole[piece.index] = values.view(piece.shape)
-            return whole
+            parameter = parameter_by_name[name]
+            return self._gather(name, parameter, value_of(parameter), dtype)
 
         return gather
 
-    def _dividers(self, parameter: nn.Parameter) -> tuple[dist.ProcessGroup, list[ParameterMap]]:
-        """The group that divides a parameter, and what each of its ranks has of it."""
-        mapping, (name, own), group = self.mappings[parameter], self._places[parameter], self._tensor_group
-        places = [replace(own, tensor_rank=rank) for rank in range(group.size())] if mapping.is_split else [own]
+    # Running a microbatch
+
+    def _packed_inputs(self, local: LocalMicrobatch, totals: RoutingTotals | None) -> layers.PackedInputs:
+        layout = local.layout
+        assert layout.segments is not None and layout.forest is not None
+        angles = (upload(layout.positions, self._device).T * self._rope_frequencies).repeat(1, 2)  # [rows, dim]
+        packed_inputs = layers.PackedInputs(
+            segments=layout.segments.to(self._device),
+            context=local.context_group,
+            rotation=[(wave * self._rope_amplitude).to(self._dtype) for wave in (angles.cos(), angles.sin())],
+            recurrences=Recurrences(replace(layout.forest, device=self._device), self._kernels, local.context_group),
+        )
+        if self.settings.num_moe_experts:
+            packed_inputs.routing = RoutingInputs.of(layout, self.sequence_group, totals, self._device)
+        return packed_inputs
+
+    def _embed(self, gpt: Any, tokens: Tensor) -> Tensor:
+        embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
+        pad_id = self._source.config.pad_token_id
+        if pad_id is not None:  # transformers gives the lookups of the pad token no gradient
+            is_pad = collectives.split(pad_id == tokens.T, self.sequence_group)
+            embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
+        # Megatron's recomputation skips backward unless a layer's input needs a gradient, which under LoRA it does not.
+        if torch.is_grad_enabled() and self.settings.recompute_granularity is not None:
+            embedded.requires_grad_()
+        return embedded
+
+    # Gathering whole tensors
+
+    @torch.no_grad()
+    def _gather(self, name: str, parameter: nn.Parameter, values: Tensor, dtype: torch.dtype) -> Tensor:
+        mapping = self.mappings[parameter]
+        local_values = [
+            piece_values.to(dtype)
+            for piece, piece_values in zip(mapping.pieces, mapping.split(values), strict=True)
+            if piece.name == name
+        ]
+        group, mappings_by_rank = self._mappings_in_group(parameter)
+        is_divided = len(mappings_by_rank) > 1
+        if not is_divided and len(local_values) == 1:
+            return local_values[0]
+
+        # Each rank sends its pieces as one flat row, padded to the longest.
+        pieces_by_rank = []
+        sizes_by_rank = []
+        for rank_mapping in mappings_by_rank:
+            pieces_by_rank.append([piece for piece in rank_mapping.pieces if piece.name == name])
+            sizes_by_rank.append([prod(piece.shape) for piece in pieces_by_rank[-1]])
+        rows = torch.empty(len(mappings_by_rank), max(map(sum, sizes_by_rank)), dtype=dtype, device=self._device)
+        rank = group.rank() if is_divided else 0
+        torch.cat([piece_values.flatten() for piece_values in local_values], out=rows[rank, : sum(sizes_by_rank[rank])])
+        if is_divided:
+            dist.all_gather_into_tensor(rows.view(-1), rows[rank].clone(), group)
+
+        whole = rows.new_empty(self._source.shapes[name])
+        for row, pieces, sizes in zip(rows, pieces_by_rank, sizes_by_rank, strict=True):
+            for piece, piece_values in zip(pieces, row[: sum(sizes)].split(sizes), strict=True):
+                whole[piece.index] = piece_values.view(piece.shape)
+        return whole
+
+    def _mappings_in_group(self, parameter: nn.Parameter) -> tuple[dist.ProcessGroup, list[ParameterMap]]:
+        """The group that divides a parameter, and the map of each of its ranks. An undivided parameter has one map."""
+        mapping = self.mappings[parameter]
+        name, position = self._names_and_positions[parameter]
+        group = self._tensor_group
+        positions = [position]
+        if mapping.is_split:
+            positions = [replace(position, tensor_rank=rank) for rank in range(group.size())]
         if mapping.is_expert:
             group = parallel_state.get_expert_tensor_and_model_parallel_group()
-            spread = range(group.size() // len(places))
-            places = [replace(place, experts=self._experts_of(rank)) for rank in spread for place in places]
-        return group, [map_parameter(name, parameter.shape, self._source.shapes, place) for place in places]
+            tensor_positions = positions
+            positions = []
+            for expert_rank in range(group.size() // len(tensor_positions)):
+                experts = self._experts_of(expert_rank)
+                positions += [replace(tensor_position, experts=experts) for tensor_position in tensor_positions]
+        map_parameter = self._weight_mapping.map_parameter
+        return group, [map_parameter(name, parameter.shape, self._source.shapes, position) for position in positions]
 
-    def _experts_of(self, rank: int) -> slice:
-        return slice(rank * self._experts_per_rank, (rank + 1) * self._experts_per_rank)
+    def _experts_of(self, expert_rank: int) -> slice:
+        count = pretrained.num_experts(self._source.config) // self._config.parallelism.expert
+        return slice(expert_rank * count, (expert_rank + 1) * count)
 
-    def _chunk(self, number: int, position: RankPosition, config: PolicyConfig) -> Any:
-        source, hf, parallel = self._source, self._source.config, config.parallelism
-        in_layers = PLAIN if config.compile else self._kernels  # the compiler fuses the layers itself
+    # Building
+
+    def _transformer_config(self) -> Any:
+        parallel = self._config.parallelism
+        settings = self._family.settings()
+        if parallel.pipeline > 1:
+            layout = [["decoder"] * len(chunk) for chunk in self.layers]
+            layout[0].insert(0, "embedding")
+            layout[-1].append("loss")
+            settings["pipeline_model_parallel_layout"] = layout
+        if self._config.megatron_cfg.activation_checkpointing:
+            settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+        return TransformerConfig(
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            perform_initialization=False,
+            params_dtype=self._dtype,
+            pipeline_dtype=self._dtype,
+            bf16=self._dtype == torch.bfloat16,
+            tensor_model_parallel_size=parallel.tensor,
+            pipeline_model_parallel_size=parallel.pipeline,
+            expert_model_parallel_size=parallel.expert,
+            sequence_parallel=parallel.sequence,
+            variable_seq_lengths=True,
+            moe_token_dispatcher_type="alltoall",  # Megatron wants it with varying lengths, even of a dense model
+            calculate_per_token_loss=True,  # so that it rescales nothing: the loss weights hold the normalisation
+            **settings,
+        )
+
+    def _add_chunk(self, chunk_index: int) -> None:
+        """Build one chunk, adapt it as the config says, and read its weights."""
+        config = self._config
+        source = self._source
+        tensor_size = config.parallelism.tensor
+        position = RankPosition(
+            tensor_rank=self._tensor_group.rank(),
+            tensor_size=tensor_size,
+            first_layer=self.layers[chunk_index].start,
+            experts=self._experts_of(parallel_state.get_expert_model_parallel_rank()),
+            key_heads=source.config.num_key_value_heads // tensor_size,
+            tied=source.tied,
+        )
+        gpt = self._build_gpt(chunk_index)
+        self._choose_what_is_trained(gpt, position)
+        if config.fp8:
+            fp8_names = set(fp8_layers(pretrained.meta_model(source.config), tensor_size, config.section).values())
+            for module, joined in self._linear_layers(gpt, position, fp8_names):
+                layers.convert_to_fp8(module, joined, self._device, config.section)
+        if config.compile:
+            for layer in gpt.decoder.layers:
+                layer.forward = torch.compile(layer.forward)
+
+        self.chunks.append(gpt)
+        for name, parameter in gpt.named_parameters():
+            mapping = self._weight_mapping.map_parameter(name, parameter.shape, source.shapes, position)
+            self.mappings[parameter] = mapping
+            self._names_and_positions[parameter] = (name, position)
+            # Zeros remain in the padding of a split vocabulary.
+            self.fill(parameter.data.zero_(), parameter, slice(0, parameter.numel()))
+
+    def _build_gpt(self, chunk_index: int) -> Any:
+        parallel = self._config.parallelism
+        kernels = LayerKernels(compiled=PLAIN if self._config.compile else self._kernels, uncompiled=self._kernels)
+        block_spec = TransformerBlockSubmodules(
+            layer_specs=[self._family.layer_spec(layer, kernels) for layer in self.layers[chunk_index]],
+            layer_norm=self._family.norm(kernels),
+        )
         gpt: Any = GPTModel(
             self.settings,
-            layer_specs(hf, self.settings, self.layers[number], self._kernels, in_layers),
-            vocab_size=-(-hf.vocab_size // parallel.tensor) * parallel.tensor,
-            max_sequence_length=config.planned_length,
-            pre_process=number == 0,
-            post_process=number == len(self.layers) - 1,
-            share_embeddings_and_output_weights=source.tied,
-            position_embedding_type="none",
+            block_spec,  # type: ignore[arg-type]
+            vocab_size=round_up(self._source.config.vocab_size, parallel.tensor),
+            max_sequence_length=self._config.planned_length,
+            pre_process=chunk_index == 0,
+            post_process=chunk_index == len(self.layers) - 1,
+            share_embeddings_and_output_weights=self._source.tied,
+            position_embedding_type="none",  # `layers.Attention` applies RoPE
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-            vp_stage=number // parallel.pipeline if parallel.virtual > 1 else None,
+            vp_stage=chunk_index // parallel.pipeline if parallel.virtual > 1 else None,
         ).to(self._device, self._dtype)
         for module in gpt.modules():
             if isinstance(module, MLP):
-                module.activation_func = in_layers.joined_swiglu
+                module.activation_func = kernels.compiled.joined_swiglu
         if self._on_cpu_layers:
-            cpu.use_cpu_layers(gpt)
-        gpt.requires_grad_(not source.adapted)
-        for module, parts in self._linear_layers(gpt, position, {*source.adapted}):
-            module.adapter = layers.Adapter(module, parts, config.lora.dim)
-            module.register_forward_hook(module.adapter.add_to)
-            self.adapters.append(module.adapter)
-        if SCORE_WEIGHT in source.shapes and gpt.post_process:
-            gpt.score = nn.Linear(hf.hidden_size, 1, bias=False, device=self._device, dtype=self._dtype)
-            if not source.tied:
-                gpt.output_layer.requires_grad_(False)
-        if config.megatron_cfg.freeze_moe_router and pretrained.num_experts(hf) and not source.adapted:
-            self.frozen += [layer.mlp.router.weight.requires_grad_(False) for layer in gpt.decoder.layers]
-        in_fp8 = {*fp8_layers(pretrained.meta_model(hf), parallel.tensor).values()} if config.fp8 else ()
-        for module, parts in self._linear_layers(gpt, position, in_fp8):
-            convert_to_fp8(module, parts, self._device)
-        for layer in gpt.decoder.layers if config.compile else ():
-            layer.forward = torch.compile(layer.forward)
+            layers.use_cpu_layers(gpt)
         return gpt
 
-    def _embedded(self, gpt: Any, tokens: Tensor) -> Tensor:
-        embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
-        if (pad := self._source.config.pad_token_id) is not None:  # transformers gives its lookups no gradient
-            is_pad = collectives.split(pad == tokens.T, self.sequence_group)
-            embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
-        # Megatron's recomputation skips backward unless a layer's input needs a gradient.
-        needs_gradient = torch.is_grad_enabled() and self.settings.recompute_granularity is not None
-        return embedded.requires_grad_() if needs_gradient else embedded
+    def _choose_what_is_trained(self, gpt: Any, position: RankPosition) -> None:
+        """Add any LoRA adapter and scalar head to a chunk, and freeze what is not trained."""
+        source = self._source
+        gpt.requires_grad_(not source.adapted)
+        for module, joined in self._linear_layers(gpt, position, set(source.adapted)):
+            module.adapter = layers.Adapter(module, joined, self._config.lora.dim)
+            module.register_forward_hook(module.adapter.add_to)
+            self._adapters.append(module.adapter)
+        if SCORE_WEIGHT in source.shapes and gpt.post_process:
+            gpt.score = nn.Linear(source.config.hidden_size, 1, bias=False, device=self._device, dtype=self._dtype)
+            if not source.tied:
+                gpt.output_layer.requires_grad_(False)
+        if self._config.megatron_cfg.freeze_moe_router and self.settings.num_moe_experts and not source.adapted:
+            self.frozen += [layer.mlp.router.weight.requires_grad_(False) for layer in gpt.decoder.layers]
 
-    def _linear_layers(self, gpt: Any, position: RankPosition, wanted: Collection[str]) -> Iterator[tuple[Any, Parts]]:
-        """A chunk's layers that hold any of these transformers layers."""
-        for number, layer in enumerate(gpt.decoder.layers):
-            for path, rule in LAYER.items():
-                names = [position.layer_prefix(number) + part for part in rule.parts]
-                if chosen := [part for part, name in enumerate(names) if name in wanted]:
-                    ranks, groups = position.tensor_size if rule.axis == 0 else 1, position.groups(rule)
-                    rows = [self._source.shapes[f"{name}.weight"][0] // ranks for name in names]
-                    yield layer.get_submodule(path), Parts(rows, groups, rule.axis == 0, chosen)
+    def _linear_layers(
+        self, gpt: Any, position: RankPosition, wanted: Collection[str]
+    ) -> Iterator[tuple[Any, layers.JoinedLinear]]:
+        """Yield a chunk's linear layers that hold any of the `wanted` transformers layers, with those as `chosen`."""
+        for layer_in_chunk, layer in enumerate(gpt.decoder.layers):
+            for path, rule in self._weight_mapping.modules.items():
+                names = [position.layer_prefix(layer_in_chunk) + part for part in rule.parts]
+                chosen = [index for index, name in enumerate(names) if name in wanted]
+                if not chosen:
+                    continue
+                is_column_parallel = rule.axis == 0
+                output_shards = position.tensor_size if is_column_parallel else 1
+                rows = [self._source.shapes[f"{name}.weight"][0] // output_shards for name in names]
+                joined = layers.JoinedLinear(rows, position.groups(rule), is_column_parallel, chosen)
+                yield layer.get_submodule(path), joined

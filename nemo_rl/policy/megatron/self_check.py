@@ -1,7 +1,8 @@
-"""The start-up check that Megatron's model, as it is built and mapped here, computes what transformers' does.
+"""The Megatron worker's start-up check that its model computes the same logprobs as transformers' model.
 
-No rank could hold a large model, so both are built as a miniature of it, in float32. It is split by tensors,
-experts and context as the run is. Every pipeline stage has all of it.
+It catches a wrong weight mapping, and a config key that the family ignores. No rank could hold a large model twice,
+so both are built in float32 as a *miniature* of it. The Megatron miniature is split by tensor, expert and context
+parallelism as the real model is. Every pipeline stage has all of it.
 """
 
 import copy
@@ -27,62 +28,72 @@ from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.config import MegatronConfig, PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
-from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice, refusal
+from nemo_rl.policy.megatron.families import unsupported
+from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.source import Weights
-from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_kernel_advice
+from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_slow_kernel_warning
 
-VOCABULARY, UNITS_PER_RANK, WINDOW = 1024, 256, 4
+# The limits of a miniature.
+MAX_VOCABULARY = 1024
+MAX_MLP_UNITS_PER_RANK = 256
+MAX_WINDOW = 4  # narrow enough for a sliding window to show in the probe's short sequences
 
 
 class Miniature:
-    """The first layer of each kind, with the first of the model's tokens, MLP units and experts.
+    """Implements `Weights` for a small part of a model.
 
-    Its window is narrow enough to show in the probe.
+    It has the first layer of each kind, and the first of the model's tokens, MLP units and experts.
     """
 
     def __init__(self, source: Weights, parallel: Parallelism) -> None:
-        self._source, self.tied = source, source.tied
+        self._source = source
+        self.tied = source.tied
         self.adapted: list[str] = []
-        hf = self.config = copy.deepcopy(source.config)
-        kinds = getattr(hf, "layer_types", None) or [None]
-        self._layers = sorted({kinds.index(kind) for kind in kinds})
-        hf.num_hidden_layers, hf.tie_word_embeddings = len(self._layers), source.tied
-        if kinds[0]:
-            hf.layer_types = [kinds[layer] for layer in self._layers]
-        hf.vocab_size, hf.pad_token_id = min(hf.vocab_size, VOCABULARY), None
-        hf.intermediate_size = min(hf.intermediate_size, UNITS_PER_RANK * parallel.tensor)
-        if getattr(hf, "sliding_window", None):
-            hf.sliding_window = min(hf.sliding_window, WINDOW)
-        if experts := pretrained.num_experts(hf):
-            hf.num_experts = min(experts, lcm(2 * hf.num_experts_per_tok, parallel.expert))
-        self.shapes = {name: own.shape for name, own in pretrained.meta_model(hf).named_parameters()}
+        config = copy.deepcopy(source.config)
+        self._source_layers = [0]  # for each layer, its index in the whole model
+        if layer_types := getattr(config, "layer_types", None):
+            self._source_layers = sorted({layer_types.index(kind) for kind in layer_types})
+            config.layer_types = [layer_types[layer] for layer in self._source_layers]
+        config.num_hidden_layers = len(self._source_layers)
+        config.tie_word_embeddings = source.tied
+        config.vocab_size = min(config.vocab_size, MAX_VOCABULARY)
+        config.pad_token_id = None
+        config.intermediate_size = min(config.intermediate_size, MAX_MLP_UNITS_PER_RANK * parallel.tensor)
+        if getattr(config, "sliding_window", None):
+            config.sliding_window = min(config.sliding_window, MAX_WINDOW)
+        if num_experts := pretrained.num_experts(config):
+            config.num_experts = min(num_experts, lcm(2 * config.num_experts_per_tok, parallel.expert))
+        self.config = config
+        self.shapes = {name: parameter.shape for name, parameter in pretrained.meta_model(config).named_parameters()}
 
     def read(self, piece: TensorSlice) -> Tensor:
-        name = re.sub(r"(?<=^model\.layers\.)\d+", lambda layer: str(self._layers[int(layer[0])]), piece.name)
+        name = piece.name
+        if match := re.fullmatch(r"model\.layers\.(?P<layer>\d+)\.(?P<path>.+)", name):
+            name = f"model.layers.{self._source_layers[int(match['layer'])]}.{match['path']}"
         return self._source.read(TensorSlice(name, piece.index))
 
 
 def check(source: Weights, config: PolicyConfig, data_shard: DataShard, device: torch.device) -> None:
-    """All ranks must call it, and all raise alike."""
+    """Raise UserError if the logprobs of the two miniatures differ. All ranks must call it, and all raise alike."""
     miniature = Miniature(source, config.parallelism)
     probe = probe_batch(miniature.config.vocab_size)
-    ours = _packed_logprobs(miniature, probe, config, data_shard, device)
-    expected = upload(own_logprobs(miniature, probe) if dist.get_rank() == 0 else torch.zeros(len(ours)), device)
+    actual = _megatron_logprobs(miniature, probe, config, data_shard, device)
+    expected = transformers_logprobs(miniature, probe) if dist.get_rank() == 0 else torch.zeros(len(actual))
+    expected = upload(expected, device)
     dist.broadcast(expected, 0)
-    error = ((ours - expected).norm() / expected.norm()).nan_to_num(torch.inf)
+    error = ((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf)
     dist.all_reduce(error, dist.ReduceOp.MAX)
     memory.release(device)
     if not error <= TOLERANCE[torch.float32]:
-        raise refusal(
-            f"in a check of its first layers, its logprobs differ from transformers' by a relative {error:.1e}"
-        )
+        reason = f"in a check of its first layers, its logprobs differ from transformers' by a relative {error:.1e}"
+        raise unsupported(reason, config.section)
 
 
 @torch.no_grad()
-@without_kernel_advice()
-def own_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
-    """From transformers' plain forward, on the host, one sequence at a time."""
+@without_slow_kernel_warning()
+def transformers_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
+    """The probe's logprobs from transformers' plain forward, on the host, one sequence at a time."""
     with no_init_weights():
         model: Any = AutoModelForCausalLM.from_config(
             copy.deepcopy(miniature.config),
@@ -91,25 +102,32 @@ def own_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
             experts_implementation="eager",
         ).eval()
     for name, parameter in model.named_parameters():
-        whole = whole_box(parameter.shape)
-        parameter.copy_(miniature.read(TensorSlice(EMBEDDING if name == HEAD and miniature.tied else name, whole)))
-    results = []
+        source_name = EMBEDDING if name == HEAD and miniature.tied else name
+        parameter.copy_(miniature.read(TensorSlice(source_name, whole_box(parameter.shape))))
+    logprobs = []
     for tokens in probe.tokens.split(probe.offsets.diff().tolist()):
         logits = model(tokens[None, :-1], use_cache=False).logits[0]
-        results.append(logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0])
-    return torch.cat(results)
+        logprobs.append(logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0])
+    return torch.cat(logprobs)
+
+
+own_logprobs = transformers_logprobs  # MOVED-ATTR own_logprobs transformers_logprobs
 
 
 @torch.no_grad()
-def _packed_logprobs(
+def _megatron_logprobs(
     miniature: Miniature, probe: Batch, config: PolicyConfig, data_shard: DataShard, device: torch.device
 ) -> Tensor:
-    one_stage = MegatronConfig(**{key: own for key, own in config.megatron_cfg if "pipeline" not in key})
+    """The probe's logprobs from Megatron's model, with all sequences in one pack."""
+    one_stage = MegatronConfig(**{field: value for field, value in config.megatron_cfg if "pipeline" not in field})
     config = config.model_copy(update={"megatron_cfg": one_stage, "fp8": False, "compile": False})
-    model, parallel = MegatronModel(miniature, config, torch.float32, device, PLAIN), config.parallelism
-    multiple = parallel.alignment * parallel.context
-    modes = {parallel.context: Packed(len(probe.tokens) * multiple, multiple)}
+    model = MegatronModel(miniature, config, torch.float32, device, PLAIN)
+
+    parallel = config.parallelism
+    alignment = parallel.alignment * parallel.context
+    modes = {parallel.context: Packed(budget=len(probe.tokens) * alignment, alignment=alignment)}
     [microbatch] = plan(probe, modes, FlopsModel(), parallel.context).shards[0]
     local = data_shard.localise(probe.select(microbatch.sequences), microbatch)
     outputs: Any = model.forward(model.chunks[0], local, OutputSpec())
-    return outputs["logprobs"][upload(probe.target_indices(microbatch.sequences).argsort(), device)]
+    in_probe_order = probe.target_indices(microbatch.sequences).argsort()
+    return outputs["logprobs"][upload(in_probe_order, device)]

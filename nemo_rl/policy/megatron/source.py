@@ -1,4 +1,4 @@
-"""The starting model's tensors, with those of a new adapter or scalar head."""
+"""The starting values of the Megatron worker's weights: the model's files, and a new LoRA adapter or scalar head."""
 
 from typing import Any, Protocol
 
@@ -9,44 +9,58 @@ from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, initial_score
 from nemo_rl.nn.weight_source import WeightSource
-from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice, check_supported
+from nemo_rl.policy.megatron.families import check_supported
+from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice
 
 
 class Weights(Protocol):
-    """A language model's tensors, by transformers' in-memory names."""
+    """What `MegatronModel` is built from: a language model's tensors, under the names that transformers gives them."""
 
-    config: Any
+    config: Any  # transformers' config of the language model
     shapes: dict[str, torch.Size]
-    tied: bool
-    adapted: list[str]  # the layers that have an adapter
+    tied: bool  # whether the head is the embedding
+    adapted: list[str]  # the layers that have a LoRA adapter
 
     def read(self, piece: TensorSlice) -> Tensor:
-        """Copy the result; it may be a view of a file."""
+        """Read a slice of a tensor. Copy the result, which may be a view of a file."""
 
 
 class WeightReader:
-    """Implements `Weights` for the starting model, without towers."""
+    """Implements `Weights` for the starting model, without any vision or audio tower.
+
+    Attributes:
+        base_names: the tensors of the model's files, without the adapter and the scalar head.
+    """
 
     def __init__(
-        self, name: str, adapter: LoRAConfig, seed: int, with_score: bool = False, section: str = "policy"
+        self, model_name: str, adapter: LoRAConfig, seed: int, with_score: bool = False, section: str = "policy"
     ) -> None:
-        self._name, self._adapter, self._seed = name, adapter, seed
-        check_supported(whole := pretrained.load_config(name))
-        self.config: Any = whole.get_text_config()
-        self._source = WeightSource(name)
-        self.fingerprint, model = self._source.fingerprint, self._source.model
-        self.shapes = {key: own.shape for key, own in model.named_parameters()}
-        self.tied, self.base_names = HEAD not in self.shapes, list(self.shapes)
-        factors = lora.factor_shapes(model, adapter)
-        self.adapted = lora.adapted_layers(factors)
-        self.shapes |= factors
+        """`seed` initialises the adapter and, `with_score`, the scalar head. Raises UserError for an unfit model."""
+        self._model_name = model_name
+        self._adapter = adapter
+        self._seed = seed
+        self._section = section
+        model_config = pretrained.load_config(model_name, section=section)
+        check_supported(model_config, section)
+        self.config: Any = model_config.get_text_config()
+        self._source = WeightSource(model_name, section=section)
+
+        self.shapes = {name: parameter.shape for name, parameter in self._source.model.named_parameters()}
+        self.base_names = list(self.shapes)
+        self.tied = HEAD not in self.shapes
+        factor_shapes = lora.factor_shapes(self._source.model, adapter, section)
+        self.adapted = lora.adapted_layers(factor_shapes)
+        self.shapes |= factor_shapes
         if with_score:
             self.shapes[SCORE_WEIGHT] = torch.Size((1, self.config.hidden_size))
 
+    def fingerprint(self) -> str:
+        """A hash by which a resumed run recognises the starting weights."""
+        return self._source.fingerprint()
+
     def read(self, piece: TensorSlice) -> Tensor:
-        name, index = piece.name, piece.index
-        if name.endswith(lora.FACTORS):
-            return lora.initial_factor(name, self.shapes[name], self._adapter, self._seed)[index]
-        if name == SCORE_WEIGHT:
-            return initial_score(self._name, self._seed)[index]
-        return self._source.read(name, index)
+        if lora.is_factor(piece.name):
+            return lora.initial_factor(piece.name, self.shapes[piece.name], self._adapter, self._seed)[piece.index]
+        if piece.name == SCORE_WEIGHT:
+            return initial_score(self._model_name, self._seed, section=self._section)[piece.index]
+        return self._source.read(piece.name, piece.index)

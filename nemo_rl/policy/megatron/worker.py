@@ -10,6 +10,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.compat import megatron_cpu
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
@@ -17,14 +18,12 @@ from nemo_rl.nn.process_group import collective_timeout, join_process_group
 from nemo_rl.packing.plan import Microbatch
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
-from nemo_rl.policy.megatron import cpu as megatron_cpu
 from nemo_rl.policy.megatron import self_check
-from nemo_rl.policy.megatron.aux_loss import AuxLoss
 from nemo_rl.policy.megatron.checkpoint import Checkpointer
+from nemo_rl.policy.megatron.experts import AuxLoss, RoutingTotals
+from nemo_rl.policy.megatron.families import family_of
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
-from nemo_rl.policy.megatron.routing import Tally as RoutingTotals
-from nemo_rl.policy.megatron.settings import is_hybrid
 from nemo_rl.policy.megatron.source import WeightReader
 from nemo_rl.policy.megatron.stages import chunk_of
 from nemo_rl.policy.stored.reader import StoredState
@@ -56,10 +55,11 @@ class MegatronPolicyWorker(PolicyWorker):
         self.data_shard = DataShard(config.parallelism)
 
         self.source = WeightReader(config.model_name, config.lora, seed, config.has_score_head, config.section)
+        family = family_of(self.source.config)
         head_dim = pretrained.head_dim(self.source.config)
         self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim)
-        if is_hybrid(self.source.config):
-            self.kernels = with_recurrent_kernels(self.kernels, ("causal_conv", "delta_rule"), self.device, self.dtype)
+        if family.recurrent_kernels:
+            self.kernels = with_recurrent_kernels(self.kernels, family.recurrent_kernels, self.device, self.dtype)
 
         with megatron_cpu.patched_for_building(self.device):
             self_check.check(self.source, config, self.data_shard, self.device)

@@ -1,12 +1,12 @@
-"""Format 1 of the `state` folder, which torch's distributed checkpointing wrote, and which is all pickles.
+"""Reading format 1 of the `state` folder, which earlier releases wrote with torch's distributed checkpointing.
 
-torch's own reader would run whatever they name. Here the index admits only the classes that those releases put in it,
-as stand-ins without behaviour, and each entry goes through torch's loader for plain weights.
+That format is all pickles, and torch's reader would run whatever code they name. Here the index may name only the
+classes that those releases put in it, which are loaded as records without behaviour. Each entry goes through
+`torch.load(weights_only=True)`.
 """
 
 import io
 import pickle
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,54 +15,71 @@ import torch
 
 from nemo_rl.base import progress
 from nemo_rl.nn.weight_files import Box, StoredTensor
+from nemo_rl.policy.stored import Index
 
-METADATA = ".metadata"
-_DCP = "torch.distributed.checkpoint."
-_ADMITTED = {
-    f"{_DCP}metadata": (
-        *("Metadata", "MetadataIndex", "StorageMeta", "BytesStorageMetadata", "TensorStorageMetadata"),
-        *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+METADATA_FILE = ".metadata"
+# What the stored pickles name, by module. These are names in the files, and are never imported.
+_ALLOWED_NAMES = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "BytesStorageMetadata",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
     ),
-    f"{_DCP}filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.serialization": ("_get_layout",),
     "pathlib": ("PosixPath",),
 }
 
-# The shape of each tensor, the entries that are no tensors, and each stored part with its key and its starts.
-type Opened = tuple[dict[str, tuple[int, ...]], dict[str, Any], list[tuple[str, Sequence[int], StoredTensor]]]
+# Where an entry's pickle lies: the keys "relative_path", "offset" and "length".
+type _Location = dict[str, Any]
 
 
-def open_state(folder: Path) -> Opened:
-    with (folder / METADATA).open("rb") as file:
-        index = _IndexUnpickler(file).load().state
-    places = {(key.state["fqn"], key.state.get("offset")): own.state for key, own in index["storage_data"].items()}
-    shapes, values, parts = {}, {}, []
-    for key, entry in index["state_dict_metadata"].items():
-        if "size" not in entry.state:
-            values[key] = _load(folder, places[key, None])
+def read_index(folder: Path) -> Index:
+    """Open a `state` folder of format 1. Raises `pickle.UnpicklingError` if it names anything unexpected."""
+    with (folder / METADATA_FILE).open("rb") as file:
+        metadata = _MetadataUnpickler(file).load().state
+    locations: dict[tuple[str, Any], _Location] = {}  # by an entry's key, and the offsets of a tensor's part
+    for address, location in metadata["storage_data"].items():
+        locations[address.state["fqn"], address.state.get("offset")] = location.state
+
+    index = Index()
+    for key, entry in metadata["state_dict_metadata"].items():
+        is_tensor = "size" in entry.state
+        if not is_tensor:
+            index.values[key] = _load_entry(folder, locations[key, None])
             continue
-        shapes[key], (dtype, *_) = entry.state["size"], entry.state["properties"].state
-        for chunk in (own.state for own in entry.state["chunks"]):
-            read = partial(_read, folder, places[key, chunk["offsets"]], chunk["sizes"])
-            parts.append((key, chunk["offsets"], StoredTensor(chunk["sizes"], dtype, read)))
-    return shapes, values, parts
+        index.shapes[key] = entry.state["size"]
+        dtype, *_ = entry.state["properties"].state
+        for chunk in entry.state["chunks"]:
+            starts = chunk.state["offsets"]
+            shape = chunk.state["sizes"]
+            read = partial(_read_slice, folder, locations[key, starts], shape)
+            index.parts.append((key, starts, StoredTensor(shape, dtype, read)))
+    return index
 
 
-def _read(folder: Path, place: dict[str, Any], shape: tuple[int, ...], box: Box) -> torch.Tensor:
+def _read_slice(folder: Path, location: _Location, shape: tuple[int, ...], box: Box) -> torch.Tensor:
     progress.advance()
-    return _load(folder, place).view(shape)[box]
+    return _load_entry(folder, location).view(shape)[box]
 
 
-def _load(folder: Path, place: dict[str, Any]) -> Any:
-    with (folder / Path(place["relative_path"]).name).open("rb") as file:
-        file.seek(place["offset"])
+def _load_entry(folder: Path, location: _Location) -> Any:
+    with (folder / Path(location["relative_path"]).name).open("rb") as file:
+        file.seek(location["offset"])
         try:
-            return torch.load(io.BytesIO(file.read(place["length"])), "cpu", weights_only=True)
-        except pickle.UnpicklingError:  # whose message advises loading it all the same
-            raise pickle.UnpicklingError(f"{place['relative_path']} holds more than plain values") from None
+            return torch.load(io.BytesIO(file.read(location["length"])), "cpu", weights_only=True)
+        except pickle.UnpicklingError:  # torch's message would advise loading it unsafely
+            raise pickle.UnpicklingError(f"{location['relative_path']} holds more than plain values") from None
 
 
-class _Inert:
+class _Record:
+    """Stands in for any allowed class. It keeps the pickled state, and runs nothing."""
+
     state: Any = ()
 
     def __init__(self, *_: Any) -> None:
@@ -72,10 +89,12 @@ class _Inert:
         self.state = state
 
 
-class _IndexUnpickler(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name in _ADMITTED.get(module, ()):
-            return _Inert
-        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
-            return tuple if name == "Size" else vars(torch)[name]
+        if name in _ALLOWED_NAMES.get(module, ()):
+            return _Record
+        if module == "torch" and name == "Size":
+            return tuple
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
         raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint holds, and which was not loaded")

@@ -1,4 +1,4 @@
-"""Writing a rank's parts of a checkpoint while it goes on training."""
+"""Writing a rank's parts of a checkpoint in a thread, while the worker goes on training."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,57 +14,74 @@ from nemo_rl.base import checksums, plain_json
 from nemo_rl.errors import first_line
 from nemo_rl.nn import memory
 from nemo_rl.nn.weight_files import write_file
-from nemo_rl.policy.stored.parts import RANK_FILES, VALUES_FILE, Part
+from nemo_rl.packing.modes import round_up
+from nemo_rl.policy.stored import RANK_FILE, VALUES_FILE, Part
 
-# The memory of the last finished save. The page faults of new memory take several times as long as the copy.
+_ALIGNMENT = 64  # bytes, of each tensor in the staging buffer
+
+# The staging buffer of the last finished save, if any, which the next save reuses. The page faults of new memory
+# would take several times as long as the copy.
 _spare: list[Tensor] = []
 
 
 class BackgroundSave:
-    """It copies the parts to host memory, and writes the copies. If they would not fit there, it writes at once."""
+    """One rank's save, which begins when this object is made.
+
+    The parts are copied to a staging buffer on the host, and a thread writes the copies. If the host has no room for
+    the buffer, the constructor writes the parts themselves and waits.
+    """
 
     def __init__(self, folder: str, parts: Sequence[Part], values: Mapping[str, Any] = {}) -> None:
-        """`values` are the entries that are no tensors. Rank 0's are stored."""
-        self._folder, self._rank, self._values = Path(folder), dist.get_rank(), plain_json.dumps(dict(values))
+        """`values` are the entries that are not tensors. Only those of rank 0 are stored."""
+        self._folder = Path(folder)
+        self._rank = dist.get_rank()
+        self._values_json = plain_json.dumps(dict(values))
         parts = [part for part in parts if part.values.numel() or self._rank == 0]
         self._shapes = {part.key: part.shape for part in parts}
         tensors = {part.name: part.values.detach() for part in parts}
-        sizes = [-(-own.nbytes // 64) * 64 for own in tensors.values()]
-        if (room := _room(sum(sizes))) is not None:
-            tensors = _copied(tensors, room.split(sizes))
-        thread = ThreadPoolExecutor(1)
-        self._written = thread.submit(self._write, tensors, room)
-        thread.shutdown(wait=room is None)
+        sizes = [round_up(tensor.nbytes, _ALIGNMENT) for tensor in tensors.values()]
+        buffer = _staging_buffer(sum(sizes))
+        if buffer is not None:
+            tensors = _copied(tensors, buffer.split(sizes))
+        executor = ThreadPoolExecutor(max_workers=1)
+        self._result = executor.submit(self._write, tensors, buffer)
+        executor.shutdown(wait=buffer is None)
 
     def finish(self) -> dict[str, str] | str:
-        """Wait. Return the checksum of each file that this rank has written, or why it could not."""
-        return self._written.result()
+        """Wait for the save. Return the checksum of each file that this rank has written, or why it could not."""
+        return self._result.result()
 
-    def _write(self, tensors: dict[str, Tensor], room: Tensor | None) -> dict[str, str] | str:
-        names = [RANK_FILES.replace("*", str(self._rank)), *[VALUES_FILE] * (self._rank == 0)]
-        listing = {name: torch.empty_like(own, device="meta") for name, own in tensors.items()}
+    def _write(self, tensors: dict[str, Tensor], buffer: Tensor | None) -> dict[str, str] | str:
+        rank_file = RANK_FILE.format(rank=self._rank)
+        listing = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
         try:
             self._folder.mkdir(exist_ok=True)
             metadata = {"shapes": json.dumps(self._shapes)}
-            write_file(self._folder / names[0], listing, map(tensors.pop, listing), metadata)
+            write_file(self._folder / rank_file, listing, map(tensors.pop, listing), metadata)
+            written = [rank_file]
             if self._rank == 0:
-                (self._folder / VALUES_FILE).write_bytes(self._values)
-            return checksums.of_files(self._folder, names)
+                (self._folder / VALUES_FILE).write_bytes(self._values_json)
+                written.append(VALUES_FILE)
+            return checksums.of_files(self._folder, written)
         except OSError as error:
             return first_line(error)
         finally:
-            _spare[:] = [] if room is None else [room]
+            _spare[:] = [] if buffer is None else [buffer]
 
 
-def _room(size: int) -> Tensor | None:
-    if _spare and len(_spare[0]) == size:
+def _staging_buffer(nbytes: int) -> Tensor | None:
+    """Host memory for the copies, or None if they would take over half of what is free."""
+    if _spare and len(_spare[0]) == nbytes:
         return _spare.pop()
     _spare.clear()
-    return torch.empty(size, dtype=torch.uint8, device="cpu") if 2 * size < memory.free_host_bytes() else None
+    if 2 * nbytes >= memory.free_host_bytes():
+        return None
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
-def _copied(tensors: Mapping[str, Tensor], places: Sequence[Tensor]) -> dict[str, Tensor]:
+def _copied(tensors: Mapping[str, Tensor], byte_ranges: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Copy each tensor into its range of the staging buffer, and return the copies."""
     return {
-        name: place[: own.nbytes].view(own.dtype).view(own.shape).copy_(own)
-        for (name, own), place in zip(tensors.items(), places, strict=False)
+        name: byte_range[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        for (name, tensor), byte_range in zip(tensors.items(), byte_ranges, strict=False)
     }

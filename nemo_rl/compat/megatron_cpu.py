@@ -1,0 +1,133 @@
+"""Patches that let Megatron-Core 0.21 run on a CPU, over gloo. With CUDA, none is installed.
+
+Megatron asks CUDA for its device, streams and random state, and names "cuda" in a few places. It also sends
+tensors of unequal sizes in two collectives, which gloo cannot.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.compat.patching import replaced
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def patched_for_building(device: torch.device) -> Iterator[None]:
+    """The context in which to build Megatron's model and optimizer.
+
+    The model calls `.cuda()` on tied embeddings, and the optimizer knows only CUDA's results of `.type()`.
+    """
+    if device.type == "cuda":
+        yield
+        return
+    with replaced(Tensor, "cuda", lambda tensor: tensor), replaced(torch.nn.Parameter, "type", _cuda_type_name):
+        yield
+
+
+@cache
+def adapt_to(device: torch.device) -> None:
+    """On a CPU, patch the Megatron modules that have been imported, for the rest of the process."""
+    if device.type == "cuda":
+        return
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    # Only Megatron's modules get the changed torch, so that no other library is told of a GPU that is not there.
+    cpu_torch = _torch_without_cuda()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = cpu_torch
+    # No random numbers are drawn: weights are loaded, and dropout is off.
+    _replace(random.CudaRNGStatesTracker, "fork", lambda *_, **__: nullcontext())
+    _replace(random, "_get_cuda_rng_state", lambda *_, **__: torch.zeros(1))
+    _replace(random, "_set_cuda_rng_state", _do_nothing)
+    _replace(token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu)
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        _replace(buffers, name, partial(_unless_alone, getattr(buffers, name)))
+
+
+def _cuda_type_name(parameter: Tensor) -> str:
+    """Such as "torch.cuda.FloatTensor" for a "torch.FloatTensor"."""
+    return parameter.data.type().replace(".", ".cuda.")
+
+
+def _torch_without_cuda() -> ModuleType:
+    """A copy of the torch module in which what Megatron asks of CUDA is done on the CPU, or not at all."""
+    stream = SimpleNamespace(wait_stream=_do_nothing, synchronize=_do_nothing)
+    stream.record_event = lambda *_: stream  # it serves as an event too
+    cuda = _module_with(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=_do_nothing,
+        is_current_stream_capturing=lambda: False,
+        current_stream=lambda *_: stream,
+        Stream=lambda *_, **__: stream,
+        stream=nullcontext,
+    )
+    distributed = _module_with(dist, barrier=_barrier, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
+    return _module_with(
+        torch, cuda=cuda, distributed=distributed, zeros=_on_cpu(torch.zeros), tensor=_on_cpu(torch.tensor)
+    )
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def make_on_cpu(*args: Any, **kwargs: Any) -> Tensor:
+        if "device" in kwargs:
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make_on_cpu
+
+
+def _barrier(*args: Any, device_ids: object = None, **kwargs: Any) -> Any:
+    return dist.barrier(*args, **kwargs)
+
+
+def _all_gather(outputs: list[Tensor], local: Tensor, group: Any = None) -> None:
+    """`dist.all_gather` for tensors of unequal sizes."""
+    outputs[dist.get_rank(group)].copy_(local)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def _reduce_scatter(output: Tensor, parts: list[Tensor], group: Any = None) -> None:
+    """`dist.reduce_scatter` for tensors of unequal sizes."""
+    total = torch.cat(parts)
+    dist.all_reduce(total, group=group)
+    output.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
+
+
+def _unless_alone(collective: Any, output: Tensor, local: Tensor, *, group: Any, **kwargs: Any) -> None:
+    """Skip an in-place collective of a lone rank, for which gloo would copy the whole buffer out and back."""
+    if group.size() > 1 or output.data_ptr() != local.data_ptr():
+        collective(output, local, group=group, **kwargs)
+
+
+def _already_on_cpu(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _module_with(module: ModuleType, **changes: Any) -> ModuleType:
+    """A copy of a module with some attributes changed. Those that the module gains later are found too."""
+    copy = ModuleType(module.__name__)
+    vars(copy).update(vars(module), __getattr__=lambda name: getattr(module, name), **changes)
+    return copy
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    getattr(owner, name)  # raises AttributeError if Megatron has dropped the name
+    setattr(owner, name, value)

@@ -1,0 +1,9 @@
+"""Llama on the Megatron worker. Its weight mapping, settings and layer spec are those of `Family`."""
+
+from nemo_rl.policy.megatron.families.base import Family
+
+
+class Llama(Family):
+    def sliding_window(self, layer: int) -> None:
+        """Some Llama configs have the key `sliding_window`, but transformers' Llama never reads it."""
+        return None
