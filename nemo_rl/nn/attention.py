@@ -1,14 +1,17 @@
-"""Causal attention over the segments of a packed microbatch."""
+"""Causal attention over a packed microbatch. Every attention layer of both policy workers calls `attend`.
 
-import inspect
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+A pack has one row per token, and one segment per sequence (see `packing/segments.py`). A segment's queries are the
+rows that it does not share with an earlier sequence. Its keys are all tokens of its sequence, shared or not.
+
+In 16 bits on a GPU, one FlashAttention call computes all segments (see `flash.py`). Everywhere else, this file computes
+them one by one with torch's `scaled_dot_product_attention` (SDPA).
+"""
+
+from functools import lru_cache, partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_rl.nn import flash
@@ -18,80 +21,92 @@ from nemo_rl.packing.segments import Segments
 
 # Where SDPA needs a mask, it takes this many queries at a time, so that no mask grows quadratically.
 QUERY_BLOCK = 512
-# torch 2.11 lacks the argument, and gets key heads repeated instead.
-_VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 @torch.compiler.disable  # it reads the lengths of the segments, which no compiled graph may depend on
 def attend(
-    query: Tensor,  # [rows, heads, dim]
-    key: Tensor,  # [rows, kv heads, dim]
-    value: Tensor,  # [rows, kv heads, value dim]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     segments: Segments,
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
     context: RankGroup = None,
-    sinks: Tensor | None = None,  # [heads]: the score of one more key, which every row sees and whose value is zero
-) -> Tensor:  # [rows, heads, value dim]
-    """Let each row attend to itself and the earlier tokens of its sequence, at most `window` in all.
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Let each row attend to itself and to the earlier tokens of its sequence.
 
-    The other ranks of a `context` group have the microbatch's other rows.
+    Args:
+        query: [rows, heads, dim].
+        key: [rows, kv heads, dim].
+        value: [rows, kv heads, value dim].
+        segments: Which rows belong to which sequence.
+        scale: The factor of the scores. The default is 1 / sqrt(dim).
+        window: The most tokens that a row sees, counting itself. None means no sliding window.
+        soft_cap: If given, a score becomes `soft_cap * tanh(score / soft_cap)`.
+        context: The context-parallel group, whose other ranks hold the microbatch's other rows.
+        sinks: [heads]. The score of one extra key, which every row sees and whose value is zero.
+
+    Returns:
+        [rows, heads, value dim].
     """
     if context is not None:
-        key, value = gather(torch.cat([key, value], -1), context).split([key.shape[-1], value.shape[-1]], -1)
-    if segments.key_rows is not None:
-        key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+        keys_and_values = gather(torch.cat([key, value], -1), context)
+        key, value = keys_and_values.split([key.shape[-1], value.shape[-1]], -1)
+    if segments.key_rows is not None:  # repeat each shared prefix for every segment that continues it
+        key = key.index_select(0, segments.key_rows)
+        value = value.index_select(0, segments.key_rows)
     if window is not None and window >= max(segments.key_lengths):
         window = None
-    kernel = _flash if _flash_applies(query, value, soft_cap) and (sinks is None or not soft_cap) else _per_segment
-    return kernel(query, key, value, sinks, segments, scale or query.shape[-1] ** -0.5, window, soft_cap)
+    scale = scale or query.shape[-1] ** -0.5
+
+    use_flash = flash.supports(query, value, soft_cap, has_sinks=sinks is not None)
+    kernel = flash.flash_attention if use_flash else sdpa_attention
+    return kernel(query, key, value, sinks, segments, scale=scale, window=window, soft_cap=soft_cap)
 
 
-def attention_fault(device: torch.device, dim: int = 128, sinks: bool = False) -> str | None:
-    """Compare FlashAttention with plain torch on heads of `dim`, and segments of which one continues a prefix."""
-    if not _flash_takes(dim):
+def attention_fault(device: torch.device, head_dim: int = 128, sinks: bool = False) -> str | None:
+    """Compare FlashAttention with SDPA on a small pack, in value and gradient, with and without a sliding window.
+
+    Args:
+        device: The GPU to run on.
+        head_dim: The model's head size. Nothing is checked for a size that FlashAttention is never given.
+        sinks: Whether to check attention with sinks too.
+
+    Returns:
+        How FlashAttention fails or differs, or None if it does neither.
+    """
+    if not flash.supports_head_dim(head_dim):
         return None
-    offsets = torch.tensor([[0, 150, 190], [0, 150, 300]], dtype=torch.int32)
-    segments = Segments([150, 40], [150, 150], offsets[0], offsets[1], None).to(device)
+    # The second segment has more keys than queries, as one that continues a shared prefix does.
+    segments = Segments(
+        query_lengths=[150, 40],
+        key_lengths=[150, 150],
+        query_offsets=torch.tensor([0, 150, 190], dtype=torch.int32),
+        key_offsets=torch.tensor([0, 150, 300], dtype=torch.int32),
+        key_rows=None,
+    ).to(device)
 
-    def arguments(with_sinks: bool, draw: check.Draw) -> tuple[Any, ...]:
-        return draw(190, 4, dim), draw(300, 2, dim), draw(300, 2, dim), 3 + draw(4) if with_sinks else None
+    def make_arguments(with_sinks: bool, draw: check.Draw) -> tuple[Tensor | None, ...]:
+        query = draw(190, 4, head_dim)
+        key = draw(300, 2, head_dim)
+        value = draw(300, 2, head_dim)
+        sink_scores = 3 + draw(4) if with_sinks else None
+        return query, key, value, sink_scores
 
-    for window, with_sinks in product((None, 20), (False, True)[: 1 + sinks]):
-        settings: dict[str, Any] = {"segments": segments, "scale": dim**-0.5, "window": window, "soft_cap": None}
-        kernel, twin = partial(_flash, **settings), partial(_per_segment, **settings)
-        if fault := check.fault(kernel, twin, partial(arguments, with_sinks), device, torch.bfloat16):
+    scale = head_dim**-0.5
+    sink_cases = [False, True] if sinks else [False]
+    for window, with_sinks in product([None, 20], sink_cases):
+        kernel = partial(flash.flash_attention, segments=segments, scale=scale, window=window, soft_cap=None)
+        reference = partial(sdpa_attention, segments=segments, scale=scale, window=window, soft_cap=None)
+        fault = check.fault(kernel, reference, partial(make_arguments, with_sinks), device, torch.bfloat16)
+        if fault:
             return fault
     return None
 
 
-@cache
-def _flash_attn_package() -> Callable[..., Tensor] | None:
-    try:
-        from flash_attn import flash_attn_varlen_func
-    except ImportError:
-        return None
-    return flash_attn_varlen_func
-
-
-def _flash_takes(dim: int) -> bool:
-    return dim % 8 == 0 and dim <= 256
-
-
-def _flash_applies(query: Tensor, value: Tensor, soft_cap: float | None) -> bool:
-    dim = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and torch.cuda.get_device_capability(query.device)[0] >= 8
-        and dim == value.shape[-1]
-        and _flash_takes(dim)
-        and (not soft_cap or _flash_attn_package() is not None)
-    )
-
-
-def _flash(
+def sdpa_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -101,106 +116,77 @@ def _flash(
     window: int | None,
     soft_cap: float | None,
 ) -> Tensor:
-    bounds = (
-        segments.query_offsets,
-        segments.key_offsets,
-        max(segments.query_lengths),
-        max(segments.key_lengths),
-    )
-    reach = (-1 if window is None else window - 1, 0)  # keys to the left and right of the query's own
-    if sinks is None and (soft_cap or flash.version() == 2) and (package := _flash_attn_package()):
-        return package(
-            query, key, value, *bounds, softmax_scale=scale, causal=True, window_size=reach,
-            softcap=soft_cap or 0.0,
-        )  # fmt: skip
-    settings: dict[str, Any] = {"scale": scale, "window_size": reach}
-    if _VARLEN_HAS_GQA:
-        settings["enable_gqa"] = True
-    else:
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    if sinks is not None:
-        return _FlashWithSinks.apply(query, key, value, sinks, bounds, settings)
-    output = varlen_attn(query, key, value, *bounds, **settings)
-    assert isinstance(output, Tensor)
-    return output
+    """Compute attention one segment at a time, on any device. The arguments are those of `flash.flash_attention`."""
+    if query.is_cuda:  # on CUDA, the only SDPA kernels that share key heads are flash and the one that keeps all scores
+        key = _repeat_heads(key, query.shape[1])
+        value = _repeat_heads(value, query.shape[1])
+    queries = _split_segments(query, segments.query_lengths)
+    keys = _split_segments(key, segments.key_lengths)
+    values = _split_segments(value, segments.key_lengths)
 
-
-class _FlashWithSinks(torch.autograd.Function):
-    """A sink only adds to the softmax's denominator. torch's backward ignores the gradient of the log-sum-exp, but
-    it rebuilds the softmax from that and the output, so it is right if it is given both with the sink counted in."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, bounds: Any, settings: Any
-    ) -> Tensor:
-        output, plain = varlen_attn(query, key, value, *bounds, return_aux=AuxRequest(lse=True), **settings)
-        total = torch.logaddexp(plain, sinks.float()[:, None])  # [heads, rows]
-        output.mul_((plain - total).exp().T[..., None])
-        ctx.save_for_backward(query, key, value, output, total, sinks)
-        ctx.bounds, ctx.scale, ctx.reach = bounds, settings["scale"], settings["window_size"]
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, total, sinks = ctx.saved_tensors
-        no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
-        settings = ctx.reach == (-1, 0), no_dropout, ctx.scale, list(ctx.reach)
-        backward = torch.ops.torch_attn._varlen_attn_backward
-        gradients = backward(gradient.contiguous(), query, key, value, output, total, *ctx.bounds, *settings)
-        shares = (sinks.float()[:, None] - total).exp().T
-        of_sinks = -(shares * (gradient * output).sum(-1, dtype=torch.float32)).sum(0)
-        return *gradients, of_sinks, None, None
-
-
-def _per_segment(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    segments: Segments,
-    scale: float,
-    window: int | None,
-    soft_cap: float | None,
-) -> Tensor:
-    if query.is_cuda:  # of CUDA's kernels, only FlashAttention and the one that keeps all scores share key heads
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    # One split has one backward; a slice per segment would each fill a whole tensor with zeros.
-    queries = query.transpose(0, 1)[None].split(segments.query_lengths, 2)  # [1, heads, rows, dim]
-    keys, values = (states.transpose(0, 1)[None].split(segments.key_lengths, 2) for states in (key, value))
     outputs = []
     for q, k, v in zip(queries, keys, values, strict=True):
-        start = k.shape[2] - q.shape[2]  # the position of the first query
+        start = k.shape[2] - q.shape[2]  # the position of the first query in its sequence
         if start == 0 and window is None and not soft_cap and sinks is None:
             outputs.append(scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
             continue
-        for block in q.split(QUERY_BLOCK, 2):
-            end = start + block.shape[2]
-            first = 0 if window is None else max(0, start - window + 1)
-            width = 1 << (end - first - 1).bit_length()
-            mask = _mask(min(width, QUERY_BLOCK), width, window, q.dtype, q.device)[start - end :, first - end :]
-            outputs.append(_masked(block, k[:, :, first:end], v[:, :, first:end], mask, scale, soft_cap, sinks))
+        for query_block in q.split(QUERY_BLOCK, 2):
+            end = start + query_block.shape[2]
+            first_key = 0 if window is None else max(0, start - window + 1)
+            mask = _block_mask(end - start, end - first_key, window, q.dtype, q.device)
+            visible_keys = k[:, :, first_key:end]
+            visible_values = v[:, :, first_key:end]
+            outputs.append(_masked_attention(query_block, visible_keys, visible_values, mask, scale, soft_cap, sinks))
             start = end
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
+def _repeat_heads(states: Tensor, heads: int) -> Tensor:
+    """Repeat each key or value head, on axis 1, so that there is one for each of `heads` query heads."""
+    return states.repeat_interleave(heads // states.shape[1], 1)
+
+
+def _split_segments(states: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+    """Split [rows, heads, dim] into one [1, heads, length, dim] for each segment."""
+    # One split has one backward. With a slice per segment, each backward would fill a whole tensor with zeros.
+    return states.transpose(0, 1)[None].split(lengths, 2)
+
+
+def _block_mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The additive causal mask, [queries, keys], of a block whose last query is at the position of its last key."""
+    # It is the bottom right corner of a mask whose size is a power of two, so all layers share a few cached masks.
+    rounded_keys = 1 << (keys - 1).bit_length()
+    mask = _cached_mask(min(rounded_keys, QUERY_BLOCK), rounded_keys, window, dtype, device)
+    return mask[-queries:, -keys:]
+
+
 @lru_cache(maxsize=32)
-def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A block's additive mask. A smaller block uses its bottom right corner, so all layers share a few masks."""
+def _cached_mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
     if window is not None:
         visible.triu_(keys - queries - window + 1)
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _masked(
+def _masked_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
+    """Attention of one block of queries under an additive mask. `q`, `k` and `v` are [1, heads, length, dim]."""
     if not soft_cap and sinks is None:
-        mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernels need it to start at an aligned address
+        if mask.is_cuda:  # CUDA's kernels need the mask to start at an aligned address
+            mask = mask.clone()
         return scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
-    k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
+
+    # SDPA has neither a soft cap nor sinks, so the scores are computed here.
+    _, heads, query_count, _ = q.shape
+    k = _repeat_heads(k, heads)
+    v = _repeat_heads(v, heads)
     scores = (q @ k.mT).float() * scale
-    scores = (soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores) + mask
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    scores = scores + mask
     if sinks is not None:
-        scores = torch.cat([scores, sinks.float()[:, None, None].expand(1, -1, q.shape[2], 1)], -1)
-    return scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v
+        sink_scores = sinks.float()[:, None, None].expand(1, heads, query_count, 1)
+        scores = torch.cat([scores, sink_scores], -1)
+    probabilities = scores.softmax(-1)[..., : k.shape[2]]  # without the sink's column, since its value is zero
+    return probabilities.to(v.dtype) @ v

@@ -1,34 +1,36 @@
-"""bfloat16 on CUDA against the oracle. These need no Ray and no download."""
+"""Kernels, workers and the transformers engine on a real GPU, against the oracle. They need no Ray and no download."""
 
 from importlib.metadata import distributions
 
 import pytest
 import torch
-from torch.distributed.fsdp import FSDPModule
+from torch.autograd import DeviceType
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
 from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
-from nemo_rl.nn import attention, head
+from nemo_rl.nn import attention, flash, head
 from nemo_rl.nn.kernels import check, table
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.packing.segments import Segments
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
 from tests.support.attention import VARIANTS, attention_error, forest
 from tests.support.batches import supervised
-from tests.support.engines import Asked, engine_for, generate
+from tests.support.engines import Asked, engine_for, generate, refit, sampled
 from tests.support.head import head_error
 from tests.support.layouts import parse
 from tests.support.ranks import Ranks, allocated_bytes, save, streamed_weights, take_gradients
 from tests.support.recurrent import OPERATORS, operator_error
 from tests.support.refit import check_refit
-from tests.support.training import PADDED, Case, check_bfloat16, config, dynamic, packed
+from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, dynamic, packed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 # bfloat16 rounds to 2**-9, and a wrong mask is off by tenths.
 KERNEL_TOLERANCE = 2e-2
+GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("kernel", ["torch", "flash-attn"])
@@ -38,11 +40,11 @@ KERNEL_TOLERANCE = 2e-2
 @pytest.mark.parametrize(("window", "soft_cap"), VARIANTS)
 def test_attention_matches_the_oracle(monkeypatch, kernel, kv_heads, sizes, share, window, soft_cap):
     if kernel == "torch":
-        monkeypatch.setattr(attention, "_flash_attn_package", lambda: None)
-    elif attention._flash_attn_package() is None:
+        monkeypatch.setattr(flash, "package_kernel", lambda: None)
+    elif flash.package_kernel() is None:
         pytest.skip("needs the flash-attn package")
     if kernel == "flash-attn" or not soft_cap:
-        monkeypatch.setattr(attention, "_per_segment", None)  # the kernel must be what runs
+        monkeypatch.setattr(attention, "sdpa_attention", None)  # the kernel must be what runs
     error = attention_error(*forest(share, *sizes), window, soft_cap, "cuda", torch.bfloat16, kv_heads)
     assert error < KERNEL_TOLERANCE
 
@@ -50,9 +52,25 @@ def test_attention_matches_the_oracle(monkeypatch, kernel, kv_heads, sizes, shar
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize(("window", "chunk"), [(None, None), (40, None), (None, 128)])
 def test_sinks_and_chunks_match_the_oracle(monkeypatch, share, window, chunk):
-    monkeypatch.setattr(attention, "_per_segment", None)
-    error = attention_error(*forest(share, 300, 170), window, None, "cuda", torch.bfloat16, 2, not chunk, chunk)
+    monkeypatch.setattr(attention, "sdpa_attention", None)
+    error = attention_error(
+        *forest(share, 300, 170), window, None, "cuda", torch.bfloat16, with_sinks=not chunk, chunk=chunk
+    )
     assert error < KERNEL_TOLERANCE
+
+
+@pytest.mark.parametrize("with_sinks", [False, True])
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_attention_takes_a_pack_with_one_query_in_each_segment(with_sinks, kv_heads):
+    """FlashAttention has a special path for this shape, which decoding has too."""
+    segments = Segments.of([1, 1, 1], [torch.tensor(rows) for rows in ([0], [0, 1], [0, 1, 2])], gather=True)
+    error = attention_error(segments, [[0, 1, 2]], None, None, "cuda", torch.bfloat16, kv_heads, with_sinks)
+    assert error < KERNEL_TOLERANCE
+
+
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+def test_flash_attention_passes_the_doctors_check(head_dim):
+    assert attention.attention_fault(GPU, head_dim, sinks=True) is None
 
 
 @pytest.mark.parametrize(("name", "operator"), list(zip(check.RECURRENT_ARGUMENTS, OPERATORS, strict=True)))
@@ -61,7 +79,7 @@ def test_a_recurrence_matches_its_definition_plain_and_fused(name, operator):
     assert operator_error(operator, batch, table.PLAIN, "cuda") < 1e-4
     if not list(distributions(name="fla-core")):
         pytest.skip("needs fla-core")
-    assert table.recurrent_fault(name, torch.device("cuda", 0), torch.bfloat16) is None
+    assert table.recurrent_fault(name, GPU, torch.bfloat16) is None
     fused = table.Kernels(**{name: table.recurrent_kernel(name)})
     assert operator_error(operator, batch, fused, "cuda", torch.bfloat16) < KERNEL_TOLERANCE
 
@@ -78,7 +96,8 @@ def test_the_head_matches_whole_logits(monkeypatch):
 
 
 def test_the_head_never_holds_all_logits():
-    rows, vocabulary = 32_768, 131_072
+    rows = 32_768
+    vocabulary = 131_072
     weight = torch.randn(vocabulary, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     hidden = torch.randn(rows, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     torch.cuda.reset_peak_memory_stats()
@@ -86,6 +105,11 @@ def test_the_head_never_holds_all_logits():
     outputs = head.Head(weight).outputs(hidden, torch.arange(rows), torch.arange(rows)[:, None], OutputSpec())
     outputs["logprobs"].sum().backward()
     assert torch.cuda.max_memory_allocated() - before < rows * vocabulary * 2 / 4
+
+
+def test_a_hybrid_trains_without_packing_too(one_rank, model_folder):
+    """transformers' layers then call flash-linear-attention themselves."""
+    check_bfloat16(one_rank, model_folder("qwen3_5_text", initializer_range=0.05), "cuda", **PADDED)
 
 
 @pytest.mark.parametrize("mode", [packed(30), packed(500), packed(30, share_prefixes=False), dynamic(48), PADDED])
@@ -108,17 +132,20 @@ def test_compiled_layers_match_the_oracle(one_rank, model_folder, checkpointing)
 
 def test_no_microbatch_waits_for_the_gpu(one_rank, model_folder, monkeypatch):
     settings = config(model_folder(), precision="bfloat16", **packed(30))
-    workers, case = one_rank.build(settings), Case.of(model_folder(), *tiny.conversations())
-    policy, part, started = Policy(workers, settings), workers.worker.data_shard.localise, []
+    workers = one_rank.build(settings)
+    policy = Policy(workers, settings)
+    case = Case.of(model_folder(), *tiny.conversations())
     count = len(case.train(policy).plan.microbatches)
+    localise = workers.worker.data_shard.localise
+    started = []
 
-    def watched(*args):
-        """The waits for the results follow the last microbatch."""
+    def start_microbatch(*args):
+        """Make every wait an error until the last microbatch, after which the worker waits for its results."""
         started.append(args)
         torch.cuda.set_sync_debug_mode("error" if len(started) < count else "default")
-        return part(*args)
+        return localise(*args)
 
-    monkeypatch.setattr(workers.worker.data_shard, "localise", watched)
+    monkeypatch.setattr(workers.worker.data_shard, "localise", start_microbatch)
     try:
         case.train(policy)
     finally:
@@ -128,13 +155,15 @@ def test_no_microbatch_waits_for_the_gpu(one_rank, model_folder, monkeypatch):
 
 def test_auto_fits_the_memory_and_a_smaller_allowance_is_survived(one_rank, model_folder):
     folder = model_folder(hidden_size=512, intermediate_size=16_384)
-    still, said = {"kwargs": {"lr": 0.0}}, []
-    settings = config(folder, precision="bfloat16", max_total_sequence_length=256, optimizer=still, **packed("auto"))
-    policy = Policy(one_rank.build(settings), settings, report=said.append)
-    count = policy.measured_budget // 256
-    batch = with_weights(
-        Batch.from_sequences([tiny.tokens(256, n) for n in range(count)], [[1] * 256] * count), "token_mean"
+    no_updates = {"kwargs": {"lr": 0.0}}
+    settings = config(
+        folder, precision="bfloat16", max_total_sequence_length=256, optimizer=no_updates, **packed("auto")
     )
+    warnings = []
+    policy = Policy(one_rank.build(settings), settings, report=warnings.append)
+    count = policy.measured_budget // 256
+    sequences = [tiny.tokens(256, seed) for seed in range(count)]
+    batch = with_weights(Batch.from_sequences(sequences, [[1] * 256] * count), "token_mean")
 
     def loss():
         value = policy.forward_backward(batch, Sampling(), negative_log_likelihood).loss
@@ -142,13 +171,12 @@ def test_auto_fits_the_memory_and_a_smaller_allowance_is_survived(one_rank, mode
 
     torch.cuda.reset_peak_memory_stats()
     expected = loss()
-    assert not said
-    if not hasattr(FSDPModule, "reset_iter_state"):
-        pytest.skip("this torch cannot reset FSDP after a failure")
+    assert not warnings
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(0.6 * torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1])
     try:
-        assert loss() == pytest.approx(expected, rel=KERNEL_TOLERANCE) and said
+        assert loss() == pytest.approx(expected, rel=KERNEL_TOLERANCE)
+        assert warnings
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -160,7 +188,7 @@ def test_float32_is_exact_on_cuda_too(one_rank, model_folder):
 
 @pytest.fixture
 def on_gpus(tmp_path):
-    """The ranks and settings of a layout, where this machine has what it needs."""
+    """Returns a function from a layout to its ranks and settings. It skips the test if a GPU or package is missing."""
     started = []
 
     def start(layout):
@@ -187,6 +215,50 @@ def test_each_layout_matches_the_oracle_over_nccl(on_gpus, model_folder, layout)
     check_bfloat16(ranks, model_folder(vocab_size=50), "cuda", **settings)
 
 
+def kernels_of_a_pass(workers, settings, case):
+    """The names of the GPU kernels that a forward and backward launches, as one string."""
+    policy = Policy(workers, settings)
+    assert policy.capabilities.fallback is None
+    assert policy.capabilities.kernel_fallback is None
+    with torch.profiler.profile() as profile:
+        case.train(policy)
+    return " ".join(event.key for event in profile.key_averages() if event.device_type == DeviceType.CUDA)
+
+
+@pytest.mark.parametrize("worker", ["dtensor", "megatron"])
+def test_a_worker_really_launches_flash_attention_and_the_fused_kernels(one_rank, model_folder, worker):
+    pytest.importorskip("liger_kernel")
+    if worker == "megatron" and not list(distributions(name="megatron-core")):
+        pytest.skip("needs megatron-core")
+    folder = model_folder("qwen3")
+    settings = config(folder, precision="bfloat16", **parse(worker)[1])
+    launched = kernels_of_a_pass(one_rank.build(settings), settings, Case.of(folder, *tiny.conversations()))
+    for name in ("flash", "rms_norm_backward", "rope", "swiglu", "log_softmax_backward"):
+        assert name in launched.lower()
+
+
+@pytest.mark.parametrize("layout", ["dtensor", "megatron"])
+def test_layers_of_a_real_size_match_the_oracle_on_long_shared_prefixes(on_gpus, model_folder, monkeypatch, layout):
+    """Tiny models fit in one tile of each kernel. These are two layers of Qwen3-0.6B, on sequences of 700 tokens."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    folder = model_folder(
+        "qwen3", **sizes, head_dim=128, vocab_size=20_000, max_position_embeddings=1024, initializer_range=0.02
+    )
+    prompt = tiny.tokens(500, 0)
+    sequences = [prompt + tiny.tokens(length, seed=length) for length in (200, 33, 1)]
+    masks = [[0] * 500 + [1] * (len(sequence) - 500) for sequence in sequences]
+    monkeypatch.setattr(tiny, "conversations", lambda: (sequences, masks))
+    ranks, settings = on_gpus(layout)
+    check_bfloat16(ranks, folder, "cuda", **settings)
+
+
+@pytest.mark.parametrize("layout", ["dtensor", "megatron"])
+def test_experts_match_the_oracle_in_bfloat16(on_gpus, model_folder, layout):
+    """Only bfloat16 has a grouped matrix product. Each token takes every expert, so rounding cannot change a route."""
+    ranks, settings = on_gpus(layout)
+    check_bfloat16(ranks, model_folder("qwen3_moe", initializer_range=0.05, num_experts_per_tok=4), "cuda", **settings)
+
+
 @pytest.mark.parametrize("layout", ["megatron", "megatron ep2", "dtensor ep2"])
 def test_experts_are_exact_in_float32(on_gpus, model_folder, layout):
     ranks, settings = on_gpus(layout)
@@ -197,13 +269,12 @@ def test_experts_are_exact_in_float32(on_gpus, model_folder, layout):
 @pytest.mark.parametrize("layout", ["dtensor", "dtensor offload", "megatron"])
 def test_a_checkpoint_gives_the_same_next_step(on_gpus, model_folder, tmp_path, layout):
     ranks, settings = on_gpus(layout)
-    settings, case = (
-        config(model_folder(), optimizer={"kwargs": {"lr": 1e-2}}, **settings),
-        Case.of(model_folder(), *tiny.conversations()),
-    )
+    settings = config(model_folder(), optimizer={"kwargs": {"lr": 1e-2}}, **settings)
+    case = Case.of(model_folder(), *tiny.conversations())
 
     def step():
-        case.train(policy := Policy(ranks, settings))
+        policy = Policy(ranks, settings)
+        case.train(policy)
         policy.step()
         return ranks.apply(streamed_weights)[0]
 
@@ -219,12 +290,14 @@ def test_a_checkpoint_gives_the_same_next_step(on_gpus, model_folder, tmp_path, 
 def test_offloading_frees_the_memory_and_changes_nothing(on_gpus, model_folder, layout):
     ranks, settings = on_gpus(layout)
     settings = config(model_folder(hidden_size=512, intermediate_size=2048), precision="bfloat16", **settings)
-    case, policy = Case.of(settings.model_name, *tiny.conversations()), Policy(ranks.build(settings, True), settings)
+    case = Case.of(settings.model_name, *tiny.conversations())
+    policy = Policy(ranks.build(settings, with_reference=True), settings)
     case.train(policy)
     policy.step()
-    weights, before = ranks.apply(streamed_weights)[0], ranks.apply(allocated_bytes)[0]
+    weights = ranks.apply(streamed_weights)[0]
+    before = ranks.apply(allocated_bytes)[0]
     ranks.call("offload", False)
-    # A master, two moments and the reference, at the least.
+    # At least 14 bytes a weight: a master and two moments in float32, and the reference in bfloat16.
     assert before - ranks.apply(allocated_bytes)[0] >= 14 * sum(tensor.numel() for tensor in weights.values())
     ranks.call("onload")
     torch.testing.assert_close(ranks.apply(streamed_weights)[0], weights, rtol=0, atol=0)
@@ -249,24 +322,52 @@ def test_a_refit_goes_through_a_lane_of_nccl(on_gpus, model_folder, monkeypatch)
 def test_fp8_stays_near_the_oracle(on_gpus, model_folder):
     ranks, settings = on_gpus("dtensor fp8")
     folder = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.05)
-    settings, case = config(folder, precision="bfloat16", **settings), Case.of(folder, *tiny.conversations(), spread=0)
+    settings = config(folder, precision="bfloat16", **settings)
+    case = Case.of(folder, *tiny.conversations(), spread=0)
     assert oracle.error(case.train(Policy(ranks.build(settings), settings)).outputs["logprobs"], case.logprobs) < 2e-2
     assert oracle.gradient_error(ranks.apply(take_gradients)[0], case.gradients) < 0.25
 
 
-def test_the_engine_reports_the_models_logprobs(model_folder):
+def test_the_engine_reports_the_logprobs_of_each_sample(model_folder):
     engine = engine_for(model_folder(), "bfloat16")
-    prompt, model = tiny.tokens(9, 0), oracle.load(model_folder())
+    model = oracle.load(model_folder())
+    prompt = tiny.tokens(9, 0)
     for completion in generate(engine, [Asked(prompt, 4, 12, seed=0)], Sampling())[0]:
         expected = oracle.logprobs(model, prompt + completion.tokens, [0] * 9 + [1] * len(completion.tokens))
         assert oracle.error(completion.logprobs, expected) < KERNEL_TOLERANCE
 
 
+def engine_error(engine, folder, sampling):
+    """The relative error of the logprobs that the engine reports, for prompts of unequal lengths."""
+    groups = [Asked(tiny.tokens(length, seed), 4, 20, seed) for seed, length in enumerate([9, 3, 9, 6])]
+    sequences, masks, logprobs = sampled(engine, sampling, groups)
+    settings = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+    return oracle.error(logprobs, torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks, **settings)))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", KERNEL_TOLERANCE), ("float32", TOLERANCE)])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "qwen3_moe", "lfm2", "qwen3_5_text"])
+def test_the_engine_reports_the_models_logprobs_and_keeps_its_cache(model_folder, family, precision, tolerance):
+    folder = model_folder(family, initializer_range=0.05)
+    engine = engine_for(folder, precision)
+    widths = []
+    engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    assert engine_error(engine, folder, Sampling()) < tolerance
+    assert max(widths) == 9  # without a cache, every step would feed a whole sequence
+
+
+def test_the_engine_samples_from_new_weights_with_top_k_and_top_p(model_folder):
+    engine = engine_for(model_folder())
+    new_folder = model_folder(seed=1)
+    refit(engine, {name: weight.detach() for name, weight in oracle.load(new_folder, "cuda").named_parameters()}, 1)
+    assert engine_error(engine, new_folder, Sampling(0.7, top_k=20, top_p=0.9)) < TOLERANCE
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", check.ARGUMENTS)
-def test_each_fused_kernel_equals_its_twin(name, dtype):
+def test_each_fused_kernel_equals_its_reference(name, dtype):
     pytest.importorskip("liger_kernel")
-    assert table.fused_faults(torch.device("cuda", 0), dtype)[name] is None
+    assert table.fused_faults(GPU, dtype)[name] is None
 
 
 def test_the_fused_head_matches_whole_logits(monkeypatch):

@@ -1,11 +1,11 @@
-from itertools import pairwise
+"""Packed attention against the oracle. On a CPU, stand-ins take the place of the FlashAttention kernels."""
 
 import pytest
 import torch
 
-from nemo_rl.nn import attention
-from tests.support import oracle
-from tests.support.attention import VARIANTS, attention_error, forest
+from nemo_rl.compat import torch_varlen
+from nemo_rl.nn import attention, flash
+from tests.support.attention import VARIANTS, attention_error, documented_flash_kernel, forest
 
 
 @pytest.mark.parametrize("block", [3, 512])
@@ -29,94 +29,91 @@ def test_chunks_match_the_oracle(share, chunk):
     assert attention_error(*forest(share), None, None, chunk=chunk) < 1e-5
 
 
-def documented_kernel(query, key, value, query_offsets, key_offsets, max_query, max_key, scale, reach, cap=None):
-    """What varlen FlashAttention is documented to compute: each segment apart, aligned bottom-right."""
-    assert query_offsets.dtype == key_offsets.dtype == torch.int32
-    assert (query_offsets[-1], key_offsets[-1]) == (len(query), len(key))
-    assert (query_offsets.diff().max(), key_offsets.diff().max()) == (max_query, max_key)
-    assert query_offsets.diff().min() > 0
-    assert (scale, reach[1]) == (query.shape[-1] ** -0.5, 0)
-    outputs = []
-    for (q0, q1), (k0, k1) in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
-        padded = torch.cat([query.new_zeros(k1 - k0 - (q1 - q0), *query.shape[1:]), query[q0:q1]])
-        window = None if reach[0] < 0 else reach[0] + 1
-        outputs.append(
-            oracle.attention(padded, key[k0:k1], value[k0:k1], [list(range(k1 - k0))], window, cap)[q0 - q1 :]
-        )
-    return torch.cat(outputs)
+@pytest.fixture
+def flash_on_any_device(monkeypatch):
+    monkeypatch.setattr(flash, "supports", lambda *_, **__: True)
+    monkeypatch.setattr(flash, "package_kernel", lambda: None)
 
 
+@pytest.mark.usefixtures("flash_on_any_device")
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("window", [None, 4])
-@pytest.mark.parametrize("kernel", ["torch", "torch without GQA", "flash-attn"])
+@pytest.mark.parametrize("kernel", ["torch", "flash-attn"])
 def test_the_arguments_of_the_cuda_kernels_describe_the_right_attention(monkeypatch, share, window, kernel):
     calls = []
 
-    def varlen_attn(*arguments, scale, window_size, enable_gqa=False):
-        calls.append(kernel)
-        assert enable_gqa or arguments[0].shape[1] == arguments[1].shape[1]
-        return documented_kernel(*arguments, scale, window_size)
+    def varlen_attn(query, key, value, *bounds, scale, window_size, **_):
+        calls.append("torch")
+        return documented_flash_kernel(query, key, value, bounds, scale, window_size), None
 
-    def flash_attn_varlen_func(*arguments, softmax_scale, causal, window_size, softcap):
-        calls.append(kernel)
+    def flash_attn_varlen_func(query, key, value, *bounds, softmax_scale, causal, window_size, softcap):
+        calls.append("flash-attn")
         assert causal
-        return documented_kernel(*arguments, softmax_scale, window_size, softcap)
+        return documented_flash_kernel(query, key, value, bounds, softmax_scale, window_size, softcap)
 
-    is_package = kernel == "flash-attn"
-    monkeypatch.setattr(attention, "_flash_applies", lambda *_: True)
-    monkeypatch.setattr(attention, "_VARLEN_HAS_GQA", kernel == "torch")
-    monkeypatch.setattr(attention, "varlen_attn", None if is_package else varlen_attn)
-    monkeypatch.setattr(attention, "_flash_attn_package", lambda: flash_attn_varlen_func if is_package else None)
-    assert attention_error(*forest(share), window, 1.5 if is_package else None) < 1e-5
+    monkeypatch.setattr(torch_varlen, "varlen_attn", varlen_attn)
+    soft_cap = None
+    if kernel == "flash-attn":
+        monkeypatch.setattr(flash, "package_kernel", lambda: flash_attn_varlen_func)
+        soft_cap = 1.5
+    assert attention_error(*forest(share), window, soft_cap) < 1e-5
     assert calls == [kernel]
 
 
-def flash_scores(query, key, query_offsets, key_offsets, scale, reach):
-    """[heads, queries, keys], for all segments at once."""
-    rows, columns = torch.arange(len(query))[:, None], torch.arange(len(key))
-    own = torch.bucketize(rows, query_offsets[1:], right=True)
-    behind = rows + (key_offsets - query_offsets)[own + 1] - columns
-    visible = (behind >= 0) & (columns >= key_offsets[own]) & (behind <= (reach[0] if reach[0] >= 0 else len(key)))
+def flash_scores(query, key, query_offsets, key_offsets, scale, window_size):
+    """The masked scores of all segments at once, as [heads, queries, keys]."""
+    rows = torch.arange(len(query))[:, None]
+    columns = torch.arange(len(key))
+    segment = torch.bucketize(rows, query_offsets[1:], right=True)
+    distance = rows + (key_offsets - query_offsets)[segment + 1] - columns
+    max_distance = window_size[0] if window_size[0] >= 0 else len(key)
+    visible = (distance >= 0) & (distance <= max_distance) & (columns >= key_offsets[segment])
     return (scale * torch.einsum("qhd,khd->hqk", query, key)).masked_fill(~visible, -torch.inf)
 
 
+@pytest.mark.usefixtures("flash_on_any_device")
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("window", [None, 4])
 def test_sinks_are_right_under_the_formulas_of_flash_attention(monkeypatch, share, window):
     """Algorithm 2 of the FlashAttention-2 paper rebuilds the softmax from the output and the log-sum-exp."""
 
-    def forward(query, key, value, *bounds, return_aux, scale, window_size):
+    def forward(query, key, value, *bounds, scale, window_size, **_):
         scores = flash_scores(query, key, *bounds[:2], scale, window_size)
         return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value), scores.logsumexp(-1)
 
-    def backward(gradient, query, key, value, output, totals, *rest):
-        query_offsets, key_offsets, _, _, is_causal, _, scale, reach = rest
+    def backward(output_gradient, query, key, value, output, logsumexp, *settings):
+        query_offsets, key_offsets, _, _, is_causal, _, scale, window_size = settings
         assert is_causal == (window is None)
-        shares = (flash_scores(query, key, query_offsets, key_offsets, scale, reach) - totals[..., None]).exp()
-        of_shares = torch.einsum("qhd,khd->hqk", gradient, value)
-        of_scores = scale * shares * (of_shares - (gradient * output).sum(-1).T[..., None])
-        of_query, of_key = torch.einsum("hqk,khd->qhd", of_scores, key), torch.einsum("hqk,qhd->khd", of_scores, query)
-        return of_query, of_key, torch.einsum("hqk,qhd->khd", shares, gradient)
+        scores = flash_scores(query, key, query_offsets, key_offsets, scale, window_size)
+        probabilities = (scores - logsumexp[..., None]).exp()
+        probability_gradient = torch.einsum("qhd,khd->hqk", output_gradient, value)
+        gradient_dot_output = (output_gradient * output).sum(-1).T[..., None]
+        score_gradient = scale * probabilities * (probability_gradient - gradient_dot_output)
+        query_gradient = torch.einsum("hqk,khd->qhd", score_gradient, key)
+        key_gradient = torch.einsum("hqk,qhd->khd", score_gradient, query)
+        value_gradient = torch.einsum("hqk,qhd->khd", probabilities, output_gradient)
+        return query_gradient, key_gradient, value_gradient
 
-    monkeypatch.setattr(attention, "_flash_applies", lambda *_: True)
-    monkeypatch.setattr(attention, "_VARLEN_HAS_GQA", False)
-    monkeypatch.setattr(attention, "varlen_attn", forward)
+    monkeypatch.setattr(torch_varlen, "varlen_attn", forward)
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn_backward", backward)
-    assert attention_error(*forest(share), window, None, with_sinks=True) < 1e-5
+    assert attention_error(*forest(share), window, None, kv_heads=4, with_sinks=True) < 1e-5
 
 
+@pytest.mark.usefixtures("flash_on_any_device")
 @pytest.mark.parametrize("with_sinks", [False, True])
 @pytest.mark.parametrize("window", [None, 4])
-def test_the_installed_torch_accepts_the_call_and_its_backward(monkeypatch, window, with_sinks):
+def test_the_installed_torch_accepts_the_call_and_its_backward(window, with_sinks):
     """Meta tensors go through torch's real operator, short of the kernel."""
-    monkeypatch.setattr(attention, "_flash_applies", lambda *_: True)
-    monkeypatch.setattr(attention, "_flash_attn_package", lambda: None)
     segments, _ = forest(share=True)
-    rows, meta = sum(segments.query_lengths), torch.device("meta")
-    inputs = [
-        torch.empty(rows, heads, 32, device=meta, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)
-    ]
-    inputs += [torch.empty(4, device=meta, dtype=torch.bfloat16, requires_grad=True)] * with_sinks
-    output = attention.attend(*inputs[:3], segments.to(meta), None, window, None, None, *inputs[3:])
-    gradients = torch.autograd.grad(output.sum(), inputs)
-    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+    rows = sum(segments.query_lengths)
+    shapes = {"query": (rows, 4, 32), "key": (rows, 2, 32), "value": (rows, 2, 32)}
+    if with_sinks:
+        shapes["sinks"] = (4,)
+    meta = torch.device("meta")
+    inputs = {
+        name: torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True)
+        for name, shape in shapes.items()
+    }
+    output = attention.attend(**inputs, segments=segments.to(meta), window=window)
+    gradients = torch.autograd.grad(output.sum(), list(inputs.values()))
+    assert [gradient.shape for gradient in gradients] == list(shapes.values())

@@ -11,11 +11,10 @@ import torch
 from nemo_rl.cli.estimate.meter import kernel_traffic
 from nemo_rl.nn import head
 from nemo_rl.nn.kernels import check, plain, table
-from nemo_rl.policy.backends import build_worker
-from nemo_rl.runtime.protocol import LocalGroup
 from tests.support import oracle, tiny, triton_on_cpu
 from tests.support.batches import supervised
 from tests.support.layouts import parse
+from tests.support.ranks import OneRank
 from tests.support.recurrent import OPERATORS, operator_error
 from tests.support.training import PADDED, Case, config, packed
 
@@ -25,12 +24,14 @@ needs_triton = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs l
 
 @pytest.fixture(scope="module")
 def interpreted():
+    """Calls a function in a process where Triton interprets its kernels."""
     with triton_on_cpu.process(triton_on_cpu.interpret) as process:
         yield lambda *call: process.submit(*call).result()
 
 
 @pytest.fixture(scope="module")
 def compiled():
+    """Calls a function in a process where Triton compiles its kernels, and runs none."""
     with triton_on_cpu.process(triton_on_cpu.compile_for_sm_90) as process:
         yield lambda *call: process.submit(*call).result()
 
@@ -39,24 +40,26 @@ def fault_and_traffic(name):
     triton_on_cpu.launches.clear()
     with patch.dict(check.TOLERANCE, {torch.float32: 2e-6}):
         fault = check.operator_fault(name, getattr(table.fused_kernels(), name), CPU, torch.float32)
-    return fault, [(kernel_traffic(kernel, given), real) for kernel, given, *real in triton_on_cpu.launches]
+    traffic = [(kernel_traffic(launch.kernel, launch.arguments), launch.traffic) for launch in triton_on_cpu.launches]
+    return fault, traffic
 
 
 @needs_triton
 @pytest.mark.slow
 @pytest.mark.parametrize("name", check.ARGUMENTS)
-def test_a_fused_kernel_equals_its_twin_and_moves_the_bytes_that_are_counted(interpreted, name):
+def test_a_fused_kernel_equals_its_reference_and_moves_the_bytes_that_are_counted(interpreted, name):
     fault, launches = interpreted(fault_and_traffic, name)
     assert fault is None
     assert len(launches) == (0 if name == "add_product" else 2)
-    for counted, real in launches:  # RoPE reads only one half of its tables
-        assert all(own <= count <= 1.1 * own for count, own in zip(counted, real, strict=True)), (counted, real)
+    for counted, measured in launches:
+        for counted_bytes, measured_bytes in zip(counted, measured, strict=True):
+            assert measured_bytes <= counted_bytes <= 1.1 * measured_bytes  # RoPE reads only one half of its tables
 
 
 def assembly(name):
-    triton_on_cpu.launches.clear()
-    check._results(getattr(table.fused_kernels(), name), check.ARGUMENTS[name], CPU, torch.bfloat16)
-    return [(".target sm_90" in asm["ptx"], asm["cubin"][:4]) for _, asm in triton_on_cpu.launches]
+    triton_on_cpu.assemblies.clear()
+    check.outputs_and_gradients(getattr(table.fused_kernels(), name), check.ARGUMENTS[name], CPU, torch.bfloat16)
+    return [(".target sm_90" in asm["ptx"], asm["cubin"][:4]) for asm in triton_on_cpu.assemblies]
 
 
 @needs_triton
@@ -73,9 +76,11 @@ def with_all_fused():
 def recurrent_errors(name, operator):
     triton_on_cpu.launches.clear()
     fault = table.recurrent_fault(name, CPU, torch.float32)
-    counted = np.sum([kernel_traffic(kernel, given) for kernel, given, *_ in triton_on_cpu.launches])
-    share = counted / np.sum([launch[2:] for launch in triton_on_cpu.launches])
-    return fault, operator_error(operator, supervised(tiny.nested(reply=70)[0][:5]), with_all_fused()), share
+    counted_bytes = np.sum([kernel_traffic(launch.kernel, launch.arguments) for launch in triton_on_cpu.launches])
+    measured_bytes = np.sum([launch.traffic for launch in triton_on_cpu.launches])
+    sequences, _ = tiny.nested(reply=70)
+    error = operator_error(operator, supervised(sequences[:5]), with_all_fused())
+    return fault, error, counted_bytes / measured_bytes
 
 
 @needs_triton
@@ -83,13 +88,15 @@ def recurrent_errors(name, operator):
 @pytest.mark.parametrize(("name", "operator"), list(zip(check.RECURRENT_ARGUMENTS, OPERATORS, strict=True)))
 def test_a_fused_recurrence_equals_its_definition_on_a_forest(interpreted, name, operator):
     fault, error, counted_share = interpreted(recurrent_errors, name, operator)
-    assert fault is None and error < 1e-5 and 1 <= counted_share < 1.3
+    assert fault is None
+    assert error < 1e-5
+    assert 1 <= counted_share < 1.3
 
 
 def recurrent_assembly(name):
-    triton_on_cpu.launches.clear()
-    check._results(table.recurrent_kernel(name), check.RECURRENT_ARGUMENTS[name], CPU, torch.bfloat16)
-    return {(".target sm_90" in asm["ptx"], asm["cubin"][:4]) for _, asm in triton_on_cpu.launches}
+    triton_on_cpu.assemblies.clear()
+    check.outputs_and_gradients(table.recurrent_kernel(name), check.RECURRENT_ARGUMENTS[name], CPU, torch.bfloat16)
+    return {(".target sm_90" in asm["ptx"], asm["cubin"][:4]) for asm in triton_on_cpu.assemblies}
 
 
 @needs_triton
@@ -100,18 +107,23 @@ def test_a_fused_recurrence_compiles_for_sm_90(compiled, name):
 
 
 def log_softmax_errors(temperature, with_entropy, margin):
-    """On a strided part of the logits, in which the first row's label leads by `margin`."""
+    """The errors of the outputs and of the gradient, on strided logits whose first label leads by `margin`."""
     torch.manual_seed(0)
-    whole, rows, labels = torch.randn(3, 20_000), torch.tensor([0, 2, 2, 2]), torch.tensor([9000, 1, 1, 16_500])
-    whole[0, 9000] += margin
-    own, exact = whole.clone().requires_grad_(), whole.double().requires_grad_()
-    actual = table.fused_kernels().log_softmax(own.clone()[:, :17_000], rows, labels, temperature, with_entropy)
-    softmax = torch.distributions.Categorical(logits=(values := exact[:, :17_000] / temperature))
-    expected = softmax.logits[rows, labels], values.logsumexp(-1), softmax.entropy() * with_entropy
-    directions = [torch.randn_like(output) for output in actual]
-    torch.autograd.backward(actual, directions)
-    torch.autograd.backward(expected, [direction.double() for direction in directions])
-    return oracle.error(torch.cat(actual).detach(), torch.cat(expected).detach()), oracle.error(own.grad, exact.grad)
+    rows = torch.tensor([0, 2, 2, 2])
+    labels = torch.tensor([9000, 1, 1, 16_500])
+    logits = torch.randn(3, 20_000)
+    logits[0, 9000] += margin
+    exact_logits = logits.double().requires_grad_()
+    logits.requires_grad_()
+
+    actual = table.fused_kernels().log_softmax(logits.clone()[:, :17_000], rows, labels, temperature, with_entropy)
+    scaled_logits = exact_logits[:, :17_000] / temperature
+    softmax = torch.distributions.Categorical(logits=scaled_logits)
+    expected = softmax.logits[rows, labels], scaled_logits.logsumexp(-1), softmax.entropy() * with_entropy
+    output_gradients = [torch.randn_like(output) for output in actual]
+    torch.autograd.backward(actual, output_gradients)
+    torch.autograd.backward(expected, [gradient.double() for gradient in output_gradients])
+    return oracle.error(torch.cat(actual), torch.cat(expected)), oracle.error(logits.grad, exact_logits.grad)
 
 
 @needs_triton
@@ -121,23 +133,18 @@ def test_the_fused_log_softmax_matches_float64(interpreted, settings):
     assert max(interpreted(log_softmax_errors, *settings)) < 1e-5
 
 
-class Alone(LocalGroup):
-    def apply(self, function):
-        return [function(self.worker)]
-
-
 def kernels_of_an_exact_pass(folder, layout, mode):
-    settings = config(folder, **parse(layout)[1] | mode)
-    module = f"nemo_rl.policy.{layout.split()[0]}.worker"
-    if settings.megatron_cfg.enabled:
-        build_worker(settings)  # which imports Megatron
+    """Check a worker with the fused kernels against the oracle, and return the names of the kernels that it ran."""
+    _, layout_settings = parse(layout)
+    settings = config(folder, **layout_settings | mode)
+    OneRank().build(settings)  # so that no module of the worker is first imported under the patch
     triton_on_cpu.launches.clear()
     with (
-        patch(f"{module}.choose_kernels", lambda *_: table.fused_kernels()),
+        patch.object(table, "PLAIN", table.fused_kernels()),  # what `choose_kernels` returns on a CPU
         patch.object(head, "LOGITS_PER_FUSED_CHUNK", 8 * len(tiny.VOCABULARY)),
     ):
-        Case.of(folder, *tiny.conversations()).check(Alone(build_worker(settings)), settings)
-    return " ".join({launch[0] for launch in triton_on_cpu.launches})
+        Case.of(folder, *tiny.conversations()).check(OneRank().build(settings), settings)
+    return " ".join({launch.kernel for launch in triton_on_cpu.launches})
 
 
 @needs_triton

@@ -1,4 +1,4 @@
-"""The attention function against the oracle, on any device."""
+"""Compares `attend` with the oracle's attention, on any device."""
 
 import torch
 
@@ -10,43 +10,95 @@ from nemo_rl.packing.plan import plan
 from tests.support import oracle
 from tests.support.batches import groups
 
-VARIANTS = [(None, None), (4, None), (1, None), (None, 1.5), (7, 1.5)]  # window, soft cap
+VARIANTS = [(None, None), (4, None), (1, None), (None, 1.5), (7, 1.5)]  # pairs of a window and a soft cap
+HEADS = 4
 
 
 def forest(share, prompt=6, completion=5):
-    """Segments of two groups under a system prompt, with padding; and each sequence's rows, found from
-    the tokens alone."""
+    """Pack two groups under one system prompt, with padding, and with shared prefixes if `share`.
+
+    Returns the pack's segments, and the rows of each sequence. Those rows are worked out from the tokens alone, so
+    that they do not depend on the code under test.
+    """
     batch = groups(count=2, size=3, prompt=prompt, completion=completion, system=5)
     (microbatch,) = plan(batch, Packed(4096, 16, "concatenative", share), FlopsModel()).microbatches
-    part = batch.select(microbatch.sequences)
-    rows, sequences = {}, []
-    for index, tokens in enumerate(part.tokens.view(len(part), -1)[:, :-1].tolist()):
-        histories = [(None if share else index, *tokens[: end + 1]) for end in range(len(tokens))]
-        sequences.append([rows.setdefault(history, len(rows)) for history in histories])
-    padding = list(range(len(rows), microbatch.shape[1]))
-    return lay_out(part, microbatch).segments, sequences + [padding] * bool(padding)
+    packed_batch = batch.select(microbatch.sequences)
+    inputs = packed_batch.tokens.view(len(packed_batch), -1)[:, :-1].tolist()
+
+    row_of_prefix = {}
+    sequences = []
+    for index, tokens in enumerate(inputs):
+        owner = None if share else index
+        prefixes = [(owner, *tokens[: end + 1]) for end in range(len(tokens))]
+        sequences.append([row_of_prefix.setdefault(prefix, len(row_of_prefix)) for prefix in prefixes])
+    padding = list(range(len(row_of_prefix), microbatch.shape[1]))
+    if padding:
+        sequences.append(padding)
+    return lay_out(packed_batch, microbatch).segments, sequences
 
 
 def attention_error(
-    segments, sequences, window, soft_cap, device="cpu", dtype=torch.float32, kv_heads=2, with_sinks=False, chunk=None
+    segments,
+    sequences,
+    window,
+    soft_cap,
+    device="cpu",
+    dtype=torch.float32,
+    kv_heads=2,
+    with_sinks=False,
+    chunk=None,
+    head_dim=32,
 ):
-    """The worst relative error of the output and the gradients."""
+    """The worst relative error of the output and the gradients, against the oracle in float64."""
     torch.manual_seed(0)
     rows = sum(segments.query_lengths)
-    inputs = [
-        torch.randn(rows, heads, 32, device=device).to(dtype).requires_grad_() for heads in (4, kv_heads, kv_heads)
+    tensors = {
+        "query": torch.randn(rows, HEADS, head_dim, device=device),
+        "key": torch.randn(rows, kv_heads, head_dim, device=device),
+        "value": torch.randn(rows, kv_heads, head_dim, device=device),
+    }
+    if with_sinks:
+        tensors["sinks"] = 2 + torch.randn(HEADS, device=device)
+    inputs = {name: tensor.to(dtype).requires_grad_() for name, tensor in tensors.items()}
+    exact_inputs = {name: tensor.detach().double().requires_grad_() for name, tensor in inputs.items()}
+    if chunk:
+        segments = segments.in_chunks(chunk)
+
+    actual = attend(**inputs, segments=segments.to(torch.device(device)), window=window, soft_cap=soft_cap)
+    expected = oracle.attention(**exact_inputs, sequences=sequences, window=window, soft_cap=soft_cap, chunk=chunk)
+    output_gradient = torch.randn_like(actual)
+    gradients = torch.autograd.grad(actual, list(inputs.values()), output_gradient)
+    exact_gradients = torch.autograd.grad(expected, list(exact_inputs.values()), output_gradient.double())
+
+    # The gradients of query, key and value are compared as one tensor: a window of one makes the first two zero.
+    errors = [
+        oracle.error(actual, expected),
+        oracle.error(torch.cat(gradients[:3], 1), torch.cat(exact_gradients[:3], 1)),
     ]
-    sinks = [(2 + torch.randn(4, device=device)).to(dtype).requires_grad_()] * with_sinks
-    exact_sinks = [tensor.detach().double().requires_grad_() for tensor in sinks]
-    segments = segments.in_chunks(chunk) if chunk else segments
-    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    actual = attend(*inputs, segments.to(torch.device(device)), None, window, soft_cap, None, *sinks)
-    expected = oracle.attention(*exact, sequences, window, soft_cap, *exact_sinks, chunk=chunk)
-    direction = torch.randn_like(actual)
-    ours, true = (
-        torch.autograd.grad(output, tensors, direction.to(output.dtype))
-        for output, tensors in ((actual, inputs + sinks), (expected, exact + exact_sinks))
-    )
-    # Concatenated, because a window of one leaves queries and keys with no gradient at all.
-    pairs = (actual, expected), (torch.cat(ours[:3], 1), torch.cat(true[:3], 1)), *zip(ours[3:], true[3:], strict=True)
-    return max(oracle.error(*pair) for pair in pairs)
+    if with_sinks:
+        errors.append(oracle.error(gradients[3], exact_gradients[3]))
+    return max(errors)
+
+
+def documented_flash_kernel(query, key, value, bounds, scale, window_size, soft_cap=None):
+    """What variable-length FlashAttention is documented to compute: each segment apart, aligned at the bottom right."""
+    query_offsets, key_offsets, max_query_length, max_key_length = bounds
+    assert query_offsets.dtype == key_offsets.dtype == torch.int32
+    assert (query_offsets[-1], key_offsets[-1]) == (len(query), len(key))
+    assert (query_offsets.diff().max(), key_offsets.diff().max()) == (max_query_length, max_key_length)
+    assert query_offsets.diff().min() > 0
+    assert scale == query.shape[-1] ** -0.5
+    keys_to_the_left, keys_to_the_right = window_size
+    assert keys_to_the_right == 0
+    window = None if keys_to_the_left < 0 else keys_to_the_left + 1
+
+    queries = query.split(query_offsets.diff().tolist())
+    keys = key.split(key_offsets.diff().tolist())
+    values = value.split(key_offsets.diff().tolist())
+    outputs = []
+    for q, k, v in zip(queries, keys, values, strict=True):
+        prefix_length = len(k) - len(q)
+        padded_queries = torch.cat([q.new_zeros(prefix_length, *q.shape[1:]), q])
+        output = oracle.attention(padded_queries, k, v, [list(range(len(k)))], window, soft_cap)
+        outputs.append(output[prefix_length:])
+    return torch.cat(outputs)

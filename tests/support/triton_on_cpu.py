@@ -1,98 +1,140 @@
-"""Triton without a GPU. Each mode changes Triton for good, so each needs a process of its own."""
+"""Runs Triton kernels without a GPU, in one of two modes: `interpret` and `compile_for_sm_90`.
+
+A mode patches Triton for the rest of the process, so it is given to `process` as the initializer of a new one.
+"""
 
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
-launches = []  # of the interpreter: each kernel's name and arguments, and the bytes that it read and wrote
+
+class Launch(NamedTuple):
+    kernel: str
+    arguments: dict
+    traffic: tuple[int, int]  # the distinct bytes that the kernel read, and those that it wrote
+
+
+launches = []  # under `interpret`: a `Launch` for each kernel that has run
+assemblies = []  # under `compile_for_sm_90`: each launched kernel's code by format, such as "ptx" and "cubin"
 
 
 def process(initializer):
+    """An executor with one fresh process, which first calls `initializer`."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer)
 
 
-def _without_tuning():
+def _skip_autotuning():
     from nemo_rl.cli.estimate.tuning import take_first_settings
 
     take_first_settings()
 
 
 def interpret():
-    """Kernels run on CPU tensors, in float32."""
-    os.environ["TRITON_INTERPRET"] = "1"
+    """From now on, kernels run on CPU tensors, in float32, and are recorded in `launches`."""
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    _skip_autotuning()
+    _fill_gaps_of_the_interpreter()
+    _record_launches()
+
+
+def _fill_gaps_of_the_interpreter():
+    """Provide what compiled kernels can do, and interpreted ones cannot."""
     import triton
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
-    _without_tuning()
+    globals()["tl"] = tl  # for the next two functions
     libdevice.rsqrt = triton.jit(_rsqrt)
     libdevice.tanh = triton.jit(_tanh)
-    globals()["tl"] = tl
-    convert, builder = interpreter._implicit_cvt, interpreter.InterpreterBuilder
-    load, store, run = builder.create_masked_load, builder.create_masked_store, interpreter.InterpretedFunction.run
-    touched = {"read": {}, "written": {}}
 
-    def as_compiled(value):  # which makes a tensor of a float too
-        if isinstance(value, float):
-            return tl.tensor(interpreter.TensorHandle(np.float32([value]), tl.float32), tl.float32)
-        return convert(value)
+    convert_argument = interpreter._implicit_cvt
 
-    def note(kind, pointers, mask):
-        size = pointers.get_element_ty().primitive_bitwidth // 8
-        touched[kind].update(dict.fromkeys(pointers.data[mask.data].tolist(), size))
+    def convert_floats_too(argument):
+        if isinstance(argument, float):
+            return tl.tensor(interpreter.TensorHandle(np.float32([argument]), tl.float32), tl.float32)
+        return convert_argument(argument)
 
-    def noting_load(self, pointers, mask, *rest, **options):
-        note("read", pointers, mask)
-        return load(self, pointers, mask, *rest, **options)
+    interpreter._implicit_cvt = convert_floats_too
 
-    def noting_store(self, pointers, value, mask, *rest, **options):
-        note("written", pointers, mask)
-        return store(self, pointers, value, mask, *rest, **options)
+    class LoopIndex(int):
+        """In a compiled kernel a loop's index is a tensor, and flash-linear-attention calls `to` on it."""
 
-    class Counter(int):  # compiled, a loop's counter is a tensor
         def to(self, dtype):
             return tl.full((), int(self), dtype)
 
-    def noting_run(self, *args, **kwargs):
-        if self.fn.__module__.startswith("fla."):
-            self.fn.__globals__["range"] = lambda *bounds: map(Counter, range(*bounds))
-        touched.update(read={}, written={})
-        run(self, *args, **kwargs)
-        given = dict(zip(self.arg_names, args, strict=False), **kwargs)
-        launches.append((self.fn.__name__, given, *(sum(own.values()) for own in touched.values())))
+    run = interpreter.InterpretedFunction.run
 
-    interpreter._implicit_cvt, interpreter.InterpretedFunction.run = as_compiled, noting_run
-    builder.create_masked_load, builder.create_masked_store = noting_load, noting_store
+    def run_with_loop_indices(kernel, *args, **kwargs):
+        if kernel.fn.__module__.startswith("fla."):
+            kernel.fn.__globals__["range"] = lambda *bounds: map(LoopIndex, range(*bounds))
+        run(kernel, *args, **kwargs)
+
+    interpreter.InterpretedFunction.run = run_with_loop_indices
 
 
-def _rsqrt(x):
-    return tl.rsqrt(x)  # noqa: F821
+def _rsqrt(values):
+    return tl.rsqrt(values)  # noqa: F821
 
 
-def _tanh(x):
-    return 2 * tl.sigmoid(2 * x) - 1  # noqa: F821
+def _tanh(values):
+    return 2 * tl.sigmoid(2 * values) - 1  # noqa: F821
+
+
+def _record_launches():
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+
+    load = InterpreterBuilder.create_masked_load
+    store = InterpreterBuilder.create_masked_store
+    run = InterpretedFunction.run
+    # For the running kernel: the bytes that it has touched at each address.
+    read = {}
+    written = {}
+
+    def sizes_by_address(pointers, mask):
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        return dict.fromkeys(pointers.data[mask.data].tolist(), size)
+
+    def recording_load(builder, pointers, mask, *args, **kwargs):
+        read.update(sizes_by_address(pointers, mask))
+        return load(builder, pointers, mask, *args, **kwargs)
+
+    def recording_store(builder, pointers, value, mask, *args, **kwargs):
+        written.update(sizes_by_address(pointers, mask))
+        return store(builder, pointers, value, mask, *args, **kwargs)
+
+    def recording_run(kernel, *args, **kwargs):
+        read.clear()
+        written.clear()
+        run(kernel, *args, **kwargs)
+        arguments = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
+        launches.append(Launch(kernel.fn.__name__, arguments, traffic=(sum(read.values()), sum(written.values()))))
+
+    InterpreterBuilder.create_masked_load = recording_load
+    InterpreterBuilder.create_masked_store = recording_store
+    InterpretedFunction.run = recording_run
 
 
 def compile_for_sm_90():
-    """A launch compiles its kernel for the arguments that it is given, and runs nothing."""
+    """From now on, a launch only compiles its kernel for an H100, and records the result in `assemblies`."""
     os.environ["TRITON_INTERPRET"] = "0"
-    from types import SimpleNamespace
-
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    _without_tuning()
-    import fla.utils  # noqa: F401  # before there is a driver, of which it would ask more
+    _skip_autotuning()
+    import fla.utils  # noqa: F401  # before the stand-in driver exists, which could not answer its questions
 
-    target, run = GPUTarget("cuda", 90, 32), JITFunction.run
+    target = GPUTarget("cuda", 90, 32)
     driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
+    run = JITFunction.run
 
-    def compiling(self, *args, warmup, **kwargs):
-        launches.append((self.__name__, run(self, *args, warmup=True, **kwargs).asm))
+    def compile_only(kernel, *args, warmup, **kwargs):
+        assemblies.append(run(kernel, *args, warmup=True, **kwargs).asm)
 
-    JITFunction.run = compiling
+    JITFunction.run = compile_only

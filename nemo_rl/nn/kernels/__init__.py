@@ -1,1 +1,11 @@
-"""The operators that have a fused kernel, each with a plain twin. `table.py` chooses between them."""
+"""Operators that have both a fused GPU kernel and a reference implementation in plain torch.
+
+Start at `table.py`, which chooses between the two for a worker.
+
+| Operators | Plain torch | Fused |
+| --- | --- | --- |
+| Norms, RoPE, activations and the output head | `plain.py` | `fused.py` |
+| The convolution and recurrences of hybrid models | `recurrent.py` | `fused_recurrent.py` |
+
+`check.py` compares a fused kernel with its reference when a worker starts.
+"""

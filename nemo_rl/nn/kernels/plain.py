@@ -1,4 +1,8 @@
-"""Each operator in plain torch. A CPU runs these, and the fused kernels are checked against them."""
+"""Norms, RoPE, activations and the output head's operators, in plain torch.
+
+A CPU runs these functions, and so does a GPU with `policy.fused_kernels=false`. They are also the references that the
+kernels of `fused.py` are checked against.
+"""
 
 import torch
 from torch import Tensor
@@ -6,56 +10,77 @@ from torch.nn import functional
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """Normalise the last axis, and scale it by `offset + weight`."""
-    return functional.rms_norm(states, weight.shape, weight + offset if offset else weight, eps)
+    """Normalise the last axis by its root mean square, and scale it by `offset + weight`. Gemma's offset is 1."""
+    scale = weight + offset if offset else weight
+    return functional.rms_norm(states, weight.shape, scale, eps)
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotate the first `width` values of each head, half against half.
+    """Apply rotary position embeddings to the first `rotary_dim` values of each head, and return query and key.
 
-    Query and key are [batch, rows, heads, dim]. `cos` and `sin` are [rows, width], and their halves are equal.
+    `query` and `key` are [batch, rows, heads, dim]. `cos` and `sin` are [rows, rotary_dim], with two equal halves:
+    as in transformers, value i is rotated together with value i + rotary_dim / 2.
     """
-    width = cos.shape[1]
+    return _rotate(query, cos, sin), _rotate(key, cos, sin)
 
-    def rotated(states: Tensor) -> Tensor:
-        if width < states.shape[-1]:
-            return torch.cat([rotated(states[..., :width]), states[..., width:]], -1)
-        first, second = states.chunk(2, -1)
-        return states * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
 
-    return rotated(query), rotated(key)
+def _rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    rotary_dim = cos.shape[1]
+    if rotary_dim < states.shape[-1]:
+        rotated = _rotate(states[..., :rotary_dim], cos, sin)
+        return torch.cat([rotated, states[..., rotary_dim:]], -1)
+    first_half, second_half = states.chunk(2, -1)
+    return states * cos[:, None] + torch.cat([-second_half, first_half], -1) * sin[:, None]
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """The activation of a gated MLP, from the outputs of its gate and up projections."""
     return functional.silu(gate) * up
 
 
 def joined_swiglu(gate_and_up: Tensor) -> Tensor:
-    return swiglu(*gate_and_up.chunk(2, -1))
+    """`swiglu` for one projection whose output holds both the gate and the up half, as in Megatron."""
+    gate, up = gate_and_up.chunk(2, -1)
+    return swiglu(gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Like `swiglu`, with the tanh approximation of GELU in place of SiLU."""
     return functional.gelu(gate, approximate="tanh") * up
 
 
 def log_softmax(
     logits: Tensor, rows: Tensor, labels: Tensor, temperature: float, with_entropy: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return, in float32, the logprob of each target, and the log-sum-exp and the entropy (or zero) of each row.
+    """Compute the logprobs of the targets under `softmax(logits / temperature)`.
 
-    Target i is column `labels[i]` of row `rows[i]`. `rows` is sorted.
+    Args:
+        logits: [rows, vocabulary].
+        rows: [targets], sorted. The row that predicts each target. A row may have no target, or several.
+        labels: [targets]. The token id of each target.
+        temperature: Divides the logits.
+        with_entropy: Whether to compute the entropies. If not, they are zeros.
+
+    Returns:
+        In float32: the logprob of each target, the log-sum-exp of each row, and the entropy of each row.
     """
-    values = logits.float() if temperature == 1 else logits.float() / temperature
-    logprobs = values.log_softmax(-1)
-    totals = values[:, 0] - logprobs[:, 0]
-    return logprobs[rows, labels], totals, entropy(logprobs) if with_entropy else torch.zeros_like(totals)
+    scaled_logits = logits.float()
+    if temperature != 1:
+        scaled_logits = scaled_logits / temperature
+    logprobs = scaled_logits.log_softmax(-1)
+    logsumexps = scaled_logits[:, 0] - logprobs[:, 0]
+    entropies = entropy(logprobs) if with_entropy else torch.zeros_like(logsumexps)
+    return logprobs[rows, labels], logsumexps, entropies
 
 
 def entropy(logprobs: Tensor) -> Tensor:
-    """Over the last axis, which may hold -inf."""
-    return -(logprobs.exp() * logprobs.masked_fill(logprobs.isneginf(), 0)).sum(-1)
+    """The entropy of each distribution along the last axis. Logprobs may be -inf, as they are after top-k or top-p."""
+    finite_logprobs = logprobs.masked_fill(logprobs.isneginf(), 0)
+    return -(logprobs.exp() * finite_logprobs).sum(-1)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Add `left @ right` to the float32 `total`, in place."""
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+    """Add `left @ right` to the float32 `total` in place, and return `total`. The factors may be in bfloat16."""
+    if left.dtype == total.dtype:
+        return total.addmm_(left, right)
+    return total.add_(left @ right)

@@ -1,7 +1,18 @@
-"""The causal convolution and the recurrences in plain torch, on runs of rows that lie end to end.
+"""The causal convolution and the linear recurrences of hybrid models, in plain torch.
 
-A recurrence takes the state that each run starts from (None for zeros), and returns an output for each row and,
-if the runs are continued, the float32 state that each ends with. A `decay` is the logarithm of a state's factor.
+`nn/recurrent.py` calls these operators as it walks a pack's prefix tree. They run on a CPU and in float32 on a GPU,
+and they are the references that the kernels of `fused_recurrent.py` are checked against.
+
+Every operator works on *runs*: consecutive ranges of rows (tokens) that do not see each other. The recurrences share
+these conventions:
+
+- `state` holds the initial state of each run. None means zeros.
+- `decay` is the logarithm of the factor by which a row multiplies the state.
+- The result is an output for each row, and each run's final state in float32. The final states are None unless
+  `runs.are_continued`.
+
+A recurrence is computed in chunks of rows. All rows of a chunk are computed at once, by matrix products, and only the
+state passes from one chunk to the next.
 """
 
 from collections.abc import Callable
@@ -15,156 +26,305 @@ from torch.nn import functional
 from nemo_rl.base.upload import upload
 from nemo_rl.packing.forest import Runs
 
-CHUNK = 64  # the most rows that are computed at once; states are carried only from chunk to chunk
+MAX_CHUNK_SIZE = 64  # in rows
 
-type Scanned = tuple[Tensor, Tensor | None]  # the outputs, and the last states
-type Step = tuple[Tensor, Tensor]  # the result for a chunk, and the state after it
+type ScanResult = tuple[Tensor, Tensor | None]  # the outputs, and the final states
+type _ChunkResult = tuple[Tensor, Tensor]  # the result for some chunks, and the states after them
+Scanned = ScanResult  # MOVED
 
 
 def causal_conv(
-    inputs: Tensor,  # [rows, channels]
-    weight: Tensor,  # [channels, width]
-    bias: Tensor | None,
-    tails: Tensor | None,  # [runs, width - 1, channels]: the inputs that precede each run, or None for zeros
-    runs: Runs,
-    silu: bool,
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor | None, runs: Runs, silu: bool
 ) -> Tensor:
-    # All rows are convolved as one run. Then each run's first rows, which saw the run before, are computed anew.
-    reach, image = weight.shape[1] - 1, inputs[None, :, None].permute(0, 3, 1, 2)  # channels stay innermost
-    outputs = functional.conv2d(image, weight[:, None, :, None], bias, padding=(reach, 0), groups=len(weight))
+    """Apply a depthwise causal convolution to each run.
+
+    Args:
+        inputs: [rows, channels].
+        weight: [channels, width].
+        bias: [channels], or None.
+        tails: [runs, width - 1, channels]. The inputs that precede each run. None means zeros.
+        runs: Where the runs start and end.
+        silu: Whether to apply SiLU to the result.
+
+    Returns:
+        [rows, channels].
+    """
+    channels, width = weight.shape
+    history = width - 1
+
+    # First convolve all rows as if they were one run. As an image, the input keeps its channels innermost in memory.
+    image = inputs[None, :, None].permute(0, 3, 1, 2)  # [1, channels, rows, 1]
+    outputs = functional.conv2d(image, weight[:, None, :, None], bias, padding=(history, 0), groups=channels)
     outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)[: len(inputs)]
-    firsts, within = _first_rows(runs, reach)
-    before = inputs.new_zeros(len(firsts), reach, len(weight)) if tails is None else tails
-    windows = torch.cat([before, inputs[firsts]], 1).unfold(1, reach + 1, 1)  # [runs, reach, channels, width]
-    anew = (windows.float() * weight).sum(-1).flatten(0, 1)[within] + (0 if bias is None else bias)
-    outputs = outputs.index_copy(0, firsts.flatten()[within], anew.to(outputs.dtype))
+
+    # The first `history` rows of each run have now seen the previous run. Recompute them from the run's tail.
+    first_rows, distinct = _first_rows(runs, history)
+    if tails is None:
+        tails = inputs.new_zeros(len(first_rows), history, channels)
+    windows = torch.cat([tails, inputs[first_rows]], 1).unfold(1, width, 1)  # [runs, history, channels, width]
+    corrected = (windows.float() * weight).sum(-1).flatten(0, 1)[distinct]
+    if bias is not None:
+        corrected = corrected + bias
+    outputs = outputs.index_copy(0, first_rows.flatten()[distinct], corrected.to(outputs.dtype))
     return functional.silu(outputs) if silu else outputs
-
-
-def delta_rule(
-    query: Tensor,  # [rows, key heads, key dim], as is key; both are normalised here
-    key: Tensor,
-    value: Tensor,  # [rows, heads, dim]
-    decay: Tensor,  # [rows, heads], as is beta
-    beta: Tensor,
-    state: Tensor | None,  # [runs, heads, key dim, dim]
-    runs: Runs,
-) -> Scanned:
-    """S = exp(decay) S;  S += beta k (v - S'k)';  output = S'q / sqrt(key dim)"""
-    chunks, heads = _chunks(runs), value.shape[1]
-    q, k, v, g, beta = (chunks.by_head(own, heads) for own in (query, key, value, decay[..., None], beta[..., None]))
-    between, from_start, to_end = _decays(g)
-    # Queries and keys stay as they are. Their norms scale the products, which are smaller.
-    of_q, of_k = ((torch.linalg.vector_norm(own, dim=3, keepdim=True).square() + 1e-6).rsqrt() for own in (q, k))
-    of_q, between = of_q * q.shape[3] ** -0.5, between * of_k.mT
-    # What a row writes depends on what the earlier rows of its chunk wrote, which is a triangular system.
-    system, identity = beta * of_k * (k @ k.mT) * between, torch.eye(chunks.size, device=k.device)
-    inverse = torch.linalg.solve_triangular(system, identity * beta, upper=False, unitriangular=True)
-
-    def step(state: Tensor, inverse: Tensor, recalled: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Step:
-        return _attend(state, q, k, inverse @ torch.addcmul(v, recalled, k @ state, value=-1), *rest)
-
-    rest = of_q * (q @ k.mT) * between, of_q * from_start, of_k * to_end, from_start[:, :, -1:]
-    state = v.new_zeros(len(runs.lengths), heads, k.shape[3], v.shape[3]) if state is None else state
-    outputs, last = chunks.carry(step, state, inverse, of_k * from_start, q, k, v, *rest)
-    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), last
-
-
-def linear_attention(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None, runs: Runs
-) -> Scanned:
-    """S = exp(decay) S + k v';  output = S'q. This is Mamba2's scan. Shapes are those of `delta_rule`."""
-    chunks, heads = _chunks(runs), value.shape[1]
-    q, k, v, g = (chunks.by_head(own, heads) for own in (query, key, value, decay[..., None]))
-    between, from_start, to_end = _decays(g)
-    state = v.new_zeros(len(runs.lengths), heads, k.shape[3], v.shape[3]) if state is None else state
-    outputs, last = chunks.carry(_attend, state, q, k, v, q @ k.mT * between, from_start, to_end, from_start[:, :, -1:])
-    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), last
-
-
-def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> Scanned:
-    """s = exp(decay) s + input;  output = s. Both are [rows, channels], and states [runs, channels]."""
-    chunks = _chunks(runs)
-    added, decay = chunks.cut(inputs), chunks.cut(decay)
-    sums = list(added.unbind(1))
-    for row, factor in enumerate(decay.exp().unbind(1)[1:], 1):
-        sums[row] = torch.addcmul(sums[row], factor, sums[row - 1])
-    factors = decay.cumsum(1).exp()
-    state = added.new_zeros(len(runs.lengths), inputs.shape[1]) if state is None else state
-    starts, last = chunks.carry(lambda own, factor, total: (own, factor * own + total), state, factors[:, -1], sums[-1])
-    return chunks.join(torch.addcmul(torch.stack(sums, 1), factors, starts[:, None])).to(inputs.dtype), last
-
-
-def _decays(decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For [chunks, heads, rows, 1]: the factor from each row to each later one, from the start, and to the end."""
-    # Each entry is summed on its own. A difference of two running sums would round by where the chunk starts.
-    between = decay.expand(-1, -1, -1, decay.shape[2]).tril(-1).cumsum(2).exp().tril()
-    return between, decay.cumsum(2).exp(), between[:, :, -1, :, None]
-
-
-def _attend(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, scores: Tensor, read: Tensor, written: Tensor, kept: Tensor
-) -> Step:
-    """Within a chunk, a recurrence is attention with these `scores`. Earlier rows are seen through the state."""
-    return torch.addcmul(scores @ v, read, q @ state), torch.addcmul(k.mT @ (written * v), kept, state)
 
 
 @lru_cache(maxsize=64)
 def _first_rows(runs: Runs, count: int) -> tuple[Tensor, Tensor]:
-    """[runs, count]: each run's first rows, with a short one's last repeated; and which of those are no repeats."""
-    rows, last = runs.host_offsets[:-1, None] + torch.arange(count), runs.host_offsets[1:, None] - 1
-    return upload(rows.minimum(last), runs.device), upload((rows <= last).flatten().nonzero()[:, 0], runs.device)
+    """Return the first `count` rows of each run, as [runs, count]. A shorter run repeats its last row.
+
+    The second result indexes the entries of the flattened first result that are not such repeats.
+    """
+    rows = runs.host_offsets[:-1, None] + torch.arange(count)
+    last_rows = runs.host_offsets[1:, None] - 1
+    distinct = (rows <= last_rows).flatten().nonzero()[:, 0]
+    return upload(rows.minimum(last_rows), runs.device), upload(distinct, runs.device)
+
+
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, state: Tensor | None, runs: Runs
+) -> ScanResult:
+    """The gated delta rule. With q and k scaled to unit length, and ' for the transpose, each row computes:
+
+        S = exp(decay) S
+        S = S + beta k (v - S'k)'
+        output = S'q / sqrt(key dim)
+
+    Args:
+        query: [rows, key heads, key dim]. Several value heads may share a key head.
+        key: [rows, key heads, key dim].
+        value: [rows, heads, dim].
+        decay: [rows, heads].
+        beta: [rows, heads].
+        state: [runs, heads, key dim, dim], or None.
+        runs: Where the runs start and end.
+    """
+    chunks = _chunks_of(runs)
+    _, heads, value_dim = value.shape
+    key_dim = key.shape[2]
+    q = chunks.split_by_head(query, heads)
+    k = chunks.split_by_head(key, heads)
+    v = chunks.split_by_head(value, heads)
+    beta = chunks.split_by_head(beta[..., None], heads)
+    pairwise_decay, decay_from_start, decay_to_end = _decay_factors(chunks.split_by_head(decay[..., None], heads))
+
+    # Queries and keys are not normalised themselves. Their inverse norms scale the products, which are smaller tensors.
+    query_scale = _inverse_norm(q) * key_dim**-0.5
+    key_scale = _inverse_norm(k)
+    pairwise_scale = pairwise_decay * key_scale.mT
+
+    # What a row writes to the state depends on what the earlier rows of its chunk wrote. That is a triangular system.
+    system = beta * key_scale * (k @ k.mT) * pairwise_scale
+    identity = torch.eye(chunks.size, device=k.device)
+    system_inverse = torch.linalg.solve_triangular(system, identity * beta, upper=False, unitriangular=True)
+
+    if state is None:
+        state = v.new_zeros(len(runs.lengths), heads, key_dim, value_dim)
+    outputs, final_state = chunks.scan(
+        _delta_rule_chunk,
+        state,
+        q=q,
+        k=k,
+        v=v,
+        system_inverse=system_inverse,
+        recall_scale=key_scale * decay_from_start,
+        scores=query_scale * (q @ k.mT) * pairwise_scale,
+        read_scale=query_scale * decay_from_start,
+        write_scale=key_scale * decay_to_end,
+        state_decay=decay_from_start[:, :, -1:],
+    )
+    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), final_state
+
+
+def _inverse_norm(states: Tensor) -> Tensor:
+    return (torch.linalg.vector_norm(states, dim=3, keepdim=True).square() + 1e-6).rsqrt()
+
+
+def _delta_rule_chunk(
+    state: Tensor, *, k: Tensor, v: Tensor, system_inverse: Tensor, recall_scale: Tensor, **attention_inputs: Tensor
+) -> _ChunkResult:
+    """The delta rule is linear attention on corrected values: each value, less what the state recalls for its key."""
+    residuals = torch.addcmul(v, recall_scale, k @ state, value=-1)
+    return _linear_attention_chunk(state, k=k, v=system_inverse @ residuals, **attention_inputs)
+
+
+def linear_attention(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None, runs: Runs
+) -> ScanResult:
+    """Linear attention with decay, which is Mamba2's scan. The shapes are those of `delta_rule`. Each row computes:
+
+    S = exp(decay) S + k v'
+    output = S'q
+    """
+    chunks = _chunks_of(runs)
+    _, heads, value_dim = value.shape
+    key_dim = key.shape[2]
+    q = chunks.split_by_head(query, heads)
+    k = chunks.split_by_head(key, heads)
+    v = chunks.split_by_head(value, heads)
+    pairwise_decay, decay_from_start, decay_to_end = _decay_factors(chunks.split_by_head(decay[..., None], heads))
+
+    if state is None:
+        state = v.new_zeros(len(runs.lengths), heads, key_dim, value_dim)
+    outputs, final_state = chunks.scan(
+        _linear_attention_chunk,
+        state,
+        q=q,
+        k=k,
+        v=v,
+        scores=q @ k.mT * pairwise_decay,
+        read_scale=decay_from_start,
+        write_scale=decay_to_end,
+        state_decay=decay_from_start[:, :, -1:],
+    )
+    return chunks.join(outputs.transpose(1, 2)).to(value.dtype), final_state
+
+
+def _linear_attention_chunk(
+    state: Tensor,
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,  # [chunks, heads, size, size]: the weight of each row's value in each row's output
+    read_scale: Tensor,  # [chunks, heads, size, 1]: of what each row reads from the incoming state
+    write_scale: Tensor,  # [chunks, heads, size, 1]: of what each row adds to the outgoing state
+    state_decay: Tensor,  # [chunks, heads, 1, 1]: over the whole chunk
+) -> _ChunkResult:
+    """A row sees the rows of its chunk through `scores`, as in attention, and all earlier rows through the state."""
+    outputs = torch.addcmul(scores @ v, read_scale, q @ state)
+    next_state = torch.addcmul(k.mT @ (write_scale * v), state_decay, state)
+    return outputs, next_state
+
+
+def _decay_factors(decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From log decays of [chunks, heads, size, 1], return three factors by which a state shrinks within a chunk.
+
+    They are: from row j to row i, at [..., i, j], and zero for j > i; from the chunk's start to each row; and from
+    each row to the chunk's end.
+    """
+    size = decay.shape[2]
+    # Each entry has a separate sum. A difference of two running sums would round according to where the chunk starts.
+    pairwise = decay.expand(-1, -1, -1, size).tril(-1).cumsum(2).exp().tril()
+    from_start = decay.cumsum(2).exp()
+    to_end = pairwise[:, :, -1, :, None]
+    return pairwise, from_start, to_end
+
+
+def linear_scan(inputs: Tensor, decay: Tensor, state: Tensor | None, runs: Runs) -> ScanResult:
+    """An elementwise recurrence, which is Mamba's scan. Each row computes `s = exp(decay) s + input`, and outputs s.
+
+    `inputs` and `decay` are [rows, channels], and `state` is [runs, channels].
+    """
+    chunks = _chunks_of(runs)
+    chunk_inputs = chunks.split(inputs)
+    chunk_decay = chunks.split(decay)
+
+    # Scan all chunks at once, as if each started from a state of zero.
+    local_states = list(chunk_inputs.unbind(1))
+    row_factors = chunk_decay.exp().unbind(1)
+    for row in range(1, chunks.size):
+        local_states[row] = torch.addcmul(local_states[row], row_factors[row], local_states[row - 1])
+
+    # Find the state that each chunk really starts from, and add what remains of it at each row.
+    decay_from_start = chunk_decay.cumsum(1).exp()
+    if state is None:
+        state = chunk_inputs.new_zeros(len(runs.lengths), inputs.shape[1])
+    start_states, final_state = chunks.scan(
+        _linear_scan_chunk, state, state_decay=decay_from_start[:, -1], added=local_states[-1]
+    )
+    outputs = torch.addcmul(torch.stack(local_states, 1), decay_from_start, start_states[:, None])
+    return chunks.join(outputs).to(inputs.dtype), final_state
+
+
+def _linear_scan_chunk(state: Tensor, *, state_decay: Tensor, added: Tensor) -> _ChunkResult:
+    """Return the states before and after a chunk."""
+    return state, state_decay * state + added
 
 
 @dataclass(frozen=True)
 class _Chunks:
-    """Runs as chunks: the first chunk of each, longest run first; then the second of those that have one; and so on."""
+    """How runs are cut into chunks of equal size, in an order that lets one loop advance all runs together.
 
-    size: int
-    counts: list[int]  # of first chunks, of second ones, ...
-    places: Tensor  # [rows]: of each row among the chunks' rows
-    order: Tensor  # [runs]: longest first
-    are_continued: bool
+    The first chunk of every run comes first, then the second chunk of every run that has one, and so on. Within each
+    such step the longest run comes first, so the runs that have not ended are always the leading ones.
+    """
 
-    def cut(self, rows: Tensor) -> Tensor:
-        """[chunks, size, ...] in float32. A run's last chunk is filled with zeros, which leave a state as it is."""
-        empty = rows.new_zeros(sum(self.counts) * self.size, *rows.shape[1:], dtype=torch.float32)
-        return empty.index_copy_(0, self.places, rows.float()).unflatten(0, (-1, self.size))
+    size: int  # rows per chunk
+    runs_per_step: list[int]  # how many runs have a first chunk, a second chunk, ...
+    row_slots: Tensor  # [rows]: the index of each row among the [chunks * size] rows of all chunks
+    run_order: Tensor  # [runs]: the runs, longest first
+    needs_final_state: bool
 
-    def by_head(self, rows: Tensor, heads: int) -> Tensor:
-        """From [rows, heads or fewer, dim] to [chunks, heads, size, dim]."""
-        chunks = self.cut(rows).transpose(1, 2)
-        return chunks[:, :, None].expand(-1, -1, heads // rows.shape[1], -1, -1).contiguous().flatten(1, 2)
+    def split(self, rows: Tensor) -> Tensor:
+        """From [rows, ...] to [chunks, size, ...] in float32. The padding is zeros, which leave a state unchanged."""
+        slots = rows.new_zeros(sum(self.runs_per_step) * self.size, *rows.shape[1:], dtype=torch.float32)
+        return slots.index_copy_(0, self.row_slots, rows.float()).unflatten(0, (-1, self.size))
+
+    def split_by_head(self, rows: Tensor, heads: int) -> Tensor:
+        """From [rows, heads, dim] to [chunks, heads, size, dim]. If `rows` has fewer heads, each is repeated."""
+        chunks = self.split(rows).transpose(1, 2)
+        repeats = heads // rows.shape[1]
+        return chunks[:, :, None].expand(-1, -1, repeats, -1, -1).contiguous().flatten(1, 2)
 
     def join(self, chunks: Tensor) -> Tensor:
-        return chunks.flatten(0, 1).index_select(0, self.places)
+        """From [chunks, size, ...] back to [rows, ...]."""
+        return chunks.flatten(0, 1).index_select(0, self.row_slots)
 
-    def carry(self, step: Callable[..., Step], state: Tensor, *by_chunk: Tensor) -> Scanned:
-        """Apply `step` along all runs at once. Return its result for each chunk, and the state at each run's end."""
-        state, results, ended = state.float().index_select(0, self.order), [], []
-        for count, *parts in zip(self.counts, *(own.split(self.counts) for own in by_chunk), strict=True):
-            if count < len(state):
-                state, done = state.split([count, len(state) - count])
-                ended.append(done)
-            result, state = step(state, *parts)
+    def scan(self, advance: Callable[..., _ChunkResult], state: Tensor, **chunk_inputs: Tensor) -> ScanResult:
+        """Pass the state of every run through that run's chunks.
+
+        Args:
+            advance: Is called once per step, as `advance(state, **inputs)`, with one chunk of each unfinished run.
+            state: [runs, ...]. The initial states.
+            chunk_inputs: Tensors of [chunks, ...]. `advance` gets each step's part of them, under the same names.
+
+        Returns:
+            The results of `advance` for all chunks, and the final state of each run if that is needed.
+        """
+        state = state.float().index_select(0, self.run_order)
+        inputs_by_step = {name: tensor.split(self.runs_per_step) for name, tensor in chunk_inputs.items()}
+        results = []
+        ended_states = []  # the shortest runs end first
+        for step, unfinished in enumerate(self.runs_per_step):
+            if unfinished < len(state):
+                state, ended = state.split([unfinished, len(state) - unfinished])
+                ended_states.append(ended)
+            step_inputs = {name: parts[step] for name, parts in inputs_by_step.items()}
+            result, state = advance(state, **step_inputs)
             results.append(result)
-        last = (
-            torch.cat([state, *reversed(ended)]).index_select(0, self.order.argsort()) if self.are_continued else None
-        )
-        return torch.cat(results), last
+
+        if not self.needs_final_state:
+            return torch.cat(results), None
+        longest_first = torch.cat([state, *reversed(ended_states)])
+        return torch.cat(results), longest_first.index_select(0, self.run_order.argsort())
 
 
 @lru_cache(maxsize=64)  # all layers have the same runs
-def _chunks(runs: Runs) -> _Chunks:
+def _chunks_of(runs: Runs) -> _Chunks:
     lengths = torch.tensor(runs.lengths)
-    # A chunk costs its rows, filling included, the products between them, and about eight rows for its state.
-    sizes = torch.arange(1, CHUNK + 1)
-    costs = ((lengths[:, None] + sizes - 1) // sizes).sum(0) * (sizes + sizes**2 / 128 + 8)
-    size = int(sizes[costs.argmin()])
-    order = lengths.argsort(descending=True, stable=True)
-    counts = (lengths[:, None] > torch.arange(0, max(runs.lengths), size)).sum(0)
-    owners = torch.arange(len(lengths)).repeat_interleave(lengths)
-    within = torch.arange(len(owners)) - runs.host_offsets[owners]
-    chunk = (counts.cumsum(0) - counts)[within // size] + order.argsort()[owners]
-    places, order = (upload(own, runs.device) for own in (chunk * size + within % size, order))
-    return _Chunks(size, counts.tolist(), places, order, runs.are_continued)
+    size = _cheapest_chunk_size(lengths)
+    run_order = lengths.argsort(descending=True, stable=True)
+    runs_per_step = (lengths[:, None] > torch.arange(0, max(runs.lengths), size)).sum(0)
+    first_chunk_of_step = runs_per_step.cumsum(0) - runs_per_step
+
+    run_of_row = torch.arange(len(lengths)).repeat_interleave(lengths)
+    position_in_run = torch.arange(len(run_of_row)) - runs.host_offsets[run_of_row]
+    chunk_of_row = first_chunk_of_step[position_in_run // size] + run_order.argsort()[run_of_row]
+    row_slots = chunk_of_row * size + position_in_run % size
+    return _Chunks(
+        size=size,
+        runs_per_step=runs_per_step.tolist(),
+        row_slots=upload(row_slots, runs.device),
+        run_order=upload(run_order, runs.device),
+        needs_final_state=runs.are_continued,
+    )
+
+
+def _cheapest_chunk_size(run_lengths: Tensor) -> int:
+    """Large chunks waste work on padding when runs are short, and small chunks pass the state on more often."""
+    sizes = torch.arange(1, MAX_CHUNK_SIZE + 1)
+    chunk_counts = ((run_lengths[:, None] + sizes - 1) // sizes).sum(0)
+    # A chunk costs its rows, padding included; the products between them; and about eight rows for its state.
+    chunk_costs = sizes + sizes**2 / 128 + 8
+    return int(sizes[(chunk_counts * chunk_costs).argmin()])

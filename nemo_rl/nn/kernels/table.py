@@ -1,11 +1,13 @@
-"""Which kernel serves each operator: the fused one on a GPU where it passes its check, and else the plain one."""
+"""The table of operators that a worker's model calls, and the choice between fused kernels and plain torch.
 
-import logging
-import os
+A worker calls `choose_kernels` as it starts, then `with_recurrent_kernels`, and builds its model with the result. A
+fused kernel is used only on a GPU, and only if it passes its check there on every rank (see `check.py`). All ranks must
+make the same choice, because the size of the output head's chunks, and so the number of collectives, depends on it.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.base.imports import reveal
+from nemo_rl.compat import fla_settings
 from nemo_rl.errors import first_line
 from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
@@ -21,6 +24,8 @@ from nemo_rl.nn.kernels import check, plain, recurrent
 
 @dataclass(frozen=True)
 class Kernels:
+    """One implementation of each operator. The defaults are plain torch, and document the arguments."""
+
     rms_norm: Callable[..., Tensor] = plain.rms_norm
     rope: Callable[..., tuple[Tensor, Tensor]] = plain.rope
     swiglu: Callable[..., Tensor] = plain.swiglu
@@ -28,13 +33,14 @@ class Kernels:
     geglu: Callable[..., Tensor] = plain.geglu
     log_softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = plain.log_softmax
     add_product: Callable[..., Tensor] = plain.add_product
-    causal_conv: Callable[..., Tensor] = recurrent.causal_conv
-    delta_rule: Callable[..., recurrent.Scanned] = recurrent.delta_rule
-    linear_attention: Callable[..., recurrent.Scanned] = recurrent.linear_attention
-    linear_scan: Callable[..., recurrent.Scanned] = recurrent.linear_scan
 
-    are_fused: bool = False
-    fallback: str | None = None  # what was wanted and failed its check
+    causal_conv: Callable[..., Tensor] = recurrent.causal_conv
+    delta_rule: Callable[..., recurrent.ScanResult] = recurrent.delta_rule
+    linear_attention: Callable[..., recurrent.ScanResult] = recurrent.linear_attention
+    linear_scan: Callable[..., recurrent.ScanResult] = recurrent.linear_scan
+
+    are_fused: bool = False  # whether the first group of operators is fused; the recurrent ones are chosen one by one
+    fallback: str | None = None  # a warning for the user, if a faster kernel failed its check
 
 
 PLAIN = Kernels()
@@ -43,74 +49,106 @@ PLAIN = Kernels()
 def choose_kernels(
     device: torch.device, dtype: torch.dtype, fused: bool, head_dim: int, sinks: bool = False
 ) -> Kernels:
-    """All ranks must call it, and get one answer: the head's chunks, and so its collectives, depend on it."""
+    """Return the fused kernels if all of them pass their checks, and otherwise the plain ones.
+
+    This is a collective: every rank must call it. In bfloat16 it also switches the process to the newest
+    FlashAttention that works. The recurrent operators stay plain; see `with_recurrent_kernels`.
+
+    Args:
+        device: This rank's device. A CPU always gets the plain kernels.
+        dtype: The dtype that the model computes in.
+        fused: The setting `policy.fused_kernels`.
+        head_dim: The size of the model's attention heads, at which FlashAttention is checked.
+        sinks: Whether the model has attention sinks, which are then checked too.
+    """
     if device.type != "cuda" or not fused:
         return PLAIN
-    check_attention = partial(attention_fault, device, head_dim, sinks)
-    slower = flash.use_newest(device, check_attention) if dtype == torch.bfloat16 else None
+    flash_fault = None
+    if dtype == torch.bfloat16:
+        flash_fault = flash.use_newest(device, partial(attention_fault, device, head_dim, sinks))
+
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
-    if _all_pass(not faults, device):
-        return replace(fused_kernels(), fallback=slower and f"{slower}. Using version 2. Run nemo-rl doctor.")
-    cause = faults[0] if faults else "on another rank"
-    return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
+    if not _passes_on_all_ranks(not faults, device):
+        cause = faults[0] if faults else "on another rank"
+        return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
+    if flash_fault:
+        return replace(fused_kernels(), fallback=f"{flash_fault}. Using version 2. Run nemo-rl doctor.")
+    return fused_kernels()
 
 
 def with_recurrent_kernels(kernels: Kernels, names: Sequence[str], device: torch.device, dtype: torch.dtype) -> Kernels:
-    """Add the fused form of each named operator that passes its check. All ranks must call it, and get one answer.
+    """Return `kernels` with a fused kernel for each recurrent operator in `names` that passes its check.
 
-    float32 keeps the plain ones, as the fused ones round their products to ten bits.
+    This is a collective: every rank must call it. float32 keeps the plain operators, because the fused ones round
+    their products to TF32's ten bits.
     """
-    for name in names if kernels.are_fused and dtype == torch.bfloat16 else ():
-        if _all_pass(not (fault := recurrent_fault(name, device, dtype)), device):
+    if not kernels.are_fused or dtype != torch.bfloat16:
+        return kernels
+    for name in names:
+        fault = recurrent_fault(name, device, dtype)
+        if _passes_on_all_ranks(not fault, device):
             kernels = replace(kernels, **{name: recurrent_kernel(name)})
         else:
             cause = f"{name}: {fault}" if fault else "on another rank"
-            kernels = replace(
-                kernels, fallback=f"A fused kernel fails ({cause}). Using a slower one. Run nemo-rl doctor."
-            )
+            warning = f"A fused kernel fails ({cause}). Using a slower one. Run nemo-rl doctor."
+            kernels = replace(kernels, fallback=warning)
     return kernels
 
 
 def offer_recurrent_kernels(device: torch.device, dtype: torch.dtype) -> None:
-    """Let transformers' own layers find flash-linear-attention where it serves. Call it before a model is imported."""
+    """Let the recurrent layers of transformers use flash-linear-attention, in bfloat16 on a GPU.
+
+    Those layers run wherever a model is not packed, as in generation. Call this before the model's file is imported.
+    """
     if device.type == "cuda" and dtype == torch.bfloat16:
-        _reveal_fla()
-    else:  # it would advise installing kernels that are of no use here
-        logging.getLogger("transformers.integrations.hub_kernels").disabled = True
-
-
-def _reveal_fla() -> None:
-    reveal("fla")
-    # It waits for the GPU whenever it meets runs that it does not remember, and a pack has some for each level.
-    os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "256")
-
-
-def recurrent_kernel(name: str) -> Any:
-    _reveal_fla()
-    return getattr(import_module("nemo_rl.nn.kernels.fused_recurrent"), name)
-
-
-@cache
-def recurrent_fault(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    return check.operator_fault(name, lambda *args: recurrent_kernel(name)(*args), device, dtype)
-
-
-def _all_pass(passes: bool, device: torch.device) -> bool:
-    verdict = torch.tensor(int(passes), device=device)
-    dist.all_reduce(verdict, dist.ReduceOp.MIN)
-    return bool(verdict.item()) and passes
+        _allow_importing_fla()
+    else:
+        fla_settings.silence_advice_to_install_fla()
 
 
 def fused_kernels() -> Kernels:
-    module = import_module("nemo_rl.nn.kernels.fused")
-    return Kernels(**{name: getattr(module, name) for name in check.ARGUMENTS}, are_fused=True)
+    """Return the table with the kernels of `fused.py`, unchecked. This imports Triton."""
+    from nemo_rl.nn.kernels import fused
+
+    operators = {name: getattr(fused, name) for name in check.ARGUMENTS}
+    return Kernels(**operators, are_fused=True)
 
 
 @cache
 def fused_faults(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """For each operator, what is wrong with its fused kernel here."""
+    """Check every kernel of `fused.py`. Return, by operator name, what is wrong with it, or None if nothing is."""
     try:
         kernels = fused_kernels()
     except Exception as error:  # Triton looks for a driver as it is imported
         return dict.fromkeys(check.ARGUMENTS, first_line(error))
     return {name: check.operator_fault(name, getattr(kernels, name), device, dtype) for name in check.ARGUMENTS}
+
+
+def recurrent_kernel(name: str) -> Any:
+    """Return the kernel `name` of `fused_recurrent.py`, unchecked. This imports flash-linear-attention."""
+    _allow_importing_fla()
+    from nemo_rl.nn.kernels import fused_recurrent
+
+    return getattr(fused_recurrent, name)
+
+
+@cache
+def recurrent_fault(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Check the kernel `name` of `fused_recurrent.py`. Return what is wrong with it, or None if nothing is."""
+    try:
+        kernel = recurrent_kernel(name)
+    except Exception as error:  # flash-linear-attention is missing, or cannot be imported
+        return first_line(error)
+    return check.operator_fault(name, kernel, device, dtype)
+
+
+def _allow_importing_fla() -> None:
+    """Every process hides the package `fla` at first, because transformers would spend seconds on importing it."""
+    reveal("fla")
+    fla_settings.enlarge_fla_index_cache()
+
+
+def _passes_on_all_ranks(passes_here: bool, device: torch.device) -> bool:
+    verdict = torch.tensor(int(passes_here), device=device)
+    dist.all_reduce(verdict, dist.ReduceOp.MIN)
+    return bool(verdict.item()) and passes_here  # on a simulated GPU, the tensor holds no real value
