@@ -197,7 +197,8 @@ class DTensorPolicyWorker(PolicyWorker):
         return [*reference_weights, *optimizer_tensors(self.optimizer)]
 
     def _reset_optimizer(self) -> None:
-        parameters = self._trained or [{"params": []}]  # torch refuses an empty list, which a frozen model has
+        # A frozen model trains nothing. torch refuses an empty list, but takes an empty parameter group.
+        parameters: Sequence[object] = self._trained or [{"params": []}]
         self.optimizer = build_optimizer(self.config.optimizer, parameters, self.config.section)
 
     def _start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:

@@ -6,7 +6,7 @@ the buffers, updates each rank's span of the float32 master weights, and all-gat
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -48,7 +48,7 @@ class ShardedOptimizer:
         )
         self._chain: Any = get_megatron_optimizer(megatron_config, self.ddp_chunks, config_overrides={})
         # The chain has one distributed optimizer for the experts, and one for all other parameters.
-        self._links = [link for link in self._chain.chained_optimizers if not link.is_stub_optimizer]
+        self._links = [link for link in cast(Any, self._chain).chained_optimizers if not link.is_stub_optimizer]
         self.shards: dict[nn.Parameter, MasterShard] = {}
         for link in self._links:
             for parameter, master, span in master_shards(link):
