@@ -62,6 +62,7 @@ class EngineSpec:
     max_length: int = sys.maxsize  # the most tokens that a prompt and its completion may have together
     backend: str = "transformers"
     section: str = "policy"  # the model's config section, for messages
+    max_length: int = 0  # the most tokens that a prompt and its completion may have together
 
     def check_sampling(self, sampling: Sampling) -> None:
         """Raise a UserError if this engine cannot sample with these settings."""
@@ -125,6 +126,7 @@ def engine_spec(
             in_flight=in_flight,
             max_length=max_length,
             section=section,
+            max_length=max_length,
         )
 
     check_vllm(config, on_gpus, model, section)
@@ -146,6 +148,7 @@ def engine_spec(
         max_length=max_length,
         backend="vllm",
         section=section,
+        max_length=max_length,
     )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_rl.nn import flash
-from nemo_rl.nn.collectives import RankGroup, gather
+from nemo_rl.nn.collectives import RankGroup, all_gather
 from nemo_rl.nn.kernels import check
 from nemo_rl.packing.segments import Segments
 
@@ -52,7 +52,7 @@ def attend(
         [rows, heads, value dim].
     """
     if context is not None:
-        keys_and_values = gather(torch.cat([key, value], -1), context)
+        keys_and_values = all_gather(torch.cat([key, value], -1), context)
         key, value = keys_and_values.split([key.shape[-1], value.shape[-1]], -1)
     if segments.key_rows is not None:  # repeat each shared prefix for every segment that continues it
         key = key.index_select(0, segments.key_rows)

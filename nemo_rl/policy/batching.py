@@ -9,10 +9,8 @@ from math import ceil, prod
 import torch
 
 from nemo_rl.batch import Batch
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.config import TokenBudgets
-from nemo_rl.packing.modes import KEYS_PER_TOKEN, Dynamic, Fixed, Mode, Packed, round_up
-from nemo_rl.packing.plan import Plan, plan
+from nemo_rl.packing.plan import KEYS_PER_TOKEN, Dynamic, Fixed, FlopsModel, Mode, Packed, Plan, plan, round_up
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.worker import Capabilities, ShardWork
 from nemo_rl.runtime.protocol import WorkerGroup

@@ -16,8 +16,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from nemo_rl.compat.torch_modules import parameter_slots, parameters_replaced
 from nemo_rl.errors import UserError
-from nemo_rl.nn.collectives import exchange
-from nemo_rl.nn.experts import count_of, expert_layers, sorted_by_expert
+from nemo_rl.nn.collectives import all_to_all
+from nemo_rl.nn.experts import expert_count, expert_layers, sorted_by_expert
 
 
 def count_stacked_experts(model: nn.Module, key: str) -> int:
@@ -29,13 +29,13 @@ def count_stacked_experts(model: nn.Module, key: str) -> int:
     layers = expert_layers(model)
     if not layers or not all(map(_is_stacked, layers)):
         raise UserError(f"This model has no experts that transformers stacks in one tensor. Set {key}=1.")
-    return count_of(layers[0])
+    return expert_count(layers[0])
 
 
 def distribute_experts(model: nn.Module, mesh: DeviceMesh) -> None:
     """Split each layer's experts over the mesh, and make its forward send each token to its experts, in place."""
     for experts in expert_layers(model):
-        num_experts = count_of(experts)
+        num_experts = expert_count(experts)
         for module, name, parameter in parameter_slots(experts):
             tensor = distribute_tensor(parameter.data, mesh, [Shard(0)], src_data_rank=None)
             setattr(module, name, nn.Parameter(tensor, parameter.requires_grad))
@@ -67,7 +67,7 @@ def rows_by_rank(leaving: Tensor, arriving: Tensor, num_ranks: int, total_leavin
 
 
 def _is_stacked(experts: nn.Module) -> bool:
-    return all(len(parameter) == count_of(experts) for parameter in experts.parameters())
+    return all(len(parameter) == expert_count(experts) for parameter in experts.parameters())
 
 
 @torch.compiler.disable  # the number of rows that arrive differs from call to call
@@ -82,15 +82,15 @@ def _dispatch(
 ) -> Tensor:
     """The forward of a layer's experts. Each pair of a token and a chosen expert travels as one row."""
     order, leaving = sorted_by_expert(chosen, num_experts)  # the order of the rows, and their count for each expert
-    arriving = exchange(leaving, group)  # the count from each rank, for each of this rank's experts
+    arriving = all_to_all(leaving, group)  # the count from each rank, for each of this rank's experts
     sent, received = rows_by_rank(leaving, arriving, group.size(), len(order))
     local_indices = torch.arange(num_experts, device=hidden.device) % (num_experts // group.size())
     expert_of_row = local_indices.repeat_interleave(arriving, output_size=sum(received))
 
-    rows = exchange(hidden.index_select(0, order // chosen.shape[1]), group, sent, received)
-    row_weights = exchange(weights.reshape(-1, 1).index_select(0, order), group, sent, received)
+    rows = all_to_all(hidden.index_select(0, order // chosen.shape[1]), group, sent, received)
+    row_weights = all_to_all(weights.reshape(-1, 1).index_select(0, order), group, sent, received)
     outputs = _run_local_experts(experts, local_forward, rows, expert_of_row[:, None], row_weights)
-    outputs = exchange(outputs, group, received, sent)
+    outputs = all_to_all(outputs, group, received, sent)
     return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nemo_rl.compat.torch_modules import parameter_slots
 from nemo_rl.nn import lora, memory, pretrained
-from nemo_rl.nn.experts import group_experts, obey_replay
+from nemo_rl.nn.experts import enable_router_replay, group_experts
 from nemo_rl.nn.fp8 import fp8_layers, fp8_recipe
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, initial_score
@@ -76,7 +76,7 @@ class PretrainedLoader:
             fuse(model, kernels)
         group_experts(model)
         if config.router_replay.enabled:
-            obey_replay(model)
+            enable_router_replay(model)
 
         buffers = dict(model.named_buffers(remove_duplicate=False))  # sharding replaces them by empty ones
         if needs_fsdp:

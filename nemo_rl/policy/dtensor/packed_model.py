@@ -19,7 +19,7 @@ from nemo_rl.compat.transformers_model_files import attention_implementation
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.cpu_layers import use_cpu_layers
-from nemo_rl.nn.experts import REPLAYED, count_of, expert_layers, record_choices
+from nemo_rl.nn.experts import REPLAYED_EXPERTS, expert_count, expert_layers, record_choices
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
@@ -68,7 +68,7 @@ class PackedModel(nn.Module):
         self._kernels = kernels
         self._cast_to = cast_to
         self._native_attention = attention_implementation(model)
-        self._experts_per_layer = [count_of(experts) for experts in expert_layers(model)]
+        self._experts_per_layer = [expert_count(experts) for experts in expert_layers(model)]
         self.chosen_experts = record_choices(model)
         install_operators(model)
         if on_cpu_layers:
@@ -130,7 +130,7 @@ class PackedModel(nn.Module):
     def _forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup) -> Outputs:
         inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         if layout.experts is not None:
-            REPLAYED.set(self._as_routed_rows(layout.experts))
+            REPLAYED_EXPERTS.set(self._as_routed_rows(layout.experts))
         # Padded rows need no mask or positions: padding comes last, where no real token of a causal model looks.
         if layout.forest is not None:
             recurrences = Recurrences(replace(layout.forest, device=self.device), self._kernels, context)

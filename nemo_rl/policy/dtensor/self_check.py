@@ -16,13 +16,11 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.compat.fsdp import abandon_pass
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.nn.experts import count_of, expert_layers
+from nemo_rl.nn.experts import expert_count, expert_layers
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.outputs import OutputSpec
-from nemo_rl.packing.balance import FlopsModel
 from nemo_rl.packing.layout import lay_out
-from nemo_rl.packing.modes import Fixed, Mode, Packed
-from nemo_rl.packing.plan import plan
+from nemo_rl.packing.plan import Fixed, FlopsModel, Mode, Packed, plan
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import CannotPack
@@ -160,7 +158,7 @@ def _check_router_replay(packed_model: PackedModel, config: PolicyConfig) -> Non
     _logprobs(packed_model, sequence, Fixed(rows=1), chunked_head=False)  # which shows how many choices there are
     chosen = packed_model.chosen_experts
     shape = (len(sequence.tokens), len(chosen), chosen[0].shape[1])  # [tokens, layers, choices]
-    given = torch.arange(prod(shape)).view(shape) % count_of(expert_layers(packed_model.model)[0])
+    given = torch.arange(prod(shape)).view(shape) % expert_count(expert_layers(packed_model.model)[0])
     _logprobs(packed_model, sequence.with_tokens(experts=given), Fixed(rows=1), chunked_head=False)
     taken = torch.stack(list(packed_model.chosen_experts.values()), dim=1)
     if not (taken == given[:-1].to(packed_model.device)).all().item():  # the last token is not fed

@@ -181,15 +181,15 @@ class TensorParallel:
         # Sequence parallelism splits the tokens only from the first layer to the last. Outside them, transformers
         # builds masks and positions for all tokens. A collective without a group does nothing.
         group = self._group if self._sequence_parallel else None
-        before = partial(collectives.split, group=group if is_first else None, dim=_TOKEN_DIM)
+        before = partial(collectives.scatter_to_group, group=group if is_first else None, dim=_TOKEN_DIM)
         after = partial(collectives.gather_from_group, group=group if is_last else None, dim=_TOKEN_DIM)
         with self._local_parameters(slots):
             return _call_between(before, forward, after, args, kwargs)
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._sequence_parallel:
-            before = partial(collectives.gather, group=self._group, dim=_TOKEN_DIM)
-            after = partial(collectives.scatter_sum, group=self._group, dim=_TOKEN_DIM)
+            before = partial(collectives.all_gather, group=self._group, dim=_TOKEN_DIM)
+            after = partial(collectives.reduce_scatter, group=self._group, dim=_TOKEN_DIM)
         else:
             before = partial(collectives.copy_to_group, group=self._group)
             after = partial(collectives.reduce_from_group, group=self._group)

@@ -119,8 +119,8 @@ class Adapter(nn.Module):
 
     def _collective(self) -> Callable[[Tensor, RankGroup], Tensor]:
         if self._joined.is_column_parallel:
-            return collectives.gather if self._sequence_parallel else collectives.copy_to_group
-        return collectives.scatter_sum if self._sequence_parallel else collectives.reduce_from_group
+            return collectives.all_gather if self._sequence_parallel else collectives.copy_to_group
+        return collectives.reduce_scatter if self._sequence_parallel else collectives.reduce_from_group
 
 
 def _sum_gradient_if_sequence_parallel(parameter: Tensor, config: Any) -> None:
@@ -161,7 +161,7 @@ def _parallel_linear(
     **_: Any,
 ) -> Tensor:
     if sequence_parallel:
-        input = collectives.gather(input, tp_group)
+        input = collectives.all_gather(input, tp_group)
     if allreduce_dgrad:
         input = collectives.copy_to_group(input, tp_group)
     output = product(input, weight)

@@ -27,7 +27,7 @@ from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
-from nemo_rl.packing.modes import round_up
+from nemo_rl.packing.plan import round_up
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
 from nemo_rl.policy.megatron import layers
@@ -178,7 +178,7 @@ class MegatronModel:
         embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
         pad_id = self._source.config.pad_token_id
         if pad_id is not None:  # transformers gives the lookups of the pad token no gradient
-            is_pad = collectives.split(pad_id == tokens.T, self.sequence_group)
+            is_pad = collectives.scatter_to_group(pad_id == tokens.T, self.sequence_group)
             embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
         # Megatron's recomputation skips backward unless a layer's input needs a gradient, which under LoRA it does not.
         if torch.is_grad_enabled() and self.settings.recompute_granularity is not None:

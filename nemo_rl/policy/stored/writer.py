@@ -14,7 +14,7 @@ from nemo_rl.base import checksums, plain_json
 from nemo_rl.errors import first_line
 from nemo_rl.nn import memory
 from nemo_rl.nn.weight_files import write_file
-from nemo_rl.packing.modes import round_up
+from nemo_rl.packing.plan import round_up
 from nemo_rl.policy.stored import RANK_FILE, VALUES_FILE, Part
 
 _ALIGNMENT = 64  # bytes, of each tensor in the staging buffer
