@@ -5,7 +5,6 @@ The driver calls `engine_spec` once for each model that samples. The runtime the
 
 import math
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +20,8 @@ from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.runtime.config import REPLICA_NAME
+
+REPLICA_NAME = "NEMO_RL_REPLICA"  # an environment variable that tells the replicas of a run apart
 
 # vLLM refuses a higher temperature. It silently raises a lower one, so its logprobs would differ from the trainer's.
 _VLLM_TEMPERATURES = (0.01, 2)
@@ -59,7 +59,6 @@ class EngineSpec:
     transport: Transport = "gloo"  # how a refit's weights travel
     stored_as: Any = None  # the model's config, if the engine takes tensors named and shaped as in the model's files
     in_flight: InFlight = None
-    max_length: int = sys.maxsize  # the most tokens that a prompt and its completion may have together
     backend: str = "transformers"
     section: str = "policy"  # the model's config section, for messages
     max_length: int = 0  # the most tokens that a prompt and its completion may have together
@@ -124,7 +123,6 @@ def engine_spec(
             memory_advice=f"Lower {section}.generation.batch_size={config.batch_size}.",
             transport="gloo" if on_gpus else config.transport(on_gpus=False),
             in_flight=in_flight,
-            max_length=max_length,
             section=section,
             max_length=max_length,
         )
@@ -145,7 +143,6 @@ def engine_spec(
         transport=config.transport(on_gpus),
         stored_as=model,
         in_flight=in_flight,
-        max_length=max_length,
         backend="vllm",
         section=section,
         max_length=max_length,
