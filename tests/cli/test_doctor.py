@@ -11,7 +11,7 @@ from ray._private import services, utils
 
 from nemo_rl.cli import main
 from nemo_rl.cli.doctor import command as doctor
-from nemo_rl.cli.doctor import smoke_test as rehearsal
+from nemo_rl.cli.doctor import smoke_test
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.weight_sync.sync import WeightSync
@@ -40,20 +40,20 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
 @pytest.mark.slow
 @without_gpus
 def test_a_refit_that_sends_no_adapter_is_found(tmp_path, monkeypatch):
-    rehearsal.save_tiny_model(str(tmp_path))
+    smoke_test.save_tiny_model(str(tmp_path))
     monkeypatch.setattr(WeightSync, "to_generator", lambda *_: None)
-    faults = rehearsal.rehearse(str(tmp_path), 0, GenerationConfig(), with_lora=True)
+    faults = smoke_test.rehearse(str(tmp_path), 0, GenerationConfig(), with_lora=True)
     assert faults["start"] is faults["collective"] is None and "logprobs differ" in faults["refit"]
 
 
 @pytest.mark.slow
 @without_gpus
-def test_the_rehearsal_takes_vllm_through_a_sleep_and_two_refits(tmp_path, monkeypatch):
+def test_the_smoke_test_takes_vllm_through_a_sleep_and_two_refits(tmp_path, monkeypatch):
     pytest.importorskip("vllm")
-    rehearsal.save_tiny_model(str(tmp_path))
+    smoke_test.save_tiny_model(str(tmp_path))
     for name, value in vllm.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    faults = rehearsal.rehearse(str(tmp_path), 0, GenerationConfig(**vllm.SETTINGS))
+    faults = smoke_test.rehearse(str(tmp_path), 0, GenerationConfig(**vllm.SETTINGS))
     assert faults == dict.fromkeys(("start", "collective", "refit", "sleep"))
 
 
@@ -66,7 +66,7 @@ def test_on_gpus_it_rehearses_vllm_as_a_default_run_starts_it(monkeypatch):
 
     monkeypatch.setattr(doctor, "rehearse", rehearse)
     monkeypatch.setattr(doctor, "find_spec", lambda name: name)
-    assert {finding.verdict for finding in doctor._workers("model", gpus=2)} == {"ok"}
+    assert {finding.verdict for finding in doctor._check_workers("model", gpus=2)} == {"ok"}
     for vllm_cfg, _, _ in rehearsed:
         assert vllm_cfg.model_dump(exclude_defaults=True).keys() <= {"refit_transport"}
     assert [case[1:] for case in rehearsed] == [("gloo", False), ("ipc", False), ("nccl", False), ("gloo", True)]
@@ -90,7 +90,7 @@ def test_gpus_that_torch_cannot_use_are_refused_with_the_driver_that_they_need(o
 def test_each_failure_has_its_remedy_and_fails_the_command(old_driver, monkeypatch, capsys):
     monkeypatch.setenv("RAY_ADDRESS", "")
     monkeypatch.setattr(shared_memory, "size", lambda: 64 * 2**20)
-    monkeypatch.setattr(doctor, "_workers", lambda *_: [])
+    monkeypatch.setattr(doctor, "_check_workers", lambda *_: [])
     assert main(["doctor"]) == 1
     shown = capsys.readouterr()
     assert re.search(r"FAILED +driver: .*580.*\nFAILED +shared memory: .*64 MiB.*--ipc=host", shown.out)
@@ -120,5 +120,5 @@ def test_the_image_and_the_job_provide_rdma_shared_memory_and_flashinfers_kernel
     (container,) = pod["containers"]
     assert "rdma/ib" in container["resources"]["limits"]
     assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
-    (mount,) = [own["name"] for own in container["volumeMounts"] if own["mountPath"] == "/dev/shm"]
+    (mount,) = [entry["name"] for entry in container["volumeMounts"] if entry["mountPath"] == "/dev/shm"]
     assert {"name": mount, "emptyDir": {"medium": "Memory"}} in pod["volumes"]

@@ -1,4 +1,8 @@
-"""`nemo-rl doctor`: one line for each thing that a run needs of this machine, with the remedy if it fails."""
+"""The `nemo-rl doctor` command: one line for each thing that a run needs of this machine, with a remedy if it fails.
+
+It checks the driver, shared memory and the kernels in this process. Then smoke_test.py trains and refits a tiny model
+on real workers.
+"""
 
 import os
 import tempfile
@@ -6,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Literal, Self
 
 import torch
 
@@ -19,102 +24,145 @@ from nemo_rl.nn.device import driver_fault
 from nemo_rl.nn.kernels import check, table
 from nemo_rl.runtime.ray import shared_memory
 
-_TRANSPORT_KEY = "policy.generation.vllm_cfg.refit_transport"
-_EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
+_ENFORCE_EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
+_NEEDS_GPU = "it needs a GPU"
+_EARLIER_FAILURE = "an earlier check failed"
+_REFIT_WORKS = "after a step, the generator has the policy's logprobs"
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     subject: str
-    verdict: str  # "ok", "FAILED" or "skipped"
+    verdict: Literal["ok", "FAILED", "skipped"]
     text: str
 
     @classmethod
-    def of(cls, subject: str, fault: str | None, success: str, remedy: str = "") -> "Finding":
+    def of(cls, subject: str, fault: str | None, success: str, remedy: str = "") -> Self:
+        """A failure whose text is `fault` and `remedy`, or if there is no fault, a pass whose text is `success`."""
         if fault:
             return cls(subject, "FAILED", f"{fault.rstrip('.')}. {remedy}".rstrip())
         return cls(subject, "ok", success)
 
 
 def run() -> None:
-    os.environ["RAY_ADDRESS"] = "local"
+    """Print each finding as soon as it is known. Raises UserError at the end if any check has failed."""
+    os.environ["RAY_ADDRESS"] = "local"  # this machine is checked, and never a cluster
     failures = 0
     for finding in findings():
         say(f"{finding.verdict:8}{finding.subject}: {finding.text}")
-        failures += finding.verdict == "FAILED"
+        if finding.verdict == "FAILED":
+            failures += 1
     if failures:
         raise UserError(f"{failures} of the checks failed.")
 
 
 def findings() -> Iterator[Finding]:
+    """Run all the checks, one after another."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (fault := driver_fault()) or gpus:
-        found = f"{gpus} of {gpus and torch.cuda.get_device_name()}, with CUDA {torch.version.cuda}"
-        yield Finding.of("driver", fault, found)
-    else:
-        yield Finding("driver", "skipped", "no GPU is visible. In Docker, pass --gpus all")
+    yield _check_driver(gpus)
     fault = shared_memory.fault(shared_memory.size(), shared_memory.default_store())
     yield Finding.of("shared memory", fault, "enough for Ray's object store")
-    yield from _kernels(gpus)
-    with tempfile.TemporaryDirectory() as folder:
-        save_tiny_model(folder)
-        yield from _workers(folder, gpus)
+    yield from _check_kernels(gpus)
+    with tempfile.TemporaryDirectory() as model_folder:
+        save_tiny_model(model_folder)
+        yield from _check_workers(model_folder, gpus)
 
 
-def _kernels(gpus: int) -> Iterator[Finding]:
-    device, dtype = (torch.device("cuda", 0), torch.bfloat16) if gpus else (torch.device("cpu"), torch.float32)
-    remedy = "Triton needs gcc and Python's headers. Until then, runs use plain torch."
-    for name in check.ARGUMENTS | check.RECURRENT_ARGUMENTS:
-        if gpus:
-            faults = table.fused_faults(device, dtype)
-            fault = faults[name] if name in faults else table.recurrent_fault(name, device, dtype)
-            yield Finding.of(f"kernel {name}", fault, "equals plain torch", remedy)
-        else:
-            yield Finding(f"kernel {name}", "skipped", "a CPU runs plain torch")
+def _check_driver(gpus: int) -> Finding:
+    if fault := driver_fault():
+        return Finding.of("driver", fault, success="")
     if not gpus:
-        yield Finding("attention", "skipped", "a CPU runs plain torch")
+        return Finding("driver", "skipped", "no GPU is visible. In Docker, pass --gpus all")
+    return Finding("driver", "ok", f"{gpus} of {torch.cuda.get_device_name()}, with CUDA {torch.version.cuda}")
+
+
+def _check_kernels(gpus: int) -> Iterator[Finding]:
+    """Compare each fused kernel, and FlashAttention, with its counterpart in plain torch."""
+    names = [*(check.ARGUMENTS | check.RECURRENT_ARGUMENTS)]
+    if not gpus:
+        for subject in [*(f"kernel {name}" for name in names), "attention"]:
+            yield Finding(subject, "skipped", "a CPU runs plain torch")
         return
+
+    device = torch.device("cuda", 0)
+    remedy = "Triton needs gcc and Python's headers. Until then, runs use plain torch."
+    fused_faults = table.fused_faults(device, torch.bfloat16)
+    for name in names:
+        fault = fused_faults[name] if name in fused_faults else table.recurrent_fault(name, device, torch.bfloat16)
+        yield Finding.of(f"kernel {name}", fault, "equals plain torch", remedy)
+
     fault = flash.use_newest(device, partial(attention_fault, device)) or attention_fault(device, sinks=True)
     remedy = "Reinstall or remove any flash-attn package, or set policy.precision=float32."
     yield Finding.of("attention", fault, f"FlashAttention {flash.version()} equals plain torch", remedy)
 
 
-def _workers(folder: str, gpus: int) -> Iterator[Finding]:
-    has_vllm = gpus > 0 and find_spec("vllm") is not None
-    lacking = None if has_vllm else 'it needs vLLM: pip install ".[vllm]"' if gpus else "it needs a GPU"
+def _check_workers(model_folder: str, gpus: int) -> Iterator[Finding]:
+    """Run the smoke test with one refit transport. If it passes, run it with each other transport, and with LoRA."""
+    why_no_vllm = _why_vllm_cannot_run(gpus)
 
-    def rehearsal(transport: str, with_lora: bool = False) -> dict[str, str | None]:
+    def smoke_test(transport: str, with_lora: bool = False) -> dict[str, str | None]:
         """All else is as in a default run, so vLLM compiles, and keeps its CUDA graphs through sleep and refit."""
-        vllm_cfg = {"refit_transport": transport} if has_vllm else {}
+        vllm_cfg = {} if why_no_vllm else {"refit_transport": transport}
         config = GenerationConfig.model_validate({"vllm_cfg": vllm_cfg, "colocated": {"enabled": transport != "nccl"}})
-        return rehearse(folder, gpus, config, with_lora)
+        return rehearse(model_folder, gpus, config, with_lora)
 
-    faults = rehearsal(first := "gloo" if gpus else "ipc")
+    first_transport = "gloo" if gpus else "ipc"
+    fault_by_stage = smoke_test(first_transport)
+    yield from _findings_by_stage(fault_by_stage, first_transport, gpus, why_no_vllm)
 
-    def stage(subject: str, name: str, success: str, remedy: str = "", skipped: str | None = None) -> Finding:
-        if skipped or name not in faults:
-            return Finding(subject, "skipped", skipped or "an earlier check failed")
-        return Finding.of(subject, faults[name], success, remedy)
+    def check_variant(
+        subject: str, transport: str, why_skipped: str | None, remedy: str, lora: bool = False
+    ) -> Finding:
+        if why_skipped or any(fault_by_stage.values()):
+            return Finding(subject, "skipped", why_skipped or _EARLIER_FAILURE)
+        first_fault = next(filter(None, smoke_test(transport, lora).values()), None)
+        return Finding.of(subject, first_fault, _REFIT_WORKS, remedy)
 
-    agrees = "after a step, the generator has the policy's logprobs"
-    yield stage("workers", "start", "Ray starts the policy and the generator")
-    remedy = "Run again with NCCL_DEBUG=INFO. On some machines NCCL_P2P_DISABLE=1 helps."
-    yield stage("NCCL", "collective", f"a sum over {gpus} ranks is right", remedy, None if gpus else lacking)
-    remedy = "Check the loopback interface, and the versions in uv.lock."
-    yield stage(f"refit by {first}", "refit", agrees, f"{remedy} Or set {_EAGER}." if has_vllm else remedy)
-    remedy = f"Set {_EAGER}, or policy.generation.colocated.enabled=false."
-    yield stage("vLLM's sleep and wake", "sleep", "it frees its memory, and generates again", remedy, lacking)
-    others = {"ipc": lacking} if gpus else {}
-    others["nccl"] = lacking or (None if gpus > 1 else "it needs two GPUs")
-    for transport, skipped in others.items():
-        if skipped or any(faults.values()):
-            yield Finding(f"refit by {transport}", "skipped", skipped or "an earlier check failed")
-        else:
-            fault = next(filter(None, rehearsal(transport).values()), None)
-            yield Finding.of(f"refit by {transport}", fault, agrees, f"Set {_TRANSPORT_KEY}=gloo.")
-    if lacking or any(faults.values()):
-        yield Finding("vLLM's LoRA", "skipped", lacking or "an earlier check failed")
-    else:
-        fault = next(filter(None, rehearsal(first, with_lora=True).values()), None)
-        remedy = "With LoRA, set policy.generation.vllm_kwargs.enable_lora=false."
-        yield Finding.of("vLLM's LoRA", fault, agrees, remedy)
+    remedy = "Set policy.generation.vllm_cfg.refit_transport=gloo."
+    if gpus:
+        yield check_variant("refit by ipc", "ipc", why_no_vllm, remedy)
+    why_no_nccl = why_no_vllm or ("it needs two GPUs" if gpus < 2 else None)
+    yield check_variant("refit by nccl", "nccl", why_no_nccl, remedy)
+    remedy = "With LoRA, set policy.generation.vllm_kwargs.enable_lora=false."
+    yield check_variant("vLLM's LoRA", first_transport, why_no_vllm, remedy, lora=True)
+
+
+def _findings_by_stage(
+    fault_by_stage: dict[str, str | None], transport: str, gpus: int, why_no_vllm: str | None
+) -> Iterator[Finding]:
+    """A finding for each stage of one smoke test. A stage that the test did not reach is not in `fault_by_stage`."""
+
+    def finding(stage: str, subject: str, success: str, remedy: str = "", why_skipped: str | None = None) -> Finding:
+        if why_skipped or stage not in fault_by_stage:
+            return Finding(subject, "skipped", why_skipped or _EARLIER_FAILURE)
+        return Finding.of(subject, fault_by_stage[stage], success, remedy)
+
+    yield finding("start", subject="workers", success="Ray starts the policy and the generator")
+    yield finding(
+        "collective",
+        subject="NCCL",
+        success=f"a sum over {gpus} ranks is right",
+        remedy="Run again with NCCL_DEBUG=INFO. On some machines NCCL_P2P_DISABLE=1 helps.",
+        why_skipped=None if gpus else _NEEDS_GPU,
+    )
+    refit_remedy = "Check the loopback interface, and the versions in uv.lock."
+    if not why_no_vllm:
+        refit_remedy += f" Or set {_ENFORCE_EAGER}."
+    yield finding("refit", subject=f"refit by {transport}", success=_REFIT_WORKS, remedy=refit_remedy)
+    yield finding(
+        "sleep",
+        subject="vLLM's sleep and wake",
+        success="it frees its memory, and generates again",
+        remedy=f"Set {_ENFORCE_EAGER}, or policy.generation.colocated.enabled=false.",
+        why_skipped=why_no_vllm,
+    )
+
+
+def _why_vllm_cannot_run(gpus: int) -> str | None:
+    if not gpus:
+        return _NEEDS_GPU
+    if find_spec("vllm") is None:
+        return 'it needs vLLM: pip install ".[vllm]"'
+    return None

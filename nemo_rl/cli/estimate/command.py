@@ -1,9 +1,9 @@
-"""`nemo-rl estimate`: whether a job fits its GPUs, what takes the memory, and what to change."""
+"""The `nemo-rl estimate` command: turns a job into simulations of its busiest ranks, and prints the result."""
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
+from math import ceil
 
 import psutil
 import torch
@@ -11,15 +11,15 @@ import torch
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.base.streams import say
 from nemo_rl.cli.estimate.generator import GeneratorMemory, generator_memory
-from nemo_rl.cli.estimate.gpus import CONTEXT, GIB, GPUS, Gpu
+from nemo_rl.cli.estimate.gpus import GIB, GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Report, Setup, simulate
+from nemo_rl.cli.estimate.verdict import Estimate, judge
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.config import DistillationJob, GRPOJob, Job, RolloutJob
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.outputs import SCORE, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec, check_backend
-from nemo_rl.policy.batching import budget_sections
 from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
@@ -27,238 +27,171 @@ from nemo_rl.policy.roles import naming_the_teacher
 from nemo_rl.run.inputs import length_limit, longest_sequence
 from nemo_rl.runtime.layout import ClusterLayout, plan_layout
 
-FRAGMENTATION = 0.05  # of the tensors' peak; assumed, not measured
-_THROUGH_CLUSTER = "through cluster.num_nodes and cluster.gpus_per_node."
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Its fields are those of the JSON, which docs/gpus.md describes."""
-
-    fits: bool
-    gpu: str
-    ranks: int
-    memory_gib: float
-    needed_gib: float
-    peak_gib: float
-    start_gib: float
-    host_gib: float
-    parts_gib: dict[str, float]
-    generator: dict[str, float] | None
-    microbatch_tokens: int
-    flops: int
-    other_bytes: int
-    advice: list[str]
-    notes: list[str]
-
 
 def run(job: Job, gpu: str, as_json: bool) -> None:
+    """Print the estimate for a job on the GPU model named `gpu`, as text or as one JSON object."""
     result = estimate(job, GPUS[gpu])
-    for line in [json.dumps(asdict(result))] if as_json else _lines(job, result):
+    if as_json:
+        say(json.dumps(asdict(result)))
+        return
+    for line in _as_text(job, result):
         say(line)
 
 
 def estimate(job: Job, gpu: Gpu) -> Estimate:
-    shape = _shape(job)
-    job, length_notes = _with_length(job)
-    check_optimizer(job.policy.optimizer)
-    policy = _as_simulated(job.policy, shape)
-    if not shape.on_gpus:
-        gpu = replace(gpu, name="cpu", gib=psutil.virtual_memory().total / GIB / max(shape.policy))
+    """Simulate a job on the cluster that its config describes. That takes no GPU, and none of the model's weights.
 
-    setup, generator = Setup(WorkerSpec(policy), gpu, shape.ranks), None
-    if policy.has_score_head:
-        setup = replace(setup, outputs=OutputSpec(names=SCORE))
-    if isinstance(job, RolloutJob):
-        generator = generator_memory(job.policy, model := pretrained.load_config(policy.model_name), gpu, shape.on_gpus)
-        setup = replace(setup, stored_as=model if generator.is_vllm else None)
-        offloads = shape.colocated and generator.is_vllm
-        setup = replace(setup, shares_prefixes=policy.sequence_packing.share_prefixes, refits=True, offloads=offloads)
-    if isinstance(job, GRPOJob):
-        own, loss = job.policy.generation, ClippedLoss(job.loss_fn, job.max_new_tokens)
-        names = ("logprobs", "entropy") if loss.needs_entropy else ("logprobs",)
-        outputs = OutputSpec(Sampling(own.temperature, own.top_k, own.top_p), names)
-        setup = replace(setup, worker=WorkerSpec(policy, loss.needs_reference), outputs=outputs)
-    teacher = 0
-    if isinstance(job, DistillationJob):
-        with naming_the_teacher():
-            frozen = WorkerSpec(_as_simulated(job.models["teacher"], shape))
-            top = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
-            teacher = max(own.training_peak for own in _stages(Setup(frozen, gpu, shape.ranks, outputs=top)))
-    result = _judged(job, shape, gpu, _stages(setup), generator, teacher)
+    Raises:
+        UserError: A run would refuse the job, or the job cannot be simulated.
+    """
+    layout = _cluster_layout(job)
+    job, length_notes = _with_length_limit(job)
+    check_optimizer(job.policy.optimizer)
+    policy = _config_to_simulate(job.policy, layout)
+    if not layout.on_gpus:  # each rank gets an equal share of this machine's memory
+        gpu = replace(gpu, name="cpu", gib=psutil.virtual_memory().total / GIB / max(layout.policy))
+    setup, generator = _policy_setup(job, policy, layout, gpu)
+    teacher_peak = _teacher_peak(job, layout, gpu)
+    result = judge(job, layout, gpu, stages=_simulate_stages(setup), generator=generator, teacher_peak=teacher_peak)
     return replace(result, notes=[*result.notes, *length_notes])
 
 
-def _with_length(job: Job) -> tuple[Job, list[str]]:
-    """The job with the longest sequence that a run could have as its limit, and notes that say what that is."""
+def _cluster_layout(job: Job) -> ClusterLayout:
+    """Place the job on the cluster that its config describes, which need not exist.
+
+    If the config does not say, a node has as many GPUs as this machine, or else as few as the job can run on.
+    """
+    cluster = job.cluster
+    generation = job.policy.generation if isinstance(job, RolloutJob) else None
+    fewest_gpus_per_node = ceil(job.fewest_ranks / cluster.num_nodes)
+    if generation:
+        generator_gpus_per_node = ceil(generation.vllm_cfg.tensor_parallel_size / cluster.num_nodes)
+        fewest_gpus_per_node = max(fewest_gpus_per_node, generator_gpus_per_node)
+        if not generation.colocated.enabled:
+            fewest_gpus_per_node *= 2
+
+    if cluster.gpus_per_node:
+        gpus_per_node = cluster.gpus_per_node
+    elif cluster.cpu_workers:
+        gpus_per_node = 0
+    else:
+        gpus_per_node = torch.cuda.device_count() or fewest_gpus_per_node
+    layout = plan_layout(cluster, [gpus_per_node] * cluster.num_nodes, job.fewest_ranks, generation)
+    job.check_ranks(layout.ranks)
+    job.check_nodes(layout.policy)
+    return layout
+
+
+def _with_length_limit(job: Job) -> tuple[Job, list[str]]:
+    """If the job has no limit on a sequence's length, give it the longest that a run could reach, with a note."""
     if job.policy.max_total_sequence_length:
         return job, []
     if isinstance(job, RolloutJob) and job.env.program:
         limit = length_limit(job, pretrained.load_config(pretrained.located(job.policy.model_name)))
-        length, reason = limit.tokens, f"as an episode may fill {limit.name}"
+        length = limit.tokens
+        reason = f"as an episode may fill {limit.name}"
     elif job.data.train.data_path:
-        length, reason = longest_sequence(job, ModelInfo.open(job)), "as the longest in the data may"
+        length = longest_sequence(job, ModelInfo.open(job))
+        reason = "as the longest in the data may"
     else:
-        length = PLANNED_LENGTH + (job.policy.generation.max_new_tokens or 0 if isinstance(job, RolloutJob) else 0)
+        length = PLANNED_LENGTH
+        if isinstance(job, RolloutJob):
+            length += job.policy.generation.max_new_tokens or 0
         reason = f"since {job.data.train.name} is not read for an estimate"
     note = f"Sequences are taken to reach {length:,} tokens, {reason}. policy.max_total_sequence_length sets a limit."
     return job.model_copy(update={"policy": job.policy.with_length(length)}), [note]
 
 
-def _as_simulated(config: PolicyConfig, shape: ClusterLayout) -> PolicyConfig:
+def _config_to_simulate(config: PolicyConfig, layout: ClusterLayout) -> PolicyConfig:
+    """Check a model's config. For a job on CPUs, change it so that the simulated GPU holds the tensors a CPU would."""
     config = config.model_copy(update={"model_name": pretrained.located(config.model_name)})
     check_backend(config, pretrained.load_config(config.model_name))
-    if shape.on_gpus:
+    if layout.on_gpus:
         return config
-    precision = "float32" if config.precision == "auto" else config.precision  # the same tensors as on a CPU
+    precision = "float32" if config.precision == "auto" else config.precision
     return config.model_copy(update={"precision": precision, "fused_kernels": False})
 
 
-def _stages(setup: Setup) -> list[Report]:
-    """The first pipeline stage keeps the most activations, the last has the head, and another may have more layers."""
-    config, stages = setup.worker.config, setup.worker.config.parallelism.pipeline
-    chosen = {0, stages - 1}
+def _policy_setup(
+    job: Job, policy: PolicyConfig, layout: ClusterLayout, gpu: Gpu
+) -> tuple[Setup, GeneratorMemory | None]:
+    """Return what to simulate for the policy, and the memory of its generator if the job samples."""
+    setup = Setup(WorkerSpec(policy), gpu, layout.ranks)
+    generator = None
+    if policy.has_score_head:
+        setup = replace(setup, outputs=OutputSpec(names=SCORE))
+    if isinstance(job, RolloutJob):
+        model_config = pretrained.load_config(policy.model_name)
+        generator = generator_memory(job.policy, model_config, gpu, layout.on_gpus)
+        setup = replace(
+            setup,
+            shares_prefixes=policy.sequence_packing.share_prefixes,
+            refits=True,
+            stored_as=model_config if generator.is_vllm else None,
+            offloads=layout.colocated and generator.is_vllm,
+        )
+    if isinstance(job, GRPOJob):
+        generation = job.policy.generation
+        loss = ClippedLoss(job.loss_fn, job.max_new_tokens)
+        names = ("logprobs", "entropy") if loss.needs_entropy else ("logprobs",)
+        outputs = OutputSpec(Sampling(generation.temperature, generation.top_k, generation.top_p), names)
+        setup = replace(setup, worker=WorkerSpec(policy, loss.needs_reference), outputs=outputs)
+    return setup, generator
+
+
+def _teacher_peak(job: Job, layout: ClusterLayout, gpu: Gpu) -> int:
+    """Simulate the teacher, and return the peak bytes of its busiest rank. 0 if the job has no teacher."""
+    if not isinstance(job, DistillationJob):
+        return 0
+    with naming_the_teacher():
+        worker = WorkerSpec(_config_to_simulate(job.models["teacher"], layout))
+        outputs = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
+        stages = _simulate_stages(Setup(worker, gpu, layout.ranks, outputs=outputs))
+    return max(stage.training_peak for stage in stages)
+
+
+def _simulate_stages(setup: Setup) -> list[Report]:
+    """Simulate one rank of each pipeline stage that may be the busiest.
+
+    The first stage keeps the most activations, the last has the head, and another may have the most layers.
+    """
+    config = setup.worker.config
+    stages = config.parallelism.pipeline
+    candidates = {0, stages - 1}
     if stages > 2:
-        chunks = chunk_layers(
-            config.megatron_cfg, len(pretrained.layer_configs(pretrained.load_config(config.model_name)))
-        )
-        chosen.add(max(range(stages), key=lambda stage: sum(map(len, chunks[stage::stages]))))
-    return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(chosen)])
+        layers = len(pretrained.layer_configs(pretrained.load_config(config.model_name)))
+        chunks = chunk_layers(config.megatron_cfg, layers)  # the stages take these in turn
+        layers_per_stage = [sum(map(len, chunks[stage::stages])) for stage in range(stages)]
+        candidates.add(layers_per_stage.index(max(layers_per_stage)))
+    return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(candidates)])
 
 
-def _shape(job: Job) -> ClusterLayout:
-    """The cluster that the config describes, which need not exist. By default a node is like this machine."""
-    cluster, fewest = job.cluster, job.fewest_ranks
-    generation = job.policy.generation if isinstance(job, RolloutJob) else None
-    least = -(-fewest // cluster.num_nodes)
-    if generation:
-        least = max(least, -(-generation.vllm_cfg.tensor_parallel_size // cluster.num_nodes)) * (
-            1 if generation.colocated.enabled else 2
-        )
-    gpus = cluster.gpus_per_node or (0 if cluster.cpu_workers else torch.cuda.device_count() or least)
-    shape = plan_layout(cluster, [gpus] * cluster.num_nodes, fewest, generation)
-    job.check_ranks(shape.ranks)
-    job.check_nodes(shape.policy)
-    return shape
-
-
-def _judged(
-    job: Job, shape: ClusterLayout, gpu: Gpu, reports: list[Report], generator: GeneratorMemory | None, teacher: int
-) -> Estimate:
-    """`teacher` is that model's peak, which its process keeps while the policy trains."""
-    report = max(reports, key=lambda own: own.training_peak)
-    beside = generator if generator and shape.colocated else None
-    contexts = CONTEXT * shape.on_gpus * (1 + bool(beside) + bool(teacher))
-    resident = beside.weights + beside.cache if beside and not beside.is_vllm else 0
-    start = max(own.start.peak for own in reports)
-    refit = max(own.refit.peak for own in reports) + (beside.weights if beside else 0)
-    peak = max(max(report.training_peak, start) + resident + teacher, refit)
-
-    def needed(size: int) -> int:
-        return int(size * (1 + FRAGMENTATION)) + contexts
-
-    parts = {"weights": report.weights, "gradients": report.gradients, "optimizer": report.optimizer}
-    state = sum(parts.values())
-    parts |= {"activations": max(0, report.training_peak - state), **({"generator": resident} if resident else {})}
-    parts |= {"teacher": teacher} if teacher else {}
-    advice = list(generator.advice) if generator else []
-    if teacher > report.training_peak and needed(peak) > gpu.memory:
-        advice.append(f"The teacher takes {_gib(teacher):.1f} GiB. Split it over more ranks, {_THROUGH_CLUSTER}")
-    fixed = resident + teacher  # what no change to the policy frees
-    if beside and resident and needed(peak) > gpu.memory and beside.cache > max(report.training_peak, start):
-        advice, fixed = [beside.remedy], beside.weights + teacher
-    if needed(report.training_peak + fixed) > gpu.memory:
-        advice += _advice(job, shape, report, room=gpu.memory - needed(state + fixed))
-    elif needed(refit) > gpu.memory:
-        remedy = "Raise policy.generation.vllm_cfg.tensor_parallel_size, or use more ranks."
-        advice.append(f"A refit takes {_gib(refit):.1f} GiB. {remedy}")
-    if needed(start + fixed) > gpu.memory and start > state:
-        cause = f", as it checks a float32 copy of its first layers. Use more ranks, {_THROUGH_CLUSTER}"
-        remedy = f". {_split_further(job)}" if job.policy.megatron_cfg.enabled else cause
-        advice.append(f"The start takes {_gib(start):.1f} GiB on each rank{remedy}")
-    notes = [*filter(None, [report.fallback])]
-    if job.policy.stated_budget(True, *budget_sections(job.policy, True)) == "auto":
-        notes.append("train_mb_tokens=auto is estimated at the default. A run takes as many more as fit.")
-    if job.policy.compile:
-        notes.append("Layers are counted with the fused kernels, and not as policy.compile=true would fuse them.")
-    if pretrained.num_experts(pretrained.load_config(job.policy.model_name)):
-        notes.append("Experts are taken to get equal numbers of tokens. A busy one takes more memory.")
-    return Estimate(
-        fits=not advice,
-        gpu=gpu.name,
-        ranks=shape.ranks,
-        memory_gib=_gib(gpu.memory),
-        needed_gib=_gib(needed(peak)),
-        peak_gib=_gib(peak),
-        start_gib=_gib(start),
-        host_gib=_gib(max(own.host + (own.weights + own.optimizer) * job.checkpointing.enabled for own in reports)),
-        parts_gib={name: _gib(size) for name, size in parts.items()},
-        generator=_described(generator) if generator else None,
-        microbatch_tokens=report.tokens,
-        flops=report.microbatch.flops // job.policy.parallelism.microbatches(1),
-        other_bytes=report.microbatch.moved.total() // job.policy.parallelism.microbatches(1),
-        advice=advice,
-        notes=notes,
-    )
-
-
-def _advice(job: Job, shape: ClusterLayout, report: Report, room: int) -> Iterator[str]:
-    """`room` is what is left for activations."""
-    policy = job.policy
-    section = "megatron_cfg" if policy.megatron_cfg.enabled else "dtensor_cfg"
-    state = report.weights + report.gradients + report.optimizer
-    if room > state / 10:  # or hardly any microbatch would fit
-        if not getattr(policy, section).activation_checkpointing:
-            yield f"Set policy.{section}.activation_checkpointing=true, which costs a third more FLOPs."
-        if not (sections := budget_sections(policy, True)):
-            yield f"Lower policy.train_micro_batch_size={policy.train_micro_batch_size}."
-        elif (budget := policy.budget(True, *sections)) > policy.longest_row(sections[0]):
-            name = "sequence_packing" if policy.sequence_packing.enabled else "dynamic_batching"
-            yield f"Set policy.{name}.train_mb_tokens below {budget}."
-        else:
-            key = policy.parallel_keys["context"]
-            yield f"Lower policy.max_total_sequence_length={policy.max_total_sequence_length}, or raise {key}."
-        return
-    what = f"Weights, gradients and the optimizer's state take {_gib(state):.1f} GiB on each of {shape.ranks} ranks."
-    if policy.megatron_cfg.enabled:
-        yield f"{what} {_split_further(job)}"
-    else:
-        ranks = shape.ranks * 2
-        while state * shape.ranks / ranks > (room + state) * 2 / 3 and ranks < 2**16:
-            ranks *= 2
-        yield f"{what} Try {ranks} ranks of the policy, {_THROUGH_CLUSTER}"
-        if shape.on_gpus and not policy.dtensor_cfg.cpu_offload:
-            yield "Or keep them in host memory, with policy.dtensor_cfg.cpu_offload=true."
-    if not policy.lora.enabled:
-        yield "Or train an adapter, with policy.lora.enabled=true."
-
-
-def _split_further(job: Job) -> str:
-    """Megatron's data-parallel ranks split only the optimizer's state."""
-    return f"Raise {job.policy.parallel_keys['tensor']} or {job.policy.parallel_keys['pipeline']}, on more GPUs."
-
-
-def _described(generator: GeneratorMemory) -> dict[str, Any]:
-    sizes = {"weights_gib": _gib(generator.weights), "cache_gib": _gib(generator.cache)}
-    return sizes | {"cache_tokens": generator.cache_tokens}
-
-
-def _lines(job: Job, result: Estimate) -> Iterator[str]:
+def _as_text(job: Job, result: Estimate) -> Iterator[str]:
     verdict = "It fits" if result.fits else "It does not fit"
     yield f"{job.title} on {job.policy.model_name}, with {result.ranks} of {result.gpu}. {verdict}."
     yield f"The busiest rank needs {result.needed_gib:.1f} GiB of {result.memory_gib:.1f}:"
-    phase = "start" if result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 1e-3 else "refit"
-    rest = {phase: result.peak_gib - sum(result.parts_gib.values()), "allowance": result.needed_gib - result.peak_gib}
-    for name, size in (result.parts_gib | {name: size for name, size in rest.items() if size > 0.05}).items():
+    for name, size in _breakdown(result).items():
         yield f"  {name:12}{size:7.1f}"
     yield f"Its start takes {result.start_gib:.1f} GiB, and it holds up to {result.host_gib:.1f} GiB on the host."
-    if own := result.generator:
-        sizes = f"{own['weights_gib']:.1f} GiB of weights, and {own['cache_gib']:.1f} GiB of cache"
-        yield f"A rank of the generator has {sizes} for {own['cache_tokens']:,} tokens."
-    work = f"{result.flops / 1e12:,.1f} TFLOP, and moves {result.other_bytes / 1e9:,.1f} GB besides"
-    yield f"A microbatch of {result.microbatch_tokens:,} tokens takes {work}."
-    yield from (*result.notes, *result.advice, "These figures are counted on a simulated GPU, not measured.")
+    if generator := result.generator:
+        yield (
+            f"A rank of the generator has {generator['weights_gib']:.1f} GiB of weights, and "
+            f"{generator['cache_gib']:.1f} GiB of cache for {generator['cache_tokens']:,} tokens."
+        )
+    yield (
+        f"A microbatch of {result.microbatch_tokens:,} tokens takes {result.flops / 1e12:,.1f} TFLOP, and moves "
+        f"{result.other_bytes / 1e9:,.1f} GB besides."
+    )
+    yield from result.notes
+    yield from result.advice
+    yield "These figures are counted on a simulated GPU, not measured."
 
 
-def _gib(size: int) -> float:
-    return round(size / GIB, 6)
+def _breakdown(result: Estimate) -> dict[str, float]:
+    """The GiB that add up to `needed_gib`. The parts are those of training, but the start or a refit may need more."""
+    peaks_at_start = result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 1e-3
+    remainder = {
+        "start" if peaks_at_start else "refit": result.peak_gib - sum(result.parts_gib.values()),
+        "allowance": result.needed_gib - result.peak_gib,
+    }
+    return result.parts_gib | {name: size for name, size in remainder.items() if size > 0.05}

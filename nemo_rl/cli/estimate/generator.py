@@ -1,60 +1,101 @@
-"""The memory of one rank of the generator, from the model's sizes. Nothing of it is run."""
+"""The GPU memory of one rank of the generator. It is calculated from the model's sizes, and nothing is simulated."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
-from nemo_rl.cli.estimate.gpus import CONTEXT, GIB, Gpu
+from nemo_rl.cli.estimate.gpus import GIB, PROCESS_OVERHEAD, Gpu
 from nemo_rl.config.rollout_jobs import SamplingPolicyConfig
 from nemo_rl.generation.backends import check_keys, check_vllm
 from nemo_rl.nn import pretrained
 
-VLLM_WORKSPACE = 4 * GIB  # for its context, activations and CUDA graphs; assumed, not measured
-_KEY = "policy.generation.vllm_cfg."
+VLLM_WORKSPACE = 4 * GIB  # for vLLM's CUDA context, activations and CUDA graphs; assumed, not measured
+_UTILIZATION_KEY = "policy.generation.vllm_cfg.gpu_memory_utilization"
 
 
 @dataclass(frozen=True)
 class GeneratorMemory:
+    """What one rank of the generator holds on its GPU."""
+
     is_vllm: bool
-    weights: int
-    cache: int
-    cache_tokens: int
-    advice: list[str]  # empty if it fits
-    remedy: str = ""  # for one that stays on the GPU, and leaves the policy too little
+    weights: int  # bytes
+    cache: int  # bytes of the KV cache
+    cache_tokens: int  # the tokens that fit in the cache
+    advice: list[str]  # empty if the generator fits
+    # Advice for when the generator fits, but leaves the policy too little. vLLM needs none, as it sleeps in training.
+    how_to_shrink: str = ""
 
 
-def generator_memory(policy: SamplingPolicyConfig, model: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
-    """Every layer is taken to cache the keys and values of all tokens."""
-    config, length = policy.generation, policy.planned_length
-    width = 4 if policy.precision == "float32" or (policy.precision == "auto" and not on_gpus) else 2
-    ranks = config.vllm_cfg.tensor_parallel_size
+def generator_memory(policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
+    """Calculate the generator's memory. Every layer is taken to cache the keys and values of all tokens.
+
+    Raises:
+        UserError: The generation config is one that a run would refuse.
+    """
+    config = policy.generation
     is_vllm = config.backend == "vllm" or (config.backend == "auto" and on_gpus)
-    held = (own for own in pretrained.meta_model(model).parameters() if own.requires_grad or not is_vllm)  # no towers
-    weights = width * sum(own.numel() for own in held) // ranks
-    per_token = max(1, 2 * width * sum(_key_width(layer, ranks) for layer in pretrained.layer_configs(model)))
+    is_float32 = policy.precision == "float32" or (policy.precision == "auto" and not on_gpus)
+    bytes_per_value = 4 if is_float32 else 2
+    ranks = config.vllm_cfg.tensor_parallel_size
 
-    if not is_vllm:
-        check_keys(config, "transformers")
-        tokens = config.batch_size * length
-        size = weights + tokens * per_token
-        advice = [f"The generator takes {size / GIB:.1f} GiB. Lower policy.generation.batch_size={config.batch_size}."]
-        return GeneratorMemory(False, weights, tokens * per_token, tokens, advice * (size > gpu.memory), advice[0])
+    parameters = list(pretrained.meta_model(model_config).parameters())
+    if is_vllm:  # vLLM does not load towers, which are the frozen parameters
+        parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    weights = bytes_per_value * sum(parameter.numel() for parameter in parameters) // ranks
+    keys_per_token = sum(_key_width(layer, ranks) for layer in pretrained.layer_configs(model_config))
+    cache_per_token = max(1, 2 * bytes_per_value * keys_per_token)  # keys and values
 
-    check_keys(config, "vllm")
-    check_vllm(config, on_gpus, model)
-    share, stated = config.memory_share or 1.0, config.vllm_kwargs.get("kv_cache_memory_bytes")
-    cache = stated or int(share * gpu.memory) - weights - VLLM_WORKSPACE
-    spare = gpu.memory - weights - VLLM_WORKSPACE
-    cache = max(0, min(cache, spare))
-    advice = [
-        f"vLLM's weights take {weights / GIB:.1f} GiB of its {share * gpu.gib:.1f}, which leaves no cache for "
-        f"{length:,} tokens. Raise {_KEY}tensor_parallel_size={ranks}, or {_KEY}gpu_memory_utilization."
-    ] * (cache < length * per_token)
-    if on_gpus and config.colocated.enabled and cache > max(0, spare - CONTEXT):
-        key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated else f"{_KEY}gpu_memory_utilization"
-        advice.append(f"vLLM leaves less than {CONTEXT // GIB} GiB for the policy's process. Lower {key}.")
-    return GeneratorMemory(True, weights, cache, cache // per_token, advice)
+    if is_vllm:
+        check_keys(config, "vllm")
+        check_vllm(config, on_gpus, model_config)
+        return _vllm_memory(policy, gpu, on_gpus, weights, cache_per_token)
+    check_keys(config, "transformers")
+    return _transformers_memory(policy, gpu, weights, cache_per_token)
 
 
-def _key_width(layer: Any, ranks: int) -> int:
-    heads = getattr(layer, "num_key_value_heads", None) or getattr(layer, "num_attention_heads", 0)
-    return -(-heads // ranks) * pretrained.head_dim(layer)
+def _transformers_memory(policy: SamplingPolicyConfig, gpu: Gpu, weights: int, cache_per_token: int) -> GeneratorMemory:
+    """The transformers engine caches one batch of sequences of the greatest length."""
+    batch_size = policy.generation.batch_size
+    tokens = batch_size * policy.planned_length
+    cache = tokens * cache_per_token
+    total = weights + cache
+    how_to_shrink = f"The generator takes {total / GIB:.1f} GiB. Lower policy.generation.batch_size={batch_size}."
+    return GeneratorMemory(
+        is_vllm=False,
+        weights=weights,
+        cache=cache,
+        cache_tokens=tokens,
+        advice=[how_to_shrink] if total > gpu.memory else [],
+        how_to_shrink=how_to_shrink,
+    )
+
+
+def _vllm_memory(
+    policy: SamplingPolicyConfig, gpu: Gpu, on_gpus: bool, weights: int, cache_per_token: int
+) -> GeneratorMemory:
+    """vLLM's cache has a stated size, or takes what the weights leave of vLLM's share of the GPU."""
+    config = policy.generation
+    share = config.memory_share or 1.0
+    stated_cache = config.vllm_kwargs.get("kv_cache_memory_bytes")
+    wanted_cache = stated_cache or int(share * gpu.memory) - weights - VLLM_WORKSPACE
+    largest_cache = gpu.memory - weights - VLLM_WORKSPACE
+    cache = max(0, min(wanted_cache, largest_cache))
+
+    advice = []
+    if cache < policy.planned_length * cache_per_token:
+        advice.append(
+            f"vLLM's weights take {weights / GIB:.1f} GiB of its {share * gpu.gib:.1f}, which leaves no cache for "
+            f"{policy.planned_length:,} tokens. Raise policy.generation.vllm_cfg.tensor_parallel_size="
+            f"{config.vllm_cfg.tensor_parallel_size}, or {_UTILIZATION_KEY}."
+        )
+    if on_gpus and config.colocated.enabled and cache > max(0, largest_cache - PROCESS_OVERHEAD):
+        key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated_cache else _UTILIZATION_KEY
+        advice.append(f"vLLM leaves less than {PROCESS_OVERHEAD // GIB} GiB for the policy's process. Lower {key}.")
+    tokens = cache // cache_per_token
+    return GeneratorMemory(is_vllm=True, weights=weights, cache=cache, cache_tokens=tokens, advice=advice)
+
+
+def _key_width(layer_config: Any, ranks: int) -> int:
+    """The number of values in one token's keys, in one layer, on one tensor-parallel rank."""
+    heads = getattr(layer_config, "num_key_value_heads", None) or getattr(layer_config, "num_attention_heads", 0)
+    return ceil(heads / ranks) * pretrained.head_dim(layer_config)

@@ -1,19 +1,24 @@
-"""The GPUs that can be simulated."""
+"""The GPU models that `nemo-rl estimate --gpu` offers. The argument parser reads this, so it imports no torch."""
 
 from dataclasses import dataclass
 
 GIB = 2**30
-CONTEXT = 2 * GIB  # of each process on a GPU: CUDA's context, and the buffers of cuBLAS and NCCL; assumed, not measured
+# The GPU memory that each process takes besides its tensors: CUDA's context, and the buffers of cuBLAS and NCCL. This
+# is assumed, not measured.
+PROCESS_OVERHEAD = 2 * GIB
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A model of GPU."""
+
     name: str
-    gib: float  # as the driver reports it, which is less than the name says
-    capability: tuple[int, int]
+    gib: float  # its memory as the driver reports it, which is less than the advertised size
+    capability: tuple[int, int]  # CUDA's compute capability
 
     @property
     def memory(self) -> int:
+        """In bytes."""
         return int(self.gib * GIB)
 
 

@@ -1,4 +1,7 @@
-"""One rank's start, passes and optimizer step on a simulated GPU."""
+"""Simulating one rank: the real worker's start, passes, optimizer steps and refit, each with its counts.
+
+This runs in a child process, inside `simulated_gpu`.
+"""
 
 import gc
 from collections import deque
@@ -11,9 +14,9 @@ from torch import Tensor
 from nemo_rl.algorithms.losses import negative_log_likelihood
 from nemo_rl.algorithms.weights import with_weights
 from nemo_rl.batch import Batch
-from nemo_rl.cli.estimate.meter import Counts, Meter
 from nemo_rl.cli.estimate.processes import Report, Setup
-from nemo_rl.cli.estimate.stand_ins import stand_in
+from nemo_rl.cli.estimate.stand_ins import install_stand_ins
+from nemo_rl.compat.simulated_gpu.meter import Counts, Meter
 from nemo_rl.generation.weight_sync.buckets import contents_of, size_of
 from nemo_rl.generation.weight_sync.ipc import SLOTS
 from nemo_rl.generation.weight_sync.stream import BucketStream, StreamSpec
@@ -26,79 +29,142 @@ from nemo_rl.policy.protocol import Capabilities, ShardWork
 
 
 def run_rank(setup: Setup, meter: Meter) -> Report:
-    """Call it inside `simulated_gpu`."""
-    config, parallel, tokens = setup.worker.config, setup.worker.config.parallelism, 0
-    stand_in(config, lambda: tokens)
-    worker: Any = setup.worker.make()
-    capabilities = worker.capabilities()
-
-    def live() -> int:
-        gc.collect()
-        return meter.device.live
-
-    def train(work: ShardWork) -> Counts:
-        nonlocal tokens
-        tokens = prod(work[0][1].shape) // parallel.context
-        worker.forward_backward(work, setup.outputs, negative_log_likelihood)
-        return meter.take()
-
-    built, start, full = live(), meter.take(), full_microbatch(config, capabilities)
-    group = parallel.microbatches(1)  # the fewest of a pass
-    if not config.is_trained:
-        tokens = prod(full[0][1].shape) // parallel.context
-        worker.forward([*full] * group, setup.outputs, False)
-        passed = meter.take()
-        return Report(tokens, start, passed, passed, passed, passed, built, 0, 0, meter.host.peak, None)
-    microbatch, with_gradients, full_tokens = train([*full] * group), live(), tokens
-    worker.step(1.0)
-    stepped, _ = live(), meter.take()
-    if setup.shares_prefixes and capabilities.can_pack and config.sequence_packing.enabled:
-        full = Budget(config, capabilities).heavy(full_tokens, 1)
-    accumulation = train([*full] * parallel.microbatches(parallel.pipeline + 1))
-    worker.step(1.0)
-    step = meter.take()
-
-    if setup.offloads:
-        worker.offload(keep_weights=True)
-    meter.take()
-    if setup.refits:
-        _refit(BucketStream(worker, StreamSpec(setup.stored_as)), setup.offloads)
-    if setup.offloads:
-        worker.offload(keep_weights=False)
-    refit = meter.take()
-    worker.onload()
-
-    buffers = _gradient_buffers(worker)
-    sizes = built - buffers, with_gradients - built + buffers, stepped - built, meter.host.peak
-    return Report(full_tokens, start, microbatch, accumulation, step, refit, *sizes, capabilities.fallback)
-
-
-def _refit(stream: BucketStream, from_all_stages: bool) -> None:
-    """The memory of a sender, which has two buffers whatever its transport."""
-    buffers: deque[Tensor] = deque(maxlen=SLOTS)
-    for bucket in stream.buckets(stream.all_weights() if from_all_stages else stream.worker.weights()):
-        buffers.append(torch.empty(size_of(contents_of(bucket)), dtype=torch.uint8, device=stream.worker.device))
+    """Build the worker that `setup` describes, take it through a job's phases, and report what each one needs."""
+    rank = _SimulatedRank(setup, meter)
+    return rank.measure_training() if setup.worker.config.is_trained else rank.measure_inference()
 
 
 def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWork:
-    """As many unrelated sequences of the greatest length as fit, and a shorter one in what they leave of a pack."""
-    longest = min(config.planned_length, capabilities.max_positions or config.planned_length) - 1
+    """Build the largest microbatch that the config allows, with no shared prefixes and every token a target.
+
+    It has as many sequences of the greatest length as fit, and a shorter one that fills the rest of the token budget.
+    """
+    # A sequence's last token is a target only, and is not fed to the model.
+    max_inputs = min(config.planned_length, capabilities.max_positions or config.planned_length) - 1
     if sections := budget_sections(config, capabilities.can_pack):
-        count, rest = divmod(config.budget(config.is_trained, *sections), longest)
+        full_sequences, remainder = divmod(config.budget(config.is_trained, *sections), max_inputs)
     else:
-        count, rest = config.train_micro_batch_size, 0
-    sequences = [[first] * (length + 1) for first, length in enumerate([longest] * count + [rest]) if length]
-    batch = with_weights(Batch.from_sequences(sequences, [[True] * len(own) for own in sequences]), "token_mean")
+        full_sequences = config.train_micro_batch_size
+        remainder = 0
+    input_lengths = [max_inputs] * full_sequences
+    if remainder:
+        input_lengths.append(remainder)
+    sequences = [[token] * (length + 1) for token, length in enumerate(input_lengths)]
+    masks = [[True] * len(sequence) for sequence in sequences]
+    batch = with_weights(Batch.from_sequences(sequences, masks), "token_mean")
     context = config.parallelism.context
-    planned = plan(
-        batch, {context: choose_modes(config, config.is_trained, capabilities)[context]}, FlopsModel(), context
-    )
-    largest = max(planned.microbatches, key=lambda own: prod(own.shape))
+    mode = choose_modes(config, config.is_trained, capabilities)[context]
+    microbatches = plan(batch, {context: mode}, FlopsModel(), context).microbatches
+    largest = max(microbatches, key=lambda microbatch: prod(microbatch.shape))
     return [(batch.select(largest.sequences), largest)]
 
 
-def _gradient_buffers(worker: Any) -> int:
-    """The bytes that Megatron sets aside for gradients at its start."""
-    parameters = worker.model.mappings if worker.config.megatron_cfg.enabled else ()
-    storages = {own.main_grad.untyped_storage() for own in parameters if own.requires_grad}
-    return sum(storage.nbytes() for storage in storages)
+class _SimulatedRank:
+    def __init__(self, setup: Setup, meter: Meter) -> None:
+        self._setup = setup
+        self._meter = meter
+        self._config = setup.worker.config
+        self._current_tokens = 0  # this rank's, in each microbatch of the pass that is running
+        install_stand_ins(self._config, lambda: self._current_tokens)
+        self._worker: Any = setup.worker.make()
+        self._capabilities = self._worker.capabilities()
+        self._bytes_after_start = self._live_bytes()
+        self._start = meter.take()
+        self._full_microbatch = full_microbatch(self._config, self._capabilities)
+
+    def measure_inference(self) -> Report:
+        """A model that is not trained, such as a teacher, has only forward passes."""
+        work = self._prepare_pass(self._full_microbatch, at_least=1)
+        self._worker.forward(work, self._setup.outputs, False)
+        forward = self._meter.take()
+        return Report(
+            tokens=self._current_tokens,
+            start=self._start,
+            microbatch=forward,
+            accumulation=forward,
+            step=forward,
+            refit=forward,
+            weights=self._bytes_after_start,
+            gradients=0,
+            optimizer=0,
+            host=self._meter.host.peak,
+            fallback=None,
+        )
+
+    def measure_training(self) -> Report:
+        """Take two steps. The first creates the gradients and the optimizer's state, so the second has the peak."""
+        first_pass = self._train(self._full_microbatch, at_least=1)
+        bytes_with_gradients = self._live_bytes()
+        tokens = self._current_tokens
+        self._worker.step(1.0)
+        bytes_with_optimizer = self._live_bytes()
+        self._meter.take()
+
+        microbatch = self._full_microbatch
+        if self._setup.shares_prefixes and self._capabilities.can_pack and self._config.sequence_packing.enabled:
+            microbatch = Budget(self._config, self._capabilities).heavy(tokens, 1)
+        accumulation = self._train(microbatch, at_least=self._config.parallelism.pipeline + 1)
+        self._worker.step(1.0)
+        step = self._meter.take()
+        refit = self._refit()
+
+        gradient_buffers = self._gradient_buffer_bytes()
+        return Report(
+            tokens=tokens,
+            start=self._start,
+            microbatch=first_pass,
+            accumulation=accumulation,
+            step=step,
+            refit=refit,
+            weights=self._bytes_after_start - gradient_buffers,
+            gradients=bytes_with_gradients - self._bytes_after_start + gradient_buffers,
+            optimizer=bytes_with_optimizer - self._bytes_after_start,
+            host=self._meter.host.peak,
+            fallback=self._capabilities.fallback,
+        )
+
+    def _prepare_pass(self, microbatch: ShardWork, at_least: int) -> ShardWork:
+        """Repeat a microbatch `at_least` times, or more if the pipeline schedule needs that."""
+        parallelism = self._config.parallelism
+        _, layout = microbatch[0]
+        self._current_tokens = prod(layout.shape) // parallelism.context
+        return [*microbatch] * parallelism.microbatches(at_least)
+
+    def _train(self, microbatch: ShardWork, at_least: int) -> Counts:
+        work = self._prepare_pass(microbatch, at_least)
+        self._worker.forward_backward(work, self._setup.outputs, negative_log_likelihood)
+        return self._meter.take()
+
+    def _refit(self) -> Counts:
+        """Send the weights to the generator. If the two share the GPU, the rest of the state is offloaded first."""
+        if self._setup.offloads:
+            self._worker.offload(keep_weights=True)
+        self._meter.take()
+        if self._setup.refits:
+            self._fill_send_buffers()
+        if self._setup.offloads:
+            self._worker.offload(keep_weights=False)
+        counts = self._meter.take()
+        self._worker.onload()
+        return counts
+
+    def _fill_send_buffers(self) -> None:
+        """Whatever the transport, a sender holds the last `SLOTS` buckets of weights."""
+        stream = BucketStream(self._worker, StreamSpec(self._setup.stored_as))
+        # An engine on the same GPU gets the weights of all pipeline stages from this rank.
+        weights = stream.all_weights() if self._setup.offloads else self._worker.weights()
+        buffers: deque[Tensor] = deque(maxlen=SLOTS)
+        for bucket in stream.buckets(weights):
+            buffers.append(torch.empty(size_of(contents_of(bucket)), dtype=torch.uint8, device=self._worker.device))
+
+    def _gradient_buffer_bytes(self) -> int:
+        """Megatron allocates its gradients at its start, so they are among the bytes that are live then."""
+        if not self._config.megatron_cfg.enabled:
+            return 0
+        parameters = self._worker.model.mappings
+        storages = {parameter.main_grad.untyped_storage() for parameter in parameters if parameter.requires_grad}
+        return sum(storage.nbytes() for storage in storages)
+
+    def _live_bytes(self) -> int:
+        gc.collect()
+        return self._meter.device.live

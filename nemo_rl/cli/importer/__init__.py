@@ -1,1 +1,11 @@
-"""`nemo-rl import`: a recipe of NVIDIA's NeMo RL as a config of ours."""
+"""`nemo-rl import`, which translates a recipe of NVIDIA's NeMo RL into a config of ours. See docs/migrating.md.
+
+    command.py         the command: translates each key, checks the resulting job, writes it and prints a report
+    recipe.py          reads the recipe and the files that it inherits from
+    interpolations.py  resolves `${...}`, except for environment variables
+    outcomes.py        what a rule gets and returns, and the simple rules
+    table.py           which rule applies to which key
+    *_rules.py         the rules that depend on several keys
+
+Throughout, "here" and "ours" mean this project, as opposed to NVIDIA's.
+"""

@@ -1,6 +1,8 @@
-"""Resolving a recipe's interpolations, except that those of environment variables stay as they are written.
+"""Resolving the `${...}` interpolations of a recipe.
 
-A variable may hold a secret, and may have another value where the job runs.
+The imported config must not contain the value of an environment variable, because that may be a secret, and may differ
+where the job runs. So a recipe is resolved twice: with the variables' current values, for the rules and the checks,
+and with the variables kept as interpolations, for the file and the report.
 """
 
 import operator
@@ -12,94 +14,118 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl.base.config_limits import check_interpolations
+from nemo_rl.config.limits import check_interpolations
 from nemo_rl.errors import first_line
 
-# It stands for the "${" of an interpolation that stays. Unicode reserves it for a program's internal use.
-OPENING = "\ufdd3"
-# The result of arithmetic on a variable. It cannot stay an interpolation, as our configs have no arithmetic.
-COMPUTED = "\ufdd4"
+# Two marker characters, which Unicode reserves for a program's internal use.
+# This one replaces the "${" of an interpolation that is kept, so that OmegaConf does not resolve it.
+KEPT_OPENING = "\ufdd3"
+# This one replaces the result of arithmetic on a variable. That cannot be kept, because our configs have no arithmetic.
+_COMPUTED = "\ufdd4"
+
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"mul": operator.mul, "div": operator.truediv, "max": max}
 
 
-def with_current_values(config: dict[str, Any]) -> Any:
-    """The config with all interpolations resolved. A variable that is not set, and has no default, stays."""
-    return _resolved(config, {"oc.env": _current_value, "oc.decode": _decode, **_ARITHMETIC})
+def resolve_with_current_values(config: dict[str, Any]) -> Any:
+    """Resolve all interpolations. Only a variable that is not set, and has no default, is kept."""
+    return _resolve(config, {"oc.env": _current_value, "oc.decode": _decode, **_ARITHMETIC})
 
 
-def with_variables(config: dict[str, Any]) -> Any:
-    """The config with all interpolations resolved but those of variables, which begin with `OPENING`."""
-    arithmetic = {name: partial(_compute, function) for name, function in _ARITHMETIC.items()}
-    return _resolved(config, {"oc.env": _interpolation, "oc.decode": _decode, **arithmetic})
+def resolve_keeping_variables(config: dict[str, Any]) -> Any:
+    """Resolve all interpolations but those of environment variables, which then begin with `KEPT_OPENING`."""
+    arithmetic = {name: partial(_compute_unless_variable, function) for name, function in _ARITHMETIC.items()}
+    return _resolve(config, {"oc.env": _kept_variable, "oc.decode": _decode, **arithmetic})
 
 
 def has_variable(value: Any) -> bool:
-    return _holds(value, OPENING)
+    """Whether a resolved value contains a kept environment variable."""
+    return _contains(value, KEPT_OPENING)
 
 
 def is_computed(value: Any) -> bool:
-    return _holds(value, COMPUTED)
+    """Whether a resolved value comes from arithmetic on an environment variable."""
+    return _contains(value, _COMPUTED)
 
 
-def spelled_out(text: str) -> str:
-    return text.replace(OPENING, "${")
+def decoded(text: str) -> str:
+    """Wrap a kept interpolation in `oc.decode`, which reads a variable's text as a number, a list and so on."""
+    return f"{KEPT_OPENING}oc.decode:{text}}}"
+
+
+def restore_interpolations(text: str) -> str:
+    """Give kept interpolations their usual spelling again, for output."""
+    return text.replace(KEPT_OPENING, "${")
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested dicts and lists, with `change` applied to each value in them."""
+    """Copy nested dicts and lists, and apply `change` to each value in them that is neither."""
     if isinstance(value, dict):
-        return {key: map_values(item, change) for key, item in value.items()}
-    return [map_values(item, change) for item in value] if isinstance(value, list) else change(value)
+        return {key: map_values(child, change) for key, child in value.items()}
+    if isinstance(value, list):
+        return [map_values(child, change) for child in value]
+    return change(value)
 
 
-def _holds(value: Any, mark: str) -> bool:
-    if isinstance(value, dict | list):
-        return any(_holds(item, mark) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and mark in value
+def _contains(value: Any, marker: str) -> bool:
+    if isinstance(value, dict):
+        return any(_contains(child, marker) for child in value.values())
+    if isinstance(value, list):
+        return any(_contains(child, marker) for child in value)
+    return isinstance(value, str) and marker in value
 
 
-def _resolved(config: dict[str, Any], resolvers: dict[str, Callable[..., Any]]) -> Any:
-    """OmegaConf's resolvers belong to the whole process, so ours get names that no one else uses."""
+def _resolve(config: dict[str, Any], resolvers: dict[str, Callable[..., Any]]) -> Any:
+    """OmegaConf's resolvers are global to the process, so these are registered under a prefix that no one else uses."""
 
-    def renamed(value: Any) -> Any:
-        for name in resolvers if isinstance(value, str) else ():
-            value = value.replace(f"${{{name}:", f"${{nemo_rl_import.{name}:")
+    def with_prefixed_resolvers(value: Any) -> Any:
+        if isinstance(value, str):
+            for name in resolvers:
+                value = value.replace("${" + name + ":", "${nemo_rl_import." + name + ":")
         return value
 
     check_interpolations(config)
     for name, function in resolvers.items():
         OmegaConf.register_new_resolver(f"nemo_rl_import.{name}", function, replace=True)
-    return OmegaConf.to_container(OmegaConf.create(map_values(config, renamed)), resolve=True, throw_on_missing=True)
+    prefixed = OmegaConf.create(map_values(config, with_prefixed_resolvers))
+    return OmegaConf.to_container(prefixed, resolve=True, throw_on_missing=True)
 
 
 def _current_value(name: str, *default: Any) -> str | None:
+    """Like OmegaConf's `oc.env`, but a variable that is not set is no error."""
     if name in os.environ:
         return os.environ[name]
     if not default:
-        return _interpolation(name)
+        return _kept_variable(name)
     return None if default[0] is None else str(default[0])
 
 
-def _interpolation(name: str, *default: Any) -> str:
-    return f"{OPENING}oc.env:{','.join([name, *map(_as_argument, default)])}}}"
+def _kept_variable(name: str, *default: Any) -> str:
+    arguments = ",".join([name, *map(_as_argument, default)])
+    return f"{KEPT_OPENING}oc.env:{arguments}}}"
 
 
 def _as_argument(value: Any) -> str:
+    """Write a value in OmegaConf's grammar for the arguments of a resolver."""
     if value is None:
         return "null"
-    return "'" + value.replace("'", "\\'") + "'" if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        return "'" + value.replace("'", "\\'") + "'"
+    return str(value)
 
 
 def _decode(text: str | None) -> Any:
-    if has_variable(text):
-        return f"{OPENING}oc.decode:{text}}}"
+    """Like OmegaConf's `oc.decode`, but it is kept if its argument is a kept variable."""
+    if text is not None and has_variable(text):
+        return decoded(text)
     try:
         config = OmegaConf.create({"text": text, "value": "${oc.decode:${text}}"})
         resolved: Any = OmegaConf.to_container(config, resolve=True)
-    except OmegaConfBaseException as error:  # which would name the key "text", and not the recipe's
+    except OmegaConfBaseException as error:  # it would name the key "text", instead of the recipe's key
         raise ValueError(first_line(error)) from error
     return resolved["value"]
 
 
-def _compute(function: Callable[..., Any], *operands: Any) -> Any:
-    return COMPUTED if has_variable(list(operands)) or is_computed(list(operands)) else function(*operands)
+def _compute_unless_variable(function: Callable[..., Any], *operands: Any) -> Any:
+    if any(has_variable(operand) or is_computed(operand) for operand in operands):
+        return _COMPUTED
+    return function(*operands)

@@ -8,7 +8,7 @@ import torch
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
 from nemo_rl.cli.estimate.rank import full_microbatch
-from nemo_rl.cli.estimate.stand_ins import stand_in
+from nemo_rl.cli.estimate.stand_ins import install_stand_ins
 from nemo_rl.nn.outputs import OutputSpec
 from tests.cli.estimate.test_workers import check_waits_only_for_results, pytestmark, simulate  # noqa: F401
 
@@ -24,7 +24,7 @@ def test_fp8_runs_in_the_layers_and_adds_no_wait(simulate, layout):
 
 def replaying_pass(setup, meter):
     config = setup.worker.config
-    stand_in(config, int)
+    install_stand_ins(config, int)
     worker = setup.worker.make()
     [(batch, microbatch)] = full_microbatch(config, worker.capabilities())
     batch = batch.with_tokens(experts=torch.zeros(len(batch.tokens), 2, 2, dtype=torch.int16))
@@ -56,7 +56,7 @@ def without_self_check():
 
 
 def start(setup, meter):
-    stand_in(setup.worker.config, int)
+    install_stand_ins(setup.worker.config, int)
     worker = setup.worker.make()
     return meter.take().peak, meter.device.live, len(worker.model.mappings)
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from nemo_rl.cli.estimate.gpus import GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Setup
 from nemo_rl.cli.estimate.rank import run_rank
-from nemo_rl.cli.estimate.stand_ins import stand_in
+from nemo_rl.cli.estimate.stand_ins import install_stand_ins
 from nemo_rl.nn import attention
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
@@ -40,7 +40,7 @@ def hide_gpus():
 
 
 def on_simulated_gpu(function, setup, fault=nullcontext):
-    from nemo_rl.cli.estimate.device import simulated_gpu
+    from nemo_rl.compat.simulated_gpu.device import simulated_gpu
 
     _clear_sharding_prop_cache()  # all three hold the last case's process groups
     sharding._mesh.cache_clear()
@@ -173,7 +173,7 @@ def test_cpu_offload_keeps_the_optimizers_state_off_the_gpu(simulate, layout):
 
 
 def freed_by_offloading(setup, meter):
-    stand_in(setup.worker.config, int)
+    install_stand_ins(setup.worker.config, int)
     worker = setup.worker.make()
     worker.step(1.0)
     before = meter.device.live
@@ -190,7 +190,7 @@ def test_offloading_for_the_generator_frees_all_state(simulate, layout, per_weig
 
 
 def measured_budget(setup, meter):
-    stand_in(setup.worker.config, int)
+    install_stand_ins(setup.worker.config, int)
     return Policy(LocalGroup(setup.worker.make()), setup.worker.config).measured_budget
 
 

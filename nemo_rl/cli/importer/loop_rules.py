@@ -1,0 +1,178 @@
+"""The importer's rules for the training loop: its limits, advantages and loss, its validation, and its checkpoints.
+
+Each rule's docstring names the keys of the recipe that it is for. table.py assigns them.
+"""
+
+import re
+
+from nemo_rl.cli.importer.outcomes import (
+    ALWAYS_DONE_HERE,
+    OFF,
+    Entry,
+    Outcome,
+    carry,
+    dropped,
+    only,
+    refused,
+    set_to,
+    translated,
+)
+from nemo_rl.config import ALGORITHMS
+
+_NEVER = 10**9  # a period that no run reaches
+
+
+def run_length(entry: Entry) -> Outcome:
+    """`max_num_steps` and `max_num_epochs`. A negative number means no limit."""
+    if entry.value == 0:
+        return refused("a run takes at least one step")
+    return set_to(entry, entry.value if entry.value and entry.value > 0 else None)
+
+
+def leave_one_out(entry: Entry) -> Outcome:
+    """`grpo.use_leave_one_out_baseline`. NeMo RL then leaves each reward out of the standard deviation too."""
+    if entry.value != entry.recipe.get("grpo.adv_estimator.use_leave_one_out_baseline", entry.value):
+        return refused("grpo.adv_estimator has another value")
+    if entry.value and entry.sibling("normalize_rewards", True):
+        return translated({entry.key: True, "grpo.use_leave_one_out_std": True})
+    return carry(entry)
+
+
+def estimator_leave_one_out(entry: Entry) -> Outcome:
+    """`grpo.adv_estimator.use_leave_one_out_baseline`, which has to agree with the same key in `grpo`."""
+    if entry.recipe.get("grpo.use_leave_one_out_baseline") is None:
+        return refused("set grpo.use_leave_one_out_baseline to the same value") if entry.value else dropped(OFF)
+    return translated({}, "with grpo.use_leave_one_out_baseline")
+
+
+def batch_multiplier(entry: Entry) -> Outcome:
+    """`grpo.batch_multiplier`, the size of each batch of dynamic sampling, in steps."""
+    if not entry.sibling("use_dynamic_sampling"):
+        return only(1, lacking="sampling more prompts than a step trains on")(entry)
+    batches = round(entry.sibling("dynamic_sampling_max_gen_batches", 10) * entry.value)
+    return translated({"grpo.dynamic_sampling_max_gen_batches": batches}, "as many prompts, a step's worth at a time")
+
+
+def reward_scaling(entry: Entry) -> Outcome:
+    """`grpo.reward_scaling.enabled`, with the ranges beside it."""
+    if not entry.value:
+        return dropped(OFF)
+    if (entry.sibling("source_min", 0), entry.sibling("source_max", 1)) != (0, 1):
+        return refused("only a reward from 0 to 1 can be scaled")
+    weight = entry.sibling("target_max", 1) - entry.sibling("target_min", 0)
+    return translated({"env.reward_weights": [weight]}, "a shift changes no advantage")
+
+
+def kl_setting(entry: Entry) -> Outcome:
+    """The keys of `loss_fn` that choose how the KL penalty is estimated. All but one have a fixed value here."""
+    if not entry.sibling("reference_policy_kl_penalty"):
+        return dropped("the KL weight is 0")
+    if entry.name == "kl_output_clamp_value":
+        return carry(entry)
+    # The fixed values of reference_policy_kl_type, kl_input_clamp_value and use_on_policy_kl_approximation.
+    return only("k3", 20, False, lacking="another estimate of the KL")(entry)
+
+
+def on_policy_ratio(entry: Entry) -> Outcome:
+    """`loss_fn.force_on_policy_ratio`."""
+    grpo = entry.recipe.sections["grpo"]
+    rollouts_per_step = grpo["num_prompts_per_step"] * grpo["num_generations_per_prompt"]
+    if entry.value and entry.recipe.get("policy.train_global_batch_size") != rollouts_per_step:
+        return refused("the ratio is 1 only with one optimizer step for each step")
+    return dropped(ALWAYS_DONE_HERE)
+
+
+def truncated_importance_sampling(entry: Entry) -> Outcome:
+    """`loss_fn.truncated_importance_sampling_*`, which have an effect only with the correction on and a ratio set."""
+    if entry.sibling("use_importance_sampling_correction") and entry.sibling("truncated_importance_sampling_ratio"):
+        return carry(entry)
+    return dropped(OFF)
+
+
+def zero_outside_top_k(entry: Entry) -> Outcome:
+    """Distillation's `loss_fn.zero_outside_topk`."""
+    if entry.value:
+        return refused("taking the teacher's probability outside its top k as zero is not offered")
+    return translated({}, "the probability outside the top k is one more bucket here, and is not normalised away")
+
+
+def mixed_kl_weight(entry: Entry) -> Outcome:
+    """Distillation's `loss_fn.mixed_kl_weight`."""
+    return carry(entry) if entry.sibling("kl_type") == "mixed" else dropped(OFF)
+
+
+def val_period(entry: Entry) -> Outcome:
+    """`val_period`. In NeMo RL, turning it off leaves the validations at the start and the end on."""
+    if entry.value and entry.value > 0:
+        return carry(entry)
+    if entry.sibling("val_at_start") or entry.sibling("val_at_end"):
+        return translated({entry.key: _NEVER}, "0 would turn off the validation at the start and the end too")
+    return set_to(entry, 0)
+
+
+def val_size(entry: Entry) -> Outcome:
+    """`max_val_samples`, `val_batches` and `data.validation.max_samples`. The lowest limit on the rows applies."""
+    recipe = entry.recipe
+    loop = recipe.algorithm
+    limits = [recipe.get(f"{loop}.max_val_samples", 0), recipe.get("data.validation.max_samples", 0)]
+    batches = recipe.get(f"{loop}.val_batches", 0)
+    if batches > 0:
+        batch_size = recipe.get(f"{loop}.val_global_batch_size") or recipe.get("policy.train_global_batch_size")
+        limits.append(batches * batch_size)
+    lowest = min((rows for rows in limits if rows > 0), default=None)
+    return set_to(entry, lowest, key=f"{loop}.max_val_samples")
+
+
+def val_sampling(entry: Entry) -> Outcome:
+    """`val_temperature`, `val_top_p` and `val_top_k` in `policy.generation`."""
+    if entry.sibling("val_temperature") == 0:
+        return dropped(ALWAYS_DONE_HERE)
+    training_value = entry.sibling(entry.name.removeprefix("val_"))
+    if entry.value in (None, training_value):
+        return translated({}, "validation is greedy here")
+    return refused("validation is greedy here. Set policy.generation.val_temperature=0")
+
+
+def checkpoint_ranking(entry: Entry) -> Outcome:
+    """`checkpointing.metric_name`, such as `val:accuracy`, and `checkpointing.higher_is_better`."""
+    known_metrics = ALGORITHMS[entry.recipe.algorithm].ranking_metrics
+    keep_top_k = entry.sibling("keep_top_k")
+    split, _, name = str(entry.sibling("metric_name")).partition(":")
+    name = re.sub("^validation-[^_]+_", "", name)  # the preference algorithms put their validation set's name first
+    our_metric = f"{split.replace('val', 'validation')}/{name}"
+    if our_metric in known_metrics:
+        return translated({entry.key: our_metric}) if entry.name == "metric_name" else carry(entry)
+    if entry.name != "metric_name" or not keep_top_k:
+        return dropped("no checkpoints are ranked")
+    if entry.value is None and keep_top_k == 1:
+        return translated({"checkpointing.keep_top_k": 0}, "the latest is always kept")
+    choices = ", ".join(metric.replace("validation/", "val/").replace("/", ":") for metric in known_metrics)
+    return refused(
+        f"other checkpoints would be deleted, as they are ranked here only by {choices}. "
+        "Choose one, or keep all with checkpointing.keep_top_k=null"
+    )
+
+
+def keep_latest(entry: Entry) -> Outcome:
+    """`checkpointing.ft_keep_latest_k`."""
+    if entry.value in (None, 0, 1):
+        return dropped(ALWAYS_DONE_HERE)
+    return refused(
+        "only the latest checkpoint is kept here, besides the best. Set it to null, and keep all with "
+        "checkpointing.keep_top_k=null"
+    )
+
+
+def recovery_period(entry: Entry) -> Outcome:
+    """`checkpointing.ft_save_period`, a second period of saving, for fault tolerance."""
+    if entry.value in (None, 0, entry.sibling("save_period")):
+        return dropped(OFF)
+    return refused("there is one period of saving here. Set it to null, and lower checkpointing.save_period")
+
+
+def save_deadline(entry: Entry) -> Outcome:
+    """`checkpointing.checkpoint_must_save_by`, as DD:HH:MM:SS."""
+    if not (entry.value and entry.sibling("enabled", True)):
+        return dropped(OFF)
+    days, hours, minutes, seconds = map(int, entry.value.split(":"))
+    return translated({"checkpointing.stop_after_minutes": (days * 24 + hours) * 60 + minutes + seconds / 60})
