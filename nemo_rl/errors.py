@@ -1,29 +1,27 @@
-"""The exceptions that users see without a traceback."""
+"""The exceptions that users see without a traceback, and helpers for writing their messages."""
 
 import errno
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc", re.IGNORECASE)
-
 
 class UserError(ValueError):
-    """Something the user can put right. The message gives the cause and the remedy."""
+    """Something that the user can put right. The message gives the cause and the remedy."""
 
 
 class WorkerLost(UserError):
-    """A worker died or stalled. A new one may do better."""
+    """A worker died or stalled. A job may recover by starting a new one."""
 
     def __init__(self, message: str, role: str, rank: int) -> None:
         super().__init__(message)
-        self.role, self.rank = role, rank
+        self.role = role  # the name of the worker's group, such as "policy"
+        self.rank = rank
 
 
 class OutOfMemory(UserError):
-    """A worker could not allocate, and is still alive."""
+    """A worker could not allocate memory, and is still alive."""
 
 
 class Diverged(UserError):
@@ -31,19 +29,20 @@ class Diverged(UserError):
 
 
 class Stopped(Exception):
-    """A run that was asked to stop has done so. `status` is for the process to exit with.
-
-    `folder` is that of the run, if it can be resumed.
-    """
+    """A run has stopped early because it was asked to, by a signal or a time limit."""
 
     def __init__(self, message: str, status: int, folder: Path | None) -> None:
         super().__init__(message)
-        self.status, self.folder = status, folder
+        self.status = status  # for the process to exit with
+        self.folder = folder  # the run folder, if the run can be resumed
 
 
 @contextmanager
 def explaining_a_full_disk() -> Iterator[None]:
-    """Any write may find a disk full, also one that a library makes to its cache or to the temporary folder."""
+    """Turn the OSError of a full disk into a UserError.
+
+    This wraps a whole job, because any write may fail so, even a library's write to its cache or a temporary file.
+    """
     try:
         yield
     except OSError as error:
@@ -55,18 +54,15 @@ def explaining_a_full_disk() -> Iterator[None]:
         ) from error
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, UserError):  # whose advice may speak of memory
-        return isinstance(error, OutOfMemory)
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-
-
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` most likely stands for."""
+    """Return the choice that is most like a misspelt word. There must be at least one choice."""
     return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception in one line, to quote inside a message of ours."""
+    """Return an exception's type and the first line of its message, to quote inside a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+from nemo_rl.compat.torch_out_of_memory import is_out_of_memory as is_out_of_memory  # MOVED

@@ -13,15 +13,15 @@ from math import ceil
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.base.streams import printable
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import SFTJob
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.order import Schedule
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.run.inputs import describe, load_examples
+from nemo_rl.run.rows import describe, load_examples
 
 MAX_PLANNED_STEPS = 200
 _HISTOGRAM_BINS = 10
@@ -40,7 +40,7 @@ class _Totals:
 
 def run(job: SFTJob) -> None:
     """Print the report for an SFT job's training data."""
-    model = ModelInfo.open(job)
+    model = ModelInfo.open(job.policy)
     examples = load_examples(job, model, {})
     describe(examples)
     _show_lengths(examples.train)
@@ -89,7 +89,7 @@ def _show_modes(job: SFTJob, model: ModelInfo, schedule: Schedule[Example]) -> N
         ranks = cluster.num_nodes * cluster.gpus_per_node
     else:
         ranks = cluster.cpu_ranks(cluster.num_nodes, config.parallelism.fewest_ranks)
-    job.check_ranks(ranks)
+    job.check_ranks([ranks])
 
     steps = min(len(schedule), MAX_PLANNED_STEPS)
     flops_model = pretrained.flops_model(model.config)

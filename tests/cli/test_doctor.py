@@ -42,7 +42,7 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
 def test_a_refit_that_sends_no_adapter_is_found(tmp_path, monkeypatch):
     smoke_test.save_tiny_model(str(tmp_path))
     monkeypatch.setattr(WeightSync, "to_generator", lambda *_: None)
-    faults = smoke_test.rehearse(str(tmp_path), 0, GenerationConfig(), with_lora=True)
+    faults = smoke_test.run_smoke_test(str(tmp_path), 0, GenerationConfig(), with_lora=True)
     assert faults["start"] is faults["collective"] is None and "logprobs differ" in faults["refit"]
 
 
@@ -53,23 +53,23 @@ def test_the_smoke_test_takes_vllm_through_a_sleep_and_two_refits(tmp_path, monk
     smoke_test.save_tiny_model(str(tmp_path))
     for name, value in vllm.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    faults = smoke_test.rehearse(str(tmp_path), 0, GenerationConfig(**vllm.SETTINGS))
+    faults = smoke_test.run_smoke_test(str(tmp_path), 0, GenerationConfig(**vllm.SETTINGS))
     assert faults == dict.fromkeys(("start", "collective", "refit", "sleep"))
 
 
-def test_on_gpus_it_rehearses_vllm_as_a_default_run_starts_it(monkeypatch):
-    rehearsed = []
+def test_on_gpus_it_tests_vllm_as_a_default_run_starts_it(monkeypatch):
+    runs = []
 
-    def rehearse(folder, gpus, generation, with_lora=False):
-        rehearsed.append((generation.vllm_cfg, generation.transport(on_gpus=True), with_lora))
+    def run_smoke_test(folder, gpus, generation, with_lora=False):
+        runs.append((generation.vllm_cfg, generation.transport(on_gpus=True), with_lora))
         return dict.fromkeys(("start", "collective", "refit", "sleep"))
 
-    monkeypatch.setattr(doctor, "rehearse", rehearse)
+    monkeypatch.setattr(doctor, "run_smoke_test", run_smoke_test)
     monkeypatch.setattr(doctor, "find_spec", lambda name: name)
     assert {finding.verdict for finding in doctor._check_workers("model", gpus=2)} == {"ok"}
-    for vllm_cfg, _, _ in rehearsed:
+    for vllm_cfg, _, _ in runs:
         assert vllm_cfg.model_dump(exclude_defaults=True).keys() <= {"refit_transport"}
-    assert [case[1:] for case in rehearsed] == [("gloo", False), ("ipc", False), ("nccl", False), ("gloo", True)]
+    assert [case[1:] for case in runs] == [("gloo", False), ("ipc", False), ("nccl", False), ("gloo", True)]
 
 
 @pytest.fixture

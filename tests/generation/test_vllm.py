@@ -13,25 +13,26 @@ import pytest
 import torch
 
 from nemo_rl.algorithms import distillation, grpo
-from nemo_rl.client.workers import Workers, start_workers
-from nemo_rl.config import DistillationJob, GRPOJob
+from nemo_rl.algorithms.distillation import DistillationJob
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.compat.vllm_startup import engine_argument_names
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.vllm.arguments import vllm_arguments
 from nemo_rl.generation.weight_sync.sync import WeightSync
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.pretrained import load_config
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec
-from nemo_rl.run.caller import PythonInputs
+from nemo_rl.run.inputs import PythonInputs
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import ClusterLayout
 from tests.support import jobs, oracle, tiny, vllm
-from tests.support.engines import Asked, generate, sampled, stops
+from tests.support.engines import Asked, check_mixed_settings, generate, sampled, stops
 from tests.support.layouts import parse
 from tests.support.ranks import OneRank, resident_bytes
 from tests.support.training import TOLERANCE, config
+from tests.support.workers import Workers, start_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 
@@ -97,6 +98,10 @@ def test_logprobs_are_those_of_the_distribution_that_the_trainer_uses(actors, mo
     assert error(actors.sampler, model(), **settings) < TOLERANCE
 
 
+def test_each_request_of_a_batch_is_sampled_with_its_settings(actors, model):
+    check_mixed_settings(actors.sampler, model())
+
+
 def test_greedy_decoding_matches_transformers(actors, model):
     ((completion,),) = generate(actors.sampler, REQUESTS[1:], Sampling(0))
     expected = oracle.load(model()).generate(torch.tensor([REQUESTS[1].prompt]), do_sample=False, max_new_tokens=3)
@@ -114,11 +119,11 @@ def test_a_stop_id_or_string_ends_a_completion(actors):
     request = Asked([5, 6], 1, 5, seed=4)
     ((whole,),) = generate(actors.sampler, [request], Sampling())
     assert whole.stop_reason == "length" and len(set(whole.tokens[:3])) == 3
-    for own in (stops(ids=[whole.tokens[2]]), stops(strings=[tiny.tokenizer().decode(whole.tokens[1:3])])):
-        on_engines(actors, lambda engine, _, own=own: setattr(engine, "_stops", own))
+    for new_stops in (stops(ids=[whole.tokens[2]]), stops(strings=[tiny.tokenizer().decode(whole.tokens[1:3])])):
+        on_engines(actors, lambda engine, _, new_stops=new_stops: setattr(engine, "_stops", new_stops))
         ((cut,),) = generate(actors.sampler, [request], Sampling())
-        assert (cut.tokens, cut.stop_reason) == (whole.tokens[:3], "stop_string" if own.strings else "stop_token")
-    on_engines(actors, lambda engine, _, own=stops(): setattr(engine, "_stops", own))  # noqa: B008
+        assert (cut.tokens, cut.stop_reason) == (whole.tokens[:3], "stop_string" if new_stops.strings else "stop_token")
+    on_engines(actors, lambda engine, _, new_stops=stops(): setattr(engine, "_stops", new_stops))  # noqa: B008
 
 
 def test_a_request_joins_those_that_are_running_and_is_answered_before_them(actors):
@@ -136,7 +141,7 @@ def test_the_arguments_that_are_checked_before_start_are_vllms(actors):
 
         return list(EngineArgs.__dataclass_fields__)
 
-    assert sorted(vllm_arguments()) == sorted(on_engines(actors, fields)[0])
+    assert sorted(engine_argument_names()) == sorted(on_engines(actors, fields)[0])
 
 
 def test_vllm_schedules_and_caches_as_it_does_on_a_gpu(actors):
@@ -194,8 +199,8 @@ def test_a_refit_in_small_buckets_leaves_nothing_of_the_old_weights_not_even_in_
     WeightSync(workers.policy, engines, replace(spec, shares_gpus=False), 0, print, 8192).to_generator(7)
 
     def embedding(engine, _):
-        own = engine.llm.llm_engine.model_executor.driver_worker.get_model()
-        return own.lm_head.weight is own.model.embed_tokens.weight, own.lm_head.weight.detach()
+        vllm_model = engine.llm.llm_engine.model_executor.driver_worker.get_model()
+        return vllm_model.lm_head.weight is vllm_model.model.embed_tokens.weight, vllm_model.lm_head.weight.detach()
 
     tied, halves = zip(*on_engines(workers, embedding), strict=True)
     assert all(tied) and torch.equal(torch.cat(halves)[:50], other.lm_head.weight)
@@ -273,7 +278,7 @@ class TestWithAnAdapter:
 
     @pytest.fixture(scope="class", autouse=True)
     def engines_with_lora(self, actors, spec):
-        name, precision, settings = spec.make.args[:3]
+        name, precision, settings = (spec.make.keywords[key] for key in ("model_name", "precision", "config"))
         arguments = settings, False, name, load_config(name), precision, stops(), 64
         engines = actors.sampler.engines
         # The first engine must live on, because its end would destroy the process groups that the second takes over.

@@ -15,7 +15,7 @@ from typing import Literal, Self
 import torch
 
 from nemo_rl.base.streams import say
-from nemo_rl.cli.doctor.smoke_test import rehearse, save_tiny_model
+from nemo_rl.cli.doctor.smoke_test import run_smoke_test, save_tiny_model
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn import flash
@@ -106,7 +106,7 @@ def _check_workers(model_folder: str, gpus: int) -> Iterator[Finding]:
         """All else is as in a default run, so vLLM compiles, and keeps its CUDA graphs through sleep and refit."""
         vllm_cfg = {} if why_no_vllm else {"refit_transport": transport}
         config = GenerationConfig.model_validate({"vllm_cfg": vllm_cfg, "colocated": {"enabled": transport != "nccl"}})
-        return rehearse(model_folder, gpus, config, with_lora)
+        return run_smoke_test(model_folder, gpus, config, with_lora)
 
     first_transport = "gloo" if gpus else "ipc"
     fault_by_stage = smoke_test(first_transport)

@@ -8,6 +8,8 @@ from math import ceil
 import psutil
 import torch
 
+from nemo_rl.algorithms.distillation import DistillationJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.base.streams import say
 from nemo_rl.cli.estimate.generator import GeneratorMemory, generator_memory
@@ -15,7 +17,6 @@ from nemo_rl.cli.estimate.gpus import GIB, GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Report, Setup, simulate
 from nemo_rl.cli.estimate.verdict import Estimate, judge
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import DistillationJob, GRPOJob, Job, RolloutJob
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.outputs import SCORE, OutputSpec
 from nemo_rl.nn.sampling import Sampling
@@ -24,7 +25,8 @@ from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.policy.roles import naming_the_teacher
-from nemo_rl.run.inputs import length_limit, longest_sequence
+from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.rows import length_limit, longest_sequence
 from nemo_rl.runtime.layout import ClusterLayout, plan_layout
 
 
@@ -77,8 +79,7 @@ def _cluster_layout(job: Job) -> ClusterLayout:
     else:
         gpus_per_node = torch.cuda.device_count() or fewest_gpus_per_node
     layout = plan_layout(cluster, [gpus_per_node] * cluster.num_nodes, job.fewest_ranks, generation)
-    job.check_ranks(layout.ranks)
-    job.check_nodes(layout.policy)
+    job.check_ranks(layout.policy)
     return layout
 
 
@@ -87,11 +88,11 @@ def _with_length_limit(job: Job) -> tuple[Job, list[str]]:
     if job.policy.max_total_sequence_length:
         return job, []
     if isinstance(job, RolloutJob) and job.env.program:
-        limit = length_limit(job, pretrained.load_config(pretrained.located(job.policy.model_name)))
+        limit = length_limit(job, pretrained.load_config(pretrained.resolve_name(job.policy.model_name)))
         length = limit.tokens
         reason = f"as an episode may fill {limit.name}"
     elif job.data.train.data_path:
-        length = longest_sequence(job, ModelInfo.open(job))
+        length = longest_sequence(job, ModelInfo.open(job.policy))
         reason = "as the longest in the data may"
     else:
         length = PLANNED_LENGTH
@@ -104,7 +105,7 @@ def _with_length_limit(job: Job) -> tuple[Job, list[str]]:
 
 def _config_to_simulate(config: PolicyConfig, layout: ClusterLayout) -> PolicyConfig:
     """Check a model's config. For a job on CPUs, change it so that the simulated GPU holds the tensors a CPU would."""
-    config = config.model_copy(update={"model_name": pretrained.located(config.model_name)})
+    config = config.model_copy(update={"model_name": pretrained.resolve_name(config.model_name)})
     check_backend(config, pretrained.load_config(config.model_name))
     if layout.on_gpus:
         return config

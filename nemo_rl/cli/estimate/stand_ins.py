@@ -14,7 +14,7 @@ from nemo_rl.compat.simulated_gpu.megatron import patch_megatron
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.kernels import table
 from nemo_rl.nn.weight_files import Box, shape_of
-from nemo_rl.policy import protocol
+from nemo_rl.policy import worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor import expert_parallel, loader, self_check
 from nemo_rl.policy.megatron.importing import import_megatron
@@ -23,7 +23,7 @@ from nemo_rl.policy.megatron.importing import import_megatron
 class EmptySource:
     """Stands in for `WeightSource`. It reads only the model's config, so the weights need not be on this machine."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, section: str = "policy") -> None:
         self.model = pretrained.meta_model(pretrained.load_config(name))
         for module in self.model.modules():
             for buffer_name, buffer in list(module.named_buffers(recurse=False)):
@@ -53,7 +53,7 @@ def install_stand_ins(config: PolicyConfig, current_tokens: Callable[[], int]) -
     patch(table, "recurrent_fault", lambda *_: None)
     # With this batch the self-check makes fewer passes, which are as large as the real ones.
     patch(self_check, "probe_batch", lambda _: Batch.from_sequences([[0] * 16], [[True] * 16]))
-    patch(protocol, "matmul_rate", lambda *_: 1.0)
+    patch(worker, "matmul_rate", lambda *_: 1.0)
     patch(expert_parallel, "rows_by_rank", _even_rows_by_rank)
     if config.parallelism.tensor == config.parallelism.expert == 1:
         skip_strided_shard_search()
@@ -73,7 +73,7 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
     patch_megatron(tokens_between_stages=lambda: current_tokens() // sequence_shards)
 
 
-def _zero_score_head(model_name: str, seed: int) -> Tensor:
+def _zero_score_head(model_name: str, seed: int, section: str = "policy") -> Tensor:
     model = pretrained.meta_model(pretrained.load_config(model_name))
     return torch.zeros(1, model.get_output_embeddings().in_features)
 

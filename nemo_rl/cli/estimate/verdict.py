@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from nemo_rl.cli.estimate.generator import GeneratorMemory
 from nemo_rl.cli.estimate.gpus import GIB, PROCESS_OVERHEAD, Gpu
 from nemo_rl.cli.estimate.processes import Report
-from nemo_rl.config import Job
 from nemo_rl.nn import pretrained
 from nemo_rl.policy.batching import budget_sections
+from nemo_rl.run.job import Job
 from nemo_rl.runtime.layout import ClusterLayout
 
 FRAGMENTATION = 0.05  # the allocator's waste, as a share of the tensors' peak; assumed, not measured

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import as_yaml, dotted
 from nemo_rl.base.streams import say, warn
@@ -23,9 +24,9 @@ from nemo_rl.cli.importer.interpolations import (
 from nemo_rl.cli.importer.outcomes import Entry, Outcome, refused
 from nemo_rl.cli.importer.recipe import Recipe, look_up
 from nemo_rl.cli.importer.table import apply_rule
-from nemo_rl.config import ALGORITHMS, Job, RolloutJob
 from nemo_rl.config.compose import compose, nested
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.run.job import Job, RolloutJob
 from nemo_rl.runtime.layout import plan_layout
 
 # A key that ends with one of these is written even if its value happens to be our default.
@@ -220,8 +221,7 @@ def _layout_warnings(job: Job) -> list[str]:
     generation = getattr(job.policy, "generation", None)
     try:
         layout = plan_layout(cluster, [cluster.gpus_per_node or 0] * cluster.num_nodes, job.fewest_ranks, generation)
-        job.check_ranks(layout.ranks)
-        job.check_nodes(layout.policy)
+        job.check_ranks(layout.policy)
     except UserError as error:
         return [f"The layout needs a change. {error}"]
     return []

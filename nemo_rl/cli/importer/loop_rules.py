@@ -5,6 +5,7 @@ Each rule's docstring names the keys of the recipe that it is for. table.py assi
 
 import re
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.cli.importer.outcomes import (
     ALWAYS_DONE_HERE,
     OFF,
@@ -17,7 +18,6 @@ from nemo_rl.cli.importer.outcomes import (
     set_to,
     translated,
 )
-from nemo_rl.config import ALGORITHMS
 
 _NEVER = 10**9  # a period that no run reaches
 

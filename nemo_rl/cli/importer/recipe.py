@@ -13,13 +13,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.cli.importer.interpolations import (
     has_variable,
     is_computed,
     resolve_keeping_variables,
     resolve_with_current_values,
 )
-from nemo_rl.config import ALGORITHMS
 from nemo_rl.config.limits import check_aliases
 from nemo_rl.errors import UserError, first_line
 

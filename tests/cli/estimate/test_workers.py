@@ -22,7 +22,7 @@ from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.dtensor import sharding
-from nemo_rl.runtime.protocol import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from tests.support import towers, triton_on_cpu
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder
@@ -78,7 +78,7 @@ BOTH += ["cp8 dynamic recompute", "tp2 sp dp32 lora"]
 
 
 @pytest.mark.parametrize(
-    "layout", [*(f"{w} {own}" for w in ("dtensor", "megatron") for own in BOTH), "dtensor dp8 fp8"]
+    "layout", [*(f"{worker} {layout}" for worker in ("dtensor", "megatron") for layout in BOTH), "dtensor dp8 fp8"]
 )
 def test_a_pass_runs_the_fused_kernels_and_waits_only_for_its_results(simulate, layout):
     report = simulate(layout)
