@@ -1,4 +1,4 @@
-"""Standard output and error: writing to them never fails, and users' text cannot steer the terminal."""
+"""Safe printing: no secret is shown, a user's or a model's text cannot control the terminal, and no write fails."""
 
 import io
 import re
@@ -7,39 +7,51 @@ from functools import partial
 
 from nemo_rl.base.secrets import redacted
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-notes: list[str] = []  # all that `note` was told, so that a cache can repeat those of its data
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# Every message that `note` has printed. The data cache stores those about its data, to print them again on a hit.
+notes: list[str] = []
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With secrets redacted, and with control characters spelt out, except those in `keep`."""
-    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], redacted(text))
+    """Redact the secrets in a text, and escape its control characters, except those in `keep`."""
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        return character if character in keep else repr(character).strip("'")
+
+    return _CONTROL_CHARACTER.sub(escape, redacted(text))
 
 
 def say(line: str) -> None:
-    """Print one line, which may hold users' text or the names of their files."""
+    """Print one line, which may contain a user's text or file names."""
     print(printable(line), flush=True)
 
 
 def warn(message: str) -> None:
+    """Print a one-line warning to stdout."""
     say(f"Warning: {message}")
 
 
 def note(message: str) -> None:
-    """Say how a file is being read."""
+    """Tell the user, on stderr, how a data file is being read."""
     notes.append(message)
     print(printable(f"Note: {message}"), file=sys.stderr)
 
 
 def drop_unwritable_output() -> None:
-    """A line that cannot be printed must not end training. Ctrl-C ends `tee` too, and a log's disk can fill up."""
+    """From now on, silently discard what cannot be written to stdout or stderr.
+
+    A line that cannot be printed must not end training. Ctrl-C also ends a `tee` that the output is piped to, and the
+    disk of a log file can fill up.
+    """
     for stream in (sys.stdout, sys.stderr):
         buffer = getattr(stream, "buffer", None)
-        if type(file := getattr(buffer, "raw", buffer)) is io.FileIO:
-            file.write = partial(_write, file)  # type: ignore[method-assign]
+        file = getattr(buffer, "raw", buffer)  # an unbuffered stream has no `raw`
+        if type(file) is io.FileIO:
+            file.write = partial(_write_or_discard, file)  # type: ignore[method-assign]
 
 
-def _write(file: io.FileIO, data: bytes) -> int:
+def _write_or_discard(file: io.FileIO, data: bytes) -> int:
     try:
         return io.FileIO.write(file, data)
     except OSError:

@@ -96,8 +96,8 @@ def test_the_report_names_every_key_once(imported):
     carried, translated = rest.split("Translated")
 
     def keys(values, prefix=""):
-        for name, own in values.items():
-            yield from keys(own, f"{prefix}{name}.") if isinstance(own, dict) else [prefix + name]
+        for name, value in values.items():
+            yield from keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
 
     named = [*(dropped + carried).replace(",", " ").split(), *(line.split()[0] for line in translated.splitlines()[1:])]
     for key in {*keys(yaml.safe_load(COMMON)), *keys(yaml.safe_load(GRPO))} - {"defaults"}:
@@ -129,11 +129,11 @@ def test_megatrons_optimizer_replaces_the_other_workers(imported):
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 def test_a_schedule_gives_the_rates_of_torchs(imported, name, settings):
     phases = [("LinearLR", {"start_factor": 0.1, "end_factor": 1.0, "total_iters": 5}), (name, settings)]
-    listed = [{"name": f"torch.optim.lr_scheduler.{own}", "kwargs": kwargs} for own, kwargs in phases]
+    listed = [{"name": f"torch.optim.lr_scheduler.{phase}", "kwargs": kwargs} for phase, kwargs in phases]
     extra = {"defaults": "../common.yaml", "sft": {"seed": 1}, "policy": {"scheduler": [*listed, {"milestones": [5]}]}}
     job, _ = imported(yaml.dump(extra), algorithm="sft")
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=3e-6)
-    schedulers = [getattr(torch.optim.lr_scheduler, own)(optimizer, **kwargs) for own, kwargs in phases]
+    schedulers = [getattr(torch.optim.lr_scheduler, phase)(optimizer, **kwargs) for phase, kwargs in phases]
     schedule = torch.optim.lr_scheduler.SequentialLR(optimizer, schedulers, [5])
     for step in range(17):
         assert 3e-6 * lr_factor(job.policy.scheduler, step, 1000) == pytest.approx(schedule.get_last_lr()[0], rel=1e-6)

@@ -6,7 +6,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 
 def records(path):
-    """The file is a LevelDB log: a 7-byte header, then fragments within blocks of 32 KiB."""
+    """Yield the records of a .wandb file. It is a LevelDB log: a 7-byte header, then fragments within blocks of 32 KiB."""
     data, position, record = path.read_bytes(), 7, b""
     while position + 7 <= len(data):
         if (left := -position % 32768) and left < 7:
@@ -21,10 +21,10 @@ def records(path):
 
 
 def read(folder):
-    """The run record of each start of the run in `folder`, and the history of them all."""
+    """Return W&B's run record for each start of the run in `folder`, and the rows that all the starts logged."""
     found = [record for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")) for record in records(path)]
     history = [
-        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+        {metric.key or ".".join(metric.nested_key): json.loads(metric.value_json) for metric in record.history.item}
         for record in found
         if record.HasField("history")
     ]
