@@ -42,7 +42,7 @@ def reduce_unused_parameters(unit: Any) -> None:
         unit.set_reduce_scatter_unused_params(True, recurse=False)
 
 
-def units(root: nn.Module) -> list[Any]:
+def units(root: Any) -> list[Any]:
     """The modules that `fully_shard` was applied to. Each gathers and reduces its parameters as one unit."""
     return [module for module in root.modules() if isinstance(module, FSDPModule)]
 

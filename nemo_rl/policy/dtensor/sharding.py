@@ -60,8 +60,8 @@ def shard_model(
         num_expert_shards = config.dtensor_cfg.expert_shard_size(world_size)
         expert_mesh = _mesh(device.type, num_expert_shards, "expert", parallel.expert)
         distribute_experts(model, expert_mesh["expert"])
-        placement = partial(even_placement, num_shards=num_expert_shards, key=config.parallel_keys["expert"])
-        _apply_fsdp(expert_layers(model), expert_mesh, placement, fsdp_settings)
+        expert_placement = partial(even_placement, num_shards=num_expert_shards, key=config.parallel_keys["expert"])
+        _apply_fsdp(expert_layers(model), expert_mesh, expert_placement, fsdp_settings)
 
     # A tower is a unit that never runs, and so is never gathered. The embedding and the head both belong to the root
     # unit, which keeps a tie between them.

@@ -138,7 +138,7 @@ def use_cpu_layers(model: nn.Module) -> None:
         if isinstance(module, ColumnParallelLinear | RowParallelLinear):
             replace_linear_product(module, product)
         elif isinstance(module, VocabParallelEmbedding):
-            module.forward = partial(cpu_layers.run_embedding, module)  # type: ignore[method-assign,assignment]
+            module.forward = partial(cpu_layers.run_embedding, module)  # type: ignore[method-assign]
 
 
 def convert_to_fp8(layer: Any, joined: JoinedLinear, device: torch.device, section: str) -> None:
