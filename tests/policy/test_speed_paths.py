@@ -93,3 +93,14 @@ def test_compiled_layers_are_exact_and_new_pack_shapes_compile_nothing(two_ranks
         assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
         counts.append(two_ranks.apply(graphs)[0])
     assert 0 < counts[1] == counts[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dtensor tp2", "dtensor tp2 sp", "megatron tp2"])
+def test_compiled_layers_keep_the_collectives_of_tensor_parallelism(two_ranks, model_folder, case, layout):
+    settings = config(model_folder(), compile=True, **parse(layout)[1])
+    policy = Policy(two_ranks.build(settings), settings)
+    two_ranks.apply(trace_without_kernels)
+    case.train(policy)
+    assert two_ranks.apply(graphs)[0] > 0
+    assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE

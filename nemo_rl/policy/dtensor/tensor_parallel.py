@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -22,6 +23,10 @@ from nemo_rl.nn import collectives
 from nemo_rl.nn.collectives import RankGroup
 
 _TOKEN_DIM = 1  # of hidden states [batch, tokens, hidden]
+
+# Its forward returns a view of its input. Where such a view leaves a compiled graph, torch 2.14 makes it anew from the
+# input, and so drops the all-reduce from backward. The gradient would be wrong, with no error.
+_copy_to_group = torch.compiler.disable(collectives.copy_to_group)
 
 
 @dataclass(frozen=True)
@@ -157,12 +162,13 @@ class TensorParallel:
 
         embedding.forward = forward
 
+    @torch.compiler.disable  # it only makes views, which gain nothing from a graph
     def _local_parameters(self, slots: Sequence[_Slot]) -> AbstractContextManager[None]:
         replacements = []
         for slot in slots:
             local = getattr(slot.module, slot.name).to_local()
             if slot.sums_gradient:
-                local = collectives.copy_to_group(local, self._group)
+                local = _copy_to_group(local, self._group)
             if slot.scale != 1:
                 local = local * slot.scale
             replacements.append((slot.module, slot.name, local))
@@ -191,7 +197,7 @@ class TensorParallel:
             before = partial(collectives.all_gather, group=self._group, dim=_TOKEN_DIM)
             after = partial(collectives.reduce_scatter, group=self._group, dim=_TOKEN_DIM)
         else:
-            before = partial(collectives.copy_to_group, group=self._group)
+            before = partial(_copy_to_group, group=self._group)
             after = partial(collectives.reduce_from_group, group=self._group)
         return _call_between(before, forward, after, args, kwargs)
 
