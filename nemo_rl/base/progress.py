@@ -1,14 +1,2 @@
-"""When this process last got a piece of work done. A worker's deadline runs from then."""
-
-import time
-
-_last = time.monotonic()
-
-
-def advance() -> None:
-    global _last
-    _last = time.monotonic()
-
-
-def idle_seconds() -> float:
-    return time.monotonic() - _last
+from nemo_rl.base.worker_process import report_progress as advance  # MOVED
+from nemo_rl.base.worker_process import seconds_since_progress as idle_seconds  # MOVED

@@ -79,7 +79,7 @@ def test_a_format_1_checkpoint_that_names_another_class_is_refused(tmp_path, mon
         index.planner_data = trap
     else:
         prefix = "model/" if place == "a tensor" else "optimizer_group/lr"
-        entry = next(own for key, own in index.storage_data.items() if key.fqn.startswith(prefix))
+        entry = next(location for key, location in index.storage_data.items() if key.fqn.startswith(prefix))
         torch.save(trap, content := io.BytesIO())
         entry.relative_path, entry.offset, entry.length = (
             "trap",
@@ -117,7 +117,7 @@ def test_each_value_is_stored_once_where_its_name_says(model_folder, processes, 
     for name, weight in oracle.load(model_folder(architecture)).named_parameters():
         assert joined[f"model/{name}"].equal(weight) and joined[f"optimizer/{name}/step"] == 1
         assert joined[f"optimizer/{name}/exp_avg"].shape == weight.shape
-    assert all((own == 1).all() for own in counts.values())
+    assert all((count == 1).all() for count in counts.values())
 
 
 def test_a_missing_part_is_named(model_folder, two_ranks, tmp_path):
@@ -136,8 +136,8 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(model_folder, t
         assert later.wait(60)
         write_file(*arguments)
 
-    def log(self, step, *args, own=RunLogger.log, **kwargs):
-        own(self, step, *args, **kwargs)
+    def log(self, step, *args, real_log=RunLogger.log, **kwargs):
+        real_log(self, step, *args, **kwargs)
         if step == 3:
             seen.extend(path.name for path in (self.folder.path / "checkpoints").glob("*step*"))
             later.set()
@@ -183,6 +183,6 @@ def test_an_export_in_small_shards_loads_as_the_same_model(model_folder, tmp_pat
     for name, size in {"one": "1GB", "many": "8KiB"}.items():
         assert main(["export", str(tmp_path / "run"), str(tmp_path / name), "--max-shard-size", size]) == 0
     shards = [load_file(file) for file in (tmp_path / "many").glob("*.safetensors")]
-    assert len(shards) > 5 and all(sum(own.nbytes for own in shard.values()) <= 8192 for shard in shards)
-    one, many = (oracle.load(tmp_path / name).state_dict() for name in ("one", "many"))
-    torch.testing.assert_close(one, many, rtol=0, atol=0)
+    assert len(shards) > 5 and all(sum(tensor.nbytes for tensor in shard.values()) <= 8192 for shard in shards)
+    unsharded, sharded = (oracle.load(tmp_path / name).state_dict() for name in ("one", "many"))
+    torch.testing.assert_close(unsharded, sharded, rtol=0, atol=0)

@@ -21,7 +21,7 @@ from tests.support.layouts import parse
 from tests.support.training import TOLERANCE, Case, config
 
 QUICK = ["qwen3_5", "mistral3"]
-FAMILIES = [pytest.param(own, marks=() if own in QUICK else pytest.mark.slow) for own in towers.FAMILIES]
+FAMILIES = [pytest.param(family, marks=() if family in QUICK else pytest.mark.slow) for family in towers.FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +40,18 @@ def train(tmp_path):
 
 
 def files_of(folder):
-    settings = json.loads(Path(folder, "config.json").read_text(), object_hook=lambda own: own | {"dtype": None})
+    settings = json.loads(
+        Path(folder, "config.json").read_text(), object_hook=lambda section: section | {"dtype": None}
+    )
     return load_file(f"{folder}/model.safetensors"), settings
 
 
 def check_is_whole(out, folder):
     (weights, settings), (original, expected) = files_of(out), files_of(folder)
     assert settings == expected
-    assert {name: own.shape for name, own in weights.items()} == {name: own.shape for name, own in original.items()}
+    assert {name: tensor.shape for name, tensor in weights.items()} == {
+        name: tensor.shape for name, tensor in original.items()
+    }
     tower = [name for name in original if "vis" in name or "projector" in name]
     assert tower and all(torch.equal(weights[name], original[name]) for name in tower)
     assert all(json.loads((out / file).read_text()) == content for file, content in towers.PROCESSOR.items())
@@ -124,7 +128,9 @@ def test_an_export_without_its_starting_model_has_all_that_the_checkpoint_has(tr
 @pytest.mark.parametrize("adapter", [[], [LORA]], ids=["full", "lora"])
 def test_a_model_whose_files_lack_the_tower_of_its_config_exports_as_it_was_trained(train, base, tmp_path, adapter):
     file = shutil.copytree(base("qwen3_5"), tmp_path / "model") / "model.safetensors"
-    save_file({name: own for name, own in load_file(file).items() if "visual" not in name}, file, {"format": "pt"})
+    save_file(
+        {name: tensor for name, tensor in load_file(file).items() if "visual" not in name}, file, {"format": "pt"}
+    )
     workers = train(file.parent, *adapter)
     assert error(oracle.load(export(tmp_path)), workers, base("qwen3_5")) < TOLERANCE
 
@@ -159,10 +165,12 @@ def test_a_template_that_only_the_processor_has_is_used_until_the_run_gives_its_
     train(folder)
     assert AutoTokenizer.from_pretrained(out := export(tmp_path)).chat_template == tiny.TEMPLATE
     assert (out / "chat_template.json").exists()
-    (tmp_path / "own.jinja").write_text(tiny.TEMPLATE.replace(":", "="))
-    train(folder, f"policy.tokenizer.chat_template={tmp_path / 'own.jinja'}", f"logger.log_dir={tmp_path / 'own'}")
-    assert main(["export", str(tmp_path / "own"), str(tmp_path / "own_out")]) == 0
-    assert not (tmp_path / "own_out/chat_template.json").exists()
+    (tmp_path / "custom.jinja").write_text(tiny.TEMPLATE.replace(":", "="))
+    train(
+        folder, f"policy.tokenizer.chat_template={tmp_path / 'custom.jinja'}", f"logger.log_dir={tmp_path / 'custom'}"
+    )
+    assert main(["export", str(tmp_path / "custom"), str(tmp_path / "custom_out")]) == 0
+    assert not (tmp_path / "custom_out/chat_template.json").exists()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

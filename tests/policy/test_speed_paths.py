@@ -87,9 +87,20 @@ def test_compiled_layers_are_exact_and_new_pack_shapes_compile_nothing(two_ranks
     policy, counts = Policy(two_ranks.build(settings), settings), []
     two_ranks.apply(trace_without_kernels)
     for count in (2, 4, 6, 10, 16):
-        sequences = [tiny.tokens(5 + count, 0) + tiny.tokens(3 + own, own + 1) for own in range(count)]
+        sequences = [tiny.tokens(5 + count, 0) + tiny.tokens(3 + index, index + 1) for index in range(count)]
         case = Case.of(model_folder(), sequences, [[1] * len(sequence) for sequence in sequences])
         case.train(policy)
         assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
         counts.append(two_ranks.apply(graphs)[0])
     assert 0 < counts[1] == counts[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dtensor tp2", "dtensor tp2 sp", "megatron tp2"])
+def test_compiled_layers_keep_the_collectives_of_tensor_parallelism(two_ranks, model_folder, case, layout):
+    settings = config(model_folder(), compile=True, **parse(layout)[1])
+    policy = Policy(two_ranks.build(settings), settings)
+    two_ranks.apply(trace_without_kernels)
+    case.train(policy)
+    assert two_ranks.apply(graphs)[0] > 0
+    assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
