@@ -206,7 +206,7 @@ def compose_job[J: Job](
 @contextmanager
 def _in_the_callers_process() -> Iterator[None]:
     """Restore the process's global state afterwards. A stop by a signal becomes Python's exception for that signal."""
-    from nemo_rl.base.caller_state import restoring_caller_state
+    from nemo_rl.base.interpreter import restoring_caller_state
 
     try:
         with restoring_caller_state():

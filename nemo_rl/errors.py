@@ -63,6 +63,3 @@ def first_line(error: BaseException) -> str:
     """Return an exception's type and the first line of its message, to quote inside a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
-
-
-from nemo_rl.compat.torch_out_of_memory import is_out_of_memory as is_out_of_memory  # MOVED

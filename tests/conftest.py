@@ -17,7 +17,7 @@ if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
 import hypothesis
 import pytest
 
-from nemo_rl.base.imports import hide_unneeded
+from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
 # The same examples in every run, and no limit that depends on the machine's speed.

@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 from work import ON_GPU, Steps, read
 
-from nemo_rl.base.imports import hide_unneeded
 from nemo_rl.client.config import DEFAULT_MODEL
+from nemo_rl.compat.hidden_imports import hide_unneeded
 
 # SmolLM2-135M's widths and vocabulary, with each family's own mix of layers.
 COMMON = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 20, "vocab_size": 49_152}

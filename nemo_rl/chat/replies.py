@@ -16,7 +16,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from nemo_rl.base.imports import heavy_imports
+from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.base.streams import warn
 from nemo_rl.chat.call_formats import HARMONY, TEXT_FIELD, Tools, call_formats, response_templates
 from nemo_rl.chat.call_syntax import CallSyntax

@@ -33,7 +33,7 @@ from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights
 from nemo_rl.nn.weight_files import Box, StoredTensor, buckets, write_file
 from nemo_rl.nn.weight_source import WeightSource
-from nemo_rl.policy.stored.parts import MODEL
+from nemo_rl.policy.stored import MODEL
 from nemo_rl.policy.stored.reader import StoredState
 
 _BASE_MODEL_ADVICE = "Give the model that the run started from as --base-model."

@@ -11,10 +11,11 @@ from importlib import import_module
 from pydantic import ByteSize, TypeAdapter
 
 from nemo_rl.algorithms.registry import ALGORITHMS
-from nemo_rl.base.imports import heavy_imports, hide_unneeded
+from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.base.streams import drop_unwritable_output, printable
 from nemo_rl.cli.estimate.gpus import GPUS
 from nemo_rl.cli.jobs import run_jobs
+from nemo_rl.compat.hidden_imports import hide_unneeded
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import Stopped, UserError
 

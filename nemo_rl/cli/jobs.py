@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from nemo_rl import api
-from nemo_rl.base.imports import heavy_imports
+from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import say

@@ -7,7 +7,8 @@ from importlib import import_module
 
 import torch
 
-from nemo_rl.base.imports import heavy_imports, hide, reveal
+from nemo_rl.base.interpreter import heavy_imports
+from nemo_rl.compat.hidden_imports import hide, reveal
 
 
 @cache

@@ -23,10 +23,10 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl.base.config_limits import MAX_DEPTH, check_aliases, check_interpolations
 from nemo_rl.base.secrets import with_secrets
 from nemo_rl.base.section import as_yaml, dotted
 from nemo_rl.checkpoint.migrations import migrated_config
+from nemo_rl.config.limits import MAX_DEPTH, check_aliases, check_interpolations
 from nemo_rl.config.validation import RootConfig, keys, validate
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import is_stored_config

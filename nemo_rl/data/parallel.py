@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from nemo_rl.base.imports import hide_unneeded
+from nemo_rl.compat.hidden_imports import hide_unneeded
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import ChildDied, ChildProcess, init_child_process
 

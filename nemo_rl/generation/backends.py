@@ -11,7 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from nemo_rl.base.imports import heavy_imports
+from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.compat import vllm_startup
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig

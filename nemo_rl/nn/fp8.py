@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nemo_rl.base.imports import reveal
+from nemo_rl.compat.hidden_imports import reveal
 from nemo_rl.errors import UserError
 from nemo_rl.nn.towers import tower_modules
 from nemo_rl.packing.parallelism import FP8_ROWS

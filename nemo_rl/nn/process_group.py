@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from nemo_rl.base import ports
+from nemo_rl.base.worker_process import take_reserved_port
 
 # This variable names a file that all ranks can reach. On one machine it replaces MASTER_ADDR, because torch's TCP store
 # listens on every interface.
@@ -42,7 +42,7 @@ class Rendezvous:
             store = dist.FileStore(self.file, -1)
             store.set_timeout(timeout)
             return store
-        reserved_socket = ports.take(self.port) if is_host else None
+        reserved_socket = take_reserved_port(self.port) if is_host else None
         listener = reserved_socket.detach() if reserved_socket else None
         return dist.TCPStore(self.address, self.port, None, is_host, timeout, master_listen_fd=listener)
 

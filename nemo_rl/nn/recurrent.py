@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.nn.collectives import RankGroup, all_to_all
-from nemo_rl.nn.kernels.recurrent import Scanned
+from nemo_rl.nn.kernels.recurrent import ScanResult
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.packing.segments import Forest, Runs
 
@@ -74,7 +74,7 @@ class Recurrences:
         scan = partial(_selective_scan, self.kernels, self._local_part(rates))
         return self._run_by_level(scan, value.shape[1], query[:, None], key[:, None], value, step)
 
-    def _run_by_level(self, kernel: Callable[..., Scanned], heads: int, *inputs: Tensor) -> Tensor:
+    def _run_by_level(self, kernel: Callable[..., ScanResult], heads: int, *inputs: Tensor) -> Tensor:
         """Call `kernel(*inputs, first_states, runs)` on each level of the forest, from the states of the previous."""
         levels = self.forest.levels
         ordered_inputs = [self._to_local_heads(tensor, heads, levels.order) for tensor in inputs]
@@ -136,10 +136,12 @@ def _selective_scan(
     step: Tensor,
     state: Tensor | None,
     runs: Runs,
-) -> Scanned:
+) -> ScanResult:
     """Mamba's scan over one level, in blocks of channels."""
 
-    def scan(rates: Tensor, query: Tensor, key: Tensor, value: Tensor, step: Tensor, state: Tensor | None) -> Scanned:
+    def scan(
+        rates: Tensor, query: Tensor, key: Tensor, value: Tensor, step: Tensor, state: Tensor | None
+    ) -> ScanResult:
         step = step.float()[..., None]
         increments = (step * value[..., None] * key).flatten(1)  # [rows, channels * state dim]
         log_decay = (step * rates).flatten(1)

@@ -17,7 +17,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from nemo_rl.base import progress
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.compat.safetensors_dtypes import DTYPES_BY_NAME, NAMES_BY_DTYPE
 
 type Box = tuple[slice, ...]  # a rectangular slice of a tensor, with a start and a stop on each axis
@@ -75,7 +75,7 @@ def open_file(path: Path | str) -> tuple[dict[str, StoredTensor], dict[str, str]
         def read(box: Box) -> Tensor:
             if not prod(shape):
                 return torch.empty(shape_of(box), dtype=DTYPES_BY_NAME[dtype])
-            progress.advance()
+            report_progress()
             start, end = data_offsets
             raw = np.memmap(path, np.uint8, mode="c", offset=data_start + start, shape=end - start)
             return torch.frombuffer(raw, dtype=DTYPES_BY_NAME[dtype]).view(shape)[box]
@@ -136,6 +136,6 @@ def write_file(
             raw = np.from_dlpack(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8))
             file.write(raw.data)
             del tensor, raw  # before the next tensor is made
-            progress.advance()
+            report_progress()
         file.flush()
         os.fsync(file.fileno())

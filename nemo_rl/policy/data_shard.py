@@ -11,8 +11,8 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from nemo_rl.base import progress
 from nemo_rl.base.upload import upload
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.batch import Batch
 from nemo_rl.nn.collectives import RankGroup, reduce_from_group
 from nemo_rl.nn.outputs import Outputs
@@ -60,7 +60,7 @@ class DataShard:
 
         Padded rows are laid end to end in one row with `flat`, or if a context-parallel group splits them.
         """
-        progress.advance()
+        report_progress()
         group = self._groups[microbatch.context]
         whole_layout = lay_out(batch, microbatch, flat=flat or group is not None)
         local_layout = context_parallel_part(whole_layout, microbatch.context, group.rank() if group else 0)

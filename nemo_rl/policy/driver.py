@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch, Loss
-from nemo_rl.errors import Diverged, UserError, is_out_of_memory
+from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
+from nemo_rl.errors import Diverged, UserError
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.packing.plan import Plan, plan
-from nemo_rl.policy.budget import Budget
+from nemo_rl.policy.batching import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
 from nemo_rl.policy.worker import Capabilities, PassResult, ShardWork, StepResult

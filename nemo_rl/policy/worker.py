@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_rl.base import checksums
 from nemo_rl.batch import Batch, Loss
-from nemo_rl.errors import is_out_of_memory
+from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
 from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
 from nemo_rl.nn.kernels.table import Kernels

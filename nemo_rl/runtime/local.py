@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.compat import vllm_shutdown
-from nemo_rl.errors import OutOfMemory, UserError, first_line, is_out_of_memory
+from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
+from nemo_rl.errors import OutOfMemory, UserError, first_line
 from nemo_rl.nn.device import FORCE_CPU, local_device
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE, join_process_group
 from nemo_rl.runtime.config import CPU_SETTINGS

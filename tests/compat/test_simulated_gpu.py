@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.distributed.tensor import _sharding_prop
 
+from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.compat.simulated_gpu import patch
-from nemo_rl.policy.megatron.importing import import_megatron
 from tests.support import jobs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build of torch")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.cli.estimate.meter import kernel_traffic
+from nemo_rl.compat.simulated_gpu.meter import kernel_traffic
 from nemo_rl.nn import head
 from nemo_rl.nn.kernels import check, plain, table
 from tests.support import oracle, tiny, triton_on_cpu

@@ -16,7 +16,7 @@ import pytest
 import ray
 from ray._private import ray_constants
 
-from nemo_rl.base import progress
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.errors import UserError, WorkerLost
@@ -150,7 +150,7 @@ def test_a_deadline_runs_from_the_last_progress_of_any_rank():
         for _ in range(20):
             time.sleep(0.25)
             if rank == 1:
-                progress.advance()
+                report_progress()
         return rank
 
     with running_policy(ClusterLayout(False, (1, 1), (0, 0)), ClusterConfig(call_timeout_seconds=2)) as policy:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from importlib import import_module
 
-from nemo_rl.base.imports import hide_unneeded
+from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
 for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):

@@ -28,9 +28,9 @@ def process(initializer):
 
 
 def _skip_autotuning():
-    from nemo_rl.cli.estimate.tuning import take_first_settings
+    from nemo_rl.compat.triton_autotuner import disable_autotuning
 
-    take_first_settings()
+    disable_autotuning()
 
 
 def interpret():

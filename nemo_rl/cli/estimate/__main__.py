@@ -4,7 +4,8 @@ import logging
 import os
 import warnings
 
-from nemo_rl.base.imports import heavy_imports, hide_unneeded
+from nemo_rl.base.interpreter import heavy_imports
+from nemo_rl.compat.hidden_imports import hide_unneeded
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.runtime.children import init_child_process
 
@@ -17,8 +18,8 @@ def main() -> None:
     logging.disable()
     hide_unneeded()
     with heavy_imports():
-        from nemo_rl.cli.estimate.device import simulated_gpu
         from nemo_rl.cli.estimate.rank import run_rank
+        from nemo_rl.compat.simulated_gpu.device import simulated_gpu
 
     setup = parent.receive()
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nemo_rl.cli.estimate.gpus import Gpu
-from nemo_rl.cli.estimate.meter import Counts
+from nemo_rl.compat.simulated_gpu.meter import Counts
 from nemo_rl.errors import UserError
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.policy.backends import WorkerSpec

@@ -19,8 +19,7 @@ from nemo_rl.compat.simulated_gpu.meter import Counts, Meter
 from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec, contents_of, size_of
 from nemo_rl.generation.weight_sync.ipc import SLOTS
 from nemo_rl.packing.plan import FlopsModel, plan
-from nemo_rl.policy.batching import budget_sections, choose_modes
-from nemo_rl.policy.budget import Budget
+from nemo_rl.policy.batching import Budget, budget_sections, choose_modes
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.worker import Capabilities, ShardWork
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.compat.simulated_gpu import patch
 from nemo_rl.compat.simulated_gpu.megatron import patch_megatron
 from nemo_rl.nn import pretrained
@@ -17,7 +18,6 @@ from nemo_rl.nn.weight_files import Box, shape_of
 from nemo_rl.policy import worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.dtensor import expert_parallel, loader, self_check
-from nemo_rl.policy.megatron.importing import import_megatron
 
 
 class EmptySource:
@@ -68,7 +68,7 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
 
     patch(source, "WeightSource", EmptySource)
     # The original runs on the CPU, so leaving it out changes no count.
-    patch(megatron_self_check, "own_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
+    patch(megatron_self_check, "transformers_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
     sequence_shards = config.parallelism.tensor if config.parallelism.sequence else 1
     patch_megatron(tokens_between_stages=lambda: current_tokens() // sequence_shards)
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl.base import progress
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.buckets import BucketStream, Contents, contents_of, pack, size_of, unpack
 from nemo_rl.nn.device import local_device
@@ -85,7 +85,7 @@ class _Lanes:
         except RuntimeError:  # a rank at the other end is gone, which the driver notices by itself
             self.close()
             return False
-        progress.advance()
+        report_progress()
         return True
 
     def close(self) -> None:

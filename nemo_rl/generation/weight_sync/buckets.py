@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl.base import progress
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.weight_files import buckets
 from nemo_rl.policy.worker import PolicyWorker
@@ -94,7 +94,7 @@ class BucketStream:
     def buckets(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         """Convert named tensors to the engine's form, and group them into buckets."""
         for bucket in buckets(self._in_engine_form(weights), self.bucket_bytes):
-            progress.advance()
+            report_progress()
             yield bucket
 
     def all_weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:

@@ -20,7 +20,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from nemo_rl.base import progress
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.compat import torch_cuda_ipc
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.buckets import BucketStream, contents_of, pack, size_of, unpack
@@ -128,7 +128,7 @@ class IpcReceiver:
                 _load(engine, unpack(self._slots[slot], contents))
                 _synchronize(self._slots[slot].device)
                 sender.send(None)
-                progress.advance()
+                report_progress()
             if self._slots[0].is_cuda:
                 self._slots.clear()
                 sender.send(None)

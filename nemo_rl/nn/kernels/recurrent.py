@@ -30,7 +30,6 @@ MAX_CHUNK_SIZE = 64  # in rows
 
 type ScanResult = tuple[Tensor, Tensor | None]  # the outputs, and the final states
 type _ChunkResult = tuple[Tensor, Tensor]  # the result for some chunks, and the states after them
-Scanned = ScanResult  # MOVED
 
 
 def causal_conv(

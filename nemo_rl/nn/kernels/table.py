@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl.base.imports import reveal
 from nemo_rl.compat import fla_settings
+from nemo_rl.compat.hidden_imports import reveal
 from nemo_rl.errors import first_line
 from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault

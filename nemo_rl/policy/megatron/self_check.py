@@ -109,9 +109,6 @@ def transformers_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
     return torch.cat(logprobs)
 
 
-own_logprobs = transformers_logprobs  # MOVED-ATTR own_logprobs transformers_logprobs
-
-
 @torch.no_grad()
 def _megatron_logprobs(
     miniature: Miniature, probe: Batch, config: PolicyConfig, data_shard: DataShard, device: torch.device

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nemo_rl.base import progress
+from nemo_rl.base.worker_process import report_progress
 from nemo_rl.nn.weight_files import Box, StoredTensor
 from nemo_rl.policy.stored import Index
 
@@ -64,7 +64,7 @@ def read_index(folder: Path) -> Index:
 
 
 def _read_slice(folder: Path, location: _Location, shape: tuple[int, ...], box: Box) -> torch.Tensor:
-    progress.advance()
+    report_progress()
     return _load_entry(folder, location).view(shape)[box]
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from nemo_rl.base import plain_json
-from nemo_rl.errors import UserError, first_line, is_out_of_memory
+from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
+from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.weight_files import Box, StoredTensor, open_file, overlap, shape_of, whole_box, within
 from nemo_rl.policy.stored import OPTIMIZER, RANK_FILE, VALUES_FILE, Index, format_1, parse_part_name
 

@@ -17,8 +17,9 @@ from typing import Any
 
 import ray
 
-from nemo_rl.base import ports, progress
-from nemo_rl.base.imports import heavy_imports, hide_unneeded
+from nemo_rl.base.interpreter import heavy_imports
+from nemo_rl.base.worker_process import report_progress, reserve_port, seconds_since_progress
+from nemo_rl.compat.hidden_imports import hide_unneeded
 from nemo_rl.runtime.ray import shared_memory
 
 # Ray's concurrency groups. Each gives the actor one more thread, which runs while the worker is busy.
@@ -79,19 +80,19 @@ class WorkerActor:
 
     def hold_port(self) -> int:
         """Reserve a free port of this node, for a process group's store."""
-        return ports.hold(ray.util.get_node_ip_address())
+        return reserve_port(ray.util.get_node_ip_address())
 
     def build(self, environment: dict[str, str], pickled_factory: bytes) -> None:
         """Build the worker. Unpickling its factory imports torch, so that waits until the environment is set."""
         os.environ.update(environment)
         self._worker_thread = threading.get_ident()
-        progress.advance()
+        report_progress()
         with heavy_imports():
             make = pickle.loads(pickled_factory)
         self.worker = make()
 
     def call(self, method: str, *args: Any) -> Any:
-        progress.advance()
+        report_progress()
         return getattr(self.worker, method)(*args)
 
     @ray.method(concurrency_group=BACKGROUND_THREAD)
@@ -99,22 +100,22 @@ class WorkerActor:
         return getattr(self.worker, method)()
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        progress.advance()
+        report_progress()
         return function(self.worker, *args)
 
     def apply_with_state(self, function: Callable[..., Any], *args: Any) -> Any:
-        progress.advance()
+        report_progress()
         return function(self.worker, self.state, *args)
 
     @ray.method(concurrency_group=STATUS_THREAD)
     def status(self) -> RankStatus:
         frame = sys._current_frames().get(self._worker_thread or 0)
         if frame is None:
-            return RankStatus(location="in no call", module="", idle_seconds=progress.idle_seconds())
+            return RankStatus(location="in no call", module="", idle_seconds=seconds_since_progress())
         line = traceback.extract_stack(frame, limit=1)[0]
         short_path = Path(*Path(line.filename).parts[-3:])
         return RankStatus(
             location=f"in {line.name} ({short_path}:{line.lineno})",
             module=frame.f_globals.get("__name__", ""),
-            idle_seconds=progress.idle_seconds(),
+            idle_seconds=seconds_since_progress(),
         )

@@ -20,7 +20,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl.errors import OutOfMemory, UserError, WorkerLost, first_line, is_out_of_memory
+from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
+from nemo_rl.errors import OutOfMemory, UserError, WorkerLost, first_line
 from nemo_rl.nn.process_group import Rendezvous
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.ray.actor import BACKGROUND_THREAD, STATUS_THREAD, RankStatus, WorkerActor

@@ -49,7 +49,7 @@ def test_a_hybrid_runs_the_fused_recurrences_and_its_waits_do_not_grow_with_its_
 
 
 def without_self_check():
-    from nemo_rl.policy.megatron.importing import import_megatron
+    from nemo_rl.compat.megatron_import import import_megatron
 
     import_megatron()
     return patch("nemo_rl.policy.megatron.self_check.check")

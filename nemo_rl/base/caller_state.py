@@ -1,1 +1,0 @@
-from nemo_rl.base.interpreter import restoring_caller_state as restoring_caller_state  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.compat.simulated_gpu.device import simulated_gpu as simulated_gpu  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.policy.batching import Budget as Budget  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.compat.megatron_import import import_megatron as import_megatron  # MOVED

@@ -1,1 +1,0 @@
-from nemo_rl.policy.stored import MODEL as MODEL  # MOVED
