@@ -235,7 +235,7 @@ def write_shards(
 
     shards = list(buckets(shapes.items(), max_shard_size))
     values = read_in_order()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         write_file(folder / file_name, shard, islice(values, len(shard)), {"format": "pt"})

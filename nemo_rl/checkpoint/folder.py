@@ -290,7 +290,7 @@ def record_checksum(values: Mapping[str, Any]) -> str:
 
 def _nested_checksums(folder: Path) -> dict[str, str]:
     """The checksums in the records of the checkpoints in `models/`, by path relative to `folder`."""
-    found = {}
+    found: dict[str, str] = {}
     for record_file in folder.glob(f"{MODELS}/*/{RECORD}"):
         nested = Checkpoint.open(record_file.parent)
         found |= {f"{MODELS}/{nested.path.name}/{name}": checksum for name, checksum in nested.checksums.items()}

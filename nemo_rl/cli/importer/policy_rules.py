@@ -158,7 +158,7 @@ def lora_targets(entry: Entry) -> Outcome:
     if not entry.value or entry.sibling("match_all_linear"):
         return dropped(ALWAYS_DONE_HERE)
     patterns = [entry.value] if isinstance(entry.value, str) else entry.value
-    targets = []
+    targets: list[str] = []
     for pattern in patterns:
         name = pattern.removeprefix("*.")
         if "*" in name:
