@@ -93,7 +93,7 @@ def test_a_generator_that_crowds_out_the_policy_is_named(estimate, tmp_path):
 
 REAL_RUN = """
 import sys, torch
-from nemo_rl.base.workers import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from nemo_rl.batch import Batch
 from nemo_rl.config.compose import compose
 from nemo_rl.algorithms.sft import SFTJob
