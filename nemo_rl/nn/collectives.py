@@ -84,7 +84,9 @@ class _Collective(torch.autograd.Function):
 
 
 def _identity(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return tensor.view_as(tensor)
+    # Where a view of an input leaves a compiled graph, torch 2.14 makes it anew from that input, and so drops this
+    # function's backward. The gradient would be wrong, with no error.
+    return tensor.clone() if torch.compiler.is_compiling() else tensor.view_as(tensor)
 
 
 def _all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -104,3 +104,19 @@ def test_compiled_layers_keep_the_collectives_of_tensor_parallelism(two_ranks, m
     case.train(policy)
     assert two_ranks.apply(graphs)[0] > 0
     assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dtensor tp2", "megatron tp2"])
+def test_compiling_changes_no_gradient_of_an_adapter_under_tensor_parallelism(two_ranks, model_folder, case, layout):
+    gradients = []
+    for is_compiled in (False, True):
+        adapted = {"lora": {"enabled": True}, "optimizer": {"name": "SGD", "kwargs": {"lr": 0.5}}}
+        settings = config(model_folder(), compile=is_compiled, **adapted, **parse(layout)[1])
+        policy = Policy(two_ranks.build(settings), settings)
+        two_ranks.apply(trace_without_kernels)
+        case.train(policy)
+        policy.step()  # so that both factors have an effect
+        case.train(policy)
+        gradients.append(two_ranks.apply(take_gradients)[0])
+    assert oracle.gradient_error(*gradients) < TOLERANCE

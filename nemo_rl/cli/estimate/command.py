@@ -24,7 +24,6 @@ from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
-from nemo_rl.policy.roles import naming_the_teacher
 from nemo_rl.run.job import Job, RolloutJob
 from nemo_rl.run.rows import length_limit, longest_sequence
 from nemo_rl.runtime.layout import ClusterLayout, plan_layout
@@ -144,10 +143,9 @@ def _teacher_peak(job: Job, layout: ClusterLayout, gpu: Gpu) -> int:
     """Simulate the teacher, and return the peak bytes of its busiest rank. 0 if the job has no teacher."""
     if not isinstance(job, DistillationJob):
         return 0
-    with naming_the_teacher():
-        worker = WorkerSpec(_config_to_simulate(job.models["teacher"], layout))
-        outputs = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
-        stages = _simulate_stages(Setup(worker, gpu, layout.ranks, outputs=outputs))
+    worker = WorkerSpec(_config_to_simulate(job.models["teacher"], layout))
+    outputs = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
+    stages = _simulate_stages(Setup(worker, gpu, layout.ranks, outputs=outputs))
     return max(stage.training_peak for stage in stages)
 
 
@@ -161,7 +159,7 @@ def _simulate_stages(setup: Setup) -> list[Report]:
     candidates = {0, stages - 1}
     if stages > 2:
         layers = len(pretrained.layer_configs(pretrained.load_config(config.model_name)))
-        chunks = chunk_layers(config.megatron_cfg, layers)  # the stages take these in turn
+        chunks = chunk_layers(config.megatron_cfg, layers, config.section)  # the stages take these in turn
         layers_per_stage = [sum(map(len, chunks[stage::stages])) for stage in range(stages)]
         candidates.add(layers_per_stage.index(max(layers_per_stage)))
     return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(candidates)])

@@ -24,10 +24,6 @@ from nemo_rl.nn.collectives import RankGroup
 
 _TOKEN_DIM = 1  # of hidden states [batch, tokens, hidden]
 
-# Its forward returns a view of its input. Where such a view leaves a compiled graph, torch 2.14 makes it anew from the
-# input, and so drops the all-reduce from backward. The gradient would be wrong, with no error.
-_copy_to_group = torch.compiler.disable(collectives.copy_to_group)
-
 
 @dataclass(frozen=True)
 class _Block:
@@ -168,7 +164,7 @@ class TensorParallel:
         for slot in slots:
             local = getattr(slot.module, slot.name).to_local()
             if slot.sums_gradient:
-                local = _copy_to_group(local, self._group)
+                local = collectives.copy_to_group(local, self._group)
             if slot.scale != 1:
                 local = local * slot.scale
             replacements.append((slot.module, slot.name, local))
@@ -197,7 +193,7 @@ class TensorParallel:
             before = partial(collectives.all_gather, group=self._group, dim=_TOKEN_DIM)
             after = partial(collectives.reduce_scatter, group=self._group, dim=_TOKEN_DIM)
         else:
-            before = partial(_copy_to_group, group=self._group)
+            before = partial(collectives.copy_to_group, group=self._group)
             after = partial(collectives.reduce_from_group, group=self._group)
         return _call_between(before, forward, after, args, kwargs)
 

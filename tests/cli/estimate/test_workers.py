@@ -14,7 +14,7 @@ from nemo_rl.cli.estimate.gpus import GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Setup
 from nemo_rl.cli.estimate.rank import run_rank
 from nemo_rl.cli.estimate.stand_ins import install_stand_ins
-from nemo_rl.nn import attention
+from nemo_rl.nn import flash
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy import data_shard
@@ -200,8 +200,12 @@ def test_auto_takes_more_tokens_on_a_larger_gpu(simulate):
 
 
 def waiting_in_a_layer():
-    flash = attention._flash
-    return patch.object(attention, "_flash", lambda *args: args[4].key_offsets.max().item() and flash(*args))
+    kernel = flash.flash_attention
+
+    def waiting(*args, **kwargs):
+        return args[4].key_offsets.max().item() and kernel(*args, **kwargs)
+
+    return patch.object(flash, "flash_attention", waiting)
 
 
 def leaving_columns_on_the_host():
