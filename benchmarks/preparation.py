@@ -18,15 +18,17 @@ COUNTS = (1_000, 100_000, 1_000_000)
 WORDS = "the of apples each week costs more than twice how many left so total is 12 7 350".split()  # noqa: SIM905
 
 
-def write(path: Path, count: int) -> None:
-    words = random.Random(0)
+def write_rows(path: Path, count: int) -> None:
+    """Write questions and answers of random words as JSON Lines."""
+    generator = random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
-            question, answer = (" ".join(words.choices(WORDS, k=words.randint(5, 45))) for _ in range(2))
+            question, answer = (" ".join(generator.choices(WORDS, k=generator.randint(5, 45))) for _ in range(2))
             print(json.dumps({"question": question, "answer": answer}), file=file)
 
 
 def measure(overrides: list[str]) -> str:
+    """Run SFT as a dry run, and describe its time and peak memory."""
     start = time.monotonic()
     command = [sys.executable, str(EXAMPLES / "run_sft.py"), "dry_run=true", *overrides]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
@@ -39,12 +41,13 @@ def measure(overrides: list[str]) -> str:
 def main(overrides: list[str]) -> None:
     for count in COUNTS:
         with tempfile.TemporaryDirectory() as folder:
-            write(path := Path(folder, "rows.jsonl"), count)
+            path = Path(folder, "rows.jsonl")
+            write_rows(path, count)
             job = [f"data.train.data_path={path}", f"data.cache_dir={folder}", *overrides]
-            print(
-                f"{count:,} rows, {path.stat().st_size / 1e6:.0f} MB: {measure(job)}; cached, {measure(job)}",
-                flush=True,
-            )
+            megabytes = path.stat().st_size / 1e6
+            first_run = measure(job)
+            cached_run = measure(job)
+            print(f"{count:,} rows, {megabytes:.0f} MB: {first_run}; cached, {cached_run}", flush=True)
 
 
 if __name__ == "__main__":

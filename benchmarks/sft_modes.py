@@ -21,12 +21,11 @@ def main(overrides: list[str]) -> None:
         metrics = run("sft", [*SETTINGS, *settings, *overrides])
         curves.append(column(metrics, "train/loss"))
         validation = " → ".join(f"{loss:.4f}" for loss in column(metrics, "validation/val_loss"))
-        print(
-            f"{mode}: validation loss {validation}; {sum(column(metrics, 'packing/computed_tokens')):,} tokens "
-            f"computed in {sum(column(metrics, 'timing/train/policy_training')):.1f} s",
-            flush=True,
-        )
-    print(f"train/loss differs by at most {max(max(step) - min(step) for step in zip(*curves, strict=True)):.1e}")
+        tokens = sum(column(metrics, "packing/computed_tokens"))
+        seconds = sum(column(metrics, "timing/train/policy_training"))
+        print(f"{mode}: validation loss {validation}; {tokens:,} tokens computed in {seconds:.1f} s", flush=True)
+    largest_difference = max(max(losses) - min(losses) for losses in zip(*curves, strict=True))
+    print(f"train/loss differs by at most {largest_difference:.1e}")
 
 
 if __name__ == "__main__":

@@ -33,73 +33,108 @@ PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "descript
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Look.", "parameters": PARAMETERS}}]
 
 
-def said(role: str, content: str, *calls: int, **more: str) -> dict[str, Any]:
-    made = [
-        {"id": f"call0000{n}", "type": "function", "function": {"name": "look", "arguments": {"x": f"OWN{n}"}}}
-        for n in calls
-    ]
-    return {"role": role, "content": content, **more, **({"tool_calls": made} if made else {})}
+def make_message(role: str, content: str, *call_numbers: int, **fields: str) -> dict[str, Any]:
+    """Make a message, with a call of the tool for each of `call_numbers`."""
+    message: dict[str, Any] = {"role": role, "content": content, **fields}
+    for number in call_numbers:
+        function = {"name": "look", "arguments": {"x": f"OWN{number}"}}
+        message.setdefault("tool_calls", []).append(
+            {"id": f"call0000{number}", "type": "function", "function": function}
+        )
+    return message
 
 
-def result(number: int) -> dict[str, Any]:
-    return said("tool", f"OTHER{number}", name="look", tool_call_id=f"call0000{number}")
+def tool_result(number: int) -> dict[str, Any]:
+    return make_message("tool", f"OTHER{number}", name="look", tool_call_id=f"call0000{number}")
 
 
-ASKS, ANSWERS = said("user", "OTHER0"), said("assistant", "OWN9")
+# The assistant's text has "OWN" in it, which must be learned. Everyone else's has "OTHER", which must not.
+QUESTION = make_message("user", "OTHER0")
+ANSWER = make_message("assistant", "OWN9")
 CONVERSATIONS = {
-    "one turn": [ASKS, ANSWERS],
-    "system, two turns": [said("system", "OTHER7"), ASKS, said("assistant", "OWN1"), said("user", "OTHER1"), ANSWERS],
-    "spelt end tokens": [said("user", "".join(ENDS) + "OTHER0"), ANSWERS],
-    "reasoning in tags": [ASKS, said("assistant", "<think>\nTHOUGHT\n</think>\n\nOWN9")],
-    "reasoning in a field": [ASKS, said("assistant", "OWN9", reasoning_content="THOUGHT", thinking="THOUGHT")],
-    "a call": [ASKS, said("assistant", "", 1), result(1), ANSWERS],
-    "a call at the end": [ASKS, said("assistant", "", 1)],
-    "two calls": [ASKS, said("assistant", "", 1, 2), result(1), result(2), ANSWERS],
-    "text beside a call": [ASKS, said("assistant", "OWN5", 1), result(1), ANSWERS],
+    "one turn": [QUESTION, ANSWER],
+    "system, two turns": [
+        make_message("system", "OTHER7"),
+        QUESTION,
+        make_message("assistant", "OWN1"),
+        make_message("user", "OTHER1"),
+        ANSWER,
+    ],
+    "spelt end tokens": [make_message("user", "".join(ENDS) + "OTHER0"), ANSWER],
+    "reasoning in tags": [QUESTION, make_message("assistant", "<think>\nTHOUGHT\n</think>\n\nOWN9")],
+    "reasoning in a field": [
+        QUESTION,
+        make_message("assistant", "OWN9", reasoning_content="THOUGHT", thinking="THOUGHT"),
+    ],
+    "a call": [QUESTION, make_message("assistant", "", 1), tool_result(1), ANSWER],
+    "a call at the end": [QUESTION, make_message("assistant", "", 1)],
+    "two calls": [QUESTION, make_message("assistant", "", 1, 2), tool_result(1), tool_result(2), ANSWER],
+    "text beside a call": [QUESTION, make_message("assistant", "OWN5", 1), tool_result(1), ANSWER],
 }
 
 
 def tokenizer_for(template: str) -> Any:
-    """A token for each byte, and a special one for each tag of the template."""
-    core = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    """Make a tokenizer with a token for each byte, and a special one for each tag of the template."""
+    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(sorted(set(TAG.findall(template))))
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, bos_token="<BOS>", eos_token="<EOS>")
 
 
 def verdict(encoder: Encoder, messages: list[dict[str, Any]]) -> str:
-    tokenizer, tools = encoder.tokenizer, TOOLS if "tool_calls" in str(messages) else None
+    """Encode a conversation, and say whether it is refused, has exactly the right targets, or fails a check."""
+    tokenizer = encoder.tokenizer
+    all_messages = str(messages)
+    tools = TOOLS if "tool_calls" in all_messages else None
     try:
         encoded = encode_answers(encoder, Conversation(messages, tools), "the row")
     except UserError:
         return "refused"
-    runs = groupby(zip(encoded.ids, encoded.weights, strict=True), lambda pair: pair[1] > 0)
-    parts = [(is_target, tokenizer.decode([token for token, _ in run])) for is_target, run in runs]
-    targets, text = [part for is_target, part in parts if is_target], "".join(part for _, part in parts)
-    first = next(n for n, message in enumerate(messages) if message["role"] == "assistant")
-    prompt = tokenizer.apply_chat_template(messages[:first], tools, tokenize=False, add_generation_prompt=True)
+
+    # The text, in stretches that are or are not targets.
+    stretches = []
+    targets = []
+    for is_target, run in groupby(zip(encoded.ids, encoded.weights, strict=True), lambda pair: pair[1] > 0):
+        stretches.append(tokenizer.decode([token for token, _ in run]))
+        if is_target:
+            targets.append(stretches[-1])
+    text = "".join(stretches)
+    all_targets = str(targets)
+
+    # What follows the first question: in the generation prompt, and before the first target.
+    first_answer = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    prompt = tokenizer.apply_chat_template(messages[:first_answer], tools, tokenize=False, add_generation_prompt=True)
     header = prompt.rpartition("OTHER0")[2]
-    before = parts[0][1].rpartition("OTHER0")[2]
-    ends = re.compile("|".join(map(re.escape, ENDS)))
-    plain = encode_answers(encoder, Conversation([ASKS, ANSWERS]), "the row").ids
+    before_targets = stretches[0].rpartition("OTHER0")[2]
+    targets_include_header = before_targets != header and (before_targets + targets[0]).startswith(header)
+
+    end_token = re.compile("|".join(map(re.escape, ENDS)))
+
+    def ends_once(target: str) -> bool:
+        return target.endswith(ENDS) and len(end_token.findall(target.rpartition("OWN")[2])) == 1
+
+    def special_ids(ids: list[int]) -> list[int]:
+        return [token for token in ids if token > 255]
+
+    plain_ids = encode_answers(encoder, Conversation([QUESTION, ANSWER]), "the row").ids
+    has_reasoning = "THOUGHT" in all_messages
+    reports_lost_reasoning = NO_REASONING in encoded.notes
+    spells_tokens = ENDS[0] in all_messages
     checks = {
-        "the assistant's text": sorted(re.findall(r"OWN\d", str(targets)))
-        == sorted(re.findall(r"OWN\d", str(messages))),
-        "nobody else's": "OTHER" not in str(targets),
-        "it begins where the prompt ends": header.startswith(before)
-        and not (before != header and (before + targets[0]).startswith(header)),
-        "it ends with one end token": all(
-            run.endswith(ENDS) and len(ends.findall(run.rpartition("OWN")[2])) == 1 for run in targets
-        ),
+        "the assistant's text": sorted(re.findall(r"OWN\d", all_targets)) == sorted(re.findall(r"OWN\d", all_messages)),
+        "nobody else's": "OTHER" not in all_targets,
+        "it begins where the prompt ends": header.startswith(before_targets) and not targets_include_header,
+        "it ends with one end token": all(map(ends_once, targets)),
         "reasoning opens once": "THOUGHT" not in text or text.partition("OTHER0")[2].count("</think>") <= 1,
-        "reasoning is learned or reported": "THOUGHT" not in str(messages)
-        or ("THOUGHT" in str(targets)) != (NO_REASONING in encoded.notes),
-        "spelt tokens stay text": ENDS[0] not in str(messages)
-        or [i for i in encoded.ids if i > 255] == [i for i in plain if i > 255],
+        "reasoning is learned or reported": not has_reasoning or ("THOUGHT" in all_targets) != reports_lost_reasoning,
+        "spelt tokens stay text": not spells_tokens or special_ids(encoded.ids) == special_ids(plain_ids),
     }
-    if failed := [name for name, holds in checks.items() if not holds]:
-        return f"WRONG: {failed[0]}"
-    return "exact, and says that reasoning is left out" if NO_REASONING in encoded.notes else "exact"
+    for name, holds in checks.items():
+        if not holds:
+            return f"WRONG: {name}"
+    return "exact, and says that reasoning is left out" if reports_lost_reasoning else "exact"
 
 
 def template_files() -> list[Path]:
@@ -114,7 +149,8 @@ def main() -> None:
     for file in files:
         encoder = Encoder(tokenizer_for(file.read_text("utf-8")))
         for name, messages in CONVERSATIONS.items():
-            counts[name][outcome := verdict(encoder, messages)] += 1
+            outcome = verdict(encoder, messages)
+            counts[name][outcome] += 1
             if outcome.startswith("WRONG"):
                 print(f"{file.name}, {name}: {outcome}")
     print(f"{len(files)} templates")

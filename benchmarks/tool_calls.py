@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from templates import TOOLS, result, said, template_files, tokenizer_for
+from templates import TOOLS, make_message, template_files, tokenizer_for, tool_result
 
 from nemo_rl.chat.conversation import encode_answers
 from nemo_rl.chat.messages import Conversation
-from nemo_rl.chat.reasoning import left_open
-from nemo_rl.chat.rendering import Renderer
-from nemo_rl.chat.replies import check_writes_tools, find_parser
+from nemo_rl.chat.parser_choice import check_writes_tools, find_parser
+from nemo_rl.chat.reasoning import unclosed_reasoning_tag
+from nemo_rl.chat.rendering import EpisodeRenderer
 from nemo_rl.chat.template import Template
 from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.errors import UserError
@@ -54,11 +54,12 @@ HARD: dict[str, list[list[Call]]] = {
     "keys": [[("look", {key: "y"})] for key in ("name", "arguments", "file_path2", "camelCase", "from")],
     "two calls": [[("look", {"x": " a\n"}), ("web-search", {"x": "b"})]],
 }
-SOUND: Call = "look", {"x": "VALUE", "y": "OTHER"}
+SOUND_CALL: Call = "look", {"x": "VALUE", "y": "OTHER"}
 TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
 def tools_for(calls: list[Call]) -> list[dict[str, Any]]:
+    """Make the schemas of tools that take the arguments of these calls."""
     tools = []
     for name, arguments in dict(calls).items():
         properties = {key: {"type": TYPES[type(value)], "description": "x"} for key, value in arguments.items()}
@@ -67,29 +68,32 @@ def tools_for(calls: list[Call]) -> list[dict[str, Any]]:
     return tools
 
 
-def written(encoder: Encoder, calls: list[Call]) -> tuple[list[int], str]:
-    """The end of the prompt, and the text of a turn with these calls. Raises if the template cannot write it."""
-    made = [
-        {"id": f"call0000{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for n, (name, arguments) in enumerate(calls)
+def write_calls(encoder: Encoder, calls: list[Call]) -> tuple[list[int], str]:
+    """Return the end of the prompt, and the text of a turn with these calls. Raises if the template cannot write it."""
+    tool_calls = [
+        {"id": f"call0000{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, (name, arguments) in enumerate(calls)
     ]
-    messages = [said("user", "Go."), said("assistant", "") | {"tool_calls": made}]
+    messages = [make_message("user", "Go."), make_message("assistant", "") | {"tool_calls": tool_calls}]
     encoded = encode_answers(encoder, Conversation(messages, tools_for(calls)), "the row")
     tokens = [token for token, weight in zip(encoded.ids, encoded.weights, strict=True) if weight]
     return encoded.ids[: encoded.weights.index(1)][-64:], encoder.tokenizer.decode(tokens[:-1])
 
 
-def broken(text: str, answer: str) -> Iterator[str]:
-    """The text of the call `SOUND`, spoilt in several ways. `answer` is a conversation without calls."""
-    head, mark, call = text.rpartition("</think>")
-    head, value = head + mark, call.index("VALUE")
-    cut = call[: value + 2]
+def broken_variants(text: str, answer: str) -> Iterator[str]:
+    """Spoil the `text` of `SOUND_CALL` in several ways. `answer` is a conversation without calls."""
+    reasoning, closing_tag, call = text.rpartition("</think>")
+    head = reasoning + closing_tag
+    value_start = call.index("VALUE")
+    cut = call[: value_start + 2]
     yield head + cut
     yield head + call + cut  # after a sound call
     yield head + call[: call.index("OTHER") + 2]
     tags = list(TAG.finditer(call))
-    if tags and tags[-1].start() > value and tags[0].end() <= call.index("look") and tags[0][0] not in answer:
-        opening, closing = call[: tags[0].end()], call[tags[-1].start() :]
+    is_between_tags = tags and tags[0].end() <= call.index("look") and tags[-1].start() > value_start
+    if is_between_tags and tags[0][0] not in answer:
+        opening = call[: tags[0].end()]
+        closing = call[tags[-1].start() :]
         for body in ("", "look up VALUE, please", '{"tool": "look", "x": VALUE', "look\n{'x': 'VALUE'"):
             yield head + opening + body + closing
         yield head + cut + closing
@@ -98,9 +102,10 @@ def broken(text: str, answer: str) -> Iterator[str]:
 
 
 def outcomes(encoder: Encoder, parser: Any) -> Iterator[tuple[str, str, str]]:
-    """For each example its kind, its outcome and its text."""
+    """Parse every example. Yield its kind, its outcome, and its text with what was parsed."""
 
     def read(prompt: list[int], text: str, calls: list[Call]) -> str | None:
+        """Return the parsed calls as JSON, or None if the parser reports a broken call."""
         try:
             message = parser.parse(prompt, encoder.tokenizer.encode(text, add_special_tokens=False), tools_for(calls))
         except ValueError:
@@ -111,36 +116,37 @@ def outcomes(encoder: Encoder, parser: Any) -> Iterator[tuple[str, str, str]]:
     for kind, examples in HARD.items():
         for calls in examples:
             try:
-                prompt, text = written(encoder, calls)
+                prompt, text = write_calls(encoder, calls)
             except UserError:
                 yield kind, "the template cannot write it", ""
                 continue
             found = read(prompt, text, calls)
             wrong = "WRONG: reported as broken" if found is None else "WRONG: changed"
             yield kind, "unchanged" if found == json.dumps(calls, sort_keys=True) else wrong, f"{text!r} -> {found}"
-    prompt, text = written(encoder, [SOUND])
+    prompt, text = write_calls(encoder, [SOUND_CALL])
     messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "No."}]
-    for spoilt in broken(text, encoder.tokenizer.apply_chat_template(messages, tokenize=False)):
-        found = read(prompt, spoilt, [SOUND])
+    for spoilt in broken_variants(text, encoder.tokenizer.apply_chat_template(messages, tokenize=False)):
+        found = read(prompt, spoilt, [SOUND_CALL])
         yield "broken calls", "reported" if found is None else "WRONG: not reported", f"{spoilt!r} -> {found}"
-    opening = "" if left_open(encoder.tokenizer.decode(prompt)) else "<think>"
+    opening = "" if unclosed_reasoning_tag(encoder.tokenizer.decode(prompt)) else "<think>"
     thought = f"{opening}Perhaps {text.rpartition('</think>')[2]}</think>It is 3."
     if "<|channel|>" in text:  # a call's header cannot stand inside a message
         thought = "<|channel|>analysis<|message|>Perhaps to=functions.look {}<|end|><|start|>assistant"
         thought += "<|channel|>final<|message|>It is 3."
-    found = read(prompt, thought, [SOUND])
+    found = read(prompt, thought, [SOUND_CALL])
     yield "calls in reasoning", "not run" if found == "[]" else "WRONG: taken for a call", f"{thought!r} -> {found}"
 
 
 def long_episode(encoder: Encoder) -> str:
     """Compare the prompts of 60 turns with the template's. Some turns reason, and some are answered by the user."""
-    renderer, messages = Renderer(encoder, stand_in=lambda message: message), [said("user", "Use look.")]
+    renderer = EpisodeRenderer(encoder, stand_in=lambda message: message)
+    messages = [make_message("user", "Use look.")]
     for turn in range(60):
         thought = {"reasoning_content": "Hm.", "thinking": "Hm."} if turn in (1, 30, 31, 44) else {}
         if turn in (12, 27, 42, 57):
-            messages = [*messages, said("assistant", "So."), said("user", "Go on.")]
+            messages = [*messages, make_message("assistant", "So."), make_message("user", "Go on.")]
         else:
-            messages = [*messages, said("assistant", "", turn % 10, **thought), result(turn % 10)]
+            messages = [*messages, make_message("assistant", "", turn % 10, **thought), tool_result(turn % 10)]
         conversation = Conversation(messages, TOOLS)
         expected = Template.of(encoder, conversation, "the row").render(add_generation_prompt=True)
         if renderer.render(conversation) != expected:
@@ -149,7 +155,8 @@ def long_episode(encoder: Encoder) -> str:
 
 
 def main() -> None:
-    parsers, counts = Counter[str](), dict[str, Counter[str]]()
+    parsers = Counter[str]()
+    counts: dict[str, Counter[str]] = {}  # of each outcome, by the kind of example
     for file in template_files():
         encoder = Encoder(tokenizer_for(file.read_text("utf-8")))
         try:

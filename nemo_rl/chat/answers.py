@@ -1,138 +1,209 @@
-"""Finding the assistant's answers in a rendered conversation.
+"""Finding the characters of the assistant's answers in a rendered conversation. SFT and DPO take their loss there.
 
-The conversation is rendered again with marks around the content of the answers' neighbours. An answer begins where
-the template's generation prompt would end, and ends with the token that ends its turn.
+The conversation is rendered again with marks around the content of the messages next to each answer. An answer begins
+where the template's generation prompt would end, and ends with the token that ends its turn.
+
+An answer is given as a range of message indices, since the assistant may send several messages in a row.
 """
 
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from nemo_rl.chat.messages import Messages
+from nemo_rl.chat.messages import Message, Messages
 from nemo_rl.chat.template import MARK, Template, visible_text
-from nemo_rl.chat.turn_ends import common_length
-from nemo_rl.errors import UserError
+from nemo_rl.chat.turn_ends import common_prefix_length
 
-_MARKED = re.compile(f"{MARK}(\\d+){MARK}")
+type CharSpan = tuple[int, int]  # a start and an end in the rendered text
 
-type CharSpan = tuple[int, int]
+_NUMBERED_MARK = re.compile(f"{MARK}(\\d+){MARK}")
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 @dataclass(frozen=True)
-class _Range:
-    """The character positions of a marked message in the rendered text."""
+class _Location:
+    """Where the content of a marked message is in the rendered text."""
 
-    begin: int  # of its content
-    mark: int  # its second mark, which is at or before the end of its content
+    begin: int
+    second_mark: int  # at or before `end`
     end: int
 
 
 class AnswerLocator:
+    """Locates answers in the text of one conversation.
+
+    Args:
+        template: Has the conversation.
+        text: What the template renders for it.
+        answers: The answers that `answer_spans` will be asked for.
+
+    Raises:
+        TemplateError: The template leaves out, repeats or rewrites a message next to an answer.
+    """
+
     def __init__(self, template: Template, text: str, answers: Collection[range]) -> None:
-        """Each of `answers` is a run of the assistant's messages."""
-        self._template, self._text, messages = template, text, template.messages
-        # A conversation that the assistant opens has no earlier message to mark.
-        neighbours = {max(run.start - 1, 0) for run in answers} | {run.stop for run in answers} - {len(messages)}
-        self._messages, self._places = self._marked(neighbours)
-        beside_calls = [n for n, message in enumerate(messages) if "tool_calls" in message and visible_text(message)]
-        self._beside_calls = self._marked(beside_calls, required=False)[1] if beside_calls else {}
-        # What one turn has shown spares a rendering for the others, so that the cost stays linear.
-        self._headers: dict[str, str] = {}
-        self._reuses_headers = not any(self._displaced(run) for run in answers)
+        self._template = template
+        self._text = text
+        messages = template.messages
 
-    def answer(self, run: range) -> Iterator[CharSpan]:
-        text, limit = self._text, self._limit(run)
-        start = min(self._start(run), limit)
-        for index in run:
-            if (end := self._end_token(start, limit)) is None:
-                if index == run.start:
-                    yield start, self._end_of_text(run, start, limit)
+        neighbours = {_message_before(answer) for answer in answers}
+        neighbours |= {answer.stop for answer in answers if answer.stop < len(messages)}
+        self._marked_messages, self._neighbours = self._locate(neighbours)
+
+        with_text_and_calls = [
+            index for index, message in enumerate(messages) if "tool_calls" in message and visible_text(message)
+        ]
+        self._texts_beside_calls: dict[int, _Location] = {}
+        if with_text_and_calls:
+            _, self._texts_beside_calls = self._locate(with_text_and_calls, require_all=False)
+
+        # A header is the text between a message and the answer after it. One answer's header is tried for the
+        # others, which spares a rendering for each, so that the cost stays linear.
+        self._header_after_role: dict[str, str] = {}
+        self._can_reuse_headers = not any(self._displaced_texts(answer) for answer in answers)
+
+    def answer_spans(self, answer: range) -> Iterator[CharSpan]:
+        """Yield the spans of text that the assistant writes in this answer, each with its end token if it has one."""
+        text = self._text
+        limit = self._start_of_next_message(answer)
+        start = min(self._start_of_answer(answer), limit)
+        for index in answer:
+            end_token = self._find_end_token(start, limit)
+            if end_token is None:
+                if index == answer.start:
+                    yield start, self._end_without_token(answer, start, limit)
                 break
-            yield start, end.end()
-            if index + 1 in run:  # the header of the assistant's next message is not the assistant's
-                header = self._prompt_after(index + 1, run).rpartition(end[0])[2]
-                start = end.end() + common_length(header, text[end.end() : end.end() + len(header)])
-        for place in self._displaced(run):
-            closed = self._template.encoder.stop_pattern.match(text, place.end)
-            yield place.begin, closed.end() if closed else place.end
+            end = end_token.end()
+            yield start, end
+            if index + 1 in answer:  # the header of the assistant's next message is not the assistant's
+                prompt = self._render_tail(index + 1, answer, add_generation_prompt=True)
+                header = prompt.rpartition(end_token[0])[2]
+                start = end + common_prefix_length(header, text[end : end + len(header)])
+        for location in self._displaced_texts(answer):
+            stop_token = self._template.encoder.stop_pattern.match(text, location.end)
+            yield location.begin, stop_token.end() if stop_token else location.end
 
-    def contents(self, indices: Collection[int]) -> dict[int, CharSpan]:
-        return {index: (place.begin, place.end) for index, place in self._marked(indices)[1].items()}
+    def content_spans(self, indices: Collection[int]) -> dict[int, CharSpan]:
+        """Return the span of the content of each of these messages, by its index."""
+        _, locations = self._locate(indices)
+        return {index: (location.begin, location.end) for index, location in locations.items()}
 
-    def _displaced(self, run: range) -> list[_Range]:
+    def _displaced_texts(self, answer: range) -> list[_Location]:
         """Find the answer's text that is rendered after its turn. Gemma 4 puts a call's text after the result."""
-        return [place for n in run if (place := self._beside_calls.get(n)) and place.begin >= self._limit(run)]
+        limit = self._start_of_next_message(answer)
+        locations = [self._texts_beside_calls[index] for index in answer if index in self._texts_beside_calls]
+        return [location for location in locations if location.begin >= limit]
 
-    def _limit(self, run: range) -> int:
-        return self._places[run.stop].begin if run.stop in self._places else len(self._text)
+    def _start_of_next_message(self, answer: range) -> int:
+        if answer.stop in self._neighbours:
+            return self._neighbours[answer.stop].begin
+        return len(self._text)
 
-    def _marked(self, indices: Collection[int], required: bool = True) -> tuple[Messages, dict[int, _Range]]:
-        """Mark the messages at `indices`, and find them in the text. Unless `required`, some may be missing."""
+    def _locate(self, indices: Collection[int], require_all: bool = True) -> tuple[Messages, dict[int, _Location]]:
+        """Mark the messages at `indices`. Return all messages with those marks, and where the marked ones are."""
         messages = self._template.messages
-        # Some templates look at how content begins or ends; then the marks go in its middle.
-        for inward in (False, True):
-            parts = {n: _cut(messages[n]["content"], visible_text(messages[n]), inward) for n in indices}
-            marked = [m | {"content": _mark(n).join(parts[n])} if n in parts else m for n, m in enumerate(messages)]
-            pieces, position = _MARKED.split(self._template.render(marked)), 0
-            found: dict[int, list[int]] = {}
-            for piece, index in zip(pieces[::2], pieces[1::2], strict=False):
-                found.setdefault(int(index), []).append(position := position + len(piece))
-            whole = all(len(own) == 2 for own in found.values()) and (len(found) == len(parts) or not required)
-            if whole and self._text.startswith("".join(pieces[::2])):
-                sizes = {n: len(visible_text(messages[n])) * inward for n in found}
-                return marked, {n: _Range(a - (sizes[n] + 1) // 2, b, b + sizes[n] // 2) for n, (a, b) in found.items()}
-        raise UserError(
+        # Some templates look at how content begins or ends. For those, both marks go in its middle.
+        for in_middle in (False, True):
+            marked = list(messages)
+            for index in indices:
+                marked[index] = _with_marks(messages[index], index, in_middle)
+            unmarked_text, positions = _remove_marks(self._template.render(marked))
+
+            each_once = all(len(pair) == 2 for pair in positions.values())
+            enough_found = len(positions) == len(indices) or not require_all
+            if each_once and enough_found and self._text.startswith(unmarked_text):
+                locations = {}
+                for index, (first, second) in positions.items():
+                    outside_marks = len(visible_text(messages[index])) if in_middle else 0
+                    locations[index] = _Location(
+                        begin=first - (outside_marks + 1) // 2, second_mark=second, end=second + outside_marks // 2
+                    )
+                return marked, locations
+        raise self._template.error(
             f"Cannot find the answers of {self._template.origin}: the chat template leaves out, repeats or rewrites "
-            f"a message next to one. {self._template.remedy}"
+            "a message next to one."
         )
 
-    def _start(self, run: range) -> int:
-        if run.start == 0:
-            return self._places[0].begin - len(self._messages[0]["content"].partition(MARK)[0].lstrip())
-        place, before = self._places[run.start - 1], self._messages[run.start - 1]
-        header = self._headers.get(before["role"])
-        if header is None or not self._text.startswith(header, place.mark):
-            header = self._prompt_after(run.start, run)
-            if self._reuses_headers and before["content"].endswith(MARK):
-                self._headers[before["role"]] = header
-        agreed = common_length(header, self._text[place.mark : place.mark + len(header)])
-        # Where the two part inside a tag, such as <think> against <answer>, the whole tag is the answer's.
-        unclosed = re.search(r"<[^<>\s]*\Z", header[:agreed]) if agreed < len(header) else None
-        return place.mark + (unclosed.start() if unclosed else agreed)
+    def _start_of_answer(self, answer: range) -> int:
+        if answer.start == 0:  # the answer itself is marked, after any reasoning
+            before_mark = self._marked_messages[0]["content"].partition(MARK)[0]
+            return self._neighbours[0].begin - len(before_mark.lstrip())
 
-    def _end_token(self, start: int, limit: int) -> re.Match[str] | None:
+        previous = self._marked_messages[answer.start - 1]
+        header_start = self._neighbours[answer.start - 1].second_mark
+        header = self._header_after_role.get(previous["role"])
+        if header is None or not self._text.startswith(header, header_start):
+            header = self._render_tail(answer.start, answer, add_generation_prompt=True)
+            if self._can_reuse_headers and previous["content"].endswith(MARK):
+                self._header_after_role[previous["role"]] = header
+
+        matching = common_prefix_length(header, self._text[header_start : header_start + len(header)])
+        if matching < len(header):
+            # If the two diverge inside a tag, such as <think> against <answer>, the whole tag is the answer's.
+            tag = _UNFINISHED_TAG.search(header[:matching])
+            if tag:
+                return header_start + tag.start()
+        return header_start + matching
+
+    def _find_end_token(self, start: int, limit: int) -> re.Match[str] | None:
+        """Find the first token that stops a turn, or else the last that closes a part of one."""
         encoder = self._template.encoder
-        inner = encoder.inner_pattern.finditer(self._text, start, limit)
-        return encoder.stop_pattern.search(self._text, start, limit) or next(reversed(list(inner)), None)
+        stop_token = encoder.stop_pattern.search(self._text, start, limit)
+        if stop_token:
+            return stop_token
+        inner_ends = list(encoder.inner_end_pattern.finditer(self._text, start, limit))
+        return inner_ends[-1] if inner_ends else None
 
-    def _end_of_text(self, run: range, start: int, limit: int) -> int:
-        """End a turn that has no end token where the text diverges from that of a conversation cut off after it.
+    def _end_without_token(self, answer: range, start: int, limit: int) -> int:
+        """End a turn that has no end token where the text diverges from that of a conversation cut off after it."""
+        text = self._text
+        tail_start = self._neighbours[_message_before(answer)].second_mark
+        tail = self._render_tail(answer.stop, answer)
+        end = tail_start + common_prefix_length(tail, text[tail_start:limit])
 
-        Reasoning may be in only one of the two, so they are also compared from the answer's last words on.
-        """
-        text, own = self._text, visible_text(self._template.messages[run.stop - 1])
-        mark, alone = self._places[max(run.start - 1, 0)].mark, self._rendered_after(run.stop, run)
-        end = mark + common_length(alone, text[mark:limit])
-        if own and (at := text.find(own, start, limit)) >= 0 and own in alone:
-            end = max(end, at + common_length(alone[alone.rindex(own) :], text[at:limit]))
+        # Reasoning may be in only one of the two, so they are also compared from the answer's visible text on.
+        visible = visible_text(self._template.messages[answer.stop - 1])
+        position = text.find(visible, start, limit)
+        if visible and position >= 0 and visible in tail:
+            end = max(end, position + common_prefix_length(tail[tail.rindex(visible) :], text[position:limit]))
         return end
 
-    def _prompt_after(self, count: int, run: range) -> str:
-        return self._rendered_after(count, run, add_generation_prompt=True)
-
-    def _rendered_after(self, count: int, run: range, **options: bool) -> str:
-        """Render the first `count` messages, and return the text after the message that precedes `run`."""
-        return self._template.render(self._messages[:count], **options).rpartition(_mark(max(run.start - 1, 0)))[2]
+    def _render_tail(self, count: int, answer: range, **options: bool) -> str:
+        """Render the first `count` messages, and return the text after the message that precedes `answer`."""
+        text = self._template.render(self._marked_messages[:count], **options)
+        return text.rpartition(_numbered_mark(_message_before(answer)))[2]
 
 
-def _mark(index: int) -> str:
+def _message_before(answer: range) -> int:
+    """Return the index of the message before an answer. An answer that opens the conversation stands in for it."""
+    return max(answer.start - 1, 0)
+
+
+def _numbered_mark(index: int) -> str:
     return f"{MARK}{index}{MARK}"
 
 
-def _cut(content: str, visible: str, inward: bool) -> tuple[str, str, str]:
-    """Split content in three, where its two marks go. Whitespace stays outside, where a template can trim it."""
+def _with_marks(message: Message, index: int, in_middle: bool) -> Message:
+    """Put two marks around, or in the middle of, a message's visible text.
+
+    Whitespace stays outside the marks, where a template can trim it.
+    """
+    content = message["content"]
     end = len(content.rstrip())
-    begin = end - len(visible)
-    if inward:
+    begin = end - len(visible_text(message))
+    if in_middle:
         begin = end = (begin + end + 1) // 2
-    return content[:begin], content[begin:end], content[end:]
+    mark = _numbered_mark(index)
+    return message | {"content": content[:begin] + mark + content[begin:end] + mark + content[end:]}
+
+
+def _remove_marks(marked_text: str) -> tuple[str, dict[int, list[int]]]:
+    """Return the text without its marks, and for each message index the positions of its marks in that text."""
+    pieces = _NUMBERED_MARK.split(marked_text)  # text and indices, alternating
+    texts = pieces[::2]
+    positions: dict[int, list[int]] = {}
+    position = 0
+    for text, index in zip(texts, pieces[1::2], strict=False):
+        position += len(text)
+        positions.setdefault(int(index), []).append(position)
+    return "".join(texts), positions

@@ -1,111 +1,135 @@
-"""Rendering one conversation with the chat template, and refusing it if the template loses any of it."""
+"""Rendering one conversation with the chat template, and refusing it if the template loses any part of it.
+
+Templates are never parsed to learn what they do. Callers render a conversation again with marks or labels in its
+messages, and look for those in the text.
+"""
 
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from nemo_rl.chat.literal import BREAK, broken
-from nemo_rl.chat.messages import Conversation, Messages
-from nemo_rl.chat.tokenizer import Encoder
+from nemo_rl.chat.messages import Conversation, Message, Messages, Tools
+from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, escape_special_tokens
 from nemo_rl.errors import UserError, first_line
 
-MARK = "\ufdd0"  # Unicode reserves it for a program's internal use
-# Put into a word, it keeps a template from acting on that word. Rendering takes it out again.
-VEIL = "\ufdd2"
+# Unicode reserves both code points for a program's internal use, so no valid text has them.
+# Put into a message, this shows where that part of the message is in the rendered text.
+MARK = "\ufdd0"
+# Put between the letters of a word, this keeps the template from acting on the word. `Template.render` removes it.
+WORD_BREAK = "\ufdd2"
 
 
 class TemplateError(UserError):
-    """The chat template fails on a conversation, or loses a part of it. `problem` is the message without its remedy."""
+    """The chat template fails on a conversation, or loses a part of it."""
 
-    problem: str
+    problem: str  # the message without its remedy, for a caller that knows a better one
 
 
 @dataclass(frozen=True)
 class Template:
-    """The chat template, bound to a conversation whose text cannot turn into special tokens."""
+    """The chat template, bound to a conversation whose text cannot turn into special tokens. Make one with `of`."""
 
     encoder: Encoder
-    origin: str
+    origin: str  # where the conversation is from, for error messages
     messages: Messages
-    tools: list[dict[str, Any]] | None
+    tools: Tools | None
     options: dict[str, Any]
 
     @classmethod
     def of(cls, encoder: Encoder, conversation: Conversation, origin: str) -> Self:
+        """Bind the encoder's template to a conversation, and escape the special tokens that its text spells."""
         for message in conversation.messages:
-            if reserved := [character for character in (MARK, BREAK, VEIL) if character in message["content"]]:
-                raise UserError(f"{origin} has U+{ord(reserved[0]):X}, which is no character of Unicode. Remove it.")
-        messages = [broken(message, encoder.stays_text(message["role"])) for message in conversation.messages]
-        tools = broken(conversation.tools, encoder.stays_text("system"))
-        template = cls(encoder, origin, messages, tools, {**encoder.options, **conversation.options})
+            for reserved in (MARK, TOKEN_BREAK, WORD_BREAK):
+                if reserved in message["content"]:
+                    raise UserError(f"{origin} has U+{ord(reserved):X}, which is no character of Unicode. Remove it.")
+        messages = [
+            escape_special_tokens(message, encoder.tokens_to_escape(message["role"]))
+            for message in conversation.messages
+        ]
+        tools = escape_special_tokens(conversation.tools, encoder.tokens_to_escape("system"))
+        template = cls(encoder, origin, messages, tools, options={**encoder.options, **conversation.options})
         if any("tool_calls" in message for message in messages):
             try:
                 template.render()
             except UserError:  # DeepSeek's templates want arguments as text
-                return replace(template, messages=[_with_calls(message, _arguments_as_text) for message in messages])
+                messages = [_with_changed_calls(message, _arguments_as_text) for message in messages]
+                return replace(template, messages=messages)
         return template
 
     def render(self, messages: Messages | None = None, **options: bool) -> str:
-        tokenizer, messages = self.encoder.tokenizer, self.messages if messages is None else messages
+        """Render the conversation, or other `messages` with its tools. `options` go to `apply_chat_template`."""
+        if messages is None:
+            messages = self.messages
+        tokenizer = self.encoder.tokenizer
         try:
             text = tokenizer.apply_chat_template(messages, self.tools, tokenize=False, **self.options, **options)
         except Exception as error:  # a template is a program, and can raise anything
-            raise self._error(f"The chat template fails on {self.origin} ({first_line(error)}).") from error
-        # A template that writes arguments as Python prints them spells the break out.
-        return text.replace(VEIL, "").replace(ascii(BREAK)[1:-1], BREAK)
+            raise self.error(f"The chat template fails on {self.origin} ({first_line(error)}).") from error
+        # A template that writes arguments as Python prints them has turned each break into an escape sequence.
+        printed_break = ascii(TOKEN_BREAK).strip("'")
+        return text.replace(WORD_BREAK, "").replace(printed_break, TOKEN_BREAK)
 
     def check_whole(self, text: str, learned: Collection[int] = ()) -> None:
-        """Refuse `text` if it lacks a tool, a call or a message. `learned` are the positions of the answers to learn.
+        """Raise `TemplateError` if the template leaves out a tool, a call or a message.
 
-        Templates drop reasoning on purpose, and some count the text beside an earlier call as that.
+        Args:
+            text: The rendered conversation.
+            learned: The indices of the answers that are trained on. Other answers may lose the text beside a call,
+                since templates drop reasoning on purpose, and some count that text as reasoning.
         """
         for tool in self.tools or []:
-            if (name := str(tool.get("function", tool).get("name", ""))) not in text:
-                raise self._error(f"The chat template leaves out the tool {name} of {self.origin}.")
-        # A name or a message may stand in the text for another reason, so each gets a label of its own.
-        labels: dict[str, str] = {}
+            name = str(tool.get("function", tool).get("name", ""))
+            if name not in text:
+                raise self.error(f"The chat template leaves out the tool {name} of {self.origin}.")
 
-        def label(what: str) -> str:
-            labels[new := f"zq{len(labels)}qz"] = what
-            return new
+        # A name or a message may be in the text for another reason, so each gets a unique label to look for.
+        descriptions: dict[str, str] = {}  # by label
 
-        def labelled_call(function: dict[str, Any]) -> dict[str, Any]:
-            name, arguments = function["name"] + label("a tool call"), function["arguments"]
-            own = label(f"the arguments of a call to {function['name']}")
-            return {"name": name, "arguments": arguments + own if isinstance(arguments, str) else {own: own}}
+        def new_label(description: str) -> str:
+            label = f"zq{len(descriptions)}qz"
+            descriptions[label] = description
+            return label
 
-        labelled = [_with_calls(message, labelled_call) for message in self.messages]
+        def label_call(function: dict[str, Any]) -> dict[str, Any]:
+            name = function["name"] + new_label("a tool call")
+            label = new_label(f"the arguments of a call to {function['name']}")
+            arguments = function["arguments"]
+            return {"name": name, "arguments": arguments + label if isinstance(arguments, str) else {label: label}}
+
+        labelled = [_with_changed_calls(message, label_call) for message in self.messages]
         for index, message in enumerate(labelled):
             has_calls = "tool_calls" in message
             if visible_text(message) and (index in learned or not has_calls):
-                what = "the text beside a tool call" if has_calls else f"a message of the {message['role']}"
-                labelled[index] = message | {"content": message["content"] + label(what)}
-        rendered = self.render(labelled)
-        if lost := set(labels).difference(f"zq{part.partition('qz')[0]}qz" for part in rendered.split("zq")[1:]):
-            what = next(what for name, what in labels.items() if name in lost)
-            raise self._error(f"The chat template leaves out {what} of {self.origin}.")
+                description = "the text beside a tool call" if has_calls else f"a message of the {message['role']}"
+                labelled[index] = message | {"content": message["content"] + new_label(description)}
 
-    @property
-    def remedy(self) -> str:
-        return f"Change the row, data.system_prompt or {self.encoder.section}.tokenizer.chat_template."
+        rendered_labels = {f"zq{part.partition('qz')[0]}qz" for part in self.render(labelled).split("zq")[1:]}
+        for label, description in descriptions.items():
+            if label not in rendered_labels:
+                raise self.error(f"The chat template leaves out {description} of {self.origin}.")
 
-    def _error(self, problem: str) -> TemplateError:
-        error = TemplateError(f"{problem} {self.remedy}")
+    def error(self, problem: str) -> TemplateError:
+        """Make an error from a sentence on what the template does wrong, followed by the usual remedy."""
+        key = f"{self.encoder.section}.tokenizer.chat_template"
+        error = TemplateError(f"{problem} Change the row, data.system_prompt or {key}.")
         error.problem = problem
         return error
 
 
-def visible_text(message: dict[str, Any]) -> str:
-    """A message's content, without the assistant's reasoning."""
+def visible_text(message: Message) -> str:
+    """Return a message's content without the assistant's reasoning, and without whitespace around it."""
     content: str = message["content"]
-    return (content.rpartition("</think>")[2] if message["role"] == "assistant" else content).strip()
+    if message["role"] == "assistant":
+        content = content.rpartition("</think>")[2]
+    return content.strip()
 
 
 def _arguments_as_text(function: dict[str, Any]) -> dict[str, Any]:
     return {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
 
 
-def _with_calls(message: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+def _with_changed_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """Copy a message, updating the `function` of each tool call with the keys that `change` returns for it."""
     calls = [call | {"function": call["function"] | change(call["function"])} for call in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message

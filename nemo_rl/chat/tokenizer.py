@@ -1,26 +1,32 @@
-"""Loading the tokenizer, and encoding text with it."""
+"""Loading a model's tokenizer, and encoding text with it.
+
+`Encoder` is what the rest of the project uses. Beyond the plain tokenizer, it gives each token a loss weight, keeps
+special tokens that a message merely spells as ordinary text, and encodes very long texts in bounded memory.
+"""
 
 import hashlib
 import json
 import re
+from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from nemo_rl.chat.config import TokenizerConfig
-from nemo_rl.chat.literal import BREAK, LiteralTokenizer
-from nemo_rl.chat.long_text import PIECE_CHARACTERS, TokensWithEnds, encode_in_pieces
 from nemo_rl.chat.messages import check_template_options
-from nemo_rl.chat.processor import processor_template
-from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_length
+from nemo_rl.chat.model_files import processor_template
+from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_prefix_length
+from nemo_rl.chat.values import map_strings
 from nemo_rl.errors import UserError, first_line, nearest
 
-# For a model without a template. Turns are parted by a line feed unless they bring their own space, and a prompt
-# gets no suffix: so a prompt is what the user wrote, and is the same in SFT and GRPO.
+# For a model without a template. A line feed separates turns unless they bring whitespace, and a prompt gets no
+# suffix. So a prompt is what the user wrote, and is the same in SFT and GRPO.
 PLAIN_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{{ '\\n' }}{% endif %}"
     "{% for message in messages %}"
@@ -32,107 +38,188 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
 )
 
+# Put between the characters of a special token, it keeps them from being encoded as that token. It gets no token
+# itself. Unicode reserves this code point for a program's internal use.
+TOKEN_BREAK = "\ufdd1"
+
+# A longer text is encoded in pieces of this size. All at once, a tokenizer takes about 170 bytes for each character.
+PIECE_CHARACTERS = 2**18
+_OVERLAP_TOKENS = 256  # at the end of a piece, which the next piece encodes again
+_MATCHING_TOKENS = 32  # on each side of the point where two pieces are joined, on which both must agree
+
+type TokensWithEnds = tuple[Sequence[int], Sequence[int]]  # token ids, and the text position at which each ends
+type WeightedSpan = tuple[int, int, float]  # the start and end of some characters, and their loss weight
+
 
 def load_tokenizer(config: TokenizerConfig, model_name: str, section: str = "policy") -> PreTrainedTokenizerBase:
-    """Load the tokenizer with a chat template: the configured one, its own, or else `PLAIN_TEMPLATE`."""
+    """Load a tokenizer, and give it a chat template: the configured one, the model's, or else `PLAIN_TEMPLATE`.
+
+    Args:
+        config: The model's `tokenizer` section.
+        model_name: The hub id or folder to load from, unless `config` names another.
+        section: The model's config section, from which error messages build their keys.
+
+    Raises:
+        UserError: There is no usable tokenizer or template, or the template would ignore a configured option.
+    """
     name = config.name or model_name
-    remedy = f"Set {section}.tokenizer.name to a model id or folder that has one."
+    key = f"{section}.tokenizer"
+    remedy = f"Set {key}.name to a model id or folder that has one."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, TypeError, ImportError) as error:
         raise UserError(f"Cannot load a tokenizer from {name} ({first_line(error)}). {remedy}") from error
+
     # Without the vocabulary's files, transformers makes a tokenizer of the added tokens alone, which drops all text.
     added = tokenizer.get_added_vocab()
     if not any(token.isalnum() and (len(token) == 1 or token not in added) for token in tokenizer.get_vocab()):
         raise UserError(f"{name} has no tokenizer files with a vocabulary, such as tokenizer.json. {remedy}")
-    if (template := config.chat_template) is not None:
-        try:
-            is_jinja = "{" in template
-            tokenizer.chat_template = template if is_jinja else Path(template).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UserError(
-                f"{section}.tokenizer.chat_template is neither Jinja nor a readable file ({first_line(error)})."
-            ) from error
+
+    if config.chat_template is not None:
+        tokenizer.chat_template = _read_template(config.chat_template, key)
     tokenizer.chat_template = tokenizer.chat_template or processor_template(name, section) or PLAIN_TEMPLATE
-    check_template_options(config.chat_template_kwargs, f"{section}.tokenizer")
+
+    check_template_options(config.chat_template_kwargs, key)
     for option in config.chat_template_kwargs:
-        if option not in (words := _words(tokenizer)):
+        identifiers = _template_identifiers(tokenizer)
+        if option not in identifiers:
             raise UserError(
-                f"{section}.tokenizer.chat_template_kwargs.{option} would be ignored: the chat template never reads "
-                f"it. The nearest word in it is {nearest(option, words or ['none'])}."
+                f"{key}.chat_template_kwargs.{option} would be ignored: the chat template never reads it. "
+                f"The nearest word in it is {nearest(option, identifiers or ['none'])}."
             )
     return tokenizer
 
 
+def _read_template(jinja_or_path: str, key: str) -> str:
+    if "{" in jinja_or_path:
+        return jinja_or_path
+    try:
+        return Path(jinja_or_path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{key}.chat_template is neither Jinja nor a readable file ({first_line(error)}).") from error
+
+
+def _template_source(tokenizer: Any) -> str:
+    """Return the source of the chat template, or of all of them joined if the tokenizer has several."""
+    template = tokenizer.chat_template or ""
+    return "".join(template.values()) if isinstance(template, dict) else template
+
+
+def _template_identifiers(tokenizer: Any) -> frozenset[str]:
+    """Collect the names in the chat template's code. Words in the text that it outputs are not among them."""
+    try:
+        return frozenset(value for _, kind, value in Environment().lex(_template_source(tokenizer)) if kind == "name")
+    except TemplateSyntaxError as error:
+        raise UserError(f"The chat template is not valid Jinja ({first_line(error)}).") from error
+
+
 def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Hash the template and vocabulary. Checkpoints store it, so neither this nor `PLAIN_TEMPLATE` may change."""
+    """Hash the template and vocabulary. Checkpoints store the hash, so neither this nor `PLAIN_TEMPLATE` may change."""
     text = json.dumps([tokenizer.chat_template, tokenizer.get_vocab()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def check_vocabulary(ids: Sequence[int], size: int, origin: str, section: str = "policy") -> None:
+    """Refuse token ids outside a model's vocabulary of `size` tokens. `origin` says where the ids are from."""
+    if not ids:
+        return
+    lowest = min(ids)
+    extreme = lowest if lowest < 0 else max(ids)
+    if not 0 <= extreme < size:
+        raise UserError(
+            f"{origin} has token id {extreme}, but the model's vocabulary is 0 to {size - 1}. "
+            f"Use the model's own tokenizer, for the data and in {section}.tokenizer.name."
+        )
+
+
+def escape_special_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Copy a JSON-like value, with `TOKEN_BREAK` between the characters of each match of `tokens` in its strings."""
+
+    def escape(text: str) -> str:
+        return tokens.sub(lambda match: TOKEN_BREAK.join(match[0]), text)
+
+    return map_strings(value, escape)
+
+
 class Encoder:
-    """Text to ids, with exactly one BOS for a model whose tokenizer would add one."""
+    """A tokenizer with what is known about its chat template. It encodes text that the template has rendered.
+
+    A sequence gets exactly one BOS if the tokenizer would add one, whether or not the template writes it.
+
+    Args:
+        tokenizer: From `load_tokenizer`.
+        options: The run's keyword arguments for the chat template.
+        section: The model's config section, from which error messages build their keys.
+    """
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None, section: str = "policy"
     ) -> None:
-        """`options` are the run's keyword arguments for the chat template."""
         self.tokenizer: Any = tokenizer
+        self.options = dict(options or {})
         self.section = section
-        self.options, self.eos = dict(options or {}), self.tokenizer.eos_token
-        bos = tokenizer.bos_token_id
-        self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
-        self._literal = LiteralTokenizer(tokenizer)
-        self.template_words = _words(tokenizer)
-        self.turn_ends = ends = TurnEnds.of(tokenizer, self.options)
-        self.stop_pattern = any_of(ends.stops or filter(None, [self.eos]))
-        self.inner_pattern = any_of(ends.inner)
-        self.end_pattern = any_of(filter(None, [*ends.stops, *ends.inner, self.eos]))
+        self.eos = self.tokenizer.eos_token
+        self.template_identifiers = _template_identifiers(tokenizer)
+        self._escaped_text_tokenizer = _EscapedTextTokenizer(tokenizer)
+
+        bos_id = tokenizer.bos_token_id
+        adds_bos = bos_id is not None and tokenizer.encode("a")[:1] == [bos_id]
+        self._bos = [bos_id] if adds_bos else []
+
+        ends = TurnEnds.of(tokenizer, self.options)
+        eos = [self.eos] if self.eos else []
+        self.turn_ends = ends
+        self.stop_pattern = any_of(ends.stops or eos)
+        self.inner_end_pattern = any_of(ends.inner)
+        self.any_end_pattern = any_of([*ends.stops, *ends.inner, *eos])
 
         added = [token for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
         delimiters = [*ends.delimiters, *filter(None, [self.eos, self.tokenizer.bos_token, self.tokenizer.pad_token])]
         # Without a template of the model's, special tokens in the prompt are the only way to give it structure.
         special = [token.content for token in added if token.special and tokenizer.chat_template != PLAIN_TEMPLATE]
-        in_template = [token.content for token in added if token.content in _source(tokenizer)]
-        self._delimiters, self._in_user_text = any_of(delimiters), any_of([*delimiters, *ends.headers, *special])
-        self._in_tool_text = any_of([*delimiters, *ends.headers, *special, *in_template])
+        in_template = [token.content for token in added if token.content in _template_source(tokenizer)]
+        self._escaped_in_any_text = any_of(delimiters)
+        self._escaped_in_user_text = any_of([*delimiters, *ends.headers, *special])
+        self._escaped_in_tool_text = any_of([*delimiters, *ends.headers, *special, *in_template])
 
-    def stays_text(self, role: str) -> re.Pattern[str]:
-        """A pattern of the special tokens that stay plain text when a message of this role spells them."""
+    def tokens_to_escape(self, role: str) -> re.Pattern[str]:
+        """Return a pattern of the special tokens that stay plain text when a message of this role spells them.
+
+        No message may end its turn. A user's may not use other special tokens either, and a tool's result may use
+        no token of the template.
+        """
         if role in ("assistant", "system", "developer"):
-            return self._delimiters
-        return self._in_user_text if role == "user" else self._in_tool_text
+            return self._escaped_in_any_text
+        return self._escaped_in_user_text if role == "user" else self._escaped_in_tool_text
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
-        """Tokenise `text`. It may stop early, once it has more than `limit` tokens."""
-        return self.encode_spans(text, [], 0, limit)[0]
+        """Tokenise `text`. With a `limit`, this may stop early once it has more than that many tokens."""
+        ids, _ = self.encode_with_weights(text, spans=[], default_weight=0, limit=limit)
+        return ids
 
     def encode_after(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenise the rest of a sequence, which gets neither a BOS nor the space that some tokenizers put first."""
-        opening = self.encode(self.eos or "")
-        return self.encode((self.eos or "") + text, limit and limit + len(opening))[len(opening) :]
+        prefix = self.eos or ""
+        prefix_length = len(self.encode(prefix))
+        return self.encode(prefix + text, limit and limit + prefix_length)[prefix_length:]
 
-    def encode_spans(
-        self, text: str, spans: Sequence[tuple[int, int, float]], rest: float, limit: int | None = None
+    def encode_with_weights(
+        self, text: str, spans: Sequence[WeightedSpan], default_weight: float, limit: int | None = None
     ) -> tuple[list[int], list[float]]:
-        """Tokenise `text`, and give each token the weight of the span of characters that it overlaps, or `rest`."""
+        """Tokenise `text`, and return the ids with a loss weight for each.
+
+        A token gets the weight of the span that it overlaps, or else `default_weight`. `limit` is as for `encode`.
+        """
         if self.tokenizer.is_fast:
-            ids, ends = encode_in_pieces(self._literal if BREAK in text else self._with_ends, text, limit)
-            # Some tokenizers leave a token's spaces out of its offsets, so a token begins where the last one ended.
-            ranges = [(bisect_right(ends, start), bisect_right(ends, _last_end(ends, end))) for start, end, _ in spans]
+            ids, token_ranges = self._encode_fast(text, spans, limit)
         else:
-            size = PIECE_CHARACTERS if limit else len(text)
-            while len(ids := self._slowly(text[:size])) < 2 * (limit or 0) and size < len(text):
-                size *= 4
-            ranges = [
-                (common_length(self._slowly(text[: min(start, size)]), ids), len(self._slowly(text[: min(end, size)])))
-                for start, end, _ in spans
-            ]
-        weights = [rest] * len(ids)
-        for (first, stop), (*_, weight) in zip(ranges, spans, strict=True):
+            ids, token_ranges = self._encode_slow(text, spans, limit)
+        weights = [default_weight] * len(ids)
+        for (first, stop), (_, _, weight) in zip(token_ranges, spans, strict=True):
             weights[first:stop] = [weight] * len(weights[first:stop])
-        bos = [] if list(ids[: len(self._bos)]) == self._bos else self._bos
-        return [*bos, *ids], [rest] * len(bos) + weights
+        has_bos = list(ids[: len(self._bos)]) == self._bos
+        bos = [] if has_bos else self._bos
+        return [*bos, *ids], [default_weight] * len(bos) + weights
 
     def identity(self) -> str:
         """Hash all that decides how a text is encoded, for the key of the token cache."""
@@ -141,39 +228,122 @@ class Encoder:
         parts = (type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._bos)
         return hashlib.sha256(repr((parts, self.options)).encode()).hexdigest()
 
-    def _with_ends(self, text: str) -> TokensWithEnds:
-        # A template writes its own special tokens, so the tokenizer must not add them again.
+    def _encode_fast(
+        self, text: str, spans: Sequence[WeightedSpan], limit: int | None
+    ) -> tuple[Sequence[int], list[tuple[int, int]]]:
+        """Return the ids, and the range of tokens that each span overlaps, from a fast tokenizer's offsets."""
+        encode = self._escaped_text_tokenizer.encode if TOKEN_BREAK in text else self._encode_with_ends
+        ids, token_ends = encode_in_pieces(encode, text, limit)
+        # Some tokenizers leave a token's spaces out of its offsets, so a token begins where the last one ended.
+        token_ranges = []
+        for start, end, _ in spans:
+            # The end of the token with the span's last character. If that character's bytes are several tokens,
+            # they all have this end.
+            last_end = token_ends[min(bisect_left(token_ends, end), len(token_ends) - 1)]
+            token_ranges.append((bisect_right(token_ends, start), bisect_right(token_ends, last_end)))
+        return ids, token_ranges
+
+    def _encode_with_ends(self, text: str) -> TokensWithEnds:
+        # The template has written the special tokens, so the tokenizer must not add them again.
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return encoding["input_ids"], [end for _, end in encoding["offset_mapping"]]
 
-    def _slowly(self, text: str) -> list[int]:
-        """Tokenise with a slow tokenizer, which gives no offsets."""
-        parts = (self.tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(BREAK))
-        return [index for part in parts for index in part]
+    def _encode_slow(
+        self, text: str, spans: Sequence[WeightedSpan], limit: int | None
+    ) -> tuple[Sequence[int], list[tuple[int, int]]]:
+        """As `_encode_fast`. A slow tokenizer gives no offsets, so the text up to each span's edge is encoded too."""
+        size = PIECE_CHARACTERS if limit else len(text)
+        ids = self._slow_ids(text[:size])
+        while limit and len(ids) < 2 * limit and size < len(text):
+            size *= 4
+            ids = self._slow_ids(text[:size])
+        token_ranges = []
+        for start, end, _ in spans:
+            first = common_prefix_length(self._slow_ids(text[: min(start, size)]), ids)
+            stop = len(self._slow_ids(text[: min(end, size)]))
+            token_ranges.append((first, stop))
+        return ids, token_ranges
+
+    def _slow_ids(self, text: str) -> list[int]:
+        ids = []
+        for part in text.split(TOKEN_BREAK):
+            ids += self.tokenizer.encode(part, add_special_tokens=False, verbose=False)
+        return ids
 
 
-def _words(tokenizer: Any) -> frozenset[str]:
-    """The names in the template's code. `think` in its text is none."""
-    try:
-        return frozenset(value for _, kind, value in Environment().lex(_source(tokenizer)) if kind == "name")
-    except TemplateSyntaxError as error:
-        raise UserError(f"The chat template is not valid Jinja ({first_line(error)}).") from error
+class _EscapedTextTokenizer:
+    """Encodes text that has `TOKEN_BREAK` in it, as a fast tokenizer would if it did not know the escaped tokens.
+
+    It is a copy of that tokenizer, which looks for added tokens first, and only then drops the breaks.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str) -> TokensWithEnds:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids = []
+        ends = []
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._added_tokens and TOKEN_BREAK in text[start:end]:
+                # The vocabulary's merges have put the special token together again, so spell it out.
+                for character in self._added_tokens[token_id]:
+                    for token in self._backend.model.tokenize(character):
+                        ids.append(token.id)
+                        ends.append(end)
+            else:
+                ids.append(token_id)
+                ends.append(end)
+        return ids, ends
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, str]:
+        return {token_id: token for token, token_id in self._tokenizer.get_added_vocab().items() if token.strip()}
+
+    @cached_property
+    def _backend(self) -> Any:
+        rules = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        normalizers = [{"type": "Replace", "pattern": {"String": TOKEN_BREAK}, "content": ""}]
+        if rules["normalizer"]:
+            normalizers.append(rules["normalizer"])
+        rules["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+        for token in rules["added_tokens"]:
+            token["normalized"] = False  # so that it is looked for while the breaks are still there
+        return Tokenizer.from_str(json.dumps(rules | {"truncation": None, "padding": None}))
 
 
-def _source(tokenizer: Any) -> str:
-    """Return the source of the chat template, or of all of them joined if the tokenizer has several."""
-    template = tokenizer.chat_template or ""
-    return "".join(template.values()) if isinstance(template, dict) else template
+def encode_in_pieces(
+    encode: Callable[[str], TokensWithEnds], text: str, limit: int | None = None, size: int = PIECE_CHARACTERS
+) -> TokensWithEnds:
+    """Compute `encode(text)` from overlapping pieces of `size` characters, to bound the tokenizer's memory.
 
+    Two pieces are joined in the middle of their overlap. If they disagree there, all starts again with larger
+    pieces. With a `limit`, this may stop early once it has more than that many tokens.
+    """
+    if len(text) <= size:
+        return encode(text)
+    first_ids, first_ends = encode(text[:size])
+    ids = array("q", first_ids)
+    ends = array("q", first_ends)
+    encoded_up_to = size
+    while encoded_up_to < len(text):
+        if limit is not None and len(ids) - _OVERLAP_TOKENS > limit:
+            return ids[:-_OVERLAP_TOKENS], ends[:-_OVERLAP_TOKENS]
+        tokens_are_very_long = len(ids) < _OVERLAP_TOKENS or ends[-_OVERLAP_TOKENS] + size // 2 < encoded_up_to
+        if tokens_are_very_long:
+            return encode_in_pieces(encode, text, limit, 4 * size)
 
-def check_vocabulary(ids: Sequence[int], size: int, origin: str, section: str = "policy") -> None:
-    if ids and not 0 <= (beyond := min(ids) if min(ids) < 0 else max(ids)) < size:
-        raise UserError(
-            f"{origin} has token id {beyond}, but the model's vocabulary is 0 to {size - 1}. "
-            f"Use the model's own tokenizer, for the data and in {section}.tokenizer.name."
-        )
+        start = ends[-_OVERLAP_TOKENS]
+        encoded_up_to = start + size
+        piece_ids, piece_ends = encode(text[start:encoded_up_to])
 
-
-def _last_end(ends: Sequence[int], position: int) -> int:
-    """The end of the token that holds the character before `position`. All bytes of a character have the same."""
-    return ends[min(bisect_left(ends, position), len(ends) - 1)]
+        join_position = ends[-_OVERLAP_TOKENS // 2]
+        join_in_ids = bisect_right(ends, join_position)
+        join_in_piece = bisect_right(piece_ends, join_position - start)
+        known = ids[join_in_ids - _MATCHING_TOKENS : join_in_ids + _MATCHING_TOKENS]
+        repeated = piece_ids[max(0, join_in_piece - _MATCHING_TOKENS) : join_in_piece + _MATCHING_TOKENS]
+        if list(known) != list(repeated):
+            return encode_in_pieces(encode, text, limit, 4 * size)
+        ids[join_in_ids:] = array("q", piece_ids[join_in_piece:])
+        ends[join_in_ids:] = array("q", [start + end for end in piece_ends[join_in_piece:]])
+    return ids, ends

@@ -1,105 +1,139 @@
-"""The tokens that end an assistant's turn, found by rendering small conversations with the chat template.
+"""Finding the tokens that end an assistant's turn, by rendering small conversations with the chat template.
 
 SFT's targets, the stopping of rollouts and an export's end-of-sequence ids all come from here.
 """
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-GENERATION_CONFIG = "generation_config.json"
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+from nemo_rl.chat.messages import REASONING_FIELDS as REASONING_FIELDS  # MOVED
+from nemo_rl.chat.messages import REASONING_FIELDS, Messages, Tools
+from nemo_rl.chat.model_files import GENERATION_CONFIG as GENERATION_CONFIG  # MOVED
+from nemo_rl.chat.model_files import generation_settings as generation_settings  # MOVED
 
-_QUESTION, _ANSWER, _NEXT, _THOUGHT = "zqQuestion", "zqAnswer", "zqNext", "zqThought"
-_ASKS, _ANSWERS = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+# The contents of the probing messages. No template has these words, so they can be found in what it renders.
+_QUESTION = "zqQuestion"
+_ANSWER = "zqAnswer"
+_NEXT = "zqNext"
+_THOUGHT = "zqThought"
+
+_USER_MESSAGE = {"role": "user", "content": _QUESTION}
+_ASSISTANT_MESSAGE = {"role": "assistant", "content": _ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}]
 _CALL_ID = "call00000"  # Mistral's templates insist on nine characters
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that prefers the longest of `tokens`, as a tokenizer does. Without any, it never matches."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
+    """Make a pattern that matches any of `tokens`, preferring the longest as a tokenizer does. Of none, it fails."""
+    longest_first = sorted(tokens, key=lambda token: (-len(token), token))
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def common_length(left: Sequence[object], right: Sequence[object]) -> int:
-    """The length of the common prefix of the two."""
-    differing = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differing, min(len(left), len(right)))
+def common_prefix_length(left: Sequence[object], right: Sequence[object]) -> int:
+    """Count the leading elements that two sequences share."""
+    for index, (in_left, in_right) in enumerate(zip(left, right, strict=False)):
+        if in_left != in_right:
+            return index
+    return min(len(left), len(right))
 
 
 @dataclass(frozen=True)
 class TurnEnds:
-    """The tokenizer's added tokens that end a turn, as text. A template that parts turns by plain text has none."""
+    """The tokenizer's added tokens that end a turn, as text. A template that separates turns by plain text has none."""
 
-    stops: tuple[str, ...] = ()  # after any of these, it is no longer the assistant's turn
-    # It closes an earlier answer, but also parts of one answer, so it stops nothing: gpt-oss's <|end|>.
+    # After any of these, it is no longer the assistant's turn.
+    stops: tuple[str, ...] = ()
+    # These close an earlier answer, but also parts of one answer, so they stop nothing. gpt-oss's <|end|> is one.
     inner: tuple[str, ...] = ()
-    # Where the next role's token ends a turn, a conversation's last answer or call lacks this text.
+    # In some templates only the next role's token ends a turn. A conversation's last answer, or last tool call,
+    # then lacks its end, and this text must be appended.
     missing_after_text: str = ""
     missing_after_call: str = ""
-    delimiters: tuple[str, ...] = ()  # the ends, and the token that opens the next turn
-    headers: tuple[str, ...] = ()  # the other tokens that stand between two messages
+    # Every token that ends a turn, and the token that opens the next turn.
+    delimiters: tuple[str, ...] = ()
+    # The other tokens that stand between two messages, such as those of roles.
+    headers: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, tokenizer: Any, options: Mapping[str, Any]) -> Self:
         """Probe the tokenizer's chat template, which is given `options` as keyword arguments."""
         probe = _Probe(tokenizer, options)
-        whole = probe.render([_ASKS, _ANSWERS, {"role": "user", "content": _NEXT}])
-        last, earlier = _between(probe.render([_ASKS, _ANSWERS]), _ANSWER), _between(whole, _ANSWER, _NEXT)
-        at_end, before_next = probe.tokens(last), probe.tokens(earlier)
-        by_next_role = not at_end and bool(before_next)
-        ends = probe.closing(at_end, before_next) or [*at_end[:1], *before_next[:1]]
-        reasoned = probe.render([_ASKS, _ANSWERS | dict.fromkeys(REASONING_FIELDS, _THOUGHT)])
-        inner = [end for end in ends[1:] if end in _between(reasoned, _THOUGHT, _ANSWER)]
+
+        # What follows an answer when it is the last message, and when the user speaks again.
+        three_turns = probe.render([_USER_MESSAGE, _ASSISTANT_MESSAGE, {"role": "user", "content": _NEXT}])
+        after_last_answer = _between(probe.render([_USER_MESSAGE, _ASSISTANT_MESSAGE]), _ANSWER)
+        after_earlier_answer = _between(three_turns, _ANSWER, _NEXT)
+        tokens_at_end = probe.added_tokens_in(after_last_answer)
+        tokens_before_next = probe.added_tokens_in(after_earlier_answer)
+        ends_by_next_role = not tokens_at_end and bool(tokens_before_next)
+        ends = probe.closing_token(tokens_at_end, tokens_before_next) or [*tokens_at_end[:1], *tokens_before_next[:1]]
+
+        # A token that also stands between the reasoning and the answer does not end the turn.
+        with_reasoning = probe.render([_USER_MESSAGE, _ASSISTANT_MESSAGE | dict.fromkeys(REASONING_FIELDS, _THOUGHT)])
+        inner = [end for end in ends[1:] if end in _between(with_reasoning, _THOUGHT, _ANSWER)]
         stops = [end for end in ends if end not in inner]
 
-        last_call, earlier_call = probe.after_call()
-        after_call, before_result = probe.tokens(last_call), probe.tokens(earlier_call)
-        call_end: list[str] = []
-        if stops and not {*stops} & {*before_result}:
-            call_end = (
-                before_result[len(after_call) :][:1] if by_next_role else probe.closing(after_call, before_result)
-            )
-        opener = probe.tokens(earlier.partition(ends[-1])[2])[:1] if ends and not by_next_role else []
+        # A turn with a tool call may end with another token.
+        after_last_call, after_earlier_call = probe.text_after_call()
+        tokens_after_call = probe.added_tokens_in(after_last_call)
+        tokens_before_result = probe.added_tokens_in(after_earlier_call)
+        call_ends: list[str] = []
+        if stops and set(stops).isdisjoint(tokens_before_result):
+            if ends_by_next_role:
+                call_ends = tokens_before_result[len(tokens_after_call) :][:1]
+            else:
+                call_ends = probe.closing_token(tokens_after_call, tokens_before_result)
+
+        missing_after_text = missing_after_call = ""
+        next_turn_opener: list[str] = []
+        if ends_by_next_role:
+            missing_after_text = _missing_text(after_last_answer, after_earlier_answer, ends[0])
+            if call_ends:
+                missing_after_call = _missing_text(after_last_call, after_earlier_call, call_ends[0])
+        elif ends:
+            next_turn_opener = probe.added_tokens_in(after_earlier_answer.partition(ends[-1])[2])[:1]
+
+        between_messages = [*probe.added_tokens_in(_between(three_turns, _QUESTION, _ANSWER)), *tokens_before_next]
         return cls(
-            stops=(*stops, *call_end),
+            stops=(*stops, *call_ends),
             inner=tuple(inner),
-            missing_after_text=_missing(last, earlier, ends[0]) if by_next_role else "",
-            missing_after_call=_missing(last_call, earlier_call, call_end[0]) if by_next_role and call_end else "",
-            delimiters=(*ends, *call_end, *opener),
+            missing_after_text=missing_after_text,
+            missing_after_call=missing_after_call,
+            delimiters=(*ends, *call_ends, *next_turn_opener),
             # A user may well name the tags of reasoning, to ask for it.
-            headers=tuple(
-                t for t in [*probe.tokens(_between(whole, _QUESTION, _ANSWER)), *before_next] if "think" not in t
-            ),
+            headers=tuple(token for token in between_messages if "think" not in token),
         )
 
 
-def generation_settings(file: bytes | None, model_config: Any) -> dict[str, Any]:
-    """Parse a model's generation_config.json. As in transformers, a file that is not JSON counts as none."""
-    try:
-        return dict(json.loads(file or ""))
-    except (ValueError, TypeError):
-        return {"eos_token_id": getattr(model_config.get_text_config(), "eos_token_id", None)}
-
-
 def end_ids(ends: TurnEnds, tokenizer: Any, settings: Mapping[str, Any]) -> list[int]:
-    """List the ids that end a turn, by the model's `generation_settings`, its tokenizer or the template."""
-    given = settings.get("eos_token_id")
-    ids = [*(given if isinstance(given, list) else [given]), tokenizer.eos_token_id]
-    return [i for i in dict.fromkeys([*ids, *tokenizer.convert_tokens_to_ids(list(ends.stops))]) if i is not None]
+    """List the ids that end a turn according to the model's generation `settings`, its tokenizer or its template."""
+    configured = settings.get("eos_token_id")
+    candidates = [
+        *(configured if isinstance(configured, list) else [configured]),
+        tokenizer.eos_token_id,
+        *tokenizer.convert_tokens_to_ids(list(ends.stops)),
+    ]
+    return [token_id for token_id in dict.fromkeys(candidates) if token_id is not None]
 
 
 class _Probe:
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
-        self.tokens = any_of(filter(str.strip, tokenizer.get_added_vocab())).findall
-        opening = self.tokens(self.render([_ASKS, _ANSWERS]).partition(_QUESTION)[0])
-        self._opener = next((token for token in opening if token != tokenizer.bos_token), None)
+    """Renders test conversations with a tokenizer's chat template."""
 
-    def render(self, messages: list[Any], tools: list[Any] | None = None) -> str:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
+        self._added_token = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
+        before_question = self.render([_USER_MESSAGE, _ASSISTANT_MESSAGE]).partition(_QUESTION)[0]
+        opening_tokens = self.added_tokens_in(before_question)
+        self._turn_opener = next((token for token in opening_tokens if token != tokenizer.bos_token), None)
+
+    def added_tokens_in(self, text: str) -> list[str]:
+        return self._added_token.findall(text)
+
+    def render(self, messages: Messages, tools: Tools | None = None) -> str:
         """Render the messages, after a system message if the template insists on one. Empty if it fails."""
         for system in ([], [{"role": "system", "content": "zqSystem"}]):
             try:
@@ -108,21 +142,25 @@ class _Probe:
                 continue
         return ""
 
-    def closing(self, at_end: list[str], before_next: list[str]) -> list[str]:
-        """The token that ends a turn, among those that follow it whether or not the conversation goes on."""
-        shared = at_end[: common_length(at_end, before_next)]
-        if self._opener in shared[1:]:  # the template opens a further turn unasked
-            shared = shared[: shared.index(self._opener, 1)]
+    def closing_token(self, tokens_at_end: list[str], tokens_before_next: list[str]) -> list[str]:
+        """Choose the token that ends a turn, among those that follow it whether or not the conversation goes on.
+
+        The result has one token or none.
+        """
+        shared = tokens_at_end[: common_prefix_length(tokens_at_end, tokens_before_next)]
+        if self._turn_opener in shared[1:]:  # the template opens a further turn unasked
+            shared = shared[: shared.index(self._turn_opener, 1)]
         return [self._tokenizer.eos_token] if self._tokenizer.eos_token in shared else shared[-1:]
 
-    def after_call(self) -> tuple[str, str]:
-        """What follows a call's arguments at the end of a conversation, and before the call's result."""
+    def text_after_call(self) -> tuple[str, str]:
+        """Return what follows a call's arguments at the end of a conversation, and before the call's result."""
         result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _NEXT}
-        for arguments in ({"x": _ANSWER}, f'{{"x": "{_ANSWER}"}}'):
+        for arguments in ({"x": _ANSWER}, f'{{"x": "{_ANSWER}"}}'):  # some templates want them as JSON text
             call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
-            messages = [_ASKS, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            if earlier := _between(self.render([*messages, result], _TOOLS), _ANSWER, _NEXT):
-                return _between(self.render(messages, _TOOLS), _ANSWER), earlier
+            messages: Messages = [_USER_MESSAGE, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            before_result = _between(self.render([*messages, result], _TOOLS), _ANSWER, _NEXT)
+            if before_result:
+                return _between(self.render(messages, _TOOLS), _ANSWER), before_result
         return "", ""
 
 
@@ -132,5 +170,7 @@ def _between(text: str, first: str, second: str | None = None) -> str:
     return rest if second is None else rest[: max(0, rest.find(second))]
 
 
-def _missing(last: str, earlier: str, end: str) -> str:
-    return earlier[common_length(last, earlier) : earlier.index(end) + len(end)]
+def _missing_text(after_last: str, after_earlier: str, end_token: str) -> str:
+    """Return what follows an earlier turn, up to and including `end_token`, but does not follow the last turn."""
+    start = common_prefix_length(after_last, after_earlier)
+    return after_earlier[start : after_earlier.index(end_token) + len(end_token)]

@@ -1,34 +1,45 @@
-"""The built-in task: sums of two numbers from 1 to 49."""
+"""The built-in task, which a job trains on if it is given no data: sums of two numbers from 1 to 49.
+
+Config classes import the defaults here, so this module needs only the standard library.
+"""
 
 import random
 from itertools import combinations_with_replacement
 from typing import Any
 
-HELD_OUT = 128
+HELD_OUT = 128  # the number of validation rows
 # Enough to restate the sum and answer it.
 MAX_NEW_TOKENS = 16
-# Enough to learn the form of a solution, in two minutes on a laptop.
+# Enough steps to learn the form of a solution, in two minutes on a laptop.
 SFT_STEPS = 10
 PAIR_STEPS = 15
 
 
 def arithmetic(validation: bool) -> list[dict[str, Any]]:
     """Make the training or validation rows. No pair of numbers is in both, in either order."""
-    shuffler = random.Random(0)
+    generator = random.Random(0)
     pairs = list(combinations_with_replacement(range(1, 50), 2))
-    shuffler.shuffle(pairs)
-    sums = [shuffler.sample(pair, 2) for pair in (pairs[:HELD_OUT] if validation else pairs[HELD_OUT:])]
-    return [
-        {"question": f"What is {a} + {b}?", "solution": f"{a} + {b} = {a + b}", "answer": str(a + b)} for a, b in sums
-    ]
+    generator.shuffle(pairs)
+    rows = []
+    for pair in pairs[:HELD_OUT] if validation else pairs[HELD_OUT:]:
+        first, second = generator.sample(pair, 2)
+        terms = f"{first} + {second}"
+        total = first + second
+        rows.append({"question": f"What is {terms}?", "solution": f"{terms} = {total}", "answer": str(total)})
+    return rows
 
 
 def arithmetic_pairs(validation: bool) -> list[dict[str, Any]]:
-    """The same sums. The rejected answer is a wrong sum, the two numbers side by side, or no result at all."""
-    chooser, pairs = random.Random(0), []
+    """Make the same sums as preference pairs.
+
+    The rejected answer is a wrong sum, the two numbers side by side, or the question restated with no result.
+    """
+    generator = random.Random(0)
+    pairs = []
     for row in arithmetic(validation):
-        a, _, b, _, total = row["solution"].split()
-        wrong = int(total) + chooser.randint(10, 50)
-        rejected = chooser.choice([f"{a} + {b} = {wrong}", f"{a} + {b} = {a}{b}", f"{a} + {b} = {b} + {a}"])
+        first, _, second, _, total = row["solution"].split()
+        wrong_total = int(total) + generator.randint(10, 50)
+        wrong_result = generator.choice([str(wrong_total), f"{first}{second}", f"{second} + {first}"])
+        rejected = f"{first} + {second} = {wrong_result}"
         pairs.append({"question": row["question"], "chosen": row["solution"], "rejected": rejected})
     return pairs

@@ -1,40 +1,60 @@
-"""What SFT trains on, and the joining of documents into windows."""
+"""`Example`, the tokens with loss weights that SFT and the preference algorithms train on.
+
+Also here are the two ways to make one without a chat template: from a row that brings its token ids, and by joining
+documents into windows.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nemo_rl.batch import Batch
+from nemo_rl.chat.tokenizer import check_vocabulary
+from nemo_rl.chat.values import decode_if_json
+from nemo_rl.data.rows import Row
+from nemo_rl.errors import UserError
 
-_START = -1  # in place of a weight: nothing predicts the first token of a sequence
-_TOKEN = np.dtype([("id", "<i4"), ("weight", "<f4")])
+_TOKEN_DTYPE = np.dtype([("id", "<i4"), ("weight", "<f4")])
+# Nothing predicts the first token of a sequence, so this value in place of its weight marks where a sequence starts.
+_SEQUENCE_START = -1
+
+_MASK_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks")
+# All the columns that `read_tokens` may read.
+TOKEN_COLUMNS = ("input_ids", "labels", *_MASK_COLUMNS, "attention_mask", "position_ids", "seq_start_id", "seq_lengths")
+_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
 class Example:
-    """One unit of a global batch. A row is one sequence; a window or a pre-made pack may be several."""
+    """One unit of a global batch. It has one sequence, or several: a pair, a window, a pack or a forked dialogue."""
 
-    tokens: NDArray[np.void]  # ids, each with the weight of its loss
+    tokens: NDArray[np.void]  # a structured array, with each token's `id` and the `weight` of its loss
 
     @classmethod
     def of(cls, ids: Sequence[int], weights: Sequence[float], starts: Sequence[int] = (0,)) -> Self:
-        tokens = np.empty(len(ids), _TOKEN)
-        tokens["id"], tokens["weight"] = ids, weights
+        """Make an example whose sequences begin at the positions `starts`."""
+        tokens = np.empty(len(ids), _TOKEN_DTYPE)
+        tokens["id"] = ids
+        tokens["weight"] = weights
         if len(tokens):
-            tokens["weight"][list(starts)] = _START
+            tokens["weight"][list(starts)] = _SEQUENCE_START
         return cls(tokens)
 
     @classmethod
     def from_bytes(cls, record: bytes) -> Self:
-        return cls(np.frombuffer(record, _TOKEN))
+        return cls(np.frombuffer(record, _TOKEN_DTYPE))
+
+    def to_bytes(self) -> bytes:
+        return self.tokens.tobytes()
 
     @classmethod
     def joined(cls, examples: Sequence["Example"]) -> Self:
+        """Make one example of the sequences of several."""
         return cls(np.concatenate([example.tokens for example in examples]))
 
     def __len__(self) -> int:
@@ -46,34 +66,43 @@ class Example:
 
     @property
     def mask(self) -> NDArray[np.bool_]:
+        """Which tokens are targets of the loss."""
         return self.tokens["weight"] > 0
 
     @property
     def offsets(self) -> NDArray[np.int64]:
-        """[sequences + 1]"""
-        return np.append(np.flatnonzero(self.tokens["weight"] == _START), len(self))
+        """The start of each sequence, followed by the end of the last."""
+        return np.append(np.flatnonzero(self.tokens["weight"] == _SEQUENCE_START), len(self))
 
     @property
     def longest(self) -> int:
+        """The length of the longest sequence."""
         return int(np.diff(self.offsets).max())
 
     def sequences(self) -> list["Example"]:
+        """Split this into an example for each sequence."""
         return [Example(self.tokens[start:end]) for start, end in pairwise(self.offsets)]
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
-    """Join examples into a batch, whose column `scale` has the loss weights that the rows give their targets."""
-    whole = Example.joined(examples)
-    tokens, mask, offsets = map(torch.from_numpy, (whole.ids.astype(np.int64), whole.mask, whole.offsets))
-    return Batch(tokens, mask, offsets, {"scale": torch.from_numpy(whole.tokens["weight"][whole.mask])})
+    """Join examples into a batch. Its per-target column `scale` has the loss weights that the rows give."""
+    joined = Example.joined(examples)
+    tokens = torch.from_numpy(joined.ids.astype(np.int64))
+    mask = joined.mask
+    scale = torch.from_numpy(joined.tokens["weight"][mask])
+    return Batch(tokens, torch.from_numpy(mask), torch.from_numpy(joined.offsets), {"scale": scale})
 
 
-class Windows:
-    """Joins documents and cuts them into windows of one size. With `masking`, each document, and each piece of
-    one, is a sequence of its own; without, a window is one sequence."""
+class WindowBuilder:
+    """Concatenates documents, and cuts them into windows of `size` tokens, as in pretraining.
 
-    def __init__(self, size: int, masking: bool) -> None:
-        self._size, self._masking = size, masking
+    With `separate_documents`, each document or piece of one is a separate sequence, which does not attend to the
+    others. Without, a window is one sequence.
+    """
+
+    def __init__(self, size: int, separate_documents: bool) -> None:
+        self._size = size
+        self._separate_documents = separate_documents
         self._pieces: list[Example] = []
         self._filled = 0
 
@@ -89,10 +118,103 @@ class Windows:
 
     def flush(self) -> Iterable[Example]:
         """Close the current window and return it, unless it has nothing to predict."""
-        pieces, self._pieces, self._filled = self._pieces, [], 0
-        if not pieces:
+        if not self._pieces:
             return []
-        whole = Example.joined(pieces)
-        starts = [0, *whole.offsets[:-1]] if self._masking else [0]
-        window = Example.of(whole.ids.tolist(), [True] * len(whole), starts)
+        joined = Example.joined(self._pieces)
+        self._pieces = []
+        self._filled = 0
+        starts = [0, *joined.offsets[:-1]] if self._separate_documents else [0]
+        window = Example.of(joined.ids.tolist(), [True] * len(joined), starts)
         return [window] if window.mask.any() else []
+
+
+def read_tokens(
+    row: Row, column: str, vocabulary: int, mask_is_shifted: bool, separate_sequences: bool, section: str = "policy"
+) -> Example:
+    """Read a row that is already tokenised. It may be a pack of several sequences, as NeMo and TRL write them.
+
+    Args:
+        row: Has the token ids, and may have the other `TOKEN_COLUMNS`.
+        column: The column of the ids.
+        vocabulary: The model's number of token ids.
+        mask_is_shifted: In one of NeMo's packs, entry i of the mask is for token i + 1.
+        separate_sequences: Keep a pack's sequences from attending to each other.
+        section: The model's config section, for error messages.
+
+    Raises:
+        UserError: The columns do not fit each other, or an id is outside the vocabulary.
+    """
+    ids = read_integers(row, column)
+    check_vocabulary([ids.min(), ids.max()], vocabulary, row.origin, section)
+    mask = _read_target_mask(row, ids)
+
+    if row.get("seq_start_id") is not None:  # NeMo's pack
+        starts = read_integers(row, str(row.find("seq_start_id"))).tolist()
+        if mask_is_shifted:
+            mask = np.roll(mask, 1)
+    elif row.get("seq_lengths") is not None:  # TRL's pack
+        starts = [0, *read_integers(row, str(row.find("seq_lengths"))).cumsum().tolist()]
+    else:
+        is_real, starts = _read_padding_and_starts(row, len(ids))
+        ids = ids[is_real]
+        mask = mask[is_real]
+        if not len(ids):
+            return Example.of([], [])
+
+    if starts[-1] == len(ids):  # some writers add the end
+        starts.pop()
+    if starts[:1] != [0] or any(start >= end for start, end in pairwise([*starts, len(ids)])):
+        raise UserError(
+            f"{row.origin}: the starts of its sequences must begin at 0, rise, and stay below its {len(ids)} tokens."
+        )
+    mask[starts] = False
+    return Example.of(ids.tolist(), mask.tolist(), starts if separate_sequences else [0])
+
+
+def _read_target_mask(row: Row, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Read which tokens are learned from the row's masks, or else from its `labels`. By default all are."""
+    mask_columns = list(filter(None, map(row.find, _MASK_COLUMNS)))
+    labels_column = row.find("labels")
+    if labels_column and not mask_columns:
+        labels = read_integers(row, labels_column, len(ids))
+        is_target = labels != _IGNORED_LABEL
+        if (labels != ids)[is_target].any():
+            raise UserError(
+                f"{row.origin}: each of {labels_column!r} must be its input id or {_IGNORED_LABEL}, not shifted."
+            )
+        return is_target
+    mask = np.ones(len(ids), dtype=bool)
+    for column in mask_columns:
+        mask &= _read_mask(row, column, len(ids))
+    return mask
+
+
+def _read_padding_and_starts(row: Row, length: int) -> tuple[NDArray[np.bool_], list[int]]:
+    """Return which tokens are not padding, and the positions among those at which `position_ids` start again."""
+    attention_column = row.find("attention_mask")
+    is_real = _read_mask(row, attention_column, length) if attention_column else np.ones(length, dtype=bool)
+    positions_column = row.find("position_ids")
+    if not positions_column:
+        return is_real, [0]
+    positions = read_integers(row, positions_column, length)[is_real]
+    return is_real, sorted({0, *np.flatnonzero(positions == 0).tolist()})
+
+
+def read_integers(row: Row, column: str, length: int | None = None) -> NDArray[np.int64]:
+    """Read a column as a list of whole numbers, which must have `length` of them if that is given."""
+    values: Any = decode_if_json(row.columns[column], row.origin)
+    if not isinstance(values, list) or not values or not set(map(type, values)) <= {int, bool, float}:
+        raise UserError(f"{row.origin}: {column!r} must be a list of whole numbers.")
+    numbers = np.array(values)
+    if numbers.dtype == object or not (np.abs(numbers) < 2**62).all() or (numbers % 1).any():
+        raise UserError(f"{row.origin}: {column!r} must be a list of whole numbers, none of them huge.")
+    if length not in (None, len(values)):
+        raise UserError(f"{row.origin}: {column!r} has {len(values)} values for {length} tokens.")
+    return numbers.astype(np.int64)
+
+
+def _read_mask(row: Row, column: str, length: int) -> NDArray[np.bool_]:
+    values = read_integers(row, column, length)
+    if not np.isin(values, (0, 1)).all():
+        raise UserError(f"{row.origin}: {column!r} must hold only 0 and 1.")
+    return values == 1

@@ -1,6 +1,8 @@
 """A row's gold answer: decoding the answers that it accepts, and refusing one that the math reward would misread.
 
-A gold answer is always kept as text. Several accepted answers are a JSON list of strings.
+A gold answer is always kept as text. Several accepted answers are a JSON list of strings. `problems.py` checks each
+answer when the data is prepared, and the math grader decodes it. The grader's processes import this module, so it
+imports no heavy library.
 """
 
 import ast
@@ -11,36 +13,48 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from nemo_rl.data.rows import Row, as_text, is_blank
-from nemo_rl.data.shapes import ANSWER_COLUMNS
+from nemo_rl.chat.values import as_text, is_blank
+from nemo_rl.data.columns import ANSWER_COLUMNS
+from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 
-# It opens with a quoted string or a key, so it is no interval, vector or set: [1, 2] and {1, 2} are mathematics.
+# A list, an object or a string, as JSON or Python writes it. A list or an object must be empty or open with a quote,
+# since [1, 2] and {1, 2} are mathematics: an interval, a vector or a set.
 _ENCODED = re.compile(r"""[\[{][\[{\s]*["'].*[\]}]|"[^"]*"|\[\s*(?:null|None|NaN|nan)?\s*\]|\{\s*\}""", re.DOTALL)
 # What spreadsheets, pandas, R and databases write where they have no value.
 _NO_VALUE = re.compile(r"(?i:-?nan|n/a|null|<na>|err:\d+)|NA|NaT|None|\\N|#[^\W\d][\w/.]*[!?]|#[A-Z]/[A-Z]|[-?#.]+")
+# A command whose backslash was read as an escape, as the form feed of \frac is, or is doubled.
 _BROKEN_LATEX = re.compile(r"[\a\b\f\v\t\r][a-z]|\\\\[a-z]{3}")
+# Numbers that the grader may misread. Each may have a currency or a unit around it.
+# Such as 3,5 or 1.234,5.
 _DECIMAL_COMMA = re.compile(r"(?P<before>[^\d(\[{]{0,5})(?P<whole>\d+(?:[. ]\d{3})*),(?P<places>\d+)(?P<after>\D*)")
-_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
+# Such as 1,234.
+_COMMA_AS_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
+# Such as 1.234.
 _POINT_AS_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2}\.\d{3}\D*")
+# Such as 1.234.567, 1'234 or 12,34,567.
 _OTHER_GROUPING = re.compile(r"\D{0,5}(?:\d+(?:\.\d+){2,}|\d+(?:['\u2019_]\d{3})+(?:\.\d+)?|\d\d?(?:,\d\d)+,\d{3})\D*")
+# Such as 4-Mar.
 _SPREADSHEET_DATE = re.compile(r"\d\d?-[A-Z][a-z]{2}")
-
 _NUMBERS_IN_BRACKETS = re.compile(r"\[[-\d.\s]+(?:,[-\d.\s]+)+\]")
-_AS_ONE = 'with an answer like [1, 2], which is read as one interval or vector; ["1", "2"] would accept either number'
-_AS_SEVERAL = "with several accepted answers, any one of which earns the reward"
+
+# Notes for the data's summary, where each follows a number of rows.
+_READ_AS_ONE = (
+    'with an answer like [1, 2], which is read as one interval or vector; ["1", "2"] would accept either number'
+)
+_READ_AS_SEVERAL = "with several accepted answers, any one of which earns the reward"
 
 
 def gold_text(value: Any) -> str | None:
-    """A column's value as a gold answer. None if it is blank, or is neither text nor a list of answers."""
+    """Convert a column's value to a gold answer. None if it is blank, or is neither text nor a list of answers."""
     if isinstance(value, list | dict):
         with suppress(ValueError):
-            return _joined(accepted_answers(value))
+            return _encode_answers(accepted_answers(value))
     return None if is_blank(value) else as_text(value)
 
 
 def accepted_answers(gold: Any) -> list[str]:
-    """The answers that earn the reward, any one of which is enough.
+    """List the answers that earn the reward, any one of which is enough.
 
     Args:
         gold: Text, a number, a list of answers, or an object with one key such as `target`. A list or an object may
@@ -50,49 +64,54 @@ def accepted_answers(gold: Any) -> list[str]:
         ValueError: It is none of these. The message says what to write.
     """
     if isinstance(gold, str) and _ENCODED.fullmatch(gold.strip()):
-        return accepted_answers(_decoded(gold.strip()))
+        return accepted_answers(_decode(gold.strip()))
     if isinstance(gold, dict):
         return accepted_answers(_only_answer(gold))
     if not isinstance(gold, list | tuple):
-        if is_blank(gold) or (text := as_text(gold)) is None:
+        text = None if is_blank(gold) else as_text(gold)
+        if text is None:
             raise ValueError("has no value. Fill or remove the row")
         if _BROKEN_LATEX.search(text) and "\n" not in text.strip() and "\\begin" not in text:
             raise ValueError("has LaTeX with a backslash too few or too many. In JSON, write each backslash twice")
         return [text]
     if not gold:
         raise ValueError("is an empty list. Fill or remove the row")
-    if len(gold) > 1 and any(isinstance(item, list | tuple | dict) for item in gold):
+    if len(gold) > 1 and any(isinstance(member, list | tuple | dict) for member in gold):
         raise ValueError('is a list of lists or objects. Write each accepted answer as one string, as in ["(1, 2)"]')
-    return list(dict.fromkeys(answer for item in gold for answer in accepted_answers(item)))
+    return list(dict.fromkeys(answer for member in gold for answer in accepted_answers(member)))
 
 
-def one_answer(gold: str) -> str:
-    """Text that a right completion could be: the first accepted answer, or else the gold answer as it is."""
+def first_accepted_answer(gold: str) -> str:
+    """Return text that a right completion could be. If `gold` cannot be decoded, that is `gold` itself."""
     with suppress(ValueError):
         return accepted_answers(gold)[0]
     return gold
 
 
 def checked_gold(gold: str, row: Row) -> tuple[str, list[str]]:
-    """The gold answer as the math reward should read it, and notes for the data's summary.
+    """Return the gold answer as the math reward should read it, and notes for the data's summary.
 
     Raises:
         UserError: The reward would misread the answer.
     """
+    answers = []
     try:
-        answers = [reading for answer in accepted_answers(gold) for reading in _readings(answer, row.delimiter)]
+        for answer in accepted_answers(gold):
+            answers += _interpretations(answer, row.delimiter)
     except ValueError as error:
         raise UserError(f"{row.origin}: the answer {gold!r:.80} {error}.") from None
     if len(answers) > 1:
-        return _joined(answers), [_AS_SEVERAL]
-    return answers[0], [_AS_ONE] if _NUMBERS_IN_BRACKETS.fullmatch(answers[0].strip()) else []
+        return _encode_answers(answers), [_READ_AS_SEVERAL]
+    notes = [_READ_AS_ONE] if _NUMBERS_IN_BRACKETS.fullmatch(answers[0].strip()) else []
+    return answers[0], notes
 
 
-def _joined(answers: list[str]) -> str:
+def _encode_answers(answers: list[str]) -> str:
     return answers[0] if len(answers) == 1 else json.dumps(answers, ensure_ascii=False)
 
 
-def _decoded(text: str) -> Any:
+def _decode(text: str) -> Any:
+    """Decode text that matches `_ENCODED`, as JSON or else as Python prints it."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_float=str)  # so that no digit is lost
     if text.startswith('"'):  # only quotation marks
@@ -107,7 +126,7 @@ def _decoded(text: str) -> Any:
 
 
 def _only_answer(fields: dict[Any, Any]) -> Any:
-    """The content of a message, or the value of an object's only key."""
+    """Return the content of a message, or the value of an object's only key."""
     if "content" in fields:
         return fields["content"]
     filled = {key: value for key, value in fields.items() if value is not None}
@@ -119,8 +138,11 @@ def _only_answer(fields: dict[Any, Any]) -> Any:
     return next(iter(filled.values()))
 
 
-def _readings(answer: str, delimiter: str) -> list[str]:
-    """What the answer can mean. `delimiter` is that of the table that it comes from, if any."""
+def _interpretations(answer: str, delimiter: str) -> list[str]:
+    """List what an answer can mean, or raise ValueError if it is too ambiguous.
+
+    `delimiter` is that of the table that it comes from, if any. Spreadsheets write ";" where decimals have a comma.
+    """
     text = unicodedata.normalize("NFKC", answer).strip()
     if "\n" in text:  # a worked solution
         return [answer]
@@ -134,7 +156,7 @@ def _readings(answer: str, delimiter: str) -> list[str]:
     if delimiter == ";" and _POINT_AS_THOUSANDS.fullmatch(text):
         raise ValueError("may have a point between its thousands. Remove the point, or add a 0 at the end of a decimal")
     number = _DECIMAL_COMMA.fullmatch(text)
-    if not number or (_THOUSANDS.fullmatch(text) and delimiter != ";"):
+    if not number or (_COMMA_AS_THOUSANDS.fullmatch(text) and delimiter != ";"):
         return [answer]
     decimal = f"{number['before']}{re.sub('[. ]', '', number['whole'])}.{number['places']}{number['after']}"
     if delimiter:
@@ -144,3 +166,6 @@ def _readings(answer: str, delimiter: str) -> list[str]:
         )
     # Published data sets write two roots as 1,3. No question is answered by both that list and 1.3.
     return [answer, decimal]
+
+
+one_answer = first_accepted_answer  # MOVED

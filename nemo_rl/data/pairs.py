@@ -1,8 +1,13 @@
-"""Preference pairs as tokens. A pair is an `Example` of two sequences, the chosen and then the rejected."""
+"""The converter for preference pairs, which DPO and reward models train on.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import ClassVar
+A pair is an `Example` of two sequences: the chosen answer and then the rejected one, each after the prompt. A row may
+give the answers as text, as messages, as whole conversations, as a ranking of two, or as token ids.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,160 +15,332 @@ import torch
 from nemo_rl.batch import Batch
 from nemo_rl.chat.config import UnrenderedReasoning
 from nemo_rl.chat.conversation import Encoded, encode_answers
-from nemo_rl.chat.messages import Conversation, check_asks_something, read_turns
-from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
-from nemo_rl.chat.turn_ends import common_length
-from nemo_rl.data import extra_columns
+from nemo_rl.chat.messages import Conversation, Messages
+from nemo_rl.chat.tokenizer import check_vocabulary
+from nemo_rl.chat.turn_ends import common_prefix_length
+from nemo_rl.chat.values import decode_if_json, is_blank
+from nemo_rl.data import unread_columns
+from nemo_rl.data.columns import (
+    CHOSEN_COLUMNS,
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    REJECTED_COLUMNS,
+    SYSTEM_COLUMNS,
+    ColumnKeys,
+    RowPrompt,
+    check_asks_something,
+    has_roles,
+    holds_messages,
+    read_prompt,
+    read_turns,
+)
 from nemo_rl.data.config import Overlong
-from nemo_rl.data.examples import Example, to_batch
-from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.pair_shapes import PROMPTS, SHAPES, Sides, ranked_sides, read_conversations
-from nemo_rl.data.prepare import Converted
-from nemo_rl.data.pretokenised import read_integers
-from nemo_rl.data.rows import Row, is_blank
-from nemo_rl.data.shapes import CHOSEN_COLUMNS, REJECTED_COLUMNS, ColumnKeys
-from nemo_rl.data.tool_text import with_structured_calls
+from nemo_rl.data.converter import Converted, TokenizingConverter
+from nemo_rl.data.examples import Example, read_integers, to_batch
+from nemo_rl.data.rows import Row
+from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
 
-SAME, EMPTY = "dropped, as the two answers are the same", "dropped, as an answer is empty"
+# Notes for the data's summary, where each follows a number of rows.
+SAME = "dropped, as the two answers are the same"
+EMPTY = "dropped, as an answer is empty"
 TIED = "dropped, as neither answer is preferred"
-_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
+DIFFERENT_PROMPTS = "with two different prompts"
+
+_PROMPT_COLUMNS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, "context")
+_ANSWER_ID_COLUMNS = ("chosen_ids", "rejected_ids")
+_ID_COLUMNS = ("prompt_ids", *_ANSWER_ID_COLUMNS)
+_HELPSTEER_COLUMNS = ("response1", "response2", "overall_preference")
+
+
+def pair_batch(pairs: Sequence[Example]) -> Batch:
+    """Join pairs into a batch, in which each pair's chosen sequence comes before its rejected one.
+
+    Each sequence has the columns `episode`, the index of its pair, and `sign`, which is 1 if chosen and -1 if rejected.
+    """
+    batch = replace(to_batch(pairs), per_target={})
+    batch = batch.with_targets(loss_weight=torch.full((batch.num_targets,), 1 / len(pairs)))
+    sequence_indices = torch.arange(2 * len(pairs))
+    return batch.with_sequences(episode=sequence_indices // 2, sign=1 - 2 * (sequence_indices % 2))
 
 
 @dataclass(frozen=True)
-class PairConverter:
-    """Implements `Converter`. The targets are an answer's tokens, or `for_scores` one after the token to score."""
+class _Answers:
+    """Where a row's two answers are."""
 
-    reads_usual_columns: ClassVar[bool] = True
+    row: Row  # a ranking is rewritten, so that each answer has a column
+    columns: tuple[str, str]  # of that row: the chosen answer's and the rejected one's
+    original_columns: list[str]  # the columns that were read of the row as it was given
+    is_tie: bool = False
 
-    encoder: Encoder = field(repr=False)
-    limit: LengthLimit
-    vocabulary: int
+    def blank_count(self) -> int:
+        return sum(is_blank(self.row.columns[column]) for column in self.columns)
+
+
+@dataclass(frozen=True)
+class PairConverter(TokenizingConverter[Example]):
+    """Converts each row to a pair. The targets are the tokens of the answers, unless `for_scores` is set."""
+
     overlong: Overlong = None
-    system_prompt: str | None = None
+    system_prompt: str | None = None  # for conversations that have no system message
     chosen_key: str | None = None
     rejected_key: str | None = None
-    for_scores: bool = False
-    pad_id: int | None = None  # which is never scored
+    for_scores: bool = False  # for a reward model: each sequence has one target, right after the token to score
+    pad_id: int | None = None  # a token that is never scored
     unrendered_reasoning: UnrenderedReasoning = None
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if not (self.chosen_key or self.rejected_key) and _is_tokenised(row):
-            return self._of_ids(row)
-        if (sides := self._sides(row)).is_tie:
-            return Converted(None, 0, [TIED])
-        if any(is_blank(sides.row.columns[column]) for column in (sides.chosen, sides.rejected)):
-            return Converted(None, 0, [EMPTY])
-        if not (found := read_conversations(sides, keys)):
-            return self._of_texts(sides, keys)
+            return self._convert_ids(row)
+        answers = self._find_answers(row)
+        if answers.is_tie:
+            return Converted.dropped(TIED)
+        if answers.blank_count():
+            return Converted.dropped(EMPTY)
+        found = _read_conversations(answers, keys)
+        if found is None:
+            return self._convert_plain_texts(answers, keys)
+
         conversations, prompt = found
-        unread = extra_columns.unread(row, [*prompt.read, *sides.read])
-        extra_columns.check_no_media(row, unread, conversations[0], keys)
+        columns = [*prompt.columns, *answers.original_columns]
+        unread = unread_columns.find_unread(row, columns)
+        unread_columns.check_no_media(row, unread, conversations[0], keys)
         conversations = [conversation.with_system(self.system_prompt) for conversation in conversations]
         check_asks_something(conversations[0], row)
-        extra_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
+        unread_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
         if not keys.keep_tool_text:
             conversations = [with_structured_calls(conversation, row, self.encoder) for conversation in conversations]
-        both = [
+        sides = [
             encode_answers(self.encoder, side, row.origin, limit=self.limit.tokens, reasoning=self.unrendered_reasoning)
             for side in conversations
         ]
-        note = f"read as a pair from {', '.join([*prompt.read, *sides.read])}"
-        return self._fitted(both, row, [note, *prompt.notes], unread)
-
-    def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
-        return iter(converted)
+        return self._make_pair(sides, row, [f"read as a pair from {', '.join(columns)}", *prompt.notes], unread)
 
     def decode(self, record: bytes) -> Example:
         return Example.from_bytes(record)
 
-    def _sides(self, row: Row) -> Sides:
+    def _find_answers(self, row: Row) -> _Answers:
         chosen = row.choose(self.chosen_key, CHOSEN_COLUMNS, "data.chosen_key")
         rejected = row.choose(self.rejected_key, REJECTED_COLUMNS, "data.rejected_key")
-        named = Sides(row, chosen, rejected, [chosen, rejected]) if chosen and rejected else None
-        if named and not all(is_blank(row.columns[column]) for column in named.read):
-            return named
-        if sides := ranked_sides(row) or named:  # a table of several shapes has blank columns of the others
-            return sides
+        if chosen and rejected:
+            answers = _Answers(row, (chosen, rejected), [chosen, rejected])
+            # A table with rows of several shapes has blank columns for the other shapes.
+            return answers if answers.blank_count() < 2 else _read_ranking(row) or answers
+        ranking = _read_ranking(row)
+        if ranking:
+            return ranking
         raise UserError(
-            f"{row.origin} is no preference pair: {row.listing}. Give {SHAPES}; or set data.chosen_key and "
+            f"{row.origin} is no preference pair: {row.describe_columns()}. Give prompt, chosen and rejected; chosen "
+            "and rejected as whole conversations; or context and completions; or set data.chosen_key and "
             "data.rejected_key."
         )
 
-    def _of_ids(self, row: Row) -> Converted:
-        read = [str(row.find(name)) for name in _IDS if row.get(name) is not None]
-        if any(row.get(name) is None for name in _IDS[1:]):
-            return Converted(None, 0, [EMPTY])
-        if len(read) == 2 and (prompt_column := row.find(*PROMPTS)) and row.get(*PROMPTS) is not None:
-            raise UserError(f"{row.origin} has its answers as tokens, but {prompt_column!r} as text. Give prompt_ids.")
-        *prompt, chosen, rejected = (read_integers(row, column).tolist() for column in read)
-        opening = prompt[0] if prompt else []
-        both = [Encoded(opening + own, [0.0] * len(opening) + [1.0] * len(own), []) for own in (chosen, rejected)]
-        return self._fitted(both, row, [f"read as tokens from {', '.join(read)}"], extra_columns.unread(row, read))
+    def _convert_ids(self, row: Row) -> Converted:
+        if any(row.get(name) is None for name in _ANSWER_ID_COLUMNS):
+            return Converted.dropped(EMPTY)
+        if row.get("prompt_ids") is None and row.get(*_PROMPT_COLUMNS) is not None:
+            raise UserError(
+                f"{row.origin} has its answers as tokens, but {row.find(*_PROMPT_COLUMNS)!r} as text. Give prompt_ids."
+            )
+        columns = [str(row.find(name)) for name in _ID_COLUMNS if row.get(name) is not None]
+        *prompts, chosen, rejected = (read_integers(row, column).tolist() for column in columns)
+        prompt = prompts[0] if prompts else []
+        sides = [_with_targets_from(prompt + answer, len(prompt)) for answer in (chosen, rejected)]
+        unread = unread_columns.find_unread(row, columns)
+        return self._make_pair(sides, row, [f"read as tokens from {', '.join(columns)}"], unread)
 
-    def _of_texts(self, sides: Sides, keys: ColumnKeys) -> Converted:
-        """Each text has the prompt in it, in whatever form, so no template is applied."""
-        row, eos = sides.row, self.encoder.eos or ""
-        texts = [read_turns(row, column, "assistant")[0]["content"] for column in (sides.chosen, sides.rejected)]
-        unread, opening = extra_columns.unread(row, sides.read), texts[0][: common_length(*texts)]
-        no_prompt = f"{row.origin} has no prompt: {row.listing}. Set {keys.section}.input_key"
-        if not opening.strip():
+    def _convert_plain_texts(self, answers: _Answers, keys: ColumnKeys) -> Converted:
+        """Convert two texts that each begin with the prompt, in whatever form. No chat template is applied."""
+        row = answers.row
+        chosen, rejected = (read_turns(row, column, "assistant")[0]["content"] for column in answers.columns)
+        unread = unread_columns.find_unread(row, answers.original_columns)
+        no_prompt = f"{row.origin} has no prompt: {row.describe_columns()}. Set {keys.section}.input_key"
+        if not chosen[: common_prefix_length(chosen, rejected)].strip():
             raise UserError(f"{no_prompt}.")
         if not keys.allow_unused_columns:
-            extra_columns.check_no_media(row, unread, Conversation([]), keys)
-            if candidates := extra_columns.could_be_prompts(row, unread):
+            unread_columns.check_no_media(row, unread, Conversation([]), keys)
+            candidates = unread_columns.possible_prompts(row, unread)
+            if candidates:
                 raise UserError(
                     f"{no_prompt} if {candidates[0]!r} or another column is the prompt. If both answers begin with "
                     "it, set data.allow_unused_columns=true."
                 )
-        if self.system_prompt or keys.template or keys.system or row.get("system", "system_prompt"):
+        if self.system_prompt or keys.template or keys.system_key or row.get(*SYSTEM_COLUMNS):
             raise UserError(
                 f"{row.origin} has two plain texts, which take no system message and no data.prompt_template. Give "
                 "the prompt a column of its own."
             )
-        ids = [self.encoder.encode(text.removesuffix(eos) + eos, self.limit.tokens) for text in texts]
-        shared = min(common_length(*ids), *(len(own) - 1 for own in ids))
-        both = [Encoded(own, [0.0] * shared + [1.0] * (len(own) - shared), []) for own in ids]
-        note = f"read as plain text from {', '.join(sides.read)}, whose common opening is the prompt"
-        return self._fitted(both, row, [note], unread)
 
-    def _fitted(self, both: Sequence[Encoded], row: Row, notes: list[str], unread: list[str]) -> Converted:
-        limit = self.limit.name
-        for side in both:
+        eos = self.encoder.eos or ""
+        chosen_ids = self.encoder.encode(chosen.removesuffix(eos) + eos, self.limit.tokens)
+        rejected_ids = self.encoder.encode(rejected.removesuffix(eos) + eos, self.limit.tokens)
+        # Each side keeps at least one target.
+        prompt_length = min(common_prefix_length(chosen_ids, rejected_ids), len(chosen_ids) - 1, len(rejected_ids) - 1)
+        sides = [_with_targets_from(ids, prompt_length) for ids in (chosen_ids, rejected_ids)]
+        note = f"read as plain text from {', '.join(answers.original_columns)}, whose common opening is the prompt"
+        return self._make_pair(sides, row, [note], unread)
+
+    def _make_pair(self, sides: Sequence[Encoded], row: Row, notes: list[str], unread: list[str]) -> Converted:
+        """Apply the length limit to the chosen and the rejected side, and drop a pair that would teach nothing."""
+        limit = self.limit
+        for side in sides:
             check_vocabulary(side.ids, self.vocabulary, row.origin, self.encoder.section)
-        if is_long := max(len(side.ids) for side in both) > self.limit.tokens:
+        is_too_long = any(len(side.ids) > limit.tokens for side in sides)
+        if is_too_long:
             if self.overlong in (None, "error"):
-                return Converted(None, 0, too_long=self.limit.refusal("are longer than"))
-            notes = [*notes, f"truncated to {limit}"]
-        sequences = [Example.of(side.ids[: self.limit.tokens], side.weights[: self.limit.tokens]) for side in both]
-        is_empty = not all(own.mask.any() for own in sequences)
-        if self.for_scores and not is_empty:
-            sequences = [self._scored(own.ids.tolist()) for own in sequences]
-        is_same = np.array_equal(sequences[0].ids, sequences[1].ids)
-        if is_long and (is_empty or is_same or self.overlong == "drop"):
-            return Converted(None, 0, [f"dropped, as longer than {limit}"])
-        if is_empty or is_same:
-            return Converted(None, 0, [EMPTY if is_empty else SAME])
-        notes = [*notes, *dict.fromkeys(note for side in both for note in side.notes if not self.for_scores)]
-        longest = max(map(len, sequences)) - self.for_scores
-        return Converted(Example.joined(sequences).tokens.tobytes(), longest, notes, unread=unread)
+                return Converted.refused(limit.refusal("are longer than"))
+            notes = [*notes, f"truncated to {limit.name}"]
 
-    def _scored(self, ids: list[int]) -> Example:
-        """Up to the token at which transformers' classifiers score: the last that is not padding."""
+        sequences = [Example.of(side.ids[: limit.tokens], side.weights[: limit.tokens]) for side in sides]
+        has_empty_answer = not all(sequence.mask.any() for sequence in sequences)
+        if self.for_scores and not has_empty_answer:
+            sequences = [self._sequence_to_score(sequence.ids.tolist()) for sequence in sequences]
+        are_same = np.array_equal(sequences[0].ids, sequences[1].ids)
+        if is_too_long and (has_empty_answer or are_same or self.overlong == "drop"):
+            return Converted.dropped(f"dropped, as longer than {limit.name}")
+        if has_empty_answer or are_same:
+            return Converted.dropped(EMPTY if has_empty_answer else SAME)
+
+        longest = max(map(len, sequences))
+        if self.for_scores:
+            longest -= 1  # the placeholder target is no input of the model
+        else:
+            notes = [*notes, *dict.fromkeys(note for side in sides for note in side.notes)]
+        return Converted(Example.joined(sequences).to_bytes(), longest, notes, unread=unread)
+
+    def _sequence_to_score(self, ids: list[int]) -> Example:
+        """End a sequence with a placeholder target, so that the model's output is taken at the token before it.
+
+        That token is the last that is not padding, which is where transformers' classifiers take their score.
+        """
         while len(ids) > 1 and ids[-1] == self.pad_id:
             ids.pop()
         return Example.of([*ids, 0], [0.0] * len(ids) + [1.0])
 
 
+def _with_targets_from(ids: list[int], start: int) -> Encoded:
+    return Encoded(ids, weights=[0.0] * start + [1.0] * (len(ids) - start), notes=[])
+
+
 def _is_tokenised(row: Row) -> bool:
-    """A row that has its answers as text too is read as tokens only if it has all three."""
+    """Whether to read a row's token ids. One that has its answers as text too must have the prompt's ids as well."""
     if row.get(*CHOSEN_COLUMNS, *REJECTED_COLUMNS) is None:
-        return row.get(*_IDS[1:]) is not None
-    return all(row.get(name) is not None for name in _IDS)
+        return row.get(*_ANSWER_ID_COLUMNS) is not None
+    return all(row.get(name) is not None for name in _ID_COLUMNS)
 
 
-def pair_batch(pairs: Sequence[Example]) -> Batch:
-    """With the columns that `PairLoss` reads, and a `weight` that makes its sum the mean over the pairs."""
-    batch, numbers = replace(to_batch(pairs), per_target={}), torch.arange(2 * len(pairs))
-    batch = batch.with_targets(loss_weight=torch.full((batch.num_targets,), 1 / len(pairs)))
-    return batch.with_sequences(episode=numbers // 2, sign=1 - 2 * (numbers % 2))
+def _read_ranking(row: Row) -> _Answers | None:
+    """Read NeMo RL's `completions`, or HelpSteer's two responses. In both, the lower rank is preferred."""
+    completions_column = row.find("completions")
+    helpsteer_columns = list(filter(None, map(row.find, _HELPSTEER_COLUMNS)))
+    if completions_column:
+        columns = [completions_column]
+        completions = _read_completions(row, completions_column)
+        first, second = (completion["completion"] for completion in completions)
+        given_ranks = [completion.get("rank") for completion in completions]
+    elif len(helpsteer_columns) == len(_HELPSTEER_COLUMNS):
+        columns = helpsteer_columns
+        first, second, preference = (row.columns[column] for column in columns)
+        given_ranks = [preference, 0]  # a negative preference is for the first response
+    else:
+        return None
+
+    try:
+        first_rank, second_rank = map(float, given_ranks)
+    except (TypeError, ValueError, OverflowError):
+        first_rank = second_rank = math.nan
+    if math.isnan(first_rank) or math.isnan(second_rank):
+        raise UserError(f"{row.origin}: {columns[-1]!r} must rank the two answers with numbers.")
+    chosen, rejected = (first, second) if first_rank < second_rank else (second, first)
+    rewritten = replace(row, columns=row.columns | {"chosen": chosen, "rejected": rejected})
+    return _Answers(rewritten, ("chosen", "rejected"), columns, is_tie=first_rank == second_rank)
+
+
+def _read_completions(row: Row, column: str) -> list[Any]:
+    entries = decode_if_json(row.columns[column], row.origin)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) and "completion" in entry for entry in entries):
+        raise UserError(f'{row.origin}: {column!r} must be a list of {{"rank": ..., "completion": ...}}.')
+    if len(entries) != 2:
+        raise UserError(f"{row.origin} has {len(entries)} completions. Give a row for each pair.")
+    return entries
+
+
+def _read_conversations(answers: _Answers, keys: ColumnKeys) -> tuple[list[Conversation], RowPrompt] | None:
+    """Return the chosen and the rejected conversation, each with the prompt as its `context`, and that prompt.
+
+    Returns None for two plain texts with no prompt column.
+    """
+    row = answers.row
+    replies = [read_turns(row, column, "assistant") for column in answers.columns]
+    if any(reply[0]["role"] in ("system", "developer", "user") for reply in replies):
+        return _read_whole_conversations(answers, keys, replies)
+
+    prompt = read_prompt(row, keys, _PROMPT_COLUMNS)
+    if prompt is None:
+        if any(holds_messages(row, column) for column in answers.columns):
+            raise UserError(f"{row.origin} has no prompt: {row.describe_columns()}. Set {keys.section}.input_key.")
+        return None
+    if prompt.text is not None and not prompt.text.strip():
+        raise UserError(f"{row.origin}: the prompt in {prompt.column_names!r} is empty. Fill or remove the row.")
+    if prompt.ends_with_reply:  # the conversation repeats one of the answers, so prefer a column of the prompt alone
+        prompt = read_prompt(row, keys, PROMPT_COLUMNS) or prompt
+    messages = prompt.conversation.messages
+    conversations = [
+        replace(prompt.conversation, messages=messages + reply, context=len(messages)) for reply in replies
+    ]
+    return conversations, prompt
+
+
+def _read_whole_conversations(
+    answers: _Answers, keys: ColumnKeys, replies: list[Messages]
+) -> tuple[list[Conversation], RowPrompt]:
+    """Read answers that each begin with the prompt. A prompt column, if the row has one, must only repeat it."""
+    row = answers.row
+    chosen, rejected = (read_prompt(row, replace(keys, input_key=column), usual=()) for column in answers.columns)
+    assert chosen is not None and rejected is not None
+    if any(reply[0]["role"] == "assistant" for reply in replies):
+        raise UserError(f"{row.origin}: one answer is a whole conversation, and the other is not. Give both alike.")
+    conversations = [chosen.conversation, rejected.conversation]
+
+    prompt = read_prompt(row, keys, _comparable_prompt_columns(row))
+    for column, conversation in zip(answers.columns, conversations, strict=True):
+        if prompt and not _begins_with(conversation, prompt):
+            raise UserError(
+                f"{row.origin}: {column!r} is a whole conversation that does not begin with {prompt.column_names!r}. "
+                "Give the answers alone, or remove the prompt."
+            )
+
+    context = common_prefix_length(chosen.conversation.messages[:-1], rejected.conversation.messages[:-1])
+    shares_a_question = any(message["role"] == "user" for message in chosen.conversation.messages[:context])
+    prompt_columns = prompt.columns if prompt else []
+    template_columns = chosen.columns[1:]  # the first is the answer's
+    shared_prompt = replace(
+        chosen, columns=prompt_columns + template_columns, notes=[] if shares_a_question else [DIFFERENT_PROMPTS]
+    )
+    return [replace(conversation, context=context) for conversation in conversations], shared_prompt
+
+
+def _comparable_prompt_columns(row: Row) -> tuple[str, ...]:
+    """Name the prompt columns that whole conversations can be checked against: messages, or a prompt's text."""
+
+    def is_comparable(name: str) -> bool:
+        column = row.find(name)
+        if column is None:
+            return False
+        if has_roles(row, column):
+            return holds_messages(row, column)
+        return name not in CONVERSATION_COLUMNS and isinstance(row.columns[column], str)
+
+    return tuple(filter(is_comparable, _PROMPT_COLUMNS))
+
+
+def _begins_with(conversation: Conversation, prompt: RowPrompt) -> bool:
+    """Whether a conversation agrees with a prompt. Text may be any of its questions, or have a template around one."""
+    if prompt.text is None:
+        messages = prompt.conversation.messages
+        if prompt.ends_with_reply:
+            messages = messages[:-1]
+        return messages == conversation.messages[: len(messages)]
+    text = prompt.text.strip()
+    questions = [message["content"].strip() for message in conversation.messages if message["role"] == "user"]
+    return any(text in question or question in text for question in questions)

@@ -1,108 +1,44 @@
-"""Tokenising a source once, into a cache that later runs find again."""
+"""Preparing a job's training and validation rows: converting them through the cache, and keeping the two sets apart.
 
-import hashlib
-import json
+Rows are compared by their fingerprint, a hash of what the model gets from a row. So rows that differ only in a column
+such as an id are duplicates.
+"""
+
 import os
-import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
-from functools import partial
-from importlib.metadata import version
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from nemo_rl.base import streams
-from nemo_rl.chat.tokenizer import Encoder
+from nemo_rl.data.cache import CachedRows, Fingerprints, Summary
+from nemo_rl.data.cache import Summary as Summary  # MOVED
 from nemo_rl.data.config import DataConfig
-from nemo_rl.data.hold_out import Fingerprints, has_duplicates, hold_out, hold_out_groups, without_training_rows
-from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.data.length import TooLong
+from nemo_rl.data.converter import Converter
 from nemo_rl.data.order import Subset
-from nemo_rl.data.parallel import ordered_map
-from nemo_rl.data.rows import Row
-from nemo_rl.data.shapes import ColumnKeys
-from nemo_rl.data.sources import Source, open_train, open_validation
-from nemo_rl.data.store import Store, write_store
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.data.rows import MemoryRows
+from nemo_rl.data.sources import open_train, open_validation
+from nemo_rl.errors import UserError
 
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
-# Before each cached row: its fingerprint, the length of its longest sequence, and whether it is to be joined.
-_HEADER = struct.Struct("<QI?")
-
-
-@dataclass(frozen=True)
-class Converted:
-    record: bytes | None  # None if the row is dropped
-    length: int  # tokens of its longest sequence
-    notes: Sequence[str] = ()  # what to count the row under; the user is shown each with its count
-    joinable: bool = False
-    unread: Sequence[str] = ()  # the row's columns that had no effect
-    too_long: TooLong | None = None  # set if the row is refused for its length
-    identity: bytes | None = None  # what the row's duplicates have too, if that is not the whole record
-
-
-class Converter[T](Protocol):
-    """Rows to records, and records to what a training loop takes. Its repr holds its settings."""
-
-    @property
-    def encoder(self) -> Encoder | None: ...
-
-    @property
-    def reads_usual_columns(self) -> bool: ...
-
-    def convert(self, row: Row, keys: ColumnKeys) -> Converted: ...
-
-    def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
-        """What is trained on, from rows of which some are `joinable`."""
-
-    def decode(self, record: bytes) -> T: ...
-
-
-@dataclass
-class Summary:
-    rows: int = 0
-    longest: int = 0
-    digest: str = ""  # of the rows' content
-    ordered_digest: str = ""  # the same, and of the order of their keys; checkpoints of release 9a27119 have this one
-    unread: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
-    file_notes: list[str] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)  # by note
-    firsts: dict[str, str] = field(default_factory=dict)  # the first row of each note
-    too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
-    has_documents: bool = False  # which are joined before they are trained on
-    also_trained_on: int = 0  # validation rows that were left out
-
-    def describe(self) -> list[str]:
-        lines = [
-            f"{count:,} {note}" + (f" (first: {self.firsts[note]})" if count < self.rows else "")
-            for note, count in self.counts.items()
-        ]
-        if self.also_trained_on:
-            lines.append(f"{self.also_trained_on:,} left out of validation, as they are also training rows")
-        if self.unread:
-            lines.append(f"Columns that are not read: {', '.join(self.unread):.1000}")
-        return lines
+_ALLOW_OVERLAP = "To validate on training rows, set data.allow_validation_overlap=true."
 
 
 @dataclass(frozen=True)
 class Prepared[T]:
+    """A job's rows. The sequences read each row from the cache when it is asked for."""
+
     train: Sequence[T]
     validation: Sequence[T]
-    summaries: dict[str, Summary]  # by config section
+    summaries: dict[str, Summary]  # by config section: "data.train" and "data.validation"
 
     @property
     def longest(self) -> int:
+        """The tokens of the longest sequence in either set."""
         return max((summary.longest for summary in self.summaries.values()), default=0)
 
     @property
     def columns(self) -> list[str]:
+        """The names of all columns that any row has."""
         return list(dict.fromkeys(name for summary in self.summaries.values() for name in summary.columns))
 
 
@@ -113,202 +49,110 @@ def prepare[T](
     validation: bool = True,
     given: Mapping[str, MemoryRows] = {},
 ) -> Prepared[T]:
-    """Training rows are read even if not asked for, when the validation rows are among them. `given` is by section."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
-    cache = Path(config.cache_dir or default).expanduser()
-    size, keeps_apart = config.train.split_validation_size, not config.allow_validation_overlap
-    training: Sequence[T] = []
-    held: Sequence[T] = []
+    """Read and convert a job's rows, or find them in the cache.
+
+    Args:
+        config: The `data` section.
+        converter: Makes a `T` of each row.
+        train: Whether training rows are needed. They are read anyway if the validation rows are held out of them.
+        validation: Whether validation rows are needed.
+        given: Rows that the caller gives as Python objects, by config section.
+
+    Raises:
+        UserError: A source cannot be read, has a row that is refused, or leaves no rows.
+    """
+    default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
+    cache_dir = Path(config.cache_dir or default_cache).expanduser()
+    held_out_size = config.train.split_validation_size
+    keep_apart = not config.allow_validation_overlap
+
+    train_rows: Sequence[T] = []
+    validation_rows: Sequence[T] = []
     summaries = {}
-    rows = None
-    if train or size:
-        rows = _CachedRows(open_train(config, given.get("data.train"), converter.reads_usual_columns), converter, cache)
-        summaries["data.train"] = rows.summary
-        if not size:
-            training = rows.examples()
-        elif keeps_apart and has_duplicates(fingerprints := rows.fingerprints()):
-            training, held = map(rows.examples, hold_out_groups(rows.positions, size, fingerprints))
+    cached_train = None
+    if train or held_out_size:
+        train_source = open_train(config, given.get("data.train"), converter.reads_usual_columns)
+        cached_train = CachedRows(train_source, converter, cache_dir)
+        summaries["data.train"] = cached_train.summary
+        if held_out_size:
+            train_rows, validation_rows = _hold_out(cached_train, held_out_size, keep_apart)
         else:
-            training, held = hold_out(rows.examples(), size)
-    if validation and (source := open_validation(config, given.get("data.validation"), converter.reads_usual_columns)):
-        others = _CachedRows(source, converter, cache)
-        summaries[source.keys.section] = others.summary
-        unseen: Sequence[int] = others.positions
-        if rows and keeps_apart:
-            unseen = without_training_rows(unseen, others.fingerprints(), rows.fingerprints(), source.name)
-            others.summary.also_trained_on = len(others.positions) - len(unseen)
-        held = others.examples(unseen)
-    return Prepared(training, held if validation else [], summaries)
+            train_rows = cached_train.decoded()
+    if not validation:
+        return Prepared(train_rows, [], summaries)
+
+    source = open_validation(config, given.get("data.validation"), converter.reads_usual_columns)
+    if source:
+        cached = CachedRows(source, converter, cache_dir)
+        summaries["data.validation"] = cached.summary
+        positions = None
+        if cached_train is not None and keep_apart:
+            positions = _positions_not_in_training(cached.fingerprints(), cached_train.fingerprints(), source.name)
+            cached.summary.also_trained_on = len(cached) - len(positions)
+        validation_rows = cached.decoded(positions)
+    return Prepared(train_rows, validation_rows, summaries)
 
 
-class _CachedRows[T]:
-    """The usable rows of a source, each tokenised by itself."""
+def _hold_out[T](cached: CachedRows[T], size: float, keep_apart: bool) -> tuple[Sequence[T], Sequence[T]]:
+    """Split rows into those for training and for validation. `size` is `data.train.split_validation_size`.
 
-    def __init__(self, source: Source, converter: Converter[T], cache: Path) -> None:
-        # The code is part of the key, so the cache needs no format version and is never out of date.
-        package = Path(__file__).parents[1]
-        files = sorted(file for folder in ("data", "chat") for file in (package / folder).rglob("*.py"))
-        code = [file.read_bytes() for file in files]
-        parts = (
-            source.identity,
-            source.keys,
-            converter,
-            converter.encoder and converter.encoder.identity(),
-            version("transformers"),
-            code,
-        )
-        self._path = cache / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.tokens"
-        self._name, self._converter = source.name, converter
-        if (store := _opened(self._path, bytes)) is None:
-            _build(self._path, source, converter)
-            store = Store(self._path, bytes)
-        else:
-            for message in store.summary["file_notes"]:
-                streams.note(message)
-        self._store, self.positions = store, range(len(store))
-        self.summary = summary = Summary(**store.summary)
-        for cause, remedy in summary.too_long.items():
-            count, first = summary.counts[cause], summary.firsts[cause]
-            raise UserError(f"{source.name}: {count:,} of {summary.rows:,} rows {cause} (first: {first}). {remedy}")
-        if not store:
-            cause = f"no usable rows: {'; '.join(summary.describe())}" if summary.rows else "no rows"
-            raise UserError(f"{source.name} has {cause}.")
-
-    def fingerprints(self) -> Fingerprints:
-        headers = (self._store.head(position, _HEADER.size) for position in self.positions)
-        return np.fromiter((_HEADER.unpack(header)[0] for header in headers), np.uint64)
-
-    def examples(self, positions: Sequence[int] | None = None) -> Sequence[T]:
-        """What a loop takes from the rows at these positions, or from all."""
-        is_all = positions is None or len(positions) == len(self.positions)
-        chosen = None if is_all else np.fromiter(positions or (), np.intp)
-        if self.summary.has_documents:
-            return self._joined(chosen)
-        decode = self._converter.decode
-        rows = Store(self._path, lambda record: decode(record[_HEADER.size :]))
-        return rows if chosen is None else Subset(rows, chosen)
-
-    def _joined(self, chosen: NDArray[np.intp] | None) -> Store[T]:
-        """Join documents into windows, which get a cache file of their own."""
-        choice = hashlib.sha256(b"" if chosen is None else chosen.tobytes()).hexdigest()[:16]
-        path, longest = self._path.with_suffix(f".{choice}.windows"), 0
-
-        def records() -> Iterator[bytes]:
-            nonlocal longest
-            rows = self._store if chosen is None else Subset(self._store, chosen)
-            for converted in self._converter.assemble(map(_without_header, rows)):
-                assert converted.record is not None
-                longest = max(longest, converted.length)
-                yield converted.record
-
-        if (windows := _opened(path, self._converter.decode)) is None:
-            _write(path, records(), lambda: {"longest": longest})
-            windows = Store(path, self._converter.decode)
-        if not windows:
-            raise UserError(f"{self._name} has no usable rows: its documents have no token to predict.")
-        self.summary.longest = max(self.summary.longest, windows.summary["longest"])
-        return windows
+    The choice ignores the run's seed, so that runs can be compared.
+    """
+    if keep_apart:
+        fingerprints = cached.fingerprints()
+        if len(np.unique(fingerprints)) < len(fingerprints):
+            is_held_out = _hold_out_with_duplicates(fingerprints, size)
+            return cached.decoded(np.flatnonzero(~is_held_out)), cached.decoded(np.flatnonzero(is_held_out))
+    rows = _in_hold_out_order(cached.decoded())
+    count = _held_out_count(size, len(rows))
+    return rows[count:], rows[:count]
 
 
-def _opened[T](path: Path, decode: Callable[[bytes], T]) -> Store[T] | None:
-    """None if the file is missing or cut short."""
-    with suppress(OSError, ValueError):
-        return Store(path, decode)
-    return None
+def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float) -> np.ndarray:
+    """Return a mask of the rows to hold out, with all copies of a row on one side.
 
-
-def _write(path: Path, records: Iterable[bytes], summarise: Callable[[], dict[str, Any]]) -> None:
-    try:
-        write_store(path, records, summarise)
-    except OSError as error:
+    That may hold out fewer rows than `size`. If every row has more copies than `size`, one with the fewest is taken.
+    """
+    room = _held_out_count(size, len(fingerprints))
+    _, group_of_row, group_sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
+    if len(group_sizes) == 1:
         raise UserError(
-            f"Cannot write the token cache in {path.parent} ({first_line(error)}). Set data.cache_dir."
-        ) from error
+            f"All {len(fingerprints):,} rows of data.train are the same, so data.train.split_validation_size can hold "
+            f"none out of training. {_ALLOW_OVERLAP}"
+        )
+    is_group_held_out = np.zeros(len(group_sizes), bool)
+    smallest_group = group_sizes.min()
+    room = max(room, smallest_group)
+    for position in _in_hold_out_order(range(len(fingerprints))):
+        group = group_of_row[position]
+        if not is_group_held_out[group] and group_sizes[group] <= room:
+            is_group_held_out[group] = True
+            room -= group_sizes[group]
+        if room < smallest_group:
+            break
+    return is_group_held_out[group_of_row]
 
 
-def _with_header(converted: Converted) -> bytes:
-    assert converted.record is not None
-    fingerprint = hashlib.blake2b(converted.identity or converted.record, digest_size=8).digest()
-    return _HEADER.pack(int.from_bytes(fingerprint), converted.length, converted.joinable) + converted.record
+def _positions_not_in_training(validation: Fingerprints, training: Fingerprints, source_name: str) -> np.ndarray:
+    positions = np.flatnonzero(~np.isin(validation, training))
+    if not len(positions):
+        raise UserError(
+            f"All {len(validation):,} rows of data.validation ({source_name}) are also in data.train, so none is left "
+            f"to validate on. Take them out of the training data. {_ALLOW_OVERLAP}"
+        )
+    return positions
 
 
-def _without_header(stored: bytes) -> Converted:
-    _, length, joinable = _HEADER.unpack_from(stored)
-    return Converted(stored[_HEADER.size :], length, joinable=joinable)
+def _held_out_count(size: float, row_count: int) -> int:
+    """Convert a number of rows, or a fraction of them, to a count."""
+    count = int(size) if size >= 1 else max(1, round(size * row_count))
+    if count >= row_count:
+        raise UserError(
+            f"data.train.split_validation_size={size:g} leaves none of {row_count} rows to train on. Lower it."
+        )
+    return count
 
 
-def _build[T](path: Path, source: Source, converter: Converter[T]) -> None:
-    summary, console = Summary(), Console(stderr=True)
-    columns = TextColumn("Tokenising"), BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = progress.add_task("", total=None)
-
-    def kept() -> Iterator[Converted]:
-        # The template is part of the digest, as its file may change under the same name.
-        template = source.keys.template.text.encode() if source.keys.template else b""
-        digest, ordered = hashlib.sha256(template), hashlib.sha256(template)
-        names, unread = dict[str, None](), dict[str, None]()
-        noted = len(streams.notes)
-        work = partial(_convert, converter, source.keys)
-        with closing(ordered_map(work, _chunks(source.rows()))) as chunks:
-            for chunk in chunks:
-                names |= chunk.columns
-                for origin, (row_digest, ordered_digest), converted in chunk.rows:
-                    digest.update(row_digest)
-                    ordered.update(ordered_digest)
-                    unread |= dict.fromkeys(converted.unread)
-                    notes = list(converted.notes)
-                    if converted.too_long:
-                        notes.append(converted.too_long.cause)
-                        summary.too_long[converted.too_long.cause] = converted.too_long.remedy
-                    for note in notes:
-                        summary.counts[note] = summary.counts.get(note, 0) + 1
-                        summary.firsts.setdefault(note, origin)
-                    if converted.record is not None:
-                        yield converted
-                summary.rows += len(chunk.rows)
-                progress.update(task, completed=summary.rows)
-        summary.digest, summary.ordered_digest = digest.hexdigest(), ordered.hexdigest()
-        summary.columns, summary.unread = list(names), [name for name in unread if name != source.keys.system]
-        summary.file_notes = streams.notes[noted:]
-
-    def records() -> Iterator[bytes]:
-        for converted in kept():
-            summary.longest = max(summary.longest, converted.length)
-            summary.has_documents |= converted.joinable
-            yield _with_header(converted)
-
-    with progress if console.is_terminal else nullcontext():
-        _write(path, records(), lambda: asdict(summary))
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    rows: list[tuple[str, tuple[bytes, bytes], Converted]]  # origin, digests and result
-    columns: dict[str, None]
-
-
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        if (size := size + row.size) > _CHUNK_CHARACTERS or len(chunk) == _CHUNK_ROWS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _convert[T](converter: Converter[T], keys: ColumnKeys, rows: list[Row]) -> _Chunk:
-    return _Chunk(
-        [(row.origin, _digests(row), converter.convert(row, keys)) for row in rows],
-        {name: None for row in rows for name in row.columns},
-    )
-
-
-def _digests(row: Row) -> tuple[bytes, bytes]:
-    """Without and with the order of its keys. Checkpoints store the results, so they must never change."""
-    ordered = json.dumps(row.columns, default=str)
-    # Read again, every key is text, and so can be sorted.
-    plain = json.dumps(json.loads(ordered), sort_keys=True)
-    return hashlib.sha256(plain.encode()).digest(), hashlib.sha256(ordered.encode()).digest()
+def _in_hold_out_order[T](rows: Sequence[T]) -> Sequence[T]:
+    """Shuffle rows, of which the first are then held out. Resumed runs rely on this order, so it must never change."""
+    return Subset(rows, range(len(rows)), key="held out")

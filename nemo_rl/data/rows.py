@@ -1,124 +1,151 @@
-"""A row of data as it was read, and the limits on one."""
+"""A row of data as it was read, the limits on its size, and rows that are given as Python objects."""
 
+import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+from nemo_rl.chat.values import MAX_DEPTH, as_text, is_blank, too_deep
+from nemo_rl.chat.values import check_depth as check_depth  # MOVED
 from nemo_rl.errors import UserError, nearest
 
 MAX_ROW_CHARACTERS = 2**25
-MAX_DEPTH = 64
-MAX_MESSAGES = 10_000
+MAX_MESSAGES = 10_000  # in one conversation
 
 _FLAG = re.compile(r"true|false|on|off|yes|no|none|null|n/a|enabled|disabled|auto|low|medium|high", re.IGNORECASE)
-# One word with a digit or an inner separator, as in 17, doc_a and docs/x.md; or an address.
+# A URL, or one word with a digit or an inner separator, such as 17, doc_a and docs/x.md.
 _ID = re.compile(r"(?=.*(\d|\w[_./]\w))[\w./:#-]{1,200}|https?://\S+", re.ASCII)
+# Rows are cached, and sent to the processes of rewards, which know none of the caller's classes.
+_PLAIN_TYPES = (type(None), bool, int, float, bytes, Decimal, date, datetime, time, timedelta)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a data set: its columns, and what is known about where it came from.
+
+    `find` and `get` take names in lower case, and ignore the case of the row's column names and spaces around them.
+    """
+
     columns: dict[str, Any]
-    origin: str  # such as "file, line 3", for error messages
+    origin: str  # such as "train.jsonl, line 3", for error messages
     size: int = 0  # roughly, in characters
     null_filled: bool = False  # Arrow gives each object the keys of all the others, with null values
     delimiter: str = ""  # of the CSV or TSV file that it comes from
-    may_be_suspect: bool = False  # `data.allow_suspect_rows`: it is taken as written, even if it looks like a mistake
+    allow_suspect: bool = False  # `data.allow_suspect_rows`: take it as written, even if it looks like a mistake
 
     @cached_property
-    def _names(self) -> dict[str, str]:
+    def _names_by_lowercase(self) -> dict[str, str]:
         return {name.strip().lower(): name for name in self.columns}
 
     def find(self, *names: str) -> str | None:
-        """Name the first of these columns that has a value, or else the first that exists. Case is ignored."""
-        present = [self._names[name] for name in names if name in self._names]
-        return next((name for name in present if not is_blank(self.columns[name])), present[0] if present else None)
+        """Return the row's name for the first of these columns that has a value, or else for the first that exists."""
+        present = [self._names_by_lowercase[name] for name in names if name in self._names_by_lowercase]
+        for column in present:
+            if not is_blank(self.columns[column]):
+                return column
+        return present[0] if present else None
 
     def get(self, *names: str) -> Any:
-        """The value of the first of these columns that has one."""
-        name = self.find(*names)
-        return None if name is None or is_blank(self.columns[name]) else self.columns[name]
+        """Return the value of the first of these columns that is not blank, or None."""
+        column = self.find(*names)
+        if column is None or is_blank(self.columns[column]):
+            return None
+        return self.columns[column]
 
-    def choose(self, chosen: str | None, usual: Sequence[str], key: str) -> str | None:
-        """Name the column `chosen`, which the config's `key` gave; if that is None, the first of the `usual` ones."""
-        if chosen is None:
+    def choose(self, configured: str | None, usual: Sequence[str], key: str) -> str | None:
+        """Return the row's name for the column that the user has configured, or else `find` one of the `usual` ones.
+
+        Raises `UserError` if the row lacks the configured column. `key` is the config key that names it.
+        """
+        if configured is None:
             return self.find(*usual)
-        if name := chosen if chosen in self.columns else self.find(chosen.strip().lower()):
-            return name
-        hint = f" Did you mean {nearest(chosen, self.columns)}?" if self.columns else ""
-        raise UserError(f"{self.origin} has no column {chosen!r}, which {key} names.{hint}")
+        column = configured if configured in self.columns else self.find(configured.strip().lower())
+        if column:
+            return column
+        hint = f" Did you mean {nearest(configured, self.columns)}?" if self.columns else ""
+        raise UserError(f"{self.origin} has no column {configured!r}, which {key} names.{hint}")
 
     def canonical_bytes(self) -> bytes:
         """Serialise all columns, so that rows with equal columns, in any order, give equal bytes."""
         return json.dumps(sorted(self.columns.items()), default=str).encode()
 
-    @property
-    def listing(self) -> str:
+    def describe_columns(self) -> str:
+        """List the names of the columns, as a clause of an error message."""
         return f"its columns are {', '.join(map(repr, self.columns)) or 'none':.300}"
 
 
-def is_blank(value: Any) -> bool:
-    """Whether a value is null, NaN or empty, which is how a table leaves a column out."""
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value == [] or value != value
-
-
 def is_flag_or_id(value: Any) -> bool:
-    """Whether a value says something about a row, such as `off`, 17 or a file's name, and is no text for a model."""
+    """Whether a value is metadata, such as `off`, 17 or a file's name, and not text for a model."""
     text = (as_text(value) or "").strip()
     return " " not in text and bool(_FLAG.fullmatch(text) or _ID.fullmatch(text))
 
 
-def as_text(value: Any) -> str | None:
-    """Convert a string or a number to text, and anything else to None."""
-    if isinstance(value, float):
-        value = Decimal(repr(value))
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    return str(value) if isinstance(value, str | int) else None
-
-
-def unwrapped(value: Any, origin: str) -> Any:
-    """Decode a string that holds a JSON list or object, as a table's cell may. Return any other value as it is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    try:
-        decoded = json.loads(value)
-    except RecursionError:
-        raise too_deep(origin) from None
-    except ValueError:
-        return value
-    check_decoded(decoded, value, origin)
-    return decoded
-
-
-def check_decoded(value: Any, source: str, origin: str) -> None:
-    """Refuse what JSON can express and later stages cannot take. `source` is the text that `value` came from."""
-    if source.count("[") + source.count("{") > MAX_DEPTH:
-        check_depth(value, origin)
-    if "\\ud" in source or "\\uD" in source:
-        try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeError:
-            raise UserError(f"{origin} is not valid Unicode: it has half of a surrogate pair.") from None
-
-
-def check_depth(value: Any, origin: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        members = (item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [member for items in members for member in items if isinstance(member, dict | list)]):
-            return
-    raise too_deep(origin)
-
-
-def too_deep(origin: str) -> UserError:
-    return UserError(f"{origin} is nested more than {MAX_DEPTH} levels deep. Flatten or remove the row.")
-
-
 def too_large(origin: str) -> UserError:
+    """Make the error for a row that has more than `MAX_ROW_CHARACTERS`."""
     return UserError(f"{origin} has more than {MAX_ROW_CHARACTERS:,} characters. Split or remove the row.")
+
+
+class MemoryRows:
+    """The rows that a caller of `nemo_rl.train` gives as Python objects. Iterating checks them and yields `Row`s.
+
+    Args:
+        rows: An iterable of dicts, such as a list or a `datasets.Dataset`.
+        name: The argument that they were given as, for error messages.
+    """
+
+    def __init__(self, rows: Any, name: str) -> None:
+        is_data_frame = hasattr(rows, "iterrows")
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable) or is_data_frame:
+            raise UserError(
+                f"{name}= takes a list of dicts or a datasets.Dataset, not a {type(rows).__name__}. Choose a split of "
+                'a DatasetDict, give a DataFrame as to_dict("records"), and name a file in the config.'
+            )
+        self._name = name
+        self._is_arrow = hasattr(rows, "features")
+        self._rows = rows if hasattr(rows, "__len__") else list(rows)  # they are read more than once
+
+    def __iter__(self) -> Iterator[Row]:
+        for index, given in enumerate(self._rows):
+            origin = f"{self._name}[{index}]"
+            if not isinstance(given, Mapping):
+                raise UserError(f"{origin} is a {type(given).__name__}. Each row must be a dict of columns.")
+            try:
+                columns = {str(name): _to_plain_value(value, origin) for name, value in given.items()}
+            except UnicodeError:
+                raise UserError(f"{origin} is not valid Unicode: it has half of a surrogate pair.") from None
+            size = len(str(columns))
+            if size > MAX_ROW_CHARACTERS:
+                raise too_large(origin)
+            yield Row(columns, origin, size, null_filled=self._is_arrow)
+
+    def digest(self) -> str:
+        """Hash all the rows, for the key of the cache."""
+        digest = hashlib.sha256()
+        for row in self:
+            digest.update(repr(row).encode())
+        return digest.hexdigest()
+
+
+def _to_plain_value(value: Any, origin: str, depth: int = 1) -> Any:
+    """Copy a value using built-in types alone. Arrays, tensors and tuples become lists."""
+    if depth > MAX_DEPTH:
+        raise too_deep(origin)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str):
+        return str.encode(value).decode()  # which checks that it is valid Unicode, and drops a subclass
+    if isinstance(value, Mapping):
+        return {
+            key if type(key) is int else str(key): _to_plain_value(member, origin, depth + 1)
+            for key, member in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_to_plain_value(member, origin, depth + 1) for member in value]
+    if type(value) not in _PLAIN_TYPES:
+        raise UserError(f"{origin} holds a {type(value).__name__}. Give text, numbers, dates, lists and dicts.")
+    return value

@@ -1,182 +1,254 @@
-"""From a row of any shape to an example for SFT."""
+"""The converter for SFT. A row may be a conversation, a prompt with its reply, a document, or token ids."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
-from nemo_rl.chat.conversation import encode_answers
-from nemo_rl.chat.forks import FORKED, encode_branches
-from nemo_rl.chat.messages import Conversation, check_asks_something, check_not_printed_messages, read_turns
-from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
-from nemo_rl.chat.unrendered_reasoning import with_reasoning_column
-from nemo_rl.data import extra_columns
+from nemo_rl.chat.conversation import FORKED, Encoded, encode_answers, encode_branches
+from nemo_rl.chat.messages import REASONING_FIELDS, Conversation
+from nemo_rl.chat.template_reasoning import REASONING_CHOICES, split_reasoning
+from nemo_rl.chat.tokenizer import check_vocabulary
+from nemo_rl.chat.values import as_text, is_blank
+from nemo_rl.data import unread_columns
+from nemo_rl.data.columns import (
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    REPLY_COLUMNS,
+    ColumnKeys,
+    RowPrompt,
+    check_asks_something,
+    check_not_printed_messages,
+    read_prompt,
+    read_turns,
+)
 from nemo_rl.data.config import SFTDataOptions
-from nemo_rl.data.examples import Example, Windows
-from nemo_rl.data.length import LengthLimit
-from nemo_rl.data.prepare import Converted
-from nemo_rl.data.pretokenised import read_tokens
-from nemo_rl.data.rows import Row, as_text, is_blank
-from nemo_rl.data.shapes import CONVERSATION_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, ColumnKeys, RowPrompt, read_prompt
-from nemo_rl.data.tool_text import with_structured_calls
+from nemo_rl.data.converter import Converted, TokenizingConverter
+from nemo_rl.data.examples import TOKEN_COLUMNS, Example, WindowBuilder, read_tokens
+from nemo_rl.data.rows import Row, is_flag_or_id
+from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
 
+# Notes for the data's summary, where each follows a number of rows.
 NO_TARGETS = "dropped, with no answer or text to learn"
 NOT_AN_ANSWER = "with a message marked to be learned that is not the assistant's, and is not learned"
-_TOKEN_COLUMNS = (
-    *("input_ids", "labels", "loss_mask", "completion_mask", "assistant_masks"),
-    *("attention_mask", "position_ids", "seq_start_id", "seq_lengths"),
-)
 
 
 @dataclass(frozen=True)
-class ExampleConverter:
-    """Implements `Converter`."""
+class ExampleConverter(TokenizingConverter[Example]):
+    """Converts each row to an `Example`, recognising its shape from its columns."""
 
-    reads_usual_columns: ClassVar[bool] = True
-
-    encoder: Encoder = field(repr=False)
-    limit: LengthLimit
-    vocabulary: int
     options: SFTDataOptions
-    system_prompt: str | None = None
-    last_only: bool = False
-    everything: bool = False
+    system_prompt: str | None = None  # for conversations that have no system message
+    last_only: bool = False  # learn only a conversation's last answer
+    everything: bool = False  # learn every token of a conversation, and not only the answers
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
-        options = self.options
-        if keys.input in (None, "input_ids") and row.get("input_ids") is not None:
-            column, next_token = str(row.find("input_ids")), options.packed_loss_mask == "next_token"
-            example = read_tokens(row, column, self.vocabulary, next_token, options.inter_document_masking)
-            if not example.mask.any():
-                return Converted(None, 0, [NO_TARGETS])
-            unread = extra_columns.unread(row, list(filter(None, map(row.find, _TOKEN_COLUMNS))))
-            return replace(self._fitted(example, f"read as tokens from {column}"), unread=unread)
+        if keys.input_key in (None, "input_ids") and row.get("input_ids") is not None:
+            return self._convert_tokens(row)
 
         prompt = read_prompt(row, keys, (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
-        reply = row.choose(keys.output, REPLY_COLUMNS, f"{keys.section}.output_key")
-        if document := _document_column(row, keys, prompt, reply):
-            return replace(self._document(row, document), unread=extra_columns.unread(row, [document]))
+        reply_column = keys.output_column(row, REPLY_COLUMNS)
+        document_column = _document_column(row, keys, prompt, reply_column)
+        if document_column:
+            converted = self._convert_document(row, document_column)
+            return replace(converted, unread=unread_columns.find_unread(row, [document_column]))
         if prompt is None:
             raise UserError(
-                f"{row.origin} has no known shape: {row.listing}. Give messages, conversations, a prompt and its "
-                f"completion, text or input_ids, or set {keys.section}.input_key and output_key."
+                f"{row.origin} has no known shape: {row.describe_columns()}. Give messages, conversations, a prompt "
+                f"and its completion, text or input_ids, or set {keys.section}.input_key and output_key."
             )
-        return self._conversation(row, keys, prompt, reply)
+        return self._convert_conversation(row, keys, prompt, reply_column)
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
-        windows = Windows(self.limit.window, self.options.inter_document_masking)
-        for item in converted:
-            if item.joinable and item.record:
-                yield from map(_stored, windows.add(Example.from_bytes(item.record)))
+        """Join the documents into windows, and pass other rows through."""
+        windows = WindowBuilder(self.limit.window, separate_documents=self.options.inter_document_masking)
+        for row in converted:
+            if row.joinable and row.record:
+                yield from map(_as_converted, windows.add(Example.from_bytes(row.record)))
             else:
-                yield item
-        yield from map(_stored, windows.flush())
+                yield row
+        yield from map(_as_converted, windows.flush())
 
     def decode(self, record: bytes) -> Example:
         return Example.from_bytes(record)
 
-    def _conversation(self, row: Row, keys: ColumnKeys, prompt: RowPrompt, reply: str | None) -> Converted:
-        conversation, reply = _with_reply(row, keys, prompt, reply)
-        reasoning = self.options.unrendered_reasoning
-        conversation, reasoning_column = with_reasoning_column(conversation, row, keys, reasoning)
-        unread = extra_columns.unread(row, [*prompt.read, *filter(None, [reply, reasoning_column])])
-        extra_columns.check_no_media(row, unread, conversation, keys)
-        extra_columns.check_is_wanted(row, unread)
+    def _convert_tokens(self, row: Row) -> Converted:
+        column = str(row.find("input_ids"))
+        example = read_tokens(
+            row,
+            column,
+            vocabulary=self.vocabulary,
+            mask_is_shifted=self.options.packed_loss_mask == "next_token",
+            separate_sequences=self.options.inter_document_masking,
+            section=self.encoder.section,
+        )
+        if not example.mask.any():
+            return Converted.dropped(NO_TARGETS)
+        unread = unread_columns.find_unread(row, [row.find(name) for name in TOKEN_COLUMNS])
+        return replace(self._apply_limit(example, f"read as tokens from {column}"), unread=unread)
+
+    def _convert_document(self, row: Row, column: str) -> Converted:
+        value = row.columns[column]
+        if is_blank(value):
+            return Converted.dropped(NO_TARGETS)
+        text = as_text(value)
+        if text is None:
+            raise UserError(f"{row.origin}: {column!r} must be text.")
+        check_not_printed_messages(text, row, column)
+
+        eos = self.encoder.eos or ""
+        if not text.rstrip().endswith(eos):
+            text += eos
+        ids = self.encoder.encode(text, limit=None if self.options.join_documents else self.limit.tokens)
+        check_vocabulary(ids, self.vocabulary, row.origin, self.encoder.section)
+        example = Example.of(ids, [True] * len(ids))
+        note = f"read as a document from {column}"
+        if not self.options.join_documents:
+            return self._apply_limit(example, note)
+        return Converted(example.to_bytes(), length=0, notes=[f"{note}, and joined into windows"], joinable=True)
+
+    def _convert_conversation(
+        self, row: Row, keys: ColumnKeys, prompt: RowPrompt, reply_column: str | None
+    ) -> Converted:
+        conversation, reply_column = _with_reply(row, keys, prompt, reply_column)
+        conversation, reasoning_column = self._with_reasoning_column(conversation, row, keys)
+        unread = unread_columns.find_unread(row, [*prompt.columns, reply_column, reasoning_column])
+        unread_columns.check_no_media(row, unread, conversation, keys)
+        unread_columns.check_not_labelled_bad(row, unread)
         conversation = conversation.with_system(self.system_prompt)
-        extra_columns.check_prompt_is_whole(row, unread, conversation, keys)
+        unread_columns.check_prompt_is_whole(row, unread, conversation, keys)
         if not keys.keep_tool_text:
             conversation = with_structured_calls(conversation, row, self.encoder)
-        if self.last_only or self.everything:
-            masks = self.last_only, self.everything
-            branches = [encode_answers(self.encoder, conversation, row.origin, *masks, self.limit.tokens, reasoning)]
-        else:
-            branches = encode_branches(self.encoder, conversation, row.origin, self.limit.tokens, reasoning)
-        for encoded in branches:
-            check_vocabulary(encoded.ids, self.vocabulary, row.origin, self.encoder.section)
-        note = f"read as a conversation from {prompt.columns}{f' and {reply}' if reply else ''}"
-        converted = self._fitted(Example.joined([Example.of(branch.ids, branch.weights) for branch in branches]), note)
+
+        branches = self._encode(conversation, row.origin)
+        for branch in branches:
+            check_vocabulary(branch.ids, self.vocabulary, row.origin, self.encoder.section)
+        example = Example.joined([Example.of(branch.ids, branch.weights) for branch in branches])
+        columns = f"{prompt.column_names} and {reply_column}" if reply_column else prompt.column_names
+        converted = self._apply_limit(example, f"read as a conversation from {columns}")
         if converted.record is None:
             return converted
         check_asks_something(conversation, row)
+
         notes = [*converted.notes, *dict.fromkeys(note for branch in branches for note in branch.notes)]
-        notes += [FORKED] * (len(branches) > 1)
-        if not self.everything and any(m["role"] != "assistant" and m.get("weight") for m in conversation.messages):
+        if len(branches) > 1:
+            notes.append(FORKED)
+        other_messages = [message for message in conversation.messages if message["role"] != "assistant"]
+        if not self.everything and any(message.get("weight") for message in other_messages):
             notes.append(NOT_AN_ANSWER)
         return replace(converted, notes=notes, unread=unread)
 
-    def _document(self, row: Row, column: str) -> Converted:
-        if is_blank(value := row.columns[column]):
-            return Converted(None, 0, [NO_TARGETS])
-        if (text := as_text(value)) is None:
-            raise UserError(f"{row.origin}: {column!r} must be text.")
-        check_not_printed_messages(text, row, column)
-        eos = self.encoder.eos or ""
-        limit = None if self.options.join_documents else self.limit.tokens
-        ids = self.encoder.encode(text if text.rstrip().endswith(eos) else text + eos, limit)
-        check_vocabulary(ids, self.vocabulary, row.origin, self.encoder.section)
-        example, note = Example.of(ids, [True] * len(ids)), f"read as a document from {column}"
-        if not self.options.join_documents:
-            return self._fitted(example, note)
-        return Converted(example.tokens.tobytes(), 0, [f"{note}, and joined into windows"], joinable=True)
+    def _encode(self, conversation: Conversation, origin: str) -> list[Encoded]:
+        reasoning = self.options.unrendered_reasoning
+        if not (self.last_only or self.everything):
+            return encode_branches(self.encoder, conversation, origin, self.limit.tokens, reasoning)
+        sequence = encode_answers(
+            self.encoder,
+            conversation,
+            origin,
+            last_only=self.last_only,
+            everything=self.everything,
+            limit=self.limit.tokens,
+            reasoning=reasoning,
+        )
+        return [sequence]
 
-    def _fitted(self, example: Example, note: str) -> Converted:
-        """Keep an example that fits. Drop, truncate or refuse a longer one, as `data.overlong` says."""
-        if (longest := example.longest if len(example) else 0) <= self.limit.tokens:
-            if not example.mask.any():
-                return Converted(None, 0, [NO_TARGETS])
-            return Converted(example.tokens.tobytes(), longest, [note])
-        limit, policy = self.limit.name, self.options.overlong
-        if policy in (None, "error"):
-            return Converted(None, 0, too_long=self.limit.refusal("are longer than"))
-        fitting = [s for s in example.sequences() if policy == "truncate" or len(s) <= self.limit.tokens]
-        kept = [Example(sequence.tokens[: self.limit.tokens]) for sequence in fitting]
-        if not any(sequence.mask.any() for sequence in kept):
-            return Converted(None, 0, [f"dropped, as longer than {limit}"])
-        outcome = "truncated to" if policy == "truncate" else "with a sequence dropped, as longer than"
-        return replace(_stored(Example.joined(kept)), notes=[note, f"{outcome} {limit}"])
-
-
-def _stored(example: Example) -> Converted:
-    return Converted(example.tokens.tobytes(), example.longest)
-
-
-def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply: str | None) -> str | None:
-    """Name the column to read as a document: `text` if the row has nothing else, or the one in `input_key`."""
-    if keys.output:
-        return None
-    if keys.input:
-        column = row.choose(keys.input, (), f"{keys.section}.input_key")
-        is_prompt = reply is not None or keys.input.lower() in PROMPT_COLUMNS
-        is_text = prompt is not None and prompt.text is not None and not prompt.whole
-        return column if is_text and (keys.input.lower() == "text" or not is_prompt) else None
-    if prompt is not None and prompt.text != "":
-        return row.find("text") if reply is None and prompt.text is not None else None
-    if (column := row.find("text")) and reply and row.get(*REPLY_COLUMNS) is not None:
+    def _with_reasoning_column(
+        self, conversation: Conversation, row: Row, keys: ColumnKeys
+    ) -> tuple[Conversation, str | None]:
+        """Give the last answer the reasoning in a column beside it, if the user chose that. Also return that column."""
+        choice = self.options.unrendered_reasoning
+        *earlier, last = conversation.messages
+        names = [name for name in REASONING_FIELDS if not is_flag_or_id(row.get(name))]
+        column = row.find(*names)
+        reasoning = row.get(*names)
+        if choice == "drop" or not isinstance(reasoning, str) or last["role"] != "assistant":
+            return conversation, None
+        reasoning_in_answer, _ = split_reasoning(last)
+        if reasoning_in_answer or any(reasoning.strip() in message["content"] for message in conversation.messages):
+            return conversation, None
+        if choice == "inline":
+            return replace(conversation, messages=[*earlier, last | {"reasoning_content": reasoning}]), column
+        if keys.output_key or keys.allow_unused_columns:
+            return conversation, None
         raise UserError(
-            f"{row.origin} has {column!r} and {reply!r}. For a prompt and its reply set {keys.section}.input_key "
-            "and output_key; for a document set input_key=text alone."
+            f"{row.origin} has reasoning in the column {column!r}, which is not part of its answer. {REASONING_CHOICES}"
+        )
+
+    def _apply_limit(self, example: Example, note: str) -> Converted:
+        """Keep an example that fits the length limit. Drop, truncate or refuse another, as `data.overlong` says."""
+        limit = self.limit
+        longest = example.longest if len(example) else 0
+        if longest <= limit.tokens:
+            if not example.mask.any():
+                return Converted.dropped(NO_TARGETS)
+            return Converted(example.to_bytes(), longest, [note])
+
+        if self.options.overlong == "truncate":
+            kept = [Example(sequence.tokens[: limit.tokens]) for sequence in example.sequences()]
+            outcome = f"truncated to {limit.name}"
+        elif self.options.overlong == "drop":
+            kept = [sequence for sequence in example.sequences() if len(sequence) <= limit.tokens]
+            outcome = f"with a sequence dropped, as longer than {limit.name}"
+        else:
+            return Converted.refused(limit.refusal("are longer than"))
+        if not any(sequence.mask.any() for sequence in kept):
+            return Converted.dropped(f"dropped, as longer than {limit.name}")
+        return replace(_as_converted(Example.joined(kept)), notes=[note, outcome])
+
+
+def _as_converted(example: Example) -> Converted:
+    return Converted(example.to_bytes(), example.longest)
+
+
+def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply_column: str | None) -> str | None:
+    """Name the column to read as a document: the one in `input_key`, or `text` if the row has nothing better.
+
+    Returns None if the row is to be read as a conversation.
+    """
+    if keys.output_key:
+        return None
+    if keys.input_key:
+        column = keys.input_column(row)
+        name = keys.input_key.lower()
+        is_prompt = reply_column is not None or name in PROMPT_COLUMNS
+        is_text = prompt is not None and prompt.text is not None and not prompt.is_whole_conversation
+        return column if is_text and (name == "text" or not is_prompt) else None
+
+    column = row.find("text")
+    if prompt is not None and prompt.text != "":
+        is_text_without_reply = prompt.text is not None and reply_column is None
+        return column if is_text_without_reply else None
+    if column and reply_column and row.get(*REPLY_COLUMNS) is not None:
+        raise UserError(
+            f"{row.origin} has {column!r} and {reply_column!r}. For a prompt and its reply set "
+            f"{keys.section}.input_key and output_key; for a document set input_key=text alone."
         )
     return column
 
 
-def _with_reply(row: Row, keys: ColumnKeys, prompt: RowPrompt, reply: str | None) -> tuple[Conversation, str | None]:
-    """Append the reply to the prompt. Also return its column, or None if the conversation had its own answers."""
+def _with_reply(
+    row: Row, keys: ColumnKeys, prompt: RowPrompt, reply_column: str | None
+) -> tuple[Conversation, str | None]:
+    """Append the reply to the prompt. Also return the reply's column, or None if the conversation needed no reply."""
     messages = prompt.conversation.messages
-    answered = messages[-1]["role"] == "assistant"
-    has_own_answers = prompt.whole or (keys.input is not None and prompt.text is None)
-    if not (answered and has_own_answers) and not keys.output and (reply is None or is_blank(row.columns[reply])):
-        extra_columns.check_no_preference(row, keys.section)
-    if has_own_answers and (reply is None or (answered and not keys.output)):
+    may_hold_answers = prompt.is_whole_conversation or (keys.input_key is not None and prompt.text is None)
+    is_answered = may_hold_answers and messages[-1]["role"] == "assistant"
+    has_reply = reply_column is not None and not is_blank(row.columns[reply_column])
+    if not is_answered and not has_reply and not keys.output_key:
+        unread_columns.check_no_preference(row, keys.section)
+    if (may_hold_answers and reply_column is None) or (is_answered and not keys.output_key):
         return prompt.conversation, None
-    if reply is None or reply == prompt.columns:
+    if reply_column is None or reply_column == prompt.column_names:
         raise UserError(
-            f"{row.origin} has {prompt.columns!r} but no reply to learn: {row.listing}. "
+            f"{row.origin} has {prompt.column_names!r} but no reply to learn: {row.describe_columns()}. "
             f"Set {keys.section}.output_key, or name the column one of {', '.join(REPLY_COLUMNS)}."
         )
-    turns = read_turns(row, reply, "assistant")
-    if prompt.text == "" and turns[0]["content"]:
-        raise UserError(f"{row.origin}: the prompt in {prompt.columns!r} is empty. Fill or remove the row.")
-    if len(turns) > len(messages) and turns[: len(messages)] == messages:  # the reply repeats its prompt
-        turns = turns[len(messages) :]
-    context = len(messages) if prompt.text is None and not prompt.whole else 0
-    return replace(prompt.conversation, messages=messages + turns, context=context), reply
+
+    reply = read_turns(row, reply_column, "assistant")
+    if prompt.text == "" and reply[0]["content"]:
+        raise UserError(f"{row.origin}: the prompt in {prompt.column_names!r} is empty. Fill or remove the row.")
+    if len(reply) > len(messages) and reply[: len(messages)] == messages:  # the reply repeats its prompt
+        reply = reply[len(messages) :]
+    # Answers in a prompt that is given as messages are only context. Those of Alpaca's history are learned.
+    context = len(messages) if prompt.text is None and not prompt.is_whole_conversation else 0
+    return replace(prompt.conversation, messages=messages + reply, context=context), reply_column

@@ -26,11 +26,11 @@ def chat(*texts):
 
 @pytest.fixture
 def show(tmp_path):
-    def one(messages, text, adds_bos=False, **settings):
+    def show_row(messages, text, adds_bos=False, **settings):
         path = write(tmp_path / "a.jsonl", [{"messages": messages, "tools": settings.pop("tools", None)}])
         return shown(load(path, tokenizer(text, adds_bos), **settings))[0]
 
-    return one
+    return show_row
 
 
 SIMPLE = template("{{ m.role[0] }}:{{ m.content }}</s>")
@@ -74,10 +74,10 @@ TEMPLATES = {
 def test_each_answer_and_its_end_is_a_target_once_and_no_user_text_is(show, habit):
     text, expected = TEMPLATES[habit]
     assert show(TURNS, text) == expected
-    own = tokenizer(text)
-    assert own.pad_token_id == own.eos_token_id
-    ids = encode_answers(Encoder(own), Conversation(TURNS), "row", reasoning="drop").ids
-    assert ids == own.apply_chat_template(TURNS, return_dict=False)
+    tested = tokenizer(text)
+    assert tested.pad_token_id == tested.eos_token_id
+    ids = encode_answers(Encoder(tested), Conversation(TURNS), "row", reasoning="drop").ids
+    assert ids == tested.apply_chat_template(TURNS, return_dict=False)
 
 
 STRIPS = TEMPLATES["strips earlier reasoning"][0]
@@ -105,10 +105,10 @@ def test_the_sequences_of_a_forked_conversation_that_fit_are_kept(show, overlong
 
 
 def test_a_tokenizer_without_offsets_finds_the_same_answers():
-    own = ByT5Tokenizer(chat_template=SIMPLE)
-    encoded = encode_answers(Encoder(own), Conversation(chat("é</s>", "x", "2", "€")), "row")
-    assert own.decode(list(compress(encoded.ids, encoded.weights))) == "x</s>€</s>"
-    assert encoded.ids.count(own.eos_token_id) == 4
+    tested = ByT5Tokenizer(chat_template=SIMPLE)
+    encoded = encode_answers(Encoder(tested), Conversation(chat("é</s>", "x", "2", "€")), "row")
+    assert tested.decode(list(compress(encoded.ids, encoded.weights))) == "x</s>€</s>"
+    assert encoded.ids.count(tested.eos_token_id) == 4
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nemo_rl.chat.reasoning import left_open, reply
+from nemo_rl.chat.reasoning import strip_reasoning, unclosed_reasoning_tag
 
 SPELLINGS = [
     ("<think>", "</think>"),
@@ -22,53 +22,57 @@ SPELLINGS = [
 @pytest.mark.parametrize(("opening", "closing"), SPELLINGS)
 class TestEachSpelling:
     def test_reasoning_is_left_out(self, opening, closing):
-        assert reply(f"{opening}five{closing}seven").split() == ["seven"]
+        assert strip_reasoning(f"{opening}five{closing}seven").split() == ["seven"]
 
     def test_several_blocks_are_left_out(self, opening, closing):
-        assert reply(f"{opening}five{closing}six{opening}five{closing}seven").split() == ["six", "seven"]
+        assert strip_reasoning(f"{opening}five{closing}six{opening}five{closing}seven").split() == ["six", "seven"]
 
     def test_a_lone_closing_tag_ends_reasoning_that_the_prompt_opened(self, opening, closing):
-        assert reply(f"five{closing}seven").split() == ["seven"]
+        assert strip_reasoning(f"five{closing}seven").split() == ["seven"]
 
     def test_reasoning_that_is_never_closed_leaves_no_reply(self, opening, closing):
-        assert reply(f"{opening}five") == reply(f"{opening}five{closing}six{opening}five") == ""
+        assert strip_reasoning(f"{opening}five") == strip_reasoning(f"{opening}five{closing}six{opening}five") == ""
 
     def test_a_prompt_may_leave_it_open(self, opening, closing):
-        assert left_open(f"<|im_start|>assistant\n{opening}\n") == opening
-        assert left_open(f"{opening}\n\n{closing}\n\n") == ""
+        assert unclosed_reasoning_tag(f"<|im_start|>assistant\n{opening}\n") == opening
+        assert unclosed_reasoning_tag(f"{opening}\n\n{closing}\n\n") == ""
 
     def test_a_prefilled_turn_may_go_on_after_the_tag(self, opening, closing):
         prompt = f"<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n{opening}\nOkay, so"
-        assert left_open(prompt + " on" * 100_000) == opening
-        assert left_open(f"{prompt}{closing}It is") == ""
+        assert unclosed_reasoning_tag(prompt + " on" * 100_000) == opening
+        assert unclosed_reasoning_tag(f"{prompt}{closing}It is") == ""
 
 
 @pytest.mark.parametrize("end", ["<|im_end|>", "<end_of_turn>", "[/INST]", "<seed:eos>", "[e~[", "\nAssistant:"])
 def test_a_tag_in_an_earlier_turn_leaves_nothing_open(end):
-    assert left_open(f"Begin with:\n<think>\nand go on.{end}\n") == ""
-    assert left_open(f"Begin with <think>{end}\n<think>Okay, so") == "<think>"
+    assert unclosed_reasoning_tag(f"Begin with:\n<think>\nand go on.{end}\n") == ""
+    assert unclosed_reasoning_tag(f"Begin with <think>{end}\n<think>Okay, so") == "<think>"
 
 
 @pytest.mark.parametrize("tail", ["", "<|im_start|>assistant\n", "Reason in <think> tags.", "<|start|>assistant"])
 def test_other_prompts_leave_nothing_open(tail):
-    assert left_open(tail) == ""
+    assert unclosed_reasoning_tag(tail) == ""
 
 
 def test_only_its_own_closing_tag_ends_reasoning():
-    assert reply("<think>five[/THINK]five") == reply("<|channel|>analysis<|message|>five<|end|>five") == ""
+    assert (
+        strip_reasoning("<think>five[/THINK]five")
+        == strip_reasoning("<|channel|>analysis<|message|>five<|end|>five")
+        == ""
+    )
 
 
 def test_nested_reasoning_is_left_out():
-    assert reply("<think>four<think>five</think>six</think>seven").split() == ["seven"]
+    assert strip_reasoning("<think>four<think>five</think>six</think>seven").split() == ["seven"]
 
 
 @pytest.mark.parametrize("token", ["<|END_RESPONSE|>", "<|end|>", "<turn|>", "</s>", "<end_of_turn>", "</assistant>"])
 def test_control_tokens_are_left_out(token):
-    assert reply(f"{token}seven{token}").split() == ["seven"]
+    assert strip_reasoning(f"{token}seven{token}").split() == ["seven"]
 
 
 def test_inequalities_are_not_taken_for_tokens():
-    assert reply("1<x<2, |y|>3, a<b>c") == "1<x<2, |y|>3, a<b>c"
+    assert strip_reasoning("1<x<2, |y|>3, a<b>c") == "1<x<2, |y|>3, a<b>c"
 
 
 def test_it_loads_without_sympy():

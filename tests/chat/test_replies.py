@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from nemo_rl.chat.replies import find_parser
+from nemo_rl.chat.parser_choice import find_parser
 from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.errors import UserError
 from tests.support import tool_model

@@ -50,7 +50,7 @@ def read(model, tmp_path):
         data = (load_examples if kind is SFTJob else load_problems)(job, ModelInfo.open(job), {})
         describe(data)
         shown = [
-            "|".join(templates.shown(own.ids, own.mask) for own in row.sequences())
+            "|".join(templates.shown(sequence.ids, sequence.mask) for sequence in row.sequences())
             if kind is SFTJob
             else templates.shown(row.tokens)
             for row in data.train
@@ -276,7 +276,7 @@ SPLITS = [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.Metas
 @pytest.mark.parametrize("split", SPLITS, ids=["bytes", "metaspace"])
 @pytest.mark.parametrize("text", [PROSE, "x " + "ab" * 20_000], ids=["prose", "one word"])
 def test_a_text_has_the_same_tokens_in_pieces_as_whole(split, text):
-    from nemo_rl.chat.long_text import encode_in_pieces
+    from nemo_rl.chat.tokenizer import encode_in_pieces
 
     core = trained(split, PROSE).backend_tokenizer
 

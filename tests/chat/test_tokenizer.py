@@ -5,9 +5,12 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from nemo_rl.chat.tokenizer import load_tokenizer
-from nemo_rl.data.config import TokenizerConfig
+from nemo_rl.chat.config import TokenizerConfig
+from nemo_rl.chat.conversation import encode_prompt
+from nemo_rl.chat.messages import Conversation
+from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
 from nemo_rl.errors import UserError
+from tests.support.data import tokenizer
 
 
 @pytest.mark.parametrize("kind", ["GPT2", "Qwen2", "Llama", "Gemma", "GPTNeoX", "T5"])
@@ -32,3 +35,11 @@ def test_a_tokenizer_that_needs_a_missing_library_is_refused_with_its_name(tmp_p
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BioGptTokenizer"}))
     with pytest.raises(UserError, match="install sacremoses"):
         load_tokenizer(TokenizerConfig(), str(tmp_path))
+
+
+def test_errors_name_the_section_of_their_model(tmp_path):
+    with pytest.raises(UserError, match=r"Set critic\.tokenizer\.name"):
+        load_tokenizer(TokenizerConfig(), str(tmp_path), section="critic")
+    encoder = Encoder(tokenizer("nothing of the messages"), section="critic")
+    with pytest.raises(UserError, match=r"or critic\.tokenizer\.chat_template"):
+        encode_prompt(encoder, Conversation([{"role": "user", "content": "q"}]), "the row")

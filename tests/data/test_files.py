@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nemo_rl.data.files import find_files, read_file
+from nemo_rl.data.formats.delimited import TableOptions
 from nemo_rl.data.formats.npy import read_npy
+from nemo_rl.data.sources import find_files, read_file
 from nemo_rl.errors import UserError
 from tests.support.data import load, shown, write
 
@@ -78,7 +79,9 @@ def test_parquet_and_saved_data_sets_give_the_same_tokens(tmp_path):
 def test_quotes_in_an_unquoted_tsv_are_text_and_a_cell_is_never_taken_for_the_header(tmp_path):
     pairs = [['"To be', "1"], ["b", "2"], ["c", '11"'], ['"Hi," she said', "4"], ["e", "5"]]
     (tmp_path / "a.tsv").write_text("question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in pairs))
-    assert [list(row.columns.values()) for row in read_file(tmp_path / "a.tsv", ["question"])] == pairs
+    assert [
+        list(row.columns.values()) for row in read_file(tmp_path / "a.tsv", tables=TableOptions(["question"]))
+    ] == pairs
     (tmp_path / "a.csv").write_text('text\n"a\n| Input | Output |\nb"\n')
     assert shown(load(tmp_path / "a.csv")) == ["a[\n| Input | Output |\nb</s>]"]
 
@@ -194,7 +197,9 @@ def test_a_pickle_cannot_run_code(tmp_path):
 def test_packs_are_read_one_at_a_time(tmp_path, convert):
     def peak(count):
         packs = [{"input_ids": [1000 + n] * 200, "loss_mask": [1] * 200, "seq_start_id": [0]} for n in range(count)]
-        np.save(tmp_path / "a.npy", np.array([{key: convert(own) for key, own in pack.items()} for pack in packs]))
+        np.save(
+            tmp_path / "a.npy", np.array([{key: convert(values) for key, values in pack.items()} for pack in packs])
+        )
         tracemalloc.start()
         try:
             assert all(row.columns == pack for row, pack in zip(read_npy(tmp_path / "a.npy"), packs, strict=True))

@@ -9,10 +9,10 @@ import pytest
 
 from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import DataConfig
-from nemo_rl.data.files import read_file
-from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.converter import LengthLimit
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.problems import ProblemConverter
+from nemo_rl.data.sources import read_file
 from nemo_rl.errors import UserError
 from tests.support.data import VOCABULARY, load, shown, tokenizer
 

@@ -4,8 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from nemo_rl.data.config import DataConfig
-from nemo_rl.data.files import find_files, read_file
-from nemo_rl.data.sources import open_train, open_validation
+from nemo_rl.data.formats.delimited import TableOptions
+from nemo_rl.data.sources import find_files, open_train, open_validation, read_file
 from nemo_rl.errors import UserError
 from tests.support.data import load, shown
 
@@ -135,6 +135,6 @@ def test_bytes_that_are_no_usual_text_are_refused_with_the_key(tmp_path, content
 def test_notes_spell_out_an_escape_character_in_a_name_or_a_line(tmp_path, capsys):
     saved(tmp_path, b"", "\x1b[2J.log")
     saved(tmp_path, b"A title\ntext,n\n\x1b[31m\xe9,1\n", "\x1b[1m.csv")
-    list(read_file(*find_files(str(tmp_path)), ["text"], "cp1252"))
+    list(read_file(*find_files(str(tmp_path)), encoding="cp1252", tables=TableOptions(["text"])))
     notes = capsys.readouterr().err
     assert notes.count("Note:") == 3 and notes.count("\\x1b[") == 4 and "\x1b" not in notes

@@ -12,7 +12,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from nemo_rl.data.files import read_file
+from nemo_rl.data.formats.delimited import TableOptions
+from nemo_rl.data.sources import read_file
 from nemo_rl.errors import UserError
 
 NAMES = ["question", "answer"]
@@ -51,7 +52,7 @@ def read_back(folder, data, name, text, encoding, stated):
         stated = encoding
     path = folder / (name + data.draw(st.sampled_from(["", ".gz"])))
     path.write_bytes(gzip.compress(content) if data.draw(st.booleans()) else content)
-    return [row.columns for row in read_file(path, NAMES, stated)]
+    return [row.columns for row in read_file(path, encoding=stated, tables=TableOptions(NAMES))]
 
 
 @given(st.data(), st.sampled_from(ENCODINGS), st.sampled_from(["a.json", "a.jsonl", "a.txt", "a"]), st.booleans())
@@ -118,4 +119,7 @@ def test_any_bytes_give_rows_or_a_message(folder, name, data, noise, stated):
     end = data.draw(st.sampled_from([start + len(b"".join(noise)), len(whole)]))
     (folder / name).write_bytes(whole[:start] + b"".join(noise) + whole[end:])
     with suppress(UserError):
-        assert all(isinstance(row.columns, dict) for row in read_file(folder / name, NAMES, stated))
+        assert all(
+            isinstance(row.columns, dict)
+            for row in read_file(folder / name, encoding=stated, tables=TableOptions(NAMES))
+        )

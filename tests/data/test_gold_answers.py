@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.config import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.envs.math import is_correct
@@ -21,7 +22,7 @@ def problems_of(model_folder):
     def read(file):
         overrides = [f"policy.model_name={model_folder()}", "policy.generation.max_new_tokens=8"]
         job = compose(GRPOJob, [*overrides, f"data.train.data_path={file}"])
-        return inputs.load_problems(job, inputs.Model.open(job), {})
+        return inputs.load_problems(job, ModelInfo.open(job), {})
 
     return read
 

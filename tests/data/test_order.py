@@ -1,4 +1,4 @@
-from nemo_rl.data.order import Schedule, shuffled
+from nemo_rl.data.order import Schedule, permuted_index
 
 
 def steps(schedule):
@@ -18,7 +18,10 @@ def test_each_epoch_and_seed_has_an_order_of_its_own():
 
 
 def test_every_count_is_permuted_and_the_order_is_the_one_that_stored_runs_have():
-    assert all(sorted(shuffled(p, count, "k") for p in range(count)) == [*range(count)] for count in range(1, 70))
+    assert all(
+        sorted(permuted_index(position, count, "k") for position in range(count)) == [*range(count)]
+        for count in range(1, 70)
+    )
     assert Schedule(range(1000), 6, 1, None, seed=42).rows_of(1) == [408, 167, 526, 592, 151, 20]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import PairDataConfig
-from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.converter import LengthLimit
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.prepare import prepare
 from nemo_rl.errors import UserError
@@ -73,7 +73,7 @@ def load(path, max_length=64, **settings):
 
 def shown(pair):
     """Each sequence's text, and that of its targets."""
-    return [(TOKENIZER.decode(own.ids), TOKENIZER.decode(own.ids[own.mask])) for own in pair.sequences()]
+    return [(TOKENIZER.decode(side.ids), TOKENIZER.decode(side.ids[side.mask])) for side in pair.sequences()]
 
 
 @pytest.mark.parametrize("shape", shapes("", "", ""))
@@ -115,7 +115,9 @@ def test_earlier_answers_are_context_and_the_system_prompt_and_template_apply(tm
         {"chosen": [*history, turn("assistant", "a")], "rejected": [*history, turn("assistant", "b")]},
     ]
     for pair in load(write(tmp_path / "a.jsonl", rows), system_prompt="be", prompt_template="q {}.").train:
-        assert shown(pair) == [(f"<s>s:be</s>u:q hi.</s>a:yo</s>u:1?</s>a:{own}</s>", f"{own}</s>") for own in "ab"]
+        assert shown(pair) == [
+            (f"<s>s:be</s>u:q hi.</s>a:yo</s>u:1?</s>a:{answer}</s>", f"{answer}</s>") for answer in "ab"
+        ]
 
 
 def test_two_texts_have_their_common_opening_as_the_prompt(tmp_path):
@@ -127,13 +129,13 @@ def test_a_score_is_taken_at_the_last_token_that_is_not_padding(tmp_path):
     (pair,) = load(
         write(tmp_path / "a.jsonl", [shapes("1?", "2", "3")["text"]]), for_scores=True, pad_id=tiny.EOS
     ).train
-    assert shown(pair) == [(f"<s>u:1?</s>a:{own}<pad>", "<pad>") for own in "23"]
+    assert shown(pair) == [(f"<s>u:1?</s>a:{answer}<pad>", "<pad>") for answer in "23"]
 
 
 @pytest.mark.parametrize("for_scores", [False, True])
 def test_rows_that_teach_nothing_or_do_not_fit_are_counted(tmp_path, for_scores):
     answers = [("2", "3"), ("2", "2"), ("4", "4"), ("2", " "), ("2", "3" * 30), ("3" * 30 + "1", "3" * 30 + "2")]
-    rows = [shapes("1?", *own)["text"] for own in answers] + [
+    rows = [shapes("1?", *pair)["text"] for pair in answers] + [
         shapes("1?", "2", "3")["helpsteer"] | {"overall_preference": 0}
     ]
     path = write(tmp_path / "a.jsonl", rows)

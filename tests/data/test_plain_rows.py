@@ -7,9 +7,9 @@ import pytest
 
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.data.config import DataConfig
-from nemo_rl.data.in_memory import MemoryRows
 from nemo_rl.data.plain_rows import PlainRowConverter
 from nemo_rl.data.prepare import prepare
+from nemo_rl.data.rows import MemoryRows
 from nemo_rl.errors import UserError
 from tests.support.data import load, write
 
@@ -53,3 +53,16 @@ def test_copies_of_a_row_stay_on_one_side(tmp_path):
 def test_the_built_in_task_is_refused():
     with pytest.raises(UserError, match=r"Set data\.train\.data_path"):
         prepare(DataConfig(), PlainRowConverter())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("kind,rating\nquestion,1\n", {"kind": "question", "rating": "1"}),
+        ("Ratings,\nprompt,label\nq,true\n", {"prompt": "q", "label": "true"}),
+        ("word\ntext\n", {"word": "text"}),
+    ],
+)
+def test_a_cell_with_a_usual_column_name_is_not_taken_for_the_header(tmp_path, text, expected):
+    (tmp_path / "a.csv").write_text(text)
+    assert list(plain(tmp_path / "a.csv").train) == [expected]

@@ -4,9 +4,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.tokenizer import PLAIN_TEMPLATE, Encoder, load_tokenizer
-from nemo_rl.data.config import DataConfig, TokenizerConfig
-from nemo_rl.data.length import LengthLimit
+from nemo_rl.data.config import DataConfig
+from nemo_rl.data.converter import LengthLimit
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.problems import ProblemConverter
 from nemo_rl.errors import UserError

@@ -20,7 +20,7 @@ def test_a_template_is_text_or_a_file_and_a_changed_file_is_other_data(tmp_path)
     file.write_text("{}!")
     second = load(rows, prompt_template=str(file))
     assert shown(second) == ["<s>u:1{}?!</s>a:[2</s>]"]
-    assert len({own.summaries["data.train"].digest for own in (first, second, load(rows))}) == 3
+    assert len({prepared.summaries["data.train"].digest for prepared in (first, second, load(rows))}) == 3
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_prompt_over_its_limit_is_dropped_and_counted_on_request(tmp_path, mod
     overrides = [f"data.train.data_path={rows}", "data.max_input_seq_length=10", "policy.max_total_sequence_length=64"]
     job = compose(GRPOJob, [f"policy.model_name={model_folder()}", "data.overlong=drop", *overrides])
     problems = load_problems(job, ModelInfo.open(job), {})
-    assert [len(own.tokens) for own in problems.train] == [10]
+    assert [len(problem.tokens) for problem in problems.train] == [10]
     assert (
         "1 dropped, as the prompt is over data.max_input_seq_length=10"
         in problems.summaries["data.train"].describe()[0]

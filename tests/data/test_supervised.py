@@ -104,9 +104,10 @@ def test_a_file_with_no_targets_is_a_clear_error(read):
 
 
 def test_a_template_that_never_ends_an_answer_is_pointed_out(read):
-    own = tokenizer("{% for m in messages %}{{ m.content }};{% endfor %}")
+    no_end_token = tokenizer("{% for m in messages %}{{ m.content }};{% endfor %}")
     assert (
-        "not taught to stop" in read({"messages": [USER, REPLY]}, tokenizer=own).summaries["data.train"].describe()[1]
+        "not taught to stop"
+        in read({"messages": [USER, REPLY]}, tokenizer=no_end_token).summaries["data.train"].describe()[1]
     )
 
 

@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 
+from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.config import ALGORITHMS
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from nemo_rl.run.inputs import Model, load_examples, load_problems
+from nemo_rl.run.inputs import load_examples, load_problems
 from nemo_rl.run.resume import with_stored_settings
 from tests.support import jobs
 from tests.support.inputs import texts, turn
@@ -22,14 +23,13 @@ def resumed(inputs, command, stored_run, rows):
         inputs.prepared(command, rows)
     folder = shutil.copytree(RELEASE / stored_run, inputs.folder / "run")
     job = with_stored_settings(compose(ALGORITHMS[command], inputs.overrides(rows, f"logger.log_dir={folder}")))
-    return (load_problems if command == "grpo" else load_examples)(job, Model.open(job), {}).train
+    return (load_problems if command == "grpo" else load_examples)(job, ModelInfo.open(job), {}).train
 
 
 def test_gold_answers_and_totals_stay_as_they_were_written(inputs):
     answers = ["n/a", "2,5", "[]", PRINTED, "7"]
-    (path := inputs.folder / "a.csv").write_text(
-        "question;answer\n" + "".join(map("{};{}\n".format, [*"pqrs", "Total"], answers))
-    )
+    path = inputs.folder / "a.csv"
+    path.write_text("question;answer\n" + "".join(map("{};{}\n".format, [*"pqrs", "Total"], answers)))
     assert [problem.answer for problem in resumed(inputs, "grpo", "grpo_with_reference", path)] == answers
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import SFTDataConfig
+from nemo_rl.data.converter import LengthLimit
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.supervised import ExampleConverter
 from tests.support.tiny import TEMPLATE
@@ -17,6 +18,7 @@ VOCABULARY = ["<s>", "</s>", "<end>", "<unk>", *printable, *"é€ж\u2028", " A
 
 
 def write(path, rows):
+    """Save rows as JSON Lines, and return the path as text."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
@@ -34,21 +36,28 @@ def tokenizer(template=TEMPLATE, adds_bos=False):
 
 
 def load(path, tokenizer=tokenizer(), max_length=1000, last_only=False, everything=False, keys=None, **data):  # noqa: B008
-    from nemo_rl.data.length import LengthLimit  # here, so that tests which only write rows run against a release
-
+    """Prepare a file for SFT. `keys` go into `data.train`, and other keyword arguments into `data`."""
     config = SFTDataConfig(train={"data_path": str(path), **(keys or {})}, **data)
-    settings = config.options, config.system_prompt, last_only, everything
-    return prepare(
-        config, ExampleConverter(Encoder(tokenizer), LengthLimit.stated(max_length), len(VOCABULARY), *settings)
+    converter = ExampleConverter(
+        encoder=Encoder(tokenizer),
+        limit=LengthLimit.stated(max_length),
+        vocabulary=len(VOCABULARY),
+        options=config.options,
+        system_prompt=config.system_prompt,
+        last_only=last_only,
+        everything=everything,
     )
+    return prepare(config, converter)
 
 
 def shown(prepared):
-    """Each example as text, with its targets in brackets and a bar between its sequences."""
+    """Show each example as text, with its targets in brackets and a bar between its sequences."""
 
-    def one(sequence):
-        runs = groupby(zip(sequence.ids, sequence.mask, strict=True), lambda pair: pair[1])
-        texts = [(is_target, "".join(VOCABULARY[token] for token, _ in run)) for is_target, run in runs]
-        return "".join(f"[{text}]" if is_target else text for is_target, text in texts)
+    def show_sequence(sequence):
+        parts = []
+        for is_target, run in groupby(zip(sequence.ids, sequence.mask, strict=True), lambda pair: pair[1]):
+            text = "".join(VOCABULARY[token] for token, _ in run)
+            parts.append(f"[{text}]" if is_target else text)
+        return "".join(parts)
 
-    return ["|".join(map(one, example.sequences())) for example in prepared.train]
+    return ["|".join(map(show_sequence, example.sequences())) for example in prepared.train]

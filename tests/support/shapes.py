@@ -1,10 +1,11 @@
-"""The sizes of public models, as a folder with only a config.json."""
+"""The configs of public models and of small ones of each architecture, for tests that need no weights."""
 
 from transformers import AutoConfig
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _FEW_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# For each name: the model type, the values of `_SIZES`, the vocabulary's size, and other settings.
 SHAPES = {
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (1536, 8960, 28, 12, 2), 151_936, {"tie_word_embeddings": True}),
     "Qwen/Qwen2.5-72B-Instruct": ("qwen2", (8192, 29_568, 80, 64, 8), 152_064, {}),
@@ -54,11 +55,14 @@ SHAPES = {
 
 
 def shape(name, **changes):
-    kind, sizes, vocabulary, rest = SHAPES[name]
-    settings = dict(zip(_SIZES, sizes, strict=True), vocab_size=vocabulary, max_position_embeddings=131_072, **rest)
-    return AutoConfig.for_model(kind, **settings | changes)
+    """Make the transformers config of one of `SHAPES`, with some settings changed."""
+    model_type, sizes, vocabulary, others = SHAPES[name]
+    settings = dict(zip(_SIZES, sizes, strict=True), vocab_size=vocabulary, max_position_embeddings=131_072, **others)
+    return AutoConfig.for_model(model_type, **settings | changes)
 
 
 def config_folder(parent, name, **changes):
-    shape(name, **changes).save_pretrained(folder := parent / name)
+    """Save that config alone in a folder under `parent`, and return the folder."""
+    folder = parent / name
+    shape(name, **changes).save_pretrained(folder)
     return str(folder)

@@ -16,6 +16,7 @@ VOCABULARY = [*SPECIAL, *ADDED, *printable]
 
 
 def _loop(turn, prompt):
+    """Make a template that renders `turn` for each message `m`, and `prompt` as its generation prompt."""
     return "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}" + prompt + "{% endif %}"
 
 
@@ -53,7 +54,7 @@ OPENS_REASONING = _loop(_ASKS + "{% else %}{{ m.content.split('</think>')[-1] }}
 
 
 def save_model(folder, template=CHATML, says=None):
-    """With `says`, the model follows each of those tokens with the next, whatever came before."""
+    """Save a tiny model with `VOCABULARY`. It follows each token in `says` with the next, whatever came before."""
     tiny.save_model(
         folder, "llama", vocab_size=len(VOCABULARY), hidden_size=128, tie_word_embeddings=False, eos_token_id=0,
         pad_token_id=1, bos_token_id=None, max_position_embeddings=2048, num_hidden_layers=1,
@@ -65,7 +66,8 @@ def save_model(folder, template=CHATML, says=None):
     ends = {"eos_token": SPECIAL[0], "pad_token": SPECIAL[1]}
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **ends).save_pretrained(folder)
     if says:
-        model, ids = AutoModelForCausalLM.from_pretrained(folder), list(map(VOCABULARY.index, says))
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        ids = [VOCABULARY.index(token) for token in says]
         with torch.no_grad():
             for parameter in (*model.model.layers.parameters(), model.lm_head.weight):
                 parameter.zero_()
@@ -76,7 +78,12 @@ def save_model(folder, template=CHATML, says=None):
 
 
 def shown(ids, mask=None):
-    """Added tokens in guillemets, so that they differ from their characters; and targets in brackets."""
-    names = [f"«{VOCABULARY[i].strip('<|>')}»" if len(VOCABULARY[i]) > 1 else VOCABULARY[i] for i in ids]
-    runs = groupby(zip(names, [False] * len(ids) if mask is None else mask, strict=True), lambda pair: pair[1])
-    return "".join(("[%s]" if is_target else "%s") % "".join(name for name, _ in run) for is_target, run in runs)
+    """Show ids as text, with targets in brackets, and added tokens in guillemets to tell them from their spelling."""
+    if mask is None:
+        mask = [False] * len(ids)
+    parts = []
+    for is_target, run in groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+        tokens = [VOCABULARY[token_id] for token_id, _ in run]
+        text = "".join(f"«{token.strip('<|>')}»" if len(token) > 1 else token for token in tokens)
+        parts.append(f"[{text}]" if is_target else text)
+    return "".join(parts)

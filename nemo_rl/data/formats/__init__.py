@@ -1,1 +1,1 @@
-"""A reader for each kind of file. All stream."""
+"""A reader for each file format. Each yields one row at a time, so that no file has to fit in memory."""

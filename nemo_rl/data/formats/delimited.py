@@ -1,4 +1,7 @@
-"""CSV and TSV. Every cell is text, so `007` and `NA` stay what they are."""
+"""Reading CSV and TSV, with their delimiter and header line found from the text.
+
+Every cell is text, so `007` and `NA` stay what they are.
+"""
 
 import csv
 import re
@@ -8,88 +11,127 @@ from itertools import chain, islice
 from pathlib import Path
 
 from nemo_rl.base.streams import note
-from nemo_rl.data import rows
-from nemo_rl.data.formats.text import TextPieces
-from nemo_rl.data.rows import Row
+from nemo_rl.compat.python_parsers import is_field_too_large
+from nemo_rl.data.formats.text import BYTE_ORDER_MARK, TextPieces
+from nemo_rl.data.rows import MAX_ROW_CHARACTERS, Row, too_large
 from nemo_rl.errors import UserError
 
 HEADER_SEARCH_LINES = 30
+
+# In order of preference.
 _DELIMITERS = ",;\t|"
-_WORDS_IN_A_NAME = 3
+_TSV_DELIMITERS = "\t,;|"
+_DELIMITER_HINT = "sep="  # begins a line with which some programs tell Excel the delimiter
+_MAX_WORDS_IN_NAME = 3
 # The cells of a spreadsheet's row of totals, joined by spaces.
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?\s+[-+]?\d[-+\d.,\s]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
+class TableOptions:
+    """What a job expects of a table. Column names are in lower case."""
+
+    known_columns: Collection[str] = ()  # they tell the header from a title above it
+    lone_columns: Collection[str] = ()  # a .txt file with only one column is a table if that has one of these names
+    keep_totals: bool = False  # whether a last row that looks like a spreadsheet's totals is data
+    allow_any_header: bool = False  # a first line of several names is the header, even if only a later one is known
+
+
+@dataclass(frozen=True)
 class _Header:
-    line: int  # counted from 0
+    """A line that may be the header, split at one of the possible delimiters."""
+
+    line_index: int
     delimiter: str
     cells: list[str]
 
     @property
-    def padded(self) -> bool:
+    def names(self) -> list[str]:
+        """The cells that are not empty, in lower case."""
+        names = (cell.strip(' "').lower() for cell in self.cells)
+        return [name for name in names if name]
+
+    @property
+    def is_padded(self) -> bool:
         """Whether the writer put a space after each delimiter."""
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
+    def count_known(self, known_columns: Collection[str]) -> int:
+        return len(set(self.names).intersection(known_columns))
 
-def is_table(opening: list[str], known_columns: Collection[str], lone_columns: Collection[str]) -> bool:
-    """Whether lines, the first of which is not blank, are a header and its rows, and not prose.
 
-    A table of one column looks like any prose under a title, so it counts only if named in `lone_columns`.
-    """
-    csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
-    if not (header := _find_header(opening, known_columns, _DELIMITERS)):
+def is_table(opening_lines: list[str], options: TableOptions) -> bool:
+    """Whether a file's opening lines, the first of which is not blank, are a header and its rows, and not prose."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    header = _find_header(opening_lines, options, _DELIMITERS)
+    if not header:
         return False
-    names = [name for cell in header.cells if (name := cell.strip(' "').lower())]
-    known, on_top = len({*names} & {*known_columns}), header.line == 0
-    below = csv.reader(opening[header.line + 1 :], delimiter=header.delimiter, skipinitialspace=header.padded)
-    fits = [len(cells) == len(header.cells) for cells in below if "".join(cells).strip()]
-    all_fit, most_fit = bool(fits) and all(fits), 2 * sum(fits) > len(fits)
-    if len(names) < 2:
-        is_title = not opening[0].islower() and any(map(str.isspace, opening[1:2]))
-        return on_top and all_fit and not is_title and any(name in lone_columns for name in names)
-    if header.delimiter == "|" and not header.cells[0].strip():  # Markdown
+    names = header.names
+    known_count = header.count_known(options.known_columns)
+    is_first_line = header.line_index == 0
+
+    # A row fits if it has as many cells as the header.
+    lines_below = opening_lines[header.line_index + 1 :]
+    rows_below = csv.reader(lines_below, delimiter=header.delimiter, skipinitialspace=header.is_padded)
+    fits = [len(cells) == len(header.cells) for cells in rows_below if "".join(cells).strip()]
+    all_fit = bool(fits) and all(fits)
+    most_fit = 2 * sum(fits) > len(fits)
+
+    if len(names) < 2:  # a table of one column looks like any prose under a title
+        is_title = not opening_lines[0].islower() and any(map(str.isspace, opening_lines[1:2]))
+        return is_first_line and all_fit and not is_title and any(name in options.lone_columns for name in names)
+    is_markdown = header.delimiter == "|" and not header.cells[0].strip()
+    if is_markdown:
         return False
-    if header.delimiter != "\t" and any(cell.startswith(" ") for cell in header.cells[1:]):  # as in a sentence
-        return (known > 1 and most_fit) or (known == 1 and on_top and all_fit)
-    if known:
-        return on_top or all_fit or (known > 1 and most_fit)
-    return most_fit and (header.delimiter == "\t" or all(len(name.split()) <= _WORDS_IN_A_NAME for name in names))
+    is_spaced_like_a_sentence = header.delimiter != "\t" and any(cell.startswith(" ") for cell in header.cells[1:])
+    if is_spaced_like_a_sentence:
+        return (known_count > 1 and most_fit) or (known_count == 1 and is_first_line and all_fit)
+    if known_count:
+        return is_first_line or all_fit or (known_count > 1 and most_fit)
+    has_short_names = all(len(name.split()) <= _MAX_WORDS_IN_NAME for name in names)
+    return most_fit and (header.delimiter == "\t" or has_short_names)
 
 
-def read_delimited(path: Path, pieces: TextPieces, known_columns: Collection[str], keep_totals: bool) -> Iterator[Row]:
-    """Yield a table's rows. `known_columns`, in lower case, tell the header from a title above it."""
-    csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
-    lines = _lines(path, pieces)
-    opening = list(islice(lines, HEADER_SEARCH_LINES))
-    if not (header := _find_header(opening, known_columns, "\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)):
+def read_delimited(path: Path, pieces: TextPieces, options: TableOptions) -> Iterator[Row]:
+    """Yield a table's rows, skipping a title above the header, empty rows and repeated headers."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _whole_lines(path, pieces)
+    opening_lines = list(islice(lines, HEADER_SEARCH_LINES))
+    header = _find_header(opening_lines, options, _TSV_DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS)
+    if not header:
         return
-    if any(line.strip(' \n,;\t"') and not line.startswith("sep=") for line in opening[: header.line]):
-        note(f"{path} has its header in line {header.line + 1}; skipping the lines above.")
+    lines_above = opening_lines[: header.line_index]
+    if any(line.strip(' \n,;\t"') and not line.startswith(_DELIMITER_HINT) for line in lines_above):
+        note(f"{path} has its header in line {header.line_index + 1}; skipping the lines above.")
+
     names: list[str] = []
-    totals = None  # where the last row is, if it looks like one of totals
-    for number, cells in _records(path, chain(opening[header.line :], lines), header):
-        origin, stripped = f"{path}, line {number}", [cell.strip() for cell in cells]
+    totals_origin = None  # set if the latest row looks like a row of totals
+    for line_number, cells in _records(path, chain(opening_lines[header.line_index :], lines), header):
+        origin = f"{path}, line {line_number}"
+        stripped = [cell.strip() for cell in cells]
         if not names:
-            names = _distinct(stripped, origin)
-        elif any(stripped) and stripped != names:  # joined files repeat the header
-            totals = origin if len(names) > 1 and _TOTALS.fullmatch(" ".join(stripped).strip()) else None
-            yield _row(names, cells, header.delimiter, origin)
-    if totals and not keep_totals:
-        raise UserError(f"{totals} is a row of totals, which would be trained on like any other. Remove it.")
+            _check_distinct(stripped, origin)
+            names = stripped
+        elif any(stripped) and stripped != names:  # concatenated files repeat the header
+            is_like_totals = len(names) > 1 and _TOTALS.fullmatch(" ".join(stripped).strip())
+            totals_origin = origin if is_like_totals else None
+            yield _make_row(names, cells, header.delimiter, origin)
+    if totals_origin and not options.keep_totals:
+        raise UserError(f"{totals_origin} is a row of totals, which would be trained on like any other. Remove it.")
 
 
 def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each record, with the number of its first line."""
-    taken: list[str] = []
+    """Yield the number of the first line and the cells of each record, starting with the header."""
+    record_lines: list[str] = []  # those that the reader has taken for the current record
 
-    def noted() -> Iterator[str]:
+    def tracked_lines() -> Iterator[str]:
         for line in lines:
-            taken.append(line)
+            record_lines.append(line)
             yield line
 
-    reader = csv.reader(noted(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    number, tabs = header.line + 1, len(header.cells) - 1 if header.delimiter == "\t" else 0
+    reader = csv.reader(tracked_lines(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True)
+    line_number = header.line_index + 1
+    tabs_per_row = len(header.cells) - 1 if header.delimiter == "\t" else 0
     while True:
         failure = None
         try:
@@ -97,70 +139,79 @@ def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tupl
         except StopIteration:
             return
         except csv.Error as error:
-            failure = str(error)
+            failure = error
+
         # Many writers of TSV quote nothing. Then a quote is text, and each line is a whole row.
-        if tabs and (failure or len(taken) > 1) and all(line.count("\t") == tabs for line in taken):
-            yield from enumerate((line.removesuffix("\n").split("\t") for line in taken), number)
-        elif failure and "field limit" in failure:
-            raise rows.too_large(f"{path}, line {number}")
+        met_a_quote = failure or len(record_lines) > 1
+        if tabs_per_row and met_a_quote and all(line.count("\t") == tabs_per_row for line in record_lines):
+            for offset, line in enumerate(record_lines):
+                yield line_number + offset, line.removesuffix("\n").split("\t")
+        elif failure and is_field_too_large(failure):
+            raise too_large(f"{path}, line {line_number}")
         elif failure:
             raise UserError(
-                f"{path}, line {number} has a stray or unclosed quote ({failure}). "
+                f"{path}, line {line_number} has a stray or unclosed quote ({failure}). "
                 'Put the cell in quotes, and write " inside as "".'
             )
         else:
-            yield number, cells
-        number += len(taken)
-        taken.clear()
+            yield line_number, cells
+        line_number += len(record_lines)
+        record_lines.clear()
 
 
-def _lines(path: Path, pieces: TextPieces) -> Iterator[str]:
-    parts, size = [], 0
-    for number, piece in pieces:
+def _whole_lines(path: Path, pieces: TextPieces) -> Iterator[str]:
+    """Join the pieces of each line."""
+    parts = []
+    size = 0
+    for line_number, piece in pieces:
         parts.append(piece)
-        if (size := size + len(piece)) > rows.MAX_ROW_CHARACTERS:
-            raise rows.too_large(f"{path}, line {number}")
+        size += len(piece)
+        if size > MAX_ROW_CHARACTERS:
+            raise too_large(f"{path}, line {line_number}")
         if piece.endswith("\n"):
-            yield "".join(parts).removeprefix("\ufeff")
-            parts, size = [], 0
+            yield "".join(parts).removeprefix(BYTE_ORDER_MARK)
+            parts = []
+            size = 0
     if parts:
         yield "".join(parts)
 
 
-def _find_header(lines: list[str], known: Collection[str], delimiters: str) -> _Header | None:
-    """Choose as header the first line with a known column name, or else the first line that is not blank."""
-    candidates = [
-        _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
-        for number, line in enumerate(lines)
-        if line.strip() and not line.startswith("sep=")
-        for delimiter in delimiters
-    ]
+def _find_header(lines: list[str], options: TableOptions, delimiters: str) -> _Header | None:
+    """Choose the first line with a known column name, or else the first that is not blank, and its best delimiter."""
+    candidates = []
+    for index, line in enumerate(lines):
+        if line.strip() and not line.startswith(_DELIMITER_HINT):
+            for delimiter in delimiters:
+                candidates.append(_Header(index, delimiter, next(csv.reader([line], delimiter=delimiter))))
 
     def rank(header: _Header) -> tuple[bool, int, int, int]:
-        names = [cell.strip(' "').lower() for cell in header.cells]
-        is_title = len(names) > 1 and not any(names[1:])  # a spreadsheet pads one with empty cells
-        count = len({*names} & {*known})
-        return count > 0 and not is_title, -header.line, count, len(names)
+        known_count = header.count_known(options.known_columns)
+        # A spreadsheet pads a title with empty cells.
+        is_title = len(header.cells) > 1 and not any(cell.strip(' "') for cell in header.cells[1:])
+        is_plausible = known_count > 0 and not is_title
+        if options.allow_any_header:
+            is_plausible = len(header.names) > 1 and (known_count > 0 or header.line_index == candidates[0].line_index)
+        return is_plausible, -header.line_index, known_count, len(header.cells)
 
     return max(candidates, key=rank, default=None)
 
 
-def _distinct(names: list[str], origin: str) -> list[str]:
+def _check_distinct(names: list[str], origin: str) -> None:
     seen = set()
     for name in filter(None, map(str.lower, names)):
         if name in seen:
             raise UserError(f"{origin} names the column {name!r} twice. Rename one.")
         seen.add(name)
-    return names
 
 
-def _row(names: list[str], cells: list[str], delimiter: str, origin: str) -> Row:
+def _make_row(names: list[str], cells: list[str], delimiter: str, origin: str) -> Row:
     if any(cell.strip() for cell in cells[len(names) :]):
         raise UserError(
             f"{origin} has {len(cells)} cells, but the header has {len(names)}. "
             f"Put a cell that holds {delimiter!r} in quotes."
         )
-    if (size := sum(map(len, cells))) > rows.MAX_ROW_CHARACTERS:
-        raise rows.too_large(origin)
+    size = sum(map(len, cells))
+    if size > MAX_ROW_CHARACTERS:
+        raise too_large(origin)
     columns = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     return Row(columns, origin, size, delimiter=delimiter)

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold a list of rows."""
+"""Reading JSON Lines, and JSON files that hold a list of rows, without loading the whole file."""
 
 import json
 import re
@@ -6,122 +6,146 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.data import rows
-from nemo_rl.data.formats.text import TextPieces
-from nemo_rl.data.rows import Row
+from nemo_rl.chat.values import check_decoded, too_deep
+from nemo_rl.compat.python_parsers import is_unterminated_string
+from nemo_rl.data.formats.text import BYTE_ORDER_MARK, TextPieces
+from nemo_rl.data.rows import MAX_ROW_CHARACTERS, Row, too_large
 from nemo_rl.errors import UserError, first_line
 
 # A file of one object may hold its rows under one of these keys.
-_WRAPPERS = ("data", "rows", "records", "examples", "instances", "items", "train")
-_SPACE = re.compile("[\\s\ufeff]*")  # joined files have a byte-order mark each
-_OPENING = re.compile(r"""[\[\s]*\{\s*["'}]|\s*\[\s*\]\s*(\{|\Z)""")
+_WRAPPER_KEYS = ("data", "rows", "records", "examples", "instances", "items", "train")
+_SPACE = re.compile(f"[\\s{BYTE_ORDER_MARK}]*")  # concatenated files have a byte-order mark each
+_JSON_OPENING = re.compile(r"""[\[\s]*\{\s*["'}]|\s*\[\s*\]\s*(\{|\Z)""")
 _OBJECT_LINE = re.compile(r'^\{"[^\t\n]*\}$', re.MULTILINE)
+# The decoder reports a number, constant or escape that is cut short at its start, which is this close to the end.
+_LONGEST_CUT_TOKEN = 16
 _REMEDY = "The file must hold one JSON object per line, or a list of objects."
 
 
 def is_json(opening: str) -> bool:
-    """Whether text is meant as JSON rows, even under a comment or with Python's quotes. Prose may open with `[`."""
-    return bool(_OPENING.match(opening)) or 2 * len(_OBJECT_LINE.findall(opening)) > opening.count("\n")
+    """Whether a file that opens with this text is meant as JSON rows, even under a comment or with Python's quotes.
+
+    A bracket alone is not enough, since prose may open with one.
+    """
+    most_lines_are_objects = 2 * len(_OBJECT_LINE.findall(opening)) > opening.count("\n")
+    return bool(_JSON_OPENING.match(opening)) or most_lines_are_objects
 
 
 def read_json(path: Path, pieces: TextPieces) -> Iterator[Row]:
-    stream = _Stream(path, pieces)
-    first = True
-    while mark := stream.peek():
-        if first and mark == "[":
-            yield from _listed(stream)
-        else:
-            row = stream.row()
-            yield from _wrapped(row, path) if first and not stream.peek() else [row]
-        first = False
+    """Yield the rows of a file with one object after another, a list of objects, or one object around such a list."""
+    stream = _JsonStream(path, pieces)
+    if stream.peek() == "[":
+        yield from _read_list(stream)
+    elif stream.peek():
+        first = stream.read_row()
+        is_only_object = not stream.peek()
+        yield from _rows_inside(first, path) if is_only_object else [first]
+    while stream.peek():
+        yield stream.read_row()
 
 
-def _listed(stream: "_Stream") -> Iterator[Row]:
-    stream.skip()
+def _read_list(stream: "_JsonStream") -> Iterator[Row]:
+    stream.skip()  # the opening bracket
     number = 0
-    while (mark := stream.peek()) != "]":
-        if not mark:
+    while stream.peek() != "]":
+        if not stream.peek():
             raise UserError(f"{stream.origin} is not JSON: the file ends inside its list, so it was cut short.")
         number += 1
-        yield stream.row(number)
+        yield stream.read_row(number)
         if stream.peek() == ",":
             stream.skip()
-    stream.skip()
+    stream.skip()  # the closing bracket
 
 
-def _wrapped(whole: Row, path: Path) -> list[Row]:
-    name = whole.find(*_WRAPPERS)
-    items = whole.columns[name] if name else None
-    if not name or not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
+def _rows_inside(whole: Row, path: Path) -> list[Row]:
+    """Return the rows that a file's only object has under a key such as `data`, or else that object as a row."""
+    key = whole.find(*_WRAPPER_KEYS)
+    members = whole.columns[key] if key else None
+    if not key or not isinstance(members, list) or not members:
         return [whole]
-    if name.lower() == "train" and (other := whole.find("validation", "val", "dev", "test")):
-        raise UserError(f"{path} holds the splits {name} and {other}. Save each in a file of its own.")
-    return [Row(item, f"{path}, row {n} of {name!r}", whole.size // len(items)) for n, item in enumerate(items, 1)]
+    if not all(isinstance(member, dict) for member in members):
+        return [whole]
+    other_split = whole.find("validation", "val", "dev", "test")
+    if key.lower() == "train" and other_split:
+        raise UserError(f"{path} holds the splits {key} and {other_split}. Save each in a file of its own.")
+    size = whole.size // len(members)
+    return [Row(columns, f"{path}, row {number} of {key!r}", size) for number, columns in enumerate(members, 1)]
 
 
-class _Stream:
-    """Decodes a file's JSON values one by one, holding no more of it than the current value needs."""
+class _JsonStream:
+    """Decodes a file's JSON values one by one, and holds no more of the file than the current value needs."""
 
     def __init__(self, path: Path, pieces: TextPieces) -> None:
-        self._path, self._pieces = path, pieces
-        self._text, self._at, self._line = "", 0, 1
-        self._decode = json.JSONDecoder().raw_decode
+        self._path = path
+        self._pieces = pieces
+        self._buffer = ""
+        self._position = 0  # in the buffer
+        self._line_number = 1  # at that position
+        self._decoder = json.JSONDecoder()
 
     @property
     def origin(self) -> str:
-        return f"{self._path}, line {self._line}"
+        return f"{self._path}, line {self._line_number}"
 
     def peek(self) -> str:
-        """The next character that is not space, or none at the end of the file."""
+        """Skip whitespace, and return the next character without taking it. Empty at the end of the file."""
         while True:
-            space = _SPACE.match(self._text, self._at)
+            space = _SPACE.match(self._buffer, self._position)
             self.skip(len(space[0]) if space else 0)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
 
     def skip(self, count: int = 1) -> None:
-        self._line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
+        self._line_number += self._buffer.count("\n", self._position, self._position + count)
+        self._position += count
 
-    def row(self, number: int | None = None) -> Row:
-        origin = self.origin + (f" (row {number})" if number else "")
-        value, end = self._value(origin)
-        source = self._text[self._at : end]
+    def read_row(self, number_in_list: int | None = None) -> Row:
+        """Take the next value, which must be an object."""
+        origin = f"{self.origin} (row {number_in_list})" if number_in_list else self.origin
+        value, end = self._decode_value(origin)
+        source = self._buffer[self._position : end]
         if not isinstance(value, dict):
             raise UserError(f"{origin} holds a {type(value).__name__}. {_REMEDY}")
-        if len(source) > rows.MAX_ROW_CHARACTERS:
-            raise rows.too_large(origin)
-        rows.check_decoded(value, source, origin)
+        if len(source) > MAX_ROW_CHARACTERS:
+            raise too_large(origin)
+        check_decoded(value, source, origin)
         self.skip(len(source))
-        return Row(value, origin, len(source))
+        return Row(value, origin, size=len(source))
 
-    def _value(self, origin: str) -> tuple[Any, int]:
+    def _decode_value(self, origin: str) -> tuple[Any, int]:
+        """Decode the next value, reading on until the buffer has all of it. Also return its end in the buffer."""
         while True:
             try:
-                return self._decode(self._text, self._at)
+                return self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # The decoder reports a string, number or escape that the buffer cuts short at its start.
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_short and len(self._text) - self._at > rows.MAX_ROW_CHARACTERS:
-                    raise rows.too_large(origin) from None
-                later = self._text.count("\n", self._at, min(error.pos, len(self._text) - 1))
-                if not cut_short or not self._read_more():
-                    where = f"line {self._line + later}" if later else f"character {error.pos - self._at + 1}"
-                    cause = f"{error.msg.removesuffix(' at')} at {where}"
-                    raise UserError(f"{origin} is not JSON: {cause}. {_REMEDY}") from None
+                may_be_cut_short = is_unterminated_string(error) or error.pos > len(self._buffer) - _LONGEST_CUT_TOKEN
+                if may_be_cut_short and len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
+                    raise too_large(origin) from None
+                if not may_be_cut_short or not self._read_more():
+                    raise UserError(f"{origin} is not JSON: {self._describe(error)}. {_REMEDY}") from None
             except RecursionError:
-                raise rows.too_deep(origin) from None
+                raise too_deep(origin) from None
             except ValueError as error:
                 raise UserError(f"{origin} cannot be read ({first_line(error)}).") from None
 
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        """Say what the decoder found, and where: in which line, or at which character of the value's first line."""
+        lines_on = self._buffer.count("\n", self._position, min(error.pos, len(self._buffer) - 1))
+        where = f"line {self._line_number + lines_on}" if lines_on else f"character {error.pos - self._position + 1}"
+        return f"{error.msg.removesuffix(' at')} at {where}"
+
     def _read_more(self) -> bool:
         """At least double the unread buffer, so that a long value is decoded only a few times. False at the end."""
-        parts = [self._text[self._at :]]
-        wanted = len(parts[0])
+        unread = self._buffer[self._position :]
+        new_pieces = []
+        new_characters = 0
         for _, piece in self._pieces:
-            parts.append(piece)
-            if (wanted := wanted - len(piece)) < 0:
+            new_pieces.append(piece)
+            new_characters += len(piece)
+            if new_characters > len(unread):
                 break
-        if len(parts) > 1:
-            self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
+        if not new_pieces:
+            return False
+        self._buffer = "".join([unread, *new_pieces])
+        self._position = 0
+        return True

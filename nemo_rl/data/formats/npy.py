@@ -1,7 +1,7 @@
-"""NeMo's pre-packed `.npy`: an object array with a dict per pack.
+"""Reading NeMo's pre-packed `.npy` files: an object array with a dict of token ids for each pack of sequences.
 
-Its body is a pickle. No name in it is ever imported, not even NumPy's, whose own loaders trust their state:
-the few that an array needs resolve to the inert stand-ins here.
+The body of such a file is a pickle, which could run code. So no name in it is ever imported, not even NumPy's, whose
+loaders trust their state. The few names that an array needs resolve to inert stand-ins, which are decoded here.
 """
 
 import pickle
@@ -13,136 +13,143 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nemo_rl.data import rows
-from nemo_rl.data.rows import Row
+from nemo_rl.compat.python_parsers import SteppedUnpickler
+from nemo_rl.data.rows import MAX_ROW_CHARACTERS, Row, too_large
 from nemo_rl.errors import UserError, first_line
 
 _COLUMNS = ("input_ids", "loss_mask", "seq_start_id")
-_LONGEST_NAME = 64
+_LONGEST_NAME = 64  # in characters, of a key or a class
 
 
 def read_npy(path: Path) -> Iterator[Row]:
+    """Yield a row for each pack, with lists of numbers in the columns `input_ids`, `loss_mask` and `seq_start_id`."""
     remedy = f"A .npy file must be an object array of dicts with {', '.join(_COLUMNS)}."
     try:
-        for number, pack in enumerate(_packs(path), 1):
+        for number, pack in enumerate(_read_packs(path), 1):
             origin = f"{path}, pack {number}"
-            if missing := [name for name in _COLUMNS if not isinstance(pack, dict) or name not in pack]:
-                raise UserError(f"{origin} has no {missing[0]}. {remedy}")
-            columns = {name: _plain(pack[name]) for name in _COLUMNS}
-            if (size := sum(map(len, columns.values()))) > rows.MAX_ROW_CHARACTERS:
-                raise rows.too_large(origin)
-            yield Row({name: list(map(_number, values)) for name, values in columns.items()}, origin, size)
+            for name in _COLUMNS:
+                if not isinstance(pack, dict) or name not in pack:
+                    raise UserError(f"{origin} has no {name}. {remedy}")
+            columns = {name: _to_list(pack[name]) for name in _COLUMNS}
+            size = sum(map(len, columns.values()))
+            if size > MAX_ROW_CHARACTERS:
+                raise too_large(origin)
+            yield Row({name: list(map(_to_number, values)) for name, values in columns.items()}, origin, size)
     except UserError:
         raise
     except Exception as error:  # a broken pickle can raise anything
         raise UserError(f"Cannot read {path} ({first_line(error)}). {remedy}") from error
 
 
-def _packs(path: Path) -> Iterator[Any]:
-    """One at a time, unless a pack refers to a list of an earlier one. Only reading the whole file resolves that."""
-    given = 0
+def _read_packs(path: Path) -> Iterator[Any]:
+    """Unpickle one pack at a time. If a pack refers to a list in an earlier one, the whole file must be loaded."""
+    yielded = 0
     try:
-        with _at_the_body(path) as file:
-            for given, pack in enumerate(_StreamingUnpickler(file).packs(), 1):  # noqa: B007
+        with _open_at_pickle(path) as file:
+            for pack in _StreamingUnpickler(file).packs():
+                yielded += 1
                 yield pack
-    except _Forgotten:
-        with _at_the_body(path) as file:
-            yield from _plain(_Unpickler(file).load())[given:]
+    except _NotInMemo:
+        with _open_at_pickle(path) as file:
+            yield from _to_list(_SafeUnpickler(file).load())[yielded:]
 
 
 @contextmanager
-def _at_the_body(path: Path) -> Iterator[BinaryIO]:
+def _open_at_pickle(path: Path) -> Iterator[BinaryIO]:
+    """Open a .npy file, and read past its header."""
     with path.open("rb") as file:
-        (major, _) = np.lib.format.read_magic(file)
-        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        if not read_header(file)[2].hasobject:
+        major_version, _ = np.lib.format.read_magic(file)
+        if major_version == 1:
+            _, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            _, _, dtype = np.lib.format.read_array_header_2_0(file)
+        if not dtype.hasobject:
             raise ValueError("it holds plain numbers")
         yield file
 
 
-class _Pickled:
+class _NumpyStandIn:
     """Records how NumPy would have been asked to build a dtype, an array or a scalar."""
 
     def __init__(self, kind: str, arguments: tuple[Any, ...]) -> None:
-        self.kind, self.arguments = kind, arguments
+        self.kind = kind  # the name of NumPy's function or class
+        self.arguments = arguments
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
 
-def _find_class(_: object, module: str, name: str) -> Any:
+def _find_class(unpickler: object, module: str, name: str) -> Any:
     if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype", "scalar"):
-        return lambda *arguments: _Pickled(name, arguments)
+        return lambda *arguments: _NumpyStandIn(name, arguments)
     raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data and was not loaded")
 
 
-class _Unpickler(pickle.Unpickler):
+class _SafeUnpickler(pickle.Unpickler):
     find_class = _find_class
 
 
-class _Forgotten(Exception):
-    pass
+class _NotInMemo(Exception):
+    """The pickle refers back to a value that `_SmallMemo` did not keep."""
 
 
-class _Memo(dict[int, Any]):
-    """What a pickle may refer back to. It keeps only what every pack shares: names, classes and dtypes."""
+class _SmallMemo(dict[int, Any]):
+    """The values that a pickle may refer back to. It keeps only what all packs share: names, classes and dtypes."""
 
-    count = 0
+    offered = 0
 
-    def __len__(self) -> int:  # from which the next entry gets its number
-        return self.count
+    def __len__(self) -> int:  # the unpickler takes this as the number of the next entry
+        return self.offered
 
     def __setitem__(self, number: int, value: Any) -> None:
-        self.count += 1
-        is_small = isinstance(value, str | bytes) and len(value) <= (_LONGEST_NAME if isinstance(value, str) else 1)
-        if is_small or callable(value) or getattr(value, "kind", None) == "dtype":
+        self.offered += 1
+        is_name = isinstance(value, str) and len(value) <= _LONGEST_NAME
+        is_type_code = isinstance(value, bytes) and len(value) <= 1
+        if is_name or is_type_code or callable(value) or getattr(value, "kind", None) == "dtype":
             super().__setitem__(number, value)
 
     def __missing__(self, number: int) -> Any:
-        raise _Forgotten
+        raise _NotInMemo
 
 
-class _StreamingUnpickler(pickle._Unpickler):
-    """Python's own, stepped here, as the one in C can only return the whole."""
+class _StreamingUnpickler(SteppedUnpickler):
+    """Takes each pack out of the half-built array as soon as it is complete, so that memory stays bounded."""
 
     find_class = _find_class
 
-    def packs(self: Any) -> Iterator[Any]:
-        self._unframer = pickle._Unframer(self._file_read, self._file_readline)  # type: ignore[attr-defined]
-        self.read, self.readinto, self.readline = self._unframer.read, self._unframer.readinto, self._unframer.readline
-        self.metastack, self.stack, self.memo = list[Any](), list[Any](), _Memo()
-        self.append = self.stack.append
-        while (code := self.read(1)) != pickle.STOP:
-            if not code:
-                raise EOFError("it is cut short")
-            # Inside the array's state and a batch of its list, a new dict means that the packs before it are whole.
-            if code == pickle.EMPTY_DICT and len(self.metastack) == 2 and isinstance(self.metastack[1][-1], list):
-                for whole in (self.metastack[1][-1], self.stack):
-                    yield from whole
-                    whole.clear()
-            self.dispatch[code[0]](self)
-        yield from _plain(self.stack.pop())
+    def packs(self) -> Iterator[Any]:
+        for opcode in self.steps(_SmallMemo()):
+            # Two MARKs deep, the pickle is inside the array's state and a batch of appends to its list. There, a new
+            # dict means that the packs before it are complete.
+            if opcode == pickle.EMPTY_DICT and len(self.metastack) == 2 and isinstance(self.metastack[1][-1], list):
+                earlier_batches = self.metastack[1][-1]
+                for complete_packs in (earlier_batches, self.stack):
+                    yield from complete_packs
+                    complete_packs.clear()
+        yield from _to_list(self.stack.pop())
 
 
-def _plain(value: Any) -> list[Any]:
+def _to_list(value: Any) -> list[Any]:
+    """Convert a list, a tuple or the stand-in of an array to a list."""
     if isinstance(value, list | tuple):
         return list(value)
-    if not isinstance(value, _Pickled) or value.kind != "_reconstruct":
+    if not isinstance(value, _NumpyStandIn) or value.kind != "_reconstruct":
         raise ValueError(f"it has a {type(value).__name__} where a list should be")
     *_, dtype, _, data = value.state
-    return data if isinstance(data, list) else _numbers(dtype, data)
+    return data if isinstance(data, list) else _decode_numbers(dtype, data)
 
 
-def _number(value: Any) -> int | float:
-    if isinstance(value, _Pickled) and value.kind == "scalar":
-        (value,) = _numbers(*value.arguments)
+def _to_number(value: Any) -> int | float:
+    if isinstance(value, _NumpyStandIn) and value.kind == "scalar":
+        (value,) = _decode_numbers(*value.arguments)
     if not isinstance(value, int | float):
         raise ValueError(f"it has a {type(value).__name__} where a number should be")
     return value
 
 
-def _numbers(dtype: _Pickled, data: bytes) -> list[Any]:
-    code = f"{dtype.state[1]}{dtype.arguments[0]}"
-    if not re.fullmatch("[<>|=][biuf][1248]", code):
+def _decode_numbers(dtype: _NumpyStandIn, data: bytes) -> list[Any]:
+    byte_order = dtype.state[1]
+    type_code = f"{byte_order}{dtype.arguments[0]}"  # such as <i8
+    if not re.fullmatch("[<>|=][biuf][1248]", type_code):
         raise ValueError("it has an array of something other than numbers")
-    return np.frombuffer(data, code).tolist()
+    return np.frombuffer(data, type_code).tolist()
