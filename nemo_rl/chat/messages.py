@@ -19,7 +19,7 @@ type Messages = list[Message]
 type Tools = list[dict[str, Any]]  # a JSON schema for each
 
 # Each name that data sets use for a speaker, with the role that it stands for.
-ROLES = {
+ROLES: dict[str, str] = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
