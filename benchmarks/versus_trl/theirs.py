@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from work import ON_GPU, Pair, Result, Step, peak_mib, reset_peak
 
-from nemo_rl.config import GRPOJob
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.data.arithmetic import arithmetic
 from nemo_rl.envs.math import is_correct
@@ -126,7 +126,10 @@ def whole_steps(model: str, seed: int, steps: int, microbatch: int) -> Result:
     ]
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
-        return [float(is_correct(own[0]["content"], right)) for own, right in zip(completions, answer, strict=True)]
+        return [
+            float(is_correct(completion[0]["content"], right))
+            for completion, right in zip(completions, answer, strict=True)
+        ]
 
     trainer = GRPOTrainer(
         **_load(model, job.policy.optimizer.kwargs["lr"]),

@@ -59,7 +59,6 @@ def pair_batch(pairs: Sequence[Example]) -> Batch:
     Each sequence has the columns `episode`, the index of its pair, and `sign`, which is 1 if chosen and -1 if rejected.
     """
     batch = replace(to_batch(pairs), per_target={})
-    batch = batch.with_targets(loss_weight=torch.full((batch.num_targets,), 1 / len(pairs)))
     sequence_indices = torch.arange(2 * len(pairs))
     return batch.with_sequences(episode=sequence_indices // 2, sign=1 - 2 * (sequence_indices % 2))
 

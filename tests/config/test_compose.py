@@ -6,13 +6,16 @@ import yaml
 from omegaconf import OmegaConf
 from transformers import AutoConfig
 
-from nemo_rl.algorithms.config import RolloutConfig
-from nemo_rl.config import ALGORITHMS, GRPOJob, SFTJob, keys
+from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.registry import ALGORITHMS
+from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.config.compose import CONFIG_DIR, expand_sweep, recipes
 from nemo_rl.config.compose import compose as compose_job
+from nemo_rl.config.validation import keys
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.policy.backends import check_backend
+from nemo_rl.run.job import RolloutConfig
 from nemo_rl.runtime.layout import plan_layout
 from tests.support import local
 from tests.support.engines import stops
@@ -179,7 +182,7 @@ def test_real_data_gets_room_for_longer_completions():
 
 
 def test_a_sweep_is_every_combination():
-    sweep = expand_sweep(["grpo.seed=range(2)", "dry_run=true", "data.system_prompt='a, b',c"])
+    sweep = expand_sweep(GRPOJob, ["grpo.seed=range(2)", "dry_run=true", "data.system_prompt='a, b',c"])
     assert [(job.grpo.seed, job.data.system_prompt) for job in map(compose, sweep)] == [
         (0, "a, b"), (0, "c"), (1, "a, b"), (1, "c"),
     ]  # fmt: skip

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import ALGORITHMS
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from nemo_rl.run.inputs import load_examples, load_problems
 from nemo_rl.run.resume import with_stored_settings
+from nemo_rl.run.rows import load_examples, load_problems
 from tests.support import jobs
 from tests.support.inputs import texts, turn
 
@@ -23,7 +23,7 @@ def resumed(inputs, command, stored_run, rows):
         inputs.prepared(command, rows)
     folder = shutil.copytree(RELEASE / stored_run, inputs.folder / "run")
     job = with_stored_settings(compose(ALGORITHMS[command], inputs.overrides(rows, f"logger.log_dir={folder}")))
-    return (load_problems if command == "grpo" else load_examples)(job, ModelInfo.open(job), {}).train
+    return (load_problems if command == "grpo" else load_examples)(job, ModelInfo.open(job.policy), {}).train
 
 
 def test_gold_answers_and_totals_stay_as_they_were_written(inputs):

@@ -9,7 +9,8 @@ import pytest
 
 import nemo_rl
 from nemo_rl.policy.driver import Policy
-from tests.support.python_api import prompts, tiny_grpo, without_ray
+from tests.support.local import without_ray
+from tests.support.python_api import prompts, tiny_grpo
 from tests.support.rewards import largest_id
 
 
@@ -52,7 +53,7 @@ def test_leaving_from_on_step_saves_that_step(config, leave, raised):
 
 
 def test_sigterm_in_the_reference_pass_exits_cleanly(config, monkeypatch, capsys):
-    monkeypatch.setattr(Policy, "logprobs", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Policy, "forward", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the run had no handler of its own"))
     pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     try:

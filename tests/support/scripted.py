@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
+from nemo_rl import api
+from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.config import GRPOJob
+from nemo_rl.generation.protocol import PartialCompletion, Stops
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.generation.stops import PartialCompletion, Stops
-from nemo_rl.run import api
-from nemo_rl.run.caller import PythonInputs
+from nemo_rl.rollouts.runner import Runner
 from nemo_rl.run.task import Task
 from nemo_rl.runtime.layout import plan_layout
-from nemo_rl.runtime.protocol import LocalGroup
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.runtime.local import LocalGroup
+from nemo_rl.tracking.metrics import Timer
 from tests.support import tool_model
 
 
@@ -34,11 +34,13 @@ class ScriptedEngine:
     def generate(self, requests):
         self.running |= requests
         self.prompts += [request.prompt.tolist() for request in requests.values() if self.keeps_prompts]
-        turns = {n: self.turns[min(own.index // self.size, len(self.turns) - 1)] for n, own in self.running.items()}
+        turns = {
+            n: self.turns[min(request.index // self.size, len(self.turns) - 1)] for n, request in self.running.items()
+        }
         return {n: self._say(self.running.pop(n), turn) for n, turn in turns.items() if turn is not None}
 
     def release(self, seeds):
-        self.running = {number: own for number, own in self.running.items() if own.seed not in seeds}
+        self.running = {number: request for number, request in self.running.items() if request.seed not in seeds}
 
     def _say(self, request, turn):
         if isinstance(turn, Exception):
@@ -67,13 +69,19 @@ class Player:
 def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, **code):
     """`code` is as for `nemo_rl.train`."""
     config = {"policy.model_name": folder, "policy.generation.backend": "transformers", **dict(config)}
-    job, given = api._job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
-    model, reports = ModelInfo.open(job), []
+    job, given = api.compose_job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
+    model, reports = ModelInfo.open(job.policy), []
     engine = ScriptedEngine(model.tokenizer, size)
+
+    def report(failure, sample):
+        reports.append(failure)
+
     with (
-        closing(Task(job, model, plan_layout(job.cluster, [0]), PythonInputs(**given))) as task,
+        closing(
+            Task(job, model, plan_layout(job.cluster, [0]), given["rows"], given["rewards"], given["program"])
+        ) as task,
         closing(Sampler(LocalGroup(engine))) as sampler,
-        task.runner(lambda: sampler, lambda failure, _: reports.append(failure)) as runner,
+        closing(Runner(task.environment, task.rewards, lambda: sampler, report)) as runner,
     ):
         yield Player(task, runner, engine, reports)
 
