@@ -28,10 +28,11 @@ from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.batch import Batch, with_weights
 from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.conversation import encode_answers
-from nemo_rl.chat.messages import Conversation, read_turns
+from nemo_rl.chat.messages import Conversation
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
 from nemo_rl.client.config import DEFAULT_MODEL
 from nemo_rl.compat.hidden_imports import hide_unneeded
+from nemo_rl.data.columns import read_turns
 from nemo_rl.data.rows import Row
 from nemo_rl.generation.protocol import Completion
 from nemo_rl.nn.sampling import Sampling

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.data.files import read_file
+from nemo_rl.data.sources import read_file
 from nemo_rl.envs.math import is_correct
 
 

@@ -17,7 +17,7 @@ from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.base.streams import say
 from nemo_rl.config.compose import ConfigArgument, compose_argument
-from nemo_rl.data.in_memory import MemoryRows
+from nemo_rl.data.rows import MemoryRows
 from nemo_rl.envs.config import PROGRAM_KEYS
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
 from nemo_rl.run.job import Job, RolloutJob

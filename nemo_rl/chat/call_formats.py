@@ -17,7 +17,6 @@ from urllib.parse import unquote
 from transformers.utils.chat_parsing.content_parsers import parse_content
 
 from nemo_rl.chat.messages import Tools
-from nemo_rl.chat.messages import Tools as Tools  # MOVED
 from nemo_rl.compat.transformers_chat import coerce_argument, response_templates_by_family
 
 type Function = dict[str, Any]  # a call's `name` and `arguments`

@@ -223,8 +223,3 @@ def as_openai_tool(tool: dict[str, Any], origin: str) -> dict[str, Any]:
     if "parameters" in function:  # a table keeps a schema as JSON text
         function["parameters"] = decode_if_json(function["parameters"], origin)
     return {"type": "function", "function": function}
-
-
-from nemo_rl.data.columns import read_options as read_options  # MOVED
-from nemo_rl.data.columns import read_tools as read_tools  # MOVED
-from nemo_rl.data.columns import read_turns as read_turns  # MOVED

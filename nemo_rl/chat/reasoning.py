@@ -122,7 +122,3 @@ def strip_reasoning(completion: str) -> str:
 def _closing_for(tag: str, delimiters: list[tuple[re.Pattern[str], re.Pattern[str]]]) -> re.Pattern[str]:
     """Return the pattern that closes what `tag` opens."""
     return next(closing for opening, closing in delimiters if opening.fullmatch(tag))
-
-
-left_open = unclosed_reasoning_tag  # MOVED
-reply = strip_reasoning  # MOVED

@@ -260,7 +260,3 @@ def _largest_count(source: str) -> int:
 
 def _variables_in(node: nodes.Node) -> set[str]:
     return {part.name for part in (node, *node.find_all(nodes.Node)) if isinstance(part, nodes.Name | nodes.NSRef)}
-
-
-Renderer = EpisodeRenderer  # MOVED
-scrubbed = sanitize_text  # MOVED

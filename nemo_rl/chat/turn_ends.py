@@ -8,10 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from nemo_rl.chat.messages import REASONING_FIELDS as REASONING_FIELDS  # MOVED
-from nemo_rl.chat.messages import REASONING_FIELDS, Messages, Tools
-from nemo_rl.chat.model_files import GENERATION_CONFIG as GENERATION_CONFIG  # MOVED
-from nemo_rl.chat.model_files import generation_settings as generation_settings  # MOVED
+from nemo_rl.chat.messages import REASONING_FIELDS as REASONING_FIELDS
+from nemo_rl.chat.messages import Messages, Tools
 
 # The contents of the probing messages. No template has these words, so they can be found in what it renders.
 _QUESTION = "zqQuestion"

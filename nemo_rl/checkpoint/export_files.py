@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from nemo_rl.chat.processor import TEMPLATE_FILE, model_file, processor_files
-from nemo_rl.chat.turn_ends import GENERATION_CONFIG, TurnEnds, end_ids, generation_settings
+from nemo_rl.chat.model_files import GENERATION_CONFIG, TEMPLATE_FILE, generation_settings, model_file, processor_files
+from nemo_rl.chat.turn_ends import TurnEnds, end_ids
 from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint
 from nemo_rl.checkpoint.source_files import (
     CONFIG,

@@ -19,7 +19,7 @@ from nemo_rl.client import checks, coupled_losses, saving
 from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, SamplingPolicyConfig
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.client.pool import WorkerPool
-from nemo_rl.data.length import MOST_FOR_EPISODES
+from nemo_rl.data.converter import MAX_EPISODE_TOKENS
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.config import GenerationConfig
@@ -314,7 +314,7 @@ class Model:
         """Engines for the first `sample`. They reserve memory for the longest sequence, so that has a default limit."""
         settings, layout = self._generation_config(), self._pool.layout
         checks.check_engines_fit_layout(settings, layout, self.name)
-        limits = [self.info.max_positions, self.config.max_total_sequence_length or MOST_FOR_EPISODES]
+        limits = [self.info.max_positions, self.config.max_total_sequence_length or MAX_EPISODE_TOKENS]
         return engine_spec(
             settings,
             layout.on_gpus,

@@ -8,9 +8,9 @@ from typing import Self
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_rl.base.streams import warn
-from nemo_rl.chat.processor import model_file, processor_files
+from nemo_rl.chat.model_files import GENERATION_CONFIG, generation_settings, model_file, processor_files
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
-from nemo_rl.chat.turn_ends import GENERATION_CONFIG, end_ids, generation_settings
+from nemo_rl.chat.turn_ends import end_ids
 from nemo_rl.checkpoint import source_files
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig

@@ -7,7 +7,7 @@ import logging
 from importlib.util import find_spec
 from typing import Any
 
-from nemo_rl.base.imports import heavy_imports
+from nemo_rl.base.interpreter import heavy_imports
 
 # The parsers log a traceback for any text that they cannot read, and a model in training writes much of that.
 NOISY_LOGGERS = ("vllm.tool_parsers", "vllm.parser")

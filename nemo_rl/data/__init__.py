@@ -3,5 +3,3 @@
 Start at `prepare.py`. A source (`sources.py`) yields rows, a converter (`converter.py`) turns each into a record of
 bytes, and the records are kept in a cache file (`cache.py`). `order.py` then chooses the rows of each step.
 """
-
-from nemo_rl.chat.messages import Conversation as Conversation  # MOVED

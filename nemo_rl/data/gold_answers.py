@@ -166,6 +166,3 @@ def _interpretations(answer: str, delimiter: str) -> list[str]:
         )
     # Published data sets write two roots as 1,3. No question is answered by both that list and 1.3.
     return [answer, decimal]
-
-
-one_answer = first_accepted_answer  # MOVED

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from nemo_rl.data.cache import CachedRows, Fingerprints, Summary
-from nemo_rl.data.cache import Summary as Summary  # MOVED
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.converter import Converter
 from nemo_rl.data.order import Subset

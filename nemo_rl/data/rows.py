@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 from nemo_rl.chat.values import MAX_DEPTH, as_text, is_blank, too_deep
-from nemo_rl.chat.values import check_depth as check_depth  # MOVED
 from nemo_rl.errors import UserError, nearest
 
 MAX_ROW_CHARACTERS = 2**25

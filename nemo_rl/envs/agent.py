@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.chat.call_formats import Tools
-from nemo_rl.chat.messages import Messages
-from nemo_rl.chat.prefix_cache import PrefixCache
-from nemo_rl.chat.rendering import scrubbed
-from nemo_rl.chat.replies import NO_PARSER
+from nemo_rl.chat.messages import Messages, Tools
+from nemo_rl.chat.parser_choice import NO_PARSER
+from nemo_rl.chat.rendering import PrefixCache, sanitize_text
 from nemo_rl.compat.http_clients import quotes_status
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
@@ -84,7 +82,7 @@ class _MessageLog:
         known = self._recent_nodes.find(request_messages)
         node = known.value if known else self._tree
         known_count = len(known.messages) if known else 0
-        for message in scrubbed(request_messages[known_count:]):
+        for message in sanitize_text(request_messages[known_count:]):
             # An agent may send a reply back without its reasoning, so a reply's content is not compared.
             edge = None if message["role"] == "assistant" else (message["role"], message["content"])
             if edge not in node:
@@ -284,7 +282,7 @@ class _AgentEpisode:
         max_tokens = request.max_completion_tokens or request.max_tokens
 
         async def sample_choice() -> Reply:
-            reply = await self._transcript.reply(prompt, tools, max_tokens, scrubbed(request.stop))
+            reply = await self._transcript.reply(prompt, tools, max_tokens, sanitize_text(request.stop))
             self._log.add(messages, reply)
             return reply
 

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
-from nemo_rl.chat.messages import Conversation, Messages, read_options, read_tools, read_turns
-from nemo_rl.chat.prefix_cache import PrefixCache
-from nemo_rl.chat.turn_ends import REASONING_FIELDS
-from nemo_rl.data.rows import MAX_MESSAGES, Row, check_depth
+from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Messages
+from nemo_rl.chat.rendering import PrefixCache
+from nemo_rl.chat.values import check_depth
+from nemo_rl.data.columns import read_options, read_tools, read_turns
+from nemo_rl.data.rows import MAX_MESSAGES, Row
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError
 

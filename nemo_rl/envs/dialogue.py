@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.chat.messages import Conversation, Messages
-from nemo_rl.chat.rendering import ORIGIN, scrubbed
+from nemo_rl.chat.rendering import ORIGIN, sanitize_text
 from nemo_rl.chat.template import Template
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.multi_turn import MultiTurn
@@ -151,7 +151,7 @@ class _DialogueEpisode:
             if text is None:
                 return "finished"
             if turn < env.max_turns:
-                self.messages.append({"role": "user", "content": scrubbed(text)})
+                self.messages.append({"role": "user", "content": sanitize_text(text)})
         return "max_rollout_turns"
 
     async def _begin(self, max_chars: int) -> None:
@@ -159,7 +159,7 @@ class _DialogueEpisode:
         completer = self.transcript.complete
         row = self.problem.row.columns
         observation = await self._ask("environment", "begin", completer.group_seed, completer.seed, row, max_chars)
-        self.observation = scrubbed(observation or "")
+        self.observation = sanitize_text(observation or "")
         content = self.messages[-1]["content"] + self.observation
         self.messages[-1] = self.messages[-1] | {"content": content}
         if not content.strip():
@@ -172,7 +172,7 @@ class _DialogueEpisode:
         if not calls:
             self.tool_calls += 1
             self.tool_failures += 1
-            content = f"Error: Malformed tool call. {scrubbed(reply.malformed):.300}"
+            content = f"Error: Malformed tool call. {sanitize_text(reply.malformed):.300}"
             self.messages.append({"role": self.env.error_role, "content": content})
             return None
 
@@ -190,7 +190,7 @@ class _DialogueEpisode:
         for call, result in zip(calls, results, strict=True):
             name = call["function"]["name"]
             self.messages.append(
-                {"role": "tool", "name": name, "tool_call_id": call["id"], "content": scrubbed(result.text)}
+                {"role": "tool", "name": name, "tool_call_id": call["id"], "content": sanitize_text(result.text)}
             )
             if result.failure:
                 self.tool_failures += 1

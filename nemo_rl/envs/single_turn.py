@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from nemo_rl.chat.reasoning import left_open
+from nemo_rl.chat.reasoning import unclosed_reasoning_tag
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode
@@ -57,7 +57,7 @@ class SingleTurn:
             columns=problem.row.columns,
             texts=[episode.text for episode in episodes],
             tokens=[episode.sampled_tokens.tolist() for episode in episodes],
-            opened=left_open(self.decode(problem.tokens.tolist())),
+            opened=unclosed_reasoning_tag(self.decode(problem.tokens.tolist())),
             cut_off=[episode.is_text_cut_off for episode in episodes],
         )
         return await rewards(call)

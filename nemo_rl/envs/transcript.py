@@ -18,21 +18,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.chat import reasoning
-from nemo_rl.chat.call_formats import Tools
-from nemo_rl.chat.call_syntax import render_turn
-from nemo_rl.chat.literal import BREAK
-from nemo_rl.chat.messages import Conversation, Message, Messages
-from nemo_rl.chat.rendering import ORIGIN, Renderer, scrubbed
-from nemo_rl.chat.reply_parser import PROMPT_TAIL, ReplyParser
-from nemo_rl.chat.tokenizer import Encoder, check_vocabulary
-from nemo_rl.chat.turn_ends import REASONING_FIELDS
+from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Message, Messages, Tools
+from nemo_rl.chat.rendering import ORIGIN, EpisodeRenderer, sanitize_text
+from nemo_rl.chat.reply_parser import PROMPT_TAIL, ReplyParser, render_turn
+from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, check_vocabulary
 from nemo_rl.envs.single_turn import SingleTurn, Turn
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.runner import TokenCompleter
 
 UNREADABLE = "(unreadable)"  # replaces the content of a turn that the chat template cannot render in any other form
-_VISIBLE_CHARACTER = re.compile(rf"[^\s{BREAK}]")
+_VISIBLE_CHARACTER = re.compile(rf"[^\s{TOKEN_BREAK}]")
 
 
 class ContextFull(Exception):
@@ -105,7 +101,7 @@ class Transcript:
         self._episode = Episode()  # the token sequences so far
         self._call_numbers = count()
         self._substitutes: dict[str, str] = {}  # content for turns that the template refuses, by `_substitute_key`
-        self._renderer = Renderer(chat.encoder, self._renderable)
+        self._renderer = EpisodeRenderer(chat.encoder, self._renderable)
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Render and tokenise a conversation, reusing the tokens of the longest earlier turn that it continues.
@@ -174,7 +170,7 @@ class Transcript:
         for call in message.get("tool_calls", ()):
             call["id"] = f"call{next(self._call_numbers):05}"  # Mistral's templates insist on nine characters
 
-        reply = Reply(prompt, turn, scrubbed(message), malformed)
+        reply = Reply(prompt, turn, sanitize_text(message), malformed)
         self.replies.append(reply)
         insort(self._replies_by_length, reply, key=lambda other: -other.prompt.char_count)
         self._choose_substitute(reply.message, tools)
@@ -188,7 +184,7 @@ class Transcript:
         least_room_left = min(reply.turn.limit - len(reply.turn.completion.tokens) for reply in self.replies)
         last = self.replies[-1]
         # A malformed tool call is no more an answer than a valid one.
-        text = "" if last.malformed else reasoning.left_open(last.prompt.text[-1000:]) + last.turn.text
+        text = "" if last.malformed else reasoning.unclosed_reasoning_tag(last.prompt.text[-1000:]) + last.turn.text
         return replace(
             self._episode,
             text=text,
@@ -204,7 +200,7 @@ class Transcript:
         """
         stripped = _without_reasoning_fields(message)
         candidates = [message, stripped]
-        for content in (reasoning.reply(message["content"]).strip(), UNREADABLE, ""):
+        for content in (reasoning.strip_reasoning(message["content"]).strip(), UNREADABLE, ""):
             candidates.append(stripped | {"content": content})
         for candidate in candidates:
             try:
@@ -226,7 +222,7 @@ class Transcript:
         if not text.startswith(reply.prompt.text):
             return None
         start = reply.prompt.char_count
-        sampled = scrubbed(reply.turn.text)
+        sampled = sanitize_text(reply.turn.text)
         if text.startswith(sampled, start):
             rest = text[start + len(sampled) :]
         else:
@@ -239,7 +235,7 @@ class Transcript:
             index = reply.prompt.message_count
             if index >= len(messages):
                 return None
-            if _content_and_calls(scrubbed(messages[index])) != _content_and_calls(reply.message):
+            if _content_and_calls(sanitize_text(messages[index])) != _content_and_calls(reply.message):
                 return None
             end = found[-1].end() if found else start
             trailing_whitespace = sampled[len(sampled.rstrip()) :]

@@ -11,14 +11,13 @@ from nemo_rl.base import checksums
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import FROM_PYTHON, dotted
 from nemo_rl.base.streams import warn
-from nemo_rl.chat.processor import model_file
-from nemo_rl.chat.turn_ends import GENERATION_CONFIG
+from nemo_rl.chat.model_files import GENERATION_CONFIG, model_file
 from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
 from nemo_rl.checkpoint.migrations import migrated_config, settings_to_keep
 from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config.validation import validate
-from nemo_rl.data.prepare import Summary
+from nemo_rl.data.cache import Summary
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
 from nemo_rl.run.job import Job

@@ -8,14 +8,14 @@ from transformers import PreTrainedConfig
 
 from nemo_rl.base.streams import say, warn
 from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.data.converter import MAX_EPISODE_TOKENS, LengthLimit
 from nemo_rl.data.examples import Example
-from nemo_rl.data.in_memory import MemoryRows
-from nemo_rl.data.length import MOST_FOR_EPISODES, LengthLimit
 from nemo_rl.data.order import Subset
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.plain_rows import PlainRowConverter
 from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
+from nemo_rl.data.rows import MemoryRows
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.envs.config import MATH
 from nemo_rl.envs.program import Description
@@ -137,8 +137,8 @@ def length_limit(job: Job, policy_config: PreTrainedConfig) -> LengthLimit:
     if stated and not (has_episodes and positions and positions < stated):
         return LengthLimit.stated(stated)
     limit = LengthLimit.of_model(positions)
-    if has_episodes and not stated and limit.tokens > MOST_FOR_EPISODES:
-        limit = LengthLimit.by_default(MOST_FOR_EPISODES)
+    if has_episodes and not stated and limit.tokens > MAX_EPISODE_TOKENS:
+        limit = LengthLimit.by_default(MAX_EPISODE_TOKENS)
     for name, settings in job.models.items():
         if name != "policy":
             config = pretrained.load_config(pretrained.resolve_name(settings.model_name), section=name)

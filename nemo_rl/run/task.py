@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
-from nemo_rl.chat.replies import NO_PARSER, check_writes_tools, find_parser
+from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.data.gold_answers import one_answer
+from nemo_rl.data.gold_answers import first_accepted_answer
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.agent import Agent
 from nemo_rl.envs.dialogue import Dialogue
@@ -120,7 +120,7 @@ class Task:
         check_any_scored(groups)
 
     async def _score_made_up(self, problem: Problem) -> Group:
-        gold_answer = problem.answer and one_answer(problem.answer)
+        gold_answer = problem.answer and first_accepted_answer(problem.answer)
         texts = [gold_answer, DRY_RUN_COMPLETION] if gold_answer else [DRY_RUN_COMPLETION]
         tokens = [self._single_turn.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts if self._processes]

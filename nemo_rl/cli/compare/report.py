@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from nemo_rl.base.streams import printable
-from nemo_rl.chat.turn_ends import REASONING_FIELDS
+from nemo_rl.chat.messages import REASONING_FIELDS
 from nemo_rl.cli.compare import charts
 from nemo_rl.cli.compare.runs import Curve, LoggedRun, Rollout, differing_keys, metric_names, open_runs
 from nemo_rl.errors import UserError, first_line

@@ -7,7 +7,7 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
-from nemo_rl.chat.reasoning import reply
+from nemo_rl.chat.reasoning import strip_reasoning
 from nemo_rl.data.gold_answers import accepted_answers
 from nemo_rl.envs.math.expressions import has_words, sides
 from nemo_rl.envs.math.final_answer import (
@@ -78,7 +78,7 @@ def grade(response: str, answer: str | Sequence[str], is_cut_off: bool = False) 
     for gold in accepted:
         graded = _grade(response, gold)
         if is_cut_off:
-            complete_part = up_to_complete_answer(reply(response))
+            complete_part = up_to_complete_answer(strip_reasoning(response))
             if graded.extracted != _grade(complete_part, gold).extracted:
                 graded = Grade(False, "", graded.expected, _CUT_OFF)
         if graded.correct:
@@ -103,8 +103,8 @@ def math_reward(
 
 def _grade(response: str, answer: str) -> Grade:
     """Grade against one gold answer: as a phrase if that is in words, and otherwise as mathematics."""
-    gold_phrase, gold = gold_answer(passages(reply(answer)))
-    response_passages = passages(reply(response))
+    gold_phrase, gold = gold_answer(passages(strip_reasoning(answer)))
+    response_passages = passages(strip_reasoning(response))
     is_in_words = not gold.expressions or _WORDS.fullmatch(gold_phrase)
     if is_in_words or (has_words(gold_phrase) and gold_phrase == final_phrase(response_passages)):
         extracted = final_phrase(response_passages)
@@ -125,14 +125,16 @@ def _grade(response: str, answer: str) -> Grade:
 def _verdict(correct: bool, extracted: str, response: str) -> str:
     if extracted:
         return "equal" if correct else "not equal"
-    if reply(response).strip():
+    if strip_reasoning(response).strip():
         return "no final answer: it is missing, denied, hedged or contradicted"
     return "no reply: it is empty, or its reasoning is never closed"
 
 
 def _with_currency(answer: FinalAnswer, text: str) -> FinalAnswer:
     """Add currencies to the answer's labels. Normalising has removed the signs, so they are found in the raw `text`."""
-    labels = [(value, replace(label, currency=currency_of(reply(text), value))) for value, label in answer.labels]
+    labels = [
+        (value, replace(label, currency=currency_of(strip_reasoning(text), value))) for value, label in answer.labels
+    ]
     return replace(answer, labels=labels)
 
 

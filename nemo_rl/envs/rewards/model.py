@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.conversation import encode_answers
 from nemo_rl.chat.messages import Conversation, Messages
-from nemo_rl.chat.processor import processor_template
+from nemo_rl.chat.model_files import processor_template
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained

@@ -1,1 +1,0 @@
-from nemo_rl.chat.tokenizer import TOKEN_BREAK as BREAK  # MOVED

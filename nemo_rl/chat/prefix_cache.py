@@ -1,1 +1,0 @@
-from nemo_rl.chat.rendering import PrefixCache as PrefixCache  # MOVED

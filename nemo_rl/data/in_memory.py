@@ -1,1 +1,0 @@
-from nemo_rl.data.rows import MemoryRows as MemoryRows  # MOVED
