@@ -129,7 +129,9 @@ class _SimulatedRank:
 
     def _train(self, microbatch: ShardWork, at_least: int) -> Counts:
         work = self._prepare_pass(microbatch, at_least)
-        self._worker.forward_backward(work, self._setup.outputs, negative_log_likelihood)
+        result = self._worker.forward_backward(work, self._setup.outputs, negative_log_likelihood)
+        if result.loss_error:  # a worker reports this instead of raising, and the counts would lack the loss
+            raise RuntimeError(result.loss_error)
         return self._meter.take()
 
     def _refit(self) -> Counts:

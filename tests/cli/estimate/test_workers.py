@@ -220,7 +220,7 @@ def test_a_wait_inside_a_layer_is_noticed(simulate, worker):
 
 @pytest.mark.parametrize("fault", [leaving_columns_on_the_host, leaving_offsets_on_the_host])
 def test_a_tensor_that_is_left_on_the_host_is_noticed(simulate, fault):
-    with pytest.raises(RuntimeError, match=r"two different devices|same device|on the host"):
+    with pytest.raises(RuntimeError, match=r"two different devices|same device|on the host|while .* on cpu"):
         simulate("megatron", fault=fault)
 
 
