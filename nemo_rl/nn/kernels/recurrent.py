@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nemo_rl.base.upload import upload
-from nemo_rl.packing.forest import Runs
+from nemo_rl.packing.segments import Runs
 
 MAX_CHUNK_SIZE = 64  # in rows
 

@@ -68,6 +68,10 @@ class MegatronModel:
                 self._places[parameter] = name, position
                 self.fill(parameter.data.zero_(), parameter, slice(0, parameter.numel()))
 
+    def set_adapter_scale(self, scale: float) -> None:
+        for adapter in self.adapters:
+            adapter.scale = scale
+
     def fill(self, values: Tensor, parameter: nn.Parameter, span: slice) -> Tensor:
         """Read a span of a parameter from the starting model."""
         for piece, place in self.mappings[parameter].slices(span):
@@ -106,7 +110,7 @@ class MegatronModel:
         embedded = self._embedded(gpt, tokens) if gpt.pre_process else None
         return call(tokens, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=score)
 
-    def is_original(self, parameter: nn.Parameter) -> bool:
+    def is_primary_copy(self, parameter: nn.Parameter) -> bool:
         """True on just one of the tensor-parallel ranks and pipeline stages that hold copies of this parameter."""
         is_tied_copy = getattr(parameter, "shared", False)
         return (self.mappings[parameter].is_split or self._tensor_group.rank() == 0) and not is_tied_copy
@@ -201,7 +205,7 @@ class MegatronModel:
     def _embedded(self, gpt: Any, tokens: Tensor) -> Tensor:
         embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
         if (pad := self._source.config.pad_token_id) is not None:  # transformers gives its lookups no gradient
-            is_pad = collectives.split(pad == tokens.T, self.sequence_group)
+            is_pad = collectives.scatter_to_group(pad == tokens.T, self.sequence_group)
             embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
         # Megatron's recomputation skips backward unless a layer's input needs a gradient.
         needs_gradient = torch.is_grad_enabled() and self.settings.recompute_granularity is not None
