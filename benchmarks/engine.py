@@ -15,8 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 from worker import SHAPES, save_random_model
 
-from nemo_rl.generation.protocol import Request
-from nemo_rl.generation.stops import Stops
+from nemo_rl.generation.protocol import Request, Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
 

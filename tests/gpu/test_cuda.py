@@ -72,12 +72,20 @@ def test_flash_attention_passes_the_doctors_check(head_dim):
     assert attention.attention_fault(GPU, head_dim, sinks=True) is None
 
 
+def skip_if_fla_refuses(name):
+    """On Hopper, fla-core refuses the backward of its two chunked recurrences under Triton 3.4 to 3.7.0."""
+    if not list(distributions(name="fla-core")):
+        pytest.skip("needs fla-core")
+    fault = table.recurrent_fault(name, GPU, torch.bfloat16)
+    if fault and "Please upgrade Triton" in fault:
+        pytest.skip(fault)
+
+
 @pytest.mark.parametrize(("name", "operator"), list(zip(check.RECURRENT_ARGUMENTS, OPERATORS, strict=True)))
 def test_a_recurrence_matches_its_definition_plain_and_fused(name, operator):
     batch = supervised(tiny.nested(prompt=70, reply=140)[0])
     assert operator_error(operator, batch, table.PLAIN, "cuda") < 1e-4
-    if not list(distributions(name="fla-core")):
-        pytest.skip("needs fla-core")
+    skip_if_fla_refuses(name)
     assert table.recurrent_fault(name, GPU, torch.bfloat16) is None
     fused = table.Kernels(**{name: table.recurrent_kernel(name)})
     assert operator_error(operator, batch, fused, "cuda", torch.bfloat16) < KERNEL_TOLERANCE
@@ -108,6 +116,7 @@ def test_the_head_never_holds_all_logits():
 
 def test_a_hybrid_trains_without_packing_too(one_rank, model_folder):
     """transformers' layers then call flash-linear-attention themselves."""
+    skip_if_fla_refuses("delta_rule")
     check_bfloat16(one_rank, model_folder("qwen3_5_text", initializer_range=0.05), "cuda", **PADDED)
 
 
