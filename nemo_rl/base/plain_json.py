@@ -1,4 +1,8 @@
-"""JSON that gives back the Python values that rows and optimizers hold, for files that must not be pickles."""
+"""JSON that also round-trips tuples, bytes, dates and the other Python values that data rows and optimizers hold.
+
+The data cache and checkpoints use it in place of pickle, so that reading a file can never run code. A value that JSON
+has no type for is stored as `{"\\u0000": [type name, arguments...]}`.
+"""
 
 import json
 from base64 import b64decode, b64encode
@@ -9,55 +13,45 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-_TAG = "\0"  # the only key of an object that stands for another type
-_DECODERS: dict[str, Callable[..., Any]] = {
-    "dict": lambda *items: dict(items),
-    "tuple": lambda *items: items,
-    "bytes": b64decode,
-    "decimal": Decimal,
-    "uuid": UUID,
-    "datetime": lambda text, zone: datetime.fromisoformat(text).astimezone(ZoneInfo(zone)),
-    "fixed datetime": datetime.fromisoformat,
-    "date": date.fromisoformat,
-    "time": time.fromisoformat,
-    "timedelta": timedelta,
-    "pandas": lambda kind, *arguments: _from_pandas(kind, *arguments),
-}
+_TAG = "\0"
 
 
 def dumps(value: Any) -> bytes:
-    """Raises TypeError for a type that it does not know."""
-    return json.dumps(_encoded(value), separators=(",", ":")).encode()
+    """Serialise a value. Raises TypeError if it contains a type that this module does not know."""
+    return json.dumps(_encode(value), separators=(",", ":")).encode()
 
 
 def loads(content: bytes) -> Any:
-    return json.loads(content, object_hook=lambda own: _DECODERS[own[_TAG][0]](*own[_TAG][1:]) if _TAG in own else own)
+    """The inverse of `dumps`."""
+    return json.loads(content, object_hook=_decode_object)
 
 
-def _encoded(value: Any) -> Any:
+def _encode(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
-        return list(map(_encoded, value))
+        return list(map(_encode, value))
     if isinstance(value, dict) and _TAG not in value and all(isinstance(key, str) for key in value):
-        return {key: _encoded(own) for key, own in value.items()}
-    return {_TAG: _tagged(value)}
+        return {key: _encode(child) for key, child in value.items()}
+    return {_TAG: _type_and_arguments(value)}
 
 
-def _tagged(value: Any) -> list[Any]:
-    zone = getattr(known := getattr(value, "tzinfo", None), "key", None) or getattr(known, "zone", None)
+def _type_and_arguments(value: Any) -> list[Any]:
+    """A key of `_DECODERS`, followed by the arguments for that decoder."""
     match value:
         case dict():
-            return ["dict", *(_encoded(list(item)) for item in value.items())]
+            return ["dict", *(_encode([key, child]) for key, child in value.items())]
         case tuple():
-            return ["tuple", *map(_encoded, value)]
+            return ["tuple", *map(_encode, value)]
         case bytes():
             return ["bytes", b64encode(value).decode()]
         case Decimal() | UUID():
             return [type(value).__name__.lower(), str(value)]
-        case datetime() | timedelta() if type(value).__module__.startswith("pandas"):  # Arrow's, for nanoseconds
-            return ["pandas", type(value).__name__, value.isoformat(), zone]  # type: ignore[union-attr]
+        # Arrow returns pandas' subclasses for times with nanoseconds.
+        case datetime() | timedelta() if type(value).__module__.startswith("pandas"):
+            return ["pandas", type(value).__name__, value.isoformat(), _zone_name(value)]  # type: ignore[union-attr]
         case datetime():
+            zone = _zone_name(value)
             return ["datetime", value.isoformat(), zone] if zone else ["fixed datetime", value.isoformat()]
         case date() | time():
             return [type(value).__name__, value.isoformat()]
@@ -66,9 +60,37 @@ def _tagged(value: Any) -> list[Any]:
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-def _from_pandas(kind: str, text: str, zone: str | None) -> Any:
+def _zone_name(value: Any) -> str | None:
+    """The name of a value's time zone, such as Europe/Paris, whether it is from zoneinfo or from pytz."""
+    time_zone = getattr(value, "tzinfo", None)
+    return getattr(time_zone, "key", None) or getattr(time_zone, "zone", None)
+
+
+def _decode_object(fields: dict[str, Any]) -> Any:
+    if _TAG not in fields:
+        return fields
+    type_name, *arguments = fields[_TAG]
+    return _DECODERS[type_name](*arguments)
+
+
+def _decode_pandas(class_name: str, text: str, zone: str | None) -> Any:
     import pandas
 
-    if kind == "Timedelta":
+    if class_name == "Timedelta":
         return pandas.Timedelta(text)
     return pandas.Timestamp(text).tz_convert(zone) if zone else pandas.Timestamp(text)
+
+
+_DECODERS: dict[str, Callable[..., Any]] = {
+    "dict": lambda *pairs: dict(pairs),
+    "tuple": lambda *elements: elements,
+    "bytes": b64decode,
+    "decimal": Decimal,
+    "uuid": UUID,
+    "datetime": lambda text, zone: datetime.fromisoformat(text).astimezone(ZoneInfo(zone)),
+    "fixed datetime": datetime.fromisoformat,  # with a fixed offset from UTC, or with none
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "timedelta": timedelta,
+    "pandas": _decode_pandas,
+}

@@ -156,12 +156,3 @@ def _atomic_folder(target: Path, name: str) -> Iterator[Path]:
 
 def _python_warning(message: str) -> None:
     warnings.warn(printable(message), stacklevel=2)
-
-
-# DELETE once cli/__init__.py calls nemo_rl.cli.export.run.
-def export(name: str, out: str, adapter: bool, dtype: str, base_model: str | None, size: int) -> None:
-    from argparse import Namespace
-
-    from nemo_rl.cli.export import run
-
-    run(Namespace(checkpoint=name, out=out, adapter=adapter, dtype=dtype, base_model=base_model, max_shard_size=size))

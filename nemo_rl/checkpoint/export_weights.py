@@ -33,7 +33,7 @@ from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights
 from nemo_rl.nn.weight_files import Box, StoredTensor, buckets, write_file
 from nemo_rl.nn.weight_source import WeightSource
-from nemo_rl.policy.stored.parts import MODEL
+from nemo_rl.policy.stored import MODEL
 from nemo_rl.policy.stored.reader import StoredState
 
 _BASE_MODEL_ADVICE = "Give the model that the run started from as --base-model."
@@ -235,7 +235,7 @@ def write_shards(
 
     shards = list(buckets(shapes.items(), max_shard_size))
     values = read_in_order()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         write_file(folder / file_name, shard, islice(values, len(shard)), {"format": "pt"})

@@ -11,7 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from nemo_rl.base.imports import heavy_imports
+from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.compat import vllm_startup
 from nemo_rl.errors import UserError, nearest
 from nemo_rl.generation.config import GenerationConfig, Transport, VllmConfig
@@ -20,7 +20,8 @@ from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.runtime.config import REPLICA_NAME
+
+REPLICA_NAME = "NEMO_RL_REPLICA"  # an environment variable that tells the replicas of a run apart
 
 # vLLM refuses a higher temperature. It silently raises a lower one, so its logprobs would differ from the trainer's.
 _VLLM_TEMPERATURES = (0.01, 2)

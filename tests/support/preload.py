@@ -3,12 +3,12 @@
 from contextlib import suppress
 from importlib import import_module
 
-from nemo_rl.base.imports import hide_unneeded
+from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
 for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):
     import_module(name)
 with suppress(ImportError):
-    import_module("nemo_rl.policy.megatron.importing").import_megatron()
+    import_module("nemo_rl.compat.megatron_import").import_megatron()
     import_module("nemo_rl.policy.megatron.worker")
     import_module("megatron.core.models.mimo.model.base")  # which its optimizer imports on first use

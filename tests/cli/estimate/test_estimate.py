@@ -30,7 +30,9 @@ def estimate(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [name for name, own in RECIPES.items() if "cluster" in own and name != LARGEST])
+@pytest.mark.parametrize(
+    "recipe", [name for name, recipe in RECIPES.items() if "cluster" in recipe and name != LARGEST]
+)
 def test_every_gpu_recipe_fits_its_hardware(estimate, tmp_path, recipe):
     folder = config_folder(tmp_path, RECIPES[recipe]["policy"]["model_name"])
     result = estimate("sft" if "sft" in RECIPES[recipe] else "grpo", f"recipe={recipe}", f"policy.model_name={folder}")
@@ -91,7 +93,7 @@ def test_a_generator_that_crowds_out_the_policy_is_named(estimate, tmp_path):
 
 REAL_RUN = """
 import sys, torch
-from nemo_rl.base.workers import LocalGroup
+from nemo_rl.runtime.local import LocalGroup
 from nemo_rl.batch import Batch
 from nemo_rl.config.compose import compose
 from nemo_rl.algorithms.sft import SFTJob
