@@ -98,7 +98,7 @@ def run_in_new_process(function, *arguments, **variables):
     """Call a function of this file where no test has made a process group, and where Ray cannot be imported."""
     code = (
         "import sys; sys.modules['ray'] = None\n"
-        "from nemo_rl.base.imports import hide_unneeded; hide_unneeded()\n"
+        "from nemo_rl.compat.hidden_imports import hide_unneeded; hide_unneeded()\n"
         f"from tests.runtime.test_local import {function.__name__} as function; function(*sys.argv[1:])"
     )
     jobs.run(list(arguments), [sys.executable, "-c", code], **{"PYTHONPATH": str(jobs.ROOT), **variables})
