@@ -21,9 +21,12 @@ def show(title: str, table: Table) -> None:
         seconds = [result.seconds for result in results]
         peak = median(result.peak_mib for result in results)
         print(f"  {name:30}{_spread(seconds):>24} s{_spread(speeds(table, name)):>22} times{peak:8,.0f} MiB")
-    for results in zip(*table.values(), strict=True):
-        if results[0].loss is not None:
-            losses, norms = [result.loss or 0 for result in results], [result.grad_norm or 0 for result in results]
+    for round_results in zip(*table.values(), strict=True):
+        if round_results[0].loss is not None:
+            losses, norms = (
+                [result.loss or 0 for result in round_results],
+                [result.grad_norm or 0 for result in round_results],
+            )
             print(f"  loss {min(losses):.6f} to {max(losses):.6f}; gradient norm {min(norms):.5f} to {max(norms):.5f}")
     print(flush=True)
 

@@ -5,6 +5,7 @@ respect to them. In the training pass, the workers then get a linear loss with t
 the gradient of the weights is the same as if the loss had run on one device.
 """
 
+from bdb import BdbQuit
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -124,7 +125,7 @@ def _call(loss: Loss, outputs: Mapping[str, Tensor], batch: Batch) -> Tensor:
     copies = {name: output.clone() for name, output in outputs.items()}  # a loss may change its arguments in place
     try:
         return loss(next(iter(copies.values())), batch.with_targets(**copies))
-    except UserError:
+    except (UserError, BdbQuit):  # the second is from quitting the debugger
         raise
     except Exception as error:
         raise UserError(f"The loss raised {first_line(error)}") from error

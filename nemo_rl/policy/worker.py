@@ -6,6 +6,7 @@ every rank. A worker knows no algorithm, no planner and no Ray, so it runs alike
 
 import traceback
 from abc import ABC, abstractmethod
+from bdb import BdbQuit
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.base import checksums
-from nemo_rl.batch import Batch, Loss
+from nemo_rl.batch import EXPERTS, LOSS_WEIGHT, Batch, Loss
 from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
 from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
@@ -129,7 +130,7 @@ class PassLoss:
         columns = {name: leaves.get(name, values).clone() for name, values in outputs.items()}
         first_output = next(iter(columns.values()))
         batch = microbatch.batch.columns_to(first_output.device).with_targets(**columns)
-        weights = batch.per_target["loss_weight"]
+        weights = batch.per_target[LOSS_WEIGHT]
         gradients: Sequence[Tensor | None] = ()
         try:
             per_target = self._loss(first_output, batch)
@@ -140,7 +141,7 @@ class PassLoss:
             if weighted_sum.requires_grad:
                 gradients = torch.autograd.grad(weighted_sum, list(leaves.values()), allow_unused=True)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, BdbQuit):  # the second is from quitting the debugger
                 raise
             self.error = _describe_exception(error)
             return {}
@@ -399,7 +400,7 @@ class PolicyWorker(ABC):
 
 def _without_replayed_experts(batch: Batch) -> Batch:
     """The reference is not the model that sampled, so its routers choose their experts themselves."""
-    per_token = {name: column for name, column in batch.per_token.items() if name != "experts"}
+    per_token = {name: column for name, column in batch.per_token.items() if name != EXPERTS}
     return replace(batch, per_token=per_token)
 
 

@@ -6,7 +6,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 
 def records(path):
-    """Yield the records of a .wandb file. It is a LevelDB log: a 7-byte header, then fragments within blocks of 32 KiB."""
+    """Yield the records of a .wandb file, a LevelDB log: a 7-byte header, then fragments within blocks of 32 KiB."""
     data, position, record = path.read_bytes(), 7, b""
     while position + 7 <= len(data):
         if (left := -position % 32768) and left < 7:
