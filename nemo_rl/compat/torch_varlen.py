@@ -1,19 +1,19 @@
 """torch's variable-length FlashAttention, with one signature for torch 2.11 to 2.14. `nn/flash.py` calls it.
 
-- torch 2.14 refuses fewer key heads than query heads unless it is given `enable_gqa=True`. torch 2.11 has no such
-  argument and makes no such check. Both run the same kernel, which shares key heads by itself.
+- torch 2.14 lets several query heads share a key head if it is given `enable_gqa=True`. torch 2.11 has no such
+  argument and documents only equal numbers of heads, so there the key and value heads are repeated.
 - No version has a public backward that takes a log-sum-exp from its caller, which attention sinks need. So we call
   the private operator `torch_attn::_varlen_attn_backward`.
 """
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-_GQA_ARGUMENT = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 CAUSAL = (-1, 0)  # the `window_size` of causal attention without a sliding window
 
@@ -27,6 +27,13 @@ class Bounds(NamedTuple):
     max_key_length: int
 
 
+def with_supported_heads(states: Tensor, query_heads: int) -> Tensor:
+    """Return keys or values, [rows, kv heads, dim], with a number of heads that the two functions below take."""
+    if HAS_GQA:
+        return states
+    return states.repeat_interleave(query_heads // states.shape[1], 1)
+
+
 def varlen_forward(
     query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, scale: float, window_size: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
@@ -34,6 +41,7 @@ def varlen_forward(
 
     Autograd differentiates the output, but ignores the gradient of the log-sum-exp.
     """
+    gqa_argument: dict[str, Any] = {"enable_gqa": True} if HAS_GQA else {}
     output, logsumexp = varlen_attn(
         query,
         key,
@@ -42,7 +50,7 @@ def varlen_forward(
         return_aux=AuxRequest(lse=True),
         scale=scale,
         window_size=window_size,
-        **_GQA_ARGUMENT,  # type: ignore[arg-type]
+        **gqa_argument,
     )
     return output, logsumexp
 

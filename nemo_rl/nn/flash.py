@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from nemo_rl.compat.torch_varlen import CAUSAL, Bounds, varlen_backward, varlen_forward
+from nemo_rl.compat.torch_varlen import CAUSAL, Bounds, varlen_backward, varlen_forward, with_supported_heads
 from nemo_rl.errors import first_line
 from nemo_rl.packing.segments import Segments
 
@@ -112,10 +112,8 @@ def flash_attention(
     )
     # How many keys a query sees to the left and to the right of its position.
     window_size = CAUSAL if window is None else (window - 1, 0)
-    if sinks is not None:
-        return _FlashWithSinks.apply(query, key, value, sinks, bounds, scale, window_size)
-
-    kernel = package_kernel() if soft_cap or version() == 2 else None
+    prefers_package = sinks is None and (soft_cap or version() == 2)
+    kernel = package_kernel() if prefers_package else None
     if kernel is not None:
         return kernel(
             query,
@@ -127,6 +125,11 @@ def flash_attention(
             window_size=window_size,
             softcap=soft_cap or 0.0,
         )
+
+    key = with_supported_heads(key, query.shape[1])
+    value = with_supported_heads(value, query.shape[1])
+    if sinks is not None:
+        return _FlashWithSinks.apply(query, key, value, sinks, bounds, scale, window_size)
     output, _ = varlen_forward(query, key, value, bounds, scale, window_size)
     return output
 

@@ -38,12 +38,13 @@ def flash_on_any_device(monkeypatch):
 @pytest.mark.usefixtures("flash_on_any_device")
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("window", [None, 4])
-@pytest.mark.parametrize("kernel", ["torch", "flash-attn"])
+@pytest.mark.parametrize("kernel", ["torch", "torch without GQA", "flash-attn"])
 def test_the_arguments_of_the_cuda_kernels_describe_the_right_attention(monkeypatch, share, window, kernel):
     calls = []
 
-    def varlen_attn(query, key, value, *bounds, scale, window_size, **_):
-        calls.append("torch")
+    def varlen_attn(query, key, value, *bounds, scale, window_size, return_aux, enable_gqa=False):
+        calls.append("torch" if enable_gqa else "torch without GQA")
+        assert enable_gqa or query.shape[1] == key.shape[1]
         return documented_flash_kernel(query, key, value, bounds, scale, window_size), None
 
     def flash_attn_varlen_func(query, key, value, *bounds, softmax_scale, causal, window_size, softcap):
@@ -52,6 +53,7 @@ def test_the_arguments_of_the_cuda_kernels_describe_the_right_attention(monkeypa
         return documented_flash_kernel(query, key, value, bounds, softmax_scale, window_size, softcap)
 
     monkeypatch.setattr(torch_varlen, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(torch_varlen, "HAS_GQA", kernel == "torch")
     soft_cap = None
     if kernel == "flash-attn":
         monkeypatch.setattr(flash, "package_kernel", lambda: flash_attn_varlen_func)
@@ -94,9 +96,10 @@ def test_sinks_are_right_under_the_formulas_of_flash_attention(monkeypatch, shar
         value_gradient = torch.einsum("hqk,qhd->khd", probabilities, output_gradient)
         return query_gradient, key_gradient, value_gradient
 
+    monkeypatch.setattr(torch_varlen, "HAS_GQA", False)
     monkeypatch.setattr(torch_varlen, "varlen_attn", forward)
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn_backward", backward)
-    assert attention_error(*forest(share), window, None, kv_heads=4, with_sinks=True) < 1e-5
+    assert attention_error(*forest(share), window, None, with_sinks=True) < 1e-5
 
 
 @pytest.mark.usefixtures("flash_on_any_device")
