@@ -1,5 +1,7 @@
 """The state that a worker's code shares with the runtime in the same process, so that neither imports the other.
 
+The runtime (`nemo_rl.runtime`) is the layer that starts workers and calls their methods.
+
 Progress: the worker reports each piece of work that it finishes, and the runtime counts a call's deadline from the
 latest report. So a long call that keeps making progress is not taken for a stall.
 
@@ -26,7 +28,7 @@ def seconds_since_progress() -> float:
 
 
 def reserve_port(address: str) -> int:
-    """Listen on a free port of `address`, and return the port. A peer that connects early waits in its queue."""
+    """Listen on a free port of `address`, and return the port. A peer that connects early waits in the backlog."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
     port: int = listener.getsockname()[1]

@@ -26,7 +26,7 @@ from nemo_rl.compat.transformers_chat import parse_chat_template
 from nemo_rl.errors import UserError
 
 ORIGIN = "the conversation"  # what error messages call an episode's messages
-MAX_CONVERSATIONS = 16  # that a `PrefixCache` remembers
+MAX_CONVERSATIONS = 16  # how many a `PrefixCache` remembers
 
 _INVALID_CHARACTER = re.compile(f"[\ud800-\udfff{MARK}{TOKEN_BREAK}{WORD_BREAK}]")
 _MIN_CHECKS = 3  # at least this many excerpts are compared with the whole text, before one is trusted

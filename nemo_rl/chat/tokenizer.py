@@ -251,7 +251,10 @@ class Encoder:
     def _encode_slow(
         self, text: str, spans: Sequence[WeightedSpan], limit: int | None
     ) -> tuple[Sequence[int], list[tuple[int, int]]]:
-        """As `_encode_fast`. A slow tokenizer gives no offsets, so the text up to each span's edge is encoded too."""
+        """Return the ids, and the range of tokens that each span overlaps, with a slow tokenizer.
+
+        A slow tokenizer gives no offsets, so the text up to each span's edge is encoded too.
+        """
         size = PIECE_CHARACTERS if limit else len(text)
         ids = self._slow_ids(text[:size])
         while limit and len(ids) < 2 * limit and size < len(text):

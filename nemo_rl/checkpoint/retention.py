@@ -103,5 +103,5 @@ def _merit(checkpoint: Checkpoint, config: CheckpointingConfig) -> tuple[bool, f
 
 
 def _magnitude(value: float | None) -> float:
-    """None is how a value that was not finite is stored."""
+    """Return the absolute value, or NaN for None, which is how a non-finite value is stored."""
     return math.nan if value is None else abs(value)

@@ -42,7 +42,8 @@ def without_expandable_segments() -> Iterator[None]:
     if plain_settings == user_settings:
         yield
         return
-    torch._C._accelerator_setAllocatorSettings(plain_settings)  # all settings, as it resets those that are left out
+    # Pass all of the user's settings, because this call resets any setting that is left out.
+    torch._C._accelerator_setAllocatorSettings(plain_settings)
     try:
         yield
     finally:

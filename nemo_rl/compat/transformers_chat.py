@@ -19,9 +19,10 @@ def parse_chat_template(source: str) -> nodes.Template:
 
 
 def response_templates_by_family() -> dict[str, dict[str, Any]]:
-    """Return the response templates that `transformers serve` has, by the first model type of each family.
+    """Return all response templates of `transformers serve`, keyed by the first model type of each model family.
 
-    transformers offers them only for a loaded model's type, which a fine-tuned chat template need not follow.
+    A response template describes where the content, reasoning and tool calls are in a reply. transformers only offers
+    the template for a loaded model's type, but a fine-tuned model's chat template may use another family's format.
     """
     from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS  # slow to import
 
@@ -29,7 +30,7 @@ def response_templates_by_family() -> dict[str, dict[str, Any]]:
 
 
 def coerce_argument(text: str, json_types: tuple[str, ...]) -> Any:
-    """Convert the text of a tool call's argument to one of these JSON types, or else return it unchanged.
+    """Convert the text of a tool call's argument to one of `json_types`, or else return it unchanged.
 
     This is the rule by which transformers reads the same call when it serves the model.
     """

@@ -59,7 +59,7 @@ class Summary:
     counts: dict[str, int] = field(default_factory=dict)  # the number of rows with each note
     firsts: dict[str, str] = field(default_factory=dict)  # the origin of the first row with each note
     too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
-    has_documents: bool = False  # which are joined into windows before they are trained on
+    has_documents: bool = False  # documents are joined into windows before training
     also_trained_on: int = 0  # the number of validation rows that were left out, as duplicates of training rows
 
     def describe(self) -> list[str]:
@@ -311,7 +311,7 @@ class _RecordFile[T](Sequence[T]):
         return self._read(start, start + size)
 
     def _record_span(self, index: int) -> tuple[int, int]:
-        index = range(self._count)[index]  # which resolves a negative index, and raises IndexError
+        index = range(self._count)[index]  # resolves a negative index, and raises IndexError if out of range
         return self._read_two_offsets(self._offsets_start + index * _OFFSET.size)
 
     def _read_two_offsets(self, position: int) -> tuple[int, int]:

@@ -88,13 +88,13 @@ class DataConfig(Section):
 
 
 class PromptDataConfig(DataConfig):
-    """For jobs that sample from prompts."""
+    """The `data` section of jobs that sample from prompts."""
 
     max_input_seq_length: PositiveInt | None = None
 
 
 class PairDataConfig(DataConfig):
-    """For jobs that train on preference pairs."""
+    """The `data` section of jobs that train on preference pairs."""
 
     unrendered_reasoning: UnrenderedReasoning = None
     chosen_key: str | None = Field(None, min_length=1)
@@ -118,7 +118,7 @@ class SFTDataOptions(Section):
 
 
 class SFTDataConfig(SFTDataOptions, DataConfig):
-    """For SFT."""
+    """The `data` section of SFT."""
 
     @property
     def options(self) -> SFTDataOptions:

@@ -53,7 +53,7 @@ class LengthLimit:
 
     @classmethod
     def of_model(cls, positions: int | None, role: str = "model") -> Self:
-        """Make the limit of a model with so many positions, if it states any. `role` is what messages call it."""
+        """Make the limit of a model from its number of positions, if it states one. `role` is what messages call it."""
         if positions is None:
             return cls.by_default(MAX_TOKENS_WITHOUT_POSITIONS)
         return cls(positions, name=f"the {role}'s {positions:,} positions", is_stated=False)

@@ -24,7 +24,7 @@ _ALLOW_OVERLAP = "To validate on training rows, set data.allow_validation_overla
 
 @dataclass(frozen=True)
 class Prepared[T]:
-    """A job's rows. The sequences read each row from the cache when it is asked for."""
+    """A job's rows. `train` and `validation` are lazy: they read a row from the cache when it is indexed."""
 
     train: Sequence[T]
     validation: Sequence[T]
@@ -32,7 +32,7 @@ class Prepared[T]:
 
     @property
     def longest(self) -> int:
-        """The tokens of the longest sequence in either set."""
+        """The length, in tokens, of the longest sequence in either set."""
         return max((summary.longest for summary in self.summaries.values()), default=0)
 
     @property
@@ -108,11 +108,12 @@ def _hold_out[T](cached: CachedRows[T], size: float, keep_apart: bool) -> tuple[
 
 
 def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float) -> np.ndarray:
-    """Return a mask of the rows to hold out, with all copies of a row on one side.
+    """Return a mask of the rows to hold out, which never separates a row from its duplicates.
 
-    That may hold out fewer rows than `size`. If every row has more copies than `size`, one with the fewest is taken.
+    So it may hold out fewer rows than `size` asks for. If every group of duplicates is larger than that, one of the
+    smallest groups is held out.
     """
-    room = _held_out_count(size, len(fingerprints))
+    rows_to_fill = _held_out_count(size, len(fingerprints))
     _, group_of_row, group_sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
     if len(group_sizes) == 1:
         raise UserError(
@@ -121,13 +122,13 @@ def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float) -> np.nda
         )
     is_group_held_out = np.zeros(len(group_sizes), bool)
     smallest_group = group_sizes.min()
-    room = max(room, smallest_group)
+    rows_to_fill = max(rows_to_fill, smallest_group)
     for position in _in_hold_out_order(range(len(fingerprints))):
         group = group_of_row[position]
-        if not is_group_held_out[group] and group_sizes[group] <= room:
+        if not is_group_held_out[group] and group_sizes[group] <= rows_to_fill:
             is_group_held_out[group] = True
-            room -= group_sizes[group]
-        if room < smallest_group:
+            rows_to_fill -= group_sizes[group]
+        if rows_to_fill < smallest_group:
             break
     return is_group_held_out[group_of_row]
 
@@ -153,5 +154,5 @@ def _held_out_count(size: float, row_count: int) -> int:
 
 
 def _in_hold_out_order[T](rows: Sequence[T]) -> Sequence[T]:
-    """Shuffle rows, of which the first are then held out. Resumed runs rely on this order, so it must never change."""
+    """Shuffle rows; callers hold out the leading ones. Resumed runs rely on this order, so it must never change."""
     return Subset(rows, range(len(rows)), key="held out")

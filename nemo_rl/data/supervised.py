@@ -27,7 +27,7 @@ from nemo_rl.data.rows import Row, is_flag_or_id
 from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
 
-# Notes for the data's summary, where each follows a number of rows.
+# Notes for the printed summary of the data. Each is printed after the number of rows that it applies to.
 NO_TARGETS = "dropped, with no answer or text to learn"
 NOT_AN_ANSWER = "with a message marked to be learned that is not the assistant's, and is not learned"
 
@@ -59,7 +59,7 @@ class ExampleConverter(TokenizingConverter[Example]):
         return self._convert_conversation(row, keys, prompt, reply_column)
 
     def assemble(self, converted: Iterable[Converted]) -> Iterator[Converted]:
-        """Join the documents into windows, and pass other rows through."""
+        """Concatenate documents and cut them into fixed-length windows, as in pretraining. Pass other rows through."""
         windows = WindowBuilder(self.limit.window, separate_documents=self.options.inter_document_masking)
         for row in converted:
             if row.joinable and row.record:
@@ -138,6 +138,7 @@ class ExampleConverter(TokenizingConverter[Example]):
         return replace(converted, notes=notes, unread=unread)
 
     def _encode(self, conversation: Conversation, origin: str) -> list[Encoded]:
+        """Tokenise a conversation. It may become several sequences (branches) if the template rewrites past turns."""
         reasoning = self.options.unrendered_reasoning
         if not (self.last_only or self.everything):
             return encode_branches(self.encoder, conversation, origin, self.limit.tokens, reasoning)
@@ -155,7 +156,10 @@ class ExampleConverter(TokenizingConverter[Example]):
     def _with_reasoning_column(
         self, conversation: Conversation, row: Row, keys: ColumnKeys
     ) -> tuple[Conversation, str | None]:
-        """Give the last answer the reasoning in a column beside it, if the user chose that. Also return that column."""
+        """Add the text of the row's reasoning column to the last answer, if `data.unrendered_reasoning` is `inline`.
+
+        Returns the conversation, and the column's name if the column was used.
+        """
         choice = self.options.unrendered_reasoning
         *earlier, last = conversation.messages
         names = [name for name in REASONING_FIELDS if not is_flag_or_id(row.get(name))]
@@ -175,7 +179,7 @@ class ExampleConverter(TokenizingConverter[Example]):
         )
 
     def _apply_limit(self, example: Example, note: str) -> Converted:
-        """Keep an example that fits the length limit. Drop, truncate or refuse another, as `data.overlong` says."""
+        """Keep an example within the length limit. Drop, truncate or refuse a longer one, as `data.overlong` says."""
         limit = self.limit
         longest = example.longest if len(example) else 0
         if longest <= limit.tokens:
@@ -201,9 +205,10 @@ def _as_converted(example: Example) -> Converted:
 
 
 def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply_column: str | None) -> str | None:
-    """Name the column to read as a document: the one in `input_key`, or `text` if the row has nothing better.
+    """Return the column to read as a plain document, or None if the row is to be read as a conversation.
 
-    Returns None if the row is to be read as a conversation.
+    The column is the one that `input_key` names. Without that key it is `text`, unless the row has messages, or a
+    prompt with a reply.
     """
     if keys.output_key:
         return None
@@ -231,12 +236,13 @@ def _with_reply(
 ) -> tuple[Conversation, str | None]:
     """Append the reply to the prompt. Also return the reply's column, or None if the conversation needed no reply."""
     messages = prompt.conversation.messages
-    may_hold_answers = prompt.is_whole_conversation or (keys.input_key is not None and prompt.text is None)
-    is_answered = may_hold_answers and messages[-1]["role"] == "assistant"
+    is_given_as_messages = prompt.text is None
+    may_end_with_reply = prompt.is_whole_conversation or (keys.input_key is not None and is_given_as_messages)
+    is_answered = may_end_with_reply and messages[-1]["role"] == "assistant"
     has_reply = reply_column is not None and not is_blank(row.columns[reply_column])
     if not is_answered and not has_reply and not keys.output_key:
         unread_columns.check_no_preference(row, keys.section)
-    if (may_hold_answers and reply_column is None) or (is_answered and not keys.output_key):
+    if (may_end_with_reply and reply_column is None) or (is_answered and not keys.output_key):
         return prompt.conversation, None
     if reply_column is None or reply_column == prompt.column_names:
         raise UserError(
@@ -249,6 +255,7 @@ def _with_reply(
         raise UserError(f"{row.origin}: the prompt in {prompt.column_names!r} is empty. Fill or remove the row.")
     if len(reply) > len(messages) and reply[: len(messages)] == messages:  # the reply repeats its prompt
         reply = reply[len(messages) :]
-    # Answers in a prompt that is given as messages are only context. Those of Alpaca's history are learned.
-    context = len(messages) if prompt.text is None and not prompt.is_whole_conversation else 0
-    return replace(prompt.conversation, messages=messages + reply, context=context), reply_column
+    # If the prompt is a list of messages, its assistant turns are context and are not learned. If it is text, any
+    # earlier turns come from an Alpaca-style `history` column, and their answers are learned.
+    num_context_messages = len(messages) if is_given_as_messages and not prompt.is_whole_conversation else 0
+    return replace(prompt.conversation, messages=messages + reply, context=num_context_messages), reply_column

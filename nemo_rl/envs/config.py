@@ -108,7 +108,7 @@ class EnvConfig(Section):
 
 
 class UnscoredEnvConfig(EnvConfig):
-    """For an algorithm that needs no reward, such as distillation. Rewards that are named are only logged."""
+    """The `env` section of an algorithm that needs no reward, such as distillation. Any rewards are only logged."""
 
     @property
     def functions(self) -> list[str]:

@@ -19,7 +19,7 @@ TURNS_PER_EPISODE = 3  # enough for a conversation, and for sub-tasks from which
 
 @dataclass(frozen=True, eq=False)
 class _Turn:
-    tokens: NDArray[np.int64]  # that the state has read
+    tokens: NDArray[np.int64]  # the tokens that the state has read
     state: DecoderState  # with one row
     nbytes: int
 

@@ -186,7 +186,7 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
 
 
 def unmerged_weights(model: nn.Module, with_base: bool) -> dict[str, Tensor]:
-    """The adapter's factors, if any, and `with_base` then all other weights, each under its `base_name`."""
+    """Return the LoRA factors, if any. If `with_base`, all other weights follow, each under its `base_name`."""
     weights = pretrained.named_weights(model)
     factors = {name: tensor for name, tensor in weights.items() if is_factor(name)}
     base = {base_name(name): tensor for name, tensor in weights.items() if not is_factor(name)}

@@ -62,9 +62,10 @@ class StoredTensor:
 
 
 def open_file(path: Path | str) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """Open a safetensors file, and return its unread tensors and its metadata.
+    """Open a safetensors file, and return its tensors, which are read on demand, and its metadata.
 
-    Each read memory-maps only its tensor. The library maps the whole file, so all that was read would stay resident.
+    Each read memory-maps only one tensor. The safetensors library maps the whole file, which would keep every tensor
+    that has been read in resident memory.
     """
     with safe_open(path, "pt"), open(path, "rb") as file:  # `safe_open` validates the header
         (header_length,) = _LENGTH.unpack(file.read(_LENGTH.size))
@@ -104,7 +105,7 @@ def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 def write_file(
     path: Path, listing: Mapping[str, Tensor], values: Iterable[Tensor], metadata: Mapping[str, str]
 ) -> None:
-    """Write a safetensors file, holding one tensor at a time. The library's writer needs all in host memory at once.
+    """Write a safetensors file, with one tensor in host memory at a time. The library's writer needs them all at once.
 
     Args:
         path: The file, which is synced to disk.
@@ -114,7 +115,8 @@ def write_file(
     """
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for name in sorted(listing, key=lambda name: -listing[name].itemsize):  # widest first, so that all are aligned
+    # The dtypes with the most bytes go first, so that every tensor's offset is a multiple of its element size.
+    for name in sorted(listing, key=lambda name: -listing[name].itemsize):
         listed = listing[name]
         start = end
         end += listed.nbytes
@@ -132,10 +134,10 @@ def write_file(
             tensor = next(values)
             assert (tensor.shape, tensor.dtype) == (listed.shape, listed.dtype), name
             file.seek(data_start + header[name]["data_offsets"][0])
-            # Not `numpy()`, which would pin the size of the tensor's storage, and so keep it from being offloaded.
+            # Not `numpy()`, which makes the tensor's storage non-resizable. Offloading has to resize it.
             raw = np.from_dlpack(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8))
             file.write(raw.data)
-            del tensor, raw  # before the next tensor is made
+            del tensor, raw  # free this tensor before `values` produces the next
             report_progress()
         file.flush()
         os.fsync(file.fileno())

@@ -164,7 +164,7 @@ class Forest:
         return Levels(runs, parents, order, inverse)
 
     def _preceding_rows(self, width: int) -> Tensor:
-        """As `tails`, but on the host, and never None."""
+        """[segments, width]: the rows that precede each segment, as in `tails`, but on the host and never None."""
         segments = self.segments
         if segments.key_rows is None:
             return torch.full((len(segments.query_lengths), width), -1)

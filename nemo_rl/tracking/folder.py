@@ -261,7 +261,7 @@ def finite(value: Any) -> Any:
 
 
 def _parse_record(line: bytes) -> dict[str, Any] | None:
-    """None unless the line is a JSON object with a `step`."""
+    """Parse one line of a log. Returns None unless it is a JSON object with a `step`."""
     try:
         record = json.loads(line)
         return {**record, "step": int(record["step"])}

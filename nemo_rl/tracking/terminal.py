@@ -121,7 +121,7 @@ class Terminal:
         self.say(f"  Run folder: {folder}")
 
     def _training_status(self, step: int, metrics: Mapping[str, float]) -> str:
-        """For example `reward 0.50  2.0 s/step  900 tokens/s`."""
+        """Format a step's training metrics, such as `reward 0.50  2.0 s/step  900 tokens/s`."""
         parts = []
         headline = self._training.update(step, metrics)
         if headline:
@@ -134,7 +134,7 @@ class Terminal:
         return "  ".join(parts)
 
     def _validation_status(self, step: int, metrics: Mapping[str, float]) -> str:
-        """For example `accuracy 50.0%, reward 0.45`. Empty if the step has no validation."""
+        """Format a step's validation, such as `accuracy 50.0%, reward 0.45`. Empty if the step has no validation."""
         headline = self._validation.update(step, metrics)
         if not headline:
             return ""
@@ -175,12 +175,15 @@ class _Headline:
         return name
 
     def latest(self) -> str:
-        """For example `reward 0.50`."""
+        """Format the latest value, such as `reward 0.50`."""
         _, value = self._latest
         return f"{self._label()} {self._format(value)}"
 
     def trend(self) -> str:
-        """For example `reward: 0.10 at step 1 → 0.50 at step 20`. Empty if no step has had a headline metric."""
+        """Format the first and latest values, such as `reward: 0.10 at step 1 → 0.50 at step 20`.
+
+        Empty if no step has had a headline metric.
+        """
         if not self._name:
             return ""
         value_by_step = dict([self._first[self._name], self._latest])
@@ -207,6 +210,6 @@ def _custom_values(metrics: Mapping[str, float], split: str, except_for: str | N
 
 
 def _failure_note(metrics: Mapping[str, float], split: str) -> str:
-    """For example ` (3 failed)`. A mean reward misleads without the count of failed rewards beside it."""
+    """Format the count of failed rewards, such as ` (3 failed)`. A mean reward misleads without it."""
     count = int(metrics.get(f"{split}/reward_failures", 0))
     return f" ({count:,} failed)" if count else ""

@@ -153,7 +153,7 @@ class WandbRun:
 
 
 def _import_wandb() -> Any:
-    """Only runs that enable W&B import it."""
+    """Import wandb on demand, so that only runs that enable W&B load it."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # W&B would report its errors to a third party
     try:
         import wandb

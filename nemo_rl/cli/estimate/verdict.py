@@ -59,7 +59,7 @@ class _GpuUsage:
         return max(self.policy_peak + self.resident_generator + self.teacher, self.refit)
 
     def needed(self, tensor_bytes: int) -> int:
-        """The GPU memory that it takes to hold so many bytes of tensors."""
+        """The GPU memory that it takes to hold `tensor_bytes` of tensors."""
         return int(tensor_bytes * (1 + FRAGMENTATION)) + self.process_overhead
 
 

@@ -32,17 +32,17 @@ _ROUNDING = drop("rounding only")
 
 
 def _read_with(key: str) -> Rule:
-    """For a key that the rule of another key reads."""
+    """Make the rule for a key that is translated together with `key`, by that key's rule."""
     return lambda _: translated({}, f"with {key}")
 
 
 def _works_differently(how: str) -> Rule:
-    """For a key about something that always works differently here. docs/migrating.md lists these."""
+    """Make the rule for a key about something that always works differently here. docs/migrating.md lists these."""
     return lambda _: translated({}, how)
 
 
 def _must_be_off(feature: str) -> Rule:
-    """For a key that turns on a feature that we lack."""
+    """Make the rule for a key that turns on a feature that we lack."""
     return only(False, 0, [], {}, lacking=feature)
 
 

@@ -15,17 +15,20 @@ from nemo_rl.errors import UserError, first_line
 # A file of one object may hold its rows under one of these keys.
 _WRAPPER_KEYS = ("data", "rows", "records", "examples", "instances", "items", "train")
 _SPACE = re.compile(f"[\\s{BYTE_ORDER_MARK}]*")  # concatenated files have a byte-order mark each
+# Matches the start of an object with a quoted key, possibly inside a list, or else an empty object or list.
 _JSON_OPENING = re.compile(r"""[\[\s]*\{\s*["'}]|\s*\[\s*\]\s*(\{|\Z)""")
-_OBJECT_LINE = re.compile(r'^\{"[^\t\n]*\}$', re.MULTILINE)
-# The decoder reports a number, constant or escape that is cut short at its start, which is this close to the end.
+_OBJECT_LINE = re.compile(r'^\{"[^\t\n]*\}$', re.MULTILINE)  # a whole line such as {"a": 1}
+# If the buffer ends inside a number, a constant or an escape, the decoder reports an error at that token's start. So an
+# error within this many characters of the buffer's end may only mean that more text must be read.
 _LONGEST_CUT_TOKEN = 16
 _REMEDY = "The file must hold one JSON object per line, or a list of objects."
 
 
 def is_json(opening: str) -> bool:
-    """Whether a file that opens with this text is meant as JSON rows, even under a comment or with Python's quotes.
+    """Guess from the `opening` text of a file whether the file is meant to hold JSON rows.
 
-    A bracket alone is not enough, since prose may open with one.
+    Invalid JSON counts too, such as rows below a comment line or with Python's single quotes. An opening bracket alone
+    is not enough, since prose may start with one.
     """
     most_lines_are_objects = 2 * len(_OBJECT_LINE.findall(opening)) > opening.count("\n")
     return bool(_JSON_OPENING.match(opening)) or most_lines_are_objects
@@ -57,19 +60,19 @@ def _read_list(stream: "_JsonStream") -> Iterator[Row]:
     stream.skip()  # the closing bracket
 
 
-def _rows_inside(whole: Row, path: Path) -> list[Row]:
+def _rows_inside(only_object: Row, path: Path) -> list[Row]:
     """Return the rows that a file's only object has under a key such as `data`, or else that object as a row."""
-    key = whole.find(*_WRAPPER_KEYS)
-    members = whole.columns[key] if key else None
-    if not key or not isinstance(members, list) or not members:
-        return [whole]
-    if not all(isinstance(member, dict) for member in members):
-        return [whole]
-    other_split = whole.find("validation", "val", "dev", "test")
+    key = only_object.find(*_WRAPPER_KEYS)
+    items = only_object.columns[key] if key else None
+    if not key or not isinstance(items, list) or not items:
+        return [only_object]
+    if not all(isinstance(item, dict) for item in items):
+        return [only_object]
+    other_split = only_object.find("validation", "val", "dev", "test")
     if key.lower() == "train" and other_split:
         raise UserError(f"{path} holds the splits {key} and {other_split}. Save each in a file of its own.")
-    size = whole.size // len(members)
-    return [Row(columns, f"{path}, row {number} of {key!r}", size) for number, columns in enumerate(members, 1)]
+    size = only_object.size // len(items)
+    return [Row(columns, f"{path}, row {number} of {key!r}", size) for number, columns in enumerate(items, 1)]
 
 
 class _JsonStream:
@@ -130,12 +133,17 @@ class _JsonStream:
 
     def _describe(self, error: json.JSONDecodeError) -> str:
         """Say what the decoder found, and where: in which line, or at which character of the value's first line."""
-        lines_on = self._buffer.count("\n", self._position, min(error.pos, len(self._buffer) - 1))
-        where = f"line {self._line_number + lines_on}" if lines_on else f"character {error.pos - self._position + 1}"
+        line_offset = self._buffer.count("\n", self._position, min(error.pos, len(self._buffer) - 1))
+        where = (
+            f"line {self._line_number + line_offset}" if line_offset else f"character {error.pos - self._position + 1}"
+        )
         return f"{error.msg.removesuffix(' at')} at {where}"
 
     def _read_more(self) -> bool:
-        """At least double the unread buffer, so that a long value is decoded only a few times. False at the end."""
+        """Read more text into the buffer. Returns False at the end of the file.
+
+        The unread text at least doubles, so that decoding a long value is retried only a few times.
+        """
         unread = self._buffer[self._position :]
         new_pieces = []
         new_characters = 0

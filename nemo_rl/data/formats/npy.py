@@ -1,7 +1,8 @@
 """Reading NeMo's pre-packed `.npy` files: an object array with a dict of token ids for each pack of sequences.
 
-The body of such a file is a pickle, which could run code. So no name in it is ever imported, not even NumPy's, whose
-loaders trust their state. The few names that an array needs resolve to inert stand-ins, which are decoded here.
+The body of such a file is a pickle, which could run code. So the classes and functions that a pickle names are never
+imported. That includes NumPy's, which do not validate the pickled data. The few NumPy names that an array needs resolve
+to stand-ins that only record their arguments, and this module decodes the arguments itself.
 """
 
 import pickle
@@ -18,7 +19,7 @@ from nemo_rl.data.rows import MAX_ROW_CHARACTERS, Row, too_large
 from nemo_rl.errors import UserError, first_line
 
 _COLUMNS = ("input_ids", "loss_mask", "seq_start_id")
-_LONGEST_NAME = 64  # in characters, of a key or a class
+_LONGEST_NAME = 64  # `_SmallMemo` takes a string of up to this many characters for a dict key or a class name
 
 
 def read_npy(path: Path) -> Iterator[Row]:
@@ -42,7 +43,7 @@ def read_npy(path: Path) -> Iterator[Row]:
 
 
 def _read_packs(path: Path) -> Iterator[Any]:
-    """Unpickle one pack at a time. If a pack refers to a list in an earlier one, the whole file must be loaded."""
+    """Unpickle one pack at a time. If a pack shares a list with an earlier one, fall back to loading the whole file."""
     yielded = 0
     try:
         with _open_at_pickle(path) as file:
@@ -80,12 +81,15 @@ class _NumpyStandIn:
 
 
 def _find_class(unpickler: object, module: str, name: str) -> Any:
+    """Replace pickle's import of `module.name`: return a stand-in for NumPy's array builders, and refuse all else."""
     if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype", "scalar"):
         return lambda *arguments: _NumpyStandIn(name, arguments)
     raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data and was not loaded")
 
 
 class _SafeUnpickler(pickle.Unpickler):
+    """Loads a whole pickle at once, without importing anything."""
+
     find_class = _find_class
 
 
@@ -96,7 +100,7 @@ class _NotInMemo(Exception):
 class _SmallMemo(dict[int, Any]):
     """The values that a pickle may refer back to. It keeps only what all packs share: names, classes and dtypes."""
 
-    offered = 0
+    offered = 0  # how many values the unpickler has stored, including the dropped ones
 
     def __len__(self) -> int:  # the unpickler takes this as the number of the next entry
         return self.offered
@@ -119,8 +123,9 @@ class _StreamingUnpickler(SteppedUnpickler):
 
     def packs(self) -> Iterator[Any]:
         for opcode in self.steps(_SmallMemo()):
-            # Two MARKs deep, the pickle is inside the array's state and a batch of appends to its list. There, a new
-            # dict means that the packs before it are complete.
+            # Each MARK opcode opens a nested group of values, and `metastack` has one entry per open group. The first
+            # group is the array's state, which ends with the list of packs. The second is a batch of packs to append
+            # to that list. A dict that starts at this depth is a new pack, so all earlier packs are complete.
             if opcode == pickle.EMPTY_DICT and len(self.metastack) == 2 and isinstance(self.metastack[1][-1], list):
                 earlier_batches = self.metastack[1][-1]
                 for complete_packs in (earlier_batches, self.stack):
@@ -140,6 +145,7 @@ def _to_list(value: Any) -> list[Any]:
 
 
 def _to_number(value: Any) -> int | float:
+    """Convert a Python number or the stand-in of a NumPy scalar to a number."""
     if isinstance(value, _NumpyStandIn) and value.kind == "scalar":
         (value,) = _decode_numbers(*value.arguments)
     if not isinstance(value, int | float):
@@ -148,6 +154,7 @@ def _to_number(value: Any) -> int | float:
 
 
 def _decode_numbers(dtype: _NumpyStandIn, data: bytes) -> list[Any]:
+    """Decode the raw bytes of an array or a scalar, if its dtype is bool, integer or float."""
     byte_order = dtype.state[1]
     type_code = f"{byte_order}{dtype.arguments[0]}"  # such as <i8
     if not re.fullmatch("[<>|=][biuf][1248]", type_code):

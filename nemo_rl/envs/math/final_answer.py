@@ -35,7 +35,7 @@ _WHOLE_SENTENCES = re.compile(r".*(?:\n|\.\s|(?<!\d)\.\Z)", re.DOTALL)  # a last
 _PHRASE = re.compile(r"\s*(.*?)(?=\n|\.\s+[A-Z]|,?\s(?:because|since|which)\s|\Z)")
 _QUESTION = re.compile(r"(?i)\W*or (?:is|was) it\b[^.?\n]*\?")  # "Or is it 4?"
 _MAX_LIST_LENGTH = 100
-_MAX_MARKERS = 10  # only so many of the last markers are tried
+_MAX_MARKERS = 10  # only this many markers are tried, counted from the end
 _REACH = 3000  # how many characters are read on each side of the answer, which bounds the work
 
 
@@ -129,7 +129,7 @@ def up_to_complete_answer(reply: str) -> str:
 
 
 def _expression_spans(text: str) -> list[Span]:
-    return expressions(re.sub(r"^A:", "::", text, flags=re.MULTILINE))  # that "A" is no variable
+    return expressions(re.sub(r"^A:", "::", text, flags=re.MULTILINE))  # the marker "A:" is not a variable
 
 
 def _bare_phrase(phrase: str) -> str:

@@ -1,4 +1,9 @@
-"""Grading a response against a gold answer. `math_reward` is `env.reward=math`, and `is_correct` is the public form."""
+"""Grading a response against a gold answer.
+
+`math_reward` is the reward function that `env.reward=math` selects. `is_correct` is the public function for users.
+
+A *label* is the words beside a number, such as its unit. The *sides* of an expression are its parts between = or ≈.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -25,22 +30,24 @@ from nemo_rl.envs.math.units import currency_of, differ_by_unit_case
 
 _WORDS = re.compile(r"[^\W\d]{2,}(?:[ '-][^\W\d]+)*")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
-# Without a power, a root, a quotient or a function, a formula can equal a number only as an unfinished sum or product.
+# Matches a power, a root, a quotient or a function. If the gold answer is a plain number, a formula without any of
+# these is just an unevaluated sum or product, such as 2+3 for 5, and is wrong.
 _BEYOND_ARITHMETIC = re.compile(r"[\^/|]|sqrt|log|\\(?!times|cdot|pm|neq|leq|geq)[a-z]")
 _TIME = re.compile(r"\d\d?:[0-5]\d[ap]?")
 _TIME_PART = re.compile(r"[1-9]\d*")  # hours or minutes, without leading zeros
 _BASE = re.compile(r"\d[A-F]*_\{?(\d+)")  # the 2 of "101_2"
-_SIGNIFICANT_DIGITS = 5  # that a decimal needs, as well as so many places, to stand for a fraction such as 1/3
-# The formula parser is slow. So an answer is wrong if it passes twice the gold answer's length, or the gold answer's
-# depth of brackets, by more than these margins.
-_SPARE_LENGTH = 60
-_SPARE_DEPTH = 3
+# To count as a fraction such as 1/3, a decimal needs this many significant digits and this many decimal places.
+_SIGNIFICANT_DIGITS = 5
+# The formula parser is slow. So an answer counts as wrong, unparsed, if it is longer than twice the gold answer plus
+# `_LENGTH_MARGIN`, or if its brackets nest more than `_DEPTH_MARGIN` levels deeper than the gold answer's.
+_LENGTH_MARGIN = 60
+_DEPTH_MARGIN = 3
 _CUT_OFF = "no final answer: the completion was cut off before it marked one"
 
 
 @dataclass(frozen=True)
 class Grade:
-    """The result for one response. Stored samples show its three texts."""
+    """The result for one response. A run's stored samples show `extracted`, `expected` and `verdict`."""
 
     correct: bool
     extracted: str  # the response's final answer; empty if it commits to none
@@ -52,23 +59,24 @@ def is_correct(response: str, answer: str | Sequence[str]) -> bool:
     """Whether the final answer of `response` equals `answer`. Any thread may call this.
 
     Reasoning is left out. The final answer is then the last `\\boxed{}` or `<answer>`, else what follows the last
-    marker (`####`, `A:`, `Answer:`, `answer is`), else the last expression. It is wrong if it is denied, hedged,
-    scaled, one of several, a sum or product left unevaluated, or in another unit than `answer`.
+    marker (`####`, `A:`, `Answer:`, `answer is`), else the last expression. The answer is wrong if the text
+    around it denies, hedges or scales it ("not 5", "maybe 5", "twice 5"). It is also wrong if it is one of several, a
+    sum or product left unevaluated, or in another unit than `answer`.
 
     Args:
         response: The model's completion.
-        answer: The gold answer. It is found in the same way, so it may be a worked solution. It may also be a list of
-            accepted answers, or the JSON text of one, such as `["1/2", "half"]`. The text `[1, 2]` is an interval or
-            a vector. Nothing equals a list that cannot be decoded.
+        answer: The gold answer. Its final answer is extracted by the same rules, so it may be a worked solution. It may
+            also be a list of accepted answers, or such a list as JSON text: `["1/2", "half"]`. The text `[1, 2]` is
+            read as an interval or a vector. If a list cannot be decoded, every response is wrong.
     """
     return grade(response, answer).correct
 
 
 def grade(response: str, answer: str | Sequence[str], is_cut_off: bool = False) -> Grade:
-    """Grade against the first accepted answer that the response equals, or else against the first accepted answer.
+    """Grade a response against each accepted answer. Return the first correct grade, or else the first grade.
 
-    The last number of a response that a length limit has cut off may be half of one, or a step of the working. So
-    such a response is correct only with an answer that is marked and complete.
+    `is_cut_off` says that a length limit ended the response. Its last number may then be incomplete, or only an
+    intermediate result. So such a response is correct only if it has a complete answer in a box or after a marker.
     """
     try:
         accepted = accepted_answers(answer)
@@ -102,7 +110,7 @@ def math_reward(
 
 
 def _grade(response: str, answer: str) -> Grade:
-    """Grade against one gold answer: as a phrase if that is in words, and otherwise as mathematics."""
+    """Grade against one gold answer: compare text if the gold answer is in words, and otherwise compare values."""
     gold_phrase, gold = gold_answer(passages(strip_reasoning(answer)))
     response_passages = passages(strip_reasoning(response))
     is_in_words = not gold.expressions or _WORDS.fullmatch(gold_phrase)
@@ -131,7 +139,7 @@ def _verdict(correct: bool, extracted: str, response: str) -> str:
 
 
 def _with_currency(answer: FinalAnswer, text: str) -> FinalAnswer:
-    """Add currencies to the answer's labels. Normalising has removed the signs, so they are found in the raw `text`."""
+    """Add currencies to the answer's labels. They are read from the raw `text`, as normalising removes $ and €."""
     labels = [
         (value, replace(label, currency=currency_of(strip_reasoning(text), value))) for value, label in answer.labels
     ]
@@ -141,7 +149,7 @@ def _with_currency(answer: FinalAnswer, text: str) -> FinalAnswer:
 def _words_agree(gold: FinalAnswer, given: FinalAnswer) -> bool:
     """Whether each given value has the words that the gold answer has beside that value."""
     for value, label in given.labels:
-        # A value in another form, such as a rounded one, may stand for any of the gold answer's.
+        # A value in another form, such as a rounded one, may match any of the gold answer's values.
         expected = [gold_label for gold_value, gold_label in gold.labels if gold_value == value]
         expected = expected or [gold_label for _, gold_label in gold.labels]
         if not any(labels_agree(gold_label, label) for gold_label in expected):
@@ -150,7 +158,7 @@ def _words_agree(gold: FinalAnswer, given: FinalAnswer) -> bool:
 
 
 def _equal(golds: list[str], givens: list[str]) -> bool:
-    """Whether two lists of expressions say the same. Of a calculation only the result counts.
+    """Whether two lists of expressions say the same. In a calculation such as 2+3=5, only the result counts.
 
     Cheap exact rules come first. math-verify is asked only about what remains.
     """
@@ -172,13 +180,16 @@ def _equal(golds: list[str], givens: list[str]) -> bool:
     is_one_value = len(givens) == 1 and not _VARIABLE.search(re.sub("sqrt|log", "", given))
     if gold_values and not (is_one_value and _BEYOND_ARITHMETIC.search(given)):
         return False
-    if len(given) > 2 * len(gold) + _SPARE_LENGTH or _bracket_depth(given) > _bracket_depth(gold) + _SPARE_DEPTH:
+    if len(given) > 2 * len(gold) + _LENGTH_MARGIN or _bracket_depth(given) > _bracket_depth(gold) + _DEPTH_MARGIN:
         return False
     return equivalent(_for_math_verify(gold), _for_math_verify(given))
 
 
 def _differ_unnoticed_by_math_verify(gold: str, given: str) -> bool:
-    """math-verify ignores letter case, reads a time as a quotient, and drops the base of a numeral."""
+    """Whether the answers differ in a way that math-verify would miss.
+
+    math-verify ignores the letter case of units, reads a time as a quotient, and drops the base of a numeral.
+    """
     if differ_by_unit_case(gold, given):
         return True
     is_time = _TIME.fullmatch(gold) or _TIME.fullmatch(given)
@@ -197,9 +208,9 @@ def _result_of(calculation: str, rounded: bool) -> str:
 
 
 def _possible_values(expression: str, other: str) -> set[Fraction]:
-    """Return the possible values of a plain number, or none for a formula.
+    """Return the possible values of a plain number, or an empty set for a formula.
 
-    If the `other` side is no percentage, 10% may be 10 or 0.1.
+    `other` is the expression that it is compared with. Unless `other` is a percentage too, 10% may mean 10 or 0.1.
     """
     value = parse_number(expression.removesuffix("%").strip())
     if value is None:

@@ -21,7 +21,7 @@ from nemo_rl.policy.worker import PolicyWorker
 
 # Large enough that a broadcast's latency no longer shows; on a CPU, small enough that packing overlaps with loading.
 BUCKET_BYTES = {"cuda": 256 * 2**20, "cpu": 32 * 2**20}
-_ALIGNMENT = 256  # each tensor starts at a multiple of so many bytes in its buffer
+_ALIGNMENT = 256  # each tensor starts at a multiple of this many bytes in its buffer
 
 type Contents = Sequence[tuple[str, Sequence[int], str]]  # the name, shape and dtype of each tensor in a bucket
 

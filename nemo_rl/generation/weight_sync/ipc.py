@@ -1,9 +1,12 @@
-"""The transport `ipc`: a policy rank packs each bucket into shared memory, which an engine on its GPU or node maps.
+"""The weight transport `ipc`: a policy rank sends weights through shared memory to engines on the same GPU or node.
+
+One such transfer to the generation engines is a *refit*. It goes in *buckets*: groups of tensors packed into a buffer.
 
 Two buffers (*slots*) take turns, so that the rank packs one while the engine loads the other. The two processes talk
 over a Unix socket:
 
-1. For each bucket, the sender names its slot and contents. If the slot's buffer is new, a handle to it follows.
+1. For each bucket, the sender sends the slot's number and a list of the tensors in it. If the slot's buffer is new, a
+   handle to the buffer follows.
 2. The engine loads the bucket and acknowledges it, after which the slot may be filled again.
 3. The sender ends the refit with None. On a GPU, the engine then unmaps the buffers and acknowledges that too.
 """
@@ -29,7 +32,7 @@ SLOTS = 2
 
 
 class IpcSender:
-    """A policy rank's end. It never raises for a lost engine, because the driver notices the loss by itself."""
+    """The sending end, in a policy rank. It never raises for a lost engine, because the driver notices that itself."""
 
     def __init__(self, stream: BucketStream, addresses: Sequence[str]) -> None:
         """Connect to the sockets of the engines that this rank serves. There may be none."""
@@ -43,6 +46,8 @@ class IpcSender:
 
     def send(self, with_base: bool) -> bool:
         """Send one refit, and return whether every engine got all of it.
+
+        `with_base=False` leaves out the frozen base weights, and sends only the LoRA factors.
 
         If an engine is lost, the others are still served. Even with none left, this rank goes through all buckets,
         because the policy's other ranks need it in their collectives.
@@ -59,7 +64,7 @@ class IpcSender:
             self._await_acknowledgement()
         self._for_each_engine(Connection.send, None)
 
-        # A GPU's buffers are freed. Host buffers are kept, as getting new pages costs more than the copy.
+        # GPU buffers are freed. Host buffers are reused, because allocating new pages takes longer than filling them.
         if self._stream.worker.device.type == "cuda":
             self._await_acknowledgement()
             self._slots.clear()
@@ -99,7 +104,7 @@ class IpcSender:
 
 
 class IpcReceiver:
-    """An engine's end. It listens at `address` until one policy rank has connected."""
+    """The receiving end, in an engine. It listens at `address` until one policy rank has connected."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()  # only this user can enter it
@@ -150,7 +155,11 @@ def _load(engine: Engine, bucket: dict[str, Tensor]) -> None:
 def _allocate_shared(
     size: int, device: torch.device, open_files: ExitStack
 ) -> tuple[Tensor, Callable[[Connection], None]]:
-    """A new uint8 buffer, and a function that sends an engine a handle to it. That works until `open_files` closes."""
+    """Allocate a uint8 buffer that another process can map.
+
+    Returns the buffer, and a function that sends an engine a handle to it. The function works until `open_files`
+    closes.
+    """
     if device.type == "cuda":
         with torch_cuda_ipc.without_expandable_segments():
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
@@ -171,7 +180,7 @@ def _allocate_shared(
 
 
 def _map_shared(sender: Connection) -> Tensor:
-    """Receive the handle to a buffer of `_allocate_shared`, and map the buffer."""
+    """Receive the handle to a buffer that the sender made with `_allocate_shared`, and map the buffer."""
     cuda_handle = sender.recv()
     if cuda_handle is not None:
         return torch_cuda_ipc.open_handle(cuda_handle)
@@ -184,7 +193,7 @@ def _map_file(descriptor: int) -> Tensor:
 
 
 def _anonymous_file() -> IO[bytes]:
-    """A file without a name. It is not in /dev/shm, of which a container has little."""
+    """Open a file without a name. It avoids /dev/shm, which is small in containers."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("refit"), "rb")
     return tempfile.TemporaryFile()

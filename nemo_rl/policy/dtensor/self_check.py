@@ -155,7 +155,7 @@ def _check_fast_paths(packed_model: PackedModel, dtype: torch.dtype, verdict: Ve
 def _check_router_replay(packed_model: PackedModel, config: PolicyConfig) -> None:
     """Tell the routers to choose other experts for each token, and raise UserError unless they do."""
     sequence = probe_batch(_vocabulary_size(packed_model)).select([0])
-    _logprobs(packed_model, sequence, Fixed(rows=1), chunked_head=False)  # which shows how many choices there are
+    _logprobs(packed_model, sequence, Fixed(rows=1), chunked_head=False)  # fills `chosen_experts`, for its shape
     chosen = packed_model.chosen_experts
     shape = (len(sequence.tokens), len(chosen), chosen[0].shape[1])  # [tokens, layers, choices]
     given = torch.arange(prod(shape)).view(shape) % expert_count(expert_layers(packed_model.model)[0])

@@ -96,7 +96,7 @@ class TensorParallel:
         return self._local_parameters(self._outer_slots)
 
     def local_tokens(self, by_token: Tensor) -> Tensor:
-        """Of a tensor [batch, tokens, ...], the tokens that this rank computes outside the blocks."""
+        """Slice a tensor [batch, tokens, ...] to the tokens that this rank computes outside the blocks."""
         if not self._sequence_parallel:
             return by_token
         return by_token.chunk(self._mesh.size(), _TOKEN_DIM)[self._mesh.get_local_rank()]

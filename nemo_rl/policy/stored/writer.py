@@ -32,7 +32,7 @@ class BackgroundSave:
     """
 
     def __init__(self, folder: str, parts: Sequence[Part], values: Mapping[str, Any] = {}) -> None:
-        """`values` are the entries that are not tensors. Only those of rank 0 are stored."""
+        """`values` are the entries that are not tensors. Only rank 0's `values` are stored."""
         self._folder = Path(folder)
         self._rank = dist.get_rank()
         self._values_json = plain_json.dumps(dict(values))

@@ -40,7 +40,7 @@ class Role:
     name: str  # for `WorkerLost.role`: a model's name, or "generator"
     display_name: str  # for messages and process names
     make: Callable[[], object]
-    world_size: int  # so many consecutive ranks form a process group, and are replaced together
+    world_size: int  # this many consecutive ranks form a process group, and are replaced together
     memory_advice: str
 
 

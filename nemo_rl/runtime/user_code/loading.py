@@ -183,7 +183,7 @@ class UserImporter(MetaPathFinder):
         if isinstance(spec.loader, SourceFileLoader) and not is_library(spec.loader.path):
             return self._spec(name, key=name, path=spec.loader.path)
         if spec.loader is None and not any(map(is_library, spec.submodule_search_locations or ())):
-            self._specs[name] = spec  # a folder of the user's that has no __init__.py
+            self._specs[name] = spec  # a user's folder that has no __init__.py
         return spec
 
     def _uninstall(self) -> None:
