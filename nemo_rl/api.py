@@ -1,6 +1,6 @@
 """`nemo_rl.train` and `nemo_rl.evaluate`: whole jobs from Python, with rows and functions given as objects.
 
-A mistake in a config is found before torch is imported, so the modules that need it are imported late.
+A mistake in a config is found before torch is imported, so the modules that need torch are imported late.
 """
 
 import inspect
@@ -60,7 +60,7 @@ def train(
     loss: Code | None = None,
     advantage: Code | None = None,
 ) -> Result:
-    """Run a job as the command of that name does, resuming included. Rows and code replace what the config names.
+    """Run a job as `nemo-rl <algorithm>` does, resuming included. Rows and code given here override the config.
 
     Args:
         algorithm: "grpo", "sft", "dpo", "rm" or "distillation"; or a subclass of `nemo_rl.Job`, or its `file.py:Name`.
@@ -68,8 +68,8 @@ def train(
         data: The training rows, as a list of dicts or a `datasets.Dataset`.
         validation: The validation rows, likewise.
         reward: A function in TRL's convention, or a list. Unless `cluster.runtime` is local, it runs in other
-            processes, on a copy of what it refers to.
-        tools: What `env.tools` names. `environment`, `user` and `agent` stand for those keys of `env` too.
+            processes, with copies of the objects that it refers to.
+        tools: Replaces `env.tools`. Likewise, `environment`, `user` and `agent` replace the `env` keys of those names.
         on_step: Is called with each line of metrics.jsonl, as a dict.
         loss: `loss(logprobs, batch)`, for `loss_fn.function`.
         advantage: `advantage(rewards, episodes)`, for `grpo.advantage_function`.
@@ -118,7 +118,7 @@ def evaluate(
 
 
 def find_algorithm(algorithm: Any) -> type[Job]:
-    """The class of a built-in algorithm's name, of `file.py:Name`, or the class itself."""
+    """Return the job class for a built-in algorithm's name or for `file.py:Name`. A class is returned as it is."""
     if isinstance(algorithm, str) and algorithm in ALGORITHMS:
         return ALGORITHMS[algorithm]
     found = load_object("algorithm", algorithm) if isinstance(algorithm, str) and ":" in algorithm else algorithm
@@ -142,7 +142,7 @@ def run_job(job: Job, **given: Any) -> Path | None:
 
 
 def run_evaluation(job: RolloutJob, **given: Any) -> dict[str, float]:
-    """As `run_job`, for an evaluation. Returns its metrics."""
+    """Evaluate a composed job's model, and return the metrics. `given` is as for `run_job`."""
     tune_process(job.cluster)
     with explaining_a_full_disk():
         from nemo_rl.run.evaluation import launch_evaluation
@@ -232,7 +232,7 @@ def _check_callback(on_step: Any) -> None:
 
 
 def _take_out_program(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A dict may hold the objects of env.tools and its neighbours. Returns the rest of it, and those objects by key."""
+    """Split a config dict into its plain values, and its Python objects under `PROGRAM_KEYS` such as env.tools."""
     rest = dict(config)
     env_section: dict[str, Any] = {}
     if isinstance(rest.get("env"), Mapping):
@@ -247,9 +247,9 @@ def _take_out_program(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
 
 
 def _by_config_entry(argument: str, values: Sequence[Any], earlier_entries: Iterable[str]) -> dict[str, Any]:
-    """Each value under its entry in the config: a name stays itself, and an object becomes `<python>:its_name`.
+    """Key each value by the text that the config gets for it: a string itself, or `<python>:name` for an object.
 
-    Objects of one name are numbered, because each reward function needs a metric of its own.
+    Objects with the same name are numbered, because each reward function needs a separate metric.
     """
     taken_names = {entry.rpartition(":")[2] for entry in (*values, *earlier_entries) if isinstance(entry, str)}
     entries = {}

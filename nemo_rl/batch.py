@@ -85,7 +85,7 @@ class Batch:
     def from_completions(cls, prompts: Sequence[Sequence[int]], groups: Sequence[Sequence[SampledTokens]]) -> Self:
         """Make a batch from what `Model.sample` returned for `prompts`, or from some of each prompt's completions.
 
-        Each completion gives one sequence: its prompt, and then its own tokens as the targets. The per-target column
+        Each completion gives one sequence: the prompt, then the sampled tokens as the targets. The per-target column
         `generation_logprobs` has the logprobs with which they were sampled.
         """
         if len(prompts) != len(groups):
@@ -122,7 +122,7 @@ class Batch:
 
     @cached_property
     def fed_lengths(self) -> Tensor:
-        """[sequences]: how many tokens the model must read, which is all before the last target."""
+        """[sequences]: how many tokens the model must read, namely all tokens before the last target."""
         return torch.tensor([_last_true_index(mask) for mask in self._masks()], dtype=torch.long)
 
     @cached_property
@@ -157,23 +157,23 @@ class Batch:
         return self.with_tokens(**{EXPERTS: np.sort(np.concatenate(rows))})  # sorted, so that equal choices look equal
 
     def spread(self, values: Column) -> Tensor:
-        """Repeat one value for each sequence into one for each target."""
+        """[sequences] -> [targets]: repeat each sequence's value for each of its targets."""
         values = self._checked({"given to spread": values}, len(self), "sequence").popitem()[1]
         return values[upload(self._sequence_of_target, values.device)]
 
     def sequence_sums(self, values: Tensor) -> Tensor:
-        """From one value for each target, the sum over each sequence."""
+        """[targets] -> [sequences]: sum the values within each sequence."""
         values = self._checked({"to be summed": values}, self.num_targets, "target").popitem()[1]
         sums = values.new_zeros(len(self), *values.shape[1:])
         return sums.index_add(0, upload(self._sequence_of_target, values.device), values)
 
     def sequence_means(self, values: Tensor) -> Tensor:
-        """From one number for each target, the mean over each sequence. It is 0 for a sequence without targets."""
+        """[targets] -> [sequences]: average the values within each sequence. A sequence without targets gets 0."""
         sums = self.sequence_sums(values)
         return sums / upload(self.target_counts.clamp(min=1), sums.device)
 
     def episode_means(self, values: Tensor) -> Tensor:
-        """From one number for each target, the mean over that target's episode, again one for each target."""
+        """[targets] -> [targets]: replace each value by the mean over its episode."""
         episodes = upload(self.spread(self.episodes), values.device)
         return values.new_zeros(len(self)).scatter_reduce(0, episodes, values, "mean", include_self=False)[episodes]
 
@@ -209,7 +209,7 @@ class Batch:
         )
 
     def minibatches(self, episodes: int | None) -> list["Batch"]:
-        """Split the batch, in order, into parts of so many episodes. With None, the whole batch is one part."""
+        """Split the batch, in order, into parts of `episodes` episodes each. With None, the whole batch is one part."""
         if episodes is not None and (not isinstance(episodes, int) or episodes < 1):
             raise UserError(f"A minibatch has a whole number of episodes, 1 or more, not {episodes!r:.80}.")
         part_of_sequence = self.episodes // (episodes or max(1, len(self)))
@@ -235,7 +235,7 @@ class Batch:
         return torch.arange(len(self)).repeat_interleave(self.target_counts)
 
     def _masks(self) -> Iterator[NDArray[np.bool_]]:
-        """The mask of each sequence. A cumulative sum over all tokens at once would take eight bytes for each."""
+        """The mask of each sequence. A cumulative sum over all tokens at once would take eight bytes per token."""
         mask = self.mask.numpy()
         return (mask[start:end] for start, end in pairwise(self.offsets.tolist()))
 
@@ -261,7 +261,7 @@ class Batch:
         return tensors
 
 
-# From the targets' logprobs and their batch to one value for each target.
+# A loss takes the targets' logprobs and their batch, and returns one value for each target.
 type Loss = Callable[[Tensor, Batch], Tensor]
 
 
@@ -305,7 +305,7 @@ def _rows(values: Any, what: str) -> list[Any]:
 
 
 def _last_true_index(mask: NDArray[np.bool_]) -> int:
-    """0 if no value is true."""
+    """Return the index of the last true value, or 0 if no value is true."""
     if len(mask) and mask[-1]:  # the usual case needs no search
         return len(mask) - 1
     return max(0, mask.tobytes().rfind(1))

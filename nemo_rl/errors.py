@@ -41,7 +41,7 @@ class Stopped(Exception):
 def explaining_a_full_disk() -> Iterator[None]:
     """Turn the OSError of a full disk into a UserError.
 
-    This wraps a whole job, because any write may fail so, even a library's write to its cache or a temporary file.
+    This wraps a whole job, because any write may hit a full disk, even a library's to its cache or a temporary file.
     """
     try:
         yield

@@ -1,7 +1,7 @@
 """Advantage estimators, public as `nemo_rl.advantages`.
 
 An estimator is called as `estimator(rewards, episodes)` for one group, that is, for the episodes of one prompt. It
-returns a number for each episode, or for each a tensor with a value for each of its sampled tokens.
+returns one advantage per episode: either a number, or a tensor with a value for each sampled token.
 """
 
 import math
@@ -44,7 +44,7 @@ class GroupRelative:
         sum_of_squares = (centred**2).sum()
         if not self.leave_one_out_std:
             return (advantages / ((sum_of_squares / (size - 1)).sqrt() + _EPSILON)).float()
-        # When one reward alone stands out, the others' deviation is zero but for rounding, and is not divided by.
+        # If all the other rewards are equal, their deviation is only rounding error, so the division is skipped.
         others_squares = sum_of_squares - centred**2 * size / (size - 1)
         normalized = advantages / ((others_squares / (size - 2)).sqrt() + _EPSILON)
         return torch.where(others_squares > 1e-12 * sum_of_squares, normalized, advantages).float()
@@ -57,7 +57,7 @@ def with_advantages(group: Group, estimator: Estimator) -> Group:
     the reward NaN. It is not passed to the estimator, and its advantage is 0.
 
     Raises:
-        UserError: If the estimator returns anything but a finite number or a tensor of the right length for each.
+        UserError: Unless the estimator gives each episode a finite number or a tensor of the right length.
     """
     scored = {index: episode for index, episode in enumerate(group.episodes) if math.isfinite(episode.reward)}
     advantages: dict[int, Any] = {}

@@ -30,7 +30,7 @@ def train(job: DistillationJob, run: nemo_rl.Run) -> None:
         for index, minibatch in enumerate(batch.minibatches(job.policy.train_global_batch_size)):
             result = student.forward_backward(minibatch, loss, outputs=["given_logprobs"], sampling=sampling)
             student.optim_step()
-            # Only the first pass has the weights that sampled, and so can be compared with the engine.
+            # Only the first minibatch runs on the weights that sampled it, so only its logprobs match the engine's.
             if index == 0 and minibatch.num_targets and sampling == run.rollouts.sampling:
                 sampled_logprobs = minibatch.per_target["generation_logprobs"]
                 errors = nemo_rl.losses.multiplicative_error(result.outputs["logprobs"], sampled_logprobs)
@@ -54,7 +54,10 @@ def validate(
 
 
 def sampled_batch(run: nemo_rl.Run, groups: list[nemo_rl.Group]) -> nemo_rl.Batch:
-    """A reward that fails does not keep the student from learning, but episodes that fail before any token do."""
+    """Return the groups' batch. Raises if every episode failed without sampling a token.
+
+    A reward that fails does not keep the student from learning, but episodes that fail before any token do.
+    """
     batch = run.to_batch(groups)
     if not batch.num_targets:
         run.rollouts.check_any_scored(groups)
@@ -66,8 +69,8 @@ def with_teacher_logprobs(
 ) -> nemo_rl.Batch:
     """Add the teacher's `top_k` likeliest tokens at each target, as the columns `given_ids` and `teacher_logprobs`.
 
-    Two models of one tokenizer may pad their embeddings to different sizes. An id that only one of them has is no
-    token, so it gets the logprob -inf, which leaves it out of the loss.
+    Two models with the same tokenizer may pad their embeddings to different sizes. An id that only one of them has is
+    padding, so it gets the logprob -inf, which leaves it out of the loss.
     """
     student, teacher = session.policy, session.models["teacher"]
     # The teacher has not sampled these tokens, so it does not replay the student's choice of experts.
@@ -85,7 +88,7 @@ def with_teacher_logprobs(
 class DistillationConfig(nemo_rl.RolloutConfig):
     """The `distillation` section."""
 
-    topk_logits_k: int = Field(64, ge=2)  # over one token, any two distributions agree
+    topk_logits_k: int = Field(64, ge=2)  # at least 2, because any two distributions over one token are equal
 
 
 class DistillationJob(nemo_rl.RolloutJob):
@@ -113,7 +116,7 @@ class DistillationJob(nemo_rl.RolloutJob):
         return {"policy": self.policy, "teacher": self.teacher.beside(self.policy)}
 
     def check_models(self, models: Mapping[str, nemo_rl.ModelInfo]) -> None:
-        """The two distributions are compared token by token, so the two models must have one vocabulary."""
+        """Refuse models with different vocabularies, because their distributions are compared token by token."""
         student, teacher = models["policy"], models["teacher"]
         student_ids, teacher_ids = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
         differing = [token for token in student_ids | teacher_ids if student_ids.get(token) != teacher_ids.get(token)]

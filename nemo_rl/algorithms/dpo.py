@@ -109,7 +109,7 @@ class ReferenceLogprobCache:
             self._sums = dict(zip(stored["pairs"].tolist(), stored["logprobs"].tolist(), strict=True))
 
     def fill(self) -> None:
-        """Compute all that the rest of the run will need, while the policy still has its starting weights."""
+        """Compute the logprobs for the rest of the run, while the policy still has its starting weights."""
         if self._has_adapter:
             return
         training_pairs, validation_pairs = self._run.remaining_rows(), self._run.validation_rows
@@ -145,5 +145,5 @@ class ReferenceLogprobCache:
 
 
 def _hash(pair: nemo_rl.Example) -> int:
-    """Of a pair's tokens and targets. It has 63 bits, so that it fits a signed integer."""
+    """Hash a pair's tokens and targets. The hash has 63 bits, so that it fits a signed integer."""
     return xxh3_64_intdigest(pair.tokens.tobytes()) >> 1

@@ -35,11 +35,11 @@ def update(
     """Take one optimizer step for each `policy.train_global_batch_size` episodes, and return the step's metrics."""
     minibatches = []
     for index, minibatch in enumerate(batch.minibatches(policy.config.train_global_batch_size)):
-        # The weights are set first, so that leaving sequences out does not scale the gradient of the rest.
+        # The loss weights are set first, so that leaving sequences out does not scale the gradient of the rest.
         minibatch = minibatch.with_targets(weight=loss.loss_weights(minibatch))
-        if not policy.config.has_auxiliary_loss:  # which would give every sequence a gradient
+        if not policy.config.has_auxiliary_loss:  # an auxiliary loss gives every sequence a gradient
             minibatch = minibatch.select(loss.sequences_with_gradient(minibatch))
-        # Old logprobs are the trainer's before this update. The first minibatch gets them from its training pass.
+        # Old logprobs come from the policy before this update. The first minibatch gets them from its training pass.
         if index > 0:
             old = policy.forward(minibatch, sampling=sampling)
             minibatch = minibatch.with_targets(old_logprobs=old["logprobs"])
@@ -154,7 +154,7 @@ class GRPOJob(nemo_rl.RolloutJob):
 
     @property
     def default_scheduler(self) -> str:
-        """The default task's rate is high, so that it learns in a few steps. Without a decay, some seeds end badly."""
+        """Decay the default task's learning rate. It is high to learn fast, and some seeds end badly if it stays so."""
         return "linear" if self.is_default_task else "constant"
 
     def with_defaults(self, on_gpus: bool) -> Self:

@@ -1,4 +1,4 @@
-"""The forms of the `loss_fn` section. They stand apart from `losses.py`, which imports torch."""
+"""The config classes of the `loss_fn` section. They are separate from `losses.py`, which imports torch."""
 
 from typing import Literal, Self
 
@@ -15,7 +15,7 @@ class LossFunctionConfig(nemo_rl.Section):
     function: str | None = Field(None, min_length=1)
 
     def _refuse_beside_a_function(self, *keys: str) -> None:
-        """These keys shape only the built-in loss."""
+        """Refuse changes to `keys` if `function` is set, because they affect only the built-in loss."""
         for key in keys:
             if self.function and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} would be ignored, because your function replaces that part of the loss")

@@ -16,7 +16,7 @@ from nemo_rl.algorithms.loss_config import LossConfig
 
 # Far outside any useful ratio, and small enough that a gradient's square fits float32.
 MAX_LOG_RATIO = 20.0
-# A remaining probability is one minus a sum of float32 values, so below this it is mostly rounding.
+# The probability outside the top k is one minus a sum of float32 values, so below this it is mostly rounding error.
 MIN_REMAINDER = 1e-5
 _LOG_OF_ZERO = -1e4  # finite, so that it can be subtracted from itself
 
@@ -35,7 +35,7 @@ class ClippedLoss:
 
     Attributes:
         max_new_tokens: The constant length that `normalize_by_max_length` divides by.
-        function: A loss of the user's, which replaces the clipped term. The other terms still apply.
+        function: The user's loss, which replaces the clipped term. The other terms still apply.
     """
 
     config: LossConfig = LossConfig()  # noqa: RUF009 (a section is frozen)
@@ -153,7 +153,7 @@ class ClippedLoss:
 
 @dataclass(frozen=True)
 class PairLoss:
-    """The losses of preference pairs: DPO, IPO and, with the defaults on a model's scores, Bradley-Terry.
+    """The losses of preference pairs: DPO, IPO and Bradley-Terry (the defaults, applied to a reward model's scores).
 
     A pair is one episode of two sequences, so train with `whole_episodes=True` and `reduction="sequence_sum"`. The
     per-sequence column `sign` is 1 for the chosen sequence and -1 for the rejected one. The per-sequence column
@@ -189,7 +189,7 @@ class PairLoss:
         }
 
     def _terms(self, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Each term is [sequences]. Both sequences of a pair have the same `margin` and `preference`."""
+        """Return the loss's terms, each [sequences]. A pair's two sequences share `margin` and `preference`."""
         sums = batch.sequence_sums(values.double())  # in float64, as a reward is the small difference of two long sums
         lengths = batch.sequence_sums(torch.ones_like(values))
         sign = batch.per_sequence["sign"]
@@ -236,7 +236,7 @@ def multiplicative_error(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
 
 
 def _with_remainder(logprobs: Tensor, is_absent: Tensor) -> Tensor:
-    """From [targets, k] to [targets, k + 1], with the log of the probability that those k tokens leave over."""
+    """[targets, k] -> [targets, k + 1]: append the log of the total probability of all other tokens."""
     logprobs = logprobs.masked_fill(is_absent, _LOG_OF_ZERO)
     remainder = -logprobs.logsumexp(-1, keepdim=True).expm1()
     return torch.cat([logprobs, remainder.clamp(min=MIN_REMAINDER).log()], -1)

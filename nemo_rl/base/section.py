@@ -1,4 +1,4 @@
-"""The base of every config section, and a config's values as keys and as text."""
+"""The base of every config section, and helpers that flatten a config to dotted keys or write it as YAML."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class Section(BaseModel):
     @field_validator("*")
     @classmethod
     def _can_be_stored(cls, value: Any) -> Any:
-        """A dict of free keys, such as an optimizer's, goes into each checkpoint as JSON."""
+        """Refuse a free-form dict, such as an optimizer's kwargs, that a checkpoint could not store as JSON."""
         for key, item in value.items() if isinstance(value, dict) else ():
             try:
                 json.dumps(item, allow_nan=False)
@@ -37,19 +37,22 @@ class Section(BaseModel):
 
 
 def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The values of nested sections, each under its whole key."""
+    """Flatten nested sections into pairs of a dotted key and its value."""
     for key, value in values.items():
         yield from dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
 
 
 def as_yaml(configs: Iterable[Mapping[str, Any]]) -> str:
-    """Any YAML reader, and --config, gets these values back."""
+    """Write configs as YAML, from which any YAML reader, and --config, reads the same values back."""
     return yaml.dump_all(map(dict, configs), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Readers disagree on what is a number: 1e5 is one to OmegaConf, and text to PyYAML."""
+        """Quote any text that a reader might take for something else.
+
+        Readers disagree on what is a number: 1e5 is one to OmegaConf, and text to PyYAML.
+        """
         is_plain = re.fullmatch(r"[A-Za-z/~_][ -~]*", text) and "${" not in text
         return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if is_plain else '"')
 

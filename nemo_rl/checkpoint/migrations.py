@@ -52,11 +52,11 @@ def settings_to_keep(stored: Mapping[str, Any]) -> dict[str, Any]:
 def migrated_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `checkpoint.json`, as `Record` takes them."""
     record = dict(stored) | {"config": migrated_config(stored["config"])}
-    # Up to release 946bc7c, false was this key's default. An unset key, which is null now, has then not changed.
+    # Up to release 946bc7c, false was this key's default. The default is null now, so this is no change.
     loss_fn = record["config"].get("loss_fn", {})
     if "digests" not in record and loss_fn.get("use_importance_sampling_correction") is False:
         loss_fn["use_importance_sampling_correction"] = None
-    # Release 946bc7c had digests of code alone. Those of Python objects were of their source, and cannot be compared.
+    # Release 946bc7c had digests of code alone. It hashed Python objects by source, so these cannot be compared.
     if "reward_code" in record:
         code = record.pop("reward_code")
         record["digests"] = {name: digest for name, digest in code.items() if not name.startswith(FROM_PYTHON)}

@@ -31,7 +31,7 @@ class Identity:
     data_digest: str
     validation_digest: str
     tokenizer: str
-    digests: Callable[[], dict[str, str]]  # as in `Record`. They grow in number when the user's code imports a module
+    digests: Callable[[], dict[str, str]]  # as in `Record`. Each module that the user's code imports adds one
 
     @staticmethod
     def check_unchanged(checkpoint: Checkpoint, config: CheckpointingConfig, digests: Mapping[str, str]) -> None:
@@ -58,7 +58,7 @@ class Saver:
     on_saved: Callable[[], None] = lambda: None
 
     health: DivergenceMonitor = field(default_factory=DivergenceMonitor)
-    unsaved: Record | None = None  # of the last step, if it has no checkpoint
+    unsaved: Record | None = None  # the last step's record, if that step has no checkpoint
     _write_more: Callable[[Path], None] = lambda _: None
     _restored: Checkpoint | None = None
     _reported_changes: set[str] = field(default_factory=set)
@@ -81,9 +81,9 @@ class Saver:
         self._may_prune = are_comparable(record, self._record(record.step, record.data_position, {}))
 
     def changes(self) -> Iterator[tuple[int, str, Any, Any]]:
-        """What differs from the restored checkpoint, each once: from which step, what, its old value and its new.
+        """Yield (first step, name, old value, new value) once for each difference from the restored checkpoint.
 
-        Raises unless the change is allowed. A module that a reward imports in its body shows only once that has run.
+        Raises unless the change is allowed. A module imported inside a reward function shows only after a call.
         """
         if not self._restored:
             return
@@ -108,7 +108,7 @@ class Saver:
         self._write_more = write_more
 
     def poll_save(self) -> None:
-        """Raise if the last save has failed. If it has ended well, prune, now that its weights have been tried."""
+        """Raise if the last save has failed. If it succeeded, prune, now that a later step has used its weights."""
         if self._pending and self._pending.done():
             self.wait()
         self._prune_if_due()
@@ -162,7 +162,7 @@ class Saver:
                 self.warn(f"Cannot delete old checkpoints in {self.folder} ({type(error).__name__}: {error.strerror}).")
 
     def quarantine_diverged(self) -> str:
-        """Set aside what this start has saved since the weights were last sound, and say where a rerun begins."""
+        """Set aside the diverged checkpoints saved since the (re)start. Return a sentence on where a rerun resumes."""
         kept = []
         resumed_step = self._restored.record.step if self._restored else 0
         for checkpoint in list_checkpoints(self.folder, lambda _: None):
@@ -188,7 +188,7 @@ class Saver:
 
     @contextmanager
     def _writing(self, partial: Path | None = None, is_logged: bool = False) -> Iterator[None]:
-        """If the block fails, free the room of the `partial` folder, and explain an error of the disk."""
+        """If the block fails, free the `partial` folder's disk space, and turn an OSError into a UserError."""
         try:
             yield
         except BaseException as error:

@@ -24,7 +24,7 @@ from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.runtime.layout import ClusterLayout
 
 _TOP_OUTPUTS = ("top_ids", "top_logprobs")
-_OUTPUTS_UNDER_A_CUT = ("logprobs", "entropy")  # those that exist under top-k or top-p
+_OUTPUTS_UNDER_A_CUT = ("logprobs", "entropy")  # the outputs that are available with top-k or top-p sampling
 
 
 def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
@@ -59,7 +59,7 @@ def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
 def output_spec(
     batch: Batch, config: PolicyConfig, info: ModelInfo, outputs: Any, sampling: Any, top: Any = 0
 ) -> OutputSpec:
-    """What a pass is to compute. Raises unless this model can compute that for this batch."""
+    """Describe the outputs of a pass. Raises unless this model can compute them for this batch."""
     names = _output_names(outputs, config)
     if not names:
         raise UserError('outputs is empty. Name at least one, such as ["logprobs"].')
@@ -153,7 +153,7 @@ def check_sample_arguments(n: Any, max_new_tokens: Any, seed: Any, stop: Any) ->
 
 
 def check_engines_fit_layout(generation: GenerationConfig, layout: ClusterLayout, section: str) -> None:
-    """The engines of every model run where the session has placed those of the policy."""
+    """Refuse engine settings that do not fit the policy's engine placement, which all models share."""
     if not any(layout.generator):
         raise UserError(f"The {section} cannot sample, as this job has no place for engines. Use nemo_rl.RolloutJob.")
     policys_values = {
@@ -179,7 +179,7 @@ def check_learning_rate(lr: Any) -> None:
 
 
 def as_path(folder: Any) -> Path:
-    """Absolute, because workers may have another working directory."""
+    """Return `folder` as an absolute path, because workers may have another working directory."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise UserError(f"Give the path of a folder, not {folder!r:.80}.")
     return Path(folder).expanduser().resolve()

@@ -47,7 +47,7 @@ def check_fits_ranks(model: PolicyConfig, ranks_by_node: Sequence[int]) -> None:
 
 
 def check_suits_a_users_loop(model: PolicyConfig) -> None:
-    """Refuse the keys that only a job gives a meaning, because it knows its batches and its number of steps."""
+    """Refuse the keys that work only in a job, which, unlike a user's loop, declares its batches and step count."""
     if model.train_global_batch_size:
         raise UserError(
             f"{model.section}.train_global_batch_size would be ignored, because your loop chooses its batches. Remove "

@@ -1,4 +1,4 @@
-"""Exact gradients of losses that compare sequences, although those may be in different microbatches or on other ranks.
+"""Exact gradients of losses that compare sequences, even across microbatches or ranks.
 
 It takes two passes. A forward pass brings the outputs to the driver, which evaluates the loss and its gradient with
 respect to them. In the training pass, the workers then get a linear loss with that very gradient. By the chain rule,
@@ -24,7 +24,7 @@ from nemo_rl.policy.driver import NO_GRADIENT, Policy, TrainingPass
 # The per-target columns of a linear loss. A space keeps their names apart from those of users' columns.
 _VALUE = "linear loss"
 _GRADIENT = "gradient of {}"
-_SPLIT = -1  # in place of the episode of a sequence whose episode is split over microbatches
+_SPLIT = -1  # replaces a sequence's episode number if that episode is split over microbatches
 
 
 def train_on_whole_batch(driver: Policy, batch: Batch, spec: OutputSpec, loss: Loss) -> TrainingPass:
@@ -57,7 +57,7 @@ def train_on_whole_episodes(
 
 
 def linear_loss(first_output: Tensor, batch: Batch) -> Tensor:
-    """A loss whose values and whose gradient with respect to each output stand in the batch's columns."""
+    """A loss that reads its values, and its gradient with respect to each output, from the batch's columns."""
     values = batch.per_target[_VALUE]
     for name, output in batch.per_target.items():
         if (gradient := batch.per_target.get(_GRADIENT.format(name))) is not None:
@@ -116,7 +116,7 @@ def _with_split_episodes_linearised(driver: Policy, batch: Batch, spec: OutputSp
 
 
 def _forward_as_leaves(driver: Policy, batch: Batch, spec: OutputSpec) -> dict[str, Tensor]:
-    """The outputs of a forward pass, as tensors in which a backward leaves its gradient."""
+    """The outputs of a forward pass, as leaf tensors that collect a gradient."""
     outputs = driver.forward(batch, spec.sampling, spec.names)
     return {name: output.requires_grad_() for name, output in outputs.items()}
 
@@ -125,14 +125,14 @@ def _call(loss: Loss, outputs: Mapping[str, Tensor], batch: Batch) -> Tensor:
     copies = {name: output.clone() for name, output in outputs.items()}  # a loss may change its arguments in place
     try:
         return loss(next(iter(copies.values())), batch.with_targets(**copies))
-    except (UserError, BdbQuit):  # the second is from quitting the debugger
+    except (UserError, BdbQuit):  # BdbQuit comes from quitting the debugger
         raise
     except Exception as error:
         raise UserError(f"The loss raised {first_line(error)}") from error
 
 
 def _backward(total: Tensor, outputs: Mapping[str, Tensor]) -> None:
-    """Parameters of the caller's that the loss uses get their gradients too. A loss of constant zero is allowed."""
+    """Backpropagate to `outputs`, and to any of the caller's parameters in the loss. A constant zero is allowed."""
     try:
         if total.requires_grad:
             total.backward()

@@ -1,6 +1,6 @@
 """`Model`, through which a training loop samples, computes gradients, updates weights and saves them.
 
-A model checks each call, sees to it that its workers or its engines have the devices, and then hands over to the
+A model checks each call, makes sure that its workers or its engines hold the GPUs, and then passes the call to the
 policy driver (`policy/driver.py`) or the sampler (`generation/sampler.py`).
 """
 
@@ -43,7 +43,7 @@ class Completion:
     """One sample.
 
     Attributes:
-        tokens: The sampled ids, with the one that stopped it and without the prompt.
+        tokens: The sampled ids, including any stop token, without the prompt.
         logprobs: One for each token, under the distribution that was sampled.
         stop_reason: "stop_token", "stop_string" or "length".
         text: The tokens as text, without a token that ends the turn.
@@ -64,7 +64,7 @@ class Model:
 
     Attributes:
         name: Its name in the session, which is also that of its config section.
-        config: That section.
+        config: Its config section.
     """
 
     def __init__(self, config: PolicyConfig, info: ModelInfo, workers: WorkerGroup, pool: WorkerPool, seed: int):
@@ -172,7 +172,7 @@ class Model:
         """Compute outputs for each target, without a gradient.
 
         Args:
-            outputs: Any of `logprobs`, `entropy`, `top_ids` and `top_logprobs`, and `given_logprobs`, which are those
+            outputs: Any of `logprobs`, `entropy`, `top_ids` and `top_logprobs`, and `given_logprobs`: the logprobs
                 of the ids in the batch's per-target column `given_ids`. A reward model has only `score`.
             sampling: The distribution that the outputs are of. The default is the model's own, at temperature 1.
             reference: Whether to use the weights that the model started with. Without LoRA, the first such call loads
@@ -234,7 +234,7 @@ class Model:
 
         Args:
             loss: `loss(logprobs, batch)` returns one scalar. It runs once, in this process and on the CPU, on the
-                whole batch. So it may compare sequences, and use any object of the caller's.
+                whole batch. So it may compare sequences, and use any of the caller's objects.
             outputs: As for `forward_backward`.
             sampling: As for `forward`.
 
@@ -280,8 +280,9 @@ class Model:
     def load(self, folder: Folder) -> None:
         """Replace the weights and the optimizer's state by those of a checkpoint, and drop any accumulated gradient.
 
-        `folder` is one that `save` wrote, a job's checkpoint, or a run's folder for its latest. It may come from any
-        layout and from either worker, but must have this model's starting weights, LoRA settings and optimizer.
+        `folder` is one that `save` wrote, a job's checkpoint, or a run's folder (for its latest checkpoint). It may
+        come from any layout and from either worker. It must have this model's starting weights, LoRA settings and
+        optimizer.
         """
         checks.check_is_trained(self.config)
         self._pool.give_gpus_to_models()
@@ -311,7 +312,7 @@ class Model:
         return self.config.generation
 
     def _engine_spec(self) -> EngineSpec:
-        """Engines for the first `sample`. They reserve memory for the longest sequence, so that has a default limit."""
+        """Describe the engines that `sample` starts. They reserve memory by length, so length has a default limit."""
         settings, layout = self._generation_config(), self._pool.layout
         checks.check_engines_fit_layout(settings, layout, self.name)
         limits = [self.info.max_positions, self.config.max_total_sequence_length or MAX_EPISODE_TOKENS]

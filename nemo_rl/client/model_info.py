@@ -24,10 +24,10 @@ from nemo_rl.policy.config import PolicyConfig
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """Everything of a model but its weights."""
+    """A model's config, tokenizer and other files, without its weights."""
 
     name: str  # a hub id, or the absolute path of a folder
-    section: str  # of the config that describes it
+    section: str  # the name of its config section, such as "policy"
     config: PreTrainedConfig
     encoder: Encoder
     # These files go into each checkpoint byte for byte, for an export to pass on.
@@ -87,7 +87,7 @@ class ModelInfo:
         return self.end_ids.union(generation.stop_token_ids or [])
 
     def write_files(self, folder: Path) -> None:
-        """Write everything but the weights into a checkpoint's folder for them."""
+        """Write everything but the weights into `folder`, a checkpoint's subfolder for model files."""
         self.config.save_pretrained(folder)
         try:
             self.tokenizer.save_pretrained(folder)

@@ -30,7 +30,7 @@ class Generator:
     spec: EngineSpec
     sampler: Sampler
     weight_sync: WeightSync
-    revision: int | None = None  # of the model's weights that the engines have, if they have any
+    revision: int | None = None  # which weights the engines hold; None if they hold none
 
 
 class WorkerPool:
@@ -41,7 +41,7 @@ class WorkerPool:
         self.report = report
         self.timer = Timer()  # of the current step's phases; a `Run` replaces it at each step
         self.generators: dict[str, Generator] = {}  # by the name of their model
-        self.shared_folder: Path | None = None  # one that every node of a new model must see
+        self.shared_folder: Path | None = None  # a folder that every node of a new model must see
         self._models: dict[str, WorkerGroup] = {}
         self._model_with_awake_engines: str | None = None  # if its engines now have the shared GPUs
         self._is_closed = False
@@ -50,7 +50,7 @@ class WorkerPool:
         self._engine_groups: list[WorkerGroup] = []
 
     def start(self, models: Mapping[str, WorkerSpec], engines: Mapping[str, EngineSpec]) -> dict[str, WorkerGroup]:
-        """Start these models' workers, and engines for these or for earlier models. If one fails, none stays.
+        """Start these models' workers, and engines for new or running models. If one fails, all are closed.
 
         Returns the workers of each new model.
         """
@@ -95,11 +95,11 @@ class WorkerPool:
         if generator.revision == revision:
             return generator.sampler
         if generator.weight_sync.shares_gpus:
-            self.give_gpus_to_models()  # another model's engines may have them
+            self.give_gpus_to_models()  # another model's engines may hold the GPUs
         with self.timer("refit"):
             generator.revision = None
             if generator.weight_sync.shares_gpus:
-                self._model_with_awake_engines = name  # set first, as a refit that fails may leave the GPUs with them
+                self._model_with_awake_engines = name  # set first: after a failed refit, the engines may be awake
                 for group in self._other_models(name):
                     group.call("offload", False)
             generator.sampler.refit(partial(generator.weight_sync.to_generator, version))
@@ -107,7 +107,7 @@ class WorkerPool:
         return generator.sampler
 
     def give_gpus_to_models(self) -> None:
-        """Call this before any model computes or saves. Engines that are put to sleep lose their weights."""
+        """Put colocated engines to sleep, which drops their weights. Call this before any model computes or saves."""
         self.check_is_open()
         name = self._model_with_awake_engines
         if name is None:
@@ -132,7 +132,7 @@ class WorkerPool:
                 self._exit_stack.callback(group.close)
 
     def _start_engines(self, name: str, spec: EngineSpec) -> WorkerGroup:
-        """Engines that share GPUs are returned asleep. Others go on building in the background."""
+        """Start a model's engines. Colocated ones are returned asleep, and others keep loading in the background."""
         if not spec.shares_gpus:
             return self._runtime.start_engines(name, spec)
         # vLLM measures the free memory as it starts, so no model may be on its GPUs or starting there.

@@ -17,7 +17,7 @@ from nemo_rl.policy.driver import Policy
 
 
 def save(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int) -> None:
-    """The checkpoint is written beside `folder`, and takes its place once it is whole."""
+    """Write a checkpoint beside `folder`, and rename it to `folder` once it is complete."""
     replaces = _holds_an_earlier_save(folder)
     with _scratch_beside(folder) as scratch:
         _write(driver, info, scratch / "new", unseeded_samples, with_optimizer=True)
@@ -48,7 +48,7 @@ def export(driver: Policy, info: ModelInfo, folder: Path, adapter: bool, dtype: 
 
 
 def load(driver: Policy, folder: Path) -> Record:
-    """Load a checkpoint into the workers, and return its record. If it is refused, they are left as they were."""
+    """Load a checkpoint into the workers, and return its record. A refused checkpoint changes nothing."""
     checkpoint = folders.find_checkpoint(str(folder))
     _check_suits(checkpoint, driver)
     checkpoint.check_whole(but=checkpoint.left_to_ranks)
@@ -82,7 +82,7 @@ def _write(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int,
 
 
 def _holds_an_earlier_save(folder: Path) -> bool:
-    """False if it is new or empty. Raises if it holds anything else, which a save would destroy."""
+    """Whether `folder` holds an earlier `Model.save`. Raises if it holds other files, which a save would destroy."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return False
     if (folder / RECORD).is_file():

@@ -132,7 +132,7 @@ class Session:
         """Start the workers of models whose configs have been checked. This is for `connect` and for jobs.
 
         Args:
-            policy_engine: The policy's engines, to start beside the workers and not at its first `sample`.
+            policy_engine: If given, the policy's engines start now, instead of at the first `sample`.
             with_reference: Whether the policy's workers load a second copy of its starting weights at once.
         """
         specs = {}

@@ -43,7 +43,7 @@ _NEMO_RL_KEYS = {
     *("policy.dtensor_cfg.enabled", "policy.make_sequence_length_divisible_by", "policy.logprob_batch_size"),
     *("policy.offload_optimizer_for_logprob", "logger.monitor_gpus", "logger.mlflow_enabled", "data.num_workers"),
 }
-_MAX_VALUES = 20_000  # in a dict, whose parts may be shared as those of a YAML file with aliases are
+_MAX_VALUES = 20_000  # in a config dict, where shared parts can expand hugely, as YAML aliases can
 _NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
@@ -96,7 +96,7 @@ def compose_argument[C: RootConfig](kind: type[C], config: ConfigArgument, fixed
 
 
 def recipes(kind: type[RootConfig]) -> list[str]:
-    """The names of the recipes for an algorithm. A recipe is for SFT if it has that section, and else for GRPO."""
+    """The names of the recipes for an algorithm. A recipe with an `sft` section is for SFT; others are for GRPO."""
     names = []
     for path in sorted((CONFIG_DIR / "recipe").glob("*.yaml")):
         algorithm = "sft" if "sft" in yaml.safe_load(path.read_bytes()) else "grpo"
@@ -252,7 +252,7 @@ class _TextKeepingLoader(yaml.SafeLoader):
 
 
 def _drop_empty_sections(values: DictConfig, defaults: dict[str, Any]) -> None:
-    """YAML reads a section whose keys are all commented out as null."""
+    """Delete null sections, which is how YAML reads a section whose keys are all commented out."""
     for key, value in values.items_ex(resolve=False):
         default = defaults.get(str(key))
         if isinstance(default, dict) and value is None:
@@ -263,7 +263,10 @@ def _drop_empty_sections(values: DictConfig, defaults: dict[str, Any]) -> None:
 
 @contextmanager
 def _apart_from_the_callers_hydra() -> Iterator[None]:
-    """A script that calls `nemo_rl.train` may be a Hydra app, and Hydra has one state for the whole process."""
+    """Clear Hydra's global state inside the block, and restore it afterwards.
+
+    A script that calls `nemo_rl.train` may be a Hydra app, and Hydra has one state for the whole process.
+    """
     callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:

@@ -66,7 +66,7 @@ def _explain_unknown_key(key: str, value: Any, known_keys: list[str]) -> str:
     for kind in _algorithms_under(RootConfig):
         if any(f"{other}.".startswith(f"{key}.") for other in keys(kind)):
             return f"{key} would be ignored: it belongs to {kind.title}. Remove it."
-    while isinstance(value, Mapping) and value:  # a misspelt section is judged by the whole of its first key
+    while isinstance(value, Mapping) and value:  # for a misspelt section, match its first full dotted key
         name, value = next(iter(value.items()))
         key = f"{key}.{name}"
     rate_keys = [f"{known}.lr" for known in known_keys if known.endswith(".optimizer.kwargs")]

@@ -1,6 +1,6 @@
 """The driver's side of a model's workers: it plans a batch, calls the ranks, and puts their outputs back in order.
 
-`client/model.py` is the public form of this. It checks the arguments and hands over GPUs, and then calls here.
+`client/model.py` is the public wrapper. It checks the arguments and hands over GPUs, and then calls here.
 """
 
 import math
@@ -40,7 +40,7 @@ class TrainingPass:
     loss: float
     outputs: Outputs  # one row for each target, in the batch's order
     plan: Plan = field(repr=False)
-    num_tokens: int = field(repr=False)  # of the batch, before packing has shared any
+    num_tokens: int = field(repr=False)  # in the batch, before packing merges shared prefixes
     num_targets: int = field(repr=False)
     aux_loss: float = field(repr=False)  # of a mixture of experts
     expert_load: Tensor | None = field(repr=False)  # [layers with experts, experts]: the tokens that each got
@@ -61,7 +61,7 @@ class Policy:
         self.config = config
         self.total_steps = total_steps
         self.capabilities: Capabilities = workers.call("capabilities")[0]
-        self.steps = 0  # of the optimizer
+        self.steps = 0  # optimizer steps so far
         self.revision = 0  # goes up whenever the weights change, also by a load
         self.skipped_in_a_row = 0  # optimizer steps whose gradient was not finite
         self._report = report
@@ -139,7 +139,7 @@ class Policy:
         self.workers.call("start_save", str(folder), with_optimizer)
 
     def finish_save(self, folder: Path) -> dict[str, str]:
-        """Wait for the files, in any thread. Return each one's checksum, from the rank that wrote it."""
+        """Wait for a save to end; any thread may. Return each file's checksum, from the rank that wrote it."""
         checksums: dict[str, str] = {}
         for files_or_error in self.workers.call_aside("finish_save"):
             if isinstance(files_or_error, str):
@@ -167,7 +167,10 @@ class Policy:
     def _run_pass(
         self, batch: Batch, training: bool, arguments: tuple[Any, ...], for_plan: Callable[[Plan], Batch] | None = None
     ) -> tuple[Plan, list[PassResult]]:
-        """Plan a pass and run it. Out of memory, a lone rank retries with smaller microbatches; several would hang."""
+        """Plan a pass and run it.
+
+        A single rank that runs out of memory retries with smaller microbatches. With several ranks, a retry would hang.
+        """
         parallelism = self.config.parallelism
         num_shards = parallelism.data_shards(self.workers.size)
         while True:
@@ -201,7 +204,7 @@ class Policy:
             message = NO_GRADIENT
         if message is None:
             return
-        if any(result.added_gradient for result in results):  # for a part of the batch, which cannot be taken out again
+        if any(result.added_gradient for result in results):  # a partial batch's gradient cannot be subtracted again
             self.workers.call("clear_gradients")
             if self._has_gradient:
                 message += "\nThe gradient of the earlier passes since the last optim_step has been dropped too."

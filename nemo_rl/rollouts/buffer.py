@@ -29,7 +29,7 @@ class PendingGroup:
 
     position: int  # in the schedule of rows
     seed: int
-    version: int = 0  # of the weights when it started; none of its tokens is older
+    version: int = 0  # the weights' version when the group started; none of its tokens is older
     group: Group | None = None  # once it is scored
 
 
@@ -121,12 +121,12 @@ class StalenessScheduler:
         return overdue
 
     def _has_room(self, pending: PendingGroup, groups_ahead: int) -> bool:
-        """Whether the steps up to the group's last have room for it, after so many other groups."""
+        """Whether a step can train on the group before it is too stale, if `groups_ahead` others go first."""
         last_step = pending.version + self._max_staleness + 1
         return self._num_used + groups_ahead < self._schedule.position(last_step)
 
     def _draw(self, step: int, positions: range) -> list[PendingGroup]:
-        """Seeds follow from the step that a draw is for, so a prompt gets the same seed at any staleness limit."""
+        """Make pending groups for `positions`. Their seeds derive from `step`, so the staleness limit changes none."""
         if not positions:
             return []
         last_step, earlier_draws = self._last_draw
@@ -145,7 +145,7 @@ class Buffer:
     scheduler: StalenessScheduler
     group_size: int
     sampling: Sampling
-    max_draws: int | None = None  # for dynamic sampling, which draws again while too few groups have a signal
+    max_draws: int | None = None  # for dynamic sampling, which draws again while too few groups' rewards differ
     max_wait: float | None = None  # the most seconds to wait for old groups while newer ones are ready
     needs_scores: bool = True  # whether a step in which every reward fails is an error
 
@@ -165,7 +165,7 @@ class Buffer:
                 break
             drawn += self._draw(step, timer)
         sampled = _groups(drawn)
-        # Groups without a signal fill what is missing, so that a step keeps its size.
+        # Groups whose rewards are all equal fill any gap, so that a step keeps its size.
         chosen = sorted(sampled, key=lambda group: not group.has_signal)[:wanted] if self.max_draws else sampled
 
         overdue = [pending.position for pending in self.scheduler.discard_overdue(step)]
@@ -202,7 +202,10 @@ class Buffer:
         return ready
 
     def _wait_until_ready(self, step: int, timer: Timer) -> list[PendingGroup]:
-        """A step waits for a slow group that is due, as discarding it would train less on long episodes."""
+        """Wait until enough groups have finished for `step`, and return them.
+
+        A step waits for a slow group that is due, as discarding it would train less on long episodes.
+        """
         while True:
             if error := self._collect_finished():
                 raise error
@@ -221,6 +224,6 @@ class Buffer:
 
 
 def _groups(pending_groups: list[PendingGroup]) -> list[Group]:
-    """The finished ones, in the order of the data."""
+    """Return the finished groups, in the order of the data."""
     in_order = sorted(pending_groups, key=lambda pending: pending.position)
     return [pending.group for pending in in_order if pending.group]

@@ -29,11 +29,11 @@ class Branch:
     tokens: NDArray[np.int32]
     sampled: NDArray[np.bool_]  # [tokens], true where the model sampled the token in this very context
     logprobs: NDArray[np.float32]  # the engine's, one for each sampled token
-    versions: NDArray[np.int32]  # of the weights, one for each sampled token
+    versions: NDArray[np.int32]  # for each sampled token, the version of the weights that sampled it
     experts: NDArray[np.int16] | None = None  # as in a `Completion`: for all tokens but the last
 
     def followed_by(self, given: NDArray[np.int32], completion: Completion) -> "Branch":
-        """This branch with tokens that the model was given, and then with what it sampled."""
+        """Return this branch extended by the `given` input tokens, and then by the sampled `completion`."""
         experts = completion.experts
         if experts is not None and self.experts is not None:  # earlier turns keep the experts that they sampled with
             experts = np.concatenate([self.experts, experts[len(self.experts) :]])
@@ -103,7 +103,7 @@ class Episode:
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether it was ended from outside, while the user's code was still running or after that had died."""
+        """Whether it was ended from outside, while the user's code was still running or after it had crashed."""
         return self.stop_reason in _INTERRUPTIONS or bool(self.interaction and self.interaction.is_cut_short)
 
     def with_turn(self, prompt: NDArray[np.int32], completion: Completion) -> Self:
@@ -172,7 +172,7 @@ def with_floors(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 def floored(values: Sequence[float], episodes: Sequence[Episode]) -> list[float]:
-    """Lower the values of the failed and the unfinished among episodes that are compared with each other.
+    """Given one value for each of the compared `episodes`, lower the values of failed and unfinished episodes.
 
     The policy learns whatever scores best. So nothing that it can cause, such as text on which the reward raises or an
     episode that never ends, may score above an honest wrong answer.

@@ -31,7 +31,7 @@ type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
 
 
 def group_seeds(key: tuple[int, ...], count: int, first: int = 0) -> list[int]:
-    """A seed for each of `count` groups: the entries from `first` on of the endless list that `key` stands for."""
+    """Return `count` group seeds from the random stream that `key` seeds, skipping its first `first` values."""
     return np.random.default_rng(key).integers(2**62, size=first + count)[first:].tolist()
 
 
@@ -48,7 +48,7 @@ class TokenCompleter:
 
     @property
     def seed(self) -> int:
-        """For the user's code of this episode. It is independent of `group_seed`, with which a task is drawn."""
+        """The seed for the user's code in this episode. It is independent of `group_seed`, which picks the task."""
         return int(np.random.default_rng((self.group_seed, self.number + 1)).integers(2**62))
 
     def __call__(
@@ -172,7 +172,7 @@ class Runner:
         timer.seconds["reward_calculation"] += time.perf_counter() - generation_ended
 
     def start(self, problems: Mapping[int, Problem], size: int, sampling: Sampling) -> list[Future[Group]]:
-        """Start a group for each problem, which are given by seed. Cancelling a future ends its episodes."""
+        """Start a group for each problem. `problems` is keyed by seed. Cancelling a future ends its episodes."""
         state = self._trainer_state()
 
         async def start_together() -> list[Future[Group]]:  # so that their requests reach the engines in one call

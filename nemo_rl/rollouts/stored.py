@@ -24,7 +24,10 @@ type _Arrays = dict[str, NDArray[Any]]
 
 
 def write_buffer(state: BufferState, folder: Path) -> None:
-    """Write nothing if no prompt is pending, as in a synchronous run. Unstored groups are resampled after a resume."""
+    """Save the buffer's pending prompts and finished groups in `folder`.
+
+    Writes nothing if no prompt is pending, as in a synchronous run. Unstored groups are resampled after a resume.
+    """
     if not state.pending:
         return
     arrays: _Arrays = {}
@@ -55,7 +58,7 @@ def read_buffer(folder: Path | None, problem_at: Callable[[int], Problem], with_
 
 
 def _episode_as_json(episode: Episode, arrays: _Arrays) -> dict[str, Any]:
-    """Each array of its branches is added to `arrays`, and replaced by its name there."""
+    """Convert an episode to JSON data. Its branches' arrays move into `arrays`, and the data holds their names."""
     branches = []
     for branch in episode.branches:
         names = {}
@@ -75,7 +78,10 @@ def _episode_from_json(values: dict[str, Any], arrays: _Arrays) -> Episode:
 
 
 def _may_be_stored(group: Group) -> bool:
-    """Not with a failure, whose cause may be fixed by the resume; nor with a secret, which its tokens would reveal."""
+    """Whether a group has neither a failure nor a secret, and so may go into a checkpoint.
+
+    A failure's cause may be fixed before the resume. A secret could be read from the stored tokens.
+    """
     texts = [
         [episode.text, episode.interaction and episode.interaction.messages, episode.score.details]
         for episode in group.episodes

@@ -63,7 +63,10 @@ def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Each group is one greedy episode, so failed and unfinished ones are floored against the whole set."""
+    """Return the `validation/` metrics of these groups.
+
+    Each group is one greedy episode, so failed and unfinished ones are floored against the whole set.
+    """
     episodes = episodes_of(groups)
     rewards = floored([episode.reward for episode in episodes], episodes)
     return {
@@ -99,7 +102,7 @@ def _reward_metrics(episodes: Sequence[Episode], prefix: str, rewards: Sequence[
 
 
 def _interaction_metrics(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
-    """Of turns and tools. Single-turn episodes have none."""
+    """Return the metrics of turns and tool calls. Single-turn episodes have none."""
     interactions = [episode.interaction for episode in episodes if episode.interaction]
     if not interactions:
         return {}
@@ -143,7 +146,7 @@ def _sample(number: int, group: Group, episode: Episode) -> Sample:
 
 
 def _mean_advantage(episode: Episode) -> float | None:
-    """None for an episode that has no advantage, or that is not trained on."""
+    """Average an episode's advantage over its tokens. None if it has no advantage, or is not trained on."""
     if episode.advantage is None or episode.is_masked or not np.size(episode.advantage):
         return None
     return float(np.mean(episode.advantage))

@@ -1,4 +1,4 @@
-"""Warnings about a run on rollouts that goes on but is unlikely to learn, and advice on tuning an asynchronous one."""
+"""Warnings that an RL run is unlikely to learn, and advice on tuning an asynchronous run."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ from nemo_rl.run.job import RolloutJob
 # The mean factor by which the engine's and the trainer's probabilities of a sampled token differ.
 PROB_ERROR = "train/token_mult_prob_error"
 MAX_HEALTHY_PROB_ERROR = 1.05
-FLAT_STEPS = 3  # a reward is warned of after so many steps without a group in which it varies
+FLAT_STEPS = 3  # warn about a reward that has not varied within any group for this many steps
 PROBE_SAMPLES = 8
 PROBE_TOKENS = 32
 STEPS_PER_ADVICE = 5
@@ -73,7 +73,7 @@ class Diagnostics:
         )
 
     def _check_engine_agrees(self, error: float) -> bool:
-        """`error` must be that of tokens which the trainer's current weights have sampled."""
+        """Return whether `error` is small, and warn if not. It must be measured on samples of the current weights."""
         if error > MAX_HEALTHY_PROB_ERROR:
             self._warn(
                 f"Generator and trainer disagree: token_mult_prob_error is {error:.3f}. Likely causes: rounding "
@@ -133,7 +133,7 @@ class AsyncAdvice:
     def __init__(self, config: AsyncConfig, say: Callable[[str], None], first_step: int) -> None:
         self._config = config
         self._say = say
-        self._first_step = first_step  # the buffer fills in this step, so it says nothing about the others
+        self._first_step = first_step  # its timing is ignored, because the buffer is still filling
         self._seconds = Counter[str]()  # by phase, summed over the steps since the last advice
         self._num_steps = 0
         self._last_advice = ""
@@ -162,7 +162,7 @@ class AsyncAdvice:
         return min(1, self._seconds[phase] / self._seconds["total_step_time"])
 
     def _advice(self, waiting: float, waiting_for_oldest: float, refit: float, idle: float) -> str:
-        """Each argument is a share of the steps' time."""
+        """Say which setting to change. Each argument is a fraction of the steps' total time."""
         resources = "policy.generation.colocated.resources"
         if not self._config.max_staleness:
             return f"At age 0 the two take turns: raise {_ASYNC}.max_trajectory_age_steps."

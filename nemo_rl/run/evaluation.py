@@ -32,7 +32,7 @@ PROBLEMS_AT_ONCE = 64
 
 
 def launch_evaluation(job: RolloutJob, given: PythonInputs) -> dict[str, float]:
-    """Evaluate `policy.model_name` on the validation rows. Returns the metrics, which a dry run does not have."""
+    """Evaluate `policy.model_name` on the validation rows. Returns the metrics, or {} for a dry run."""
     given_data_section = job.data.model_dump()
     job = _with_validation_as_training_source(job)
     on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
@@ -66,7 +66,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Sample and store one greedy episode and a group for each problem. Print and return the metrics."""
     group_size = config.num_generations_per_prompt
-    # No step of training has this key, so an environment that draws its tasks draws other ones here.
+    # No training step uses this seed key, so an environment with random tasks draws different tasks here.
     seed_key = (config.seed, 0, 1)
     greedy: list[Group] = []
     sampled: list[Group] = []
@@ -127,7 +127,10 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def _with_validation_as_training_source(job: RolloutJob) -> RolloutJob:
-    """The default of `max_new_tokens` follows the training source, and here must follow the rows that are sampled."""
+    """Return a copy of the job whose `data.train` names the validation source.
+
+    The default of `max_new_tokens` follows the training source, and here must follow the rows that are sampled.
+    """
     source = job.data.validation
     if not source.name:
         return job

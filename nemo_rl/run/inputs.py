@@ -17,7 +17,7 @@ from nemo_rl.runtime.user_code import load_object, object_digest
 
 type Functions = Mapping[str, Callable[..., Any]]
 
-# The arguments of the built-in jobs' functions, by the argument of `nemo_rl.train` that passes each.
+# The parameters that a user's `loss=` or `advantage=` function must accept.
 _PARAMETERS = {"loss": ("logprobs", "batch"), "advantage": ("rewards", "episodes")}
 
 
@@ -27,7 +27,7 @@ class PythonInputs:
 
     rows: GivenRows = field(default_factory=dict)
     rewards: Functions = field(default_factory=dict)  # by their entries in env.reward
-    program: Functions = field(default_factory=dict)  # by their entries in env.tools, env.agent and their neighbours
+    program: Functions = field(default_factory=dict)  # by their entries in env.tools, .environment, .user or .agent
     functions: Functions = field(default_factory=dict)  # by their keys, such as loss_fn.function
     on_step: Callable[[dict[str, Any]], object] = lambda metrics: None
     owns_process: bool = False  # true for the command line, where a second Ctrl-C may end the process at once

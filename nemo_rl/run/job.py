@@ -90,7 +90,7 @@ class Job(RootConfig):
     section_base: ClassVar[type[LoopConfig]] = LoopConfig  # what that section must derive from
     # The metrics that checkpoints can be ranked by, the default first, each with whether higher is better.
     ranking_metrics: ClassVar[dict[str, bool]] = {"validation/loss": False, "train/loss": False}
-    # The keys that name a function of the user's as `file.py:name`, by the argument of `nemo_rl.train` for each.
+    # Maps an argument of `nemo_rl.train` to the config key that names the same user function as `file.py:name`.
     function_keys: ClassVar[dict[str, str]] = {}
     steps_on_built_in_data: ClassVar[int | None] = None  # unless the user sets a limit
     can_sample: ClassVar[bool] = False
@@ -141,7 +141,7 @@ class Job(RootConfig):
         return self.policy.train_global_batch_size or DEFAULT_ROWS_PER_STEP
 
     def optimizer_steps(self, rows: int) -> int:
-        """How often a step on so many rows calls `optim_step`. The learning-rate schedule is sized by this."""
+        """How often a step on `rows` rows calls `optim_step`. The learning-rate schedule is sized by this."""
         return 1
 
     @property
@@ -174,7 +174,7 @@ class Job(RootConfig):
         return self.model_copy(update={"policy": self.policy.model_copy(update={"scheduler": scheduler})})
 
     def resolved(self) -> dict[str, Any]:
-        """The config as a run stores it: every key, with the value in force where a null shapes the updates."""
+        """The config as a run stores it: every key, with nulls that affect training replaced by the values used."""
         values = self.model_dump()
         values["policy"]["train_global_batch_size"] = self.rows_per_step
         return values
@@ -243,7 +243,7 @@ class RolloutJob(Job):
 
     section_base = RolloutConfig
     can_sample = True
-    # If not, a reward is only measured: a step goes on when every reward fails, and flat rewards are not warned of.
+    # If False, rewards are only logged: a step continues when every reward fails, and constant rewards get no warning.
     learns_from_rewards: ClassVar[bool] = True
     ranking_metrics: ClassVar[dict[str, bool]] = {
         "validation/accuracy": True,
@@ -277,7 +277,7 @@ class RolloutJob(Job):
         return self.loop.num_prompts_per_step
 
     def optimizer_steps(self, rows: int) -> int:
-        """One for each `policy.train_global_batch_size` episodes."""
+        """Count one optimizer step for each `policy.train_global_batch_size` episodes."""
         episodes = rows * self.loop.num_generations_per_prompt
         return -(-episodes // (self.policy.train_global_batch_size or episodes))
 

@@ -31,7 +31,7 @@ _BYTES_PER_VALUE = 4  # a checkpoint's tensors are float32
 
 
 def launch(job: Job, given: PythonInputs) -> Path | None:
-    """Run a job to its end, from its checkpoint if it has one. Returns the run's folder, which a dry run lacks."""
+    """Run a job to its end, from its checkpoint if it has one. Returns the run's folder; None for a dry run."""
     with closing(_Launch(job, given)) as checked:
         return checked.train()
 
@@ -119,7 +119,7 @@ class _Launch:
         )
 
     def _schedule(self) -> Schedule[Any]:
-        """The rows of each step, as they go on from the checkpoint."""
+        """Assign rows to steps, continuing from the checkpoint's position in the data."""
         job = self._job
         schedule = Schedule(
             self._inputs.data.train,
@@ -135,7 +135,7 @@ class _Launch:
         job = self._job
         limit = job.cluster.max_restarts
         while True:
-            if job.checkpointing.enabled:  # only now that the log no longer shows them as saved
+            if job.checkpointing.enabled:  # the log has been rewound, so it no longer lists these as saved
                 remove_unfinished(checkpoints)
             try:
                 with closing(WorkerPool(job.cluster, self._layout, logger.alert)) as pool:

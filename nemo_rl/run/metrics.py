@@ -58,7 +58,7 @@ def expert_load(results: Results) -> list[list[int]]:
 
 
 def as_numbers(metrics: Any, source: str) -> dict[str, float]:
-    """A loop's metrics as Python numbers. `source` says where they come from, for the error if one is none."""
+    """Convert a loop's metrics to Python numbers. `source` opens the error message for a value that is no number."""
     if not isinstance(metrics, Mapping):
         raise UserError(f'{source} a dict of numbers, such as {{"train/margin": 0.5}}, not {metrics!r:.80}.')
     numbers: dict[str, float] = {}

@@ -51,7 +51,7 @@ def checkpoint_folder(job: Job, run_folder: Path) -> Path:
 
 
 def with_stored_settings[J: Job](job: J) -> J:
-    """If the job's folders hold a run, fill the job's unset keys whose defaults have changed with that run's values."""
+    """When resuming, give unset keys the stored run's values, where a later release has changed their defaults."""
     checkpoint, logged_config = _stored_run(job, report=lambda message: None)
     stored = checkpoint.record.config if checkpoint else logged_config
     return _filled_in(job, settings_to_keep(stored)) if stored and job.algorithm in stored else job
@@ -85,7 +85,10 @@ def model_file_digests(section: str, model_name: str) -> dict[str, str]:
 
 
 def check_has_rows_left(job: Job, checkpoint: Checkpoint, rows: int) -> None:
-    """Dynamic sampling uses up more rows than its steps train on, perhaps more than a lowered limit now allows."""
+    """Refuse to resume a run that has already used more epochs than `max_num_epochs`.
+
+    Dynamic sampling uses up more rows than its steps train on, perhaps more than a lowered limit now allows.
+    """
     record, loop = checkpoint.record, job.loop
     epochs = loop.max_num_epochs or (None if loop.max_num_steps else 1)
     if epochs and record.data_position > max(epochs * rows, record.step * job.rows_per_step):
@@ -133,7 +136,7 @@ def _filled_in[J: Job](job: J, settings: Mapping[str, Any]) -> J:
 
 
 def _check_may_start_over(job: Job, earlier_job: Job) -> None:
-    """The log folder holds a run, but no checkpoint is found. Only a run that ended before its first starts over."""
+    """Refuse a log folder that has a run but no checkpoint, unless that run ended before its first save."""
     log_dir = str(job.logger.log_dir)
     earlier = earlier_job.checkpointing
     if not earlier.enabled:

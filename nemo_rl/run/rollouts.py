@@ -40,7 +40,7 @@ class Rollouts:
         self._job = job
         self._run = run
         self._runner = Runner(task.environment, task.rewards, run.policy.sampler, self._report, self._trainer_state)
-        self._taken: StepGroups | None = None  # by the current step
+        self._taken: StepGroups | None = None  # the groups that the current step has taken
         self._diagnostics = Diagnostics(job, run.logger.warn)
         self._async_advice = AsyncAdvice(job.async_rollouts, run.say, first_step=run.steps_done + 1)
 
@@ -71,7 +71,7 @@ class Rollouts:
 
     @staticmethod
     def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
-        """`validation/accuracy` and its neighbours, for what `greedy` returned."""
+        """The `validation/` metrics, such as accuracy, of the groups that `greedy` returned."""
         return summary.validation_metrics(groups)
 
     @staticmethod
@@ -109,7 +109,7 @@ class Rollouts:
 
     @cached_property
     def _buffer(self) -> Buffer:
-        """Made at the first `take`, when the checkpoint has been restored."""
+        """The rollout buffer. It is made at the first `take`, when the checkpoint has been restored."""
         run, job = self._run, self._job
         saved = read_buffer(run.resumed_from, run.schedule.row, with_groups=not run.has_new_reward)
         max_staleness = job.async_rollouts.max_staleness

@@ -128,11 +128,11 @@ def load_pairs(job: PairJob, model: ModelInfo, given: GivenRows) -> Prepared[Exa
 def length_limit(job: Job, policy_config: PreTrainedConfig) -> LengthLimit:
     """The most tokens of a sequence: the user's limit, or else the fewest positions that any of the job's models has.
 
-    With no limit of the user's, a multi-turn episode has at most `MOST_FOR_EPISODES`.
+    If the user sets no limit, a multi-turn episode has at most `MAX_EPISODE_TOKENS`.
     """
     stated = job.policy.max_total_sequence_length
     positions = pretrained.max_positions(policy_config)
-    # An episode grows until it meets the limit, so the limit must fit. Other sequences are checked once they are known.
+    # An episode can grow to the limit, so the limit must fit the model. Other sequences are checked once tokenised.
     has_episodes = isinstance(job, RolloutJob) and job.env.program
     if stated and not (has_episodes and positions and positions < stated):
         return LengthLimit.stated(stated)
@@ -167,7 +167,7 @@ def check_positions(model: ModelInfo, longest: int) -> None:
 
 
 def validation_rows[T](job: Job, rows: Sequence[T]) -> Sequence[T]:
-    """Validation interrupts training, so by default it is capped, unless the user has sized a hold-out for it."""
+    """Choose the rows to validate on. Validation pauses training, so the default caps them, except for a hold-out."""
     default = None if job.data.train.split_validation_size else DEFAULT_VALIDATION_ROWS
     return _fixed_sample(rows, default if job.loop.max_val_samples == "auto" else job.loop.max_val_samples)
 
@@ -186,7 +186,10 @@ def describe[T](data: Prepared[T]) -> None:
 
 
 def _fixed_sample[T](rows: Sequence[T], limit: int | None) -> Sequence[T]:
-    """Random, because files are often sorted by source or difficulty; and the same in every run, whatever its seed."""
+    """Pick up to `limit` rows, the same ones whatever the run's seed.
+
+    They are picked at random, because files are often sorted by source or difficulty.
+    """
     if limit is None or len(rows) <= limit:
         return rows
     return Subset(rows, range(limit), key="validation")

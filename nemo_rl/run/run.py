@@ -40,7 +40,7 @@ class _OpenStep:
     start_time: float
     metrics: dict[str, float] = field(default_factory=dict)
     groups: list[episode.Group] = field(default_factory=list)
-    writers: list[Callable[[Path], None]] = field(default_factory=list)  # of further files for its checkpoint
+    writers: list[Callable[[Path], None]] = field(default_factory=list)  # each adds files to the step's checkpoint
     results: dict[str, list[TrainingPass | StepResult]] = field(default_factory=lambda: defaultdict(list))  # by model
 
 
@@ -78,7 +78,7 @@ class Run:
         self._on_step = on_step
         self._will_restart = will_restart  # whether a lost worker leads to a restart from the last checkpoint
         self.steps_done = self._checkpoint.record.step if self._checkpoint else 0
-        self.step = self.steps_done  # the one that is being taken or validated
+        self.step = self.steps_done  # the step that is being taken or validated
         self.has_new_reward = False  # whether the user's code, or another input of the reward, changed at the resume
         self._rollouts: Rollouts | None = None
         self._open_step: _OpenStep | None = None
@@ -174,7 +174,7 @@ class Run:
 
         Args:
             metrics: Numbers or tensors of one element, by names such as `train/margin`.
-            groups: The step's groups with their advantages, for the stored samples to show those.
+            groups: The step's groups with their advantages, so that the stored samples show the advantages.
         """
         step = self.check_is_in_step("run.log")
         step.metrics |= as_numbers(metrics, "run.log takes")
@@ -287,7 +287,7 @@ class Run:
             self._rollouts.after_logging(metrics, is_last)
 
     def _step_metrics(self, step: _OpenStep) -> tuple[dict[str, float], list[Sample]]:
-        """All that is logged of a step but its validation. What the loop has logged wins over what is derived."""
+        """A step's metrics and samples, without validation. Metrics from `run.log` override the automatic ones."""
         policy_results = step.results[POLICY]
         self.logger.store_expert_load(self.step, expert_load(policy_results))
         metrics = update_metrics(policy_results)
@@ -305,7 +305,7 @@ class Run:
         return metrics | {SAVE_TIME: 0.0}, samples
 
     def _validation_metrics(self, is_last: bool = False) -> dict[str, float]:
-        """Empty unless the config asks for a validation now."""
+        """Validate if the config asks for it at this step, and return the metrics. Otherwise return {}."""
         last_step = self.step if is_last else len(self.schedule)
         if not self.job.loop.validates_at(self.step, last_step):
             return {}
@@ -314,7 +314,7 @@ class Run:
     def _validate_and_log(
         self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]
     ) -> dict[str, float]:
-        """For a step that is not due to be saved. It is saved all the same if the run is about to stop."""
+        """Validate and log a step that is not due to be saved. Save it anyway if the run is about to stop."""
         try:
             self._saver.poll_save()
             metrics = {**metrics, **validate()}
@@ -329,14 +329,17 @@ class Run:
     def _save_and_log(
         self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]
     ) -> dict[str, float]:
-        """The save begins before the validation, which may fail in a way that leaves the policy unable to begin one."""
+        """Save, validate and log a step, and return its metrics.
+
+        The save begins before the validation, which may fail in a way that leaves the policy unable to begin one.
+        """
         validation_error = None
         with ExitStack() as stack:
             try:
                 self._pool.give_gpus_to_models()
                 add_metrics = stack.enter_context(self._saver.saving())
             except Exception:
-                if self._saver.unsaved:  # it is the save before that has failed, so this step may yet be rescued
+                if self._saver.unsaved:  # the previous save has failed, so this step may yet be rescued
                     self.logger.log(self.step, metrics, samples)
                 raise
             try:
@@ -355,7 +358,7 @@ class Run:
         return metrics
 
     def _write_further_files(self, writers: Sequence[Callable[[Path], None]], folder: Path) -> None:
-        """What a checkpoint holds besides the policy: the loop's files, and each other model that has been trained."""
+        """Write the rest of a checkpoint: the loop's files, and each other model that has been trained."""
         for write in writers:
             write(folder)
         for name, model in self.session.models.items():
@@ -364,7 +367,7 @@ class Run:
 
     @contextmanager
     def _save_on_error(self) -> Iterator[None]:
-        """If the block fails, see to it that the run can go on from its last good step."""
+        """If the block fails, make sure that the run can resume from its last good step."""
         try:
             yield
             self._saver.wait()
@@ -393,7 +396,7 @@ class Run:
             self.logger.alert(f"Step {self.steps_done} could not be saved ({first_line(error)}).")
 
     def _save_logged_step(self) -> None:
-        """Save a step whose line is already in the log. That line does not show the save, so an event does."""
+        """Save a step whose line is already in the log. That line lacks the save, so log it as an event."""
         self._pool.give_gpus_to_models()
         with self._saver.saving() as add_metrics:
             add_metrics({})
@@ -401,7 +404,7 @@ class Run:
         self.logger.record_rescue(self.steps_done)
 
     def _revisions(self) -> dict[str, int]:
-        """Of the weights of each model that has been trained or loaded."""
+        """The weights' revision number of each model that has been trained or loaded, by name."""
         return {name: model.driver.revision for name, model in self.session.models.items() if model.driver.revision}
 
     def _is_mended_by_restart(self, error: BaseException) -> bool:

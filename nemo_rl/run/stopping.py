@@ -56,7 +56,7 @@ class StopRequest:
             nonlocal was_terminated
             if not was_terminated:  # a repeated signal must not break off the clean-up
                 was_terminated = True
-                raise KeyboardInterrupt  # Ray's waits pass on no other exception of a handler
+                raise KeyboardInterrupt  # while Ray waits, it lets no other exception out of a signal handler
 
         try:
             with _handling((signal.SIGTERM,), interrupt):

@@ -37,7 +37,9 @@ DRY_RUN_COMPLETION = "I think that it is 7."
 
 
 class Task:
-    """It starts the processes of the user's code, so close it after use. No model is loaded.
+    """Everything that a job needs to sample and score episodes, except the model, which is not loaded.
+
+    It starts the processes that run the user's code, so close it after use.
 
     Attributes:
         problems: The prepared training and validation prompts.
@@ -131,7 +133,7 @@ class Task:
 
 
 def _start_rewards(job: RolloutJob, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]]) -> Rewards:
-    """Reward functions run in this process, in child processes, or on the cluster's other nodes."""
+    """Start the reward functions: in this process, in child processes, or on the cluster's other nodes."""
     if not job.env.on_other_nodes:
         is_local = job.cluster.runtime == "local"
         return Rewards(job.env, columns, objects, in_process=is_local, on_waiting_thread=is_local)
