@@ -95,6 +95,11 @@ class Batch:
         completions: list[SampledTokens] = []
         for prompt, group in zip(prompts, groups, strict=True):
             for completion in _rows(group, "A prompt's completions"):
+                if not hasattr(completion, "logprobs"):
+                    raise UserError(
+                        f"from_completions takes what Model.sample returns, not {completion!r:.80}. For lists of ids, "
+                        "use Batch.from_sequences."
+                    )
                 sequences.append([*prompt, *completion.tokens])
                 masks.append([0] * len(prompt) + [1] * len(completion.tokens))
                 completions.append(completion)
@@ -136,7 +141,10 @@ class Batch:
 
     def with_sequences(self, **columns: Column) -> Self:
         """Add columns that have one row for each sequence."""
-        return replace(self, per_sequence={**self.per_sequence, **self._checked(columns, len(self), "sequence")})
+        tensors = self._checked(columns, len(self), "sequence")
+        if EPISODE in tensors and tensors[EPISODE].ndim != 1:
+            raise UserError(f"The column {EPISODE} takes one number for each sequence.")
+        return replace(self, per_sequence={**self.per_sequence, **tensors})
 
     def with_tokens(self, **columns: Column) -> Self:
         """Add columns that have one row for each token, and that the model reads."""

@@ -74,7 +74,7 @@ def output_spec(
         raise UserError(f"The outputs top_ids and top_logprobs need top=K, with K from 1 to {info.vocab_size}.")
     if top and not wants_top:
         raise UserError("top would be ignored. Add top_ids or top_logprobs to outputs.")
-    if "given_logprobs" in names:
+    if "given_logprobs" in names or "given_ids" in batch.per_target:
         _check_given_ids(batch.per_target.get("given_ids"), info)
     return OutputSpec(sampling, names, int(top))
 
@@ -203,7 +203,9 @@ def _check_loss(loss: Any) -> None:
 
 def _check_given_ids(given_ids: Tensor | None, info: ModelInfo) -> None:
     if given_ids is None or given_ids.ndim != 2 or given_ids.is_floating_point():
-        raise UserError("The output given_logprobs needs the column given_ids: whole numbers, of shape [targets, k].")
+        raise UserError(
+            "The column given_ids, which given_logprobs needs, must be whole numbers of shape [targets, k]."
+        )
     if (position := _first_outside_vocabulary(given_ids.flatten(), info)) is not None:
         raise _outside_vocabulary("The column given_ids", int(given_ids.flatten()[position]), info)
 

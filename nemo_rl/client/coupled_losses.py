@@ -24,6 +24,9 @@ from nemo_rl.policy.driver import NO_GRADIENT, Policy, TrainingPass
 # The per-target columns of a linear loss. A space keeps their names apart from those of users' columns.
 _VALUE = "linear loss"
 _GRADIENT = "gradient of {}"
+# It stands in for a loss weight of 0, which a gradient cannot be divided by. A power of two divides exactly, and this
+# one adds nothing to a mixture's auxiliary loss, which is scaled by the weights too.
+_NEGLIGIBLE_WEIGHT = 2.0**-60
 _SPLIT = -1  # replaces a sequence's episode number if that episode is split over microbatches
 
 
@@ -104,7 +107,7 @@ def _with_split_episodes_linearised(driver: Policy, batch: Batch, spec: OutputSp
         _check_per_target(losses, part.num_targets)
         _backward((losses * weights).sum(), outputs)
     # A target of weight zero can still have a gradient, through the losses of the others.
-    usable_weights = torch.where(weights == 0, 1, weights)
+    usable_weights = torch.where(weights == 0, _NEGLIGIBLE_WEIGHT, weights)
     part_columns = _linear_columns(losses.detach() * weights, outputs, usable_weights)
 
     targets = batch.target_indices(split)

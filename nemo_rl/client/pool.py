@@ -94,8 +94,7 @@ class WorkerPool:
         generator = self.generators[name]
         if generator.revision == revision:
             return generator.sampler
-        if generator.weight_sync.shares_gpus:
-            self.give_gpus_to_models()  # another model's engines may hold the GPUs
+        self.give_gpus_to_models()  # another model's engines may hold the GPUs
         with self.timer("refit"):
             generator.revision = None
             if generator.weight_sync.shares_gpus:

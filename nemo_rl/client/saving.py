@@ -50,8 +50,11 @@ def export(driver: Policy, info: ModelInfo, folder: Path, adapter: bool, dtype: 
 def load(driver: Policy, folder: Path) -> Record:
     """Load a checkpoint into the workers, and return its record. A refused checkpoint changes nothing."""
     checkpoint = folders.find_checkpoint(str(folder))
+    nested = checkpoint.path / folders.MODELS / driver.config.section
+    if nested.exists():  # a job's checkpoint that holds a model of this name besides its policy
+        checkpoint = Checkpoint.open(nested)
     _check_suits(checkpoint, driver)
-    checkpoint.check_whole(but=checkpoint.left_to_ranks)
+    checkpoint.check_whole(but=[*checkpoint.left_to_ranks, *checkpoint.nested_files])
     checkpoint.check_files(checkpoint.left_to_ranks, driver.checksums)
     driver.load(checkpoint.path / STATE, checkpoint.record.optimizer_steps, checkpoint.record.skipped_in_a_row)
     return checkpoint.record

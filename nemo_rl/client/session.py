@@ -137,7 +137,7 @@ class Session:
         """
         specs = {}
         for name, (config, info) in models.items():
-            located = config.model_copy(update={"model_name": info.name})
+            located = config.named(name).model_copy(update={"model_name": info.name})
             specs[name] = WorkerSpec(located, with_reference and name == POLICY, self._seed)
         groups = self._pool.start(specs, {POLICY: policy_engine} if policy_engine else {})
         for name, (_, info) in models.items():

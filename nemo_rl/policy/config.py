@@ -168,6 +168,12 @@ class PolicyConfig(Section):
         """The name under which the user sets this model's keys, such as "policy" or "teacher"."""
         return self._section
 
+    def named(self, section: str) -> Self:
+        """A copy whose keys start with `section` in messages."""
+        copy = self.model_copy()
+        copy._section = section
+        return copy
+
     def key(self, path: str) -> str:
         """The full key that a user sets for a field, for messages: "lora.dim" becomes "policy.lora.dim"."""
         field = path.partition(".")[0]

@@ -113,6 +113,7 @@ class Policy:
 
     def step(self, lr: float | None = None) -> StepResult:
         """Take an optimizer step, at the rate `lr` or else at the scheduled one."""
+        self._clean_up_interrupted_pass()
         factor = lr_factor(self.config.scheduler, self.steps, self.total_steps())
         # Counted first, as the weights may have changed even if the call fails.
         self.steps += 1
@@ -141,7 +142,7 @@ class Policy:
     def finish_save(self, folder: Path) -> dict[str, str]:
         """Wait for a save to end; any thread may. Return each file's checksum, from the rank that wrote it."""
         checksums: dict[str, str] = {}
-        for files_or_error in self.workers.call_aside("finish_save"):
+        for files_or_error in self.workers.call_aside("finish_save", str(folder)):
             if isinstance(files_or_error, str):
                 raise OSError(f"A rank failed to save: {files_or_error}")
             checksums |= files_or_error
@@ -171,6 +172,7 @@ class Policy:
 
         A single rank that runs out of memory retries with smaller microbatches. With several ranks, a retry would hang.
         """
+        self._clean_up_interrupted_pass()
         parallelism = self.config.parallelism
         num_shards = parallelism.data_shards(self.workers.size)
         while True:
@@ -191,10 +193,33 @@ class Policy:
             # Outside the handler, where the exception no longer holds the pass's tensors.
             if not self.workers.call("forget_gradients")[0]:
                 raise UserError(cause)
+            self._is_in_pass = False
             key = "train_mb_tokens" if training else "logprob_mb_tokens"
             self._report(
                 f"The {self.config.section} ran out of memory. Going on with {key}={lower_budget}, which changes no "
                 "gradient."
+            )
+
+    def _clean_up_interrupted_pass(self) -> None:
+        """Drop the partial gradient of a pass that was ended by Ctrl-C, by the debugger or by a lack of memory."""
+        if not self._is_in_pass:
+            return
+        cannot_go_on = UserError(
+            f"The {self.config.section}'s last pass was interrupted, and its workers cannot go on. Connect again."
+        )
+        if self.workers.size > 1:
+            try:  # if only the driver's wait was interrupted, the ranks have finished the pass together
+                self.workers.call("clear_gradients")
+            except RuntimeError as error:
+                raise cannot_go_on from error
+        elif not self.workers.call("forget_gradients")[0]:
+            raise cannot_go_on
+        self._is_in_pass = False
+        if self._has_gradient:
+            self._has_gradient = False
+            raise UserError(
+                f"The {self.config.section}'s last pass was interrupted, so the gradient of all passes since the last "
+                "optim_step has been dropped. Repeat those passes."
             )
 
     def _raise_if_loss_failed(self, results: Sequence[PassResult], total_loss: float) -> None:

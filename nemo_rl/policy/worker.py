@@ -203,6 +203,7 @@ class PolicyWorker(ABC):
         self._offload = Offload(self.device)
         self._is_offloaded = False
         self._weights_are_offloaded = False
+        self._saves: dict[str, BackgroundSave] = {}  # by folder; a loop may save while its job's checkpoint is written
 
     @abstractmethod
     def capabilities(self) -> Capabilities:
@@ -306,11 +307,11 @@ class PolicyWorker(ABC):
     def start_save(self, folder: str, with_optimizer: bool = True) -> None:
         """Begin to write this rank's part of the weights and, `with_optimizer`, of the optimizer's state."""
         self.onload()
-        self._saving = self._start_save(folder, with_optimizer)
+        self._saves[folder] = self._start_save(folder, with_optimizer)
 
-    def finish_save(self) -> dict[str, str] | str:
-        """Wait for the last save, in any thread. Return the checksum of each of this rank's files, or an error."""
-        return self._saving.finish()
+    def finish_save(self, folder: str) -> dict[str, str] | str:
+        """Wait for the save to `folder`, in any thread. Return the checksums of this rank's files, or an error."""
+        return self._saves.pop(folder).finish()
 
     def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
         """Compute the checksum of each named file in `folder`."""

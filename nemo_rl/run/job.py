@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from math import lcm
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from nemo_rl.base.section import Section
 from nemo_rl.checkpoint.config import CheckpointingConfig
@@ -109,7 +109,7 @@ class Job(RootConfig):
     @property
     def models(self) -> dict[str, PolicyConfig]:
         """The config of each model that the job starts, by its name in `run.session.models`."""
-        return {"policy": self.policy}
+        return {name: section for name, section in self if isinstance(section, PolicyConfig)}
 
     def check_models(self, models: Mapping[str, ModelInfo]) -> None:
         """A hook that may raise a `UserError` if the models do not suit each other. It runs before any is loaded."""
@@ -199,6 +199,15 @@ class Job(RootConfig):
             )
         if cls.train is Job.train:
             raise UserError(f"{cls.__name__} needs its training loop: def train(self, run)")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _models_know_their_section(cls, value: Any, info: ValidationInfo) -> Any:
+        """A model's config builds the keys in its messages from the name of its section."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, Mapping) and isinstance(kind, type) and issubclass(kind, PolicyConfig):
+            return kind.model_validate(value, context={"section": info.field_name})
+        return value
 
     @model_validator(mode="after")
     def _checkpoints_can_be_ranked(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.streams import say
 from nemo_rl.chat.tokenizer import fingerprint
-from nemo_rl.checkpoint.folder import latest_checkpoint, remove_unfinished
+from nemo_rl.checkpoint.folder import Checkpoint, latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.client.session import POLICY, Session, open_model
@@ -51,8 +51,8 @@ class _Launch:
         self._job = resume.with_stored_settings(job).with_defaults(self._layout.on_gpus)
         self._checkpoint = resume.find_resumable(self._job)
         if self._checkpoint:
-            self._checkpoint.check_whole(but=self._checkpoint.left_to_ranks)
-        self._models = {name: open_model(config) for name, config in self._job.models.items()}
+            _check_files(self._checkpoint)
+        self._models = {name: open_model(config.named(name)) for name, config in self._job.models.items()}
         self._model_digests: dict[str, str] = {}
         for name, model in self._models.items():
             self._model_digests |= resume.model_file_digests(name, model.name)
@@ -148,7 +148,7 @@ class _Launch:
                     raise UserError(f"{lost} No restart is left of cluster.max_restarts={limit}.") from lost
                 self._checkpoint = latest_checkpoint(checkpoints, logger.alert)
                 if self._checkpoint:
-                    self._checkpoint.check_whole(but=self._checkpoint.left_to_ranks)
+                    _check_files(self._checkpoint)
                 logger.alert(f"{lost} Restarting from step {self._steps_done} ({self._restarts} of {limit}).")
             logger.rewind(self._steps_done)
 
@@ -168,9 +168,9 @@ class _Launch:
 
         policy = session.policy
         schedule = self._schedule()
-        policy.driver.total_steps = _TotalOptimizerSteps(
-            job, schedule, self._steps_done, self._checkpoint.record.optimizer_steps if self._checkpoint else 0
-        )
+        optimizer_steps_done = self._checkpoint.record.optimizer_steps if self._checkpoint else 0
+        for model in session.models.values():
+            model.driver.total_steps = _TotalOptimizerSteps(job, schedule, self._steps_done, optimizer_steps_done)
         if policy.driver.measured_budget:
             logger.terminal.say(f"train_mb_tokens=auto is {policy.driver.measured_budget} here.")
 
@@ -231,6 +231,11 @@ class _TotalOptimizerSteps:
         last_rows = self._schedule.position(last_step) - self._schedule.position(last_step - 1)
         remaining = full_steps * self._job.optimizer_steps(self._schedule.per_step)
         return self._optimizer_steps_done + remaining + self._job.optimizer_steps(last_rows)
+
+
+def _check_files(checkpoint: Checkpoint) -> None:
+    """Large files are left to the ranks that load them, and those of further models to `Model.load`."""
+    checkpoint.check_whole(but=[*checkpoint.left_to_ranks, *checkpoint.nested_files])
 
 
 def _check_logging(job: Job) -> None:

@@ -56,8 +56,8 @@ class LocalGroup:
     def call_ranks(self, ranks: Sequence[int], method: str, *args: Any) -> list[Any]:
         return self.call(method, *args)
 
-    def call_aside(self, method: str) -> list[Any]:
-        return self.call(method)
+    def call_aside(self, method: str, *args: Any) -> list[Any]:
+        return self.call(method, *args)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return [function(self.worker, *args)]
@@ -100,10 +100,10 @@ class _ManagedGroup(LocalGroup):
             with self._running(method):
                 return super().call(method, *args)
 
-    def call_aside(self, method: str) -> list[Any]:
+    def call_aside(self, method: str, *args: Any) -> list[Any]:
         with self._aside_lock:
             self._check_open()
-            return super().call(method)
+            return super().call(method, *args)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         with self._call_lock:

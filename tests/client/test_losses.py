@@ -147,3 +147,34 @@ def test_a_loss_that_fails_on_a_part_of_the_batch_leaves_no_partial_gradient(con
         policy.forward_backward(batch, fails_on_one_sequence)
     result = policy.forward_backward(batch, focal)
     check(policy, [result], lambda logprobs: torch.cat(focal_by_sequence(logprobs)).mean())
+
+
+@pytest.mark.parametrize("has_earlier_gradient", [False, True])
+def test_an_interrupted_pass_leaves_no_partial_gradient(connect, batch, has_earlier_gradient):
+    def interrupted(logprobs, batch):
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return focal(logprobs, batch)
+
+    policy, calls = connect().policy, []
+    if has_earlier_gradient:
+        policy.forward_backward(batch, focal)
+    with pytest.raises(KeyboardInterrupt):
+        policy.forward_backward(batch, interrupted)
+    if has_earlier_gradient:
+        with pytest.raises(nemo_rl.UserError, match="has been dropped"):
+            policy.optim_step()
+    result = policy.forward_backward(batch, focal)
+    check(policy, [result], lambda logprobs: torch.cat(focal_by_sequence(logprobs)).mean())
+
+
+def test_splitting_an_episode_with_weights_of_zero_changes_no_auxiliary_loss(connect, model_folder, batch):
+    batch, results = batch.with_sequences(episode=[0, 0, 1, 1, 2, 2]), []
+    for budget in (256, 24):
+        balancing = {"enabled": True, "moe_aux_loss_coeff": 0.1}
+        policy = connect("megatron", model_folder("qwen3_moe"), budget, megatron_cfg=balancing).policy
+        weights = torch.arange(batch.num_targets) % 2 / 10
+        aux_loss = policy.forward_backward(batch, focal, weights, whole_episodes=True).aux_loss
+        results.append([aux_loss, policy.optim_step().grad_norm])
+    assert results[1] == pytest.approx(results[0], rel=TOLERANCE)

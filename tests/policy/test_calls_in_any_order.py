@@ -60,7 +60,7 @@ class Workers:
 
     def save(self, folder, with_optimizer=True):
         self.ranks.call("start_save", str(folder), with_optimizer)
-        assert all(isinstance(files, dict) for files in self.ranks.call("finish_save"))
+        assert all(isinstance(files, dict) for files in self.ranks.call("finish_save", str(folder)))
 
 
 @pytest.fixture

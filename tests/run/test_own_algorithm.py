@@ -83,6 +83,37 @@ def test_a_resume_restores_every_model_and_the_loops_state(train):
         train(steps=5, **{"twins.pull": 2})
 
 
+class WithCritic(Twins):
+    """The second model has a config section, and each validation exports the policy while a checkpoint is written."""
+
+    critic: nemo_rl.PolicyConfig = nemo_rl.PolicyConfig(model_name="unset")
+
+    def train(self, run):
+        exports = Path(run.job.logger.log_dir + "_exports")
+        for step in run.steps(validate=lambda: run.policy.export(exports / str(len(list(exports.glob("*"))))) or {}):
+            for model in run.session.models.values():
+                model.forward_backward(batch_of(run.rows(step)), nemo_rl.losses.negative_log_likelihood)
+                model.optim_step()
+
+
+def test_a_model_with_a_section_is_named_scheduled_and_resumed_by_it(train, model_folder):
+    critic = {
+        "model_name": model_folder(seed=1),
+        "optimizer": {"kwargs": {"lr": 0.01}},
+        "scheduler": {"name": "linear"},
+    }
+    settings = {"critic": critic, "twins.val_period": 1, "checkpointing.save_period": 1}
+    unbroken = train(WithCritic, folder="unbroken", **settings)
+    assert [line["train/critic/lr"] for line in unbroken] == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
+    train(WithCritic, **settings, **{"checkpointing.stop_after_minutes": 1e-6})
+    assert train(WithCritic, **settings) == unbroken
+
+    with nemo_rl.connect({"policy.model_name": model_folder(), "cluster.runtime": "local"}) as session:
+        session.add_model("critic", {"model_name": model_folder(seed=1)}).load("run")
+    with pytest.raises(nemo_rl.UserError, match=r"critic.megatron_cfg.sequence_parallel would be ignored"):
+        train(WithCritic, critic=critic | {"megatron_cfg": {"sequence_parallel": True}})
+
+
 @pytest.mark.parametrize("error", [WorkerLost("Leader rank 0 died.", "leader", 0), ZeroDivisionError()])
 def test_a_lost_worker_restarts_the_loop_and_a_crash_saves_the_last_step(train, error):
     errors = [error]

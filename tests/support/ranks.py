@@ -55,8 +55,8 @@ class Ranks:
     def scatter(self, method, shares, *args):
         return self._exchange([(method, (share, *args)) for share in shares])
 
-    def call_aside(self, method):
-        return self.call(method)
+    def call_aside(self, method, *args):
+        return self.call(method, *args)
 
     def apply(self, function):
         return self._exchange([(function, ())] * self.size)

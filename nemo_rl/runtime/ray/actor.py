@@ -96,8 +96,8 @@ class WorkerActor:
         return getattr(self.worker, method)(*args)
 
     @ray.method(concurrency_group=BACKGROUND_THREAD)
-    def call_aside(self, method: str) -> Any:
-        return getattr(self.worker, method)()
+    def call_aside(self, method: str, *args: Any) -> Any:
+        return getattr(self.worker, method)(*args)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         report_progress()

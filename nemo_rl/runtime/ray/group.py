@@ -145,9 +145,9 @@ class ActorGroup:
             calls[rank] = self._actor(rank).call.remote(method, stored.get(id(share), share), *args)
         return self.gather(calls, method)
 
-    def call_aside(self, method: str) -> list[Any]:
+    def call_aside(self, method: str, *args: Any) -> list[Any]:
         with self._waiting():
-            calls = {rank: self._actor(rank).call_aside.remote(method) for rank in range(self.size)}
+            calls = {rank: self._actor(rank).call_aside.remote(method, *args) for rank in range(self.size)}
             return self.gather(calls, method)
 
     def apply(self, function: Callable[..., Any], *args: Any, action: str | None = None) -> list[Any]:
