@@ -43,7 +43,7 @@ class Batch:
     target, sequence or token. An *episode* is a set of sequences that count as one sample: those with the same value in
     the per-sequence column `episode`. Without that column, each sequence is an episode.
 
-    A batch is never changed. Its methods return new batches.
+    The methods return new batches. They do not copy the tensors that they are given.
     """
 
     tokens: Tensor  # [tokens]
@@ -172,6 +172,7 @@ class Batch:
     def sequence_sums(self, values: Tensor) -> Tensor:
         """[targets] -> [sequences]: sum the values within each sequence."""
         values = self._checked({"to be summed": values}, self.num_targets, "target").popitem()[1]
+        values = values.long() if values.dtype == torch.bool else values
         sums = values.new_zeros(len(self), *values.shape[1:])
         return sums.index_add(0, upload(self._sequence_of_target, values.device), values)
 
@@ -182,6 +183,8 @@ class Batch:
 
     def episode_means(self, values: Tensor) -> Tensor:
         """[targets] -> [targets]: replace each value by the mean over its episode."""
+        values = self._checked({"to be averaged": values}, self.num_targets, "target").popitem()[1]
+        values = values if values.is_floating_point() else values.float()
         episodes = upload(self.spread(self.episodes), values.device)
         return values.new_zeros(len(self)).scatter_reduce(0, episodes, values, "mean", include_self=False)[episodes]
 
@@ -201,7 +204,13 @@ class Batch:
         return self.spread(1 / divisors.clamp(min=1)[self.episodes])
 
     def select(self, sequences: Sequence[int]) -> "Batch":
-        """A copy that holds the sequences with these indices, in this order, with their columns."""
+        """A copy that holds the sequences with these indices, in this order, with their columns.
+
+        In place of indices, it takes a bool for each sequence.
+        """
+        mask = _flat_array(sequences)
+        if mask is not None and mask.dtype == bool and len(mask) == len(self):
+            sequences = np.flatnonzero(mask).tolist()
         rows = torch.from_numpy(token_ids(sequences, "The list of indices given to select"))
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise UserError(f"select takes indices from 0 to {len(self) - 1}, as the batch has {len(self)} sequences.")

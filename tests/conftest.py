@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_MODE="offline")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models lose time to more
 os.environ.pop("RAY_ADDRESS", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and some tests send it
 os.environ["RAY_AUTH_TOKEN"] = "for-tests-only"  # a process reads it once, and some join several clusters
 # Where writing bytecode is turned off, each process that a test starts would compile torch anew.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):

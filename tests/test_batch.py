@@ -70,6 +70,16 @@ def test_sums_and_means_over_sequences(batch):
     assert batch.sequence_means(batch.per_target["value"]).tolist() == [3, 0, 0, 7.5]
 
 
+@pytest.mark.parametrize("values", [[True, True, True], [1, 1, 1], [True, False, True], [1, 0, 1]])
+def test_bools_and_whole_numbers_are_counted_and_averaged_as_floats_are(batch, values):
+    for reduce in (batch.sequence_sums, batch.sequence_means, batch.episode_means):
+        assert reduce(torch.tensor(values)).tolist() == reduce(torch.tensor(values).float()).tolist()
+
+
+def test_a_bool_for_each_sequence_selects_too(batch):
+    assert batch.select(batch.target_counts > 0).per_sequence["id"].tolist() == [0, 3]
+
+
 @pytest.mark.parametrize(
     ("reduction", "weights"),
     [

@@ -250,7 +250,7 @@ class Model:
         return result
 
     def optim_step(self, lr: float | None = None) -> StepResult:
-        """Clip the accumulated gradient, update the weights with it, and clear it.
+        """Clip the accumulated gradient, update the weights with it, and clear it. With no gradient, do nothing.
 
         Args:
             lr: The learning rate of this step. The default is the config's, times its scheduler's factor.
@@ -261,6 +261,9 @@ class Model:
         """
         checks.check_is_trained(self.config)
         checks.check_learning_rate(lr)
+        self._pool.check_is_open()
+        if not self.driver.has_gradient():  # momentum and weight decay would move the weights all the same
+            return StepResult(grad_norm=0.0, lr=0.0)
         self._pool.give_gpus_to_models()
         with self._pool.timer(f"{self.name}_training"):
             result = self.driver.step(None if lr is None else float(lr))
@@ -297,7 +300,9 @@ class Model:
         """
         checks.check_is_trained(self.config)
         self._pool.give_gpus_to_models()
-        saving.export(self.driver, self.info, checks.as_path(folder), adapter=adapter, dtype=dtype)
+        saving.export(
+            self.driver, self.info, checks.as_path(folder), adapter=adapter, dtype=str(dtype).removeprefix("torch.")
+        )
 
     def sampler(self) -> Sampler:
         """Not public. The sampler behind `sample`, with the newest weights, for a job's rollouts."""
@@ -307,7 +312,7 @@ class Model:
         if not isinstance(self.config, SamplingPolicyConfig):
             raise UserError(
                 f"The {self.name} cannot sample, as its config has no generation section. In an algorithm, derive the "
-                "job from nemo_rl.RolloutJob, or sample from a model that session.add_model has started."
+                "job from nemo_rl.RolloutJob, in which the policy and the models of session.add_model can sample."
             )
         return self.config.generation
 

@@ -128,6 +128,11 @@ class Policy:
             )
         return result
 
+    def has_gradient(self) -> bool:
+        """Whether a training pass has run since the last optimizer step."""
+        self._clean_up_interrupted_pass()
+        return self._has_gradient
+
     def recover(self) -> bool:
         """After an error here or elsewhere, return whether the workers can be called again."""
         if not self._is_in_pass:

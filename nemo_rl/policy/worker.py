@@ -18,6 +18,7 @@ from torch import Tensor
 from nemo_rl.base import checksums
 from nemo_rl.batch import EXPERTS, LOSS_WEIGHT, Batch, Loss
 from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
+from nemo_rl.errors import UserError
 from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
 from nemo_rl.nn.kernels.table import Kernels
@@ -172,7 +173,8 @@ def _describe_exception(error: Exception) -> str:
     """Return a message for the user, with the traceback below the frame that caught `error`."""
     users_frames = error.__traceback__.tb_next if error.__traceback__ else None
     lines = traceback.format_exception(type(error), error, users_frames)
-    return f"The loss raised an exception.\n{''.join(lines).rstrip()}"
+    summary = str(error) if isinstance(error, UserError) else "The loss raised an exception."
+    return f"{summary}\n{''.join(lines).rstrip()}"
 
 
 def _on_host(outputs_by_microbatch: Sequence[Outputs]) -> list[Outputs]:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.base import checksums
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.errors import UserError
 from nemo_rl.run.job import Job, RolloutJob
@@ -46,6 +47,11 @@ class JobInputs:
     def __init__(self, job: Job, models: Mapping[str, ModelInfo], layout: ClusterLayout, given: PythonInputs) -> None:
         self.functions = _load_functions(job, given.functions)
         self._function_digests = {key: object_digest(function) for key, function in self.functions.items()}
+        if methods := _users_methods(type(job)):
+            digests = " ".join(map(object_digest, methods))
+            self._function_digests[f"the code of the algorithm {job.algorithm}"] = checksums.of_bytes(digests.encode())[
+                :16
+            ]
         job.check_models(models)
         with ExitStack() as stack:
             self.task = None
@@ -61,6 +67,17 @@ class JobInputs:
     def code_digests(self) -> dict[str, str]:
         """A digest of each piece of the user's code, by name, for a resumed run to notice a change."""
         return self._function_digests | (self.task.code_digests() if self.task else {})
+
+
+def _users_methods(job_class: type[Job]) -> list[Callable[..., Any]]:
+    """The methods and properties that a user's algorithm defines. A built-in algorithm has none."""
+    methods = []
+    for ancestor in job_class.__mro__:
+        if issubclass(ancestor, Job) and not ancestor.__module__.startswith("nemo_rl."):
+            members = (getattr(member, "fget", member) for _, member in sorted(vars(ancestor).items()))
+            functions = (getattr(member, "__func__", member) for member in members)  # of static and class methods
+            methods += [function for function in functions if inspect.isfunction(function)]
+    return methods
 
 
 def _load_functions(job: Job, given: Functions) -> dict[str, Callable[..., Any]]:

@@ -190,6 +190,8 @@ class Job(RootConfig):
         name = getattr(cls, "algorithm", None)
         if not (isinstance(name, str) and name.isidentifier()):
             raise UserError(f'{cls.__name__} needs the name of its config section, such as: algorithm = "mine"')
+        if hasattr(cls, name) or name in RolloutJob.model_fields:
+            raise UserError(f"{cls.__name__} already has a method or a section called {name}. Rename the algorithm.")
         base = cls.section_base
         section = cls.model_fields.get(name)
         if section is None or not isinstance(section.get_default(call_default_factory=True), base):

@@ -60,7 +60,7 @@ def expert_load(results: Results) -> list[list[int]]:
 def as_numbers(metrics: Any, source: str) -> dict[str, float]:
     """Convert a loop's metrics to Python numbers. `source` opens the error message for a value that is no number."""
     if not isinstance(metrics, Mapping):
-        raise UserError(f'{source} a dict of numbers, such as {{"train/margin": 0.5}}, not {metrics!r:.80}.')
+        raise UserError(f"{source} a dict of numbers by their names, not {metrics!r:.80}.")
     numbers: dict[str, float] = {}
     for name, value in metrics.items():
         is_one_element = hasattr(value, "item") and math.prod(value.shape) == 1  # a tensor, or NumPy's scalar

@@ -1,5 +1,6 @@
 """`Run`, which an algorithm's loop works with. It counts the steps, and validates, logs and saves after each one."""
 
+import inspect
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,6 +84,7 @@ class Run:
         self._rollouts: Rollouts | None = None
         self._open_step: _OpenStep | None = None
         self._has_begun = False
+        self._writer_error: Exception | None = None  # of a function given to `add_to_checkpoint`
         self._validate: Callable[[], Metrics] = dict
         self._revisions_at_last_step: dict[str, int] = {}
         self._signal_handling = ExitStack()
@@ -122,8 +124,13 @@ class Run:
         """
         if self._has_begun:
             raise UserError("A loop goes through run.steps() only once.")
-        if validate is not None and not callable(validate):
-            raise UserError(f"validate takes a function that returns metrics, not {validate!r:.80}.")
+        if validate is not None:
+            try:
+                inspect.signature(validate).bind()
+            except TypeError as error:
+                raise UserError(
+                    f"validate takes a function without arguments that returns metrics ({error})."
+                ) from None
         self._has_begun = True
         self._validate = validate or dict
         self._restore()
@@ -220,6 +227,11 @@ class Run:
     def _record_result(self, model_name: str, result: TrainingPass | StepResult) -> None:
         if self._open_step:
             self._open_step.results[model_name].append(result)
+        elif self._has_begun and isinstance(result, StepResult):
+            raise UserError(
+                "optim_step was called outside `for step in run.steps():`, where no checkpoint would hold its update. "
+                "Train inside that loop, and do not turn run.steps() into a list."
+            )
 
     def _restore(self) -> None:
         if not self._checkpoint:
@@ -252,6 +264,12 @@ class Run:
     def _end_step(self, is_last: bool) -> None:
         """Validate, save and log as the config says. Raises `Stopped` if the run has been asked to stop."""
         step, saver = self.check_is_in_step("The end of a step"), self._saver
+        for name, model in self.session.models.items():
+            if model.driver.has_gradient():
+                raise UserError(
+                    f"Step {self.step} has ended with a gradient of the {name} that was not applied, and that no "
+                    "checkpoint would hold. Call optim_step before the end of each step."
+                )
         metrics, samples = self._step_metrics(step)
         self.logger.record_changes(saver.changes())
         self._open_step = None
@@ -273,6 +291,12 @@ class Run:
                 )
         else:
             metrics = self._validate_and_log(metrics, validate, samples)
+        if self._writer_error:
+            saver.wait()
+            raise UserError(
+                f"The function given to run.add_to_checkpoint raised {first_line(self._writer_error)}. The weights of "
+                f"step {self.step} are saved without its files."
+            ) from self._writer_error
         if is_last:
             saver.wait()
             saver.prune(self.step if saver.health.is_sound else saver.health.sound_step)
@@ -309,7 +333,11 @@ class Run:
         last_step = self.step if is_last else len(self.schedule)
         if not self.job.loop.validates_at(self.step, last_step):
             return {}
-        return as_numbers(self._validate(), "A validation returns")
+        metrics = as_numbers(self._validate(), "A validation returns")
+        for name in metrics:
+            if not name.startswith("validation/"):
+                raise UserError(f"The names of a validation's metrics start with validation/. Rename {name}.")
+        return metrics
 
     def _validate_and_log(
         self, metrics: Metrics, validate: Callable[[], Metrics], samples: Sequence[Sample]
@@ -360,7 +388,12 @@ class Run:
     def _write_further_files(self, writers: Sequence[Callable[[Path], None]], folder: Path) -> None:
         """Write the rest of a checkpoint: the loop's files, and each other model that has been trained."""
         for write in writers:
-            write(folder)
+            try:
+                write(folder)
+            except OSError:
+                raise
+            except Exception as error:  # it is raised once the weights are saved
+                self._writer_error = error
         for name, model in self.session.models.items():
             if name != POLICY and model.driver.revision:
                 model.save(folder / MODELS / name)

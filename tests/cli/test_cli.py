@@ -71,4 +71,6 @@ def test_a_closed_pipe_is_no_error(unbuffered):
 
 def test_the_config_loads_without_the_heavy_libraries():
     code = "import sys, nemo_rl.cli as c; c.main(['grpo', '--cfg', 'job']); print(*sys.modules)"
-    assert not {"torch", "ray", "transformers"} & set(jobs.run(["-c", code], [sys.executable]).stdout.split())
+    assert not {"torch", "ray", "transformers"} & set(
+        jobs.run(["-c", code], [sys.executable]).stdout.splitlines()[-1].split()
+    )

@@ -87,6 +87,13 @@ def test_a_step_is_that_of_plain_sgd_and_clears_the_gradient(connect, lr):
     assert policy.optim_step().grad_norm == 0
 
 
+def test_a_step_without_a_pass_leaves_the_weights_alone(connect):
+    policy = connect(optimizer=ADAM).policy
+    train(policy)
+    before = logprobs(policy)
+    assert policy.optim_step().grad_norm == 0 and logprobs(policy).equal(before)
+
+
 def test_a_save_restores_weights_optimizer_and_sampling_in_another_layout(connect, tmp_path):
     policy = connect(optimizer=ADAM).policy
     policy.save(tmp_path / "saved")

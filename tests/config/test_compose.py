@@ -144,8 +144,7 @@ def test_each_gpu_recipe_fits_its_cluster_and_a_model_of_its_shape(kind, recipe,
     model.save_pretrained(tmp_path)
     generation = getattr(job.policy, "generation", None)
     shape = plan_layout(job.cluster, [8] * 4, job.policy.parallelism.fewest_ranks, generation)
-    job.check_ranks(shape.ranks)
-    job.check_nodes(shape.policy)
+    job.check_ranks(shape.policy)
     check_backend(job.policy, model)
     assert generation is None or engine_spec(generation, True, "", model, "auto", stops(), 9).shares_gpus
 

@@ -93,7 +93,7 @@ def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, mode
 
     job, (size, settings) = compose(GRPOJob, overrides), parse(layout, 10 if "cp2" in layout else 20)
     settings |= {"train_global_batch_size": 4, "optimizer": {"name": "SGD", "kwargs": {"lr": RATE}}}
-    settings = config(folder, max_grad_norm=None, **settings)
+    settings = config(folder, max_total_sequence_length=20, max_grad_norm=None, **settings)
     workers = processes(size).build(settings)
     before, batch = workers.apply(master_weights)[0], grpo.batch_of(groups, job.grpo, LONGEST)
     metrics = grpo.update(workers, settings, batch, ClippedLoss(job.loss_fn, LONGEST))

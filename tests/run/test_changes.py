@@ -108,7 +108,7 @@ from random import uniform
 import numpy as np
 import pydantic
 from numpy.random import rand
-from nemo_rl.envs.rewards.fingerprint import object_digest
+from nemo_rl.runtime.user_code import object_digest
 {padding}
 WORDS, PATTERN, LOG, LOCK = {{"a", "b", "c", "d"}}, re.compile("a+"), logging.getLogger("x"), threading.Lock()
 RNG = np.random.default_rng()

@@ -216,10 +216,10 @@ def test_a_failed_save_names_the_disk_and_the_room_needed(job, monkeypatch, mode
     job("sft", 1, model)
     size = sum(file.stat().st_size for file in Path("run/checkpoints/step_1").rglob("*")) / 2**20
 
-    def onto_a_full_disk(self, folder):
+    def onto_a_full_disk(self, folder, with_optimizer):
         (file := Path(folder).parent / name).parent.mkdir(exist_ok=True)
         file.symlink_to("/dev/full")
-        return save(self, folder)
+        return save(self, folder, with_optimizer)
 
     monkeypatch.setattr(DTensorPolicyWorker, "start_save", onto_a_full_disk)
     with pytest.raises(
@@ -287,8 +287,8 @@ def test_after_a_divergence_the_same_command_goes_on_from_before_it_at_another_r
 def test_a_checkpoint_stays_until_a_later_one_has_given_a_finite_gradient(job, monkeypatch, step, kept):
     keys, calls, take = ["checkpointing={save_period:1,keep_top_k:0}", "sft.val_period=0"], [], DTensorPolicyWorker.step
 
-    def blowing_up(self, factor):
-        calls.append(result := take(self, factor))
+    def blowing_up(self, *rates):
+        calls.append(result := take(self, *rates))
         next(self.packed_model.parameters()).data.mul_(float("inf") if len(calls) == step else 1)
         return result
 

@@ -114,21 +114,20 @@ def test_a_model_with_a_section_is_named_scheduled_and_resumed_by_it(train, mode
         train(WithCritic, critic=critic | {"megatron_cfg": {"sequence_parallel": True}})
 
 
-@pytest.mark.parametrize("error", [WorkerLost("Leader rank 0 died.", "leader", 0), ZeroDivisionError()])
-def test_a_lost_worker_restarts_the_loop_and_a_crash_saves_the_last_step(train, error):
-    errors = [error]
-
+@pytest.mark.parametrize("is_lost", [True, False])
+def test_a_lost_worker_restarts_the_loop_and_a_crash_saves_the_last_step(train, is_lost):
     class Unlucky(Twins):
         def before(self, step):
-            if step == 4 and errors:
-                raise errors.pop()
+            if step == 4 and not Path("has failed").exists():
+                Path("has failed").touch()
+                raise WorkerLost("Leader rank 0 died.", "leader", 0) if is_lost else ZeroDivisionError()
 
     unbroken = train(folder="unbroken")
-    if not isinstance(error, WorkerLost):
+    if not is_lost:
         with pytest.raises(ZeroDivisionError):
             train(Unlucky, **{"checkpointing.save_period": 2})
         assert Path("run/checkpoints/step_3/models/leader").exists()
-    assert train(Unlucky, **{"checkpointing.save_period": 2}) == unbroken and not errors
+    assert train(Unlucky, **{"checkpointing.save_period": 2}) == unbroken and Path("has failed").exists()
 
 
 def test_a_loop_that_skips_a_step_and_leaves_early_has_its_last_step_saved(train):
@@ -146,6 +145,34 @@ def test_a_loop_that_skips_a_step_and_leaves_early_has_its_last_step_saved(train
     assert [path.name for path in Path("run/checkpoints").glob("step_*")] == ["step_2"]
 
 
+def test_a_resume_notices_an_edit_of_the_algorithms_file(train):
+    source = (
+        "from tests.run.test_own_algorithm import Twins\nclass Mine(Twins):\n    def loss(self, p, batch): return -p"
+    )
+    Path("mine.py").write_text(source)
+    train("mine.py:Mine", steps=1)
+    Path("mine.py").write_text(f"# a comment is no change\n{source}")
+    train("mine.py:Mine", steps=2)
+    Path("mine.py").write_text(source.replace("-p", "p"))
+    with pytest.raises(nemo_rl.UserError, match="the code of the algorithm twins has changed"):
+        train("mine.py:Mine", steps=3)
+
+
+def test_a_faulty_writer_of_state_costs_no_weights(train):
+    class Clumsy(Twins):
+        def train(self, run):
+            for _ in run.steps():
+                run.add_to_checkpoint(lambda folder: 1 / 0)
+
+    with pytest.raises(nemo_rl.UserError, match=r"ZeroDivisionError.*weights of step 2 are saved"):
+        train(Clumsy, steps=2)
+    assert main(["export", "run", "out"]) == 0
+
+
+def backward(run):
+    run.policy.forward_backward(batch_of(ROWS), nemo_rl.losses.negative_log_likelihood)
+
+
 @pytest.mark.parametrize(
     ("loop", "message"),
     [
@@ -153,6 +180,10 @@ def test_a_loop_that_skips_a_step_and_leaves_early_has_its_last_step_saved(train
         (lambda run: run.log({"train/x": 1}), "belongs inside"),
         (lambda run: [run.log({"train/x": [1, 2]}) for _ in run.steps()], "one number under each name"),
         (lambda run: list(run.steps(validate=lambda: 0.5)), "A validation returns a dict"),
+        (lambda run: list(run.steps(validate=lambda: {"loss": 1})), "start with validation/"),
+        (lambda run: list(run.steps(validate=run.job.validate)), "a function without arguments"),
+        (lambda run: [backward(run) for _ in run.steps()], "was not applied"),
+        (lambda run: [(backward(run), run.policy.optim_step()) for _ in list(run.steps())], "called outside"),
         (lambda run: run.rollouts, "derive it from nemo_rl.RolloutJob"),
         (lambda run: run.policy.sample([[1]]), "derive the job from nemo_rl.RolloutJob"),
         (lambda run: run.to_batch(run.rows(1)), "not tokenised"),
