@@ -9,7 +9,6 @@ from pathlib import Path
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_MODE="offline")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models lose time to more
 os.environ.pop("RAY_ADDRESS", None)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and some tests send it
 os.environ["RAY_AUTH_TOKEN"] = "for-tests-only"  # a process reads it once, and some join several clusters
 # Where writing bytecode is turned off, each process that a test starts would compile torch anew.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
@@ -22,6 +21,7 @@ import pytest
 from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and some tests send it
 # The same examples in every run, and no limit that depends on the machine's speed.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
