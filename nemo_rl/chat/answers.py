@@ -1,7 +1,8 @@
-"""Finding the characters of the assistant's answers in a rendered conversation. SFT and DPO take their loss there.
+"""Finding the characters of the assistant's answers in a rendered conversation. SFT and DPO put their loss on them.
 
-The conversation is rendered again with marks around the content of the messages next to each answer. An answer begins
-where the template's generation prompt would end, and ends with the token that ends its turn.
+The conversation is rendered again with marks (`MARK`, a reserved character) around the content of the messages next
+to each answer. An answer begins where the template's generation prompt would end, and ends with the token that ends
+its turn.
 
 An answer is given as a range of message indices, since the assistant may send several messages in a row.
 """
@@ -25,7 +26,7 @@ class _Location:
     """Where the content of a marked message is in the rendered text."""
 
     begin: int
-    second_mark: int  # at or before `end`
+    second_mark: int  # at `end`, or before it if both marks were put in the middle of the content
     end: int
 
 
@@ -33,8 +34,8 @@ class AnswerLocator:
     """Locates answers in the text of one conversation.
 
     Args:
-        template: Has the conversation.
-        text: What the template renders for it.
+        template: The chat template, bound to the conversation.
+        text: The rendered conversation.
         answers: The answers that `answer_spans` will be asked for.
 
     Raises:
@@ -57,8 +58,8 @@ class AnswerLocator:
         if with_text_and_calls:
             _, self._texts_beside_calls = self._locate(with_text_and_calls, require_all=False)
 
-        # A header is the text between a message and the answer after it. One answer's header is tried for the
-        # others, which spares a rendering for each, so that the cost stays linear.
+        # A header is the text between a message and the answer after it. A header that was rendered for one answer
+        # is tried for the other answers. This saves a rendering per answer, so that the cost stays linear.
         self._header_after_role: dict[str, str] = {}
         self._can_reuse_headers = not any(self._displaced_texts(answer) for answer in answers)
 
@@ -75,7 +76,7 @@ class AnswerLocator:
                 break
             end = end_token.end()
             yield start, end
-            if index + 1 in answer:  # the header of the assistant's next message is not the assistant's
+            if index + 1 in answer:  # skip the header of the next message, which the assistant does not write
                 prompt = self._render_tail(index + 1, answer, add_generation_prompt=True)
                 header = prompt.rpartition(end_token[0])[2]
                 start = end + common_prefix_length(header, text[end : end + len(header)])
@@ -125,6 +126,7 @@ class AnswerLocator:
         )
 
     def _start_of_answer(self, answer: range) -> int:
+        """Return the position in the text at which the assistant starts to write this answer, after its header."""
         if answer.start == 0:  # the answer itself is marked, after any reasoning
             before_mark = self._marked_messages[0]["content"].partition(MARK)[0]
             return self._neighbours[0].begin - len(before_mark.lstrip())
@@ -155,13 +157,16 @@ class AnswerLocator:
         return inner_ends[-1] if inner_ends else None
 
     def _end_without_token(self, answer: range, start: int, limit: int) -> int:
-        """End a turn that has no end token where the text diverges from that of a conversation cut off after it."""
+        """Find the end of a turn that has no end token.
+
+        The turn ends where the text diverges from the rendering of the conversation cut off after this answer.
+        """
         text = self._text
         tail_start = self._neighbours[_message_before(answer)].second_mark
         tail = self._render_tail(answer.stop, answer)
         end = tail_start + common_prefix_length(tail, text[tail_start:limit])
 
-        # Reasoning may be in only one of the two, so they are also compared from the answer's visible text on.
+        # Reasoning may be in only one of the two renderings, so also compare them from the answer's visible text on.
         visible = visible_text(self._template.messages[answer.stop - 1])
         position = text.find(visible, start, limit)
         if visible and position >= 0 and visible in tail:
@@ -175,7 +180,7 @@ class AnswerLocator:
 
 
 def _message_before(answer: range) -> int:
-    """Return the index of the message before an answer. An answer that opens the conversation stands in for it."""
+    """Return the index of the message before an answer, or 0 if the answer opens the conversation."""
     return max(answer.start - 1, 0)
 
 
@@ -199,7 +204,7 @@ def _with_marks(message: Message, index: int, in_middle: bool) -> Message:
 
 def _remove_marks(marked_text: str) -> tuple[str, dict[int, list[int]]]:
     """Return the text without its marks, and for each message index the positions of its marks in that text."""
-    pieces = _NUMBERED_MARK.split(marked_text)  # text and indices, alternating
+    pieces = _NUMBERED_MARK.split(marked_text)  # text and message indices, alternating
     texts = pieces[::2]
     positions: dict[int, list[int]] = {}
     position = 0

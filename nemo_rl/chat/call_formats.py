@@ -1,8 +1,8 @@
 """The formats of tool calls that can be read without vLLM. `parser_choice.py` tries each of them on a chat template.
 
 A *response template* is transformers' description of where a turn's content, reasoning and calls are. Where
-transformers would change or drop an argument, the response template only cuts out each call's text, and a reader in
-this file takes it apart.
+transformers would change or drop an argument, the response template only cuts out each call's text, and a *reader*
+function in this file parses that text.
 """
 
 import ast
@@ -20,7 +20,7 @@ from nemo_rl.chat.messages import Tools
 from nemo_rl.compat.transformers_chat import coerce_argument, response_templates_by_family
 
 type Function = dict[str, Any]  # a call's `name` and `arguments`
-type CallReader = Callable[[str, Tools], list[Function]]  # raises ValueError for text that is not a sound call
+type CallReader = Callable[[str, Tools], list[Function]]  # raises ValueError for text that is not a valid call
 type Schema = dict[str, Any]  # a JSON schema
 
 # A field of a response template that holds plain text.
@@ -47,7 +47,7 @@ _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=
 _GLM_CALL = re.compile(r"([^\s<]+)\s*(.*)", re.DOTALL)
 _GLM_ARGUMENT = re.compile(r"<arg_key>([^<\n]+)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL)
 _GEMMA_CALL = re.compile(r"call:([^\s{]+)\s*(\{.*\})", re.DOTALL)
-# A key without quotes, which a value or the end of the text follows.
+# Matches an unquoted key that is followed by a value or by the end of the text.
 _GEMMA_KEY = re.compile(r'(?<=[{,])\s*([^{}\[\],"\s][^{}\[\],"]*?)\s*:(?=\s*(?:[-\d\[{]|true|false|null|None|\Z))')
 _GEMMA_QUOTE = '<|"|>'
 _JSON_STRING_OR_NONE = re.compile(r'("(?:\\.|[^"\\])*")|\bNone\b')
@@ -71,7 +71,7 @@ class CallFormat:
 
     family: str
     template: dict[str, Any]  # a response template with a field `tool_calls`
-    reader: CallReader | None = None  # set if that field yields only each call's text
+    reader: CallReader | None = None  # parses each call, if `tool_calls` yields only the call's raw text
 
 
 def response_templates() -> dict[str, dict[str, Any]]:
@@ -103,6 +103,7 @@ def call_formats() -> list[CallFormat]:
 
 
 def _read_xml(text: str, tools: Tools) -> list[Function]:
+    """Read a call such as `<function=add><parameter=a>1</parameter></function>`."""
     call = _XML_FUNCTION.fullmatch(text)
     if not call:
         raise ValueError("A call is <function=NAME>, then its parameters, and then </function>.")
@@ -111,6 +112,7 @@ def _read_xml(text: str, tools: Tools) -> list[Function]:
 
 
 def _read_glm(text: str, tools: Tools) -> list[Function]:
+    """Read a call such as `add<arg_key>a</arg_key><arg_value>1</arg_value>`."""
     call = _GLM_CALL.fullmatch(text)
     if not call:
         raise ValueError("A call is a tool's name, and then its arguments.")
@@ -121,7 +123,7 @@ def _read_glm(text: str, tools: Tools) -> list[Function]:
 def _read_tagged_call(name: str, body: str, pattern: re.Pattern[str], syntax: str, tools: Tools) -> Function:
     """Read a call whose `body` is one argument after another, each between tags.
 
-    `pattern` captures an argument's name and value. `syntax` describes it, in the error that the model is shown.
+    `pattern` captures an argument's name and value. `syntax` is the error that the model sees if one is malformed.
     """
     functions = [tool["function"] for tool in tools if tool["function"]["name"] == name]
     parameters = (functions[0].get("parameters") or {}) if functions else {}
@@ -138,7 +140,7 @@ def _read_tagged_call(name: str, body: str, pattern: re.Pattern[str], syntax: st
 
 
 def _read_gemma(text: str, tools: Tools) -> list[Function]:
-    """Read Gemma 4's JSON, which has bare keys, and strings with a token for a quote and no escapes."""
+    """Read Gemma 4's variant of JSON: keys are unquoted, and strings are between `<|"|>` tokens with no escapes."""
     call = _GEMMA_CALL.fullmatch(text)
     if not call:
         raise ValueError("A call is call:NAME{ARGUMENTS}.")
@@ -198,7 +200,7 @@ def read_argument(text: str, name: str, parameters: Schema) -> Any:
 def _alternatives(schema: Any, root: Schema, followed: tuple[str, ...]) -> Iterator[Schema]:
     """Flatten a schema's references and unions. Each result has a `type`, an `enum`, or neither if it allows anything.
 
-    `root` is what references point into, and `followed` are those that led here, which guards against a cycle.
+    `root` is the schema that a `$ref` points into. `followed` lists the references already taken, to stop at a cycle.
     """
     if not isinstance(schema, dict):
         yield {}
@@ -220,7 +222,7 @@ def _alternatives(schema: Any, root: Schema, followed: tuple[str, ...]) -> Itera
         for member in union:
             yield from _alternatives(member, root, followed)
     elif isinstance(schema.get("allOf"), list):
-        # All of its members hold, so the first that limits the value gives its type.
+        # The value must match every member, so the first member that restricts the value gives its type.
         for member in schema["allOf"]:
             alternatives = list(_alternatives(member, root, followed))
             if {} not in alternatives:
@@ -265,7 +267,10 @@ def _json_type(value: Any) -> str:
 
 
 def _exact_value_or_text(text: str, types: list[str]) -> Any:
-    """Read an argument that may be a string. It is another of `types` only if JSON or Python prints it exactly so."""
+    """Read an argument whose schema allows a string.
+
+    The result has another of `types` only if `text` is exactly how JSON or Python prints such a value.
+    """
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = json.loads(json.dumps(parse(text), allow_nan=False))

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from nemo_rl.base.section import Section
 
-# The value of `data.unrendered_reasoning`. None means that the user has not chosen, so rows that need it are refused.
+# The value of `data.unrendered_reasoning`. None means that the user has not chosen, so a row is refused if the template
+# would leave out its reasoning.
 type UnrenderedReasoning = Literal["drop", "inline"] | None
 
 

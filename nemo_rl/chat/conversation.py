@@ -20,14 +20,14 @@ from nemo_rl.chat.template import Template
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, WeightedSpan
 from nemo_rl.errors import UserError
 
-# Notes for the data's summary, where each follows a number of rows.
+# Notes for the printed summary of the data. Each is printed after the number of rows that it applies to.
 NO_END = "with no token that ends an answer in this chat template, so the model is not taught to stop"
 NO_REASONING = "with reasoning that this chat template leaves out, which is dropped"
 SPELT = "with the characters of a special token in a message, which stay text"
 FORKED = "learned as several sequences, because the chat template rewrites earlier turns"
 
-# Checking an answer for a rewrite costs a rendering. In a conversation with more answers, only this many are
-# checked at first.
+# Checking whether the template later rewrites an answer costs one rendering. So in a long conversation, only a sample
+# of about this many answers is checked at first.
 _SAMPLED_ANSWERS = 32
 
 
@@ -36,14 +36,15 @@ class Encoded:
     """One tokenised sequence."""
 
     ids: list[int]
-    weights: list[float]  # of each token's loss. A prompt has none
-    notes: list[str]  # what the user should know about it
+    weights: list[float]  # the loss weight of each token. Empty for a prompt
+    notes: list[str]  # remarks on this sequence, for the printed summary of the data
 
 
 def encode_prompt(encoder: Encoder, conversation: Conversation, origin: str, limit: int | None = None) -> Encoded:
     """Tokenise a conversation as a prompt. A last message of the assistant is left open, for the model to continue.
 
-    Past `limit` tokens, ids may be missing. Raises `UserError` if the template fails or loses a part of the prompt.
+    Tokenising may stop early once there are more than `limit` tokens.
+    Raises `UserError` if the template fails or loses a part of the prompt.
     """
     template = Template.of(encoder, conversation, origin)
     *earlier, last = template.messages
@@ -72,10 +73,10 @@ def encode_answers(
     Args:
         encoder: Has the tokenizer and the chat template.
         conversation: What to tokenise.
-        origin: Where it is from.
+        origin: Where the conversation is from, for error messages.
         last_only: Learn only the last answer.
         everything: Learn every token, except in messages that have another `weight`.
-        limit: Past this many tokens, ids may be missing.
+        limit: Tokenising may stop early once there are more than this many tokens.
         reasoning: What to do with reasoning that the template leaves out of a learned answer.
 
     Returns:
@@ -165,7 +166,10 @@ def _weighted_spans(template: Template, text: str, answers: dict[range, float], 
 
 
 def _without_spelt_end_tokens(encoder: Encoder, conversation: Conversation) -> Conversation:
-    """Strip an end token that the data spells after an answer. The template adds one; the model must not spell it."""
+    """Strip an end token that the data has as text at the end of an answer.
+
+    The template adds the real token, and the model must not learn to write its characters as well.
+    """
     if not encoder.turn_ends.stops:
         return conversation
     end_tokens = [*encoder.turn_ends.stops, *filter(None, [encoder.eos])]
@@ -194,7 +198,7 @@ def _rendering_notes(encoder: Encoder, conversation: Conversation, text: str) ->
 def encode_branches(
     encoder: Encoder, conversation: Conversation, origin: str, limit: int, reasoning: UnrenderedReasoning = None
 ) -> list[Encoded]:
-    """Tokenise a conversation as one or more sequences, and learn each answer in exactly one of them.
+    """Tokenise a conversation as one or more sequences (branches), and learn each answer in exactly one.
 
     Some templates rewrite earlier turns, such as by dropping their reasoning. An answer must be learned as it stood
     when it was the last message. So where the next answer's rendering does not extend that text, a new sequence
@@ -273,7 +277,7 @@ class _ConversationPrefixes:
         except UserError:  # the template cannot end there, so the longer text is all that there is to go by
             return True
 
-        # The texts differ, but what follows the end of the turn does not matter. Compare up to the last target.
+        # The texts differ, but what follows the end of the turn does not matter. Compare up to the answer's end.
         weights = original.weights
         start = next((index for index, weight in enumerate(weights) if weight), len(weights))
         end = next((index for index in range(start, len(weights)) if not weights[index]), len(weights))

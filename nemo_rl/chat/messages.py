@@ -29,7 +29,7 @@ ROLES: dict[str, str] = {
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # Matches the name of a key or column that holds an image, a video or a sound.
 MEDIA_KEY = re.compile(r"(image|img|video|audio)s?(_(path|url|file)s?)?|pixel_values")
-MAX_WEIGHT = 1e6
+MAX_WEIGHT = 1e6  # the largest loss weight that a message may have
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 # The keys under which data sets say whether, or how much, a message is learned.
@@ -80,10 +80,11 @@ def read_message(given: Any, origin: str, null_filled: bool = False) -> Message:
     Args:
         given: A dict, or its JSON text.
         origin: Where the message is from, for error messages.
-        null_filled: Whether it comes from Arrow, which gives each object the keys of all others, with null values.
+        null_filled: Whether the message comes from Arrow, which gives all objects in a column the same keys, and fills
+            the missing ones with null.
 
     Raises:
-        UserError: It has no known role or no content, has media, or has a loss weight that cannot be applied.
+        UserError: The message has no known role or no content, has media, or has a loss weight that cannot be applied.
     """
     given = decode_if_json(given, origin)
     # What is left in `fields`, once the known keys are popped, is passed on to the template.
@@ -168,7 +169,10 @@ def _content_as_text(content: Any, role: str, origin: str) -> str:
 
 
 def _text_of_part(part: Any, role: str) -> str | None:
-    """Return the text of one part of a message's content, or None. A tool's list of strings stays a list."""
+    """Return the text of one part of a message's content, or None if the part is not text.
+
+    A bare string in a tool's result gives None too, so that a list of strings is rendered as a JSON list.
+    """
     if not isinstance(part, dict):
         return part if isinstance(part, str) and role != "tool" else None
     if part.get("type") in ("text", "input_text", "output_text"):

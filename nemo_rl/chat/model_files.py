@@ -56,7 +56,7 @@ def processor_template(model_name: str, section: str = "policy") -> str | None:
 def generation_settings(file: bytes | None, model_config: Any) -> dict[str, Any]:
     """Parse the content of a model's generation_config.json.
 
-    As in transformers, a file that is missing or is not JSON gives way to the end-of-sequence id of `model_config`.
+    As in transformers, a missing or invalid file is replaced by the end-of-sequence id of `model_config` alone.
     """
     try:
         return dict(json.loads(file or ""))

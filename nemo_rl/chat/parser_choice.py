@@ -90,7 +90,7 @@ def find_parser(encoder: Encoder, wants_calls: bool, named: str | None = None) -
         named: The value of `env.tool_parser`: a parser of vLLM, or a JSON file with a response template.
 
     Returns:
-        A parser. Its `name` is empty if it cannot find calls; a caller that needs them then reports `NO_PARSER`.
+        A parser. Its `name` is empty if it cannot find calls; a caller that needs calls then reports `NO_PARSER`.
 
     Raises:
         UserError: The named parser, or the tokenizer's response template, cannot be loaded.
@@ -136,6 +136,7 @@ def check_writes_tools(encoder: Encoder, tools: Tools) -> None:
 
 
 def _parser_from_template(tokenizer: Any, template: Any, name: str) -> ReplyParser:
+    """Make a parser from a response template of transformers. `name` is what messages call the template."""
     try:
         load_response_template(template)
     except (ValueError, TypeError) as error:
@@ -165,7 +166,7 @@ def _named_parser(base: ReplyParser, name: str) -> ReplyParser:
 
 
 def _reasoning_parser(encoder: Encoder) -> ReplyParser:
-    """Make a parser that finds no calls. It puts reasoning in a separate field if the chat template renders that."""
+    """Make a parser that finds no calls. If the chat template renders reasoning, the parser splits it off."""
     examples = _render_examples(encoder, [_ANSWER_WITH_REASONING])
     if examples and _THOUGHT in encoder.tokenizer.decode(examples[0].tokens):
         for template in response_templates().values():
@@ -193,7 +194,7 @@ def _candidate_parsers(base: ReplyParser) -> Iterator[ReplyParser]:
     for name in registry.list_registered():
         try:
             parser_class = registry.get_tool_parser(name)
-        except Exception:  # some need further packages
+        except Exception:  # some parsers need further packages
             continue
         yield _with_vllm_parser(base, parser_class, name)
 
@@ -235,7 +236,7 @@ def _render_examples(encoder: Encoder, answers: Messages) -> list[_Example]:
 
 
 def _learn_syntax(encoder: Encoder, easy_examples: list[_Example]) -> CallSyntax | None:
-    """Learn how the chat template writes calls from the first example with one. None if there is no such example."""
+    """Learn how the chat template writes calls, from the first example that has a call. None if none has."""
     with_call = next((example for example in easy_examples if "tool_calls" in example.message), None)
     if with_call is None:
         return None

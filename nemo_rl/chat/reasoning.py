@@ -1,13 +1,14 @@
 """Telling a model's reasoning from its reply in sampled text, under the tags of every common model family.
 
 The math grader and the parser of tool calls both use this, so that reasoning counts neither as an answer nor as a
-call. The grader's processes import it, so it needs only the standard library.
+call. The grader's processes import it, so it must use only the standard library.
 """
 
 import re
 
+# The name in a reasoning tag, such as `think`, with an optional prefix or suffix, as in `seed:think`.
 _NAME = r"(?:\w{1,12}[:|])?(?:think|thinking|thought|reasoning)(?:[:_]\w{1,20})?"
-# Patterns of the opening and the closing tag, for each family. Such a closing tag has no other use.
+# Patterns of the opening and the closing tag, for each family. These closing tags only ever end reasoning.
 _TAG_PAIRS = (
     (f"<{_NAME}>", f"</{_NAME}>"),
     (r"\[THINK\]", r"\[/THINK\]"),  # Mistral
@@ -18,8 +19,8 @@ _TAG_PAIRS = (
     (r"<\|plamo:begin_think:plamo\|>", r"<\|plamo:end_think:plamo\|>"),
     ("◁think▷", "◁/think▷"),
 )
-# In these formats the reasoning is a separate message. Messages to tools may follow it, before the one to the user.
-# Each has three patterns: the header of the reasoning, the end of a message, and the header of the message to the user.
+# In these formats the reasoning is a separate message. Messages to tools may come between it and the final reply.
+# Each format has three patterns: the header of the reasoning, the end of a message, and the header of the final reply.
 _MESSAGE_FORMATS = (
     (r"<\|channel\|>analysis(?:<\|message\|>)?", r"<\|end\|>", r"<\|channel\|>final(?:<\|message\|>)?"),  # gpt-oss
     (r"to=self<\|message\|>", r"<\|eom\|>", r"to=user<\|message\|>|<\|start\|>assistant<\|message\|>"),  # Muse

@@ -2,11 +2,11 @@
 
 A chat template can only render a whole conversation. So a long conversation is shortened to an *excerpt*, which is
 rendered with and without the new messages, and the difference is appended to the previous prompt. The excerpt has the
-opening messages, the latest turns, and the latest turn of each kind. So it shows whether the new messages make the
-template rewrite earlier ones, in which case the conversation is rendered whole.
+opening messages, the latest turns, and the latest turn of each kind (see `_message_kind`). So the excerpt shows whether
+the new messages make the template rewrite earlier ones, in which case the conversation is rendered whole.
 
 As a check, the conversation is also rendered whole for the first few excerpts, and whenever it has doubled in length.
-A template that then disagrees with its excerpt, such as one that numbers the turns, gets no more excerpts.
+If the two results differ, as they do for a template that numbers the turns, the episode stops using excerpts.
 """
 
 import re
@@ -26,10 +26,10 @@ from nemo_rl.compat.transformers_chat import parse_chat_template
 from nemo_rl.errors import UserError
 
 ORIGIN = "the conversation"  # what error messages call an episode's messages
-MAX_CONVERSATIONS = 16  # how many a `PrefixCache` remembers
+MAX_CONVERSATIONS = 16  # how many conversations a `PrefixCache` remembers
 
 _INVALID_CHARACTER = re.compile(f"[\ud800-\udfff{MARK}{TOKEN_BREAK}{WORD_BREAK}]")
-_MIN_CHECKS = 3  # at least this many excerpts are compared with the whole text, before one is trusted
+_MIN_CHECKS = 3  # at least this many excerpts are compared with the whole text, before any is used unchecked
 
 
 def sanitize_text(value: Any) -> Any:
@@ -61,7 +61,10 @@ class PrefixCache[T]:
         return next((entry for entry in longest_first if messages[: len(entry.messages)] == entry.messages), None)
 
     def add(self, messages: Messages, value: T, parent: CacheEntry[T] | None) -> None:
-        """Store a conversation. `parent` is what `find` returned for it, which stays; the grandparent is dropped."""
+        """Store a conversation. `parent` is the entry that `find` returned for it.
+
+        The parent stays in the cache, and the parent's parent is dropped.
+        """
         known = parent.messages if parent else []
         if parent and len(known) == len(messages):
             parent.value = value
@@ -88,7 +91,7 @@ class _Turn:
 class _Excerpt:
     """A shortened conversation."""
 
-    opening: Messages = field(default_factory=list)  # all before the assistant's first message
+    opening: Messages = field(default_factory=list)  # the messages before the assistant's first one
     turns: list[_Turn] = field(default_factory=list)
 
     def messages(self) -> Messages:
@@ -136,7 +139,7 @@ class EpisodeRenderer:
     """Renders the prompts of one episode."""
 
     encoder: Encoder
-    stand_in: Callable[[Message], Message]  # converts each message before the template is given it
+    stand_in: Callable[[Message], Message]  # returns what the template renders in place of a message
     _recent: PrefixCache[_Rendered] = field(default_factory=PrefixCache)
     _trusts_excerpts: bool = True
 
@@ -196,7 +199,7 @@ class EpisodeRenderer:
         try:
             before = self._render_messages(conversation, excerpt, check=False)
             after = self._render_messages(conversation, [*excerpt, *new_messages], check=True)
-        except UserError:  # only the whole conversation shows whether the messages or the shortening is at fault
+        except UserError:  # the shortening may be at fault, so let the caller render the whole conversation
             return None
         only_appends = before.endswith(previous.last_addition) and after.startswith(before)
         return after[len(before) :] if only_appends else None
@@ -205,7 +208,7 @@ class EpisodeRenderer:
         return [self.stand_in(sanitize_text(message)) for message in messages]
 
     def _render_messages(self, conversation: Conversation, messages: Messages, check: bool) -> str:
-        """Render `messages` with the conversation's tools and options. With `check`, refuse to lose any of them."""
+        """Render `messages` with the conversation's tools and options. With `check`, raise if a part is left out."""
         tools = sanitize_text(conversation.tools)
         options = sanitize_text(conversation.options)
         template = Template.of(self.encoder, Conversation(messages, tools, options), ORIGIN)

@@ -1,8 +1,8 @@
 """Parsing the tokens of a sampled turn into a message with its content, its reasoning and its tool calls.
 
 Episodes with tools or agents call `ReplyParser.parse` after each turn, and `parser_choice.py` makes the parser. The
-parsers of transformers and vLLM are lenient: they leave a call in the wrong syntax as text, or return the part of it
-that they understand. So `CallSyntax` checks their result against how the chat template itself writes calls.
+parsers of transformers and vLLM are lenient: they leave a call in the wrong syntax as text, or return only the part
+they understand. So `CallSyntax` checks their result against how the chat template itself writes calls.
 """
 
 import re
@@ -30,27 +30,28 @@ PROMPT_TAIL = 64  # tokens at the end of a prompt, which are enough to hold any 
 _SPELT_TOKEN = re.compile(f"(?:.{MARKER})+.")
 _REASONING_PLACEHOLDER = re.compile(rf"{MARK}(\d+){MARK}")
 _RESERVED_CHARACTER = re.compile(f"[{MARK}{TOKEN_BREAK}]")
+# The keys that a parsed call may have. Any other key is taken for a misplaced argument.
 _CALL_KEYS = {"name", "arguments", "parameters", "args", "input", "id", "type"}
 
-# The messages that `render_turn` puts around a turn.
+# The messages that `render_turn` puts around a turn. The letters "zq" make them unique in the rendered text.
 _BEFORE_TURN = "Is it zqasked?"
 _AFTER_TURN = "It is zqanswered."
 _TAG = re.compile(r'<[^<>="\n]+[>=]|\[/?[A-Z_]+\]')  # such as </tool_call>, <function= or [TOOL_CALLS]
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 _WORD = re.compile(r"\\u[0-9a-f]{4}|\\x[0-9a-f]{2}|\b([a-z_]\w*)", re.ASCII)  # an escape sequence is no word
-_CONSTANTS = {"none", "null", "true", "false"}  # which a template may spell differently from the model
+_CONSTANTS = {"none", "null", "true", "false"}  # a template may spell these differently from the model
 
 
 @dataclass(frozen=True)
 class ReplyParser:
-    """Reads the turns of one model."""
+    """Parses the turns that one model samples into messages."""
 
     tokenizer: Any
     template: dict[str, Any] | None = None  # a response template of transformers
     reader: CallReader | None = None  # reads the calls, if the template only cuts out their text
     vllm_parser: Any = None  # a class of vLLM, which looks for calls in what the template leaves as content
     syntax: "CallSyntax | None" = None  # None if the chat template writes no calls that this parser reads
-    name: str = ""  # says what finds the calls. Empty if nothing does
+    name: str = ""  # describes the parser of tool calls, for the user. Empty if calls are not parsed
 
     def parse(self, prompt: list[int], tokens: list[int], tools: Tools | None) -> Message:
         """Read one turn as a message of the assistant.
@@ -102,7 +103,7 @@ class ReplyParser:
             text = self.tokenizer.decode(tokens, skip_special_tokens=False)
 
         def unmark_reasoning_tag(spelt: re.Match[str]) -> str:
-            """A spelt tag of reasoning counts as real, since the grader, which sees only text, takes it so."""
+            """Treat a spelt reasoning tag as real, as the grader does, which sees only text."""
             unmarked = spelt[0].replace(MARKER, "")
             return unmarked if REASONING_TAG.fullmatch(unmarked) else spelt[0]
 
@@ -159,11 +160,12 @@ class ReplyParser:
 
 
 def _mark_as_spelt(tag: re.Match[str]) -> str:
+    """Put `MARKER` into a tag, so that parsers take the tag for plain text."""
     return tag[0][0] + MARKER + tag[0][1:]
 
 
 def _without_false_tags(text: str) -> str:
-    """Make sure that neither the reasoning nor a token that is only spelt can count as a tag of a call."""
+    """Replace reasoning placeholders and `MARKER` with plain text, so that neither can count as a tag of a call."""
     return _REASONING_PLACEHOLDER.sub("hm", text).replace(MARKER, "_")
 
 
@@ -206,13 +208,13 @@ def render_turn(encoder: Encoder, message: Message, tools: Tools | None) -> str:
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """How a chat template writes tool calls. It tells a broken call from a sound one, and from a plain answer."""
+    """How a chat template writes tool calls. It tells a broken call from a valid one, and from a plain answer."""
 
     encoder: Encoder
     tags: tuple[str, ...]  # the tags that only a call has, in their order
-    closing_tag: str | None
+    closing_tag: str | None  # the tag that ends a call, if there is one
     around_name: tuple[str, str] | None  # patterns of the text before and after a call's name, if no tag precedes it
-    has_tagged_arguments: bool
+    has_tagged_arguments: bool  # each argument is between tags, as in <parameter=a>1</parameter>
 
     @classmethod
     def of(cls, encoder: Encoder, call_text: str, name: str, values: list[str], text_without_calls: str) -> Self:
@@ -234,7 +236,7 @@ class CallSyntax:
         around_name = None
         if not any(tag in before_name for tag in tags):
             before_name = before_name[max(before_name.rfind("<"), 0) :]
-            # Punctuation alone, as in [add(a=1)], is too common in an answer without what follows the name.
+            # Punctuation alone, as in [add(a=1)], is common in plain answers, so also match what follows the name.
             has_word = re.search(r"\w", before_name)
             after_pattern = "" if has_word else _pattern_with_any_spacing(after_name[:1])
             around_name = (_pattern_with_any_spacing(before_name), after_pattern)
@@ -247,7 +249,7 @@ class CallSyntax:
         )
 
     def call_pattern(self, tools: Tools) -> str:
-        """Make a pattern that matches from the first sign of a call to its end, whether or not the call is sound."""
+        """Make a pattern that matches from the first sign of a call to its end, whether or not the call is valid."""
         end = rf"{re.escape(self.closing_tag)}|\Z" if self.closing_tag else r"\Z"
         return rf"(?={self._call_sign(tools).pattern})(?s:.*?)(?:{end})"
 

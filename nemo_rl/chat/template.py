@@ -14,16 +14,16 @@ from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, escape_special_tokens
 from nemo_rl.errors import UserError, first_line
 
 # Unicode reserves both code points for a program's internal use, so no valid text has them.
-# Put into a message, this shows where that part of the message is in the rendered text.
+# `MARK` is inserted into a message, to find where that place in the message ends up in the rendered text.
 MARK = "\ufdd0"
-# Put between the letters of a word, this keeps the template from acting on the word. `Template.render` removes it.
+# `WORD_BREAK` goes between the letters of a word, to hide the word from the template. `Template.render` removes it.
 WORD_BREAK = "\ufdd2"
 
 
 class TemplateError(UserError):
     """The chat template fails on a conversation, or loses a part of it."""
 
-    problem: str  # the message without its remedy, for a caller that knows a better one
+    problem: str  # the error message without its remedy, for a caller that has a better remedy
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Template:
             text = tokenizer.apply_chat_template(messages, self.tools, tokenize=False, **self.options, **options)
         except Exception as error:  # a template is a program, and can raise anything
             raise self.error(f"The chat template fails on {self.origin} ({first_line(error)}).") from error
-        # A template that writes arguments as Python prints them has turned each break into an escape sequence.
+        # A template that writes arguments with Python's repr has turned each `TOKEN_BREAK` into an escape sequence.
         printed_break = ascii(TOKEN_BREAK).strip("'")
         return text.replace(WORD_BREAK, "").replace(printed_break, TOKEN_BREAK)
 

@@ -20,7 +20,7 @@ REASONING_CHOICES = (
     f"Set data.unrendered_reasoning=inline to learn it between {OPEN} tags, or drop to learn the answer alone."
 )
 
-# It renders as `CLOSE`, but a template that cuts answers at that tag does not find it.
+# A closing tag in disguise: it renders as `CLOSE`, but a template that cuts answers at `CLOSE` does not find it.
 _HIDDEN_CLOSE = WORD_BREAK.join(CLOSE)
 _ANY_CLOSE = re.compile(f"{CLOSE}|{_HIDDEN_CLOSE}")
 _OPENED_AGAIN = re.compile(r"</?think>\s*<think>")
@@ -50,7 +50,7 @@ def with_reasoning_once(template: Template) -> tuple[Template, str]:
         _rewrite(template, answers, lambda message: _with_opening_tag(message, prompt_opening)),
         _rewrite(template, answers, _with_reasoning_in_fields),
     ]
-    if prompt_opening:  # the model will reason, whatever the template keeps of that
+    if prompt_opening:  # the prompt makes the model reason, even if the template drops an answer's reasoning
         forms.append(_rewrite(template, answers[-1:], lambda message: _with_hidden_close(message, prompt_opening)))
 
     rendered = [(form, form.render()) for form in forms]
@@ -95,7 +95,7 @@ def with_reasoning_inline(template: Template, learned: Collection[int], choice: 
     """Write the reasoning that the template leaves out into the text of its answers.
 
     Args:
-        template: Has the conversation.
+        template: The chat template, bound to the conversation.
         learned: The indices of the answers that are trained on.
         choice: The value of `data.unrendered_reasoning`.
 
@@ -125,7 +125,7 @@ def _reasoning_field(message: Message) -> str:
 
 
 def _reasoning_of(message: Message) -> str:
-    """Return an answer's reasoning. Unlike in `split_reasoning`, even a field of whitespace comes before the tags."""
+    """Return an answer's reasoning. Unlike `split_reasoning`, prefer a field to the tags even if it is only spaces."""
     return (_reasoning_field(message) or split_reasoning(message)[0]).strip()
 
 
@@ -138,6 +138,7 @@ def _loses_last_reasoning(template: Template) -> bool:
 
 
 def _rewrite(template: Template, indices: Collection[int], change: Callable[[Message], Message]) -> Template:
+    """Copy the template, with `change` applied to the messages at `indices`."""
     messages = list(template.messages)
     for index in indices:
         messages[index] = change(messages[index])
@@ -152,7 +153,7 @@ def _with_labelled_reasoning(message: Message, label: str) -> Message:
 
 
 def _with_opening_tag(message: Message, opening: str) -> Message:
-    """Add the opening tag to content with only the closing one, as written after a prompt that opens the reasoning."""
+    """Prepend `opening` to content that has only the closing tag, as after a prompt that opens the reasoning."""
     content = message["content"]
     if CLOSE in content and OPEN not in content:
         return message | {"content": opening + content}

@@ -25,8 +25,8 @@ from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_prefix_length
 from nemo_rl.chat.values import map_strings
 from nemo_rl.errors import UserError, first_line, nearest
 
-# For a model without a template. A line feed separates turns unless they bring whitespace, and a prompt gets no
-# suffix. So a prompt is what the user wrote, and is the same in SFT and GRPO.
+# The chat template for a model that has none. A line feed separates two turns unless whitespace already does, and a
+# prompt gets no suffix. So a prompt is what the user wrote, and is the same in SFT and GRPO.
 PLAIN_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{{ '\\n' }}{% endif %}"
     "{% for message in messages %}"
@@ -38,14 +38,14 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
 )
 
-# Put between the characters of a special token, it keeps them from being encoded as that token. It gets no token
-# itself. Unicode reserves this code point for a program's internal use.
+# This character goes between the characters of a special token, to keep them from being encoded as that token. It
+# gets no token itself. Unicode reserves this code point for a program's internal use.
 TOKEN_BREAK = "\ufdd1"
 
-# A longer text is encoded in pieces of this size. All at once, a tokenizer takes about 170 bytes for each character.
+# A longer text is encoded in pieces of this size, as a tokenizer needs about 170 bytes of memory per character.
 PIECE_CHARACTERS = 2**18
-_OVERLAP_TOKENS = 256  # at the end of a piece, which the next piece encodes again
-_MATCHING_TOKENS = 32  # on each side of the point where two pieces are joined, on which both must agree
+_OVERLAP_TOKENS = 256  # how many tokens at the end of a piece the next piece encodes again
+_MATCHING_TOKENS = 32  # two pieces must agree on this many tokens on each side of the point where they are joined
 
 type TokensWithEnds = tuple[Sequence[int], Sequence[int]]  # token ids, and the text position at which each ends
 type WeightedSpan = tuple[int, int, float]  # the start and end of some characters, and their loss weight
@@ -114,7 +114,10 @@ def _template_identifiers(tokenizer: Any) -> frozenset[str]:
 
 
 def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Hash the template and vocabulary. Checkpoints store the hash, so neither this nor `PLAIN_TEMPLATE` may change."""
+    """Hash the chat template and the vocabulary.
+
+    Checkpoints store the hash, so neither this function nor `PLAIN_TEMPLATE` may change.
+    """
     text = json.dumps([tokenizer.chat_template, tokenizer.get_vocab()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -175,7 +178,7 @@ class Encoder:
 
         added = [token for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
         delimiters = [*ends.delimiters, *filter(None, [self.eos, self.tokenizer.bos_token, self.tokenizer.pad_token])]
-        # Without a template of the model's, special tokens in the prompt are the only way to give it structure.
+        # Under `PLAIN_TEMPLATE`, special tokens are not escaped: they are the only way to structure a prompt.
         special = [token.content for token in added if token.special and tokenizer.chat_template != PLAIN_TEMPLATE]
         in_template = [token.content for token in added if token.content in _template_source(tokenizer)]
         self._escaped_in_any_text = any_of(delimiters)
@@ -185,8 +188,8 @@ class Encoder:
     def tokens_to_escape(self, role: str) -> re.Pattern[str]:
         """Return a pattern of the special tokens that stay plain text when a message of this role spells them.
 
-        No message may end its turn. A user's may not use other special tokens either, and a tool's result may use
-        no token of the template.
+        The tokens that delimit turns are escaped in every message. In a user's message, the other special tokens are
+        escaped too. In a tool's result, so is every added token that the template uses.
         """
         if role in ("assistant", "system", "developer"):
             return self._escaped_in_any_text
@@ -234,7 +237,7 @@ class Encoder:
         """Return the ids, and the range of tokens that each span overlaps, from a fast tokenizer's offsets."""
         encode = self._escaped_text_tokenizer.encode if TOKEN_BREAK in text else self._encode_with_ends
         ids, token_ends = encode_in_pieces(encode, text, limit)
-        # Some tokenizers leave a token's spaces out of its offsets, so a token begins where the last one ended.
+        # Some tokenizers leave a token's spaces out of its offsets, so only the tokens' ends are used.
         token_ranges = []
         for start, end, _ in spans:
             # The end of the token with the span's last character. If that character's bytes are several tokens,
@@ -277,7 +280,7 @@ class Encoder:
 class _EscapedTextTokenizer:
     """Encodes text that has `TOKEN_BREAK` in it, as a fast tokenizer would if it did not know the escaped tokens.
 
-    It is a copy of that tokenizer, which looks for added tokens first, and only then drops the breaks.
+    It uses a copy of that tokenizer, which looks for added tokens first, and only then drops each `TOKEN_BREAK`.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -320,7 +323,7 @@ def encode_in_pieces(
 ) -> TokensWithEnds:
     """Compute `encode(text)` from overlapping pieces of `size` characters, to bound the tokenizer's memory.
 
-    Two pieces are joined in the middle of their overlap. If they disagree there, all starts again with larger
+    Two pieces are joined in the middle of their overlap. If they disagree there, encoding restarts with larger
     pieces. With a `limit`, this may stop early once it has more than that many tokens.
     """
     if len(text) <= size:

@@ -25,7 +25,10 @@ _CALL_ID = "call00000"  # Mistral's templates insist on nine characters
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Make a pattern that matches any of `tokens`, preferring the longest as a tokenizer does. Of none, it fails."""
+    """Make a pattern that matches any of `tokens`, preferring the longest as a tokenizer does.
+
+    With no tokens, the pattern never matches.
+    """
     longest_first = sorted(tokens, key=lambda token: (-len(token), token))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -44,7 +47,8 @@ class TurnEnds:
 
     # After any of these, it is no longer the assistant's turn.
     stops: tuple[str, ...] = ()
-    # These close an earlier answer, but also parts of one answer, so they stop nothing. gpt-oss's <|end|> is one.
+    # These tokens close an earlier answer, but also a part of an answer, so they must not stop sampling. An example is
+    # gpt-oss's <|end|>.
     inner: tuple[str, ...] = ()
     # In some templates only the next role's token ends a turn. A conversation's last answer, or last tool call,
     # then lacks its end, and this text must be appended.
@@ -101,7 +105,7 @@ class TurnEnds:
             missing_after_text=missing_after_text,
             missing_after_call=missing_after_call,
             delimiters=(*ends, *call_ends, *next_turn_opener),
-            # A user may well name the tags of reasoning, to ask for it.
+            # Reasoning tags are left out, as a user may write them to ask for reasoning.
             headers=tuple(token for token in between_messages if "think" not in token),
         )
 
@@ -141,9 +145,10 @@ class _Probe:
         return ""
 
     def closing_token(self, tokens_at_end: list[str], tokens_before_next: list[str]) -> list[str]:
-        """Choose the token that ends a turn, among those that follow it whether or not the conversation goes on.
+        """Choose the token that ends a turn, and return a list of that token or an empty list.
 
-        The result has one token or none.
+        The candidates are the tokens that follow the turn both at the end of a conversation (`tokens_at_end`) and
+        before a further message (`tokens_before_next`).
         """
         shared = tokens_at_end[: common_prefix_length(tokens_at_end, tokens_before_next)]
         if self._turn_opener in shared[1:]:  # the template opens a further turn unasked

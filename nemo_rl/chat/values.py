@@ -1,7 +1,7 @@
 """Helpers for JSON-like values: the messages, tools and table cells that come from a user's data or from a model.
 
-Where a function takes an `origin`, that says where the value is from, such as "train.jsonl, line 3". Error messages
-begin with it. Reward processes import this module, so it needs only the standard library.
+Where a function takes an `origin`, it says where the value is from, such as "train.jsonl, line 3". Error messages
+begin with it. Reward processes import this module, so it must use only the standard library.
 """
 
 import json
@@ -48,7 +48,7 @@ def decode_if_json(value: Any, origin: str) -> Any:
 def check_decoded(value: Any, source: str, origin: str) -> None:
     """Refuse a decoded JSON value that is nested too deeply or is not valid Unicode.
 
-    `source` is the JSON text that `value` came from. A look at it spares most values the slow checks.
+    `source` is the JSON text that `value` came from. A quick scan of it lets most values skip the slow checks.
     """
     if source.count("[") + source.count("{") > MAX_DEPTH:
         check_depth(value, origin)

@@ -1,6 +1,6 @@
 """The built-in task, which a job trains on if it is given no data: sums of two numbers from 1 to 49.
 
-Config classes import the defaults here, so this module needs only the standard library.
+Config classes import the defaults here, so this module must use only the standard library.
 """
 
 import random
@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 HELD_OUT = 128  # the number of validation rows
-# Enough to restate the sum and answer it.
+# Enough tokens to restate the sum and answer it.
 MAX_NEW_TOKENS = 16
 # Enough steps to learn the form of a solution, in two minutes on a laptop.
 SFT_STEPS = 10

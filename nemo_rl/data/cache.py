@@ -36,10 +36,10 @@ type Fingerprints = NDArray[np.uint64]  # a hash of each row's `Converted.identi
 
 # The packages whose code decides what is cached.
 _CODE_PACKAGES = ("data", "chat")
-# Rows are converted in chunks, which end at either limit.
+# Rows are converted in chunks. A chunk ends when it reaches either of these limits.
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**20
-# Before each row's record: its fingerprint, the length of its longest sequence, and whether it is joinable.
+# Before each row's record: its fingerprint, the length of its longest sequence, and `Converted.joinable`.
 _ROW_HEADER = struct.Struct("<QI?")
 _OFFSET = struct.Struct("<Q")
 _TWO_OFFSETS = struct.Struct("<QQ")
@@ -49,17 +49,18 @@ _TWO_OFFSETS = struct.Struct("<QQ")
 class Summary:
     """What was found in a source while it was converted. It is stored with the records, and shown to the user."""
 
-    rows: int = 0  # including those that were dropped
-    longest: int = 0  # the tokens of the longest sequence
-    digest: str = ""  # of the rows' content. A checkpoint stores it, to detect changed data
-    ordered_digest: str = ""  # the same, and of the order of their keys; checkpoints of release 9a27119 have this one
+    rows: int = 0  # the number of rows, including the dropped ones
+    longest: int = 0  # the length of the longest sequence, in tokens
+    digest: str = ""  # a hash of the rows' content. A checkpoint stores it, to detect changed data
+    # Like `digest`, but it also depends on the order of each row's keys. Checkpoints of release 9a27119 store this one.
+    ordered_digest: str = ""
     unread: list[str] = field(default_factory=list)  # the columns that had no effect
     columns: list[str] = field(default_factory=list)
     file_notes: list[str] = field(default_factory=list)  # what the readers printed, to repeat when the cache is used
     counts: dict[str, int] = field(default_factory=dict)  # the number of rows with each note
     firsts: dict[str, str] = field(default_factory=dict)  # the origin of the first row with each note
     too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
-    has_documents: bool = False  # documents are joined into windows before training
+    has_documents: bool = False  # some rows are plain documents, to be joined and cut into fixed-length windows
     also_trained_on: int = 0  # the number of validation rows that were left out, as duplicates of training rows
 
     def describe(self) -> list[str]:
@@ -90,7 +91,7 @@ class Summary:
 
 
 class CachedRows[T]:
-    """The usable rows of a source. Making one converts the source, unless `cache_dir` already has the result.
+    """The usable rows of a source. The constructor converts the source, unless `cache_dir` already has the result.
 
     Raises `UserError` if any row is refused, or none is usable.
     """
@@ -126,7 +127,7 @@ class CachedRows[T]:
         return len(self._records)
 
     def fingerprints(self) -> Fingerprints:
-        """Read each row's fingerprint. Duplicates have the same one."""
+        """Read each row's fingerprint. Duplicate rows have equal fingerprints."""
         headers = (self._records.read_start(position, _ROW_HEADER.size) for position in range(len(self)))
         return np.fromiter((_ROW_HEADER.unpack(header)[0] for header in headers), np.uint64)
 
@@ -164,7 +165,7 @@ class CachedRows[T]:
 
 
 def _cache_key(source: Source, converter: Converter[Any]) -> str:
-    """Hash all that decides the records. That includes the code, so the cache needs no format version."""
+    """Hash everything that the records depend on. This includes the code, so the cache needs no format version."""
     code = []
     for package in _CODE_PACKAGES:
         files = (Path(__file__).parents[1] / package).rglob("*.py")
@@ -281,7 +282,7 @@ def _row_digests(row: Row) -> tuple[bytes, bytes]:
 class _RecordFile[T](Sequence[T]):
     """A file that `_write_records` wrote, as a sequence that reads and decodes a record when it is asked for.
 
-    Opening it raises OSError or ValueError unless it is complete.
+    The constructor raises OSError or ValueError unless the file is complete.
     """
 
     def __init__(self, path: Path, decode: Callable[[bytes], T]) -> None:
@@ -330,7 +331,8 @@ def _open_if_complete[T](path: Path, decode: Callable[[bytes], T]) -> _RecordFil
 def _write_records(path: Path, records: Iterable[bytes], get_metadata: Callable[[], dict[str, Any]]) -> None:
     """Write a file of records atomically. `get_metadata` is called after the last record has been taken.
 
-    The file holds the records, their offsets, the metadata as JSON, and a footer with the positions of the last two.
+    The file holds the records, their offsets, the metadata as JSON, and a footer that says where the offsets and the
+    metadata start.
     """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """Recognising a row's columns by their names, and reading them as a prompt, messages or tools.
 
-The converters for RL, SFT and preference pairs share this. The grader's processes import it, so it imports no heavy
-library.
+The converters for RL, SFT and preference pairs share this module. The grader's processes import it, so it imports no
+heavy library.
 """
 
 import json
@@ -42,7 +42,7 @@ _PROMPT_PART_COLUMNS = ("instruction", "context", "input")
 _TEMPLATE_KEY = "data.prompt_template"
 # An object with any of these sets of keys is a message.
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"role", "function_call"}, {"from", "value"})
-# Messages or their text parts as Python prints them, in any kind of quotes.
+# These three patterns recognise messages, or their text parts, as Python prints them, in any kind of quotes.
 _PRINTED_OPENING = re.compile(r"""(?:[\s\[("']|array|list)*\{\s*\\?["']""")
 _PRINTED_ROLE = re.compile(rf"""["'](role|from|type)\\?["']\s*:\s*\\?["']({"|".join(ROLES)}|text)\\?["']""", re.I)
 _PRINTED_CONTENT = re.compile(r"""["'](content|value|text|tool_calls|function_call)\\?["']\s*:""")
@@ -116,16 +116,16 @@ class ColumnKeys:
     input_key: str | None = None
     output_key: str | None = None
     system_key: str | None = None
-    template: PromptTemplate | None = None  # for the first user message
+    template: PromptTemplate | None = None  # `data.prompt_template`, applied to the first user message
     allow_unused_columns: bool = False
     keep_tool_text: bool = False
 
     def input_column(self, row: Row, usual: Sequence[str] = ()) -> str | None:
-        """Name the row's column for `input_key`, or else the first of the `usual` ones that it has."""
+        """Return the column that `input_key` names, or else the first of the `usual` columns that the row has."""
         return row.choose(self.input_key, usual, f"{self.section}.input_key")
 
     def output_column(self, row: Row, usual: Sequence[str]) -> str | None:
-        """Name the row's column for `output_key`, or else the first of the `usual` ones that it has."""
+        """Return the column that `output_key` names, or else the first of the `usual` columns that the row has."""
         return row.choose(self.output_key, usual, f"{self.section}.output_key")
 
 
@@ -135,7 +135,7 @@ class RowPrompt:
 
     conversation: Conversation
     columns: list[str]  # the columns that it was read from
-    is_whole_conversation: bool  # if so, a last message of the assistant is the reply, and not the beginning of one
+    is_whole_conversation: bool  # if so, a final assistant message is a whole reply, and not a reply's start
     text: str | None  # the prompt, if the row gives it as text and not as messages
     notes: Sequence[str] = ()  # for the data's summary
 
@@ -182,7 +182,11 @@ def read_prompt(row: Row, keys: ColumnKeys, usual: tuple[str, ...]) -> RowPrompt
 
 
 def _prompt_column(row: Row, keys: ColumnKeys, usual: tuple[str, ...]) -> str | None:
-    """Choose the prompt's column. One that is only named like a conversation, such as a column of ids, gives way."""
+    """Choose the prompt's column.
+
+    A column that is named like a conversation but has no messages, such as a column of ids, is skipped if another
+    of the `usual` columns has a value.
+    """
     column = keys.input_column(row, usual)
     if column is None or keys.input_key or column.strip().lower() not in CONVERSATION_COLUMNS:
         return column
@@ -221,7 +225,7 @@ def _read_prompt_column(
 def _join_prompt_parts(
     row: Row, keys: ColumnKeys, column: str, text: str, excluded: list[str | None]
 ) -> tuple[str, list[str]]:
-    """Join further parts, such as Alpaca's `input`, to the `text` of `column`. Also return all columns that it has."""
+    """Join further parts, such as Alpaca's `input`, to the `text` of `column`. Return the text and its columns."""
     name = column.strip().lower()
     columns = [column]
     # A column called `prompt`, or one that the user chose, is the whole prompt.
@@ -239,7 +243,10 @@ def _join_prompt_parts(
 
 
 def _template_columns(row: Row, keys: ColumnKeys) -> list[str]:
-    """List the columns that `data.prompt_template` names. Refuse the answer's, which `\\boxed{answer}` names."""
+    """List the columns that `data.prompt_template` names.
+
+    Refuse a template that names the answer's column, as `\\boxed{answer}` does by accident.
+    """
     if not keys.template:
         return []
     columns = list(dict.fromkeys(keys.template.columns(row).values()))
@@ -291,7 +298,7 @@ def read_turns(row: Row, column: str, role: str) -> Messages:
 
 
 def holds_messages(row: Row, column: str) -> bool:
-    """Whether a column can be read as messages. Text that happens to be JSON, such as a structured answer, cannot."""
+    """Whether a column can be read as messages. False for other JSON text, such as a structured answer."""
     value = row.columns[column]
     turns = _decode_messages(value, row.origin)
     if not isinstance(turns, list) or not turns:
@@ -348,7 +355,7 @@ def read_options(row: Row) -> dict[str, Any]:
 
 
 def read_tools(row: Row, as_written: bool = False) -> Tools | None:
-    """Read the `tools` of a row or a request. Unless `as_written`, each gets the form that a server renders."""
+    """Read the `tools` of a row or a request. Unless `as_written`, convert each to OpenAI's form, as a server does."""
     given = decode_if_json(row.get("tools"), row.origin)
     if not given:
         return None

@@ -1,6 +1,6 @@
 """What `prepare` needs from an algorithm: a converter, from a row of data to a record of bytes and back.
 
-There is one for each kind of row: `problems.py` for RL, `supervised.py` for SFT, `pairs.py` for preference pairs, and
+Each kind of row has a converter: `problems.py` for RL, `supervised.py` for SFT, `pairs.py` for preference pairs, and
 `plain_rows.py` for rows of any other shape. The first three tokenise, and share the limit on a sequence's length.
 """
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # plain rows need no transformers
 
 LENGTH_KEY = "policy.max_total_sequence_length"
 # The limits that hold if the user sets none.
-DEFAULT_WINDOW_TOKENS = 1024  # for joined documents, whose length no row decides
+DEFAULT_WINDOW_TOKENS = 1024  # the length of the windows into which concatenated documents are cut
 MAX_TOKENS_WITHOUT_POSITIONS = 131_072  # for a model that states no limit, such as a recurrent one
 MAX_EPISODE_TOKENS = 32_768  # an engine reserves memory for the longest sequence, and may not start with far more
 
@@ -28,7 +28,7 @@ MAX_EPISODE_TOKENS = 32_768  # an engine reserves memory for the longest sequenc
 class TooLong:
     """Why a row is refused for its length. The run stops once all such rows are counted."""
 
-    cause: str  # follows "3 of 10 rows"
+    cause: str  # the words after "3 of 10 rows" in the error message
     remedy: str
 
 
@@ -38,7 +38,8 @@ class LengthLimit:
 
     tokens: int
     name: str  # what messages call it
-    is_stated: bool = True  # if not, it is the model's or a default, and sequences are as long as the data needs
+    # Whether the user set the limit. If not, it is the model's or a default, and sequences get the length they need.
+    is_stated: bool = True
     key: str | None = None  # the config key that raises it. None for a model's limit
 
     @classmethod
@@ -80,21 +81,21 @@ class Converted:
     """What a converter makes of one row."""
 
     record: bytes | None  # None if the row is dropped or refused
-    length: int  # the tokens of its longest sequence
+    length: int  # of the row's longest sequence, in tokens
     notes: Sequence[str] = ()  # the data's summary shows each note after the number of rows that have it
-    joinable: bool = False  # it is a document, which `Converter.assemble` joins with others
+    joinable: bool = False  # the row is a plain document, which `Converter.assemble` joins with others
     unread: Sequence[str] = ()  # the row's columns that had no effect
     too_long: TooLong | None = None  # set if the row is refused for its length
-    identity: bytes | None = None  # rows with equal identities are duplicates. By default it is the record
+    identity: bytes | None = None  # rows with equal identities are duplicates. None means the record itself
 
     @classmethod
     def dropped(cls, note: str) -> Self:
-        """The row is left out, and counted under `note`."""
+        """Make the result for a row that is left out, and counted under `note`."""
         return cls(record=None, length=0, notes=[note])
 
     @classmethod
     def refused(cls, too_long: TooLong) -> Self:
-        """The row is too long, and will stop the run."""
+        """Make the result for a row that is too long, and will stop the run."""
         return cls(record=None, length=0, too_long=too_long)
 
 
@@ -104,7 +105,8 @@ class Converter[T](ABC):
     A converter is pickled and sent to the processes that convert a large source.
     """
 
-    # If not, the built-in task has no rows for it, and the usual names cannot be relied on to find a table's header.
+    # Whether the converter reads the usual column names, such as `prompt` (see `columns.py`). If not, the built-in task
+    # has no rows for it, and those names cannot be relied on to find a table's header.
     reads_usual_columns: ClassVar[bool] = True
 
     @abstractmethod
@@ -120,7 +122,7 @@ class Converter[T](ABC):
         return iter(converted)
 
     def cache_key(self) -> str:
-        """Describe all that decides the records. The repr of a dataclass has its settings."""
+        """Describe every setting that the records depend on. By default this is the repr, which suits a dataclass."""
         return repr(self)
 
 

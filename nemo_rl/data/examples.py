@@ -1,7 +1,7 @@
 """`Example`, the tokens with loss weights that SFT and the preference algorithms train on.
 
-Also here are the two ways to make one without a chat template: from a row that brings its token ids, and by joining
-documents into windows.
+Also here are the two ways to make an example without a chat template: from a row that has its token ids, and by
+concatenating documents and cutting them into fixed-length windows.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +31,11 @@ _IGNORED_LABEL = -100
 
 @dataclass(frozen=True)
 class Example:
-    """One unit of a global batch. It has one sequence, or several: a pair, a window, a pack or a forked dialogue."""
+    """One unit of a global batch, with one or more token sequences.
+
+    Several sequences come from a preference pair, a window of documents, a pre-packed row, or a conversation whose
+    earlier turns the chat template rewrites.
+    """
 
     tokens: NDArray[np.void]  # a structured array, with each token's `id` and the `weight` of its loss
 
@@ -54,7 +58,7 @@ class Example:
 
     @classmethod
     def joined(cls, examples: Sequence["Example"]) -> Self:
-        """Make one example of the sequences of several."""
+        """Make one example that has the sequences of all `examples`."""
         return cls(np.concatenate([example.tokens for example in examples]))
 
     def __len__(self) -> int:
@@ -137,7 +141,7 @@ def read_tokens(
         row: Has the token ids, and may have the other `TOKEN_COLUMNS`.
         column: The column of the ids.
         vocabulary: The model's number of token ids.
-        mask_is_shifted: In one of NeMo's packs, entry i of the mask is for token i + 1.
+        mask_is_shifted: Whether entry i of the mask is for token i + 1. This applies only to NeMo's packs.
         separate_sequences: Keep a pack's sequences from attending to each other.
         section: The model's config section, for error messages.
 
@@ -190,7 +194,10 @@ def _read_target_mask(row: Row, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
 
 
 def _read_padding_and_starts(row: Row, length: int) -> tuple[NDArray[np.bool_], list[int]]:
-    """Return which tokens are not padding, and the positions among those at which `position_ids` start again."""
+    """Return a mask of the tokens that are not padding, and where sequences start once the padding is removed.
+
+    A sequence starts wherever `position_ids` is 0.
+    """
     attention_column = row.find("attention_mask")
     is_real = _read_mask(row, attention_column, length) if attention_column else np.ones(length, dtype=bool)
     positions_column = row.find("position_ids")
@@ -201,7 +208,7 @@ def _read_padding_and_starts(row: Row, length: int) -> tuple[NDArray[np.bool_], 
 
 
 def read_integers(row: Row, column: str, length: int | None = None) -> NDArray[np.int64]:
-    """Read a column as a list of whole numbers, which must have `length` of them if that is given."""
+    """Read a column as a list of whole numbers. If `length` is given, the list must have that length."""
     values: Any = decode_if_json(row.columns[column], row.origin)
     if not isinstance(values, list) or not values or not set(map(type, values)) <= {int, bool, float}:
         raise UserError(f"{row.origin}: {column!r} must be a list of whole numbers.")

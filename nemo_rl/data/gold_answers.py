@@ -23,7 +23,7 @@ from nemo_rl.errors import UserError
 _ENCODED = re.compile(r"""[\[{][\[{\s]*["'].*[\]}]|"[^"]*"|\[\s*(?:null|None|NaN|nan)?\s*\]|\{\s*\}""", re.DOTALL)
 # What spreadsheets, pandas, R and databases write where they have no value.
 _NO_VALUE = re.compile(r"(?i:-?nan|n/a|null|<na>|err:\d+)|NA|NaT|None|\\N|#[^\W\d][\w/.]*[!?]|#[A-Z]/[A-Z]|[-?#.]+")
-# A command whose backslash was read as an escape, as the form feed of \frac is, or is doubled.
+# A LaTeX command whose backslash is doubled, or was read as an escape, as when \frac becomes a form feed and "rac".
 _BROKEN_LATEX = re.compile(r"[\a\b\f\v\t\r][a-z]|\\\\[a-z]{3}")
 # Numbers that the grader may misread. Each may have a currency or a unit around it.
 # Such as 3,5 or 1.234,5.
@@ -38,7 +38,7 @@ _OTHER_GROUPING = re.compile(r"\D{0,5}(?:\d+(?:\.\d+){2,}|\d+(?:['\u2019_]\d{3})
 _SPREADSHEET_DATE = re.compile(r"\d\d?-[A-Z][a-z]{2}")
 _NUMBERS_IN_BRACKETS = re.compile(r"\[[-\d.\s]+(?:,[-\d.\s]+)+\]")
 
-# Notes for the data's summary, where each follows a number of rows.
+# Notes for the printed summary of the data. Each is printed after the number of rows that it applies to.
 _READ_AS_ONE = (
     'with an answer like [1, 2], which is read as one interval or vector; ["1", "2"] would accept either number'
 )
@@ -61,7 +61,7 @@ def accepted_answers(gold: Any) -> list[str]:
             be written as JSON, or as Python prints it.
 
     Raises:
-        ValueError: It is none of these. The message says what to write.
+        ValueError: `gold` is none of these. The message says what to write instead.
     """
     if isinstance(gold, str) and _ENCODED.fullmatch(gold.strip()):
         return accepted_answers(_decode(gold.strip()))
@@ -82,7 +82,7 @@ def accepted_answers(gold: Any) -> list[str]:
 
 
 def first_accepted_answer(gold: str) -> str:
-    """Return text that a right completion could be. If `gold` cannot be decoded, that is `gold` itself."""
+    """Return the first answer that earns the reward, or `gold` itself if it cannot be decoded."""
     with suppress(ValueError):
         return accepted_answers(gold)[0]
     return gold
@@ -114,10 +114,10 @@ def _decode(text: str) -> Any:
     """Decode text that matches `_ENCODED`, as JSON or else as Python prints it."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_float=str)  # so that no digit is lost
-    if text.startswith('"'):  # only quotation marks
+    if text.startswith('"'):  # not JSON, but plain text in quotation marks
         return text[1:-1]
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of an unknown escape
+        warnings.simplefilter("ignore")  # Python warns of an unknown escape sequence
         value = ast.literal_eval(text)
         # Python would join the strings of ['1' '2'], which is how NumPy prints an array.
         if isinstance(value, list | dict) and repr(value).replace(" ", "") == text.replace(" ", ""):
@@ -141,7 +141,8 @@ def _only_answer(fields: dict[Any, Any]) -> Any:
 def _interpretations(answer: str, delimiter: str) -> list[str]:
     """List what an answer can mean, or raise ValueError if it is too ambiguous.
 
-    `delimiter` is that of the table that it comes from, if any. Spreadsheets write ";" where decimals have a comma.
+    `delimiter` is the delimiter of the CSV or TSV file that the answer comes from, or "" for another source.
+    Spreadsheets use ";" in locales that write decimals with a comma.
     """
     text = unicodedata.normalize("NFKC", answer).strip()
     if "\n" in text:  # a worked solution
@@ -164,5 +165,6 @@ def _interpretations(answer: str, delimiter: str) -> list[str]:
             f"may have a decimal comma. Write {decimal} for a decimal, a whole number without commas, "
             "and a list with a space after each comma"
         )
-    # Published data sets write two roots as 1,3. No question is answered by both that list and 1.3.
+    # Published data sets write the two roots 1 and 3 as "1,3". Accept both that list and the decimal 1.3, since no
+    # question has both as plausible answers.
     return [answer, decimal]

@@ -58,7 +58,7 @@ class Schedule[T]:
     """The rows of each step of a run. Its length is the number of steps, and steps are counted from 1.
 
     Epochs follow each other without a gap, so no row is left out, and only the last step can be short. A *position*
-    counts rows from the start of the run, through all epochs. With neither limit there is one epoch.
+    counts rows from the start of the run, through all epochs. Without `max_steps` or `max_epochs`, there is one epoch.
     """
 
     rows: Sequence[T]

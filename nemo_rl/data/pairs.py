@@ -41,7 +41,7 @@ from nemo_rl.data.rows import Row
 from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
 
-# Notes for the data's summary, where each follows a number of rows.
+# Notes for the printed summary of the data. Each is printed after the number of rows that it applies to.
 SAME = "dropped, as the two answers are the same"
 EMPTY = "dropped, as an answer is empty"
 TIED = "dropped, as neither answer is preferred"
@@ -67,9 +67,9 @@ def pair_batch(pairs: Sequence[Example]) -> Batch:
 class _Answers:
     """Where a row's two answers are."""
 
-    row: Row  # a ranking is rewritten, so that each answer has a column
-    columns: tuple[str, str]  # of that row: the chosen answer's and the rejected one's
-    original_columns: list[str]  # the columns that were read of the row as it was given
+    row: Row  # if the row gave a ranking, it is rewritten so that each answer has a column
+    columns: tuple[str, str]  # the columns of `row` with the chosen and the rejected answer
+    original_columns: list[str]  # the columns that the answers came from, before any rewriting
     is_tie: bool = False
 
     def blank_count(self) -> int:
@@ -85,7 +85,7 @@ class PairConverter(TokenizingConverter[Example]):
     chosen_key: str | None = None
     rejected_key: str | None = None
     for_scores: bool = False  # for a reward model: each sequence has one target, right after the token to score
-    pad_id: int | None = None  # a token that is never scored
+    pad_id: int | None = None  # with `for_scores`, this token is stripped from the end before scoring
     unrendered_reasoning: UnrenderedReasoning = None
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
@@ -218,11 +218,12 @@ class PairConverter(TokenizingConverter[Example]):
 
 
 def _with_targets_from(ids: list[int], start: int) -> Encoded:
+    """Make a sequence whose tokens from position `start` on are the targets."""
     return Encoded(ids, weights=[0.0] * start + [1.0] * (len(ids) - start), notes=[])
 
 
 def _is_tokenised(row: Row) -> bool:
-    """Whether to read a row's token ids. One that has its answers as text too must have the prompt's ids as well."""
+    """Whether to read a row as token ids. A row that also has its answers as text must have `prompt_ids` for that."""
     if row.get(*CHOSEN_COLUMNS, *REJECTED_COLUMNS) is None:
         return row.get(*_ANSWER_ID_COLUMNS) is not None
     return all(row.get(name) is not None for name in _ID_COLUMNS)
@@ -312,7 +313,7 @@ def _read_whole_conversations(
     context = common_prefix_length(chosen.conversation.messages[:-1], rejected.conversation.messages[:-1])
     shares_a_question = any(message["role"] == "user" for message in chosen.conversation.messages[:context])
     prompt_columns = prompt.columns if prompt else []
-    template_columns = chosen.columns[1:]  # the first is the answer's
+    template_columns = chosen.columns[1:]  # the first column is the answer's
     shared_prompt = replace(
         chosen, columns=prompt_columns + template_columns, notes=[] if shares_a_question else [DIFFERENT_PROMPTS]
     )
@@ -320,7 +321,7 @@ def _read_whole_conversations(
 
 
 def _comparable_prompt_columns(row: Row) -> tuple[str, ...]:
-    """Name the prompt columns that whole conversations can be checked against: messages, or a prompt's text."""
+    """List the prompt columns that whole conversations can be checked against: those with messages or plain text."""
 
     def is_comparable(name: str) -> bool:
         column = row.find(name)
@@ -334,7 +335,11 @@ def _comparable_prompt_columns(row: Row) -> tuple[str, ...]:
 
 
 def _begins_with(conversation: Conversation, prompt: RowPrompt) -> bool:
-    """Whether a conversation agrees with a prompt. Text may be any of its questions, or have a template around one."""
+    """Whether a conversation agrees with the row's prompt column.
+
+    A prompt given as messages must be the start of the conversation. A prompt given as text must contain, or be part
+    of, one of the user's messages, as either may have a template around the question.
+    """
     if prompt.text is None:
         messages = prompt.conversation.messages
         if prompt.ends_with_reply:

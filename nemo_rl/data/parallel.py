@@ -17,7 +17,8 @@ from nemo_rl.compat.hidden_imports import hide_unneeded
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import ChildDied, ChildProcess, init_child_process
 
-SERIAL_SECONDS = 5.0  # about what a new process takes to import transformers
+# How long to work in this process before starting children: about what a child takes to import transformers.
+SERIAL_SECONDS = 5.0
 MAX_PROCESSES = 16
 
 
@@ -41,7 +42,7 @@ def _map_in_children[A, B](function: Callable[[A], B], inputs: Iterator[A], proc
     payload = pickle.dumps(function)
     idle_children = SimpleQueue[ChildProcess]()
     pending = deque[Future[B]]()
-    # The children are ended first, which frees any thread that is still waiting for one.
+    # The children are ended first, which frees any thread that is still waiting for a child's answer.
     with ThreadPoolExecutor(process_count) as threads, ExitStack() as stack, _explaining_a_dead_child():
         for _ in range(process_count):
             child = stack.enter_context(ChildProcess(__name__))

@@ -14,7 +14,7 @@ class PlainRowConverter(Converter[dict[str, Any]]):
     """Prepares each row as the dict of its columns, unchanged.
 
     Nothing is tokenised, renamed or dropped. Values are as the file holds them, so every cell of a CSV file is text.
-    Two rows are duplicates, which a hold-out keeps on one side, if all their columns are equal.
+    Two rows are duplicates if all their columns are equal. Holding out validation rows never separates duplicates.
     """
 
     reads_usual_columns: ClassVar[bool] = False

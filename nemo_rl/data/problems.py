@@ -44,14 +44,14 @@ class Problem:
     tokens: NDArray[np.int32]  # the rendered prompt. Empty for a multi-turn episode, which renders its prompts itself
     answer: str | None  # the gold answer, if the row has one
     row: Row
-    conversation: Conversation | None = None  # the prompt, for a multi-turn episode to add to
+    conversation: Conversation | None = None  # the prompt as messages, which a multi-turn episode extends
 
 
 @dataclass(frozen=True)
 class EpisodeRows:
     """How rows are read for episodes of several turns."""
 
-    tools: Tools | None = None  # they replace any tools in a row
+    tools: Tools | None = None  # if set, these replace a row's tools
     may_lack_prompt: bool = False  # an environment's reset can give the prompt
     for_agent: bool = False  # an agent makes its prompts itself, so a row may hold anything
     code_reads_rows: bool = False  # an environment or a simulated user may make the task from any column
@@ -67,7 +67,7 @@ class ProblemConverter(TokenizingConverter[Problem]):
     episodes: EpisodeRows | None = None  # None if an episode is a single turn
     max_prompt: int | None = None  # the value of `data.max_input_seq_length`
     overlong: Overlong = None
-    least_room: int = 1  # the tokens that a prompt must leave for its completion
+    least_room: int = 1  # the fewest tokens that a prompt must leave for its completion
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if self.episodes and self.episodes.for_agent:
@@ -206,7 +206,10 @@ def _to_record(problem: Problem) -> bytes:
 
 
 def _split_off_answer(prompt: RowPrompt, answer: str | None) -> tuple[Messages, str | None]:
-    """Remove a conversation's final reply, which the model must not see. It is the gold answer if there is no other."""
+    """Return the messages without a final reply, which the model must not see, and the gold answer.
+
+    The gold answer is `answer`, or else the text of the removed reply.
+    """
     messages = prompt.conversation.messages
     if not prompt.ends_with_reply:
         return messages, answer
@@ -214,7 +217,7 @@ def _split_off_answer(prompt: RowPrompt, answer: str | None) -> tuple[Messages, 
 
 
 def _read_answer(row: Row, keys: ColumnKeys) -> str | None:
-    """Read the row's gold answer. None if it has neither an answer in words or digits, nor a list of them."""
+    """Read the row's gold answer. None if it is missing, or is not text, a number or a list of answers."""
     column = keys.output_column(row, ANSWER_COLUMNS)
     answer: Any = row.columns[column] if column else None
     if column and isinstance(answer, str):

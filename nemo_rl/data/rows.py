@@ -16,10 +16,12 @@ from nemo_rl.errors import UserError, nearest
 MAX_ROW_CHARACTERS = 2**25
 MAX_MESSAGES = 10_000  # in one conversation
 
+# A word that is a setting, and not text for a model.
 _FLAG = re.compile(r"true|false|on|off|yes|no|none|null|n/a|enabled|disabled|auto|low|medium|high", re.IGNORECASE)
 # A URL, or one word with a digit or an inner separator, such as 17, doc_a and docs/x.md.
 _ID = re.compile(r"(?=.*(\d|\w[_./]\w))[\w./:#-]{1,200}|https?://\S+", re.ASCII)
-# Rows are cached, and sent to the processes of rewards, which know none of the caller's classes.
+# Beside text, lists and dicts, a row given from Python may hold only these types. Rows are cached and sent to reward
+# processes, which know none of the caller's classes.
 _PLAIN_TYPES = (type(None), bool, int, float, bytes, Decimal, date, datetime, time, timedelta)
 
 
@@ -33,7 +35,7 @@ class Row:
     columns: dict[str, Any]
     origin: str  # such as "train.jsonl, line 3", for error messages
     size: int = 0  # roughly, in characters
-    null_filled: bool = False  # Arrow gives each object the keys of all the others, with null values
+    null_filled: bool = False  # it is from Arrow, which fills the keys that a nested object lacks with null
     delimiter: str = ""  # of the CSV or TSV file that it comes from
     allow_suspect: bool = False  # `data.allow_suspect_rows`: take it as written, even if it looks like a mistake
 

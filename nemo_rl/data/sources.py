@@ -28,7 +28,7 @@ from nemo_rl.data.formats.text import TextPieces, read_pieces, read_prose
 from nemo_rl.data.rows import MemoryRows, Row
 from nemo_rl.errors import UserError, first_line
 
-# Hub data sets that come with their validation rows, by name: the id, the default subset, and the split to validate on.
+# Hub data sets that come with validation rows. A name maps to the hub id, the default subset and the validation split.
 _GSM8K = ("openai/gsm8k", "main", "test")
 KNOWN_DATA_SETS = {"gsm8k": _GSM8K, "openai/gsm8k": _GSM8K}
 
@@ -83,7 +83,7 @@ def open_validation(config: DataConfig, given: MemoryRows | None = None, usual_c
     if config.validation.name:
         return _open(config, config.validation, validation=True, given=given, usual_columns=usual_columns)
     is_known = train.name in (ARITHMETIC, *KNOWN_DATA_SETS) and not train.data_path
-    trains_on_train_split = (train.split or "train").startswith("train")  # another may overlap the validation split
+    trains_on_train_split = (train.split or "train").startswith("train")  # other splits may overlap validation
     if is_known and trains_on_train_split and not train.split_validation_size:
         same_data_set = train.model_copy(update={"split": None})
         return _open(config, same_data_set, validation=True, given=None, usual_columns=usual_columns)
@@ -137,6 +137,7 @@ def _open(
 
 
 def _if_column_of(row: Row | None, name: str | None) -> str | None:
+    """Return `name` if the row has such a column, or else None."""
     return name if row and name and row.find(name.strip().lower()) else None
 
 
@@ -147,7 +148,7 @@ def _table_options(data: DataConfig, source: SourceConfig, usual_columns: bool) 
         names += [data.chosen_key] if data.chosen_key else [*CHOSEN_COLUMNS, "chosen_ids", "completions", "response1"]
     job_columns = {name.strip().lower() for name in names if name}
     known_columns = {*KNOWN_COLUMNS, *job_columns}
-    # RL can do with a prompt alone. SFT cannot, so there a first line of "Question" is a title.
+    # A table of prompts alone is enough for RL, but not for SFT. So in SFT a first line of "Question" is a title.
     is_sft = isinstance(data, SFTDataConfig)
     return TableOptions(
         known_columns=known_columns,
@@ -158,6 +159,8 @@ def _table_options(data: DataConfig, source: SourceConfig, usual_columns: bool) 
 
 
 def _open_files(files: list[Path], encoding: str | None, tables: TableOptions) -> tuple[str, _RowReader]:
+    """Return the `identity` and the `rows` of a `Source` that reads these files."""
+
     def read_rows() -> Iterator[Row]:
         for file in files:
             yield from read_file(file, encoding=encoding, tables=tables)
@@ -184,7 +187,7 @@ def _open_built_in(validation: bool, as_pairs: bool) -> tuple[str, _RowReader]:
 
 
 def _open_hub(source: SourceConfig, validation: bool, section: str) -> tuple[str, _RowReader]:
-    import datasets  # slow to import, and most runs do without
+    import datasets  # slow to import, and most runs do not need it
 
     datasets_hub.disable_download_counts()
     hub_id, subset, validation_split = KNOWN_DATA_SETS.get(str(source.name), (source.name, None, "validation"))
@@ -246,7 +249,7 @@ def _files_in_folder(folder: Path, validation: bool) -> list[Path]:
 
     entries = [entry for entry in entries if entry.name not in _METADATA_FILES]
     files = [entry for entry in entries if _suffix(entry) in _DATA_SUFFIXES and entry.is_file()]
-    files = files or [entry for entry in entries if _suffix(entry) in _WORKBOOK_SUFFIXES]  # to be refused by name
+    files = files or [entry for entry in entries if _suffix(entry) in _WORKBOOK_SUFFIXES]  # `read_file` refuses these
     files = files or [entry for entry in entries if _is_document(entry)]
     skipped = [entry.name for entry in entries if entry not in files]
     if files and skipped:

@@ -5,8 +5,8 @@ sets also keep them in two other ways:
 
 - In other fields. OpenAI's earlier API has `functions` beside the messages, and OLMo's data has `functions` and
   `function_calls` on a message. A template would leave those out.
-- In the text of messages, as Hermes's and xLAM's data do. The model would see those twice, or learn a syntax that no
-  server parses.
+- In the text of messages, as Hermes's and xLAM's data do. The model would see the tools twice, or learn a syntax that
+  no server parses.
 """
 
 import ast
@@ -49,7 +49,10 @@ def with_structured_calls(conversation: Conversation, row: Row, encoder: Encoder
 
 
 def functions_column(row: Row) -> str | None:
-    """Name the column `functions` if it has schemas of tools. A data set of code may have something else there."""
+    """Return the row's name for its `functions` column if that holds tool schemas, or else None.
+
+    A data set of code may have something else under that name.
+    """
     value = decode_if_json(row.get("functions"), row.origin)
     first = decode_if_json(value[0], row.origin) if isinstance(value, list) and value else value
     is_schema = isinstance(first, dict) and bool(first.keys() & {"function", "parameters", "description"})
@@ -57,7 +60,7 @@ def functions_column(row: Row) -> str | None:
 
 
 def _with_standard_fields(conversation: Conversation, row: Row, encoder: Encoder) -> Conversation:
-    """Move tools and calls out of other fields."""
+    """Move tools and calls from fields such as `functions` and `function_calls` to `tools` and `tool_calls`."""
     messages = [_with_function_calls_moved(message, row) for message in conversation.messages]
     conversation = replace(conversation, messages=messages)
 
@@ -86,6 +89,7 @@ def _without_key(message: Message, name: str) -> Message:
 
 
 def _with_more_tools(conversation: Conversation, schemas: Any, row: Row) -> Conversation:
+    """Add the tools in `schemas` to the conversation, except those that it already has."""
     tools = conversation.tools or []
     more_tools = read_tools(replace(row, columns={"tools": schemas})) or []
     new_tools = [tool for tool in more_tools if tool not in tools]
@@ -138,7 +142,7 @@ def _without_tool_text(message: Message, conversation: Conversation, row: Row, e
     """Take tools, calls or the tags of results out of a message's text. Return the messages that replace it."""
     if message["role"] in ("tool", "ipython"):
         return _untagged_results(message, conversation, row, encoder)
-    if not conversation.tools:  # then the row's text alone tells the model how to call, if at all
+    if not conversation.tools:  # any instructions on calling tools are then only in the text, so keep it
         return [message]
     if message["role"] == "assistant":
         return [_with_text_calls_moved(message, row)]
@@ -166,7 +170,7 @@ def _system_text_without_tools(text: str, conversation: Conversation, row: Row) 
         raise UserError(
             f"{row.origin} lists the tool {min(missing)} in its system message, but not in 'tools'. Add it there."
         )
-    # Each block shrinks to its opening tag, so that it goes with the sentence that it is in.
+    # Shrink each block to its opening tag, so that it is removed with the sentence around it.
     text = _TAGGED_TOOLS.sub("<tools>", text)
     text = _TAGGED_CALL.sub("<tool_call>", text)
     return "".join(sentence for sentence in _SENTENCE_END.split(text) if "<tool" not in sentence).strip()
@@ -187,7 +191,10 @@ def _check_lists_no_tools(message: Message, conversation: Conversation, row: Row
 
 
 def _untagged_results(message: Message, conversation: Conversation, row: Row, encoder: Encoder) -> Messages:
-    """Make a message of each result that is between Hermes's tags, or between tags that the template writes too."""
+    """Split a tool's message into one message per tagged result, without the tags.
+
+    This applies to Hermes's `<tool_response>` tags, and to tags that the chat template would write again.
+    """
     tagged = _TAGGED_RESULT.fullmatch(message["content"])
     if not tagged:
         return [message]
@@ -205,7 +212,7 @@ def _untagged_results(message: Message, conversation: Conversation, row: Row, en
 
 
 def _with_text_calls_moved(message: Message, row: Row) -> Message:
-    """Move the calls in an answer's text to `tool_calls`. They are all of the text as JSON, or in Hermes's tags."""
+    """Move the calls in an answer's text to `tool_calls`. The whole text may be JSON calls, or have Hermes's tags."""
     text = visible_text(message)
     reasoning = message["content"].rstrip().removesuffix(text)
     decoded = decode_if_json(text, row.origin)

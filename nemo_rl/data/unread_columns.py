@@ -1,7 +1,8 @@
 """Checks on the columns that a converter does not read, which may show that a row would be misread.
 
 A passage, a picture or a verdict in such a column changes what the row means. Training without it would teach the
-wrong thing, so the row is refused with the way forward. Patterns match a name as `_normalised` returns it.
+wrong thing, so the row is refused, with advice on what to do. The patterns for column names match a name as
+`_normalised` returns it.
 """
 
 import re
@@ -31,7 +32,7 @@ _MEDIA_DATA_URL = re.compile(r"data:(image|video|audio)/")
 _IMAGE_FILE = re.compile(r".*\.(png|jpe?g|gif|bmp|webp|tiff?|svg)(\?\S*)?", re.IGNORECASE)
 # Such a column is a picture if it names an image file. It may also hold a description, or code that draws.
 _PICTURE_COLUMN = re.compile(r"image|img|pic|photo|diagram|fig|chart|plot|graph|illustration")
-# A word before a name, as in `source_document`, but none that makes it a count, a flag or an answer.
+# An optional word before a name, as in `source_document`, except a word that makes it a count, a flag or an answer.
 _QUALIFIER = r"(?!(num|n|has|is|correct|gold|best|chosen|rejected)_)([a-z]+_)?"
 # A plural or a numbering after a name, as in `option_b`.
 _SUFFIX = r"s?(_?(\d+|[a-j]|text|list))?"
@@ -44,9 +45,10 @@ _PASSAGE_COLUMN = re.compile(
 _CHOICE_COLUMN = re.compile(
     rf"{_QUALIFIER}(choice|option|ending|candidate){_SUFFIX}|op[a-d]|(answer|ans)_?[a-j]|(answer|ans|sol)\d"
 )
-# Names of labels, which a prompt never has.
+# Names of columns with metadata, such as an id or a category, which are not names for a prompt.
 _LABEL_COLUMN = re.compile(r"(.*_)?(id|uuid|idx|index|split|subset|source|dataset|category|lang|language|model)")
 _NUMBER = re.compile(r"[-+]?[\d.,]+|true|false", re.IGNORECASE)
+# These columns may say whether the row's answer is good or bad.
 _VERDICT_COLUMNS = ("label", "kto_tag")
 # These are read with any prompt or conversation.
 _ALWAYS_READ_COLUMNS = (*SYSTEM_COLUMNS, "tools", "history", "chat_template_kwargs")
@@ -150,7 +152,10 @@ def _repeats_prompt(row: Row, column: str) -> bool:
 
 
 def possible_prompts(row: Row, unread: list[str]) -> list[str]:
-    """List the `unread` columns that could be a prompt: those with more than a number, or a label of one word."""
+    """List the `unread` columns that could be a prompt.
+
+    This leaves out columns with only numbers, and metadata columns such as `id` whose values are single words.
+    """
 
     def could_be_prompt(column: str) -> bool:
         texts = [text for text in _texts_in(row.columns[column], row.origin) if not _NUMBER.fullmatch(text)]
@@ -161,7 +166,10 @@ def possible_prompts(row: Row, unread: list[str]) -> list[str]:
 
 
 def check_not_labelled_bad(row: Row, unread: list[str]) -> None:
-    """Refuse an SFT row that is labelled as a bad answer. A 0 counts only in KTO's shape; elsewhere it is a class."""
+    """Refuse an SFT row that is labelled as a bad answer.
+
+    The label false always means bad. The label 0 means bad only in a row of KTO's format; elsewhere it is a class.
+    """
     for column in unread:
         name = column.strip().lower()
         if name not in _VERDICT_COLUMNS:
@@ -187,7 +195,7 @@ def check_no_preference(row: Row, section: str) -> None:
 
 
 def _texts_in(value: Any, origin: str) -> Iterator[str]:
-    """Yield every text and number inside a value, with single spaces, and without the roles and labels of objects."""
+    """Yield every text and number inside a value, with single spaces. Skip keys such as `role` and `label`."""
     value = decode_if_json(value, origin)
     if isinstance(value, dict):
         value = [member for key, member in value.items() if key not in ("role", "from", "type", "label")]

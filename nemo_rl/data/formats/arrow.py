@@ -117,5 +117,5 @@ def _scalar_to_python(scalar: Any) -> Any:
     if pa.types.is_temporal(scalar.type):
         with suppress(*_CONVERSION_ERRORS):
             return scalar.as_py()
-        return {str(scalar.type): scalar.value}  # not text, which could be learned as a reply
+        return {str(scalar.type): scalar.value}  # a dict, since text could be learned as a reply
     return scalar.as_py()

@@ -16,13 +16,13 @@ from nemo_rl.data.formats.text import BYTE_ORDER_MARK, TextPieces
 from nemo_rl.data.rows import MAX_ROW_CHARACTERS, Row, too_large
 from nemo_rl.errors import UserError
 
-HEADER_SEARCH_LINES = 30
+HEADER_SEARCH_LINES = 30  # the header must be within this many lines of a file's start
 
-# In order of preference.
+# The delimiters to try, in order of preference.
 _DELIMITERS = ",;\t|"
 _TSV_DELIMITERS = "\t,;|"
 _DELIMITER_HINT = "sep="  # begins a line with which some programs tell Excel the delimiter
-_MAX_WORDS_IN_NAME = 3
+_MAX_WORDS_IN_NAME = 3  # a cell with more words looks like prose, and not like a column's name
 # The cells of a spreadsheet's row of totals, joined by spaces.
 _TOTALS = re.compile(r"(grand )?(totals?|sum):?\s+[-+]?\d[-+\d.,\s]*", re.IGNORECASE)
 
@@ -31,10 +31,11 @@ _TOTALS = re.compile(r"(grand )?(totals?|sum):?\s+[-+]?\d[-+\d.,\s]*", re.IGNORE
 class TableOptions:
     """What a job expects of a table. Column names are in lower case."""
 
-    known_columns: Collection[str] = ()  # they tell the header from a title above it
-    lone_columns: Collection[str] = ()  # a .txt file with only one column is a table if that has one of these names
+    known_columns: Collection[str] = ()  # expected names, which tell the header from a title above it
+    lone_columns: Collection[str] = ()  # a .txt file with only one column is a table if the column's name is here
     keep_totals: bool = False  # whether a last row that looks like a spreadsheet's totals is data
-    allow_any_header: bool = False  # a first line of several names is the header, even if only a later one is known
+    # Take a first line of several names as the header, even if only a later line has a known name.
+    allow_any_header: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def read_delimited(path: Path, pieces: TextPieces, options: TableOptions) -> Ite
 
 def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
     """Yield the number of the first line and the cells of each record, starting with the header."""
-    record_lines: list[str] = []  # those that the reader has taken for the current record
+    record_lines: list[str] = []  # the lines that the reader has taken for the current record
 
     def tracked_lines() -> Iterator[str]:
         for line in lines:
@@ -177,7 +178,10 @@ def _whole_lines(path: Path, pieces: TextPieces) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], options: TableOptions, delimiters: str) -> _Header | None:
-    """Choose the first line with a known column name, or else the first that is not blank, and its best delimiter."""
+    """Choose the header line and its best delimiter.
+
+    The header is the first line with a known column name, or else the first line that is not blank.
+    """
     candidates = []
     for index, line in enumerate(lines):
         if line.strip() and not line.startswith(_DELIMITER_HINT):

@@ -19,7 +19,7 @@ from nemo_rl.data.rows import MAX_ROW_CHARACTERS, Row, too_large
 from nemo_rl.errors import UserError, first_line
 
 _COLUMNS = ("input_ids", "loss_mask", "seq_start_id")
-_LONGEST_NAME = 64  # `_SmallMemo` takes a string of up to this many characters for a dict key or a class name
+_LONGEST_NAME = 64  # `_SmallMemo` keeps strings of up to this length, as they may be dict keys or class names
 
 
 def read_npy(path: Path) -> Iterator[Row]:

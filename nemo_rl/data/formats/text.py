@@ -19,7 +19,7 @@ type TextPieces = Iterator[tuple[int, str]]
 
 BYTE_ORDER_MARK = "\ufeff"
 
-_PIECE_SIZE = 2**16
+_PIECE_SIZE = 2**16  # the most characters, or bytes, to read at once
 _GZIP_MAGIC = b"\x1f\x8b"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _REMEDY = "set data.encoding to the file's encoding, such as cp1252 for Excel's CSV in Western Europe and the Americas"
@@ -28,14 +28,15 @@ _REMEDY = "set data.encoding to the file's encoding, such as cp1252 for Excel's 
 def read_pieces(path: Path, configured_encoding: str | None) -> TextPieces:
     """Decode a file, which may be gzipped, into numbered lines. Every line end becomes a line feed.
 
-    Unless an encoding is configured, the file must be UTF-8, or UTF-16 with a byte-order mark. A code page is never
-    guessed. A byte-order mark overrides the configured encoding, so that a run can have files of both kinds.
+    Unless an encoding is configured, the file must be UTF-8, or UTF-16 with a byte-order mark. A legacy code page,
+    such as cp1252, is never guessed. A byte-order mark overrides the configured encoding, so that a run can mix Unicode
+    files with files in a code page.
     """
     with _open_unzipped(path) as file:
         encoding = configured_encoding or "utf-8"
         if file.peek(3).startswith(codecs.BOM_UTF8):
             encoding = "utf-8"
-        elif file.peek(2).startswith(_UTF16_MARKS) and not encoding.startswith("utf-32"):  # whose mark begins alike
+        elif file.peek(2).startswith(_UTF16_MARKS) and not encoding.startswith("utf-32"):  # its mark starts alike
             encoding = "utf-16"
         is_code_page = not encoding.startswith("utf")
         if is_code_page and _is_utf8_beyond_ascii(path):
@@ -94,7 +95,7 @@ def _refuse_binary(path: Path, line_number: int, piece: str) -> None:
 
 
 def _show_sample(path: Path, line_number: int, piece: str, encoding: str) -> None:
-    """Show some letters in the code page that the user stated, since almost any bytes decode in a wrong one."""
+    """Print a sample of decoded text for the user to check, since almost any bytes decode in a wrong code page."""
     position = next(index for index, character in enumerate(piece) if not character.isascii())
     sample = piece[max(0, position - 20) : position + 40].strip()
     note(
