@@ -24,7 +24,7 @@ from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
 from nemo_rl.rollouts.scores import Score
 
-MAX_IDLE_REQUESTS = 50  # refused or repeated requests in a row. An agent that sends more is stuck in a loop
+MAX_IDLE_REQUESTS = 50  # in a row. A request is idle if it is refused or repeated. More mean that the agent loops
 # The codes of an `ApiError` that mean that the episode has reached a limit, and the stop reason for each.
 _STOP_REASONS = {
     "context_length_exceeded": "max_total_sequence_length",
@@ -50,12 +50,13 @@ class Agent(MultiTurn):
         return await _AgentEpisode(self, problem, Transcript(self.chat, complete)).play()
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
+        """Return the final score of each episode of a group."""
         return await super().score(problem, [self._with_unfinished_score(episode) for episode in episodes], rewards)
 
     def _with_unfinished_score(self, episode: Episode) -> Episode:
-        """If the agent scores its episodes, give `env.unfinished_reward` to one in which it could not return.
+        """If the agent scores its episodes, give `env.unfinished_reward` to an episode that was cut short.
 
-        If `env.reward` scored only such episodes, its scale could make them pay better than finishing.
+        Otherwise `env.reward` would score only these episodes, on a scale that might pay better than finishing.
         """
         interaction = episode.interaction
         agent_scores = self.has_returned_a_reward or self.config.reward is None
@@ -73,9 +74,9 @@ class _MessageLog:
     """
 
     messages: Messages = field(default_factory=list)
-    prompt_message_count: int = 0  # of the first request
+    prompt_message_count: int = 0  # how many messages the first request had
     _tree: _MessageTree = field(default_factory=dict)  # of all conversations so far
-    _recent_nodes: PrefixCache[_MessageTree] = field(default_factory=PrefixCache)  # where recent ones end in the tree
+    _recent_nodes: PrefixCache[_MessageTree] = field(default_factory=PrefixCache)  # tree nodes of recent requests
 
     def add(self, request_messages: Messages, reply: Reply) -> None:
         """Append the request's messages that the log lacks, and then the reply."""
@@ -101,20 +102,20 @@ class _AgentEpisode:
         self._env = env
         self._problem = problem
         self._transcript = transcript
-        self._what = f"env.agent={env.config.agent}"  # for messages
+        self._what = f"env.agent={env.config.agent}"  # names the agent in error messages
         template = str(env.chat.encoder.tokenizer.chat_template)
         self._reader = ConversationReader(has_developer_role="developer" in template)
         self._log = _MessageLog()
         self._faults: list[Failure] = []  # they are reported, but the episode is still scored
 
         self._running_tasks: set[_SamplingTask] = set()
-        # By the digest of a request's body: the tasks whose client has hung up, and the latest task.
+        # Both are keyed by the digest of a request's body: the tasks whose client has hung up, and the latest task.
         self._undelivered: dict[bytes, list[_SamplingTask]] = {}
         self._latest: dict[bytes, _SamplingTask] = {}
 
         self._turn_count = 0  # including turns that are still being sampled
         self._idle_requests = 0
-        self._limit_reached: str | None = None  # as a stop reason, if a limit has refused a request since the last turn
+        self._limit_reached: str | None = None  # the stop reason, if a request has hit a limit since the last turn
         self._inactivity_timeout: asyncio.Timeout | None = None  # set while the agent runs
         self._sampler_error: BaseException | None = None  # ends the whole run
 
@@ -182,11 +183,12 @@ class _AgentEpisode:
             self._limit_reached = _STOP_REASONS[error.code]
         elif error.status == 400:  # report it, since the agent may swallow the error
             self._faults.append(Failure(f"The endpoint refused a request of env.agent ({error})", f"400 {error.code}"))
-            if error.code == "chat_template":  # the model may have caused it, so an episode that it ends is scored
+            if error.code == "chat_template":  # the model may be the cause, so the episode is still scored
                 self._limit_reached = "error"
         self._reset_inactivity_timeout()
 
     async def _run_agent(self) -> float | None:
+        """Run the agent in a new process, and serve its requests. Return its reward, if it gives one."""
         env = self._env
         try:
             async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as timeout:
@@ -215,7 +217,7 @@ class _AgentEpisode:
         return failed.stop_reason, Score(failures=[failed.failure])
 
     def _score_without_failure(self, reward: float | None, is_interrupted: bool) -> Score:
-        """An empty `Score` leaves the episode to `Agent.score`."""
+        """Score an episode whose agent has not failed. An empty `Score` leaves the scoring to `Agent.score`."""
         config = self._env.config
         if not self._transcript.replies:
             return Score(failures=[Failure(f"{self._what} ended without a turn of the model", "no turn")])
@@ -228,6 +230,7 @@ class _AgentEpisode:
         return Score()
 
     def _episode(self, score: Score, interruption: str | None) -> Episode:
+        """Build the finished episode. `interruption` is the stop reason, if the agent was kept from returning."""
         replies = self._transcript.replies
         valid_calls = sum(len(reply.message.get("tool_calls", ())) for reply in replies)
         malformed_calls = sum(reply.malformed is not None for reply in replies)
@@ -249,7 +252,10 @@ class _AgentEpisode:
         return replace(episode, score=score, interaction=interaction)
 
     def _start_sampling(self, request: ChatRequest) -> _SamplingTask:
-        """Check a request against the episode's limits and the chat template. Raises `ApiError` to refuse it."""
+        """Start a task that samples the replies to a request.
+
+        Raises `ApiError` if the request exceeds the episode's limits, or the chat template cannot render it.
+        """
         chat = self._env.chat
         max_turns = self._env.max_turns
         choice_count = request.n or 1

@@ -17,10 +17,10 @@ from nemo_rl.data.rows import MAX_MESSAGES, Row
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError
 
-MAX_CHOICES = 16
-MAX_STOPS = 16
-MAX_STOP_CHARACTERS = 1000
-_ORIGIN = "The request"  # the subject of messages about its content
+MAX_CHOICES = 16  # the largest `n` of a request
+MAX_STOPS = 16  # stop strings in a request
+MAX_STOP_CHARACTERS = 1000  # in each stop string
+_ORIGIN = "The request"  # how error messages about a request's content begin
 
 
 class ApiError(Exception):
@@ -55,7 +55,8 @@ class _Tool(BaseModel):
 class ChatRequest(BaseModel):
     """The body of POST /v1/chat/completions.
 
-    Other fields are ignored. Fields such as `temperature` would bias training, so the run's settings apply instead.
+    Fields that are not listed here are ignored. Some, such as `temperature`, would bias training, so the run's settings
+    apply instead.
     """
 
     model: str | None = None
@@ -81,7 +82,7 @@ class ChatRequest(BaseModel):
     @field_validator("tools")
     @classmethod
     def _wrap_tools(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-        """Chat templates expect OpenAI's wrapper around a tool. Some clients leave it out."""
+        """Wrap each tool as {"type": "function", "function": ...}, which templates expect and some clients omit."""
         wrapped = []
         for tool in tools or ():
             function = tool["function"] if "function" in tool else {key: tool[key] for key in tool if key != "type"}
@@ -136,7 +137,7 @@ class ConversationReader:
 
 
 def _read_messages(messages: list[Any], start: int) -> Messages:
-    """Read the messages from `start` on."""
+    """Validate and convert the messages from index `start` on. Raises UserError."""
     new = messages[start:]
     if not all(isinstance(message, dict) for message in new):
         raise UserError(f'{_ORIGIN} has a message that is not an object. Write {{"role": ..., "content": ...}}.')

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 from nemo_rl.base.section import Section
 
 MATH = "math"  # the entry of `env.reward` that stands for the math grader
-# The keys that name the user's episode code, or "program". With any of them, an episode may have several turns.
+# The keys that name the user's episode code, which is called the "program". Any of them allows several turns.
 PROGRAM_KEYS = ("tools", "environment", "user", "agent")
 # Keys that have an effect only together with one of the listed program keys.
 _REQUIRED_PROGRAM_KEYS = {
@@ -132,5 +132,5 @@ def _as_list(names: str | list[str] | None) -> list[str]:
 
 
 def short_name(reward: str) -> str:
-    """Return the name that metrics use for an entry of `env.reward`: the function's, or the model folder's."""
+    """Return the name that metrics use for an entry of `env.reward`: its function's name, or its model's folder."""
     return Path(reward).name if is_model(reward) else reward.rpartition(":")[2]

@@ -1,7 +1,7 @@
 """The multi-turn environment for `env.tools`, `env.environment` and `env.user`.
 
-The loop is here: the model takes a turn, the user's tools or simulated user answer it, and so on until the episode
-ends. For an episode whose loop is the user's program, see `agent.py`.
+This module runs the episode's loop: the model takes a turn, the user's tools or simulated user answer it, and so on
+until the episode ends. For an episode whose loop is the user's program, see `agent.py`.
 """
 
 import asyncio
@@ -22,7 +22,8 @@ from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import TokenCompleter
 from nemo_rl.rollouts.scores import Score
 
-_MAX_CHARS_PER_TOKEN = 64  # a generous bound, with which text that cannot fit the context is cut before it is sent
+# A generous bound. The episode's process uses it to cut text that cannot fit the context, before sending it here.
+_MAX_CHARS_PER_TOKEN = 64
 
 
 class Dialogue(MultiTurn):
@@ -99,7 +100,7 @@ class _DialogueEpisode:
             tool_failures=self.tool_failures,
             faults=tuple(self.faults),
             needs_rewards=not score.failures and (env.config.reward is not None or not has_get_reward),
-            # A conversation with a simulated user may be meant to last until a limit. A run of tool calls is not.
+            # A conversation with a simulated user may be meant to last until a limit. A series of tool calls is not.
             is_cut_short=stop_reason == "error" or (stop_reason != "finished" and self._last_turn_is_call),
         )
         return replace(self.transcript.episode(stop_reason), score=score, interaction=interaction)
@@ -130,7 +131,7 @@ class _DialogueEpisode:
             except UserError as error:  # the chat template has refused the conversation
                 if turn == 1:
                     raise CodeFailed("A turn", Failure(f"has no prompt ({error})", "template")) from None
-                # The model may have caused it, by what it made a tool or the user say. So the episode is scored.
+                # The model may be the cause, through what it made a tool or the user say. So the episode is scored.
                 self.faults.append(Failure(f"A turn has no prompt ({error})", "template"))
                 return "error"
 

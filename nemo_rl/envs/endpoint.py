@@ -25,6 +25,7 @@ RETRY_COUNT_HEADER = "X-Stainless-Retry-Count"  # in which OpenAI's clients numb
 
 
 def invalid_key_error() -> ApiError:
+    """Return the error for a request whose API key belongs to no running episode."""
     return ApiError(401, "Incorrect API key. A key is valid only until its episode ends.", "invalid_api_key")
 
 
@@ -48,7 +49,10 @@ class ServedEpisode(Protocol):
 
 
 class Endpoint:
-    """Listens at once, so that a wrong address is a UserError before any model loads. `model` is the reported name."""
+    """The server, which agents reach at `url`. `model` is the model name that its responses report.
+
+    It opens its port at once, so that a wrong address raises UserError before any model loads.
+    """
 
     def __init__(self, host: str, port: int, model: str) -> None:
         try:
@@ -69,7 +73,7 @@ class Endpoint:
     @contextmanager
     def serving(self, episode: ServedEpisode) -> Iterator[str]:
         """Serve an episode within the block. Yields its API key."""
-        if self._server is None or self._server.done():  # it ends with its event loop, and a restart brings another
+        if self._server is None or self._server.done():  # the task ends with its event loop, as at a restart
             self._server = asyncio.create_task(self._serve())
         key = f"sk-{secrets.token_hex(24)}"
         self._episodes[key] = episode

@@ -24,16 +24,19 @@ from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import init_child_process
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter, unpickled
 
-# A message to the server is an episode's number. It starts the episode if a socket is attached, and otherwise ends it.
+# Each message to the server is an episode's number. With a socket attached it starts the episode, and without ends it.
 EPISODE_NUMBER = struct.Struct("q")
-# On that socket, the driver sends pickled calls. Each answer is a pickle too, preceded by its length.
+# On the attached socket, the driver sends pickled calls. Each answer is a pickle too, preceded by its length.
 ANSWER_LENGTH = struct.Struct("q")
 
 
 def _load_program(
     importer: UserImporter, names_by_key: Mapping[str, Sequence[str]], object_names: Sequence[str], payload: bytes
 ) -> Program:
-    """Load the code that `EnvConfig.program` names. `payload` pickles the part that was given as Python objects."""
+    """Load the code that `EnvConfig.program` names.
+
+    `payload` pickles the part that was given as Python objects, and `object_names` has their names in the same order.
+    """
     first_key = next(iter(names_by_key))
     objects = dict(zip(object_names, unpickled(f"env.{first_key}", payload), strict=True))
     tools: list[Any] = []
@@ -47,7 +50,7 @@ def _load_program(
                 tools += code
             else:
                 tools.append(code)
-    if "openai" in sys.modules:  # its client imports this on first use, which would cost each episode a second
+    if "openai" in sys.modules:  # it imports this module on first use, which would cost each episode a second
         with suppress(ImportError):
             importlib.import_module("openai.resources.chat")
     return Program(tools, **other_code)
@@ -70,7 +73,7 @@ def _fork_episodes(control: socket.socket, program: Program) -> None:
                         control.close()
                         _serve_episode(connection, program)
                     running[number] = pid
-                    with suppress(OSError):  # the fork makes its group too, and either side may come first
+                    with suppress(OSError):  # the fork sets its process group too; either may come first
                         os.setpgid(pid, pid)
             elif number in running:
                 _kill_group(running[number])

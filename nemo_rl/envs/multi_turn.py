@@ -12,7 +12,8 @@ from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall
 from nemo_rl.rollouts.scores import Call, Score
 
-_UNFINISHED = "unfinished"  # the kind of failure with which env.unfinished_reward=null leaves an episode out
+# The `Failure.kind` of an unfinished episode that is left out of training, because env.unfinished_reward is null.
+_UNFINISHED = "unfinished"
 
 
 @dataclass
@@ -69,18 +70,23 @@ class MultiTurn:
     def unfinished_score(self, stop_reason: str) -> Score:
         """Score an episode that was ended before the user's agent or environment could return a reward.
 
-        By default it gets `env.unfinished_reward`. If it were left out, never ending would cost the model nothing.
+        By default it gets `env.unfinished_reward`. If it were left out of training, the model would lose nothing by
+        never finishing.
         """
         if self.config.unfinished_reward is None:
             return Score(failures=[Failure(f"{stop_reason} ended the episode before it had a reward", _UNFINISHED)])
         return self.program_score(self.config.unfinished_reward)
 
     def episode_timeout_failure(self) -> Failure:
+        """Return the failure to report for an episode that has exceeded `env.episode_timeout_seconds`."""
         seconds = self.config.episode_timeout_seconds
         return Failure(f"An episode took longer than env.episode_timeout_seconds={seconds:g}", "episode time-out")
 
     def _score_from_play(self, episode: Episode) -> Score:
-        """If the user's code failed after the model's first turn, the model may be the cause, so the reward is 0."""
+        """Return the score that `play` gave the episode.
+
+        If the user's code failed after the model's first turn, the model may be the cause, so the reward becomes 0.
+        """
         score = episode.score
         is_left_out = not episode.branches or any(failure.kind == _UNFINISHED for failure in score.failures)
         if score.failures and not is_left_out and self.config.functions:
@@ -92,7 +98,8 @@ def _add_scores(from_environment: Score, from_functions: Score) -> Score:
     """Add the score of the environment's `get_reward`, if the episode has one, to the score of `env.reward`."""
     if not from_environment.parts:
         return from_functions
-    # The environment's part comes first, so that accuracy is its mean. It also wins if a function has the same name.
+    # The environment's part comes first, because the accuracy metric is the mean of the first part.
+    # It also wins if a function has the same name.
     parts = {**from_environment.parts, **from_functions.parts, **from_environment.parts}
     if from_functions.no_function_applies:
         return replace(from_functions, reward=from_environment.reward, parts=parts, failures=())

@@ -27,7 +27,7 @@ from nemo_rl.runtime.children import ChildDied, ChildProcess, ChildTimedOut
 from nemo_rl.runtime.user_code import IMPORT_SECONDS, SourceSnapshot, object_digest, pickled
 
 _STOP_REASONS = {TIMED_OUT: "timeout_seconds", CRASHED: "crash"}  # by kind of failure; any other kind is "error"
-_SERVER_EXIT_SECONDS = 10  # for the fork server to kill its episodes
+_SERVER_EXIT_SECONDS = 10  # how long a closing fork server gets to kill its episodes
 
 
 class CodeFailed(Exception):
@@ -39,7 +39,7 @@ class CodeFailed(Exception):
 
 
 def timed_out(seconds: float, symptom: str = "did not return") -> Failure:
-    """Return the failure of code that has passed `env.timeout_seconds`."""
+    """Return the failure of code that has exceeded `env.timeout_seconds`."""
     return Failure(f"{symptom} within env.timeout_seconds={seconds:g}", TIMED_OUT)
 
 
@@ -49,7 +49,7 @@ class EpisodeProcess:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
-        self.is_idle = True  # False while a call is unanswered, and so for good after a time-out or a crash
+        self.is_idle = True  # False while a call is unanswered. It stays False after a time-out or a crash
 
     async def ask(self, what: str, timeout_seconds: float | None, method: str, *arguments: Any) -> Any:
         """Call a method of `Program` and return its result. Raises `CodeFailed`, which names the code as `what`."""
@@ -121,7 +121,7 @@ class EpisodeProcesses:
         self._code = config.program, list(objects), payload
         self._digests = {name: object_digest(code) for name, code in objects.items()}
         self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
-        # A tool may show the model its environment variables.
+        # The run's credentials are withheld, because a tool may show its environment variables to the model.
         self._withheld_variables = set(RUN_CREDENTIALS) - set(config.pass_variables)
         self._episode_numbers = count()
         self._lock = threading.Lock()

@@ -22,7 +22,7 @@ from nemo_rl.envs.seeding import existing_generators, reseed, seed_global_genera
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rollouts.scores import MAX_REWARD
 
-MAX_THREADS = 32  # for the tool calls of one turn
+MAX_THREADS = 32  # how many tool calls of one turn may run in threads at once
 _NON_TOOL_METHODS = ("reset", "get_reward")
 _SCALAR_CONVERTERS = {
     scalar_type.__name__: TypeAdapter(scalar_type, config=ConfigDict(coerce_numbers_to_str=True))
@@ -126,12 +126,12 @@ class Program:
     def call_tools(self, calls: Sequence[Mapping[str, Any]], max_chars: int) -> list[ToolResult]:
         """Run the tool calls of one turn, each with a `name` and `arguments`. An error becomes that call's result.
 
-        Functions run concurrently. The environment's methods share its state, so those that are not `async` run first,
-        in order.
+        Functions run concurrently. The environment's methods share its state, so the methods that are not `async` run
+        first, in order.
         """
         functions = {tool.__name__: tool for tool in self.tools}
         tools = functions | self._environment_tools()
-        # A lone call stays on the main thread, where it may use signals.
+        # Calls of the environment's methods start here, on the main thread. So does a lone call, which may use signals.
         started = {
             index: _start_tool_call(tools, call)
             for index, call in enumerate(calls)
@@ -217,9 +217,10 @@ class Program:
 
 def _tool_schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
     """Return the JSON schema of a tool that `env.{key}` provides, from its type hints and docstring."""
-    from transformers.utils import get_json_schema  # which imports torch, so not in the fork server
+    from transformers.utils import get_json_schema  # imports torch, so it is kept out of the fork server
 
-    # Postponed type hints name globals, and a pickled function brings only the globals that its body uses.
+    # Type hints that are stored as strings are looked up in the tool's globals. A pickled function brings only the
+    # globals that its body uses, so supply the names of `typing`.
     for name in typing.__all__:
         getattr(tool, "__globals__", {}).setdefault(name, getattr(typing, name))
     try:
@@ -244,6 +245,7 @@ def _required_parameters(function: Callable[..., Any]) -> list[str]:
 
 
 def _accepted_columns(function: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the row's columns that `function` has parameters for: all of them, if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in row.items() if takes_all or name in parameters}
@@ -297,6 +299,7 @@ def _truncate(text: str, max_chars: int) -> str:
 
 
 def _checked_text(result: Any, max_chars: int, source: str = "") -> str | None:
+    """Return the user's text cut to `max_chars`, or None. Raises `WrongResult`, whose message includes `source`."""
     if not isinstance(result, str | None):
         raise WrongResult(f"returned {result!r:.80}{source}, and not text or None")
     return None if result is None else str(result[:max_chars])

@@ -42,7 +42,8 @@ def restoring_global_generators() -> Iterator[None]:
 def existing_generators() -> list[Any]:
     """Find all generator objects in this process, such as a global `rng = random.Random()` in the user's file.
 
-    Every episode's process is a fork of one parent. Unless it is reseeded, such a generator gives all the same numbers.
+    Every episode's process is a fork of one parent. Unless it is reseeded, such a generator gives every episode the
+    same numbers.
     """
     import numpy as np
 

@@ -39,7 +39,7 @@ class SingleTurn:
     max_new_tokens: int
     max_length: int  # of prompt and completion together, in tokens
     end_ids: frozenset[int] = frozenset()  # the tokens that end a turn
-    max_episodes = None  # any number may run at once
+    max_episodes = None  # any number of episodes may run at once
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Sample one completion of the problem's prompt."""

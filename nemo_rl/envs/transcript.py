@@ -100,7 +100,7 @@ class Transcript:
         self._replies_by_length: list[Reply] = []  # the longest prompt first
         self._episode = Episode()  # the token sequences so far
         self._call_numbers = count()
-        self._substitutes: dict[str, str] = {}  # content for turns that the template refuses, by `_substitute_key`
+        self._substitutes: dict[str, str] = {}  # content for turns that the template refuses; see `_substitute_key`
         self._renderer = EpisodeRenderer(chat.encoder, self._renderable)
 
     def prompt(self, conversation: Conversation) -> Prompt:
@@ -152,7 +152,8 @@ class Transcript:
         complete = partial(self.complete, stop_strings=stop, is_last=False)
         turn = await turns.sample_turn(prompt.tokens, complete, max_tokens)
         self._episode = self._episode.with_turn(prompt.tokens, turn.completion)
-        # The routed experts have a row for every token of the prompt, so a copy per turn would take quadratic memory.
+        # `experts`, the MoE routing for router replay, has a row for every token of the prompt. The episode has it now,
+        # and a copy in each turn would take quadratic memory.
         turn = replace(turn, completion=replace(turn.completion, experts=None))
 
         if turn.is_cut_off:  # half a tool call may well parse, and must not be run
@@ -250,7 +251,7 @@ def _without_reasoning_fields(message: Message) -> Message:
 
 
 def _substitute_key(message: Message) -> str:
-    """Identify a turn of the model, also after an agent has sent it back."""
+    """Return a key that identifies a turn of the model, even after an agent has sent it back in a request."""
     thoughts = [message.get(name) for name in REASONING_FIELDS]
     return json.dumps([message["content"].strip(), "tool_calls" in message, thoughts])
 

@@ -1,8 +1,8 @@
-"""The one way to start a child process that is no Ray actor.
+"""Starting and talking to child processes. This is the one way to start a child that is not a Ray actor.
 
 The parent makes a `ChildProcess`, which runs one of this package's modules as a script. That module calls
 `init_child_process()`, and the two then exchange pickled messages. Tokenising, reward functions, episodes, the math
-grader and `nemo-rl estimate` all work so.
+grader and `nemo-rl estimate` all use such children.
 
 Unlike a child of `multiprocessing`, such a child never imports the user's script, and it cannot outlive its parent.
 """
@@ -44,7 +44,7 @@ class ChildProcess:
 
     def __init__(self, module: str, *arguments: str, without_variables: Collection[str] = ()) -> None:
         self.connection, child_connection = Pipe()
-        # Nothing is ever written to the lifeline. It closes when this process dies, which kills the child.
+        # The lifeline is a pipe that is never written to. It closes when this process dies, which kills the child.
         child_lifeline, self._lifeline = Pipe(duplex=False)
         environment = {name: value for name, value in os.environ.items() if name not in without_variables}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -123,7 +123,7 @@ class ParentLink:
     _lifeline: int
 
     def send(self, message: Any) -> None:
-        """Send a picklable message. The parent raises a message that is an exception."""
+        """Send a picklable message. If it is an exception, the parent raises it."""
         sys.stdout.flush()  # once it has its answer, the parent may kill this process at any time
         self.connection.send(message)
 

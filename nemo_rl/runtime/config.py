@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.base.section import Section
 
-LONGEST_WAIT = 2 * 10**6  # seconds. Parts of Ray count milliseconds in 32 bits
+LONGEST_WAIT = 2 * 10**6  # the cap on any timeout, in seconds. Parts of Ray count milliseconds in 32 bits
 
 # The environment variable that tells a run's generator replicas apart, so that each has a separate compile cache.
 REPLICA_NAME = "NEMO_RL_REPLICA"

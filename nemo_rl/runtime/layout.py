@@ -56,7 +56,7 @@ class ClusterLayout:
 
 
 def generator_name(model_name: str) -> str:
-    """What messages and process names call the engines of a model."""
+    """Return the name of a model's engines in messages and process names."""
     return "generator" if model_name == "policy" else f"{model_name} generator"
 
 
@@ -75,7 +75,7 @@ def plan_layout(
         UserError: The cluster, or the chosen runtime, cannot provide what the config asks for.
     """
     if config.runtime == "local":
-        node_gpus = [min(gpus, 1) for gpus in node_gpus]  # it takes the first GPU
+        node_gpus = [min(gpus, 1) for gpus in node_gpus]  # the local runtime uses only the first GPU
         _check_local(config, any(node_gpus), fewest_ranks, generation)
 
     nodes = config.num_nodes
@@ -83,7 +83,8 @@ def plan_layout(
     replica_size = generation.vllm_cfg.tensor_parallel_size if generation else 1
     colocated = generation is None or generation.colocated.enabled
 
-    # Without GPUs, a node has one replica, and for now one policy rank. They use all of its cores in turn.
+    # Without GPUs, a node has one replica, which takes turns with the policy on all of the node's cores.
+    # The policy's count of 1 is then a placeholder, which is replaced below.
     if generation is None:
         policy = [gpus or 1] * nodes
         generator = [0] * nodes
@@ -147,7 +148,7 @@ def _check_local(
 
 
 def _gpus_per_node(config: ClusterConfig, node_gpus: Sequence[int]) -> int:
-    """The GPUs that the run uses on each node. By default, as many as its best `num_nodes` nodes all have."""
+    """Return how many GPUs the run uses on each node. By default, it is the most that `num_nodes` nodes all have."""
     nodes = config.num_nodes
     if nodes > len(node_gpus):
         raise UserError(
@@ -203,7 +204,7 @@ def _set_generator_apart(generation: "GenerationConfig", nodes: int, gpus: int) 
 
 
 def _check_replicas_fit(generator: Sequence[int], replica_size: int) -> None:
-    """A node holds whole replicas, or a replica takes whole nodes."""
+    """Raise UserError unless each node holds whole replicas, or each replica takes whole nodes."""
     per_node = generator[-1]
     is_aligned_with_nodes = per_node % replica_size == 0 or replica_size % per_node == 0
     if sum(generator) % replica_size or not is_aligned_with_nodes:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from nemo_rl.generation.backends import EngineSpec
     from nemo_rl.runtime.protocol import WorkerFactory, WorkerGroup
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's CPU limit, as "QUOTA PERIOD"
 
 
 class LocalGroup:
@@ -69,7 +69,7 @@ class LocalGroup:
 class _ManagedGroup(LocalGroup):
     """A group that builds its worker on first use, explains a lack of memory, and frees the worker when closed.
 
-    A worker that has a `close` method gets that call last.
+    If the worker has a `close` method, closing the group calls it.
     """
 
     def __init__(self, name: str, spec: "WorkerFactory") -> None:
@@ -142,7 +142,7 @@ class _ManagedGroup(LocalGroup):
 
     def _free_memory(self) -> None:
         # A model has reference cycles, so only the garbage collector frees it. The collector skips frozen objects,
-        # and `heavy_imports` freezes all that are alive, as when Megatron or vLLM is first imported.
+        # and `heavy_imports` freezes all live objects, for example when Megatron or vLLM is first imported.
         may_be_frozen = gc.get_freeze_count() > self._frozen_objects
         if may_be_frozen:
             gc.unfreeze()
@@ -166,7 +166,7 @@ class LocalRuntime:
     def start_engines(self, name: str, spec: "EngineSpec") -> "WorkerGroup":
         if not spec.shares_gpus:
             return self._start(generator_name(name), spec)
-        # Only vLLM sleeps to share the GPU. It has one memory pool in a process, and a sleep empties all of the pool.
+        # Only vLLM sleeps to share the GPU. It has one memory pool per process, and sleeping empties the whole pool.
         if _process.sleeping_engine and not _process.sleeping_engine.is_closed:
             raise UserError(
                 f"The model {name!r} cannot sample with vLLM, because this process has a vLLM engine already, and "
@@ -210,13 +210,14 @@ class _Process:
     """
 
     def __init__(self) -> None:
-        self.sleeping_engine: _ManagedGroup | None = None
+        self.sleeping_engine: _ManagedGroup | None = None  # the one vLLM engine that sleeps to share the GPU
         self._open_runtimes = 0
         self._undo = ExitStack()
         self._callers_variables: dict[str, str | None] = {}  # the earlier values of the variables that were changed
 
     @contextmanager
     def acting_as_rank(self, on_gpu: bool) -> Iterator[None]:
+        """Keep the process set up as a lone rank, for the length of one runtime."""
         self._open_runtimes += 1
         try:
             if self._open_runtimes == 1:
@@ -264,7 +265,7 @@ def _rank_environment(on_gpu: bool) -> dict[str, str | None]:
     """The variables of a lone rank on the first GPU or on the CPU, whatever a launcher such as torchrun has set."""
     cpu_settings = {name: os.environ.get(name) or value for name, value in CPU_SETTINGS.items()}
     return {
-        **cpu_settings,  # OpenMP's are too late for a process that has imported torch: see `start.tune_process`
+        **cpu_settings,  # OpenMP ignores them once torch has been imported: see `start.tune_process`
         "RANK": "0",
         "WORLD_SIZE": "1",
         "LOCAL_RANK": "0",
@@ -286,7 +287,7 @@ def _set_variables(variables: Mapping[str, str | None]) -> None:
 
 
 def _checked_device(on_gpu: bool) -> torch.device:
-    """The device that workers in this process choose, which must be the kind that the layout was planned for."""
+    """Return the device that workers in this process will use. Raises UserError if it disagrees with `on_gpu`."""
     device = local_device()
     if (device.type == "cuda") != on_gpu:
         raise UserError(
@@ -297,7 +298,7 @@ def _checked_device(on_gpu: bool) -> torch.device:
 
 
 def _check_process_group(device: torch.device) -> None:
-    """The workers use torch's default process group, which the caller may have made."""
+    """Raise UserError unless torch's default process group, which the caller may have made, suits a lone rank."""
     remedy = "Call torch.distributed.destroy_process_group() first, or set cluster.runtime=ray."
     if dist.get_world_size() > 1:
         raise UserError(
@@ -335,7 +336,10 @@ def _set_threads(count: int) -> None:
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """Building a model draws from the global generators, and vLLM seeds them. The caller's streams must not change."""
+    """Restore the global CPU random generators after the block, so that the caller's random numbers do not change.
+
+    Building a model draws from these generators, and vLLM seeds them.
+    """
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:

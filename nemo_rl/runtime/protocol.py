@@ -53,7 +53,7 @@ class WorkerGroup(Protocol):
         """Call `method(*args)` on some workers. Other threads may call other workers meanwhile."""
 
     def call_aside(self, method: str, *args: Any) -> list[Any]:
-        """Call `method(*args)` on every worker without holding up the worker's other calls, as to wait for a save."""
+        """Call `method(*args)` on every worker without blocking its other calls, for example to wait for a save."""
 
     def apply(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call `function(worker, *args)` on every worker, in the worker's process."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nemo_rl.envs.math.notation import CLOSE, DECIMAL, OPEN, SCALE
 
-# A parenthesised calculation that explains the number before it, as in "68 (23 + 45)".
+# "Working": a parenthesised calculation that explains the number before it, as in "68 (23 + 45)".
 _WORKING = re.compile(r" ?\((?:[^a-zA-Z()]|\\[a-z]+)*\)(?! ?[-+*/^=(\\])")
 _BRACKET_OR_EQUALS = re.compile(r"[({\[]|[)}\]]|=|\\approx")
 # Two letters are read as a product of variables, unless they are one of these.
@@ -93,8 +93,9 @@ def has_words(text: str) -> bool:
 
 
 def _group_brackets(tokens: list[_Token]) -> list[tuple[_Token, _Token]]:
-    """Make one group of each outermost bracketed formula, and one of each other token. Return their first and last.
+    """Group the tokens, and return each group's first and last token.
 
+    Each outermost bracketed formula is one group, and any other token is a group by itself.
     Brackets with words inside are prose and form no group, unless they are a LaTeX argument or environment.
     """
     groups: list[tuple[_Token, _Token]] = []
@@ -119,7 +120,7 @@ def _group_brackets(tokens: list[_Token]) -> list[tuple[_Token, _Token]]:
 def _starts_new_run(run: list[_Token], token: _Token) -> bool:
     """Whether `token` begins another expression, although no prose separates it from `run`.
 
-    `run` has two entries for each group, so `run[-3]` is the last token of the group before the previous one.
+    `run` has the first and last token of each group of `_group_brackets`. So `run[-3]` ends its last group but one.
     """
     previous = run[-1]
     if token[0] == OPEN:

@@ -1,7 +1,10 @@
 """Finding the final answer in a response or a gold answer, for the math grader.
 
-The answer is in the last box. Without a box it follows the last "marker", such as `####` or `Answer:`. Without a marker
-it is the last expression. It is void if the prose qualifies it (see `qualifiers.py`), or if a rival answer follows.
+The answer is in the last "box": `\\boxed{}` or `<answer>`, which normalised text shows as ⟦...⟧. Without a box it
+follows the last "marker", such as `####` or `Answer:`. Without a marker it is the last expression. The answer is void
+if the prose "qualifies" it, as by denying or hedging it (see `qualifiers.py`), or if a rival answer follows.
+
+"Working" is a calculation that explains a result. "Filler" is words that add nothing, such as "is" and "exactly".
 
 Most helpers take a normalised `text`, the `spans` of all its expressions, and an `index` into those spans.
 """
@@ -28,13 +31,13 @@ _LAST_MARKER = re.compile(r".*(####\s{0,9}[^\sA-Za-z#]|\bA:|[aA](?:nswer|NSWER)(
 _BOX = re.compile(f"{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}")
 # A run of boxes in one sentence, with the signs attached to them: "x = ⟦1⟧ or ⟦2⟧".
 _BOXES = re.compile(rf"(?<!\S)(?:\w = )?[^\s⟦]*+⟦(?:[^⟦⟧]*+⟧[^⟦.\n]*+\s*⟦+)*[^⟧]*+⟧\S*(?: {SCALE})?")
-_BOX_WITH_UNIT = re.compile(r"⟦[\d.,/ -]+⟧(?: [\w/^{}]+){1,2}\.?")
+_BOX_WITH_UNIT = re.compile(r"⟦[\d.,/ -]+⟧(?: [\w/^{}]+){1,2}\.?")  # "⟦5⟧ square feet"
 _SENTENCE_END = re.compile(r"\n|[.?](?:\s|\Z)|\Z")
 _WHOLE_SENTENCES = re.compile(r".*(?:\n|\.\s|(?<!\d)\.\Z)", re.DOTALL)  # a last "3." could go on as "3.5"
 # An answer in words, up to the end of its sentence or the start of a reason.
 _PHRASE = re.compile(r"\s*(.*?)(?=\n|\.\s+[A-Z]|,?\s(?:because|since|which)\s|\Z)")
 _QUESTION = re.compile(r"(?i)\W*or (?:is|was) it\b[^.?\n]*\?")  # "Or is it 4?"
-_MAX_LIST_LENGTH = 100
+_MAX_LIST_LENGTH = 100  # in expressions. A longer list is no answer
 _MAX_MARKERS = 10  # only this many markers are tried, counted from the end
 _REACH = 3000  # how many characters are read on each side of the answer, which bounds the work
 
@@ -50,7 +53,8 @@ class FinalAnswer:
 def passages(reply: str) -> list[str]:
     """Return the normalised parts of a reply that may hold its answer.
 
-    The first part surrounds the last box or marker. If the reply goes on beyond that part, the second is its end.
+    The first part surrounds the last box or marker. If the reply goes on beyond that part, a second part holds the
+    reply's end.
     """
     text = re.sub(r"\s{20,}", lambda space: "\n" if "\n" in space[0] else " ", reply)
     mark = _LAST_BOX.match(text) or _LAST_MARKER.match(text)
@@ -113,7 +117,7 @@ def up_to_complete_answer(reply: str) -> str:
     """Return the start of a cut-off reply that holds a marked and complete answer, or "" if it has none.
 
     Such an answer is in a closed box, or follows a marker in a sentence that has ended. So no continuation could
-    have changed it, as "3" could become "35".
+    have changed it, in the way that "3" could become "35".
     """
     box = _LAST_BOX.match(reply)
     if box:
@@ -156,7 +160,7 @@ def _locate(text: str, spans: list[Span]) -> tuple[int | None, bool]:
         in_sentence = _indices_within(spans, start, _sentence_end(text, start))
         if in_sentence and _comes_first(text, spans, in_sentence[0], start):
             return in_sentence[0], True
-        if not marker["sentence"]:  # a label such as "A:" before a worked solution, whose answer comes last
+        if not marker["sentence"]:  # a marker such as "A:" before a worked solution, whose answer comes last
             return _last_result(text, spans, following), False
         if in_sentence:
             return _last_result(text, spans, in_sentence), True
@@ -173,7 +177,7 @@ def _indices_within(spans: list[Span], start: int, end: int) -> list[int]:
 
 
 def _last_result(text: str, spans: list[Span], indices: list[int]) -> int:
-    """Return the last of `indices`, or the index before it if the last only explains or contrasts that expression."""
+    """Return the last of `indices`. If that expression is only working or is ruled out, return the index before it."""
     index = indices[-1]
     explains = index > 0 and _is_working(text, spans[index]) and "\n" not in _prose_before(text, spans, index)
     return index - 1 if explains or _is_contrast(text, spans, index) else index
@@ -190,7 +194,7 @@ def _comes_first(text: str, spans: list[Span], index: int, start: int) -> bool:
 
 
 def _unqualified_list(text: str, spans: list[Span], index: int) -> list[Span]:
-    """Return the expression at `index` and the others of its list. Return nothing if the prose qualifies them."""
+    """Return the expression at `index` with any that are listed beside it, or [] if the prose qualifies them."""
     first = last = index
     while first > 0 and last - first < _MAX_LIST_LENGTH and _continues_list(text, spans, first):
         first -= 1
@@ -250,7 +254,7 @@ def _continues_list(text: str, spans: list[Span], index: int) -> bool:
 
 
 def _is_contested(text: str, spans: list[Span], index: int) -> bool:
-    """Whether the text goes on to give another value as the answer, or to rule this one out."""
+    """Whether the text goes on to give another value as the answer, or to rule out the answer at `index`."""
     if index + 1 == len(spans):
         return False
     answer = spans[index]

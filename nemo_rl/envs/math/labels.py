@@ -1,6 +1,7 @@
-"""A "label" is the words beside a number, such as its unit or its month.
+"""Reading and comparing "labels": the words beside a number, such as its unit or its month.
 
 Once the math grader has found two numbers equal, it checks here that their labels agree: 5 km is not 5 cm.
+A "function word" only links other words, as "of" and "is" do, and so is no unit or name.
 """
 
 import re
@@ -40,7 +41,7 @@ def label_of(text: str, span: Span) -> Label:
 
 
 def labels_agree(gold: Label, given: Label) -> bool:
-    """Return False only if both labels have words, and those differ. A bare 5 passes for 5 cm, but 5 km does not."""
+    """Whether two labels agree. They disagree only if both have words: a bare 5 passes for 5 cm, but 5 km does not."""
     gold, given = _with_currency_word(gold, given), _with_currency_word(given, gold)
     if gold.before and given.before and not same_word(gold.before, given.before):
         return False
@@ -59,7 +60,10 @@ def labels_agree(gold: Label, given: Label) -> bool:
 
 
 def _word_before(prose: str) -> str:
-    """Return the last word, if it is capitalised or begins the answer. Any other is part of a sentence: "She has 5"."""
+    """Return the word before a number if it is capitalised or begins the answer, and otherwise "".
+
+    Any other word is just part of a sentence, as in "She has 5".
+    """
     match = _WORD_BEFORE.search(prose)
     if not match or is_function_word(match["word"]):
         return ""
@@ -111,7 +115,7 @@ def _same_clause(gold: tuple[str, ...], given: tuple[str, ...]) -> bool:
 
 
 def _is_rate_of(rate: str, word: str) -> bool:
-    """Whether `rate` is `word` per something, as in "dollars/day". This excludes units: "km/h" differs from "km"."""
+    """Whether `rate` is `word` per something, as in "dollars/day". False for units: "km/h" differs from "km"."""
     counted, per, _ = rate.partition("/")
     is_symbol = len(counted) <= 3
     return bool(per) and not is_symbol and same_word(counted, word) and not is_unit(counted)
@@ -133,7 +137,10 @@ def _with_currency_word(label: Label, other: Label) -> Label:
 
 
 def _same_currency(gold: Label, given: Label) -> bool:
-    """A sign must agree with the other answer's sign, or with what its number counts: "$5" is not "5 cents"."""
+    """Whether two labels agree in their currency.
+
+    A currency sign must match the other label's sign, or the thing that the other number counts: "$5" is not "5 cents".
+    """
     if not (gold.currency or given.currency):
         return True
     if gold.after and given.after and _first_content_word(gold.after) and same_word(gold.after[0], given.after[0]):
@@ -157,7 +164,7 @@ def _counted_things(label: Label) -> list[str]:
 def _count_adjectives(clause: tuple[str, ...], other: tuple[str, ...]) -> int:
     """Count the words, up to two, that `clause` has before the first word of `other`.
 
-    They do not count before a unit: "red apples" are apples, but "nautical miles" are no miles.
+    Return 0 if that word is a unit: "red apples" are apples, but "nautical miles" are not miles.
     """
     for count, word in enumerate(clause[1:3], start=1):
         if same_word(word, other[0]):

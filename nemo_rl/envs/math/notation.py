@@ -7,6 +7,7 @@ from fractions import Fraction
 # In normalised text, these two signs replace \boxed{...} and <answer>...</answer>. Both forms are called a "box".
 OPEN = "⟦"
 CLOSE = "⟧"
+# Scale words, and the factor by which each multiplies the number before it.
 SCALES = {
     "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7,
     "billion": 10**9, "trillion": 10**12,
@@ -157,7 +158,7 @@ def _vulgar_fraction(match: re.Match[str]) -> str:
 
 
 def _without_exclamation(line: str) -> str:
-    """A "!" that ends a sentence or an equation becomes a full stop. Any other is a factorial."""
+    """Replace a "!" that ends a sentence or an equation with a full stop. Any other "!" is a factorial, and stays."""
     if not re.search(r"=|(?<![\\a-zA-Z])[a-zA-Z]{2}", line):
         return line
     return re.sub(r"(?<![!\\])!+(?=\**(?: ?$| [A-Z]| [^\x00-\x7f]))", ".", line)

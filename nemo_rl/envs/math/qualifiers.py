@@ -73,6 +73,7 @@ _MEASURE = r"(?:year|month|week|day|hour|minute|second|yard|pound|ounce|dollar|c
 
 _UNIT = r"(?: [\w']+){0,3}"  # any few words after a number
 _FILLERS = rf"(?: (?:{_FILLER}|[,:(#])(?!\S))*"
+# Any series of filler words, hedges, conjunctions and punctuation.
 _LINKS = rf"(?: (?:{_FILLER}|{_HEDGE}|or|and|but|else|though|[^\w ])(?!\S))*+"
 _REACH = 300  # how many characters of prose are read on one side of a value
 # A lookahead: the next word voices no doubt.
@@ -96,7 +97,7 @@ _ASIDE = re.compile(
     rf"|\b(?P<name>\w+) ?={_CLAUSE}(?:,| and)(?= (?:and )?(?!⟦?(?P=name) ?=)(?:[^\s=]+ ?= ?)?⟦)"
     rf"|⟧ ?,?{_CLAUSE}\b(?:at|when|for) \w ?={_CLAUSE} or(?= \w ?=)|⟧ ?, and(?= the (?!other|(?:{_FILLER})\b)\w+ is)"
 )
-# An "offer" presents one more value as an answer.
+# An "offer" presents one more value as an answer. `_ALSO` matches its "is also fine" or "works too".
 _FINE = r"(?:fine|ok|okay|correct|right|valid|possible|acceptable|possibility|option|answer|works?)"
 _ALSO = rf"{_FILLERS} (?:(?:also|another|equally){_FILLERS} {_FINE}|{_FINE} (?:too|as well))\b"
 _OFFER = re.compile(  # "another option is 6"; "6 is also fine"
@@ -110,7 +111,7 @@ CONCLUSION = r"(?i:\b(?:final|correct|actual) (?:result|value|solution)(?: is)?|
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    """Compile a pattern for the output of `_words`. It must start with a space, and it ends at the end of a word."""
+    """Compile a pattern for the output of `_words`. `text` must start with a space. Only whole words match."""
     return re.compile(rf"(?:{text})(?!\S)")
 
 
@@ -119,7 +120,7 @@ _BEFORE = _pattern(
     rf" (?:{_DENIAL}|{_HEDGE}|if|unless|suppose|assume|assuming){_FILLERS}$"
     rf"| (?:{_BOUND}|{_FUNCTION})(?: (?:about|\())?$"
 )
-# The same, for a plain value only. These are harmless before a calculation: "twice as many, or 2 * 3 = 6".
+# Like `_BEFORE`, for a plain value only. These words are harmless before a calculation: "twice as many, or 2 * 3 = 6".
 _BEFORE_VALUE = _pattern(
     rf" or{_FILLERS}$| (?:{_OPERATOR})$| (?:{_SPELLED}) (?:to|and|,)$"
     # A negation reaches to the end of its clause, but not out of "those who did not pass are 5".

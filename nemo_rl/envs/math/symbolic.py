@@ -22,12 +22,12 @@ from nemo_rl.runtime.children import ChildProcess, ChildTimedOut, init_child_pro
 
 _TIMEOUT_SECONDS = 5  # for each stage: parsing, evaluating and verifying
 _CHILD_TIMEOUT_SECONDS = 60  # for a whole comparison in a child process, including its start
-_MAX_DIGITS = 100_000  # a larger number is not evaluated
-_PRECISION_DIGITS = 50
+_MAX_DIGITS = 100_000  # a number with more digits is not evaluated
+_PRECISION_DIGITS = 50  # significant digits to which formulas are evaluated
 # Relative tolerances: where one side has a decimal, and where both are exact.
 _DECIMAL_TOLERANCE = 1e-5
 _EXACT_TOLERANCE = 1e-40
-# Left to itself, math-verify drops whatever text follows a formula as its unit, "million" included.
+# By default math-verify takes any text after a formula for a unit, and drops it, even "million".
 _LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 
 # math-verify warns of every answer that runs out of time, and quotes it whole.
@@ -101,8 +101,9 @@ def _is_unfinished(expression: Any) -> bool:
 
 
 def _values_agree(gold: Any, given: Any) -> bool:
-    """Whether the numbers in two formulas agree to a relative tolerance. math-verify takes all tiny numbers as equal.
+    """Whether the numbers in two formulas agree to a relative tolerance.
 
+    math-verify alone would take all tiny numbers as equal.
     Returns True where the numbers cannot be compared, which leaves the decision to math-verify.
     """
     gold_scalars = _scalars(gold)
@@ -132,7 +133,11 @@ def _values_agree(gold: Any, given: Any) -> bool:
 
 
 def _scalars(formula: Any) -> list[Any]:
-    """The finite entries of a tuple, set, interval or matrix, and the constants that a variable is compared with."""
+    """Return the scalar expressions in a formula.
+
+    These are the formula itself, the finite entries of a tuple, set, interval or matrix, or the constants that a
+    variable is compared with.
+    """
     if isinstance(formula, sympy.MatrixBase):
         return list(formula)
     if isinstance(formula, sympy.Expr):

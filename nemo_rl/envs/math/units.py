@@ -23,7 +23,7 @@ _AMOUNT = re.compile(
     rf"(?:(?P<before>{_SIGN}) ?(?:\\boxed\{{)?)?(?P<amount>{DECIMAL}(?: {SCALE})?)(?:\}}? ?(?P<after>{_SIGN})(?!\d))?"
 )
 _MATH_DELIMITER = re.compile(r"(?<!\\)\$")
-_SEARCHED_CHARS = 3000  # a currency is looked for in so much of a reply's end
+_SEARCHED_CHARS = 3000  # how many characters at a reply's end are searched for a currency
 
 
 def currency_of(reply: str, value: object) -> str:
@@ -89,7 +89,7 @@ def _case_changes_unit(first: str, second: str) -> bool:
 
 
 def _abbreviates(short: str, unit: str) -> bool:
-    """Whether `short` is the first three letters of the name `unit`, or its first and last: "min", "hrs".
+    """Whether `short` is the first three letters of the word `unit`, or its first and last letter: "min", "hrs".
 
     The first two letters will do if no other unit begins with them: "in".
     """
@@ -104,8 +104,9 @@ def _abbreviates(short: str, unit: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _units(word: str) -> frozenset[object]:
-    """Return the units that a word may stand for, so that "ft" meets "feet", "metres" "meters", and "kW" "kilowatts".
+    """Return the units that a word may stand for.
 
+    Spellings of one unit give overlapping sets: "ft" and "feet", "metres" and "meters", or "kW" and "kilowatts".
     A prefixed unit that SymPy has no name for is a pair of the prefix's name and the unit.
     """
     names = {word}

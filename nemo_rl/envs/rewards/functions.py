@@ -35,7 +35,7 @@ _INITIAL_TRAINER_STATE = {
 class Outcome:
     """One reward function's result for one completion."""
 
-    value: float | Failure | None
+    value: float | Failure | None  # None if the function gave the completion no reward
     details: Mapping[str, Any] = field(default_factory=dict)  # from `log_extra`
     metrics: Mapping[str, float] = field(default_factory=dict)  # from `log_metric`
 
@@ -59,7 +59,7 @@ class _CallLog:
 
 
 def load_reward(name: str, importer: UserImporter) -> Callable[..., Any]:
-    """Return the callable for an entry of `env.reward`. SymPy and torch are slow to import, so only when needed."""
+    """Return the callable for an entry of `env.reward`. SymPy and torch load slowly, so they are imported on demand."""
     if name == MATH:
         from nemo_rl.envs.math.grader import math_reward
 
@@ -130,10 +130,10 @@ class RewardFunction:
         return outcomes
 
     def _accepted_arguments(self) -> list[str]:
-        """Choose the arguments by the function's signature.
+        """Return the names of the arguments to pass, chosen by the function's signature.
 
-        A function gets the arguments that it names. `**kwargs` takes all others, as in TRL. If that parameter is
-        called `**columns`, it takes only lists, so that the function can loop over them.
+        A function gets the arguments that it names. `**kwargs` takes all others, as in TRL. If it is spelled
+        `**columns`, it takes only the arguments that are lists, so that the function can loop over them.
         """
         signature = inspect.signature(self._function)
         available = list(self._all_arguments(Call("", None, {}, [], []), _CallLog()))
@@ -186,7 +186,7 @@ class RewardFunction:
         return arguments
 
     def _to_reward(self, result: Any) -> float | Failure | None:
-        """Check the function's result for one completion."""
+        """Convert the function's result for one completion. Raises UserError if it is of the wrong type."""
         if result is None:
             return None
         if isinstance(result, Exception):

@@ -27,7 +27,7 @@ from nemo_rl.errors import Stopped, UserError
 from nemo_rl.rollouts.scores import Call
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter
 
-_CLOSE_WAIT_SECONDS = 1  # for a call that is under way. It may hang, or be stopped in a debugger
+_CLOSE_WAIT_SECONDS = 1  # how long `close` waits for a running call, which may hang or be in a debugger
 
 
 class InProcessRewards:
@@ -43,7 +43,7 @@ class InProcessRewards:
         self._event_loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._functions: dict[str, RewardFunction] = {}
         self._jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()  # None only wakes the reader
-        self._watched = WeakSet[Future[Any]]()  # futures that put a None there when they are done
+        self._watched = WeakSet[Future[Any]]()  # futures that put a None into `_jobs` when they are done
         self._stop_error: Exception | None = None  # once it is set, no more of the user's code runs
         self._is_closed = False
         self._thread = None
@@ -127,7 +127,7 @@ class InProcessRewards:
         except Exception as error:
             future.set_exception(error)
         except KeyboardInterrupt:
-            # Passed on as it is, it would break the event loop that waits for the future.
+            # A KeyboardInterrupt in the future would break the event loop that waits for it.
             self._stop_error = Stopped("Interrupted.", 128 + signal.SIGINT, None)
             future.set_exception(self._stop_error)
             if not self._thread:
@@ -135,7 +135,7 @@ class InProcessRewards:
 
     def _load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
         try:
-            with restoring_global_generators():  # the user's file may seed them at its top
+            with restoring_global_generators():  # the user's file may seed the generators on import
                 for name in names:
                     function = objects[name] if name in objects else load_reward(name, self._importer)
                     self._functions[name] = RewardFunction(name, function, columns, self._event_loop)

@@ -38,7 +38,7 @@ class RewardModel:
                 source, dtype=torch.float32, attn_implementation=pretrained.attention_implementation(config)
             )
             self._tokenizer: Any = load_tokenizer(TokenizerConfig(), source)
-            # `load_tokenizer` supplies a template where the model has none, so ask the files.
+            # `load_tokenizer` supplies a template where the model has none, so check the model's files.
             template = AutoTokenizer.from_pretrained(source, trust_remote_code=False).chat_template
             self._encoder = Encoder(self._tokenizer) if template or processor_template(source) else None
         except Exception as error:  # transformers raises different types for each kind of broken file
@@ -48,7 +48,7 @@ class RewardModel:
             self._max_length = min(filter(None, (self._max_length, self._tokenizer.model_max_length)))
 
     def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float | Exception]:
-        """Score each completion. One that is too long for the model gets an exception, which counts as a failure."""
+        """Score each completion. If one is too long for the model, its result is an exception, and so a failure."""
         return [
             self._score(_as_messages(prompt, "user"), _as_messages(completion, "assistant"))
             for prompt, completion in zip(prompts, completions, strict=True)

@@ -28,8 +28,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.rollouts.scores import MAX_REWARD, NO_FUNCTION_APPLIES, Call, Score
 from nemo_rl.runtime.user_code import SourceSnapshot, object_digest, pickled
 
-MAX_DEFAULT_WORKERS = 8
-TIMEOUTS_BEFORE_A_CHECK = 3
+MAX_DEFAULT_WORKERS = 8  # the most reward processes, unless `env.num_workers` is set
+TIMEOUTS_BEFORE_A_CHECK = 3  # after this many time-outs in a row, a function is tested with a harmless call
 _SEED_STRIDE = 1 << 20  # between the seeds of two functions. `Call.only` adds a completion's index to the seed
 
 
@@ -98,14 +98,17 @@ class Rewards:
         return _combine(outcomes, self._config.weights)
 
     def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None = None) -> None:
-        """Block until one of `futures` is done, or the time is up. The futures are of work that awaits `score`."""
+        """Block until one of `futures` is done, or the time is up. The futures belong to tasks that call `score`."""
         if isinstance(self._backend, InProcessRewards):
             self._backend.wait_for_any(futures, timeout_seconds)
         else:
             wait(futures, timeout_seconds, FIRST_COMPLETED)
 
     async def _outcomes(self, name: str, call: Call) -> list[Outcome]:
-        """Call one function. If it fails, retry each completion alone, so that one cannot cost others their reward."""
+        """Call one function.
+
+        If it fails, retry each completion alone, so that a bad completion cannot cost the others their reward.
+        """
         answer = await asyncio.wrap_future(self._backend.submit(name, call))
         if not isinstance(answer, Failure):
             return answer
@@ -113,7 +116,8 @@ class Rewards:
             return [Outcome(answer)]
         retries = [self._outcomes(name, call.only(index)) for index in range(len(call.texts))]
         outcomes = [outcome for (outcome,) in await asyncio.gather(*retries)]
-        if not any(isinstance(outcome.value, Failure) for outcome in outcomes):  # so no sample will show the failure
+        if not any(isinstance(outcome.value, Failure) for outcome in outcomes):
+            # No stored sample will show the group's failure, so warn of it.
             message = f"env.reward={name} {answer.cause} for a group, but scored each of its completions alone."
             self._warnings.warn_once(name, answer.kind, f"{message} ({answer.kind})")
         return outcomes
@@ -194,7 +198,7 @@ class _ProcessPool:
         return answer
 
     def _after_timeout(self, name: str, call: Call) -> None:
-        """Tell a broken function from one that only some completions make hang.
+        """Warn of a time-out, and find out whether the function hangs always or only on some completions.
 
         After several time-outs in a row, the function gets a harmless call. Raises UserError if it hangs on that too.
         """
@@ -240,11 +244,12 @@ def _is_timeout(answer: list[Outcome] | Failure) -> bool:
 def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, float]) -> list[Score]:
     """Combine each function's outcomes for a group into one score per completion.
 
-    A function that gives the whole group None does not apply to the prompt. Any other None leaves its completion out.
+    A function that gives the whole group None does not apply to the prompt. Any other None leaves its completion
+    out of training.
     """
     applying = [name for name, group in outcomes.items() if any(outcome.value is not None for outcome in group)]
 
-    # Where several functions log under one key, the first keeps the key, and the others' become FUNCTION/KEY.
+    # Where several functions log under one key, the first keeps the key, and the others use FUNCTION/KEY.
     key_owners: dict[str, str] = {}
     for name, group in outcomes.items():
         for outcome in group:

@@ -36,7 +36,7 @@ class RewardProcess:
     def load(self, payloads: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
         """Load the functions. Raises UserError if one cannot be imported, or cannot be called with the data's columns.
 
-        `payloads` has each entry of `env.reward`, with the pickled function if it was given as an object.
+        `payloads` maps each entry of `env.reward` to its pickled function, or to None if it is to be loaded by name.
         """
         failure = self._ask((payloads, columns), IMPORT_SECONDS)
         if isinstance(failure, Failure):
@@ -103,7 +103,7 @@ class RemoteRewardProcess:
 
 
 class _RemoteHost:
-    """The object on the other node. Its process is the parent of the reward process, which dies with it."""
+    """Holds a `RewardProcess` on the other node. That process dies with the process of this object."""
 
     def __init__(self, snapshot_files: Mapping[str, bytes]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_")

@@ -1,7 +1,7 @@
 """The code that runs in Ray's processes: the actor that holds one worker, and two probes of a node.
 
 `group.ActorGroup` is the driver's side. This module must not import torch: torch and OpenMP read some environment
-variables only once, so they are imported with the worker, after the actor has set its environment.
+variables only once, so torch is imported with the worker, after the actor has set its environment.
 """
 
 import os
@@ -24,7 +24,7 @@ from nemo_rl.runtime.ray import shared_memory
 
 # Ray's concurrency groups. Each gives the actor one more thread, which runs while the worker is busy.
 STATUS_THREAD = "status"
-BACKGROUND_THREAD = "background"  # waits for a save
+BACKGROUND_THREAD = "background"  # runs `call_aside`, for example to wait for a save
 
 FILE_VISIBLE_SECONDS = 10  # how long a network file system may take to show a new file on another node
 
@@ -35,17 +35,17 @@ class RankStatus:
 
     location: str  # the function and line of Python that it is running, worded for a message
     module: str  # the name of that function's module
-    idle_seconds: float  # since its last progress
+    idle_seconds: float  # since the worker last called `report_progress`
 
 
 @dataclass(frozen=True)
 class NodeSurvey:
-    """What only a process on a node can find out about the node."""
+    """Facts about a node, which only a process on that node can find out."""
 
     node_id: str
     address: str
     gpus: list[str]  # the ids of the GPUs that Ray has reserved for the run
-    shared_memory_bytes: int | None
+    shared_memory_bytes: int | None  # the size of /dev/shm, if there is one
 
 
 def survey_node() -> NodeSurvey:
@@ -75,7 +75,7 @@ class WorkerActor:
         os.environ.update(environment)
         hide_unneeded()
         self.worker: Any = None
-        self.state: dict[str, Any] = {}  # kept between calls of `apply_with_state`, such as a connection
+        self.state: dict[str, Any] = {}  # what `apply_with_state` keeps between calls, such as a connection
         self._worker_thread: int | None = None
 
     def hold_port(self) -> int:
@@ -109,6 +109,7 @@ class WorkerActor:
 
     @ray.method(concurrency_group=STATUS_THREAD)
     def status(self) -> RankStatus:
+        """Report what the worker is doing. This answers even while the worker is busy."""
         frame = sys._current_frames().get(self._worker_thread or 0)
         if frame is None:
             return RankStatus(location="in no call", module="", idle_seconds=seconds_since_progress())

@@ -137,7 +137,7 @@ def on_this_machine(nodes: list[Node]) -> bool:
 
 
 def _join_cluster() -> None:
-    """Connect once. The connection serves to count the nodes, to reserve them, and for every run of a sweep."""
+    """Connect to the cluster, unless already connected. The connection stays open, even across the runs of a sweep."""
     if ray.is_initialized():
         return
     try:

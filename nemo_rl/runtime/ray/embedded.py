@@ -2,6 +2,8 @@
 
 It listens only on loopback, and leaves no processes, files or environment variables behind. The parts that need Ray's
 internals are in `compat/ray_startup.py`.
+
+The "raylet" is Ray's daemon on a node, and the "agents" are two helper processes that it starts.
 """
 
 import faulthandler
@@ -23,9 +25,9 @@ from nemo_rl.base.streams import warn
 from nemo_rl.compat import ray_startup
 from nemo_rl.errors import Stopped, UserError, first_line
 
-_AGENT_WAIT_SECONDS = 15  # how long the raylet waits for Ray's agents before it exits. No setting changes it
+_AGENT_WAIT_SECONDS = 15  # how long the raylet waits for its agents before it exits. No setting changes it
 _MIN_FREE_DISK_BYTES = 2**22
-_RAY_VARIABLE_PREFIXES = ("RAY_", "PYTHONBREAKPOINT")  # of the environment variables that starting Ray sets
+_RAY_VARIABLE_PREFIXES = ("RAY_", "PYTHONBREAKPOINT")  # the environment variables that starting Ray sets
 
 # Waits until its input closes, and then kills the processes whose pidfds it was given as arguments.
 _REAPER_SCRIPT = """
@@ -101,7 +103,7 @@ def _private_folder() -> Iterator[str]:
 
 
 def _start_reaper() -> subprocess.Popen[bytes]:
-    """Start a process that kills the raylet's children once its input closes, which happens even if the driver dies.
+    """Start a process that kills the raylet's children when its stdin closes, as it does even if the driver dies.
 
     Without it, Ray's two agents would live on for a minute, trying to report the raylet's death.
     """

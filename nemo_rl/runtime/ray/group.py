@@ -106,7 +106,7 @@ class ActorGroup:
         self.gather(self._start_builds(ranks), "start")
 
     def rendezvous(self, rank: int) -> Rendezvous:
-        """A new meeting place for a process group, hosted by `rank`. The rank holds its port, if any, from now on."""
+        """A new meeting place for a process group, hosted by `rank`. Over TCP, the rank reserves a port for it now."""
         seconds = self._config.collective_timeout_seconds
         if self._rendezvous_folder:
             return Rendezvous(seconds, f"{self._rendezvous_folder}/{uuid.uuid4().hex}")
@@ -119,7 +119,7 @@ class ActorGroup:
         self._is_closed = True
         for actor in self._actors:
             ray.kill(actor)
-        # Other threads' waits now fail. They must do so before Ray shuts down.
+        # Other threads that wait for these actors now get errors. Let them finish before Ray shuts down.
         with self._wait_ended:
             self._wait_ended.wait_for(lambda: self._waiting_threads == 0)
 
@@ -222,7 +222,7 @@ class ActorGroup:
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
-        """After a failed start, the ranks that are left would hold their GPUs while they wait for the failed one."""
+        """Close the group if the block raises. Otherwise the other ranks would hold GPUs, waiting for a failed rank."""
         try:
             yield
         except Exception:
@@ -251,7 +251,7 @@ class ActorGroup:
                 self._out_of_step = True
             if isinstance(error.cause, RayError):  # an argument was lost with the actor that made it
                 raise self._death_error(rank, action, error.cause) from error
-            # If a peer has died, this error is only its consequence, and asking raises the peer's death instead.
+            # If a peer has died, this error is only its consequence, and `_ask_status` raises that death instead.
             _ask_status([_Rank(self, peer) for peer in self.peers_of(rank)], action)
             if is_out_of_memory(error.cause):
                 raise OutOfMemory(self._out_of_memory_message(rank, action, error.cause)) from error
@@ -263,6 +263,7 @@ class ActorGroup:
             raise self._death_error(rank, action, error) from error
 
     def _death_error(self, rank: int, action: str, error: RayError) -> UserError:
+        """Return the error to raise for a rank whose process is gone."""
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             # Ray's memory monitor killed the worker, and would kill a new one too. So this is no `WorkerLost`.
             return UserError(self._out_of_memory_message(rank, action, error))
@@ -308,7 +309,7 @@ def _ask_status(ranks: Iterable[_Rank], action: str) -> dict[_Rank, RankStatus |
 
 
 def _raise_if_stalled(late_ranks: Iterable[_Rank], action: str, timeout_key: str, timeout: float) -> float:
-    """Raise `WorkerLost` if no late rank has made progress within `timeout`. Else return the seconds since one has."""
+    """Return the seconds since any late rank last made progress. Raises `WorkerLost` if they reach `timeout`."""
     statuses = _ask_status(late_ranks, action)
     idle_seconds = min((status.idle_seconds for status in statuses.values() if status), default=timeout)
     if idle_seconds < timeout:
@@ -329,7 +330,10 @@ def _find_straggler(statuses: Mapping[_Rank, RankStatus | None]) -> tuple[_Rank,
     ranks_at_location = Counter(status.location for status in answers.values())
 
     def blame_order(rank: _Rank) -> tuple[bool, int, bool]:
-        """Lowest for the likeliest culprit: it waits for no weight transfer, is alone, and is in no collective."""
+        """A sort key that is lowest for the likeliest culprit.
+
+        That rank waits for no weight transfer, shares its line of code with few other ranks, and is in no collective.
+        """
         status = answers[rank]
         packages = status.module.split(".")
         waits_for_weight_transfer = "weight_sync" in packages or "multiprocessing" in packages

@@ -7,7 +7,7 @@ PATH = "/dev/shm"
 
 
 def size() -> int | None:
-    """The bytes of /dev/shm, or None if there is none. This is its whole size, as a running store has taken some."""
+    """The total bytes of /dev/shm, or None if it is missing. Free bytes would leave out a running store's share."""
     return shutil.disk_usage(PATH).total if os.path.isdir(PATH) else None
 
 

@@ -29,7 +29,7 @@ _registry_lock = threading.Lock()
 
 
 def pickled(what: str, objects: Sequence[Callable[..., Any]], copy_imports: bool = True) -> bytes:
-    """Pickle a user's callables with the values that they refer to, as those are now.
+    """Pickle a user's callables, together with the current values of the variables that they use.
 
     If a module holds something that cannot be pickled, such as a lock, its code is stored by reference instead, and
     the other process must import the module.
@@ -48,10 +48,10 @@ def pickled(what: str, objects: Sequence[Callable[..., Any]], copy_imports: bool
     def defines_an_object(module: ModuleType) -> bool:
         return module in defining_modules and not is_library(getattr(module, "__file__", None) or "")
 
-    def is_users(module: ModuleType) -> bool:
+    def belongs_to_user(module: ModuleType) -> bool:
         return defines_an_object(module) or is_user_module(module) or _is_user_folder(module)
 
-    for should_copy in (is_users, defines_an_object) if copy_imports else (defines_an_object,):
+    for should_copy in (belongs_to_user, defines_an_object) if copy_imports else (defines_an_object,):
         with suppress(Exception):  # objects refuse to be pickled with exceptions of many types
             return _dumps(objects, should_copy)
     try:
@@ -77,7 +77,7 @@ def _dumps(objects: Sequence[Any], should_copy: Callable[[ModuleType], bool]) ->
     stream = io.BytesIO()
     pickler = _Pickler(stream, should_copy)
     pickler.dump(objects)
-    # A notebook's cells are in no file, so tracebacks need their lines sent along. linecache gives them no mtime.
+    # A notebook's cells are in no file, so tracebacks need their lines sent along. Their cache entries have no mtime.
     cached_lines = {filename: linecache.cache.get(filename, ()) for filename in sorted(pickler.filenames)}
     pickle.dump({filename: entry for filename, entry in cached_lines.items() if entry[1:2] == (None,)}, stream)
     return stream.getvalue()
@@ -117,11 +117,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _is_copied(self, module: ModuleType) -> bool:
-        """A module that a `UserImporter` has loaded is always copied, since a plain import may not find it."""
+        """Whether to pickle a module by value. Always true if a `UserImporter` loaded it, as `import` may miss it."""
         return isinstance(getattr(module, "__loader__", None), UserSourceLoader) or self._should_copy(module)
 
     def _reduce_by_value(self, value: Any, module: ModuleType) -> Any:
-        """cloudpickle's only switch for this is a global registry, which is changed just for this one call."""
+        """Make cloudpickle store a function or class of `module` by value.
+
+        cloudpickle's only switch for this is a global registry, so `module` is registered just for this call.
+        """
         with _registry_lock:
             if module.__name__ in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(value)

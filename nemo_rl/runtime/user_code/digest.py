@@ -17,7 +17,7 @@ from typing import Any
 from nemo_rl.runtime.user_code.loading import is_library
 
 # A library's function is hashed by its module and name. These public functions are hashed under a fixed module name,
-# which stored digests contain.
+# so that the digests in existing checkpoints stay valid.
 _HASHED_MODULE_NAMES = {("nemo_rl.envs.math.grader", "is_correct"): "nemo_rl.rewards.math"}
 
 
@@ -124,7 +124,8 @@ def _global_names(code: CodeType) -> set[str]:
 def _class_parts(cls: type) -> list[Any]:
     if _is_installed(sys.modules.get(cls.__module__)):
         return [cls.__module__, cls.__qualname__]
-    # Under special names, Python and libraries such as pydantic keep bookkeeping that differs in each process.
+    # Members with special names are skipped, except for methods. Under such names, Python and libraries such as
+    # pydantic keep bookkeeping that differs in each process.
     members = {
         name: member
         for name, member in vars(cls).items()

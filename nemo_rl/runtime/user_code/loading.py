@@ -48,7 +48,8 @@ def load_object(key: str, name: str) -> Any:
     """
     with closing(UserImporter()) as importer, importer.active():
         found = importer.load(key, name)
-    # pydantic, `typing` and torch.compile look a module up by name later. A file's module name clashes with no other.
+    # pydantic, `typing` and torch.compile look a module up by name later, so the file's module stays registered.
+    # Its name begins with `nemo_rl_user_`, and so hides no other module.
     sys.modules.update({module.__name__: module for module in importer.file_modules.values()})
     return found
 
@@ -115,7 +116,7 @@ class UserImporter(MetaPathFinder):
     def __init__(self, snapshot: SourceSnapshot | None = None) -> None:
         self.file_modules: dict[Path, ModuleType] = {}  # imported by path
         self._snapshot = snapshot
-        self._only_thread: int | None = None
+        self._only_thread: int | None = None  # the thread whose imports the hook handles; None for all threads
         self._specs: dict[str, ModuleSpec] = {}  # of the user's modules that were imported through this object
         self._added_paths: list[str] = []
 
@@ -275,7 +276,7 @@ def is_library(path: str) -> bool:
 
 
 def is_user_module(module: object) -> bool:
-    """Whether `module` was imported from a Python file that is no library's."""
+    """Whether `module` was imported from a Python file that does not belong to a library."""
     if type(module) is not ModuleType:  # libraries' lazy and fake modules are subclasses
         return False
     file = vars(module).get("__file__")
