@@ -16,7 +16,7 @@ from nemo_rl.errors import UserError
 
 type Bins = list[list[int]]
 
-PAIRS_TRIED = 4  # for the last two items of a bin
+PAIRS_TRIED = 4  # how many pairs `_best_of_pair` tries as the last two items of a bin
 # Bins with room are packed again only if they hold at most this share of the items. With more, the second search
 # would mostly repeat the first.
 REPACKED_SHARE = 0.1
@@ -91,7 +91,7 @@ class _LengthPool:
         # There is one slot for each distinct length, in ascending order. Slot 0 stands for "no item".
         self._lengths: list[int] = [0, *distinct.tolist()]
         self._remaining: list[int] = [0, *counts.tolist()]
-        self._ends: list[int] = [0, *counts.cumsum().tolist()]  # of each slot's items in `_sorted_indices`
+        self._ends: list[int] = [0, *counts.cumsum().tolist()]  # where each slot's items end in `_sorted_indices`
         # Union-find: each slot leads to the nearest slot at or below it that still has items.
         self._below = list(range(len(self._lengths)))
         self._last_found_slot = 0
@@ -294,7 +294,7 @@ def _look_ahead(lengths: Sequence[int], capacity: int) -> Bins:
         indices = [pool.take(length)]
         room = capacity - length
         while length := pool.largest(room):
-            # At least this many more items must follow to fill the bin, so leave room for as many of the smallest.
+            # At least this many more items must follow to fill the bin, so leave room for that many smallest items.
             followers = -(-room // length) - 1
             if followers:
                 shorter = pool.largest(room - followers * pool.smallest())
@@ -307,9 +307,10 @@ def _look_ahead(lengths: Sequence[int], capacity: int) -> Bins:
 
 
 def _best_of_pair(pool: _LengthPool, first: int, room: int, single: int) -> int:
-    """The larger length of the pair of items that best fills `room`, or the length `single` if that alone does better.
+    """Choose the length of a bin's next item, by trying a few pairs of items to fill its `room`.
 
-    The search tries a few pairs, whose larger length goes down from `first`.
+    The pairs' larger length goes down from `first`. Returns the larger length of the best pair, or `single` if one item
+    of length `single` fills the room at least as well.
     """
     best = single
     best_total = single

@@ -14,7 +14,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.packing.plan import Microbatch
 from nemo_rl.packing.segments import Forest, Segments
 
-# Context parallelism cuts a segment into chunks if it has at least this share of one rank's rows.
+# Context parallelism cuts a segment into chunks if its rows are at least this fraction of one rank's rows.
 _LONG_SEGMENT_SHARE = 1 / 8
 
 
@@ -30,7 +30,8 @@ class Layout:
     # targets, so the targets' tokens are not the input shifted by one.
     sources: Tensor  # [targets]
     ids: Tensor  # [targets, 1 + given]: the target's token, and then the ids in the column `given_ids`
-    members: tuple[Tensor, Tensor]  # for each input token of each sequence, shared or not: the sequence, and the row
+    # Two tensors with an entry for each input token of each sequence, shared or not: its sequence, and its row.
+    members: tuple[Tensor, Tensor]
     # For router replay, [*tokens.shape, MoE layers, top k]: the sampler's experts, or -1 to let the router choose.
     experts: Tensor | None
     targets: Tensor | None = None  # under context parallelism: which of the microbatch's targets this rank has
@@ -159,7 +160,7 @@ def split_rows(query_lengths: Sequence[int], key_lengths: Sequence[int], ranks: 
 
 
 def context_parallel_part(layout: Layout, ranks: int, rank: int) -> Layout:
-    """The part of a flat layout that one rank of a context-parallel group computes.
+    """The part of a packed or `flat` layout that one rank of a context-parallel group computes.
 
     The rank attends to the keys of all ranks, so its `key_rows` index all ranks' rows, concatenated in rank order.
     """

@@ -24,7 +24,7 @@ class Parallelism:
     dynamic_context: bool = False  # whether a microbatch of short sequences may use a smaller context-parallel group
     fp8: bool = False
     virtual: int = 1  # virtual pipeline stages: the chunks of layers on each pipeline stage
-    shard: int = 1  # the number of data shards must be a multiple of this
+    shard: int = 1  # FSDP's `dp_shard_size`, if set: the number of data shards must be a multiple of it
 
     @property
     def context_sizes(self) -> tuple[int, ...]:
@@ -66,5 +66,5 @@ class Parallelism:
         return rank // self.tensor % self.data_shards(ranks)
 
     def reporting_rank(self, shard: int, ranks: int) -> int:
-        """The rank whose outputs the driver takes for a data shard: the first of its last pipeline stage."""
+        """The rank whose outputs the driver takes for a data shard: its first rank on the last pipeline stage."""
         return ((self.pipeline - 1) * self.data_shards(ranks) + shard) * self.tensor

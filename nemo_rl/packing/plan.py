@@ -8,8 +8,12 @@ microbatches. A plan is a pure function of its arguments, and keeps these invari
 - No microbatch exceeds the mode's budget, padding included.
 - Every data shard has the same number of microbatches.
 - The shards of a context-parallel group have their common microbatch at the same place in their lists.
-- A microbatch has the smallest group that holds its longest sequence, and divides evenly among the group's shards.
-- A shard gets an empty microbatch only when each sequence of its smallest groups has a microbatch to itself.
+- A microbatch has the smallest context-parallel group that holds its longest sequence,
+  and divides evenly among the group's shards.
+- A shard gets an empty microbatch only when it has none left to split: on its smallest context-parallel groups, each
+  sequence already has a microbatch to itself.
+
+A *member* is a sequence's position in a `PrefixTree`. A *group* is a context-parallel group of data shards.
 """
 
 import heapq
@@ -46,7 +50,7 @@ class FlopsModel:
         return lengths * (self.per_token + self.per_pair * (lengths + 1) / 2)
 
     def of_members(self, tree: PrefixTree) -> Floats:
-        """The FLOPs of each sequence of the tree, less those of the prefix that it shares with the previous one."""
+        """The FLOPs of each sequence of the tree, without the prefix that it shares with the previous sequence."""
         return self.of_length(tree.lengths) - self.of_length(tree.shared) + self.per_target * tree.targets
 
 
@@ -54,11 +58,11 @@ class FlopsModel:
 class Microbatch:
     """The sequences of one forward pass on one context-parallel group. `layout.lay_out` builds its tensors."""
 
-    sequences: list[int]  # indices in the planned batch; none if it only evens out the number of microbatches
+    sequences: list[int]  # indices in the planned batch; empty in a filler, which evens out the shards' microbatches
     shared: list[int]  # for each sequence: the leading tokens that it reuses from the previous one
     shape: tuple[int, int]  # of the model's input
     packed: bool
-    padding: int  # tokens
+    padding: int  # the number of padding tokens
     flops: float
     context: int = 1  # the size of the context-parallel group that computes it
 
@@ -79,6 +83,7 @@ class Plan:
 
     @property
     def computed_tokens(self) -> int:
+        """The tokens that the model computes, padding included. A shared prefix counts once in a microbatch."""
         return sum(prod(microbatch.shape) for microbatch in self.microbatches)
 
     @property
@@ -92,7 +97,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class _Bundle:
-    """Sequences that will share a microbatch, with the tokens and keys that they would take alone in it."""
+    """Sequences that will share a microbatch, with the tokens and attention keys that they need if alone in it."""
 
     members: list[int]
     tokens: int
@@ -116,7 +121,7 @@ class Packed:
         """Return the members of each microbatch, by packing the prefix tree from its leaves up.
 
         At each fork, the bundles below it are packed into the room that their common prefix leaves. So sequences with
-        a common prefix stay together while they fit, and the prefix is repeated only for those that do not.
+        a common prefix stay together while they fit, and the prefix is repeated only for sequences that do not fit.
         """
         _check_budget(tree, self.budget, self.alignment)
         capacity = round_down(self.budget, self.alignment)
@@ -219,7 +224,7 @@ def plan(
         modes: The batching mode. Under context parallelism, a mode for each group size, largest first.
         flops: The cost model with which the shards are balanced.
         shards: The number of data shards.
-        rounded: Raises a shard's number of microbatches to one that the pipeline schedule can run.
+        rounded: Rounds up a shard's number of microbatches to a number that the pipeline schedule can run.
 
     Raises:
         UserError: If a sequence does not fit the mode's budget.
@@ -294,7 +299,10 @@ def _split_off_too_long(tree: PrefixTree, mode: Mode) -> tuple[PrefixTree, Prefi
 
 
 def _fill_up(pieces: list[PrefixTree], count: int, flops: FlopsModel, empty: PrefixTree) -> list[PrefixTree]:
-    """Return `count` pieces: halve the largest while any has several sequences, and then add empty ones."""
+    """Return `count` pieces, each the tree of one microbatch.
+
+    The largest piece that has several sequences is halved, again and again. When none is left, `empty` is added.
+    """
     pieces = list(pieces)
     while len(pieces) < count:
         divisible = [index for index, piece in enumerate(pieces) if len(piece) > 1]
@@ -330,7 +338,7 @@ def _to_microbatch(piece: PrefixTree, mode: Mode, flops: FlopsModel, context: in
 
 
 def _divide(tree: PrefixTree, loads: Floats, flops: FlopsModel) -> list[PrefixTree]:
-    """Split the tree into one for each group, keeping the largest load low. `loads` are the groups' FLOPs so far.
+    """Split the tree into a tree per group, keeping the largest load low. `loads` are the groups' FLOPs so far.
 
     Scattering sequences evens out the load, but repeats their prefixes. So three assignments are tried, starting with
     the one that repeats least, and each is judged by the FLOPs that it really causes.
@@ -350,20 +358,20 @@ def _divide(tree: PrefixTree, loads: Floats, flops: FlopsModel) -> list[PrefixTr
 
 def _candidate_assignments(tree: PrefixTree, costs: Floats, loads: Floats) -> Iterator[Ints]:
     """Yield ways to assign the members to groups, each as the group of every member."""
-    # Whole subtrees.
+    # Assign whole subtrees.
     boundaries = _subtree_boundaries(tree, costs, limit=costs.sum() / len(loads))
     subtree_costs = np.add.reduceat(costs, boundaries[:-1])
     yield np.repeat(_assign_largest_first(subtree_costs, loads), np.diff(boundaries))
     if not tree.shared.any():  # then every subtree was one member, and nothing is repeated
         return
 
-    # Consecutive runs of members, each in proportion to what its group lacks of the mean load.
+    # Assign each group consecutive members, in proportion to how far its load is below the mean.
     mean_load = (costs.sum() + loads.sum()) / len(loads)
     cumulative_room = (mean_load - loads).clip(min=0).cumsum()
     run_ends = cumulative_room[:-1] * (costs.sum() / cumulative_room[-1])
     yield np.searchsorted(run_ends, costs.cumsum() - costs / 2, side="right")
 
-    # Single members.
+    # Assign members one by one.
     yield _assign_largest_first(costs, loads)
 
 

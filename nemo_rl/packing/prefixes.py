@@ -16,7 +16,7 @@ MIN_SHARED_TOKENS = 4
 # Sorting compares this many tokens at first, and more at a time as sequences keep agreeing.
 _FIRST_CHUNK = 128
 _LARGEST_CHUNK = 2048
-_TOKEN_BYTES = 8
+_TOKEN_BYTES = 8  # a token is an int64
 
 type Ints = NDArray[np.int64]
 
@@ -30,9 +30,9 @@ class PrefixTree:
     """
 
     sequences: Ints  # the member's index in the batch
-    lengths: Ints  # its tokens that the model reads
+    lengths: Ints  # how many of its tokens the model reads
     targets: Ints  # its number of targets
-    shared: Ints  # its leading tokens that equal those of the previous member
+    shared: Ints  # how many leading tokens it has in common with the previous member
 
     @classmethod
     def of(cls, batch: Batch, share_prefixes: bool) -> Self:
@@ -62,7 +62,7 @@ class PrefixTree:
 
     @property
     def tokens(self) -> int:
-        """The tokens to compute if all members are in one microbatch."""
+        """The number of tokens to compute if all members are in one microbatch."""
         return int((self.lengths - self.shared).sum())
 
 

@@ -40,7 +40,10 @@ class Segments:
 
     @classmethod
     def of(cls, query_lengths: list[int], keys: list[Tensor], gather: bool) -> Self:
-        """`keys` has the key rows of each segment. Without `gather`, they must be exactly the segment's rows."""
+        """Build the segments from each one's number of queries and, in `keys`, the rows of its keys.
+
+        With `gather`, attention looks its keys up by row. Without it, a segment's keys must be exactly its rows.
+        """
         key_lengths = [len(rows) for rows in keys]
         key_rows = torch.cat(keys) if gather else None
         return cls(query_lengths, key_lengths, _offsets(query_lengths), _offsets(key_lengths), key_rows)
@@ -91,7 +94,7 @@ class Runs:
 
 @dataclass(frozen=True)
 class Levels:
-    """The runs of a forest by their depth."""
+    """The runs of a forest, grouped by their depth in it."""
 
     runs: list[Runs]  # one entry per level
     parents: list[Tensor]  # from the second level on: the run of the previous level that each run continues
@@ -101,16 +104,16 @@ class Levels:
 
 @dataclass(frozen=True)
 class Forest:
-    """Which row precedes which. All is computed on first use, so a model with only attention pays nothing.
+    """Tells convolutions and recurrences which row of a packed microbatch precedes which.
 
-    The tensors that it returns are on `device`.
+    Everything is computed on first use, so a model with only attention pays nothing. Returned tensors are on `device`.
     """
 
     segments: Segments  # of the whole microbatch, on the host
     # Under context parallelism: the index of each row when the rows of all ranks are concatenated.
     gathered_index: Tensor | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    _tails: dict[int, Tensor] = field(default_factory=dict, init=False)  # by width
+    _tails: dict[int, Tensor] = field(default_factory=dict, init=False)  # the results of `tails`, by width
 
     @cached_property
     def runs(self) -> Runs:

@@ -1,4 +1,4 @@
-"""Choosing between the DTensor worker and the Megatron worker, and checking a model's layout before any starts."""
+"""Choosing between the DTensor worker and the Megatron worker, and checking a model's layout before workers start."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ def check_backend(config: PolicyConfig, model_config: Any) -> None:
 
 
 def _tensor_parallel_counts(config: PolicyConfig, model_config: Any) -> dict[str, int]:
-    """How many the model has of each thing that tensor parallelism splits."""
+    """Count the model's heads and MLP units, which tensor parallelism splits. The keys name them in messages."""
     text_config = model_config.get_text_config()
     splits_experts = config.megatron_cfg.enabled and pretrained.num_experts(model_config)
     counts = {
@@ -135,5 +135,6 @@ def _check_divides(key: str, size: int, counts: dict[str, int]) -> None:
 
 
 def _require(package: str, key: str, extra: str) -> None:
+    """Raise UserError unless `package` is installed. The config `key` needs it, and the pip `extra` provides it."""
     if next(iter(distributions(name=package)), None) is None:
         raise UserError(f'{key}=true needs the {extra} extra. In a clone, on Linux: pip install ".[{extra}]"')

@@ -1,6 +1,6 @@
 """How large a microbatch may be: from the config's batching keys to the modes that the planner cuts a batch with.
 
-The driver asks `Budget` for the modes of each pass. The functions below it also serve commands that plan without
+The driver asks `Budget` for the modes of each pass. This file's functions also serve commands that plan without
 workers, such as `nemo-rl pack` and `nemo-rl estimate`.
 """
 
@@ -18,7 +18,7 @@ from nemo_rl.runtime.protocol import WorkerGroup
 # The planner's mode for each size of context-parallel group.
 type Modes = dict[int, Mode]
 
-# The range that `train_mb_tokens=auto` searches, in tokens per rank. Beyond it, a microbatch should not get faster.
+# The range that `train_mb_tokens=auto` searches, in tokens per rank. Larger microbatches should be no faster.
 FIRST_TRIAL_TOKENS = 256
 MAX_AUTO_TOKENS_ON_CPU = 2048
 MAX_AUTO_TOKENS_ON_GPU = 32_768
@@ -33,22 +33,26 @@ class Budget:
     def __init__(self, config: PolicyConfig, capabilities: Capabilities) -> None:
         self._config = config
         self._capabilities = capabilities
-        self._batchings = budget_sections(config, capabilities.can_pack)
-        self._lowered: dict[bool, int] = {}  # by `training`
+        self._sections = budget_sections(config, capabilities.can_pack)
+        self._lowered: dict[bool, int] = {}  # the budgets that `lower` has set, by `training`
 
     @property
     def is_auto(self) -> bool:
         """Whether the budget is `auto`, and `measure` has yet to find it."""
-        return self._config.stated_budget(True, *self._batchings) == "auto"
+        return self._config.stated_budget(True, *self._sections) == "auto"
 
     def modes(self, batch: Batch, training: bool) -> Modes:
-        """The modes to plan this batch with. Unless a length limit has sized it, the budget grows to hold the batch."""
+        """Return the modes to plan this batch with.
+
+        The budget grows to hold the batch's longest sequence if it was lowered, or if the config has no
+        `max_total_sequence_length` to size it for.
+        """
         config = self._config
         tokens = self._lowered.get(training)
-        if tokens is None and self._batchings and config.max_total_sequence_length is None:
-            tokens = config.budget(training, *self._batchings)
+        if tokens is None and self._sections and config.max_total_sequence_length is None:
+            tokens = config.budget(training, *self._sections)
         if tokens is not None:
-            config = config.with_budget(training, max(tokens, self._least_that_holds(batch)))
+            config = config.with_budget(training, max(tokens, self._smallest_budget_for(batch)))
         return choose_modes(config, training, self._capabilities)
 
     def measure(self, workers: WorkerGroup) -> int:
@@ -61,33 +65,36 @@ class Budget:
         num_microbatches = parallel.pipeline + (workers.size > 1)  # enough to show what builds up over microbatches
         limit = MAX_AUTO_TOKENS_ON_GPU if self._capabilities.on_gpu else MAX_AUTO_TOKENS_ON_CPU
         tokens_per_rank = FIRST_TRIAL_TOKENS
-        workers.call("trial", self.heavy(tokens_per_rank, num_microbatches))  # it allocates the gradients, which stay
+        workers.call("trial", self.heavy(tokens_per_rank, num_microbatches))  # a warm-up, to allocate the gradients
         while tokens_per_rank < limit:
             trials = workers.call("trial", self.heavy(tokens_per_rank, num_microbatches))
             if any(2 * trial.peak > trial.room for trial in trials):
                 break
             tokens_per_rank *= 2
         workers.call("forget_gradients")
-        tokens = max(tokens_per_rank * parallel.context, self._config.longest_row(self._batchings[0]))
+        tokens = max(tokens_per_rank * parallel.context, self._config.longest_row(self._sections[0]))
         self._config = self._config.with_budget(True, tokens)
         return tokens
 
     def lower(self, batch: Batch, failed: Plan, training: bool) -> int | None:
         """Set the budget to half of the failed plan's largest microbatch, and return it.
 
-        Returns None if the mode has no token budget, or if no smaller one holds the batch's longest sequence.
+        Returns None if the mode has no token budget, or if no smaller budget holds the batch's longest sequence.
         """
-        if not self._batchings:
+        if not self._sections:
             return None
         largest = max((prod(microbatch.shape) for microbatch in failed.microbatches), default=0)
-        tokens = max(largest // 2, self._least_that_holds(batch))
+        tokens = max(largest // 2, self._smallest_budget_for(batch))
         if tokens >= largest:
             return None
         self._lowered[training] = tokens
         return tokens
 
     def heavy(self, tokens_per_rank: int, num_microbatches: int) -> ShardWork:
-        """Make microbatches that need the most memory for their size: long sequences, all targets, many shared keys."""
+        """Make worst-case microbatches for a memory trial.
+
+        They need the most memory for their size: sequences are long, all tokens are targets, and many keys are shared.
+        """
         parallel = self._config.parallelism
         tokens = self._aligned(tokens_per_rank * parallel.context)
         longest = min(self._config.planned_length, self._capabilities.max_positions or self._config.planned_length)
@@ -104,11 +111,12 @@ class Budget:
         largest = plan(batch, {parallel.context: mode}, FlopsModel(), parallel.context).microbatches[0]
         return [(batch.select(largest.sequences), largest)] * parallel.microbatches(num_microbatches)
 
-    def _least_that_holds(self, batch: Batch) -> int:
+    def _smallest_budget_for(self, batch: Batch) -> int:
+        """The smallest token budget that holds the batch's longest sequence."""
         return self._aligned(max(batch.fed_lengths.tolist(), default=1))
 
     def _aligned(self, tokens: int) -> int:
-        return round_up(tokens, self._config.alignment(self._batchings[0]))
+        return round_up(tokens, self._config.alignment(self._sections[0]))
 
 
 def choose_modes(config: PolicyConfig, training: bool, capabilities: Capabilities) -> Modes:
@@ -131,7 +139,7 @@ def budget_sections(config: PolicyConfig, can_pack: bool) -> list[TokenBudgets]:
 
 
 def packed_modes(config: PolicyConfig, training: bool, share_prefixes: bool) -> Modes:
-    """Sequences laid end to end in one row. A context-parallel group's budget is proportional to its size."""
+    """Modes that lay sequences end to end in one row. A context-parallel group's budget is proportional to its size."""
     packing = config.sequence_packing
     parallel = config.parallelism
     tokens_per_rank = config.budget(training, packing) // parallel.context
@@ -142,7 +150,7 @@ def packed_modes(config: PolicyConfig, training: bool, share_prefixes: bool) -> 
 
 
 def dynamic_modes(config: PolicyConfig, training: bool, max_positions: int | None) -> Modes:
-    """Padded rows of similar length, under a token budget."""
+    """Modes that make padded rows of similar length, under a token budget."""
     parallel = config.parallelism
     budget = config.budget(training, *budget_sections(config, can_pack=False))
     # Padding may stop at the model's last position, unless the parallel layout needs the aligned width.
@@ -151,7 +159,7 @@ def dynamic_modes(config: PolicyConfig, training: bool, max_positions: int | Non
 
 
 def fixed_modes(config: PolicyConfig) -> Modes:
-    """`train_micro_batch_size` padded rows in each microbatch."""
+    """Modes that put `train_micro_batch_size` padded rows in each microbatch."""
     parallel = config.parallelism
     return {parallel.context: Fixed(config.train_micro_batch_size, parallel.alignment * parallel.context)}
 

@@ -1,4 +1,4 @@
-"""The config of a model: the `policy` section, and those of further models such as `teacher`.
+"""The config of a model: the `policy` section, and the sections of further models such as `teacher`.
 
 This module imports no torch, so that a config can be read and checked quickly.
 """
@@ -22,9 +22,11 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.config import DynamicBatchingConfig, SequencePackingConfig, TokenBudgets
 from nemo_rl.packing.parallelism import Parallelism
 
-DEFAULT_MB_TOKENS = 2048  # of a microbatch, on each rank of a context-parallel group
+DEFAULT_MB_TOKENS = 2048  # the default token budget of a microbatch, for each rank of a context-parallel group
 PLANNED_LENGTH = 1024  # the sequence length that microbatches are sized for if the config sets no limit
-DEFAULT_SHARD_SIZE = 128  # beyond it, FSDP's shards save little memory, and a gather crosses more of the network
+# By default FSDP shards a weight over about this many ranks at most. More would save little memory, and a gather would
+# cross more of the network.
+DEFAULT_SHARD_SIZE = 128
 
 
 def _smallest_divisor(number: int, at_least: int) -> int:
@@ -221,7 +223,7 @@ class PolicyConfig(Section):
 
     @property
     def planned_length(self) -> int:
-        """The sequence length that microbatches are sized for. With no limit set, longer sequences get larger ones."""
+        """The sequence length that microbatches are sized for. With no limit set, they grow for longer sequences."""
         return self.max_total_sequence_length or PLANNED_LENGTH
 
     def with_length(self, tokens: int) -> Self:
@@ -231,7 +233,7 @@ class PolicyConfig(Section):
     def budget(self, training: bool, *batchings: TokenBudgets) -> int:
         """The most tokens in a microbatch on the largest context-parallel group: `stated_budget`, or the default.
 
-        `auto` counts as the default, until `with_budget` has replaced it.
+        The arguments are as for `stated_budget`. `auto` counts as the default, until `with_budget` has replaced it.
         """
         stated = self.stated_budget(training, *batchings)
         if isinstance(stated, int):
@@ -241,8 +243,8 @@ class PolicyConfig(Section):
     def stated_budget(self, training: bool, *batchings: TokenBudgets) -> int | Literal["auto"] | None:
         """The token budget that the user set, in the first of `batchings` that has one.
 
-        Each of `batchings` is `sequence_packing` or `dynamic_batching`. A pass without gradients may have a budget
-        apart from training's.
+        Each of `batchings` is `sequence_packing` or `dynamic_batching`. `training` is False for a pass without
+        gradients, which may have a separate budget.
         """
         for batching in batchings:
             if not training and batching.logprob_mb_tokens:
@@ -276,7 +278,7 @@ class PolicyConfig(Section):
     def check_budgets(self, remedy: str) -> None:
         """Raise ValueError if a stated token budget cannot hold the longest sequence.
 
-        The message advises raising the budget, or else `remedy`.
+        The message advises raising the budget, and offers `remedy`, such as "lower some.key", as the alternative.
         """
         for name in ("sequence_packing", "dynamic_batching"):
             batching = getattr(self, name)

@@ -1,7 +1,7 @@
 """Finding a rank's part of each microbatch under context parallelism. Both workers use this in every pass.
 
-A *data shard* is a set of ranks that gets the same microbatches. With context parallelism, a group of its ranks
-splits the tokens of a microbatch, and afterwards merges the outputs.
+A *data shard* is a set of ranks that gets the same microbatches. With context parallelism, a group of ranks from
+consecutive data shards splits the tokens of a microbatch, and afterwards merges the outputs.
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class LocalMicrobatch:
         return self.context_group is None or self.context_group.rank() == 0
 
     def merge(self, outputs: Outputs) -> Outputs:
-        """Combine the outputs of the group's ranks into those of all targets, so that a loss sees whole sequences."""
+        """Collect the outputs of all targets from the context-parallel group, so that a loss sees whole sequences."""
         local_targets = self.layout.targets
         if local_targets is None:
             return outputs
@@ -58,7 +58,7 @@ class DataShard:
     def localise(self, batch: Batch, microbatch: Microbatch, flat: bool = False) -> LocalMicrobatch:
         """Lay out this rank's tokens of a microbatch, whose sequences are `batch`.
 
-        Padded rows are laid end to end in one row with `flat`, or if a context-parallel group splits them.
+        Padded rows are laid end to end in one row if `flat` is set, or if a context-parallel group splits them.
         """
         report_progress()
         group = self._groups[microbatch.context]

@@ -43,8 +43,8 @@ class Capabilities:
     starting_weights: str  # a fingerprint of the model as it was loaded; only rank 0 has it
     on_gpu: bool
     can_pack: bool = True
-    kernel_fallback: str | None = None  # which kernel failed its check
-    fallback: str | None = None  # what the self-check ruled out, and why
+    kernel_fallback: str | None = None  # a message on which kernel failed its start-up check, if any
+    fallback: str | None = None  # a message on which fast path the self-check ruled out, and why
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class PassResult:
     of any rank, and combine `added_gradient` and `loss_had_gradient` with `any`.
     """
 
-    loss: float  # the sum of loss times weight; of a context-parallel group, only the first rank counts it
-    outputs: list[Outputs]  # of each microbatch
+    loss: float  # the sum of loss times weight; in a context-parallel group, only the first rank counts it
+    outputs: list[Outputs]  # one entry per microbatch
     aux_loss: float = 0.0  # this rank's part of the load-balancing loss of a mixture of experts
     # [layers with experts, experts]: this rank's part of how many tokens each expert got. A shared token counts for
     # each of its sequences, and padding does not count, so the sum over the ranks is the same in every layout.
@@ -232,9 +232,10 @@ class PolicyWorker(ABC):
         return self._forward_backward(work, spec, PassLoss(loss, self.device))
 
     def step(self, lr_factor: float, lr: float | None = None) -> StepResult:
-        """Clip the accumulated gradient, update the weights, and clear the gradient. No gradient counts as zero.
+        """Clip the accumulated gradient, update the weights, and clear the gradient.
 
-        The learning rate is `lr` if that is given, and otherwise the configured rate times `lr_factor`.
+        A missing gradient is treated as zero. The learning rate is `lr` if given, and otherwise the configured rate
+        times `lr_factor`.
         """
         self.onload()
         if lr is None:
@@ -275,8 +276,8 @@ class PolicyWorker(ABC):
     def weights(self, with_base: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Yield this pipeline stage's whole tensors by name, one at a time, in the order of `weight_listing`.
 
-        A LoRA adapter is not merged in. Its factors come first, and without `with_base` nothing else follows.
-        Only the ranks of one of the listing's groups need to call it together.
+        A LoRA adapter is not merged in. Its factors come first, and the base model's tensors follow if `with_base`.
+        Not all ranks need to call this together, only the `WeightListing.group_size` ranks that share one copy.
         """
         if self._weights_are_offloaded:
             self.offload(keep_weights=True)
@@ -305,12 +306,15 @@ class PolicyWorker(ABC):
             self._weights_are_offloaded = False
 
     def start_save(self, folder: str, with_optimizer: bool = True) -> None:
-        """Begin to write this rank's part of the weights and, `with_optimizer`, of the optimizer's state."""
+        """Begin to write this rank's part of the weights, and of the optimizer's state if `with_optimizer`."""
         self.onload()
         self._saves[folder] = self._start_save(folder, with_optimizer)
 
     def finish_save(self, folder: str) -> dict[str, str] | str:
-        """Wait for the save to `folder`, in any thread. Return the checksums of this rank's files, or an error."""
+        """Wait for the save to `folder`. Return the checksums of this rank's files, or an error message.
+
+        Any thread may call this.
+        """
         return self._saves.pop(folder).finish()
 
     def checksums(self, names: Sequence[str], folder: Path) -> dict[str, str]:
@@ -392,7 +396,7 @@ class PolicyWorker(ABC):
 
     @abstractmethod
     def _reset_optimizer(self) -> None:
-        """Replace the optimizer by one that has taken no step."""
+        """Replace the optimizer by a new one, without state."""
 
     @abstractmethod
     def _load(self, stored: StoredState) -> None:
@@ -400,7 +404,7 @@ class PolicyWorker(ABC):
 
 
 def _without_replayed_experts(batch: Batch) -> Batch:
-    """The reference is not the model that sampled, so its routers choose their experts themselves."""
+    """Drop the batch's column of sampled experts. The reference did not sample, so its routers choose freely."""
     per_token = {name: column for name, column in batch.per_token.items() if name != EXPERTS}
     return replace(batch, per_token=per_token)
 

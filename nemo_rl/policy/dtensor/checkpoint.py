@@ -22,7 +22,7 @@ from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP, Part
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.stored.writer import BackgroundSave
 
-# For each value that an optimizer keeps, by its key in a checkpoint: the dict that holds it, and its key there.
+# For each value that an optimizer keeps, by its key in a checkpoint: the dict that holds it, and its key in the dict.
 type _OptimizerSlots = dict[str, tuple[dict[str, Any], str]]
 
 
@@ -81,6 +81,7 @@ def _read_shard(stored: StoredState, key: str, tensor: Tensor) -> None:
 
 def _refuse_unknown_keys(model: nn.Module, stored: StoredState, prefix: str, known: set[str]) -> None:
     # Release 9a27119 also stored optimizer state for towers, and adapters that no gradient reached. Neither matters.
+    """Raise UserError if the checkpoint has a key that starts with `prefix` and is not in `known`."""
     ignored_names = set(tower_weights(model))
     for layer in unfit_layers(model):
         ignored_names.update(layer + suffix for suffix in FACTORS)
@@ -90,7 +91,11 @@ def _refuse_unknown_keys(model: nn.Module, stored: StoredState, prefix: str, kno
 
 
 def _is_written_by_this_rank(tensor: Tensor, number: int) -> bool:
-    """True on one of the ranks that have the same shard. It rotates with the entry's `number`, to spread the work."""
+    """Whether this rank writes its shard of `tensor`.
+
+    Only one of the ranks that have the same shard does. Which one rotates with the entry's `number`, to spread the
+    work.
+    """
     if not isinstance(tensor, DTensor):
         return dist.get_rank() == 0
     mesh = tensor.device_mesh
@@ -107,7 +112,10 @@ def _fits_json(value: object) -> bool:
 
 
 def _saved_weights(model: Any) -> dict[str, Tensor]:
-    """The weights of a checkpoint, by key. It leaves out an adapter's base, and an LM head that a score replaces."""
+    """The weights that a checkpoint holds, by key.
+
+    Left out are the base model under a LoRA adapter, and an LM head that a scalar head replaces.
+    """
     weights = pretrained.named_weights(model)
     if has_adapter(model):
         weights = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}

@@ -23,8 +23,8 @@ from nemo_rl.nn.experts import expert_count, expert_layers, sorted_by_expert
 def count_stacked_experts(model: nn.Module, key: str) -> int:
     """Return the number of experts in a layer.
 
-    Raises UserError unless every parameter of the experts has them as its first axis, as expert parallelism needs.
-    `key` is the config key of its size.
+    Raises UserError unless the first axis of every expert parameter indexes the experts, as expert parallelism needs.
+    `key` is the config key of the expert-parallel size, for the message.
     """
     layers = expert_layers(model)
     if not layers or not all(map(_is_stacked, layers)):
@@ -46,7 +46,7 @@ def distribute_experts(model: nn.Module, mesh: DeviceMesh) -> None:
 def even_placement(parameter: Any, num_shards: int, key: str) -> Shard:
     """The first axis on which FSDP can shard this rank's experts evenly.
 
-    DTensor and FSDP disagree on where the shards of an uneven split lie, so UserError is raised if there is none.
+    DTensor and FSDP disagree on where the shards of an uneven split lie, so UserError is raised if no axis is even.
     """
     local_shape = tuple(parameter.to_local().shape)
     for axis, size in enumerate(local_shape):
@@ -59,7 +59,7 @@ def even_placement(parameter: Any, num_shards: int, key: str) -> Shard:
 
 
 def rows_by_rank(leaving: Tensor, arriving: Tensor, num_ranks: int, total_leaving: int) -> list[list[int]]:
-    """From counts per expert to two lists: the rows that go to each rank, and those that come from each.
+    """Sum row counts per expert into two lists: how many rows go to each rank, and how many come from each rank.
 
     This waits for the GPU. `nemo-rl estimate` replaces it by a function that needs only `total_leaving`.
     """

@@ -20,7 +20,7 @@ from nemo_rl.nn.kernels.table import Kernels
 type _Function = Callable[..., Any]
 
 _MLP_PROJECTIONS = {"gate_proj", "up_proj", "down_proj"}
-_MAX_MLP_WIDTH = 65_536  # liger-kernel takes a row as one block
+_MAX_MLP_WIDTH = 65_536  # in units: liger-kernel computes a whole row as one Triton block, whose size is limited
 
 
 def fuse(model: nn.Module, kernels: Kernels) -> None:
@@ -43,7 +43,7 @@ def _fused_norm(module: Any, kernels: Kernels) -> _Function | None:
         return shallow_copy(module, parameters={"weight": weight}).forward(states)
 
     def make_inputs(draw: check.Draw) -> tuple[Tensor, Tensor]:
-        return eps**0.5 * draw(2, 3, width), draw(width)  # small states, so that eps shows
+        return eps**0.5 * draw(2, 3, width), draw(width)  # small states, so that eps affects the result
 
     for offset in (0.0, 1.0):
         if _agree(native_norm, partial(plain.rms_norm, eps=eps, offset=offset), make_inputs):
@@ -68,14 +68,14 @@ def _fused_mlp(module: Any, kernels: Kernels) -> _Function | None:
     if width is None or width > _MAX_MLP_WIDTH:
         return None
 
-    # Three different functions without weights stand in for the projections, so that mixing them up shows.
+    # Three different functions without weights stand in for the projections, so that a mix-up is detected.
     stand_ins = {"gate_proj": torch.neg, "up_proj": torch.fliplr, "down_proj": torch.flipud}
     probe = shallow_copy(module, children=stand_ins)
 
     def ordinary_inputs(draw: check.Draw) -> tuple[Tensor]:
         return (draw(2, 9, 96),)
 
-    def large_inputs(draw: check.Draw) -> tuple[Tensor]:  # so that a clamp shows
+    def large_inputs(draw: check.Draw) -> tuple[Tensor]:  # to detect an MLP that clamps its activations
         return (100 * draw(2, 9, 96),)
 
     for activation in ("swiglu", "geglu"):
@@ -99,6 +99,8 @@ def _fused_attention(module: nn.Module, kernels: Kernels) -> _Function | None:
 
 @cache
 def _is_usual_rope(native_rope: _Function) -> bool:
+    """Whether a model's RoPE function computes what the plain version of the RoPE kernel does."""
+
     def make_inputs(draw: check.Draw) -> tuple[Tensor, ...]:
         query, key, cos, sin = check.ARGUMENTS["rope"](draw)
         return query.transpose(1, 2), key.transpose(1, 2), cos[None], sin[None]

@@ -19,9 +19,10 @@ from nemo_rl.policy.dtensor.fusing import fuse
 from nemo_rl.policy.dtensor.packed_model import PackedModel
 from nemo_rl.policy.dtensor.sharding import layers_of, local_part, shard_model
 
-# Without FSDP, a lone rank keeps a cast copy of the trained weights through a pass. It may take this share of memory.
+# Without FSDP, a lone rank keeps a copy of the trained weights in the compute dtype through a pass. The copy may take
+# this share of the device's memory; a larger model uses FSDP.
 CAST_COPY_SHARE = 1 / 16
-MIN_KEPT_LAYERS = 2  # by `keep_first_layers`
+MIN_KEPT_LAYERS = 2  # the fewest layers that `keep_first_layers` leaves
 
 
 class PretrainedLoader:
@@ -33,7 +34,7 @@ class PretrainedLoader:
     """
 
     def __init__(self, config: PolicyConfig, device: torch.device, seed: int) -> None:
-        """`seed` initialises a LoRA adapter and a scalar head."""
+        """Open the model's files. `seed` initialises a LoRA adapter and a scalar head."""
         self.config = config
         self.model_config = pretrained.load_config(config.model_name, section=config.section)
         self._source = WeightSource(config.model_name, section=config.section)
@@ -94,7 +95,7 @@ class PretrainedLoader:
     def _meta_model(self, first_layers_only: bool) -> Any:
         """The model with its adapter and head. Its parameters are on the meta device, and its buffers have values."""
         model = pretrained.meta_model(self.model_config)
-        # Take the parameters from the source, since the ties in the model's files overrule those of its config.
+        # Take the parameters from the source, since the model's files overrule its config on which weights are tied.
         source_model = self._source.model
         copies = {
             parameter: nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
@@ -129,7 +130,10 @@ class PretrainedLoader:
         return self._source.read(lora.base_name(name), box)
 
     def _needs_fsdp(self, model: nn.Module, dtype: torch.dtype, trainable: bool) -> bool:
-        """A lone rank is faster without FSDP, unless it offloads or a cast copy of its weights would be too large."""
+        """Whether to wrap the model in FSDP.
+
+        A lone rank is faster without it, unless it offloads or a cast copy of its weights would be too large.
+        """
         if dist.get_world_size() > 1 or self.config.dtensor_cfg.cpu_offload:
             return True
         if not trainable or dtype == torch.float32:
@@ -141,7 +145,7 @@ class PretrainedLoader:
 def keep_first_layers(model: Any) -> None:
     """Drop the decoder layers after the point where every kind of layer has appeared, in place.
 
-    None before that point is dropped, because a layer may depend on its index or on what earlier layers compute.
+    No layer before that point is dropped, because a layer may depend on its index or on what earlier layers compute.
     """
     layers = layers_of(model)
     if not layers:

@@ -1,9 +1,9 @@
 """The operators that mix tokens, in the forms that keep packed sequences apart: attention, convolution, recurrences.
 
 A *pack* is one row that holds many sequences, whose common prefixes are stored once. All other layers treat tokens
-separately, so a transformers model computes a pack correctly once these operators replace those of its code. No model
-is named here: attention is registered with transformers, and the others replace functions that every model's file
-defines under the same names. `PackedModel` installs them, and sets `CURRENT_PACK` for each forward.
+separately, so a transformers model computes a pack correctly once these operators replace the model's versions.
+No model is named here: attention is registered with transformers, and the other operators replace functions that every
+model's file defines under the same names. `PackedModel` installs them, and sets `CURRENT_PACK` for each forward.
 """
 
 import inspect
@@ -79,7 +79,7 @@ class _LocalMask:
     is_chunked: bool = False
 
     def __getitem__(self, index: tuple[slice, ...]) -> "_LocalMask":
-        """Gemma 4 slices its masks to the rows that it keeps, which are all."""
+        """Allow only a slice that keeps everything, which is how Gemma 4 slices its masks here."""
         if any(axis.start or axis.stop is not None for axis in index):
             raise CannotPack("it cuts its attention mask")
         return self
@@ -135,13 +135,13 @@ def _chunk_size(mask: object, sliding_window: int | None) -> int | None:
 
 
 def _rescale_by_position(module: Any, query: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 scales each query by its position, for which it took the row's index. Correct that for a pack."""
+    """Correct Llama 4's scaling of each query by its position, for which the model took the row's index in the pack."""
 
     def scale_at(indices: Tensor) -> Tensor:
         return 1 + module.attn_scale * ((indices + 1) // module.floor_scale).log1p()
 
     correction = scale_at(positions) / scale_at(torch.arange(len(positions)))
-    if (correction == 1).all():  # as in all but long packs
+    if (correction == 1).all():  # true unless the pack is long
         return query
     return (query * upload(correction, query.device)[:, None, None]).to(query.dtype)
 
@@ -212,6 +212,7 @@ def _mamba2(
     dt_limit: tuple[float, float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
+    """The packed form of Mamba-2's scan. `step` is the paper's dt, `rates` its A, `key` its B and `query` its C."""
     inputs = _only_row(inputs)
     step = _step_size(_only_row(step), dt_bias, dt_softplus).clamp(*dt_limit)
     value = inputs * step[..., None].to(inputs.dtype)
@@ -234,6 +235,7 @@ def _mamba(
     delta_softplus: bool = False,
     **_: Any,
 ) -> Tensor:
+    """The packed form of Mamba's scan. `step` is the paper's delta, `rates` its A, `key` its B and `query` its C."""
     inputs, step, key, query = (_only_row(tensor).T for tensor in (inputs, step, key, query))
     outputs = recurrences.mamba(query, key, inputs, _step_size(step, delta_bias, delta_softplus), rates)
     if D is not None:
@@ -243,7 +245,10 @@ def _mamba(
 
 
 def _no_padding_mask(*_: Any, **__: Any) -> None:
-    """A pack has no padding to hide, and transformers would wait for the GPU to find that out."""
+    """Build no mask for recurrent layers.
+
+    A pack has no padding to hide, and transformers would wait for the GPU to find that out.
+    """
 
 
 def _step_size(step: Tensor, bias: Tensor | None, with_softplus: bool) -> Tensor:

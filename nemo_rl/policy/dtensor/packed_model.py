@@ -38,7 +38,7 @@ class PackedModel(nn.Module):
 
     Attributes:
         model: the transformers model.
-        chosen_experts: for each layer with experts, the [rows, choices] that its router made in the last forward.
+        chosen_experts: for each layer with experts, the experts [rows, choices] chosen in the last forward.
     """
 
     def __init__(
@@ -106,13 +106,16 @@ class PackedModel(nn.Module):
             return copy_context().run(self._forward, layout, spec, chunked_head, context)
 
     def expert_load(self, layout: Layout) -> Tensor | None:
-        """[layers, experts]: this rank's part of the tokens that each expert got in the last forward, of `layout`."""
+        """[layers, experts]: how many of this rank's tokens each expert got in the last forward.
+
+        `layout` must be the input of that forward.
+        """
         if not self._experts_per_layer:
             return None
         counts = self._as_routed_rows(layout.multiplicities)  # [rows]: how many sequences each token stands for
         if self._tensor_parallel and self._tensor_parallel.repeats_tokens:
             counts = torch.zeros_like(counts)
-        # Some families give a token no expert by choosing the index after the last. An extra column takes those.
+        # Some families give a token no expert by choosing the index after the last. An extra column counts such tokens.
         no_expert = max(self._experts_per_layer)
         load = counts.new_zeros(len(self._experts_per_layer), no_expert + 1)
         for layer, chosen in self.chosen_experts.items():

@@ -1,8 +1,9 @@
 """The DTensor worker's start-up check that its fast paths give the logprobs of the model's plain forward.
 
-The fast paths are packing and the chunked head. They assume things that hold for most transformers models, but not for
-all. So a small batch, the *probe*, is run both ways, and a path that gives other logprobs is turned off. Tensor and
-expert parallelism have no fallback: a model that they would get wrong is refused.
+The fast paths are packing and the chunked head, which computes logits only for targets, a chunk at a time. They assume
+things that hold for most transformers models, but not for all. So a small batch, the *probe*, is run both ways, and a
+path that gives other logprobs is turned off. Tensor and expert parallelism have no fallback: a model that they would
+get wrong is refused.
 """
 
 import gc
@@ -79,7 +80,7 @@ def load_and_check(loader: PretrainedLoader, dtype: torch.dtype, kernels: Kernel
         # A small fault would hide in bfloat16's rounding, so a float32 copy of the first layers is checked first.
         try:
             verdict = _check_first_layers_in_float32(loader, verdict)
-        except _PlainForwardFails:  # its kernels may refuse float32, and then the check below has to do
+        except _PlainForwardFails:  # its kernels may refuse float32, and then the check below must suffice
             if not can_check_loaded_model:
                 raise
         gc.collect()  # FSDP's modules hold reference cycles
@@ -127,7 +128,7 @@ def _check_first_layers_in_float32(loader: PretrainedLoader, verdict: Verdict) -
 
 @torch.no_grad()
 def _check_fast_paths(packed_model: PackedModel, dtype: torch.dtype, verdict: Verdict, config: PolicyConfig) -> Verdict:
-    """Turn off packing and then the chunked head, where `verdict` has them, until the probe's logprobs are right."""
+    """Turn off packing and then the chunked head, if still on, until the probe's logprobs are right."""
     probe = _run_plain_forward(packed_model, dtype)
     if verdict.can_pack:
         packed = Packed(budget=len(probe.batch.tokens))
@@ -180,7 +181,7 @@ def _run_plain_forward(packed_model: PackedModel, dtype: torch.dtype) -> _Probe:
 def _find_mismatch(
     packed_model: PackedModel, probe: _Probe, mode: Mode, chunked_head: bool, test_leaks: bool = False
 ) -> str | None:
-    """Run the probe in one way. Return why that way is wrong for this model, or None if it is right."""
+    """Run the probe with this batching mode and head. Return why they are wrong for this model, or None if right."""
     try:
         # A learned scale that is still 1 would pass the probe, and then get no gradient.
         skipped = packed_model.parameters_that_the_chunked_head_skips() if chunked_head else []
@@ -193,7 +194,8 @@ def _find_mismatch(
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # model code that cannot take this path may raise anything
-        abandon_pass(packed_model)  # torch 2.11 cannot, but recovers from a failed forward in the next one
+        # Under torch 2.11 this cannot reset FSDP, which instead recovers from a failed forward in the next forward.
+        abandon_pass(packed_model)
         reshard(packed_model)
         return str(failure) if isinstance(failure, CannotPack) else first_line(failure)
     dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict

@@ -63,8 +63,8 @@ def shard_model(
         expert_placement = partial(even_placement, num_shards=num_expert_shards, key=config.parallel_keys["expert"])
         _apply_fsdp(expert_layers(model), expert_mesh, expert_placement, fsdp_settings)
 
-    # A tower is a unit that never runs, and so is never gathered. The embedding and the head both belong to the root
-    # unit, which keeps a tie between them.
+    # A vision or audio tower is an FSDP unit that never runs, and so is never gathered. The embedding and the head both
+    # belong to the root unit, so that tied weights stay tied.
     tower_units = [tower for tower in towers(model) if not isinstance(tower, nn.ModuleList | nn.ModuleDict)]
     placement = partial(_placement_without_padding, num_shards=num_shards)
     _apply_fsdp([*tower_units, *layers_of(model), packed_model], mesh, placement, fsdp_settings)
@@ -128,7 +128,7 @@ def _run_checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 @cache
 def _mesh(device_type: str, num_shards: int, inner_axis: str, inner_size: int) -> DeviceMesh:
-    """All ranks as the axes "replica", "shard" and `inner_axis`. Of those with size 1, only "shard" is kept."""
+    """All ranks as the axes "replica", "shard" and `inner_axis`. An axis of size 1 is dropped, except "shard"."""
     num_replicas = dist.get_world_size() // (num_shards * inner_size)
     sizes = {"replica": num_replicas, "shard": num_shards, inner_axis: inner_size}
     sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}

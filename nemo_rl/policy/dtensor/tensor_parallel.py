@@ -27,6 +27,8 @@ _TOKEN_DIM = 1  # of hidden states [batch, tokens, hidden]
 
 @dataclass(frozen=True)
 class _Block:
+    """The names of the linear layers of an attention or MLP block, by how they are split."""
+
     column_parallel: tuple[str, ...]  # the linear layers that are split by output
     row_parallel: str  # the linear layer that is split by input
 
@@ -45,11 +47,14 @@ class _Slot:
     module: nn.Module
     name: str
     sums_gradient: bool = False  # it is replicated, but each rank finds only a part of its gradient
-    scale: float = 1.0  # a bias that is added before the sum over ranks is added in equal shares
+    scale: float = 1.0  # 1 / ranks for a bias that every rank adds before the ranks' outputs are summed
 
 
 def check_splittable(layers: Sequence[nn.Module], key: str) -> None:
-    """Raise UserError unless tensor parallelism can split these decoder layers. `key` is the config key of its size."""
+    """Raise UserError unless tensor parallelism can split these decoder layers.
+
+    `key` is the config key of the tensor-parallel size, for the message.
+    """
     if not layers or not all(_has_block(layer, "self_attn") for layer in layers):
         raise UserError(
             "Tensor parallelism needs layers whose self_attn has q_proj, k_proj, v_proj and o_proj, and this "
@@ -61,7 +66,7 @@ class TensorParallel:
     """One rank's view of a model that is split over a tensor-parallel group.
 
     Attributes:
-        vocabulary_group: the group if it splits the embedding and the head by token id, and otherwise None.
+        vocabulary_group: the tensor-parallel group if it splits the embedding and the head by token id, or else None.
     """
 
     def __init__(self, model: Any, layers: Sequence[nn.Module], mesh: DeviceMesh, sequence_parallel: bool) -> None:
@@ -125,7 +130,7 @@ class TensorParallel:
     def _split_of(self, block: _Block, path: list[str]) -> tuple[int | None, float]:
         """For the parameter at `path` in a block: the axis to split or None to replicate, and its `_Slot.scale`.
 
-        Of a LoRA adapter, only the factor on the split side of its layer is split.
+        A LoRA adapter has one factor split: B in a column-parallel layer, and A in a row-parallel layer.
         """
         if path == ["sinks"] or (path[0] in block.column_parallel and "lora_A" not in path):
             return 0, 1.0

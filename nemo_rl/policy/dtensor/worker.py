@@ -27,12 +27,13 @@ from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.stored.writer import BackgroundSave
 from nemo_rl.policy.worker import Capabilities, PassLoss, PassResult, PolicyWorker, ShardWork, WeightListing
 
-# Reducing gradients once per pass keeps them unsharded until then. They may take this share of a rank's memory.
+# Reducing gradients once per pass keeps them unsharded until then. It is done only if they take at most this
+# share of a rank's memory.
 UNSHARDED_GRADIENTS_SHARE = 1 / 8
 
 
 class DTensorPolicyWorker(PolicyWorker):
-    """See `PolicyWorker` for the methods."""
+    """One rank of a transformers model under FSDP2. `PolicyWorker` documents the methods."""
 
     def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
         """Load and shard the model, which all ranks must do together.
@@ -70,7 +71,7 @@ class DTensorPolicyWorker(PolicyWorker):
         self._keeps_unsharded_gradients = self._unsharded_gradients_fit()
         self._reset_optimizer()
         self._configured_lr = self.optimizer.param_groups[0]["lr"]
-        self._last_run: PackedModel | None = None  # FSDP can only reset a model that has run
+        self._last_run_model: PackedModel | None = None  # FSDP can only reset a model that has run
 
     def capabilities(self) -> Capabilities:
         measured = self._measure_capabilities(self.packed_model.model.config, self._starting_weights)
@@ -109,7 +110,7 @@ class DTensorPolicyWorker(PolicyWorker):
         all_outputs = []
         expert_load = None
         with self.packed_model.in_precision():
-            for batch, microbatch in self._reducing_after_the_last(work):
+            for batch, microbatch in self._with_deferred_reduction(work):
                 local = self.data_shard.localise(batch, microbatch)
                 outputs = self._run_model(self.packed_model, local, spec)
                 added_load = self.packed_model.expert_load(local.layout)
@@ -121,10 +122,10 @@ class DTensorPolicyWorker(PolicyWorker):
         return loss.result(all_outputs, expert_load)
 
     def _run_model(self, packed_model: PackedModel, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
-        self._last_run = packed_model
+        self._last_run_model = packed_model
         return local.merge(packed_model(local.layout, spec, self.verdict.chunked_head, local.context_group))
 
-    def _reducing_after_the_last[T](self, microbatches: Sequence[T]) -> Iterator[T]:
+    def _with_deferred_reduction[T](self, microbatches: Sequence[T]) -> Iterator[T]:
         """Yield the microbatches, and have FSDP defer its gradient reductions until the backward of the last.
 
         The all-reduce between replicas is always deferred, and the reduce-scatter if the unsharded gradients fit.
@@ -172,14 +173,14 @@ class DTensorPolicyWorker(PolicyWorker):
         self.optimizer.zero_grad()
 
     def _abandon_pass(self) -> bool:
-        return self._last_run is None or fsdp.abandon_pass(self._last_run)
+        return self._last_run_model is None or fsdp.abandon_pass(self._last_run_model)
 
     def _gather_weights(self, with_base: bool) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in lora.unmerged_weights(self.packed_model.model, with_base).items():
             yield name, whole(tensor.detach().to(self.device, self._streamed_dtype(tensor)))
 
     def _streamed_dtype(self, tensor: Tensor) -> torch.dtype:
-        """Parameters go to the generator in the compute dtype. Buffers keep theirs."""
+        """The dtype to send a tensor to the generator in: the compute dtype, unless the tensor is a buffer."""
         return self.dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
     def _master_weights(self) -> Sequence[Tensor]:

@@ -1,8 +1,8 @@
 """Saving and loading the Megatron worker's weights and optimizer state, in the format of `policy/stored/`.
 
-Tensors are stored under transformers' names and shapes, as the DTensor worker stores them. So either worker resumes
-from either, in any layout. Each rank writes and reads its span of the master weights and of their optimizer state,
-and no tensor passes between ranks.
+Tensors are stored under transformers' names and shapes, as the DTensor worker stores them. So each worker can load
+the other's checkpoints, in any layout. A *span* is the range of a flattened parameter that one rank updates. Each rank
+writes and reads its spans of the master weights and of their optimizer state, and no tensor passes between ranks.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,13 +26,13 @@ class Checkpointer:
     """
 
     def __init__(self, model: MegatronModel, optimizer: ShardedOptimizer, shapes: Mapping[str, torch.Size]) -> None:
-        """`shapes` are those of the transformers model's tensors, by name."""
+        """`shapes` has the shape of each tensor of the transformers model, by name."""
         self._model = model
         self._optimizer = optimizer
         self._shapes = shapes
 
     def start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:
-        """Begin to write this rank's parts. Of a parameter that several ranks hold, only the primary copy is saved."""
+        """Begin to write this rank's parts. If several ranks hold a parameter, only its primary copy is saved."""
         parts: list[Part] = []
         for parameter, shard in self._optimizer.shards.items():
             if not self._model.is_primary_copy(parameter):
@@ -83,7 +83,7 @@ class Checkpointer:
                 yield from self._parts(parameter, None, parameter.data, slice(0, parameter.numel()))
 
     def _fields(self, parameter: nn.Parameter, with_optimizer: bool) -> dict[str | None, Tensor]:
-        """This rank's span of the parameter's master weights and, `with_optimizer`, of each field of their state."""
+        """This rank's span of the master weights, and of each field of their state if `with_optimizer`."""
         fields: dict[str | None, Tensor] = {None: self._optimizer.shards[parameter].master.data}
         if with_optimizer:
             for field, value in self._optimizer.state(parameter).items():

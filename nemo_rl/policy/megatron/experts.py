@@ -1,7 +1,7 @@
 """A mixture of experts in Megatron's model: the router, its load-balancing loss, and the experts themselves.
 
-Megatron's token dispatcher moves the rows between them. The router is ours so that it can replay the sampler's choices
-and count the load. The experts are ours because, without Transformer Engine, Megatron's run one after another.
+Megatron's token dispatcher moves rows to their experts and back. The router is ours so that it can replay the sampler's
+choices and count the load. The experts are ours because, without Transformer Engine, Megatron's run one after another.
 """
 
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ sort_expert_chunks_without_a_loop()
 class AuxLoss:
     """One rank's part of the load-balancing loss of one microbatch.
 
-    Megatron's takes its statistics over a microbatch, so the layout would change its gradient. This one takes them
-    over each sequence, with its shared prefix and without padding.
+    Megatron's loss takes its statistics over a microbatch, so the layout would change its gradient. This loss takes
+    them over each sequence, with its shared prefix and without padding.
     """
 
-    # A pair for each token of each sequence that this rank routes. A shared row appears once for each sequence.
+    # The sequence and the row of each token that this rank routes. A shared row appears once for each sequence.
     sequences: Tensor
     rows: Tensor
     sequence_weights: Tensor  # [sequences]: the sum of its targets' loss weights, over its length squared
@@ -65,7 +65,7 @@ class AuxLoss:
         )
 
     def attach(self, routing_weights: Tensor, logits: Tensor, is_chosen: Tensor, config: Any) -> Tensor:
-        """Add one layer's loss. Return `routing_weights`, whose backward now also runs that of the loss.
+        """Add one layer's loss. Return `routing_weights`, whose backward now also runs the loss's backward.
 
         The three tensors are [rows, experts], and `config` is Megatron's.
         """
@@ -86,7 +86,7 @@ class AuxLoss:
 
 @dataclass(frozen=True)
 class RoutingTotals:
-    """What the routers add to in a training pass."""
+    """The statistics that the routers accumulate in a training pass."""
 
     load: Tensor  # [layers, experts]: the tokens that each expert got, in the whole pass
     aux_loss: AuxLoss | None  # of one microbatch
@@ -102,6 +102,8 @@ class RoutingInputs:
 
     @classmethod
     def of(cls, layout: Layout, sequence_group: RankGroup, totals: RoutingTotals | None, device: torch.device) -> Self:
+        """Upload this rank's rows of `layout`. Under sequence parallelism, `sequence_group` splits the rows."""
+
         def local_rows(by_token: Tensor) -> Tensor:
             rows = by_token.flatten(0, 1)
             if sequence_group:
@@ -113,7 +115,7 @@ class RoutingInputs:
 
 
 class ReplayingRouter(TopKRouter):
-    """Chooses each token's experts by a top-k, or takes those of `RoutingInputs.replayed`."""
+    """Chooses each token's experts by a top-k, or takes the experts in `RoutingInputs.replayed`."""
 
     layer_number: Any  # counted from 1, over all pipeline stages
 
@@ -139,7 +141,7 @@ class ReplayingRouter(TopKRouter):
 
 
 class MixtureLayer(MoELayer):
-    """Megatron's layer of router, dispatcher and experts, kept from the compiler."""
+    """Megatron's layer of router, dispatcher and experts, excluded from `torch.compile`."""
 
     @torch.compiler.disable  # the number of rows that arrive differs from call to call
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +166,10 @@ class Experts(nn.Module):
             vars(parameter)["allreduce"] = config.expert_model_parallel_size == 1
 
     def forward(self, rows: Tensor, counts: Tensor, routing_weights: Tensor) -> tuple[Tensor, None]:
-        """`rows` and their weights are sorted by expert. `counts`, on the host, says how many each expert has."""
+        """Run the experts on `rows`, and scale each output by its routing weight.
+
+        `rows` and `routing_weights` are sorted by expert. `counts`, on the host, says how many rows each expert has.
+        """
         ends = counts.cumsum(0, dtype=torch.int32)
         is_empty = len(rows) == 0
         if is_empty:  # kernels take no empty input, yet backward must pass here for the other ranks' collectives
@@ -176,7 +181,7 @@ class Experts(nn.Module):
         outputs = _grouped_linear((units * routing_weights[:, None]).to(rows.dtype), self.down_proj, ends)
         if is_empty:
             outputs = outputs[:0]
-        return outputs, None  # the second is a bias
+        return outputs, None  # Megatron expects a bias as the second result
 
 
 def _grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

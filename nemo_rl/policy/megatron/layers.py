@@ -42,7 +42,7 @@ class JoinedLinear:
     """Describes one of Megatron's linear layers as the transformers layers, or *parts*, that it joins."""
 
     rows: list[int]  # each part's number of outputs on this rank
-    groups: int  # as `ParameterMap.groups`
+    groups: int  # each part is cut into this many groups of rows, and the parts alternate group by group
     is_column_parallel: bool  # whether tensor parallelism splits the outputs, and not the inputs
     chosen: list[int]  # the indices of the parts that get an adapter, or run in FP8
 
@@ -104,7 +104,7 @@ class Adapter(nn.Module):
         """The layer's forward hook, which adds the low-rank update to its output."""
         if not self.scale:
             return output
-        # [rows, 1, chosen parts * rank]. The layer's collective is applied to this, where it moves the fewest values.
+        # [rows, 1, chosen parts * rank]. The layer's collective runs on this tensor, as it is the smallest.
         low_rank = linear(inputs[0], torch.cat(list(self.down.values())))
         low_rank = self._collective()(low_rank, self._group) * self.scale
         low_rank_by_part = dict(zip(self._joined.chosen, low_rank.chunk(len(self.up), -1), strict=True))
@@ -129,7 +129,7 @@ def _sum_gradient_if_sequence_parallel(parameter: Tensor, config: Any) -> None:
 
 
 def use_cpu_layers(model: nn.Module) -> None:
-    """Use the faster products of `nn/cpu_layers.py`. They do no collectives, so they rule out tensor parallelism."""
+    """Use the faster layers of `nn/cpu_layers.py`. They do no collectives, so they rule out tensor parallelism."""
 
     def product(input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
         return cpu_layers.linear(input, weight, bias)

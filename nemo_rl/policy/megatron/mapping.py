@@ -62,12 +62,12 @@ class ParameterMap:
     pieces: tuple[TensorSlice, ...]
     groups: int  # each piece is cut into this many groups of rows, and the pieces alternate group by group
     is_split: bool  # by tensor parallelism
-    is_expert: bool  # as `Rule.by_expert`
+    is_expert: bool  # whether the first axis is the experts
 
     def slices(self, span: slice) -> Iterator[tuple[TensorSlice, slice]]:
-        """Yield the slices of transformers' tensors that a span of the flattened parameter holds.
+        """Yield the slices of transformers' tensors that `span`, a range of the flattened parameter, holds.
 
-        Each comes with its place, counted from the start of the span. A vocabulary's padding is left out.
+        Each comes with the range that it fills, counted from the start of the span. Vocabulary padding is left out.
         """
         run_start = 0
         for run in self._contiguous_runs():
@@ -118,7 +118,7 @@ class RankPosition:
     tensor_rank: int
     tensor_size: int
     first_layer: int  # of the chunk
-    experts: slice  # those on this rank
+    experts: slice  # the indices of this rank's experts
     key_heads: int  # how many are on this rank
     tied: bool  # whether the head is the embedding
 
@@ -146,7 +146,7 @@ class WeightMapping:
     ) -> ParameterMap:
         """Find the pieces of the parameter that has this name in a chunk, and this shape on the rank.
 
-        `shapes` are those of the transformers model's tensors, with any LoRA factors.
+        `shapes` has the shape of each tensor of the transformers model, including any LoRA factors.
         """
         rule, prefix, suffix = self._find_rule(name, position)
         pieces = []
@@ -179,7 +179,7 @@ class WeightMapping:
         if match := re.fullmatch(r"(?P<module>.+)\.adapter\.(?P<factor>down|up)\.(?P<part>\d+)", path):
             module_rule = self.modules[match["module"]]
             is_up = match["factor"] == "up"
-            # Only the factor on the split side of the layer is split: up if that is the outputs, and otherwise down.
+            # Only the factor on the split side of the layer is split: up if the outputs are split, or else down.
             is_split = is_up == (module_rule.axis == 0)
             rule = Rule((module_rule.parts[int(match["part"])],), module_rule.axis if is_split else None)
             return rule, prefix, UP_SUFFIX if is_up else DOWN_SUFFIX

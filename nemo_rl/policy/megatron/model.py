@@ -47,7 +47,7 @@ class MegatronModel:
         layers: the layer indices of each chunk of the whole model.
         stage: this rank's pipeline stage.
         chunks: a `GPTModel` for each of this stage's chunks.
-        mappings: for each parameter of those, where it lies in transformers' tensors.
+        mappings: for each parameter of the chunks, where it lies in transformers' tensors.
         frozen: the parameters that a checkpoint holds although they are not trained.
         sequence_group: the ranks that split a microbatch's rows under sequence parallelism, or None.
     """
@@ -113,7 +113,7 @@ class MegatronModel:
             if spec.names == SCORE:
                 return local.merge(scores(hidden[upload(layout.sources, self._device)], gpt.score.weight))
             head = Head(
-                weight=output_layer.weight if output_weight is None else output_weight,  # the second, if it is tied
+                weight=output_layer.weight if output_weight is None else output_weight,  # given only if it is tied
                 group=self._tensor_group,
                 vocabulary=self._source.config.vocab_size,
                 kernels=self._kernels,
@@ -264,8 +264,8 @@ class MegatronModel:
             expert_model_parallel_size=parallel.expert,
             sequence_parallel=parallel.sequence,
             variable_seq_lengths=True,
-            moe_token_dispatcher_type="alltoall",  # Megatron wants it with varying lengths, even of a dense model
-            calculate_per_token_loss=True,  # so that it rescales nothing: the loss weights hold the normalisation
+            moe_token_dispatcher_type="alltoall",  # varying lengths require it, even in a dense model
+            calculate_per_token_loss=True,  # so that Megatron rescales nothing: the loss weights normalise
             **settings,
         )
 
@@ -344,7 +344,10 @@ class MegatronModel:
     def _linear_layers(
         self, gpt: Any, position: RankPosition, wanted: Collection[str]
     ) -> Iterator[tuple[Any, layers.JoinedLinear]]:
-        """Yield a chunk's linear layers that hold any of the `wanted` transformers layers, with those as `chosen`."""
+        """Yield a chunk's linear layers that hold any of the `wanted` transformers layers.
+
+        Each comes with a `JoinedLinear`, whose `chosen` parts are the wanted layers.
+        """
         for layer_in_chunk, layer in enumerate(gpt.decoder.layers):
             for path, rule in self._weight_mapping.modules.items():
                 names = [position.layer_prefix(layer_in_chunk) + part for part in rule.parts]

@@ -1,7 +1,8 @@
-"""The Megatron worker's optimizer: Megatron's DDP and distributed optimizer, around the one that the config names.
+"""The Megatron worker's optimizer: Megatron's DDP and distributed optimizer, around the configured torch optimizer.
 
 Each data-parallel rank accumulates the whole gradient of its parameters in a float32 buffer. A step reduce-scatters
-the buffers, updates each rank's span of the float32 master weights, and all-gathers the new weights.
+the buffers, updates each rank's span of the float32 master weights, and all-gathers the new weights. A *span* is a
+range of a flattened parameter.
 """
 
 import math
@@ -60,7 +61,10 @@ class ShardedOptimizer:
                 model.fill(shard.master.data, parameter, shard.span)
 
     def reset(self) -> None:
-        """Give Megatron new torch optimizers, without state. Its choice would differ from the DTensor worker's."""
+        """Give Megatron new torch optimizers, without state.
+
+        They are built from the config, because Megatron would choose another optimizer than the DTensor worker does.
+        """
         for link in self._links:
             masters = [master for _, master, _ in master_shards(link)]
             link.optimizer = build_optimizer(self._config.optimizer, [{"params": masters}], self._config.section)

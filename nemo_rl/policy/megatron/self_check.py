@@ -1,8 +1,8 @@
 """The Megatron worker's start-up check that its model computes the same logprobs as transformers' model.
 
 It catches a wrong weight mapping, and a config key that the family ignores. No rank could hold a large model twice,
-so both are built in float32 as a *miniature* of it. The Megatron miniature is split by tensor, expert and context
-parallelism as the real model is. Every pipeline stage has all of it.
+so Megatron and transformers each build a *miniature*: a small part of the model, in float32. The Megatron miniature is
+split by tensor, expert and context parallelism as the real model is. Every pipeline stage has all of its layers.
 """
 
 import copy
@@ -41,7 +41,7 @@ MAX_WINDOW = 4  # narrow enough for a sliding window to show in the probe's shor
 class Miniature:
     """Implements `Weights` for a small part of a model.
 
-    It has the first layer of each kind, and the first of the model's tokens, MLP units and experts.
+    It has the first layer of each kind, and only the first token ids, MLP units and experts.
     """
 
     def __init__(self, source: Weights, parallel: Parallelism) -> None:

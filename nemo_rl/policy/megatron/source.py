@@ -35,7 +35,10 @@ class WeightReader:
     def __init__(
         self, model_name: str, adapter: LoRAConfig, seed: int, with_score: bool = False, section: str = "policy"
     ) -> None:
-        """`seed` initialises the adapter and, `with_score`, the scalar head. Raises UserError for an unfit model."""
+        """Open the model's files. Raises UserError if the Megatron worker does not support the model.
+
+        `with_score` adds a scalar head. `seed` initialises the adapter and that head.
+        """
         self._model_name = model_name
         self._adapter = adapter
         self._seed = seed

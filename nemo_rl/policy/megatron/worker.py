@@ -33,12 +33,13 @@ from nemo_rl.policy.worker import Capabilities, PassLoss, PassResult, PolicyWork
 # What Megatron's schedule calls on the last stage with a microbatch's outputs. It returns the scalar to run backward
 # from, a token count that is unused here, and a value that the schedule collects.
 type _LastStageStep = Callable[[Outputs], tuple[Tensor, int, Outputs]]
-# What the schedule calls for each microbatch and model chunk. It returns outputs or hidden states, and the above.
+# What the schedule calls for each microbatch and model chunk. It returns outputs or hidden states, and a
+# `_LastStageStep`.
 type _ForwardStep = Callable[[Iterator[tuple[Batch, Microbatch]], Any], tuple[Outputs | Tensor, _LastStageStep]]
 
 
 class MegatronPolicyWorker(PolicyWorker):
-    """See `PolicyWorker` for the methods."""
+    """One rank of a model under Megatron-Core. `PolicyWorker` documents the methods."""
 
     def __init__(self, config: PolicyConfig, with_reference: bool = False, seed: int = 0) -> None:
         """Build this rank's part of the model, which all ranks must do together.
@@ -89,7 +90,10 @@ class MegatronPolicyWorker(PolicyWorker):
         return WeightListing(stages, parallel.tensor * parallel.expert)
 
     def _create_process_groups(self) -> None:
-        """Megatron is told nothing of context parallelism. It sees data parallelism, whose gradients sum alike."""
+        """Create Megatron's process groups.
+
+        Megatron is not told of context parallelism. It sees those ranks as data-parallel, whose gradients sum alike.
+        """
         parallel = self.config.parallelism
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(

@@ -32,7 +32,7 @@ class Part:
 
     @property
     def name(self) -> str:
-        """Its name in a rank's file, such as "model/lm_head.weight@512,0"."""
+        """The part's name in a rank's file, such as "model/lm_head.weight@512,0"."""
         return f"{self.key}@{','.join(str(axis.start) for axis in self.box)}"
 
 
@@ -42,7 +42,7 @@ class Index:
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of each whole tensor, by key
     values: dict[str, Any] = field(default_factory=dict)  # the entries that are not tensors, by key
-    # Each stored part, after its key and the offset at which it starts on each axis.
+    # For each stored part: its key, the offset at which it starts on each axis, and its unread tensor.
     parts: list[tuple[str, Sequence[int], StoredTensor]] = field(default_factory=list)
 
 

@@ -1,8 +1,8 @@
 """Reading format 1 of the `state` folder, which earlier releases wrote with torch's distributed checkpointing.
 
-That format is all pickles, and torch's reader would run whatever code they name. Here the index may name only the
-classes that those releases put in it, which are loaded as records without behaviour. Each entry goes through
-`torch.load(weights_only=True)`.
+That format is all pickles, and torch's reader would run whatever code they refer to. Here the index, the file
+`.metadata`, may refer only to the classes that those releases put in it, and they are loaded as records without
+behaviour. Each entry goes through `torch.load(weights_only=True)`.
 """
 
 import io
@@ -18,7 +18,7 @@ from nemo_rl.nn.weight_files import Box, StoredTensor
 from nemo_rl.policy.stored import Index
 
 METADATA_FILE = ".metadata"
-# What the stored pickles name, by module. These are names in the files, and are never imported.
+# The classes and functions that the index may refer to, by module. `_Record` stands in for them, so none is imported.
 _ALLOWED_NAMES = {
     "torch.distributed.checkpoint.metadata": (
         "Metadata",
@@ -40,7 +40,7 @@ type _Location = dict[str, Any]
 
 
 def read_index(folder: Path) -> Index:
-    """Open a `state` folder of format 1. Raises `pickle.UnpicklingError` if it names anything unexpected."""
+    """Open a `state` folder of format 1. Raises `pickle.UnpicklingError` if it refers to an unexpected class."""
     with (folder / METADATA_FILE).open("rb") as file:
         metadata = _MetadataUnpickler(file).load().state
     locations: dict[tuple[str, Any], _Location] = {}  # by an entry's key, and the offsets of a tensor's part
@@ -90,6 +90,8 @@ class _Record:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Loads the index without importing anything. It refuses all but `_ALLOWED_NAMES`, `torch.Size` and dtypes."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name in _ALLOWED_NAMES.get(module, ()):
             return _Record

@@ -17,7 +17,7 @@ from nemo_rl.nn.weight_files import write_file
 from nemo_rl.packing.plan import round_up
 from nemo_rl.policy.stored import RANK_FILE, VALUES_FILE, Part
 
-_ALIGNMENT = 64  # bytes, of each tensor in the staging buffer
+_ALIGNMENT = 64  # each tensor in the staging buffer starts at a multiple of this many bytes
 
 # The staging buffer of the last finished save, if any, which the next save reuses. The page faults of new memory
 # would take several times as long as the copy.
@@ -32,7 +32,7 @@ class BackgroundSave:
     """
 
     def __init__(self, folder: str, parts: Sequence[Part], values: Mapping[str, Any] = {}) -> None:
-        """`values` are the entries that are not tensors. Only rank 0's `values` are stored."""
+        """Start to save `parts` and `values`, the entries that are not tensors. Only rank 0's `values` are stored."""
         self._folder = Path(folder)
         self._rank = dist.get_rank()
         self._values_json = plain_json.dumps(dict(values))
@@ -48,7 +48,7 @@ class BackgroundSave:
         executor.shutdown(wait=buffer is None)
 
     def finish(self) -> dict[str, str] | str:
-        """Wait for the save. Return the checksum of each file that this rank has written, or why it could not."""
+        """Wait for the save. Return the checksum of each file that this rank has written, or an error message."""
         return self._result.result()
 
     def _write(self, tensors: dict[str, Tensor], buffer: Tensor | None) -> dict[str, str] | str:

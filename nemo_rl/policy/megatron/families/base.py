@@ -35,10 +35,10 @@ DECODER_RULES = {
 
 @dataclass(frozen=True)
 class LayerKernels:
-    """The kernels of a layer. With `policy.compile` the first are plain torch, which the compiler fuses itself."""
+    """The kernels of a layer. With `policy.compile`, `compiled` is plain torch, which the compiler fuses itself."""
 
     compiled: Kernels  # for the parts that `policy.compile` compiles
-    uncompiled: Kernels  # for the parts that it never does, such as experts
+    uncompiled: Kernels  # for the parts that are never compiled, such as experts
 
 
 class Family:

@@ -5,5 +5,5 @@ from nemo_rl.policy.megatron.families.base import Family
 
 class Llama(Family):
     def sliding_window(self, layer: int) -> None:
-        """Some Llama configs have the key `sliding_window`, but transformers' Llama never reads it."""
+        """Return no window. Some Llama configs have the key `sliding_window`, but transformers' Llama ignores it."""
         return None

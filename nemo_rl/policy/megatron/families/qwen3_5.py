@@ -25,6 +25,8 @@ DELTA_NET_RULES = {
 
 
 class Qwen35(Family):
+    """A hybrid decoder, whose `layer_types` say which layers have a gated delta net in place of attention."""
+
     has_qk_norm = True
     norm_offset = 1.0
     recurrent_kernels = ("causal_conv", "delta_rule")
