@@ -23,7 +23,8 @@ from nemo_rl.nn.sampling import Sampling
 
 REPLICA_NAME = "NEMO_RL_REPLICA"  # an environment variable that tells the replicas of a run apart
 
-# vLLM refuses a higher temperature. It silently raises a lower one, so its logprobs would differ from the trainer's.
+# The lowest and highest temperature for vLLM. It refuses a higher one. It silently clamps a lower one, so its logprobs
+# would differ from the trainer's.
 _VLLM_TEMPERATURES = (0.01, 2)
 # Arguments of vLLM that `vllm_kwargs` may not have, each with the key in the model's section that sets it.
 _VLLM_ARGUMENT_KEYS = {
@@ -98,7 +99,7 @@ def engine_spec(
         stops: The stop tokens and stop strings that apply to every request.
         max_length: The most tokens that a prompt and its completion may have together.
         with_experts: Record the experts that each token was routed to, in `Completion.experts`.
-        in_flight: Whether and how running requests go on across a refit.
+        in_flight: Whether and how running requests go on across a refit (a weight update from the policy).
         has_policy: A refit comes before the first request, so vLLM need not read the model's weights.
         adapter: The policy's LoRA config. Refits then bring the adapter's factors.
         section: The model's config section, from which messages name their keys.
@@ -224,7 +225,10 @@ def _check_vllm_kwargs(arguments: Mapping[str, Any], section: str) -> None:
 
 
 def _check_vllm_records_experts(arguments: Mapping[str, Any], section: str) -> None:
-    """vLLM keeps the experts that it chose beside its prefix cache, and records none under context parallelism."""
+    """Raise a UserError if `vllm_kwargs` would keep vLLM from recording the experts that it chose.
+
+    vLLM keeps this record beside its prefix cache, and makes none under context parallelism.
+    """
     required = {
         "enable_return_routed_experts": True,
         "enable_prefix_caching": True,
@@ -240,7 +244,7 @@ def _check_vllm_records_experts(arguments: Mapping[str, Any], section: str) -> N
 
 
 def _build_vllm(**arguments: Any) -> Engine:
-    """Import and build the vLLM engine in this process. vLLM reads these variables as it is imported."""
+    """Build the vLLM engine in this process, after setting the environment variables that vLLM reads on import."""
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     vllm_startup.use_separate_compile_cache(replica=os.environ.get(REPLICA_NAME, "0"))

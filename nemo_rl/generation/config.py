@@ -9,7 +9,8 @@ from nemo_rl.base.section import Section
 # How a refit's weights reach the engines: through shared memory, or by a broadcast over NCCL or gloo.
 type Transport = Literal["ipc", "nccl", "gloo"]
 
-# vLLM's share of a GPU. It must leave room for a refit's buckets, and when colocated for the policy's process too.
+# vLLM's default share of a GPU's memory. It must leave room for the buffers of a refit (a weight update), and for the
+# policy's process too if the engines are colocated, which means that they share the policy's GPUs.
 COLOCATED_SHARE = 0.75
 SEPARATE_SHARE = 0.9
 

@@ -1,7 +1,7 @@
 """Incremental decoding with a transformers model and its KV cache, for the transformers engine.
 
 A `DecoderState` is a batch of token rows with their cache and next-token logits. `Decoder` prefills, extends, forks
-and joins such states. Models' caches differ in which of these they support, so it tests each model on a few tokens.
+and joins such states. Not every model's cache supports all of these, so `Decoder` first tests it on a few tokens.
 """
 
 import inspect
@@ -32,7 +32,10 @@ _logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DecoderState:
-    """Rows of tokens that the model has read. Most methods of `Decoder` *consume* a state: they change its cache."""
+    """Rows of tokens that the model has read.
+
+    Most methods of `Decoder` *consume* a state: they change its cache in place, so the state must not be used again.
+    """
 
     tokens: Tensor  # [rows, width], with -1 as padding on the left
     logits: Tensor  # [rows, vocabulary], for the next token
@@ -70,8 +73,8 @@ class Decoder:
         self._uses_cache = "cache" in self._forward_parameters
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
 
-        # Padding would enter a recurrent state, or shift the positions of a model that takes none. Llama 4 scales
-        # attention by positions that it counts itself.
+        # Padding would enter a recurrent state, or shift the positions of a model that takes no position ids. Llama 4
+        # scales attention by positions that it counts itself.
         counts_positions = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
         takes_positions = "position_ids" in self._forward_parameters
         self.can_pad = takes_positions and not (pretrained.is_recurrent(model) or counts_positions)
@@ -166,7 +169,7 @@ class Decoder:
         return works
 
     def is_worth_joining(self, first: DecoderState, second: DecoderState) -> bool:
-        """Whether one batch would decode faster than two. It reads the weights once per step, but has more padding."""
+        """Whether one batch would decode faster than two. One reads the weights only once a step, but pads more."""
         if not self.can_join:
             return False
         joined_tokens = _longest_row(first, second) * (len(first.tokens) + len(second.tokens))
@@ -203,7 +206,7 @@ class Decoder:
         if self.can_pad:
             inputs["attention_mask"] = attention_mask
         # Without position ids, Bamba counts from 0 whatever its cache holds. A model that decodes without a cache gets
-        # none, because RoBERTa's positions start at an offset.
+        # no position ids, because RoBERTa's positions start at an offset.
         if "position_ids" in self._forward_parameters and (self._uses_cache or self.can_pad):
             inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, uncached]
         if "logits_to_keep" in self._forward_parameters:
@@ -225,7 +228,10 @@ class Decoder:
         return DecoderState(tokens, output.logits[:, -1], cache, experts)
 
     def _cache_works(self, with_join: bool) -> bool:
-        """Test padding, reordering and optionally joining. A cache that lacks one may give wrong logits silently."""
+        """Whether the cache gives the right logits after padding, reordering and, if `with_join`, joining.
+
+        A cache that does not support one of these may give wrong logits without raising.
+        """
         prompts = [[5, 6, 7, 8, 9, 5, 6], [7, 9, 8] if self.can_pad else [7, 9, 8, 6, 6, 5, 7], [5, 6, 7, 8, 5, 9, 8]]
         rows = [(1, 5), (0, 7), (1, 7), (2, 6)]
 

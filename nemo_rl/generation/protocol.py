@@ -53,16 +53,19 @@ class Completion:
 
     tokens: NDArray[np.int32]  # including the token that stopped the completion
     logprobs: NDArray[np.float32]  # under the request's `Sampling`
-    versions: NDArray[np.int32]  # of the policy weights that sampled each token
+    versions: NDArray[np.int32]  # the version of the policy weights that sampled each token
     stop_reason: StopReason
     # For router replay: the experts that each input token was routed to, as [tokens, MoE layers, top k]. The inputs are
     # the prompt and all sampled tokens but the last.
     experts: NDArray[np.int16] | None = None
-    text: str | None = None  # if the engine has decoded the tokens
+    text: str | None = None  # the decoded tokens, or None if the engine has not decoded them
 
 
 class Engine(Protocol):
-    """One rank of a replica. A refit is `start_refit`, then `load_weights` for each bucket, then `finish_refit`."""
+    """One rank of a *replica*, which is the engines that hold one copy of the model between them.
+
+    A refit is `start_refit`, then `load_weights` for each *bucket* (group of tensors), then `finish_refit`.
+    """
 
     keeps_tensors: bool  # whether the engine may read the tensors given to `load_weights` after that call has returned
 
@@ -73,7 +76,7 @@ class Engine(Protocol):
         """
 
     def release(self, seeds: Collection[int]) -> None:
-        """End these groups: drop their unfinished requests, and the KV caches kept for their next turns."""
+        """End the groups with these seeds: drop their unfinished requests, and the KV caches kept for later turns."""
 
     def start_refit(self) -> bool:
         """Begin a refit, and abandon any that was broken off.
@@ -84,7 +87,7 @@ class Engine(Protocol):
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take one bucket of a refit.
 
-        A layer's LoRA factors come before its base weight. Base weights may come although this engine needs none.
+        A layer's LoRA factors come before its base weight. Base weights may come even if `start_refit` returned False.
         """
 
     def finish_refit(self, policy_version: int) -> None:
@@ -110,7 +113,8 @@ class Stops:
         if tokens[-1] in self.ids:
             return "stop_token"
         for string in (*self.strings, *extra_strings):
-            # A token has at least one byte. One more token keeps the tokenizer from stripping a leading space.
+            # A token has at least one byte, so the string spans at most as many tokens as it has bytes. One more token
+            # keeps the tokenizer from stripping a leading space.
             tail = tokens[-len(string.encode()) - 1 :]
             if string in self.tokenizer.decode(tail):
                 return "stop_string"
@@ -153,7 +157,7 @@ def logits_not_finite(section: str = "policy") -> Diverged:
 class RefitCheck:
     """Tracks which tensors a refit has yet to bring, and the policy version that the engine holds.
 
-    With a LoRA adapter the base weights are frozen, so once the engine has them a refit may leave out all of them.
+    With a LoRA adapter the base weights are frozen, so later refits may leave them out once the engine has them.
 
     Args:
         base: The model's weights. Only their names and shapes are read.

@@ -2,6 +2,9 @@
 
 `Sampler` takes requests from episodes or from `Model.sample`, routes them to replicas, and keeps calling each replica's
 `generate` until they finish. It also pauses for a refit (a weight update), and resends the requests of a lost replica.
+
+A *replica* is the engines that hold one copy of the model between them. A *group* is the requests with one seed, which
+share a prompt. The *server* is the sampler's asyncio task that makes the calls.
 """
 
 import asyncio
@@ -18,7 +21,7 @@ from nemo_rl.errors import WorkerLost
 from nemo_rl.generation.protocol import Completion, InFlight, Request
 from nemo_rl.runtime.protocol import WorkerGroup
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.01  # how often `sample_all` checks whether the engines have released its groups
 
 
 class Router:
@@ -48,7 +51,7 @@ class Router:
 
     @staticmethod
     def cost(request: Request) -> int:
-        """The most tokens that a request can compute. A group's prompt is computed once, so it counts for the first."""
+        """The most tokens that a request can compute. A group's shared prompt counts only for its first request."""
         prompt_tokens = len(request.prompt) if request.index == 0 else 0
         return prompt_tokens + request.max_new_tokens
 
@@ -58,13 +61,15 @@ class _Replica:
     """What the sampler knows about one replica."""
 
     queued: dict[int, Request] = field(default_factory=dict)  # to send with the next `generate`
-    running: set[int] = field(default_factory=set)  # ids of the requests that it has
+    running: set[int] = field(default_factory=set)  # ids of the unfinished requests that it has been sent
     to_release: set[int] = field(default_factory=set)  # seeds to send with the next `release`
     releasing: set[int] = field(default_factory=set)  # seeds of the `release` call in progress
 
 
 @dataclass(frozen=True)
 class _Pending:
+    """An unfinished request, and the future that its caller awaits."""
+
     request: Request
     answer: asyncio.Future[Completion]
 
@@ -101,10 +106,10 @@ class Sampler:
         self._pending: dict[int, _Pending] = {}  # every unfinished request
         self._unrouted: dict[int, Request] = {}  # the unfinished requests that have no replica yet
         self._replicas = [_Replica() for _ in range(self.router.replicas)]
-        self._loads = Counter[int]()  # by replica
+        self._loads = Counter[int]()  # by replica: the `Router.cost` of its unfinished requests
         self._calls: dict[asyncio.Future[Any], int] = {}  # the calls in progress, each with its replica
         # Groups for which an engine may hold state that nobody waits for: a cache for the next turn, or a cancelled
-        # request. Only these cost a call when they are released.
+        # request. Releasing any other group needs no call to an engine.
         self._held_seeds: set[int] = set()
         self._released_seeds: set[int] = set()  # released, and not yet assigned to a replica's `to_release`
         self._lost: list[WorkerLost] = []  # losses that await recovery
@@ -131,8 +136,9 @@ class Sampler:
     def sample_all(self, requests: Sequence[Request]) -> list[Completion]:
         """Sample a completion for each request, in order, and release their seeds. Blocks until all have finished.
 
-        It runs on the event loop that is using the sampler, beside any other groups, whose seeds must differ. Without
-        such a loop it starts one in another thread. Lost replicas are recovered, whatever `allow_recovery` has set.
+        The requests run on the event loop that is using the sampler, beside any other groups, whose seeds must differ.
+        If there is no such loop, one is started in another thread. Lost replicas are recovered, whatever
+        `allow_recovery` has set.
 
         However it ends, Ctrl-C included, the engines no longer hold these requests, and the sampler stays usable. If
         there is no other work, no call to an engine is in progress, so the engines may be put to sleep.
@@ -179,7 +185,9 @@ class Sampler:
         """Pause the engines, call `send` to update their weights, and resume.
 
         Running requests finish first, unless the engines take updates in flight. Queued requests wait. `send` returns
-        the ranks that have lost their requests, if any. Raises the error that has failed background requests, if any.
+        the ranks that have lost their requests, if any.
+
+        If an error has failed the requests on the event loop, this raises that error instead of calling `send`.
         """
         with self._blocking_call:
             loop = self._loop
@@ -211,7 +219,7 @@ class Sampler:
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             self._loop = loop
-            self._error = None  # it has been raised on the earlier loop
+            self._error = None  # any error has already been raised on the earlier loop
             self._is_paused = False
         return loop
 
@@ -225,7 +233,7 @@ class Sampler:
 
     async def _gather(self, requests: Sequence[Request]) -> list[Completion]:
         self._is_in_sample_all = True
-        self._is_paused = False  # no refit is in progress, but one that raised has left the sampler paused
+        self._is_paused = False  # no refit is in progress, but a failed refit may have left the sampler paused
         answers = [self._submit(request)[1] for request in requests]
         return await asyncio.gather(*answers)
 
@@ -235,7 +243,7 @@ class Sampler:
             self._held_seeds |= seeds & {pending.request.seed for pending in self._pending.values()}
             for seed in seeds:
                 self.release(seed)
-            # Other groups may keep the server busy indefinitely, so it is awaited to the end only if there are none.
+            # Other groups may keep the server busy indefinitely, so wait for it to end only if nothing is pending.
             while self._server and not self._server.done() and (self._is_releasing(seeds) or not self._pending):
                 await asyncio.wait([self._server], timeout=_POLL_SECONDS)
         finally:
@@ -359,7 +367,7 @@ class Sampler:
         for pending in self._pending.values():
             if not pending.answer.done():
                 pending.answer.set_exception(error)
-            if self._is_in_sample_all:  # its caller may go on after the error, so the engines must drop the request
+            if self._is_in_sample_all:  # its caller may continue after the error, so engines must drop the request
                 self._held_seeds.add(pending.request.seed)
         self._forget_pending()
 

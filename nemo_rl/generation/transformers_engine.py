@@ -44,7 +44,7 @@ class _Sequence:
     request_id: int
     completion: PartialCompletion
     random: np.random.Generator
-    row: int = 0  # in its batch's state; sequences with the same tokens so far share a row
+    row: int = 0  # its row in the batch's `DecoderState`; sequences with the same tokens so far share a row
     is_stale: bool = False  # whether older weights have computed part of its KV cache
 
 
@@ -61,11 +61,11 @@ class TransformersEngine:
     """Implements `Engine`, with continuous batching.
 
     A prompt is computed once, and its samples share a row until their tokens differ. New groups start while others
-    run, and join their batch if the cache allows it and the padding is cheap. The model's `generate` is not used, so
-    its generation_config.json has no effect.
+    run, and join the running batch if the cache allows it and the padding is cheap. The model's `generate` is not used,
+    so its generation_config.json has no effect.
 
-    `batch_size` limits the running sequences, though a larger group still runs whole. `engine_spec` documents the other
-    arguments.
+    `batch_size` limits the running sequences, though a larger group still runs whole. `backends.engine_spec`
+    documents the other arguments.
     """
 
     keeps_tensors = False
@@ -204,7 +204,7 @@ class TransformersEngine:
         batch.state = self._decoder.extend(batch.state, list(new_rows))
 
     def _join_batches(self) -> None:
-        """Merge each batch into the first earlier one with which it decodes faster."""
+        """Merge each batch into the first earlier batch for which decoding together is faster than decoding apart."""
         batches = self._running
         self._running = []
         for batch in batches:

@@ -14,11 +14,14 @@ from nemo_rl.nn.memory import host_bytes
 # The cache's share of the device's memory. A full cache keeps no new turns, instead of evicting old ones: episodes
 # come back in rotation, so evicting the oldest would make every lookup miss.
 MEMORY_SHARE = 0.2
-TURNS_PER_EPISODE = 3  # enough for a conversation, and for sub-tasks from which the episode returns to it
+# The most turns that are kept for one episode: enough for its main conversation, and for sub-tasks that interrupt it.
+TURNS_PER_EPISODE = 3
 
 
 @dataclass(frozen=True, eq=False)
 class _Turn:
+    """The kept decoder state of a finished request."""
+
     tokens: NDArray[np.int64]  # the tokens that the state has read
     state: DecoderState  # with one row
     nbytes: int
@@ -69,7 +72,7 @@ class TurnCache:
     def prefill(self, requests_by_prompt: Sequence[Sequence[Request]]) -> Iterator[tuple[list[int], DecoderState]]:
         """Prefill some distinct prompts, each given as the requests that have it.
 
-        Yields one or more states, each after the indices of the prompts in its rows.
+        Yields one or more pairs `(prompt indices, state)`. Row i of the state holds the prompt `prompt indices[i]`.
         """
         lookups = [self._look_up(index, requests) for index, requests in enumerate(requests_by_prompt)]
         misses = [index for index, hit in enumerate(lookups) if hit is None]
@@ -107,7 +110,7 @@ class TurnCache:
         return is_cheap and width < len(hit.prompt) and self._decoder.can_shorten(hit.turn.state)
 
     def _look_up(self, prompt_index: int, requests: Sequence[Request]) -> _Hit | None:
-        """Find the kept turn that saves most of the requests' prompt. Turns that the prompt continues are dropped."""
+        """Find the kept turn that covers the most of the requests' prompt. Drop any turn that the prompt continues."""
         prompt = requests[0].prompt
         hits = []
         for request in requests:

@@ -1,7 +1,8 @@
 """Causal attention over a packed microbatch. Every attention layer of both policy workers calls `attend`.
 
-A pack has one row per token, and one segment per sequence (see `packing/segments.py`). A segment's queries are the
-rows that it does not share with an earlier sequence. Its keys are all tokens of its sequence, shared or not.
+Such a microbatch (a *pack*) has one row per token, and one *segment* per sequence (see `packing/segments.py`). A
+segment's queries are the rows that it does not share with an earlier sequence. Its keys are all tokens of its sequence,
+shared or not.
 
 In 16 bits on a GPU, one FlashAttention call computes all segments (see `flash.py`). Everywhere else, this file computes
 them one by one with torch's `scaled_dot_product_attention` (SDPA).
@@ -79,7 +80,7 @@ def attention_fault(device: torch.device, head_dim: int = 128, sinks: bool = Fal
     """
     if not flash.supports_head_dim(head_dim):
         return None
-    # The second segment has more keys than queries, as one that continues a shared prefix does.
+    # The second segment has more keys than queries, like a segment that continues a shared prefix.
     segments = Segments(
         query_lengths=[150, 40],
         key_lengths=[150, 150],
@@ -117,7 +118,8 @@ def sdpa_attention(
     soft_cap: float | None,
 ) -> Tensor:
     """Compute attention one segment at a time, on any device. The arguments are those of `flash.flash_attention`."""
-    if query.is_cuda:  # on CUDA, the only SDPA kernels that share key heads are flash and the one that keeps all scores
+    # On CUDA, only two SDPA kernels take grouped key heads: flash, and the math kernel, which stores all scores.
+    if query.is_cuda:
         key = _repeat_heads(key, query.shape[1])
         value = _repeat_heads(value, query.shape[1])
     queries = _split_segments(query, segments.query_lengths)

@@ -16,7 +16,7 @@ from torch import Tensor
 type RankGroup = dist.ProcessGroup | None
 type _Operation = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
-# torch 2.11 has only the second name of each, which 2.14 deprecates.
+# torch 2.11 has only the older names, `all_gather_into_tensor` and `reduce_scatter_tensor`, which 2.14 deprecates.
 _torch_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _torch_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -70,6 +70,8 @@ def _apply(tensor: Tensor, group: RankGroup, forward: _Operation, backward: _Ope
 
 
 class _Collective(torch.autograd.Function):
+    """Runs `forward_op` on the tensor, and `backward_op` on its gradient. Both split or join along axis 0."""
+
     @staticmethod
     def forward(
         ctx: Any, tensor: Tensor, group: dist.ProcessGroup, forward_op: _Operation, backward_op: _Operation
@@ -84,8 +86,8 @@ class _Collective(torch.autograd.Function):
 
 
 def _identity(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    # Where a view of an input leaves a compiled graph, torch 2.14 makes it anew from that input, and so drops this
-    # function's backward. The gradient would be wrong, with no error.
+    # Copy when compiling. If a compiled graph returns a view of its input, torch 2.14 rebuilds the view from the input,
+    # and so skips the backward of `_Collective`. The gradient would be wrong, with no error.
     return tensor.clone() if torch.compiler.is_compiling() else tensor.view_as(tensor)
 
 

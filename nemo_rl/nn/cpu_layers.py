@@ -72,7 +72,7 @@ class _Linear(torch.autograd.Function):
         # Under activation checkpointing, a saved tensor would come back as a copy without its `grad`.
         ctx.weight = weight
         ctx.save_for_backward(rows if weight.requires_grad else None)
-        return product(rows, weight).detach()  # torch forbids changing a view that a Function returns
+        return product(rows, weight).detach()  # torch forbids in-place changes to a view that a Function returns
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:

@@ -9,10 +9,10 @@ import torch
 from nemo_rl.errors import UserError
 from nemo_rl.nn.cpu_layers import product
 
-# An environment variable that keeps this process off its GPUs. The local runtime sets it, because CUDA_VISIBLE_DEVICES
-# could not be undone in the caller's process.
+# An environment variable that keeps this process off its GPUs. The local runtime runs in the user's process, where
+# setting CUDA_VISIBLE_DEVICES could not be undone, so it sets this variable instead.
 FORCE_CPU = "NEMO_RL_FORCE_CPU"
-_OLDEST_DRIVER = {"12": 525, "13": 580}  # by the major version of CUDA
+_OLDEST_DRIVER = {"12": 525, "13": 580}  # the oldest NVIDIA driver for each major version of CUDA
 
 
 def driver_fault() -> str | None:

@@ -2,8 +2,8 @@
 
 With router replay, the engine records which experts each token was routed to, and the trainer makes the same choices.
 
-Nearly every family stacks a layer's experts in one module, which runs grouped matrix products. Its arguments are the
-tokens [rows, hidden], their chosen experts [rows, top k] and the routing weights [rows, top k].
+Nearly every model family stacks a layer's experts in one module, which runs grouped matrix products. That module takes
+the tokens [rows, hidden], their chosen experts [rows, top k] and the routing weights [rows, top k].
 """
 
 import inspect
@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from nemo_rl.compat.transformers_llama4 import is_llama4_experts, use_grouped_experts
 
-# The experts that the routers must choose in the current forward, as [rows, MoE layers, top k]. Where it has -1, and if
-# it is None, the routers choose freely.
+# The experts that the routers must choose in the current forward, as [rows, MoE layers, top k]. The routers choose
+# freely where an entry is -1, and everywhere if the value is None.
 REPLAYED_EXPERTS: ContextVar[Tensor | None] = ContextVar("replayed_experts", default=None)
 
 
@@ -43,14 +43,14 @@ def sorted_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def group_experts(model: nn.Module) -> None:
-    """Give all experts the usual form, which the other functions here rely on. Only Llama 4 needs a change."""
+    """Give all experts the stacked form described above, which this file relies on. Only Llama 4 needs a change."""
     for block, experts in _moe_blocks(model):
         if is_llama4_experts(experts):
             use_grouped_experts(block, experts, sorted_by_expert)
 
 
 def record_choices(model: nn.Module) -> dict[int, Tensor]:
-    """Return a dict that always has each MoE layer's choices [rows, top k] in the model's latest forward."""
+    """Start recording the routing. Returns a dict that each forward updates: MoE layer -> experts [rows, top k]."""
     latest_choices: dict[int, Tensor] = {}
     for layer, experts in enumerate(expert_layers(model)):
         experts.register_forward_pre_hook(partial(_record, latest_choices, layer), with_kwargs=True)
@@ -95,7 +95,7 @@ class _ReplaceTopK(TorchFunctionMode):
     """Makes a top-k over [rows, experts] return the replayed experts.
 
     Routers differ in how they score and weigh experts, but all choose by such a top-k. Only the choice is replaced, so
-    the routing weights still come from the router's formula, and have its gradient.
+    the routing weights still come from the router's formula, and gradients flow through them.
     """
 
     def __init__(self, replayed: Tensor, num_experts: int) -> None:

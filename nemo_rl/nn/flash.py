@@ -37,13 +37,13 @@ def use_newest(device: torch.device, check: Callable[[], str | None]) -> str | N
         check: Tests the active version. It returns what is wrong, or None.
 
     Returns:
-        How the preferred version failed, if every installed one did; the process then stays on version 2.
-        None if one passed, or if none is installed.
+        None if a newer version passed, or if none is installed. If all installed versions failed, a message that says
+        how the preferred version did; the process then stays on version 2.
     """
     major_capability, _ = torch.cuda.get_device_capability(device)
     faults = []
     for candidate in _NEWER_VERSIONS.get(major_capability, ()):
-        # Looking for a module would mislead, since flash-attn 2.8 ships an early draft of version 4's.
+        # Look for the distribution, not the module: flash-attn 2.8 ships an early draft of version 4's module.
         if not list(distributions(name=f"flash-attn-{candidate}")):
             continue
         try:
@@ -74,7 +74,7 @@ def supports(query: Tensor, value: Tensor, soft_cap: float | None, has_sinks: bo
     head_dim = query.shape[-1]
     if head_dim != value.shape[-1] or not supports_head_dim(head_dim):
         return False
-    if soft_cap:  # only the package has a soft cap, and sinks are built on torch's kernel
+    if soft_cap:  # only the flash-attn package has a soft cap, and sinks need torch's kernel
         return not has_sinks and package_kernel() is not None
     return True
 
@@ -138,8 +138,8 @@ class _FlashWithSinks(torch.autograd.Function):
     """Attention with sinks, from a kernel that has none.
 
     A sink only adds a term to the softmax's denominator, so forward rescales the kernel's output. Autograd cannot
-    differentiate that, because torch ignores the gradient of the log-sum-exp. But the backward kernel rebuilds the
-    softmax from the output and the log-sum-exp, so it gives the right gradients when both include the sink.
+    differentiate this rescaling, because torch ignores the gradient of the log-sum-exp. But the backward kernel
+    rebuilds the softmax from the output and the log-sum-exp, so its gradients are right when both include the sink.
     """
 
     @staticmethod

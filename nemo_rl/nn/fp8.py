@@ -11,16 +11,16 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn.towers import tower_modules
 from nemo_rl.packing.parallelism import FP8_ROWS
 
-# Each token has a separate scale, and the weight's gradient, which sums over tokens, is not in FP8. Under any other
-# recipe, a token's rounding would depend on what it is batched with.
+# The name of a torchao recipe. In it, each token has a separate scale, and the weight's gradient, which sums over
+# tokens, is not in FP8. Under any other recipe, a token's rounding would depend on what it is batched with.
 _RECIPE = "rowwise_with_gw_hp"
 
 
 def fp8_layers(model: Any, tensor_parallel: int, section: str = "policy") -> dict[nn.Module, str]:
     """The linear layers to run in FP8, each with its name. Raises a UserError if there are none.
 
-    A layer's sizes must suit FP8 kernels even when split over `tensor_parallel` ranks. The head, the towers and LoRA
-    adapters are left out.
+    A layer's sizes must suit FP8 kernels even when split over `tensor_parallel` ranks. The head, the towers
+    (vision and audio encoders) and LoRA adapters are left out.
     """
     multiple = FP8_ROWS * tensor_parallel
     left_out = {model.get_output_embeddings(), *tower_modules(model)}
@@ -38,7 +38,7 @@ def fp8_layers(model: Any, tensor_parallel: int, section: str = "policy") -> dic
 def fp8_recipe(device: torch.device, section: str = "policy") -> Any:
     """torchao's `Float8LinearConfig`, which emulates FP8 on a CPU. Raises a UserError on a GPU without FP8.
 
-    Call this before importing torchao, which is hidden until then to keep start-up fast.
+    Call this before importing torchao. Until then, `compat/hidden_imports.py` blocks the import to keep start-up fast.
     """
     reveal("torchao")
     from torchao.float8 import Float8LinearConfig

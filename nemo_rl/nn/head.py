@@ -31,9 +31,9 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     soft_cap: float | None = None
-    # The tensor-parallel group, which splits the vocabulary into equal ranges. The last may be short or padded.
+    # The tensor-parallel group, which splits the vocabulary into equal ranges. The last range may be short or padded.
     group: RankGroup = None
-    vocabulary: int = 0  # the whole size, which is needed only with a `group`
+    vocabulary: int = 0  # the size of the whole vocabulary, which is needed only with a `group`
     kernels: Kernels = PLAIN
     is_cpu_layer: bool = False  # whether to multiply with `cpu_layers.linear`
 
@@ -118,12 +118,14 @@ def _linear_with_float32_gradient_sum(weight: Tensor, kernels: Kernels) -> Calla
 
 @dataclass
 class _GradientSum:
+    """The float32 sum of the weight gradients of all chunks so far."""
+
     kernels: Kernels
     value: Tensor | None = None
 
 
 class _ReturnGradientSum(torch.autograd.Function):
-    """The identity on the weight. Its backward runs after that of every chunk, and returns the chunks' sum."""
+    """The identity on the weight. Its backward runs after all chunks' backwards, and returns their gradient sum."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, gradient_sum: _GradientSum) -> Tensor:

@@ -1,8 +1,8 @@
 """LoRA adapters: choosing the layers to adapt, initialising and naming the factors, and merging them into weights.
 
 An adapted layer computes `base(x) + scale * up @ down @ x`, where `down` and `up` are the two *factors* (peft's
-`lora_A` and `lora_B`). Both workers, both engines and the export use this module. peft is slow to import, so only
-`with_adapter` imports it.
+`lora_A` and `lora_B`). The policy workers, the generation engines and the export use this module. peft is slow to
+import, so only `with_adapter` imports it.
 """
 
 import hashlib
@@ -60,7 +60,7 @@ def with_adapter(
 
 
 def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) -> Tensor:
-    """A factor's starting values. They are seeded by its name, so that every worker and layout starts alike."""
+    """A factor's starting values. They are seeded by its name, so they are the same in any parallel layout."""
     if name.endswith(UP_SUFFIX):
         return torch.zeros(shape)
     generator = _seeded_generator(f"{seed} {name}", torch.device("cpu"))
@@ -110,13 +110,15 @@ def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
 def merge_stochastically(base: Tensor, delta: Tensor, name: str) -> Tensor:
     """Return `base + delta` in the dtype of `base`, rounded up or down at random so that its expectation is exact.
 
-    An adapter's early updates are below half a bfloat16 step of the base, so rounding to nearest would drop them.
-    The noise is seeded by the tensor's `name`, so every rank, replica and resumed run gets the same weights.
+    An adapter's early updates are less than half the gap between bfloat16 values near `base`, so rounding to nearest
+    would drop them. The noise is seeded by the tensor's `name`, so every rank, replica and resumed run gets the same
+    weights.
     """
     exact = base.float() + delta
     if base.dtype != torch.bfloat16:
         return exact.to(base.dtype)
-    # A bfloat16 is the upper half of a float32. Adding noise to the lower half carries with just the right odds.
+    # A bfloat16 is the upper 16 bits of a float32. Uniform noise that is added to the lower 16 bits carries into the
+    # upper ones with exactly the probability of rounding up. The lower bits are then cleared.
     generator = _seeded_generator(name, base.device)
     noise = torch.randint(2**16, exact.shape, dtype=torch.int32, device=base.device, generator=generator)
     exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
@@ -128,7 +130,7 @@ def target_layers(
 ) -> list[str]:
     """Name the linear layers to adapt: those that `config.target_modules` matches by their ending, or else all.
 
-    The LM head is never adapted, because the chunked head reads its weight directly. `report` is told of each target
+    The LM head is never adapted, because `head.py` reads its weight directly. `report` gets a message for each target
     that matches only layers which cannot be adapted. Raises UserError if a target matches no layer, or if no layer
     is left to adapt.
     """

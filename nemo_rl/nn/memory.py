@@ -18,7 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-# The share of the free memory that a pass may use. The rest is for fragmentation, and for what a trial does not show.
+# The share of the free memory that a pass may use. The rest is for fragmentation, and for any memory use that the
+# trial pass (see `MemoryTrial`) does not show.
 USABLE_SHARE = 0.85
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -32,7 +33,11 @@ class MemoryTrial:
 
     @classmethod
     def of(cls, run: Callable[[], object], device: torch.device, masters: Iterable[Tensor]) -> Self:
-        """Measure `run`. Room is set aside for Adam's two moments of the master weights, which come later."""
+        """Measure the trial pass `run`.
+
+        `masters` are the master weights. `room` leaves out the size of their two Adam moments, which the optimizer
+        allocates later.
+        """
         peak = peak_bytes(run, device)
         local_parts = (master.to_local() if isinstance(master, DTensor) else master for master in masters)
         moment_bytes = 2 * sum(tensor.nbytes for tensor in local_parts if tensor.device == device)
@@ -60,7 +65,7 @@ def free_host_bytes() -> int:
 
 
 def host_bytes() -> tuple[int, int]:
-    """The host's total and free memory, within any container's limit, of which psutil does not know."""
+    """The host's total and free memory, capped by any container's cgroup limit, which psutil ignores."""
     machine = psutil.virtual_memory()
     with suppress(OSError, ValueError):  # there is no such file, or it says "max"
         limit = int((CGROUP / "memory.max").read_text())

@@ -1,7 +1,8 @@
 """The outputs that a forward pass can return for each target, and how they are computed from logits.
 
-The driver sends an `OutputSpec` with each pass, and `head.py` calls its `compute` on each chunk of logits. To add an
-output, add its name to `NAMES`, and a method of that name to the softmax classes.
+A *target* is a token that is predicted and carries loss. The driver sends an `OutputSpec` with each pass, and `head.py`
+calls its `compute` on each chunk of logits. To add an output, add its name to `NAMES`, and a method of that name to the
+softmax classes.
 """
 
 from dataclasses import dataclass, field
@@ -17,9 +18,9 @@ from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.sampling import Sampling
 
 NAMES = (
-    "logprobs",  # [targets]: of the target's token
+    "logprobs",  # [targets]: the logprob of the target's token
     "entropy",  # [targets]
-    "given_logprobs",  # [targets, given]: of the ids in the batch's column `given_ids`
+    "given_logprobs",  # [targets, given]: the logprobs of the ids in the batch's column `given_ids`
     "top_ids",  # [targets, top]: the likeliest tokens
     "top_logprobs",  # [targets, top]: their logprobs, without a gradient
 )
@@ -56,7 +57,7 @@ class OutputSpec:
             logits: [rows, vocabulary], or this rank's part of the vocabulary.
             rows: [targets], the row of `logits` that predicts each target.
             ids: [targets, 1 + given], each target's token, and then the ids for `given_logprobs`.
-            group: The ranks that split the vocabulary. There may be none with top-k or top-p.
+            group: The ranks that split the vocabulary. It must be None with top-k or top-p, which need all logits.
             kernels: Computes the log-softmax.
             first_id: Where this rank's part of the vocabulary begins.
         """
@@ -97,7 +98,7 @@ class OutputSpec:
 class _Softmax:
     """A softmax over the whole vocabulary, combined from a softmax over each rank's part. Each method is an output.
 
-    With a `group`, each output takes collectives. Without one, the local values are the final ones.
+    With a `group`, computing an output runs collectives. Without a group, this rank's values are already final.
     """
 
     local_logprobs: Tensor  # [targets, 1 + given]
@@ -126,7 +127,7 @@ class _Softmax:
     def entropy(self) -> Tensor:
         if self.group is None:
             return self.local_entropies[self.rows]
-        # The entropy of which rank has the token, plus the expected entropy within that rank.
+        # The entropy of choosing a rank's part of the vocabulary, plus the expected entropy within the chosen part.
         rank_logprobs = self._logsumexps_by_rank.log_softmax(-1)
         between_ranks = entropy(rank_logprobs)
         within_ranks = (rank_logprobs.exp() * self._gather_by_rank(self.local_entropies)).sum(-1)
@@ -174,7 +175,7 @@ class _TruncatedSoftmax:
     def logprobs(self) -> Tensor:
         label_logits = self.logits[self.rows, self.labels]
         logsumexps = self.kept_logits.logsumexp(-1)[self.rows]
-        # Rounding or an update can push a sampled token out of the kept set. It is then added back, and stays finite.
+        # Rounding or an update can push a sampled token out of the kept set. Adding it back keeps its logprob finite.
         is_dropped = self.kept_logits.detach()[self.rows, self.labels].isneginf()
         return label_logits - torch.where(is_dropped, torch.logaddexp(logsumexps, label_logits), logsumexps)
 
@@ -191,7 +192,7 @@ def scores(hidden: Tensor, weight: Tensor) -> Outputs:
 
 
 def _top_logits(logits: Tensor, count: int, first_id: int, temperature: float) -> tuple[Tensor, Tensor]:
-    """The `count` largest logits of each row, and their ids. A smaller part of the vocabulary is padded with -inf."""
+    """The `count` largest logits of each row, and their ids. Rows of fewer logits are padded with -inf."""
     values, columns = logits.topk(min(count, logits.shape[1]))
     padding = (0, count - values.shape[1])
     return pad(values.float() / temperature, padding, value=-torch.inf), pad(columns + first_id, padding)

@@ -33,7 +33,7 @@ from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules, tower_weights
 from nemo_rl.packing.plan import FlopsModel
 
-FINGERPRINT_VALUES = 256  # of each parameter
+FINGERPRINT_VALUES = 256  # how many leading values of each parameter `fingerprint` hashes
 QUANTISATION_METHODS = ("fp8", "mxfp4")
 QUANTISATION_REMEDY = "Give the unquantised model that it was made from."
 _SCALE_SUFFIX = re.compile(r"_(scale|scale_inv|scales)$")
@@ -43,7 +43,7 @@ type WeightStream = Iterable[tuple[str, torch.Tensor]]
 
 
 def resolve_name(name: str) -> str:
-    """Make a model's folder absolute, because a cluster's workers have another working folder. A hub id stays."""
+    """Make a model's path absolute, because a cluster's workers have another working folder. A hub id is unchanged."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name
 
@@ -63,7 +63,7 @@ def is_quantised(name: str, section: str = "policy") -> bool:
 def load_model(
     name: str, dtype: torch.dtype, whole: bool = False, tensors: Any = None, section: str = "policy"
 ) -> PreTrainedModel:
-    """Load a model on the CPU, in eval mode, with its vision and audio towers frozen.
+    """Load a model on the CPU, in eval mode, with its *towers* (vision and audio encoders) frozen.
 
     Args:
         name: The model's folder, or its id on the hub.
@@ -185,7 +185,7 @@ def leaves_towers_out(config: PreTrainedConfig) -> bool:
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
-    """transformers' `attn_implementation`: its default, unless the model has a soft cap, which its SDPA refuses."""
+    """The `attn_implementation` for transformers: None (the default), or eager for a soft cap, which SDPA refuses."""
     return "eager" if _setting(config, "attn_logit_softcapping") else None
 
 
@@ -210,12 +210,12 @@ def logit_scale(config: PreTrainedConfig) -> float:
 
 
 def logit_soft_cap(config: PreTrainedConfig) -> float | None:
-    """The cap in `tanh(logits / cap) * cap`, if the model applies that."""
+    """The cap in `tanh(logits / cap) * cap`, or None if the model does not cap its logits."""
     return _setting(config, "final_logit_softcapping", "logits_soft_cap")
 
 
 def num_experts(config: PreTrainedConfig) -> int:
-    """The routed experts of a layer, or 0 for a dense model."""
+    """The number of routed experts in a layer, or 0 for a dense model."""
     if getattr(config.get_text_config(), "enable_moe_block", True) is False:
         return 0
     return _setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts") or 0
@@ -266,7 +266,7 @@ def flops_model(config: PreTrainedConfig) -> FlopsModel:
 
 
 def _setting(config: PreTrainedConfig, *names: str) -> Any:
-    """The value of the first of these settings that the language model has. Of per-layer values, it is the largest."""
+    """The value of the first of `names` that the language model's config sets. If layers differ, it is the largest."""
     text_config = config.get_text_config()
     value: Any
     for name in names:
@@ -340,7 +340,10 @@ def _dequantising(config: PreTrainedConfig, quantisation: dict[str, Any], name: 
 
 
 def _check_scales_were_used(unused_keys: Collection[str], model: torch.nn.Module, name: str, section: str) -> None:
-    """transformers loads a quantised tensor unscaled if its scales have a name that transformers does not know."""
+    """Raise a UserError if loading left a weight's quantisation scales unused.
+
+    transformers loads a quantised tensor unscaled if its scales have a name that transformers does not know.
+    """
     weight_names = model.state_dict().keys()
     for key in sorted(unused_keys):
         weight_name = _SCALE_SUFFIX.sub("", key)
@@ -360,6 +363,9 @@ def _runs_without_images(config: PreTrainedConfig) -> bool:
 
 
 def _auto_class(config: PreTrainedConfig, whole: bool) -> Any:
-    """Prefer the causal LM class, though it may leave towers out, because checkpoints use its tensor names."""
+    """The transformers auto class that builds this model. `whole` is as for `load_model`.
+
+    The causal LM class is preferred, though it may leave towers out, because checkpoints use its tensor names.
+    """
     is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (whole and leaves_towers_out(config))
     return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText

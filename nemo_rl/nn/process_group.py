@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from nemo_rl.base.worker_process import take_reserved_port
 
-# This variable names a file that all ranks can reach. On one machine it replaces MASTER_ADDR, because torch's TCP store
-# listens on every interface.
+# This environment variable names a file that all ranks can reach. On one machine it replaces MASTER_ADDR, because
+# torch's TCP store listens on every interface.
 RENDEZVOUS_FILE = "NEMO_RL_RENDEZVOUS_FILE"
 _TIMEOUT = "NEMO_RL_COLLECTIVE_TIMEOUT_SECONDS"
 

@@ -2,10 +2,11 @@
 
 Both policy workers call these in place of the model's operators, so that nothing crosses from one sequence to another.
 A shared prefix is computed once. The sequences that continue it start from its last state, through which their
-gradients flow back. `packing/segments.py` describes that structure, and `kernels/recurrent.py` has the formulas.
+gradients flow back. So the rows (tokens) form a *forest* of prefix trees, and a *level* is all runs of rows at one
+depth. `packing/segments.py` describes the forest, and `kernels/recurrent.py` has the formulas.
 
 Under context parallelism each rank has only some rows. These operators mix rows but not heads, so the ranks exchange
-their inputs: each computes all rows of some heads, and then gets its rows back.
+their inputs: each computes all rows of some heads, and then gets back all heads of the rows that it holds.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,8 +24,8 @@ from nemo_rl.nn.kernels.recurrent import ScanResult
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.packing.segments import Forest, Runs
 
-# Mamba has a state for each row and channel. It is computed in blocks of channels with about this many state values,
-# which are recomputed in the backward pass.
+# Mamba has a state for each row and channel. To save memory, its scan takes a block of channels at a time, and
+# recomputes the states in the backward pass. This is about how many state values one block has.
 MAMBA_STATES = 2**26
 
 
@@ -75,7 +76,7 @@ class Recurrences:
         return self._run_by_level(scan, value.shape[1], query[:, None], key[:, None], value, step)
 
     def _run_by_level(self, kernel: Callable[..., ScanResult], heads: int, *inputs: Tensor) -> Tensor:
-        """Call `kernel(*inputs, first_states, runs)` on each level of the forest, from the states of the previous."""
+        """Call `kernel(*inputs, first_states, runs)` on each level, starting from the previous level's states."""
         levels = self.forest.levels
         ordered_inputs = [self._to_local_heads(tensor, heads, levels.order) for tensor in inputs]
         if len(levels.runs) == 1:  # this case saves the copies of a split and a concatenation
@@ -95,7 +96,7 @@ class Recurrences:
     def _to_local_heads(self, tensor: Tensor, heads: int, order: Tensor | None) -> Tensor:
         """From this rank's rows of all heads to all rows, in `order`, of this rank's heads.
 
-        `tensor` is [rows, heads, ...]. It may have fewer heads, each of which then serves several.
+        `tensor` is [rows, heads, ...]. If it has fewer than `heads` heads, each is shared, as key heads are in GQA.
         """
         if self.context is not None:
             ranks = self.context.size()

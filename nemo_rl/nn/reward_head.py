@@ -33,7 +33,10 @@ def add_score_head(model: Any, weight: Tensor | None = None) -> None:
 
 
 def initial_score(name: str, seed: int, section: str = "policy") -> Tensor:
-    """The score head's initial weight: a classifier's, or else a random one that gives scores of about unit size."""
+    """The score head's initial weight. If the model `name` is a classifier, the weight is read from its files.
+
+    Otherwise it is random, and scaled to give scores of about unit size.
+    """
     config = pretrained.load_config(name, section)
     if pretrained.is_classifier(config):
         return open_weights(name, section)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)

@@ -21,7 +21,7 @@ class Sampling:
         temperature: Divides the logits. 0 is greedy decoding, which ignores `top_k` and `top_p`, and reports the
             logprobs of temperature 1.
         top_k: Keep only this many of the likeliest tokens. None keeps all.
-        top_p: Keep only the fewest likeliest tokens whose probabilities add up to this. 1 keeps all.
+        top_p: Keep only the smallest set of likeliest tokens whose probabilities add up to at least this. 1 keeps all.
 
     Raises:
         UserError: If a value is out of range.

@@ -1,6 +1,7 @@
 """The towers of a multimodal model: its vision and audio encoders, and their projectors.
 
-Text never reaches them, so training freezes them, and refits, LoRA and FP8 leave them out.
+Text never reaches them, so training freezes them. LoRA, FP8 and refits (weight updates of the generation engines)
+leave them out.
 """
 
 from collections.abc import Callable, Iterator

@@ -22,7 +22,7 @@ from nemo_rl.compat.transformers_loading import Conversion, UnreadTensor, record
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.weight_files import Box, StoredTensor, open_file, overlap, shape_of, whole_box, within
 
-_VALUES_COMPARED_AT_ONCE = 2**24
+_VALUES_COMPARED_AT_ONCE = 2**24  # when checking whether two tied tensors are equal
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -80,7 +80,7 @@ class WeightSource:
         return self.read(name, whole_box(self._model_tensors[name].shape))
 
     def fingerprint(self, unseen: Collection[str] = ()) -> str:
-        """`pretrained.fingerprint` of all parameters but `unseen`. Call this before adding anything to `model`."""
+        """`pretrained.fingerprint` of the parameters not named in `unseen`. Call it before adding any to `model`."""
         return pretrained.fingerprint(
             self._read_first_values(name, parameter.shape)
             for name, parameter in self.model.named_parameters()
@@ -96,6 +96,7 @@ class WeightSource:
         return self.read(name, whole_box(sizes)).float()
 
     def _convert(self, name: str, shape: torch.Size, box: Box) -> Tensor:
+        """Compute a slice of the model's tensor `name` from the files, by its recorded conversion."""
         conversion = self._conversions[name]
         if conversion.only_renames:
             [[source]] = conversion.sources.values()
@@ -104,7 +105,7 @@ class WeightSource:
         if stacks_experts and conversion.only_concatenates_after_stacking:
             return self._read_stacked_experts(conversion, box)
 
-        # Any other conversion needs whole tensors. Of stacked experts, it needs only those in the box.
+        # Any other conversion needs whole tensors. If it stacks experts, only the experts in the box are read.
         experts = box[0] if stacks_experts else slice(None)
         readers = {}
         for pattern, sources in conversion.sources.items():
@@ -126,7 +127,7 @@ class WeightSource:
         experts = box[0]
         wanted = box[1:]
         first_row = 0
-        for sources in conversion.sources_in_order:  # of one projection
+        for sources in conversion.sources_in_order:  # one projection's tensor names, by expert
             rows, *other_sizes = self._stored[sources[0]].shape
             projection = (slice(first_row, first_row + rows), *whole_box(other_sizes))
             first_row += rows
@@ -138,7 +139,10 @@ class WeightSource:
         return values
 
     def _resolve_tie(self, target: str, origin: str) -> None:
-        """Tie two tensors that the config ties and the files both have, unless they differ, as transformers does."""
+        """Decide on a pair of tensors that the config ties, if the files have both.
+
+        As in transformers, they are tied if their values are equal, and otherwise stay separate.
+        """
         if not {target, origin} <= self._conversions.keys():
             return
         rows, *other_sizes = self._model_tensors[origin].shape

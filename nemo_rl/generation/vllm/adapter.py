@@ -17,8 +17,9 @@ from nemo_rl.compat import vllm_internals
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
 
-# These lists are closed, because vLLM declares LoRA for families in which it then fails to start (Phi-3) or to reload
-# the base weights (GPT-OSS, Llama 4). Each family here has given the trainer's logprobs under an adapter.
+# The only model families and layers whose factors are served. vLLM's word is not enough: it declares LoRA support for
+# families in which it then fails to start (Phi-3) or to reload the base weights (GPT-OSS, Llama 4). Each family here
+# has been seen to reproduce the trainer's logprobs with an adapter.
 SERVED_FAMILIES = (
     *("llama", "mistral", "mistral3", "mixtral", "granite", "gemma2", "gemma3", "gemma3_text"),
     *("qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
@@ -30,7 +31,7 @@ SERVED_LAYERS = (
 
 
 class VllmAdapter:
-    """Takes the adapter's factors out of a refit, and serves or merges them.
+    """Takes the adapter's factors out of a refit (a weight update from the policy), and serves or merges them.
 
     With LoRA disabled it has no layers, and passes all weights on unchanged.
 
@@ -52,7 +53,7 @@ class VllmAdapter:
             for stored_name, _ in self._as_stored([(f"{layer}.weight", weight)]):
                 self._layers[stored_name] = layer
         self._served_layers: dict[str, str] = {}  # a subset of `_layers`
-        self._factors: dict[str, Tensor] = {}  # of the refit in progress
+        self._factors: dict[str, Tensor] = {}  # the factors that the refit in progress has brought
 
     @property
     def merges(self) -> bool:
@@ -86,14 +87,15 @@ class VllmAdapter:
         """Keep a bucket's factors, and yield its base weights for vLLM to load, merged where necessary."""
         for name, tensor in bucket.items():
             if name in self.shapes:
-                self._factors[name] = tensor.clone()  # a view would keep its whole bucket, and vLLM scales it in place
+                # Copy, because a view would keep the whole bucket alive, and vLLM scales factors in place.
+                self._factors[name] = tensor.clone()
             elif name in self._layers and name not in self._served_layers:
                 yield name, lora.merge_stochastically(tensor, self._delta(name), name)
             else:
                 yield name, tensor
 
     def finish_refit(self, llm: LLM) -> None:
-        """Replace the served adapter in its slot, where CUDA graphs and running requests read it."""
+        """Put the new factors into the adapter's slot in vLLM, where CUDA graphs and running requests read them."""
         served_factors = {}
         for stored_name, layer in self._served_layers.items():
             for letter, suffix in zip("AB", lora.FACTORS, strict=True):

@@ -35,10 +35,10 @@ from nemo_rl.nn.weight_source import WeightSource
 
 
 class VllmEngine:
-    """Implements `Engine`, and adds `sleep` and `close`. `engine_spec` documents the arguments.
+    """Implements `Engine`, and adds `sleep` and `close`. `backends.engine_spec` documents the arguments.
 
     All of vLLM runs in this process. With tensor parallelism each rank has a whole engine, and given the same calls
-    they all schedule alike. So each rank can take weights straight from the transport, and none has a child process.
+    they all schedule alike. So each rank can receive the policy's weights directly, and none has a child process.
     """
 
     keeps_tensors = True  # vLLM holds a layer's tensors until all of them have arrived
@@ -82,11 +82,12 @@ class VllmEngine:
         is_quantised = pretrained.is_quantised(model_name, section)
         if is_quantised:  # vLLM would keep the weights quantised, and could not take the policy's in their place
             settings["hf_overrides"] = _remove_quantisation
-        self._needs_weights = is_quantised or has_policy  # until a refit, or else the first request, brings them
+        # Whether vLLM has only dummy weights. A refit replaces them, or else the first request loads the model's files.
+        self._needs_weights = is_quantised or has_policy
         if self._needs_weights:
             settings.setdefault("load_format", "dummy")
         if with_experts:
-            # vLLM keeps the experts beside its prefix cache, so a prefix that it does not recompute has them too.
+            # vLLM keeps the routed experts beside its prefix cache, so it can report them for a cached prefix too.
             settings |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
             vllm_internals.record_experts_on_every_rank()
         vllm_internals.hide_misleading_logs()
@@ -134,7 +135,7 @@ class VllmEngine:
 
     def sleep(self) -> None:
         """Give up the GPU's memory, weights included, until the next refit."""
-        self._abort(list(self._running))  # requests are left only if an error has ended the run, which now saves
+        self._abort(list(self._running))  # requests remain only when a failed run is saving its checkpoint
         self._end_weight_update()
         if not self._is_asleep:
             self._finish_scheduled_steps()
@@ -175,8 +176,8 @@ class VllmEngine:
 
         # vLLM never resets its prefix cache when weights change.
         if self._running and self._in_flight == "keep":
-            # The old blocks stay for the running requests, and a new cache salt hides them from new requests. A request
-            # that has sampled nothing yet must not start from them, so it is added again.
+            # The old KV blocks stay for the running requests, and a new cache salt hides them from new requests. A
+            # request that has sampled nothing yet must not start from the old blocks, so it is added again.
             unstarted = [request_id for request_id, partial in self._running.items() if not partial.tokens]
             self.llm.llm_engine.abort_request(unstarted)
             for request_id in unstarted:
@@ -185,7 +186,7 @@ class VllmEngine:
             raise RuntimeError("vLLM did not reset its prefix cache")
 
     def close(self) -> None:
-        """Shut vLLM down and free its memory, in a process that goes on."""
+        """Shut vLLM down and free its memory, without ending the process."""
         self.llm.llm_engine.engine_core.shutdown()
 
     def _end_weight_update(self) -> None:
@@ -268,10 +269,11 @@ class VllmEngine:
         return experts[:length, self._moe_layers].astype(np.int16)
 
     def _finish_scheduled_steps(self) -> None:
-        """Read the steps that vLLM has scheduled ahead, as it does on a GPU even past the end of the last request.
+        """Collect the results of the steps that vLLM has scheduled ahead.
 
-        Their tokens come from the old weights, and must get the old version. Their results also refer to the prefix
-        cache and the recorded experts, so they must be read before those are reset.
+        On a GPU, vLLM schedules ahead even past the end of the last request. The tokens of those steps come from the
+        old weights, and must get the old version. The results also refer to the prefix cache and the recorded experts,
+        so they must be read before either is reset.
         """
         self.llm.sleep(level=0, mode="keep")  # pauses the scheduler, and keeps the requests
         while vllm_internals.has_scheduled_steps(self.llm):

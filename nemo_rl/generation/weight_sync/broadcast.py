@@ -1,5 +1,7 @@
 """The transports `nccl` and `gloo`: several ranks of each pipeline stage broadcast the stage's buckets to all engines.
 
+A *bucket* is a group of tensors in one buffer, and a *refit* sends all buckets once (see `buckets.py`).
+
 A *lane* is a process group that holds one rank of each pipeline stage, followed by every engine. Buckets take the lanes
 round-robin, so several are under way at once, each through another GPU's network card. Engines load them in the
 model's order, because vLLM holds a layer's tensors until it has them all.
@@ -26,7 +28,7 @@ from nemo_rl.nn.device import local_device
 from nemo_rl.nn.process_group import Rendezvous
 
 MAX_LANES = 8  # the number of network cards in a node
-_PLAN_KEY = "plan"  # in the rendezvous store
+_PLAN_KEY = "plan"  # the key under which the rendezvous store holds the `_Plan`
 
 type BucketList = list[tuple[int, Contents]]  # the buckets of a refit, each with the pipeline stage that sends it
 
@@ -71,7 +73,7 @@ class _Lanes:
         return torch.empty(size_of(contents), dtype=torch.uint8, device=self._device)
 
     def start_broadcast(self, lane: int, buffer: Tensor, sending_stage: int) -> Any:
-        """Returns torch's work handle, for `wait`."""
+        """Start a broadcast from the lane's rank of `sending_stage`. Returns torch's work handle, for `wait`."""
         options = dist.BroadcastOptions()
         options.rootRank = sending_stage
         options.timeout = self._timeout
@@ -96,7 +98,7 @@ class _Lanes:
 
 
 class LaneSender:
-    """A policy rank's end. Every rank has one, but only the first few ranks of each stage have a lane."""
+    """The sending end, in a policy rank. Every rank has a sender, but only each stage's first few have a lane."""
 
     def __init__(self, stream: BucketStream, route: Route) -> None:
         self._stream = stream
@@ -139,10 +141,11 @@ class LaneSender:
             self._lanes.close()
 
     def _broadcast(self, lanes: _Lanes, stage_buckets: Iterator[dict[str, Tensor]], with_base: bool) -> bool:
-        """Take part in every broadcast of this rank's lane. Each bucket is packed while the last is under way."""
+        """Take part in every broadcast of this rank's lane. A bucket is packed while the one before is sent."""
         previous_broadcast = None
         for index, (stage, contents) in enumerate(self._plan.buckets(with_base)):
-            bucket = next(stage_buckets) if stage == self._stream.stage else {}  # another stage's is only received
+            # This rank only receives the buckets of other stages, so it has nothing to pack for them.
+            bucket = next(stage_buckets) if stage == self._stream.stage else {}
             if index % self._plan.lanes == self._lane:
                 buffer = lanes.new_buffer(contents)
                 pack(bucket, buffer)
@@ -159,7 +162,7 @@ class _IncomingBucket(NamedTuple):
 
 
 class LaneReceiver:
-    """An engine's end. `engine_index` counts from 0 among the engines that receive."""
+    """The receiving end, in an engine. `engine_index` counts from 0 among the engines that receive."""
 
     def __init__(self, route: Route, engine_index: int) -> None:
         store = route.rendezvous.open(is_host=False)
@@ -170,7 +173,7 @@ class LaneReceiver:
         )
 
     def receive(self, engine: Engine, with_base: bool) -> bool:
-        """Load one refit, each bucket while the following ones are under way. Returns whether all of it came."""
+        """Load one refit, and return whether all of it came. Later buckets arrive while one is being loaded."""
         incoming: deque[_IncomingBucket] = deque()
         memory_limit = (self._plan.lanes + 1) * self._plan.bucket_bytes  # a bucket in each lane, and one being loaded
         for index, (stage, contents) in enumerate(self._plan.buckets(with_base)):

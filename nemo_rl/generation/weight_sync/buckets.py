@@ -1,7 +1,8 @@
 """Reading a policy rank's weights in buckets, and packing a bucket into one buffer.
 
-A *bucket* is a dict of whole tensors with a bounded total size. A refit moves one bucket at a time, so that no rank
-holds a whole model, while small tensors do not each pay a transfer's latency.
+A *bucket* is a dict of whole tensors with a bounded total size. A *refit* (sending the policy's weights to the
+generation engines) moves one bucket at a time, so that no rank holds a whole model, while small tensors do not each pay
+a transfer's latency.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,8 @@ from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.weight_files import buckets
 from nemo_rl.policy.worker import PolicyWorker
 
-# Large enough that a broadcast's latency no longer shows; on a CPU, small enough that packing overlaps with loading.
+# The size limit of a bucket, by device type. It is large enough to hide a broadcast's latency, and on a CPU small
+# enough that packing one bucket overlaps with loading another.
 BUCKET_BYTES = {"cuda": 256 * 2**20, "cpu": 32 * 2**20}
 _ALIGNMENT = 256  # each tensor starts at a multiple of this many bytes in its buffer
 
@@ -105,7 +107,7 @@ class BucketStream:
         broadcasts = self._broadcast_stages(with_base)
         current = next(broadcasts, None)
         while current is not None:
-            following = next(broadcasts, None)  # it is under way while the caller uses the current one
+            following = next(broadcasts, None)  # start the next broadcast before the caller uses this bucket
             work, tensors = current
             work.wait()
             yield from tensors.items()

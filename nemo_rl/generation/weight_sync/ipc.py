@@ -57,7 +57,7 @@ class IpcSender:
             if not self._connections:
                 continue
             if sent >= SLOTS:
-                self._await_acknowledgement()  # of the bucket that is in the slot
+                self._await_acknowledgement()  # the engines must be done with the slot's previous bucket
             self._send_bucket(bucket, slot=sent % SLOTS)
             sent += 1
         for _ in range(min(sent, SLOTS)):

@@ -1,7 +1,10 @@
 """The steps of a refit, of handing shared GPUs between a model and its engines, and of replacing a lost replica.
 
-The caller decides when each is due. The steps are the same in both runtimes: only the transfer of the buckets
-differs (`transfer.py`), and only on Ray can a replica be lost.
+A *refit* sends a model's current weights to its generation engines. A *replica* is the engines that hold one copy of
+the model between them.
+
+The caller decides when each operation is due. The steps are the same in the local runtime and on Ray: only the transfer
+of the weights differs (`transfer.py`), and only on Ray can a replica be lost.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -47,12 +50,12 @@ class WeightSync:
     ) -> None:
         # Whether the engines sleep while the model trains, and the model offloads while they generate.
         self.shares_gpus = spec.shares_gpus and model is not None
-        self.restarts = 0  # the replicas replaced so far. A run resets it at each checkpoint
+        self.restarts = 0  # how many replicas have been replaced. A run resets the count at each checkpoint
         self._model = model
         self._engines = engines
         self._max_restarts = max_restarts
         self._report = report
-        self._version = 0  # of the weights that were last sent
+        self._version = 0  # the version of the weights that were last sent
         self._emptied_engines: set[int] = set()  # the ranks that have lost their requests in the current operation
 
         stream_spec = StreamSpec(spec.stored_as, bucket_bytes)
@@ -85,8 +88,8 @@ class WeightSync:
     def recover(self, lost: WorkerLost) -> Collection[int]:
         """Replace and refit a replica that was lost while it generated.
 
-        The new replica gets the model's present weights under the last version. So if the model has trained since
-        that version, a refit of all engines must follow.
+        The new replica gets the model's present weights, labelled with the version that was last sent. So if the model
+        has trained since that version, a refit of all engines must follow.
 
         Returns the ranks of the engines that have lost their requests.
 
@@ -122,7 +125,7 @@ class WeightSync:
             except WorkerLost as error:
                 if error is lost or error.role != "generator":
                     raise
-                lost = error  # putting all replicas to sleep has found another lost one
+                lost = error  # `_replace` found another lost replica while it put all replicas to sleep
                 continue
             try:
                 operation()
@@ -131,7 +134,7 @@ class WeightSync:
                 lost = error
 
     def _replace(self, lost: WorkerLost) -> None:
-        """Start the lost replica again, without weights. Raises `lost` itself if that cannot mend the loss."""
+        """Start the lost replica again, without weights. Raises `lost` if a new replica cannot mend the loss."""
         if lost.role != "generator" or isinstance(self._engines, LocalGroup):
             raise lost
         engines = cast("ActorGroup", self._engines)

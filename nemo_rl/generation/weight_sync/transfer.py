@@ -1,8 +1,10 @@
 """Moving the weights of one refit from a model's workers into its engines. `sync.WeightSync` decides when.
 
+A *refit* is one update of the generation engines' weights, and goes in *buckets* of tensors (see `buckets.py`).
+
 In the local runtime, each bucket goes straight from the worker to the engine. On Ray, the ranks send to the engines
-over a transport (`ipc.py` or `broadcast.py`). The driver then only makes one call of each actor and waits, so no
-weights pass through it.
+over a transport (`ipc.py` or `broadcast.py`). The driver then only calls each actor once and waits, so no weights pass
+through the driver.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
     from nemo_rl.runtime.local import LocalGroup
     from nemo_rl.runtime.ray.group import ActorGroup
 
-type ActorState = dict[str, Any]  # an actor keeps it between calls. Its "endpoint" is the actor's sender or receiver
+# What a Ray actor keeps between calls. The entry "endpoint" is the actor's sender or receiver.
+type ActorState = dict[str, Any]
 
 
 class DirectTransfer:
@@ -39,6 +42,7 @@ class DirectTransfer:
 
     @torch.no_grad()
     def refit(self, worker: PolicyWorker, with_base: bool) -> None:
+        """The work of `send`: read each bucket from `worker`, and load it into the engine."""
         stream = BucketStream(worker, self._stream_spec)
         for bucket in stream.buckets(stream.all_weights(with_base)):
             if self._engines.worker.keeps_tensors:
@@ -91,7 +95,7 @@ class ActorTransfer:
         model = self._model
         engines = self._engines
         self._connected_engines = []
-        destinations: Sequence[Route | list[str]]  # of each rank of the model
+        destinations: Sequence[Route | list[str]]  # where each rank of the model sends to
         if self._transport == "ipc":
             destinations = self._listen_for_ipc(engine_ranks)
             receivers = {rank: engines.submit(rank, accept) for rank in engine_ranks}
@@ -172,7 +176,10 @@ def receive(engine: Engine, state: ActorState, with_base: bool = True) -> bool:
 
 @contextmanager
 def _disconnecting_on_error(state: ActorState) -> Iterator[None]:
-    """Otherwise the other end would go on waiting, and the policy could not save its last step."""
+    """Close the actor's sender or receiver if the block raises.
+
+    Otherwise the other end would go on waiting, and the policy could not save its last step.
+    """
     try:
         yield
     except Exception:

@@ -17,7 +17,7 @@ from nemo_rl.packing.segments import Runs
 # The largest relative error that passes. It is several times what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
-# `draw(*shape)` returns a random tensor. The check compares its gradient too, unless the caller detaches it.
+# `draw(*shape)` returns a random tensor. The check also compares the tensor's gradient, unless it is detached.
 type Draw = Callable[..., Tensor]
 # Builds the arguments of one call of an operator, with `draw` as its only source of random numbers.
 type MakeArguments = Callable[[Draw], tuple[Any, ...]]

@@ -68,7 +68,7 @@ def log_softmax(
 class _LogSoftmax(torch.autograd.Function):
     """Forward reads the logits once, and backward overwrites them with their gradient.
 
-    Here and in the kernels, a row's *total* is the log-sum-exp of its logits divided by the temperature.
+    Here and in the kernels, a row's *total* is `logsumexp(logits / temperature)`.
     """
 
     @staticmethod

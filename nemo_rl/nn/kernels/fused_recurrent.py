@@ -1,7 +1,7 @@
 """Fused GPU kernels for the operators of `recurrent.py`, which documents their arguments and formulas.
 
 The kernels are flash-linear-attention's (the package `fla`). They take all runs as a batch of one sequence, with the
-runs' offsets as `cu_seqlens`. Importing this file takes seconds, so `table.py` does that only when it must.
+runs' offsets as `cu_seqlens`. Importing this file takes seconds, so `table.py` does so only for a recurrent model.
 """
 
 from fla.modules.causal_conv1d import causal_conv1d

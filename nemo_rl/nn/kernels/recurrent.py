@@ -1,7 +1,7 @@
 """The causal convolution and the linear recurrences of hybrid models, in plain torch.
 
-`nn/recurrent.py` calls these operators as it walks a pack's prefix tree. They run on a CPU and in float32 on a GPU,
-and they are the references that the kernels of `fused_recurrent.py` are checked against.
+`nn/recurrent.py` calls these operators as it walks a packed microbatch's prefix trees. They run on a CPU and in float32
+on a GPU, and they are the references that the kernels of `fused_recurrent.py` are checked against.
 
 Every operator works on *runs*: consecutive ranges of rows (tokens) that do not see each other. The recurrences share
 these conventions:
@@ -56,7 +56,7 @@ def causal_conv(
     outputs = functional.conv2d(image, weight[:, None, :, None], bias, padding=(history, 0), groups=channels)
     outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)[: len(inputs)]
 
-    # The first `history` rows of each run have now seen the previous run. Recompute them from the run's tail.
+    # The first `history` rows of each run have now seen the previous run. Recompute them from `tails`.
     first_rows, distinct = _first_rows(runs, history)
     if tails is None:
         tails = inputs.new_zeros(len(first_rows), history, channels)
@@ -186,9 +186,9 @@ def _linear_attention_chunk(
     k: Tensor,
     v: Tensor,
     scores: Tensor,  # [chunks, heads, size, size]: the weight of each row's value in each row's output
-    read_scale: Tensor,  # [chunks, heads, size, 1]: of what each row reads from the incoming state
-    write_scale: Tensor,  # [chunks, heads, size, 1]: of what each row adds to the outgoing state
-    state_decay: Tensor,  # [chunks, heads, 1, 1]: over the whole chunk
+    read_scale: Tensor,  # [chunks, heads, size, 1]: the factor on what each row reads from the incoming state
+    write_scale: Tensor,  # [chunks, heads, size, 1]: the factor on what each row adds to the outgoing state
+    state_decay: Tensor,  # [chunks, heads, 1, 1]: the factor by which the state shrinks over the whole chunk
 ) -> _ChunkResult:
     """A row sees the rows of its chunk through `scores`, as in attention, and all earlier rows through the state."""
     outputs = torch.addcmul(scores @ v, read_scale, q @ state)
@@ -321,9 +321,12 @@ def _chunks_of(runs: Runs) -> _Chunks:
 
 
 def _cheapest_chunk_size(run_lengths: Tensor) -> int:
-    """Large chunks waste work on padding when runs are short, and small chunks pass the state on more often."""
+    """The chunk size with the lowest estimated cost for runs of these lengths.
+
+    Large chunks waste work on padding when runs are short, and small chunks pass the state on more often.
+    """
     sizes = torch.arange(1, MAX_CHUNK_SIZE + 1)
     chunk_counts = ((run_lengths[:, None] + sizes - 1) // sizes).sum(0)
-    # A chunk costs its rows, padding included; the products between them; and about eight rows for its state.
+    # A chunk's cost, in rows: its rows with padding, the products between them, and about 8 for passing on the state.
     chunk_costs = sizes + sizes**2 / 128 + 8
     return int(sizes[(chunk_counts * chunk_costs).argmin()])

@@ -39,7 +39,7 @@ class Kernels:
     linear_attention: Callable[..., recurrent.ScanResult] = recurrent.linear_attention
     linear_scan: Callable[..., recurrent.ScanResult] = recurrent.linear_scan
 
-    are_fused: bool = False  # whether the first group of operators is fused; the recurrent ones are chosen one by one
+    are_fused: bool = False  # whether `rms_norm` to `add_product` are fused; recurrent operators are chosen singly
     fallback: str | None = None  # a warning for the user, if a faster kernel failed its check
 
 
@@ -98,7 +98,8 @@ def with_recurrent_kernels(kernels: Kernels, names: Sequence[str], device: torch
 def offer_recurrent_kernels(device: torch.device, dtype: torch.dtype) -> None:
     """Let the recurrent layers of transformers use flash-linear-attention, in bfloat16 on a GPU.
 
-    Those layers run wherever a model is not packed, as in generation. Call this before the model's file is imported.
+    Those layers run wherever a model is not packed, as in generation. Call this before transformers imports the
+    model's Python module.
     """
     if device.type == "cuda" and dtype == torch.bfloat16:
         _allow_importing_fla()
@@ -143,7 +144,10 @@ def recurrent_fault(name: str, device: torch.device, dtype: torch.dtype) -> str 
 
 
 def _allow_importing_fla() -> None:
-    """Every process hides the package `fla` at first, because transformers would spend seconds on importing it."""
+    """Make flash-linear-attention (the package `fla`) importable, and enlarge its index cache.
+
+    Every process hides the package at first, because transformers would spend seconds on importing it.
+    """
     reveal("fla")
     fla_settings.enlarge_fla_index_cache()
 
