@@ -24,8 +24,8 @@ _CALLER_PATHS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).pare
 
 @dataclass(frozen=True)
 class Failure:
-    cause: str  # continues a sentence that names the code, as in "raised KeyError: 'x'"
-    kind: str  # the same for failures that differ only in their values, so that each kind is reported once
+    cause: str  # follows the code's name in a message, as in "raised KeyError: 'x'"
+    kind: str  # shared by failures that differ only in their values, so that each kind is reported once
     traceback: str = ""
 
     @classmethod

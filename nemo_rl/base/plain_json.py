@@ -13,7 +13,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-_TAG = "\0"
+_TAG = "\0"  # the key that marks a JSON object as an encoded Python value
 
 
 def dumps(value: Any) -> bytes:

@@ -13,7 +13,7 @@ from nemo_rl.errors import UserError
 
 # The run logs in to services with these variables. An episode's code gets them only if the user lists them.
 RUN_CREDENTIALS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "RAY_AUTH_TOKEN")
-# A shorter value, such as the EMPTY that local servers take as their key, would match ordinary text.
+# In characters. A shorter value, such as the EMPTY that local servers take as their key, would match ordinary text.
 SHORTEST_SECRET = 8
 
 _SECRET_NAME = re.compile(r"(?i)SECRET|PASSW|(?:API|ACCESS|PRIVATE)_?KEY|(?:^|_)TOKEN(?:_|$)")
@@ -34,7 +34,7 @@ def redacted(value: Any, objects_as_text: bool = False) -> Any:
     To redact many values, pass them as one list, so that the environment is read only once.
 
     Args:
-        value: It is not changed. The keys of its dicts are not redacted.
+        value: What to redact. It is not changed in place. The keys of its dicts are not redacted.
         objects_as_text: Also convert each object that JSON has no type for to a string, and redact that string.
     """
     redact_text = _text_redactor(tuple(os.environ.items()))

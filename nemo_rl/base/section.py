@@ -13,11 +13,14 @@ FROM_PYTHON = "<python>"
 
 
 class Section(BaseModel):
+    """A section of a config. It is immutable, and refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse a bool for a key that is not boolean. pydantic would read true as the number 1."""
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise ValueError("this key is not a switch; give it a value")
         return value
@@ -49,9 +52,9 @@ def as_yaml(configs: Iterable[Mapping[str, Any]]) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quote any text that a reader might take for something else.
+        """Quote any text that a YAML reader might take for another type.
 
-        Readers disagree on what is a number: 1e5 is one to OmegaConf, and text to PyYAML.
+        Readers disagree on what is a number: OmegaConf reads 1e5 as a number, and PyYAML reads it as text.
         """
         is_plain = re.fullmatch(r"[A-Za-z/~_][ -~]*", text) and "${" not in text
         return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if is_plain else '"')

@@ -8,7 +8,7 @@ from functools import partial
 from nemo_rl.base.secrets import redacted
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-# Every message that `note` has printed. The data cache stores those about its data, to print them again on a hit.
+# Every message that `note` has printed. The data cache stores its data's notes, and prints them again on a hit.
 notes: list[str] = []
 
 

@@ -6,7 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from nemo_rl.base.section import Section
 
-# These keys affect the updates, but a resumed run may change them, to get past a divergence or a long wait.
+# These keys affect the weight updates, but a resumed run may change them,
+# to get past a divergence or a long wait for rollouts.
 TUNABLE = (
     "policy.optimizer.kwargs.lr",
     "policy.max_grad_norm",
@@ -39,7 +40,7 @@ class CheckpointingConfig(Section):
     enabled: bool = True
     checkpoint_dir: str | None = Field(None, min_length=1)  # by default, checkpoints/ in the run folder
     save_period: PositiveInt = 10  # in steps
-    keep_top_k: NonNegativeInt | None = 1  # the best to keep besides the latest; None keeps all
+    keep_top_k: NonNegativeInt | None = 1  # how many of the best to keep besides the latest; None keeps all
     metric_name: str | None = None  # the metric that ranks checkpoints; by default the algorithm chooses it
     higher_is_better: bool | None = None
     stop_after_minutes: PositiveFloat | None = None

@@ -24,7 +24,7 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.reward_head import scoring_pad_id
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-DEFAULT_SHARD_SIZE = 5 * 10**9
+DEFAULT_SHARD_SIZE = 5 * 10**9  # in bytes
 
 
 def export_checkpoint(
@@ -49,7 +49,7 @@ def export_checkpoint(
         dtype: "float32" or "bfloat16".
         base_model: Where the model that training started from is, if it has moved.
         max_shard_size: The most bytes of tensors in one file.
-        warn: Gets a message if the export has to do without something of the starting model's, such as its vision
+        warn: Gets a message if the export has to leave out a part of the starting model, such as its vision
             tower. By default the message is a Python warning.
 
     Returns:

@@ -47,7 +47,8 @@ class ExportFiles:
         Args:
             checkpoint: The checkpoint to export.
             config: The transformers config in the checkpoint.
-            starting_model: Its files are read only where the checkpoint lacks copies of them.
+            starting_model: The model that the run started from. Its files are read only where the checkpoint lacks
+                copies of them.
             warn: Gets a message for each file that cannot be exported as it should be.
         """
         self._config = config
@@ -96,7 +97,7 @@ class ExportFiles:
         """Write the original config, changed to describe the exported weights.
 
         Args:
-            folder: The export.
+            folder: The export's folder.
             model: The model whose weights are exported, on the meta device.
             dtype: The dtype of the exported weights.
             is_classifier: Whether `model` is a sequence classifier, rather than a causal LM.
@@ -145,7 +146,7 @@ class ExportFiles:
             (folder / GENERATION_CONFIG).write_bytes(content)
 
     def _original_config_files(self) -> Files:
-        """Falls back on the config as transformers saved it, if the original is gone or has changed."""
+        """Read the original config, or the config as transformers saved it if the original is gone or has changed."""
         with suppress(UserError):
             if _config_values(pretrained.load_config(self._config_source)) == _config_values(self._config):
                 files = config_files(self._config_source)
@@ -156,7 +157,7 @@ class ExportFiles:
 
     def _loads_as_trained_tokenizer(self, files: Files) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
-            # The model's config goes beside the files, because it has a say in the tokenizer's class.
+            # The model's config goes beside the files, because it helps to determine the tokenizer's class.
             write_files(config_files(self._saved_folder) | files, Path(scratch))
             tokenizer = _try_open_tokenizer(scratch)
         return tokenizer is not None and _tokenizer_behaviour(tokenizer) == _tokenizer_behaviour(self.tokenizer)

@@ -125,7 +125,7 @@ class TrainedModel:
         return LazyModel(base.model, read)
 
     def reward_model(self, pad_id: int | None) -> LazyModel:
-        """Return the trained model as transformers' sequence classifier. `pad_id` is the id that it skips."""
+        """Return the trained model as transformers' sequence classifier. It skips `pad_id` as padding."""
         language_model = self.language_model()
         add_score_head(language_model.model)
 
@@ -256,8 +256,8 @@ def write_adapter(peft_model: Any, folder: Path) -> None:
 def _add_text_only_names(peft_model: Any, folder: Path) -> None:
     """Store each factor of a written adapter a second time, under its name in the model's class without towers.
 
-    The base loads as either class. On the one whose names it lacks, peft would only warn of missing keys, and go on
-    without the adapter.
+    The base model can be loaded with or without towers. If the adapter lacked the names of the loaded class, peft would
+    only warn of missing keys, and go on without the adapter.
     """
     base = peft_model.get_base_model()
     to_text_only_name = renamer(base, pretrained.meta_model(base.config))
@@ -279,7 +279,7 @@ def _add_text_only_names(peft_model: Any, folder: Path) -> None:
 
 
 class _FileLayout:
-    """A model's tensors with the names and shapes that they have in its files, not those after loading."""
+    """A model's tensors with the names and shapes that they have in its files, which may change on loading."""
 
     def __init__(self, lazy: LazyModel, dtype: torch.dtype) -> None:
         self._lazy = lazy
@@ -308,7 +308,7 @@ class _FileLayout:
             yield from self._convert(group, self._read_meta)
 
     def values(self) -> Iterator[Tensor]:
-        """Read the same tensors, in the same order."""
+        """Read the values of the tensors that `meta_tensors` yields, in the same order."""
         for group in self._groups:
             yield from map(itemgetter(1), self._convert(group, self._lazy.read))
 
@@ -318,7 +318,7 @@ class _FileLayout:
             yield name, self._as_published(name, converted.pop(name))  # popped, so that its memory is freed after use
 
     def _read_as_dtype(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
-        """Buffers keep their dtype, as they do in training."""
+        """Read a tensor, and cast it to the export's dtype. Buffers keep their dtype, as they do in training."""
         meta_tensor = self._tensors[name]
         dtype = self._dtype if isinstance(meta_tensor, nn.Parameter) else meta_tensor.dtype
         return read(self._first_names[meta_tensor]).to(dtype)
@@ -335,7 +335,7 @@ class _FileLayout:
 def _dequantised_tensors(
     model_name: str, tensors: Mapping[str, StoredTensor], dtype: torch.dtype
 ) -> dict[str, StoredTensor]:
-    """An export is never quantised, so the FP8 weights among `tensors` become `dtype`, and their scales are dropped."""
+    """Convert the FP8 weights among `tensors` to `dtype`, and drop their scales. An export is never quantised."""
     config = json.loads(config_files(model_name)[CONFIG])
     quantisation = config.get("quantization_config") or config["text_config"]["quantization_config"]
     block_shape = quantisation.get("weight_block_size")

@@ -37,7 +37,7 @@ MODEL_FILES = "huggingface"
 MODELS = "models"
 
 CHECKPOINTS = "checkpoints"  # the subfolder of a run folder that holds the checkpoints by default
-SET_ASIDE = "set_aside"  # beside the checkpoints; no run resumes from, or deletes, what is in there
+SET_ASIDE = "set_aside"  # a folder beside the checkpoints; no run resumes from its contents, or deletes them
 # Up to this many bytes of tensors, the driver verifies the checksums itself, before any worker starts.
 MOST_READ_BY_THE_DRIVER = 2**34
 
@@ -54,18 +54,18 @@ class Record:
 
     step: int
     algorithm: str  # any name. `Model.save` writes "", or "rm" for a model with a scalar head
-    config: dict[str, Any]  # the job's. `Model.save` writes only the section `policy`
+    config: dict[str, Any]  # the job's config. `Model.save` writes only the section `policy`
     metrics: dict[str, float | None]  # of this step
     data_digest: str  # of the training rows
     tokenizer: str  # the tokenizer's fingerprint
     data_position: int  # the number of rows consumed
     optimizer_steps: int
-    skipped_in_a_row: int  # the latest consecutive updates that were skipped because the gradient was not finite
+    skipped_in_a_row: int  # how many of the latest updates in a row were skipped for a gradient that was not finite
     starting_model: str  # a hub id, or an absolute path
     starting_weights: str  # the fingerprint of the starting model's weights
     # By name, digests of what affects the updates but is not in the config: users' code, other models, policy files.
     digests: dict[str, str] = field(default_factory=dict)
-    unseeded_samples: int = 0  # the calls of `Model.sample` without a seed, from which the next one's seed follows
+    unseeded_samples: int = 0  # counts the calls of `Model.sample` without a seed; the next seed derives from it
     validation_digest: str = ""  # of the rows that the validation metrics were measured on
 
 
@@ -76,7 +76,7 @@ class Checkpoint:
     path: Path
     record: Record
     files: dict[str, int]  # the size of each file, by its relative path
-    checksums: dict[str, str]  # likewise. Empty in checkpoints of release 9a27119
+    checksums: dict[str, str]  # by relative path too. Empty in checkpoints of release 9a27119
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -156,7 +156,7 @@ class Checkpoint:
 def list_checkpoints(folder: Path, report: Callable[[str], None] = warn) -> list[Checkpoint]:
     """Return the `step_N` checkpoints in `folder` that have all their files, oldest first.
 
-    `report` gets a message about each of the others.
+    `report` gets a message about each checkpoint that is left out.
     """
     complete = []
     for path in _step_folders(folder):
@@ -251,10 +251,10 @@ def abandon(partial: Path, is_logged: bool) -> None:
 
 
 def is_accounted_for(folder: Path, steps: Sequence[int]) -> bool:
-    """Whether the run itself explains why `folder` has no checkpoint, although its log shows these steps as saved.
+    """Whether the run itself explains why `folder` has no checkpoint, although its log shows `steps` as saved.
 
     There are two such explanations. A run logs a step while its checkpoint is still being written, and may not finish
-    the write. And a run that diverges sets aside what it has saved since.
+    the write. And a run that diverges sets aside the checkpoints that it has saved since the divergence.
     """
     return _partial_folder(folder, steps[0]).exists() or (folder / SET_ASIDE / f"step_{steps[-1]}").exists()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from nemo_rl.base.section import FROM_PYTHON, dotted
 
+# Setting one of these keys to true turns off a check of the data.
 _DATA_CHECKS = (
     "data.allow_validation_overlap",
     "data.allow_unused_columns",
@@ -29,7 +30,7 @@ def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         vllm["refit_transport"] = "gloo" if uses_vllm else "auto"
         if vllm.get("gpu_memory_utilization") == 0.75 and not uses_vllm:
             vllm["gpu_memory_utilization"] = "auto"
-    # These had no effect on sampling, and now follow from `policy.lora`.
+    # These keys had no effect on sampling, and now follow from `policy.lora`.
     for key in ("max_lora_rank", "lora_target_modules", "lora_dtype"):
         generation.get("vllm_kwargs", {}).pop(key, None)
     return config
@@ -38,8 +39,8 @@ def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 def settings_to_keep(stored: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, the values that a resumed run takes for the keys that its command leaves unset.
 
-    These keys have had other defaults. With the stored values, the command that began a run goes on with the same
-    rows and the same learning rate.
+    Only keys whose defaults have changed between releases are included. With the stored values, repeating the command
+    that began a run resumes it with the same rows and the same learning rate.
     """
     values = dict(dotted(stored))
     if "data.allow_validation_overlap" not in values:  # release 946bc7c or earlier, which had none of these checks
@@ -52,11 +53,13 @@ def settings_to_keep(stored: Mapping[str, Any]) -> dict[str, Any]:
 def migrated_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `checkpoint.json`, as `Record` takes them."""
     record = dict(stored) | {"config": migrated_config(stored["config"])}
-    # Up to release 946bc7c, false was this key's default. The default is null now, so this is no change.
+    # Up to release 946bc7c, the importance-sampling correction was false by default. The default is null now, and
+    # going from the old default to the new must not count as a change of the config.
     loss_fn = record["config"].get("loss_fn", {})
     if "digests" not in record and loss_fn.get("use_importance_sampling_correction") is False:
         loss_fn["use_importance_sampling_correction"] = None
-    # Release 946bc7c had digests of code alone. It hashed Python objects by source, so these cannot be compared.
+    # Release 946bc7c had digests of code alone. It hashed a function that was passed as a Python object by its
+    # source, so such a digest cannot be compared with today's, and is dropped.
     if "reward_code" in record:
         code = record.pop("reward_code")
         record["digests"] = {name: digest for name, digest in code.items() if not name.startswith(FROM_PYTHON)}

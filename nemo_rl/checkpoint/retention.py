@@ -1,6 +1,6 @@
 """Which checkpoints a run keeps: the latest, the best few, and the latest from before any divergence.
 
-`Saver` calls this after each save.
+`Saver` calls `prune` after each save.
 """
 
 import math
@@ -13,7 +13,8 @@ from nemo_rl.base.section import dotted
 from nemo_rl.checkpoint.config import REWARD_KEYS, TUNABLE, CheckpointingConfig
 from nemo_rl.checkpoint.folder import Checkpoint, Record, delete, list_checkpoints
 
-# A run counts as diverged while its loss or gradient norm is this many times that of its first step with a gradient.
+# A run counts as diverged while its loss or gradient norm has grown by these factors, measured from its first step
+# with a gradient.
 MAX_LOSS_GROWTH = 3
 MAX_NORM_GROWTH = 100
 
@@ -85,7 +86,7 @@ def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], Non
 
 
 def _merit(checkpoint: Checkpoint, config: CheckpointingConfig) -> tuple[bool, float, int]:
-    """A sort key that is higher for better checkpoints. One without the metric is worst, and the later wins a tie."""
+    """A sort key, higher for better checkpoints. A missing metric ranks lowest, and the later step wins a tie."""
     metrics = checkpoint.record.metrics
     name = str(config.metric_name)
     value = metrics.get(name)

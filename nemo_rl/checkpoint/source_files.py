@@ -61,7 +61,10 @@ def _read_files(model_name: str, patterns: Sequence[str]) -> Files:
 
 
 def _local_folder(model_name: str) -> Path | None:
-    """The model's folder. For a hub id that is in the hub's cache, where loading the config or tokenizer has put it."""
+    """The model's folder on this machine, or None.
+
+    For a hub id, this is a folder in the hub's cache, which loading the config or the tokenizer has filled.
+    """
     folder = Path(model_name).expanduser()
     if folder.is_dir():
         return folder

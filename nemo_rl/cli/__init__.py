@@ -1,4 +1,4 @@
-"""The `nemo-rl` command: its arguments, and how errors reach the terminal. A subcommand's module is imported late."""
+"""The `nemo-rl` command: its arguments, and how errors reach the terminal. Subcommands are imported on demand."""
 
 import argparse
 import io
@@ -49,13 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         advice = f" To go on, run the same command with logger.log_dir={folder}." if folder else ""
         print(printable(f"{stop}{advice}"), file=sys.stderr)
         return stop.status
-    except (KeyboardInterrupt, BdbQuit):  # the second is from quitting the debugger
+    except (KeyboardInterrupt, BdbQuit):  # quitting the debugger raises BdbQuit
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
 
 
 def byte_size(text: str) -> int:
+    """Parse an argument such as "2GB" into a number of bytes above 0."""
     with suppress(ValueError):
         if size := TypeAdapter(ByteSize).validate_python(text):
             return size

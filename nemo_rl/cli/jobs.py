@@ -18,7 +18,7 @@ from nemo_rl.config.validation import validate
 from nemo_rl.run.job import Job, RolloutJob
 from nemo_rl.runtime.start import tune_process
 
-_ALGORITHM_OF_COMMAND = {"eval": "grpo", "pack": "sft"}  # whose config they take
+_ALGORITHM_OF_COMMAND = {"eval": "grpo", "pack": "sft"}  # the algorithm whose config the command takes
 _MODULE_OF_COMMAND = {"eval": "nemo_rl.run.evaluation", "pack": "nemo_rl.cli.pack"}
 
 
@@ -50,7 +50,11 @@ def run_jobs(command: str, arguments: argparse.Namespace) -> None:
 
 
 def as_one_sweep(jobs: Sequence[Job], sweep: Sequence[Sequence[str]]) -> list[Job]:
-    """Give job n the subfolder n. In W&B, its group is the sweep's folder, and its name the overrides that vary."""
+    """Return the jobs with the folders and W&B names that make them one sweep. `sweep` has each job's overrides.
+
+    Job n gets the subfolder n. By default, its W&B group is the name of the sweep's folder, and its W&B name lists the
+    overrides that vary between the jobs.
+    """
     default_folder = f"results/{time.strftime('%Y-%m-%d_%H-%M-%S')}_sweep_{os.getpid()}"
     group = Path(jobs[0].logger.log_dir or default_folder).absolute().name
     placed_jobs = []

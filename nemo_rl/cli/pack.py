@@ -1,7 +1,7 @@
 """The `nemo-rl pack` command, which shows what SFT would compute on some data in each batching mode.
 
-It also shows the lengths of the examples, and which tokens of the first are targets. It loads no weights and starts no
-workers.
+It also shows the lengths of the examples, and which tokens of the first example are targets. It loads no weights and
+starts no workers.
 """
 
 from collections import Counter
@@ -52,7 +52,10 @@ def run(job: SFTJob) -> None:
 
 
 def _show_lengths(examples: Sequence[Example]) -> None:
-    """Print the totals, percentiles and a histogram of the sequences' lengths. An example may have several."""
+    """Print the totals, percentiles and a histogram of the sequences' lengths.
+
+    An example may have several sequences.
+    """
     count_by_length = Counter[int]()
     targets = 0
     for example in examples:

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def disable_download_counts() -> None:
-    """Stop `datasets` from reporting each load to a counter that is not on the hub. It takes no argument for that."""
+    """Stop `datasets` from reporting each load to a counter that is not on the hub. Only a global setting does so."""
     import datasets  # slow to import, and most runs do without
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False

@@ -10,7 +10,7 @@ def enlarge_fla_index_cache() -> None:
     """Let fla remember the chunk indices of a whole pack. Call this before fla is imported.
 
     fla-core 0.6 waits for the GPU whenever it meets sequence offsets that are not among the last four that it saw.
-    A pack has different offsets for each level of its prefix tree.
+    A pack (a microbatch of packed sequences) has different offsets for each level of its tree of shared prefixes.
     """
     os.environ.setdefault("FLA_TENSOR_CACHE_SIZE", "256")
 

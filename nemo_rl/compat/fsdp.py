@@ -29,7 +29,7 @@ def shard_slices(tensor: DTensor) -> tuple[slice, ...]:
 
 
 def silence_redistribute_warning() -> None:
-    """torch 2.14 warns of rounding whenever `full_tensor` takes two collectives, although a gather is exact."""
+    """Silence torch 2.14's warning of rounding when `full_tensor` takes two collectives. A gather is exact."""
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
@@ -59,7 +59,7 @@ def start_gradients_at_zero(root: nn.Module) -> list[RemovableHandle]:
     """Give each gathered parameter a zero gradient in its unit's forward, until the returned hooks are removed.
 
     While reduction is deferred, torch 2.14 upcasts the gradients to float32. It then refuses to reduce them together
-    with that of a parameter which was unused until a later microbatch, and so has another dtype.
+    with the gradient of a parameter which was unused until a later microbatch, and so has another dtype.
     """
 
     def allocate(unit: nn.Module, _inputs: object) -> None:

@@ -1,8 +1,8 @@
 """Keeping other libraries from importing optional packages that merely happen to be installed.
 
 transformers 5.25 imports torchao and fla whenever they are installed, which takes seconds and prints warnings, and it
-has no setting against that. A hidden package looks as if it were not installed. Code of ours that needs one reveals it
-first.
+has no setting to prevent this. A hidden package looks as if it were not installed. Our code calls `reveal` before
+it imports such a package.
 """
 
 import sys

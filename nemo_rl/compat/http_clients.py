@@ -1,7 +1,8 @@
 """Recognising an HTTP client's error by its message.
 
-A user's agent may call the endpoint with any client or framework. Their exceptions have no common type or attribute,
-but all quote the status code: urllib's in Python 3.12, and those of openai and of the frameworks on top of it.
+A user's agent may call our OpenAI-compatible endpoint with any client or framework. The clients' exceptions have no
+common type or attribute, but their messages all quote the status code. This holds for urllib in Python 3.12, for
+openai, and for the frameworks on top of openai.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,7 @@
-"""Patches that let Megatron-Core 0.21 run on a CPU, over gloo. With CUDA, none is installed.
+"""Patches that let Megatron-Core 0.21 run on a CPU, over gloo. With CUDA, nothing is patched.
 
 Megatron asks CUDA for its device, streams and random state, and names "cuda" in a few places. It also sends
-tensors of unequal sizes in two collectives, which gloo cannot.
+tensors of unequal sizes in two collectives, which gloo does not support.
 """
 
 import sys
@@ -53,11 +53,11 @@ def adapt_to(device: torch.device) -> None:
     _replace(random, "_set_cuda_rng_state", _do_nothing)
     _replace(token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu)
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
-        _replace(buffers, name, partial(_unless_alone, getattr(buffers, name)))
+        _replace(buffers, name, partial(_run_unless_lone_rank, getattr(buffers, name)))
 
 
 def _cuda_type_name(parameter: Tensor) -> str:
-    """Such as "torch.cuda.FloatTensor" for a "torch.FloatTensor"."""
+    """The name that the parameter's type would have on a GPU, such as "torch.cuda.FloatTensor"."""
     return parameter.data.type().replace(".", ".cuda.")
 
 
@@ -107,7 +107,7 @@ def _reduce_scatter(output: Tensor, parts: list[Tensor], group: Any = None) -> N
     output.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
 
 
-def _unless_alone(collective: Any, output: Tensor, local: Tensor, *, group: Any, **kwargs: Any) -> None:
+def _run_unless_lone_rank(collective: Any, output: Tensor, local: Tensor, *, group: Any, **kwargs: Any) -> None:
     """Skip an in-place collective of a lone rank, for which gloo would copy the whole buffer out and back."""
     if group.size() > 1 or output.data_ptr() != local.data_ptr():
         collective(output, local, group=group, **kwargs)
@@ -122,7 +122,7 @@ def _do_nothing(*_: Any, **__: Any) -> None:
 
 
 def _module_with(module: ModuleType, **changes: Any) -> ModuleType:
-    """A copy of a module with some attributes changed. Those that the module gains later are found too."""
+    """A copy of a module with some attributes changed. Attributes that the original gains later are found too."""
     copy = ModuleType(module.__name__)
     vars(copy).update(vars(module), __getattr__=lambda name: getattr(module, name), **changes)
     return copy

@@ -28,12 +28,15 @@ def replace_linear_product(layer: Any, product: Callable[..., Tensor]) -> None:
 
 
 def without_fla_requirement() -> AbstractContextManager[None]:
-    """The context in which to build a `GatedDeltaNet` whose kernels are ours. It insists on flash-linear-attention."""
+    """The context in which to build a `GatedDeltaNet` that runs our kernels.
+
+    Outside this context, the layer refuses to be built without flash-linear-attention.
+    """
     return replaced(delta_net_common, "HAVE_FLA", True)
 
 
 class UncompiledGateAttention(SelfAttention):
-    """Megatron's attention, but for its output gate, which would call `torch.compile` whatever the config says."""
+    """Megatron's attention with a plain output gate. The original calls `torch.compile` whatever the config says."""
 
     def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
         return output * torch.sigmoid(gate.flatten(2))
@@ -47,7 +50,10 @@ def sort_expert_chunks_without_a_loop() -> None:
 def _sort_chunks(
     rows: Tensor, sizes: Tensor, order: Tensor, probs: Tensor | None = None, **_: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Cut `rows` and `probs` into chunks with these `sizes`, and put the chunks in `order`. Both are on the host."""
+    """Cut `rows` and `probs` into chunks of `sizes`, and put the chunks in `order`.
+
+    `sizes` and `order` are on the host.
+    """
     if (order.diff() > 0).all():
         return rows, probs
     chunk_places = upload(order.argsort(), rows.device)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 
 def master_shards(distributed_optimizer: Any) -> Iterator[tuple[nn.Parameter, Tensor, slice]]:
-    """Yield each parameter of which this rank updates a span, the float32 master of that span, and the span.
+    """For each span of a parameter that this rank updates, yield (parameter, float32 master weights, span).
 
     Megatron has no public way to ask which span of the flattened parameter a master covers.
     """

@@ -11,7 +11,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
     Raises AttributeError if there is no such attribute, so that a change in the library cannot go unnoticed.
     """
-    original = inspect.getattr_static(owner, name)  # a static or class method stays one
+    original = inspect.getattr_static(owner, name)  # unlike getattr, this keeps a staticmethod or classmethod wrapped
     was_inherited = name not in vars(owner)
     setattr(owner, name, value)
     try:

@@ -20,7 +20,7 @@ def is_unterminated_string(error: json.JSONDecodeError) -> bool:
 class SteppedUnpickler(pickle._Unpickler):
     """An unpickler that runs one opcode at a time, so that the caller can take finished values off its stack.
 
-    The public unpickler, written in C, can only return the whole object. This is its private twin in Python.
+    The public unpickler, written in C, can only return the whole object. The base class is its private Python twin.
     """
 
     stack: list[Any]  # the values since the last MARK opcode

@@ -17,9 +17,9 @@ from nemo_rl.compat.patching import replaced
 
 
 def disable_uv_run_hook() -> None:
-    """Under `uv run`, Ray would copy the working folder and install the project again for its workers.
+    """Keep Ray from copying the working folder and reinstalling the project for its workers under `uv run`.
 
-    Ray reads the environment variable that turns this off only as it is imported.
+    An environment variable turns this off too, but Ray reads the variable only when Ray is imported.
     """
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
 
@@ -29,7 +29,7 @@ def staying_on_loopback() -> Iterator[None]:
     """Make a Ray that is started in the block bind to 127.0.0.1. The caller restores the environment.
 
     Otherwise Ray's processes listen on all interfaces, and find their address by connecting a socket to 8.8.8.8.
-    The variable's name mentions only Windows and macOS, but it works on Linux too.
+    The environment variable's name mentions only Windows and macOS, but it works on Linux too.
     """
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"  # for the processes that Ray starts
     with replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):  # this process read the variable when it imported Ray
@@ -38,8 +38,9 @@ def staying_on_loopback() -> Iterator[None]:
 
 @contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
-    """Put back the signal handlers that `ray.init` replaces. Ray's answer SIGTERM with a C++ stack and status 15.
+    """Put back the signal handlers that `ray.init` replaces.
 
+    On SIGTERM, Ray's handlers print a C++ stack and exit with status 15.
     A SIGTERM that reaches Ray's handler inside the block is raised again for the restored handler.
     """
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTRAP)}
@@ -64,7 +65,8 @@ class StartAttempt:
 
     - Ray's API server is not started. It queries cloud metadata addresses as it starts, even with the dashboard and
       usage statistics off. No option disables it, and nothing here needs it.
-    - The raylet has until `deadline`, a value of `time.monotonic`, to register. Ray allows it a fixed 30 seconds.
+    - The raylet, Ray's daemon on a node, has until `deadline` (a value of `time.monotonic`) to register. Ray itself
+      allows a fixed 30 seconds.
     - The processes of a failed start can be inspected and killed. Ray keeps no public handle on them.
     """
 

@@ -1,8 +1,8 @@
 """Recognising an exception that means a failed allocation.
 
 torch 2.11 to 2.14 have an exception type only for the CUDA caching allocator. The CPU allocator, C++'s `new`, `mmap`,
-NCCL and the CUDA runtime all fail with a plain RuntimeError, so the message is all there is to go by. It also serves
-for a worker's exception in a process that has not imported torch.
+NCCL and the CUDA runtime all fail with a plain RuntimeError, so the message is all there is to go by. Matching the
+message also works for a worker's exception in a process that has not imported torch.
 """
 
 import re

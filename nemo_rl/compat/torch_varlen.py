@@ -19,7 +19,7 @@ CAUSAL = (-1, 0)  # the `window_size` of causal attention without a sliding wind
 
 
 class Bounds(NamedTuple):
-    """Where the segments of a pack start and end, in the order in which FlashAttention takes these arguments."""
+    """Where the segments of a packed microbatch start and end. The fields are in FlashAttention's argument order."""
 
     query_offsets: Tensor  # [segments + 1], int32
     key_offsets: Tensor  # [segments + 1], int32

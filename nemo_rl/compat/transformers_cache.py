@@ -18,8 +18,8 @@ SPARE_TOKENS = 16  # a growing layer allocates room for this many more tokens at
 class GrowingLayer(DynamicLayer):
     """A cache layer that appends in place. `DynamicLayer` copies all earlier keys and values for each new token.
 
-    `keys` and `values` are views of the first tokens of larger buffers. Other code may replace them, but two layers
-    must not share them.
+    `keys` and `values` are views of the first tokens of larger buffers. Other code may replace the views, but two
+    layers must not share a buffer.
     """
 
     keys: Tensor
@@ -67,10 +67,12 @@ def holds_all_tokens(cache: Any, width: int) -> bool:
 
 
 def bytes_per_token(cache: Any) -> int:
+    """The bytes of one token's keys and values in one row, over all layers."""
     return sum(layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes for layer in cache.layers)
 
 
 def drop_last_tokens(cache: Any, count: int) -> None:
+    """Remove the last `count` tokens from every row, in place. `count` must be above 0."""
     for layer in cache.layers:
         layer.keys = layer.keys[:, :, :-count]
         layer.values = layer.values[:, :, :-count]
@@ -79,11 +81,15 @@ def drop_last_tokens(cache: Any, count: int) -> None:
 
 
 def free(cache: Any) -> None:
+    """Drop the cache's layers, so that their memory can be freed while the cache is still referenced."""
     cache.layers.clear()
 
 
 def join(caches: Sequence[Any], width: int) -> Any:
-    """Stack the rows of all caches in the first, and return it. Each is padded or cut on the left to `width` tokens."""
+    """Stack the rows of all caches in the first cache, and return it.
+
+    Each row is padded or cut on the left to `width` tokens.
+    """
     for layers in zip(*(cache.layers for cache in caches), strict=True):
         joined = layers[0]
         if type(joined) not in (DynamicLayer, GrowingLayer, DynamicSlidingWindowLayer):

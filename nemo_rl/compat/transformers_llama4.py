@@ -16,7 +16,8 @@ type SortByExpert = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
 def is_llama4_experts(module: nn.Module) -> bool:
-    # The name avoids importing Llama 4's code for other models. FSDP makes a subclass, so base classes count too.
+    # Comparing class names avoids importing Llama 4's code for other models. FSDP makes a subclass of the module's
+    # class, so base classes count too.
     return any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 

@@ -21,7 +21,8 @@ from nemo_rl.compat.patching import replaced
 def as_published(config: PreTrainedConfig, name: str, tensor: Tensor) -> Tensor:
     """Finish converting a tensor back to the layout of the model's published files.
 
-    transformers transposes Qwen3-VL's experts as it loads them, but not as it saves them. vLLM reads only the original.
+    transformers transposes Qwen3-VL's experts as it loads them, but not as it saves them. vLLM reads only the published
+    layout.
     """
     was_transposed = config.model_type == "qwen3_vl_moe" and ".mlp.experts." in name
     return tensor.transpose(1, 2).contiguous() if was_transposed else tensor
@@ -92,7 +93,7 @@ class Conversion:
     # The names of the input tensors in the files, by the transform's pattern that they match. For stacked experts, a
     # pattern has one name per expert.
     sources: dict[str, list[str]] = field(default_factory=dict)
-    convert: Any = None  # the call that transformers made, awaiting a transform as its argument
+    convert: Any = None  # repeats the call that transformers made, given a transform as its only argument
 
     @property
     def only_renames(self) -> bool:

@@ -46,7 +46,7 @@ def wrap_function(model: nn.Module, name: str, wrap: Callable[[Function], Functi
 def rope_function(module: nn.Module) -> Function | None:
     """The function with which an attention module rotates queries and keys. None for any other module.
 
-    Attention modules have no common base class, so they are known by their names.
+    Attention modules have no common base class, so they are recognised by their class names.
     """
     if "Attention" not in type(module).__name__:
         return None

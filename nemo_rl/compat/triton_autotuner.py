@@ -1,7 +1,7 @@
 """Turning off Triton's autotuner, for the simulated GPU and for tests that run kernels on the CPU.
 
-Triton 3.8 times each candidate config of a kernel on the GPU, and has no switch that skips the timing. It skips it
-only for a kernel that has a single config.
+Triton 3.8 times each candidate config of a kernel on the GPU, and has no switch that skips the timing. The timing is
+skipped only for a kernel that has a single config.
 """
 
 from functools import cache

@@ -24,7 +24,7 @@ from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedExpertsCaptureSource
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
-# Log records to drop, by logger. They have no attribute but their text to tell them from useful records.
+# For each logger, a part of the text of the records to drop. Only the text tells them from useful records.
 MISLEADING_LOGS = {
     # With no tokenizer, vLLM fails to warm up a chat template that we never use, and prints the traceback.
     "vllm.renderers.base": "Chat template warmup",
@@ -53,7 +53,7 @@ def register_in_process_transfer() -> str:
     """Register a weight-transfer backend that takes tensors from this process, and return its name.
 
     vLLM's backends take a model from one sender, in calls that the trainer makes. Our transports, in
-    `generation/weight_sync/`, have already brought each bucket into this process.
+    `generation/weight_sync/`, have already brought each bucket (a batch of weight tensors) into this process.
     """
     WeightTransferEngineFactory.register_engine("in_process", _InProcessTransfer)
     return "in_process"
@@ -113,7 +113,7 @@ def moe_layer_ids(model: nn.Module) -> list[int]:
 def routed_experts(llm: LLM, output: RequestOutput) -> NDArray[Any] | None:
     """The experts of a request's tokens so far, as [tokens, layers, top k]. Call this before aborting the request.
 
-    vLLM returns them only when it ends a request itself, and so not for one that a stop string of ours ends.
+    vLLM returns the experts only when it ends a request itself, and so not when we end a request at a stop string.
     """
     if output.finished:
         return output.outputs[0].routed_experts
@@ -123,7 +123,10 @@ def routed_experts(llm: LLM, output: RequestOutput) -> NDArray[Any] | None:
 
 
 def servable_lora_factors(llm: LLM, factor_names: Iterable[str]) -> set[str]:
-    """The factors, named as in an adapter's file, whose layers vLLM has wrapped. It silently ignores any others."""
+    """Select the LoRA factors, named as in an adapter's file, whose layers vLLM has wrapped for LoRA.
+
+    vLLM silently ignores any other factor.
+    """
     (model,) = llm.apply_model(lambda model: model)
     manager = getattr(model, "lora_manager", None)
     if manager is None:

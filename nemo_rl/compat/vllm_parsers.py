@@ -1,6 +1,6 @@
 """vLLM's parsers of tool calls, used outside its server. `nemo_rl.chat` falls back on them.
 
-vLLM 0.35 has no offline interface to them, so they are called as its server calls them. It is imported only on demand.
+vLLM 0.35 has no offline interface to them, so they are called as its server calls them. vLLM is imported on demand.
 """
 
 import logging

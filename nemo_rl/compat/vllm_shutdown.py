@@ -1,4 +1,4 @@
-"""Ending vLLM 0.35 in a process that goes on. Only the local runtime needs this: a Ray actor ends with its engine.
+"""Ending vLLM 0.35 in a process that lives on. Only the local runtime needs this: a Ray actor ends with its engine.
 
 This module does not import vLLM.
 """
@@ -34,7 +34,7 @@ def keeping_default_process_group() -> Iterator[None]:
 def release_process_groups() -> None:
     """Make vLLM drop the subgroups that it keeps in global variables. Call it before the default group is destroyed.
 
-    An engine that failed to start leaves them behind, and the next engine would use them after their end.
+    An engine that failed to start leaves them behind, and the next engine would use them after they are destroyed.
     """
     parallel_state = sys.modules.get(PARALLEL_STATE)
     if parallel_state is not None:

@@ -1,7 +1,7 @@
 """The run folder (`logger.log_dir`): a run's config, and its logs of one JSON record per line.
 
-`RunFolder` writes it. The functions read it, for resuming a run and for `nemo-rl compare`. docs/runs.md describes the
-format.
+`RunFolder` writes the folder. The module's functions read it, for resuming a run and for `nemo-rl compare`.
+docs/runs.md describes the format.
 """
 
 import fcntl
@@ -51,7 +51,7 @@ class RunFolder:
         if log_dir is None:
             self.path = new_folder()
         else:
-            earlier_config(log_dir)  # for its checks
+            earlier_config(log_dir)  # raises UserError if the folder holds foreign or damaged files
             self.path = Path(log_dir).expanduser()
         self._unwritten: dict[str, bytes] = {}  # by log, the lines that a failed write has left for the next one
         self._lock = ExitStack()
@@ -205,7 +205,7 @@ def earlier_config(log_dir: str) -> dict[str, Any] | None:
     """Return the stored config of the run in `log_dir`, or None if no run has logged a step there.
 
     Raises:
-        UserError: The folder holds a file with one of a run's file names that no run wrote, or the run's files are
+        UserError: The folder holds a file that no run wrote but that a run would overwrite, or the run's files are
             damaged or in another format.
     """
     check_can_be_folder(log_dir, "logger.log_dir")

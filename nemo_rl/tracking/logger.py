@@ -35,7 +35,7 @@ class RunLogger:
     ) -> None:
         """
         Args:
-            config: The `logger` section. `wandb` is imported only if it enables W&B.
+            config: The `logger` section. `wandb` is imported only if the section enables W&B.
             folder: The run folder.
             run_config: The job's whole config, to be stored in the folder and in W&B.
             steps: The number of steps of the whole run.
@@ -141,7 +141,7 @@ class RunLogger:
         self._append(EVENTS, [{"step": step, "event": "discarded", "row": row} for row in rows])
 
     def record_rescue(self, step: int) -> None:
-        """Say and store that a step was saved after it had been logged, because of an error or a stop request."""
+        """Print and store that a step was saved after it had been logged, because of an error or a stop request."""
         self.terminal.say(f"Step {step} is saved, so no finished step is lost.")
         self._append(EVENTS, [{"step": step, "event": SAVED_AFTER_ERROR}])
 
@@ -157,7 +157,7 @@ class RunLogger:
         self.terminal.say(f"Warning: {message}", "yellow")
 
     def _print_samples(self, samples: Sequence[Sample]) -> None:
-        """Print a few samples, spread evenly over the step's."""
+        """Print a few samples, spread evenly over the step's samples."""
         count = self.config.num_samples_to_print
         if not count:
             return

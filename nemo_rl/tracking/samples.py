@@ -30,7 +30,10 @@ class Sample:
 
 
 def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
-    """Convert samples to dicts of plain JSON values, with secrets redacted. Whatever is stored or sent starts here."""
+    """Convert samples to dicts of plain JSON values, with secrets redacted.
+
+    Every sample goes through this function before it is stored or sent.
+    """
     records = []
     for sample in samples:
         record = dict(vars(sample))

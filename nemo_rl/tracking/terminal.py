@@ -157,9 +157,9 @@ class _Headline:
         self._split = split
         self._labels = _HEADLINES[split]
         self._name = ""  # of the latest headline metric
-        self._first: dict[str, tuple[int, float]] = {}  # the step and value at which each was first the headline
+        self._first: dict[str, tuple[int, float]] = {}  # by metric, its first step and value as the headline
         self._latest = (0, 0.0)  # step and value
-        self._is_percentage = True  # an accuracy is not one if a user's reward gives other values than 0 and 1
+        self._is_percentage = True  # whether accuracy is shown in %; false once a reward is neither 0 nor 1
 
     def update(self, step: int, metrics: Mapping[str, Any]) -> str | None:
         """Take note of a step's metrics. Return the name of its headline metric, or None if it has none."""

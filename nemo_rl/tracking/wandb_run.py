@@ -15,8 +15,8 @@ from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.config import WandbConfig
 from nemo_rl.tracking.folder import METRICS, ROLLOUTS, WANDB, RunFolder
 
-CONNECT_SECONDS = 30
-UPLOAD_SECONDS = 60
+CONNECT_SECONDS = 30  # the time limit for starting the W&B run
+UPLOAD_SECONDS = 60  # the time limit for uploading what is left when the run ends
 
 type Table = Sequence[Mapping[str, Any]]
 
@@ -126,7 +126,7 @@ class WandbRun:
         return wandb.init(**self._init_arguments, settings=self._settings, mode=mode)
 
     def _send_table(self, run: Any, step: int, rollouts: Table) -> None:
-        """If this fails, only the table is lost, and the metrics are still sent."""
+        """Send a step's table of samples. If this fails, only the table is lost, and the metrics are still sent."""
         try:
             table = self._wandb.Table(columns=list(rollouts[0]), data=[list(row.values()) for row in rollouts])
             run.log({"train/rollouts": table}, step=step, commit=False)

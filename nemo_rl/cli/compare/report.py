@@ -21,7 +21,7 @@ from nemo_rl.tracking.samples import shorten
 
 type Table = dict[str, list[str]]  # by the label of a row, a cell for each run
 
-# Every page has this tag. No other file is overwritten.
+# Every page that this command writes has this tag. A file without the tag is never overwritten.
 _GENERATOR_TAG = b'<meta name="generator" content="nemo-rl compare">'
 _CHART_TITLES = {
     "train/reward": "Reward",
@@ -163,7 +163,10 @@ def _seconds_per_phase(runs: Sequence[LoggedRun], logged: Sequence[str]) -> list
 
 
 def _percent_saved_by_packing(run: LoggedRun) -> Curve:
-    """The share of a step's tokens that were not computed. It is negative if padding outweighs sharing and skipping."""
+    """The percentage of each step's tokens that were not computed.
+
+    It is negative if padding adds more tokens than are saved by sharing prefixes and by skipping tokens.
+    """
     real_tokens = dict(run.curve("packing/real_tokens"))
     return [
         (step, 100 - 100 * computed_tokens / real_tokens[step])

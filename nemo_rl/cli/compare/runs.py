@@ -14,7 +14,7 @@ from nemo_rl.checkpoint.folder import RECORD, Checkpoint
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import MARKER, METRICS, ROLLOUTS, earlier_config, read_records
 
-ROLLOUTS_SHOWN = 8  # for each of a run's first, middle and last step
+ROLLOUTS_SHOWN = 8  # the most rollouts shown for each of a run's first, middle and last step
 # These keys say where a run's files are, so they always differ between runs.
 _LOCATION_KEYS = ("logger.log_dir", "logger.wandb.name", "checkpointing.checkpoint_dir")
 
@@ -131,7 +131,7 @@ def _read_log(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _best_and_worst(group: list[Rollout]) -> list[Rollout]:
-    """A rollout whose reward failed counts as the worst."""
+    """The group's rollouts with the highest and the lowest reward. A failed reward counts as the lowest."""
     best_first = sorted(group, key=lambda rollout: math.inf if rollout.get("reward") is None else -rollout["reward"])
     return [best_first[0], best_first[-1]] if len(group) > 1 else group
 

@@ -1,7 +1,7 @@
 """The `nemo-rl doctor` command: one line for each thing that a run needs of this machine, with a remedy if it fails.
 
-It checks the driver, shared memory and the kernels in this process. Then smoke_test.py trains and refits a tiny model
-on real workers.
+It checks the GPU driver, shared memory and the kernels in this process. Then smoke_test.py trains a tiny model on real
+workers, and refits a generator with it, that is, sends it the new weights.
 """
 
 import os
@@ -103,7 +103,10 @@ def _check_workers(model_folder: str, gpus: int) -> Iterator[Finding]:
     why_no_vllm = _why_vllm_cannot_run(gpus)
 
     def smoke_test(transport: str, with_lora: bool = False) -> dict[str, str | None]:
-        """All else is as in a default run, so vLLM compiles, and keeps its CUDA graphs through sleep and refit."""
+        """Run the smoke test with this refit transport, and return the fault of each stage.
+
+        All else is as in a default run, so vLLM compiles, and keeps its CUDA graphs through sleep and refit.
+        """
         vllm_cfg = {} if why_no_vllm else {"refit_transport": transport}
         config = GenerationConfig.model_validate({"vllm_cfg": vllm_cfg, "colocated": {"enabled": transport != "nccl"}})
         return run_smoke_test(model_folder, gpus, config, with_lora)

@@ -32,8 +32,8 @@ from nemo_rl.runtime.start import open_runtime
 
 PROMPT = list(range(1, 9))
 NEW_TOKENS = 8
-# For the mean difference between the generator's logprobs and the policy's. Rounding gives less than this, and the
-# weights from before the step give several times more.
+# The limit on the mean absolute difference between the generator's logprobs and the policy's. Rounding gives less than
+# this, and the weights from before the step give several times more.
 TOLERANCE = 0.1
 # The start includes vLLM's compilation and its capture of CUDA graphs.
 _CLUSTER = ClusterConfig(start_timeout_seconds=900, call_timeout_seconds=120, max_restarts=0)
@@ -120,7 +120,7 @@ def _start_workers(runtime: Runtime, config: PolicyConfig, spec: EngineSpec) -> 
 def _refit_and_compare(policy: Policy, sampler: Sampler, sync: WeightSync, version: int) -> int:
     """Train for a step, refit, and raise `UserError` unless the generator's logprobs then match the policy's.
 
-    Returns the bytes that were free on the first rank's device while the generator had it.
+    Returns the bytes that were free on the first rank's device while the generator was awake.
     """
     mask = [False] * len(PROMPT) + [True] * NEW_TOKENS
     taught_token = 100 * version  # each step teaches another token, so that stale weights show

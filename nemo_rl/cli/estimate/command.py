@@ -159,7 +159,7 @@ def _simulate_stages(setup: Setup) -> list[Report]:
     candidates = {0, stages - 1}
     if stages > 2:
         layers = len(pretrained.layer_configs(pretrained.load_config(config.model_name)))
-        chunks = chunk_layers(config.megatron_cfg, layers, config.section)  # the stages take these in turn
+        chunks = chunk_layers(config.megatron_cfg, layers, config.section)  # dealt to the stages in turn
         layers_per_stage = [sum(map(len, chunks[stage::stages])) for stage in range(stages)]
         candidates.add(layers_per_stage.index(max(layers_per_stage)))
     return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(candidates)])
@@ -187,7 +187,11 @@ def _as_text(job: Job, result: Estimate) -> Iterator[str]:
 
 
 def _breakdown(result: Estimate) -> dict[str, float]:
-    """The GiB that add up to `needed_gib`. The parts are those of training, but the start or a refit may need more."""
+    """The GiB that add up to `needed_gib`, by name.
+
+    These are the parts of the peak in training, then any extra memory that the worker's start or a refit needs, and
+    then the allowance for fragmentation and for each process's overhead.
+    """
     peaks_at_start = result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 1e-3
     remainder = {
         "start" if peaks_at_start else "refit": result.peak_gib - sum(result.parts_gib.values()),

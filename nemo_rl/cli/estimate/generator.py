@@ -54,7 +54,7 @@ def generator_memory(policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, 
 
 
 def _transformers_memory(policy: SamplingPolicyConfig, gpu: Gpu, weights: int, cache_per_token: int) -> GeneratorMemory:
-    """The transformers engine caches one batch of sequences of the greatest length."""
+    """The memory of the transformers engine, which caches one batch of sequences of the greatest length."""
     batch_size = policy.generation.batch_size
     tokens = batch_size * policy.planned_length
     cache = tokens * cache_per_token
@@ -73,7 +73,7 @@ def _transformers_memory(policy: SamplingPolicyConfig, gpu: Gpu, weights: int, c
 def _vllm_memory(
     policy: SamplingPolicyConfig, gpu: Gpu, on_gpus: bool, weights: int, cache_per_token: int
 ) -> GeneratorMemory:
-    """vLLM's cache has a stated size, or takes what the weights leave of vLLM's share of the GPU."""
+    """The memory of a vLLM rank. Its cache has a configured size, or fills the rest of vLLM's share of the GPU."""
     config = policy.generation
     share = config.memory_share or 1.0
     stated_cache = config.vllm_kwargs.get("kv_cache_memory_bytes")

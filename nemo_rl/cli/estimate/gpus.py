@@ -18,7 +18,7 @@ class Gpu:
 
     @property
     def memory(self) -> int:
-        """In bytes."""
+        """The GPU's memory, in bytes."""
         return int(self.gib * GIB)
 
 

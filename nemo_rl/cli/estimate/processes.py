@@ -27,7 +27,7 @@ class Setup:
     outputs: OutputSpec = field(default_factory=OutputSpec)
     shares_prefixes: bool = False  # whether to measure microbatches whose sequences share prefixes
     refits: bool = False  # whether the rank sends its weights to a generator
-    stored_as: Any = None  # as in `StreamSpec`
+    stored_as: Any = None  # the model's config, if the engine takes tensors named and shaped as in the model's files
     offloads: bool = False  # whether the rank moves its state to the host to make room for the generator
 
 
@@ -35,7 +35,7 @@ class Setup:
 class Report:
     """The measurements of one simulated rank, by phase. Sizes are in bytes."""
 
-    tokens: int  # of a microbatch, on this rank
+    tokens: int  # the number of tokens of a microbatch, on this rank
     start: Counts  # starting the worker
     microbatch: Counts  # the smallest training pass. Its sequences are unrelated, of maximum length, and all targets
     accumulation: Counts  # several microbatches, once the optimizer has its state
@@ -49,11 +49,12 @@ class Report:
 
     @property
     def training_peak(self) -> int:
+        """The most bytes of GPU tensors that are live during any pass or optimizer step."""
         return max(counts.peak for counts in (self.microbatch, self.step, self.accumulation))
 
 
 def simulate(setups: Sequence[Setup]) -> list[Report]:
-    """Simulate all setups in parallel. Raises UserError if this machine or one of the jobs does not allow it."""
+    """Simulate all setups in parallel. Raises UserError if this machine cannot simulate, or a simulation fails."""
     if sys.platform != "linux" or torch.version.cuda is None:
         raise UserError("A GPU can be simulated only on Linux, with a CUDA build of torch. No GPU is needed.")
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Simulating one rank: the real worker's start, passes, optimizer steps and refit, each with its counts.
+"""Simulating one rank: the real worker's start, passes, optimizer steps and refit, each measured by the meter.
 
 This runs in a child process, inside `simulated_gpu`.
 """
@@ -56,11 +56,13 @@ def full_microbatch(config: PolicyConfig, capabilities: Capabilities) -> ShardWo
 
 
 class _SimulatedRank:
+    """A real worker on the simulated GPU, and the measurement of each of its phases."""
+
     def __init__(self, setup: Setup, meter: Meter) -> None:
         self._setup = setup
         self._meter = meter
         self._config = setup.worker.config
-        self._current_tokens = 0  # this rank's, in each microbatch of the pass that is running
+        self._current_tokens = 0  # how many tokens this rank has of each microbatch in the running pass
         install_stand_ins(self._config, lambda: self._current_tokens)
         self._worker: Any = setup.worker.make()
         self._capabilities = self._worker.capabilities()
@@ -69,7 +71,7 @@ class _SimulatedRank:
         self._full_microbatch = full_microbatch(self._config, self._capabilities)
 
     def measure_inference(self) -> Report:
-        """A model that is not trained, such as a teacher, has only forward passes."""
+        """Measure a model that is not trained, such as a teacher. It runs only forward passes."""
         work = self._prepare_pass(self._full_microbatch, at_least=1)
         self._worker.forward(work, self._setup.outputs, False)
         forward = self._meter.take()
@@ -147,7 +149,7 @@ class _SimulatedRank:
         return counts
 
     def _fill_send_buffers(self) -> None:
-        """Whatever the transport, a sender holds the last `SLOTS` buckets of weights."""
+        """Allocate the buffers of a refit. With any transport, a sender holds the last `SLOTS` buckets of weights."""
         stream = BucketStream(self._worker, StreamSpec(self._setup.stored_as))
         # An engine on the same GPU gets the weights of all pipeline stages from this rank.
         weights = stream.all_weights() if self._setup.offloads else self._worker.weights()
@@ -156,7 +158,7 @@ class _SimulatedRank:
             buffers.append(torch.empty(size_of(contents_of(bucket)), dtype=torch.uint8, device=self._worker.device))
 
     def _gradient_buffer_bytes(self) -> int:
-        """Megatron allocates its gradients at its start, so they are among the bytes that are live then."""
+        """The bytes of the gradient buffers that Megatron allocates at its start, or 0 for the DTensor worker."""
         if not self._config.megatron_cfg.enabled:
             return 0
         parameters = self._worker.model.mappings

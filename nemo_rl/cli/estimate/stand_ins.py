@@ -67,7 +67,7 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
     from nemo_rl.policy.megatron import source
 
     patch(source, "WeightSource", EmptySource)
-    # The original runs on the CPU, so leaving it out changes no count.
+    # The real `transformers_logprobs` runs on the CPU, so leaving it out changes no count.
     patch(megatron_self_check, "transformers_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
     sequence_shards = config.parallelism.tensor if config.parallelism.sequence else 1
     patch_megatron(tokens_between_stages=lambda: current_tokens() // sequence_shards)
@@ -80,6 +80,6 @@ def _zero_score_head(model_name: str, seed: int, section: str = "policy") -> Ten
 
 def _even_rows_by_rank(leaving: Tensor, arriving: Tensor, ranks: int, total: int) -> list[list[int]]:
     """The rows that this rank sends to each rank, and those that it receives, if tokens spread evenly over experts."""
-    torch.cuda.synchronize()  # the original waits for the router's counts
+    torch.cuda.synchronize()  # the real `rows_by_rank` waits for the router's counts
     rows = [(total + rank) // ranks for rank in range(ranks)]
     return [rows, rows]

@@ -1,4 +1,4 @@
-"""From the simulated ranks' counts to the result of `nemo-rl estimate`: whether the job fits, and what to change."""
+"""Turns the simulated ranks' counts into the result of `nemo-rl estimate`: whether a job fits, and what to change."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _CLUSTER_KEYS = "cluster.num_nodes and cluster.gpus_per_node"
 
 @dataclass(frozen=True)
 class Estimate:
-    """The result. Its fields are those of `--json`, which docs/gpus.md describes."""
+    """The result of `nemo-rl estimate`. Its fields are those of `--json`, which docs/gpus.md describes."""
 
     fits: bool
     gpu: str
@@ -40,8 +40,8 @@ class _GpuUsage:
     """The bytes on the busiest GPU, in each phase of the job."""
 
     policy: Report  # of the pipeline stage that needs the most in training
-    policy_start: int
-    refit: int  # with the weights of a generator on the same GPU
+    policy_start: int  # the peak while the policy's worker starts
+    refit: int  # the peak during a refit, including the weights of a generator on the same GPU
     resident_generator: int  # what a generator keeps on this GPU while the policy trains
     teacher: int  # the teacher's peak, which its process keeps while the policy trains
     process_overhead: int  # of all the processes on this GPU
@@ -156,7 +156,7 @@ def _advice(
         )
     other_models = usage.resident_generator + usage.teacher  # no change to the policy frees these bytes
     if generator and usage.resident_generator and is_too_much(usage.peak) and generator.cache > usage.policy_peak:
-        # The generator's cache is to blame. The policy is judged as if that were gone.
+        # The generator's cache is to blame. The policy is judged as if the cache were gone.
         advice = [generator.how_to_shrink]
         other_models = generator.weights + usage.teacher
 
@@ -221,7 +221,10 @@ def _advice_on_model_state(job: Job, layout: ClusterLayout, model_state: int, ro
 
 
 def _advice_on_megatron_parallelism(job: Job) -> str:
-    """More data-parallel ranks would not help much, because Megatron splits only the optimizer's state over them."""
+    """Advise more tensor or pipeline parallelism.
+
+    More data-parallel ranks would not help much, because Megatron splits only the optimizer's state over them.
+    """
     return f"Raise {job.policy.parallel_keys['tensor']} or {job.policy.parallel_keys['pipeline']}, on more GPUs."
 
 

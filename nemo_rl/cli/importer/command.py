@@ -94,7 +94,7 @@ def _translate(entry: Entry) -> Outcome:
 def _with_variables_restored(entry: Entry, outcome: Outcome) -> Outcome:
     """Put the interpolation back wherever a rule has passed an environment variable's value on unchanged.
 
-    The exception is `enabled`, because its present value has decided which other keys are imported.
+    The exception is `enabled`, because its current value has decided which other keys are imported.
     """
     interpolation = _value_with_variables(entry)
     if interpolation == entry.value or entry.name == "enabled":
@@ -139,7 +139,7 @@ def _check_nothing_is_refused(name: str, entries: Sequence[Entry], outcomes: Map
 def _settings_to_write(job_class: type[Job], outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     """Collect the settings of all the outcomes by dotted key, and leave out most of those that equal our defaults."""
     settings: dict[str, Any] = {}
-    # Translations come last, so that they overrule values that were carried over.
+    # Translations come last, so that they override values that were carried over.
     for outcome in sorted(outcomes.values(), key=lambda outcome: outcome.kind == "translated"):
         settings |= outcome.values
     for key in ("policy.model_name", "policy.optimizer.kwargs.lr"):
@@ -149,7 +149,7 @@ def _settings_to_write(job_class: type[Job], outcomes: Mapping[str, Outcome]) ->
         raise UserError("The recipe has no data.train.dataset_name or .data_path.")
 
     defaults = dict(dotted(compose(job_class).model_dump()))
-    settings = {key: value for key, value in _their_defaults(job_class).items() if key in defaults} | settings
+    settings = {key: value for key, value in _nvidia_defaults(job_class).items() if key in defaults} | settings
     return {
         key: value
         for key, value in settings.items()
@@ -157,7 +157,7 @@ def _settings_to_write(job_class: type[Job], outcomes: Mapping[str, Outcome]) ->
     }
 
 
-def _their_defaults(job_class: type[Job]) -> dict[str, Any]:
+def _nvidia_defaults(job_class: type[Job]) -> dict[str, Any]:
     """What NeMo RL does if a recipe says nothing, for the keys where our default may differ."""
     return {
         f"{job_class.algorithm}.max_num_steps": None,
@@ -216,7 +216,7 @@ def _with_current_values(settings: Mapping[str, Any], entries: Sequence[Entry]) 
 
 
 def _layout_warnings(job: Job) -> list[str]:
-    """A layout that does not fit the cluster is only a warning, because the user may mean to run on another."""
+    """Return a warning if the job's layout does not fit its cluster. It is no error: the user may change clusters."""
     cluster = job.cluster
     generation = getattr(job.policy, "generation", None)
     try:
@@ -229,7 +229,10 @@ def _layout_warnings(job: Job) -> list[str]:
 
 def _as_yaml(settings: Mapping[str, Any]) -> str:
     def escape_literal_openings(value: Any) -> Any:
-        """`as_yaml` protects a literal "${" by tagging the whole text, which would disable a variable in it too."""
+        """Escape each literal "${" in a text that also contains an environment variable.
+
+        `as_yaml` would protect the "${" by tagging the whole text, which would disable the variable too.
+        """
         return value.replace("${", f"\\{KEPT_OPENING}") if has_variable(value) else value
 
     return restore_interpolations(as_yaml([map_values(redacted(nested(settings)), escape_literal_openings)]))
@@ -273,5 +276,8 @@ def _wrapped_list(keys: Sequence[str], indent: str) -> list[str]:
 
 
 def _for_display(value: Any) -> Any:
-    """Redact secrets now, because the caller may shorten the value, and half a secret would not be recognised."""
+    """Prepare a value for printing: redact its secrets, and restore the spelling of its interpolations.
+
+    Secrets are redacted now, because the caller may shorten the value, and half a secret would not be recognised.
+    """
     return map_values(redacted(value), lambda leaf: restore_interpolations(leaf) if isinstance(leaf, str) else leaf)

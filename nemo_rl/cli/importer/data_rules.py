@@ -48,6 +48,7 @@ _FILE_DATASETS: dict[str, dict[str, str]] = {
     "preferencedataset": {},
     "binarypreferencedataset": {},
 }
+# Our names for the keys that NeMo RL names differently.
 _OUR_KEY_NAMES = {"chat_key": "input_key", "prompt_key": "input_key"}
 # The keys that together say where a data set is, and which columns it has.
 SOURCE_KEYS = ("dataset_name", "data_path", "subset", "split", "input_key", "output_key", *_OUR_KEY_NAMES)
@@ -61,12 +62,15 @@ _JOIN_MESSAGES = "{% for message in messages %}{{ message.content }}{% endfor %}
 
 
 def source(entry: Entry) -> Outcome:
-    """Any of `SOURCE_KEYS`. They are read together, and `dataset_name` or `data_path` gives all the settings."""
+    """Any of `SOURCE_KEYS`, which are read together.
+
+    The outcome of `dataset_name` or `data_path` has all the data set's settings.
+    """
     recipe = entry.recipe
     section = entry.section
     if section == "data.default":
         return translated({}, "it fills in data.train and data.validation")
-    given = {}  # under our names
+    given = {}  # the recipe's values, under our names for the keys
     for key in SOURCE_KEYS:
         value = _dataset_setting(recipe, section, key)
         if value is not None:

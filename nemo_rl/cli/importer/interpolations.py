@@ -18,16 +18,16 @@ from nemo_rl.config.limits import check_interpolations
 from nemo_rl.errors import first_line
 
 # Two marker characters, which Unicode reserves for a program's internal use.
-# This one replaces the "${" of an interpolation that is kept, so that OmegaConf does not resolve it.
+# The first replaces the "${" of an interpolation that is kept, so that OmegaConf does not resolve it.
 KEPT_OPENING = "\ufdd3"
-# This one replaces the result of arithmetic on a variable. That cannot be kept, because our configs have no arithmetic.
+# The second replaces the result of arithmetic on a variable. Our configs have no arithmetic, so it cannot be kept.
 _COMPUTED = "\ufdd4"
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"mul": operator.mul, "div": operator.truediv, "max": max}
 
 
 def resolve_with_current_values(config: dict[str, Any]) -> Any:
-    """Resolve all interpolations. Only a variable that is not set, and has no default, is kept."""
+    """Resolve all interpolations. Only a variable that is not set, and has no default, stays an interpolation."""
     return _resolve(config, {"oc.env": _current_value, "oc.decode": _decode, **_ARITHMETIC})
 
 
@@ -75,7 +75,10 @@ def _contains(value: Any, marker: str) -> bool:
 
 
 def _resolve(config: dict[str, Any], resolvers: dict[str, Callable[..., Any]]) -> Any:
-    """OmegaConf's resolvers are global to the process, so these are registered under a prefix that no one else uses."""
+    """Resolve the config's interpolations with `resolvers`.
+
+    OmegaConf's resolvers are global to the process, so ours are registered under a prefix that no one else uses.
+    """
 
     def with_prefixed_resolvers(value: Any) -> Any:
         if isinstance(value, str):
@@ -114,7 +117,7 @@ def _as_argument(value: Any) -> str:
 
 
 def _decode(text: str | None) -> Any:
-    """Like OmegaConf's `oc.decode`, but it is kept if its argument is a kept variable."""
+    """Like OmegaConf's `oc.decode`, but the call stays an interpolation if its argument has a kept variable."""
     if text is not None and has_variable(text):
         return decoded(text)
     try:

@@ -46,7 +46,7 @@ def estimator_leave_one_out(entry: Entry) -> Outcome:
 
 
 def batch_multiplier(entry: Entry) -> Outcome:
-    """`grpo.batch_multiplier`, the size of each batch of dynamic sampling, in steps."""
+    """`grpo.batch_multiplier`, the size of each batch of dynamic sampling, as a multiple of a step's prompts."""
     if not entry.sibling("use_dynamic_sampling"):
         return only(1, lacking="sampling more prompts than a step trains on")(entry)
     batches = round(entry.sibling("dynamic_sampling_max_gen_batches", 10) * entry.value)
@@ -64,7 +64,7 @@ def reward_scaling(entry: Entry) -> Outcome:
 
 
 def kl_setting(entry: Entry) -> Outcome:
-    """The keys of `loss_fn` that choose how the KL penalty is estimated. All but one have a fixed value here."""
+    """The keys of `loss_fn` that choose how the KL penalty is estimated. Only the output clamp can vary here."""
     if not entry.sibling("reference_policy_kl_penalty"):
         return dropped("the KL weight is 0")
     if entry.name == "kl_output_clamp_value":

@@ -53,7 +53,7 @@ type Rule = Callable[[Entry], Outcome]
 
 
 def translated(values: Mapping[str, Any], why: str = "") -> Outcome:
-    """The key gives these settings. They may be none, if `why` says what takes the key's place."""
+    """The key gives these settings. `values` may be empty, if `why` says what takes the key's place."""
     return Outcome("translated", values, why)
 
 

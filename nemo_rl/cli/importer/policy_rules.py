@@ -90,7 +90,7 @@ def tokenizer_name(entry: Entry) -> Outcome:
 
 
 def reward_model_head(entry: Entry) -> Outcome:
-    """`policy.reward_model_cfg.enabled`. Here that follows from the algorithm."""
+    """`policy.reward_model_cfg.enabled`. Here the algorithm decides whether the model has a reward head."""
     return only(entry.recipe.algorithm == "rm", lacking="this head")(entry)
 
 
@@ -108,7 +108,10 @@ def tensor_parallel_size(entry: Entry) -> Outcome:
 
 
 def sequence_parallel(entry: Entry) -> Outcome:
-    """`sequence_parallel` of either worker. It needs tensor parallelism, and Megatron's split experts then need it."""
+    """`sequence_parallel` of either worker.
+
+    It has an effect only with tensor parallelism. Megatron requires it if tensor and expert parallelism are both on.
+    """
     megatron_splits_tensors = entry.sibling("tensor_model_parallel_size", 1) > 1
     if megatron_splits_tensors and entry.sibling("expert_model_parallel_size", 1) > 1:
         return set_to(entry, True)
@@ -265,7 +268,10 @@ def _decay(recipe: Recipe, shape: str, steps: int | None, end_ratio: float) -> d
 
 
 def _in_optimizer_steps(recipe: Recipe, steps: int) -> int:
-    """NeMo RL's schedules count steps of the loop. Ours count optimizer steps, of which a step may have several."""
+    """Convert steps of the loop, which NeMo RL's schedules count, to optimizer steps, which ours count.
+
+    One step of the loop may have several optimizer steps.
+    """
     loop = recipe.sections[recipe.algorithm]
     rollouts_per_step = loop.get("num_prompts_per_step", 0) * loop.get("num_generations_per_prompt", 1)
     batch_size = recipe.get("policy.train_global_batch_size", rollouts_per_step or 1)

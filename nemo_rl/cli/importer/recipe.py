@@ -24,7 +24,8 @@ from nemo_rl.config.limits import check_aliases
 from nemo_rl.errors import UserError, first_line
 
 _OVERRIDE = "_override_"  # a section with this key set replaces the inherited section, instead of merging with it
-# The boolean keys whose truth the rules test. Other booleans are carried over, and our config parses them alike.
+# The boolean keys whose truth the rules test. Other booleans are carried over, and our config parses them
+# in the same way.
 _SWITCHES = (
     "enabled",
     "add_bos",

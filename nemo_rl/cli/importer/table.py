@@ -1,7 +1,8 @@
 """The table that says which rule translates each key of a recipe, and `apply_rule`, which looks a key up in it.
 
 A key belongs to the first section of `TABLE` that contains it, so subsections are listed before their parents. Within
-the section, the first line with a matching pattern applies. A key without a line is refused, unless it is off.
+the section, the first line with a matching pattern applies. A key that matches no line is refused, unless
+its value is null, false or empty.
 """
 
 from fnmatch import fnmatchcase
@@ -251,12 +252,12 @@ _READ_WHEN_OFF = "policy.generation.colocated.* checkpointing.enabled"
 _OFF_BY_DEFAULT = "*.megatron_cfg *.lora_cfg *.peft"
 # The DTensor worker reads these keys of a model. The Megatron worker has others for the same purpose.
 _DTENSOR_ONLY = ("optimizer", "scheduler", "dtensor_cfg", "max_grad_norm")
-# A recipe's teacher has all the keys of a policy. These are imported.
+# A recipe's teacher has all the keys of a policy, but only the following are imported.
 _TEACHER_KEYS = (
     "model_name precision train_micro_batch_size hf_config_overrides.* megatron_cfg.enabled "
     "*_cfg.sequence_parallel dtensor_cfg.*_parallel_size dtensor_cfg.cpu_offload megatron_cfg.*_parallel_size"
 )
-# These say how a model trains or samples, so for a teacher they are dropped whatever their values.
+# These keys say how a model trains or samples, so for a teacher they are dropped whatever their values.
 _TRAINING_KEYS = "generation.* *optimizer* *scheduler* *.lora_cfg.* *.peft.* *.moe_* *.mtp_* draft.* tokenizer.*"
 
 

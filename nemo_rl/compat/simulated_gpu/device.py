@@ -1,4 +1,4 @@
-"""Making this process behave as if it had a GPU, by patching torch 2.14 and Triton 3.8 for good."""
+"""Making this process behave as if it had a GPU, by permanently patching torch 2.14 and Triton 3.8."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -83,9 +83,9 @@ def _bypass_driver() -> None:
 
 
 def _disable_cuda_context_hooks() -> None:
-    """Backward asks torch's C++ `CUDAHooks` object for a CUDA context, and there is no switch to prevent that.
+    """Keep backward from asking torch's C++ `CUDAHooks` object for a CUDA context. torch has no switch for this.
 
-    So the object gets a copy of its virtual table, in which `hasPrimaryContext` and `init` both point to `isAvailable`,
+    The object gets a copy of its virtual table, in which `hasPrimaryContext` and `init` both point to `isAvailable`,
     which returns false. The positions of the three functions follow from ATen/detail/AcceleratorHooksInterface.h.
     """
     is_available, has_primary_context, init = 3, 4, 5
@@ -169,14 +169,14 @@ def _patch_tensors_and_groups(meter: Meter) -> None:
     """Replace the functions that would touch a device without passing through the dispatch mode."""
 
     def resize_and_track(storage: torch.UntypedStorage, size: int) -> Any:
-        """FSDP and offloading free memory by resizing a storage to 0."""
+        """Resize a storage and tell the meter. FSDP and offloading free memory by resizing a storage to 0."""
         _real_resize(storage, size)
         meter.device.track_resize(storage)
         meter.host.track_resize(storage)
         return storage
 
     def new_fake_group(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
-        """Ignores `backend`, because a gloo group would wait for ranks that do not exist."""
+        """Make a fake process group whatever `backend` is. A gloo group would wait for ranks that do not exist."""
         return _real_new_group(*args, **kwargs)
 
     patch(torch.UntypedStorage, "resize_", resize_and_track)
@@ -187,7 +187,7 @@ def _patch_tensors_and_groups(meter: Meter) -> None:
 
 
 def _patch_triton_launches(meter: Meter) -> None:
-    """A launch is checked and counted. Nothing is compiled or run."""
+    """Make each Triton launch only check its tensors' devices and report to the meter. Nothing is compiled or run."""
 
     def count_launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         arguments = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
@@ -221,7 +221,10 @@ def _attention(
 
 
 def _swap_tensors(first: Tensor, second: Tensor) -> None:
-    """`Module.to` moves a fake parameter by a swap. torch refuses, as the fake mode has a weak reference to it."""
+    """`torch.utils.swap_tensors`, extended to fake tensors.
+
+    `Module.to` moves a fake parameter by a swap, which torch refuses because the fake mode has a weak reference to it.
+    """
     if not isinstance(first, fake_tensor.FakeTensor):
         _real_swap_tensors(first, second)
         return
@@ -232,5 +235,8 @@ def _swap_tensors(first: Tensor, second: Tensor) -> None:
 
 
 def _returning(value: Any) -> Callable[..., Any]:
-    """Make a new function each time, because torch._dynamo refuses to find one function under two of torch's names."""
+    """Make a function that ignores its arguments and returns `value`.
+
+    Each call makes a new function, because torch._dynamo refuses to find one function under two of torch's names.
+    """
     return lambda *_, **__: value

@@ -65,7 +65,10 @@ class FakeCudaMode(TorchDispatchMode):
         return self._gpu_memory  # the only integer that a worker reads is an amount of GPU memory
 
     def _grouped_mm_through_bfloat16(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        """The fake implementation of `_grouped_mm` refuses any other dtype, although the real one takes them."""
+        """Run `_grouped_mm` in bfloat16, and cast the result back.
+
+        The fake implementation refuses any other dtype, although the real one takes them.
+        """
         left, right = (self._run_fake(aten._to_copy.default, (arg,), {"dtype": torch.bfloat16}) for arg in args[:2])
         product = self._run_fake(aten._grouped_mm.default, (left, right, *args[2:]), kwargs)
         return self._run_fake(aten._to_copy.default, (product,), {"dtype": args[0].dtype})
@@ -99,7 +102,10 @@ class _CachedFakeOperations:
         return result
 
     def _builder_for(self, result: Any, first_argument: Any) -> _ResultBuilder:
-        """The builder must not refer to `result`, or the result's memory would never count as freed."""
+        """Return a function that builds a result like `result` from the first argument of a later call.
+
+        The function must not refer to `result`, or the result's memory would never count as freed.
+        """
         if result is first_argument:
             return lambda argument: argument
         if isinstance(result, list | tuple):

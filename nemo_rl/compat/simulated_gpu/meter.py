@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 # For each matrix product, the position of the left factor among its arguments. The right factor follows it.
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
-# These move no bytes.
+# These operators move no bytes.
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "record_stream"}
-# These do not read their first argument.
+# These operators do not read their first argument.
 _OVERWRITING = {"copy_", "_foreach_copy_", "fill_", "zero_", "zeros_like", "ones_like", "new_zeros", "new_ones"}
-# These read as much of their first argument as they return.
+# These operators read as much of their first argument as they return.
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 # For each Triton kernel, by a part of its name: the arguments that it only writes, and those that it reads and writes.
 # It only reads its other arguments. A new kernel needs a line here.
@@ -67,7 +67,7 @@ class Counts:
     moved: Counter[str] = field(default_factory=Counter)  # bytes read and written, by operation or kernel
     collectives: Counter[str] = field(default_factory=Counter)  # calls, by collective
     waits: Counter[str] = field(default_factory=Counter)  # times that the host waited for the GPU, by cause
-    peak: int = 0  # bytes of live tensors
+    peak: int = 0  # the most bytes of GPU tensors that were live at once
 
 
 class Memory:
@@ -156,7 +156,7 @@ def kernel_traffic(name: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def _attention_flops(name: str, arguments: Mapping[str, Any]) -> int:
-    """Every sequence is taken to be as long as the longest."""
+    """The FLOPs of one attention operator. Every sequence is taken to be as long as the longest."""
     if "max_k" in arguments:  # packed causal attention, perhaps with a sliding window
         keys = arguments["max_k"]
         window = (arguments.get("window_size") or [-1])[0] + 1
@@ -201,6 +201,6 @@ def _gpu_bytes(values: Any) -> int:
 
 
 def _stored_bytes(tensor: Tensor) -> int:
-    """A broadcast dimension, whose stride is 0, does not count."""
+    """The bytes of a tensor's elements. A broadcast dimension, whose stride is 0, does not count."""
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
     return tensor.element_size() * prod(size for size, stride in dimensions if stride != 0 or size == 0)
