@@ -27,7 +27,7 @@ SHARD_MIB = 128
 # Exports a run in a fresh process, and prints that process's peak memory in MiB before and after.
 EXPORT_SCRIPT = """
 import re, sys
-from nemo_rl.base.imports import hide_unneeded
+from nemo_rl.compat.hidden_imports import hide_unneeded
 hide_unneeded()
 from nemo_rl.checkpoint.export import export
 

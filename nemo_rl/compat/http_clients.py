@@ -5,9 +5,10 @@ common type or attribute, but their messages all quote the status code. This hol
 openai, and for the frameworks on top of openai.
 """
 
+import re
 from collections.abc import Iterable
 
 
 def quotes_status(message: str, statuses: Iterable[int]) -> bool:
     """Whether an exception's message has one of these HTTP status codes."""
-    return any(str(status) in message for status in statuses)
+    return any(re.search(rf"\b{status}\b", message) for status in statuses)
