@@ -238,6 +238,10 @@ def layout_overrides(layout):
     ]
 
 
+# A job must know that the two engines are one replica.
+AS_THE_FIXTURE = "policy.generation={backend:vllm,vllm_cfg:{tensor_parallel_size:2}}"
+
+
 class Beside(local.Runtime):
     """Gives a job the policy and the running vLLM of the fixture `beside`."""
 
@@ -259,7 +263,13 @@ class Beside(local.Runtime):
 
 
 def check_grpo(beside, model, tmp_path, layout, colocated, extra):
-    overrides = [*jobs.tiny_job(model(), tmp_path, 3), *jobs.FEW_TOKENS, *layout_overrides(layout), *extra]
+    overrides = [
+        *jobs.tiny_job(model(), tmp_path, 3),
+        *jobs.FEW_TOKENS,
+        AS_THE_FIXTURE,
+        *layout_overrides(layout),
+        *extra,
+    ]
     with Beside(beside, colocated).installed():
         run_job(compose(GRPOJob, overrides))
     metrics = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
@@ -285,7 +295,7 @@ def test_a_teacher_leaves_the_gpus_while_a_colocated_vllm_samples(beside, model,
 
     held, overrides = [], [f"{role}.model_name={model()}" for role in ("policy", "teacher")]
     overrides += ["distillation={max_num_steps:2,num_prompts_per_step:2,val_period:0}", *jobs.FEW_TOKENS[1:3]]
-    overrides += [f"logger.log_dir={tmp_path / 'run'}", "cluster.gpus_per_node=0"]
+    overrides += [f"logger.log_dir={tmp_path / 'run'}", "cluster.gpus_per_node=0", AS_THE_FIXTURE]
     with Watching(beside, colocated=True).installed():
         run_job(compose(DistillationJob, overrides))
     first, second = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
