@@ -71,7 +71,7 @@ class JobInputs:
 
 def _users_methods(job_class: type[Job]) -> list[Callable[..., Any]]:
     """The methods and properties that a user's algorithm defines. A built-in algorithm has none."""
-    methods = []
+    methods: list[Callable[..., Any]] = []
     for ancestor in job_class.__mro__:
         if issubclass(ancestor, Job) and not ancestor.__module__.startswith("nemo_rl."):
             members = (getattr(member, "fget", member) for _, member in sorted(vars(ancestor).items()))
