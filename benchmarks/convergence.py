@@ -1,6 +1,6 @@
 """Train the default SFT and GRPO jobs on both workers, with packing on and off, and plot their curves.
 
-uv run benchmarks/convergence.py docs/convergence.svg [key=value ...]
+uv run benchmarks/convergence.py docs/images/convergence.svg [key=value ...]
 """
 
 import sys
