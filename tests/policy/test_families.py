@@ -1,6 +1,5 @@
-"""The table of families in docs/models.md, cell by cell, and what must hold for the operators that they bring."""
+"""The table in tests/support/families.py, cell by cell, and what must hold for the families' operators."""
 
-import re
 from contextlib import nullcontext
 
 import pytest
@@ -11,19 +10,20 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.packing.segments import Forest, Segments
 from nemo_rl.policy.backends import check_backend
-from tests.support import jobs, tiny
+from tests.support import tiny
+from tests.support.families import AXES, FAMILIES
 from tests.support.layouts import parse
 from tests.support.training import Case, check_bfloat16, config, packed
 
-ROWS = re.findall(
-    r"^\|.+?\| `(\w+)` \|.*?\| (yes|no) \|(.*?)\|(.*?)\|$", (jobs.ROOT / "docs/models.md").read_text(), re.M
-)
-PACKS = {family: packs == "yes" for family, packs, *_ in ROWS}
-AXES = {"dtensor": ("TP", "CP", "EP"), "megatron": ("TP", "CP", "PP", "EP")}
+PACKS = {family.model_type: family.packs for family in FAMILIES}
 CELLS = [
-    (family, f"{worker} {axis.lower()}2" + " sp" * (axis == "TP" and "without SP" not in cell), axis in cell)
-    for family, _, *cells in ROWS
-    for (worker, axes), cell in zip(AXES.items(), cells, strict=True)
+    (
+        family.model_type,
+        f"{worker} {axis.lower()}2" + " sp" * (axis == "TP" and worker != family.lacks_sp_on),
+        axis in family.axes(worker),
+    )
+    for family in FAMILIES
+    for worker, axes in AXES.items()
     for axis in axes
 ]
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "nemotron_h", "bamba", "lfm2", "jamba"]
@@ -44,8 +44,8 @@ def case(model_folder):
 
 
 def test_the_table_is_read_whole():
-    lines = (jobs.ROOT / "docs/models.md").read_text().partition("| --- |")[2].partition("\n\n")[0].splitlines()
-    assert len(ROWS) == len(lines) - 1 and {*HYBRIDS, *NEW_ATTENTION} <= PACKS.keys()
+    assert len(PACKS) == len(FAMILIES) and {*HYBRIDS, *NEW_ATTENTION} <= PACKS.keys()
+    assert all({*family.axes(worker)} <= {*axes} for family in FAMILIES for worker, axes in AXES.items())
     sequences = tiny.nested()[0]
     assert len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens))}) == DISTINCT_TOKENS
 
