@@ -88,7 +88,8 @@ def with_teacher_logprobs(
 class DistillationConfig(nemo_rl.RolloutConfig):
     """The `distillation` section."""
 
-    topk_logits_k: int = Field(64, ge=2)  # at least 2, because any two distributions over one token are equal
+    topk_logits_k: int = Field(64, ge=2)
+    """How many of the teacher's likeliest tokens are compared at each position. It must be at least 2."""
 
 
 class DistillationJob(nemo_rl.RolloutJob):
@@ -104,8 +105,15 @@ class DistillationJob(nemo_rl.RolloutJob):
     }
 
     distillation: DistillationConfig = DistillationConfig()
+    """How long distillation runs, and what each step samples. See docs/reference/distillation.md."""
+
     loss_fn: DivergenceConfig = DivergenceConfig()
     teacher: nemo_rl.TeacherConfig = nemo_rl.TeacherConfig(model_name=DEFAULT_TEACHER)
+    """The model that the student learns from. It has its own worker, parallel layout and batching, with the same keys
+    as the policy. The teacher is not trained, so it refuses `train_mb_tokens=auto`, `moe_aux_loss_coeff` and
+    `freeze_moe_router`. See docs/reference/distillation.md.
+    """
+
     env: nemo_rl.UnscoredEnvConfig = nemo_rl.UnscoredEnvConfig()
 
     def train(self, run: nemo_rl.Run) -> None:

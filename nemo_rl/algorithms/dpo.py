@@ -30,11 +30,24 @@ class DPOConfig(nemo_rl.LoopConfig):
     """The `dpo` section."""
 
     loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The preference loss: `sigmoid` for DPO, or `ipo` for IPO."""
+
     reference_policy_kl_penalty: PositiveFloat = 0.05
+    """The β of DPO and IPO. A larger value keeps the policy closer to the reference model."""
+
     preference_loss_weight: NonNegativeFloat = 1.0
+    """The weight of the preference loss."""
+
     sft_loss_weight: NonNegativeFloat = 0.0
+    """The weight of an additional SFT loss, which is the negative logprob of the chosen answer."""
+
     preference_average_log_probs: bool | None = None
+    """Whether the preference loss takes the mean of an answer's logprobs, instead of their sum. Null means true for
+    IPO, and false for DPO.
+    """
+
     sft_average_log_probs: bool = False
+    """Whether the SFT loss takes the mean of the chosen answer's logprobs, instead of their sum."""
 
     @property
     def averages_log_probs(self) -> bool:
@@ -55,6 +68,7 @@ class DPOJob(nemo_rl.PairJob):
     defaults_file = "dpo"
 
     dpo: DPOConfig = DPOConfig()
+    """How long DPO runs, and its loss. See docs/reference/dpo.md."""
 
     def train(self, run: nemo_rl.Run) -> None:
         loss = nemo_rl.losses.PairLoss(

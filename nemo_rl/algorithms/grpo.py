@@ -96,9 +96,18 @@ def with_length_rules(group: nemo_rl.Group, config: GRPOConfig, max_new_tokens: 
 
 
 class RewardShapingConfig(nemo_rl.Section):
+    """The `grpo.reward_shaping` section."""
+
     enabled: bool = False
+    """Whether to lower the reward of completions that come close to their length limit."""
+
     overlong_buffer_length: PositiveInt | None = None
+    """The number of tokens before the limit over which the penalty grows linearly from 0. Null means a fifth of
+    `policy.generation.max_new_tokens`.
+    """
+
     overlong_buffer_penalty: PositiveFloat = 1.0
+    """The amount that is subtracted from the reward of a completion that reaches the limit."""
 
     def buffer_length(self, max_new_tokens: int) -> int:
         """The number of tokens before the limit over which the penalty grows."""
@@ -108,16 +117,49 @@ class RewardShapingConfig(nemo_rl.Section):
 class GRPOConfig(nemo_rl.RolloutConfig):
     """The `grpo` section."""
 
-    num_generations_per_prompt: int = Field(8, ge=2)  # a group of one has no advantage
+    num_generations_per_prompt: int = Field(8, ge=2)
+    """The number of completions, or episodes, that are sampled for each prompt. It must be at least 2, because
+    advantages compare the members of a group.
+    """
+
     advantage_function: str | None = Field(None, min_length=1)
+    """A function that replaces the built-in advantage estimator, as `file.py:name`. With null, the built-in estimator
+    is used. See docs/how-to/write-a-loss.md.
+    """
+
     normalize_rewards: bool = True
+    """Whether to divide advantages by the standard deviation of the group's rewards."""
+
     use_leave_one_out_baseline: bool = False
+    """Whether to compare each reward with the mean of the other rewards in its group, instead of the mean of the whole
+    group.
+    """
+
     use_leave_one_out_std: bool = False
+    """Whether to divide each advantage by the standard deviation of the other rewards in its group, instead of the
+    whole group's. It needs `normalize_rewards`.
+    """
+
     use_dynamic_sampling: bool = False
+    """Whether to drop groups whose rewards are all equal, and to sample further prompts until the step is full."""
+
     dynamic_sampling_max_gen_batches: PositiveInt = 10
+    """The most batches of prompts that one step may sample under dynamic sampling. After that, the run warns, and fills
+    the step with groups of equal rewards.
+    """
+
     overlong_filtering: bool = False
+    """Whether to give no loss to completions that a length limit cut off. Their rewards still count in their group's
+    mean and standard deviation.
+    """
+
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
+    """DAPO's penalty for long completions. See docs/reference/grpo.md."""
+
     async_grpo: nemo_rl.AsyncConfig = nemo_rl.AsyncConfig()
+    """Sampling for later steps while the policy trains. The other keys of this section take effect only with
+    `enabled=true`. See docs/explanation/asynchronous-training.md.
+    """
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
@@ -135,7 +177,10 @@ class GRPOJob(nemo_rl.RolloutJob):
     function_keys: ClassVar[dict[str, str]] = {"loss": "loss_fn.function", "advantage": "grpo.advantage_function"}
 
     grpo: GRPOConfig = GRPOConfig()
+    """How long GRPO runs, what each step samples, and how rewards become advantages. See docs/reference/grpo.md."""
+
     loss_fn: LossConfig = LossConfig()
+    """The loss. For its formulas, see docs/reference/grpo.md and docs/reference/distillation.md."""
 
     def train(self, run: nemo_rl.Run) -> None:
         train(self, run)

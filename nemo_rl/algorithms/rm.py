@@ -15,6 +15,8 @@ class RMJob(nemo_rl.PairJob):
     defaults_file = "rm"
 
     rm: nemo_rl.LoopConfig = nemo_rl.LoopConfig()
+    """How long a reward model trains, and when it is validated. See docs/reference/reward-models.md."""
+
     policy: nemo_rl.RewardModelConfig = nemo_rl.RewardModelConfig(model_name="HuggingFaceTB/SmolLM2-135M-Instruct")
 
     def train(self, run: nemo_rl.Run) -> None:

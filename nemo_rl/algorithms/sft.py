@@ -18,6 +18,8 @@ class SFTJob(nemo_rl.ExampleJob):
     function_keys: ClassVar[dict[str, str]] = {"loss": "loss_fn.function"}
 
     sft: nemo_rl.ExampleConfig = nemo_rl.ExampleConfig()
+    """How long SFT runs, and which tokens of a conversation it learns. See docs/reference/sft.md."""
+
     loss_fn: LossFunctionConfig = LossFunctionConfig()
 
     def train(self, run: nemo_rl.Run) -> None:

@@ -35,16 +35,35 @@ ALLOW_CHANGES = "To go on all the same, set checkpointing.allow_changes=true."
 
 
 class CheckpointingConfig(Section):
-    """When a run saves, and which checkpoints it keeps. docs/checkpoints.md describes the keys."""
+    """When a run saves, and which checkpoints it keeps."""
 
     enabled: bool = True
-    checkpoint_dir: str | None = Field(None, min_length=1)  # by default, checkpoints/ in the run folder
-    save_period: PositiveInt = 10  # in steps
-    keep_top_k: NonNegativeInt | None = 1  # how many of the best to keep besides the latest; None keeps all
-    metric_name: str | None = None  # the metric that ranks checkpoints; by default the algorithm chooses it
+    """Whether to save checkpoints. A run resumes from an existing checkpoint even if this is false."""
+
+    checkpoint_dir: str | None = Field(None, min_length=1)
+    """The folder of the checkpoints. Null means `checkpoints/` in the run folder."""
+
+    save_period: PositiveInt = 10
+    """The number of steps between checkpoints. The last step is always saved too."""
+
+    keep_top_k: NonNegativeInt | None = 1
+    """How many of the best checkpoints to keep, in addition to the latest. Null keeps all of them."""
+
+    metric_name: str | None = None
+    """The metric by which checkpoints are ranked. Null means the first of the algorithm's ranking metrics."""
+
     higher_is_better: bool | None = None
+    """Whether a higher value of that metric is better. Null means true for accuracy and reward, and false for loss and
+    length.
+    """
+
     stop_after_minutes: PositiveFloat | None = None
+    """After this many minutes, the run finishes its step, saves and exits. The time counts from the start of the job,
+    and so anew after each resume. With null, there is no time limit.
+    """
+
     allow_changes: bool = False
+    """Whether to resume although the reward, your code, the teacher or the model's config files have changed."""
 
     @model_validator(mode="after")
     def _check_stopped_run_can_resume(self) -> Self:

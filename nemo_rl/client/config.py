@@ -16,6 +16,9 @@ class SamplingPolicyConfig(PolicyConfig):
     """The section of a model that can also sample."""
 
     generation: GenerationConfig = GenerationConfig()
+    """How the model samples. These keys alone decide that: a model's `generation_config.json` contributes only its
+    end-of-sequence ids. See docs/reference/generation.md.
+    """
 
 
 class SessionConfig(RootConfig):

@@ -1,4 +1,4 @@
-"""The `data` config section, with a subclass for each kind of row. docs/data.md describes the keys."""
+"""The `data` config section, with a subclass for each kind of row."""
 
 import codecs
 from typing import Literal, Self
@@ -18,11 +18,32 @@ class SourceConfig(Section):
     """Where rows come from, and which of their columns to read. `data.validation` is one."""
 
     data_path: str | None = Field(None, min_length=1)
+    """A file, a folder or a glob to read rows from. It takes the place of `dataset_name`, and of that dataset's
+    validation data. With null, `dataset_name` is used.
+    """
+
     dataset_name: str | None = Field(None, min_length=1)
+    """`arithmetic` for the built-in task, `gsm8k`, or the id of a dataset on the Hugging Face hub. Null names no
+    dataset.
+    """
+
     subset: str | None = None
+    """The configuration of a hub dataset. Null means the dataset's default configuration."""
+
     split: str | None = None
+    """The split of a hub dataset. Null means `train` for training data. For validation data it means `validation`, or
+    `test` for GSM8K.
+    """
+
     input_key: str | None = None
+    """The column that holds the prompt. With null, the column is recognised by its name, such as `prompt` or
+    `question`.
+    """
+
     output_key: str | None = None
+    """The column that holds the reply to learn, or the answer for the reward. With null, the column is recognised by
+    its name, such as `completion` or `answer`. Preference data takes `data.chosen_key` and `data.rejected_key` instead.
+    """
 
     @property
     def name(self) -> str | None:
@@ -40,6 +61,9 @@ class TrainSourceConfig(SourceConfig):
     """`data.train`, from which validation rows may be held out."""
 
     split_validation_size: NonNegativeFloat = 0
+    """How many training rows to hold out for validation: a fraction below 1, or a whole number of rows. 0 holds out
+    none. It cannot be combined with `data.validation`.
+    """
 
     @model_validator(mode="after")
     def _check_source_and_split_size(self) -> Self:
@@ -54,18 +78,59 @@ class DataConfig(Section):
     """The keys that every job has. An algorithm that reads plain rows uses this class as it is."""
 
     train: TrainSourceConfig = TrainSourceConfig(dataset_name=ARITHMETIC)
+    """The source of the training rows."""
+
     validation: SourceConfig = SourceConfig()
+    """The source of the validation rows. If it names none, the run validates on the rows that
+    `data.train.split_validation_size` holds out, or on the validation data of `arithmetic` or `gsm8k`.
+    """
+
     shuffle: bool = True
+    """Whether each epoch takes the rows in a new random order. With false, they keep the order of the data."""
+
     system_prompt: str | None = None
+    """A system message for the rows that have none. Null adds none."""
+
     system_key: str | None = Field(None, min_length=1)
+    """The column that holds a row's own system message. With null, it is `system` or `system_prompt`."""
+
     prompt_template: str | None = Field(None, min_length=1)
+    """Text, or the path of a text file, from which each prompt is built. `{}` stands for the row's prompt, and `{name}`
+    for the column `name`. With null, prompts are used as they are.
+    """
+
     cache_dir: str | None = Field(None, min_length=1)
+    """The folder in which tokenised data is cached. Null means `nemo_rl` in `$XDG_CACHE_HOME`, or in `~/.cache`."""
+
     encoding: str | None = None
+    """The encoding of text files, such as `cp1252`. Null means UTF-8. A file with a byte-order mark, such as a UTF-16
+    file, is always read as the mark says.
+    """
+
     overlong: Overlong = None
+    """What happens to rows that exceed the length limit. `drop` leaves them out. `truncate` cuts the end off an example
+    or a pair, and lets a prompt's completion be cut short. With `error` or null, they stop the run before it trains.
+    """
+
     allow_validation_overlap: bool | None = None
+    """Whether a row may be both trained on and validated on. With false or null, validation rows that are also training
+    rows are left out of validation.
+    """
+
     allow_unused_columns: bool | None = None
+    """Whether to accept rows with an unread column that looks like part of the prompt, such as `context`. The column is
+    then left out. With false or null, these rows are refused.
+    """
+
     allow_suspect_rows: bool | None = None
+    """Whether to take rows that look like mistakes, such as a last row of totals, as they are written. With false or
+    null, these rows are refused.
+    """
+
     keep_tool_text: bool | None = None
+    """Whether to turn off the conversion of tools, calls and results into the form that chat templates expect. The
+    template may then write them twice, or lose them. With false or null, they are converted.
+    """
 
     @field_validator("encoding")
     @classmethod
@@ -91,14 +156,24 @@ class PromptDataConfig(DataConfig):
     """The `data` section of jobs that sample from prompts."""
 
     max_input_seq_length: PositiveInt | None = None
+    """The most tokens in a prompt. `data.overlong` says what happens to longer prompts. With null, only
+    `policy.max_total_sequence_length` limits them.
+    """
 
 
 class PairDataConfig(DataConfig):
     """The `data` section of jobs that train on preference pairs."""
 
-    unrendered_reasoning: UnrenderedReasoning = None
+    unrendered_reasoning: UnrenderedReasoning = None  # described in `SFTDataOptions`
     chosen_key: str | None = Field(None, min_length=1)
+    """The column that holds the better answer of a pair. With null, the column is recognised by its name, such as
+    `chosen`.
+    """
+
     rejected_key: str | None = Field(None, min_length=1)
+    """The column that holds the worse answer of a pair. With null, the column is recognised by its name, such as
+    `rejected`.
+    """
 
     @model_validator(mode="after")
     def _refuse_output_key(self) -> Self:
@@ -110,11 +185,24 @@ class PairDataConfig(DataConfig):
 class SFTDataOptions(Section):
     """The keys that SFT's converter reads. They are a separate class, so that other keys do not affect the cache."""
 
-    overlong: Overlong = None
+    overlong: Overlong = None  # described in `DataConfig`
     unrendered_reasoning: UnrenderedReasoning = None
+    """What happens to an answer's reasoning if the chat template leaves it out. `inline` learns it between `<think>`
+    tags, and `drop` learns the answer without it. With null, these rows are refused. See docs/reference/sft.md.
+    """
+
     join_documents: bool = True
+    """Whether to join `text` rows, and cut the result into full windows. With false, each document is one example."""
+
     inter_document_masking: bool = True
+    """Whether attention and positions restart at each document of a window or a pack. With false, the whole window or
+    pack is one sequence.
+    """
+
     packed_loss_mask: Literal["next_token", "token"] = "next_token"
+    """How the `loss_mask` of a pre-packed row is aligned. With `next_token`, entry `i` governs the prediction of token
+    `i + 1`, as NeMo writes it. With `token`, it governs the prediction of token `i`.
+    """
 
 
 class SFTDataConfig(SFTDataOptions, DataConfig):

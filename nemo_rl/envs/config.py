@@ -26,25 +26,71 @@ _REQUIRED_PROGRAM_KEYS = {
 
 
 class EnvConfig(Section):
-    """docs/configuration.md describes each key."""
+    """The `env` section: how completions are scored, and what answers the model in an episode of several turns."""
 
     reward: list[str] | None = Field(None, min_length=1)
+    """The reward, or a list of rewards that are added up. Each is `math` for the math grader, a function such as
+    `my_rewards.py:score`, or a reward model's folder or hub id. In GRPO, null means `math`, unless an environment or an
+    agent scores its own episodes. In distillation, null means no reward, and any reward is only logged.
+    """
+
     reward_weights: list[float] | None = None
+    """One weight for each entry of `reward`. With null, every weight is 1."""
+
     timeout_seconds: PositiveFloat = 60
+    """The time limit, in seconds, of one call of a reward function, and of each call of your code within an episode."""
+
     num_workers: PositiveInt | None = None
+    """The number of processes that run the reward functions. Null means the number of cores, up to 8, or 1 if one of
+    the rewards is a model.
+    """
+
     on_other_nodes: bool = False
+    """Whether the reward processes run on the other nodes of the Ray cluster, instead of on the driver's node."""
+
     tools: list[str] = Field(default_factory=list)
+    """The tools that the model may call: one name or a list of names, each of a function or of a list of functions."""
+
     environment: str | None = None
+    """The name of an environment class. Each episode gets a new instance of it. Null means none."""
+
     user: str | None = None
+    """The name of a function that simulates the user by writing the user's next turn. Null means none."""
+
     agent: str | None = None
+    """The name of a function that runs a whole episode by calling the model through OpenAI's chat API. It cannot be
+    combined with `tools`, `environment` or `user`. Null means none.
+    """
+
     tool_parser: str | None = Field(None, min_length=1)
+    """How tool calls are read from the model's text: the name of one of vLLM's tool parsers, or a `.json` file with a
+    response template. With null, the run finds a parser that suits the chat template.
+    """
+
     max_tool_output_chars: PositiveInt = 10_000
+    """The most characters of a tool's result that the model is shown. A longer result is cut."""
+
     episode_timeout_seconds: PositiveFloat = 1800
+    """The time limit, in seconds, of a whole episode."""
+
     max_concurrent_episodes: PositiveInt = 256
+    """The most episodes that run at once. Each is a process on the driver's node."""
+
     unfinished_reward: float | None = Field(0.0, ge=-1e30, le=1e30)
+    """The reward of an episode that ended before its environment or agent could score it. The episode never gets more
+    than the worst finished episode of its group. With null, it is left out of training.
+    """
+
     pass_variables: list[str] = Field(default_factory=list)
+    """Which of the environment variables `HF_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `WANDB_API_KEY` and `RAY_AUTH_TOKEN` an
+    episode's process gets. It always gets all other variables.
+    """
+
     endpoint_host: str = Field("127.0.0.1", min_length=1)
+    """The address on which agents reach the model. `0.0.0.0` listens on every network interface."""
+
     endpoint_port: int = Field(0, ge=0, lt=2**16)
+    """The port on which agents reach the model. 0 means any free port."""
 
     @property
     def functions(self) -> list[str]:
@@ -108,10 +154,16 @@ class EnvConfig(Section):
 
 
 class UnscoredEnvConfig(EnvConfig):
-    """The `env` section of an algorithm that needs no reward, such as distillation. Any rewards are only logged."""
+    """The `env` section of an algorithm that needs no reward, such as distillation.
+
+    It has the keys of GRPO's `env` section, but an unset `reward` means no reward instead of the math grader. Declare
+    it in a `RolloutJob` as `env: nemo_rl.UnscoredEnvConfig = nemo_rl.UnscoredEnvConfig()`. If the job's updates do not
+    depend on rewards, also set `learns_from_rewards = False`.
+    """
 
     @property
     def functions(self) -> list[str]:
+        """The names of the reward functions. By default there are none."""
         return self.reward or []
 
 

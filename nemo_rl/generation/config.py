@@ -19,23 +19,42 @@ class VllmConfig(Section):
     """`generation.vllm_cfg`. Other arguments of vLLM go in `generation.vllm_kwargs`."""
 
     tensor_parallel_size: PositiveInt = 1
+    """The number of GPUs in one replica of vLLM."""
+
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] | None = "auto"
+    """The fraction of a GPU's memory that vLLM takes while it is awake. `auto` means 0.75 when it is colocated, and
+    otherwise 0.9. Null lets vLLM take all free memory, which needs separate GPUs and `refit_transport=gloo`.
+    """
+
     enforce_eager: bool = False
+    """Whether vLLM runs without compilation and CUDA graphs. It then starts sooner, and generates more slowly."""
+
     refit_transport: Literal["auto", "ipc", "nccl", "gloo"] = "auto"
+    """How new weights reach the generator: through shared memory (`ipc`, only when colocated), over `nccl` (only on
+    separate GPUs), or through host memory and TCP (`gloo`). `auto` chooses by the generator's placement.
+    """
 
 
 class GeneratorResources(Section):
     """`generation.colocated.resources`: the part of the cluster for engines that are not colocated."""
 
     num_nodes: PositiveInt | None = None
+    """The number of the run's nodes on which the generator runs. Null means all of them."""
+
     gpus_per_node: PositiveInt | None = None
+    """The number of GPUs that the generator takes on each of its nodes. Null means half of a node's GPUs if the
+    generator is on every node, and otherwise all of them.
+    """
 
 
 class ColocationConfig(Section):
     """`generation.colocated`: whether the engines run on the policy's GPUs."""
 
     enabled: bool = True
+    """Whether the generator shares the policy's GPUs. With false, it takes some of the run's GPUs for itself."""
+
     resources: GeneratorResources = GeneratorResources()
+    """The generator's part of the cluster. These keys need `colocated.enabled=false`."""
 
     @model_validator(mode="after")
     def _check_resources_are_used(self) -> Self:
@@ -48,16 +67,47 @@ class GenerationConfig(Section):
     """The `generation` section. `backends.py` makes the checks that depend on the model or the machine."""
 
     backend: Literal["auto", "vllm", "transformers"] = "auto"
+    """The engine that samples. `auto` means `vllm` if the run has GPUs and vLLM is installed, and otherwise
+    `transformers`.
+    """
+
     max_new_tokens: PositiveInt | None = None
+    """The most tokens in a completion, or in one turn of an episode. Null means 16 for single turns on the built-in
+    task, and otherwise 256, but no more than `policy.max_total_sequence_length`.
+    """
+
     temperature: PositiveFloat = 1.0
+    """The sampling temperature. It is applied before `top_k` and `top_p`."""
+
     top_p: float = Field(1.0, gt=0, le=1)
+    """Sample only from the likeliest tokens whose probabilities add up to this value. It is applied after `top_k`. 1
+    keeps every token.
+    """
+
     top_k: PositiveInt | None = None
+    """Sample only from this many of the likeliest tokens. Null keeps every token."""
+
     stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
+    """Texts that end a completion. The completion ends with the token that completes one of them. Null means none."""
+
     stop_token_ids: list[NonNegativeInt] | None = None
+    """Token ids that end a completion, in addition to the ids that end a turn in the chat template. Null adds none. See
+    docs/reference/chat-templates.md.
+    """
+
     batch_size: PositiveInt = 64
+    """The number of completions that one replica of the transformers engine generates at once. A group is never split.
+    vLLM does not take this key.
+    """
+
     colocated: ColocationConfig = ColocationConfig()
+    """Which GPUs the generator runs on."""
+
     vllm_cfg: VllmConfig = VllmConfig()
+    """The settings of vLLM. The transformers engine does not take these keys."""
+
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of vLLM's `LLM` class, as in `policy.generation.vllm_kwargs.max_num_seqs=512`."""
 
     @property
     def memory_share(self) -> float | None:

@@ -38,17 +38,40 @@ class OptimizerConfig(Section):
     """`policy.optimizer`: the import path of a torch optimizer class, and its arguments."""
 
     name: str = "torch.optim.AdamW"
+    """The import path of a subclass of `torch.optim.Optimizer`. The Megatron worker takes only torch's elementwise
+    optimizers, such as AdamW and SGD.
+    """
+
     kwargs: dict[str, Any] = Field(default_factory=lambda: {"lr": 1e-6})
+    """The arguments of the optimizer. Set the learning rate as `policy.optimizer.kwargs.lr=1e-6`, and others likewise,
+    as in `policy.optimizer.kwargs.weight_decay=0`. The default learning rates suit the default model on the built-in
+    task. Larger models need lower rates.
+    """
 
 
 class SchedulerConfig(Section):
     """`policy.scheduler`: the learning-rate schedule, which `optimizer.lr_factor` computes."""
 
-    name: Literal["constant", "linear", "cosine"] | None = None  # None is the algorithm's default, or else constant
+    name: Literal["constant", "linear", "cosine"] | None = None
+    """The shape of the schedule after the warm-up: `constant`, or `linear` or `cosine` decay. Null means `constant`,
+    except for GRPO with the default model on the built-in task, where it means `linear`.
+    """
+
     warmup_steps: NonNegativeInt = 0
+    """The number of optimizer steps over which the learning rate rises linearly to its full value."""
+
     warmup_start_ratio: float | None = Field(None, ge=0, le=1)
+    """The learning rate of the first warm-up step, as a fraction of the full rate. Null means 1 divided by
+    `warmup_steps`.
+    """
+
     decay_steps: PositiveInt | None = None
+    """The number of optimizer steps from the end of the warm-up to the end of the decay. Null means the rest of the
+    run.
+    """
+
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The learning rate at the end of the decay, as a fraction of the full rate."""
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:
@@ -64,23 +87,45 @@ class RouterReplayConfig(Section):
     """`policy.router_replay`: whether training sends each token to the experts that the sampler chose for it."""
 
     enabled: bool = False
+    """Whether training sends each token to the experts that the generator chose for it. Only algorithms that sample,
+    such as GRPO and distillation, accept true.
+    """
 
 
 class BackendConfig(Section):
     """The keys that both workers have."""
 
     context_parallel_size: PositiveInt = 1
+    """The number of ranks that share the tokens of a microbatch (CP)."""
+
     sequence_parallel: bool = False
+    """Whether the tensor-parallel ranks also split the tokens between blocks, which saves activation memory (SP). It
+    needs a tensor-parallel size of 2 or more.
+    """
+
     activation_checkpointing: bool = False
+    """Whether to recompute each layer in the backward pass, which saves memory and takes more time."""
 
 
 class DTensorConfig(BackendConfig):
     """`policy.dtensor_cfg`: how the DTensor worker divides the model among the ranks."""
 
     tensor_parallel_size: PositiveInt = 1
+    """The number of ranks that split each layer's weights (TP)."""
+
     expert_parallel_size: PositiveInt = 1
+    """The number of ranks among which each layer's experts are divided (EP). On this worker, it cannot be combined with
+    tensor parallelism.
+    """
+
     dp_shard_size: PositiveInt | None = None
+    """The number of data-parallel ranks over which FSDP shards each weight. Further groups of this size hold replicas.
+    Null means all data-parallel ranks up to 128, and beyond that the smallest divisor of their number that is at least
+    128.
+    """
+
     cpu_offload: bool = False
+    """Whether to keep the weights, the gradients and the optimizer's state in host memory."""
 
     def shard_size(self, ranks: int) -> int:
         """Over how many ranks FSDP shards a weight, in a run with `ranks` ranks. Further ranks hold replicas."""
@@ -97,16 +142,47 @@ class MegatronConfig(BackendConfig):
     """`policy.megatron_cfg`: whether to use the Megatron worker, and how it divides the model among the ranks."""
 
     enabled: bool = False
+    """Whether to use the Megatron worker instead of the DTensor worker. For the models that it takes, see
+    docs/reference/model-families.md.
+    """
+
     tensor_model_parallel_size: PositiveInt = 1
+    """The number of ranks that split each layer's weights (TP)."""
+
     pipeline_model_parallel_size: PositiveInt = 1
+    """The number of pipeline stages into which the layers are divided (PP)."""
+
     virtual_pipeline_model_parallel_size: PositiveInt | None = None
+    """The number of separate runs of layers, or virtual stages, on each pipeline stage. More of them shorten the
+    pipeline's idle time, and cost more communication. Null means 1.
+    """
+
     num_layers_in_first_pipeline_stage: PositiveInt | None = None
+    """The number of layers on the first pipeline stage. With null, the stage gets an even share, as far as the number
+    of layers allows.
+    """
+
     num_layers_in_last_pipeline_stage: PositiveInt | None = None
+    """The number of layers on the last pipeline stage. With null, the stage gets an even share, as far as the number of
+    layers allows.
+    """
+
     expert_model_parallel_size: PositiveInt = 1
+    """The number of ranks among which each layer's experts are divided (EP)."""
+
     moe_aux_loss_coeff: NonNegativeFloat = 0
+    """The weight of the auxiliary loss that balances the load of the experts. 0 turns it off."""
+
     freeze_moe_router: bool = False
+    """Whether to leave the routers untrained. It has no effect on a model without experts."""
+
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
+    """How tokens travel to their experts. A model with experts accepts only `alltoall`."""
+
     calculate_per_token_loss: bool = True
+    """This must stay true, because otherwise the layout of a batch would change its gradient. For a mean over sequences
+    in GRPO, set `loss_fn.token_level_loss=false`.
+    """
 
     @model_validator(mode="after")
     def _stage_keys_need_a_pipeline(self) -> Self:
@@ -127,7 +203,9 @@ class MegatronConfig(BackendConfig):
 
 
 class PolicyConfig(Section):
-    """Everything that a worker needs to hold and train one model.
+    """The config of one model: everything that a worker needs to hold and train it.
+
+    This is the class of the `policy` section. A further field of this class in a `Job` adds a model to the job.
 
     Messages name keys under `section`. For a model other than the policy, give its name when validating:
     `PolicyConfig.model_validate(values, context={"section": "critic"})`.
@@ -137,23 +215,79 @@ class PolicyConfig(Section):
     is_trained: ClassVar[bool] = True
 
     model_name: str = Field(min_length=1)
+    """The hub id or the folder of a transformers causal language model or image-text model. Models that need remote
+    code are not supported. See docs/reference/model-families.md.
+    """
+
     tokenizer: TokenizerConfig = TokenizerConfig()
+    """The tokenizer and the chat template. By default, both come with the model. See docs/reference/chat-templates.md.
+    """
+
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The dtype to compute in. `auto` means `bfloat16` on a GPU, and `float32` on a CPU. The master weights are always
+    float32.
+    """
+
     fp8: bool = False
+    """Whether to run the linear layers' matrix products in FP8. It needs the `fp8` extra. See
+    docs/reference/parallelism.md.
+    """
+
     compile: bool = False
+    """Whether to compile each layer with `torch.compile`. See docs/how-to/tune-for-speed.md."""
+
     fused_kernels: bool = True
+    """Whether to use fused kernels on a GPU. See docs/how-to/tune-for-speed.md."""
+
     max_total_sequence_length: int | None = Field(None, ge=2)
+    """The most tokens in a sequence, including its prompt. With null, sequences may be as long as the data needs, up to
+    the model's number of positions, and episodes up to 32,768 tokens. `data.overlong` says what happens to longer rows.
+    """
+
     train_global_batch_size: PositiveInt | None = None
+    """The number of examples, pairs or rollouts in one optimizer step, over all ranks. In GRPO and distillation it must
+    divide the number of rollouts in a step, and null means all of them. In other algorithms, null means 32.
+    """
+
     train_micro_batch_size: PositiveInt = 4
+    """The number of rows in a padded microbatch. It is used only when both `sequence_packing` and `dynamic_batching`
+    are off.
+    """
+
     max_grad_norm: PositiveFloat | None = 1.0
+    """The norm to which the gradient is clipped. With null, it is not clipped."""
+
     optimizer: OptimizerConfig = OptimizerConfig()
+    """The optimizer and its learning rate."""
+
     scheduler: SchedulerConfig = SchedulerConfig()
+    """The learning-rate schedule. It counts optimizer steps."""
+
     lora: LoRAConfig = LoRAConfig()
+    """Training low-rank adapters while the model's own weights stay frozen. See docs/how-to/train-with-lora.md."""
+
     router_replay: RouterReplayConfig = RouterReplayConfig()
+    """Reusing the generator's choice of experts in training. See docs/reference/models.md#router-replay."""
+
     sequence_packing: SequencePackingConfig = SequencePackingConfig()
+    """Microbatches of concatenated sequences, without padding. These keys change speed and memory, and never the
+    gradient. See docs/reference/packing.md.
+    """
+
     dynamic_batching: DynamicBatchingConfig = DynamicBatchingConfig()
+    """Padded microbatches of sequences of similar length, for when packing is off. These keys change speed and memory,
+    and never the gradient. See docs/reference/packing.md.
+    """
+
     dtensor_cfg: DTensorConfig = DTensorConfig()
+    """The parallel layout of the DTensor worker, which is the default worker. With the Megatron worker, these keys must
+    keep their defaults. See docs/reference/parallelism.md.
+    """
+
     megatron_cfg: MegatronConfig = MegatronConfig()
+    """The Megatron worker and its parallel layout. Unless `enabled` is true, the other keys must keep their defaults.
+    See docs/reference/parallelism.md.
+    """
 
     _section: str = PrivateAttr("policy")
     # The fields whose values were taken from another model's section, each with the name of that section.
@@ -335,7 +469,10 @@ class PolicyConfig(Section):
 
 
 class RewardModelConfig(PolicyConfig):
-    """A model whose LM head is replaced by a scalar head, which gives the output `score`."""
+    """A model whose LM head is replaced by a scalar head, which gives the output `score`.
+
+    It has the keys of `PolicyConfig`. Use it as a job's `policy`, or for a further model such as a critic.
+    """
 
     has_score_head: ClassVar[bool] = True
 
@@ -347,17 +484,38 @@ class FrozenConfig(PolicyConfig):
 
 
 class TeacherConfig(Section):
-    """The `teacher` section of a distillation job."""
+    """The section of a model that only runs forward passes beside the policy, such as distillation's `teacher`.
+
+    It is not a `PolicyConfig`, so a job starts the model only if `Job.models` lists the result of `beside`.
+    """
 
     model_name: str = Field(min_length=1)
+    """The hub id or the folder of the teacher. It must have the same vocabulary as the student."""
+
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The dtype in which the teacher computes and keeps its weights. `auto` means `bfloat16` on a GPU, and `float32` on
+    a CPU.
+    """
+
     sequence_packing: SequencePackingConfig = SequencePackingConfig()
+    """How the teacher's forward pass is packed, with the keys of `policy.sequence_packing`."""
+
     dynamic_batching: DynamicBatchingConfig = DynamicBatchingConfig()
+    """How the teacher's forward pass is batched when packing is off, with the keys of `policy.dynamic_batching`."""
+
     dtensor_cfg: DTensorConfig = DTensorConfig()
+    """The teacher's layout on the DTensor worker, with the keys of `policy.dtensor_cfg`."""
+
     megatron_cfg: MegatronConfig = MegatronConfig()
+    """The teacher's layout on the Megatron worker, with the keys of `policy.megatron_cfg`."""
 
     def beside(self, student: PolicyConfig) -> FrozenConfig:
-        """The config of the teacher's workers, with the settings that the teacher takes from the student."""
+        """Return the config of the teacher's workers.
+
+        Args:
+            student: The policy's config. The teacher takes its `max_total_sequence_length`, `train_micro_batch_size`
+                and `fused_kernels`.
+        """
         inherited = student.model_dump(include={"max_total_sequence_length", "train_micro_batch_size", "fused_kernels"})
         context = {"section": "teacher", "inherited_from": dict.fromkeys(inherited, student.section)}
         return FrozenConfig.model_validate(dict(self) | inherited, context=context)

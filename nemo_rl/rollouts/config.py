@@ -8,13 +8,33 @@ from nemo_rl.base.section import Section
 
 
 class AsyncConfig(Section):
-    """Whether sampling goes on while the policy trains, and how stale a rollout may then be."""
+    """Whether sampling goes on while the policy trains, and how stale a rollout may then be.
+
+    This is the class of `grpo.async_grpo`. To make an algorithm of your own asynchronous, give its section a field of
+    this class, and return that field from `RolloutJob.async_rollouts`.
+    """
 
     enabled: bool = False
+    """Whether sampling overlaps with training. It needs `policy.generation.colocated.enabled=false`."""
+
     max_trajectory_age_steps: NonNegativeInt = 1
+    """The most steps that may pass between sampling a token and training on it. 0 is synchronous training."""
+
     max_wait_seconds: NonNegativeFloat | None = Field(None, le=10**6)
+    """The longest time, in seconds, that a step waits for older groups when enough newer ones are ready. A group that
+    then becomes too old is discarded. With null, the step waits as long as it takes, and no group is discarded for its
+    age.
+    """
+
     in_flight_weight_updates: bool = False
+    """Whether the generator takes new weights in the middle of running requests. With false, a weight update waits for
+    those requests to finish.
+    """
+
     recompute_kv_cache_after_weight_updates: bool = False
+    """Whether running requests recompute their KV cache after a weight update. With false, they keep the cache that the
+    old weights computed. It needs `in_flight_weight_updates`.
+    """
 
     @property
     def max_staleness(self) -> int:

@@ -40,15 +40,40 @@ DEFAULT_MAX_TURNS = 20
 
 
 class LoopConfig(Section):
-    """The keys that the section of every algorithm has: how long it runs, and when it validates."""
+    """The keys that the section of every algorithm has: how long it runs, and when it validates.
+
+    The section of a `Job` or a `PairJob` is this class, or a subclass with further fields. It is a pydantic model, so
+    the types and bounds of your fields are checked like those of any key.
+    """
 
     max_num_steps: PositiveInt | None = None
+    """The number of steps to train for. If `max_num_epochs` is set too, the run ends at the earlier limit. If both are
+    null, the run makes one pass over the data, except on the built-in task, where SFT takes 10 steps, and DPO and
+    reward modelling take 15.
+    """
+
     max_num_epochs: PositiveInt | None = None
+    """The number of passes over the training data after which the run ends. With null, only `max_num_steps` limits the
+    run.
+    """
+
     seed: NonNegativeInt = 42
+    """The seed of the data order, of sampling and of a LoRA adapter's initial weights."""
+
     val_period: NonNegativeInt = 10
+    """The number of steps between validations. 0 turns all validation off, including at the start and the end."""
+
     val_at_start: bool = True
+    """Whether to validate before training. The result is logged as step 0."""
+
     val_at_end: bool = True
+    """Whether to validate after the last step."""
+
     max_val_samples: PositiveInt | Literal["auto"] | None = "auto"
+    """The most rows to validate on. They are a random sample that is the same in every run. With null, all rows are
+    used. `auto` means 256, but all rows if they were held out by `data.train.split_validation_size`, and all rows in
+    `nemo-rl eval`.
+    """
 
     def validates_at(self, step: int, last_step: int) -> bool:
         """Whether a validation follows this step. Step 0 stands for the start."""
@@ -60,10 +85,15 @@ class LoopConfig(Section):
 
 
 class ExampleConfig(LoopConfig):
-    """The base of an `ExampleJob`'s section. It says which tokens of a conversation are targets."""
+    """The base of an `ExampleJob`'s section. To `LoopConfig` it adds which tokens of a conversation are targets."""
 
     only_unmask_final: bool = False
+    """Whether to learn only the last answer of a conversation. By default, every assistant turn is learned."""
+
     unmask_all: bool = False
+    """Whether to learn every token of a conversation, including the system and user turns. It cannot be combined with
+    `only_unmask_final`.
+    """
 
     @model_validator(mode="after")
     def _has_one_mask(self) -> Self:
@@ -73,55 +103,132 @@ class ExampleConfig(LoopConfig):
 
 
 class RolloutConfig(LoopConfig):
-    """The base of a `RolloutJob`'s section. It says how much each step samples."""
+    """The base of a `RolloutJob`'s section. To `LoopConfig` it adds how much each step samples."""
 
     num_prompts_per_step: PositiveInt = 4
+    """The number of prompts in a step. The completions of one prompt form a group."""
+
     num_generations_per_prompt: PositiveInt = 1
+    """The number of completions, or episodes, that are sampled for each prompt."""
+
     max_rollout_turns: PositiveInt | None = None
+    """The most turns that the model may take in one episode. Null means 20. A value above 1 needs `env.tools`,
+    `env.environment`, `env.user` or `env.agent`. See docs/reference/episodes.md.
+    """
 
 
 class Job(RootConfig):
-    """An algorithm whose rows are plain dicts. A step takes `policy.train_global_batch_size` of them.
+    """The base class of an algorithm: the whole config of a run, together with its training loop.
 
-    A subclass sets `algorithm` to a name, has a field of that name for its section, and defines `train`.
+    A subclass sets `algorithm` to a name, has a field of that name for its config section, and defines `train`. The
+    section's class is `LoopConfig` or a subclass of it::
+
+        class MyJob(nemo_rl.Job):
+            algorithm = "mine"
+            mine: nemo_rl.LoopConfig = nemo_rl.LoopConfig()
+
+            def train(self, run):
+                for step in run.steps():
+                    ...
+
+    The base class decides what a row is. In a plain `Job`, a row is a dict, as the data has it, so the cells of a CSV
+    file are text. A step takes `policy.train_global_batch_size` rows, and the loop builds its batches with
+    `Batch.from_sequences`. For tokenised rows or rollouts, derive from `ExampleJob`, `PairJob` or `RolloutJob`.
+
+    A job is frozen, because it is the config. Keep the state of the loop in local variables of `train`.
+
+    A subclass may also declare:
+
+    - `title = "..."`, the algorithm's name in messages. The default is `algorithm` in capitals.
+    - A field whose class derives from `Section`, which adds a config section.
+    - A field such as `critic: nemo_rl.PolicyConfig = nemo_rl.PolicyConfig(model_name=...)`, which adds a model with
+      its own config section. The model is started as `run.session.models["critic"]`, and its learning-rate schedule
+      spans as many steps as the policy's.
     """
 
-    algorithm: ClassVar[str]  # the name of the algorithm's section
-    section_base: ClassVar[type[LoopConfig]] = LoopConfig  # what that section must derive from
-    # The metrics that checkpoints can be ranked by, the default first, each with whether higher is better.
+    algorithm: ClassVar[str]
+    """The name of the algorithm, which is also the name of the field that holds its config section."""
+
+    section_base: ClassVar[type[LoopConfig]] = LoopConfig
+    """The class that the algorithm's section must derive from."""
+
     ranking_metrics: ClassVar[dict[str, bool]] = {"validation/loss": False, "train/loss": False}
-    # Maps an argument of `nemo_rl.train` to the config key that names the same user function as `file.py:name`.
+    """The metrics that checkpoints can be ranked by, each with whether higher is better. The first is the default."""
+
     function_keys: ClassVar[dict[str, str]] = {}
-    steps_on_built_in_data: ClassVar[int | None] = None  # unless the user sets a limit
+    """The config keys that name a function as `file.py:name`, such as `{"loss": "mine.loss"}`.
+
+    `run.function("mine.loss")` then returns the function, or None if the key is unset. For the entries `loss` and
+    `advantage`, the function may also be passed as the argument of that name to `nemo_rl.train`.
+    """
+
+    steps_on_built_in_data: ClassVar[int | None] = None
+    """The number of steps of a run on the built-in task, unless the user sets a limit. None means one epoch."""
+
     can_sample: ClassVar[bool] = False
+    """Whether the policy can sample, which is true only in a `RolloutJob`."""
 
     policy: PolicyConfig = PolicyConfig(model_name=DEFAULT_MODEL)
+    """The model that is trained, with its precision, length limit and batch size. See docs/reference/models.md."""
+
     data: DataConfig = DataConfig()
+    """The training and validation data, and how rows are read. See docs/reference/data.md."""
+
     checkpointing: CheckpointingConfig = CheckpointingConfig()
+    """When the run saves, and which checkpoints it keeps. See docs/reference/checkpoints.md."""
+
     logger: LoggerConfig = LoggerConfig()
+    """Where the run writes its metrics and samples. See docs/reference/run-folder.md."""
+
     cluster: ClusterConfig = ClusterConfig()
+    """Where the workers run, how many there are, and how long the driver waits for them. See
+    docs/reference/clusters.md.
+    """
+
     dry_run: bool = False
+    """Whether to check the config, the data and the placement of the workers, try the reward on a few rows, and then
+    exit without starting any worker. A dry run also fills the data cache.
+    """
 
     def train(self, run: Run) -> None:
-        """The training loop. It goes through `run.steps()`, and is called anew on new workers after a restart."""
+        """Run the training loop, which iterates over `run.steps()`. Every algorithm defines this method.
+
+        It is called anew, on new workers, when a run resumes or restarts after a lost worker.
+
+        Args:
+            run: The models, the data, logging and checkpoints.
+        """
         raise NotImplementedError
 
     @property
     def models(self) -> dict[str, PolicyConfig]:
-        """The config of each model that the job starts, by its name in `run.session.models`."""
+        """The config of each model that the job starts, by its name in `run.session.models`.
+
+        By default, these are the job's fields whose class is `PolicyConfig` or a subclass of it.
+        """
         return {name: section for name, section in self if isinstance(section, PolicyConfig)}
 
     def check_models(self, models: Mapping[str, ModelInfo]) -> None:
-        """A hook that may raise a `UserError` if the models do not suit each other. It runs before any is loaded."""
+        """Check that the models suit each other, before any is loaded. By default, this does nothing.
+
+        Args:
+            models: Each model's `tokenizer`, `vocab_size` and transformers `config`, by the model's name.
+
+        Raises:
+            UserError: An override raises this to refuse the run with a message.
+        """
 
     @property
     def needs_reference(self) -> bool:
-        """Whether to load the policy's starting weights at the start, and not when a pass first asks for them."""
+        """Whether to load the reference model, which has the policy's starting weights, when the workers start.
+
+        The default is False, which loads it at the first `forward(reference=True)`.
+        """
         return False
 
     @property
     def loop(self) -> LoopConfig:
-        """The algorithm's section."""
+        """The algorithm's config section, with the default number of steps on the built-in task filled in."""
         section: LoopConfig = getattr(self, self.algorithm)
         if self.is_on_built_in_data and not (section.max_num_steps or section.max_num_epochs):
             return section.model_copy(update={"max_num_steps": self.steps_on_built_in_data})
@@ -129,6 +236,7 @@ class Job(RootConfig):
 
     @property
     def is_on_built_in_data(self) -> bool:
+        """Whether the training rows are the built-in sums."""
         return not self.data.train.data_path and self.data.train.dataset_name == ARITHMETIC
 
     @property
@@ -138,10 +246,17 @@ class Job(RootConfig):
 
     @property
     def rows_per_step(self) -> int:
+        """The number of training rows that one step takes."""
         return self.policy.train_global_batch_size or DEFAULT_ROWS_PER_STEP
 
     def optimizer_steps(self, rows: int) -> int:
-        """How often a step on `rows` rows calls `optim_step`. The learning-rate schedule is sized by this."""
+        """Return how many times one step calls `optim_step`, which sizes the learning-rate schedule.
+
+        The default is 1. Override this if your loop takes several optimizer steps in a step.
+
+        Args:
+            rows: The number of rows in the step.
+        """
         return 1
 
     @property
@@ -150,6 +265,7 @@ class Job(RootConfig):
         return lcm(*(model.parallelism.fewest_ranks for model in self.models.values()))
 
     def check_ranks(self, ranks_by_node: Sequence[int]) -> None:
+        """Raise a `UserError` unless every model's parallel sizes fit nodes with these numbers of ranks."""
         for model in self.models.values():
             check_fits_ranks(model, ranks_by_node)
 
@@ -228,7 +344,11 @@ class Job(RootConfig):
 
 
 class ExampleJob(Job):
-    """An algorithm whose rows are conversations or text, each tokenised into an `Example`."""
+    """An algorithm whose rows are conversations or text, each tokenised into an `Example` as for SFT.
+
+    Its section derives from `ExampleConfig`, and a step takes `policy.train_global_batch_size` examples. The batch from
+    `run.to_batch` has the per-target column `scale`, which is the loss weight of the target's message.
+    """
 
     section_base = ExampleConfig
     steps_on_built_in_data = arithmetic.SFT_STEPS
@@ -237,7 +357,12 @@ class ExampleJob(Job):
 
 
 class PairJob(Job):
-    """An algorithm whose rows are preference pairs. Each is an `Example` of two sequences, the chosen one first."""
+    """An algorithm whose rows are preference pairs, tokenised as for DPO.
+
+    Each pair is an `Example` of two sequences, the chosen one first. The job's section derives from `LoopConfig`, and a
+    step takes `policy.train_global_batch_size` pairs. The batch from `run.to_batch` has two per-sequence columns:
+    `episode` is the number of the pair, and `sign` is 1 for the chosen sequence and -1 for the rejected one.
+    """
 
     steps_on_built_in_data = arithmetic.PAIR_STEPS
     ranking_metrics: ClassVar[dict[str, bool]] = {
@@ -250,12 +375,24 @@ class PairJob(Job):
 
 
 class RolloutJob(Job):
-    """An algorithm that trains on what the policy samples. Its loop takes scored groups from `run.rollouts`."""
+    """An algorithm that trains on what the policy samples. Its loop takes scored groups from `run.rollouts`.
+
+    A row is a prompt, for which `run.rollouts` samples and scores a group of episodes. The job's section derives from
+    `RolloutConfig`, and a step takes `num_prompts_per_step` prompts. Rewards, tools and agents work as in GRPO, through
+    the sections `env` and `policy.generation`. By default, checkpoints are ranked by `validation/accuracy`.
+
+    `run.to_batch` takes groups or episodes. Its batch has the per-sequence column `episode`, and the per-target columns
+    `advantage`, `generation_logprobs` and `version`.
+    """
 
     section_base = RolloutConfig
     can_sample = True
-    # If False, rewards are only logged: a step continues when every reward fails, and constant rewards get no warning.
+
     learns_from_rewards: ClassVar[bool] = True
+    """Whether the updates depend on rewards. If False, rewards are only logged: a step continues when every reward
+    fails, and constant rewards get no warning.
+    """
+
     ranking_metrics: ClassVar[dict[str, bool]] = {
         "validation/accuracy": True,
         "validation/reward": True,
@@ -267,24 +404,32 @@ class RolloutJob(Job):
     policy: SamplingPolicyConfig = SamplingPolicyConfig(model_name=DEFAULT_MODEL)
     data: PromptDataConfig = PromptDataConfig()
     env: EnvConfig = EnvConfig()
+    """The reward functions, and your code for episodes of several turns. Code is named as `my_file.py:name` or
+    `my.module:name`. See docs/reference/rewards.md and docs/reference/episodes.md.
+    """
 
     @property
     def loop(self) -> RolloutConfig:
+        """The algorithm's config section."""
         section: RolloutConfig = getattr(self, self.algorithm)
         return section
 
     @property
     def async_rollouts(self) -> AsyncConfig:
-        """Whether and how sampling overlaps with training."""
+        """Whether and how sampling overlaps with training. By default it does not; override this to turn it on."""
         return AsyncConfig()
 
     @property
     def max_draws(self) -> int | None:
-        """For dynamic sampling: how many batches of prompts a step may sample, to find groups whose rewards differ."""
+        """The most batches of prompts that a step may sample to find groups whose rewards differ.
+
+        The default is None, which means no dynamic sampling. Override this to turn dynamic sampling on.
+        """
         return None
 
     @property
     def rows_per_step(self) -> int:
+        """The number of prompts that one step takes."""
         return self.loop.num_prompts_per_step
 
     def optimizer_steps(self, rows: int) -> int:
@@ -294,6 +439,7 @@ class RolloutJob(Job):
 
     @property
     def max_turns(self) -> int:
+        """The most turns of the model in an episode: `max_rollout_turns`, or its default."""
         return self.loop.max_rollout_turns or DEFAULT_MAX_TURNS
 
     @property

@@ -27,14 +27,37 @@ CPU_SETTINGS = {
 class ClusterConfig(Section):
     """Where the workers run, how many there are, and how long the driver waits for them."""
 
-    runtime: Literal["ray", "local"] = "ray"  # local: one rank and its engine, in the calling process
+    runtime: Literal["ray", "local"] = "ray"
+    """`ray` runs each worker in its own process. `local` runs one rank, its engine, and your reward and loss in the
+    calling process, without Ray. See docs/how-to/debug-in-one-process.md.
+    """
+
     num_nodes: PositiveInt = 1
+    """The number of nodes to run on. More than one needs a running Ray cluster."""
+
     gpus_per_node: NonNegativeInt | None = None
+    """The number of GPUs to use on each node. 0 trains on the CPU. Null means all the GPUs that are found."""
+
     cpu_workers: PositiveInt | None = None
+    """The total number of policy ranks in a run without GPUs. Null means the fewest that the nodes and the parallel
+    sizes need.
+    """
+
     reservation_timeout_seconds: PositiveFloat = 120
+    """How long, in seconds, to wait for GPUs that other jobs hold."""
+
     start_timeout_seconds: PositiveFloat = 7200
+    """The longest time without progress, in seconds, while Ray and the workers start. A model's download must finish
+    within this time. See docs/reference/faults.md.
+    """
+
     call_timeout_seconds: PositiveFloat = 3600
+    """The longest time without progress, in seconds, in any later call of a worker. One microbatch, or eight decoding
+    steps, must finish within this time.
+    """
+
     max_restarts: NonNegativeInt = 3
+    """How many times lost workers are replaced between two checkpoints before the run gives up."""
 
     @property
     def collective_timeout_seconds(self) -> float:
