@@ -60,22 +60,65 @@ def train(
     loss: Code | None = None,
     advantage: Code | None = None,
 ) -> Result:
-    """Run a job as `nemo-rl <algorithm>` does, resuming included. Rows and code given here override the config.
+    """Run a training job, as the command `nemo-rl ALGORITHM` does. Like the command, it resumes an earlier run.
+
+    Rows and code that you pass replace the data and code that the config names. The run's `config.yaml` has `<python>`
+    in their place, so you must pass them again to resume. A resumed run notices a change in a function's code, or in
+    the values that the function refers to.
 
     Args:
-        algorithm: "grpo", "sft", "dpo", "rm" or "distillation"; or a subclass of `nemo_rl.Job`, or its `file.py:Name`.
-        config: A dict of sections or dotted keys, a YAML file's path, or a list of "key=value".
-        data: The training rows, as a list of dicts or a `datasets.Dataset`.
-        validation: The validation rows, likewise.
-        reward: A function in TRL's convention, or a list. Unless `cluster.runtime` is local, it runs in other
-            processes, with copies of the objects that it refers to.
-        tools: Replaces `env.tools`. Likewise, `environment`, `user` and `agent` replace the `env` keys of those names.
-        on_step: Is called with each line of metrics.jsonl, as a dict.
-        loss: `loss(logprobs, batch)`, for `loss_fn.function`.
-        advantage: `advantage(rewards, episodes)`, for `grpo.advantage_function`.
+        algorithm: `"grpo"`, `"sft"`, `"dpo"`, `"rm"` or `"distillation"`. For an algorithm of your own, pass your
+            subclass of :class:`Job`, or name it as `"file.py:Class"`.
+        config: A dict of nested sections or dotted keys, which may name a `recipe`; the path of a YAML file; or a list
+            of `"key=value"` overrides. The keys are listed in :doc:`/reference/config`.
+        data: The training rows, as a list of dicts or a `datasets.Dataset`, with the columns that
+            :doc:`/reference/data` describes. Values may be text, numbers, dates, arrays, lists and dicts.
+        validation: The validation rows, in the same form as `data`.
+        reward: A reward function (see :doc:`/reference/rewards`), a name that `env.reward` accepts, or a list of
+            functions and names. Functions with the same name are numbered in the metrics, as in
+            `train/rewards/lambda_2`.
+        tools: A list of functions that the model may call, in place of `env.tools`. This argument and the next three
+            follow the conventions in :doc:`/reference/episodes`. You may also put these objects in a `config` dict.
+        environment: An environment class, in place of `env.environment`.
+        user: A function that simulates the user, in place of `env.user`.
+        agent: An agent function, in place of `env.agent`.
+        on_step: A function that is called with each line of `metrics.jsonl`, as a dict. If it raises an exception or
+            calls `sys.exit`, the run saves a checkpoint and `train` raises that exception.
+        loss: A function `loss(logprobs, batch)`, in place of `loss_fn.function`. See :doc:`/how-to/write-a-loss`.
+        advantage: A function `advantage(rewards, episodes)`, in place of `grpo.advantage_function`.
+
+    Returns:
+        A result with two attributes. `folder` is the `Path` of the run folder, and `metrics` is a list with each line
+        of `metrics.jsonl` as a dict. After a dry run, `folder` is None and `metrics` is empty. The call also returns
+        normally when the run stops at `checkpointing.stop_after_minutes`.
 
     Raises:
-        UserError: For a mistake in the config, the data or the code.
+        UserError: If there is a mistake in the config, the data or your code.
+        KeyboardInterrupt: After Ctrl-C or a notebook's interrupt. The run first finishes its step and saves. A second
+            interrupt raises at once.
+        SystemExit: After SIGTERM. The run saves first.
+
+    .. rubric:: Where your code runs
+
+    Rewards, losses, tools, environments and agents run in other processes. With `cluster.runtime=local`, rewards and
+    losses run in your process instead. An advantage function always runs in your process.
+
+    A closure, a lambda, or a function or class from a notebook is copied to the other process, together with the
+    values that it refers to, as they are when the call begins. This has two consequences:
+
+    - Changes do not come back. If your reward appends to a list, your copy of the list stays empty. Use the reward's
+      `log_extra` or `log_metric` argument to record values.
+    - A lock, a network client or an open file cannot be copied. Create it inside the function, or import it from a
+      module.
+
+    .. rubric:: Effects on the calling process
+
+    - A script needs no `if __name__ == "__main__"` guard, and may call `train` and :func:`evaluate` repeatedly.
+    - The call restores the environment variables, `sys.path`, the exception hooks, the log-record factory, and the
+      random state of Python, NumPy and torch.
+    - No process or signal handler outlasts the call. If your script has already called `ray.init`, the run uses that
+      Ray instance and leaves it running.
+    - Ray keeps an authentication token for its connections in `~/.ray/auth_token`.
     """
     job_class = find_algorithm(algorithm)
     _check_callback(on_step)
@@ -106,7 +149,27 @@ def evaluate(
     user: Code | None = None,
     agent: Code | None = None,
 ) -> dict[str, float]:
-    """The accuracy and pass@k of `policy.model_name` on `data`, as `nemo-rl eval`. The arguments are as for `train`."""
+    """Measure the accuracy and pass@k of the model `policy.model_name`, as the command `nemo-rl eval` does.
+
+    To evaluate what a run has trained, export its checkpoint and name the exported folder as the model. See
+    :doc:`/how-to/evaluate-a-model`. The notes under :func:`train` on your code and on the calling process apply here.
+
+    Args:
+        config: A GRPO config, in any form that :func:`train` accepts.
+        data: The rows to evaluate on, which replace the config's validation data. If neither this argument nor the
+            config gives any data, the validation rows of the built-in task are used.
+        reward: As for :func:`train`.
+        tools: As for :func:`train`.
+        environment: As for :func:`train`.
+        user: As for :func:`train`.
+        agent: As for :func:`train`.
+
+    Returns:
+        The metrics by name, such as `validation/accuracy` and `validation/pass@8`. The dict is empty after a dry run.
+
+    Raises:
+        UserError: If there is a mistake in the config, the data or your code.
+    """
     job, given = compose_job(
         GRPOJob,
         config,

@@ -37,17 +37,28 @@ class SampledTokens(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    """Token sequences of any lengths, laid end to end without padding.
+    """Token sequences of any lengths, stored end to end without padding, with the data that a loss needs.
 
-    A *target* is a token that the model predicts and that carries loss. A *column* is a tensor with one row for each
-    target, sequence or token. An *episode* is a set of sequences that count as one sample: those with the same value in
-    the per-sequence column `episode`. Without that column, each sequence is an episode.
+    Make a batch with :meth:`from_sequences` or :meth:`from_completions`. Three terms recur in its methods:
 
-    The methods return new batches. They do not copy the tensors that they are given.
+    - A *target* is a token that the model predicts and that carries loss.
+    - A *column* is a named tensor with one row for each target or for each sequence, such as the advantages.
+    - An *episode* is a set of sequences that count as one sample, such as the two answers of a preference pair.
+      Sequences with the same value in the per-sequence column `episode` form one episode. Without that column, each
+      sequence is an episode.
+
+    A batch is immutable. Its methods return new batches, and do not copy the tensors that you give them. `len(batch)`
+    is the number of sequences.
+
+    Attributes:
+        tokens: The token ids of all sequences, with the shape [tokens].
+        mask: True at each target, with the shape [tokens]. `batch.tokens[batch.mask]` gives the id of each target.
+        per_target: The columns with one row for each target, by name.
+        per_sequence: The columns with one row for each sequence, by name.
     """
 
-    tokens: Tensor  # [tokens]
-    mask: Tensor  # [tokens], true at targets
+    tokens: Tensor
+    mask: Tensor
     offsets: Tensor  # [sequences + 1]: where each sequence starts in `tokens`
     per_target: Mapping[str, Tensor] = field(default_factory=dict)
     per_sequence: Mapping[str, Tensor] = field(default_factory=dict)
@@ -58,12 +69,13 @@ class Batch:
         """Make a batch from lists of token ids.
 
         Args:
-            tokens: The ids of each sequence.
-            masks: For each sequence, 1 at each token that is a target and 0 elsewhere. Masks are not shifted. Nothing
-                predicts a sequence's first token, so it is no target whatever its mask says.
+            tokens: The token ids of each sequence.
+            masks: For each sequence, a list with 1 at each target and 0 elsewhere. Do not shift the masks. The first
+                token of a sequence is never a target, whatever its mask says, because nothing predicts it.
 
         Raises:
-            UserError: If an id is no whole number, or a mask has another length than its sequence or other values.
+            UserError: If an id is not an integer, a mask differs in length from its sequence, or a mask has values
+                other than 0 and 1.
         """
         id_rows = [token_ids(sequence, f"Sequence {index}") for index, sequence in enumerate(_rows(tokens, "tokens"))]
         mask_rows = [_mask(mask, index) for index, mask in enumerate(_rows(masks, "masks"))]
@@ -83,10 +95,14 @@ class Batch:
 
     @classmethod
     def from_completions(cls, prompts: Sequence[Sequence[int]], groups: Sequence[Sequence[SampledTokens]]) -> Self:
-        """Make a batch from what `Model.sample` returned for `prompts`, or from some of each prompt's completions.
+        """Make a batch from sampled completions.
 
-        Each completion gives one sequence: the prompt, then the sampled tokens as the targets. The per-target column
-        `generation_logprobs` has the logprobs with which they were sampled.
+        Each completion gives one sequence: the prompt, followed by the sampled tokens as targets. The per-target column
+        `generation_logprobs` holds the logprobs with which the tokens were sampled.
+
+        Args:
+            prompts: The prompts that were passed to :meth:`Model.sample`.
+            groups: A list of completions for each prompt, as `sample` returned them. You may leave completions out.
         """
         if len(prompts) != len(groups):
             raise UserError(f"There are {len(prompts)} prompts and {len(groups)} lists of completions. Give one each.")
@@ -118,11 +134,12 @@ class Batch:
 
     @property
     def target_counts(self) -> Tensor:
-        """[sequences]: the number of targets in each sequence."""
+        """The number of targets in each sequence, with the shape [sequences]."""
         return self.target_offsets.diff()
 
     @property
     def num_targets(self) -> int:
+        """The total number of targets in the batch."""
         return int(self.target_offsets[-1])
 
     @cached_property
@@ -136,11 +153,19 @@ class Batch:
         return self.per_sequence.get(EPISODE, torch.arange(len(self))).unique(return_inverse=True)[1]
 
     def with_targets(self, **columns: Column) -> Self:
-        """Add columns that have one row for each target. Each is a tensor, an array or a list."""
+        """Return the batch with more per-target columns.
+
+        Args:
+            **columns: By name, a tensor, an array or a list with one row for each target.
+        """
         return replace(self, per_target={**self.per_target, **self._checked(columns, self.num_targets, "target")})
 
     def with_sequences(self, **columns: Column) -> Self:
-        """Add columns that have one row for each sequence."""
+        """Return the batch with more per-sequence columns.
+
+        Args:
+            **columns: By name, a tensor, an array or a list with one row for each sequence.
+        """
         tensors = self._checked(columns, len(self), "sequence")
         if EPISODE in tensors and tensors[EPISODE].ndim != 1:
             raise UserError(f"The column {EPISODE} takes one number for each sequence.")
@@ -165,34 +190,44 @@ class Batch:
         return self.with_tokens(**{EXPERTS: np.sort(np.concatenate(rows))})  # sorted, so that equal choices look equal
 
     def spread(self, values: Column) -> Tensor:
-        """[sequences] -> [targets]: repeat each sequence's value for each of its targets."""
+        """Repeat each sequence's value for each of its targets. The shape [sequences] becomes [targets]."""
         values = self._checked({"given to spread": values}, len(self), "sequence").popitem()[1]
         return values[upload(self._sequence_of_target, values.device)]
 
     def sequence_sums(self, values: Tensor) -> Tensor:
-        """[targets] -> [sequences]: sum the values within each sequence."""
+        """Sum per-target values within each sequence. The shape [targets] becomes [sequences]."""
         values = self._checked({"to be summed": values}, self.num_targets, "target").popitem()[1]
         values = values.long() if values.dtype == torch.bool else values
         sums = values.new_zeros(len(self), *values.shape[1:])
         return sums.index_add(0, upload(self._sequence_of_target, values.device), values)
 
     def sequence_means(self, values: Tensor) -> Tensor:
-        """[targets] -> [sequences]: average the values within each sequence. A sequence without targets gets 0."""
+        """Average per-target values within each sequence. The shape [targets] becomes [sequences].
+
+        A sequence without targets gets 0.
+        """
         sums = self.sequence_sums(values)
         return sums / upload(self.target_counts.clamp(min=1), sums.device)
 
     def episode_means(self, values: Tensor) -> Tensor:
-        """[targets] -> [targets]: replace each value by the mean over its episode."""
+        """Replace each per-target value with the mean over its episode. The shape stays [targets]."""
         values = self._checked({"to be averaged": values}, self.num_targets, "target").popitem()[1]
         values = values if values.is_floating_point() else values.float()
         episodes = upload(self.spread(self.episodes), values.device)
         return values.new_zeros(len(self)).scatter_reduce(0, episodes, values, "mean", include_self=False)[episodes]
 
     def loss_weights(self, reduction: Reduction) -> Tensor:
-        """[targets]: the weights with which per-target losses add up to the loss of this batch.
+        """Return the weight of each target under a reduction. A batch's loss is the weighted sum over its targets.
 
-        `token_mean` is the mean over all targets, and `sum` their sum. `sequence_mean` and `sequence_sum` take the
-        mean or the sum within each episode, and then the mean over the episodes that have targets.
+        The reductions are:
+
+        - `"token_mean"`: the mean over all targets.
+        - `"sequence_mean"`: the mean within each episode, and then the mean over the episodes that have targets.
+        - `"sequence_sum"`: the sum within each episode, and then the mean over the episodes that have targets.
+        - `"sum"`: the sum over all targets.
+
+        Args:
+            reduction: The name of the reduction.
         """
         if reduction not in (known := get_args(Reduction.__value__)):
             raise UserError(f"There is no reduction {reduction!r:.80}. Choose from: {', '.join(known)}.")
@@ -204,9 +239,10 @@ class Batch:
         return self.spread(1 / divisors.clamp(min=1)[self.episodes])
 
     def select(self, sequences: Sequence[int]) -> "Batch":
-        """A copy that holds the sequences with these indices, in this order, with their columns.
+        """Return a batch with some of the sequences, together with their rows of each column.
 
-        In place of indices, it takes a bool for each sequence.
+        Args:
+            sequences: The indices of the sequences to keep, in the order that you want, or one bool for each sequence.
         """
         mask = _flat_array(sequences)
         if mask is not None and mask.dtype == bool and len(mask) == len(self):
@@ -226,7 +262,11 @@ class Batch:
         )
 
     def minibatches(self, episodes: int | None) -> list["Batch"]:
-        """Split the batch, in order, into parts of `episodes` episodes each. With None, the whole batch is one part."""
+        """Split the batch, in order, into smaller batches of whole episodes.
+
+        Args:
+            episodes: The number of episodes in each part. The last part may have fewer. None gives a single part.
+        """
         if episodes is not None and (not isinstance(episodes, int) or episodes < 1):
             raise UserError(f"A minibatch has a whole number of episodes, 1 or more, not {episodes!r:.80}.")
         part_of_sequence = self.episodes // (episodes or max(1, len(self)))

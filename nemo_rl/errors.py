@@ -8,7 +8,11 @@ from pathlib import Path
 
 
 class UserError(ValueError):
-    """Something that the user can put right. The message gives the cause and the remedy."""
+    """An error that you can fix, such as a wrong config key, a malformed row or a wrong argument.
+
+    The message gives the cause and the remedy. This is a subclass of `ValueError`. The command line prints the message
+    without a traceback, also when your own algorithm raises it.
+    """
 
 
 class WorkerLost(UserError):

@@ -1,8 +1,4 @@
-"""Advantage estimators, public as `nemo_rl.advantages`.
-
-An estimator is called as `estimator(rewards, episodes)` for one group, that is, for the episodes of one prompt. It
-returns one advantage per episode: either a number, or a tensor with a value for each sampled token.
-"""
+"""Advantage estimators, public as `nemo_rl.advantages`. `with_advantages` says how an estimator is called."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,12 +17,12 @@ _EPSILON = 1e-6  # added to a standard deviation before dividing by it
 
 @dataclass(frozen=True)
 class GroupRelative:
-    """GRPO's estimator: each reward less the mean of its group, divided by the group's standard deviation.
+    """GRPO's estimator: each reward minus the mean of its group, divided by the group's standard deviation.
 
-    Attributes:
+    Args:
         normalize: Whether to divide by the standard deviation.
-        leave_one_out_mean: Whether an episode's baseline is the mean of the others only, as in RLOO.
-        leave_one_out_std: Whether the standard deviation is that of the others only.
+        leave_one_out_mean: Whether an episode's baseline is the mean of the other episodes only, as in RLOO.
+        leave_one_out_std: Whether the standard deviation is computed over the other episodes only.
     """
 
     normalize: bool = True
@@ -51,13 +47,18 @@ class GroupRelative:
 
 
 def with_advantages(group: Group, estimator: Estimator) -> Group:
-    """A copy of the group in which each episode has the advantage that `estimator` gives it.
+    """Return a copy of a group in which each episode has the advantage that an estimator gives it.
 
-    The estimator gets each reward less the episode's length penalty. An episode that no reward function applies to has
+    The estimator gets each reward minus the episode's length penalty. An episode that no reward function applies to has
     the reward NaN. It is not passed to the estimator, and its advantage is 0.
 
+    Args:
+        group: A scored group, as `run.rollouts.take` returns it.
+        estimator: A function `estimator(rewards, episodes)`, such as `GroupRelative()`. It gets a tensor of rewards and
+            the matching episodes. For each episode, it returns a number or a tensor with a value per sampled token.
+
     Raises:
-        UserError: Unless the estimator gives each episode a finite number or a tensor of the right length.
+        UserError: Unless the estimator gives each episode a finite number, or a finite tensor of the right length.
     """
     scored = {index: episode for index, episode in enumerate(group.episodes) if math.isfinite(episode.reward)}
     advantages: dict[int, Any] = {}

@@ -22,20 +22,22 @@ _LOG_OF_ZERO = -1e4  # finite, so that it can be subtracted from itself
 
 
 def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:
-    """The loss of SFT. It is multiplied by the per-target column `scale`, where the batch has one."""
+    """The loss of SFT: `-logprobs`, multiplied by the per-target column `scale` if the batch has one."""
     return -logprobs * batch.per_target.get("scale", 1)
 
 
 @dataclass(frozen=True)
 class ClippedLoss:
-    """PPO's clipped objective and its variants, which docs/grpo.md writes out.
+    """The loss of GRPO: PPO's clipped objective and its variants. :doc:`/reference/grpo` has the formulas.
 
-    It reads the per-target column `advantage` and, where a setting needs it, `reference_logprobs`,
-    `generation_logprobs` or `entropy`. Without a column `old_logprobs`, the current weights count as the old ones.
+    It reads the per-target column `advantage`. Depending on the config, it also reads `reference_logprobs`,
+    `generation_logprobs` or `entropy`. If the batch has no column `old_logprobs`, the current weights count as the old
+    ones.
 
-    Attributes:
-        max_new_tokens: The constant length that `normalize_by_max_length` divides by.
-        function: The user's loss, which replaces the clipped term. The other terms still apply.
+    Args:
+        config: The `loss_fn` section of a GRPO job, which selects the variant.
+        max_new_tokens: The constant length that `loss_fn.normalize_by_max_length` divides by.
+        function: A loss that replaces the clipped term. The other terms still apply.
     """
 
     config: LossConfig = LossConfig()  # noqa: RUF009 (a section is frozen)
@@ -153,16 +155,25 @@ class ClippedLoss:
 
 @dataclass(frozen=True)
 class PairLoss:
-    """The losses of preference pairs: DPO, IPO and Bradley-Terry (the defaults, applied to a reward model's scores).
+    """The losses for preference pairs: DPO, IPO and Bradley-Terry. :doc:`/reference/dpo` has the formulas.
 
     A pair is one episode of two sequences, so train with `whole_episodes=True` and `reduction="sequence_sum"`. The
-    per-sequence column `sign` is 1 for the chosen sequence and -1 for the rejected one. The per-sequence column
-    `reference`, if there is one, has the sum of the reference model's logprobs.
+    per-sequence column `sign` is 1 for the chosen sequence and -1 for the rejected one. The optional per-sequence
+    column `reference` holds the sum of the reference model's logprobs. With the default arguments and a reward model's
+    scores in place of logprobs, this is the Bradley-Terry loss.
+
+    Args:
+        beta: Scales the margin between the chosen and the rejected sequence.
+        is_ipo: Whether to use IPO's squared loss instead of the sigmoid loss.
+        averages: Whether a sequence's reward is the mean over its targets instead of the sum.
+        preference_weight: The weight of the preference loss.
+        sft_weight: The weight of an SFT loss on the chosen sequence.
+        sft_averages: Whether the SFT loss is the mean over the sequence's targets instead of the sum.
     """
 
     beta: float = 1.0
     is_ipo: bool = False
-    averages: bool = False  # whether a sequence's reward is the mean over its targets, and not the sum
+    averages: bool = False
     preference_weight: float = 1.0
     sft_weight: float = 0.0
     sft_averages: bool = False
@@ -205,13 +216,14 @@ class PairLoss:
 
 @dataclass(frozen=True)
 class Divergence:
-    """The KL divergence between a teacher and a student, over the teacher's top k tokens and one bucket for the rest.
+    """The loss of distillation: the KL divergence between a teacher and a student.
 
-    It reads the per-target columns `teacher_logprobs` and `given_logprobs`, which is the student's output for the same
-    tokens. Both are [targets, k]. A token for which the teacher's logprob is -inf counts in the bucket.
+    The divergence is taken over the teacher's top k tokens, plus one bucket for all other tokens. It reads the
+    per-target columns `teacher_logprobs` and `given_logprobs`, the student's logprobs for the same tokens. Both have
+    the shape [targets, k]. A token for which the teacher's logprob is -inf counts in the bucket.
 
-    Attributes:
-        forward_weight: The share of the forward KL. The reverse KL has the rest.
+    Args:
+        forward_weight: The weight of the forward KL. The reverse KL has the weight `1 - forward_weight`.
     """
 
     forward_weight: float
@@ -225,13 +237,18 @@ class Divergence:
 
 
 def kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
-    """For each token drawn from p, the non-negative estimate (k3) of KL(p ‖ other)."""
+    """Return the non-negative k3 estimate of KL(p ‖ q) for each token that was drawn from p.
+
+    Args:
+        logprobs: The tokens' logprobs under p.
+        other_logprobs: The same tokens' logprobs under q.
+    """
     log_ratio = _bounded(other_logprobs - logprobs)
     return log_ratio.expm1() - log_ratio
 
 
 def multiplicative_error(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
-    """For each token, the factor by which two probabilities differ."""
+    """Return the factor, 1 or more, by which each token's two probabilities differ."""
     return _bounded(logprobs - other_logprobs).abs().exp()
 
 

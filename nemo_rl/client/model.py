@@ -40,14 +40,15 @@ _SAMPLE_STREAM = 2**32  # keeps the seeds of `sample` apart from those that a jo
 
 @dataclass(frozen=True)
 class Completion:
-    """One sample.
+    """One sampled continuation of a prompt, as :meth:`Model.sample` returns it.
 
     Attributes:
-        tokens: The sampled ids, including any stop token, without the prompt.
-        logprobs: One for each token, under the distribution that was sampled.
-        stop_reason: "stop_token", "stop_string" or "length".
-        text: The tokens as text, without a token that ends the turn.
-        experts: With router replay, the experts that the engine chose. `Batch.from_completions` passes them on.
+        tokens: The sampled token ids, without the prompt. They include the token that stopped the completion.
+        logprobs: The logprob of each token, under the distribution that it was sampled from.
+        stop_reason: `"stop_token"`, `"stop_string"` or `"length"`.
+        text: The decoded tokens, without a final end-of-turn token.
+        experts: With router replay, the experts that the engine chose, and otherwise None.
+            :meth:`Batch.from_completions` passes them on to training.
     """
 
     tokens: list[int]
@@ -58,13 +59,14 @@ class Completion:
 
 
 class Model:
-    """One model of a `Session`. Every pass packs its batch, and computes shared prefixes once.
+    """One model of a :class:`Session`, with its workers, its optimizer and its generation engines.
 
-    A wrong call raises `UserError`, and leaves the model usable.
+    Every forward and backward pass packs its batch, computes shared prefixes once, and gives the same gradient in every
+    parallel layout. A wrong call raises :class:`UserError` and leaves the model usable.
 
     Attributes:
-        name: Its name in the session, which is also that of its config section.
-        config: Its config section.
+        name: The model's name in the session, which is also the name of its config section.
+        config: The model's config section, a :class:`PolicyConfig`.
     """
 
     def __init__(self, config: PolicyConfig, info: ModelInfo, workers: WorkerGroup, pool: WorkerPool, seed: int):
@@ -91,7 +93,7 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        """Token ids go from 0 to one less than this."""
+        """The size of the model's vocabulary. Valid token ids go from 0 to `vocab_size - 1`."""
         return self.info.vocab_size
 
     def sample(
@@ -106,19 +108,32 @@ class Model:
         top_p: float | None = None,
         stop: Sequence[str] = (),
     ) -> list[list[Completion]]:
-        """Sample from the current weights. The first call starts the model's engines.
+        """Sample completions from the current weights.
+
+        The first call starts the model's generation engines. Every call sends the weights to the engines if they have
+        changed. `max_new_tokens`, `temperature`, `top_k` and `top_p` default to the values in the model's `generation`
+        config section.
+
+        A prompt and its completion together have at most `policy.max_total_sequence_length` tokens. If that key is
+        unset, the limit is the model's number of positions or 32,768, whichever is lower.
 
         Args:
-            prompts: Lists of token ids.
-            n: How many completions to sample for each prompt.
-            max_new_tokens: The most tokens of a completion. It also ends where its sequence reaches the length limit.
-            temperature: 0 is greedy. This, `max_new_tokens`, `top_k` and `top_p` default to the model's `generation`
-                section.
-            seed: With the same seed, weights and prompts, the samples are the same. Without one, each call draws anew.
-            stop: Texts that end a completion, besides the config's `stop_strings` and the end of a turn.
+            prompts: A list of token ids for each prompt.
+            n: The number of completions to sample for each prompt.
+            max_new_tokens: The maximum length of a completion. It is 256 if the config does not set it either.
+            temperature: The sampling temperature. 0 means greedy decoding, and reports the logprobs of temperature 1.
+                vLLM accepts 0, or a value from 0.01 to 2.
+            seed: The same seed, weights and prompts give the same samples. Without a seed, each call draws new
+                samples, and a rerun of your program draws the same series of samples.
+            top_k: See :class:`Sampling`.
+            top_p: See :class:`Sampling`.
+            stop: Strings that end a completion, in addition to the config's `stop_strings` and the end of a turn.
 
         Returns:
             For each prompt, a list of `n` completions.
+
+        Raises:
+            UserError: If a prompt is empty, has an id outside the vocabulary, or leaves no room for a completion.
         """
         self._pool.check_is_open()
         settings = self._generation_config()
@@ -169,18 +184,32 @@ class Model:
         reference: bool = False,
         top: int = 0,
     ) -> dict[str, Tensor]:
-        """Compute outputs for each target, without a gradient.
+        """Compute logprobs or other outputs for each target of a batch, without a gradient.
+
+        These outputs are available:
+
+        - `logprobs`: the logprob of the target token.
+        - `entropy`: the entropy of the whole next-token distribution.
+        - `top_ids` and `top_logprobs`: the `top` likeliest tokens and their logprobs. They never have a gradient.
+        - `given_logprobs`: the logprobs of the token ids in the batch's per-target column `given_ids`, which you add
+          with the shape [targets, k].
+        - `score`: the only output of a reward model, which other models lack.
 
         Args:
-            outputs: Any of `logprobs`, `entropy`, `top_ids` and `top_logprobs`, and `given_logprobs`: the logprobs
-                of the ids in the batch's per-target column `given_ids`. A reward model has only `score`.
-            sampling: The distribution that the outputs are of. The default is the model's own, at temperature 1.
-            reference: Whether to use the weights that the model started with. Without LoRA, the first such call loads
-                a second copy of the model.
-            top: How many of the likeliest tokens `top_ids` and `top_logprobs` hold.
+            batch: The sequences to run.
+            outputs: The names of the outputs to compute.
+            sampling: The distribution that the outputs describe. The default is the model's distribution at
+                temperature 1. To reproduce the logprobs of :meth:`sample`, pass the settings that you sampled with.
+                With top-k or top-p, only `logprobs` and `entropy` are available.
+            reference: Whether to use the weights that the model started with. Without LoRA, the first call with
+                `reference=True` loads a second copy of the model.
+            top: The number of tokens in `top_ids` and `top_logprobs`.
 
         Returns:
-            A CPU tensor for each output, with one row for each target, in the batch's order.
+            A dict with a CPU tensor for each output. Each tensor has one row for each target, in the batch's order.
+
+        Raises:
+            UserError: If a sequence is too long or has an id outside the vocabulary, or an output is not available.
         """
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.output_spec(batch, self.config, self.info, outputs, sampling, top)
@@ -199,20 +228,40 @@ class Model:
         sampling: Sampling | None = None,
         whole_episodes: bool = False,
     ) -> TrainingPass:
-        """Add the gradient of a per-target loss to the model's gradient.
+        """Compute a per-target loss and add its gradient to the model's gradient, in one forward and one backward pass.
+
+        Gradients add up over calls until :meth:`optim_step`, but each call reduces the loss over its own batch only.
+        So pass all the data of an optimizer step in one call, however large. The planner splits it into microbatches.
+
+        The loss runs in the workers and is called several times, each time on some whole sequences of the batch. It may
+        combine the targets of one sequence, but must not average over the batch or compare different sequences. Only
+        the model gets a gradient. Under Ray, the loss is copied to the workers at each call, by the rules under
+        :func:`train`. For a loss that does not fit these limits, use :meth:`forward_backward_custom`.
+
+        In a worker, `logprobs` and the batch's columns are on the worker's device. The batch's `tokens`, `mask` and
+        `target_counts`, and its column `episode`, stay on the CPU.
 
         Args:
-            loss: `loss(logprobs, batch)` returns one value for each target. It runs in the workers, each time on some
-                whole sequences of the batch, so it must not average over the batch or compare sequences.
-            reduction: How the values add up over this call's batch: "token_mean", "sequence_mean", "sequence_sum" or
-                "sum", which `Batch.loss_weights` defines; or a weight for each target.
-            outputs: Further outputs, as for `forward`. The loss finds them in `batch.per_target`, with gradients.
-            sampling: As for `forward`.
-            whole_episodes: Whether the loss always gets all sequences of an episode together, and so may compare
-                them. An episode that does not end up in one microbatch costs one more forward.
+            batch: The sequences to train on, with any columns that the loss reads.
+            loss: A function `loss(logprobs, batch)` that returns one value for each target.
+            reduction: How the per-target values become one number: `"token_mean"`, `"sequence_mean"`,
+                `"sequence_sum"` or `"sum"`, as :meth:`Batch.loss_weights` defines them. Pass a tensor with one weight
+                for each target to get the weighted sum.
+            outputs: The names of further outputs, as for :meth:`forward`. The loss finds them in `batch.per_target`,
+                with gradients. `top_ids` and `top_logprobs` are not available here.
+            sampling: As for :meth:`forward`.
+            whole_episodes: If true, the loss always gets all sequences of an episode together, and may compare them,
+                as DPO does. Only an episode that the planner has had to split costs another forward pass.
 
         Returns:
-            A result with `loss`, a float, and `outputs`, which is what `forward` would have returned.
+            A result with two attributes. `loss` is the reduced loss as a float, and `outputs` is a dict with
+            `logprobs` and the further outputs, as :meth:`forward` would return them.
+
+        Raises:
+            UserError: If the loss raises an exception or returns the wrong shape. The call then adds nothing to the
+                gradient. If the loss fails on only some microbatches, the gradient of earlier calls is dropped too,
+                and the message says so. Likewise, after a pass is interrupted, for example by Ctrl-C, the next call
+                drops the partial gradient.
         """
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.training_spec(batch, self.config, self.info, loss, outputs, sampling)
@@ -230,16 +279,20 @@ class Model:
     def forward_backward_custom(
         self, batch: Batch, loss: Loss, *, outputs: Sequence[str] = (), sampling: Sampling | None = None
     ) -> TrainingPass:
-        """Add the gradient of any function of the batch's logprobs. It costs one more forward than `forward_backward`.
+        """Add the gradient of any scalar function of a batch's logprobs to the model's gradient.
+
+        The loss runs once, on the whole batch, in your process and on the CPU. It may therefore compare any sequences
+        and use any of your objects, and parameters of your own get gradients too. The price is one more forward pass
+        than :meth:`forward_backward` needs.
 
         Args:
-            loss: `loss(logprobs, batch)` returns one scalar. It runs once, in this process and on the CPU, on the
-                whole batch. So it may compare sequences, and use any of the caller's objects.
-            outputs: As for `forward_backward`.
-            sampling: As for `forward`.
+            batch: The sequences to train on, with any columns that the loss reads.
+            loss: A function `loss(logprobs, batch)` that returns one scalar.
+            outputs: As for :meth:`forward_backward`.
+            sampling: As for :meth:`forward`.
 
         Returns:
-            As `forward_backward`.
+            A result with `loss` and `outputs`, as for :meth:`forward_backward`.
         """
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.training_spec(batch, self.config, self.info, loss, outputs, sampling)
@@ -250,14 +303,19 @@ class Model:
         return result
 
     def optim_step(self, lr: float | None = None) -> StepResult:
-        """Clip the accumulated gradient, update the weights with it, and clear it. With no gradient, do nothing.
+        """Clip the accumulated gradient to `policy.max_grad_norm`, update the weights, and clear the gradient.
+
+        If no training pass has run since the last step, the call does nothing. If the gradient is not finite, the
+        update is skipped and the weights stay as they were.
 
         Args:
-            lr: The learning rate of this step. The default is the config's, times its scheduler's factor.
+            lr: The learning rate for this step. The default is the config's rate times the scheduler's factor.
 
         Returns:
-            A result with `grad_norm`, from before clipping, and `lr`. If the norm is not finite, the weights are left
-            as they were. The third such step in a row raises a `UserError`.
+            A result with `grad_norm`, the norm of the gradient before clipping, and `lr`, the learning rate used.
+
+        Raises:
+            UserError: If the gradient is not finite for the third step in a row.
         """
         checks.check_is_trained(self.config)
         checks.check_learning_rate(lr)
@@ -271,32 +329,47 @@ class Model:
         return result
 
     def save(self, folder: Folder) -> None:
-        """Write the weights and the optimizer's state as a checkpoint, for `load` or for `nemo-rl export`.
+        """Write the weights and the optimizer's state as a checkpoint, for :meth:`load` or for `nemo-rl export`.
 
-        `folder` must be new or empty, or hold an earlier `save`, which is replaced once the new one is whole. On a
-        cluster, all nodes must share it. An accumulated gradient is not saved.
+        An accumulated gradient is not saved. :doc:`/reference/checkpoints` describes the format.
+
+        Args:
+            folder: A new or empty folder, or one that holds an earlier `save`. The earlier checkpoint is replaced only
+                when the new one is complete. On a cluster, all nodes must share the folder.
+
+        Raises:
+            UserError: If the folder holds other files, or cannot be written.
         """
         checks.check_is_trained(self.config)
         self._pool.give_gpus_to_models()
         saving.save(self.driver, self.info, checks.as_path(folder), self.unseeded_samples)
 
     def load(self, folder: Folder) -> None:
-        """Replace the weights and the optimizer's state by those of a checkpoint, and drop any accumulated gradient.
+        """Restore the weights and the optimizer's state from a checkpoint, and drop any accumulated gradient.
 
-        `folder` is one that `save` wrote, a job's checkpoint, or a run's folder (for its latest checkpoint). It may
-        come from any layout and from either worker. It must have this model's starting weights, LoRA settings and
-        optimizer.
+        The checkpoint may come from any parallel layout, and from either the DTensor or the Megatron worker. If a job's
+        checkpoint holds a model with this model's name, that model is loaded, and otherwise the job's policy.
+
+        Args:
+            folder: A folder that :meth:`save` wrote, a job's checkpoint, or a run folder, which stands for its latest
+                checkpoint. On a cluster, all nodes must share the folder.
+
+        Raises:
+            UserError: If the checkpoint has a different starting model, other LoRA settings or another kind of
+                optimizer. The model is then unchanged.
         """
         checks.check_is_trained(self.config)
         self._pool.give_gpus_to_models()
         self.unseeded_samples = saving.load(self.driver, checks.as_path(folder)).unseeded_samples
 
     def export(self, folder: Folder, *, adapter: bool = False, dtype: str = "float32") -> None:
-        """Write the current weights as a Hugging Face folder, which must be new or empty.
+        """Write the current weights as a Hugging Face model folder, as `nemo-rl export` does.
 
         Args:
-            adapter: Whether to write the LoRA adapter alone, and not merged weights.
-            dtype: "float32" or "bfloat16".
+            folder: A new or empty folder. The weights pass through a temporary folder beside it. On a cluster, all
+                nodes must share the location.
+            adapter: Whether to write only the LoRA adapter, instead of the merged weights.
+            dtype: `"float32"` or `"bfloat16"`.
         """
         checks.check_is_trained(self.config)
         self._pool.give_gpus_to_models()

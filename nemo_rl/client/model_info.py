@@ -24,7 +24,11 @@ from nemo_rl.policy.config import PolicyConfig
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model's config, tokenizer and other files, without its weights."""
+    """What is known of a model before its weights are loaded. A job's `check_models` hook gets one for each model.
+
+    Attributes:
+        config: The model's transformers config.
+    """
 
     name: str  # a hub id, or the absolute path of a folder
     section: str  # the name of its config section, such as "policy"
@@ -60,11 +64,12 @@ class ModelInfo:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The model's transformers tokenizer."""
         return self.encoder.tokenizer
 
     @property
     def vocab_size(self) -> int:
-        """The number of rows of the embedding, which may be more than the tokenizer has tokens."""
+        """The number of rows in the embedding, which may exceed the number of tokens in the tokenizer."""
         return self.config.get_text_config().vocab_size
 
     @property

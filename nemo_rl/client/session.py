@@ -29,15 +29,20 @@ _RESERVED_NAMES = ("generator",)  # messages and restarts use this name for the 
 
 
 def connect(config: ConfigArgument = None, *, seed: int = 42) -> "Session":
-    """Start the workers of a policy, and return the session that holds it. Use it in a `with` block.
+    """Start the workers of a model, and return a :class:`Session` in which you can sample from it and train it.
+
+    Use the session in a `with` block, so that the workers end when you leave the block.
 
     Args:
-        config: A dict of sections or dotted keys, a YAML file's path, or a list of "key=value". It has the sections
-            `policy` and `cluster`.
-        seed: Initialises LoRA adapters, and seeds the calls of `sample` that are given no seed.
+        config: A dict of nested sections or dotted keys, the path of a YAML file, or a list of `"key=value"`
+            overrides. It has only the sections `policy` and `cluster` of :doc:`/reference/config`. By default, the
+            model is SmolLM2-135M-Instruct and the optimizer is AdamW with a learning rate of 1e-6.
+        seed: Initialises LoRA adapters, and seeds the calls of :meth:`Model.sample` that are given no seed.
 
     Raises:
-        UserError: If the config is wrong, or the model cannot be loaded or laid out as it says.
+        UserError: If the config is wrong, or the model cannot be loaded or split over the ranks as configured.
+            `policy.train_global_batch_size` is refused, because your loop chooses its batches. A decaying
+            `policy.scheduler` needs its `decay_steps`, because only your loop knows how many steps it takes.
     """
     if isinstance(config, Mapping):
         for section in nested(config).keys() - SessionConfig.model_fields.keys():
@@ -70,9 +75,13 @@ def open_model(config: PolicyConfig) -> ModelInfo:
 
 
 class Session:
-    """Any number of named models that share one set of devices. `nemo_rl.connect` makes one, and a `Run` has one.
+    """Any number of named models that share one set of devices.
 
-    Call it and its models from one thread.
+    :func:`connect` returns a session, and an algorithm finds one in `run.session`. Call a session and its models from
+    one thread only. A wrong call raises :class:`UserError` and leaves the session usable.
+
+    A session saves nothing by itself: call :meth:`Model.save` or :meth:`Model.export`. If a generation engine dies, the
+    session replaces it. If one of a model's ranks dies, that model cannot be used any more.
     """
 
     def __init__(self, pool: WorkerPool, seed: int) -> None:
@@ -88,21 +97,26 @@ class Session:
 
     @property
     def models(self) -> Mapping[str, Model]:
-        """Every model, by its name."""
+        """Every model of the session, by name. The policy's name is `"policy"`."""
         return MappingProxyType(self._models)
 
     @property
     def num_ranks(self) -> int:
-        """The number of processes that each model is laid out over."""
+        """The number of processes over which each model is split."""
         return self._pool.layout.ranks
 
     def add_model(self, name: str, config: Mapping[str, Any] | None = None) -> Model:
-        """Start another model on the policy's devices, with weights, an optimizer and a layout of its own.
+        """Start another model on the same devices, with separate weights, optimizer, parallel layout and engines.
 
         Args:
-            name: Its name in `models`, which its keys start with in messages.
-            config: The keys of the `policy` section, nested or dotted, such as `{"lora.enabled": True}`. Unset keys
-                have their defaults, except that `model_name` defaults to the policy's.
+            name: The model's name in :attr:`models`, made of letters, digits and underscores. Error messages use it as
+                the name of the model's config section.
+            config: Keys of the `policy` section without the prefix `policy.`, nested or dotted, such as
+                `{"lora.enabled": True}`. Only `model_name` defaults to the policy's value. Every other key has its
+                usual default.
+
+        Returns:
+            The new model.
 
         Raises:
             UserError: If the name is taken or the config is wrong. The session stays usable.
@@ -145,7 +159,7 @@ class Session:
             self.on_new_model(self._models[name])
 
     def close(self) -> None:
-        """End the workers and free their devices. Weights that were not saved or exported are gone."""
+        """End the workers and free their devices, as leaving the `with` block does. Unsaved weights are lost."""
         atexit.unregister(self.close)
         self._pool.close()
 

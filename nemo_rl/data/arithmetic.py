@@ -16,7 +16,15 @@ PAIR_STEPS = 15
 
 
 def arithmetic(validation: bool) -> list[dict[str, Any]]:
-    """Make the training or validation rows. No pair of numbers is in both, in either order."""
+    """Return the rows of the built-in task, which asks for the sum of two numbers from 1 to 49.
+
+    Args:
+        validation: True gives the 128 validation rows, and False the training rows. No pair of numbers is in both, in
+            either order.
+
+    Returns:
+        Rows such as `{"question": "What is 2 + 3?", "solution": "2 + 3 = 5", "answer": "5"}`.
+    """
     generator = random.Random(0)
     pairs = list(combinations_with_replacement(range(1, 50), 2))
     generator.shuffle(pairs)

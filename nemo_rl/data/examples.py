@@ -31,10 +31,11 @@ _IGNORED_LABEL = -100
 
 @dataclass(frozen=True)
 class Example:
-    """One unit of a global batch, with one or more token sequences.
+    """One tokenised row of an :class:`ExampleJob` or a :class:`PairJob`, with one or more token sequences.
 
-    Several sequences come from a preference pair, a window of documents, a pre-packed row, or a conversation whose
-    earlier turns the chat template rewrites.
+    An example has several sequences if it is a preference pair, a window of documents, a pre-packed row, or a
+    conversation whose earlier turns the chat template rewrites. `len(example)` is its total number of tokens.
+    :meth:`Run.to_batch` turns a list of examples into a batch.
     """
 
     tokens: NDArray[np.void]  # a structured array, with each token's `id` and the `weight` of its loss
@@ -66,11 +67,12 @@ class Example:
 
     @property
     def ids(self) -> NDArray[np.int32]:
+        """The token ids of all its sequences, end to end."""
         return self.tokens["id"]
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        """Which tokens are targets of the loss."""
+        """For each token, whether it is a target of the loss."""
         return self.tokens["weight"] > 0
 
     @property

@@ -12,16 +12,17 @@ from nemo_rl.errors import UserError
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a model's logits become the distribution of the next token.
+    """The settings that turn a model's logits into the distribution of the next token.
 
-    The temperature applies first, then top-k, then top-p over the tokens that top-k kept. Logprobs are those of the
+    The temperature applies first, then top-k, then top-p over the tokens that top-k kept. Logprobs are taken from the
     resulting distribution, so the trainer reproduces an engine's logprobs when both are given the same `Sampling`.
 
     Args:
-        temperature: Divides the logits. 0 is greedy decoding, which ignores `top_k` and `top_p`, and reports the
+        temperature: Divides the logits. 0 means greedy decoding, which ignores `top_k` and `top_p`, and reports the
             logprobs of temperature 1.
-        top_k: Keep only this many of the likeliest tokens. None keeps all.
-        top_p: Keep only the smallest set of likeliest tokens whose probabilities add up to at least this. 1 keeps all.
+        top_k: Keep only the `top_k` likeliest tokens. None keeps all tokens.
+        top_p: Keep only the smallest set of likeliest tokens whose probabilities add up to at least `top_p`. 1 keeps
+            all tokens.
 
     Raises:
         UserError: If a value is out of range.

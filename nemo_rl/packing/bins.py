@@ -30,8 +30,8 @@ def pack(lengths: Iterable[int], capacity: int, algorithm: str = "min_slack") ->
 
     Args:
         lengths: The length of each item.
-        capacity: The most that a bin holds.
-        algorithm: `min_slack`, `concatenative`, `first_fit_decreasing`, `first_fit_shuffle` or
+        capacity: The largest total length that a bin can hold.
+        algorithm: The bin packer: `min_slack`, `concatenative`, `first_fit_decreasing`, `first_fit_shuffle` or
             `modified_first_fit_decreasing`.
 
     Returns:
@@ -39,7 +39,7 @@ def pack(lengths: Iterable[int], capacity: int, algorithm: str = "min_slack") ->
         the same bins.
 
     Raises:
-        UserError: For an unknown algorithm, or a length that is negative or fits no bin. It is a ValueError.
+        UserError: If the algorithm is unknown, or a length is negative or exceeds the capacity.
     """
     if algorithm not in PACKERS:
         raise UserError(f"Unknown packing algorithm {algorithm!r}. Choose one of: {', '.join(PACKERS)}.")

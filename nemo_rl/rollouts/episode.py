@@ -68,14 +68,20 @@ class Interaction:
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a problem: one or more token sequences with one reward.
+    """One attempt of the model at a problem: one or more token sequences with one reward.
 
-    It has several sequences, its branches, if a turn's prompt does not extend the turn before. Each sampled token is
-    marked in exactly one of them.
+    An episode has several sequences, called branches, if the prompt of a turn does not extend the turn before it. Each
+    sampled token is a target in exactly one branch.
+
+    Attributes:
+        text: The text of the model's last turn.
+        score: The result of scoring. `score.parts` maps each reward function's name to its unweighted value.
+        advantage: None until :func:`advantages.with_advantages` sets it to a number, or to an array with a value for
+            each sampled token.
     """
 
     branches: tuple[Branch, ...] = ()
-    text: str = ""  # of the last turn
+    text: str = ""
     is_text_cut_off: bool = False  # whether a length limit has ended the last turn
     stop_reason: str = ""
     max_new_tokens: int = 0  # its sampled tokens, plus the room that was left in the turn nearest to its limit
@@ -83,22 +89,22 @@ class Episode:
     interaction: Interaction | None = None  # None for a single turn
     # The algorithm sets the rest.
     length_penalty: float = 0.0
-    advantage: float | NDArray[np.float32] | None = None  # one number, or one for each sampled token
+    advantage: float | NDArray[np.float32] | None = None
     is_masked: bool = False  # whether its tokens are left out of the loss
 
     @property
     def reward(self) -> float:
-        """The weighted sum of the reward functions. It is NaN if none applies to the episode's row."""
+        """The weighted sum of the reward functions' values. It is NaN if no function applies to the episode's row."""
         return self.score.reward
 
     @property
     def sampled_tokens(self) -> NDArray[np.int32]:
-        """The ids that the model sampled, over all turns."""
+        """The token ids that the model sampled, over all turns."""
         return np.concatenate([branch.tokens[branch.sampled] for branch in self.branches or [_EMPTY]])
 
     @property
     def truncated(self) -> bool:
-        """Whether a length limit has ended it."""
+        """Whether a length limit ended the episode."""
         return self.stop_reason in LENGTH_LIMITS
 
     @property
@@ -117,7 +123,12 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes of one problem, whose rewards are compared with each other."""
+    """The episodes that were sampled for one prompt, whose rewards are compared with each other.
+
+    Attributes:
+        problem: The prompt. `problem.row.columns` is its row of the data, as a dict.
+        episodes: The episodes, as a tuple of :class:`Episode`.
+    """
 
     problem: Problem
     seed: int  # no other group of the step has it

@@ -25,14 +25,15 @@ if TYPE_CHECKING:
 
 
 class Rollouts:
-    """Samples and scores episodes as the job's `data`, `env` and `policy.generation` sections say.
+    """Samples and scores episodes for a `RolloutJob`, whose loop finds this object in `run.rollouts`.
 
-    The rewards and lengths of a step's groups are logged, some of its samples are stored, and any groups that are
-    under way go into checkpoints.
+    It follows the job's `data`, `env` and `policy.generation` sections, so rewards, tools and agents work as in GRPO.
+    The run logs the rewards and lengths of each step's groups, stores some of their samples, and includes groups that
+    are still being sampled in its checkpoints.
 
     Attributes:
-        sampling: The distribution that training episodes are sampled from. Pass it to the model's passes, so that
-            their logprobs can be compared with the engine's.
+        sampling: The :class:`~nemo_rl.Sampling` that training episodes are drawn with. Pass it to `forward` and
+            `forward_backward`, so that their logprobs match the engine's.
     """
 
     def __init__(self, job: RolloutJob, task: Task, run: "Run") -> None:
@@ -45,7 +46,11 @@ class Rollouts:
         self._async_advice = AsyncAdvice(job.async_rollouts, run.say, first_step=run.steps_done + 1)
 
     def take(self, step: int) -> list[Group]:
-        """Wait for the scored groups of the current step, one for each of its prompts. Call it once in a step."""
+        """Wait for the scored groups of the current step, and return one for each prompt. Call it once in a step.
+
+        Args:
+            step: The number of the current step, from `run.steps`.
+        """
         self._run.check_is_in_step("run.rollouts.take")
         if step != self._run.step or self._taken is not None:
             raise UserError(f"run.rollouts.take is called once in each step, with its number. This is step {step}.")
@@ -53,7 +58,10 @@ class Rollouts:
         return list(self._taken.chosen)
 
     def validate(self) -> dict[str, float]:
-        """The metrics of one greedy episode for each validation row. Pass this method to `run.steps`."""
+        """Play one greedy episode for each validation row, and return the metrics. Pass this method to `run.steps`.
+
+        To write a different validation, use its two parts: :meth:`greedy` and :meth:`validation_metrics`.
+        """
         groups = self.greedy(self._run.validation_rows)
         if not groups:
             return {}
@@ -66,12 +74,12 @@ class Rollouts:
         return metrics
 
     def greedy(self, problems: Sequence[Problem]) -> list[Group]:
-        """Play and score one greedy episode for each of these rows."""
+        """Play and score one greedy episode for each of the given rows, such as `run.validation_rows`."""
         return self._runner.greedy(problems) if problems else []
 
     @staticmethod
     def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
-        """The `validation/` metrics, such as accuracy, of the groups that `greedy` returned."""
+        """Compute the `validation/` metrics, such as the accuracy, of the groups that :meth:`greedy` returned."""
         return summary.validation_metrics(groups)
 
     @staticmethod

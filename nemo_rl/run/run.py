@@ -46,10 +46,14 @@ class _OpenStep:
 
 
 class Run:
-    """One start of a job's loop on one set of workers. The loop takes its steps from `steps`.
+    """What a job gives its training loop: the models, the data of each step, logging and checkpoints.
 
-    The public names are `job`, `session`, `policy`, `validation_rows`, `resumed_from`, `rollouts`, and the methods
-    from `steps` to `say`.
+    A job's `train` method receives a `Run`, and takes its steps from :meth:`steps`. `train` is called again, with a new
+    `Run`, when the job resumes or restarts after a lost worker.
+
+    Attributes:
+        job: The job, which is also the run's config.
+        session: The :class:`Session` that holds the job's models.
     """
 
     def __init__(
@@ -94,33 +98,48 @@ class Run:
 
     @property
     def policy(self) -> Model:
+        """The model of the `policy` section. It can sample only in a :class:`RolloutJob`."""
         return self.session.policy
 
     @property
     def validation_rows(self) -> Sequence[Any]:
-        """The rows to validate on, of the same kind as `rows` gives. There may be none."""
+        """The validation rows, of the same kind as the rows from :meth:`rows`. There may be none."""
         return self.inputs.validation_rows
 
     @property
     def resumed_from(self) -> Path | None:
-        """The folder of the checkpoint that this run goes on from, with any files of `add_to_checkpoint`."""
+        """The folder of the checkpoint that this run resumes from, or None for a new run.
+
+        It holds any files that :meth:`add_to_checkpoint` added.
+        """
         return self._checkpoint.path if self._checkpoint else None
 
     @property
     def rollouts(self) -> Rollouts:
-        """The source of scored groups, in a job that derives from `RolloutJob`."""
+        """The source of scored groups of episodes. Only a :class:`RolloutJob` has one."""
         if self._rollouts is None:
             raise UserError(f"{type(self.job).__name__} has no rollouts. For those, derive it from nemo_rl.RolloutJob.")
         return self._rollouts
 
     def steps(self, validate: Callable[[], Mapping[str, Any]] | None = None) -> Iterator[int]:
-        """The numbers of the steps that remain, counted from 1. Go through them once, in a `for` loop.
+        """Yield the numbers of the remaining steps, counted from 1. Iterate over them once, in a `for` loop.
 
-        Before the first, a resumed run loads its checkpoint into the session's models. After each, the run validates,
-        logs and saves as the config says, and stops if it has been asked to.
+        After each step, the run validates, logs, saves and stops as the config says.
+
+        Until the iteration begins, every model has its starting weights, even in a resumed run. The run then restores
+        the policy and every other model that you have trained, including models from :meth:`Session.add_model`. To
+        keep other state across a resume, use :meth:`add_to_checkpoint` and :attr:`resumed_from`.
+
+        The loop may end early with `break`, which makes the current step the last one. If the loop raises an
+        exception, the last finished step is saved, unless the next step has already changed any weights.
 
         Args:
-            validate: Returns the metrics of a validation, whose names start with `validation/`.
+            validate: A function without arguments that runs a validation. It returns a dict of metrics whose names
+                start with `validation/`.
+
+        Raises:
+            UserError: If a step ends with a gradient that `optim_step` has not applied, or if `optim_step` is called
+                after the loop. No checkpoint would hold the gradient or the update.
         """
         if self._has_begun:
             raise UserError("A loop goes through run.steps() only once.")
@@ -145,20 +164,31 @@ class Run:
             self._end_step(is_last=self.step == len(self.schedule))
 
     def rows(self, step: int) -> list[Any]:
-        """The training rows of a step. The base class of the job decides what a row is."""
+        """Return the training rows of a step. The job's base class decides what a row is."""
         return self.schedule.rows_of(step)
 
     def remaining_rows(self) -> Sequence[Any]:
-        """The training rows that the remaining steps take, each once."""
+        """Return the training rows that the remaining steps will take, each row once."""
         positions = range(self.schedule.position(self.steps_done), self.schedule.position(len(self.schedule)))
         if len(positions) >= len(self.schedule.rows):
             return self.schedule.rows
         return Subset(_InScheduledOrder(self.schedule), positions)
 
     def to_batch(self, rows: Sequence[Any]) -> Batch:
-        """The batch of an `ExampleJob`'s examples, a `PairJob`'s pairs, or a `RolloutJob`'s groups or episodes.
+        """Turn tokenised rows into a :class:`Batch`. The batch's columns depend on the job's base class.
 
-        docs/algorithms.md lists the columns that each has.
+        - In an :class:`ExampleJob`, the per-target column `scale` holds the loss weight of each target's message.
+        - In a :class:`PairJob`, the per-sequence column `episode` holds the number of the pair. The per-sequence column
+          `sign` is 1 for the chosen answer and -1 for the rejected one.
+        - In a :class:`RolloutJob`, the per-sequence column `episode` holds the number of the episode. The per-target
+          columns are `advantage` (0 if none was set), `generation_logprobs`, and `version`, which is the number of
+          steps that the sampling weights had been trained for.
+
+        Args:
+            rows: An `ExampleJob`'s examples, a `PairJob`'s pairs, or a `RolloutJob`'s groups or episodes.
+
+        Raises:
+            UserError: For the rows of a plain :class:`Job`, which are not tokenised. Use :meth:`Batch.from_sequences`.
         """
         if isinstance(self.job, ExampleJob):
             return examples.to_batch(rows)
@@ -171,24 +201,37 @@ class Run:
         raise UserError("These rows are not tokenised. Make their batch with nemo_rl.Batch.from_sequences.")
 
     def function(self, key: str) -> Callable[..., Any] | None:
-        """The user's function that a key of the job's `function_keys` names, or None if that key is unset."""
+        """Return the function that a config key names, or None if the key is unset.
+
+        Args:
+            key: A dotted key, such as `"mine.loss"`, that is among the values of the job's `function_keys`.
+        """
         if key not in self.job.function_keys.values():
             raise UserError(f"{key} is not among the function_keys of {type(self.job).__name__}.")
         return self.inputs.functions.get(key)
 
     def log(self, metrics: Mapping[str, Any], groups: Sequence[episode.Group] = ()) -> None:
-        """Add metrics to the current step's line. Loss, gradient norm, packing, timing and rewards are there already.
+        """Add metrics to the current step's line of `metrics.jsonl`. A later value replaces an earlier one.
+
+        The loss, gradient norm, learning rate, packing and timing are logged without a call, and so are the rewards of
+        the groups from `run.rollouts.take`. The metrics of a model other than the policy are named `train/NAME/loss`
+        and so on. :doc:`/reference/metrics` lists them all.
 
         Args:
-            metrics: Numbers or tensors of one element, by names such as `train/margin`.
-            groups: The step's groups with their advantages, so that the stored samples show the advantages.
+            metrics: Numbers or tensors of one element, under names such as `train/margin`.
+            groups: The step's groups with their advantages. Pass them to make the stored samples show the advantages.
         """
         step = self.check_is_in_step("run.log")
         step.metrics |= as_numbers(metrics, "run.log takes")
         step.groups += groups
 
     def add_to_checkpoint(self, write: Callable[[Path], None]) -> None:
-        """If the current step is saved, have `write(folder)` add the loop's own state to its checkpoint."""
+        """Add files of your own to the current step's checkpoint, if this step is saved. Call it in every step.
+
+        Args:
+            write: A function that gets the `Path` of the checkpoint's folder and writes files into it. A resumed run
+                finds the files in :attr:`resumed_from`.
+        """
         self.check_is_in_step("run.add_to_checkpoint").writers.append(write)
 
     def say(self, line: str) -> None:

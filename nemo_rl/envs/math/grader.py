@@ -56,12 +56,14 @@ class Grade:
 
 
 def is_correct(response: str, answer: str | Sequence[str]) -> bool:
-    """Whether the final answer of `response` equals `answer`. Any thread may call this.
+    """Return whether the final answer of a response equals a gold answer. It is safe to call from any thread.
 
-    Reasoning is left out. The final answer is then the last `\\boxed{}` or `<answer>`, else what follows the last
-    marker (`####`, `A:`, `Answer:`, `answer is`), else the last expression. The answer is wrong if the text
-    around it denies, hedges or scales it ("not 5", "maybe 5", "twice 5"). It is also wrong if it is one of several, a
-    sum or product left unevaluated, or in another unit than `answer`.
+    This is the grader behind the math reward, and :doc:`/reference/rewards` lists its rules. In short, it ignores the
+    model's reasoning. The final answer is the last `\\boxed{}` or `<answer>` tag. Failing that, it is the text after
+    the last marker (`####`, `A:`, `Answer:`, `answer is`), or else the last expression.
+
+    An answer counts as wrong if the text around it denies, hedges or scales it ("not 5", "maybe 5", "twice 5"). It is
+    also wrong if it is one of several answers, is an unevaluated sum or product, or has a different unit than `answer`.
 
     Args:
         response: The model's completion.
