@@ -45,9 +45,9 @@ class Completion:
     Attributes:
         tokens: The sampled token ids, without the prompt. They include the token that stopped the completion.
         logprobs: The logprob of each token, under the distribution that it was sampled from.
-        stop_reason: `"stop_token"`, `"stop_string"` or `"length"`.
+        stop_reason (str): `"stop_token"`, `"stop_string"` or `"length"`.
         text: The decoded tokens, without a final end-of-turn token.
-        experts: With router replay, the experts that the engine chose, and otherwise None.
+        experts (numpy.ndarray | None): With router replay, the experts that the engine chose, and otherwise None.
             :meth:`Batch.from_completions` passes them on to training.
     """
 

@@ -27,7 +27,7 @@ class ModelInfo:
     """What is known of a model before its weights are loaded. A job's `check_models` hook gets one for each model.
 
     Attributes:
-        config: The model's transformers config.
+        config (transformers.PreTrainedConfig): The model's transformers config.
     """
 
     name: str  # a hub id, or the absolute path of a folder

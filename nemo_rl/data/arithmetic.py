@@ -23,7 +23,7 @@ def arithmetic(validation: bool) -> list[dict[str, Any]]:
             either order.
 
     Returns:
-        Rows such as `{"question": "What is 2 + 3?", "solution": "2 + 3 = 5", "answer": "5"}`.
+        Dicts with a `question` ("What is 2 + 3?"), a `solution` ("2 + 3 = 5") and an `answer` ("5").
     """
     generator = random.Random(0)
     pairs = list(combinations_with_replacement(range(1, 50), 2))

@@ -75,9 +75,9 @@ class Episode:
 
     Attributes:
         text: The text of the model's last turn.
-        score: The result of scoring. `score.parts` maps each reward function's name to its unweighted value.
-        advantage: None until :func:`advantages.with_advantages` sets it to a number, or to an array with a value for
-            each sampled token.
+        score (Score): The result of scoring. `score.parts` maps each reward function's name to its unweighted value.
+        advantage (float | numpy.ndarray | None): None until :func:`advantages.with_advantages` sets it to a number, or
+            to an array with a value for each sampled token.
     """
 
     branches: tuple[Branch, ...] = ()
@@ -126,8 +126,8 @@ class Group:
     """The episodes that were sampled for one prompt, whose rewards are compared with each other.
 
     Attributes:
-        problem: The prompt. `problem.row.columns` is its row of the data, as a dict.
-        episodes: The episodes, as a tuple of :class:`Episode`.
+        problem (Problem): The prompt. `problem.row.columns` is its row of the data, as a dict.
+        episodes (tuple[Episode, ...]): The prompt's episodes.
     """
 
     problem: Problem

@@ -175,14 +175,11 @@ class Run:
         return Subset(_InScheduledOrder(self.schedule), positions)
 
     def to_batch(self, rows: Sequence[Any]) -> Batch:
-        """Turn tokenised rows into a :class:`Batch`. The batch's columns depend on the job's base class.
+        """Turn tokenised rows into a :class:`Batch`.
 
-        - In an :class:`ExampleJob`, the per-target column `scale` holds the loss weight of each target's message.
-        - In a :class:`PairJob`, the per-sequence column `episode` holds the number of the pair. The per-sequence column
-          `sign` is 1 for the chosen answer and -1 for the rejected one.
-        - In a :class:`RolloutJob`, the per-sequence column `episode` holds the number of the episode. The per-target
-          columns are `advantage` (0 if none was set), `generation_logprobs`, and `version`, which is the number of
-          steps that the sampling weights had been trained for.
+        :class:`ExampleJob`, :class:`PairJob` and :class:`RolloutJob` each list the columns of their batches. In a batch
+        of rollouts, `advantage` is 0 for an episode that has none, and `version` is the number of steps for which the
+        weights had been trained when they sampled the token.
 
         Args:
             rows: An `ExampleJob`'s examples, a `PairJob`'s pairs, or a `RolloutJob`'s groups or episodes.

@@ -59,7 +59,7 @@ def is_correct(response: str, answer: str | Sequence[str]) -> bool:
     """Return whether the final answer of a response equals a gold answer. It is safe to call from any thread.
 
     This is the grader behind the math reward, and :doc:`/reference/rewards` lists its rules. In short, it ignores the
-    model's reasoning. The final answer is the last `\\boxed{}` or `<answer>` tag. Failing that, it is the text after
+    model's reasoning. The final answer is the last ``\\boxed{}`` or `<answer>` tag. Failing that, it is the text after
     the last marker (`####`, `A:`, `Answer:`, `answer is`), or else the last expression.
 
     An answer counts as wrong if the text around it denies, hedges or scales it ("not 5", "maybe 5", "twice 5"). It is
