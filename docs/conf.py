@@ -4,7 +4,9 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+from docutils import nodes
 from sphinx.application import Sphinx
+from sphinx.domains import ObjType
 from sphinx.environment import BuildEnvironment
 
 project = "nemo_rl"
@@ -66,7 +68,28 @@ def add_section_toctree(app: Sphinx, docname: str, source: list[str]) -> None:
     source[0] += "\n".join(["", "```{toctree}", ":hidden:", "", *dict.fromkeys(pages), "```", ""])
 
 
+def index_config_keys(app: Sphinx, doctree: nodes.document) -> None:
+    """Give each row of the config reference an anchor and an entry in the search index, so a search finds the row."""
+    if app.env.docname != "reference/config":
+        return
+    domain = app.env.domains.standard_domain
+    domain.add_object_type("key", ObjType("config key", "ref", searchprio=2))  # which ranks below a page's title
+    for table in doctree.findall(nodes.table):
+        for key in list(table.findall(nodes.strong)):  # only the keys are bold
+            name = key.astext()
+            key["ids"].append(name)
+            domain.note_object("key", name, name, location=key)
+            table["classes"] = ["config-keys"]
+            # Let a long key wrap after its dots.
+            first, *parts = re.split(r"(?<=\.)", name)
+            code = nodes.literal(name, first)
+            for part in parts:
+                code += [nodes.raw("", "<wbr>", format="html"), nodes.Text(part)]
+            key[:] = [code]
+
+
 def setup(app: Sphinx) -> None:
     app.connect("env-get-outdated", read_every_page)
     app.connect("source-read", include_root_page)
     app.connect("source-read", add_section_toctree)
+    app.connect("doctree-read", index_config_keys)

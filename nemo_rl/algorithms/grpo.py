@@ -124,7 +124,7 @@ class GRPOConfig(nemo_rl.RolloutConfig):
 
     advantage_function: str | None = Field(None, min_length=1)
     """A function that replaces the built-in advantage estimator, as `file.py:name`. With null, the built-in estimator
-    is used. See docs/how-to/write-a-loss.md.
+    is used. See docs/reference/grpo.md#custom-advantage-function.
     """
 
     normalize_rewards: bool = True
@@ -141,7 +141,9 @@ class GRPOConfig(nemo_rl.RolloutConfig):
     """
 
     use_dynamic_sampling: bool = False
-    """Whether to drop groups whose rewards are all equal, and to sample further prompts until the step is full."""
+    """Whether to drop groups whose rewards are all equal, and to sample further prompts until the step is full. See
+    docs/reference/grpo.md#dynamic-sampling.
+    """
 
     dynamic_sampling_max_gen_batches: PositiveInt = 10
     """The most batches of prompts that one step may sample under dynamic sampling. After that, the run warns, and fills
@@ -154,7 +156,7 @@ class GRPOConfig(nemo_rl.RolloutConfig):
     """
 
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
-    """DAPO's penalty for long completions. See docs/reference/grpo.md."""
+    """DAPO's penalty for long completions. See docs/reference/grpo.md#length-penalty."""
 
     async_grpo: nemo_rl.AsyncConfig = nemo_rl.AsyncConfig()
     """Sampling for later steps while the policy trains. The other keys of this section take effect only with

@@ -14,7 +14,7 @@ class LossFunctionConfig(nemo_rl.Section):
 
     function: str | None = Field(None, min_length=1)
     """Your own loss, as `file.py:name`. In GRPO it replaces the clipped policy-gradient term, and in SFT and
-    distillation the whole loss. With null, the built-in loss is used. See docs/how-to/write-a-loss.md.
+    distillation the whole loss. With null, the built-in loss is used. See docs/reference/grpo.md#custom-functions.
     """
 
     def _refuse_beside_a_function(self, *keys: str) -> None:
@@ -60,7 +60,7 @@ class LossConfig(LossFunctionConfig):
     """Whether to weight each token by its probability under the trainer divided by its probability under the generator.
     Null turns the weights on, truncated at 2, in asynchronous runs and whenever the trainer or the generator computes
     in less than float32, unless `function` is set. With null, setting `truncated_importance_sampling_ratio` also turns
-    them on.
+    them on. See docs/reference/grpo.md#importance-weights.
     """
 
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None

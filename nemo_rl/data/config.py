@@ -37,7 +37,7 @@ class SourceConfig(Section):
 
     input_key: str | None = None
     """The column that holds the prompt. With null, the column is recognised by its name, such as `prompt` or
-    `question`.
+    `question`. See docs/reference/data.md#column-names.
     """
 
     output_key: str | None = None
@@ -96,7 +96,7 @@ class DataConfig(Section):
 
     prompt_template: str | None = Field(None, min_length=1)
     """Text, or the path of a text file, from which each prompt is built. `{}` stands for the row's prompt, and `{name}`
-    for the column `name`. With null, prompts are used as they are.
+    for the column `name`. With null, prompts are used as they are. See docs/reference/data.md#prompt-templates.
     """
 
     cache_dir: str | None = Field(None, min_length=1)
@@ -110,26 +110,28 @@ class DataConfig(Section):
     overlong: Overlong = None
     """What happens to rows that exceed the length limit. `drop` leaves them out. `truncate` cuts the end off an example
     or a pair, and lets a prompt's completion be cut short. With `error` or null, they stop the run before it trains.
+    See docs/reference/data.md#rows-that-are-too-long.
     """
 
     allow_validation_overlap: bool | None = None
     """Whether a row may be both trained on and validated on. With false or null, validation rows that are also training
-    rows are left out of validation.
+    rows are left out of validation. See docs/reference/data.md#duplicates-between-training-and-validation.
     """
 
     allow_unused_columns: bool | None = None
     """Whether to accept rows with an unread column that looks like part of the prompt, such as `context`. The column is
-    then left out. With false or null, these rows are refused.
+    then left out. With false or null, these rows are refused. See docs/reference/data.md#columns-that-are-not-read.
     """
 
     allow_suspect_rows: bool | None = None
     """Whether to take rows that look like mistakes, such as a last row of totals, as they are written. With false or
-    null, these rows are refused.
+    null, these rows are refused. See docs/reference/data.md#rows-that-look-like-mistakes.
     """
 
     keep_tool_text: bool | None = None
     """Whether to turn off the conversion of tools, calls and results into the form that chat templates expect. The
-    template may then write them twice, or lose them. With false or null, they are converted.
+    template may then write them twice, or lose them. With false or null, they are converted. See
+    docs/reference/chat-templates.md#tools.
     """
 
     @field_validator("encoding")
@@ -188,11 +190,14 @@ class SFTDataOptions(Section):
     overlong: Overlong = None  # described in `DataConfig`
     unrendered_reasoning: UnrenderedReasoning = None
     """What happens to an answer's reasoning if the chat template leaves it out. `inline` learns it between `<think>`
-    tags, and `drop` learns the answer without it. With null, these rows are refused. See docs/reference/sft.md.
+    tags, and `drop` learns the answer without it. With null, these rows are refused. See
+    docs/reference/sft.md#reasoning.
     """
 
     join_documents: bool = True
-    """Whether to join `text` rows, and cut the result into full windows. With false, each document is one example."""
+    """Whether to join `text` rows, and cut the result into full windows. With false, each document is one example. See
+    docs/reference/sft.md#documents.
+    """
 
     inter_document_masking: bool = True
     """Whether attention and positions restart at each document of a window or a pack. With false, the whole window or
@@ -201,7 +206,8 @@ class SFTDataOptions(Section):
 
     packed_loss_mask: Literal["next_token", "token"] = "next_token"
     """How the `loss_mask` of a pre-packed row is aligned. With `next_token`, entry `i` governs the prediction of token
-    `i + 1`, as NeMo writes it. With `token`, it governs the prediction of token `i`.
+    `i + 1`, as NeMo writes it. With `token`, it governs the prediction of token `i`. See
+    docs/reference/sft.md#pre-packed-rows.
     """
 
 

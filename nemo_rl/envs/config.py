@@ -64,7 +64,8 @@ class EnvConfig(Section):
 
     tool_parser: str | None = Field(None, min_length=1)
     """How tool calls are read from the model's text: the name of one of vLLM's tool parsers, or a `.json` file with a
-    response template. With null, the run finds a parser that suits the chat template.
+    response template. With null, the run finds a parser that suits the chat template. See
+    docs/reference/episodes.md#parsing-tool-calls.
     """
 
     max_tool_output_chars: PositiveInt = 10_000

@@ -31,7 +31,8 @@ class VllmConfig(Section):
 
     refit_transport: Literal["auto", "ipc", "nccl", "gloo"] = "auto"
     """How new weights reach the generator: through shared memory (`ipc`, only when colocated), over `nccl` (only on
-    separate GPUs), or through host memory and TCP (`gloo`). `auto` chooses by the generator's placement.
+    separate GPUs), or through host memory and TCP (`gloo`). `auto` chooses by the generator's placement. See
+    docs/reference/generation.md#transports.
     """
 
 
@@ -92,7 +93,7 @@ class GenerationConfig(Section):
 
     stop_token_ids: list[NonNegativeInt] | None = None
     """Token ids that end a completion, in addition to the ids that end a turn in the chat template. Null adds none. See
-    docs/reference/chat-templates.md.
+    docs/reference/chat-templates.md#the-end-of-a-turn.
     """
 
     batch_size: PositiveInt = 64
@@ -101,7 +102,7 @@ class GenerationConfig(Section):
     """
 
     colocated: ColocationConfig = ColocationConfig()
-    """Which GPUs the generator runs on."""
+    """Which GPUs the generator runs on. See docs/reference/generation.md#placement."""
 
     vllm_cfg: VllmConfig = VllmConfig()
     """The settings of vLLM. The transformers engine does not take these keys."""

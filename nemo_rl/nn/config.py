@@ -21,7 +21,7 @@ class LoRAConfig(Section):
 
     target_modules: list[str] | None = Field(None, min_length=1)
     """The linear layers that get an adapter, by the endings of their names, such as `[q_proj,v_proj]`. Null means every
-    linear layer that can take one, which excludes the head.
+    linear layer that can take one, which excludes the head. See docs/reference/lora.md#which-layers-get-an-adapter.
     """
 
     lora_A_init: Literal["uniform", "xavier"] = "uniform"

@@ -19,7 +19,7 @@ class TokenBudgets(Section):
     train_mb_tokens: PositiveInt | Literal["auto"] | None = None
     """The token budget of a microbatch in a training pass, including any padding. Null means 2,048 for each
     context-parallel rank, or the length of the longest sequence if that is more. `auto` measures at the start what fits
-    in memory. See docs/how-to/tune-for-speed.md.
+    in memory. See docs/reference/packing.md#the-token-budget.
     """
 
     logprob_mb_tokens: PositiveInt | None = None
@@ -40,7 +40,7 @@ class SequencePackingConfig(TokenBudgets):
 
     algorithm: str = "min_slack"
     """The packer, which assigns sequences to microbatches: `min_slack`, `concatenative`, `first_fit_decreasing`,
-    `first_fit_shuffle` or `modified_first_fit_decreasing`.
+    `first_fit_shuffle` or `modified_first_fit_decreasing`. See docs/reference/packing.md#packers.
     """
 
     share_prefixes: bool = True
@@ -49,7 +49,7 @@ class SequencePackingConfig(TokenBudgets):
     scheduler: Literal["dp_balanced", "dynamic_cp"] = "dp_balanced"
     """How many ranks share a microbatch under context parallelism. With `dp_balanced`, it is always
     `context_parallel_size` ranks. With `dynamic_cp`, it is the fewest ranks that hold the microbatch's longest
-    sequence. See docs/reference/parallelism.md.
+    sequence. See docs/reference/parallelism.md#context-parallelism.
     """
 
     max_seqlen_per_dp_cp_rank: PositiveInt | None = None

@@ -121,7 +121,7 @@ class DTensorConfig(BackendConfig):
     dp_shard_size: PositiveInt | None = None
     """The number of data-parallel ranks over which FSDP shards each weight. Further groups of this size hold replicas.
     Null means all data-parallel ranks up to 128, and beyond that the smallest divisor of their number that is at least
-    128.
+    128. See docs/reference/parallelism.md#fsdp-shard-groups.
     """
 
     cpu_offload: bool = False
@@ -150,7 +150,9 @@ class MegatronConfig(BackendConfig):
     """The number of ranks that split each layer's weights (TP)."""
 
     pipeline_model_parallel_size: PositiveInt = 1
-    """The number of pipeline stages into which the layers are divided (PP)."""
+    """The number of pipeline stages into which the layers are divided (PP). See
+    docs/reference/parallelism.md#pipeline-stages.
+    """
 
     virtual_pipeline_model_parallel_size: PositiveInt | None = None
     """The number of separate runs of layers, or virtual stages, on each pipeline stage. More of them shorten the
@@ -171,7 +173,9 @@ class MegatronConfig(BackendConfig):
     """The number of ranks among which each layer's experts are divided (EP)."""
 
     moe_aux_loss_coeff: NonNegativeFloat = 0
-    """The weight of the auxiliary loss that balances the load of the experts. 0 turns it off."""
+    """The weight of the auxiliary loss that balances the load of the experts. 0 turns it off. See
+    docs/reference/parallelism.md#auxiliary-loss-for-experts.
+    """
 
     freeze_moe_router: bool = False
     """Whether to leave the routers untrained. It has no effect on a model without experts."""
@@ -230,14 +234,14 @@ class PolicyConfig(Section):
 
     fp8: bool = False
     """Whether to run the linear layers' matrix products in FP8. It needs the `fp8` extra. See
-    docs/reference/parallelism.md.
+    docs/reference/parallelism.md#fp8.
     """
 
     compile: bool = False
-    """Whether to compile each layer with `torch.compile`. See docs/how-to/tune-for-speed.md."""
+    """Whether to compile each layer with `torch.compile`. See docs/reference/kernels.md#compilation."""
 
     fused_kernels: bool = True
-    """Whether to use fused kernels on a GPU. See docs/how-to/tune-for-speed.md."""
+    """Whether to use fused kernels on a GPU. See docs/reference/kernels.md#fused-kernels."""
 
     max_total_sequence_length: int | None = Field(None, ge=2)
     """The most tokens in a sequence, including its prompt. With null, sequences may be as long as the data needs, up to
@@ -264,7 +268,7 @@ class PolicyConfig(Section):
     """The learning-rate schedule. It counts optimizer steps."""
 
     lora: LoRAConfig = LoRAConfig()
-    """Training low-rank adapters while the model's own weights stay frozen. See docs/how-to/train-with-lora.md."""
+    """Training low-rank adapters while the model's own weights stay frozen. See docs/reference/lora.md."""
 
     router_replay: RouterReplayConfig = RouterReplayConfig()
     """Reusing the generator's choice of experts in training. See docs/reference/models.md#router-replay."""

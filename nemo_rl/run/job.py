@@ -113,7 +113,7 @@ class RolloutConfig(LoopConfig):
 
     max_rollout_turns: PositiveInt | None = None
     """The most turns that the model may take in one episode. Null means 20. A value above 1 needs `env.tools`,
-    `env.environment`, `env.user` or `env.agent`. See docs/reference/episodes.md.
+    `env.environment`, `env.user` or `env.agent`. See docs/reference/episodes.md#stop-reasons.
     """
 
 

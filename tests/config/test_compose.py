@@ -15,14 +15,12 @@ from nemo_rl.config.validation import keys
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.policy.backends import check_backend
-from nemo_rl.run.job import RolloutConfig
 from nemo_rl.runtime.layout import plan_layout
 from tests.support import local
 from tests.support.engines import stops
 from tests.support.jobs import ROOT, read_lines
 
 compose = partial(compose_job, GRPOJob)
-KEYS = {key: kind for kind in ALGORITHMS.values() for key in keys(kind)}
 
 
 @pytest.mark.parametrize("kind", ALGORITHMS.values())
@@ -185,17 +183,3 @@ def test_a_sweep_is_every_combination():
     assert [(job.grpo.seed, job.data.system_prompt) for job in map(compose, sweep)] == [
         (0, "a, b"), (0, "c"), (1, "a, b"), (1, "c"),
     ]  # fmt: skip
-
-
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    documented = set(re.findall(r"^\| `([\w.]+)`", manual, re.MULTILINE))
-
-    def shared(key):
-        """The manual lists these once, under SFT or GRPO."""
-        section, _, name = key.partition(".")
-        return section in ("dpo", "rm", "distillation") and name in RolloutConfig.model_fields
-
-    assert documented == {
-        key for key in KEYS if not re.match(r"data\.validation\.|teacher\.\w+\.", key) and not shared(key)
-    }
