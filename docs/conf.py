@@ -15,7 +15,6 @@ release = metadata.version("nemo-rl")
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
 
 myst_heading_anchors = 6  # so that links take the anchors that GitHub gives to headings
-smartquotes = False  # it would turn the dashes of an option into one
 
 # Docstrings are in Google's style, with code in single backticks.
 default_role = "literal"
@@ -29,6 +28,7 @@ html_theme = "furo"
 html_title = "nemo_rl"
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
+html_search_scorer = str(Path(__file__).with_name("search_scorer.js"))
 html_copy_source = False
 html_show_copyright = False
 
@@ -88,8 +88,15 @@ def index_config_keys(app: Sphinx, doctree: nodes.document) -> None:
             key[:] = [code]
 
 
+def keep_colons(app: Sphinx, kind: str, name: str, value: object, options: object, lines: list[str]) -> None:
+    """Give an attribute's docstring an empty type. napoleon would take all before the first line's colon for one."""
+    if kind in ("attribute", "data", "property") and lines and lines[0]:
+        lines[0] = f": {lines[0]}"
+
+
 def setup(app: Sphinx) -> None:
     app.connect("env-get-outdated", read_every_page)
     app.connect("source-read", include_root_page)
     app.connect("source-read", add_section_toctree)
     app.connect("doctree-read", index_config_keys)
+    app.connect("autodoc-process-docstring", keep_colons, priority=400)  # before napoleon
