@@ -63,7 +63,9 @@ class CheckpointingConfig(Section):
     """
 
     allow_changes: bool = False
-    """Whether to resume although the reward, your code, the teacher or the model's config files have changed."""
+    """Whether to resume although the reward, your code, the teacher or the model's config files have changed. See
+    docs/reference/checkpoints.md#changes-to-code-and-models.
+    """
 
     @model_validator(mode="after")
     def _check_stopped_run_can_resume(self) -> Self:

@@ -48,7 +48,7 @@ class ClusterConfig(Section):
 
     start_timeout_seconds: PositiveFloat = 7200
     """The longest time without progress, in seconds, while Ray and the workers start. A model's download must finish
-    within this time. See docs/reference/faults.md.
+    within this time. See docs/reference/faults.md#lost-workers.
     """
 
     call_timeout_seconds: PositiveFloat = 3600
