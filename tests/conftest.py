@@ -29,16 +29,17 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny, tool_model  # noqa: E402
-from tests.support.ranks import OneRank, Ranks  # noqa: E402
+# The fixtures import tests.support when they run. pytest-xdist's main process reads this file too, and must not spend
+# seconds on importing torch before it starts the others.
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
-    """The whole suite runs in two processes, where pytest-xdist is installed. Most tests keep one core busy."""
+    """The whole suite runs in one process for each core, unless -n says otherwise. Most tests keep one core busy."""
     options = config.option
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if not hasattr(config, "workerinput") and not options.file_or_dir and getattr(options, "numprocesses", 0) is None:
-        options.numprocesses, options.dist, options.loadscopereorder = 2, "loadfile", False
+        options.numprocesses, options.dist, options.loadscopereorder = cores, "loadfile", False
 
 
 def pytest_collection_modifyitems(items):
@@ -54,9 +55,20 @@ def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quicker_hydra(request):
+    from tests.support import hydra_cache
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "config":
+            patch.setattr("hydra.compose", hydra_cache.compose)
+        yield
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """The folder of a tiny model, by architecture."""
+    from tests.support import tiny
 
     @cache
     def make(architecture="llama", **settings):
@@ -68,6 +80,8 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tool_folder(tmp_path_factory):
     """The folder of the model that calls tools, by chat template."""
+    from tests.support import tool_model
+
     return cache(
         lambda template=tool_model.KEEPS_HISTORY: tool_model.save_model(tmp_path_factory.mktemp("t"), template)
     )
@@ -76,6 +90,8 @@ def tool_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def processes(tmp_path_factory):
     """Ranks in processes of their own, by their number. All tests share them."""
+    from tests.support.ranks import Ranks
+
     started = {}
     yield lambda size: started.setdefault(size, Ranks(size, tmp_path_factory.mktemp("ranks")))
     for ranks in started.values():
@@ -89,6 +105,8 @@ def two_ranks(processes):
 
 @pytest.fixture
 def one_rank():
+    from tests.support.ranks import OneRank
+
     return OneRank()
 
 

@@ -154,7 +154,7 @@ def test_the_policy_learns_and_the_generator_keeps_up(embedded):
 
 
 def test_steps_have_exactly_the_metrics_that_the_manual_lists(embedded, fine_tuned):
-    manual = (jobs.ROOT / "docs" / "runs.md").read_text().replace("rewards/NAME", "rewards/digits")
+    manual = (jobs.ROOT / "docs/reference/metrics.md").read_text().replace("rewards/NAME", "rewards/digits")
     # tests/releases checks that the metrics of these tables are logged.
     manual = re.sub(
         r"\| (DPO and RM,|Distillation only|Episodes only|Asynchronous).*?\n\n", "", manual, flags=re.DOTALL
@@ -201,7 +201,7 @@ def test_the_run_listens_on_and_talks_to_loopback_only(embedded):
 
 
 def test_the_manuals_ray_job_runs_on_two_nodes_and_trains_the_same(embedded, model_folder, tmp_path):
-    manual = (jobs.ROOT / "docs" / "clusters.md").read_text().replace("\\\n", "")
+    manual = (jobs.ROOT / "docs/how-to/run-on-a-cluster.md").read_text().replace("\\\n", "")
     command = shlex.split(re.search(r"^uv run (ray job submit .*?run_grpo\.py)", manual, re.MULTILINE)[1])
     overrides = [*jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, "cluster.num_nodes=2"]
     environment = CLUSTER_ENVIRONMENT | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

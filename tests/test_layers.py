@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md. import-linter's contracts are in pyproject.toml."""
+"""The rules of docs/explanation/architecture.md. import-linter's contracts are in pyproject.toml."""
 
 import ast
 import re
@@ -43,7 +43,7 @@ def test_every_public_name_resolves():
 
 
 def test_the_manual_lists_the_packages_parts_and_names_only_files_that_exist():
-    manual = (jobs.ROOT / "docs/architecture.md").read_text()
+    manual = (jobs.ROOT / "docs/explanation/architecture.md").read_text()
     table = manual.partition("## Layout")[2].partition("\n## ")[0]
     listed = {name for cell in re.findall(r"^\| (`.*?) \|", table, re.M) for name in re.findall(r"`(.*?)`", cell)}
     folders = {f"{file.parent.name}/" for file in PACKAGE.glob("*/__init__.py")}

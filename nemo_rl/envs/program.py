@@ -217,14 +217,14 @@ class Program:
 
 def _tool_schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
     """Return the JSON schema of a tool that `env.{key}` provides, from its type hints and docstring."""
-    from transformers.utils import get_json_schema  # imports torch, so it is kept out of the fork server
+    from nemo_rl.compat.transformers_tools import tool_schema  # keeps transformers out of the fork server
 
     # Type hints that are stored as strings are looked up in the tool's globals. A pickled function brings only the
     # globals that its body uses, so supply the names of `typing`.
     for name in typing.__all__:
         getattr(tool, "__globals__", {}).setdefault(name, getattr(typing, name))
     try:
-        return dict(get_json_schema(tool))
+        return tool_schema(tool)
     except Exception as error:
         message = (
             f"The tool {getattr(tool, '__name__', tool)!s:.80} of env.{key} cannot be described ({first_line(error)}). "

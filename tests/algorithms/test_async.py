@@ -63,7 +63,12 @@ def test_age_0_is_the_synchronous_run_and_adds_the_metrics_that_the_manual_lists
         state == expected
         and [{name: logged[name] for name in row} for logged, row in zip(ours, theirs, strict=True)] == theirs
     )
-    table = (jobs.ROOT / "docs/runs.md").read_text().partition("| Asynchronous runs only")[2].partition("\n\n")[0]
+    table = (
+        (jobs.ROOT / "docs/reference/metrics.md")
+        .read_text()
+        .partition("| Asynchronous runs only")[2]
+        .partition("\n\n")[0]
+    )
     added = jobs.read_lines(tmp_path / "async/metrics.jsonl")[0].keys() - read(tmp_path)[0].keys()
     assert added == set(re.findall(r"^\| `(.*?)`", table, re.MULTILINE))
 

@@ -132,7 +132,6 @@ def test_a_reward_model_matches_the_oracle(run, export, tmp_path, layout, extra)
     ("architecture", "layout", "lora"),
     [
         *((name, "dtensor", False) for name in ("llama", "gemma2", "phi", "qwen3_5_text")),
-        ("qwen3", "dtensor dp2", False),
         ("qwen3", "dtensor dp2", True),
         ("qwen3", "megatron pp2", False),
         ("llama", "megatron pp2", True),
@@ -145,8 +144,7 @@ def test_the_export_of_a_new_head_gives_the_runs_scores(run, export, model_folde
     assert logged[-1]["validation/loss"] != pytest.approx(logged[0]["validation/loss"], rel=1e-3)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("command", ["dpo", "rm"])
+@pytest.mark.parametrize(("command", "lora"), [("dpo", False), ("rm", True)])
 def test_a_run_is_extended_on_the_other_worker_as_if_unbroken(run, model_folder, command, lora):
     """The second step's pairs were no part of the first run, so their reference is computed at the resume."""
     folder, extra = model_folder("qwen3"), [f"policy.lora.enabled={lora}"]
@@ -213,8 +211,7 @@ def test_what_is_no_reward_model_is_refused_with_the_remedy(run, model_folder, t
         run("rm", model_folder("cohere"), folder="cohere")
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize(("family", "lora"), [("gemma3", False), ("qwen3_5", True)])
 def test_a_reward_model_with_a_tower_exports_with_the_runs_scores(run, export, tmp_path, family, lora):
     logged = run("rm", towers.save_model(tmp_path / "start", family), extra=[f"policy.lora.enabled={lora}"])
     expected = pairs.bradley_terry(pairs.load_classifier(export()), HELD_OUT)

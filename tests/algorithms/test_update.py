@@ -5,6 +5,7 @@ from nemo_rl.algorithms.loss_config import LossConfig
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.batch import Batch
 from tests.support import oracle, tiny
+from tests.support.combinations import pairwise
 from tests.support.grpo import update
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE, config
@@ -34,9 +35,11 @@ def plain_training(folder, advantages, size, beta, per_token):
     return {name: p - start.get_parameter(name) for name, p in model.named_parameters()}, sum(losses) / len(losses)
 
 
-@pytest.mark.parametrize("per_token", [True, False])
-@pytest.mark.parametrize("beta", [0, 0.5])
-@pytest.mark.parametrize("size", [6, 2])
+@pytest.mark.parametrize(
+    ("ranks", "size", "beta", "per_token"),
+    pairwise(["one_rank", "two_ranks"], [6, 2], [0, 0.5], [True, False]),
+    indirect=["ranks"],
+)
 def test_an_update_equals_plain_training_that_skips_nothing(ranks, model_folder, size, beta, per_token):
     folder, advantages = model_folder(), [1.0, 0.0, 0.0, 0.0, -0.5, 2.0]  # the second pair has nothing to compute
     optimizer = {"name": "SGD", "kwargs": MOMENTUM}

@@ -42,8 +42,9 @@ def sampling_error(model, **settings):
     return oracle.error(batch.per_target["generation_logprobs"], trainers)
 
 
-@pytest.mark.parametrize("layout", ["local", "local megatron", "megatron pp2"])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "lora"), [("local", False), ("local", True), ("local megatron", False), ("megatron pp2", True)]
+)
 def test_samples_come_from_the_current_weights(connect, layout, lora):
     policy = connect(layout, lora={"enabled": lora}).policy
     before = logprobs(policy)

@@ -31,6 +31,7 @@ assert counts.flops == 2 * (2 * 4 * 8 * 8) and counts.waits == {"item": 1}, coun
 """
 
 
+@pytest.mark.slow
 def test_every_patch_of_torch_and_triton_applies_and_backward_needs_no_driver():
     jobs.run(["-c", FORWARD_AND_BACKWARD], [sys.executable])
 

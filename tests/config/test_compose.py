@@ -17,14 +17,14 @@ from nemo_rl.generation.backends import engine_spec
 from nemo_rl.policy.backends import check_backend
 from nemo_rl.runtime.layout import plan_layout
 from tests.support import local
+from tests.support.combinations import each_once
 from tests.support.engines import stops
 from tests.support.jobs import ROOT, read_lines
 
 compose = partial(compose_job, GRPOJob)
 
 
-@pytest.mark.parametrize("kind", ALGORITHMS.values())
-@pytest.mark.parametrize("way", ["key=", "+key=", "YAML"])
+@pytest.mark.parametrize(("kind", "way"), each_once(ALGORITHMS.values(), ["YAML", "key=", "YAML", "+key=", "YAML"]))
 def test_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
     wrong = {key: key + key[-1] for key in keys(kind)}
     overrides = [way.replace("key", key) + "1" for key in wrong.values()]

@@ -51,6 +51,7 @@ def cost(play, turns):
     return next(calls), peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dialogue", "agent"])
 def test_four_times_the_turns_cost_at_most_six_times_the_work_and_memory(request, monkeypatch, kind):
     play = request.getfixturevalue(kind)

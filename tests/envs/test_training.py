@@ -16,6 +16,7 @@ from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
 from tests.support import jobs, local, oracle, papers, programs, tiny, tool_model, vllm, vllm_jobs
+from tests.support.combinations import each_once
 from tests.support.data import write
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE
@@ -48,22 +49,24 @@ def check_trained(folder):
     return metrics
 
 
-@pytest.mark.parametrize("worker", ["dtensor", "megatron"])
-@pytest.mark.parametrize("way", WAYS)
-def test_each_way_trains_on_each_worker(tool_folder, two_ranks, tmp_path, way, worker):
+@pytest.mark.parametrize(("way", "worker"), each_once(WAYS, ["dtensor", "megatron"]))
+def test_each_way_trains_on_two_ranks(tool_folder, two_ranks, tmp_path, way, worker):
     overrides = job(tool_folder(tool_model.DROPS_REASONING), tmp_path, *WAYS[way], "cluster.cpu_workers=2")
     local.run("grpo", [*overrides, f"policy.megatron_cfg.enabled={worker == 'megatron'}"], two_ranks)
     assert any(row["train/branches_per_sample"] > 1 for row in check_trained(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_agent_framework_trains_unchanged(tool_folder, tmp_path):
     local.run("grpo", job(tool_folder(), tmp_path, *FRAMEWORK))
     assert all(row["train/tool_calls_per_sample"] > 0 for row in check_trained(tmp_path))
 
 
 def test_episodes_add_the_metrics_that_the_manual_lists(tool_folder, tmp_path):
-    table = (jobs.ROOT / "docs/runs.md").read_text().partition("| Episodes only")[2].partition("\n\n")[0]
-    reasons = (jobs.ROOT / "docs/agents.md").read_text().partition("| `stop_reason`")[2].partition("\n\n")[0]
+    table = (jobs.ROOT / "docs/reference/metrics.md").read_text().partition("| Episodes only")[2].partition("\n\n")[0]
+    reasons = (
+        (jobs.ROOT / "docs/reference/episodes.md").read_text().partition("| `stop_reason`")[2].partition("\n\n")[0]
+    )
     listed = {
         f"{part}/{name.replace('REASON', reason)}"
         for part in ("train", "validation")

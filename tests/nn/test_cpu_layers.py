@@ -56,6 +56,7 @@ def test_an_output_may_be_changed_in_place():
     assert torch.equal(model.weight.grad, torch.full((WIDTH, WIDTH), 6.0))
 
 
+@pytest.mark.slow
 def test_a_workers_memory_does_not_grow_with_the_sizes_that_it_has_seen():
     program = """
 import psutil, torch

@@ -91,6 +91,7 @@ def count_reads(worker):
     return sum(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dtensor dp4", "dtensor ep2 dp2", "megatron tp2 sp ep2"])
 def test_a_rank_reads_little_more_than_its_own_part(processes, model_folder, layout):
     folder = model_folder("qwen3_moe", num_hidden_layers=16, moe_intermediate_size=256, initializer_range=0.05)

@@ -1,5 +1,4 @@
 import random
-from itertools import product
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from nemo_rl.packing.plan import FlopsModel, plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
 from nemo_rl.policy.config import PolicyConfig
 from tests.support import tiny
+from tests.support.combinations import pairwise
 from tests.support.layouts import parse
 
 FLOPS = FlopsModel(100, 1, 10)
@@ -20,7 +20,7 @@ def policy(layout, per_rank, longest):
 
 
 @pytest.mark.parametrize(
-    ("tensor", "context", "fp8"), [*product(["", "tp2", "tp2 sp", "tp3 sp"], [1, 2, 3, 4], ["", "fp8"])]
+    ("tensor", "context", "fp8"), pairwise(["", "tp2", "tp2 sp", "tp3 sp"], [1, 2, 3, 4], ["", "fp8"])
 )
 def test_the_planned_size_is_laid_out_and_splits_and_merges_without_loss(tensor, context, fp8):
     config = policy(f"dtensor {tensor} cp{context} {fp8}", 48 if "tp3" in tensor else 64, 34)

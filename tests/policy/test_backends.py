@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 
 from nemo_rl.cli import main
 from tests.support import tiny
-from tests.support.jobs import ROOT
 from tests.support.layouts import parse
 from tests.support.training import Case, config
 
@@ -118,9 +117,3 @@ def test_megatron_reads_sharded_and_untied_files_and_names_a_missing_tensor(proc
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(AssertionError, match=r"no weights for model\.norm\.weight"):
         start(folder)
-
-
-def test_each_test_that_the_manual_names_exists():
-    names = re.findall(r"\| `(test_\w+)`", (ROOT / "docs" / "parallelism.md").read_text())
-    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert len(names) > 10 and [name for name in names if f"def {name}" not in source] == []

@@ -8,19 +8,15 @@ import torch
 from nemo_rl.batch import Batch, with_weights
 from nemo_rl.nn import head
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.packing.bins import PACKERS
 from nemo_rl.policy.driver import Policy
 from tests.support import oracle, tiny
-from tests.support.ranks import Ranks
+from tests.support.combinations import each_once, pairwise
 from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, dynamic, given_loss, packed
 
 MODES = {"packed": packed(30), "dynamic": dynamic(48, 4), "padded": PADDED | {"train_micro_batch_size": 2}}
-LAYOUTS = [
-    *(packed(30, algorithm=name, share_prefixes=share) for name in PACKERS for share in (True, False)),
-    packed(500),
-    MODES["dynamic"],
-    MODES["padded"],
-]
+# A packer only chooses which sequences go together, so tests/packing/ checks the packers without a model.
+LAYOUTS = [packed(30), packed(30, share_prefixes=False), packed(500), MODES["dynamic"], MODES["padded"]]
+RANKS = ["one_rank", "two_ranks"]
 
 
 def supervised(*sequences):
@@ -31,8 +27,12 @@ def with_fed_lengths(*lengths):
     return supervised(*(tiny.tokens(length + 1, seed) for seed, length in enumerate(lengths)))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2", "gpt2", "jamba"])
-def test_every_mode_and_packer_matches_the_oracle(ranks, model_folder, architecture):
+@pytest.mark.parametrize(
+    ("ranks", "architecture"),
+    each_once(RANKS, ["qwen3", "llama", "mistral", "gemma2", "jamba", "gpt2"]),
+    indirect=["ranks"],
+)
+def test_every_mode_matches_the_oracle(ranks, model_folder, architecture):
     folder = model_folder(architecture)
     case = Case.of(folder, *tiny.conversations())
     workers = ranks.build(config(folder), with_reference=True)
@@ -44,16 +44,14 @@ def test_every_mode_and_packer_matches_the_oracle(ranks, model_folder, architect
         assert any(any(microbatch.shared) for microbatch in plan.microbatches) == shares
 
 
-def test_three_ranks_with_uneven_shards_match_the_oracle(model_folder, tmp_path):
-    folder, three = model_folder(), Ranks(3, tmp_path)
-    try:
-        Case.of(folder, *tiny.conversations()).check(three.build(config(folder)), config(folder, **packed(30)))
-    finally:
-        three.close()
+def test_three_ranks_with_uneven_shards_match_the_oracle(model_folder, processes):
+    folder = model_folder()
+    Case.of(folder, *tiny.conversations()).check(processes(3).build(config(folder)), config(folder, **packed(30)))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("architecture", ["gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    ("ranks", "architecture", "mode"), pairwise(RANKS, ["gemma2", "gpt2"], MODES), indirect=["ranks"]
+)
 def test_activation_checkpointing_changes_nothing(ranks, model_folder, architecture, mode):
     settings = config(model_folder(architecture), dtensor_cfg={"activation_checkpointing": True}, **MODES[mode])
     Case.of(settings.model_name, *tiny.conversations()).check(ranks.build(settings), settings)
@@ -113,7 +111,9 @@ def test_the_loss_is_a_mean_over_tokens_not_microbatches(ranks, model_folder):
     assert done.loss == pytest.approx(1.9)
 
 
-@pytest.mark.parametrize("rows", [7, 249])
+@pytest.mark.parametrize(
+    ("ranks", "rows"), [("one_rank", 249), ("two_ranks", 7), ("two_ranks", 49)], indirect=["ranks"]
+)
 def test_each_row_is_taken_once_and_comes_back_in_order(ranks, model_folder, rows):
     folder = model_folder()
     case = Case.of(folder, *with_fed_lengths(*random.Random(rows).choices(range(1, 9), k=rows)))
@@ -132,14 +132,14 @@ def test_each_rank_is_sent_only_its_own_sequences(two_ranks, model_folder, monke
     assert stored == [case.batch.tokens.nbytes // 2] * 2
 
 
-@pytest.mark.parametrize("mode", [packed(10), dynamic(10), PADDED | {"train_micro_batch_size": 1}])
-@pytest.mark.parametrize("supervision", [[1, 1, 1], [1], [1, 0]])
-def test_ranks_with_unequal_work_do_not_hang(two_ranks, model_folder, mode, supervision):
-    settings = config(model_folder(), **mode)
-    sequences, _ = with_fed_lengths(*[9] * len(supervision))
-    case = Case.of(settings.model_name, sequences, [[flag] * 10 for flag in supervision])
-    plan = case.check(two_ranks.build(settings), settings)
-    assert sum(not microbatch.sequences for microbatch in plan.microbatches) == 1
+def test_ranks_with_unequal_work_do_not_hang(two_ranks, model_folder):
+    workers = two_ranks.build(config(model_folder()))
+    for supervision in ([1, 1, 1], [1], [1, 0]):
+        sequences, _ = with_fed_lengths(*[9] * len(supervision))
+        case = Case.of(model_folder(), sequences, [[flag] * 10 for flag in supervision])
+        for mode in (packed(10), dynamic(10), PADDED | {"train_micro_batch_size": 1}):
+            plan = case.check(workers, config(model_folder(), **mode))
+            assert sum(not microbatch.sequences for microbatch in plan.microbatches) == 1
 
 
 PROMPT, REPLY = tiny.tokens(8, 0), tiny.tokens(5, 1)
@@ -151,7 +151,7 @@ GROUPS = {
 }
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(("ranks", "group"), each_once(RANKS, GROUPS), indirect=["ranks"])
 def test_sharing_leaves_the_gradient_of_odd_groups_unchanged(ranks, model_folder, group):
     settings = config(model_folder(), **packed(20))
     sequences = [PROMPT + reply for reply in GROUPS[group]]
@@ -167,6 +167,10 @@ def test_the_oracle_notices_a_wrong_gradient(model_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2", "gpt2", "jamba"])
+@pytest.mark.parametrize(
+    ("ranks", "architecture"),
+    each_once(RANKS, ["qwen3", "llama", "mistral", "gemma2", "jamba", "gpt2"]),
+    indirect=["ranks"],
+)
 def test_bfloat16_is_as_close_as_the_plain_model(ranks, model_folder, architecture):
     check_bfloat16(ranks, model_folder(architecture), "cpu", **packed(30))

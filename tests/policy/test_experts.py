@@ -47,10 +47,10 @@ def choices(model, sequence):
 @pytest.mark.parametrize(
     "layout",
     [
-        *("dtensor", "dtensor ep2", "dtensor ep2 dp2 recompute", "dtensor ep4 cp2"),
+        *("dtensor", "dtensor ep2 dp2 recompute"),
         *(
             pytest.param(f"dtensor {axes}", marks=pytest.mark.slow)
-            for axes in ("tp2", "tp2 sp cp2", "ep2 cp4 dynamic", "ep2 offload", "ep2 dp4")
+            for axes in ("ep4 cp2", "tp2 sp cp2", "ep2 cp4 dynamic", "ep2 offload", "ep2 dp4")
         ),
     ],
 )

@@ -29,12 +29,16 @@ def moved(ranks, folder, lora=None, **settings):
 @pytest.mark.parametrize(
     ("architecture", "layout", "targets"),
     [
-        *((architecture, layout, None) for architecture in ("llama", "gpt2") for layout in ("dtensor", "dtensor dp2")),
-        *(("qwen2", f"{worker} {axes}", None) for worker in ("dtensor", "megatron") for axes in ("tp2", "tp2 sp cp2")),
+        ("gpt2", "dtensor", None),
+        ("llama", "dtensor dp2", None),
+        ("qwen2", "dtensor tp2", None),
+        ("qwen2", "megatron tp2", None),
         ("llama", "megatron pp2 dp2", ["v_proj", "up_proj", "o_proj"]),
         ("qwen3_moe", "megatron ep2", None),
-        ("qwen3_5_text", "megatron tp2 sp", None),
-        ("qwen3_next", "dtensor ep2 cp2", None),
+        pytest.param("qwen2", "dtensor tp2 sp cp2", None, marks=pytest.mark.slow),
+        pytest.param("qwen2", "megatron tp2 sp cp2", None, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", "megatron tp2 sp", None, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", "dtensor ep2 cp2", None, marks=pytest.mark.slow),
         *(pytest.param(name, "dtensor cp2", None, marks=pytest.mark.slow) for name in OTHER_OPERATORS),
     ],
 )

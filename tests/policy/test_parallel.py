@@ -1,4 +1,4 @@
-"""Every parallel layout of both workers, against the oracle. docs/parallelism.md has the table that these back."""
+"""Every parallel layout of both workers, against the oracle. docs/reference/parallelism.md has the table that these back."""
 
 import math
 from contextlib import nullcontext
@@ -14,16 +14,23 @@ from nemo_rl.policy.config import DTensorConfig, MegatronConfig
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.megatron.stages import chunk_layers
 from tests.support import oracle, tiny
+from tests.support.combinations import each_once
 from tests.support.layouts import parse
 from tests.support.ranks import local_sizes, master_weights, resident_bytes, streamed_weights, take_gradients
 from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, dynamic, given_loss
 
 WORKERS = ("dtensor", "megatron")
+PADDED_MODES = {"padded": PADDED, "dynamic": dynamic(64)}
 UNSHARED = SequencePackingConfig(train_mb_tokens=32, share_prefixes=False)
 
 
 def on_both(*axes):
     return [f"{worker} {layout}" for worker in WORKERS for layout in axes]
+
+
+def slow(*values):
+    """A case for the slow suite. In the quick one, each axis of each worker appears, mostly on two ranks."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -39,15 +46,10 @@ def start(processes):
 @pytest.mark.parametrize(
     "layout",
     [
-        *on_both("dp2", "tp2", "tp2 sp", "cp2", "cp4 recompute", "tp2 dp2"),
-        *("dtensor offload", "dtensor dp2 offload", "dtensor dp2 tp2 cp2 sp recompute"),
-        *(
-            "megatron",
-            "megatron pp2",
-            "megatron pp2 dp2 recompute",
-            "megatron tp2 pp2 cp2",
-            "megatron tp2 sp pp2 cp2 recompute",
-        ),
+        *on_both("dp2", "tp2", "tp2 sp", "cp2"),
+        *("dtensor offload", "dtensor dp2 offload", "megatron", "megatron pp2", "megatron pp2 dp2 recompute"),
+        *map(slow, on_both("cp4 recompute", "tp2 dp2")),
+        *map(slow, ["dtensor dp2 tp2 cp2 sp recompute", "megatron tp2 pp2 cp2", "megatron tp2 sp pp2 cp2 recompute"]),
     ],
 )
 def test_each_layout_matches_the_oracle_with_tied_embeddings(start, model_folder, layout):
@@ -59,7 +61,14 @@ def test_each_layout_matches_the_oracle_with_tied_embeddings(start, model_folder
     assert len(plan.microbatches) > 1 and any(any(microbatch.shared) for microbatch in plan.microbatches)
 
 
-@pytest.mark.parametrize("layout", [*on_both("cp4 dynamic", "cp2 dp2 tp2 sp dynamic"), "megatron cp2 pp2 dynamic"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "dtensor cp4 dynamic",
+        "megatron cp2 pp2 dynamic",
+        *map(slow, ["megatron cp4 dynamic", *on_both("cp2 dp2 tp2 sp dynamic")]),
+    ],
+)
 def test_dynamic_cp_matches_the_oracle_and_only_long_sequences_share_ranks(start, model_folder, layout):
     per_rank = 8 if "cp4" in layout else 14
     workers, settings = start(layout, model_folder(), per_rank)
@@ -108,10 +117,13 @@ def test_a_pad_token_in_the_text_gets_no_gradient_from_its_lookup(start, model_f
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [PADDED, dynamic(64)], ids=["padded", "dynamic"])
-@pytest.mark.parametrize("layout", [*on_both("tp2", "tp2 sp", "cp2"), "megatron pp2"])
+@pytest.mark.parametrize(
+    ("layout", "mode"),
+    each_once(["dtensor tp2", "dtensor tp2 sp", "dtensor cp2"], PADDED_MODES)
+    + each_once(["megatron tp2", "megatron tp2 sp", "megatron cp2", "megatron pp2"], reversed(PADDED_MODES)),
+)
 def test_padded_modes_match_the_oracle(start, model_folder, layout, mode):
-    plan = Case.of(model_folder(), *tiny.conversations()).check(*start(layout, model_folder(), **mode))
+    plan = Case.of(model_folder(), *tiny.conversations()).check(*start(layout, model_folder(), **PADDED_MODES[mode]))
     assert not any(microbatch.packed for microbatch in plan.microbatches)
 
 
@@ -146,7 +158,7 @@ def test_few_sequences_and_ranks_without_targets_match_the_oracle(start, model_f
 
 
 @pytest.mark.parametrize(
-    "layout", [*on_both("dp2", "tp2 sp dp2"), "dtensor offload", "megatron pp2", "megatron tp2 pp2"]
+    "layout", [*on_both("tp2 sp dp2"), "dtensor offload", "megatron pp2", slow("megatron tp2 pp2")]
 )
 def test_steps_equal_plain_adamw_with_clipping_and_an_empty_step(start, model_folder, layout):
     folder, adam = (
@@ -185,8 +197,15 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(start, model_fo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("layout", ["dtensor", *on_both("tp2 dp2")])
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [
+        ("dtensor", "float32"),
+        ("dtensor tp2 dp2", "bfloat16"),
+        ("megatron dp2", "float32"),
+        ("megatron tp2 dp2", "bfloat16"),
+    ],
+)
 def test_offloading_between_steps_frees_the_tensors_and_changes_nothing(start, model_folder, layout, precision):
     case = Case.of(model_folder(), *tiny.conversations())
 
@@ -210,13 +229,13 @@ def test_offloading_between_steps_frees_the_tensors_and_changes_nothing(start, m
     torch.testing.assert_close(train(offload=True), train(offload=False), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", [*on_both("tp2 sp cp2"), "megatron pp2"])
+@pytest.mark.parametrize("layout", [*map(slow, on_both("tp2 sp cp2")), "megatron pp2"])
 def test_bfloat16_is_as_close_as_the_oracles_own(processes, model_folder, layout):
     size, settings = parse(layout)
     check_bfloat16(processes(size), model_folder(), "cpu", **settings)
 
 
-@pytest.mark.parametrize("layout", [*on_both("tp2 dp2"), "megatron pp2"])
+@pytest.mark.parametrize("layout", ["dtensor tp2 dp2", slow("megatron tp2 dp2"), "megatron pp2"])
 def test_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), precision="bfloat16", optimizer={"kwargs": {"lr": 1e-6}})
     policy, stored = Policy(workers, settings), dict(oracle.load(model_folder()).named_parameters())
@@ -231,7 +250,7 @@ def test_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(star
 
 @pytest.mark.parametrize(
     ("layout", "mode"),
-    [("megatron", PADDED), ("megatron ep2 cp2 dynamic", {}), ("megatron tp2 sp pp2 cp2 recompute", {})],
+    [("megatron", PADDED), ("megatron ep2 cp2 dynamic", {}), slow("megatron tp2 sp pp2 cp2 recompute", {})],
 )
 def test_the_auxiliary_loss_is_each_sequences_own_whatever_the_padding_and_sharing(start, model_folder, layout, mode):
     folder, (sequences, masks) = model_folder("qwen3_moe"), tiny.conversations()
@@ -253,6 +272,7 @@ def test_the_auxiliary_loss_is_each_sequences_own_whatever_the_padding_and_shari
     assert oracle.gradient_error(workers.apply(take_gradients)[0], oracle.gradients(model, 0.3 * expected)) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_fp8_rounds_a_little_and_alike_in_every_layout_of_the_batch(start, model_folder):
     folder = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.05)
     case = Case.of(folder, *tiny.conversations(), spread=0)
@@ -278,11 +298,11 @@ WIDE = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.05}
     ("architecture", "axes", "changes"),
     [
         ("qwen2", "", {}),
-        ("qwen2", "tp2", {}),
-        ("qwen2", "cp2", {}),
-        pytest.param("qwen2", "tp2 sp cp2 lora recompute", {}, marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "tp2 sp", {"head_dim": 8}, marks=pytest.mark.slow),  # keys too narrow for FP8
-        pytest.param("qwen3_5_text", "", {}, marks=pytest.mark.slow),  # as are its decay's and beta's maps
+        slow("qwen2", "tp2", {}),
+        slow("qwen2", "cp2", {}),
+        slow("qwen2", "tp2 sp cp2 lora recompute", {}),
+        slow("qwen3_moe", "tp2 sp", {"head_dim": 8}),  # keys too narrow for FP8
+        slow("qwen3_5_text", "", {}),  # as are its decay's and beta's maps
     ],
 )
 def test_megatron_rounds_to_fp8_as_the_dtensor_worker_does(start, model_folder, architecture, axes, changes):
@@ -323,10 +343,10 @@ STAGES = {"num_layers_in_first_pipeline_stage": 2, "num_layers_in_last_pipeline_
         ("llama", "pp2", 3, {}),
         ("qwen2", "pp2", 5, {"num_layers_in_first_pipeline_stage": 1}),  # a window in some layers only
         ("llama", "pp2 vp2", 5, {}),
-        ("llama", "pp2 vp2 cp2 dynamic recompute", 4, {}),
-        ("qwen3_moe", "pp2 vp2 ep2", 5, STAGES),
-        ("qwen3", "pp4 vp2", 11, STAGES),
-        ("qwen3", "pp2 vp3 tp2 sp", 7, {}),
+        slow("llama", "pp2 vp2 cp2 dynamic recompute", 4, {}),
+        slow("qwen3_moe", "pp2 vp2 ep2", 5, STAGES),
+        slow("qwen3", "pp4 vp2", 11, STAGES),
+        slow("qwen3", "pp2 vp3 tp2 sp", 7, {}),
     ],
 )
 def test_uneven_and_virtual_stages_match_the_oracle(start, model_folder, architecture, layout, layers, keys):
@@ -354,9 +374,14 @@ def test_the_ends_of_a_pipeline_get_fewer_layers_and_a_stage_without_any_is_refu
         assert list(map(len, chunk_layers(MegatronConfig(**keys), layers))) == sizes
 
 
-@pytest.mark.parametrize("reduces_once", [False, True])
 @pytest.mark.parametrize(
-    ("architecture", "layout", "shards"), [("llama", "dp4", 2), ("llama", "dp2 tp2", 1), ("qwen3_moe", "dp2 ep2", 2)]
+    ("architecture", "layout", "shards", "reduces_once"),
+    [
+        ("llama", "dp4", 2, False),
+        slow("llama", "dp4", 2, True),
+        slow("llama", "dp2 tp2", 1, False),
+        slow("qwen3_moe", "dp2 ep2", 2, True),
+    ],
 )
 def test_copies_of_a_sharded_model_match_the_oracle(start, model_folder, architecture, layout, shards, reduces_once):
     folder = model_folder(architecture, vocab_size=50)

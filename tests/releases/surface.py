@@ -45,7 +45,9 @@ def parameters(function):
 
 
 def documented_metrics():
-    return re.findall(r"^\| `((?:train|validation|packing|timing|performance)/\S+)`", read("docs/runs.md"), re.M)
+    return re.findall(
+        r"^\| `((?:train|validation|packing|timing|performance)/\S+)`", read("docs/reference/metrics.md"), re.M
+    )
 
 
 def read(name):

@@ -83,9 +83,10 @@ class Machine:
         self.saved = self.done, self.schedule.position(self.done), folder, list(self.log)
 
 
-def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp_path):
+@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 600), marks=pytest.mark.slow)])
+def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp_path, seeds):
     seen = Counter()
-    for seed in range(600):
+    for seed in seeds:
         machine = Machine(seed, tmp_path)
         while machine.done < len(machine.schedule):
             (event,) = machine.random.choices(["step", "save", "kill", "kill and change the age"], [12, 4, 1, 1])
@@ -101,7 +102,7 @@ def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp
         overdue = sum(len(taken.overdue) for taken in log)
         assert machine.max_wait == 0 or not overdue
         seen.update(overdue=overdue, dropped=sum(len(taken.sampled) - len(taken.chosen) for taken in log))
-    assert min(seen.values()) > 100
+    assert min(seen.values()) > len(seeds) / 6
 
 
 def finished(scheduler, positions, score):

@@ -10,6 +10,7 @@ from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.config.compose import compose
 from nemo_rl.rollouts.episode import Group, to_batch
 from tests.support import grpo, oracle, papers, tiny
+from tests.support.combinations import each_once
 from tests.support.episodes import episode
 from tests.support.layouts import parse
 from tests.support.ranks import master_weights
@@ -69,8 +70,7 @@ def test_an_episode_forks_where_a_prompt_does_not_extend_it_and_each_sampled_tok
     ]
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("layout", ["dtensor dp2", "megatron cp2"])
+@pytest.mark.parametrize(("layout", "objective"), each_once(["dtensor dp2", "megatron cp2"], OBJECTIVES))
 def test_two_optimizer_steps_on_forked_episodes_match_the_oracle(processes, model_folder, layout, objective):
     folder, (overrides, paper) = model_folder(), OBJECTIVES[objective]
     model, start, problems = oracle.load(folder), oracle.load(folder), [turns(0), turns(20)]

@@ -9,7 +9,6 @@ import pytest
 
 import nemo_rl
 from nemo_rl.policy.driver import Policy
-from tests.support.local import without_ray
 from tests.support.python_api import prompts, tiny_grpo
 from tests.support.rewards import largest_id
 
@@ -17,8 +16,7 @@ from tests.support.rewards import largest_id
 @pytest.fixture
 def config(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    without_ray(monkeypatch)
-    return tiny_grpo(model_folder(), steps=5, generations=2)
+    return tiny_grpo(model_folder(), steps=5, generations=2) | {"cluster.runtime": "local"}
 
 
 def saved():

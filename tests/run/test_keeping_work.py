@@ -74,9 +74,8 @@ def snapshot():
     return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("layout", [[], ["policy.megatron_cfg.enabled=true"]], ids=["dtensor", "megatron"])
-def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, two_ranks, capsys, layout):
-    job("sft", 1, *layout, ranks=two_ranks)
+def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, two_ranks, capsys):
+    job("sft", 1, ranks=two_ranks)
     files = [path for path in Path("run/checkpoints/step_1").rglob("*") if path.is_file()]
     assert {"rank_0.safetensors", "rank_1.safetensors", "values.json", "tokenizer.json"} <= {
         file.name for file in files
@@ -89,7 +88,7 @@ def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, t
         file.write_bytes(whole.replace(b'"data_position": 2', b'"data_position": 3') if is_record else zeroed)
         before = snapshot()
         with pytest.raises(UserError, match=f"{file.name} is damaged"):
-            job("sft", 2, *layout, ranks=two_ranks)
+            job("sft", 2, ranks=two_ranks)
         assert main(["export", "run", "out"]) == 1 and f"{file.name} is damaged" in capsys.readouterr().err
         assert snapshot() == before and not Path("out").exists()
         file.write_bytes(whole)

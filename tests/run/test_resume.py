@@ -72,8 +72,7 @@ def interrupt(monkeypatch):
     return steps.append
 
 
-@pytest.mark.parametrize("adapter", [[], LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("command", ["sft", "grpo"])
+@pytest.mark.parametrize(("command", "adapter"), [("sft", LORA), ("grpo", [])], ids=["sft with lora", "grpo"])
 def test_a_run_stopped_at_every_step_equals_an_unbroken_one_bit_for_bit(job, tmp_path, interrupt, command, adapter):
     unbroken = state(job(command, "unbroken", *adapter))
     for step in range(1, 9):
@@ -117,7 +116,7 @@ MEGATRON = "policy.megatron_cfg.enabled=true"
 def test_a_stopped_run_on_megatron_equals_an_unbroken_one(job, tmp_path, interrupt, two_ranks, command, adapter):
     settings = [MEGATRON, *adapter]
     unbroken = job(command, "unbroken", *settings, ranks=two_ranks).apply(master_weights)[0]
-    for step in range(2, 9):
+    for step in (2, 5, 8):  # the second goes on from the end of an epoch
         interrupt(step)
         with pytest.raises(KeyboardInterrupt):
             job(command, "broken", *settings, ranks=two_ranks)

@@ -10,6 +10,7 @@ import torch
 
 from nemo_rl.cli import main
 from tests.support import jobs, local, oracle, tiny
+from tests.support.combinations import each_once
 from tests.support.data import write
 from tests.support.ranks import master_weights
 from tests.support.training import TOLERANCE
@@ -48,9 +49,13 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize(
-    ("data", "mode"), [*(("answers", mode) for mode in MODES), *((d, "packed") for d in [*DATA][1:])]
+    ("ranks", "data", "mode", "lora"),
+    [
+        *each_once(["two_ranks", "one_rank"], ["answers"], MODES, [False, True, True]),
+        *each_once(["one_rank", "two_ranks"], DATA, ["packed"], [True, False, False]),
+    ],
+    indirect=["ranks"],
 )
 def test_loss_and_gradient_norm_match_plain_training(ranks, model_folder, tmp_path, data, mode, lora):
     """Each step takes all four examples. Several are taken, because an adapter begins with no effect."""

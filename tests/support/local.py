@@ -1,6 +1,6 @@
 """Jobs and sessions without Ray: real workers, in this process or on the test ranks.
 
-Unlike cluster.runtime=local, this allows several ranks, and rewards keep their own processes.
+Unlike the product's local runtime, this allows several ranks, and leaves the workers open for a test to look at.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -18,6 +18,8 @@ from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.runtime.local import LocalGroup
 from tests.support.engines import refit
 from tests.support.ranks import OneRank, streamed_weights
+
+WITH_REWARD_PROCESSES = "cluster.runtime=ray"  # `Runtime` takes Ray's place
 
 
 class Lasting:
@@ -89,8 +91,15 @@ def without_ray(monkeypatch):
 
 
 def run(command, overrides, ranks=None, config_file=None, teacher_ranks=None):
-    """A command's whole job. Returns the policy's workers, if any were started."""
-    job = compose(ALGORITHMS.get(command, GRPOJob), ["policy.precision=float32", *overrides], config_file)
+    """A command's whole job. Returns the policy's workers, if any were started.
+
+    A job of one rank has cluster.runtime=local, so its rewards run in this process. To test reward processes, give
+    `WITH_REWARD_PROCESSES` among the overrides.
+    """
+    defaults = ["policy.precision=float32"]
+    if all(given is None or isinstance(given, OneRank) for given in (ranks, teacher_ranks)):
+        defaults.append("cluster.runtime=local")
+    job = compose(ALGORITHMS.get(command, GRPOJob), [*defaults, *overrides], config_file)
     with Runtime(policy=ranks, teacher=teacher_ranks).installed() as runtime:
         (api.run_evaluation if command == "eval" else api.run_job)(job)
     return runtime.models.get("policy")

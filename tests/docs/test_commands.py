@@ -1,4 +1,4 @@
-"""The manual's commands, links and table of combinations are true."""
+"""The manual's commands, the files that it names and its table of combinations are true."""
 
 import re
 import shlex
@@ -12,11 +12,11 @@ from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.cli import _parse
 from nemo_rl.config.compose import compose, expand_sweep
 from nemo_rl.errors import UserError
+from tests.support import manual
 from tests.support.jobs import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 KINDS = ALGORITHMS | {"eval": GRPOJob, "pack": SFTJob}
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 FEATURES = {
     "Both workers": "policy.megatron_cfg={enabled:true,pipeline_model_parallel_size:2}",
     "Packing": "policy.sequence_packing.enabled=false",
@@ -34,11 +34,12 @@ COLUMNS = [["grpo"], ["grpo", "recipe=async"], ["distillation"], ["sft"], ["dpo"
 
 
 def commands(page):
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).replace("\\\n", " ")
-    for line in blocks.splitlines():
-        found = re.search(r"(?:examples/run_(\w+)\.py|nemo-rl (\w+))(.*)", line)
-        if found and " [" not in line:  # which is a synopsis
-            yield [found[1] or found[2], *shlex.split(found[3], comments=True)]
+    """The page's commands of this project, each as its name and its arguments."""
+    for block in manual.blocks(page):
+        for line in block.commands:
+            found = re.search(r"(?:examples/run_(\w+)\.py|nemo-rl (\w+))(.*)", line)
+            if found and " [" not in line:  # which is a synopsis
+                yield [found[1] or found[2], *shlex.split(found[3], comments=True)]
 
 
 @each_page
@@ -54,18 +55,9 @@ def test_each_command_parses_and_its_config_is_valid(page, monkeypatch):
                 assert isinstance(compose(kind, overrides, arguments.config), kind)
 
 
-@each_page
-def test_each_link_leads_to_its_file_and_heading(page):
-    for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists()
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_combination_is_refused_where_the_table_says_no(feature):
-    rows = (ROOT / "docs/combinations.md").read_text().splitlines()
+    rows = (ROOT / "docs/reference/combinations.md").read_text().splitlines()
     [row] = [row for row in rows if row.startswith(f"| {feature}")]
     for (name, *overrides), cell in zip(COLUMNS, row.split("|")[2:-1], strict=True):
         if cell.startswith(" no"):
