@@ -14,7 +14,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.config import TeacherConfig
 from nemo_rl.policy.driver import Policy
-from tests.support import jobs, local, oracle, tiny, tool_model
+from tests.support import forked, jobs, local, oracle, tiny, tool_model
 from tests.support.data import write
 from tests.support.layouts import as_overrides, parse
 from tests.support.ranks import take_gradients
@@ -201,8 +201,8 @@ def test_a_mistake_names_its_key(run, override, message):
 def test_real_actors_give_the_figures_of_one_process(run, model_folder, tmp_path):
     expected = run(folder="local")
     layouts = [*as_overrides(parse("dtensor tp2")[1]["dtensor_cfg"], "teacher.dtensor_cfg"), "cluster.gpus_per_node=0"]
-    script = [jobs.SCRIPT[0], str(jobs.ROOT / "examples/run_distillation.py")]
-    jobs.run(["--config", str(tmp_path / "local/config.yaml"), *layouts, f"logger.log_dir={tmp_path / 'run'}"], script)
+    command = [jobs.ROOT / "examples/run_distillation.py", "--config", tmp_path / "local/config.yaml"]
+    forked.succeed([*command, *layouts, "cluster.runtime=ray", f"logger.log_dir={tmp_path / 'run'}"])
     for row, other in zip(jobs.read_lines(tmp_path / "run/metrics.jsonl"), expected, strict=True):
         for name in {"train/loss", "train/grad_norm", "validation/loss"} & other.keys():
             assert row[name] == pytest.approx(other[name], rel=1e-3)

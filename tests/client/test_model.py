@@ -9,7 +9,7 @@ import nemo_rl
 from nemo_rl.cli import main
 from nemo_rl.nn.outputs import NAMES
 from tests.client.conftest import RATE
-from tests.support import jobs, local, oracle, tiny
+from tests.support import forked, jobs, local, oracle, tiny
 from tests.support.training import TOLERANCE
 
 PROMPTS = [tiny.tokens(5, 0), tiny.tokens(3, 1), tiny.tokens(5, 0)]
@@ -294,6 +294,6 @@ def test_a_script_gives_the_same_figures_on_three_ray_ranks_as_locally(model_fol
     figures = []
     for cluster in ({"runtime": "local"}, {"cpu_workers": 3}):
         arguments = [model_folder(), json.dumps({"cluster": cluster | {"gpus_per_node": 0}})]
-        done = jobs.run(arguments, [jobs.SCRIPT[0], "script.py"], cwd=tmp_path)
+        done = forked.succeed(["script.py", *arguments], cwd=tmp_path)
         figures.append(json.loads(done.stdout.splitlines()[-1]))
     assert figures[1] == pytest.approx(figures[0], rel=1e-3) and figures[0].count(-1) == 2

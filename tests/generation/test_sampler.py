@@ -14,6 +14,7 @@ from nemo_rl.errors import WorkerLost
 from nemo_rl.generation.sampler import Router, Sampler
 from nemo_rl.nn.sampling import Sampling
 from tests.support.engines import Asked, as_lists, engine_for, generate
+from tests.support.waiting import until
 
 GROUPS = [Asked([5, 6, 7 + n], 3, 20, n) for n in range(5)]
 
@@ -212,8 +213,7 @@ def test_sample_all_runs_beside_other_groups_and_recovers_only_meanwhile(model_f
         check_sample_all(sampler, model_folder())
         assert len(recoveries) == 1 and not episode.done()
         fatal_calls.add(len(replicas.calls) + 2)
-        while not sampler._lost:
-            time.sleep(0.01)
+        until(lambda: sampler._lost)
         time.sleep(0.05)
         assert len(recoveries) == 1
         finished.set()

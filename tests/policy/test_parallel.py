@@ -1,4 +1,4 @@
-"""Every parallel layout of both workers, against the oracle. docs/reference/parallelism.md has the table that these back."""
+"""The parallel layouts of both workers, against the oracle. These back the table in docs/reference/parallelism.md."""
 
 import math
 from contextlib import nullcontext

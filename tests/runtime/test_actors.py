@@ -197,12 +197,19 @@ def test_a_checkpoint_folder_that_a_node_does_not_share_is_refused_at_start(tmp_
         runtime.check_shared_folder(Path("/proc/self/cwd"), runtime.start_model("policy", WORKER, build=False))
 
 
-def test_a_failure_names_rank_node_and_first_cause(monkeypatch):
+def test_a_failure_names_rank_node_and_first_cause(tmp_path, monkeypatch):
+    hold = tmp_path / "hold"  # ranks wait for as long as it exists
+
+    def wait_for_release(*_):
+        while hold.exists():
+            time.sleep(0.01)
+
     def others_wait(culprit):
-        return lambda _, __, rank: culprit() if rank == 2 else time.sleep(3)
+        return lambda _, __, rank: culprit() if rank == 2 else wait_for_release()
 
     def stuck_here():
-        time.sleep(3)
+        while hold.exists():
+            time.sleep(0.01)
 
     def out_of_memory():
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.")
@@ -214,21 +221,29 @@ def test_a_failure_names_rank_node_and_first_cause(monkeypatch):
             time.sleep(0.01)
         raise RuntimeError("Connection closed by peer")
 
+    def release():
+        """Let every rank end its call. Each takes a new call only after that."""
+        hold.unlink()
+        ray.get([policy.submit(rank, lambda *_: None, rank) for rank in range(policy.size)], timeout=60)
+
     def fails(function, kind, message):
+        hold.touch()
         with pytest.raises(kind, match=rf"Policy rank 2 on node 1 \(127\.0\.0\.1\) {message}"):
             everywhere(policy, function)
-        time.sleep(3 if kind is not WorkerLost else 2)
 
     monkeypatch.setattr(actor_group, "ANSWER_SECONDS", 2)
     with running_policy(ClusterLayout(False, (2, 2), (0, 0)), ClusterConfig(call_timeout_seconds=1.5)) as policy:
         pids = everywhere(policy, lambda *_: os.getpid())
         fails(others_wait(lambda: 1 / 0), ZeroDivisionError, "failed in a test: ZeroDivisionError")
+        release()
         fails(others_wait(out_of_memory), UserError, "ran out of memory in a test .*2.00 GiB.* Lower the budget.")
+        release()
         fails(others_wait(stuck_here), WorkerLost, r"stalled in a test: .*timeout_seconds=1.5, it is in stuck_here")
+        release()
         os.kill(pids[2], signal.SIGSTOP)
-        fails(lambda *_: time.sleep(2), WorkerLost, "stalled in a test: .* does not answer")
+        fails(wait_for_release, WorkerLost, "stalled in a test: .* does not answer")
         os.kill(pids[2], signal.SIGCONT)
-        time.sleep(2)
+        release()
         fails(connection_breaks, WorkerLost, "died in a test")
 
 

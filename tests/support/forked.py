@@ -41,6 +41,13 @@ def run(arguments, cwd=None, prepare=None, **variables):
         return subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in outputs))
 
 
+def succeed(arguments, cwd=None, **variables):
+    """Like `run`, and checks that the exit status is 0."""
+    done = run(arguments, cwd, **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
 def _main(arguments, cwd, environment, outputs, prepare):
     gc.freeze()  # or each collection would copy the imported modules' pages
     for descriptor, path in enumerate(outputs, start=1):

@@ -10,10 +10,12 @@ from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.cli import main
 from nemo_rl.cli.estimate.generator import generator_memory
 from nemo_rl.cli.estimate.gpus import GIB, GPUS
+from nemo_rl.cli.estimate.rank import run_rank
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from tests.support import jobs
+from tests.support import forked, jobs
 from tests.support.shapes import config_folder, shape
+from tests.support.simulation import on_simulated_gpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build of torch")
 LARGEST = "gsm8k_235b"  # which takes minutes, so only a few of its layers are tried
@@ -21,7 +23,14 @@ RECIPES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(jobs.R
 
 
 @pytest.fixture
-def estimate(capsys):
+def estimate(simulator, monkeypatch, capsys):
+    """The command's JSON. Its ranks share a process here; the tests that read its text start one for each."""
+
+    def simulate(setups):
+        return [simulator.submit(on_simulated_gpu, run_rank, setup).result() for setup in setups]
+
+    monkeypatch.setattr("nemo_rl.cli.estimate.command.simulate", simulate)
+
     def run(*arguments):
         assert main(["estimate", *arguments, "--json"]) == 0, capsys.readouterr().err
         return json.loads(capsys.readouterr().out)
@@ -132,7 +141,7 @@ print(peak)
 def test_on_a_cpu_the_peak_is_within_15_percent_of_what_the_allocator_sees(estimate, tmp_path, override):
     AutoModelForCausalLM.from_config(shape("small", num_hidden_layers=4, vocab_size=8192)).save_pretrained(tmp_path)
     job = [f"policy.model_name={tmp_path}", "policy.max_total_sequence_length=256", "cluster.gpus_per_node=0", override]
-    measured = int(jobs.run(["-c", REAL_RUN, *job], [sys.executable]).stdout)
+    measured = int(forked.succeed(["-c", REAL_RUN, *job]).stdout)
     assert estimate("sft", *job)["peak_gib"] * GIB == pytest.approx(measured, rel=0.15)
 
 

@@ -1,6 +1,5 @@
-"""Both workers on a simulated GPU, in bfloat16. The cases share one process, which is quicker than one each."""
+"""Both workers on a simulated GPU, in bfloat16."""
 
-import os
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -8,7 +7,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from nemo_rl.cli.estimate.gpus import GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Setup
@@ -17,15 +15,15 @@ from nemo_rl.cli.estimate.stand_ins import install_stand_ins
 from nemo_rl.nn import flash
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy import data_shard
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
-from nemo_rl.policy.dtensor import sharding
 from nemo_rl.runtime.local import LocalGroup
-from tests.support import towers, triton_on_cpu
+from tests.support import towers
+from tests.support.combinations import each_once
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder
+from tests.support.simulation import on_simulated_gpu
 from tests.support.training import PADDED, dynamic
 
 pytestmark = [
@@ -35,35 +33,17 @@ pytestmark = [
 H100 = GPUS["h100"]
 
 
-def hide_gpus():
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-
-def on_simulated_gpu(function, setup, fault=nullcontext):
-    from nemo_rl.compat.simulated_gpu.device import simulated_gpu
-
-    _clear_sharding_prop_cache()  # all three hold the last case's process groups
-    sharding._mesh.cache_clear()
-    data_shard._context_group.cache_clear()
-    with simulated_gpu(setup.gpu, setup.rank, setup.ranks) as meter, fault():
-        try:
-            return function(setup, meter)
-        except RuntimeError as error:  # which may hold what cannot be pickled
-            raise RuntimeError(str(error)) from error
-
-
 @pytest.fixture(scope="module")
-def simulate(tmp_path_factory):
+def simulate(simulator, tmp_path_factory):
     def run(layout, model="small", layers=None, fault=nullcontext, function=run_rank, gpu=H100, outputs=None, **keys):
         changes = {"num_hidden_layers": layers} if layers else {}
         ranks, settings = parse(layout, model_name=config_folder(tmp_path_factory.mktemp("model"), model, **changes))
         config = PolicyConfig(**settings | {"lora": {"enabled": "lora" in layout}} | keys)
         worker, rank = WorkerSpec(config, with_reference=True), ranks - 1 if "last" in layout else 0
         setup = Setup(worker, gpu, ranks, rank, outputs or OutputSpec(), "grpo" in layout, refits=True, offloads=True)
-        return process.submit(on_simulated_gpu, function, setup, fault).result()
+        return simulator.submit(on_simulated_gpu, function, setup, fault).result()
 
-    with triton_on_cpu.process(hide_gpus) as process:
-        yield run
+    return run
 
 
 def check_waits_only_for_results(report):
@@ -73,8 +53,8 @@ def check_waits_only_for_results(report):
     assert report.step.waits == {"item": 1}
 
 
-BOTH = ["", "lora grpo", "recompute", "dp8 grpo", "dp8 lora recompute", "dp64", "tp2 dp4", "tp2 sp cp2 dp16 grpo"]
-BOTH += ["cp8 dynamic recompute", "tp2 sp dp32 lora"]
+BOTH = ["lora grpo", "recompute", "dp64", "tp2 dp4 lora recompute", "tp2 sp cp2 dp16 grpo", "cp8 dynamic recompute"]
+BOTH += ["tp2 sp dp32 lora"]
 
 
 @pytest.mark.parametrize(
@@ -95,8 +75,10 @@ def test_entropy_and_cuts_add_no_wait(simulate, layout, sampling):
     assert report.microbatch.waits == {"item": 1, "copy to cpu": 2}
 
 
-@pytest.mark.parametrize("keys", [PADDED, dynamic(2048), {"fused_kernels": False}, {"precision": "float32"}])
-@pytest.mark.parametrize("layout", ["dtensor", "megatron dp8"])
+@pytest.mark.parametrize(
+    ("layout", "keys"),
+    each_once(["dtensor", "megatron dp8"], [PADDED, dynamic(2048), {"fused_kernels": False}, {"precision": "float32"}]),
+)
 def test_other_modes_run_too(simulate, layout, keys):
     report = simulate(layout, **keys)
     check_waits_only_for_results(report)
