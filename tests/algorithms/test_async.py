@@ -2,8 +2,6 @@
 
 import re
 import shutil
-import time
-from pathlib import Path
 
 import pytest
 
@@ -102,18 +100,9 @@ def test_each_prompt_is_trained_on_once_within_the_age_limit(tool_folder, two_ra
     assert any(column(tmp_path, "train/grad_norm")) and read(tmp_path)[0]["train/token_mult_prob_error"] < 1.001
 
 
-class Slow:
-    """Row 0 lasts until the run has logged so many steps."""
-
-    def reset(self, number, folder):
-        metrics, steps = Path(folder, "run/metrics.jsonl"), int(Path(folder, "steps").read_text())
-        while number == 0 and not (metrics.exists() and metrics.read_text().count("train/loss") >= steps):
-            time.sleep(0.02)
-
-
 def slow_job(model, folder, steps, *more):
     (folder / "steps").write_text(str(steps))
-    return job(model, folder, f"env.environment={__file__}:Slow", *more)
+    return job(model, folder, "env.environment=tests.support.programs:Slow", *more)
 
 
 def test_the_trainer_passes_a_long_episode_and_trains_on_it_when_it_is_due(tool_folder, tmp_path):

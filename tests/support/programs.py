@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from pathlib import Path
 
@@ -137,3 +138,12 @@ def asks_until_three(base_url, api_key, row):
         results = [{"role": "tool", "tool_call_id": call["id"], "content": "x" * 200} for call in calls]
         messages += [message, *(results or [{"role": "user", "content": row["follow_up"].format(message["content"])}])]
     return 1
+
+
+class Slow:
+    """Row 0 lasts until the run has logged so many steps."""
+
+    def reset(self, number, folder):
+        metrics, steps = Path(folder, "run/metrics.jsonl"), int(Path(folder, "steps").read_text())
+        while number == 0 and not (metrics.exists() and metrics.read_text().count("train/loss") >= steps):
+            time.sleep(0.02)
