@@ -5,6 +5,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from nemo_rl.envs.endpoint import MAX_BODY_BYTES
 from nemo_rl.errors import Diverged
 from nemo_rl.rollouts import summary
 from tests.support.agents import (
@@ -39,7 +40,8 @@ from tests.support.waiting import until
 @pytest.fixture(scope="module")
 def play(tool_folder, tmp_path_factory):
     file = tmp_path_factory.mktemp("agent") / "key"
-    rows = [{"case": number, "file": str(file), "answer": "3"} for number in range(len(CASES))]
+    columns = {"file": str(file), "answer": "3", "max_body_bytes": MAX_BODY_BYTES}
+    rows = [{"case": number, **columns} for number in range(len(CASES))]
     config = {"grpo.max_rollout_turns": 5, "env.timeout_seconds": 4, "env.unfinished_reward": -1}
     with player(tool_folder(), config | {"env.agent": "tests.support.agents:agent"}, rows) as scripted:
 

@@ -16,7 +16,6 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from nemo_rl.envs.endpoint import MAX_BODY_BYTES
 from tests.support.programs import SCHEMA
 
 ASK = {"role": "user", "content": "hi"}
@@ -124,8 +123,11 @@ def errs(client, row):
     good = {"messages": [ASK]}
     assert raw(client, json.dumps(good), Authorization="Bearer wrong") == (401, "invalid_api_key")
     assert raw(client, path="/v1/models", method="GET", Authorization="") == (401, "invalid_api_key")
-    assert raw(client, **{"Content-Length": str(MAX_BODY_BYTES + 1)}) == (413, "request_too_large")  # none is sent
-    assert raw(client, iter([b" " * MAX_BODY_BYTES, b"{}"])) == (413, "request_too_large")
+    assert raw(client, **{"Content-Length": str(row["max_body_bytes"] + 1)}) == (
+        413,
+        "request_too_large",
+    )  # none is sent
+    assert raw(client, iter([b" " * row["max_body_bytes"], b"{}"])) == (413, "request_too_large")
     assert raw(client, path="/v1/responses") == (404, "unknown_url")
     assert {raw(client, body) for body in (b"{", b"\xff", b"[" * 10**5)} == {(400, "invalid_json")}
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
