@@ -1,5 +1,5 @@
 # Distillation for a laptop: a small model learns to answer sums as a larger one does, in about eight minutes.
-# `nemo-rl distillation --cfg job` prints every key, and docs/configuration.md explains them.
+# `nemo-rl distillation --cfg job` prints every key, and docs/reference/config.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults
   - _self_

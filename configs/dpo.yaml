@@ -1,5 +1,5 @@
 # DPO for a laptop: a small model learns to prefer right sums, in about three minutes.
-# `nemo-rl dpo --cfg job` prints every key, and docs/configuration.md explains them.
+# `nemo-rl dpo --cfg job` prints every key, and docs/reference/config.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults
   - _self_

@@ -1,5 +1,5 @@
 # GRPO for a laptop: a small model learns sums in a few minutes.
-# `nemo-rl grpo --cfg job` prints every key, and docs/configuration.md explains them.
+# `nemo-rl grpo --cfg job` prints every key, and docs/reference/config.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults
   - _self_

@@ -1,5 +1,5 @@
 # A reward model for a laptop: it learns to score right sums higher, in about two minutes.
-# `nemo-rl rm --cfg job` prints every key, and docs/configuration.md explains them.
+# `nemo-rl rm --cfg job` prints every key, and docs/reference/config.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults
   - _self_

@@ -1,5 +1,5 @@
 # SFT for a laptop: a small model learns to write out sums, in about two minutes.
-# `nemo-rl sft --cfg job` prints every key, and docs/configuration.md explains them.
+# `nemo-rl sft --cfg job` prints every key, and docs/reference/config.md explains them.
 defaults:
   - class_defaults  # the config classes' own defaults
   - _self_

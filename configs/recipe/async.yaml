@@ -1,5 +1,5 @@
 # @package _global_
-# Generation and training overlap, on GPUs of their own. docs/async.md says what to tune.
+# Generation and training overlap, on GPUs of their own. See docs/how-to/train-asynchronously.md.
 grpo:
   async_grpo:
     enabled: true

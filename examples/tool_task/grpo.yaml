@@ -1,4 +1,4 @@
-# GRPO teaches the model which tool a problem needs. docs/agents.md has the commands.
+# GRPO teaches the model which tool a problem needs. docs/how-to/train-with-tools.md has the commands.
 grpo:
   max_num_steps: 20
   num_prompts_per_step: 6

@@ -1,4 +1,4 @@
-# SmolLM2 has never seen a tool call. This teaches it the form. docs/agents.md has the commands.
+# SmolLM2 has never seen a tool call. This teaches it the form. docs/how-to/train-with-tools.md has the commands.
 policy:
   train_global_batch_size: 8
   tokenizer:

@@ -1,7 +1,7 @@
 """Direct preference optimization (DPO) and its variant IPO.
 
 Each step raises the logprob of each pair's chosen answer against that of its rejected one, both taken relative to the
-reference model, which is the policy as it was at the start. docs/dpo.md has the formulas.
+reference model, which is the policy as it was at the start. docs/reference/dpo.md has the formulas.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Group relative policy optimization (GRPO).
 
 Each step samples a group of episodes for each of its prompts, compares their rewards within the group, and makes the
-better episodes likelier. docs/grpo.md has the formulas, and the variants that the `loss_fn` section selects.
+better episodes likelier. docs/reference/grpo.md has the formulas, and the variants that the `loss_fn` section selects.
 """
 
 from __future__ import annotations

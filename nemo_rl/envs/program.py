@@ -1,7 +1,7 @@
 """Calling the user's episode code: tools, an environment class, a simulated user or an agent.
 
 This runs in the episode's process (see `fork_server.py`). The driver calls the public methods of `Program` through
-`EpisodeProcess.ask`. docs/agents.md describes the conventions that the user's code follows.
+`EpisodeProcess.ask`. docs/reference/episodes.md describes the conventions that the user's code follows.
 """
 
 import asyncio

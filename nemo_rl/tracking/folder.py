@@ -1,7 +1,7 @@
 """The run folder (`logger.log_dir`): a run's config, and its logs of one JSON record per line.
 
 `RunFolder` writes the folder. The module's functions read it, for resuming a run and for `nemo-rl compare`.
-docs/runs.md describes the format.
+docs/reference/run-folder.md describes the format.
 """
 
 import fcntl

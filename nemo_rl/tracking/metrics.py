@@ -13,7 +13,7 @@ TIMING_PREFIX = "timing/train/"
 STEP_TIME = "timing/train/total_step_time"
 TOKENS_PER_SECOND = "performance/tokens_per_sec_per_gpu"
 
-# What the built-in algorithms log under train/ or validation/. docs/runs.md describes these metrics.
+# What the built-in algorithms log under train/ or validation/. docs/reference/metrics.md describes them.
 _STANDARD_NAMES = {
     # Optimizer steps
     *("loss", "val_loss", "grad_norm", "lr", "skipped_updates", "global_valid_toks"),

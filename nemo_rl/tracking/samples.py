@@ -12,7 +12,7 @@ from nemo_rl.tracking.folder import finite
 
 @dataclass(frozen=True)
 class Sample:
-    """One line of `rollouts.jsonl`. docs/runs.md describes the fields."""
+    """One line of `rollouts.jsonl`. docs/reference/run-folder.md describes the fields."""
 
     group: int  # the samples of one prompt have the same number
     prompt: str | list[dict[str, Any]]

@@ -102,7 +102,7 @@ def test_a_format_1_checkpoint_that_names_another_class_is_refused(tmp_path, mon
     [("qwen3_moe", "megatron ep2 dp2"), ("qwen3_5_text", "megatron tp2 dp2"), ("qwen3_moe", "dtensor dp4")],
 )
 def test_each_value_is_stored_once_where_its_name_says(model_folder, processes, tmp_path, architecture, layout):
-    """At a rate of 0 the weights stay the model's. The parts are joined here as docs/checkpoints.md describes."""
+    """At a rate of 0 the weights stay the model's. The parts are joined as docs/reference/checkpoints.md says."""
     size, settings = parse(layout, **{"dtensor_cfg": {"dp_shard_size": 2}} if "dtensor" in layout else {})
     job = [f"policy.model_name={model_folder(architecture)}", f"logger.log_dir={tmp_path}", *as_overrides(settings)]
     local.run("sft", [*job, "sft={max_num_steps:1,val_period:0}", "policy.optimizer.kwargs.lr=0"], processes(size))

@@ -55,6 +55,14 @@ def test_each_command_parses_and_its_config_is_valid(page, monkeypatch):
                 assert isinstance(compose(kind, overrides, arguments.config), kind)
 
 
+def test_each_page_that_the_code_names_exists():
+    for folder in ("nemo_rl", "configs", "examples", "benchmarks"):
+        for file in (ROOT / folder).rglob("*"):
+            if file.suffix in (".py", ".yaml", ".ipynb"):
+                for page in re.findall(r"docs/[\w/-]{2,}\.md", file.read_text()):
+                    assert (ROOT / page).is_file(), f"{file} names {page}"
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_combination_is_refused_where_the_table_says_no(feature):
     rows = (ROOT / "docs/reference/combinations.md").read_text().splitlines()

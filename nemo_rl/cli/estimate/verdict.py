@@ -16,7 +16,7 @@ _CLUSTER_KEYS = "cluster.num_nodes and cluster.gpus_per_node"
 
 @dataclass(frozen=True)
 class Estimate:
-    """The result of `nemo-rl estimate`. Its fields are those of `--json`, which docs/gpus.md describes."""
+    """What `nemo-rl estimate --json` prints. docs/reference/estimate-and-doctor.md describes the fields."""
 
     fits: bool
     gpu: str

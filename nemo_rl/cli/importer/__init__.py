@@ -1,4 +1,6 @@
-"""`nemo-rl import`, which translates a recipe of NVIDIA's NeMo RL into a config of ours. See docs/migrating.md.
+"""`nemo-rl import`, which translates a recipe of NVIDIA's NeMo RL into a config of ours.
+
+docs/how-to/import-a-nemo-rl-recipe.md shows its use.
 
     command.py         the command: translates each key, checks the resulting job, writes it and prints a report
     recipe.py          reads the recipe and the files that it inherits from

@@ -38,7 +38,10 @@ def _read_with(key: str) -> Rule:
 
 
 def _works_differently(how: str) -> Rule:
-    """Make the rule for a key about something that always works differently here. docs/migrating.md lists these."""
+    """Make the rule for a key about something that always works differently here.
+
+    docs/reference/nemo-rl-differences.md lists these.
+    """
     return lambda _: translated({}, how)
 
 

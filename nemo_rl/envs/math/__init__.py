@@ -8,7 +8,8 @@
    hedges that answer.
 4. `symbolic.py` compares formulas, and `labels.py` with `units.py` compares the words beside a number.
 
-A policy learns whatever earns reward, so a doubtful answer counts as wrong. docs/rewards.md lists the rules.
+A policy learns whatever earns reward, so a doubtful answer counts as wrong.
+docs/reference/math-grader.md lists the rules.
 """
 
 from nemo_rl.envs.math.grader import is_correct

@@ -1,7 +1,7 @@
 """Loading and calling the functions of `env.reward`: the math grader, a reward model, or a user's function.
 
-A user's function follows TRL's convention, which docs/rewards.md describes. This code runs in a reward process
-(`process.py`) or, with the local runtime, in the caller's process (`in_process.py`).
+A user's function follows TRL's convention, which docs/reference/rewards.md describes. This code runs in a reward
+process (`process.py`) or, with the local runtime, in the caller's process (`in_process.py`).
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The `state` folder of a checkpoint, which both workers write and read alike. docs/checkpoints.md describes it.
+"""The `state` folder of a checkpoint, which both workers write and read alike (docs/reference/checkpoints.md).
 
 Each rank writes one safetensors file with its *parts*: slices of tensors, named after the whole tensor and the
 offsets at which they start. Tensors have transformers' names and shapes, so any parallel layout can load them.
