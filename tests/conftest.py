@@ -21,6 +21,8 @@ import pytest
 from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
+# Searching for garbage after every 700 new objects would take a quarter of the imports' time, and slow the tests too.
+gc.set_threshold(100_000)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and some tests send it
 # The same examples in every run, and no limit that depends on the machine's speed.
 hypothesis.settings.register_profile(

@@ -16,6 +16,7 @@ from tests.support.outcome import outcome
 
 KEY = "grpo.async_grpo."
 AGE, ROWS = f"{KEY}max_trajectory_age_steps", 13
+TWO_RANKS = "cluster.cpu_workers=2"
 FROZEN = "policy.optimizer.kwargs.lr=0"
 
 
@@ -83,9 +84,9 @@ def test_with_frozen_weights_each_prompt_gets_the_samples_of_a_synchronous_run(m
 @pytest.mark.parametrize(
     "more",
     [
-        [f"{KEY}in_flight_weight_updates=false", "policy.train_global_batch_size=3"],
+        [f"{KEY}in_flight_weight_updates=false", "policy.train_global_batch_size=3", TWO_RANKS],
         [f"{KEY}recompute_kv_cache_after_weight_updates=true", "policy.lora.enabled=true"],
-        ["policy.megatron_cfg.enabled=true", "loss_fn.truncated_importance_sampling_type=icepop"],
+        ["policy.megatron_cfg.enabled=true", "loss_fn.truncated_importance_sampling_type=icepop", TWO_RANKS],
         ["grpo.use_dynamic_sampling=true", "env.reward=tests.support.rewards:rarely"],
         ["env.tools=tests.support.programs:add", "loss_fn.truncated_importance_sampling_type=seq-mask-tis"],
         ["env.agent=tests.support.openai_agent:with_openai", "grpo.max_rollout_turns=3"],
@@ -93,7 +94,7 @@ def test_with_frozen_weights_each_prompt_gets_the_samples_of_a_synchronous_run(m
     ids=["drained", "lora", "megatron", "dynamic", "tools", "agent"],
 )
 def test_each_prompt_is_trained_on_once_within_the_age_limit(tool_folder, two_ranks, tmp_path, more):
-    local.run("grpo", job(tool_folder(), tmp_path, "cluster.cpu_workers=2", *more), two_ranks)
+    local.run("grpo", job(tool_folder(), tmp_path, *more), two_ranks if TWO_RANKS in more else None)
     numbers, ages = trained(tmp_path), column(tmp_path, "train/trajectory_age_max")
     assert len(set(numbers)) == len(numbers) == ROWS - sum(column(tmp_path, "train/discarded_groups"))
     assert ages[0] == 0 and max(ages) in (1, 2) and not any(column(tmp_path, "train/overdue_groups"))

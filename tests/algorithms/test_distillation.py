@@ -95,8 +95,8 @@ def test_each_divergence_matches_the_oracle_and_is_the_full_kl_at_the_vocabulary
     [
         ("dtensor tp2", "megatron pp2", 30),  # which is more than a rank's part of the vocabulary
         ("megatron tp2 sp", "dtensor cp2", 5),
-        ("dtensor cp2", "megatron tp2", 5),
-        ("megatron pp2", "dtensor tp2", 5),
+        pytest.param("dtensor cp2", "megatron tp2", 5, marks=pytest.mark.slow),
+        pytest.param("megatron pp2", "dtensor tp2", 5, marks=pytest.mark.slow),
     ],
 )
 def test_teacher_and_student_have_their_own_layouts(two_ranks, model_folder, teachers, students, k):
@@ -194,7 +194,7 @@ def test_a_teacher_with_another_vocabulary_is_refused(run, model_folder, tmp_pat
 )
 def test_a_mistake_names_its_key(run, override, message):
     with pytest.raises(UserError, match=message):
-        run(override)
+        run(override, local.WITH_REWARD_PROCESSES)  # the local runtime would refuse a layout first
 
 
 @pytest.mark.slow

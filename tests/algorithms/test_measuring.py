@@ -11,14 +11,12 @@ import pytest
 import nemo_rl
 from tests.support import jobs
 from tests.support.bare_agent import ask
-from tests.support.local import without_ray
 from tests.support.python_api import prompts, tiny_grpo
 
 
 @pytest.fixture
 def config(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    without_ray(monkeypatch)
     return tiny_grpo(model_folder(), generations=2) | {"policy.generation.max_new_tokens": 1}
 
 

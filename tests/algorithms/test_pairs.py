@@ -22,9 +22,9 @@ LAYOUTS = [
     ("dtensor", SPLIT),
     ("dtensor", [*PADDED, "policy.train_micro_batch_size=3"]),
     ("dtensor cp2", SPLIT),
-    ("dtensor tp2 sp", []),
+    pytest.param("dtensor tp2 sp", [], marks=pytest.mark.slow),
     ("megatron pp2", SPLIT),
-    ("megatron tp2 sp", []),
+    pytest.param("megatron tp2 sp", [], marks=pytest.mark.slow),
     pytest.param("dtensor dp3", [], marks=pytest.mark.slow),
     pytest.param("megatron cp2", [], marks=pytest.mark.slow),
 ]

@@ -73,7 +73,12 @@ def check(policy, batch, loss, expected, gradients, sampling):
 
 
 @pytest.fixture(
-    scope="module", params=["dtensor dp2", "dtensor cp2", "dtensor tp2", "megatron tp2 sp cp2", "megatron pp2 dp2"]
+    scope="module",
+    params=[
+        "dtensor cp2",
+        "megatron pp2 dp2",
+        *(pytest.param(layout, marks=pytest.mark.slow) for layout in ("dtensor tp2", "megatron tp2 sp cp2")),
+    ],
 )
 def policy(request, processes, model_folder):
     size, settings = parse(request.param, 15 if "cp2" in request.param else 30)

@@ -240,6 +240,7 @@ def test_arguments_that_were_encoded_twice_are_read(read):
     assert read([user("1"), call], template=NEXT_ROLE) == read([user("1"), calls("f")], template=NEXT_ROLE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [SFTJob, GRPOJob])
 def test_a_huge_row_is_dropped_without_being_tokenised_whole(read, kind, capsys):
     rows = [{"prompt": "word " * 600_000, "answer": "1"}, {"prompt": "1", "answer": "1"}]

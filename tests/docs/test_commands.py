@@ -37,7 +37,7 @@ def commands(page):
     """The page's commands of this project, each as its name and its arguments."""
     for block in manual.blocks(page):
         for line in block.commands:
-            found = re.search(r"(?:examples/run_(\w+)\.py|nemo-rl (\w+))(.*)", line)
+            found = re.search(r"(?:examples/run_(\w+)\.py|nemo-rl (\w+)(?!\S))(.*)", line)
             if found and " [" not in line:  # which is a synopsis
                 yield [found[1] or found[2], *shlex.split(found[3], comments=True)]
 

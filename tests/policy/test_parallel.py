@@ -144,7 +144,7 @@ def test_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, c
     assert oracle.gradient_error(workers.apply(take_gradients)[0], gradients) < TOLERANCE
 
 
-@pytest.mark.parametrize("layout", [*on_both("dp2", "cp2", "tp2 sp"), "megatron pp2"])
+@pytest.mark.parametrize("layout", [*on_both("dp2", "cp2"), *map(slow, on_both("tp2 sp")), "megatron pp2"])
 def test_few_sequences_and_ranks_without_targets_match_the_oracle(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), 10)
     nines = [tiny.tokens(10, seed) for seed in range(3)]

@@ -25,6 +25,12 @@ def _in_a_new_folder(model_folder, tmp_path, monkeypatch):
     shutil.copytree(model_folder(), "model")
 
 
+@pytest.fixture(params=["local", "ray"])
+def runtime(request):
+    """Where rewards run: in this process, or in processes of their own."""
+    return {"cluster.runtime": request.param}
+
+
 def grpo(steps, config=(), **arguments):
     return nemo_rl.train("grpo", tiny_grpo("model", steps, generations=2) | dict(config), data=prompts(4), **arguments)
 
@@ -60,12 +66,12 @@ def test_an_edit_of_the_rewards_file():
     check_refused_until_allowed(lambda steps, config: grpo(steps, config, reward="reward.py:score"), "reward.py")
 
 
-def test_an_edit_of_a_module_that_the_reward_imports_only_when_it_is_called():
+def test_an_edit_of_a_module_that_the_reward_imports_only_when_it_is_called(runtime):
     Path("scale.py").write_text("FACTOR = 1")
     Path("reward.py").write_text(REWARD.replace("    return", "    import scale\n    return"))
-    grpo(1, reward="reward.py:score")
+    grpo(1, runtime, reward="reward.py:score")
     Path("scale.py").write_text("FACTOR = 2")
-    check_refused_until_allowed(lambda steps, config: grpo(steps, config, reward="reward.py:score"), "scale")
+    check_refused_until_allowed(lambda steps, config: grpo(steps, config | runtime, reward="reward.py:score"), "scale")
 
 
 def test_the_policys_config():
@@ -81,6 +87,7 @@ def test_the_teachers_weights(model_folder):
     def distil(steps, config):
         settings = {"policy.model_name": "model", "teacher.model_name": "teacher", "logger.log_dir": "run"}
         settings |= {"distillation.max_num_steps": steps, "policy.generation.max_new_tokens": 2}
+        settings |= {"distillation.num_prompts_per_step": 2}
         nemo_rl.train("distillation", settings | config, data=prompts(4))
 
     shutil.copytree(model_folder(seed=1), "teacher")
@@ -139,8 +146,9 @@ def test_a_digest_follows_code_and_values_but_not_the_process_or_the_line():
         Path("script.py").write_text(SAME_IN_EVERY_PROCESS.format(padding=padding, limit=limit, weight=weight))
         return jobs.run(["script.py"], [sys.executable], PYTHONHASHSEED=hash_seed).stdout
 
-    assert digest() == digest("2", padding="\n# a comment\n")
-    assert len({digest(), digest(limit=2), digest(weight=2)}) == 3
+    first = digest()
+    assert first == digest("2", padding="\n# a comment\n")
+    assert len({first, digest(limit=2), digest(weight=2)}) == 3
 
 
 def test_a_validation_in_which_every_reward_fails_does_not_outrank_negative_rewards():

@@ -16,7 +16,7 @@ from tests.support.rewards import largest_id
 @pytest.fixture
 def config(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return tiny_grpo(model_folder(), steps=5, generations=2) | {"cluster.runtime": "local"}
+    return tiny_grpo(model_folder(), steps=5, generations=2)
 
 
 def saved():
@@ -56,7 +56,11 @@ def test_sigterm_in_the_reference_pass_exits_cleanly(config, monkeypatch, capsys
     pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     try:
         with pytest.raises(SystemExit, match="143"):
-            nemo_rl.train("dpo", {key: config[key] for key in ("policy.model_name", "logger.log_dir")}, data=pairs)
+            nemo_rl.train(
+                "dpo",
+                {key: config[key] for key in ("policy.model_name", "logger.log_dir", "cluster.runtime")},
+                data=pairs,
+            )
     finally:
         signal.signal(signal.SIGTERM, before)
     assert "Stopped by SIGTERM" in capsys.readouterr().out

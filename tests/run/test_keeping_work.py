@@ -190,8 +190,8 @@ def test_a_full_disk_under_the_logs_ends_no_run_and_the_metrics_follow_later(job
             Path("run", name).rename(name)
             Path("run", name).symlink_to("/dev/full")
         (events,) = Path("run/tensorboard").iterdir()
-        events.unlink()
-        events.symlink_to("/dev/full")
+        Path("link").symlink_to("/dev/full")
+        Path("link").replace(events)  # in one step, because the writer's thread would make a missing file anew
 
     after_step(1, fill)
     after_step(3, lambda: Path("metrics.jsonl").replace("run/metrics.jsonl"))
@@ -311,7 +311,7 @@ def test_a_reward_that_always_hangs_is_named_and_soon_ends_the_run(job, capsys):
         "import time\ndef score():\n    print(file=open('calls', 'a'), flush=True)\n    time.sleep(99)"
     )
     with pytest.raises(UserError, match=r"reward\.py:score hangs"):
-        job("grpo", 1, "env={timeout_seconds:0.5,num_workers:1}")
+        job("grpo", 1, "env={timeout_seconds:0.5,num_workers:1}", local.WITH_REWARD_PROCESSES)
     assert "Warning: env.reward=reward.py:score did not return" in capsys.readouterr().out
     assert len(Path("calls").read_text()) == 4
 
@@ -324,7 +324,13 @@ def test_a_run_too_long_to_count_is_refused(job, length):
 
 def test_a_huge_time_out_works_and_a_huge_reward_is_a_counted_failure(job):
     Path("reward.py").write_text("def score():\n    return [10**400, 1e300, 1, 2]")
-    job("grpo", 1, "env.timeout_seconds=1e7", "grpo={num_generations_per_prompt:4,val_period:0}")
+    job(
+        "grpo",
+        1,
+        local.WITH_REWARD_PROCESSES,
+        "env.timeout_seconds=1e7",
+        "grpo={num_generations_per_prompt:4,val_period:0}",
+    )
     (row,) = jobs.read_lines("run/metrics.jsonl")
     assert (row["train/reward_failures"], row["train/reward"], row["train/skipped_updates"]) == (2, 0.75, 0)
 

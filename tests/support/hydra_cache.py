@@ -15,7 +15,9 @@ _hydra_compose = hydra.compose
 _merged_layers = {}
 
 
-def compose(config_name, overrides):
+def compose(config_name=None, overrides=()):
+    if config_name is None:  # a test's own use of Hydra
+        return _hydra_compose(overrides=overrides)
     recipes = tuple(override for override in overrides if override.startswith("recipe="))
     stored = [repr(ConfigStore.instance().repo[f"{name}.yaml"].node) for name in ("class_defaults", "user_file")]
     key = (config_name, recipes, *stored)

@@ -1,11 +1,13 @@
 """Ranks on a CPU are forked from one process that has imported this, and with it all that is slow to import."""
 
+import gc
 from contextlib import suppress
 from importlib import import_module
 
 from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
+gc.set_threshold(100_000)  # as in conftest.py
 for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):
     import_module(name)
 with suppress(ImportError):

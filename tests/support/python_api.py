@@ -3,6 +3,7 @@
 
 def tiny_grpo(model, steps=1, prompts=1, generations=4):
     return {
+        "cluster.runtime": "local",
         "policy.model_name": str(model),
         "policy.generation.max_new_tokens": 4,
         "grpo.max_num_steps": steps,

@@ -23,7 +23,7 @@ def config(model_folder, tmp_path, monkeypatch):
     for name, value in SECRETS.items():
         monkeypatch.setenv(name, value)
     without_ray(monkeypatch)
-    yield tiny_grpo(model_folder(), generations=2)
+    yield tiny_grpo(model_folder(), generations=2) | {"cluster.runtime": "ray"}  # so that rewards have their processes
     wandb.teardown()
 
 
