@@ -19,7 +19,7 @@ repos:
         name: mypy
         entry: uv run --locked mypy
         language: system
-        files: ^((nemo_rl|examples|benchmarks)/.*\.py|pyproject\.toml)$
+        files: ^((nemo_rl|examples|benchmarks|docs)/.*\.py|pyproject\.toml)$
         pass_filenames: false
       - id: lint-imports
         name: lint-imports

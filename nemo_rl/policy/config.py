@@ -155,7 +155,7 @@ class MegatronConfig(BackendConfig):
     """
 
     virtual_pipeline_model_parallel_size: PositiveInt | None = None
-    """The number of separate runs of layers, or virtual stages, on each pipeline stage. More of them shorten the
+    """The number of separate chunks of layers, or virtual stages, on each pipeline stage. More of them shorten the
     pipeline's idle time, and cost more communication. Null means 1.
     """
 
