@@ -2,8 +2,6 @@
 
 import re
 import shutil
-import time
-from pathlib import Path
 
 import pytest
 
@@ -18,6 +16,7 @@ from tests.support.outcome import outcome
 
 KEY = "grpo.async_grpo."
 AGE, ROWS = f"{KEY}max_trajectory_age_steps", 13
+TWO_RANKS = "cluster.cpu_workers=2"
 FROZEN = "policy.optimizer.kwargs.lr=0"
 
 
@@ -63,7 +62,12 @@ def test_age_0_is_the_synchronous_run_and_adds_the_metrics_that_the_manual_lists
         state == expected
         and [{name: logged[name] for name in row} for logged, row in zip(ours, theirs, strict=True)] == theirs
     )
-    table = (jobs.ROOT / "docs/runs.md").read_text().partition("| Asynchronous runs only")[2].partition("\n\n")[0]
+    table = (
+        (jobs.ROOT / "docs/reference/metrics.md")
+        .read_text()
+        .partition("| Asynchronous runs only")[2]
+        .partition("\n\n")[0]
+    )
     added = jobs.read_lines(tmp_path / "async/metrics.jsonl")[0].keys() - read(tmp_path)[0].keys()
     assert added == set(re.findall(r"^\| `(.*?)`", table, re.MULTILINE))
 
@@ -80,9 +84,9 @@ def test_with_frozen_weights_each_prompt_gets_the_samples_of_a_synchronous_run(m
 @pytest.mark.parametrize(
     "more",
     [
-        [f"{KEY}in_flight_weight_updates=false", "policy.train_global_batch_size=3"],
+        [f"{KEY}in_flight_weight_updates=false", "policy.train_global_batch_size=3", TWO_RANKS],
         [f"{KEY}recompute_kv_cache_after_weight_updates=true", "policy.lora.enabled=true"],
-        ["policy.megatron_cfg.enabled=true", "loss_fn.truncated_importance_sampling_type=icepop"],
+        ["policy.megatron_cfg.enabled=true", "loss_fn.truncated_importance_sampling_type=icepop", TWO_RANKS],
         ["grpo.use_dynamic_sampling=true", "env.reward=tests.support.rewards:rarely"],
         ["env.tools=tests.support.programs:add", "loss_fn.truncated_importance_sampling_type=seq-mask-tis"],
         ["env.agent=tests.support.openai_agent:with_openai", "grpo.max_rollout_turns=3"],
@@ -90,25 +94,16 @@ def test_with_frozen_weights_each_prompt_gets_the_samples_of_a_synchronous_run(m
     ids=["drained", "lora", "megatron", "dynamic", "tools", "agent"],
 )
 def test_each_prompt_is_trained_on_once_within_the_age_limit(tool_folder, two_ranks, tmp_path, more):
-    local.run("grpo", job(tool_folder(), tmp_path, "cluster.cpu_workers=2", *more), two_ranks)
+    local.run("grpo", job(tool_folder(), tmp_path, *more), two_ranks if TWO_RANKS in more else None)
     numbers, ages = trained(tmp_path), column(tmp_path, "train/trajectory_age_max")
     assert len(set(numbers)) == len(numbers) == ROWS - sum(column(tmp_path, "train/discarded_groups"))
     assert ages[0] == 0 and max(ages) in (1, 2) and not any(column(tmp_path, "train/overdue_groups"))
     assert any(column(tmp_path, "train/grad_norm")) and read(tmp_path)[0]["train/token_mult_prob_error"] < 1.001
 
 
-class Slow:
-    """Row 0 lasts until the run has logged so many steps."""
-
-    def reset(self, number, folder):
-        metrics, steps = Path(folder, "run/metrics.jsonl"), int(Path(folder, "steps").read_text())
-        while number == 0 and not (metrics.exists() and metrics.read_text().count("train/loss") >= steps):
-            time.sleep(0.02)
-
-
 def slow_job(model, folder, steps, *more):
     (folder / "steps").write_text(str(steps))
-    return job(model, folder, f"env.environment={__file__}:Slow", *more)
+    return job(model, folder, "env.environment=tests.support.programs:Slow", *more)
 
 
 def test_the_trainer_passes_a_long_episode_and_trains_on_it_when_it_is_due(tool_folder, tmp_path):

@@ -9,7 +9,6 @@ import pytest
 
 import nemo_rl
 from nemo_rl.policy.driver import Policy
-from tests.support.local import without_ray
 from tests.support.python_api import prompts, tiny_grpo
 from tests.support.rewards import largest_id
 
@@ -17,7 +16,6 @@ from tests.support.rewards import largest_id
 @pytest.fixture
 def config(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    without_ray(monkeypatch)
     return tiny_grpo(model_folder(), steps=5, generations=2)
 
 
@@ -58,7 +56,11 @@ def test_sigterm_in_the_reference_pass_exits_cleanly(config, monkeypatch, capsys
     pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     try:
         with pytest.raises(SystemExit, match="143"):
-            nemo_rl.train("dpo", {key: config[key] for key in ("policy.model_name", "logger.log_dir")}, data=pairs)
+            nemo_rl.train(
+                "dpo",
+                {key: config[key] for key in ("policy.model_name", "logger.log_dir", "cluster.runtime")},
+                data=pairs,
+            )
     finally:
         signal.signal(signal.SIGTERM, before)
     assert "Stopped by SIGTERM" in capsys.readouterr().out
