@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 # Tests reach no network, whatever machine they run on. Libraries read these when they are imported.
@@ -103,6 +104,17 @@ def processes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def two_ranks(processes):
     return processes(2)
+
+
+@pytest.fixture(scope="session")
+def in_vllm(tmp_path_factory):
+    """Calls a function in a process where vLLM can start. All tests share it, because importing vLLM is slow."""
+    from tests.support import vllm
+
+    if not find_spec("vllm"):
+        pytest.skip("needs the vllm extra")
+    with vllm.replica(1, tmp_path_factory.mktemp("vllm")) as call:
+        yield lambda *arguments: (call(*arguments), call(gc.collect))
 
 
 @pytest.fixture

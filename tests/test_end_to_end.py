@@ -134,7 +134,7 @@ def test_killed_sft_resumes_at_another_rank_count_as_if_unbroken(fine_tuned, mod
 def test_an_export_is_evaluated_as_the_run_validated_it(embedded, tmp_path, capsys):
     folder, _, metrics = embedded
     assert main(["export", str(folder / "run"), str(tmp_path / "model")]) == 0
-    assert main(["eval", *jobs.tiny_job(tmp_path / "model", tmp_path, 1)]) == 0
+    assert main(["eval", *jobs.tiny_job(tmp_path / "model", tmp_path, 1), "cluster.runtime=local"]) == 0
     output = capsys.readouterr().out
     assert f"accuracy  {metrics[-1]['validation/accuracy']:.4f}" in output
     assert re.findall(r"pass@(\d+) ", output) == ["1", "2", "4", "8"]
@@ -252,7 +252,7 @@ def test_an_agents_run_stays_on_loopback_and_resumes_after_a_kill_in_mid_episode
     overrides += [f"logger.log_dir={tmp_path / 'run'}", f"env.agent={tmp_path / 'agent.py'}:solve"]
     overrides += ["grpo={max_num_steps:4,num_prompts_per_step:2,num_generations_per_prompt:3}"]
     overrides += ["checkpointing.save_period=2", "policy.generation.max_new_tokens=8", "cluster.gpus_per_node=0"]
-    jobs.run(overrides, cwd=jobs.ROOT, status=-signal.SIGKILL)
+    jobs.run([*overrides, "cluster.runtime=local"], cwd=jobs.ROOT, status=-signal.SIGKILL)  # it resumes on Ray
     started = set(map(int, (tmp_path / "killed").read_text().split()))
     until(lambda: not any(process.pid in started and is_running(process) for process in psutil.process_iter()), 30)
 
@@ -270,7 +270,7 @@ def test_the_wheel_runs_outside_the_checkout_and_one_padded_rank_trains_the_same
 
     code = "import sys, nemo_rl.cli, nemo_rl.config.compose as c; print(c.CONFIG_DIR); sys.exit(nemo_rl.cli.main())"
     padded = ["policy.sequence_packing.enabled=false", "policy.dynamic_batching.enabled=false"]
-    overrides = ["grpo", *jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, *padded]
+    overrides = ["grpo", *jobs.tiny_job(model_folder(), tmp_path, 2), *SETTINGS, *padded, "cluster.runtime=local"]
     installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "PYTHONIOENCODING": "ascii"}
     done = jobs.run(overrides, [sys.executable, "-c", code], **installed)
     assert Path(done.stdout.splitlines()[0]).is_relative_to(tmp_path.resolve())

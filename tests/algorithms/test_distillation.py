@@ -16,7 +16,7 @@ from nemo_rl.policy.config import TeacherConfig
 from nemo_rl.policy.driver import Policy
 from tests.support import forked, jobs, local, oracle, tiny, tool_model
 from tests.support.data import write
-from tests.support.layouts import as_overrides, parse
+from tests.support.layouts import parse
 from tests.support.ranks import take_gradients
 from tests.support.training import TEMPERATURE, TOLERANCE, config
 
@@ -200,7 +200,7 @@ def test_a_mistake_names_its_key(run, override, message):
 @pytest.mark.slow
 def test_real_actors_give_the_figures_of_one_process(run, model_folder, tmp_path):
     expected = run(folder="local")
-    layouts = [*as_overrides(parse("dtensor tp2")[1]["dtensor_cfg"], "teacher.dtensor_cfg"), "cluster.gpus_per_node=0"]
+    layouts = ["teacher.megatron_cfg.enabled=true", "cluster.gpus_per_node=0"]
     command = [jobs.ROOT / "examples/run_distillation.py", "--config", tmp_path / "local/config.yaml"]
     forked.succeed([*command, *layouts, "cluster.runtime=ray", f"logger.log_dir={tmp_path / 'run'}"])
     for row, other in zip(jobs.read_lines(tmp_path / "run/metrics.jsonl"), expected, strict=True):

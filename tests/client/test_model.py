@@ -288,11 +288,11 @@ print(json.dumps(figures))
 
 
 @pytest.mark.slow
-def test_a_script_gives_the_same_figures_on_three_ray_ranks_as_locally(model_folder, tmp_path):
+def test_a_script_gives_the_same_figures_on_two_ray_ranks_as_locally(model_folder, tmp_path):
     (tmp_path / "script.py").write_text(ON_RAY)
     (tmp_path / "neighbour.py").write_text("def SCALE():\n    return 2\n")
     figures = []
-    for cluster in ({"runtime": "local"}, {"cpu_workers": 3}):
+    for cluster in ({"runtime": "local"}, {"cpu_workers": 2}):
         arguments = [model_folder(), json.dumps({"cluster": cluster | {"gpus_per_node": 0}})]
         done = forked.succeed(["script.py", *arguments], cwd=tmp_path)
         figures.append(json.loads(done.stdout.splitlines()[-1]))

@@ -1,10 +1,8 @@
 """Whole runs on episodes of several turns, with a model that really samples its calls."""
 
-import gc
 import html
 import re
 from collections import defaultdict
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ from nemo_rl.cli import main
 from nemo_rl.generation.protocol import Request
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn.sampling import Sampling
-from tests.support import jobs, local, oracle, papers, programs, tiny, tool_model, vllm, vllm_jobs
+from tests.support import jobs, local, oracle, papers, programs, tiny, tool_model, vllm_jobs
 from tests.support.combinations import each_once
 from tests.support.data import write
 from tests.support.ranks import master_weights
@@ -154,14 +152,6 @@ def test_objects_train_from_python_and_compare_shows_whole_conversations(tool_fo
 def test_a_dry_run_checks_the_code_and_starts_no_worker(tool_folder, tmp_path, capsys, way):
     assert local.run("grpo", job(tool_folder(), tmp_path, *WAYS[way], "dry_run=true")) is None
     assert "Episodes have up to 3 turns" in capsys.readouterr().out
-
-
-@pytest.fixture(scope="module")
-def in_vllm(tmp_path_factory):
-    if not find_spec("vllm"):
-        pytest.skip("needs the vllm extra")
-    with vllm.replica(1, tmp_path_factory.mktemp("vllm")) as call:
-        yield lambda *arguments: (call(*arguments), call(gc.collect))
 
 
 @pytest.mark.slow

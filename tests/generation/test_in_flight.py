@@ -1,11 +1,9 @@
 """Refits while requests are unfinished: in each engine, and through the sampler."""
 
 import asyncio
-import gc
 import threading
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +16,7 @@ from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-from tests.support import adapters, in_flight, jobs, oracle, vllm, vllm_jobs
+from tests.support import adapters, in_flight, jobs, oracle, vllm_jobs
 from tests.support.adapters import base_weights
 from tests.support.engines import Asked, refit, stops
 
@@ -67,17 +65,13 @@ def _update_vllms_adapter(folder, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")
-def test_vllm_goes_on_under_new_weights(model_folder, tmp_path):
-    with vllm.replica(1, tmp_path) as call:
-        folders = [model_folder("qwen3_moe", seed=seed, head_dim=32, moe_intermediate_size=32) for seed in (0, 1)]
-        for mode in MODES:
-            call(_update_vllm, folders, mode)
-            call(gc.collect)
-        call(_update_vllms_adapter, folders[0], "keep")
-        call(gc.collect)
-        overrides = [*jobs.tiny_job(folders[0], tmp_path, 4), *jobs.FEW_TOKENS, "policy.generation.max_new_tokens=12"]
-        call(vllm_jobs.grpo, [*overrides, "recipe=async", "policy.optimizer.kwargs.lr=1e-7"])
+def test_vllm_goes_on_under_new_weights(in_vllm, model_folder, tmp_path):
+    folders = [model_folder("qwen3_moe", seed=seed, head_dim=32, moe_intermediate_size=32) for seed in (0, 1)]
+    for mode in MODES:
+        in_vllm(_update_vllm, folders, mode)
+    in_vllm(_update_vllms_adapter, folders[0], "keep")
+    overrides = [*jobs.tiny_job(folders[0], tmp_path, 4), *jobs.FEW_TOKENS, "policy.generation.max_new_tokens=12"]
+    in_vllm(vllm_jobs.grpo, [*overrides, "recipe=async", "policy.optimizer.kwargs.lr=1e-7"])
     metrics = jobs.read_lines(tmp_path / "run/metrics.jsonl")
     assert max(row["train/trajectory_age_max"] for row in metrics) in (1, 2)
     assert [row["train/grad_norm"] > 0 and row["train/token_mult_prob_error"] < 1.001 for row in metrics] == [True] * 4

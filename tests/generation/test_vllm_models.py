@@ -1,6 +1,5 @@
 """Real vLLM on towers, hybrids, experts and quantised files. The private functions run in vLLM's processes."""
 
-import gc
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -23,12 +22,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason
 # The first prompt is longer than a block, so the prefix cache holds some of it.
 REQUESTS = [Asked(tiny.tokens(40, 0), 2, 3, seed=1), Asked(tiny.tokens(5, 1), 1, 3, seed=2)]
 SIZES = {"head_dim": 32, "moe_intermediate_size": 32}  # the least that vLLM takes on a CPU
-
-
-@pytest.fixture(scope="module")
-def in_vllm(tmp_path_factory):
-    with vllm.replica(1, tmp_path_factory.mktemp("vllm")) as call:
-        yield lambda *arguments: (call(*arguments), call(gc.collect))
 
 
 def refit_from(engine, folder):

@@ -161,7 +161,7 @@ def kernels_of_an_exact_pass(folder, layout, mode):
 def test_a_worker_with_fused_kernels_matches_the_oracle(
     interpreted, model_folder, architecture, layout, mode, activation
 ):
-    launched = interpreted(kernels_of_an_exact_pass, model_folder(architecture), layout, mode)
+    launched = interpreted(kernels_of_an_exact_pass, model_folder(architecture, num_hidden_layers=1), layout, mode)
     assert all(name in launched for name in (activation, "rms_norm_backward", "rope", "log_softmax_backward"))
 
 

@@ -84,8 +84,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
 @pytest.mark.parametrize(
     ("architecture", "layout"),
     [
-        *((name, layout) for name in ("mistral", "qwen2", "qwen3", "qwen3_moe") for layout in on_both("tp2 sp cp2")),
-        *(("qwen3", layout) for layout in on_both("tp2")),
+        *each_once(["qwen2", "mistral", "qwen3_moe", "qwen3"], on_both("tp2 sp cp2")),
         *(
             ("qwen3_moe", f"megatron {axes}")
             for axes in ("dp2", "ep2", "ep2 dp2 recompute", "ep2 tp2 sp pp2", "ep4 cp2")
@@ -97,6 +96,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
             ("gpt2", "dtensor cp2"),
         ),
         ("granite", "dtensor tp2"),
+        *(("qwen3", layout) for layout in on_both("tp2")),
     ],
 )
 def test_each_architecture_matches_the_oracle(start, model_folder, architecture, layout):

@@ -1,4 +1,4 @@
-"""Ranks on a CPU are forked from one process that has imported this, and with it all that is slow to import."""
+"""Ranks and scripts are forked from one process that has imported this, and with it all that is slow to import."""
 
 import gc
 from contextlib import suppress
@@ -8,7 +8,14 @@ from nemo_rl.compat.hidden_imports import hide_unneeded
 
 hide_unneeded()
 gc.set_threshold(100_000)  # as in conftest.py
-for name in ("tests.support.ranks", "peft.tuners", "transformers.models.llama.modeling_llama"):
+for name in (
+    "tests.support.ranks",
+    "nemo_rl.cli",
+    "nemo_rl.run.launch",
+    "nemo_rl.generation.transformers_engine",
+    "peft.tuners",
+    "transformers.models.llama.modeling_llama",
+):
     import_module(name)
 with suppress(ImportError):
     import_module("nemo_rl.compat.megatron_import").import_megatron()

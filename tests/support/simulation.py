@@ -1,5 +1,6 @@
 """Simulating one rank after another in the same process."""
 
+import gc
 import os
 from contextlib import nullcontext
 
@@ -9,7 +10,8 @@ from nemo_rl.policy import data_shard
 from nemo_rl.policy.dtensor import sharding
 
 
-def hide_gpus():
+def prepare_process():
+    gc.set_threshold(100_000)  # as in conftest.py
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -1,5 +1,6 @@
 """The settings under which vLLM runs on a CPU. They are for tests: it gives a few tokens a second."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -53,6 +54,7 @@ def replica(size, folder):
 
 
 def _prepare(rank, size, folder):
+    gc.set_threshold(100_000)  # as in conftest.py
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), VLLM_LOGGING_LEVEL="ERROR")
     os.environ.update(NEMO_RL_RENDEZVOUS_FILE=str(folder / "rendezvous"), NEMO_RL_REPLICA=str(rank))

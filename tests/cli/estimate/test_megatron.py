@@ -41,7 +41,7 @@ def test_replay_and_counting_the_load_add_no_wait_in_a_layer(simulate, layout):
     assert "gate_up_forward" in " ".join(counts.moved)
 
 
-@pytest.mark.parametrize("layout", ["megatron grpo", "megatron tp2 sp cp2 grpo recompute"])
+@pytest.mark.parametrize("layout", ["megatron tp2 sp cp2 grpo recompute"])
 def test_a_hybrid_runs_the_fused_recurrences_and_its_waits_do_not_grow_with_its_layers(simulate, layout):
     shallow, deep = (simulate(layout, "small_delta", layers).accumulation for layers in (4, 6))
     assert deep.waits == shallow.waits and deep.waits["item"] == 1

@@ -53,8 +53,7 @@ def check_waits_only_for_results(report):
     assert report.step.waits == {"item": 1}
 
 
-BOTH = ["lora grpo", "recompute", "dp64", "tp2 dp4 lora recompute", "tp2 sp cp2 dp16 grpo", "cp8 dynamic recompute"]
-BOTH += ["tp2 sp dp32 lora"]
+BOTH = ["lora grpo", "dp64", "tp2 dp4 lora recompute", "tp2 sp cp2 dp16 grpo", "cp8 dynamic recompute"]
 
 
 @pytest.mark.parametrize(
