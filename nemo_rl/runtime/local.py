@@ -9,6 +9,7 @@ import os
 import random
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -66,6 +67,13 @@ class LocalGroup:
         self.worker = None
 
 
+class _Cycle:
+    """An object that only the garbage collector can free."""
+
+    def __init__(self) -> None:
+        self.itself = self
+
+
 class _ManagedGroup(LocalGroup):
     """A group that builds its worker on first use, explains a lack of memory, and frees the worker when closed.
 
@@ -77,7 +85,7 @@ class _ManagedGroup(LocalGroup):
         self.is_closed = False
         self._name = name
         self._spec = spec
-        self._frozen_objects = gc.get_freeze_count()
+        self._marker: _Cycle | None = _Cycle()  # is frozen whenever the worker is; see `_free_memory`
         # Like a Ray actor, the worker takes one call at a time, and one `call_aside` beside it.
         self._call_lock = threading.RLock()
         self._aside_lock = threading.Lock()
@@ -143,11 +151,14 @@ class _ManagedGroup(LocalGroup):
     def _free_memory(self) -> None:
         # A model has reference cycles, so only the garbage collector frees it. The collector skips frozen objects,
         # and `heavy_imports` freezes all live objects, for example when Megatron or vLLM is first imported.
-        may_be_frozen = gc.get_freeze_count() > self._frozen_objects
-        if may_be_frozen:
-            gc.unfreeze()
+        # If the marker survives a collection, that has happened. `gc.get_freeze_count` would tell too, but it walks
+        # through millions of objects.
+        marker = weakref.ref(self._marker)
+        self._marker = None
         gc.collect()
-        if may_be_frozen:
+        if marker() is not None:
+            gc.unfreeze()
+            gc.collect()
             gc.freeze()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
