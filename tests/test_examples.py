@@ -20,6 +20,7 @@ def settings(model_folder):
     return [f"policy.model_name={model_folder()}", "cluster.runtime=local", "cluster.gpus_per_node=0"]
 
 
+@pytest.mark.slow
 def test_the_grpo_loop_learns_its_reward_and_exports(settings, tmp_path, monkeypatch, capsys):
     """A tiny model cannot learn sums, so it is paid for digits."""
     script = runpy.run_path(str(EXAMPLES / "grpo_loop.py"))["main"]
@@ -77,6 +78,7 @@ def test_kto_matches_its_paper_across_a_resume(settings, model_folder, tmp_path)
     assert len(logged) == 3 and logged[-1]["train/loss"] < logged[0]["train/loss"] and logged[-1]["train/kl"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("min_reward", "learns"), [(0.1, True), (100, False)])
 def test_rejection_sampling_learns_from_what_it_keeps(settings, tmp_path, monkeypatch, min_reward, learns):
     settings += [DIGITS, f"logger.log_dir={tmp_path / 'run'}", "policy.optimizer.kwargs.lr=2e-2"]

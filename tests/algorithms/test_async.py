@@ -81,6 +81,7 @@ def test_with_frozen_weights_each_prompt_gets_the_samples_of_a_synchronous_run(m
     assert samples[0] == samples[1] and len(samples[0]) == 3 * ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [
@@ -124,6 +125,7 @@ def test_with_a_limit_on_waiting_it_is_discarded_and_named(tool_folder, tmp_path
     assert "long episodes are trained on less" in output and "the trainer waited for rollouts" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [[], [f"{KEY}enabled=false"]])
 def test_a_resumed_run_keeps_finished_groups_and_starts_the_others_again(tool_folder, tmp_path, monkeypatch, change):
     def fail_in_step_2(self, *arguments):

@@ -90,13 +90,14 @@ def test_each_divergence_matches_the_oracle_and_is_the_full_kl_at_the_vocabulary
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("teachers", "students", "k"),
     [
         ("dtensor tp2", "megatron pp2", 30),  # which is more than a rank's part of the vocabulary
         ("megatron tp2 sp", "dtensor cp2", 5),
-        pytest.param("dtensor cp2", "megatron tp2", 5, marks=pytest.mark.slow),
-        pytest.param("megatron pp2", "dtensor tp2", 5, marks=pytest.mark.slow),
+        ("dtensor cp2", "megatron tp2", 5),
+        ("megatron pp2", "dtensor tp2", 5),
     ],
 )
 def test_teacher_and_student_have_their_own_layouts(two_ranks, model_folder, teachers, students, k):
@@ -161,6 +162,7 @@ def test_the_student_moves_toward_the_teacher_on_prompts_alone(run):
     assert not {"train/reward", "validation/accuracy"} & logged[-1].keys()
 
 
+@pytest.mark.slow
 def test_a_run_with_lora_and_a_reward_resumes_with_its_teacher_in_another_layout(run, processes):
     extra = ["policy.lora.enabled=true", f"env.reward={jobs.ROOT}/tests/support/rewards.py:digits"]
     unbroken = run(*extra, folder="unbroken")

@@ -65,6 +65,7 @@ def test_an_agent_needs_to_return_no_reward_in_distillation(config):
 
     model = config["policy.model_name"]
     settings = {"policy.model_name": model, "teacher.model_name": model, "policy.generation.max_new_tokens": 2}
+    settings["cluster.runtime"] = "local"
     settings["distillation"] = {"max_num_steps": 1, "num_prompts_per_step": 2}
     result = nemo_rl.train("distillation", settings, data=prompts(2), agent=agent)
     assert result.metrics[-1]["train/reward_failures"] == 0 and "train/reward" not in result.metrics[-1]
@@ -103,10 +104,12 @@ def test_a_generator_that_was_made_at_import_draws_one_task_for_each_group(confi
     assert list(tasks.values()) == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_an_evaluation_takes_all_rows(config):
     assert nemo_rl.evaluate(config, data=prompts(600), reward=is_easy)["validation/accuracy"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_capped_validation_is_a_random_sample_that_no_seed_changes(config):
     accuracies = set()
     for seed in (1, 2):

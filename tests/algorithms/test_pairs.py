@@ -21,7 +21,7 @@ LAYOUTS = [
     ("dtensor", []),
     ("dtensor", SPLIT),
     ("dtensor", [*PADDED, "policy.train_micro_batch_size=3"]),
-    ("dtensor cp2", SPLIT),
+    pytest.param("dtensor cp2", SPLIT, marks=pytest.mark.slow),
     pytest.param("dtensor tp2 sp", [], marks=pytest.mark.slow),
     ("megatron pp2", SPLIT),
     pytest.param("megatron tp2 sp", [], marks=pytest.mark.slow),
@@ -128,6 +128,7 @@ def test_a_reward_model_matches_the_oracle(run, export, tmp_path, layout, extra)
     check(logged, model, lambda rows: pairs.bradley_terry(model, rows), pairs.load_classifier(export()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "layout", "lora"),
     [
@@ -144,6 +145,7 @@ def test_the_export_of_a_new_head_gives_the_runs_scores(run, export, model_folde
     assert logged[-1]["validation/loss"] != pytest.approx(logged[0]["validation/loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "lora"), [("dpo", False), ("rm", True)])
 def test_a_run_is_extended_on_the_other_worker_as_if_unbroken(run, model_folder, command, lora):
     """The second step's pairs were no part of the first run, so their reference is computed at the resume."""
@@ -178,6 +180,7 @@ def test_the_reference_is_computed_once_and_only_a_split_pair_takes_another_forw
     assert splits or logged[0]["packing/computed_tokens"] == fed - sum(len(r["prompt_ids"]) for r in STEPS[0][1:4]) - 2
 
 
+@pytest.mark.slow
 def test_a_reward_model_of_text_drives_grpo_with_the_scores_of_transformers(model_folder, tmp_path, export):
     common = [f"policy.model_name={model_folder()}", "rm={max_num_steps:1,val_period:0}"]
     local.run("rm", [*common, f"logger.log_dir={tmp_path / 'run'}"])

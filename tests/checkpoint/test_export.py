@@ -75,6 +75,7 @@ def test_a_bfloat16_export_is_bit_for_bit_what_the_generator_gets(train, model_f
     assert all(torch.equal(model.state_dict()[name].float(), tensor.float()) for name, tensor in stream.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "adapter"), [("llama", []), ("qwen3_moe", []), ("qwen2", [LORA])])
 def test_a_megatron_checkpoint_exports_alike(two_ranks, train, model_folder, tmp_path, architecture, adapter):
     folder, layout = model_folder(architecture), {"enabled": True, "pipeline_model_parallel_size": 2}
@@ -93,6 +94,7 @@ def test_a_full_checkpoint_exports_without_its_starting_model_even_an_untied_one
     assert error(oracle.load(export(tmp_path)), workers, model_folder()) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_grpo_starts_from_an_sft_export_of_a_base_model_with_its_template(train, model_folder, tmp_path):
     folder = shutil.copytree(model_folder(), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()

@@ -32,6 +32,7 @@ from tests.support.outcome import outcome
 FIRST_RELEASE = jobs.ROOT / "tests/releases/9a27119"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "extra"),
     [
@@ -97,6 +98,7 @@ def test_a_format_1_checkpoint_that_names_another_class_is_refused(tmp_path, mon
     assert not (tmp_path / "ran").exists() and not Path("out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "layout"),
     [("qwen3_moe", "megatron ep2 dp2"), ("qwen3_5_text", "megatron tp2 dp2"), ("qwen3_moe", "dtensor dp4")],

@@ -8,7 +8,8 @@ from tests.support import oracle, tiny
 from tests.support.ranks import take_gradients
 from tests.support.training import TOLERANCE
 
-LAYOUTS = ["local", "dtensor dp3", "megatron pp2", "dtensor cp2", "megatron tp2 sp"]
+LAYOUTS = ["local", "megatron pp2"]
+LAYOUTS += [pytest.param(name, marks=pytest.mark.slow) for name in ("dtensor dp3", "dtensor cp2", "megatron tp2 sp")]
 # Three prompts with two completions each. A microbatch of 24 tokens cannot hold the two longest pairs.
 SEQUENCES = [tiny.tokens(7, index // 2) + tiny.tokens(3 + 2 * index, 10 + index) for index in range(6)]
 MASKS = [[0] * 7 + [1] * (len(sequence) - 7) for sequence in SEQUENCES]

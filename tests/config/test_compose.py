@@ -24,6 +24,7 @@ from tests.support.jobs import ROOT, read_lines
 compose = partial(compose_job, GRPOJob)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "way"), each_once(ALGORITHMS.values(), ["YAML", "key=", "YAML", "+key=", "YAML"]))
 def test_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
     wrong = {key: key + key[-1] for key in keys(kind)}
@@ -122,6 +123,7 @@ def test_a_printed_config_composes_to_itself(tmp_path):
     assert compose([], str(tmp_path / "config.yaml")) == job
 
 
+@pytest.mark.slow
 def test_every_shipped_recipe_is_valid_and_changes_something():
     shipped = [(kind, name) for kind in (GRPOJob, SFTJob) for name in recipes(kind)]
     assert sorted(name for _, name in shipped) == sorted(path.stem for path in (CONFIG_DIR / "recipe").iterdir())

@@ -116,6 +116,7 @@ def test_an_estimate_is_for_the_longest_row_of_the_data(inputs, monkeypatch):
     assert 1500 < simulated.value.args[0] < 1520
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("positions", "overrides", "said"),
     [

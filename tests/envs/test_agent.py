@@ -146,6 +146,7 @@ def test_errors_have_openais_shapes_and_a_key_dies_with_its_episode(play):
         create(openai.OpenAI(base_url=url, api_key=key))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "reason", "turns"),
     [
@@ -176,6 +177,7 @@ def test_env_reward_scores_what_is_cut_short_only_for_an_agent_that_returns_none
         assert [play("abcdef", row=row).score.reward for row in (0, 1, 0)] == [5, 1, -1]
 
 
+@pytest.mark.slow
 def test_waiting_for_the_model_is_no_hang_and_a_turn_that_nobody_read_is_dropped(play):
     episode = play(gives_up, "a", None)
     assert (episode.interaction.turns, episode.score.reward, len(play.player.engine.prompts)) == (1, 1, 2)

@@ -171,6 +171,7 @@ def test_an_episode_names_the_limit_that_ended_it(play, turn, reason, turns, cal
     assert not episode.score.failures and len(episode.branches[0].tokens) <= 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "reason"), [("hang", "timeout_seconds"), ("crash", "crash")])
 def test_a_tool_that_hangs_or_crashes_ends_its_episode_and_leaves_no_process(hasty, tmp_path, how, reason):
     episode = hasty(call("misbehave", how=how, file=str(tmp_path / "ids")))
@@ -181,6 +182,7 @@ def test_a_tool_that_hangs_or_crashes_ends_its_episode_and_leaves_no_process(has
     assert hasty(call("add", a=1, b=2), "ok").score.reward == 3
 
 
+@pytest.mark.slow
 def test_an_episode_that_runs_out_of_time_leaves_no_request_in_the_engine(hasty):
     episode = hasty(call("add", a=1, b=2), None)
     assert (episode.stop_reason, episode.score.reward) == ("episode_timeout_seconds", 3)
@@ -228,6 +230,7 @@ def test_a_user_takes_turns_and_the_episode_forks_where_the_template_drops_reaso
     assert episode.score.reward == 2
 
 
+@pytest.mark.slow
 def test_code_that_fails_scores_zero_after_the_models_first_turn_and_is_left_out_before_it(tool_folder):
     class Broken:
         def reset(self, how):

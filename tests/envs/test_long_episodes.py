@@ -76,6 +76,7 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", HABITS.values(), ids=HABITS)
 def test_each_prompt_of_a_long_episode_is_what_the_template_renders(dialogue, monkeypatch, template):
     monkeypatch.setattr(tokenizer := dialogue.task.environment.chat.encoder.tokenizer, "chat_template", template)

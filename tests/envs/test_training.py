@@ -47,6 +47,7 @@ def check_trained(folder):
     return metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "worker"), each_once(WAYS, ["dtensor", "megatron"]))
 def test_each_way_trains_on_two_ranks(tool_folder, two_ranks, tmp_path, way, worker):
     overrides = job(tool_folder(tool_model.DROPS_REASONING), tmp_path, *WAYS[way], "cluster.cpu_workers=2")
@@ -115,6 +116,7 @@ def test_sampled_episodes_that_fork_give_the_gradient_of_each_turn_alone(
     assert oracle.gradient_error(changes, oracle.gradients(model, objective([group]))) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_objects_train_from_python_and_compare_shows_whole_conversations(tool_folder, tmp_path, monkeypatch):
     local.without_ray(monkeypatch)
     offset = 100
@@ -148,6 +150,7 @@ def test_objects_train_from_python_and_compare_shows_whole_conversations(tool_fo
     assert scores["validation/turns_per_sample"] > 1 and "validation/pass@2" in scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_dry_run_checks_the_code_and_starts_no_worker(tool_folder, tmp_path, capsys, way):
     assert local.run("grpo", job(tool_folder(), tmp_path, *WAYS[way], "dry_run=true")) is None

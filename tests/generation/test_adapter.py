@@ -16,6 +16,7 @@ from tests.support.training import TOLERANCE
 ADAPTER = LoRAConfig(enabled=True, dim=4, alpha=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megatron", ["false", "true"])
 def test_in_bfloat16_the_generator_follows_the_trainer_through_an_early_small_update(tmp_path, megatron):
     def send(engine, worker, spec):

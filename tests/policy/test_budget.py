@@ -40,6 +40,7 @@ def test_the_peak_counts_what_is_alive_at_one_time():
     assert memory.peak_bytes(allocate, CPU) == 4 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [packed("auto"), dynamic("auto", multiple=20), packed("auto") | WORKERS[1]])
 def test_auto_follows_the_free_memory_and_a_full_microbatch_fits(one_rank, model_folder, monkeypatch, settings):
     settings = config(model_folder(), max_total_sequence_length=100, **settings)
@@ -61,6 +62,7 @@ def test_auto_holds_the_longest_sequence(one_rank, model_folder, monkeypatch):
     assert Policy(one_rank.build(settings), settings).measured_budget == 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dtensor cp2", "megatron pp2"])
 def test_auto_works_on_several_ranks(two_ranks, model_folder, case, monkeypatch, layout):
     monkeypatch.setattr(batching, "MAX_AUTO_TOKENS_ON_CPU", 512)

@@ -208,6 +208,7 @@ def test_gradients_accumulate_across_all_other_calls(start, expected_gradients, 
     assert oracle.gradient_error(workers.take_gradients(), expected_gradients) < TOLERANCE
 
 
+@pytest.mark.slow
 @each_layout
 def test_load_undoes_later_steps_and_drops_the_gradient(start, tmp_path, layout):
     workers = start(layout)

@@ -112,7 +112,9 @@ def test_the_loss_is_a_mean_over_tokens_not_microbatches(ranks, model_folder):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "rows"), [("one_rank", 249), ("two_ranks", 7), ("two_ranks", 49)], indirect=["ranks"]
+    ("ranks", "rows"),
+    [pytest.param("one_rank", 249, marks=pytest.mark.slow), ("two_ranks", 7), ("two_ranks", 49)],
+    indirect=["ranks"],
 )
 def test_each_row_is_taken_once_and_comes_back_in_order(ranks, model_folder, rows):
     folder = model_folder()

@@ -83,6 +83,7 @@ def test_a_rank_whose_experts_get_no_token_keeps_up(start, model_folder):
     assert gradient.flatten(1).any(1).tolist() == [True, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("saver", "loader"), [("ep2 dp2", "dp2"), ("", "ep2 dp2")])
 def test_a_checkpoint_resumes_with_the_experts_spread_otherwise(start, model_folder, tmp_path, saver, loader):
     folder, ends = model_folder("qwen3_moe"), []
@@ -119,6 +120,7 @@ def sample(engine):
     return [Episode(advantage=1.0).with_turn(request.prompt, done[n]) for n, request in requests.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3", "nemotron_h", "gemma4_text", "llama4_text"])
 def test_a_sampler_whose_router_is_perturbed_gives_its_choices_to_the_trainer(start, model_folder, family):
     engine = perturbed(model_folder(family))

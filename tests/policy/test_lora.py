@@ -31,10 +31,10 @@ def moved(ranks, folder, lora=None, **settings):
     [
         ("gpt2", "dtensor", None),
         ("llama", "dtensor dp2", None),
-        ("qwen2", "dtensor tp2", None),
+        pytest.param("qwen2", "dtensor tp2", None, marks=pytest.mark.slow),
         ("qwen2", "megatron tp2", None),
-        ("llama", "megatron pp2 dp2", ["v_proj", "up_proj", "o_proj"]),
-        ("qwen3_moe", "megatron ep2", None),
+        pytest.param("llama", "megatron pp2 dp2", ["v_proj", "up_proj", "o_proj"], marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "megatron ep2", None, marks=pytest.mark.slow),
         pytest.param("qwen2", "dtensor tp2 sp cp2", None, marks=pytest.mark.slow),
         pytest.param("qwen2", "megatron tp2 sp cp2", None, marks=pytest.mark.slow),
         pytest.param("qwen3_5_text", "megatron tp2 sp", None, marks=pytest.mark.slow),

@@ -144,6 +144,7 @@ def test_experts_in_bfloat16_are_as_close_as_the_oracles_own(processes, model_fo
     check_bfloat16(processes(size), model_folder("qwen3_moe", num_experts_per_tok=4), "cpu", **settings)
 
 
+@pytest.mark.slow
 def test_frozen_routers_stay_as_they_were_through_a_resume_and_an_export(two_ranks, model_folder, tmp_path):
     overrides = [f"policy.model_name={model_folder('qwen3_moe')}", f"logger.log_dir={tmp_path / 'run'}"]
     overrides += ["policy.megatron_cfg={enabled:true,freeze_moe_router:true}", "policy.optimizer.kwargs.lr=1e-2"]

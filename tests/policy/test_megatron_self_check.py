@@ -61,12 +61,14 @@ def forget_sections(worker):
     Qwen3Moe.weight_mapping = lambda family: replace(weight_mapping(family), sections={})
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_tensor_parallelism_has_is_refused(two_ranks, model_folder):
     two_ranks.build(megatron(model_folder("qwen3_moe"), "tp2 sp")).apply(forget_sections)
     with pytest.raises(AssertionError, match=REFUSAL):  # which ends these ranks
         two_ranks.build(megatron(model_folder("qwen3_moe"), "tp2 sp"))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_cut_in_every_way_passes(two_ranks, model_folder):
     sizes = {"vocab_size": 1100, "pad_token_id": 1099, "intermediate_size": 600, "num_hidden_layers": 4}
     for folder, layout in [

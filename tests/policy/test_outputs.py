@@ -38,6 +38,7 @@ def check(policy, sequences, masks):
             assert values.shape == (batch.num_targets,) and oracle.error(values, expected[name]) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [f"{worker} {axis}2" for worker in ("dtensor", "megatron") for axis in ("dp", "cp", "tp")] + ["megatron pp2"],

@@ -61,12 +61,13 @@ def test_each_layout_matches_the_oracle_with_tied_embeddings(start, model_folder
     assert len(plan.microbatches) > 1 and any(any(microbatch.shared) for microbatch in plan.microbatches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
         "dtensor cp4 dynamic",
         "megatron cp2 pp2 dynamic",
-        *map(slow, ["megatron cp4 dynamic", *on_both("cp2 dp2 tp2 sp dynamic")]),
+        *["megatron cp4 dynamic", *on_both("cp2 dp2 tp2 sp dynamic")],
     ],
 )
 def test_dynamic_cp_matches_the_oracle_and_only_long_sequences_share_ranks(start, model_folder, layout):
@@ -110,6 +111,7 @@ def test_megatron_follows_scaled_rope(start, tmp_path, rope):
     Case.of(folder, *tiny.conversations()).check(*start("megatron", folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", on_both("tp2 sp"))
 def test_a_pad_token_in_the_text_gets_no_gradient_from_its_lookup(start, model_folder, layout):
     folder = model_folder("qwen3", vocab_size=50, pad_token_id=max(tiny.tokens(6, 0)))
@@ -127,6 +129,7 @@ def test_padded_modes_match_the_oracle(start, model_folder, layout, mode):
     assert not any(microbatch.packed for microbatch in plan.microbatches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [{"top_k": 40}, {"top_p": 0.95}])
 @pytest.mark.parametrize("layout", on_both("tp2"))
 def test_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, cut):
@@ -144,7 +147,8 @@ def test_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, c
     assert oracle.gradient_error(workers.apply(take_gradients)[0], gradients) < TOLERANCE
 
 
-@pytest.mark.parametrize("layout", [*on_both("dp2", "cp2"), *map(slow, on_both("tp2 sp")), "megatron pp2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [*on_both("dp2", "cp2"), *on_both("tp2 sp"), "megatron pp2"])
 def test_few_sequences_and_ranks_without_targets_match_the_oracle(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), 10)
     nines = [tiny.tokens(10, seed) for seed in range(3)]
@@ -235,7 +239,8 @@ def test_bfloat16_is_as_close_as_the_oracles_own(processes, model_folder, layout
     check_bfloat16(processes(size), model_folder(), "cpu", **settings)
 
 
-@pytest.mark.parametrize("layout", ["dtensor tp2 dp2", slow("megatron tp2 dp2"), "megatron pp2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dtensor tp2 dp2", "megatron tp2 dp2", "megatron pp2"])
 def test_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), precision="bfloat16", optimizer={"kwargs": {"lr": 1e-6}})
     policy, stored = Policy(workers, settings), dict(oracle.load(model_folder()).named_parameters())
@@ -248,9 +253,10 @@ def test_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(star
         torch.testing.assert_close(stream, {name: masters[name].bfloat16() for name in stored}, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "mode"),
-    [("megatron", PADDED), ("megatron ep2 cp2 dynamic", {}), slow("megatron tp2 sp pp2 cp2 recompute", {})],
+    [("megatron", PADDED), ("megatron ep2 cp2 dynamic", {}), ("megatron tp2 sp pp2 cp2 recompute", {})],
 )
 def test_the_auxiliary_loss_is_each_sequences_own_whatever_the_padding_and_sharing(start, model_folder, layout, mode):
     folder, (sequences, masks) = model_folder("qwen3_moe"), tiny.conversations()
@@ -298,11 +304,11 @@ WIDE = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.05}
     ("architecture", "axes", "changes"),
     [
         ("qwen2", "", {}),
-        slow("qwen2", "tp2", {}),
-        slow("qwen2", "cp2", {}),
-        slow("qwen2", "tp2 sp cp2 lora recompute", {}),
-        slow("qwen3_moe", "tp2 sp", {"head_dim": 8}),  # keys too narrow for FP8
-        slow("qwen3_5_text", "", {}),  # as are its decay's and beta's maps
+        ("qwen2", "tp2", {}),
+        ("qwen2", "cp2", {}),
+        ("qwen2", "tp2 sp cp2 lora recompute", {}),
+        ("qwen3_moe", "tp2 sp", {"head_dim": 8}),  # keys too narrow for FP8
+        ("qwen3_5_text", "", {}),  # as are its decay's and beta's maps
     ],
 )
 def test_megatron_rounds_to_fp8_as_the_dtensor_worker_does(start, model_folder, architecture, axes, changes):
@@ -322,6 +328,7 @@ def test_megatron_rounds_to_fp8_as_the_dtensor_worker_does(start, model_folder, 
     assert oracle.gradient_error(gradients, their_gradients) < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "layout", "message"),
     [
@@ -337,16 +344,17 @@ def test_a_model_that_a_layout_would_get_wrong_is_refused_at_start(start, model_
 STAGES = {"num_layers_in_first_pipeline_stage": 2, "num_layers_in_last_pipeline_stage": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "layout", "layers", "keys"),
     [
         ("llama", "pp2", 3, {}),
         ("qwen2", "pp2", 5, {"num_layers_in_first_pipeline_stage": 1}),  # a window in some layers only
         ("llama", "pp2 vp2", 5, {}),
-        slow("llama", "pp2 vp2 cp2 dynamic recompute", 4, {}),
-        slow("qwen3_moe", "pp2 vp2 ep2", 5, STAGES),
-        slow("qwen3", "pp4 vp2", 11, STAGES),
-        slow("qwen3", "pp2 vp3 tp2 sp", 7, {}),
+        ("llama", "pp2 vp2 cp2 dynamic recompute", 4, {}),
+        ("qwen3_moe", "pp2 vp2 ep2", 5, STAGES),
+        ("qwen3", "pp4 vp2", 11, STAGES),
+        ("qwen3", "pp2 vp3 tp2 sp", 7, {}),
     ],
 )
 def test_uneven_and_virtual_stages_match_the_oracle(start, model_folder, architecture, layout, layers, keys):
@@ -374,13 +382,14 @@ def test_the_ends_of_a_pipeline_get_fewer_layers_and_a_stage_without_any_is_refu
         assert list(map(len, chunk_layers(MegatronConfig(**keys), layers))) == sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "layout", "shards", "reduces_once"),
     [
         ("llama", "dp4", 2, False),
-        slow("llama", "dp4", 2, True),
-        slow("llama", "dp2 tp2", 1, False),
-        slow("qwen3_moe", "dp2 ep2", 2, True),
+        ("llama", "dp4", 2, True),
+        ("llama", "dp2 tp2", 1, False),
+        ("qwen3_moe", "dp2 ep2", 2, True),
     ],
 )
 def test_copies_of_a_sharded_model_match_the_oracle(start, model_folder, architecture, layout, shards, reduces_once):

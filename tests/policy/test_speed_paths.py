@@ -46,6 +46,7 @@ def reductions(worker):
     return sum(event.name.startswith("FSDP::post_backward_reduce") for event in worker.profile.events())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "once"), [("dtensor dp2", True), ("dtensor dp2 offload", False)])
 def test_gradients_are_reduced_once_per_step_unless_memory_is_short(two_ranks, model_folder, case, layout, once):
     settings = config(model_folder(), **parse(layout, per_rank=22)[1])

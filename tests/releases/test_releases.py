@@ -90,6 +90,7 @@ def test_every_key_remains_and_keeps_its_default_unless_the_changelog_lists_the_
             assert key not in SURFACE["recipes"].get(arguments, {}), "a recipe has changed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES[:1])
 def test_every_metric_is_still_documented_and_logged(runs, model_folder, processes):
     """The resumed runs show all the others."""

@@ -44,6 +44,7 @@ def not_a_number(completions):
     return [text == "3" if text.isdigit() else math.nan for text in completions]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reward", [as_integer, crashing, hanging, not_a_number])
 def test_a_completion_on_which_the_reward_fails_scores_zero(tool_folder, reward):
     config = {"env.timeout_seconds": 1} if reward is hanging else {}
@@ -120,6 +121,7 @@ def test_calling_tools_until_the_limit_scores_no_more_than_a_wrong_answer(tool_f
     assert rewards(group) == [-1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("abstaining", [lambda completions: None, lambda completions: [None] * len(completions)])
 def test_a_function_that_does_not_apply_leaves_the_other_rewards(tool_folder, abstaining):
     class Scoring:
@@ -137,6 +139,7 @@ def test_a_cut_off_completion_is_paid_only_for_a_complete_marked_answer(tool_fol
     assert (episode.text, episode.score.reward) == (text[:10], reward)
 
 
+@pytest.mark.slow
 def test_a_cut_off_tool_call_is_not_paid_for_its_last_argument(tool_folder):
     text = call("add", a=1, b=35)
     with player(tool_folder(), tools=[add]) as scripted:

@@ -91,6 +91,7 @@ def test_closures_lambdas_partials_and_changed_globals_are_rewards_beside_named_
     assert {name: row[f"train/rewards/{name}"] for name in expected} == expected and row["train/reward"] == 16
 
 
+@pytest.mark.slow
 def test_the_same_call_resumes_and_other_rows_are_refused(config):
     first = nemo_rl.train("grpo", config, data=ROWS, reward=scaled)
     assert nemo_rl.train("grpo", config, data=ROWS, reward=scaled) == first

@@ -83,6 +83,7 @@ def test_the_policys_config():
     )
 
 
+@pytest.mark.slow
 def test_the_teachers_weights(model_folder):
     def distil(steps, config):
         settings = {"policy.model_name": "model", "teacher.model_name": "teacher", "logger.log_dir": "run"}

@@ -95,6 +95,7 @@ def test_damage_to_any_file_of_a_checkpoint_is_named_by_resume_and_export(job, t
     assert main(["export", "run", "out"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [[], ["policy.megatron_cfg.enabled=true"]], ids=["dtensor", "megatron"])
 def test_the_ranks_check_the_tensors_of_a_large_checkpoint(job, two_ranks, monkeypatch, layout):
     job("sft", 1, *layout, ranks=two_ranks)
@@ -306,6 +307,7 @@ def test_the_same_rows_with_their_keys_in_another_order_resume(job):
     assert logged() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_reward_that_always_hangs_is_named_and_soon_ends_the_run(job, capsys):
     Path("reward.py").write_text(
         "import time\ndef score():\n    print(file=open('calls', 'a'), flush=True)\n    time.sleep(99)"

@@ -42,6 +42,7 @@ class Printenv:
         return sum(name in os.environ for name in SECRETS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "seen"), [({}, 1), ({"env.pass_variables": ["HF_TOKEN"]}, 2)])
 def test_an_episode_gets_the_runs_credentials_only_if_named_and_what_it_shows_is_redacted(
     config, capsys, settings, seen

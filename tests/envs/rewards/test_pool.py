@@ -121,6 +121,7 @@ def test_a_function_that_fails_only_on_whole_groups_is_reported_once(reward_from
     assert shown.count("scored each of its completions alone") == 1 and "mine.py:2" in shown
 
 
+@pytest.mark.slow
 def test_more_endless_calls_than_workers_each_end_at_the_deadline_and_the_next_is_scored(start):
     rewards = start(reward=OBEY, num_workers=2, timeout_seconds=1)
     scores = scores_of(rewards, *[call("_spin()")] * 3, call("2", "time.sleep(999)"), call("3"))
