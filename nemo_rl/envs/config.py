@@ -1,15 +1,13 @@
 """The `env` section of a config: reward functions, and the user's code for multi-turn episodes."""
 
-import os
 from collections import Counter
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from nemo_rl.base.section import Section
+from nemo_rl.envs.names import MATH, is_code_name, is_model, short_name
 
-MATH = "math"  # the entry of `env.reward` that stands for the math grader
 # The keys that name the user's episode code, which is called the "program". Any of them allows several turns.
 PROGRAM_KEYS = ("tools", "environment", "user", "agent")
 # Keys that have an effect only together with one of the listed program keys.
@@ -118,14 +116,14 @@ class EnvConfig(Section):
     @field_validator(*PROGRAM_KEYS)
     @classmethod
     def _check_program_names(cls, names: str | list[str] | None) -> str | list[str] | None:
-        if not all(map(_is_code_name, _as_list(names))):
+        if not all(map(is_code_name, _as_list(names))):
             raise ValueError("give my_file.py:name or my.module:name")
         return names
 
     @field_validator("reward")
     @classmethod
     def _check_reward_names(cls, rewards: list[str] | None) -> list[str] | None:
-        if not all(reward == MATH or _is_code_name(reward) or is_model(reward) for reward in rewards or []):
+        if not all(reward == MATH or is_code_name(reward) or is_model(reward) for reward in rewards or []):
             raise ValueError(
                 "give math, my_rewards.py:function, my.module:function or a reward model's folder, or a list of those"
             )
@@ -168,22 +166,5 @@ class UnscoredEnvConfig(EnvConfig):
         return self.reward or []
 
 
-def is_model(reward: str) -> bool:
-    """Whether an entry of `env.reward` names a reward model, by its folder or its id on the hub."""
-    is_path = "/" in reward or os.path.isdir(reward)
-    return is_path and reward != MATH and not _is_code_name(reward) and ".py" not in Path(reward).suffix
-
-
-def _is_code_name(text: str) -> bool:
-    """Whether the text has the form `file.py:name` or `my.module:name`."""
-    location, _, name = text.rpartition(":")
-    return bool(location) and name.isidentifier()
-
-
 def _as_list(names: str | list[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else names or []
-
-
-def short_name(reward: str) -> str:
-    """Return the name that metrics use for an entry of `env.reward`: its function's name, or its model's folder."""
-    return Path(reward).name if is_model(reward) else reward.rpartition(":")[2]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.config import EnvConfig, short_name
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.envs.names import short_name
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.rollouts.episode import Episode, Interaction

@@ -17,7 +17,7 @@ from nemo_rl.data.prepare import Prepared, prepare
 from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
 from nemo_rl.data.rows import MemoryRows
 from nemo_rl.data.supervised import ExampleConverter
-from nemo_rl.envs.config import MATH
+from nemo_rl.envs.names import MATH
 from nemo_rl.envs.program import Description
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained

@@ -64,11 +64,7 @@ def test_each_layout_matches_the_oracle_with_tied_embeddings(start, model_folder
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [
-        "dtensor cp4 dynamic",
-        "megatron cp2 pp2 dynamic",
-        *["megatron cp4 dynamic", *on_both("cp2 dp2 tp2 sp dynamic")],
-    ],
+    [*on_both("cp4 dynamic", "cp2 dp2 tp2 sp dynamic"), "megatron cp2 pp2 dynamic"],
 )
 def test_dynamic_cp_matches_the_oracle_and_only_long_sequences_share_ranks(start, model_folder, layout):
     per_rank = 8 if "cp4" in layout else 14
@@ -148,7 +144,7 @@ def test_a_split_vocabulary_is_cut_as_a_whole_one(start, model_folder, layout, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [*on_both("dp2", "cp2"), *on_both("tp2 sp"), "megatron pp2"])
+@pytest.mark.parametrize("layout", [*on_both("dp2", "cp2", "tp2 sp"), "megatron pp2"])
 def test_few_sequences_and_ranks_without_targets_match_the_oracle(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), 10)
     nines = [tiny.tokens(10, seed) for seed in range(3)]
@@ -240,7 +236,7 @@ def test_bfloat16_is_as_close_as_the_oracles_own(processes, model_folder, layout
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["dtensor tp2 dp2", "megatron tp2 dp2", "megatron pp2"])
+@pytest.mark.parametrize("layout", [*on_both("tp2 dp2"), "megatron pp2"])
 def test_masters_start_exact_take_small_steps_and_stream_as_one_tied_tensor(start, model_folder, layout):
     workers, settings = start(layout, model_folder(), precision="bfloat16", optimizer={"kwargs": {"lr": 1e-6}})
     policy, stored = Policy(workers, settings), dict(oracle.load(model_folder()).named_parameters())
@@ -300,6 +296,7 @@ def test_fp8_rounds_a_little_and_alike_in_every_layout_of_the_batch(start, model
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.05}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "axes", "changes"),
     [

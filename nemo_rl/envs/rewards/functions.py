@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.envs.config import MATH, is_model
+from nemo_rl.envs.names import MATH, is_model
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rollouts.scores import MAX_REWARD, Call, storable
 from nemo_rl.runtime.user_code import UserImporter

@@ -20,7 +20,8 @@ from typing import Any
 from nemo_rl.base import checksums
 from nemo_rl.base.failure import TIMED_OUT, Failure
 from nemo_rl.base.streams import warn
-from nemo_rl.envs.config import EnvConfig, is_model, short_name
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.envs.names import is_model, short_name
 from nemo_rl.envs.rewards.functions import Outcome
 from nemo_rl.envs.rewards.in_process import InProcessRewards
 from nemo_rl.envs.rewards.process import Place, RemoteRewardProcess, RewardProcess
