@@ -9,6 +9,10 @@ from sphinx.application import Sphinx
 from sphinx.domains import ObjType
 from sphinx.environment import BuildEnvironment
 
+from nemo_rl.compat.hidden_imports import hide_unneeded
+
+hide_unneeded()  # autodoc imports transformers, which would load optional packages that take seconds and print warnings
+
 project = "nemo_rl"
 release = metadata.version("nemo-rl")
 
