@@ -285,7 +285,7 @@ def test_a_script_with_no_main_guard_trains_twice_with_a_closure_and_leaves_noth
 def test_the_example_notebook_runs_and_shows_a_traceback_with_its_cells_line(model_folder, tmp_path):
     text = (jobs.ROOT / "examples/quickstart.ipynb").read_text()
     # It trains on Ray, and need not start Ray again to evaluate.
-    text = text.replace(r'\": model}', r'\": model, \"cluster.runtime\": \"local\"}')
+    text = text.replace(r"\": model}", r"\": model, \"cluster.runtime\": \"local\"}")
     (tmp_path / "in.ipynb").write_text(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder()))
     # Over a local socket: a kernel that listens on TCP first looks for the machine's public addresses.
     command = ["execute", "in.ipynb", "--output=out", "--KernelManager.transport=ipc"]
