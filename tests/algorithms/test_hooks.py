@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nemo_rl
-from tests.support import jobs
+from tests.support import jobs, local
 from tests.support.training import TOLERANCE
 
 HOOKS = """
@@ -28,6 +28,7 @@ FIGURES = ("train/reward", "train/loss", "train/grad_norm", "train/kl_penalty")
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    local.without_ray(monkeypatch)
     Path("hooks.py").write_text(HOOKS)
 
     def train(*overrides, folder="run", steps=2, **functions):
