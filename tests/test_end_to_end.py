@@ -238,7 +238,7 @@ def solve(base_url, api_key, row):
     if list(flag.parent.glob("run/checkpoints/step_2")) and not flag.exists():
         driver = psutil.Process().parent().parent()
         assert f"env.agent={__file__}:solve" in driver.cmdline()
-        flag.write_text(" ".join(str(own.pid) for own in driver.children(recursive=True)))
+        flag.write_text(" ".join(str(child.pid) for child in driver.children(recursive=True)))
         driver.kill()
         signal.pause()
     return reward

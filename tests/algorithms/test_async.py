@@ -143,6 +143,7 @@ def test_a_resumed_run_keeps_finished_groups_and_starts_the_others_again(tool_fo
     assert not (tmp_path / "run/checkpoints/step_7/buffer.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mend", ["the code", "an outage"])
 def test_a_resume_trains_on_no_failure_and_no_reward_of_older_code(model_folder, tmp_path, mend):
     code = "import os\ndef score(number, folder):\n    assert number[0] < 4 or os.path.exists(folder[0] + '/up')\n"

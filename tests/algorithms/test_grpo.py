@@ -63,6 +63,7 @@ def test_each_reward_and_the_entropy_are_logged_and_a_bonus_trains_without_an_ad
     assert row["train/rewards/length"] > 1 and row["train/entropy"] > 1 and row["train/grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_drift_warns_and_names_likely_causes(train, model_folder, capsys):
     model = model_folder(hidden_size=64, intermediate_size=64, initializer_range=0.5)
     train([VARIED] * 2, f"policy.model_name={model}", "policy.fp8=true")

@@ -100,6 +100,7 @@ def test_the_export_is_the_whole_model_with_its_tower_unchanged(train, base, tmp
     assert error(towers.load(out), workers, folder) < TOLERANCE < 1e-3 < error(towers.load(folder), workers, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # those for the other class
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "llama4"])
 def test_the_adapter_leaves_the_tower_out_and_loads_onto_the_base(train, base, tmp_path, family):
@@ -110,6 +111,7 @@ def test_the_adapter_leaves_the_tower_out_and_loads_onto_the_base(train, base, t
         assert not any("vis" in name and "lora_" in name for name in model.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_an_export_without_its_starting_model_has_all_that_the_checkpoint_has(train, base, tmp_path, capsys, family):
     workers = train(shutil.copytree(base(family), tmp_path / "model"))

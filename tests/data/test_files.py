@@ -193,6 +193,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", [list, np.array])
 def test_packs_are_read_one_at_a_time(tmp_path, convert):
     def peak(count):

@@ -94,6 +94,7 @@ def recorded_turns(monkeypatch):
     return turns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "objective"), [("tis", papers.tis), ("gspo", papers.gspo)])
 def test_sampled_episodes_that_fork_give_the_gradient_of_each_turn_alone(
     tool_folder, tmp_path, monkeypatch, recipe, objective

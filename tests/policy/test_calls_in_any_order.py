@@ -133,6 +133,7 @@ def assert_all_zero(gradients):
     assert not any(gradient.any() for gradient in gradients.values())
 
 
+@pytest.mark.slow
 @each_layout
 def test_a_faulty_loss_leaves_the_ranks_in_step_and_the_gradient_as_it_was(start, expected_gradients, layout):
     workers = start(layout)

@@ -93,6 +93,7 @@ def test_an_episode_that_never_ends_scores_no_more_than_the_worst_finished_one(t
     assert rewards(group) == [-1, -3, -3]
 
 
+@pytest.mark.slow
 def test_crashing_a_tool_is_no_way_to_end_an_episode_cheaply(tool_folder):
     class Costly:
         def stop(self) -> str:
@@ -105,6 +106,7 @@ def test_crashing_a_tool_is_no_way_to_end_an_episode_cheaply(tool_folder):
     assert rewards(play(tool_folder(), ["done", call("stop")], environment=Costly)) == [-2, -2]
 
 
+@pytest.mark.slow
 def test_calling_tools_until_the_limit_scores_no_more_than_a_wrong_answer(tool_folder):
     class Lenient:
         penalty = -1

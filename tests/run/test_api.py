@@ -296,6 +296,7 @@ def test_the_example_notebook_runs_and_shows_a_traceback_with_its_cells_line(mod
     assert "ValueError" in shown and "int(text)" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dpo", "rm", "distillation"])
 def test_each_other_algorithm_trains_on_given_rows_and_logs_to_wandb(config, algorithm, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))

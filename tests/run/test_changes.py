@@ -66,6 +66,7 @@ def test_an_edit_of_the_rewards_file():
     check_refused_until_allowed(lambda steps, config: grpo(steps, config, reward="reward.py:score"), "reward.py")
 
 
+@pytest.mark.slow
 def test_an_edit_of_a_module_that_the_reward_imports_only_when_it_is_called(runtime):
     Path("scale.py").write_text("FACTOR = 1")
     Path("reward.py").write_text(REWARD.replace("    return", "    import scale\n    return"))

@@ -96,6 +96,7 @@ class WithCritic(Twins):
                 model.optim_step()
 
 
+@pytest.mark.slow
 def test_a_model_with_a_section_is_named_scheduled_and_resumed_by_it(train, model_folder):
     critic = {
         "model_name": model_folder(seed=1),
