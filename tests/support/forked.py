@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-DEADLINE = 600
+from tests.support.jobs import DEADLINE
 
 multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
