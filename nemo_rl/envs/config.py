@@ -6,7 +6,8 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from nemo_rl.base.section import Section
-from nemo_rl.envs.names import MATH, is_code_name, is_model, short_name
+from nemo_rl.envs.names import BUILT_IN_REWARDS, MATH, is_code_name, is_model, short_name
+from nemo_rl.envs.rewards.config import CodeConfig, JudgeConfig
 
 # The keys that name the user's episode code, which is called the "program". Any of them allows several turns.
 PROGRAM_KEYS = ("tools", "environment", "user", "agent")
@@ -27,9 +28,10 @@ class EnvConfig(Section):
     """The `env` section: how completions are scored, and what answers the model in an episode of several turns."""
 
     reward: list[str] | None = Field(None, min_length=1)
-    """The reward, or a list of rewards that are added up. Each is `math` for the math grader, a function such as
-    `my_rewards.py:score`, or a reward model's folder or hub id. In GRPO, null means `math`, unless an environment or an
-    agent scores its own episodes. In distillation, null means no reward, and any reward is only logged.
+    """The reward, or a list of rewards that are added up. Each is one of the built-in `math`, `code` and `judge`, a
+    function such as `my_rewards.py:score`, or a reward model's folder or hub id. In GRPO, null means `math`, unless an
+    environment or an agent scores its own episodes. In distillation, null means no reward, and any reward is only
+    logged.
     """
 
     reward_weights: list[float] | None = None
@@ -45,6 +47,12 @@ class EnvConfig(Section):
 
     on_other_nodes: bool = False
     """Whether the reward processes run on the other nodes of the Ray cluster, instead of on the driver's node."""
+
+    code: CodeConfig = CodeConfig()
+    """The limits of a program that the reward `code` runs."""
+
+    judge: JudgeConfig = JudgeConfig()
+    """The model that the reward `judge` asks, and its prompt."""
 
     tools: list[str] = Field(default_factory=list)
     """The tools that the model may call: one name or a list of names, each of a function or of a list of functions."""
@@ -123,9 +131,10 @@ class EnvConfig(Section):
     @field_validator("reward")
     @classmethod
     def _check_reward_names(cls, rewards: list[str] | None) -> list[str] | None:
-        if not all(reward == MATH or is_code_name(reward) or is_model(reward) for reward in rewards or []):
+        if not all(name in BUILT_IN_REWARDS or is_code_name(name) or is_model(name) for name in rewards or []):
             raise ValueError(
-                "give math, my_rewards.py:function, my.module:function or a reward model's folder, or a list of those"
+                "give math, code, judge, my_rewards.py:function, my.module:function or a reward model's folder, or a "
+                "list of those"
             )
         name, count = Counter(map(short_name, rewards or [MATH])).most_common(1)[0]
         if count > 1:

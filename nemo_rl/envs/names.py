@@ -1,4 +1,4 @@
-"""What an entry of the `env` section names: the math grader, a reward model, or the user's code.
+"""What an entry of the `env` section names: a built-in reward, a reward model, or the user's code.
 
 Each reward process imports this module as it starts, so it imports neither pydantic nor the config classes.
 """
@@ -6,13 +6,17 @@ Each reward process imports this module as it starts, so it imports neither pyda
 import os
 from pathlib import Path
 
-MATH = "math"  # the entry of `env.reward` that stands for the math grader
+# The entries of `env.reward` that stand for the built-in rewards.
+MATH = "math"
+CODE = "code"
+JUDGE = "judge"
+BUILT_IN_REWARDS = (MATH, CODE, JUDGE)
 
 
 def is_model(reward: str) -> bool:
     """Whether an entry of `env.reward` names a reward model, by its folder or its id on the hub."""
     is_path = "/" in reward or os.path.isdir(reward)
-    return is_path and reward != MATH and not is_code_name(reward) and ".py" not in Path(reward).suffix
+    return is_path and reward not in BUILT_IN_REWARDS and not is_code_name(reward) and ".py" not in Path(reward).suffix
 
 
 def is_code_name(text: str) -> bool:
