@@ -28,44 +28,56 @@ from nemo_rl.rollouts.scores import Call
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter
 
 _CLOSE_WAIT_SECONDS = 1  # how long `close` waits for a running call, which may hang or be in a debugger
+_CLOSED = "the rewards are closed"
 
 
-class InProcessRewards:
-    """Runs the functions of `env.reward` in this process.
+class CallQueue:
+    """Runs the in-process calls of any number of `InProcessRewards`, one at a time.
 
     Args:
-        snapshot: Records the sources of the modules that are imported.
         on_waiting_thread: Run the calls inside `wait_for_any`, and not on a background thread.
     """
 
-    def __init__(self, snapshot: SourceSnapshot, on_waiting_thread: bool) -> None:
-        self._importer = UserImporter(snapshot)
-        self._event_loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self._functions: dict[str, RewardFunction] = {}
+    def __init__(self, on_waiting_thread: bool) -> None:
+        self.event_loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # for `async` functions
+        # A thread that is running an event loop, as a notebook's is, could not run `async` functions.
+        self._runs_in_background = not on_waiting_thread or _is_in_event_loop()
         self._jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()  # None only wakes the reader
         self._watched = WeakSet[Future[Any]]()  # futures that put a None into `_jobs` when they are done
         self._stop_error: Exception | None = None  # once it is set, no more of the user's code runs
-        self._is_closed = False
-        self._thread = None
-        # A thread that is running an event loop, as a notebook's is, could not run `async` functions.
-        if not on_waiting_thread or _is_in_event_loop():
+        self._users = 0
+        self._thread: threading.Thread | None = None
+
+    def acquire(self) -> None:
+        """Register a user, which must call `release` when it is done."""
+        self._users += 1
+        if self._runs_in_background and not self._thread:
             # A daemon, unlike a ThreadPoolExecutor's thread, lets Python exit after Ctrl-C while a function hangs.
             self._thread = threading.Thread(target=self._run_in_background, name="rewards", daemon=True)
             self._thread.start()
 
-    def load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
-        """Import the functions that are not among `objects`. Raises UserError as `RewardProcess.load` does."""
-        loaded = self._submit(partial(self._load, names, objects, columns))
-        self.wait_for_any([loaded], timeout_seconds=None)
-        loaded.result()
+    def release(self) -> None:
+        """After the last user's release, the queue runs no more calls."""
+        self._users -= 1
+        if self._users:
+            return
+        self._stop_error = RuntimeError(_CLOSED)
+        self._jobs.put(None)
+        if self._thread:
+            self._thread.join(_CLOSE_WAIT_SECONDS)
+        else:
+            self._run_until_released()
 
-    def submit(self, name: str, call: Call) -> Future[list[Outcome] | Failure]:
-        """Queue a call of one function."""
-        return self._submit(partial(self._call, name, call))
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
+        if self._stop_error:
+            raise self._stop_error
+        future = Future[T]()
+        self._jobs.put((future, job))
+        return future
 
     def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None) -> None:
         """Wait until one of `futures` is done. Without a background thread, run the queued calls meanwhile."""
-        if self._thread:
+        if self._runs_in_background or not self._users:
             wait(futures, timeout_seconds, FIRST_COMPLETED)
             return
         for future in futures:
@@ -81,37 +93,16 @@ class InProcessRewards:
             if queued:
                 self._run_job(*queued)
 
-    def close(self) -> None:
-        """Run no more calls, and undo the imports of the user's code."""
-        self._is_closed = True
-        self._stop_error = RuntimeError("the rewards are closed")
-        self._jobs.put(None)
-        if self._thread:
-            self._thread.join(_CLOSE_WAIT_SECONDS)
-        else:
-            self._run_until_closed()
-        self._importer.close()
-        symbolic = sys.modules.get("nemo_rl.envs.math.symbolic")  # not imported here, because SymPy is slow to load
-        if symbolic:
-            symbolic.end_idle_processes()
-
-    def _submit[T](self, job: Callable[[], T]) -> Future[T]:
-        if self._stop_error:
-            raise self._stop_error
-        future = Future[T]()
-        self._jobs.put((future, job))
-        return future
-
     def _run_in_background(self) -> None:
-        asyncio.set_event_loop(self._event_loop.get_loop())  # for functions that call `get_event_loop`
-        self._run_until_closed()
+        asyncio.set_event_loop(self.event_loop.get_loop())  # for functions that call `get_event_loop`
+        self._run_until_released()
 
-    def _run_until_closed(self) -> None:
-        while not (self._is_closed and self._jobs.empty()):
+    def _run_until_released(self) -> None:
+        while self._users or not self._jobs.empty():
             queued = self._jobs.get()
             if queued:
                 self._run_job(*queued)
-        self._event_loop.close()
+        self.event_loop.close()
 
     def _run_job(self, future: Future[Any], job: Callable[[], Any]) -> None:
         if not future.set_running_or_notify_cancel():
@@ -119,8 +110,7 @@ class InProcessRewards:
         try:
             if self._stop_error:
                 raise self._stop_error
-            with self._importer.active():
-                future.set_result(job())
+            future.set_result(job())
         except BdbQuit as error:
             self._stop_error = error
             future.set_exception(error)
@@ -133,12 +123,56 @@ class InProcessRewards:
             if not self._thread:
                 raise
 
+
+class InProcessRewards:
+    """Runs the functions of `env.reward` in this process.
+
+    Args:
+        snapshot: Records the sources of the modules that are imported.
+        queue: Runs the calls.
+    """
+
+    def __init__(self, snapshot: SourceSnapshot, queue: CallQueue) -> None:
+        self._importer = UserImporter(snapshot)
+        self._functions: dict[str, RewardFunction] = {}
+        self._is_closed = False
+        self._queue = queue
+        queue.acquire()
+
+    def load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
+        """Import the functions that are not among `objects`. Raises UserError as `RewardProcess.load` does."""
+        loaded = self._submit(partial(self._load, names, objects, columns))
+        self._queue.wait_for_any([loaded], timeout_seconds=None)
+        loaded.result()
+
+    def submit(self, name: str, call: Call) -> Future[list[Outcome] | Failure]:
+        """Queue a call of one function."""
+        return self._submit(partial(self._call, name, call))
+
+    def close(self) -> None:
+        """Run no more calls, and undo the imports of the user's code."""
+        self._is_closed = True
+        self._queue.release()
+        self._importer.close()
+        symbolic = sys.modules.get("nemo_rl.envs.math.symbolic")  # not imported here, because SymPy is slow to load
+        if symbolic:
+            symbolic.end_idle_processes()
+
+    def _submit[T](self, job: Callable[[], T]) -> Future[T]:
+        def with_user_imports() -> T:
+            if self._is_closed:
+                raise RuntimeError(_CLOSED)
+            with self._importer.active():
+                return job()
+
+        return self._queue.submit(with_user_imports)
+
     def _load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
         try:
             with restoring_global_generators():  # the user's file may seed the generators on import
                 for name in names:
                     function = objects[name] if name in objects else load_reward(name, self._importer)
-                    self._functions[name] = RewardFunction(name, function, columns, self._event_loop)
+                    self._functions[name] = RewardFunction(name, function, columns, self._queue.event_loop)
         except SystemExit:
             raise UserError(f"Importing env.reward={','.join(names)} {CRASH.cause}.") from None
 

@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from nemo_rl.base.streams import warn
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.names import is_model, short_name
 from nemo_rl.envs.rewards.functions import Outcome
-from nemo_rl.envs.rewards.in_process import InProcessRewards
+from nemo_rl.envs.rewards.in_process import CallQueue, InProcessRewards
 from nemo_rl.envs.rewards.process import Place, RemoteRewardProcess, RewardProcess
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.scores import MAX_REWARD, NO_FUNCTION_APPLIES, Call, Score
@@ -46,6 +46,9 @@ class Rewards:
             inside one then makes `score` raise `bdb.BdbQuit`.
         on_waiting_thread: With `in_process`, the caller promises to wait for scores only through `wait_for_any`. The
             functions then run on the caller's thread. Otherwise they run on a background thread.
+        beside: Another open `Rewards` of the same job. `wait_for_any` of either then serves both, and the limits on
+            concurrent requests to a judge and on concurrent sandboxes hold for both together. `on_waiting_thread` is
+            taken from it.
 
     Raises:
         UserError: A function cannot be imported or copied, or needs an argument that the data does not have.
@@ -59,8 +62,10 @@ class Rewards:
         place: Place | None = None,
         in_process: bool = False,
         on_waiting_thread: bool = False,
+        beside: "Rewards | None" = None,
     ) -> None:
         self._config = config
+        self._queue: CallQueue = beside._queue if beside else CallQueue(on_waiting_thread)
         self._digests = {name: object_digest(function) for name, function in objects.items()}
         self._warnings = _Warnings()
         self._backend: InProcessRewards | _ProcessPool
@@ -68,7 +73,7 @@ class Rewards:
             folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
             self._snapshot = SourceSnapshot(stack.enter_context(folder))
             if in_process:
-                self._backend = InProcessRewards(self._snapshot, on_waiting_thread)
+                self._backend = InProcessRewards(self._snapshot, self._queue)
             else:
                 self._backend = _ProcessPool(config, self._snapshot, place, self._warnings)
             stack.callback(self._backend.close)
@@ -100,10 +105,7 @@ class Rewards:
 
     def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None = None) -> None:
         """Block until one of `futures` is done, or the time is up. The futures belong to tasks that call `score`."""
-        if isinstance(self._backend, InProcessRewards):
-            self._backend.wait_for_any(futures, timeout_seconds)
-        else:
-            wait(futures, timeout_seconds, FIRST_COMPLETED)
+        self._queue.wait_for_any(futures, timeout_seconds)
 
     async def _outcomes(self, name: str, call: Call) -> list[Outcome]:
         """Call one function.

@@ -154,6 +154,23 @@ def test_on_the_waiting_thread_a_function_may_use_signals():
         assert future.result(timeout=0) == [1, 0, 1]
 
 
+def test_one_wait_serves_all_rewards_of_a_job_and_outlasts_the_first():
+    def on_main_thread():
+        return [threading.current_thread() is threading.main_thread()]
+
+    config, objects = EnvConfig(reward=NAME), {NAME: on_main_thread}
+    first = Rewards(config, [], objects, in_process=True, on_waiting_thread=True)
+    second = Rewards(config, [], objects, in_process=True, beside=first)
+    with ThreadPoolExecutor(1) as rollouts, closing(second):
+        with closing(first):
+            future = rollouts.submit(scored, second, "a")
+            first.wait_for_any([future])
+            assert future.result(timeout=0) == [1]
+        future = rollouts.submit(scored, second, "a")
+        second.wait_for_any([future])
+        assert future.result(timeout=0) == [1]
+
+
 def test_on_the_waiting_thread_ctrl_c_is_raised_at_once():
     def reward():
         raise KeyboardInterrupt
