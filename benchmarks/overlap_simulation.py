@@ -9,7 +9,8 @@ all GPUs for each phase in turn. An asynchronous one updates in flight, and gets
 
 import numpy as np
 
-from nemo_rl.data.order import Schedule
+from nemo_rl.data.mixture import Mixture
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.rollouts.buffer import BufferState, StalenessScheduler
 from nemo_rl.rollouts.episode import Episode, Group
 
@@ -39,7 +40,7 @@ class Generator:
 
 def seconds_a_step(age: int, generating: int, training: int, sigma: float) -> float:
     scheduler = StalenessScheduler(
-        Schedule(range(STEPS * PROMPTS), PROMPTS, None, None, None), age, 0, 0, BufferState()
+        Schedule(Mixture.of_rows(range(STEPS * PROMPTS)), PROMPTS, None, None), age, 0, 0, BufferState()
     )
     generator, ticks = Generator(generating, sigma), 0
     for step in range(1, STEPS + 1):

@@ -5,36 +5,26 @@ A mistake in a config is found before torch is imported, so the modules that nee
 
 import inspect
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.registry import ALGORITHMS
-from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.base.streams import say
-from nemo_rl.config.compose import ConfigArgument, compose_argument
-from nemo_rl.data.rows import MemoryRows
-from nemo_rl.envs.config import PROGRAM_KEYS
+from nemo_rl.config.compose import ConfigArgument
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
+from nemo_rl.run.arguments import Code, Functions, Rows, compose_job
 from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.python_inputs import PythonInputs
 from nemo_rl.runtime.start import tune_process
 from nemo_rl.runtime.user_code import load_object
 from nemo_rl.tracking.folder import METRICS, read_records
 
-type Rows = Iterable[Mapping[str, Any]] | None
-type Code = Callable[..., Any] | str  # the object, or its name as in a config
-type Functions = Code | Sequence[Code] | None
-
-_KEYS_WITH_LISTS = ("reward", "tools")
-_WHAT_EACH_TAKES = {
-    "reward": 'a function, a name such as "math", or a list of those',
-    "tools": "a list of functions",
-    "environment": "a class",
-}
+if TYPE_CHECKING:
+    from nemo_rl.run.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
@@ -70,9 +60,11 @@ def train(
         algorithm: `"grpo"`, `"sft"`, `"dpo"`, `"rm"` or `"distillation"`. For an algorithm of your own, pass your
             subclass of :class:`Job`, or name it as `"file.py:Class"`.
         config: A dict of nested sections or dotted keys, which may name a `recipe`; the path of a YAML file; or a list
-            of `"key=value"` overrides. The keys are listed in :doc:`/reference/config`.
+            of `"key=value"` overrides. The keys are listed in :doc:`/reference/config`. In a dict, a data set's
+            `processor`, and the reward and the episode code in a set's `env`, may be the objects themselves.
         data: The training rows, as a list of dicts or a `datasets.Dataset`, with the columns that
-            :doc:`/reference/data` describes. Values may be text, numbers, dates, arrays, lists and dicts.
+            :doc:`/reference/data` describes. Values may be text, numbers, dates, arrays, lists and dicts. For a
+            :doc:`mixture </reference/mixtures>`, pass a dict of such rows by the names of the sets.
         validation: The validation rows, in the same form as `data`.
         reward: A reward function (see :doc:`/reference/rewards`), a name that `env.reward` accepts, or a list of
             functions and names. Functions with the same name are numbered in the metrics, as in
@@ -151,13 +143,13 @@ def evaluate(
 ) -> dict[str, float]:
     """Measure the accuracy and pass@k of the model `policy.model_name`, as the command `nemo-rl eval` does.
 
-    To evaluate what a run has trained, export its checkpoint and name the exported folder as the model. See
-    :doc:`/how-to/evaluate-a-model`. The notes under :func:`train` on your code and on the calling process apply here.
+    The model may be a run's folder or a checkpoint. See :doc:`/how-to/evaluate-a-model`. The notes under :func:`train`
+    on your code and on the calling process apply here.
 
     Args:
         config: A GRPO config, in any form that :func:`train` accepts.
-        data: The rows to evaluate on, which replace the config's validation data. If neither this argument nor the
-            config gives any data, the validation rows of the built-in task are used.
+        data: The rows to evaluate on, or a dict of them by the names of the sets. They replace the config's validation
+            data. If neither this argument nor the config gives any data, the built-in task's validation rows are used.
         reward: As for :func:`train`.
         tools: As for :func:`train`.
         environment: As for :func:`train`.
@@ -177,7 +169,7 @@ def evaluate(
         env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
     )
     with _in_the_callers_process():
-        return run_evaluation(job, **given)
+        return run_evaluation(job, **given).metrics
 
 
 def find_algorithm(algorithm: Any) -> type[Job]:
@@ -198,72 +190,18 @@ def run_job(job: Job, **given: Any) -> Path | None:
     """Run a composed job, and return its folder. `given` are the fields of `PythonInputs`."""
     tune_process(job.cluster)
     with explaining_a_full_disk():
-        from nemo_rl.run.inputs import PythonInputs
         from nemo_rl.run.launch import launch
 
         return launch(job, PythonInputs(**given))
 
 
-def run_evaluation(job: RolloutJob, **given: Any) -> dict[str, float]:
-    """Evaluate a composed job's model, and return the metrics. `given` is as for `run_job`."""
+def run_evaluation(job: RolloutJob, path: Path | None = None, **given: Any) -> "Evaluation":
+    """Evaluate a composed job's model. The results go to `path`, or to a new folder. `given` is as for `run_job`."""
     tune_process(job.cluster)
     with explaining_a_full_disk():
         from nemo_rl.run.evaluation import launch_evaluation
-        from nemo_rl.run.inputs import PythonInputs
 
-        return launch_evaluation(job, PythonInputs(**given))
-
-
-def compose_job[J: Job](
-    job_class: type[J],
-    config: ConfigArgument,
-    rows: Mapping[str, tuple[str, Rows]],
-    env_code: Mapping[str, Functions],
-    functions: Mapping[str, Code | None] = {},
-) -> tuple[J, dict[str, Any]]:
-    """Compose a job whose config has a placeholder for each object that the caller has passed.
-
-    Args:
-        rows: By section, the name of the argument and its rows.
-        env_code: The arguments that stand for keys of `env`.
-        functions: The arguments that stand for the job's `function_keys`.
-
-    Returns:
-        The job, and the objects as the fields of `PythonInputs`.
-    """
-    fixed: dict[str, Any] = {}
-    given: dict[str, dict[str, Any]] = {"rows": {}, "rewards": {}, "program": {}, "functions": {}}
-    for section, (argument, section_rows) in rows.items():
-        if section_rows is not None:
-            given["rows"][section] = MemoryRows(section_rows, argument)
-            fixed |= {f"{section}.data_path": FROM_PYTHON, f"{section}.subset": None, f"{section}.split": None}
-
-    code_by_key: dict[str, Any] = {}
-    if isinstance(config, Mapping):
-        config, code_by_key = _take_out_program(config)
-    code_by_key |= {key: code for key, code in env_code.items() if code is not None}
-    for key, code in code_by_key.items():
-        if "env" not in job_class.model_fields:
-            raise UserError(f"{key}= would be ignored: {job_class.title} has no {key}. Remove it.")
-        objects = given["rewards" if key == "reward" else "program"]
-        is_list = key in _KEYS_WITH_LISTS
-        entries = _by_config_entry(key, code if is_list and isinstance(code, list | tuple) else [code], objects)
-        fixed[f"env.{key}"] = list(entries) if is_list else next(iter(entries))
-        objects |= {entry: value for entry, value in entries.items() if callable(value)}
-
-    for argument, function in functions.items():
-        if function is None:
-            continue
-        if argument not in job_class.function_keys:
-            raise UserError(
-                f"{argument}= would be ignored: {job_class.title} takes no {argument} function. To change that part, "
-                "copy its module as an algorithm of your own."
-            )
-        key = job_class.function_keys[argument]
-        (fixed[key],) = _by_config_entry(argument, [function], earlier_entries=())
-        if callable(function):
-            given["functions"][key] = function
-    return compose_argument(job_class, config, fixed), given
+        return launch_evaluation(job, PythonInputs(**given), path)
 
 
 @contextmanager
@@ -292,42 +230,3 @@ def _check_callback(on_step: Any) -> None:
             inspect.signature(on_step).bind({})
     except TypeError as error:
         raise UserError(f"on_step= takes a function of one argument, the metrics ({error}).") from None
-
-
-def _take_out_program(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a config dict into its plain values, and its Python objects under `PROGRAM_KEYS` such as env.tools."""
-    rest = dict(config)
-    env_section: dict[str, Any] = {}
-    if isinstance(rest.get("env"), Mapping):
-        rest["env"] = env_section = dict(rest["env"])
-    objects = {}
-    for key in PROGRAM_KEYS:
-        for section, name in ((env_section, key), (rest, f"env.{key}")):
-            value = section.get(name)
-            if any(map(callable, value if isinstance(value, list | tuple) else [value])):
-                objects[key] = section.pop(name)
-    return rest, objects
-
-
-def _by_config_entry(argument: str, values: Sequence[Any], earlier_entries: Iterable[str]) -> dict[str, Any]:
-    """Key each value by the text that the config gets for it: a string itself, or `<python>:name` for an object.
-
-    Objects with the same name are numbered, because each reward function needs a separate metric.
-    """
-    taken_names = {entry.rpartition(":")[2] for entry in (*values, *earlier_entries) if isinstance(entry, str)}
-    entries = {}
-    for value in values:
-        if isinstance(value, str):
-            entries[value] = value
-        elif callable(value):
-            function = getattr(value, "func", value)  # of a functools.partial
-            stem = getattr(function, "__name__", type(function).__name__).strip("<>")
-            stem = stem if stem.isidentifier() else argument
-            candidates = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
-            name = next(candidate for candidate in candidates if candidate not in taken_names)
-            taken_names.add(name)
-            entries[f"{FROM_PYTHON}:{name}"] = value
-        else:
-            expected = _WHAT_EACH_TAKES.get(argument, "a function or its name")
-            raise UserError(f"{argument}= takes {expected}, not {value!r:.80}.")
-    return entries

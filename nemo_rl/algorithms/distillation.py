@@ -6,8 +6,10 @@ The student is the policy. The teacher is a second model of the session, which i
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, ValidationError, model_validator
@@ -40,8 +42,8 @@ def train(job: DistillationJob, run: nemo_rl.Run) -> None:
 def validate(
     job: DistillationJob, run: nemo_rl.Run, loss: Callable[..., Any], sampling: nemo_rl.Sampling
 ) -> dict[str, float]:
-    """The loss on the student's greedy answers to the validation prompts, and the metrics of their rewards."""
-    groups = run.rollouts.greedy(run.validation_rows)
+    """The loss on the student's answers to the validation prompts, and the metrics of their rewards."""
+    groups = run.rollouts.validation_groups()
     if not groups:
         return {}
     batch = sampled_batch(run, groups)
@@ -50,7 +52,15 @@ def validate(
     batch = with_teacher_logprobs(batch, run.session, sampling, job.distillation.topk_logits_k)
     outputs = run.policy.forward(batch, outputs=["logprobs", "given_logprobs"], sampling=sampling)
     losses = loss(outputs["logprobs"], batch.with_targets(**outputs))
-    return {"validation/loss": losses.mean().item()} | run.rollouts.validation_metrics(groups)
+    metrics = {"validation/loss": losses.mean().item()}
+    losses_by_set = defaultdict[str | None, list[float]](list)
+    group_sizes = [sum(len(episode.sampled_tokens) for episode in group.episodes) for group in groups]
+    for group, group_losses in zip(groups, losses.split(group_sizes), strict=True):
+        losses_by_set[group.problem.dataset] += group_losses.tolist()
+    for name, set_losses in losses_by_set.items():
+        if name and set_losses:
+            metrics[f"validation/{name}/loss"] = fmean(set_losses)
+    return metrics | run.rollouts.validation_metrics(groups)
 
 
 def sampled_batch(run: nemo_rl.Run, groups: list[nemo_rl.Group]) -> nemo_rl.Batch:
@@ -153,7 +163,8 @@ class DistillationJob(nemo_rl.RolloutJob):
 
     @model_validator(mode="after")
     def _accuracy_has_a_reward(self) -> Self:
-        is_scored = self.env.reward or self.env.environment or self.env.agent
+        envs = [settings.env for settings in self.rollout_settings]
+        is_scored = any(env.reward or env.environment or env.agent for env in envs)
         if self.checkpointing.metric_name == "validation/accuracy" and not is_scored:
             raise ValueError("checkpointing.metric_name=validation/accuracy needs a reward, such as env.reward=math")
         return self

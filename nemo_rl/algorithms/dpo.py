@@ -7,7 +7,6 @@ reference model, which is the policy as it was at the start. docs/reference/dpo.
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import batched, chain
 from pathlib import Path
@@ -20,7 +19,6 @@ from xxhash import xxh3_64_intdigest
 
 import nemo_rl
 
-VALIDATION_BATCH = 512  # pairs; it bounds the driver's memory, and changes no result
 REFERENCE_FILE = "reference.safetensors"  # in each checkpoint
 REFERENCE_PAIRS_PER_RANK = 16  # in one forward pass
 PROGRESS_SECONDS = 30
@@ -82,7 +80,11 @@ class DPOJob(nemo_rl.PairJob):
         reference = ReferenceLogprobCache(run)
         reference.fill()  # until `run.steps` begins, the policy has its starting weights, also in a resumed run
 
-        for step in run.steps(validate=lambda: validate(run, loss, reference)):
+        def measure(pairs: Sequence[nemo_rl.Example]) -> tuple[dict[str, float], int]:
+            batch = reference.to_batch(pairs)
+            return loss.metrics(run.policy.forward(batch)["logprobs"], batch), len(pairs)
+
+        for step in run.steps(validate=lambda: run.validation_means(measure)):
             batch = reference.to_batch(run.rows(step))
             result = run.policy.forward_backward(batch, loss, reduction="sequence_sum", whole_episodes=True)
             run.policy.optim_step()
@@ -94,17 +96,6 @@ class DPOJob(nemo_rl.PairJob):
         values = super().resolved()
         values["dpo"]["preference_average_log_probs"] = self.dpo.averages_log_probs
         return values
-
-
-def validate(run: nemo_rl.Run, loss: nemo_rl.losses.PairLoss, reference: ReferenceLogprobCache) -> dict[str, float]:
-    """The means of the loss's metrics over the validation pairs."""
-    means = defaultdict[str, float](float)
-    for pairs in batched(run.validation_rows, VALIDATION_BATCH):
-        batch = reference.to_batch(pairs)
-        logprobs = run.policy.forward(batch)["logprobs"]
-        for name, value in loss.metrics(logprobs, batch).items():
-            means[f"validation/{name}"] += value * len(pairs) / len(run.validation_rows)
-    return dict(means)
 
 
 class ReferenceLogprobCache:

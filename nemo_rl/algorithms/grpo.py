@@ -20,10 +20,11 @@ _VLLM_QUANTISATION = ("quantization", "kv_cache_dtype")
 def train(job: GRPOJob, run: nemo_rl.Run) -> None:
     estimator = run.function("grpo.advantage_function") or built_in_estimator(job.grpo)
     loss = nemo_rl.losses.ClippedLoss(job.loss_fn, job.max_new_tokens, run.function("loss_fn.function"))
+    limits = job.max_new_tokens_by_set
 
     for step in run.steps(validate=run.rollouts.validate):
         groups = run.rollouts.take(step)
-        groups = [with_length_rules(group, job.grpo, job.max_new_tokens) for group in groups]
+        groups = [with_length_rules(group, job.grpo, limits[group.problem.dataset]) for group in groups]
         groups = [nemo_rl.advantages.with_advantages(group, estimator) for group in groups]
         metrics = update(run.policy, run.to_batch(groups), loss, run.rollouts.sampling)
         run.log(metrics, groups=groups)
@@ -54,7 +55,7 @@ def update(
             minibatch,
             loss,
             reduction=minibatch.per_target["weight"],
-            outputs=["entropy"] if loss.needs_entropy else [],
+            outputs=["entropy"],
             sampling=sampling,
             whole_episodes=loss.needs_whole_episodes,
         )
@@ -64,7 +65,7 @@ def update(
 
     # The run counts the tokens that were passed to the policy. These two metrics also count the skipped sequences.
     sizes = {"train/global_valid_toks": batch.num_targets, "packing/real_tokens": len(batch.tokens)}
-    return loss.metrics(trained) | sizes
+    return loss.metrics(trained, batch.num_targets) | sizes
 
 
 def built_in_estimator(config: GRPOConfig) -> nemo_rl.advantages.GroupRelative:
@@ -103,7 +104,7 @@ class RewardShapingConfig(nemo_rl.Section):
 
     overlong_buffer_length: PositiveInt | None = None
     """The number of tokens before the limit over which the penalty grows linearly from 0. Null means a fifth of
-    `policy.generation.max_new_tokens`.
+    `policy.generation.max_new_tokens`, or of a data set's `max_new_tokens`.
     """
 
     overlong_buffer_penalty: PositiveFloat = 1.0
@@ -158,6 +159,11 @@ class GRPOConfig(nemo_rl.RolloutConfig):
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     """DAPO's penalty for long completions. See docs/reference/grpo.md#length-penalty."""
 
+    curriculum: nemo_rl.CurriculumConfig = nemo_rl.CurriculumConfig()
+    """Drawing prompts by their pass rates, so that fewer groups have equal rewards. See
+    docs/reference/mixtures.md#the-curriculum.
+    """
+
     async_grpo: nemo_rl.AsyncConfig = nemo_rl.AsyncConfig()
     """Sampling for later steps while the policy trains. The other keys of this section take effect only with
     `enabled=true`. See docs/explanation/asynchronous-training.md.
@@ -190,6 +196,10 @@ class GRPOJob(nemo_rl.RolloutJob):
     @property
     def async_rollouts(self) -> nemo_rl.AsyncConfig:
         return self.grpo.async_grpo
+
+    @property
+    def curriculum(self) -> nemo_rl.CurriculumConfig:
+        return self.grpo.curriculum
 
     @property
     def max_draws(self) -> int | None:
@@ -239,9 +249,11 @@ class GRPOJob(nemo_rl.RolloutJob):
     @model_validator(mode="after")
     def _short_completions_go_unpunished(self) -> Self:
         shaping = self.grpo.reward_shaping
-        if shaping.enabled and shaping.buffer_length(self.max_new_tokens) > self.max_new_tokens:
-            raise ValueError(
-                f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is more than the "
-                f"{self.max_new_tokens} tokens of policy.generation.max_new_tokens; lower it, or leave it unset"
-            )
+        for name, limit in self.max_new_tokens_by_set.items():
+            if shaping.enabled and shaping.buffer_length(limit) > limit:
+                whose = f"the set {name}" if name else "policy.generation.max_new_tokens"
+                raise ValueError(
+                    f"grpo.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is more than the "
+                    f"{limit} tokens of {whose}; lower it, or leave it unset"
+                )
         return self

@@ -104,18 +104,26 @@ class ClippedLoss:
         is_within = (compared >= low) & (compared <= high)
         return weights.clamp(low, high) if kind == "tis" else weights * is_within, is_within
 
-    def metrics(self, minibatches: list[Batch]) -> dict[str, float]:
-        """Means over the targets of a step. Each minibatch has the outputs of its training pass as further columns."""
+    def metrics(self, minibatches: list[Batch], num_targets: int | None = None) -> dict[str, float]:
+        """Means over the targets of a step.
+
+        Args:
+            minibatches: Each has the outputs of its training pass as further columns.
+            num_targets: The step's number of targets, if some were skipped. Those count as not clipped.
+        """
 
         def column(name: str) -> Tensor:
             return torch.cat([minibatch.per_target[name] for minibatch in minibatches])
 
-        metrics = {"train/kl_penalty": 0.0}
+        metrics = {"train/kl_penalty": 0.0} if self.function else {"train/kl_penalty": 0.0, "train/clip_fraction": 0.0}
         if not len(column("logprobs")):
             return metrics
         if self.needs_reference:
             metrics["train/kl_penalty"] = kl(column("logprobs"), column("reference_logprobs")).mean().item()
-        if self.needs_entropy:
+        if not self.function:
+            clipped = sum(int(self._is_clipped(part).sum()) for part in minibatches)
+            metrics["train/clip_fraction"] = clipped / (num_targets or len(column("logprobs")))
+        if all("entropy" in minibatch.per_target for minibatch in minibatches):
             metrics["train/entropy"] = column("entropy").mean().item()
         if self.config.truncated_importance_sampling_ratio:
             is_within = [self.importance_weights(part.per_target["old_logprobs"], part)[1] for part in minibatches]
@@ -128,10 +136,7 @@ class ClippedLoss:
     def _clipped_term(self, logprobs: Tensor, batch: Batch) -> Tensor:
         config = self.config
         advantage = batch.per_target["advantage"]
-        log_ratio = logprobs - batch.per_target["old_logprobs"]
-        if config.sequence_level_importance_ratios:  # GSPO
-            log_ratio = batch.episode_means(log_ratio)
-        ratio = _bounded(log_ratio).exp()
+        ratio = self._ratio(logprobs, batch)
         clipped_ratio = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
         if config.use_cispo:
             gain = clipped_ratio.detach() * advantage * logprobs
@@ -140,6 +145,24 @@ class ClippedLoss:
         if config.ratio_clip_c:  # the dual clip
             gain = torch.where(advantage < 0, torch.maximum(gain, config.ratio_clip_c * advantage), gain)
         return -gain
+
+    def _ratio(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        log_ratio = logprobs - batch.per_target["old_logprobs"]
+        if self.config.sequence_level_importance_ratios:  # GSPO
+            log_ratio = batch.episode_means(log_ratio)
+        return _bounded(log_ratio).exp()
+
+    def _is_clipped(self, batch: Batch) -> Tensor:
+        """[targets]: whether a bound on the ratio has changed the target's gradient."""
+        config = self.config
+        advantage = batch.per_target["advantage"]
+        ratio = self._ratio(batch.per_target["logprobs"], batch)
+        is_low = ratio < 1 - config.ratio_clip_min
+        is_high = ratio > 1 + config.ratio_clip_max
+        if config.use_cispo:  # it bounds the ratio on both sides, whatever the advantage's sign
+            return (is_low | is_high) & (advantage != 0)
+        is_past_dual_clip = ratio > (config.ratio_clip_c or torch.inf)
+        return (is_high & (advantage > 0)) | ((is_low | is_past_dual_clip) & (advantage < 0))
 
     def _users_term(self, logprobs: Tensor, batch: Batch) -> Tensor:
         assert self.function is not None

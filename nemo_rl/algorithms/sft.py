@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import batched
+from collections.abc import Sequence
 from typing import ClassVar
 
 import nemo_rl
 from nemo_rl.algorithms.loss_config import LossFunctionConfig
-
-VALIDATION_BATCH = 1024  # examples; it bounds the driver's memory, and changes no result
 
 
 class SFTJob(nemo_rl.ExampleJob):
@@ -24,19 +22,18 @@ class SFTJob(nemo_rl.ExampleJob):
 
     def train(self, run: nemo_rl.Run) -> None:
         loss = run.function("loss_fn.function") or nemo_rl.losses.negative_log_likelihood
-        for step in run.steps(validate=lambda: validate(run)):
+
+        def validate() -> dict[str, float]:
+            return run.validation_means(lambda examples: measure(run, examples))
+
+        for step in run.steps(validate):
             batch = run.to_batch(run.rows(step))
             run.policy.forward_backward(batch, loss)
             run.policy.optim_step()
 
 
-def validate(run: nemo_rl.Run) -> dict[str, float]:
-    """The mean negative log-likelihood of the validation targets, whatever loss is trained with."""
-    total_loss = 0.0
-    num_targets = 0
-    for examples in batched(run.validation_rows, VALIDATION_BATCH):
-        batch = run.to_batch(examples)
-        logprobs = run.policy.forward(batch)["logprobs"]
-        total_loss += nemo_rl.losses.negative_log_likelihood(logprobs, batch).double().sum().item()
-        num_targets += batch.num_targets
-    return {"validation/val_loss": total_loss / num_targets} if num_targets else {}
+def measure(run: nemo_rl.Run, examples: Sequence[nemo_rl.Example]) -> tuple[dict[str, float], int]:
+    """The mean negative log-likelihood of the examples' targets, whatever loss is trained with, and their number."""
+    batch = run.to_batch(examples)
+    losses = nemo_rl.losses.negative_log_likelihood(run.policy.forward(batch)["logprobs"], batch)
+    return {"val_loss": losses.double().mean().item()}, batch.num_targets

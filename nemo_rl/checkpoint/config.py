@@ -30,6 +30,9 @@ REWARD_KEYS = (
     *("env.reward", "env.reward_weights", "env.unfinished_reward", "teacher.model_name"),
     *("loss_fn.function", "grpo.advantage_function"),
 )
+# So do these sections and keys, and those of `LOOP_KEYS_FOR_DATA` in the algorithm's section.
+DATA_KEYS = ("data", "env", "policy.max_total_sequence_length", "policy.generation.max_new_tokens")
+LOOP_KEYS_FOR_DATA = ("max_rollout_turns", "curriculum", "reward_shaping.overlong_buffer_length")
 # The advice that ends each message that refuses such a change.
 ALLOW_CHANGES = "To go on all the same, set checkpointing.allow_changes=true."
 
@@ -63,8 +66,9 @@ class CheckpointingConfig(Section):
     """
 
     allow_changes: bool = False
-    """Whether to resume although the reward, your code, the teacher or the model's config files have changed. See
-    docs/reference/checkpoints.md#changes-to-code-and-models.
+    """Whether to resume although the data, the sets' weights, a length limit, the reward, your code, the teacher or the
+    model's config files have changed. The optimizer's state is kept. See
+    docs/reference/checkpoints.md#changes-that-need-permission.
     """
 
     @model_validator(mode="after")

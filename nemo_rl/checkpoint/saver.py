@@ -56,6 +56,8 @@ class Saver:
     estimate_bytes: Callable[[], int]  # of a checkpoint, for the message when the disk is full
     warn: Callable[[str], None]
     on_saved: Callable[[], None] = lambda: None
+    # What has changed about the data since the checkpoint that the run resumes from: the old and new value by name.
+    data_changes: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
     health: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     unsaved: Record | None = None  # the last step's record, if that step has no checkpoint
@@ -92,8 +94,8 @@ class Saver:
         record = self._restored.record
         earlier = dict(dotted(record.config)) | record.digests
         keys = {key: value for key, value in dotted(self.identity.config) if key in (*TUNABLE, *REWARD_KEYS)}
-        for name, now in (keys | digests).items():
-            was = earlier.get(name, now)
+        values = {name: (earlier.get(name, now), now) for name, now in (keys | digests).items()}
+        for name, (was, now) in {**values, **self.data_changes}.items():
             if was != now and name not in self._reported_changes:
                 self._reported_changes.add(name)
                 yield record.step + 1, name, was, now

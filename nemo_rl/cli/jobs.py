@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import cast
 
 from nemo_rl import api
 from nemo_rl.base.interpreter import heavy_imports
@@ -15,11 +14,11 @@ from nemo_rl.base.section import as_yaml
 from nemo_rl.base.streams import say
 from nemo_rl.config.compose import compose, expand_sweep
 from nemo_rl.config.validation import validate
-from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.job import Job
 from nemo_rl.runtime.start import tune_process
 
 _ALGORITHM_OF_COMMAND = {"eval": "grpo", "pack": "sft"}  # the algorithm whose config the command takes
-_MODULE_OF_COMMAND = {"eval": "nemo_rl.run.evaluation", "pack": "nemo_rl.cli.pack"}
+_MODULE_OF_COMMAND = {"eval": "nemo_rl.cli.evaluate", "pack": "nemo_rl.cli.pack"}
 
 
 def run_jobs(command: str, arguments: argparse.Namespace) -> None:
@@ -28,7 +27,7 @@ def run_jobs(command: str, arguments: argparse.Namespace) -> None:
     job_class = api.find_algorithm(algorithm)
     sweep = expand_sweep(job_class, arguments.overrides) if arguments.multirun else [arguments.overrides]
     jobs = [compose(job_class, overrides, arguments.config) for overrides in sweep]
-    if arguments.multirun:
+    if arguments.multirun and command != "eval":
         jobs = as_one_sweep(jobs, sweep)
     if arguments.cfg:
         print(as_yaml(redacted(job.model_dump()) for job in jobs), end="")
@@ -38,13 +37,14 @@ def run_jobs(command: str, arguments: argparse.Namespace) -> None:
     tune_process(jobs[0].cluster)  # before torch is imported
     with heavy_imports():
         module = import_module(_MODULE_OF_COMMAND.get(command, "nemo_rl.run.launch"))
+    if command == "eval":
+        module.run(jobs, sweep if arguments.multirun else None)
+        return
     for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
         if arguments.multirun:
             say(f"Job {number}: {' '.join(overrides)}")
         if command == "pack":
             module.run(job)
-        elif command == "eval":
-            api.run_evaluation(cast(RolloutJob, job), owns_process=True)
         else:
             api.run_job(job, owns_process=True)
 

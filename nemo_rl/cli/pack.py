@@ -17,11 +17,11 @@ from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.base.streams import printable
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.examples import Example, to_batch
-from nemo_rl.data.order import Schedule
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.nn import pretrained
 from nemo_rl.packing.plan import plan
 from nemo_rl.policy.batching import dynamic_modes, fixed_modes, packed_modes
-from nemo_rl.run.rows import describe, load_examples
+from nemo_rl.run.rows import describe, load_examples, new_schedule
 
 MAX_PLANNED_STEPS = 200
 _HISTOGRAM_BINS = 10
@@ -41,11 +41,10 @@ class _Totals:
 def run(job: SFTJob) -> None:
     """Print the report for an SFT job's training data."""
     model = ModelInfo.open(job.policy)
-    examples = load_examples(job, model, {})
+    examples = load_examples(job, model)
     describe(examples)
     _show_lengths(examples.train)
-    seed = job.sft.seed if job.data.shuffle else None
-    schedule = Schedule(examples.train, job.rows_per_step, job.loop.max_num_steps, job.sft.max_num_epochs, seed)
+    schedule = new_schedule(job, examples)
     _show_modes(job.model_copy(update={"policy": job.policy.with_length(examples.longest)}), model, schedule)
     print("\nThe first example, with its targets in ⟦ ⟧:")
     print(printable(_with_targets_marked(examples.train[0], model.tokenizer), keep="\n\t"))

@@ -27,7 +27,9 @@ from nemo_rl.base.secrets import with_secrets
 from nemo_rl.base.section import as_yaml, dotted
 from nemo_rl.checkpoint.migrations import migrated_config
 from nemo_rl.config.limits import MAX_DEPTH, check_aliases, check_interpolations
+from nemo_rl.config.set_lists import SetLists, name_sets
 from nemo_rl.config.validation import RootConfig, keys, validate
+from nemo_rl.data.sets import TRAIN, VALIDATION
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import is_stored_config
 
@@ -44,6 +46,7 @@ _NEMO_RL_KEYS = {
     *("policy.offload_optimizer_for_logprob", "logger.monitor_gpus", "logger.mlflow_enabled", "data.num_workers"),
 }
 _MAX_VALUES = 20_000  # in a config dict, where shared parts can expand hugely, as YAML aliases can
+_SET_NAME = re.compile(r"(?<=^data\.train\.)[^.]+\.|(?<=^data\.validation\.)[^.]+\.")  # in data.train.NAME.key
 _NUMERAL = re.compile(r"(?<=[=\[,])\s*([-+.\d][\w.+-]*)\s*(?=[,\]]|\Z)")
 
 
@@ -58,7 +61,8 @@ def compose[C: RootConfig](
     Args:
         overrides: The command line's `key=value` items.
         config: The path of the user's YAML file, or a dict in its place.
-        fixed: Values by dotted key, which are set last.
+        fixed: Values by dotted key, which are set last. `data.train` and `data.validation` may have a dict that gives
+            keys to sets by their names, as `name_sets` describes.
     """
     if isinstance(config, Mapping) and (recipe := config.get("recipe")):
         overrides = [f"recipe={recipe if isinstance(recipe, str) else list(recipe)}", *overrides]
@@ -66,17 +70,23 @@ def compose[C: RootConfig](
     text_keys = set(keys(kind, only_text=True))
     store = ConfigStore.instance()
     store.store("class_defaults", defaults)
-    store.store("user_file", _read(config, defaults, text_keys) if config else {})
+    user_file = _read(config, defaults, text_keys) if config else OmegaConf.create()
+    parsed = [_parse(override, text_keys) for override in overrides if override != "recipe=null"]
+    for override in parsed:
+        _check_has_effect(override, kind)
+    set_lists = SetLists(user_file, parsed)
+    store.store("user_file", user_file)
     store.store(_WITHOUT_A_FILE, {"defaults": ["class_defaults", "user_file", "_self_"]})
-    arguments = [_for_hydra(_parse(override, text_keys), kind) for override in overrides if override != "recipe=null"]
+    arguments = [_for_hydra(override) for override in set_lists.other_overrides]
     with (
         _as_user_error("The config does not compose"),
         _apart_from_the_callers_hydra(),
         hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
     ):
         composed = hydra.compose(kind.defaults_file or _WITHOUT_A_FILE, arguments)
+        set_lists.put_back(composed)
         for key, value in fixed.items():
-            OmegaConf.update(composed, key, value, merge=False, force_add=True)
+            _set_fixed(composed, key, value)
         check_interpolations(OmegaConf.to_container(composed))
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     return validate(kind, with_secrets(values))
@@ -159,7 +169,8 @@ def nested(config: Mapping[str, Any]) -> dict[str, Any]:
 def _parse(text: str, text_keys: Collection[str]) -> Override:
     """Parse one override. The values of `text_keys` stay as they were typed: a name such as 1e5 is no number."""
     key, equals, value = text.partition("=")
-    if key.lstrip("+") in text_keys and not set(value) & set("({'\"\\="):
+    key_without_set = _SET_NAME.sub("", key.lstrip("+"))
+    if (key.lstrip("+") in text_keys or key_without_set in text_keys) and not set(value) & set("({'\"\\="):
         text = _NUMERAL.sub(r"'\1'", text)
     attempts = [text]
     if equals and not set(value) & set(",[]{}'\"\\"):  # Hydra's grammar takes `~`, accents and `?` only in quotes
@@ -173,19 +184,37 @@ def _parse(text: str, text_keys: Collection[str]) -> Override:
     )
 
 
-def _for_hydra(override: Override, kind: type[RootConfig]) -> str:
-    """The text to give Hydra for an override. Refuses the forms that would have no effect."""
+def _set_fixed(composed: DictConfig, key: str, value: Any) -> None:
+    section = key.rpartition(".")[0]
+    if key in (TRAIN, VALIDATION):
+        name_sets(composed, key, value)
+    elif section in (TRAIN, VALIDATION) and OmegaConf.is_list(OmegaConf.select(composed, section)):
+        raise UserError(
+            f'{section} is a list of sets, so pass the rows as a dict by the sets\' names: {{"math": rows}}.'
+        )
+    else:
+        OmegaConf.update(composed, key, value, merge=False, force_add=True)
+
+
+def _check_has_effect(override: Override, kind: type[RootConfig]) -> None:
+    """Refuse the forms of an override that would have no effect."""
     text, key = str(override.input_line), override.key_or_group
     if override.is_sweep_override():
         raise UserError(f"{text} lists several values. Add --multirun, or quote them: \"{key}='a, b'\".")
     if override.is_hydra_override():
         raise UserError(f"{key} would be ignored: Hydra only composes. The run's folder is logger.log_dir.")
-    if override.is_delete():
-        return text
-    if key == "recipe":
+    if key == "recipe" and not override.is_delete():
         chosen, known = override.value(), recipes(kind)
         if any(name not in known for name in (chosen if isinstance(chosen, list) else [chosen])):
             raise UserError(f"{text} is no recipe for {kind.title}. Choose from: {', '.join(known) or 'none yet'}.")
+
+
+def _for_hydra(override: Override) -> str:
+    """The text to give Hydra for an override."""
+    text = str(override.input_line)
+    if override.is_delete():
+        return text
+    if override.key_or_group == "recipe":
         return text.lstrip("+")
     return "++" + text.lstrip("+")  # Hydra then takes any key, so that validation can name the nearest valid one
 
@@ -194,7 +223,7 @@ def _read(config: str | Mapping[str, Any], defaults: dict[str, Any], text_keys: 
     """The user's layer, from the path of a YAML file or from a dict."""
     name = f"--config {config}" if isinstance(config, str) else "the config"
     if isinstance(config, str) and os.path.isdir(config):
-        raise UserError(f"{config} is a folder. Give a YAML file; for a run's model, see nemo-rl export.")
+        raise UserError(f"{config} is a folder. Give a YAML file. To start from a run's model, set policy.model_name.")
     with _as_user_error(f"Cannot read {name}"):
         text = Path(config).expanduser().read_bytes() if isinstance(config, str) else as_yaml([nested(config)])
         check_aliases(text, name)

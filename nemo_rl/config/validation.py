@@ -1,7 +1,9 @@
 """Validating a whole config, with messages that name the key and suggest the right one."""
 
+import re
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
+from types import UnionType
 from typing import Any, ClassVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -35,10 +37,16 @@ def validate[C: Section](kind: type[C], values: Mapping[str, Any], section: str 
 def keys(section: type[Section], prefix: str = "", only_text: bool = False) -> Iterator[str]:
     """Every key that holds a value, in dotted form. With `only_text`, just the keys that take text or a list of it."""
     for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from keys(field.annotation, f"{prefix}{name}.", only_text)
+        if subsection := _section_class(field.annotation):
+            yield from keys(subsection, f"{prefix}{name}.", only_text)
         elif not only_text or _takes_text(field.annotation):
             yield prefix + name
+
+
+def _section_class(annotation: Any) -> type[Section] | None:
+    """The class of a field that is a section, or that is either a section or a list of them, as `data.train` is."""
+    first_choice = get_args(annotation)[0] if get_origin(annotation) is UnionType else annotation
+    return first_choice if isinstance(first_choice, type) and issubclass(first_choice, Section) else None
 
 
 def _takes_text(annotation: Any) -> bool:
@@ -49,6 +57,9 @@ def _explain(mistake: Mapping[str, Any], prefix: str, known_keys: list[str]) -> 
     """One of pydantic's errors as a sentence."""
     location = ".".join(map(str, mistake["loc"]))
     key, value = prefix + location, mistake["input"]
+    # In a list of sections, such as the sets of data.train, suggest the keys of the entry that has the mistake.
+    if entry := re.match(r"(.+?)\.\d+(?=\.|$)", key):
+        known_keys = [known.replace(f"{entry[1]}.", f"{entry[0]}.", 1) for known in known_keys]
     if mistake["type"] == "extra_forbidden":
         return _explain_unknown_key(key, value, known_keys)
     if mistake["type"] == "missing":
@@ -59,7 +70,8 @@ def _explain(mistake: Mapping[str, Any], prefix: str, known_keys: list[str]) -> 
     message = mistake["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if not location:  # a check of the whole config, whose message names the keys
         return f"{message}."
-    return f"{key}: {message}." if isinstance(value, Mapping) else f"{key}={value}: {message}."
+    has_sections = isinstance(value, list) and any(isinstance(inner, Mapping) for inner in value)
+    return f"{key}: {message}." if isinstance(value, Mapping) or has_sections else f"{key}={value}: {message}."
 
 
 def _explain_unknown_key(key: str, value: Any, known_keys: list[str]) -> str:

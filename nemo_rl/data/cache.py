@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -62,6 +62,7 @@ class Summary:
     too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
     has_documents: bool = False  # some rows are plain documents, to be joined and cut into fixed-length windows
     also_trained_on: int = 0  # the number of validation rows that were left out, as duplicates of training rows
+    skipped: int = 0  # the number of rows that the set's processor left out. `rows` does not count them
 
     def describe(self) -> list[str]:
         """Write the lines that tell the user how the rows were read."""
@@ -69,6 +70,8 @@ class Summary:
         for note, count in self.counts.items():
             first = f" (first: {self.firsts[note]})" if count < self.rows else ""
             lines.append(f"{count:,} {note}{first}")
+        if self.skipped:
+            lines.append(f"{self.skipped:,} more skipped by the processor")
         if self.also_trained_on:
             lines.append(f"{self.also_trained_on:,} left out of validation, as they are also training rows")
         if self.unread:
@@ -109,7 +112,7 @@ class CachedRows[T]:
             for note in records.metadata["file_notes"]:
                 streams.note(note)
         self._records = records
-        self.summary = Summary(**records.metadata)
+        self.summary = replace(Summary(**records.metadata), skipped=source.skipped)
         self._check_usable()
 
     def _check_usable(self) -> None:
@@ -138,7 +141,7 @@ class CachedRows[T]:
         if self.summary.has_documents:
             return self._join_documents(positions)
         decode = self._converter.decode
-        rows = _RecordFile(self._path, lambda record: decode(record[_ROW_HEADER.size :]))
+        rows = _Decoded(self._records, decode)
         return rows if positions is None else Subset(rows, positions)
 
     def _join_documents(self, positions: NDArray[np.intp] | None) -> Sequence[T]:
@@ -162,6 +165,22 @@ class CachedRows[T]:
             raise UserError(f"{self._source_name} has no usable rows: its documents have no token to predict.")
         self.summary.longest = max(self.summary.longest, windows.metadata["longest"])
         return windows
+
+
+@dataclass(frozen=True)
+class _Decoded[T](Sequence[T]):
+    """A view of a source's stored rows that decodes a row when it is asked for."""
+
+    records: Sequence[bytes]
+    decode: Callable[[bytes], T]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Subset(self, range(len(self))[index])
+        return self.decode(self.records[index][_ROW_HEADER.size :])
 
 
 def _cache_key(source: Source, converter: Converter[Any]) -> str:

@@ -1,21 +1,50 @@
 """The `data` config section, with a subclass for each kind of row."""
 
 import codecs
-from typing import Literal, Self
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from nemo_rl.base.section import Section
 from nemo_rl.chat.config import UnrenderedReasoning
 
 ARITHMETIC = "arithmetic"  # the `dataset_name` of the built-in task
+MAX_SETS = 400  # in one list. Each keeps a file open, and a process may usually have 1,024
+_MAX_NAME_LENGTH = 64
+_RESERVED_NAMES = ("rewards", "logged", "ended_by")  # metrics such as `train/rewards/NAME` have these in the same place
 
 # What to do with a row that is too long. None means that the user has not chosen, so such rows are refused.
 type Overlong = Literal["drop", "truncate", "error"] | None
 
 
+def _normalise_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # which also refuses codecs that are not for text, such as base64
+    except (LookupError, ValueError):
+        raise ValueError("name a text encoding that Python knows, such as utf-8, cp1250 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+Encoding = Annotated[str, AfterValidator(_normalise_encoding)]
+
+
 class SourceConfig(Section):
-    """Where rows come from, and which of their columns to read. `data.validation` is one."""
+    """One data set: where its rows come from, how they are read, and the settings that apply to it alone."""
+
+    name: str | None = None
+    """The set's name in metrics and overrides. In a list of sets, null means the name of its file or dataset. A single
+    set needs no name. See docs/reference/mixtures.md.
+    """
 
     data_path: str | None = Field(None, min_length=1)
     """A file, a folder or a glob to read rows from. It takes the place of `dataset_name`, and of that dataset's
@@ -35,6 +64,11 @@ class SourceConfig(Section):
     `test` for GSM8K.
     """
 
+    processor: str | None = Field(None, min_length=1)
+    """A function `fn(row)`, named as `file.py:name`, that converts each row before it is read. It returns a dict, or
+    None to skip the row. With null, rows are read as they are. See docs/reference/data.md#processors.
+    """
+
     input_key: str | None = None
     """The column that holds the prompt. With null, the column is recognised by its name, such as `prompt` or
     `question`. See docs/reference/data.md#column-names.
@@ -45,10 +79,65 @@ class SourceConfig(Section):
     its name, such as `completion` or `answer`. Preference data takes `data.chosen_key` and `data.rejected_key` instead.
     """
 
+    chosen_key: str | None = Field(None, min_length=1)
+    """`data.chosen_key` for this set alone."""
+
+    rejected_key: str | None = Field(None, min_length=1)
+    """`data.rejected_key` for this set alone."""
+
+    system_key: str | None = Field(None, min_length=1)
+    """`data.system_key` for this set alone."""
+
+    system_prompt: str | None = None
+    """`data.system_prompt` for this set alone. Empty text means no system prompt."""
+
+    prompt_template: str | None = Field(None, min_length=1)
+    """`data.prompt_template` for this set alone."""
+
+    encoding: Encoding | None = None
+    """`data.encoding` for this set alone."""
+
+    overlong: Overlong = None
+    """`data.overlong` for this set alone."""
+
+    max_input_seq_length: PositiveInt | None = None
+    """`data.max_input_seq_length` for this set alone."""
+
+    max_total_sequence_length: int | None = Field(None, ge=2)
+    """The most tokens in a sequence of this set. It cannot exceed `policy.max_total_sequence_length`."""
+
+    max_new_tokens: PositiveInt | None = None
+    """`policy.generation.max_new_tokens` for this set alone."""
+
+    max_rollout_turns: PositiveInt | None = None
+    """The algorithm's `max_rollout_turns` for this set alone."""
+
+    env: dict[str, Any] | None = None
+    """Keys of the `env` section for this set alone, such as `{reward: code}`. See
+    docs/reference/mixtures.md#settings-of-a-set.
+    """
+
     @property
-    def name(self) -> str | None:
+    def location(self) -> str | None:
         """The path, or else the name of the data set. None if there is no source."""
         return self.data_path or self.dataset_name
+
+    @property
+    def default_name(self) -> str:
+        """What a set without a name is called beside other sets: its file's stem, or the end of its hub id."""
+        path = PurePath(self.location or "")
+        name = path.name.partition(".")[0] if self.data_path else path.name
+        return name if _is_set_name(name) and not set(name) & set("*?[<") else ""
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is not None and not _is_set_name(name):
+            raise ValueError(
+                f"a name becomes part of metrics' names, so it has 1 to {_MAX_NAME_LENGTH} printable characters, no /, "
+                f"and is none of {', '.join(_RESERVED_NAMES)}"
+            )
+        return name
 
     @model_validator(mode="after")
     def _check_hub_keys(self) -> Self:
@@ -58,31 +147,45 @@ class SourceConfig(Section):
 
 
 class TrainSourceConfig(SourceConfig):
-    """`data.train`, from which validation rows may be held out."""
+    """A set of `data.train`, from which validation rows may be held out."""
+
+    weight: NonNegativeFloat | None = None
+    """The set's share of the training rows, relative to the other sets' weights. Null means 1 if another set has a
+    weight. If none has, sets are mixed in proportion to their sizes. A set of weight 0 is not trained on.
+    """
 
     split_validation_size: NonNegativeFloat = 0
     """How many training rows to hold out for validation: a fraction below 1, or a whole number of rows. 0 holds out
-    none. It cannot be combined with `data.validation`.
+    none. They become a validation set with this set's name and settings.
     """
 
     @model_validator(mode="after")
     def _check_source_and_split_size(self) -> Self:
-        if not self.name:
+        if not self.location:
             raise ValueError("set data_path or dataset_name")
         if self.split_validation_size > 1 and self.split_validation_size % 1:
             raise ValueError("split_validation_size is a fraction below 1 or a whole number of rows")
         return self
 
 
+class ValidationSourceConfig(SourceConfig):
+    """A set of `data.validation`."""
+
+    num_generations_per_prompt: PositiveInt | None = None
+    """The algorithm's `num_val_generations_per_prompt` for this set alone: 1 is greedy, and more are sampled."""
+
+
 class DataConfig(Section):
     """The keys that every job has. An algorithm that reads plain rows uses this class as it is."""
 
-    train: TrainSourceConfig = TrainSourceConfig(dataset_name=ARITHMETIC)
-    """The source of the training rows."""
+    train: TrainSourceConfig | list[TrainSourceConfig] = TrainSourceConfig(dataset_name=ARITHMETIC)
+    """The source of the training rows, or a list of sets to mix, each with these keys. See
+    docs/reference/mixtures.md.
+    """
 
-    validation: SourceConfig = SourceConfig()
-    """The source of the validation rows. If it names none, the run validates on the rows that
-    `data.train.split_validation_size` holds out, or on the validation data of `arithmetic` or `gsm8k`.
+    validation: ValidationSourceConfig | list[ValidationSourceConfig] = ValidationSourceConfig()
+    """The source of the validation rows, or a list of sets, each with these keys. If it names none, the run validates
+    on the rows that `data.train.split_validation_size` holds out, or on the validation data of `arithmetic` or `gsm8k`.
     """
 
     shuffle: bool = True
@@ -102,7 +205,7 @@ class DataConfig(Section):
     cache_dir: str | None = Field(None, min_length=1)
     """The folder in which tokenised data is cached. Null means `nemo_rl` in `$XDG_CACHE_HOME`, or in `~/.cache`."""
 
-    encoding: str | None = None
+    encoding: Encoding | None = None
     """The encoding of text files, such as `cp1252`. Null means UTF-8. A file with a byte-order mark, such as a UTF-16
     file, is always read as the mark says.
     """
@@ -134,23 +237,47 @@ class DataConfig(Section):
     docs/reference/chat-templates.md#tools.
     """
 
-    @field_validator("encoding")
+    @property
+    def train_sources(self) -> list[TrainSourceConfig]:
+        """The entries of `data.train`."""
+        return self.train if isinstance(self.train, list) else [self.train]
+
+    @property
+    def validation_sources(self) -> list[ValidationSourceConfig]:
+        """The entries of `data.validation`. There are none if it names no source."""
+        if isinstance(self.validation, list):
+            return self.validation
+        return [self.validation] if self.validation.location else []
+
+    @field_validator("train", "validation", mode="before")
     @classmethod
-    def _normalise_encoding(cls, name: str | None) -> str | None:
-        if name is None:
-            return None
-        try:
-            "a".encode(name)  # which also refuses codecs that are not for text, such as base64
-        except (LookupError, ValueError):
-            raise ValueError("name a text encoding that Python knows, such as utf-8, cp1250 or shift_jis") from None
-        return codecs.lookup(name).name
+    def _read_one_set_or_a_list(cls, value: Any, info: ValidationInfo) -> Any:
+        """Validate the shape that was given. pydantic would try both shapes, and report the mistakes of both."""
+        kind: Any = TrainSourceConfig if info.field_name == "train" else ValidationSourceConfig
+        if not isinstance(value, list | tuple):
+            return kind.model_validate(value)
+        if len(value) > MAX_SETS:
+            raise ValueError(f"a list takes at most {MAX_SETS} sets, and this one has {len(value):,}; join some")
+        if kind is TrainSourceConfig and not value:
+            raise ValueError("name at least one set")
+        return _with_names(TypeAdapter(list[kind]).validate_python(value))
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if all(source.weight == 0 for source in self.train_sources):
+            raise ValueError("every set of data.train has the weight 0, so there is nothing to train on")
+        return self
 
     @model_validator(mode="after")
     def _check_validation_source(self) -> Self:
-        if self.validation.name and self.train.split_validation_size:
+        if isinstance(self.validation, list):
+            return self
+        if self.validation.location and not isinstance(self.train, list) and self.train.split_validation_size:
             raise ValueError("set data.validation or data.train.split_validation_size, not both")
-        if (self.validation.input_key or self.validation.output_key) and not self.validation.name:
-            raise ValueError("the column keys of data.validation need its data_path or dataset_name")
+        if not self.validation.location and (given := self.validation.model_dump(exclude_defaults=True)):
+            if given.keys() & {"input_key", "output_key"}:
+                raise ValueError("the column keys of data.validation need its data_path or dataset_name")
+            raise ValueError(f"data.validation.{next(iter(given))} needs data.validation.data_path or .dataset_name")
         return self
 
 
@@ -179,7 +306,7 @@ class PairDataConfig(DataConfig):
 
     @model_validator(mode="after")
     def _refuse_output_key(self) -> Self:
-        if self.train.output_key or self.validation.output_key:
+        if any(source.output_key for source in (*self.train_sources, *self.validation_sources)):
             raise ValueError("output_key would be ignored, as a pair has two answers; set chosen_key and rejected_key")
         return self
 
@@ -218,3 +345,23 @@ class SFTDataConfig(SFTDataOptions, DataConfig):
     def options(self) -> SFTDataOptions:
         """The part of this section that the converter takes."""
         return SFTDataOptions(**self.model_dump(include=set(SFTDataOptions.model_fields)))
+
+
+def _is_set_name(name: str) -> bool:
+    is_plain = name.isprintable() and "/" not in name and name == name.strip()
+    return is_plain and 0 < len(name) <= _MAX_NAME_LENGTH and name not in _RESERVED_NAMES
+
+
+def _with_names[S: SourceConfig](sources: list[S]) -> list[S]:
+    """Give each set of a list a name, and refuse a set without a source and two sets of one name."""
+    named: dict[str, S] = {}
+    for index, source in enumerate(sources):
+        if not source.location:
+            raise ValueError(f"the set {source.name or index} needs data_path or dataset_name")
+        name = source.name or source.default_name
+        if not name:
+            raise ValueError(f"the set {source.location} needs a name")
+        if name in named:
+            raise ValueError(f"two sets are called {name}, and each needs a name of its own for its metrics")
+        named[name] = source.model_copy(update={"name": name})
+    return list(named.values())

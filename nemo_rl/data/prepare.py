@@ -1,38 +1,63 @@
-"""Preparing a job's training and validation rows: converting them through the cache, and keeping the two sets apart.
+"""Preparing a job's training and validation rows: converting them through the cache, and keeping the two apart.
 
 Rows are compared by their fingerprint, a hash of what the model gets from a row. So rows that differ only in a column
 such as an id are duplicates.
 """
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from nemo_rl.data.cache import CachedRows, Fingerprints, Summary
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.converter import Converter
-from nemo_rl.data.order import Subset
-from nemo_rl.data.rows import MemoryRows
-from nemo_rl.data.sources import open_train, open_validation
+from nemo_rl.data.order import Concatenation, Subset
+from nemo_rl.data.sets import DataSet, held_out_size, training_sets, validation_sets
+from nemo_rl.data.sources import UserData, cache_folder, open_source
 from nemo_rl.errors import UserError
 
 _ALLOW_OVERLAP = "To validate on training rows, set data.allow_validation_overlap=true."
 
 
 @dataclass(frozen=True)
-class Prepared[T]:
-    """A job's rows. `train` and `validation` are lazy: they read a row from the cache when it is indexed."""
+class PreparedSet[T]:
+    """The rows of one data set. `rows` is lazy: it reads a row from the cache when it is indexed."""
 
-    train: Sequence[T]
-    validation: Sequence[T]
-    summaries: dict[str, Summary]  # by config section: "data.train" and "data.validation"
+    dataset: DataSet
+    rows: Sequence[T]
+    summary: Summary  # of its source. Held-out rows share it with their training set
+
+
+@dataclass(frozen=True)
+class Prepared[T]:
+    """A job's rows."""
+
+    training_sets: list[PreparedSet[T]]
+    validation_sets: list[PreparedSet[T]]
+
+    @property
+    def train(self) -> Sequence[T]:
+        """The rows of all training sets, one set after the other."""
+        return Concatenation([prepared.rows for prepared in self.training_sets])
+
+    @property
+    def validation(self) -> Sequence[T]:
+        """The rows of all validation sets, one set after the other."""
+        return Concatenation([prepared.rows for prepared in self.validation_sets])
+
+    @property
+    def sets(self) -> list[PreparedSet[T]]:
+        return [*self.training_sets, *self.validation_sets]
+
+    @property
+    def summaries(self) -> dict[str, Summary]:
+        """The summary of each source, by its section in the config."""
+        return {prepared.dataset.section: prepared.summary for prepared in self.sets}
 
     @property
     def longest(self) -> int:
-        """The length, in tokens, of the longest sequence in either set."""
+        """The length, in tokens, of the longest sequence in any set."""
         return max((summary.longest for summary in self.summaries.values()), default=0)
 
     @property
@@ -41,83 +66,117 @@ class Prepared[T]:
         return list(dict.fromkeys(name for summary in self.summaries.values() for name in summary.columns))
 
 
+def sets_to_read(config: DataConfig, train: bool, validation: bool) -> tuple[list[DataSet], list[DataSet]]:
+    """The training sets and the validation sets that `prepare` reads, given its arguments of the same names."""
+    training = [dataset for dataset in training_sets(config) if train or held_out_size(dataset)]
+    return training, validation_sets(config) if validation else []
+
+
 def prepare[T](
     config: DataConfig,
-    converter: Converter[T],
+    converter_of: Callable[[DataSet], Converter[T]],
     train: bool = True,
     validation: bool = True,
-    given: Mapping[str, MemoryRows] = {},
+    objects: UserData | None = None,
 ) -> Prepared[T]:
     """Read and convert a job's rows, or find them in the cache.
 
     Args:
         config: The `data` section.
-        converter: Makes a `T` of each row.
-        train: Whether training rows are needed. They are read anyway if the validation rows are held out of them.
+        converter_of: Returns the converter that makes a `T` of each row of a set.
+        train: Whether training rows are needed. A set is read anyway if validation rows are held out of it.
         validation: Whether validation rows are needed.
-        given: Rows that the caller gives as Python objects, by config section.
+        objects: The rows that the caller gives as Python objects, and the loaded processors.
 
     Raises:
         UserError: A source cannot be read, has a row that is refused, or leaves no rows.
     """
-    default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
-    cache_dir = Path(config.cache_dir or default_cache).expanduser()
-    held_out_size = config.train.split_validation_size
+
+    def read(dataset: DataSet) -> CachedRows[T]:
+        converter = converter_of(dataset)
+        source = open_source(config, dataset, objects, converter.reads_usual_columns)
+        return CachedRows(source, converter, cache_folder(config))
+
     keep_apart = not config.allow_validation_overlap
+    training, validating = sets_to_read(config, train, validation)
+    splits = {dataset.section: _Split(dataset, read(dataset), keep_apart) for dataset in training}
+    prepared_training = [
+        PreparedSet(dataset, split.train, split.cached.summary)
+        for dataset, split in zip(training, splits.values(), strict=True)
+    ]
 
-    train_rows: Sequence[T] = []
-    validation_rows: Sequence[T] = []
-    summaries = {}
-    cached_train = None
-    if train or held_out_size:
-        train_source = open_train(config, given.get("data.train"), converter.reads_usual_columns)
-        cached_train = CachedRows(train_source, converter, cache_dir)
-        summaries["data.train"] = cached_train.summary
-        if held_out_size:
-            train_rows, validation_rows = _hold_out(cached_train, held_out_size, keep_apart)
+    trained_on = None
+    has_other_sources = len(training) > 1 or any(dataset.role != "held out" for dataset in validating)
+    if keep_apart and training and validating and has_other_sources:
+        trained_on = np.unique(np.concatenate([split.training_fingerprints() for split in splits.values()]))
+
+    prepared_validation = []
+    for dataset in validating:
+        if dataset.role == "held out":
+            split = splits[dataset.section]
+            cached = split.cached
+            rows = split.held_out
+            if trained_on is not None and (held_out := split.held_out_fingerprints()) is not None:
+                rows = Subset(rows, _positions_not_in_training(held_out, trained_on, dataset, cached.summary))
         else:
-            train_rows = cached_train.decoded()
-    if not validation:
-        return Prepared(train_rows, [], summaries)
-
-    source = open_validation(config, given.get("data.validation"), converter.reads_usual_columns)
-    if source:
-        cached = CachedRows(source, converter, cache_dir)
-        summaries["data.validation"] = cached.summary
-        positions = None
-        if cached_train is not None and keep_apart:
-            positions = _positions_not_in_training(cached.fingerprints(), cached_train.fingerprints(), source.name)
-            cached.summary.also_trained_on = len(cached) - len(positions)
-        validation_rows = cached.decoded(positions)
-    return Prepared(train_rows, validation_rows, summaries)
+            cached = read(dataset)
+            positions = None
+            if trained_on is not None:
+                positions = _positions_not_in_training(cached.fingerprints(), trained_on, dataset, cached.summary)
+            rows = cached.decoded(positions)
+        prepared_validation.append(PreparedSet(dataset, rows, cached.summary))
+    return Prepared(prepared_training, prepared_validation)
 
 
-def _hold_out[T](cached: CachedRows[T], size: float, keep_apart: bool) -> tuple[Sequence[T], Sequence[T]]:
-    """Split rows into those for training and for validation. `size` is `data.train.split_validation_size`.
+class _Split[T]:
+    """A training set's rows, split into those to `train` on and those that are `held_out` for validation.
 
     The choice ignores the run's seed, so that runs can be compared.
     """
-    if keep_apart:
-        fingerprints = cached.fingerprints()
-        if len(np.unique(fingerprints)) < len(fingerprints):
-            is_held_out = _hold_out_with_duplicates(fingerprints, size)
-            return cached.decoded(np.flatnonzero(~is_held_out)), cached.decoded(np.flatnonzero(is_held_out))
-    rows = _in_hold_out_order(cached.decoded())
-    count = _held_out_count(size, len(rows))
-    return rows[count:], rows[:count]
+
+    def __init__(self, dataset: DataSet, cached: CachedRows[T], keep_apart: bool) -> None:
+        self.cached = cached
+        self.train: Sequence[T]
+        self.held_out: Sequence[T] = []
+        self._held_out_positions: Sequence[int] = []  # of the source's rows; unknown if they are joined into windows
+        size = held_out_size(dataset)
+        key = f"{dataset.section}.split_validation_size"
+        if not size:
+            self.train = cached.decoded()
+        elif keep_apart and len(np.unique(fingerprints := cached.fingerprints())) < len(fingerprints):
+            is_held_out = _hold_out_with_duplicates(fingerprints, size, dataset.section)
+            self.train = cached.decoded(np.flatnonzero(~is_held_out))
+            self.held_out = cached.decoded(np.flatnonzero(is_held_out))
+            self._held_out_positions = np.flatnonzero(is_held_out).tolist()
+        else:
+            rows = _in_hold_out_order(cached.decoded())
+            count = _held_out_count(size, len(rows), key)
+            self.train = rows[count:]
+            self.held_out = rows[:count]
+            if not cached.summary.has_documents:
+                self._held_out_positions = _in_hold_out_order(range(len(rows)))[:count]
+
+    def training_fingerprints(self) -> Fingerprints:
+        return np.delete(self.cached.fingerprints(), np.fromiter(self._held_out_positions, np.intp))
+
+    def held_out_fingerprints(self) -> Fingerprints | None:
+        """The fingerprint of each held-out row. None for windows of documents, which have none."""
+        if self.cached.summary.has_documents:
+            return None
+        return self.cached.fingerprints()[np.fromiter(self._held_out_positions, np.intp)]
 
 
-def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float) -> np.ndarray:
+def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float, section: str) -> np.ndarray:
     """Return a mask of the rows to hold out, which never separates a row from its duplicates.
 
     So it may hold out fewer rows than `size` asks for. If every group of duplicates is larger than that, one of the
     smallest groups is held out.
     """
-    rows_to_fill = _held_out_count(size, len(fingerprints))
+    rows_to_fill = _held_out_count(size, len(fingerprints), f"{section}.split_validation_size")
     _, group_of_row, group_sizes = np.unique(fingerprints, return_inverse=True, return_counts=True)
     if len(group_sizes) == 1:
         raise UserError(
-            f"All {len(fingerprints):,} rows of data.train are the same, so data.train.split_validation_size can hold "
+            f"All {len(fingerprints):,} rows of {section} are the same, so {section}.split_validation_size can hold "
             f"none out of training. {_ALLOW_OVERLAP}"
         )
     is_group_held_out = np.zeros(len(group_sizes), bool)
@@ -133,23 +192,27 @@ def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float) -> np.nda
     return is_group_held_out[group_of_row]
 
 
-def _positions_not_in_training(validation: Fingerprints, training: Fingerprints, source_name: str) -> np.ndarray:
-    positions = np.flatnonzero(~np.isin(validation, training))
+def _positions_not_in_training(
+    validation: Fingerprints, sorted_training: Fingerprints, dataset: DataSet, summary: Summary
+) -> np.ndarray:
+    """Find the rows of a validation set that no training set has. `summary` gets the number of the others."""
+    nearest = sorted_training[np.searchsorted(sorted_training, validation).clip(max=len(sorted_training) - 1)]
+    positions = np.flatnonzero(nearest != validation)
     if not len(positions):
+        rows = "rows that are held out of" if dataset.role == "held out" else "rows of"
         raise UserError(
-            f"All {len(validation):,} rows of data.validation ({source_name}) are also in data.train, so none is left "
-            f"to validate on. Take them out of the training data. {_ALLOW_OVERLAP}"
+            f"All {len(validation):,} {rows} {dataset.section} ({dataset.source.location}) are also in data.train, so "
+            f"none is left to validate on. Take them out of the training data. {_ALLOW_OVERLAP}"
         )
+    summary.also_trained_on = len(validation) - len(positions)
     return positions
 
 
-def _held_out_count(size: float, row_count: int) -> int:
-    """Convert a number of rows, or a fraction of them, to a count."""
+def _held_out_count(size: float, row_count: int, key: str) -> int:
+    """Convert a number of rows, or a fraction of them, to a count. `key` is the config key that sets `size`."""
     count = int(size) if size >= 1 else max(1, round(size * row_count))
     if count >= row_count:
-        raise UserError(
-            f"data.train.split_validation_size={size:g} leaves none of {row_count} rows to train on. Lower it."
-        )
+        raise UserError(f"{key}={size:g} leaves none of {row_count} rows to train on. Lower it.")
     return count
 
 

@@ -1,6 +1,6 @@
 """The converter for RL and evaluation. A row becomes a `Problem`: a prompt, and what a reward may read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,8 @@ class Problem:
     answer: str | None  # the gold answer, if the row has one
     row: Row
     conversation: Conversation | None = None  # the prompt as messages, which a multi-turn episode extends
+    dataset: str | None = None  # the name of its data set, if that has one
+    section: str = "data.train"  # where the config has its data set, whose reward and limits apply to it
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class ProblemConverter(TokenizingConverter[Problem]):
     max_prompt: int | None = None  # the value of `data.max_input_seq_length`
     overlong: Overlong = None
     least_room: int = 1  # the fewest tokens that a prompt must leave for its completion
+    max_prompt_key: str = "data.max_input_seq_length"
+    # What each problem is labelled with. The records do not depend on these two.
+    dataset: str | None = field(default=None, repr=False)
+    section: str = field(default="data.train", repr=False)
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if self.episodes and self.episodes.for_agent:
@@ -114,6 +120,8 @@ class ProblemConverter(TokenizingConverter[Problem]):
             answer=answer,
             row=Row(columns, origin),
             conversation=Conversation(**conversation) if conversation else None,
+            dataset=self.dataset,
+            section=self.section,
         )
 
     @property
@@ -186,7 +194,7 @@ class ProblemConverter(TokenizingConverter[Problem]):
         """
         least_room = 1 if self.overlong == "truncate" else self.least_room
         if self.max_prompt and prompt_length > self.max_prompt:
-            limit = LengthLimit.stated(self.max_prompt, "data.max_input_seq_length")
+            limit = LengthLimit.stated(self.max_prompt, self.max_prompt_key)
             refusal = limit.refusal("have a prompt over", truncation=None)
             note = f"dropped, as the prompt is over {limit.name}"
         elif self.limit.tokens - prompt_length < least_room:

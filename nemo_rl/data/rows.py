@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -115,14 +115,7 @@ class MemoryRows:
             origin = f"{self._name}[{index}]"
             if not isinstance(given, Mapping):
                 raise UserError(f"{origin} is a {type(given).__name__}. Each row must be a dict of columns.")
-            try:
-                columns = {str(name): _to_plain_value(value, origin) for name, value in given.items()}
-            except UnicodeError:
-                raise UserError(f"{origin} is not valid Unicode: it has half of a surrogate pair.") from None
-            size = len(str(columns))
-            if size > MAX_ROW_CHARACTERS:
-                raise too_large(origin)
-            yield Row(columns, origin, size, null_filled=self._is_arrow)
+            yield replace(plain_row(given, origin), null_filled=self._is_arrow)
 
     def digest(self) -> str:
         """Hash all the rows, for the key of the cache."""
@@ -130,6 +123,18 @@ class MemoryRows:
         for row in self:
             digest.update(repr(row).encode())
         return digest.hexdigest()
+
+
+def plain_row(given: Mapping[Any, Any], origin: str) -> Row:
+    """Make a row from a dict of Python objects. Raises `UserError` if it is too large, or holds no plain data."""
+    try:
+        columns = {str(name): _to_plain_value(value, origin) for name, value in given.items()}
+    except UnicodeError:
+        raise UserError(f"{origin} is not valid Unicode: it has half of a surrogate pair.") from None
+    size = len(str(columns))
+    if size > MAX_ROW_CHARACTERS:
+        raise too_large(origin)
+    return Row(columns, origin, size)
 
 
 def _to_plain_value(value: Any, origin: str, depth: int = 1) -> Any:

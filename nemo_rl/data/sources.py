@@ -1,21 +1,22 @@
 """Where rows come from: files, a data set on the hub, Python objects or the built-in task.
 
-`open_train` and `open_validation` turn the `data` section into a `Source`. For files, `find_files` expands the
-`data_path`, and `read_file` chooses the reader in `formats/` for each.
+`open_source` turns a set of the `data` section into a `Source`. For files, `find_files` expands the `data_path`, and
+`read_file` chooses the reader in `formats/` for each.
 """
 
 import glob
 import hashlib
 import json
+import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice, tee
 from pathlib import Path
 
 from nemo_rl.base.section import FROM_PYTHON
-from nemo_rl.base.streams import note
+from nemo_rl.base.streams import note, warn
 from nemo_rl.compat import datasets_hub
 from nemo_rl.data.arithmetic import arithmetic, arithmetic_pairs
 from nemo_rl.data.columns import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys, PromptTemplate
@@ -25,12 +26,10 @@ from nemo_rl.data.formats.delimited import HEADER_SEARCH_LINES, TableOptions, is
 from nemo_rl.data.formats.json import is_json, read_json
 from nemo_rl.data.formats.npy import read_npy
 from nemo_rl.data.formats.text import TextPieces, read_pieces, read_prose
+from nemo_rl.data.processing import ProcessedRows, Processor
 from nemo_rl.data.rows import MemoryRows, Row
+from nemo_rl.data.sets import KNOWN_DATA_SETS, DataSet
 from nemo_rl.errors import UserError, first_line
-
-# Hub data sets that come with validation rows. A name maps to the hub id, the default subset and the validation split.
-_GSM8K = ("openai/gsm8k", "main", "test")
-KNOWN_DATA_SETS = {"gsm8k": _GSM8K, "openai/gsm8k": _GSM8K}
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ARROW_SUFFIXES = (".parquet", ".arrow")
@@ -52,88 +51,133 @@ type _RowReader = Callable[[], Iterator[Row]]
 
 @dataclass(frozen=True)
 class Source:
-    """The rows of `data.train` or `data.validation`, not yet read."""
+    """The rows of one data set, not yet converted."""
 
     name: str  # its path or hub id, for messages
     keys: ColumnKeys
     identity: str  # changes whenever the rows do. It is part of the cache's key
     rows: _RowReader  # each call reads them from the start
+    skipped: int = 0  # the number of rows that its processor has left out
 
 
-def open_train(config: DataConfig, given: MemoryRows | None = None, usual_columns: bool = True) -> Source:
-    """Open the source of the training rows.
+@dataclass(frozen=True)
+class UserData:
+    """The Python objects that a job's data needs."""
+
+    rows: Mapping[str, MemoryRows] = field(default_factory=dict)  # given by the caller, by the set's section
+    processors: Mapping[str, Processor] = field(default_factory=dict)  # by the section of the set that names each
+
+
+def open_source(
+    data: DataConfig, dataset: DataSet, objects: UserData | None = None, usual_columns: bool = True
+) -> Source:
+    """Open the rows of a data set.
 
     Args:
-        config: The `data` section.
-        given: The rows, if the caller gives them as Python objects.
+        data: The `data` section.
+        dataset: One of its sets.
+        objects: The rows that the caller has given as Python objects, and the loaded processors.
         usual_columns: The converter's `reads_usual_columns`.
 
     Raises:
-        UserError: The source does not exist, or cannot be read.
+        UserError: The source does not exist or cannot be read, or its processor has failed.
     """
-    return _open(config, config.train, validation=False, given=given, usual_columns=usual_columns)
+    objects = objects or UserData()
+    processor = _choose_processor(data, dataset, objects)
+    identity, read_rows = _open_unprocessed(data, dataset, objects, usual_columns, has_processor=bool(processor))
+    skipped = 0
+    if processor:
+        processed = ProcessedRows(read_rows(), processor, cache_folder(data))
+        identity = f"processed {processed.digest}"
+        read_rows = processed.__iter__
+        skipped = processed.skipped
 
-
-def open_validation(config: DataConfig, given: MemoryRows | None = None, usual_columns: bool = True) -> Source | None:
-    """Open the configured validation rows, or else those that come with a known training set. None if there are none.
-
-    The arguments and errors are those of `open_train`.
-    """
-    train = config.train
-    if config.validation.name:
-        return _open(config, config.validation, validation=True, given=given, usual_columns=usual_columns)
-    is_known = train.name in (ARITHMETIC, *KNOWN_DATA_SETS) and not train.data_path
-    trains_on_train_split = (train.split or "train").startswith("train")  # other splits may overlap validation
-    if is_known and trains_on_train_split and not train.split_validation_size:
-        same_data_set = train.model_copy(update={"split": None})
-        return _open(config, same_data_set, validation=True, given=None, usual_columns=usual_columns)
-    return None
-
-
-def _open(
-    data: DataConfig, source: SourceConfig, validation: bool, given: MemoryRows | None, usual_columns: bool
-) -> Source:
-    section = "data.validation" if validation else "data.train"
-    read_rows: _RowReader
-    if source.data_path == FROM_PYTHON:
-        if given is None:
-            raise UserError(f"{section}.data_path={FROM_PYTHON} stands for rows. Pass them from Python again.")
-        identity = given.digest()
-        read_rows = given.__iter__
-    elif source.data_path:
-        files = find_files(source.data_path, validation)
-        identity, read_rows = _open_files(files, data.encoding, _table_options(data, source, usual_columns))
-    elif source.name == ARITHMETIC:
-        if not usual_columns:
-            key = "data.train" if data.train.name == ARITHMETIC else section
-            raise UserError(f"The built-in task has no rows for this algorithm. Set {key}.data_path to your data.")
-        identity, read_rows = _open_built_in(validation, as_pairs=isinstance(data, PairDataConfig))
-    else:
-        identity, read_rows = _open_hub(source, validation, section)
-
-    input_key = source.input_key
-    output_key = source.output_key
-    if validation and data.validation.name:
+    input_key = dataset.source.input_key
+    output_key = dataset.source.output_key
+    if dataset.role == "validation" and (training := _training_source(data, dataset)):
         # Validation rows are read with the training rows' keys, if they have those columns.
         first_row = next(read_rows(), None)
-        input_key = input_key or _if_column_of(first_row, data.train.input_key)
-        output_key = output_key or _if_column_of(first_row, data.train.output_key)
+        input_key = input_key or _if_column_of(first_row, training.input_key)
+        output_key = output_key or _if_column_of(first_row, training.output_key)
+    settings = dataset.data_config(data)
     keys = ColumnKeys(
-        section=section,
+        section=dataset.section,
         input_key=input_key,
         output_key=output_key,
-        system_key=data.system_key,
-        template=PromptTemplate.read(data.prompt_template) if data.prompt_template else None,
+        system_key=settings.system_key,
+        template=PromptTemplate.read(settings.prompt_template) if settings.prompt_template else None,
         allow_unused_columns=bool(data.allow_unused_columns),
         keep_tool_text=bool(data.keep_tool_text),
     )
+    name = str(dataset.source.location)
+    if name == FROM_PYTHON and dataset.name:
+        name = f"The set {dataset.name}"
     if not data.allow_suspect_rows:
-        return Source(str(source.name), keys, identity, read_rows)
+        return Source(name, keys, identity, read_rows, skipped)
 
     def read_allowing_suspect_rows() -> Iterator[Row]:
         return (replace(row, allow_suspect=True) for row in read_rows())
 
-    return Source(str(source.name), keys, f"{identity} suspect", read_allowing_suspect_rows)
+    return Source(name, keys, f"{identity} suspect", read_allowing_suspect_rows, skipped)
+
+
+def cache_folder(data: DataConfig) -> Path:
+    """The folder that `data.cache_dir` stands for."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
+    return Path(data.cache_dir or default).expanduser()
+
+
+def _open_unprocessed(
+    data: DataConfig, dataset: DataSet, objects: UserData, usual_columns: bool = True, has_processor: bool = True
+) -> tuple[str, _RowReader]:
+    """Return the `identity` and the `rows` of a set, before any processor."""
+    source, section = dataset.source, dataset.section
+    validation = dataset.role in ("validation", "companion")
+    if source.data_path == FROM_PYTHON:
+        if section not in objects.rows:
+            raise UserError(f"{section}.data_path={FROM_PYTHON} stands for rows. Pass them from Python again.")
+        return objects.rows[section].digest(), objects.rows[section].__iter__
+    if source.data_path:
+        files = find_files(source.data_path, validation)
+        tables = _table_options(data, dataset, allow_any_header=has_processor or not usual_columns)
+        return _open_files(files, dataset.data_config(data).encoding, tables)
+    if dataset.is_built_in:
+        if not usual_columns and not has_processor:
+            key = dataset.lineage[0].section if dataset.role == "companion" else section
+            raise UserError(f"The built-in task has no rows for this algorithm. Set {key}.data_path to your data.")
+        return _open_built_in(validation, as_pairs=isinstance(data, PairDataConfig))
+    return _open_hub(source, validation, section)
+
+
+def _choose_processor(data: DataConfig, dataset: DataSet, objects: UserData) -> Processor | None:
+    """The set's processor. A validation set without one takes its parent's, if their rows have the same columns."""
+    parent = dataset.parent
+    if parent is None or dataset.section in objects.processors:
+        return objects.processors.get(dataset.section)
+    inherited = objects.processors.get(parent.section)
+    if inherited is None or dataset.role == "companion":
+        return inherited
+    if parent.source.data_path == FROM_PYTHON and parent.section not in objects.rows:  # as in an evaluation
+        raise UserError(f"{inherited.label} is for rows from Python. Set {dataset.section}.processor, or remove it.")
+    if _first_columns(data, dataset, objects) == _first_columns(data, parent, objects):
+        return inherited
+    warn(
+        f"{inherited.label} is not applied to {dataset.section}, whose rows have other columns. To apply it, set "
+        f"{dataset.section}.processor."
+    )
+    return None
+
+
+def _first_columns(data: DataConfig, dataset: DataSet, objects: UserData) -> set[str]:
+    _, read_rows = _open_unprocessed(data, dataset, objects)
+    return {name for row in islice(read_rows(), 1) for name in row.columns}
+
+
+def _training_source(data: DataConfig, dataset: DataSet) -> SourceConfig | None:
+    """The training set whose column keys a validation set may borrow: its parent, or else the only one."""
+    if dataset.parent:
+        return dataset.parent.source
+    return None if isinstance(data.train, list) else data.train
 
 
 def _if_column_of(row: Row | None, name: str | None) -> str | None:
@@ -141,9 +185,12 @@ def _if_column_of(row: Row | None, name: str | None) -> str | None:
     return name if row and name and row.find(name.strip().lower()) else None
 
 
-def _table_options(data: DataConfig, source: SourceConfig, usual_columns: bool) -> TableOptions:
+def _table_options(data: DataConfig, dataset: DataSet, allow_any_header: bool) -> TableOptions:
     """Collect the column names that this job expects, by which a reader finds a table's header."""
-    names = [source.input_key, source.output_key, data.train.input_key, data.train.output_key]
+    source = dataset.source
+    training = _training_source(data, dataset) or source
+    names = [source.input_key, source.output_key, training.input_key, training.output_key]
+    data = dataset.data_config(data)
     if isinstance(data, PairDataConfig):
         names += [data.chosen_key] if data.chosen_key else [*CHOSEN_COLUMNS, "chosen_ids", "completions", "response1"]
     job_columns = {name.strip().lower() for name in names if name}
@@ -154,7 +201,7 @@ def _table_options(data: DataConfig, source: SourceConfig, usual_columns: bool) 
         known_columns=known_columns,
         lone_columns={*CONVERSATION_COLUMNS, "text", "input_ids", *job_columns} if is_sft else known_columns,
         keep_totals=bool(data.allow_suspect_rows),
-        allow_any_header=not usual_columns,
+        allow_any_header=allow_any_header,
     )
 
 
@@ -190,7 +237,8 @@ def _open_hub(source: SourceConfig, validation: bool, section: str) -> tuple[str
     import datasets  # slow to import, and most runs do not need it
 
     datasets_hub.disable_download_counts()
-    hub_id, subset, validation_split = KNOWN_DATA_SETS.get(str(source.name), (source.name, None, "validation"))
+    name = str(source.dataset_name)
+    hub_id, subset, validation_split = KNOWN_DATA_SETS.get(name, (name, None, "validation"))
     split = source.split or (validation_split if validation else "train")
     try:
         dataset = datasets.load_dataset(hub_id, source.subset or subset, split=split)
@@ -201,9 +249,9 @@ def _open_hub(source: SourceConfig, validation: bool, section: str) -> tuple[str
         ) from error
 
     def read_rows() -> Iterator[Row]:
-        return rows_of_batches(dataset.with_format("arrow").iter(1024), str(source.name))
+        return rows_of_batches(dataset.with_format("arrow").iter(1024), name)
 
-    return f"{source.name} {dataset.split} {datasets_hub.fingerprint(dataset)}", read_rows
+    return f"{name} {dataset.split} {datasets_hub.fingerprint(dataset)}", read_rows
 
 
 def find_files(data_path: str, validation: bool = False) -> list[Path]:

@@ -1,12 +1,13 @@
 """The `env` section of a config: reward functions, and the user's code for multi-turn episodes."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from nemo_rl.base.section import Section
-from nemo_rl.envs.names import BUILT_IN_REWARDS, MATH, is_code_name, is_model, short_name
+from nemo_rl.envs.names import BUILT_IN_REWARDS, CODE, JUDGE, MATH, is_code_name, is_model, short_name
 from nemo_rl.envs.rewards.config import CodeConfig, JudgeConfig
 
 # The keys that name the user's episode code, which is called the "program". Any of them allows several turns.
@@ -114,6 +115,37 @@ class EnvConfig(Section):
         """Each reward function's weight, by its name."""
         return dict(zip(self.functions, self.reward_weights or [1.0] * len(self.functions), strict=True))
 
+    @property
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that are set but have no effect, each with what it would need. In a mixture, a set may use them."""
+        needs = {name: f"reward={name}" for name in (CODE, JUDGE) if name not in self.functions}
+        for key, required in _REQUIRED_PROGRAM_KEYS.items():
+            if self.program.keys().isdisjoint(required):
+                needs[key] = " or ".join(required)
+        fields = type(self).model_fields
+        return {
+            key: need
+            for key, need in needs.items()
+            if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        }
+
+    def overridden(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of this section with a data set's `env` keys in their place, ready to be validated.
+
+        A key takes with it the keys that only make sense beside its old value.
+        """
+        values = self.model_dump()
+        if "reward" in keys:
+            values["reward_weights"] = None
+        if keys.get("agent"):
+            values |= dict.fromkeys(PROGRAM_KEYS)
+        elif any(keys.get(key) for key in PROGRAM_KEYS):
+            values["agent"] = None
+        for key, value in keys.items():
+            is_subsection = isinstance(values.get(key), dict) and isinstance(value, Mapping)
+            values[key] = {**values[key], **value} if is_subsection else value
+        return values
+
     @field_validator("reward", "tools", "pass_variables", mode="before")
     @classmethod
     def _accept_a_single_name(cls, names: Any, info: ValidationInfo) -> Any:
@@ -148,16 +180,12 @@ class EnvConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_no_key_is_ignored(self) -> Self:
+    def _check_agent_is_alone(self) -> Self:
         for key in self.program:
             if self.agent and key != "agent":
                 raise ValueError(
                     f"{key} would be ignored, because the agent runs the whole episode; remove one of them"
                 )
-        for key, required in _REQUIRED_PROGRAM_KEYS.items():
-            default = type(self).model_fields[key].get_default(call_default_factory=True)
-            if getattr(self, key) != default and self.program.keys().isdisjoint(required):
-                raise ValueError(f"{key} would be ignored without {' or '.join(required)}; remove it")
         return self
 
 

@@ -12,11 +12,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nemo_rl.data.order import Schedule
 from nemo_rl.data.problems import Problem
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rollouts.curriculum import Curriculum
 from nemo_rl.rollouts.episode import Group, episodes_of
-from nemo_rl.rollouts.runner import Runner, group_seeds
+from nemo_rl.rollouts.runner import GroupRequest, Runner, group_seeds
 from nemo_rl.rollouts.summary import check_any_scored
 from nemo_rl.tracking.metrics import Timer
 
@@ -148,6 +149,7 @@ class Buffer:
     max_draws: int | None = None  # for dynamic sampling, which draws again while too few groups' rewards differ
     max_wait: float | None = None  # the most seconds to wait for old groups while newer ones are ready
     needs_scores: bool = True  # whether a step in which every reward fails is an error
+    curriculum: Curriculum | None = None  # if there is one, it chooses the prompt at each position
 
     def __post_init__(self) -> None:
         self._positions_under_way: dict[Future[Group], int] = {}
@@ -173,7 +175,11 @@ class Buffer:
             if position in overdue:
                 del self._positions_under_way[future]
                 future.cancel()
-        return StepGroups(sampled, chosen, [self.schedule.row(position) for position in overdue])
+        overdue_problems = [self._problem_at(position) for position in overdue]
+        if self.curriculum:
+            for position in overdue:
+                self.curriculum.record(position, None)
+        return StepGroups(sampled, chosen, overdue_problems)
 
     def state(self) -> BufferState:
         """A snapshot for a checkpoint, with every group that has finished by now."""
@@ -193,13 +199,22 @@ class Buffer:
         """Start what may start, and take one step's worth of finished groups."""
         with self.runner.waiting(timer):
             admitted = self.scheduler.admit(step)
-            problems = {pending.seed: self.schedule.row(pending.position) for pending in admitted}
-            futures = self.runner.start(problems, self.group_size, self.sampling)
+            requests = [
+                GroupRequest(self._problem_at(pending.position), pending.seed, self.group_size, self.sampling)
+                for pending in admitted
+            ]
+            futures = self.runner.start(requests)
             self._positions_under_way.update(zip(futures, (pending.position for pending in admitted), strict=True))
             ready = self._wait_until_ready(step, timer)
         self.scheduler.take(ready)
+        if self.curriculum:
+            for pending in ready:
+                self.curriculum.record(pending.position, pending.group)
         self.runner.report(_groups(ready))
         return ready
+
+    def _problem_at(self, position: int) -> Problem:
+        return (self.curriculum or self.schedule).row(position)
 
     def _wait_until_ready(self, step: int, timer: Timer) -> list[PendingGroup]:
         """Wait until enough groups have finished for `step`, and return them.

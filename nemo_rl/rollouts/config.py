@@ -1,4 +1,4 @@
-"""The settings of asynchronous rollouts: the section `grpo.async_grpo`."""
+"""How rollouts are scheduled: the sections `grpo.async_grpo` and `grpo.curriculum`."""
 
 from typing import Literal, Self
 
@@ -56,3 +56,19 @@ class AsyncConfig(Section):
                 "set in_flight_weight_updates=true"
             )
         return self
+
+
+class CurriculumConfig(Section):
+    """Whether prompts are drawn by their pass rates.
+
+    This is the class of `grpo.curriculum`. To give an algorithm of your own a curriculum, give its section a field of
+    this class, and return that field from `RolloutJob.curriculum`.
+    """
+
+    enabled: bool = False
+    """Whether to skip, on later passes over a set, most of the prompts that are always or never solved."""
+
+    min_probability: float = Field(0.02, ge=0.001, le=1)
+    """The chance that a pass draws a prompt whose completions all get the same reward. It is above 0, so that the run
+    notices when such a prompt has become solvable.
+    """

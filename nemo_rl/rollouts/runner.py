@@ -30,9 +30,9 @@ from nemo_rl.tracking.samples import Sample
 type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
 
 
-def group_seeds(key: tuple[int, ...], count: int, first: int = 0) -> list[int]:
-    """Return `count` group seeds from the random stream that `key` seeds, skipping its first `first` values."""
-    return np.random.default_rng(key).integers(2**62, size=first + count)[first:].tolist()
+def group_seeds(key: tuple[int, ...], count: int) -> list[int]:
+    """Return `count` group seeds from the random stream that `key` seeds."""
+    return np.random.default_rng(key).integers(2**62, size=count).tolist()
 
 
 @dataclass
@@ -85,7 +85,25 @@ class RewardFunctions(Protocol):
 
     async def score(self, call: Call, /) -> list[Score]: ...
 
+
+class Tasks(Protocol):
+    """What the runner needs of `run.task.Task`: the environment and the rewards of each problem's data set."""
+
+    def environment_of(self, problem: Problem, /) -> Environment: ...
+
+    def rewards_of(self, problem: Problem, /) -> RewardFunctions: ...
+
     def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None = None, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    """A group of episodes to play."""
+
+    problem: Problem
+    seed: int  # no other group under way may have it
+    size: int
+    sampling: Sampling
 
 
 class Runner:
@@ -93,8 +111,7 @@ class Runner:
 
     def __init__(
         self,
-        environment: Environment,
-        rewards: RewardFunctions,
+        tasks: Tasks,
         get_sampler: Callable[[], Sampler],
         report_failure: Callable[[Failure, Sample], None],
         trainer_state: Callable[[], Mapping[str, Any]] = dict,
@@ -105,13 +122,11 @@ class Runner:
             report_failure: Is told of each failed reward, and of each fault in an episode.
             trainer_state: Gives the run's progress, for reward functions that ask for it.
         """
-        self._environment = environment
-        self._rewards = rewards
+        self._tasks = tasks
         self._get_sampler = get_sampler
         self._report_failure = report_failure
         self._trainer_state = trainer_state
-        limit = environment.max_episodes
-        self._episode_slots = asyncio.Semaphore(limit) if limit else nullcontext()
+        self._episode_slots: dict[int, asyncio.Semaphore] = {}  # environments with the same limit share it
         self._groups_under_way = 0
         self._last_episode_ended = self._count_last_changed = time.perf_counter()
         self._idle_seconds = 0.0
@@ -125,26 +140,10 @@ class Runner:
         self._loop.call_soon_threadsafe(self._closed.set)
         self._thread.join()
 
-    def greedy(self, problems: Sequence[Problem], first: int = 0) -> list[Group]:
-        """One greedy episode for each problem. `first` is as for `collect`."""
-        return self.collect(problems, (0,), 1, Sampling(temperature=0), Timer(), first)
-
-    def collect(
-        self,
-        problems: Sequence[Problem],
-        seed: tuple[int, ...],
-        size: int,
-        sampling: Sampling,
-        timer: Timer,
-        first: int = 0,
-    ) -> list[Group]:
-        """Play a group of `size` episodes for each entry of `problems`, also where two are the same, and wait for all.
-
-        When a list is collected in parts, `first` is where this part begins, so that each problem has its own seed.
-        """
-        with self.waiting(timer):
-            seeds = group_seeds(seed, len(problems), first)
-            futures = self.start(dict(zip(seeds, problems, strict=True)), size, sampling)
+    def collect(self, requests: Sequence[GroupRequest]) -> list[Group]:
+        """Play these groups, and wait for all of them."""
+        with self.waiting(Timer()):
+            futures = self.start(requests)
             unfinished = set(futures)
             while unfinished:
                 self.wait_for_any(unfinished)
@@ -171,19 +170,19 @@ class Runner:
         timer.seconds["generation"] += generation_ended - start
         timer.seconds["reward_calculation"] += time.perf_counter() - generation_ended
 
-    def start(self, problems: Mapping[int, Problem], size: int, sampling: Sampling) -> list[Future[Group]]:
-        """Start a group for each problem. `problems` is keyed by seed. Cancelling a future ends its episodes."""
+    def start(self, requests: Sequence[GroupRequest]) -> list[Future[Group]]:
+        """Start these groups. Cancelling a future ends its episodes."""
         state = self._trainer_state()
 
         async def start_together() -> list[Future[Group]]:  # so that their requests reach the engines in one call
-            groups = (self._play_group(problem, seed, size, sampling, state) for seed, problem in problems.items())
+            groups = (self._play_group(request, state) for request in requests)
             return [asyncio.run_coroutine_threadsafe(group, self._loop) for group in groups]
 
         return self._await(start_together())
 
     def wait_for_any(self, groups: Collection[Future[Group]], timeout_seconds: float | None = None) -> None:
         """Wait until one of these groups is scored. With the local runtime, reward functions run within this call."""
-        self._rewards.wait_for_any(groups, timeout_seconds)
+        self._tasks.wait_for_any(groups, timeout_seconds)
 
     def report(self, groups: Sequence[Group]) -> None:
         """Show the failures of these groups."""
@@ -201,17 +200,19 @@ class Runner:
 
         return self._await(read_and_reset())
 
-    async def _play_group(
-        self, problem: Problem, seed: int, size: int, sampling: Sampling, state: Mapping[str, Any]
-    ) -> Group:
+    async def _play_group(self, request: GroupRequest, state: Mapping[str, Any]) -> Group:
+        problem, seed, size = request.problem, request.seed, request.size
         sampler = self._sampler
+        environment = self._tasks.environment_of(problem)
+        limit = environment.max_episodes
+        slots = self._episode_slots.setdefault(limit, asyncio.Semaphore(limit)) if limit else nullcontext()
 
         async def play(number: int) -> Episode:
-            async with self._episode_slots:
-                return await self._environment.play(problem, TokenCompleter(sampler, sampling, seed, number, size))
+            async with slots:
+                return await environment.play(problem, TokenCompleter(sampler, request.sampling, seed, number, size))
 
         def score(call: Call) -> Awaitable[list[Score]]:
-            return self._rewards.score(replace(call, seed=seed, trainer_state=state))
+            return self._tasks.rewards_of(problem).score(replace(call, seed=seed, trainer_state=state))
 
         self._count_groups(+1)
         try:
@@ -220,7 +221,7 @@ class Runner:
             finally:
                 sampler.release(seed)
             self._last_episode_ended = time.perf_counter()
-            scores = await self._environment.score(problem, episodes, score)
+            scores = await environment.score(problem, episodes, score)
         finally:
             self._count_groups(-1)
         scored = [replace(episode, score=score) for episode, score in zip(episodes, scores, strict=True)]

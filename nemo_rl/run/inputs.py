@@ -4,34 +4,23 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.base import checksums
 from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.data.order import Concatenation
+from nemo_rl.data.sets import DATA_KEYS, OTHER_KEYS
 from nemo_rl.errors import UserError
 from nemo_rl.run.job import Job, RolloutJob
-from nemo_rl.run.rows import GivenRows, check_positions, load_rows, validation_rows
+from nemo_rl.run.python_inputs import Functions, PythonInputs
+from nemo_rl.run.rows import check_positions, load_rows, sets_to_validate_on
 from nemo_rl.run.task import Task
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.runtime.user_code import load_object, object_digest
 
-type Functions = Mapping[str, Callable[..., Any]]
-
 # The parameters that a user's `loss=` or `advantage=` function must accept.
 _PARAMETERS = {"loss": ("logprobs", "batch"), "advantage": ("rewards", "episodes")}
-
-
-@dataclass(frozen=True)
-class PythonInputs:
-    """The objects that the caller of `nemo_rl.train` has passed. The config has `<python>` in their place."""
-
-    rows: GivenRows = field(default_factory=dict)
-    rewards: Functions = field(default_factory=dict)  # by their entries in env.reward
-    program: Functions = field(default_factory=dict)  # by their entries in env.tools, .environment, .user or .agent
-    functions: Functions = field(default_factory=dict)  # by their keys, such as loss_fn.function
-    on_step: Callable[[dict[str, Any]], object] = lambda metrics: None
-    owns_process: bool = False  # true for the command line, where a second Ctrl-C may end the process at once
+_KEYS_THAT_SHAPE_VALIDATION = {"name", "env", "num_generations_per_prompt", *DATA_KEYS, *OTHER_KEYS}
 
 
 class JobInputs:
@@ -39,7 +28,10 @@ class JobInputs:
 
     Attributes:
         data: The prepared training and validation rows.
-        validation_rows: The validation rows that are used.
+        validation_sets: The validation sets, each with the rows of it that are used.
+        validation_rows: The rows of all `validation_sets`.
+        data_digest: Of the training rows.
+        validation_digest: Of the validation rows, and of the sets' settings.
         functions: The user's functions that the job's `function_keys` name, by key.
         task: The environment, rewards and engine of a job that samples.
     """
@@ -56,17 +48,39 @@ class JobInputs:
         with ExitStack() as stack:
             self.task = None
             if isinstance(job, RolloutJob):
-                task = Task(job, models["policy"], layout, given.rows, given.rewards, given.program)
+                task = Task(job, models["policy"], layout, given)
                 self.task = stack.enter_context(closing(task))
-            self.data = self.task.problems if self.task else load_rows(job, models["policy"], given.rows)
-            self.validation_rows = validation_rows(job, self.data.validation)
+            self.data = self.task.problems if self.task else load_rows(job, models["policy"], given)
+            self.validation_sets = sets_to_validate_on(job, self.data)
+            self.validation_rows = Concatenation([prepared.rows for prepared in self.validation_sets])
             for model in models.values():
                 check_positions(model, self.task.longest if self.task else self.data.longest)
+            self.data_digest = _joined_digest([prepared.summary.digest for prepared in self.data.training_sets])
+            self.validation_digest = self._validation_digest(job)
             self.close = stack.pop_all().close
 
     def code_digests(self) -> dict[str, str]:
-        """A digest of each piece of the user's code, by name, for a resumed run to notice a change."""
-        return self._function_digests | (self.task.code_digests() if self.task else {})
+        """A digest of each piece of the user's code that training uses, for a resumed run to notice a change."""
+        return self._function_digests | (self.task.code_digests(self.data.training_sets) if self.task else {})
+
+    def _validation_digest(self, job: Job) -> str:
+        """Checkpoints are ranked against each other only if this agrees, so it covers whatever a validation measures."""
+        parts = [prepared.summary.digest for prepared in self.validation_sets] or [self.data_digest]
+        for prepared in self.validation_sets:
+            for owner in prepared.dataset.lineage:
+                if settings := owner.source.model_dump(include=_KEYS_THAT_SHAPE_VALIDATION, exclude_none=True):
+                    parts.append(f"{prepared.summary.digest} {settings}")
+        if isinstance(job, RolloutJob) and self.task:
+            if job.loop.num_val_generations_per_prompt > 1:
+                parts.append(f"{job.loop.num_val_generations_per_prompt} generations")
+            validation_code = self.task.code_digests(self.validation_sets).items() - self.code_digests().items()
+            parts += [digest for _, digest in validation_code]
+        return f"{len(self.validation_rows)} of {_joined_digest(parts)}"
+
+
+def _joined_digest(parts: list[str]) -> str:
+    """One digest for several parts in any order. A single part is a digest already."""
+    return parts[0] if len(parts) == 1 else checksums.of_bytes(repr(sorted(parts)).encode())
 
 
 def _users_methods(job_class: type[Job]) -> list[Callable[..., Any]]:

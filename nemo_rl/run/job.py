@@ -23,11 +23,14 @@ from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, SamplingPolicyConfig, check_fits_ranks
 from nemo_rl.config.validation import RootConfig
 from nemo_rl.data import arithmetic
-from nemo_rl.data.config import ARITHMETIC, DataConfig, PairDataConfig, PromptDataConfig, SFTDataConfig
+from nemo_rl.data.config import DataConfig, PairDataConfig, PromptDataConfig, SFTDataConfig
+from nemo_rl.data.sets import DataSet, training_sets, validation_sets
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import PolicyConfig
-from nemo_rl.rollouts.config import AsyncConfig
+from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
+from nemo_rl.run import set_settings
+from nemo_rl.run.set_settings import RolloutSettings
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.tracking.config import LoggerConfig
 
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 
 DEFAULT_ROWS_PER_STEP = 32
 DEFAULT_MAX_TURNS = 20
+LENGTH_KEY = "policy.max_total_sequence_length"
 
 
 class LoopConfig(Section):
@@ -70,7 +74,7 @@ class LoopConfig(Section):
     """Whether to validate after the last step."""
 
     max_val_samples: PositiveInt | Literal["auto"] | None = "auto"
-    """The most rows to validate on. They are a random sample that is the same in every run. With null, all rows are
+    """The most rows of each set to validate on. They are a random sample that is the same in every run. With null, all rows are
     used. `auto` means 256, but all rows if they were held out by `data.train.split_validation_size`, and all rows in
     `nemo-rl eval`.
     """
@@ -110,6 +114,11 @@ class RolloutConfig(LoopConfig):
 
     num_generations_per_prompt: PositiveInt = 1
     """The number of completions, or episodes, that are sampled for each prompt."""
+
+    num_val_generations_per_prompt: PositiveInt = 1
+    """The number of completions for each validation prompt. With 1, validation is greedy. With more, it samples as
+    training does, and averages each prompt's results.
+    """
 
     max_rollout_turns: PositiveInt | None = None
     """The most turns that the model may take in one episode. Null means 20. A value above 1 needs `env.tools`,
@@ -167,6 +176,9 @@ class Job(RootConfig):
 
     can_sample: ClassVar[bool] = False
     """Whether the policy can sample, which is true only in a `RolloutJob`."""
+
+    unread_set_keys: ClassVar[tuple[str, ...]] = (*set_settings.ROLLOUT_KEYS, *set_settings.TOKENISING_KEYS)
+    """The keys of a data set that this kind of job refuses."""
 
     policy: PolicyConfig = PolicyConfig(model_name=DEFAULT_MODEL)
     """The model that is trained, with its precision, length limit and batch size. See docs/reference/models.md."""
@@ -237,7 +249,12 @@ class Job(RootConfig):
     @property
     def is_on_built_in_data(self) -> bool:
         """Whether the training rows are the built-in sums."""
-        return not self.data.train.data_path and self.data.train.dataset_name == ARITHMETIC
+        return len(self.data.train_sources) == 1 and training_sets(self.data)[0].is_built_in
+
+    @property
+    def data_sets(self) -> list[DataSet]:
+        """The training sets, and then the validation sets."""
+        return [*training_sets(self.data), *validation_sets(self.data)]
 
     @property
     def is_default_task(self) -> bool:
@@ -280,7 +297,7 @@ class Job(RootConfig):
         name = self.checkpointing.metric_name or next(iter(self.ranking_metrics))
         higher_is_better = self.checkpointing.higher_is_better
         if higher_is_better is None:
-            higher_is_better = self.ranking_metrics[name]
+            higher_is_better = self.ranking_metrics[self._without_set_name(name)]
         return self.checkpointing.model_copy(update={"metric_name": name, "higher_is_better": higher_is_better})
 
     def with_defaults(self, on_gpus: bool) -> Self:
@@ -330,8 +347,25 @@ class Job(RootConfig):
     @model_validator(mode="after")
     def _checkpoints_can_be_ranked(self) -> Self:
         name = self.checkpointing.metric_name
-        if name not in (None, *self.ranking_metrics):
-            raise ValueError(f"checkpointing.metric_name={name}: choose one of {', '.join(self.ranking_metrics)}")
+        if name is not None and self._without_set_name(name) not in self.ranking_metrics:
+            example = next((dataset.name for dataset in validation_sets(self.data) if dataset.name), None)
+            of_one_set = f". For one validation set, begin with validation/{example}/" if example else ""
+            raise ValueError(
+                f"checkpointing.metric_name={name}: choose one of {', '.join(self.ranking_metrics)}{of_one_set}"
+            )
+        return self
+
+    def _without_set_name(self, metric: str) -> str:
+        """Turn a validation set's metric, such as `validation/math/accuracy`, into the overall metric's name."""
+        for dataset in validation_sets(self.data):
+            if dataset.name and metric.startswith(prefix := f"validation/{dataset.name}/"):
+                return f"validation/{metric.removeprefix(prefix)}"
+        return metric
+
+    @model_validator(mode="after")
+    def _keys_of_sets_have_an_effect(self) -> Self:
+        set_settings.check_keys_are_read(self.data_sets, self.data, self.unread_set_keys, self.title)
+        set_settings.check_length_limits(self.data_sets, self.policy.max_total_sequence_length)
         return self
 
     @model_validator(mode="after")
@@ -351,6 +385,7 @@ class ExampleJob(Job):
     """
 
     section_base = ExampleConfig
+    unread_set_keys = set_settings.ROLLOUT_KEYS
     steps_on_built_in_data = arithmetic.SFT_STEPS
 
     data: SFTDataConfig = SFTDataConfig()
@@ -364,6 +399,7 @@ class PairJob(Job):
     `episode` is the number of the pair, and `sign` is 1 for the chosen sequence and -1 for the rejected one.
     """
 
+    unread_set_keys = set_settings.ROLLOUT_KEYS
     steps_on_built_in_data = arithmetic.PAIR_STEPS
     ranking_metrics: ClassVar[dict[str, bool]] = {
         "validation/loss": False,
@@ -387,6 +423,7 @@ class RolloutJob(Job):
 
     section_base = RolloutConfig
     can_sample = True
+    unread_set_keys = ()
 
     learns_from_rewards: ClassVar[bool] = True
     """Whether the updates depend on rewards. If False, rewards are only logged: a step continues when every reward
@@ -400,6 +437,8 @@ class RolloutJob(Job):
         "train/reward": True,
         "train/loss": False,
     }
+
+    _is_evaluation: bool = False
 
     policy: SamplingPolicyConfig = SamplingPolicyConfig(model_name=DEFAULT_MODEL)
     data: PromptDataConfig = PromptDataConfig()
@@ -418,6 +457,11 @@ class RolloutJob(Job):
     def async_rollouts(self) -> AsyncConfig:
         """Whether and how sampling overlaps with training. By default it does not; override this to turn it on."""
         return AsyncConfig()
+
+    @property
+    def curriculum(self) -> CurriculumConfig:
+        """Whether prompts are drawn by their pass rates. By default they are not; override this to turn it on."""
+        return CurriculumConfig()
 
     @property
     def max_draws(self) -> int | None:
@@ -444,42 +488,84 @@ class RolloutJob(Job):
 
     @property
     def max_new_tokens(self) -> int:
-        """The most tokens of one turn: `policy.generation.max_new_tokens`, or its default."""
-        answers_sums = self.is_on_built_in_data and not self.env.program
-        default = arithmetic.MAX_NEW_TOKENS if answers_sums else DEFAULT_MAX_NEW_TOKENS
+        """The most tokens of one turn: `policy.generation.max_new_tokens`, or its default. A set may override it."""
+        default = arithmetic.MAX_NEW_TOKENS if self._answers_sums else DEFAULT_MAX_NEW_TOKENS
         return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length or default)
+
+    def for_evaluation(self) -> Self:
+        """A copy whose default of `max_new_tokens` follows the validation data, and not the training data."""
+        job = self.model_copy()
+        job._is_evaluation = True
+        return job
+
+    @property
+    def _answers_sums(self) -> bool:
+        """Whether all that the job samples is short answers to the built-in sums."""
+        if self._is_evaluation and self.data.validation_sources:
+            sets = validation_sets(self.data) if len(self.data.validation_sources) == 1 else []
+        else:
+            sets = training_sets(self.data) if self.is_on_built_in_data else []
+        return len(sets) == 1 and sets[0].is_built_in and not set_settings.env_of(sets[0], self.env).program
+
+    @property
+    def max_new_tokens_by_set(self) -> dict[str | None, int]:
+        """The most tokens of one turn in each training set, by the name that `group.problem.dataset` has."""
+        return {dataset.name: self.settings_of(dataset).max_new_tokens for dataset in training_sets(self.data)}
+
+    def settings_of(self, dataset: DataSet) -> RolloutSettings:
+        """The `env` section and the limits of one of `data_sets`."""
+        inherited_limit = min(self.max_new_tokens, dataset.setting("max_total_sequence_length") or self.max_new_tokens)
+        return RolloutSettings(
+            dataset,
+            env=set_settings.env_of(dataset, self.env),
+            max_new_tokens=dataset.setting("max_new_tokens") or inherited_limit,
+            max_turns=dataset.setting("max_rollout_turns") or self.max_turns,
+        )
+
+    @property
+    def rollout_settings(self) -> list[RolloutSettings]:
+        """The settings of each of `data_sets`."""
+        return [self.settings_of(dataset) for dataset in self.data_sets]
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether any set has episodes of several turns."""
+        return any(settings.env.program for settings in self.rollout_settings)
 
     def resolved(self) -> dict[str, Any]:
         values = self.model_dump()
         values["policy"]["generation"]["max_new_tokens"] = self.max_new_tokens
-        if self.env.program:
+        if self.has_episodes:
             values[self.algorithm]["max_rollout_turns"] = self.max_turns
-        if not (self.env.environment or self.env.agent):  # these two may score their episodes themselves
+        # An environment or an agent may score its episodes itself.
+        if not any(settings.env.environment or settings.env.agent for settings in self.rollout_settings):
             values["env"]["reward"] = self.env.functions or None
         return values
 
     @model_validator(mode="after")
     def _completions_can_reach_their_limit(self) -> Self:
-        new_tokens = self.policy.generation.max_new_tokens or 0
-        total_tokens = self.policy.max_total_sequence_length
-        if total_tokens and new_tokens > total_tokens:
-            raise ValueError(
-                f"policy.generation.max_new_tokens={new_tokens} is more than policy.max_total_sequence_length="
-                f"{total_tokens}, which limits a prompt and its completion together; raise the second"
+        policy_limit = self.policy.max_total_sequence_length
+        _check_room("policy.generation.max_new_tokens", self.policy.generation.max_new_tokens, LENGTH_KEY, policy_limit)
+        for dataset in self.data_sets:
+            _check_room(
+                f"{dataset.section}.max_new_tokens",
+                dataset.source.max_new_tokens,
+                dataset.key_name("max_total_sequence_length", otherwise=LENGTH_KEY),
+                dataset.setting("max_total_sequence_length") or policy_limit,
             )
         return self
 
     @model_validator(mode="after")
     def _episode_keys_have_an_effect(self) -> Self:
-        turns = self.loop.max_rollout_turns or 1
-        if turns > 1 and not self.env.program:
-            raise ValueError(
-                f"{self.algorithm}.max_rollout_turns={turns} would be ignored, because nothing answers the "
-                "model; set env.tools, env.environment, env.user or env.agent"
-            )
-        for key in ("system_prompt", "system_key", "prompt_template", "max_input_seq_length"):
-            if self.env.agent and getattr(self.data, key) is not None:
-                raise ValueError(f"data.{key} would be ignored, because env.agent writes its own prompts; remove it")
+        settings = self.rollout_settings
+        set_settings.check_env_keys(self.env, settings)
+        set_settings.check_episode_keys(settings, self.data, self.loop.max_rollout_turns, self.algorithm)
+        return self
+
+    @model_validator(mode="after")
+    def _curriculum_has_pass_rates(self) -> Self:
+        if self.curriculum.enabled and self.loop.num_generations_per_prompt < 2:
+            raise ValueError(f"a curriculum needs {self.algorithm}.num_generations_per_prompt of at least 2")
         return self
 
     @model_validator(mode="after")
@@ -492,3 +578,11 @@ class RolloutJob(Job):
                 f"({self.algorithm}.num_prompts_per_step times {self.algorithm}.num_generations_per_prompt)"
             )
         return self
+
+
+def _check_room(new_key: str, new_tokens: int | None, total_key: str, total_tokens: int | None) -> None:
+    if new_tokens and total_tokens and new_tokens > total_tokens:
+        raise ValueError(
+            f"{new_key}={new_tokens} is more than {total_key}={total_tokens}, which limits a prompt and its completion "
+            "together; raise the second"
+        )

@@ -13,13 +13,15 @@ from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.client.session import POLICY, Session, open_model
 from nemo_rl.compat.ray_jobs import is_in_ray_job_folder
-from nemo_rl.data.order import Schedule
+from nemo_rl.data.prepare import PreparedSet
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.errors import Stopped, UserError, WorkerLost
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.run import resume
-from nemo_rl.run.inputs import JobInputs, PythonInputs
+from nemo_rl.run.inputs import JobInputs
 from nemo_rl.run.job import Job, RolloutJob
-from nemo_rl.run.rows import describe
+from nemo_rl.run.python_inputs import PythonInputs
+from nemo_rl.run.rows import describe, describe_mixture, new_schedule
 from nemo_rl.run.run import Run
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.runtime.start import plan_cluster
@@ -64,11 +66,13 @@ class _Launch:
     def train(self) -> Path | None:
         job, data = self._job, self._inputs.data
         identity = self._identity()
+        schedule = self._schedule()
         if self._checkpoint:
-            resume.check_same_data(job, self._checkpoint, identity, data.summaries["data.train"])
-            resume.check_has_rows_left(job, self._checkpoint, len(data.train))
+            resume.check_same_tokenizer(self._checkpoint, identity)
+            self._data_changes()  # refuses other rows
+            resume.check_has_rows_left(job, self._checkpoint, schedule.mixture)
             identity.check_unchanged(self._checkpoint, job.checkpointing, identity.digests())
-        num_steps = len(self._schedule())
+        num_steps = len(schedule)
         describe(data)
         say(
             f"{job.title} on {job.policy.model_name}: {num_steps:,} steps, {self._layout}, "
@@ -79,9 +83,10 @@ class _Launch:
             return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
         if self._checkpoint:
             say(f"Resuming from {self._checkpoint.path}.")
+        describe_mixture(schedule, self._steps_done)
         if job.dry_run:
             if self._inputs.task:
-                self._inputs.task.try_rewards(data.train)
+                self._inputs.task.try_rewards([*data.training_sets, *_with_own_env(self._inputs.validation_sets)])
             say(DRY_RUN)
             return None
 
@@ -107,28 +112,29 @@ class _Launch:
         return self._checkpoint.record.step if self._checkpoint else 0
 
     def _identity(self) -> Identity:
-        summaries = self._inputs.data.summaries
-        validation_source = summaries.get("data.validation", summaries["data.train"])
         return Identity(
             algorithm=self._job.algorithm,
             config=redacted(self._job.resolved()),
-            data_digest=summaries["data.train"].digest,
-            validation_digest=f"{len(self._inputs.validation_rows)} of {validation_source.digest}",
+            data_digest=self._inputs.data_digest,
+            validation_digest=self._inputs.validation_digest,
             tokenizer=fingerprint(self._models[POLICY].tokenizer),
             digests=lambda: self._model_digests | self._inputs.code_digests(),
         )
 
     def _schedule(self) -> Schedule[Any]:
         """Assign rows to steps, continuing from the checkpoint's position in the data."""
-        job = self._job
-        schedule = Schedule(
-            self._inputs.data.train,
-            per_step=job.rows_per_step,
-            max_steps=job.loop.max_num_steps,
-            max_epochs=job.loop.max_num_epochs,
-            seed=job.loop.seed if job.data.shuffle else None,
-        )
-        return schedule.resumed(self._steps_done, self._checkpoint.record.data_position if self._checkpoint else 0)
+        schedule = new_schedule(self._job, self._inputs.data)
+        if not self._checkpoint:
+            return schedule
+        position = self._checkpoint.record.data_position
+        stored = resume.stored_mixture(self._checkpoint, self._inputs.data.training_sets)
+        schedule.mixture = schedule.mixture.continuing(stored, position)
+        return schedule.resumed(self._steps_done, position)
+
+    def _data_changes(self) -> dict[str, tuple[Any, Any]]:
+        if not self._checkpoint:
+            return {}
+        return resume.data_changes(self._job, self._checkpoint, self._inputs.data.training_sets)
 
     def _run_with_restarts(self, logger: RunLogger, identity: Identity, checkpoints: Path) -> None:
         """Run the loop on new workers, and again from the latest checkpoint whenever one of them is lost."""
@@ -195,6 +201,7 @@ class _Launch:
             estimate_bytes=checkpoint_bytes,
             warn=logger.warn,
             on_saved=reset_restart_counts,
+            data_changes=self._data_changes(),
         )
         if self._checkpoint:
             saver.check_starting_weights(self._checkpoint)
@@ -231,6 +238,15 @@ class _TotalOptimizerSteps:
         last_rows = self._schedule.position(last_step) - self._schedule.position(last_step - 1)
         remaining = full_steps * self._job.optimizer_steps(self._schedule.per_step)
         return self._optimizer_steps_done + remaining + self._job.optimizer_steps(last_rows)
+
+
+def _with_own_env(sets: list[PreparedSet[Any]]) -> list[PreparedSet[Any]]:
+    """The validation sets whose rewards may differ from those of the training sets."""
+    return [
+        prepared
+        for prepared in sets
+        if prepared.dataset.role == "validation" and (prepared.dataset.source.env or not prepared.dataset.parent)
+    ]
 
 
 def _check_files(checkpoint: Checkpoint) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import FROM_PYTHON, dotted
 from nemo_rl.base.streams import warn
 from nemo_rl.chat.model_files import GENERATION_CONFIG, model_file
-from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE
+from nemo_rl.checkpoint.config import ALLOW_CHANGES, DATA_KEYS, LOOP_KEYS_FOR_DATA, REWARD_KEYS, TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
 from nemo_rl.checkpoint.migrations import migrated_config, settings_to_keep
 from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config.validation import validate
-from nemo_rl.data.cache import Summary
+from nemo_rl.data.mixture import MixedSet, Mixture, MixtureState
+from nemo_rl.data.prepare import PreparedSet
+from nemo_rl.data.sets import training_sets
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
 from nemo_rl.run.job import Job
@@ -27,10 +29,15 @@ _MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
 _MAY_CHANGE = (
     *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
-    *("data.train.data_path", "data.encoding"),  # the rows themselves are compared
-    *("env.num_workers", "env.timeout_seconds", "env.episode_timeout_seconds", "env.max_concurrent_episodes"),
-    *("env.on_other_nodes", "env.endpoint_host", "env.endpoint_port", "env.pass_variables"),
+    "data.encoding",  # the rows themselves are compared
 )
+# The same, within `env` and within a set's `env`.
+_ENV_KEYS_THAT_MAY_CHANGE = (
+    *("num_workers", "timeout_seconds", "episode_timeout_seconds", "max_concurrent_episodes"),
+    *("on_other_nodes", "endpoint_host", "endpoint_port", "pass_variables"),
+)
+# The keys of a training set that only say how its rows are obtained. The rows themselves are compared.
+_SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor")
 # The same, within the section of each model and within the algorithm's section.
 _MODEL_KEYS_THAT_MAY_CHANGE = (
     *("sequence_packing", "dynamic_batching", "train_micro_batch_size", "dtensor_cfg"),
@@ -40,7 +47,7 @@ _MODEL_KEYS_THAT_MAY_CHANGE = (
 )
 _LOOP_KEYS_THAT_MAY_CHANGE = (
     *("max_num_steps", "max_num_epochs"),
-    *("val_period", "val_at_start", "val_at_end", "max_val_samples"),
+    *("val_period", "val_at_start", "val_at_end", "max_val_samples", "num_val_generations_per_prompt"),
 )
 _REMEDY = "To start a new run, give another logger.log_dir and checkpointing.checkpoint_dir."
 
@@ -84,34 +91,64 @@ def model_file_digests(section: str, model_name: str) -> dict[str, str]:
     return digests
 
 
-def check_has_rows_left(job: Job, checkpoint: Checkpoint, rows: int) -> None:
+def check_has_rows_left(job: Job, checkpoint: Checkpoint, mixture: Mixture[Any]) -> None:
     """Refuse to resume a run that has already used more epochs than `max_num_epochs`.
 
     Dynamic sampling uses up more rows than its steps train on, perhaps more than a lowered limit now allows.
     """
     record, loop = checkpoint.record, job.loop
     epochs = loop.max_num_epochs or (None if loop.max_num_steps else 1)
-    if epochs and record.data_position > max(epochs * rows, record.step * job.rows_per_step):
-        used = -(-record.data_position // rows)
+    rows_used = record.data_position - mixture.first_epoch_start
+    if epochs and rows_used > epochs * mixture.epoch_rows and record.data_position > record.step * job.rows_per_step:
+        used = -(-rows_used // mixture.epoch_rows)
         raise UserError(
             f"Cannot resume {checkpoint.path}: it has sampled prompts from {used} epochs, which is more than "
             f"{job.algorithm}.max_num_epochs={epochs}. Raise that key to go on."
         )
 
 
-def check_same_data(job: Job, checkpoint: Checkpoint, identity: Identity, rows: Summary) -> None:
-    """Refuse to resume with another tokenizer, chat template or training rows."""
+def check_same_tokenizer(checkpoint: Checkpoint, identity: Identity) -> None:
+    """Refuse to resume with another tokenizer or chat template."""
     if checkpoint.record.tokenizer != identity.tokenizer:
         raise UserError(
             f"Cannot resume {checkpoint.path}: the files behind policy.tokenizer.name or .chat_template have changed. "
             f"The run's own are in its {MODEL_FILES} folder. {_REMEDY}"
         )
-    if checkpoint.record.data_digest not in (rows.digest, rows.ordered_digest):
-        key = "data_path" if job.data.train.data_path else "dataset_name"
-        raise UserError(
-            f"Cannot resume {checkpoint.path}: data.train.{key}={job.data.train.name} has other rows than that run "
-            f"trained on. {_REMEDY}"
-        )
+
+
+def stored_mixture(checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> MixtureState:
+    """The mixture that a checkpoint was trained on. One without a stored mixture had a single set, perhaps of `sets`."""
+    if state := MixtureState.read(checkpoint.path):
+        return state
+    digest = checkpoint.record.data_digest
+    for prepared in sets:
+        if digest in (prepared.summary.digest, prepared.summary.ordered_digest):
+            return MixtureState((MixedSet(None, len(prepared.rows), prepared.summary.digest),))
+    return MixtureState((MixedSet(None, size=1, digest=digest),))  # its size is not known, and is not needed
+
+
+def data_changes(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> dict[str, tuple[Any, Any]]:
+    """What has changed about the data, its limits and its environments, with the old and the new value by name.
+
+    Raises:
+        UserError: A training set has other rows, and the config does not allow changes.
+    """
+    changes = _differences(_stored_job(job, checkpoint.record.config), job, ignored=_keys_that_may_change(job))
+    changes = {key: values for key, values in changes.items() if key not in REWARD_KEYS}  # the saver reports those
+    earlier_digests = {mixed.name: mixed.digest for mixed in stored_mixture(checkpoint, sets).sets}
+    for prepared in sets:
+        dataset, digest = prepared.dataset, prepared.summary.digest
+        earlier_digest = earlier_digests.get(dataset.name, digest)
+        if earlier_digest == digest:
+            continue
+        if not job.checkpointing.allow_changes:
+            key = "data_path" if dataset.source.data_path else "dataset_name"
+            raise UserError(
+                f"Cannot resume {checkpoint.path}: {dataset.section}.{key}={dataset.source.location} has other rows "
+                f"than that run trained on. {ALLOW_CHANGES} {_REMEDY}"
+            )
+        changes[f"the content of {dataset.section}"] = (earlier_digest[:16], digest[:16])
+    return changes
 
 
 def _stored_run(job: Job, report: Callable[[str], None]) -> tuple[Checkpoint | None, dict[str, Any] | None]:
@@ -159,32 +196,62 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
     """Refuse a job that would train differently from the `stored` config. Returns that config as a job."""
     if job.algorithm not in stored:
         raise UserError(f"Cannot resume {where}: it is not a run of {job.title}. {_REMEDY}")
-    # A key that is newer than the run gets the value that stands for the run's behaviour, or else its default.
-    earlier_job = _filled_in(validate(type(job), migrated_config(stored)), settings_to_keep(stored))
-    before = dict(dotted(redacted(earlier_job.resolved())))
-    now = dict(dotted(redacted(job.resolved())))
-    free_prefixes = tuple(f"{key}." for key in _keys_that_may_change(job))
-    changed = [
-        key for key in before | now if before.get(key) != now.get(key) and not f"{key}.".startswith(free_prefixes)
-    ]
-    if not changed:
+    earlier_job = _stored_job(job, stored)
+    free_keys = _keys_that_may_change(job)
+    keys_with_permission = [*REWARD_KEYS, *DATA_KEYS, *(f"{job.algorithm}.{key}" for key in LOOP_KEYS_FOR_DATA)]
+    refused = _differences(earlier_job, job, ignored=[*free_keys, *keys_with_permission])
+    changes = refused if job.checkpointing.allow_changes else _differences(earlier_job, job, ignored=free_keys)
+    if not changes:
         return earlier_job
 
-    differences = "; ".join(f"{key} is {now.get(key)!r} but was {before.get(key)!r}" for key in changed)
+    differences = "; ".join(f"{key} is {now!r} but was {before!r}" for key, (before, now) in changes.items())
     advice = ""
-    if str(before).count(FROM_PYTHON) > str(now).count(FROM_PYTHON):
+    if str(earlier_job.model_dump()).count(FROM_PYTHON) > str(job.model_dump()).count(FROM_PYTHON):
         advice = " The run had objects from Python. Pass them again."
-    elif set(changed) <= set(REWARD_KEYS):
+    elif not refused:
         advice = f" {ALLOW_CHANGES}"
     raise UserError(f"Cannot resume {where}: {differences}.{advice} {_REMEDY}")
 
 
+def _stored_job(job: Job, stored: Mapping[str, Any]) -> Job:
+    """A stored config as a job. A key that is newer than the run gets the value that stands for the run's behaviour."""
+    return _filled_in(validate(type(job), migrated_config(stored)), settings_to_keep(stored))
+
+
+def _differences(earlier_job: Job, job: Job, ignored: Sequence[str]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each key that differs, except within the `ignored` keys and sections."""
+    before, now = _training_values(earlier_job), _training_values(job)
+    # `data.train` shows which sets have come or gone, so their keys are left out.
+    ignored = [*ignored, *(f"data.train.{name}" for name in set(before["data.train"]) ^ set(now["data.train"]))]
+    ignored_prefixes = tuple(f"{key}." for key in ignored)
+    return {
+        key: (before.get(key), now.get(key))
+        for key in before | now
+        if before.get(key) != now.get(key) and not f"{key}.".startswith(ignored_prefixes)
+    }
+
+
+def _training_values(job: Job) -> dict[str, Any]:
+    """The job's values by dotted key. `data.train` has the names of a list's sets, whose keys stand under the names."""
+    without_validation = job.data.model_copy(update={"validation": []})  # which may decide what a null resolves to
+    values = redacted(job.model_copy(update={"data": without_validation}).resolved())
+    entries = values["data"].pop("train")
+    is_list = isinstance(entries, list)
+    flat = dict(dotted(values))
+    flat["data.train"] = sorted(entry["name"] for entry in entries) if is_list else []
+    for entry in entries if is_list else [entries]:
+        prefix = f"data.train.{entry['name']}." if is_list else "data.train."
+        flat |= dotted({key: value for key, value in entry.items() if key not in _SET_KEYS_THAT_MAY_CHANGE}, prefix)
+    return flat
+
+
 def _keys_that_may_change(job: Job) -> list[str]:
-    """The keys and sections in which a resumed job may differ from its checkpoint."""
+    """The keys and sections in which a resumed job may always differ from its checkpoint."""
+    env_sections = ["env", *(f"{dataset.section}.env" for dataset in training_sets(job.data))]
     return [
         *_MAY_CHANGE,
+        *(f"{section}.{key}" for section in env_sections for key in _ENV_KEYS_THAT_MAY_CHANGE),
         *(f"{section}.{key}" for section in job.models for key in _MODEL_KEYS_THAT_MAY_CHANGE),
         *(f"{job.algorithm}.{key}" for key in _LOOP_KEYS_THAT_MAY_CHANGE),
         *TUNABLE,
-        *(REWARD_KEYS if job.checkpointing.allow_changes else ()),
     ]

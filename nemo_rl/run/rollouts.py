@@ -1,23 +1,29 @@
 """`run.rollouts`: the scored groups of each step, for an algorithm that derives from `RolloutJob`."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.data.problems import Problem
 from nemo_rl.errors import UserError
+from nemo_rl.rollouts import metrics as group_metrics
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.buffer import WAITING_FOR_OLDEST, Buffer, StalenessScheduler, StepGroups
+from nemo_rl.rollouts.curriculum import Curriculum, CurriculumState
 from nemo_rl.rollouts.episode import Group, episodes_of
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.rollouts.stored import read_buffer, write_buffer
 from nemo_rl.run.diagnostics import AsyncAdvice, Diagnostics, fresh_prob_error
 from nemo_rl.run.job import RolloutJob
 from nemo_rl.run.task import Task
+from nemo_rl.run.validation import greedy_requests, validation_requests
 from nemo_rl.tracking.samples import Sample
 
 if TYPE_CHECKING:
@@ -40,7 +46,7 @@ class Rollouts:
         self.sampling = task.sampling
         self._job = job
         self._run = run
-        self._runner = Runner(task.environment, task.rewards, run.policy.sampler, self._report, self._trainer_state)
+        self._runner = Runner(task, run.policy.sampler, self._report, self._trainer_state)
         self._taken: StepGroups | None = None  # the groups that the current step has taken
         self._diagnostics = Diagnostics(job, run.logger.warn)
         self._async_advice = AsyncAdvice(job.async_rollouts, run.say, first_step=run.steps_done + 1)
@@ -58,29 +64,44 @@ class Rollouts:
         return list(self._taken.chosen)
 
     def validate(self) -> dict[str, float]:
-        """Play one greedy episode for each validation row, and return the metrics. Pass this method to `run.steps`.
+        """Validate on every validation set, and return the metrics. Pass this method to `run.steps`.
 
-        To write a different validation, use its two parts: :meth:`greedy` and :meth:`validation_metrics`.
+        To write a different validation, use its two parts: :meth:`validation_groups` and :meth:`validation_metrics`.
         """
-        groups = self.greedy(self._run.validation_rows)
+        groups = self.validation_groups()
         if not groups:
             return {}
         if self._run.step == 0:
-            self.check_any_scored(groups)
+            for groups_of_set in group_metrics.by_set(groups).values():
+                self.check_any_scored(groups_of_set)
         metrics = self.validation_metrics(groups)
         if failed := metrics["validation/reward_failures"]:
-            share = "every reward" if failed == len(groups) else f"{failed} of {len(groups)} rewards"
+            total = len(episodes_of(groups))
+            share = "every reward" if failed == total else f"{failed} of {total} rewards"
             self._run.logger.alert(f"In the validation of step {self._run.step}, {share} failed.")
         return metrics
 
+    def validation_groups(self) -> list[Group]:
+        """Play and score a group for each validation row, and store its completions in `validation.jsonl`.
+
+        A group is one greedy episode, unless the config asks for several sampled ones. `group.problem.dataset` is the
+        name of the row's set.
+        """
+        requests = []
+        for prepared in self._run.inputs.validation_sets:
+            requests += validation_requests(self._job, prepared, self.sampling)
+        groups = self._runner.collect(requests) if requests else []
+        self._run.logger.store_validation(self._run.step, summary.samples(groups))
+        return groups
+
     def greedy(self, problems: Sequence[Problem]) -> list[Group]:
-        """Play and score one greedy episode for each of the given rows, such as `run.validation_rows`."""
-        return self._runner.greedy(problems) if problems else []
+        """Play and score one greedy episode for each of the given rows, such as some of `run.validation_rows`."""
+        return self._runner.collect(list(greedy_requests(problems))) if problems else []
 
     @staticmethod
     def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
-        """Compute the `validation/` metrics, such as the accuracy, of the groups that :meth:`greedy` returned."""
-        return summary.validation_metrics(groups)
+        """Compute the `validation/` metrics of these groups, such as the accuracy, overall and for each set."""
+        return group_metrics.validation_metrics(groups)
 
     @staticmethod
     def check_any_scored(groups: Sequence[Group]) -> None:
@@ -96,7 +117,13 @@ class Rollouts:
         taken = self._taken
         if taken is None:
             return {}, list(summary.samples(trained_groups))
-        metrics = summary.training_metrics(taken.sampled)
+        metrics = group_metrics.training_metrics(taken.sampled) | self._prompt_counts("prompts", taken.sampled)
+        if self._job.max_draws:
+            metrics |= self._prompt_counts("trained_prompts", taken.chosen)
+        if curriculum := self._buffer.curriculum:
+            metrics["train/curriculum_skipped"] = curriculum.skipped
+            curriculum.skipped = 0
+            self._run.add_to_checkpoint(curriculum.state().write)
         if self._job.async_rollouts.enabled:
             metrics |= self._async_metrics(taken, trained_groups or taken.chosen)
         self._diagnostics.check(taken.sampled, {**step_metrics, **metrics})
@@ -119,7 +146,12 @@ class Rollouts:
     def _buffer(self) -> Buffer:
         """The rollout buffer. It is made at the first `take`, when the checkpoint has been restored."""
         run, job = self._run, self._job
-        saved = read_buffer(run.resumed_from, run.schedule.row, with_groups=not run.has_new_reward)
+        # A prompt is pending under its position, which stands for another prompt once the mixture has changed.
+        keeps_prompts = not run.has_new_mixture
+        keeps_groups = all(name in TUNABLE for name in run.changes)
+        curriculum = self._restored_curriculum(keeps_prompts) if job.curriculum.enabled else None
+        problem_at = (curriculum or run.schedule).row
+        saved = read_buffer(run.resumed_from if keeps_prompts else None, problem_at, with_groups=keeps_groups)
         max_staleness = job.async_rollouts.max_staleness
         return Buffer(
             self._runner,
@@ -130,7 +162,23 @@ class Rollouts:
             max_draws=job.max_draws,
             max_wait=job.async_rollouts.max_wait_seconds,
             needs_scores=job.learns_from_rewards,
+            curriculum=curriculum,
         )
+
+    def _restored_curriculum(self, keeps_prompts: bool) -> Curriculum:
+        run, job = self._run, self._job
+        saved = CurriculumState.read(run.resumed_from)
+        if not keeps_prompts:
+            saved = replace(saved, under_way={})
+        if not all(name in TUNABLE or name.endswith((".weight", ".min_probability")) for name in run.changes):
+            saved = saved.without_results()
+        position = run.schedule.position(run.steps_done)
+        return Curriculum(run.schedule.mixture, job.curriculum.min_probability, job.loop.seed, position, saved)
+
+    def _prompt_counts(self, metric: str, groups: Sequence[Group]) -> dict[str, float]:
+        counts = Counter(group.problem.dataset for group in groups)
+        names = [mixed.name for mixed in self._run.schedule.mixture.state.sets if mixed.name]
+        return {f"train/{name}/{metric}": counts[name] for name in names}
 
     def _async_metrics(self, taken: StepGroups, trained_groups: Sequence[Group]) -> dict[str, float]:
         """How stale the step's tokens are, what it has discarded, and how long each side has waited."""
@@ -160,6 +208,6 @@ class Rollouts:
         return {
             "global_step": steps_done,
             "max_steps": len(schedule),
-            "epoch": schedule.position(steps_done) / len(schedule.rows),
-            "num_train_epochs": math.ceil(schedule.position(len(schedule)) / len(schedule.rows)),
+            "epoch": schedule.epochs_at(schedule.position(steps_done)),
+            "num_train_epochs": math.ceil(schedule.epochs_at(schedule.position(len(schedule)))),
         }

@@ -1,21 +1,27 @@
 """A job's rows: choosing the converter for its kind, preparing the data with it, and checking the lengths."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from transformers import PreTrainedConfig
 
 from nemo_rl.base.streams import say, warn
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.data.converter import MAX_EPISODE_TOKENS, LengthLimit
+from nemo_rl.data.config import TrainSourceConfig
+from nemo_rl.data.converter import LENGTH_KEY, MAX_EPISODE_TOKENS, Converter, LengthLimit
 from nemo_rl.data.examples import Example
+from nemo_rl.data.mixture import MixedSet, Mixture
 from nemo_rl.data.order import Subset
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.plain_rows import PlainRowConverter
-from nemo_rl.data.prepare import Prepared, prepare
+from nemo_rl.data.prepare import Prepared, PreparedSet, prepare, sets_to_read
 from nemo_rl.data.problems import EpisodeRows, Problem, ProblemConverter
-from nemo_rl.data.rows import MemoryRows
+from nemo_rl.data.processing import Processor
+from nemo_rl.data.schedule import Schedule
+from nemo_rl.data.sets import DataSet
+from nemo_rl.data.sources import UserData
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.envs.names import MATH
 from nemo_rl.envs.program import Description
@@ -23,14 +29,15 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.reward_head import scoring_pad_id
 from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, PairJob, RolloutJob
-
-type GivenRows = Mapping[str, MemoryRows]  # the rows that a Python caller has passed, by the section that they replace
+from nemo_rl.run.python_inputs import NO_INPUTS, PythonInputs
+from nemo_rl.run.set_settings import RolloutSettings
+from nemo_rl.runtime.user_code import load_object
 
 LEAST_ROOM = 0.25  # a prompt is too long if it leaves less than this share of `max_new_tokens`
 DEFAULT_VALIDATION_ROWS = 256
 
 
-def load_rows(job: Job, model: ModelInfo, given: GivenRows) -> Prepared[Any]:
+def load_rows(job: Job, model: ModelInfo, given: PythonInputs = NO_INPUTS) -> Prepared[Any]:
     """The training and validation rows of any job. A job with multi-turn episodes loads them through its `Task`."""
     if isinstance(job, RolloutJob):
         return load_problems(job, model, given)
@@ -38,24 +45,48 @@ def load_rows(job: Job, model: ModelInfo, given: GivenRows) -> Prepared[Any]:
         return load_pairs(job, model, given)
     if isinstance(job, ExampleJob):
         return load_examples(job, model, given)
-    return prepare(job.data, PlainRowConverter(), validation=job.loop.val_period > 0, given=given)
+    return _prepare(job, lambda dataset: PlainRowConverter(), given)
 
 
 def load_problems(
-    job: RolloutJob, model: ModelInfo, given: GivenRows, for_training: bool = True, program: Description | None = None
+    job: RolloutJob,
+    model: ModelInfo,
+    given: PythonInputs = NO_INPUTS,
+    for_training: bool = True,
+    programs: Mapping[str, Description] = {},
 ) -> Prepared[Problem]:
-    """The prompts of a job that samples. `program` describes the user's code, if episodes have several turns."""
-    env, generation = job.env, job.policy.generation
-    limit = length_limit(job, model.config)
+    """The prompts of a job that samples. `programs` describes the user's code of each set with episodes, by section."""
+    generation = job.policy.generation
     model.stop_ids(generation)  # refuses ids outside the vocabulary before any data is read
-    if not job.policy.max_total_sequence_length and (generation.max_new_tokens or 0) > limit.tokens:
-        remedy = f"Lower it, or raise {limit.key}." if limit.key else "Lower it."
-        raise UserError(f"policy.generation.max_new_tokens={job.max_new_tokens} is more than {limit.name}. {remedy}")
     if not (model.encoder.turn_ends.stops or generation.stop_strings or generation.stop_token_ids):
         warn(
             "The chat template has no token that ends a turn, so completions may run to their limit. Set "
             "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
         )
+
+    def converter_of(dataset: DataSet) -> ProblemConverter:
+        return _problem_converter(job, model, job.settings_of(dataset), programs.get(dataset.section))
+
+    problems = _prepare(job, converter_of, given, for_training)
+    if not (for_training or problems.validation_sets):
+        raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
+    longest = _longest_first_turn(job, model, problems)
+    check_positions(model, longest)
+    if for_training:
+        _check_budgets(job, longest)
+    return problems
+
+
+def _problem_converter(
+    job: RolloutJob, model: ModelInfo, settings: RolloutSettings, program: Description | None
+) -> ProblemConverter:
+    dataset, env = settings.dataset, settings.env
+    limit = length_limit(job, model.config, dataset)
+    stated_new_tokens = dataset.setting("max_new_tokens") or job.policy.generation.max_new_tokens
+    if stated_new_tokens and not limit.is_stated and settings.max_new_tokens > limit.tokens:
+        key = dataset.key_name("max_new_tokens", otherwise="policy.generation.max_new_tokens")
+        remedy = f"Lower it, or raise {limit.key}." if limit.key else "Lower it."
+        raise UserError(f"{key}={stated_new_tokens} is more than {limit.name}. {remedy}")
 
     episode_rows = None
     if program:
@@ -66,76 +97,103 @@ def load_problems(
             code_reads_rows=bool(env.environment or env.user),
         )
     may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
-    converter = ProblemConverter(
+    data = dataset.data_config(job.data)
+    return ProblemConverter(
         encoder=model.encoder,
         limit=limit,
         vocabulary=model.vocab_size,
-        system_prompt=job.data.system_prompt,
+        system_prompt=data.system_prompt,
         needs_answer=MATH in env.functions and not may_score_itself,
         has_own_reward=env.functions not in ([], [MATH]) or bool(program),
         episodes=episode_rows,
-        max_prompt=job.data.max_input_seq_length,
-        overlong=job.data.overlong,
-        least_room=math.ceil(LEAST_ROOM * min(job.max_new_tokens, limit.tokens)),
+        max_prompt=data.max_input_seq_length,
+        max_prompt_key=dataset.key_name("max_input_seq_length", otherwise="data.max_input_seq_length"),
+        overlong=data.overlong,
+        least_room=math.ceil(LEAST_ROOM * min(settings.max_new_tokens, limit.tokens)),
+        dataset=dataset.name,
+        section=dataset.section,
     )
-    needs_validation = job.loop.val_period > 0 or not for_training
-    problems = prepare(job.data, converter, train=for_training, validation=needs_validation, given=given)
-    if not (for_training or problems.validation):
-        raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
-    longest = min(problems.longest + job.max_new_tokens, limit.tokens)
-    check_positions(model, longest)
-    if for_training:
-        _check_budgets(job, longest)
-    return problems
 
 
-def load_examples(job: ExampleJob, model: ModelInfo, given: GivenRows) -> Prepared[Example]:
+def load_examples(job: ExampleJob, model: ModelInfo, given: PythonInputs = NO_INPUTS) -> Prepared[Example]:
     section = cast(ExampleConfig, job.loop)
-    converter = ExampleConverter(
-        model.encoder,
-        length_limit(job, model.config),
-        model.vocab_size,
-        job.data.options,
-        job.data.system_prompt,
-        last_only=section.only_unmask_final,
-        everything=section.unmask_all,
+
+    def converter_of(dataset: DataSet) -> ExampleConverter:
+        data = dataset.data_config(job.data)
+        return ExampleConverter(
+            model.encoder,
+            length_limit(job, model.config, dataset),
+            model.vocab_size,
+            data.options,
+            data.system_prompt,
+            last_only=section.only_unmask_final,
+            everything=section.unmask_all,
+        )
+
+    return _with_lengths_checked(job, model, _prepare(job, converter_of, given))
+
+
+def load_pairs(job: PairJob, model: ModelInfo, given: PythonInputs = NO_INPUTS) -> Prepared[Example]:
+    def converter_of(dataset: DataSet) -> PairConverter:
+        data = dataset.data_config(job.data)
+        return PairConverter(
+            encoder=model.encoder,
+            limit=length_limit(job, model.config, dataset),
+            vocabulary=model.vocab_size,
+            overlong=data.overlong,
+            system_prompt=data.system_prompt,
+            chosen_key=data.chosen_key,
+            rejected_key=data.rejected_key,
+            for_scores=job.policy.has_score_head,
+            pad_id=scoring_pad_id(model.tokenizer, model.config),
+            unrendered_reasoning=data.unrendered_reasoning,
+        )
+
+    return _with_lengths_checked(job, model, _prepare(job, converter_of, given))
+
+
+def sets_in_use(job: Job, for_training: bool = True) -> list[DataSet]:
+    """The sets whose rows a training run or an evaluation reads."""
+    training, validation = sets_to_read(job.data, for_training, validation=_validates(job, for_training))
+    return [*training, *validation]
+
+
+def _validates(job: Job, for_training: bool) -> bool:
+    return job.loop.val_period > 0 or not for_training
+
+
+def _prepare[T](
+    job: Job, converter_of: Callable[[DataSet], Converter[T]], given: PythonInputs, for_training: bool = True
+) -> Prepared[T]:
+    processors = {}
+    for dataset in sets_in_use(job, for_training):
+        for owner in dataset.lineage:
+            name, key = owner.source.processor, f"{owner.section}.processor"
+            if name and owner.section not in processors:
+                function = given.processors[name] if name in given.processors else load_object(key, name)
+                processors[owner.section] = Processor(f"{key}={name}", function)
+    return prepare(
+        job.data, converter_of, for_training, _validates(job, for_training), UserData(given.rows, processors)
     )
-    examples = prepare(job.data, converter, validation=section.val_period > 0, given=given)
-    check_positions(model, examples.longest)
-    _check_budgets(job, examples.longest)
-    return examples
 
 
-def load_pairs(job: PairJob, model: ModelInfo, given: GivenRows) -> Prepared[Example]:
-    converter = PairConverter(
-        encoder=model.encoder,
-        limit=length_limit(job, model.config),
-        vocabulary=model.vocab_size,
-        overlong=job.data.overlong,
-        system_prompt=job.data.system_prompt,
-        chosen_key=job.data.chosen_key,
-        rejected_key=job.data.rejected_key,
-        for_scores=job.policy.has_score_head,
-        pad_id=scoring_pad_id(model.tokenizer, model.config),
-        unrendered_reasoning=job.data.unrendered_reasoning,
-    )
-    pairs = prepare(job.data, converter, validation=job.loop.val_period > 0, given=given)
-    check_positions(model, pairs.longest)
-    _check_budgets(job, pairs.longest)
-    return pairs
+def _with_lengths_checked[T](job: Job, model: ModelInfo, data: Prepared[T]) -> Prepared[T]:
+    check_positions(model, data.longest)
+    _check_budgets(job, data.longest)
+    return data
 
 
-def length_limit(job: Job, policy_config: PreTrainedConfig) -> LengthLimit:
-    """The most tokens of a sequence: the user's limit, or else the fewest positions that any of the job's models has.
+def length_limit(job: Job, policy_config: PreTrainedConfig, dataset: DataSet) -> LengthLimit:
+    """The most tokens of a set's sequence: the user's limit, or else the fewest positions of the job's models.
 
     If the user sets no limit, a multi-turn episode has at most `MAX_EPISODE_TOKENS`.
     """
-    stated = job.policy.max_total_sequence_length
+    stated = dataset.setting("max_total_sequence_length") or job.policy.max_total_sequence_length
     positions = pretrained.max_positions(policy_config)
     # An episode can grow to the limit, so the limit must fit the model. Other sequences are checked once tokenised.
-    has_episodes = isinstance(job, RolloutJob) and job.env.program
+    has_episodes = isinstance(job, RolloutJob) and job.settings_of(dataset).env.program
     if stated and not (has_episodes and positions and positions < stated):
-        return LengthLimit.stated(stated)
+        return LengthLimit.stated(stated, dataset.key_name("max_total_sequence_length", otherwise=LENGTH_KEY))
     limit = LengthLimit.of_model(positions)
     if has_episodes and not stated and limit.tokens > MAX_EPISODE_TOKENS:
         limit = LengthLimit.by_default(MAX_EPISODE_TOKENS)
@@ -150,10 +208,17 @@ def length_limit(job: Job, policy_config: PreTrainedConfig) -> LengthLimit:
 
 def longest_sequence(job: Job, model: ModelInfo) -> int:
     """Read the data of a job without multi-turn episodes, and return the most tokens that a sequence can have."""
-    longest = load_rows(job, model, {}).longest
-    if isinstance(job, RolloutJob):
-        return min(longest + job.max_new_tokens, length_limit(job, model.config).tokens)
-    return longest
+    data = load_rows(job, model)
+    return _longest_first_turn(job, model, data) if isinstance(job, RolloutJob) else data.longest
+
+
+def _longest_first_turn(job: RolloutJob, model: ModelInfo, problems: Prepared[Problem]) -> int:
+    """The most tokens that a prompt and its first completion can have."""
+    lengths = []
+    for prepared in problems.sets:
+        unlimited = prepared.summary.longest + job.settings_of(prepared.dataset).max_new_tokens
+        lengths.append(min(unlimited, length_limit(job, model.config, prepared.dataset).tokens))
+    return max(lengths)
 
 
 def check_positions(model: ModelInfo, longest: int) -> None:
@@ -166,15 +231,21 @@ def check_positions(model: ModelInfo, longest: int) -> None:
         )
 
 
-def validation_rows[T](job: Job, rows: Sequence[T]) -> Sequence[T]:
-    """Choose the rows to validate on. Validation pauses training, so the default caps them, except for a hold-out."""
-    default = None if job.data.train.split_validation_size else DEFAULT_VALIDATION_ROWS
-    return _fixed_sample(rows, default if job.loop.max_val_samples == "auto" else job.loop.max_val_samples)
+def sets_to_validate_on[T](job: Job, data: Prepared[T], is_evaluation: bool = False) -> list[PreparedSet[T]]:
+    """Cut each validation set down to `max_val_samples` rows, the same ones whatever the run's seed.
 
-
-def evaluation_rows[T](job: Job, rows: Sequence[T]) -> Sequence[T]:
-    """An evaluation takes all rows, unless the user has set a limit."""
-    return _fixed_sample(rows, None if job.loop.max_val_samples == "auto" else job.loop.max_val_samples)
+    They are picked at random, because files are often sorted by source or difficulty. Validation pauses training, so
+    the default caps them, except for a hold-out and in an evaluation.
+    """
+    sets = []
+    for prepared in data.validation_sets:
+        limit = job.loop.max_val_samples
+        if limit == "auto":
+            limit = None if is_evaluation or prepared.dataset.role == "held out" else DEFAULT_VALIDATION_ROWS
+        if limit is not None and len(prepared.rows) > limit:
+            prepared = replace(prepared, rows=Subset(prepared.rows, range(limit), key="validation"))
+        sets.append(prepared)
+    return sets
 
 
 def describe[T](data: Prepared[T]) -> None:
@@ -185,14 +256,30 @@ def describe[T](data: Prepared[T]) -> None:
             say(f"  {line}")
 
 
-def _fixed_sample[T](rows: Sequence[T], limit: int | None) -> Sequence[T]:
-    """Pick up to `limit` rows, the same ones whatever the run's seed.
+def new_schedule[T](job: Job, data: Prepared[T]) -> Schedule[T]:
+    """Assign the training rows to the steps of a run that starts afresh."""
+    sets = []
+    for prepared in data.training_sets:
+        weight = cast(TrainSourceConfig, prepared.dataset.source).weight
+        sets.append(
+            (MixedSet(prepared.dataset.name, len(prepared.rows), prepared.summary.digest, weight), prepared.rows)
+        )
+    mixture = Mixture.of(sets, seed=job.loop.seed if job.data.shuffle else None)
+    return Schedule(mixture, job.rows_per_step, max_steps=job.loop.max_num_steps, max_epochs=job.loop.max_num_epochs)
 
-    They are picked at random, because files are often sorted by source or difficulty.
-    """
-    if limit is None or len(rows) <= limit:
-        return rows
-    return Subset(rows, range(limit), key="validation")
+
+def describe_mixture[T](schedule: Schedule[T], steps_done: int) -> None:
+    """Print each set's share, and how often the remaining steps go through it. A single set needs no such line."""
+    state = schedule.mixture.state
+    if len(state.sets) == 1:
+        return
+    remaining_rows = schedule.position(len(schedule)) - schedule.position(steps_done)
+    weights = state.weights
+    total_weight = sum(weights)
+    for mixed, weight in zip(state.sets, weights, strict=True):
+        share = weight / total_weight
+        passes = share * remaining_rows / mixed.size
+        say(f"  {mixed.name}: {share:.1%} of the mixture, which is {passes:,.2f} passes over its {mixed.size:,} rows")
 
 
 def _check_budgets(job: Job, longest: int) -> None:

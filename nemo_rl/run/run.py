@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import batched, product
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.batch import Batch
-from nemo_rl.checkpoint.config import TUNABLE
 from nemo_rl.checkpoint.folder import MODELS, Checkpoint
 from nemo_rl.checkpoint.saver import Metrics, Saver
 from nemo_rl.client.model import Model
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.client.session import POLICY, Session
 from nemo_rl.data import examples, pairs
-from nemo_rl.data.order import Schedule, Subset
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.errors import Diverged, Stopped, UserError, WorkerLost, first_line
 from nemo_rl.policy.driver import TrainingPass
 from nemo_rl.policy.worker import StepResult
@@ -32,6 +32,8 @@ from nemo_rl.tracking.folder import METRICS, SAVE_TIME, finite
 from nemo_rl.tracking.logger import RunLogger
 from nemo_rl.tracking.metrics import Timer
 from nemo_rl.tracking.samples import Sample
+
+VALIDATION_BATCH = 512  # rows; it bounds the driver's memory, and changes no result
 
 
 @dataclass
@@ -84,7 +86,7 @@ class Run:
         self._will_restart = will_restart  # whether a lost worker leads to a restart from the last checkpoint
         self.steps_done = self._checkpoint.record.step if self._checkpoint else 0
         self.step = self.steps_done  # the step that is being taken or validated
-        self.has_new_reward = False  # whether the user's code, or another input of the reward, changed at the resume
+        self.changes: list[str] = []  # the names of the keys and the code that have changed at the resume
         self._rollouts: Rollouts | None = None
         self._open_step: _OpenStep | None = None
         self._has_begun = False
@@ -103,7 +105,7 @@ class Run:
 
     @property
     def validation_rows(self) -> Sequence[Any]:
-        """The validation rows, of the same kind as the rows from :meth:`rows`. There may be none."""
+        """The rows of all validation sets, of the same kind as the rows from :meth:`rows`. There may be none."""
         return self.inputs.validation_rows
 
     @property
@@ -165,14 +167,41 @@ class Run:
 
     def rows(self, step: int) -> list[Any]:
         """Return the training rows of a step. The job's base class decides what a row is."""
-        return self.schedule.rows_of(step)
+        if isinstance(self.job, RolloutJob) and self.job.curriculum.enabled:
+            raise UserError("A curriculum draws each step's prompts as the run goes. Take them from run.rollouts.take.")
+        try:
+            return self.schedule.rows_of(step)
+        except IndexError:
+            raise UserError(f"The rows of step {step} are not known, as the data has changed since then.") from None
 
     def remaining_rows(self) -> Sequence[Any]:
-        """Return the training rows that the remaining steps will take, each row once."""
-        positions = range(self.schedule.position(self.steps_done), self.schedule.position(len(self.schedule)))
-        if len(positions) >= len(self.schedule.rows):
-            return self.schedule.rows
-        return Subset(_InScheduledOrder(self.schedule), positions)
+        """Return the training rows that the remaining steps will take. A set that is used up is listed only once."""
+        schedule = self.schedule
+        return schedule.mixture.rows_between(schedule.position(self.steps_done), schedule.position(len(schedule)))
+
+    def validation_means(
+        self, measure: Callable[[Sequence[Any]], tuple[Mapping[str, float], float]]
+    ) -> dict[str, float]:
+        """Average some metrics over each validation set, and over all of them. Return the result from a validation.
+
+        Args:
+            measure: A function that gets some rows of one set. It returns their means by name, such as
+                `{"loss": 0.7}`, and the count that the means are over, such as the number of rows or of targets.
+
+        Returns:
+            Each mean as `validation/METRIC`, and as `validation/NAME/METRIC` for each set that has a name.
+        """
+        sums = defaultdict[str, float](float)
+        counts = defaultdict[str, float](float)
+        for prepared in self.inputs.validation_sets:
+            name = prepared.dataset.name
+            prefixes = ["validation/", f"validation/{name}/"] if name else ["validation/"]
+            for rows in batched(prepared.rows, VALIDATION_BATCH):
+                means, count = measure(rows)
+                for (metric, mean), prefix in product(as_numbers(means, "measure returns").items(), prefixes):
+                    sums[prefix + metric] += mean * count if count else 0
+                    counts[prefix + metric] += count
+        return {metric: sums[metric] / count for metric, count in counts.items() if count}
 
     def to_batch(self, rows: Sequence[Any]) -> Batch:
         """Turn tokenised rows into a :class:`Batch`.
@@ -241,6 +270,11 @@ class Run:
     def timer(self) -> Timer:
         return self._pool.timer
 
+    @property
+    def has_new_mixture(self) -> bool:
+        """Whether the training sets or their weights have changed at the resume."""
+        return bool(self._checkpoint and self._checkpoint.record.data_position == self.schedule.mixture.state.start)
+
     def check_is_in_step(self, method: str) -> _OpenStep:
         if self._open_step is None:
             raise UserError(f"{method} belongs inside `for step in run.steps():`. A validation returns its metrics.")
@@ -282,7 +316,7 @@ class Run:
         for model in self.session.models.values():
             self._restore_further_model(model)
         changes = list(self._saver.changes())
-        self.has_new_reward = any(what not in TUNABLE for _, what, _, _ in changes)
+        self.changes = [name for _, name, _, _ in changes]
         self.logger.record_changes(changes)
         for logged in self.logger.folder.read(METRICS):
             self._saver.health.add(logged["step"], logged)
@@ -363,10 +397,23 @@ class Run:
         if self._rollouts:
             rollout_metrics, samples = self._rollouts.end_step(step.groups, metrics | step.metrics)
             metrics |= rollout_metrics
+        else:
+            metrics |= self._rows_by_set()
         metrics |= step.metrics
         tokens_per_rank = metrics.get("packing/real_tokens", 0) / self.session.num_ranks
         metrics |= self.timer.metrics(time.perf_counter() - step.start_time, tokens_per_rank)
         return metrics | {SAVE_TIME: 0.0}, samples
+
+    def _rows_by_set(self) -> dict[str, float]:
+        """How many rows of each named set the current step has."""
+        mixture = self.schedule.mixture
+        before = mixture.drawn(self.schedule.position(self.step - 1))
+        after = mixture.drawn(self.schedule.position(self.step))
+        return {
+            f"train/{mixed.name}/prompts": after[index] - before[index]
+            for index, mixed in enumerate(mixture.state.sets)
+            if mixed.name
+        }
 
     def _validation_metrics(self, is_last: bool = False) -> dict[str, float]:
         """Validate if the config asks for it at this step, and return the metrics. Otherwise return {}."""
@@ -426,7 +473,8 @@ class Run:
         return metrics
 
     def _write_further_files(self, writers: Sequence[Callable[[Path], None]], folder: Path) -> None:
-        """Write the rest of a checkpoint: the loop's files, and each other model that has been trained."""
+        """Write the rest of a checkpoint: the mixture, the loop's files, and each other model that was trained."""
+        self.schedule.mixture.state.write(folder)
         for write in writers:
             try:
                 write(folder)
@@ -485,16 +533,3 @@ class Run:
 
     def _tell_caller(self, metrics: Mapping[str, float]) -> None:
         self._on_step({"step": self.step, **{name: finite(value) for name, value in metrics.items()}})
-
-
-@dataclass(frozen=True)
-class _InScheduledOrder(Sequence[Any]):
-    """The rows of all steps, by their position in the schedule."""
-
-    schedule: Schedule[Any]
-
-    def __len__(self) -> int:
-        return self.schedule.position(len(self.schedule))
-
-    def __getitem__(self, position: Any) -> Any:
-        return self.schedule.row(position)

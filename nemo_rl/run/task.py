@@ -1,23 +1,19 @@
-"""The task of a job that samples: its problems, its environment, its rewards, and the settings of its engines."""
+"""The task of a job that samples: its problems, their environments and rewards, and the settings of its engines."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
-from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.gold_answers import first_accepted_answer
+from nemo_rl.data.prepare import PreparedSet
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.agent import Agent
-from nemo_rl.envs.dialogue import Dialogue
-from nemo_rl.envs.endpoint import Endpoint
-from nemo_rl.envs.processes import EpisodeProcesses
+from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.rewards.pool import Rewards
-from nemo_rl.envs.single_turn import SingleTurn
-from nemo_rl.envs.transcript import Chat
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.protocol import Stops
@@ -26,8 +22,10 @@ from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.runner import Environment
 from nemo_rl.rollouts.scores import Call
 from nemo_rl.rollouts.summary import check_any_scored, failures, samples
+from nemo_rl.run.environments import Environments
 from nemo_rl.run.job import RolloutJob
-from nemo_rl.run.rows import GivenRows, length_limit, load_problems
+from nemo_rl.run.python_inputs import Functions, PythonInputs
+from nemo_rl.run.rows import load_problems, sets_in_use
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.runtime.start import has_cluster
 from nemo_rl.tracking.samples import failure_report, shorten
@@ -39,137 +37,148 @@ DRY_RUN_COMPLETION = "I think that it is 7."
 class Task:
     """Everything that a job needs to sample and score episodes, except the model, which is not loaded.
 
-    It starts the processes that run the user's code, so close it after use.
+    Each data set has an environment and rewards. Sets with the same settings share them, and so share the processes
+    that run the user's code. Close the task after use, to end those processes.
 
     Attributes:
         problems: The prepared training and validation prompts.
-        environment: Plays and scores one kind of episode.
-        rewards: The reward functions.
         sampling: The distribution that training episodes are sampled from.
         longest: The most tokens that a sequence can have.
         engine: How to build the generation engines.
     """
 
     def __init__(
-        self,
-        job: RolloutJob,
-        model: ModelInfo,
-        layout: ClusterLayout,
-        rows: GivenRows,
-        rewards: Mapping[str, Callable[..., Any]],
-        program: Mapping[str, Callable[..., Any]],
-        for_training: bool = True,
+        self, job: RolloutJob, model: ModelInfo, layout: ClusterLayout, given: PythonInputs, for_training: bool = True
     ) -> None:
-        """`rows`, `rewards` and `program` are the objects of a Python caller, as in `PythonInputs`."""
         generation = job.policy.generation
-        max_length = length_limit(job, model.config).tokens
         self.sampling = Sampling(generation.temperature, generation.top_k, generation.top_p)
-        self._single_turn = SingleTurn(model.tokenizer, job.max_new_tokens, max_length, model.end_ids)
-        self._processes: EpisodeProcesses | None = None
-        self.environment: Environment = self._single_turn
+        self._tokenizer = model.tokenizer
         with ExitStack() as stack:
-            description = None
-            if job.env.program:
-                self._processes = stack.enter_context(closing(EpisodeProcesses(job.env, program)))
-                self.environment = _multi_turn_environment(job, model, self._single_turn, self._processes, stack)
-                description = self._processes.description
-            self.problems = load_problems(job, model, rows, for_training, description)
-            if description:
-                description.check_columns(self.problems.columns)
-            self.longest = max_length if description else min(self.problems.longest + job.max_new_tokens, max_length)
+            environments = Environments(job, model, given.program, stack)
+            # These two are by the set's section in the config, which each of its problems has.
+            self._setups = {
+                dataset.section: environments.setup_of(job.settings_of(dataset))
+                for dataset in sets_in_use(job, for_training)
+            }
+            self._rewards: dict[str, Rewards] = {}
 
-            stop_strings = generation.stop_strings or []
+            programs = {section: setup.program for section, setup in self._setups.items() if setup.program}
+            self.problems = load_problems(job, model, given, for_training, programs)
+            self.longest = max(self._longest_of(prepared) for prepared in self.problems.sets)
+            sets_by_env: dict[str, list[PreparedSet[Problem]]] = defaultdict(list)
+            for prepared in self.problems.sets:
+                sets_by_env[self._setups[prepared.dataset.section].env.model_dump_json()].append(prepared)
+
+            text_of = next(iter(self._setups.values())).single_turn.text_of  # which is the same for every set
             self.engine = engine_spec(
                 generation,
                 layout.on_gpus,
                 model.name,
                 model.config,
                 job.policy.precision,
-                stops=Stops(model.stop_ids(generation), stop_strings, model.tokenizer, self._single_turn.text_of),
+                stops=Stops(model.stop_ids(generation), generation.stop_strings or [], model.tokenizer, text_of),
                 max_length=self.longest,
                 with_experts=for_training and job.policy.router_replay.enabled,
                 in_flight=job.async_rollouts.in_flight if for_training else None,
                 has_policy=for_training,
                 adapter=job.policy.lora if for_training else None,
             )
-            self.rewards = stack.enter_context(closing(_start_rewards(job, self.problems.columns, rewards)))
-            scores_itself = job.env.agent or (description and description.has_get_reward and not job.env.reward)
-            self._can_try_rewards = job.env.functions and not scores_itself  # else only a real episode has a score
+            for sets in sets_by_env.values():
+                self._start_rewards_of(sets, job, given.rewards, stack)
             self.close = stack.pop_all().close
 
-    def code_digests(self) -> dict[str, str]:
-        """A digest of each piece of the user's code, by name."""
-        return self.rewards.code() | (self._processes.code() if self._processes else {})
+    def environment_of(self, problem: Problem) -> Environment:
+        """What plays and scores a problem's episodes."""
+        return self._setups[problem.section].environment
 
-    def try_rewards(self, problems: Sequence[Problem]) -> None:
-        """For a dry run: show what a few rows' own answers and a made-up one would earn. Raises if all fail."""
-        if not self._can_try_rewards:
-            return
-        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
-            groups = []
-            for problem in problems[:DRY_RUN_ROWS]:
-                future = thread.submit(asyncio.run, self._score_made_up(problem))
-                self.rewards.wait_for_any([future])
-                groups.append(future.result())
-        say("Trying the reward on made-up completions:")
-        for sample in samples(groups):
-            outcome = sample.failure or f"reward {sample.reward:g}"
-            details = ", ".join(f"{name} {value}" for name, value in {**sample.rewards, **sample.details}.items())
-            say(f"  {sample.row}: {shorten(sample.completion, 60)!r} → {outcome} ({details})")
-        reports_by_kind = {failure.kind: failure_report(failure, sample) for failure, sample in failures(groups)}
-        for report in reports_by_kind.values():
-            print(printable(report, keep="\n"))
-        check_any_scored(groups)
+    def rewards_of(self, problem: Problem) -> Rewards:
+        """The reward functions of a problem's set."""
+        return self._rewards[problem.section]
 
-    async def _score_made_up(self, problem: Problem) -> Group:
+    def wait_for_any(self, futures: Collection[Future[Any]], timeout_seconds: float | None = None) -> None:
+        """As `Rewards.wait_for_any`, which serves the reward functions of all sets."""
+        next(iter(self._rewards.values())).wait_for_any(futures, timeout_seconds)
+
+    def code_digests(self, sets: Sequence[PreparedSet[Problem]]) -> dict[str, str]:
+        """A digest of each piece of the user's code that these sets use, by name."""
+        sections = [prepared.dataset.section for prepared in sets]
+        owners = [*(self._rewards[name] for name in sections), *(self._setups[name].processes for name in sections)]
+        digests: dict[str, str] = {}
+        for owner in dict.fromkeys(owners):
+            digests |= owner.code() if owner else {}
+        return digests
+
+    def try_rewards(self, sets: Sequence[PreparedSet[Problem]]) -> None:
+        """For a dry run: show what a few rows' own answers and a made-up one would earn. Raises if all of a set fail."""
+        for prepared in sets:
+            if self._setups[prepared.dataset.section].can_try_rewards:
+                whose = f" of {prepared.dataset.name}" if prepared.dataset.name else ""
+                groups = [self._score_made_up(problem) for problem in prepared.rows[:DRY_RUN_ROWS]]
+                say(f"Trying the reward{whose} on made-up completions:")
+                _show_scores(groups)
+                check_any_scored(groups)
+
+    def _longest_of(self, prepared: PreparedSet[Problem]) -> int:
+        setup = self._setups[prepared.dataset.section]
+        limits = setup.single_turn
+        if setup.program:
+            return limits.max_length
+        return min(prepared.summary.longest + limits.max_new_tokens, limits.max_length)
+
+    def _start_rewards_of(
+        self, sets: Sequence[PreparedSet[Problem]], job: RolloutJob, objects: Functions, stack: ExitStack
+    ) -> None:
+        """Start the reward functions of sets that have the same `env`. They may take any column of these sets."""
+        setup = self._setups[sets[0].dataset.section]
+        columns = list(dict.fromkeys(name for prepared in sets for name in prepared.summary.columns))
+        used_objects = {name: objects[name] for name in setup.env.functions if name in objects}
+        try:
+            if setup.program:
+                setup.program.check_columns(columns)
+            beside = next(iter(self._rewards.values()), None)
+            rewards = stack.enter_context(closing(_start_rewards(setup.env, job, columns, used_objects, beside)))
+        except UserError as error:
+            if sets[0].dataset.name is None:
+                raise
+            raise UserError(f"{sets[0].dataset.section}: {error}") from error
+        self._rewards |= {prepared.dataset.section: rewards for prepared in sets}
+
+    def _score_made_up(self, problem: Problem) -> Group:
         gold_answer = problem.answer and first_accepted_answer(problem.answer)
         texts = [gold_answer, DRY_RUN_COMPLETION] if gold_answer else [DRY_RUN_COMPLETION]
-        tokens = [self._single_turn.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts if self._processes]
+        tokens = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        dialogues = []
+        if self._setups[problem.section].program:
+            dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts]
         call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
-        scores = await self.rewards.score(call)
-        episodes = tuple(Episode(text=text, score=score) for text, score in zip(texts, scores, strict=True))
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
+            future = thread.submit(asyncio.run, self.rewards_of(problem).score(call))
+            self.wait_for_any([future])
+        episodes = tuple(Episode(text=text, score=score) for text, score in zip(texts, future.result(), strict=True))
         return Group(problem, 0, episodes)
 
 
-def _start_rewards(job: RolloutJob, columns: Sequence[str], objects: Mapping[str, Callable[..., Any]]) -> Rewards:
+def _show_scores(groups: Sequence[Group]) -> None:
+    for sample in samples(groups):
+        outcome = sample.failure or f"reward {sample.reward:g}"
+        details = ", ".join(f"{name} {value}" for name, value in {**sample.rewards, **sample.details}.items())
+        say(f"  {sample.row}: {shorten(sample.completion, 60)!r} → {outcome} ({details})")
+    reports_by_kind = {failure.kind: failure_report(failure, sample) for failure, sample in failures(groups)}
+    for report in reports_by_kind.values():
+        print(printable(report, keep="\n"))
+
+
+def _start_rewards(
+    env: EnvConfig, job: RolloutJob, columns: Sequence[str], objects: Functions, beside: Rewards | None
+) -> Rewards:
     """Start the reward functions: in this process, in child processes, or on the cluster's other nodes."""
-    if not job.env.on_other_nodes:
+    if not env.on_other_nodes:
         is_local = job.cluster.runtime == "local"
-        return Rewards(job.env, columns, objects, in_process=is_local, on_waiting_thread=is_local)
+        return Rewards(env, columns, objects, in_process=is_local, on_waiting_thread=is_local, beside=beside)
     if not has_cluster(job.cluster):
         raise UserError(
             "env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS and cluster.runtime=ray, or remove the key."
         )
     from nemo_rl.runtime.ray.remote_actor import RemoteActor  # which imports Ray
 
-    return Rewards(job.env, columns, objects, RemoteActor)
-
-
-def _multi_turn_environment(
-    job: RolloutJob, model: ModelInfo, single_turn: SingleTurn, processes: EpisodeProcesses, stack: ExitStack
-) -> Environment:
-    """A dialogue with tools, an environment or a simulated user; or an agent, whose endpoint `stack` will close."""
-    env, tools = job.env, processes.description.tools
-    may_call_tools = bool(tools or env.agent)
-    if tools:
-        check_writes_tools(model.encoder, tools)
-    parser = find_parser(model.encoder, may_call_tools, env.tool_parser)
-    if tools and not parser.name:
-        raise UserError(NO_PARSER)
-
-    limit = length_limit(job, model.config)
-    sentences = [f"Episodes have up to {job.max_turns} turns and {limit.tokens:,} tokens."]
-    if limit.key and not limit.is_stated:
-        sentences.append(f"{limit.key} sets that length.")
-    if tools:
-        sentences.append(f"Tools: {', '.join(tool['function']['name'] for tool in tools)}.")
-    if parser.name and may_call_tools:
-        sentences.append(f"Calls are read by {parser.name}.")
-    say(" ".join(sentences))
-
-    chat = Chat(model.encoder, parser, single_turn, model.vocab_size)
-    if not env.agent:
-        return Dialogue(env, chat, processes, job.max_turns)
-    endpoint = stack.enter_context(closing(Endpoint(env.endpoint_host, env.endpoint_port, job.policy.model_name)))
-    return Agent(env, chat, processes, job.max_turns, endpoint)
+    return Rewards(env, columns, objects, RemoteActor, beside=beside)

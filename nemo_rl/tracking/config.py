@@ -35,6 +35,9 @@ class LoggerConfig(Section):
     num_samples_to_print: NonNegativeInt = 2
     """The number of rollouts to print in the terminal, at the first step and at every fifth step."""
 
+    num_samples_to_store: NonNegativeInt | None = 64
+    """The number of each step's rollouts that `rollouts.jsonl` gets. With null, it gets all of them."""
+
     wandb_enabled: bool = False
     """Whether to log to Weights & Biases."""
 

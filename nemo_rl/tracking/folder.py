@@ -28,6 +28,7 @@ MARKER = "run.json"  # marks the folder as a run's, holds the format version, an
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 ROLLOUTS = "rollouts.jsonl"
+VALIDATION = "validation.jsonl"
 EVENTS = "events.jsonl"
 EXPERT_LOAD = "expert_load.jsonl"
 SUPERSEDED = "superseded"  # the log lines of steps that were taken again after a resume
@@ -78,7 +79,7 @@ class RunFolder:
         temporary.replace(self.path / CONFIG)
         self._unwritten.clear()
         last_kept_step = done if done else -1  # a run that starts afresh validates again, as step 0
-        for log_name in (METRICS, ROLLOUTS, EVENTS, EXPERT_LOAD):
+        for log_name in (METRICS, ROLLOUTS, VALIDATION, EVENTS, EXPERT_LOAD):
             if (self.path / log_name).is_file():
                 self._rewind(log_name, last_kept_step)
 
@@ -94,7 +95,7 @@ class RunFolder:
             redact: Pass false only for records of plain JSON values whose secrets have been redacted already.
 
         Raises:
-            OSError: Nothing was written. The next call for the same log retries these lines, unless they are rollouts.
+            OSError: Nothing was written. The next call for the same log retries these lines, unless they are samples.
         """
         storable = [{key: finite(value) for key, value in record.items()} for record in records]
         if storable and redact:
@@ -113,7 +114,7 @@ class RunFolder:
                     file.flush()
                     os.fsync(file.fileno())
         except OSError:
-            if log_name != ROLLOUTS:
+            if log_name not in (ROLLOUTS, VALIDATION):
                 self._unwritten[log_name] = content
             if size_before is not None:
                 with suppress(OSError):
@@ -210,7 +211,7 @@ def earlier_config(log_dir: str) -> dict[str, Any] | None:
     """
     check_can_be_folder(log_dir, "logger.log_dir")
     path = Path(log_dir).expanduser()
-    present = [name for name in (METRICS, ROLLOUTS, CONFIG, MARKER) if _has_content(path / name)]
+    present = [name for name in (METRICS, ROLLOUTS, CONFIG, VALIDATION, MARKER) if _has_content(path / name)]
     if not present:
         return None
     config = None

@@ -1,6 +1,7 @@
 """`RunLogger`, which sends a run's metrics, samples and events to the run folder, the terminal, W&B and TensorBoard."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -9,12 +10,21 @@ from nemo_rl.base.failure import Failure
 from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.tracking.config import LoggerConfig
-from nemo_rl.tracking.folder import EVENTS, EXPERT_LOAD, METRICS, ROLLOUTS, SAVED_AFTER_ERROR, TENSORBOARD, RunFolder
+from nemo_rl.tracking.folder import (
+    EVENTS,
+    EXPERT_LOAD,
+    METRICS,
+    ROLLOUTS,
+    SAVED_AFTER_ERROR,
+    TENSORBOARD,
+    VALIDATION,
+    RunFolder,
+)
 from nemo_rl.tracking.samples import Sample, as_records, as_table, failure_report
 from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
 
-SAVED_SAMPLES_PER_STEP = 64
+MAX_TABLE_ROWS = 64  # of a W&B table: of one step's rollouts, or of one set in a validation
 SHOW_SAMPLES_EVERY = 5  # steps, in the terminal and in W&B
 
 
@@ -52,6 +62,7 @@ class RunLogger:
         self._run_config = redacted(run_config)
         self._warned_topics: set[str] = set()
         self._tensorboard: Any = None
+        self._validation_table: list[dict[str, Any]] = []  # for W&B, until its step is logged
         self.rewind(done)
         self._wandb = WandbRun(config.wandb, self._run_config, folder, self.alert) if config.wandb_enabled else None
 
@@ -71,6 +82,7 @@ class RunLogger:
 
     def rewind(self, done: int) -> None:
         """Prepare to log from step `done + 1` on. Whatever was logged for that step and later ones is set aside."""
+        self._validation_table = []
         try:
             self.folder.begin(self._run_config, done)
         except OSError as error:
@@ -88,11 +100,13 @@ class RunLogger:
     def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample] = (), sync: bool = False) -> None:
         """Log a step's metrics and its first samples. With `sync`, they are on the disk when this returns."""
         shows_samples = step == 1 or step % SHOW_SAMPLES_EVERY == 0
-        records = as_records(samples[:SAVED_SAMPLES_PER_STEP])
+        records = as_records(samples[: self.config.num_samples_to_store])
         self._append(METRICS, [{"step": step, **metrics}], sync=sync)
         self._append(ROLLOUTS, [{"step": step, **record} for record in records], sync=sync, redact=False)
         if self._wandb:
-            self._wandb.log(step, metrics, as_table(step, records) if shows_samples else [])
+            table = as_table(step, records[:MAX_TABLE_ROWS]) if shows_samples else []
+            self._wandb.log(step, metrics, table, self._validation_table)
+            self._validation_table = []
         if self._tensorboard:
             with self._catching_tensorboard_errors():
                 for name, value in metrics.items():
@@ -110,6 +124,19 @@ class RunLogger:
         labels = redacted(labels)
         records = [{"step": step, **labels, **record} for record in as_records(samples)]
         self._append(ROLLOUTS, records, sync=sync, redact=False)
+
+    def store_validation(self, step: int, samples: Iterable[Sample]) -> None:
+        """Append the samples of a validation to `validation.jsonl`. W&B gets the first of each set with the step."""
+        records = as_records(samples)
+        self._append(VALIDATION, [{"step": step, **record} for record in records], sync=True, redact=False)
+        if self._wandb:
+            rows_by_set = Counter[str | None]()
+            shown = []
+            for record in records:
+                rows_by_set[record.get("dataset")] += 1
+                if rows_by_set[record.get("dataset")] <= MAX_TABLE_ROWS:
+                    shown.append(record)
+            self._validation_table = as_table(step, shown)
 
     def store_expert_load(self, step: int, tokens: list[list[int]]) -> None:
         """Store the number of tokens that each expert of each layer got. `tokens` is empty for a dense model."""

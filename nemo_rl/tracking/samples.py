@@ -12,7 +12,7 @@ from nemo_rl.tracking.folder import finite
 
 @dataclass(frozen=True)
 class Sample:
-    """One line of `rollouts.jsonl`. docs/reference/run-folder.md describes the fields."""
+    """One line of `rollouts.jsonl` or `validation.jsonl`. docs/reference/run-folder.md describes the fields."""
 
     group: int  # the samples of one prompt have the same number
     prompt: str | list[dict[str, Any]]
@@ -27,6 +27,7 @@ class Sample:
     row: str = ""  # where the prompt is in the data
     columns: Mapping[str, Any] = field(default_factory=dict)  # the data row's values
     messages: list[dict[str, Any]] | None = None  # the whole conversation, if it may have several turns
+    dataset: str | None = None  # the name of the row's data set, if it has one
 
 
 def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
@@ -37,8 +38,9 @@ def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
     records = []
     for sample in samples:
         record = dict(vars(sample))
-        if sample.messages is None:
-            del record["messages"]
+        for optional in ("messages", "dataset"):
+            if record[optional] is None:
+                del record[optional]
         records.append(record)
     return redacted(records, objects_as_text=True) if records else []
 

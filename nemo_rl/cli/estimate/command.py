@@ -86,18 +86,22 @@ def _with_length_limit(job: Job) -> tuple[Job, list[str]]:
     """If the job has no limit on a sequence's length, give it the longest that a run could reach, with a note."""
     if job.policy.max_total_sequence_length:
         return job, []
-    if isinstance(job, RolloutJob) and job.env.program:
-        limit = length_limit(job, pretrained.load_config(pretrained.resolve_name(job.policy.model_name)))
+    hub_sets = [source.location for source in job.data.train_sources if not source.data_path]
+    if isinstance(job, RolloutJob) and job.has_episodes:
+        config = pretrained.load_config(pretrained.resolve_name(job.policy.model_name))
+        episode_sets = [settings.dataset for settings in job.rollout_settings if settings.env.program]
+        limit = max((length_limit(job, config, dataset) for dataset in episode_sets), key=lambda limit: limit.tokens)
         length = limit.tokens
         reason = f"as an episode may fill {limit.name}"
-    elif job.data.train.data_path:
+    elif not hub_sets:
         length = longest_sequence(job, ModelInfo.open(job.policy))
         reason = "as the longest in the data may"
     else:
         length = PLANNED_LENGTH
         if isinstance(job, RolloutJob):
-            length += job.policy.generation.max_new_tokens or 0
-        reason = f"since {job.data.train.name} is not read for an estimate"
+            stated = [dataset.setting("max_new_tokens") or 0 for dataset in job.data_sets]
+            length += max(job.policy.generation.max_new_tokens or 0, *stated)
+        reason = f"since {hub_sets[0]} is not read for an estimate"
     note = f"Sequences are taken to reach {length:,} tokens, {reason}. policy.max_total_sequence_length sets a limit."
     return job.model_copy(update={"policy": job.policy.with_length(length)}), [note]
 
@@ -133,7 +137,7 @@ def _policy_setup(
     if isinstance(job, GRPOJob):
         generation = job.policy.generation
         loss = ClippedLoss(job.loss_fn, job.max_new_tokens)
-        names = ("logprobs", "entropy") if loss.needs_entropy else ("logprobs",)
+        names = ("logprobs", "entropy")
         outputs = OutputSpec(Sampling(generation.temperature, generation.top_k, generation.top_p), names)
         setup = replace(setup, worker=WorkerSpec(policy, loss.needs_reference), outputs=outputs)
     return setup, generator

@@ -1,0 +1,33 @@
+"""The `nemo-rl eval` command: one evaluation or a sweep of them, and then their table of models by sets."""
+
+from collections.abc import Sequence
+
+from nemo_rl import api
+from nemo_rl.base.streams import say
+from nemo_rl.cli.compare.results import print_results
+from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.data.sets import validation_sets
+from nemo_rl.run.evaluation import evaluation_folder
+from nemo_rl.run.job import RolloutJob
+
+
+def run(jobs: Sequence[RolloutJob], sweep: Sequence[Sequence[str]] | None) -> None:
+    """Evaluate each job's model. `sweep` has each job's overrides, or is None without `--multirun`."""
+    if sweep is None:
+        (job,) = jobs
+        folder = api.run_evaluation(job, owns_process=True).folder
+        if folder and any(dataset.name for dataset in validation_sets(job.data)):
+            print_results([folder])
+        return
+
+    for job in jobs:  # so that a mistyped model does not show only after the others have been evaluated
+        ModelInfo.open(job.policy)
+    parent = None if all(job.dry_run for job in jobs) else evaluation_folder(jobs[0])
+    folders = []
+    for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
+        say(f"Job {number}: {' '.join(overrides)}")
+        if folder := api.run_evaluation(job, parent / str(number) if parent else None, owns_process=True).folder:
+            folders.append(folder)
+    if folders:
+        print_results(folders)
+        say(f"For more, run: nemo-rl compare {parent}")

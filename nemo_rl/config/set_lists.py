@@ -1,0 +1,112 @@
+"""Composing `data.train` and `data.validation` where they are lists of sets.
+
+Hydra cannot put a list in the place of a section, nor find an entry by its name. So the lists, and the overrides of
+their entries, are taken out before Hydra composes the rest, and are put back afterwards.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf
+from pydantic import ValidationError
+
+from nemo_rl.data.config import SourceConfig
+from nemo_rl.data.sets import TRAIN, VALIDATION
+from nemo_rl.errors import UserError
+
+
+class SetLists:
+    """The lists of sets in a user's settings. The constructor removes them from `user_file`.
+
+    Attributes:
+        other_overrides: The overrides that are left for Hydra.
+    """
+
+    def __init__(self, user_file: DictConfig, overrides: Sequence[Override]) -> None:
+        self._lists: dict[str, list[Any]] = {}  # by section
+        self._edits: list[Override] = []  # the overrides of keys within the lists
+        self.other_overrides: list[Override] = []
+
+        values: Any = OmegaConf.to_container(user_file)
+        for section in (TRAIN, VALIDATION):
+            name = section.removeprefix("data.")
+            if isinstance(values.get("data"), dict) and isinstance(values["data"].get(name), list):
+                self._lists[section] = values["data"][name]
+                del user_file["data"][name]
+        for override in overrides:
+            self._sort(override)
+
+    def put_back(self, composed: DictConfig) -> None:
+        """Set the lists in the config that Hydra has composed, and apply the overrides of their entries."""
+        for section, entries in self._lists.items():
+            OmegaConf.update(composed, section, entries, merge=False, force_add=True)
+        for override in self._edits:
+            section = ".".join(override.key_or_group.split(".")[:2])
+            index, key = _find_entry(composed, section, override.key_or_group)
+            entries = OmegaConf.select(composed, section)
+            if override.is_delete() and not key:
+                del entries[index]
+            elif key or isinstance(override.value(), dict):
+                value = None if override.is_delete() else override.value()
+                OmegaConf.update(composed, f"{section}.{index}.{key}".rstrip("."), value, force_add=True)
+            else:
+                raise UserError(
+                    f"{override.key_or_group} is a set. Set its keys, such as {override.key_or_group}.name."
+                )
+
+    def _sort(self, override: Override) -> None:
+        key = override.key_or_group
+        if key in (TRAIN, VALIDATION):
+            self._edits = [edit for edit in self._edits if not edit.key_or_group.startswith(f"{key}.")]
+            self._lists.pop(key, None)
+            if not override.is_delete() and isinstance(entries := override.value(), list):
+                self._lists[key] = entries
+                return
+        is_edit = key.startswith(tuple(f"{section}." for section in self._lists))
+        (self._edits if is_edit else self.other_overrides).append(override)
+
+
+def name_sets(composed: DictConfig, section: str, sources: Mapping[str, Mapping[str, Any]]) -> None:
+    """Make `section` a list that has a set for each name of `sources`, with the keys that `sources` gives it.
+
+    A list in the config keeps its sets, and those of the same names keep their other keys. Otherwise the section's keys
+    apply to each set, and a subsection such as `data.train.math` applies to the set of that name.
+    """
+    configured: Any = OmegaConf.to_container(OmegaConf.select(composed, section, default=OmegaConf.create()))
+    if isinstance(configured, list):
+        entries = {_name_of(entry) or index: entry for index, entry in enumerate(configured)}
+        if len(entries) < len(configured):
+            raise UserError(f"Two sets of {section} have the same name.")
+    else:
+        own_keys = {name: configured.pop(name) for name in sources if isinstance(configured.get(name), dict)}
+        entries = {name: configured | own_keys.get(name, {}) for name in sources}
+    for name, source in sources.items():
+        entries[name] = {**entries.get(name, {}), **source, "name": name}
+    OmegaConf.update(composed, section, list(entries.values()), merge=False, force_add=True)
+
+
+def _find_entry(composed: DictConfig, section: str, key: str) -> tuple[int, str]:
+    """The index of the set that a dotted key names, by its name or else its index, and the key within that set."""
+    entries: Any = OmegaConf.to_container(OmegaConf.select(composed, section))
+    names = [_name_of(entry) for entry in entries]
+    rest = key.removeprefix(f"{section}.")
+    longest_first = sorted(enumerate(names), key=lambda pair: -len(pair[1]))  # a name may have dots
+    for index, label in (*longest_first, *((index, str(index)) for index in range(len(names)))):
+        if label and f"{rest}.".startswith(f"{label}."):
+            return index, rest[len(label) + 1 :]
+    labels = [name or str(index) for index, name in enumerate(names)]
+    raise UserError(
+        f"Cannot set {key}: {section} is a list of the sets {', '.join(labels) or '(none)':.300}. Name one, as in "
+        f"{section}.NAME.data_path, or replace the list, as in '{section}=[{{data_path: rows.jsonl}}]'."
+    )
+
+
+def _name_of(entry: Any) -> str:
+    """The name that an entry of a list will have, or empty text if it is not valid."""
+    if isinstance(entry, dict):
+        with suppress(ValidationError):
+            source = SourceConfig(**{key: entry.get(key) for key in ("name", "data_path", "dataset_name")})
+            return source.name or source.default_name
+    return ""

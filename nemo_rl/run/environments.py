@@ -1,0 +1,117 @@
+"""Choosing and starting the environment of each data set: a single turn, a dialogue with the user's code, or an agent."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from nemo_rl.base.streams import say
+from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
+from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.data.converter import LengthLimit
+from nemo_rl.envs.agent import Agent
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.envs.dialogue import Dialogue
+from nemo_rl.envs.endpoint import Endpoint
+from nemo_rl.envs.processes import EpisodeProcesses
+from nemo_rl.envs.program import Description
+from nemo_rl.envs.single_turn import SingleTurn
+from nemo_rl.envs.transcript import Chat
+from nemo_rl.errors import UserError
+from nemo_rl.rollouts.runner import Environment
+from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.python_inputs import Functions
+from nemo_rl.run.rows import length_limit
+from nemo_rl.run.set_settings import RolloutSettings
+
+
+@dataclass(frozen=True)
+class EpisodeSetup:
+    """What plays the episodes of a data set."""
+
+    env: EnvConfig
+    environment: Environment
+    single_turn: SingleTurn  # samples each turn, and has the set's length limits
+    processes: EpisodeProcesses | None = None  # they run the user's code, if episodes have several turns
+
+    @property
+    def program(self) -> Description | None:
+        """What the user's episode code offers and needs. None for episodes of a single turn."""
+        return self.processes.description if self.processes else None
+
+    @property
+    def can_try_rewards(self) -> bool:
+        """Whether a made-up completion has a score. If the user's code gives it, only a real episode has one."""
+        scores_itself = self.env.agent or (self.program and self.program.has_get_reward and not self.env.reward)
+        return bool(self.env.functions and not scores_itself)
+
+
+class Environments:
+    """Makes the setups of a job's sets, which share what they can. `stack` closes their processes and ports.
+
+    `objects` is the episode code that a Python caller has passed.
+    """
+
+    def __init__(self, job: RolloutJob, model: ModelInfo, objects: Functions, stack: ExitStack) -> None:
+        self._job = job
+        self._model = model
+        self._objects = objects
+        self._stack = stack
+        self._setups: dict[tuple[str, int, int, int], EpisodeSetup] = {}  # by the env section and the limits
+        self._processes: dict[str, EpisodeProcesses] = {}  # by the code that they run
+        self._endpoints: dict[tuple[str, int], Endpoint] = {}  # by host and port
+
+    def setup_of(self, settings: RolloutSettings) -> EpisodeSetup:
+        model, env = self._model, settings.env
+        limit = length_limit(self._job, model.config, settings.dataset)
+        key = (env.model_dump_json(), settings.max_new_tokens, settings.max_turns, limit.tokens)
+        if key not in self._setups:
+            single_turn = SingleTurn(model.tokenizer, settings.max_new_tokens, limit.tokens, model.end_ids)
+            if env.program:
+                self._setups[key] = self._multi_turn_setup(settings, single_turn, limit)
+            else:
+                self._setups[key] = EpisodeSetup(env, single_turn, single_turn)
+        return self._setups[key]
+
+    def _multi_turn_setup(self, settings: RolloutSettings, single_turn: SingleTurn, limit: LengthLimit) -> EpisodeSetup:
+        """A dialogue with tools, an environment or a simulated user; or an agent."""
+        model, env = self._model, settings.env
+        processes = self._processes_of(env)
+        tools = processes.description.tools
+        may_call_tools = bool(tools or env.agent)
+        if tools:
+            check_writes_tools(model.encoder, tools)
+        parser = find_parser(model.encoder, may_call_tools, env.tool_parser)
+        if tools and not parser.name:
+            raise UserError(NO_PARSER)
+
+        whose = f" of {settings.dataset.name}" if settings.dataset.name else ""
+        sentences = [f"Episodes{whose} have up to {settings.max_turns} turns and {limit.tokens:,} tokens."]
+        if limit.key and not limit.is_stated:
+            sentences.append(f"{limit.key} sets that length.")
+        if tools:
+            sentences.append(f"Tools: {', '.join(tool['function']['name'] for tool in tools)}.")
+        if parser.name and may_call_tools:
+            sentences.append(f"Calls are read by {parser.name}.")
+        say(" ".join(sentences))
+
+        chat = Chat(model.encoder, parser, single_turn, model.vocab_size)
+        environment: Environment
+        if env.agent:
+            environment = Agent(env, chat, processes, settings.max_turns, self._endpoint_of(env))
+        else:
+            environment = Dialogue(env, chat, processes, settings.max_turns)
+        return EpisodeSetup(env, environment, single_turn, processes)
+
+    def _processes_of(self, env: EnvConfig) -> EpisodeProcesses:
+        key = repr((env.program, env.pass_variables))
+        if key not in self._processes:
+            names = {name for names in env.program.values() for name in names}
+            objects = {name: code for name, code in self._objects.items() if name in names}
+            self._processes[key] = self._stack.enter_context(closing(EpisodeProcesses(env, objects)))
+        return self._processes[key]
+
+    def _endpoint_of(self, env: EnvConfig) -> Endpoint:
+        address = (env.endpoint_host, env.endpoint_port)
+        if address not in self._endpoints:
+            endpoint = Endpoint(*address, self._job.policy.model_name)
+            self._endpoints[address] = self._stack.enter_context(closing(endpoint))
+        return self._endpoints[address]
