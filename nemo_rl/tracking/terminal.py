@@ -6,7 +6,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import (
@@ -19,20 +19,17 @@ from rich.progress import (
 )
 
 from nemo_rl.base.streams import printable
-from nemo_rl.tracking.metrics import STEP_TIME, TOKENS_PER_SECOND, custom_metrics
+from nemo_rl.tracking.folder import finite
+from nemo_rl.tracking.metrics import STEP_TIME, TOKENS_PER_SECOND
 from nemo_rl.tracking.samples import shorten
+from nemo_rl.tracking.set_metrics import MEASURES, format_estimate, overall_custom_metrics, set_names, validation_result
 
 MAX_CUSTOM_METRICS_PER_LINE = 4
 # The candidates for the headline metric, which opens a line, with their labels. The first that a step has is chosen.
 # If it has none of them, its first custom metric is the headline.
 _HEADLINES = {
     "train": {"train/reward": "reward", "train/loss": "loss"},
-    "validation": {
-        "validation/accuracy": "accuracy",
-        "validation/val_loss": "loss",
-        "validation/loss": "loss",
-        "validation/reward": "reward",
-    },
+    "validation": {f"validation/{measure}": label for measure, label in MEASURES.items()},
 }
 
 
@@ -68,11 +65,13 @@ class Terminal:
         self._start_time = time.monotonic()
         self._training = _Headline("train")
         self._validation = _Headline("validation")
+        self._set_results: dict[str, dict[int, str]] = {}  # by validation set: its first and latest result, by step
         self._reward_failures = {"train": 0, "validation": 0}  # completions or episodes whose reward failed
         for metrics in earlier_metrics:
             self._count_failures(metrics)
             self._training.update(metrics["step"], metrics)
             self._validation.update(metrics["step"], metrics)
+            self._update_set_results(metrics["step"], metrics)
 
     def start(self) -> None:
         """Show the progress bar, if there is one."""
@@ -109,6 +108,8 @@ class Terminal:
         minutes, seconds = divmod(round(time.monotonic() - self._start_time), 60)
         self.say(f"Finished {self._latest_step - self._resumed_step} steps in {minutes} min {seconds} s.", "bold")
         self.say(f"  Validation {self._validation.trend() or 'was off, or had no data'}")
+        for name, result_by_step in self._set_results.items():
+            self.say(f"    {name}: {_format_trend(result_by_step)}")
         if trend := self._training.trend():
             self.say(f"  Training {trend}")
         failures = self._reward_failures
@@ -134,20 +135,40 @@ class Terminal:
         return "  ".join(parts)
 
     def _validation_status(self, step: int, metrics: Mapping[str, float]) -> str:
-        """Format a step's validation, such as `accuracy 50.0%, reward 0.45`. Empty if the step has no validation."""
+        """Format a step's validation, such as `accuracy 50.0% ± 3.5, reward 0.45; math 60.0% ± 4.9, code 40.0% ± 4.9`.
+
+        Empty if the step has no validation.
+        """
+        sets = ", ".join(f"{name} {result}" for name, result in self._update_set_results(step, metrics).items())
         headline = self._validation.update(step, metrics)
         if not headline:
-            return ""
+            return sets
         parts = [self._validation.latest()]
         reward = metrics.get("validation/reward")
         if headline != "validation/reward" and reward not in (None, metrics.get("validation/accuracy")):
             parts.append(f"reward {reward:.2f}")
         parts += _custom_values(metrics, "validation", except_for=headline)
-        return ", ".join(parts) + _failure_note(metrics, "validation")
+        return ", ".join(parts) + _failure_note(metrics, "validation") + (f"; {sets}" if sets else "")
+
+    def _update_set_results(self, step: int, metrics: Mapping[str, Any]) -> dict[str, str]:
+        """Take note of the results of a step's named validation sets, and return them as text."""
+        results = {}
+        for name in set_names(metrics, "validation"):
+            if result := validation_result(metrics, name):
+                results[name] = str(result)
+                first = list(self._set_results.get(name, {}).items())[:1]
+                self._set_results[name] = dict([*first, (step, str(result))])
+        return results
 
     def _count_failures(self, metrics: Mapping[str, Any]) -> None:
         for split in self._reward_failures:
             self._reward_failures[split] += int(metrics.get(f"{split}/reward_failures") or 0)
+
+
+class _Point(NamedTuple):
+    step: int
+    value: float
+    stderr: float | None
 
 
 class _Headline:
@@ -157,18 +178,18 @@ class _Headline:
         self._split = split
         self._labels = _HEADLINES[split]
         self._name = ""  # of the latest headline metric
-        self._first: dict[str, tuple[int, float]] = {}  # by metric, its first step and value as the headline
-        self._latest = (0, 0.0)  # step and value
+        self._first: dict[str, _Point] = {}  # by metric, its first point as the headline
+        self._latest = _Point(0, 0.0, None)
         self._is_percentage = True  # whether accuracy is shown in %; false once a reward is neither 0 nor 1
 
     def update(self, step: int, metrics: Mapping[str, Any]) -> str | None:
         """Take note of a step's metrics. Return the name of its headline metric, or None if it has none."""
-        candidates = [*self._labels, *custom_metrics(metrics, self._split)]
+        candidates = [*self._labels, *overall_custom_metrics(metrics, self._split)]
         name = next((name for name in candidates if metrics.get(name) is not None), None)
         if name is None:
             return None
         self._name = name
-        self._latest = (step, metrics[name])
+        self._latest = _Point(step, metrics[name], finite(metrics.get(f"{name}_stderr")))
         self._first.setdefault(name, self._latest)
         if name == "validation/accuracy":
             self._is_percentage &= bool(metrics.get("validation/accuracy_is_binary", 0 <= metrics[name] <= 1))
@@ -176,8 +197,7 @@ class _Headline:
 
     def latest(self) -> str:
         """Format the latest value, such as `reward 0.50`."""
-        _, value = self._latest
-        return f"{self._label()} {self._format(value)}"
+        return f"{self._label()} {self._format(self._latest)}"
 
     def trend(self) -> str:
         """Format the first and latest values, such as `reward: 0.10 at step 1 → 0.50 at step 20`.
@@ -186,26 +206,27 @@ class _Headline:
         """
         if not self._name:
             return ""
-        value_by_step = dict([self._first[self._name], self._latest])
-        points = [f"{self._format(value)} at step {step}" for step, value in value_by_step.items()]
-        return f"{self._label()}: {' → '.join(points)}"
+        text_by_step = {point.step: self._format(point) for point in (self._first[self._name], self._latest)}
+        return f"{self._label()}: {_format_trend(text_by_step)}"
 
     def _label(self) -> str:
         return self._labels.get(self._name, self._name.removeprefix(f"{self._split}/"))
 
-    def _format(self, value: float) -> str:
+    def _format(self, point: _Point) -> str:
         if self._name not in self._labels:
-            return f"{value:.4g}"
-        if self._label() == "loss":
-            return f"{value:.3f}"
-        if self._label() == "accuracy" and self._is_percentage:
-            return f"{value:.1%}"
-        return f"{value:.2f}"
+            return f"{point.value:.4g}"
+        is_percentage = self._label() == "accuracy" and self._is_percentage
+        return format_estimate(point.value, point.stderr, is_percentage, decimals=3 if self._label() == "loss" else 2)
+
+
+def _format_trend(text_by_step: Mapping[int, str]) -> str:
+    return " → ".join(f"{text} at step {step}" for step, text in text_by_step.items())
 
 
 def _custom_values(metrics: Mapping[str, float], split: str, except_for: str | None) -> list[str]:
     """The first few custom metrics of the split, each as `name value`."""
-    names = [name for name in custom_metrics(metrics, split) if name != except_for and metrics[name] is not None]
+    custom = overall_custom_metrics(metrics, split)
+    names = [name for name in custom if name != except_for and metrics[name] is not None]
     return [f"{name.removeprefix(f'{split}/')} {metrics[name]:.4g}" for name in names[:MAX_CUSTOM_METRICS_PER_LINE]]
 
 

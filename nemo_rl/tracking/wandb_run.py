@@ -13,7 +13,7 @@ from typing import Any
 from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.config import WandbConfig
-from nemo_rl.tracking.folder import METRICS, ROLLOUTS, WANDB, RunFolder
+from nemo_rl.tracking.folder import METRICS, WANDB, RunFolder
 
 CONNECT_SECONDS = 30  # the time limit for starting the W&B run
 UPLOAD_SECONDS = 60  # the time limit for uploading what is left when the run ends
@@ -67,7 +67,8 @@ class WandbRun:
         except (self._wandb.errors.UsageError, ValueError) as error:
             raise UserError(f"W&B refuses logger.wandb ({first_line(error)}).") from error
 
-        self._queue: SimpleQueue[tuple[int, dict[str, Any], Table] | None] = SimpleQueue()  # None ends the thread
+        # Each entry has a step, its metrics, and its tables by name. None ends the thread.
+        self._queue: SimpleQueue[tuple[int, dict[str, Any], dict[str, Table]] | None] = SimpleQueue()
         self._training_failed = False
         self._wandb_failed = False
         for row in folder.read(METRICS):  # an earlier start may have logged steps and not have sent them
@@ -75,10 +76,10 @@ class WandbRun:
         self._thread = threading.Thread(target=self._send_queued_steps, daemon=True)
         self._thread.start()
 
-    def log(self, step: int, metrics: Mapping[str, float], rollouts: Table = ()) -> None:
-        """Queue a step's metrics, and a table of its samples, to be sent."""
+    def log(self, step: int, metrics: Mapping[str, float], rollouts: Table = (), validation: Table = ()) -> None:
+        """Queue a step's metrics, and the tables of its training and validation samples, to be sent."""
         if not self._wandb_failed:
-            self._queue.put((step, dict(metrics), rollouts))
+            self._queue.put((step, dict(metrics), {"train/rollouts": rollouts, "validation/rollouts": validation}))
 
     def finish(self, failed: bool) -> None:
         """Wait a limited time for the queued steps to be sent. With `failed`, W&B marks the run as failed."""
@@ -94,13 +95,14 @@ class WandbRun:
             if not (run.offline or run.disabled):
                 # The server knows which steps it has. It lacks any that an earlier start logged offline.
                 self._last_step = run.step - 1
-            for step, metrics, rollouts in iter(self._queue.get, None):
+            for step, metrics, tables in iter(self._queue.get, None):
                 if step <= self._last_step:
                     continue
                 self._last_step = step
                 self._write_state()
-                if rollouts:
-                    self._send_table(run, step, rollouts)
+                for name, rows in tables.items():
+                    if rows:
+                        self._send_table(run, step, name, rows)
                 run.log(metrics, step=step, commit=True)
             run.finish(exit_code=int(self._training_failed))
         except Exception as error:
@@ -125,13 +127,16 @@ class WandbRun:
             mode = "offline"
         return wandb.init(**self._init_arguments, settings=self._settings, mode=mode)
 
-    def _send_table(self, run: Any, step: int, rollouts: Table) -> None:
+    def _send_table(self, run: Any, step: int, name: str, rows: Table) -> None:
         """Send a step's table of samples. If this fails, only the table is lost, and the metrics are still sent."""
         try:
-            table = self._wandb.Table(columns=list(rollouts[0]), data=[list(row.values()) for row in rollouts])
-            run.log({"train/rollouts": table}, step=step, commit=False)
+            table = self._wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+            run.log({name: table}, step=step, commit=False)
         except Exception as error:
-            self._warn(f"W&B did not take the table of step {step} ({first_line(error)}). {ROLLOUTS} has its rows.")
+            self._warn(
+                f"W&B did not take the table of step {step} for {name} ({first_line(error)}). The run folder has its "
+                "rows."
+            )
 
     def _end_service(self) -> None:
         if self._owns_service:

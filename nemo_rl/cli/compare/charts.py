@@ -1,67 +1,103 @@
-"""The geometry of the line charts of `nemo-rl compare`. page.html draws them as SVG."""
+"""The charts of the page: which there are, how they are grouped, and their data in the form that page.js reads."""
 
-import math
+import base64
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched
-from statistics import fmean
 
-from nemo_rl.cli.compare.runs import Curve
+import numpy as np
 
-MAX_POINTS = 400  # in one line
-# The edges of the plotting area, within a picture of 400 by 200 pixels.
-LEFT = 68
-RIGHT = 384
-TOP = 8
-BOTTOM = 178
+from nemo_rl.cli.compare.runs import Curve, LoggedRun, metric_names
+from nemo_rl.cli.compare.summary import MAIN_METRICS, all_custom_metrics
+from nemo_rl.tracking.set_metrics import set_names, set_of
+
+_SAVED_BY_PACKING = "Tokens saved by packing (%)"
 
 
 @dataclass(frozen=True)
 class Chart:
-    """One metric of all the runs, in pixels."""
+    """One metric of all the runs."""
 
     title: str
-    lines: list[list[tuple[float, float]]]  # the points of each run; empty for a run that lacks the metric
-    x_ticks: list[tuple[float, str]]  # positions and labels
-    y_ticks: list[tuple[float, str]]
+    metric: str  # empty if the values are not logged, but computed from logged ones
+    data_index: int  # in `Charts.data`
 
 
-def chart(title: str, curves: Sequence[Curve]) -> Chart:
-    """Lay out one curve for each run. At least one of the curves must have a point."""
-    thinned_curves = [_thinned(curve) for curve in curves]
-    values = [value for curve in thinned_curves for _, value in curve]
-    last_step = max(step for curve in curves for step, _ in curve)
-    step_ticks = _ticks(0, last_step, min_gap=1)
-    value_ticks = _ticks(min(values), max(values), min_gap=max(map(abs, values)) * 1e-6 or 1)
+@dataclass(frozen=True)
+class PackedCurves:
+    """A curve for each run, as text. `unpack` in page.js is the inverse of `_pack`."""
 
-    def to_x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / step_ticks[-1], 1)
-
-    def to_y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - value_ticks[0]) / (value_ticks[-1] - value_ticks[0]), 1)
-
-    return Chart(
-        title=title,
-        lines=[[(to_x(step), to_y(value)) for step, value in curve] for curve in thinned_curves],
-        x_ticks=[(to_x(step), f"{step:,.0f}") for step in step_ticks],
-        y_ticks=[(to_y(value), f"{value:.7g}") for value in value_ticks],
-    )
+    lengths: list[int]  # the number of points of each run
+    value_bytes: int  # 4 for float32, or 8 for float64
+    text: str
 
 
-def _thinned(curve: Curve) -> list[tuple[float, float]]:
-    """Average consecutive points, so that at most MAX_POINTS remain."""
-    points = []
-    for window in batched(curve, len(curve) // MAX_POINTS + 1):
-        steps, values = zip(*window, strict=True)
-        points.append((fmean(steps), fmean(values)))
-    return points
+@dataclass(frozen=True)
+class Charts:
+    """All that the page plots."""
+
+    overview: list[Chart]  # the main metrics, which are in their groups too
+    groups: dict[str, list[Chart]]  # every logged metric, by the heading of its group
+    data: list[PackedCurves]
 
 
-def _ticks(low: float, high: float, min_gap: float) -> list[float]:
-    """Return at least two evenly spaced round numbers that enclose the range from `low` to `high`."""
-    rough_gap = max((high - low) / 5, min_gap)
-    power_of_ten = 10.0 ** math.floor(math.log10(rough_gap))
-    gap = next(power_of_ten * factor for factor in (1, 2, 5, 10) if power_of_ten * factor >= rough_gap)
-    first = math.floor(low / gap)
-    last = max(math.ceil(high / gap), first + 1)
-    return [multiple * gap for multiple in range(first, last + 1)]
+def charts_of(runs: Sequence[LoggedRun]) -> Charts:
+    """Make a chart of every metric that any run has logged. The charts are grouped by data set, or else by prefix."""
+    logged = metric_names(runs)
+    data = [_pack([run.curve(metric) for run in runs]) for metric in logged]
+    index_of = {metric: index for index, metric in enumerate(logged)}
+
+    titles = MAIN_METRICS | {metric: metric for metric in all_custom_metrics(logged)}
+    overview = [Chart(title, metric, index_of[metric]) for metric, title in titles.items() if metric in index_of]
+    savings = [_percent_saved_by_packing(run) for run in runs]
+    if any(len(curve.steps) for curve in savings):
+        overview.append(Chart(_SAVED_BY_PACKING, "", len(data)))
+        data.append(_pack(savings))
+
+    sets = {name: f"Data set {name}" for split in ("train", "validation") for name in set_names(logged, split)}
+    groups: dict[str, list[Chart]] = {heading: [] for heading in ("train", "validation", *sets.values())}
+    for metric in sorted(logged):
+        prefix = metric.partition("/")[0] if "/" in metric else "other"
+        set_name = set_of(metric, sets)
+        heading = prefix if set_name is None else sets[set_name]
+        groups.setdefault(heading, []).append(Chart(metric, metric, index_of[metric]))
+    return Charts(overview, {heading: group for heading, group in groups.items() if group}, data)
+
+
+def _percent_saved_by_packing(run: LoggedRun) -> Curve:
+    """The percentage of each step's tokens that were not computed.
+
+    It is negative if padding adds more tokens than are saved by sharing prefixes and by skipping tokens.
+    """
+    real, computed = run.curve("packing/real_tokens"), run.curve("packing/computed_tokens")
+    steps, in_real, in_computed = np.intersect1d(real.steps, computed.steps, return_indices=True)
+    real_tokens = np.where(real.values[in_real] > 0, real.values[in_real], np.nan)
+    return Curve(steps, 100 - 100 * computed.values[in_computed] / real_tokens)
+
+
+def _pack(curves: Sequence[Curve]) -> PackedCurves:
+    """Compress every point of the curves: first the differences between the steps, as float64, and then the values.
+
+    The first bytes of all numbers are stored together, then the second bytes, and so on, which compresses far better.
+    """
+    value_bytes = 4 if all(map(_fits_float32, curves)) else 8
+    step_differences = np.diff(np.concatenate([curve.steps for curve in curves]), prepend=0).astype("<f8")
+    values = np.concatenate([curve.values for curve in curves]).astype(f"<f{value_bytes}")
+    compressor = zlib.compressobj(strategy=zlib.Z_RLE)
+    compressed = b""
+    for numbers in (step_differences, values):
+        compressed += compressor.compress(numbers.view(np.uint8).reshape(-1, numbers.itemsize).T.tobytes())
+    text = base64.b64encode(compressed + compressor.flush()).decode()
+    return PackedCurves([len(curve.steps) for curve in curves], value_bytes, text)
+
+
+def _fits_float32(curve: Curve) -> bool:
+    """Whether float32, which halves the page, keeps seven digits of each value, each count, and the curve's shape."""
+    values = curve.finite_values()
+    if not len(values):
+        return True
+    with np.errstate(over="ignore"):
+        errors = np.abs(values.astype(np.float32) - values)
+        spread = np.ptp(values)
+    allowed = np.where(values == np.round(values), 0, np.minimum(1e-7 * np.abs(values), 1e-4 * spread))
+    return bool(np.all(errors <= allowed))

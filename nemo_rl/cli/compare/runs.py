@@ -1,12 +1,16 @@
-"""Reading run folders for `nemo-rl compare`, including those of runs that are still going."""
+"""Finding and reading run folders for `nemo-rl compare`, including those of runs that are still going."""
 
-import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl.base.section import dotted
 from nemo_rl.base.streams import warn
@@ -14,48 +18,44 @@ from nemo_rl.checkpoint.folder import RECORD, Checkpoint
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import MARKER, METRICS, ROLLOUTS, earlier_config, read_records
 
-ROLLOUTS_SHOWN = 8  # the most rollouts shown for each of a run's first, middle and last step
-# These keys say where a run's files are, so they always differ between runs.
-_LOCATION_KEYS = ("logger.log_dir", "logger.wandb.name", "checkpointing.checkpoint_dir")
+_EVALUATION_PREFIX = "eval_"  # of the name of an evaluation's folder
+_KEYS_WITH_SETS = ("data.train", "data.validation")
 
-type Curve = list[tuple[int, float]]  # steps and values
-type Rollout = dict[str, Any]  # a line of rollouts.jsonl
+
+@dataclass(frozen=True)
+class Curve:
+    """One metric of one run, at each step that logged it. A value that is not a finite number is NaN."""
+
+    steps: NDArray[np.float64]  # ascending
+    values: NDArray[np.float64]
+
+    def finite_values(self) -> NDArray[np.float64]:
+        """The values without the gaps."""
+        return self.values[~np.isnan(self.values)]
+
+
+_NO_CURVE = Curve(np.empty(0), np.empty(0))
 
 
 @dataclass(frozen=True)
 class LoggedRun:
-    """What a run has logged so far."""
+    """What a training run or an evaluation has logged so far."""
 
     name: str  # the end of its path, enough to tell it from the other runs
     folder: Path
-    config: dict[str, Any]  # by dotted key
-    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    config: dict[str, Any]  # by dotted key; the keys of a named data set are like `data.train.math.weight`
+    curves: dict[str, Curve]  # by metric
+    last_step: int | None  # None until a step is logged
+    is_evaluation: bool
 
     def curve(self, metric: str) -> Curve:
-        """The metric's value at each step where it is a finite number."""
-        values = ((row["step"], row.get(metric)) for row in self.metrics)
-        return [(step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)]
+        """The metric's curve, which is empty if the run has not logged the metric."""
+        return self.curves.get(metric, _NO_CURVE)
 
     def final(self, metric: str) -> float | None:
         """The metric's last finite value, if it has any."""
-        curve = self.curve(metric)
-        return curve[-1][1] if curve else None
-
-    def rollouts(self) -> dict[int, list[Rollout]]:
-        """For the first, the middle and the last step: the best and the worst completion of some groups."""
-        steps = [row["step"] for row in self.metrics if row["step"]] or [0]  # an evaluation has only step 0
-        shown_steps = (steps[0], steps[len(steps) // 2], steps[-1])
-        groups_by_step: dict[int, dict[Any, list[Rollout]]] = {step: {} for step in shown_steps}
-        for rollout in _read_log(self.folder / ROLLOUTS):
-            if rollout["step"] in groups_by_step:
-                groups_by_step[rollout["step"]].setdefault(rollout.get("group"), []).append(rollout)
-
-        shown = {}
-        for step, groups in groups_by_step.items():
-            extremes = [rollout for group in groups.values() for rollout in _best_and_worst(group)]
-            if extremes:
-                shown[step] = extremes[:ROLLOUTS_SHOWN]
-        return shown
+        values = self.curve(metric).finite_values()
+        return float(values[-1]) if len(values) else None
 
 
 def open_runs(names: Sequence[str]) -> list[LoggedRun]:
@@ -74,37 +74,29 @@ def open_runs(names: Sequence[str]) -> list[LoggedRun]:
 
 def metric_names(runs: Sequence[LoggedRun]) -> list[str]:
     """Every metric that any of the runs has logged, in order of first appearance."""
-    names: dict[str, Any] = {}
-    for run in runs:
-        for row in run.metrics:
-            names |= row
-    return [name for name in names if name != "step"]
-
-
-def differing_keys(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
-    """For each config key that differs between the runs, each run's value as text.
-
-    A run takes no part in comparing the keys of a section that it lacks, as a GRPO run lacks `sft`.
-    """
-    sections_by_run = [{key.partition(".")[0] for key in run.config} for run in runs]
-    table = {}
-    for key in dict.fromkeys(key for run in runs for key in run.config):
-        section = key.partition(".")[0]
-        cells = [_value_as_text(run, key) for run in runs]
-        compared = {cell for cell, sections in zip(cells, sections_by_run, strict=True) if section in sections}
-        if len(compared) > 1 and key not in _LOCATION_KEYS:
-            table[key] = cells
-    return table
+    return list(dict.fromkeys(metric for run in runs for metric in run.curves))
 
 
 def _find_runs(name: str) -> list[Path]:
     path = Path(name).expanduser()
-    if (path / MARKER).exists() or (path / RECORD).exists():
+    if (path / RECORD).exists():
         return [path]
-    markers = [*path.glob(f"*/{MARKER}"), *path.glob(f"*/[0-9]*/{MARKER}")]  # runs, and the jobs of sweeps
-    if not markers:
+    tops = [path] if (path / MARKER).exists() else path.glob("*/")
+    folders = [folder for top in tops for folder in _runs_in(top)]
+    if not folders:
         raise UserError(f"No run at {name}. Give a run's folder, or a folder of runs.")
-    return sorted((marker.parent for marker in markers), key=_numeric_order)
+    return sorted(folders, key=_numeric_order)
+
+
+def _runs_in(folder: Path) -> Iterator[Path]:
+    """The folder itself if it is a run's, and the evaluations and the jobs of sweeps that lie in it."""
+    children = list(folder.glob(f"{_EVALUATION_PREFIX}*/"))
+    if os.path.exists(folder / MARKER):  # unlike Path.exists, false for a folder that may not be read
+        yield folder
+    else:
+        children += folder.glob("[0-9]*/")
+    for child in children:
+        yield from _runs_in(child)
 
 
 def _numeric_order(folder: Path) -> list[str]:
@@ -115,26 +107,63 @@ def _numeric_order(folder: Path) -> list[str]:
 def _open_run(folder: Path, name: str) -> LoggedRun:
     if (folder / MARKER).exists():
         config = earlier_config(str(folder)) or {}
-        metrics = list(_read_log(folder / METRICS))
+        try:
+            curves = _as_curves(read_records(folder / METRICS, warn))
+            is_evaluation = "decoding" in next(read_records(folder / ROLLOUTS), {})
+        except OSError as error:
+            raise UserError(f"Cannot read the logs in {folder} ({first_line(error)}).") from error
     else:  # a checkpoint counts as a run that has logged only the checkpoint's step
         record = Checkpoint.open(folder).record
         config = record.config
-        metrics = [{"step": record.step, **record.metrics}]
-    return LoggedRun(name, folder, dict(dotted(config)), metrics)
+        curves = _as_curves([{"step": record.step, **record.metrics}])
+        is_evaluation = False
+    steps = curves.pop("step", _NO_CURVE).steps
+    last_step = int(steps[-1]) if len(steps) else None
+    return LoggedRun(name, folder, dict(_dotted_with_sets(config)), curves, last_step, is_evaluation)
 
 
-def _read_log(path: Path) -> Iterator[dict[str, Any]]:
+def _as_curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+    """Turn the lines of metrics.jsonl into a curve for each of their keys, at 16 bytes for each value."""
+    # Most lines have the same keys, so the lines with equal keys are collected as one matrix.
+    values_by_keys = defaultdict[tuple[str, ...], array[float]](lambda: array("d"))
+    for row in rows:
+        try:
+            numbers = array("d", list(row.values()))
+        except (TypeError, OverflowError):
+            numbers = array("d", map(_as_number, row.values()))
+        values_by_keys[tuple(row)].extend(numbers)
+
+    pieces = defaultdict[str, list[NDArray[np.float64]]](list)
+    for keys, values in values_by_keys.items():
+        columns = np.frombuffer(values).reshape(-1, len(keys)).T  # [keys, lines]
+        step_column = keys.index("step")
+        for column, key in enumerate(keys):
+            pieces[key].append(columns[[step_column, column]])
+
+    curves = {}
+    for key in list(pieces):
+        points = np.concatenate(pieces.pop(key), axis=1)  # [2, lines]
+        steps, logged = points[:, np.argsort(points[0], kind="stable")]
+        logged[~np.isfinite(logged)] = math.nan
+        curves[key] = Curve(steps, logged)
+    return curves
+
+
+def _as_number(value: Any) -> float:
     try:
-        yield from read_records(path, warn)
-    except OSError as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
+        return float(value) if isinstance(value, int | float) else math.nan
+    except OverflowError:
+        return math.nan
 
 
-def _best_and_worst(group: list[Rollout]) -> list[Rollout]:
-    """The group's rollouts with the highest and the lowest reward. A failed reward counts as the lowest."""
-    best_first = sorted(group, key=lambda rollout: math.inf if rollout.get("reward") is None else -rollout["reward"])
-    return [best_first[0], best_first[-1]] if len(group) > 1 else group
-
-
-def _value_as_text(run: LoggedRun, key: str) -> str:
-    return json.dumps(run.config[key], ensure_ascii=False, default=str) if key in run.config else ""
+def _dotted_with_sets(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Flatten a config. A list of data sets gives the list of their names, and then the keys of each set."""
+    for key, value in dotted(config):
+        is_list = key in _KEYS_WITH_SETS and isinstance(value, list)
+        if is_list and all(isinstance(entry, Mapping) and "name" in entry for entry in value):
+            yield key, [entry["name"] for entry in value]
+            for entry in value:
+                settings = {name: setting for name, setting in entry.items() if name != "name"}
+                yield from dotted(settings, f"{key}.{entry['name']}.")
+        else:
+            yield key, value

@@ -1,0 +1,158 @@
+"""Choosing the samples that the page of `nemo-rl compare` shows, and turning them into text.
+
+A log of samples may have gigabytes, so it is streamed, and only the lines of the chosen steps are parsed.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from nemo_rl.chat.messages import REASONING_FIELDS
+from nemo_rl.cli.compare.summary import format_number
+from nemo_rl.errors import UserError, first_line
+from nemo_rl.tracking.samples import shorten
+
+SAMPLES_SHOWN = 8  # of one step; a step with more than four data sets shows two samples of each
+_STEP = re.compile(rb'"step": ?(\d{1,18})[,}]')  # a run writes the step first, so the first match is the record's
+
+type Record = dict[str, Any]  # a line of rollouts.jsonl or validation.jsonl
+
+
+@dataclass(frozen=True)
+class ShownSample:
+    """The cells of one row in a table of samples."""
+
+    dataset: str  # empty if the sets have no names
+    reward: str
+    why: str
+    prompt: str
+    completion: str
+    data_row: str
+
+
+def shown_samples(path: Path) -> dict[int, list[ShownSample]]:
+    """For the first, the middle and the last step of a log: the best and the worst sample of some groups of each set.
+
+    Raises:
+        UserError: The log exists and cannot be read.
+    """
+    if not path.is_file():
+        return {}
+    shown = {}
+    try:
+        with path.open("rb", buffering=2**20) as file:
+            spans = _spans_of_steps(file)
+            steps = sorted(spans)
+            for step in dict.fromkeys([steps[0], steps[len(steps) // 2], steps[-1]] if steps else []):
+                if records := _choose(_records_of_step(file, step, spans[step])):
+                    shown[step] = [_as_cells(record) for record in records]
+    except OSError as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
+    return shown
+
+
+def _spans_of_steps(file: BinaryIO) -> dict[int, tuple[int, int]]:
+    """For each step, the offsets at which its first line starts and its last line ends."""
+    spans: dict[int, tuple[int, int]] = {}
+    offset = 0
+    for line in file:
+        if line.endswith(b"\n") and (match := _STEP.search(line)):  # the last line may still be being written
+            step = int(match[1])
+            spans[step] = (spans[step][0] if step in spans else offset, offset + len(line))
+        offset += len(line)
+    return spans
+
+
+def _records_of_step(file: BinaryIO, step: int, span: tuple[int, int]) -> Iterator[Record]:
+    start, end = span
+    file.seek(start)
+    while file.tell() < end and (line := file.readline()):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(record, dict) and record.get("step") == step:
+            yield record
+
+
+def _choose(records: Iterable[Record]) -> list[Record]:
+    """The best and the worst sample of the first groups of each data set."""
+    groups_by_set = defaultdict[Any, dict[Any, list[Record]]](dict)
+    for record in records:
+        groups = groups_by_set[record.get("dataset")]
+        group = record.get("group")
+        if group in groups or len(groups) < SAMPLES_SHOWN:
+            groups[group] = _best_and_worst([*groups.get(group, []), record])
+
+    chosen = []
+    for groups in groups_by_set.values():
+        extremes = [record for group in groups.values() for record in group]
+        chosen += extremes[: max(2, SAMPLES_SHOWN // len(groups_by_set))]
+    return chosen
+
+
+def _best_and_worst(group: list[Record]) -> list[Record]:
+    """The group's samples with the highest and the lowest reward. A failed reward counts as the lowest."""
+    best_first = sorted(group, key=lambda record: math.inf if record.get("reward") is None else -record["reward"])
+    return [best_first[0], best_first[-1]] if len(group) > 1 else group
+
+
+def _as_cells(record: Record) -> ShownSample:
+    return ShownSample(
+        dataset=str(record.get("dataset") or ""),
+        reward="failed" if record.get("reward") is None else f"{record['reward']:.3g}",
+        why=_reward_details(record),
+        prompt=_as_text(record.get("prompt")),
+        completion=_as_text(record.get("messages") or record.get("completion")),  # an episode is shown whole
+        data_row=_data_row(record),
+    )
+
+
+def _as_text(value: Any) -> str:
+    """Any value as text. A list of messages becomes a transcript."""
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        return "\n".join(map(_format_message, value))
+    return str(value)
+
+
+def _reward_details(record: Record) -> str:
+    """What explains the sample's reward and advantage. Samples of release 9a27119 have none of these fields."""
+    names = ("failure", "length_penalty", "stop_reason", "decoding")
+    fields = {name: record[name] for name in names if record.get(name)}
+    if "advantage" in record:
+        fields["advantage"] = "not trained on" if record["advantage"] is None else record["advantage"]
+    lines = _labelled_lines(record.get("rewards")) + _labelled_lines(record.get("details")) + _labelled_lines(fields)
+    return "\n".join(lines)
+
+
+def _data_row(record: Record) -> str:
+    """Where the sample's row is in the data, and the row's columns other than the prompt."""
+    columns = {name: value for name, value in record.get("columns", {}).items() if value != record.get("prompt")}
+    return "\n".join([record.get("row", ""), *_labelled_lines(columns)])
+
+
+def _labelled_lines(values: Mapping[str, Any] | None) -> list[str]:
+    lines = []
+    for name, value in (values or {}).items():
+        text = format_number(value) if isinstance(value, float) else shorten(str(value), 300)
+        lines.append(f"{name}: {text}")
+    return lines
+
+
+def _format_message(message: Mapping[str, Any]) -> str:
+    """A message's role, then its reasoning, its content and its tool calls."""
+    lines = []
+    reasoning = [message[name] for name in REASONING_FIELDS if message.get(name)]
+    if reasoning:
+        lines.append(f"(thinks) {reasoning[0]}")
+    if content := str(message.get("content")):
+        lines.append(content)
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        lines.append(f"→ {function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})")
+    return f"{message.get('role')}: " + "\n".join(lines)

@@ -1,0 +1,77 @@
+"""The numbers that sum a run up in `nemo-rl compare`: its final metrics, and the time of each phase of a step.
+
+It knows no algorithm. It has the main standard metrics, and all custom metrics, that the runs have logged.
+"""
+
+from collections.abc import Sequence
+
+from nemo_rl.cli.compare.runs import LoggedRun, metric_names
+from nemo_rl.tracking.metrics import STEP_TIME, TIMING_PREFIX, TOKENS_PER_SECOND
+from nemo_rl.tracking.set_metrics import overall_custom_metrics, set_names
+
+type Table = dict[str, list[str]]  # by the label of a row, a cell for each run
+
+MAIN_METRICS = {
+    "train/reward": "Reward",
+    "validation/accuracy": "Validation accuracy",
+    "validation/reward": "Validation reward",
+    "train/turns_per_sample": "Turns an episode",
+    "train/loss": "Loss",
+    "validation/val_loss": "Validation loss",
+    "validation/loss": "Validation loss",
+    "train/accuracy": "Training accuracy",
+    "train/token_mult_prob_error": "Generator drift (1 is none)",
+    STEP_TIME: "Seconds a step",
+}
+# The labels of the standard phases of a step. Any other phase is labelled with its name.
+_PHASE_LABELS = {
+    "generation": "generation",
+    "reward_calculation": "reward",
+    "policy_and_reference_logprobs": "logprobs",
+    "teacher_logprobs": "teacher",
+    "policy_training": "training",
+    "refit": "refit",
+    "checkpointing": "checkpoints",
+}
+# These timings overlap the phases, so the bars of time per phase leave them out.
+_OVERLAPPING_TIMINGS = ("total_step_time", "waiting_for_rollouts", "waiting_for_oldest", "generator_idle")
+
+
+def final_metrics(runs: Sequence[LoggedRun]) -> Table:
+    """The last value of each metric that is shown, and the totals of the counts of failures."""
+    table = {"step": ["none yet" if run.last_step is None else f"{run.last_step:,}" for run in runs]}
+    logged = metric_names(runs)
+    breakdowns = [f"train/{name}/reward" for name in set_names(logged, "train")]
+    breakdowns += [name for name in logged if name.startswith(("train/rewards/", "validation/pass@"))]
+    for metric in (*MAIN_METRICS, *breakdowns, *all_custom_metrics(logged), TOKENS_PER_SECOND):
+        values = [run.final(metric) for run in runs]
+        if any(value is not None for value in values):
+            table[metric] = ["" if value is None else format_number(value) for value in values]
+    for metric in ("train/reward_failures", "validation/reward_failures", "train/tool_failures"):
+        totals = [run.curve(metric).finite_values().sum() for run in runs]
+        if any(totals):
+            table[f"{metric}, in all"] = [format_number(total) for total in totals]
+    return table
+
+
+def all_custom_metrics(logged: Sequence[str]) -> list[str]:
+    """The metrics of training and of validation that a user's algorithm has added."""
+    return overall_custom_metrics(logged, "train") + overall_custom_metrics(logged, "validation")
+
+
+def seconds_per_phase(runs: Sequence[LoggedRun]) -> list[dict[str, float]]:
+    """For each run, the mean seconds of each phase that any run has timed, by the phase's label."""
+    timed = [name.removeprefix(TIMING_PREFIX) for name in metric_names(runs) if name.startswith(TIMING_PREFIX)]
+    phases = [phase for phase in _PHASE_LABELS if phase in timed]
+    phases += [phase for phase in timed if phase not in _PHASE_LABELS and phase not in _OVERLAPPING_TIMINGS]
+
+    def mean_seconds(run: LoggedRun, phase: str) -> float:
+        seconds = run.curve(TIMING_PREFIX + phase).finite_values()
+        return float(seconds.mean()) if len(seconds) else 0.0
+
+    return [{_PHASE_LABELS.get(phase, phase): mean_seconds(run, phase) for phase in phases} for run in runs]
+
+
+def format_number(value: float) -> str:
+    """Four significant digits, or a whole number with separators."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
