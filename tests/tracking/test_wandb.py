@@ -97,3 +97,19 @@ def test_an_error_in_a_table_does_not_stop_the_metrics(tmp_path, monkeypatch, ca
     monkeypatch.setattr(wandb, "Table", lambda **_: 1 / 0)
     log_samples(tmp_path / "run", [Sample(0, "a", "b", 1.0)])
     assert "did not take the table of step 1" in capsys.readouterr().out
+
+
+def test_the_metrics_of_sets_a_config_with_lists_and_both_tables_arrive(tmp_path):
+    config = {"data": {"train": [{"name": "math", "weight": 3}, {"name": "code", "env": {"reward": ["code"]}}]}}
+    metrics = {"train/reward": 0.5, "train/math/reward": 0.25, "validation/aime/accuracy": 0.75}
+    warnings = []
+    with RunFolder(str(tmp_path / "run")) as folder:
+        run = wandb_run.WandbRun(LoggerConfig().wandb, config, folder, warnings.append)
+        run.log(1, metrics, [{"dataset": "math", "reward": 0.25}], [{"dataset": "aime", "reward": 1.0}])
+        run.finish(failed=False)
+    (started,), (row,) = wandb_file.read(folder.path)
+    assert row.items() >= metrics.items() and not warnings
+    assert {entry.key: json.loads(entry.value_json) for entry in started.config.update}["data"] == config["data"]
+    for split, data in (("train", [["math", 0.25]]), ("validation", [["aime", 1.0]])):
+        (file,) = folder.path.glob(f"wandb/offline-run-*/files/{row[f'{split}/rollouts.path']}")
+        assert json.loads(file.read_text())["data"] == data

@@ -7,7 +7,7 @@ from pathlib import Path
 from nemo_rl.cli.compare.labels import labels
 from nemo_rl.cli.compare.runs import LoggedRun, open_runs
 from nemo_rl.cli.compare.text_table import print_table
-from nemo_rl.tracking.set_metrics import set_names, validation_result
+from nemo_rl.tracking.set_metrics import MEASURES, set_names, validation_result
 
 _NO_RESULT = "-"
 
@@ -68,10 +68,13 @@ def results_table(runs: Sequence[LoggedRun]) -> ResultsTable | None:
 
 
 def _last_validation(run: LoggedRun) -> dict[str, float]:
-    """The `step` and the validation metrics of the last step that has any. Empty if the run has not validated."""
+    """The `step` and the validation metrics of the last step with a result. Empty if the run has not validated."""
     curves = {metric: curve for metric, curve in run.curves.items() if metric.startswith("validation/")}
-    if not curves:
+    last_steps = [float(curve.steps[-1]) for metric, curve in curves.items() if metric.rpartition("/")[2] in MEASURES]
+    if not last_steps:
         return {}
-    step = max(float(curve.steps[-1]) for curve in curves.values())
-    values = {metric: float(curve.values[-1]) for metric, curve in curves.items() if curve.steps[-1] == step}
-    return {"step": step, **values}
+    metrics = {"step": max(last_steps)}
+    for metric, curve in curves.items():
+        for value in curve.values[curve.steps == metrics["step"]]:
+            metrics[metric] = float(value)
+    return metrics
