@@ -112,6 +112,13 @@ function pointsToDraw(steps, values, buckets) {
 
 // ---- Charts ----
 
+/** A colour mixed with the background. Transparent lines of many runs would add up, and hide the smoothed ones. */
+function faded(color) {
+  const channels = (hex) => hex.match(/\w\w/g).map((digits) => parseInt(digits, 16));
+  const background = channels(cssValue(document.body, "--card"));
+  return `rgb(${channels(color).map((channel, i) => Math.round(0.4 * channel + 0.6 * background[i]))})`;
+}
+
 /** A curve's traces: its values, its smoothed values over them, and dots where a line alone would show too little. */
 function lineTraces(curve, buckets) {
   const { color, dash, number } = curve.run;
@@ -119,19 +126,21 @@ function lineTraces(curve, buckets) {
   const raw = pointsToDraw(curve.steps, curve.values, buckets);
   const traces = [];
   if (curve.smoothed) {
-    traces.push({ ...common, ...raw, line: { color, width: 1 }, opacity: 0.28 });
-    traces.push({ ...common, ...pointsToDraw(curve.steps, curve.smoothed, buckets), line: { color, dash, width: 1.7 } });
+    traces.push({ ...common, ...raw, line: { color: faded(color), width: 1 } });
+    const smoothed = pointsToDraw(curve.steps, curve.smoothed, buckets);
+    traces.push({ ...common, ...smoothed, line: { color, dash, width: 1.7 } });
   } else {
     traces.push({ ...common, ...raw, line: { color, dash, width: 1.5 } });
   }
   const hasDot = (_, i) => raw.y.length <= MOST_POINTS_WITH_DOTS || (raw.y[i - 1] ?? raw.y[i + 1] ?? null) === null;
   const dots = { x: raw.x.filter(hasDot), y: raw.y.filter(hasDot) };
-  if (dots.x.length) traces.push({ ...common, ...dots, mode: "markers", marker: { color, size: 5 }, cliponaxis: true });
+  if (dots.x.length) traces.push({ ...common, ...dots, mode: "markers", marker: { color, size: 5 } });
   return traces;
 }
 
 function barTrace({ run, values }, position) {
-  return { type: "bar", x: [position], y: [values[0]], marker: { color: run.color }, hoverinfo: "none", meta: run.number };
+  const marker = { color: run.color };
+  return { type: "bar", x: [position], y: [values[0]], marker, hoverinfo: "none", meta: run.number };
 }
 
 class Chart {
@@ -166,7 +175,7 @@ class Chart {
 
     const buckets = Math.max(50, this.plot.clientWidth / PIXELS_PER_BUCKET);
     const traces = this.hasBars ? curves.map(barTrace) : curves.flatMap((curve) => lineTraces(curve, buckets));
-    traces.sort((a, b) => (a.opacity ?? 1) - (b.opacity ?? 1)); // the faint lines go underneath
+    traces.sort((a, b) => (a.line?.width ?? 2) - (b.line?.width ?? 2)); // the thin lines go underneath
     await Plotly.react(this.plot, traces, this.layout(), PLOTLY_CONFIG);
     if (isNew) {
       this.plot.on("plotly_hover", (event) => showTooltip(this, event));
@@ -180,6 +189,7 @@ class Chart {
     const axis = (range) => ({
       gridcolor: rule,
       zeroline: false,
+      ticklabelstandoff: 4,
       automargin: true,
       fixedrange: this.hasBars,
       ...(range && !this.hasBars ? { range: [...range], autorange: false } : { autorange: true }),
@@ -208,7 +218,13 @@ class Chart {
         spikedash: "dot",
         spikecolor: faint,
       },
-      yaxis: { ...axis(this.valueRange), type: byId("log-scale").checked ? "log" : "linear", exponentformat: "e", minexponent: 4 },
+      yaxis: {
+        ...axis(this.valueRange),
+        type: byId("log-scale").checked ? "log" : "linear",
+        nticks: 6,
+        exponentformat: "e",
+        minexponent: 4,
+      },
     };
   }
 
@@ -283,7 +299,8 @@ function showTooltip(chart, { points: [point], event }) {
   const rank = ({ value }) => (Number.isNaN(value) ? -Number.MAX_VALUE : value);
   entries.sort((a, b) => rank(b) - rank(a));
   const isNearest = (entry) => entry.run.number === point.data.meta;
-  const first = Math.min(entries.findIndex(isNearest) - MOST_RUNS_IN_TOOLTIP / 2, entries.length - MOST_RUNS_IN_TOOLTIP);
+  const centred = entries.findIndex(isNearest) - MOST_RUNS_IN_TOOLTIP / 2;
+  const first = Math.min(centred, entries.length - MOST_RUNS_IN_TOOLTIP);
   entries = entries.slice(Math.max(0, first)).slice(0, MOST_RUNS_IN_TOOLTIP);
 
   const table = document.createElement("table");

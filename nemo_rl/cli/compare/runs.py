@@ -6,6 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -124,29 +125,22 @@ def _open_run(folder: Path, name: str) -> LoggedRun:
 
 def _as_curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
     """Turn the lines of metrics.jsonl into a curve for each of their keys, at 16 bytes for each value."""
-    # Most lines have the same keys, so the lines with equal keys are collected as one matrix.
-    values_by_keys = defaultdict[tuple[str, ...], array[float]](lambda: array("d"))
+    number_of_key = defaultdict[str, int](count().__next__)
+    all_keys, all_steps, all_values = array("i"), array("d"), array("d")  # an entry for each value of each line
     for row in rows:
         try:
-            numbers = array("d", list(row.values()))
+            all_values += array("d", list(row.values()))
         except (TypeError, OverflowError):
-            numbers = array("d", map(_as_number, row.values()))
-        values_by_keys[tuple(row)].extend(numbers)
+            all_values += array("d", map(_as_number, row.values()))
+        all_keys.extend(map(number_of_key.__getitem__, row))
+        all_steps += array("d", [row["step"]]) * len(row)
 
-    pieces = defaultdict[str, list[NDArray[np.float64]]](list)
-    for keys, values in values_by_keys.items():
-        columns = np.frombuffer(values).reshape(-1, len(keys)).T  # [keys, lines]
-        step_column = keys.index("step")
-        for column, key in enumerate(keys):
-            pieces[key].append(columns[[step_column, column]])
-
-    curves = {}
-    for key in list(pieces):
-        points = np.concatenate(pieces.pop(key), axis=1)  # [2, lines]
-        steps, logged = points[:, np.argsort(points[0], kind="stable")]
-        logged[~np.isfinite(logged)] = math.nan
-        curves[key] = Curve(steps, logged)
-    return curves
+    order = np.lexsort((all_steps, all_keys))
+    steps, values = np.array(all_steps)[order], np.array(all_values)[order]
+    values[~np.isfinite(values)] = math.nan
+    starts = np.searchsorted(np.array(all_keys)[order], range(len(number_of_key) + 1))
+    spans = [slice(start, end) for start, end in pairwise(starts)]
+    return {key: Curve(steps[span], values[span]) for key, span in zip(number_of_key, spans, strict=True)}
 
 
 def _as_number(value: Any) -> float:
