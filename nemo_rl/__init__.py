@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nemo_rl.data.arithmetic import arithmetic as arithmetic_rows
     from nemo_rl.data.examples import Example
     from nemo_rl.envs.config import UnscoredEnvConfig
+    from nemo_rl.envs.sandbox.run import ProgramResult, run_python
     from nemo_rl.errors import UserError
     from nemo_rl.nn.sampling import Sampling
     from nemo_rl.policy.config import PolicyConfig, RewardModelConfig, TeacherConfig
@@ -47,6 +48,9 @@ _LOCATIONS = {
     "losses": "algorithms.losses",
     "advantages": "algorithms.advantages",
     "arithmetic_rows": "data.arithmetic:arithmetic",
+    # For tools and rewards
+    "run_python": "envs.sandbox.run:run_python",
+    "ProgramResult": "envs.sandbox.run:ProgramResult",
     # Writing an algorithm
     "Job": "run.job:Job",
     "ExampleJob": "run.job:ExampleJob",
@@ -71,9 +75,9 @@ _LOCATIONS = {
 
 __all__ = [
     "AsyncConfig", "Batch", "Completion", "Episode", "Example", "ExampleConfig", "ExampleJob", "Group", "Job",
-    "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "RewardModelConfig", "RolloutConfig", "RolloutJob",
-    "Run", "Sampling", "Section", "Session", "TeacherConfig", "UnscoredEnvConfig", "UserError", "advantages",
-    "arithmetic_rows", "connect", "evaluate", "losses", "train",
+    "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "RewardModelConfig",
+    "RolloutConfig", "RolloutJob", "Run", "Sampling", "Section", "Session", "TeacherConfig", "UnscoredEnvConfig",
+    "UserError", "advantages", "arithmetic_rows", "connect", "evaluate", "losses", "run_python", "train",
 ]  # fmt: skip
 
 

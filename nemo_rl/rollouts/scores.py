@@ -16,6 +16,10 @@ NO_FUNCTION_APPLIES = "no function applies"  # a value of `Failure.kind`
 type Prompt = str | list[dict[str, Any]]  # text, or chat messages
 
 
+class LeftOut(Failure):
+    """A failure that the policy cannot have caused. Its completion is left out, instead of getting a low reward."""
+
+
 @dataclass(frozen=True)
 class Call:
     """The completions of one prompt, with everything that a reward function may ask for."""

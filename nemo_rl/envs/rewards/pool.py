@@ -1,7 +1,8 @@
 """`Rewards` scores a group of completions with the functions of `env.reward`, and adds up their weighted values.
 
 By default the calls go to a pool of reward processes, each call with a time limit. With the local runtime they run in
-this process instead.
+this process instead. The built-in `code` and `judge` only wait for a sandbox or a server, under limits of their own, so
+they always run on threads of this process.
 """
 
 import asyncio
@@ -12,26 +13,33 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nemo_rl.base import checksums
 from nemo_rl.base.failure import TIMED_OUT, Failure
 from nemo_rl.base.streams import warn
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.names import is_model, short_name
+from nemo_rl.envs.names import CODE, JUDGE, is_model, short_name
 from nemo_rl.envs.rewards.functions import Outcome
 from nemo_rl.envs.rewards.in_process import CallQueue, InProcessRewards
 from nemo_rl.envs.rewards.process import Place, RemoteRewardProcess, RewardProcess
+from nemo_rl.envs.rewards.threads import BoundedThreads
 from nemo_rl.errors import UserError
-from nemo_rl.rollouts.scores import MAX_REWARD, NO_FUNCTION_APPLIES, Call, Score
+from nemo_rl.rollouts.scores import MAX_REWARD, NO_FUNCTION_APPLIES, Call, LeftOut, Score
 from nemo_rl.runtime.user_code import SourceSnapshot, object_digest, pickled
 
 MAX_DEFAULT_WORKERS = 8  # the most reward processes, unless `env.num_workers` is set
 TIMEOUTS_BEFORE_A_CHECK = 3  # after this many time-outs in a row, a function is tested with a harmless call
 _SEED_STRIDE = 1 << 20  # between the seeds of two functions. `Call.only` adds a completion's index to the seed
+
+
+class _ThreadedReward(Protocol):
+    """`CodeReward` or `JudgeReward`."""
+
+    def submit(self, call: Call) -> list[Future[Outcome]]: ...
 
 
 class Rewards:
@@ -52,6 +60,7 @@ class Rewards:
 
     Raises:
         UserError: A function cannot be imported or copied, or needs an argument that the data does not have.
+            Or `code` has no working sandbox, or the prompt of `judge` cannot be used.
     """
 
     def __init__(
@@ -66,10 +75,13 @@ class Rewards:
     ) -> None:
         self._config = config
         self._queue: CallQueue = beside._queue if beside else CallQueue(on_waiting_thread)
+        self._threads: dict[str, BoundedThreads] = beside._threads if beside else {}
+        self._threaded: dict[str, _ThreadedReward] = {}
         self._digests = {name: object_digest(function) for name, function in objects.items()}
         self._warnings = _Warnings()
         self._backend: InProcessRewards | _ProcessPool
         with ExitStack() as stack:
+            self._start_code_and_judge(columns, place, stack)
             folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_", ignore_cleanup_errors=True)
             self._snapshot = SourceSnapshot(stack.enter_context(folder))
             if in_process:
@@ -77,7 +89,9 @@ class Rewards:
             else:
                 self._backend = _ProcessPool(config, self._snapshot, place, self._warnings)
             stack.callback(self._backend.close)
-            self._backend.load(config.functions, objects, list(columns))
+            names = [name for name in config.functions if name not in self._threaded]
+            if names:
+                self._backend.load(names, objects, list(columns))
             self._digests |= {name: _model_digest(name) for name in config.functions if is_model(name)}
             self._cleanup = stack.pop_all()
 
@@ -85,13 +99,14 @@ class Rewards:
         self._cleanup.close()
 
     def code(self) -> dict[str, str]:
-        """Return digests of the reward models, the functions given as objects, and the modules imported so far."""
+        """Return digests of reward models, functions given as objects, a judge's prompt, and the imported modules."""
         return self._digests | self._snapshot.digests()
 
     async def score(self, group: Call) -> list[Score]:
         """Score the completions of one prompt. A function's failure is recorded in the scores, and is not raised.
 
-        Raises UserError if a function breaks the calling convention, or always hangs.
+        Raises UserError if a function breaks the calling convention, or always hangs, if the sandbox no longer
+        starts, or if the judge stays down.
         """
         names = self._config.functions
         if not names:
@@ -107,11 +122,34 @@ class Rewards:
         """Block until one of `futures` is done, or the time is up. The futures belong to tasks that call `score`."""
         self._queue.wait_for_any(futures, timeout_seconds)
 
+    def _start_code_and_judge(self, columns: Sequence[str], place: Place | None, stack: ExitStack) -> None:
+        """Start those of the two that are in use. They are imported only then, because `openai` is slow to load."""
+        config = self._config
+        if CODE in config.functions:
+            from nemo_rl.envs.rewards.code import CodeReward
+
+            threads = self._shared_threads(CODE, config.num_workers or _default_workers())
+            self._threaded[CODE] = stack.enter_context(closing(CodeReward(config.code, threads, place)))
+        if JUDGE in config.functions:
+            from nemo_rl.envs.rewards.judge import JudgeReward
+
+            threads = self._shared_threads(str(config.judge.base_url).rstrip("/"), config.judge.max_concurrent_requests)
+            judge = self._threaded[JUDGE] = stack.enter_context(closing(JudgeReward(config.judge, columns, threads)))
+            self._digests |= judge.digests()
+
+    def _shared_threads(self, resource: str, limit: int) -> BoundedThreads:
+        """Return the job's threads for the sandboxes or for one endpoint. The lowest limit that is asked for holds."""
+        threads = self._threads.setdefault(resource, BoundedThreads(limit))
+        threads.limit = min(threads.limit, limit)
+        return threads
+
     async def _outcomes(self, name: str, call: Call) -> list[Outcome]:
         """Call one function.
 
         If it fails, retry each completion alone, so that a bad completion cannot cost the others their reward.
         """
+        if name in self._threaded:
+            return await asyncio.gather(*map(asyncio.wrap_future, self._threaded[name].submit(call)))
         answer = await asyncio.wrap_future(self._backend.submit(name, call))
         if not isinstance(answer, Failure):
             return answer
@@ -152,7 +190,7 @@ class _ProcessPool:
         self._columns: Sequence[str] = ()
 
         has_model = any(map(is_model, config.functions))  # every process would load a copy of it
-        default_workers = 1 if has_model else min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+        default_workers = 1 if has_model else _default_workers()
         self._threads = ThreadPoolExecutor(config.num_workers or default_workers)
         self._processes: dict[int, RewardProcess | RemoteRewardProcess] = {}  # by thread id
         self._lock = threading.Lock()
@@ -240,6 +278,10 @@ class _ProcessPool:
         return process
 
 
+def _default_workers() -> int:
+    return min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+
+
 def _is_timeout(answer: list[Outcome] | Failure) -> bool:
     return isinstance(answer, Failure) and answer.kind == TIMED_OUT
 
@@ -284,7 +326,10 @@ def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, fl
 def _weighted_sum(
     values: Mapping[str, float | Failure | None], weights: Mapping[str, float]
 ) -> tuple[float, list[Failure]]:
-    """Return one completion's reward and failures. The reward is 0 if a function failed, and NaN if one gave None."""
+    """Return one completion's reward and failures.
+
+    The reward is 0 if a function failed. Otherwise it is NaN if one gave None or left the completion out.
+    """
     total = 0.0
     failures = []
     for name, value in values.items():
@@ -293,7 +338,7 @@ def _weighted_sum(
         else:
             failure = value or Failure("returned None", "None")
             failures.append(Failure(f"env.reward={name} {failure.cause}", f"{name} {failure.kind}", failure.traceback))
-    if any(isinstance(value, Failure) for value in values.values()):
+    if any(isinstance(value, Failure) and not isinstance(value, LeftOut) for value in values.values()):
         return 0.0, failures
     if failures:
         return math.nan, failures

@@ -1,0 +1,220 @@
+"""Requests to a judge, with retries, and telling an outage of the judge from a fault of one request.
+
+When a request fails, the question is whether the judge answers others. If no other reply has come meanwhile, a control
+request finds out: one that the judge has answered before.
+"""
+
+import os
+import random
+import re
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from nemo_rl.base.secrets import SHORTEST_SECRET, redacted
+from nemo_rl.base.streams import warn
+from nemo_rl.envs.rewards.config import JudgeConfig
+from nemo_rl.errors import UserError, first_line
+
+FIRST_PAUSE_SECONDS = 0.5  # before a retry. It doubles each time
+LONGEST_PAUSE_SECONDS = 8
+_LONGEST_RETRY_AFTER_SECONDS = 60
+
+_REJECTIONS = (400, 413, 422)  # the statuses that blame a request's content
+_WRONG_SETTINGS = (401, 403, 404, 405, *_REJECTIONS)
+# Some servers report a prompt that is too long with another status, such as 500 or 429.
+_TOO_LONG = re.compile(
+    r"context[ _](?:length|window|size)|max(?:imum)?[ _]model[ _]len|too many tokens"
+    r"|(?:prompt|input|request|message)s? (?:is |was )?too (?:long|large)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    is_cut_off: bool
+
+
+class RequestFailed(Exception):
+    """One request got no reply. `JudgeClient.ask` raises it only if the judge answers others."""
+
+    def __init__(self, cause: str, status: int | None = None, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.status = status
+        self.retry_after = retry_after
+        self.is_rejection = status in _REJECTIONS or bool(status and _TOO_LONG.search(cause))
+
+
+class JudgeClient:
+    """Asks the judge. Any thread may use it.
+
+    Args:
+        config: The `env.judge` section.
+        control_message: A harmless message, for as long as the judge has answered none.
+
+    Raises:
+        UserError: The variable that should have the key is not set.
+    """
+
+    def __init__(self, config: JudgeConfig, control_message: str) -> None:
+        self._config = config
+        self._control_message = control_message
+        self._key = _api_key(config)
+        self._headers = _headers(config, self._key)
+        is_on_this_machine = urlsplit(str(config.base_url)).hostname in ("localhost", "127.0.0.1", "::1")
+        self._client = openai.OpenAI(
+            base_url=config.base_url,
+            api_key=self._key or "EMPTY",
+            timeout=config.timeout_seconds,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False) if is_on_this_machine else None,  # no HTTP_PROXY
+        )
+        self._lock = threading.Lock()
+        self.longest_answered = 0  # of the messages, in characters
+        self._replies = 0
+        self._down_since: float | None = None
+        self._stopped = threading.Event()
+        self._stop_error: Exception = InterruptedError("the rewards are closed")
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._client.close()
+
+    def ask(self, message: str) -> Reply:
+        """Return the judge's reply. It waits through an outage.
+
+        Raises:
+            RequestFailed: The judge answers others, but rejects this message or keeps failing on it.
+            UserError: The judge has answered nothing for `max_outage_seconds`, or the settings are wrong.
+        """
+        own_failures = 0
+        pause = FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return self._request(message)
+            except RequestFailed as error:
+                failure = error
+            replies_at_failure = self._replies
+            if not failure.is_rejection:
+                # The jitter keeps the threads from retrying together. It must not draw on the seeded generator.
+                self._stopped.wait(max(pause * random.SystemRandom().uniform(0.5, 1), failure.retry_after))
+            if self._replies > replies_at_failure or self._answers_control():
+                own_failures += 1
+                # A rejection is final the second time, because the first may have been the end of an outage.
+                if own_failures > (1 if failure.is_rejection else self._config.max_retries):
+                    raise failure
+            else:
+                own_failures = 0
+                if failure.is_rejection:
+                    self._stopped.wait(pause)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    def _answers_control(self) -> bool:
+        """Send the control request. If the judge has been down for too long, stop all requests."""
+        try:
+            self._request(self._control_message)
+        except RequestFailed as failure:
+            self._note_outage(failure)
+            return False
+        return True
+
+    def _note_outage(self, failure: RequestFailed) -> None:
+        config = self._config
+        judge = f"The judge {config.model} at {config.base_url}"
+        with self._lock:
+            is_new = self._down_since is None
+            self._down_since = self._down_since or time.monotonic()
+            if not self._replies and failure.status in _WRONG_SETTINGS:
+                self._stop_error = UserError(
+                    f"{judge} refuses every request ({failure}). Check env.judge.base_url, which often ends in /v1, "
+                    "env.judge.model, and env.judge.api_key_variable, which names the variable that has the key."
+                )
+            elif time.monotonic() - self._down_since >= config.max_outage_seconds:
+                self._stop_error = UserError(
+                    f"{judge} has not answered for env.judge.max_outage_seconds={config.max_outage_seconds:g} "
+                    f"({failure}). No completion was scored for that. When the judge is back, run the same command "
+                    "again: a training run resumes from its last saved step."
+                )
+            else:
+                if is_new and not self._stopped.is_set():
+                    warn(f"{judge} does not answer ({failure}). Retrying for up to {config.max_outage_seconds:g} s.")
+                return
+            self._stopped.set()
+        raise self._stop_error
+
+    def _request(self, message: str) -> Reply:
+        if self._stopped.is_set():
+            raise self._stop_error
+        config = self._config
+        try:
+            response = self._client.chat.completions.create(
+                model=str(config.model),
+                messages=[{"role": "user", "content": message}],
+                temperature=openai.omit if config.temperature is None else config.temperature,
+                extra_body=config.extra_body,
+                extra_headers=self._headers,
+            )
+        except openai.APIStatusError as error:
+            cause = f"HTTP {error.status_code}: {self._printable(error.response.text)}"
+            raise RequestFailed(cause, error.status_code, _retry_after(error.response.headers)) from None
+        except (openai.OpenAIError, ValueError) as error:  # the latter for a body that is not JSON
+            raise RequestFailed(self._printable(first_line(error))) from None
+        try:
+            choice = response.choices[0]
+            reply = Reply(self._without_key((choice.message.content or "").strip()), choice.finish_reason == "length")
+        except (AttributeError, IndexError, KeyError, TypeError):  # such as a proxy's error page with status 200
+            raise RequestFailed(f"no chat completion: {self._printable(str(response))}") from None
+        with self._lock:
+            self._replies += 1
+            self.longest_answered = max(self.longest_answered, len(message))
+            self._down_since = None
+            if self._replies == 1 or len(message) < len(self._control_message):
+                self._control_message = message
+        return reply
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "<redacted>") if self._key and len(self._key) >= SHORTEST_SECRET else text
+
+    def _printable(self, text: str) -> str:
+        return " ".join(redacted(self._without_key(text)).split())[:300]
+
+
+def _is_openai(config: JudgeConfig) -> bool:
+    address = urlsplit(str(config.base_url))
+    return (address.scheme, address.hostname) == ("https", "api.openai.com")
+
+
+def _api_key(config: JudgeConfig) -> str | None:
+    variable = config.api_key_variable or ("OPENAI_API_KEY" if _is_openai(config) else None)
+    if variable is None:
+        return None
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise UserError(
+            "The variable for the judge's key is not set. env.judge.api_key_variable takes the name of an environment "
+            "variable, and not the key itself. For api.openai.com, its default is OPENAI_API_KEY."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"The variable {variable} has characters that no key has. Set it to the judge's key alone.")
+    return key
+
+
+def _headers(config: JudgeConfig, key: str | None) -> dict[str, Any]:
+    """Return the headers that undo what the client takes from OpenAI's variables, unless the judge is at OpenAI."""
+    if _is_openai(config):
+        return {}
+    custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+    omitted = [name for name in (*custom, "OpenAI-Organization", "OpenAI-Project") if name.lower() != "authorization"]
+    return {**dict.fromkeys(filter(None, omitted), openai.omit), "Authorization": f"Bearer {key or 'EMPTY'}"}
+
+
+def _retry_after(headers: Any) -> float:
+    with suppress(ValueError):
+        return min(_LONGEST_RETRY_AFTER_SECONDS, float(headers.get("retry-after", 0)))
+    return 0
