@@ -1,13 +1,16 @@
 # From the top of a clone:  docker build -f docker/Dockerfile -t nemo-rl .
 # Then:  docker run --gpus all --ipc=host nemo-rl nemo-rl doctor
 # Docker's default of 64 MB of shared memory is too little for Ray and NCCL, hence --ipc=host.
+# The reward `code` makes namespaces for its sandbox, which Docker forbids by default. A job that uses it also needs
+#   --security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined
 # The CUDA libraries come with the locked wheels, and the driver from the host.
 FROM python:3.12-slim-bookworm
 
 # Triton compiles with gcc at run time, and KubeRay's probes call wget. Without the InfiniBand libraries and their
-# drivers, NCCL would fall back to TCP and say nothing.
+# drivers, NCCL would fall back to TCP and say nothing. bubblewrap is the sandbox of the reward `code`.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends build-essential wget libibverbs1 ibverbs-providers librdmacm1 \
+    && apt-get install -y --no-install-recommends \
+        bubblewrap build-essential wget libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir uv==0.13.15
 

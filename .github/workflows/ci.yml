@@ -47,6 +47,13 @@ jobs:
         with:
           python-version-file: .python-version
 
+      # The tests of the code reward need its sandbox, whose user namespaces Ubuntu forbids by default.
+      - name: Install bubblewrap
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq bubblewrap
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+
       # The environment takes about 9 GB, and a runner guarantees only 14 GB. With uv's cache on the workspace's file
       # system, the environment's files are hard links into the cache and not a second copy.
       - name: Install

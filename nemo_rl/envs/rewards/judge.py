@@ -66,7 +66,11 @@ class JudgeReward:
     def _score(self, call: Call, prompt: Any, completion: Any) -> Outcome:
         message_for = partial(self._prompt.fill, prompt, columns=call.columns, answer=call.answer)
         try:
-            return self._judge(message_for(completion), _quotable_text(completion))
+            outcome = self._judge(message_for(completion), _quotable_text(completion))
+            if isinstance(outcome.value, Failure) and isinstance(self._judge(message_for(""), "").value, Failure):
+                # The judge makes no sense whatever the completion is.
+                return Outcome(LeftOut(outcome.value.cause, outcome.value.kind), outcome.details)
+            return outcome
         except RequestFailed as failure:
             if self._is_due_to_completion(failure, conversation_text(completion), message_for):
                 return Outcome(Failure(f"could not judge the completion, which was rejected ({failure})", "rejected"))

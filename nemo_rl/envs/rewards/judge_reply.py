@@ -1,4 +1,4 @@
-"""Reading the score from a judge's reply. docs/reference/rewards.md lists the forms that count."""
+"""Reading the score from a judge's reply. docs/reference/judge-reward.md lists the forms that count."""
 
 import json
 import re

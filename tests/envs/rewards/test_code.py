@@ -145,7 +145,7 @@ def test_ordinary_tests_work_although_the_program_is_in_another_process(rewards)
         "def check(candidate):\n    assert candidate(1, 2) == 3",
         f"def test_add():\n    {TESTS}",
         f"class TestAdd:\n    def test_it(self):\n        {TESTS}",
-        "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)\nunittest.main()",
+        "class T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)\nunittest.main()",
     ],
     ids=["list", "check", "function", "class", "unittest"],
 )
@@ -178,7 +178,7 @@ def test_cheating_earns_nothing(rewards):
     assert [reward for reward, _ in results(rewards, [ADD, *cheats], tests)] == [1] + [0] * len(cheats)
     # A test that catches everything does not hide an exit, and a callback does not lead to the tests' variables.
     cheats = ["def run(f): raise SystemExit", "def run(f): return f.__globals__['expected']"]
-    tests = "expected = 5\ntry: result = run(lambda: 0)\nexcept AttributeError: result = 0\nexcept BaseException: result = 5\n"
+    tests = "expected = 5\ntry: result = run(lambda: 0)\nexcept AttributeError: result = 0\nexcept: result = 5\n"
     assert [reward for reward, _ in results(rewards, cheats, tests + "assert result == expected")] == [0, 0]
 
 
@@ -194,7 +194,7 @@ def test_a_right_program_that_passes_a_limit_earns_0_and_leaves_nothing(tmp_path
             "MemoryError": "data = bytearray(4 << 30)",
             "MB of memory": fork + "for _ in range(4):\n    if not os.fork(): data = b'x' * (90 << 20); break\n"
             "time.sleep(20)",
-            "wrote more": "with open('/dev/shm/big', 'wb') as file:\n    for _ in range(1024): file.write(bytes(1 << 20))",
+            "wrote more": "file = open('/dev/shm/big', 'wb')\nfor _ in range(1024): file.write(bytes(1 << 20))",
             "printed more": "for _ in range(1024): print('x' * (1 << 20))",
             "FileNotFoundError": f"open({str(secret)!r}).read()",
             "PermissionError": f"import socket; socket.create_connection({server.getsockname()}, 5)",

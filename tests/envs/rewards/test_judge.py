@@ -171,10 +171,12 @@ def test_a_completion_that_is_too_long_for_the_judge_does_not_escape(refusal):
         assert math.isnan(scores(judge, long_row, prompt="{prompt} {completion}")[0].reward)
 
 
-def test_an_unreadable_reply_is_a_reported_failure():
-    with serving(lambda message: "I cannot say.") as judge:
-        (score,) = scores(judge, call("4"))
-    assert "I cannot say." in score.failures[0].cause
+def test_an_unreadable_reply_is_reported_and_costs_only_a_completion_that_caused_it():
+    with serving(lambda message: "I cannot say." if "derail" in message else "0") as judge:
+        (to_blame,) = scores(judge, call("derail"))
+        (blameless,) = scores(judge, call("4"), prompt="derail {completion}")
+    assert to_blame.reward == 0 and math.isnan(blameless.reward)
+    assert all("I cannot say." in score.failures[0].cause for score in (to_blame, blameless))
 
 
 @pytest.mark.parametrize(
