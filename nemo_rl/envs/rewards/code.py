@@ -149,4 +149,4 @@ def last_python_block(completion: str) -> str | None:
     programs = [(tag, textwrap.dedent("\n".join(lines))) for tag, lines in blocks if "".join(lines).strip()]
     marked = [program for tag, program in programs if tag in _PYTHON_TAGS]
     unmarked = [program for tag, program in programs if not tag]
-    return (marked or unmarked or [None])[-1]
+    return next(reversed(marked or unmarked), None)

@@ -57,7 +57,9 @@ class JudgeReward:
         if missing := self._prompt.missing_field(call.columns, call.answer):
             failure = LeftOut(f"got a row with no value for {{{missing}}} in env.judge.prompt", "missing value")
             return [finished(Outcome(failure)) for _ in call.texts]
-        pairs: Sequence[tuple[Any, Any]] = call.dialogues or [(call.prompt, call.opened + text) for text in call.texts]
+        pairs: Sequence[tuple[Any, Any]] = call.dialogues
+        if not pairs:
+            pairs = [(call.prompt, call.opened + text) for text in call.texts]
         return [self._threads.submit(partial(self._score, call, prompt, completion)) for prompt, completion in pairs]
 
     def close(self) -> None:
