@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from nemo_rl.errors import UserError
     from nemo_rl.nn.sampling import Sampling
     from nemo_rl.policy.config import PolicyConfig, RewardModelConfig, TeacherConfig
-    from nemo_rl.rollouts.config import AsyncConfig
+    from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
     from nemo_rl.rollouts.episode import Episode, Group
     from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob, RolloutConfig, RolloutJob
     from nemo_rl.run.run import Run
@@ -67,6 +67,7 @@ _LOCATIONS = {
     "ExampleConfig": "run.job:ExampleConfig",
     "RolloutConfig": "run.job:RolloutConfig",
     "AsyncConfig": "rollouts.config:AsyncConfig",
+    "CurriculumConfig": "rollouts.config:CurriculumConfig",
     "PolicyConfig": "policy.config:PolicyConfig",
     "RewardModelConfig": "policy.config:RewardModelConfig",
     "TeacherConfig": "policy.config:TeacherConfig",
@@ -74,8 +75,8 @@ _LOCATIONS = {
 }
 
 __all__ = [
-    "AsyncConfig", "Batch", "Completion", "Episode", "Example", "ExampleConfig", "ExampleJob", "Group", "Job",
-    "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "RewardModelConfig",
+    "AsyncConfig", "Batch", "Completion", "CurriculumConfig", "Episode", "Example", "ExampleConfig", "ExampleJob",
+    "Group", "Job", "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "RewardModelConfig",
     "RolloutConfig", "RolloutJob", "Run", "Sampling", "Section", "Session", "TeacherConfig", "UnscoredEnvConfig",
     "UserError", "advantages", "arithmetic_rows", "connect", "evaluate", "losses", "run_python", "train",
 ]  # fmt: skip
