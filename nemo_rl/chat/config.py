@@ -15,7 +15,7 @@ class TokenizerConfig(Section):
     """Which tokenizer and chat template a model uses. By default, both come with the model."""
 
     name: str | None = None
-    """The hub id or the folder to load the tokenizer from. Null means `model_name`."""
+    """The hub id, folder, run folder or checkpoint to load the tokenizer from. Null means `model_name`."""
 
     chat_template: str | None = None
     """A Jinja chat template, or the path of a file that holds one. With null, the tokenizer's template is used."""

@@ -1,8 +1,7 @@
 """Exporting a checkpoint as a Hugging Face folder, for `nemo-rl export` and `Model.export`.
 
-An export runs in one process, on the CPU, and never holds the whole model in memory. It reads only the `policy`
-section of the checkpoint's config, and needs no optimizer state. export_weights.py writes the weights, and
-export_files.py the config and the tokenizer.
+An export runs in one process, on the CPU, and never holds the whole model in memory. It needs no optimizer state.
+export_weights.py writes the weights, export_files.py the config and the tokenizer, and card.py the model card.
 """
 
 import tempfile
@@ -15,9 +14,10 @@ import torch
 from safetensors import SafetensorError
 
 from nemo_rl.base.streams import printable
+from nemo_rl.checkpoint.card import Contents, write_card
 from nemo_rl.checkpoint.export_files import ExportFiles
 from nemo_rl.checkpoint.export_weights import TrainedModel, has_score_head, write_adapter, write_shards
-from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint
+from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
@@ -35,6 +35,8 @@ def export_checkpoint(
     dtype: str = "float32",
     base_model: str | None = None,
     max_shard_size: int = DEFAULT_SHARD_SIZE,
+    run: str | Path | None = None,
+    with_weights: bool = True,
     warn: Callable[[str], None] | None = None,
 ) -> Path:
     """Write a checkpoint's model as a folder that transformers and vLLM load. It prints nothing.
@@ -49,6 +51,8 @@ def export_checkpoint(
         dtype: "float32" or "bfloat16".
         base_model: Where the model that training started from is, if it has moved.
         max_shard_size: The most bytes of tensors in one file.
+        run: The folder that the checkpoint was found from. The model card takes the first results from a run's log.
+        with_weights: If false, the weights are neither verified nor written.
         warn: Gets a message if the export has to leave out a part of the starting model, such as its vision
             tower. By default the message is a Python warning.
 
@@ -61,7 +65,8 @@ def export_checkpoint(
     """
     warn = warn or _python_warning
     lora = LoRAConfig(**checkpoint.record.config["policy"].get("lora", {}))
-    checkpoint.check_whole(but=checkpoint.nested_files)
+    unread = [] if with_weights else [name for name in checkpoint.files if name.startswith(f"{STATE}/")]
+    checkpoint.check_whole(but=[*checkpoint.nested_files, *unread])
     is_classifier = has_score_head(checkpoint)
     target = check_export(
         out,
@@ -82,12 +87,14 @@ def export_checkpoint(
         files.write_processor(folder, trained.has_starting_towers)
         if adapter:
             write_adapter(trained.adapter(torch_dtype), folder)
+            write_card(folder, checkpoint, Contents("adapter", dtype, pretrained.auto_class_name(config)), run)
             return target
         if is_classifier:
             lazy = trained.reward_model(scoring_pad_id(files.tokenizer, config))
         else:
             lazy = trained.language_model()
-        write_shards(lazy, trained.unloaded_tensors(torch_dtype), folder, torch_dtype, max_shard_size)
+        if with_weights:
+            write_shards(lazy, trained.unloaded_tensors(torch_dtype), folder, torch_dtype, max_shard_size)
         files.write_config(
             folder,
             lazy.model,
@@ -97,6 +104,8 @@ def export_checkpoint(
         )
         if not is_classifier:
             files.write_generation_config(folder, lazy.model.config)
+        contents = Contents("classifier" if is_classifier else "model", dtype, pretrained.auto_class_name(config))
+        write_card(folder, checkpoint, contents, run)
     return target
 
 

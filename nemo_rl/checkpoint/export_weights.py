@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from nemo_rl.checkpoint import copies
 from nemo_rl.checkpoint.folder import STATE, Checkpoint
 from nemo_rl.checkpoint.source_files import CONFIG, config_files
 from nemo_rl.compat.transformers_saving import keep_name_prefixes, to_file_layout, unsaved_names
@@ -71,7 +72,7 @@ class TrainedModel:
         Raises:
             UserError: The starting model is gone or has changed, and the run used LoRA or `base_model` is given.
         """
-        self.starting_model = base_model or checkpoint.record.starting_model
+        self.starting_model = base_model or copies.starting_model(checkpoint)
         self._record = checkpoint.record
         self._config = config
         self._lora = lora
@@ -248,7 +249,6 @@ def write_shards(
 def write_adapter(peft_model: Any, folder: Path) -> None:
     """Write a LoRA adapter in peft's format."""
     peft_model.save_pretrained(folder, save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)  # an empty model card
     if pretrained.leaves_towers_out(peft_model.get_base_model().config):
         _add_text_only_names(peft_model, folder)
 

@@ -17,6 +17,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -26,7 +27,7 @@ from nemo_rl.base import checksums
 from nemo_rl.base.streams import warn
 from nemo_rl.checkpoint.migrations import migrated_record
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.tracking.folder import MARKER, earlier_config
+from nemo_rl.tracking.folder import MARKER, METRICS, earlier_config, read_records
 
 FORMAT_VERSION = 2  # version 1 differs only in its state/ folder
 
@@ -41,6 +42,7 @@ SET_ASIDE = "set_aside"  # a folder beside the checkpoints; no run resumes from 
 # Up to this many bytes of tensors, the driver verifies the checksums itself, before any worker starts.
 MOST_READ_BY_THE_DRIVER = 2**34
 
+_STEP_TIME = "timing/train/total_step_time"  # no two runs agree on it, so it tells which run logged a step
 _STEP_NAME = re.compile(r"step_(\d+)")
 _UNFINISHED_NAME = re.compile(r"\.step_\d+\.(partial|deleted)")
 
@@ -67,6 +69,9 @@ class Record:
     digests: dict[str, str] = field(default_factory=dict)
     unseeded_samples: int = 0  # counts the calls of `Model.sample` without a seed; the next seed derives from it
     validation_digest: str = ""  # of the rows that the validation metrics were measured on
+    # The metric by which the run ranks its checkpoints, and its direction. Empty up to release 946bc7c.
+    ranked_by: str = ""
+    higher_is_better: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,14 @@ class Checkpoint:
         files = dict(values.pop("files"))
         file_checksums = dict(values.pop("checksums", {}))
         return cls(path, Record(**migrated_record(values)), files, file_checksums)
+
+    @property
+    def home(self) -> Path:
+        """The folder of checkpoints that this one is in, also if it is set aside or belongs to a further model."""
+        folder = self.path.resolve().parent
+        if folder.name == MODELS and (folder.parent / RECORD).exists():
+            folder = folder.parents[1]
+        return folder.parent if folder.name == SET_ASIDE else folder
 
     @property
     def left_to_ranks(self) -> list[str]:
@@ -193,13 +206,38 @@ def find_checkpoint(name: str | Path) -> Checkpoint:
     if (path / RECORD).exists():
         return Checkpoint.open(path)
     found = latest_checkpoint(path) or latest_checkpoint(path / CHECKPOINTS)
-    if found is None and (path / MARKER).exists():  # the run may have saved outside its folder
-        config = earlier_config(str(name)) or {}
-        if checkpoint_dir := config.get("checkpointing", {}).get("checkpoint_dir"):
-            found = latest_checkpoint(Path(checkpoint_dir).expanduser())
+    if found is None and (path / MARKER).exists():
+        found = _latest_elsewhere(path)
     if found is None:
-        raise UserError(f"No checkpoint at {name}. Give a run's folder, or one such as RUN/{CHECKPOINTS}/step_10.")
+        raise UserError(f"No checkpoint at {name}. {_why_no_checkpoint(path)}")
     return found
+
+
+def holds_training(path: Path) -> bool:
+    """Whether a folder is a checkpoint, a run, or a folder of either, and so not a Hugging Face model."""
+    if not os.path.isdir(path):
+        return False
+    if (path / RECORD).exists() or (path / MARKER).exists():
+        return True
+    if any((path / name).exists() for name in ("config.json", "tokenizer_config.json", "adapter_config.json")):
+        return False
+    return path.name == CHECKPOINTS or bool(_step_folders(path) or _step_folders(path / CHECKPOINTS) or _runs_in(path))
+
+
+def logged_steps(checkpoint: Checkpoint, run: str | Path | None = None) -> list[dict[str, Any]]:
+    """The lines of metrics.jsonl of the run that saved a checkpoint. Empty if the log is not found.
+
+    `run` is a folder to try first. A run that saves outside its folder may not be found without it.
+    """
+    folders = [Path(run).expanduser()] if run else []
+    folders.append(checkpoint.home.parent)
+    if log_dir := checkpoint.record.config.get("logger", {}).get("log_dir"):
+        folders += _possible_meanings(log_dir, near=checkpoint.home)
+    for folder in dict.fromkeys(folders):
+        with suppress(OSError):
+            if _has_logged(folder, [checkpoint]):
+                return list(read_records(folder / METRICS))
+    return []
 
 
 def begin(folder: Path, step: int) -> Path:
@@ -224,7 +262,7 @@ def seal(partial: Path, record: Record, written: Mapping[str, str] | None = None
     values = json.loads(json.dumps(values, allow_nan=False))  # the checksum is of the values as a reader gets them
     (partial / RECORD).write_text(json.dumps(values | {"checksum": record_checksum(values)}))
     for path in (*partial.rglob("*"), partial):
-        _sync_to_disk(path)
+        sync_to_disk(path)
 
 
 def publish(partial: Path, step: int) -> None:
@@ -233,7 +271,7 @@ def publish(partial: Path, step: int) -> None:
     if target.exists():  # someone has put it there since the run began
         set_aside(target)
     partial.rename(target)
-    _sync_to_disk(partial.parent)
+    sync_to_disk(partial.parent)
 
 
 def abandon(partial: Path, is_logged: bool) -> None:
@@ -288,6 +326,54 @@ def record_checksum(values: Mapping[str, Any]) -> str:
     return checksums.of_bytes(json.dumps(values, sort_keys=True).encode())
 
 
+def _latest_elsewhere(run: Path) -> Checkpoint | None:
+    """The latest checkpoint in the `checkpointing.checkpoint_dir` of a run, if it has one."""
+    config = earlier_config(str(run)) or {}
+    checkpoint_dir = config.get("checkpointing", {}).get("checkpoint_dir")
+    if not checkpoint_dir:
+        return None
+    if Path(checkpoint_dir).expanduser().is_absolute():
+        found = latest_checkpoint(Path(checkpoint_dir).expanduser())
+    else:  # seen from another working folder, the same path may hold another run's checkpoints
+        folders = _possible_meanings(checkpoint_dir, near=run)
+        own = (folder for folder in folders if _has_logged(run, list_checkpoints(folder, lambda message: None)))
+        found = next(map(latest_checkpoint, own), None)
+    if found is None:
+        raise UserError(
+            f"No checkpoint at {run}, and none of that run in its checkpointing.checkpoint_dir={checkpoint_dir}. If "
+            "it has saved any, give the folder that they are in."
+        )
+    return found
+
+
+def _possible_meanings(stored_path: str, near: Path) -> list[Path]:
+    """Where a path in a stored config may point. A run does not store the working folder that it is relative to."""
+    path = Path(stored_path).expanduser()
+    return list(dict.fromkeys([path, *(folder / path for folder in near.resolve().parents)]))
+
+
+def _has_logged(run: Path, checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether the log in a run folder has the step of one of these checkpoints."""
+    saved = {(each.record.step, each.record.metrics.get(_STEP_TIME)) for each in checkpoints}
+    return bool(saved) and any((row["step"], row.get(_STEP_TIME)) in saved for row in read_records(run / METRICS))
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted(marker.parent for marker in folder.glob(f"*/{MARKER}"))
+
+
+def _why_no_checkpoint(path: Path) -> str:
+    if (path / MARKER).exists() and path.resolve().name.startswith("eval_"):
+        return "It is the folder of an evaluation, which saves no model. Give the run that trained the model."
+    if (path / MARKER).exists():
+        if (earlier_config(str(path)) or {}).get("checkpointing", {}).get("enabled") is False:
+            return "That run has checkpointing.enabled=false, so it has saved no model."
+        return "That run has not saved one. Wait for its first save, or resume it."
+    if runs := _runs_in(path):
+        return f"It is a folder of runs, such as a sweep's. Give one of them, such as {runs[0]}."
+    return f"Give a run's folder, or one such as RUN/{CHECKPOINTS}/step_10."
+
+
 def _nested_checksums(folder: Path) -> dict[str, str]:
     """The checksums in the records of the checkpoints in `models/`, by path relative to `folder`."""
     found: dict[str, str] = {}
@@ -312,7 +398,7 @@ def _file_sizes(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
 
-def _sync_to_disk(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

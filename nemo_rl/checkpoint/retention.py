@@ -4,7 +4,8 @@
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,39 @@ class DivergenceMonitor:
             self.sound_step = step - 1
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """The order of a run's steps from worst to best. `metric` may be one set's, such as `validation/math/accuracy`."""
+
+    metric: str
+    higher_is_better: bool
+
+    def is_measured(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether a step has a value of the metric that means something."""
+        group, _, name = self.metric.rpartition("/")
+        # If no episode finished and was scored, the value is only the stand-in reward of failed episodes, which may be
+        # above every real reward.
+        nothing_was_scored = (
+            group.startswith("validation")
+            and name in ("accuracy", "reward")
+            and (metrics.get(f"{group}/reward_failure_rate") == 1 or metrics.get(f"{group}/ended_by/finished") == 0)
+        )
+        return metrics.get(self.metric) is not None and not nothing_was_scored
+
+    def merit(self, metrics: Mapping[str, Any]) -> tuple[bool, float]:
+        """A sort key, higher for the metrics of a better step. A step that is not measured ranks lowest."""
+        score = (metrics.get(self.metric) or 0) * (1 if self.higher_is_better else -1)
+        if self.metric.endswith("/accuracy"):
+            # An accuracy over the few completions that could be scored must not outrank one over a whole validation.
+            coverage = metrics.get(f"{self.metric}_coverage") or 1
+            score -= abs(score) * (1 - coverage)
+        return self.is_measured(metrics), score
+
+    def sort_key(self, checkpoint: Checkpoint) -> tuple[bool, float, int]:
+        """Like `merit`, and the later step wins a tie."""
+        return *self.merit(checkpoint.record.metrics), checkpoint.record.step
+
+
 def are_comparable(first: Record, second: Record) -> bool:
     """Whether two checkpoints were trained, measured and kept under the same rules, so that they can be ranked."""
     first_config = dict(dotted(first.config))
@@ -65,6 +99,11 @@ def are_comparable(first: Record, second: Record) -> bool:
         and all(second.digests.get(name, digest) == digest for name, digest in first.digests.items())
         and first.validation_digest == second.validation_digest
     )
+
+
+def since_last_change(newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The checkpoints that can be ranked: the latest, and those before it up to the first that is not comparable."""
+    return list(takewhile(lambda checkpoint: are_comparable(checkpoint.record, newest_first[0].record), newest_first))
 
 
 def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], None], sound_step: int) -> None:
@@ -77,30 +116,13 @@ def prune(folder: Path, config: CheckpointingConfig, report: Callable[[str], Non
     if config.keep_top_k is None or not newest_first:
         return
     latest = newest_first[0]
-    candidates = list(takewhile(lambda checkpoint: are_comparable(checkpoint.record, latest.record), newest_first))
+    candidates = since_last_change(newest_first)
     latest_sound = next((checkpoint for checkpoint in candidates if checkpoint.record.step <= sound_step), None)
-    best_first = sorted(candidates, key=lambda checkpoint: _merit(checkpoint, config), reverse=True)
+    ranking = Ranking(str(config.metric_name), bool(config.higher_is_better))
+    best_first = sorted(candidates, key=ranking.sort_key, reverse=True)
     for checkpoint in best_first[config.keep_top_k :]:
         if checkpoint not in (latest, latest_sound) and not checkpoint.has_added_files():
             delete(checkpoint)
-
-
-def _merit(checkpoint: Checkpoint, config: CheckpointingConfig) -> tuple[bool, float, int]:
-    """A sort key, higher for better checkpoints. A missing metric ranks lowest, and the later step wins a tie."""
-    metrics = checkpoint.record.metrics
-    name = str(config.metric_name)
-    value = metrics.get(name)
-    score = (value or 0) * (1 if config.higher_is_better else -1)
-    if name == "validation/accuracy":
-        # An accuracy over the few completions that could be scored must not outrank one over a whole validation.
-        coverage = metrics.get("validation/accuracy_coverage") or 1
-        score -= abs(score) * (1 - coverage)
-    # If no episode finished and was scored, the value is only the stand-in reward of failed episodes, which may be
-    # above every real reward.
-    nothing_was_scored = name in ("validation/accuracy", "validation/reward") and (
-        metrics.get("validation/reward_failure_rate") == 1 or metrics.get("validation/ended_by/finished") == 0
-    )
-    return value is not None and not nothing_was_scored, score, checkpoint.record.step
 
 
 def _magnitude(value: float | None) -> float:

@@ -107,6 +107,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     export = commands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or a run's folder for its latest")
     export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--best", action="store_true", help="take the run's best checkpoint, and not its latest")
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     export.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")

@@ -2,21 +2,34 @@
 
 import argparse
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.streams import say, warn
-from nemo_rl.checkpoint.export import export_checkpoint
+from nemo_rl.checkpoint.best import best_checkpoint
+from nemo_rl.checkpoint.export import check_export, export_checkpoint
 from nemo_rl.checkpoint.folder import find_checkpoint
+from nemo_rl.checkpoint.model_finder import ModelFinder
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Export `arguments.checkpoint` to `arguments.out`, and print any warnings and the result."""
-    checkpoint = find_checkpoint(arguments.checkpoint)
+    if arguments.best:
+        built_in_metrics = {name: job.ranking_metrics for name, job in ALGORITHMS.items()}
+        checkpoint = best_checkpoint(arguments.checkpoint, built_in_metrics, say)
+    else:
+        checkpoint = find_checkpoint(arguments.checkpoint)
+    finder = ModelFinder()
+    base_model = None
+    if arguments.base_model:
+        check_export(arguments.out)  # before any weights are converted
+        base_model = finder.find("--base-model", arguments.base_model)
     export_checkpoint(
         checkpoint,
         arguments.out,
         adapter=arguments.adapter,
         dtype=arguments.dtype,
-        base_model=arguments.base_model,
+        base_model=base_model,
         max_shard_size=arguments.max_shard_size,
+        run=arguments.checkpoint,
         warn=warn,
     )
     exported = f"the adapter of {checkpoint.path}" if arguments.adapter else checkpoint.path

@@ -329,9 +329,10 @@ class Model:
         return result
 
     def save(self, folder: Folder) -> None:
-        """Write the weights and the optimizer's state as a checkpoint, for :meth:`load` or for `nemo-rl export`.
+        """Write the weights and the optimizer's state as a checkpoint, for :meth:`load`, or to name as a model.
 
-        An accumulated gradient is not saved. :doc:`/reference/checkpoints` describes the format.
+        An accumulated gradient is not saved. :doc:`/reference/checkpoints` describes the format. If this model started
+        from a run or a checkpoint, those weights are kept in `starting_models/` beside `folder`.
 
         Args:
             folder: A new or empty folder, or one that holds an earlier `save`. The earlier checkpoint is replaced only
@@ -363,7 +364,7 @@ class Model:
         self.unseeded_samples = saving.load(self.driver, checks.as_path(folder)).unseeded_samples
 
     def export(self, folder: Folder, *, adapter: bool = False, dtype: str = "float32") -> None:
-        """Write the current weights as a Hugging Face model folder, as `nemo-rl export` does.
+        """Write the current weights as a Hugging Face model folder with a model card, as `nemo-rl export` does.
 
         Args:
             folder: A new or empty folder. The weights pass through a temporary folder beside it. On a cluster, all

@@ -12,6 +12,8 @@ from nemo_rl.chat.model_files import GENERATION_CONFIG, generation_settings, mod
 from nemo_rl.chat.tokenizer import Encoder, load_tokenizer
 from nemo_rl.chat.turn_ends import end_ids
 from nemo_rl.checkpoint import source_files
+from nemo_rl.checkpoint.lineage import LINEAGE_FILE, Lineage, read_lineage
+from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn import pretrained
@@ -38,20 +40,27 @@ class ModelInfo:
     generation_config: bytes | None
     processor_files: Mapping[str, bytes]
     original_files: Mapping[str, bytes]  # the config and the tokenizer, as they were published
+    lineage: Lineage
+    finder: ModelFinder  # of the job or session. If the model is a checkpoint's copy, this keeps the folder in being
 
     @classmethod
-    def open(cls, settings: PolicyConfig) -> Self:
+    def open(cls, settings: PolicyConfig, finder: ModelFinder | None = None) -> Self:
         """Read the model that `settings` names. Raises a `UserError` if it cannot be used with these settings."""
-        name, section = pretrained.resolve_name(settings.model_name), settings.section
+        finder = finder or ModelFinder()
+        section = settings.section
+        name = finder.find(f"{section}.model_name", settings.model_name)
         config = pretrained.load_config(name, section=section)
         if settings.has_score_head:
-            check_can_score(name, config, section=section)
+            check_can_score(settings.model_name, config, section=section)
         else:
-            pretrained.check_generates(name, config, section=section)
+            pretrained.check_generates(settings.model_name, config, section=section)
         if settings.lora.enabled and settings.lora.target_modules:
             target_layers(pretrained.meta_model(config), settings.lora, warn, section=section)
-        tokenizer = load_tokenizer(settings.tokenizer, name, section=section)
-        tokenizer_files = source_files.tokenizer_files(settings.tokenizer.name or name)
+        tokenizer_name = name
+        if settings.tokenizer.name and settings.tokenizer.name != settings.model_name:
+            tokenizer_name = finder.find(f"{section}.tokenizer.name", settings.tokenizer.name, with_weights=False)
+        tokenizer = load_tokenizer(settings.tokenizer.model_copy(update={"name": None}), tokenizer_name, section)
+        tokenizer_files = source_files.tokenizer_files(tokenizer_name)
         return cls(
             name=name,
             section=section,
@@ -60,6 +69,8 @@ class ModelInfo:
             generation_config=model_file(name, GENERATION_CONFIG),
             processor_files=processor_files(name) if has_towers(config) else {},
             original_files=tokenizer_files | source_files.config_files(name),
+            lineage=read_lineage(name),
+            finder=finder,
         )
 
     @property
@@ -102,6 +113,7 @@ class ModelInfo:
             (folder / GENERATION_CONFIG).write_bytes(self.generation_config)
         source_files.write_files(self.processor_files, folder)
         source_files.write_files(self.original_files, folder / source_files.SOURCE_FILES)
+        (folder / LINEAGE_FILE).write_text(self.lineage.model_dump_json(), "utf-8")
 
     def count_trained_weights(self, lora: LoRAConfig) -> int:
         model = pretrained.meta_model(self.config)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nemo_rl.base.secrets import redacted
 from nemo_rl.chat.tokenizer import fingerprint
+from nemo_rl.checkpoint import copies
 from nemo_rl.checkpoint import folder as folders
 from nemo_rl.checkpoint.export import check_export, export_checkpoint
 from nemo_rl.checkpoint.folder import MODEL_FILES, RECORD, STATE, Checkpoint, Record
@@ -20,7 +21,11 @@ def save(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int) -
     """Write a checkpoint beside `folder`, and rename it to `folder` once it is complete."""
     replaces = _holds_an_earlier_save(folder)
     with _scratch_beside(folder) as scratch:
-        _write(driver, info, scratch / "new", unseeded_samples, with_optimizer=True)
+        starting_model = driver.config.model_name
+        # A cache may drop its copy of a checkpoint, and a job's copy is safe only for as long as that job's folder is.
+        if copies.step_of(Path(starting_model)) is not None and not info.finder.keeps(folder):
+            starting_model = str(copies.keep(Path(starting_model), folder.parent))
+        _write(driver, info, scratch / "new", starting_model, unseeded_samples, with_optimizer=True)
         if replaces:
             folder.rename(scratch / "old")
         try:
@@ -43,7 +48,7 @@ def export(driver: Policy, info: ModelInfo, folder: Path, adapter: bool, dtype: 
         name=f"The {config.section}",
     )
     with _scratch_beside(folder) as scratch:
-        _write(driver, info, scratch / "weights", unseeded_samples=0, with_optimizer=False)
+        _write(driver, info, scratch / "weights", config.model_name, unseeded_samples=0, with_optimizer=False)
         export_checkpoint(Checkpoint.open(scratch / "weights"), folder, adapter=adapter, dtype=dtype)
 
 
@@ -60,7 +65,9 @@ def load(driver: Policy, folder: Path) -> Record:
     return checkpoint.record
 
 
-def _write(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int, with_optimizer: bool) -> None:
+def _write(
+    driver: Policy, info: ModelInfo, folder: Path, starting_model: str, unseeded_samples: int, with_optimizer: bool
+) -> None:
     folder.mkdir()
     driver.start_save(folder / STATE, with_optimizer)
     try:
@@ -77,7 +84,7 @@ def _write(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int,
         data_position=0,
         optimizer_steps=driver.steps,
         skipped_in_a_row=driver.skipped_in_a_row,
-        starting_model=driver.config.model_name,
+        starting_model=starting_model,
         starting_weights=driver.capabilities.starting_weights,
         unseeded_samples=unseeded_samples,
     )
@@ -101,8 +108,8 @@ def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
     saved = record.config["policy"]
     if record.starting_weights != driver.capabilities.starting_weights:
         raise UserError(
-            f"{checkpoint.path} was trained from {record.starting_model}, and {config.section}.model_name="
-            f"{config.model_name} has other weights. Connect with that model, or export the checkpoint and name that."
+            f"{checkpoint.path} was trained from {copies.starting_model(checkpoint)}, and {config.section}.model_name="
+            f"{config.model_name} has other weights. Connect with that model, or with the checkpoint as model_name."
         )
     if (record.algorithm == "rm") != config.has_score_head:
         raise UserError(f"Of {checkpoint.path} and the {config.section}, only one is a reward model.")
@@ -114,7 +121,7 @@ def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
         if str(saved_value).removeprefix("torch.optim.") != str(value).removeprefix("torch.optim."):
             raise UserError(
                 f"{checkpoint.path} was saved with {key}={saved_value}, but {config.section}.{key} is {value}. Use the "
-                "saved setting, or export the checkpoint and start from that."
+                "saved setting, or start from the checkpoint by giving it as model_name."
             )
 
 

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from nemo_rl.base.streams import warn
+from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.client.config import (
     SamplingPolicyConfig,
     SessionConfig,
@@ -36,7 +37,8 @@ def connect(config: ConfigArgument = None, *, seed: int = 42) -> "Session":
     Args:
         config: A dict of nested sections or dotted keys, the path of a YAML file, or a list of `"key=value"`
             overrides. It has only the sections `policy` and `cluster` of :doc:`/reference/config`. By default, the
-            model is SmolLM2-135M-Instruct and the optimizer is AdamW with a learning rate of 1e-6.
+            model is SmolLM2-135M-Instruct and the optimizer is AdamW with a learning rate of 1e-6. `policy.model_name`
+            may be a run's folder or a checkpoint, such as one from :meth:`Model.save`.
         seed: Initialises LoRA adapters, and seeds the calls of :meth:`Model.sample` that are given no seed.
 
     Raises:
@@ -65,11 +67,11 @@ def connect(config: ConfigArgument = None, *, seed: int = 42) -> "Session":
     return session
 
 
-def open_model(config: PolicyConfig) -> ModelInfo:
+def open_model(config: PolicyConfig, finder: ModelFinder | None = None) -> ModelInfo:
     """Read a model's files, and refuse settings that its workers could not run with. No weights are loaded."""
     if config.is_trained:
         check_optimizer(config.optimizer, config.section)
-    info = ModelInfo.open(config)
+    info = ModelInfo.open(config, finder)
     check_backend(config, info.config)
     return info
 
@@ -134,7 +136,9 @@ class Session:
         settings = validate(SamplingPolicyConfig, {"model_name": self.policy.config.model_name} | values, name)
         check_suits_a_users_loop(settings)
         check_fits_ranks(settings, self._pool.layout.policy)
-        self.start_models({name: (settings, open_model(settings))})
+        finder = self.policy.info.finder
+        finder.forget(name)  # an earlier call with this name has failed
+        self.start_models({name: (settings, open_model(settings.named(name), finder))})
         return self._models[name]
 
     def start_models(
@@ -151,7 +155,7 @@ class Session:
         """
         specs = {}
         for name, (config, info) in models.items():
-            located = config.named(name).model_copy(update={"model_name": info.name})
+            located = config.named(name).model_copy(update={"model_name": info.finder.lasting_name(info.name)})
             specs[name] = WorkerSpec(located, with_reference and name == POLICY, self._seed)
         groups = self._pool.start(specs, {POLICY: policy_engine} if policy_engine else {})
         for name, (_, info) in models.items():

@@ -184,6 +184,11 @@ def leaves_towers_out(config: PreTrainedConfig) -> bool:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] is not MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 
+def auto_class_name(config: PreTrainedConfig) -> str:
+    """The name of the transformers auto class that loads the model as it is trained."""
+    return _auto_class(config, whole=False).__name__
+
+
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     """The `attn_implementation` for transformers: None (the default), or eager for a soft cap, which SDPA refuses."""
     return "eager" if _setting(config, "attn_logit_softcapping") else None
@@ -283,16 +288,14 @@ def _setting(config: PreTrainedConfig, *names: str) -> Any:
 
 def _open_config(name: str, section: str) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """Return the model's config without quantisation, and its quantisation settings, which may be empty."""
-    if (Path(name) / "checkpoint.json").exists() or (Path(name) / "run.json").exists():
-        raise UserError(f"{name} is a run or a checkpoint. Make a model of it first: nemo-rl export {name} OUT")
     if (Path(name) / "adapter_config.json").exists():
         raise UserError(f"{section}.model_name={name} is an adapter. Give a model with it merged in.")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot open {section}.model_name={name} ({first_line(error)}). Give a model folder or the id "
-            "of a model that this machine can download; a gated model needs HF_TOKEN."
+            f"Cannot open {section}.model_name={name} ({first_line(error)}). Give a model folder, a run's "
+            "folder, or the id of a model that this machine can download; a gated model needs HF_TOKEN."
         ) from error
     is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if config.is_encoder_decoder or not (is_causal or _runs_without_images(config)):

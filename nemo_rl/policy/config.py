@@ -219,8 +219,9 @@ class PolicyConfig(Section):
     is_trained: ClassVar[bool] = True
 
     model_name: str = Field(min_length=1)
-    """The hub id or the folder of a transformers causal language model or image-text model. Models that need remote
-    code are not supported. See docs/reference/model-families.md.
+    """The hub id or the folder of a transformers causal language model or image-text model. It may also be a
+    checkpoint, or a run's folder for its latest checkpoint. Models that need remote code are not supported. See
+    docs/reference/model-families.md and docs/reference/models.md#runs-and-checkpoints-as-models.
     """
 
     tokenizer: TokenizerConfig = TokenizerConfig()
@@ -494,7 +495,7 @@ class TeacherConfig(Section):
     """
 
     model_name: str = Field(min_length=1)
-    """The hub id or the folder of the teacher. It must have the same vocabulary as the student."""
+    """The teacher's hub id, folder, run folder or checkpoint. It must have the same vocabulary as the student."""
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype in which the teacher computes and keeps its weights. `auto` means `bfloat16` on a GPU, and `float32` on

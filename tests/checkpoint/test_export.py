@@ -128,8 +128,7 @@ def test_mistakes_are_one_line_and_overwrite_nothing(train, model_folder, tmp_pa
     (tmp_path / "out").mkdir()
     (tmp_path / "out/mine").touch()
     assert [path.name for path in export(tmp_path, status=1).iterdir()] == ["mine"]
-    assert main(["grpo", f"policy.model_name={tmp_path / 'run'}"]) == 1
-    causes = ["No checkpoint at", "without LoRA", "not an empty folder", "nemo-rl export"]
+    causes = ["No checkpoint at", "without LoRA", "not an empty folder"]
     assert all(cause in line for cause, line in zip(causes, capsys.readouterr().err.splitlines(), strict=True))
 
 
@@ -155,8 +154,8 @@ def published(model_folder, tmp_path):
 
 
 def small_files(folder):
-    """The config as its values, and each other file but the weights as its bytes."""
-    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".safetensors"}
+    """The config as its values, and each other file but the weights and the card as its bytes."""
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix not in (".safetensors", ".md")}
     return files | {"config.json": read_json(folder / "config.json")}
 
 

@@ -12,6 +12,7 @@ from nemo_rl.algorithms.distillation import DistillationJob
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.losses import ClippedLoss
 from nemo_rl.base.streams import say
+from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.cli.estimate.generator import GeneratorMemory, generator_memory
 from nemo_rl.cli.estimate.gpus import GIB, GPUS, Gpu
 from nemo_rl.cli.estimate.processes import Report, Setup, simulate
@@ -46,7 +47,9 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
         UserError: A run would refuse the job, or the job cannot be simulated.
     """
     layout = _cluster_layout(job)
-    job, length_notes = _with_length_limit(job)
+    model_notes: list[str] = []
+    finder = ModelFinder(with_weights=False, report=model_notes.append)
+    job, length_notes = _with_length_limit(_with_models_found(job, finder), finder)
     check_optimizer(job.policy.optimizer)
     policy = _config_to_simulate(job.policy, layout)
     if not layout.on_gpus:  # each rank gets an equal share of this machine's memory
@@ -54,7 +57,7 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
     setup, generator = _policy_setup(job, policy, layout, gpu)
     teacher_peak = _teacher_peak(job, layout, gpu)
     result = judge(job, layout, gpu, stages=_simulate_stages(setup), generator=generator, teacher_peak=teacher_peak)
-    return replace(result, notes=[*result.notes, *length_notes])
+    return replace(result, notes=[*result.notes, *length_notes, *model_notes])
 
 
 def _cluster_layout(job: Job) -> ClusterLayout:
@@ -82,16 +85,25 @@ def _cluster_layout(job: Job) -> ClusterLayout:
     return layout
 
 
-def _with_length_limit(job: Job) -> tuple[Job, list[str]]:
+def _with_models_found(job: Job, finder: ModelFinder) -> Job:
+    """A copy of the job that names each model as transformers loads it, also where the user named a run."""
+    sections = {}
+    for name, config in job.models.items():
+        found = finder.find(f"{name}.model_name", config.model_name)
+        sections[name] = getattr(job, name).model_copy(update={"model_name": found})
+    return job.model_copy(update=sections)
+
+
+def _with_length_limit(job: Job, finder: ModelFinder) -> tuple[Job, list[str]]:
     """If the job has no limit on a sequence's length, give it the longest that a run could reach, with a note."""
     if job.policy.max_total_sequence_length:
         return job, []
     if isinstance(job, RolloutJob) and job.env.program:
-        limit = length_limit(job, pretrained.load_config(pretrained.resolve_name(job.policy.model_name)))
+        limit = length_limit(job, pretrained.load_config(job.policy.model_name))
         length = limit.tokens
         reason = f"as an episode may fill {limit.name}"
     elif job.data.train.data_path:
-        length = longest_sequence(job, ModelInfo.open(job.policy))
+        length = longest_sequence(job, ModelInfo.open(job.policy, finder))
         reason = "as the longest in the data may"
     else:
         length = PLANNED_LENGTH
@@ -104,7 +116,6 @@ def _with_length_limit(job: Job) -> tuple[Job, list[str]]:
 
 def _config_to_simulate(config: PolicyConfig, layout: ClusterLayout) -> PolicyConfig:
     """Check a model's config. For a job on CPUs, change it so that the simulated GPU holds the tensors a CPU would."""
-    config = config.model_copy(update={"model_name": pretrained.resolve_name(config.model_name)})
     check_backend(config, pretrained.load_config(config.model_name))
     if layout.on_gpus:
         return config

@@ -1,0 +1,336 @@
+"""The model card of an export: README.md, with the front matter that the Hugging Face hub reads.
+
+A card is made to be published. So it shows only numbers, switches and a fixed list of names from the config. A name
+passes through `public_name`, which drops its folders, and `_code`, which keeps it from being read as Markdown or HTML.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from nemo_rl.base.secrets import redacted
+from nemo_rl.base.section import FROM_PYTHON
+from nemo_rl.base.streams import printable
+from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint, Record, list_checkpoints, logged_steps
+from nemo_rl.checkpoint.lineage import CARD, CARD_KEY, Lineage, Stage, hub_id, public_name, stored_lineage
+from nemo_rl.checkpoint.retention import are_comparable
+from nemo_rl.data.config import ARITHMETIC
+from nemo_rl.data.sources import KNOWN_DATA_SETS
+
+type Section = Mapping[str, Any]
+
+_TITLES = {"sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "rm": "reward modelling", "distillation": "distillation"}
+# The keys and sections under "Settings", besides the algorithm's own section.
+_SETTINGS = (
+    "loss_fn",
+    *(f"policy.{key}" for key in ("optimizer", "scheduler", "max_grad_norm", "train_global_batch_size", "lora")),
+    *(f"policy.{key}" for key in ("max_total_sequence_length", "precision", "tokenizer.chat_template_kwargs")),
+    *(f"policy.generation.{key}" for key in ("max_new_tokens", "temperature", "top_p", "top_k")),
+)
+_SCHEDULE_KEYS = ("val_period", "val_at_start", "val_at_end")  # they do not affect the model or its results
+# Any other text in a config may be private, such as a prompt or an address.
+_PUBLIC_TEXT = re.compile(
+    r"policy\.(precision|optimizer\.name|scheduler\.name|lora\.target_modules)|dpo\.loss_type"
+    r"|loss_fn\.(function|\w+_type)|grpo\.advantage_function"
+)
+_RESULTS = ("accuracy", "reward", "val_loss", "loss")
+_RESULT_NAME = re.compile(rf"validation/(?:(?!(?:rewards|logged|ended_by)/)([^/]+)/)?({'|'.join(_RESULTS)})")
+_PLAIN_NAME = re.compile(r"[\w.:/@+=*,-][\w .:/@+=*,-]*")
+
+_LOAD = {
+    "model": """\
+from transformers import {auto_class}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = {auto_class}.from_pretrained(name)
+""",
+    "adapter": """\
+from peft import PeftModel
+from transformers import {auto_class}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = PeftModel.from_pretrained({auto_class}.from_pretrained(base), name)
+""",
+    "classifier": """\
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForSequenceClassification.from_pretrained(name)
+""",
+}
+_GENERATE = """\
+messages = [{"role": "user", "content": "Hello!"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))
+"""
+_SCORE = """\
+messages = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello! How can I help?"}]
+inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
+print(model(**inputs).logits.item())
+"""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What an export holds."""
+
+    kind: Literal["model", "adapter", "classifier"]
+    dtype: str
+    auto_class: str  # the name of the transformers class that loads the language model
+
+
+def write_card(folder: Path, checkpoint: Checkpoint, contents: Contents, run: str | Path | None) -> None:
+    """Write the card of a checkpoint's export into `folder`. `run` is what the user named, to find the run's log by."""
+    record = checkpoint.record
+    config = redacted(record.config)
+    before = stored_lineage(checkpoint.path / MODEL_FILES, record.starting_model)
+    lineage = before.model_copy(update={"stages": [*before.stages, _stage(record, config)]})
+    parts = [
+        f"---\n{_front_matter(lineage, config, contents)}---",
+        *_introduction(lineage, contents),
+        *_data(config),
+        *_results(checkpoint, run),
+        *_settings(record, config),
+        *_usage(lineage, contents),
+    ]
+    (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
+
+
+def _stage(record: Record, config: Section) -> Stage:
+    return Stage(
+        algorithm=printable(record.algorithm),
+        steps=record.step,
+        data=[printable(source.get("name") or _source_name(source)) for source in _sets(config, "train")],
+        lora=bool(config["policy"].get("lora", {}).get("enabled")),
+    )
+
+
+def _front_matter(lineage: Lineage, config: Section, contents: Contents) -> str:
+    values: dict[str, Any] = {
+        "library_name": "peft" if contents.kind == "adapter" else "transformers",
+        "pipeline_tag": "text-classification" if contents.kind == "classifier" else "text-generation",
+    }
+    if lineage.base_is_on_hub:
+        values["base_model"] = lineage.base
+        is_adapter_of_base = contents.kind == "adapter" and len(lineage.stages) == 1
+        values["base_model_relation"] = "adapter" if is_adapter_of_base else "finetune"
+    if data_sets := [name for name in map(_hub_data_set, _sets(config, "train")) if name]:
+        values["datasets"] = list(dict.fromkeys(data_sets))
+    algorithms = [stage.algorithm for stage in lineage.stages if stage.algorithm in _TITLES]
+    values["tags"] = ["nemo_rl", *dict.fromkeys(algorithms), *(["lora"] if contents.kind == "adapter" else [])]
+    values[CARD_KEY] = lineage.model_dump(exclude_defaults=True)
+    return yaml.safe_dump(redacted(values), sort_keys=False, width=2**20)
+
+
+def _introduction(lineage: Lineage, contents: Contents) -> Iterator[str]:
+    base = _code(lineage.base)
+    yield f"# {_code(lineage.base.rpartition('/')[2])} after {', '.join(map(_method, lineage.stages))}"
+    what = {"model": "A language model", "adapter": "A LoRA adapter", "classifier": "A reward model"}[contents.kind]
+    origin = f"{base} on the Hugging Face hub" if lineage.base_is_on_hub else f"the local model {base}"
+    yield (
+        f"{what} in {contents.dtype}, trained with `nemo_rl`. The base model is {origin}. The terms of the base model "
+        "and of the data may apply to it."
+    )
+    rows = [
+        [str(number), _method(stage) + " with LoRA" * stage.lora, f"{stage.steps:,}", _codes(stage.data)]
+        for number, stage in enumerate(lineage.stages, 1)
+    ]
+    yield _table(["Stage", "Method", "Steps", "Data"], rows)
+    if len(rows) > 1:
+        yield "The rest of this card describes the last stage."
+
+
+def _method(stage: Stage) -> str:
+    return _TITLES.get(stage.algorithm) or (_code(stage.algorithm) if stage.algorithm else "a custom training loop")
+
+
+def _data(config: Section) -> Iterator[str]:
+    training = _sets(config, "train")
+    if not training:
+        return
+    rows = []
+    for use, sources in (("training", training), ("validation", _sets(config, "validation"))):
+        for source in sources:
+            weight = ""
+            if use == "training" and len(training) > 1:
+                weight = "by size" if source.get("weight") is None else _value(source["weight"])
+            name = _code(source["name"]) if source.get("name") else ""
+            rows.append([name, use, _source(source), weight, _reward(config, source)])
+    yield "## Data"
+    yield _table(["Set", "Use", "Source", "Weight", "Reward"], rows)
+    if any(source.get("split_validation_size") for source in training):
+        yield "Rows for validation were held out of the training data."
+    prompt_keys = ("system_prompt", "prompt_template")
+    if any(section.get(key) for section in (config["data"], *training) for key in prompt_keys):
+        yield "Training used a system prompt or a prompt template, which this card does not show."
+    teacher = config.get("teacher")
+    if isinstance(teacher, Mapping) and teacher.get("model_name"):
+        yield f"The teacher was {_code(_model_name(teacher['model_name']))}."
+
+
+def _sets(config: Section, use: str) -> list[Section]:
+    """The entries of `data.train` or `data.validation`, each of which is one set or a list of sets."""
+    entries = config.get("data", {}).get(use) or []
+    entries = [entries] if isinstance(entries, Mapping) else entries
+    return [entry for entry in entries if entry.get("data_path") or entry.get("dataset_name")]
+
+
+def _hub_data_set(source: Section) -> str | None:
+    name = source.get("dataset_name")
+    if source.get("data_path") or name == ARITHMETIC:
+        return None
+    return KNOWN_DATA_SETS[name][0] if name in KNOWN_DATA_SETS else hub_id(str(name))
+
+
+def _source_name(source: Section) -> str:
+    return _hub_data_set(source) or public_name(source.get("data_path") or source["dataset_name"])
+
+
+def _source(source: Section) -> str:
+    if source.get("data_path") == FROM_PYTHON:
+        return "rows given in Python"
+    if not source.get("data_path") and source["dataset_name"] == ARITHMETIC:
+        return "the built-in sums"
+    parts = [f"{key} {_code(public_name(source[key]))}" for key in ("subset", "split") if source.get(key)]
+    return ", ".join([_code(_source_name(source)), *parts])
+
+
+def _reward(config: Section, source: Section) -> str:
+    """What scores a set's completions: its functions with their weights, and the user's code for its episodes."""
+    if "generation" not in config["policy"]:  # the job samples nothing
+        return ""
+    own = {key: value for key, value in (source.get("env") or {}).items() if value is not None}
+    env = {**config["env"], **({"reward_weights": None} if "reward" in own else {}), **own}
+    rewards = _as_list(env.get("reward"))
+    weights = env.get("reward_weights") or [1] * len(rewards)
+    terms = []
+    for reward, weight in zip(rewards, weights, strict=False):
+        term = _code(_model_name(reward.removeprefix(f"{FROM_PYTHON}:")))
+        judge = own.get("judge", {}).get("model") or config["env"].get("judge", {}).get("model")
+        if reward == "judge" and judge:
+            term += f" ({_code(_model_name(judge))})"
+        terms.append(term if weight == 1 else f"{weight:g} times {term}")
+    parts = [" + ".join(terms)]
+    for key in ("tools", "environment", "user", "agent"):
+        if names := _as_list(env.get(key)):
+            parts.append(f"{key} {_codes(public_name(name.removeprefix(f'{FROM_PYTHON}:')) for name in names)}")
+    return "; ".join(filter(None, parts))
+
+
+def _results(checkpoint: Checkpoint, run: str | Path | None) -> Iterator[str]:
+    record = checkpoint.record
+    if not record.metrics:  # as from `Model.save`
+        return
+    log = logged_steps(checkpoint, run)
+    start = next((row for row in log if row["step"] == 0), {})
+    columns = {"At the start": start, f"At step {record.step}": record.metrics}
+    if not any(map(_RESULT_NAME.fullmatch, record.metrics)):
+        validated = [row for row in log if 0 < row["step"] < record.step and any(map(_RESULT_NAME.fullmatch, row))]
+        if validated:
+            columns = {"At the start": start, f"At step {validated[-1]['step']}": validated[-1]}
+    names = dict.fromkeys(name for metrics in reversed(columns.values()) for name in metrics)
+    matches = sorted(filter(None, map(_RESULT_NAME.fullmatch, names)), key=lambda match: match[1] or "")
+    rows = []
+    for match in matches:
+        count_name = f"{match[0].rpartition('/')[0]}/problems"
+        problems = next((row[count_name] for row in reversed(columns.values()) if row.get(count_name)), None)
+        values = [_measurement(metrics, match[0]) for metrics in columns.values()]
+        count = f"{problems:,.0f}" if problems else ""
+        rows.append([_code(match[1]) if match[1] else "all", match[2].removeprefix("val_"), count, *values])
+
+    yield "## Results"
+    if rows:
+        table = _table(["Validation set", "Metric", "Problems", *columns], rows)
+        yield table
+        if "±" in table:
+            yield "The figure after ± is the standard error."
+    if not any(map(_RESULT_NAME.fullmatch, record.metrics)):
+        yield f"This model, from step {record.step}, was not validated."
+    saved = list_checkpoints(checkpoint.path.parent, lambda message: None)
+    if any(other.record.step < record.step and not are_comparable(other.record, record) for other in saved):
+        yield (
+            "The data, the reward or a setting changed during the run. This card shows the last values, and the "
+            "results at the start may have been measured in another way."
+        )
+
+
+def _measurement(metrics: Section, name: str) -> str:
+    value, error = metrics.get(name), metrics.get(f"{name}_stderr")
+    if not isinstance(value, int | float):
+        return ""
+    return f"{value:.4g} ± {error:.2g}" if isinstance(error, int | float) else f"{value:.4g}"
+
+
+def _settings(record: Record, config: Section) -> Iterator[str]:
+    rows = []
+    for key in (record.algorithm, *_SETTINGS):
+        section: Any = config
+        for part in key.split("."):
+            section = section.get(part) if isinstance(section, Mapping) else None
+        rows += [[_code(name), value] for name, value in _public_settings(key, section)]
+    if rows:
+        yield "## Settings"
+        yield _table(["Key", "Value"], rows)
+
+
+def _public_settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        if value.get("enabled") is not False:
+            for name, child in value.items():
+                if name not in _SCHEDULE_KEYS:
+                    yield from _public_settings(f"{key}.{name}", child)
+        return
+    values = [] if value is None else value if isinstance(value, list) else [value]
+    if values and all(isinstance(each, int | float) for each in values):
+        yield key, ", ".join(map(_value, values))
+    elif values and _PUBLIC_TEXT.fullmatch(key):
+        yield key, _codes(public_name(str(each).removeprefix(f"{FROM_PYTHON}:")) for each in values)
+
+
+def _usage(lineage: Lineage, contents: Contents) -> Iterator[str]:
+    yield "## Use"
+    names = 'name = "."  # this folder, or its id on the hub\n'
+    if contents.kind == "adapter":
+        has_earlier_stages = len(lineage.stages) > 1
+        if has_earlier_stages:
+            yield f"The adapter belongs on the model after stage {len(lineage.stages) - 1}, and not on the base model."
+        if lineage.base_is_on_hub and not has_earlier_stages and hub_id(lineage.base):
+            names += f'base = "{lineage.base}"\n'
+        else:
+            names += 'base = "STARTING_MODEL"  # the folder or the id of the model that the adapter was trained on\n'
+    imports, _, loading = _LOAD[contents.kind].format(auto_class=contents.auto_class).partition("\n\n")
+    yield f"```python\n{imports}\n\n{names}{loading}\n{_SCORE if contents.kind == 'classifier' else _GENERATE}```"
+
+
+def _model_name(name: str) -> str:
+    return hub_id(name) or public_name(name)
+
+
+def _as_list(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or [])
+
+
+def _value(value: float) -> str:
+    return str(value).lower() if isinstance(value, int) else f"{value:g}"
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A Markdown table, without the columns that are empty in every row."""
+    columns = [column for column in zip(headings, ["---"] * len(headings), *rows, strict=True) if any(column[2:])]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+
+
+def _codes(texts: Iterable[str]) -> str:
+    return ", ".join(map(_code, texts))
+
+
+def _code(text: str) -> str:
+    """Show a user's text as it is, in a paragraph or in a table's cell."""
+    text = printable(text)
+    if _PLAIN_NAME.fullmatch(text):
+        return f"`{text}`"
+    return f"<code>{''.join(each if each.isalnum() else f'&#{ord(each)};' for each in text)}</code>"
