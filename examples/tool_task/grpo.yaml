@@ -6,7 +6,7 @@ grpo:
   max_rollout_turns: 3
 
 policy:
-  model_name: results/tool_task/model
+  model_name: results/tool_task/sft
   generation:
     max_new_tokens: 48
   optimizer:

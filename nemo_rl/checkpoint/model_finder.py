@@ -194,12 +194,12 @@ class ModelFinder:
                 copies.delete(copy)
 
 
-def finder_for_evaluation(log_dir: str | None, dry_run: bool) -> ModelFinder:
+def finder_for_evaluation(log_dir: str | None, dry_run: bool, report: Callable[[str], None] = say) -> ModelFinder:
     """An evaluation may have the stored config of the run in `log_dir`, whose names then mean what they did there."""
     trained = None
     with suppress(UserError):
         trained = find_checkpoint(log_dir) if log_dir else None
-    return ModelFinder(with_weights=not dry_run, resumed=trained, spare_folder=log_dir or "results")
+    return ModelFinder(with_weights=not dry_run, resumed=trained, spare_folder=log_dir or "results", report=report)
 
 
 def check_is_not_own_run(model_name: str, log_dir: str | None, checkpoint_dir: str | None) -> None:

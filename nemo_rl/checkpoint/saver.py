@@ -227,6 +227,8 @@ class Saver:
             starting_weights=self.policy.capabilities.starting_weights,
             digests=(self._restored.record.digests if self._restored else {}) | self.identity.digests(),
             validation_digest=self.identity.validation_digest,
+            ranked_by=str(self.config.metric_name),
+            higher_is_better=bool(self.config.higher_is_better),
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nemo_rl import api
 from nemo_rl.base.streams import say
+from nemo_rl.checkpoint.model_finder import finder_for_evaluation
 from nemo_rl.cli.compare.results import print_results
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.sets import validation_sets
@@ -21,7 +22,8 @@ def run(jobs: Sequence[RolloutJob], sweep: Sequence[Sequence[str]] | None) -> No
         return
 
     for job in jobs:  # so that a mistyped model does not show only after the others have been evaluated
-        ModelInfo.open(job.policy)
+        finder = finder_for_evaluation(job.logger.log_dir, dry_run=True, report=lambda line: None)
+        ModelInfo.open(job.policy, finder)
     parent = None if all(job.dry_run for job in jobs) else evaluation_folder(jobs[0])
     folders = []
     for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_rl.algorithms.sft import SFTJob
 from nemo_rl.base.streams import printable
+from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.examples import Example, to_batch
 from nemo_rl.data.schedule import Schedule
@@ -40,7 +41,7 @@ class _Totals:
 
 def run(job: SFTJob) -> None:
     """Print the report for an SFT job's training data."""
-    model = ModelInfo.open(job.policy)
+    model = ModelInfo.open(job.policy, ModelFinder(with_weights=False))
     examples = load_examples(job, model)
     describe(examples)
     _show_lengths(examples.train)

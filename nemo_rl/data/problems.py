@@ -1,5 +1,6 @@
 """The converter for RL and evaluation. A row becomes a `Problem`: a prompt, and what a reward may read."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,6 +66,8 @@ class ProblemConverter(TokenizingConverter[Problem]):
 
     system_prompt: str | None = None  # for prompts that have no system message
     needs_answer: bool = False  # the math reward is in use, so each row must have a gold answer that it can read
+    # Given a row's origin, columns and answer, it raises UserError if a built-in reward could not score the row.
+    check_row: Callable[[str, Mapping[str, Any], str | None], None] | None = None
     has_own_reward: bool = False  # the user's code gives rewards, and may read any column
     episodes: EpisodeRows | None = None  # None if an episode is a single turn
     max_prompt: int | None = None  # the value of `data.max_input_seq_length`
@@ -165,6 +168,8 @@ class ProblemConverter(TokenizingConverter[Problem]):
 
     def _check_answer(self, row: Row, keys: ColumnKeys, answer: str | None) -> tuple[str | None, list[str]]:
         """Return the gold answer as the math reward should read it, with notes. Other rewards may take any value."""
+        if self.check_row:
+            self.check_row(row.origin, row.columns, answer)
         if self.needs_answer and answer is None:
             raise UserError(
                 f"{row.origin} has no answer for the math reward, as text, a number or a list: "

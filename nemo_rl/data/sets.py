@@ -56,7 +56,7 @@ class DataSet:
         return getattr(owner.source, key) if owner else None
 
     def key_name(self, key: str, otherwise: str) -> str:
-        """The dotted key that a `setting` comes from, for messages. It is `otherwise` if the set has no such setting."""
+        """The dotted key that a `setting` comes from, for messages. Without such a setting, it is `otherwise`."""
         owner = self._owner_of(key)
         return f"{owner.section}.{key}" if owner else otherwise
 

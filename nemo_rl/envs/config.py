@@ -30,20 +30,22 @@ class EnvConfig(Section):
 
     reward: list[str] | None = Field(None, min_length=1)
     """The reward, or a list of rewards that are added up. Each is one of the built-in `math`, `code` and `judge`, a
-    function such as `my_rewards.py:score`, or a reward model's folder or hub id. In GRPO, null means `math`, unless an
-    environment or an agent scores its own episodes. In distillation, null means no reward, and any reward is only
-    logged.
+    function such as `my_rewards.py:score`, or a reward model's hub id, folder, run folder or checkpoint. In GRPO, null
+    means `math`, unless an environment or an agent scores its own episodes. In distillation, null means no reward, and
+    any reward is only logged.
     """
 
     reward_weights: list[float] | None = None
     """One weight for each entry of `reward`. With null, every weight is 1."""
 
     timeout_seconds: PositiveFloat = 60
-    """The time limit, in seconds, of one call of a reward function, and of each call of your code within an episode."""
+    """The time limit, in seconds, of one call of a reward function, and of each call of your code within an episode.
+    The rewards `code` and `judge` have limits of their own instead.
+    """
 
     num_workers: PositiveInt | None = None
-    """The number of processes that run the reward functions. Null means the number of cores, up to 8, or 1 if one of
-    the rewards is a model.
+    """The number of processes that run the reward functions, and of sandboxes that the reward `code` uses at once.
+    Null means the number of cores, up to 8, or 1 if one of the rewards is a model.
     """
 
     on_other_nodes: bool = False

@@ -43,21 +43,24 @@ def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
 def pass_rates(groups: Sequence[Group]) -> dict[str, float]:
     """pass@k for each power of two and for the group size, over the problems that the first reward applies to.
 
-    A sample passes if that reward gives it 1 or more. If the groups' sizes differ, k goes up to the smallest.
+    A sample passes if that reward gives it 1 or more. If the groups' sizes differ, k goes up to the smallest. A sample
+    that the judge did not score counts neither way, and a problem with fewer than k other samples is left out.
     """
     counts = []  # of each problem's samples, and of those that passed
     for group in groups:
-        values = floored([episode.score.first_part for episode in group.episodes], group.episodes)
+        episodes = [episode for episode in group.episodes if not episode.score.is_left_out_unscored]
+        values = floored([episode.score.first_part for episode in episodes], episodes)
         if not all(map(math.isnan, values)):
             counts.append((len(values), sum(value >= 1 for value in values)))
     if not counts:
         return {}
-    group_size = min(samples for samples, _ in counts)
+    group_size = min(len(group.episodes) for group in groups)
     powers_of_two = {2**power for power in range(group_size.bit_length())}
-    return {
-        f"pass@{k}": fmean(pass_at_k(samples, passed, k) for samples, passed in counts)
-        for k in sorted(powers_of_two | {group_size})
-    }
+    rates = {}
+    for k in sorted(powers_of_two | {group_size}):
+        if chances := [pass_at_k(samples, passed, k) for samples, passed in counts if samples >= k]:
+            rates[f"pass@{k}"] = fmean(chances)
+    return rates
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

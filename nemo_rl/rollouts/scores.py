@@ -74,6 +74,11 @@ class Score:
         return math.nan if value is None else value
 
     @property
+    def is_left_out_unscored(self) -> bool:
+        """Whether the first function's value is missing through no fault of the policy, as when a judge fails."""
+        return math.isnan(self.first_part) and any(isinstance(failure, LeftOut) for failure in self.failures)
+
+    @property
     def no_function_applies(self) -> bool:
         """Whether every reward function returned None for this prompt."""
         return any(failure.kind == NO_FUNCTION_APPLIES for failure in self.failures)

@@ -1,4 +1,4 @@
-"""Choosing and starting the environment of each data set: a single turn, a dialogue with the user's code, or an agent."""
+"""Starting the environment of each data set: a single turn, a dialogue with the user's code, or an agent."""
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class Environments:
 
     def setup_of(self, settings: RolloutSettings) -> EpisodeSetup:
         model, env = self._model, settings.env
-        limit = length_limit(self._job, model.config, settings.dataset)
+        limit = length_limit(self._job, model.config, settings.dataset, model.finder)
         key = (env.model_dump_json(), settings.max_new_tokens, settings.max_turns, limit.tokens)
         if key not in self._setups:
             single_turn = SingleTurn(model.tokenizer, settings.max_new_tokens, limit.tokens, model.end_ids)

@@ -9,6 +9,7 @@ from math import nan
 from pathlib import Path
 
 from nemo_rl.base.streams import say, warn
+from nemo_rl.checkpoint.model_finder import finder_for_evaluation
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.data.prepare import PreparedSet
@@ -59,7 +60,9 @@ def launch_evaluation(job: RolloutJob, given: PythonInputs, path: Path | None = 
     job = job.for_evaluation()
     on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
     layout = plan_cluster(job.cluster, generation=on_all_gpus)
-    with closing(Task(job, ModelInfo.open(job.policy), layout, given, for_training=False)) as task:
+    # The model's finder keeps a converted checkpoint on disk, so the model must outlast the engines.
+    model = ModelInfo.open(job.policy, finder_for_evaluation(job.logger.log_dir, job.dry_run))
+    with closing(Task(job, model, layout, given, for_training=False)) as task:
         sets = sets_to_validate_on(job, task.problems, is_evaluation=True)
         describe(task.problems)
         _announce(job, sets, len(task.problems.validation))

@@ -64,7 +64,7 @@ class JobInputs:
         return self._function_digests | (self.task.code_digests(self.data.training_sets) if self.task else {})
 
     def _validation_digest(self, job: Job) -> str:
-        """Checkpoints are ranked against each other only if this agrees, so it covers whatever a validation measures."""
+        """A digest of whatever a validation measures. Checkpoints are ranked together only if theirs agree."""
         parts = [prepared.summary.digest for prepared in self.validation_sets] or [self.data_digest]
         for prepared in self.validation_sets:
             for owner in prepared.dataset.lineage:

@@ -74,9 +74,9 @@ class LoopConfig(Section):
     """Whether to validate after the last step."""
 
     max_val_samples: PositiveInt | Literal["auto"] | None = "auto"
-    """The most rows of each set to validate on. They are a random sample that is the same in every run. With null, all rows are
-    used. `auto` means 256, but all rows if they were held out by `data.train.split_validation_size`, and all rows in
-    `nemo-rl eval`.
+    """The most rows of each set to validate on. They are a random sample that is the same in every run. With null,
+    all rows are used. `auto` means 256, but all rows if they were held out by `data.train.split_validation_size`, and
+    all rows in `nemo-rl eval`.
     """
 
     def validates_at(self, step: int, last_step: int) -> bool:

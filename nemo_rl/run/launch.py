@@ -9,6 +9,7 @@ from nemo_rl.base.secrets import redacted
 from nemo_rl.base.streams import say
 from nemo_rl.chat.tokenizer import fingerprint
 from nemo_rl.checkpoint.folder import Checkpoint, latest_checkpoint, remove_unfinished
+from nemo_rl.checkpoint.model_finder import ModelFinder, check_is_not_own_run
 from nemo_rl.checkpoint.saver import Identity, Saver
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.client.session import POLICY, Session, open_model
@@ -46,6 +47,7 @@ class _Launch:
         self._stop_request = StopRequest(job.checkpointing.stop_after_minutes, given.owns_process)
         self._restarts = 0  # since the last checkpoint
         _check_logging(job)
+        check_is_not_own_run(job.policy.model_name, job.logger.log_dir, job.checkpointing.checkpoint_dir)
         self._optimizer_values_per_weight = check_optimizer(job.policy.optimizer)
         generation = job.policy.generation if isinstance(job, RolloutJob) else None
         self._layout = plan_cluster(job.cluster, job.fewest_ranks, generation)
@@ -54,7 +56,12 @@ class _Launch:
         self._checkpoint = resume.find_resumable(self._job)
         if self._checkpoint:
             _check_files(self._checkpoint)
-        self._models = {name: open_model(config.named(name)) for name, config in self._job.models.items()}
+        self._finder = ModelFinder(
+            with_weights=not job.dry_run,
+            resumed=self._checkpoint,
+            spare_folder=job.checkpointing.checkpoint_dir or job.logger.log_dir or "results",
+        )
+        self._models = {name: open_model(config.named(name), self._finder) for name, config in self._job.models.items()}
         self._model_digests: dict[str, str] = {}
         for name, model in self._models.items():
             self._model_digests |= resume.model_file_digests(name, model.name)
@@ -98,6 +105,8 @@ class _Launch:
                 stack.enter_context(locked(checkpoints / ".lock", "checkpointing.checkpoint_dir"))
             if resume.find_resumable(job, report=lambda message: None) != self._checkpoint:
                 raise UserError(f"Another run has just written to {checkpoints}. Start this one again.")
+            if job.checkpointing.enabled:
+                self._finder.keep_in(checkpoints)
             stack.enter_context(self._stop_request.ending_at_once(folder.path if job.checkpointing.enabled else None))
             is_live = job.cluster.runtime != "local"  # a live progress bar would draw over a debugger's prompt
             logger = RunLogger(job.logger, folder, identity.config, num_steps, self._steps_done, live=is_live)

@@ -20,6 +20,7 @@ from nemo_rl.config.validation import validate
 from nemo_rl.data.mixture import MixedSet, Mixture, MixtureState
 from nemo_rl.data.prepare import PreparedSet
 from nemo_rl.data.sets import training_sets
+from nemo_rl.envs.rewards.config import JUDGE_CONNECTION_KEYS
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
 from nemo_rl.run.job import Job
@@ -35,6 +36,7 @@ _MAY_CHANGE = (
 _ENV_KEYS_THAT_MAY_CHANGE = (
     *("num_workers", "timeout_seconds", "episode_timeout_seconds", "max_concurrent_episodes"),
     *("on_other_nodes", "endpoint_host", "endpoint_port", "pass_variables"),
+    *(f"judge.{key}" for key in JUDGE_CONNECTION_KEYS),
 )
 # The keys of a training set that only say how its rows are obtained. The rows themselves are compared.
 _SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor")
@@ -117,7 +119,7 @@ def check_same_tokenizer(checkpoint: Checkpoint, identity: Identity) -> None:
 
 
 def stored_mixture(checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> MixtureState:
-    """The mixture that a checkpoint was trained on. One without a stored mixture had a single set, perhaps of `sets`."""
+    """The mixture that a checkpoint was trained on. If it stores none, it had one set, which may be among `sets`."""
     if state := MixtureState.read(checkpoint.path):
         return state
     digest = checkpoint.record.data_digest

@@ -18,7 +18,7 @@ from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.buffer import WAITING_FOR_OLDEST, Buffer, StalenessScheduler, StepGroups
 from nemo_rl.rollouts.curriculum import Curriculum, CurriculumState
 from nemo_rl.rollouts.episode import Group, episodes_of
-from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.runner import GroupRequest, Runner
 from nemo_rl.rollouts.stored import read_buffer, write_buffer
 from nemo_rl.run.diagnostics import AsyncAdvice, Diagnostics, fresh_prob_error
 from nemo_rl.run.job import RolloutJob
@@ -87,7 +87,7 @@ class Rollouts:
         A group is one greedy episode, unless the config asks for several sampled ones. `group.problem.dataset` is the
         name of the row's set.
         """
-        requests = []
+        requests: list[GroupRequest] = []
         for prepared in self._run.inputs.validation_sets:
             requests += validation_requests(self._job, prepared, self.sampling)
         groups = self._runner.collect(requests) if requests else []

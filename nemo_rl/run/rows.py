@@ -8,6 +8,7 @@ from typing import Any, cast
 from transformers import PreTrainedConfig
 
 from nemo_rl.base.streams import say, warn
+from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.config import TrainSourceConfig
 from nemo_rl.data.converter import LENGTH_KEY, MAX_EPISODE_TOKENS, Converter, LengthLimit
@@ -25,6 +26,7 @@ from nemo_rl.data.sources import UserData
 from nemo_rl.data.supervised import ExampleConverter
 from nemo_rl.envs.names import MATH
 from nemo_rl.envs.program import Description
+from nemo_rl.envs.rewards.row_check import RowCheck
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.reward_head import scoring_pad_id
@@ -81,7 +83,7 @@ def _problem_converter(
     job: RolloutJob, model: ModelInfo, settings: RolloutSettings, program: Description | None
 ) -> ProblemConverter:
     dataset, env = settings.dataset, settings.env
-    limit = length_limit(job, model.config, dataset)
+    limit = length_limit(job, model.config, dataset, model.finder)
     stated_new_tokens = dataset.setting("max_new_tokens") or job.policy.generation.max_new_tokens
     if stated_new_tokens and not limit.is_stated and settings.max_new_tokens > limit.tokens:
         key = dataset.key_name("max_new_tokens", otherwise="policy.generation.max_new_tokens")
@@ -104,6 +106,7 @@ def _problem_converter(
         vocabulary=model.vocab_size,
         system_prompt=data.system_prompt,
         needs_answer=MATH in env.functions and not may_score_itself,
+        check_row=RowCheck.of(env),
         has_own_reward=env.functions not in ([], [MATH]) or bool(program),
         episodes=episode_rows,
         max_prompt=data.max_input_seq_length,
@@ -122,7 +125,7 @@ def load_examples(job: ExampleJob, model: ModelInfo, given: PythonInputs = NO_IN
         data = dataset.data_config(job.data)
         return ExampleConverter(
             model.encoder,
-            length_limit(job, model.config, dataset),
+            length_limit(job, model.config, dataset, model.finder),
             model.vocab_size,
             data.options,
             data.system_prompt,
@@ -138,7 +141,7 @@ def load_pairs(job: PairJob, model: ModelInfo, given: PythonInputs = NO_INPUTS) 
         data = dataset.data_config(job.data)
         return PairConverter(
             encoder=model.encoder,
-            limit=length_limit(job, model.config, dataset),
+            limit=length_limit(job, model.config, dataset, model.finder),
             vocabulary=model.vocab_size,
             overlong=data.overlong,
             system_prompt=data.system_prompt,
@@ -183,7 +186,9 @@ def _with_lengths_checked[T](job: Job, model: ModelInfo, data: Prepared[T]) -> P
     return data
 
 
-def length_limit(job: Job, policy_config: PreTrainedConfig, dataset: DataSet) -> LengthLimit:
+def length_limit(
+    job: Job, policy_config: PreTrainedConfig, dataset: DataSet, finder: ModelFinder | None = None
+) -> LengthLimit:
     """The most tokens of a set's sequence: the user's limit, or else the fewest positions of the job's models.
 
     If the user sets no limit, a multi-turn episode has at most `MAX_EPISODE_TOKENS`.
@@ -199,7 +204,8 @@ def length_limit(job: Job, policy_config: PreTrainedConfig, dataset: DataSet) ->
         limit = LengthLimit.by_default(MAX_EPISODE_TOKENS)
     for name, settings in job.models.items():
         if name != "policy":
-            config = pretrained.load_config(pretrained.resolve_name(settings.model_name), section=name)
+            found = finder.find(f"{name}.model_name", settings.model_name) if finder else settings.model_name
+            config = pretrained.load_config(found, section=name)
             other_positions = pretrained.max_positions(config)
             if other_positions and other_positions < limit.tokens:
                 limit = LengthLimit.of_model(other_positions, name)
@@ -217,7 +223,7 @@ def _longest_first_turn(job: RolloutJob, model: ModelInfo, problems: Prepared[Pr
     lengths = []
     for prepared in problems.sets:
         unlimited = prepared.summary.longest + job.settings_of(prepared.dataset).max_new_tokens
-        lengths.append(min(unlimited, length_limit(job, model.config, prepared.dataset).tokens))
+        lengths.append(min(unlimited, length_limit(job, model.config, prepared.dataset, model.finder).tokens))
     return max(lengths)
 
 

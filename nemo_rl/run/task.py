@@ -8,11 +8,13 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
+from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.gold_answers import first_accepted_answer
 from nemo_rl.data.prepare import PreparedSet
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.config import EnvConfig
+from nemo_rl.envs.names import is_model
 from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
@@ -52,7 +54,7 @@ class Task:
     ) -> None:
         generation = job.policy.generation
         self.sampling = Sampling(generation.temperature, generation.top_k, generation.top_p)
-        self._tokenizer = model.tokenizer
+        self._model = model
         with ExitStack() as stack:
             environments = Environments(job, model, given.program, stack)
             # These two are by the set's section in the config, which each of its problems has.
@@ -109,7 +111,7 @@ class Task:
         return digests
 
     def try_rewards(self, sets: Sequence[PreparedSet[Problem]]) -> None:
-        """For a dry run: show what a few rows' own answers and a made-up one would earn. Raises if all of a set fail."""
+        """For a dry run: show what a few rows' own answers and a made-up one would earn. Raises if all fail."""
         for prepared in sets:
             if self._setups[prepared.dataset.section].can_try_rewards:
                 whose = f" of {prepared.dataset.name}" if prepared.dataset.name else ""
@@ -136,7 +138,9 @@ class Task:
             if setup.program:
                 setup.program.check_columns(columns)
             beside = next(iter(self._rewards.values()), None)
-            rewards = stack.enter_context(closing(_start_rewards(setup.env, job, columns, used_objects, beside)))
+            rewards = stack.enter_context(
+                closing(_start_rewards(setup.env, job, columns, used_objects, self._model.finder, beside))
+            )
         except UserError as error:
             if sets[0].dataset.name is None:
                 raise
@@ -146,7 +150,7 @@ class Task:
     def _score_made_up(self, problem: Problem) -> Group:
         gold_answer = problem.answer and first_accepted_answer(problem.answer)
         texts = [gold_answer, DRY_RUN_COMPLETION] if gold_answer else [DRY_RUN_COMPLETION]
-        tokens = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        tokens = [self._model.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         dialogues = []
         if self._setups[problem.section].program:
             dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts]
@@ -169,16 +173,24 @@ def _show_scores(groups: Sequence[Group]) -> None:
 
 
 def _start_rewards(
-    env: EnvConfig, job: RolloutJob, columns: Sequence[str], objects: Functions, beside: Rewards | None
+    env: EnvConfig,
+    job: RolloutJob,
+    columns: Sequence[str],
+    objects: Functions,
+    finder: ModelFinder,
+    beside: Rewards | None,
 ) -> Rewards:
     """Start the reward functions: in this process, in child processes, or on the cluster's other nodes."""
+    models = {name: finder.find("env.reward", name, with_weights=True) for name in env.functions if is_model(name)}
     if not env.on_other_nodes:
         is_local = job.cluster.runtime == "local"
-        return Rewards(env, columns, objects, in_process=is_local, on_waiting_thread=is_local, beside=beside)
+        return Rewards(
+            env, columns, objects, in_process=is_local, on_waiting_thread=is_local, beside=beside, models=models
+        )
     if not has_cluster(job.cluster):
         raise UserError(
             "env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS and cluster.runtime=ray, or remove the key."
         )
     from nemo_rl.runtime.ray.remote_actor import RemoteActor  # which imports Ray
 
-    return Rewards(env, columns, objects, RemoteActor, beside=beside)
+    return Rewards(env, columns, objects, RemoteActor, beside=beside, models=models)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from nemo_rl.errors import UserError
-from nemo_rl.run.evaluation import pass_at_k
+from nemo_rl.rollouts.metrics import pass_at_k
 from tests.support import local
 from tests.support.data import write
 

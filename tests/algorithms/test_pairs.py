@@ -204,7 +204,7 @@ def test_what_is_no_reward_model_is_refused_with_the_remedy(run, model_folder, t
     assert "Export it merged" in capsys.readouterr().err
     job = jobs.tiny_job(model_folder(), tmp_path / "rl", 1)
     for override, message in [
-        (f"env.reward={tmp_path / 'run'}", "nemo-rl export"),
+        (f"policy.model_name={tmp_path / 'run'}", "goes in env.reward"),
         (f"env.reward={model_folder()}", "no sequence classifier"),
         (f"policy.model_name={pairs.save_classifier(tmp_path / 'rm', 'llama')}", "goes in env.reward"),
     ]:

@@ -48,7 +48,7 @@ def read(model, tmp_path):
         keys = [f"policy.model_name={model}", f"policy.tokenizer.chat_template={tmp_path / 't.jinja'}", *overrides]
         rows = [{"messages": row} if isinstance(row, list) else row for row in rows]
         job = compose(kind, [*keys, f"data.train.data_path={write(tmp_path / 'rows.jsonl', rows)}"])
-        data = (load_examples if kind is SFTJob else load_problems)(job, ModelInfo.open(job.policy), {})
+        data = (load_examples if kind is SFTJob else load_problems)(job, ModelInfo.open(job.policy))
         describe(data)
         shown = [
             "|".join(templates.shown(sequence.ids, sequence.mask) for sequence in row.sequences())

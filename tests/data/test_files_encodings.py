@@ -5,9 +5,9 @@ from pydantic import ValidationError
 
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.formats.delimited import TableOptions
-from nemo_rl.data.sources import find_files, open_train, open_validation, read_file
+from nemo_rl.data.sources import find_files, read_file
 from nemo_rl.errors import UserError
-from tests.support.data import load, shown
+from tests.support.data import load, open_train, open_validation, shown
 
 
 def saved(tmp_path, content, name="a.csv"):

@@ -4,9 +4,9 @@ import pytest
 
 from nemo_rl.data.config import DataConfig, SFTDataConfig
 from nemo_rl.data.rows import MAX_ROW_CHARACTERS
-from nemo_rl.data.sources import find_files, open_train
+from nemo_rl.data.sources import find_files
 from nemo_rl.errors import UserError
-from tests.support.data import load, shown
+from tests.support.data import load, open_train, shown
 
 
 def read(path, config=SFTDataConfig, **keys):

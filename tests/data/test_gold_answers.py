@@ -22,7 +22,7 @@ def problems_of(model_folder):
     def read(file):
         overrides = [f"policy.model_name={model_folder()}", "policy.generation.max_new_tokens=8"]
         job = compose(GRPOJob, [*overrides, f"data.train.data_path={file}"])
-        return load_problems(job, ModelInfo.open(job.policy), {})
+        return load_problems(job, ModelInfo.open(job.policy))
 
     return read
 

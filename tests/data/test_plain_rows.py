@@ -10,6 +10,7 @@ from nemo_rl.data.config import DataConfig
 from nemo_rl.data.plain_rows import PlainRowConverter
 from nemo_rl.data.prepare import prepare
 from nemo_rl.data.rows import MemoryRows
+from nemo_rl.data.sources import UserData
 from nemo_rl.errors import UserError
 from tests.support.data import load, write
 
@@ -21,7 +22,8 @@ ROWS = [
 
 def plain(path, given=None, **train):
     config = DataConfig(train={"data_path": str(path), **train})
-    return prepare(config, PlainRowConverter(), given={"data.train": MemoryRows(given, "data")} if given else {})
+    objects = UserData({"data.train": MemoryRows(given, "data")} if given else {})
+    return prepare(config, lambda _: PlainRowConverter(), objects=objects)
 
 
 def test_rows_are_unchanged_from_every_source(tmp_path):
@@ -52,7 +54,7 @@ def test_copies_of_a_row_stay_on_one_side(tmp_path):
 
 def test_the_built_in_task_is_refused():
     with pytest.raises(UserError, match=r"Set data\.train\.data_path"):
-        prepare(DataConfig(), PlainRowConverter())
+        prepare(DataConfig(), lambda _: PlainRowConverter())
 
 
 @pytest.mark.parametrize(

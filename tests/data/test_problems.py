@@ -20,7 +20,8 @@ USER = {"role": "user", "content": "q"}
 
 def load_problems(config, tokenizer, max_length, needs_answer=False):
     limit = LengthLimit.stated(max_length)
-    return prepare(config, ProblemConverter(Encoder(tokenizer), limit, 99, config.system_prompt, needs_answer))
+    converter = ProblemConverter(Encoder(tokenizer), limit, 99, config.system_prompt, needs_answer)
+    return prepare(config, lambda _: converter)
 
 
 @pytest.fixture

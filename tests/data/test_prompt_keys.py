@@ -42,7 +42,7 @@ def test_a_prompt_over_its_limit_is_dropped_and_counted_on_request(tmp_path, mod
     rows = write(tmp_path / "a.jsonl", [ROW | {"question": "1" * size} for size in (4, 5)])
     overrides = [f"data.train.data_path={rows}", "data.max_input_seq_length=10", "policy.max_total_sequence_length=64"]
     job = compose(GRPOJob, [f"policy.model_name={model_folder()}", "data.overlong=drop", *overrides])
-    problems = load_problems(job, ModelInfo.open(job.policy), {})
+    problems = load_problems(job, ModelInfo.open(job.policy))
     assert [len(problem.tokens) for problem in problems.train] == [10]
     assert (
         "1 dropped, as the prompt is over data.max_input_seq_length=10"

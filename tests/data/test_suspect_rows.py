@@ -23,7 +23,7 @@ def resumed(inputs, command, stored_run, rows):
         inputs.prepared(command, rows)
     folder = shutil.copytree(RELEASE / stored_run, inputs.folder / "run")
     job = with_stored_settings(compose(ALGORITHMS[command], inputs.overrides(rows, f"logger.log_dir={folder}")))
-    return (load_problems if command == "grpo" else load_examples)(job, ModelInfo.open(job.policy), {}).train
+    return (load_problems if command == "grpo" else load_examples)(job, ModelInfo.open(job.policy)).train
 
 
 def test_gold_answers_and_totals_stay_as_they_were_written(inputs):

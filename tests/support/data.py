@@ -11,6 +11,8 @@ from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.data.config import SFTDataConfig
 from nemo_rl.data.converter import LengthLimit
 from nemo_rl.data.prepare import prepare
+from nemo_rl.data.sets import training_sets, validation_sets
+from nemo_rl.data.sources import open_source
 from nemo_rl.data.supervised import ExampleConverter
 from tests.support.tiny import TEMPLATE
 
@@ -47,7 +49,7 @@ def load(path, tokenizer=tokenizer(), max_length=1000, last_only=False, everythi
         last_only=last_only,
         everything=everything,
     )
-    return prepare(config, converter)
+    return prepare(config, lambda _: converter)
 
 
 def shown(prepared):
@@ -61,3 +63,11 @@ def shown(prepared):
         return "".join(parts)
 
     return ["|".join(map(show_sequence, example.sequences())) for example in prepared.train]
+
+
+def open_train(config):
+    return open_source(config, training_sets(config)[0])
+
+
+def open_validation(config):
+    return open_source(config, validation_sets(config)[0])

@@ -24,7 +24,7 @@ class Inputs:
     def prepared(self, command, rows, *overrides, **settings):
         """`settings` are config sections, for values that are awkward to type."""
         job = compose(ALGORITHMS[command], self.overrides(rows, *overrides), settings or None)
-        return _LOADERS[command](job, ModelInfo.open(job.policy), {})
+        return _LOADERS[command](job, ModelInfo.open(job.policy))
 
     def shown(self, command, rows, *overrides, **settings):
         return texts(self.prepared(command, rows, *overrides, **settings).train)

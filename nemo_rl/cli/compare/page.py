@@ -16,10 +16,9 @@ from nemo_rl.cli.compare.runs import LoggedRun
 from nemo_rl.cli.compare.samples import ShownSample, shown_samples
 from nemo_rl.cli.compare.summary import Table, seconds_per_phase
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.tracking.folder import ROLLOUTS
+from nemo_rl.tracking.folder import ROLLOUTS, VALIDATION
 
 _FOLDER = Path(__file__).parent
-_VALIDATION_SAMPLES = "validation.jsonl"
 
 
 def render(runs: Sequence[LoggedRun], final_metrics: Table, keys: Table, results: ResultsTable | None) -> str:
@@ -53,7 +52,7 @@ def _samples_by_heading(run: LoggedRun) -> dict[str, list[ShownSample]]:
     tables = {}
     for step, samples in shown_samples(run.folder / ROLLOUTS).items():
         tables["Evaluation" if run.is_evaluation else f"Training, step {step:,}"] = samples
-    for step, samples in shown_samples(run.folder / _VALIDATION_SAMPLES).items():
+    for step, samples in shown_samples(run.folder / VALIDATION).items():
         tables[f"Validation, step {step:,}"] = samples
     return tables
 

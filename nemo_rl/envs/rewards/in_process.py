@@ -139,7 +139,7 @@ class InProcessRewards:
         self._queue = queue
         queue.acquire()
 
-    def load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
+    def load(self, names: Mapping[str, str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
         """Import the functions that are not among `objects`. Raises UserError as `RewardProcess.load` does."""
         loaded = self._submit(partial(self._load, names, objects, columns))
         self._queue.wait_for_any([loaded], timeout_seconds=None)
@@ -167,11 +167,13 @@ class InProcessRewards:
 
         return self._queue.submit(with_user_imports)
 
-    def _load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
+    def _load(
+        self, names: Mapping[str, str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]
+    ) -> None:
         try:
             with restoring_global_generators():  # the user's file may seed the generators on import
                 for name in names:
-                    function = objects[name] if name in objects else load_reward(name, self._importer)
+                    function = objects[name] if name in objects else load_reward(names[name], self._importer)
                     self._functions[name] = RewardFunction(name, function, columns, self._queue.event_loop)
         except SystemExit:
             raise UserError(f"Importing env.reward={','.join(names)} {CRASH.cause}.") from None

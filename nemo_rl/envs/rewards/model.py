@@ -25,8 +25,6 @@ class RewardModel:
 
     def __init__(self, name: str) -> None:
         source = str(Path(name).expanduser())
-        if any(Path(source, file).exists() for file in ("run.json", "checkpoint.json")):
-            raise UserError(f"env.reward={name} is a run. Make a model of it first: nemo-rl export {name} OUT")
         if source.startswith(("/", ".")) and not Path(source).is_dir():
             raise UserError(f"env.reward={name} is no folder of a reward model. A function is given as FILE.py:NAME.")
         disable_progress_bar()

@@ -49,6 +49,7 @@ class Rewards:
         config: The `env` section, which names the functions and their weights.
         columns: The names of the data's columns, which the functions may take as arguments.
         objects: The functions that were given as Python objects, by their names in `env.reward`.
+        models: The folder to load a reward model from, by its name in `env.reward`, where the name may be a run's.
         place: If given, it starts the reward processes on other nodes.
         in_process: Call the functions in this process, one at a time and without a time limit. Quitting a debugger
             inside one then makes `score` raise `bdb.BdbQuit`.
@@ -72,6 +73,7 @@ class Rewards:
         in_process: bool = False,
         on_waiting_thread: bool = False,
         beside: "Rewards | None" = None,
+        models: Mapping[str, str] = {},
     ) -> None:
         self._config = config
         self._queue: CallQueue = beside._queue if beside else CallQueue(on_waiting_thread)
@@ -89,10 +91,10 @@ class Rewards:
             else:
                 self._backend = _ProcessPool(config, self._snapshot, place, self._warnings)
             stack.callback(self._backend.close)
-            names = [name for name in config.functions if name not in self._threaded]
-            if names:
-                self._backend.load(names, objects, list(columns))
-            self._digests |= {name: _model_digest(name) for name in config.functions if is_model(name)}
+            sources = {name: models.get(name, name) for name in config.functions if name not in self._threaded}
+            if sources:
+                self._backend.load(sources, objects, list(columns))
+            self._digests |= {name: _model_digest(sources[name]) for name in config.functions if is_model(name)}
             self._cleanup = stack.pop_all()
 
     def close(self) -> None:
@@ -186,7 +188,7 @@ class _ProcessPool:
         self._snapshot = snapshot
         self._place = place
         self._warnings = warnings
-        self._payloads: dict[str, bytes | None] = {}
+        self._payloads: dict[str, bytes | str] = {}
         self._columns: Sequence[str] = ()
 
         has_model = any(map(is_model, config.functions))  # every process would load a copy of it
@@ -201,10 +203,10 @@ class _ProcessPool:
         self._last_answered: dict[str, Call] = {}
         self._hang_messages: dict[str, str] = {}  # for the functions that were found to hang on everything
 
-    def load(self, names: Sequence[str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
+    def load(self, names: Mapping[str, str], objects: Mapping[str, Callable[..., Any]], columns: Sequence[str]) -> None:
         """Start the first process, so that a mistake in a function is raised now."""
         self._columns = columns
-        self._payloads = dict.fromkeys(names)
+        self._payloads = dict(names)
         for name in names:
             if name in objects:
                 self._payloads[name] = pickled(f"The reward {short_name(name)}", [objects[name]], copy_imports=False)
@@ -337,7 +339,7 @@ def _weighted_sum(
             total += weights[name] * value
         else:
             failure = value or Failure("returned None", "None")
-            failures.append(Failure(f"env.reward={name} {failure.cause}", f"{name} {failure.kind}", failure.traceback))
+            failures.append(replace(failure, cause=f"env.reward={name} {failure.cause}", kind=f"{name} {failure.kind}"))
     if any(isinstance(value, Failure) and not isinstance(value, LeftOut) for value in values.values()):
         return 0.0, failures
     if failures:

@@ -33,10 +33,10 @@ class RewardProcess:
     def alive(self) -> bool:
         return self._child.alive
 
-    def load(self, payloads: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
+    def load(self, payloads: Mapping[str, bytes | str], columns: Sequence[str]) -> None:
         """Load the functions. Raises UserError if one cannot be imported, or cannot be called with the data's columns.
 
-        `payloads` maps each entry of `env.reward` to its pickled function, or to None if it is to be loaded by name.
+        `payloads` maps each entry of `env.reward` to its pickled function, or to the name to load it by.
         """
         failure = self._ask((payloads, columns), IMPORT_SECONDS)
         if isinstance(failure, Failure):
@@ -77,7 +77,7 @@ class RemoteRewardProcess:
         self._host = place(partial(_RemoteHost, snapshot.files()))
         self.alive = True
 
-    def load(self, payloads: Mapping[str, bytes | None], columns: Sequence[str]) -> None:
+    def load(self, payloads: Mapping[str, bytes | str], columns: Sequence[str]) -> None:
         failure = self._ask(IMPORT_SECONDS, "load", payloads, columns)
         if isinstance(failure, Failure):
             raise UserError(f"Importing env.reward={','.join(payloads)} on another node {failure.cause}.")
@@ -130,7 +130,9 @@ def _main() -> None:
         functions = {}
         try:
             for name, payload in payloads.items():
-                function = load_reward(name, importer) if payload is None else unpickled("env.reward", payload)[0]
+                function = (
+                    load_reward(payload, importer) if isinstance(payload, str) else unpickled("env.reward", payload)[0]
+                )
                 functions[name] = RewardFunction(name, function, columns, event_loop)
         except UserError as error:
             parent.send(error)
