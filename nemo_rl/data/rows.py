@@ -104,7 +104,8 @@ class MemoryRows:
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable) or is_data_frame:
             raise UserError(
                 f"{name}= takes a list of dicts or a datasets.Dataset, not a {type(rows).__name__}. Choose a split of "
-                'a DatasetDict, give a DataFrame as to_dict("records"), and name a file in the config.'
+                'a DatasetDict, give a DataFrame as to_dict("records"), and name a file in the config. A dict of sets '
+                'to mix cannot have the name "train".'
             )
         self._name = name
         self._is_arrow = hasattr(rows, "features")

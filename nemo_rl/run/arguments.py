@@ -84,8 +84,8 @@ def compose_job[J: Job](
 
 
 def _are_named_sets(rows: Rows) -> TypeGuard[Mapping[str, Any]]:
-    """Whether `rows` is a dict of sets by name. A `DatasetDict` is not: a run must not train on its test split."""
-    return isinstance(rows, Mapping) and bool(rows) and not hasattr(rows, "with_format")
+    """Whether `rows` is a dict of sets by name. A dict of splits is not: a run must not train on its test split."""
+    return isinstance(rows, Mapping) and bool(rows) and "train" not in rows and not hasattr(rows, "with_format")
 
 
 def _keep_aside(key: str, code: Any, given: _Given) -> str | list[str]:

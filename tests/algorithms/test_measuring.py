@@ -44,7 +44,9 @@ def test_accuracy_and_passes_are_of_the_first_function_without_its_weight(config
     assert metrics["validation/reward"] == 2
 
 
-@pytest.mark.parametrize(("reward", "shown"), [(is_even, "50.0%"), (lambda number: [0.5] * len(number), "0.50")])
+@pytest.mark.parametrize(
+    ("reward", "shown"), [(is_even, "50.0% ± 50.0"), (lambda number: [0.5] * len(number), "0.50 ± 0.00")]
+)
 def test_accuracy_is_a_percentage_only_for_rewards_of_zero_or_one(config, capsys, reward, shown):
     nemo_rl.train("grpo", config, data=prompts(2), validation=prompts(2, first=2), reward=reward)
     assert f"Validation at step 0: accuracy {shown}\n" in capsys.readouterr().out

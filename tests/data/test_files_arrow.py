@@ -58,10 +58,10 @@ COLUMNS = {
 @pytest.mark.parametrize("case", COLUMNS)
 def test_an_unused_column_of_any_type_stops_neither_sft_nor_rl(tmp_path, case):
     column, value = COLUMNS[case]
+    converter = ProblemConverter(Encoder(tokenizer()), LengthLimit.stated(100), len(VOCABULARY))
     for name in ("a.parquet", "a.arrow"):
         path = saved(tmp_path / name, question=["a"], answer=["b"], extra=column)
         assert shown(load(path)) == ["<s>u:a</s>a:[b</s>]"]
-        converter = ProblemConverter(Encoder(tokenizer()), LengthLimit.stated(100), len(VOCABULARY))
         (problem,) = prepare(DataConfig(train={"data_path": str(path)}), lambda _: converter).train
         assert problem.row.columns == {"question": "a", "answer": "b", "extra": value}
 

@@ -66,9 +66,8 @@ def shapes(question, good, bad):
 def load(path, max_length=64, **settings):
     keys = {name: settings.pop(name) for name in ("prompt_template",) if name in settings}
     config = PairDataConfig(train={"data_path": str(path)}, **keys)
-    return prepare(
-        config, PairConverter(Encoder(TOKENIZER), LengthLimit.stated(max_length), len(tiny.VOCABULARY), **settings)
-    )
+    converter = PairConverter(Encoder(TOKENIZER), LengthLimit.stated(max_length), len(tiny.VOCABULARY), **settings)
+    return prepare(config, lambda _: converter)
 
 
 def shown(pair):

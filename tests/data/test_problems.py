@@ -60,7 +60,7 @@ def test_the_built_in_validation_sums_are_unseen_in_either_order():
 def test_usual_rows_need_no_keys(load, row):
     problems = load([row])
     assert (TOKENIZER.decode(problems.train[0].tokens), problems.train[0].answer) == ("<s>u:q</s>a:", "7")
-    assert problems.validation == []  # the built-in set goes with the built-in task
+    assert not problems.validation  # the built-in set goes with the built-in task
 
 
 def test_verls_parquet_layout_needs_no_keys(tmp_path):

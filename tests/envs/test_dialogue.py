@@ -10,6 +10,7 @@ import pytest
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.episode import to_batch
+from nemo_rl.rollouts.metrics import training_metrics
 from tests.support import programs, tool_model
 from tests.support.scripted import call, player, shown
 from tests.support.tool_model import CALL, TIGHT_CALL
@@ -88,7 +89,7 @@ def test_a_bad_call_is_a_message_that_the_model_sees_and_is_counted(play, turn, 
     group = play.group(turn, "3")
     (episode,) = group.episodes
     assert f"«tool»{message}" in shown(*episode.branches) and episode.score.reward == 1
-    metrics = summary.training_metrics([group])
+    metrics = training_metrics([group])
     names = "turns_per_sample", "branches_per_sample", "tool_calls_per_sample", "tool_failures", "ended_by/finished"
     assert [metrics[f"train/{name}"] for name in names] == [2, 1, 1, 1, 1]
 
@@ -255,7 +256,7 @@ def test_code_that_fails_scores_zero_after_the_models_first_turn_and_is_left_out
         groups = [play.group("ok", row=row) for row in range(len(rows))]
     assert [failure.cause for failure, _ in summary.failures(groups)] == list(causes.values())
     assert len(to_batch(summary.episodes_of(groups))) == 6
-    assert summary.training_metrics(groups)["train/reward"] == 1 / 4
+    assert training_metrics(groups)["train/reward"] == 1 / 4
     with pytest.raises(UserError, match=r"All 2 episodes failed\. First failure: env\.environment"):
         summary.check_any_scored(groups[:2])
 

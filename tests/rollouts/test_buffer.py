@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.data.order import Schedule
+from nemo_rl.data.mixture import Mixture
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.rollouts import buffer
 from nemo_rl.rollouts.buffer import BufferState, PendingGroup, StalenessScheduler
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
@@ -28,7 +29,7 @@ class Machine:
         self.random, self.folder = (rng := random.Random(seed)), folder
         per_step, self.steps = rng.randint(1, 5), rng.choice([None, rng.randint(1, 15)])
         self.rows = ROWS if self.steps else ROWS[: rng.randint(1, 70)]
-        self.schedule = Schedule(self.rows, per_step, self.steps, None, seed)
+        self.schedule = Schedule(Mixture.of_rows(self.rows, seed), per_step, self.steps, None)
         self.max_draws, self.max_wait = rng.choice([None, None, 3]), rng.choice([None, 0])
         self.slow, self.age = rng.choice([0, 0.1, 0.5]), rng.randint(0, 4)
         self.saved = 0, 0, None, []
@@ -50,7 +51,8 @@ class Machine:
     def report(self, groups):
         pass
 
-    def start(self, problems, size, sampling):
+    def start(self, requests):
+        problems = {request.seed: request.problem for request in requests}
         held = [pending.seed for pending in self.buffer.scheduler.state.pending]
         assert len(set(held)) == len(held) and not problems.keys() & {entry[1] for entry in self.running.values()}
         started = {Future(): (row, seed, self.done, self.random.random() < self.slow) for seed, row in problems.items()}
@@ -111,7 +113,7 @@ def finished(scheduler, positions, score):
 
 
 def test_a_step_passes_a_slow_group_until_that_is_due():
-    scheduler = StalenessScheduler(Schedule(ROWS, 1, None, None, None), 2, 0, 0, BufferState())
+    scheduler = StalenessScheduler(Schedule(Mixture.of_rows(ROWS), 1, None, None), 2, 0, 0, BufferState())
     for step in (1, 2, 3):
         finished(scheduler, [pending.position for pending in scheduler.admit(step) if pending.position], Score(1))
         ready = scheduler.ready(step)
@@ -120,7 +122,7 @@ def test_a_step_passes_a_slow_group_until_that_is_due():
 
 
 def test_failures_that_come_back_first_do_not_fill_a_step():
-    scheduler = StalenessScheduler(Schedule(ROWS, 2, None, None, None), 1, 0, 0, BufferState())
+    scheduler = StalenessScheduler(Schedule(Mixture.of_rows(ROWS), 2, None, None), 1, 0, 0, BufferState())
     scheduler.admit(1)
     finished(scheduler, [1, 3], Score(failures=[Failure("no", "no")]))
     assert scheduler.ready(1) is None

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.metrics import validation_metrics
 from tests.support.bare_agent import ask
 from tests.support.programs import add
 from tests.support.scripted import call, player
@@ -50,7 +50,7 @@ def test_a_completion_on_which_the_reward_fails_scores_zero(tool_folder, reward)
     config = {"env.timeout_seconds": 1} if reward is hanging else {}
     group = play(tool_folder(), ["3", "4", "junk"], config, reward=reward)
     assert rewards(group) == [1, 0, 0]
-    metrics = summary.validation_metrics([group])
+    metrics = validation_metrics([group])
     assert (metrics["validation/accuracy"], metrics["validation/reward_failures"]) == (pytest.approx(1 / 3), 1)
 
 
@@ -65,7 +65,7 @@ def test_a_failed_completion_scores_no_more_than_the_groups_lowest(tool_folder):
 
 def test_greedy_validation_takes_the_floor_from_all_of_its_problems(tool_folder):
     with player(tool_folder(), reward=minus_error) as scripted:
-        metrics = summary.validation_metrics([scripted.group(text) for text in ("8", "junk")])
+        metrics = validation_metrics([scripted.group(text) for text in ("8", "junk")])
     assert metrics["validation/accuracy"] == -5
 
 

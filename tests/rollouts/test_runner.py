@@ -2,6 +2,7 @@ import threading
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,11 +17,12 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts import summary
+from nemo_rl.rollouts.metrics import training_metrics
 from nemo_rl.rollouts.runner import Runner
 from nemo_rl.runtime.local import LocalGroup
-from nemo_rl.tracking.metrics import Timer
 from tests.support import grpo, tiny
 from tests.support.engines import engine_for
+from tests.support.scripted import requests
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +34,17 @@ def parts(model_folder):
         yield rewards, sampler
 
 
+def one_task(environment, rewards):
+    return SimpleNamespace(
+        environment_of=lambda _: environment, rewards_of=lambda _: rewards, wait_for_any=rewards.wait_for_any
+    )
+
+
 def collect(parts, *groups, **settings):
     (rewards, sampler), environment = parts, SingleTurn(tiny.tokenizer(), 40, 100, frozenset({tiny.EOS}))
     problems = [Problem("q", np.int32([5, 6, 7]), "1", Row({"rewards": rewards}, "row 1")) for rewards in groups]
-    with closing(Runner(replace(environment, **settings), rewards, lambda: sampler, print)) as runner:
-        return runner.collect(problems, (0, 1), len(groups[0]), Sampling(50.0), Timer())
+    with closing(Runner(one_task(replace(environment, **settings), rewards), lambda: sampler, print)) as runner:
+        return runner.collect(requests(problems, (0, 1), len(groups[0]), Sampling(50.0)))
 
 
 def batch_of(groups):
@@ -69,15 +77,15 @@ def test_each_turn_of_each_episode_is_a_draw_of_its_own(parts):
 
     problem = Problem("q", np.int32([5, 6, 7]), "1", Row({"rewards": [0, 0]}, "row 1"))
     environment = ThreeTurns(tiny.tokenizer(), 40, 100, frozenset({tiny.EOS}))
-    with closing(Runner(environment, rewards, lambda: sampler, print)) as runner:
-        runner.collect([problem], (0, 1), 2, Sampling(50.0), Timer())
+    with closing(Runner(one_task(environment, rewards), lambda: sampler, print)) as runner:
+        runner.collect(requests([problem], (0, 1), 2, Sampling(50.0)))
     assert len(set(turns)) == 6
 
 
 def test_a_failure_is_counted_and_left_out_of_the_mean(parts):
     groups = collect(parts, [1, 1, None, 1])
     assert not batch_of(groups).per_target["advantage"].any()
-    metrics = summary.training_metrics(groups)
+    metrics = training_metrics(groups)
     assert (metrics["train/reward"], metrics["train/reward_failures"]) == (1, 1)
 
 

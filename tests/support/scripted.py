@@ -11,16 +11,21 @@ from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.generation.protocol import PartialCompletion, Stops
 from nemo_rl.generation.sampler import Sampler
-from nemo_rl.rollouts.runner import Runner
+from nemo_rl.rollouts.runner import GroupRequest, Runner, group_seeds
+from nemo_rl.run.python_inputs import PythonInputs
 from nemo_rl.run.task import Task
 from nemo_rl.runtime.layout import plan_layout
 from nemo_rl.runtime.local import LocalGroup
-from nemo_rl.tracking.metrics import Timer
 from tests.support import tool_model
 
 
 def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def requests(problems, seed_key, size, sampling):
+    seeds = group_seeds(seed_key, len(problems))
+    return [GroupRequest(problem, seed, size, sampling) for problem, seed in zip(problems, seeds, strict=True)]
 
 
 class ScriptedEngine:
@@ -57,7 +62,7 @@ class Player:
     def group(self, *turns, row=0):
         self.engine.turns, self.engine.prompts, self.reports[:] = turns, [], []
         problems = [self.task.problems.train[row]]
-        (group,) = self.runner.collect(problems, (0,), self.engine.size, self.task.sampling, Timer())
+        (group,) = self.runner.collect(requests(problems, (0,), self.engine.size, self.task.sampling))
         assert not self.engine.running
         return group
 
@@ -77,11 +82,9 @@ def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, *
         reports.append(failure)
 
     with (
-        closing(
-            Task(job, model, plan_layout(job.cluster, [0]), given["rows"], given["rewards"], given["program"])
-        ) as task,
+        closing(Task(job, model, plan_layout(job.cluster, [0]), PythonInputs(**given))) as task,
         closing(Sampler(LocalGroup(engine))) as sampler,
-        closing(Runner(task.environment, task.rewards, lambda: sampler, report)) as runner,
+        closing(Runner(task, lambda: sampler, report)) as runner,
     ):
         yield Player(task, runner, engine, reports)
 
