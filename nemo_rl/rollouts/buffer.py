@@ -8,6 +8,7 @@ bookkeeping, with no thread and no clock. `Buffer` starts the groups, and waits 
 """
 
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,8 +55,20 @@ class StepGroups:
 class StalenessScheduler:
     """Decides which prompts may start and which groups a step must take, so that none is too stale when trained on."""
 
-    def __init__(self, schedule: Schedule[Any], max_staleness: int, seed: int, done: int, saved: BufferState) -> None:
-        """Restore the state saved at step `done`. If the staleness limit was lowered, resample groups now too old."""
+    def __init__(
+        self,
+        schedule: Schedule[Any],
+        max_staleness: int,
+        seed: int,
+        done: int,
+        saved: BufferState,
+        in_order: bool = False,
+    ) -> None:
+        """Restore the state saved at step `done`. If the staleness limit was lowered, resample groups now too old.
+
+        With `in_order`, steps take groups strictly in the order of the data, so timing never decides what a step has.
+        """
+        self._in_order = in_order
         self._schedule = schedule
         self._max_staleness = max_staleness
         self._seed = seed
@@ -63,8 +76,8 @@ class StalenessScheduler:
         self._num_used = schedule.position(done)  # the prompts that have been taken or discarded
         self._started: dict[int, PendingGroup] = {}  # by position, the earliest due first
         self._to_restart: list[PendingGroup] = []  # they start before any new prompt
-        for pending in saved.pending:
-            if pending.group and self._has_room(pending, groups_ahead=len(self._started)):
+        for index, pending in enumerate(_by_position(saved.pending) if in_order else saved.pending):
+            if pending.group and self._has_room(pending, groups_ahead=index if in_order else len(self._started)):
                 self._started[pending.position] = pending
             else:
                 self._to_restart.append(replace(pending, group=None))
@@ -94,6 +107,8 @@ class StalenessScheduler:
         """The oldest finished groups, if there are as many as `step` still needs."""
         needed = self._schedule.position(step) - self._num_used
         started = list(self._started.values())
+        if self._in_order:
+            started = _by_position(started)[:needed]
         chosen = [pending for pending in started if pending.group][:needed]
         # A step in which every reward fails ends the run. Failures often finish first, so then wait for the oldest.
         if all(episode.score.failures for episode in episodes_of(_groups(chosen))):
@@ -102,6 +117,8 @@ class StalenessScheduler:
 
     def would_strand(self, chosen: list[PendingGroup]) -> bool:
         """Whether taking these now would leave an older group without a step to be trained in."""
+        if self._in_order:
+            return False
         chosen_positions = {pending.position for pending in chosen}
         others = [pending for pending in self._started.values() if pending.position not in chosen_positions]
         return any(
@@ -240,5 +257,8 @@ class Buffer:
 
 def _groups(pending_groups: list[PendingGroup]) -> list[Group]:
     """Return the finished groups, in the order of the data."""
-    in_order = sorted(pending_groups, key=lambda pending: pending.position)
-    return [pending.group for pending in in_order if pending.group]
+    return [pending.group for pending in _by_position(pending_groups) if pending.group]
+
+
+def _by_position(pending_groups: Iterable[PendingGroup]) -> list[PendingGroup]:
+    return sorted(pending_groups, key=lambda pending: pending.position)

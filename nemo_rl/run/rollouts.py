@@ -153,10 +153,12 @@ class Rollouts:
         problem_at = (curriculum or run.schedule).row
         saved = read_buffer(run.resumed_from if keeps_prompts else None, problem_at, with_groups=keeps_groups)
         max_staleness = job.async_rollouts.max_staleness
+        # A set with quick episodes must not overtake the others, unless the user would rather discard than wait.
+        in_order = len(run.schedule.mixture.state.sets) > 1 and job.async_rollouts.max_wait_seconds is None
         return Buffer(
             self._runner,
             run.schedule,
-            StalenessScheduler(run.schedule, max_staleness, job.loop.seed, run.steps_done, saved),
+            StalenessScheduler(run.schedule, max_staleness, job.loop.seed, run.steps_done, saved, in_order),
             group_size=job.loop.num_generations_per_prompt,
             sampling=self.sampling,
             max_draws=job.max_draws,

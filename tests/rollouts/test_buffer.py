@@ -32,6 +32,7 @@ class Machine:
         self.schedule = Schedule(Mixture.of_rows(self.rows, seed), per_step, self.steps, None)
         self.max_draws, self.max_wait = rng.choice([None, None, 3]), rng.choice([None, 0])
         self.slow, self.age = rng.choice([0, 0.1, 0.5]), rng.randint(0, 4)
+        self.in_order = self.max_wait is None and seed % 2 == 0
         self.saved = 0, 0, None, []
         self.resume()
 
@@ -39,7 +40,7 @@ class Machine:
         self.done, position, folder, log = self.saved
         self.log, self.running, self.schedule = list(log), {}, self.schedule.resumed(self.done, position)
         earlier = read_buffer(folder, self.schedule.row, with_groups=True)
-        scheduler = StalenessScheduler(self.schedule, self.age, 0, self.done, earlier)
+        scheduler = StalenessScheduler(self.schedule, self.age, 0, self.done, earlier, self.in_order)
         self.buffer = buffer.Buffer(self, self.schedule, scheduler, 2, None, self.max_draws, self.max_wait)
 
     def waiting(self, timer):
@@ -98,6 +99,7 @@ def test_no_order_of_events_deadlocks_passes_the_age_limit_or_loses_a_prompt(tmp
         log, schedule = machine.log, machine.schedule
         used = [row for taken in log for row in (*(group.problem for group in taken.sampled), *taken.overdue)]
         assert sorted(used) == sorted(map(schedule.row, range(len(used)))), seed
+        assert not machine.in_order or used == list(map(schedule.row, range(len(used)))), seed
         assert len(log) == machine.steps if machine.steps else len(used) == len(machine.rows)
         assert {len(taken.chosen) for taken in log[:-1]} <= {schedule.per_step} and log[-1].chosen
         assert not machine.buffer.state().pending and all(future.cancelled() for future in machine.running)
