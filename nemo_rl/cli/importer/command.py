@@ -62,10 +62,12 @@ def import_recipe(name: str, out: str, overrides: Sequence[str] = ()) -> None:
     outcomes = {entry.key: _translate(entry) for entry in entries}
     _check_nothing_is_refused(name, entries, outcomes)
     settings = _settings_to_write(job_class, outcomes)
-    job = _validate(name, job_class, settings, entries)
+    recipe.sets.check_sources()
+    job = _validate(name, job_class, settings, recipe, entries)
 
     command = f"nemo-rl {recipe.algorithm} --config"
-    _write_new_file(out, f"# Imported from NeMo RL's {recipe.path.name!r}, for `{command}`.\n{_as_yaml(settings)}")
+    text = _as_yaml(recipe.sets.with_lists(settings))
+    _write_new_file(out, f"# Imported from NeMo RL's {recipe.path.name!r}, for `{command}`.\n{text}")
     for line in _report(outcomes):
         say(line)
     warnings = [outcome.warning for outcome in outcomes.values() if outcome.warning] + _layout_warnings(job)
@@ -145,8 +147,6 @@ def _settings_to_write(job_class: type[Job], outcomes: Mapping[str, Outcome]) ->
     for key in ("policy.model_name", "policy.optimizer.kwargs.lr"):
         if key not in settings:
             raise UserError(f"The recipe has no value for {key}. Does it lack a line of defaults?")
-    if "data.train.dataset_name" not in settings and "data.train.data_path" not in settings:
-        raise UserError("The recipe has no data.train.dataset_name or .data_path.")
 
     defaults = dict(dotted(compose(job_class).model_dump()))
     settings = {key: value for key, value in _nvidia_defaults(job_class).items() if key in defaults} | settings
@@ -169,7 +169,9 @@ def _nvidia_defaults(job_class: type[Job]) -> dict[str, Any]:
     }
 
 
-def _validate(name: str, job_class: type[Job], settings: Mapping[str, Any], entries: Sequence[Entry]) -> Job:
+def _validate(
+    name: str, job_class: type[Job], settings: Mapping[str, Any], recipe: Recipe, entries: Sequence[Entry]
+) -> Job:
     """Build the job that a run would get from these settings now.
 
     Raises:
@@ -177,7 +179,7 @@ def _validate(name: str, job_class: type[Job], settings: Mapping[str, Any], entr
     """
     current = _with_current_values(settings, entries)
     try:
-        return compose(job_class, [], current)
+        return compose(job_class, [], recipe.sets.with_lists(current))
     except UserError as error:
         error_lines = str(error).splitlines()
 
@@ -189,7 +191,7 @@ def _validate(name: str, job_class: type[Job], settings: Mapping[str, Any], entr
         if has_variable(value) and not isinstance(current[key], int | float | None)
     }
     try:
-        compose(job_class, [], current | interpolations)
+        compose(job_class, [], recipe.sets.with_lists(current | interpolations))
         safe_lines = []
     except UserError as error:
         safe_lines = str(error).splitlines()

@@ -1,15 +1,15 @@
 """The importer's rules for data sets, prompt files and chat templates.
 
-Each rule's docstring names the keys of the recipe that it is for. table.py assigns them. A recipe describes data sets
-in `data.train` and `data.validation`, and `data.default` fills in the keys that they lack.
+Each rule's docstring names the keys of the recipe that it is for. table.py assigns them. A rule for a set's key also
+gets the keys that the set takes from `data.default`, as if the set had them itself.
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.cli.importer.dataset_kinds import FILE_DATASETS, HUB_DATASETS
 from nemo_rl.cli.importer.outcomes import (
     ALWAYS_DONE_HERE,
     OFF,
@@ -19,40 +19,19 @@ from nemo_rl.cli.importer.outcomes import (
     refused,
     set_to,
     translated,
+    unknown_key,
 )
 from nemo_rl.cli.importer.recipe import Recipe
+from nemo_rl.cli.importer.sets import RecipeSet
 from nemo_rl.errors import UserError, first_line
 
-# NeMo RL's built-in data sets, by name in lower case, with our settings for each. A recipe's keys override these.
-_HUB_DATASETS: dict[str, dict[str, str]] = {
-    "openmathinstruct-2": {
-        "dataset_name": "nvidia/OpenMathInstruct-2",
-        "split": "train_1M",
-        "input_key": "problem",
-        "output_key": "expected_answer",
-    },
-    "deepscaler": {"dataset_name": "agentica-org/DeepScaleR-Preview-Dataset", "split": "train", "output_key": "answer"},
-    "aime2024": {"dataset_name": "HuggingFaceH4/aime_2024", "split": "train", "output_key": "answer"},
-    "dapomath17k": {"dataset_name": "BytedTsinghua-SIA/DAPO-Math-17k", "split": "train"},
-    "dapomathaime2024": {"dataset_name": "BytedTsinghua-SIA/AIME-2024", "split": "train"},
-    "gsm8k": {"dataset_name": "openai/gsm8k", "split": "train"},
-    "squad": {"dataset_name": "rajpurkar/squad", "split": "train", "input_key": "question", "output_key": "answers"},
-    "helpsteer3": {"dataset_name": "nvidia/HelpSteer3", "subset": "preference", "split": "train"},
-    "tulu3_sft_mixture": {"dataset_name": "allenai/tulu-3-sft-mixture", "split": "train"},
-    "tulu3preference": {"dataset_name": "allenai/llama-3.1-tulu-3-8b-preference-mixture", "split": "train"},
-}
-# NeMo RL's classes that read a `data_path`, by name in lower case, with their default columns.
-_FILE_DATASETS: dict[str, dict[str, str]] = {
-    "responsedataset": {"input_key": "input", "output_key": "output"},
-    "openai_format": {"input_key": "messages"},
-    "preferencedataset": {},
-    "binarypreferencedataset": {},
-}
 # Our names for the keys that NeMo RL names differently.
 _OUR_KEY_NAMES = {"chat_key": "input_key", "prompt_key": "input_key"}
 # The keys that together say where a data set is, and which columns it has.
 SOURCE_KEYS = ("dataset_name", "data_path", "subset", "split", "input_key", "output_key", *_OUR_KEY_NAMES)
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+# NeMo RL's example of a function that mixes data loaders. It takes one batch from each, in every step.
+_EQUAL_BATCHES = "examples.custom_dataloader.custom_dataloader.example_custom_dataloader"
 
 # NeMo RL adds these tokens to a conversation that it trains on, unless the template has put them in. This Jinja code
 # does the same for the rendered conversation in the variable `text`.
@@ -64,73 +43,79 @@ _JOIN_MESSAGES = "{% for message in messages %}{{ message.content }}{% endfor %}
 def source(entry: Entry) -> Outcome:
     """Any of `SOURCE_KEYS`, which are read together.
 
-    The outcome of `dataset_name` or `data_path` has all the data set's settings.
+    The outcome of `data_path`, or of `dataset_name` for a built-in data set, has all the set's settings.
     """
-    recipe = entry.recipe
-    section = entry.section
-    if section == "data.default":
-        return translated({}, "it fills in data.train and data.validation")
-    given = {}  # the recipe's values, under our names for the keys
-    for key in SOURCE_KEYS:
-        value = _dataset_setting(recipe, section, key)
-        if value is not None:
-            given[_OUR_KEY_NAMES.get(key, key)] = value
-    if "dataset_name" not in given and "data_path" not in given:
-        return dropped(OFF)
-
-    dataset = str(given.pop("dataset_name", "ResponseDataset")).lower()
-    is_location_key = entry.name in ("dataset_name", "data_path")
-    if dataset in _HUB_DATASETS and entry.name == "data_path" and entry.value:
-        return refused(f"dataset_name={dataset} would be read in its place. Set {section}.dataset_name=ResponseDataset")
-    if dataset == "gsm8k" and entry.name == "dataset_name" and _trains_on_bare_answers(recipe, section):
+    dataset = entry.dataset
+    section, kind = dataset.section, dataset.kind
+    location_key = "dataset_name" if kind in HUB_DATASETS else "data_path"
+    if kind in HUB_DATASETS and entry.name == "data_path" and dataset.stated.get("data_path"):
+        return refused(f"dataset_name={kind} would be read in its place. Set {section}.dataset_name=ResponseDataset")
+    if kind == "gsm8k" and entry.name == "dataset_name" and _trains_on_bare_answers(entry.recipe, dataset):
         return refused(f"SFT learns its whole solutions here. If that will do, set {section}.extract_answer=false")
-    if dataset in _HUB_DATASETS:
-        values = _HUB_DATASETS[dataset] | _without_data_path(given)
-    elif dataset in _FILE_DATASETS and "data_path" in given:
-        values = _FILE_DATASETS[dataset] | _locate_data(recipe, given)
-    elif is_location_key:
+
+    values = _source_settings(entry.recipe, dataset)
+    if values is None and entry.name in ("dataset_name", "data_path") and dataset.has_source:
         return refused(
             f"this data set has no counterpart. Save its rows as a file, and add {section}.dataset_name="
             f"ResponseDataset {section}.data_path=FILE to this command"
         )
-    else:
+    if values is None:
         return dropped(OFF)
+    if entry.name == location_key:
+        settings = {f"{dataset.our_section}.{key}": value for key, value in values.items()}
+        if kind == "squad":
+            settings |= _for_one_set_or_all(entry, "system_key", "system_key", dataset.get("system_key")).values
+        return translated(settings)
+    if entry.name == "dataset_name":
+        return translated({}, "with data_path")
+    our_name = _OUR_KEY_NAMES.get(entry.name, entry.name)
+    return translated({f"{dataset.our_section}.{our_name}": values[our_name]}) if our_name in values else dropped(OFF)
 
-    if not is_location_key:
-        our_name = _OUR_KEY_NAMES.get(entry.name, entry.name)
-        return translated({f"{section}.{our_name}": values[our_name]}) if our_name in values else dropped(OFF)
-    settings = {f"{section}.{key}": value for key, value in values.items()}
-    if dataset == "squad" and section == "data.train":
-        settings["data.system_key"] = "context"
-    return translated(settings)
+
+def set_without_keys(entry: Entry) -> Outcome:
+    """`data.train`, `data.validation` or an entry of their lists, if it is empty or is no mapping."""
+    if entry.key in entry.recipe.sets.by_section:
+        return translated({}, "data.default fills it in")
+    return refused("a data set is a mapping, with dataset_name or data_path") if entry.value else dropped(OFF)
+
+
+def named_validation_path(entry: Entry) -> Outcome:
+    """An entry of `data.val_data_paths`, where DPO and reward models name their validation sets."""
+    dataset = entry.recipe.sets.by_section.get(entry.key)
+    if dataset is None or not isinstance(entry.value, str):
+        return unknown_key(entry)
+    values = _locate_data(entry.recipe, {"data_path": entry.value})
+    return translated({f"{dataset.our_section}.{key}": value for key, value in values.items()})
 
 
 def validation_split(entry: Entry) -> Outcome:
-    """`split_validation_size`, the share of the training set that is held out for validation."""
-    if entry.key.startswith("data.validation") or entry.value != _dataset_setting(
-        entry.recipe, "data.train", entry.name
-    ):
+    """`split_validation_size`, the share of a training set that is held out for validation."""
+    dataset, sets = entry.dataset, entry.recipe.sets
+    if not dataset.is_training:
         return dropped("only data.train's counts")
-    if entry.recipe.get("data.validation") and entry.value:
+    if entry.value and not sets.are_lists and dataset not in sets.validated_on:
         return translated({}, "data.validation alone is validated on, so these rows are trained on")
-    return set_to(entry, entry.value or 0, key="data.train.split_validation_size")
+    return set_to(entry, entry.value or 0, key=f"{dataset.our_section}.split_validation_size")
 
 
 def column(entry: Entry) -> Outcome:
     """`chosen_key`, `rejected_key` and `system_key`."""
-    return _shared_by_all_data(entry, f"data.{entry.name}", entry.value)
+    if entry.value and entry.name != "system_key" and not entry.recipe.has_pairs:
+        return refused("only DPO and reward models read pairs")
+    return _for_one_set_or_all(entry, entry.name, entry.name, entry.value)
 
 
 def prompt_file(entry: Entry) -> Outcome:
     """`prompt_file`. The file's text goes into the config. If the file is not found, its path does, with a warning."""
     if not entry.value:
-        return _shared_by_all_data(entry, "data.prompt_template", None)
+        return dropped(OFF)
     text = _read_named_file(entry)
+    outcome = _for_one_set_or_all(entry, entry.name, "prompt_template", entry.value if text is None else text)
     if text is not None:
-        return _shared_by_all_data(entry, "data.prompt_template", text)
-    outcome = _shared_by_all_data(entry, "data.prompt_template", entry.value)
-    warning = f"{entry.value} was not found. Run where that path leads to it, or put its text in data.prompt_template."
-    return replace(outcome, warning=warning) if outcome.values else outcome
+        return outcome
+    (our_key,) = outcome.values
+    warning = f"{entry.value} was not found. Run where that path leads to it, or put its text in {our_key}."
+    return replace(outcome, warning=warning)
 
 
 def system_prompt_file(entry: Entry) -> Outcome:
@@ -138,16 +123,54 @@ def system_prompt_file(entry: Entry) -> Outcome:
     text = _read_named_file(entry) if entry.value else ""
     if text is None:
         return refused("the file was not found, from here or from a folder above the recipe")
-    return _shared_by_all_data(entry, "data.system_prompt", text)
+    return _for_one_set_or_all(entry, entry.name, "system_prompt", text)
+
+
+def input_length_of_set(entry: Entry) -> Outcome:
+    """A set's `max_input_seq_length`. It limits the prompt if the job samples, and otherwise the whole sequence."""
+    recipe = entry.recipe
+    limits_of_all = [recipe.get("policy.max_total_sequence_length"), recipe.get("data.max_input_seq_length")]
+    if not entry.value or any(limit and limit <= entry.value for limit in limits_of_all):
+        return dropped("no lower than the limit of all data")
+    our_name = "max_input_seq_length" if recipe.has_generation else "max_total_sequence_length"
+    warning = "A set's max_input_seq_length applies here, whereas NeMo RL reads only data.max_input_seq_length."
+    return replace(translated({f"{entry.dataset.our_section}.{our_name}": entry.value}), warning=warning)
 
 
 def environment(entry: Entry) -> Outcome:
-    """`env_name`."""
+    """`env_name`. Only `math` has a counterpart, so all sets of an imported job have the same reward."""
     if not entry.recipe.has_generation:
         return dropped("nothing is sampled")
-    if entry.value != "math":
-        return refused("only the math environment has a counterpart. Import with env_name=math, and set env.reward")
-    return translated({"env.reward": "math"}, "our own grader")
+    if entry.value == "math":
+        return translated({"env.reward": "math"}, "our own grader")
+    reason = "only the math environment has a counterpart"
+    if entry.value == "code":
+        reason = "it runs code as a tool between turns, whereas our reward code runs a row's tests"
+    our_key = "the set's env.reward" if entry.recipe.sets.are_lists else "env.reward"
+    return refused(f"{reason}. Import with env_name=math, and set {our_key}")
+
+
+def multiple_dataloaders(entry: Entry) -> Outcome:
+    """`data.use_multiple_dataloader`, and beside it `num_prompts_per_dataloader` and `custom_dataloader`."""
+    recipe = entry.recipe
+    if not entry.sibling("use_multiple_dataloader"):
+        return dropped(OFF)
+    if recipe.algorithm != "grpo":
+        return refused("only NeMo RL's GRPO has several data loaders. Set data.use_multiple_dataloader=false")
+    if entry.name != "use_multiple_dataloader":
+        return translated({}, "with data.use_multiple_dataloader")
+    if entry.sibling("custom_dataloader") != _EQUAL_BATCHES:
+        return refused(
+            "of the functions in data.custom_dataloader, only NeMo RL's example has a counterpart. Import with "
+            "data.use_multiple_dataloader=false, and give each set a weight"
+        )
+    prompts, training = entry.sibling("num_prompts_per_dataloader"), recipe.sets.training
+    if not prompts or prompts * len(training) != recipe.get("grpo.num_prompts_per_step"):
+        return refused(f"grpo.num_prompts_per_step must be {len(training)} times data.num_prompts_per_dataloader")
+    if recipe.get("grpo.max_num_steps", -1) < 0:
+        return refused("the data loaders never run out, so set grpo.max_num_steps")
+    weights = {f"{dataset.our_section}.weight": prompts for dataset in training}
+    return translated(weights, "each step takes that many prompts of each set")
 
 
 def chat_template(entry: Entry) -> Outcome:
@@ -179,30 +202,26 @@ def special_token(entry: Entry) -> Outcome:
     return translated({}, "with policy.tokenizer.chat_template")
 
 
-def _dataset_setting(recipe: Recipe, section: str, name: str) -> Any:
-    """The value of a key for one data set. The data set's section overrules `data.default`, even with a null."""
-    values = recipe.get(section)
-    if isinstance(values, Mapping) and name in values:
-        return values[name]
-    return recipe.get(f"data.default.{name}")
+def _for_one_set_or_all(entry: Entry, their_name: str, our_name: str, value: Any) -> Outcome:
+    """Set a key in `data` if all sets agree on the recipe's key, and otherwise in the entry's set."""
+    section = entry.dataset.our_section if their_name in entry.recipe.sets.differing_keys else "data"
+    return translated({f"{section}.{our_name}": value}) if value else dropped(OFF)
 
 
-def _shared_by_all_data(entry: Entry, our_key: str, value: Any) -> Outcome:
-    """Set a key that applies to all data here. The recipe's training set and validation set must agree on it."""
-    training_value = _dataset_setting(entry.recipe, "data.train", entry.name) or None
-    validation_value = training_value
-    if entry.recipe.get("data.validation"):
-        validation_value = _dataset_setting(entry.recipe, "data.validation", entry.name) or None
-    if (entry.value or None) not in (training_value, validation_value):
-        return dropped("a default that each data set overrules")
-    if training_value != validation_value:
-        return refused("one value serves all data here, and data.train and data.validation differ. Give both the same")
-    return translated({our_key: value}) if value else dropped(OFF)
-
-
-def _trains_on_bare_answers(recipe: Recipe, section: str) -> bool:
+def _trains_on_bare_answers(recipe: Recipe, dataset: RecipeSet) -> bool:
     """Whether NeMo RL's SFT would train on GSM8K's final numbers, without the worked solutions."""
-    return recipe.algorithm == "sft" and _dataset_setting(recipe, section, "extract_answer") is not False
+    return recipe.algorithm == "sft" and dataset.get("extract_answer") is not False
+
+
+def _source_settings(recipe: Recipe, dataset: RecipeSet) -> dict[str, Any] | None:
+    """Our keys that say where a set is, and which columns it has. None if the set has no counterpart."""
+    given = {_OUR_KEY_NAMES.get(key, key): dataset.get(key) for key in SOURCE_KEYS if dataset.get(key) is not None}
+    given.pop("dataset_name", None)
+    if dataset.kind in HUB_DATASETS:
+        return HUB_DATASETS[dataset.kind] | _without_data_path(given)
+    if dataset.kind in FILE_DATASETS and "data_path" in given:
+        return FILE_DATASETS[dataset.kind] | _locate_data(recipe, given)
+    return None
 
 
 def _locate_data(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:

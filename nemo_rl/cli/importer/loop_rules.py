@@ -18,12 +18,16 @@ from nemo_rl.cli.importer.outcomes import (
     set_to,
     translated,
 )
+from nemo_rl.cli.importer.recipe import Recipe
 
 _NEVER = 10**9  # a period that no run reaches
+_SCORED_ONCE = "validation samples nothing in this recipe, so each row is scored once"
 
 
 def run_length(entry: Entry) -> Outcome:
     """`max_num_steps` and `max_num_epochs`. A negative number means no limit."""
+    if entry.name == "max_num_epochs" and entry.recipe.get("data.use_multiple_dataloader"):
+        return translated({entry.key: None}, "NeMo RL counts no epochs with several data loaders")
     if entry.value == 0:
         return refused("a run takes at least one step")
     return set_to(entry, entry.value if entry.value and entry.value > 0 else None)
@@ -111,16 +115,45 @@ def val_period(entry: Entry) -> Outcome:
 
 
 def val_size(entry: Entry) -> Outcome:
-    """`max_val_samples`, `val_batches` and `data.validation.max_samples`. The lowest limit on the rows applies."""
+    """`max_val_samples`, `val_batches` and a validation set's `max_samples`. The lowest limit on the rows applies."""
     recipe = entry.recipe
     loop = recipe.algorithm
-    limits = [recipe.get(f"{loop}.max_val_samples", 0), recipe.get("data.validation.max_samples", 0)]
+    limits = [recipe.get(f"{loop}.max_val_samples", 0)]
     batches = recipe.get(f"{loop}.val_batches", 0)
     if batches > 0:
         batch_size = recipe.get(f"{loop}.val_global_batch_size") or recipe.get("policy.train_global_batch_size")
         limits.append(batches * batch_size)
-    lowest = min((rows for rows in limits if rows > 0), default=None)
-    return set_to(entry, lowest, key=f"{loop}.max_val_samples")
+
+    def lowest(*more_limits: int) -> int | None:
+        return min((rows for rows in (*limits, *more_limits) if rows > 0), default=None)
+
+    limits_of_sets = {lowest(dataset.get("max_samples") or 0) for dataset in recipe.sets.validated_on}
+    if len(limits_of_sets) > 1 and entry.name == "max_samples" and lowest(entry.value or 0) != lowest():
+        return refused(f"one limit serves all validation sets here. Set it to null, and use {loop}.max_val_samples")
+    limit = limits_of_sets.pop() if len(limits_of_sets) == 1 else lowest()
+    if limit and len(recipe.sets.validated_on) > 1:
+        return translated({f"{loop}.max_val_samples": limit}, "the limit applies to each validation set")
+    return set_to(entry, limit, key=f"{loop}.max_val_samples")
+
+
+def val_generations(entry: Entry) -> Outcome:
+    """`val_num_generations_per_prompt`."""
+    if entry.value in (None, 1):
+        return dropped(ALWAYS_DONE_HERE)
+    if not _samples_in_validation(entry.recipe):
+        return translated({}, _SCORED_ONCE)
+    return set_to(entry, entry.value, key=f"{entry.section}.num_val_generations_per_prompt")
+
+
+def val_repeat(entry: Entry) -> Outcome:
+    """A validation set's `repeat`. NeMo RL samples for each copy of a row, and so averages over that many samples."""
+    recipe = entry.recipe
+    if entry.value in (None, 1):
+        return dropped(ALWAYS_DONE_HERE)
+    if not _samples_in_validation(recipe):
+        return translated({}, _SCORED_ONCE)
+    generations = entry.value * recipe.get(f"{recipe.algorithm}.val_num_generations_per_prompt", 1)
+    return translated({f"{entry.dataset.our_section}.num_generations_per_prompt": generations})
 
 
 def val_sampling(entry: Entry) -> Outcome:
@@ -129,8 +162,11 @@ def val_sampling(entry: Entry) -> Outcome:
         return dropped(ALWAYS_DONE_HERE)
     training_value = entry.sibling(entry.name.removeprefix("val_"))
     if entry.value in (None, training_value):
-        return translated({}, "validation is greedy here")
-    return refused("validation is greedy here. Set policy.generation.val_temperature=0")
+        return translated({}, "validation is greedy here, unless a prompt has several generations")
+    return refused(
+        "validation is greedy here, or samples as training does. Give it the value of training, or set "
+        "policy.generation.val_temperature=0"
+    )
 
 
 def checkpoint_ranking(entry: Entry) -> Outcome:
@@ -138,15 +174,18 @@ def checkpoint_ranking(entry: Entry) -> Outcome:
     known_metrics = ALGORITHMS[entry.recipe.algorithm].ranking_metrics
     keep_top_k = entry.sibling("keep_top_k")
     split, _, name = str(entry.sibling("metric_name")).partition(":")
-    name = re.sub("^validation-[^_]+_", "", name)  # the preference algorithms put their validation set's name first
+    our_set, name = _split_off_set(entry.recipe, name)
     our_metric = f"{split.replace('val', 'validation')}/{name}"
     if our_metric in known_metrics:
+        our_metric = our_metric.replace("validation/", f"validation/{our_set}/") if our_set else our_metric
         return translated({entry.key: our_metric}) if entry.name == "metric_name" else carry(entry)
     if entry.name != "metric_name" or not keep_top_k:
         return dropped("no checkpoints are ranked")
     if entry.value is None and keep_top_k == 1:
         return translated({"checkpointing.keep_top_k": 0}, "the latest is always kept")
     choices = ", ".join(metric.replace("validation/", "val/").replace("/", ":") for metric in known_metrics)
+    if set_names := [dataset.name for dataset in entry.recipe.sets.validated_on if dataset.name]:
+        choices += f", or by val:validation-NAME_METRIC for one of the sets {', '.join(set_names):.200}"
     return refused(
         f"other checkpoints would be deleted, as they are ranked here only by {choices}. "
         "Choose one, or keep all with checkpointing.keep_top_k=null"
@@ -176,3 +215,26 @@ def save_deadline(entry: Entry) -> Outcome:
         return dropped(OFF)
     days, hours, minutes, seconds = map(int, entry.value.split(":"))
     return translated({"checkpointing.stop_after_minutes": (days * 24 + hours) * 60 + minutes + seconds / 60})
+
+
+def _samples_in_validation(recipe: Recipe) -> bool:
+    return recipe.has_generation and recipe.get("policy.generation.val_temperature") != 0
+
+
+def _split_off_set(recipe: Recipe, metric: str) -> tuple[str | None, str]:
+    """Split `validation-NAME_loss`, as the preference algorithms write it, into our name for the set and `loss`.
+
+    The name is None for a metric of all validation rows. The metric stays whole if no set has that name.
+    """
+    sets = recipe.sets
+    if not sets.are_lists:
+        return None, re.sub("^validation-[^_]+_", "", metric)
+    our_names = {dataset.label or str(dataset.name): dataset.name for dataset in sets.validated_on}
+    # NeMo RL's set `default` is `data.validation` if that is read, and otherwise the held-out rows.
+    unlabelled = [dataset for dataset in sets.validated_on if dataset.label is None]
+    if default := [dataset for dataset in unlabelled if not dataset.is_training] or unlabelled:
+        our_names.setdefault("default", default[0].name if len(default) == 1 else None)
+    for label in sorted(our_names, key=len, reverse=True):  # one name may begin with another
+        if metric.startswith(prefix := f"validation-{label}_"):
+            return our_names[label], metric.removeprefix(prefix)
+    return None, metric

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nemo_rl.cli.importer.recipe import Recipe
+from nemo_rl.cli.importer.sets import RecipeSet
 
 # Common reasons for dropping a key, as the report prints them.
 ALWAYS_DONE_HERE = "what is always done here"
@@ -29,6 +30,11 @@ class Entry:
     def name(self) -> str:
         """The last part of the key."""
         return self.key.rpartition(".")[2]
+
+    @property
+    def dataset(self) -> RecipeSet:
+        """The data set whose key this is. Only the rules for the keys of a set may ask for it."""
+        return self.recipe.sets.by_section[self.section]
 
     def sibling(self, name: str, default: Any = None) -> Any:
         """Return the value of another key in the same section, or `default` if that key is missing or null."""

@@ -20,8 +20,11 @@ from nemo_rl.cli.importer.interpolations import (
     resolve_keeping_variables,
     resolve_with_current_values,
 )
+from nemo_rl.cli.importer.sets import RecipeSets
 from nemo_rl.config.limits import check_aliases
+from nemo_rl.data.sets import TRAIN, VALIDATION
 from nemo_rl.errors import UserError, first_line
+from nemo_rl.run.job import PairJob
 
 _OVERRIDE = "_override_"  # a section with this key set replaces the inherited section, instead of merging with it
 # The boolean keys whose truth the rules test. Other booleans are carried over, and our config parses them
@@ -43,6 +46,7 @@ _SWITCHES = (
     "use_importance_sampling_correction",
     "use_on_policy_kl_approximation",
     "zero_outside_topk",
+    "use_multiple_dataloader",
 )
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
@@ -66,7 +70,7 @@ class Recipe:
         path = Path(name).expanduser()
         try:
             changes = _parse_overrides(overrides)
-            merged = _merge(_load_with_parents(path), changes)
+            merged = _with_overrides(_load_with_parents(path), changes)
             with_variables = resolve_keeping_variables(merged)
         except (OmegaConfBaseException, yaml.YAMLError) as error:
             raise UserError(f"Cannot resolve {name}: {_on_one_line(error)}") from error
@@ -96,13 +100,26 @@ class Recipe:
         """Whether the recipe's algorithm samples from the policy."""
         return bool(self.get("policy.generation"))
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the recipe's algorithm trains on preference pairs."""
+        return issubclass(ALGORITHMS[self.algorithm], PairJob)
+
+    @cached_property
+    def sets(self) -> RecipeSets:
+        """The recipe's data sets."""
+        return RecipeSets.read(self.get("data"), self.has_pairs)
+
     def get(self, key: str, default: Any = None) -> Any:
         """Return the value of a dotted key, or `default` if the key is missing or null."""
         value = look_up(self.sections, key)
         return default if value is None else value
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
-        """Yield each dotted key with its value. An empty section counts as a value."""
+        """Yield each dotted key with its value. An empty section counts as a value.
+
+        A list counts as one value too, except for a list of data sets, whose keys are like `data.train.0.data_path`.
+        """
         return _leaves(self.sections, prefix="")
 
     def find_file(self, name: str) -> Path | None:
@@ -115,19 +132,25 @@ class Recipe:
 
 
 def look_up(sections: Mapping[str, Any], key: str) -> Any:
-    """Return the value of a dotted key in nested dicts, or None if it is missing."""
+    """Return the value of a dotted key in nested dicts and lists, or None if it is missing."""
     value: Any = sections
     for name in key.split("."):
-        value = value.get(name) if isinstance(value, Mapping) else None
+        if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+            value = value[int(name)]
+        else:
+            value = value.get(name) if isinstance(value, Mapping) else None
     return value
 
 
 def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
-        if value and isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
+        key = f"{prefix}{name}"
+        if value and isinstance(value, list) and key in (TRAIN, VALIDATION):
+            yield from _leaves(dict(enumerate(value)), f"{key}.")
+        elif value and isinstance(value, Mapping):
+            yield from _leaves(value, f"{key}.")
         else:
-            yield f"{prefix}{name}", value
+            yield key, value
 
 
 def _parse_overrides(overrides: Sequence[str]) -> Any:
@@ -136,7 +159,33 @@ def _parse_overrides(overrides: Sequence[str]) -> Any:
             raise UserError(f"Cannot read the override {override}. Write key=value.")
         key, _, value = override.partition("=")
         check_aliases(value, f"The override of {key}")
-    return OmegaConf.to_container(OmegaConf.from_dotlist([override.lstrip("+") for override in overrides]))
+    try:
+        return OmegaConf.to_container(OmegaConf.from_dotlist([override.lstrip("+") for override in overrides]))
+    except (TypeError, ValueError) as error:  # such as a key within a list that an earlier override has given
+        raise UserError(f"Cannot read the overrides ({first_line(error)}). A list's entries have numbers.") from error
+
+
+def _with_overrides(sections: dict[str, Any], changes: dict[str, Any]) -> Any:
+    """Merge the overrides into a recipe. Those that reach into a list of data sets name a set by its position."""
+    for section in (TRAIN, VALIDATION):
+        entries, edits = look_up(sections, section), look_up(changes, section)
+        is_replaced = look_up(changes, f"data.{_OVERRIDE}") or look_up(changes, f"{section}.{_OVERRIDE}")
+        if entries and isinstance(entries, list) and isinstance(edits, dict) and not is_replaced:
+            changes["data"][section.removeprefix("data.")] = _edited_list(section, entries, edits)
+    return _merge(sections, changes)
+
+
+def _edited_list(section: str, entries: list[Any], edits: Mapping[Any, Any]) -> list[Any]:
+    edited = {str(index): entry for index, entry in enumerate(entries)}
+    for position, changes in edits.items():
+        if str(position) not in edited:
+            raise UserError(
+                f"Cannot set {section}.{position}, because {section} is a list. Name a set by its position, from "
+                f"{section}.0 to {section}.{len(entries) - 1}, or replace the list, as in "
+                f"'{section}=[{{data_path: rows.jsonl}}]'."
+            )
+        edited[str(position)] = _merge(edited[str(position)], changes)
+    return list(edited.values())
 
 
 def _load_with_parents(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:

@@ -3,8 +3,12 @@
 A key belongs to the first section of `TABLE` that contains it, so subsections are listed before their parents. Within
 the section, the first line with a matching pattern applies. A key that matches no line is refused, unless
 its value is null, false or empty.
+
+The lines of `data.train` and `data.validation` also apply to each set of a list, and to the keys of `data.default`.
 """
 
+import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from nemo_rl.cli.importer import data_rules, loop_rules, policy_rules
@@ -23,6 +27,7 @@ from nemo_rl.cli.importer.outcomes import (
     unknown_key,
 )
 from nemo_rl.cli.importer.recipe import Recipe
+from nemo_rl.cli.importer.sets import NAMED_PATHS
 
 # Each line has shell-style patterns of keys, separated by spaces, and the rule for those keys.
 type SectionRules = list[tuple[str, Rule]]
@@ -62,7 +67,7 @@ _LOOP: SectionRules = [
     ("seed val_at_start val_at_end num_prompts_per_step num_generations_per_prompt", carry),
     ("val_*batch_size", _SPEED),
     ("val_start_at", only(-1, 0, lacking="a delay of validation")),
-    ("val_num_generations_per_prompt", only(1, lacking="validating on several samples (nemo-rl eval does)")),
+    ("val_num_generations_per_prompt", loop_rules.val_generations),
 ]
 _LORA: SectionRules = [
     ("enabled dim alpha", move_to("policy.lora.{}")),
@@ -80,6 +85,7 @@ _DATASET: SectionRules = [
     ("chosen_key rejected_key system_key", data_rules.column),
     ("prompt_file", data_rules.prompt_file),
     ("system_prompt_file", data_rules.system_prompt_file),
+    ("max_input_seq_length", data_rules.input_length_of_set),
     ("env_name", data_rules.environment),
     ("processor", only("math_hf_data_processor", "sft_processor", lacking="this processor")),
     ("tool_key", only("tools", lacking="another name for the column of tools")),
@@ -211,12 +217,14 @@ TABLE: dict[str, SectionRules] = {
         ("offload_* refit_* tokenizer.use_fastokens activation_checkpointing_enabled", _SPEED),
     ],
     "data.validation": [
-        ("repeat", _works_differently("validation is greedy here, so each row is scored once")),
+        ("repeat", loop_rules.val_repeat),
         ("max_samples", loop_rules.val_size),
         *_DATASET,
     ],
-    "data.train": _DATASET,
-    "data.default": _DATASET,
+    "data.train": [
+        ("repeat", only(1, lacking="repeating a training set (give the imported sets weights)")),
+        *_DATASET,
+    ],
     "data": [
         ("shuffle", carry),
         ("max_input_seq_length", policy_rules.input_length),
@@ -225,7 +233,9 @@ TABLE: dict[str, SectionRules] = {
             "add_generation_prompt",
             _works_differently("an answer's targets begin after the template's opening of the turn"),
         ),
-        ("train validation", _must_be_off("a list of data sets (join them into one folder of files)")),
+        ("train validation", data_rules.set_without_keys),
+        ("val_data_paths.*", data_rules.named_validation_path),
+        ("use_multiple_dataloader num_prompts_per_dataloader custom_dataloader", data_rules.multiple_dataloaders),
         ("num_workers", _SPEED),
     ],
     "env": [
@@ -249,6 +259,8 @@ TABLE: dict[str, SectionRules] = {
     "async_rl": [("*", _must_be_off("this scheduler of rollouts (grpo.async_grpo is)"))],
 }
 
+# A key within a set, such as data.train.0.split or data.train.split. The group `set` is the set's section.
+_KEY_OF_SET = re.compile(r"(?P<set>(?P<list>data\.(?:train|validation))(?:\.\d+)?)(?P<rest>\..+)?")
 # These keys have an effect even in a section with `enabled: false`.
 _READ_WHEN_OFF = "policy.generation.colocated.* checkpointing.enabled"
 # These sections are off if they have no `enabled`. All others are on.
@@ -273,7 +285,45 @@ def apply_rule(entry: Entry) -> Outcome:
         return dropped("for the other worker")
     if top_section == "teacher":
         return _apply_rule_to_teacher(entry)
+    if entry.key.startswith("data.default."):
+        return _apply_rule_to_default(entry)
+    if match := _KEY_OF_SET.fullmatch(entry.key):
+        return _apply_rule_to_set(entry, match)
     return _rule_for(entry.key)(entry)
+
+
+def _apply_rule_to_set(entry: Entry, key: re.Match[str]) -> Outcome:
+    """A key of a set gets the same rule, whether the set stands alone or in a list."""
+    sets = entry.recipe.sets
+    rule = _rule_for(key["list"] + (key["rest"] or ""))
+    if key["set"] in sets.by_section or not key["rest"]:
+        return rule(entry)
+    if key["list"] == "data.validation" and any(dataset.label for dataset in sets.members):
+        return dropped(f"{NAMED_PATHS} is read in its place")
+    if rule is unknown_key or key["set"] != key["list"]:
+        return unknown_key(entry)
+    return dropped("in a section that names no data")
+
+
+def _apply_rule_to_default(entry: Entry) -> Outcome:
+    """A key of `data.default` is translated for each set that takes it, and the outcomes are joined."""
+    key = entry.key.removeprefix("data.default.")
+    outcomes = [
+        _rule_for(f"{dataset.our_list}.{key}")(replace(entry, key=f"{dataset.section}.{key}"))
+        for dataset in entry.recipe.sets.members
+        if key.partition(".")[0] in dataset.inherited
+    ]
+    if refusal := next((outcome for outcome in outcomes if outcome.kind == "refused"), None):
+        return refusal
+    effective = [outcome for outcome in outcomes if outcome.kind != "dropped"]
+    if not effective:
+        return outcomes[0] if outcomes else dropped("a default that no data set takes")
+    return Outcome(
+        "translated",
+        values={our_key: value for outcome in effective for our_key, value in outcome.values.items()},
+        why="; ".join(dict.fromkeys(outcome.why for outcome in effective if outcome.why)),
+        warning=" ".join(dict.fromkeys(outcome.warning for outcome in effective if outcome.warning)),
+    )
 
 
 def _apply_rule_to_teacher(entry: Entry) -> Outcome:
