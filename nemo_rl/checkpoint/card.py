@@ -19,7 +19,7 @@ from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint, Record, list_chec
 from nemo_rl.checkpoint.lineage import CARD, CARD_KEY, Lineage, Stage, hub_id, public_name, stored_lineage
 from nemo_rl.checkpoint.retention import are_comparable
 from nemo_rl.data.config import ARITHMETIC
-from nemo_rl.data.sources import KNOWN_DATA_SETS
+from nemo_rl.data.sets import KNOWN_DATA_SETS, OTHER_KEYS, PROGRAM_KEYS, overridden_env
 
 type Section = Mapping[str, Any]
 
@@ -152,16 +152,21 @@ def _data(config: Section) -> Iterator[str]:
     training = _sets(config, "train")
     if not training:
         return
+    unstated_weight = "by size" if all(source.get("weight") is None for source in training) else "1"
+    training_by_name = {source.get("name"): source for source in training}
     rows = []
     for use, sources in (("training", training), ("validation", _sets(config, "validation"))):
         for source in sources:
             weight = ""
             if use == "training" and len(training) > 1:
-                weight = "by size" if source.get("weight") is None else _value(source["weight"])
+                weight = unstated_weight if source.get("weight") is None else _value(source["weight"])
+            # A validation set has the settings of the training set of its name, unless it overrides them.
+            namesake = training_by_name.get(source.get("name")) if use == "validation" else None
+            owners = [namesake, source] if namesake else [source]
             name = _code(source["name"]) if source.get("name") else ""
-            rows.append([name, use, _source(source), weight, _reward(config, source)])
+            rows.append([name, use, _source(source), weight, _reward(config, owners), _limits(owners)])
     yield "## Data"
-    yield _table(["Set", "Use", "Source", "Weight", "Reward"], rows)
+    yield _table(["Set", "Use", "Source", "Weight", "Reward", "Limits"], rows)
     if any(source.get("split_validation_size") for source in training):
         yield "Rows for validation were held out of the training data."
     prompt_keys = ("system_prompt", "prompt_template")
@@ -199,23 +204,32 @@ def _source(source: Section) -> str:
     return ", ".join([_code(_source_name(source)), *parts])
 
 
-def _reward(config: Section, source: Section) -> str:
+def _limits(owners: Sequence[Section]) -> str:
+    """The limits of a set that replace the job's. `owners` are the entries whose keys apply to it."""
+    limits = {key: owner[key] for owner in owners for key in OTHER_KEYS if owner.get(key)}
+    return ", ".join(f"{_code(key)} {_value(value)}" for key, value in limits.items())
+
+
+def _reward(config: Section, owners: Sequence[Section]) -> str:
     """What scores a set's completions: its functions with their weights, and the user's code for its episodes."""
     if "generation" not in config["policy"]:  # the job samples nothing
         return ""
-    own = {key: value for key, value in (source.get("env") or {}).items() if value is not None}
-    env = {**config["env"], **({"reward_weights": None} if "reward" in own else {}), **own}
+    env = config["env"]
+    for owner in owners:
+        env = overridden_env(env, owner.get("env") or {})
     rewards = _as_list(env.get("reward"))
+    if not rewards and "grpo" in config and not (env.get("environment") or env.get("agent")):
+        rewards = ["math"]
     weights = env.get("reward_weights") or [1] * len(rewards)
     terms = []
     for reward, weight in zip(rewards, weights, strict=False):
         term = _code(_model_name(reward.removeprefix(f"{FROM_PYTHON}:")))
-        judge = own.get("judge", {}).get("model") or config["env"].get("judge", {}).get("model")
+        judge = env.get("judge", {}).get("model")
         if reward == "judge" and judge:
             term += f" ({_code(_model_name(judge))})"
         terms.append(term if weight == 1 else f"{weight:g} times {term}")
     parts = [" + ".join(terms)]
-    for key in ("tools", "environment", "user", "agent"):
+    for key in PROGRAM_KEYS:
         if names := _as_list(env.get(key)):
             parts.append(f"{key} {_codes(public_name(name.removeprefix(f'{FROM_PYTHON}:')) for name in names)}")
     return "; ".join(filter(None, parts))

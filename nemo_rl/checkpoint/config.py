@@ -68,7 +68,7 @@ class CheckpointingConfig(Section):
     allow_changes: bool = False
     """Whether to resume although the data, the sets' weights, a length limit, the reward, your code, the teacher or the
     model's config files have changed. The optimizer's state is kept. See
-    docs/reference/checkpoints.md#changes-that-need-permission.
+    docs/reference/checkpoints.md#changes-to-code-and-models.
     """
 
     @model_validator(mode="after")

@@ -69,6 +69,7 @@ class Record:
     digests: dict[str, str] = field(default_factory=dict)
     unseeded_samples: int = 0  # counts the calls of `Model.sample` without a seed; the next seed derives from it
     validation_digest: str = ""  # of the rows that the validation metrics were measured on
+    data_settings_digest: str = ""  # of the training sets' weights, prompts, limits and environments
     # The metric by which the run ranks its checkpoints, and its direction. Empty up to release 946bc7c.
     ranked_by: str = ""
     higher_is_better: bool = True

@@ -97,6 +97,7 @@ def are_comparable(first: Record, second: Record) -> bool:
     return (
         all(first_config.get(key) == second_config.get(key) for key in _KEYS_THAT_MUST_AGREE)
         and all(second.digests.get(name, digest) == digest for name, digest in first.digests.items())
+        and (first.data_digest, first.data_settings_digest) == (second.data_digest, second.data_settings_digest)
         and first.validation_digest == second.validation_digest
     )
 

@@ -29,6 +29,7 @@ class Identity:
     algorithm: str
     config: dict[str, Any]  # with secrets redacted
     data_digest: str
+    data_settings_digest: str
     validation_digest: str
     tokenizer: str
     digests: Callable[[], dict[str, str]]  # as in `Record`. Each module that the user's code imports adds one
@@ -226,6 +227,7 @@ class Saver:
             starting_model=self.policy.config.model_name,
             starting_weights=self.policy.capabilities.starting_weights,
             digests=(self._restored.record.digests if self._restored else {}) | self.identity.digests(),
+            data_settings_digest=self.identity.data_settings_digest,
             validation_digest=self.identity.validation_digest,
             ranked_by=str(self.config.metric_name),
             higher_is_better=bool(self.config.higher_is_better),

@@ -32,15 +32,15 @@ from nemo_rl.data.rows import Row
 from nemo_rl.data.sources import Source
 from nemo_rl.errors import UserError, first_line
 
-type Fingerprints = NDArray[np.uint64]  # a hash of each row's `Converted.identity`
+type Fingerprints = NDArray[np.uint64]  # for each row, a hash of its `Converted.identity` and one of its `content`
 
 # The packages whose code decides what is cached.
 _CODE_PACKAGES = ("data", "chat")
 # Rows are converted in chunks. A chunk ends when it reaches either of these limits.
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**20
-# Before each row's record: its fingerprint, the length of its longest sequence, and `Converted.joinable`.
-_ROW_HEADER = struct.Struct("<QI?")
+# Before each row's record: its two fingerprints, the length of its longest sequence, and `Converted.joinable`.
+_ROW_HEADER = struct.Struct("<QQI?")
 _OFFSET = struct.Struct("<Q")
 _TWO_OFFSETS = struct.Struct("<QQ")
 
@@ -130,9 +130,9 @@ class CachedRows[T]:
         return len(self._records)
 
     def fingerprints(self) -> Fingerprints:
-        """Read each row's fingerprint. Duplicate rows have equal fingerprints."""
+        """Read the fingerprints, as [rows, 2]. Duplicate rows have equal ones."""
         headers = (self._records.read_start(position, _ROW_HEADER.size) for position in range(len(self)))
-        return np.fromiter((_ROW_HEADER.unpack(header)[0] for header in headers), np.uint64)
+        return np.fromiter((_ROW_HEADER.unpack(header)[:2] for header in headers), np.dtype((np.uint64, 2)))
 
     def decoded(self, positions: NDArray[np.intp] | None = None) -> Sequence[T]:
         """Return what a training loop takes from the rows at these ascending positions, or from all rows."""
@@ -193,14 +193,19 @@ def _cache_key(source: Source, converter: Converter[Any]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _pack_row(converted: Converted) -> bytes:
+def _pack_row(converted: Converted, row_digest: bytes) -> bytes:
     assert converted.record is not None
-    fingerprint = hashlib.blake2b(converted.identity or converted.record, digest_size=8).digest()
-    return _ROW_HEADER.pack(int.from_bytes(fingerprint), converted.length, converted.joinable) + converted.record
+    identity = _fingerprint(converted.identity or converted.record)
+    content = _fingerprint(converted.content or row_digest)
+    return _ROW_HEADER.pack(identity, content, converted.length, converted.joinable) + converted.record
+
+
+def _fingerprint(value: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(value, digest_size=8).digest())
 
 
 def _unpack_row(stored: bytes) -> Converted:
-    _, length, joinable = _ROW_HEADER.unpack_from(stored)
+    _, _, length, joinable = _ROW_HEADER.unpack_from(stored)
     return Converted(stored[_ROW_HEADER.size :], length, joinable=joinable)
 
 
@@ -238,7 +243,7 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
                     unread |= dict.fromkeys(row.converted.unread)
                     summary.add_row(row.origin, row.converted)
                     if row.converted.record is not None:
-                        yield _pack_row(row.converted)
+                        yield _pack_row(row.converted, row.digest)
                 progress.update(task, completed=summary.rows)
 
         summary.digest = digest.hexdigest()

@@ -186,6 +186,7 @@ class DataConfig(Section):
     validation: ValidationSourceConfig | list[ValidationSourceConfig] = ValidationSourceConfig()
     """The source of the validation rows, or a list of sets, each with these keys. If it names none, the run validates
     on the rows that `data.train.split_validation_size` holds out, or on the validation data of `arithmetic` or `gsm8k`.
+    With an empty list, it validates only on held-out rows.
     """
 
     shuffle: bool = True

@@ -1,7 +1,8 @@
 """Preparing a job's training and validation rows: converting them through the cache, and keeping the two apart.
 
 Rows are compared by their fingerprint, a hash of what the model gets from a row. So rows that differ only in a column
-such as an id are duplicates.
+such as an id are duplicates. Sets may add different system prompts and templates to one row, and if they do, rows
+are also compared by a second fingerprint, of their content.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from nemo_rl.data.cache import CachedRows, Fingerprints, Summary
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.converter import Converter
 from nemo_rl.data.order import Concatenation, Subset
-from nemo_rl.data.sets import DataSet, held_out_size, training_sets, validation_sets
+from nemo_rl.data.sets import DATA_KEYS, DataSet, held_out_size, training_sets, validation_sets
 from nemo_rl.data.sources import UserData, cache_folder, open_source
 from nemo_rl.errors import UserError
 
@@ -108,7 +109,9 @@ def prepare[T](
     trained_on = None
     has_other_sources = len(training) > 1 or any(dataset.role != "held out" for dataset in validating)
     if keep_apart and training and validating and has_other_sources:
-        trained_on = np.unique(np.concatenate([split.training_fingerprints() for split in splits.values()]))
+        fingerprints = np.concatenate([split.training_fingerprints() for split in splits.values()])
+        settings = {tuple(map(dataset.setting, DATA_KEYS)) for dataset in (*training, *validating)}
+        trained_on = np.unique(fingerprints if len(settings) > 1 else fingerprints[:, 0])
 
     prepared_validation = []
     for dataset in validating:
@@ -143,7 +146,7 @@ class _Split[T]:
         key = f"{dataset.section}.split_validation_size"
         if not size:
             self.train = cached.decoded()
-        elif keep_apart and len(np.unique(fingerprints := cached.fingerprints())) < len(fingerprints):
+        elif keep_apart and len(np.unique(fingerprints := cached.fingerprints()[:, 0])) < len(fingerprints):
             is_held_out = _hold_out_with_duplicates(fingerprints, size, dataset.section)
             self.train = cached.decoded(np.flatnonzero(~is_held_out))
             self.held_out = cached.decoded(np.flatnonzero(is_held_out))
@@ -157,7 +160,7 @@ class _Split[T]:
                 self._held_out_positions = _in_hold_out_order(range(len(rows)))[:count]
 
     def training_fingerprints(self) -> Fingerprints:
-        return np.delete(self.cached.fingerprints(), np.fromiter(self._held_out_positions, np.intp))
+        return np.delete(self.cached.fingerprints(), np.fromiter(self._held_out_positions, np.intp), axis=0)
 
     def held_out_fingerprints(self) -> Fingerprints | None:
         """The fingerprint of each held-out row. None for windows of documents, which have none."""
@@ -166,7 +169,7 @@ class _Split[T]:
         return self.cached.fingerprints()[np.fromiter(self._held_out_positions, np.intp)]
 
 
-def _hold_out_with_duplicates(fingerprints: Fingerprints, size: float, section: str) -> np.ndarray:
+def _hold_out_with_duplicates(fingerprints: np.ndarray, size: float, section: str) -> np.ndarray:
     """Return a mask of the rows to hold out, which never separates a row from its duplicates.
 
     So it may hold out fewer rows than `size` asks for. If every group of duplicates is larger than that, one of the
@@ -197,7 +200,7 @@ def _positions_not_in_training(
 ) -> np.ndarray:
     """Find the rows of a validation set that no training set has. `summary` gets the number of the others."""
     nearest = sorted_training[np.searchsorted(sorted_training, validation).clip(max=len(sorted_training) - 1)]
-    positions = np.flatnonzero(nearest != validation)
+    positions = np.flatnonzero((nearest != validation).all(axis=1))
     if not len(positions):
         rows = "rows that are held out of" if dataset.role == "held out" else "rows of"
         raise UserError(

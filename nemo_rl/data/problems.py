@@ -113,6 +113,7 @@ class ProblemConverter(TokenizingConverter[Problem]):
             unread=unread,
             # Rows with the same prompt are the same problem, unless the user's code makes the task from the row.
             identity=row.canonical_bytes() if self._code_reads_rows else tokens.tobytes(),
+            content=None if self._code_reads_rows else _content(row, prompt, messages),
         )
 
     def decode(self, record: bytes) -> Problem:
@@ -209,6 +210,12 @@ class ProblemConverter(TokenizingConverter[Problem]):
         else:
             return None
         return Converted.refused(refusal) if self.overlong in (None, "error") else Converted.dropped(note)
+
+
+def _content(row: Row, prompt: RowPrompt, messages: Messages) -> bytes:
+    """The row's prompt before any template, with the row's earlier messages."""
+    question = messages[-1:] if prompt.is_whole_conversation else [row.columns[name] for name in prompt.columns]
+    return json_record([messages[:-1], question], row)
 
 
 def _to_record(problem: Problem) -> bytes:

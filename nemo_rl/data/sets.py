@@ -1,5 +1,6 @@
 """The data sets that the `data` section names: each training set, and each validation set with what it inherits."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -19,6 +20,8 @@ DATA_KEYS = (
 )
 # The keys with which a set overrides a key of another section. `run/set_settings.py` applies them.
 OTHER_KEYS = ("max_total_sequence_length", "max_new_tokens", "max_rollout_turns")
+# The keys of `env` that name the user's episode code, which is called the "program". Any of them allows several turns.
+PROGRAM_KEYS = ("tools", "environment", "user", "agent")
 
 
 @dataclass(frozen=True)
@@ -81,17 +84,18 @@ def training_sets(data: DataConfig) -> list[DataSet]:
 def validation_sets(data: DataConfig) -> list[DataSet]:
     """The rows that training sets hold out, and the sets of `data.validation`.
 
-    If `data.validation` names none, each known training set brings its companion.
+    If `data.validation` names none, each known training set brings its companion. An empty list asks for none.
 
     Raises:
         ValueError: Two sets have the same name.
     """
     training = {dataset.name: dataset for dataset in training_sets(data)}
+    wants_companions = not isinstance(data.validation, list) and not data.validation.location
     sets = []
     for parent in training.values():
         if held_out_size(parent):
             sets.append(replace(parent, role="held out"))
-        elif not data.validation_sources and _has_companion(parent.source):
+        elif wants_companions and _has_companion(parent.source):
             section = parent.section.replace(TRAIN, VALIDATION, 1)
             sets.append(DataSet(parent.name, section, _companion_source(parent.source), "companion", parent))
     for source in data.validation_sources:
@@ -101,6 +105,24 @@ def validation_sets(data: DataConfig) -> list[DataSet]:
         namesake = next(iter(training.values())) if is_pair else training.get(source.name)
         sets.append(DataSet(source.name, section, source, "validation", namesake))
     return _with_distinct_names(sets) if len(sets) > 1 else sets
+
+
+def overridden_env(env: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of an `env` section, with a set's `env` keys in their place.
+
+    A key takes with it the keys that only make sense beside its old value.
+    """
+    values = dict(env)
+    if "reward" in keys:
+        values["reward_weights"] = None
+    if keys.get("agent"):
+        values |= dict.fromkeys(PROGRAM_KEYS)
+    elif any(keys.get(key) for key in PROGRAM_KEYS):
+        values["agent"] = None
+    for key, value in keys.items():
+        is_subsection = isinstance(values.get(key), dict) and isinstance(value, Mapping)
+        values[key] = {**values[key], **value} if is_subsection else value
+    return values
 
 
 def held_out_size(dataset: DataSet) -> float:

@@ -1,17 +1,15 @@
 """The `env` section of a config: reward functions, and the user's code for multi-turn episodes."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from nemo_rl.base.section import Section
+from nemo_rl.data.sets import PROGRAM_KEYS
 from nemo_rl.envs.names import BUILT_IN_REWARDS, CODE, JUDGE, MATH, is_code_name, is_model, short_name
 from nemo_rl.envs.rewards.config import CodeConfig, JudgeConfig
 
-# The keys that name the user's episode code, which is called the "program". Any of them allows several turns.
-PROGRAM_KEYS = ("tools", "environment", "user", "agent")
 # Keys that have an effect only together with one of the listed program keys.
 _REQUIRED_PROGRAM_KEYS = {
     "episode_timeout_seconds": PROGRAM_KEYS,
@@ -130,23 +128,6 @@ class EnvConfig(Section):
             for key, need in needs.items()
             if getattr(self, key) != fields[key].get_default(call_default_factory=True)
         }
-
-    def overridden(self, keys: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of this section with a data set's `env` keys in their place, ready to be validated.
-
-        A key takes with it the keys that only make sense beside its old value.
-        """
-        values = self.model_dump()
-        if "reward" in keys:
-            values["reward_weights"] = None
-        if keys.get("agent"):
-            values |= dict.fromkeys(PROGRAM_KEYS)
-        elif any(keys.get(key) for key in PROGRAM_KEYS):
-            values["agent"] = None
-        for key, value in keys.items():
-            is_subsection = isinstance(values.get(key), dict) and isinstance(value, Mapping)
-            values[key] = {**values[key], **value} if is_subsection else value
-        return values
 
     @field_validator("reward", "tools", "pass_variables", mode="before")
     @classmethod

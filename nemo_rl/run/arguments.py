@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.config.compose import ConfigArgument, compose_argument
 from nemo_rl.data.rows import MemoryRows
-from nemo_rl.envs.config import PROGRAM_KEYS
+from nemo_rl.data.sets import PROGRAM_KEYS
 from nemo_rl.errors import UserError
 from nemo_rl.run.job import Job
 

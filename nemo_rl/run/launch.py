@@ -125,6 +125,7 @@ class _Launch:
             algorithm=self._job.algorithm,
             config=redacted(self._job.resolved()),
             data_digest=self._inputs.data_digest,
+            data_settings_digest=resume.data_settings_digest(self._job),
             validation_digest=self._inputs.validation_digest,
             tokenizer=fingerprint(self._models[POLICY].tokenizer),
             digests=lambda: self._model_digests | self._inputs.code_digests(),

@@ -2,8 +2,9 @@
 
 import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +154,14 @@ def data_changes(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedSet[An
     return changes
 
 
+def data_settings_digest(job: Job) -> str:
+    """A digest of the keys that `data_changes` compares."""
+    values = _within(_training_values(job), _data_keys(job))
+    free_values = _within(values, _keys_that_may_change(job))
+    compared = sorted((key, repr(value)) for key, value in values.items() if key not in free_values)
+    return checksums.of_bytes(repr(compared).encode())[:16]
+
+
 def _stored_run(job: Job, report: Callable[[str], None]) -> tuple[Checkpoint | None, dict[str, Any] | None]:
     """The latest checkpoint in the job's folders, and the config in its log folder."""
     log_dir, checkpoint_dir = job.logger.log_dir, job.checkpointing.checkpoint_dir
@@ -200,7 +209,7 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
         raise UserError(f"Cannot resume {where}: it is not a run of {job.title}. {_REMEDY}")
     earlier_job = _stored_job(job, stored)
     free_keys = _keys_that_may_change(job)
-    keys_with_permission = [*REWARD_KEYS, *DATA_KEYS, *(f"{job.algorithm}.{key}" for key in LOOP_KEYS_FOR_DATA)]
+    keys_with_permission = [*REWARD_KEYS, *_data_keys(job)]
     refused = _differences(earlier_job, job, ignored=[*free_keys, *keys_with_permission])
     changes = refused if job.checkpointing.allow_changes else _differences(earlier_job, job, ignored=free_keys)
     if not changes:
@@ -225,12 +234,23 @@ def _differences(earlier_job: Job, job: Job, ignored: Sequence[str]) -> dict[str
     before, now = _training_values(earlier_job), _training_values(job)
     # `data.train` shows which sets have come or gone, so their keys are left out.
     ignored = [*ignored, *(f"data.train.{name}" for name in set(before["data.train"]) ^ set(now["data.train"]))]
-    ignored_prefixes = tuple(f"{key}." for key in ignored)
+    changes = {key: (before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+    ignored_changes = _within(changes, ignored)
+    return {key: values for key, values in changes.items() if key not in ignored_changes}
+
+
+def _within(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """The entries whose dotted key is one of `keys`, or lies in one of these sections."""
+    wanted = set(keys)
     return {
-        key: (before.get(key), now.get(key))
-        for key in before | now
-        if before.get(key) != now.get(key) and not f"{key}.".startswith(ignored_prefixes)
+        key: value
+        for key, value in values.items()
+        if not wanted.isdisjoint(accumulate(key.split("."), lambda section, name: f"{section}.{name}"))
     }
+
+
+def _data_keys(job: Job) -> list[str]:
+    return [*DATA_KEYS, *(f"{job.algorithm}.{key}" for key in LOOP_KEYS_FOR_DATA)]
 
 
 def _training_values(job: Job) -> dict[str, Any]:

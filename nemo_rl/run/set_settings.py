@@ -9,7 +9,7 @@ from typing import Any
 
 from nemo_rl.config.validation import validate
 from nemo_rl.data.config import DataConfig, SourceConfig
-from nemo_rl.data.sets import DATA_KEYS, DataSet
+from nemo_rl.data.sets import DATA_KEYS, DataSet, overridden_env
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.names import JUDGE
 from nemo_rl.errors import UserError
@@ -35,7 +35,9 @@ def env_of(dataset: DataSet, env: EnvConfig) -> EnvConfig:
     for owner in dataset.lineage:
         if owner.source.env:
             try:
-                env = validate(type(env), env.overridden(owner.source.env), section=f"{owner.section}.env")
+                env = validate(
+                    type(env), overridden_env(env.model_dump(), owner.source.env), section=f"{owner.section}.env"
+                )
             except UserError as error:
                 raise ValueError(str(error).removesuffix(".")) from None
     return env

@@ -49,7 +49,7 @@ def test_the_command_line_can_give_replace_shorten_and_sweep_a_list():
 
 def test_a_stored_config_gives_the_same_job(tmp_path):
     agent = {"name": "2024", "data_path": "a.jsonl", "env": {"agent": "a.py:run"}}
-    first = job(train=[MATH, CODE, agent], validation=[{"data_path": "${data.train.0.data_path}"}])
+    first = job("data.validation=[{data_path:'${data.train.0.data_path}'}]", train=[MATH, CODE, agent])
     (tmp_path / "config.yaml").write_text(as_yaml([first.resolved()]))
     again = compose(ALGORITHMS["grpo"], [], str(tmp_path / "config.yaml"))
     assert again.resolved() == first.resolved() == yaml.safe_load(as_yaml([again.resolved()]))
@@ -67,7 +67,8 @@ def test_a_validation_set_inherits_only_from_the_training_set_of_its_name():
 
 def test_held_out_rows_and_companions_are_validation_sets():
     train = [MATH | {"split_validation_size": 2}, {"dataset_name": "openai/gsm8k"}]
-    roles = [(dataset.name, dataset.role) for dataset in validation_sets(job(train=train).data)]
+    roles = [(dataset.name, dataset.role) for dataset in validation_sets(job(train=train, validation={}).data)]
+    assert len(validation_sets(job(train=train, validation=[]).data)) == 1
     assert roles == [("math", "held out"), ("gsm8k", "companion")]
     named = validation_sets(job(train=train, validation={"data_path": "aime.csv"}).data)
     assert [dataset.name for dataset in named] == ["math", "aime"]

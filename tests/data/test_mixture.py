@@ -70,7 +70,7 @@ def test_the_order_of_the_list_does_not_matter_and_sets_of_one_size_are_shuffled
 
 
 def test_the_order_is_the_one_that_stored_runs_have():
-    assert rows(mixture(a=(9, 2), b=(9, 1)), 0, 6) == []
+    assert rows(mixture(a=(9, 2), b=(9, 1)), 0, 6) == [("a", 4), ("a", 0), ("b", 6), ("a", 8), ("a", 7), ("b", 4)]
 
 
 def test_a_stored_mixture_goes_on_exactly(tmp_path):

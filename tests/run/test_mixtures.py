@@ -1,6 +1,8 @@
 """Whole jobs on several data sets."""
 
+import json
 import random
+import signal
 from collections import Counter
 from itertools import accumulate
 from pathlib import Path
@@ -11,8 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 import nemo_rl
+from nemo_rl.cli import main
 from nemo_rl.errors import UserError
-from tests.support import agents, jobs, local, programs, rewards
+from tests.support import forked, jobs, local, programs, rewards
+from tests.support.bare_agent import ask
 from tests.support.python_api import prompts, tiny_grpo
 
 ASYNC = {"grpo.async_grpo.enabled": True, "policy.generation.colocated.enabled": False}
@@ -89,7 +93,7 @@ def test_each_set_has_its_own_columns_prompt_limit_and_reward(model_folder):
 
 def test_one_step_holds_single_turns_tool_episodes_and_an_agents_episodes(tool_folder):
     def agent(base_url, api_key, row):
-        agents.ask(base_url, api_key)
+        ask(base_url, api_key)
         return 5.0
 
     sets = [
@@ -203,6 +207,41 @@ def test_no_validation_row_is_in_any_training_set(model_folder, capsys):
     assert "2 left out of validation" in output and "7 training and 6 validation examples" in output
 
 
+@pytest.mark.parametrize(("algorithm", "rows"), [("sft", chats), ("grpo", prompts)])
+def test_a_sets_system_prompt_does_not_hide_that_it_has_a_validation_row(model_folder, capsys, algorithm, rows):
+    config = {"cluster.runtime": "local", "policy.model_name": model_folder(), "dry_run": True}
+    config |= {"data.train.a.system_prompt": "hello", "data.train.a.prompt_template": "Q: {}"}
+    reward = {"reward": noise} if algorithm == "grpo" else {}
+    nemo_rl.train(algorithm, config, data={"a": rows(4)}, validation={"x": rows(3, first=3)}, **reward)
+    assert "1 left out of validation" in capsys.readouterr().out
+
+
+KILLED_AT_STEP_5 = """
+import json, os, signal, sys
+import nemo_rl
+from tests.run.test_mixtures import noise, prompts
+
+def kill(metrics):
+    if metrics["step"] == 5 and sys.argv[2] == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+data = {"a": prompts(5), "b": prompts(4, first=9)}
+nemo_rl.train("grpo", json.loads(sys.argv[1]), data=data, validation={"x": prompts(2, 50)}, reward=noise, on_step=kill)
+"""
+
+
+@pytest.mark.slow
+def test_after_a_kill_the_run_equals_an_unbroken_one(model_folder):
+    config = tiny_grpo(model_folder(), steps=8, prompts=3, generations=2) | CURRICULUM
+    config |= {"data.train.a.weight": 2.5, "checkpointing.save_period": 2, "grpo.val_period": 5}
+    forked.succeed(["-c", KILLED_AT_STEP_5, json.dumps(config | {"logger.log_dir": "unbroken"}), "go on"])
+    assert forked.run(["-c", KILLED_AT_STEP_5, json.dumps(config), "kill"]).returncode == -signal.SIGKILL
+    assert "Resuming from" in forked.succeed(["-c", KILLED_AT_STEP_5, json.dumps(config), "go on"]).stdout
+    for log in ("rollouts.jsonl", "validation.jsonl"):
+        assert Path("run", log).read_text() == Path("unbroken", log).read_text()
+    torch.testing.assert_close(tensors("run", 8), tensors("unbroken", 8), rtol=0, atol=0)
+
+
 def changes(folder="run"):
     return {event["what"] for event in jobs.read_lines(Path(folder, "events.jsonl")) if event["event"] == "changed"}
 
@@ -212,7 +251,7 @@ def test_with_permission_a_run_goes_on_with_other_data_and_keeps_its_optimizer_s
     config |= {"data.shuffle": False, "policy.optimizer.kwargs.lr": 1e-2, "logger.log_dir": "run"}
     nemo_rl.train("sft", config | {"logger.log_dir": "unbroken"}, data=chats(8))
     nemo_rl.train("sft", config, data=chats(4))
-    with pytest.raises(UserError, match="has other rows .* checkpointing.allow_changes=true"):
+    with pytest.raises(UserError, match=r"has other rows .* checkpointing\.allow_changes=true"):
         nemo_rl.train("sft", config, data=chats(4, first=4))
     nemo_rl.train("sft", config | {"checkpointing.allow_changes": True}, data=chats(4, first=4))
     assert any("exp_avg" in name for name in tensors("run", 4))
@@ -240,6 +279,7 @@ def test_weights_sets_and_limits_change_only_with_permission_and_a_later_resume_
     of_b = [row for _, _, row in prompts_by_step("run") if "'b'" in row]
     assert len(set(of_b[:6])) == 6  # it has finished its first pass before any row comes again
     assert changes() == {"data.train", "data.train.a.weight", "data.train.b.weight", "data.train.b.max_new_tokens"}
+    assert Path("run/checkpoints/step_1").exists()  # from before the change, so it is not ranked with the later ones
     with pytest.raises(UserError, match=r"grpo\.seed is 1 but was 42\. To start"):
         nemo_rl.train("grpo", config | {"checkpointing.allow_changes": True, "grpo.seed": 1}, data=data, reward=noise)
 
@@ -262,6 +302,17 @@ def test_all_rollouts_can_be_stored(model_folder, limit, stored):
     assert (step["train/equal_reward_groups"], step["train/group_reward_std"]) == (0.6, 0.2)
     assert step["train/reward_std"] == pytest.approx(0.4)
     assert step["train/clip_fraction"] == 0 and step["train/entropy"] > 0
+
+
+def test_the_model_card_has_each_sets_weight_reward_and_limit(model_folder):
+    config = tiny_grpo(model_folder()) | {"data.train.a": {"weight": 3, "max_new_tokens": 2, "env": {"reward": noise}}}
+    sums = [{"prompt": "1+1", "answer": "2"}]
+    nemo_rl.train("grpo", config, data={"a": prompts(2), "b": sums}, validation={"a": prompts(2, first=5)})
+    assert main(["export", "run", "model"]) == 0
+    card = Path("model/README.md").read_text()
+    assert "| `a` | training | rows given in Python | 3 | `noise` | `max_new_tokens` 2 |" in card
+    assert "| `b` | training | rows given in Python | 1 | `math` |  |" in card
+    assert "| `a` | validation | rows given in Python |  | `noise` | `max_new_tokens` 2 |" in card
 
 
 def test_rows_for_a_list_of_sets_need_names(model_folder):
