@@ -1,4 +1,4 @@
-"""The share of groups with equal rewards, with and without the curriculum: `uv run benchmarks/curriculum.py [key=value]`.
+"""The share of groups with equal rewards, with and without the curriculum: `uv run benchmarks/curriculum.py`.
 
 The default model trains with the math reward on 40 prompts. It solves 8 of them, small sums, some of the time. The
 other 32 are products of two four-digit numbers, which it never solves. The learning rate is low, so that this stays so.

@@ -22,19 +22,10 @@ _STANDARD_NAMES = {
     *("rewards_chosen_mean", "rewards_rejected_mean", "preference_loss", "sft_loss"),
     # Rewards
     *("reward", "reward_failures", "reward_failure_rate", "accuracy", "accuracy_coverage", "accuracy_is_binary"),
-    *(
-        "reward_std",
-        "group_reward_std",
-        "curriculum_skipped",
-        "equal_reward_groups",
-        "clip_fraction",
-        "accuracy_stderr",
-        "reward_stderr",
-        "problems",
-    ),
+    *("reward_std", "group_reward_std", "equal_reward_groups", "accuracy_stderr", "reward_stderr", "problems"),
     # Sampling
     *("sampled_groups", "mean_gen_tokens_per_sample", "avg_length", "truncation_rate", "entropy", "approx_entropy"),
-    *("kl_penalty", "token_mult_prob_error", "is_oob_ratio", "gen_kl_error"),
+    *("kl_penalty", "token_mult_prob_error", "is_oob_ratio", "gen_kl_error", "clip_fraction", "curriculum_skipped"),
     # Episodes of several turns
     *("turns_per_sample", "branches_per_sample", "tool_calls_per_sample", "tool_failures"),
     # Asynchronous training
