@@ -15,6 +15,7 @@ from runs import column, run
 
 SEEDS = (0, 1, 2)
 STEPS = 50
+FIRST_PASS_STEPS = 10  # in which the curriculum knows nothing yet
 JOB = [
     *(f"grpo.max_num_steps={STEPS}", "policy.generation.max_new_tokens=10", "policy.optimizer.kwargs.lr=1e-6"),
     *("cluster.runtime=local", "checkpointing.enabled=false"),
@@ -35,11 +36,11 @@ def main(overrides: list[str]) -> None:
         path = Path(folder, "rows.jsonl")
         write_rows(path)
         for seed in SEEDS:
-            shares = []
             for enabled in (False, True):
                 keys = [f"data.train.data_path={path}", f"grpo.seed={seed}", f"grpo.curriculum.enabled={enabled}"]
-                shares.append(fmean(column(run("grpo", [*JOB, *keys, *overrides]), "train/equal_reward_groups")))
-            print(f"seed {seed}: {shares[0]:.1%} without the curriculum, {shares[1]:.1%} with it", flush=True)
+                shares = column(run("grpo", [*JOB, *keys, *overrides]), "train/equal_reward_groups")
+                later = fmean(shares[FIRST_PASS_STEPS:])
+                print(f"seed {seed}, curriculum {enabled}: {fmean(shares):.1%}; after pass 1, {later:.1%}", flush=True)
 
 
 if __name__ == "__main__":

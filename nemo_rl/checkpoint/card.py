@@ -174,7 +174,7 @@ def _data(config: Section) -> Iterator[str]:
         yield "Training used a system prompt or a prompt template, which this card does not show."
     teacher = config.get("teacher")
     if isinstance(teacher, Mapping) and teacher.get("model_name"):
-        yield f"The teacher was {_code(_model_name(teacher['model_name']))}."
+        yield f"The teacher was {_code(public_name(teacher['model_name']))}."
 
 
 def _sets(config: Section, use: str) -> list[Section]:
@@ -223,10 +223,10 @@ def _reward(config: Section, owners: Sequence[Section]) -> str:
     weights = env.get("reward_weights") or [1] * len(rewards)
     terms = []
     for reward, weight in zip(rewards, weights, strict=False):
-        term = _code(_model_name(reward.removeprefix(f"{FROM_PYTHON}:")))
+        term = _code(public_name(reward.removeprefix(f"{FROM_PYTHON}:")))
         judge = env.get("judge", {}).get("model")
         if reward == "judge" and judge:
-            term += f" ({_code(_model_name(judge))})"
+            term += f" ({_code(public_name(judge))})"
         terms.append(term if weight == 1 else f"{weight:g} times {term}")
     parts = [" + ".join(terms)]
     for key in PROGRAM_KEYS:
@@ -248,11 +248,13 @@ def _results(checkpoint: Checkpoint, run: str | Path | None) -> Iterator[str]:
             columns = {"At the start": start, f"At step {validated[-1]['step']}": validated[-1]}
     names = dict.fromkeys(name for metrics in reversed(columns.values()) for name in metrics)
     matches = sorted(filter(None, map(_RESULT_NAME.fullmatch, names)), key=lambda match: match[1] or "")
-    rows = []
+    rows: list[list[str]] = []
     for match in matches:
         count_name = f"{match[0].rpartition('/')[0]}/problems"
         problems = next((row[count_name] for row in reversed(columns.values()) if row.get(count_name)), None)
         values = [_measurement(metrics, match[0]) for metrics in columns.values()]
+        if match[2] == "reward" and rows and rows[-1][1] == "accuracy" and rows[-1][3:] == values:
+            continue  # a single reward function, whose mean is the accuracy
         count = f"{problems:,.0f}" if problems else ""
         rows.append([_code(match[1]) if match[1] else "all", match[2].removeprefix("val_"), count, *values])
 
@@ -318,10 +320,6 @@ def _usage(lineage: Lineage, contents: Contents) -> Iterator[str]:
             names += 'base = "STARTING_MODEL"  # the folder or the id of the model that the adapter was trained on\n'
     imports, _, loading = _LOAD[contents.kind].format(auto_class=contents.auto_class).partition("\n\n")
     yield f"```python\n{imports}\n\n{names}{loading}\n{_SCORE if contents.kind == 'classifier' else _GENERATE}```"
-
-
-def _model_name(name: str) -> str:
-    return hub_id(name) or public_name(name)
 
 
 def _as_list(names: str | Sequence[str] | None) -> list[str]:

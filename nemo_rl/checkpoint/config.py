@@ -31,7 +31,7 @@ REWARD_KEYS = (
     *("loss_fn.function", "grpo.advantage_function"),
 )
 # So do these sections and keys, and those of `LOOP_KEYS_FOR_DATA` in the algorithm's section.
-DATA_KEYS = ("data", "env", "policy.max_total_sequence_length", "policy.generation.max_new_tokens")
+KEYS_FOR_DATA = ("data", "env", "policy.max_total_sequence_length", "policy.generation.max_new_tokens")
 LOOP_KEYS_FOR_DATA = ("max_rollout_turns", "curriculum", "reward_shaping.overlong_buffer_length")
 # The advice that ends each message that refuses such a change.
 ALLOW_CHANGES = "To go on all the same, set checkpointing.allow_changes=true."

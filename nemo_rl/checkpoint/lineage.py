@@ -47,7 +47,7 @@ class Lineage(BaseModel):
 def read_lineage(model_name: str) -> Lineage:
     """The lineage in the card of a model's folder. Any other model is its own base."""
     with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError, RecursionError):
-        if front_matter := _FRONT_MATTER.match(Path(model_name, CARD).read_text("utf-8")):
+        if front_matter := _FRONT_MATTER.match(Path(model_name, CARD).read_text("utf-8-sig")):
             return Lineage.model_validate(yaml.safe_load(front_matter[1])[CARD_KEY])
     on_hub = hub_id(model_name)
     return Lineage(base=on_hub or public_name(model_name), base_is_on_hub=bool(on_hub))

@@ -62,9 +62,11 @@ class ModelFinder:
         self._spare_folder = Path(spare_folder or users_cache).expanduser().resolve()
         self._report = report
         self._resumes = resumed is not None
-        self._home: Path | None = None  # the folder of the job's checkpoints, once the job may write there
-        # Both are by "key=value".
-        self._earlier = _choices_of(resumed) if resumed else {}
+        self._checkpoints_folder: Path | None = (
+            None  # the folder of the job's checkpoints, once the job may write there
+        )
+        # Both are by "key=value": the copies that the job keeps beside its checkpoints, and those found so far.
+        self._kept = _choices_of(resumed) if resumed else {}
         self._found: dict[str, Path] = {}
         self._in_use: list[CachedCopy] = []
 
@@ -84,7 +86,7 @@ class ModelFinder:
             return str(self._found[setting])
         path = Path(os.path.realpath(os.path.expanduser(name)))
         with_weights = self._with_weights if with_weights is None else with_weights
-        if setting in self._earlier:
+        if setting in self._kept:
             copy = self._chosen_earlier(setting, name, with_weights)
         elif copies.step_of(path) is not None and path.is_dir():  # as when a session's model names the policy's copy
             copy = path
@@ -99,8 +101,8 @@ class ModelFinder:
         else:
             return pretrained.resolve_name(name)
         self._found[setting] = copy
-        if self._home:
-            self._keep_all(self._home)
+        if self._checkpoints_folder:
+            self._keep_all(self._checkpoints_folder)
         return str(copy)
 
     def forget(self, section: str) -> None:
@@ -109,22 +111,24 @@ class ModelFinder:
 
     def keep_in(self, checkpoints: Path) -> None:
         """Keep the copies that have been found, and any later ones, in the job's own folder of checkpoints."""
-        self._home = checkpoints
+        self._checkpoints_folder = checkpoints
         self._keep_all(checkpoints)
 
     def keeps(self, checkpoint: Path) -> bool:
         """Whether a checkpoint at this path lies with the job's own, whose starting models are kept already."""
-        return self._home is not None and checkpoint.resolve().is_relative_to(self._home.resolve())
+        return self._checkpoints_folder is not None and checkpoint.resolve().is_relative_to(
+            self._checkpoints_folder.resolve()
+        )
 
     def lasting_name(self, name: str) -> str:
         """For a result of `find`, the name that checkpoints should record: that of the job's own copy, if any."""
-        if self._home and Path(name) in self._found.values():
-            return str(self._home.resolve() / STARTING / Path(name).name)
+        if self._checkpoints_folder and Path(name) in self._found.values():
+            return str(self._checkpoints_folder.resolve() / STARTING / Path(name).name)
         return name
 
     def _chosen_earlier(self, setting: str, name: str, with_weights: bool) -> Path:
         """The copy that this job began with. If it has been deleted, it is made again from the same checkpoint."""
-        copy = self._earlier[setting]
+        copy = self._kept[setting]
         step = copies.step_of(copy)
         self._report(f"{setting} is step {step}, as when this run began.")
         if copy.is_dir():
@@ -181,8 +185,8 @@ class ModelFinder:
         if not (self._found or stored):
             return
         try:
-            self._earlier |= {setting: copies.keep(copy, home) for setting, copy in self._found.items()}
-            _write_choices(home, self._earlier)
+            self._kept |= {setting: copies.keep(copy, home) for setting, copy in self._found.items()}
+            _write_choices(home, self._kept)
         except OSError as error:
             raise UserError(
                 f"Cannot keep a copy of the starting model in {home / STARTING} ({first_line(error)}). Make room, or "
@@ -190,7 +194,7 @@ class ModelFinder:
             ) from error
         # A start that saved nothing leaves copies that nothing needs.
         if not (home / SET_ASIDE).exists():
-            for copy in set(stored.values()) - set(self._earlier.values()):
+            for copy in set(stored.values()) - set(self._kept.values()):
                 copies.delete(copy)
 
 

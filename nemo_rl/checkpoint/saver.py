@@ -12,7 +12,7 @@ from typing import Any
 
 from nemo_rl.base.section import dotted
 from nemo_rl.checkpoint import folder as folders
-from nemo_rl.checkpoint.config import ALLOW_CHANGES, REWARD_KEYS, TUNABLE, CheckpointingConfig
+from nemo_rl.checkpoint.config import ALLOW_CHANGES, TUNABLE, CheckpointingConfig
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint, Record, list_checkpoints, set_aside
 from nemo_rl.checkpoint.retention import DivergenceMonitor, are_comparable, prune
 from nemo_rl.errors import UserError
@@ -57,8 +57,8 @@ class Saver:
     estimate_bytes: Callable[[], int]  # of a checkpoint, for the message when the disk is full
     warn: Callable[[str], None]
     on_saved: Callable[[], None] = lambda: None
-    # What has changed about the data since the checkpoint that the run resumes from: the old and new value by name.
-    data_changes: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    # The keys and rows that `allow_changes` lets differ from the checkpoint: the old and the new value, by name.
+    permitted_changes: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
     health: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     unsaved: Record | None = None  # the last step's record, if that step has no checkpoint
@@ -94,9 +94,9 @@ class Saver:
         self.identity.check_unchanged(self._restored, self.config, digests)
         record = self._restored.record
         earlier = dict(dotted(record.config)) | record.digests
-        keys = {key: value for key, value in dotted(self.identity.config) if key in (*TUNABLE, *REWARD_KEYS)}
+        keys = {key: value for key, value in dotted(self.identity.config) if key in TUNABLE}
         values = {name: (earlier.get(name, now), now) for name, now in (keys | digests).items()}
-        for name, (was, now) in {**values, **self.data_changes}.items():
+        for name, (was, now) in {**values, **self.permitted_changes}.items():
             if was != now and name not in self._reported_changes:
                 self._reported_changes.add(name)
                 yield record.step + 1, name, was, now

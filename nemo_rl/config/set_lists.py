@@ -9,12 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
+from nemo_rl.base.section import dotted
 from nemo_rl.data.config import SourceConfig
 from nemo_rl.data.sets import TRAIN, VALIDATION
 from nemo_rl.errors import UserError
+
+_KEYS_THAT_NAME_A_SET = ("name", "data_path", "dataset_name")
 
 
 class SetLists:
@@ -42,19 +45,24 @@ class SetLists:
         """Set the lists in the config that Hydra has composed, and apply the overrides of their entries."""
         for section, entries in self._lists.items():
             OmegaConf.update(composed, section, entries, merge=False, force_add=True)
+        names = {section: _names(composed, section) for section in self._lists}
         for override in self._edits:
             section = ".".join(override.key_or_group.split(".")[:2])
-            index, key = _find_entry(composed, section, override.key_or_group)
-            entries = OmegaConf.select(composed, section)
-            if override.is_delete() and not key:
-                del entries[index]
+            index, key = _find_entry(names[section], section, override.key_or_group)
+            dotted_key = f"{section}.{index}.{key}".rstrip(".")
+            if override.is_delete():
+                parent_key, _, last_part = dotted_key.rpartition(".")
+                parent = OmegaConf.select(composed, parent_key)
+                if key and last_part not in (parent or ()):
+                    raise UserError(f"Cannot remove {override.key_or_group}, which is not set.")
+                with open_dict(composed):  # Hydra forbids removing keys
+                    del parent[last_part if key else index]
             elif key or isinstance(override.value(), dict):
-                value = None if override.is_delete() else override.value()
-                OmegaConf.update(composed, f"{section}.{index}.{key}".rstrip("."), value, force_add=True)
+                OmegaConf.update(composed, dotted_key, override.value(), force_add=True)
             else:
-                raise UserError(
-                    f"{override.key_or_group} is a set. Set its keys, such as {override.key_or_group}.name."
-                )
+                raise UserError(f"{override.key_or_group} is a set. Set its keys, as in {override.key_or_group}.name.")
+            if key in ("", *_KEYS_THAT_NAME_A_SET):
+                names[section] = _names(composed, section)
 
     def _sort(self, override: Override) -> None:
         key = override.key_or_group
@@ -80,22 +88,45 @@ def name_sets(composed: DictConfig, section: str, sources: Mapping[str, Mapping[
         if len(entries) < len(configured):
             raise UserError(f"Two sets of {section} have the same name.")
     else:
-        own_keys = {name: configured.pop(name) for name in sources if isinstance(configured.get(name), dict)}
-        entries = {name: configured | own_keys.get(name, {}) for name in sources}
+        values = dict(dotted(configured))
+        own_keys: dict[str, dict[str, Any]] = {name: {} for name in sources}
+        for key in list(values):
+            owners = [name for name in _prefixes(key) if name in sources]
+            if owners:
+                own_keys[owners[-1]][key.removeprefix(f"{owners[-1]}.")] = values.pop(key)
+            elif "." in key and not key.startswith("env."):
+                raise UserError(f"Cannot set {section}.{key}: the sets are called {', '.join(sources):.300}.")
+        entries = {name: _nested(values | own_keys[name]) for name in sources}
     for name, source in sources.items():
         entries[name] = {**entries.get(name, {}), **source, "name": name}
     OmegaConf.update(composed, section, list(entries.values()), merge=False, force_add=True)
 
 
-def _find_entry(composed: DictConfig, section: str, key: str) -> tuple[int, str]:
-    """The index of the set that a dotted key names, by its name or else its index, and the key within that set."""
+def _prefixes(key: str) -> list[str]:
+    """The sections that a dotted key lies in, the outermost first. Any of them may be a name, which may have dots."""
+    return [key[:index] for index, character in enumerate(key) if character == "."]
+
+
+def _nested(values: Mapping[str, Any]) -> Any:
+    sections = OmegaConf.create()
+    for key, value in values.items():
+        OmegaConf.update(sections, key, value, merge=False)
+    return OmegaConf.to_container(sections)
+
+
+def _names(composed: DictConfig, section: str) -> list[str]:
     entries: Any = OmegaConf.to_container(OmegaConf.select(composed, section))
-    names = [_name_of(entry) for entry in entries]
+    return [_name_of(entry) for entry in entries]
+
+
+def _find_entry(names: Sequence[str], section: str, key: str) -> tuple[int, str]:
+    """The index of the set that a dotted key names, by its name or else its index, and the key within that set."""
     rest = key.removeprefix(f"{section}.")
-    longest_first = sorted(enumerate(names), key=lambda pair: -len(pair[1]))  # a name may have dots
-    for index, label in (*longest_first, *((index, str(index)) for index in range(len(names)))):
-        if label and f"{rest}.".startswith(f"{label}."):
-            return index, rest[len(label) + 1 :]
+    for label in reversed(_prefixes(f"{rest}.")):
+        if label in names:
+            return names.index(label), rest[len(label) + 1 :]
+        if label.isdecimal() and int(label) < len(names):
+            return int(label), rest[len(label) + 1 :]
     labels = [name or str(index) for index, name in enumerate(names)]
     raise UserError(
         f"Cannot set {key}: {section} is a list of the sets {', '.join(labels) or '(none)':.300}. Name one, as in "
@@ -107,6 +138,6 @@ def _name_of(entry: Any) -> str:
     """The name that an entry of a list will have, or empty text if it is not valid."""
     if isinstance(entry, dict):
         with suppress(ValidationError):
-            source = SourceConfig(**{key: entry.get(key) for key in ("name", "data_path", "dataset_name")})
+            source = SourceConfig(**{key: entry.get(key) for key in _KEYS_THAT_NAME_A_SET})
             return source.name or source.default_name
     return ""

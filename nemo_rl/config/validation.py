@@ -69,7 +69,7 @@ def _explain(mistake: Mapping[str, Any], prefix: str, known_keys: list[str]) -> 
         return f"{key} is a section; set its keys, such as {example}."
     message = mistake["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if not location:  # a check of the whole config, whose message names the keys
-        return f"{message}."
+        return message if message.endswith((".", "?")) else f"{message}."
     has_sections = isinstance(value, list) and any(isinstance(inner, Mapping) for inner in value)
     return f"{key}: {message}." if isinstance(value, Mapping) or has_sections else f"{key}={value}: {message}."
 

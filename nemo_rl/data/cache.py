@@ -26,21 +26,23 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from nemo_rl.base import streams
 from nemo_rl.data.columns import ColumnKeys
 from nemo_rl.data.converter import Converted, Converter
-from nemo_rl.data.order import Subset
+from nemo_rl.data.order import Mapped, Subset
 from nemo_rl.data.parallel import ordered_map
 from nemo_rl.data.rows import Row
 from nemo_rl.data.sources import Source
 from nemo_rl.errors import UserError, first_line
 
-type Fingerprints = NDArray[np.uint64]  # for each row, a hash of its `Converted.identity` and one of its `content`
+# Three hashes of each row, as [rows, 3]: of its `Converted.identity`, of its `Converted.content`, and of its columns.
+type Fingerprints = NDArray[np.uint64]
+IDENTITY, CONTENT, WHOLE_ROW = range(3)
 
 # The packages whose code decides what is cached.
 _CODE_PACKAGES = ("data", "chat")
 # Rows are converted in chunks. A chunk ends when it reaches either of these limits.
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**20
-# Before each row's record: its two fingerprints, the length of its longest sequence, and `Converted.joinable`.
-_ROW_HEADER = struct.Struct("<QQI?")
+# Before each row's record: its three fingerprints, the length of its longest sequence, and `Converted.joinable`.
+_ROW_HEADER = struct.Struct("<QQQI?")
 _OFFSET = struct.Struct("<Q")
 _TWO_OFFSETS = struct.Struct("<QQ")
 
@@ -129,10 +131,11 @@ class CachedRows[T]:
     def __len__(self) -> int:
         return len(self._records)
 
-    def fingerprints(self) -> Fingerprints:
-        """Read the fingerprints, as [rows, 2]. Duplicate rows have equal ones."""
-        headers = (self._records.read_start(position, _ROW_HEADER.size) for position in range(len(self)))
-        return np.fromiter((_ROW_HEADER.unpack(header)[:2] for header in headers), np.dtype((np.uint64, 2)))
+    def fingerprints(self, positions: Iterable[int] | None = None) -> Fingerprints:
+        """Read the fingerprints of the rows at these positions, or of all rows. Duplicate rows have equal ones."""
+        positions = range(len(self)) if positions is None else positions
+        headers = (self._records.read_start(position, _ROW_HEADER.size) for position in positions)
+        return np.fromiter((_ROW_HEADER.unpack(header)[:3] for header in headers), np.dtype((np.uint64, 3)))
 
     def decoded(self, positions: NDArray[np.intp] | None = None) -> Sequence[T]:
         """Return what a training loop takes from the rows at these ascending positions, or from all rows."""
@@ -141,7 +144,7 @@ class CachedRows[T]:
         if self.summary.has_documents:
             return self._join_documents(positions)
         decode = self._converter.decode
-        rows = _Decoded(self._records, decode)
+        rows = Mapped(self._records, lambda record: decode(record[_ROW_HEADER.size :]))
         return rows if positions is None else Subset(rows, positions)
 
     def _join_documents(self, positions: NDArray[np.intp] | None) -> Sequence[T]:
@@ -167,22 +170,6 @@ class CachedRows[T]:
         return windows
 
 
-@dataclass(frozen=True)
-class _Decoded[T](Sequence[T]):
-    """A view of a source's stored rows that decodes a row when it is asked for."""
-
-    records: Sequence[bytes]
-    decode: Callable[[bytes], T]
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Subset(self, range(len(self))[index])
-        return self.decode(self.records[index][_ROW_HEADER.size :])
-
-
 def _cache_key(source: Source, converter: Converter[Any]) -> str:
     """Hash everything that the records depend on. This includes the code, so the cache needs no format version."""
     code = []
@@ -196,8 +183,8 @@ def _cache_key(source: Source, converter: Converter[Any]) -> str:
 def _pack_row(converted: Converted, row_digest: bytes) -> bytes:
     assert converted.record is not None
     identity = _fingerprint(converted.identity or converted.record)
-    content = _fingerprint(converted.content or row_digest)
-    return _ROW_HEADER.pack(identity, content, converted.length, converted.joinable) + converted.record
+    fingerprints = identity, _fingerprint(converted.content or row_digest), _fingerprint(row_digest)
+    return _ROW_HEADER.pack(*fingerprints, converted.length, converted.joinable) + converted.record
 
 
 def _fingerprint(value: bytes) -> int:
@@ -205,7 +192,7 @@ def _fingerprint(value: bytes) -> int:
 
 
 def _unpack_row(stored: bytes) -> Converted:
-    _, _, length, joinable = _ROW_HEADER.unpack_from(stored)
+    *_, length, joinable = _ROW_HEADER.unpack_from(stored)
     return Converted(stored[_ROW_HEADER.size :], length, joinable=joinable)
 
 
@@ -290,7 +277,12 @@ def _convert_chunk(converter: Converter[Any], keys: ColumnKeys, rows: list[Row])
     columns: dict[str, None] = {}
     for row in rows:
         digest, ordered_digest = _row_digests(row)
-        converted_rows.append(_ConvertedRow(row.origin, digest, ordered_digest, converter.convert(row, keys)))
+        converted = converter.convert(row, keys)
+        if converted.content is None and converted.unread:
+            read_columns = {name: value for name, value in row.columns.items() if name not in converted.unread}
+            content, _ = _row_digests(Row(read_columns, row.origin))
+            converted = replace(converted, content=content)
+        converted_rows.append(_ConvertedRow(row.origin, digest, ordered_digest, converted))
         columns |= dict.fromkeys(row.columns)
     return _ConvertedChunk(converted_rows, columns)
 

@@ -154,7 +154,7 @@ class TrainSourceConfig(SourceConfig):
     weight. If none has, sets are mixed in proportion to their sizes. A set of weight 0 is not trained on.
     """
 
-    split_validation_size: NonNegativeFloat = 0
+    split_validation_size: NonNegativeFloat = 0.0
     """How many training rows to hold out for validation: a fraction below 1, or a whole number of rows. 0 holds out
     none. They become a validation set with this set's name and settings.
     """

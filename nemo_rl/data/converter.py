@@ -87,7 +87,7 @@ class Converted:
     unread: Sequence[str] = ()  # the row's columns that had no effect
     too_long: TooLong | None = None  # set if the row is refused for its length
     identity: bytes | None = None  # rows with equal identities are duplicates. None means the record itself
-    # What the row asks, whatever system prompt or template its set adds. None means all of the row's columns.
+    # What the row asks, whatever system prompt or template its set adds. None means the columns that are read.
     content: bytes | None = None
 
     @classmethod

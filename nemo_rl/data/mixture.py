@@ -92,6 +92,9 @@ class MixedSet:
     weight: float | None = None  # as in the config
     shuffle_key: str = ""  # tells its shuffles from those of other sets
     drawn_before: int = 0  # how many rows it had given when the mixture took effect
+    # As `prepare.Split` gives them. They are only stored, for a resume with other data to check its hold-out.
+    held_out_digest: str = ""
+    sample: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -134,10 +137,9 @@ class Mixture[T]:
         self.rows = rows
         self.seed = seed
         self._interleaving = Interleaving(state.weights)
-        trained = [mixed for mixed in state.sets if mixed.weight != 0]
-        self.epoch_rows = sum(mixed.size for mixed in trained)
-        # Epochs count what the present sets have given, so new data gets its own epochs.
-        self.first_epoch_start = state.start - sum(mixed.drawn_before for mixed in trained)
+        self.is_changed = False  # whether `continuing` has found other sets or weights than a checkpoint's
+        self._trained_sets = [mixed for mixed in state.sets if mixed.weight != 0]
+        self.epoch_rows = sum(mixed.size for mixed in self._trained_sets)
 
     @classmethod
     def of(cls, sets: Sequence[tuple[MixedSet, Sequence[T]]], seed: int | None) -> Self:
@@ -160,16 +162,33 @@ class Mixture[T]:
         whose rows are unchanged then continues its pass, and any other set starts its first.
         """
         if list(map(_as_configured, stored.sets)) == list(map(_as_configured, self.state.sets)):
-            return Mixture(stored, self.rows, self.seed)
+            sets = map(_continued, self.state.sets, stored.sets)
+            return Mixture(MixtureState(tuple(sets), stored.start), self.rows, self.seed)
         drawn = Mixture[T](stored, [], self.seed).drawn(position)
-        earlier = [replace(mixed, drawn_before=count) for mixed, count in zip(stored.sets, drawn, strict=True)]
-        by_rows = {(mixed.digest, mixed.size): mixed for mixed in earlier}  # which finds a set that was renamed
-        by_name = {(mixed.name, mixed.digest, mixed.size): mixed for mixed in earlier}
-        sets = []
+        earlier = {
+            mixed.name: replace(mixed, drawn_before=count) for mixed, count in zip(stored.sets, drawn, strict=True)
+        }
+        names = {mixed.name for mixed in self.state.sets}
+        renamed = {(mixed.digest, mixed.size): mixed for name, mixed in earlier.items() if name not in names}
+        continued_sets = []
         for mixed in self.state.sets:
-            same = by_name.get((mixed.name, mixed.digest, mixed.size)) or by_rows.get((mixed.digest, mixed.size))
-            sets.append(replace(mixed, shuffle_key=same.shuffle_key, drawn_before=same.drawn_before) if same else mixed)
-        return Mixture(MixtureState(tuple(sets), start=position), self.rows, self.seed)
+            same = earlier.get(mixed.name) or renamed.pop((mixed.digest, mixed.size), None)
+            has_same_rows = same and (same.digest, same.size) == (mixed.digest, mixed.size)
+            continued_sets.append(_continued(mixed, same) if same and has_same_rows else mixed)
+        mixture = Mixture(MixtureState(tuple(continued_sets), start=position), self.rows, self.seed)
+        mixture.is_changed = True
+        return mixture
+
+    def first_epoch_start(self, epochs: int | None) -> int:
+        """The position from which a run of `epochs` counts them. It is 0, unless the data has changed at a resume.
+
+        Only what the present sets have given counts, so new data gets its epochs. If there is new data, a set that has
+        been repeated more often than `epochs` does not use up the new set's part.
+        """
+        sets = self._trained_sets
+        if epochs and any(mixed.drawn_before == 0 for mixed in sets):
+            return self.state.start - sum(min(mixed.drawn_before, epochs * mixed.size) for mixed in sets)
+        return self.state.start - sum(mixed.drawn_before for mixed in sets)
 
     def row(self, position: int) -> T:
         """Return the row at a position."""
@@ -207,6 +226,10 @@ class Mixture[T]:
         return permuted_index(index, mixed.size, key=f"{self.seed} {passes}{mixed.shuffle_key}")
 
 
+def _continued(mixed: MixedSet, earlier: MixedSet) -> MixedSet:
+    return replace(mixed, shuffle_key=earlier.shuffle_key, drawn_before=earlier.drawn_before)
+
+
 def _as_configured(mixed: MixedSet) -> MixedSet:
-    """A set without what it has taken over from earlier mixtures."""
-    return replace(mixed, shuffle_key="", drawn_before=0)
+    """What a set is and how much it counts, without what it has taken over from earlier mixtures."""
+    return MixedSet(mixed.name, mixed.size, mixed.digest, mixed.weight)

@@ -1,7 +1,7 @@
 """Shuffled and joined views of rows. A shuffle is computed one position at a time, and takes no memory per row."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from itertools import accumulate
 from typing import Any
@@ -49,6 +49,22 @@ class Subset[T](Sequence[T]):
         if self._key is not None:
             position = permuted_index(position, len(self._rows), self._key)
         return self._rows[position]
+
+
+class Mapped[T](Sequence[T]):
+    """A view of `rows` that applies `function` to a row when it is asked for."""
+
+    def __init__(self, rows: Sequence[Any], function: Callable[[Any], T]) -> None:
+        self._rows = rows
+        self._function = function
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Subset(self, range(len(self))[index])
+        return self._function(self._rows[index])
 
 
 class Concatenation[T](Sequence[T]):

@@ -1,8 +1,7 @@
 """Preparing a job's training and validation rows: converting them through the cache, and keeping the two apart.
 
-Rows are compared by their fingerprint, a hash of what the model gets from a row. So rows that differ only in a column
-such as an id are duplicates. Sets may add different system prompts and templates to one row, and if they do, rows
-are also compared by a second fingerprint, of their content.
+Rows are compared by a hash of what the model gets from them. So rows that differ only in a column such as an id are
+duplicates. Sets with different settings make different tokens of one row, so their rows are also compared by content.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,15 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.data.cache import CachedRows, Fingerprints, Summary
+from nemo_rl.base import checksums
+from nemo_rl.data.cache import CONTENT, IDENTITY, CachedRows, Fingerprints, Summary
 from nemo_rl.data.config import DataConfig
 from nemo_rl.data.converter import Converter
 from nemo_rl.data.order import Concatenation, Subset
-from nemo_rl.data.sets import DATA_KEYS, DataSet, held_out_size, training_sets, validation_sets
+from nemo_rl.data.sets import DataSet, held_out_size, training_sets, validation_sets
 from nemo_rl.data.sources import UserData, cache_folder, open_source
 from nemo_rl.errors import UserError
 
-_ALLOW_OVERLAP = "To validate on training rows, set data.allow_validation_overlap=true."
+_SAMPLE_ROWS = 16
+ALLOW_OVERLAP = "To validate on training rows, set data.allow_validation_overlap=true."
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class PreparedSet[T]:
     dataset: DataSet
     rows: Sequence[T]
     summary: Summary  # of its source. Held-out rows share it with their training set
+    split: "Split[T] | None" = None  # only of a training set
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,10 @@ class Prepared[T]:
 
 def sets_to_read(config: DataConfig, train: bool, validation: bool) -> tuple[list[DataSet], list[DataSet]]:
     """The training sets and the validation sets that `prepare` reads, given its arguments of the same names."""
-    training = [dataset for dataset in training_sets(config) if train or held_out_size(dataset)]
-    return training, validation_sets(config) if validation else []
+    training = training_sets(config)
+    # Held-out rows come from one training set, and depend on the others, which may have copies of them.
+    needs_training_sets = train or any(map(held_out_size, training))
+    return training if needs_training_sets else [], validation_sets(config) if validation else []
 
 
 def prepare[T](
@@ -85,7 +89,7 @@ def prepare[T](
     Args:
         config: The `data` section.
         converter_of: Returns the converter that makes a `T` of each row of a set.
-        train: Whether training rows are needed. A set is read anyway if validation rows are held out of it.
+        train: Whether training rows are needed. They are read anyway if validation rows are held out of them.
         validation: Whether validation rows are needed.
         objects: The rows that the caller gives as Python objects, and the loaded processors.
 
@@ -93,16 +97,18 @@ def prepare[T](
         UserError: A source cannot be read, has a row that is refused, or leaves no rows.
     """
 
+    training, validating = sets_to_read(config, train, validation)
+    converters = {dataset.section: converter_of(dataset) for dataset in (*training, *validating)}
+
     def read(dataset: DataSet) -> CachedRows[T]:
-        converter = converter_of(dataset)
+        converter = converters[dataset.section]
         source = open_source(config, dataset, objects, converter.reads_usual_columns)
         return CachedRows(source, converter, cache_folder(config))
 
     keep_apart = not config.allow_validation_overlap
-    training, validating = sets_to_read(config, train, validation)
-    splits = {dataset.section: _Split(dataset, read(dataset), keep_apart) for dataset in training}
+    splits = {dataset.section: Split(dataset, read(dataset), keep_apart) for dataset in training}
     prepared_training = [
-        PreparedSet(dataset, split.train, split.cached.summary)
+        PreparedSet(dataset, split.train, split.cached.summary, split)
         for dataset, split in zip(training, splits.values(), strict=True)
     ]
 
@@ -110,8 +116,9 @@ def prepare[T](
     has_other_sources = len(training) > 1 or any(dataset.role != "held out" for dataset in validating)
     if keep_apart and training and validating and has_other_sources:
         fingerprints = np.concatenate([split.training_fingerprints() for split in splits.values()])
-        settings = {tuple(map(dataset.setting, DATA_KEYS)) for dataset in (*training, *validating)}
-        trained_on = np.unique(fingerprints if len(settings) > 1 else fingerprints[:, 0])
+        templates = {dataset.setting("prompt_template") for dataset in (*training, *validating)}
+        are_read_alike = len(templates) == 1 and len(set(map(repr, converters.values()))) == 1
+        trained_on = np.unique(fingerprints[:, IDENTITY] if are_read_alike else fingerprints)
 
     prepared_validation = []
     for dataset in validating:
@@ -131,7 +138,7 @@ def prepare[T](
     return Prepared(prepared_training, prepared_validation)
 
 
-class _Split[T]:
+class Split[T]:
     """A training set's rows, split into those to `train` on and those that are `held_out` for validation.
 
     The choice ignores the run's seed, so that runs can be compared.
@@ -146,7 +153,7 @@ class _Split[T]:
         key = f"{dataset.section}.split_validation_size"
         if not size:
             self.train = cached.decoded()
-        elif keep_apart and len(np.unique(fingerprints := cached.fingerprints()[:, 0])) < len(fingerprints):
+        elif keep_apart and len(np.unique(fingerprints := cached.fingerprints()[:, IDENTITY])) < len(fingerprints):
             is_held_out = _hold_out_with_duplicates(fingerprints, size, dataset.section)
             self.train = cached.decoded(np.flatnonzero(~is_held_out))
             self.held_out = cached.decoded(np.flatnonzero(is_held_out))
@@ -166,7 +173,27 @@ class _Split[T]:
         """The fingerprint of each held-out row. None for windows of documents, which have none."""
         if self.cached.summary.has_documents:
             return None
-        return self.cached.fingerprints()[np.fromiter(self._held_out_positions, np.intp)]
+        return self.cached.fingerprints(self._held_out_positions)
+
+    # With the next three methods, a resumed run finds out whether it would hold out rows that it has trained on.
+
+    def held_out_digest(self) -> str:
+        """A hash of the held-out rows. Empty if there are none."""
+        if not self.held_out:
+            return ""
+        fingerprints = self.held_out_fingerprints()
+        if fingerprints is None:
+            return f"{len(self.held_out)} windows of {self.cached.summary.digest[:16]}"
+        return checksums.of_bytes(np.sort(fingerprints[:, CONTENT]).tobytes())[:16]
+
+    def sample(self) -> list[int]:
+        """The content's fingerprints of a few rows from all over the source."""
+        stride = max(1, len(self.cached) // _SAMPLE_ROWS)
+        return list(self.cached.fingerprints(range(0, len(self.cached), stride))[:, CONTENT].tolist())
+
+    def has_any_of(self, sample: Sequence[int]) -> bool:
+        """Whether the source has a row of another source's `sample`."""
+        return bool(np.isin(np.array(sample, np.uint64), self.cached.fingerprints()[:, CONTENT]).any())
 
 
 def _hold_out_with_duplicates(fingerprints: np.ndarray, size: float, section: str) -> np.ndarray:
@@ -180,7 +207,7 @@ def _hold_out_with_duplicates(fingerprints: np.ndarray, size: float, section: st
     if len(group_sizes) == 1:
         raise UserError(
             f"All {len(fingerprints):,} rows of {section} are the same, so {section}.split_validation_size can hold "
-            f"none out of training. {_ALLOW_OVERLAP}"
+            f"none out of training. {ALLOW_OVERLAP}"
         )
     is_group_held_out = np.zeros(len(group_sizes), bool)
     smallest_group = group_sizes.min()
@@ -205,7 +232,7 @@ def _positions_not_in_training(
         rows = "rows that are held out of" if dataset.role == "held out" else "rows of"
         raise UserError(
             f"All {len(validation):,} {rows} {dataset.section} ({dataset.source.location}) are also in data.train, so "
-            f"none is left to validate on. Take them out of the training data. {_ALLOW_OVERLAP}"
+            f"none is left to validate on. Take them out of the training data. {ALLOW_OVERLAP}"
         )
     summary.also_trained_on = len(validation) - len(positions)
     return positions

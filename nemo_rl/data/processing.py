@@ -40,7 +40,7 @@ class Processor:
         """Convert one row. None means that it is skipped."""
         try:
             columns = self.function(row.columns)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(
                 f"{self.label} raised {first_line(error)} for {row.origin}: {row.describe_columns()}. Mend it, or "
                 "return None to skip such rows."

@@ -24,12 +24,18 @@ class Schedule[T]:
     # and falls when a step uses extra rows.
     shortfall: int = 0
 
+    @property
+    def epochs(self) -> int | None:
+        """The limit on epochs, if there is one."""
+        return self.max_epochs or (None if self.max_steps else 1)
+
     def __post_init__(self) -> None:
+        self._first_epoch_start = self.mixture.first_epoch_start(self.epochs)
         if self._final_position // self.per_step > sys.maxsize // 2:
             raise UserError("The run would have too many steps to count. Lower max_num_steps or max_num_epochs.")
 
     def __len__(self) -> int:
-        return (self._final_position + self.shortfall + self.per_step - 1) // self.per_step  # rounded up
+        return max(0, (self._final_position + self.shortfall + self.per_step - 1) // self.per_step)  # rounded up
 
     def rows_of(self, step: int) -> list[T]:
         """Return the rows of a step."""
@@ -41,7 +47,7 @@ class Schedule[T]:
 
     def epochs_at(self, position: int) -> float:
         """Return how many epochs lie before a position."""
-        return (position - self.mixture.first_epoch_start) / self.mixture.epoch_rows
+        return (position - self._first_epoch_start) / self.mixture.epoch_rows
 
     def position(self, step: int) -> int:
         """Return how many rows have been taken by the end of `step`."""
@@ -68,6 +74,6 @@ class Schedule[T]:
         limits = []
         if self.max_steps:
             limits.append(self.max_steps * self.per_step - self.shortfall)
-        if self.max_epochs or not self.max_steps:
-            limits.append(self.mixture.first_epoch_start + (self.max_epochs or 1) * self.mixture.epoch_rows)
+        if self.epochs:
+            limits.append(self._first_epoch_start + self.epochs * self.mixture.epoch_rows)
         return min(limits)

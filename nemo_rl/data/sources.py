@@ -157,9 +157,14 @@ def _choose_processor(data: DataConfig, dataset: DataSet, objects: UserData) -> 
     inherited = objects.processors.get(parent.section)
     if inherited is None or dataset.role == "companion":
         return inherited
-    if parent.source.data_path == FROM_PYTHON and parent.section not in objects.rows:  # as in an evaluation
-        raise UserError(f"{inherited.label} is for rows from Python. Set {dataset.section}.processor, or remove it.")
-    if _first_columns(data, dataset, objects) == _first_columns(data, parent, objects):
+    try:
+        parents_columns = _first_columns(data, parent, objects)
+    except UserError as error:  # an evaluation may not have the training rows
+        raise UserError(
+            f"{error} Those rows are read to see whether {inherited.label} applies to {dataset.section} too. Or set "
+            f"{dataset.section}.processor."
+        ) from error
+    if _first_columns(data, dataset, objects) == parents_columns:
         return inherited
     warn(
         f"{inherited.label} is not applied to {dataset.section}, whose rows have other columns. To apply it, set "

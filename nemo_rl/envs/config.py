@@ -8,8 +8,14 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 from nemo_rl.base.section import Section
 from nemo_rl.data.sets import PROGRAM_KEYS
 from nemo_rl.envs.names import BUILT_IN_REWARDS, CODE, JUDGE, MATH, is_code_name, is_model, short_name
-from nemo_rl.envs.rewards.config import CodeConfig, JudgeConfig
+from nemo_rl.envs.rewards.config import JUDGE_CONNECTION_KEYS, CodeConfig, JudgeConfig
 
+# The keys that say where and how patiently scores are computed. A resumed run may change them.
+KEYS_THAT_CHANGE_NO_SCORE = (
+    *("num_workers", "timeout_seconds", "episode_timeout_seconds", "max_concurrent_episodes"),
+    *("on_other_nodes", "endpoint_host", "endpoint_port", "pass_variables"),
+    *(f"judge.{key}" for key in JUDGE_CONNECTION_KEYS),
+)
 # Keys that have an effect only together with one of the listed program keys.
 _REQUIRED_PROGRAM_KEYS = {
     "episode_timeout_seconds": PROGRAM_KEYS,

@@ -68,7 +68,7 @@ class CurriculumConfig(Section):
     enabled: bool = False
     """Whether to skip, on later passes over a set, most of the prompts that are always or never solved."""
 
-    min_probability: float = Field(0.02, ge=0.001, le=1)
+    min_probability: float = Field(0.01, ge=0.005, le=1)
     """The chance that a pass draws a prompt whose completions all get the same reward. It is above 0, so that the run
     notices when such a prompt has become solvable.
     """

@@ -30,7 +30,7 @@ class _SetState:
     """What the curriculum knows of one set."""
 
     considered: int  # how many of the set's prompts have been drawn or skipped, over all passes
-    probabilities: NDArray[np.float32]  # [rows]: with which each prompt is drawn. NaN until it has a result
+    scores: NDArray[np.float32]  # [rows]: each prompt's average `learning_signal`. NaN until it has a result
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class CurriculumState:
     under_way: dict[int, int]  # by position, the row that was drawn for a group that no step has taken yet
 
     def write(self, folder: Path) -> None:
-        arrays = {key: state.probabilities for key, state in self.sets.items()}
+        arrays = {key: state.scores for key, state in self.sets.items()}
         considered = {key: state.considered for key, state in self.sets.items()}
         index = json.dumps({"considered": considered, "under_way": self.under_way})
         (folder / STATE_FILE).write_bytes(save(arrays, metadata={"index": index}))
@@ -58,9 +58,7 @@ class CurriculumState:
 
     def without_results(self) -> "CurriculumState":
         """The state for a run whose earlier pass rates no longer hold, as after a change of the reward."""
-        sets = {
-            key: _SetState(state.considered, _unknown(len(state.probabilities))) for key, state in self.sets.items()
-        }
+        sets = {key: _SetState(state.considered, _unknown(len(state.scores))) for key, state in self.sets.items()}
         return replace(self, sets=sets)
 
 
@@ -102,15 +100,15 @@ class Curriculum:
         rewards = [episode.reward for episode in group.episodes if not math.isnan(episode.reward)] if group else []
         if len(rewards) < 2:
             return
-        probabilities = self._sets[set_index].probabilities
+        scores = self._sets[set_index].scores
         latest = learning_signal(rewards)
         # Earlier results keep half the say, or one unlucky group would shelve a prompt that is often solved.
-        probabilities[row] = latest if np.isnan(probabilities[row]) else (latest + probabilities[row]) / 2
+        scores[row] = latest if np.isnan(scores[row]) else (latest + scores[row]) / 2
 
     def state(self) -> CurriculumState:
         """A snapshot for a checkpoint."""
         sets = {
-            _identity(mixed): _SetState(state.considered, state.probabilities.copy())
+            _identity(mixed): _SetState(state.considered, state.scores.copy())
             for mixed, state in zip(self._mixture.state.sets, self._sets, strict=True)
         }
         return CurriculumState(sets, dict(self._under_way))
@@ -123,8 +121,8 @@ class Curriculum:
             row = self._mixture.row_index(set_index, state.considered)
             uniform = xxh3_64_intdigest(f"{self._seed} {state.considered}{shuffle_key}".encode()) / 2**64
             state.considered += 1
-            probability = state.probabilities[row]
-            if np.isnan(probability) or uniform < max(probability, self._min_probability):
+            score = state.scores[row]
+            if np.isnan(score) or uniform < max(score, self._min_probability):
                 return row
             self.skipped += 1
 

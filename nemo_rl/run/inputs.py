@@ -7,20 +7,24 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from nemo_rl.base import checksums
+from nemo_rl.base.section import dotted
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.order import Concatenation
 from nemo_rl.data.sets import DATA_KEYS, OTHER_KEYS
+from nemo_rl.envs.config import KEYS_THAT_CHANGE_NO_SCORE
 from nemo_rl.errors import UserError
 from nemo_rl.run.job import Job, RolloutJob
 from nemo_rl.run.python_inputs import Functions, PythonInputs
 from nemo_rl.run.rows import check_positions, load_rows, sets_to_validate_on
+from nemo_rl.run.set_settings import digest_of_values
 from nemo_rl.run.task import Task
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.runtime.user_code import load_object, object_digest
 
 # The parameters that a user's `loss=` or `advantage=` function must accept.
 _PARAMETERS = {"loss": ("logprobs", "batch"), "advantage": ("rewards", "episodes")}
-_KEYS_THAT_SHAPE_VALIDATION = {"name", "env", "num_generations_per_prompt", *DATA_KEYS, *OTHER_KEYS}
+_KEYS_THAT_SHAPE_VALIDATION = {"name", "env", "num_generations_per_prompt", *DATA_KEYS, *OTHER_KEYS} - {"encoding"}
+_ENV_KEYS_THAT_DO_NOT = {f"env.{key}" for key in KEYS_THAT_CHANGE_NO_SCORE}
 
 
 class JobInputs:
@@ -68,8 +72,10 @@ class JobInputs:
         parts = [prepared.summary.digest for prepared in self.validation_sets] or [self.data_digest]
         for prepared in self.validation_sets:
             for owner in prepared.dataset.lineage:
-                if settings := owner.source.model_dump(include=_KEYS_THAT_SHAPE_VALIDATION, exclude_none=True):
-                    parts.append(f"{prepared.summary.digest} {settings}")
+                values = dotted(owner.source.model_dump(include=_KEYS_THAT_SHAPE_VALIDATION, exclude_none=True))
+                settings = {key: value for key, value in values if key not in _ENV_KEYS_THAT_DO_NOT}
+                if settings:
+                    parts.append(f"{prepared.summary.digest} {digest_of_values(settings)}")
         if isinstance(job, RolloutJob) and self.task:
             if job.loop.num_val_generations_per_prompt > 1:
                 parts.append(f"{job.loop.num_val_generations_per_prompt} generations")

@@ -535,7 +535,7 @@ class RolloutJob(Job):
     def resolved(self) -> dict[str, Any]:
         values = self.model_dump()
         values["policy"]["generation"]["max_new_tokens"] = self.max_new_tokens
-        if self.has_episodes:
+        if any(self.settings_of(dataset).env.program for dataset in training_sets(self.data)):
             values[self.algorithm]["max_rollout_turns"] = self.max_turns
         # An environment or an agent may score its episodes itself.
         if not any(settings.env.environment or settings.env.agent for settings in self.rollout_settings):

@@ -1,6 +1,7 @@
 """Running a job: the checks before its start, its folders and workers, resuming, and restarts after a lost worker."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from nemo_rl.client.session import POLICY, Session, open_model
 from nemo_rl.compat.ray_jobs import is_in_ray_job_folder
 from nemo_rl.data.prepare import PreparedSet
 from nemo_rl.data.schedule import Schedule
+from nemo_rl.data.sets import validation_sets
 from nemo_rl.errors import Stopped, UserError, WorkerLost
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.run import resume
@@ -26,7 +28,7 @@ from nemo_rl.run.rows import describe, describe_mixture, new_schedule
 from nemo_rl.run.run import Run
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.runtime.start import plan_cluster
-from nemo_rl.tracking.folder import RunFolder, locked
+from nemo_rl.tracking.folder import CONFIG, RunFolder, locked
 from nemo_rl.tracking.logger import RunLogger
 
 DRY_RUN = "Dry run: config, data and placement are valid. Nothing was started."
@@ -76,8 +78,9 @@ class _Launch:
         schedule = self._schedule()
         if self._checkpoint:
             resume.check_same_tokenizer(self._checkpoint, identity)
-            self._data_changes()  # refuses other rows
-            resume.check_has_rows_left(job, self._checkpoint, schedule.mixture)
+            if self._permitted_changes():
+                resume.check_hold_outs(job, self._checkpoint, data.training_sets)
+            resume.check_has_rows_left(job, self._checkpoint, schedule)
             identity.check_unchanged(self._checkpoint, job.checkpointing, identity.digests())
         num_steps = len(schedule)
         describe(data)
@@ -87,6 +90,7 @@ class _Launch:
         )
         if self._checkpoint and self._steps_done >= num_steps:
             say(f"{self._checkpoint.path} has finished. To go on, raise {job.algorithm}.max_num_steps or _epochs.")
+            _mention_missing_validation(job, self._checkpoint)
             return Path(job.logger.log_dir).expanduser() if job.logger.log_dir else None
         if self._checkpoint:
             say(f"Resuming from {self._checkpoint.path}.")
@@ -138,13 +142,14 @@ class _Launch:
             return schedule
         position = self._checkpoint.record.data_position
         stored = resume.stored_mixture(self._checkpoint, self._inputs.data.training_sets)
-        schedule.mixture = schedule.mixture.continuing(stored, position)
-        return schedule.resumed(self._steps_done, position)
+        return replace(schedule, mixture=schedule.mixture.continuing(stored, position)).resumed(
+            self._steps_done, position
+        )
 
-    def _data_changes(self) -> dict[str, tuple[Any, Any]]:
+    def _permitted_changes(self) -> dict[str, tuple[Any, Any]]:
         if not self._checkpoint:
             return {}
-        return resume.data_changes(self._job, self._checkpoint, self._inputs.data.training_sets)
+        return resume.permitted_changes(self._job, self._checkpoint, self._inputs.data.training_sets)
 
     def _run_with_restarts(self, logger: RunLogger, identity: Identity, checkpoints: Path) -> None:
         """Run the loop on new workers, and again from the latest checkpoint whenever one of them is lost."""
@@ -211,7 +216,7 @@ class _Launch:
             estimate_bytes=checkpoint_bytes,
             warn=logger.warn,
             on_saved=reset_restart_counts,
-            data_changes=self._data_changes(),
+            permitted_changes=self._permitted_changes(),
         )
         if self._checkpoint:
             saver.check_starting_weights(self._checkpoint)
@@ -248,6 +253,18 @@ class _TotalOptimizerSteps:
         last_rows = self._schedule.position(last_step) - self._schedule.position(last_step - 1)
         remaining = full_steps * self._job.optimizer_steps(self._schedule.per_step)
         return self._optimizer_steps_done + remaining + self._job.optimizer_steps(last_rows)
+
+
+def _mention_missing_validation(job: Job, checkpoint: Checkpoint) -> None:
+    """A run whose last validation failed, as in an outage of its judge, has saved that step without the results."""
+    record, log_dir = checkpoint.record, job.logger.log_dir
+    was_due = job.loop.validates_at(record.step, record.step) and bool(validation_sets(job.data))
+    has_results = any(name.startswith("validation/") for name in record.metrics)
+    if job.algorithm == "grpo" and log_dir and was_due and not has_results:
+        say(
+            f"Step {record.step} was not validated. To measure it, run: nemo-rl eval --config {log_dir}/{CONFIG} "
+            f"policy.model_name={log_dir}"
+        )
 
 
 def _with_own_env(sets: list[PreparedSet[Any]]) -> list[PreparedSet[Any]]:

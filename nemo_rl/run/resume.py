@@ -1,6 +1,7 @@
 """Deciding whether a job starts afresh or goes on from a checkpoint, and refusing one that belongs to another job."""
 
 import json
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
@@ -13,18 +14,20 @@ from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import FROM_PYTHON, dotted
 from nemo_rl.base.streams import warn
 from nemo_rl.chat.model_files import GENERATION_CONFIG, model_file
-from nemo_rl.checkpoint.config import ALLOW_CHANGES, DATA_KEYS, LOOP_KEYS_FOR_DATA, REWARD_KEYS, TUNABLE
+from nemo_rl.checkpoint.config import ALLOW_CHANGES, KEYS_FOR_DATA, LOOP_KEYS_FOR_DATA, REWARD_KEYS, TUNABLE
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, is_accounted_for, latest_checkpoint
 from nemo_rl.checkpoint.migrations import migrated_config, settings_to_keep
 from nemo_rl.checkpoint.saver import Identity
 from nemo_rl.config.validation import validate
-from nemo_rl.data.mixture import MixedSet, Mixture, MixtureState
-from nemo_rl.data.prepare import PreparedSet
+from nemo_rl.data.mixture import MixedSet, MixtureState
+from nemo_rl.data.prepare import ALLOW_OVERLAP, PreparedSet
+from nemo_rl.data.schedule import Schedule
 from nemo_rl.data.sets import training_sets
-from nemo_rl.envs.rewards.config import JUDGE_CONNECTION_KEYS
+from nemo_rl.envs.config import KEYS_THAT_CHANGE_NO_SCORE
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.policy.config import MegatronConfig
 from nemo_rl.run.job import Job
+from nemo_rl.run.set_settings import digest_of_values
 from nemo_rl.tracking.folder import check_can_be_folder, earlier_config, saved_steps
 
 _MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
@@ -32,12 +35,6 @@ _MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
 _MAY_CHANGE = (
     *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
     "data.encoding",  # the rows themselves are compared
-)
-# The same, within `env` and within a set's `env`.
-_ENV_KEYS_THAT_MAY_CHANGE = (
-    *("num_workers", "timeout_seconds", "episode_timeout_seconds", "max_concurrent_episodes"),
-    *("on_other_nodes", "endpoint_host", "endpoint_port", "pass_variables"),
-    *(f"judge.{key}" for key in JUDGE_CONNECTION_KEYS),
 )
 # The keys of a training set that only say how its rows are obtained. The rows themselves are compared.
 _SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor")
@@ -94,16 +91,14 @@ def model_file_digests(section: str, model_name: str) -> dict[str, str]:
     return digests
 
 
-def check_has_rows_left(job: Job, checkpoint: Checkpoint, mixture: Mixture[Any]) -> None:
+def check_has_rows_left(job: Job, checkpoint: Checkpoint, schedule: Schedule[Any]) -> None:
     """Refuse to resume a run that has already used more epochs than `max_num_epochs`.
 
     Dynamic sampling uses up more rows than its steps train on, perhaps more than a lowered limit now allows.
     """
-    record, loop = checkpoint.record, job.loop
-    epochs = loop.max_num_epochs or (None if loop.max_num_steps else 1)
-    rows_used = record.data_position - mixture.first_epoch_start
-    if epochs and rows_used > epochs * mixture.epoch_rows and record.data_position > record.step * job.rows_per_step:
-        used = -(-rows_used // mixture.epoch_rows)
+    record, epochs = checkpoint.record, schedule.epochs
+    used = math.ceil(schedule.epochs_at(record.data_position))
+    if epochs and used > epochs and record.data_position > record.step * job.rows_per_step:
         raise UserError(
             f"Cannot resume {checkpoint.path}: it has sampled prompts from {used} epochs, which is more than "
             f"{job.algorithm}.max_num_epochs={epochs}. Raise that key to go on."
@@ -130,14 +125,13 @@ def stored_mixture(checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> 
     return MixtureState((MixedSet(None, size=1, digest=digest),))  # its size is not known, and is not needed
 
 
-def data_changes(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> dict[str, tuple[Any, Any]]:
-    """What has changed about the data, its limits and its environments, with the old and the new value by name.
+def permitted_changes(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> dict[str, tuple[Any, Any]]:
+    """The changes of keys and rows that need `allow_changes`, with the old and the new value by name.
 
     Raises:
         UserError: A training set has other rows, and the config does not allow changes.
     """
     changes = _differences(_stored_job(job, checkpoint.record.config), job, ignored=_keys_that_may_change(job))
-    changes = {key: values for key, values in changes.items() if key not in REWARD_KEYS}  # the saver reports those
     earlier_digests = {mixed.name: mixed.digest for mixed in stored_mixture(checkpoint, sets).sets}
     for prepared in sets:
         dataset, digest = prepared.dataset, prepared.summary.digest
@@ -154,12 +148,35 @@ def data_changes(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedSet[An
     return changes
 
 
+def check_hold_outs(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedSet[Any]]) -> None:
+    """Refuse to hold out other rows of a source that the run has trained on.
+
+    Which rows are held out depends on their number, so a few more rows would move trained ones into validation.
+    """
+    if job.data.allow_validation_overlap:
+        return
+    stored = stored_mixture(checkpoint, sets).sets
+    earlier_digests = {mixed.held_out_digest for mixed in stored}
+    earlier_rows = [fingerprint for mixed in stored for fingerprint in mixed.sample]
+    for prepared in sets:
+        split, key = prepared.split, f"{prepared.dataset.section}.split_validation_size"
+        if not (split and split.held_out) or split.held_out_digest() in earlier_digests:
+            continue
+        if not earlier_rows:  # a checkpoint of release 946bc7c or earlier
+            warn(f"If the rows or {key} have changed, it may now hold out rows that the run has trained on.")
+        elif split.has_any_of(earlier_rows):
+            raise UserError(
+                f"Cannot resume {checkpoint.path}: {key} would now hold out other rows than before, which the run may "
+                "have trained on. Leave that set as it was, and add new rows as a set of their own. Or set the key "
+                f"to 0, and name other rows in data.validation. {ALLOW_OVERLAP}"
+            )
+
+
 def data_settings_digest(job: Job) -> str:
-    """A digest of the keys that `data_changes` compares."""
+    """A digest of the training sets' weights, prompts, limits and environments."""
     values = _within(_training_values(job), _data_keys(job))
     free_values = _within(values, _keys_that_may_change(job))
-    compared = sorted((key, repr(value)) for key, value in values.items() if key not in free_values)
-    return checksums.of_bytes(repr(compared).encode())[:16]
+    return digest_of_values({key: value for key, value in values.items() if key not in free_values})
 
 
 def _stored_run(job: Job, report: Callable[[str], None]) -> tuple[Checkpoint | None, dict[str, Any] | None]:
@@ -250,7 +267,7 @@ def _within(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _data_keys(job: Job) -> list[str]:
-    return [*DATA_KEYS, *(f"{job.algorithm}.{key}" for key in LOOP_KEYS_FOR_DATA)]
+    return [*KEYS_FOR_DATA, *(f"{job.algorithm}.{key}" for key in LOOP_KEYS_FOR_DATA)]
 
 
 def _training_values(job: Job) -> dict[str, Any]:
@@ -272,7 +289,7 @@ def _keys_that_may_change(job: Job) -> list[str]:
     env_sections = ["env", *(f"{dataset.section}.env" for dataset in training_sets(job.data))]
     return [
         *_MAY_CHANGE,
-        *(f"{section}.{key}" for section in env_sections for key in _ENV_KEYS_THAT_MAY_CHANGE),
+        *(f"{section}.{key}" for section in env_sections for key in KEYS_THAT_CHANGE_NO_SCORE),
         *(f"{section}.{key}" for section in job.models for key in _MODEL_KEYS_THAT_MAY_CHANGE),
         *(f"{job.algorithm}.{key}" for key in _LOOP_KEYS_THAT_MAY_CHANGE),
         *TUNABLE,

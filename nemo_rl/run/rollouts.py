@@ -147,7 +147,7 @@ class Rollouts:
         """The rollout buffer. It is made at the first `take`, when the checkpoint has been restored."""
         run, job = self._run, self._job
         # A prompt is pending under its position, which stands for another prompt once the mixture has changed.
-        keeps_prompts = not run.has_new_mixture
+        keeps_prompts = not run.schedule.mixture.is_changed
         keeps_groups = all(name in TUNABLE for name in run.changes)
         curriculum = self._restored_curriculum(keeps_prompts) if job.curriculum.enabled else None
         problem_at = (curriculum or run.schedule).row
@@ -172,7 +172,10 @@ class Rollouts:
         saved = CurriculumState.read(run.resumed_from)
         if not keeps_prompts:
             saved = replace(saved, under_way={})
-        if not all(name in TUNABLE or name.endswith((".weight", ".min_probability")) for name in run.changes):
+        # After a change of any other key, a prompt's pass rate may be another.
+        harmless_keys = {*TUNABLE, f"{job.algorithm}.curriculum.min_probability"}
+        harmless_keys |= {f"{dataset.section}.weight" for dataset in job.data_sets}
+        if not harmless_keys.issuperset(run.changes):
             saved = saved.without_results()
         position = run.schedule.position(run.steps_done)
         return Curriculum(run.schedule.mixture, job.curriculum.min_probability, job.loop.seed, position, saved)

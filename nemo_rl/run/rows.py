@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from transformers import PreTrainedConfig
@@ -14,7 +15,7 @@ from nemo_rl.data.config import TrainSourceConfig
 from nemo_rl.data.converter import LENGTH_KEY, MAX_EPISODE_TOKENS, Converter, LengthLimit
 from nemo_rl.data.examples import Example
 from nemo_rl.data.mixture import MixedSet, Mixture
-from nemo_rl.data.order import Subset
+from nemo_rl.data.order import Mapped, Subset
 from nemo_rl.data.pairs import PairConverter
 from nemo_rl.data.plain_rows import PlainRowConverter
 from nemo_rl.data.prepare import Prepared, PreparedSet, prepare, sets_to_read
@@ -72,11 +73,17 @@ def load_problems(
     problems = _prepare(job, converter_of, given, for_training)
     if not (for_training or problems.validation_sets):
         raise UserError("There is nothing to evaluate on. Set data.validation.data_path or .dataset_name.")
+    problems = replace(problems, validation_sets=list(map(_with_name_of_set, problems.validation_sets)))
     longest = _longest_first_turn(job, model, problems)
     check_positions(model, longest)
     if for_training:
         _check_budgets(job, longest)
     return problems
+
+
+def _with_name_of_set(prepared: PreparedSet[Problem]) -> PreparedSet[Problem]:
+    """Rows that are held out of a training set without a name get a name if there are other validation sets."""
+    return replace(prepared, rows=Mapped(prepared.rows, partial(replace, dataset=prepared.dataset.name)))
 
 
 def _problem_converter(
@@ -266,10 +273,16 @@ def new_schedule[T](job: Job, data: Prepared[T]) -> Schedule[T]:
     """Assign the training rows to the steps of a run that starts afresh."""
     sets = []
     for prepared in data.training_sets:
-        weight = cast(TrainSourceConfig, prepared.dataset.source).weight
-        sets.append(
-            (MixedSet(prepared.dataset.name, len(prepared.rows), prepared.summary.digest, weight), prepared.rows)
+        assert prepared.split is not None
+        mixed = MixedSet(
+            prepared.dataset.name,
+            size=len(prepared.rows),
+            digest=prepared.summary.digest,
+            weight=cast(TrainSourceConfig, prepared.dataset.source).weight,
+            held_out_digest=prepared.split.held_out_digest(),
+            sample=prepared.split.sample(),
         )
+        sets.append((mixed, prepared.rows))
     mixture = Mixture.of(sets, seed=job.loop.seed if job.data.shuffle else None)
     return Schedule(mixture, job.rows_per_step, max_steps=job.loop.max_num_steps, max_epochs=job.loop.max_num_epochs)
 

@@ -270,11 +270,6 @@ class Run:
     def timer(self) -> Timer:
         return self._pool.timer
 
-    @property
-    def has_new_mixture(self) -> bool:
-        """Whether the training sets or their weights have changed at the resume."""
-        return bool(self._checkpoint and self._checkpoint.record.data_position == self.schedule.mixture.state.start)
-
     def check_is_in_step(self, method: str) -> _OpenStep:
         if self._open_step is None:
             raise UserError(f"{method} belongs inside `for step in run.steps():`. A validation returns its metrics.")

@@ -3,20 +3,22 @@
 Also here are the checks that each such key has an effect, and that each set's settings are complete.
 """
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.base import checksums
 from nemo_rl.config.validation import validate
 from nemo_rl.data.config import DataConfig, SourceConfig
 from nemo_rl.data.sets import DATA_KEYS, DataSet, overridden_env
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.names import JUDGE
+from nemo_rl.envs.names import JUDGE, MATH
 from nemo_rl.errors import UserError
 
 # The keys of a set that only a job with rollouts reads, and those that only a job with tokenised rows reads.
 ROLLOUT_KEYS = ("env", "max_new_tokens", "max_rollout_turns", "num_generations_per_prompt")
-TOKENISING_KEYS = ("max_total_sequence_length",)
+TOKENISING_KEYS = ("max_total_sequence_length", "system_prompt", "system_key", "prompt_template", "overlong")
 _KEYS_THAT_AN_AGENT_IGNORES = ("system_prompt", "system_key", "prompt_template", "max_input_seq_length")
 
 
@@ -39,8 +41,15 @@ def env_of(dataset: DataSet, env: EnvConfig) -> EnvConfig:
                     type(env), overridden_env(env.model_dump(), owner.source.env), section=f"{owner.section}.env"
                 )
             except UserError as error:
-                raise ValueError(str(error).removesuffix(".")) from None
+                raise ValueError(str(error)) from None
     return env
+
+
+def digest_of_values(values: Mapping[str, Any]) -> str:
+    """Hash config values by dotted key. Their order, null values, and 1 in place of 1.0 make no difference."""
+    stated = {key: value for key, value in values.items() if value is not None}
+    with_floats = json.loads(json.dumps(stated), parse_int=float)
+    return checksums.of_bytes(json.dumps(with_floats, sort_keys=True).encode())[:16]
 
 
 def check_keys_are_read(sets: Iterable[DataSet], data: DataConfig, unread_keys: Sequence[str], title: str) -> None:
@@ -67,18 +76,13 @@ def check_length_limits(sets: Iterable[DataSet], policy_limit: int | None) -> No
 
 def check_env_keys(env: EnvConfig, settings: Sequence[RolloutSettings]) -> None:
     """Refuse a key of `env`, or of a set's `env`, that no set uses; and a judge that lacks a setting."""
-    used: set[tuple[str, str]] = set()  # each key with the section that sets it, where "" stands for the job
-    unused: dict[tuple[str, str], str] = {}
-    for setting in settings:
-        owners = [("", env.model_dump(exclude_defaults=True))]
-        owners += [(f"{owner.section}.", owner.source.env or {}) for owner in setting.dataset.lineage]
-        unused_keys = setting.env.unused_keys
-        for prefix, keys in owners:
-            used |= {(prefix, key) for key in keys if key not in unused_keys}
-            unused |= {(prefix, key): unused_keys[key] for key in keys if key in unused_keys}
-    for (prefix, key), need in unused.items():
-        if (prefix, key) not in used:
-            raise ValueError(f"{prefix}env: {key} would be ignored without {need}; remove it")
+    _check_are_used("env", env.model_dump(exclude_defaults=True), settings)
+    for section, (source, governed_sets) in _by_owner(settings).items():
+        _check_are_used(f"{section}.env", source.env or {}, governed_sets)
+    if env.reward not in (None, [MATH]) and all(
+        map(_names_its_reward, settings)
+    ):  # a stored config has the default written out
+        raise ValueError("env.reward would be ignored, because every data set names its own reward; remove it")
     for setting in settings:
         if JUDGE in setting.env.functions and (missing := setting.env.judge.missing_keys):
             whose = f" of {setting.dataset.section}" if setting.dataset.name else ""
@@ -89,16 +93,31 @@ def check_episode_keys(
     settings: Sequence[RolloutSettings], data: DataConfig, max_turns: int | None, algorithm: str
 ) -> None:
     """Refuse a limit on turns that no set with episodes has, and keys for prompts that only agents' sets have."""
-    # Each owner of keys, with its name in messages, and the sets that it applies to.
-    governed: dict[str, tuple[SourceConfig, list[RolloutSettings]]] = {}
-    for setting in settings:
-        for owner in setting.dataset.lineage:
-            governed.setdefault(owner.section, (owner.source, []))[1].append(setting)
     _check_turns(f"{algorithm}.max_rollout_turns", max_turns, settings)
     _check_prompt_keys("data", data, settings)
-    for section, (source, sets) in governed.items():
+    for section, (source, sets) in _by_owner(settings).items():
         _check_turns(f"{section}.max_rollout_turns", source.max_rollout_turns, sets)
         _check_prompt_keys(section, source, sets)
+
+
+def _by_owner(settings: Sequence[RolloutSettings]) -> dict[str, tuple[SourceConfig, list[RolloutSettings]]]:
+    """By section, each entry of the config with the sets that its keys apply to: itself, and any that inherit."""
+    by_owner: dict[str, tuple[SourceConfig, list[RolloutSettings]]] = {}
+    for setting in settings:
+        for owner in setting.dataset.lineage:
+            _, governed_sets = by_owner.setdefault(owner.section, (owner.source, []))
+            governed_sets.append(setting)
+    return by_owner
+
+
+def _check_are_used(section: str, keys: Iterable[str], settings: Sequence[RolloutSettings]) -> None:
+    for key in keys:
+        if all(key in setting.env.unused_keys for setting in settings):
+            raise ValueError(f"{section}: {key} would be ignored without {settings[0].env.unused_keys[key]}; remove it")
+
+
+def _names_its_reward(settings: RolloutSettings) -> bool:
+    return any("reward" in (owner.source.env or {}) for owner in settings.dataset.lineage)
 
 
 def _check_turns(key: str, turns: int | None, settings: Sequence[RolloutSettings]) -> None:

@@ -66,9 +66,10 @@ class Task:
 
             programs = {section: setup.program for section, setup in self._setups.items() if setup.program}
             self.problems = load_problems(job, model, given, for_training, programs)
-            self.longest = max(self._longest_of(prepared) for prepared in self.problems.sets)
+            played_sets = self.problems.sets if for_training else self.problems.validation_sets
+            self.longest = max(self._longest_of(prepared) for prepared in played_sets)
             sets_by_env: dict[str, list[PreparedSet[Problem]]] = defaultdict(list)
-            for prepared in self.problems.sets:
+            for prepared in played_sets:
                 sets_by_env[self._setups[prepared.dataset.section].env.model_dump_json()].append(prepared)
 
             text_of = next(iter(self._setups.values())).single_turn.text_of  # which is the same for every set

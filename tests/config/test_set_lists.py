@@ -47,6 +47,20 @@ def test_the_command_line_can_give_replace_shorten_and_sweep_a_list():
     assert [job(*overrides).data.train[0].weight for overrides in sweep] == [1, 2]
 
 
+def test_a_removed_key_of_a_set_is_inherited_again():
+    assert settings(job("env.reward=a.py:f", "~data.train.code.env.reward"))["data.train.code"].env.reward == ["a.py:f"]
+
+
+def test_sets_from_python_take_the_sections_keys_and_their_own():
+    config = {"data.train": {"input_key": "q", "env": {"num_workers": 1}}, "data.train.v1.5.env.reward": "code"}
+    fixed = {"data.train": {name: {"data_path": "a.csv"} for name in ("v1", "v1.5")}}
+    first, second = compose(ALGORITHMS["grpo"], [], config, fixed).data.train
+    assert (first.input_key, first.env) == ("q", {"num_workers": 1})
+    assert (second.input_key, second.env) == ("q", {"num_workers": 1, "reward": "code"})
+    with pytest.raises(UserError, match=r"data\.train\.v2\.weight: the sets are called v1, v1\.5"):
+        compose(ALGORITHMS["grpo"], ["data.train.v2.weight=2"], None, fixed)
+
+
 def test_a_stored_config_gives_the_same_job(tmp_path):
     agent = {"name": "2024", "data_path": "a.jsonl", "env": {"agent": "a.py:run"}}
     first = job("data.validation=[{data_path:'${data.train.0.data_path}'}]", train=[MATH, CODE, agent])
@@ -114,6 +128,8 @@ def test_checkpoints_can_be_ranked_by_one_set():
         (["data.train.math.split_validation_size=2"], {"validation": [{"data_path": "math.csv"}]}, "called math"),
         (["data.train.data_path=a.csv"], {}, "list of the sets math, code"),
         (["data.train.2.weight=1"], {}, "list of the sets math, code"),
+        (["~data.train.math.env.reward"], {}, "which is not set"),
+        (["env.reward=a.py:f", "~data.train.math"], {}, "env.reward would be ignored"),
         (["data.train.math=3"], {}, "data.train.math is a set"),
         (["policy.max_total_sequence_length=300"], {}, "code.max_new_tokens=512 is more than policy.max_total"),
         (["policy.max_total_sequence_length=600", "data.train.math.max_total_sequence_length=700"], {}, "every set"),

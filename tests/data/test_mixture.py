@@ -99,6 +99,21 @@ def test_an_epoch_counts_only_what_the_present_sets_have_given(sets, rows_left):
     assert len(schedule) == 3 + rows_left // 2
 
 
+def test_a_second_set_with_the_same_rows_is_new_and_a_renamed_set_is_not():
+    def of_one_file(*names):
+        return Mixture.of([(MixedSet(name, 10, "same"), range(10)) for name in names], seed=1)
+
+    added = of_one_file("a", "b").continuing(of_one_file("a").state, 6).state.sets
+    renamed = of_one_file("b", "c").continuing(of_one_file("a").state, 6).state.sets
+    for sets in (added, renamed):
+        assert [mixed.drawn_before for mixed in sets] == [6, 0] and sets[0].shuffle_key != sets[1].shuffle_key
+
+
+def test_the_repeats_of_a_small_set_do_not_use_up_the_epoch_of_a_new_one():
+    changed = mixture(small=(4, 1), new=(12, 1)).continuing(mixture(small=(4, 1), big=(36, 1)).state, 40)
+    assert len(Schedule(changed, 2, None, 1).resumed(step=20, position=40)) == 20 + 12 // 2
+
+
 def test_the_rows_between_two_positions_list_a_repeating_set_once():
     mixed = mixture(a=(2, 1), b=(50, 1))
     assert sorted(mixed.rows_between(3, 23)) == sorted(set(rows(mixed, 3, 23)))

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 import nemo_rl
+from nemo_rl.checkpoint.folder import Checkpoint
+from nemo_rl.checkpoint.retention import are_comparable
 from nemo_rl.cli import main
 from nemo_rl.errors import UserError
 from tests.support import forked, jobs, local, programs, rewards
@@ -212,8 +214,44 @@ def test_a_sets_system_prompt_does_not_hide_that_it_has_a_validation_row(model_f
     config = {"cluster.runtime": "local", "policy.model_name": model_folder(), "dry_run": True}
     config |= {"data.train.a.system_prompt": "hello", "data.train.a.prompt_template": "Q: {}"}
     reward = {"reward": noise} if algorithm == "grpo" else {}
-    nemo_rl.train(algorithm, config, data={"a": rows(4)}, validation={"x": rows(3, first=3)}, **reward)
+    validation = {"x": [row | {"id": 7} for row in rows(3, first=3)]}
+    nemo_rl.train(algorithm, config, data={"a": rows(4)}, validation=validation, **reward)
     assert "1 left out of validation" in capsys.readouterr().out
+
+
+def says_nothing(messages):
+    return None
+
+
+def test_nor_does_its_environment(model_folder, capsys):
+    config = tiny_grpo(model_folder()) | {"data.train.a.env.user": says_nothing, "dry_run": True}
+    nemo_rl.train("grpo", config, data={"a": prompts(4)}, validation={"x": prompts(3, first=3)}, reward=noise)
+    assert "1 left out of validation" in capsys.readouterr().out
+
+
+def test_a_resume_that_changes_no_result_keeps_ranking_the_earlier_checkpoints(model_folder):
+    entry = {"name": "a", "split_validation_size": 1, "env": {"timeout_seconds": 5}}
+    config = tiny_grpo(model_folder()) | {"data.train": [entry, {"name": "b"}], "checkpointing.keep_top_k": None}
+    config["data.validation.x.env.user"] = says_nothing
+    arguments = {"data": {"a": prompts(3), "b": prompts(2, 3)}, "validation": {"x": prompts(1, 9)}}
+    nemo_rl.train("grpo", config, reward=some_vary, **arguments)
+    entry["env"]["timeout_seconds"] = 6
+    nemo_rl.train("grpo", config | {"grpo.max_num_steps": 2}, reward=some_vary, **arguments)
+    assert not Path("run/events.jsonl").exists()
+    first, second = (Checkpoint.open(Path(f"run/checkpoints/step_{step}")).record for step in (1, 2))
+    assert are_comparable(first, second)
+
+
+def test_a_change_may_not_hold_out_rows_that_were_trained_on(model_folder):
+    config = {"cluster.runtime": "local", "policy.model_name": model_folder(), "logger.log_dir": "run"}
+    config |= {"data.train.split_validation_size": 2, "checkpointing.allow_changes": True}
+    nemo_rl.train("sft", config, data={"a": chats(9)})
+    for keys, rows in (({}, chats(20)), ({"data.train.split_validation_size": 4}, chats(9))):
+        with pytest.raises(UserError, match="would now hold out other rows"):
+            nemo_rl.train("sft", config | keys, data={"a": rows})
+    added = nemo_rl.train("sft", config | {"data.system_prompt": "hi"}, data={"a": chats(9), "b": chats(3, first=9)})
+    replaced = nemo_rl.train("sft", config, data={"a": chats(5, first=20)})
+    assert (added.metrics[-1]["step"], replaced.metrics[-1]["step"]) == (2, 3)
 
 
 KILLED_AT_STEP_5 = """

@@ -96,6 +96,25 @@ def test_a_set_whose_reward_always_fails_stops_the_run_before_it_trains(model_fo
         nemo_rl.train("grpo", config, data=prompts(2, first=50), validation=SETS, reward=always)
 
 
+def test_held_out_rows_are_the_same_in_an_evaluation_and_get_a_name_beside_other_sets(model_folder):
+    first, second = write(Path("a.jsonl"), prompts(8)), write(Path("b.jsonl"), prompts(4))
+    held_out = {"data_path": first, "split_validation_size": 6}
+    config = tiny_grpo(model_folder()) | {"data.train": [held_out, {"data_path": second}]}
+    in_training = nemo_rl.train("grpo", config, reward=always).metrics[0]["validation/a/problems"]
+    assert nemo_rl.evaluate(config, reward=always)["validation/a/problems"] == in_training < 6
+    metrics = nemo_rl.evaluate(config | {"data.train": held_out}, data={"x": prompts(1, first=9)}, reward=always)
+    assert (metrics["validation/a/problems"], metrics["validation/x/problems"]) == (6, 1)
+
+
+def test_a_finished_run_says_how_to_make_up_for_a_last_validation_that_failed(model_folder, capsys):
+    config = tiny_grpo(model_folder()) | {"grpo.val_at_start": False, "data.validation.env.reward": lambda number: "?"}
+    arguments = {"data": prompts(2), "validation": prompts(1, first=5), "reward": always}
+    with pytest.raises(UserError, match="must return a list"):
+        nemo_rl.train("grpo", config, **arguments)
+    nemo_rl.train("grpo", config, **arguments)
+    assert "nemo-rl eval --config run/config.yaml policy.model_name=run" in capsys.readouterr().out
+
+
 def group(name, *scores):
     return Group(Problem("q", [], None, None, dataset=name), 0, tuple(Episode(score=score) for score in scores))
 
