@@ -61,7 +61,7 @@ def test_a_mixture_has_each_sets_weight_reward_and_results(tmp_path):
     assert tables(card) == [
         ["1", "GRPO", "7", "math, chat"],
         ["math", "training", "openai/gsm8k", "3", "math + 0.1 times my.py:brief"],
-        ["chat", "training", "chat.jsonl", "0.5", "judge (org/judge)"],
+        ["chat", "training", "chat.jsonl", "0.5", "judge (judge)"],
         ["aime", "validation", "aime.jsonl", "", "math + 0.1 times my.py:brief"],
         ["aime", "accuracy", "30", "0.25 ± 0.08", "0.5 ± 0.091"],
         ["grpo.num_generations_per_prompt", "8"],
