@@ -4,6 +4,7 @@ A card is made to be published. So it shows only numbers, switches and a fixed l
 passes through `public_name`, which drops its folders, and `_code`, which keeps it from being read as Markdown or HTML.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ import yaml
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.base.streams import printable
-from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint, Record, list_checkpoints, logged_steps
+from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, Record, list_checkpoints, logged_steps
 from nemo_rl.checkpoint.lineage import CARD, CARD_KEY, Lineage, Stage, hub_id, public_name, stored_lineage
 from nemo_rl.checkpoint.retention import are_comparable
-from nemo_rl.data.config import ARITHMETIC
+from nemo_rl.data.config import ARITHMETIC, SourceConfig
 from nemo_rl.data.sets import KNOWN_DATA_SETS, OTHER_KEYS, PROGRAM_KEYS, overridden_env
+from nemo_rl.tracking.folder import MARKER
+from nemo_rl.tracking.set_metrics import PAIR_ACCURACY, format_estimate
 
 type Section = Mapping[str, Any]
 
@@ -83,8 +86,13 @@ class Contents:
     auto_class: str  # the name of the transformers class that loads the language model
 
 
-def write_card(folder: Path, checkpoint: Checkpoint, contents: Contents, run: str | Path | None) -> None:
-    """Write the card of a checkpoint's export into `folder`. `run` is what the user named, to find the run's log by."""
+def write_card(
+    folder: Path, checkpoint: Checkpoint, contents: Contents, run: str | Path | None, best_by: str | None = None
+) -> None:
+    """Write the card of a checkpoint's export into `folder`.
+
+    `run` is what the user named, to find the run's log by. `best_by` is the metric by which `--best` chose the step.
+    """
     record = checkpoint.record
     config = redacted(record.config)
     before = stored_lineage(checkpoint.path / MODEL_FILES, record.starting_model)
@@ -93,7 +101,7 @@ def write_card(folder: Path, checkpoint: Checkpoint, contents: Contents, run: st
         f"---\n{_front_matter(lineage, config, contents)}---",
         *_introduction(lineage, contents),
         *_data(config),
-        *_results(checkpoint, run),
+        *_results(checkpoint, config, run, best_by),
         *_settings(record, config),
         *_usage(lineage, contents),
     ]
@@ -174,7 +182,7 @@ def _data(config: Section) -> Iterator[str]:
         yield "Training used a system prompt or a prompt template, which this card does not show."
     teacher = config.get("teacher")
     if isinstance(teacher, Mapping) and teacher.get("model_name"):
-        yield f"The teacher was {_code(public_name(teacher['model_name']))}."
+        yield f"The teacher was {_model_or_function(teacher['model_name'])}."
 
 
 def _sets(config: Section, use: str) -> list[Section]:
@@ -223,7 +231,7 @@ def _reward(config: Section, owners: Sequence[Section]) -> str:
     weights = env.get("reward_weights") or [1] * len(rewards)
     terms = []
     for reward, weight in zip(rewards, weights, strict=False):
-        term = _code(public_name(reward.removeprefix(f"{FROM_PYTHON}:")))
+        term = _model_or_function(reward.removeprefix(f"{FROM_PYTHON}:"))
         judge = env.get("judge", {}).get("model")
         if reward == "judge" and judge:
             term += f" ({_code(public_name(judge))})"
@@ -235,7 +243,19 @@ def _reward(config: Section, owners: Sequence[Section]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _results(checkpoint: Checkpoint, run: str | Path | None) -> Iterator[str]:
+def _model_or_function(location: str) -> str:
+    """The last part of a name. For a checkpoint that says too little, so its run is named too, but no other folder."""
+    name = public_name(location)
+    step = re.fullmatch(r"step_(\d+)", name)
+    if not step:
+        return _code(name)
+    checkpoints = Path(os.path.abspath(os.path.expanduser(location))).parent
+    is_in_run = checkpoints.name == CHECKPOINTS and os.path.exists(checkpoints.parent / MARKER)
+    run = f"the run {_code(public_name(checkpoints.parent))}" if is_in_run else "a local run"
+    return f"the model from step {step[1]} of {run}"
+
+
+def _results(checkpoint: Checkpoint, config: Section, run: str | Path | None, best_by: str | None) -> Iterator[str]:
     record = checkpoint.record
     if not record.metrics:  # as from `Model.save`
         return
@@ -248,22 +268,36 @@ def _results(checkpoint: Checkpoint, run: str | Path | None) -> Iterator[str]:
             columns = {"At the start": start, f"At step {validated[-1]['step']}": validated[-1]}
     names = dict.fromkeys(name for metrics in reversed(columns.values()) for name in metrics)
     matches = sorted(filter(None, map(_RESULT_NAME.fullmatch, names)), key=lambda match: match[1] or "")
+    set_names = [match[1] for match in matches if match[1]]
     rows: list[list[str]] = []
     for match in matches:
-        count_name = f"{match[0].rpartition('/')[0]}/problems"
-        problems = next((row[count_name] for row in reversed(columns.values()) if row.get(count_name)), None)
-        values = [_measurement(metrics, match[0]) for metrics in columns.values()]
-        if match[2] == "reward" and rows and rows[-1][1] == "accuracy" and rows[-1][3:] == values:
+        prefix, _, measure = match[0].rpartition("/")
+        if measure == "reward" and all(row.get(match[0]) == row.get(f"{prefix}/accuracy") for row in columns.values()):
             continue  # a single reward function, whose mean is the accuracy
-        count = f"{problems:,.0f}" if problems else ""
-        rows.append([_code(match[1]) if match[1] else "all", match[2].removeprefix("val_"), count, *values])
+        count_name = f"{prefix}/problems"
+        problems = next((row[count_name] for row in reversed(columns.values()) if row.get(count_name)), None)
+        is_pair_accuracy = measure == "accuracy" and record.algorithm in ("dpo", "rm")
+        rows.append(
+            [
+                _code(match[1]) if match[1] else "all",
+                PAIR_ACCURACY if is_pair_accuracy else measure.removeprefix("val_"),
+                f"{problems:,.0f}" if problems else "",
+                _decoding(record, config, [match[1]] if match[1] else set_names),
+                *_measurements(list(columns.values()), match[0]),
+            ]
+        )
 
     yield "## Results"
     if rows:
-        table = _table(["Validation set", "Metric", "Problems", *columns], rows)
+        table = _table(["Validation set", "Metric", "Problems", "Decoding", *columns], rows)
         yield table
         if "±" in table:
             yield "The figure after ± is the standard error."
+    if best_by:
+        choice = f"Step {record.step} was chosen as the best checkpoint by {_code(best_by)}."
+        if best_by.startswith("validation/"):
+            choice += " The same validation gave the results above, so they are optimistic."
+        yield choice
     if not any(map(_RESULT_NAME.fullmatch, record.metrics)):
         yield f"This model, from step {record.step}, was not validated."
     saved = list_checkpoints(checkpoint.path.parent, lambda message: None)
@@ -274,11 +308,38 @@ def _results(checkpoint: Checkpoint, run: str | Path | None) -> Iterator[str]:
         )
 
 
-def _measurement(metrics: Section, name: str) -> str:
-    value, error = metrics.get(name), metrics.get(f"{name}_stderr")
-    if not isinstance(value, int | float):
+def _decoding(record: Record, config: Section, set_names: Sequence[str]) -> str:
+    """How these validation sets were completed. No names stand for a single set without a name."""
+    if "generation" not in config["policy"]:
         return ""
-    return f"{value:.4g} ± {error:.2g}" if isinstance(error, int | float) else f"{value:.4g}"
+    default = config.get(record.algorithm, {}).get("num_val_generations_per_prompt") or 1
+    stated = {
+        source.get("name") or SourceConfig.model_construct(**source).default_name: count
+        for source in _sets(config, "validation")
+        if (count := source.get("num_generations_per_prompt"))
+    }
+    counts = {stated.get(name, default) for name in set_names} or set(stated.values()) or {default}
+    if len(counts) > 1:
+        return "as for each set"
+    (count,) = counts
+    return "greedy" if count == 1 else f"sampled, {count} per problem"
+
+
+def _measurements(steps: Sequence[Section], name: str) -> list[str]:
+    """A metric at each step. An accuracy is a percentage if every score was 0 or 1, as in the terminal."""
+    measured = [metrics for metrics in steps if isinstance(metrics.get(name), int | float)]
+    is_percentage = name.endswith("/accuracy") and all(
+        metrics.get(f"{name}_is_binary", 0 <= metrics[name] <= 1) for metrics in measured
+    )
+    cells = []
+    for metrics in steps:
+        if metrics not in measured:
+            cells.append("")
+        elif name.endswith("loss"):
+            cells.append(f"{metrics[name]:.4g}")
+        else:
+            cells.append(format_estimate(metrics[name], metrics.get(f"{name}_stderr"), is_percentage, decimals=3))
+    return cells
 
 
 def _settings(record: Record, config: Section) -> Iterator[str]:

@@ -108,6 +108,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or a run's folder for its latest")
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--best", action="store_true", help="take the run's best checkpoint, and not its latest")
+    export.add_argument("--metric", metavar="NAME", help="what --best ranks by, such as validation/math/accuracy")
     export.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, not merged weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     export.add_argument("--base-model", metavar="MODEL", help="where the starting model is, if it has moved")

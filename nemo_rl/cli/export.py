@@ -8,13 +8,16 @@ from nemo_rl.checkpoint.best import best_checkpoint
 from nemo_rl.checkpoint.export import check_export, export_checkpoint
 from nemo_rl.checkpoint.folder import find_checkpoint
 from nemo_rl.checkpoint.model_finder import ModelFinder
+from nemo_rl.errors import UserError
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Export `arguments.checkpoint` to `arguments.out`, and print any warnings and the result."""
     if arguments.best:
         built_in_metrics = {name: job.ranking_metrics for name, job in ALGORITHMS.items()}
-        checkpoint = best_checkpoint(arguments.checkpoint, built_in_metrics, say)
+        checkpoint, _ = best_checkpoint(arguments.checkpoint, built_in_metrics, say, arguments.metric)
+    elif arguments.metric is not None:
+        raise UserError("--metric says what --best ranks the checkpoints by. Add --best, or leave out --metric.")
     else:
         checkpoint = find_checkpoint(arguments.checkpoint)
     finder = ModelFinder()

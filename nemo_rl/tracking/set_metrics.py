@@ -9,6 +9,7 @@ from nemo_rl.tracking.metrics import custom_metrics
 
 # The metrics that can stand for a validation, with their labels. The first that a validation has is chosen.
 MEASURES = {"accuracy": "accuracy", "val_loss": "loss", "loss": "loss", "reward": "reward"}
+PAIR_ACCURACY = "pair accuracy"  # what the accuracy of DPO and RM is called beside that of solving problems
 # NAME is a data set if one of these is logged as `train/NAME/...` or as `validation/NAME/...`.
 _SIGNS_OF_A_SET = {"train": ("prompts",), "validation": ("problems", *MEASURES)}
 _NOT_SETS = ("rewards", "logged", "ended_by")
@@ -18,15 +19,18 @@ _NOT_SETS = ("rewards", "logged", "ended_by")
 class ValidationResult:
     """The one number that stands for a validation, or for one of its sets."""
 
-    label: str  # "accuracy", "loss" or "reward"
+    label: str  # "accuracy", "pair accuracy", "loss" or "reward"
     value: float
     stderr: float | None
     is_percentage: bool
 
     def __str__(self) -> str:
         """Such as `61.2% ± 3.0`, `1.280 ± 0.041` or `loss 0.693`. An accuracy has no label."""
-        text = format_estimate(self.value, self.stderr, self.is_percentage, decimals=3)
-        return text if self.label == "accuracy" else f"{self.label} {text}"
+        return self.number() if self.label == "accuracy" else f"{self.label} {self.number()}"
+
+    def number(self) -> str:
+        """The value and its standard error, without the label."""
+        return format_estimate(self.value, self.stderr, self.is_percentage, decimals=3)
 
 
 def format_estimate(value: float, stderr: float | None, is_percentage: bool, decimals: int) -> str:

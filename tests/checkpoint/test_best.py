@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.checkpoint.best import best_checkpoint
 from nemo_rl.checkpoint.config import CheckpointingConfig
 from nemo_rl.checkpoint.folder import Record, begin, list_checkpoints, publish, seal
@@ -30,9 +31,12 @@ def write_run(folder, rows, unsaved=(), **by_step):
             publish(partial, step)
 
 
-def choose(folder):
+def choose(folder, metric=None):
     lines = []
-    return best_checkpoint(str(folder), {}, lines.append).record.step, " ".join(lines)
+    built_in_metrics = {name: job.ranking_metrics for name, job in ALGORITHMS.items()}
+    checkpoint, chosen_by = best_checkpoint(str(folder), built_in_metrics, lines.append, metric)
+    assert chosen_by == (metric or checkpoint.record.ranked_by)
+    return checkpoint.record.step, " ".join(lines)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,26 @@ def test_a_training_metric_does_not_choose_diverged_weights(tmp_path):
     assert choose(tmp_path)[0] == 2
 
 
+def test_another_metric_ranks_the_kept_checkpoints_in_its_own_direction(tmp_path):
+    names = (MATH, *(f"validation/code/{name}" for name in ("accuracy", "avg_length", "pass@4", "problems")))
+    values = [
+        (0, 0, 50, 0, 9),
+        (0.9, 0.2, 30, 0.3, 9),
+        (0.1, 0.8, 40, 0.3, 9),
+        (0.2, 0.5, 20, 0.4, 9),
+        (0.3, 0.1, 10, 0, 9),
+    ]
+    write_run(tmp_path, [dict(zip(names, row, strict=True)) for row in values], unsaved=[2])
+    assert [choose(tmp_path, metric)[0] for metric in names[:4]] == [1, 3, 4, 3]
+    said = choose(tmp_path, "validation/code/accuracy")[1]
+    assert "0.8, at step 2, which has no checkpoint" in said
+    assert f"kept checkpoints by {MATH} (checkpointing.metric_name). Steps ranked: 1, 3, 4." in said
+    for metric, cause in [("validation/cod/accuracy", "has not logged it"), (names[4], "higher or lower")]:
+        with pytest.raises(UserError, match=cause) as refusal:
+            choose(tmp_path, metric)
+        assert str(refusal.value).endswith(f"Choose one of: {', '.join(sorted(names[:4]))}.")
+
+
 def test_without_a_choice_it_is_refused(tmp_path):
     write_run(tmp_path, [{MATH: 1}, {"train/loss": 1}])
     for folder, reason in [(tmp_path, f"has a value of {MATH}"), (tmp_path / "checkpoints/step_1", "one checkpoint")]:
@@ -100,3 +124,7 @@ def test_a_run_of_an_earlier_release_is_ranked_by_its_algorithms_metric(tmp_path
     monkeypatch.chdir(shutil.copytree(jobs.ROOT / "tests/releases/946bc7c", tmp_path / "copy"))
     assert main(["export", "dpo", "out", "--best"]) == 0
     assert "lowest validation/loss" in capsys.readouterr().out
+    assert main(["export", "dpo", "other", "--metric", "validation/accuracy"]) == 1
+    assert "Add --best" in capsys.readouterr().err
+    assert main(["export", "dpo", "other", "--best", "--metric", "validation/accuracy"]) == 0
+    assert "highest validation/accuracy" in capsys.readouterr().out

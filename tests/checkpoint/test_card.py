@@ -15,6 +15,7 @@ from nemo_rl.checkpoint.card import Contents, write_card
 from nemo_rl.checkpoint.folder import Checkpoint, Record
 from nemo_rl.cli import main
 from tests.support import jobs, local
+from tests.support.logged_runs import record as record_run
 
 HUB_ID = "someone/tiny-model"
 SECRET = "sk-0123456789abcdef"
@@ -28,13 +29,13 @@ def tables(card):
     return [[unescape(re.sub(r"</?code>", "", cell)) for cell in row] for row in rows if row]
 
 
-def card_of(folder, config, metrics=(), start=(), starting_model=HUB_ID):
+def card_of(folder, config, metrics=(), start=(), starting_model=HUB_ID, best_by=None):
     config = {"policy": {"generation": {}}, "env": {}} | config
     record = Record(7, "grpo", config, dict(metrics), "", "", 0, 0, 0, starting_model, "")
     log = [dict(start, step=0), dict(metrics, step=7)]
     (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in log))
     checkpoint = Checkpoint(folder / "checkpoints/step_7", record, {}, {})
-    write_card(folder, checkpoint, Contents("model", "float32", "AutoModelForCausalLM"), None)
+    write_card(folder, checkpoint, Contents("model", "float32", "AutoModelForCausalLM"), None, best_by)
     return ModelCard.load(folder / "README.md")
 
 
@@ -63,10 +64,42 @@ def test_a_mixture_has_each_sets_weight_reward_and_results(tmp_path):
         ["math", "training", "openai/gsm8k", "3", "math + 0.1 times my.py:brief"],
         ["chat", "training", "chat.jsonl", "0.5", "judge (judge)"],
         ["aime", "validation", "aime.jsonl", "", "math + 0.1 times my.py:brief"],
-        ["aime", "accuracy", "30", "0.25 ± 0.08", "0.5 ± 0.091"],
+        ["aime", "accuracy", "30", "greedy", "25.0% ± 8.0", "50.0% ± 9.1"],
         ["grpo.num_generations_per_prompt", "8"],
     ]
     assert (card.data.base_model, card.data.datasets, card.data.license) == (HUB_ID, ["openai/gsm8k"], None)
+
+
+def test_results_say_how_each_set_was_decoded_and_that_the_best_step_is_optimistic(tmp_path):
+    validation = [
+        {"name": "plain", "data_path": "a"},
+        {"name": "tries", "data_path": "b", "num_generations_per_prompt": 4},
+    ]
+    metrics = {"validation/accuracy": 0.2, "validation/accuracy_is_binary": 0}
+    metrics |= {f"validation/plain/{name}": 1 / 6 for name in ("accuracy", "reward")}
+    metrics |= {"validation/plain/accuracy_stderr": 0.112, "validation/plain/accuracy_is_binary": 1}
+    metrics |= {"validation/tries/accuracy": 0.25, "validation/tries/accuracy_is_binary": 0}
+    config = {"data": {"validation": validation}}
+    card = card_of(tmp_path, config, metrics, best_by="validation/plain/accuracy")
+    assert tables(card)[1:] == [
+        ["all", "accuracy", "as for each set", "0.200"],
+        ["plain", "accuracy", "greedy", "16.7% ± 11.2"],
+        ["tries", "accuracy", "sampled, 4 per problem", "0.250"],
+    ]
+    assert "best checkpoint by `validation/plain/accuracy`" in card.text and "optimistic" in card.text
+    assert "optimistic" not in card_of(tmp_path, config, metrics, best_by="train/reward").text
+    assert "best checkpoint" not in card_of(tmp_path, config, metrics).text
+
+
+def test_a_checkpoint_is_named_with_its_run_and_with_no_other_folder(tmp_path):
+    run = record_run(tmp_path / "private/scorer", {}, [])
+    config = {
+        "data": {"train": {"data_path": "rows.jsonl"}},
+        "env": {"reward": [f"{run}/checkpoints/step_1"]},
+        "teacher": {"model_name": f"{run.parent}/checkpoints/step_20"},
+    }
+    text = card_of(tmp_path, config).text
+    assert "from step 1 of the run `scorer`" in text and "from step 20 of a local run" in text and "private" not in text
 
 
 def test_nothing_private_is_published(tmp_path, monkeypatch):

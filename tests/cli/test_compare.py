@@ -16,7 +16,7 @@ from nemo_rl.cli.jobs import as_one_sweep
 from nemo_rl.config.compose import compose, expand_sweep
 from nemo_rl.tracking.folder import METRICS, ROLLOUTS
 from tests.support import jobs, local
-from tests.support.logged_runs import accuracy, record, record_evaluation, sample
+from tests.support.logged_runs import accuracy, record, record_chain, record_evaluation, sample
 
 HOSTILE = "<script>alert(1)<&>\"'[red]\x1b[2J"
 
@@ -189,9 +189,54 @@ def test_training_runs_show_their_last_validation_and_no_earlier_result(capsys):
     print_results([grpo, sft, record("new", {}, [])])
     assert rows_of(capsys.readouterr().out) == {
         "grpo": {"step": "2", "math": "50.0% ± 3.0", "judged": "-", "overall": "50.0% ± 3.0"},
-        "sft": {"step": "9", "math": "loss 1.250", "judged": "-", "overall": "loss 1.500"},
-        "new": {"step": "-", "math": "-", "judged": "-", "overall": "-"},
+        "sft": {"step": "9", "math": "1.250"},
     }
+
+
+def test_a_chain_and_its_evaluations_have_short_tables_that_keep_unlike_measures_apart(tmp_path, capsys):
+    record_chain(tmp_path / "results")
+    assert main(["compare", "results/sft", "results/dpo", "results/grpo", "results/eval_1"]) == 0
+    output = capsys.readouterr().out
+    tables = {
+        block.split("  ")[0]: rows_of(block) for block in output.split("\n\n") if block.startswith(("Res", "Met"))
+    }
+    assert tables == {
+        "Metrics of evaluations": {"eval of results/sft": {"pass@4": "0.5"}, "eval of results/grpo": {"pass@4": "0.5"}},
+        "Results: loss": {"sft": {"step": "2", "chats": "1.500"}},
+        "Results: pair accuracy": {"dpo": {"step": "2", "pairs": "90.0%"}},
+        "Results: accuracy": {
+            "grpo": {"step": "2", "math": "40.0% ± 3.0"},
+            "eval of results/sft": {"step": "-", "math": "20.0% ± 3.0"},
+            "eval of results/grpo": {"step": "-", "math": "40.0% ± 3.0"},
+        },
+    }
+    assert re.search(r"validation/accuracy +0.4\n  validation/accuracy \(pairs\) +0.9\n", output)
+    keys = output.partition("Keys that differ")[2].partition("Metrics of")[0]
+    assert set(re.findall(r"(?m)^  (\w+\.\S+)", keys)) == {"policy.model_name", "data.train", "data.validation"}
+    assert "eval_1" not in output and "Keys of evaluations" not in output and len(output.splitlines()) < 50
+
+
+def test_evaluations_differ_only_by_keys_that_they_read():
+    def evaluations(*data):
+        for number, section in enumerate(data):
+            config = {
+                "policy": {"max_grad_norm": number},
+                "grpo": {"seed": number, "val_period": number},
+                "data": section,
+            }
+            record(f"{len(data)}/eval_1/{number}", config, [{"step": 0}], [sample(0, decoding="greedy")])
+        return set(differing_keys(open_runs([str(len(data))])))
+
+    named = [{"name": "test"}]
+    assert evaluations(*({"train": {"data_path": path}, "validation": named} for path in "ab")) == {"grpo.seed"}
+    held_out = [{"train": {"data_path": path, "split_validation_size": 4}, "validation": named} for path in "abc"]
+    assert evaluations(*held_out) == {"grpo.seed", "data.train.data_path"}
+
+
+def test_a_key_that_was_given_to_one_run_alone_differs():
+    plain, decayed = ({"optimizer": {"kwargs": {"lr": 1} | extra}} for extra in ({}, {"weight_decay": 0.1}))
+    runs = sweep_of({"sft": {"seed": 1}, "policy": plain}, {"dpo": {"seed": 1}, "policy": decayed})
+    assert differing_keys(runs) == {"policy.optimizer.kwargs.weight_decay": ["", "0.1"]}
 
 
 def sweep_of(*configs):

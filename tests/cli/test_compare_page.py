@@ -9,7 +9,7 @@ import pytest
 
 from nemo_rl.cli import main
 from nemo_rl.tracking.folder import METRICS
-from tests.support.logged_runs import accuracy, record, record_evaluation, sample
+from tests.support.logged_runs import accuracy, record, record_chain, record_evaluation, sample
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs the program chromium")]
@@ -193,3 +193,22 @@ def test_evaluations_are_bars(browser, tmp_path):
         plot = chart(page, "validation/math/accuracy")
         assert plot.locator(".bars .point").count() == 2
         assert hover(plot, 1, 0.5)[1] == {"tuned": ["0.75"], "base": ["0.25"]}
+
+
+def test_the_overview_of_a_chain_has_each_set_and_keeps_pair_accuracy_apart(browser, tmp_path):
+    record_chain(tmp_path)
+    with compared(browser, tmp_path) as page:
+        assert page.locator("#overview .chart h3").all_text_contents() == [
+            *("Validation accuracy", "Validation pair accuracy"),
+            *("Validation pair accuracy: pairs", "Validation accuracy: math"),
+            *("Validation loss of SFT", "Validation loss of SFT: chats", "Validation loss"),
+        ]
+        labels = page.locator("#runs .label").all_text_contents()
+        assert set(page.locator("main .label").all_text_contents()) == set(labels)
+        for number, expected in enumerate([{"grpo", "eval of results/sft", "eval of results/grpo"}, {"dpo"}]):
+            plot = page.locator("#overview .plot").nth(number)
+            plot.scroll_into_view_if_needed()
+            settle(page)
+            assert {labels[trace["run"]] for trace in traces(plot)} == expected
+        assert page.locator(".phases .label").all_text_contents() == ["dpo", "grpo", "sft"]
+        assert page.locator(".phases").evaluate("list => list.scrollHeight <= list.clientHeight")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.cli.compare.runs import Curve, LoggedRun, metric_names
-from nemo_rl.cli.compare.summary import MAIN_METRICS, all_custom_metrics
-from nemo_rl.tracking.set_metrics import set_names, set_of
+from nemo_rl.cli.compare.runs import Curve, LoggedRun, metric_names, split_by_meaning
+from nemo_rl.cli.compare.summary import MAIN_METRICS, all_custom_metrics, metric_label
+from nemo_rl.tracking.set_metrics import MEASURES, PAIR_ACCURACY, set_names, set_of
 
 _SAVED_BY_PACKING = "Tokens saved by packing (%)"
 
@@ -36,7 +36,7 @@ class PackedCurves:
 class Charts:
     """All that the page plots."""
 
-    overview: list[Chart]  # the main metrics, which are in their groups too
+    overview: list[Chart]  # the main metrics and each validation set's result, which are in their groups too
     groups: dict[str, list[Chart]]  # every logged metric, by the heading of its group
     data: list[PackedCurves]
 
@@ -44,11 +44,18 @@ class Charts:
 def charts_of(runs: Sequence[LoggedRun]) -> Charts:
     """Make a chart of every metric that any run has logged. The charts are grouped by data set, or else by prefix."""
     logged = metric_names(runs)
-    data = [_pack([run.curve(metric) for run in runs]) for metric in logged]
-    index_of = {metric: index for index, metric in enumerate(logged)}
+    data: list[PackedCurves] = []
+    indices: dict[str, dict[bool, int]] = {metric: {} for metric in logged}  # in `data`, as `split_by_meaning` splits
+    for metric in logged:
+        for is_pair_accuracy, curves in split_by_meaning(runs, metric).items():
+            indices[metric][is_pair_accuracy] = len(data)
+            data.append(_pack(curves))
 
-    titles = MAIN_METRICS | {metric: metric for metric in all_custom_metrics(logged)}
-    overview = [Chart(title, metric, index_of[metric]) for metric, title in titles.items() if metric in index_of]
+    overview = []
+    for metric, title in _overview_titles(runs, logged).items():
+        for is_pair_accuracy, index in indices.get(metric, {}).items():
+            shown_title = title.replace("accuracy", PAIR_ACCURACY, 1) if is_pair_accuracy else title
+            overview.append(Chart(shown_title, metric, index))
     savings = [_percent_saved_by_packing(run) for run in runs]
     if any(len(curve.steps) for curve in savings):
         overview.append(Chart(_SAVED_BY_PACKING, "", len(data)))
@@ -60,8 +67,24 @@ def charts_of(runs: Sequence[LoggedRun]) -> Charts:
         prefix = metric.partition("/")[0] if "/" in metric else "other"
         set_name = set_of(metric, sets)
         heading = prefix if set_name is None else sets[set_name]
-        groups.setdefault(heading, []).append(Chart(metric, metric, index_of[metric]))
+        for is_pair_accuracy, index in indices[metric].items():
+            groups.setdefault(heading, []).append(Chart(metric_label(metric, is_pair_accuracy), metric, index))
     return Charts(overview, {heading: group for heading, group in groups.items() if group}, data)
+
+
+def _overview_titles(runs: Sequence[LoggedRun], logged: Sequence[str]) -> dict[str, str]:
+    """The titles of the overview, by metric. Each validation set's chart follows that of the overall metric."""
+    titles_by_measure: dict[str, dict[str, str]] = {f"validation/{measure}": {} for measure in MEASURES}
+    for run in runs:
+        for name in set_names(run.curves, "validation"):
+            if measure := next((each for each in MEASURES if f"validation/{name}/{each}" in run.curves), None):
+                overall = f"validation/{measure}"
+                titles_by_measure[overall][f"validation/{name}/{measure}"] = f"{MAIN_METRICS[overall]}: {name}"
+
+    titles = {}
+    for metric, title in MAIN_METRICS.items():
+        titles |= {metric: title} | titles_by_measure.get(metric, {})
+    return titles | {metric: metric for metric in all_custom_metrics(logged)}
 
 
 def _percent_saved_by_packing(run: LoggedRun) -> Curve:

@@ -20,15 +20,23 @@ _VAGUE_NAMES = ("enabled", "name", "model", "dim", "alpha")  # a label has these
 def differing_keys(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
     """For each config key that differs between the runs, each run's value as JSON, or "" if it lacks the key.
 
-    A run takes no part in comparing the keys of a section that it lacks, as a GRPO run lacks `sft`. A key that one run
-    lacks and another leaves null does not differ.
+    A run takes no part in comparing the keys that its algorithm lacks, as SFT lacks `policy.generation`, or the keys of
+    a data set that it lacks. A key that one run lacks and another leaves null does not differ.
     """
-    sections_by_run = [{key.partition(".")[0] for key in run.config} for run in runs]
+    algorithms = [run.sections for run in runs]
+    sets_by_run = [run.set_prefixes() for run in runs]
+    all_sets = set[str]().union(*sets_by_run)
     table = {}
     for key in dict.fromkeys(key for run in runs for key in run.config):
-        section = key.partition(".")[0]
         cells = [_value_as_json(run, key) for run in runs]
-        compared = {cell or "null" for cell, has in zip(cells, sections_by_run, strict=True) if section in has}
+        having_key = {algorithm for algorithm, cell in zip(algorithms, cells, strict=True) if cell}
+        owning_sets = {prefix for prefix in all_sets if key.startswith(prefix)}
+        compared = set()
+        for cell, algorithm, sets in zip(cells, algorithms, sets_by_run, strict=True):
+            # Every algorithm takes any key under `kwargs`, but stores only those that were given.
+            could_have_key = algorithm in having_key or ("kwargs." in key and key.partition(".")[0] in algorithm)
+            if cell or (could_have_key and owning_sets <= sets):
+                compared.add(cell or "null")
         if len(compared) > 1 and key not in _LOCATION_KEYS:
             table[key] = cells
     return table
@@ -38,7 +46,8 @@ def label_parts(runs: Sequence[LoggedRun]) -> list[list[str]]:
     """For each run, the parts of a label that no other run has, such as `["lr=1e-05", "seed=2"]`.
 
     An evaluation is labelled by its model, a sweep's job by the keys that differ within the sweep, and any other run by
-    its name. Evaluations and other runs get the keys that differ between them too, the latter only if those are few.
+    its name. Evaluations and other runs get the keys that differ between them too, the latter only if those are few
+    and the algorithm is the same. Beside training runs, an evaluation's label begins with "eval of".
     """
     peers = defaultdict[Path | str, list[LoggedRun]](list)
     for run in runs:
@@ -52,9 +61,12 @@ def label_parts(runs: Sequence[LoggedRun]) -> list[list[str]]:
             keys.pop(MODEL_KEY, None)
             openings = [[str(run.config.get(MODEL_KEY, run.name))] for run in group]
             settings = _settings(keys, known=[opening[0] for opening in openings])
+            if len(peers) > 1:
+                openings = [[f"eval of {model}"] for (model,) in openings]
         elif kind == "others":
             openings = [[run.name] for run in group]
-            settings = _settings(keys, known=[run.name for run in group])
+            is_one_algorithm = len({run.sections for run in group if run.config}) <= 1
+            settings = _settings(keys if is_one_algorithm else {}, known=[run.name for run in group])
         else:
             openings = [[run.name] if len(peers) > 1 or not keys else [] for run in group]
             settings = _settings(keys, known=[""] * len(group))

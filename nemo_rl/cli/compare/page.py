@@ -11,17 +11,18 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from nemo_rl.base.streams import printable
 from nemo_rl.cli.compare.charts import charts_of
 from nemo_rl.cli.compare.labels import labels
-from nemo_rl.cli.compare.results import ResultsTable
+from nemo_rl.cli.compare.results import Results
 from nemo_rl.cli.compare.runs import LoggedRun
 from nemo_rl.cli.compare.samples import ShownSample, shown_samples
-from nemo_rl.cli.compare.summary import Table, seconds_per_phase
+from nemo_rl.cli.compare.summary import seconds_per_phase
+from nemo_rl.cli.compare.tables import Table
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import ROLLOUTS, VALIDATION
 
 _FOLDER = Path(__file__).parent
 
 
-def render(runs: Sequence[LoggedRun], final_metrics: Table, keys: Table, results: ResultsTable | None) -> str:
+def render(runs: Sequence[LoggedRun], tables: Sequence[Table], results: Results) -> str:
     """Return the whole page, which loads nothing else.
 
     Raises:
@@ -35,12 +36,11 @@ def render(runs: Sequence[LoggedRun], final_metrics: Table, keys: Table, results
         runs=runs,
         labels=labels(runs),
         results=results,
-        final_metrics=final_metrics,
-        keys=keys,
+        tables=tables,
         charts=charts_of(runs),
         last_step=max(run.last_step or 0 for run in runs),
         phases=phases,
-        longest_step=max(sum(seconds.values()) for seconds in phases) or 1,
+        longest_step=max((sum(seconds.values()) for seconds in phases.values()), default=0) or 1,
         samples=[_samples_by_heading(run) for run in runs],
         scripts=scripts,
         # The page's Content-Security-Policy lets only these scripts run.

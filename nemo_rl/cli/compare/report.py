@@ -5,10 +5,10 @@ from pathlib import Path
 
 from nemo_rl.base.streams import printable
 from nemo_rl.cli.compare import page, summary
-from nemo_rl.cli.compare.labels import differing_keys, label_parts, labels
-from nemo_rl.cli.compare.results import results_table
+from nemo_rl.cli.compare.labels import differing_keys
+from nemo_rl.cli.compare.results import results_of
 from nemo_rl.cli.compare.runs import open_runs
-from nemo_rl.cli.compare.text_table import print_table
+from nemo_rl.cli.compare.tables import print_tables
 from nemo_rl.errors import UserError, first_line
 
 # Every page that this command writes has this tag near its start. A file without the tag is never overwritten.
@@ -22,27 +22,18 @@ def compare(names: Sequence[str], out: str) -> None:
         UserError: A run cannot be read, or `out` cannot be written or is a file that this command did not write.
     """
     runs = open_runs(names)
-    final_metrics = summary.final_metrics(runs)
-    keys = differing_keys(runs)
-    results = results_table(runs)
-
-    headings = []
-    for run, parts in zip(runs, label_parts(runs), strict=True):
-        settings = [] if run.is_evaluation else [part for part in parts if part != run.name]
-        headings.append([*settings, run.name])
-    print_table("Final metrics", headings, list(final_metrics.items()))
-    if keys:
-        print_table("Keys that differ", [[run.name] for run in runs], list(keys.items()))
-    elif len(runs) > 1:
+    tables = summary.summary_tables(runs)
+    results = results_of(runs)
+    print_tables(tables, runs)
+    if len(runs) > 1 and not differing_keys(runs):
         print("No keys differ.\n")
-    if results:
-        results.print(labels(runs))
+    results.print(runs)
 
     path = Path(out).expanduser()
     try:
         if _is_another_file(path):
             raise UserError(f"{printable(out)} exists and is not a page of this command. Give another with --out.")
-        html = page.render(runs, final_metrics, keys, results)
+        html = page.render(runs, tables, results)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(html, "utf-8", errors="backslashreplace")
     except OSError as error:

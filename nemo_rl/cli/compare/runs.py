@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,11 @@ from nemo_rl.tracking.folder import MARKER, METRICS, ROLLOUTS, earlier_config, r
 
 _EVALUATION_PREFIX = "eval_"  # of the name of an evaluation's folder
 _KEYS_WITH_SETS = ("data.train", "data.validation")
+# An evaluation stores the whole config of a training job, but reads only these keys.
+_EVALUATION_KEYS = re.compile(
+    r"(data|env|cluster)\..*|policy\.(model_name|precision|max_total_sequence_length|(tokenizer|generation)\..*)"
+    r"|\w+\.(seed|max_val_samples|max_rollout_turns|num_(val_)?generations_per_prompt)"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,11 @@ class Curve:
     def finite_values(self) -> NDArray[np.float64]:
         """The values without the gaps."""
         return self.values[~np.isnan(self.values)]
+
+    def final(self) -> float | None:
+        """The last finite value, if there is any."""
+        values = self.finite_values()
+        return float(values[-1]) if len(values) else None
 
 
 _NO_CURVE = Curve(np.empty(0), np.empty(0))
@@ -49,14 +60,24 @@ class LoggedRun:
     last_step: int | None  # None until a step is logged
     is_evaluation: bool
 
+    @property
+    def sections(self) -> frozenset[str]:
+        """The top-level keys of the config. Two runs of one algorithm have the same."""
+        return frozenset(key.partition(".")[0] for key in self.config)
+
+    @property
+    def ranks_pairs(self) -> bool:
+        """Whether the run trains on preference pairs, so that its accuracy is that of ranking them."""
+        return "data.chosen_key" in self.config or bool(self.sections & {"dpo", "rm"})
+
+    def set_prefixes(self) -> set[str]:
+        """How the config keys of each named data set begin, such as `data.train.math.`."""
+        lists = [key for key in _KEYS_WITH_SETS if isinstance(self.config.get(key), list)]
+        return {f"{key}.{name}." for key in lists for name in self.config[key]}
+
     def curve(self, metric: str) -> Curve:
         """The metric's curve, which is empty if the run has not logged the metric."""
         return self.curves.get(metric, _NO_CURVE)
-
-    def final(self, metric: str) -> float | None:
-        """The metric's last finite value, if it has any."""
-        values = self.curve(metric).finite_values()
-        return float(values[-1]) if len(values) else None
 
 
 def open_runs(names: Sequence[str]) -> list[LoggedRun]:
@@ -76,6 +97,20 @@ def open_runs(names: Sequence[str]) -> list[LoggedRun]:
 def metric_names(runs: Sequence[LoggedRun]) -> list[str]:
     """Every metric that any of the runs has logged, in order of first appearance."""
     return list(dict.fromkeys(metric for run in runs for metric in run.curves))
+
+
+def split_by_meaning(runs: Sequence[LoggedRun], metric: str) -> dict[bool, list[Curve]]:
+    """A curve of the metric for each run, under True if it is a pair accuracy, and otherwise under False.
+
+    Ranking pairs and solving problems are both logged as `accuracy`, but do not belong in one chart or row. A run's
+    curve is empty under the other key, and a key that no run has logged is left out.
+    """
+    is_accuracy = metric.endswith("/accuracy")
+    split: dict[bool, list[Curve]] = {}
+    for number, run in enumerate(runs):
+        if metric in run.curves:
+            split.setdefault(is_accuracy and run.ranks_pairs, [_NO_CURVE] * len(runs))[number] = run.curves[metric]
+    return dict(sorted(split.items()))
 
 
 def _find_runs(name: str) -> list[Path]:
@@ -120,7 +155,26 @@ def _open_run(folder: Path, name: str) -> LoggedRun:
         is_evaluation = False
     steps = curves.pop("step", _NO_CURVE).steps
     last_step = int(steps[-1]) if len(steps) else None
-    return LoggedRun(name, folder, dict(_dotted_with_sets(config)), curves, last_step, is_evaluation)
+    keys = dict(_dotted_with_sets(config))
+    return LoggedRun(
+        name, folder, _used_by_evaluation(keys) if is_evaluation else keys, curves, last_step, is_evaluation
+    )
+
+
+def _used_by_evaluation(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that an evaluation reads. It reads `data.train` if that supplies validation rows or their settings."""
+    training, validation = (config.get(key) for key in _KEYS_WITH_SETS)
+    training_names = training if isinstance(training, list) else [config.get("data.train.name")]
+    uses_training_sets = (
+        not isinstance(validation, list)
+        or any(name in validation for name in training_names)
+        or any(value for key, value in config.items() if key.endswith(".split_validation_size"))
+    )
+    return {
+        key: value
+        for key, value in config.items()
+        if _EVALUATION_KEYS.fullmatch(key) and (uses_training_sets or not key.startswith("data.train"))
+    }
 
 
 def _as_curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:

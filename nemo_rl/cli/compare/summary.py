@@ -1,15 +1,15 @@
-"""The numbers that sum a run up in `nemo-rl compare`: its final metrics, and the time of each phase of a step.
+"""The numbers that sum a run up in `nemo-rl compare`: its final metrics, its keys, and the time of each phase.
 
 It knows no algorithm. It has the main standard metrics, and all custom metrics, that the runs have logged.
 """
 
 from collections.abc import Sequence
 
-from nemo_rl.cli.compare.runs import LoggedRun, metric_names
+from nemo_rl.cli.compare.labels import MODEL_KEY, differing_keys
+from nemo_rl.cli.compare.runs import LoggedRun, metric_names, split_by_meaning
+from nemo_rl.cli.compare.tables import Table
 from nemo_rl.tracking.metrics import STEP_TIME, TIMING_PREFIX, TOKENS_PER_SECOND
 from nemo_rl.tracking.set_metrics import overall_custom_metrics, set_names
-
-type Table = dict[str, list[str]]  # by the label of a row, a cell for each run
 
 MAIN_METRICS = {
     "train/reward": "Reward",
@@ -17,7 +17,7 @@ MAIN_METRICS = {
     "validation/reward": "Validation reward",
     "train/turns_per_sample": "Turns an episode",
     "train/loss": "Loss",
-    "validation/val_loss": "Validation loss",
+    "validation/val_loss": "Validation loss of SFT",
     "validation/loss": "Validation loss",
     "train/accuracy": "Training accuracy",
     "train/token_mult_prob_error": "Generator drift (1 is none)",
@@ -37,16 +37,42 @@ _PHASE_LABELS = {
 _OVERLAPPING_TIMINGS = ("total_step_time", "waiting_for_rollouts", "waiting_for_oldest", "generator_idle")
 
 
-def final_metrics(runs: Sequence[LoggedRun]) -> Table:
+def summary_tables(runs: Sequence[LoggedRun]) -> list[Table]:
+    """The final metrics and the differing keys, first of the training runs and then of the evaluations."""
+    tables = []
+    if training := {number: run for number, run in enumerate(runs) if not run.is_evaluation}:
+        group = list(training.values())
+        for title, fields in (("Final metrics", _final_metrics(group)), ("Keys that differ", differing_keys(group))):
+            tables.append(Table(title, list(training), list(fields.items()), runs_are_rows=False))
+    if evaluations := {number: run for number, run in enumerate(runs) if run.is_evaluation}:
+        group = list(evaluations.values())
+        # The label has the model, and the table of results has the accuracy and the names of the sets.
+        shown_elsewhere = (MODEL_KEY, "step", "validation/accuracy", "data.validation")
+        for title, fields in (
+            ("Metrics of evaluations", _final_metrics(group)),
+            ("Keys of evaluations that differ", differing_keys(group)),
+        ):
+            kept = [(name.removeprefix("validation/"), fields[name]) for name in fields if name not in shown_elsewhere]
+            tables.append(Table(title, list(evaluations), kept, runs_are_rows=True))
+    return [table for table in tables if table.fields]
+
+
+def metric_label(metric: str, is_pair_accuracy: bool) -> str:
+    """What a row or a chart of the metric is called."""
+    return f"{metric} (pairs)" if is_pair_accuracy else metric
+
+
+def _final_metrics(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
     """The last value of each metric that is shown, and the totals of the counts of failures."""
     table = {"step": ["none yet" if run.last_step is None else f"{run.last_step:,}" for run in runs]}
     logged = metric_names(runs)
     breakdowns = [f"train/{name}/reward" for name in set_names(logged, "train")]
     breakdowns += [name for name in logged if name.startswith(("train/rewards/", "validation/pass@"))]
     for metric in (*MAIN_METRICS, *breakdowns, *all_custom_metrics(logged), TOKENS_PER_SECOND):
-        values = [run.final(metric) for run in runs]
-        if any(value is not None for value in values):
-            table[metric] = ["" if value is None else format_number(value) for value in values]
+        for is_pair_accuracy, curves in split_by_meaning(runs, metric).items():
+            cells = ["" if (value := curve.final()) is None else format_number(value) for curve in curves]
+            if any(cells):
+                table[metric_label(metric, is_pair_accuracy)] = cells
     for metric in ("train/reward_failures", "validation/reward_failures", "train/tool_failures"):
         totals = [run.curve(metric).finite_values().sum() for run in runs]
         if any(totals):
@@ -59,8 +85,8 @@ def all_custom_metrics(logged: Sequence[str]) -> list[str]:
     return overall_custom_metrics(logged, "train") + overall_custom_metrics(logged, "validation")
 
 
-def seconds_per_phase(runs: Sequence[LoggedRun]) -> list[dict[str, float]]:
-    """For each run, the mean seconds of each phase that any run has timed, by the phase's label."""
+def seconds_per_phase(runs: Sequence[LoggedRun]) -> dict[int, dict[str, float]]:
+    """By the number of each run that has timed a step: the mean seconds of each phase, by the phase's label."""
     timed = [name.removeprefix(TIMING_PREFIX) for name in metric_names(runs) if name.startswith(TIMING_PREFIX)]
     phases = [phase for phase in _PHASE_LABELS if phase in timed]
     phases += [phase for phase in timed if phase not in _PHASE_LABELS and phase not in _OVERLAPPING_TIMINGS]
@@ -69,7 +95,11 @@ def seconds_per_phase(runs: Sequence[LoggedRun]) -> list[dict[str, float]]:
         seconds = run.curve(TIMING_PREFIX + phase).finite_values()
         return float(seconds.mean()) if len(seconds) else 0.0
 
-    return [{_PHASE_LABELS.get(phase, phase): mean_seconds(run, phase) for phase in phases} for run in runs]
+    return {
+        number: {_PHASE_LABELS.get(phase, phase): mean_seconds(run, phase) for phase in phases}
+        for number, run in enumerate(runs)
+        if any(TIMING_PREFIX + phase in run.curves for phase in phases)
+    }
 
 
 def format_number(value: float) -> str:
