@@ -81,7 +81,7 @@ def _overview_titles(runs: Sequence[LoggedRun], logged: Sequence[str]) -> dict[s
                 overall = f"validation/{measure}"
                 titles_by_measure[overall][f"validation/{name}/{measure}"] = f"{MAIN_METRICS[overall]}: {name}"
 
-    titles = {}
+    titles: dict[str, str] = {}
     for metric, title in MAIN_METRICS.items():
         titles |= {metric: title} | titles_by_measure.get(metric, {})
     return titles | {metric: metric for metric in all_custom_metrics(logged)}
