@@ -73,6 +73,11 @@ class Terminal:
             self._validation.update(metrics["step"], metrics)
             self._update_set_results(metrics["step"], metrics)
 
+    def forget_validation(self) -> None:
+        """Leave the validations so far out of the final summary, because later ones measure something else."""
+        self._validation = _Headline("validation")
+        self._set_results = {}
+
     def start(self) -> None:
         """Show the progress bar, if there is one."""
         if self._has_bar:
