@@ -16,6 +16,8 @@ RUN_CREDENTIALS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "RAY_A
 # In characters. A shorter value, such as the EMPTY that local servers take as their key, would match ordinary text.
 SHORTEST_SECRET = 8
 
+# It lists the variables that `register_secret` was given. Being a variable itself, it reaches the run's processes.
+_REGISTERED_NAMES = "NEMO_RL_REDACTED_VARIABLES"
 _SECRET_NAME = re.compile(r"(?i)SECRET|PASSW|(?:API|ACCESS|PRIVATE)_?KEY|(?:^|_)TOKEN(?:_|$)")
 # A variable with such a name may be a plain setting, as in INPUT_KEY=question. It counts as a secret only if its
 # value looks generated, that is, if it does not consist of plain words.
@@ -26,6 +28,12 @@ _PATH_NAME = re.compile(r"(?i)_(?:PATH|FILE|DIR|SOCK)$")
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:]*:[^/\s]+@")
 _PLACEHOLDER = re.compile(r"<redacted:(\w+)>")
+
+
+def register_secret(name: str) -> None:
+    """Treat a variable as secret whatever its name is, in this process and in those that it starts from now on."""
+    names = {*os.environ.get(_REGISTERED_NAMES, "").split(), name}
+    os.environ[_REGISTERED_NAMES] = " ".join(sorted(names))
 
 
 def redacted(value: Any, objects_as_text: bool = False) -> Any:
@@ -66,9 +74,10 @@ def _text_redactor(environment: tuple[tuple[str, str], ...]) -> Callable[[str], 
     The cache is keyed by the environment, so the search runs once, and again only when a variable changes. Users' code
     may set a secret at any time, for example with `load_dotenv()`.
     """
+    registered = dict(environment).get(_REGISTERED_NAMES, "").split()
     name_by_secret: dict[str, str] = {}
     for name, value in sorted(environment):
-        if _is_secret(name, value.strip()):
+        if _is_secret(name, value.strip(), is_registered=name in registered):
             name_by_secret.setdefault(value.strip(), name)
     if not name_by_secret:
         return None
@@ -81,8 +90,12 @@ def _text_redactor(environment: tuple[tuple[str, str], ...]) -> Callable[[str], 
     return redact_text
 
 
-def _is_secret(name: str, value: str) -> bool:
-    if len(value) < SHORTEST_SECRET or _PATH_NAME.search(name) or _SPECIAL_TOKEN.fullmatch(value):
+def _is_secret(name: str, value: str, is_registered: bool) -> bool:
+    if len(value) < SHORTEST_SECRET:
+        return False
+    if is_registered:
+        return True
+    if _PATH_NAME.search(name) or _SPECIAL_TOKEN.fullmatch(value):
         return False
     if _SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value):
         return True

@@ -10,7 +10,7 @@ import pickle
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
@@ -110,19 +110,22 @@ class EpisodeProcesses:
     Args:
         config: The `env` section, which names the code.
         objects: The code that was given as Python objects, by its names in `config`.
+        judge_key_variables: The variables that have the keys of the job's judges.
 
     Raises:
         UserError: The code cannot be imported or copied, or has the wrong signature.
     """
 
-    def __init__(self, config: EnvConfig, objects: Mapping[str, Callable[..., Any]] = {}) -> None:
+    def __init__(
+        self, config: EnvConfig, objects: Mapping[str, Callable[..., Any]], judge_key_variables: Collection[str]
+    ) -> None:
         self._what = " and ".join(f"env.{key}" for key in config.program)
         payload = pickled(f"The code of {self._what}", list(objects.values()), copy_imports=False)
         self._code = config.program, list(objects), payload
         self._digests = {name: object_digest(code) for name, code in objects.items()}
         self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
         # The run's credentials are withheld, because a tool may show its environment variables to the model.
-        self._withheld_variables = set(RUN_CREDENTIALS) - set(config.pass_variables)
+        self._withheld_variables = {*RUN_CREDENTIALS, *judge_key_variables} - set(config.pass_variables)
         self._episode_numbers = count()
         self._lock = threading.Lock()
         self._server = self._start_server()

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from nemo_rl.base.secrets import register_secret
 from nemo_rl.base.streams import say
 from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
@@ -11,6 +12,7 @@ from nemo_rl.envs.agent import Agent
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.dialogue import Dialogue
 from nemo_rl.envs.endpoint import Endpoint
+from nemo_rl.envs.names import JUDGE
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program import Description
 from nemo_rl.envs.single_turn import SingleTurn
@@ -58,6 +60,11 @@ class Environments:
         self._setups: dict[tuple[str, int, int, int], EpisodeSetup] = {}  # by the env section and the limits
         self._processes: dict[str, EpisodeProcesses] = {}  # by the code that they run
         self._endpoints: dict[tuple[str, int], Endpoint] = {}  # by host and port
+        # The key of one set's judge is withheld from the episodes of every set.
+        judges = [settings.env.judge for settings in job.rollout_settings if JUDGE in settings.env.functions]
+        self._judge_key_variables = {judge.key_variable for judge in judges if judge.key_variable}
+        for variable in self._judge_key_variables:
+            register_secret(variable)
 
     def setup_of(self, settings: RolloutSettings) -> EpisodeSetup:
         model, env = self._model, settings.env
@@ -106,7 +113,8 @@ class Environments:
         if key not in self._processes:
             names = {name for names in env.program.values() for name in names}
             objects = {name: code for name, code in self._objects.items() if name in names}
-            self._processes[key] = self._stack.enter_context(closing(EpisodeProcesses(env, objects)))
+            processes = EpisodeProcesses(env, objects, self._judge_key_variables)
+            self._processes[key] = self._stack.enter_context(closing(processes))
         return self._processes[key]
 
     def _endpoint_of(self, env: EnvConfig) -> Endpoint:

@@ -1,18 +1,18 @@
 """The reward `code`: 1 if the completion's last Python block passes the row's tests in a sandbox, and otherwise 0."""
 
-import re
-import textwrap
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.chat.reasoning import reasoning_spans
-from nemo_rl.envs.rewards.code_tests import TestPlan, UnusableTests, plan_tests
+from nemo_rl.envs.rewards.code_blocks import last_python_block
+from nemo_rl.envs.rewards.code_syntax import UnusableTests
+from nemo_rl.envs.rewards.code_tests import TestPlan, plan_tests
 from nemo_rl.envs.rewards.config import CodeConfig
 from nemo_rl.envs.rewards.functions import Outcome
 from nemo_rl.envs.rewards.process import REMOTE_EXTRA_SECONDS, Place, RemoteObject
@@ -24,10 +24,6 @@ from nemo_rl.rollouts.scores import Call, storable
 
 DETAIL = "code_result"  # the key of a sample's details that has the reason for its reward
 
-_PYTHON_TAGS = ("python", "python3", "py", "py3")
-# A fence may open after other text on its line, but a sentence that only mentions one goes on after it.
-_OPENING_FENCE = re.compile(r"(?<![`~])(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<tag>[\w+#.-]*+)(?:[ :]\w*+[=.]\S++)?\s*+$")
-_FENCED = r"```(?s:.*?)```"
 _REMOTE_ATTEMPTS = 3
 
 
@@ -57,8 +53,13 @@ class CodeReward:
         try:
             plan = plan_tests(call.columns, self._tests_key)
         except UnusableTests as error:
-            return [finished(Outcome(Failure(f"got a row that {error}", "unusable tests"))) for _ in call.texts]
-        return [self._threads.submit(partial(self._score, call.opened + text, plan, call.seed)) for text in call.texts]
+            return [finished(_unusable(str(error))) for _ in call.texts]
+        verdict_on = partial(self._verdict, plan=plan, seed=call.seed, limits=self._limits)
+        verdict_on_nothing = cache(partial(verdict_on, ""))  # the group's completions share it
+        return [
+            self._threads.submit(partial(self._score, call.opened + text, verdict_on, verdict_on_nothing))
+            for text in call.texts
+        ]
 
     def close(self) -> None:
         self._closed.set()
@@ -72,14 +73,18 @@ class CodeReward:
         if verdict != PASSED:
             raise UserError(f"In the sandbox, a correct program {verdict}. Check the limits in env.code.")
 
-    def _score(self, completion: str, plan: TestPlan, seed: int) -> Outcome:
+    def _score(
+        self, completion: str, verdict_on: Callable[[str], str], verdict_on_nothing: Callable[[], str]
+    ) -> Outcome:
         if self._closed.is_set():
             raise InterruptedError("the rewards are closed")
         program = last_python_block(completion)
         if program is None:
             verdict = "failed: the reply has no Python block"
         else:
-            verdict = self._verdict(program, plan, seed, self._limits)
+            verdict = verdict_on(program)
+        if verdict == PASSED and verdict_on_nothing() == PASSED:
+            return _unusable(f"has tests in {self._tests_key!r} that an empty program passes. Correct them")
         return Outcome(float(verdict == PASSED), {DETAIL: storable(verdict)})
 
     def _verdict(self, program: str, plan: TestPlan, seed: int, limits: Limits) -> str:
@@ -112,6 +117,10 @@ class CodeReward:
         raise UserError(f"env.reward=code lost its node {_REMOTE_ATTEMPTS} times in a row. Check the cluster.")
 
 
+def _unusable(reason: str) -> Outcome:
+    return Outcome(Failure(f"got a row that {reason}", "unusable tests"))
+
+
 class _SandboxHost:
     """Runs sandboxes on another node."""
 
@@ -120,33 +129,3 @@ class _SandboxHost:
             return run_in_sandbox(program, limits, tests=tests)
         except UserError as error:
             return error
-
-
-def last_python_block(completion: str) -> str | None:
-    """Return the last block outside the reasoning that is marked as Python, or else the last one with no language.
-
-    An unmarked block after a Python block usually shows its output. A block that is never closed ends with the text.
-    """
-    reply = completion.replace("\r\n", "\n")
-    for start, end in reversed(reasoning_spans(reply, _FENCED)):  # a tag inside a block is part of the program
-        reply = f"{reply[:start]}\n{reply[end:]}"
-
-    blocks: list[tuple[str, list[str]]] = []
-    fence = None
-    for line in reply.split("\n"):
-        if fence is None:
-            if opening := _OPENING_FENCE.search(line):
-                fence = opening["fence"]
-                blocks.append((opening["tag"].lower(), []))
-        elif line.lstrip().startswith(fence):
-            fence = None
-        elif line.rstrip().endswith(fence) and "#" not in line:
-            blocks[-1][1].append(line.rstrip().rstrip(fence[0]))
-            fence = None
-        else:
-            blocks[-1][1].append(line)
-
-    programs = [(tag, textwrap.dedent("\n".join(lines))) for tag, lines in blocks if "".join(lines).strip()]
-    marked = [program for tag, program in programs if tag in _PYTHON_TAGS]
-    unmarked = [program for tag, program in programs if not tag]
-    return next(reversed(marked or unmarked), None)

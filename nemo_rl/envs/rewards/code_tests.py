@@ -2,9 +2,10 @@
 
 import ast
 import builtins
+import io
 import json
 import sys
-import textwrap
+import tokenize
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +15,25 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from typing import Any
 
+from nemo_rl.envs.rewards.code_blocks import dedented
+from nemo_rl.envs.rewards.code_repairs import refuse_for_separate_process, repair
+from nemo_rl.envs.rewards.code_syntax import (
+    DEFINITIONS,
+    FILE_NAME,
+    FUNCTIONS,
+    Function,
+    UnusableTests,
+    called_name,
+    can_fail,
+    global_names,
+    is_assertion,
+    reaches,
+    used_names,
+    with_definitions,
+)
+from nemo_rl.envs.rewards.columns import column_value
 from nemo_rl.envs.sandbox.bubblewrap import package_folders
+from nemo_rl.envs.sandbox.inside.tester import RUNNER
 from nemo_rl.envs.sandbox.inside.values import PROGRAM_MODULE
 
 ENTRY_POINT = "entry_point"  # HumanEval's column for the name of the function that `check` is given
@@ -26,91 +45,113 @@ _USUAL_MODULES = {
     **{name: name for name in ("datetime", "decimal", "fractions", "asyncio", "unittest", "pytest", "numpy")},
     "np": "numpy",
 }
-_FILE_NAME = "<tests>"
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-type _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_BUILTINS = {*vars(builtins), "__file__", RUNNER}
+_INDIRECT_USES = {"eval", "exec", "open"}  # with these, tests can use the program and name nothing of it
+_HOOKS = ("setup_module", "teardown_module", "setup_function", "teardown_function", "setUpModule", "tearDownModule")
 
-warnings.filterwarnings("ignore", category=SyntaxWarning, module=_FILE_NAME)  # such as for "\d" in a pattern
+type _Test = Function | ast.ClassDef
 
-
-class UnusableTests(Exception):
-    """A row's tests cannot be run, or would pass whatever the program does. The message follows the row's name."""
+warnings.filterwarnings("ignore", category=SyntaxWarning, module=FILE_NAME)  # such as for "\d" in a pattern
 
 
 @dataclass(frozen=True)
 class TestPlan:
     """What the tester in the sandbox does."""
 
-    source: str  # runs first
-    calls: list[str]  # of the test functions that `source` defines and never calls
-    test_classes: list[str]
+    source: str  # the tests, with calls that run their test functions and classes
     shared_classes: list[str]  # the other classes of the tests, which the program may use
     modules: dict[str, str]  # by the name under which the tests use them without importing them
-    builtins_from_program: list[str]  # for a task whose function is named like a builtin
+    builtins_from_program: list[str]  # for a task whose function is named like a builtin. The program must define one
+    expected_errors: list[str]  # see `Peer`
 
 
 def plan_tests(columns: Mapping[str, Any], tests_key: str) -> TestPlan:
     """Return the plan for a row. Raises `UnusableTests`."""
-    text = _tests_text(columns, tests_key)
+    parts = _parts(columns, tests_key)
     try:
-        tree = _WithoutRunners().visit(ast.parse(text, _FILE_NAME))
-        source = ast.unparse(tree)
-        compile(source, _FILE_NAME, "exec")  # which finds more, such as a `return` outside a function
+        tree = ast.parse("\n".join(parts), FILE_NAME)
+        repair(tree)
+        compile(ast.unparse(tree), FILE_NAME, "exec")  # which finds more, such as a `return` outside a function
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UnusableTests(f"has tests in {tests_key!r} that are not valid Python ({error}). Correct them") from None
     _check_imports(tree)
 
+    entry_point = _entry_point(columns)
+    used, defined = global_names(tree)
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
     test_classes = _test_classes(classes)
-    used_names = _used_names([tree])
-    uncalled = [node for node in tree.body if isinstance(node, _FUNCTIONS) and node.name not in used_names]
-    calls = [call for function in uncalled if (call := _call_of(function, tree, columns.get(ENTRY_POINT)))]
-    parsed_calls = [ast.parse(call) for call in calls]
-    statements = [node for node in tree.body if not isinstance(node, (*_FUNCTIONS, ast.ClassDef))]
-    if not _reaches_an_assertion([*statements, *parsed_calls, *test_classes], tree):
+    functions = [node for node in tree.body if isinstance(node, FUNCTIONS)]
+    test_functions = [node for node in functions if _is_test(node, tree, node.name in used, entry_point)]
+    tests: list[_Test] = [*test_functions, *test_classes]
+    statements = [node for node in tree.body if not isinstance(node, DEFINITIONS)]
+    if not reaches(can_fail, [*statements, *tests], tree):
         raise UnusableTests(
             f"has tests in {tests_key!r} that run no assertion, so any program would pass. Give lines such as "
             "`assert add(1, 2) == 3`"
         )
 
-    undefined = _used_names([tree, *parsed_calls]) - _defined_names(tree)
+    undefined = used - defined
     modules = {name: _USUAL_MODULES[name] for name in sorted(undefined) if _is_used_as_module(name, tree)}
-    from_program = undefined - modules.keys() - vars(builtins).keys()
-    builtins_from_program = _used_names(parsed_calls) & undefined
-    if not (from_program or builtins_from_program or PROGRAM_MODULE in _imported_modules(ast.walk(tree))):
-        builtins_from_program = _innermost_callees(tree) & undefined
+    program_names = undefined - modules.keys() - _BUILTINS
+    for node in classes:
+        if any(isinstance(base, ast.Name) and base.id in program_names for base in node.bases):
+            refuse_for_separate_process(f"derive {node.name} from a class of the program")
+
+    builtins_from_program: set[str] = set()
+    if not any(map(_is_check, test_functions)):  # `check` is handed its function, so its builtins stay what they are
+        uses_program = bool(program_names or undefined & _INDIRECT_USES or _imports_from_program(tree))
+        builtins_from_program = _builtins_under_test(tree, entry_point, uses_program) & undefined
+        if not (uses_program or builtins_from_program):
+            raise UnusableTests(
+                f"has tests in {tests_key!r} that use nothing of the program, so any program would pass. If they "
+                "define the function to test themselves, delete that definition"
+            )
+
+    _add_runner_calls(tree, tests, entry_point, is_list=len(parts) > 1)
     return TestPlan(
-        source=source,
-        calls=calls,
-        test_classes=[node.name for node in test_classes],
+        source=ast.unparse(tree),
         shared_classes=[node.name for node in classes if node not in test_classes],
         modules=modules,
-        builtins_from_program=sorted(builtins_from_program & vars(builtins).keys()),
+        builtins_from_program=sorted(builtins_from_program),
+        expected_errors=sorted(used & {"StopIteration", "SystemExit"}),
     )
 
 
-def _tests_text(columns: Mapping[str, Any], tests_key: str) -> str:
-    tests = columns.get(tests_key)
+def _parts(columns: Mapping[str, Any], tests_key: str) -> list[str]:
+    """Return the row's texts of tests."""
+    tests = column_value(columns, tests_key)
     if tests is None:
         raise UnusableTests(
             f"has no column {tests_key!r} for the reward code; it has {', '.join(map(repr, columns))}. Add the tests, "
             "or name their column in env.code.tests_key"
         )
-    if isinstance(tests, str) and tests.startswith("["):  # a list in a CSV file
-        with suppress(ValueError):
-            tests = json.loads(tests)
+    if isinstance(tests, str) and tests.lstrip().startswith("["):
+        tests = _list_in_a_cell(tests.strip()) or tests
     parts = tests if isinstance(tests, list | tuple) else [tests]
     if not all(isinstance(part, str) for part in parts):
         raise UnusableTests(f"has {tests!r:.80} in {tests_key!r}. Give a text of assertions, or a list of such texts")
-    return "\n".join(textwrap.dedent(part.replace("\r\n", "\n")) for part in parts)
+    return [dedented(part.replace("\r\n", "\n")) for part in parts]
 
 
-class _WithoutRunners(ast.NodeTransformer):
-    """Removes `unittest.main()` and `pytest.main()`. The tester runs the tests itself."""
+def _list_in_a_cell(text: str) -> list[Any] | None:
+    """Read a list that a CSV file has as JSON, or as Python or NumPy prints it. None if the text is no such list."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        ast.literal_eval(text)
+        # NumPy writes no commas, so Python would join the strings. They are therefore read one by one.
+        tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+        return [ast.literal_eval(token.string) for token in tokens if token.type == tokenize.STRING]
+    return None
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_runner = isinstance(node.func, ast.Attribute) and ast.unparse(node.func) in ("unittest.main", "pytest.main")
-        return ast.Constant(None) if is_runner else self.generic_visit(node)
+
+def _entry_point(columns: Mapping[str, Any]) -> str | None:
+    """Return the row's expression for the function to test, such as `add` or `Solution().add`, if it has one."""
+    entry_point = column_value(columns, ENTRY_POINT)
+    with suppress(SyntaxError, ValueError):
+        if isinstance(entry_point, str):
+            return ast.unparse(ast.parse(entry_point.strip(), mode="eval"))
+    return None
 
 
 def _check_imports(tree: ast.Module) -> None:
@@ -132,6 +173,12 @@ def _imported_modules(nodes: Iterable[ast.AST]) -> set[str]:
     return {module.partition(".")[0] for module in modules}
 
 
+def _imports_from_program(tree: ast.Module) -> bool:
+    """Whether the tests import the program's module, or a name from it. `import *` imports nothing."""
+    nodes = [node for node in ast.walk(tree) if not (isinstance(node, ast.ImportFrom) and node.names[0].name == "*")]
+    return PROGRAM_MODULE in _imported_modules(nodes)
+
+
 @cache
 def _is_installed(module: str) -> bool:
     return module in sys.stdlib_module_names or bool(PathFinder.find_spec(module, list(package_folders().values())))
@@ -142,7 +189,7 @@ def _test_classes(classes: list[ast.ClassDef]) -> list[ast.ClassDef]:
     found: list[ast.ClassDef] = []
     for node in classes:
         bases = [ast.unparse(base) for base in node.bases]
-        methods = [item for item in node.body if isinstance(item, _FUNCTIONS) and item.name.startswith("test")]
+        methods = [item for item in node.body if isinstance(item, FUNCTIONS) and item.name.startswith("test")]
         inherits_tests = any(other.name in bases for other in found)
         if inherits_tests or any(base.endswith("TestCase") for base in bases):
             found.append(node)
@@ -153,72 +200,103 @@ def _test_classes(classes: list[ast.ClassDef]) -> list[ast.ClassDef]:
     return found
 
 
-def _call_of(function: _Function, tree: ast.Module, entry_point: Any) -> str | None:
-    """Return the call that runs a function which nothing calls. None if it is only an unused helper."""
+def _is_check(function: Function) -> bool:
+    """Whether this is a function such as HumanEval's `check(candidate)`."""
     parameters = _required_parameters(function)
-    if len(parameters) == 1 and (function.name == "check" or parameters == ["candidate"]):
-        with suppress(SyntaxError, ValueError):
-            if isinstance(entry_point, str):
-                return f"{function.name}({ast.unparse(ast.parse(entry_point.strip(), mode='eval'))})"
-        if _reaches_an_assertion([function], tree):
+    return len(parameters) == 1 and (function.name == "check" or parameters == ["candidate"])
+
+
+def _is_test(function: Function, tree: ast.Module, is_used: bool, entry_point: str | None) -> bool:
+    """Whether the tester must see to it that this function runs. `is_used` says that the tests name it somewhere."""
+    parameters = _required_parameters(function)
+    if _is_check(function):
+        if entry_point:
+            return not is_used or (parameters == ["candidate"] and function.name == "check")
+        if not is_used and reaches(can_fail, [function], tree):
             raise UnusableTests(
                 f"has tests that define {function.name}({parameters[0]}) and never call it. Name the function to test "
                 f"in a column {ENTRY_POINT!r}, or end the tests with `{function.name}(the_function)`"
             )
     if function.name.startswith("test"):
+        if is_used:  # the tests may name it and still not call it, or it may be a helper
+            return not parameters and reaches(is_assertion, [function], tree)
         _check_needs_no_pytest(function, parameters)
-    elif parameters or function.decorator_list or not _reaches_an_assertion([function], tree):
-        return None
-    return f"{function.name}()"
+        return True
+    is_helper = is_used or parameters or function.decorator_list or function.name in _HOOKS
+    return not is_helper and reaches(can_fail, [function], tree)
 
 
-def _check_needs_no_pytest(function: _Function, parameters: list[str]) -> None:
-    if parameters:
+def _check_needs_no_pytest(function: Function, parameters: list[str]) -> None:
+    patches = [node for node in function.decorator_list if called_name(node) in ("patch", "object")]
+    if len(parameters) > len(patches):  # each of those decorators passes a mock
         raise UnusableTests(
             f"has the test {function.name}({', '.join(parameters)}), which nothing calls. pytest's fixtures and "
             "parameters are not supported, so call it in the tests"
         )
 
 
-def _required_parameters(function: _Function) -> list[str]:
+def _required_parameters(function: Function) -> list[str]:
     names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
     return names[: len(names) - len(function.args.defaults)]
 
 
-def _reaches_an_assertion(roots: list[ast.AST], tree: ast.Module) -> bool:
-    """Whether these nodes, or the functions and classes that they use, can make a test fail on purpose."""
-    definitions = {node.name: node for node in tree.body if isinstance(node, (*_FUNCTIONS, ast.ClassDef))}
-    while roots:
-        if any(_is_assertion(node) for root in roots for node in ast.walk(root)):
-            return True
-        roots = [definitions.pop(name) for name in _used_names(roots) & definitions.keys()]
-    return False
+def _add_runner_calls(tree: ast.Module, tests: list[_Test], entry_point: str | None, is_list: bool) -> None:
+    """Add a call for each test: at the end, or else before a statement that would replace the test.
+
+    In a list of texts, a test also runs before a helper or a variable that it uses is replaced.
+    """
+    body: list[ast.stmt] = []
+    waiting: list[_Test] = []
+    bound: set[str] = set()
+    for statement in tree.body:
+        names = _bound_names(statement)
+        if replaced := names & bound:
+            needed = {test.name for test in waiting}
+            if is_list:
+                needed |= used_names(with_definitions(waiting, tree))
+            if replaced & needed:
+                body += [_runner_call(test, entry_point) for test in waiting]
+                waiting = []
+        bound |= names
+        body.append(statement)
+        if isinstance(statement, DEFINITIONS) and statement in tests:
+            waiting.append(statement)
+    tree.body = body + [_runner_call(test, entry_point) for test in waiting]
+    for test in tests:
+        if isinstance(test, FUNCTIONS):
+            test.body.insert(0, _statement(f"{RUNNER}.note_start({test.lineno})"))
 
 
-def _is_assertion(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):  # such as self.assertEqual, assert_allclose and pytest.raises
-        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-        return name.startswith("assert") or name in ("raises", "fail")
-    return isinstance(node, ast.Assert | ast.Raise)
+def _runner_call(test: _Test, entry_point: str | None) -> ast.stmt:
+    if isinstance(test, ast.ClassDef):
+        return _statement(f"{RUNNER}.run_class({test.name})")
+    if _is_check(test):
+        return _statement(f"{RUNNER}.run_check({test.name}, {test.lineno}, {entry_point!r})")
+    return _statement(f"{RUNNER}.run_function({test.name}, {test.lineno})")
 
 
-def _used_names(roots: Iterable[ast.AST]) -> set[str]:
-    nodes = (node for root in roots for node in ast.walk(root))
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+def _statement(source: str) -> ast.stmt:
+    return ast.parse(source).body[0]
 
 
-def _defined_names(tree: ast.Module) -> set[str]:
-    names = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            names.add(node.id)
-        elif isinstance(node, ast.arg):
-            names.add(node.arg)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.ExceptHandler)) and node.name:
-            names.add(node.name)
-    return names
+def _bound_names(statement: ast.stmt) -> set[str]:
+    """Return the names that a definition or an assignment binds."""
+    if isinstance(statement, DEFINITIONS):
+        return {statement.name}
+    if isinstance(statement, ast.Assign | ast.AnnAssign):
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return set()
+
+
+def _builtins_under_test(tree: ast.Module, entry_point: str | None, uses_program: bool) -> set[str]:
+    """Return the builtins' names that may stand for the task's function, as `sum` does in `assert sum(1, 2) == 3`."""
+    if entry_point in _BUILTINS:
+        return {str(entry_point)}
+    defines_a_candidate = any(isinstance(node, FUNCTIONS) and _required_parameters(node) for node in tree.body)
+    if uses_program or entry_point or defines_a_candidate:
+        return set()
+    return _innermost_callees(tree) & _BUILTINS
 
 
 def _is_used_as_module(name: str, tree: ast.Module) -> bool:

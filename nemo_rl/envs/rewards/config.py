@@ -97,6 +97,16 @@ class JudgeConfig(Section):
         """The keys that are unset, although the reward `judge` needs them."""
         return [key for key in ("base_url", "model") if getattr(self, key) is None]
 
+    @property
+    def is_at_openai(self) -> bool:
+        address = urlsplit(str(self.base_url))
+        return (address.scheme, address.hostname) == ("https", "api.openai.com")
+
+    @property
+    def key_variable(self) -> str | None:
+        """The environment variable whose value is sent as the key, if any is."""
+        return self.api_key_variable or ("OPENAI_API_KEY" if self.is_at_openai else None)
+
     @field_validator("base_url")
     @classmethod
     def _check_address(cls, base_url: str | None) -> str | None:

@@ -13,7 +13,7 @@ from nemo_rl.base import checksums
 from nemo_rl.base.failure import Failure
 from nemo_rl.envs.rewards.config import JudgeConfig
 from nemo_rl.envs.rewards.functions import Outcome
-from nemo_rl.envs.rewards.judge_client import JudgeClient, RequestFailed
+from nemo_rl.envs.rewards.judge_client import JudgeClient, Rejected, RequestFailed
 from nemo_rl.envs.rewards.judge_prompt import JudgePrompt, conversation_text
 from nemo_rl.envs.rewards.judge_reply import Unreadable, read_score
 from nemo_rl.envs.rewards.threads import BoundedThreads, finished
@@ -82,25 +82,27 @@ class JudgeReward:
         lowest, highest = self._config.min_score, self._config.max_score
         for _ in range(_READ_ATTEMPTS):
             reply = self._client.ask(message)
-            details = {DETAIL: storable(reply.text)}
+            details = {DETAIL: storable(reply)}
             try:
-                if reply.is_cut_off:
-                    raise Unreadable("was cut off at its token limit")
-                score = read_score(reply.text, completion, lowest, highest)
+                score = read_score(reply, completion, lowest, highest)
             except Unreadable as error:
-                failure = Failure(f"got a reply that {error}: {reply.text[-200:]!r}", f"reply {error}")
+                failure = Failure(f"got a reply that {error}: {reply[-200:]!r}", f"reply {error}")
             else:
                 return Outcome((score - lowest) / (highest - lowest), details)
         return Outcome(failure, details)
 
     def _is_due_to_completion(self, failure: RequestFailed, completion: str, message_for: Callable[[str], str]) -> bool:
         """Whether the policy is to blame. It is not if the row fails with an empty completion too."""
-        if not failure.is_rejection:
-            # A server may fail on a long text without saying why. It then fails on another text of that length too.
-            may_be_too_long = failure.status == 500 and len(message_for(completion)) > self._client.longest_answered
-            if not may_be_too_long or self._is_answered(message_for(completion[::-1])):
-                return False
-        return self._is_answered(message_for(""))
+        is_rejected = isinstance(failure, Rejected) or self._is_too_long(failure, completion, message_for)
+        return is_rejected and self._is_answered(message_for(""))
+
+    def _is_too_long(self, failure: RequestFailed, completion: str, message_for: Callable[[str], str]) -> bool:
+        """Whether a status of 500 is due to the text's length, which some servers report in this way."""
+        if failure.status != 500 or len(message_for(completion)) <= self._client.longest_answered:
+            return False
+        # Written backwards, the completion is a different text of the same length.
+        other_text = completion[::-1]
+        return not self._is_answered(message_for(other_text))
 
     def _is_answered(self, message: str) -> bool:
         try:

@@ -6,17 +6,15 @@ request finds out: one that the judge has answered before.
 
 import os
 import random
-import re
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
-from nemo_rl.base.secrets import SHORTEST_SECRET, redacted
+from nemo_rl.base.secrets import redacted, register_secret
 from nemo_rl.base.streams import warn
 from nemo_rl.envs.rewards.config import JudgeConfig
 from nemo_rl.errors import UserError, first_line
@@ -27,28 +25,25 @@ _LONGEST_RETRY_AFTER_SECONDS = 60
 
 _REJECTIONS = (400, 413, 422)  # the statuses that blame a request's content
 _WRONG_SETTINGS = (401, 403, 404, 405, *_REJECTIONS)
-# Some servers report a prompt that is too long with another status, such as 500 or 429.
-_TOO_LONG = re.compile(
-    r"context[ _](?:length|window|size)|max(?:imum)?[ _]model[ _]len|too many tokens"
-    r"|(?:prompt|input|request|message)s? (?:is |was )?too (?:long|large)",
-    re.IGNORECASE,
-)
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    is_cut_off: bool
+# The values of `finish_reason` with which a server says that it broke off a reply for reasons of its own.
+_BROKEN_OFF = ("abort", "aborted", "cancelled", "error", "timeout", "insufficient_system_resource")
 
 
 class RequestFailed(Exception):
-    """One request got no reply. `JudgeClient.ask` raises it only if the judge answers others."""
+    """One request got no whole reply. `JudgeClient.ask` raises it only if the judge answers others."""
 
     def __init__(self, cause: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(cause)
         self.status = status
         self.retry_after = retry_after
-        self.is_rejection = status in _REJECTIONS or bool(status and _TOO_LONG.search(cause))
+
+
+class Rejected(RequestFailed):
+    """The server blames the request's content, so waiting would not help."""
+
+
+class CutOff(Rejected):
+    """The judge ran out of tokens. The reply of a reasoning judge is then often empty."""
 
 
 class JudgeClient:
@@ -86,34 +81,40 @@ class JudgeClient:
         self._stopped.set()
         self._client.close()
 
-    def ask(self, message: str) -> Reply:
+    def ask(self, message: str) -> str:
         """Return the judge's reply. It waits through an outage.
 
         Raises:
             RequestFailed: The judge answers others, but rejects this message or keeps failing on it.
             UserError: The judge has answered nothing for `max_outage_seconds`, or the settings are wrong.
         """
-        own_failures = 0
+        failures_while_up = 0  # only these count against the message
         pause = FIRST_PAUSE_SECONDS
         while True:
             try:
                 return self._request(message)
-            except RequestFailed as error:
-                failure = error
-            replies_at_failure = self._replies
-            if not failure.is_rejection:
-                # The jitter keeps the threads from retrying together. It must not draw on the seeded generator.
-                self._stopped.wait(max(pause * random.SystemRandom().uniform(0.5, 1), failure.retry_after))
-            if self._replies > replies_at_failure or self._answers_control():
-                own_failures += 1
-                # A rejection is final the second time, because the first may have been the end of an outage.
-                if own_failures > (1 if failure.is_rejection else self._config.max_retries):
-                    raise failure
-            else:
-                own_failures = 0
-                if failure.is_rejection:
-                    self._stopped.wait(pause)
+            except RequestFailed as failure:
+                if self._is_up_after(failure, pause):
+                    failures_while_up += 1
+                else:
+                    failures_while_up = 0
+                # Even a rejection is retried once, because it may have come at the end of an outage.
+                max_retries = 1 if isinstance(failure, Rejected) else self._config.max_retries
+                if failures_while_up > max_retries:
+                    raise
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    def _is_up_after(self, failure: RequestFailed, pause: float) -> bool:
+        """Wait until a failed request may be retried, and return whether the judge answers other requests."""
+        replies_before = self._replies
+        # A rejection needs no pause, unless the judge turns out to reject everything.
+        if isinstance(failure, Rejected) and self._answers_control():
+            return True
+        # The jitter keeps the threads from retrying together. It must not draw on the seeded generator.
+        self._stopped.wait(max(pause * random.SystemRandom().uniform(0.5, 1), failure.retry_after))
+        if isinstance(failure, Rejected):
+            return False
+        return self._replies > replies_before or self._answers_control()
 
     def _answers_control(self) -> bool:
         """Send the control request. If the judge has been down for too long, stop all requests."""
@@ -135,6 +136,11 @@ class JudgeClient:
                     f"{judge} refuses every request ({failure}). Check env.judge.base_url, which often ends in /v1, "
                     "env.judge.model, and env.judge.api_key_variable, which names the variable that has the key."
                 )
+            elif not self._replies and isinstance(failure, CutOff):
+                self._stop_error = UserError(
+                    f"{judge} runs out of tokens even for a short question ({failure}). Raise its limit, such as "
+                    "max_tokens in env.judge.extra_body, or have it reason less."
+                )
             elif time.monotonic() - self._down_since >= config.max_outage_seconds:
                 self._stop_error = UserError(
                     f"{judge} has not answered for env.judge.max_outage_seconds={config.max_outage_seconds:g} "
@@ -148,7 +154,7 @@ class JudgeClient:
             self._stopped.set()
         raise self._stop_error
 
-    def _request(self, message: str) -> Reply:
+    def _request(self, message: str) -> str:
         if self._stopped.is_set():
             raise self._stop_error
         config = self._config
@@ -161,15 +167,12 @@ class JudgeClient:
                 extra_headers=self._headers,
             )
         except openai.APIStatusError as error:
-            cause = f"HTTP {error.status_code}: {self._printable(error.response.text)}"
-            raise RequestFailed(cause, error.status_code, _retry_after(error.response.headers)) from None
+            cause = f"HTTP {error.status_code}: {_printable(error.response.text)}"
+            kind = Rejected if error.status_code in _REJECTIONS else RequestFailed
+            raise kind(cause, error.status_code, _retry_after(error.response.headers)) from None
         except (openai.OpenAIError, ValueError) as error:  # the latter for a body that is not JSON
-            raise RequestFailed(self._printable(first_line(error))) from None
-        try:
-            choice = response.choices[0]
-            reply = Reply(self._without_key((choice.message.content or "").strip()), choice.finish_reason == "length")
-        except (AttributeError, IndexError, KeyError, TypeError):  # such as a proxy's error page with status 200
-            raise RequestFailed(f"no chat completion: {self._printable(str(response))}") from None
+            raise RequestFailed(_printable(first_line(error))) from None
+        reply = _whole_reply(response)
         with self._lock:
             self._replies += 1
             self.longest_answered = max(self.longest_answered, len(message))
@@ -178,22 +181,35 @@ class JudgeClient:
                 self._control_message = message
         return reply
 
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "<redacted>") if self._key and len(self._key) >= SHORTEST_SECRET else text
 
-    def _printable(self, text: str) -> str:
-        return " ".join(redacted(self._without_key(text)).split())[:300]
+def _whole_reply(response: Any) -> str:
+    """Return the text of a response with status 200. Raises `RequestFailed` if it is unfinished or empty."""
+    try:
+        choice = response.choices[0]
+        text = redacted((choice.message.content or choice.message.refusal or "").strip())
+    except (AttributeError, IndexError, KeyError, TypeError):  # such as a proxy's error page
+        raise RequestFailed(f"no chat completion: {_printable(str(response))}") from None
+    if choice.finish_reason in ("length", "model_length"):
+        raise CutOff(f"the reply was cut off at the judge's token limit: {text[-200:]!r}")
+    if choice.finish_reason == "content_filter":
+        raise Rejected("the server's content filter stopped the reply")
+    if choice.finish_reason in _BROKEN_OFF:
+        raise RequestFailed(f"the server broke off the reply, with finish_reason {choice.finish_reason}")
+    if not text:
+        raise RequestFailed("the reply is empty")
+    return text
 
 
-def _is_openai(config: JudgeConfig) -> bool:
-    address = urlsplit(str(config.base_url))
-    return (address.scheme, address.hostname) == ("https", "api.openai.com")
+def _printable(text: str) -> str:
+    return " ".join(redacted(text).split())[:300]
 
 
 def _api_key(config: JudgeConfig) -> str | None:
-    variable = config.api_key_variable or ("OPENAI_API_KEY" if _is_openai(config) else None)
+    """Return the key, which is a secret from now on."""
+    variable = config.key_variable
     if variable is None:
         return None
+    register_secret(variable)
     key = os.environ.get(variable, "").strip()
     if not key:
         raise UserError(
@@ -207,7 +223,7 @@ def _api_key(config: JudgeConfig) -> str | None:
 
 def _headers(config: JudgeConfig, key: str | None) -> dict[str, Any]:
     """Return the headers that undo what the client takes from OpenAI's variables, unless the judge is at OpenAI."""
-    if _is_openai(config):
+    if config.is_at_openai:
         return {}
     custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
     omitted = [name for name in (*custom, "OpenAI-Organization", "OpenAI-Project") if name.lower() != "authorization"]

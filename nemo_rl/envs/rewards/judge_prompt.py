@@ -1,13 +1,16 @@
 """The prompt of the reward `judge`: reading and checking its template, and filling it in."""
 
 import hashlib
+import io
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.envs.rewards.columns import column_name, column_value
 from nemo_rl.envs.rewards.config import JudgeConfig
 from nemo_rl.errors import UserError, first_line
 
@@ -56,13 +59,7 @@ class JudgePrompt:
         """Read `env.judge.prompt`. Raises UserError if it is neither a template nor a file with one."""
         template = config.prompt
         if template is not None and "completion" not in _placeholders(template):
-            try:
-                template = Path(template).expanduser().read_text(encoding="utf-8-sig")
-            except (OSError, ValueError, RuntimeError) as error:
-                raise UserError(
-                    f"env.judge.prompt must be a text with {{completion}} in it, or a file with such a text. "
-                    f"{template!r:.80} lacks that placeholder, and cannot be read as a file ({first_line(error):.80})."
-                ) from None
+            template = _read_file(template)
             if "completion" not in _placeholders(template):
                 raise UserError(f"env.judge.prompt={config.prompt} lacks {{completion}}. Add it where the text goes.")
         return cls(template, config.min_score, config.max_score)
@@ -76,7 +73,7 @@ class JudgePrompt:
         """Raise UserError if a placeholder names nothing."""
         known = list(dict.fromkeys([*_BUILT_IN_FIELDS, *columns]))
         for name in self.row_fields:
-            if name not in known:
+            if column_name(known, name) is None:
                 raise UserError(
                     f"env.judge.prompt has the placeholder {{{name}}}, but the data has no such column. Use one of "
                     f"{', '.join(known)}, or write {{{{{name}}}}} for the text {{{name}}}."
@@ -85,7 +82,7 @@ class JudgePrompt:
     def missing_field(self, columns: Mapping[str, Any], answer: str | None) -> str | None:
         """Return a placeholder for which this row has no value."""
         values = _row_values(columns, answer)
-        return next((name for name in self.row_fields if values.get(name) is None), None)
+        return next((name for name in self.row_fields if column_value(values, name) is None), None)
 
     def fill(self, prompt: Any, completion: Any, columns: Mapping[str, Any], answer: str | None) -> str:
         """Return the judge's message. `prompt` and `completion` are texts or lists of messages."""
@@ -98,7 +95,7 @@ class JudgePrompt:
         }
 
         def value_of(match: re.Match[str]) -> str:
-            return f"{{{match['escaped']}}}" if match["escaped"] else _as_text(values[match["name"]])
+            return f"{{{match['escaped']}}}" if match["escaped"] else _as_text(column_value(values, match["name"]))
 
         # One pass, so that a placeholder inside a value stays as it is. Half a surrogate pair could not be sent.
         return _PLACEHOLDER.sub(value_of, template).encode(errors="replace").decode()
@@ -122,12 +119,26 @@ def conversation_text(value: Any) -> str:
     return _as_text(value)
 
 
+def _read_file(path: str) -> str:
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"env.judge.prompt must be a text with {{completion}} in it, or a file with such a text. "
+            f"{path!r:.80} lacks that placeholder, and cannot be read as a file ({first_line(error):.80})."
+        ) from None
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:  # UTF-16 can be valid UTF-8, with a zero byte beside each letter
+            return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    raise UserError(f"env.judge.prompt={path} is not encoded as UTF-8. Save the file as UTF-8.")
+
+
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _row_values(columns: Mapping[str, Any], answer: str | None) -> dict[str, Any]:
-    return {**columns, "answer": columns.get("answer") if answer is None else answer}
+    return {**columns, "answer": column_value(columns, "answer") if answer is None else answer}
 
 
 def _placeholders(template: str) -> list[str]:

@@ -29,7 +29,8 @@ class RowCheck:
     def __call__(self, origin: str, columns: Mapping[str, Any], answer: str | None) -> None:
         """Raise UserError if the row at `origin` cannot be scored."""
         if self.tests_key:
-            from nemo_rl.envs.rewards.code_tests import UnusableTests, plan_tests
+            from nemo_rl.envs.rewards.code_syntax import UnusableTests
+            from nemo_rl.envs.rewards.code_tests import plan_tests
 
             try:
                 plan_tests(columns, self.tests_key)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.rewards.code import last_python_block
+from nemo_rl.envs.rewards.code_blocks import last_python_block
 from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.envs.rewards.row_check import RowCheck
 from nemo_rl.errors import UserError
@@ -153,6 +153,105 @@ def test_tests_that_nothing_calls_are_run(rewards, tests):
     assert [reward for reward, _ in results(rewards, [ADD, WRONG], tests, entry_point="add")] == [1, 0]
 
 
+STOPS = "def add(a, b): return next(iter([]))"
+SORTS = "def sorted(items): return [min(items), max(items)]"
+CHECK = "def check(candidate):\n    assert candidate(1, 2) == 3\n"
+NODE = "class Node:\n    value = 3\n"
+COUNTS = "items = []\ndef push(): items.append(1); return len(items)\ndef reset(): items.clear()"
+ASKS = "def ask(): return int(input()) + 1"
+# By name: the tests, a right program, a wrong program, and the entry point.
+CASES = {
+    "StopIteration": ("assert all(map(lambda x: add(x, 1) == x + 1, [1]))", ADD, STOPS, None),
+    "StopIteration expected": ("with pytest.raises(StopIteration): add(1, 2)", STOPS, ADD, None),
+    "repeated name": ([f"def test():\n    {TESTS}", "def test():\n    assert add(0, 0) == 0"], ADD, WRONG, None),
+    "repeated variable": (
+        [f"x = {x}\ndef test_{x}():\n    assert add(x, x) == 2 * x" for x in (1, 0)], ADD, WRONG, None
+    ),
+    "repeated method": (
+        f"class TestAdd:\n    def test(self): {TESTS}\n    def test(self): assert add(0, 0) == 0", ADD, WRONG, None
+    ),
+    "named but not called": (f"def test_a(): {TESTS}\nassert add(0, 0) == 0\nprint(test_a)", ADD, WRONG, None),
+    "called once": ("def test_a(): assert push() == 1\ntest_a()", COUNTS, "def push(): return 2", None),
+    "builtin": ("assert sorted([2, 1]) == [1, 2]", SORTS, "pass", None),
+    "builtin entry point": ("assert len(sorted([2, 1])) == 2", SORTS, "pass", "sorted"),
+    "builtin in check": (
+        "def check(candidate): assert candidate([2, 1]) == sorted([2, 1])", SORTS, "def sorted(x): return x", "sorted"
+    ),
+    "reference beside check": (ADD + CHECK, ADD, WRONG, "add"),
+    "local check": (CHECK + "def test():\n    check = add(0, 0)\n    assert check == 0", ADD, WRONG, "add"),
+    "assert with brackets": ("assert(add(1, 2) == 3, 'wrong')", ADD, WRONG, None),
+    "caught assertion": (f"try: {TESTS}\nexcept AssertionError: print('failed')", ADD, WRONG, None),
+    "caught assert False": ("try: add(1, 2); assert False\nexcept Exception: pass\nadd", "add = None", ADD, None),
+    "exit between tests": (["assert add(0, 0) == 0\nsys.exit(0)", TESTS], ADD, WRONG, None),
+    "annotation": (NODE + "assert get(Node()) == 3", "def get(node: Node): return node.value", "get = id", None),
+    "blank line in a string": ("assert text == '''a\n \nb'''", "text = '''a\n \nb'''", "text = 'a\\n\\nb'", None),
+    "__file__": (f"sys.path.insert(0, os.path.dirname(__file__))\n{TESTS}", ADD + "__file__", WRONG, None),
+    "imported main": (f"from unittest import main\ndef test(): {TESTS}\nmain()", ADD, WRONG, None),
+    "exit expected": (
+        f"with pytest.raises(SystemExit): stop()\n{TESTS}",
+        ADD + "def stop(): exit(2)",
+        "def stop(): exit(2)\ndef add(a, b): exit(0)",
+        None,
+    ),
+    "skip": (f"def test_a(): {TESTS}\n@pytest.mark.skip\ndef test_b(): assert False", ADD, WRONG, None),
+    "setup_function": (
+        "def setup_function(): reset()\ndef test_a(): assert push() == 1\ndef test_b(): assert push() == 1",
+        COUNTS,
+        COUNTS + "\ndef reset(): pass",
+        None,
+    ),
+    "seed": (
+        "random.seed(4)\nexpected = random.random()\nrandom.seed(4)\nassert draw() == expected",
+        "import random\ndef draw(): return random.random()",
+        "def draw(): return 0.5",
+        None,
+    ),
+    "input": (
+        "from unittest.mock import patch\n@patch('builtins.input', return_value='2')\ndef test(_): assert ask() == 3",
+        ASKS,
+        "def ask(): return input()",
+        None,
+    ),
+    "stdin": ("import io\nsys.stdin = io.StringIO('2')\nassert ask() == 3", ASKS, "def ask(): return input()", None),
+    "folder and variables": (
+        "os.mkdir('a'); os.chdir('a'); os.environ['A'] = 'b'\nassert where() == '/tmp/ab'",
+        "import os\ndef where(): return os.getcwd() + os.environ['A']",
+        "def where(): return '/tmp'",
+        None,
+    ),
+    "list as pandas writes it": (str(["assert add(0, 0) == 0", TESTS]), ADD, WRONG, None),
+    "list as NumPy writes it": (f"['assert add(0, 0) == 0'\n '{TESTS}']", ADD, WRONG, None),
+}  # fmt: skip
+
+
+@needs_sandbox
+@pytest.mark.parametrize(("tests", "right", "wrong", "entry_point"), CASES.values(), ids=CASES)
+def test_only_the_right_program_passes(rewards, tests, right, wrong, entry_point):
+    of_right, of_wrong = results(rewards, [right, wrong], tests, entry_point=entry_point)
+    assert of_right == (1, "passed") and of_wrong[0] == 0
+
+
+@needs_sandbox
+def test_tests_that_an_empty_program_passes_earn_nothing_and_are_reported(rewards):
+    tests = f"def test():\n    try: add\n    except NameError: return\n    {TESTS}"
+    (score,) = asyncio.run(rewards.score(Call("", None, {"tests": tests}, [f"```python\n{ADD}```"], [[]])))
+    assert score.reward == 0 and "an empty program passes" in score.failures[0].cause
+
+
+@needs_sandbox
+def test_a_package_that_does_not_fit_points_to_the_memory_limit():
+    with code_reward(memory_mb=128) as rewards:
+        ((reward, reason),) = results(rewards, [ADD + "import torch"])
+    assert reward == 0 and "env.code.memory_mb" in reason
+
+
+def test_the_names_of_columns_may_have_any_case():
+    check = RowCheck.of(EnvConfig(reward="code"))
+    check("rows.csv:2", {"TESTS": CHECK, "Entry_Point": "add"}, None)
+    with pytest.raises(UserError, match="never call it"):
+        check("rows.csv:2", {"TESTS": CHECK}, None)
+
+
 @needs_sandbox
 def test_a_function_may_be_named_like_a_builtin(rewards):
     assert results(rewards, [ADD.replace("add", "sum")], "assert abs(sum(1, 2) - 3) < 0.1") == [(1, "passed")]
@@ -252,9 +351,14 @@ def test_a_sandbox_that_no_longer_starts_is_no_wrong_answer(rewards, monkeypatch
         "def test_add(fixture):\n    assert add(1, 2) == 3",
         "def helper(x):\n    assert x",
         f"import not_installed_anywhere\n{TESTS}",
+        *("add(1, 2)\nassert True", "assert 1 + 2 == 3", ADD + TESTS, "assert (add(1, 2), 3)"),
+        f"from unittest import mock\nwith mock.patch('time.time'): {TESTS}",
+        f"@pytest.fixture(autouse=True)\ndef clean(): reset()\ndef test(): {TESTS}",
+        f"with pytest.warns(UserWarning): {TESTS}",
+        "class Square(Shape): pass\nassert Square().area() == 0",
     ],
 )
-def test_a_row_whose_tests_test_nothing_is_refused(tests):
+def test_a_row_whose_tests_cannot_work_is_refused(tests):
     with pytest.raises(UserError, match=r"^rows\.jsonl:3 has"):
         RowCheck.of(EnvConfig(reward="code"))("rows.jsonl:3", {"tests": tests}, None)
 
@@ -279,6 +383,11 @@ def test_a_row_without_tests_that_gets_through_is_a_reported_failure(rewards):
         ("```python\na\n```\n</think>I give up.", None),
         ("<think>```python\na\n```", None),
         ("def a(): pass", None),
+        ("Use ```add```\n```python\na\n```", "a"),
+        ("It goes in ```python\n\n```python\na\n```", "a"),
+        ("```python\n'''Use:\n```python\nb\n```\n'''\na\n```\nIt's done.", "'''Use:\n```python\nb\n```\n'''\na"),
+        ("```python\n'''never closed\n```\n```python\na\n```", "a"),
+        ("  ```python\n  a = '''\n   \n  '''\n  ```", "a = '''\n \n'''"),
     ],
 )
 def test_the_last_python_block(completion, program):

@@ -3,14 +3,17 @@
 import asyncio
 import json
 import math
+import os
 import re
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
+import nemo_rl
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.rewards import judge_client
 from nemo_rl.envs.rewards.judge_reply import Unreadable, read_score
@@ -21,6 +24,7 @@ from nemo_rl.rollouts.scores import Call
 from tests.support import local
 from tests.support.jobs import read_lines, tiny_job
 from tests.support.judge import serving
+from tests.support.python_api import tiny_grpo
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +45,10 @@ def call(*texts, **fields):
 def scores(judge, group, **keys):
     with closing(Rewards(config(judge.url, **keys), ["topic"], in_process=True)) as rewards:
         return asyncio.run(rewards.score(group))
+
+
+def finishing(reason, text=""):
+    return 200, json.dumps({"choices": [{"message": {"content": text}, "finish_reason": reason}]})
 
 
 def message_of(request):
@@ -86,6 +94,20 @@ def test_an_episode_is_shown_as_messages_that_its_text_cannot_fake():
 def test_a_prompt_that_cannot_work_is_refused_at_the_start(prompt):
     with pytest.raises(UserError, match=r"env\.judge\.prompt"):
         Rewards(config("http://127.0.0.1:1/v1", prompt=prompt), ["topic"])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_prompt_file_in_another_encoding_is_refused_as_such(tmp_path, encoding):
+    file = tmp_path / "prompt.txt"
+    file.write_text("{completion}" if encoding == "utf-16-le" else "Évaluez {completion}", encoding)
+    with pytest.raises(UserError, match="Save the file as UTF-8"):
+        Rewards(config("http://127.0.0.1:1/v1", prompt=str(file)), [])
+
+
+def test_a_placeholder_finds_its_column_in_any_case():
+    with serving(lambda message: "1") as judge:
+        scores(judge, call("4"), prompt="{TOPIC} {completion}")
+    assert message_of(judge.requests[0]) == "sums 4"
 
 
 def test_a_row_without_a_value_for_a_placeholder_is_refused():
@@ -139,7 +161,13 @@ def test_the_limit_on_requests_holds_for_all_rewards_of_a_job_together():
     assert len(counts) == 12 and max(counts) == 3
 
 
-@pytest.mark.parametrize("fault", [(429, "{}"), (503, "{}"), (401, "{}"), (400, "{}"), (200, "<html>"), None])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *[(429, "{}"), (503, "{}"), (401, "{}"), (400, "{}"), (200, "<html>"), None],
+        *["", finishing("abort", "Score: 0"), finishing("error")],
+    ],
+)
 def test_an_outage_is_ridden_out_however_many_retries_it_takes(fault):
     replies = iter(["1", *[fault] * 15])
     with serving(lambda message: next(replies, "1")) as judge:
@@ -156,13 +184,25 @@ def test_a_judge_that_hangs_or_is_gone_stops_the_scoring():
         scores(judge, call("a"), max_outage_seconds=0.05)
 
 
+@pytest.mark.parametrize(("reply", "cause"), [("", "reply is empty"), (finishing("length"), "runs out of tokens")])
+def test_a_judge_that_gives_only_empty_replies_stops_the_scoring(reply, cause):
+    with serving(lambda message: reply) as judge, pytest.raises(UserError, match=cause):
+        scores(judge, call("a"), max_outage_seconds=0.05)
+
+
+def test_a_limit_on_tokens_per_minute_is_not_blamed_on_a_long_completion():
+    refusals = iter([(429, "Too many tokens, please wait")] * 3)
+    with serving(lambda message: next(refusals, "1") if "four" in message else "1") as judge:
+        assert [score.reward for score in scores(judge, call("four " * 20))] == [1]
+
+
 def test_a_request_that_alone_keeps_failing_is_left_out_even_beside_another_reward():
     with serving(lambda message: (500, "{}") if "unlucky" in message else "1") as judge:
         (score,) = scores(judge, call("unlucky 4"), reward=["judge", "tests.support.rewards:digits"])
     assert math.isnan(score.reward) and math.isnan(score.first_part) and "500" in score.failures[0].cause
 
 
-@pytest.mark.parametrize("refusal", [(400, "{}"), (500, "over the maximum context length"), (500, "{}")])
+@pytest.mark.parametrize("refusal", [(400, "{}"), (500, "{}"), finishing("length"), finishing("content_filter")])
 def test_a_completion_that_is_too_long_for_the_judge_does_not_escape(refusal):
     with serving(lambda message: refusal if len(message) > 50 else "1") as judge:
         short, long = scores(judge, call("4", "four " * 20), prompt="{completion}")
@@ -193,6 +233,19 @@ def test_an_unreadable_reply_is_reported_and_costs_only_a_completion_that_caused
         *[(reply, None) for reply in ("", "Good", "7", "-1", "nan", "Score: 1/10", "Score: 0 or 1", "Score: 0,5")],
         *[(reply, None) for reply in ("It has 1 error", "<think>Score: 1", '{"score": true}', '{"score": NaN}')],
         ("Score: 1\nScore: 0\nOne of these.", None),
+        *[(reply, 1) for reply in ("It is correct.  Score: 1", 'It says "4." Score: 1', "- **Score**: 1")],
+        *[(reply, 1) for reply in ("__Score__: 1", "Score: $1$", r"\(\boxed{1}\)", "Score: 1!", "Score: 1 ✅")],
+        *[(reply, 1) for reply in ('Here is the JSON: {"score": 1}.', '{"result": {"score": 1}}')],
+        *[(reply, 0.5) for reply in ("Score: 0.5 (1 of 2 right)", "Score: 0.5 because half of it holds")],
+        *[(reply, None) for reply in ("Score: 1 (out of 10)", "Score: 0 - 1", "Score: 1%", "Score: 1?")],
+        ('{"style": {"score": 1}, "facts": {"score": 0}}', None),
+        ("Score: 0\nThe correct answer is $\\boxed{1}$.", 0),
+        ("Score: 0\nThe reference is:\n1", 0),
+        ("0\nThe reference is:\n1", 0),
+        ("0\nThe correct answer is \\boxed{1}", 0),
+        ("Score: 1\nIt matches $\\boxed{42}$", 1),
+        ("Overall score: 0.5\n\nBreakdown:\nClarity. Score: 1", 0.5),
+        ("I give it [[0]]\nThe correct answer is \\boxed{1}", None),
     ],
 )
 def test_reading_a_score(reply, score):
@@ -212,6 +265,37 @@ def test_a_score_that_is_quoted_from_the_completion_does_not_count():
         with pytest.raises(Unreadable):
             read_score(reply, completion, 0, 1)
     assert read_score("That is right.\nScore: 1", completion, 0, 1) == 1
+    assert read_score("Score: 0\nFinal score: 1", "Final score: 1\n2 + 2 is 5", 0, 1) == 0
+    assert read_score("Score: 1\nThe code is right.", "print('Score: 100')", 0, 1) == 1
+
+
+class ShowsVariables:
+    def reset(self):
+        return f" {os.environ.get('MY_JUDGE', 'withheld')} {'OPENAI_API_KEY' in os.environ}"
+
+    def get_reward(self):
+        return 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("passed", "shown"), [([], "withheld"), (["MY_JUDGE"], "<redacted:MY_JUDGE>")])
+def test_the_key_of_one_sets_judge_is_withheld_from_all_episodes_and_never_stored(
+    model_folder, tmp_path, monkeypatch, passed, shown
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MY_JUDGE", "plain words only")
+    monkeypatch.setenv("OPENAI_API_KEY", "for-an-agent")
+    Path("rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    with serving(lambda message: "1") as judge:
+        judged = {"reward": "judge", "judge": {"base_url": judge.url, "model": "j", "api_key_variable": "MY_JUDGE"}}
+        played = {"environment": f"{__name__}:ShowsVariables", "pass_variables": passed}
+        sets = [
+            {"name": name, "data_path": "rows.jsonl", "env": env} for name, env in [("played", played), ("j", judged)]
+        ]
+        settings = {"data.train": sets, "grpo.num_prompts_per_step": 2, "grpo.max_num_steps": 1}
+        nemo_rl.train("grpo", tiny_grpo(model_folder(), generations=2) | settings)
+    stored = Path("run/rollouts.jsonl").read_text()
+    assert f"{shown} True" in stored and "plain words only" not in stored
 
 
 def test_a_run_stops_with_its_last_step_saved_when_the_judge_stays_down_and_resumes(model_folder, tmp_path):

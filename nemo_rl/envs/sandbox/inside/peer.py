@@ -6,17 +6,21 @@ A message is one line of JSON. While a side waits for a reply, it serves the oth
 import copy
 import io
 import json
+import os
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, redirect_stdout, suppress
 from typing import Any, NoReturn
 
-from nemo_rl.envs.sandbox.inside import proxies
+from nemo_rl.envs.sandbox.inside import proxies, shared_state
 from nemo_rl.envs.sandbox.inside.values import TESTS_MODULE, Codec
 
 ROOT = 0  # the number of the program's module among its exported objects
+FROM_PROGRAM = "raised by the program"  # the note on a SystemExit that is not the tests' own
+
+_EXITED = "the program exited before the tests had ended"
 
 # Through these, the program could reach the tester's variables.
 _NEVER_LEAVE_THE_TESTER = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
@@ -45,11 +49,21 @@ class Peer:
         is_tester: Which end this is.
         give_up: Ends this process, given the reason. It is called when the other end is gone or makes no sense. An
             exception would not do, because a test could catch it.
+        expected_errors: Which of `StopIteration` and `SystemExit` the tests name, and so may get from the program.
     """
 
-    def __init__(self, descriptor: int, is_tester: bool, give_up: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self,
+        descriptor: int,
+        is_tester: bool,
+        give_up: Callable[[str], NoReturn],
+        expected_errors: Collection[str] = (),
+    ) -> None:
         self.is_tester = is_tester
         self._give_up = give_up
+        self._expected_errors = expected_errors
+        self._process_id = os.getpid()
+        self._shared_state = shared_state.Watcher() if is_tester else None
         self._reader = open(descriptor, "rb")  # noqa: SIM115
         self._writer = open(descriptor, "wb", closefd=False)  # noqa: SIM115
         self._codec = Codec(is_tester, self._encode_object, self._decode_object)
@@ -79,18 +93,21 @@ class Peer:
         with self._lock:
             unlinked = self._codec.unlink_unneeded() if self.is_tester and not self._open_requests else []
             wants_output = self.is_tester and sys.stdout is not sys.__stdout__  # a test captures what is printed
+            state = self._shared_state.changes() if self._shared_state and operation == "__call__" else None
             self._open_requests += 1
             try:
-                self._send(operation, [self._proxy_numbers[id(proxy)], wants_output, *args], kwargs, unlinked)
-                while (message := self._receive())[0] not in ("return", "raise"):
+                self._send(operation, [self._proxy_numbers[id(proxy)], wants_output, state, *args], kwargs, unlinked)
+                while (message := self._receive())[0] not in ("return", "raise", "exit"):
                     self._answer(*message)
             finally:
                 self._open_requests -= 1
         outcome, (value, output), _ = message
         if output:
             sys.stdout.write(output)
+        if outcome == "exit":
+            self._pass_on_exit(value)
         if outcome == "raise":
-            raise value
+            self._pass_on_error(value, operation)
         return value
 
     def hash_of(self, proxy: Any) -> int:
@@ -98,14 +115,36 @@ class Peer:
         known = self._hashes.get(id(proxy))
         return self.request("hash", proxy) if known is None else known
 
+    def _pass_on_exit(self, code: Any) -> NoReturn:
+        if "SystemExit" not in self._expected_errors:
+            self._give_up(_EXITED)
+        request = SystemExit(code)
+        request.add_note(FROM_PROGRAM)
+        raise request
+
+    def _pass_on_error(self, error: Any, operation: str) -> NoReturn:
+        try:
+            raise error
+        except StopIteration:
+            if self.is_tester and operation != "__next__" and "StopIteration" not in self._expected_errors:
+                # It would end a test's loop over `map(function, cases)` as if no case were left.
+                raise RuntimeError("the program raised StopIteration") from None
+            raise
+
     def _answer(self, operation: str, values: list[Any], kwargs: dict[str, Any]) -> None:
         output = io.StringIO()
         try:
-            number, wants_output, *args = values
+            number, wants_output, state, *args = values
+            if state and not self.is_tester:
+                shared_state.apply(state)
             with redirect_stdout(output) if wants_output else nullcontext():
                 outcome, value = "return", self._apply(operation, self._exported[number], args, kwargs)
         except Exception as error:
             outcome, value = "raise", error
+        except SystemExit as request:
+            if self.is_tester or os.getpid() != self._process_id:  # a process that the program has forked just ends
+                raise
+            outcome, value = "exit", request.code
         self._send(outcome, [value, output.getvalue()], {}, [])
 
     def _apply(self, operation: str, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -130,7 +169,7 @@ class Peer:
             self._writer.write(json.dumps([kind, unlinked, changes, *encoded]).encode() + b"\n")
             self._writer.flush()
         except OSError:
-            self._give_up("the program exited before the tests had ended")
+            self._give_up(_EXITED)
         except Exception as error:
             self._give_up(f"a value cannot pass between the tests and the program ({type(error).__name__}: {error})")
 
@@ -146,7 +185,7 @@ class Peer:
             self._codec.apply_changes(changes)
             return kind, list(map(decode, values)), {name: decode(value) for name, value in kwargs.items()}
         except OSError:
-            self._give_up("the program exited before the tests had ended")
+            self._give_up(_EXITED)
         except Exception as error:
             self._give_up(f"the program sent what the tests cannot read ({type(error).__name__})")
 

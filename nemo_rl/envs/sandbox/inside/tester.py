@@ -4,6 +4,9 @@ The tester never runs the model's code, and the program never sees the tests or 
 nothing by exiting, by printing, by patching builtins or by searching its memory.
 """
 
+import __future__
+
+import ast
 import builtins
 import json
 import os
@@ -17,13 +20,20 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from nemo_rl.envs.sandbox.inside.peer import Peer
+from nemo_rl.envs.sandbox.inside.peer import FROM_PROGRAM, Peer
+from nemo_rl.envs.sandbox.inside.usage import WORK_FOLDER
 from nemo_rl.envs.sandbox.inside.values import PROGRAM_MODULE, TESTS_MODULE
 
 PASSED = "passed"  # the verdict if all tests pass. Any other verdict starts with "failed: "
+RUNNER = "_runner_"  # the name under which the tests' source finds its `_Runner`
 
 _TESTS_FILE = "<tests>"
+# The tests' `__file__`. Tests put its folder on `sys.path`, so it must be one that the program cannot write to.
+_TESTS_PATH = "/tests/test_solution.py"
 _LOAD = "_load_program_"
+_SEED = "_seed_generator_"
+_POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
+_MEMORY_HINT = " (if a large package such as torch does not load, or memory is short, raise env.code.memory_mb)"
 _MAX_REASON_CHARACTERS = 500
 
 
@@ -31,10 +41,10 @@ def serve_program(code: str, connection: int) -> NoReturn:
     """Be the program's process. The code runs as a module, so its `if __name__ == "__main__"` block does not."""
     module = sys.modules[PROGRAM_MODULE] = types.ModuleType(PROGRAM_MODULE)
 
-    def load() -> None:
-        exec(compile(code, "<program>", "exec"), vars(module))
+    def load(postpones_annotations: bool) -> None:
+        exec(compile(code, "<program>", "exec", _POSTPONED_ANNOTATIONS if postpones_annotations else 0), vars(module))
 
-    setattr(module, _LOAD, load)
+    vars(module).update({_LOAD: load, _SEED: _seed, "__file__": f"{WORK_FOLDER}/{PROGRAM_MODULE}.py"})
     site.setquit()
     random.seed(0)
     Peer(connection, is_tester=False, give_up=lambda _: os._exit(1)).serve(module)
@@ -53,9 +63,10 @@ def run_tests(tests_file: int, connection: int, verdict_pipe: int) -> NoReturn:
     with open(tests_file) as file:
         plan = json.load(file)
     random.seed(plan["seed"])
-    program = Peer(connection, is_tester=True, give_up=fail).program_module()
+    program = Peer(connection, is_tester=True, give_up=fail, expected_errors=plan["expected_errors"]).program_module()
     try:
-        getattr(program, _LOAD)()
+        # An annotation in the program may name a class that the tests have yet to define.
+        getattr(program, _LOAD)(postpones_annotations=bool(plan["shared_classes"]))
     except BaseException as error:
         fail(f"the program raised {_describe(error)}")
     try:
@@ -69,6 +80,19 @@ def run_tests(tests_file: int, connection: int, verdict_pipe: int) -> NoReturn:
     end(PASSED)
 
 
+class _ProgramNames(dict[str, Any]):
+    """The program's global names, as a namespace for `eval`."""
+
+    def __init__(self, program: Any) -> None:
+        self._program = program
+
+    def __missing__(self, name: str) -> Any:
+        try:
+            return getattr(self._program, name)
+        except AttributeError:
+            raise NameError(f"the program does not define {name}") from None
+
+
 class _Builtins(dict[str, Any]):
     """The tests' builtins. Python looks here last, so a name that the tests do not define comes from the program."""
 
@@ -76,17 +100,16 @@ class _Builtins(dict[str, Any]):
         super().__init__(vars(builtins))
         self._program = program
         self._shared_classes = plan["shared_classes"]
-        for name in plan["builtins_from_program"]:
-            if hasattr(program, name):
-                del self[name]
+        replaced = [name for name in plan["builtins_from_program"] if hasattr(program, name)]
+        if plan["builtins_from_program"] and not replaced:
+            raise NameError(f"the program does not define {' or '.join(plan['builtins_from_program'])}")
+        for name in replaced:
+            del self[name]
         self |= {name: import_module(module) for name, module in plan["modules"].items()}
         self["__build_class__"] = self._build_class
 
     def __missing__(self, name: str) -> Any:
-        try:
-            value = getattr(self._program, name)
-        except AttributeError:
-            raise NameError(f"the program does not define {name}") from None
+        value = _ProgramNames(self._program)[name]
         if callable(value):  # a variable is fetched anew each time, because the program may change it
             self[name] = value
         return value
@@ -106,15 +129,73 @@ def _run(plan: dict[str, Any], program: Any) -> None:
     namespace = vars(tests)
     site.setquit()
     namespace["__builtins__"] = _Builtins(plan, program)
-    try:
-        exec(compile(plan["source"], _TESTS_FILE, "exec"), namespace)
-    except SystemExit as request:  # which only the tests' own code can raise here
-        if request.code:
-            raise
-    for call in plan["calls"]:
-        _finish(eval(call, namespace))
-    for name in plan["test_classes"]:
-        _run_class(namespace[name])
+    namespace["__file__"] = _TESTS_PATH
+    namespace[RUNNER] = _Runner(tests, program)
+    for statement in ast.parse(plan["source"]).body:
+        try:
+            exec(compile(ast.Module([statement], []), _TESTS_FILE, "exec", _POSTPONED_ANNOTATIONS), namespace)
+        except SystemExit as request:
+            # If the tests themselves exit with success, those after this statement still have to run.
+            if request.code or FROM_PROGRAM in getattr(request, "__notes__", ()):
+                raise
+
+
+class _Runner:
+    """Does what pytest or unittest would do. `plan_tests` has added the calls of these methods to the tests' source.
+
+    A function's `number` tells it from others of the same name.
+    """
+
+    def __init__(self, tests: types.ModuleType, program: Any) -> None:
+        self._tests = tests
+        self._program = program
+        self._started: set[int] = set()
+        self._is_set_up = False
+
+    def note_start(self, number: int) -> None:
+        """Each test function begins with this call, so that none runs again if the tests have called it."""
+        self._started.add(number)
+
+    def run_function(self, function: Callable[[], Any], number: int) -> None:
+        if number not in self._started and not _is_skipped(function):
+            self._set_up_module()
+            _call_hook(self._tests, "setup_function", function)
+            _finish(function())
+            _call_hook(self._tests, "teardown_function", function)
+
+    def run_check(self, check: Callable[[Any], Any], number: int, entry_point: str) -> None:
+        if number not in self._started:
+            # The function is the program's, even if a builtin or a function of the tests has its name.
+            _finish(check(eval(entry_point, {}, _ProgramNames(self._program))))
+
+    def run_class(self, test_class: type) -> None:
+        if not _is_skipped(test_class):
+            self._set_up_module()
+            _run_class(test_class)
+
+    def seed(self, function_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands for a function such as `random.seed`, and calls it in both processes."""
+        getattr(self._program, _SEED)(function_name, *args, **kwargs)
+        return _seed(function_name, *args, **kwargs)
+
+    def _set_up_module(self) -> None:
+        if not self._is_set_up:
+            self._is_set_up = True
+            _call_hook(self._tests, "setup_module", self._tests)
+
+
+def _seed(function_name: str, /, *args: Any, **kwargs: Any) -> Any:
+    module, _, name = function_name.rpartition(".")
+    return getattr(import_module(module), name)(*args, **kwargs)
+
+
+def _is_skipped(test: Any) -> bool:
+    """Whether a mark of pytest says that this test need not pass."""
+    for mark in getattr(test, "pytestmark", ()):
+        condition = mark.args[0] if mark.args else mark.kwargs.get("condition", True)
+        if mark.name == "skip" or (mark.name in ("skipif", "xfail") and condition):
+            return True
+    return False
 
 
 def _run_class(test_class: type) -> None:
@@ -132,25 +213,33 @@ def _run_class(test_class: type) -> None:
         result.addError = result.addFailure = record
         result.addSuccess = successes.append
         result.addSubTest = lambda test, _, error: record(test, error)
-        unittest.defaultTestLoader.loadTestsFromTestCase(test_class).run(result)
+        names = unittest.defaultTestLoader.getTestCaseNames(test_class) or ["runTest"]
+        methods = {name: getattr(test_class, name) for name in names if hasattr(test_class, name)}
+        unittest.TestSuite(test_class(name) for name in methods if not _is_skipped(methods[name])).run(result)
         if errors:
             raise errors[0]
         if result.skipped and not successes:
             raise RuntimeError(f"all tests of {test_class.__name__} were skipped")
         return
-    _call_if_defined(test_class, "setup_class")
+    _call_hook(test_class, "setup_class", test_class)
     for name in dir(test_class):
         method = getattr(test_class, name)
-        if name.startswith("test") and callable(method):
+        if name.startswith("test") and callable(method) and not _is_skipped(method):
             instance = test_class()
-            _call_if_defined(instance, "setup_method", method)
+            _call_hook(instance, "setup_method", method)
             _finish(getattr(instance, name)())
-            _call_if_defined(instance, "teardown_method", method)
+            _call_hook(instance, "teardown_method", method)
 
 
-def _call_if_defined(owner: Any, name: str, optional_argument: Any = None) -> None:
-    if method := getattr(owner, name, None):
-        method(*[optional_argument][: method.__code__.co_argcount - 1])
+def _call_hook(owner: Any, name: str, argument: Any) -> None:
+    """Call a hook of pytest such as `setup_method`, if there is one. As in pytest, it need not take the argument."""
+    hook = getattr(owner, name, None)
+    if hook is None:
+        return
+    if import_module("inspect").signature(hook).parameters:
+        hook(argument)
+    else:
+        hook()
 
 
 def _finish(result: Any) -> None:
@@ -169,4 +258,7 @@ def _describe(error: BaseException) -> str:
     message = ""
     with suppress(Exception):
         message = str(error)
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+    description = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    # A library that does not fit into the address space raises one of these, and never a subclass.
+    may_lack_memory = type(error) in (MemoryError, ImportError, OSError)
+    return f"{description:.200}{_MEMORY_HINT}" if may_lack_memory else description

@@ -55,7 +55,8 @@ class Codec:
     def __init__(self, is_tester: bool, encode_other: Callable[[Any], Any], decode_other: Callable[..., Any]) -> None:
         self._encode_other = encode_other
         self._decode_other = decode_other
-        self._new_numbers = count(is_tester, 2)
+        # The tester gives odd numbers to new containers and the program even ones, so that the two never clash.
+        self._new_numbers = count(start=1 if is_tester else 0, step=2)
         self._linked: dict[int, Any] = {}  # by the number that both sides know it by
         self._numbers: dict[int, int] = {}  # by `id`
         self._last_synced: dict[int, list[Any] | bytes] = {}
