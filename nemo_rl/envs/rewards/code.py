@@ -80,9 +80,8 @@ class CodeReward:
             raise InterruptedError("the rewards are closed")
         program = last_python_block(completion)
         if program is None:
-            verdict = "failed: the reply has no Python block"
-        else:
-            verdict = verdict_on(program)
+            return Outcome(0.0, {DETAIL: "failed: the reply has no Python block"})
+        verdict = verdict_on(program)
         if verdict == PASSED and verdict_on_nothing() == PASSED:
             return _unusable(f"has tests in {self._tests_key!r} that an empty program passes. Correct them")
         return Outcome(float(verdict == PASSED), {DETAIL: storable(verdict)})

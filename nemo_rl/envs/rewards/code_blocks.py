@@ -12,6 +12,7 @@ _FENCED = r"```(?s:.*?)```"
 _PYTHON_TOKEN = re.compile(
     r"""
     \# [^\n]*+
+    | \\ [^\n]  # an escaped quote opens no string
     | (?P<triple>\"{3}|'{3}) (?:\\.|[^\\])*? (?P=triple)
     | (?P<quote>["']) (?:\\.|[^\\\n])*? (?P=quote)
     """,

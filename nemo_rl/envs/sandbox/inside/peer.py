@@ -50,6 +50,7 @@ class Peer:
         give_up: Ends this process, given the reason. It is called when the other end is gone or makes no sense. An
             exception would not do, because a test could catch it.
         expected_errors: Which of `StopIteration` and `SystemExit` the tests name, and so may get from the program.
+        watcher: Finds the changes to the tester's state that the program is to follow.
     """
 
     def __init__(
@@ -58,12 +59,13 @@ class Peer:
         is_tester: bool,
         give_up: Callable[[str], NoReturn],
         expected_errors: Collection[str] = (),
+        watcher: shared_state.Watcher | None = None,
     ) -> None:
         self.is_tester = is_tester
         self._give_up = give_up
         self._expected_errors = expected_errors
         self._process_id = os.getpid()
-        self._shared_state = shared_state.Watcher() if is_tester else None
+        self._watcher = watcher
         self._reader = open(descriptor, "rb")  # noqa: SIM115
         self._writer = open(descriptor, "wb", closefd=False)  # noqa: SIM115
         self._codec = Codec(is_tester, self._encode_object, self._decode_object)
@@ -93,7 +95,7 @@ class Peer:
         with self._lock:
             unlinked = self._codec.unlink_unneeded() if self.is_tester and not self._open_requests else []
             wants_output = self.is_tester and sys.stdout is not sys.__stdout__  # a test captures what is printed
-            state = self._shared_state.changes() if self._shared_state and operation == "__call__" else None
+            state = self._watcher.changes() if self._watcher and operation == "__call__" else None
             self._open_requests += 1
             try:
                 self._send(operation, [self._proxy_numbers[id(proxy)], wants_output, state, *args], kwargs, unlinked)

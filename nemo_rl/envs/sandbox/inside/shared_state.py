@@ -15,6 +15,8 @@ REPLACEABLE = {
     "builtins.print": (builtins, "print"),
     "builtins.open": (builtins, "open"),
 }
+# Tests that have none of these words change nothing of the state, and are spared the time that watching it takes.
+WORDS = ("stdin", "argv", "environ", "chdir", "builtins")
 _ORIGINALS = {name: getattr(*place) for name, place in REPLACEABLE.items()}
 
 

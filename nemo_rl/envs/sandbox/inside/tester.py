@@ -20,6 +20,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
+from nemo_rl.envs.sandbox.inside import shared_state
 from nemo_rl.envs.sandbox.inside.peer import FROM_PROGRAM, Peer
 from nemo_rl.envs.sandbox.inside.usage import WORK_FOLDER
 from nemo_rl.envs.sandbox.inside.values import PROGRAM_MODULE, TESTS_MODULE
@@ -63,7 +64,9 @@ def run_tests(tests_file: int, connection: int, verdict_pipe: int) -> NoReturn:
     with open(tests_file) as file:
         plan = json.load(file)
     random.seed(plan["seed"])
-    program = Peer(connection, is_tester=True, give_up=fail, expected_errors=plan["expected_errors"]).program_module()
+    watcher = shared_state.Watcher() if any(word in plan["source"] for word in shared_state.WORDS) else None
+    peer = Peer(connection, is_tester=True, give_up=fail, expected_errors=plan["expected_errors"], watcher=watcher)
+    program = peer.program_module()
     try:
         # An annotation in the program may name a class that the tests have yet to define.
         getattr(program, _LOAD)(postpones_annotations=bool(plan["shared_classes"]))
