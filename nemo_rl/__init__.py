@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from nemo_rl.policy.config import PolicyConfig, RewardModelConfig, TeacherConfig
     from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
     from nemo_rl.rollouts.episode import Episode, Group
-    from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob, RolloutConfig, RolloutJob
+    from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob
+    from nemo_rl.run.rollout_job import RolloutConfig, RolloutJob
     from nemo_rl.run.run import Run
 
 # Where each public name is defined, as `module:name` or as a module alone.
@@ -55,7 +56,7 @@ _LOCATIONS = {
     "Job": "run.job:Job",
     "ExampleJob": "run.job:ExampleJob",
     "PairJob": "run.job:PairJob",
-    "RolloutJob": "run.job:RolloutJob",
+    "RolloutJob": "run.rollout_job:RolloutJob",
     "Run": "run.run:Run",
     "Example": "data.examples:Example",
     "Episode": "rollouts.episode:Episode",
@@ -65,7 +66,7 @@ _LOCATIONS = {
     "Section": "base.section:Section",
     "LoopConfig": "run.job:LoopConfig",
     "ExampleConfig": "run.job:ExampleConfig",
-    "RolloutConfig": "run.job:RolloutConfig",
+    "RolloutConfig": "run.rollout_job:RolloutConfig",
     "AsyncConfig": "rollouts.config:AsyncConfig",
     "CurriculumConfig": "rollouts.config:CurriculumConfig",
     "PolicyConfig": "policy.config:PolicyConfig",

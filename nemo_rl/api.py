@@ -17,8 +17,9 @@ from nemo_rl.base.streams import say
 from nemo_rl.config.compose import ConfigArgument
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
 from nemo_rl.run.arguments import Code, Functions, Rows, compose_job
-from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import PythonInputs
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.runtime.start import tune_process
 from nemo_rl.runtime.user_code import load_object
 from nemo_rl.tracking.folder import METRICS, read_records

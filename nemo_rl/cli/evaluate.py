@@ -9,7 +9,7 @@ from nemo_rl.cli.compare.results import print_results
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.sets import validation_sets
 from nemo_rl.run.evaluation import evaluation_folder
-from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.rollout_job import RolloutJob
 
 
 def run(jobs: Sequence[RolloutJob], sweep: Sequence[Sequence[str]] | None) -> None:

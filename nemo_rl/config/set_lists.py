@@ -48,6 +48,10 @@ class SetLists:
         names = {section: _names(composed, section) for section in self._lists}
         for override in self._edits:
             section = ".".join(override.key_or_group.split(".")[:2])
+            new_name = override.key_or_group.split(".")[2]
+            if override.is_add() and not new_name.isdecimal() and _lacks(names[section], override.key_or_group):
+                OmegaConf.select(composed, section).append({"name": new_name})
+                names[section].append(new_name)
             index, key = _find_entry(names[section], section, override.key_or_group)
             dotted_key = f"{section}.{index}.{key}".rstrip(".")
             if override.is_delete():
@@ -119,6 +123,12 @@ def _names(composed: DictConfig, section: str) -> list[str]:
     return [_name_of(entry) for entry in entries]
 
 
+def _lacks(names: Sequence[str], key: str) -> bool:
+    """Whether a dotted key, such as `data.train.NAME.weight`, is in none of the sets of these names."""
+    rest = key.split(".", maxsplit=2)[2]
+    return not any(label in names for label in _prefixes(f"{rest}."))
+
+
 def _find_entry(names: Sequence[str], section: str, key: str) -> tuple[int, str]:
     """The index of the set that a dotted key names, by its name or else its index, and the key within that set."""
     rest = key.removeprefix(f"{section}.")
@@ -129,8 +139,9 @@ def _find_entry(names: Sequence[str], section: str, key: str) -> tuple[int, str]
             return int(label), rest[len(label) + 1 :]
     labels = [name or str(index) for index, name in enumerate(names)]
     raise UserError(
-        f"Cannot set {key}: {section} is a list of the sets {', '.join(labels) or '(none)':.300}. Name one, as in "
-        f"{section}.NAME.data_path, or replace the list, as in '{section}=[{{data_path: rows.jsonl}}]'."
+        f"Cannot set {key}: {section} is a list of the sets {', '.join(labels) or '(none)':.300}, and has none called "
+        f"{rest.partition('.')[0]}. Change a set with {section}.NAME.KEY=VALUE, add one with "
+        f"+{section}.NAME.data_path=FILE, or replace the list with '{section}=[{{data_path: FILE}}]'."
     )
 
 

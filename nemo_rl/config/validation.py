@@ -12,6 +12,7 @@ from nemo_rl.base.section import Section
 from nemo_rl.errors import UserError, nearest
 
 _SIMILARITY_OF_A_TYPO = 0.9
+_IN_A_LISTED_SET = re.compile(r"(data\.train|data\.validation)\.(\d+)(\..+|)")
 
 
 class RootConfig(Section):
@@ -31,7 +32,9 @@ def validate[C: Section](kind: type[C], values: Mapping[str, Any], section: str 
         return kind.model_validate(values, context={"section": section} if section else None)
     except ValidationError as error:
         known_keys = list(keys(kind, prefix))
-        raise UserError("\n".join(_explain(mistake, prefix, known_keys) for mistake in error.errors())) from None
+        raise UserError(
+            "\n".join(_explain(mistake, values, prefix, known_keys) for mistake in error.errors())
+        ) from None
 
 
 def keys(section: type[Section], prefix: str = "", only_text: bool = False) -> Iterator[str]:
@@ -53,13 +56,22 @@ def _takes_text(annotation: Any) -> bool:
     return annotation is str or (get_origin(annotation) is not dict and any(map(_takes_text, get_args(annotation))))
 
 
-def _explain(mistake: Mapping[str, Any], prefix: str, known_keys: list[str]) -> str:
+def _explain(mistake: Mapping[str, Any], values: Mapping[str, Any], prefix: str, known_keys: list[str]) -> str:
     """One of pydantic's errors as a sentence."""
     location = ".".join(map(str, mistake["loc"]))
     key, value = prefix + location, mistake["input"]
-    # In a list of sections, such as the sets of data.train, suggest the keys of the entry that has the mistake.
-    if entry := re.match(r"(.+?)\.\d+(?=\.|$)", key):
-        known_keys = [known.replace(f"{entry[1]}.", f"{entry[0]}.", 1) for known in known_keys]
+    if in_a_set := _IN_A_LISTED_SET.fullmatch(key):  # then call the set by its name, and suggest only its keys
+        section, index, rest = in_a_set.groups()
+        entries = values["data"][section.removeprefix("data.")]
+        entry = entries[int(index)] if isinstance(entries, list | tuple) else None
+        name = entry.get("name") if isinstance(entry, Mapping) and rest != ".name" else None
+        set_key = f"{section}.{name or index}"
+        key = set_key + rest
+        env_keys = [f"{set_key}.{known}" for known in known_keys if known.startswith("env.")]
+        known_keys = [set_key + known.removeprefix(section) for known in known_keys if known.startswith(f"{section}.")]
+        known_keys += env_keys
+        if rest == ".weight" and mistake["type"] == "extra_forbidden":
+            return f"{key} would be ignored: only training sets have weights. Remove it."
     if mistake["type"] == "extra_forbidden":
         return _explain_unknown_key(key, value, known_keys)
     if mistake["type"] == "missing":

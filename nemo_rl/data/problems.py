@@ -140,7 +140,8 @@ class ProblemConverter(TokenizingConverter[Problem]):
             if not may_lack_prompt:
                 raise UserError(
                     f"{row.origin} has no prompt: {row.describe_columns()}. "
-                    f"Set {keys.section}.input_key, or name the column one of {', '.join(_PROMPT_COLUMNS)}."
+                    f"Set {keys.section}.input_key, or name the column one of {', '.join(_PROMPT_COLUMNS)}. "
+                    f"{keys.section}.processor converts rows of any other shape."
                 )
             prompt = _EMPTY_PROMPT
         messages, answer = _split_off_answer(prompt, _read_answer(row, keys))

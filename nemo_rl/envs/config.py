@@ -96,8 +96,8 @@ class EnvConfig(Section):
     """
 
     pass_variables: list[str] = Field(default_factory=list)
-    """Which of the environment variables `HF_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `WANDB_API_KEY` and `RAY_AUTH_TOKEN` an
-    episode's process gets. It always gets all other variables.
+    """Which of the environment variables `HF_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `WANDB_API_KEY`, `RAY_AUTH_TOKEN`
+    and the one with a judge's key an episode's process gets. It always gets all other variables.
     """
 
     endpoint_host: str = Field("127.0.0.1", min_length=1)

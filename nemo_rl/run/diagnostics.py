@@ -10,7 +10,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.buffer import WAITING_FOR_OLDEST
 from nemo_rl.rollouts.config import AsyncConfig
 from nemo_rl.rollouts.episode import Group, episodes_of
-from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.rollout_job import RolloutJob
 
 # The mean factor by which the engine's and the trainer's probabilities of a sampled token differ.
 PROB_ERROR = "train/token_mult_prob_error"

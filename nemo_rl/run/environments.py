@@ -19,8 +19,8 @@ from nemo_rl.envs.single_turn import SingleTurn
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.runner import Environment
-from nemo_rl.run.job import RolloutJob
 from nemo_rl.run.python_inputs import Functions
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import length_limit
 from nemo_rl.run.set_settings import RolloutSettings
 

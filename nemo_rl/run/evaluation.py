@@ -27,9 +27,9 @@ from nemo_rl.rollouts.metrics import (
     validation_metrics,
 )
 from nemo_rl.rollouts.runner import GroupRequest, Runner
-from nemo_rl.run.job import RolloutJob
 from nemo_rl.run.launch import DRY_RUN
 from nemo_rl.run.python_inputs import PythonInputs
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import describe, sets_to_validate_on
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.run.task import Task

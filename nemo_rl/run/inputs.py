@@ -13,8 +13,9 @@ from nemo_rl.data.order import Concatenation
 from nemo_rl.data.sets import DATA_KEYS, OTHER_KEYS
 from nemo_rl.envs.config import KEYS_THAT_CHANGE_NO_SCORE
 from nemo_rl.errors import UserError
-from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import Functions, PythonInputs
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import check_positions, load_rows, sets_to_validate_on
 from nemo_rl.run.set_settings import digest_of_values
 from nemo_rl.run.task import Task
@@ -35,7 +36,7 @@ class JobInputs:
         validation_sets: The validation sets, each with the rows of it that are used.
         validation_rows: The rows of all `validation_sets`.
         data_digest: Of the training rows.
-        validation_digest: Of the validation rows, and of the sets' settings.
+        validation_digest: Of the validation rows, and of the sets' settings. Empty if there are none.
         functions: The user's functions that the job's `function_keys` name, by key.
         task: The environment, rewards and engine of a job that samples.
     """
@@ -69,7 +70,9 @@ class JobInputs:
 
     def _validation_digest(self, job: Job) -> str:
         """A digest of whatever a validation measures. Checkpoints are ranked together only if theirs agree."""
-        parts = [prepared.summary.digest for prepared in self.validation_sets] or [self.data_digest]
+        if not self.validation_sets:
+            return ""
+        parts = [prepared.summary.digest for prepared in self.validation_sets]
         for prepared in self.validation_sets:
             for owner in prepared.dataset.lineage:
                 values = dotted(owner.source.model_dump(include=_KEYS_THAT_SHAPE_VALIDATION, exclude_none=True))

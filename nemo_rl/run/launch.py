@@ -22,9 +22,10 @@ from nemo_rl.errors import Stopped, UserError, WorkerLost
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.run import resume
 from nemo_rl.run.inputs import JobInputs
-from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import PythonInputs
-from nemo_rl.run.rows import describe, describe_mixture, new_schedule
+from nemo_rl.run.rollout_job import RolloutJob
+from nemo_rl.run.rows import describe, describe_mixture, new_schedule, warn_of_idle_curriculum
 from nemo_rl.run.run import Run
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.runtime.start import plan_cluster
@@ -95,6 +96,7 @@ class _Launch:
         if self._checkpoint:
             say(f"Resuming from {self._checkpoint.path}.")
         describe_mixture(schedule, self._steps_done)
+        warn_of_idle_curriculum(job, schedule)
         if job.dry_run:
             if self._inputs.task:
                 self._inputs.task.try_rewards([*data.training_sets, *_with_own_env(self._inputs.validation_sets)])

@@ -21,7 +21,7 @@ from nemo_rl.rollouts.episode import Group, episodes_of
 from nemo_rl.rollouts.runner import GroupRequest, Runner
 from nemo_rl.rollouts.stored import read_buffer, write_buffer
 from nemo_rl.run.diagnostics import AsyncAdvice, Diagnostics, fresh_prob_error
-from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.task import Task
 from nemo_rl.run.validation import greedy_requests, validation_requests
 from nemo_rl.tracking.samples import Sample

@@ -31,8 +31,9 @@ from nemo_rl.envs.rewards.row_check import RowCheck
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.reward_head import scoring_pad_id
-from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, PairJob, RolloutJob
+from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, PairJob
 from nemo_rl.run.python_inputs import NO_INPUTS, PythonInputs
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.set_settings import RolloutSettings
 from nemo_rl.runtime.user_code import load_object
 
@@ -263,8 +264,11 @@ def sets_to_validate_on[T](job: Job, data: Prepared[T], is_evaluation: bool = Fa
 
 def describe[T](data: Prepared[T]) -> None:
     """Print how many rows each source has, and what became of them."""
+    named = {prepared.dataset.section: prepared for prepared in data.validation_sets if prepared.dataset.name}
     for section, summary in data.summaries.items():
         say(f"{section}: {summary.rows:,} rows")
+        if section in named and named[section].dataset.role == "held out":
+            say(f"  {len(named[section].rows):,} held out for validation")
         for line in summary.describe():
             say(f"  {line}")
 
@@ -298,7 +302,21 @@ def describe_mixture[T](schedule: Schedule[T], steps_done: int) -> None:
     for mixed, weight in zip(state.sets, weights, strict=True):
         share = weight / total_weight
         passes = share * remaining_rows / mixed.size
-        say(f"  {mixed.name}: {share:.1%} of the mixture, which is {passes:,.2f} passes over its {mixed.size:,} rows")
+        say(f"  {mixed.name}: {share:.1%} of the mixture, with {passes:,.3g} passes over its {mixed.size:,} rows to go")
+
+
+def warn_of_idle_curriculum[T](job: Job, schedule: Schedule[T]) -> None:
+    """The curriculum knows a prompt's pass rate only from the second pass on."""
+    if not (isinstance(job, RolloutJob) and job.curriculum.enabled):
+        return
+    if job.max_draws and not schedule.epochs:  # dynamic sampling may draw many more prompts than the steps take
+        return
+    state = schedule.mixture.state
+    rows = schedule.position(len(schedule)) - state.start
+    rows_per_weight = rows / sum(state.weights)
+    sets = zip(state.sets, state.weights, strict=True)
+    if all(mixed.drawn_before + round(weight * rows_per_weight) <= mixed.size for mixed, weight in sets):
+        warn("The curriculum will have no effect, because the run draws no prompt twice. Train for more epochs.")
 
 
 def _check_budgets(job: Job, longest: int) -> None:

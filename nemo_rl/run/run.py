@@ -24,8 +24,9 @@ from nemo_rl.policy.driver import TrainingPass
 from nemo_rl.policy.worker import StepResult
 from nemo_rl.rollouts import episode
 from nemo_rl.run.inputs import JobInputs
-from nemo_rl.run.job import ExampleJob, Job, PairJob, RolloutJob
+from nemo_rl.run.job import ExampleJob, Job, PairJob
 from nemo_rl.run.metrics import as_numbers, computation_metrics, expert_load, update_metrics
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rollouts import Rollouts
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.tracking.folder import METRICS, SAVE_TIME, finite
@@ -313,6 +314,9 @@ class Run:
         changes = list(self._saver.changes())
         self.changes = [name for _, name, _, _ in changes]
         self.logger.record_changes(changes)
+        earlier_validation = self._checkpoint.record.validation_digest  # empty if there was none
+        if earlier_validation and self.inputs.validation_digest not in ("", earlier_validation):
+            self.logger.record_new_validation(self.steps_done + 1)
         for logged in self.logger.folder.read(METRICS):
             self._saver.health.add(logged["step"], logged)
 

@@ -25,8 +25,8 @@ from nemo_rl.rollouts.runner import Environment
 from nemo_rl.rollouts.scores import Call
 from nemo_rl.rollouts.summary import check_any_scored, failures, samples
 from nemo_rl.run.environments import Environments
-from nemo_rl.run.job import RolloutJob
 from nemo_rl.run.python_inputs import Functions, PythonInputs
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import load_problems, sets_in_use
 from nemo_rl.runtime.layout import ClusterLayout
 from nemo_rl.runtime.start import has_cluster

@@ -8,7 +8,7 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.data.sets import DataSet
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.runner import GroupRequest, group_seeds
-from nemo_rl.run.job import RolloutJob
+from nemo_rl.run.rollout_job import RolloutJob
 
 
 def generations_of(job: RolloutJob, dataset: DataSet) -> int:

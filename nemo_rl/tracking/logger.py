@@ -25,6 +25,7 @@ from nemo_rl.tracking.terminal import Terminal
 from nemo_rl.tracking.wandb_run import WandbRun
 
 MAX_TABLE_ROWS = 64  # of a W&B table: of one step's rollouts, or of one set in a validation
+NEW_VALIDATION = "validation changed"  # an event
 SHOW_SAMPLES_EVERY = 5  # steps, in the terminal and in W&B
 
 
@@ -57,8 +58,7 @@ class RunLogger:
         """
         self.config = config
         self.folder = folder
-        earlier_metrics = (row for row in folder.read(METRICS) if done and row["step"] <= done)
-        self.terminal = Terminal(steps, done, earlier_metrics, live=live)
+        self.terminal = Terminal(steps, done, _earlier_metrics(folder, done), live=live)
         self._run_config = redacted(run_config)
         self._warned_topics: set[str] = set()
         self._tensorboard: Any = None
@@ -163,6 +163,12 @@ class RunLogger:
             self.alert(f"{name} has changed since the checkpoint, from {old} to {new}. {EVENTS} records that.")
             self._append(EVENTS, [{"step": step, "event": "changed", "what": name, "was": old, "now": new}])
 
+    def record_new_validation(self, step: int) -> None:
+        """Say, and store, that the validation sets or their rewards are other ones from `step` on."""
+        self.terminal.say("The validation has changed since the checkpoint, so earlier results are not comparable.")
+        self.terminal.forget_validation()
+        self._append(EVENTS, [{"step": step, "event": NEW_VALIDATION}])
+
     def record_discarded(self, step: int, rows: Sequence[str]) -> None:
         """Store which rows of the data had their groups discarded, without being trained on."""
         self._append(EVENTS, [{"step": step, "event": "discarded", "row": row} for row in rows])
@@ -215,3 +221,13 @@ class RunLogger:
         if self._tensorboard:
             with self._catching_tensorboard_errors():
                 self._tensorboard.close()
+
+
+def _earlier_metrics(folder: RunFolder, done: int) -> Iterator[dict[str, Any]]:
+    """The logged metrics up to step `done`, without the validations from before the last change of the validation."""
+    changes = [event["step"] for event in folder.read(EVENTS) if event.get("event") == NEW_VALIDATION]
+    last_change = max((step for step in changes if step <= done), default=0)
+    for row in folder.read(METRICS):
+        if done and row["step"] <= done:
+            is_outdated = row["step"] < last_change
+            yield {name: value for name, value in row.items() if not (is_outdated and name.startswith("validation/"))}

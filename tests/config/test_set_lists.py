@@ -43,6 +43,8 @@ def test_the_command_line_can_give_replace_shorten_and_sweep_a_list():
     assert [(source.name, source.weight) for source in given.data.train] == [("a", None), ("b", 2)]
     assert job("data.train.math.weight=9", "data.train={data_path:x.csv}").data.train.data_path == "x.csv"
     assert [source.name for source in job("~data.train.math").data.train] == ["code"]
+    added = job("+data.train.extra.data_path=e.csv", "data.train.extra.weight=2", "+data.train.math.subset=null")
+    assert [(source.name, source.weight) for source in added.data.train] == [("math", 3), ("code", None), ("extra", 2)]
     sweep = expand_sweep(ALGORITHMS["grpo"], ["data.train.math.weight=1,2"])
     assert [job(*overrides).data.train[0].weight for overrides in sweep] == [1, 2]
 
@@ -110,10 +112,12 @@ def test_checkpoints_can_be_ranked_by_one_set():
         ([], {"train": [MATH | {"name": "rewards"}]}, "none of rewards"),
         ([], {"train": [{"data_path": "*.jsonl"}]}, "needs a name"),
         ([], {"train": ["m.jsonl"]}, "data.train.0 is a section"),
-        ([], {"train": [{"name": "a"}]}, "data.train.0: set data_path"),
+        ([], {"train": [{"name": "a"}]}, "data.train.a: set data_path"),
         ([], {"train": [MATH | {"weight": 0}]}, "weight 0"),
-        ([], {"train": [MATH | {"weight": -1}]}, "data.train.0.weight=-1"),
-        ([], {"train": [MATH | {"wieght": 1}]}, r"Did you mean data.train.0.weight\?"),
+        ([], {"train": [MATH | {"weight": -1}]}, "data.train.math.weight=-1"),
+        ([], {"train": [MATH | {"wieght": 1}]}, r"Did you mean data.train.math.weight\?"),
+        (["data.train.math.reward=code"], {}, r"Did you mean data.train.math.env.reward\?"),
+        (["data.train.mth.data_path=a.csv"], {}, r"has none called mth.* \+data.train.NAME"),
         ([], {"train": [MATH | {"name": str(n)} for n in range(401)]}, "at most 400 sets"),
         ([], {"train": [MATH | {"env": {"rewrad": "code"}}]}, r"Did you mean data.train.math.env.reward\?"),
         ([], {"train": [MATH | {"env": {"reward": "judge"}}]}, "judge of data.train.math needs env.judge.base_url"),
@@ -124,7 +128,7 @@ def test_checkpoints_can_be_ranked_by_one_set():
         ([], {"env": {"judge": JUDGE}}, "judge would be ignored without reward=judge"),
         ([], {"command": "sft"}, "data.train.code.env would be ignored, because SFT"),
         ([], {"validation": [{"name": "v"}]}, "the set v needs data_path"),
-        ([], {"validation": [{"data_path": "v.csv", "weight": 1}]}, "Unknown key data.validation.0.weight"),
+        ([], {"validation": [{"data_path": "v.csv", "weight": 1}]}, "only training sets have weights"),
         (["data.train.math.split_validation_size=2"], {"validation": [{"data_path": "math.csv"}]}, "called math"),
         (["data.train.data_path=a.csv"], {}, "list of the sets math, code"),
         (["data.train.2.weight=1"], {}, "list of the sets math, code"),

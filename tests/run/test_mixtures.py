@@ -353,6 +353,13 @@ def test_the_model_card_has_each_sets_weight_reward_and_limit(model_folder):
     assert "| `a` | validation | rows given in Python |  | `noise` | `max_new_tokens` 2 |" in card
 
 
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_curriculum_warns_if_no_prompt_comes_twice(model_folder, capsys, steps):
+    config = tiny_grpo(model_folder(), steps=steps) | CURRICULUM | {"dry_run": True}
+    nemo_rl.train("grpo", config, data=prompts(2), reward=noise)
+    assert ("will have no effect" in "".join(capsys.readouterr())) == (steps == 2)
+
+
 def test_rows_for_a_list_of_sets_need_names(model_folder):
     with pytest.raises(UserError, match="pass the rows as a dict"):
         nemo_rl.train("sft", {"data.train": [{"data_path": "a.csv"}]}, data=chats(2))

@@ -79,7 +79,7 @@ def test_an_evaluation_gives_the_same_results_and_a_set_does_not_depend_on_the_o
     assert len(both) == 4 + 16 + 12
 
 
-def test_the_algorithms_key_samples_every_set_and_validation_may_change_at_a_resume(model_folder):
+def test_the_algorithms_key_samples_every_set_and_validation_may_change_at_a_resume(model_folder, capsys):
     config = tiny_grpo(model_folder())
     arguments = {"data": prompts(2, first=50), "reward": always}
     nemo_rl.train("grpo", config, validation=prompts(2), **arguments)
@@ -88,6 +88,9 @@ def test_the_algorithms_key_samples_every_set_and_validation_may_change_at_a_res
     last = nemo_rl.train("grpo", config, validation={"new": prompts(2)}, **arguments).metrics[-1]
     assert (last["validation/new/accuracy"], last["validation/pass@2"]) == (0.25, 0.5)
     assert Path("run/checkpoints/step_1").exists()  # its accuracy was on other problems, so it is not outranked
+    nemo_rl.train("grpo", config | {"grpo.max_num_steps": 3}, validation={"new": prompts(2)}, **arguments)
+    summaries = re.findall(r"Validation accuracy: (.*)", capsys.readouterr().out)
+    assert [re.findall(r"at step (\d)", summary) for summary in summaries] == [["0", "1"], ["2"], ["2", "3"]]
 
 
 def test_a_set_whose_reward_always_fails_stops_the_run_before_it_trains(model_folder):

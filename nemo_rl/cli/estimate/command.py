@@ -25,7 +25,8 @@ from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
-from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.job import Job
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import length_limit, longest_sequence
 from nemo_rl.runtime.layout import ClusterLayout, plan_layout
 

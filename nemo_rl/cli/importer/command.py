@@ -26,7 +26,8 @@ from nemo_rl.cli.importer.recipe import Recipe, look_up
 from nemo_rl.cli.importer.table import apply_rule
 from nemo_rl.config.compose import compose, nested
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.run.job import Job, RolloutJob
+from nemo_rl.run.job import Job
+from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.runtime.layout import plan_layout
 
 # A key that ends with one of these is written even if its value happens to be our default.
