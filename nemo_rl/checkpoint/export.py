@@ -36,6 +36,7 @@ def export_checkpoint(
     base_model: str | None = None,
     max_shard_size: int = DEFAULT_SHARD_SIZE,
     run: str | Path | None = None,
+    best_by: str | None = None,
     with_weights: bool = True,
     warn: Callable[[str], None] | None = None,
 ) -> Path:
@@ -52,6 +53,7 @@ def export_checkpoint(
         base_model: Where the model that training started from is, if it has moved.
         max_shard_size: The most bytes of tensors in one file.
         run: The folder that the checkpoint was found from. The model card takes the first results from a run's log.
+        best_by: The metric by which the checkpoint was chosen as the best, if it was. The model card names it.
         with_weights: If false, the weights are neither verified nor written.
         warn: Gets a message if the export has to leave out a part of the starting model, such as its vision
             tower. By default the message is a Python warning.
@@ -87,7 +89,7 @@ def export_checkpoint(
         files.write_processor(folder, trained.has_starting_towers)
         if adapter:
             write_adapter(trained.adapter(torch_dtype), folder)
-            write_card(folder, checkpoint, Contents("adapter", dtype, pretrained.auto_class_name(config)), run)
+            write_card(folder, checkpoint, Contents("adapter", dtype, pretrained.auto_class_name(config)), run, best_by)
             return target
         if is_classifier:
             lazy = trained.reward_model(scoring_pad_id(files.tokenizer, config))
@@ -105,7 +107,7 @@ def export_checkpoint(
         if not is_classifier:
             files.write_generation_config(folder, lazy.model.config)
         contents = Contents("classifier" if is_classifier else "model", dtype, pretrained.auto_class_name(config))
-        write_card(folder, checkpoint, contents, run)
+        write_card(folder, checkpoint, contents, run, best_by)
     return target
 
 

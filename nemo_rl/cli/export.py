@@ -13,9 +13,10 @@ from nemo_rl.errors import UserError
 
 def run(arguments: argparse.Namespace) -> None:
     """Export `arguments.checkpoint` to `arguments.out`, and print any warnings and the result."""
+    best_by = None
     if arguments.best:
         built_in_metrics = {name: job.ranking_metrics for name, job in ALGORITHMS.items()}
-        checkpoint, _ = best_checkpoint(arguments.checkpoint, built_in_metrics, say, arguments.metric)
+        checkpoint, best_by = best_checkpoint(arguments.checkpoint, built_in_metrics, say, arguments.metric)
     elif arguments.metric is not None:
         raise UserError("--metric says what --best ranks the checkpoints by. Add --best, or leave out --metric.")
     else:
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         base_model=base_model,
         max_shard_size=arguments.max_shard_size,
         run=arguments.checkpoint,
+        best_by=best_by,
         warn=warn,
     )
     exported = f"the adapter of {checkpoint.path}" if arguments.adapter else checkpoint.path

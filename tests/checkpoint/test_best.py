@@ -118,6 +118,7 @@ def test_the_command_follows_the_runs_own_direction(model_folder, tmp_path, monk
     assert main(["export", "run", "best", "--best"]) == main(["export", "run/checkpoints/step_1", "first"]) == 0
     assert f"step 1, with the highest validation/val_loss: {first:.4g}" in capsys.readouterr().out
     assert Path("best/model.safetensors").read_bytes() == Path("first/model.safetensors").read_bytes()
+    assert ["optimistic" in Path(name, "README.md").read_text() for name in ("best", "first")] == [True, False]
 
 
 def test_a_run_of_an_earlier_release_is_ranked_by_its_algorithms_metric(tmp_path, monkeypatch, capsys):
