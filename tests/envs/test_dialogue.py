@@ -191,7 +191,7 @@ def test_an_episode_that_runs_out_of_time_leaves_no_request_in_the_engine(hasty)
 
 
 def test_episodes_go_on_after_the_process_that_forks_them_is_killed(hasty):
-    hasty.task._processes._server._child.end()
+    hasty.environment.processes._server._child.end()
     assert hasty(call("add", a=1, b=2), "ok").score.reward == 3
 
 

@@ -79,7 +79,7 @@ HABITS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("template", HABITS.values(), ids=HABITS)
 def test_each_prompt_of_a_long_episode_is_what_the_template_renders(dialogue, monkeypatch, template):
-    monkeypatch.setattr(tokenizer := dialogue.task.environment.chat.encoder.tokenizer, "chat_template", template)
+    monkeypatch.setattr(tokenizer := dialogue.environment.chat.encoder.tokenizer, "chat_template", template)
     calls = [call("echo", text=str(number)) for number in range(9)]
     turns = [*calls, "so", "<think>hm</think>" + calls[0], *calls, "so", *calls, "3"]
     messages, tools = dialogue(*turns).interaction.messages, [{"function": {"name": "echo"}}]

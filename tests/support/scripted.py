@@ -59,6 +59,10 @@ class Player:
     def __init__(self, task, runner, engine, reports):
         self.task, self.runner, self.engine, self.reports = task, runner, engine, reports
 
+    @property
+    def environment(self):
+        return self.task.environment_of(self.task.problems.train[0])
+
     def group(self, *turns, row=0):
         self.engine.turns, self.engine.prompts, self.reports[:] = turns, [], []
         problems = [self.task.problems.train[row]]
