@@ -114,7 +114,7 @@ def in_vllm(tmp_path_factory):
     if not find_spec("vllm"):
         pytest.skip("needs the vllm extra")
     with vllm.replica(1, tmp_path_factory.mktemp("vllm")) as call:
-        yield lambda *arguments: (call(*arguments), call(gc.collect))
+        yield lambda *arguments: (call(*arguments), call(vllm.clean_up))
 
 
 @pytest.fixture

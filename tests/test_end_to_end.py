@@ -171,7 +171,7 @@ def test_the_user_sees_progress_rollouts_and_a_summary(embedded):
     folder, output, _ = embedded
     assert re.search(rf"Step {STEPS}/{STEPS} +reward [\d.]+ .* tokens/s", output)
     assert re.search(r"\[reward [\d.]+\] What is \d+ \+ \d+\? →", output)
-    assert re.search(rf"Validation accuracy: 0\.\d\d at step 0 → [\d.]+ at step {STEPS}", output)
+    assert re.search(rf"Validation accuracy: 0\.\d\d ± 0\.\d\d at step 0 → [\d.]+ ± [\d.]+ at step {STEPS}", output)
     assert yaml.safe_load((folder / "run" / "config.yaml").read_text())["cluster"]["cpu_workers"] == 2
     assert len(jobs.read_lines(folder / "run" / "rollouts.jsonl")) == 32 * STEPS
 

@@ -53,6 +53,14 @@ def replica(size, folder):
             pool.shutdown()
 
 
+def clean_up():
+    """Drop the last engine's process groups, or an engine with experts would find those of a dense model."""
+    from nemo_rl.compat.vllm_shutdown import release_process_groups
+
+    gc.collect()
+    release_process_groups()
+
+
 def _prepare(rank, size, folder):
     gc.set_threshold(100_000)  # as in conftest.py
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
