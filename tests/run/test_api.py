@@ -205,7 +205,8 @@ def test_an_evaluation_keeps_its_samples_and_metrics_and_leaves_a_runs_files_alo
     assert jobs.read_lines("run/metrics.jsonl") == trained.metrics
     assert main(["compare", str(folder)]) == 0 and "what is 1?" in Path("compare.html").read_text()
     shown = capsys.readouterr().out
-    assert "not what the run in run has trained" in shown and re.search(r"pass@3\n.* 0\.5\n", shown)
+    assert "not what the run in run has trained" in shown
+    assert re.search(r"pass@3\n(.*\n)?.* 0\.5\n", shown)  # a long label takes a line of its own
 
 
 def test_a_functions_traceback_has_its_file_and_line(config, capsys):
