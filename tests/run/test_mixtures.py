@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import time
 from collections import Counter
 from itertools import accumulate
 from pathlib import Path
@@ -151,6 +152,20 @@ def test_a_resumed_mixture_equals_an_unbroken_one(model_folder, monkeypatch, key
     if not is_async:  # or else timing decides which weights sample a group
         assert history(resumed) == history(unbroken)
         torch.testing.assert_close(tensors("run", 7), tensors("unbroken", 7), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_in_an_asynchronous_run_a_quick_set_does_not_overtake_a_slow_one(model_folder, monkeypatch):
+    def slow(number):
+        time.sleep(1)
+        return number
+
+    local.without_ray(monkeypatch)
+    config = tiny_grpo(model_folder(), steps=2, prompts=2, generations=2) | ASYNC
+    config |= {"cluster.runtime": "ray", "data.train.slow.env.reward": slow}
+    data = {"quick": prompts(2), "slow": prompts(2, first=2)}
+    metrics = nemo_rl.train("grpo", config, data=data, reward=lambda number: number).metrics
+    assert [line["train/slow/prompts"] for line in metrics] == [1, 1]
 
 
 @pytest.mark.slow
