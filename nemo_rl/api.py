@@ -3,16 +3,16 @@
 A mistake in a config is found before torch is imported, so the modules that need torch are imported late.
 """
 
-import inspect
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.registry import ALGORITHMS
+from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.base.streams import say
 from nemo_rl.config.compose import ConfigArgument
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
@@ -226,8 +226,5 @@ def _in_the_callers_process() -> Iterator[None]:
 def _check_callback(on_step: Any) -> None:
     if on_step is None:
         return
-    try:
-        with suppress(ValueError):  # some built-in functions have no signature
-            inspect.signature(on_step).bind({})
-    except TypeError as error:
-        raise UserError(f"on_step= takes a function of one argument, the metrics ({error}).") from None
+    if mismatch := signature_mismatch(on_step, 1):
+        raise UserError(f"on_step= takes a function of one argument, the metrics ({mismatch}).")

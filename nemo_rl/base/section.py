@@ -45,6 +45,12 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
         yield from dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
 
 
+def key_prefixes(key: str) -> list[str]:
+    """The sections that a dotted key lies in, and then the key itself: `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    parts = key.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
 def as_yaml(configs: Iterable[Mapping[str, Any]]) -> str:
     """Write configs as YAML, from which any YAML reader, and --config, reads the same values back."""
     return yaml.dump_all(map(dict, configs), Dumper=_Dumper, sort_keys=False, allow_unicode=True)

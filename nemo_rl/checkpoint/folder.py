@@ -337,8 +337,8 @@ def _latest_elsewhere(run: Path) -> Checkpoint | None:
         found = latest_checkpoint(Path(checkpoint_dir).expanduser())
     else:  # seen from another working folder, the same path may hold another run's checkpoints
         folders = _possible_meanings(checkpoint_dir, near=run)
-        own = (folder for folder in folders if _has_logged(run, list_checkpoints(folder, lambda message: None)))
-        found = next(map(latest_checkpoint, own), None)
+        logged = (folder for folder in folders if _has_logged(run, list_checkpoints(folder, lambda message: None)))
+        found = next(map(latest_checkpoint, logged), None)
     if found is None:
         raise UserError(
             f"No checkpoint at {run}, and none of that run in its checkpointing.checkpoint_dir={checkpoint_dir}. If "

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nemo_rl.base.streams import say, warn
+from nemo_rl.base.user_cache import user_cache_folder
 from nemo_rl.checkpoint import copies
 from nemo_rl.checkpoint.copies import CONVERTED, STARTING, CachedCopy
 from nemo_rl.checkpoint.export import export_checkpoint
@@ -58,8 +59,7 @@ class ModelFinder:
         report: Callable[[str], None] = say,
     ) -> None:
         self._with_weights = with_weights
-        users_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
-        self._spare_folder = Path(spare_folder or users_cache).expanduser().resolve()
+        self._spare_folder = Path(spare_folder or user_cache_folder()).expanduser().resolve()
         self._report = report
         self._resumes = resumed is not None
         self._checkpoints_folder: Path | None = (
@@ -209,8 +209,8 @@ def finder_for_evaluation(log_dir: str | None, dry_run: bool, report: Callable[[
 def check_is_not_own_run(model_name: str, log_dir: str | None, checkpoint_dir: str | None) -> None:
     """Refuse a job that starts from the run that it would write, or from one of that run's checkpoints."""
     path = Path(model_name).expanduser().resolve()
-    own = {"logger.log_dir": log_dir, "checkpointing.checkpoint_dir": checkpoint_dir}
-    for key, name in own.items():
+    output_folders = {"logger.log_dir": log_dir, "checkpointing.checkpoint_dir": checkpoint_dir}
+    for key, name in output_folders.items():
         folder = Path(name).expanduser().resolve() if name else None
         if folder is None or (path / "config.json").exists():
             continue

@@ -1,10 +1,8 @@
 """Checks of the arguments of a `Model`'s methods. They run before any worker is called, so a mistake harms nothing."""
 
-import inspect
 import math
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -14,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.batch import LOSS_WEIGHT, Batch, token_ids, with_weights
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.errors import UserError
@@ -194,11 +193,8 @@ def _output_names(outputs: Any, config: PolicyConfig) -> tuple[str, ...]:
 
 
 def _check_loss(loss: Any) -> None:
-    try:
-        with suppress(ValueError):  # some built-in functions have no signature
-            inspect.signature(loss).bind("logprobs", "batch")
-    except TypeError as error:
-        raise UserError(f"A loss is a function of two arguments, logprobs and batch ({error}).") from None
+    if mismatch := signature_mismatch(loss, 2):
+        raise UserError(f"A loss is a function of two arguments, logprobs and batch ({mismatch}).")
 
 
 def _check_given_ids(given_ids: Tensor | None, info: ModelInfo) -> None:

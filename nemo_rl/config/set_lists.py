@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import ValidationError
 
-from nemo_rl.base.section import dotted
+from nemo_rl.base.section import dotted, key_prefixes
 from nemo_rl.data.config import SourceConfig
 from nemo_rl.data.sets import TRAIN, VALIDATION
 from nemo_rl.errors import UserError
@@ -48,11 +48,16 @@ class SetLists:
         names = {section: _names(composed, section) for section in self._lists}
         for override in self._edits:
             section = ".".join(override.key_or_group.split(".")[:2])
-            new_name = override.key_or_group.split(".")[2]
-            if override.is_add() and not new_name.isdecimal() and _lacks(names[section], override.key_or_group):
+            key_in_list = override.key_or_group.removeprefix(f"{section}.")
+            found = _find_entry(names[section], key_in_list)
+            if found is None:
+                new_name, _, key = key_in_list.partition(".")
+                if not override.is_add() or new_name.isdecimal():
+                    raise _no_such_set(names[section], section, key_in_list)
+                found = len(names[section]), key
                 OmegaConf.select(composed, section).append({"name": new_name})
                 names[section].append(new_name)
-            index, key = _find_entry(names[section], section, override.key_or_group)
+            index, key = found
             dotted_key = f"{section}.{index}.{key}".rstrip(".")
             if override.is_delete():
                 parent_key, _, last_part = dotted_key.rpartition(".")
@@ -93,22 +98,17 @@ def name_sets(composed: DictConfig, section: str, sources: Mapping[str, Mapping[
             raise UserError(f"Two sets of {section} have the same name.")
     else:
         values = dict(dotted(configured))
-        own_keys: dict[str, dict[str, Any]] = {name: {} for name in sources}
+        keys_by_set: dict[str, dict[str, Any]] = {name: {} for name in sources}
         for key in list(values):
-            owners = [name for name in _prefixes(key) if name in sources]
+            owners = [name for name in key_prefixes(key)[:-1] if name in sources]
             if owners:
-                own_keys[owners[-1]][key.removeprefix(f"{owners[-1]}.")] = values.pop(key)
+                keys_by_set[owners[-1]][key.removeprefix(f"{owners[-1]}.")] = values.pop(key)
             elif "." in key and not key.startswith("env."):
                 raise UserError(f"Cannot set {section}.{key}: the sets are called {', '.join(sources):.300}.")
-        entries = {name: _nested(values | own_keys[name]) for name in sources}
+        entries = {name: _nested(values | keys_by_set[name]) for name in sources}
     for name, source in sources.items():
         entries[name] = {**entries.get(name, {}), **source, "name": name}
     OmegaConf.update(composed, section, list(entries.values()), merge=False, force_add=True)
-
-
-def _prefixes(key: str) -> list[str]:
-    """The sections that a dotted key lies in, the outermost first. Any of them may be a name, which may have dots."""
-    return [key[:index] for index, character in enumerate(key) if character == "."]
 
 
 def _nested(values: Mapping[str, Any]) -> Any:
@@ -123,24 +123,24 @@ def _names(composed: DictConfig, section: str) -> list[str]:
     return [_name_of(entry) for entry in entries]
 
 
-def _lacks(names: Sequence[str], key: str) -> bool:
-    """Whether a dotted key, such as `data.train.NAME.weight`, is in none of the sets of these names."""
-    rest = key.split(".", maxsplit=2)[2]
-    return not any(label in names for label in _prefixes(f"{rest}."))
+def _find_entry(names: Sequence[str], key: str) -> tuple[int, str] | None:
+    """For a key such as `math.weight` or `0.weight`, the index of its set and the key within that set.
 
-
-def _find_entry(names: Sequence[str], section: str, key: str) -> tuple[int, str]:
-    """The index of the set that a dotted key names, by its name or else its index, and the key within that set."""
-    rest = key.removeprefix(f"{section}.")
-    for label in reversed(_prefixes(f"{rest}.")):
+    A name may have dots, so the longest that fits is taken. None if no set has that name or index.
+    """
+    for label in reversed(key_prefixes(key)):
         if label in names:
-            return names.index(label), rest[len(label) + 1 :]
+            return names.index(label), key[len(label) + 1 :]
         if label.isdecimal() and int(label) < len(names):
-            return int(label), rest[len(label) + 1 :]
-    labels = [name or str(index) for index, name in enumerate(names)]
-    raise UserError(
-        f"Cannot set {key}: {section} is a list of the sets {', '.join(labels) or '(none)':.300}, and has none called "
-        f"{rest.partition('.')[0]}. Change a set with {section}.NAME.KEY=VALUE, add one with "
+            return int(label), key[len(label) + 1 :]
+    return None
+
+
+def _no_such_set(names: Sequence[str], section: str, key: str) -> UserError:
+    labels = ", ".join(name or str(index) for index, name in enumerate(names))
+    return UserError(
+        f"Cannot set {section}.{key}: {section} is a list of the sets {labels or '(none)':.300}, and has none called "
+        f"{key.partition('.')[0]}. Change a set with {section}.NAME.KEY=VALUE, add one with "
         f"+{section}.NAME.data_path=FILE, or replace the list with '{section}=[{{data_path: FILE}}]'."
     )
 

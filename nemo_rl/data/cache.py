@@ -34,7 +34,8 @@ from nemo_rl.errors import UserError, first_line
 
 # Three hashes of each row, as [rows, 3]: of its `Converted.identity`, of its `Converted.content`, and of its columns.
 type Fingerprints = NDArray[np.uint64]
-IDENTITY, CONTENT, WHOLE_ROW = range(3)
+IDENTITY = 0
+CONTENT = 1
 
 # The packages whose code decides what is cached.
 _CODE_PACKAGES = ("data", "chat")

@@ -21,7 +21,9 @@ from nemo_rl.chat.config import UnrenderedReasoning
 ARITHMETIC = "arithmetic"  # the `dataset_name` of the built-in task
 MAX_SETS = 400  # in one list. Each keeps a file open, and a process may usually have 1,024
 _MAX_NAME_LENGTH = 64
-_RESERVED_NAMES = ("rewards", "logged", "ended_by")  # metrics such as `train/rewards/NAME` have these in the same place
+# No set may have these names, because metrics such as `train/rewards/NAME` have them in the same place.
+RESERVED_SET_NAMES = ("rewards", "logged", "ended_by")
+LENGTH_KEY = "policy.max_total_sequence_length"
 
 # What to do with a row that is too long. None means that the user has not chosen, so such rows are refused.
 type Overlong = Literal["drop", "truncate", "error"] | None
@@ -135,7 +137,7 @@ class SourceConfig(Section):
         if name is not None and not _is_set_name(name):
             raise ValueError(
                 f"a name becomes part of metrics' names, so it has 1 to {_MAX_NAME_LENGTH} printable characters, no /, "
-                f"and is none of {', '.join(_RESERVED_NAMES)}"
+                f"and is none of {', '.join(RESERVED_SET_NAMES)}"
             )
         return name
 
@@ -350,7 +352,7 @@ class SFTDataConfig(SFTDataOptions, DataConfig):
 
 def _is_set_name(name: str) -> bool:
     is_plain = name.isprintable() and "/" not in name and name == name.strip()
-    return is_plain and 0 < len(name) <= _MAX_NAME_LENGTH and name not in _RESERVED_NAMES
+    return is_plain and 0 < len(name) <= _MAX_NAME_LENGTH and name not in RESERVED_SET_NAMES
 
 
 def _with_names[S: SourceConfig](sources: list[S]) -> list[S]:

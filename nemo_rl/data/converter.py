@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from nemo_rl.base import plain_json
 from nemo_rl.data.columns import ColumnKeys
+from nemo_rl.data.config import LENGTH_KEY
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 
 if TYPE_CHECKING:  # plain rows need no transformers
     from nemo_rl.chat.tokenizer import Encoder
 
-LENGTH_KEY = "policy.max_total_sequence_length"
 # The limits that hold if the user sets none.
 DEFAULT_WINDOW_TOKENS = 1024  # the length of the windows into which concatenated documents are cut
 MAX_TOKENS_WITHOUT_POSITIONS = 131_072  # for a model that states no limit, such as a recurrent one

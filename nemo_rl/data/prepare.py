@@ -63,11 +63,6 @@ class Prepared[T]:
         """The length, in tokens, of the longest sequence in any set."""
         return max((summary.longest for summary in self.summaries.values()), default=0)
 
-    @property
-    def columns(self) -> list[str]:
-        """The names of all columns that any row has."""
-        return list(dict.fromkeys(name for summary in self.summaries.values() for name in summary.columns))
-
 
 def sets_to_read(config: DataConfig, train: bool, validation: bool) -> tuple[list[DataSet], list[DataSet]]:
     """The training sets and the validation sets that `prepare` reads, given its arguments of the same names."""

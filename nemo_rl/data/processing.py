@@ -5,19 +5,16 @@ cache is never stale, even if the function reads other files.
 """
 
 import hashlib
-import inspect
 import pickle
-import random
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from nemo_rl.base.seeding import restoring_global_generators, seed_global_generators
+from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.data.rows import Row, plain_row
 from nemo_rl.errors import UserError, first_line
 
@@ -30,11 +27,8 @@ class Processor:
     function: Callable[[dict[str, Any]], Any]
 
     def __post_init__(self) -> None:
-        try:
-            with suppress(ValueError):  # some built-in functions have no signature
-                inspect.signature(self.function).bind({})
-        except TypeError as error:
-            raise UserError(f"{self.label} must be a function of one argument, the row ({error}).") from None
+        if mismatch := signature_mismatch(self.function, 1):
+            raise UserError(f"{self.label} must be a function of one argument, the row ({mismatch}).")
 
     def __call__(self, row: Row) -> Row | None:
         """Convert one row. None means that it is skipped."""
@@ -69,7 +63,8 @@ class ProcessedRows:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as this object)
             weakref.finalize(self, self._file.close)
-            with _seeded_generators():
+            with restoring_global_generators():
+                seed_global_generators(0, seed_gpus=False)  # so that a resumed run gets the same rows
                 for processed in map(processor, rows):
                     if processed is None:
                         self.skipped += 1
@@ -88,17 +83,3 @@ class ProcessedRows:
         self._file.seek(0)
         for _ in range(self._count):
             yield pickle.load(self._file)
-
-
-@contextmanager
-def _seeded_generators() -> Iterator[None]:
-    """Seed the global generators within the block, so that a processor that shuffles gives a resumed run its rows."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

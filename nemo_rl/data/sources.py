@@ -7,7 +7,6 @@
 import glob
 import hashlib
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.base.streams import note, warn
+from nemo_rl.base.user_cache import user_cache_folder
 from nemo_rl.compat import datasets_hub
 from nemo_rl.data.arithmetic import arithmetic, arithmetic_pairs
 from nemo_rl.data.columns import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys, PromptTemplate
@@ -123,8 +123,7 @@ def open_source(
 
 def cache_folder(data: DataConfig) -> Path:
     """The folder that `data.cache_dir` stands for."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl")
-    return Path(data.cache_dir or default).expanduser()
+    return Path(data.cache_dir or user_cache_folder()).expanduser()
 
 
 def _open_unprocessed(

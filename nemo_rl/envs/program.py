@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.envs.seeding import existing_generators, reseed, seed_global_generators
+from nemo_rl.base.seeding import existing_generators, reseed, seed_global_generators
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rollouts.scores import MAX_REWARD
 

@@ -3,11 +3,12 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import Any
 
 from nemo_rl.base import checksums
 from nemo_rl.base.section import dotted
+from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.order import Concatenation
 from nemo_rl.data.sets import DATA_KEYS, OTHER_KEYS
@@ -110,10 +111,7 @@ def _load_functions(job: Job, given: Functions) -> dict[str, Callable[..., Any]]
         if name is None:
             continue
         functions[key] = given[key] if key in given else load_object(key, name)
-        if parameters := _PARAMETERS.get(argument):
-            try:
-                with suppress(ValueError):  # some built-in functions have no signature
-                    inspect.signature(functions[key]).bind(*parameters)
-            except TypeError as error:
-                raise UserError(f"{key} must be a function of {' and '.join(parameters)} ({error}).") from None
+        parameters = _PARAMETERS.get(argument)
+        if parameters and (mismatch := signature_mismatch(functions[key], len(parameters))):
+            raise UserError(f"{key} must be a function of {' and '.join(parameters)} ({mismatch}).")
     return functions

@@ -5,13 +5,12 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.base import checksums
 from nemo_rl.base.secrets import redacted
-from nemo_rl.base.section import FROM_PYTHON, dotted
+from nemo_rl.base.section import FROM_PYTHON, dotted, key_prefixes
 from nemo_rl.base.streams import warn
 from nemo_rl.chat.model_files import GENERATION_CONFIG, model_file
 from nemo_rl.checkpoint.config import ALLOW_CHANGES, KEYS_FOR_DATA, LOOP_KEYS_FOR_DATA, REWARD_KEYS, TUNABLE
@@ -259,11 +258,7 @@ def _differences(earlier_job: Job, job: Job, ignored: Sequence[str]) -> dict[str
 def _within(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     """The entries whose dotted key is one of `keys`, or lies in one of these sections."""
     wanted = set(keys)
-    return {
-        key: value
-        for key, value in values.items()
-        if not wanted.isdisjoint(accumulate(key.split("."), lambda section, name: f"{section}.{name}"))
-    }
+    return {key: value for key, value in values.items() if not wanted.isdisjoint(key_prefixes(key))}
 
 
 def _data_keys(job: Job) -> list[str]:

@@ -11,7 +11,7 @@ from pydantic import PositiveInt, model_validator
 
 from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, SamplingPolicyConfig
 from nemo_rl.data import arithmetic
-from nemo_rl.data.config import PromptDataConfig
+from nemo_rl.data.config import LENGTH_KEY, PromptDataConfig
 from nemo_rl.data.sets import DataSet, training_sets, validation_sets
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
@@ -20,7 +20,6 @@ from nemo_rl.run.job import Job, LoopConfig
 from nemo_rl.run.set_settings import RolloutSettings
 
 DEFAULT_MAX_TURNS = 20
-LENGTH_KEY = "policy.max_total_sequence_length"
 
 
 class RolloutConfig(LoopConfig):

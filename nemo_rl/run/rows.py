@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig
 from nemo_rl.base.streams import say, warn
 from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.client.model_info import ModelInfo
-from nemo_rl.data.config import TrainSourceConfig
-from nemo_rl.data.converter import LENGTH_KEY, MAX_EPISODE_TOKENS, Converter, LengthLimit
+from nemo_rl.data.config import LENGTH_KEY, TrainSourceConfig
+from nemo_rl.data.converter import MAX_EPISODE_TOKENS, Converter, LengthLimit
 from nemo_rl.data.examples import Example
 from nemo_rl.data.mixture import MixedSet, Mixture
 from nemo_rl.data.order import Mapped, Subset

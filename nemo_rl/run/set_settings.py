@@ -79,9 +79,8 @@ def check_env_keys(env: EnvConfig, settings: Sequence[RolloutSettings]) -> None:
     _check_are_used("env", env.model_dump(exclude_defaults=True), settings)
     for section, (source, governed_sets) in _by_owner(settings).items():
         _check_are_used(f"{section}.env", source.env or {}, governed_sets)
-    if env.reward not in (None, [MATH]) and all(
-        map(_names_its_reward, settings)
-    ):  # a stored config has the default written out
+    is_default_reward = env.reward in (None, [MATH])  # a stored config has the default written out
+    if not is_default_reward and all(map(_names_its_reward, settings)):
         raise ValueError("env.reward would be ignored, because every data set names its own reward; remove it")
     for setting in settings:
         if JUDGE in setting.env.functions and (missing := setting.env.judge.missing_keys):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.data.config import RESERVED_SET_NAMES
 from nemo_rl.tracking.folder import finite
 from nemo_rl.tracking.metrics import custom_metrics
 
@@ -12,7 +13,6 @@ MEASURES = {"accuracy": "accuracy", "val_loss": "loss", "loss": "loss", "reward"
 PAIR_ACCURACY = "pair accuracy"  # what the accuracy of DPO and RM is called beside that of solving problems
 # NAME is a data set if one of these is logged as `train/NAME/...` or as `validation/NAME/...`.
 _SIGNS_OF_A_SET = {"train": ("prompts",), "validation": ("problems", *MEASURES)}
-_NOT_SETS = ("rewards", "logged", "ended_by")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def set_names(metric_names: Iterable[str], split: str) -> list[str]:
     names = {}
     for metric in metric_names:
         parts = metric.split("/")
-        if len(parts) == 3 and parts[0] == split and parts[2] in _SIGNS_OF_A_SET[split] and parts[1] not in _NOT_SETS:
+        is_sign_of_a_set = len(parts) == 3 and parts[0] == split and parts[2] in _SIGNS_OF_A_SET[split]
+        if is_sign_of_a_set and parts[1] not in RESERVED_SET_NAMES:
             names[parts[1]] = True
     return list(names)
 

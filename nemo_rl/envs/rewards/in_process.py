@@ -20,9 +20,9 @@ from typing import Any
 from weakref import WeakSet
 
 from nemo_rl.base.failure import CRASH, Failure
+from nemo_rl.base.seeding import restoring_global_generators, seed_global_generators
 from nemo_rl.envs.names import MATH, is_model
 from nemo_rl.envs.rewards.functions import Outcome, RewardFunction, load_reward
-from nemo_rl.envs.seeding import restoring_global_generators, seed_global_generators
 from nemo_rl.errors import Stopped, UserError
 from nemo_rl.rollouts.scores import Call
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter

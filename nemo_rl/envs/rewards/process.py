@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nemo_rl.base.failure import CRASH, CRASHED, TIMED_OUT, Failure
+from nemo_rl.base.seeding import seed_global_generators
 from nemo_rl.envs.rewards.functions import Outcome, RewardFunction, load_reward
-from nemo_rl.envs.seeding import seed_global_generators
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.scores import Call
 from nemo_rl.runtime.children import ChildDied, ChildProcess, ChildTimedOut, init_child_process

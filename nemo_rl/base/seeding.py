@@ -1,4 +1,4 @@
-"""Seeding the random generators that users' rewards and episodes draw from.
+"""Seeding the random generators that users' rewards, episodes and processors draw from.
 
 What the user's code draws must depend neither on the process that it runs in, nor on whether the run was resumed.
 NumPy and torch are not imported at the top, so that a reward process starts quickly.
