@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.base.worker_process import take_reserved_port
+from nemo_rl.compat import torch_gloo
 
 # This environment variable names a file that all ranks can reach. On one machine it replaces MASTER_ADDR, because
 # torch's TCP store listens on every interface.
@@ -57,6 +58,7 @@ def join_process_group(device: torch.device, host_tensors: bool = False) -> None
 
     `host_tensors` says that ranks with GPUs will also reduce tensors in host memory.
     """
+    torch_gloo.use_one_thread_per_group()
     if dist.is_initialized():
         return
     backend = "gloo"

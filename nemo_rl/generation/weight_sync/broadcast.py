@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.base.worker_process import report_progress
+from nemo_rl.compat import torch_gloo
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.buckets import BucketStream, Contents, contents_of, pack, size_of, unpack
 from nemo_rl.nn.device import local_device
@@ -63,6 +64,7 @@ class _Lanes:
         self._store = store  # on rank 0 it is the server, which must stay alive
         self._timeout = timedelta(seconds=route.rendezvous.seconds)
         self._device = local_device() if route.backend == "nccl" else torch.device("cpu")
+        torch_gloo.use_one_thread_per_group()
         group_class: Any = dist.ProcessGroupNCCL if route.backend == "nccl" else dist.ProcessGroupGloo
         self._groups: dict[int, Any] = {}
         for lane in lanes:
