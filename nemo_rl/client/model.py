@@ -407,6 +407,7 @@ class Model:
             has_policy=True,
             adapter=self.config.lora,
             section=self.name,
+            fused_kernels=self.config.fused_kernels,
         )
 
 

@@ -1,13 +1,9 @@
-"""Reaching into Megatron-Core 0.21's distributed optimizer, and into torch's fused optimizers (2.11 to 2.14).
-
-`policy/megatron/optimizer.py` needs both.
-"""
+"""Reaching into Megatron-Core 0.21's distributed optimizer, for `policy/megatron/optimizer.py`."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 
 def master_shards(distributed_optimizer: Any) -> Iterator[tuple[nn.Parameter, Tensor, slice]]:
@@ -21,13 +17,3 @@ def master_shards(distributed_optimizer: Any) -> Iterator[tuple[nn.Parameter, Te
         for parameter, master in zip(parameters, masters, strict=True):
             span = distributed_optimizer._get_model_param_range_map(parameter)["param"]
             yield parameter, master, slice(span.start, span.end)
-
-
-def can_divide_gradients(optimizer: Optimizer) -> bool:
-    """Whether `set_gradient_divisor` works. torch's fused optimizers offer it, for `torch.amp.GradScaler`."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
-
-
-def set_gradient_divisor(optimizer: Optimizer, divisor: Tensor | None) -> None:
-    """Have a fused optimizer divide the gradients by a scalar inside its step. None turns that off."""
-    vars(optimizer)["grad_scale"] = divisor

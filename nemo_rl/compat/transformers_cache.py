@@ -1,4 +1,4 @@
-"""Editing the KV cache of transformers 5.25, for `generation/decoder.py`.
+"""Editing the KV cache of transformers 5.25, for `generation/general_decoder.py`.
 
 transformers has no API to join caches, to copy one row, or to append without copying all earlier keys. These functions
 work on the attributes of its cache layers. Keys and values are [rows, heads, tokens, head size].

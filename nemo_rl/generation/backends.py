@@ -58,6 +58,7 @@ class EngineSpec:
     memory_advice: str  # what to tell the user if the engine runs out of memory
     shares_gpus: bool = False  # whether the engine sleeps while the policy trains, and the policy offloads for it
     transport: Transport = "gloo"  # how a refit's weights travel
+    may_share_weights: bool = False  # whether a lone engine may keep its weights together with a lone policy rank
     stored_as: Any = None  # the model's config, if the engine takes tensors named and shaped as in the model's files
     in_flight: InFlight = None
     backend: str = "transformers"
@@ -87,6 +88,8 @@ def engine_spec(
     has_policy: bool = False,
     adapter: LoRAConfig | None = None,
     section: str = "policy",
+    is_asynchronous: bool = False,
+    fused_kernels: bool = True,
 ) -> EngineSpec:
     """Choose the engine for a model, and check that it can take these settings. Nothing is started.
 
@@ -103,6 +106,8 @@ def engine_spec(
         has_policy: A refit comes before the first request, so vLLM need not read the model's weights.
         adapter: The policy's LoRA config. Refits then bring the adapter's factors.
         section: The model's config section, from which messages name their keys.
+        is_asynchronous: The engines generate while the policy trains.
+        fused_kernels: The model's setting of that name. Without it, the transformers engine runs only plain torch.
 
     Raises:
         UserError: If the engine is not installed, or cannot take a setting.
@@ -120,9 +125,12 @@ def engine_spec(
     check_keys(config, backend, section)
     if backend == "transformers":
         return EngineSpec(
-            make=partial(TransformersEngine, batch_size=config.batch_size, **engine_arguments),
+            make=partial(
+                TransformersEngine, batch_size=config.batch_size, fused_kernels=fused_kernels, **engine_arguments
+            ),
             memory_advice=f"Lower {section}.generation.batch_size={config.batch_size}.",
             transport="gloo" if on_gpus else config.transport(on_gpus=False),
+            may_share_weights=has_policy and config.colocated.enabled and not is_asynchronous,
             in_flight=in_flight,
             section=section,
             max_length=max_length,

@@ -1,270 +1,101 @@
-"""Incremental decoding with a transformers model and its KV cache, for the transformers engine.
+"""What the transformers engine needs of a *decoder*, which computes next-token logits and keeps the KV cache.
 
-A `DecoderState` is a batch of token rows with their cache and next-token logits. `Decoder` prefills, extends, forks
-and joins such states. Not every model's cache supports all of these, so `Decoder` first tests it on a few tokens.
+There are two. `paged/` is the fast one, for Llama and its close relatives. `general_decoder.py` runs the forward of any
+transformers model. Each is checked against the model's plain forward before it is used.
 """
 
-import inspect
-import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
-from nemo_rl.compat import transformers_cache
-from nemo_rl.nn import pretrained
-from nemo_rl.nn.experts import group_experts, record_choices
+from nemo_rl.errors import first_line
 
-# The relative error that the tests of a model's cache allow in logprobs. It is well above what rounding gives.
+# The relative error that the checks allow in logprobs. It is well above what rounding gives.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 FORWARD_OVERHEAD_TOKENS = 48  # an extra forward costs about as much as computing this many tokens
-CACHE_PASSES = 4  # about how often a decoding step reads or writes each byte of the cache
-
-_logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class DecoderState:
-    """Rows of tokens that the model has read.
+class DecoderState(Protocol):
+    """Rows of tokens that the model has read, with their KV cache.
 
-    Most methods of `Decoder` *consume* a state: they change its cache in place, so the state must not be used again.
+    Most methods of `Decoder` *consume* a state: they may change it in place, so it must not be used again.
     """
 
-    tokens: Tensor  # [rows, width], with -1 as padding on the left
-    logits: Tensor  # [rows, vocabulary], for the next token
-    cache: Any  # transformers' cache, or None for a model that decodes without one
-    experts: Tensor | None  # [rows, width, MoE layers, top k], if they are recorded
-
     @property
-    def width(self) -> int:
-        return self.tokens.shape[1]
+    def logits(self) -> Tensor:
+        """[rows, vocabulary], for the next token."""
 
     @property
     def nbytes(self) -> int:
-        return self.logits.nbytes + sum(tensor.nbytes for tensor in transformers_cache.tensors(self.cache))
+        """The memory that keeping this state takes, at most."""
+
+    def tokens_of(self, row: int) -> NDArray[np.int64]: ...
 
     def experts_of(self, row: int) -> NDArray[np.int16] | None:
-        """The experts of a row's tokens, without padding."""
-        if self.experts is None:
-            return None
-        return self.experts[row][self.tokens[row] >= 0].cpu().numpy()
+        """The experts that a row's tokens were routed to, if they are recorded."""
 
 
-class Decoder:
-    """Computes next-token logits. With `with_experts`, states also record the experts that each token was routed to.
+class Decoder[State: DecoderState](Protocol):
+    can_pad: bool  # whether the rows of a state may have different lengths
+    can_join: bool  # whether states can be joined into one batch
 
-    Attributes:
-        can_pad: Whether the rows of a state may have different lengths.
-        can_join: Whether states can be joined into one batch.
-    """
+    @property
+    def can_resume(self) -> bool:
+        """Whether `copy_row` and `resume` work."""
 
-    def __init__(self, model: Any, with_experts: bool = False) -> None:
-        self._model = model
-        group_experts(model)
-        self._latest_experts = record_choices(model) if with_experts else None
-        self._forward_parameters = inspect.signature(model.forward).parameters
-        self._uses_cache = "cache" in self._forward_parameters
-        self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> State:
+        """Compute a state with a row for each prompt. The prompts must have one length, unless `can_pad`."""
 
-        # Padding would enter a recurrent state, or shift the positions of a model that takes no position ids. Llama 4
-        # scales attention by positions that it counts itself.
-        counts_positions = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
-        takes_positions = "position_ids" in self._forward_parameters
-        self.can_pad = takes_positions and not (pretrained.is_recurrent(model) or counts_positions)
-        self.can_join = self.can_pad and self._cache_works(with_join=True)
-        if not self._cache_works(with_join=False):
-            self._uses_cache = False
-            self.can_pad = False
-            self.can_join = False
-            _logger.warning(
-                "This model's cache does not reproduce its own forward. Generating without it, which is slow."
-            )
-
-    def prefill(self, prompts: Sequence[Sequence[int]], least_saving: int = FORWARD_OVERHEAD_TOKENS) -> DecoderState:
-        """Compute a state with a row for each prompt. The prompts must have one length, unless `can_pad`.
-
-        Common prefixes are computed once, in an extra forward, if that saves at least `least_saving` tokens.
-        """
-        rows = [torch.tensor(prompt) for prompt in prompts]
-        tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        prefix_width, saving = _best_prefix_width(tokens)
-        tokens = tokens.to(self._model.device)
-        if saving < least_saving or not (self.can_pad and self._uses_cache):
-            return self._forward(tokens)
-        prefixes, parents = tokens[:, :prefix_width].unique(dim=0, return_inverse=True)
-        prefix_state = self._forward(prefixes)
-        prefix_state.cache.reorder_cache(parents)
-        return self._forward(tokens, prefix_state, parents)
-
-    def extend(self, state: DecoderState, rows: Sequence[tuple[int, int]]) -> DecoderState:
+    def extend(self, state: State, rows: Sequence[tuple[int, int]]) -> State:
         """Take one decoding step. Each new row is given as (row of `state`, token to append). Consumes `state`."""
-        parents, new_tokens = state.tokens.new_tensor(rows).unbind(1)
-        keeps_rows = [parent for parent, _ in rows] == list(range(len(state.tokens)))
-        if state.cache is not None and not keeps_rows:
-            state.cache.reorder_cache(parents)
-        return self._forward(torch.cat([state.tokens[parents], new_tokens[:, None]], 1), state, parents)
 
-    def recompute(self, state: DecoderState, rows: list[int]) -> DecoderState:
+    def recompute(self, state: State, rows: list[int]) -> State:
         """Prefill these rows again after a refit. They keep the experts that sampling chose. Consumes `state`."""
-        if state.cache is not None:
-            transformers_cache.free(state.cache)  # or both caches would be in memory at once
-        recomputed = self.prefill([row[row >= 0].tolist() for row in state.tokens[rows]])
-        if state.experts is None:
-            return recomputed
-        return replace(recomputed, experts=state.experts[rows][:, -recomputed.width :])
 
-    def copy_row(self, state: DecoderState, row: int) -> DecoderState:
+    def copy_row(self, state: State, row: int) -> State:
         """A new state with only this row. `state` stays as it is."""
-        rows = state.tokens.new_tensor([row])
-        return DecoderState(
-            tokens=state.tokens[rows],
-            logits=state.logits[rows],
-            cache=transformers_cache.copy_rows(state.cache, rows),
-            experts=None if state.experts is None else state.experts[rows],
-        )
 
-    def can_shorten(self, state: DecoderState) -> bool:
-        """Whether `shorten` works. A recurrence keeps only its last state, and a sliding window only its last keys."""
-        return self.can_join and transformers_cache.holds_all_tokens(state.cache, state.width)
+    def can_shorten(self, state: State) -> bool:
+        """Whether `shorten` works on this state."""
 
-    def shorten(self, state: DecoderState, count: int) -> DecoderState:
+    def shorten(self, state: State, count: int) -> State:
         """Remove the last `count` tokens. The result has stale logits, so it is only for `resume`. Consumes `state`."""
-        if not count:
-            return state
-        transformers_cache.drop_last_tokens(state.cache, count)
-        experts = None if state.experts is None else state.experts[:, :-count]
-        return replace(state, tokens=state.tokens[:, :-count], experts=experts)
 
-    def resume(self, states: Sequence[DecoderState], new_tokens: Sequence[Sequence[int]]) -> DecoderState:
+    def resume(self, states: Sequence[State], new_tokens: Sequence[Sequence[int]]) -> State:
         """Append the same number of tokens to each one-row state, in one forward. Consumes the states.
 
         There may be only one state, unless `can_join`.
         """
-        state = self.join(*states) if self.can_join else states[0]
-        tokens = torch.cat([state.tokens, state.tokens.new_tensor(new_tokens)], 1)
-        return self._forward(tokens, state, torch.arange(len(states), device=tokens.device))
 
-    @cached_property
-    def can_resume(self) -> bool:
-        """Whether `copy_row` and `resume` work. Some caches take only one token at a time."""
-        prompts = [[5, 6, 7, 8, 9], [7, 9, 8] if self.can_pad else [7, 9, 8, 6, 6]]
+    def is_worth_joining(self, first: State, second: State) -> bool:
+        """Whether one batch would decode faster than two."""
 
-        def logits() -> Tensor:
-            original = self.prefill(prompts)
-            resumed = self.resume([self.copy_row(original, 1)], [[5, 9, 7]])
-            return torch.cat([self.extend(state, [(0, 6)]).logits for state in (resumed, original)])
+    def join(self, *states: State) -> State:
+        """Stack the rows of all states. Consumes them."""
 
-        works = self._matches_plain_forward(logits, [[*prompts[1], 5, 9, 7, 6], [*prompts[0], 6]])
-        if not works:
-            _logger.warning(
-                "This model's cache cannot be continued, so each turn of an episode computes its whole prompt."
-            )
-        return works
+    def release(self) -> None:
+        """Free the memory of the cache. No state may be used afterwards."""
 
-    def is_worth_joining(self, first: DecoderState, second: DecoderState) -> bool:
-        """Whether one batch would decode faster than two. One reads the weights only once a step, but pads more."""
-        if not self.can_join:
-            return False
-        joined_tokens = _longest_row(first, second) * (len(first.tokens) + len(second.tokens))
-        added_padding = joined_tokens - first.tokens.numel() - second.tokens.numel()
-        return CACHE_PASSES * added_padding * transformers_cache.bytes_per_token(first.cache) <= self._weight_bytes
-
-    def join(self, *states: DecoderState) -> DecoderState:
-        """Stack the rows of all states, aligned on the right, and drop columns that are all padding. Consumes them."""
-        width = _longest_row(*states)
-        cache = transformers_cache.join([state.cache for state in states], width)
-        tokens = [pad(state.tokens, (width - state.width, 0), value=-1) for state in states]
-        experts = [
-            pad(state.experts, (0, 0, 0, 0, width - state.experts.shape[1], 0))
-            for state in states
-            if state.experts is not None
-        ]
-        return DecoderState(
-            tokens=torch.cat(tokens),
-            logits=torch.cat([state.logits for state in states]),
-            cache=cache,
-            experts=torch.cat(experts) if experts else None,
-        )
-
-    def _forward(
-        self, tokens: Tensor, previous: DecoderState | None = None, parents: Tensor | None = None
-    ) -> DecoderState:
-        """Run the model. Row i of `tokens` extends row `parents[i]` of `previous`, whose cache is already reordered."""
-        cache = previous.cache if previous else None
-        previous_width = previous.width if previous else 0
-        uncached = slice(0 if cache is None else previous_width, None)
-        attention_mask = (tokens >= 0).long()
-
-        inputs: dict[str, Any] = {"input_ids": tokens[:, uncached].clamp(min=0), "use_cache": self._uses_cache}
-        if self.can_pad:
-            inputs["attention_mask"] = attention_mask
-        # Without position ids, Bamba counts from 0 whatever its cache holds. A model that decodes without a cache gets
-        # no position ids, because RoBERTa's positions start at an offset.
-        if "position_ids" in self._forward_parameters and (self._uses_cache or self.can_pad):
-            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, uncached]
-        if "logits_to_keep" in self._forward_parameters:
-            # Given a count, Gemma 4 leaves the other tokens out of its last layers, which then choose no experts.
-            inputs["logits_to_keep"] = 1 if self._latest_experts is None else tokens.new_tensor([-1])
-        if self._uses_cache:
-            inputs["cache"] = cache
-
-        output = self._model(**inputs)
-        cache = output.get("cache") if self._uses_cache else None
-        transformers_cache.grow_in_place(cache)
-        experts = None
-        if self._latest_experts is not None:
-            by_layer = list(self._latest_experts.values())  # each is [rows * input tokens, top k]
-            experts = torch.stack(by_layer, 1).short().unflatten(0, (len(tokens), -1))
-            if previous and previous.experts is not None:
-                new_width = tokens.shape[1] - previous_width
-                experts = torch.cat([previous.experts[parents], experts[:, -new_width:]], 1)
-        return DecoderState(tokens, output.logits[:, -1], cache, experts)
-
-    def _cache_works(self, with_join: bool) -> bool:
-        """Whether the cache gives the right logits after padding, reordering and, if `with_join`, joining.
-
-        A cache that does not support one of these may give wrong logits without raising.
-        """
-        prompts = [[5, 6, 7, 8, 9, 5, 6], [7, 9, 8] if self.can_pad else [7, 9, 8, 6, 6, 5, 7], [5, 6, 7, 8, 5, 9, 8]]
-        rows = [(1, 5), (0, 7), (1, 7), (2, 6)]
-
-        def logits() -> Tensor:
-            if with_join:
-                state = self.join(*(self.prefill([prompt]) for prompt in prompts))
-            else:
-                state = self.prefill(prompts, least_saving=1)
-            return self.extend(state, rows).logits
-
-        return self._matches_plain_forward(logits, [[*prompts[parent], token] for parent, token in rows])
-
-    @torch.no_grad()
-    def _matches_plain_forward(self, logits: Callable[[], Tensor], sequences: Sequence[Sequence[int]]) -> bool:
-        """Whether `logits()` gives each sequence's next-token logits, as computed alone and without a cache."""
-        inputs = [torch.tensor([sequence], device=self._model.device) for sequence in sequences]
-        plain_logits = torch.cat([self._model(ids, use_cache=False).logits[:, -1] for ids in inputs])
-        expected = plain_logits.float().log_softmax(-1)
-        try:
-            actual = logits().float().log_softmax(-1)
-        except Exception:  # each kind of cache raises different errors
-            return False
-        return bool((actual - expected).norm() <= TOLERANCE[self._model.dtype] * expected.norm())
+    def notice_moved_weights(self) -> None:
+        """Go on with the model's parameters, which now point to other memory."""
 
 
-def _longest_row(*states: DecoderState) -> int:
-    return max(int((state.tokens >= 0).sum(1).max()) for state in states)
+@torch.no_grad()
+def fault_of(model: Any, logits: Callable[[], Tensor], sequences: Sequence[Sequence[int]]) -> str | None:
+    """Compare `logits()` with each sequence's next-token logits, as the model computes them alone and without a cache.
 
-
-def _best_prefix_width(tokens: Tensor) -> tuple[int, int]:
-    """How many leading columns to compute only once for each distinct prefix, and how many tokens that saves."""
-    sorted_rows = tokens.unique(dim=0)
-    # For each column: how many rows equal the row before them up to and including that column.
-    duplicates = (sorted_rows[1:] == sorted_rows[:-1]).cummin(1).values.sum(0)
-    savings = torch.cat([duplicates.new_zeros(1), duplicates[:-1]]) * torch.arange(tokens.shape[1])  # by width
-    return int(savings.argmax()), int(savings.max())
+    Returns one line on how it failed or differed, or None if the two agree.
+    """
+    inputs = [torch.tensor([sequence], device=model.device) for sequence in sequences]
+    plain_logits = torch.cat([model(ids, use_cache=False).logits[:, -1] for ids in inputs])
+    expected = plain_logits.float().log_softmax(-1)
+    try:
+        actual = logits().float().log_softmax(-1)
+    except Exception as failure:  # each kind of cache raises different errors, and so do compilers
+        return first_line(failure)
+    error = ((actual - expected).norm() / expected.norm()).item()
+    return None if error <= TOLERANCE[model.dtype] else f"its logprobs differ by a relative {error:.1e}"

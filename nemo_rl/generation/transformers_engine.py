@@ -1,7 +1,7 @@
 """The generation engine that runs a plain transformers model. It is the default on a CPU, and without vLLM.
 
-This file schedules requests and draws their tokens. `decoder.py` runs the model, and `turn_cache.py` keeps the KV cache
-between the turns of an episode.
+This file schedules requests and draws their tokens. A decoder (see `decoder.py`) runs the model, and `turn_cache.py`
+keeps the KV cache between the turns of an episode.
 """
 
 from collections import deque
@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from nemo_rl.generation.decoder import Decoder, DecoderState
+from nemo_rl.generation.decoder import DecoderState
+from nemo_rl.generation.decoder_choice import choose_decoder
+from nemo_rl.generation.drawing import draw_tokens
 from nemo_rl.generation.protocol import (
     STEPS_PER_CALL,
     Completion,
@@ -24,12 +26,10 @@ from nemo_rl.generation.protocol import (
     RefitCheck,
     Request,
     Stops,
-    logits_not_finite,
 )
 from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
 from nemo_rl.nn.sampling import Sampling
@@ -80,6 +80,7 @@ class TransformersEngine:
         in_flight: InFlight = None,
         adapter: LoRAConfig | None = None,
         section: str = "policy",
+        fused_kernels: bool = True,
     ) -> None:
         self._stops = stops
         self._batch_size = batch_size
@@ -91,12 +92,10 @@ class TransformersEngine:
         offer_recurrent_kernels(self.device, dtype)
         self.model: Any = pretrained.load_model(model_name, dtype, section=section)
         self.model.to(self.device).requires_grad_(False)
-        if self.device.type == "cpu":
-            use_cpu_layers(self.model)
-        self._decoder = Decoder(self.model, with_experts)
+        self._factors = _attach_adapter(self.model, adapter, section) if adapter else {}
+        self._decoder = choose_decoder(self.model, self._factors, adapter, with_experts, fused_kernels)
         self._turn_cache = TurnCache(self._decoder, self.device)
 
-        self._factors = _attach_adapter(self.model, adapter, section) if adapter else {}
         factor_shapes = {name: factor.shape for name, factor in self._factors.items()}
         self._refit = RefitCheck(pretrained.named_weights(self.model), factor_shapes)
         self._waiting: deque[_Group] = deque()
@@ -116,6 +115,7 @@ class TransformersEngine:
             for batch in self._running:
                 finished |= self._draw_tokens(batch)
             self._running = [batch for batch in self._running if batch.sequences]
+        self._release_cache_if_idle()
         return finished
 
     def release(self, seeds: Collection[int]) -> None:
@@ -126,6 +126,7 @@ class TransformersEngine:
             ]
         self._running = [batch for batch in self._running if batch.sequences]
         self._turn_cache.release(seeds)
+        self._release_cache_if_idle()
 
     def start_refit(self) -> bool:
         self._turn_cache.clear()
@@ -140,7 +141,19 @@ class TransformersEngine:
             # A buffer takes the sender's dtype too, which keeps a float32 buffer exact in a bfloat16 model.
             if target.dtype != tensor.dtype and not isinstance(target, nn.Parameter):
                 target.data = target.data.to(tensor.dtype)
-            target.copy_(tensor)
+            if target.data_ptr() != tensor.data_ptr():  # a shared weight is there already
+                target.copy_(tensor)
+
+    def shareable_weights(self) -> dict[str, Tensor]:
+        """The parameters and LoRA factors, by the names that a refit gives them. See `weight_sync/shared.py`."""
+        return dict(self.model.named_parameters()) | self._factors
+
+    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        """Keep the shareable weights in these tensors from now on. A refit must fill them."""
+        for name, weight in self.shareable_weights().items():
+            weight.data = tensors[name]
+        self._refit.forget_base()
+        self._decoder.notice_moved_weights()
 
     @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:
@@ -154,6 +167,11 @@ class TransformersEngine:
             else:
                 for sequence in batch.sequences:
                     sequence.is_stale = True
+
+    def _release_cache_if_idle(self) -> None:
+        """Leave the cache's memory to the policy, which may train next."""
+        if not (self._running or self._waiting) and self._turn_cache.is_empty:
+            self._decoder.release()
 
     def _admit(self) -> dict[int, Request]:
         """Take from the queue the whole groups that can be prefilled as one batch."""
@@ -211,7 +229,7 @@ class TransformersEngine:
             for earlier in self._running:
                 if earlier.sampling == batch.sampling and self._decoder.is_worth_joining(earlier.state, batch.state):
                     for sequence in batch.sequences:
-                        sequence.row += len(earlier.state.tokens)
+                        sequence.row += len(earlier.state.logits)
                     earlier.sequences += batch.sequences
                     earlier.state = self._decoder.join(earlier.state, batch.state)
                     break
@@ -221,21 +239,18 @@ class TransformersEngine:
     def _draw_tokens(self, batch: _RunningBatch) -> dict[int, Completion]:
         """Add a token to each sequence. Returns the completions that this finishes, which leave the batch."""
         rows = torch.tensor([sequence.row for sequence in batch.sequences], device=self.device)
-        logprobs = batch.sampling.logprobs(batch.state.logits)  # [rows, vocabulary]
-        if logprobs.isnan().any():
-            raise logits_not_finite(self._section)
-        if batch.sampling.is_greedy:
-            tokens = logprobs.argmax(-1)[rows]
+        sampling = batch.sampling
+        logits = sampling.apply_top_k_top_p(sampling.apply_temperature(batch.state.logits))  # [rows, vocabulary]
+        probabilities = logits.softmax(-1)
+        if sampling.is_greedy:
+            tokens = logits.argmax(-1)[rows]
         else:
-            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-            draws = cumulative.new_tensor([sequence.random.random() for sequence in batch.sequences])
-            # Every draw is looked up in every row, which costs less than copying a row for each sequence.
-            candidates = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)  # [rows, sequences]
-            tokens = candidates.gather(0, rows[None])[0]
+            uniforms = [sequence.random.random() for sequence in batch.sequences]
+            tokens = draw_tokens(probabilities, rows, logits.new_tensor(uniforms, dtype=torch.float64))
 
         finished: dict[int, Completion] = {}
         cacheable: list[tuple[Request, int]] = []
-        token_logprobs = logprobs[rows, tokens].tolist()
+        token_logprobs = probabilities[rows, tokens].log().tolist()  # one NaN among a row's logits makes all of them NaN
         for sequence, token, logprob in zip(batch.sequences, tokens.tolist(), token_logprobs, strict=True):
             completion = sequence.completion.add(token, logprob, self._refit.version, self._stops, self._section)
             if completion is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,23 +41,27 @@ class _Hit:
 class TurnCache:
     """Keeps the decoder states of finished turns, and prefills new prompts from them where it can."""
 
-    def __init__(self, decoder: Decoder, device: torch.device) -> None:
+    def __init__(self, decoder: Decoder[Any], device: torch.device) -> None:
         total_bytes = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_bytes()[0]
         self._decoder = decoder
         self._free_bytes = int(MEMORY_SHARE * total_bytes)
         self._turns: dict[tuple[int, int | None], list[_Turn]] = {}  # by (seed, episode), the oldest first
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._turns.values())
+
     def keep(self, state: DecoderState, finished: Sequence[tuple[Request, int]]) -> None:
         """Keep the finished requests that may have further turns. Each is given with its row in `state`."""
         for request, row in finished:
-            if request.episode is None or state.cache is None or not self._decoder.can_resume:
+            if request.episode is None or not self._decoder.can_resume:
                 continue
             turns = self._turns.setdefault((request.seed, request.episode), [])
             if len(turns) == TURNS_PER_EPISODE:
                 self._free_bytes += turns.pop(0).nbytes
             if self._free_bytes > 0:
                 kept = self._decoder.copy_row(state, row)
-                turn = _Turn(kept.tokens[kept.tokens >= 0].cpu().numpy(), kept, kept.nbytes)
+                turn = _Turn(kept.tokens_of(0), kept, kept.nbytes)
                 turns.append(turn)
                 self._free_bytes -= turn.nbytes
 

@@ -13,26 +13,30 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nemo_rl.compat import torch_onednn
+from nemo_rl.nn.kernels.native import products
 
-# oneDNN rearranges only its right operand. So with up to this many rows, it is faster with the weight on the left.
+# oneDNN rearranges its right operand. With up to this many rows, it is faster with the weight on the left, and the
+# native kernel, which rearranges nothing, is faster still.
 FEW_ROWS = 64
 # oneDNN generates code for each shape, which is not worth it for a weight with fewer elements than this.
 LEAST_WEIGHTS = 2**16
+# oneDNN computes this many rows of a weight's gradient at a time, because it copies its operands and its result.
+GRADIENT_BLOCK = 2048
 
 
-def use_cpu_layers(model: nn.Module) -> None:
-    """Make the model's plain linear layers and embeddings use the functions of this file."""
+def use_cpu_layers(model: nn.Module, native: bool = False) -> None:
+    """Make the model's plain linear layers and embeddings use this file's functions. See `product` for `native`."""
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.forward = partial(_run_linear, module)  # type: ignore[method-assign]
+            module.forward = partial(_run_linear, module, native)  # type: ignore[method-assign]
         elif type(module) is nn.Embedding:
             module.forward = partial(run_embedding, module)  # type: ignore[method-assign]
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, native: bool = False) -> Tensor:
     """Like `torch.nn.functional.linear`, but the backward pass adds to the weight's gradient in place."""
     rows = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None]
-    outputs = _Linear.apply(rows, weight) if torch.is_grad_enabled() else product(rows, weight)
+    outputs = _Linear.apply(rows, weight) if torch.is_grad_enabled() else product(rows, weight, native)
     if bias is not None:
         outputs = outputs + bias
     return outputs.view(*inputs.shape[:-1], len(weight))
@@ -43,18 +47,42 @@ def run_embedding(layer: Any, ids: Tensor) -> Tensor:
     return _Embedding.apply(ids, layer.weight, getattr(layer, "padding_idx", None))
 
 
-def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`, without a gradient. It uses oneDNN where that is faster than torch's default."""
-    is_float32 = rows.dtype == weight.dtype == torch.float32
-    if not (torch_onednn.IS_AVAILABLE and is_float32 and rows.is_cpu and len(rows) and weight.numel() >= LEAST_WEIGHTS):
+def product(rows: Tensor, weight: Tensor, native: bool = False) -> Tensor:
+    """`rows @ weight.T`, without a gradient. It uses oneDNN where that is faster than torch's default.
+
+    With `native`, few rows go to the kernel of `kernels/native`, which must have passed its check.
+    """
+    suits_few_rows = len(rows) <= FEW_ROWS and weight.is_contiguous()
+    if native and suits_few_rows and _are_float32_on_cpu(rows, weight):
+        return products.product(rows, weight)
+    if not _suits_onednn(rows, weight):
         return functional.linear(rows, weight)
-    if len(rows) <= FEW_ROWS and weight.is_contiguous():
+    if suits_few_rows:
         return torch_onednn.linear(weight, rows.contiguous()).T.contiguous()
     return torch_onednn.linear(rows.contiguous(), weight)
 
 
-def _run_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return linear(inputs, layer.weight, layer.bias)
+def _add_weight_gradient(total: Tensor, gradient: Tensor, rows: Tensor) -> None:
+    """Add `gradient.T @ rows` to `total`."""
+    if len(rows) <= FEW_ROWS or not _suits_onednn(rows, total):
+        total.addmm_(gradient.T, rows)
+        return
+    onednn_rows = rows.to_mkldnn()
+    for block, block_gradient in zip(total.split(GRADIENT_BLOCK), gradient.split(GRADIENT_BLOCK, 1), strict=True):
+        block += torch_onednn.weight_gradient(block_gradient.to_mkldnn(), onednn_rows, block)
+
+
+def _are_float32_on_cpu(rows: Tensor, weight: Tensor) -> bool:
+    return rows.is_cpu and rows.dtype == weight.dtype == torch.float32
+
+
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+    is_large_enough = len(rows) > 0 and weight.numel() >= LEAST_WEIGHTS
+    return torch_onednn.IS_AVAILABLE and is_large_enough and _are_float32_on_cpu(rows, weight)
+
+
+def _run_linear(layer: nn.Linear, native: bool, inputs: Tensor) -> Tensor:
+    return linear(inputs, layer.weight, layer.bias, native)
 
 
 def _accumulated_gradient(weight: Tensor) -> Tensor:
@@ -77,7 +105,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         if ctx.needs_input_grad[1]:
-            _accumulated_gradient(ctx.weight).addmm_(gradient.T, *ctx.saved_tensors)
+            _add_weight_gradient(_accumulated_gradient(ctx.weight), gradient, *ctx.saved_tensors)
         rows_gradient = product(gradient, ctx.weight.T) if ctx.needs_input_grad[0] else None
         return rows_gradient, None
 

@@ -242,7 +242,9 @@ class PolicyConfig(Section):
     """Whether to compile each layer with `torch.compile`. See docs/reference/kernels.md#compilation."""
 
     fused_kernels: bool = True
-    """Whether to use fused kernels on a GPU. See docs/reference/kernels.md#fused-kernels."""
+    """Whether to use fused kernels, in training and in the transformers engine. See
+    docs/reference/kernels.md#fused-kernels.
+    """
 
     max_total_sequence_length: int | None = Field(None, ge=2)
     """The most tokens in a sequence, including its prompt. With null, sequences may be as long as the data needs, up to

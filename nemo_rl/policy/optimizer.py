@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nemo_rl.compat.torch_optimizers import can_divide_gradients, set_gradient_divisor
 from nemo_rl.errors import UserError, first_line, nearest
 from nemo_rl.policy.config import OptimizerConfig, SchedulerConfig
 
@@ -63,10 +64,16 @@ def optimizer_tensors(optimizer: Optimizer) -> list[Tensor]:
     return tensors
 
 
-def clip_gradients(gradients: list[Tensor], norm: float, max_norm: float | None) -> None:
-    """Scale the gradients in place if `norm`, the finite norm of the whole model's gradient, exceeds `max_norm`."""
-    if gradients and max_norm is not None and norm > max_norm:
-        torch._foreach_mul_(gradients, max_norm / norm)
+def clip_gradients(optimizer: Optimizer, norm: float, max_norm: float | None) -> None:
+    """Have the optimizer's next step use clipped gradients. `norm` is the finite norm of the whole model's gradient."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    divisor = norm / max_norm if gradients and max_norm is not None and norm > max_norm else None
+    if can_divide_gradients(optimizer):  # dividing inside the step saves a pass over the gradients
+        on_device = None if divisor is None else torch.full((), divisor, device=gradients[0].device)
+        set_gradient_divisor(optimizer, on_device)
+    elif divisor is not None:
+        torch._foreach_mul_(gradients, 1 / divisor)
 
 
 def lr_factor(config: SchedulerConfig, step: int, total_steps: int) -> float:

@@ -7,7 +7,7 @@ every rank. A worker knows no algorithm, no planner and no Ray, so it runs alike
 import traceback
 from abc import ABC, abstractmethod
 from bdb import BdbQuit
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -284,6 +284,9 @@ class PolicyWorker(ABC):
         if self._weights_are_offloaded:
             self.offload(keep_weights=True)
         return self._gather_weights(with_base)
+
+    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027, a worker need not do so
+        """Offer a lone rank the engine's tensors, named as in `weights`, to keep its weights in and to overwrite."""
 
     def offload(self, keep_weights: bool) -> None:
         """Move the worker's tensors to the host, to leave the device's memory to the generator.

@@ -85,6 +85,8 @@ class Task:
                 in_flight=job.async_rollouts.in_flight if for_training else None,
                 has_policy=for_training,
                 adapter=job.policy.lora if for_training else None,
+                is_asynchronous=job.async_rollouts.max_staleness > 0,
+                fused_kernels=job.policy.fused_kernels,
             )
             for sets in sets_by_env.values():
                 self._start_rewards_of(sets, job, given.rewards, stack)

@@ -35,7 +35,7 @@ def contents_of(bucket: Mapping[str, Tensor]) -> Contents:
 
 def size_of(contents: Contents) -> int:
     """The bytes of the buffer that holds a bucket."""
-    return sum(_aligned(_tensor_bytes(shape, dtype)) for _, shape, dtype in contents)
+    return sum(aligned(_tensor_bytes(shape, dtype)) for _, shape, dtype in contents)
 
 
 def unpack(buffer: Tensor, contents: Contents) -> dict[str, Tensor]:
@@ -45,7 +45,7 @@ def unpack(buffer: Tensor, contents: Contents) -> dict[str, Tensor]:
     for name, shape, dtype in contents:
         size = _tensor_bytes(shape, dtype)
         views[name] = buffer[start : start + size].view(getattr(torch, dtype)).view(tuple(shape))
-        start += _aligned(size)
+        start += aligned(size)
     return views
 
 
@@ -59,7 +59,8 @@ def _tensor_bytes(shape: Sequence[int], dtype: str) -> int:
     return prod(shape) * getattr(torch, dtype).itemsize
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """The first offset from `size` on at which a tensor may start."""
     return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 

@@ -83,9 +83,9 @@ class IpcSender:
             send_buffer_handle = None
             if slot not in self._slots or len(self._slots[slot]) < size:
                 capacity = max(size, self._stream.bucket_bytes)
-                self._slots[slot], send_buffer_handle = _allocate_shared(capacity, device, open_files)
+                self._slots[slot], send_buffer_handle = allocate_shared(capacity, device, open_files)
             pack(bucket, self._slots[slot])
-            _synchronize(device)
+            synchronize(device)
             has_new_buffer = send_buffer_handle is not None
             self._for_each_engine(Connection.send, (slot, contents, has_new_buffer))
             if send_buffer_handle:
@@ -129,9 +129,9 @@ class IpcReceiver:
             while message := sender.recv():
                 slot, contents, has_new_buffer = message
                 if has_new_buffer:
-                    self._slots[slot] = _map_shared(sender)
+                    self._slots[slot] = map_shared(sender)
                 _load(engine, unpack(self._slots[slot], contents))
-                _synchronize(self._slots[slot].device)
+                synchronize(self._slots[slot].device)
                 sender.send(None)
                 report_progress()
             if self._slots[0].is_cuda:
@@ -152,7 +152,7 @@ def _load(engine: Engine, bucket: dict[str, Tensor]) -> None:
     engine.load_weights(bucket)
 
 
-def _allocate_shared(
+def allocate_shared(
     size: int, device: torch.device, open_files: ExitStack
 ) -> tuple[Tensor, Callable[[Connection], None]]:
     """Allocate a uint8 buffer that another process can map.
@@ -179,8 +179,8 @@ def _allocate_shared(
     return _map_file(file.fileno()), send_file_descriptor
 
 
-def _map_shared(sender: Connection) -> Tensor:
-    """Receive the handle to a buffer that the sender made with `_allocate_shared`, and map the buffer."""
+def map_shared(sender: Connection) -> Tensor:
+    """Receive the handle to a buffer that the sender made with `allocate_shared`, and map the buffer."""
     cuda_handle = sender.recv()
     if cuda_handle is not None:
         return torch_cuda_ipc.open_handle(cuda_handle)
@@ -199,7 +199,7 @@ def _anonymous_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Wait for this process's copies, because the other process's CUDA stream is not ordered after them."""
     if device.type == "cuda":
         torch.cuda.current_stream().synchronize()

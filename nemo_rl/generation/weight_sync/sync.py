@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.generation.weight_sync.buckets import StreamSpec
+from nemo_rl.generation.weight_sync.shared import LocalSharing
 from nemo_rl.generation.weight_sync.transfer import ActorTransfer, DirectTransfer
 from nemo_rl.runtime.local import LocalGroup
 from nemo_rl.runtime.protocol import WorkerGroup
@@ -59,14 +60,18 @@ class WeightSync:
         self._emptied_engines: set[int] = set()  # the ranks that have lost their requests in the current operation
 
         stream_spec = StreamSpec(spec.stored_as, bucket_bytes)
-        self._transfer: DirectTransfer | ActorTransfer | None
+        self._transfer: DirectTransfer | LocalSharing | ActorTransfer | None
+        shares_weights = spec.may_share_weights and model is not None and model.size == engines.size == 1
         if model is None:
             self._transfer = None
         elif isinstance(model, LocalGroup) and isinstance(engines, LocalGroup):
-            self._transfer = DirectTransfer(model, engines, stream_spec)
+            self._transfer = (
+                LocalSharing(model, engines) if shares_weights else DirectTransfer(model, engines, stream_spec)
+            )
         else:
+            transport = "shared" if shares_weights else spec.transport
             self._transfer = ActorTransfer(
-                cast("ActorGroup", model), cast("ActorGroup", engines), stream_spec, spec.transport
+                cast("ActorGroup", model), cast("ActorGroup", engines), stream_spec, transport
             )
 
     def to_generator(self, version: int) -> Collection[int]:

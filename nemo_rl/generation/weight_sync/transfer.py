@@ -3,8 +3,8 @@
 A *refit* is one update of the generation engines' weights, and goes in *buckets* of tensors (see `buckets.py`).
 
 In the local runtime, each bucket goes straight from the worker to the engine. On Ray, the ranks send to the engines
-over a transport (`ipc.py` or `broadcast.py`). The driver then only calls each actor once and waits, so no weights pass
-through the driver.
+over a transport (`ipc.py`, `broadcast.py` or `shared.py`). The driver then only calls each actor once and waits, so no
+weights pass through the driver.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.broadcast import LaneReceiver, LaneSender, Route
 from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec
 from nemo_rl.generation.weight_sync.ipc import IpcReceiver, IpcSender
+from nemo_rl.generation.weight_sync.shared import SharingReceiver, SharingSender
 from nemo_rl.policy.worker import PolicyWorker
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class ActorTransfer:
         """Load the model's weights into these engines. Without `with_base`, load only the LoRA factors."""
         model = self._model
         engines = self._engines
-        self.is_in_broadcast = self._transport != "ipc"
+        self.is_in_broadcast = self._transport in ("nccl", "gloo")
         if list(engine_ranks) != self._connected_engines:
             self._connect(engine_ranks)
         sending = {rank: model.submit(rank, send, with_base) for rank in range(model.size)}
@@ -96,7 +97,7 @@ class ActorTransfer:
         engines = self._engines
         self._connected_engines = []
         destinations: Sequence[Route | list[str]]  # where each rank of the model sends to
-        if self._transport == "ipc":
+        if self._transport in ("ipc", "shared"):
             destinations = self._listen_for_ipc(engine_ranks)
             receivers = {rank: engines.submit(rank, accept) for rank in engine_ranks}
         else:
@@ -106,7 +107,7 @@ class ActorTransfer:
                 rank: engines.submit(rank, join_as_receiver, route, index) for index, rank in enumerate(engine_ranks)
             }
         senders = {
-            rank: model.submit(rank, join_as_sender, self._stream_spec, destination)
+            rank: model.submit(rank, join_as_sender, self._stream_spec, self._transport, destination)
             for rank, destination in enumerate(destinations)
         }
         model.gather_together({model: senders, engines: receivers}, "refit")
@@ -115,7 +116,9 @@ class ActorTransfer:
     def _listen_for_ipc(self, engine_ranks: Sequence[int]) -> list[list[str]]:
         """Have each engine open a socket. Returns, for each rank of the model, the addresses that it sends to."""
         engines = self._engines
-        addresses = engines.gather({rank: engines.submit(rank, listen) for rank in engine_ranks}, "refit")
+        addresses = engines.gather(
+            {rank: engines.submit(rank, listen, self._transport) for rank in engine_ranks}, "refit"
+        )
         addresses_by_sender: list[list[str]] = [[] for _ in range(self._model.size)]
         for rank, address in zip(engine_ranks, addresses, strict=True):
             addresses_by_sender[self._sender_for(rank)].append(address)
@@ -132,10 +135,10 @@ class ActorTransfer:
 # The functions below run in the actors, through `ActorGroup.submit`.
 
 
-def listen(engine: Engine, state: ActorState) -> str:
-    """Open an engine's socket for the transport `ipc`, and return its address."""
+def listen(engine: Engine, state: ActorState, transport: str) -> str:
+    """Open an engine's socket for the transport `ipc` or `shared`, and return its address."""
     _close_endpoint(state)
-    state["endpoint"] = IpcReceiver()
+    state["endpoint"] = SharingReceiver() if transport == "shared" else IpcReceiver()
     return state["endpoint"].address
 
 
@@ -151,13 +154,15 @@ def join_as_receiver(engine: Engine, state: ActorState, route: Route, engine_ind
 
 
 def join_as_sender(
-    worker: PolicyWorker, state: ActorState, stream_spec: StreamSpec, destination: Route | Sequence[str]
+    worker: PolicyWorker, state: ActorState, stream_spec: StreamSpec, transport: str, destination: Route | Sequence[str]
 ) -> None:
     """Connect a rank of the model to the route of a broadcast, or to the sockets of some engines."""
     _close_endpoint(state)
     stream = BucketStream(worker, stream_spec)
     if isinstance(destination, Route):
         state["endpoint"] = LaneSender(stream, destination)
+    elif transport == "shared":
+        state["endpoint"] = SharingSender(worker, *destination)
     else:
         state["endpoint"] = IpcSender(stream, destination)
 

@@ -1,6 +1,6 @@
 """Checks that a fused kernel computes the same values and gradients as its reference in plain torch.
 
-A worker runs these checks on its GPU as it starts (see `table.py`), and so does `nemo-rl doctor`. A check returns a
+A worker runs these checks on its device as it starts (see `table.py`), and so does `nemo-rl doctor`. A check returns a
 *fault*: one line that says how the kernel failed or differed, or None if it passed.
 """
 

@@ -1,7 +1,7 @@
 """Norms, RoPE, activations and the output head's operators, in plain torch.
 
-A CPU runs these functions, and so does a GPU with `policy.fused_kernels=false`. They are also the references that the
-kernels of `fused.py` are checked against.
+A worker runs these functions where it has no fused kernels. They are also the references that the kernels of `fused.py`
+and `native/` are checked against.
 """
 
 import torch

@@ -1,8 +1,8 @@
 """The table of operators that a worker's model calls, and the choice between fused kernels and plain torch.
 
-A worker calls `choose_kernels` as it starts, then `with_recurrent_kernels`, and builds its model with the result. A
-fused kernel is used only on a GPU, and only if it passes its check there on every rank (see `check.py`). All ranks must
-make the same choice, because the size of the output head's chunks, and so the number of collectives, depends on it.
+A worker calls `choose_kernels` as it starts, then `with_recurrent_kernels`, and builds its model with the result. The
+fused kernels are used only if they pass their checks on every rank (see `check.py`). All ranks must make the same
+choice, because the size of the output head's chunks, and so the number of collectives, depends on it.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from nemo_rl.errors import first_line
 from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
 from nemo_rl.nn.kernels import check, plain, recurrent
+from nemo_rl.nn.kernels.native import layers as native_layers
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,13 @@ def choose_kernels(
     FlashAttention that works. The recurrent operators stay plain; see `with_recurrent_kernels`.
 
     Args:
-        device: This rank's device. A CPU always gets the plain kernels.
+        device: This rank's device. A CPU has fused kernels only in float32.
         dtype: The dtype that the model computes in.
         fused: The setting `policy.fused_kernels`.
         head_dim: The size of the model's attention heads, at which FlashAttention is checked.
         sinks: Whether the model has attention sinks, which are then checked too.
     """
-    if device.type != "cuda" or not fused:
+    if not fused or (device.type == "cpu" and dtype != torch.float32):
         return PLAIN
     flash_fault = None
     if dtype == torch.bfloat16:
@@ -70,10 +71,11 @@ def choose_kernels(
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
     if not _passes_on_all_ranks(not faults, device):
         cause = faults[0] if faults else "on another rank"
-        return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
+        remedy = "Run nemo-rl doctor." if device.type == "cuda" else "On a CPU, they need gcc."
+        return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. {remedy}")
     if flash_fault:
-        return replace(fused_kernels(), fallback=f"{flash_fault}. Using version 2. Run nemo-rl doctor.")
-    return fused_kernels()
+        return replace(_fused_on(device), fallback=f"{flash_fault}. Using version 2. Run nemo-rl doctor.")
+    return _fused_on(device)
 
 
 def with_recurrent_kernels(kernels: Kernels, names: Sequence[str], device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -115,11 +117,21 @@ def fused_kernels() -> Kernels:
     return Kernels(**operators, are_fused=True)
 
 
+def native_kernels() -> Kernels:
+    """Return the table with the CPU's kernels, unchecked. Their first call compiles them."""
+    names = ("rms_norm", "rope", "swiglu", "joined_swiglu", "log_softmax")
+    return Kernels(**{name: getattr(native_layers, name) for name in names}, are_fused=True)
+
+
+def _fused_on(device: torch.device) -> Kernels:
+    return native_kernels() if device.type == "cpu" else fused_kernels()
+
+
 @cache
 def fused_faults(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """Check every kernel of `fused.py`. Return, by operator name, what is wrong with it, or None if nothing is."""
+    """Check the device's fused kernels. Return, by operator name, what is wrong with each, or None if nothing is."""
     try:
-        kernels = fused_kernels()
+        kernels = _fused_on(device)
     except Exception as error:  # Triton looks for a driver as it is imported
         return dict.fromkeys(check.ARGUMENTS, first_line(error))
     return {name: check.operator_fault(name, getattr(kernels, name), device, dtype) for name in check.ARGUMENTS}

@@ -3,6 +3,7 @@
 The DTensor worker calls it once for each microbatch. `loader.py` builds it.
 """
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
@@ -16,7 +17,7 @@ from transformers import PreTrainedModel
 from nemo_rl.base.upload import upload
 from nemo_rl.compat.torch_modules import parameter_slots, parameters_replaced
 from nemo_rl.compat.transformers_model_files import attention_implementation
-from nemo_rl.nn import pretrained
+from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.collectives import RankGroup
 from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.experts import REPLAYED_EXPERTS, expert_count, expert_layers, record_choices
@@ -67,6 +68,7 @@ class PackedModel(nn.Module):
         self._tensor_parallel = tensor_parallel
         self._kernels = kernels
         self._cast_to = cast_to
+        self._cast_targets: dict[Tensor, Tensor] = {}  # by master weight, if `adopt_weights` has given it one
         self._native_attention = attention_implementation(model)
         self._experts_per_layer = [expert_count(experts) for experts in expert_layers(model)]
         self.chosen_experts = record_choices(model)
@@ -85,12 +87,25 @@ class PackedModel(nn.Module):
         copies = {}
         for master in self.model.parameters():
             if master.dtype != self._cast_to:
-                copies[master] = nn.Parameter(master.detach().to(self._cast_to))
+                target = self._cast_targets.get(master)
+                cast = master.detach().to(self._cast_to) if target is None else target.copy_(master.detach())
+                copies[master] = nn.Parameter(cast)
                 copies[master].register_post_accumulate_grad_hook(partial(_move_gradient_to_master, master))
         slots = parameter_slots(self.model)
         return parameters_replaced(
             [(module, name, copies[master]) for module, name, master in slots if master in copies]
         )
+
+    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        """Keep the weights in the compute dtype in these tensors: the parameters themselves, or their cast copies."""
+        for name, parameter in self.model.named_parameters():
+            tensor = tensors.get(lora.base_name(name))
+            if tensor is None or tensor.shape != parameter.shape or not tensor.is_contiguous():
+                continue
+            if tensor.dtype == parameter.dtype:
+                parameter.data = tensor.data.copy_(parameter.data)
+            elif tensor.dtype == self._cast_to:
+                self._cast_targets[parameter] = tensor.data
 
     def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup = None) -> Outputs:
         """Compute the outputs that `spec` names, for this rank's targets.

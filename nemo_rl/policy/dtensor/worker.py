@@ -1,13 +1,14 @@
 """The DTensor worker: one rank of a transformers model under FSDP2. It is the default `PolicyWorker`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from nemo_rl.compat import fsdp
 from nemo_rl.nn import lora, memory, pretrained
@@ -83,6 +84,10 @@ class DTensorPolicyWorker(PolicyWorker):
             for name, tensor in lora.unmerged_weights(self.packed_model.model, with_base=True).items()
         }
         return WeightListing([listing], ranks_per_replica(self.config))
+
+    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        if not isinstance(self.packed_model, FSDPModule):  # FSDP manages its parameters' memory itself
+            self.packed_model.adopt_weights(tensors)
 
     def _load_reference(self, loader: PretrainedLoader | None = None) -> None:
         if self.reference is None:
@@ -163,7 +168,7 @@ class DTensorPolicyWorker(PolicyWorker):
         self.optimizer.param_groups[0]["lr"] = lr
         norm = _total_norm(gradients, self.device)
         if math.isfinite(norm):
-            clip_gradients(gradients, norm, self.config.max_grad_norm)
+            clip_gradients(self.optimizer, norm, self.config.max_grad_norm)
             self.optimizer.step()
         # The CPU layers add into the existing gradients, which saves allocating them again.
         self.optimizer.zero_grad(set_to_none=not self.packed_model.on_cpu_layers)

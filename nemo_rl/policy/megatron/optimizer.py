@@ -15,7 +15,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
-from nemo_rl.compat.megatron_optimizer import can_divide_gradients, master_shards, set_gradient_divisor
+from nemo_rl.compat.megatron_optimizer import master_shards
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.optimizer import build_optimizer, clip_gradients, optimizer_tensors
@@ -101,18 +101,9 @@ class ShardedOptimizer:
         dist.all_reduce(squared_norm)
         norm = squared_norm.sqrt().item()
         if math.isfinite(norm):
-            self._clip(list(gradients.values()), norm)
             for optimizer in self._torch_optimizers:
+                clip_gradients(optimizer, norm, self._config.max_grad_norm)
                 optimizer.param_groups[0]["lr"] = lr
             self._chain.step_with_ready_grads()
         self.clear_gradients()
         return norm
-
-    def _clip(self, gradients: list[Tensor], norm: float) -> None:
-        max_norm = self._config.max_grad_norm
-        if max_norm is None or not can_divide_gradients(self._torch_optimizers[0]):
-            clip_gradients(gradients, norm, max_norm)
-            return
-        for optimizer in self._torch_optimizers:  # dividing inside the step saves a pass over the gradients
-            divisor = torch.full((), norm / max_norm, device=self._device) if norm > max_norm else None
-            set_gradient_divisor(optimizer, divisor)
