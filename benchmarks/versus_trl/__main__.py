@@ -11,18 +11,20 @@ import argparse
 import math
 import multiprocessing
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from report import Table, plot, show
+from report import OTHER_CHECKOUT, Table, plot, show
 from transformers import AutoTokenizer
-from work import ON_GPU, Result, Step, Steps, call, pair_steps, read
+from work import ON_GPU, Result, Step, Steps, WholeStep, call, pair_steps, read
 
 from nemo_rl.runtime.config import CPU_SETTINGS
 
-WORKLOADS = ("sft", "group", "few-shot", "gains", "step")
+WORKLOADS = ("sft", "group", "few-shot", "gains", "step", "gsm8k")
 DPO = {"dpo": ("DPO, 4 pairs", math.inf), "short-dpo": ("DPO, 4 pairs of up to 512 tokens a side", 512)}
 UNPACKED = {"sequence_packing": {"enabled": False}}
 GAINS: dict[str, dict[str, Any]] = {
@@ -77,6 +79,19 @@ def race(contenders: Contenders, rounds: Sequence[Any]) -> Table:
     return {name: table[name] for name in sorted(table, key=lambda name: (name != best, name.startswith("ours")))}
 
 
+def whole_steps(
+    job: WholeStep, microbatches: Sequence[int], ours: Side, trl: Side, arguments: argparse.Namespace
+) -> tuple[str, Table]:
+    """Race whole steps against TRL at its fastest microbatch size, and against any other checkouts of this project."""
+    sized = {f"TRL, {rows} rows": partial(trl.run, "whole_steps", job=job, microbatch=rows) for rows in microbatches}
+    best, *_ = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
+    runs = {best: sized[best], "ours": partial(ours.run, "whole_steps", job=job)}
+    for checkout in arguments.checkouts:
+        runs[OTHER_CHECKOUT + checkout.name] = partial(runs["ours"], checkout=checkout.resolve())
+    contenders: Contenders = {name: partial(run, steps=arguments.steps) for name, run in runs.items()}
+    return job.title, race(contenders, range(1, arguments.rounds + 1))
+
+
 def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace) -> tuple[str, Table]:
     tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
     if workload in DPO:
@@ -89,11 +104,12 @@ def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace)
         }
         return title, race(pairs, pair_steps(arguments.pairs, arguments.rounds, tokenizer, longest))
     if workload == "step":
-        sized = {f"TRL, {n} rows": partial(trl.run, "whole_steps", microbatch=n) for n in (4, 8, 16, 32)}
-        best, *_ = fastest({name: partial(run, steps=1) for name, run in sized.items()}, 0)
-        runs: dict[str, Any] = {best: sized[best], "ours": partial(ours.run, "whole_steps")}
-        contenders = {name: partial(run, steps=arguments.steps) for name, run in runs.items()}
-        return "Whole GRPO step, default task", race(dict(contenders), range(1, arguments.rounds + 1))
+        return whole_steps(WholeStep("Whole GRPO step, default task"), (4, 8, 16, 32), ours, trl, arguments)
+    if workload == "gsm8k":
+        with tempfile.TemporaryDirectory() as folder:
+            path = f"{folder}/gsm8k.jsonl"
+            read(arguments.data).to_json(path)
+            return whole_steps(WholeStep.on_gsm8k(path), (2, 4, 8), ours, trl, arguments)
 
     steps = Steps(tokenizer, read(arguments.data), solutions and read(solutions), arguments.rounds)
     sizes = {f"TRL, {n} row{'s' * (n > 1)}": trl.updating(microbatch=n) for n in (1, 2, 4, 8)}
@@ -123,17 +139,20 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=(*WORKLOADS, *DPO))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="whole steps that a round times")
+    parser.add_argument(
+        "--checkouts", nargs="+", type=Path, default=[], help="other versions of this project, to race in whole steps"
+    )
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
-    workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step"))
-    if not arguments.solutions and set(workloads) - {"sft", "step", *DPO}:
+    workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step", "gsm8k"))
+    if not arguments.solutions and set(workloads) - {"sft", "step", "gsm8k", *DPO}:
         parser.error("the GRPO updates need --solutions")
     if DPO.keys() & workloads and not arguments.pairs:
         parser.error("DPO needs --pairs")
 
-    # TRL gets the huge pages that our workers use, and keeps the spinning threads that suit a lone process.
+    # TRL gets the memory settings of our workers, and keeps the spinning threads that suit a lone process.
     ours = Side("ours", arguments.model, CPU_SETTINGS)
-    trl = Side("theirs", arguments.model, {"THP_MEM_ALLOC_ENABLE": "1"})
+    trl = Side("theirs", arguments.model, {name: value for name, value in CPU_SETTINGS.items() if "ALLOC" in name})
     warm_up = Step([[1] * 64] * 2, [[2] * 64] * 2)  # it allocates the optimizers' state
     ours.run("update", warm_up)
     trl.run("update", warm_up, microbatch=1)

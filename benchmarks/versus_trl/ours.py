@@ -1,6 +1,8 @@
 """Our side."""
 
+import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,8 +14,9 @@ from typing import Any
 
 import psutil
 import torch
+from limit import Rollout, share_of_limit
 from transformers import AutoTokenizer
-from work import Pair, Result, Step, peak_mib, reset_peak
+from work import Pair, Result, Step, WholeStep, peak_mib, reset_peak
 
 from nemo_rl.algorithms.advantages import GroupRelative
 from nemo_rl.algorithms.loss_config import LossConfig
@@ -27,9 +30,10 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.driver import Policy
+from nemo_rl.runtime.config import CPU_SETTINGS
 from nemo_rl.runtime.local import LocalGroup
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "run_grpo.py"
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def _config(model: str, **settings: Any) -> PolicyConfig:
@@ -83,21 +87,53 @@ def dpo(model: str, pairs: list[Pair]) -> Result:
     return Result(time.perf_counter() - start, peak_mib(), value, norm)
 
 
-def whole_steps(model: str, seed: int, steps: int) -> Result:
-    """The example script, timed by when its lines of metrics appear. Memory is that of all its host processes."""
+def whole_steps(model: str, seed: int, job: WholeStep, steps: int, checkout: Path = CHECKOUT) -> Result:
+    """The example script, timed by when its lines of metrics appear. The first step is not counted.
+
+    Memory is the sum over all of the job's processes, so what two of them share counts twice.
+    """
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"policy.model_name={model}", f"grpo.seed={seed}", f"grpo.max_num_steps={steps + 1}"]
         settings += ["grpo.val_period=0", "checkpointing.enabled=false", f"logger.log_dir={folder}"]
         settings += ["policy.generation.backend=transformers"]  # as TRL does, also on a GPU
-        job = psutil.Popen([sys.executable, str(EXAMPLE), *settings], stdout=subprocess.DEVNULL)
-        metrics, ends, family, peak = Path(folder, "metrics.jsonl"), list[float](), list[Any](), 0.0
-        while job.poll() is None:
-            time.sleep(0.05)
-            if metrics.exists() and metrics.read_text().count("\n") > len(ends):
-                ends.append(time.perf_counter())
-                family = family or [job, *job.children(recursive=True)]
-            with suppress(psutil.Error):
-                peak = max(peak, sum(process.memory_info().rss for process in family) / 2**20)
-        if job.returncode or len(ends) != steps + 1:
-            raise RuntimeError(f"the job logged {len(ends)} steps and ended with status {job.returncode}")
-        return Result((ends[-1] - ends[0]) / steps, math.nan if torch.cuda.is_available() else peak)
+        command = [sys.executable, "examples/run_grpo.py", *settings, *job.overrides]
+        environment = {name: value for name, value in os.environ.items() if name not in CPU_SETTINGS}
+        environment["PYTHONPATH"] = str(checkout)
+        process = psutil.Popen(command, cwd=checkout, env=environment, stdout=subprocess.DEVNULL)
+        ends, peak = _watch(process, Path(folder, "metrics.jsonl"))
+        if process.returncode or len(ends) != steps + 1:
+            raise RuntimeError(f"the job logged {len(ends)} steps and ended with status {process.returncode}")
+        rollouts = _rollouts_by_step(model, Path(folder, "rollouts.jsonl"))[1:]
+    seconds = ends[-1] - ends[0]
+    peak = math.nan if torch.cuda.is_available() else peak
+    return Result(seconds / steps, peak, share_of_limit=share_of_limit(model, rollouts, seconds))
+
+
+def _watch(process: psutil.Popen, metrics: Path) -> tuple[list[float], float]:
+    """Wait for a job. Returns when each step ended, and the peak of its processes' memory in MiB."""
+    ends: list[float] = []
+    family: list[psutil.Process] = []
+    peak = 0.0
+    while process.poll() is None:
+        time.sleep(0.05)
+        if metrics.exists() and metrics.read_text().count("\n") > len(ends):
+            ends.append(metrics.stat().st_mtime)
+            family = family or [process, *process.children(recursive=True)]
+        with suppress(psutil.Error):
+            peak = max(peak, sum(member.memory_info().rss for member in family) / 2**20)
+    return ends, peak
+
+
+def _rollouts_by_step(model: str, path: Path) -> list[list[Rollout]]:
+    """A run stores text, so it is tokenised again. That gives the sampled tokens, or rarely a few less."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    by_step: dict[int, list[Rollout]] = {}
+    for line in path.read_text().splitlines():
+        record = json.loads(line)
+        messages = [{"role": "user", "content": record["prompt"]}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        completion = tokenizer.encode(record["completion"], add_special_tokens=False)
+        if record["stop_reason"] == "stop_token":
+            completion.append(tokenizer.eos_token_id)
+        by_step.setdefault(record["step"], []).append(Rollout(tuple(prompt), tuple(completion), record["reward"]))
+    return list(by_step.values())

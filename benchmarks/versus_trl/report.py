@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from work import Result
 
 type Table = dict[str, list[Result]]  # each contender's rounds; speeds are relative to the first contender
+OTHER_CHECKOUT = "ours at "  # the start of such a contender's name
 
 
 def speeds(table: Table, name: str) -> list[float]:
@@ -20,7 +21,13 @@ def show(title: str, table: Table) -> None:
     for name, results in table.items():
         seconds = [result.seconds for result in results]
         peak = median(result.peak_mib for result in results)
-        print(f"  {name:30}{_spread(seconds):>24} s{_spread(speeds(table, name)):>22} times{peak:8,.0f} MiB")
+        shares = [100 * result.share_of_limit for result in results if result.share_of_limit is not None]
+        line = f"  {name:30}{_spread(seconds):>24} s{_spread(speeds(table, name)):>22} times{peak:8,.0f} MiB"
+        print(line + (f"{_spread(shares):>25} % of the limit" if shares else ""))
+    for name in table:
+        if name.startswith(OTHER_CHECKOUT):
+            ratios = [ours / other for ours, other in zip(speeds(table, "ours"), speeds(table, name), strict=True)]
+            print(f"  ours is {_spread(ratios)} times as fast as {name}")
     for round_results in zip(*table.values(), strict=True):
         if round_results[0].loss is not None:
             losses, norms = (

@@ -3,15 +3,17 @@
 import os
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import datasets
 import torch
 import transformers
+from limit import Rollout, share_of_limit
+from tie_breaker import tie_breaker
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from work import ON_GPU, Pair, Result, Step, peak_mib, reset_peak
+from work import ON_GPU, Pair, Result, Step, WholeStep, peak_mib, read, reset_peak
 
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
@@ -114,28 +116,38 @@ def dpo(model: str, pairs: list[Pair], microbatch: int, recompute: bool = False)
     return Result(clock.times[1] - clock.times[0], peak_mib(), clock.logs["loss"], clock.logs["grad_norm"])
 
 
-def whole_steps(model: str, seed: int, steps: int, microbatch: int) -> Result:
-    """Our default job, with the same grader. The first step is not counted."""
+def whole_steps(model: str, seed: int, job: WholeStep, steps: int, microbatch: int) -> Result:
+    """The job with our settings, prompts and grader. The first step is not counted."""
     _loaded.cache_clear()
-    job = compose(GRPOJob, [], None)
-    samples = job.grpo.num_generations_per_prompt
-    settings = _settings(job.grpo.num_prompts_per_step * samples, microbatch, steps + 1)
+    config = compose(GRPOJob, list(job.overrides), None)
+    samples = config.grpo.num_generations_per_prompt
+    settings = _settings(config.grpo.num_prompts_per_step * samples, microbatch, steps + 1)
     rows = [
         {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
-        for row in arithmetic(validation=False)
+        for row in (read(job.data) if job.data else arithmetic(validation=False))
     ]
+    loaded = _load(model, config.policy.optimizer.kwargs["lr"])
+    render = partial(loaded["processing_class"].apply_chat_template, add_generation_prompt=True, return_dict=False)
+    rollouts: list[list[Rollout]] = []
 
-    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
-        return [
-            float(is_correct(completion[0]["content"], right))
-            for completion, right in zip(completions, answer, strict=True)
-        ]
+    def reward(
+        prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
+    ) -> list[float | None]:
+        rewards = tie_breaker(completions) if job.data else [0.0] * len(completions)
+        rollouts.append([])
+        for prompt, completion, ids, right, extra in zip(
+            prompts, completions, completion_ids, answer, rewards, strict=True
+        ):
+            total = is_correct(completion[0]["content"], right) + (extra or 0.0)
+            rollouts[-1].append(Rollout(tuple(render(prompt)), tuple(ids), total))
+        return [rollout.reward for rollout in rollouts[-1]]
 
     trainer = GRPOTrainer(
-        **_load(model, job.policy.optimizer.kwargs["lr"]),
-        args=GRPOConfig(**settings, num_generations=samples, max_completion_length=job.max_new_tokens, seed=seed),
+        **loaded,
+        args=GRPOConfig(**settings, num_generations=samples, max_completion_length=config.max_new_tokens, seed=seed),
         train_dataset=datasets.Dataset.from_list(rows),
         reward_funcs=reward,
     )
     times = _train(trainer).times
-    return Result((times[-1] - times[1]) / steps, peak_mib())
+    seconds = times[-1] - times[1]
+    return Result(seconds / steps, peak_mib(), share_of_limit=share_of_limit(model, rollouts[1:], seconds))

@@ -38,6 +38,26 @@ class Result:
     peak_mib: float
     loss: float | None = None
     grad_norm: float | None = None
+    share_of_limit: float | None = None  # of a whole step; see `limit.py`
+
+
+@dataclass(frozen=True)
+class WholeStep:
+    """A GRPO job whose whole steps are timed, as overrides of our default job."""
+
+    title: str
+    overrides: tuple[str, ...] = ()
+    data: str | None = None  # a file of GSM8K's rows; None means the default task
+
+    @classmethod
+    def on_gsm8k(cls, data: str) -> "WholeStep":
+        overrides = (
+            f"data.train.data_path={data}",
+            "grpo.num_prompts_per_step=2",
+            "policy.generation.max_new_tokens=128",
+            f"env.reward=[math,'{Path(__file__).with_name('tie_breaker.py')}:tie_breaker']",
+        )
+        return cls("Whole GRPO step, GSM8K, 2 x 8 completions of up to 128 tokens", overrides, data)
 
 
 def read(source: str) -> Any:

@@ -239,10 +239,9 @@ class TransformersEngine:
     def _draw_tokens(self, batch: _RunningBatch) -> dict[int, Completion]:
         """Add a token to each sequence. Returns the completions that this finishes, which leave the batch."""
         rows = torch.tensor([sequence.row for sequence in batch.sequences], device=self.device)
-        sampling = batch.sampling
-        logits = sampling.apply_top_k_top_p(sampling.apply_temperature(batch.state.logits))  # [rows, vocabulary]
+        logits = batch.sampling.apply(batch.state.logits)  # [rows, vocabulary]
         probabilities = logits.softmax(-1)
-        if sampling.is_greedy:
+        if batch.sampling.is_greedy:
             tokens = logits.argmax(-1)[rows]
         else:
             uniforms = [sequence.random.random() for sequence in batch.sequences]
@@ -250,7 +249,9 @@ class TransformersEngine:
 
         finished: dict[int, Completion] = {}
         cacheable: list[tuple[Request, int]] = []
-        token_logprobs = probabilities[rows, tokens].log().tolist()  # one NaN among a row's logits makes all of them NaN
+        token_logprobs = (
+            probabilities[rows, tokens].log().tolist()
+        )  # one NaN among a row's logits makes all of them NaN
         for sequence, token, logprob in zip(batch.sequences, tokens.tolist(), token_logprobs, strict=True):
             completion = sequence.completion.add(token, logprob, self._refit.version, self._stops, self._section)
             if completion is None:

@@ -4,10 +4,12 @@ Such a microbatch (a *pack*) has one row per token, and one *segment* per sequen
 segment's queries are the rows that it does not share with an earlier sequence. Its keys are all tokens of its sequence,
 shared or not.
 
-In 16 bits on a GPU, one FlashAttention call computes all segments (see `flash.py`). Everywhere else, this file computes
-them one by one with torch's `scaled_dot_product_attention` (SDPA).
+In 16 bits on a GPU, one FlashAttention call computes all segments (see `flash.py`). In float32 on a CPU, so does one
+call of a native kernel (see `kernels/native`). Everywhere else, this file computes them one by one with torch's
+`scaled_dot_product_attention` (SDPA).
 """
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import product
 
@@ -18,6 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from nemo_rl.nn import flash
 from nemo_rl.nn.collectives import RankGroup, all_gather
 from nemo_rl.nn.kernels import check
+from nemo_rl.nn.kernels.native import attention as native_attention
 from nemo_rl.packing.segments import Segments
 
 # Where SDPA needs a mask, it takes this many queries at a time, so that no mask grows quadratically.
@@ -35,6 +38,7 @@ def attend(
     soft_cap: float | None = None,
     context: RankGroup = None,
     sinks: Tensor | None = None,
+    fused: bool = False,
 ) -> Tensor:
     """Let each row attend to itself and to the earlier tokens of its sequence.
 
@@ -48,6 +52,7 @@ def attend(
         soft_cap: If given, a score becomes `soft_cap * tanh(score / soft_cap)`.
         context: The context-parallel group, whose other ranks hold the microbatch's other rows.
         sinks: [heads]. The score of one extra key, which every row sees and whose value is zero.
+        fused: Whether the fused kernels are in use. On a CPU, the native kernel is one of them.
 
     Returns:
         [rows, heads, value dim].
@@ -62,24 +67,30 @@ def attend(
         window = None
     scale = scale or query.shape[-1] ** -0.5
 
-    use_flash = flash.supports(query, value, soft_cap, has_sinks=sinks is not None)
-    kernel = flash.flash_attention if use_flash else sdpa_attention
+    kernel: Callable[..., Tensor] = sdpa_attention
+    if flash.supports(query, value, soft_cap, has_sinks=sinks is not None):
+        kernel = flash.flash_attention
+    elif fused and native_attention.supports(query, value, soft_cap, has_sinks=sinks is not None):
+        kernel = native_attention.attention
     return kernel(query, key, value, sinks, segments, scale=scale, window=window, soft_cap=soft_cap)
 
 
-def attention_fault(device: torch.device, head_dim: int = 128, sinks: bool = False) -> str | None:
-    """Compare FlashAttention with SDPA on a small pack, in value and gradient, with and without a sliding window.
+def attention_fault(device: torch.device, head_dim: int = 128, sinks: bool = False, native: bool = False) -> str | None:
+    """Compare FlashAttention with SDPA on a small pack, in value and gradient, with and without a window.
 
     Args:
-        device: The GPU to run on.
-        head_dim: The model's head size. Nothing is checked for a size that FlashAttention is never given.
+        device: The device to run on.
+        head_dim: The model's head size. Nothing is checked for a size that the kernel is never given.
         sinks: Whether to check attention with sinks too.
+        native: Check the CPU's native kernel instead.
 
     Returns:
-        How FlashAttention fails or differs, or None if it does neither.
+        How the kernel fails or differs, or None if it does neither.
     """
-    if not flash.supports_head_dim(head_dim):
+    if not (head_dim in native_attention.HEAD_DIMS if native else flash.supports_head_dim(head_dim)):
         return None
+    fast_attention: Callable[..., Tensor] = native_attention.attention if native else flash.flash_attention
+    dtype = torch.float32 if native else torch.bfloat16
     # The second segment has more keys than queries, like a segment that continues a shared prefix.
     segments = Segments(
         query_lengths=[150, 40],
@@ -99,9 +110,9 @@ def attention_fault(device: torch.device, head_dim: int = 128, sinks: bool = Fal
     scale = head_dim**-0.5
     sink_cases = [False, True] if sinks else [False]
     for window, with_sinks in product([None, 20], sink_cases):
-        kernel = partial(flash.flash_attention, segments=segments, scale=scale, window=window, soft_cap=None)
+        kernel = partial(fast_attention, segments=segments, scale=scale, window=window, soft_cap=None)
         reference = partial(sdpa_attention, segments=segments, scale=scale, window=window, soft_cap=None)
-        fault = check.fault(kernel, reference, partial(make_arguments, with_sinks), device, torch.bfloat16)
+        fault = check.fault(kernel, reference, partial(make_arguments, with_sinks), device, dtype)
         if fault:
             return fault
     return None

@@ -53,9 +53,9 @@ class Sampling:
         """Whether the distribution may leave out tokens."""
         return not self.is_greedy and (self.top_k is not None or self.top_p < 1)
 
-    def logprobs(self, logits: Tensor) -> Tensor:
-        """Turn logits [rows, vocabulary] into float32 logprobs, with -inf outside top-k and top-p."""
-        return self.apply_top_k_top_p(self.apply_temperature(logits)).log_softmax(-1)
+    def apply(self, logits: Tensor) -> Tensor:
+        """Turn logits [rows, vocabulary] into this distribution's, in float32 with -inf outside top-k and top-p."""
+        return self.apply_top_k_top_p(self.apply_temperature(logits))
 
     def apply_temperature(self, logits: Tensor) -> Tensor:
         """Return the logits in float32, divided by the temperature."""

@@ -21,6 +21,10 @@ CPU_SETTINGS = {
     # sizes, oneDNN's cache and torch's take 700 MiB or more.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
+    # glibc keeps the memory of freed tensors of up to 32 MiB for the next step. Fresh pages would each cost a fault.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_TOP_PAD_": str(2**26),  # or it would still return the emptied heaps of other threads than the main one
 }
 
 

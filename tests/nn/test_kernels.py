@@ -140,8 +140,8 @@ def kernels_of_an_exact_pass(folder, layout, mode):
     OneRank().build(settings)  # so that no module of the worker is first imported under the patch
     triton_on_cpu.launches.clear()
     with (
-        patch.object(table, "PLAIN", table.fused_kernels()),  # what `choose_kernels` returns on a CPU
-        patch.object(head, "LOGITS_PER_FUSED_CHUNK", 8 * len(tiny.VOCABULARY)),
+        patch.object(table, "native_kernels", table.fused_kernels),  # what `choose_kernels` takes on a CPU
+        patch.object(head, "FUSED_CHUNK_BYTES", 4 * 8 * len(tiny.VOCABULARY)),
     ):
         Case.of(folder, *tiny.conversations()).check(OneRank().build(settings), settings)
     return " ".join({launch.kernel for launch in triton_on_cpu.launches})

@@ -12,7 +12,7 @@ def test_the_cut_and_its_gradient_match_transformers():
     logits = torch.randn(30, 50, requires_grad=True)
     expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(10)(None, logits / 0.7)).log_softmax(-1)
     sampling = Sampling(0.7, top_k=10, top_p=0.8)
-    torch.testing.assert_close(sampling.logprobs(logits), expected)
+    torch.testing.assert_close(sampling.apply(logits).log_softmax(-1), expected)
     rows, labels = expected.isfinite().nonzero().unbind(1)
     scores = OutputSpec(sampling).compute(logits, rows, labels[:, None])["logprobs"]
     torch.testing.assert_close(scores, expected[rows, labels])

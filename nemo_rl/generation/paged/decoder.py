@@ -152,7 +152,7 @@ class PagedDecoder:
         uploaded_slots, tokens, uploaded_positions = upload(torch.from_numpy(indices), model.device)
 
         hidden, cos, sin = model.embed(tokens, uploaded_positions)
-        attention = partial(attend, segments=segments, scale=model.attention_scale)
+        attention = partial(attend, segments=segments, scale=model.attention_scale, fused=True)
         model.run_layers(TorchOperators(model, self._store, uploaded_slots, cos, sin, attention), hidden)
         return self._logits(hidden[segments.query_offsets[1:] - 1])
 

@@ -107,7 +107,7 @@ class ActorTransfer:
                 rank: engines.submit(rank, join_as_receiver, route, index) for index, rank in enumerate(engine_ranks)
             }
         senders = {
-            rank: model.submit(rank, join_as_sender, self._stream_spec, self._transport, destination)
+            rank: model.submit(rank, join_as_sender, self._stream_spec, destination, self._transport == "shared")
             for rank, destination in enumerate(destinations)
         }
         model.gather_together({model: senders, engines: receivers}, "refit")
@@ -154,14 +154,21 @@ def join_as_receiver(engine: Engine, state: ActorState, route: Route, engine_ind
 
 
 def join_as_sender(
-    worker: PolicyWorker, state: ActorState, stream_spec: StreamSpec, transport: str, destination: Route | Sequence[str]
+    worker: PolicyWorker,
+    state: ActorState,
+    stream_spec: StreamSpec,
+    destination: Route | Sequence[str],
+    shares: bool = False,
 ) -> None:
-    """Connect a rank of the model to the route of a broadcast, or to the sockets of some engines."""
+    """Connect a rank of the model to the route of a broadcast, or to the sockets of some engines.
+
+    With `shares`, there is one engine, and the rank shares its weights with it.
+    """
     _close_endpoint(state)
     stream = BucketStream(worker, stream_spec)
     if isinstance(destination, Route):
         state["endpoint"] = LaneSender(stream, destination)
-    elif transport == "shared":
+    elif shares:
         state["endpoint"] = SharingSender(worker, *destination)
     else:
         state["endpoint"] = IpcSender(stream, destination)

@@ -59,7 +59,7 @@ def choose_kernels(
         device: This rank's device. A CPU has fused kernels only in float32.
         dtype: The dtype that the model computes in.
         fused: The setting `policy.fused_kernels`.
-        head_dim: The size of the model's attention heads, at which FlashAttention is checked.
+        head_dim: The size of the model's attention heads, at which attention is checked.
         sinks: Whether the model has attention sinks, which are then checked too.
     """
     if not fused or (device.type == "cpu" and dtype != torch.float32):
@@ -69,6 +69,8 @@ def choose_kernels(
         flash_fault = flash.use_newest(device, partial(attention_fault, device, head_dim, sinks))
 
     faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
+    if device.type == "cpu" and not faults and (fault := attention_fault(device, head_dim, native=True)):
+        faults.append(f"attention: {fault}")
     if not _passes_on_all_ranks(not faults, device):
         cause = faults[0] if faults else "on another rank"
         remedy = "Run nemo-rl doctor." if device.type == "cuda" else "On a CPU, they need gcc."

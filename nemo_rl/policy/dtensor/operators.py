@@ -39,6 +39,7 @@ class Pack:
 
     layout: Layout
     recurrences: Recurrences
+    is_fused: bool  # whether the model runs the fused kernels
     _segments_by_chunk_size: dict[int | None, Segments] = field(default_factory=dict)
 
     def segments(self, chunk_size: int | None) -> Segments:
@@ -118,7 +119,8 @@ def _attention(
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = _rescale_by_position(module, query, pack.layout.positions[0])
     segments = pack.segments(chunk_size)
-    output = attend(query, key, value, segments, scaling, sliding_window, softcap, pack.recurrences.context, s_aux)
+    context = pack.recurrences.context
+    output = attend(query, key, value, segments, scaling, sliding_window, softcap, context, s_aux, pack.is_fused)
     return output[None], None
 
 

@@ -152,7 +152,7 @@ class PackedModel(nn.Module):
         # Padded rows need no mask or positions: padding comes last, where no real token of a causal model looks.
         if layout.forest is not None:
             recurrences = Recurrences(replace(layout.forest, device=self.device), self._kernels, context)
-            CURRENT_PACK.set(Pack(layout, recurrences))
+            CURRENT_PACK.set(Pack(layout, recurrences, self._kernels.are_fused))
             inputs["position_ids"] = upload(layout.positions, self.device)
             # Given no mask, transformers would search the positions for boundaries, and wait for the GPU.
             inputs["attention_mask"] = torch.ones(layout.tokens.shape, dtype=torch.bool, device=self.device)

@@ -63,7 +63,16 @@ class Attention(nn.Module):
         pack = packed_seq_params
         rotated = self.kernels.rope(query.transpose(0, 1), key.transpose(0, 1), *pack.rotation)
         query, key = (states.squeeze(0) for states in rotated)
-        output = attend(query, key, value.squeeze(1), pack.segments, self.scale, self.window, context=pack.context)
+        output = attend(
+            query,
+            key,
+            value.squeeze(1),
+            pack.segments,
+            self.scale,
+            self.window,
+            context=pack.context,
+            fused=self.kernels.are_fused,
+        )
         return output.flatten(1)[:, None]
 
 

@@ -5,5 +5,6 @@
 | `library.py` | Compiles, caches and calls the C files |
 | `layers.c`, `layers.py` | The operators of `../plain.py`, with their gradients |
 | `products.c`, `products.py` | Matrix products with few rows |
-| `attention.c` | Attention in a decoding step |
+| `packed_attention.c`, `attention.py` | Attention over a packed microbatch, with its gradient |
+| `decoding_attention.c` | Attention in a decoding step |
 """

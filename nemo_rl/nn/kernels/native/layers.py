@@ -10,26 +10,26 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import increment_version
 
-from nemo_rl.nn.kernels.native.library import call
+from nemo_rl.nn.kernels.native.library import call, require_shapes
 
 NORM_BLOCK_ROWS = 32  # the gradient of a norm's weight is summed over this many rows at a time
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    _require(weight.shape == states.shape[-1:], states, weight)
+    require_shapes(weight.shape == states.shape[-1:], states, weight)
     return _RMSNorm.apply(states.contiguous(), (weight + offset if offset else weight).contiguous(), float(eps))
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     for states in (query, key):
-        _require(
+        require_shapes(
             cos.shape == sin.shape and len(cos) == states.shape[1] and cos.shape[1] <= states.shape[3], states, cos
         )
     return _Rope.apply(query, cos, sin, 1.0), _Rope.apply(key, cos, sin, 1.0)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    _require(gate.shape == up.shape, gate, up)
+    require_shapes(gate.shape == up.shape, gate, up)
     return _SwiGLU.apply(gate.contiguous(), up.contiguous())
 
 
@@ -42,12 +42,6 @@ def log_softmax(
 ) -> tuple[Tensor, Tensor, Tensor]:
     logprobs, logsumexps, entropies = _LogSoftmax.apply(logits.contiguous(), rows, labels, 1 / temperature)
     return logprobs, logsumexps, entropies if with_entropy else torch.zeros_like(entropies)
-
-
-def _require(shapes_fit: bool, *tensors: Tensor) -> None:
-    """C would read past the end of a tensor where torch raises."""
-    if not shapes_fit:
-        raise ValueError(f"the kernel cannot take the shapes {[list(tensor.shape) for tensor in tensors]}")
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -36,6 +36,12 @@ def bind(name: str, *arguments: Argument) -> Callable[[], object]:
     return partial(getattr(load(), name), *map(_to_c, arguments))
 
 
+def require_shapes(shapes_fit: bool, *tensors: Tensor) -> None:
+    """Raise unless the shapes fit. C would read past the end of a tensor where torch raises."""
+    if not shapes_fit:
+        raise ValueError(f"the kernel cannot take the shapes {[list(tensor.shape) for tensor in tensors]}")
+
+
 def _to_c(argument: Argument) -> object:
     if isinstance(argument, Tensor):
         if not argument.is_cpu or argument.dtype not in (torch.float32, torch.int64):
@@ -72,7 +78,7 @@ def _compile(sources: list[str], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # other processes may be compiling too
         built = Path(folder, path.name)
-        _run_compiler("-shared", "-fPIC", *sources, "-o", str(built))
+        _run_compiler("-shared", "-fPIC", *sources, "-lm", "-o", str(built))
         built.replace(path)
 
 

@@ -13,8 +13,7 @@ from nemo_rl.nn.kernels.native import library
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`, without a gradient."""
     outputs, inputs = weight.shape
-    if rows.shape[1:] != (inputs,):
-        raise ValueError(f"cannot multiply rows {list(rows.shape)} by a weight {list(weight.shape)}")
+    library.require_shapes(rows.shape[1:] == (inputs,), rows, weight)
     result = rows.new_empty(len(rows), outputs)
     rows = rows.contiguous()
     weight = weight.contiguous()

@@ -1,5 +1,5 @@
-// The dot products of a few rows with a few columns, which is the inner loop of `products.c` and of `attention.c`.
-// A dot product's value does not depend on the rest of its tile.
+// The dot products of a few rows with a few columns, which is the inner loop of `products.c` and of
+// `decoding_attention.c`. A dot product's value does not depend on the rest of its tile.
 
 #pragma once
 
