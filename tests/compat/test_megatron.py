@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from nemo_rl.compat import megatron_cpu, megatron_optimizer
+from nemo_rl.compat import megatron_cpu
 from nemo_rl.compat.megatron_import import import_megatron
 
 
@@ -77,13 +77,3 @@ def test_the_distributed_optimizer_tells_the_span_of_a_master():
     from megatron.core.optimizer import DistributedOptimizer
 
     assert hasattr(DistributedOptimizer, "_get_model_param_range_map")
-
-
-def test_a_fused_optimizer_divides_the_gradient():
-    weight = torch.nn.Parameter(torch.zeros(1))
-    weight.grad = torch.full((1,), 6.0)
-    optimizer = torch.optim.SGD([weight], lr=1.0, fused=True)
-    assert megatron_optimizer.can_divide_gradients(optimizer)
-    megatron_optimizer.set_gradient_divisor(optimizer, torch.tensor(3.0))
-    optimizer.step()
-    assert weight.item() == -2

@@ -26,6 +26,11 @@ def sampled(engine, sampling, requests=REQUESTS):
     return engines.sampled(engine, sampling, requests)
 
 
+def general_engine(folder, **settings):
+    """An engine that runs the model's own forward. test_paged_decoder.py counts what the other decoder computes."""
+    return engine_for(folder, fused=False, **settings)
+
+
 def record_inputs(engine):
     shapes = []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
@@ -50,7 +55,7 @@ def record_inputs(engine):
 )
 def test_logprobs_match_the_oracle_and_come_from_the_cache(model_folder, architecture):
     folder = model_folder(architecture)
-    engine = engine_for(folder)
+    engine = general_engine(folder)
     shapes = record_inputs(engine)
     sequences, masks, logprobs = sampled(engine, Sampling())
     assert oracle.error(logprobs, torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))) < TOLERANCE
@@ -62,7 +67,7 @@ def test_logprobs_match_the_oracle_and_come_from_the_cache(model_folder, archite
     [("llama", True), ("mistral", True), ("gemma2", True), ("gpt2", True), ("jamba", False), ("lfm2", False)],
 )
 def test_requests_that_arrive_late_start_at_once_and_join_the_running_batch(model_folder, architecture, joins):
-    engine, folder = engine_for(model_folder(architecture)), model_folder(architecture)
+    engine, folder = general_engine(model_folder(architecture)), model_folder(architecture)
     engine._stops = replace(engine._stops, ids=frozenset())
     groups = [Asked(tiny.tokens(length, n), 1, new, n) for n, (length, new) in enumerate([(3, 30), (14, 9), (2, 2)])]
     shapes, finished = record_inputs(engine), []
@@ -80,7 +85,7 @@ def test_requests_that_arrive_late_start_at_once_and_join_the_running_batch(mode
 
 
 def test_a_backlog_fills_the_room_that_finished_sequences_leave(model_folder):
-    engine = engine_for(model_folder(), batch_size=4)
+    engine = general_engine(model_folder(), batch_size=4)
     engine._stops = replace(engine._stops, ids=frozenset())
     shapes = record_inputs(engine)
     generate(engine, [Asked([5, 10 + n], 1, 2 if n else 12, n) for n in range(10)], Sampling())
@@ -107,7 +112,7 @@ def test_each_request_of_a_batch_is_sampled_with_its_settings(model_folder):
 def test_prompts_of_one_length_compute_their_common_opening_once(model_folder, architecture, lengths):
     folder, opening = model_folder(architecture), tiny.tokens(30, 0)
     requests = [Asked([*opening, *[10 + n] * (3 - n % lengths)], 2, 6, n) for n in range(8)]
-    shapes = record_inputs(engine := engine_for(folder))
+    shapes = record_inputs(engine := general_engine(folder))
     sequences, masks, logprobs = sampled(engine, Sampling(), requests)
     assert oracle.error(logprobs, torch.cat(oracle.all_logprobs(oracle.load(folder), sequences, masks))) < TOLERANCE
     assert shapes[:2] == [(lengths, 30), (8, 3)]
@@ -121,7 +126,7 @@ def test_a_model_that_counts_its_positions_from_an_offset_is_sampled_from_its_ow
 
 def test_a_cache_that_cannot_be_reordered_is_not_used(model_folder, monkeypatch, caplog):
     monkeypatch.setattr(DynamicCache, "reorder_cache", lambda self, rows: self.batch_select_indices(rows * 0))
-    sequences, masks, logprobs = sampled(engine_for(model_folder()), Sampling())
+    sequences, masks, logprobs = sampled(general_engine(model_folder()), Sampling())
     expected = oracle.all_logprobs(oracle.load(model_folder()), sequences, masks)
     assert oracle.error(logprobs, torch.cat(expected)) < TOLERANCE
     assert "Generating without it" in caplog.text
@@ -157,7 +162,7 @@ def test_greedy_decoding_matches_transformers(model_folder):
 
 
 def test_finished_sequences_are_no_longer_computed(model_folder):
-    engine = engine_for(model_folder(), ids=list(range(10, 20)))
+    engine = general_engine(model_folder(), ids=list(range(10, 20)))
     shapes = record_inputs(engine)
     groups = generate(engine, REQUESTS, Sampling())
     assert len({len(completion.tokens) for group in groups for completion in group}) > 2

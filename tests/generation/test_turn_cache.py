@@ -18,13 +18,13 @@ from tests.support.engines import refit, stops
 class Episodes:
     """Some episodes of one group, on an engine whose fed tokens are counted."""
 
-    def __init__(self, folder, with_experts=False):
-        self.engine = TransformersEngine(folder, "float32", replace(stops(), ids=frozenset()), 64, with_experts)
+    def __init__(self, folder, with_experts=False, fused=False):
+        no_stops = replace(stops(), ids=frozenset())
+        self.engine = TransformersEngine(folder, "float32", no_stops, 64, with_experts, fused_kernels=fused)
         self.model, self.fed, self.turns = oracle.load(folder), [], 0
         self.engine._decoder.can_resume  # noqa: B018, its check is not to be counted
-        self.engine.model.register_forward_pre_hook(
-            lambda _, __, inputs: self.fed.append(inputs["input_ids"].shape), with_kwargs=True
-        )
+        embedding = self.engine.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda _, inputs: self.fed.append(inputs[0].shape))
 
     def turn(self, prompts):
         """Returns each prompt with what was sampled after it."""
@@ -58,6 +58,15 @@ def test_a_later_turn_computes_only_its_new_tokens(model_folder, family):
     for turn in range(2):
         sequences = episodes.turn([sequence + tiny.tokens(2 + n * turn, n) for n, sequence in enumerate(sequences)])
         assert episodes.widest == 3 + 2 * turn
+
+
+def test_the_paged_decoder_continues_and_forks_turns_without_computing_a_token_again(model_folder):
+    episodes = Episodes(model_folder("qwen3"), fused=True)
+    sequences = episodes.turn([OPENING, OPENING, OPENING[:20]])
+    episodes.turn([sequence + tiny.tokens(4, n) for n, sequence in enumerate(sequences)])
+    assert episodes.fed[0] == (3 * 5,)  # each turn's last sampled token, and the four new ones
+    episodes.turn([[*OPENING, 1, 4, 5, 6, 7]])
+    assert episodes.fed[0] == (5,)
 
 
 def test_a_model_whose_cache_cannot_take_several_tokens_says_so_and_computes_whole_prompts(model_folder, caplog):

@@ -357,11 +357,27 @@ def engine_error(engine, folder, sampling):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "qwen3_moe", "lfm2", "qwen3_5_text"])
 def test_the_engine_reports_the_models_logprobs_and_keeps_its_cache(model_folder, family, precision, tolerance):
     folder = model_folder(family, initializer_range=0.05)
-    engine = engine_for(folder, precision)
+    engine = engine_for(folder, precision, fused=False)
     widths = []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     assert engine_error(engine, folder, Sampling()) < tolerance
     assert max(widths) == 9  # without a cache, every step would feed a whole sequence
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", KERNEL_TOLERANCE), ("float32", TOLERANCE)])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_paged_decoder_replays_cuda_graphs_while_its_store_grows(
+    model_folder, monkeypatch, family, precision, tolerance
+):
+    monkeypatch.setattr("nemo_rl.generation.paged.store.LEAST_SLOTS", 8)
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
+    folder = model_folder(family, initializer_range=0.05)
+    engine = engine_for(folder, precision)
+    replays.clear()
+    assert engine_error(engine, folder, Sampling()) < tolerance
+    assert len(replays) >= 10
 
 
 def test_the_engine_samples_from_new_weights_with_top_k_and_top_p(model_folder):

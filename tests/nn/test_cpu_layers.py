@@ -27,7 +27,8 @@ def tied_model():
 
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (2, FEW_ROWS // 2), (3, FEW_ROWS)])
 @pytest.mark.parametrize("way", ["plain", "recomputed", "frozen"])
-def test_values_and_the_gradients_of_two_passes_are_torchs(shape, way):
+def test_values_and_the_gradients_of_two_passes_are_torchs(monkeypatch, shape, way):
+    monkeypatch.setattr("nemo_rl.nn.cpu_layers.GRADIENT_BLOCK", 128)
     model = tied_model()
     model[0].requires_grad_(way != "frozen")
     exact = copy.deepcopy(model).double()

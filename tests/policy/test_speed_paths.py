@@ -25,7 +25,7 @@ def case(model_folder):
 @pytest.mark.parametrize("spec", [OutputSpec(), OutputSpec(Sampling(0.7, top_k=5, top_p=0.9), NAMES[:2])])
 def test_a_microbatch_reads_nothing_back_from_the_device(one_rank, model_folder, case, spec):
     """Tensors on the meta device have no values, so whatever would wait for a GPU fails here."""
-    worker = one_rank.build(config(model_folder("qwen3"))).worker
+    worker = one_rank.build(config(model_folder("qwen3"), fused_kernels=False)).worker
     worker.packed_model.to("meta").device = torch.device("meta")
     loss = ClippedLoss(LossConfig(reference_policy_kl_penalty=0.1, sequence_level_importance_ratios=True))
     [microbatch] = plan(case.batch, Packed(500), FlopsModel()).microbatches

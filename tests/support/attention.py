@@ -46,23 +46,25 @@ def attention_error(
     with_sinks=False,
     chunk=None,
     head_dim=32,
+    heads=HEADS,
+    fused=False,
 ):
     """The worst relative error of the output and the gradients, against the oracle in float64."""
     torch.manual_seed(0)
     rows = sum(segments.query_lengths)
     tensors = {
-        "query": torch.randn(rows, HEADS, head_dim, device=device),
+        "query": torch.randn(rows, heads, head_dim, device=device),
         "key": torch.randn(rows, kv_heads, head_dim, device=device),
         "value": torch.randn(rows, kv_heads, head_dim, device=device),
     }
     if with_sinks:
-        tensors["sinks"] = 2 + torch.randn(HEADS, device=device)
+        tensors["sinks"] = 2 + torch.randn(heads, device=device)
     inputs = {name: tensor.to(dtype).requires_grad_() for name, tensor in tensors.items()}
     exact_inputs = {name: tensor.detach().double().requires_grad_() for name, tensor in inputs.items()}
     if chunk:
         segments = segments.in_chunks(chunk)
 
-    actual = attend(**inputs, segments=segments.to(torch.device(device)), window=window, soft_cap=soft_cap)
+    actual = attend(**inputs, segments=segments.to(torch.device(device)), window=window, soft_cap=soft_cap, fused=fused)
     expected = oracle.attention(**exact_inputs, sequences=sequences, window=window, soft_cap=soft_cap, chunk=chunk)
     output_gradient = torch.randn_like(actual)
     gradients = torch.autograd.grad(actual, list(inputs.values()), output_gradient)

@@ -20,8 +20,8 @@ def stops(ids=(), strings=()):
     return Stops(frozenset({tiny.EOS, *ids}), strings, tiny.tokenizer())
 
 
-def engine_for(folder, precision="float32", batch_size=64, **stop):
-    return TransformersEngine(folder, precision, stops(**stop), batch_size)
+def engine_for(folder, precision="float32", batch_size=64, fused=True, **stop):
+    return TransformersEngine(folder, precision, stops(**stop), batch_size, fused_kernels=fused)
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,9 @@ def _config_to_simulate(config: PolicyConfig, layout: ClusterLayout) -> PolicyCo
     if layout.on_gpus:
         return config
     precision = "float32" if config.precision == "auto" else config.precision
-    return config.model_copy(update={"precision": precision, "fused_kernels": False})
+    # A CPU has fused kernels only in float32. They keep the same tensors for the backward as a GPU's.
+    is_fused = config.fused_kernels and precision == "float32"
+    return config.model_copy(update={"precision": precision, "fused_kernels": is_fused})
 
 
 def _policy_setup(

@@ -128,4 +128,14 @@ def _takes_one_input(module: nn.Module) -> bool:
 
 def _agree(native: _Function, plain_version: _Function, make_inputs: Callable[[check.Draw], tuple[Any, ...]]) -> bool:
     """Whether two functions give the same results and gradients on the same random inputs."""
-    return check.fault(native, plain_version, make_inputs, torch.device("cpu"), torch.float32) is None
+    if check.fault(native, plain_version, make_inputs, torch.device("cpu"), torch.float32):
+        return False
+    return torch.equal(_reach_of_a_nan(native, make_inputs), _reach_of_a_nan(plain_version, make_inputs))
+
+
+def _reach_of_a_nan(function: _Function, make_inputs: Callable[[check.Draw], tuple[Any, ...]]) -> Tensor:
+    """Which outputs depend on the first input value. This shows a mixing of tokens that is too faint to measure."""
+    inputs = make_inputs(lambda *shape: torch.ones(shape))
+    inputs[0][(0,) * inputs[0].ndim] = torch.nan
+    outputs = function(*inputs)
+    return (outputs[0] if isinstance(outputs, tuple) else outputs).isnan()

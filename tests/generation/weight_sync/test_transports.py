@@ -46,5 +46,5 @@ def test_a_gpus_shared_buffer_is_allocated_without_expandable_segments(monkeypat
     with ExitStack() as stack:
         stack.callback(write, read() or "expandable_segments:False")
         write(users)
-        while_allocating, _ = ipc._allocate_shared(1024, torch.device("cuda"), stack)
+        while_allocating, _ = ipc.allocate_shared(1024, torch.device("cuda"), stack)
         assert (while_allocating, read()) == ("max_split_size_mb:64,expandable_segments:False", users)
