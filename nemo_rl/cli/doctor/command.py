@@ -26,6 +26,7 @@ from nemo_rl.runtime.ray import shared_memory
 
 _ENFORCE_EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
 _NEEDS_GPU = "it needs a GPU"
+_PLAIN_ON_CPU = "a CPU runs plain torch"
 _EARLIER_FAILURE = "an earlier check failed"
 _REFIT_WORKS = "after a step, the generator has the policy's logprobs"
 
@@ -64,7 +65,9 @@ def findings() -> Iterator[Finding]:
     yield _check_driver(gpus)
     fault = shared_memory.fault(shared_memory.size(), shared_memory.default_store())
     yield Finding.of("shared memory", fault, "enough for Ray's object store")
-    yield from _check_kernels(gpus)
+    yield from check_fused_kernels(gpus)
+    yield from check_recurrent_kernels(gpus)
+    yield check_attention(gpus)
     with tempfile.TemporaryDirectory() as model_folder:
         save_tiny_model(model_folder)
         yield from _check_workers(model_folder, gpus)
@@ -78,24 +81,38 @@ def _check_driver(gpus: int) -> Finding:
     return Finding("driver", "ok", f"{gpus} of {torch.cuda.get_device_name()}, with CUDA {torch.version.cuda}")
 
 
-def _check_kernels(gpus: int) -> Iterator[Finding]:
-    """Compare each fused kernel, and FlashAttention, with its counterpart in plain torch."""
-    names = [*(check.ARGUMENTS | check.RECURRENT_ARGUMENTS)]
+def check_fused_kernels(gpus: int) -> Iterator[Finding]:
+    """Compare each fused kernel of a transformer's layers and head with its counterpart in plain torch."""
+    for name in check.ARGUMENTS:
+        yield _check_kernel(name, gpus)
+
+
+def check_recurrent_kernels(gpus: int) -> Iterator[Finding]:
+    """Compare each fused kernel of the recurrent layers with its counterpart in plain torch."""
+    for name in check.RECURRENT_ARGUMENTS:
+        yield _check_kernel(name, gpus)
+
+
+def _check_kernel(name: str, gpus: int) -> Finding:
     if not gpus:
-        for subject in [*(f"kernel {name}" for name in names), "attention"]:
-            yield Finding(subject, "skipped", "a CPU runs plain torch")
-        return
-
+        return Finding(f"kernel {name}", "skipped", _PLAIN_ON_CPU)
     device = torch.device("cuda", 0)
+    if name in check.ARGUMENTS:
+        fault = table.fused_faults(device, torch.bfloat16)[name]
+    else:
+        fault = table.recurrent_fault(name, device, torch.bfloat16)
     remedy = "Triton needs gcc and Python's headers. Until then, runs use plain torch."
-    fused_faults = table.fused_faults(device, torch.bfloat16)
-    for name in names:
-        fault = fused_faults[name] if name in fused_faults else table.recurrent_fault(name, device, torch.bfloat16)
-        yield Finding.of(f"kernel {name}", fault, "equals plain torch", remedy)
+    return Finding.of(f"kernel {name}", fault, "equals plain torch", remedy)
 
+
+def check_attention(gpus: int) -> Finding:
+    """Switch to the newest FlashAttention that works, as a worker does, and compare it with plain torch."""
+    if not gpus:
+        return Finding("attention", "skipped", _PLAIN_ON_CPU)
+    device = torch.device("cuda", 0)
     fault = flash.use_newest(device, partial(attention_fault, device)) or attention_fault(device, sinks=True)
     remedy = "Reinstall or remove any flash-attn package, or set policy.precision=float32."
-    yield Finding.of("attention", fault, f"FlashAttention {flash.version()} equals plain torch", remedy)
+    return Finding.of("attention", fault, f"FlashAttention {flash.version()} equals plain torch", remedy)
 
 
 def _check_workers(model_folder: str, gpus: int) -> Iterator[Finding]:
