@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.autograd import DeviceType
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
@@ -63,21 +63,48 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 64,
         "vocab_size": 128_256,
     },
+    "qwen3-4b": {
+        "model_type": "qwen3",
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+    },
+    "tiny": {
+        "model_type": "qwen3",
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "vocab_size": 256,
+    },
 }
+DEFAULT_SHAPES = ["smollm2-135m", "qwen3-0.6b", "llama-3.2-1b"]  # qwen3-4b needs 60 GiB before any activations
 DEVICE = local_device()
 ON_GPU = DEVICE.type == "cuda"
 
 
 @dataclass(frozen=True)
-class StepSpeed:
+class TimedStep:
+    seconds: float
     tokens_per_second: float
     flops_per_second: float
+    loss: float
+    grad_norm: float | None  # None without the optimizer's step
+
+
+def model_config(shape: str) -> PreTrainedConfig:
+    return AutoConfig.for_model(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=32_768)
 
 
 def save_random_model(shape: str, folder: str) -> None:
-    config = AutoConfig.for_model(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=32_768)
     with DEVICE:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(model_config(shape), dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def start_policy(folder: str, worker: str, arguments: argparse.Namespace) -> Policy:
@@ -111,18 +138,22 @@ def random_batch(tokens: int, longest: int, vocab_size: int, seed: int) -> Batch
     return with_weights(Batch.from_sequences(sequences, masks), "token_mean")
 
 
-def timed_step(policy: Policy, batch: Batch, with_optimizer: bool) -> StepSpeed:
+def timed_step(policy: Policy, batch: Batch, with_optimizer: bool) -> TimedStep:
     start = time.perf_counter()
-    plan = policy.forward_backward(batch, Sampling(), negative_log_likelihood).plan
-    if with_optimizer:
-        policy.step()
+    result = policy.forward_backward(batch, Sampling(), negative_log_likelihood)
+    grad_norm = policy.step().grad_norm if with_optimizer else None
     if ON_GPU:
         torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     if not with_optimizer:
         policy.workers.call("forget_gradients")
-    flops = 3 * sum(plan.shard_flops)
-    return StepSpeed(tokens_per_second=plan.computed_tokens / seconds, flops_per_second=flops / seconds)
+    return TimedStep(
+        seconds=seconds,
+        tokens_per_second=result.plan.computed_tokens / seconds,
+        flops_per_second=3 * sum(result.plan.shard_flops) / seconds,
+        loss=result.loss,
+        grad_norm=grad_norm,
+    )
 
 
 def print_profile(policy: Policy, batch: Batch, with_optimizer: bool) -> None:
@@ -147,7 +178,7 @@ def measure(shape: str, arguments: argparse.Namespace) -> None:
 
     warm_up_rounds = 2 if arguments.compile else 1  # the compiler builds again for the second size that it sees
     matmul_rates = []
-    speeds: dict[str, list[StepSpeed]] = {worker: [] for worker in policies}
+    speeds: dict[str, list[TimedStep]] = {worker: [] for worker in policies}
     for round_index in range(warm_up_rounds + arguments.rounds):
         tokens = arguments.tokens - 16 * round_index  # real batches differ in size too
         batch = random_batch(tokens, arguments.longest, SHAPES[shape]["vocab_size"], seed=round_index)
@@ -173,7 +204,7 @@ def measure(shape: str, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=DEFAULT_SHAPES)
     parser.add_argument("--workers", nargs="+", choices=["dtensor", "megatron"], default=["dtensor"])
     parser.add_argument("--tokens", type=int, default=65_536 if ON_GPU else 1024, help="tokens of a step")
     parser.add_argument("--budget", type=int, default=16_384 if ON_GPU else 1024, help="tokens of a microbatch")
