@@ -28,7 +28,6 @@ from report_parts.runner import Outcome, Part, run_parts
 from report_parts.section import CPU_SIZES, GPU_SIZES, Context
 
 from nemo_rl.base.streams import drop_unwritable_output
-from nemo_rl.runtime.config import CPU_SETTINGS
 
 DEFAULT_MINUTES = 8
 CLEAN_UP_SECONDS = 10  # of the time allowed, for ending the last part and removing the models
@@ -82,8 +81,6 @@ def set_environment(on_gpu: bool) -> None:
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):  # each part is a lone process
         os.environ.pop(name, None)
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", PYTHONUNBUFFERED="1")
-    for name, value in CPU_SETTINGS.items():  # a run's workers get these too
-        os.environ.setdefault(name, value)
 
 
 def write_report(parts: Sequence[Part], on_gpu: bool, seconds: float, path: Path) -> int:

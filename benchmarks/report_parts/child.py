@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 
 from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.compat.hidden_imports import hide_unneeded
@@ -32,19 +33,27 @@ def send_output_to(path: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # writing a core file of many GB would use up the time
 
 
+def load(function: str) -> Callable[..., None]:
+    """Import a part. Every import of another package happens in here, so that the report says if one is missing."""
+    from nemo_rl.runtime.config import ClusterConfig
+    from nemo_rl.runtime.start import tune_process
+
+    tune_process(ClusterConfig(runtime="local"))  # before torch is imported
+    hide_unneeded()
+    with heavy_imports():
+        return pkgutil.resolve_name(function)
+
+
 def main() -> None:
     parent = init_child_process()
     send_output_to(parent.arguments[0])
     part, context, deadline = parent.receive()
     faulthandler.dump_traceback_later(max(deadline - time.monotonic() - STACK_DUMP_SECONDS, 0.01))
     tempfile.tempdir = str(context.folder)  # a killed process cannot remove its temporary files
-    hide_unneeded()
 
     section = Section(parent.send)
     try:
-        with heavy_imports():
-            function = pkgutil.resolve_name(part.function)
-        function(section, context, *part.arguments)
+        load(part.function)(section, context, *part.arguments)
     except Skipped as reason:
         section.findings.why_skipped = str(reason)
     except Exception as error:

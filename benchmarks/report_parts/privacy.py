@@ -10,9 +10,10 @@ from nemo_rl.base.streams import printable
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 
-_INSTALLED_PACKAGES = re.compile(r"""(?<![\w.])[~/][^\s"']*/(?:site|dist)-packages/""")
-_HOME_FOLDER = re.compile(r"/(?:home|Users)/[\w.@-]+")
-_FOLDERS_OF_A_PATH = re.compile(r"(?<![\w.])~?/(?:[\w.+@%=~-]+/)+")
+_PATH_START = r"(?:(?<![\w.])|(?<=-[IL]))"  # a compiler's flag has no space before its folder
+_INSTALLED_PACKAGES = re.compile(rf"""{_PATH_START}[~/][^\s"']*/(?:site|dist)-packages/""")
+_HOME_FOLDER = re.compile(rf"{_PATH_START}/(?:home|Users)/[\w.@-]+")
+_FOLDERS_OF_A_PATH = re.compile(rf"{_PATH_START}~?/(?:[\w.+@%=~-]+/)+|~/")
 _IPV4_ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?![\w-]|\.\d)")
 _IPV6_ADDRESS = re.compile(r"(?<![\w:])(?:(?:[\da-f]{1,4}:){7}[\da-f]{1,4}|[\da-f]{4}(?::[\da-f]{1,4})*::[\da-f:]+)\b")
 
@@ -26,7 +27,7 @@ def anonymous(text: str) -> str:
     text = text.replace(f"{REPOSITORY}/", "")
     with suppress(RuntimeError):  # in a container, a user may have no home
         if Path.home().name:
-            text = re.sub(rf"(?<![\w.]){re.escape(str(Path.home()))}(?![\w-])", "~", text)
+            text = re.sub(rf"{_PATH_START}{re.escape(str(Path.home()))}(?![\w-])", "~", text)
     text = _HOME_FOLDER.sub("~", text)
     text = _INSTALLED_PACKAGES.sub("", text)
     text = _FOLDERS_OF_A_PATH.sub(".../", text)

@@ -111,13 +111,13 @@ def measure(section: Section, context: Context, shape: str) -> None:
             return
     peak = peak_bytes(device)
     section.record(f"steps of {shape}", {"steps": [asdict(step) for step in steps], "peak": peak})
-    _report_speed(section, device, steps[1:], peak)
+    report_speed(section, device, steps[1:], peak)
 
     memory = _memory_of_heaviest_step(policy, device, shape, sizes, layout)
     section.record(f"memory of {shape}", {"settings": layout.settings(sizes), **memory})
 
 
-def _report_speed(section: Section, device: torch.device, steps: list[TimedStep], peak: int) -> None:
+def report_speed(section: Section, device: torch.device, steps: list[TimedStep], peak: int) -> None:
     tokens_per_second = median(step.tokens_per_second for step in steps)
     flops_per_second = median(step.flops_per_second for step in steps)
     published = published_peak(device)
