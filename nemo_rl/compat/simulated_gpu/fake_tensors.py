@@ -17,6 +17,8 @@ from nemo_rl.compat.simulated_gpu.meter import Meter
 aten = torch.ops.aten
 _UNINITIALISED = (aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+# The fake `addmm` of torch 2.11 mistakes the argument `out_dtype`, which the fused head passes, for `beta`.
+_HAS_FAKE_ADDMM_WITH_DTYPE = torch.__version__ >= "2.14"
 
 type _ResultBuilder = Callable[[Any], Any]  # from an operation's first argument to the operation's result
 
@@ -51,6 +53,8 @@ class FakeCudaMode(TorchDispatchMode):
             result = cast(Any, torch._C._distributed_c10d).FakeWork().boxed()
         elif func is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
             result = self._grouped_mm_through_bfloat16(args, kwargs)
+        elif func is aten.addmm.dtype_out and not _HAS_FAKE_ADDMM_WITH_DTYPE:
+            result = kwargs["out"]
         else:
             result = self._run_fake(func, args, kwargs)
         self._meter.count_operation(func, args, kwargs, result)
