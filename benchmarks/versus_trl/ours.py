@@ -126,7 +126,7 @@ def _watch(process: psutil.Popen, metrics: Path) -> tuple[list[float], float]:
 
 def _rollouts_by_step(model: str, path: Path) -> list[list[Rollout]]:
     """A run stores text, so it is tokenised again. That gives the sampled tokens, or rarely a few less."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer: Any = AutoTokenizer.from_pretrained(model)
     by_step: dict[int, list[Rollout]] = {}
     for line in path.read_text().splitlines():
         record = json.loads(line)
