@@ -5,18 +5,20 @@ A mistake in a config is found before torch is imported, so the modules that nee
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.algorithms.registry import ALGORITHMS
+from nemo_rl.base.interpreter import heavy_imports, restoring_caller_state
 from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.base.streams import say
 from nemo_rl.config.compose import ConfigArgument
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
 from nemo_rl.run.arguments import Code, Functions, Rows, compose_job
+from nemo_rl.run.early_start import starting_evaluation, starting_training
 from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import PythonInputs
 from nemo_rl.run.rollout_job import RolloutJob
@@ -190,26 +192,33 @@ def find_algorithm(algorithm: Any) -> type[Job]:
 def run_job(job: Job, **given: Any) -> Path | None:
     """Run a composed job, and return its folder. `given` are the fields of `PythonInputs`."""
     tune_process(job.cluster)
-    with explaining_a_full_disk():
-        from nemo_rl.run.launch import launch
-
-        return launch(job, PythonInputs(**given))
+    inputs = PythonInputs(**given)
+    with explaining_a_full_disk(), ExitStack() as stack:
+        with _importing(inputs):
+            early = stack.enter_context(starting_training(job))
+            from nemo_rl.run.launch import launch
+        return launch(job, inputs, early)
 
 
 def run_evaluation(job: RolloutJob, path: Path | None = None, **given: Any) -> "Evaluation":
     """Evaluate a composed job's model. The results go to `path`, or to a new folder. `given` is as for `run_job`."""
     tune_process(job.cluster)
-    with explaining_a_full_disk():
-        from nemo_rl.run.evaluation import launch_evaluation
+    inputs = PythonInputs(**given)
+    with explaining_a_full_disk(), ExitStack() as stack:
+        with _importing(inputs):
+            early = stack.enter_context(starting_evaluation(job))
+            from nemo_rl.run.evaluation import launch_evaluation
+        return launch_evaluation(job, inputs, early, path)
 
-        return launch_evaluation(job, PythonInputs(**given), path)
+
+def _importing(inputs: PythonInputs) -> AbstractContextManager[None]:
+    """`heavy_imports` has a lasting effect on the garbage collector, so a caller's process does without it."""
+    return heavy_imports() if inputs.owns_process else nullcontext()
 
 
 @contextmanager
 def _in_the_callers_process() -> Iterator[None]:
     """Restore the process's global state afterwards. A stop by a signal becomes Python's exception for that signal."""
-    from nemo_rl.base.interpreter import restoring_caller_state
-
     try:
         with restoring_caller_state():
             yield

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 from nemo_rl import api
+from nemo_rl.base.interpreter import heavy_imports
 from nemo_rl.base.streams import say
-from nemo_rl.checkpoint.model_finder import finder_for_evaluation
 from nemo_rl.cli.compare.results import print_results
-from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.sets import validation_sets
-from nemo_rl.run.evaluation import evaluation_folder
 from nemo_rl.run.rollout_job import RolloutJob
 
 
@@ -20,6 +18,11 @@ def run(jobs: Sequence[RolloutJob], sweep: Sequence[Sequence[str]] | None) -> No
         if folder and any(dataset.name for dataset in validation_sets(job.data)):
             print_results([folder])
         return
+
+    with heavy_imports():  # not at the top, so that a single evaluation starts its engines before these imports
+        from nemo_rl.checkpoint.model_finder import finder_for_evaluation
+        from nemo_rl.client.model_info import ModelInfo
+        from nemo_rl.run.evaluation import evaluation_folder
 
     for job in jobs:  # so that a mistyped model does not show only after the others have been evaluated
         finder = finder_for_evaluation(job.logger.log_dir, dry_run=True, report=lambda line: None)

@@ -18,7 +18,6 @@ from nemo_rl.run.job import Job
 from nemo_rl.runtime.start import tune_process
 
 _ALGORITHM_OF_COMMAND = {"eval": "grpo", "pack": "sft"}  # the algorithm whose config the command takes
-_MODULE_OF_COMMAND = {"eval": "nemo_rl.cli.evaluate", "pack": "nemo_rl.cli.pack"}
 
 
 def run_jobs(command: str, arguments: argparse.Namespace) -> None:
@@ -35,16 +34,16 @@ def run_jobs(command: str, arguments: argparse.Namespace) -> None:
 
     print("Checking the model and the data.", flush=True)
     tune_process(jobs[0].cluster)  # before torch is imported
-    with heavy_imports():
-        module = import_module(_MODULE_OF_COMMAND.get(command, "nemo_rl.run.launch"))
     if command == "eval":
-        module.run(jobs, sweep if arguments.multirun else None)
+        import_module("nemo_rl.cli.evaluate").run(jobs, sweep if arguments.multirun else None)
         return
     for number, (overrides, job) in enumerate(zip(sweep, jobs, strict=True)):
         if arguments.multirun:
             say(f"Job {number}: {' '.join(overrides)}")
         if command == "pack":
-            module.run(job)
+            with heavy_imports():
+                pack = import_module("nemo_rl.cli.pack")
+            pack.run(job)
         else:
             api.run_job(job, owns_process=True)
 

@@ -6,7 +6,7 @@ engines the newest weights, which is called a refit.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from nemo_rl.generation.weight_sync.sync import WeightSync, connect_weight_sync
 from nemo_rl.policy.backends import WorkerSpec
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.runtime.layout import ClusterLayout
-from nemo_rl.runtime.protocol import WorkerGroup
+from nemo_rl.runtime.protocol import Runtime, WorkerGroup
 from nemo_rl.runtime.start import open_runtime
 from nemo_rl.tracking.metrics import Timer
 
@@ -34,8 +34,17 @@ class Generator:
 
 
 class WorkerPool:
-    def __init__(self, cluster: ClusterConfig, layout: ClusterLayout, report: Callable[[str], None]) -> None:
-        """Open the runtime that `cluster` names. `report` is told of retries and of replaced engines."""
+    def __init__(
+        self,
+        cluster: ClusterConfig,
+        layout: ClusterLayout,
+        report: Callable[[str], None],
+        runtime: AbstractContextManager[Runtime] | None = None,
+    ) -> None:
+        """Open the runtime that `cluster` names, or take over `runtime`.
+
+        `report` is told of retries and of replaced engines.
+        """
         self.cluster = cluster
         self.layout = layout
         self.report = report
@@ -46,7 +55,7 @@ class WorkerPool:
         self._model_with_awake_engines: str | None = None  # if its engines now have the shared GPUs
         self._is_closed = False
         self._exit_stack = ExitStack()
-        self._runtime = self._exit_stack.enter_context(open_runtime(cluster, layout))
+        self._runtime = self._exit_stack.enter_context(runtime or open_runtime(cluster, layout))
         self._engine_groups: list[WorkerGroup] = []
 
     def start(self, models: Mapping[str, WorkerSpec], engines: Mapping[str, EngineSpec]) -> dict[str, WorkerGroup]:

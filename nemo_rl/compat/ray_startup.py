@@ -61,10 +61,14 @@ def keeping_signal_handlers() -> Iterator[None]:
 
 
 class StartAttempt:
-    """One call of `ray.init` that starts a new Ray on this machine. It differs from a plain call in three ways.
+    """One call of `ray.init` that starts a new Ray on this machine. It differs from a plain call in these ways.
 
     - Ray's API server is not started. It queries cloud metadata addresses as it starts, even with the dashboard and
       usage statistics off. No option disables it, and nothing here needs it.
+    - The autoscaler's monitor is not started. One machine has nothing to scale, and the monitor delays Ray's shutdown
+      by a second. `ray start` has an option for this, but `ray.init` has none.
+    - The dashboard's agent, which Ray cannot do without, runs as in a Ray that was installed without the dashboard.
+      It then loads no web server and collects no metrics.
     - The raylet, Ray's daemon on a node, has until `deadline` (a value of `time.monotonic`) to register. Ray itself
       allows a fixed 30 seconds.
     - The processes of a failed start can be inspected and killed. Ray keeps no public handle on them.
@@ -79,7 +83,7 @@ class StartAttempt:
         start_head_processes = Node.start_head_processes
         start_ray_processes = Node.start_ray_processes
 
-        def skip_api_server(node: Node, **_: Any) -> None:
+        def skip(node: Node, **_: Any) -> None:
             pass
 
         def remember_node_and_start_head(node: Node) -> None:
@@ -91,10 +95,12 @@ class StartAttempt:
             while not node.get_gcs_client().get_all_node_info():
                 if time.monotonic() > self._deadline or self.raylet_has_died():
                     raise RuntimeError("the raylet did not register")
-                time.sleep(0.05)
+                time.sleep(0.02)
 
         with (
-            replaced(Node, "start_api_server", skip_api_server),
+            replaced(Node, "start_api_server", skip),
+            replaced(Node, "start_monitor", skip),
+            replaced(utils, "get_dashboard_dependency_error", lambda: ImportError("the dashboard is not used")),
             replaced(Node, "start_head_processes", remember_node_and_start_head),
             replaced(Node, "start_ray_processes", start_raylet_and_wait),
             keeping_signal_handlers(),

@@ -14,7 +14,6 @@ from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.data.prepare import PreparedSet
 from nemo_rl.data.problems import Problem
-from nemo_rl.generation.config import ColocationConfig
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.episode import Group
@@ -27,6 +26,7 @@ from nemo_rl.rollouts.metrics import (
     validation_metrics,
 )
 from nemo_rl.rollouts.runner import GroupRequest, Runner
+from nemo_rl.run.early_start import EarlyStart
 from nemo_rl.run.launch import DRY_RUN
 from nemo_rl.run.python_inputs import PythonInputs
 from nemo_rl.run.rollout_job import RolloutJob
@@ -34,7 +34,6 @@ from nemo_rl.run.rows import describe, sets_to_validate_on
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.run.task import Task
 from nemo_rl.run.validation import generations_of, greedy_requests, sampled_requests
-from nemo_rl.runtime.start import plan_cluster
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder
 from nemo_rl.tracking.logger import RunLogger
@@ -55,11 +54,10 @@ def evaluation_folder(job: RolloutJob) -> Path:
     return new_folder(job.logger.log_dir or "results", "eval_")
 
 
-def launch_evaluation(job: RolloutJob, given: PythonInputs, path: Path | None = None) -> Evaluation:
+def launch_evaluation(job: RolloutJob, given: PythonInputs, early: EarlyStart, path: Path | None = None) -> Evaluation:
     """Evaluate `policy.model_name` on the validation sets. The results go to `path`, or else to a new folder."""
     job = job.for_evaluation()
-    on_all_gpus = job.policy.generation.model_copy(update={"colocated": ColocationConfig()})
-    layout = plan_cluster(job.cluster, generation=on_all_gpus)
+    layout = early.layout
     # The model's finder keeps a converted checkpoint on disk, so the model must outlast the engines.
     model = ModelInfo.open(job.policy, finder_for_evaluation(job.logger.log_dir, job.dry_run))
     with closing(Task(job, model, layout, given, for_training=False)) as task:
@@ -75,7 +73,7 @@ def launch_evaluation(job: RolloutJob, given: PythonInputs, path: Path | None = 
             logger = RunLogger(LoggerConfig(), folder, job.resolved(), steps=0)
             with (
                 StopRequest(None, given.owns_process).ending_at_once(None),
-                closing(WorkerPool(job.cluster, layout, logger.alert)) as pool,
+                closing(WorkerPool(job.cluster, layout, logger.alert, early.take_runtime())) as pool,
             ):
                 pool.start(models={}, engines={"policy": task.engine})
                 sampler = pool.generators["policy"].sampler

@@ -21,14 +21,13 @@ from nemo_rl.data.sets import validation_sets
 from nemo_rl.errors import Stopped, UserError, WorkerLost
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.run import resume
+from nemo_rl.run.early_start import EarlyStart
 from nemo_rl.run.inputs import JobInputs
 from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import PythonInputs
-from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import describe, describe_mixture, new_schedule, warn_of_idle_curriculum
 from nemo_rl.run.run import Run
 from nemo_rl.run.stopping import StopRequest
-from nemo_rl.runtime.start import plan_cluster
 from nemo_rl.tracking.folder import CONFIG, RunFolder, locked
 from nemo_rl.tracking.logger import RunLogger
 
@@ -36,25 +35,24 @@ DRY_RUN = "Dry run: config, data and placement are valid. Nothing was started."
 _BYTES_PER_VALUE = 4  # a checkpoint's tensors are float32
 
 
-def launch(job: Job, given: PythonInputs) -> Path | None:
+def launch(job: Job, given: PythonInputs, early: EarlyStart) -> Path | None:
     """Run a job to its end, from its checkpoint if it has one. Returns the run's folder; None for a dry run."""
-    with closing(_Launch(job, given)) as checked:
+    with closing(_Launch(job, given, early)) as checked:
         return checked.train()
 
 
 class _Launch:
     """The constructor checks the job, the quickest checks first. Nothing is written until all have passed."""
 
-    def __init__(self, job: Job, given: PythonInputs) -> None:
+    def __init__(self, job: Job, given: PythonInputs, early: EarlyStart) -> None:
         self._given = given
+        self._early = early
+        self._layout = early.layout
         self._stop_request = StopRequest(job.checkpointing.stop_after_minutes, given.owns_process)
         self._restarts = 0  # since the last checkpoint
         _check_logging(job)
         check_is_not_own_run(job.policy.model_name, job.logger.log_dir, job.checkpointing.checkpoint_dir)
         self._optimizer_values_per_weight = check_optimizer(job.policy.optimizer)
-        generation = job.policy.generation if isinstance(job, RolloutJob) else None
-        self._layout = plan_cluster(job.cluster, job.fewest_ranks, generation)
-        job.check_ranks(self._layout.policy)
         self._job = resume.with_stored_settings(job).with_defaults(self._layout.on_gpus)
         self._checkpoint = resume.find_resumable(self._job)
         if self._checkpoint:
@@ -103,7 +101,8 @@ class _Launch:
             say(DRY_RUN)
             return None
 
-        say("Starting workers. A model from the hub is downloaded on first use.")
+        uses_hub = any(not Path(model.name).is_dir() for model in self._models.values())
+        say("Starting workers. A model from the hub is downloaded on first use." if uses_hub else "Starting workers.")
         with ExitStack() as stack:
             folder = stack.enter_context(RunFolder(job.logger.log_dir))
             checkpoints = resume.checkpoint_folder(job, folder.path)
@@ -161,7 +160,7 @@ class _Launch:
             if job.checkpointing.enabled:  # the log has been rewound, so it no longer lists these as saved
                 remove_unfinished(checkpoints)
             try:
-                with closing(WorkerPool(job.cluster, self._layout, logger.alert)) as pool:
+                with closing(WorkerPool(job.cluster, self._layout, logger.alert, self._early.take_runtime())) as pool:
                     return self._start_run(pool, logger, identity, checkpoints).execute()
             except WorkerLost as lost:
                 if not job.checkpointing.enabled or self._stop_request():

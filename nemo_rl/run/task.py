@@ -29,7 +29,6 @@ from nemo_rl.run.python_inputs import Functions, PythonInputs
 from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import load_problems, sets_in_use
 from nemo_rl.runtime.layout import ClusterLayout
-from nemo_rl.runtime.start import has_cluster
 from nemo_rl.tracking.samples import failure_report, shorten
 
 DRY_RUN_ROWS = 3
@@ -55,6 +54,7 @@ class Task:
         generation = job.policy.generation
         self.sampling = Sampling(generation.temperature, generation.top_k, generation.top_p)
         self._model = model
+        self._on_cluster = layout.on_cluster
         with ExitStack() as stack:
             environments = Environments(job, model, given.program, stack)
             # These two are by the set's section in the config, which each of its problems has.
@@ -139,6 +139,11 @@ class Task:
             if setup.program:
                 setup.program.check_columns(columns)
             beside = next(iter(self._rewards.values()), None)
+            if setup.env.on_other_nodes and not self._on_cluster:
+                raise UserError(
+                    "env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS and cluster.runtime=ray, or remove the "
+                    "key."
+                )
             rewards = stack.enter_context(
                 closing(_start_rewards(setup.env, job, columns, used_objects, self._model.finder, beside))
             )
@@ -187,10 +192,6 @@ def _start_rewards(
         is_local = job.cluster.runtime == "local"
         return Rewards(
             env, columns, objects, in_process=is_local, on_waiting_thread=is_local, beside=beside, models=models
-        )
-    if not has_cluster(job.cluster):
-        raise UserError(
-            "env.on_other_nodes=true needs a cluster. Set RAY_ADDRESS and cluster.runtime=ray, or remove the key."
         )
     from nemo_rl.runtime.ray.remote_actor import RemoteActor  # which imports Ray
 

@@ -27,6 +27,7 @@ class ClusterLayout:
     generator: tuple[int, ...]  # the generator's ranks on each node
     replica_size: int = 1  # the ranks in one replica of the generator: vLLM's tensor-parallel size
     colocated: bool = True  # whether the generator runs on the policy's GPUs
+    on_cluster: bool = False  # whether the nodes belong to a Ray cluster that was there before the run
 
     @property
     def ranks(self) -> int:

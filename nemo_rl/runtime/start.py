@@ -5,6 +5,7 @@ Importing this module imports neither torch nor Ray, and the local runtime never
 
 import os
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nemo_rl.errors import UserError
@@ -26,10 +27,8 @@ def plan_cluster(
     if has_cluster(config):
         from nemo_rl.runtime.ray.cluster import gpus_of_cluster_nodes
 
-        node_gpus = gpus_of_cluster_nodes()
-    else:
-        node_gpus = [_gpus_of_this_machine(config)]
-    return plan_layout(config, node_gpus, fewest_ranks, generation)
+        return replace(plan_layout(config, gpus_of_cluster_nodes(), fewest_ranks, generation), on_cluster=True)
+    return plan_layout(config, [_gpus_of_this_machine(config)], fewest_ranks, generation)
 
 
 def open_runtime(config: ClusterConfig, layout: ClusterLayout) -> "AbstractContextManager[Runtime]":

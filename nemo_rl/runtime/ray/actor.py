@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +83,15 @@ class WorkerActor:
         """Reserve a free port of this node, for a process group's store."""
         return reserve_port(ray.util.get_node_ip_address())
 
+    def preload(self, modules: Sequence[str]) -> None:
+        """Import modules that `build` will need. Importing them must not touch a GPU."""
+        self._worker_thread = threading.get_ident()
+        with heavy_imports():
+            for module in modules:
+                import_module(module)
+
     def build(self, environment: dict[str, str], pickled_factory: bytes) -> None:
-        """Build the worker. Unpickling its factory imports torch, so that waits until the environment is set."""
+        """Build the worker. Its factory comes pickled, so that what it imports is imported under `heavy_imports`."""
         os.environ.update(environment)
         self._worker_thread = threading.get_ident()
         report_progress()

@@ -7,7 +7,7 @@ private Ray on this machine for the length of the run.
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ from nemo_rl.runtime.protocol import WorkerFactory, WorkerGroup
 from nemo_rl.runtime.ray import shared_memory
 from nemo_rl.runtime.ray.actor import NodeSurvey, sees_file, survey_node
 from nemo_rl.runtime.ray.embedded import embedded_ray
-from nemo_rl.runtime.ray.group import ActorGroup, Role
+from nemo_rl.runtime.ray.group import ActorGroup, Role, launch_actors
 from nemo_rl.runtime.ray.placement import Node, Placement, place_generator, place_policy
 
 if TYPE_CHECKING:
@@ -51,6 +51,15 @@ class RayRuntime:
         self._is_embedded = is_embedded
         self._rendezvous_folder = rendezvous_folder
         self._groups = ExitStack()
+        self._idle_actors: dict[str, list[Any]] = {}  # by the display name of the group that will take them over
+
+    def preload_model(self, name: str, modules: Sequence[str]) -> None:
+        """Launch the actors that `start_model(name, ...)` will use, and let them import `modules` meanwhile."""
+        self._preload(name, place_policy(self.layout, self._nodes), modules)
+
+    def preload_engines(self, name: str, modules: Sequence[str]) -> None:
+        """Launch the actors that `start_engines(name, ...)` will use, and let them import `modules` meanwhile."""
+        self._preload(generator_name(name), place_generator(self.layout, self._nodes), modules)
 
     def start_model(self, name: str, spec: WorkerFactory, build: bool = True) -> ActorGroup:
         role = Role(
@@ -85,9 +94,19 @@ class RayRuntime:
 
     def close(self) -> None:
         self._groups.close()
+        while self._idle_actors:
+            _, actors = self._idle_actors.popitem()
+            for actor in actors:
+                ray.kill(actor)
+
+    def _preload(self, display_name: str, placements: list[Placement], modules: Sequence[str]) -> None:
+        self._idle_actors[display_name] = launch_actors(display_name, placements)
+        for actor in self._idle_actors[display_name]:
+            actor.preload.remote(modules)  # nothing waits for this: an import that fails will fail `build` too
 
     def _start(self, role: Role, placements: list[Placement], build: bool) -> ActorGroup:
-        group = ActorGroup(role, placements, self._config, self._rendezvous_folder)
+        actors = self._idle_actors.pop(role.display_name, None)
+        group = ActorGroup(role, placements, self._config, self._rendezvous_folder, actors)
         self._groups.callback(group.close)
         if build:
             group.build()
@@ -110,7 +129,7 @@ def open_ray_runtime(config: ClusterConfig, layout: ClusterLayout) -> Iterator[R
         else:
             timeout_seconds = min(config.reservation_timeout_seconds, LONGEST_WAIT)
             _join_cluster()
-        nodes = stack.enter_context(_reserved_nodes(layout, timeout_seconds))
+        nodes = stack.enter_context(_reserved_nodes(layout, timeout_seconds, is_embedded))
 
         # On one machine, ranks meet through a file. torch's TCP store would listen on every interface, and query DNS.
         rendezvous_folder = stack.enter_context(tempfile.TemporaryDirectory()) if on_this_machine(nodes) else None
@@ -151,12 +170,15 @@ def _join_cluster() -> None:
 
 
 @contextmanager
-def _reserved_nodes(layout: ClusterLayout, timeout_seconds: float) -> Iterator[list[Node]]:
+def _reserved_nodes(layout: ClusterLayout, timeout_seconds: float, is_embedded: bool) -> Iterator[list[Node]]:
     """Hold a placement group with one bundle for each node of the layout. Warns if a node lacks shared memory."""
     bundles = [{"CPU": 1.0, "GPU": float(gpus)} for gpus in layout.gpus]
     reservation = placement_group(bundles, "STRICT_SPREAD")
     try:
-        surveys = _survey_nodes(reservation, layout, timeout_seconds)
+        if is_embedded and not layout.on_gpus:
+            surveys = [survey_node()]  # the only node is this one, and a task would need a process of its own
+        else:
+            surveys = _survey_nodes(reservation, layout, timeout_seconds)
         resources_by_node = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         nodes = []
         faults = set()

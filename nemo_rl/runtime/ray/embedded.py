@@ -125,6 +125,9 @@ def _start(gpus: int, start_seconds: float, folder: str) -> None:
         {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_task_events_report_interval_ms": "0",  # Ray would keep a record of each call, for its dashboard
+            # Ray would start a Python process for each core and wait for them all, however few the run needs.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
             # On a busy machine, Ray's default limits of 30 or 60 seconds are too short.
             "RAY_gcs_server_port_wait_time_s": str(math.ceil(start_seconds)),
             "RAY_worker_register_timeout_seconds": str(math.ceil(worker_seconds)),

@@ -52,14 +52,22 @@ class ActorGroup:
     """
 
     def __init__(
-        self, role: Role, placements: Sequence[Placement], config: ClusterConfig, rendezvous_folder: str | None
+        self,
+        role: Role,
+        placements: Sequence[Placement],
+        config: ClusterConfig,
+        rendezvous_folder: str | None,
+        actors: list[Any] | None = None,
     ) -> None:
-        """Launch the actors. Their ranks meet through a file in `rendezvous_folder`, or over TCP if it is None."""
+        """Launch the actors, or take over `actors` that `launch_actors` has launched for these placements.
+
+        Their ranks meet through a file in `rendezvous_folder`, or over TCP if it is None.
+        """
         self.role = role
         self.placements = placements
         self._config = config
         self._rendezvous_folder = rendezvous_folder
-        self._actors = [self._new_actor(placement) for placement in placements]
+        self._actors = actors or launch_actors(role.display_name, placements)
         self._builds: Calls = {}
         self._out_of_step = False  # whether a rank has failed, so that the others may be stuck in a collective
         self._is_closed = False
@@ -101,7 +109,7 @@ class ActorGroup:
         self._check_open()  # the run may have ended while another thread was waiting for a worker
         for rank in ranks:
             ray.kill(self._actors[rank])
-            self._actors[rank] = self._new_actor(self.placements[rank])
+            [self._actors[rank]] = launch_actors(self.role.display_name, [self.placements[rank]])
         self._out_of_step = False
         self.gather(self._start_builds(ranks), "start")
 
@@ -196,10 +204,6 @@ class ActorGroup:
                     last_progress = time.monotonic() - idle_seconds
         return [[results[call] for call in calls.values()] for calls in calls_by_group.values()]
 
-    def _new_actor(self, placement: Placement) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(placement.node.reservation, placement.node.index)
-        return _actor_class(self.role.display_name).options(scheduling_strategy=strategy).remote(placement.environment)
-
     def _actor(self, rank: int) -> Any:
         self._check_open()
         return self._actors[rank]
@@ -278,6 +282,15 @@ class ActorGroup:
         node = self.placements[rank].node
         name = self.role.display_name
         return f"{name[:1].upper()}{name[1:]} rank {rank} on node {node.index} ({node.address})"
+
+
+def launch_actors(display_name: str, placements: Sequence[Placement]) -> list[Any]:
+    """Launch an actor without a worker for each placement. This does not wait for their processes."""
+    actors = []
+    for placement in placements:
+        strategy = PlacementGroupSchedulingStrategy(placement.node.reservation, placement.node.index)
+        actors.append(_actor_class(display_name).options(scheduling_strategy=strategy).remote(placement.environment))
+    return actors
 
 
 @cache
