@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -9,11 +10,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
+from ray import _raylet
 from ray._common.utils import get_default_system_temp_dir
-from ray._private import ray_constants, utils
+from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 
 from nemo_rl.compat.patching import replaced
+
+# The stand-in for the dashboard's agent. Its input is a pipe that closes when the raylet dies. It must outlast a
+# Ctrl-C, because the raylet exits when an agent does.
+_IDLE_AGENT_SCRIPT = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.stdin.read()"
+_DASHBOARD_AGENT_PORTS = (
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+)
+_UNUSED_PORT = -1
 
 
 def disable_uv_run_hook() -> None:
@@ -67,8 +79,8 @@ class StartAttempt:
       usage statistics off. No option disables it, and nothing here needs it.
     - The autoscaler's monitor is not started. One machine has nothing to scale, and the monitor delays Ray's shutdown
       by a second. `ray start` has an option for this, but `ray.init` has none.
-    - The dashboard's agent, which Ray cannot do without, runs as in a Ray that was installed without the dashboard.
-      It then loads no web server and collects no metrics.
+    - An idle process stands in for the dashboard's agent, which takes a second to start and only collects metrics.
+      The raylet refuses to run without such a process.
     - The raylet, Ray's daemon on a node, has until `deadline` (a value of `time.monotonic`) to register. Ray itself
       allows a fixed 30 seconds.
     - The processes of a failed start can be inspected and killed. Ray keeps no public handle on them.
@@ -79,7 +91,10 @@ class StartAttempt:
         self._node: Any = None
 
     def init(self, folder: str, **options: Any) -> None:
-        """Start Ray, with its logs and sockets in `folder`. `options` go to `ray.init`."""
+        """Start Ray, with its logs and sockets in `folder`. `options` go to `ray.init`.
+
+        The caller restores the environment.
+        """
         start_head_processes = Node.start_head_processes
         start_ray_processes = Node.start_ray_processes
 
@@ -91,7 +106,8 @@ class StartAttempt:
             start_head_processes(node)
 
         def start_raylet_and_wait(node: Node) -> None:
-            start_ray_processes(node)
+            with _idle_dashboard_agent(node):
+                start_ray_processes(node)
             while not node.get_gcs_client().get_all_node_info():
                 if time.monotonic() > self._deadline or self.raylet_has_died():
                     raise RuntimeError("the raylet did not register")
@@ -100,7 +116,6 @@ class StartAttempt:
         with (
             replaced(Node, "start_api_server", skip),
             replaced(Node, "start_monitor", skip),
-            replaced(utils, "get_dashboard_dependency_error", lambda: ImportError("the dashboard is not used")),
             replaced(Node, "start_head_processes", remember_node_and_start_head),
             replaced(Node, "start_ray_processes", start_raylet_and_wait),
             keeping_signal_handlers(),
@@ -130,6 +145,27 @@ def temp_root() -> str:
 def default_object_store_bytes() -> int:
     """The size of the object store that Ray would start on this machine."""
     return utils.resolve_object_store_memory(utils.estimate_available_memory())
+
+
+@contextmanager
+def _idle_dashboard_agent(node: Node) -> Iterator[None]:
+    """Make a raylet that is started in the block run `_IDLE_AGENT_SCRIPT` in place of the dashboard's agent."""
+    python_command = services._build_python_executable_command_memory_profileable
+
+    def command_of(component: str, *args: Any, **kwargs: Any) -> list[str]:
+        if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
+            return [sys.executable, "-I", "-S", "-c", _IDLE_AGENT_SCRIPT]  # which ignores the arguments that follow
+        return python_command(component, *args, **kwargs)
+
+    os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
+    for port_name in _DASHBOARD_AGENT_PORTS:  # the raylet waits until the agent has published these
+        _raylet.persist_port(node.get_session_dir_path(), node.node_id, port_name, _UNUSED_PORT)
+    with (
+        replaced(services, "_build_python_executable_command_memory_profileable", command_of),
+        # Ray would import the dashboard's web server here, only to find out whether it is installed.
+        replaced(utils, "get_dashboard_dependency_error", lambda: None),
+    ):
+        yield
 
 
 def _raylets(node: Any) -> list[Any]:

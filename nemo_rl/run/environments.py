@@ -2,16 +2,15 @@
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from nemo_rl.base.secrets import register_secret
 from nemo_rl.base.streams import say
 from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.converter import LengthLimit
-from nemo_rl.envs.agent import Agent
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.dialogue import Dialogue
-from nemo_rl.envs.endpoint import Endpoint
 from nemo_rl.envs.names import JUDGE
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program import Description
@@ -23,6 +22,9 @@ from nemo_rl.run.python_inputs import Functions
 from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import length_limit
 from nemo_rl.run.set_settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from nemo_rl.envs.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class Environments:
         chat = Chat(model.encoder, parser, single_turn, model.vocab_size)
         environment: Environment
         if env.agent:
+            from nemo_rl.envs.agent import Agent  # only agents need a web server, which is slow to import
+
             environment = Agent(env, chat, processes, settings.max_turns, self._endpoint_of(env))
         else:
             environment = Dialogue(env, chat, processes, settings.max_turns)
@@ -117,7 +121,9 @@ class Environments:
             self._processes[key] = self._stack.enter_context(closing(processes))
         return self._processes[key]
 
-    def _endpoint_of(self, env: EnvConfig) -> Endpoint:
+    def _endpoint_of(self, env: EnvConfig) -> "Endpoint":
+        from nemo_rl.envs.endpoint import Endpoint
+
         address = (env.endpoint_host, env.endpoint_port)
         if address not in self._endpoints:
             endpoint = Endpoint(*address, self._job.policy.model_name)
