@@ -6,9 +6,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import ray
 from ray import _raylet
 from ray._common.utils import get_default_system_temp_dir
@@ -129,7 +130,28 @@ class StartAttempt:
     def kill_processes(self) -> None:
         """Kill whatever a failed `init` has left running."""
         if self._node is not None:
+            children = self._children_of_raylet()
             self._node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+            _kill(children)
+
+    def shut_down(self) -> None:
+        """End Ray, however far `init` has come.
+
+        `ray.shutdown` alone knows nothing of an interrupted `init`. It also misses an agent or a worker that is still
+        starting, which would go on looking for Ray and writing logs.
+        """
+        children = self._children_of_raylet()
+        try:
+            ray.shutdown()
+        finally:
+            self.kill_processes()
+            _kill(children)
+
+    def _children_of_raylet(self) -> list[psutil.Process]:
+        for raylet in _raylets(self._node) if self._node is not None else []:
+            if raylet.poll() is None:  # once a process has been waited for, its id may be reused
+                return psutil.Process(raylet.pid).children()
+        return []
 
 
 def raylet_pid() -> int:
@@ -166,6 +188,12 @@ def _idle_dashboard_agent(node: Node) -> Iterator[None]:
         replaced(utils, "get_dashboard_dependency_error", lambda: None),
     ):
         yield
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _raylets(node: Any) -> list[Any]:

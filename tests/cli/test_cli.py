@@ -1,4 +1,4 @@
-"""What the command line does before Ray starts."""
+"""What the command line does without Ray. This process has imported transformers, so no job starts Ray early."""
 
 import sys
 

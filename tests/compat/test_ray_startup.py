@@ -1,7 +1,9 @@
-"""What `compat/ray_startup.py` assumes of Ray. These tests start nothing."""
+"""What `compat/ray_startup.py` assumes of Ray. These tests do not start Ray."""
 
 import inspect
+import os
 import subprocess
+from types import SimpleNamespace
 
 import ray
 from ray._private import ray_constants, services, worker
@@ -20,6 +22,26 @@ def test_a_head_node_still_starts_its_api_server_through_the_patched_method():
     assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
     parameters = list(inspect.signature(Node.start_api_server).parameters.values())[1:]
     assert all(parameter.kind is parameter.KEYWORD_ONLY for parameter in parameters)
+
+
+def test_a_head_node_still_starts_the_autoscaler_through_the_patched_method():
+    assert "self.start_monitor()" in inspect.getsource(Node.start_head_processes)
+
+
+def test_the_raylet_gets_an_idle_dashboard_agent_and_finds_its_ports(monkeypatch, tmp_path):
+    assert "utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    assert "_build_python_executable_command_memory_profileable(" in inspect.getsource(services.start_raylet)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    node = SimpleNamespace(get_session_dir_path=lambda: str(tmp_path), node_id=ray.NodeID.from_random().hex())
+    with ray_startup._idle_dashboard_agent(node):
+        dashboard_agent, other_agent = (
+            services._build_python_executable_command_memory_profileable(kind, str(tmp_path))
+            for kind in (ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT)
+        )
+    assert "-c" not in other_agent
+    assert [file.read_text().strip() for file in tmp_path.iterdir()] == ["-1"] * 3
+    ended = subprocess.run([*dashboard_agent, "agent.py", "--head"], input=b"", timeout=60)
+    assert ended.returncode == 0  # when its input closes, as it does when the raylet dies
 
 
 def test_a_node_still_starts_through_the_wrapped_methods():

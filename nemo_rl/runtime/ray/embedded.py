@@ -52,12 +52,12 @@ def embedded_ray(gpus: int, start_seconds: float) -> Iterator[None]:
         _private_folder() as folder,
         ExitStack() as after_shutdown,
     ):
+        attempt = _start(gpus, start_seconds, folder)
         try:
-            _start(gpus, start_seconds, folder)
             after_shutdown.enter_context(_start_reaper())
             yield
         finally:
-            ray.shutdown()
+            attempt.shut_down()
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def _private_folder() -> Iterator[str]:
 def _start_reaper() -> subprocess.Popen[bytes]:
     """Start a process that kills the raylet's children when its stdin closes, as it does even if the driver dies.
 
-    Without it, Ray's two agents would live on for a minute, trying to report the raylet's death.
+    Without it, Ray's agent for runtime environments would live on for a minute, trying to report the raylet's death.
     """
     descriptors = []
     for child in psutil.Process(ray_startup.raylet_pid()).children():
@@ -118,7 +118,7 @@ def _start_reaper() -> subprocess.Popen[bytes]:
     return reaper
 
 
-def _start(gpus: int, start_seconds: float, folder: str) -> None:
+def _start(gpus: int, start_seconds: float, folder: str) -> ray_startup.StartAttempt:
     """Start Ray, and try again for as long as the only fault is that its agents are slow."""
     worker_seconds = min(max(start_seconds, 60), 600)
     os.environ.update(
@@ -139,7 +139,7 @@ def _start(gpus: int, start_seconds: float, folder: str) -> None:
         began = time.monotonic()
         try:
             attempt.init(folder, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
-            return
+            return attempt
         except Exception as error:  # Ray raises plain exceptions
             agents_were_slow = attempt.raylet_has_died() and time.monotonic() - began > _AGENT_WAIT_SECONDS
             attempt.kill_processes()
@@ -152,3 +152,6 @@ def _start(gpus: int, start_seconds: float, folder: str) -> None:
             if not agents_were_slow:
                 raise UserError(f"Ray did not start ({first_line(error)}).") from error
             warn("Ray's agents were too slow to start. Trying again.")
+        except BaseException:  # Ctrl-C or SIGTERM
+            attempt.shut_down()
+            raise
