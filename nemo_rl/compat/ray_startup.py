@@ -11,12 +11,13 @@ from typing import Any
 
 import psutil
 import ray
-from ray import _raylet
 from ray._common.utils import get_default_system_temp_dir
 from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 
 from nemo_rl.compat.patching import replaced
+
+_raylet: Any = ray._raylet  # Ray's compiled module, whose type stub lacks the names that are used here
 
 # The stand-in for the dashboard's agent. Its input is a pipe that closes when the raylet dies. It must outlast a
 # Ctrl-C, because the raylet exits when an agent does.

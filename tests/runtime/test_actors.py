@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -110,6 +111,17 @@ def test_a_replica_spans_nodes_as_one_process_group_on_the_policys_gpus():
     assert [rank.gpu for rank in policy] == [engine.gpu for engine in engines]
     assert len({engine.node for engine in engines}) == 2
     assert [size for _, size in {engine.team for engine in engines}] == ["8"]
+
+
+def test_a_group_takes_over_the_actors_that_were_preloaded_for_it_and_only_once():
+    def preloaded(worker):
+        return {"tabnanny", "wave"} & sys.modules.keys()
+
+    with open_runtime(ClusterConfig(), ClusterLayout(False, (1,), (1,))) as runtime:
+        runtime.preload_model("policy", ["tabnanny"])
+        runtime.preload_engines("policy", ["wave"])
+        groups = [runtime.start_engines("policy", ENGINE), *(runtime.start_model("policy", WORKER) for _ in range(2))]
+        assert [group.apply(preloaded) for group in groups] == [[{"wave"}], [{"tabnanny"}], [set()]]
 
 
 def test_models_and_their_engines_start_by_name_and_a_failed_start_leaves_the_runtime_usable():
