@@ -2,18 +2,32 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import ray
 from ray._common.utils import get_default_system_temp_dir
-from ray._private import ray_constants, utils
+from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 
 from nemo_rl.compat.patching import replaced
+
+_raylet: Any = ray._raylet  # Ray's compiled module, whose type stub lacks the names that are used here
+
+# The stand-in for the dashboard's agent. Its input is a pipe that closes when the raylet dies. It must outlast a
+# Ctrl-C, because the raylet exits when an agent does.
+_IDLE_AGENT_SCRIPT = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.stdin.read()"
+_DASHBOARD_AGENT_PORTS = (
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+)
+_UNUSED_PORT = -1
 
 
 def disable_uv_run_hook() -> None:
@@ -61,10 +75,14 @@ def keeping_signal_handlers() -> Iterator[None]:
 
 
 class StartAttempt:
-    """One call of `ray.init` that starts a new Ray on this machine. It differs from a plain call in three ways.
+    """One call of `ray.init` that starts a new Ray on this machine. It differs from a plain call in these ways.
 
     - Ray's API server is not started. It queries cloud metadata addresses as it starts, even with the dashboard and
       usage statistics off. No option disables it, and nothing here needs it.
+    - The autoscaler's monitor is not started. One machine has nothing to scale, and the monitor delays Ray's shutdown
+      by a second. `ray start` has an option for this, but `ray.init` has none.
+    - An idle process stands in for the dashboard's agent, which takes a second to start and only collects metrics.
+      The raylet refuses to run without such a process.
     - The raylet, Ray's daemon on a node, has until `deadline` (a value of `time.monotonic`) to register. Ray itself
       allows a fixed 30 seconds.
     - The processes of a failed start can be inspected and killed. Ray keeps no public handle on them.
@@ -75,11 +93,14 @@ class StartAttempt:
         self._node: Any = None
 
     def init(self, folder: str, **options: Any) -> None:
-        """Start Ray, with its logs and sockets in `folder`. `options` go to `ray.init`."""
+        """Start Ray, with its logs and sockets in `folder`. `options` go to `ray.init`.
+
+        The caller restores the environment.
+        """
         start_head_processes = Node.start_head_processes
         start_ray_processes = Node.start_ray_processes
 
-        def skip_api_server(node: Node, **_: Any) -> None:
+        def skip(node: Node, **_: Any) -> None:
             pass
 
         def remember_node_and_start_head(node: Node) -> None:
@@ -87,14 +108,16 @@ class StartAttempt:
             start_head_processes(node)
 
         def start_raylet_and_wait(node: Node) -> None:
-            start_ray_processes(node)
+            with _idle_dashboard_agent(node):
+                start_ray_processes(node)
             while not node.get_gcs_client().get_all_node_info():
                 if time.monotonic() > self._deadline or self.raylet_has_died():
                     raise RuntimeError("the raylet did not register")
-                time.sleep(0.05)
+                time.sleep(0.02)
 
         with (
-            replaced(Node, "start_api_server", skip_api_server),
+            replaced(Node, "start_api_server", skip),
+            replaced(Node, "start_monitor", skip),
             replaced(Node, "start_head_processes", remember_node_and_start_head),
             replaced(Node, "start_ray_processes", start_raylet_and_wait),
             keeping_signal_handlers(),
@@ -108,7 +131,28 @@ class StartAttempt:
     def kill_processes(self) -> None:
         """Kill whatever a failed `init` has left running."""
         if self._node is not None:
+            children = self._children_of_raylet()
             self._node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+            _kill(children)
+
+    def shut_down(self) -> None:
+        """End Ray, however far `init` has come.
+
+        `ray.shutdown` alone knows nothing of an interrupted `init`. It also misses an agent or a worker that is still
+        starting, which would go on looking for Ray and writing logs.
+        """
+        children = self._children_of_raylet()
+        try:
+            ray.shutdown()
+        finally:
+            self.kill_processes()
+            _kill(children)
+
+    def _children_of_raylet(self) -> list[psutil.Process]:
+        for raylet in _raylets(self._node) if self._node is not None else []:
+            if raylet.poll() is None:  # once a process has been waited for, its id may be reused
+                return psutil.Process(raylet.pid).children()
+        return []
 
 
 def raylet_pid() -> int:
@@ -124,6 +168,33 @@ def temp_root() -> str:
 def default_object_store_bytes() -> int:
     """The size of the object store that Ray would start on this machine."""
     return utils.resolve_object_store_memory(utils.estimate_available_memory())
+
+
+@contextmanager
+def _idle_dashboard_agent(node: Node) -> Iterator[None]:
+    """Make a raylet that is started in the block run `_IDLE_AGENT_SCRIPT` in place of the dashboard's agent."""
+    python_command = services._build_python_executable_command_memory_profileable
+
+    def command_of(component: str, *args: Any, **kwargs: Any) -> list[str]:
+        if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
+            return [sys.executable, "-I", "-S", "-c", _IDLE_AGENT_SCRIPT]  # which ignores the arguments that follow
+        return python_command(component, *args, **kwargs)
+
+    os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
+    for port_name in _DASHBOARD_AGENT_PORTS:  # the raylet waits until the agent has published these
+        _raylet.persist_port(node.get_session_dir_path(), node.node_id, port_name, _UNUSED_PORT)
+    with (
+        replaced(services, "_build_python_executable_command_memory_profileable", command_of),
+        # Ray would import the dashboard's web server here, only to find out whether it is installed.
+        replaced(utils, "get_dashboard_dependency_error", lambda: None),
+    ):
+        yield
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _raylets(node: Any) -> list[Any]:
