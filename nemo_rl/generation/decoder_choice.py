@@ -13,7 +13,6 @@ from nemo_rl.generation.paged.cpu_step import CpuRecorder
 from nemo_rl.generation.paged.cuda_step import CudaRecorder
 from nemo_rl.generation.paged.decoder import PagedDecoder
 from nemo_rl.generation.paged.model import covers
-from nemo_rl.generation.paged.step import Recorder
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.kernels.native import products
@@ -21,22 +20,24 @@ from nemo_rl.nn.kernels.native import products
 _logger = logging.getLogger(__name__)
 
 
+def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernels of `nn/kernels/native` suit this device and dtype, and work. It warns if they fail."""
+    return device.type == "cpu" and dtype == torch.float32 and _passes(products.fault())
+
+
 def choose_decoder(
-    model: Any, factors: Mapping[str, Tensor], adapter: LoRAConfig | None, with_experts: bool, fused_kernels: bool
+    model: Any, factors: Mapping[str, Tensor], adapter: LoRAConfig | None, with_experts: bool, is_fused: bool
 ) -> Decoder[Any]:
     """The paged decoder if it covers the model and passes its check, and otherwise the general one.
 
-    `factors` are those of the `adapter`, by name. `backends.engine_spec` documents the other arguments.
+    `factors` are those of the `adapter`, by name. With `with_experts`, states record the experts that each token was
+    routed to. `is_fused` allows Triton on a GPU, and the native kernels on a CPU.
     """
-    recorder: Recorder | None = None
-    if model.device.type == "cuda":
-        recorder = CudaRecorder(model.device) if fused_kernels else None
-    else:
-        has_native_kernels = fused_kernels and model.dtype == torch.float32 and _passes(products.fault())
-        recorder = CpuRecorder() if has_native_kernels else None
-        use_cpu_layers(model, native=has_native_kernels)
-
-    if recorder and covers(model):
+    is_on_gpu = model.device.type == "cuda"
+    if not is_on_gpu:
+        use_cpu_layers(model, native=is_fused)
+    if is_fused and covers(model):
+        recorder = CudaRecorder(model.device) if is_on_gpu else CpuRecorder()
         paged = PagedDecoder(model, recorder, factors, lora_scale=adapter.scale if adapter else 1.0)
         if _passes(paged.fault()):
             return paged

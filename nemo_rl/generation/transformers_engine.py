@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from nemo_rl.generation.decoder import DecoderState
-from nemo_rl.generation.decoder_choice import choose_decoder
-from nemo_rl.generation.drawing import draw_tokens
+from nemo_rl.generation.decoder_choice import choose_decoder, has_native_kernels
+from nemo_rl.generation.drawing import draw_in_torch, draw_natively, likeliest
 from nemo_rl.generation.protocol import (
     STEPS_PER_CALL,
     Completion,
@@ -93,7 +93,11 @@ class TransformersEngine:
         self.model: Any = pretrained.load_model(model_name, dtype, section=section)
         self.model.to(self.device).requires_grad_(False)
         self._factors = _attach_adapter(self.model, adapter, section) if adapter else {}
-        self._decoder = choose_decoder(self.model, self._factors, adapter, with_experts, fused_kernels)
+        # On a CPU, the fused kernels are the native ones.
+        is_native = fused_kernels and has_native_kernels(self.device, dtype)
+        is_fused = fused_kernels if self.device.type == "cuda" else is_native
+        self._decoder = choose_decoder(self.model, self._factors, adapter, with_experts, is_fused)
+        self._draw = draw_natively if is_native else draw_in_torch
         self._turn_cache = TurnCache(self._decoder, self.device)
 
         factor_shapes = {name: factor.shape for name, factor in self._factors.items()}
@@ -238,21 +242,16 @@ class TransformersEngine:
 
     def _draw_tokens(self, batch: _RunningBatch) -> dict[int, Completion]:
         """Add a token to each sequence. Returns the completions that this finishes, which leave the batch."""
-        rows = torch.tensor([sequence.row for sequence in batch.sequences], device=self.device)
+        rows = [sequence.row for sequence in batch.sequences]
         logits = batch.sampling.apply(batch.state.logits)  # [rows, vocabulary]
-        probabilities = logits.softmax(-1)
         if batch.sampling.is_greedy:
-            tokens = logits.argmax(-1)[rows]
+            tokens, logprobs = likeliest(logits, rows)
         else:
-            uniforms = [sequence.random.random() for sequence in batch.sequences]
-            tokens = draw_tokens(probabilities, rows, logits.new_tensor(uniforms, dtype=torch.float64))
+            tokens, logprobs = self._draw(logits, rows, [sequence.random.random() for sequence in batch.sequences])
 
         finished: dict[int, Completion] = {}
         cacheable: list[tuple[Request, int]] = []
-        token_logprobs = (
-            probabilities[rows, tokens].log().tolist()
-        )  # one NaN among a row's logits makes all of them NaN
-        for sequence, token, logprob in zip(batch.sequences, tokens.tolist(), token_logprobs, strict=True):
+        for sequence, token, logprob in zip(batch.sequences, tokens, logprobs, strict=True):
             completion = sequence.completion.add(token, logprob, self._refit.version, self._stops, self._section)
             if completion is None:
                 continue

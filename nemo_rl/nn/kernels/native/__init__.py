@@ -6,5 +6,5 @@
 | `layers.c`, `layers.py` | The operators of `../plain.py`, with their gradients |
 | `products.c`, `products.py` | Matrix products with few rows |
 | `packed_attention.c`, `attention.py` | Attention over a packed microbatch, with its gradient |
-| `decoding_attention.c` | Attention in a decoding step |
+| `decoding_attention.c`, `drawing.c` | The rest of a decoding step |
 """

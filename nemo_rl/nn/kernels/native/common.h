@@ -49,7 +49,7 @@ INLINE float exponential(float x) {
     float bounded = x > 88.0f ? 88.0f : x;
     union { float value; uint32_t bits; } rounded = {bounded * 1.44269504f + rounder}, power_of_two;
     float n = rounded.value - rounder;
-    float r = bounded - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;  // ln(2) in two parts, so that the first product is exact
+    float r = bounded - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;  // ln(2) in two parts, for precision
     power_of_two.bits = (rounded.bits + 127) << 23;
 
     float series = 1.0f / 5040;  // Taylor's, by Horner's rule

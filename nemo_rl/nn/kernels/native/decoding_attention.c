@@ -166,7 +166,8 @@ void attend(
             size end = (kv_head + 1) * group;
             for (size head = kv_head * group; head < end; head += TILE_ROWS) {
                 const float *queries = qkv + (row * (heads + 2 * kv_heads) + head) * dim;
-                attend_queries(least(TILE_ROWS, end - head), output + (row * heads + head) * dim, queries, &seen, scale);
+                float *outputs = output + (row * heads + head) * dim;
+                attend_queries(least(TILE_ROWS, end - head), outputs, queries, &seen, scale);
             }
         }
     }

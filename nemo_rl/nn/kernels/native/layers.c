@@ -1,5 +1,5 @@
 // RMSNorm, RoPE, SwiGLU and the log-softmax, forward and backward. Each reads its inputs from memory once.
-// `training.py` calls them, and `../plain.py` says what they compute. Matrices are contiguous unless they have a stride.
+// `layers.py` calls them, and `../plain.py` says what they compute. A matrix without a stride is contiguous.
 
 #include "common.h"
 

@@ -18,8 +18,9 @@ from nemo_rl.base.user_cache import user_cache_folder
 # No flag may assume finite numbers, as -ffast-math does: a NaN has to reach the result.
 FLAGS = ("-O2", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 
-# A tensor is passed as the address of its first element. A `c_int64` is read anew at each call of a bound function.
-type Argument = Tensor | ctypes.c_int64 | int | float | None
+# A tensor is passed as the address of its first element, and a list as an array of doubles. A `c_int64` is read anew at
+# each call of a bound function.
+type Argument = Tensor | ctypes.c_int64 | int | float | list[float] | None
 
 
 class CannotCompile(RuntimeError):
@@ -47,6 +48,8 @@ def _to_c(argument: Argument) -> object:
         if not argument.is_cpu or argument.dtype not in (torch.float32, torch.int64):
             raise TypeError(f"the CPU kernels cannot take a tensor of {argument.dtype} on {argument.device}")
         return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, list):
+        return (ctypes.c_double * len(argument))(*argument)
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
     if isinstance(argument, float):
