@@ -274,6 +274,7 @@ def test_the_wheel_runs_outside_the_checkout_and_one_padded_rank_trains_the_same
     installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "PYTHONIOENCODING": "ascii"}
     done = jobs.run(overrides, [sys.executable, "-c", code], **installed)
     assert Path(done.stdout.splitlines()[0]).is_relative_to(tmp_path.resolve())
+    assert "slower" not in done.stdout + done.stderr  # the wheel has the C files
     assert_same_training(jobs.read_lines(tmp_path / "run" / "metrics.jsonl"), embedded[2])
     jobs.run(["compare", "run"], [sys.executable, "-c", code], **installed)
 

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogi
 
 
 def load(folder, device="cpu", dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", use_kernels=False)
+    return model.to(device).eval()
 
 
 def logprobs(model, sequence, mask, temperature=1.0, top_k=None, top_p=1.0):
