@@ -6,6 +6,7 @@ training, and nothing counts that is padded or recomputed.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import mean
 
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
@@ -19,10 +20,10 @@ class Rollout:
     reward: float
 
 
-def share_of_limit(model: str, steps: Sequence[Sequence[Rollout]], seconds: float) -> float:
-    """The time that these steps would take at the limit, over the time that they took. Call it just after them."""
+def flops_of_a_step(model: str, steps: Sequence[Sequence[Rollout]]) -> float:
+    """The mean FLOPs that these steps need."""
     flops = pretrained.flops_model(pretrained.load_config(model))
-    return sum(_step_flops(flops, rollouts) for rollouts in steps) / square_product_rate() / seconds
+    return mean(_step_flops(flops, rollouts) for rollouts in steps)
 
 
 def _step_flops(flops: FlopsModel, rollouts: Sequence[Rollout]) -> float:
@@ -46,6 +47,6 @@ def _forward_flops(flops: FlopsModel, rollouts: Iterable[Rollout]) -> float:
 
 
 def square_product_rate(tries: int = 10) -> float:
-    """The best FLOP/s of a square product, in the fastest library at hand."""
+    """The best FLOP/s of a square product, in the fastest library at hand. Call it just after the timed steps."""
     device = local_device()
     return max(matmul_rate.__wrapped__(device, compute_dtype("auto", device)) for _ in range(tries))

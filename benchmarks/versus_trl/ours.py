@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 import torch
-from limit import Rollout, share_of_limit
+from limit import Rollout, flops_of_a_step, square_product_rate
 from transformers import AutoTokenizer
 from work import Pair, Result, Step, WholeStep, peak_mib, reset_peak
 
@@ -95,6 +95,7 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, checkout: Pat
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"policy.model_name={model}", f"grpo.seed={seed}", f"grpo.max_num_steps={steps + 1}"]
         settings += ["grpo.val_period=0", "checkpointing.enabled=false", f"logger.log_dir={folder}"]
+        settings += ["logger.num_samples_to_store=10000"]  # all of them, to count their FLOPs
         settings += ["policy.generation.backend=transformers"]  # as TRL does, also on a GPU
         command = [sys.executable, "examples/run_grpo.py", *settings, *job.overrides]
         environment = {name: value for name, value in os.environ.items() if name not in CPU_SETTINGS}
@@ -106,7 +107,9 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, checkout: Pat
         rollouts = _rollouts_by_step(model, Path(folder, "rollouts.jsonl"))[1:]
     seconds = ends[-1] - ends[0]
     peak = math.nan if torch.cuda.is_available() else peak
-    return Result(seconds / steps, peak, share_of_limit=share_of_limit(model, rollouts, seconds))
+    return Result(
+        seconds / steps, peak, flops=flops_of_a_step(model, rollouts), square_product_rate=square_product_rate()
+    )
 
 
 def _watch(process: psutil.Popen, metrics: Path) -> tuple[list[float], float]:

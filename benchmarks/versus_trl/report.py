@@ -18,10 +18,15 @@ def speeds(table: Table, name: str) -> list[float]:
 
 def show(title: str, table: Table) -> None:
     print(f"{title}: medians, with the least and most of the rounds")
+    # A round's limit is the best rate that any contender has seen in it.
+    limits = [max(result.square_product_rate for result in results) for results in zip(*table.values(), strict=True)]
+    if any(limits):
+        print(f"  The limit is {_spread([limit / 1e9 for limit in limits])} GFLOP/s.")
     for name, results in table.items():
         seconds = [result.seconds for result in results]
         peak = median(result.peak_mib for result in results)
-        shares = [100 * result.share_of_limit for result in results if result.share_of_limit is not None]
+        timed = zip(results, limits, strict=True)
+        shares = [100 * result.flops / result.seconds / limit for result, limit in timed if result.flops]
         line = f"  {name:30}{_spread(seconds):>24} s{_spread(speeds(table, name)):>22} times{peak:8,.0f} MiB"
         print(line + (f"{_spread(shares):>25} % of the limit" if shares else ""))
     for name in table:
@@ -55,5 +60,9 @@ def plot(tables: dict[str, Table], path: str) -> None:
         axes.set_title(title, loc="left", fontsize=10)
         axes.invert_yaxis()
     panels[-1].set_xlabel("Speed over TRL's fastest setting: median and range of the rounds")
+    # A round's limit is the best rate that any contender has seen in it.
+    limits = [max(result.square_product_rate for result in results) for results in zip(*table.values(), strict=True)]
+    if any(limits):
+        print(f"  The limit is {_spread([limit / 1e9 for limit in limits])} GFLOP/s.")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         figure.savefig(path, metadata={"Date": None}, facecolor="white")

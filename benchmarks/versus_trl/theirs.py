@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 import torch
 import transformers
-from limit import Rollout, share_of_limit
+from limit import Rollout, flops_of_a_step, square_product_rate
 from tie_breaker import tie_breaker
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -150,4 +150,5 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, microbatch: i
     )
     times = _train(trainer).times
     seconds = times[-1] - times[1]
-    return Result(seconds / steps, peak_mib(), share_of_limit=share_of_limit(model, rollouts[1:], seconds))
+    flops = flops_of_a_step(model, rollouts[1:])
+    return Result(seconds / steps, peak_mib(), flops=flops, square_product_rate=square_product_rate())

@@ -38,7 +38,8 @@ class Result:
     peak_mib: float
     loss: float | None = None
     grad_norm: float | None = None
-    share_of_limit: float | None = None  # of a whole step; see `limit.py`
+    flops: float | None = None  # that a whole step needs; see `limit.py`
+    square_product_rate: float = 0.0  # in FLOP/s, just after the whole steps
 
 
 @dataclass(frozen=True)

@@ -153,11 +153,12 @@ class TransformersEngine:
         return dict(self.model.named_parameters()) | self._factors
 
     def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
-        """Keep the shareable weights in these tensors from now on. A refit must fill them."""
+        """Keep the shareable weights in these tensors from now on. The first refit fills them."""
         for name, weight in self.shareable_weights().items():
             weight.data = tensors[name]
-        self._refit.forget_base()
         self._decoder.notice_moved_weights()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # which leaves the old weights' memory to the policy's process
 
     @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:

@@ -20,7 +20,7 @@ from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in float32, of which plain torch holds several copies
-FUSED_CHUNK_BYTES = 2**30  # the fused kernels write the gradient over the logits
+LOGITS_PER_FUSED_CHUNK = 2**29  # 1 GiB in bfloat16; the fused kernels write the gradient over the logits
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,13 @@ class Head:
         return outputs
 
     def _rows_per_chunk(self, spec: OutputSpec) -> int:
-        is_fused = self.kernels.are_fused and not spec.sampling.has_top_k_or_top_p
-        logits_per_chunk = FUSED_CHUNK_BYTES // self.weight.itemsize if is_fused else LOGITS_PER_CHUNK
+        logits_per_chunk = LOGITS_PER_CHUNK
+        if self.kernels.are_fused and not spec.sampling.has_top_k_or_top_p:
+            copies_logits = self.bias is not None or self.scale != 1 or self.soft_cap or self.group is not None
+            if self.weight.dtype != torch.float32:
+                logits_per_chunk = LOGITS_PER_FUSED_CHUNK
+            elif not copies_logits:  # float32 is mostly a CPU's, where a chunk must take no more than in plain torch
+                logits_per_chunk = 2 * LOGITS_PER_CHUNK
         return max(1, logits_per_chunk // (self.vocabulary or len(self.weight)))
 
     def _project(self, hidden: Tensor) -> Tensor:

@@ -205,6 +205,7 @@ class PolicyWorker(ABC):
         self._offload = Offload(self.device)
         self._is_offloaded = False
         self._weights_are_offloaded = False
+        self._shared_with_engine: list[Tensor] = []
         self._saves: dict[str, BackgroundSave] = {}  # by folder; a loop may save while its job's checkpoint is written
 
     @abstractmethod
@@ -285,8 +286,14 @@ class PolicyWorker(ABC):
             self.offload(keep_weights=True)
         return self._gather_weights(with_base)
 
-    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027, a worker need not do so
-        """Offer a lone rank the engine's tensors, named as in `weights`, to keep its weights in and to overwrite."""
+    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        """Offer a lone rank the engine's tensors, named as in `weights`, to keep its weights in and to overwrite.
+
+        They are never offloaded, because the engine goes on reading them.
+        """
+        self.onload()
+        self._shared_with_engine = list(tensors.values())
+        self._adopt_weights(tensors)
 
     def offload(self, keep_weights: bool) -> None:
         """Move the worker's tensors to the host, to leave the device's memory to the generator.
@@ -298,7 +305,7 @@ class PolicyWorker(ABC):
         self._offload.move(
             away=[*weights, *gradients, *self._reference_and_optimizer_tensors()],
             zeros=[] if self._has_gradients else gradients,
-            keep=weights if keep_weights else [],
+            keep=[*self._shared_with_engine, *(weights if keep_weights else [])],
         )
         self._is_offloaded = True
         self._weights_are_offloaded = not keep_weights
@@ -350,6 +357,9 @@ class PolicyWorker(ABC):
             on_gpu=self.device.type == "cuda",
             kernel_fallback=self.kernels.fallback,
         )
+
+    def _adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027, a worker need not do so
+        """Move the weights into these tensors, where they fit."""
 
     @abstractmethod
     def _load_reference(self) -> None:

@@ -111,7 +111,8 @@ class Terminal:
     def summarise(self, folder: Path) -> None:
         """Print the time taken, how the headline metrics have moved, and where the run folder is."""
         minutes, seconds = divmod(round(time.monotonic() - self._start_time), 60)
-        self.say(f"Finished {self._latest_step - self._resumed_step} steps in {minutes} min {seconds} s.", "bold")
+        steps = self._latest_step - self._resumed_step
+        self.say(f"Finished {steps} {'step' if steps == 1 else 'steps'} in {minutes} min {seconds} s.", "bold")
         self.say(f"  Validation {self._validation.trend() or 'was off, or had no data'}")
         for name, result_by_step in self._set_results.items():
             self.say(f"    {name}: {_format_trend(result_by_step)}")

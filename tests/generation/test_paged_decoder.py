@@ -114,6 +114,21 @@ def test_slots_are_reused_and_the_store_grows_under_a_stream_of_requests(model_f
     assert [len(states) for states in kept.keys + kept.values] == [0] * 4  # an idle engine holds no cache
 
 
+def test_a_small_request_runs_when_the_memory_of_an_earlier_large_one_is_gone(model_folder, monkeypatch):
+    monkeypatch.setattr(store, "LEAST_SLOTS", 4)
+    engine = engine_for(model_folder())
+    generate(engine, GROUPS, Sampling())
+    resized = store._resized
+
+    def with_little_memory(states, capacity):
+        if capacity > 50:
+            raise torch.OutOfMemoryError
+        return resized(states, capacity)
+
+    monkeypatch.setattr(store, "_resized", with_little_memory)
+    assert error_of(engine, oracle.load(model_folder()), [Asked([5, 6], 2, 3, 0)]) < TOLERANCE
+
+
 def test_more_rows_than_the_smallest_recording(model_folder):
     groups = [Asked(tiny.tokens(3, seed), 35, 4, seed) for seed in range(2)]
     assert error_of(engine_for(model_folder(), batch_size=70), oracle.load(model_folder()), groups) < TOLERANCE

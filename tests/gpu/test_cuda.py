@@ -396,5 +396,5 @@ def test_each_fused_kernel_equals_its_reference(name, dtype):
 
 def test_the_fused_head_matches_whole_logits(monkeypatch):
     pytest.importorskip("liger_kernel")
-    monkeypatch.setattr(head, "FUSED_CHUNK_BYTES", 2 * 100 * 20_000)
+    monkeypatch.setattr(head, "LOGITS_PER_FUSED_CHUNK", 100 * 20_000)
     assert head_error(1000, 20_000, "cuda", torch.bfloat16, table.fused_kernels()) < KERNEL_TOLERANCE

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from nemo_rl.nn import head
+from nemo_rl.nn.kernels import table
+from nemo_rl.nn.memory import peak_bytes
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from tests.support.head import head_error
@@ -46,3 +48,19 @@ def test_the_weight_gradient_of_many_chunks_is_summed_in_float32(monkeypatch):
     outputs = head.Head(weight).outputs(hidden, torch.arange(512), torch.zeros(512, 1, dtype=torch.long), OutputSpec())
     outputs["logprobs"].sum().backward()
     assert weight.grad.flatten().tolist() == [256, -256]
+
+
+@pytest.mark.parametrize("soft_cap", [None, 3.0])
+def test_the_native_kernel_takes_no_more_memory_than_plain_torch(monkeypatch, soft_cap):
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 64 * 2000)
+    hidden = torch.randn(600, 8, requires_grad=True)
+
+    def peak(kernels):
+        def train():
+            lm_head = head.Head(torch.randn(2000, 8), soft_cap=soft_cap, kernels=kernels)
+            outputs = lm_head.outputs(hidden, torch.arange(600), torch.zeros(600, 1).long(), OutputSpec())
+            outputs["logprobs"].sum().backward()
+
+        return peak_bytes(train, torch.device("cpu"))
+
+    assert peak(table.native_kernels()) <= peak(table.PLAIN)

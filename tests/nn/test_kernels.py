@@ -141,7 +141,7 @@ def kernels_of_an_exact_pass(folder, layout, mode):
     triton_on_cpu.launches.clear()
     with (
         patch.object(table, "native_kernels", table.fused_kernels),  # what `choose_kernels` takes on a CPU
-        patch.object(head, "FUSED_CHUNK_BYTES", 4 * 8 * len(tiny.VOCABULARY)),
+        patch.object(head, "LOGITS_PER_CHUNK", 4 * len(tiny.VOCABULARY)),
     ):
         Case.of(folder, *tiny.conversations()).check(OneRank().build(settings), settings)
     return " ".join({launch.kernel for launch in triton_on_cpu.launches})

@@ -208,3 +208,10 @@ def test_the_library_is_compiled_once_into_a_cache_with_any_name(tmp_path, monke
     library.load.cache_clear()
     library.load()
     assert (built.stat().st_ino, built.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+@pytest.mark.usefixtures("unloaded")
+def test_the_library_loads_without_a_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert products.fault() is None

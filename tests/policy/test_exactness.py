@@ -69,7 +69,6 @@ def test_a_model_wide_enough_for_onednn_matches_the_oracle_again_after_a_step(pr
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_head_in_many_chunks_changes_nothing(one_rank, model_folder, monkeypatch, fused):
-    monkeypatch.setattr(head, "FUSED_CHUNK_BYTES", 4 * 3 * len(tiny.VOCABULARY))
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 3 * len(tiny.VOCABULARY))
     settings = config(model_folder("gemma2"), fused_kernels=fused)
     Case.of(settings.model_name, *tiny.conversations()).check(one_rank.build(settings), settings)

@@ -23,13 +23,10 @@ class CudaRecorder:
         with torch.cuda.stream(self._stream):
             # A first run compiles the kernel, and lets cuBLAS allocate. No row is in use, so it changes no key.
             run_layers(model, store, buffers)
-            # In the local runtime, another thread may be training meanwhile.
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                run_layers(model, store, buffers)
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream(model.device).wait_stream(self._stream)
+        # This waits for the first run, and frees the memory of dropped graphs. The mode is for the local runtime, in
+        # which another thread may be training meanwhile.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            run_layers(model, store, buffers)
         return lambda rows: graph.replay()
 
 

@@ -57,6 +57,7 @@ class PagedDecoder:
 
     def __init__(self, model: Any, recorder: Recorder, factors: Mapping[str, Tensor], lora_scale: float) -> None:
         self._transformers_model = model
+        self._factors = factors
         self._read_model = partial(DenseModel, model, factors, lora_scale)
         self._model = self._read_model()
         self._steps = RecordedSteps(recorder)
@@ -73,7 +74,12 @@ class PagedDecoder:
             return self.extend(self.join(forked, resumed), [(1, 8), (2, 5), (3, 7)]).logits
 
         sequences = [[*prompts[2], 7, 8], [*prompts[1], 7, 5], [*prompts[1], 5, 9, 6, 7]]
+        generator = torch.Generator().manual_seed(0)
+        for factor in self._factors.values():  # they are zero until the first refit, which would hide a fault
+            factor.copy_(0.02 * torch.randn(factor.shape, generator=generator))
         fault = fault_of(self._transformers_model, logits, sequences)
+        for factor in self._factors.values():
+            factor.zero_()
         self.release()
         return fault
 

@@ -5,6 +5,7 @@ rows copies no key, and no row is padded.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -52,11 +53,14 @@ class KVStore:
 
     def release(self) -> None:
         """Free all memory. The store will start again at the size that it has needed."""
-        if len(self.tokens):
-            self._starting_capacity = max(LEAST_SLOTS, int(GROWTH * (len(self.tokens) - len(self._free))))
-            self._starting_capacity = min(self._starting_capacity, len(self.tokens))
-            self._resize(0)
-            self._free = np.empty(0, np.int64)
+        if not len(self.keys[0]):
+            return
+        used = len(self.tokens) - len(self._free)
+        self._starting_capacity = max(LEAST_SLOTS, min(len(self.tokens), int(GROWTH * used)))
+        self._resize(0)
+        self._free = np.empty(0, np.int64)
+        if self.keys[0].is_cuda:
+            torch.cuda.empty_cache()  # or the policy's process could not have the memory
 
     def _make_room(self, count: int) -> None:
         is_used = np.zeros(max(1, len(self.tokens)), bool)
@@ -66,8 +70,16 @@ class KVStore:
         needed = int(is_used.sum()) + count
         # With only a few slots to spare, this search would be repeated at every step.
         if needed * GROWTH**0.5 > len(self.tokens):
-            self._resize(max(self._starting_capacity, int(needed * GROWTH)))
+            self._grow(int(needed * GROWTH))
         self._free = np.flatnonzero(~np.pad(is_used, (0, len(self.tokens) - len(is_used))))
+
+    def _grow(self, least_capacity: int) -> None:
+        """Growing drops the recorded steps, so an empty store goes straight to its starting capacity if it can."""
+        if self._starting_capacity > least_capacity:
+            with suppress(torch.OutOfMemoryError):  # the policy may have taken the memory since
+                self._resize(self._starting_capacity)
+                return
+        self._resize(least_capacity)
 
     def _resize(self, capacity: int) -> None:
         self._on_move()

@@ -6,16 +6,18 @@ refit copies nothing. Otherwise a refit writes the weights into them once, on th
 Training changes these tensors at any time, so they are shared only if the engine is idle while the policy trains.
 
 In the local runtime, the worker takes over the engine's tensors. On Ray, both move into one buffer of shared memory.
-The worker owns that buffer, so that a lost engine takes no weights with it. The two talk over a Unix socket:
+The worker owns that buffer, so that a lost engine takes no weights with it, and its replacement maps the same buffer.
+The two talk over a Unix socket:
 
-1. At the first refit, the engine sends its `Layout`, and the worker answers with a handle to a new buffer.
+1. At the first refit, the engine sends its `Layout`, and the worker answers with a handle to the buffer.
 2. At every refit, the worker sends the names of the shared tensors that are now current, and then the model's buffers,
    which are small and are not shared.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 from multiprocessing.connection import Client, Connection
 from typing import TYPE_CHECKING, cast
 
@@ -85,7 +87,11 @@ class Layout:
         places = {}
         end = 0
         previous = None
-        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        by_storage: dict[int, list[str]] = {}
+        for name in sorted(tensors, key=lambda name: tensors[name].storage_offset()):
+            by_storage.setdefault(tensors[name].untyped_storage().data_ptr(), []).append(name)
+        for name in chain.from_iterable(sorted(by_storage.values())):  # the same order in every engine of a model
+            tensor = tensors[name]
             is_joined = previous is not None and previous.dtype == tensor.dtype and follows(tensor, previous)
             start = end if is_joined else aligned(end)
             places[name] = (start, tensor.shape, tensor.dtype)
@@ -104,10 +110,20 @@ class Layout:
 class SharingSender:
     """The worker's end on Ray. It never raises for a lost engine, because the driver notices that itself."""
 
-    def __init__(self, worker: PolicyWorker, address: str) -> None:
+    def __init__(self, worker: PolicyWorker) -> None:
         self._worker = worker
-        self._shared: dict[str, Tensor] = {}
         self._engine: Connection | None = None
+        self._is_linked = False
+        # These outlast an engine.
+        self._layout: Layout | None = None
+        self._shared: dict[str, Tensor] = {}
+        self._send_handle: Callable[[Connection], None]
+        self._open_files = ExitStack()
+
+    def connect(self, address: str) -> None:
+        """Connect to a new engine's socket."""
+        self._engine = None
+        self._is_linked = False
         with suppress(OSError):
             self._engine = Client(address, "AF_UNIX")
 
@@ -116,15 +132,12 @@ class SharingSender:
         if self._engine is None:
             return False
         try:
-            if not self._shared:
+            if not self._is_linked:
                 self._link(self._engine)
-                with_base = True  # the new buffer is empty
             names, others = publish(self._worker, self._shared, with_base)
             synchronize(self._worker.device)
             self._engine.send(names)
-            self._engine.send_bytes(
-                safetensors.torch.save({name: other.contiguous() for name, other in others.items()})
-            )
+            self._engine.send_bytes(safetensors.torch.save({name: others[name].contiguous() for name in others}))
         except (EOFError, ConnectionError):
             return False
         return True
@@ -135,12 +148,16 @@ class SharingSender:
 
     def _link(self, engine: Connection) -> None:
         layout: Layout = engine.recv()
-        with ExitStack() as open_files:
-            buffer, send_handle = allocate_shared(layout.nbytes, self._worker.device, open_files)
-            send_handle(engine)
-        engine.recv()  # the engine has freed its own weights, so filling the buffer takes no more memory
-        self._shared = layout.views(buffer)
+        if layout != self._layout:
+            buffer, self._send_handle = allocate_shared(layout.nbytes, self._worker.device, self._open_files)
+            self._layout = layout
+            self._shared = layout.views(buffer)
+        self._send_handle(engine)
+        engine.recv()  # the engine has freed its own weights, so on a CPU, filling the buffer takes no more memory
         self._worker.adopt_weights(self._shared)
+        if self._worker.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self._is_linked = True
 
 
 class SharingReceiver(IpcReceiver):

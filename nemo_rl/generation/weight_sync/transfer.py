@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from nemo_rl.runtime.local import LocalGroup
     from nemo_rl.runtime.ray.group import ActorGroup
 
-# What a Ray actor keeps between calls. The entry "endpoint" is the actor's sender or receiver.
+# What a Ray actor keeps between calls. The entry "endpoint" is the actor's sender or receiver. The entry
+# "sharing" keeps a `SharingSender` from one engine to the next.
 type ActorState = dict[str, Any]
 
 
@@ -169,7 +170,8 @@ def join_as_sender(
     if isinstance(destination, Route):
         state["endpoint"] = LaneSender(stream, destination)
     elif shares:
-        state["endpoint"] = SharingSender(worker, *destination)
+        state["endpoint"] = state.setdefault("sharing", SharingSender(worker))
+        state["endpoint"].connect(*destination)
     else:
         state["endpoint"] = IpcSender(stream, destination)
 

@@ -21,6 +21,7 @@ from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
 from nemo_rl.nn.kernels import check, plain, recurrent
 from nemo_rl.nn.kernels.native import layers as native_layers
+from nemo_rl.nn.kernels.native import library
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,10 @@ def choose_kernels(
     if dtype == torch.bfloat16:
         flash_fault = flash.use_newest(device, partial(attention_fault, device, head_dim, sinks))
 
-    faults = [f"{name}: {fault}" for name, fault in fused_faults(device, dtype).items() if fault]
-    if device.type == "cpu" and not faults and (fault := attention_fault(device, head_dim, native=True)):
-        faults.append(f"attention: {fault}")
-    if not _passes_on_all_ranks(not faults, device):
-        cause = faults[0] if faults else "on another rank"
-        remedy = "Run nemo-rl doctor." if device.type == "cuda" else "On a CPU, they need gcc."
-        return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. {remedy}")
+    fault = _first_fault(device, dtype, head_dim)
+    if not _passes_on_all_ranks(not fault, device):
+        cause = fault or "on another rank"
+        return replace(PLAIN, fallback=f"A fused kernel fails ({cause}). Using slower ones. Run nemo-rl doctor.")
     if flash_fault:
         return replace(_fused_on(device), fallback=f"{flash_fault}. Using version 2. Run nemo-rl doctor.")
     return _fused_on(device)
@@ -123,6 +121,16 @@ def native_kernels() -> Kernels:
     """Return the table with the CPU's kernels, unchecked. Their first call compiles them."""
     names = ("rms_norm", "rope", "swiglu", "joined_swiglu", "log_softmax")
     return Kernels(**{name: getattr(native_layers, name) for name in names}, are_fused=True)
+
+
+def _first_fault(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    is_cpu = device.type == "cpu"
+    if is_cpu and (fault := library.fault()):
+        return fault
+    faults = fused_faults(device, dtype)
+    if is_cpu:
+        faults = faults | {"attention": attention_fault(device, head_dim, native=True)}
+    return next((f"{name}: {fault}" for name, fault in faults.items() if fault), None)
 
 
 def _fused_on(device: torch.device) -> Kernels:

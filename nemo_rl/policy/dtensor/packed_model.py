@@ -102,9 +102,13 @@ class PackedModel(nn.Module):
             tensor = tensors.get(lora.base_name(name))
             if tensor is None or tensor.shape != parameter.shape or not tensor.is_contiguous():
                 continue
+            # An engine in bfloat16 may hold a router in float32. A refit writes rounded values there, so it must not be
+            # the master weight.
+            if tensor.dtype != self._cast_to:
+                continue
             if tensor.dtype == parameter.dtype:
                 parameter.data = tensor.data.copy_(parameter.data)
-            elif tensor.dtype == self._cast_to:
+            else:
                 self._cast_targets[parameter] = tensor.data
 
     def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup = None) -> Outputs:

@@ -85,7 +85,7 @@ class DTensorPolicyWorker(PolicyWorker):
         }
         return WeightListing([listing], ranks_per_replica(self.config))
 
-    def adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
+    def _adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
         if not isinstance(self.packed_model, FSDPModule):  # FSDP manages its parameters' memory itself
             self.packed_model.adopt_weights(tensors)
 

@@ -4,6 +4,7 @@ Actors take no GPUs from Ray, because several may share one. A rank learns its G
 """
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 from huggingface_hub import get_token
@@ -73,9 +74,9 @@ def _environment(node: Node, visible_gpus: list[str], local_rank: int, ranks_on_
     for name in _FORWARDED_VARIABLES:
         if os.environ.get(name):
             environment[name] = os.environ[name]
-    hub_token = get_token()  # from the environment or from a login
-    if hub_token:
-        environment["HF_TOKEN"] = hub_token
+    with suppress(OSError):  # a login's file that cannot be read is no login
+        if hub_token := get_token():  # from the environment or from a login
+            environment["HF_TOKEN"] = hub_token
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus)
     environment["LOCAL_RANK"] = str(local_rank)
     environment[config.REPLICA_NAME] = "_".join([str(node.index), *visible_gpus[:1]])

@@ -12,6 +12,7 @@ from nemo_rl.config.compose import compose
 from nemo_rl.generation.weight_sync.shared import Layout
 from tests.support import jobs, tiny
 from tests.support.adapters import _specs
+from tests.support.ranks import master_weights
 
 PROMPTS = [tiny.tokens(6, 0), tiny.tokens(3, 1)]
 
@@ -69,6 +70,25 @@ def test_the_engine_follows_training_and_loading(model_folder, tmp_path, family,
         assert (engines <= workers) == are_the_same_tensors
 
 
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "olmo_hybrid"])  # two keep some parameters in float32
+def test_in_bfloat16_a_refit_leaves_the_master_weights_as_they_are(model_folder, family):
+    with connect(model_folder(family), precision="bfloat16") as session:
+        workers = session.policy.driver.workers
+        before = {name: weight.clone() for name, weight in workers.apply(master_weights)[0].items()}
+        session.policy.sample(PROMPTS, max_new_tokens=1)
+        torch.testing.assert_close(workers.apply(master_weights)[0], before, rtol=0, atol=0)
+
+
+def test_offloading_for_another_models_engine_leaves_the_shared_weights(model_folder):
+    with connect(model_folder()) as session:
+        policy = session.policy
+        first = policy.sample(PROMPTS, max_new_tokens=5, seed=0)
+        policy.driver.workers.call("offload", False)
+        (weights,) = engines_of(policy).apply(lambda engine: list(engine.model.parameters()))
+        assert min(weight.untyped_storage().nbytes() for weight in weights) > 0
+        assert policy.sample(PROMPTS, max_new_tokens=5, seed=0) == first
+
+
 def test_in_bfloat16_a_pass_computes_with_the_engines_tensors(model_folder):
     def addresses_in_a_pass(worker):
         with worker.packed_model.in_precision():
@@ -99,6 +119,7 @@ def test_a_layout_keeps_joined_tensors_joined_and_aligns_the_others():
 def test_on_ray_two_processes_share_memory_that_outlives_a_lost_engine(model_folder):
     with connect(model_folder("qwen3"), "ray") as session:
         policy = session.policy
+        places = []
         for _ in range(2):
             for _ in range(2):
                 gap, movement = sample_and_train(policy)
@@ -108,3 +129,5 @@ def test_on_ray_two_processes_share_memory_that_outlives_a_lost_engine(model_fol
             assert in_engine == policy.driver.workers.apply(lambda w: w.packed_model.model.lm_head.weight.tolist())
             assert engines_of(policy).apply(lambda engine: type(engine._decoder).__name__) == ["PagedDecoder"]
             os.kill(*engines_of(policy).apply(lambda _: os.getpid()), signal.SIGKILL)
+            places += policy.driver.workers.apply(lambda worker: worker._weight_tensors()[0].data_ptr())
+        assert places[0] == places[1]  # the second engine has mapped the first one's buffer

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -24,7 +25,7 @@ type Argument = Tensor | ctypes.c_int64 | int | float | list[float] | None
 
 
 class CannotCompile(RuntimeError):
-    """The kernels could not be built or loaded. The message is one line that says why."""
+    """The kernels could not be built. The message is one line that says why."""
 
 
 def call(name: str, *arguments: Argument) -> None:
@@ -57,32 +58,45 @@ def _to_c(argument: Argument) -> object:
     return argument
 
 
+def fault() -> str | None:
+    """Load the kernels. Returns why that fails and what the user can do, or None if it works."""
+    try:
+        load()
+    except (CannotCompile, OSError) as error:
+        return f"{error}; install gcc or name it in CC, or set fused_kernels=false"
+    return None
+
+
 @cache
 def load() -> ctypes.CDLL:
     """Load the kernels from the user's cache, into which the first call on a machine compiles them.
 
     Raises:
-        CannotCompile: There is no C compiler with OpenMP, or the cache cannot be written.
+        CannotCompile: There is no C compiler that takes gcc's flags and extensions.
     """
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     # The compiler's macros name its version and this CPU's instructions, so unlike machines may share a cache.
     macros = _run_compiler("-dM", "-E", "-x", "c", os.devnull)
     identity = [FLAGS, sorted(macros.splitlines()), [source.read_bytes() for source in sources]]
-    path = user_cache_folder() / "kernels" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
-    try:
-        if not path.exists():
-            _compile([str(source) for source in sources if source.suffix == ".c"], path)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise CannotCompile(str(error)) from error
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    cached = user_cache_folder() / "kernels" / f"{name}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(str(cached))
+
+    with suppress(OSError):  # the cache may be read-only
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cached.parent) as folder:  # other processes may be compiling too
+            _compile(sources, folder).replace(cached)
+        return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory() as folder:
+        return ctypes.CDLL(str(_compile(sources, folder)))
 
 
-def _compile(sources: list[str], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # other processes may be compiling too
-        built = Path(folder, path.name)
-        _run_compiler("-shared", "-fPIC", *sources, "-lm", "-o", str(built))
-        built.replace(path)
+def _compile(sources: list[Path], folder: str) -> Path:
+    built = Path(folder, "kernels.so")
+    c_files = [str(source) for source in sources if source.suffix == ".c"]
+    _run_compiler("-shared", "-fPIC", *c_files, "-lm", "-o", str(built))
+    return built
 
 
 def _run_compiler(*arguments: str) -> str:
@@ -93,5 +107,7 @@ def _run_compiler(*arguments: str) -> str:
         raise CannotCompile(f"the C compiler {compiler} cannot be run") from error
     if finished.returncode:
         errors = [line for line in finished.stderr.splitlines() if "error" in line]
-        raise CannotCompile(errors[0] if errors else f"{compiler} ended with status {finished.returncode}")
+        raise CannotCompile(
+            errors[0] if errors else f"the C compiler {compiler} ended with status {finished.returncode}"
+        )
     return finished.stdout

@@ -31,4 +31,4 @@ def fault() -> str | None:
     def make_arguments(draw: check.Draw) -> tuple[Tensor, Tensor]:
         return draw(7, 75).detach(), draw(29, 75).detach()  # no size fills the kernel's tiles
 
-    return check.fault(product, linear, make_arguments, torch.device("cpu"), torch.float32)
+    return library.fault() or check.fault(product, linear, make_arguments, torch.device("cpu"), torch.float32)
