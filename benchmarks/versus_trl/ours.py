@@ -95,7 +95,6 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, checkout: Pat
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"policy.model_name={model}", f"grpo.seed={seed}", f"grpo.max_num_steps={steps + 1}"]
         settings += ["grpo.val_period=0", "checkpointing.enabled=false", f"logger.log_dir={folder}"]
-        settings += ["logger.num_samples_to_store=10000"]  # all of them, to count their FLOPs
         settings += ["policy.generation.backend=transformers"]  # as TRL does, also on a GPU
         command = [sys.executable, "examples/run_grpo.py", *settings, *job.overrides]
         environment = {name: value for name, value in os.environ.items() if name not in CPU_SETTINGS}
@@ -128,7 +127,7 @@ def _watch(process: psutil.Popen, metrics: Path) -> tuple[list[float], float]:
 
 
 def _rollouts_by_step(model: str, path: Path) -> list[list[Rollout]]:
-    """A run stores text, so it is tokenised again. That gives the sampled tokens, or rarely a few less."""
+    """A run stores up to 64 rollouts of a step, as text. Tokenising that gives the sampled tokens, or a few less."""
     tokenizer: Any = AutoTokenizer.from_pretrained(model)
     by_step: dict[int, list[Rollout]] = {}
     for line in path.read_text().splitlines():
