@@ -79,22 +79,63 @@ def run_command(folder, *arguments, without):
 def test_on_a_cpu_with_few_packages_the_model_learns_and_every_measurement_runs(tmp_path):
     report = run_command(tmp_path, without=NOT_NEEDED + NEEDED_ONLY_FOR_TRL)
     passed = {title for title, result in results(report).items() if result.startswith("passed")}
-    assert passed == {"Machine", "Learning", "Training tiny", "Decoding tiny", "Memory estimates"}
+    assert passed == {"Machine", "Kernels", "Learning", "Training tiny", "Decoding tiny", "Memory estimates"}
     assert results(report)["TRL on tiny"] == "skipped"
     losses, rewards = [[float(value) for value in pair] for pair in re.findall(r"from (\S+) to (\d\.\d+)", report)[:2]]
     assert losses[1] < losses[0] / 10
     assert rewards[0] < 0.5 < rewards[1]
     assert re.findall(r"The worker runs .* in (\w+)\.", report) == ["bfloat16", "bfloat16"]
+    assert "runs the general decoder" in report  # on a CPU, the paged one needs float32
     assert str(tmp_path) not in report and str(ROOT) not in report
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("trl"), reason="needs the benchmark group")
 def test_trl_finds_the_same_loss_and_gradient_at_every_setting(tmp_path):
-    report = run_command(tmp_path, "--only", "training", "trl", without=NOT_NEEDED)
+    report = run_command(tmp_path, "--only", "trl", without=NOT_NEEDED)
     rows = [line.strip("| ").split(" | ") for line in re.findall(r"(?m)^\| (?:nemo_rl |TRL, ).*", report)]
     ours, *theirs = [[float(cell) for cell in row[-2:]] for row in rows]
     assert theirs == [pytest.approx(ours, rel=0.01)] * 4
+
+
+def test_without_a_gpu_it_stops_after_the_machine_and_ends_with_the_reason(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "gpu_report.py"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    machine, *others = results((tmp_path / "gpu_report.md").read_text()).values()
+    assert (finished.returncode, machine, set(others)) == (1, "FAILED", {"not run"})
+    assert finished.stdout.endswith("pass --cpu.\n")
+
+
+@pytest.mark.parametrize("name", ["estimate", "trl"])
+def test_only_adds_the_training_that_a_part_needs(benchmark_module, name):
+    parts = benchmark_module("gpu_report").select_parts([name], on_gpu=False)
+    assert [part.name for part in parts] == ["machine", "training", name]
+
+
+def test_no_report_is_overwritten(benchmark_module, tmp_path, monkeypatch, capsys):
+    command = benchmark_module("gpu_report")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpu_report.md").write_text("the full report")
+    paths = [str(command.create_report_file(None)) for _ in range(2)]
+    assert paths == ["results/gpu_report_2.md", "results/gpu_report_3.md"]
+    monkeypatch.setattr(sys, "argv", ["gpu_report.py", "--output", "gpu_report.md"])
+    with pytest.raises(SystemExit, match="2"):
+        command.main()
+    assert "gpu_report.md already exists" in capsys.readouterr().err
+    assert (tmp_path / "gpu_report.md").read_text() == "the full report"
+
+
+def test_a_stopped_part_shows_where_it_was_and_no_empty_table(benchmark_module, section):
+    runner = benchmark_module("report_parts.runner")
+    section.table("Filled")
+    section.row(1)
+    section.table("Empty", "Too")
+    output = 'Timeout (0:00:04.7)!\nThread 0x7f (most recent call first):\n  File "a.py", line 1 in learn\n'
+    outcome = runner.Outcome(runner.Part("a", "A", "a:learn", 60), "out of time", section.findings, 6, output)
+    report = benchmark_module("report_parts.markdown").render([outcome], on_gpu=False)
+    assert "## A\n\n| Filled |\n| --- |\n| 1 |\n" in report and "Empty" not in report
+    assert "in learn" in report.partition("where the part was")[2] and "Timeout" not in report
 
 
 def test_parts_that_fail_or_crash_do_not_stop_the_others(report_of):
@@ -112,7 +153,7 @@ def test_parts_that_fail_or_crash_do_not_stop_the_others(report_of):
 def test_a_part_that_hangs_is_killed_and_the_report_shows_where_it_was(report_of):
     status, report = report_of("hangs", "passes")
     assert (status, results(report)) == (1, {"hangs": "FAILED", "passes": "passed"})
-    assert "in hangs" in report
+    assert "in hangs" in report.partition("where the part was")[2] and "Output:" not in report
     assert not psutil.pid_exists(int(re.search(r"Process (\d+)", report)[1]))
 
 
@@ -154,6 +195,8 @@ def test_the_report_names_no_user_host_folder_or_secret(report_of, monkeypatch):
         ("cannot open /mnt/acme/secret-project/libcuda.so.1", "cannot open .../libcuda.so.1"),
         ("gcc -I/opt/acme/include -L/home/bob/lib", "gcc -I.../include -L.../lib"),
         ("in /home/bob", "in ~"),
+        ("CUDA_HOME='/usr/local' -I/usr/local/cuda-13.0/include /usr/lib/x86_64-linux-gnu/libcuda.so /dev/shm", None),
+        ("/usr/local/acme/a.so /mnt/acme/usr/lib/b.so /usr/lib/../../acme/c.so", ".../a.so .../b.so .../c.so"),
         ("in /tmp/torchinductor_alice", "in .../torchinductor_USER"),
         ("node7:41:41 [0] on node7.acme.example", "HOST:41:41 [0] on HOST"),
         ("connect to 10.1.2.3:500 or fe80::1:2a.", "connect to ADDRESS:500 or ADDRESS."),
@@ -211,7 +254,7 @@ def test_a_faulty_kernel_or_flash_attention_fails_the_part(benchmark_module, sec
     monkeypatch.setattr(kernels, "required_device", lambda context: None)
     monkeypatch.setattr(table, "fused_faults", lambda *_: dict.fromkeys(check.ARGUMENTS) | {"rope": "it differs"})
     monkeypatch.setattr(flash, "use_newest", lambda *_: "FlashAttention 4 fails (no kernel)")
-    kernels.check_kernels(section, context=None)
+    kernels.check_kernels(section, context=SimpleNamespace(on_gpu=True))
     rope, attention = section.findings.faults
     assert "rope: it differs" in rope and "FlashAttention 4 fails" in attention
     assert sum("| ok |" in line for line in section.findings.lines) == len(check.ARGUMENTS) - 1

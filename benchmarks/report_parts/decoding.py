@@ -1,6 +1,7 @@
 """The part that measures how fast `policy.sample` decodes with the transformers engine, for one shape."""
 
 import time
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from worker import SHAPES
 
 import nemo_rl
 from nemo_rl.cli.estimate.gpus import PROCESS_OVERHEAD
+from nemo_rl.generation.paged.decoder import PagedDecoder
 from nemo_rl.nn import memory
 from report_parts.hardware import free_bytes, gib, peak_bytes, required_device, reset_peak
 from report_parts.models import count_weights, random_model, start_policy
@@ -17,6 +19,10 @@ BYTES_PER_WEIGHT = 8  # the worker's float32 weight, its bfloat16 copy for a pas
 CHECKED_SEQUENCES = 8  # of each batch, whose logprobs the trainer computes again
 # Rounding grows through the layers of a deep random model, so this is looser than the limit for a trained model.
 HIGHEST_PROB_ERROR = 1.15
+DECODERS = {
+    "paged": "which is the fast one",
+    "general": "which calls the model's own forward and is slower than the paged one",
+}
 
 
 def needed_bytes(shape: str, sizes: Sizes, batch_size: int) -> int:
@@ -40,6 +46,7 @@ def measure(section: Section, context: Context, shape: str) -> None:
     policy = start_policy(random_model(context, shape), settings)
     sampler = _TimedSampler(policy, sizes.prompt_tokens)
     start_seconds, _ = sampler.sample(batch_size=1, new_tokens=1)
+    decoder = _decoder_name(policy)
 
     section.paragraph(
         f"`policy.sample` with the transformers engine, which starts and gets the weights in {start_seconds:.1f} "
@@ -47,6 +54,7 @@ def measure(section: Section, context: Context, shape: str) -> None:
         "more. The first call at a batch size is a warm-up. Tokens/s counts new tokens, and the time of a whole call. "
         "The time of a decoding step leaves the prompts out. The peak includes the worker's float32 weights."
     )
+    section.paragraph(f"The engine runs the {decoder} decoder, {DECODERS[decoder]}.")
     section.table("Sequences", "Tokens/s", "ms for a decoding step", "Seconds of the warm-up", "Peak memory")
     samples = {}
     speeds = []
@@ -61,11 +69,18 @@ def measure(section: Section, context: Context, shape: str) -> None:
         speed = f"{batch_size * sizes.new_tokens / seconds:,.0f}"
         section.row(batch_size, speed, f"{step_milliseconds:.2f}", f"{warm_up_seconds:.1f}", gib(peak_bytes(device)))
         speeds.append(f"{speed} at {batch_size}")
-        section.summarise(f"Tokens/s by the number of sequences: {'; '.join(speeds)}")
+        section.summarise(f"Tokens/s of the {decoder} decoder, by the number of sequences: {'; '.join(speeds)}")
     for batch_size in sizes.decoding_batches[len(fitting) :]:
         needed = needed_bytes(shape, sizes, batch_size)
         section.paragraph(f"{batch_size} sequences do not fit. They need about {gib(needed)} of {gib(free)}.")
     _compare_with_trainer(section, policy, samples)
+
+
+def _decoder_name(policy: nemo_rl.Model) -> str:
+    """The key in `DECODERS` of the decoder that the engine has chosen. The engine starts with the first sample."""
+    sampler: Any = policy._pool.generators[policy.name].sampler
+    [is_paged] = sampler.engines.apply(lambda engine: isinstance(engine._decoder, PagedDecoder))
+    return "paged" if is_paged else "general"
 
 
 class _TimedSampler:

@@ -33,11 +33,14 @@ def compare(section: Section, context: Context) -> None:
             continue
         result = _estimate(context, device, shape, memory["settings"])
         peak = result.peak_gib * GIB
-        ratio = f"{memory['peak'] / peak:.2f}"
+        ratio = f"{memory['peak'] / peak:.2f}" if device.type == "cuda" else "not comparable"
         in_all = gib(memory["in_all"]) if "in_all" in memory else "unknown"
         section.row(shape, gib(peak), gib(memory["peak"]), ratio, gib(result.needed_gib * GIB), in_all)
         ratios.append(f"{ratio} for {shape}")
-        section.summarise(f"Measured peak over estimated peak: {'; '.join(ratios)}")
+        if device.type == "cuda":
+            section.summarise(f"Measured peak over estimated peak: {'; '.join(ratios)}")
+        else:
+            section.summarise("The estimate runs. A CPU cannot test it, as only the whole process's memory is measured")
 
 
 def _estimate(context: Context, device: torch.device, shape: str, settings: dict[str, Any]) -> Estimate:

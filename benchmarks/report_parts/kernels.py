@@ -1,4 +1,4 @@
-"""The parts that compare the GPU's kernels with plain torch. The checks are those of `nemo-rl doctor`."""
+"""The parts that compare the device's kernels with plain torch. The checks are those of `nemo-rl doctor`."""
 
 from collections.abc import Iterable
 
@@ -10,21 +10,28 @@ from report_parts.section import Context, Section
 
 def check_kernels(section: Section, context: Context) -> None:
     required_device(context)
-    _start_table(section)
-    _add_rows(section, doctor.check_fused_kernels(gpus=1))
-    _add_rows(section, [doctor.check_attention(gpus=1)])
-    section.summarise(f"The fused kernels and FlashAttention {flash.version()} equal plain torch")
+    if context.on_gpu:
+        _start_table(section, "bfloat16")
+        _add_rows(section, doctor.check_fused_kernels(gpus=1))
+        _add_rows(section, [doctor.check_attention(gpus=1)])
+        section.summarise(f"The fused kernels and FlashAttention {flash.version()} equal plain torch")
+    else:
+        section.paragraph("A CPU runs C kernels only in float32. The other parts run in bfloat16, and do not use them.")
+        _start_table(section, "float32")
+        _add_rows(section, doctor.check_fused_kernels(gpus=0))
+        _add_rows(section, [doctor.check_attention(gpus=0), doctor.check_native_product()])
+        section.summarise("The CPU's C kernels equal plain torch, in float32")
 
 
 def check_recurrent(section: Section, context: Context) -> None:
     required_device(context)
-    _start_table(section)
+    _start_table(section, "bfloat16")
     _add_rows(section, doctor.check_recurrent_kernels(gpus=1))
     section.summarise("They equal plain torch")
 
 
-def _start_table(section: Section) -> None:
-    section.paragraph("Each kernel's values and gradients are compared with plain torch, in bfloat16.")
+def _start_table(section: Section, dtype: str) -> None:
+    section.paragraph(f"Each kernel's values and gradients are compared with plain torch, in {dtype}.")
     section.table("Kernel", "Result", "Details")
 
 

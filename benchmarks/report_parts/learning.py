@@ -102,9 +102,13 @@ def learn(section: Section, context: Context, seed: int = 0) -> None:
         f"SFT takes the loss from {learning.loss_before:.2f} to {learning.loss_after:.2f}, and GRPO the reward from "
         f"{learning.reward_before:.2f} to {learning.reward_after:.2f}. token_mult_prob_error is {prob_error:.4f}"
     )
-    section.summarise(summary)
+    section.summarise(f"On held-out prompts, {summary}")
     section.paragraph(
-        f"On {TEST_PROMPTS} prompts that the model has not trained on, {summary} over GRPO's steps. To pass, the loss "
+        "The tables have means over several training steps, so their first rows already include some learning. "
+        "The held-out prompts are measured before the first step and after the last."
+    )
+    section.paragraph(
+        f"On {TEST_PROMPTS} held-out prompts, {summary} over GRPO's steps. To pass, the loss "
         f"must end at {HIGHEST_FINAL_LOSS} or less, the reward must rise by {LEAST_GAIN_IN_REWARD} and reach "
         f"{LOWEST_FINAL_REWARD}, and the error must be {MAX_HEALTHY_PROB_ERROR} or less."
     )
@@ -160,7 +164,7 @@ def _test_reward(policy: nemo_rl.Model, task: _Task) -> float:
 
 
 def _train_with_sft(section: Section, policy: nemo_rl.Model, task: _Task) -> None:
-    section.table("SFT steps", "Mean loss")
+    section.table("SFT steps", "Mean training loss over these steps")
     steps_per_row = SFT_STEPS // TABLE_ROWS
     losses = []
     for step in range(1, SFT_STEPS + 1):
@@ -175,7 +179,7 @@ def _train_with_sft(section: Section, policy: nemo_rl.Model, task: _Task) -> Non
 
 def _train_with_grpo(section: Section, policy: nemo_rl.Model, task: _Task) -> float:
     """Returns the mean of token_mult_prob_error over the steps."""
-    section.table("GRPO steps", "Mean reward", "token_mult_prob_error")
+    section.table("GRPO steps", "Mean training reward over these steps", "token_mult_prob_error")
     steps_per_row = GRPO_STEPS // TABLE_ROWS
     rewards = []
     errors = []

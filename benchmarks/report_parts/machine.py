@@ -39,7 +39,8 @@ def describe(section: Section, context: Context) -> None:
     driver = _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     section.row("Driver", driver)
     if not torch.cuda.is_available():
-        section.fail(driver_fault() or "No GPU is visible. In Docker, pass --gpus all. To run without one, pass --cpu.")
+        no_gpu = "No GPU is visible. In Docker, pass --gpus all. To run without one, pass --cpu."
+        section.fail_and_stop_later_parts(driver_fault() or no_gpu)
         return
     device = local_device()
     properties = torch.cuda.get_device_properties(device)

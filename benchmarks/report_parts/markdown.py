@@ -16,6 +16,9 @@ LONGEST_LINE = 600
 
 # Our own warnings, Python's and those of `logging` have the word. torch's start with a W and the date.
 _WARNING = re.compile(r"(?i:warning\b)|\bWARN\b|^(?:\[rank\d+\]:\s*)?\[?W\d{3,4} |^\[transformers\]")
+# What faulthandler writes just before a part's deadline. The group has the stack of each thread.
+_STACK_AT_DEADLINE = re.compile(r"Timeout \([\d:.]+\)!\n((?:Thread 0x.*\n|  .*\n|\n)*)")
+_TABLE_WITHOUT_ROWS = re.compile(r"\n\n\|.*\n(?:\| --- )+\|(?=\n\n|\Z)")
 
 
 def render(outcomes: Sequence[Outcome], on_gpu: bool) -> str:
@@ -51,21 +54,29 @@ def result(outcome: Outcome) -> str:
 
 def summary(outcome: Outcome) -> str:
     findings = outcome.findings
+    if outcome.status == "out of time" and not findings.summary:
+        return "It was stopped before it had a result." if outcome.seconds else "No time was left to start it."
     return _shortened(anonymous(findings.faults[0] if findings.faults else findings.why_skipped or findings.summary))
 
 
 def _section(outcome: Outcome) -> list[str]:
     findings = outcome.findings
-    lines = list(findings.lines)
+    text = "".join(f"\n{line}" for line in findings.lines)
+    lines = _TABLE_WITHOUT_ROWS.sub("", text).split("\n")[1:]
     for fault in findings.faults:
         lines += ["", f"**Failed:** {fault}"]
     lines = [anonymous(line) for line in lines]
 
-    warnings, other_lines = _split_output(anonymous(outcome.output))
+    output = anonymous(outcome.output)
+    warnings, other_lines = _split_output(_STACK_AT_DEADLINE.sub("", output))
     if warnings:
         lines += _code_block("Warnings:", _without_middle(warnings, MOST_WARNINGS // 2, MOST_WARNINGS // 2))
     if other_lines:
         lines += _code_block("Output:", _without_middle(other_lines, FIRST_LINES, LAST_LINES))
+    stack = _STACK_AT_DEADLINE.search(output)
+    if stack and not findings.is_final:  # a part may yet finish in its last second
+        caption = "The part was stopped at a time limit. This is not a crash, but where the part was at the time:"
+        lines += _code_block(caption, _without_middle(stack[1].splitlines(), FIRST_LINES, LAST_LINES))
     return ["", f"## {outcome.part.title}", *lines] if lines else []
 
 

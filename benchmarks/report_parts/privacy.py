@@ -14,6 +14,12 @@ _PATH_START = r"(?:(?<![\w.])|(?<=-[IL]))"  # a compiler's flag has no space bef
 _INSTALLED_PACKAGES = re.compile(rf"""{_PATH_START}[~/][^\s"']*/(?:site|dist)-packages/""")
 _HOME_FOLDER = re.compile(rf"{_PATH_START}/(?:home|Users)/[\w.@-]+")
 _FOLDERS_OF_A_PATH = re.compile(rf"{_PATH_START}~?/(?:[\w.+@%=~-]+/)+|~/")
+# Folders whose names come from the system or from CUDA. Any other below /usr/local or /opt may name a project.
+_SYSTEM_FOLDERS = re.compile(
+    r"/(?:usr|usr/local|opt|dev|etc|proc)/"
+    r"|(?:/usr|/usr/local)?/(?:s?bin|lib|lib64|include)/(?:\w[\w.+-]*/)*"
+    r"|/(?:usr/local|opt)/(?:cuda|nvidia)(?:-[\d.]+)?/(?:\w[\w.+-]*/)*"
+)
 _IPV4_ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?![\w-]|\.\d)")
 _IPV6_ADDRESS = re.compile(r"(?<![\w:])(?:(?:[\da-f]{1,4}:){7}[\da-f]{1,4}|[\da-f]{4}(?::[\da-f]{1,4})*::[\da-f:]+)\b")
 
@@ -21,7 +27,8 @@ _IPV6_ADDRESS = re.compile(r"(?<![\w:])(?:(?:[\da-f]{1,4}:){7}[\da-f]{1,4}|[\da-
 def anonymous(text: str) -> str:
     """Remove secrets, folders, network addresses, and the names of this user and this host from a text.
 
-    A file of this repository or of an installed package keeps its path from there on. Any other keeps only its name.
+    A file of this repository or of an installed package keeps its path from there on, and a file of the system or
+    of CUDA keeps its whole path. Any other keeps only its name.
     """
     text = printable(text, keep="\n")
     text = text.replace(f"{REPOSITORY}/", "")
@@ -30,13 +37,17 @@ def anonymous(text: str) -> str:
             text = re.sub(rf"{_PATH_START}{re.escape(str(Path.home()))}(?![\w-])", "~", text)
     text = _HOME_FOLDER.sub("~", text)
     text = _INSTALLED_PACKAGES.sub("", text)
-    text = _FOLDERS_OF_A_PATH.sub(".../", text)
+    text = _FOLDERS_OF_A_PATH.sub(_hide_unless_system_folders, text)
     text = _IPV4_ADDRESS.sub("ADDRESS", text)
     text = _IPV6_ADDRESS.sub("ADDRESS", text)
     for name, placeholder in _names().items():
         # An underscore separates too, as in torch's folder torchinductor_alice.
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", placeholder, text)
     return text
+
+
+def _hide_unless_system_folders(folders: re.Match[str]) -> str:
+    return folders[0] if _SYSTEM_FOLDERS.fullmatch(folders[0]) else ".../"
 
 
 def _names() -> dict[str, str]:

@@ -44,7 +44,7 @@ class _PartProcess(ChildProcess):
 def run_parts(
     parts: Sequence[Part], context: Context, seconds: float, on_change: Callable[[Sequence[Outcome]], None]
 ) -> list[Outcome]:
-    """Run the parts in turn, whatever becomes of each, until `seconds` have passed or Ctrl-C is pressed.
+    """Run the parts in turn, until `seconds` have passed, Ctrl-C is pressed, or a part stops the later ones.
 
     `on_change` gets the outcomes of all parts, at the start and after each part.
     """
@@ -55,7 +55,7 @@ def run_parts(
         outcome = run_part(part, context, seconds_left=end - time.monotonic())
         outcomes[index] = outcome
         on_change(outcomes)
-        if outcome.status == "interrupted":
+        if outcome.status == "interrupted" or outcome.findings.stops_later_parts:
             break
         context = replace(context, figures={**context.figures, **outcome.findings.figures})
     return outcomes

@@ -68,6 +68,7 @@ class Findings:
     faults: list[str] = field(default_factory=list)  # the part has failed if there is any
     figures: dict[str, Any] = field(default_factory=dict)
     why_skipped: str | None = None
+    stops_later_parts: bool = False
     is_final: bool = False
 
 
@@ -96,6 +97,11 @@ class Section:
         """Mark the part as failed. It goes on running."""
         self.findings.faults.append(fault)
         self._send(self.findings)
+
+    def fail_and_stop_later_parts(self, fault: str) -> None:
+        """Mark the part as failed, with a fault that leaves no later part anything to do."""
+        self.findings.stops_later_parts = True
+        self.fail(fault)
 
     def record(self, name: str, value: Any) -> None:
         """Put a value into the `Context.figures` of later parts. Loading it from a pickle must not import torch."""

@@ -124,14 +124,19 @@ def report_speed(section: Section, device: torch.device, steps: list[TimedStep],
     product = matmul_rate.__wrapped__(device, torch.bfloat16)  # not the cached value, as the GPU is now hot
     mfu = f"{flops_per_second / published:.1%} of {tflops(published)}" if published else "unknown"
     share = f"{flops_per_second / product:.1%} of {tflops(product)}"
-    section.table("Tokens/s", "Model FLOP/s", "MFU", "Share of a square product", "Peak memory")
+    section.table("Tokens/s", "Model FLOP/s", "MFU", "Share of a matrix product's FLOP/s", "Peak memory")
     section.row(f"{tokens_per_second:,.0f}", tflops(flops_per_second), mfu, share, gib(peak))
+    source = f"medians of the {len(steps)} timed steps" if len(steps) > 1 else "those of the one timed step"
     section.paragraph(
-        "These are medians of the timed steps. A step's FLOPs are three times those of a forward through the layers, "
+        f"The rates are {source}. A step's FLOPs are three times those of a forward through the layers, "
         "causal attention, and the head at the targets. Recomputation does not count. MFU is against the GPU's "
-        f"published peak. The memory is that of {'the tensors' if device.type == 'cuda' else 'the whole process'}."
+        "published peak. The share is against what this device reaches when it only multiplies two square matrices. "
+        f"The memory is that of {'the tensors' if device.type == 'cuda' else 'the whole process'}."
     )
-    utilisation = f"MFU {mfu}" if published else f"{share} in a square product"
+    if published:
+        utilisation = f"MFU {mfu}"
+    else:
+        utilisation = f"{flops_per_second / product:.1%} of the FLOP/s that this device reaches in a matrix product"
     section.summarise(f"{tokens_per_second:,.0f} tokens/s, {utilisation}, peak {gib(peak)}")
 
 

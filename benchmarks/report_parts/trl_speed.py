@@ -24,7 +24,11 @@ class Setting:
     padding_free: bool = False
 
     def __str__(self) -> str:
-        return f"TRL, {self.rows} row{'s' if self.rows > 1 else ''}{', padding-free' if self.padding_free else ''}"
+        return f"TRL, {self.microbatch}"
+
+    @property
+    def microbatch(self) -> str:
+        return f"{self.rows} row{'s' if self.rows > 1 else ''}{', padding-free' if self.padding_free else ''}"
 
 
 SETTINGS = (Setting(1), Setting(4), Setting(8), Setting(4, padding_free=True))
@@ -65,7 +69,10 @@ def compare(section: Section, context: Context, shape: str) -> None:
                 section.fail(f"{setting} has the {name} {getattr(result, name):.4f}, and nemo_rl {our_step[name]:.4f}.")
         seconds[setting] = result.seconds
         fastest = min(seconds, key=seconds.__getitem__)
-        section.summarise(f"A step takes {our_step['seconds']:.3f} s, against {seconds[fastest]:.3f} s with {fastest}")
+        section.summarise(
+            f"A step takes {our_step['seconds']:.3f} s in nemo_rl. TRL takes {seconds[fastest]:.3f} s at its best of "
+            f"{len(seconds)} timed settings (microbatches of {fastest.microbatch})"
+        )
     if not seconds:
         raise Skipped("TRL runs out of memory at every setting.")
 

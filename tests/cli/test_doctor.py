@@ -1,6 +1,8 @@
 """`nemo-rl doctor`, and the same faults of a machine as a run meets them."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -31,10 +33,26 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
     }
     assert [subject for subject in verdicts if verdicts[subject] == "ok"] == [
         "shared memory",
+        *(f"kernel {name}" for name in ("rms_norm", "rope", "swiglu", "joined_swiglu", "log_softmax")),
+        "attention",
+        "matrix product",
         "workers",
         "refit by ipc",
     ]
-    assert {"driver", "kernel rope", "NCCL", "vLLM's sleep and wake", "refit by nccl"} < {*verdicts}
+    assert {"driver", "kernel geglu", "NCCL", "vLLM's sleep and wake", "refit by nccl"} < {*verdicts}
+
+
+def test_without_a_compiler_the_cpus_kernels_fail_with_a_remedy(tmp_path):
+    script = (
+        "from nemo_rl.cli.doctor.command import *\n"
+        "for finding in (*check_fused_kernels(0), check_attention(0), check_native_product()):\n"
+        "    print(finding.verdict, finding.text)"
+    )
+    environment = {**os.environ, "CC": str(tmp_path / "missing")}  # this process may have loaded the kernels already
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    checked = [line for line in output.splitlines() if not line.startswith("skipped")]
+    assert len(checked) == 7
+    assert all(re.match(r"FAILED .*cannot be run.*gcc.*CC.*more slowly", line) for line in checked)
 
 
 @pytest.mark.slow

@@ -22,11 +22,13 @@ from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
 from nemo_rl.nn.device import driver_fault
 from nemo_rl.nn.kernels import check, table
+from nemo_rl.nn.kernels.native import products
 from nemo_rl.runtime.ray import shared_memory
 
 _ENFORCE_EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
 _NEEDS_GPU = "it needs a GPU"
-_PLAIN_ON_CPU = "a CPU runs plain torch"
+_PLAIN_ON_CPU = "a CPU has no kernel for it, and runs plain torch"
+_CPU = torch.device("cpu")
 _EARLIER_FAILURE = "an earlier check failed"
 _REFIT_WORKS = "after a step, the generator has the policy's logprobs"
 
@@ -68,6 +70,8 @@ def findings() -> Iterator[Finding]:
     yield from check_fused_kernels(gpus)
     yield from check_recurrent_kernels(gpus)
     yield check_attention(gpus)
+    if not gpus:
+        yield check_native_product()
     with tempfile.TemporaryDirectory() as model_folder:
         save_tiny_model(model_folder)
         yield from _check_workers(model_folder, gpus)
@@ -95,7 +99,9 @@ def check_recurrent_kernels(gpus: int) -> Iterator[Finding]:
 
 def _check_kernel(name: str, gpus: int) -> Finding:
     if not gpus:
-        return Finding(f"kernel {name}", "skipped", _PLAIN_ON_CPU)
+        if getattr(table.native_kernels(), name) is getattr(table.PLAIN, name):
+            return Finding(f"kernel {name}", "skipped", _PLAIN_ON_CPU)
+        return _native_finding(f"kernel {name}", table.fused_faults(_CPU, torch.float32)[name])
     device = torch.device("cuda", 0)
     if name in check.ARGUMENTS:
         fault = table.fused_faults(device, torch.bfloat16)[name]
@@ -106,13 +112,26 @@ def _check_kernel(name: str, gpus: int) -> Finding:
 
 
 def check_attention(gpus: int) -> Finding:
-    """Switch to the newest FlashAttention that works, as a worker does, and compare it with plain torch."""
+    """Switch to the newest FlashAttention that works, as a worker does, and compare it with plain torch.
+
+    Without GPUs, compare the CPU's native attention instead.
+    """
     if not gpus:
-        return Finding("attention", "skipped", _PLAIN_ON_CPU)
+        return _native_finding("attention", attention_fault(_CPU, head_dim=64, native=True))
     device = torch.device("cuda", 0)
     fault = flash.use_newest(device, partial(attention_fault, device)) or attention_fault(device, sinks=True)
     remedy = "Reinstall or remove any flash-attn package, or set policy.precision=float32."
     return Finding.of("attention", fault, f"FlashAttention {flash.version()} equals plain torch", remedy)
+
+
+def check_native_product() -> Finding:
+    """Compare the matrix product with which the transformers engine decodes on a CPU with plain torch."""
+    return _native_finding("matrix product", products.fault())
+
+
+def _native_finding(subject: str, fault: str | None) -> Finding:
+    remedy = "Install gcc, or name it in CC. Runs work without the CPU's C kernels, only more slowly."
+    return Finding.of(subject, fault, "the CPU's C kernel equals plain torch in float32", remedy)
 
 
 def _check_workers(model_folder: str, gpus: int) -> Iterator[Finding]:
