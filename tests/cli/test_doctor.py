@@ -42,7 +42,7 @@ def test_on_a_cpu_it_checks_what_applies_and_says_why_it_skips_the_rest():
     assert {"driver", "kernel geglu", "NCCL", "vLLM's sleep and wake", "refit by nccl"} < {*verdicts}
 
 
-def test_without_a_compiler_the_cpus_kernels_fail_with_a_remedy(tmp_path):
+def test_without_a_compiler_the_cpus_kernels_are_skipped_with_a_remedy(tmp_path):
     script = (
         "from nemo_rl.cli.doctor.command import *\n"
         "for finding in (*check_fused_kernels(0), check_attention(0), check_native_product()):\n"
@@ -50,9 +50,9 @@ def test_without_a_compiler_the_cpus_kernels_fail_with_a_remedy(tmp_path):
     )
     environment = {**os.environ, "CC": str(tmp_path / "missing")}  # this process may have loaded the kernels already
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    checked = [line for line in output.splitlines() if not line.startswith("skipped")]
+    checked = [line for line in output.splitlines() if "no kernel for it" not in line]
     assert len(checked) == 7
-    assert all(re.match(r"FAILED .*cannot be run.*gcc.*CC.*more slowly", line) for line in checked)
+    assert all(re.match(r"skipped .*cannot be run.*gcc.*CC", line) for line in checked)
 
 
 @pytest.mark.slow

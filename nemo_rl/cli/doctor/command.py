@@ -22,7 +22,7 @@ from nemo_rl.nn import flash
 from nemo_rl.nn.attention import attention_fault
 from nemo_rl.nn.device import driver_fault
 from nemo_rl.nn.kernels import check, table
-from nemo_rl.nn.kernels.native import products
+from nemo_rl.nn.kernels.native import library, products
 from nemo_rl.runtime.ray import shared_memory
 
 _ENFORCE_EAGER = "policy.generation.vllm_cfg.enforce_eager=true"
@@ -130,7 +130,9 @@ def check_native_product() -> Finding:
 
 
 def _native_finding(subject: str, fault: str | None) -> Finding:
-    remedy = "Install gcc, or name it in CC. Runs work without the CPU's C kernels, only more slowly."
+    if why_not := library.fault():  # a machine without a compiler is slower, and not broken
+        return Finding(subject, "skipped", why_not)
+    remedy = "Runs notice this too, and use plain torch, which is slower."
     return Finding.of(subject, fault, "the CPU's C kernel equals plain torch in float32", remedy)
 
 
