@@ -28,7 +28,7 @@ from nemo_rl.generation.protocol import (
     Stops,
 )
 from nemo_rl.generation.turn_cache import TurnCache
-from nemo_rl.nn import lora, pretrained
+from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
@@ -157,8 +157,7 @@ class TransformersEngine:
         for name, weight in self.shareable_weights().items():
             weight.data = tensors[name]
         self._decoder.notice_moved_weights()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # which leaves the old weights' memory to the policy's process
+        memory.release(self.device)  # which leaves the old weights' memory to the policy's process
 
     @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:

@@ -3,8 +3,10 @@
 Without GPUs, the ranks are taken to share the memory of one machine equally.
 """
 
+import ctypes
 import gc
 import os
+import platform
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -75,10 +77,12 @@ def host_bytes() -> tuple[int, int]:
 
 
 def release(device: torch.device) -> None:
-    """Collect garbage, and return torch's cached GPU memory to the driver."""
+    """Collect garbage, and return the memory that torch's GPU allocator or glibc has kept for later."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
