@@ -119,14 +119,17 @@ def test_a_small_request_runs_when_the_memory_of_an_earlier_large_one_is_gone(mo
     engine = engine_for(model_folder())
     generate(engine, GROUPS, Sampling())
     resized = store._resized
+    refused = []
 
     def with_little_memory(states, capacity):
         if capacity > 50:
+            refused.append(capacity)
             raise torch.OutOfMemoryError
         return resized(states, capacity)
 
     monkeypatch.setattr(store, "_resized", with_little_memory)
     assert error_of(engine, oracle.load(model_folder()), [Asked([5, 6], 2, 3, 0)]) < TOLERANCE
+    assert refused
 
 
 def test_more_rows_than_the_smallest_recording(model_folder):
