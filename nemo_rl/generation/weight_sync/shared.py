@@ -87,10 +87,7 @@ class Layout:
         places = {}
         end = 0
         previous = None
-        by_storage: dict[int, list[str]] = {}
-        for name in sorted(tensors, key=lambda name: tensors[name].storage_offset()):
-            by_storage.setdefault(tensors[name].untyped_storage().data_ptr(), []).append(name)
-        for name in chain.from_iterable(sorted(by_storage.values())):  # the same order in every engine of a model
+        for name in _names_by_storage(tensors):
             tensor = tensors[name]
             is_joined = previous is not None and previous.dtype == tensor.dtype and follows(tensor, previous)
             start = end if is_joined else aligned(end)
@@ -105,6 +102,14 @@ class Layout:
             name: buffer[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
             for name, (start, shape, dtype) in self.places.items()
         }
+
+
+def _names_by_storage(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names, with those of one storage together and in its order. Every engine of a model gives the same list."""
+    by_storage: dict[int, list[str]] = {}
+    for name in sorted(tensors, key=lambda name: tensors[name].storage_offset()):
+        by_storage.setdefault(tensors[name].untyped_storage().data_ptr(), []).append(name)
+    return list(chain.from_iterable(sorted(by_storage.values())))
 
 
 class SharingSender:
