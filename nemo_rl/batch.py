@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, Literal, Protocol, Self, get_args
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from nemo_rl.base.image import ImageInput, Images
 from nemo_rl.base.upload import upload
 from nemo_rl.errors import UserError, first_line
 
@@ -63,6 +64,7 @@ class Batch:
     per_target: Mapping[str, Tensor] = field(default_factory=dict)
     per_sequence: Mapping[str, Tensor] = field(default_factory=dict)
     per_token: Mapping[str, Tensor] = field(default_factory=dict)  # what the model is fed besides the token
+    images: tuple[Images, ...] = ()  # those of each sequence; empty if no sequence has any
 
     @classmethod
     def from_sequences(cls, tokens: Sequence[Sequence[int]], masks: Sequence[Sequence[int]]) -> Self:
@@ -189,6 +191,41 @@ class Batch:
             rows += [not_fed] if chosen is None else [chosen, not_fed]
         return self.with_tokens(**{EXPERTS: np.sort(np.concatenate(rows))})  # sorted, so that equal choices look equal
 
+    def with_images(self, images: Sequence[Images]) -> Self:
+        """Give each sequence the images that its placeholder tokens stand for. Raises unless the two fit together."""
+        if not any(images):
+            return replace(self, images=())
+        batch = replace(self, images=tuple(images))
+        placeholder_id = batch.distinct_images[0].placeholder_id
+        is_placeholder = self.tokens == placeholder_id
+        counts = _offsets(is_placeholder.long())[self.offsets].diff().tolist()
+        for index, (count, own_images) in enumerate(zip(counts, images, strict=True)):
+            expected = sum(image.placeholders for image in own_images)
+            if count != expected:
+                raise UserError(
+                    f"Sequence {index} has the placeholder token {placeholder_id} {count} times, but its images take "
+                    f"{expected}. Keep what Model.prompt returns whole, and append to it with +."
+                )
+        if (is_placeholder & self.mask).any():
+            raise UserError("An image's placeholder tokens cannot be targets. Give them the mask 0.")
+        return batch
+
+    @cached_property
+    def distinct_images(self) -> list[ImageInput]:
+        """The images of all sequences, each once."""
+        return list(dict.fromkeys(chain(*self.images)))
+
+    @cached_property
+    def feature_rows(self) -> Tensor:
+        """[tokens]: each placeholder's row in the features of `distinct_images`, laid end to end. -1 for text."""
+        rows = torch.full_like(self.tokens, -1)
+        if self.images:
+            distinct = self.distinct_images
+            starts = dict(zip(distinct, accumulate([0, *(image.placeholders for image in distinct)]), strict=False))
+            by_image = [starts[image] + torch.arange(image.placeholders) for image in chain(*self.images)]
+            rows[self.tokens == distinct[0].placeholder_id] = torch.cat(by_image)
+        return rows
+
     def spread(self, values: Column) -> Tensor:
         """Repeat each sequence's value for each of its targets. The shape [sequences] becomes [targets]."""
         values = self._checked({"given to spread": values}, len(self), "sequence").popitem()[1]
@@ -252,6 +289,7 @@ class Batch:
             raise UserError(f"select takes indices from 0 to {len(self) - 1}, as the batch has {len(self)} sequences.")
         token_ranges = _slices(self.offsets, rows)
         target_ranges = _slices(self.target_offsets, rows)
+        images = tuple(self.images[row] for row in rows.tolist()) if self.images else ()
         return Batch(
             tokens=_joined(self.tokens, token_ranges),
             mask=_joined(self.mask, token_ranges),
@@ -259,6 +297,7 @@ class Batch:
             per_target={name: _joined(column, target_ranges) for name, column in self.per_target.items()},
             per_sequence={name: column[rows] for name, column in self.per_sequence.items()},
             per_token={name: _joined(column, token_ranges) for name, column in self.per_token.items()},
+            images=images if any(images) else (),
         )
 
     def minibatches(self, episodes: int | None) -> list["Batch"]:

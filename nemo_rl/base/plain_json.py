@@ -13,6 +13,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from nemo_rl.base.image import Image, ImageInput
+
 _TAG = "\0"  # the key that marks a JSON object as an encoded Python value
 
 
@@ -45,6 +47,10 @@ def _type_and_arguments(value: Any) -> list[Any]:
             return ["tuple", *map(_encode, value)]
         case bytes():
             return ["bytes", b64encode(value).decode()]
+        case Image():  # one that is in a file is stored as its path
+            return ["image", value.digest, *value.size, value.path, _encode(None if value.path else value.data)]
+        case ImageInput():
+            return ["image input", *map(_encode, vars(value).values())]
         case Decimal() | UUID():
             return [type(value).__name__.lower(), str(value)]
         # Arrow returns pandas' subclasses for times with nanoseconds.
@@ -85,6 +91,8 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "dict": lambda *pairs: dict(pairs),
     "tuple": lambda *elements: elements,
     "bytes": b64decode,
+    "image": lambda digest, width, height, path, data: Image(digest, (width, height), path, data),
+    "image input": ImageInput,
     "decimal": Decimal,
     "uuid": UUID,
     "datetime": lambda text, zone: datetime.fromisoformat(text).astimezone(ZoneInfo(zone)),

@@ -12,9 +12,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from nemo_rl.base.image import Images
 from nemo_rl.chat import template_reasoning
 from nemo_rl.chat.answers import AnswerLocator
 from nemo_rl.chat.config import UnrenderedReasoning
+from nemo_rl.chat.images import images_of
 from nemo_rl.chat.messages import REASONING_FIELDS, Conversation
 from nemo_rl.chat.template import Template
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, WeightedSpan
@@ -38,6 +40,7 @@ class Encoded:
     ids: list[int]
     weights: list[float]  # the loss weight of each token. Empty for a prompt
     notes: list[str]  # remarks on this sequence, for the printed summary of the data
+    images: Images = ()  # those that its placeholder tokens stand for
 
 
 def encode_prompt(encoder: Encoder, conversation: Conversation, origin: str, limit: int | None = None) -> Encoded:
@@ -56,7 +59,9 @@ def encode_prompt(encoder: Encoder, conversation: Conversation, origin: str, lim
             prompt = template.render(earlier, add_generation_prompt=True)
             text = template_reasoning.join_prompt_and_answer(prompt, last["content"])
     template.check_whole(text)
-    return Encoded(encoder.encode(text, limit), weights=[], notes=_rendering_notes(encoder, conversation, text))
+    notes = _rendering_notes(encoder, conversation, text)
+    images = encoder.image_inputs(images_of(conversation.messages), origin)
+    return Encoded(encoder.encode(text, limit), weights=[], notes=notes, images=images)
 
 
 def encode_answers(

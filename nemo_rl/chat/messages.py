@@ -9,8 +9,10 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
+from nemo_rl.chat.images import take_out_images
 from nemo_rl.chat.values import as_text, decode_if_json, is_blank, without_nulls
 from nemo_rl.errors import UserError
 
@@ -74,7 +76,7 @@ def check_template_options(options: Mapping[str, Any], origin: str) -> None:
             raise UserError(f"{origin}: chat_template_kwargs.{name} must be true or false, not {value!r:.40}.")
 
 
-def read_message(given: Any, origin: str, null_filled: bool = False) -> Message:
+def read_message(given: Any, origin: str, null_filled: bool = False, image_folder: Path | None = None) -> Message:
     """Convert a message from OpenAI's, ShareGPT's or a similar form to the form that chat templates expect.
 
     Args:
@@ -82,9 +84,14 @@ def read_message(given: Any, origin: str, null_filled: bool = False) -> Message:
         origin: Where the message is from, for error messages.
         null_filled: Whether the message comes from Arrow, which gives all objects in a column the same keys, and fills
             the missing ones with null.
+        image_folder: What the relative paths of images start from. With None, no path is read.
+
+    Returns:
+        The message. Among its `images`, None stands for a part that only marks a place, which `place_images` fills.
 
     Raises:
-        UserError: The message has no known role or no content, has media, or has a loss weight that cannot be applied.
+        UserError: The message has no known role or no content, has a video or a sound, or has a loss weight that
+            cannot be applied.
     """
     given = decode_if_json(given, origin)
     # What is left in `fields`, once the known keys are popped, is passed on to the template.
@@ -109,7 +116,10 @@ def read_message(given: Any, origin: str, null_filled: bool = False) -> Message:
     if weight is not None:
         fields["weight"] = weight
 
+    content, images = take_out_images(content, origin, image_folder)
     message = {"role": role, "content": _content_as_text(content, role, origin), **fields}
+    if images:
+        message["images"] = images
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [read_call(call, origin, null_filled) for call in calls]
@@ -165,7 +175,7 @@ def _content_as_text(content: Any, role: str, origin: str) -> str:
             return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise UserError(f"{origin} has content that is not text, such as an image. Reasoning goes in reasoning_content.")
+    raise UserError(f"{origin} has content that is neither text nor an image. Reasoning goes in reasoning_content.")
 
 
 def _text_of_part(part: Any, role: str) -> str | None:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from nemo_rl.base.image import Image
+from nemo_rl.chat.images import images_of, with_parts
 from nemo_rl.chat.messages import Conversation, Message, Messages, Tools
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, escape_special_tokens
 from nemo_rl.errors import UserError, first_line
@@ -61,6 +63,8 @@ class Template:
         """Render the conversation, or other `messages` with its tools. `options` go to `apply_chat_template`."""
         if messages is None:
             messages = self.messages
+        images = images_of(messages)
+        messages = [with_parts(message, _image_part) if "images" in message else message for message in messages]
         tokenizer = self.encoder.tokenizer
         try:
             text = tokenizer.apply_chat_template(messages, self.tools, tokenize=False, **self.options, **options)
@@ -68,7 +72,20 @@ class Template:
             raise self.error(f"The chat template fails on {self.origin} ({first_line(error)}).") from error
         # A template that writes arguments with Python's repr has turned each `TOKEN_BREAK` into an escape sequence.
         printed_break = ascii(TOKEN_BREAK).strip("'")
-        return text.replace(WORD_BREAK, "").replace(printed_break, TOKEN_BREAK)
+        text = text.replace(WORD_BREAK, "").replace(printed_break, TOKEN_BREAK)
+        return self._expand_images(text, images) if images else text
+
+    def _expand_images(self, text: str, images: list[Image]) -> str:
+        """Replace the marker that the template has written for each image by that image's placeholders."""
+        processor = self.encoder.processor_for(self.origin)
+        expanded, *later_texts = text.split(processor.marker)
+        if len(later_texts) != len(images):
+            raise self.error(
+                f"The chat template writes {len(later_texts)} of the {len(images)} images of {self.origin}."
+            )
+        for image, later_text in zip(images, later_texts, strict=True):
+            expanded += processor.expansion(image, self.origin) + later_text
+        return expanded
 
     def check_whole(self, text: str, learned: Collection[int] = ()) -> None:
         """Raise `TemplateError` if the template leaves out a tool, a call or a message.
@@ -115,6 +132,10 @@ class Template:
         error = TemplateError(f"{problem} Change the row, data.system_prompt or {key}.")
         error.problem = problem
         return error
+
+
+def _image_part(image: Image) -> dict[str, Any]:
+    return {"type": "image"}
 
 
 def visible_text(message: Message) -> str:

@@ -18,12 +18,14 @@ from jinja2 import Environment, TemplateSyntaxError
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from nemo_rl.base.image import Image, Images
 from nemo_rl.chat.config import TokenizerConfig
 from nemo_rl.chat.messages import check_template_options
 from nemo_rl.chat.model_files import processor_template
 from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_prefix_length
 from nemo_rl.chat.values import map_strings
 from nemo_rl.errors import UserError, first_line, nearest
+from nemo_rl.nn.image_processor import ImageProcessor
 
 # The chat template for a model that has none. A line feed separates two turns unless whitespace already does, and a
 # prompt gets no suffix. So a prompt is what the user wrote, and is the same in SFT and GRPO.
@@ -153,11 +155,17 @@ class Encoder:
         tokenizer: From `load_tokenizer`.
         options: The run's keyword arguments for the chat template.
         section: The model's config section, from which error messages build their keys.
+        image_processor: The model's, if it takes images.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None, section: str = "policy"
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: Mapping[str, Any] | None = None,
+        section: str = "policy",
+        image_processor: ImageProcessor | None = None,
     ) -> None:
+        self.image_processor = image_processor
         self.tokenizer: Any = tokenizer
         self.options = dict(options or {})
         self.section = section
@@ -223,6 +231,19 @@ class Encoder:
         has_bos = list(ids[: len(self._bos)]) == self._bos
         bos = [] if has_bos else self._bos
         return [*bos, *ids], [default_weight] * len(bos) + weights
+
+    def image_inputs(self, images: Sequence[Image], origin: str) -> Images:
+        """Describe a sequence's images for the model. Raises `UserError` if it cannot read them."""
+        return tuple(self.processor_for(origin).image_input(image, origin) for image in images)
+
+    def processor_for(self, origin: str) -> ImageProcessor:
+        """The image processor, for a conversation that has images. Raises `UserError` if the model takes none."""
+        if self.image_processor is None:
+            raise UserError(
+                f"{origin} has an image, but the {self.section} reads only text. Set {self.section}.model_name to an "
+                "image-text model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
+        return self.image_processor
 
     def identity(self) -> str:
         """Hash all that decides how a text is encoded, for the key of the token cache."""

@@ -18,6 +18,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.image_processor import ImageProcessor, takes_images
 from nemo_rl.nn.lora import target_layers, with_adapter
 from nemo_rl.nn.reward_head import check_can_score
 from nemo_rl.nn.towers import has_towers
@@ -61,11 +62,17 @@ class ModelInfo:
             tokenizer_name = finder.find(f"{section}.tokenizer.name", settings.tokenizer.name, with_weights=False)
         tokenizer = load_tokenizer(settings.tokenizer.model_copy(update={"name": None}), tokenizer_name, section)
         tokenizer_files = source_files.tokenizer_files(tokenizer_name)
+        image_processor = None
+        if takes_images(config):
+            image_processor = ImageProcessor(name, config, settings.processor_kwargs, section)
+        elif settings.processor_kwargs or settings.train_vision_tower:
+            key = settings.key("processor_kwargs" if settings.processor_kwargs else "train_vision_tower")
+            raise UserError(f"{key} would be ignored, because {settings.model_name} takes no images. Remove it.")
         return cls(
             name=name,
             section=section,
             config=config,
-            encoder=Encoder(tokenizer, settings.tokenizer.chat_template_kwargs, section),
+            encoder=Encoder(tokenizer, settings.tokenizer.chat_template_kwargs, section, image_processor),
             generation_config=model_file(name, GENERATION_CONFIG),
             processor_files=processor_files(name) if has_towers(config) else {},
             original_files=tokenizer_files | source_files.config_files(name),

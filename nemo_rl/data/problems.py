@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.base import plain_json
+from nemo_rl.base.image import Images
 from nemo_rl.chat.conversation import encode_prompt
 from nemo_rl.chat.messages import Conversation, Messages, Tools
 from nemo_rl.chat.tokenizer import check_vocabulary
@@ -48,6 +49,7 @@ class Problem:
     conversation: Conversation | None = None  # the prompt as messages, which a multi-turn episode extends
     dataset: str | None = None  # the name of its data set, if that has one
     section: str = "data.train"  # where the config has its data set, whose reward and limits apply to it
+    images: Images = ()  # those of `tokens`
 
 
 @dataclass(frozen=True)

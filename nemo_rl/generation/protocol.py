@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_rl.base.image import Images
 from nemo_rl.errors import Diverged
 from nemo_rl.nn.sampling import Sampling
 
@@ -45,6 +46,7 @@ class Request:
     # The episode's number within the group, if further turns may follow. The engine then keeps the request's KV cache
     # until the group is released.
     episode: int | None = None
+    images: Images = ()  # those that the prompt's placeholder tokens stand for
 
 
 @dataclass(frozen=True)

@@ -228,6 +228,14 @@ class PolicyConfig(Section):
     """The tokenizer and the chat template. By default, both come with the model. See docs/reference/chat-templates.md.
     """
 
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the model's image processor, as in `policy.processor_kwargs.do_image_splitting=false`. They decide
+    how many tokens an image takes. See docs/reference/images.md.
+    """
+
+    train_vision_tower: bool = False
+    """Whether to train the vision tower and its projector too. See docs/reference/images.md#the-vision-tower."""
+
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype to compute in. `auto` means `bfloat16` on a GPU, and `float32` on a CPU. The master weights are always
     float32.

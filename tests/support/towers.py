@@ -68,15 +68,19 @@ def save_model(folder, family, seed=0):
     torch.manual_seed(seed)
     text, vision, settings = FAMILIES[family]
     config = AutoConfig.for_model(family, text_config=dict(text), vision_config=dict(vision), **settings)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    weights = dict(
-        _as_published(family, name, tensor) for name, tensor in load_file(f"{folder}/model.safetensors").items()
-    )
-    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+    save_as_published(AutoModelForImageTextToText.from_config(config), folder, family)
     tiny.tokenizer().save_pretrained(folder)
     for file, content in PROCESSOR.items():
         Path(folder, file).write_text(json.dumps(content))
     return str(folder)
+
+
+def save_as_published(model, folder, family):
+    model.save_pretrained(folder)
+    weights = dict(
+        _as_published(family, name, tensor) for name, tensor in load_file(f"{folder}/model.safetensors").items()
+    )
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
 
 
 def _as_published(family, name, tensor):

@@ -1,0 +1,91 @@
+"""Images in messages.
+
+Inside the project, a message's content is always text. It has `IMAGE_MARK` where an image stands, and the message's
+key `images` lists those images in order. Chat templates and users' code get the usual list of parts instead.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.base.image import Image
+from nemo_rl.base.image_sources import read_image
+from nemo_rl.errors import UserError
+
+IMAGE_MARK = "\ufdd3"  # Unicode reserves this code point for a program's internal use
+IMAGE_TAG = "<image>"  # marks an image's place in the text of a row that has images
+_PART_TYPES = ("image", "image_url", "input_image")
+_SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes")
+
+
+def take_out_images(content: Any, origin: str, folder: Path | None) -> tuple[Any, list[Image | None]]:
+    """Return a message's content with a mark in place of each image part, and the images that those parts carry.
+
+    A part that carries no image gives None. `folder` is as for `read_image`.
+    """
+    if not isinstance(content, list):
+        return content, []
+    parts = []
+    images: list[Image | None] = []
+    for part in content:
+        if isinstance(part, dict) and part.get("type") in _PART_TYPES:
+            carries_image = any(part.get(key) for key in _SOURCE_KEYS)
+            images.append(read_image(part, origin, folder) if carries_image else None)
+            part = {"type": "text", "text": IMAGE_MARK}
+        parts.append(part)
+    return parts, images
+
+
+def place_images(messages: list[dict[str, Any]], images: Sequence[Image], origin: str) -> list[dict[str, Any]]:
+    """Put images that were given beside the messages into them, in order.
+
+    The images go to the parts that carry none, or else to each `IMAGE_TAG`, or else before the first user's text.
+    """
+    places = images_of(messages).count(None)  # type: ignore[arg-type]
+    if images and not places:
+        messages = [_with_tags_as_places(message) for message in messages]
+        places = images_of(messages).count(None)  # type: ignore[arg-type]
+    if images and not places:
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None:
+            raise UserError(f"{origin} has images, but no message of the user to put them in.")
+        message = messages[first]
+        content = IMAGE_MARK * len(images) + message["content"]
+        messages[first] = message | {"content": content, "images": [*images, *message.get("images", ())]}
+        return messages
+    if places != len(images):
+        raise UserError(f"{origin} has {len(images)} images, but marks {places} places for them.")
+    unplaced = iter(images)
+    return [
+        message | {"images": [image or next(unplaced) for image in message["images"]]}
+        if "images" in message
+        else message
+        for message in messages
+    ]
+
+
+def _with_tags_as_places(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "assistant" or IMAGE_TAG not in message["content"]:
+        return message
+    carried = iter(message.get("images", ()))
+    images: list[Image | None] = []
+    for index, text in enumerate(message["content"].split(IMAGE_MARK)):
+        images += [next(carried)] if index else []
+        images += [None] * text.count(IMAGE_TAG)
+    return message | {"content": message["content"].replace(IMAGE_TAG, IMAGE_MARK), "images": images}
+
+
+def images_of(messages: Iterable[dict[str, Any]]) -> list[Image]:
+    """All images of some messages, in order."""
+    return [image for message in messages for image in message.get("images", ())]
+
+
+def with_parts(message: dict[str, Any], image_part: Callable[[Image], dict[str, Any]]) -> dict[str, Any]:
+    """Copy a message, with its content as a list of parts. `image_part` makes the part for an image."""
+    first_text, *later_texts = message["content"].split(IMAGE_MARK)
+    parts = [{"type": "text", "text": first_text}] if first_text else []
+    for image, text in zip(message.get("images", ()), later_texts, strict=True):
+        parts.append(image_part(image))
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {name: value for name, value in message.items() if name != "images"} | {"content": parts}
