@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nemo_rl.algorithms import advantages, losses
     from nemo_rl.api import evaluate, train
     from nemo_rl.base.section import Section
-    from nemo_rl.batch import Batch
+    from nemo_rl.batch import Batch, Prompt
     from nemo_rl.client.model import Completion, Model
     from nemo_rl.client.model_info import ModelInfo
     from nemo_rl.client.session import Session, connect
@@ -45,6 +45,7 @@ _LOCATIONS = {
     "Model": "client.model:Model",
     "Completion": "client.model:Completion",
     "Batch": "batch:Batch",
+    "Prompt": "batch:Prompt",
     "Sampling": "nn.sampling:Sampling",
     "losses": "algorithms.losses",
     "advantages": "algorithms.advantages",
@@ -77,9 +78,10 @@ _LOCATIONS = {
 
 __all__ = [
     "AsyncConfig", "Batch", "Completion", "CurriculumConfig", "Episode", "Example", "ExampleConfig", "ExampleJob",
-    "Group", "Job", "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "RewardModelConfig",
-    "RolloutConfig", "RolloutJob", "Run", "Sampling", "Section", "Session", "TeacherConfig", "UnscoredEnvConfig",
-    "UserError", "advantages", "arithmetic_rows", "connect", "evaluate", "losses", "run_python", "train",
+    "Group", "Job", "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "Prompt",
+    "RewardModelConfig", "RolloutConfig", "RolloutJob", "Run", "Sampling", "Section", "Session", "TeacherConfig",
+    "UnscoredEnvConfig", "UserError", "advantages", "arithmetic_rows", "connect", "evaluate", "losses", "run_python",
+    "train",
 ]  # fmt: skip
 
 

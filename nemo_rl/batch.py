@@ -1,6 +1,6 @@
 """`Batch`, the one type that carries token sequences and their columns from a training loop to its loss."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -34,6 +34,40 @@ class SampledTokens(Protocol):
 
     @property
     def experts(self) -> NDArray[np.int16] | None: ...
+
+
+class Prompt(list[int]):
+    """A list of token ids that also holds the images for its placeholder tokens. :meth:`Model.prompt` makes one.
+
+    It goes wherever a list of ids does. `prompt + more_ids` keeps the images, while a slice or `list(prompt)` does not.
+    """
+
+    def __init__(self, ids: Iterable[int] = (), images: Images = ()) -> None:
+        super().__init__(ids)
+        self.images = images
+
+    def __add__(self, other: Iterable[int]) -> "Prompt":  # type: ignore[override]
+        return Prompt([*self, *other], self.images + images_in(other))
+
+    def __radd__(self, other: Iterable[int]) -> "Prompt":
+        return Prompt(other, images_in(other)) + self
+
+    def __iadd__(self, other: Iterable[int]) -> "Prompt":  # type: ignore[override]
+        return self + other
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.images == images_in(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def copy(self) -> "Prompt":
+        return Prompt(self, self.images)
+
+
+def images_in(tokens: object) -> Images:
+    """The images of a `Prompt`. Any other list of ids has none."""
+    return tokens.images if isinstance(tokens, Prompt) else ()
 
 
 @dataclass(frozen=True)
@@ -71,7 +105,7 @@ class Batch:
         """Make a batch from lists of token ids.
 
         Args:
-            tokens: The token ids of each sequence.
+            tokens: The token ids of each sequence. One that begins with images is a :class:`Prompt` plus further ids.
             masks: For each sequence, a list with 1 at each target and 0 elsewhere. Do not shift the masks. The first
                 token of a sequence is never a target, whatever its mask says, because nothing predicts it.
 
@@ -79,7 +113,8 @@ class Batch:
             UserError: If an id is not an integer, a mask differs in length from its sequence, or a mask has values
                 other than 0 and 1.
         """
-        id_rows = [token_ids(sequence, f"Sequence {index}") for index, sequence in enumerate(_rows(tokens, "tokens"))]
+        tokens = _rows(tokens, "tokens")
+        id_rows = [token_ids(sequence, f"Sequence {index}") for index, sequence in enumerate(tokens)]
         mask_rows = [_mask(mask, index) for index, mask in enumerate(_rows(masks, "masks"))]
         if len(id_rows) != len(mask_rows):
             raise UserError(f"There are {len(id_rows)} sequences and {len(mask_rows)} masks. Give a mask for each.")
@@ -93,7 +128,7 @@ class Batch:
         all_ids = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *id_rows]))
         is_target = torch.from_numpy(np.concatenate([np.empty(0, bool), *mask_rows]))
         is_target[offsets[offsets < len(is_target)]] = False
-        return cls(all_ids, is_target, offsets)
+        return cls(all_ids, is_target, offsets).with_images([images_in(sequence) for sequence in tokens])
 
     @classmethod
     def from_completions(cls, prompts: Sequence[Sequence[int]], groups: Sequence[Sequence[SampledTokens]]) -> Self:
@@ -118,7 +153,7 @@ class Batch:
                         f"from_completions takes what Model.sample returns, not {completion!r:.80}. For lists of ids, "
                         "use Batch.from_sequences."
                     )
-                sequences.append([*prompt, *completion.tokens])
+                sequences.append(Prompt([*prompt, *completion.tokens], images_in(prompt)))
                 masks.append([0] * len(prompt) + [1] * len(completion.tokens))
                 completions.append(completion)
         logprobs = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])

@@ -81,6 +81,14 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """The folder of a tiny image-text model with its processor, by family."""
+    from tests.support import vision
+
+    return cache(lambda family="llava": vision.save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def tool_folder(tmp_path_factory):
     """The folder of the model that calls tools, by chat template."""
     from tests.support import tool_model

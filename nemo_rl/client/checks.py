@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_rl.base.image import ImageInput, Images
 from nemo_rl.base.signatures import signature_mismatch
-from nemo_rl.batch import LOSS_WEIGHT, Batch, token_ids, with_weights
+from nemo_rl.batch import LOSS_WEIGHT, Batch, images_in, token_ids, with_weights
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
@@ -24,6 +25,7 @@ from nemo_rl.runtime.layout import ClusterLayout
 
 _TOP_OUTPUTS = ("top_ids", "top_logprobs")
 _OUTPUTS_UNDER_A_CUT = ("logprobs", "entropy")  # the outputs that are available with top-k or top-p sampling
+_KEEP_PROMPT = "Make it with Model.prompt, keep that whole, and append to it with +."
 
 
 def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
@@ -33,6 +35,7 @@ def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
     if (position := _first_outside_vocabulary(batch.tokens, info)) is not None:
         sequence = int((batch.offsets <= position).sum()) - 1
         raise _outside_vocabulary(f"Sequence {sequence}", int(batch.tokens[position]), info)
+    _check_images(batch.tokens.numpy(), batch.distinct_images, "A sequence", info)
     limits = {
         config.key("max_total_sequence_length"): config.max_total_sequence_length,
         "the model's number of positions": info.max_positions,
@@ -62,9 +65,16 @@ def output_spec(
     names = _output_names(outputs, config)
     if not names:
         raise UserError('outputs is empty. Name at least one, such as ["logprobs"].')
+    is_of_samples = sampling is not None or "generation_logprobs" in batch.per_target
     sampling = Sampling() if sampling is None else sampling
     if not isinstance(sampling, Sampling):
         raise UserError(f"sampling takes a nemo_rl.Sampling(temperature, top_k, top_p), not {sampling!r:.80}.")
+    if is_of_samples and info.placeholder_ids:
+        sampling = replace(sampling, banned=info.placeholder_ids)
+        if np.isin(batch.tokens[batch.mask], sampling.banned).any():
+            raise UserError(
+                f"The placeholder tokens {list(sampling.banned)} are never sampled, so none can be a target."
+            )
     for name in names:
         if sampling.has_top_k_or_top_p and name not in _OUTPUTS_UNDER_A_CUT:
             raise UserError(f"The output {name} is not available under top_k or top_p. Give a temperature alone.")
@@ -113,8 +123,8 @@ def with_checked_weights(batch: Batch, reduction: Any) -> Batch:
     return with_weights(batch, weights.detach().cpu().float())
 
 
-def checked_prompts(prompts: Any, info: ModelInfo, max_length: int) -> list[NDArray[np.int32]]:
-    """The prompts as arrays. Raises unless each is a list of ids that leaves room for a completion."""
+def checked_prompts(prompts: Any, info: ModelInfo, max_length: int) -> list[tuple[NDArray[np.int32], Images]]:
+    """Each prompt as an array, with its images. Raises unless each is a list of ids that leaves room to sample."""
     if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
         raise UserError(f"prompts takes a list with a list of token ids for each prompt, not {prompts!r:.80}.")
     arrays = []
@@ -137,7 +147,11 @@ def checked_prompts(prompts: Any, info: ModelInfo, max_length: int) -> list[NDAr
                 f"Prompt {index} has {len(ids)} tokens, which leaves no room in a sequence of at most {max_length}. "
                 f"Shorten it{remedy}."
             )
-        arrays.append(ids.astype(np.int32))
+        images = images_in(prompt)
+        _check_images(ids, images, f"Prompt {index}", info)
+        if images and (ids == images[0].placeholder_id).sum() != sum(image.placeholders for image in images):
+            raise UserError(f"Prompt {index} has other placeholder tokens than its images take. {_KEEP_PROMPT}")
+        arrays.append((ids.astype(np.int32), images))
     return arrays
 
 
@@ -182,6 +196,21 @@ def as_path(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise UserError(f"Give the path of a folder, not {folder!r:.80}.")
     return Path(folder).expanduser().resolve()
+
+
+def _check_images(ids: NDArray[np.int64], images: Sequence[ImageInput], what: str, info: ModelInfo) -> None:
+    """Refuse placeholders that have lost their images, and images that another model's processor has laid out."""
+    processor = info.encoder.image_processor
+    if processor and not images:
+        is_placeholder = ids == processor.placeholder_id
+        if (is_placeholder[1:] & is_placeholder[:-1]).any():
+            raise UserError(f"{what} has an image's placeholder tokens, but no image. {_KEEP_PROMPT}")
+    for image in images:
+        if info.encoder.image_inputs([image.image], what) != (image,):
+            raise UserError(
+                f"{what} has an image that the {info.section}'s processor turns into other tokens. Make the prompt "
+                "with this model's `prompt`, or give both models the same processor_kwargs."
+            )
 
 
 def _output_names(outputs: Any, config: PolicyConfig) -> tuple[str, ...]:

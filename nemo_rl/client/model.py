@@ -5,25 +5,27 @@ policy driver (`policy/driver.py`) or the sampler (`generation/sampler.py`).
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from nemo_rl.batch import Batch, Column, Loss, Reduction, with_weights
+from nemo_rl.batch import Batch, Column, Loss, Prompt, Reduction, with_weights
 from nemo_rl.client import checks, coupled_losses, saving
 from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, SamplingPolicyConfig
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.client.pool import WorkerPool
+from nemo_rl.client.prompts import make_prompt
 from nemo_rl.data.converter import MAX_EPISODE_TOKENS
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import EngineSpec, engine_spec
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.generation.protocol import Request, StopReason, Stops
+from nemo_rl.generation.protocol import Request, StopReason
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.config import PolicyConfig
@@ -96,6 +98,24 @@ class Model:
         """The size of the model's vocabulary. Valid token ids go from 0 to `vocab_size - 1`."""
         return self.info.vocab_size
 
+    def prompt(self, messages: str | Sequence[Mapping[str, Any]], images: Any = None) -> Prompt:
+        """Tokenise a conversation with the chat template, as a prompt that may have images.
+
+        Args:
+            messages: A list of messages, or the text of one message of the user. A message's content may be a list of
+                parts with images, as in a row of data.
+            images: An image or a list of images, each a PIL image, a path, a data URL or bytes. They go to the parts
+                `{"type": "image"}`, or else to each `<image>` in the text, or else before the user's first text.
+
+        Returns:
+            The token ids, with the images. Give it to :meth:`sample` and :meth:`Batch.from_completions`, or add an
+            answer's ids with `+` for :meth:`Batch.from_sequences`.
+
+        Raises:
+            UserError: If an image cannot be read, or the model takes none.
+        """
+        return make_prompt(self.info.encoder, messages, images)
+
     def sample(
         self,
         prompts: Sequence[Sequence[int]],
@@ -118,7 +138,7 @@ class Model:
         unset, the limit is the model's number of positions or 32,768, whichever is lower.
 
         Args:
-            prompts: A list of token ids for each prompt.
+            prompts: A list of token ids for each prompt. :meth:`prompt` makes one that has images.
             n: The number of completions to sample for each prompt.
             max_new_tokens: The maximum length of a completion. It is 256 if the config does not set it either.
             temperature: The sampling temperature. 0 means greedy decoding, and reports the logprobs of temperature 1.
@@ -160,9 +180,11 @@ class Model:
         else:
             key = (_SAMPLE_STREAM + 1, seed)
         requests = []
-        for prompt, group_seed in zip(prompt_ids, group_seeds(key, len(prompt_ids)), strict=True):
+        for (prompt, images), group_seed in zip(prompt_ids, group_seeds(key, len(prompt_ids)), strict=True):
             limit = min(max_new_tokens, engine.max_length - len(prompt))
-            requests += [Request(prompt, sampling, limit, group_seed, index, tuple(stop)) for index in range(n)]
+            requests += [
+                Request(prompt, sampling, limit, group_seed, index, tuple(stop), images=images) for index in range(n)
+            ]
         sampler = self.sampler()
         with self._pool.timer("generation"):
             sampled = sampler.sample_all(requests)
@@ -200,7 +222,8 @@ class Model:
             outputs: The names of the outputs to compute.
             sampling: The distribution that the outputs describe. The default is the model's distribution at
                 temperature 1. To reproduce the logprobs of :meth:`sample`, pass the settings that you sampled with.
-                With top-k or top-p, only `logprobs` and `entropy` are available.
+                With top-k or top-p, only `logprobs` and `entropy` are available. If you give it, or if the batch is
+                of sampled completions, an image-text model's placeholder tokens get no probability, as in sampling.
             reference: Whether to use the weights that the model started with. Without LoRA, the first call with
                 `reference=True` loads a second copy of the model.
             top: The number of tokens in `top_ids` and `top_logprobs`.
@@ -380,7 +403,9 @@ class Model:
 
     def sampler(self) -> Sampler:
         """Not public. The sampler behind `sample`, with the newest weights, for a job's rollouts."""
-        return self._pool.sampler(self.name, self.driver.revision, self.weights_version())
+        sampler = self._pool.sampler(self.name, self.driver.revision, self.weights_version())
+        self.driver.sampled_features = sampler.features
+        return sampler
 
     def _generation_config(self) -> GenerationConfig:
         if not isinstance(self.config, SamplingPolicyConfig):
@@ -401,13 +426,15 @@ class Model:
             self.info.name,
             self.info.config,
             self.config.precision,
-            stops=Stops(self.info.stop_ids(settings), settings.stop_strings or [], self.tokenizer),
+            stops=self.info.stops(settings),
             max_length=min(filter(None, limits)),
             with_experts=self.config.router_replay.enabled,
             has_policy=True,
             adapter=self.config.lora,
             section=self.name,
             fused_kernels=self.config.fused_kernels,
+            image_processor=self.info.encoder.image_processor,
+            trains_tower=self.config.train_vision_tower,
         )
 
 

@@ -16,12 +16,12 @@ from nemo_rl.checkpoint.lineage import LINEAGE_FILE, Lineage, read_lineage
 from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.generation.protocol import Stops
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.nn.image_processor import ImageProcessor, takes_images
+from nemo_rl.nn.image_processor import ImageProcessor, placeholder_ids, takes_images
 from nemo_rl.nn.lora import target_layers, with_adapter
 from nemo_rl.nn.reward_head import check_can_score
-from nemo_rl.nn.towers import has_towers
+from nemo_rl.nn.towers import has_towers, unfreeze_vision_tower
 from nemo_rl.policy.config import PolicyConfig
 
 
@@ -101,13 +101,19 @@ class ModelInfo:
         settings = generation_settings(self.generation_config, self.config)
         return frozenset(end_ids(self.encoder.turn_ends, self.tokenizer, settings))
 
-    def stop_ids(self, generation: GenerationConfig) -> frozenset[int]:
-        """The tokens at which sampling stops: those that end a turn, and the config's `stop_token_ids`."""
+    @property
+    def placeholder_ids(self) -> tuple[int, ...]:
+        """The tokens that stand for images, which are never sampled. A text model has none."""
+        return placeholder_ids(self.config)
+
+    def stops(self, generation: GenerationConfig) -> Stops:
+        """Where sampling stops: at the end of a turn, and at the config's `stop_token_ids` and `stop_strings`."""
         if max(generation.stop_token_ids or [0]) >= self.vocab_size:
             raise UserError(
                 f"{self.section}.generation.stop_token_ids must be below the vocabulary size, {self.vocab_size}."
             )
-        return self.end_ids.union(generation.stop_token_ids or [])
+        stop_ids = self.end_ids.union(generation.stop_token_ids or [])
+        return Stops(stop_ids, generation.stop_strings or [], self.tokenizer, banned=self.placeholder_ids)
 
     def write_files(self, folder: Path) -> None:
         """Write everything but the weights into `folder`, a checkpoint's subfolder for model files."""
@@ -122,8 +128,10 @@ class ModelInfo:
         source_files.write_files(self.original_files, folder / source_files.SOURCE_FILES)
         (folder / LINEAGE_FILE).write_text(self.lineage.model_dump_json(), "utf-8")
 
-    def count_trained_weights(self, lora: LoRAConfig) -> int:
-        model = pretrained.meta_model(self.config)
-        if lora.enabled:
-            model = with_adapter(model, lora)
+    def count_trained_weights(self, settings: PolicyConfig) -> int:
+        model = pretrained.meta_model(self.config, whole=settings.train_vision_tower)
+        if settings.train_vision_tower:
+            unfreeze_vision_tower(model)
+        if settings.lora.enabled:
+            model = with_adapter(model, settings.lora)
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -19,6 +19,7 @@ from nemo_rl.generation.protocol import Engine, InFlight, Stops
 from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.image_processor import ImageProcessor
 from nemo_rl.nn.sampling import Sampling
 
 REPLICA_NAME = "NEMO_RL_REPLICA"  # an environment variable that tells the replicas of a run apart
@@ -90,6 +91,8 @@ def engine_spec(
     section: str = "policy",
     is_asynchronous: bool = False,
     fused_kernels: bool = True,
+    image_processor: ImageProcessor | None = None,
+    trains_tower: bool = False,
 ) -> EngineSpec:
     """Choose the engine for a model, and check that it can take these settings. Nothing is started.
 
@@ -108,6 +111,8 @@ def engine_spec(
         section: The model's config section, from which messages name their keys.
         is_asynchronous: The engines generate while the policy trains.
         fused_kernels: The model's setting of that name. Without it, the transformers engine runs only plain torch.
+        image_processor: The model's, if requests may have images.
+        trains_tower: Refits change the vision tower too.
 
     Raises:
         UserError: If the engine is not installed, or cannot take a setting.
@@ -120,6 +125,8 @@ def engine_spec(
         "in_flight": in_flight,
         "adapter": adapter,
         "section": section,
+        "image_processor": image_processor,
+        "trains_tower": trains_tower,
     }
     backend = _choose_backend(config, on_gpus, section)
     check_keys(config, backend, section)

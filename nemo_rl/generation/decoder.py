@@ -92,10 +92,15 @@ def fault_of(model: Any, logits: Callable[[], Tensor], sequences: Sequence[Seque
     """
     inputs = [torch.tensor([sequence], device=model.device) for sequence in sequences]
     plain_logits = torch.cat([model(ids, use_cache=False).logits[:, -1] for ids in inputs])
-    expected = plain_logits.float().log_softmax(-1)
     try:
-        actual = logits().float().log_softmax(-1)
+        actual_logits = logits()
     except Exception as failure:  # each kind of cache raises different errors, and so do compilers
         return first_line(failure)
-    error = ((actual - expected).norm() / expected.norm()).item()
-    return None if error <= TOLERANCE[model.dtype] else f"its logprobs differ by a relative {error:.1e}"
+    return difference(actual_logits, plain_logits, model.dtype)
+
+
+def difference(logits: Tensor, plain_logits: Tensor, dtype: torch.dtype) -> str | None:
+    """One line on how far the two are apart as logprobs, or None if rounding in `dtype` explains it."""
+    expected = plain_logits.float().log_softmax(-1)
+    error = ((logits.float().log_softmax(-1) - expected).norm() / expected.norm()).item()
+    return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"

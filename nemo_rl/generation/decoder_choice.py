@@ -13,6 +13,7 @@ from nemo_rl.generation.paged.cpu_step import CpuRecorder
 from nemo_rl.generation.paged.cuda_step import CudaRecorder
 from nemo_rl.generation.paged.decoder import PagedDecoder
 from nemo_rl.generation.paged.model import covers
+from nemo_rl.generation.prompt_images import PromptImages
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.kernels.native import products
@@ -26,7 +27,12 @@ def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def choose_decoder(
-    model: Any, factors: Mapping[str, Tensor], adapter: LoRAConfig | None, with_experts: bool, is_fused: bool
+    model: Any,
+    factors: Mapping[str, Tensor],
+    adapter: LoRAConfig | None,
+    with_experts: bool,
+    is_fused: bool,
+    images: PromptImages | None = None,
 ) -> Decoder[Any]:
     """The paged decoder if it covers the model and passes its check, and otherwise the general one.
 
@@ -38,10 +44,10 @@ def choose_decoder(
         use_cpu_layers(model, native=is_fused)
     if is_fused and covers(model):
         recorder = CudaRecorder(model.device) if is_on_gpu else CpuRecorder()
-        paged = PagedDecoder(model, recorder, factors, lora_scale=adapter.scale if adapter else 1.0)
+        paged = PagedDecoder(model, recorder, factors, lora_scale=adapter.scale if adapter else 1.0, images=images)
         if _passes(paged.fault()):
             return paged
-    return GeneralDecoder(model, with_experts)
+    return GeneralDecoder(model, with_experts, images)
 
 
 def _passes(fault: str | None) -> bool:

@@ -7,6 +7,7 @@ tests these on a few tokens. `decoder.py` documents its methods.
 import inspect
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_rl.compat import transformers_cache
 from nemo_rl.generation.decoder import FORWARD_OVERHEAD_TOKENS, fault_of
+from nemo_rl.generation.prompt_images import FIRST_IMAGE_TOKEN, PromptImages
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.experts import group_experts, record_choices
 
@@ -57,8 +59,9 @@ class PaddedState:
 class GeneralDecoder:
     """A `Decoder`. With `with_experts`, states also record the experts that each token was routed to."""
 
-    def __init__(self, model: Any, with_experts: bool = False) -> None:
+    def __init__(self, model: Any, with_experts: bool = False, images: PromptImages | None = None) -> None:
         self._model = model
+        self._images = images
         group_experts(model)
         self._latest_experts = record_choices(model) if with_experts else None
         self._forward_parameters = inspect.signature(model.forward).parameters
@@ -204,7 +207,8 @@ class GeneralDecoder:
         if self._uses_cache:
             inputs["cache"] = cache
 
-        output = self._model(**inputs)
+        with self._images.feeding(tokens, uncached) if self._images else nullcontext({}) as image_inputs:
+            output = self._model(**inputs | image_inputs)
         cache = output.get("cache") if self._uses_cache else None
         transformers_cache.grow_in_place(cache)
         experts = None
@@ -244,4 +248,6 @@ def _best_prefix_width(tokens: Tensor) -> tuple[int, int]:
     # For each column: how many rows equal the row before them up to and including that column.
     duplicates = (sorted_rows[1:] == sorted_rows[:-1]).cummin(1).values.sum(0)
     savings = torch.cat([duplicates.new_zeros(1), duplicates[:-1]]) * torch.arange(tokens.shape[1])  # by width
+    # An image's tokens may attend to its later ones, so no prefix ends inside an image.
+    savings[((tokens >= FIRST_IMAGE_TOKEN) & (tokens % FIRST_IMAGE_TOKEN > 0)).any(0)] = 0
     return int(savings.argmax()), int(savings.max())

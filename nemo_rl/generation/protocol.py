@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nemo_rl.base.image import Images
 from nemo_rl.errors import Diverged
+from nemo_rl.nn.feature_cache import Features
 from nemo_rl.nn.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ class Completion:
     # the prompt and all sampled tokens but the last.
     experts: NDArray[np.int16] | None = None
     text: str | None = None  # the decoded tokens, or None if the engine has not decoded them
+    # What the engine's vision tower has computed for the prompt, for training to reuse. The sampler takes it out.
+    features: tuple[Features, ...] = ()
 
 
 class Engine(Protocol):
@@ -102,13 +105,14 @@ def _no_text(tokens: list[int]) -> None:
 
 @dataclass(frozen=True)
 class Stops:
-    """The stop tokens and stop strings that end every completion of an engine."""
+    """The stop tokens and stop strings that end every completion of an engine, and the tokens that none may have."""
 
     ids: frozenset[int]
     strings: Sequence[str]
     tokenizer: "PreTrainedTokenizerBase"
     # Fills in `Completion.text`. The engines decode, so that the driver does not have to.
     text_of: Callable[[list[int]], str | None] = field(default=_no_text)
+    banned: tuple[int, ...] = ()  # the ids that are never sampled: an image-text model's placeholders
 
     def reason(self, tokens: list[int], extra_strings: Sequence[str] = ()) -> StopReason | None:
         """Why the last of `tokens` ends the completion, or None if it does not."""

@@ -13,14 +13,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 from nemo_rl.errors import WorkerLost
 from nemo_rl.generation.protocol import Completion, InFlight, Request
+from nemo_rl.nn.feature_cache import FeatureCache
 from nemo_rl.runtime.protocol import WorkerGroup
 
+# The driver holds this many bytes of images' features between sampling and training. The policy computes others again.
+FEATURE_BYTES = 2**27
 _POLL_SECONDS = 0.01  # how often `sample_all` checks whether the engines have released its groups
 
 
@@ -96,6 +99,7 @@ class Sampler:
     ) -> None:
         self.engines = engines
         self.router = Router(engines.size // replica_size)
+        self.features = FeatureCache(FEATURE_BYTES)  # of sampled images, until the policy's driver takes them
         self._replica_size = replica_size
         self._recover = recover
         self._in_flight = in_flight
@@ -352,8 +356,10 @@ class Sampler:
             return
         for request_id in sorted(completions.keys() & self._pending.keys()):  # an error may have ended the others
             answer = self._remove(request_id, index)
+            for features in completions[request_id].features:
+                self.features.add(features)
             if not answer.done():
-                answer.set_result(completions[request_id])
+                answer.set_result(replace(completions[request_id], features=()))
 
     def _remove(self, request_id: int, index: int) -> asyncio.Future[Completion]:
         pending = self._pending.pop(request_id)

@@ -18,6 +18,8 @@ from torch.nn.functional import linear
 from nemo_rl.generation.decoder import DecoderState
 from nemo_rl.generation.decoder_choice import choose_decoder, has_native_kernels
 from nemo_rl.generation.drawing import draw_in_torch, draw_natively, likeliest
+from nemo_rl.generation.image_check import check_images
+from nemo_rl.generation.prompt_images import PromptImages
 from nemo_rl.generation.protocol import (
     STEPS_PER_CALL,
     Completion,
@@ -31,8 +33,10 @@ from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.feature_cache import Features
+from nemo_rl.nn.image_processor import ImageProcessor
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.sampling import Sampling, ban
 
 type _Group = dict[int, Request]  # by request id: requests with the same seed, prompt and sampling settings
 
@@ -46,6 +50,7 @@ class _Sequence:
     random: np.random.Generator
     row: int = 0  # its row in the batch's `DecoderState`; sequences with the same tokens so far share a row
     is_stale: bool = False  # whether older weights have computed part of its KV cache
+    features: tuple[Features, ...] = ()  # of its prompt's images; one of the sequences with that prompt has them
 
 
 @dataclass
@@ -81,6 +86,8 @@ class TransformersEngine:
         adapter: LoRAConfig | None = None,
         section: str = "policy",
         fused_kernels: bool = True,
+        image_processor: ImageProcessor | None = None,
+        trains_tower: bool = False,
     ) -> None:
         self._stops = stops
         self._batch_size = batch_size
@@ -90,13 +97,15 @@ class TransformersEngine:
         self.device = local_device()
         dtype = compute_dtype(precision, self.device)
         offer_recurrent_kernels(self.device, dtype)
-        self.model: Any = pretrained.load_model(model_name, dtype, section=section)
+        self.model: Any = pretrained.load_model(model_name, dtype, whole=trains_tower, section=section)
         self.model.to(self.device).requires_grad_(False)
         self._factors = _attach_adapter(self.model, adapter, section) if adapter else {}
         # On a CPU, the fused kernels are the native ones.
         is_native = fused_kernels and has_native_kernels(self.device, dtype)
         is_fused = fused_kernels if self.device.type == "cuda" else is_native
-        self._decoder = choose_decoder(self.model, self._factors, adapter, with_experts, is_fused)
+        self._images = PromptImages(self.model, image_processor) if image_processor else None
+        self._has_checked_images = False
+        self._decoder = choose_decoder(self.model, self._factors, adapter, with_experts, is_fused, self._images)
         self._draw = draw_natively if is_native else draw_in_torch
         self._turn_cache = TurnCache(self._decoder, self.device)
 
@@ -108,7 +117,7 @@ class TransformersEngine:
     @torch.no_grad()
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         self._refit.check_not_refitting()
-        self._waiting.extend(_sorted_groups(requests))
+        self._waiting.extend(_sorted_groups(self._with_image_tokens(requests)))
         finished: dict[int, Completion] = {}
         for _ in range(STEPS_PER_CALL):
             for batch in self._running:
@@ -162,6 +171,8 @@ class TransformersEngine:
     @torch.no_grad()
     def finish_refit(self, policy_version: int) -> None:
         self._refit.finish(policy_version)
+        if self._images:
+            self._images.notice_changed_weights()
         for batch in self._running:
             if self._in_flight == "recompute":
                 rows = sorted({sequence.row for sequence in batch.sequences})
@@ -171,6 +182,14 @@ class TransformersEngine:
             else:
                 for sequence in batch.sequences:
                     sequence.is_stale = True
+
+    def _with_image_tokens(self, requests: Mapping[int, Request]) -> Mapping[int, Request]:
+        if self._images is None:
+            return requests
+        if not self._has_checked_images and any(request.images for request in requests.values()):
+            check_images(self.model, self._decoder, self._images)
+            self._has_checked_images = True
+        return {request_id: self._images.with_image_tokens(request) for request_id, request in requests.items()}
 
     def _release_cache_if_idle(self) -> None:
         """Leave the cache's memory to the policy, which may train next."""
@@ -210,6 +229,11 @@ class TransformersEngine:
         for sequences in sequences_by_prompt:
             requests_by_prompt.append([sequence.completion.request for sequence in sequences])
 
+        for first, *_ in sequences_by_prompt:
+            request = first.completion.request
+            if self._images and not request.sampling.is_greedy:  # greedy answers are for validation
+                first.features = tuple(map(self._images.encode, request.images))
+
         for prompt_indices, state in self._turn_cache.prefill(requests_by_prompt):
             batch = _RunningBatch(_first(requests).sampling, [], state)
             for row, prompt_index in enumerate(prompt_indices):
@@ -243,6 +267,7 @@ class TransformersEngine:
     def _draw_tokens(self, batch: _RunningBatch) -> dict[int, Completion]:
         """Add a token to each sequence. Returns the completions that this finishes, which leave the batch."""
         rows = [sequence.row for sequence in batch.sequences]
+        ban(batch.state.logits, self._stops.banned)
         logits = batch.sampling.apply(batch.state.logits)  # [rows, vocabulary]
         if batch.sampling.is_greedy:
             tokens, logprobs = likeliest(logits, rows)
@@ -255,7 +280,9 @@ class TransformersEngine:
             completion = sequence.completion.add(token, logprob, self._refit.version, self._stops, self._section)
             if completion is None:
                 continue
-            finished[sequence.request_id] = replace(completion, experts=batch.state.experts_of(sequence.row))
+            finished[sequence.request_id] = replace(
+                completion, experts=batch.state.experts_of(sequence.row), features=sequence.features
+            )
             if not sequence.is_stale:
                 cacheable.append((sequence.completion.request, sequence.row))
         self._turn_cache.keep(batch.state, cacheable)
@@ -271,7 +298,7 @@ def _sorted_groups(requests: Mapping[int, Request]) -> list[_Group]:
     """Group the requests, and sort the groups by their prompts' length and tokens, so that batches pad little."""
     groups: dict[tuple[int, bytes, Sampling, int], _Group] = {}
     for request_id, request in requests.items():
-        prompt_bytes = request.prompt.astype(">i4").tobytes()  # big-endian bytes sort as the tokens do
+        prompt_bytes = request.prompt.astype(">i8").tobytes()  # big-endian bytes sort as the tokens do
         key = (len(request.prompt), prompt_bytes, request.sampling, request.seed)
         groups.setdefault(key, {})[request_id] = request
     return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]

@@ -9,7 +9,7 @@ call of a native kernel (see `kernels/native`). Everywhere else, this file compu
 `scaled_dot_product_attention` (SDPA).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import product
 
@@ -21,7 +21,7 @@ from nemo_rl.nn import flash
 from nemo_rl.nn.collectives import RankGroup, all_gather
 from nemo_rl.nn.kernels import check
 from nemo_rl.nn.kernels.native import attention as native_attention
-from nemo_rl.packing.segments import Segments
+from nemo_rl.packing.segments import ImageBlock, Segments
 
 # Where SDPA needs a mask, it takes this many queries at a time, so that no mask grows quadratically.
 QUERY_BLOCK = 512
@@ -39,6 +39,7 @@ def attend(
     context: RankGroup = None,
     sinks: Tensor | None = None,
     fused: bool = False,
+    image_blocks: Sequence[ImageBlock] = (),
 ) -> Tensor:
     """Let each row attend to itself and to the earlier tokens of its sequence.
 
@@ -53,6 +54,7 @@ def attend(
         context: The context-parallel group, whose other ranks hold the microbatch's other rows.
         sinks: [heads]. The score of one extra key, which every row sees and whose value is zero.
         fused: Whether the fused kernels are in use. On a CPU, the native kernel is one of them.
+        image_blocks: Runs of rows that also attend to the later rows of their run.
 
     Returns:
         [rows, heads, value dim].
@@ -60,19 +62,53 @@ def attend(
     if context is not None:
         keys_and_values = all_gather(torch.cat([key, value], -1), context)
         key, value = keys_and_values.split([key.shape[-1], value.shape[-1]], -1)
+    scale = scale or query.shape[-1] ** -0.5
+    by_image = _attend_within_images(query, key, value, image_blocks, scale, window, soft_cap, sinks)
     if segments.key_rows is not None:  # repeat each shared prefix for every segment that continues it
         key = key.index_select(0, segments.key_rows)
         value = value.index_select(0, segments.key_rows)
     if window is not None and window >= max(segments.key_lengths):
         window = None
-    scale = scale or query.shape[-1] ** -0.5
 
     kernel: Callable[..., Tensor] = sdpa_attention
     if flash.supports(query, value, soft_cap, has_sinks=sinks is not None):
         kernel = flash.flash_attention
     elif fused and native_attention.supports(query, value, soft_cap, has_sinks=sinks is not None):
         kernel = native_attention.attention
-    return kernel(query, key, value, sinks, segments, scale=scale, window=window, soft_cap=soft_cap)
+    output = kernel(query, key, value, sinks, segments, scale=scale, window=window, soft_cap=soft_cap)
+    if not image_blocks:
+        return output
+    return output.index_copy(0, torch.cat([block.queries for block in image_blocks]), torch.cat(by_image))
+
+
+def _attend_within_images(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: Sequence[ImageBlock],
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> list[Tensor]:
+    """The outputs of each block's rows, which see all keys up to the block's end. A window hides only earlier keys."""
+    if not blocks:
+        return []
+    query_rows = [block.queries for block in blocks]
+    key_rows = [block.keys for block in blocks]
+    queries = _split_segments(query[torch.cat(query_rows)], list(map(len, query_rows)))
+    keys, values = (
+        _split_segments(_repeat_heads(states[torch.cat(key_rows)], query.shape[1]), list(map(len, key_rows)))
+        for states in (key, value)
+    )
+    outputs = []
+    for block, q, k, v in zip(blocks, queries, keys, values, strict=True):
+        mask = q.new_zeros(len(block.queries), len(block.keys))
+        if window is not None:
+            distances = block.positions[:, None] - torch.arange(len(block.keys), device=q.device)
+            mask.masked_fill_(distances >= window, -torch.inf)
+        outputs.append(_masked_attention(q, k, v, mask, scale, soft_cap, sinks)[0].transpose(0, 1))
+    return outputs
 
 
 def attention_fault(device: torch.device, head_dim: int = 128, sinks: bool = False, native: bool = False) -> str | None:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from nemo_rl.nn.collectives import RankGroup, reduce_from_group
 from nemo_rl.nn.kernels.plain import entropy
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
-from nemo_rl.nn.sampling import Sampling
+from nemo_rl.nn.sampling import Sampling, ban
 
 NAMES = (
     "logprobs",  # [targets]: the logprob of the target's token
@@ -61,6 +61,7 @@ class OutputSpec:
             kernels: Computes the log-softmax.
             first_id: Where this rank's part of the vocabulary begins.
         """
+        ban(logits, self.sampling.banned, first_id)
         softmax: _Softmax | _TruncatedSoftmax
         if self.sampling.has_top_k_or_top_p:
             logits = self.sampling.apply_temperature(logits)

@@ -1,13 +1,16 @@
 """The distribution that tokens are sampled from. Engines and the trainer share it, so that their logprobs agree."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
 from nemo_rl.errors import UserError
+
+# The logit of a token that is never sampled. It is finite, so that probability times logprob is 0 and not NaN.
+_BANNED_LOGIT = -1e30
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Sampling:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    # Not public. The ids that the engines never sample, which `Model` fills in for a pass.
+    banned: tuple[int, ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not (_is_number(self.temperature, Real) and 0 <= self.temperature < math.inf):
@@ -73,6 +78,16 @@ class Sampling:
             last_kept = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
             logits = logits.masked_fill(logits < ranked.gather(-1, last_kept), -torch.inf)
         return logits
+
+
+def ban(logits: Tensor, ids: tuple[int, ...], first_id: int = 0) -> None:
+    """Give tokens the probability 0, in place. `logits` is [rows, vocabulary], or the columns from `first_id` on.
+
+    Autograd is not told. It needs no telling, because a logit of probability 0 gets no gradient from a softmax.
+    """
+    for token in ids:
+        if 0 <= token - first_id < logits.shape[1]:
+            logits.data[:, token - first_id] = _BANNED_LOGIT
 
 
 def _is_number(value: object, kind: type) -> bool:

@@ -1,7 +1,7 @@
 """The towers of a multimodal model: its vision and audio encoders, and their projectors.
 
-Text never reaches them, so training freezes them. LoRA, FP8 and refits (weight updates of the generation engines)
-leave them out.
+They are frozen, unless `train_vision_tower` is on. LoRA and FP8 leave them out. Images go through a separate copy of
+the vision weights (`vision_tower.py`), so the towers inside a worker's model only hold those weights.
 """
 
 from collections.abc import Callable, Iterator
@@ -47,6 +47,19 @@ def tower_weights(model: Any) -> set[str]:
         text_tensor_ids.update(id(tensor) for tensor in (*part.parameters(), *part.buffers()))
     named_tensors = (*model.named_parameters(), *model.named_buffers())
     return {name for name, tensor in named_tensors if id(tensor) not in text_tensor_ids}
+
+
+def vision_weights(model: Any) -> set[str]:
+    """The names of the towers' parameters and buffers that images reach."""
+    return {name for name in tower_weights(model) if "audio" not in name}
+
+
+def unfreeze_vision_tower(model: Any) -> None:
+    """Train the vision encoder and its projector."""
+    names = vision_weights(model)
+    for name, parameter in model.named_parameters():
+        if name in names:
+            parameter.requires_grad_(True)
 
 
 def freeze_towers(model: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.packing.plan import Microbatch
-from nemo_rl.packing.segments import Forest, Segments
+from nemo_rl.packing.segments import Forest, ImageBlock, Segments
 
 # Context parallelism cuts a segment into chunks if its rows are at least this fraction of one rank's rows.
 _LONG_SEGMENT_SHARE = 1 / 8
@@ -34,7 +34,13 @@ class Layout:
     members: tuple[Tensor, Tensor]
     # For router replay, [*tokens.shape, MoE layers, top k]: the sampler's experts, or -1 to let the router choose.
     experts: Tensor | None
+    origins: Tensor  # shaped like `tokens`: each token's index in the batch's `tokens`, or -1 for padding
+    image_blocks: list[ImageBlock]
     targets: Tensor | None = None  # under context parallelism: which of the microbatch's targets this rank has
+
+    def gather(self, column: Tensor, padding: int) -> Tensor:
+        """Lay out a column that has a row for each token of the batch. The result is [*tokens.shape, ...]."""
+        return _gather(column, self.origins, padding)
 
     @property
     def labels(self) -> Tensor:
@@ -58,12 +64,9 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
         flat: Give a padded microbatch the form of a packed one, in which each padded sequence is a segment.
     """
     height, width = microbatch.shape
-    tokens = torch.full((height * width,), pad_id, dtype=torch.long)
+    origins = torch.full((height * width,), -1)
     positions = torch.zeros(height * width, dtype=torch.long)
-    sampled_experts = batch.per_token.get("experts")
-    experts = None
-    if sampled_experts is not None:
-        experts = sampled_experts.new_full((height * width, *sampled_experts.shape[1:]), -1)
+    image_blocks = []
 
     no_rows = torch.zeros(0, dtype=torch.long)
     sequence_rows = no_rows  # the row of each input token of the current sequence
@@ -75,16 +78,15 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
     starts = batch.offsets.tolist()[:-1]
     for start, length, shared in zip(starts, batch.fed_lengths.tolist(), microbatch.shared, strict=True):
         new_tokens = length - shared
-        in_batch = slice(start + shared, start + length)
         in_layout = slice(next_row, next_row + new_tokens)
-        tokens[in_layout] = batch.tokens[in_batch]
+        origins[in_layout] = torch.arange(start + shared, start + length)
         positions[in_layout] = torch.arange(shared, length)
-        if experts is not None:
-            experts[in_layout] = batch.per_token["experts"][in_batch]
         sequence_rows = torch.cat([sequence_rows[:shared], torch.arange(in_layout.start, in_layout.stop)])
         predicts_target = batch.mask[start + 1 : start + length + 1]
         sources.append(sequence_rows[predicts_target])
         member_rows.append(sequence_rows)
+        if batch.images:
+            image_blocks += _image_blocks(batch.feature_rows[start : start + length] >= 0, sequence_rows, shared)
         if new_tokens:
             segment_keys.append(sequence_rows)
             query_lengths.append(new_tokens)
@@ -103,16 +105,33 @@ def lay_out(batch: Batch, microbatch: Microbatch, pad_id: int = 0, flat: bool = 
     shape = (1, height * width) if segments else (height, width)
     labels = batch.tokens[batch.mask][:, None]
     given_ids = batch.per_target.get("given_ids", labels[:, :0])
+    origins = origins.view(shape)
+    experts = batch.per_token.get("experts")
     return Layout(
-        tokens=tokens.view(shape),
+        tokens=_gather(batch.tokens, origins, pad_id),
         positions=positions.view(shape),
         segments=segments,
         forest=Forest(segments) if segments else None,
         sources=torch.cat(sources),
         ids=torch.cat([labels, given_ids], 1),
         members=(torch.arange(len(batch)).repeat_interleave(batch.fed_lengths), torch.cat(member_rows)),
-        experts=None if experts is None else experts.unflatten(0, shape),
+        experts=None if experts is None else _gather(experts, origins, -1),
+        origins=origins,
+        image_blocks=image_blocks,
     )
+
+
+def _gather(column: Tensor, origins: Tensor, padding: int) -> Tensor:
+    return torch.cat([column, column.new_full((1, *column.shape[1:]), padding)])[origins]
+
+
+def _image_blocks(is_placeholder: Tensor, sequence_rows: Tensor, shared: int) -> list[ImageBlock]:
+    """The runs of placeholders in a sequence, after the `shared` tokens that it takes from an earlier one."""
+    edges = shared + torch.nn.functional.pad(is_placeholder[shared:], (1, 1)).diff().nonzero().view(-1, 2)
+    return [
+        ImageBlock(sequence_rows[start:end], torch.arange(start, end), keys=sequence_rows[:end])
+        for start, end in edges.tolist()
+    ]
 
 
 @dataclass(frozen=True)
@@ -194,6 +213,11 @@ def context_parallel_part(layout: Layout, ranks: int, rank: int) -> Layout:
     targets, sources = find_on_this_rank(layout.sources)
     member_sequences, member_rows = layout.members
     local_members, local_member_rows = find_on_this_rank(member_rows)
+    image_blocks = []
+    for block in layout.image_blocks:
+        local_queries, rows = find_on_this_rank(block.queries)
+        if len(rows):
+            image_blocks.append(ImageBlock(rows, block.positions[local_queries], gathered_index[block.keys]))
     return Layout(
         tokens=layout.tokens[:, local_rows],
         positions=layout.positions[:, local_rows],
@@ -203,5 +227,7 @@ def context_parallel_part(layout: Layout, ranks: int, rank: int) -> Layout:
         ids=layout.ids[targets],
         members=(member_sequences[local_members], local_member_rows),
         experts=None if layout.experts is None else layout.experts[:, local_rows],
+        origins=layout.origins[:, local_rows],
+        image_blocks=image_blocks,
         targets=targets,
     )

@@ -69,13 +69,19 @@ class PrefixTree:
 def _token_identities(batch: Batch) -> Ints:
     """A number for each token, equal for two tokens only if the model gets the same input for both.
 
+    A placeholder's input is a row of its image's features, so sequences part where their images differ. A token's 3-D
+    position follows from the tokens and images up to it, so a shared prefix has the same positions too.
+
     With router replay, the input includes the token's experts. A token that the sampler routed in two ways is thus
     computed twice. Otherwise the layout would decide whose routing counts, and so change the gradient.
     """
+    inputs = batch.tokens
+    if batch.images:  # negative numbers, which no token has
+        inputs = inputs.where(batch.feature_rows < 0, -1 - batch.feature_rows)
     experts = batch.per_token.get("experts")
     if experts is None:
-        return batch.tokens.numpy()
-    routed_tokens = zip(batch.tokens.tolist(), experts.flatten(1).numpy(), strict=True)
+        return inputs.numpy()
+    routed_tokens = zip(inputs.numpy().view(np.uint64).tolist(), experts.flatten(1).numpy(), strict=True)
     hashes = (xxh3_64_intdigest(routing.tobytes(), seed=token) for token, routing in routed_tokens)
     return np.fromiter(hashes, np.uint64).view(np.int64)
 

@@ -71,6 +71,18 @@ class Segments:
         )
 
 
+@dataclass(frozen=True)
+class ImageBlock:
+    """An unbroken run of placeholder tokens. In some models they all attend to each other, and not only backwards."""
+
+    queries: Tensor  # the run's rows; under context parallelism, those that this rank has
+    positions: Tensor  # their places in the sequence
+    keys: Tensor  # the rows of the sequence's tokens, up to the end of the run
+
+    def to(self, device: torch.device) -> "ImageBlock":
+        return ImageBlock(upload(self.queries, device), upload(self.positions, device), upload(self.keys, device))
+
+
 def _offsets(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 

@@ -4,6 +4,7 @@ The driver asks `Budget` for the modes of each pass. This file's functions also 
 workers, such as `nemo-rl pack` and `nemo-rl estimate`.
 """
 
+from dataclasses import replace
 from math import ceil, prod
 
 import torch
@@ -34,6 +35,7 @@ class Budget:
         self._config = config
         self._capabilities = capabilities
         self._sections = budget_sections(config, capabilities.can_pack)
+        self.can_pack_images = True
         self._lowered: dict[bool, int] = {}  # the budgets that `lower` has set, by `training`
 
     @property
@@ -53,6 +55,8 @@ class Budget:
             tokens = config.budget(training, *self._sections)
         if tokens is not None:
             config = config.with_budget(training, max(tokens, self._smallest_budget_for(batch)))
+        if batch.images and not self.can_pack_images:
+            return choose_modes(config, training, replace(self._capabilities, can_pack=False))
         return choose_modes(config, training, self._capabilities)
 
     def measure(self, workers: WorkerGroup) -> int:

@@ -477,6 +477,17 @@ class PolicyConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _tower_can_be_trained(self) -> Self:
+        key = self.key("train_vision_tower")
+        if self.train_vision_tower and self.lora.enabled:
+            raise ValueError(
+                f"a LoRA adapter cannot hold a trained tower; turn off {key} or {self.key('lora.enabled')}"
+            )
+        if self.train_vision_tower and self.megatron_cfg.enabled:
+            raise ValueError(f"the Megatron worker keeps the tower frozen; turn off {key}, or use the DTensor worker")
+        return self
+
+    @model_validator(mode="after")
     def _budgets_hold_a_sequence(self) -> Self:
         if self.max_total_sequence_length:  # otherwise the data decides, and is checked once it is read
             self.check_budgets(f"lower {self.key('max_total_sequence_length')}={self.max_total_sequence_length}")
@@ -528,9 +539,10 @@ class TeacherConfig(Section):
         """Return the config of the teacher's workers.
 
         Args:
-            student: The policy's config. The teacher takes its `max_total_sequence_length`, `train_micro_batch_size`
-                and `fused_kernels`.
+            student: The policy's config. The teacher takes its `max_total_sequence_length`, `train_micro_batch_size`,
+                `fused_kernels` and `processor_kwargs`.
         """
-        inherited = student.model_dump(include={"max_total_sequence_length", "train_micro_batch_size", "fused_kernels"})
+        keys = {"max_total_sequence_length", "train_micro_batch_size", "fused_kernels", "processor_kwargs"}
+        inherited = student.model_dump(include=keys)
         context = {"section": "teacher", "inherited_from": dict.fromkeys(inherited, student.section)}
         return FrozenConfig.model_validate(dict(self) | inherited, context=context)

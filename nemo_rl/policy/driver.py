@@ -4,7 +4,7 @@
 """
 
 import math
-from collections import ChainMap
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -17,16 +17,21 @@ from torch import Tensor
 from nemo_rl.batch import Batch, Loss
 from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
 from nemo_rl.errors import Diverged, UserError
+from nemo_rl.nn.feature_cache import FeatureCache
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.packing.images import plan_images
 from nemo_rl.packing.plan import Plan, plan
 from nemo_rl.policy.batching import Budget
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import lr_factor
+from nemo_rl.policy.vision import ImageShare
 from nemo_rl.policy.worker import Capabilities, PassResult, ShardWork, StepResult
 from nemo_rl.runtime.protocol import WorkerGroup
 
 MAX_SKIPPED_IN_A_ROW = 3
+# For how many images the driver remembers the rank that has their features. A rank's cache holds about that many.
+REMEMBERED_IMAGES_PER_RANK = 1024
 NO_GRADIENT = (
     "The loss has no gradient with respect to the logprobs, so it would teach nothing. Compute it from its first "
     "argument with torch operations, without .detach(), .item() or torch.tensor(...)."
@@ -64,6 +69,9 @@ class Policy:
         self.steps = 0  # optimizer steps so far
         self.revision = 0  # goes up whenever the weights change, also by a load
         self.skipped_in_a_row = 0  # optimizer steps whose gradient was not finite
+        self.sampled_features: FeatureCache | None = None  # of images that the model's engines have encoded
+        self._image_ranks: OrderedDict[str, int] = OrderedDict()  # by digest: the rank that last encoded an image
+        self._has_checked_images = False
         self._report = report
         self._has_gradient = False
         self._is_in_pass = False
@@ -75,7 +83,7 @@ class Policy:
     ) -> Outputs:
         """Compute the named outputs of each target, under the current weights or under the starting ones."""
         spec = OutputSpec(sampling, tuple(outputs), top)
-        planned, results = self._run_pass(batch, training=False, arguments=(spec, reference))
+        planned, results = self._run_pass(batch, training=False, arguments=(spec, reference), reference=reference)
         return _in_batch_order(batch, planned, self._one_per_shard(results), spec)
 
     def logprobs(self, batch: Batch, sampling: Sampling, reference: bool = False) -> Tensor:
@@ -110,6 +118,19 @@ class Policy:
             aux_loss=sum(result.aux_loss for result in results),
             expert_load=torch.stack(expert_loads).sum(0) if expert_loads else None,
         )
+
+    def check_images(self) -> None:
+        """Have the workers check, once, that they read images as the model does. Raises UserError if they cannot."""
+        if self._has_checked_images:
+            return
+        cannot_pack = self.workers.call("check_images")[0]
+        self._has_checked_images = True
+        if cannot_pack:
+            self._budget.can_pack_images = False
+            self._report(
+                f"The {self.config.section} cannot be packed with images: {cannot_pack}. Using padded batches and its "
+                "own attention for them."
+            )
 
     def step(self, lr: float | None = None) -> StepResult:
         """Take an optimizer step, at the rate `lr` or else at the scheduled one."""
@@ -171,13 +192,20 @@ class Policy:
         self._has_gradient = False
 
     def _run_pass(
-        self, batch: Batch, training: bool, arguments: tuple[Any, ...], for_plan: Callable[[Plan], Batch] | None = None
+        self,
+        batch: Batch,
+        training: bool,
+        arguments: tuple[Any, ...],
+        for_plan: Callable[[Plan], Batch] | None = None,
+        reference: bool = False,
     ) -> tuple[Plan, list[PassResult]]:
         """Plan a pass and run it.
 
         A single rank that runs out of memory retries with smaller microbatches. With several ranks, a retry would hang.
         """
         self._clean_up_interrupted_pass()
+        if batch.images:
+            self.check_images()
         parallelism = self.config.parallelism
         num_shards = parallelism.data_shards(self.workers.size)
         while True:
@@ -186,6 +214,8 @@ class Policy:
             work = self._work_by_rank(for_plan(planned) if for_plan else batch, planned)
             try:
                 self._is_in_pass = True
+                if batch.images:
+                    self.workers.scatter("encode_images", self._share_images(work, training), reference, training)
                 results = self.workers.scatter("forward_backward" if training else "forward", work, *arguments)
                 self._is_in_pass = False
                 return planned, results
@@ -246,6 +276,25 @@ class Policy:
         parallelism, ranks = self.config.parallelism, self.workers.size
         by_shard = [[(batch.select(part.sequences), part) for part in shard] for shard in planned.shards]
         return [by_shard[parallelism.data_shard_of(rank, ranks)] for rank in range(ranks)]
+
+    def _share_images(self, work_by_rank: Sequence[ShardWork], training: bool) -> list[ImageShare]:
+        """Divide a pass's images among the ranks, and hand on the features that the engines have computed."""
+        needed = [[image for batch, _ in work for image in batch.distinct_images] for work in work_by_rank]
+        sampled = {}
+        if self.sampled_features and not (training and self.config.train_vision_tower):
+            taken = map(self.sampled_features.take, {image.digest for image in chain(*needed)})
+            sampled = {features.digest: features for features in taken if features}
+        cached_on = {} if self.config.train_vision_tower else self._image_ranks
+        shares = []
+        for rank, work in enumerate(plan_images(needed, cached_on, already_encoded=sampled)):
+            digests = [image.digest for image in work.encodes]
+            shares.append(ImageShare(work, [sampled[digest] for digest in digests if digest in sampled]))
+            for digest in digests:
+                self._image_ranks[digest] = rank
+                self._image_ranks.move_to_end(digest)
+        while len(self._image_ranks) > REMEMBERED_IMAGES_PER_RANK * self.workers.size:
+            self._image_ranks.popitem(last=False)
+        return shares
 
     def _one_per_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
         parallelism, ranks = self.config.parallelism, self.workers.size

@@ -23,12 +23,14 @@ from nemo_rl.nn import memory, pretrained
 from nemo_rl.nn.device import compute_dtype, local_device, matmul_rate
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.vision_tower import NamedTensors
 from nemo_rl.packing.plan import FlopsModel, Microbatch
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.offload import Offload
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.stored.writer import BackgroundSave
+from nemo_rl.policy.vision import ImageShare, WorkerVision
 
 # The microbatches of one data shard, each with the sequences that it holds.
 type ShardWork = Sequence[tuple[Batch, Microbatch]]
@@ -206,11 +208,25 @@ class PolicyWorker(ABC):
         self._is_offloaded = False
         self._weights_are_offloaded = False
         self._shared_with_engine: list[Tensor] = []
+        self.vision = WorkerVision(config, self.device, self.dtype, self._vision_weights)
         self._saves: dict[str, BackgroundSave] = {}  # by folder; a loop may save while its job's checkpoint is written
 
     @abstractmethod
     def capabilities(self) -> Capabilities:
         """Describe the model and the device, for the driver's planning."""
+
+    def check_images(self) -> str | None:
+        """Get ready for the first batch with images, or raise UserError if the model cannot read them exactly.
+
+        Returns why such batches cannot be packed, or None if they can.
+        """
+        self.onload()
+        return self._check_images()
+
+    def encode_images(self, share: ImageShare, reference: bool, training: bool) -> None:
+        """Compute and exchange the features of the next pass's images. That pass must be the next call."""
+        self.onload()
+        self.vision.start_pass(share, reference, training)
 
     @torch.no_grad()
     def forward(self, work: ShardWork, spec: OutputSpec, reference: bool = False) -> PassResult:
@@ -222,7 +238,8 @@ class PolicyWorker(ABC):
         if reference:
             self._load_reference()
             work = [(_without_replayed_experts(batch), microbatch) for batch, microbatch in work]
-        return PassResult(loss=0.0, outputs=_on_host(self._forward(work, spec, reference)))
+        with self.vision.ending_pass():
+            return PassResult(loss=0.0, outputs=_on_host(self._forward(work, spec, reference)))
 
     def forward_backward(self, work: ShardWork, spec: OutputSpec, loss: Loss) -> PassResult:
         """Add the gradient of sum(loss * loss_weight) to the accumulated gradient. `loss_weight` is a batch column.
@@ -232,7 +249,8 @@ class PolicyWorker(ABC):
         """
         self.onload()
         self._has_gradients = True
-        return self._forward_backward(work, spec, PassLoss(loss, self.device))
+        with self.vision.ending_pass():
+            return self._forward_backward(work, spec, PassLoss(loss, self.device))
 
     def step(self, lr_factor: float, lr: float | None = None) -> StepResult:
         """Clip the accumulated gradient, update the weights, and clear the gradient.
@@ -244,6 +262,8 @@ class PolicyWorker(ABC):
         if lr is None:
             lr = self._configured_lr * lr_factor
         grad_norm = self._step(lr)
+        if self.config.train_vision_tower:
+            self.vision.notice_changed_weights()
         self._has_gradients = False
         return StepResult(grad_norm, lr)
 
@@ -294,6 +314,7 @@ class PolicyWorker(ABC):
         self.onload()
         self._shared_with_engine = list(tensors.values())
         self._adopt_weights(tensors)
+        self.vision.notice_changed_weights()
 
     def offload(self, keep_weights: bool) -> None:
         """Move the worker's tensors to the host, to leave the device's memory to the generator.
@@ -303,7 +324,7 @@ class PolicyWorker(ABC):
         weights = self._weight_tensors()
         gradients = self._gradient_tensors()
         self._offload.move(
-            away=[*weights, *gradients, *self._reference_and_optimizer_tensors()],
+            away=[*weights, *gradients, *self._reference_and_optimizer_tensors(), *self.vision.tensors()],
             zeros=[] if self._has_gradients else gradients,
             keep=[*self._shared_with_engine, *(weights if keep_weights else [])],
         )
@@ -347,6 +368,7 @@ class PolicyWorker(ABC):
         if stored.has_optimizer_state:
             self.step(lr_factor=0)  # an optimizer allocates its state in its first step
         self._load(stored)
+        self.vision.notice_changed_weights()
 
     def _measure_capabilities(self, model_config: Any, starting_weights: str) -> Capabilities:
         return Capabilities(
@@ -360,6 +382,13 @@ class PolicyWorker(ABC):
 
     def _adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027, a worker need not do so
         """Move the weights into these tensors, where they fit."""
+
+    def _vision_weights(self) -> NamedTensors | None:
+        """The whole tensors of the vision tower, one at a time. None if the worker's model has no tower."""
+        return None
+
+    def _check_images(self) -> str | None:
+        raise UserError("The Megatron worker reads no images.")
 
     @abstractmethod
     def _load_reference(self) -> None:

@@ -198,7 +198,7 @@ class _Launch:
 
         def checkpoint_bytes() -> int:
             values_per_weight = 1 + self._optimizer_values_per_weight
-            return _BYTES_PER_VALUE * values_per_weight * policy.info.count_trained_weights(job.policy.lora)
+            return _BYTES_PER_VALUE * values_per_weight * policy.info.count_trained_weights(job.policy)
 
         def reset_restart_counts() -> None:
             self._restarts = 0

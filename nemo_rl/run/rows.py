@@ -61,7 +61,7 @@ def load_problems(
 ) -> Prepared[Problem]:
     """The prompts of a job that samples. `programs` describes the user's code of each set with episodes, by section."""
     generation = job.policy.generation
-    model.stop_ids(generation)  # refuses ids outside the vocabulary before any data is read
+    model.stops(generation)  # refuses ids outside the vocabulary before any data is read
     if not (model.encoder.turn_ends.stops or generation.stop_strings or generation.stop_token_ids):
         warn(
             "The chat template has no token that ends a turn, so completions may run to their limit. Set "

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
@@ -18,7 +19,6 @@ from nemo_rl.envs.names import is_model
 from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
-from nemo_rl.generation.protocol import Stops
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.episode import Episode, Group
 from nemo_rl.rollouts.runner import Environment
@@ -79,7 +79,7 @@ class Task:
                 model.name,
                 model.config,
                 job.policy.precision,
-                stops=Stops(model.stop_ids(generation), generation.stop_strings or [], model.tokenizer, text_of),
+                stops=replace(model.stops(generation), text_of=text_of),
                 max_length=self.longest,
                 with_experts=for_training and job.policy.router_replay.enabled,
                 in_flight=job.async_rollouts.in_flight if for_training else None,
@@ -87,6 +87,8 @@ class Task:
                 adapter=job.policy.lora if for_training else None,
                 is_asynchronous=job.async_rollouts.max_staleness > 0,
                 fused_kernels=job.policy.fused_kernels,
+                image_processor=model.encoder.image_processor,
+                trains_tower=for_training and job.policy.train_vision_tower,
             )
             for sets in sets_by_env.values():
                 self._start_rewards_of(sets, job, given.rewards, stack)

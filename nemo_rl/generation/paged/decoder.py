@@ -17,6 +17,7 @@ from nemo_rl.generation.paged.model import DenseModel
 from nemo_rl.generation.paged.step import RecordedSteps, Recorder
 from nemo_rl.generation.paged.store import KVStore, Slots
 from nemo_rl.generation.paged.torch_operators import TorchOperators, project
+from nemo_rl.generation.prompt_images import FIRST_IMAGE_TOKEN, PromptImages
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.kernels import plain
 from nemo_rl.packing.segments import Segments
@@ -49,13 +50,22 @@ class PagedDecoder:
         recorder: Records decoding steps on the model's device.
         factors: The factors of a LoRA adapter, by name. Empty without an adapter.
         lora_scale: The adapter's scale.
+        images: The engine's images, if the model takes any.
     """
 
     can_pad = True
     can_join = True
     can_resume = True
 
-    def __init__(self, model: Any, recorder: Recorder, factors: Mapping[str, Tensor], lora_scale: float) -> None:
+    def __init__(
+        self,
+        model: Any,
+        recorder: Recorder,
+        factors: Mapping[str, Tensor],
+        lora_scale: float,
+        images: PromptImages | None = None,
+    ) -> None:
+        self._images = images
         self._transformers_model = model
         self._factors = factors
         self._read_model = partial(DenseModel, model, factors, lora_scale)
@@ -157,10 +167,18 @@ class PagedDecoder:
         indices = np.stack([slots, self._store.tokens[slots], np.concatenate(positions)])
         uploaded_slots, tokens, uploaded_positions = upload(torch.from_numpy(indices), model.device)
 
-        hidden, cos, sin = model.embed(tokens, uploaded_positions)
+        hidden, cos, sin = self._embed(tokens, uploaded_positions)
         attention = partial(attend, segments=segments, scale=model.attention_scale, fused=True)
         model.run_layers(TorchOperators(model, self._store, uploaded_slots, cos, sin, attention), hidden)
         return self._logits(hidden[segments.query_offsets[1:] - 1])
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `DenseModel.embed`, with an image's features as the hidden states of its tokens."""
+        if self._images is None or tokens.max() < FIRST_IMAGE_TOKEN:
+            return self._model.embed(tokens, positions)
+        hidden, cos, sin = self._model.embed(self._images.plain_ids(tokens), positions)
+        hidden[tokens >= FIRST_IMAGE_TOKEN] = self._images.features(tokens)
+        return hidden, cos, sin
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return project(plain.rms_norm(hidden, self._model.final_norm, self._model.eps), self._model.head)

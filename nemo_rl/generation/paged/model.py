@@ -16,13 +16,15 @@ from nemo_rl.nn import lora
 
 # A check on a few tokens would miss what a family does only at length, so the families are listed.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# The image-text families that give such a language model an image's features as embeddings, and change nothing else.
+IMAGE_MODEL_TYPES = ("idefics3", "smolvlm", "llava")
 # The other kinds of RoPE change their frequencies with the length of the longest row.
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def covers(model: Any) -> bool:
     """Whether `DenseModel` computes what this transformers model does."""
-    config = model.config
+    config = model.config.text_config if model.config.model_type in IMAGE_MODEL_TYPES else model.config
     if config.model_type not in MODEL_TYPES:
         return False
     return (
@@ -87,24 +89,27 @@ class DenseModel:
     def __init__(self, model: Any, factors: Mapping[str, Tensor], lora_scale: float) -> None:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.hidden_size: int = model.config.hidden_size
-        self.heads: int = model.config.num_attention_heads
-        self.kv_heads: int = model.config.num_key_value_heads
-        self.head_dim: int = model.model.layers[0].self_attn.head_dim
-        self.eps = float(model.config.rms_norm_eps)
+        body = model.get_decoder()
+        self.hidden_size: int = body.config.hidden_size
+        self.heads: int = body.config.num_attention_heads
+        self.kv_heads: int = body.config.num_key_value_heads
+        self.head_dim: int = body.layers[0].self_attn.head_dim
+        self.eps = float(body.config.rms_norm_eps)
         self.attention_scale: float = self.head_dim**-0.5
 
         self._model = model
         self._factors = factors
         self._lora_scale = float(lora_scale)
-        self.layers = [self._layer(index) for index in range(len(model.model.layers))]
-        self.final_norm: Tensor = model.model.norm.weight
+        self._body = body
+        body_name = next(name for name, module in model.named_modules() if module is body)
+        self.layers = [self._layer(f"{body_name}.layers.{index}", index) for index in range(len(body.layers))]
+        self.final_norm: Tensor = body.norm.weight
         self.head = self._projection("lm_head")
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens' first hidden states, and the cosines and sines of their positions, each [tokens, head_dim]."""
-        hidden = self._model.model.embed_tokens(tokens)
-        cos, sin = self._model.model.rotary_emb(hidden, positions[None])
+        hidden = self._body.embed_tokens(tokens)
+        cos, sin = self._body.rotary_emb(hidden, positions[None])
         return hidden, cos[0], sin[0]
 
     def run_layers(self, operators: Operators, hidden: Tensor) -> None:
@@ -115,8 +120,7 @@ class DenseModel:
             gate_up = operators.project(operators.norm(hidden, layer.mlp_norm), layer.gate_up)
             operators.add_projection(hidden, operators.swiglu(gate_up), layer.down)
 
-    def _layer(self, index: int) -> Layer:
-        name = f"model.layers.{index}"
+    def _layer(self, name: str, index: int) -> Layer:
         module = self._model.get_submodule(name)
         attention = module.self_attn
         has_head_norms = hasattr(attention, "q_norm")

@@ -29,6 +29,7 @@ from nemo_rl.generation.vllm.adapter import VllmAdapter
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.image_processor import ImageProcessor
 from nemo_rl.nn.process_group import join_process_group
 from nemo_rl.nn.towers import has_towers
 from nemo_rl.nn.weight_source import WeightSource
@@ -55,6 +56,8 @@ class VllmEngine:
         has_policy: bool = False,
         adapter: LoRAConfig | None = None,
         section: str = "policy",
+        image_processor: ImageProcessor | None = None,
+        trains_tower: bool = False,
     ) -> None:
         self._model_name = model_name
         self._stops = stops

@@ -12,6 +12,7 @@ from nemo_rl.nn.experts import enable_router_replay, group_experts
 from nemo_rl.nn.fp8 import fp8_layers, fp8_recipe
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, initial_score
+from nemo_rl.nn.towers import unfreeze_vision_tower
 from nemo_rl.nn.weight_files import Box
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.config import PolicyConfig
@@ -33,13 +34,23 @@ class PretrainedLoader:
         model_config: its transformers config.
     """
 
-    def __init__(self, config: PolicyConfig, device: torch.device, seed: int) -> None:
-        """Open the model's files. `seed` initialises a LoRA adapter and a scalar head."""
+    def __init__(self, config: PolicyConfig, device: torch.device, seed: int, whole: bool = False) -> None:
+        """Open the model's files. `seed` initialises a LoRA adapter and a scalar head.
+
+        With `whole`, or if the vision tower is trained, the copies have towers in every family.
+        """
+        self._whole = whole or config.train_vision_tower
         self.config = config
         self.model_config = pretrained.load_config(config.model_name, section=config.section)
-        self._source = WeightSource(config.model_name, section=config.section)
+        self._source = WeightSource(config.model_name, self._whole, section=config.section)
         self._device = device
         self._seed = seed
+
+    def with_towers(self) -> "PretrainedLoader":
+        """A loader whose copies have towers, and so can read pixels."""
+        if self._whole or not pretrained.leaves_towers_out(self.model_config):
+            return self
+        return PretrainedLoader(self.config, self._device, self._seed, whole=True)
 
     def fingerprint(self) -> str:
         """A hash by which a resumed run recognises the starting weights."""
@@ -94,7 +105,7 @@ class PretrainedLoader:
 
     def _meta_model(self, first_layers_only: bool) -> Any:
         """The model with its adapter and head. Its parameters are on the meta device, and its buffers have values."""
-        model = pretrained.meta_model(self.model_config)
+        model = pretrained.meta_model(self.model_config, self._whole)
         # Take the parameters from the source, since the model's files overrule its config on which weights are tied.
         source_model = self._source.model
         copies = {
@@ -105,6 +116,8 @@ class PretrainedLoader:
             _set_tensor(model, name, copies[parameter])
         for name, buffer in source_model.named_buffers(remove_duplicate=False):
             _set_tensor(model, name, buffer.clone())
+        if self.config.train_vision_tower:
+            unfreeze_vision_tower(model)
         if first_layers_only:
             keep_first_layers(model)
         if self.config.lora.enabled:

@@ -10,8 +10,8 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,12 @@ from nemo_rl.compat.transformers_model_files import defines_function, wrap_funct
 from nemo_rl.nn.attention import attend
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.packing.layout import Layout
-from nemo_rl.packing.segments import Segments
+from nemo_rl.packing.segments import ImageBlock, Segments
 
 PACKED_ATTENTION = "nemo_rl_packed"  # the name for `model.set_attn_implementation`
+
+# Whether the tokens of an image also attend to its later tokens: in no layer, in all, or in those with a window.
+type ImageAttention = Literal["causal", "bidirectional", "bidirectional in sliding windows"]
 
 
 class CannotPack(Exception):
@@ -40,6 +43,7 @@ class Pack:
     layout: Layout
     recurrences: Recurrences
     is_fused: bool  # whether the model runs the fused kernels
+    image_attention: ImageAttention = "causal"
     _segments_by_chunk_size: dict[int | None, Segments] = field(default_factory=dict)
 
     def segments(self, chunk_size: int | None) -> Segments:
@@ -51,6 +55,16 @@ class Pack:
                 segments = segments.in_chunks(chunk_size)
             self._segments_by_chunk_size[chunk_size] = segments.to(self.recurrences.forest.device)
         return self._segments_by_chunk_size[chunk_size]
+
+    def image_blocks(self, sliding_window: int | None) -> list[ImageBlock]:
+        """The runs of rows that attend in both directions in a layer with this window, on the device."""
+        if self.image_attention == "causal" or (self.image_attention != "bidirectional" and not sliding_window):
+            return []
+        return self._image_blocks
+
+    @cached_property
+    def _image_blocks(self) -> list[ImageBlock]:
+        return [block.to(self.recurrences.forest.device) for block in self.layout.image_blocks]
 
 
 # A context variable, because not all of transformers' layers pass extra arguments on to their operators.
@@ -120,7 +134,10 @@ def _attention(
         query = _rescale_by_position(module, query, pack.layout.positions[0])
     segments = pack.segments(chunk_size)
     context = pack.recurrences.context
-    output = attend(query, key, value, segments, scaling, sliding_window, softcap, context, s_aux, pack.is_fused)
+    blocks = pack.image_blocks(sliding_window)
+    output = attend(
+        query, key, value, segments, scaling, sliding_window, softcap, context, s_aux, pack.is_fused, blocks
+    )
     return output[None], None
 
 

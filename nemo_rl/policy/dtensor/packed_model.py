@@ -3,8 +3,8 @@
 The DTensor worker calls it once for each microbatch. `loader.py` builds it.
 """
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nemo_rl.base.upload import upload
+from nemo_rl.batch import Batch
 from nemo_rl.compat.torch_modules import parameter_slots, parameters_replaced
 from nemo_rl.compat.transformers_model_files import attention_implementation
 from nemo_rl.nn import lora, pretrained
@@ -26,9 +27,39 @@ from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
+from nemo_rl.nn.vision_tower import token_types
 from nemo_rl.packing.layout import Layout
-from nemo_rl.policy.dtensor.operators import CURRENT_PACK, PACKED_ATTENTION, CannotPack, Pack, install_operators
+from nemo_rl.policy.dtensor.operators import (
+    CURRENT_PACK,
+    PACKED_ATTENTION,
+    CannotPack,
+    ImageAttention,
+    Pack,
+    install_operators,
+)
 from nemo_rl.policy.dtensor.tensor_parallel import TensorParallel
+from nemo_rl.policy.pass_images import PassImages
+
+
+class MicrobatchImages:
+    """The images that a microbatch reads. It is no dataclass, because FSDP would look into one for its inputs."""
+
+    def __init__(self, of_pass: PassImages, batch: Batch, attention: ImageAttention) -> None:
+        self._of_pass = of_pass
+        self._batch = batch
+        self.attention = attention
+
+    @contextmanager
+    def feeding(self, model: Any, layout: Layout) -> Iterator[dict[str, Any]]:
+        """The block in which to run the model on `layout`. It gives further arguments for the forward."""
+        is_placeholder, features = self._of_pass.features(self._batch, layout)
+        positions = self._of_pass.positions(self._batch, layout)
+        with self._of_pass.tower.feeding(model, is_placeholder, features) as inputs:
+            if positions is not None:
+                inputs["position_ids"] = upload(positions, features.device)
+            if layout.segments is None:
+                inputs |= token_types(model, is_placeholder)
+            yield inputs
 
 
 class PackedModel(nn.Module):
@@ -111,7 +142,15 @@ class PackedModel(nn.Module):
             else:
                 self._cast_targets[parameter] = tensor.data
 
-    def forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup = None) -> Outputs:
+    def forward(
+        self,
+        layout: Layout,
+        spec: OutputSpec,
+        chunked_head: bool,
+        context: RankGroup = None,
+        images: MicrobatchImages | None = None,
+        plain_inputs: Mapping[str, Any] | None = None,
+    ) -> Outputs:
         """Compute the outputs that `spec` names, for this rank's targets.
 
         Args:
@@ -119,10 +158,16 @@ class PackedModel(nn.Module):
             spec: which outputs to compute.
             chunked_head: compute logits only for targets, a chunk at a time. Otherwise the model's head computes all.
             context: the context-parallel group that splits the microbatch, if any.
+            images: the microbatch's images, if it has any.
+            plain_inputs: for the self-check, further arguments of the model's forward, such as pixels.
         """
-        with self._tensor_parallel.outer_parameters() if self._tensor_parallel else nullcontext():
+        image_attention = images.attention if images else "causal"
+        with (
+            self._tensor_parallel.outer_parameters() if self._tensor_parallel else nullcontext(),
+            images.feeding(self.model, layout) if images else nullcontext(plain_inputs or {}) as image_inputs,
+        ):
             # The context variables that `_forward` sets end with the copied context.
-            return copy_context().run(self._forward, layout, spec, chunked_head, context)
+            return copy_context().run(self._forward, layout, spec, chunked_head, context, image_inputs, image_attention)
 
     def expert_load(self, layout: Layout) -> Tensor | None:
         """[layers, experts]: how many of this rank's tokens each expert got in the last forward.
@@ -149,17 +194,26 @@ class PackedModel(nn.Module):
         unused = [name for name, parameter in self.model.named_parameters() if parameter not in used]
         return [name for name in unused if name != SCORE_WEIGHT]
 
-    def _forward(self, layout: Layout, spec: OutputSpec, chunked_head: bool, context: RankGroup) -> Outputs:
+    def _forward(
+        self,
+        layout: Layout,
+        spec: OutputSpec,
+        chunked_head: bool,
+        context: RankGroup,
+        image_inputs: Mapping[str, Any],
+        image_attention: ImageAttention,
+    ) -> Outputs:
         inputs = {"input_ids": upload(layout.tokens, self.device), "use_cache": False}
         if layout.experts is not None:
             REPLAYED_EXPERTS.set(self._as_routed_rows(layout.experts))
         # Padded rows need no mask or positions: padding comes last, where no real token of a causal model looks.
         if layout.forest is not None:
             recurrences = Recurrences(replace(layout.forest, device=self.device), self._kernels, context)
-            CURRENT_PACK.set(Pack(layout, recurrences, self._kernels.are_fused))
+            CURRENT_PACK.set(Pack(layout, recurrences, self._kernels.are_fused, image_attention))
             inputs["position_ids"] = upload(layout.positions, self.device)
             # Given no mask, transformers would search the positions for boundaries, and wait for the GPU.
             inputs["attention_mask"] = torch.ones(layout.tokens.shape, dtype=torch.bool, device=self.device)
+        inputs |= image_inputs
         self._use_attention(self._native_attention if layout.segments is None else PACKED_ATTENTION)
 
         if not chunked_head and spec.names != SCORE:

@@ -63,8 +63,8 @@ def shard_model(
         expert_placement = partial(even_placement, num_shards=num_expert_shards, key=config.parallel_keys["expert"])
         _apply_fsdp(expert_layers(model), expert_mesh, expert_placement, fsdp_settings)
 
-    # A vision or audio tower is an FSDP unit that never runs, and so is never gathered. The embedding and the head both
-    # belong to the root unit, so that tied weights stay tied.
+    # A vision or audio tower is an FSDP unit that only the self-check runs: see `pass_images.py`. The embedding and the
+    # head both belong to the root unit, so that tied weights stay tied.
     tower_units = [tower for tower in towers(model) if not isinstance(tower, nn.ModuleList | nn.ModuleDict)]
     placement = partial(_placement_without_padding, num_shards=num_shards)
     _apply_fsdp([*tower_units, *layers_of(model), packed_model], mesh, placement, fsdp_settings)

@@ -1,5 +1,6 @@
 """The DTensor worker: one rank of a transformers model under FSDP2. It is the default `PolicyWorker`."""
 
+import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -15,15 +16,26 @@ from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import join_process_group
+from nemo_rl.nn.towers import vision_weights
+from nemo_rl.nn.vision_tower import NamedTensors
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
 from nemo_rl.policy.dtensor import checkpoint
+from nemo_rl.policy.dtensor.image_check import check_images
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
-from nemo_rl.policy.dtensor.operators import recurrent_kernels_of
-from nemo_rl.policy.dtensor.packed_model import PackedModel
+from nemo_rl.policy.dtensor.operators import ImageAttention, recurrent_kernels_of
+from nemo_rl.policy.dtensor.packed_model import MicrobatchImages, PackedModel
 from nemo_rl.policy.dtensor.self_check import load_and_check
-from nemo_rl.policy.dtensor.sharding import checkpoint_activations, layers_of, ranks_per_replica, reshard, whole
+from nemo_rl.policy.dtensor.sharding import (
+    checkpoint_activations,
+    layers_of,
+    local_part,
+    ranks_per_replica,
+    reshard,
+    whole,
+)
 from nemo_rl.policy.optimizer import build_optimizer, clip_gradients, optimizer_tensors
+from nemo_rl.policy.pass_images import PassImages
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.stored.writer import BackgroundSave
 from nemo_rl.policy.worker import Capabilities, PassLoss, PassResult, PolicyWorker, ShardWork, WeightListing
@@ -69,6 +81,10 @@ class DTensorPolicyWorker(PolicyWorker):
             self._load_reference(loader)
 
         self._trained = [parameter for parameter in self.packed_model.parameters() if parameter.requires_grad]
+        names = vision_weights(self.packed_model.model)
+        parameters = self.packed_model.model.named_parameters()
+        self._vision_parameters = {name: parameter for name, parameter in parameters if name in names}
+        self._image_attention: ImageAttention = "causal"
         self._keeps_unsharded_gradients = self._unsharded_gradients_fit()
         self._reset_optimizer()
         self._configured_lr = self.optimizer.param_groups[0]["lr"]
@@ -88,6 +104,19 @@ class DTensorPolicyWorker(PolicyWorker):
     def _adopt_weights(self, tensors: Mapping[str, Tensor]) -> None:
         if not isinstance(self.packed_model, FSDPModule):  # FSDP manages its parameters' memory itself
             self.packed_model.adopt_weights(tensors)
+
+    def _vision_weights(self) -> NamedTensors | None:
+        if not self._vision_parameters:
+            return None
+        return ((name, self._gathered(parameter)) for name, parameter in self._vision_parameters.items())
+
+    def _check_images(self) -> str | None:
+        verdict = check_images(
+            PretrainedLoader(self.config, self.device, self._seed), self.vision.tower(), self.verdict
+        )
+        gc.collect()  # FSDP's modules hold reference cycles
+        self._image_attention = verdict.attention
+        return verdict.cannot_pack
 
     def _load_reference(self, loader: PretrainedLoader | None = None) -> None:
         if self.reference is None:
@@ -124,11 +153,26 @@ class DTensorPolicyWorker(PolicyWorker):
                 loss.surrogate(local, outputs).backward()
                 all_outputs.append({name: values.detach() for name, values in outputs.items()})
                 del outputs  # an output that the loss did not read still holds its logits
+        if self.config.train_vision_tower and self.vision.images:
+            self._add_tower_gradients(self.vision.images)
         return loss.result(all_outputs, expert_load)
+
+    def _add_tower_gradients(self, images: PassImages) -> None:
+        is_first_tensor_rank = dist.get_rank() % self.config.parallelism.tensor == 0
+        for name, gradient in images.backward(counts_gradient=is_first_tensor_rank):
+            parameter = self._vision_parameters[name]
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            shard, box = local_part(parameter.grad)
+            shard += gradient[box].to(shard.device)
 
     def _run_model(self, packed_model: PackedModel, local: LocalMicrobatch, spec: OutputSpec) -> Outputs:
         self._last_run_model = packed_model
-        return local.merge(packed_model(local.layout, spec, self.verdict.chunked_head, local.context_group))
+        images = None
+        if local.batch.images:
+            assert self.vision.images is not None, "encode_images must come before the pass"
+            images = MicrobatchImages(self.vision.images, local.batch, self._image_attention)
+        return local.merge(packed_model(local.layout, spec, self.verdict.chunked_head, local.context_group, images))
 
     def _with_deferred_reduction[T](self, microbatches: Sequence[T]) -> Iterator[T]:
         """Yield the microbatches, and have FSDP defer its gradient reductions until the backward of the last.
@@ -182,7 +226,10 @@ class DTensorPolicyWorker(PolicyWorker):
 
     def _gather_weights(self, with_base: bool) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in lora.unmerged_weights(self.packed_model.model, with_base).items():
-            yield name, whole(tensor.detach().to(self.device, self._streamed_dtype(tensor)))
+            yield name, self._gathered(tensor)
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        return whole(tensor.detach().to(self.device, self._streamed_dtype(tensor)))
 
     def _streamed_dtype(self, tensor: Tensor) -> torch.dtype:
         """The dtype to send a tensor to the generator in: the compute dtype, unless the tensor is a buffer."""
