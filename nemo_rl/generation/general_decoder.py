@@ -7,7 +7,7 @@ tests these on a few tokens. `decoder.py` documents its methods.
 import inspect
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -207,8 +207,10 @@ class GeneralDecoder:
         if self._uses_cache:
             inputs["cache"] = cache
 
-        with self._images.feeding(tokens, uncached) if self._images else nullcontext({}) as image_inputs:
-            output = self._model(**inputs | image_inputs)
+        with ExitStack() as stack:
+            if self._images:
+                inputs |= stack.enter_context(self._images.feeding(tokens, uncached))
+            output = self._model(**inputs)
         cache = output.get("cache") if self._uses_cache else None
         transformers_cache.grow_in_place(cache)
         experts = None

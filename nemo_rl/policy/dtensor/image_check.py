@@ -51,9 +51,10 @@ def check_images(loader: PretrainedLoader, tower: VisionTower, verdict: Verdict)
     parallel = config.parallelism
     processor = tower.processor
     probe = ImageProbe.of(processor)
-    settings = {"trainable": False, "fp8": False, "first_layers_only": True}
     try:
-        model = loader.with_towers().load(torch.float32, model_parallel=False, **settings)
+        model = loader.reading_pixels().load(
+            torch.float32, trainable=False, model_parallel=False, fp8=False, first_layers_only=True
+        )
         starting_tower = VisionTower(processor, tower.device, torch.float32)
         expected = _plain_logprobs(model, probe, starting_tower)
         [work] = plan_images([probe.images], cached_on={})
@@ -66,7 +67,7 @@ def check_images(loader: PretrainedLoader, tower: VisionTower, verdict: Verdict)
     if parallel.tensor > 1 or pretrained.leaves_towers_out(processor.config):
         del model
         gc.collect()  # FSDP's modules hold reference cycles
-        model = loader.load(torch.float32, **settings)
+        model = loader.load(torch.float32, trainable=False, fp8=False, first_layers_only=True)
 
     # A sequence of text comes first, so that the images' rows are not their positions.
     sequences = [[5, 6, 7], probe.tokens]

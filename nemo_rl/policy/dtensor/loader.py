@@ -34,23 +34,22 @@ class PretrainedLoader:
         model_config: its transformers config.
     """
 
-    def __init__(self, config: PolicyConfig, device: torch.device, seed: int, whole: bool = False) -> None:
+    def __init__(self, config: PolicyConfig, device: torch.device, seed: int, reads_pixels: bool = False) -> None:
         """Open the model's files. `seed` initialises a LoRA adapter and a scalar head.
 
-        With `whole`, or if the vision tower is trained, the copies have towers in every family.
+        With `reads_pixels`, the copies run their towers themselves, as the self-check's plain forward needs.
         """
-        self._whole = whole or config.train_vision_tower
+        self._reads_pixels = reads_pixels
+        self._whole = reads_pixels or config.train_vision_tower  # some families otherwise leave their towers out
         self.config = config
         self.model_config = pretrained.load_config(config.model_name, section=config.section)
         self._source = WeightSource(config.model_name, self._whole, section=config.section)
         self._device = device
         self._seed = seed
 
-    def with_towers(self) -> "PretrainedLoader":
-        """A loader whose copies have towers, and so can read pixels."""
-        if self._whole or not pretrained.leaves_towers_out(self.model_config):
-            return self
-        return PretrainedLoader(self.config, self._device, self._seed, whole=True)
+    def reading_pixels(self) -> "PretrainedLoader":
+        """The same loader with `reads_pixels`."""
+        return PretrainedLoader(self.config, self._device, self._seed, reads_pixels=True)
 
     def fingerprint(self) -> str:
         """A hash by which a resumed run recognises the starting weights."""
@@ -92,7 +91,7 @@ class PretrainedLoader:
 
         buffers = dict(model.named_buffers(remove_duplicate=False))  # sharding replaces them by empty ones
         if needs_fsdp:
-            packed_model = shard_model(model, config, dtype, self._device, kernels, model_parallel)
+            packed_model = shard_model(model, config, dtype, self._device, kernels, model_parallel, self._reads_pixels)
         else:
             on_cpu_layers = self._device.type == "cpu" and dtype == torch.float32 and not config.compile
             packed_model = PackedModel(model, self._device, kernels=kernels, cast_to=dtype, on_cpu_layers=on_cpu_layers)

@@ -33,11 +33,18 @@ fsdp.silence_redistribute_warning()
 
 
 def shard_model(
-    model: Any, config: PolicyConfig, dtype: torch.dtype, device: torch.device, kernels: Kernels, model_parallel: bool
+    model: Any,
+    config: PolicyConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: Kernels,
+    model_parallel: bool,
+    runs_towers: bool = False,
 ) -> PackedModel:
     """Shard a model that is on the meta device, and allocate this rank's shards, uninitialised.
 
     Without `model_parallel`, the config's tensor and expert parallelism are left out, and FSDP uses their ranks too.
+    With `runs_towers`, a forward gathers the towers too.
     """
     parallel = config.parallelism
     world_size = dist.get_world_size()
@@ -63,9 +70,11 @@ def shard_model(
         expert_placement = partial(even_placement, num_shards=num_expert_shards, key=config.parallel_keys["expert"])
         _apply_fsdp(expert_layers(model), expert_mesh, expert_placement, fsdp_settings)
 
-    # A vision or audio tower is an FSDP unit that only the self-check runs: see `pass_images.py`. The embedding and the
-    # head both belong to the root unit, so that tied weights stay tied.
-    tower_units = [tower for tower in towers(model) if not isinstance(tower, nn.ModuleList | nn.ModuleDict)]
+    # A vision or audio tower is an FSDP unit that never runs, and so is never gathered: see `pass_images.py`. One that
+    # does run cannot be a unit, because transformers returns no hidden states from a class that FSDP has wrapped.
+    # The embedding and the head both belong to the root unit, so that tied weights stay tied.
+    idle_towers = [] if runs_towers else towers(model)
+    tower_units = [tower for tower in idle_towers if not isinstance(tower, nn.ModuleList | nn.ModuleDict)]
     placement = partial(_placement_without_padding, num_shards=num_shards)
     _apply_fsdp([*tower_units, *layers_of(model), packed_model], mesh, placement, fsdp_settings)
     return packed_model.to_empty(device="cpu" if cpu_offload else device)
