@@ -150,5 +150,5 @@ class ReferenceLogprobCache:
 
 
 def _hash(pair: nemo_rl.Example) -> int:
-    """Hash a pair's tokens and targets. The hash has 63 bits, so that it fits a signed integer."""
-    return xxh3_64_intdigest(pair.tokens.tobytes()) >> 1
+    """Hash a pair's tokens, targets and images. The hash has 63 bits, so that it fits a signed integer."""
+    return xxh3_64_intdigest(pair.identity()) >> 1

@@ -26,21 +26,22 @@ _WHITE = (255, 255, 255, 255)
 
 @dataclass(frozen=True)
 class Image:
-    """An image file. Two images are equal if their files have the same bytes.
+    """An image file. Two images are equal if a model would see the same pixels, whatever files they came in.
 
     The constructors decode the whole image once, and raise a `UserError` that begins with `origin` if it is broken,
     too large, or in another format than `FORMATS`.
     """
 
-    digest: str  # a hash of the file's bytes
+    digest: str  # a hash of the pixels that `open` gives
     size: tuple[int, int] = field(compare=False)  # width and height, after any EXIF rotation
     path: str | None = field(default=None, compare=False, repr=False)  # absolute
     data: bytes | None = field(default=None, compare=False, repr=False)  # if None, the bytes are read from `path`
+    checksum: str = field(default="", compare=False, repr=False)  # a hash of the file's bytes
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> Self:
         _check_file_size(len(data), origin)
-        return cls(_digest(data), _decode(data, origin).size, data=data)
+        return cls._of(_decode(data, origin), data)
 
     @classmethod
     def from_file(cls, path: Path, origin: str) -> Self:
@@ -51,8 +52,11 @@ class Image:
             _check_file_size(path.stat().st_size, origin)
             data = path.read_bytes()
         except (OSError, ValueError) as error:
-            raise UserError(f"{origin}: cannot read the image {path!s:.300} ({first_line(error)}).") from error
-        return replace(cls.from_bytes(data, f"{origin}: {path}"), path=str(path.resolve()), data=None)
+            cause = getattr(error, "strerror", None) or error
+            raise UserError(
+                f"{origin}: cannot read the image {path!s:.300} ({cause}). Correct the path, or remove the image."
+            ) from error
+        return replace(cls.from_bytes(data, f"{origin}: {path}"), path=str(path.absolute()), data=None)
 
     @classmethod
     def from_pil(cls, picture: "PIL.Image.Image", origin: str) -> Self:
@@ -63,7 +67,12 @@ class Image:
             upright = _upright_rgb(picture)
             upright.info = {}
             upright.save(file, "PNG", compress_level=1)
-        return cls(_digest(file.getvalue()), upright.size, data=file.getvalue())
+        return cls._of(upright, file.getvalue())
+
+    @classmethod
+    def _of(cls, decoded: "PIL.Image.Image", data: bytes) -> Self:
+        digest = _hash(repr(decoded.size).encode(), decoded.tobytes())
+        return cls(digest, decoded.size, data=data, checksum=_hash(data))
 
     def read(self) -> bytes:
         """The file's bytes. Raises `UserError` if the file has gone or changed."""
@@ -74,7 +83,7 @@ class Image:
             data = Path(self.path).read_bytes()
         except OSError as error:
             raise UserError(f"The image {self.path} can no longer be read ({first_line(error)}).") from error
-        if _digest(data) != self.digest:
+        if _hash(data) != self.checksum:
             raise UserError(f"The image {self.path} has changed since the data was read. Start the run again.")
         return data
 
@@ -84,7 +93,11 @@ class Image:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled image carries its bytes, because another node may not see the file."""
-        return type(self), (self.digest, self.size, self.path, self.read())
+        return type(self), (self.digest, self.size, self.path, self.read(), self.checksum)
+
+    def __str__(self) -> str:
+        """Checkpoints store hashes of rows, in which an image is this text. So it must never change."""
+        return f"image {self.digest}"
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -112,8 +125,11 @@ class ImageInput:
 type Images = tuple[ImageInput, ...]  # those of one sequence, in order
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+def _hash(*pieces: bytes) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:32]
 
 
 def _check_file_size(size: int, origin: str) -> None:

@@ -2,12 +2,17 @@
 
 import base64
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from nemo_rl.base.image import Image
 from nemo_rl.errors import UserError
+
+# Where an object has its image: the hub's struct, and the content parts of transformers, OpenAI and Anthropic.
+_SOURCE_KEYS = ("bytes", "image", "image_url", "source", "url", "path")
+_BASE64_KEYS = ("data", "base64")
 
 
 def is_pil_image(value: Any) -> bool:
@@ -15,33 +20,60 @@ def is_pil_image(value: Any) -> bool:
     return any(parent.__module__ == "PIL.Image" for parent in type(value).__mro__)
 
 
+def is_web_url(value: Any) -> bool:
+    return isinstance(value, str) and value[:8].lower().startswith(("http://", "https://"))
+
+
+def source_of(value: Any) -> Any:
+    """Take an image out of the objects around it. None if the value is empty, or only marks an image's place."""
+    if isinstance(value, Mapping):
+        for key in _BASE64_KEYS:
+            if value.get(key) and isinstance(value[key], str):
+                return value[key] if value[key].startswith("data:") else f"data:;base64,{value[key]}"
+        sources = (source_of(value.get(key)) for key in _SOURCE_KEYS)
+        return next((source for source in sources if source is not None), None)
+    if isinstance(value, str):
+        return value.strip() or None
+    return value
+
+
 def read_image(value: Any, origin: str, folder: Path | None) -> Image:
-    """Read and check an image.
+    """Read and check an image. A URL on the web is never fetched.
 
     Args:
         value: The image, in any of the forms above.
         origin: Where the value is from, for error messages.
         folder: What a relative path starts from. With None, every path is refused.
     """
-    if isinstance(value, Image):
-        return value
-    if is_pil_image(value):
-        return Image.from_pil(value, origin)
-    if isinstance(value, bytes | bytearray):
-        return Image.from_bytes(bytes(value), origin)
-    if isinstance(value, Mapping):
-        for key in ("bytes", "image", "image_url", "url", "path"):
-            if value.get(key):
-                return read_image(value[key], origin, folder)
-    if isinstance(value, str) and value.startswith("data:"):
-        return _read_data_url(value, origin)
-    if not isinstance(value, str | os.PathLike):
+    source = source_of(value)
+    if isinstance(source, Image):
+        return source
+    if is_pil_image(source):
+        return Image.from_pil(source, origin)
+    if isinstance(source, bytes | bytearray):
+        return Image.from_bytes(bytes(source), origin)
+    if isinstance(source, str) and source.startswith("data:"):
+        return _read_data_url(source, origin)
+    if not isinstance(source, str | os.PathLike):
         raise UserError(f"{origin} has {value!r:.80} as an image. Give a path, a data URL, bytes or a PIL image.")
     if folder is None:
         raise UserError(f"{origin} names an image by a path or a URL, which is never read. Send a data URL.")
-    if str(value).startswith(("http://", "https://")):
-        raise UserError(f"{origin} has the URL {value!s:.200} as an image, which is not fetched. Download it.")
-    return Image.from_file(folder / Path(value).expanduser(), origin)
+    if is_web_url(source):
+        raise UserError(f"{origin} has the URL {source!s:.200} as an image, which is not fetched. Download it.")
+    if isinstance(source, str) and source.startswith("file://"):
+        source = unquote(source.removeprefix("file://"))
+    return Image.from_file(folder / os.path.expanduser(source), origin)
+
+
+def map_images(value: Any, change: Callable[[Image], Any]) -> Any:
+    """Copy a JSON-like value, with `change` applied to each `Image` in it."""
+    if isinstance(value, Image):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_images(member, change) for key, member in value.items()}
+    if isinstance(value, list):
+        return [map_images(member, change) for member in value]
+    return value
 
 
 def _read_data_url(url: str, origin: str) -> Image:

@@ -48,7 +48,8 @@ def _type_and_arguments(value: Any) -> list[Any]:
         case bytes():
             return ["bytes", b64encode(value).decode()]
         case Image():  # one that is in a file is stored as its path
-            return ["image", value.digest, *value.size, value.path, _encode(None if value.path else value.data)]
+            data = None if value.path else value.data
+            return ["image", *map(_encode, (value.digest, value.size, value.path, data, value.checksum))]
         case ImageInput():
             return ["image input", *map(_encode, vars(value).values())]
         case Decimal() | UUID():
@@ -91,7 +92,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "dict": lambda *pairs: dict(pairs),
     "tuple": lambda *elements: elements,
     "bytes": b64decode,
-    "image": lambda digest, width, height, path, data: Image(digest, (width, height), path, data),
+    "image": Image,
     "image input": ImageInput,
     "decimal": Decimal,
     "uuid": UUID,

@@ -11,8 +11,9 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from nemo_rl.chat.images import IMAGE_MARK
 from nemo_rl.chat.messages import Message, Messages
-from nemo_rl.chat.template import MARK, Template, visible_text
+from nemo_rl.chat.template import AROUND_IMAGES, MARK, Template, visible_text
 from nemo_rl.chat.turn_ends import common_prefix_length
 
 type CharSpan = tuple[int, int]  # a start and an end in the rendered text
@@ -26,7 +27,7 @@ class _Location:
     """Where the content of a marked message is in the rendered text."""
 
     begin: int
-    second_mark: int  # at `end`, or before it if both marks were put in the middle of the content
+    last_mark: int  # at `end`, or before it if both marks were put in the middle of the content
     end: int
 
 
@@ -110,14 +111,15 @@ class AnswerLocator:
                 marked[index] = _with_marks(messages[index], index, in_middle)
             unmarked_text, positions = _remove_marks(self._template.render(marked))
 
-            each_once = all(len(pair) == 2 for pair in positions.values())
+            each_once = all(len(found) == _count_marks(marked[index]) for index, found in positions.items())
             enough_found = len(positions) == len(indices) or not require_all
             if each_once and enough_found and self._text.startswith(unmarked_text):
                 locations = {}
-                for index, (first, second) in positions.items():
-                    outside_marks = len(visible_text(messages[index])) if in_middle else 0
+                for index, (first, *_, last) in positions.items():
+                    is_text_in_middle = in_middle and not messages[index].get("images")
+                    outside_marks = len(visible_text(messages[index])) if is_text_in_middle else 0
                     locations[index] = _Location(
-                        begin=first - (outside_marks + 1) // 2, second_mark=second, end=second + outside_marks // 2
+                        begin=first - (outside_marks + 1) // 2, last_mark=last, end=last + outside_marks // 2
                     )
                 return marked, locations
         raise self._template.error(
@@ -132,7 +134,7 @@ class AnswerLocator:
             return self._neighbours[0].begin - len(before_mark.lstrip())
 
         previous = self._marked_messages[answer.start - 1]
-        header_start = self._neighbours[answer.start - 1].second_mark
+        header_start = self._neighbours[answer.start - 1].last_mark
         header = self._header_after_role.get(previous["role"])
         if header is None or not self._text.startswith(header, header_start):
             header = self._render_tail(answer.start, answer, add_generation_prompt=True)
@@ -162,7 +164,7 @@ class AnswerLocator:
         The turn ends where the text diverges from the rendering of the conversation cut off after this answer.
         """
         text = self._text
-        tail_start = self._neighbours[_message_before(answer)].second_mark
+        tail_start = self._neighbours[_message_before(answer)].last_mark
         tail = self._render_tail(answer.stop, answer)
         end = tail_start + common_prefix_length(tail, text[tail_start:limit])
 
@@ -193,6 +195,14 @@ def _with_marks(message: Message, index: int, in_middle: bool) -> Message:
 
     Whitespace stays outside the marks, where a template can trim it.
     """
+    if message.get("images"):
+        # Each image and each text between them gets its own marks. A mark beside an image would be a further part of
+        # the content, and a template may reorder the parts.
+        pieces = [message | {"content": text, "images": []} for text in message["content"].split(IMAGE_MARK)]
+        texts = [
+            (_with_marks(piece, index, in_middle) if visible_text(piece) else piece)["content"] for piece in pieces
+        ]
+        return message | {"content": IMAGE_MARK.join(texts), AROUND_IMAGES: _numbered_mark(index)}
     content = message["content"]
     end = len(content.rstrip())
     begin = end - len(visible_text(message))
@@ -200,6 +210,10 @@ def _with_marks(message: Message, index: int, in_middle: bool) -> Message:
         begin = end = (begin + end + 1) // 2
     mark = _numbered_mark(index)
     return message | {"content": content[:begin] + mark + content[begin:end] + mark + content[end:]}
+
+
+def _count_marks(marked: Message) -> int:
+    return len(_NUMBERED_MARK.findall(marked["content"])) + 2 * len(marked.get("images", ()))
 
 
 def _remove_marks(marked_text: str) -> tuple[str, dict[int, list[int]]]:

@@ -120,7 +120,11 @@ def encode_answers(
     if loses_reasoning:
         notes.append(NO_REASONING)
     ids, weights = encoder.encode_with_weights(text, spans, default_weight=float(everything), limit=limit)
-    return Encoded(ids, weights, notes)
+    if everything and encoder.placeholder_ids:
+        weights = [
+            0 if token in encoder.placeholder_ids else weight for token, weight in zip(ids, weights, strict=True)
+        ]
+    return Encoded(ids, weights, notes, encoder.image_inputs(images_of(conversation.messages), origin))
 
 
 def _weighted_answers(conversation: Conversation, origin: str, last_only: bool, everything: bool) -> dict[range, float]:

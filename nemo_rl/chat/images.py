@@ -9,13 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.image import Image
-from nemo_rl.base.image_sources import read_image
+from nemo_rl.base.image_sources import is_pil_image, read_image, source_of
 from nemo_rl.errors import UserError
 
 IMAGE_MARK = "\ufdd3"  # Unicode reserves this code point for a program's internal use
 IMAGE_TAG = "<image>"  # marks an image's place in the text of a row that has images
 _PART_TYPES = ("image", "image_url", "input_image")
-_SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes")
+
+
+def is_image_part(part: Any) -> bool:
+    """Whether a part of a message's content carries an image, is one, or marks the place of one."""
+    if isinstance(part, dict):
+        return part.get("type") in _PART_TYPES
+    return isinstance(part, Image) or is_pil_image(part)
 
 
 def take_out_images(content: Any, origin: str, folder: Path | None) -> tuple[Any, list[Image | None]]:
@@ -23,14 +29,15 @@ def take_out_images(content: Any, origin: str, folder: Path | None) -> tuple[Any
 
     A part that carries no image gives None. `folder` is as for `read_image`.
     """
+    if is_image_part(content):
+        content = [content]
     if not isinstance(content, list):
         return content, []
     parts = []
     images: list[Image | None] = []
     for part in content:
-        if isinstance(part, dict) and part.get("type") in _PART_TYPES:
-            carries_image = any(part.get(key) for key in _SOURCE_KEYS)
-            images.append(read_image(part, origin, folder) if carries_image else None)
+        if is_image_part(part):
+            images.append(None if source_of(part) is None else read_image(part, origin, folder))
             part = {"type": "text", "text": IMAGE_MARK}
         parts.append(part)
     return parts, images
@@ -41,6 +48,7 @@ def place_images(messages: list[dict[str, Any]], images: Sequence[Image], origin
 
     The images go to the parts that carry none, or else to each `IMAGE_TAG`, or else before the first user's text.
     """
+    check_marks(messages, origin)
     places = images_of(messages).count(None)  # type: ignore[arg-type]
     if images and not places:
         messages = [_with_tags_as_places(message) for message in messages]
@@ -51,10 +59,13 @@ def place_images(messages: list[dict[str, Any]], images: Sequence[Image], origin
             raise UserError(f"{origin} has images, but no message of the user to put them in.")
         message = messages[first]
         content = IMAGE_MARK * len(images) + message["content"]
-        messages[first] = message | {"content": content, "images": [*images, *message.get("images", ())]}
-        return messages
+        message = message | {"content": content, "images": [*images, *message.get("images", ())]}
+        return [*messages[:first], message, *messages[first + 1 :]]
     if places != len(images):
-        raise UserError(f"{origin} has {len(images)} images, but marks {places} places for them.")
+        raise UserError(
+            f"{origin} has {len(images)} image{'s' * (len(images) != 1)}, but marks {places} "
+            f"place{'s' * (places != 1)} for images. Give one image part or one {IMAGE_TAG} for each."
+        )
     unplaced = iter(images)
     return [
         message | {"images": [image or next(unplaced) for image in message["images"]]}
@@ -62,6 +73,13 @@ def place_images(messages: list[dict[str, Any]], images: Sequence[Image], origin
         else message
         for message in messages
     ]
+
+
+def check_marks(messages: Iterable[dict[str, Any]], origin: str) -> None:
+    """Refuse messages whose own text has `IMAGE_MARK`."""
+    for message in messages:
+        if message["content"].count(IMAGE_MARK) != len(message.get("images", ())):
+            raise UserError(f"{origin} has U+{ord(IMAGE_MARK):X}, which is no character of Unicode. Remove it.")
 
 
 def _with_tags_as_places(message: dict[str, Any]) -> dict[str, Any]:

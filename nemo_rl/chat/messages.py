@@ -118,6 +118,8 @@ def read_message(given: Any, origin: str, null_filled: bool = False, image_folde
 
     content, images = take_out_images(content, origin, image_folder)
     message = {"role": role, "content": _content_as_text(content, role, origin), **fields}
+    if images and role == "assistant":
+        raise UserError(f"{origin} has an image, but the assistant writes only text. Move it to the user or a tool.")
     if images:
         message["images"] = images
     if calls:
@@ -132,7 +134,10 @@ def _check_supported_keys(fields: dict[str, Any], origin: str) -> None:
             raise UserError(f"{origin} has {name!r}, but a message is learned whole. Give input_ids and loss_mask.")
     for name, value in fields.items():
         if MEDIA_KEY.fullmatch(str(name)) and value:
-            raise UserError(f"{origin} has {name!r}, but only text is trained on. Remove the row.")
+            raise UserError(
+                f"{origin} has {name!r}, which the model would not see. An image goes in a part of the content, or in "
+                "the row's column 'images'. Video and audio are not supported."
+            )
     if "mask" in fields:
         raise UserError(f"{origin} has 'mask', which may mean to learn it or not to. Name it 'loss' or 'masked'.")
 
@@ -175,7 +180,10 @@ def _content_as_text(content: Any, role: str, origin: str) -> str:
             return "".join(map(str, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise UserError(f"{origin} has content that is neither text nor an image. Reasoning goes in reasoning_content.")
+    raise UserError(
+        f"{origin} has content that is neither text nor an image. Video and audio are not supported, and reasoning "
+        "goes in reasoning_content."
+    )
 
 
 def _text_of_part(part: Any, role: str) -> str | None:

@@ -17,6 +17,8 @@ from typing import Any
 
 from jinja2 import nodes
 
+from nemo_rl.base.image import Image
+from nemo_rl.chat.images import IMAGE_MARK
 from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.reasoning import REASONING_TAG
 from nemo_rl.chat.template import MARK, WORD_BREAK, Template
@@ -28,13 +30,27 @@ from nemo_rl.errors import UserError
 ORIGIN = "the conversation"  # what error messages call an episode's messages
 MAX_CONVERSATIONS = 16  # how many conversations a `PrefixCache` remembers
 
-_INVALID_CHARACTER = re.compile(f"[\ud800-\udfff{MARK}{TOKEN_BREAK}{WORD_BREAK}]")
+_INVALID_CHARACTER = re.compile(f"[\ud800-\udfff{MARK}{TOKEN_BREAK}{WORD_BREAK}{IMAGE_MARK}]")
 _MIN_CHECKS = 3  # at least this many excerpts are compared with the whole text, before any is used unchecked
 
 
 def sanitize_text(value: Any) -> Any:
-    """Copy a JSON-like value, with U+FFFD in place of each half of a surrogate pair and each of our internal marks."""
-    return map_strings(value, lambda text: _INVALID_CHARACTER.sub("\ufffd", text))
+    """Copy a JSON-like value, with U+FFFD in place of each half of a surrogate pair and each of our internal marks.
+
+    A message that has images, or a list of messages, keeps the marks of those images.
+    """
+    if isinstance(value, list):
+        return list(map(sanitize_text, value))
+    sanitized = map_strings(value, lambda text: _INVALID_CHARACTER.sub("\ufffd", text))
+    if _is_message_with_images(value):
+        sanitized["content"] = IMAGE_MARK.join(sanitize_text(value["content"].split(IMAGE_MARK)))
+    return sanitized
+
+
+def _is_message_with_images(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("content"), str):
+        return False
+    return isinstance(value.get("images"), list) and any(isinstance(image, Image) for image in value["images"])
 
 
 @dataclass(eq=False)

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from nemo_rl.base.image import Image
-from nemo_rl.chat.images import images_of, with_parts
+from nemo_rl.chat.image_style import ImageStyle
+from nemo_rl.chat.images import check_marks, images_of
 from nemo_rl.chat.messages import Conversation, Message, Messages, Tools
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, escape_special_tokens
+from nemo_rl.chat.turn_ends import with_text_as_part
 from nemo_rl.errors import UserError, first_line
 
 # Unicode reserves both code points for a program's internal use, so no valid text has them.
@@ -20,6 +21,8 @@ from nemo_rl.errors import UserError, first_line
 MARK = "\ufdd0"
 # `WORD_BREAK` goes between the letters of a word, to hide the word from the template. `Template.render` removes it.
 WORD_BREAK = "\ufdd2"
+# A message with this key gets the key's value before and after the placeholders of each of its images.
+AROUND_IMAGES = MARK + "around images"
 
 
 class TemplateError(UserError):
@@ -37,6 +40,7 @@ class Template:
     messages: Messages
     tools: Tools | None
     options: dict[str, Any]
+    image_style: ImageStyle | None = None  # if the conversation has images
 
     @classmethod
     def of(cls, encoder: Encoder, conversation: Conversation, origin: str) -> Self:
@@ -45,12 +49,15 @@ class Template:
             for reserved in (MARK, TOKEN_BREAK, WORD_BREAK):
                 if reserved in message["content"]:
                     raise UserError(f"{origin} has U+{ord(reserved):X}, which is no character of Unicode. Remove it.")
+        check_marks(conversation.messages, origin)
         messages = [
             escape_special_tokens(message, encoder.tokens_to_escape(message["role"]))
             for message in conversation.messages
         ]
         tools = escape_special_tokens(conversation.tools, encoder.tokens_to_escape("system"))
-        template = cls(encoder, origin, messages, tools, options={**encoder.options, **conversation.options})
+        options = {**encoder.options, **encoder.escape_placeholders(conversation.options)}
+        image_style = encoder.image_style(origin, has_tools=bool(tools)) if images_of(messages) else None
+        template = cls(encoder, origin, messages, tools, options, image_style)
         if any("tool_calls" in message for message in messages):
             try:
                 template.render()
@@ -63,29 +70,36 @@ class Template:
         """Render the conversation, or other `messages` with its tools. `options` go to `apply_chat_template`."""
         if messages is None:
             messages = self.messages
-        images = images_of(messages)
-        messages = [with_parts(message, _image_part) if "images" in message else message for message in messages]
-        tokenizer = self.encoder.tokenizer
+        given = messages
+        settings: dict[str, Any] = {"tokenize": False, **self.options, **options}
+        if self.image_style:
+            given = list(map(self.image_style.for_template, messages))
+            settings["chat_template"] = self.image_style.template
+        elif self.encoder.takes_only_parts:
+            given = list(map(with_text_as_part, messages))
         try:
-            text = tokenizer.apply_chat_template(messages, self.tools, tokenize=False, **self.options, **options)
+            text = self.encoder.tokenizer.apply_chat_template(given, self.tools, **settings)
         except Exception as error:  # a template is a program, and can raise anything
             raise self.error(f"The chat template fails on {self.origin} ({first_line(error)}).") from error
         # A template that writes arguments with Python's repr has turned each `TOKEN_BREAK` into an escape sequence.
         printed_break = ascii(TOKEN_BREAK).strip("'")
         text = text.replace(WORD_BREAK, "").replace(printed_break, TOKEN_BREAK)
-        return self._expand_images(text, images) if images else text
+        return self._expand_images(text, messages) if self.image_style else text
 
-    def _expand_images(self, text: str, images: list[Image]) -> str:
+    def _expand_images(self, text: str, messages: Messages) -> str:
         """Replace the marker that the template has written for each image by that image's placeholders."""
         processor = self.encoder.processor_for(self.origin)
-        expanded, *later_texts = text.split(processor.marker)
+        images = [(image, message) for message in messages for image in message.get("images", ())]
+        first_text, *later_texts = text.split(processor.marker)
         if len(later_texts) != len(images):
             raise self.error(
                 f"The chat template writes {len(later_texts)} of the {len(images)} images of {self.origin}."
             )
-        for image, later_text in zip(images, later_texts, strict=True):
-            expanded += processor.expansion(image, self.origin) + later_text
-        return expanded
+        pieces = [first_text]
+        for (image, message), later_text in zip(images, later_texts, strict=True):
+            around = message.get(AROUND_IMAGES, "")
+            pieces += [around, processor.expansion(image, self.origin), around, later_text]
+        return "".join(pieces)
 
     def check_whole(self, text: str, learned: Collection[int] = ()) -> None:
         """Raise `TemplateError` if the template leaves out a tool, a call or a message.
@@ -132,10 +146,6 @@ class Template:
         error = TemplateError(f"{problem} Change the row, data.system_prompt or {key}.")
         error.problem = problem
         return error
-
-
-def _image_part(image: Image) -> dict[str, Any]:
-    return {"type": "image"}
 
 
 def visible_text(message: Message) -> str:

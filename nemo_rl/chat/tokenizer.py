@@ -20,12 +20,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from nemo_rl.base.image import Image, Images
 from nemo_rl.chat.config import TokenizerConfig
+from nemo_rl.chat.image_style import ImageStyle
 from nemo_rl.chat.messages import check_template_options
-from nemo_rl.chat.model_files import processor_template
-from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_prefix_length
+from nemo_rl.chat.model_files import processor_files, processor_template
+from nemo_rl.chat.turn_ends import TurnEnds, any_of, common_prefix_length, takes_only_parts
 from nemo_rl.chat.values import map_strings
 from nemo_rl.errors import UserError, first_line, nearest
-from nemo_rl.nn.image_processor import ImageProcessor
+from nemo_rl.nn.image_processor import ImageProcessor, placeholder_ids
 
 # The chat template for a model that has none. A line feed separates two turns unless whitespace already does, and a
 # prompt gets no suffix. So a prompt is what the user wrote, and is the same in SFT and GRPO.
@@ -156,6 +157,8 @@ class Encoder:
         options: The run's keyword arguments for the chat template.
         section: The model's config section, from which error messages build their keys.
         image_processor: The model's, if it takes images.
+        uses_processor_template: Whether conversations with images get the chat template of the model's processor,
+            where it has another than the tokenizer. This is false if the user has chosen a template or a tokenizer.
     """
 
     def __init__(
@@ -164,13 +167,16 @@ class Encoder:
         options: Mapping[str, Any] | None = None,
         section: str = "policy",
         image_processor: ImageProcessor | None = None,
+        uses_processor_template: bool = True,
     ) -> None:
         self.image_processor = image_processor
+        self._uses_processor_template = uses_processor_template
         self.tokenizer: Any = tokenizer
         self.options = dict(options or {})
         self.section = section
         self.eos = self.tokenizer.eos_token
         self.template_identifiers = _template_identifiers(tokenizer)
+        self.takes_only_parts = takes_only_parts(tokenizer, self.options)
         self._escaped_text_tokenizer = _EscapedTextTokenizer(tokenizer)
 
         bos_id = tokenizer.bos_token_id
@@ -184,24 +190,33 @@ class Encoder:
         self.inner_end_pattern = any_of(ends.inner)
         self.any_end_pattern = any_of([*ends.stops, *ends.inner, *eos])
 
+        self.placeholder_ids = frozenset(placeholder_ids(image_processor.config) if image_processor else ())
+        placeholders = list(filter(None, self.tokenizer.convert_ids_to_tokens(sorted(self.placeholder_ids))))
+        self._placeholder_pattern = any_of(placeholders)
+
         added = [token for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
         delimiters = [*ends.delimiters, *filter(None, [self.eos, self.tokenizer.bos_token, self.tokenizer.pad_token])]
         # Under `PLAIN_TEMPLATE`, special tokens are not escaped: they are the only way to structure a prompt.
         special = [token.content for token in added if token.special and tokenizer.chat_template != PLAIN_TEMPLATE]
         in_template = [token.content for token in added if token.content in _template_source(tokenizer)]
-        self._escaped_in_any_text = any_of(delimiters)
-        self._escaped_in_user_text = any_of([*delimiters, *ends.headers, *special])
-        self._escaped_in_tool_text = any_of([*delimiters, *ends.headers, *special, *in_template])
+        self._escaped_in_any_text = any_of([*delimiters, *placeholders])
+        self._escaped_in_user_text = any_of([*delimiters, *placeholders, *ends.headers, *special])
+        self._escaped_in_tool_text = any_of([*delimiters, *placeholders, *ends.headers, *special, *in_template])
 
     def tokens_to_escape(self, role: str) -> re.Pattern[str]:
         """Return a pattern of the special tokens that stay plain text when a message of this role spells them.
 
-        The tokens that delimit turns are escaped in every message. In a user's message, the other special tokens are
-        escaped too. In a tool's result, so is every added token that the template uses.
+        The tokens that delimit turns, and the placeholders of images, are escaped in every message. In a user's
+        message, the other special tokens are escaped too. In a tool's result, so is every added token that the template
+        uses.
         """
         if role in ("assistant", "system", "developer"):
             return self._escaped_in_any_text
         return self._escaped_in_user_text if role == "user" else self._escaped_in_tool_text
+
+    def escape_placeholders[T](self, value: T) -> T:
+        """Copy a text or a JSON-like value, so that the placeholder tokens that it spells stay plain text."""
+        return escape_special_tokens(value, self._placeholder_pattern) if self.placeholder_ids else value
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenise `text`. With a `limit`, this may stop early once it has more than that many tokens."""
@@ -245,12 +260,43 @@ class Encoder:
             )
         return self.image_processor
 
+    def image_style(self, origin: str, has_tools: bool) -> ImageStyle:
+        """Choose the template for a conversation that has images. Raises `UserError` if the model takes none.
+
+        As in vLLM's server, a conversation with tools keeps the tokenizer's template, as a processor's may have none.
+        """
+        self.processor_for(origin)
+        return self._tokenizer_style if has_tools else self._processor_style
+
+    @cached_property
+    def _tokenizer_style(self) -> ImageStyle:
+        return self._probe_style(template=None)
+
+    @cached_property
+    def _processor_style(self) -> ImageStyle:
+        assert self.image_processor is not None
+        template = self._uses_processor_template and processor_template(self.image_processor.name, self.section)
+        is_another = template and template != self.tokenizer.chat_template
+        return self._probe_style(str(template)) if is_another else self._tokenizer_style
+
+    def _probe_style(self, template: str | None) -> ImageStyle:
+        assert self.image_processor is not None
+        marker = self.image_processor.marker
+        # Qwen's models expect these two tokens around an image, and their processors leave that to the template.
+        frame_ids = [getattr(self.image_processor.config, f"vision_{side}_token_id", None) for side in ("start", "end")]
+        framed = marker if None in frame_ids else marker.join(self.tokenizer.convert_ids_to_tokens(frame_ids))
+        return ImageStyle.of(self.tokenizer, template, self.options, marker, framed)
+
     def identity(self) -> str:
-        """Hash all that decides how a text is encoded, for the key of the token cache."""
+        """Hash all that decides how texts and images are encoded, for the key of the token cache."""
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         parts = (type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map, self._bos)
-        return hashlib.sha256(repr((parts, self.options)).encode()).hexdigest()
+        images = None
+        if processor := self.image_processor:  # by its files, so that data without images does not load it
+            files = processor_files(processor.name)
+            images = (files, processor.options, processor.config.to_json_string(), self._uses_processor_template)
+        return hashlib.sha256(repr((parts, self.options, images)).encode()).hexdigest()
 
     def _encode_fast(
         self, text: str, spans: Sequence[WeightedSpan], limit: int | None

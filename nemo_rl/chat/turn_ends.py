@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nemo_rl.chat.messages import REASONING_FIELDS as REASONING_FIELDS
-from nemo_rl.chat.messages import Messages, Tools
+from nemo_rl.chat.messages import Message, Messages, Tools
 
 # The contents of the probing messages. No template has these words, so they can be found in what it renders.
 _QUESTION = "zqQuestion"
@@ -121,12 +121,47 @@ def end_ids(ends: TurnEnds, tokenizer: Any, settings: Mapping[str, Any]) -> list
     return [token_id for token_id in dict.fromkeys(candidates) if token_id is not None]
 
 
+def render_or_nothing(tokenizer: Any, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> str:
+    """Render probing messages, after a system message if the template insists on one. Empty if it fails."""
+    for system in ([], [{"role": "system", "content": "zqSystem"}]):
+        try:
+            return tokenizer.apply_chat_template(system + messages, tools, tokenize=False, **options)
+        except Exception:  # a template is a program, and can raise anything
+            continue
+    return ""
+
+
+def takes_only_parts(tokenizer: Any, options: Mapping[str, Any]) -> bool:
+    """Whether the template loses content that is text, but renders a list of parts, as LLaVA's does."""
+
+    def has_both(messages: Messages) -> bool:
+        text = render_or_nothing(tokenizer, messages, None, options)
+        return _QUESTION in text and _ANSWER in text
+
+    messages = [_USER_MESSAGE, _ASSISTANT_MESSAGE]
+    return not has_both(messages) and has_both(list(map(with_text_as_part, messages)))
+
+
+def with_text_as_part(message: Message) -> Message:
+    """Copy a message, with its content as a list of parts if it is text."""
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def conversation_with_result(result: Message, arguments: object = None) -> tuple[Messages, Tools]:
+    """Make a question, a tool call and the given `result` of it, with the tools that they need."""
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments or {"x": "x"}}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [_USER_MESSAGE, answer, result | {"name": "f", "tool_call_id": _CALL_ID}], _TOOLS
+
+
 class _Probe:
     """Renders test conversations with a tokenizer's chat template."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._options = options
+        self._only_parts = takes_only_parts(tokenizer, options)
         self._added_token = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         before_question = self.render([_USER_MESSAGE, _ASSISTANT_MESSAGE]).partition(_QUESTION)[0]
         opening_tokens = self.added_tokens_in(before_question)
@@ -136,13 +171,9 @@ class _Probe:
         return self._added_token.findall(text)
 
     def render(self, messages: Messages, tools: Tools | None = None) -> str:
-        """Render the messages, after a system message if the template insists on one. Empty if it fails."""
-        for system in ([], [{"role": "system", "content": "zqSystem"}]):
-            try:
-                return self._tokenizer.apply_chat_template(system + messages, tools, tokenize=False, **self._options)
-            except Exception:  # a template is a program, and can raise anything
-                continue
-        return ""
+        if self._only_parts:
+            messages = list(map(with_text_as_part, messages))
+        return render_or_nothing(self._tokenizer, messages, tools, self._options)
 
     def closing_token(self, tokens_at_end: list[str], tokens_before_next: list[str]) -> list[str]:
         """Choose the token that ends a turn, and return a list of that token or an empty list.
@@ -157,13 +188,11 @@ class _Probe:
 
     def text_after_call(self) -> tuple[str, str]:
         """Return what follows a call's arguments at the end of a conversation, and before the call's result."""
-        result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _NEXT}
         for arguments in ({"x": _ANSWER}, f'{{"x": "{_ANSWER}"}}'):  # some templates want them as JSON text
-            call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
-            messages: Messages = [_USER_MESSAGE, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            before_result = _between(self.render([*messages, result], _TOOLS), _ANSWER, _NEXT)
+            messages, tools = conversation_with_result({"role": "tool", "content": _NEXT}, arguments)
+            before_result = _between(self.render(messages, tools), _ANSWER, _NEXT)
             if before_result:
-                return _between(self.render(messages, _TOOLS), _ANSWER), before_result
+                return _between(self.render(messages[:-1], tools), _ANSWER), before_result
         return "", ""
 
 

@@ -68,11 +68,13 @@ class ModelInfo:
         elif settings.processor_kwargs or settings.train_vision_tower:
             key = settings.key("processor_kwargs" if settings.processor_kwargs else "train_vision_tower")
             raise UserError(f"{key} would be ignored, because {settings.model_name} takes no images. Remove it.")
+        has_published_template = not (settings.tokenizer.chat_template or tokenizer_name != name)
+        options = settings.tokenizer.chat_template_kwargs
         return cls(
             name=name,
             section=section,
             config=config,
-            encoder=Encoder(tokenizer, settings.tokenizer.chat_template_kwargs, section, image_processor),
+            encoder=Encoder(tokenizer, options, section, image_processor, has_published_template),
             generation_config=model_file(name, GENERATION_CONFIG),
             processor_files=processor_files(name) if has_towers(config) else {},
             original_files=tokenizer_files | source_files.config_files(name),

@@ -1,6 +1,7 @@
 """The cache of converted rows. A source is converted once, into a file that later runs find again by a hash.
 
 The file is read one record at a time, so memory does not grow with the data. `prepare.py` is the only user.
+If the rows have images, a second file lists the images' files, so that a change to one of them is noticed.
 """
 
 import hashlib
@@ -11,12 +12,12 @@ import struct
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +25,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nemo_rl.base import streams
-from nemo_rl.data.columns import ColumnKeys
 from nemo_rl.data.converter import Converted, Converter
+from nemo_rl.data.images import ImageReader, file_state
 from nemo_rl.data.order import Mapped, Subset
 from nemo_rl.data.parallel import ordered_map
 from nemo_rl.data.rows import Row
@@ -37,8 +38,9 @@ type Fingerprints = NDArray[np.uint64]
 IDENTITY = 0
 CONTENT = 1
 
-# The packages whose code decides what is cached.
-_CODE_PACKAGES = ("data", "chat")
+# The code that decides what is cached.
+_CODE_FILES = ("data/**/*.py", "chat/**/*.py", "base/image*.py", "base/plain_json.py", "nn/image_processor.py")
+_IMAGE_LIST_SUFFIX = ".images"
 # Rows are converted in chunks. A chunk ends when it reaches either of these limits.
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**20
@@ -63,6 +65,7 @@ class Summary:
     counts: dict[str, int] = field(default_factory=dict)  # the number of rows with each note
     firsts: dict[str, str] = field(default_factory=dict)  # the origin of the first row with each note
     too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
+    with_images: int = 0  # the number of rows that have images
     has_documents: bool = False  # some rows are plain documents, to be joined and cut into fixed-length windows
     also_trained_on: int = 0  # the number of validation rows that were left out, as duplicates of training rows
     skipped: int = 0  # the number of rows that the set's processor left out. `rows` does not count them
@@ -73,6 +76,8 @@ class Summary:
         for note, count in self.counts.items():
             first = f" (first: {self.firsts[note]})" if count < self.rows else ""
             lines.append(f"{count:,} {note}{first}")
+        if self.with_images:
+            lines.append(f"{self.with_images:,} with images")
         if self.skipped:
             lines.append(f"{self.skipped:,} more skipped by the processor")
         if self.also_trained_on:
@@ -108,7 +113,7 @@ class CachedRows[T]:
         self._path = cache_dir / f"{_cache_key(source, converter)}.tokens"
 
         records = _open_if_complete(self._path, bytes)
-        if records is None:
+        if records is None or (records.metadata["with_images"] and _images_have_changed(self._path)):
             _convert_source(source, converter, self._path)
             records = _RecordFile(self._path, bytes)
         else:
@@ -174,11 +179,21 @@ class CachedRows[T]:
 def _cache_key(source: Source, converter: Converter[Any]) -> str:
     """Hash everything that the records depend on. This includes the code, so the cache needs no format version."""
     code = []
-    for package in _CODE_PACKAGES:
-        files = (Path(__file__).parents[1] / package).rglob("*.py")
-        code += [file.read_bytes() for file in sorted(files)]
-    parts = (source.identity, source.keys, converter.cache_key(), version("transformers"), code)
+    for pattern in _CODE_FILES:
+        code += [file.read_bytes() for file in sorted(Path(__file__).parents[1].glob(pattern))]
+    # The same relative paths name other images in another working directory.
+    directory = Path.cwd() if converter.model_takes_images else None
+    parts = (source.identity, source.keys, converter.cache_key(), version("transformers"), code, directory)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _images_have_changed(path: Path) -> bool:
+    """Whether an image of the records at `path` has been written, replaced or deleted since they were made."""
+    try:
+        with path.with_suffix(_IMAGE_LIST_SUFFIX).open("rb") as image_list:
+            return any(file_state(image_path) != state for image_path, state in map(json.loads, image_list))
+    except (OSError, ValueError):
+        return True
 
 
 def _pack_row(converted: Converted, row_digest: bytes) -> bytes:
@@ -212,7 +227,7 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
     )
     task = progress.add_task("", total=None)
 
-    def records() -> Iterator[bytes]:
+    def records(image_list: IO[bytes]) -> Iterator[bytes]:
         # The prompt template is part of the digests, as its file may change under the same name.
         template = source.keys.template.text.encode() if source.keys.template else b""
         digest = hashlib.sha256(template)
@@ -221,7 +236,8 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
         unread: dict[str, None] = {}
         earlier_notes = len(streams.notes)
 
-        convert_chunk = partial(_convert_chunk, converter, source.keys)
+        image_reader = ImageReader(path.parent / "images", source.keys, converter.model_takes_images)
+        convert_chunk = partial(_convert_chunk, converter, image_reader)
         with closing(ordered_map(convert_chunk, _chunks(source.rows()))) as chunks:
             for chunk in chunks:
                 columns |= chunk.columns
@@ -230,6 +246,8 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
                     ordered_digest.update(row.ordered_digest)
                     unread |= dict.fromkeys(row.converted.unread)
                     summary.add_row(row.origin, row.converted)
+                    summary.with_images += bool(row.image_list)
+                    image_list.write(row.image_list)
                     if row.converted.record is not None:
                         yield _pack_row(row.converted, row.digest)
                 progress.update(task, completed=summary.rows)
@@ -240,8 +258,9 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
         summary.unread = [name for name in unread if name != source.keys.system_key]
         summary.file_notes = streams.notes[earlier_notes:]
 
-    with progress if console.is_terminal else nullcontext():
-        _write_records(path, records(), get_metadata=lambda: asdict(summary))
+    # The list is put in place last. Beside an older list, the new records are only taken for stale.
+    with progress if console.is_terminal else nullcontext(), _writing(path.with_suffix(_IMAGE_LIST_SUFFIX)) as file:
+        _write_records(path, records(file), get_metadata=lambda: asdict(summary))
 
 
 @dataclass(frozen=True)
@@ -250,6 +269,7 @@ class _ConvertedRow:
     digest: bytes
     ordered_digest: bytes
     converted: Converted
+    image_list: bytes  # a line of JSON for each of the row's images: its path, and the `file_state`
 
 
 @dataclass(frozen=True)
@@ -272,18 +292,21 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def _convert_chunk(converter: Converter[Any], keys: ColumnKeys, rows: list[Row]) -> _ConvertedChunk:
+def _convert_chunk(converter: Converter[Any], image_reader: ImageReader, rows: list[Row]) -> _ConvertedChunk:
     """Convert and hash some rows. For a large source, this runs in a child process."""
     converted_rows = []
     columns: dict[str, None] = {}
-    for row in rows:
+    for given in rows:
+        row, images = image_reader.read(given)
+        paths = dict.fromkeys(str(image.path) for image in images)
+        image_list = b"".join(json.dumps([path, file_state(path)]).encode() + b"\n" for path in paths)
         digest, ordered_digest = _row_digests(row)
-        converted = converter.convert(row, keys)
+        converted = converter.convert(row, image_reader.keys)
         if converted.content is None and converted.unread:
             read_columns = {name: value for name, value in row.columns.items() if name not in converted.unread}
             content, _ = _row_digests(Row(read_columns, row.origin))
             converted = replace(converted, content=content)
-        converted_rows.append(_ConvertedRow(row.origin, digest, ordered_digest, converted))
+        converted_rows.append(_ConvertedRow(row.origin, digest, ordered_digest, converted, image_list))
         columns |= dict.fromkeys(row.columns)
     return _ConvertedChunk(converted_rows, columns)
 
@@ -351,24 +374,29 @@ def _write_records(path: Path, records: Iterable[bytes], get_metadata: Callable[
     The file holds the records, their offsets, the metadata as JSON, and a footer that says where the offsets and the
     metadata start.
     """
+    with _writing(path) as file, tempfile.TemporaryFile(dir=path.parent) as offsets:
+        records_end = 0
+        offsets.write(_OFFSET.pack(records_end))
+        for record in records:
+            records_end += file.write(record)
+            offsets.write(_OFFSET.pack(records_end))
+        offsets.seek(0)
+        shutil.copyfileobj(offsets, file)
+        footer = _TWO_OFFSETS.pack(records_end, file.tell())
+        file.write(json.dumps(get_metadata()).encode() + footer)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a temporary file, which becomes `path` when the block ends, unless the block fails or writes nothing."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete_on_close=False) as file,
-            tempfile.TemporaryFile(dir=path.parent) as offsets,
-        ):
-            records_end = 0
-            offsets.write(_OFFSET.pack(records_end))
-            for record in records:
-                records_end += file.write(record)
-                offsets.write(_OFFSET.pack(records_end))
-            offsets.seek(0)
-            shutil.copyfileobj(offsets, file)
-            footer = _TWO_OFFSETS.pack(records_end, file.tell())
-            file.write(json.dumps(get_metadata()).encode() + footer)
-            file.flush()
-            os.fsync(file.fileno())
-            os.replace(file.name, path)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete_on_close=False) as file:
+            yield file
+            if file.tell():
+                file.flush()
+                os.fsync(file.fileno())
+                os.replace(file.name, path)
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {path.parent} ({first_line(error)}). Set data.cache_dir."

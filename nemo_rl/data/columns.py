@@ -13,6 +13,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, Self
 
+from nemo_rl.base.image import Image
 from nemo_rl.chat.messages import (
     ROLES,
     Conversation,
@@ -35,6 +36,7 @@ ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "solution", "outp
 CHOSEN_COLUMNS = ("chosen", "chosen_response", "response_chosen")
 REJECTED_COLUMNS = ("rejected", "rejected_response", "response_rejected")
 SYSTEM_COLUMNS = ("system", "system_prompt")
+IMAGE_COLUMNS = ("images", "image")
 KNOWN_COLUMNS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *ANSWER_COLUMNS, "text", "input_ids")
 # Further parts of a prompt, as in Alpaca, Dolly and SQuAD.
 _PROMPT_PART_COLUMNS = ("instruction", "context", "input")
@@ -95,12 +97,19 @@ class PromptTemplate:
         return [(literal, name) for literal, name, _, _ in Formatter().parse(self.text)]
 
 
+def holds_images(value: Any) -> bool:
+    """Whether a column's value is an `Image` or a list of them, as it is once `images.py` has read the row."""
+    return isinstance(value[0] if isinstance(value, list) and value else value, Image)
+
+
 def _format_column(row: Row, column: str) -> str:
     """Format a value for a prompt: text as it is, a list of texts one to a line, and anything else as JSON."""
     value = row.columns[column]
     if is_blank(value):
         return ""
     decoded = decode_if_json(value, row.origin)
+    if holds_images(value):
+        raise UserError(f"{row.origin}: {_TEMPLATE_KEY} names {column!r}, which has an image. Write <image> instead.")
     if isinstance(decoded, list):
         lines = [as_text(member) for member in decoded]
         if None not in lines:
@@ -119,6 +128,12 @@ class ColumnKeys:
     template: PromptTemplate | None = None  # `data.prompt_template`, applied to the first user message
     allow_unused_columns: bool = False
     keep_tool_text: bool = False
+    image_key: str | None = None
+    fetch_image_urls: bool = False
+
+    def image_column(self, row: Row) -> str | None:
+        """Return the column for the row's images. A row without images may lack it, even if `image_key` names it."""
+        return row.find(self.image_key.strip().lower()) if self.image_key else row.find(*IMAGE_COLUMNS)
 
     def input_column(self, row: Row, usual: Sequence[str] = ()) -> str | None:
         """Return the column that `input_key` names, or else the first of the `usual` columns that the row has."""
@@ -214,9 +229,11 @@ def _read_prompt_column(
         messages = [*_read_history(row), {"role": "user", "content": text}]
 
     first_question = next((message for message in messages if message["role"] == "user"), None)
-    if keys.template and first_question and first_question["content"]:
+    image_column = keys.image_column(row)
+    has_images = image_column is not None and holds_images(row.columns[image_column])
+    if keys.template and first_question and (first_question["content"] or has_images):
         first_question["content"] = keys.template.fill(row, first_question["content"])
-        if text:
+        if text is not None:
             text = messages[-1]["content"]
         columns = list(dict.fromkeys([*columns, *template_columns]))
     return messages, text, columns
@@ -285,7 +302,7 @@ def read_turns(row: Row, column: str, role: str) -> Messages:
         if len(turns) > MAX_MESSAGES:
             raise UserError(f"{row.origin} has more than {MAX_MESSAGES:,} messages. Split or remove the row.")
         return [
-            read_message(turn, f"{row.origin}, message {number} of {column!r}", row.null_filled)
+            read_message(turn, f"{row.origin}, message {number} of {column!r}", row.null_filled, row.folder)
             for number, turn in enumerate(turns, 1)
         ]
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's answers, of which the first is taken

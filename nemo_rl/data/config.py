@@ -81,6 +81,11 @@ class SourceConfig(Section):
     its name, such as `completion` or `answer`. Preference data takes `data.chosen_key` and `data.rejected_key` instead.
     """
 
+    image_key: str | None = Field(None, min_length=1)
+    """The column that holds a row's image, or its list of images. With null, it is `image` or `images`. See
+    docs/reference/images.md.
+    """
+
     chosen_key: str | None = Field(None, min_length=1)
     """`data.chosen_key` for this set alone."""
 
@@ -234,6 +239,11 @@ class DataConfig(Section):
     null, these rows are refused. See docs/reference/data.md#rows-that-look-like-mistakes.
     """
 
+    fetch_image_urls: bool | None = None
+    """Whether to download the images that rows name by an http or https URL, once, into `data.cache_dir`. With false or
+    null, these rows are refused.
+    """
+
     keep_tool_text: bool | None = None
     """Whether to turn off the conversion of tools, calls and results into the form that chat templates expect. The
     template may then write them twice, or lose them. With false or null, they are converted. See
@@ -278,7 +288,7 @@ class DataConfig(Section):
         if self.validation.location and not isinstance(self.train, list) and self.train.split_validation_size:
             raise ValueError("set data.validation or data.train.split_validation_size, not both")
         if not self.validation.location and (given := self.validation.model_dump(exclude_defaults=True)):
-            if given.keys() & {"input_key", "output_key"}:
+            if given.keys() & {"input_key", "output_key", "image_key"}:
                 raise ValueError("the column keys of data.validation need its data_path or dataset_name")
             raise ValueError(f"data.validation.{next(iter(given))} needs data.validation.data_path or .dataset_name")
         return self

@@ -111,6 +111,11 @@ class Converter[T](ABC):
     # has no rows for it, and those names cannot be relied on to find a table's header.
     reads_usual_columns: ClassVar[bool] = True
 
+    @property
+    def model_takes_images(self) -> bool:
+        """Whether the rows' images are read before `convert` gets them. See `images.py`."""
+        return False
+
     @abstractmethod
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         """Convert one row. Raises `UserError` if it cannot be read, or would be misread."""
@@ -136,8 +141,21 @@ class TokenizingConverter[T](Converter[T]):
     limit: LengthLimit
     vocabulary: int  # the model's number of token ids
 
+    @property
+    def model_takes_images(self) -> bool:
+        return self.encoder.image_processor is not None
+
     def cache_key(self) -> str:
         return f"{self!r} {self.encoder.identity()}"
+
+    def check_no_placeholders(self, ids: Iterable[int], row: Row) -> None:
+        """Refuse a row that is given as token ids if it has a token that stands for an image."""
+        found = self.encoder.placeholder_ids and self.encoder.placeholder_ids.intersection(ids)
+        if found:
+            raise UserError(
+                f"{row.origin} has the token id {min(found)}, which stands for an image, a video or a sound. Give a "
+                "row with images as messages, and not as token ids."
+            )
 
 
 def json_record(value: object, row: Row) -> bytes:

@@ -4,6 +4,7 @@ Also here are the two ways to make an example without a chat template: from a ro
 concatenating documents and cutting them into fixed-length windows.
 """
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nemo_rl.base import plain_json
+from nemo_rl.base.image import Images
 from nemo_rl.batch import Batch
 from nemo_rl.chat.tokenizer import check_vocabulary
 from nemo_rl.chat.values import decode_if_json
@@ -22,6 +25,8 @@ from nemo_rl.errors import UserError
 _TOKEN_DTYPE = np.dtype([("id", "<i4"), ("weight", "<f4")])
 # Nothing predicts the first token of a sequence, so this value in place of its weight marks where a sequence starts.
 _SEQUENCE_START = -1
+# A record has the number of its tokens, then the tokens, and then any images as JSON.
+_TOKEN_COUNT = struct.Struct("<Q")
 
 _MASK_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks")
 # All the columns that `read_tokens` may read.
@@ -39,28 +44,42 @@ class Example:
     """
 
     tokens: NDArray[np.void]  # a structured array, with each token's `id` and the `weight` of its loss
+    images: tuple[Images, ...] = ()  # those of each sequence; empty if no sequence has any
 
     @classmethod
-    def of(cls, ids: Sequence[int], weights: Sequence[float], starts: Sequence[int] = (0,)) -> Self:
-        """Make an example whose sequences begin at the positions `starts`."""
+    def of(
+        cls, ids: Sequence[int], weights: Sequence[float], starts: Sequence[int] = (0,), images: Images = ()
+    ) -> Self:
+        """Make an example whose sequences begin at the positions `starts`. With `images`, it is one sequence."""
         tokens = np.empty(len(ids), _TOKEN_DTYPE)
         tokens["id"] = ids
         tokens["weight"] = weights
         if len(tokens):
             tokens["weight"][list(starts)] = _SEQUENCE_START
-        return cls(tokens)
+        return cls(tokens, (images,) if images else ())
 
     @classmethod
     def from_bytes(cls, record: bytes) -> Self:
-        return cls(np.frombuffer(record, _TOKEN_DTYPE))
+        (count,) = _TOKEN_COUNT.unpack_from(record)
+        tokens = np.frombuffer(record, _TOKEN_DTYPE, count, offset=_TOKEN_COUNT.size)
+        images = record[_TOKEN_COUNT.size + tokens.nbytes :]
+        return cls(tokens, plain_json.loads(images) if images else ())
 
     def to_bytes(self) -> bytes:
-        return self.tokens.tobytes()
+        images = plain_json.dumps(self.images) if self.images else b""
+        return _TOKEN_COUNT.pack(len(self)) + self.tokens.tobytes() + images
+
+    def identity(self) -> bytes:
+        """Bytes that two examples share only if they have the same tokens, loss weights and images."""
+        return self.tokens.tobytes() + "".join(image.digest for images in self.images for image in images).encode()
 
     @classmethod
     def joined(cls, examples: Sequence["Example"]) -> Self:
         """Make one example that has the sequences of all `examples`."""
-        return cls(np.concatenate([example.tokens for example in examples]))
+        tokens = np.concatenate([example.tokens for example in examples])
+        if not any(example.images for example in examples):
+            return cls(tokens)
+        return cls(tokens, tuple(images for example in examples for images in example._images_by_sequence()))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -87,7 +106,26 @@ class Example:
 
     def sequences(self) -> list["Example"]:
         """Split this into an example for each sequence."""
-        return [Example(self.tokens[start:end]) for start, end in pairwise(self.offsets)]
+        spans = zip(pairwise(self.offsets), self._images_by_sequence(), strict=True)
+        return [Example(self.tokens[start:end], (images,) if images else ()) for (start, end), images in spans]
+
+    def truncated(self, length: int) -> "Example":
+        """Cut an example of one sequence to at most `length` tokens. An image that would be cut is left out whole."""
+        if not self.images:
+            return Example(self.tokens[:length])
+        [images] = self.images
+        positions = np.flatnonzero(self.ids[:length] == images[0].placeholder_id)
+        kept = []
+        for image in images:
+            if len(positions) < image.placeholders:
+                break
+            kept.append(image)
+            positions = positions[image.placeholders :]
+        end = positions[0] if len(positions) else length
+        return Example(self.tokens[:end], (tuple(kept),) if kept else ())
+
+    def _images_by_sequence(self) -> tuple[Images, ...]:
+        return self.images or ((),) * (len(self.offsets) - 1)
 
 
 def to_batch(examples: Sequence[Example]) -> Batch:
@@ -96,7 +134,8 @@ def to_batch(examples: Sequence[Example]) -> Batch:
     tokens = torch.from_numpy(joined.ids.astype(np.int64))
     mask = joined.mask
     scale = torch.from_numpy(joined.tokens["weight"][mask])
-    return Batch(tokens, torch.from_numpy(mask), torch.from_numpy(joined.offsets), {"scale": scale})
+    batch = Batch(tokens, torch.from_numpy(mask), torch.from_numpy(joined.offsets), {"scale": scale})
+    return batch.with_images(joined.images)
 
 
 class WindowBuilder:

@@ -15,6 +15,7 @@ import torch
 from nemo_rl.batch import Batch
 from nemo_rl.chat.config import UnrenderedReasoning
 from nemo_rl.chat.conversation import Encoded, encode_answers
+from nemo_rl.chat.images import IMAGE_MARK, IMAGE_TAG
 from nemo_rl.chat.messages import Conversation, Messages
 from nemo_rl.chat.tokenizer import check_vocabulary
 from nemo_rl.chat.turn_ends import common_prefix_length
@@ -37,7 +38,9 @@ from nemo_rl.data.columns import (
 from nemo_rl.data.config import Overlong
 from nemo_rl.data.converter import Converted, TokenizingConverter
 from nemo_rl.data.examples import Example, read_integers, to_batch
+from nemo_rl.data.images import check_no_images, column_images, with_images
 from nemo_rl.data.rows import Row
+from nemo_rl.data.supervised import as_converted
 from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
 
@@ -90,20 +93,24 @@ class PairConverter(TokenizingConverter[Example]):
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if not (self.chosen_key or self.rejected_key) and _is_tokenised(row):
+            check_no_images(row, keys, self.encoder, shape="token ids")
             return self._convert_ids(row)
         answers = self._find_answers(row)
         if answers.is_tie:
             return Converted.dropped(TIED)
         if answers.blank_count():
             return Converted.dropped(EMPTY)
-        found = _read_conversations(answers, keys)
+        images, image_column = column_images(row, keys, self.encoder)
+        found = _read_conversations(answers, keys, has_images=bool(images))
         if found is None:
+            check_no_images(row, keys, self.encoder, shape="two plain texts")
             return self._convert_plain_texts(answers, keys)
 
         conversations, prompt = found
         columns = [*prompt.columns, *answers.original_columns]
-        unread = unread_columns.find_unread(row, columns)
-        unread_columns.check_no_media(row, unread, conversations[0], keys)
+        conversations = [with_images(conversation, images, row, self.encoder) for conversation in conversations]
+        unread = unread_columns.find_unread(row, [*columns, image_column])
+        unread_columns.check_no_media(row, unread, conversations[0], keys, self.encoder)
         conversations = [conversation.with_system(self.system_prompt) for conversation in conversations]
         check_asks_something(conversations[0], row)
         unread_columns.check_prompt_is_whole(row, unread, conversations[0], keys)
@@ -144,6 +151,7 @@ class PairConverter(TokenizingConverter[Example]):
         columns = [str(row.find(name)) for name in _ID_COLUMNS if row.get(name) is not None]
         *prompts, chosen, rejected = (read_integers(row, column).tolist() for column in columns)
         prompt = prompts[0] if prompts else []
+        self.check_no_placeholders(prompt + chosen + rejected, row)
         sides = [_with_targets_from(prompt + answer, len(prompt)) for answer in (chosen, rejected)]
         unread = unread_columns.find_unread(row, columns)
         return self._make_pair(sides, row, [f"read as tokens from {', '.join(columns)}"], unread)
@@ -157,7 +165,7 @@ class PairConverter(TokenizingConverter[Example]):
         if not chosen[: common_prefix_length(chosen, rejected)].strip():
             raise UserError(f"{no_prompt}.")
         if not keys.allow_unused_columns:
-            unread_columns.check_no_media(row, unread, Conversation([]), keys)
+            unread_columns.check_no_media(row, unread, Conversation([]), keys, self.encoder)
             candidates = unread_columns.possible_prompts(row, unread)
             if candidates:
                 raise UserError(
@@ -171,6 +179,7 @@ class PairConverter(TokenizingConverter[Example]):
             )
 
         eos = self.encoder.eos or ""
+        chosen, rejected = self.encoder.escape_placeholders([chosen, rejected])
         chosen_ids = self.encoder.encode(chosen.removesuffix(eos) + eos, self.limit.tokens)
         rejected_ids = self.encoder.encode(rejected.removesuffix(eos) + eos, self.limit.tokens)
         # Each side keeps at least one target.
@@ -190,11 +199,11 @@ class PairConverter(TokenizingConverter[Example]):
                 return Converted.refused(limit.refusal("are longer than"))
             notes = [*notes, f"truncated to {limit.name}"]
 
-        sequences = [Example.of(side.ids[: limit.tokens], side.weights[: limit.tokens]) for side in sides]
+        sequences = [Example.of(side.ids, side.weights, images=side.images).truncated(limit.tokens) for side in sides]
         has_empty_answer = not all(sequence.mask.any() for sequence in sequences)
         if self.for_scores and not has_empty_answer:
-            sequences = [self._sequence_to_score(sequence.ids.tolist()) for sequence in sequences]
-        are_same = np.array_equal(sequences[0].ids, sequences[1].ids)
+            sequences = [self._sequence_to_score(sequence) for sequence in sequences]
+        are_same = np.array_equal(sequences[0].ids, sequences[1].ids) and sequences[0].images == sequences[1].images
         if is_too_long and (has_empty_answer or are_same or self.overlong == "drop"):
             return Converted.dropped(f"dropped, as longer than {limit.name}")
         if has_empty_answer or are_same:
@@ -205,16 +214,17 @@ class PairConverter(TokenizingConverter[Example]):
             longest -= 1  # the placeholder target is no input of the model
         else:
             notes = [*notes, *dict.fromkeys(note for side in sides for note in side.notes)]
-        return Converted(Example.joined(sequences).to_bytes(), longest, notes, unread=unread)
+        return replace(as_converted(Example.joined(sequences)), length=longest, notes=notes, unread=unread)
 
-    def _sequence_to_score(self, ids: list[int]) -> Example:
+    def _sequence_to_score(self, sequence: Example) -> Example:
         """End a sequence with a placeholder target, so that the model's output is taken at the token before it.
 
         That token is the last that is not padding, which is where transformers' classifiers take their score.
         """
+        ids = sequence.ids.tolist()
         while len(ids) > 1 and ids[-1] == self.pad_id:
             ids.pop()
-        return Example.of([*ids, 0], [0.0] * len(ids) + [1.0])
+        return replace(Example.of([*ids, 0], [0.0] * len(ids) + [1.0]), images=sequence.images)
 
 
 def _with_targets_from(ids: list[int], start: int) -> Encoded:
@@ -265,7 +275,9 @@ def _read_completions(row: Row, column: str) -> list[Any]:
     return entries
 
 
-def _read_conversations(answers: _Answers, keys: ColumnKeys) -> tuple[list[Conversation], RowPrompt] | None:
+def _read_conversations(
+    answers: _Answers, keys: ColumnKeys, has_images: bool
+) -> tuple[list[Conversation], RowPrompt] | None:
     """Return the chosen and the rejected conversation, each with the prompt as its `context`, and that prompt.
 
     Returns None for two plain texts with no prompt column.
@@ -280,7 +292,7 @@ def _read_conversations(answers: _Answers, keys: ColumnKeys) -> tuple[list[Conve
         if any(holds_messages(row, column) for column in answers.columns):
             raise UserError(f"{row.origin} has no prompt: {row.describe_columns()}. Set {keys.section}.input_key.")
         return None
-    if prompt.text is not None and not prompt.text.strip():
+    if prompt.text is not None and not prompt.text.strip() and not has_images:
         raise UserError(f"{row.origin}: the prompt in {prompt.column_names!r} is empty. Fill or remove the row.")
     if prompt.ends_with_reply:  # the conversation repeats one of the answers, so prefer a column of the prompt alone
         prompt = read_prompt(row, keys, PROMPT_COLUMNS) or prompt
@@ -345,6 +357,10 @@ def _begins_with(conversation: Conversation, prompt: RowPrompt) -> bool:
         if prompt.ends_with_reply:
             messages = messages[:-1]
         return messages == conversation.messages[: len(messages)]
-    text = prompt.text.strip()
-    questions = [message["content"].strip() for message in conversation.messages if message["role"] == "user"]
+    text = _without_image_places(prompt.text)
+    questions = [_without_image_places(turn["content"]) for turn in conversation.messages if turn["role"] == "user"]
     return any(text in question or question in text for question in questions)
+
+
+def _without_image_places(text: str) -> str:
+    return text.replace(IMAGE_MARK, "").replace(IMAGE_TAG, "").strip()

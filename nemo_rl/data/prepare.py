@@ -16,7 +16,7 @@ from nemo_rl.data.converter import Converter
 from nemo_rl.data.order import Concatenation, Subset
 from nemo_rl.data.sets import DataSet, held_out_size, training_sets, validation_sets
 from nemo_rl.data.sources import UserData, cache_folder, open_source
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, nearest
 
 _SAMPLE_ROWS = 16
 ALLOW_OVERLAP = "To validate on training rows, set data.allow_validation_overlap=true."
@@ -98,7 +98,15 @@ def prepare[T](
     def read(dataset: DataSet) -> CachedRows[T]:
         converter = converters[dataset.section]
         source = open_source(config, dataset, objects, converter.reads_usual_columns)
-        return CachedRows(source, converter, cache_folder(config))
+        image_key = dataset.source.image_key
+        key = f"{dataset.section}.image_key={image_key}"
+        if image_key and not converter.model_takes_images:
+            raise UserError(f"{key} would be ignored, as the policy reads only text. Choose an image-text model.")
+        cached = CachedRows(source, converter, cache_folder(config))
+        columns = cached.summary.columns
+        if image_key and image_key.strip().lower() not in (name.strip().lower() for name in columns):
+            raise UserError(f"{key} names no column of {source.name}. Did you mean {nearest(image_key, columns)}?")
+        return cached
 
     keep_apart = not config.allow_validation_overlap
     splits = {dataset.section: Split(dataset, read(dataset), keep_apart) for dataset in training}
@@ -221,8 +229,8 @@ def _positions_not_in_training(
     validation: Fingerprints, sorted_training: Fingerprints, dataset: DataSet, summary: Summary
 ) -> np.ndarray:
     """Find the rows of a validation set that no training set has. `summary` gets the number of the others."""
-    nearest = sorted_training[np.searchsorted(sorted_training, validation).clip(max=len(sorted_training) - 1)]
-    positions = np.flatnonzero((nearest != validation).all(axis=1))
+    neighbours = sorted_training[np.searchsorted(sorted_training, validation).clip(max=len(sorted_training) - 1)]
+    positions = np.flatnonzero((neighbours != validation).all(axis=1))
     if not len(positions):
         rows = "rows that are held out of" if dataset.role == "held out" else "rows of"
         raise UserError(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nemo_rl.base import plain_json
 from nemo_rl.base.image import Images
+from nemo_rl.base.image_sources import map_images
 from nemo_rl.chat.conversation import encode_prompt
 from nemo_rl.chat.messages import Conversation, Messages, Tools
 from nemo_rl.chat.tokenizer import check_vocabulary
@@ -26,6 +27,7 @@ from nemo_rl.data.columns import (
 from nemo_rl.data.config import Overlong
 from nemo_rl.data.converter import Converted, LengthLimit, TokenizingConverter, json_record
 from nemo_rl.data.gold_answers import checked_gold, gold_text
+from nemo_rl.data.images import column_images, with_images
 from nemo_rl.data.rows import Row
 from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
@@ -105,21 +107,22 @@ class ProblemConverter(TokenizingConverter[Problem]):
             return rejection
 
         tokens = np.array(encoded.ids, np.int32)
-        problem = Problem(prompt.text or messages, tokens, answer, row)
+        problem = Problem(prompt.text or messages, tokens, answer, row, images=encoded.images)
         if self.episodes:
-            problem = replace(problem, tokens=np.empty(0, np.int32), conversation=conversation)
+            problem = replace(problem, tokens=np.empty(0, np.int32), conversation=conversation, images=())
+        digests = [image.digest for image in encoded.images]
         return Converted(
             _to_record(problem),
             length=len(tokens),
             notes=[*encoded.notes, *answer_notes],
             unread=unread,
             # Rows with the same prompt are the same problem, unless the user's code makes the task from the row.
-            identity=row.canonical_bytes() if self._code_reads_rows else tokens.tobytes(),
-            content=None if self._code_reads_rows else _content(row, prompt, messages),
+            identity=row.canonical_bytes() if self._code_reads_rows else tokens.tobytes() + "".join(digests).encode(),
+            content=None if self._code_reads_rows else _content(row, prompt, messages, digests),
         )
 
     def decode(self, record: bytes) -> Problem:
-        prompt, tokens, answer, columns, origin, conversation = plain_json.loads(record)
+        prompt, tokens, answer, columns, origin, conversation, images = plain_json.loads(record)
         return Problem(
             prompt=prompt,
             tokens=np.frombuffer(tokens, np.int32).copy(),
@@ -128,6 +131,7 @@ class ProblemConverter(TokenizingConverter[Problem]):
             conversation=Conversation(**conversation) if conversation else None,
             dataset=self.dataset,
             section=self.section,
+            images=images,
         )
 
     @property
@@ -146,18 +150,22 @@ class ProblemConverter(TokenizingConverter[Problem]):
                     f"{keys.section}.processor converts rows of any other shape."
                 )
             prompt = _EMPTY_PROMPT
+        prompt = self._with_images(prompt, row, keys)
         messages, answer = _split_off_answer(prompt, _read_answer(row, keys))
-        if messages:
-            question = messages[-1]["content"] if prompt.text is None else prompt.text
-            if may_lack_prompt or question.strip():
-                return prompt, messages, answer
+        if messages and (may_lack_prompt or messages[-1]["content"].strip()):
+            return prompt, messages, answer
         raise UserError(f"{row.origin}: the prompt in {prompt.column_names!r} is empty. Fill or remove the row.")
+
+    def _with_images(self, prompt: RowPrompt, row: Row, keys: ColumnKeys) -> RowPrompt:
+        images, _ = column_images(row, keys, self.encoder)
+        return replace(prompt, conversation=with_images(prompt.conversation, images, row, self.encoder))
 
     def _convert_for_agent(self, row: Row, keys: ColumnKeys) -> Converted:
         """Keep a row of any shape. Its prompt, if it has one, is only for rewards and stored samples."""
         answer = _read_answer(row, keys)
         try:
             prompt = read_prompt(row, keys, _PROMPT_COLUMNS)
+            prompt = prompt and self._with_images(prompt, row, keys)
         except UserError:
             if keys.input_key:
                 raise
@@ -190,8 +198,11 @@ class ProblemConverter(TokenizingConverter[Problem]):
         """Refuse unread columns that belong to the prompt. Return the columns that are known to have no effect."""
         answer_column = keys.output_column(row, ANSWER_COLUMNS)
         verl_column = None if keys.output_key else row.find(_VERL_COLUMN)
-        unread = unread_columns.find_unread(row, [*prompt_columns, answer_column, verl_column])
-        unread_columns.check_no_media(row, unread, conversation, keys, may_be_for_reward=self.has_own_reward)
+        _, image_column = column_images(row, keys, self.encoder)
+        unread = unread_columns.find_unread(row, [*prompt_columns, answer_column, verl_column, image_column])
+        unread_columns.check_no_media(
+            row, unread, conversation, keys, self.encoder, may_be_for_reward=self.has_own_reward
+        )
         if not self._code_reads_rows:
             unread_columns.check_prompt_is_whole(row, unread, conversation, keys)
         return [] if self.has_own_reward else unread
@@ -215,17 +226,18 @@ class ProblemConverter(TokenizingConverter[Problem]):
         return Converted.refused(refusal) if self.overlong in (None, "error") else Converted.dropped(note)
 
 
-def _content(row: Row, prompt: RowPrompt, messages: Messages) -> bytes:
-    """The row's prompt before any template, with the row's earlier messages."""
+def _content(row: Row, prompt: RowPrompt, messages: Messages, image_digests: list[str]) -> bytes:
+    """The row's prompt before any template, with the row's earlier messages and its images."""
     question = messages[-1:] if prompt.is_whole_conversation else [row.columns[name] for name in prompt.columns]
-    return json_record([messages[:-1], question], row)
+    content = [messages[:-1], question, *image_digests]
+    return json_record(map_images(content, str) if image_digests else content, row)
 
 
 def _to_record(problem: Problem) -> bytes:
     row = problem.row
     conversation = vars(problem.conversation) if problem.conversation else None
     fields = [problem.prompt, problem.tokens.tobytes(), problem.answer, row.columns, row.origin, conversation]
-    return json_record(fields, row)
+    return json_record([*fields, problem.images], row)
 
 
 def _split_off_answer(prompt: RowPrompt, answer: str | None) -> tuple[Messages, str | None]:

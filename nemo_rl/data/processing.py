@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.image import Image
+from nemo_rl.base.image_sources import map_images
 from nemo_rl.base.seeding import restoring_global_generators, seed_global_generators
 from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.data.rows import Row, plain_row
@@ -32,8 +34,9 @@ class Processor:
 
     def __call__(self, row: Row) -> Row | None:
         """Convert one row. None means that it is skipped."""
+        given = map_images(row.columns, Image.open) if row.has_image_objects else row.columns
         try:
-            columns = self.function(row.columns)
+            columns = self.function(given)
         except (Exception, SystemExit) as error:
             raise UserError(
                 f"{self.label} raised {first_line(error)} for {row.origin}: {row.describe_columns()}. Mend it, or "
@@ -44,7 +47,9 @@ class Processor:
         if not isinstance(columns, Mapping):
             raise UserError(f"{self.label} must return a dict or None, but returned {columns!r:.80} for {row.origin}.")
         converted = plain_row(columns, f"What {self.label} returned for {row.origin}")
-        return replace(row, columns=converted.columns, size=converted.size)
+        return replace(
+            row, columns=converted.columns, size=converted.size, has_image_objects=converted.has_image_objects
+        )
 
 
 class ProcessedRows:

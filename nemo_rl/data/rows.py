@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.image import Image
+from nemo_rl.base.image_sources import is_pil_image, read_image
 from nemo_rl.chat.values import MAX_DEPTH, as_text, is_blank, too_deep
 from nemo_rl.errors import UserError, nearest
 
@@ -38,6 +42,8 @@ class Row:
     null_filled: bool = False  # it is from Arrow, which fills the keys that a nested object lacks with null
     delimiter: str = ""  # of the CSV or TSV file that it comes from
     allow_suspect: bool = False  # `data.allow_suspect_rows`: take it as written, even if it looks like a mistake
+    folder: Path | None = None  # what the relative paths of its images start from. With None, no path is read
+    has_image_objects: bool = False  # it is from Python, and has an `Image` in place of each Pillow image
 
     @cached_property
     def _names_by_lowercase(self) -> dict[str, str]:
@@ -112,11 +118,26 @@ class MemoryRows:
         self._rows = rows if hasattr(rows, "__len__") else list(rows)  # they are read more than once
 
     def __iter__(self) -> Iterator[Row]:
-        for index, given in enumerate(self._rows):
+        for index, given in enumerate(self._given_rows()):
             origin = f"{self._name}[{index}]"
             if not isinstance(given, Mapping):
                 raise UserError(f"{origin} is a {type(given).__name__}. Each row must be a dict of columns.")
             yield replace(plain_row(given, origin), null_filled=self._is_arrow)
+
+    def _given_rows(self) -> Iterator[Any]:
+        """Yield the rows. A `datasets.Dataset` gives its images as files, which saves encoding them again."""
+        features = getattr(self._rows, "features", None) or {}
+        image_columns = [name for name, feature in features.items() if _is_image_feature(feature)]
+        if not image_columns or getattr(self._rows, "format", {}).get("type") is not None:
+            yield from self._rows
+            return
+        rows = self._rows.with_format(None, columns=[name for name in features if name not in image_columns])
+        image_tables = self._rows.with_format("arrow", columns=image_columns)
+        for index in range(len(rows)):
+            [files] = image_tables[index].to_pylist()
+            origin = f"{self._name}[{index}]"
+            columns = rows[index] | {name: _read_image_feature(value, origin) for name, value in files.items()}
+            yield {name: columns[name] for name in features}
 
     def digest(self) -> str:
         """Hash all the rows, for the key of the cache."""
@@ -126,33 +147,55 @@ class MemoryRows:
         return digest.hexdigest()
 
 
+def _is_image_feature(feature: Any) -> bool:
+    """Whether a column of a `datasets.Dataset` is decoded to an image, or to a list of images."""
+    feature = getattr(feature, "feature", feature)
+    return type(feature).__name__ == "Image" and feature.decode
+
+
+def _read_image_feature(value: Any, origin: str) -> Any:
+    if isinstance(value, list):
+        return [_read_image_feature(member, origin) for member in value]
+    return None if value is None else read_image(value, origin, Path())
+
+
 def plain_row(given: Mapping[Any, Any], origin: str) -> Row:
     """Make a row from a dict of Python objects. Raises `UserError` if it is too large, or holds no plain data."""
+    images: list[Image] = []
     try:
-        columns = {str(name): _to_plain_value(value, origin) for name, value in given.items()}
+        columns = {str(name): _to_plain_value(value, origin, images) for name, value in given.items()}
     except UnicodeError:
         raise UserError(f"{origin} is not valid Unicode: it has half of a surrogate pair.") from None
     size = len(str(columns))
     if size > MAX_ROW_CHARACTERS:
         raise too_large(origin)
-    return Row(columns, origin, size)
+    size += sum(len(image.data or b"") for image in images)
+    return Row(columns, origin, size, folder=Path(), has_image_objects=bool(images))
 
 
-def _to_plain_value(value: Any, origin: str, depth: int = 1) -> Any:
-    """Copy a value using built-in types alone. Arrays, tensors and tuples become lists."""
+def _to_plain_value(value: Any, origin: str, images: list[Image], depth: int = 1) -> Any:
+    """Copy a value using built-in types and `Image` alone, and add each image to `images`.
+
+    Arrays, tensors and tuples become lists, and a path becomes text.
+    """
     if depth > MAX_DEPTH:
         raise too_deep(origin)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str):
         return str.encode(value).decode()  # which checks that it is valid Unicode, and drops a subclass
     if isinstance(value, Mapping):
         return {
-            key if type(key) is int else str(key): _to_plain_value(member, origin, depth + 1)
+            key if type(key) is int else str(key): _to_plain_value(member, origin, images, depth + 1)
             for key, member in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_to_plain_value(member, origin, depth + 1) for member in value]
-    if type(value) not in _PLAIN_TYPES:
-        raise UserError(f"{origin} holds a {type(value).__name__}. Give text, numbers, dates, lists and dicts.")
-    return value
+        return [_to_plain_value(member, origin, images, depth + 1) for member in value]
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if not (isinstance(value, Image) or is_pil_image(value)):
+        raise UserError(f"{origin} holds a {type(value).__name__}. Give text, numbers, dates, images, lists and dicts.")
+    images.append(read_image(value, origin, folder=None))
+    return images[-1]

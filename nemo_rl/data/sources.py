@@ -94,11 +94,13 @@ def open_source(
 
     input_key = dataset.source.input_key
     output_key = dataset.source.output_key
+    image_key = dataset.source.image_key
     if dataset.role == "validation" and (training := _training_source(data, dataset)):
         # Validation rows are read with the training rows' keys, if they have those columns.
         first_row = next(read_rows(), None)
         input_key = input_key or _if_column_of(first_row, training.input_key)
         output_key = output_key or _if_column_of(first_row, training.output_key)
+        image_key = image_key or training.image_key
     settings = dataset.data_config(data)
     keys = ColumnKeys(
         section=dataset.section,
@@ -108,6 +110,8 @@ def open_source(
         template=PromptTemplate.read(settings.prompt_template) if settings.prompt_template else None,
         allow_unused_columns=bool(data.allow_unused_columns),
         keep_tool_text=bool(data.keep_tool_text),
+        image_key=image_key,
+        fetch_image_urls=bool(data.fetch_image_urls),
     )
     name = str(dataset.source.location)
     if name == FROM_PYTHON and dataset.name:
@@ -214,7 +218,9 @@ def _open_files(files: list[Path], encoding: str | None, tables: TableOptions) -
 
     def read_rows() -> Iterator[Row]:
         for file in files:
-            yield from read_file(file, encoding=encoding, tables=tables)
+            folder = file.parent
+            for row in read_file(file, encoding=encoding, tables=tables):
+                yield replace(row, folder=folder)
 
     digests = [(str(file), _file_digest(file)) for file in files]
     return repr([encoding, *digests]), read_rows
@@ -253,7 +259,7 @@ def _open_hub(source: SourceConfig, validation: bool, section: str) -> tuple[str
         ) from error
 
     def read_rows() -> Iterator[Row]:
-        return rows_of_batches(dataset.with_format("arrow").iter(1024), name)
+        return (replace(row, folder=Path()) for row in rows_of_batches(dataset.with_format("arrow").iter(1024), name))
 
     return f"{name} {dataset.split} {datasets_hub.fingerprint(dataset)}", read_rows
 

@@ -23,6 +23,7 @@ from nemo_rl.data.columns import (
 from nemo_rl.data.config import SFTDataOptions
 from nemo_rl.data.converter import Converted, TokenizingConverter
 from nemo_rl.data.examples import TOKEN_COLUMNS, Example, WindowBuilder, read_tokens
+from nemo_rl.data.images import check_no_images, column_images, with_images
 from nemo_rl.data.rows import Row, is_flag_or_id
 from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
@@ -43,12 +44,14 @@ class ExampleConverter(TokenizingConverter[Example]):
 
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         if keys.input_key in (None, "input_ids") and row.get("input_ids") is not None:
+            check_no_images(row, keys, self.encoder, shape="token ids")
             return self._convert_tokens(row)
 
         prompt = read_prompt(row, keys, (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS))
         reply_column = keys.output_column(row, REPLY_COLUMNS)
         document_column = _document_column(row, keys, prompt, reply_column)
         if document_column:
+            check_no_images(row, keys, self.encoder, shape="a document")
             converted = self._convert_document(row, document_column)
             return replace(converted, unread=unread_columns.find_unread(row, [document_column]))
         if prompt is None:
@@ -63,10 +66,10 @@ class ExampleConverter(TokenizingConverter[Example]):
         windows = WindowBuilder(self.limit.window, separate_documents=self.options.inter_document_masking)
         for row in converted:
             if row.joinable and row.record:
-                yield from map(_as_converted, windows.add(Example.from_bytes(row.record)))
+                yield from map(as_converted, windows.add(Example.from_bytes(row.record)))
             else:
                 yield row
-        yield from map(_as_converted, windows.flush())
+        yield from map(as_converted, windows.flush())
 
     def decode(self, record: bytes) -> Example:
         return Example.from_bytes(record)
@@ -81,6 +84,7 @@ class ExampleConverter(TokenizingConverter[Example]):
             separate_sequences=self.options.inter_document_masking,
             section=self.encoder.section,
         )
+        self.check_no_placeholders(example.ids, row)
         if not example.mask.any():
             return Converted.dropped(NO_TARGETS)
         unread = unread_columns.find_unread(row, [row.find(name) for name in TOKEN_COLUMNS])
@@ -98,6 +102,7 @@ class ExampleConverter(TokenizingConverter[Example]):
         eos = self.encoder.eos or ""
         if not text.rstrip().endswith(eos):
             text += eos
+        text = self.encoder.escape_placeholders(text)
         ids = self.encoder.encode(text, limit=None if self.options.join_documents else self.limit.tokens)
         check_vocabulary(ids, self.vocabulary, row.origin, self.encoder.section)
         example = Example.of(ids, [True] * len(ids))
@@ -109,10 +114,12 @@ class ExampleConverter(TokenizingConverter[Example]):
     def _convert_conversation(
         self, row: Row, keys: ColumnKeys, prompt: RowPrompt, reply_column: str | None
     ) -> Converted:
-        conversation, reply_column = _with_reply(row, keys, prompt, reply_column)
+        images, image_column = column_images(row, keys, self.encoder)
+        conversation, reply_column = _with_reply(row, keys, prompt, reply_column, has_images=bool(images))
+        conversation = with_images(conversation, images, row, self.encoder)
         conversation, reasoning_column = self._with_reasoning_column(conversation, row, keys)
-        unread = unread_columns.find_unread(row, [*prompt.columns, reply_column, reasoning_column])
-        unread_columns.check_no_media(row, unread, conversation, keys)
+        unread = unread_columns.find_unread(row, [*prompt.columns, reply_column, reasoning_column, image_column])
+        unread_columns.check_no_media(row, unread, conversation, keys, self.encoder)
         unread_columns.check_not_labelled_bad(row, unread)
         conversation = conversation.with_system(self.system_prompt)
         unread_columns.check_prompt_is_whole(row, unread, conversation, keys)
@@ -122,7 +129,7 @@ class ExampleConverter(TokenizingConverter[Example]):
         branches = self._encode(conversation, row.origin)
         for branch in branches:
             check_vocabulary(branch.ids, self.vocabulary, row.origin, self.encoder.section)
-        example = Example.joined([Example.of(branch.ids, branch.weights) for branch in branches])
+        example = Example.joined([Example.of(branch.ids, branch.weights, images=branch.images) for branch in branches])
         columns = f"{prompt.column_names} and {reply_column}" if reply_column else prompt.column_names
         converted = self._apply_limit(example, f"read as a conversation from {columns}")
         if converted.record is None:
@@ -185,10 +192,10 @@ class ExampleConverter(TokenizingConverter[Example]):
         if longest <= limit.tokens:
             if not example.mask.any():
                 return Converted.dropped(NO_TARGETS)
-            return Converted(example.to_bytes(), longest, [note])
+            return replace(as_converted(example), notes=[note])
 
         if self.options.overlong == "truncate":
-            kept = [Example(sequence.tokens[: limit.tokens]) for sequence in example.sequences()]
+            kept = [sequence.truncated(limit.tokens) for sequence in example.sequences()]
             outcome = f"truncated to {limit.name}"
         elif self.options.overlong == "drop":
             kept = [sequence for sequence in example.sequences() if len(sequence) <= limit.tokens]
@@ -197,11 +204,12 @@ class ExampleConverter(TokenizingConverter[Example]):
             return Converted.refused(limit.refusal("are longer than"))
         if not any(sequence.mask.any() for sequence in kept):
             return Converted.dropped(f"dropped, as longer than {limit.name}")
-        return replace(_as_converted(Example.joined(kept)), notes=[note, outcome])
+        return replace(as_converted(Example.joined(kept)), notes=[note, outcome])
 
 
-def _as_converted(example: Example) -> Converted:
-    return Converted(example.to_bytes(), example.longest)
+def as_converted(example: Example) -> Converted:
+    """Make an example's record. The record has the paths of any images, which do not make it another row."""
+    return Converted(example.to_bytes(), example.longest, identity=example.identity() if example.images else None)
 
 
 def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply_column: str | None) -> str | None:
@@ -232,7 +240,7 @@ def _document_column(row: Row, keys: ColumnKeys, prompt: RowPrompt | None, reply
 
 
 def _with_reply(
-    row: Row, keys: ColumnKeys, prompt: RowPrompt, reply_column: str | None
+    row: Row, keys: ColumnKeys, prompt: RowPrompt, reply_column: str | None, has_images: bool
 ) -> tuple[Conversation, str | None]:
     """Append the reply to the prompt. Also return the reply's column, or None if the conversation needed no reply."""
     messages = prompt.conversation.messages
@@ -251,7 +259,7 @@ def _with_reply(
         )
 
     reply = read_turns(row, reply_column, "assistant")
-    if prompt.text == "" and reply[0]["content"]:
+    if prompt.text == "" and reply[0]["content"] and not has_images:
         raise UserError(f"{row.origin}: the prompt in {prompt.column_names!r} is empty. Fill or remove the row.")
     if len(reply) > len(messages) and reply[: len(messages)] == messages:  # the reply repeats its prompt
         reply = reply[len(messages) :]

@@ -9,7 +9,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from nemo_rl.base.image import Image
 from nemo_rl.chat.messages import MEDIA_KEY, Conversation
+from nemo_rl.chat.tokenizer import Encoder
 from nemo_rl.chat.values import as_text, decode_if_json, is_blank
 from nemo_rl.data.columns import (
     CHOSEN_COLUMNS,
@@ -61,7 +63,12 @@ def find_unread(row: Row, read: Sequence[str | None]) -> list[str]:
 
 
 def check_no_media(
-    row: Row, unread: list[str], conversation: Conversation, keys: ColumnKeys, may_be_for_reward: bool = False
+    row: Row,
+    unread: list[str],
+    conversation: Conversation,
+    keys: ColumnKeys,
+    encoder: Encoder,
+    may_be_for_reward: bool = False,
 ) -> None:
     """Refuse a row that has an image, a video or a sound in one of its `unread` columns.
 
@@ -74,11 +81,20 @@ def check_no_media(
         if may_be_for_reward and not has_placeholder:
             return
         media = [name for name in media if MEDIA_KEY.fullmatch(_normalised(name))]
-    if media:
-        raise UserError(
-            f"{row.origin} has {media[0]!r}, but only text is trained on, so the model would learn to answer without "
-            "it. Remove the row, or the column if the text stands alone."
+    if not media:
+        return
+    if "video" in _normalised(media[0]) or "audio" in _normalised(media[0]):
+        cause = "video and audio are not supported"
+        remedy = "Remove the row, or the column if the text stands alone."
+    elif encoder.image_processor is None:
+        cause = f"the {encoder.section} reads only text"
+        remedy = (
+            f"Set {encoder.section}.model_name to an image-text model, or remove the column if the text stands alone."
         )
+    else:
+        cause = "that is not its image column"
+        remedy = f"Name it in {keys.section}.image_key, list all images in one column, or remove the column."
+    raise UserError(f"{row.origin} has {media[0]!r}, but {cause}, so the model would answer without it. {remedy}")
 
 
 def _holds_media(row: Row, column: str, has_placeholder: bool) -> bool:
@@ -92,7 +108,7 @@ def _holds_media(row: Row, column: str, has_placeholder: bool) -> bool:
     if isinstance(first, dict):
         return first.keys() == {"bytes", "path"}  # how `datasets` stores a picture or a sound
     if not isinstance(first, str):
-        return False
+        return isinstance(first, Image)
     may_be_picture = has_placeholder or _PICTURE_COLUMN.search(name)
     return bool(_MEDIA_DATA_URL.match(first) or (may_be_picture and _IMAGE_FILE.fullmatch(first.strip())))
 

@@ -49,7 +49,8 @@ def load_rows(job: Job, model: ModelInfo, given: PythonInputs = NO_INPUTS) -> Pr
         return load_pairs(job, model, given)
     if isinstance(job, ExampleJob):
         return load_examples(job, model, given)
-    return _prepare(job, lambda dataset: PlainRowConverter(), given)
+    converter = PlainRowConverter(model_takes_images=model.encoder.image_processor is not None)
+    return _prepare(job, lambda dataset: converter, given)
 
 
 def load_problems(

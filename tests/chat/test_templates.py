@@ -113,7 +113,7 @@ WHOLE = [user("1"), assistant("x")]
         ({"prompt": "1", "completion": "x", "label": False}, "'label' false.*Keep only the rows"),
         ({"prompt": "1", "completion": "x", "label": 0}, "'label' 0.*Keep only the rows"),
         ({"messages": WHOLE, "kto_tag": "False"}, "'kto_tag' false"),
-        ({"messages": WHOLE, "images": ["a.png"]}, "'images'.*Remove the row"),
+        ({"messages": WHOLE, "images": ["a.png"]}, "'images'.*image-text model"),
         ({"question": "1", "answer": "x", "Audio": {"path": "a.wav"}}, "'Audio'.*Remove the row"),
         ({"messages": [*WHOLE, user("2")], **PAIR}, "preference pair.*output_key=chosen"),
         ({"prompt": "1", **PAIR}, "preference pair.*output_key=chosen"),
@@ -143,7 +143,7 @@ def test_a_problem_with_a_picture_is_refused_unless_the_picture_is_said_to_be_fo
     )
     assert read(row, kind=GRPOJob, overrides=for_reward)
     for prompt, overrides in (("1", for_reward[1:]), ("<image>1", for_reward)):
-        with pytest.raises(UserError, match="only text is trained on"):
+        with pytest.raises(UserError, match="reads only text"):
             read(row | {"prompt": prompt}, kind=GRPOJob, overrides=overrides)
 
 
@@ -313,8 +313,8 @@ def test_a_message_that_is_marked_to_be_left_out_is_not_learned(read, flag):
     [
         (assistant("x", mask=True), "may mean to learn it or not"),
         (assistant([{"type": "text", "text": "x", "train": False}]), "'train' on a part"),
-        (assistant("x", images=["a.png"]), "only text is trained on"),
-        (assistant([{"type": "image", "text": ""}, {"type": "text", "text": "x"}]), "not text"),
+        (assistant("x", images=["a.png"]), "goes in a part of the content"),
+        (assistant([{"type": "image", "text": ""}, {"type": "text", "text": "x"}]), "writes only text"),
         (assistant([{"type": "thinking", "text": "r"}, {"type": "text", "text": "x"}]), "reasoning_content"),
     ],
 )

@@ -96,8 +96,8 @@ def test_a_prompt_template_names_columns(inputs, command, template):
         {"attachment": "data:image/png;base64,AAAA"},
     ],
 )
-def test_images_are_refused_whatever_the_reward(inputs, media):
-    with pytest.raises(UserError, match=r"line 1.*only text is trained on"):
+def test_a_text_model_refuses_images_whatever_the_reward(inputs, media):
+    with pytest.raises(UserError, match=r"line 1.*reads only text"):
         inputs.prepared("grpo", [{"prompt": "How many?", **media}], OWN_REWARD)
 
 

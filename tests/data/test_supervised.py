@@ -68,7 +68,7 @@ def test_keys_name_a_pair_a_conversation_or_a_document(read):
         ({"messages": "[{'role': 'user'}]"}, "must be a list .* in JSON"),
         ({"messages": [USER, {"role": "asistant", "content": "x"}]}, "message 2 .* unknown role 'asistant'"),
         ({"messages": [USER, {"role": "assistant", "text": "x"}]}, "has no content"),
-        ({"messages": [USER | {"content": [{"type": "image"}]}, REPLY]}, "not text"),
+        ({"messages": [USER | {"content": [{"type": "audio"}]}, REPLY]}, "neither text nor"),
         ({"messages": [USER] * 10_001}, "more than 10,000 messages"),
         ({"input_ids": [14, 15], "labels": [15, -100]}, "not shifted"),
         ({"input_ids": [14, 15], "loss_mask": [0, 2]}, "only 0 and 1"),
