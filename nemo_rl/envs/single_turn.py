@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,11 +44,11 @@ class SingleTurn:
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Sample one completion of the problem's prompt."""
-        turn = await self.sample_turn(problem.tokens, complete)
+        turn = await self.sample_turn(problem.tokens, partial(complete, images=problem.images))
         episode = Episode(
             text=turn.text, is_text_cut_off=turn.is_cut_off, stop_reason=turn.stop_reason, max_new_tokens=turn.limit
         )
-        return episode.with_turn(problem.tokens, turn.completion)
+        return episode.with_turn(problem.tokens, turn.completion, problem.images)
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
         """Score the completions of one group with the reward functions."""

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.base.image import Images
 from nemo_rl.batch import Batch
 from nemo_rl.chat.messages import Messages
 from nemo_rl.data.problems import Problem
@@ -31,9 +32,14 @@ class Branch:
     logprobs: NDArray[np.float32]  # the engine's, one for each sampled token
     versions: NDArray[np.int32]  # for each sampled token, the version of the weights that sampled it
     experts: NDArray[np.int16] | None = None  # as in a `Completion`: for all tokens but the last
+    images: Images = ()  # those that its placeholder tokens stand for
 
-    def followed_by(self, given: NDArray[np.int32], completion: Completion) -> "Branch":
-        """Return this branch extended by the `given` input tokens, and then by the sampled `completion`."""
+    def is_continued_by(self, prompt: NDArray[np.int32], images: Images) -> bool:
+        """Whether a prompt begins with this branch. Different images can have the same placeholder tokens."""
+        return np.array_equal(prompt[: len(self.tokens)], self.tokens) and images[: len(self.images)] == self.images
+
+    def followed_by(self, given: NDArray[np.int32], completion: Completion, images: Images = ()) -> "Branch":
+        """Return this branch extended by the `given` input tokens with their `images`, and then by `completion`."""
         experts = completion.experts
         if experts is not None and self.experts is not None:  # earlier turns keep the experts that they sampled with
             experts = np.concatenate([self.experts, experts[len(self.experts) :]])
@@ -43,6 +49,7 @@ class Branch:
             logprobs=np.concatenate([self.logprobs, completion.logprobs]),
             versions=np.concatenate([self.versions, completion.versions]),
             experts=experts,
+            images=self.images + images,
         )
 
 
@@ -112,13 +119,17 @@ class Episode:
         """Whether it was ended from outside, while the user's code was still running or after it had crashed."""
         return self.stop_reason in _INTERRUPTIONS or bool(self.interaction and self.interaction.is_cut_short)
 
-    def with_turn(self, prompt: NDArray[np.int32], completion: Completion) -> Self:
-        """Add what was sampled after `prompt`. The episode forks into a new branch unless `prompt` extends its last."""
+    def with_turn(self, prompt: NDArray[np.int32], completion: Completion, images: Images = ()) -> Self:
+        """Add what was sampled after `prompt`. The episode forks into a new branch unless `prompt` extends its last.
+
+        `images` are those of the whole prompt.
+        """
         *earlier, last = self.branches or [_EMPTY]
-        if not np.array_equal(prompt[: len(last.tokens)], last.tokens):
+        if not last.is_continued_by(prompt, images):
             earlier.append(last)
             last = _EMPTY
-        return replace(self, branches=(*earlier, last.followed_by(prompt[len(last.tokens) :], completion)))
+        extended = last.followed_by(prompt[len(last.tokens) :], completion, images[len(last.images) :])
+        return replace(self, branches=(*earlier, extended))
 
 
 @dataclass(frozen=True)
@@ -165,6 +176,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         mask=torch.from_numpy(np.concatenate([branch.sampled for branch in (_EMPTY, *branches)])),
         offsets=torch.tensor([0, *(len(branch.tokens) for branch in branches)]).cumsum(0),
     )
+    batch = batch.with_images([branch.images for branch in branches])
     batch = batch.with_experts([branch.experts for branch in branches]).with_sequences(episode=episode_numbers)
     return batch.with_targets(
         advantage=np.concatenate(advantages),

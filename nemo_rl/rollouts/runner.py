@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.base.image import Images
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.generation.sampler import Sampler
@@ -52,7 +53,12 @@ class TokenCompleter:
         return int(np.random.default_rng((self.group_seed, self.number + 1)).integers(2**62))
 
     def __call__(
-        self, prompt: NDArray[np.int32], limit: int, stop_strings: Sequence[str] = (), is_last: bool = True
+        self,
+        prompt: NDArray[np.int32],
+        limit: int,
+        stop_strings: Sequence[str] = (),
+        is_last: bool = True,
+        images: Images = (),
     ) -> Awaitable[Completion]:
         """Sample up to `limit` tokens. Unless the turn `is_last`, the engine keeps its cache for the next one."""
         request = Request(
@@ -63,6 +69,7 @@ class TokenCompleter:
             index=self.number + self._turns_taken * self.group_size,
             stop_strings=tuple(stop_strings),
             episode=None if is_last else self.number,
+            images=images,
         )
         self._turns_taken += 1
         return self.sampler.sample(request)

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
@@ -63,7 +64,7 @@ def _episode_as_json(episode: Episode, arrays: _Arrays) -> dict[str, Any]:
     for branch in episode.branches:
         names = {}
         for field, array in vars(branch).items():
-            if array is not None:
+            if isinstance(array, np.ndarray):
                 names[field] = str(len(arrays))
                 arrays[names[field]] = array.copy()  # a view would be written as it lies in memory
         branches.append(names)
