@@ -91,6 +91,14 @@ def tool_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def image_tool_folder(tmp_path_factory):
+    """The folder of the model that calls tools and reads images."""
+    from tests.support import tool_model
+
+    return tool_model.save_image_model(tmp_path_factory.mktemp("t"))
+
+
+@pytest.fixture(scope="session")
 def processes(tmp_path_factory):
     """Ranks in processes of their own, by their number. All tests share them."""
     from tests.support.ranks import Ranks

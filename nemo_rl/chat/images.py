@@ -14,7 +14,7 @@ from nemo_rl.errors import UserError
 
 IMAGE_MARK = "\ufdd3"  # Unicode reserves this code point for a program's internal use
 IMAGE_TAG = "<image>"  # marks an image's place in the text of a row that has images
-_PART_TYPES = ("image", "image_url", "input_image")
+IMAGE_PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "bytes")
 
 
@@ -28,7 +28,7 @@ def take_out_images(content: Any, origin: str, folder: Path | None) -> tuple[Any
     parts = []
     images: list[Image | None] = []
     for part in content:
-        if isinstance(part, dict) and part.get("type") in _PART_TYPES:
+        if isinstance(part, dict) and part.get("type") in IMAGE_PART_TYPES:
             carries_image = any(part.get(key) for key in _SOURCE_KEYS)
             images.append(read_image(part, origin, folder) if carries_image else None)
             part = {"type": "text", "text": IMAGE_MARK}

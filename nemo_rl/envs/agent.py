@@ -15,7 +15,9 @@ from nemo_rl.chat.rendering import PrefixCache, sanitize_text
 from nemo_rl.compat.http_clients import quotes_status
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
+from nemo_rl.envs.content import ContentReader
 from nemo_rl.envs.endpoint import Endpoint, invalid_key_error
+from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, timed_out
 from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript
@@ -34,8 +36,8 @@ _STOP_REASONS = {
 _LIMIT_STATUSES = (400, 413)  # the HTTP statuses of those errors
 
 type _SamplingTask = asyncio.Task[list[Reply]]  # samples the choices of one request
-# A prefix tree of conversations. An edge is a message's role and content, or None for any message of the assistant.
-type _MessageTree = dict[tuple[str, str] | None, _MessageTree]
+# A prefix tree of conversations. An edge is a message's role, text and images, or None for one of the assistant.
+type _MessageTree = dict[tuple[object, ...] | None, _MessageTree]
 
 
 @dataclass
@@ -85,7 +87,9 @@ class _MessageLog:
         known_count = len(known.messages) if known else 0
         for message in sanitize_text(request_messages[known_count:]):
             # An agent may send a reply back without its reasoning, so a reply's content is not compared.
-            edge = None if message["role"] == "assistant" else (message["role"], message["content"])
+            edge = None
+            if message["role"] != "assistant":
+                edge = (message["role"], message["content"], *message.get("images", ()))
             if edge not in node:
                 self.messages.append(message)
             node = node.setdefault(edge, {})
@@ -118,6 +122,10 @@ class _AgentEpisode:
         self._limit_reached: str | None = None  # the stop reason, if a request has hit a limit since the last turn
         self._inactivity_timeout: asyncio.Timeout | None = None  # set while the agent runs
         self._sampler_error: BaseException | None = None  # ends the whole run
+
+    @property
+    def images(self) -> ImageIntake:
+        return self._env.chat.images
 
     async def play(self) -> Episode:
         config = self._env.config
@@ -194,7 +202,8 @@ class _AgentEpisode:
             async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as timeout:
                 self._inactivity_timeout = timeout
                 # Without an environment, `Program.begin` only seeds the process.
-                await process.ask(self._what, None, "begin", 0, self._transcript.complete.seed, {}, 0)
+                seed = self._transcript.complete.seed
+                await process.ask(self._what, None, "begin", 0, seed, {}, ContentReader(0, takes_images=False))
                 with env.endpoint.serving(self) as api_key:
                     row = self._problem.row.columns
                     return await process.ask(self._what, None, "run_agent", env.endpoint.url, api_key, row)

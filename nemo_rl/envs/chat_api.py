@@ -9,11 +9,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
+from nemo_rl.chat.images import IMAGE_PART_TYPES
 from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Messages
 from nemo_rl.chat.rendering import PrefixCache
-from nemo_rl.chat.values import check_depth
+from nemo_rl.chat.values import check_depth, map_strings
 from nemo_rl.data.columns import read_options, read_tools, read_turns
 from nemo_rl.data.rows import MAX_MESSAGES, Row
+from nemo_rl.envs.content import is_image_part, without_marks
+from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError
 
@@ -105,6 +108,52 @@ class ChatRequest(BaseModel):
             raise ApiError(400, f"{param or 'The body'}: {cause}.", "invalid_value", param or None) from None
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"The body is not valid JSON ({error}).", "invalid_json") from None
+
+    async def read_images(self, intake: ImageIntake) -> int:
+        """Replace each data URL in the messages by its `Image`, and return how many characters the URLs had.
+
+        The episode keeps its recent requests, which from then on share one object for each image. Raises `ApiError`.
+        """
+        url_characters = 0
+        for number, message in enumerate(self.messages, 1):
+            parts = message.get("content") if isinstance(message, dict) else None
+            if not isinstance(parts, list) or not any(map(_has_image_type, parts)):
+                continue
+            origin = f"{_ORIGIN}, message {number}"
+            try:
+                if message.get("role") == "tool" and not any(_is_tool_image(part, intake) for part in parts):
+                    check_depth(parts, origin)
+                    message["content"] = json.dumps(parts, ensure_ascii=False)
+                    continue
+                for index, part in enumerate(parts):
+                    if _has_image_type(part):
+                        url = _url_of(part, origin)
+                        url_characters += len(url)
+                        parts[index] = {"type": "image", "image": await intake.read_url(url, origin)}
+                    else:
+                        check_depth([part], origin)
+                        parts[index] = map_strings(part, without_marks)
+            except UserError as error:
+                raise ApiError(400, str(error), "invalid_image", "messages") from None
+        return url_characters
+
+
+def _has_image_type(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in IMAGE_PART_TYPES
+
+
+def _is_tool_image(part: Any, intake: ImageIntake) -> bool:
+    """Whether a member of a tool's result is meant as an image. A tool may return any JSON, which is shown as text."""
+    return is_image_part(part) and (intake.takes_images or part["type"] != "image")
+
+
+def _url_of(part: dict[str, Any], origin: str) -> str:
+    source = part.get("image_url") or part.get("image") or part.get("url") or part.get("path")
+    url = source.get("url") if isinstance(source, dict) else source
+    if not isinstance(url, str):
+        example = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
+        raise UserError(f"{origin} has an image part without a data URL. Write {example}.")
+    return url
 
 
 @dataclass

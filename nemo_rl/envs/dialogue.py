@@ -10,12 +10,15 @@ from functools import cached_property
 from typing import Any
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.chat.messages import Conversation, Messages
+from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.rendering import ORIGIN, sanitize_text
 from nemo_rl.chat.template import Template
 from nemo_rl.data.problems import Problem
+from nemo_rl.envs.content import ORIGIN as RESULT_ORIGIN
+from nemo_rl.envs.content import Content, ContentReader, WrongResult
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
+from nemo_rl.envs.program import ToolResult
 from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Interaction
@@ -60,7 +63,7 @@ class _DialogueEpisode:
     transcript: Transcript
     process: EpisodeProcess
     messages: Messages
-    observation: str = ""  # what the environment's reset has added to the prompt
+    observation: Content = field(default=Content(""))  # what the environment's reset has added to the prompt
     tool_calls: int = 0
     tool_failures: int = 0
     faults: list[Failure] = field(default_factory=list)  # they are reported, but the episode is still scored
@@ -87,8 +90,10 @@ class _DialogueEpisode:
 
         # Reward functions get the prompt in the row's form, with the observation added.
         prompt = self.problem.prompt
-        if isinstance(prompt, str):
-            prompt += self.observation
+        if isinstance(prompt, str) and not self.observation.images:
+            prompt += self.observation.text
+        elif isinstance(prompt, str):  # only a message can hold an image
+            prompt = [self.messages[prompt_message_count - 1]]
         else:
             prompt = [*prompt[:-1], self.messages[prompt_message_count - 1]]
         interaction = Interaction(
@@ -119,9 +124,9 @@ class _DialogueEpisode:
         """Alternate the model's turns with the answers to them. Return the stop reason."""
         env = self.env
         tools = env.processes.description.tools
-        max_chars = _MAX_CHARS_PER_TOKEN * env.chat.turns.max_length
+        reader = ContentReader(_MAX_CHARS_PER_TOKEN * env.chat.turns.max_length, env.chat.images.takes_images)
         assert self.problem.conversation is not None
-        await self._begin(max_chars)
+        await self._begin(reader)
 
         for turn in range(1, env.max_turns + 1):
             try:
@@ -148,22 +153,21 @@ class _DialogueEpisode:
                 continue
             if not env.config.user:
                 return "finished"
-            text = await self._ask("user", "ask_user", self.messages, self.problem.row.columns, max_chars)
-            if text is None:
+            content = await self._ask_for_content("user", "ask_user", self.messages, self.problem.row.columns, reader)
+            if content is None:
                 return "finished"
             if turn < env.max_turns:
-                self.messages.append({"role": "user", "content": sanitize_text(text)})
+                self.messages.append(_with_content({"role": "user"}, content))
         return "max_rollout_turns"
 
-    async def _begin(self, max_chars: int) -> None:
+    async def _begin(self, reader: ContentReader) -> None:
         """Seed the process and reset the environment. Append the observation to the prompt's last message."""
         completer = self.transcript.complete
         row = self.problem.row.columns
-        observation = await self._ask("environment", "begin", completer.group_seed, completer.seed, row, max_chars)
-        self.observation = sanitize_text(observation or "")
-        content = self.messages[-1]["content"] + self.observation
-        self.messages[-1] = self.messages[-1] | {"content": content}
-        if not content.strip():
+        seeds = completer.group_seed, completer.seed
+        self.observation = await self._ask_for_content("environment", "begin", *seeds, row, reader) or Content("")
+        self.messages[-1] = _with_content(self.messages[-1], self.observation)
+        if not self.messages[-1]["content"].strip():
             raise CodeFailed("The row", Failure("has no prompt, and env.environment's reset returned none", "prompt"))
 
     async def _answer_tool_calls(self, reply: Reply) -> str | None:
@@ -179,10 +183,9 @@ class _DialogueEpisode:
 
         self.tool_calls += len(calls)
         functions = [call["function"] for call in calls]
+        reader = ContentReader(config.max_tool_output_chars, self.env.chat.images.takes_images)
         try:
-            results = await self.process.ask(
-                "A tool", config.timeout_seconds, "call_tools", functions, config.max_tool_output_chars
-            )
+            results = await self.process.ask("A tool", config.timeout_seconds, "call_tools", functions, reader)
         except CodeFailed as failed:
             self.tool_failures += 1
             names = ", ".join(dict.fromkeys(function["name"] for function in functions))
@@ -190,9 +193,12 @@ class _DialogueEpisode:
             return failed.stop_reason
         for call, result in zip(calls, results, strict=True):
             name = call["function"]["name"]
-            self.messages.append(
-                {"role": "tool", "name": name, "tool_call_id": call["id"], "content": sanitize_text(result.text)}
-            )
+            try:
+                content = await self._admit(result.content)
+            except WrongResult as error:
+                result = ToolResult.of_unusable_image(error)
+                content = result.content
+            self.messages.append(_with_content({"role": "tool", "name": name, "tool_call_id": call["id"]}, content))
             if result.failure:
                 self.tool_failures += 1
                 self.faults.append(replace(result.failure, cause=f"The tool {name:.80} {result.failure.cause}"))
@@ -207,7 +213,30 @@ class _DialogueEpisode:
 
     async def _ask(self, key: str, method: str, *arguments: Any) -> Any:
         """Call a method of `Program`. A failure is blamed on the code that `env.{key}` names."""
-        config = self.env.config
-        name = getattr(config, key)
-        what = f"env.{key}={name}" if name else "The start of an episode"
-        return await self.process.ask(what, config.timeout_seconds, method, *arguments)
+        return await self.process.ask(self._name_of(key), self.env.config.timeout_seconds, method, *arguments)
+
+    async def _ask_for_content(self, key: str, method: str, *arguments: Any) -> Content | None:
+        """`_ask`, for a method that returns something to tell the model."""
+        content = await self._ask(key, method, *arguments)
+        try:
+            return None if content is None else await self._admit(content)
+        except WrongResult as error:
+            raise CodeFailed(self._name_of(key), Failure(str(error), "image")) from None
+
+    async def _admit(self, content: Content) -> Content:
+        """Prepare content from the episode's process for a message. Raises `WrongResult` for an unusable image."""
+        try:
+            images = await self.env.chat.images.admit(content.images, RESULT_ORIGIN)
+        except UserError as error:
+            raise WrongResult.of_image(error) from None
+        return Content(sanitize_text(content.text), tuple(images))
+
+    def _name_of(self, key: str) -> str:
+        name = getattr(self.env.config, key)
+        return f"env.{key}={name}" if name else "The start of an episode"
+
+
+def _with_content(message: Message, content: Content) -> Message:
+    """Copy a message, with `content` appended to any that it has."""
+    message = message | {"content": message.get("content", "") + content.text}
+    return message | {"images": [*message.get("images", ()), *content.images]} if content.images else message

@@ -17,10 +17,12 @@ from aiohttp.typedefs import Handler
 
 from nemo_rl.envs import chat_api
 from nemo_rl.envs.chat_api import ApiError, ChatRequest
+from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError, first_line
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20  # not counting images
+MAX_BODY_BYTES_WITH_IMAGES = 128 * 2**20  # each request of an agent repeats all images so far, in base64
 RETRY_COUNT_HEADER = "X-Stainless-Retry-Count"  # in which OpenAI's clients number their attempts
 
 
@@ -31,6 +33,10 @@ def invalid_key_error() -> ApiError:
 
 class ServedEpisode(Protocol):
     """An episode, as the server sees it."""
+
+    @property
+    def images(self) -> ImageIntake:
+        """What reads the images of the episode's requests."""
 
     async def answer(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Sequence[Reply]:
         """Return a reply for each requested choice. The call is cancelled if the client hangs up.
@@ -83,7 +89,7 @@ class Endpoint:
             del self._episodes[key]
 
     async def _serve(self) -> None:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_openai_errors])
+        app = web.Application(middlewares=[_openai_errors])
         app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
@@ -109,11 +115,10 @@ class Endpoint:
     async def _chat(self, request: web.Request) -> web.Response:
         episode = self._episode_of(request)
         try:
-            body = await _read_body(request)
-            chat_request = ChatRequest.read(body)
+            chat_request, digest = await _read_request(request, episode.images)
             is_retry = request.headers.get(RETRY_COUNT_HEADER, "0") != "0"
             self._episode_of(request)  # the episode may have ended while the body was arriving
-            replies = await episode.answer(chat_request, hashlib.sha256(body).digest(), is_retry)
+            replies = await episode.answer(chat_request, digest, is_retry)
             response = chat_api.completion_response(chat_request, replies, self._model)
         except ApiError as error:
             episode.on_refusal(error)
@@ -131,15 +136,27 @@ def _url_host(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-async def _read_body(request: web.Request) -> bytes:
+async def _read_request(request: web.Request, images: ImageIntake) -> tuple[ChatRequest, bytes]:
+    """Return the parsed request, and a hash of its body. Raises `ApiError`."""
+    body = await _read_body(request, MAX_BODY_BYTES_WITH_IMAGES if images.takes_images else MAX_BODY_BYTES)
+    chat_request = ChatRequest.read(body)
+    if len(body) - await chat_request.read_images(images) > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body has more than {MAX_BODY_BYTES:,} bytes besides its images.", "request_too_large")
+    return chat_request, hashlib.sha256(body).digest()
+
+
+async def _read_body(request: web.Request, max_bytes: int) -> bytes:
+    """Unlike `request.read`, this keeps no copy of the body, with all its images, while the turn is sampled."""
+    body = bytearray()
     try:
-        if (request.content_length or 0) <= MAX_BODY_BYTES:
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
+        while max(request.content_length or 0, len(body)) <= max_bytes:
+            chunk = await request.content.readany()
+            if not chunk:
+                return bytes(body)
+            body += chunk
     except (ConnectionError, web.RequestPayloadError) as error:
         raise ApiError(400, f"The body did not arrive whole ({first_line(error)}).", "invalid_json") from None
-    raise ApiError(413, f"The body has more than {MAX_BODY_BYTES:,} bytes.", "request_too_large")
+    raise ApiError(413, f"The body has more than {max_bytes:,} bytes.", "request_too_large")
 
 
 @web.middleware

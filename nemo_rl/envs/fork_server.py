@@ -19,7 +19,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.envs.program import Program, WrongResult
+from nemo_rl.envs.content import WrongResult
+from nemo_rl.envs.program import Program
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import init_child_process
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter, unpickled

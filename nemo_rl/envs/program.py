@@ -19,6 +19,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.base.seeding import existing_generators, reseed, seed_global_generators
+from nemo_rl.chat.image_views import PillowView
+from nemo_rl.envs.content import Content, ContentReader, WrongResult
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.rollouts.scores import MAX_REWARD
 
@@ -50,19 +52,19 @@ class Description:
 
 @dataclass(frozen=True)
 class ToolResult:
-    text: str  # what the model is shown
+    content: Content  # what the model is shown
     failure: Failure | None = None
 
-
-class WrongResult(Exception):
-    """The user's code has returned something of the wrong type."""
+    @classmethod
+    def of_unusable_image(cls, error: WrongResult) -> "ToolResult":
+        return cls(Content("Error: The tool returned an image that cannot be shown."), Failure(str(error), "image"))
 
 
 @dataclass
 class Program:
     """The user's code, with the state of one episode. Its functions and methods may be `async`.
 
-    Where a method takes `max_chars`, the text that it returns is cut to that length.
+    Rows and messages arrive with encoded images, and the user's code gets Pillow images.
     """
 
     tools: Sequence[Callable[..., Any]] = ()
@@ -72,6 +74,7 @@ class Program:
     _generators: list[Any] = field(default_factory=existing_generators)
     _instance: Any = None  # of the environment class
     _event_loop: asyncio.Runner = field(default_factory=asyncio.Runner)
+    _pillow: PillowView = field(default_factory=PillowView)
 
     def describe(self) -> Description:
         """Check the code's signatures, and describe its tools. Raises UserError if any of it cannot be called."""
@@ -109,8 +112,8 @@ class Program:
         self._instance = None  # it was never entered, so `end` must not exit it
         return Description(schemas, bool(get_reward), needed_columns)
 
-    def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], max_chars: int) -> str | None:
-        """Seed the episode, and create and reset its environment. Return the text that `reset` adds to the prompt."""
+    def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], reader: ContentReader) -> Content | None:
+        """Seed the episode, and create and reset its environment. Return what `reset` adds to the prompt."""
         observation = None
         if self.environment:
             self._seed(group_seed)  # so that the episodes whose rewards are compared draw the same task
@@ -118,12 +121,12 @@ class Program:
             self._call_if_defined(("__enter__", "__aenter__"))
             if hasattr(self._instance, "reset"):
                 reset = self._instance.reset
-                result = self._awaited(reset(**_accepted_columns(reset, row)))
-                observation = _checked_text(result, max_chars, " from reset")
+                result = self._awaited(reset(**self._pillow.of(_accepted_columns(reset, row))))
+                observation = reader.of_message(result, " from reset")
         self._seed(seed)
         return observation
 
-    def call_tools(self, calls: Sequence[Mapping[str, Any]], max_chars: int) -> list[ToolResult]:
+    def call_tools(self, calls: Sequence[Mapping[str, Any]], reader: ContentReader) -> list[ToolResult]:
         """Run the tool calls of one turn, each with a `name` and `arguments`. An error becomes that call's result.
 
         Functions run concurrently. The environment's methods share its state, so the methods that are not `async` run
@@ -146,24 +149,27 @@ class Program:
             try:
                 if inspect.isawaitable(result):
                     result = await result
-                return result if isinstance(result, ToolResult) else ToolResult(str(result))
+                if not isinstance(result, ToolResult):
+                    return ToolResult(reader.of_tool(result))
+            except WrongResult as error:
+                return ToolResult.of_unusable_image(error)
             except BaseException as error:
-                return _result_of_exception(error)
+                result = _result_of_exception(error)
+            return ToolResult(reader.of_tool(result.content.text), result.failure)  # an error may be long too
 
         async def finish_all() -> list[ToolResult]:
             with ThreadPoolExecutor(MAX_THREADS) as threads:
                 return await asyncio.gather(*(finish(index, threads) for index in range(len(calls))))
 
-        results = self._event_loop.run(finish_all())
-        return [ToolResult(_truncate(result.text, max_chars), result.failure) for result in results]
+        return self._event_loop.run(finish_all())
 
-    def ask_user(self, messages: list[dict[str, Any]], row: Mapping[str, Any], max_chars: int) -> str | None:
+    def ask_user(self, messages: list[dict[str, Any]], row: Mapping[str, Any], reader: ContentReader) -> Content | None:
         """Return the simulated user's next message, or None if the user ends the conversation."""
         assert self.user is not None
         columns = _accepted_columns(self.user, row)
         messages_parameter = next(iter(inspect.signature(self.user).parameters))
         columns.pop(messages_parameter, None)
-        return _checked_text(self._awaited(self.user(messages, **columns)), max_chars)
+        return reader.of_message(self._awaited(self.user(self._pillow.of(messages), **self._pillow.of(columns))))
 
     def run_agent(self, base_url: str, api_key: str, row: dict[str, Any]) -> float | None:
         """Run the agent against the endpoint at `base_url`. Return its reward, if it gives one."""
@@ -172,7 +178,7 @@ class Program:
         if no_proxy != "*":  # a proxy cannot reach the endpoint, and must not see the key
             hosts = ",".join(filter(None, [no_proxy, urlsplit(base_url).hostname]))
             os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
-        reward = self._awaited(self.agent(base_url, api_key, row))
+        reward = self._awaited(self.agent(base_url, api_key, self._pillow.of(row)))
         return None if reward is None else _checked_reward(reward)
 
     def get_reward(self) -> float:
@@ -285,24 +291,11 @@ def _converted_arguments(tool: Callable[..., Any], arguments: Mapping[str, Any])
 
 
 def _result_of_exception(error: BaseException) -> ToolResult:
-    return ToolResult(f"Error: {type(error).__name__}: {error}", Failure.of(error))
+    return ToolResult(Content(f"Error: {type(error).__name__}: {error}"), Failure.of(error))
 
 
 def _result_of_wrong_call(message: str, kind: str) -> ToolResult:
-    return ToolResult(f"Error: {message}", Failure(f"was called wrongly ({message:.300})", kind))
-
-
-def _truncate(text: str, max_chars: int) -> str:
-    if len(text) <= max_chars:
-        return text
-    return f"{text[:max_chars]}\n[{len(text) - max_chars:,} more characters were cut off]"
-
-
-def _checked_text(result: Any, max_chars: int, source: str = "") -> str | None:
-    """Return the user's text cut to `max_chars`, or None. Raises `WrongResult`, whose message includes `source`."""
-    if not isinstance(result, str | None):
-        raise WrongResult(f"returned {result!r:.80}{source}, and not text or None")
-    return None if result is None else str(result[:max_chars])
+    return ToolResult(Content(f"Error: {message}"), Failure(f"was called wrongly ({message:.300})", kind))
 
 
 def _checked_reward(result: Any, source: str = "") -> float:

@@ -3,7 +3,7 @@
 Training needs the very token ids that the model sampled, and tokenising their text again may give other ids. So when a
 new prompt's text continues an earlier turn, that turn's ids are reused, and only the rest of the text is tokenised.
 A prompt that continues no turn, for instance because the template drops old reasoning, starts a new token sequence.
-The episode then "forks".
+The episode then "forks". The text of a prompt does not tell its images apart, so they are compared as well.
 """
 
 import json
@@ -11,17 +11,20 @@ import re
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.base.image import Image, Images
 from nemo_rl.chat import reasoning
+from nemo_rl.chat.images import images_of
 from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Message, Messages, Tools
 from nemo_rl.chat.rendering import ORIGIN, EpisodeRenderer, sanitize_text
 from nemo_rl.chat.reply_parser import PROMPT_TAIL, ReplyParser, render_turn
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder, check_vocabulary
+from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.single_turn import SingleTurn, Turn
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode
@@ -44,6 +47,10 @@ class Chat:
     turns: SingleTurn  # samples one turn within the length limits
     vocabulary: int  # the model's vocabulary size
 
+    @cached_property
+    def images(self) -> ImageIntake:
+        return ImageIntake(self.encoder)
+
 
 @dataclass
 class _PromptBuffer:
@@ -51,6 +58,7 @@ class _PromptBuffer:
 
     text: str
     tokens: NDArray[np.int32]
+    images: Images
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,7 @@ class Prompt:
     buffer: _PromptBuffer
     char_count: int
     token_count: int
+    image_count: int
     message_count: int
 
     @property
@@ -69,6 +78,14 @@ class Prompt:
     @property
     def tokens(self) -> NDArray[np.int32]:
         return self.buffer.tokens[: self.token_count]
+
+    @property
+    def images(self) -> Images:
+        return self.buffer.images[: self.image_count]
+
+    def has_the_first_of(self, images: list[Image]) -> bool:
+        """Whether `images` begin with this prompt's images."""
+        return [image_input.image for image_input in self.images] == images[: self.image_count]
 
     @property
     def fills_buffer(self) -> bool:
@@ -113,10 +130,11 @@ class Transcript:
         encoder = self.chat.encoder
         max_length = self.chat.turns.max_length
         text = self._renderer.render(conversation)
+        images = images_of(conversation.messages)
         earlier = None
         for reply in self._replies_by_length:
             rest = self._text_after(reply, text, conversation.messages)
-            if rest is not None:
+            if rest is not None and reply.prompt.has_the_first_of(images):
                 earlier = reply.prompt
                 new_tokens = [*reply.turn.body, *encoder.encode_after(rest, max_length)]
                 break
@@ -129,13 +147,22 @@ class Transcript:
         if len(tokens) >= max_length:
             raise ContextFull
         check_vocabulary(new_tokens, self.chat.vocabulary, ORIGIN)
+        known_images = earlier.images if earlier else ()
+        image_inputs = known_images + encoder.image_inputs(images[len(known_images) :], ORIGIN)
         if earlier and earlier.fills_buffer:
             buffer = earlier.buffer
             buffer.text = text
             buffer.tokens = tokens
+            buffer.images = image_inputs
         else:
-            buffer = _PromptBuffer(text, tokens)
-        return Prompt(buffer, char_count=len(text), token_count=len(tokens), message_count=len(conversation.messages))
+            buffer = _PromptBuffer(text, tokens, image_inputs)
+        return Prompt(
+            buffer,
+            char_count=len(text),
+            token_count=len(tokens),
+            image_count=len(images),
+            message_count=len(conversation.messages),
+        )
 
     async def reply(
         self, prompt: Prompt, tools: Tools | None, max_tokens: int | None = None, stop: Sequence[str] = ()
@@ -149,9 +176,9 @@ class Transcript:
             stop: Strings that end the turn. The message's content ends before them.
         """
         turns = self.chat.turns
-        complete = partial(self.complete, stop_strings=stop, is_last=False)
+        complete = partial(self.complete, stop_strings=stop, is_last=False, images=prompt.images)
         turn = await turns.sample_turn(prompt.tokens, complete, max_tokens)
-        self._episode = self._episode.with_turn(prompt.tokens, turn.completion)
+        self._episode = self._episode.with_turn(prompt.tokens, turn.completion, prompt.images)
         # `experts`, the MoE routing for router replay, has a row for every token of the prompt. The episode has it now,
         # and a copy in each turn would take quadratic memory.
         turn = replace(turn, completion=replace(turn.completion, experts=None))

@@ -5,9 +5,10 @@ trains, and so that the caller may have an event loop too, as a notebook does.
 """
 
 import asyncio
+import itertools
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.base.image import Images
+from nemo_rl.chat.image_views import find_images
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.generation.sampler import Sampler
@@ -27,6 +29,8 @@ from nemo_rl.rollouts.scores import Call, Score
 from nemo_rl.rollouts.summary import failures, faults
 from nemo_rl.tracking.metrics import Timer
 from nemo_rl.tracking.samples import Sample
+
+MAX_GROUPS_WITH_IMAGES = 256  # how many of them `Runner.collect` has under way at once
 
 type ScoreCall = Callable[[Call], Awaitable[list[Score]]]
 
@@ -113,6 +117,18 @@ class GroupRequest:
     sampling: Sampling
 
 
+def _next_requests(requests: Iterator[GroupRequest], most_with_images: int) -> list[GroupRequest]:
+    """Take requests until so many of them have images, or there are no more."""
+    taken = []
+    for request in requests:
+        taken.append(request)
+        problem = request.problem
+        most_with_images -= bool(problem.images or find_images([problem.row.columns, problem.prompt]))
+        if not most_with_images:
+            break
+    return taken
+
+
 class Runner:
     """Plays and scores groups of episodes. Its methods are for the training loop's thread."""
 
@@ -147,17 +163,31 @@ class Runner:
         self._loop.call_soon_threadsafe(self._closed.set)
         self._thread.join()
 
-    def collect(self, requests: Sequence[GroupRequest]) -> list[Group]:
-        """Play these groups, and wait for all of them."""
+    def collect(
+        self, requests: Iterable[GroupRequest], keep: Callable[[Group], Group] = lambda group: group
+    ) -> list[Group]:
+        """Play these groups, and wait for all of them.
+
+        Args:
+            requests: They start together, unless many have images. Then they are read only as earlier ones finish.
+            keep: Is given each group as soon as it is scored, and returns what to keep of it.
+        """
+        unstarted = iter(requests)
+        numbers = itertools.count()
+        under_way: dict[Future[Group], int] = {}  # each with its place among the requests
+        finished: dict[int, Group] = {}
         with self.waiting(Timer()):
-            futures = self.start(requests)
-            unfinished = set(futures)
-            while unfinished:
-                self.wait_for_any(unfinished)
-                for future in [future for future in unfinished if future.done()]:
-                    future.result()  # so that the first error ends the wait
-                    unfinished.remove(future)
-        groups = [future.result() for future in futures]
+            while True:
+                # Groups that start together are sampled more efficiently, so wait until there is room for many.
+                if len(under_way) <= MAX_GROUPS_WITH_IMAGES // 2:
+                    to_start = _next_requests(unstarted, MAX_GROUPS_WITH_IMAGES - len(under_way))
+                    under_way |= zip(self.start(to_start) if to_start else [], numbers, strict=False)
+                if not under_way:
+                    break
+                self.wait_for_any(under_way)
+                for future in [future for future in under_way if future.done()]:
+                    finished[under_way.pop(future)] = keep(future.result())  # the first error ends the wait
+        groups = [finished[number] for number in sorted(finished)]
         self.report(groups)
         return groups
 

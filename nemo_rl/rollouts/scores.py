@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.base.image import Image
 from nemo_rl.base.secrets import redacted
+from nemo_rl.chat.image_views import find_images
 
 MAX_REWARD = 1e30  # so that weighted sums of rewards fit float32
 MAX_STORED_CHARACTERS = 10_000
@@ -35,6 +37,11 @@ class Call:
     # For episodes with several turns: each episode's prompt, and all messages after the prompt.
     dialogues: Sequence[tuple[Prompt, list[dict[str, Any]]]] = ()
     cut_off: Sequence[bool] = ()  # for each text, whether a length limit has ended it
+
+    @property
+    def images(self) -> list[Image]:
+        """The images in the row, the prompt and the dialogues."""
+        return find_images([self.columns, self.prompt, self.dialogues])
 
     def only(self, index: int) -> Self:
         """Return the call for the completion at `index` alone."""

@@ -1,4 +1,7 @@
-"""The buffer of an asynchronous run as two files of a checkpoint: an index in JSON, and the arrays that it names."""
+"""The buffer of an asynchronous run as two files of a checkpoint: an index in JSON, and the arrays that it names.
+
+The episodes' images are among the arrays, each once, as the bytes of its file. The index names them by their digests.
+"""
 
 import json
 from collections.abc import Callable
@@ -11,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
+from nemo_rl.base.image import Image, ImageInput
 from nemo_rl.base.secrets import redacted
+from nemo_rl.chat.image_views import map_images
 from nemo_rl.data.problems import Problem
 from nemo_rl.rollouts.buffer import BufferState, PendingGroup
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
@@ -32,13 +37,18 @@ def write_buffer(state: BufferState, folder: Path) -> None:
     if not state.pending:
         return
     arrays: _Arrays = {}
+    images: dict[str, Image] = {}
     prompts = []
     for pending in state.pending:
         prompt: dict[str, Any] = {"position": pending.position, "seed": pending.seed, "version": pending.version}
         if pending.group and _may_be_stored(pending.group):
-            prompt["episodes"] = [_episode_as_json(episode, arrays) for episode in pending.group.episodes]
+            prompt["episodes"] = [_episode_as_json(episode, arrays, images) for episode in pending.group.episodes]
         prompts.append(prompt)
-    (folder / INDEX).write_text(json.dumps({"last_draw": state.last_draw, "prompts": prompts}, default=str))
+    index: dict[str, Any] = {"last_draw": state.last_draw, "prompts": prompts}
+    if images:
+        index["image_sizes"] = {digest: image.size for digest, image in images.items()}
+        arrays |= {digest: np.frombuffer(image.read(), np.uint8) for digest, image in images.items()}
+    (folder / INDEX).write_text(json.dumps(index, default=str))
     (folder / ARRAYS).write_bytes(save(arrays))  # safetensors' own file writer would raise no OSError for a full disk
 
 
@@ -48,34 +58,59 @@ def read_buffer(folder: Path | None, problem_at: Callable[[int], Problem], with_
         return BufferState()
     index = json.loads((folder / INDEX).read_bytes())
     arrays = load_file(folder / ARRAYS)
+    images = {
+        digest: Image(digest, tuple(size), data=arrays.pop(digest).tobytes())
+        for digest, size in index.get("image_sizes", {}).items()
+    }
     pending = []
     for prompt in index["prompts"]:
         group = None
         if with_groups and prompt.get("episodes"):
-            episodes = tuple(_episode_from_json(values, arrays) for values in prompt["episodes"])
+            episodes = tuple(_episode_from_json(values, arrays, images) for values in prompt["episodes"])
             group = Group(problem_at(prompt["position"]), prompt["seed"], episodes)
         pending.append(PendingGroup(prompt["position"], prompt["seed"], prompt["version"], group))
     return BufferState(tuple(pending), tuple(index["last_draw"]))
 
 
-def _episode_as_json(episode: Episode, arrays: _Arrays) -> dict[str, Any]:
-    """Convert an episode to JSON data. Its branches' arrays move into `arrays`, and the data holds their names."""
+def _episode_as_json(episode: Episode, arrays: _Arrays, images: dict[str, Image]) -> dict[str, Any]:
+    """Convert an episode to JSON data. Its arrays and images move into the two dicts, and the data holds their keys."""
+
+    def key_of(image: Image) -> str:
+        images.setdefault(image.digest, image)
+        return image.digest
+
     branches = []
     for branch in episode.branches:
-        names = {}
+        names: dict[str, Any] = {}
         for field, array in vars(branch).items():
             if isinstance(array, np.ndarray):
                 names[field] = str(len(arrays))
                 arrays[names[field]] = array.copy()  # a view would be written as it lies in memory
+        if branch.images:
+            names["images"] = [map_images(vars(image_input), key_of) for image_input in branch.images]
         branches.append(names)
-    return asdict(replace(episode, branches=())) | {"branches": branches}
+    interaction = episode.interaction and map_images(vars(episode.interaction), key_of)
+    return asdict(replace(episode, branches=(), interaction=None)) | {"branches": branches, "interaction": interaction}
 
 
-def _episode_from_json(values: dict[str, Any], arrays: _Arrays) -> Episode:
-    branches = tuple(Branch(**{field: arrays[name] for field, name in names.items()}) for names in values["branches"])
+def _episode_from_json(values: dict[str, Any], arrays: _Arrays, images: dict[str, Image]) -> Episode:
+    branches = tuple(_branch_from_json(names, arrays, images) for names in values["branches"])
     score = Score(**values["score"] | {"failures": ()})
-    interaction = Interaction(**values["interaction"] | {"faults": ()}) if values["interaction"] else None
+    interaction = None
+    if fields := values["interaction"]:
+        for message in chain(fields["messages"], [] if isinstance(fields["prompt"], str) else fields["prompt"]):
+            if message.get("images"):
+                message["images"] = [images[digest] for digest in message["images"]]
+        interaction = Interaction(**fields | {"faults": ()})
     return replace(Episode(**values), branches=branches, score=score, interaction=interaction)
+
+
+def _branch_from_json(names: dict[str, Any], arrays: _Arrays, images: dict[str, Image]) -> Branch:
+    image_inputs = tuple(
+        ImageInput(**fields | {"image": images[fields["image"]], "grid": fields["grid"] and tuple(fields["grid"])})
+        for fields in names.get("images", ())
+    )
+    return Branch(**{field: arrays[name] for field, name in names.items() if field != "images"}, images=image_inputs)
 
 
 def _may_be_stored(group: Group) -> bool:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.chat.image_views import find_images, map_images
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Group, episodes_of
 from nemo_rl.rollouts.scores import storable
 from nemo_rl.tracking.samples import Sample
+from nemo_rl.tracking.thumbnails import as_stored
 
 
 def check_any_scored(groups: Sequence[Group]) -> None:
@@ -48,9 +50,15 @@ def samples(groups: Iterable[Group], first_number: int = 0) -> Iterator[Sample]:
 
 def _sample(number: int, group: Group, episode: Episode) -> Sample:
     problem, score, interaction = group.problem, episode.score, episode.interaction
+    prompt = interaction.prompt if interaction else problem.prompt
+    messages = interaction.messages if interaction else None
+    columns = problem.row.columns
+    images = find_images([prompt, messages, columns])
+    if images:
+        prompt, messages, columns = map_images([prompt, messages, columns], as_stored, as_part=as_stored)
     return Sample(
         group=number,
-        prompt=interaction.prompt if interaction else problem.prompt,
+        prompt=prompt,
         completion=episode.text,
         reward=score.reward,
         rewards=score.parts,
@@ -60,9 +68,10 @@ def _sample(number: int, group: Group, episode: Episode) -> Sample:
         advantage=_mean_advantage(episode),
         stop_reason=episode.stop_reason,
         row=problem.row.origin,
-        columns={name: storable(value) for name, value in problem.row.columns.items()},
-        messages=interaction.messages if interaction else None,
+        columns={name: storable(value) for name, value in columns.items()},
+        messages=messages,
         dataset=problem.dataset,
+        images=tuple(images),
     )
 
 

@@ -33,7 +33,7 @@ from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.rows import describe, sets_to_validate_on
 from nemo_rl.run.stopping import StopRequest
 from nemo_rl.run.task import Task
-from nemo_rl.run.validation import generations_of, greedy_requests, sampled_requests
+from nemo_rl.run.validation import generations_of, greedy_requests, keep_for_reports, sampled_requests
 from nemo_rl.tracking.config import LoggerConfig
 from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder
 from nemo_rl.tracking.logger import RunLogger
@@ -91,7 +91,7 @@ def evaluate(
     for_accuracy: list[Group] = []
 
     def play(requests: Iterable[GroupRequest], decoding: str, first_number: int) -> list[Group]:
-        groups = runner.collect(list(requests))
+        groups = runner.collect(requests, keep=partial(keep_for_reports, logger))
         logger.store(0, summary.samples(groups, first_number), decoding=decoding)
         return groups
 

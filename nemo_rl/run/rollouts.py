@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.buffer import WAITING_FOR_OLDEST, Buffer, StalenessScheduler, StepGroups
 from nemo_rl.rollouts.curriculum import Curriculum, CurriculumState
 from nemo_rl.rollouts.episode import Group, episodes_of
-from nemo_rl.rollouts.runner import GroupRequest, Runner
+from nemo_rl.rollouts.group_images import as_prepared, for_algorithms
+from nemo_rl.rollouts.runner import Runner
 from nemo_rl.rollouts.stored import read_buffer, write_buffer
 from nemo_rl.run.diagnostics import AsyncAdvice, Diagnostics, fresh_prob_error
 from nemo_rl.run.rollout_job import RolloutJob
 from nemo_rl.run.task import Task
-from nemo_rl.run.validation import greedy_requests, validation_requests
+from nemo_rl.run.validation import greedy_requests, keep_for_reports, validation_requests
 from nemo_rl.tracking.samples import Sample
 
 if TYPE_CHECKING:
@@ -61,14 +63,14 @@ class Rollouts:
         if step != self._run.step or self._taken is not None:
             raise UserError(f"run.rollouts.take is called once in each step, with its number. This is step {step}.")
         self._taken = self._buffer.take(step, self._run.timer)
-        return list(self._taken.chosen)
+        return list(map(for_algorithms, self._taken.chosen))
 
     def validate(self) -> dict[str, float]:
         """Validate on every validation set, and return the metrics. Pass this method to `run.steps`.
 
         To write a different validation, use its two parts: :meth:`validation_groups` and :meth:`validation_metrics`.
         """
-        groups = self.validation_groups()
+        groups = self._play_validation(partial(keep_for_reports, self._run.logger))
         if not groups:
             return {}
         if self._run.step == 0:
@@ -85,18 +87,14 @@ class Rollouts:
         """Play and score a group for each validation row, and store its completions in `validation.jsonl`.
 
         A group is one greedy episode, unless the config asks for several sampled ones. `group.problem.dataset` is the
-        name of the row's set.
+        name of the row's set. The groups hold all their images, whereas :meth:`validate` holds only a few at a time.
         """
-        requests: list[GroupRequest] = []
-        for prepared in self._run.inputs.validation_sets:
-            requests += validation_requests(self._job, prepared, self.sampling)
-        groups = self._runner.collect(requests) if requests else []
-        self._run.logger.store_validation(self._run.step, summary.samples(groups))
-        return groups
+        return self._play_validation(for_algorithms)
 
     def greedy(self, problems: Sequence[Problem]) -> list[Group]:
         """Play and score one greedy episode for each of the given rows, such as some of `run.validation_rows`."""
-        return self._runner.collect(list(greedy_requests(problems))) if problems else []
+        requests = greedy_requests(list(map(as_prepared, problems)))
+        return self._runner.collect(requests, keep=for_algorithms) if problems else []
 
     @staticmethod
     def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -141,6 +139,14 @@ class Rollouts:
 
     def close(self) -> None:
         self._runner.close()
+
+    def _play_validation(self, keep: Callable[[Group], Group]) -> list[Group]:
+        """Play every validation set, and store the samples. `keep` is as for `Runner.collect`."""
+        sets = [prepared for prepared in self._run.inputs.validation_sets if prepared.rows]
+        requests = chain.from_iterable(validation_requests(self._job, prepared, self.sampling) for prepared in sets)
+        groups = self._runner.collect(requests, keep) if sets else []
+        self._run.logger.store_validation(self._run.step, summary.samples(groups))
+        return groups
 
     @cached_property
     def _buffer(self) -> Buffer:

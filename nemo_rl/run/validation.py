@@ -1,4 +1,4 @@
-"""Which episodes a validation or an evaluation plays for each problem of a set."""
+"""Which episodes a validation or an evaluation plays for each problem of a set, and what it keeps of them."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,11 @@ from nemo_rl.data.prepare import PreparedSet
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.sets import DataSet
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rollouts.episode import Group
+from nemo_rl.rollouts.group_images import for_reports, images_in
 from nemo_rl.rollouts.runner import GroupRequest, group_seeds
 from nemo_rl.run.rollout_job import RolloutJob
+from nemo_rl.tracking.logger import RunLogger
 
 
 def generations_of(job: RolloutJob, dataset: DataSet) -> int:
@@ -38,6 +41,13 @@ def sampled_requests(
     seeds = _seeds((job.loop.seed, 0, 1), prepared.dataset.name, len(prepared.rows))
     for problem, seed in zip(prepared.rows, seeds, strict=True):
         yield GroupRequest(problem, seed, size, sampling)
+
+
+def keep_for_reports(logger: RunLogger, group: Group) -> Group:
+    """Write the thumbnails of a finished group, and drop its images, so that memory does not grow with their number."""
+    images = images_in(group)
+    logger.store_thumbnails(images)
+    return for_reports(group) if images else group
 
 
 def _seeds(key: tuple[int, ...], set_name: str | None, count: int) -> list[int]:

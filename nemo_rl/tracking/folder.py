@@ -31,6 +31,7 @@ ROLLOUTS = "rollouts.jsonl"
 VALIDATION = "validation.jsonl"
 EVENTS = "events.jsonl"
 EXPERT_LOAD = "expert_load.jsonl"
+THUMBNAILS = "thumbnails"  # of the images in samples
 SUPERSEDED = "superseded"  # the log lines of steps that were taken again after a resume
 WANDB = "wandb.json"
 TENSORBOARD = "tensorboard"

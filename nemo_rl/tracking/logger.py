@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.base.image import Image
 from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import Stopped, UserError, first_line
 from nemo_rl.tracking.config import LoggerConfig
@@ -17,11 +18,13 @@ from nemo_rl.tracking.folder import (
     ROLLOUTS,
     SAVED_AFTER_ERROR,
     TENSORBOARD,
+    THUMBNAILS,
     VALIDATION,
     RunFolder,
 )
 from nemo_rl.tracking.samples import Sample, as_records, as_table, failure_report
 from nemo_rl.tracking.terminal import Terminal
+from nemo_rl.tracking.thumbnails import with_notes, write_thumbnail
 from nemo_rl.tracking.wandb_run import WandbRun
 
 MAX_TABLE_ROWS = 64  # of a W&B table: of one step's rollouts, or of one set in a validation
@@ -100,7 +103,7 @@ class RunLogger:
     def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample] = (), sync: bool = False) -> None:
         """Log a step's metrics and its first samples. With `sync`, they are on the disk when this returns."""
         shows_samples = step == 1 or step % SHOW_SAMPLES_EVERY == 0
-        records = as_records(samples[: self.config.num_samples_to_store])
+        records = self._as_records(samples[: self.config.num_samples_to_store])
         self._append(METRICS, [{"step": step, **metrics}], sync=sync)
         self._append(ROLLOUTS, [{"step": step, **record} for record in records], sync=sync, redact=False)
         if self._wandb:
@@ -122,12 +125,12 @@ class RunLogger:
     def store(self, step: int, samples: Iterable[Sample], sync: bool = False, **labels: str) -> None:
         """Append all the samples to `rollouts.jsonl`, each with the `labels` as further fields."""
         labels = redacted(labels)
-        records = [{"step": step, **labels, **record} for record in as_records(samples)]
+        records = [{"step": step, **labels, **record} for record in self._as_records(samples)]
         self._append(ROLLOUTS, records, sync=sync, redact=False)
 
     def store_validation(self, step: int, samples: Iterable[Sample]) -> None:
         """Append the samples of a validation to `validation.jsonl`. W&B gets the first of each set with the step."""
-        records = as_records(samples)
+        records = self._as_records(samples)
         self._append(VALIDATION, [{"step": step, **record} for record in records], sync=True, redact=False)
         if self._wandb:
             rows_by_set = Counter[str | None]()
@@ -137,6 +140,15 @@ class RunLogger:
                 if rows_by_set[record.get("dataset")] <= MAX_TABLE_ROWS:
                     shown.append(record)
             self._validation_table = as_table(step, shown)
+
+    def store_thumbnails(self, images: Iterable[Image]) -> None:
+        """Write the thumbnails that the run folder lacks. The methods that store samples do this themselves."""
+        for image in images:
+            try:
+                write_thumbnail(image, self.folder.path)
+            except (OSError, UserError) as error:
+                path = self.folder.path / THUMBNAILS
+                self.warn(f"Cannot write a thumbnail in {path} ({first_line(error)}). The run goes on.", THUMBNAILS)
 
     def store_expert_load(self, step: int, tokens: list[list[int]]) -> None:
         """Store the number of tokens that each expert of each layer got. `tokens` is empty for a dense model."""
@@ -150,7 +162,7 @@ class RunLogger:
         self._warned_topics.add(failure.kind)
         self.terminal.say(failure_report(failure, sample), "yellow", keep="\n")
         name = "reward failed" if sample.failure or sample.messages is None else "episode fault"
-        (record,) = as_records([sample])
+        (record,) = self._as_records([sample])
         event = {"step": step, "event": name, **record, "failure": failure.cause, "traceback": failure.traceback}
         self._append(EVENTS, [event])
 
@@ -196,9 +208,15 @@ class RunLogger:
             return
         stride = max(1, len(samples) // count)
         for sample in samples[::stride][:count]:
-            prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
+            prompt = sample.prompt if isinstance(sample.prompt, str) else with_notes(sample.prompt[-1])["content"]
             is_unscored = math.isnan(sample.reward) and not sample.failure
             self.terminal.show_sample(prompt, sample.completion, None if is_unscored else sample.reward)
+
+    def _as_records(self, samples: Iterable[Sample]) -> list[dict[str, Any]]:
+        """Convert samples that are about to be stored, and write the thumbnails that they name."""
+        samples = list(samples)
+        self.store_thumbnails(dict.fromkeys(image for sample in samples for image in sample.images))
+        return as_records(samples)
 
     def _append(
         self, log_name: str, records: Sequence[Mapping[str, Any]], *, sync: bool = False, redact: bool = True

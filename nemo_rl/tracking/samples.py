@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.base.image import Image
 from nemo_rl.base.secrets import redacted
 from nemo_rl.tracking.folder import finite
+from nemo_rl.tracking.thumbnails import stored_images, with_notes
+
+IMAGES_COLUMN = "images"  # of a W&B table
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Sample:
     columns: Mapping[str, Any] = field(default_factory=dict)  # the data row's values
     messages: list[dict[str, Any]] | None = None  # the whole conversation, if it may have several turns
     dataset: str | None = None  # the name of the row's data set, if it has one
+    images: tuple[Image, ...] = ()  # not stored: the other fields name their thumbnails, as in `thumbnails.py`
 
 
 def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
@@ -38,6 +43,7 @@ def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
     records = []
     for sample in samples:
         record = dict(vars(sample))
+        del record["images"]
         for optional in ("messages", "dataset"):
             if record[optional] is None:
                 del record[optional]
@@ -48,11 +54,15 @@ def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
 def as_table(step: int, records: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Convert the result of `as_records` to the rows of a W&B table, which needs the same keys and types in each row.
 
-    Each reward and each detail gets a column. Other nested values become JSON text.
+    Each reward and each detail gets a column. Other nested values become JSON text. If a sample has images,
+    `IMAGES_COLUMN` lists their thumbnails, as paths within the run folder.
     """
     rows = []
     for record in records:
         row: dict[str, Any] = {"step": step}
+        if images := stored_images(record):
+            row[IMAGES_COLUMN] = [image["thumbnail"] for image in images]
+            record = with_notes(record)
         row |= {name: _as_cell(value) for name, value in record.items() if name not in ("rewards", "details")}
         row |= {f"rewards/{name}": value for name, value in record["rewards"].items()}
         row |= {f"details/{name}": _as_text(value) for name, value in record["details"].items()}
@@ -66,7 +76,7 @@ def failure_report(failure: Failure, sample: Sample) -> str:
     (record,) = as_records([sample])
     report = f"Warning: {failure.cause}, for {sample.row}. More of this kind are only counted.\n{failure.traceback}"
     for name in ("prompt", "completion", "columns"):
-        report += f"  {name}: {_cut_middle(repr(record[name]), 1000)}\n"
+        report += f"  {name}: {_cut_middle(repr(with_notes(record[name])), 1000)}\n"
     return report.rstrip()
 
 

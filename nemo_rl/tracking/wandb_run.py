@@ -14,6 +14,7 @@ from nemo_rl.base.secrets import redacted
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.config import WandbConfig
 from nemo_rl.tracking.folder import METRICS, WANDB, RunFolder
+from nemo_rl.tracking.samples import IMAGES_COLUMN
 
 CONNECT_SECONDS = 30  # the time limit for starting the W&B run
 UPLOAD_SECONDS = 60  # the time limit for uploading what is left when the run ends
@@ -44,6 +45,7 @@ class WandbRun:
         """
         self._wandb = _import_wandb()
         self._warn = warn
+        self._folder = folder.path
         self._state_file = folder.path / WANDB
         self._id, self._last_step = self._read_state()
         self._init_arguments = redacted(config.model_dump()) | {
@@ -130,6 +132,8 @@ class WandbRun:
     def _send_table(self, run: Any, step: int, name: str, rows: Table) -> None:
         """Send a step's table of samples. If this fails, only the table is lost, and the metrics are still sent."""
         try:
+            if IMAGES_COLUMN in rows[0]:
+                rows = self._with_images(rows)
             table = self._wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
             run.log({name: table}, step=step, commit=False)
         except Exception as error:
@@ -137,6 +141,15 @@ class WandbRun:
                 f"W&B did not take the table of step {step} for {name} ({first_line(error)}). The run folder has its "
                 "rows."
             )
+
+    def _with_images(self, rows: Table) -> Table:
+        """Replace the paths of thumbnails by W&B's images. Rows with the same image share it."""
+        paths = {name: self._folder / name for row in rows for name in row[IMAGES_COLUMN] or ()}
+        images = {name: self._wandb.Image(str(path)) for name, path in paths.items() if path.is_file()}
+        return [
+            {**row, IMAGES_COLUMN: [images[name] for name in row[IMAGES_COLUMN] or () if name in images] or None}
+            for row in rows
+        ]
 
     def _end_service(self) -> None:
         if self._owns_service:

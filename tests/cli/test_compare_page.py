@@ -1,14 +1,20 @@
 """The page of `nemo-rl compare` in a real browser: the system's Chromium, driven by playwright."""
 
+import io
 import json
 import shutil
 from contextlib import contextmanager
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from nemo_rl.cli import main
-from nemo_rl.tracking.folder import METRICS
+from nemo_rl.rollouts import summary
+from nemo_rl.tracking.config import LoggerConfig
+from nemo_rl.tracking.folder import METRICS, RunFolder
+from nemo_rl.tracking.logger import RunLogger
+from tests.support import image_groups
 from tests.support.logged_runs import accuracy, record, record_chain, record_evaluation, sample
 
 CHROMIUM = shutil.which("chromium")
@@ -37,7 +43,7 @@ def compared(browser, folder, **options):
     page.on("console", lambda message: message.type in ("error", "warning") and complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("dialog", lambda dialog: complaints.append(dialog.message) or dialog.dismiss())
-    page.on("request", lambda request: requests.append(request.url))
+    page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
     page.goto(path.as_uri())
     settle(page)
     yield page
@@ -212,3 +218,13 @@ def test_the_overview_of_a_chain_has_each_set_and_keeps_pair_accuracy_apart(brow
             assert {labels[trace["run"]] for trace in traces(plot)} == expected
         assert page.locator(".phases .label").all_text_contents() == ["dpo", "grpo", "sft"]
         assert page.locator(".phases").evaluate("list => list.scrollHeight <= list.clientHeight")
+
+
+def test_a_thumbnail_is_drawn_in_the_shape_and_colour_of_its_image(browser, tmp_path):
+    groups = [image_groups.group(image_groups.image("red"), from_tool=image_groups.image("blue", (64, 32)))]
+    with RunFolder(str(tmp_path)) as folder, RunLogger(LoggerConfig(), folder, {}, 1) as logger:
+        logger.log(1, {"train/reward": 1}, list(summary.samples(groups)))
+    with compared(browser, tmp_path) as page:
+        drawn = PIL.Image.open(io.BytesIO(page.get_by_role("img", name="[image 64x32]").first.screenshot()))
+    assert drawn.size == pytest.approx((64, 32), abs=1)
+    assert drawn.convert("RGB").getpixel((32, 16)) == pytest.approx((0, 0, 255), abs=3)

@@ -95,7 +95,7 @@ def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, *
 
 def shown(branch):
     """Added tokens in guillemets, so that they differ from their characters; and sampled ones in brackets."""
-    names = list(map(partial(_name, tool_model.VOCABULARY), branch.tokens))
+    names = list(map(partial(_name, [*tool_model.VOCABULARY, tool_model.IMAGE]), branch.tokens))
     edges = np.diff(branch.sampled, prepend=False, append=False)
     marks = [
         "" if not edge else "[" if inside else "]" for edge, inside in zip(edges, [*branch.sampled, 0], strict=True)

@@ -16,6 +16,7 @@ from nemo_rl.cli.compare.runs import LoggedRun
 from nemo_rl.cli.compare.samples import ShownSample, shown_samples
 from nemo_rl.cli.compare.summary import seconds_per_phase
 from nemo_rl.cli.compare.tables import Table
+from nemo_rl.cli.compare.thumbnails import Thumbnail
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.folder import ROLLOUTS, VALIDATION
 
@@ -30,6 +31,7 @@ def render(runs: Sequence[LoggedRun], tables: Sequence[Table], results: Results)
     """
     scripts = [_plotly_js(), (_FOLDER / "page.js").read_text("utf-8")]
     phases = seconds_per_phase(runs)
+    samples = [_samples_by_heading(run) for run in runs]
     environment = Environment(loader=FileSystemLoader(_FOLDER), autoescape=True, undefined=StrictUndefined)
     environment.filters["text"] = partial(printable, keep="\n\t")
     return environment.get_template("page.html").render(
@@ -41,7 +43,8 @@ def render(runs: Sequence[LoggedRun], tables: Sequence[Table], results: Results)
         last_step=max(run.last_step or 0 for run in runs),
         phases=phases,
         longest_step=max((sum(seconds.values()) for seconds in phases.values()), default=0) or 1,
-        samples=[_samples_by_heading(run) for run in runs],
+        samples=samples,
+        thumbnails=_distinct_thumbnails(samples),
         scripts=scripts,
         # The page's Content-Security-Policy lets only these scripts run.
         script_hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
@@ -55,6 +58,11 @@ def _samples_by_heading(run: LoggedRun) -> dict[str, list[ShownSample]]:
     for step, samples in shown_samples(run.folder / VALIDATION).items():
         tables[f"Validation, step {step:,}"] = samples
     return tables
+
+
+def _distinct_thumbnails(samples: Sequence[dict[str, list[ShownSample]]]) -> list[Thumbnail]:
+    cells = [cell for tables in samples for rows in tables.values() for row in rows for cell in row.cells]
+    return list({piece.css_class: piece for cell in cells for piece in cell if isinstance(piece, Thumbnail)}.values())
 
 
 def _plotly_js() -> str:

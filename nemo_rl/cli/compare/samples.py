@@ -1,4 +1,4 @@
-"""Choosing the samples that the page of `nemo-rl compare` shows, and turning them into text.
+"""Choosing the samples that the page of `nemo-rl compare` shows, and turning them into text and thumbnails.
 
 A log of samples may have gigabytes, so it is streamed, and only the lines of the chosen steps are parsed.
 """
@@ -14,13 +14,18 @@ from typing import Any, BinaryIO
 
 from nemo_rl.chat.messages import REASONING_FIELDS
 from nemo_rl.cli.compare.summary import format_number
+from nemo_rl.cli.compare.thumbnails import Thumbnail, read_thumbnail
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.tracking.samples import shorten
+from nemo_rl.tracking.thumbnails import StoredImage, content_pieces, note_for, stored_images, with_notes
 
 SAMPLES_SHOWN = 8  # of one step; a step with more than four data sets shows two samples of each
+THUMBNAILS_SHOWN = 16  # in one cell; further images get a note
 _STEP = re.compile(rb'"step": ?(\d{1,18})[,}]')  # a run writes the step first, so the first match is the record's
 
 type Record = dict[str, Any]  # a line of rollouts.jsonl or validation.jsonl
+type Cell = list[str | Thumbnail]
+type _Pieces = list[str | StoredImage]
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,14 @@ class ShownSample:
 
     dataset: str  # empty if the sets have no names
     reward: str
-    why: str
-    prompt: str
-    completion: str
-    data_row: str
+    why: Cell
+    prompt: Cell
+    completion: Cell
+    data_row: Cell
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [self.why, self.prompt, self.completion, self.data_row]
 
 
 def shown_samples(path: Path) -> dict[int, list[ShownSample]]:
@@ -50,7 +59,7 @@ def shown_samples(path: Path) -> dict[int, list[ShownSample]]:
             steps = sorted(spans)
             for step in dict.fromkeys([steps[0], steps[len(steps) // 2], steps[-1]] if steps else []):
                 if records := _choose(_records_of_step(file, step, spans[step])):
-                    shown[step] = [_as_cells(record) for record in records]
+                    shown[step] = [_as_cells(record, path.parent) for record in records]
     except OSError as error:
         raise UserError(f"Cannot read {path} ({first_line(error)}).") from error
     return shown
@@ -102,22 +111,41 @@ def _best_and_worst(group: list[Record]) -> list[Record]:
     return [best_first[0], best_first[-1]] if len(group) > 1 else group
 
 
-def _as_cells(record: Record) -> ShownSample:
+def _as_cells(record: Record, folder: Path) -> ShownSample:
     return ShownSample(
         dataset=str(record.get("dataset") or ""),
         reward="failed" if record.get("reward") is None else f"{record['reward']:.3g}",
-        why=_reward_details(record),
-        prompt=_as_text(record.get("prompt")),
-        completion=_as_text(record.get("messages") or record.get("completion")),  # an episode is shown whole
-        data_row=_data_row(record),
+        why=[_reward_details(record)],
+        prompt=_as_cell(_as_pieces(record.get("prompt")), folder),
+        # An episode is shown whole.
+        completion=_as_cell(_as_pieces(record.get("messages") or record.get("completion")), folder),
+        data_row=_as_cell(_data_row(record), folder),
     )
 
 
-def _as_text(value: Any) -> str:
-    """Any value as text. A list of messages becomes a transcript."""
+def _as_cell(pieces: _Pieces, folder: Path) -> Cell:
+    """Give each image its thumbnail from the run's `folder`, or else a note."""
+    cell: Cell = []
+    image_count = 0
+    for piece in pieces:
+        if isinstance(piece, str):
+            cell.append(piece)
+            continue
+        image_count += 1
+        thumbnail = read_thumbnail(piece, folder) if image_count <= THUMBNAILS_SHOWN else None
+        cell.append(thumbnail or note_for(piece))
+    return cell
+
+
+def _as_pieces(value: Any) -> _Pieces:
+    """Any value as text and images. A list of messages becomes a transcript."""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return "\n".join(map(_format_message, value))
-    return str(value)
+        return _joined_lines(map(_format_message, value))
+    return [str(value)]
+
+
+def _joined_lines(lines: Iterable[_Pieces]) -> _Pieces:
+    return [piece for line in lines for piece in ("\n", *line)][1:]
 
 
 def _reward_details(record: Record) -> str:
@@ -130,10 +158,12 @@ def _reward_details(record: Record) -> str:
     return "\n".join(lines)
 
 
-def _data_row(record: Record) -> str:
-    """Where the sample's row is in the data, and the row's columns other than the prompt."""
+def _data_row(record: Record) -> _Pieces:
+    """Where the sample's row is in the data, its columns other than the prompt, and images that no other cell has."""
     columns = {name: value for name, value in record.get("columns", {}).items() if value != record.get("prompt")}
-    return "\n".join([record.get("row", ""), *_labelled_lines(columns)])
+    shown = stored_images([record.get("prompt"), record.get("messages")])
+    images = [image for image in stored_images(columns) if image not in shown]
+    return ["\n".join([record.get("row", ""), *_labelled_lines(with_notes(columns))]), *images]
 
 
 def _labelled_lines(values: Mapping[str, Any] | None) -> list[str]:
@@ -144,15 +174,16 @@ def _labelled_lines(values: Mapping[str, Any] | None) -> list[str]:
     return lines
 
 
-def _format_message(message: Mapping[str, Any]) -> str:
+def _format_message(message: Mapping[str, Any]) -> _Pieces:
     """A message's role, then its reasoning, its content and its tool calls."""
-    lines = []
+    lines: list[_Pieces] = []
     reasoning = [message[name] for name in REASONING_FIELDS if message.get(name)]
     if reasoning:
-        lines.append(f"(thinks) {reasoning[0]}")
-    if content := str(message.get("content")):
+        lines.append([f"(thinks) {reasoning[0]}"])
+    content = content_pieces(message.get("content"))
+    if any(content):
         lines.append(content)
     for call in message.get("tool_calls") or ():
         function = call["function"]
-        lines.append(f"→ {function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})")
-    return f"{message.get('role')}: " + "\n".join(lines)
+        lines.append([f"→ {function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})"])
+    return [f"{message.get('role')}: ", *_joined_lines(lines)]

@@ -63,6 +63,11 @@ class JudgeConfig(Section):
     the completion is, and shows the row's answer if it has one.
     """
 
+    send_images: bool = True
+    """Whether the judge is sent the images of the prompt and of the episode. Set it to false for a judge that reads
+    only text, which then sees a note such as `[image 1]` in each image's place.
+    """
+
     min_score: float = 0
     """The judge's lowest score, which becomes the reward 0."""
 

@@ -15,9 +15,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.chat.image_views import PillowView
+from nemo_rl.chat.images import images_of
 from nemo_rl.envs.names import MATH, is_model
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.rollouts.scores import MAX_REWARD, Call, storable
+from nemo_rl.rollouts.scores import MAX_REWARD, Call, Prompt, storable
 from nemo_rl.runtime.user_code import UserImporter
 
 # TRL's arguments that are not lists with an entry per completion.
@@ -160,7 +162,10 @@ class RewardFunction:
             responses = [call.opened + text for text in call.texts]
             return self._function(responses, str(call.answer), log.log_extra, call.cut_off)
         arguments = self._all_arguments(call, log)
-        results = self._function(**{name: arguments[name] for name in self._argument_names})
+        accepted = {name: arguments[name] for name in self._argument_names}
+        if call.images:
+            accepted = PillowView().of(accepted)  # so an image is decoded only for a function that takes it
+        results = self._function(**accepted)
         return self._event_loop.run(results) if inspect.iscoroutine(results) else results
 
     def _all_arguments(self, call: Call, log: _CallLog) -> dict[str, Any]:
@@ -180,7 +185,7 @@ class RewardFunction:
         }
         for column in self._columns:
             arguments[column] = [deepcopy(call.columns.get(column)) for _ in call.texts]
-        arguments["prompts"] = [deepcopy(prompt) for prompt, _ in pairs]
+        arguments["prompts"] = [deepcopy(_as_in_trl(prompt)) for prompt, _ in pairs]
         arguments["completions"] = [deepcopy(completion) for _, completion in pairs]
         arguments["completion_ids"] = [list(tokens) for tokens in call.tokens]
         return arguments
@@ -198,3 +203,13 @@ class RewardFunction:
         except Exception as error:  # such as an integer of 400 digits, or an array
             return Failure(f"returned no usable number ({first_line(error)})", "unusable")
         return number if abs(number) <= MAX_REWARD else Failure(f"returned {number}", "out of range")
+
+
+def _as_in_trl(prompt: Prompt) -> Prompt:
+    """In a prompt with images, TRL gives every message a list of parts, even one that has only text."""
+    if isinstance(prompt, str) or not images_of(prompt):
+        return prompt
+    return [
+        message if images_of([message]) else message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in prompt
+    ]

@@ -11,10 +11,11 @@ from typing import Any
 
 from nemo_rl.base import checksums
 from nemo_rl.base.failure import Failure
+from nemo_rl.chat.image_views import images_as_text
 from nemo_rl.envs.rewards.config import JudgeConfig
 from nemo_rl.envs.rewards.functions import Outcome
 from nemo_rl.envs.rewards.judge_client import JudgeClient, Rejected, RequestFailed
-from nemo_rl.envs.rewards.judge_prompt import JudgePrompt, conversation_text
+from nemo_rl.envs.rewards.judge_prompt import JudgeMessage, JudgePrompt, conversation_text
 from nemo_rl.envs.rewards.judge_reply import Unreadable, read_score
 from nemo_rl.envs.rewards.threads import BoundedThreads, finished
 from nemo_rl.errors import UserError
@@ -22,6 +23,8 @@ from nemo_rl.rollouts.scores import Call, LeftOut, storable
 
 DETAIL = "judge_reply"  # the key of a sample's details that has the judge's reply
 _READ_ATTEMPTS = 2  # even at temperature 0, a server's replies vary
+
+type _MessageFor = Callable[[str], JudgeMessage]  # makes a row's message for a completion
 
 
 class JudgeReward:
@@ -66,22 +69,23 @@ class JudgeReward:
         self._client.close()
 
     def _score(self, call: Call, prompt: Any, completion: Any) -> Outcome:
-        message_for = partial(self._prompt.fill, prompt, columns=call.columns, answer=call.answer)
+        message_for = partial(self._prompt.message, prompt, columns=call.columns, answer=call.answer)
+        text_only = images_as_text(completion, lambda image: "")
         try:
-            outcome = self._judge(message_for(completion), _quotable_text(completion))
+            outcome = self._judge(message_for(completion), _quotable_text(text_only))
             if isinstance(outcome.value, Failure) and isinstance(self._judge(message_for(""), "").value, Failure):
                 # The judge makes no sense whatever the completion is.
                 return Outcome(LeftOut(outcome.value.cause, outcome.value.kind), outcome.details)
             return outcome
         except RequestFailed as failure:
-            if self._is_due_to_completion(failure, conversation_text(completion), message_for):
+            if self._is_due_to_completion(failure, conversation_text(text_only), message_for):
                 return Outcome(Failure(f"could not judge the completion, which was rejected ({failure})", "rejected"))
             return Outcome(LeftOut(f"got no reply, so the completion is left out ({failure})", "no reply"))
 
-    def _judge(self, message: str, completion: str) -> Outcome:
+    def _judge(self, message: JudgeMessage, completion: str) -> Outcome:
         lowest, highest = self._config.min_score, self._config.max_score
         for _ in range(_READ_ATTEMPTS):
-            reply = self._client.ask(message)
+            reply = self._ask(message)
             details = {DETAIL: storable(reply)}
             try:
                 score = read_score(reply, completion, lowest, highest)
@@ -91,22 +95,25 @@ class JudgeReward:
                 return Outcome((score - lowest) / (highest - lowest), details)
         return Outcome(failure, details)
 
-    def _is_due_to_completion(self, failure: RequestFailed, completion: str, message_for: Callable[[str], str]) -> bool:
+    def _is_due_to_completion(self, failure: RequestFailed, completion: str, message_for: _MessageFor) -> bool:
         """Whether the policy is to blame. It is not if the row fails with an empty completion too."""
         is_rejected = isinstance(failure, Rejected) or self._is_too_long(failure, completion, message_for)
         return is_rejected and self._is_answered(message_for(""))
 
-    def _is_too_long(self, failure: RequestFailed, completion: str, message_for: Callable[[str], str]) -> bool:
+    def _is_too_long(self, failure: RequestFailed, completion: str, message_for: _MessageFor) -> bool:
         """Whether a status of 500 is due to the text's length, which some servers report in this way."""
-        if failure.status != 500 or len(message_for(completion)) <= self._client.longest_answered:
+        if failure.status != 500 or len(message_for(completion).text) <= self._client.longest_answered:
             return False
         # Written backwards, the completion is a different text of the same length.
         other_text = completion[::-1]
         return not self._is_answered(message_for(other_text))
 
-    def _is_answered(self, message: str) -> bool:
+    def _ask(self, message: JudgeMessage) -> str:
+        return self._client.ask(message.text, message.images if self._config.send_images else {})
+
+    def _is_answered(self, message: JudgeMessage) -> bool:
         try:
-            self._client.ask(message)
+            self._ask(message)
         except RequestFailed:
             return False
         return True

@@ -4,16 +4,19 @@ When a request fails, the question is whether the judge answers others. If no ot
 request finds out: one that the judge has answered before.
 """
 
+import base64
 import os
 import random
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
+from nemo_rl.base.image import Image
 from nemo_rl.base.secrets import redacted, register_secret
 from nemo_rl.base.streams import warn
 from nemo_rl.envs.rewards.config import JudgeConfig
@@ -81,8 +84,8 @@ class JudgeClient:
         self._stopped.set()
         self._client.close()
 
-    def ask(self, message: str) -> str:
-        """Return the judge's reply. It waits through an outage.
+    def ask(self, message: str, images: Mapping[str, Image] = {}) -> str:
+        """Return the judge's reply. It waits through an outage. `images` are by their labels in the message.
 
         Raises:
             RequestFailed: The judge answers others, but rejects this message or keeps failing on it.
@@ -92,7 +95,7 @@ class JudgeClient:
         pause = FIRST_PAUSE_SECONDS
         while True:
             try:
-                return self._request(message)
+                return self._request(message, images)
             except RequestFailed as failure:
                 if self._is_up_after(failure, pause):
                     failures_while_up += 1
@@ -154,14 +157,14 @@ class JudgeClient:
             self._stopped.set()
         raise self._stop_error
 
-    def _request(self, message: str) -> str:
+    def _request(self, message: str, images: Mapping[str, Image] = {}) -> str:
         if self._stopped.is_set():
             raise self._stop_error
         config = self._config
         try:
             response = self._client.chat.completions.create(
                 model=str(config.model),
-                messages=[{"role": "user", "content": message}],
+                messages=[{"role": "user", "content": _content(message, images)}],
                 temperature=openai.omit if config.temperature is None else config.temperature,
                 extra_body=config.extra_body,
                 extra_headers=self._headers,
@@ -180,6 +183,17 @@ class JudgeClient:
             if self._replies == 1 or len(message) < len(self._control_message):
                 self._control_message = message
         return reply
+
+
+def _content(message: str, images: Mapping[str, Image]) -> Any:
+    """The message alone, or a list of parts in which each image follows its label, and the message comes last."""
+    parts: list[dict[str, Any]] = []
+    for label, image in images.items():
+        data = image.read()
+        kind = {b"\x89PNG": "png", b"RIFF": "webp"}.get(data[:4], "jpeg")
+        url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+        parts += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": url}}]
+    return [*parts, {"type": "text", "text": message}] if parts else message
 
 
 def _whole_reply(response: Any) -> str:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.base.image import Image
+from nemo_rl.chat.image_views import find_images, images_as_text
 from nemo_rl.envs.rewards.columns import column_name, column_value
 from nemo_rl.envs.rewards.config import JudgeConfig
 from nemo_rl.errors import UserError, first_line
@@ -44,6 +46,14 @@ Explain briefly. Then end with a line of the form "Score: NUMBER"."""
 _REFERENCE = "\nA reference answer:\n<reference>\n{answer}\n</reference>\n"
 _CRITERION_WITH_REFERENCE = "Decide whether the response's final answer agrees with the reference answer."
 _CRITERION = "Decide how correctly and completely the response does what the task asks."
+
+
+@dataclass(frozen=True)
+class JudgeMessage:
+    """A filled template."""
+
+    text: str  # with a label such as `[image 1]` in each image's place
+    images: dict[str, Image]  # by their labels
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,17 @@ class JudgePrompt:
         """Return a placeholder for which this row has no value."""
         values = _row_values(columns, answer)
         return next((name for name in self.row_fields if column_value(values, name) is None), None)
+
+    def message(self, prompt: Any, completion: Any, columns: Mapping[str, Any], answer: str | None) -> JudgeMessage:
+        """`fill`, for values that may hold images. The message has only the images that the template asks for."""
+        columns = {name: columns[name] for field in self.row_fields if (name := column_name(columns, field))}
+        has_prompt = self.template is None or "prompt" in _placeholders(self.template)
+        values = [prompt if has_prompt else "", completion, columns]
+        labels = {image: f"[image {number}]" for number, image in enumerate(find_images(values), 1)}
+        if labels:
+            prompt, completion, columns = images_as_text(values, labels.__getitem__)
+        images = {label: image for image, label in labels.items()}
+        return JudgeMessage(self.fill(prompt, completion, columns, answer), images)
 
     def fill(self, prompt: Any, completion: Any, columns: Mapping[str, Any], answer: str | None) -> str:
         """Return the judge's message. `prompt` and `completion` are texts or lists of messages."""

@@ -21,6 +21,7 @@ from typing import Any, Protocol
 from nemo_rl.base import checksums
 from nemo_rl.base.failure import TIMED_OUT, Failure
 from nemo_rl.base.streams import warn
+from nemo_rl.chat.image_views import images_as_text
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.names import CODE, JUDGE, is_model, short_name
 from nemo_rl.envs.rewards.functions import Outcome
@@ -152,6 +153,10 @@ class Rewards:
         """
         if name in self._threaded:
             return await asyncio.gather(*map(asyncio.wrap_future, self._threaded[name].submit(call)))
+        if is_model(name) and call.images:
+            message = f"env.reward={name} is a reward model, which reads only text. It is not shown the images."
+            self._warnings.warn_once(name, "images", message)
+            call = _without_images(call)
         answer = await asyncio.wrap_future(self._backend.submit(name, call))
         if not isinstance(answer, Failure):
             return answer
@@ -278,6 +283,11 @@ class _ProcessPool:
             process.end()
             raise
         return process
+
+
+def _without_images(call: Call) -> Call:
+    prompt, dialogues = images_as_text((call.prompt, call.dialogues), lambda image: "")
+    return replace(call, prompt=prompt, dialogues=dialogues, columns={})
 
 
 def _default_workers() -> int:
