@@ -2,6 +2,7 @@
 
 uv run --group benchmark benchmarks/versus_trl --data train.jsonl --solutions model_solutions.jsonl
 uv run --group benchmark benchmarks/versus_trl --only dpo short-dpo --pairs pairs.json
+uv run --group benchmark benchmarks/versus_trl --only images --model HuggingFaceTB/SmolVLM-256M-Instruct --steps 2
 
 Each side has a process of its own, and they take turns. In the updates the rate is 0, which takes the same work and
 keeps both models the same, so that every run's loss and gradient norm can be checked against the other side's.
@@ -11,6 +12,8 @@ import argparse
 import math
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +37,7 @@ GAINS: dict[str, dict[str, Any]] = {
     "shared prefixes": {"skip": False},
     "zero gradients skipped": {},
 }
+SHAPES_SCRIPT = Path(__file__).parents[2] / "examples/count_shapes/make_data.py"
 SHORT_SECONDS = 20
 TOLERANCE = 5e-2 if ON_GPU else 1e-3  # TRL adds 1e-4 to a group's deviation, and we add 1e-6
 
@@ -93,6 +97,10 @@ def whole_steps(
 
 
 def measure(workload: str, ours: Side, trl: Side, arguments: argparse.Namespace) -> tuple[str, Table]:
+    if workload == "images":
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([sys.executable, SHAPES_SCRIPT, "--folder", folder], check=True, stdout=subprocess.DEVNULL)
+            return whole_steps(WholeStep.on_shapes(f"{folder}/train.jsonl"), (2, 4, 8), ours, trl, arguments)
     tokenizer, solutions = AutoTokenizer.from_pretrained(arguments.model), arguments.solutions
     if workload in DPO:
         title, longest = DPO[workload]
@@ -136,7 +144,7 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k:main", help="questions and answers: a file, or a hub id")
     parser.add_argument("--solutions", help="GSM8K's sampled solutions, likewise; without them, no GRPO updates")
     parser.add_argument("--pairs", help="preference pairs in ShareGPT's shape, as a JSON file, for DPO")
-    parser.add_argument("--only", nargs="+", choices=(*WORKLOADS, *DPO))
+    parser.add_argument("--only", nargs="+", choices=(*WORKLOADS, *DPO, "images"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="whole steps that a round times")
     parser.add_argument(
@@ -145,17 +153,20 @@ def main() -> None:
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
     workloads = arguments.only or (WORKLOADS if arguments.solutions else ("sft", "step", "gsm8k"))
-    if not arguments.solutions and set(workloads) - {"sft", "step", "gsm8k", *DPO}:
+    if not arguments.solutions and set(workloads) - {"sft", "step", "gsm8k", "images", *DPO}:
         parser.error("the GRPO updates need --solutions")
+    if "images" in workloads and len(workloads) > 1:
+        parser.error("images need another --model than the other workloads, so run them alone")
     if DPO.keys() & workloads and not arguments.pairs:
         parser.error("DPO needs --pairs")
 
     # TRL gets the memory settings of our workers, and keeps the spinning threads that suit a lone process.
     ours = Side("ours", arguments.model, CPU_SETTINGS)
     trl = Side("theirs", arguments.model, {name: value for name, value in CPU_SETTINGS.items() if "ALLOC" in name})
-    warm_up = Step([[1] * 64] * 2, [[2] * 64] * 2)  # it allocates the optimizers' state
-    ours.run("update", warm_up)
-    trl.run("update", warm_up, microbatch=1)
+    if "images" not in workloads:
+        warm_up = Step([[1] * 64] * 2, [[2] * 64] * 2)  # it allocates the optimizers' state
+        ours.run("update", warm_up)
+        trl.run("update", warm_up, microbatch=1)
 
     tables = {}
     for workload in workloads:

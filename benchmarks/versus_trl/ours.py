@@ -103,9 +103,11 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, checkout: Pat
         ends, peak = _watch(process, Path(folder, "metrics.jsonl"))
         if process.returncode or len(ends) != steps + 1:
             raise RuntimeError(f"the job logged {len(ends)} steps and ended with status {process.returncode}")
-        rollouts = _rollouts_by_step(model, Path(folder, "rollouts.jsonl"))[1:]
+        rollouts = [] if job.has_images else _rollouts_by_step(model, Path(folder, "rollouts.jsonl"))[1:]
     seconds = ends[-1] - ends[0]
     peak = math.nan if torch.cuda.is_available() else peak
+    if job.has_images:  # `limit.py` counts no tower
+        return Result(seconds / steps, peak)
     return Result(
         seconds / steps, peak, flops=flops_of_a_step(model, rollouts), square_product_rate=square_product_rate()
     )

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -11,7 +12,14 @@ import torch
 import transformers
 from limit import Rollout, flops_of_a_step, square_product_rate
 from tie_breaker import tie_breaker
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PrinterCallback,
+    TrainerCallback,
+)
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from work import ON_GPU, Pair, Result, Step, WholeStep, peak_mib, read, reset_peak
 
@@ -122,6 +130,8 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, microbatch: i
     config = compose(GRPOJob, list(job.overrides), None)
     samples = config.grpo.num_generations_per_prompt
     settings = _settings(config.grpo.num_prompts_per_step * samples, microbatch, steps + 1)
+    if job.has_images:
+        return _whole_steps_on_images(model, seed, job, config, settings)
     rows = [
         {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
         for row in (read(job.data) if job.data else arithmetic(validation=False))
@@ -152,3 +162,37 @@ def whole_steps(model: str, seed: int, job: WholeStep, steps: int, microbatch: i
     seconds = times[-1] - times[1]
     flops = flops_of_a_step(model, rollouts[1:])
     return Result(seconds / steps, peak_mib(), flops=flops, square_product_rate=square_product_rate())
+
+
+def _whole_steps_on_images(model: str, seed: int, job: WholeStep, config: GRPOJob, settings: dict[str, Any]) -> Result:
+    """As on our side, the vision tower and its projector are frozen."""
+    assert job.data is not None
+    loaded: Any = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    loaded.to("cuda" if ON_GPU else "cpu").requires_grad_(False)
+    trained = [*loaded.get_decoder().parameters(), *loaded.get_output_embeddings().parameters()]
+    for parameter in trained:
+        parameter.requires_grad_(True)
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": row["prompt"]}],
+            "image": str(Path(job.data).parent / row["image"]),
+            "answer": str(row["answer"]),
+        }
+        for row in read(job.data)
+    ]
+
+    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
+        scored = zip(completions, answer, tie_breaker(completions), strict=True)
+        return [is_correct(completion[0]["content"], right) + (extra or 0.0) for completion, right, extra in scored]
+
+    samples = config.grpo.num_generations_per_prompt
+    trainer = GRPOTrainer(
+        model=loaded,
+        processing_class=AutoProcessor.from_pretrained(model, **config.policy.processor_kwargs),
+        optimizers=(torch.optim.AdamW(trained, lr=config.policy.optimizer.kwargs["lr"], fused=True), None),
+        args=GRPOConfig(**settings, num_generations=samples, max_completion_length=config.max_new_tokens, seed=seed),
+        train_dataset=datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()),
+        reward_funcs=reward,
+    )
+    times = _train(trainer).times
+    return Result((times[-1] - times[1]) / (len(times) - 2), peak_mib())

@@ -49,6 +49,7 @@ class WholeStep:
     title: str
     overrides: tuple[str, ...] = ()
     data: str | None = None  # a file of GSM8K's rows; None means the default task
+    has_images: bool = False  # if so, `data` has the rows of examples/count_shapes
 
     @classmethod
     def on_gsm8k(cls, data: str) -> "WholeStep":
@@ -59,6 +60,19 @@ class WholeStep:
             f"env.reward=[math,'{Path(__file__).with_name('tie_breaker.py')}:tie_breaker']",
         )
         return cls("Whole GRPO step, GSM8K, 2 x 8 completions of up to 128 tokens", overrides, data)
+
+    @classmethod
+    def on_shapes(cls, data: str) -> "WholeStep":
+        """No image comes twice in a run, so none is found in a cache."""
+        overrides = (
+            f"data.train.data_path={data}",
+            "grpo.num_prompts_per_step=2",
+            "policy.generation.max_new_tokens=16",
+            "policy.optimizer.kwargs.lr=1e-6",
+            "policy.processor_kwargs.do_image_splitting=false",
+            f"env.reward=[math,'{Path(__file__).with_name('tie_breaker.py')}:tie_breaker']",
+        )
+        return cls("Whole GRPO step, images, 2 x 8 completions of up to 16 tokens", overrides, data, has_images=True)
 
 
 def read(source: str) -> Any:

@@ -249,6 +249,11 @@ class Encoder:
 
     def image_inputs(self, images: Sequence[Image], origin: str) -> Images:
         """Describe a sequence's images for the model. Raises `UserError` if it cannot read them."""
+        if len(images) > 1 and not self.processor_for(origin).takes_several_images:
+            raise UserError(
+                f"{origin} has {len(images)} images. The {self.section}'s processor treats an image differently when "
+                "there are several, so this model takes only one in a conversation."
+            )
         return tuple(self.processor_for(origin).image_input(image, origin) for image in images)
 
     def processor_for(self, origin: str) -> ImageProcessor:

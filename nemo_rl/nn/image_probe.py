@@ -3,15 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import PIL.Image
 from torch import Tensor
 
-from nemo_rl.base.image import Image, Images
-from nemo_rl.nn.image_processor import ImageProcessor
-
-# They are not square, so that mixing up rows and columns shows. Narrow images also make few tiles.
-_SIZES = ((224, 56), (56, 168))
+from nemo_rl.base.image import Images
+from nemo_rl.nn.image_processor import ImageProcessor, made_up_images
 
 
 @dataclass(frozen=True)
@@ -24,16 +19,14 @@ class ImageProbe:
 
     @classmethod
     def of(cls, processor: ImageProcessor) -> "ImageProbe":
-        random = np.random.default_rng(0)
-        pictures = [random.integers(0, 256, (height, width, 3), dtype=np.uint8) for width, height in _SIZES]
-        images = [Image.from_pil(PIL.Image.fromarray(picture), "The self-check") for picture in pictures]
+        images = made_up_images()[: 2 if processor.takes_several_images else 1]
         image_inputs = tuple(processor.image_input(image, "The self-check") for image in images)
-        inputs = processor.process(images, text=f"one two{processor.marker}and{processor.marker}are not six")
+        inputs = processor.process(images, text=f"one two{'and'.join([processor.marker] * len(images))}are not six")
         inputs.pop("attention_mask", None)
         return cls(inputs["input_ids"][0].tolist(), image_inputs, inputs)
 
     def inputs_up_to(self, length: int) -> dict[str, Any]:
-        """The `inputs` of only the first `length` tokens, which must include both images."""
+        """The `inputs` of only the first `length` tokens, which must include the images."""
         shape = self.inputs["input_ids"].shape
         return {
             name: value[:, :length] if isinstance(value, Tensor) and value.shape == shape else value

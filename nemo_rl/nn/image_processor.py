@@ -10,6 +10,8 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
+import numpy as np
+import PIL.Image
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, PreTrainedConfig
 
 from nemo_rl.base.image import Image, ImageInput
@@ -37,6 +39,13 @@ def placeholder_ids(config: PreTrainedConfig) -> tuple[int, ...]:
     ids = {getattr(config, name, None) for name in _PLACEHOLDER_SETTINGS}
     vocabulary = config.get_text_config().vocab_size
     return tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < vocabulary))
+
+
+def made_up_images() -> list[Image]:
+    """Two images of noise for checks. They are narrow, so they make few tiles, and rows and columns differ."""
+    random = np.random.default_rng(0)
+    pixels = [random.integers(0, 256, (height, width, 3), dtype=np.uint8) for height, width in ((56, 224), (168, 56))]
+    return [Image.from_pil(PIL.Image.fromarray(values), "A made-up image") for values in pixels]
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,13 @@ class ImageProcessor:
     def image_input(self, image: Image, origin: str = "An image") -> ImageInput:
         """Describe an image for this model. Raises a `UserError` that begins with `origin` if the processor fails."""
         return replace(self._expand(image, origin).image_input, image=image)
+
+    @cached_property
+    def takes_several_images(self) -> bool:
+        """Whether an image takes the same tokens beside another as alone. LLaVA-OneVision tiles only a lone image."""
+        images = made_up_images()
+        together = (self.process(images)["input_ids"] == self.placeholder_id).sum()
+        return int(together) == sum(self.image_input(image).placeholders for image in images)
 
     def process(self, images: list[Image], text: str | None = None) -> dict[str, Any]:
         """The model's inputs for one sequence, as tensors by name. `text` has a marker for each image."""

@@ -165,7 +165,7 @@ class Oracle:
         inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([completion])], 1)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion)))
-        self.model.model.rope_deltas = None  # Qwen's models remember the last image's shift of positions
+        self.model.base_model.rope_deltas = None  # Qwen's models remember the last image's shift of positions
         return self.model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1]
 
     def logprobs(self, messages, completion, banned=()):
