@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 from nemo_rl.client import pool
 from nemo_rl.runtime.local import open_local_runtime
 from nemo_rl.runtime.start import open_runtime
-from tests.support import tiny
+from tests.support import tiny, vision
 
 ORGANISATION = "HuggingFaceTB"
 NAMES = ["SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"]
@@ -37,6 +37,7 @@ def save_models(folder):
         model_folder = folder / ORGANISATION / name
         tiny.save_model(model_folder, "llama", seed, vocab_size=len(tokenizer), max_position_embeddings=8192)
         tokenizer.save_pretrained(model_folder)
+    vision.save_model(folder / ORGANISATION / "SmolVLM-256M-Instruct", "idefics3")
     return folder / ORGANISATION
 
 
