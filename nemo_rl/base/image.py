@@ -49,8 +49,10 @@ class Image:
         try:
             if path.exists() and not path.is_file():  # a pipe or a device may never end
                 raise OSError("it is not a file")
-            _check_file_size(path.stat().st_size, origin)
+            _check_file_size(path.stat().st_size, f"{origin}: {path}")
             data = path.read_bytes()
+        except UserError:
+            raise
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise UserError(
@@ -161,10 +163,19 @@ def _upright_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":
 
     picture = PIL.ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I;16"):  # Pillow would clip 16-bit grey at 255, and not scale it
-        picture = picture.convert("I").point(lambda value: value / 257 + 0.5)
+        picture = _with_8_bits(picture)
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, _WHITE), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _with_8_bits(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    import numpy as np
+    import PIL.Image
+
+    values = np.asarray(picture)
+    is_transparent = values == picture.info.get("transparency", -1)
+    return PIL.Image.fromarray(np.where(is_transparent, 255, values / 257 + 0.5).astype(np.uint8))
 
 
 @contextmanager
@@ -174,9 +185,11 @@ def _as_user_error(origin: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about damaged metadata, and sizes that are refused here
             yield
+    except (UserError, MemoryError):
+        raise
     except PIL.Image.DecompressionBombError:
         raise _too_many_pixels(origin) from None
     except PIL.UnidentifiedImageError:
         raise UserError(f"{origin} has an image that is no JPEG, PNG or WebP file. Convert or remove it.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # Pillow raises exceptions of many types for a damaged file
         raise UserError(f"{origin} has a broken image ({first_line(error)}). Replace or remove it.") from error

@@ -7,6 +7,7 @@ the new messages make the template rewrite earlier ones, in which case the conve
 
 As a check, the conversation is also rendered whole for the first few excerpts, and whenever it has doubled in length.
 If the two results differ, as they do for a template that numbers the turns, the episode stops using excerpts.
+A turn that adds an image is always rendered whole.
 """
 
 import re
@@ -18,7 +19,7 @@ from typing import Any
 from jinja2 import nodes
 
 from nemo_rl.base.image import Image
-from nemo_rl.chat.images import IMAGE_MARK
+from nemo_rl.chat.images import IMAGE_MARK, images_of
 from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.reasoning import REASONING_TAG
 from nemo_rl.chat.template import MARK, WORD_BREAK, Template
@@ -210,7 +211,8 @@ class EpisodeRenderer:
         """Return the text that the new messages append to the excerpt. None if the excerpt is of no use."""
         excerpt = previous.excerpt.messages()
         is_shorter = len(excerpt) + len(new_messages) < len(conversation.messages)
-        if not is_shorter or not self._trusts_excerpts:
+        # A template may number the images, and the first image may bring another template.
+        if not is_shorter or not self._trusts_excerpts or images_of(new_messages):
             return None
         try:
             before = self._render_messages(conversation, excerpt, check=False)

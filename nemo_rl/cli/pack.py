@@ -58,13 +58,19 @@ def _show_lengths(examples: Sequence[Example]) -> None:
     """
     count_by_length = Counter[int]()
     targets = 0
+    images_by_placeholders = Counter[int]()
     for example in examples:
+        images_by_placeholders.update(image.placeholders for images in example.images for image in images)
         count_by_length.update(np.diff(example.offsets).tolist())
         targets += int(example.mask.sum())
     lengths, counts = np.array(sorted(count_by_length.items())).T
     sequences = counts.sum()
     tokens = (lengths * counts).sum()
     print(f"\n{len(examples):,} examples: {sequences:,} sequences, {tokens:,} tokens, {targets:,} targets.")
+    if images_by_placeholders:
+        fewest, most = min(images_by_placeholders), max(images_by_placeholders)
+        each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+        print(f"{images_by_placeholders.total():,} images, of {each} placeholder tokens each.")
 
     shortest = lengths[0]
     longest = lengths[-1]
@@ -114,11 +120,15 @@ def _show_modes(job: SFTJob, model: ModelInfo, schedule: Schedule[Example]) -> N
 
 
 def _with_targets_marked(example: Example, tokenizer: PreTrainedTokenizerBase) -> str:
-    """Decode an example, with brackets around each run of target tokens."""
+    """Decode an example, with brackets around each run of target tokens, and each run of placeholders counted."""
+    placeholder_ids = {image.placeholder_id for images in example.images for image in images}
     pieces = []
     tokens_with_mask = zip(example.ids.tolist(), example.mask, strict=True)
     for is_target, pairs in groupby(tokens_with_mask, key=lambda pair: pair[1]):
-        text = str(tokenizer.decode([token for token, _ in pairs]))
+        text = ""
+        for is_image, group in groupby((token for token, _ in pairs), key=placeholder_ids.__contains__):
+            ids = list(group)
+            text += f"{tokenizer.decode(ids[:1])}*{len(ids)}" if is_image else str(tokenizer.decode(ids))
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
         pieces.append(f"⟦{text}⟧" if is_target else text)

@@ -6,6 +6,7 @@ If the rows have images, a second file lists the images' files, so that a change
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import struct
@@ -66,6 +67,8 @@ class Summary:
     firsts: dict[str, str] = field(default_factory=dict)  # the origin of the first row with each note
     too_long: dict[str, str] = field(default_factory=dict)  # the remedy for each note that stops the run
     with_images: int = 0  # the number of rows that have images
+    # The width and height of the smallest, the largest, the tallest and the widest image.
+    extreme_image_sizes: list[tuple[int, int]] = field(default_factory=list)
     has_documents: bool = False  # some rows are plain documents, to be joined and cut into fixed-length windows
     also_trained_on: int = 0  # the number of validation rows that were left out, as duplicates of training rows
     skipped: int = 0  # the number of rows that the set's processor left out. `rows` does not count them
@@ -86,9 +89,15 @@ class Summary:
             lines.append(f"Columns that are not read: {', '.join(self.unread):.1000}")
         return lines
 
-    def add_row(self, origin: str, converted: Converted) -> None:
+    def add_row(self, origin: str, converted: Converted, image_sizes: Sequence[tuple[int, int]] = ()) -> None:
         """Count one converted row."""
         self.rows += 1
+        if image_sizes:
+            self.with_images += 1
+            sizes = [*self.extreme_image_sizes, *image_sizes]
+            by_area = sorted(sizes, key=math.prod)
+            by_shape = sorted(sizes, key=lambda size: size[0] / size[1])
+            self.extreme_image_sizes = [by_area[0], by_area[-1], by_shape[0], by_shape[-1]]
         notes = list(converted.notes)
         if converted.too_long:
             notes.append(converted.too_long.cause)
@@ -245,8 +254,7 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
                     digest.update(row.digest)
                     ordered_digest.update(row.ordered_digest)
                     unread |= dict.fromkeys(row.converted.unread)
-                    summary.add_row(row.origin, row.converted)
-                    summary.with_images += bool(row.image_list)
+                    summary.add_row(row.origin, row.converted, row.image_sizes)
                     image_list.write(row.image_list)
                     if row.converted.record is not None:
                         yield _pack_row(row.converted, row.digest)
@@ -270,6 +278,7 @@ class _ConvertedRow:
     ordered_digest: bytes
     converted: Converted
     image_list: bytes  # a line of JSON for each of the row's images: its path, and the `file_state`
+    image_sizes: list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -306,7 +315,8 @@ def _convert_chunk(converter: Converter[Any], image_reader: ImageReader, rows: l
             read_columns = {name: value for name, value in row.columns.items() if name not in converted.unread}
             content, _ = _row_digests(Row(read_columns, row.origin))
             converted = replace(converted, content=content)
-        converted_rows.append(_ConvertedRow(row.origin, digest, ordered_digest, converted, image_list))
+        sizes = [image.size for image in images]
+        converted_rows.append(_ConvertedRow(row.origin, digest, ordered_digest, converted, image_list, sizes))
         columns |= dict.fromkeys(row.columns)
     return _ConvertedChunk(converted_rows, columns)
 

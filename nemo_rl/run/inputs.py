@@ -14,6 +14,7 @@ from nemo_rl.data.order import Concatenation
 from nemo_rl.data.sets import DATA_KEYS, OTHER_KEYS
 from nemo_rl.envs.config import KEYS_THAT_CHANGE_NO_SCORE
 from nemo_rl.errors import UserError
+from nemo_rl.run.image_checks import check_read_images_alike
 from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import Functions, PythonInputs
 from nemo_rl.run.rollout_job import RolloutJob
@@ -61,6 +62,7 @@ class JobInputs:
             self.validation_rows = Concatenation([prepared.rows for prepared in self.validation_sets])
             for model in models.values():
                 check_positions(model, self.task.longest if self.task else self.data.longest)
+            check_read_images_alike(models, self.data.summaries.values())
             self.data_digest = _joined_digest([prepared.summary.digest for prepared in self.data.training_sets])
             self.validation_digest = self._validation_digest(job)
             self.close = stack.pop_all().close

@@ -33,7 +33,7 @@ _MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
 _MAY_CHANGE = (
     *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
-    "data.encoding",  # the rows themselves are compared
+    *("data.encoding", "data.fetch_image_urls"),  # the rows themselves are compared
 )
 # The keys of a training set that only say how its rows are obtained. The rows themselves are compared.
 _SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor")

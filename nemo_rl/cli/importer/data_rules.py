@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.cli.importer.dataset_kinds import FILE_DATASETS, HUB_DATASETS
+from nemo_rl.cli.importer import image_rules
+from nemo_rl.cli.importer.dataset_kinds import CLEVR, CLEVR_SPLITS, FILE_DATASETS, HUB_DATASETS
 from nemo_rl.cli.importer.outcomes import (
     ALWAYS_DONE_HERE,
     OFF,
@@ -52,6 +53,8 @@ def source(entry: Entry) -> Outcome:
         return refused(f"dataset_name={kind} would be read in its place. Set {section}.dataset_name=ResponseDataset")
     if kind == "gsm8k" and entry.name == "dataset_name" and _trains_on_bare_answers(entry.recipe, dataset):
         return refused(f"SFT learns its whole solutions here. If that will do, set {section}.extract_answer=false")
+    if kind == CLEVR and dataset.get("split") not in (None, *CLEVR_SPLITS):
+        return refused(f"{kind} has the splits {', '.join(CLEVR_SPLITS)}")
 
     values = _source_settings(entry.recipe, dataset)
     if values is None and entry.name in ("dataset_name", "data_path") and dataset.has_source:
@@ -65,7 +68,7 @@ def source(entry: Entry) -> Outcome:
         settings = {f"{dataset.our_section}.{key}": value for key, value in values.items()}
         if kind == "squad":
             settings |= _for_one_set_or_all(entry, "system_key", "system_key", dataset.get("system_key")).values
-        return translated(settings)
+        return image_rules.with_tower_setting(translated(settings), entry.recipe)
     if entry.name == "dataset_name":
         return translated({}, "with data_path")
     our_name = _OUR_KEY_NAMES.get(entry.name, entry.name)
@@ -138,12 +141,14 @@ def input_length_of_set(entry: Entry) -> Outcome:
 
 
 def environment(entry: Entry) -> Outcome:
-    """`env_name`. Only `math` has a counterpart, so all sets of an imported job have the same reward."""
+    """`env_name`. `math` has a counterpart, and so have the environments of recipes with images."""
     if not entry.recipe.has_generation:
         return dropped("nothing is sampled")
     if entry.value == "math":
         return translated({"env.reward": "math"}, "our own grader")
-    reason = "only the math environment has a counterpart"
+    if entry.recipe.get(f"env.{entry.value}.reward_functions"):
+        return image_rules.environment(entry)
+    reason = "only the math environment, and those with reward_functions, have a counterpart"
     if entry.value == "code":
         reason = "it runs code as a tool between turns, whereas our reward code runs a row's tests"
     our_key = "the set's env.reward" if entry.recipe.sets.are_lists else "env.reward"
@@ -218,7 +223,7 @@ def _source_settings(recipe: Recipe, dataset: RecipeSet) -> dict[str, Any] | Non
     given = {_OUR_KEY_NAMES.get(key, key): dataset.get(key) for key in SOURCE_KEYS if dataset.get(key) is not None}
     given.pop("dataset_name", None)
     if dataset.kind in HUB_DATASETS:
-        return HUB_DATASETS[dataset.kind] | _without_data_path(given)
+        return HUB_DATASETS[dataset.kind] | _without_data_path(given) | image_rules.built_in_settings(recipe, dataset)
     if dataset.kind in FILE_DATASETS and "data_path" in given:
         return FILE_DATASETS[dataset.kind] | _locate_data(recipe, given)
     return None

@@ -1,5 +1,13 @@
 """The kinds of data set that a recipe can name in `dataset_name`, and that have a counterpart here."""
 
+CLEVR = "clevr-cogent"
+GEOMETRY3K = "geometry3k"
+# Each of CLEVR-CoGenT's splits is a data set of its own on the hub.
+CLEVR_SPLITS = {
+    "train": "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex",
+    "valA": "MMInstruction/Clevr_CoGenT_ValA",
+    "valB": "MMInstruction/Clevr_CoGenT_ValB",
+}
 # NeMo RL's built-in data sets, by name in lower case, with our settings for each. A recipe's keys override these.
 HUB_DATASETS: dict[str, dict[str, str]] = {
     "openmathinstruct-2": {
@@ -17,6 +25,13 @@ HUB_DATASETS: dict[str, dict[str, str]] = {
     "helpsteer3": {"dataset_name": "nvidia/HelpSteer3", "subset": "preference", "split": "train"},
     "tulu3_sft_mixture": {"dataset_name": "allenai/tulu-3-sft-mixture", "split": "train"},
     "tulu3preference": {"dataset_name": "allenai/llama-3.1-tulu-3-8b-preference-mixture", "split": "train"},
+    CLEVR: {"input_key": "problem", "output_key": "solution"},
+    GEOMETRY3K: {
+        "dataset_name": "hiyouga/geometry3k",
+        "split": "train",
+        "input_key": "problem",
+        "output_key": "answer",
+    },
 }
 # NeMo RL's classes that read a `data_path`, by name in lower case, with their default columns.
 FILE_DATASETS: dict[str, dict[str, str]] = {

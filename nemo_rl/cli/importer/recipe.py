@@ -47,6 +47,7 @@ _SWITCHES = (
     "use_on_policy_kl_approximation",
     "zero_outside_topk",
     "use_multiple_dataloader",
+    "freeze_vision_tower",
 )
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 

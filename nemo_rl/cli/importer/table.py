@@ -11,7 +11,7 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from nemo_rl.cli.importer import data_rules, loop_rules, policy_rules
+from nemo_rl.cli.importer import data_rules, image_rules, loop_rules, policy_rules
 from nemo_rl.cli.importer.outcomes import (
     SPEED_ONLY,
     Entry,
@@ -87,7 +87,7 @@ _DATASET: SectionRules = [
     ("system_prompt_file", data_rules.system_prompt_file),
     ("max_input_seq_length", data_rules.input_length_of_set),
     ("env_name", data_rules.environment),
-    ("processor", only("math_hf_data_processor", "sft_processor", lacking="this processor")),
+    ("processor", image_rules.processor),
     ("tool_key", only("tools", lacking="another name for the column of tools")),
     ("extract_answer", _read_with("its data set")),
     ("seed", _works_differently("which rows are held out follows from the data alone")),
@@ -109,6 +109,7 @@ TABLE: dict[str, SectionRules] = {
         ("adv_estimator.minus_baseline", drop("for another estimator")),
         ("async_grpo.max_generation_failures", _works_differently("cluster.max_restarts decides about lost workers")),
         ("skip_reference_policy_logprobs_calculation calculate_advantages_on_gpu", _SPEED),
+        ("deduplicate_multimodal_data debug_payload_metrics", _SPEED),
     ],
     "sft": [*_LOOP, ("only_unmask_final", carry)],
     "dpo": [*_LOOP, ("reference_policy_kl_penalty *_loss_weight *_average_log_probs", carry)],
@@ -130,7 +131,8 @@ TABLE: dict[str, SectionRules] = {
         ("context_parallel_size expert_parallel_size activation_checkpointing cpu_offload", carry),
         ("tensor_parallel_size", policy_rules.tensor_parallel_size),
         ("sequence_parallel", policy_rules.sequence_parallel),
-        ("automodel_kwargs.freeze_config.*_tower", drop("text never reaches a tower")),
+        ("automodel_kwargs.freeze_config.freeze_vision_tower", image_rules.frozen_tower),
+        ("automodel_kwargs.freeze_config.*_tower", drop("no data reaches this tower")),
         ("automodel_kwargs.freeze_config.* automodel_kwargs.*fake_balanced_gate", unknown_key),
         ("enabled _v2 env_vars* custom_parallel_plan dp_replicate_size clear_cache_every_n_steps", _SPEED),
         ("automodel_kwargs.backend.* *.force_hf *.attn_implementation *.use_liger_kernel *.trust_remote_code", _SPEED),
@@ -159,6 +161,7 @@ TABLE: dict[str, SectionRules] = {
         ("virtual_pipeline_model_parallel_size num_layers_in_*_pipeline_stage", carry),
         ("expert_model_parallel_size", policy_rules.expert_parallel_size),
         ("sequence_parallel", policy_rules.sequence_parallel),
+        ("*freeze_vision_model *freeze_vision_projection", image_rules.frozen_tower_on_megatron),
         ("fp8_cfg.enabled", move_to("policy.fp8")),
         (
             "moe_router_load_balancing_type moe_router_bias_update_rate moe_aux_loss_coeff",
@@ -190,6 +193,9 @@ TABLE: dict[str, SectionRules] = {
         ("backend", move_to("policy.generation.backend", lambda _: "vllm")),
         ("colocated.resources.*", policy_rules.generator_resources),
         ("vllm_kwargs.speculative_config.* vllm_kwargs.compilation_config.* vllm_kwargs.*parallel*", _SPEED),
+        ("vllm_kwargs.mm_processor_cache_*", _SPEED),
+        ("vllm_kwargs.limit_mm_per_prompt*", _works_differently("a prompt may have as many images as fit its length")),
+        ("vllm_kwargs.mm_processor_kwargs*", _must_be_off("another processor for the generator than for the policy")),
         ("vllm_kwargs.*", carry),
         ("val_temperature val_top_p val_top_k", loop_rules.val_sampling),
         ("mcore_generation_config.* sglang_* trtllm_*", drop("for another engine than vLLM")),
@@ -198,6 +204,7 @@ TABLE: dict[str, SectionRules] = {
     "policy": [
         ("model_name precision max_total_sequence_length train_global_batch_size router_replay.enabled", carry),
         ("tokenizer.chat_template_kwargs.*", carry),
+        ("is_vlm tokenizer.is_tokenizer_processor", drop("the model's config tells whether it takes images")),
         ("tokenizer.name", policy_rules.tokenizer_name),
         ("tokenizer.chat_template", data_rules.chat_template),
         ("max_grad_norm", move_to("policy.max_grad_norm", lambda norm: norm or None)),
@@ -240,6 +247,7 @@ TABLE: dict[str, SectionRules] = {
     ],
     "env": [
         ("*.num_workers", _SPEED),
+        ("*.reward_functions", image_rules.reward_functions),
         ("math.math_verify_impl", _works_differently("our own grader reads the answers")),
     ],
     "checkpointing": [
