@@ -133,7 +133,9 @@ class ColumnKeys:
 
     def image_column(self, row: Row) -> str | None:
         """Return the column for the row's images. A row without images may lack it, even if `image_key` names it."""
-        return row.find(self.image_key.strip().lower()) if self.image_key else row.find(*IMAGE_COLUMNS)
+        if self.image_key is None:
+            return row.find(*IMAGE_COLUMNS)
+        return row.find(self.image_key.strip().lower()) if self.image_key else None
 
     def input_column(self, row: Row, usual: Sequence[str] = ()) -> str | None:
         """Return the column that `input_key` names, or else the first of the `usual` columns that the row has."""

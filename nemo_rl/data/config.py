@@ -81,9 +81,9 @@ class SourceConfig(Section):
     its name, such as `completion` or `answer`. Preference data takes `data.chosen_key` and `data.rejected_key` instead.
     """
 
-    image_key: str | None = Field(None, min_length=1)
-    """The column that holds a row's image, or its list of images. With null, it is `image` or `images`. See
-    docs/reference/images.md.
+    image_key: str | None = None
+    """The column that holds a row's image, or its list of images. With null, it is `image` or `images`. Empty text
+    means that no column does. See docs/reference/images.md.
     """
 
     chosen_key: str | None = Field(None, min_length=1)

@@ -136,7 +136,7 @@ def _has_companion(source: SourceConfig) -> bool:
 
 
 def _companion_source(source: SourceConfig) -> SourceConfig:
-    keys = {"dataset_name", "subset", "input_key", "output_key"}
+    keys = {"dataset_name", "subset", "input_key", "output_key", "image_key"}
     return SourceConfig(**source.model_dump(include=keys))
 
 

@@ -100,7 +100,7 @@ def open_source(
         first_row = next(read_rows(), None)
         input_key = input_key or _if_column_of(first_row, training.input_key)
         output_key = output_key or _if_column_of(first_row, training.output_key)
-        image_key = image_key or training.image_key
+        image_key = training.image_key if image_key is None else image_key
     settings = dataset.data_config(data)
     keys = ColumnKeys(
         section=dataset.section,

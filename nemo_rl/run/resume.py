@@ -36,7 +36,7 @@ _MAY_CHANGE = (
     *("data.encoding", "data.fetch_image_urls"),  # the rows themselves are compared
 )
 # The keys of a training set that only say how its rows are obtained. The rows themselves are compared.
-_SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor")
+_SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor", "image_key")
 # The same, within the section of each model and within the algorithm's section.
 _MODEL_KEYS_THAT_MAY_CHANGE = (
     *("sequence_packing", "dynamic_batching", "train_micro_batch_size", "dtensor_cfg"),

@@ -249,6 +249,12 @@ def test_a_text_model_passes_images_to_the_users_reward(character_model, tmp_pat
     assert picture.row.columns["image"].open().tobytes() == pictures(1)[0] and not picture.images
 
 
+def test_an_empty_image_key_leaves_a_column_named_image_to_the_users_code(given):
+    overrides = ["env.reward=mine.py:score", "data.allow_unused_columns=true", "data.train.image_key=''"]
+    [problem] = given.rows("grpo", [QUESTION | {"image": "python:3.12"}], *overrides)
+    assert problem.row.columns["image"] == "python:3.12" and not problem.images
+
+
 @pytest.mark.parametrize("kind", ["env.environment=mine.py:Env", "env.agent=mine.py:agent"])
 def test_the_rows_of_episodes_keep_their_images(given, kind):
     job = compose(ALGORITHMS["grpo"], given.overrides([QUESTION | {"image": data_url(1)}], kind))
