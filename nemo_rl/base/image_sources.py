@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -63,17 +63,6 @@ def read_image(value: Any, origin: str, folder: Path | None) -> Image:
     if isinstance(source, str) and source.startswith("file://"):
         source = unquote(source.removeprefix("file://"))
     return Image.from_file(folder / os.path.expanduser(source), origin)
-
-
-def map_images(value: Any, change: Callable[[Image], Any]) -> Any:
-    """Copy a JSON-like value, with `change` applied to each `Image` in it."""
-    if isinstance(value, Image):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: map_images(member, change) for key, member in value.items()}
-    if isinstance(value, list):
-        return [map_images(member, change) for member in value]
-    return value
 
 
 def _read_data_url(url: str, origin: str) -> Image:

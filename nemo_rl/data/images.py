@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.base.image import Image
-from nemo_rl.base.image_sources import is_web_url, map_images, read_image, source_of
+from nemo_rl.base.image_sources import is_web_url, read_image, source_of
+from nemo_rl.chat.image_views import map_images
 from nemo_rl.chat.images import images_of, is_image_part, place_images
 from nemo_rl.chat.messages import Conversation
 from nemo_rl.chat.values import decode_if_json, is_blank

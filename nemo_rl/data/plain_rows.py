@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from nemo_rl.base import plain_json
 from nemo_rl.base.image import Image
-from nemo_rl.base.image_sources import map_images
+from nemo_rl.chat.image_views import map_images
 from nemo_rl.data.columns import ColumnKeys
 from nemo_rl.data.converter import Converted, Converter, json_record
 from nemo_rl.data.rows import Row

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from nemo_rl.base import plain_json
 from nemo_rl.base.image import Images
-from nemo_rl.base.image_sources import map_images
 from nemo_rl.chat.conversation import encode_prompt
+from nemo_rl.chat.image_views import map_images
 from nemo_rl.chat.messages import Conversation, Messages, Tools
 from nemo_rl.chat.tokenizer import check_vocabulary
 from nemo_rl.chat.values import decode_if_json

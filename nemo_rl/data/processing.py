@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.base.image import Image
-from nemo_rl.base.image_sources import map_images
 from nemo_rl.base.seeding import restoring_global_generators, seed_global_generators
 from nemo_rl.base.signatures import signature_mismatch
+from nemo_rl.chat.image_views import map_images
 from nemo_rl.data.rows import Row, plain_row
 from nemo_rl.errors import UserError, first_line
 
