@@ -33,10 +33,10 @@ _MEGATRON_KEYS_THAT_SHAPE_UPDATES = {"moe_aux_loss_coeff", "freeze_moe_router"}
 # Keys that change where and how fast a run goes, how long, or what it records, but not its updates.
 _MAY_CHANGE = (
     *("logger", "cluster", "checkpointing", "dry_run", "data.validation", "data.cache_dir"),
-    "data.encoding",  # the rows themselves are compared
+    *("data.encoding", "data.fetch_image_urls"),  # the rows themselves are compared
 )
 # The keys of a training set that only say how its rows are obtained. The rows themselves are compared.
-_SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor")
+_SET_KEYS_THAT_MAY_CHANGE = ("data_path", "encoding", "processor", "image_key")
 # The same, within the section of each model and within the algorithm's section.
 _MODEL_KEYS_THAT_MAY_CHANGE = (
     *("sequence_packing", "dynamic_batching", "train_micro_batch_size", "dtensor_cfg"),
