@@ -4,15 +4,16 @@ Users' code gets Pillow images, and logs get descriptions. Either way, a message
 """
 
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from nemo_rl.base.image import Image
-from nemo_rl.chat.images import IMAGE_MARK, with_parts
+from nemo_rl.chat.images import IMAGE_MARK, IMAGE_TAG, with_parts
+from nemo_rl.chat.messages import Messages
 
 
-def map_images(
+def replace_images(
     value: Any, change: Callable[[Image], Any], as_part: Callable[[Image], dict[str, Any]] | None = None
 ) -> Any:
     """Copy nested lists, tuples and dicts, with `change(image)` in place of each image.
@@ -26,16 +27,16 @@ def map_images(
     if as_part and _is_message_with_images(value):
         return with_parts(value, as_part)
     if type(value) is dict:
-        return {key: map_images(member, change, as_part) for key, member in value.items()}
+        return {key: replace_images(member, change, as_part) for key, member in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map_images(member, change, as_part) for member in value)
+        return type(value)(replace_images(member, change, as_part) for member in value)
     return value
 
 
 def find_images(value: Any) -> list[Image]:
     """The distinct images anywhere in a value, in order."""
     found: list[Image] = []
-    map_images(value, found.append)
+    replace_images(value, found.append)
     return list(dict.fromkeys(found))
 
 
@@ -46,7 +47,16 @@ def images_as_text(value: Any, text_for: Callable[[Image], str]) -> Any:
         return message | {"content": "".join(part["text"] for part in message["content"])}
     if type(value) in (list, tuple):
         return type(value)(images_as_text(member, text_for) for member in value)
-    return map_images(value, text_for, lambda image: {"type": "text", "text": text_for(image)})
+    return replace_images(value, text_for, lambda image: {"type": "text", "text": text_for(image)})
+
+
+def prompt_with_images(prompt: str | Messages, images: Sequence[Image]) -> str | Messages:
+    """Make a message of a plain text and the images that were shown with it. Any other prompt is returned as it is."""
+    if not (images and isinstance(prompt, str)):
+        return prompt
+    has_places = prompt.count(IMAGE_TAG) == len(images)
+    content = prompt.replace(IMAGE_TAG, IMAGE_MARK) if has_places else IMAGE_MARK * len(images) + prompt
+    return [{"role": "user", "content": content, "images": list(images)}]
 
 
 class PillowView:
@@ -57,7 +67,7 @@ class PillowView:
 
     def of(self, value: Any) -> Any:
         """Copy a value, with Pillow images. In a message, an image is the part `{"type": "image", "image": ...}`."""
-        return map_images(value, self._picture, lambda image: {"type": "image", "image": self._picture(image)})
+        return replace_images(value, self._picture, lambda image: {"type": "image", "image": self._picture(image)})
 
     def _picture(self, image: Image) -> Any:
         return self._decode(image).copy()

@@ -9,13 +9,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
-from nemo_rl.chat.images import IMAGE_PART_TYPES
+from nemo_rl.base.image_sources import source_of
+from nemo_rl.chat.images import is_image_part
 from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Messages
 from nemo_rl.chat.rendering import PrefixCache
 from nemo_rl.chat.values import check_depth, map_strings
 from nemo_rl.data.columns import read_options, read_tools, read_turns
 from nemo_rl.data.rows import MAX_MESSAGES, Row
-from nemo_rl.envs.content import is_image_part, without_marks
+from nemo_rl.envs.content import carries_image, without_marks
 from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError
@@ -115,45 +116,43 @@ class ChatRequest(BaseModel):
         The episode keeps its recent requests, which from then on share one object for each image. Raises `ApiError`.
         """
         url_characters = 0
-        for number, message in enumerate(self.messages, 1):
-            parts = message.get("content") if isinstance(message, dict) else None
-            if not isinstance(parts, list) or not any(map(_has_image_type, parts)):
-                continue
-            origin = f"{_ORIGIN}, message {number}"
-            try:
-                if message.get("role") == "tool" and not any(_is_tool_image(part, intake) for part in parts):
-                    check_depth(parts, origin)
-                    message["content"] = json.dumps(parts, ensure_ascii=False)
-                    continue
-                for index, part in enumerate(parts):
-                    if _has_image_type(part):
-                        url = _url_of(part, origin)
-                        url_characters += len(url)
-                        parts[index] = {"type": "image", "image": await intake.read_url(url, origin)}
-                    else:
-                        check_depth([part], origin)
-                        parts[index] = map_strings(part, without_marks)
-            except UserError as error:
-                raise ApiError(400, str(error), "invalid_image", "messages") from None
+        try:
+            for number, message in enumerate(self.messages, 1):
+                if isinstance(message, dict):
+                    url_characters += await _read_images_of(message, intake, f"{_ORIGIN}, message {number}")
+        except UserError as error:
+            raise ApiError(400, str(error), "invalid_image", "messages") from None
         return url_characters
 
 
-def _has_image_type(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in IMAGE_PART_TYPES
+async def _read_images_of(message: dict[str, Any], intake: ImageIntake, origin: str) -> int:
+    """`ChatRequest.read_images`, for one message. Raises `UserError`."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    if not any(map(is_image_part, parts)):
+        return 0
+    check_depth(parts, origin)
+    if message.get("role") == "tool" and not any(_is_tool_image(part, intake) for part in parts):
+        message["content"] = json.dumps(content, ensure_ascii=False)
+        return 0
+    url_characters = 0
+    message["content"] = []
+    for part in parts:
+        if not is_image_part(part):
+            message["content"].append(map_strings(part, without_marks))
+            continue
+        url = source_of(part)
+        if not isinstance(url, str):
+            example = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
+            raise UserError(f"{origin} has an image part without a data URL. Write {example}.")
+        url_characters += len(url)
+        message["content"].append({"type": "image", "image": await intake.read_url(url, origin)})
+    return url_characters
 
 
 def _is_tool_image(part: Any, intake: ImageIntake) -> bool:
     """Whether a member of a tool's result is meant as an image. A tool may return any JSON, which is shown as text."""
-    return is_image_part(part) and (intake.takes_images or part["type"] != "image")
-
-
-def _url_of(part: dict[str, Any], origin: str) -> str:
-    source = part.get("image_url") or part.get("image") or part.get("url") or part.get("path")
-    url = source.get("url") if isinstance(source, dict) else source
-    if not isinstance(url, str):
-        example = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
-        raise UserError(f"{origin} has an image part without a data URL. Write {example}.")
-    return url
+    return carries_image(part) and (intake.takes_images or part["type"] != "image")
 
 
 @dataclass

@@ -4,13 +4,12 @@
 encoded files reach the driver.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl.base.image import Image
 from nemo_rl.base.image_sources import is_pil_image, read_image
-from nemo_rl.chat.images import IMAGE_MARK
+from nemo_rl.chat.images import IMAGE_MARK, is_image_part
 from nemo_rl.errors import UserError
 
 ORIGIN = "The result"  # how error messages about an image begin
@@ -41,7 +40,7 @@ class ContentReader:
 
     def of_tool(self, result: Any) -> Content:
         """A result without images becomes its `str`. Raises `WrongResult` for an image that cannot be used."""
-        parts = self._parts(result) or [str(result)]
+        parts: list[str | Image] = self._parts(result) or [str(result)]
         excess = sum(len(part) for part in parts if isinstance(part, str)) - self.max_chars
         note = f"\n[{excess:,} more characters were cut off]" if excess > 0 else ""
         content = self._joined(parts)
@@ -75,7 +74,7 @@ class ContentReader:
 
     def _is_image(self, part: Any) -> bool:
         """For a model that reads only text, plain JSON is never an image, whatever its keys are."""
-        if not is_image_part(part):
+        if not carries_image(part):
             return is_pil_image(part)
         return self.takes_images or is_pil_image(part.get("image"))
 
@@ -93,14 +92,14 @@ class ContentReader:
         return Content("".join(texts), images)
 
 
-def is_image_part(part: Any) -> bool:
-    """Whether a value is a content part with an image, as TRL or OpenAI write it.
+def carries_image(part: Any) -> bool:
+    """Whether a value is a content part with an image, as TRL, OpenAI or MCP write it.
 
     Other JSON may have the same `type`, as a search result like `{"type": "image", "url": ...}` does.
     """
-    if not isinstance(part, Mapping):
+    if not (isinstance(part, dict) and is_image_part(part)):
         return False
-    return part.get("type") in ("image", "image_url", "input_image") and ("image" in part or "image_url" in part)
+    return "image" in part or "image_url" in part or part.keys() >= {"data", "mimeType"}
 
 
 def without_marks(text: str) -> str:
@@ -109,7 +108,7 @@ def without_marks(text: str) -> str:
 
 
 def _text_of(part: Any) -> str | None:
-    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part
+    text = part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part
     return text if isinstance(text, str) else None
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.chat.images import IMAGE_MARK, images_of
 from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.rendering import ORIGIN, sanitize_text
 from nemo_rl.chat.template import Template
@@ -126,6 +127,7 @@ class _DialogueEpisode:
         tools = env.processes.description.tools
         reader = ContentReader(_MAX_CHARS_PER_TOKEN * env.chat.turns.max_length, env.chat.images.takes_images)
         assert self.problem.conversation is not None
+        await env.chat.images.admit(images_of(self.messages), self.problem.row.origin)
         await self._begin(reader)
 
         for turn in range(1, env.max_turns + 1):
@@ -177,8 +179,8 @@ class _DialogueEpisode:
         if not calls:
             self.tool_calls += 1
             self.tool_failures += 1
-            content = f"Error: Malformed tool call. {sanitize_text(reply.malformed):.300}"
-            self.messages.append({"role": self.env.error_role, "content": content})
+            text = f"Error: Malformed tool call. {sanitize_text(reply.malformed):.300}"
+            self.messages.append({"role": self.env.error_role, "content": text})
             return None
 
         self.tool_calls += len(calls)
@@ -229,7 +231,7 @@ class _DialogueEpisode:
             images = await self.env.chat.images.admit(content.images, RESULT_ORIGIN)
         except UserError as error:
             raise WrongResult.of_image(error) from None
-        return Content(sanitize_text(content.text), tuple(images))
+        return Content(IMAGE_MARK.join(sanitize_text(content.text.split(IMAGE_MARK))), tuple(images))
 
     def _name_of(self, key: str) -> str:
         name = getattr(self.env.config, key)

@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from weakref import WeakValueDictionary
 
 from nemo_rl.base.image import Image
@@ -33,17 +34,17 @@ class ImageIntake:
         return self._encoder.image_processor is not None
 
     async def admit(self, images: Sequence[Image], origin: str) -> list[Image]:
-        """Return the shared objects for images from an episode's process."""
-        return [
-            self._by_digest.get(image.digest)
-            or await asyncio.wrap_future(_DECODING_THREAD.submit(self._admit, image, origin))
-            for image in images
-        ]
+        """Return the shared objects for images from a row or from an episode's process."""
+        shared = []
+        for image in images:
+            known = self._by_digest.get(image.digest)
+            shared.append(known or await _in_decoding_thread(partial(self._admit, image, origin)))
+        return shared
 
     async def read_url(self, url: str, origin: str) -> Image:
         """Return the image of a data URL. Any other URL, and any path, is refused without being read."""
         key = hashlib.sha256(url.encode(errors="replace")).digest()
-        return self._by_url.get(key) or await asyncio.wrap_future(_DECODING_THREAD.submit(self._read, key, url, origin))
+        return self._by_url.get(key) or await _in_decoding_thread(partial(self._read, key, url, origin))
 
     def _read(self, key: bytes, url: str, origin: str) -> Image:
         self._encoder.processor_for(origin)
@@ -55,3 +56,7 @@ class ImageIntake:
     def _admit(self, image: Image, origin: str) -> Image:
         self._encoder.image_inputs([image], origin)  # the processor remembers the result, so rendering decodes nothing
         return self._by_digest.setdefault(image.digest, image)
+
+
+async def _in_decoding_thread(work: Callable[[], Image]) -> Image:
+    return await asyncio.wrap_future(_DECODING_THREAD.submit(work))

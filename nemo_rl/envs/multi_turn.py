@@ -10,6 +10,7 @@ from nemo_rl.envs.names import short_name
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.rollouts.episode import Episode, Interaction
+from nemo_rl.rollouts.group_images import prompt_images
 from nemo_rl.rollouts.runner import ScoreCall
 from nemo_rl.rollouts.scores import Call, Score
 
@@ -58,6 +59,7 @@ class MultiTurn:
             tokens=[episodes[index].sampled_tokens.tolist() for index in to_score],
             dialogues=dialogues,
             cut_off=[episodes[index].is_text_cut_off for index in to_score],
+            prompt_images=[prompt_images(problem, episodes[index]) for index in to_score],
         )
         for index, from_functions in zip(to_score, await rewards(call), strict=True):
             scores[index] = _add_scores(scores[index], from_functions)

@@ -12,6 +12,7 @@ from nemo_rl.chat.reasoning import unclosed_reasoning_tag
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode
+from nemo_rl.rollouts.group_images import prompt_images
 from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
 from nemo_rl.rollouts.scores import Call, Score
 
@@ -60,6 +61,7 @@ class SingleTurn:
             tokens=[episode.sampled_tokens.tolist() for episode in episodes],
             opened=unclosed_reasoning_tag(self.decode(problem.tokens.tolist())),
             cut_off=[episode.is_text_cut_off for episode in episodes],
+            prompt_images=[prompt_images(problem, episode) for episode in episodes],
         )
         return await rewards(call)
 

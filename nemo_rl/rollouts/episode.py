@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.base.image import Images
-from nemo_rl.batch import Batch
+from nemo_rl.batch import Batch, Prompt
 from nemo_rl.chat.messages import Messages
 from nemo_rl.data.problems import Problem
 from nemo_rl.generation.protocol import Completion
@@ -33,6 +34,13 @@ class Branch:
     versions: NDArray[np.int32]  # for each sampled token, the version of the weights that sampled it
     experts: NDArray[np.int16] | None = None  # as in a `Completion`: for all tokens but the last
     images: Images = ()  # those that its placeholder tokens stand for
+
+    def first_prompt(self) -> Prompt:
+        """The tokens before the first sampled one, with their images."""
+        tokens = self.tokens[: self.sampled.argmax()]
+        placeholders = (tokens == self.images[0].placeholder_id).sum() if self.images else 0
+        ends = accumulate(image.placeholders for image in self.images)
+        return Prompt(tokens.tolist(), self.images[: sum(end <= placeholders for end in ends)])
 
     def is_continued_by(self, prompt: NDArray[np.int32], images: Images) -> bool:
         """Whether a prompt begins with this branch. Different images can have the same placeholder tokens."""
@@ -137,7 +145,8 @@ class Group:
     """The episodes that were sampled for one prompt, whose rewards are compared with each other.
 
     Attributes:
-        problem (Problem): The prompt. `problem.row.columns` is its row of the data, as a dict.
+        problem (Problem): The prompt. `problem.row.columns` is its row of the data, as a dict. An image in it is a
+            PIL image, which is decoded each time that its column is read.
         episodes (tuple[Episode, ...]): The prompt's episodes.
     """
 

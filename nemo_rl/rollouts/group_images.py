@@ -4,9 +4,17 @@ from dataclasses import replace
 from typing import Any, cast
 
 from nemo_rl.base.image import Image
-from nemo_rl.chat.image_views import DecodingColumns, find_images, map_images
+from nemo_rl.chat.image_views import DecodingColumns, find_images, replace_images
+from nemo_rl.chat.images import images_of
 from nemo_rl.data.problems import Problem
 from nemo_rl.rollouts.episode import Branch, Episode, Group
+
+
+def prompt_images(problem: Problem, episode: Episode) -> list[Image]:
+    """The images that the model was shown before its first turn."""
+    if interaction := episode.interaction:
+        return images_of(interaction.messages[: interaction.opening])
+    return [image_input.image for image_input in problem.images]
 
 
 def images_in(group: Group) -> list[Image]:
@@ -23,11 +31,11 @@ def for_reports(group: Group) -> Group:
     """
     problem = group.problem
     problem = replace(
-        _with_columns(problem, map_images(problem.row.columns, _without_bytes)),
-        prompt=map_images(problem.prompt, _without_bytes),
+        _with_columns(problem, replace_images(problem.row.columns, _without_bytes)),
+        prompt=replace_images(problem.prompt, _without_bytes),
         tokens=problem.tokens[:0].copy(),
         conversation=None,
-        images=(),
+        images=tuple(replace(each, image=_without_bytes(each.image)) for each in problem.images),
     )
     return replace(group, problem=problem, episodes=tuple(map(_episode_for_reports, group.episodes)))
 
@@ -57,7 +65,7 @@ def _episode_for_reports(episode: Episode) -> Episode:
     )
     interaction = episode.interaction
     if interaction:
-        prompt, messages = map_images([interaction.prompt, interaction.messages], _without_bytes)
+        prompt, messages = replace_images([interaction.prompt, interaction.messages], _without_bytes)
         interaction = replace(interaction, prompt=prompt, messages=messages)
     return replace(episode, branches=branches, interaction=interaction)
 

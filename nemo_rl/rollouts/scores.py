@@ -37,6 +37,7 @@ class Call:
     # For episodes with several turns: each episode's prompt, and all messages after the prompt.
     dialogues: Sequence[tuple[Prompt, list[dict[str, Any]]]] = ()
     cut_off: Sequence[bool] = ()  # for each text, whether a length limit has ended it
+    prompt_images: Sequence[Sequence[Image]] = ()  # for each completion. A prompt that is plain text cannot hold them
 
     @property
     def images(self) -> list[Image]:
@@ -52,6 +53,7 @@ class Call:
             tokens=self.tokens[selected],
             dialogues=self.dialogues[selected],
             cut_off=self.cut_off[selected],
+            prompt_images=self.prompt_images[selected],
             seed=self.seed + index,
         )
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save
 
 from nemo_rl.base.image import Image, ImageInput
 from nemo_rl.base.secrets import redacted
-from nemo_rl.chat.image_views import map_images
+from nemo_rl.chat.image_views import replace_images
 from nemo_rl.data.problems import Problem
 from nemo_rl.rollouts.buffer import BufferState, PendingGroup
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
@@ -46,7 +46,7 @@ def write_buffer(state: BufferState, folder: Path) -> None:
         prompts.append(prompt)
     index: dict[str, Any] = {"last_draw": state.last_draw, "prompts": prompts}
     if images:
-        index["image_sizes"] = {digest: image.size for digest, image in images.items()}
+        index["images"] = {digest: [image.size, image.checksum] for digest, image in images.items()}
         arrays |= {digest: np.frombuffer(image.read(), np.uint8) for digest, image in images.items()}
     (folder / INDEX).write_text(json.dumps(index, default=str))
     (folder / ARRAYS).write_bytes(save(arrays))  # safetensors' own file writer would raise no OSError for a full disk
@@ -59,8 +59,8 @@ def read_buffer(folder: Path | None, problem_at: Callable[[int], Problem], with_
     index = json.loads((folder / INDEX).read_bytes())
     arrays = load_file(folder / ARRAYS)
     images = {
-        digest: Image(digest, tuple(size), data=arrays.pop(digest).tobytes())
-        for digest, size in index.get("image_sizes", {}).items()
+        digest: Image(digest, tuple(size), data=arrays.pop(digest).tobytes(), checksum=checksum)
+        for digest, (size, checksum) in index.get("images", {}).items()
     }
     pending = []
     for prompt in index["prompts"]:
@@ -87,9 +87,9 @@ def _episode_as_json(episode: Episode, arrays: _Arrays, images: dict[str, Image]
                 names[field] = str(len(arrays))
                 arrays[names[field]] = array.copy()  # a view would be written as it lies in memory
         if branch.images:
-            names["images"] = [map_images(vars(image_input), key_of) for image_input in branch.images]
+            names["images"] = [replace_images(vars(image_input), key_of) for image_input in branch.images]
         branches.append(names)
-    interaction = episode.interaction and map_images(vars(episode.interaction), key_of)
+    interaction = episode.interaction and replace_images(vars(episode.interaction), key_of)
     return asdict(replace(episode, branches=(), interaction=None)) | {"branches": branches, "interaction": interaction}
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from nemo_rl.base.failure import Failure
-from nemo_rl.chat.image_views import find_images, map_images
+from nemo_rl.chat.image_views import find_images, prompt_with_images, replace_images
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Group, episodes_of
+from nemo_rl.rollouts.group_images import prompt_images
 from nemo_rl.rollouts.scores import storable
 from nemo_rl.tracking.samples import Sample
 from nemo_rl.tracking.thumbnails import as_stored
@@ -50,12 +51,12 @@ def samples(groups: Iterable[Group], first_number: int = 0) -> Iterator[Sample]:
 
 def _sample(number: int, group: Group, episode: Episode) -> Sample:
     problem, score, interaction = group.problem, episode.score, episode.interaction
-    prompt = interaction.prompt if interaction else problem.prompt
+    prompt = prompt_with_images(interaction.prompt if interaction else problem.prompt, prompt_images(problem, episode))
     messages = interaction.messages if interaction else None
     columns = problem.row.columns
     images = find_images([prompt, messages, columns])
     if images:
-        prompt, messages, columns = map_images([prompt, messages, columns], as_stored, as_part=as_stored)
+        prompt, messages, columns = replace_images([prompt, messages, columns], as_stored, as_part=as_stored)
     return Sample(
         group=number,
         prompt=prompt,

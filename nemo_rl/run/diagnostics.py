@@ -120,7 +120,7 @@ def fresh_prob_error(policy: Model, groups: Sequence[Group], job: RolloutJob, sa
     """`PROB_ERROR` on a few tokens that the current weights sample now, after the prompts of these groups."""
     branches = [episode.branches[0] for episode in episodes_of(groups) if episode.branches]
     some_branches = branches[:: math.ceil(len(branches) / PROBE_SAMPLES)]
-    prompts = [branch.tokens[: branch.sampled.argmax()].tolist() for branch in some_branches]
+    prompts = [branch.first_prompt() for branch in some_branches]
     completions = policy.sample(prompts, max_new_tokens=min(PROBE_TOKENS, job.max_new_tokens), seed=0)
     batch = Batch.from_completions(prompts, completions)
     log_ratios = policy.forward(batch, sampling=sampling)["logprobs"] - batch.per_target["generation_logprobs"]

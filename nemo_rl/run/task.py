@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
@@ -165,6 +166,7 @@ class Task:
         if self._setups[problem.section].program:
             dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts]
         call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
+        call = replace(call, prompt_images=[[each.image for each in problem.images]] * len(texts))
         with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
             future = thread.submit(asyncio.run, self.rewards_of(problem).score(call))
             self.wait_for_any([future])

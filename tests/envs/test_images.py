@@ -1,13 +1,16 @@
 """Images from tools, environments, simulated users and agents. Their code is in tests/support/image_programs.py."""
 
 import json
+import math
 
 import pytest
 
 from nemo_rl.base import image as image_module
 from nemo_rl.chat.images import images_of
+from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.episode import to_batch
 from tests.support import image_programs, jobs, local
+from tests.support import judge as judge_server
 from tests.support.data import write
 from tests.support.image_programs import SEARCH_RESULT, png
 from tests.support.scripted import call, player, shown
@@ -88,6 +91,14 @@ def test_a_text_model_is_shown_json_as_text_and_an_image_is_a_fault(tool_folder)
         assert "the policy reads only text. Set policy.model_name" in play.reports[0].cause
 
 
+@pytest.mark.slow
+def test_an_image_from_reset_for_a_text_model_leaves_the_episode_out(tool_folder):
+    with player(tool_folder(), {"env.environment": f"{NAMES}:Canvas"}, [{"prompt": "hi", "shade": "red"}]) as play:
+        episode = play("3")
+    assert math.isnan(episode.reward) and not episode.branches
+    assert "Canvas returned an image that cannot be used" in episode.score.failures[0].cause
+
+
 def test_an_image_from_reset_joins_the_prompt_and_rewards_get_pillow_images(image_tool_folder):
     given = {}
 
@@ -95,7 +106,7 @@ def test_an_image_from_reset_joins_the_prompt_and_rewards_get_pillow_images(imag
         given.update(prompt=prompts[0], completion=completions[0])
         return [1.0]
 
-    rows = [{"prompt": "hi", "shade": "blue"}, {"prompt": "hi", "shade": "no colour"}]
+    rows = [{"prompt": "hi", "shade": "blue"}]
     config = {"env.environment": f"{NAMES}:Canvas", "cluster.runtime": "local"}
     with player(image_tool_folder, config, rows, reward=reward) as play:
         (branch,) = play(call("add", a=1, b=2), "3").branches
@@ -107,6 +118,7 @@ def test_an_image_from_reset_joins_the_prompt_and_rewards_get_pillow_images(imag
     assert "images" not in given["completion"][1]
 
 
+@pytest.mark.slow
 def test_a_simulated_user_sees_pillow_images_and_answers_with_one(image_tool_folder):
     rows = [{"prompt": "hi", "image": png("blue"), "answer": "3"}]
     with player(image_tool_folder, {"env.user": f"{NAMES}:describes"}, rows) as play:
@@ -114,6 +126,16 @@ def test_a_simulated_user_sees_pillow_images_and_answers_with_one(image_tool_fol
     expected = f"«user»{IMAGE}hi«end»«assistant»[a«end»]«user»{BLUE} (16, 12){IMAGE}«end»«assistant»[3«end»]"
     assert shown(branch) == expected
     assert [image_input.image.size for image_input in branch.images] == [(16, 12), (12, 16)]
+
+
+def test_a_judge_and_a_stored_sample_have_the_image_of_a_prompt_that_is_plain_text(image_tool_folder):
+    with judge_server.serving(lambda content: "Score: 1") as judge:
+        config = {"env.reward": "judge", "env.judge.base_url": judge.url, "env.judge.model": "judge"}
+        with player(image_tool_folder, config, [{"prompt": "Is <image> red?", "image": png("red")}]) as play:
+            (sample,) = summary.samples([play.group("yes")])
+    _, image, text = judge.requests[0]["messages"][0]["content"]
+    assert image["image_url"]["url"] == image_programs.data_url(png("red")) and "Is [image 1] red?" in text["text"]
+    assert [part["type"] for part in sample.prompt[0]["content"]] == ["text", "image", "text"]
 
 
 CASES = ["goes on", "swaps", "large", "names", "json", "row"]
@@ -161,6 +183,7 @@ def test_an_agents_json_and_a_spelt_placeholder_stay_text(run_agent):
     assert shown(*run_agent("json").branches).startswith(f"«user»<image>«end»«tool»{json.dumps(SEARCH_RESULT)}«end»")
 
 
+@pytest.mark.slow
 def test_the_endpoint_of_a_text_model_refuses_an_image(tool_folder):
     with player(tool_folder(), {"env.agent": f"{NAMES}:agent"}, [{"case": "text model"}]) as play:
         episode = play("a")

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nemo_rl.base.image import Image
+from nemo_rl.batch import Prompt
 from nemo_rl.envs.single_turn import SingleTurn
 from nemo_rl.generation.sampler import Sampler
 from nemo_rl.nn.sampling import Sampling
@@ -42,6 +43,7 @@ def test_equal_tokens_with_another_image_fork():
     batch = to_batch([continued, forked, Episode()])
     assert batch.images == (inputs(RED, BLUE), inputs(RED), inputs(BLUE, BLUE), ())
     assert batch.tokens[batch.mask].tolist() == [3, 4, 3, 4]
+    assert continued.branches[0].first_prompt() == Prompt(first.tolist(), inputs(RED))
 
 
 def test_a_stored_buffer_has_each_image_once_and_needs_no_other_file(tmp_path):

@@ -127,7 +127,8 @@ def agent(base_url, api_key, row):
             path = row["file"]
             parts = [image_url(path), image_url(f"file://{path}"), image_url(f"{base_url}/models"), image(path)]
             parts += [{"type": "image", "path": path}, {"type": "input_image", "image_url": path}]
-            for message in [*map(_user, parts), {"role": "tool", "content": [image_url(path)]}]:
+            in_other_places = [{"role": "tool", "content": [image_url(path)]}, {"role": "user", "content": image(path)}]
+            for message in [*map(_user, parts), *in_other_places]:
                 refusal = _refusal(client, message)
                 assert refusal.startswith("400") and "Send a data URL" in refusal, refusal
             others = [_user({"type": "image"}), _user(image_url(data_url(b"junk"))), _user(image_url("data:,"))]

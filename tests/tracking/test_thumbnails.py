@@ -93,7 +93,7 @@ def test_wandbs_table_has_the_thumbnails(tmp_path, monkeypatch, capsys):
     assert "W&B did not take" not in capsys.readouterr().out
     # The table's artifact has the images. It waits in W&B's staging folder until `wandb sync`.
     staged = [path.read_bytes() for path in tmp_path.glob("**/artifacts/staging/*")]
-    (table,) = [json.loads(content) for content in staged if content.startswith(b"{")]
+    table = next(json.loads(content) for content in staged if content.startswith(b"{"))
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [[cell["width"] for cell in row["images"] or ()] for row in rows] == [[192]] * 2 + [[192, 14]] * 2 + [[]]
     assert "[image 512x384]What is it?" in rows[0]["prompt"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_rl.base import checksums
 from nemo_rl.base.failure import Failure
-from nemo_rl.chat.image_views import images_as_text
+from nemo_rl.chat.image_views import images_as_text, prompt_with_images
 from nemo_rl.envs.rewards.config import JudgeConfig
 from nemo_rl.envs.rewards.functions import Outcome
 from nemo_rl.envs.rewards.judge_client import JudgeClient, Rejected, RequestFailed
@@ -63,7 +63,10 @@ class JudgeReward:
         pairs: Sequence[tuple[Any, Any]] = call.dialogues
         if not pairs:
             pairs = [(call.prompt, call.opened + text) for text in call.texts]
-        return [self._threads.submit(partial(self._score, call, prompt, completion)) for prompt, completion in pairs]
+        return [
+            self._threads.submit(partial(self._score, call, prompt_with_images(prompt, images), completion))
+            for (prompt, completion), images in zip(pairs, call.prompt_images or [()] * len(pairs), strict=True)
+        ]
 
     def close(self) -> None:
         self._client.close()
