@@ -121,7 +121,7 @@ class ChatRequest(BaseModel):
                 if isinstance(message, dict):
                     url_characters += await _read_images_of(message, intake, f"{_ORIGIN}, message {number}")
         except UserError as error:
-            raise ApiError(400, str(error), "invalid_image", "messages") from None
+            raise ApiError(400, str(error), "invalid_value", "messages") from None
         return url_characters
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from dataclasses import replace
 from typing import Any
 
 from nemo_rl.base.streams import printable, say
