@@ -26,8 +26,8 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 # For each logger, a part of the text of the records to drop. Only the text tells them from useful records.
 MISLEADING_LOGS = {
-    # With no tokenizer, vLLM fails to warm up a chat template that we never use, and prints the traceback.
-    "vllm.renderers.base": "Chat template warmup",
+    # With no tokenizer, vLLM fails to warm up a chat template and a processor that we never use, and says so.
+    "vllm.renderers.base": "warmup failed",
     # vLLM warns that loading an adapter from tensors, as `replace_lora` does, is private.
     "vllm.lora.worker_manager": "from tensors",
 }

@@ -37,6 +37,7 @@ _VLLM_ARGUMENT_KEYS = {
     "lora_target_modules": "lora.target_modules",
     "lora_dtype": "precision",
     "enable_sleep_mode": "generation.colocated.enabled",
+    "mm_processor_kwargs": "processor_kwargs",
     "weight_transfer_config": "generation.vllm_cfg.refit_transport",
 }
 # Arguments of vLLM that must stay as the engine sets them.
@@ -48,6 +49,7 @@ _FIXED_VLLM_ARGUMENTS = (
     "skip_tokenizer_init",
     "generation_config",
     "override_generation_config",
+    "enable_mm_embeds",
 )
 
 
@@ -65,6 +67,7 @@ class EngineSpec:
     backend: str = "transformers"
     section: str = "policy"  # the model's config section, for messages
     max_length: int = 0  # the most tokens that a prompt and its completion may have together
+    trains_tower: bool = False  # with `stored_as`: whether refits bring the vision tower too
 
     def check_sampling(self, sampling: Sampling) -> None:
         """Raise a UserError if this engine cannot sample with these settings."""
@@ -93,6 +96,7 @@ def engine_spec(
     fused_kernels: bool = True,
     image_processor: ImageProcessor | None = None,
     trains_tower: bool = False,
+    expects_images: bool = True,
 ) -> EngineSpec:
     """Choose the engine for a model, and check that it can take these settings. Nothing is started.
 
@@ -113,6 +117,7 @@ def engine_spec(
         fused_kernels: The model's setting of that name. Without it, the transformers engine runs only plain torch.
         image_processor: The model's, if requests may have images.
         trains_tower: Refits change the vision tower too.
+        expects_images: If false, vLLM starts for text alone, unless `vllm_kwargs.language_model_only` is false.
 
     Raises:
         UserError: If the engine is not installed, or cannot take a setting.
@@ -146,6 +151,10 @@ def engine_spec(
     check_vllm(config, on_gpus, model, section)
     if with_experts:
         _check_vllm_records_experts(config.vllm_kwargs, section)
+    if config.vllm_kwargs.get("language_model_only", not expects_images):
+        engine_arguments["image_processor"] = None
+    elif image_processor:
+        _check_vllm_takes_images(config, on_gpus, section)
     loading_arguments = sorted(config.vllm_kwargs.keys() & {"load_format", "hf_overrides"})
     if loading_arguments and pretrained.is_quantised(name, section):
         raise UserError(
@@ -160,6 +169,7 @@ def engine_spec(
         stored_as=model,
         in_flight=in_flight,
         backend="vllm",
+        trains_tower=trains_tower,
         section=section,
         max_length=max_length,
     )
@@ -237,6 +247,21 @@ def _check_vllm_kwargs(arguments: Mapping[str, Any], section: str) -> None:
             raise UserError(f"{key}.{name} cannot be set: training relies on its value. Remove it.")
         if name not in known_names:
             raise UserError(f"Unknown key {key}.{name}. Did you mean {key}.{nearest(name, known_names)}?")
+
+
+def _check_vllm_takes_images(config: GenerationConfig, on_gpus: bool, section: str) -> None:
+    """Raise a UserError for a setting that does not suit a vision tower beside vLLM."""
+    key = f"{section}.generation"
+    if "limit_mm_per_prompt" in config.vllm_kwargs:
+        raise UserError(
+            f"{key}.vllm_kwargs.limit_mm_per_prompt would make vLLM build a vision tower that it never uses. Remove "
+            "it: a prompt may have any number of images."
+        )
+    if on_gpus and config.memory_share in (None, 1):
+        raise UserError(
+            f"With {key}.vllm_cfg.gpu_memory_utilization={config.memory_share or 'null'}, vLLM leaves no room on the "
+            f"GPU for the vision tower. Set it to auto, or for text alone set {key}.vllm_kwargs.language_model_only=true."
+        )
 
 
 def _check_vllm_records_experts(arguments: Mapping[str, Any], section: str) -> None:

@@ -30,7 +30,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.compat.transformers_loading import as_published, checked_fp8_dequantisation
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules, tower_weights
+from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules, tower_weights, vision_weights
 from nemo_rl.packing.plan import FlopsModel
 
 FINGERPRINT_VALUES = 256  # how many leading values of each parameter `fingerprint` hashes
@@ -133,19 +133,25 @@ def named_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dict
     return {**dict(model.named_parameters(remove_duplicate=remove_duplicate)), **buffers}
 
 
-def as_stored(config: PreTrainedConfig) -> Callable[[WeightStream], WeightStream]:
+def as_stored(config: PreTrainedConfig, trains_tower: bool = False) -> Callable[[WeightStream], WeightStream]:
     """Make a function that gives weights the names and shapes that they have in the model's files, as vLLM expects.
 
     transformers renames some weights as it loads them, and stacks experts. The function drops the towers' weights.
+
+    With `trains_tower`, it takes the names of the whole model, and passes the vision tower's weights on unchanged. They
+    are for a `VisionTower`, and not for vLLM.
     """
-    model = meta_model(config)
+    model = meta_model(config, whole=trains_tower)
     whole_model = meta_model(config, whole=True)
     rename = renamer(model, whole_model)
     dropped = tower_weights(model)
+    unchanged = vision_weights(model) & dict(model.named_parameters()).keys() if trains_tower else set()
 
     def convert(weights: WeightStream) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
-            if name not in dropped:
+            if name in unchanged:
+                yield name, tensor
+            elif name not in dropped:
                 for key, part in revert_weight_conversion(whole_model, {rename(name): tensor}).items():
                     yield key, as_published(config, key, part)
 

@@ -89,6 +89,8 @@ class Task:
                 fused_kernels=job.policy.fused_kernels,
                 image_processor=model.encoder.image_processor,
                 trains_tower=for_training and job.policy.train_vision_tower,
+                # The user's episode code may bring an image at any turn.
+                expects_images=bool(programs) or any(prepared.summary.with_images for prepared in self.problems.sets),
             )
             for sets in sets_by_env.values():
                 self._start_rewards_of(sets, job, given.rewards, stack)

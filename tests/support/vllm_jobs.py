@@ -20,14 +20,14 @@ def start(folder, with_experts=False, ranks=1, in_flight=None, has_policy=False,
     return engine_spec(config, False, folder, model, "float32", stops(), 64, *options, **more).make()
 
 
-def refit(engine, worker, stored_as, version=1, sleeps=True):
+def refit(engine, worker, stored_as, version=1, sleeps=True, trains_tower=False):
     """In small buckets, after the engine has lost its weights. Returns whether the base weights were sent."""
     if sleeps:
         engine.sleep()
     with_base = engine.start_refit() is not False
     weights = dict(worker.weights())
     factors = [(name, weights.pop(name)) for name in list(weights) if name.endswith(FACTORS)]
-    base = pretrained.as_stored(stored_as)(weights.items()) if with_base else []
+    base = pretrained.as_stored(stored_as, trains_tower)(weights.items()) if with_base else []
     for bucket in buckets([*factors, *base], 2**14):
         engine.load_weights(bucket)
     engine.finish_refit(version)
@@ -36,7 +36,8 @@ def refit(engine, worker, stored_as, version=1, sleeps=True):
 
 class _Sync(local.DirectSync):
     def to_generator(self, version):
-        refit(self.engines.worker, self.model.worker, self.spec.stored_as, version, sleeps=not self.spec.in_flight)
+        spec = self.spec
+        refit(self.engines.worker, self.model.worker, spec.stored_as, version, not spec.in_flight, spec.trains_tower)
 
 
 def grpo(overrides):

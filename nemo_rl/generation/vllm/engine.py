@@ -1,5 +1,6 @@
 """The generation engine that runs vLLM. It is the default on GPUs, and `backends.py` builds one for each rank."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from vllm import LLM, CompletionOutput, RequestOutput, SamplingParams, TokensPro
 from vllm.config import WeightTransferConfig
 from vllm.sampling_params import RequestOutputKind
 
-from nemo_rl.compat import vllm_internals
+from nemo_rl.compat import vllm_images, vllm_internals
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.protocol import (
@@ -26,12 +27,13 @@ from nemo_rl.generation.protocol import (
     Stops,
 )
 from nemo_rl.generation.vllm.adapter import VllmAdapter
+from nemo_rl.generation.vllm.images import VllmImages
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.device import compute_dtype, local_device
 from nemo_rl.nn.image_processor import ImageProcessor
 from nemo_rl.nn.process_group import join_process_group
-from nemo_rl.nn.towers import has_towers
+from nemo_rl.nn.towers import has_towers, vision_weights
 from nemo_rl.nn.weight_source import WeightSource
 
 
@@ -72,13 +74,18 @@ class VllmEngine:
         dtype = compute_dtype(precision, device)
         join_process_group(device)  # or vLLM would open a store that listens on every interface
         model_config = pretrained.load_config(model_name, section)
-        self._as_stored = pretrained.as_stored(model_config)
         self._adapter = VllmAdapter(model_config, adapter or LoRAConfig(), section)
-        meta_weights = pretrained.named_weights(pretrained.meta_model(model_config))
-        self._refit = RefitCheck(dict(self._as_stored(meta_weights.items())), self._adapter.shapes)
+        meta_model = pretrained.meta_model(model_config, whole=trains_tower)
+        meta_weights = pretrained.named_weights(meta_model).items()
+        in_a_refit = dict(pretrained.as_stored(model_config, trains_tower)(meta_weights))
+        self._refit = RefitCheck(in_a_refit, self._adapter.shapes)
+        self._tower_names = vision_weights(meta_model) if trains_tower else set()
+        self._new_tower: dict[str, Tensor] = {}  # the tower's weights that the refit in progress has brought
 
+        if image_processor:
+            vllm_images.prepare(model_config.model_type)
         settings = {
-            "language_model_only": has_towers(model_config),
+            **(vllm_images.ARGUMENTS if image_processor else {"language_model_only": has_towers(model_config)}),
             **self._adapter.vllm_arguments(dtype, device),
             **config.vllm_kwargs,
         }
@@ -101,7 +108,7 @@ class VllmEngine:
                 tensor_parallel_size=config.vllm_cfg.tensor_parallel_size,
                 gpu_memory_utilization=config.memory_share,
                 enforce_eager=config.vllm_cfg.enforce_eager,
-                skip_tokenizer_init=True,
+                skip_tokenizer_init=image_processor is None,  # vLLM builds its unused processor around one
                 max_model_len=max_length,
                 distributed_executor_backend="external_launcher",
                 generation_config="vllm",  # ignore the model's generation_config.json
@@ -117,6 +124,7 @@ class VllmEngine:
             ) from error
         self._moe_layers = self.llm.apply_model(vllm_internals.moe_layer_ids)[0] if with_experts else None
         self._adapter.find_served_layers(self.llm)
+        self._images = VllmImages(self.llm, image_processor, device, dtype) if image_processor else None
 
     def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
         self._refit.check_not_refitting()
@@ -143,6 +151,8 @@ class VllmEngine:
         if not self._is_asleep:
             self._finish_scheduled_steps()
             self.llm.sleep(level=2)
+            if self._images:
+                self._images.offload()
         self._is_asleep = True
         self._refit.forget_base()
 
@@ -159,6 +169,10 @@ class VllmEngine:
         for name, tensor in weights.items():
             self._refit.add(name, tensor.shape)
         base_weights = dict(self._adapter.take(weights))
+        for name in base_weights.keys() & self._tower_names:
+            tensor = base_weights.pop(name)
+            if self._images:
+                self._new_tower[name] = tensor.to(local_device(), copy=True)  # a view would keep its bucket alive
         if not base_weights:
             return
         if not self._is_updating_weights:
@@ -171,6 +185,9 @@ class VllmEngine:
         self._needs_weights = False
         self._end_weight_update()
         self._adapter.finish_refit(self.llm)
+        if self._images and self._new_tower:
+            self._images.replace_tower(self._new_tower)
+            self._new_tower = {}
         if self._adapter.merges:
             self._refit.forget_base()
         if self._is_asleep and not self.llm.wake_up(["kv_cache"]):
@@ -201,12 +218,22 @@ class VllmEngine:
         """Read the model's files, dequantised, when a request comes before any refit."""
         source = WeightSource(self._model_name, section=self._section)
         weights = ((name, source.whole(name)) for name in pretrained.named_weights(source.model))
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._as_stored(weights)})
+        as_stored = pretrained.as_stored(pretrained.load_config(self._model_name, self._section))
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": as_stored(weights)})
         self._needs_weights = False
 
     def _add_request(self, request_id: str, request: Request) -> None:
+        prompt: Any
+        if not request.images:
+            prompt = TokensPrompt(prompt_token_ids=request.prompt.tolist())
+        elif self._images:
+            prompt = self._images.add_request(request_id, request)
+        else:
+            raise UserError(
+                f"A prompt has an image, but vLLM was started for text alone. Set {self._section}.generation."
+                "vllm_kwargs.language_model_only=false."
+            )
         self._running[request_id] = PartialCompletion(request)
-        prompt = TokensPrompt(prompt_token_ids=request.prompt.tolist())
         if self._in_flight == "keep":
             prompt["cache_salt"] = f"version {self._refit.version}"
         parameters = self._sampling_params(request)
@@ -217,6 +244,8 @@ class VllmEngine:
             self.llm.llm_engine.abort_request(request_ids)
         for request_id in request_ids:
             del self._running[request_id]
+            if self._images:
+                self._images.end_request(request_id)
 
     def _sampling_params(self, request: Request) -> SamplingParams:
         # We check stop strings and note each token's policy version ourselves, which needs each token as it comes.
@@ -231,6 +260,7 @@ class VllmEngine:
             seed=seed,
             max_tokens=request.max_new_tokens,
             logprobs=0,  # only the sampled token's
+            logit_bias=dict.fromkeys(self._stops.banned, -math.inf) or None,  # applied before the temperature
             ignore_eos=True,
             stop_token_ids=sorted(self._stops.ids),
             detokenize=False,
@@ -250,6 +280,10 @@ class VllmEngine:
                 completion = replace(completion, experts=self._experts_of(output, input_length))
             if not output.finished:  # a stop string has ended it
                 self.llm.llm_engine.abort_request([output.request_id])
+            if self._images:
+                features = self._images.end_request(output.request_id)
+                if not partial.request.sampling.is_greedy:  # greedy answers are for validation
+                    completion = replace(completion, features=features)
             del self._running[output.request_id]
             self._finished[int(output.request_id)] = completion
 

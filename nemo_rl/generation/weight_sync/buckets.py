@@ -72,6 +72,7 @@ class StreamSpec:
     # does. With None, they come as the loaded transformers model has them.
     stored_as: Any = None
     bucket_bytes: int | None = None  # by default, `BUCKET_BYTES`
+    trains_tower: bool = False  # with `stored_as`: whether the vision tower's weights come too
 
 
 class BucketStream:
@@ -86,7 +87,9 @@ class BucketStream:
         self.bucket_bytes = spec.bucket_bytes or BUCKET_BYTES[worker.device.type]
         self.ranks_per_stage = dist.get_world_size() // len(self.listing.stages)
         self.stage, self.rank_in_stage = divmod(dist.get_rank(), self.ranks_per_stage)
-        self._to_stored_form = None if spec.stored_as is None else pretrained.as_stored(spec.stored_as)
+        self._to_stored_form = None
+        if spec.stored_as is not None:
+            self._to_stored_form = pretrained.as_stored(spec.stored_as, spec.trains_tower)
 
     def stages(self, with_base: bool) -> list[dict[str, Tensor]]:
         """The tensors that each pipeline stage sends, on the meta device."""

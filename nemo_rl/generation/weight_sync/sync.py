@@ -59,7 +59,7 @@ class WeightSync:
         self._version = 0  # the version of the weights that were last sent
         self._emptied_engines: set[int] = set()  # the ranks that have lost their requests in the current operation
 
-        stream_spec = StreamSpec(spec.stored_as, bucket_bytes)
+        stream_spec = StreamSpec(spec.stored_as, bucket_bytes, spec.trains_tower)
         self._transfer: DirectTransfer | LocalSharing | ActorTransfer | None
         shares_weights = spec.may_share_weights and model is not None and model.size == engines.size == 1
         if model is None:
