@@ -32,6 +32,7 @@ _SETTINGS = (
     "loss_fn",
     *(f"policy.{key}" for key in ("optimizer", "scheduler", "max_grad_norm", "train_global_batch_size", "lora")),
     *(f"policy.{key}" for key in ("max_total_sequence_length", "precision", "tokenizer.chat_template_kwargs")),
+    "policy.processor_kwargs",
     *(f"policy.generation.{key}" for key in ("max_new_tokens", "temperature", "top_p", "top_k")),
 )
 _SCHEDULE_KEYS = ("val_period", "val_at_start", "val_at_end")  # they do not affect the model or its results
@@ -70,6 +71,32 @@ messages = [{"role": "user", "content": "Hello!"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))
 """
+_LOAD_FOR_IMAGES = {
+    "model": """\
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+processor = AutoProcessor.from_pretrained(name)
+model = AutoModelForImageTextToText.from_pretrained(name)
+""",
+    "adapter": """\
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+processor = AutoProcessor.from_pretrained(name)
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), name)
+""",
+}
+_DESCRIBE = """\
+content = [{{"type": "image", "path": "picture.png"}}, {{"type": "text", "text": "What is in this picture?"}}]
+inputs = processor.apply_chat_template(
+    [{{"role": "user", "content": content}}],
+    add_generation_prompt=True,
+    tokenize=True,
+    return_dict=True,
+    return_tensors="pt",{processor_kwargs}
+)
+print(processor.decode(model.generate(**inputs, max_new_tokens=32)[0]))
+"""
 _SCORE = """\
 messages = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello! How can I help?"}]
 inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
@@ -84,6 +111,7 @@ class Contents:
     kind: Literal["model", "adapter", "classifier"]
     dtype: str
     auto_class: str  # the name of the transformers class that loads the language model
+    takes_images: bool = False  # whether it generates text from images too
 
 
 def write_card(
@@ -103,7 +131,7 @@ def write_card(
         *_data(config),
         *_results(checkpoint, config, run, best_by),
         *_settings(record, config),
-        *_usage(lineage, contents),
+        *_usage(lineage, config, contents),
     ]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", "utf-8")
 
@@ -118,9 +146,10 @@ def _stage(record: Record, config: Section) -> Stage:
 
 
 def _front_matter(lineage: Lineage, config: Section, contents: Contents) -> str:
+    generation_tag = "image-text-to-text" if contents.takes_images else "text-generation"
     values: dict[str, Any] = {
         "library_name": "peft" if contents.kind == "adapter" else "transformers",
-        "pipeline_tag": "text-classification" if contents.kind == "classifier" else "text-generation",
+        "pipeline_tag": "text-classification" if contents.kind == "classifier" else generation_tag,
     }
     if lineage.base_is_on_hub:
         values["base_model"] = lineage.base
@@ -138,6 +167,8 @@ def _introduction(lineage: Lineage, contents: Contents) -> Iterator[str]:
     base = _code(lineage.base)
     yield f"# {_code(lineage.base.rpartition('/')[2])} after {', '.join(map(_method, lineage.stages))}"
     what = {"model": "A language model", "adapter": "A LoRA adapter", "classifier": "A reward model"}[contents.kind]
+    if contents.kind == "model" and contents.takes_images:
+        what = "A vision-language model"
     origin = f"{base} on the Hugging Face hub" if lineage.base_is_on_hub else f"the local model {base}"
     yield (
         f"{what} in {contents.dtype}, trained with `nemo_rl`. The base model is {origin}. The terms of the base model "
@@ -349,6 +380,8 @@ def _settings(record: Record, config: Section) -> Iterator[str]:
         for part in key.split("."):
             section = section.get(part) if isinstance(section, Mapping) else None
         rows += [[_code(name), value] for name, value in _public_settings(key, section)]
+    if config["policy"].get("train_vision_tower"):
+        rows.append([_code("policy.train_vision_tower"), _value(True)])
     if rows:
         yield "## Settings"
         yield _table(["Key", "Value"], rows)
@@ -368,7 +401,7 @@ def _public_settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
         yield key, _codes(public_name(str(each).removeprefix(f"{FROM_PYTHON}:")) for each in values)
 
 
-def _usage(lineage: Lineage, contents: Contents) -> Iterator[str]:
+def _usage(lineage: Lineage, config: Section, contents: Contents) -> Iterator[str]:
     yield "## Use"
     names = 'name = "."  # this folder, or its id on the hub\n'
     if contents.kind == "adapter":
@@ -381,6 +414,12 @@ def _usage(lineage: Lineage, contents: Contents) -> Iterator[str]:
             names += 'base = "STARTING_MODEL"  # the folder or the id of the model that the adapter was trained on\n'
     imports, _, loading = _LOAD[contents.kind].format(auto_class=contents.auto_class).partition("\n\n")
     yield f"```python\n{imports}\n\n{names}{loading}\n{_SCORE if contents.kind == 'classifier' else _GENERATE}```"
+    if contents.takes_images:
+        settings = config["policy"].get("processor_kwargs")
+        argument = f"\n    processor_kwargs={settings!a},  # as in training" if settings else ""
+        imports, _, loading = _LOAD_FOR_IMAGES[contents.kind].partition("\n\n")
+        yield "With an image:"
+        yield f"```python\n{imports}\n\n{names}{loading}\n{_DESCRIBE.format(processor_kwargs=argument)}```"
 
 
 def _as_list(names: str | Sequence[str] | None) -> list[str]:

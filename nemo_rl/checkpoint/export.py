@@ -21,6 +21,7 @@ from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.image_processor import takes_images
 from nemo_rl.nn.reward_head import scoring_pad_id
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -89,7 +90,8 @@ def export_checkpoint(
         files.write_processor(folder, trained.has_starting_towers)
         if adapter:
             write_adapter(trained.adapter(torch_dtype), folder)
-            write_card(folder, checkpoint, Contents("adapter", dtype, pretrained.auto_class_name(config)), run, best_by)
+            contents = Contents("adapter", dtype, pretrained.auto_class_name(config), takes_images(config))
+            write_card(folder, checkpoint, contents, run, best_by)
             return target
         if is_classifier:
             lazy = trained.reward_model(scoring_pad_id(files.tokenizer, config))
@@ -106,7 +108,12 @@ def export_checkpoint(
         )
         if not is_classifier:
             files.write_generation_config(folder, lazy.model.config)
-        contents = Contents("classifier" if is_classifier else "model", dtype, pretrained.auto_class_name(config))
+        contents = Contents(
+            kind="classifier" if is_classifier else "model",
+            dtype=dtype,
+            auto_class=pretrained.auto_class_name(config),
+            takes_images=takes_images(lazy.model.config) and not is_classifier,
+        )
         write_card(folder, checkpoint, contents, run, best_by)
     return target
 

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 from nemo_rl.chat.model_files import GENERATION_CONFIG, TEMPLATE_FILE, generation_settings, model_file, processor_files
 from nemo_rl.chat.turn_ends import TurnEnds, end_ids
+from nemo_rl.checkpoint.export_processor import with_settings
 from nemo_rl.checkpoint.folder import MODEL_FILES, Checkpoint
 from nemo_rl.checkpoint.source_files import (
     CONFIG,
@@ -56,6 +57,7 @@ class ExportFiles:
         self._warn = warn
         self._saved_folder = str(checkpoint.path / MODEL_FILES)  # has the files as transformers saved them in the run
         self._tokenizer_section = checkpoint.record.config["policy"].get("tokenizer", {})
+        self._processor_kwargs = checkpoint.record.config["policy"].get("processor_kwargs", {})
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self._saved_folder, trust_remote_code=False)
         # Where the original files are.
         copies = Path(self._saved_folder, SOURCE_FILES)
@@ -83,12 +85,21 @@ class ExportFiles:
         write_files(files, folder)
 
     def write_processor(self, folder: Path, has_starting_towers: bool) -> None:
-        """Write the files of a multimodal model's processor, if there are any."""
+        """Write the files of a multimodal model's processor, if there are any, with the run's `processor_kwargs`."""
         files = processor_files(self._saved_folder)
         if has_starting_towers:  # a checkpoint of release 9a27119 has no processor files
             files |= processor_files(self._starting_model)
         if self._tokenizer_section.get("chat_template") or self._tokenizer_section.get("name"):
             files.pop(TEMPLATE_FILE, None)  # a processor would prefer this file to the run's template
+        if self._processor_kwargs:
+            other_files = config_files(self._saved_folder) | tokenizer_files(self._saved_folder)
+            if changed_files := with_settings(files, self._processor_kwargs, self._config, other_files):
+                files = changed_files
+            else:
+                self._warn(
+                    f"The processor's files cannot hold policy.processor_kwargs={json.dumps(self._processor_kwargs)}. "
+                    "Give these settings again wherever the exported model reads images."
+                )
         write_files(files, folder)
 
     def write_config(

@@ -1,8 +1,8 @@
 """The weights of an export: assembling them from a checkpoint and its starting model, and writing them as shards.
 
-A checkpoint holds only what was trained. The starting model supplies the rest: the base of a LoRA adapter, any vision
-or audio towers, and tensors that transformers does not load, such as layers for multi-token prediction. Models here
-are on the meta device, and tensors are read one at a time.
+A checkpoint holds only what was trained. The starting model supplies the rest: the base of a LoRA adapter, any frozen
+vision or audio towers, and tensors that transformers does not load, such as layers for multi-token prediction. Models
+here are on the meta device, and tensors are read one at a time.
 """
 
 import json
@@ -31,7 +31,7 @@ from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import FACTORS, merged, target_layers, with_adapter
 from nemo_rl.nn.pretrained import QUANTISATION_REMEDY
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
-from nemo_rl.nn.towers import has_towers, renamer, tower_weights
+from nemo_rl.nn.towers import has_towers, renamer, tower_weights, vision_weights
 from nemo_rl.nn.weight_files import Box, StoredTensor, buckets, write_file
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.stored import MODEL
@@ -79,7 +79,10 @@ class TrainedModel:
         self._warn = warn
         self._state = StoredState(checkpoint.path / STATE)
         self._saved_names = {key.removeprefix(MODEL) for key in self._state.shapes if key.startswith(MODEL)}
-        self._trained_model = pretrained.meta_model(config)
+        self._trains_tower = bool(self._record.config["policy"].get("train_vision_tower"))
+        # Whether the model was trained as a class without its towers, which names its tensors differently.
+        self._left_towers_out = pretrained.leaves_towers_out(config) and not self._trains_tower
+        self._trained_model = pretrained.meta_model(config, whole=self._trains_tower)
         self._base: WeightSource | None = None  # the starting model's weights
         if lora.enabled:
             self._base = self._open_base("The checkpoint holds only an adapter")
@@ -89,7 +92,7 @@ class TrainedModel:
         except UserError as error:
             if base_model:
                 raise
-            if pretrained.leaves_towers_out(config):
+            if self._left_towers_out:
                 warn(f"Exporting the language model alone. {error}")
 
     @property
@@ -105,15 +108,18 @@ class TrainedModel:
     def language_model(self) -> LazyModel:
         """Return the trained causal LM, with any adapter merged into it.
 
-        Towers come from the starting model if it was found. A checkpoint either lacks them, or has them only in the
-        precision that training computed in.
+        Frozen towers come from the starting model if it was found. A checkpoint either lacks them, or has them only in
+        the precision that training computed in.
         """
         base = self._base
         if base is None or not (self._lora.enabled or has_towers(self._config)):
             return LazyModel(self._model_as_saved(), self._read_saved)
         # A tensor's name differs between the class that was trained and the class with towers.
         to_base_name = renamer(self._trained_model, base.model)
-        saved_names = {to_base_name(name): name for name in self._saved_names - tower_weights(self._trained_model)}
+        frozen_towers = tower_weights(self._trained_model)
+        if self._trains_tower:
+            frozen_towers -= vision_weights(self._trained_model)
+        saved_names = {to_base_name(name): name for name in self._saved_names - frozen_towers}
         adapted_layers = {f"{to_base_name(layer)}.weight": layer for layer in self._adapted_layers()}
 
         def read(name: str) -> Tensor:
@@ -189,7 +195,7 @@ class TrainedModel:
         except UserError as error:
             raise UserError(f"{why_needed}, and {self.starting_model} does not load. {_BASE_MODEL_ADVICE}") from error
         # The record's fingerprint covers only the tensors that training loaded.
-        not_loaded = tower_weights(base.model) if pretrained.leaves_towers_out(self._config) else ()
+        not_loaded = tower_weights(base.model) if self._left_towers_out else ()
         if base.fingerprint(not_loaded) != self._record.starting_weights:
             raise UserError(f"{self.starting_model} has other weights than the run started from. {_BASE_MODEL_ADVICE}")
         return base
@@ -198,7 +204,7 @@ class TrainedModel:
         try:
             return WeightSource(self.starting_model, whole=True)
         except UserError as error:
-            if not pretrained.leaves_towers_out(self._config):
+            if not self._left_towers_out:
                 raise
             without_towers = WeightSource(self.starting_model)
             self._warn(f"Exporting the language model alone. {error}")

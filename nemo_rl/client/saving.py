@@ -106,6 +106,10 @@ def _holds_an_earlier_save(folder: Path) -> bool:
 def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
     record, config = checkpoint.record, driver.config
     saved = record.config["policy"]
+    # This comes first, because in some families it changes which weights the fingerprint covers.
+    trained_tower = saved.get("train_vision_tower", False)
+    if trained_tower != config.train_vision_tower:
+        raise _other_setting(checkpoint, config.section, "train_vision_tower", trained_tower, config.train_vision_tower)
     if record.starting_weights != driver.capabilities.starting_weights:
         raise UserError(
             f"{checkpoint.path} was trained from {copies.starting_model(checkpoint)}, and {config.section}.model_name="
@@ -119,10 +123,14 @@ def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
         saved_and_now[f"lora.{key}"] = (getattr(saved_lora, key), getattr(config.lora, key))
     for key, (saved_value, value) in saved_and_now.items():
         if str(saved_value).removeprefix("torch.optim.") != str(value).removeprefix("torch.optim."):
-            raise UserError(
-                f"{checkpoint.path} was saved with {key}={saved_value}, but {config.section}.{key} is {value}. Use the "
-                "saved setting, or start from the checkpoint by giving it as model_name."
-            )
+            raise _other_setting(checkpoint, config.section, key, saved_value, value)
+
+
+def _other_setting(checkpoint: Checkpoint, section: str, key: str, saved_value: object, value: object) -> UserError:
+    return UserError(
+        f"{checkpoint.path} was saved with {key}={saved_value}, but {section}.{key} is {value}. Use the saved setting, "
+        "or start from the checkpoint by giving it as model_name."
+    )
 
 
 @contextmanager
