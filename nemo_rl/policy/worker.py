@@ -387,8 +387,9 @@ class PolicyWorker(ABC):
         """The whole tensors of the vision tower, one at a time. None if the worker's model has no tower."""
         return None
 
+    @abstractmethod
     def _check_images(self) -> str | None:
-        raise UserError("The Megatron worker reads no images.")
+        """Compare the model with its plain forward on images. The result is that of `check_images`."""
 
     @abstractmethod
     def _load_reference(self) -> None:

@@ -81,7 +81,7 @@ def test_a_model_that_is_cut_in_every_way_passes(two_ranks, model_folder):
 
 def test_the_miniature_of_a_235b_model_is_under_2_gb(tmp_path, monkeypatch):
     import_megatron()
-    from nemo_rl.policy.megatron.self_check import Miniature
+    from nemo_rl.policy.megatron.miniature import Miniature
 
     sizes = {"hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64, "moe_intermediate_size": 1536}
     monkeypatch.setattr(source, "WeightSource", lambda name, section: EmptySource(name))

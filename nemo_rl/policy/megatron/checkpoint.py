@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.errors import UserError
+from nemo_rl.policy.megatron.frozen_towers import FrozenTowers
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.stored import MODEL, OPTIMIZER, Part
@@ -25,15 +26,22 @@ class Checkpointer:
     A `field` is a key of the optimizer's state, such as "exp_avg", or None for the weight itself.
     """
 
-    def __init__(self, model: MegatronModel, optimizer: ShardedOptimizer, shapes: Mapping[str, torch.Size]) -> None:
-        """`shapes` has the shape of each tensor of the transformers model, by name."""
+    def __init__(
+        self,
+        model: MegatronModel,
+        optimizer: ShardedOptimizer,
+        shapes: Mapping[str, torch.Size],
+        towers: FrozenTowers | None,
+    ) -> None:
+        """`shapes` has the shape of each tensor of the language model. Checkpoints also hold `towers`, if given."""
+        self._towers = towers
         self._model = model
         self._optimizer = optimizer
         self._shapes = shapes
 
     def start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:
         """Begin to write this rank's parts. If several ranks hold a parameter, only its primary copy is saved."""
-        parts: list[Part] = []
+        parts = list(self._towers.parts_to_save()) if self._towers else []
         for parameter, shard in self._optimizer.shards.items():
             if not self._model.is_primary_copy(parameter):
                 continue
@@ -56,6 +64,8 @@ class Checkpointer:
         try:
             for part in self._trained_weight_parts():
                 stored.check_shape(part.key, part.shape)
+            if self._towers:
+                self._towers.check_weights_fit(stored)
         except UserError as error:
             problem = str(error)
         problems: list[str | None] = [None] * dist.get_world_size()
@@ -75,6 +85,8 @@ class Checkpointer:
                     parts.append(Part(_key(name, field), (), (), values))
         for part in parts:
             stored.read_into(part.values, part.key, part.shape, part.box)
+        if self._towers:
+            self._towers.load(stored)
 
     def _trained_weight_parts(self) -> Iterator[Part]:
         """Views of the trained parameters that this rank computes with."""

@@ -35,6 +35,7 @@ class PackedInputs(PackedSeqParams):
     rotation: Any = None  # RoPE's cosines and sines, each [rows, dim]
     recurrences: Any = None  # `nn.recurrent.Recurrences`
     routing: Any = None  # `experts.RoutingInputs`, in a mixture of experts
+    features: Any = None  # `images.PlacedFeatures`, if the microbatch has images
 
 
 @dataclass(frozen=True)

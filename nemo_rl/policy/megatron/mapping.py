@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from math import ceil, prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,22 @@ from nemo_rl.nn.lora import DOWN_SUFFIX, UP_SUFFIX
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.weight_files import Box, shape_of
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+
+
+def body_of(model: Any) -> str:
+    """The *body* of a transformers model: what the names in its language model begin with, apart from the head's.
+
+    It is "model." in a causal LM, and longer in a multimodal model, as in "model.language_model.".
+    """
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    return name.rpartition(".")[0] + "."
+
+
+def embedding_name(body: str) -> str:
+    """The name of the embedding's weight."""
+    return f"{body}embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -33,13 +48,14 @@ class Rule:
     by_expert: bool = False  # whether the first axis is the experts. The parts are then joined along the second
 
 
-# The parameters outside the decoder layers, which are alike in all families.
-_OUTER_RULES = {
-    "embedding.word_embeddings.weight": Rule((EMBEDDING,), axis=0),
-    "decoder.final_layernorm.weight": Rule(("model.norm.weight",)),
-    "output_layer.weight": Rule((HEAD,), axis=0),
-    SCORE_WEIGHT: Rule((SCORE_WEIGHT,)),
-}
+def _outer_rules(body: str, tied: bool) -> dict[str, Rule]:
+    """The rules for the parameters outside the decoder layers, which are alike in all families."""
+    return {
+        "embedding.word_embeddings.weight": Rule((embedding_name(body),), axis=0),
+        "decoder.final_layernorm.weight": Rule((f"{body}norm.weight",)),
+        "output_layer.weight": Rule((embedding_name(body) if tied else HEAD,), axis=0),
+        SCORE_WEIGHT: Rule((SCORE_WEIGHT,)),
+    }
 
 
 @dataclass(frozen=True)
@@ -121,10 +137,11 @@ class RankPosition:
     experts: slice  # the indices of this rank's experts
     key_heads: int  # how many are on this rank
     tied: bool  # whether the head is the embedding
+    body: str  # see `body_of`
 
     def layer_prefix(self, layer_in_chunk: int) -> str:
         """What the names of that layer's tensors begin with in transformers."""
-        return f"model.layers.{self.first_layer + layer_in_chunk}."
+        return f"{self.body}layers.{self.first_layer + layer_in_chunk}."
 
     def groups(self, rule: Rule) -> int:
         """`ParameterMap.groups` for a rule."""
@@ -151,7 +168,7 @@ class WeightMapping:
         rule, prefix, suffix = self._find_rule(name, position)
         pieces = []
         for part in rule.parts:
-            tensor_name = EMBEDDING if part == HEAD and position.tied else prefix + part + suffix
+            tensor_name = prefix + part + suffix
             index = [slice(0, size) for size in shapes[tensor_name]]
             if rule.by_expert:
                 index[0] = position.experts
@@ -170,8 +187,8 @@ class WeightMapping:
 
     def _find_rule(self, name: str, position: RankPosition) -> tuple[Rule, str, str]:
         """A parameter's rule, with the prefix and the suffix that make each of its parts a full tensor name."""
-        if name in _OUTER_RULES:
-            return _OUTER_RULES[name], "", ""
+        if not name.startswith("decoder.layers."):
+            return _outer_rules(position.body, position.tied)[name], "", ""
         layer, _, path = name.removeprefix("decoder.layers.").partition(".")
         prefix = position.layer_prefix(int(layer))
         if path in self.parameters:

@@ -27,6 +27,7 @@ from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
+from nemo_rl.nn.towers import has_towers
 from nemo_rl.packing.plan import round_up
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import LocalMicrobatch
@@ -34,9 +35,11 @@ from nemo_rl.policy.megatron import layers
 from nemo_rl.policy.megatron.experts import RoutingInputs, RoutingTotals
 from nemo_rl.policy.megatron.families import family_of
 from nemo_rl.policy.megatron.families.base import LayerKernels
+from nemo_rl.policy.megatron.images import PlacedFeatures, add_deepstack_hook
 from nemo_rl.policy.megatron.mapping import ParameterMap, RankPosition
 from nemo_rl.policy.megatron.source import Weights
 from nemo_rl.policy.megatron.stages import chunk_layers
+from nemo_rl.policy.pass_images import PassImages
 
 
 class MegatronModel:
@@ -65,6 +68,7 @@ class MegatronModel:
         self._weight_mapping = self._family.weight_mapping()
         rope_frequencies, self._rope_amplitude = self._family.rope()
         self._rope_frequencies = rope_frequencies.to(device)
+        self._rope_axes = self._family.rope_axes()
 
         parallel = config.parallelism
         has_plain_layers = parallel.tensor == parallel.expert == 1 and not (config.compile or config.fp8)
@@ -95,16 +99,22 @@ class MegatronModel:
         return values
 
     def forward(
-        self, chunk: Any, local: LocalMicrobatch, spec: OutputSpec, totals: RoutingTotals | None = None
+        self,
+        chunk: Any,
+        local: LocalMicrobatch,
+        spec: OutputSpec,
+        totals: RoutingTotals | None = None,
+        images: PassImages | None = None,
     ) -> Outputs | Tensor:
         """Run a microbatch through one of `chunks`, which may be wrapped in Megatron's DDP.
 
         Returns the outputs of all targets from the model's last chunk, and hidden states from any other. In a
-        training pass of a mixture of experts, the routers add to `totals`.
+        training pass of a mixture of experts, the routers add to `totals`. A microbatch with images needs the
+        pass's `images`.
         """
         gpt = getattr(chunk, "module", chunk)
         layout = local.layout
-        packed_inputs = self._packed_inputs(local, totals)
+        packed_inputs = self._packed_inputs(local, totals, images)
 
         def compute_outputs(
             hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
@@ -126,7 +136,7 @@ class MegatronModel:
             tokens,
             position_ids=None,
             attention_mask=None,
-            decoder_input=self._embed(gpt, tokens) if gpt.pre_process else None,
+            decoder_input=self._embed(gpt, tokens, packed_inputs.features) if gpt.pre_process else None,
             packed_seq_params=packed_inputs,
             output_processor=compute_outputs,
         )
@@ -160,26 +170,38 @@ class MegatronModel:
 
     # Running a microbatch
 
-    def _packed_inputs(self, local: LocalMicrobatch, totals: RoutingTotals | None) -> layers.PackedInputs:
+    def _packed_inputs(
+        self, local: LocalMicrobatch, totals: RoutingTotals | None, images: PassImages | None
+    ) -> layers.PackedInputs:
         layout = local.layout
         assert layout.segments is not None and layout.forest is not None
-        angles = (upload(layout.positions, self._device).T * self._rope_frequencies).repeat(1, 2)  # [rows, dim]
+        features = None
+        positions = upload(layout.positions, self._device).T  # [rows, 1], or with 3-D positions [rows, frequencies]
+        if local.batch.images:
+            assert images is not None, "encode_images must come before the pass"
+            features = PlacedFeatures.of(images, local, self.sequence_group, self.settings.hidden_size)
+            if self._rope_axes is not None and (by_axis := images.positions(local.batch, layout)) is not None:
+                positions = upload(by_axis[:, 0], self._device)[upload(self._rope_axes, self._device)].T.contiguous()
+        angles = (positions * self._rope_frequencies).repeat(1, 2)  # [rows, dim]
         packed_inputs = layers.PackedInputs(
             segments=layout.segments.to(self._device),
             context=local.context_group,
             rotation=[(wave * self._rope_amplitude).to(self._dtype) for wave in (angles.cos(), angles.sin())],
             recurrences=Recurrences(replace(layout.forest, device=self._device), self._kernels, local.context_group),
+            features=features,
         )
         if self.settings.num_moe_experts:
             packed_inputs.routing = RoutingInputs.of(layout, self.sequence_group, totals, self._device)
         return packed_inputs
 
-    def _embed(self, gpt: Any, tokens: Tensor) -> Tensor:
+    def _embed(self, gpt: Any, tokens: Tensor, features: PlacedFeatures | None) -> Tensor:
         embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
         pad_id = self._source.config.pad_token_id
         if pad_id is not None:  # transformers gives the lookups of the pad token no gradient
             is_pad = collectives.scatter_to_group(pad_id == tokens.T, self.sequence_group)
             embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
+        if features is not None:
+            embedded = features.embed(embedded)
         # Megatron's recomputation skips backward unless a layer's input needs a gradient, which under LoRA it does not.
         if torch.is_grad_enabled() and self.settings.recompute_granularity is not None:
             embedded.requires_grad_()
@@ -281,13 +303,18 @@ class MegatronModel:
             experts=self._experts_of(parallel_state.get_expert_model_parallel_rank()),
             key_heads=source.config.num_key_value_heads // tensor_size,
             tied=source.tied,
+            body=source.body,
         )
         gpt = self._build_gpt(chunk_index)
         self._choose_what_is_trained(gpt, position)
         if config.fp8:
-            fp8_names = set(fp8_layers(pretrained.meta_model(source.config), tensor_size, config.section).values())
+            meta_model = pretrained.meta_model(source.model_config)
+            fp8_names = set(fp8_layers(meta_model, tensor_size, config.section).values())
             for module, joined in self._linear_layers(gpt, position, fp8_names):
                 layers.convert_to_fp8(module, joined, self._device, config.section)
+        if has_towers(source.model_config):
+            for index, layer in zip(self.layers[chunk_index], gpt.decoder.layers, strict=True):
+                add_deepstack_hook(layer, index)
         if config.compile:
             for layer in gpt.decoder.layers:
                 layer.forward = torch.compile(layer.forward)

@@ -1,128 +1,114 @@
-"""The Megatron worker's start-up check that its model computes the same logprobs as transformers' model.
+"""The Megatron worker's checks that its model computes the same logprobs as transformers' model.
 
-It catches a wrong weight mapping, and a config key that the family ignores. No rank could hold a large model twice,
-so Megatron and transformers each build a *miniature*: a small part of the model, in float32. The Megatron miniature is
-split by tensor, expert and context parallelism as the real model is. Every pipeline stage has all of its layers.
+The check on text runs at the start. It catches a wrong weight mapping, and a config key that the family ignores. The
+check on images runs before the first image. It catches a model that uses features, positions or attention in another
+way than the worker does. No rank could hold a large model twice, so both compare two copies of a `Miniature`.
 """
 
-import copy
-import re
-from math import lcm
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import AutoModelForCausalLM
-from transformers.initialization import no_init_weights
 
 from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
-from nemo_rl.nn import memory, pretrained
-from nemo_rl.nn.kernels.table import PLAIN
-from nemo_rl.nn.outputs import OutputSpec
-from nemo_rl.nn.weight_files import whole_box
-from nemo_rl.packing.parallelism import Parallelism
-from nemo_rl.packing.plan import FlopsModel, Packed, plan
-from nemo_rl.policy.config import MegatronConfig, PolicyConfig
+from nemo_rl.errors import UserError, first_line
+from nemo_rl.nn import memory
+from nemo_rl.nn.feature_cache import FeatureCache
+from nemo_rl.nn.image_probe import ImageProbe
+from nemo_rl.nn.towers import towers
+from nemo_rl.nn.vision_tower import VisionTower
+from nemo_rl.packing.images import plan_images
+from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
 from nemo_rl.policy.megatron.families import unsupported
-from nemo_rl.policy.megatron.mapping import EMBEDDING, HEAD, TensorSlice
-from nemo_rl.policy.megatron.model import MegatronModel
+from nemo_rl.policy.megatron.miniature import Miniature
 from nemo_rl.policy.megatron.source import Weights
+from nemo_rl.policy.pass_images import PassImages
 from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_slow_kernel_warning
-
-# The limits of a miniature.
-MAX_VOCABULARY = 1024
-MAX_MLP_UNITS_PER_RANK = 256
-MAX_WINDOW = 4  # narrow enough for a sliding window to show in the probe's short sequences
-
-
-class Miniature:
-    """Implements `Weights` for a small part of a model.
-
-    It has the first layer of each kind, and only the first token ids, MLP units and experts.
-    """
-
-    def __init__(self, source: Weights, parallel: Parallelism) -> None:
-        self._source = source
-        self.tied = source.tied
-        self.adapted: list[str] = []
-        config = copy.deepcopy(source.config)
-        self._source_layers = [0]  # for each layer, its index in the whole model
-        if layer_types := getattr(config, "layer_types", None):
-            self._source_layers = sorted({layer_types.index(kind) for kind in layer_types})
-            config.layer_types = [layer_types[layer] for layer in self._source_layers]
-        config.num_hidden_layers = len(self._source_layers)
-        config.tie_word_embeddings = source.tied
-        config.vocab_size = min(config.vocab_size, MAX_VOCABULARY)
-        config.pad_token_id = None
-        config.intermediate_size = min(config.intermediate_size, MAX_MLP_UNITS_PER_RANK * parallel.tensor)
-        if getattr(config, "sliding_window", None):
-            config.sliding_window = min(config.sliding_window, MAX_WINDOW)
-        if num_experts := pretrained.num_experts(config):
-            config.num_experts = min(num_experts, lcm(2 * config.num_experts_per_tok, parallel.expert))
-        self.config = config
-        self.shapes = {name: parameter.shape for name, parameter in pretrained.meta_model(config).named_parameters()}
-
-    def read(self, piece: TensorSlice) -> Tensor:
-        name = piece.name
-        if match := re.fullmatch(r"model\.layers\.(?P<layer>\d+)\.(?P<path>.+)", name):
-            name = f"model.layers.{self._source_layers[int(match['layer'])]}.{match['path']}"
-        return self._source.read(TensorSlice(name, piece.index))
 
 
 def check(source: Weights, config: PolicyConfig, data_shard: DataShard, device: torch.device) -> None:
-    """Raise UserError if the logprobs of the two miniatures differ. All ranks must call it, and all raise alike."""
+    """Raise UserError if the two copies differ on text. All ranks must call it, and all raise alike."""
     miniature = Miniature(source, config.parallelism)
     probe = probe_batch(miniature.config.vocab_size)
-    actual = _megatron_logprobs(miniature, probe, config, data_shard, device)
-    expected = transformers_logprobs(miniature, probe) if dist.get_rank() == 0 else torch.zeros(len(actual))
-    expected = upload(expected, device)
-    dist.broadcast(expected, 0)
-    error = ((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf)
-    dist.all_reduce(error, dist.ReduceOp.MAX)
+    actual = miniature.megatron_logprobs(probe, config, data_shard, device)
+    expected = transformers_logprobs(miniature, probe) if dist.get_rank() == 0 else None
+    _compare(actual, expected, "its logprobs", config.section)
     memory.release(device)
-    if not error <= TOLERANCE[torch.float32]:
-        reason = f"in a check of its first layers, its logprobs differ from transformers' by a relative {error:.1e}"
-        raise unsupported(reason, config.section)
+
+
+@torch.no_grad()
+def check_images(source: Weights, config: PolicyConfig, data_shard: DataShard, tower: VisionTower) -> None:
+    """Raise UserError if the two copies differ on images. transformers' copy gets pixels, and Megatron's features.
+
+    All ranks must call it. `tower` learns the form of its features here.
+    """
+    probe = ImageProbe.of(tower.processor)
+    try:
+        starting_tower = VisionTower(tower.processor, tower.device, torch.float32)
+        [work] = plan_images([probe.images], cached_on={})
+        images = PassImages(starting_tower, work, FeatureCache())
+        vectors, remainder = divmod(starting_tower.width, source.config.hidden_size)
+        if remainder:
+            raise ValueError(f"its tower gives {starting_tower.width} values for a token")
+        # The miniature needs each layer after which deepstack features are added.
+        miniature = Miniature(source, config.parallelism, first_layers=max(1, vectors - 1))
+        expected = _logprobs_from_pixels(miniature, probe, starting_tower) if dist.get_rank() == 0 else None
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a family that needs other inputs may raise anything
+        raise unsupported(f"a check on images fails ({first_line(error)})", config.section) from error
+    tower.copy_format_of(starting_tower)
+
+    # A sequence of text comes first, so that the images' rows are not their positions.
+    text = [token for token in (5, 6, 7) if token != tower.processor.placeholder_id]
+    batch = Batch.from_sequences([text, probe.tokens], [[False] * len(text), [True] * len(probe.tokens)])
+    batch = replace(batch, images=((), probe.images))
+    actual = miniature.megatron_logprobs(batch, config, data_shard, tower.device, images)
+    _compare(actual, expected, "its logprobs with images", config.section)
 
 
 @torch.no_grad()
 @without_slow_kernel_warning()
 def transformers_logprobs(miniature: Miniature, probe: Batch) -> Tensor:
     """The probe's logprobs from transformers' plain forward, on the host, one sequence at a time."""
-    with no_init_weights():
-        model: Any = AutoModelForCausalLM.from_config(
-            copy.deepcopy(miniature.config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-        ).eval()
-    for name, parameter in model.named_parameters():
-        source_name = EMBEDDING if name == HEAD and miniature.tied else name
-        parameter.copy_(miniature.read(TensorSlice(source_name, whole_box(parameter.shape))))
+    model = miniature.transformers_model()
     logprobs = []
     for tokens in probe.tokens.split(probe.offsets.diff().tolist()):
-        logits = model(tokens[None, :-1], use_cache=False).logits[0]
+        logits = model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
         logprobs.append(logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0])
     return torch.cat(logprobs)
 
 
-@torch.no_grad()
-def _megatron_logprobs(
-    miniature: Miniature, probe: Batch, config: PolicyConfig, data_shard: DataShard, device: torch.device
-) -> Tensor:
-    """The probe's logprobs from Megatron's model, with all sequences in one pack."""
-    one_stage = MegatronConfig(**{field: value for field, value in config.megatron_cfg if "pipeline" not in field})
-    config = config.model_copy(update={"megatron_cfg": one_stage, "fp8": False, "compile": False})
-    model = MegatronModel(miniature, config, torch.float32, device, PLAIN)
+@without_slow_kernel_warning()
+def _logprobs_from_pixels(miniature: Miniature, probe: ImageProbe, tower: VisionTower) -> Tensor:
+    """The logprob of each token of the probe but the first, placeholders included, from the plain forward.
 
-    parallel = config.parallelism
-    alignment = parallel.alignment * parallel.context
-    modes = {parallel.context: Packed(budget=len(probe.tokens) * alignment, alignment=alignment)}
-    [microbatch] = plan(probe, modes, FlopsModel(), parallel.context).shards[0]
-    local = data_shard.localise(probe.select(microbatch.sequences), microbatch)
-    outputs: Any = model.forward(model.chunks[0], local, OutputSpec())
-    in_probe_order = probe.target_indices(microbatch.sequences).argsort()
-    return outputs["logprobs"][upload(in_probe_order, device)]
+    The model's towers share the weights of `tower`, and run on its device, as they would under a `device_map`.
+    """
+    model = miniature.transformers_model(whole=True)
+    model.load_state_dict(tower.parameters, strict=False, assign=True)
+
+    def to_device(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        moved = tuple(value.to(tower.device) if isinstance(value, Tensor) else value for value in args)
+        return moved, tower.on_device(kwargs)
+
+    for module in towers(model):
+        module.to(tower.device).register_forward_pre_hook(to_device, with_kwargs=True)
+    logits = model(**probe.inputs, use_cache=False).logits[0, :-1]
+    targets = torch.tensor(probe.tokens[1:]) % miniature.config.vocab_size
+    return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def _compare(actual: Tensor, expected: Tensor | None, subject: str, section: str) -> None:
+    """Raise UserError on all ranks if any rank's logprobs differ from `expected`, which only rank 0 has."""
+    expected = upload(torch.zeros(len(actual)) if expected is None else expected, actual.device)
+    dist.broadcast(expected, 0)
+    error = ((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf)
+    dist.all_reduce(error, dist.ReduceOp.MAX)
+    if not error <= TOLERANCE[torch.float32]:
+        reason = f"in a check of its first layers, {subject} differ from transformers' by a relative {error:.1e}"
+        raise unsupported(reason, section)

@@ -8,15 +8,18 @@ from torch import Tensor
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, initial_score
+from nemo_rl.nn.towers import tower_weights, vision_weights
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.megatron.families import check_supported
-from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice
+from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice, body_of
 
 
 class Weights(Protocol):
     """What `MegatronModel` is built from: a language model's tensors, under the names that transformers gives them."""
 
-    config: Any  # transformers' config of the language model
+    model_config: Any  # transformers' config of the whole model
+    config: Any  # its part for the language model
+    body: str  # see `mapping.body_of`
     shapes: dict[str, torch.Size]
     tied: bool  # whether the head is the embedding
     adapted: list[str]  # the layers that have a LoRA adapter
@@ -26,10 +29,13 @@ class Weights(Protocol):
 
 
 class WeightReader:
-    """Implements `Weights` for the starting model, without any vision or audio tower.
+    """Implements `Weights` for the starting model.
 
     Attributes:
-        base_names: the tensors of the model's files, without the adapter and the scalar head.
+        base_names: the language model's tensors, without the adapter and the scalar head.
+        tower_tensors: the tensors of any towers that the model's class has, as a meta model holds them. `read` reads
+            them too, but `shapes` leaves them out.
+        vision_parameters: the names of the parameters among them that images reach.
     """
 
     def __init__(
@@ -43,15 +49,23 @@ class WeightReader:
         self._adapter = adapter
         self._seed = seed
         self._section = section
-        model_config = pretrained.load_config(model_name, section=section)
-        check_supported(model_config, section)
-        self.config: Any = model_config.get_text_config()
+        self.model_config: Any = pretrained.load_config(model_name, section=section)
+        check_supported(self.model_config, section)
+        self.config: Any = self.model_config.get_text_config()
         self._source = WeightSource(model_name, section=section)
 
-        self.shapes = {name: parameter.shape for name, parameter in self._source.model.named_parameters()}
+        model = self._source.model
+        self.body = body_of(model)
+        in_towers = tower_weights(model)
+        self.tower_tensors = {
+            name: tensor for name, tensor in pretrained.named_weights(model).items() if name in in_towers
+        }
+        in_vision = vision_weights(model)
+        self.vision_parameters = [name for name, _ in model.named_parameters() if name in in_vision]
+        self.shapes = {name: parameter.shape for name, parameter in model.named_parameters() if name not in in_towers}
         self.base_names = list(self.shapes)
         self.tied = HEAD not in self.shapes
-        factor_shapes = lora.factor_shapes(self._source.model, adapter, section)
+        factor_shapes = lora.factor_shapes(model, adapter, section)
         self.adapted = lora.adapted_layers(factor_shapes)
         self.shapes |= factor_shapes
         if with_score:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.compat import megatron_cpu
-from nemo_rl.nn import lora, pretrained
+from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import collective_timeout, join_process_group
+from nemo_rl.nn.vision_tower import NamedTensors
 from nemo_rl.packing.plan import Microbatch
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
@@ -22,6 +23,7 @@ from nemo_rl.policy.megatron import self_check
 from nemo_rl.policy.megatron.checkpoint import Checkpointer
 from nemo_rl.policy.megatron.experts import AuxLoss, RoutingTotals
 from nemo_rl.policy.megatron.families import family_of
+from nemo_rl.policy.megatron.frozen_towers import FrozenTowers
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.megatron.source import WeightReader
@@ -56,6 +58,7 @@ class MegatronPolicyWorker(PolicyWorker):
         self.data_shard = DataShard(config.parallelism)
 
         self.source = WeightReader(config.model_name, config.lora, seed, config.has_score_head, config.section)
+        self._towers = FrozenTowers(self.source, self.dtype, self.device)
         family = family_of(self.source.config)
         head_dim = pretrained.head_dim(self.source.config)
         self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim)
@@ -72,7 +75,8 @@ class MegatronPolicyWorker(PolicyWorker):
             if config.is_trained:
                 self.optimizer = ShardedOptimizer(self.model, config, self.device)
                 self._configured_lr = self.optimizer.configured_lr
-                self._checkpointer = Checkpointer(self.model, self.optimizer, self.source.shapes)
+                saved_towers = None if config.lora.enabled else self._towers  # an adapter is saved without its base
+                self._checkpointer = Checkpointer(self.model, self.optimizer, self.source.shapes, saved_towers)
             else:
                 self.model.chunks.requires_grad_(False)
 
@@ -87,6 +91,7 @@ class MegatronPolicyWorker(PolicyWorker):
         for stage in range(parallel.pipeline):
             names = self._names_on_stage(stage)
             stages.append({name: torch.empty(shapes[name], dtype=self.dtype, device="meta") for name in names})
+        stages[0] |= self._towers.listing
         return WeightListing(stages, parallel.tensor * parallel.expert)
 
     def _create_process_groups(self) -> None:
@@ -106,6 +111,15 @@ class MegatronPolicyWorker(PolicyWorker):
         if self.device.type == "cuda":  # sequence parallelism enters these random streams, though it draws nothing
             tensor_parallel.model_parallel_cuda_manual_seed(0)
 
+    def _vision_weights(self) -> NamedTensors | None:
+        names = self.source.vision_parameters
+        return ((name, self._towers.on_device(name)) for name in names) if names else None
+
+    def _check_images(self) -> None:
+        with megatron_cpu.patched_for_building(self.device):
+            self_check.check_images(self.source, self.config, self.data_shard, self.vision.tower())
+        memory.release(self.device)
+
     def _load_reference(self) -> None:
         if self.reference is None:
             with megatron_cpu.patched_for_building(self.device):
@@ -123,7 +137,7 @@ class MegatronPolicyWorker(PolicyWorker):
         def forward_step(microbatches: Iterator[Any], chunk: Any) -> tuple[Outputs | Tensor, _LastStageStep]:
             batch, microbatch = next(microbatches)
             local = self.data_shard.localise(batch, microbatch, flat=True)
-            return model.forward(chunk, local, spec), collect
+            return model.forward(chunk, local, spec, images=self.vision.images), collect
 
         return _run_pipeline_schedule(forward_step, list(model.chunks), work, forward_only=True)
 
@@ -150,7 +164,7 @@ class MegatronPolicyWorker(PolicyWorker):
                 detached = {name: values.detach() for name, values in outputs.items()}
                 return loss.surrogate(local, outputs), 0, detached
 
-            return model.forward(chunk, local, spec, totals), apply_loss
+            return model.forward(chunk, local, spec, totals, self.vision.images), apply_loss
 
         all_outputs = _run_pipeline_schedule(forward_step, self.optimizer.ddp_chunks, work, forward_only=False)
         total_aux_loss = None
@@ -174,12 +188,15 @@ class MegatronPolicyWorker(PolicyWorker):
         for name in self._names_on_stage(self.model.stage):
             if with_base or lora.is_factor(name):
                 yield name, gather(name)
+        if with_base and self.model.stage == 0:
+            for name in self._towers.listing:
+                yield name, self._towers.on_device(name)
 
     def _names_on_stage(self, stage: int) -> list[str]:
-        """The transformers names of a pipeline stage's tensors, with the LoRA factors first."""
+        """The transformers names of a pipeline stage's part of the language model, with the LoRA factors first."""
         num_stages = self.config.parallelism.pipeline
         names = [*filter(lora.is_factor, self.source.shapes), *self.source.base_names]
-        return [name for name in names if chunk_of(name, self.model.layers) % num_stages == stage]
+        return [name for name in names if chunk_of(name, self.model.layers, self.source.body) % num_stages == stage]
 
     def _master_weights(self) -> list[Tensor]:
         return [shard.master for shard in self.optimizer.shards.values()]

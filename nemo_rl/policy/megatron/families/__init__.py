@@ -1,7 +1,7 @@
 """The model families that the Megatron worker trains. This table can be read without importing Megatron.
 
 To add a family, write a file here with a subclass of `base.Family`, and list it in `FAMILIES`. The worker's self-check
-then compares it with transformers at each start.
+then compares it with transformers at each start. A multimodal model is of the family of its language model.
 """
 
 import pkgutil
@@ -9,18 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.towers import has_towers, tower_weights
+from nemo_rl.policy.megatron.mapping import HEAD, body_of
 
 if TYPE_CHECKING:
     from nemo_rl.policy.megatron.families.base import Family
 
-# The file and class of each family, by transformers' `model_type`.
+# The file and class of each family, by the `model_type` of transformers' config of the language model.
 FAMILIES = {
     "llama": "llama:Llama",
     "mistral": "mistral:Mistral",
     "qwen2": "qwen2:Qwen2",
+    "qwen2_vl_text": "qwen2_vl:Qwen2VL",
+    "qwen2_5_vl_text": "qwen2_vl:Qwen2VL",
     "qwen3": "qwen3:Qwen3",
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
-    "qwen3_5": "qwen3_5:Qwen35",  # with a vision tower, which is not loaded
+    "qwen3_vl_text": "qwen3_vl:Qwen3VL",
+    "qwen3_vl_moe_text": "qwen3_vl:Qwen3VLMoe",
     "qwen3_5_text": "qwen3_5:Qwen35",
 }
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -34,10 +39,11 @@ def family_of(text_config: Any) -> "Family":
 
 def check_supported(model_config: Any, section: str = "policy") -> None:
     """Raise UserError if the Megatron worker cannot build the model that has this transformers config."""
-    if model_config.model_type not in FAMILIES:
-        reason = f"it is a {model_config.model_type} model, and the mapping covers {', '.join(FAMILIES)}"
-        raise unsupported(reason, section)
     text_config = model_config.get_text_config()
+    if text_config.model_type not in FAMILIES:
+        subject = "its language model" if has_towers(model_config) else "it"
+        reason = f"{subject} is a {text_config.model_type} model, and the mapping covers {', '.join(FAMILIES)}"
+        raise unsupported(reason, section)
     rope_type = text_config.rope_parameters["rope_type"]
     if rope_type not in ROPE_TYPES:
         raise unsupported(f"its RoPE is {rope_type}", section)
@@ -47,8 +53,12 @@ def check_supported(model_config: Any, section: str = "policy") -> None:
     unmapped_endings = ["o_proj.bias", "gate_proj.bias", "up_proj.bias", "down_proj.bias"]
     if pretrained.num_experts(model_config):
         unmapped_endings.append("mlp.gate_proj.weight")  # a dense layer among layers with experts
-    for name, _ in pretrained.meta_model(model_config).named_parameters():
-        if name.endswith(tuple(unmapped_endings)):
+    model = pretrained.meta_model(model_config)
+    body = body_of(model)
+    in_towers = tower_weights(model)
+    for name, _ in model.named_parameters():
+        is_mapped = name == HEAD or (name.startswith(body) and not name.endswith(tuple(unmapped_endings)))
+        if not is_mapped and name not in in_towers:
             raise unsupported(f"it has {name}", section)
 
 

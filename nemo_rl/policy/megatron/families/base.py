@@ -4,6 +4,7 @@ The base describes a Llama-style decoder, with RMSNorm, RoPE, grouped-query atte
 overrides what differs. `MegatronModel` builds the model from it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -113,3 +114,15 @@ class Family:
             return ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self.hf_config)
         width = self.rotary_width()
         return 1 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
+
+    def rope_axes(self) -> Tensor | None:
+        """For each of RoPE's frequencies, the axis of a 3-D position that it reads. None if positions are plain."""
+        return None
+
+
+def interleaved_rope_axes(counts: Sequence[int], frequencies: int) -> Tensor:
+    """`Family.rope_axes` where time, row and column take turns. Time gets what is left after the others' `counts`."""
+    axes = torch.zeros(frequencies, dtype=torch.long)
+    for axis in (1, 2):
+        axes[axis : 3 * counts[axis] : 3] = axis
+    return axes

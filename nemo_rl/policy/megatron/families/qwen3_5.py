@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from nemo_rl.compat.megatron_layers import UncompiledGateAttention, without_fla_requirement
 from nemo_rl.nn.kernels.table import Kernels
 from nemo_rl.policy.megatron import layers
-from nemo_rl.policy.megatron.families.base import DECODER_RULES, Family, LayerKernels
+from nemo_rl.policy.megatron.families.base import DECODER_RULES, Family, LayerKernels, interleaved_rope_axes
 from nemo_rl.policy.megatron.mapping import Rule, WeightMapping
 
 DELTA_NET_RULES = {
@@ -67,6 +67,10 @@ class Qwen35(Family):
 
     def rotary_width(self) -> int:
         return int(super().rotary_width() * self.hf_config.rope_parameters.get("partial_rotary_factor", 1))
+
+    def rope_axes(self) -> Tensor:
+        counts = self.hf_config.rope_parameters.get("mrope_section", (11, 11, 10))
+        return interleaved_rope_axes(counts, self.rotary_width() // 2)
 
 
 class DeltaNet(GatedDeltaNet):

@@ -34,10 +34,14 @@ class Qwen3Moe(Qwen3):
             "num_moe_experts": num_experts,
             "moe_router_topk": self.hf_config.num_experts_per_tok,
             "moe_ffn_hidden_size": self.hf_config.moe_intermediate_size,
-            "moe_router_pre_softmax": not self.hf_config.norm_topk_prob,
+            "moe_router_pre_softmax": not self.normalises_top_k(),
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",  # `experts.AuxLoss` takes its place
         }
+
+    def normalises_top_k(self) -> bool:
+        """Whether the weights of a token's chosen experts sum to 1."""
+        return self.hf_config.norm_topk_prob
 
     def layer_spec(self, layer: int, kernels: LayerKernels) -> Any:
         spec = super().layer_spec(layer, kernels)

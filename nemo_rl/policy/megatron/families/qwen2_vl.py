@@ -1,0 +1,14 @@
+"""The language model of Qwen2-VL and Qwen2.5-VL on the Megatron worker."""
+
+import torch
+from torch import Tensor
+
+from nemo_rl.policy.megatron.families.qwen2 import Qwen2
+
+
+class Qwen2VL(Qwen2):
+    """A Qwen2 whose RoPE gives each axis of a 3-D position a run of consecutive frequencies."""
+
+    def rope_axes(self) -> Tensor:
+        counts = self.hf_config.rope_parameters.get("mrope_section", (16, 24, 24))
+        return torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)) % 3
