@@ -61,6 +61,9 @@ plain transformers.
   data parallelism: tensor (TP), context (CP), pipeline (PP) and expert (EP). Tensor parallelism includes sequence
   parallelism (SP) unless the table says otherwise. Any other layout is refused at the start of a run.
 
+The Megatron worker also trains a multimodal model whose language model is in its column, such as SmolVLM or LLaVA, and
+Qwen2-VL, Qwen2.5-VL and Qwen3-VL, with or without experts. It takes their images, and keeps their towers frozen.
+
 For a family that is not in the table, see [Models](models.md#families-that-are-not-in-the-table).
 """
 

@@ -82,7 +82,7 @@ def _run(command: str, arguments: argparse.Namespace) -> None:
         job = compose(ALGORITHMS[arguments.algorithm], arguments.overrides, arguments.config)
         with heavy_imports():
             estimate = import_module("nemo_rl.cli.estimate.command")
-        estimate.run(job, arguments.gpu, arguments.json)
+        estimate.run(job, arguments.gpu, arguments.json, arguments.image_size)
 
 
 def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
@@ -123,6 +123,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     estimate.add_argument("overrides", nargs="*", metavar="key=value", help="overrides, as for the job itself")
     estimate.add_argument("--config", metavar="FILE", help="a YAML file to layer over the defaults")
     estimate.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="default: h100")
+    estimate.add_argument("--image-size", metavar="WxH", help="count images of this size; default: the data's largest")
     estimate.add_argument("--json", action="store_true", help="print one JSON object")
 
     importer = commands.add_parser("import", help="turn a recipe of NVIDIA's NeMo RL into a file for --config")

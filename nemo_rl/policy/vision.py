@@ -80,11 +80,15 @@ class WorkerVision:
         tower = self._reference_tower() if reference else self.tower()
         for features in share.sampled:
             self._cache(of_starting_tower=False).add(features)
-        activation_bytes = None
-        if training and self._config.train_vision_tower:
-            keeps_none = self._config.dtensor_cfg.activation_checkpointing
-            activation_bytes = 0 if keeps_none else int(ACTIVATION_SHARE * memory.total_bytes(self._device))
-        self.images = PassImages(tower, share.work, self._cache(tower is not self._tower), activation_bytes)
+        cache = self._cache(tower is not self._tower)
+        self.images = PassImages(tower, share.work, cache, self.activation_bytes(training))
+
+    def activation_bytes(self, training: bool) -> int | None:
+        """How many bytes of the tower's activations a pass may keep. None if the tower gets no gradient in it."""
+        if not (training and self._config.train_vision_tower):
+            return None
+        keeps_none = self._config.dtensor_cfg.activation_checkpointing
+        return 0 if keeps_none else int(ACTIVATION_SHARE * memory.total_bytes(self._device))
 
     @contextmanager
     def ending_pass(self) -> Iterator[None]:

@@ -53,6 +53,24 @@ def test_the_engine_follows_updates(connect, vision_folder, family, keys):
     assert largest_ratio(policy.forward(batch)["logprobs"], batch) > 1.01
 
 
+@pytest.mark.parametrize(
+    ("family", "layout", "keys"),
+    [
+        ("idefics3", "local megatron", {}),
+        pytest.param("qwen3_5", "local megatron", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", "megatron pp2", {"lora": {"enabled": True}}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_engine_follows_the_megatron_worker(connect, vision_folder, family, layout, keys):
+    policy = connect(layout, folder=vision_folder(family), budget=None, **keys).policy
+    prompts = [policy.prompt(messages) for messages in MESSAGES[1:]]
+    for _ in range(2):
+        batch = nemo_rl.Batch.from_completions(prompts, policy.sample(prompts, n=2, max_new_tokens=3))
+        assert largest_ratio(policy.forward_backward(batch, negative_logprobs).outputs["logprobs"], batch) < 1.001
+        policy.optim_step()
+    assert largest_ratio(policy.forward(batch)["logprobs"], batch) > 1.01
+
+
 def test_a_frozen_tower_encodes_an_image_once_for_sampling_and_training(connect, vision_folder, monkeypatch):
     policy = connect(folder=vision_folder("llava"), budget=None).policy
 

@@ -15,10 +15,12 @@ from nemo_rl.base.streams import say
 from nemo_rl.checkpoint.model_finder import ModelFinder
 from nemo_rl.cli.estimate.generator import GeneratorMemory, generator_memory
 from nemo_rl.cli.estimate.gpus import GIB, GPUS, Gpu
+from nemo_rl.cli.estimate.image_size import choose_image_size
 from nemo_rl.cli.estimate.processes import Report, Setup, simulate
 from nemo_rl.cli.estimate.verdict import Estimate, judge
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.image_processor import takes_images
 from nemo_rl.nn.outputs import SCORE, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec, check_backend
@@ -31,9 +33,9 @@ from nemo_rl.run.rows import length_limit, longest_sequence
 from nemo_rl.runtime.layout import ClusterLayout, plan_layout
 
 
-def run(job: Job, gpu: str, as_json: bool) -> None:
+def run(job: Job, gpu: str, as_json: bool, image_size: str | None = None) -> None:
     """Print the estimate for a job on the GPU model named `gpu`, as text or as one JSON object."""
-    result = estimate(job, GPUS[gpu])
+    result = estimate(job, GPUS[gpu], image_size)
     if as_json:
         say(json.dumps(asdict(result)))
         return
@@ -41,8 +43,10 @@ def run(job: Job, gpu: str, as_json: bool) -> None:
         say(line)
 
 
-def estimate(job: Job, gpu: Gpu) -> Estimate:
+def estimate(job: Job, gpu: Gpu, image_size: str | None = None) -> Estimate:
     """Simulate a job on the cluster that its config describes. That takes no GPU, and none of the model's weights.
+
+    `image_size`, such as "1024x768", counts images of that width and height, whatever the data has.
 
     Raises:
         UserError: A run would refuse the job, or the job cannot be simulated.
@@ -56,9 +60,14 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
     if not layout.on_gpus:  # each rank gets an equal share of this machine's memory
         gpu = replace(gpu, name="cpu", gib=psutil.virtual_memory().total / GIB / max(layout.policy))
     setup, generator = _policy_setup(job, policy, layout, gpu)
-    teacher_peak = _teacher_peak(job, layout, gpu)
-    result = judge(job, layout, gpu, stages=_simulate_stages(setup), generator=generator, teacher_peak=teacher_peak)
-    return replace(result, notes=[*result.notes, *length_notes, *model_notes])
+    images = choose_image_size(job, finder, image_size)
+    teacher_peak = _teacher_peak(job, layout, gpu, images.pixels)
+    stages = _simulate_stages(replace(setup, image_size=images.pixels))
+    if isinstance(job, RolloutJob) and (tower := stages[0].tower):
+        generator = generator_memory(job.policy, pretrained.load_config(policy.model_name), gpu, layout.on_gpus, tower)
+    result = judge(job, layout, gpu, stages=stages, generator=generator, teacher_peak=teacher_peak)
+    image_notes = [images.note] if images.note else []
+    return replace(result, notes=[*image_notes, *result.notes, *length_notes, *model_notes])
 
 
 def _cluster_layout(job: Job) -> ClusterLayout:
@@ -157,13 +166,15 @@ def _policy_setup(
     return setup, generator
 
 
-def _teacher_peak(job: Job, layout: ClusterLayout, gpu: Gpu) -> int:
+def _teacher_peak(job: Job, layout: ClusterLayout, gpu: Gpu, image_size: tuple[int, int] | None) -> int:
     """Simulate the teacher, and return the peak bytes of its busiest rank. 0 if the job has no teacher."""
     if not isinstance(job, DistillationJob):
         return 0
     worker = WorkerSpec(_config_to_simulate(job.models["teacher"], layout))
     outputs = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
-    stages = _simulate_stages(Setup(worker, gpu, layout.ranks, outputs=outputs))
+    if not takes_images(pretrained.load_config(worker.config.model_name)):
+        image_size = None
+    stages = _simulate_stages(Setup(worker, gpu, layout.ranks, outputs=outputs, image_size=image_size))
     return max(stage.training_peak for stage in stages)
 
 
@@ -199,6 +210,12 @@ def _as_text(job: Job, result: Estimate) -> Iterator[str]:
         f"A microbatch of {result.microbatch_tokens:,} tokens takes {result.flops / 1e12:,.1f} TFLOP, and moves "
         f"{result.other_bytes / 1e9:,.1f} GB besides."
     )
+    if tower := result.tower:
+        yield (
+            f"The vision tower has {tower['weights_gib']:.1f} GiB of weights, and a rank's unsharded copies add "
+            f"{tower['copies_gib']:.1f} GiB. An image has {tower['image_tokens']:,} tokens, and takes "
+            f"{tower['image_gib']:.1f} GiB and {tower['flops'] / 1e12:,.1f} TFLOP in the tower."
+        )
     yield from result.notes
     yield from result.advice
     yield "These figures are counted on a simulated GPU, not measured."

@@ -5,6 +5,7 @@ from math import ceil
 from typing import Any
 
 from nemo_rl.cli.estimate.gpus import GIB, PROCESS_OVERHEAD, Gpu
+from nemo_rl.cli.estimate.processes import TowerReport
 from nemo_rl.client.config import SamplingPolicyConfig
 from nemo_rl.generation.backends import check_keys, check_vllm
 from nemo_rl.nn import pretrained
@@ -18,7 +19,7 @@ class GeneratorMemory:
     """What one rank of the generator holds on its GPU."""
 
     is_vllm: bool
-    weights: int  # bytes
+    weights: int  # bytes, including any vision tower
     cache: int  # bytes of the KV cache
     cache_tokens: int  # the tokens that fit in the cache
     advice: list[str]  # empty if the generator fits
@@ -26,8 +27,12 @@ class GeneratorMemory:
     how_to_shrink: str = ""
 
 
-def generator_memory(policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, on_gpus: bool) -> GeneratorMemory:
+def generator_memory(
+    policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, on_gpus: bool, tower: TowerReport | None = None
+) -> GeneratorMemory:
     """Calculate the generator's memory. Every layer is taken to cache the keys and values of all tokens.
+
+    `tower` is the policy's vision tower, if the job has images. The engine has a whole copy of it.
 
     Raises:
         UserError: The generation config is one that a run would refuse.
@@ -39,7 +44,7 @@ def generator_memory(policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, 
     ranks = config.vllm_cfg.tensor_parallel_size
 
     parameters = list(pretrained.meta_model(model_config).parameters())
-    if is_vllm:  # vLLM does not load towers, which are the frozen parameters
+    if is_vllm:  # vLLM's model has no towers, which are the frozen parameters
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
     weights = bytes_per_value * sum(parameter.numel() for parameter in parameters) // ranks
     keys_per_token = sum(_key_width(layer, ranks) for layer in pretrained.layer_configs(model_config))
@@ -48,8 +53,10 @@ def generator_memory(policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, 
     if is_vllm:
         check_keys(config, "vllm")
         check_vllm(config, on_gpus, model_config)
-        return _vllm_memory(policy, gpu, on_gpus, weights, cache_per_token)
+        return _vllm_memory(policy, gpu, on_gpus, weights, cache_per_token, tower)
     check_keys(config, "transformers")
+    if tower and pretrained.leaves_towers_out(model_config):
+        weights += tower.weights
     return _transformers_memory(policy, gpu, weights, cache_per_token)
 
 
@@ -71,9 +78,12 @@ def _transformers_memory(policy: SamplingPolicyConfig, gpu: Gpu, weights: int, c
 
 
 def _vllm_memory(
-    policy: SamplingPolicyConfig, gpu: Gpu, on_gpus: bool, weights: int, cache_per_token: int
+    policy: SamplingPolicyConfig, gpu: Gpu, on_gpus: bool, weights: int, cache_per_token: int, tower: TowerReport | None
 ) -> GeneratorMemory:
-    """The memory of a vLLM rank. Its cache has a configured size, or fills the rest of vLLM's share of the GPU."""
+    """The memory of a vLLM rank. Its cache has a configured size, or fills the rest of vLLM's share of the GPU.
+
+    A vision tower runs beside vLLM, outside that share.
+    """
     config = policy.generation
     share = config.memory_share or 1.0
     stated_cache = config.vllm_kwargs.get("kv_cache_memory_bytes")
@@ -88,9 +98,15 @@ def _vllm_memory(
             f"{policy.planned_length:,} tokens. Raise policy.generation.vllm_cfg.tensor_parallel_size="
             f"{config.vllm_cfg.tensor_parallel_size}, or {_UTILIZATION_KEY}."
         )
-    if on_gpus and config.colocated.enabled and cache > max(0, largest_cache - PROCESS_OVERHEAD):
-        key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated_cache else _UTILIZATION_KEY
+    key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated_cache else _UTILIZATION_KEY
+    policy_process = PROCESS_OVERHEAD if on_gpus and config.colocated.enabled else 0
+    tower_bytes = tower.weights + tower.forward_peak if tower else 0
+    if cache > max(0, largest_cache - policy_process):
         advice.append(f"vLLM leaves less than {PROCESS_OVERHEAD // GIB} GiB for the policy's process. Lower {key}.")
+    elif on_gpus and cache > max(0, largest_cache - policy_process - tower_bytes):
+        advice.append(f"vLLM leaves less than {tower_bytes / GIB:.1f} GiB for the vision tower. Lower {key}.")
+    if tower:
+        weights += tower.weights
     tokens = cache // cache_per_token
     return GeneratorMemory(is_vllm=True, weights=weights, cache=cache, cache_tokens=tokens, advice=advice)
 

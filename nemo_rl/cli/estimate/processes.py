@@ -29,6 +29,23 @@ class Setup:
     refits: bool = False  # whether the rank sends its weights to a generator
     stored_as: Any = None  # the model's config, if the engine takes tensors named and shaped as in the model's files
     offloads: bool = False  # whether the rank moves its state to the host to make room for the generator
+    image_size: tuple[int, int] | None = None  # the width and height of the images, if the job has any
+
+
+@dataclass(frozen=True)
+class TowerReport:
+    """The measurements of the vision tower, which a `Report`'s figures include. Sizes are in bytes."""
+
+    image_size: tuple[int, int]
+    image_tokens: int  # the placeholders of one image
+    parameters: int
+    weights: int  # of one whole tower, in the compute dtype
+    copies: int  # the rank's unsharded copies. One that shares the model's tensors takes nothing
+    features_per_token: int
+    forward_peak: int  # the most that one image takes at once, without gradients
+    kept: int  # the activations that one image keeps for its backward, if the tower is trained
+    peak: int  # the most that one image takes at once, in its forward and any backward
+    flops: int  # of one image's forward
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,7 @@ class Report:
     optimizer: int
     host: int  # peak host memory
     fallback: str | None  # what the worker fell back to if its self-check failed
+    tower: TowerReport | None = None  # if the job has images
 
     @property
     def training_peak(self) -> int:

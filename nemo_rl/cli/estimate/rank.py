@@ -13,8 +13,9 @@ from torch import Tensor
 
 from nemo_rl.algorithms.losses import negative_log_likelihood
 from nemo_rl.batch import Batch, with_weights
-from nemo_rl.cli.estimate.processes import Report, Setup
+from nemo_rl.cli.estimate.processes import Report, Setup, TowerReport
 from nemo_rl.cli.estimate.stand_ins import install_stand_ins
+from nemo_rl.cli.estimate.tower import SimulatedImages, load_and_measure
 from nemo_rl.compat.simulated_gpu.meter import Counts, Meter
 from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec, contents_of, size_of
 from nemo_rl.generation.weight_sync.ipc import SLOTS
@@ -66,6 +67,7 @@ class _SimulatedRank:
         install_stand_ins(self._config, lambda: self._current_tokens)
         self._worker: Any = setup.worker.make()
         self._capabilities = self._worker.capabilities()
+        self._tower = self._load_tower(setup.image_size) if setup.image_size else None
         self._bytes_after_start = self._live_bytes()
         self._start = meter.take()
         self._full_microbatch = full_microbatch(self._config, self._capabilities)
@@ -87,6 +89,7 @@ class _SimulatedRank:
             optimizer=0,
             host=self._meter.host.peak,
             fallback=None,
+            tower=self._tower,
         )
 
     def measure_training(self) -> Report:
@@ -119,13 +122,23 @@ class _SimulatedRank:
             optimizer=bytes_with_optimizer - self._bytes_after_start,
             host=self._meter.host.peak,
             fallback=self._capabilities.fallback,
+            tower=self._tower,
         )
 
+    def _load_tower(self, image_size: tuple[int, int]) -> TowerReport:
+        """Load the worker's copies of the vision tower. The check on images takes a float32 copy for a while."""
+        gc.collect()
+        report = load_and_measure(self._worker, image_size, self._setup.worker.with_reference, self._meter)
+        torch.empty(report.parameters, dtype=torch.float32, device=self._worker.device)
+        return report
+
     def _prepare_pass(self, microbatch: ShardWork, at_least: int) -> ShardWork:
-        """Repeat a microbatch `at_least` times, or more if the pipeline schedule needs that."""
+        """Repeat a microbatch `at_least` times, or more if the pipeline schedule needs that. Encode any images."""
         parallelism = self._config.parallelism
         _, layout = microbatch[0]
         self._current_tokens = prod(layout.shape) // parallelism.context
+        if self._tower:
+            self._worker.vision.images = SimulatedImages(self._worker, self._tower, self._current_tokens)
         return [*microbatch] * parallelism.microbatches(at_least)
 
     def _train(self, microbatch: ShardWork, at_least: int) -> Counts:

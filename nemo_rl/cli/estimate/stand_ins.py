@@ -12,7 +12,7 @@ from nemo_rl.batch import Batch
 from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.compat.simulated_gpu import patch
 from nemo_rl.compat.simulated_gpu.megatron import patch_megatron
-from nemo_rl.nn import pretrained
+from nemo_rl.nn import pretrained, vision_tower
 from nemo_rl.nn.kernels import table
 from nemo_rl.nn.weight_files import Box, shape_of
 from nemo_rl.policy import worker
@@ -23,14 +23,17 @@ from nemo_rl.policy.dtensor import expert_parallel, loader, self_check
 class EmptySource:
     """Stands in for `WeightSource`. It reads only the model's config, so the weights need not be on this machine."""
 
-    def __init__(self, name: str, section: str = "policy") -> None:
-        self.model = pretrained.meta_model(pretrained.load_config(name))
+    def __init__(self, name: str, whole: bool = False, section: str = "policy") -> None:
+        self.model = pretrained.meta_model(pretrained.load_config(name), whole)
         for module in self.model.modules():
             for buffer_name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, buffer_name, torch.zeros(buffer.shape, dtype=buffer.dtype))
 
     def read(self, name: str, box: Box) -> Tensor:
         return torch.empty(shape_of(box))
+
+    def whole(self, name: str) -> Tensor:
+        return torch.empty(self.model.get_parameter(name).shape)
 
     def fingerprint(self) -> str:
         return ""
@@ -47,6 +50,9 @@ def install_stand_ins(config: PolicyConfig, current_tokens: Callable[[], int]) -
 
     patch(loader, "WeightSource", EmptySource)
     patch(loader, "initial_score", _zero_score_head)
+    patch(vision_tower, "WeightSource", EmptySource)
+    patch(vision_tower, "use_cpu_layers", lambda _: None)  # `tower.py` measures on the host what a GPU would run
+    patch(vision_tower.VisionTower, "load_weights", _load_without_fingerprint)
     # Every kernel passes its check.
     patch(table, "fused_faults", lambda *_: {})
     patch(table, "attention_fault", lambda *_: None)
@@ -71,6 +77,11 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
     patch(megatron_self_check, "transformers_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
     sequence_shards = config.parallelism.tensor if config.parallelism.sequence else 1
     patch_megatron(tokens_between_stages=lambda: current_tokens() // sequence_shards)
+
+
+def _load_without_fingerprint(tower: vision_tower.VisionTower, weights: vision_tower.NamedTensors) -> None:
+    for name, tensor in weights:
+        tower.parameters[name].data = tensor.detach().to(tower.device, tower.dtype)
 
 
 def _zero_score_head(model_name: str, seed: int, section: str = "policy") -> Tensor:

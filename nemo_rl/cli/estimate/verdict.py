@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nemo_rl.cli.estimate.generator import GeneratorMemory
 from nemo_rl.cli.estimate.gpus import GIB, PROCESS_OVERHEAD, Gpu
-from nemo_rl.cli.estimate.processes import Report
+from nemo_rl.cli.estimate.processes import Report, TowerReport
 from nemo_rl.nn import pretrained
 from nemo_rl.policy.batching import budget_sections
 from nemo_rl.run.job import Job
@@ -33,6 +33,7 @@ class Estimate:
     other_bytes: int
     advice: list[str]
     notes: list[str]
+    tower: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ def judge(
         other_bytes=report.microbatch.moved.total() // microbatches_per_pass,
         advice=advice,
         notes=_notes(job, report),
+        tower=_tower_fields(report.tower) if report.tower else None,
     )
 
 
@@ -141,6 +143,19 @@ def _generator_fields(generator: GeneratorMemory) -> dict[str, float]:
     }
 
 
+def _tower_fields(tower: TowerReport) -> dict[str, float]:
+    width, height = tower.image_size
+    return {
+        "image_width": width,
+        "image_height": height,
+        "image_tokens": tower.image_tokens,
+        "weights_gib": _gib(tower.weights),
+        "copies_gib": _gib(tower.copies),
+        "image_gib": _gib(tower.peak),
+        "flops": tower.flops,
+    }
+
+
 def _advice(
     job: Job, layout: ClusterLayout, gpu: Gpu, usage: _GpuUsage, generator: GeneratorMemory | None
 ) -> list[str]:
@@ -163,6 +178,12 @@ def _advice(
     if is_too_much(usage.policy.training_peak + other_models):
         room_for_activations = gpu.memory - usage.needed(usage.model_state + other_models)
         if room_for_activations > usage.model_state / 10:  # with less, hardly any microbatch would fit
+            tower = usage.policy.tower
+            if tower and tower.peak > room_for_activations / 2:
+                advice.append(
+                    f"One image takes {_gib(tower.peak):.1f} GiB in the vision tower. Make the images smaller, through "
+                    "policy.processor_kwargs."
+                )
             advice += _advice_on_activations(job)
         else:
             advice += _advice_on_model_state(job, layout, usage.model_state, room_for_activations)

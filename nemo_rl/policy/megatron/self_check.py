@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
@@ -91,16 +91,24 @@ def _logprobs_from_pixels(miniature: Miniature, probe: ImageProbe, tower: Vision
     """
     model = miniature.transformers_model(whole=True)
     model.load_state_dict(tower.parameters, strict=False, assign=True)
-
-    def to_device(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        moved = tuple(value.to(tower.device) if isinstance(value, Tensor) else value for value in args)
-        return moved, tower.on_device(kwargs)
-
     for module in towers(model):
-        module.to(tower.device).register_forward_pre_hook(to_device, with_kwargs=True)
+        _run_on(module.to(tower.device), tower.device)
+    _run_on(model.get_decoder(), torch.device("cpu"))
     logits = model(**probe.inputs, use_cache=False).logits[0, :-1]
     targets = torch.tensor(probe.tokens[1:]) % miniature.config.vocab_size
     return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def _run_on(module: nn.Module, device: torch.device) -> None:
+    """Make a module move its arguments to the device that it is on."""
+
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    def move_arguments(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
+
+    module.register_forward_pre_hook(move_arguments, with_kwargs=True)
 
 
 def _compare(actual: Tensor, expected: Tensor | None, subject: str, section: str) -> None:
