@@ -118,6 +118,7 @@ class ImageInput:
     placeholders: int  # how many it takes
     patches: int  # about how many tokens the vision tower computes for it
     grid: tuple[int, ...] | None = None  # its patches in time, height and width, for a model with 3-D positions
+    processor: str = field(default="", compare=False, repr=False)  # the `identity` of the processor that said so
 
     @property
     def digest(self) -> str:

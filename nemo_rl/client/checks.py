@@ -206,7 +206,8 @@ def _check_images(ids: NDArray[np.int64], images: Sequence[ImageInput], what: st
         if (is_placeholder[1:] & is_placeholder[:-1]).any():
             raise UserError(f"{what} has an image's placeholder tokens, but no image. {_KEEP_PROMPT}")
     for image in images:
-        if info.encoder.image_inputs([image.image], what) != (image,):
+        is_from_same_processor = image.processor == info.encoder.processor_for(what).identity
+        if not is_from_same_processor and info.encoder.image_inputs([image.image], what) != (image,):
             raise UserError(
                 f"{what} has an image that the {info.section}'s processor turns into other tokens. Make the prompt "
                 "with this model's `prompt`, or give both models the same processor_kwargs."

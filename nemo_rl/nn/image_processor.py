@@ -3,6 +3,7 @@
 The driver uses it to put images into sequences, and workers and engines to get their pixels. No family is named here.
 """
 
+import hashlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, PreTrainedConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
 from nemo_rl.base.image import Image, ImageInput
 from nemo_rl.errors import UserError, first_line, nearest
@@ -84,6 +85,12 @@ class ImageProcessor:
         """The token that a chat template writes for an image, and that the processor expands."""
         return str(self._processor.image_token)
 
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the settings. Two processors with the same give every image the same tokens."""
+        settings = (self._processor.to_json_string(), sorted(self.options.items()), self.placeholder_id)
+        return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
+
     def expansion(self, image: Image, origin: str = "An image") -> str:
         """The text that replaces an image's marker: its placeholders, and any tokens around and between them."""
         return self._expand(image, origin).text
@@ -127,6 +134,7 @@ class ImageProcessor:
             placeholders=placeholders,
             patches=self._count_patches(inputs) or placeholders,
             grid=None if grids is None else tuple(map(int, grids[0])),
+            processor=self.identity,
         )
         if len(self._expansions) >= _REMEMBERED_SIZES:
             self._expansions.clear()
@@ -148,6 +156,8 @@ class ImageProcessor:
 
     @cached_property
     def _processor(self) -> Any:
+        from transformers import AutoProcessor  # slow to import
+
         key = f"{self.section}.model_name={self.name}"
         try:
             processor: Any = AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
