@@ -260,7 +260,8 @@ def _check_vllm_takes_images(config: GenerationConfig, on_gpus: bool, section: s
     if on_gpus and config.memory_share in (None, 1):
         raise UserError(
             f"With {key}.vllm_cfg.gpu_memory_utilization={config.memory_share or 'null'}, vLLM leaves no room on the "
-            f"GPU for the vision tower. Set it to auto, or for text alone set {key}.vllm_kwargs.language_model_only=true."
+            "GPU for the vision tower. Set it to auto, or for text alone set "
+            f"{key}.vllm_kwargs.language_model_only=true."
         )
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import nemo_rl
 from nemo_rl.checkpoint.export import export_checkpoint
 from nemo_rl.checkpoint.folder import find_checkpoint
+from nemo_rl.nn.image_processor import placeholder_ids
 from tests.support import local, oracle, vision
 from tests.support.image_training import conversations, negative_logprobs
 from tests.support.training import TOLERANCE
@@ -48,7 +49,8 @@ def train(policy):
 
 
 def error(plain, expected):
-    return oracle.error(torch.cat([plain.logprobs(*pair) for pair in PAIRS]), expected)
+    banned = placeholder_ids(plain.model.config)
+    return oracle.error(torch.cat([plain.logprobs(*pair, banned) for pair in PAIRS]), expected)
 
 
 def run_card(folder, monkeypatch, base=""):
@@ -92,7 +94,9 @@ def test_a_trained_tower_is_exported_without_the_starting_model(vision_folder, t
     shutil.rmtree(tmp_path / "model")
     out = export_checkpoint(find_checkpoint(str(tmp_path / "saved")), tmp_path / "out", warn=pytest.fail)
     assert error(vision.Oracle(out), trained) < TOLERANCE
-    assert load_file(out / "model.safetensors").keys() == load_file(f"{vision_folder('qwen3_5')}/model.safetensors").keys()
+    assert (
+        load_file(out / "model.safetensors").keys() == load_file(f"{vision_folder('qwen3_5')}/model.safetensors").keys()
+    )
 
 
 def test_a_checkpoint_as_a_model_has_its_tower_and_its_processors_settings(vision_folder, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from nemo_rl.errors import UserError
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
+from nemo_rl.nn.image_processor import ImageProcessor
 from nemo_rl.nn.pretrained import load_config
 from nemo_rl.nn.sampling import Sampling
 from tests.support import quantised
@@ -104,6 +105,42 @@ def test_how_vllm_loads_a_quantised_model_cannot_be_changed(model_folder, tmp_pa
     vllm_for(plain, vllm_kwargs={"load_format": "safetensors"})
     with pytest.raises(UserError, match="load_format is needed"):
         vllm_for(folder, vllm_kwargs={"load_format": "safetensors"})
+
+
+def vllm_for_images(folder, expects_images=True, **keys):
+    model = load_config(folder)
+    images = {"image_processor": ImageProcessor(folder, model), "expects_images": expects_images}
+    return engine_spec(GenerationConfig(**keys), True, folder, model, "auto", stops(), 9, **images)
+
+
+@pytest.mark.parametrize(
+    ("expects_images", "vllm_kwargs", "takes_images"),
+    [
+        (True, {}, True),
+        (False, {}, False),
+        (True, {"language_model_only": True}, False),
+        (False, {"language_model_only": False}, True),
+    ],
+)
+def test_vllm_starts_for_text_alone_unless_images_may_come(vision_folder, expects_images, vllm_kwargs, takes_images):
+    spec = vllm_for_images(vision_folder(), expects_images, vllm_kwargs=vllm_kwargs)
+    assert (spec.make.keywords["image_processor"] is not None) == takes_images
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"vllm_kwargs": {"mm_processor_kwargs": {"max_pixels": 9}}}, "Set policy.processor_kwargs"),
+        ({"vllm_kwargs": {"limit_mm_per_prompt": {"image": 1}}}, "may have any number of images"),
+        (
+            {"vllm_cfg": {"gpu_memory_utilization": None, "refit_transport": "gloo"}, "colocated": {"enabled": False}},
+            "no room on the GPU for the vision tower",
+        ),
+    ],
+)
+def test_settings_that_do_not_suit_a_tower_beside_vllm_are_refused(vision_folder, keys, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        vllm_for_images(vision_folder(), **keys)
 
 
 def test_only_vllm_limits_the_temperature_of_a_request(choose):

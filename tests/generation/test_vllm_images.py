@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import nemo_rl
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.client.prompts import make_prompt
 from nemo_rl.compat.patching import replaced
@@ -19,6 +20,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.nn.vision_tower import VisionTower
 from tests.support import jobs, oracle, vision
+from tests.support.image_training import negative_logprobs
 from tests.support.training import TOLERANCE, config
 from tests.support.vision import picture, png, user
 from tests.support.vllm_jobs import SETTINGS, grpo, refit
@@ -121,6 +123,24 @@ def _is_refused(folder):
 
 def test_gemma_3s_images_are_refused_by_a_backend_whose_attention_is_only_causal(in_vllm, vision_folder):
     in_vllm(_is_refused, vision_folder("gemma3"))
+
+
+def _samples_and_trains(folder):
+    policy = {"model_name": folder, "precision": "float32", "generation": SETTINGS, "train_vision_tower": True}
+    policy["optimizer"] = {"name": "SGD", "kwargs": {"lr": 0.5}}
+    with nemo_rl.connect({"policy": policy, "cluster": {"runtime": "local", "gpus_per_node": 0}}) as session:
+        model = session.policy
+        prompts = [model.prompt(CONVERSATIONS[0])]
+        for _ in range(2):
+            batch = nemo_rl.Batch.from_completions(prompts, model.sample(prompts, n=2, max_new_tokens=2))
+            sampled = batch.per_target["generation_logprobs"]
+            assert oracle.error(model.forward(batch)["logprobs"], sampled) < TOLERANCE
+            model.forward_backward(batch, negative_logprobs)
+            model.optim_step()
+
+
+def test_the_librarys_refits_bring_a_trained_tower(in_vllm, vision_folder):
+    in_vllm(_samples_and_trains, vision_folder("llava"))
 
 
 def check_grpo(in_vllm, model, folder, *extra):

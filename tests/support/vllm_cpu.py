@@ -138,6 +138,7 @@ causal_conv1d.causal_conv1d_update_cpu_vec = convolve_one
 # Processors with these instructions get further C++ kernels for the convolution.
 torch.cpu._is_avx512_bf16_supported = gdn_attention.is_arm_bf16 = lambda: False
 torch.ops._C.init_cpu_memory_env = lambda _: None
+torch.ops._C.gelu_quick = None  # CLIP's layers look it up as they are built, and never run
 topk_topp_sampler.HAS_TRITON = False  # its kernel does not run in the interpreter
 for module, kernels in {gumbel: ("gumbel_sample", "temperature"), logprob: ("topk_log_softmax", "ranks")}.items():
     for name in (f"_{kernel}_kernel" for kernel in kernels):

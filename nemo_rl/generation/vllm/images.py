@@ -113,7 +113,7 @@ class VllmImages:
 
     @torch.no_grad()
     def _check(self) -> None:
-        """Raise UserError unless vLLM's class of the model takes features, positions and attention as the model does."""
+        """Raise UserError unless vLLM treats an image's features, positions and attention as the model does."""
         if backend := vllm_images.backend_without_bidirectional_images(self._llm):
             self._refuse(f"its attention backend {backend} lacks the model's bidirectional attention within an image")
         tower = self._loaded_tower()
