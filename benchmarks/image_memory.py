@@ -26,7 +26,7 @@ FILES = {"paths": "rows.jsonl", "Parquet": "hub.parquet", "Parquet, one row grou
 
 
 def jpeg(seed: int) -> bytes:
-    """A JPEG file of 640 by 480 pixels and about 75 KB."""
+    """A JPEG file of 640 by 480 pixels and about 54 KB."""
     import numpy as np
     import PIL.Image
 

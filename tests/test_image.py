@@ -126,6 +126,11 @@ def test_what_is_no_image_file_is_refused_at_once(tmp_path):
     assert time.monotonic() - start < 5
 
 
+def test_an_accent_in_a_name_may_be_composed_or_not(tmp_path):
+    (tmp_path / "e\u0301.png").write_bytes(vision.png(0))
+    assert read_image("\u00e9.png", "row 1", tmp_path).read() == vision.png(0)
+
+
 def test_an_image_in_a_file_is_stored_as_its_path_and_pickled_with_its_bytes(tmp_path):
     (path := tmp_path / "a.png").write_bytes(vision.png(0))
     image = read_image("a.png", "row 1", tmp_path)

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,11 @@ def read_image(value: Any, origin: str, folder: Path | None) -> Image:
         raise UserError(f"{origin} has the URL {source!s:.200} as an image, which is not fetched. Download it.")
     if isinstance(source, str) and source.startswith("file://"):
         source = unquote(source.removeprefix("file://"))
-    return Image.from_file(folder / os.path.expanduser(source), origin)
+    name = os.path.expanduser(source)
+    # macOS writes an accent in a file's name as a character of its own, and most other systems do not.
+    spellings = (folder / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+    path = next(filter(os.path.exists, (folder / name, *spellings)), folder / name)
+    return Image.from_file(path, origin)
 
 
 def _read_data_url(url: str, origin: str) -> Image:

@@ -198,7 +198,7 @@ def _with_marks(message: Message, index: int, in_middle: bool) -> Message:
     if message.get("images"):
         # Each image and each text between them gets its own marks. A mark beside an image would be a further part of
         # the content, and a template may reorder the parts.
-        pieces = [message | {"content": text, "images": []} for text in message["content"].split(IMAGE_MARK)]
+        pieces: Messages = [message | {"content": text, "images": []} for text in message["content"].split(IMAGE_MARK)]
         texts = [
             (_with_marks(piece, index, in_middle) if visible_text(piece) else piece)["content"] for piece in pieces
         ]

@@ -115,7 +115,7 @@ class MemoryRows:
             )
         self._name = name
         self._is_arrow = hasattr(rows, "features")
-        self._rows = rows if hasattr(rows, "__len__") else list(rows)  # they are read more than once
+        self._rows: Any = rows if hasattr(rows, "__len__") else list(rows)  # they are read more than once
 
     def __iter__(self) -> Iterator[Row]:
         for index, given in enumerate(self._given_rows()):

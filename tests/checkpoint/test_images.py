@@ -92,7 +92,9 @@ def test_a_trained_tower_is_exported_without_the_starting_model(vision_folder, t
     shutil.rmtree(tmp_path / "model")
     out = export_checkpoint(find_checkpoint(str(tmp_path / "saved")), tmp_path / "out", warn=pytest.fail)
     assert error(vision.Oracle(out), trained) < TOLERANCE
-    assert load_file(out / "model.safetensors").keys() == load_file(f"{vision_folder('qwen3_5')}/model.safetensors").keys()
+    assert (
+        load_file(out / "model.safetensors").keys() == load_file(f"{vision_folder('qwen3_5')}/model.safetensors").keys()
+    )
 
 
 def test_a_checkpoint_as_a_model_has_its_tower_and_its_processors_settings(vision_folder, tmp_path):
