@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_rl.base.image import Image
 from nemo_rl.base.image_sources import is_web_url, read_image, source_of
-from nemo_rl.chat.image_views import map_images
+from nemo_rl.chat.image_views import replace_images
 from nemo_rl.chat.images import images_of, is_image_part, place_images
 from nemo_rl.chat.messages import Conversation
 from nemo_rl.chat.values import decode_if_json, is_blank
@@ -47,7 +47,7 @@ class ImageReader:
             images.append(image)
             return image
 
-        columns = map_images(row.columns, read_one) if row.has_image_objects else dict(row.columns)
+        columns = replace_images(row.columns, read_one) if row.has_image_objects else dict(row.columns)
         if self.model_takes_images:
             image_column = self.keys.image_column(row)
             for name, value in columns.items():

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from nemo_rl.base import plain_json
 from nemo_rl.base.image import Image
-from nemo_rl.chat.image_views import map_images
+from nemo_rl.chat.image_views import replace_images
 from nemo_rl.data.columns import ColumnKeys
 from nemo_rl.data.converter import Converted, Converter, json_record
 from nemo_rl.data.rows import Row
@@ -28,4 +28,4 @@ class PlainRowConverter(Converter[dict[str, Any]]):
 
     def decode(self, record: bytes) -> dict[str, Any]:
         columns: dict[str, Any] = plain_json.loads(record)
-        return map_images(columns, Image.open) if b'"image"' in record else columns
+        return replace_images(columns, Image.open) if b'"image"' in record else columns

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nemo_rl.base import plain_json
 from nemo_rl.base.image import Images
 from nemo_rl.chat.conversation import encode_prompt
-from nemo_rl.chat.image_views import map_images
+from nemo_rl.chat.image_views import replace_images
 from nemo_rl.chat.messages import Conversation, Messages, Tools
 from nemo_rl.chat.tokenizer import check_vocabulary
 from nemo_rl.chat.values import decode_if_json
@@ -230,7 +230,7 @@ def _content(row: Row, prompt: RowPrompt, messages: Messages, image_digests: lis
     """The row's prompt before any template, with the row's earlier messages and its images."""
     question = messages[-1:] if prompt.is_whole_conversation else [row.columns[name] for name in prompt.columns]
     content = [messages[:-1], question, *image_digests]
-    return json_record(map_images(content, str) if image_digests else content, row)
+    return json_record(replace_images(content, str) if image_digests else content, row)
 
 
 def _to_record(problem: Problem) -> bytes:

@@ -16,7 +16,7 @@ from typing import Any
 from nemo_rl.base.image import Image
 from nemo_rl.base.seeding import restoring_global_generators, seed_global_generators
 from nemo_rl.base.signatures import signature_mismatch
-from nemo_rl.chat.image_views import map_images
+from nemo_rl.chat.image_views import replace_images
 from nemo_rl.data.rows import Row, plain_row
 from nemo_rl.errors import UserError, first_line
 
@@ -34,7 +34,7 @@ class Processor:
 
     def __call__(self, row: Row) -> Row | None:
         """Convert one row. None means that it is skipped."""
-        given = map_images(row.columns, Image.open) if row.has_image_objects else row.columns
+        given = replace_images(row.columns, Image.open) if row.has_image_objects else row.columns
         try:
             columns = self.function(given)
         except (Exception, SystemExit) as error:
