@@ -37,7 +37,7 @@ GAINS: dict[str, dict[str, Any]] = {
     "shared prefixes": {"skip": False},
     "zero gradients skipped": {},
 }
-SHAPES_SCRIPT = Path(__file__).parents[2] / "examples/count_shapes/make_data.py"
+SHAPES_SCRIPT = Path(__file__).parents[2] / "examples/count_shapes/draw_shapes.py"
 SHORT_SECONDS = 20
 TOLERANCE = 5e-2 if ON_GPU else 1e-3  # TRL adds 1e-4 to a group's deviation, and we add 1e-6
 

@@ -1,6 +1,6 @@
 """Draw the images of the counting task, and write them with their rows. From the top of the clone:
 
-uv run examples/count_shapes/make_data.py
+uv run examples/count_shapes/draw_shapes.py
 
 Each image has from one to nine circles, squares and triangles, of random colours and sizes, that do not touch.
 """
