@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched, chain
 from math import nan
@@ -75,7 +75,8 @@ def launch_evaluation(job: RolloutJob, given: PythonInputs, early: EarlyStart, p
                 StopRequest(None, given.owns_process).ending_at_once(None),
                 closing(WorkerPool(job.cluster, layout, logger.alert, early.take_runtime())) as pool,
             ):
-                pool.start(models={}, engines={"policy": task.engine})
+                # Engines that share GPUs would start asleep, and there is no policy whose refit could wake them.
+                pool.start(models={}, engines={"policy": replace(task.engine, shares_gpus=False)})
                 sampler = pool.generators["policy"].sampler
                 with closing(Runner(task, lambda: sampler, partial(logger.record_failure, 0))) as runner:
                     return Evaluation(folder.path, evaluate(job, runner, sets, task.sampling, logger))

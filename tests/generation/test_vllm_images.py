@@ -23,7 +23,7 @@ from tests.support import jobs, oracle, vision
 from tests.support.image_training import negative_logprobs
 from tests.support.training import TOLERANCE, config
 from tests.support.vision import picture, png, user
-from tests.support.vllm_jobs import SETTINGS, grpo, refit
+from tests.support.vllm_jobs import SETTINGS, evaluate, grpo, refit
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs the vllm extra")]
 
@@ -156,5 +156,9 @@ def check_grpo(in_vllm, model, folder, *extra):
     assert all(1 <= row["train/token_mult_prob_error"] < 1.001 for row in metrics)
 
 
-def test_grpo_with_a_trained_tower_agrees_with_vllm(in_vllm, vision_folder, tmp_path):
+def test_grpo_with_a_trained_tower_agrees_with_vllm_which_then_evaluates_the_run(in_vllm, vision_folder, tmp_path):
     check_grpo(in_vllm, vision_folder("qwen3_5"), tmp_path, "policy.train_vision_tower=true")
+    data = f"data.validation.data_path={tmp_path / 'rows.jsonl'}"
+    in_vllm(evaluate, [*jobs.tiny_job(tmp_path / "run", tmp_path / "evaluation", 1), *jobs.FEW_TOKENS, data])
+    (metrics,) = (tmp_path / "evaluation").rglob("metrics.jsonl")
+    assert jobs.read_lines(metrics)[0]["validation/problems"] == 2

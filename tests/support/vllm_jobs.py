@@ -1,7 +1,7 @@
 """What runs inside a rank of `vllm.replica`: an engine, its refit, and a whole job around it."""
 
 from nemo_rl.algorithms.grpo import GRPOJob
-from nemo_rl.api import run_job
+from nemo_rl.api import run_evaluation, run_job
 from nemo_rl.config.compose import compose
 from nemo_rl.generation.backends import engine_spec
 from nemo_rl.generation.config import GenerationConfig
@@ -40,8 +40,17 @@ class _Sync(local.DirectSync):
         refit(self.engines.worker, self.model.worker, spec.stored_as, version, not spec.in_flight, spec.trains_tower)
 
 
+def _job(overrides):
+    return compose(GRPOJob, overrides, {"policy": {"precision": "float32", "generation": SETTINGS}})
+
+
+def evaluate(overrides):
+    with local.Runtime().installed():
+        run_evaluation(_job(overrides))
+
+
 def grpo(overrides):
     runtime = local.Runtime()
     runtime.sync_class = _Sync
     with runtime.installed():
-        run_job(compose(GRPOJob, overrides, {"policy": {"precision": "float32", "generation": SETTINGS}}))
+        run_job(_job(overrides))
