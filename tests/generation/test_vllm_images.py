@@ -138,3 +138,7 @@ def check_grpo(in_vllm, model, folder, *extra):
 
 def test_grpo_with_a_trained_tower_agrees_with_vllm(in_vllm, vision_folder, tmp_path):
     check_grpo(in_vllm, vision_folder("qwen3_5"), tmp_path, "policy.train_vision_tower=true")
+
+
+def test_grpo_on_the_megatron_worker_agrees_with_vllm(in_vllm, vision_folder, tmp_path):
+    check_grpo(in_vllm, vision_folder("idefics3"), tmp_path, "policy.megatron_cfg.enabled=true")
