@@ -25,6 +25,7 @@ class EmptySource:
 
     def __init__(self, name: str, whole: bool = False, section: str = "policy") -> None:
         self.model = pretrained.meta_model(pretrained.load_config(name), whole)
+        self._shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         for module in self.model.modules():
             for buffer_name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, buffer_name, torch.zeros(buffer.shape, dtype=buffer.dtype))
@@ -33,7 +34,7 @@ class EmptySource:
         return torch.empty(shape_of(box))
 
     def whole(self, name: str) -> Tensor:
-        return torch.empty(self.model.get_parameter(name).shape)
+        return torch.empty(self._shapes[name])
 
     def fingerprint(self) -> str:
         return ""
