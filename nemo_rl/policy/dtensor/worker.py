@@ -16,7 +16,7 @@ from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import join_process_group
-from nemo_rl.nn.towers import vision_weights
+from nemo_rl.nn.towers import towers, vision_weights
 from nemo_rl.nn.vision_tower import NamedTensors
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
@@ -180,7 +180,10 @@ class DTensorPolicyWorker(PolicyWorker):
         The all-reduce between replicas is always deferred, and the reduce-scatter if the unsharded gradients fit.
         """
         if len(microbatches) > 1:
+            never_run = towers(self.packed_model.model)  # even if they are trained
             for unit in fsdp.units_that_can_defer_reduction(self.packed_model):
+                if unit in never_run:
+                    continue
                 if self._keeps_unsharded_gradients:
                     unit.set_requires_gradient_sync(False, recurse=False)
                 else:

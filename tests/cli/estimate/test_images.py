@@ -52,7 +52,8 @@ def test_on_a_cpu_the_peak_is_within_15_percent_of_what_the_allocator_sees(estim
     job = [f"policy.model_name={folder}", "policy.max_total_sequence_length=272", "cluster.gpus_per_node=0", *overrides]
     job += ["policy.sequence_packing.train_mb_tokens=272", LARGE_IMAGES]
     # Each step reads a new image, which a frozen tower has yet to encode.
-    script = REAL_RUN.replace("    for _ in range(2):\n", "    for seed in range(2):\n        batch = batch_of(seed)\n")
+    steps = "    policy.check_images()\n    for seed in range(2):\n        batch = batch_of(seed)\n"
+    script = REAL_RUN.replace("    for _ in range(2):\n", steps)
     measured = int(forked.succeed(["-c", IMAGE_BATCH + script, *job]).stdout)
     assert estimate("sft", *job, "--image-size", "128x128")["peak_gib"] * GIB == pytest.approx(measured, rel=0.15)
 
