@@ -162,3 +162,7 @@ def test_grpo_with_a_trained_tower_agrees_with_vllm_which_then_evaluates_the_run
     in_vllm(evaluate, [*jobs.tiny_job(tmp_path / "run", tmp_path / "evaluation", 1), *jobs.FEW_TOKENS, data])
     (metrics,) = (tmp_path / "evaluation").rglob("metrics.jsonl")
     assert jobs.read_lines(metrics)[0]["validation/problems"] == 2
+
+
+def test_grpo_on_the_megatron_worker_agrees_with_vllm(in_vllm, vision_folder, tmp_path):
+    check_grpo(in_vllm, vision_folder("idefics3"), tmp_path, "policy.megatron_cfg.enabled=true")
