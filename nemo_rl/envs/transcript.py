@@ -118,7 +118,8 @@ class Transcript:
         self._episode = Episode()  # the token sequences so far
         self._call_numbers = count()
         self._substitutes: dict[str, str] = {}  # content for turns that the template refuses; see `_substitute_key`
-        self._renderer = EpisodeRenderer(chat.encoder, self._renderable)
+        # A method here would make a cycle, which keeps the episode's images until a full garbage collection.
+        self._renderer = EpisodeRenderer(chat.encoder, partial(_renderable, self._substitutes))
 
     def prompt(self, conversation: Conversation) -> Prompt:
         """Render and tokenise a conversation, reusing the tokens of the longest earlier turn that it continues.
@@ -240,11 +241,6 @@ class Transcript:
                 self._substitutes[_substitute_key(stripped)] = candidate["content"]
             return
 
-    def _renderable(self, message: Message) -> Message:
-        """Return the message as it goes to the chat template: with its substitute content, if it has any."""
-        content = self._substitutes.get(_substitute_key(message)) if message["role"] == "assistant" else None
-        return message if content is None else _without_reasoning_fields(message) | {"content": content}
-
     def _text_after(self, reply: Reply, text: str, messages: Messages) -> str | None:
         """If `text` begins with the reply's prompt and then the reply, return the rest of it. Otherwise return None."""
         if not text.startswith(reply.prompt.text):
@@ -271,6 +267,12 @@ class Transcript:
         # The sampled end-of-turn token must come right after the turn's body, so drop any whitespace before it.
         end_of_turn = self.chat.turns.decode(reply.turn.completion.tokens[len(reply.turn.body) :].tolist()).strip()
         return rest.lstrip() if end_of_turn and rest.lstrip().startswith(end_of_turn) else rest
+
+
+def _renderable(substitutes: dict[str, str], message: Message) -> Message:
+    """Return the message as it goes to the chat template: with its substitute content, if it has any."""
+    content = substitutes.get(_substitute_key(message)) if message["role"] == "assistant" else None
+    return message if content is None else _without_reasoning_fields(message) | {"content": content}
 
 
 def _without_reasoning_fields(message: Message) -> Message:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import batched
 from typing import Any, Self
 
 from nemo_rl.base.failure import Failure
@@ -30,6 +31,7 @@ from nemo_rl.tracking.wandb_run import WandbRun
 MAX_TABLE_ROWS = 64  # of a W&B table: of one step's rollouts, or of one set in a validation
 NEW_VALIDATION = "validation changed"  # an event
 SHOW_SAMPLES_EVERY = 5  # steps, in the terminal and in W&B
+_SAMPLES_PER_WRITE = 1024  # of a validation
 
 
 class RunLogger:
@@ -130,15 +132,16 @@ class RunLogger:
 
     def store_validation(self, step: int, samples: Iterable[Sample]) -> None:
         """Append the samples of a validation to `validation.jsonl`. W&B gets the first of each set with the step."""
-        records = self._as_records(samples)
-        self._append(VALIDATION, [{"step": step, **record} for record in records], sync=True, redact=False)
-        if self._wandb:
-            rows_by_set = Counter[str | None]()
-            shown = []
+        rows_by_set = Counter[str | None]()
+        shown = []
+        for part in batched(samples, _SAMPLES_PER_WRITE):
+            records = self._as_records(part)
+            self._append(VALIDATION, [{"step": step, **record} for record in records], sync=True, redact=False)
             for record in records:
                 rows_by_set[record.get("dataset")] += 1
                 if rows_by_set[record.get("dataset")] <= MAX_TABLE_ROWS:
                     shown.append(record)
+        if self._wandb:
             self._validation_table = as_table(step, shown)
 
     def store_thumbnails(self, images: Iterable[Image]) -> None:

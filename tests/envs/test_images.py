@@ -1,7 +1,9 @@
 """Images from tools, environments, simulated users and agents. Their code is in tests/support/image_programs.py."""
 
+import gc
 import json
 import math
+import weakref
 
 import pytest
 
@@ -14,6 +16,7 @@ from tests.support import judge as judge_server
 from tests.support.data import write
 from tests.support.image_programs import SEARCH_RESULT, png
 from tests.support.scripted import call, player, shown
+from tests.support.waiting import until
 
 NAMES = "tests.support.image_programs"
 IMAGE = "«image»" * 4
@@ -163,6 +166,17 @@ def test_an_agent_that_resends_its_images_adds_no_copy_and_no_decoding(run_agent
     (branch,) = episode.branches
     assert shown(branch) == "".join(f"«user»{IMAGE}?«end»«assistant»[{turn}«end»]" for turn in "abc")
     assert colours(branch) == [RED, BLUE, RED] and branch.images[0].image is branch.images[2].image
+
+
+def test_an_episodes_images_are_freed_without_a_garbage_collection(play, run_agent):
+    gc.collect()
+    gc.disable()
+    try:
+        for run in (lambda: play(call("look", how="parts"), "3"), lambda: run_agent("goes on")):
+            image = weakref.ref(images_of(run().interaction.messages)[0])
+            until(lambda image=image: image() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_prompt_with_the_same_text_and_another_image_forks(run_agent):
