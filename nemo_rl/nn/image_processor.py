@@ -3,6 +3,7 @@
 The driver uses it to put images into sequences, and workers and engines to get their pixels. No family is named here.
 """
 
+import hashlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +11,9 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, PreTrainedConfig
+import numpy as np
+import PIL.Image
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
 from nemo_rl.base.image import Image, ImageInput
 from nemo_rl.errors import UserError, first_line, nearest
@@ -37,6 +40,13 @@ def placeholder_ids(config: PreTrainedConfig) -> tuple[int, ...]:
     ids = {getattr(config, name, None) for name in _PLACEHOLDER_SETTINGS}
     vocabulary = config.get_text_config().vocab_size
     return tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < vocabulary))
+
+
+def made_up_images() -> list[Image]:
+    """Two images of noise for checks. They are narrow, so they make few tiles, and rows and columns differ."""
+    random = np.random.default_rng(0)
+    pixels = [random.integers(0, 256, (height, width, 3), dtype=np.uint8) for height, width in ((56, 224), (168, 56))]
+    return [Image.from_pil(PIL.Image.fromarray(values), "A made-up image") for values in pixels]
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,12 @@ class ImageProcessor:
         """The token that a chat template writes for an image, and that the processor expands."""
         return str(self._processor.image_token)
 
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the settings. Two processors with the same give every image the same tokens."""
+        settings = (self._processor.to_json_string(), sorted(self.options.items()), self.placeholder_id)
+        return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
+
     def expansion(self, image: Image, origin: str = "An image") -> str:
         """The text that replaces an image's marker: its placeholders, and any tokens around and between them."""
         return self._expand(image, origin).text
@@ -82,6 +98,13 @@ class ImageProcessor:
     def image_input(self, image: Image, origin: str = "An image") -> ImageInput:
         """Describe an image for this model. Raises a `UserError` that begins with `origin` if the processor fails."""
         return replace(self._expand(image, origin).image_input, image=image)
+
+    @cached_property
+    def takes_several_images(self) -> bool:
+        """Whether an image takes the same tokens beside another as alone. LLaVA-OneVision tiles only a lone image."""
+        images = made_up_images()
+        together = (self.process(images)["input_ids"] == self.placeholder_id).sum()
+        return int(together) == sum(self.image_input(image).placeholders for image in images)
 
     def process(self, images: list[Image], text: str | None = None) -> dict[str, Any]:
         """The model's inputs for one sequence, as tensors by name. `text` has a marker for each image."""
@@ -111,6 +134,7 @@ class ImageProcessor:
             placeholders=placeholders,
             patches=self._count_patches(inputs) or placeholders,
             grid=None if grids is None else tuple(map(int, grids[0])),
+            processor=self.identity,
         )
         if len(self._expansions) >= _REMEMBERED_SIZES:
             self._expansions.clear()
@@ -132,6 +156,8 @@ class ImageProcessor:
 
     @cached_property
     def _processor(self) -> Any:
+        from transformers import AutoProcessor  # slow to import
+
         key = f"{self.section}.model_name={self.name}"
         try:
             processor: Any = AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
