@@ -40,7 +40,9 @@ class ContentReader:
 
     def of_tool(self, result: Any) -> Content:
         """A result without images becomes its `str`. Raises `WrongResult` for an image that cannot be used."""
-        parts: list[str | Image] = self._parts(result) or [str(result)]
+        parts = self._parts(result)
+        if parts is None:
+            parts = [str(result)]
         excess = sum(len(part) for part in parts if isinstance(part, str)) - self.max_chars
         note = f"\n[{excess:,} more characters were cut off]" if excess > 0 else ""
         content = self._joined(parts)

@@ -174,7 +174,9 @@ def test_an_episodes_images_are_freed_without_a_garbage_collection(play, run_age
     try:
         for run in (lambda: play(call("look", how="parts"), "3"), lambda: run_agent("goes on")):
             image = weakref.ref(images_of(run().interaction.messages)[0])
-            until(lambda image=image: image() is None)
+            play("3")  # the sampler may still refer to its latest requests
+            run_agent("json")
+            until(lambda image=image: image() is None, seconds=10)
     finally:
         gc.enable()
 
