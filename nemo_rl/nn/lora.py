@@ -159,7 +159,10 @@ def target_layers(
 
 def unfit_layers(model: Any) -> dict[str, str]:
     """The layers on which an adapter would do nothing or would not load, each with the reason."""
-    unfit = {name.rpartition(".")[0]: "text never reaches it" for name in tower_weights(model)}
+    unfit = {
+        name.rpartition(".")[0]: "it is in a tower, and only the language model is adapted"
+        for name in tower_weights(model)
+    }
     bypassed = "the model reads its weight without calling it"
     for name, module in model.named_modules():
         if hasattr(module, "A_log") and hasattr(module, "dt_proj"):  # Mamba's mixer
