@@ -163,14 +163,8 @@ class _SimulatedRank:
 
     def _fill_send_buffers(self) -> None:
         """Allocate the buffers of a refit. With any transport, a sender holds the last `SLOTS` buckets of weights."""
-<<<<<<< HEAD
-        stream = BucketStream(
-            self._worker, StreamSpec(self._setup.stored_as, trains_tower=self._worker.config.train_vision_tower)
-        )
-=======
         spec = StreamSpec(self._setup.stored_as, trains_tower=self._config.train_vision_tower)
         stream = BucketStream(self._worker, spec)
->>>>>>> megatron
         # An engine on the same GPU gets the weights of all pipeline stages from this rank.
         weights = stream.all_weights() if self._setup.offloads else self._worker.weights()
         buffers: deque[Tensor] = deque(maxlen=SLOTS)
