@@ -4,6 +4,7 @@
 encoded files reach the driver.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +81,7 @@ class ContentReader:
             return is_pil_image(part)
         return self.takes_images or is_pil_image(part.get("image"))
 
-    def _joined(self, parts: list[str | Image]) -> Content:
+    def _joined(self, parts: Sequence[str | Image]) -> Content:
         """Cut the text, but keep every image."""
         images = tuple(part for part in parts if isinstance(part, Image))
         room = self.max_chars
