@@ -4,6 +4,7 @@
 encoded files reach the driver.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,9 +41,7 @@ class ContentReader:
 
     def of_tool(self, result: Any) -> Content:
         """A result without images becomes its `str`. Raises `WrongResult` for an image that cannot be used."""
-        parts = self._parts(result)
-        if parts is None:
-            parts = [str(result)]
+        parts = self._parts(result) or [str(result)]
         excess = sum(len(part) for part in parts if isinstance(part, str)) - self.max_chars
         note = f"\n[{excess:,} more characters were cut off]" if excess > 0 else ""
         content = self._joined(parts)
@@ -80,7 +79,7 @@ class ContentReader:
             return is_pil_image(part)
         return self.takes_images or is_pil_image(part.get("image"))
 
-    def _joined(self, parts: list[str | Image]) -> Content:
+    def _joined(self, parts: Sequence[str | Image]) -> Content:
         """Cut the text, but keep every image."""
         images = tuple(part for part in parts if isinstance(part, Image))
         room = self.max_chars
