@@ -53,7 +53,7 @@ class ContentReader:
             return None
         parts = [result] if isinstance(result, str) else self._parts(result, may_be_only_text=True)
         if parts is None:
-            raise WrongResult(f"returned {result!r:.80}{source}, and not text, a PIL image, content parts or None")
+            raise WrongResult(f"returned {result!r:.80}{source}, and not text, images or None")
         return self._joined(parts)
 
     def _parts(self, result: Any, may_be_only_text: bool = False) -> list[str | Image] | None:

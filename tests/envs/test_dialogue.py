@@ -245,7 +245,7 @@ def test_code_that_fails_scores_zero_after_the_models_first_turn_and_is_left_out
         return time.sleep(600) if how == "hang" else 1 / (how != "user") and None
 
     causes = {
-        "reset": "env.environment=<python>:Broken returned 1 from reset, and not text or None",
+        "reset": "env.environment=<python>:Broken returned 1 from reset, and not text, images or None",
         "silent": "The row has no prompt, and env.environment's reset returned none",
         "reward": "env.environment=<python>:Broken returned nan from get_reward, and not a finite number",
         "user": "env.user=<python>:user raised ZeroDivisionError: division by zero",
