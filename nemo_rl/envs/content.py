@@ -41,9 +41,7 @@ class ContentReader:
 
     def of_tool(self, result: Any) -> Content:
         """A result without images becomes its `str`. Raises `WrongResult` for an image that cannot be used."""
-        parts = self._parts(result)
-        if parts is None:
-            parts = [str(result)]
+        parts = self._parts(result) or [str(result)]
         excess = sum(len(part) for part in parts if isinstance(part, str)) - self.max_chars
         note = f"\n[{excess:,} more characters were cut off]" if excess > 0 else ""
         content = self._joined(parts)
@@ -55,7 +53,7 @@ class ContentReader:
             return None
         parts = [result] if isinstance(result, str) else self._parts(result, may_be_only_text=True)
         if parts is None:
-            raise WrongResult(f"returned {result!r:.80}{source}, and not text, a PIL image, content parts or None")
+            raise WrongResult(f"returned {result!r:.80}{source}, and not text, images or None")
         return self._joined(parts)
 
     def _parts(self, result: Any, may_be_only_text: bool = False) -> list[str | Image] | None:
