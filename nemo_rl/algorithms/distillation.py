@@ -80,7 +80,8 @@ def with_teacher_logprobs(
     """Add the teacher's `top_k` likeliest tokens at each target, as the columns `given_ids` and `teacher_logprobs`.
 
     Two models with the same tokenizer may pad their embeddings to different sizes. An id that only one of them has is
-    padding, so it gets the logprob -inf, which leaves it out of the loss.
+    padding, so it gets the logprob -inf, which leaves it out of the loss. So does an image's placeholder, which the
+    student never samples.
     """
     student, teacher = session.policy, session.models["teacher"]
     # The teacher has not sampled these tokens, so it does not replay the student's choice of experts.
@@ -89,6 +90,8 @@ def with_teacher_logprobs(
         teachers_batch, outputs=["top_ids", "top_logprobs"], sampling=sampling, top=min(top_k, teacher.vocab_size)
     )
     student_has_id = top["top_ids"] < student.vocab_size
+    for placeholder_id in student.info.placeholder_ids:
+        student_has_id &= top["top_ids"] != placeholder_id
     return batch.with_targets(
         given_ids=top["top_ids"] * student_has_id,
         teacher_logprobs=top["top_logprobs"].masked_fill(~student_has_id, -math.inf),

@@ -95,7 +95,12 @@ class Image:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled image carries its bytes, because another node may not see the file."""
-        return type(self), (self.digest, self.size, self.path, self.read(), self.checksum)
+        data = self.read() if self.path else self.data
+        return type(self), (self.digest, self.size, self.path, data, self.checksum)
+
+    def without_file(self) -> Self:
+        """An equal image that cannot be read, for code that only tells images apart."""
+        return replace(self, path=None, data=None)
 
     def __str__(self) -> str:
         """Checkpoints store hashes of rows, in which an image is this text. So it must never change."""

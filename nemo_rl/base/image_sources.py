@@ -14,6 +14,7 @@ from nemo_rl.errors import UserError
 # Where an object has its image: the hub's struct, and the content parts of transformers, OpenAI and Anthropic.
 _SOURCE_KEYS = ("bytes", "image", "image_url", "source", "url", "path")
 _BASE64_KEYS = ("data", "base64")
+_LONGEST_PATH = 1024
 
 
 def is_pil_image(value: Any) -> bool:
@@ -63,6 +64,8 @@ def read_image(value: Any, origin: str, folder: Path | None) -> Image:
         raise UserError(f"{origin} has the URL {source!s:.200} as an image, which is not fetched. Download it.")
     if isinstance(source, str) and source.startswith("file://"):
         source = unquote(source.removeprefix("file://"))
+    if isinstance(source, str) and len(source) > _LONGEST_PATH:
+        raise UserError(f"{origin} has an image that is too long for a path. Put data:image/png;base64, before base64.")
     name = os.path.expanduser(source)
     # macOS writes an accent in a file's name as a character of its own, and most other systems do not.
     spellings = (folder / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from nemo_rl.base.image import Image
-from nemo_rl.chat.images import IMAGE_MARK, IMAGE_TAG, with_parts
+from nemo_rl.chat.images import IMAGE_MARK, IMAGE_TAG, is_message_with_images, with_parts
 from nemo_rl.chat.messages import Messages
 
 
@@ -24,7 +24,7 @@ def replace_images(
         return change(value)
     if isinstance(value, DecodingColumns):
         value = value.data
-    if as_part and _is_message_with_images(value):
+    if as_part and is_message_with_images(value):
         return with_parts(value, as_part)
     if type(value) is dict:
         return {key: replace_images(member, change, as_part) for key, member in value.items()}
@@ -42,7 +42,7 @@ def find_images(value: Any) -> list[Image]:
 
 def images_as_text(value: Any, text_for: Callable[[Image], str]) -> Any:
     """Copy a value, with `text_for(image)` in place of each image. Each message's content stays one string."""
-    if _is_message_with_images(value):
+    if is_message_with_images(value):
         message = with_parts(value, lambda image: {"text": text_for(image)})
         return message | {"content": "".join(part["text"] for part in message["content"])}
     if type(value) in (list, tuple):
@@ -86,10 +86,3 @@ class DecodingColumns(UserDict[str, Any]):
 def size_note(width: int, height: int) -> str:
     """What stands for an image where only text can be shown."""
     return f"[image {width}x{height}]"
-
-
-def _is_message_with_images(value: Any) -> bool:
-    if not (isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)):
-        return False
-    images = value.get("images")
-    return isinstance(images, list) and bool(images) and value["content"].count(IMAGE_MARK) == len(images)

@@ -24,22 +24,58 @@ def is_image_part(part: Any) -> bool:
     return isinstance(part, Image) or is_pil_image(part)
 
 
-def take_out_images(content: Any, origin: str, folder: Path | None) -> tuple[Any, list[Image | None]]:
+def carries_image(part: Any) -> bool:
+    """Whether a value from a tool is a content part with an image, as TRL, OpenAI, Anthropic or MCP write it.
+
+    Other JSON may have the same `type`, as a search result like `{"type": "image", "url": ...}` does.
+    """
+    if not (isinstance(part, dict) and is_image_part(part)):
+        return False
+    keys = {key for key, value in part.items() if value is not None}
+    return bool(keys & {"image", "image_url"}) or keys >= {"data", "mimeType"} or isinstance(part.get("source"), dict)
+
+
+def has_image_parts(content: Any, role: str) -> bool:
+    """Whether a message's content is an image part, or a list of parts with one.
+
+    A tool may return any JSON, which is shown as text. So a tool's result counts only if all of it is texts, images
+    and bare places for images.
+    """
+    parts = content if isinstance(content, list) else [content]
+    if not any(map(is_image_part, parts)):
+        return False
+    return role != "tool" or all(map(_is_part_of_tool_result, parts))
+
+
+def _is_part_of_tool_result(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return isinstance(part, str) or is_image_part(part)
+    filled = {key: value for key, value in part.items() if value is not None}
+    return carries_image(part) or filled == {"type": "image"} or isinstance(filled.get("text"), str)
+
+
+def is_message_with_images(value: Any) -> bool:
+    """Whether a value is a message in the project's form that has images."""
+    if not (isinstance(value, dict) and isinstance(value.get("content"), str)):
+        return False
+    images = value.get("images")
+    return isinstance(images, list) and any(isinstance(image, Image) for image in images)
+
+
+def take_out_images(content: Any, role: str, origin: str, folder: Path | None) -> tuple[Any, list[Image | None]]:
     """Return a message's content with a mark in place of each image part, and the images that those parts carry.
 
     A part that carries no image gives None. `folder` is as for `read_image`.
     """
-    if is_image_part(content):
-        content = [content]
-    if not isinstance(content, list):
+    if not has_image_parts(content, role):
         return content, []
     parts = []
     images: list[Image | None] = []
-    for part in content:
+    for part in content if isinstance(content, list) else [content]:
         if is_image_part(part):
             images.append(None if source_of(part) is None else read_image(part, origin, folder))
-            part = {"type": "text", "text": IMAGE_MARK}
-        parts.append(part)
+            part = IMAGE_MARK
+        parts.append({"type": "text", "text": part} if isinstance(part, str) else part)
     return parts, images
 
 

@@ -112,11 +112,12 @@ def read_message(given: Any, origin: str, null_filled: bool = False, image_folde
         raise UserError(f"{origin} has no content: its keys are {', '.join(given)}.")
 
     _check_supported_keys(fields, origin)
+    fields.pop("images", None)  # it is empty, and the project's form of a message has a key of that name
     weight = _pop_weight(fields, origin)
     if weight is not None:
         fields["weight"] = weight
 
-    content, images = take_out_images(content, origin, image_folder)
+    content, images = take_out_images(content, role, origin, image_folder)
     message = {"role": role, "content": _content_as_text(content, role, origin), **fields}
     if images and role == "assistant":
         raise UserError(f"{origin} has an image, but the assistant writes only text. Move it to the user or a tool.")

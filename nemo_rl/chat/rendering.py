@@ -18,8 +18,7 @@ from typing import Any
 
 from jinja2 import nodes
 
-from nemo_rl.base.image import Image
-from nemo_rl.chat.images import IMAGE_MARK, images_of
+from nemo_rl.chat.images import IMAGE_MARK, images_of, is_message_with_images
 from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.reasoning import REASONING_TAG
 from nemo_rl.chat.template import MARK, WORD_BREAK, Template
@@ -43,15 +42,9 @@ def sanitize_text(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(sanitize_text, value))
     sanitized = map_strings(value, lambda text: _INVALID_CHARACTER.sub("\ufffd", text))
-    if _is_message_with_images(value):
+    if is_message_with_images(value):
         sanitized["content"] = IMAGE_MARK.join(sanitize_text(value["content"].split(IMAGE_MARK)))
     return sanitized
-
-
-def _is_message_with_images(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("content"), str):
-        return False
-    return isinstance(value.get("images"), list) and any(isinstance(image, Image) for image in value["images"])
 
 
 @dataclass(eq=False)

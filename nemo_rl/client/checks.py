@@ -85,6 +85,10 @@ def output_spec(
         raise UserError("top would be ignored. Add top_ids or top_logprobs to outputs.")
     if "given_logprobs" in names or "given_ids" in batch.per_target:
         _check_given_ids(batch.per_target.get("given_ids"), info)
+        if np.isin(batch.per_target["given_ids"], sampling.banned).any():
+            raise UserError(
+                f"given_ids has one of the placeholder tokens {list(sampling.banned)}, which are never sampled."
+            )
     return OutputSpec(sampling, names, int(top))
 
 

@@ -245,7 +245,9 @@ def _convert_source(source: Source, converter: Converter[Any], path: Path) -> No
         unread: dict[str, None] = {}
         earlier_notes = len(streams.notes)
 
-        image_reader = ImageReader(path.parent / "images", source.keys, converter.model_takes_images)
+        image_reader = ImageReader(
+            path.parent / "images", source.keys, converter.model_takes_images, converter.configured_columns
+        )
         convert_chunk = partial(_convert_chunk, converter, image_reader)
         with closing(ordered_map(convert_chunk, _chunks(source.rows()))) as chunks:
             for chunk in chunks:

@@ -38,6 +38,8 @@ REJECTED_COLUMNS = ("rejected", "rejected_response", "response_rejected")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 IMAGE_COLUMNS = ("images", "image")
 KNOWN_COLUMNS = (*CONVERSATION_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *ANSWER_COLUMNS, "text", "input_ids")
+# The columns whose messages may have images.
+MESSAGE_COLUMNS = (*KNOWN_COLUMNS, *CHOSEN_COLUMNS, *REJECTED_COLUMNS, *SYSTEM_COLUMNS, "context", "completions")
 # Further parts of a prompt, as in Alpaca, Dolly and SQuAD.
 _PROMPT_PART_COLUMNS = ("instruction", "context", "input")
 

@@ -116,6 +116,11 @@ class Converter[T](ABC):
         """Whether the rows' images are read before `convert` gets them. See `images.py`."""
         return False
 
+    @property
+    def configured_columns(self) -> tuple[str | None, ...]:
+        """The columns that the converter's own settings name."""
+        return ()
+
     @abstractmethod
     def convert(self, row: Row, keys: ColumnKeys) -> Converted:
         """Convert one row. Raises `UserError` if it cannot be read, or would be misread."""

@@ -16,16 +16,18 @@ from typing import TYPE_CHECKING, Any
 from nemo_rl.base.image import Image
 from nemo_rl.base.image_sources import is_web_url, read_image, source_of
 from nemo_rl.chat.image_views import replace_images
-from nemo_rl.chat.images import images_of, is_image_part, place_images
-from nemo_rl.chat.messages import Conversation
+from nemo_rl.chat.images import has_image_parts, images_of, is_image_part, place_images
+from nemo_rl.chat.messages import ROLES, Conversation
 from nemo_rl.chat.values import decode_if_json, is_blank
-from nemo_rl.data.columns import ColumnKeys, holds_images
+from nemo_rl.data.columns import MESSAGE_COLUMNS, ColumnKeys, holds_images
 from nemo_rl.data.image_urls import fetch_image
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, first_line
 
 if TYPE_CHECKING:  # plain rows need no transformers
     from nemo_rl.chat.tokenizer import Encoder
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class ImageReader:
     store: Path  # the folder for images that have no file of their own. Each is named by the hash of its bytes
     keys: ColumnKeys
     model_takes_images: bool  # if not, only the Pillow images of rows from Python are kept, for the user's code
+    configured_columns: tuple[str | None, ...] = ()  # any further columns that may have messages
 
     def read(self, row: Row) -> tuple[Row, list[Image]]:
         """Return the row with an `Image` for each of its images, and all of those. Raises `UserError` for a bad one."""
@@ -50,10 +53,22 @@ class ImageReader:
         columns = replace_images(row.columns, read_one) if row.has_image_objects else dict(row.columns)
         if self.model_takes_images:
             image_column = self.keys.image_column(row)
+            configured = filter(None, (self.keys.input_key, self.keys.output_key, *self.configured_columns))
+            message_columns = {*MESSAGE_COLUMNS, *(name.strip().lower() for name in configured)}
             for name, value in columns.items():
-                read_column = _with_images_read if name == image_column else _with_parts_read
-                columns[name] = read_column(value, row.origin, read_one)
+                if name == image_column:
+                    columns[name] = self._read_image_column(value, name, row, read_one)
+                elif name.strip().lower() in message_columns:
+                    columns[name] = _with_parts_read(value, row.origin, read_one)
         return replace(row, columns=columns), images
+
+    def _read_image_column(self, value: Any, name: str, row: Row, read_one: Callable[[Any], Image]) -> Any:
+        try:
+            return _with_images_read(value, row.origin, read_one)
+        except UserError as error:
+            if self.keys.image_key or not isinstance(value, str) or value.lower().endswith(_IMAGE_SUFFIXES):
+                raise
+            raise UserError(f'{error} If {name!r} holds no images, set {self.keys.section}.image_key="".') from error
 
     def _read_image(self, value: Any, row: Row) -> Image:
         source = source_of(value)
@@ -108,7 +123,9 @@ def _with_parts_read(value: Any, origin: str, read_one: Callable[[Any], Image]) 
     given = decode_if_json(value, origin) if isinstance(value, str) and "image" in value else value
     changed: Any
     if isinstance(given, dict) and given.keys() & {"role", "from"}:
-        changed = given | {key: _content_read(given[key], read_one) for key in given.keys() & {"content", "value"}}
+        role = ROLES.get(str(given.get("role") or given.get("from")).strip().lower(), "")
+        with_images = [key for key in ("content", "value") if has_image_parts(given.get(key), role)]
+        changed = given | {key: _content_read(given[key], read_one) for key in with_images}
     elif isinstance(given, dict):
         changed = {key: _with_parts_read(member, origin, read_one) for key, member in given.items()}
     elif isinstance(given, list) and given and isinstance(given[0], dict | str):

@@ -125,6 +125,10 @@ class PairConverter(TokenizingConverter[Example]):
     def decode(self, record: bytes) -> Example:
         return Example.from_bytes(record)
 
+    @property
+    def configured_columns(self) -> tuple[str | None, ...]:
+        return self.chosen_key, self.rejected_key
+
     def _find_answers(self, row: Row) -> _Answers:
         chosen = row.choose(self.chosen_key, CHOSEN_COLUMNS, "data.chosen_key")
         rejected = row.choose(self.rejected_key, REJECTED_COLUMNS, "data.rejected_key")

@@ -94,6 +94,8 @@ def check_no_media(
     else:
         cause = "that is not its image column"
         remedy = f"Name it in {keys.section}.image_key, list all images in one column, or remove the column."
+        if may_be_for_reward and not has_placeholder:
+            remedy += " If only your reward reads it, set data.allow_unused_columns=true."
     raise UserError(f"{row.origin} has {media[0]!r}, but {cause}, so the model would answer without it. {remedy}")
 
 

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from nemo_rl.base.image_sources import source_of
-from nemo_rl.chat.images import is_image_part
+from nemo_rl.chat.images import carries_image, has_image_parts, is_image_part
 from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Messages
 from nemo_rl.chat.rendering import PrefixCache
 from nemo_rl.chat.values import check_depth, map_strings
 from nemo_rl.data.columns import read_options, read_tools, read_turns
 from nemo_rl.data.rows import MAX_MESSAGES, Row
-from nemo_rl.envs.content import carries_image, without_marks
+from nemo_rl.envs.content import without_marks
 from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.transcript import Reply
 from nemo_rl.errors import UserError
@@ -132,7 +132,7 @@ async def _read_images_of(message: dict[str, Any], intake: ImageIntake, origin: 
     if not any(map(is_image_part, parts)):
         return 0
     check_depth(parts, origin)
-    if message.get("role") == "tool" and not any(_is_tool_image(part, intake) for part in parts):
+    if message.get("role") == "tool" and not _has_tool_images(parts, intake):
         message["content"] = json.dumps(content, ensure_ascii=False)
         return 0
     url_characters = 0
@@ -150,9 +150,10 @@ async def _read_images_of(message: dict[str, Any], intake: ImageIntake, origin: 
     return url_characters
 
 
-def _is_tool_image(part: Any, intake: ImageIntake) -> bool:
-    """Whether a member of a tool's result is meant as an image. A tool may return any JSON, which is shown as text."""
-    return carries_image(part) and (intake.takes_images or part["type"] != "image")
+def _has_tool_images(parts: list[Any], intake: ImageIntake) -> bool:
+    """Whether a tool's result has images. For a model that reads only text, MCP's and TRL's parts are plain JSON."""
+    images = [part for part in parts if carries_image(part) and (intake.takes_images or part["type"] != "image")]
+    return bool(images) and has_image_parts(parts, "tool")
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_rl.base.image import Image
 from nemo_rl.base.image_sources import is_pil_image, read_image
-from nemo_rl.chat.images import IMAGE_MARK, is_image_part
+from nemo_rl.chat.images import IMAGE_MARK, carries_image
 from nemo_rl.errors import UserError
 
 ORIGIN = "The result"  # how error messages about an image begin
@@ -62,6 +62,8 @@ class ContentReader:
         are_parts = all(self._is_image(part) or _text_of(part) is not None for part in given)
         is_meant_as_parts = any(self._is_image(part) or (may_be_only_text and type(part) is dict) for part in given)
         if not (are_parts and is_meant_as_parts):
+            if self.takes_images and any(map(_is_raw_image, given)):  # the model would be shown its numbers
+                raise WrongResult("returned an image as an array or as bytes. Return a PIL image")
             if _has_pil_image(result):  # its `str` would show the model only the object's address
                 raise WrongResult(
                     "returned a PIL image inside other data. Return the image itself, or a list of parts such as "
@@ -93,16 +95,6 @@ class ContentReader:
         return Content("".join(texts), images)
 
 
-def carries_image(part: Any) -> bool:
-    """Whether a value is a content part with an image, as TRL, OpenAI or MCP write it.
-
-    Other JSON may have the same `type`, as a search result like `{"type": "image", "url": ...}` does.
-    """
-    if not (isinstance(part, dict) and is_image_part(part)):
-        return False
-    return "image" in part or "image_url" in part or part.keys() >= {"data", "mimeType"}
-
-
 def without_marks(text: str) -> str:
     """Keep a text from passing for an image's place."""
     return text.replace(IMAGE_MARK, "\ufffd")
@@ -111,6 +103,13 @@ def without_marks(text: str) -> str:
 def _text_of(part: Any) -> str | None:
     text = part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part
     return text if isinstance(text, str) else None
+
+
+def _is_raw_image(value: Any) -> bool:
+    """Whether a value is a frame of pixels, as Gymnasium renders it, or the bytes of a PNG or JPEG file."""
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+    return str(getattr(value, "dtype", "")) == "uint8" and tuple(getattr(value, "shape", ()))[2:] in ((3,), (4,))
 
 
 def _has_pil_image(value: Any, depth: int = 4) -> bool:

@@ -16,7 +16,7 @@ import PIL.Image
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
 from nemo_rl.base.image import Image, ImageInput
-from nemo_rl.errors import UserError, first_line, nearest
+from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.towers import has_towers
 
 # The settings that name a token which a processor or a model replaces by an image, a video or a sound.
@@ -171,6 +171,6 @@ class ImageProcessor:
         for option in self.options.keys() - known:  # transformers would only log a warning
             raise UserError(
                 f"{self.section}.processor_kwargs.{option} would be ignored: the model's image processor has no such "
-                f"setting. Did you mean {nearest(option, known)}?"
+                f"setting. It has {', '.join(sorted(known))}."
             )
         return processor

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
-from nemo_rl.errors import UserError, first_line
+from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.weight_source import open_weights
 
@@ -74,6 +74,6 @@ def check_can_score(name: str, config: PreTrainedConfig, section: str = "policy"
         as_classifier(model, None)
     except (ValueError, KeyError, RuntimeError) as error:
         raise UserError(
-            f"transformers has no sequence classifier of {config.model_type} with one linear head "
-            f"({first_line(error):.100}), so a reward model of it could not be loaded. Choose another model."
+            f"transformers has no sequence classifier of {config.model_type} with one linear head, "
+            "so a reward model of it could not be loaded. Choose another model."
         ) from error

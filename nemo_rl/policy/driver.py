@@ -6,7 +6,7 @@
 import math
 from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -211,11 +211,11 @@ class Policy:
         while True:
             modes = self._budget.modes(batch, training)
             planned = plan(batch, modes, self.capabilities.flops, num_shards, parallelism.microbatches)
-            work = self._work_by_rank(for_plan(planned) if for_plan else batch, planned)
+            work = self._work_by_rank(_without_image_files(for_plan(planned) if for_plan else batch), planned)
+            self._is_in_pass = True
+            if batch.images:
+                self._encode_images(self._share_images(batch, work, training), reference, training)
             try:
-                self._is_in_pass = True
-                if batch.images:
-                    self.workers.scatter("encode_images", self._share_images(work, training), reference, training)
                 results = self.workers.scatter("forward_backward" if training else "forward", work, *arguments)
                 self._is_in_pass = False
                 return planned, results
@@ -277,9 +277,25 @@ class Policy:
         by_shard = [[(batch.select(part.sequences), part) for part in shard] for shard in planned.shards]
         return [by_shard[parallelism.data_shard_of(rank, ranks)] for rank in range(ranks)]
 
-    def _share_images(self, work_by_rank: Sequence[ShardWork], training: bool) -> list[ImageShare]:
-        """Divide a pass's images among the ranks, and hand on the features that the engines have computed."""
-        needed = [[image for batch, _ in work for image in batch.distinct_images] for work in work_by_rank]
+    def _encode_images(self, shares: Sequence[ImageShare], reference: bool, training: bool) -> None:
+        try:
+            self.workers.scatter("encode_images", shares, reference, training)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"The {self.config.section}'s vision tower ran out of memory, which no token budget changes. Make "
+                f"images smaller with {self.config.key('processor_kwargs')}. For a trained tower, use "
+                "activation_checkpointing."
+            ) from error
+
+    def _share_images(self, batch: Batch, work_by_rank: Sequence[ShardWork], training: bool) -> list[ImageShare]:
+        """Divide a pass's images among the ranks, and hand on the features that the engines have computed.
+
+        An image's file goes only to the rank that encodes it.
+        """
+        with_files = {image.digest: image for image in batch.distinct_images}
+        needed = [[image for part, _ in work for image in part.distinct_images] for work in work_by_rank]
         sampled = {}
         if self.sampled_features and not (training and self.config.train_vision_tower):
             taken = map(self.sampled_features.take, {image.digest for image in chain(*needed)})
@@ -288,6 +304,7 @@ class Policy:
         shares = []
         for rank, work in enumerate(plan_images(needed, cached_on, already_encoded=sampled)):
             digests = [image.digest for image in work.encodes]
+            work = replace(work, encodes=[with_files[digest] for digest in digests])
             shares.append(ImageShare(work, [sampled[digest] for digest in digests if digest in sampled]))
             for digest in digests:
                 self._image_ranks[digest] = rank
@@ -299,6 +316,13 @@ class Policy:
     def _one_per_shard(self, by_rank: list[PassResult]) -> list[PassResult]:
         parallelism, ranks = self.config.parallelism, self.workers.size
         return [by_rank[parallelism.reporting_rank(shard, ranks)] for shard in range(parallelism.data_shards(ranks))]
+
+
+def _without_image_files(batch: Batch) -> Batch:
+    if not batch.images:
+        return batch
+    light = {image: replace(image, image=image.image.without_file()) for image in batch.distinct_images}
+    return replace(batch, images=tuple(tuple(light[image] for image in images) for images in batch.images))
 
 
 def _in_batch_order(batch: Batch, planned: Plan, shards: list[PassResult], spec: OutputSpec) -> Outputs:

@@ -113,7 +113,7 @@ class WorkerVision:
         if self._starting_tower is None:
             starting = VisionTower(current.processor, self._device, self._dtype)
             starting.copy_format_of(current)
-            # A frozen tower differs from the starting one only if a checkpoint has brought a trained one.
+            # A frozen tower differs from the starting one only if a checkpoint has brought other weights.
             is_same = starting.fingerprint == current.fingerprint and not self._config.train_vision_tower
             self._starting_tower = current if is_same else starting
         return self._starting_tower

@@ -139,9 +139,12 @@ def permitted_changes(job: Job, checkpoint: Checkpoint, sets: Sequence[PreparedS
             continue
         if not job.checkpointing.allow_changes:
             key = "data_path" if dataset.source.data_path else "dataset_name"
+            hint = ""
+            if prepared.summary.with_images:
+                hint = f'If that run showed the model no images, set {dataset.section}.image_key="". '
             raise UserError(
                 f"Cannot resume {checkpoint.path}: {dataset.section}.{key}={dataset.source.location} has other rows "
-                f"than that run trained on. {ALLOW_CHANGES} {_REMEDY}"
+                f"than that run trained on. {hint}{ALLOW_CHANGES} {_REMEDY}"
             )
         changes[f"the content of {dataset.section}"] = (earlier_digest[:16], digest[:16])
     return changes

@@ -78,3 +78,12 @@ def test_pack_counts_the_images_and_their_placeholders(given, capsys):
     assert main(["pack", *given.overrides(ROWS)]) == 0
     printed = capsys.readouterr().out
     assert "2 images, of 9 placeholder tokens each" in printed and "<image_soft_token>*9" in printed
+
+
+def test_a_text_teachers_liking_for_a_placeholder_is_left_out_of_the_loss(given):
+    oracle = vision.Oracle(given.model)
+    AutoModelForCausalLM.from_config(oracle.model.config.text_config).save_pretrained(given.folder / "teacher")
+    oracle.processor.tokenizer.save_pretrained(given.folder / "teacher")
+    overrides = [*DISTILLATION, f"teacher.model_name={given.folder / 'teacher'}", "distillation.topk_logits_k=64"]
+    rows = [{"prompt": "how?"}, {"prompt": "why?"}]
+    assert 0 < first_loss(given, "distillation", rows, *overrides, "loss_fn.kl_type=forward") < 10

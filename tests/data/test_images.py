@@ -18,6 +18,7 @@ from nemo_rl.algorithms.dpo import _hash
 from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.image import Image
 from nemo_rl.chat.images import IMAGE_MARK
+from nemo_rl.chat.messages import read_message
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.config.compose import compose
 from nemo_rl.data import cache, image_urls, parallel
@@ -416,3 +417,34 @@ def test_a_download_has_limits(given, server, monkeypatch, path, message):
         monkeypatch.setattr(image_urls, "TIMEOUT_SECONDS", 0.2)
     with pytest.raises(UserError, match=f"line 1.*{message}"):
         given.rows("grpo", [QUESTION | {"image": f"{server.url}/{path}"}], "data.fetch_image_urls=true")
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        [{"type": "image", "url": "https://example.org/cat.png", "title": "cat"}],
+        {"type": "image", "title": "cat"},
+        {"type": "image", "path": "1.png", "size": 3},
+        [{"type": "image", "image": "1.png"}, {"title": "cat"}],
+    ],
+)
+def test_a_recorded_tools_json_stays_text(given, result):
+    messages = [turn("user", "how?"), turn("tool", result) | {"images": False}]
+    [problem] = from_python(given, "grpo", [{"prompt": messages, "answer": "1"}]).train
+    assert problem.prompt[1] == turn("tool", json.dumps(result)) and not problem.images
+
+
+def test_a_recorded_tools_result_may_mix_bare_texts_and_images():
+    message = read_message(turn("tool", ["a shot", {"type": "image", "image": vision.png(1)}]), "row")
+    assert message["content"] == "a shot" + IMAGE_MARK and len(message["images"]) == 1
+
+
+def test_images_in_a_column_that_nothing_reads_are_left_alone(given):
+    trace = [turn("user", [{"type": "image_url", "image_url": {"url": "https://example.org/cat.png"}}])]
+    [problem] = from_python(given, "grpo", [QUESTION | {"trace": trace}]).train
+    assert problem.row.columns["trace"] == trace
+
+
+def test_a_column_named_image_that_holds_something_else_gets_the_remedy(given):
+    with pytest.raises(UserError, match=r'cannot read the image.*set data\.train\.image_key=""'):
+        from_python(given, "grpo", [QUESTION | {"image": "python:3.12-slim"}])

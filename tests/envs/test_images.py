@@ -5,10 +5,13 @@ import json
 import math
 import weakref
 
+import numpy as np
 import pytest
 
 from nemo_rl.base import image as image_module
+from nemo_rl.base.image_sources import read_image
 from nemo_rl.chat.images import images_of
+from nemo_rl.envs.content import ContentReader, WrongResult
 from nemo_rl.rollouts import summary
 from nemo_rl.rollouts.episode import to_batch
 from tests.support import image_programs, jobs, local
@@ -137,7 +140,7 @@ def test_a_judge_and_a_stored_sample_have_the_image_of_a_prompt_that_is_plain_te
         with player(image_tool_folder, config, [{"prompt": "Is <image> red?", "image": png("red")}]) as play:
             (sample,) = summary.samples([play.group("yes")])
     _, image, text = judge.requests[0]["messages"][0]["content"]
-    assert image["image_url"]["url"] == image_programs.data_url(png("red")) and "Is [image 1] red?" in text["text"]
+    assert read_image(image, "", None) == read_image(png("red"), "", None) and "Is [image 1] red?" in text["text"]
     assert [part["type"] for part in sample.prompt[0]["content"]] == ["text", "image", "text"]
 
 
@@ -225,3 +228,9 @@ def test_grpo_trains_on_the_images_of_an_environment(image_tool_folder, tmp_path
         sample = jobs.read_lines(tmp_path / "run" / log)[0]
         assert (tmp_path / "run" / sample["messages"][0]["content"][1]["thumbnail"]).is_file()
     assert len(list((tmp_path / "run/thumbnails").iterdir())) == len(image_programs.COLOURS)
+
+
+@pytest.mark.parametrize("result", [np.zeros((4, 4, 3), np.uint8), png("red")], ids=["frame", "file"])
+def test_an_image_as_an_array_or_as_bytes_is_a_fault_and_not_text(result):
+    with pytest.raises(WrongResult, match="Return a PIL image"):
+        ContentReader(max_chars=100, takes_images=True).of_tool(result)

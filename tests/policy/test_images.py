@@ -1,5 +1,6 @@
 """Training on images with the DTensor worker, against plain transformers."""
 
+import pickle
 from collections import Counter
 from functools import cache
 
@@ -185,3 +186,35 @@ def test_a_model_that_reads_images_in_an_unknown_way_is_refused(vision_folder, o
 def test_a_trained_tower_is_refused_where_it_cannot_be_kept(keys):
     with pytest.raises(ValueError, match=r"turn off policy\.train_vision_tower"):
         config("any", train_vision_tower=True, **keys)
+
+
+def test_an_adapter_may_name_its_layers_as_the_class_without_towers_does(vision_folder, one_rank):
+    lora = {"enabled": True, "target_modules": ["model.layers.0.mlp.up_proj"]}
+    settings = config(vision_folder("qwen3_5"), lora=lora)
+    logprobs = Policy(one_rank.build(settings), settings).logprobs(batch_of(settings, conversations()), Sampling())
+    assert oracle.error(logprobs, case_of(settings.model_name).logprobs) < training.TOLERANCE
+
+
+def test_an_images_file_is_sent_once_in_a_pass(vision_folder, one_rank, monkeypatch):
+    settings = config(vision_folder("llava"), **packed(32))
+    workers = one_rank.build(settings)
+    batch = batch_of(settings, conversations())
+    sent = []
+    scatter = workers.scatter
+    monkeypatch.setattr(workers, "scatter", lambda *call: sent.append(pickle.dumps(call)) or scatter(*call))
+    Policy(workers, settings).logprobs(batch, Sampling())
+    assert [b"".join(sent).count(image.image.data) for image in batch.distinct_images] == [1, 1, 1]
+
+
+def test_a_tower_that_runs_out_of_memory_leaves_the_token_budget_alone(vision_folder, one_rank, monkeypatch):
+    def fail(tower, image):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    settings = config(vision_folder("llava"))
+    policy = Policy(one_rank.build(settings), settings)
+    batch = batch_of(settings, conversations())
+    policy.check_images()
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="vision tower ran out of memory"):
+        patch.setattr(VisionTower, "encode", fail)
+        policy.forward_backward(batch, Sampling(), negative_logprobs)
+    assert len(policy.forward_backward(batch, Sampling(), negative_logprobs).plan.microbatches) == 1

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -189,11 +190,14 @@ def _content(message: str, images: Mapping[str, Image]) -> Any:
     """The message alone, or a list of parts in which each image follows its label, and the message comes last."""
     parts: list[dict[str, Any]] = []
     for label, image in images.items():
-        data = image.read()
-        kind = {b"\x89PNG": "png", b"RIFF": "webp"}.get(data[:4], "jpeg")
-        url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-        parts += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": url}}]
+        parts += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": _data_url(image)}}]
     return [*parts, {"type": "text", "text": message}] if parts else message
+
+
+@lru_cache(maxsize=16)  # the completions of a group have the same images
+def _data_url(image: Image) -> str:
+    """The pixels that the policy saw. The file itself may be turned by its metadata, which may also tell a location."""
+    return f"data:image/png;base64,{base64.b64encode(Image.from_pil(image.open(), 'An image').read()).decode()}"
 
 
 def _whole_reply(response: Any) -> str:

@@ -119,7 +119,8 @@ class PretrainedLoader:
             unfreeze_vision_tower(model)
         if first_layers_only:
             keep_first_layers(model)
-        if self.config.lora.enabled:
+        # A new adapter adds zero, and its layers may have other names in the class with towers.
+        if self.config.lora.enabled and not self._reads_pixels:
             with torch.device("meta"):
                 lora.with_adapter(model, self.config.lora, section=self.config.section)
         if self.config.has_score_head:

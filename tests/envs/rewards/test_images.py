@@ -1,17 +1,19 @@
 """What reward functions, a judge and a reward model get of images."""
 
 import asyncio
+import io
 from contextlib import closing
 
+import PIL.Image
 import pytest
 
 from nemo_rl.base import image as image_module
+from nemo_rl.base.image_sources import read_image
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.rewards import model
 from nemo_rl.envs.rewards.pool import Rewards
 from nemo_rl.rollouts.scores import Call
 from tests.support.image_groups import image, message
-from tests.support.image_programs import data_url
 from tests.support.judge import serving
 
 RED, BLUE, GREEN = image("red"), image("blue"), image("green")
@@ -63,9 +65,21 @@ def test_a_judge_gets_the_images_that_its_prompt_has(settings, sent, quoted):
         assert scores(EPISODE, reward="judge", judge={"base_url": judge.url, "model": "judge", **settings}) == [1]
     content = judge.requests[0]["messages"][0]["content"]
     *parts, last = content if sent else [{"text": content}]
-    assert [part["image_url"]["url"] for part in parts[1::2]] == [data_url(each.read()) for each in sent]
+    assert [read_image(part, "", None) for part in parts[1::2]] == sent
     assert [part["text"] for part in parts[::2]] == ["[image 1]", "[image 2]"][: len(sent)]
     assert all(text in last["text"] for text in quoted)
+
+
+def test_a_judge_gets_a_photo_upright_and_without_its_metadata():
+    file = io.BytesIO()
+    exif = PIL.Image.Exif()
+    exif.update({0x0112: 6, 0x010F: "a camera"})  # the orientation, and the maker
+    PIL.Image.new("RGB", (4, 2)).save(file, "JPEG", exif=exif)
+    call = Call([message("user", read_image(file.getvalue(), "", None), "What?")], "red", {}, ["red"], [[1]])
+    with serving(lambda content: "Score: 1") as judge:
+        scores(call, reward="judge", judge={"base_url": judge.url, "model": "judge"})
+    sent = read_image(judge.requests[0]["messages"][0]["content"][1], "", None).read()
+    assert PIL.Image.open(io.BytesIO(sent)).size == (2, 4) and b"camera" not in sent
 
 
 def test_a_reward_model_reads_the_text_and_the_run_says_so(tmp_path, monkeypatch, capsys):
