@@ -23,3 +23,6 @@ data:
     data_path: results/count_shapes/train.jsonl
   validation:
     data_path: results/count_shapes/validation.jsonl
+
+checkpointing:
+  save_period: 20
