@@ -90,7 +90,7 @@ def with_teacher_logprobs(
         teachers_batch, outputs=["top_ids", "top_logprobs"], sampling=sampling, top=min(top_k, teacher.vocab_size)
     )
     student_has_id = top["top_ids"] < student.vocab_size
-    for placeholder_id in student.info.placeholder_ids:
+    for placeholder_id in student.placeholder_ids:
         student_has_id &= top["top_ids"] != placeholder_id
     return batch.with_targets(
         given_ids=top["top_ids"] * student_has_id,

@@ -98,6 +98,11 @@ class Model:
         """The size of the model's vocabulary. Valid token ids go from 0 to `vocab_size - 1`."""
         return self.info.vocab_size
 
+    @property
+    def placeholder_ids(self) -> tuple[int, ...]:
+        """The ids of the tokens that stand for images, which are never sampled. A text model has none."""
+        return self.info.placeholder_ids
+
     def prompt(self, messages: str | Sequence[Mapping[str, Any]], images: Any = None) -> Prompt:
         """Tokenise a conversation with the chat template, as a prompt that may have images.
 

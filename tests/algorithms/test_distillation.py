@@ -55,7 +55,9 @@ def taught(ranks, folder, layout, k, student_size=SIZE):
         config(folder, max_total_sequence_length=None)
     )
     teacher = local.model_on(ranks.build(settings), settings)
-    session = SimpleNamespace(policy=SimpleNamespace(vocab_size=student_size), models={"teacher": teacher})
+    session = SimpleNamespace(
+        policy=SimpleNamespace(vocab_size=student_size, placeholder_ids=()), models={"teacher": teacher}
+    )
     batch = with_weights(Batch.from_sequences(*tiny.conversations()), "token_mean")
     return with_teacher_logprobs(batch, session, SAMPLING, k)
 

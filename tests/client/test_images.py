@@ -28,7 +28,7 @@ def test_samples_have_the_logprobs_of_plain_transformers_and_of_the_trainer(conn
 
     groups = policy.sample(prompts, n=2, max_new_tokens=5, seed=0)
     batch = nemo_rl.Batch.from_completions(prompts, groups)
-    banned = policy.info.placeholder_ids
+    banned = policy.placeholder_ids
     expected = [plain.logprobs(m, c.tokens, banned) for m, group in zip(MESSAGES, groups, strict=True) for c in group]
     assert oracle.error(batch.per_target["generation_logprobs"], torch.cat(expected)) < 1e-5
     assert largest_ratio(policy.forward(batch)["logprobs"], batch) < 1.001
@@ -97,7 +97,7 @@ def test_no_placeholder_is_sampled(connect, vision_folder, family):
     hot = {"temperature": 50, "top_k": 63}
     batch = nemo_rl.Batch.from_completions(prompts, policy.sample(prompts, n=64, max_new_tokens=30, **hot))
     never_sampled = set(range(policy.vocab_size)) - set(batch.tokens[batch.mask].tolist())
-    assert never_sampled == set(policy.info.placeholder_ids)
+    assert never_sampled == set(policy.placeholder_ids)
     assert largest_ratio(policy.forward(batch, sampling=nemo_rl.Sampling(**hot))["logprobs"], batch) < 1.001
     result = policy.forward_backward(batch, lambda _, part: part.per_target["entropy"], outputs=["entropy"])
     assert 0 < result.loss < 4.2 and 0 < policy.optim_step().grad_norm < 100
