@@ -22,7 +22,7 @@ from nemo_rl.base.image import ImageInput, Images
 from nemo_rl.generation.protocol import Request
 from nemo_rl.nn.feature_cache import FeatureCache, Features
 from nemo_rl.nn.image_processor import ImageProcessor
-from nemo_rl.nn.towers import vision_weights
+from nemo_rl.nn.towers import vision_parameters
 from nemo_rl.nn.vision_tower import NamedTensors, VisionTower, token_types
 
 # An image token is its image's number, counted from 1, times this, plus its row.
@@ -123,5 +123,4 @@ class PromptImages:
         return torch.nn.functional.pad(positions, (len(row) - len(tokens), 0))
 
     def _vision_weights(self) -> NamedTensors | None:
-        names = vision_weights(self._model)
-        return [(name, weight) for name, weight in self._model.named_parameters() if name in names] or None
+        return list(vision_parameters(self._model).items()) or None

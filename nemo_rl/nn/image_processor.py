@@ -129,7 +129,7 @@ class ImageProcessor:
         grids = inputs.get("image_grid_thw")
         placeholders = sum(int(token) == self.placeholder_id for token in inputs["input_ids"][0])
         image_input = ImageInput(
-            image=replace(image, data=None),
+            image=image.without_file(),
             placeholder_id=self.placeholder_id,
             placeholders=placeholders,
             patches=self._count_patches(inputs) or placeholders,

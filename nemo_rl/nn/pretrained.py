@@ -30,7 +30,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from nemo_rl.compat.transformers_loading import as_published, checked_fp8_dequantisation
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules, tower_weights, vision_weights
+from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules, tower_weights, vision_parameters
 from nemo_rl.packing.plan import FlopsModel
 
 FINGERPRINT_VALUES = 256  # how many leading values of each parameter `fingerprint` hashes
@@ -145,7 +145,7 @@ def as_stored(config: PreTrainedConfig, trains_tower: bool = False) -> Callable[
     whole_model = meta_model(config, whole=True)
     rename = renamer(model, whole_model)
     dropped = tower_weights(model)
-    unchanged = vision_weights(model) & dict(model.named_parameters()).keys() if trains_tower else set()
+    unchanged = set(vision_parameters(model)) if trains_tower else set()
 
     def convert(weights: WeightStream) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:

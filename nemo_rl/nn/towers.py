@@ -54,12 +54,16 @@ def vision_weights(model: Any) -> set[str]:
     return {name for name in tower_weights(model) if "audio" not in name}
 
 
+def vision_parameters(model: Any) -> dict[str, nn.Parameter]:
+    """The parameters among `vision_weights`, by name, in the model's order."""
+    names = vision_weights(model)
+    return {name: parameter for name, parameter in model.named_parameters() if name in names}
+
+
 def unfreeze_vision_tower(model: Any) -> None:
     """Train the vision encoder and its projector."""
-    names = vision_weights(model)
-    for name, parameter in model.named_parameters():
-        if name in names:
-            parameter.requires_grad_(True)
+    for parameter in vision_parameters(model).values():
+        parameter.requires_grad_(True)
 
 
 def freeze_towers(model: Any) -> None:

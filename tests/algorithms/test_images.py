@@ -16,14 +16,9 @@ ROWS = [{"prompt": "how?", "answer": "1", "image": f"{seed}.png"} for seed in (1
 DISTILLATION = ["distillation.num_prompts_per_step=2", "policy.generation.max_new_tokens=4"]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return vision.save_model(tmp_path_factory.mktemp("gemma3"), "gemma3")
-
-
 @pytest.fixture
-def given(model, tmp_path):
-    return ImageInputs(model, tmp_path)
+def given(vision_folder, tmp_path):
+    return ImageInputs(vision_folder("gemma3"), tmp_path)
 
 
 def first_loss(given, command, rows, *overrides):

@@ -52,14 +52,9 @@ def asking(*parts):
     return {"prompt": [turn("user", list(parts))], "answer": "1"}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return vision.save_model(tmp_path_factory.mktemp("llava"), "llava")
-
-
 @pytest.fixture
-def given(model, tmp_path):
-    return ImageInputs(model, tmp_path)
+def given(vision_folder, tmp_path):
+    return ImageInputs(vision_folder("llava"), tmp_path)
 
 
 def from_python(given, command, rows, *overrides):

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.batch import Batch
@@ -28,10 +27,10 @@ from nemo_rl.packing.plan import Fixed, FlopsModel, Mode, Packed, plan
 from nemo_rl.policy.dtensor.loader import PretrainedLoader
 from nemo_rl.policy.dtensor.operators import ImageAttention
 from nemo_rl.policy.dtensor.packed_model import MicrobatchImages, PackedModel
-from nemo_rl.policy.dtensor.self_check import Verdict
+from nemo_rl.policy.dtensor.self_check import Verdict, judge_error
 from nemo_rl.policy.dtensor.sharding import reshard
 from nemo_rl.policy.pass_images import PassImages
-from nemo_rl.policy.probe import TOLERANCE, without_slow_kernel_warning
+from nemo_rl.policy.probe import without_slow_kernel_warning
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,6 @@ def _find_mismatch(
 ) -> str | None:
     """Run the batch as one microbatch. Return why its last sequence's logprobs are wrong, or None if they are right."""
     [microbatch] = plan(batch, mode, FlopsModel()).microbatches
-    microbatch = replace(microbatch, sequences=sorted(microbatch.sequences))
     try:
         outputs = model(lay_out(batch, microbatch), OutputSpec(), verdict.chunked_head, images=images)
     except torch.OutOfMemoryError:
@@ -125,8 +123,7 @@ def _find_mismatch(
     finally:
         reshard(model)
     error = (outputs["logprobs"][-len(expected) :] - expected).norm() / expected.norm()
-    dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
-    return None if error <= TOLERANCE[torch.float32] else f"its logprobs differ by a relative {error:.1e}"
+    return judge_error(error, torch.float32)
 
 
 def _refusal(processor: ImageProcessor, reason: str) -> UserError:

@@ -198,8 +198,13 @@ def _find_mismatch(
         abandon_pass(packed_model)
         reshard(packed_model)
         return str(failure) if isinstance(failure, CannotPack) else first_line(failure)
+    return judge_error(error, probe.dtype)
+
+
+def judge_error(error: Tensor, dtype: torch.dtype) -> str | None:
+    """Why a relative error of logprobs is too large on some rank, or None if it is not. All ranks must call it."""
     dist.all_reduce(error, dist.ReduceOp.MAX)  # all ranks must reach the same verdict
-    return None if error <= TOLERANCE[probe.dtype] else f"its logprobs differ by a relative {error:.1e}"
+    return None if error <= TOLERANCE[dtype] else f"its logprobs differ by a relative {error:.1e}"
 
 
 def _leaks_between_sequences(packed_model: PackedModel) -> bool:

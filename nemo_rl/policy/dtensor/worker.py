@@ -16,7 +16,7 @@ from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.kernels.table import choose_kernels, offer_recurrent_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import join_process_group
-from nemo_rl.nn.towers import towers, vision_weights
+from nemo_rl.nn.towers import towers, vision_parameters
 from nemo_rl.nn.vision_tower import NamedTensors
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard, LocalMicrobatch
@@ -81,9 +81,7 @@ class DTensorPolicyWorker(PolicyWorker):
             self._load_reference(loader)
 
         self._trained = [parameter for parameter in self.packed_model.parameters() if parameter.requires_grad]
-        names = vision_weights(self.packed_model.model)
-        parameters = self.packed_model.model.named_parameters()
-        self._vision_parameters = {name: parameter for name, parameter in parameters if name in names}
+        self._vision_parameters = vision_parameters(self.packed_model.model)
         self._image_attention: ImageAttention = "causal"
         self._keeps_unsharded_gradients = self._unsharded_gradients_fit()
         self._reset_optimizer()

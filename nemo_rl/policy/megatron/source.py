@@ -8,7 +8,7 @@ from torch import Tensor
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.reward_head import SCORE_WEIGHT, initial_score
-from nemo_rl.nn.towers import tower_weights, vision_weights
+from nemo_rl.nn.towers import tower_weights, vision_parameters
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.megatron.families import check_supported
 from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice, body_of
@@ -60,8 +60,7 @@ class WeightReader:
         self.tower_tensors = {
             name: tensor for name, tensor in pretrained.named_weights(model).items() if name in in_towers
         }
-        in_vision = vision_weights(model)
-        self.vision_parameters = [name for name, _ in model.named_parameters() if name in in_vision]
+        self.vision_parameters = list(vision_parameters(model))
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters() if name not in in_towers}
         self.base_names = list(self.shapes)
         self.tied = HEAD not in self.shapes
