@@ -90,12 +90,14 @@ class Episode:
 
     Attributes:
         text: The text of the model's last turn.
+        turn_lengths: The number of sampled tokens in each of the model's turns.
         score (Score): The result of scoring. `score.parts` maps each reward function's name to its unweighted value.
         advantage (float | numpy.ndarray | None): None until :func:`advantages.with_advantages` sets it to a number, or
             to an array with a value for each sampled token.
     """
 
     branches: tuple[Branch, ...] = ()
+    turn_lengths: tuple[int, ...] = ()
     text: str = ""
     is_text_cut_off: bool = False  # whether a length limit has ended the last turn
     stop_reason: str = ""
@@ -111,6 +113,30 @@ class Episode:
     def reward(self) -> float:
         """The weighted sum of the reward functions' values. It is NaN if no function applies to the episode's row."""
         return self.score.reward
+
+    @property
+    def turn_rewards(self) -> NDArray[np.float64]:
+        """The reward of each of the model's turns. They add up to :attr:`reward`.
+
+        A reward that was given for the whole episode counts for the last turn.
+        """
+        rewards = np.zeros(len(self.turn_lengths))
+        given = self.score.turn_rewards[: len(rewards)]
+        rewards[: len(given)] = given
+        rewards[-1:] = self.reward - rewards[:-1].sum()
+        return rewards
+
+    @property
+    def token_rewards(self) -> NDArray[np.float32]:
+        """A reward for each sampled token: each turn's reward on the turn's last token, and 0 on the others.
+
+        The length penalty is subtracted at the last token. An episode whose reward is NaN has 0 everywhere.
+        """
+        rewards = np.zeros(sum(self.turn_lengths), np.float32)
+        if self.turn_lengths and not math.isnan(self.reward):
+            rewards[np.cumsum(self.turn_lengths) - 1] = self.turn_rewards
+            rewards[-1] -= self.length_penalty
+        return rewards
 
     @property
     def sampled_tokens(self) -> NDArray[np.int32]:
@@ -137,7 +163,7 @@ class Episode:
             earlier.append(last)
             last = _EMPTY
         extended = last.followed_by(prompt[len(last.tokens) :], completion, images[len(last.images) :])
-        return replace(self, branches=(*earlier, extended))
+        return replace(self, branches=(*earlier, extended), turn_lengths=(*self.turn_lengths, len(completion.tokens)))
 
 
 @dataclass(frozen=True)
@@ -159,6 +185,13 @@ class Group:
         """Whether its rewards differ, before any length penalty."""
         return len({episode.reward for episode in self.episodes if not math.isnan(episode.reward)}) > 1
 
+    def floored(self, values: Sequence[float]) -> list[float]:
+        """Given a value for each episode, lower those of failed and unfinished episodes, as their rewards have been.
+
+        Use it on any score of your own that takes the place of the reward, so that the policy cannot gain by failing.
+        """
+        return floored(values, self.episodes)
+
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
@@ -168,11 +201,12 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
     """A batch with a sequence for each branch, whose targets are the sampled tokens. A masked episode has no targets.
 
     It has the per-sequence column `episode`, and the per-target columns `advantage` (0 for an episode without one),
-    `generation_logprobs` and `version`. With router replay, it also has the experts that the engine chose.
+    `reward`, `generation_logprobs` and `version`. With router replay, it also has the experts that the engine chose.
     """
     branches: list[Branch] = []
     episode_numbers: list[int] = []
     advantages = [np.empty(0, np.float32)]
+    rewards = [np.empty(0, np.float32)]
     for number, episode in enumerate(episodes):
         for branch in episode.branches or [_PLACEHOLDER]:
             branches.append(_without_targets(branch) if episode.is_masked else branch)
@@ -180,6 +214,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         if not episode.is_masked:
             advantage = np.asarray(0.0 if episode.advantage is None else episode.advantage, np.float32)
             advantages.append(np.broadcast_to(advantage, len(episode.sampled_tokens)))
+            rewards.append(episode.token_rewards)
     batch = Batch(
         tokens=torch.from_numpy(np.concatenate([branch.tokens for branch in (_EMPTY, *branches)], dtype=np.int64)),
         mask=torch.from_numpy(np.concatenate([branch.sampled for branch in (_EMPTY, *branches)])),
@@ -189,6 +224,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
     batch = batch.with_experts([branch.experts for branch in branches]).with_sequences(episode=episode_numbers)
     return batch.with_targets(
         advantage=np.concatenate(advantages),
+        reward=np.concatenate(rewards),
         generation_logprobs=np.concatenate([branch.logprobs for branch in (_EMPTY, *branches)]),
         version=np.concatenate([branch.versions for branch in (_EMPTY, *branches)]),
     )

@@ -73,6 +73,9 @@ class Score:
     failures: Sequence[Failure] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # what the functions gave `log_extra`
     metrics: Mapping[str, float] = field(default_factory=dict)  # what the functions gave `log_metric`
+    weights: Mapping[str, float] = field(default_factory=dict)  # of the parts whose weight in `reward` is not 1
+    # The part of `reward` that was given turn by turn, weighted, in the order of the turns. Empty if none was.
+    turn_rewards: Sequence[float] = ()
 
     @property
     def first_part(self) -> float:

@@ -50,7 +50,7 @@ class RolloutJob(Job):
     the sections `env` and `policy.generation`. By default, checkpoints are ranked by `validation/accuracy`.
 
     `run.to_batch` takes groups or episodes. Its batch has the per-sequence column `episode`, and the per-target columns
-    `advantage`, `generation_logprobs` and `version`.
+    `advantage`, `reward`, `generation_logprobs` and `version`.
     """
 
     section_base = RolloutConfig
