@@ -26,9 +26,10 @@ if TYPE_CHECKING:
     from nemo_rl.envs.sandbox.run import ProgramResult, run_python
     from nemo_rl.errors import UserError
     from nemo_rl.nn.sampling import Sampling
-    from nemo_rl.policy.config import PolicyConfig, RewardModelConfig, TeacherConfig
+    from nemo_rl.policy.config import PolicyConfig
+    from nemo_rl.policy.roles import RewardModelConfig, TeacherConfig, ValueConfig
     from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
-    from nemo_rl.rollouts.episode import Episode, Group
+    from nemo_rl.rollouts.episode import Episode, Group, floored
     from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob
     from nemo_rl.run.rollout_job import RolloutConfig, RolloutJob
     from nemo_rl.run.run import Run
@@ -62,6 +63,7 @@ _LOCATIONS = {
     "Example": "data.examples:Example",
     "Episode": "rollouts.episode:Episode",
     "Group": "rollouts.episode:Group",
+    "floored": "rollouts.episode:floored",
     "ModelInfo": "client.model_info:ModelInfo",
     # Config sections
     "Section": "base.section:Section",
@@ -71,8 +73,9 @@ _LOCATIONS = {
     "AsyncConfig": "rollouts.config:AsyncConfig",
     "CurriculumConfig": "rollouts.config:CurriculumConfig",
     "PolicyConfig": "policy.config:PolicyConfig",
-    "RewardModelConfig": "policy.config:RewardModelConfig",
-    "TeacherConfig": "policy.config:TeacherConfig",
+    "RewardModelConfig": "policy.roles:RewardModelConfig",
+    "ValueConfig": "policy.roles:ValueConfig",
+    "TeacherConfig": "policy.roles:TeacherConfig",
     "UnscoredEnvConfig": "envs.config:UnscoredEnvConfig",
 }
 
@@ -80,8 +83,8 @@ __all__ = [
     "AsyncConfig", "Batch", "Completion", "CurriculumConfig", "Episode", "Example", "ExampleConfig", "ExampleJob",
     "Group", "Job", "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "Prompt",
     "RewardModelConfig", "RolloutConfig", "RolloutJob", "Run", "Sampling", "Section", "Session", "TeacherConfig",
-    "UnscoredEnvConfig", "UserError", "advantages", "arithmetic_rows", "connect", "evaluate", "losses", "run_python",
-    "train",
+    "UnscoredEnvConfig", "UserError", "ValueConfig", "advantages", "arithmetic_rows", "connect", "evaluate", "floored",
+    "losses", "run_python", "train",
 ]  # fmt: skip
 
 

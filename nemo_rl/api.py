@@ -60,8 +60,8 @@ def train(
     the values that the function refers to.
 
     Args:
-        algorithm: `"grpo"`, `"sft"`, `"dpo"`, `"rm"` or `"distillation"`. For an algorithm of your own, pass your
-            subclass of :class:`Job`, or name it as `"file.py:Class"`.
+        algorithm: `"grpo"`, `"ppo"`, `"sft"`, `"dpo"`, `"rm"` or `"distillation"`. For an algorithm of your own, pass
+            your subclass of :class:`Job`, or name it as `"file.py:Class"`.
         config: A dict of nested sections or dotted keys, which may name a `recipe`; the path of a YAML file; or a list
             of `"key=value"` overrides. The keys are listed in :doc:`/reference/config`. In a dict, a data set's
             `processor`, and the reward and the episode code in a set's `env`, may be the objects themselves.

@@ -84,8 +84,7 @@ def with_teacher_logprobs(
     student never samples.
     """
     student, teacher = session.policy, session.models["teacher"]
-    # The teacher has not sampled these tokens, so it does not replay the student's choice of experts.
-    teachers_batch = replace(batch, tokens=batch.tokens.clamp(max=teacher.vocab_size - 1), per_token={})
+    teachers_batch = replace(batch, tokens=batch.tokens.clamp(max=teacher.vocab_size - 1))
     top = teacher.forward(
         teachers_batch, outputs=["top_ids", "top_logprobs"], sampling=sampling, top=min(top_k, teacher.vocab_size)
     )

@@ -1,4 +1,4 @@
-"""The config classes of the `loss_fn` section. They are separate from `losses.py`, which imports torch."""
+"""The config classes of the losses. They are separate from `losses.py`, which imports torch."""
 
 from typing import Literal, Self
 
@@ -13,8 +13,8 @@ class LossFunctionConfig(nemo_rl.Section):
     """A `loss_fn` section in which the user may name a loss of their own, as `file.py:name`."""
 
     function: str | None = Field(None, min_length=1)
-    """Your own loss, as `file.py:name`. In GRPO it replaces the clipped policy-gradient term, and in SFT and
-    distillation the whole loss. With null, the built-in loss is used. See docs/reference/grpo.md#custom-functions.
+    """Your own loss, as `file.py:name`. In GRPO and PPO it replaces the clipped policy-gradient term, and in SFT
+    and distillation the whole loss. With null, the built-in loss is used. See docs/reference/grpo.md#custom-functions.
     """
 
     def _refuse_beside_a_function(self, *keys: str) -> None:
@@ -25,11 +25,16 @@ class LossFunctionConfig(nemo_rl.Section):
 
 
 class LossConfig(LossFunctionConfig):
-    """GRPO's `loss_fn` section: the settings of `ClippedLoss`."""
+    """The `loss_fn` section of GRPO and PPO: the settings of `ClippedLoss`."""
 
     reference_policy_kl_penalty: NonNegativeFloat = 0.0
     """The weight of the KL term, which keeps the policy close to its starting weights. At 0, no reference model is
     loaded.
+    """
+
+    use_kl_in_reward: bool = False
+    """Whether the KL term is subtracted from each token's reward, instead of being added to the loss. It is for PPO and
+    REINFORCE++, and has no effect at a weight of 0. See docs/reference/ppo.md#the-kl-term.
     """
 
     kl_output_clamp_value: PositiveFloat | None = None
@@ -87,6 +92,10 @@ class LossConfig(LossFunctionConfig):
     does, instead of by the number of sampled tokens. It needs `token_level_loss`.
     """
 
+    @property
+    def has_kl_in_reward(self) -> bool:
+        return self.use_kl_in_reward and self.reference_policy_kl_penalty > 0
+
     def with_default_correction(self) -> Self:
         """Turn on truncated importance sampling, unless the user has said whether to correct."""
         if self.use_importance_sampling_correction is not None:
@@ -110,6 +119,18 @@ class LossConfig(LossFunctionConfig):
         if self.normalize_by_max_length and not self.token_level_loss:
             raise ValueError("normalize_by_max_length=true weighs all tokens alike, so it needs token_level_loss=true")
         return self
+
+
+class ValueLossConfig(nemo_rl.Section):
+    """PPO's `value_loss_fn` section: the settings of `ValueLoss`."""
+
+    scale: PositiveFloat = 0.4
+    """The factor by which the critic's loss is multiplied."""
+
+    cliprange: PositiveFloat | None = 0.2
+    """How far a step may move a value towards its return before the token stops giving a gradient. It is in the units
+    of the reward. With null, values are not clipped.
+    """
 
 
 class DivergenceConfig(LossFunctionConfig):

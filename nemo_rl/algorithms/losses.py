@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from nemo_rl import Batch, UserError
-from nemo_rl.algorithms.loss_config import LossConfig
+from nemo_rl.algorithms.loss_config import LossConfig, ValueLossConfig
 
 # Far outside any useful ratio, and small enough that a gradient's square fits float32.
 MAX_LOG_RATIO = 20.0
@@ -28,11 +28,11 @@ def negative_log_likelihood(logprobs: Tensor, batch: Batch) -> Tensor:
 
 @dataclass(frozen=True)
 class ClippedLoss:
-    """The loss of GRPO: PPO's clipped objective and its variants. :doc:`/reference/grpo` has the formulas.
+    """The policy's loss in GRPO and PPO: the clipped objective and its variants.
 
-    It reads the per-target column `advantage`. Depending on the config, it also reads `reference_logprobs`,
-    `generation_logprobs` or `entropy`. If the batch has no column `old_logprobs`, the current weights count as the old
-    ones.
+    :doc:`/reference/grpo` has the formulas. It reads the per-target column `advantage`. Depending on the config, it
+    also reads `reference_logprobs`, `generation_logprobs` or `entropy`. If the batch has no column `old_logprobs`, the
+    current weights count as the old ones.
 
     Args:
         config: The `loss_fn` section of a GRPO job, which selects the variant.
@@ -62,7 +62,8 @@ class ClippedLoss:
 
     @property
     def needs_reference(self) -> bool:
-        return self.config.reference_policy_kl_penalty > 0
+        """Whether the loss has a KL term."""
+        return self.config.reference_policy_kl_penalty > 0 and not self.config.use_kl_in_reward
 
     @property
     def needs_entropy(self) -> bool:
@@ -118,7 +119,7 @@ class ClippedLoss:
         metrics = {"train/kl_penalty": 0.0} if self.function else {"train/kl_penalty": 0.0, "train/clip_fraction": 0.0}
         if not len(column("logprobs")):
             return metrics
-        if self.needs_reference:
+        if self.config.reference_policy_kl_penalty:
             metrics["train/kl_penalty"] = kl(column("logprobs"), column("reference_logprobs")).mean().item()
         if not self.function:
             clipped = sum(int(self._is_clipped(part).sum()) for part in minibatches)
@@ -174,6 +175,34 @@ class ClippedLoss:
                 f"{tuple(logprobs.shape)} here, but returned {found}. Do not take a sum or a mean."
             )
         return losses
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """The critic's loss in PPO: half the larger of the clipped and the unclipped squared error, times a scale.
+
+    It reads the per-target columns `returns` and `old_values`. :doc:`/reference/ppo` has the formula.
+
+    Args:
+        config: The `value_loss_fn` section of a PPO job.
+    """
+
+    config: ValueLossConfig = ValueLossConfig()  # noqa: RUF009 (a section is frozen)
+
+    def __call__(self, values: Tensor, batch: Batch) -> Tensor:
+        unclipped, clipped = self._squared_errors(values, batch)
+        return self.config.scale * torch.where(clipped > unclipped, clipped, unclipped) / 2
+
+    def is_clipped(self, values: Tensor, batch: Batch) -> Tensor:
+        """[targets]: whether the clip has taken the target's gradient away."""
+        unclipped, clipped = self._squared_errors(values, batch)
+        return clipped > unclipped
+
+    def _squared_errors(self, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        returns, old_values = batch.per_target["returns"], batch.per_target["old_values"]
+        cliprange = self.config.cliprange or torch.inf
+        clipped_values = values.clamp(old_values - cliprange, old_values + cliprange)
+        return (values - returns) ** 2, (clipped_values - returns) ** 2
 
 
 @dataclass(frozen=True)

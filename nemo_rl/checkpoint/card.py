@@ -26,10 +26,19 @@ from nemo_rl.tracking.set_metrics import PAIR_ACCURACY, format_estimate
 
 type Section = Mapping[str, Any]
 
-_TITLES = {"sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "rm": "reward modelling", "distillation": "distillation"}
+_TITLES = {
+    "sft": "SFT",
+    "dpo": "DPO",
+    "grpo": "GRPO",
+    "ppo": "PPO",
+    "rm": "reward modelling",
+    "distillation": "distillation",
+}
 # The keys and sections under "Settings", besides the algorithm's own section.
 _SETTINGS = (
     "loss_fn",
+    "value_loss_fn",
+    *(f"value.{key}" for key in ("optimizer", "scheduler", "max_grad_norm", "train_global_batch_size", "lora")),
     *(f"policy.{key}" for key in ("optimizer", "scheduler", "max_grad_norm", "train_global_batch_size", "lora")),
     *(f"policy.{key}" for key in ("max_total_sequence_length", "precision", "tokenizer.chat_template_kwargs")),
     "policy.processor_kwargs",
@@ -38,8 +47,8 @@ _SETTINGS = (
 _SCHEDULE_KEYS = ("val_period", "val_at_start", "val_at_end")  # they do not affect the model or its results
 # Any other text in a config may be private, such as a prompt or an address.
 _PUBLIC_TEXT = re.compile(
-    r"policy\.(precision|optimizer\.name|scheduler\.name|lora\.target_modules)|dpo\.loss_type"
-    r"|loss_fn\.(function|\w+_type)|grpo\.advantage_function"
+    r"(policy|value)\.(precision|optimizer\.name|scheduler\.name|lora\.target_modules)|dpo\.loss_type"
+    r"|loss_fn\.(function|\w+_type)|grpo\.(advantage_function|adv_estimator\.name)"
 )
 _RESULTS = ("accuracy", "reward", "val_loss", "loss")
 _RESULT_NAME = re.compile(rf"validation/(?:(?!(?:rewards|logged|ended_by)/)([^/]+)/)?({'|'.join(_RESULTS)})")
@@ -214,6 +223,9 @@ def _data(config: Section) -> Iterator[str]:
     teacher = config.get("teacher")
     if isinstance(teacher, Mapping) and teacher.get("model_name"):
         yield f"The teacher was {_model_or_function(teacher['model_name'])}."
+    critic = config.get("value")
+    if isinstance(critic, Mapping) and critic.get("model_name"):
+        yield f"The critic started from {_model_or_function(critic['model_name'])}."
 
 
 def _sets(config: Section, use: str) -> list[Section]:
@@ -257,7 +269,7 @@ def _reward(config: Section, owners: Sequence[Section]) -> str:
     for owner in owners:
         env = overridden_env(env, owner.get("env") or {})
     rewards = _as_list(env.get("reward"))
-    if not rewards and "grpo" in config and not (env.get("environment") or env.get("agent")):
+    if not rewards and config.keys() & {"grpo", "ppo"} and not (env.get("environment") or env.get("agent")):
         rewards = ["math"]
     weights = env.get("reward_weights") or [1] * len(rewards)
     terms = []

@@ -6,11 +6,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from nemo_rl.base.section import Section
 
+_ASYNC_KEYS = (
+    *("enabled", "max_trajectory_age_steps", "max_wait_seconds"),
+    *("in_flight_weight_updates", "recompute_kv_cache_after_weight_updates"),
+)
 # These keys affect the weight updates, but a resumed run may change them,
 # to get past a divergence or a long wait for rollouts.
 TUNABLE = (
-    "policy.optimizer.kwargs.lr",
-    "policy.max_grad_norm",
+    *(f"{model}.{key}" for model in ("policy", "value") for key in ("optimizer.kwargs.lr", "max_grad_norm")),
     "loss_fn.reference_policy_kl_penalty",
     "loss_fn.ratio_clip_min",
     "loss_fn.ratio_clip_max",
@@ -19,11 +22,7 @@ TUNABLE = (
     "loss_fn.truncated_importance_sampling_type",
     "loss_fn.truncated_importance_sampling_ratio",
     "loss_fn.truncated_importance_sampling_ratio_min",
-    "grpo.async_grpo.enabled",
-    "grpo.async_grpo.max_trajectory_age_steps",
-    "grpo.async_grpo.max_wait_seconds",
-    "grpo.async_grpo.in_flight_weight_updates",
-    "grpo.async_grpo.recompute_kv_cache_after_weight_updates",
+    *(f"{section}.{key}" for section in ("grpo.async_grpo", "ppo.async_ppo") for key in _ASYNC_KEYS),
 )
 # These keys change what the model learns. A resumed run may change them only with `allow_changes`.
 REWARD_KEYS = (

@@ -22,7 +22,7 @@ from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.image_processor import takes_images
-from nemo_rl.nn.reward_head import scoring_pad_id
+from nemo_rl.nn.reward_head import check_has_classifier, scoring_pad_id
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 DEFAULT_SHARD_SIZE = 5 * 10**9  # in bytes
@@ -83,6 +83,8 @@ def export_checkpoint(
 
     torch_dtype = DTYPES[dtype]
     config = pretrained.load_config(str(checkpoint.path / MODEL_FILES))
+    if is_classifier:
+        check_has_classifier(config, f"{checkpoint.path} cannot be exported. Model.load still opens it.")
     trained = TrainedModel(checkpoint, config, lora, base_model=base_model, warn=warn)
     files = ExportFiles(checkpoint, config, trained.starting_model, warn=warn)
     with _atomic_folder(target, name=str(out)) as folder:

@@ -38,23 +38,30 @@ class DivergenceMonitor:
     def __init__(self) -> None:
         self.sound_step = 0  # the last step whose weights are known to be sound
         self.is_sound = True  # whether the latest loss and gradient norm were within their limits
-        self._has_limits = False
-        self._max_loss = math.inf
-        self._max_norm = math.inf
+        self._limits: dict[str, tuple[float, float]] = {}  # of each model's loss and norm, by its metrics' prefix
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Judge a step by its `train/loss` and `train/grad_norm`. A step that logs neither changes nothing."""
-        if "train/loss" not in metrics and "train/grad_norm" not in metrics:
+        """Judge a step by `train/loss` and `train/grad_norm`, and by the same two metrics of each further model.
+
+        A step that logs none of them changes nothing.
+        """
+        prefixes = {name.removesuffix("grad_norm") for name in metrics if name.endswith("/grad_norm")}
+        if "train/loss" in metrics:
+            prefixes.add("train/")
+        if not prefixes:
             return
-        loss = _magnitude(metrics.get("train/loss", 0))
-        norm = _magnitude(metrics.get("train/grad_norm", 0))
-        if not self._has_limits and 0 < norm < math.inf:
-            self._has_limits = True
-            self._max_loss = MAX_LOSS_GROWTH * max(loss, 1)
-            self._max_norm = MAX_NORM_GROWTH * norm
-        self.is_sound = loss <= self._max_loss and norm < self._max_norm  # false for NaN
+        verdicts = [self._is_within_limits(prefix, metrics) for prefix in prefixes]
+        self.is_sound = all(verdicts)
         if self.is_sound:
             self.sound_step = step - 1
+
+    def _is_within_limits(self, prefix: str, metrics: Mapping[str, Any]) -> bool:
+        loss = _magnitude(metrics.get(f"{prefix}loss", 0))
+        norm = _magnitude(metrics.get(f"{prefix}grad_norm", 0))
+        if prefix not in self._limits and 0 < norm < math.inf:
+            self._limits[prefix] = (MAX_LOSS_GROWTH * max(loss, 1), MAX_NORM_GROWTH * norm)
+        max_loss, max_norm = self._limits.get(prefix, (math.inf, math.inf))
+        return loss <= max_loss and norm < max_norm  # false for NaN
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,8 @@ from nemo_rl.policy.driver import Policy
 from nemo_rl.tracking.folder import finite
 
 type Metrics = Mapping[str, float]
+# Adds files to a checkpoint's folder. For those that are still being written, it returns functions that wait for them.
+type WriteMore = Callable[[Path], Sequence[Callable[[], None]]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Saver:
 
     health: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     unsaved: Record | None = None  # the last step's record, if that step has no checkpoint
-    _write_more: Callable[[Path], None] = lambda _: None
+    _write_more: WriteMore = lambda _: ()
     _restored: Checkpoint | None = None
     _reported_changes: set[str] = field(default_factory=set)
     _may_prune: bool = False
@@ -102,7 +104,7 @@ class Saver:
                 yield record.step + 1, name, was, now
 
     def note_step(
-        self, step: int, data_position: int, metrics: Metrics, write_more: Callable[[Path], None], unseeded_samples: int
+        self, step: int, data_position: int, metrics: Metrics, write_more: WriteMore, unseeded_samples: int
     ) -> None:
         """Remember what a checkpoint of this step would record. `write_more` adds further files to its folder."""
         self.health.add(step, metrics)
@@ -138,14 +140,15 @@ class Saver:
         with self._writing():
             partial = folders.begin(self.folder, record.step)
         with self._writing(partial):
-            self._write_more(partial)
+            unfinished = self._write_more(partial)
             self.policy.start_save(partial / STATE)
             self.write_model_files(partial / MODEL_FILES)
         seconds = time.perf_counter() - start
         with self._writing(partial, is_logged=True):
             yield add_metrics
+        record = replace(record, metrics=record.metrics | late_metrics)
         thread = ThreadPoolExecutor(1)
-        self._pending = thread.submit(self._finish, partial, replace(record, metrics=record.metrics | late_metrics))
+        self._pending = thread.submit(self._finish, partial, record, unfinished)
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
@@ -182,8 +185,10 @@ class Saver:
         if self._may_prune:
             self.prune(self.health.sound_step)
 
-    def _finish(self, partial: Path, record: Record) -> None:
+    def _finish(self, partial: Path, record: Record, unfinished: Sequence[Callable[[], None]]) -> None:
         with self._writing(partial, is_logged=True):
+            for finish in unfinished:
+                finish()
             written = self.policy.finish_save(partial / STATE)
             folders.seal(partial, record, {f"{STATE}/{name}": checksum for name, checksum in written.items()})
             folders.publish(partial, record.step)

@@ -22,6 +22,7 @@ from nemo_rl.errors import Stopped, UserError
 # The commands that take a job's config, each with its purpose and an example of its arguments.
 _JOB_COMMANDS = {
     "grpo": ("train with GRPO", "data.train.data_path=train.jsonl env.reward=my_rewards.py:score"),
+    "ppo": ("train with PPO and a critic", "data.train.data_path=train.jsonl value.optimizer.kwargs.lr=1e-5"),
     "sft": ("fine-tune on examples", "data.train.data_path=chats.jsonl policy.lora.enabled=true"),
     "dpo": ("train on preference pairs with DPO", "data.train.data_path=pairs.jsonl"),
     "rm": ("train a reward model on preference pairs", "data.train.data_path=pairs.jsonl"),

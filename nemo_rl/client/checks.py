@@ -14,11 +14,11 @@ from torch import Tensor
 
 from nemo_rl.base.image import ImageInput, Images
 from nemo_rl.base.signatures import signature_mismatch
-from nemo_rl.batch import LOSS_WEIGHT, Batch, images_in, token_ids, with_weights
+from nemo_rl.batch import EXPERTS, LOSS_WEIGHT, Batch, images_in, token_ids, with_weights
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.errors import UserError
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.nn.outputs import NAMES, SCORE, OutputSpec
+from nemo_rl.nn.outputs import NAMES, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.runtime.layout import ClusterLayout
@@ -52,6 +52,8 @@ def checked_batch(batch: Any, config: PolicyConfig, info: ModelInfo) -> Batch:
             config.with_length(longest).check_budgets("shorten it")
         except ValueError as error:
             raise UserError(f"{error}.") from None
+    if EXPERTS in batch.per_token and not config.router_replay.enabled:  # another model has chosen these experts
+        batch = replace(batch, per_token={name: column for name, column in batch.per_token.items() if name != EXPERTS})
     columns = (*batch.per_target.values(), *batch.per_sequence.values())
     if any(column.requires_grad or not column.is_cpu for column in columns):
         return replace(batch, per_target=_detached(batch.per_target), per_sequence=_detached(batch.per_sequence))
@@ -69,6 +71,8 @@ def output_spec(
     sampling = Sampling() if sampling is None else sampling
     if not isinstance(sampling, Sampling):
         raise UserError(f"sampling takes a nemo_rl.Sampling(temperature, top_k, top_p), not {sampling!r:.80}.")
+    if config.has_score_head:  # which has no distribution
+        return OutputSpec(names=names)
     if is_of_samples and info.placeholder_ids:
         sampling = replace(sampling, banned=info.placeholder_ids)
         if np.isin(batch.tokens[batch.mask], sampling.banned).any():
@@ -105,7 +109,7 @@ def training_spec(
                 f"{name} has no gradient. Get it from forward, add the ids as the column given_ids, and ask for the "
                 "output given_logprobs."
             )
-    first_name = SCORE[0] if config.has_score_head else "logprobs"
+    first_name = config.scalar_output or "logprobs"
     spec = output_spec(batch, config, info, [first_name, *further_names], sampling)
     for name in (*spec.names, LOSS_WEIGHT):
         if name in batch.per_target:
@@ -219,7 +223,7 @@ def _check_images(ids: NDArray[np.int64], images: Sequence[ImageInput], what: st
 
 
 def _output_names(outputs: Any, config: PolicyConfig) -> tuple[str, ...]:
-    available = SCORE if config.has_score_head else NAMES
+    available = (config.scalar_output,) if config.scalar_output else NAMES
     names = [outputs] if isinstance(outputs, str) else outputs
     if not isinstance(names, Sequence) or not all(isinstance(name, str) and name in available for name in names):
         raise UserError(f"outputs takes a list of names from {', '.join(available)}. It is {outputs!r:.80}.")

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -221,6 +222,7 @@ class Model:
         - `given_logprobs`: the logprobs of the token ids in the batch's per-target column `given_ids`, which you add
           with the shape [targets, k].
         - `score`: the only output of a reward model, which other models lack.
+        - `value`: likewise, the only output of a critic. It is computed from the tokens before the target.
 
         Args:
             batch: The sequences to run.
@@ -243,6 +245,8 @@ class Model:
         spec = checks.output_spec(batch, self.config, self.info, outputs, sampling, top)
         self._pool.give_gpus_to_models()
         phase = "policy_and_reference_logprobs" if self.name == "policy" else f"{self.name}_logprobs"
+        if self.config.scalar_output == "value":
+            phase = f"{self.name}_inference"
         with self._pool.timer(phase):
             return self.driver.forward(batch, spec.sampling, spec.names, reference, spec.top)
 
@@ -271,7 +275,8 @@ class Model:
 
         Args:
             batch: The sequences to train on, with any columns that the loss reads.
-            loss: A function `loss(logprobs, batch)` that returns one value for each target.
+            loss: A function `loss(logprobs, batch)` that returns one value for each target. For a critic or a reward
+                model, its first argument is the output `value` or `score`.
             reduction: How the per-target values become one number: `"token_mean"`, `"sequence_mean"`,
                 `"sequence_sum"` or `"sum"`, as :meth:`Batch.loss_weights` defines them. Pass a tensor with one weight
                 for each target to get the weighted sum.
@@ -405,6 +410,11 @@ class Model:
         saving.export(
             self.driver, self.info, checks.as_path(folder), adapter=adapter, dtype=str(dtype).removeprefix("torch.")
         )
+
+    def start_save(self, folder: Path) -> Callable[[], None]:
+        """Not public. Begin this model's part of a job's checkpoint, and return a function that completes it."""
+        name = self.config.model_name
+        return saving.start_save(self.driver, self.info, folder, name, self.unseeded_samples, with_optimizer=True)
 
     def sampler(self) -> Sampler:
         """Not public. The sampler behind `sample`, with the newest weights, for a job's rollouts."""

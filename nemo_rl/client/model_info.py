@@ -20,7 +20,7 @@ from nemo_rl.generation.protocol import Stops
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.image_processor import ImageProcessor, placeholder_ids, takes_images
 from nemo_rl.nn.lora import target_layers, with_adapter
-from nemo_rl.nn.reward_head import check_can_score
+from nemo_rl.nn.reward_head import check_has_classifier, check_has_one_label
 from nemo_rl.nn.towers import has_towers, unfreeze_vision_tower
 from nemo_rl.policy.config import PolicyConfig
 
@@ -52,7 +52,9 @@ class ModelInfo:
         name = finder.find(f"{section}.model_name", settings.model_name)
         config = pretrained.load_config(name, section=section)
         if settings.has_score_head:
-            check_can_score(settings.model_name, config, section=section)
+            check_has_one_label(settings.model_name, config, section=section)
+            if settings.scalar_output == "score":  # a critic is of use without an export
+                check_has_classifier(config, "a reward model of it could not be loaded. Choose another model.")
         else:
             pretrained.check_generates(settings.model_name, config, section=section)
         if settings.lora.enabled and settings.lora.target_modules:

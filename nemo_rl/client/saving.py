@@ -1,7 +1,7 @@
 """`Model.save`, `load` and `export`. A model's folder is an ordinary checkpoint, as a job writes them."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,7 +25,8 @@ def save(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int) -
         # A cache may drop its copy of a checkpoint, and a job's copy is safe only for as long as that job's folder is.
         if copies.step_of(Path(starting_model)) is not None and not info.finder.keeps(folder):
             starting_model = str(copies.keep(Path(starting_model), folder.parent))
-        _write(driver, info, scratch / "new", starting_model, unseeded_samples, with_optimizer=True)
+        finish = start_save(driver, info, scratch / "new", starting_model, unseeded_samples, with_optimizer=True)
+        finish()
         if replaces:
             folder.rename(scratch / "old")
         try:
@@ -48,7 +49,8 @@ def export(driver: Policy, info: ModelInfo, folder: Path, adapter: bool, dtype: 
         name=f"The {config.section}",
     )
     with _scratch_beside(folder) as scratch:
-        _write(driver, info, scratch / "weights", config.model_name, unseeded_samples=0, with_optimizer=False)
+        finish = start_save(driver, info, scratch / "weights", config.model_name, 0, with_optimizer=False)
+        finish()
         export_checkpoint(Checkpoint.open(scratch / "weights"), folder, adapter=adapter, dtype=dtype)
 
 
@@ -65,15 +67,13 @@ def load(driver: Policy, folder: Path) -> Record:
     return checkpoint.record
 
 
-def _write(
+def start_save(
     driver: Policy, info: ModelInfo, folder: Path, starting_model: str, unseeded_samples: int, with_optimizer: bool
-) -> None:
-    folder.mkdir()
-    driver.start_save(folder / STATE, with_optimizer)
-    try:
-        info.write_files(folder / MODEL_FILES)
-    finally:
-        checksums = driver.finish_save(folder / STATE)
+) -> Callable[[], None]:
+    """Begin a checkpoint of the weights as they are now, in a new folder.
+
+    Training may go on while the workers write. Returns a function that waits for them, which any thread may call.
+    """
     record = Record(
         step=driver.steps,
         algorithm="rm" if driver.config.has_score_head else "",
@@ -88,7 +88,15 @@ def _write(
         starting_weights=driver.capabilities.starting_weights,
         unseeded_samples=unseeded_samples,
     )
-    folders.seal(folder, record, {f"{STATE}/{name}": checksum for name, checksum in checksums.items()})
+    folder.mkdir(parents=True)
+    info.write_files(folder / MODEL_FILES)
+    driver.start_save(folder / STATE, with_optimizer)
+
+    def finish() -> None:
+        checksums = driver.finish_save(folder / STATE)
+        folders.seal(folder, record, {f"{STATE}/{name}": checksum for name, checksum in checksums.items()})
+
+    return finish
 
 
 def _holds_an_earlier_save(folder: Path) -> bool:
@@ -116,7 +124,7 @@ def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
             f"{config.model_name} has other weights. Connect with that model, or with the checkpoint as model_name."
         )
     if (record.algorithm == "rm") != config.has_score_head:
-        raise UserError(f"Of {checkpoint.path} and the {config.section}, only one is a reward model.")
+        raise UserError(f"Of {checkpoint.path} and the {config.section}, only one has a scalar head.")
     saved_and_now = {"optimizer.name": (saved["optimizer"]["name"], config.optimizer.name)}
     saved_lora = LoRAConfig(**saved["lora"])
     for key in LoRAConfig.model_fields if saved_lora.enabled or config.lora.enabled else ():

@@ -23,6 +23,7 @@ from nemo_rl.generation.backends import EngineSpec
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.optimizer import check_optimizer
+from nemo_rl.policy.roles import ValueConfig
 from nemo_rl.runtime.start import plan_cluster, tune_process
 
 POLICY = "policy"
@@ -107,7 +108,7 @@ class Session:
         """The number of processes over which each model is split."""
         return self._pool.layout.ranks
 
-    def add_model(self, name: str, config: Mapping[str, Any] | None = None) -> Model:
+    def add_model(self, name: str, config: Mapping[str, Any] | None = None, *, value_head: bool = False) -> Model:
         """Start another model on the same devices, with separate weights, optimizer, parallel layout and engines.
 
         Args:
@@ -116,6 +117,7 @@ class Session:
             config: Keys of the `policy` section without the prefix `policy.`, nested or dotted, such as
                 `{"lora.enabled": True}`. Only `model_name` defaults to the policy's value. Every other key has its
                 usual default.
+            value_head: Whether the model is a critic, as :class:`ValueConfig` describes it. It then cannot sample.
 
         Returns:
             The new model.
@@ -133,7 +135,10 @@ class Session:
         values = nested(config or {})
         if values.keys() & {POLICY, name}:
             raise UserError('add_model takes keys without a section before them, such as {"model_name": ...}.')
-        settings = validate(SamplingPolicyConfig, {"model_name": self.policy.config.model_name} | values, name)
+        kind: type[PolicyConfig] = ValueConfig if value_head else SamplingPolicyConfig
+        settings = validate(kind, {"model_name": self.policy.config.model_name} | values, name)
+        if isinstance(settings, ValueConfig):
+            settings = settings.beside(self.policy.config.model_copy(update={"train_global_batch_size": None}))
         check_suits_a_users_loop(settings)
         check_fits_ranks(settings, self._pool.layout.policy)
         finder = self.policy.info.finder

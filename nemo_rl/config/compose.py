@@ -106,11 +106,14 @@ def compose_argument[C: RootConfig](kind: type[C], config: ConfigArgument, fixed
 
 
 def recipes(kind: type[RootConfig]) -> list[str]:
-    """The names of the recipes for an algorithm. A recipe with an `sft` section is for SFT; others are for GRPO."""
+    """The names of the recipes for an algorithm.
+
+    A recipe is for the algorithm whose section it has. One without such a section is for both GRPO and PPO.
+    """
     names = []
     for path in sorted((CONFIG_DIR / "recipe").glob("*.yaml")):
-        algorithm = "sft" if "sft" in yaml.safe_load(path.read_bytes()) else "grpo"
-        if algorithm == kind.defaults_file:
+        algorithms = yaml.safe_load(path.read_bytes()).keys() & {"grpo", "ppo", "sft"} or {"grpo", "ppo"}
+        if kind.defaults_file in algorithms:
             names.append(path.stem)
     return names
 

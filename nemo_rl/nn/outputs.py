@@ -24,7 +24,9 @@ NAMES = (
     "top_ids",  # [targets, top]: the likeliest tokens
     "top_logprobs",  # [targets, top]: their logprobs, without a gradient
 )
-SCORE = ("score",)  # a reward model's only output, which needs no softmax
+# A model with a scalar head has one of these as its only output, which needs no softmax.
+SCORE = ("score",)  # a reward model's
+VALUE = ("value",)  # a critic's
 
 type Outputs = dict[str, Tensor]  # by name; each is [targets, ...]
 
@@ -39,8 +41,20 @@ class OutputSpec:
 
     def __post_init__(self) -> None:
         are_known = self.names and set(self.names) <= set(NAMES)
-        if not are_known and self.names != SCORE:
+        if not are_known and not self.is_scalar:
             raise ValueError(f"a pass computes one or more of the outputs {NAMES}, not {self.names}")
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether the pass asks for the output of a scalar head."""
+        return self.names in (SCORE, VALUE)
+
+    def compute_scalar(self, hidden: Tensor, weight: Tensor) -> Outputs:
+        """Compute a scalar head's output, from the targets' hidden states [targets, hidden] and the head [1, hidden].
+
+        It is computed in float32, because losses and advantages take differences of these outputs.
+        """
+        return {self.names[0]: hidden.float() @ weight[0].float()}
 
     def compute(
         self,
@@ -182,14 +196,6 @@ class _TruncatedSoftmax:
 
     def entropy(self) -> Tensor:
         return entropy(self.kept_logits.log_softmax(-1))[self.rows]
-
-
-def scores(hidden: Tensor, weight: Tensor) -> Outputs:
-    """A reward model's output, from the targets' hidden states [targets, hidden] and the score head [1, hidden].
-
-    It is computed in float32, because the loss takes the difference of two scores.
-    """
-    return {SCORE[0]: hidden.float() @ weight[0].float()}
 
 
 def _top_logits(logits: Tensor, count: int, first_id: int, temperature: float) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
-"""The score head that turns a language model into a reward model, as in transformers' sequence classifiers.
+"""The scalar head that turns a language model into a reward model or a critic, as in transformers' classifiers.
 
-The policy workers add the head to train a reward model, and export converts the result to a classifier. In training
+The policy workers add the head to train such a model, and export converts the result to a classifier. In training
 the language-model head stays in place, frozen, so that the workers' self-checks can run.
 """
 
@@ -32,15 +32,18 @@ def add_score_head(model: Any, weight: Tensor | None = None) -> None:
         model.score.weight = nn.Parameter(weight)
 
 
-def initial_score(name: str, seed: int, section: str = "policy") -> Tensor:
+def initial_score(name: str, seed: int | None, section: str = "policy") -> Tensor:
     """The score head's initial weight. If the model `name` is a classifier, the weight is read from its files.
 
-    Otherwise it is random, and scaled to give scores of about unit size.
+    Otherwise it is random, and scaled to give scores of about unit size. Without a `seed` it is zero, so that a new
+    critic adds no noise to the first advantages.
     """
     config = pretrained.load_config(name, section)
     if pretrained.is_classifier(config):
         return open_weights(name, section)[SCORE_WEIGHT].whole().to(torch.float32, copy=True)
     width = pretrained.meta_model(config).get_output_embeddings().in_features
+    if seed is None:
+        return torch.zeros(1, width)
     return torch.randn(1, width, generator=torch.Generator().manual_seed(seed % 2**63)) * width**-0.5
 
 
@@ -64,16 +67,19 @@ def as_classifier(model: Any, pad_id: int | None) -> Any:
     return classifier
 
 
-def check_can_score(name: str, config: PreTrainedConfig, section: str = "policy") -> None:
-    """Raise a UserError if transformers could not load a reward model that is trained from this model."""
+def check_has_one_label(name: str, config: PreTrainedConfig, section: str = "policy") -> None:
+    """Raise a UserError if the model is a classifier whose head gives more than one number."""
     if pretrained.is_classifier(config) and config.num_labels != 1:
         raise UserError(f"{section}.model_name={name} has {config.num_labels} labels, and a reward model has one.")
+
+
+def check_has_classifier(config: PreTrainedConfig, remedy: str) -> None:
+    """Raise a UserError, which ends with `remedy`, if transformers could not load this model with a scalar head."""
     model = pretrained.meta_model(config, whole=True)
     add_score_head(model)
     try:
         as_classifier(model, None)
     except (ValueError, KeyError, RuntimeError) as error:
         raise UserError(
-            f"transformers has no sequence classifier of {config.model_type} with one linear head, "
-            "so a reward model of it could not be loaded. Choose another model."
+            f"transformers has no sequence classifier of {config.model_type} with one linear head, so {remedy}"
         ) from error

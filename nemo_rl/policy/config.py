@@ -1,4 +1,4 @@
-"""The config of a model: the `policy` section, and the sections of further models such as `teacher`.
+"""The config of a model: the `policy` section. `roles.py` has its variants, such as `teacher` and `value`.
 
 This module imports no torch, so that a config can be read and checked quickly.
 """
@@ -54,7 +54,7 @@ class SchedulerConfig(Section):
 
     name: Literal["constant", "linear", "cosine"] | None = None
     """The shape of the schedule after the warm-up: `constant`, or `linear` or `cosine` decay. Null means `constant`,
-    except for GRPO with the default model on the built-in task, where it means `linear`.
+    except for GRPO and PPO with the default model on the built-in task, where it means `linear`.
     """
 
     warmup_steps: NonNegativeInt = 0
@@ -215,7 +215,7 @@ class PolicyConfig(Section):
     `PolicyConfig.model_validate(values, context={"section": "critic"})`.
     """
 
-    has_score_head: ClassVar[bool] = False
+    scalar_output: ClassVar[str | None] = None  # the name of its only output, if it has a scalar head
     is_trained: ClassVar[bool] = True
 
     model_name: str = Field(min_length=1)
@@ -260,8 +260,8 @@ class PolicyConfig(Section):
     """
 
     train_global_batch_size: PositiveInt | None = None
-    """The number of examples, pairs or rollouts in one optimizer step, over all ranks. In GRPO and distillation it must
-    divide the number of rollouts in a step, and null means all of them. In other algorithms, null means 32.
+    """The number of examples, pairs or rollouts in one optimizer step, over all ranks. In GRPO, PPO and distillation it
+    must divide the number of rollouts in a step, and null means all of them. In other algorithms, null means 32.
     """
 
     train_micro_batch_size: PositiveInt = 4
@@ -364,6 +364,11 @@ class PolicyConfig(Section):
             "expert": self.key("dtensor_cfg.expert_parallel_size"),
             "shard": self.key("dtensor_cfg.dp_shard_size"),
         }
+
+    @property
+    def has_score_head(self) -> bool:
+        """Whether a scalar head replaces the LM head, as in a reward model or a critic."""
+        return self.scalar_output is not None
 
     @property
     def has_auxiliary_loss(self) -> bool:
@@ -492,57 +497,3 @@ class PolicyConfig(Section):
         if self.max_total_sequence_length:  # otherwise the data decides, and is checked once it is read
             self.check_budgets(f"lower {self.key('max_total_sequence_length')}={self.max_total_sequence_length}")
         return self
-
-
-class RewardModelConfig(PolicyConfig):
-    """A model whose LM head is replaced by a scalar head, which gives the output `score`.
-
-    It has the keys of `PolicyConfig`. Use it as a job's `policy`, or for a further model such as a critic.
-    """
-
-    has_score_head: ClassVar[bool] = True
-
-
-class FrozenConfig(PolicyConfig):
-    """A model that is not trained. Its worker has no optimizer state, and keeps its weights in the compute dtype."""
-
-    is_trained: ClassVar[bool] = False
-
-
-class TeacherConfig(Section):
-    """The section of a model that only runs forward passes beside the policy, such as distillation's `teacher`.
-
-    It is not a `PolicyConfig`, so a job starts the model only if `Job.models` lists the result of `beside`.
-    """
-
-    model_name: str = Field(min_length=1)
-    """The teacher's hub id, folder, run folder or checkpoint. It must have the same vocabulary as the student."""
-
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype in which the teacher computes and keeps its weights. `auto` means `bfloat16` on a GPU, and `float32` on
-    a CPU.
-    """
-
-    sequence_packing: SequencePackingConfig = SequencePackingConfig()
-    """How the teacher's forward pass is packed, with the keys of `policy.sequence_packing`."""
-
-    dynamic_batching: DynamicBatchingConfig = DynamicBatchingConfig()
-    """How the teacher's forward pass is batched when packing is off, with the keys of `policy.dynamic_batching`."""
-
-    dtensor_cfg: DTensorConfig = DTensorConfig()
-    """The teacher's layout on the DTensor worker, with the keys of `policy.dtensor_cfg`."""
-
-    megatron_cfg: MegatronConfig = MegatronConfig()
-    """The teacher's layout on the Megatron worker, with the keys of `policy.megatron_cfg`."""
-
-    def beside(self, student: PolicyConfig) -> FrozenConfig:
-        """Return the config of the teacher's workers.
-
-        Args:
-            student: The policy's config. The teacher takes its `max_total_sequence_length`, `train_micro_batch_size`,
-                `fused_kernels` and `processor_kwargs`.
-        """
-        keys = {"max_total_sequence_length", "train_micro_batch_size", "fused_kernels", "processor_kwargs"}
-        inherited = student.model_dump(include=keys)
-        context = {"section": "teacher", "inherited_from": dict.fromkeys(inherited, student.section)}
-        return FrozenConfig.model_validate(dict(self) | inherited, context=context)

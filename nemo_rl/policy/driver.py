@@ -18,7 +18,7 @@ from nemo_rl.batch import Batch, Loss
 from nemo_rl.compat.torch_out_of_memory import is_out_of_memory
 from nemo_rl.errors import Diverged, UserError
 from nemo_rl.nn.feature_cache import FeatureCache
-from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.packing.images import plan_images
 from nemo_rl.packing.plan import Plan, plan
@@ -52,7 +52,7 @@ class TrainingPass:
 
 
 class Policy:
-    """Drives the ranks of one model, whatever its role: a policy, a teacher or a reward model."""
+    """Drives the ranks of one model, whatever its role: a policy, a teacher, a critic or a reward model."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Policy:
 
         `for_plan` gives the batch with any further columns that the loss needs under the plan that was chosen.
         """
-        names = SCORE if tuple(outputs) == SCORE else tuple(dict.fromkeys(("logprobs", *outputs)))
+        names = tuple(dict.fromkeys((self.config.scalar_output or "logprobs", *outputs)))
         spec = OutputSpec(sampling, names)
         planned, results = self._run_pass(batch, training=True, arguments=(spec, loss), for_plan=for_plan)
         shards = self._one_per_shard(results)

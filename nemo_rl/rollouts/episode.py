@@ -185,13 +185,6 @@ class Group:
         """Whether its rewards differ, before any length penalty."""
         return len({episode.reward for episode in self.episodes if not math.isnan(episode.reward)}) > 1
 
-    def floored(self, values: Sequence[float]) -> list[float]:
-        """Given a value for each episode, lower those of failed and unfinished episodes, as their rewards have been.
-
-        Use it on any score of your own that takes the place of the reward, so that the policy cannot gain by failing.
-        """
-        return floored(values, self.episodes)
-
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]

@@ -20,7 +20,6 @@ PROBE_SAMPLES = 8
 PROBE_TOKENS = 32
 STEPS_PER_ADVICE = 5
 NOTABLE_SHARE = 0.2  # of a step's time
-_ASYNC = "grpo.async_grpo"
 
 
 class Diagnostics:
@@ -39,7 +38,7 @@ class Diagnostics:
             return
         if not metrics.get("train/trajectory_age_max"):
             self._check_engine_agrees(metrics.get(PROB_ERROR, 1))
-        if not metrics.get("packing/computed_tokens") and metrics["train/truncation_rate"] > 0.5:
+        if metrics.get("packing/computed_tokens") == 0 and metrics["train/truncation_rate"] > 0.5:
             self._warn(
                 "The step had nothing to learn from, and most completions were cut off. Consider raising "
                 "policy.generation.max_new_tokens and policy.max_total_sequence_length.",
@@ -60,7 +59,7 @@ class Diagnostics:
             self._warn(
                 f"The rollouts are stale: token_mult_prob_error is {error:.3f} on them, and {fresh_error:.3f} on "
                 "samples from the current weights. The importance weights make up for that. If the reward suffers, "
-                f"lower {_ASYNC}.max_trajectory_age_steps or the learning rate.",
+                f"lower {self._job.async_key}.max_trajectory_age_steps or the learning rate.",
                 "stale",
             )
 
@@ -68,7 +67,7 @@ class Diagnostics:
         self._warn(
             f"Step {step} has discarded {count} groups that were too slow for the age limit, so long episodes are "
             "trained on less than short ones. train/overdue_groups counts them, and events.jsonl names their rows. To "
-            f"keep them, raise {_ASYNC}.max_trajectory_age_steps or .max_wait_seconds.",
+            f"keep them, raise {self._job.async_key}.max_trajectory_age_steps or .max_wait_seconds.",
             "overdue",
         )
 
@@ -130,8 +129,9 @@ def fresh_prob_error(policy: Model, groups: Sequence[Group], job: RolloutJob, sa
 class AsyncAdvice:
     """Says every few steps whether the trainer or the generator of an asynchronous run waits, and what to change."""
 
-    def __init__(self, config: AsyncConfig, say: Callable[[str], None], first_step: int) -> None:
+    def __init__(self, config: AsyncConfig, key: str, say: Callable[[str], None], first_step: int) -> None:
         self._config = config
+        self._key = key  # of the config
         self._say = say
         self._first_step = first_step  # its timing is ignored, because the buffer is still filling
         self._seconds = Counter[str]()  # by phase, summed over the steps since the last advice
@@ -165,18 +165,19 @@ class AsyncAdvice:
         """Say which setting to change. Each argument is a fraction of the steps' total time."""
         resources = "policy.generation.colocated.resources"
         if not self._config.max_staleness:
-            return f"At age 0 the two take turns: raise {_ASYNC}.max_trajectory_age_steps."
+            return f"At age 0 the two take turns: raise {self._key}.max_trajectory_age_steps."
         if refit > max(NOTABLE_SHARE, waiting) and not self._config.in_flight_weight_updates:
-            return f"Refits take long. If they wait for completions, set {_ASYNC}.in_flight_weight_updates=true."
+            return f"Refits take long. If they wait for completions, set {self._key}.in_flight_weight_updates=true."
         if waiting > NOTABLE_SHARE and waiting_for_oldest > waiting / 2:
             return (
-                f"The slowest groups hold the trainer up: raise {_ASYNC}.max_trajectory_age_steps, or set "
+                f"The slowest groups hold the trainer up: raise {self._key}.max_trajectory_age_steps, or set "
                 ".max_wait_seconds to discard them."
             )
         if waiting > NOTABLE_SHARE:
             return (
                 f"Rollouts hold the trainer up: give the generator more of {resources}. If episodes mostly wait for "
-                f"your code, raise {_ASYNC}.max_trajectory_age_steps, env.max_concurrent_episodes and env.num_workers."
+                f"your code, raise {self._key}.max_trajectory_age_steps, env.max_concurrent_episodes and "
+                "env.num_workers."
             )
         if idle > NOTABLE_SHARE:
             return f"The trainer holds the generator up: give the generator less of {resources}."

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from math import lcm
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import NonNegativeInt, PositiveInt, ValidationError, ValidationInfo, field_validator, model_validator
 
 from nemo_rl.base.section import Section
 from nemo_rl.checkpoint.config import CheckpointingConfig
@@ -27,6 +27,7 @@ from nemo_rl.data.config import DataConfig, PairDataConfig, SFTDataConfig
 from nemo_rl.data.sets import DataSet, training_sets, validation_sets
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.roles import ValueConfig
 from nemo_rl.run import set_settings
 from nemo_rl.runtime.config import ClusterConfig
 from nemo_rl.tracking.config import LoggerConfig
@@ -125,9 +126,9 @@ class Job(RootConfig):
 
     - `title = "..."`, the algorithm's name in messages. The default is `algorithm` in capitals.
     - A field whose class derives from `Section`, which adds a config section.
-    - A field such as `critic: nemo_rl.PolicyConfig = nemo_rl.PolicyConfig(model_name=...)`, which adds a model with
-      its own config section. The model is started as `run.session.models["critic"]`, and its learning-rate schedule
-      spans as many steps as the policy's.
+    - A field such as `critic: nemo_rl.ValueConfig = nemo_rl.ValueConfig()`, which adds a model with its own config
+      section. The model is started as `run.session.models["critic"]`. For a second language model, the class is
+      `PolicyConfig`.
     """
 
     algorithm: ClassVar[str]
@@ -145,6 +146,9 @@ class Job(RootConfig):
     `run.function("mine.loss")` then returns the function, or None if the key is unset. For the entries `loss` and
     `advantage`, the function may also be passed as the argument of that name to `nemo_rl.train`.
     """
+
+    metric_prefixes: ClassVar[dict[str, str]] = {}
+    """By a further model's name, how the names of its loss and gradient norm begin, in place of `train/NAME/`."""
 
     steps_on_built_in_data: ClassVar[int | None] = None
     """The number of steps of a run on the built-in task, unless the user sets a limit. None means one epoch."""
@@ -193,7 +197,9 @@ class Job(RootConfig):
 
         By default, these are the job's fields whose class is `PolicyConfig` or a subclass of it.
         """
-        return {name: section for name, section in self if isinstance(section, PolicyConfig)}
+        models = {name: section for name, section in self if isinstance(section, PolicyConfig)}
+        critics = {name: section for name, section in models.items() if isinstance(section, ValueConfig)}
+        return models | {name: critic.named(name).beside(self.policy) for name, critic in critics.items()}
 
     def check_models(self, models: Mapping[str, ModelInfo]) -> None:
         """Check that the models suit each other, before any is loaded. By default, this does nothing.
@@ -250,6 +256,18 @@ class Job(RootConfig):
             rows: The number of rows in the step.
         """
         return 1
+
+    def optimizer_steps_of(self, model: str, steps: range, rows: int) -> int:
+        """Return how many times some steps call one model's `optim_step`, which sizes its learning-rate schedule.
+
+        By default, every model takes :meth:`optimizer_steps` in every step. Override this if your models differ.
+
+        Args:
+            model: The model's name.
+            steps: The numbers of the steps.
+            rows: The number of rows in each of these steps.
+        """
+        return len(steps) * self.optimizer_steps(rows)
 
     @property
     def fewest_ranks(self) -> int:
@@ -341,6 +359,24 @@ class Job(RootConfig):
     def _keys_of_sets_have_an_effect(self) -> Self:
         set_settings.check_keys_are_read(self.data_sets, self.data, self.unread_set_keys, self.title)
         set_settings.check_length_limits(self.data_sets, self.policy.max_total_sequence_length)
+        return self
+
+    @model_validator(mode="after")
+    def _critics_can_read_the_policys_sequences(self) -> Self:
+        policy_limit = self.policy.max_total_sequence_length
+        for name, section in self:
+            if not isinstance(section, ValueConfig):
+                continue
+            limit = section.max_total_sequence_length
+            if limit and not (policy_limit and policy_limit <= limit):
+                raise ValueError(
+                    f"{name}.max_total_sequence_length={limit} may not hold the policy's sequences; remove it, and set "
+                    "policy.max_total_sequence_length, which applies to both"
+                )
+            try:
+                section.named(name).beside(self.policy)
+            except ValidationError as error:
+                raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """Running a job: the checks before its start, its folders and workers, resuming, and restarts after a lost worker."""
 
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 from nemo_rl.base.secrets import redacted
 from nemo_rl.base.streams import say
 from nemo_rl.chat.tokenizer import fingerprint
-from nemo_rl.checkpoint.folder import Checkpoint, latest_checkpoint, remove_unfinished
+from nemo_rl.checkpoint.folder import MODELS, Checkpoint, latest_checkpoint, remove_unfinished
 from nemo_rl.checkpoint.model_finder import ModelFinder, check_is_not_own_run
 from nemo_rl.checkpoint.saver import Identity, Saver
+from nemo_rl.client.model import Model
 from nemo_rl.client.pool import WorkerPool
 from nemo_rl.client.session import POLICY, Session, open_model
 from nemo_rl.compat.ray_jobs import is_in_ray_job_folder
@@ -52,7 +53,7 @@ class _Launch:
         self._restarts = 0  # since the last checkpoint
         _check_logging(job)
         check_is_not_own_run(job.policy.model_name, job.logger.log_dir, job.checkpointing.checkpoint_dir)
-        self._optimizer_values_per_weight = check_optimizer(job.policy.optimizer)
+        check_optimizer(job.policy.optimizer)
         self._job = resume.with_stored_settings(job).with_defaults(self._layout.on_gpus)
         self._checkpoint = resume.find_resumable(self._job)
         if self._checkpoint:
@@ -125,6 +126,15 @@ class _Launch:
     def _steps_done(self) -> int:
         return self._checkpoint.record.step if self._checkpoint else 0
 
+    def _optimizer_steps_done(self, model: str) -> int:
+        """How many optimizer steps a model had taken at the checkpoint. A model that is not in it had taken none."""
+        if not self._checkpoint:
+            return 0
+        if model == POLICY:
+            return self._checkpoint.record.optimizer_steps
+        folder = self._checkpoint.path / MODELS / model
+        return Checkpoint.open(folder).record.optimizer_steps if folder.exists() else 0
+
     def _identity(self) -> Identity:
         return Identity(
             algorithm=self._job.algorithm,
@@ -190,15 +200,14 @@ class _Launch:
 
         policy = session.policy
         schedule = self._schedule()
-        optimizer_steps_done = self._checkpoint.record.optimizer_steps if self._checkpoint else 0
-        for model in session.models.values():
-            model.driver.total_steps = _TotalOptimizerSteps(job, schedule, self._steps_done, optimizer_steps_done)
+        for name, model in session.models.items():
+            done = self._optimizer_steps_done(name)
+            model.driver.total_steps = _TotalOptimizerSteps(job, name, schedule, self._steps_done, done)
         if policy.driver.measured_budget:
             logger.terminal.say(f"train_mb_tokens=auto is {policy.driver.measured_budget} here.")
 
         def checkpoint_bytes() -> int:
-            values_per_weight = 1 + self._optimizer_values_per_weight
-            return _BYTES_PER_VALUE * values_per_weight * policy.info.count_trained_weights(job.policy)
+            return sum(map(_checkpoint_bytes, session.models.values()))
 
         def reset_restart_counts() -> None:
             self._restarts = 0
@@ -236,24 +245,34 @@ class _Launch:
         )
 
 
+@dataclass(frozen=True)
 class _TotalOptimizerSteps:
-    """How many optimizer steps the whole run has, for the learning-rate schedule.
+    """How many optimizer steps a model takes in the whole run, for its learning-rate schedule.
 
     It is worked out anew at each call, because dynamic sampling uses up rows and so brings the end nearer.
     """
 
-    def __init__(self, job: Job, schedule: Schedule[Any], steps_done: int, optimizer_steps_done: int) -> None:
-        self._job = job
-        self._schedule = schedule
-        self._steps_done = steps_done
-        self._optimizer_steps_done = optimizer_steps_done
+    job: Job
+    model: str
+    schedule: Schedule[Any]
+    steps_done: int
+    optimizer_steps_done: int
 
     def __call__(self) -> int:
-        last_step = len(self._schedule)
-        full_steps = last_step - self._steps_done - 1  # only the last step can be short
-        last_rows = self._schedule.position(last_step) - self._schedule.position(last_step - 1)
-        remaining = full_steps * self._job.optimizer_steps(self._schedule.per_step)
-        return self._optimizer_steps_done + remaining + self._job.optimizer_steps(last_rows)
+        job, schedule = self.job, self.schedule
+        last_step = len(schedule)  # only this step can be short
+        last_rows = schedule.position(last_step) - schedule.position(last_step - 1)
+        in_full_steps = job.optimizer_steps_of(self.model, range(self.steps_done + 1, last_step), schedule.per_step)
+        in_last_step = job.optimizer_steps_of(self.model, range(last_step, last_step + 1), last_rows)
+        return self.optimizer_steps_done + in_full_steps + in_last_step
+
+
+def _checkpoint_bytes(model: Model) -> int:
+    """About how much disk space a model's weights and optimizer state take."""
+    if not model.config.is_trained:
+        return 0
+    values_per_weight = 1 + check_optimizer(model.config.optimizer, model.name)
+    return _BYTES_PER_VALUE * values_per_weight * model.info.count_trained_weights(model.config)
 
 
 def _mention_missing_validation(job: Job, checkpoint: Checkpoint) -> None:
@@ -261,7 +280,7 @@ def _mention_missing_validation(job: Job, checkpoint: Checkpoint) -> None:
     record, log_dir = checkpoint.record, job.logger.log_dir
     was_due = job.loop.validates_at(record.step, record.step) and bool(validation_sets(job.data))
     has_results = any(name.startswith("validation/") for name in record.metrics)
-    if job.algorithm == "grpo" and log_dir and was_due and not has_results:
+    if job.algorithm in ("grpo", "ppo") and log_dir and was_due and not has_results:
         say(
             f"Step {record.step} was not validated. To measure it, run: nemo-rl eval --config {log_dir}/{CONFIG} "
             f"policy.model_name={log_dir}"

@@ -91,6 +91,12 @@ class RolloutJob(Job):
         return AsyncConfig()
 
     @property
+    def async_key(self) -> str:
+        """The key of the section that `async_rollouts` returns, for messages."""
+        fields = (name for name, section in self.loop if isinstance(section, AsyncConfig))
+        return f"{self.algorithm}.{next(fields, 'async_rollouts')}"
+
+    @property
     def curriculum(self) -> CurriculumConfig:
         """Whether prompts are drawn by their pass rates. By default they are not; override this to turn it on."""
         return CurriculumConfig()

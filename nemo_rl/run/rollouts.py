@@ -9,6 +9,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.checkpoint.config import TUNABLE
@@ -51,7 +52,7 @@ class Rollouts:
         self._runner = Runner(task, run.policy.sampler, self._report, self._trainer_state)
         self._taken: StepGroups | None = None  # the groups that the current step has taken
         self._diagnostics = Diagnostics(job, run.logger.warn)
-        self._async_advice = AsyncAdvice(job.async_rollouts, run.say, first_step=run.steps_done + 1)
+        self._async_advice = AsyncAdvice(job.async_rollouts, job.async_key, run.say, first_step=run.steps_done + 1)
 
     def take(self, step: int) -> list[Group]:
         """Wait for the scored groups of the current step, and return one for each prompt. Call it once in a step.
@@ -199,7 +200,7 @@ class Rollouts:
             self._diagnostics.warn_of_overdue_groups(step, len(taken.overdue))
         trained = [episode for episode in episodes_of(trained_groups) if not episode.is_masked]
         versions = np.concatenate([[], *(branch.versions for episode in trained for branch in episode.branches)])
-        ages = step - 1 - versions if len(versions) else np.zeros(1)
+        ages = self._ages(versions.astype(int)) if len(versions) else np.zeros(1)
         return {
             "train/trajectory_age_mean": float(ages.mean()),
             "train/trajectory_age_max": int(ages.max()),
@@ -209,6 +210,14 @@ class Rollouts:
             f"timing/train/{WAITING_FOR_OLDEST}": seconds.get(WAITING_FOR_OLDEST, 0.0),
             "timing/train/generator_idle": self._runner.idle_seconds(),
         }
+
+    def _ages(self, versions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many steps have trained the policy since each of these versions. A critic's warm-up does not count."""
+        oldest = int(versions.min())
+        steps = [range(step, step + 1) for step in range(oldest + 1, self._run.step)]
+        has_trained = [self._job.optimizer_steps_of("policy", step, self._job.rows_per_step) > 0 for step in steps]
+        trained_since_oldest = np.cumsum([0, *has_trained])  # by version
+        return trained_since_oldest[-1] - trained_since_oldest[versions - oldest]
 
     def _report(self, failure: Failure, sample: Sample) -> None:
         self._run.logger.record_failure(self._run.step, failure, sample)

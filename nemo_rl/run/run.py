@@ -391,7 +391,7 @@ class Run:
         training_seconds = self.timer.seconds.get("policy_training", 0)
         metrics |= computation_metrics(self.policy.driver, policy_results, training_seconds)
         for name in sorted(step.results.keys() - {POLICY}):
-            metrics |= update_metrics(step.results[name], prefix=f"train/{name}/")
+            metrics |= update_metrics(step.results[name], prefix=self.job.metric_prefixes.get(name, f"train/{name}/"))
         samples: list[Sample] = []
         if self._rollouts:
             rollout_metrics, samples = self._rollouts.end_step(step.groups, metrics | step.metrics)
@@ -471,8 +471,11 @@ class Run:
             raise validation_error
         return metrics
 
-    def _write_further_files(self, writers: Sequence[Callable[[Path], None]], folder: Path) -> None:
-        """Write the rest of a checkpoint: the mixture, the loop's files, and each other model that was trained."""
+    def _write_further_files(self, writers: Sequence[Callable[[Path], None]], folder: Path) -> list[Callable[[], None]]:
+        """Write the rest of a checkpoint: the mixture, the loop's files, and each other model that was trained.
+
+        The models' workers write in the background. Returns a function for each, which waits until it is done.
+        """
         self.schedule.mixture.state.write(folder)
         for write in writers:
             try:
@@ -481,9 +484,8 @@ class Run:
                 raise
             except Exception as error:  # it is raised once the weights are saved
                 self._writer_error = error
-        for name, model in self.session.models.items():
-            if name != POLICY and model.driver.revision:
-                model.save(folder / MODELS / name)
+        trained = [model for name, model in self.session.models.items() if name != POLICY and model.driver.revision]
+        return [model.start_save(folder / MODELS / model.name) for model in trained]
 
     @contextmanager
     def _save_on_error(self) -> Iterator[None]:

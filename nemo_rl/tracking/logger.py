@@ -119,8 +119,9 @@ class RunLogger:
                 if sync:
                     self._tensorboard.flush()
         self.terminal.show_step(step, metrics)
-        if metrics.get("train/skipped_updates"):
-            self.warn("The gradient was not finite, so the update was skipped; see train/skipped_updates.")
+        for name, count in metrics.items():
+            if name.endswith("/skipped_updates") and count:
+                self.warn(f"The gradient was not finite, so the update was skipped; see {name}.")
         if shows_samples:
             self._print_samples(samples)
 

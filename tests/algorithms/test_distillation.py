@@ -12,8 +12,8 @@ from nemo_rl.algorithms.losses import Divergence
 from nemo_rl.batch import Batch, with_weights
 from nemo_rl.errors import UserError
 from nemo_rl.nn.sampling import Sampling
-from nemo_rl.policy.config import TeacherConfig
 from nemo_rl.policy.driver import Policy
+from nemo_rl.policy.roles import TeacherConfig
 from tests.support import forked, jobs, local, oracle, tiny, tool_model
 from tests.support.data import write
 from tests.support.layouts import parse

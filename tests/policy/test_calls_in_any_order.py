@@ -13,7 +13,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.packing.plan import FlopsModel, plan
 from nemo_rl.policy.batching import choose_modes, memory_advice
-from nemo_rl.policy.config import PolicyConfig, TeacherConfig
+from nemo_rl.policy.config import PolicyConfig
+from nemo_rl.policy.roles import TeacherConfig
 from nemo_rl.policy.stored import MODEL
 from nemo_rl.policy.stored.reader import StoredState
 from nemo_rl.policy.worker import Capabilities, PolicyWorker

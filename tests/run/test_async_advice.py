@@ -18,7 +18,7 @@ from nemo_rl.run.diagnostics import AsyncAdvice
 )
 def test_the_run_says_once_which_side_waits(seconds, advice):
     said, seconds = [], {"total_step_time": 10, "waiting_for_oldest": 0} | seconds
-    advisor = AsyncAdvice(AsyncConfig(enabled=True), said.append, first_step=1)
+    advisor = AsyncAdvice(AsyncConfig(enabled=True), "grpo.async_grpo", said.append, first_step=1)
     for step in range(1, 20):
         advisor.add_step(step, {f"timing/train/{name}": value for name, value in seconds.items()}, step == 19)
     assert len(said) == 1 and re.search(advice, said[0])

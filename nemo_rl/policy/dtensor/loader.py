@@ -139,7 +139,8 @@ class PretrainedLoader:
         if lora.is_factor(name):
             return lora.initial_factor(name, shape, self.config.lora, self._seed)[box]
         if name == SCORE_WEIGHT:
-            return initial_score(self.config.model_name, self._seed, section=self.config.section)[box]
+            seed = None if self.config.scalar_output == "value" else self._seed
+            return initial_score(self.config.model_name, seed, section=self.config.section)[box]
         return self._source.read(lora.base_name(name), box)
 
     def _needs_fsdp(self, model: nn.Module, dtype: torch.dtype, trainable: bool) -> bool:

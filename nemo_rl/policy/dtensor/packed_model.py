@@ -24,7 +24,7 @@ from nemo_rl.nn.cpu_layers import use_cpu_layers
 from nemo_rl.nn.experts import REPLAYED_EXPERTS, expert_count, expert_layers, record_choices
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
-from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.vision_tower import token_types
@@ -216,13 +216,13 @@ class PackedModel(nn.Module):
         inputs |= image_inputs
         self._use_attention(self._native_attention if layout.segments is None else PACKED_ATTENTION)
 
-        if not chunked_head and spec.names != SCORE:
+        if not chunked_head and not spec.is_scalar:
             rows, row_of_target = layout.sources.unique(return_inverse=True)
             logits = self.model(**inputs).logits.flatten(0, 1)[upload(rows, self.device)]
             return spec.compute(logits, upload(row_of_target, self.device), upload(layout.ids, self.device))
         hidden = self._backbone()(**inputs).last_hidden_state.flatten(0, 1)
-        if spec.names == SCORE:
-            return scores(hidden[upload(layout.sources, self.device)], self.model.score.weight)
+        if spec.is_scalar:
+            return spec.compute_scalar(hidden[upload(layout.sources, self.device)], self.model.score.weight)
         return self._chunked_head().outputs(hidden, layout.sources, layout.ids, spec)
 
     def _chunked_head(self) -> Head:

@@ -24,7 +24,7 @@ from nemo_rl.nn import collectives, pretrained
 from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
-from nemo_rl.nn.outputs import SCORE, Outputs, OutputSpec, scores
+from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.towers import has_towers
@@ -120,8 +120,9 @@ class MegatronModel:
             hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
         ) -> Outputs:
             hidden = collectives.gather_from_group(hidden_states.squeeze(1), self.sequence_group)
-            if spec.names == SCORE:
-                return local.merge(scores(hidden[upload(layout.sources, self._device)], gpt.score.weight))
+            if spec.is_scalar:
+                before_targets = hidden[upload(layout.sources, self._device)]
+                return local.merge(spec.compute_scalar(before_targets, gpt.score.weight))
             head = Head(
                 weight=output_layer.weight if output_weight is None else output_weight,  # given only if it is tied
                 group=self._tensor_group,

@@ -39,15 +39,16 @@ class WeightReader:
     """
 
     def __init__(
-        self, model_name: str, adapter: LoRAConfig, seed: int, with_score: bool = False, section: str = "policy"
+        self, model_name: str, adapter: LoRAConfig, seed: int, scalar_output: str | None = None, section: str = "policy"
     ) -> None:
         """Open the model's files. Raises UserError if the Megatron worker does not support the model.
 
-        `with_score` adds a scalar head. `seed` initialises the adapter and that head.
+        `scalar_output`, as a `PolicyConfig` has it, adds a scalar head. `seed` initialises the adapter and that head.
         """
         self._model_name = model_name
         self._adapter = adapter
         self._seed = seed
+        self._head_seed = None if scalar_output == "value" else seed
         self._section = section
         self.model_config: Any = pretrained.load_config(model_name, section=section)
         check_supported(self.model_config, section)
@@ -67,7 +68,7 @@ class WeightReader:
         factor_shapes = lora.factor_shapes(model, adapter, section)
         self.adapted = lora.adapted_layers(factor_shapes)
         self.shapes |= factor_shapes
-        if with_score:
+        if scalar_output:
             self.shapes[SCORE_WEIGHT] = torch.Size((1, self.config.hidden_size))
 
     def fingerprint(self) -> str:
@@ -78,5 +79,5 @@ class WeightReader:
         if lora.is_factor(piece.name):
             return lora.initial_factor(piece.name, self.shapes[piece.name], self._adapter, self._seed)[piece.index]
         if piece.name == SCORE_WEIGHT:
-            return initial_score(self._model_name, self._seed, section=self._section)[piece.index]
+            return initial_score(self._model_name, self._head_seed, section=self._section)[piece.index]
         return self._source.read(piece.name, piece.index)

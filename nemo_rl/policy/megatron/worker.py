@@ -57,7 +57,7 @@ class MegatronPolicyWorker(PolicyWorker):
         self._create_process_groups()
         self.data_shard = DataShard(config.parallelism)
 
-        self.source = WeightReader(config.model_name, config.lora, seed, config.has_score_head, config.section)
+        self.source = WeightReader(config.model_name, config.lora, seed, config.scalar_output, config.section)
         self._towers = FrozenTowers(self.source, self.dtype, self.device)
         family = family_of(self.source.config)
         head_dim = pretrained.head_dim(self.source.config)

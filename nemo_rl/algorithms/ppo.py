@@ -1,0 +1,178 @@
+"""Proximal policy optimization (PPO) with a critic.
+
+The critic is a second model, `value`, which learns to predict an episode's remaining reward at each sampled token. A
+token's advantage says how much better the episode went on than the critic expected. docs/reference/ppo.md has the
+formulas.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+import nemo_rl
+from nemo_rl.algorithms.loss_config import ValueLossConfig
+from nemo_rl.algorithms.policy_gradient import compared_across_prompts, kl_penalties, update, with_length_rules
+from nemo_rl.algorithms.policy_gradient_config import PolicyGradientConfig, PolicyGradientJob
+
+
+def train(job: PPOJob, run: nemo_rl.Run) -> None:
+    loss = nemo_rl.losses.ClippedLoss(job.loss_fn, job.max_new_tokens, run.function("loss_fn.function"))
+    limits = job.max_new_tokens_by_set
+
+    for step in run.steps(validate=run.rollouts.validate):
+        groups = compared_across_prompts(run.rollouts.take(step))
+        groups = [with_length_rules(group, job.ppo, limits[group.problem.dataset]) for group in groups]
+        trains_policy = step > job.ppo.policy_training_start_step
+        batch, metrics = train_on(job, run.session, run.to_batch(groups), loss, run.rollouts.sampling, trains_policy)
+        run.log(metrics, groups=nemo_rl.advantages.with_token_advantages(groups, batch.per_target["advantage"]))
+
+
+def train_on(
+    job: PPOJob,
+    session: nemo_rl.Session,
+    batch: nemo_rl.Batch,
+    loss: nemo_rl.losses.ClippedLoss,
+    sampling: nemo_rl.Sampling,
+    trains_policy: bool,
+) -> tuple[nemo_rl.Batch, dict[str, float]]:
+    """Update the critic, and then the policy. Returns the batch with its advantages, and the step's metrics."""
+    policy, critic = session.policy, session.models["value"]
+    estimator, epochs = job.ppo.adv_estimator, job.ppo.ppo_epochs
+
+    rewards = batch.per_target["reward"]
+    if job.loss_fn.has_kl_in_reward and trains_policy:  # until then, the policy is its own reference
+        penalties, batch = kl_penalties(policy, batch, job.loss_fn, sampling)
+        rewards = rewards - penalties
+
+    # The policy's embedding may be padded to more ids than the critic's.
+    critics_batch = replace(batch, tokens=batch.tokens.clamp(max=critic.vocab_size - 1))
+    values = critic.forward(critics_batch, outputs=["value"])["value"]
+    advantages = nemo_rl.advantages.gae(batch, rewards, values, estimator.gae_gamma, estimator.gae_lambda)
+    critics_batch = critics_batch.with_targets(old_values=values, returns=advantages + values)
+    metrics = update_critic(critic, critics_batch, nemo_rl.losses.ValueLoss(job.value_loss_fn), epochs)
+
+    if estimator.normalize_advantages:
+        advantages = nemo_rl.advantages.whiten(advantages)
+    batch = batch.with_targets(advantage=advantages)
+    if trains_policy:
+        metrics |= update(policy, batch, loss, sampling, epochs)
+    return batch, metrics
+
+
+def update_critic(
+    critic: nemo_rl.Model, batch: nemo_rl.Batch, loss: nemo_rl.losses.ValueLoss, epochs: int
+) -> dict[str, float]:
+    """Take one optimizer step for each `value.train_global_batch_size` episodes, `epochs` times over the batch."""
+    clipped = 0
+    for minibatch in batch.minibatches(critic.config.train_global_batch_size) * epochs:
+        result = critic.forward_backward(minibatch, loss)
+        critic.optim_step()
+        clipped += int(loss.is_clipped(result.outputs["value"], minibatch).sum())
+
+    if not batch.num_targets:
+        return {}
+    values, returns = batch.per_target["old_values"].double(), batch.per_target["returns"].double()
+    metrics = {
+        "critic/values_mean": values.mean().item(),
+        "critic/returns_mean": returns.mean().item(),
+        "critic/vf_clipfrac": clipped / (epochs * batch.num_targets),
+    }
+    if variance := returns.var(correction=0).item():
+        metrics["critic/explained_var"] = 1 - (returns - values).var(correction=0).item() / variance
+    return metrics
+
+
+class GAEConfig(nemo_rl.Section):
+    """The `ppo.adv_estimator` section."""
+
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """How far an advantage looks ahead. At 0 it rests on the critic's next value alone, and at 1 on the episode's
+    remaining rewards alone. It applies once for each sampled token, so long episodes need a value near 1.
+    """
+
+    gae_gamma: float = Field(1.0, ge=0, le=1)
+    """The discount for each sampled token."""
+
+    normalize_advantages: bool = True
+    """Whether to whiten the advantages, to a mean of 0 and a standard deviation of 1 over all the tokens of a step."""
+
+
+class PPOConfig(PolicyGradientConfig):
+    """The `ppo` section."""
+
+    ppo_epochs: PositiveInt = 4
+    """How many times the critic and the policy each go through a step's episodes."""
+
+    policy_training_start_step: NonNegativeInt = 0
+    """The number of steps at the start in which only the critic is trained."""
+
+    adv_estimator: GAEConfig = GAEConfig()
+    """Generalized advantage estimation (GAE). See docs/reference/ppo.md#advantages."""
+
+    async_ppo: nemo_rl.AsyncConfig = nemo_rl.AsyncConfig()
+    """Sampling for later steps while the models train, with the keys of `grpo.async_grpo`."""
+
+
+class PPOJob(PolicyGradientJob):
+    algorithm = "ppo"
+    defaults_file = "ppo"
+    async_recipe = "ppo_async"
+    function_keys: ClassVar[dict[str, str]] = {"loss": "loss_fn.function"}
+    metric_prefixes: ClassVar[dict[str, str]] = {"value": "critic/"}
+
+    ppo: PPOConfig = PPOConfig()
+    """How long PPO runs, what each step samples, and how rewards become advantages. See docs/reference/ppo.md."""
+
+    value: nemo_rl.ValueConfig = nemo_rl.ValueConfig()
+    """The critic. It has the keys of the policy, with its own worker, layout and optimizer. See
+    docs/reference/ppo.md#the-critic.
+    """
+
+    value_loss_fn: ValueLossConfig = ValueLossConfig()
+    """The critic's loss. See docs/reference/ppo.md#losses."""
+
+    def train(self, run: nemo_rl.Run) -> None:
+        train(self, run)
+
+    @property
+    def async_rollouts(self) -> nemo_rl.AsyncConfig:
+        return self.ppo.async_ppo
+
+    def optimizer_steps_of(self, model: str, steps: range, rows: int) -> int:
+        if model == "policy":
+            steps = range(max(steps.start, self.ppo.policy_training_start_step + 1), steps.stop)
+        episodes = rows * self.ppo.num_generations_per_prompt
+        minibatches = math.ceil(episodes / (self.models[model].train_global_batch_size or episodes))
+        return len(steps) * self.ppo.ppo_epochs * minibatches
+
+    def check_models(self, models: Mapping[str, nemo_rl.ModelInfo]) -> None:
+        """Refuse a critic to which the policy's token ids mean something else. It may have further tokens."""
+        policy, critic = models["policy"], models["value"]
+        critics_ids = critic.tokenizer.get_vocab()
+        differing = [token for token, index in policy.tokenizer.get_vocab().items() if critics_ids.get(token) != index]
+        if differing:
+            difference = f"the token {min(differing)!r} differs"
+        elif critic.vocab_size < min(len(policy.tokenizer), policy.vocab_size):
+            difference = f"it has {critic.vocab_size:,} tokens, and the policy {len(policy.tokenizer):,}"
+        else:
+            return
+        raise nemo_rl.UserError(
+            f"value.model_name={critic.name} has another vocabulary than the policy: {difference}. The critic reads "
+            "the policy's token ids, so choose a model of the same family."
+        )
+
+    @model_validator(mode="after")
+    def _critics_minibatches_divide_the_rollouts(self) -> Self:
+        rollouts = self.ppo.num_prompts_per_step * self.ppo.num_generations_per_prompt
+        size = self.value.train_global_batch_size or rollouts
+        if rollouts % size:
+            raise ValueError(
+                f"value.train_global_batch_size={size} must divide the {rollouts} rollouts of a step "
+                "(ppo.num_prompts_per_step times ppo.num_generations_per_prompt)"
+            )
+        return self
