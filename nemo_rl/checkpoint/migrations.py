@@ -1,7 +1,8 @@
-"""Every migration of stored configs and checkpoint records. None applies to what a user writes or types."""
+"""Every migration of stored configs, checkpoint records and episodes. None applies to what a user writes or types."""
 
 from collections.abc import Mapping
 from copy import deepcopy
+from itertools import groupby
 from typing import Any
 
 from nemo_rl.base.section import FROM_PYTHON, dotted
@@ -64,3 +65,12 @@ def migrated_record(stored: Mapping[str, Any]) -> dict[str, Any]:
         code = record.pop("reward_code")
         record["digests"] = {name: digest for name, digest in code.items() if not name.startswith(FROM_PYTHON)}
     return record
+
+
+def migrated_episode(stored: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of an episode in a checkpoint's `buffer.json`. Its branches name entries of `arrays`."""
+    episode = dict(stored)
+    if "turn_lengths" not in episode:  # before rewards per turn. Each run of sampled tokens is a turn
+        masks = [arrays[branch["sampled"]].tolist() for branch in episode["branches"]]
+        episode["turn_lengths"] = [len(list(run)) for mask in masks for is_sampled, run in groupby(mask) if is_sampled]
+    return episode

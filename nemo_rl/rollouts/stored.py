@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save
 from nemo_rl.base.image import Image, ImageInput
 from nemo_rl.base.secrets import redacted
 from nemo_rl.chat.image_views import replace_images
+from nemo_rl.checkpoint.migrations import migrated_episode
 from nemo_rl.data.problems import Problem
 from nemo_rl.rollouts.buffer import BufferState, PendingGroup
 from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
@@ -94,15 +95,20 @@ def _episode_as_json(episode: Episode, arrays: _Arrays, images: dict[str, Image]
 
 
 def _episode_from_json(values: dict[str, Any], arrays: _Arrays, images: dict[str, Image]) -> Episode:
+    values = migrated_episode(values, arrays)
     branches = tuple(_branch_from_json(names, arrays, images) for names in values["branches"])
     score = Score(**values["score"] | {"failures": ()})
+    score = replace(score, turn_rewards=tuple(score.turn_rewards))
     interaction = None
     if fields := values["interaction"]:
         for message in chain(fields["messages"], [] if isinstance(fields["prompt"], str) else fields["prompt"]):
             if message.get("images"):
                 message["images"] = [images[digest] for digest in message["images"]]
         interaction = Interaction(**fields | {"faults": ()})
-    return replace(Episode(**values), branches=branches, score=score, interaction=interaction)
+    turn_lengths = tuple(values["turn_lengths"])
+    return replace(
+        Episode(**values), branches=branches, turn_lengths=turn_lengths, score=score, interaction=interaction
+    )
 
 
 def _branch_from_json(names: dict[str, Any], arrays: _Arrays, images: dict[str, Image]) -> Branch:

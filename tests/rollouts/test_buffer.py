@@ -1,5 +1,6 @@
 """The buffer as a state machine. A seed draws its settings, the order in which groups finish, and its kills."""
 
+import json
 import random
 from collections import Counter
 from concurrent.futures import Future
@@ -14,10 +15,11 @@ from nemo_rl.data.mixture import Mixture
 from nemo_rl.data.schedule import Schedule
 from nemo_rl.rollouts import buffer
 from nemo_rl.rollouts.buffer import BufferState, PendingGroup, StalenessScheduler
-from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction
+from nemo_rl.rollouts.episode import Branch, Episode, Group, Interaction, to_batch
 from nemo_rl.rollouts.scores import Score
-from nemo_rl.rollouts.stored import read_buffer, write_buffer
+from nemo_rl.rollouts.stored import INDEX, read_buffer, write_buffer
 from nemo_rl.tracking.metrics import Timer
+from tests.support.episodes import episode
 
 ROWS = range(1000)
 
@@ -136,9 +138,26 @@ def test_failures_that_come_back_first_do_not_fill_a_step():
 def test_a_stored_group_comes_back_whole(tmp_path, experts):
     branch = Branch(np.int32([1, 2, 3]), np.array([0, 1, 1], bool), np.float32([-1, -2]), np.int32([4, 5]), experts)
     messages = [{"role": "user", "content": "\ud800é"}]
-    first = Episode((branch, branch), "text", "finished", 9, Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}))
+    score = Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}, weights={"a": 0.5}, turn_rewards=(0.25, 0.5))
+    first = Episode((branch, branch), (2, 2), "text", stop_reason="finished", max_new_tokens=9, score=score)
     talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True)
-    episodes = first, replace(first, branches=(), score=Score(), interaction=talk)
+    episodes = first, replace(first, branches=(), turn_lengths=(), score=Score(), interaction=talk)
     state = BufferState((PendingGroup(7, 2**61, 4, Group("7", 2**61, episodes)), PendingGroup(9, 1, 5)), (6, 2))
     write_buffer(state, tmp_path)
     np.testing.assert_equal(asdict(read_buffer(tmp_path, str, with_groups=True)), asdict(state))
+
+
+def test_a_buffer_from_before_rewards_per_turn_still_makes_a_batch(tmp_path):
+    forked = episode([([1], [2, 3], [0, 0]), ([1, 2, 3, 4], [5], [0]), ([6], [7, 8, 9], [0, 0, 0])], reward=2.0)
+    write_buffer(BufferState((PendingGroup(0, 0, 0, Group("0", 0, (forked, Episode()))),)), tmp_path)
+    index = json.loads((tmp_path / INDEX).read_text())
+    for stored in index["prompts"][0]["episodes"]:
+        del stored["turn_lengths"]
+        stored["score"] = {
+            name: stored["score"][name] for name in ("reward", "parts", "failures", "details", "metrics")
+        }
+    (tmp_path / INDEX).write_text(json.dumps(index))
+
+    episodes = read_buffer(tmp_path, str, with_groups=True).pending[0].group.episodes
+    assert [opened.turn_lengths for opened in episodes] == [(2, 1, 3), ()]
+    assert to_batch(episodes).per_target["reward"].tolist() == [0, 0, 0, 0, 0, 2]
