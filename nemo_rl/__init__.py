@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from nemo_rl.policy.config import PolicyConfig
     from nemo_rl.policy.roles import RewardModelConfig, TeacherConfig, ValueConfig
     from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
-    from nemo_rl.rollouts.episode import Episode, Group, floored
+    from nemo_rl.rollouts.episode import Episode, Group, floored, with_floors
     from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, LoopConfig, PairJob
     from nemo_rl.run.rollout_job import RolloutConfig, RolloutJob
     from nemo_rl.run.run import Run
@@ -64,6 +64,7 @@ _LOCATIONS = {
     "Episode": "rollouts.episode:Episode",
     "Group": "rollouts.episode:Group",
     "floored": "rollouts.episode:floored",
+    "with_floors": "rollouts.episode:with_floors",
     "ModelInfo": "client.model_info:ModelInfo",
     # Config sections
     "Section": "base.section:Section",
@@ -84,7 +85,7 @@ __all__ = [
     "Group", "Job", "LoopConfig", "Model", "ModelInfo", "PairJob", "PolicyConfig", "ProgramResult", "Prompt",
     "RewardModelConfig", "RolloutConfig", "RolloutJob", "Run", "Sampling", "Section", "Session", "TeacherConfig",
     "UnscoredEnvConfig", "UserError", "ValueConfig", "advantages", "arithmetic_rows", "connect", "evaluate", "floored",
-    "losses", "run_python", "train",
+    "losses", "run_python", "train", "with_floors",
 ]  # fmt: skip
 
 

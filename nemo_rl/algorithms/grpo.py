@@ -165,6 +165,11 @@ class GRPOJob(PolicyGradientJob):
         return self.grpo.async_grpo
 
     @property
+    def compared(self) -> Literal["rewards", "turn_returns", "functions"]:
+        name = self.grpo.adv_estimator.name
+        return "turn_returns" if name == "turn_returns" else "functions" if name == "gdpo" else "rewards"
+
+    @property
     def credits_tokens(self) -> bool:
         return self.grpo.adv_estimator.name == "turn_returns" or self.loss_fn.has_kl_in_reward
 

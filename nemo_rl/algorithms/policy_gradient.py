@@ -88,16 +88,16 @@ def compared_across_prompts(groups: Sequence[nemo_rl.Group]) -> list[nemo_rl.Gro
     A failed or unfinished episode already scores no higher than the worst of its group, but the group may have no
     other episode. So it is lowered to the worst of its data set in this step. An episode without a reward is masked.
     """
-    rewards_by_set = {}
+    floored_by_set = {}
     for name in {group.problem.dataset for group in groups}:
         episodes = [episode for group in groups if group.problem.dataset == name for episode in group.episodes]
-        rewards_by_set[name] = iter(nemo_rl.floored([episode.reward for episode in episodes], episodes))
+        floored_by_set[name] = iter(nemo_rl.with_floors(episodes))
     prepared = []
     for group in groups:
         episodes = []
-        for episode in group.episodes:
-            score = replace(episode.score, reward=next(rewards_by_set[group.problem.dataset]))
-            episodes.append(replace(episode, score=score, is_masked=episode.is_masked or math.isnan(score.reward)))
+        for _ in group.episodes:
+            episode = next(floored_by_set[group.problem.dataset])
+            episodes.append(replace(episode, is_masked=episode.is_masked or math.isnan(episode.reward)))
         prepared.append(replace(group, episodes=tuple(episodes)))
     return prepared
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -142,6 +142,10 @@ class PPOJob(PolicyGradientJob):
     @property
     def async_rollouts(self) -> nemo_rl.AsyncConfig:
         return self.ppo.async_ppo
+
+    @property
+    def compared(self) -> Literal["turn_returns"]:
+        return "turn_returns"
 
     def optimizer_steps_of(self, model: str, steps: range, rows: int) -> int:
         if model == "policy":

@@ -16,10 +16,12 @@ from nemo_rl.compat.http_clients import quotes_status
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
 from nemo_rl.envs.content import ContentReader
+from nemo_rl.envs.deliveries import Deliveries
 from nemo_rl.envs.endpoint import Endpoint, invalid_key_error
 from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, timed_out
+from nemo_rl.envs.reward_values import RewardValue, UnusableReward
 from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
@@ -77,6 +79,7 @@ class _MessageLog:
 
     messages: Messages = field(default_factory=list)
     prompt_message_count: int = 0  # how many messages the first request had
+    turn_positions: list[int] = field(default_factory=list)  # of the replies, among the messages after the prompt
     _tree: _MessageTree = field(default_factory=dict)  # of all conversations so far
     _recent_nodes: PrefixCache[_MessageTree] = field(default_factory=PrefixCache)  # tree nodes of recent requests
 
@@ -95,8 +98,9 @@ class _MessageLog:
             node = node.setdefault(edge, {})
         self._recent_nodes.add(request_messages, node, known)
         node.setdefault(None, {})
-        self.messages.append(reply.message)
         self.prompt_message_count = self.prompt_message_count or len(request_messages)
+        self.turn_positions.append(len(self.messages) - self.prompt_message_count)
+        self.messages.append(reply.message)
 
 
 class _AgentEpisode:
@@ -110,6 +114,7 @@ class _AgentEpisode:
         template = str(env.chat.encoder.tokenizer.chat_template)
         self._reader = ConversationReader(has_developer_role="developer" in template)
         self._log = _MessageLog()
+        self._deliveries = Deliveries()
         self._faults: list[Failure] = []  # they are reported, but the episode is still scored
 
         self._running_tasks: set[_SamplingTask] = set()
@@ -134,7 +139,7 @@ class _AgentEpisode:
         interruption = None  # the stop reason, if the agent was kept from returning
         try:
             async with asyncio.timeout(config.episode_timeout_seconds) as deadline:
-                reward = await self._run_agent()
+                reward = self._matched_to_turns(await self._run_agent())
         except CodeFailed as error:
             failed = error
         except TimeoutError:
@@ -174,7 +179,8 @@ class _AgentEpisode:
             self._limit_reached = None
         self._reset_inactivity_timeout()
         try:
-            await asyncio.wait([task])  # unlike a plain await, this leaves the task running if the client hangs up
+            with self._deliveries.waiting():
+                await asyncio.wait([task])  # unlike a plain await, this leaves the task running if the client hangs up
         except asyncio.CancelledError:
             self._undelivered.setdefault(digest, []).append(task)
             raise
@@ -182,6 +188,7 @@ class _AgentEpisode:
             raise invalid_key_error()
         if task.exception():
             raise ApiError(500, "The generator has failed, and the run ends.")
+        self._deliveries.add(task)
         return task.result()
 
     def on_refusal(self, error: ApiError) -> None:
@@ -195,7 +202,7 @@ class _AgentEpisode:
                 self._limit_reached = "error"
         self._reset_inactivity_timeout()
 
-    async def _run_agent(self) -> float | None:
+    async def _run_agent(self) -> RewardValue | None:
         """Run the agent in a new process, and serve its requests. Return its reward, if it gives one."""
         env = self._env
         try:
@@ -212,6 +219,22 @@ class _AgentEpisode:
             for task in self._running_tasks:  # a turn that nobody has read is not trained on
                 task.cancel()
 
+    def _matched_to_turns(self, reward: RewardValue | None) -> RewardValue | None:
+        """Turn the agent's list of rewards into one with a number for each turn. Raises `CodeFailed` if it cannot."""
+        turns = self._transcript.replies
+        if reward is None or reward.turns is None or not turns:
+            return reward
+        received = self._deliveries.count
+        if len(reward.turns) == len(turns) != received:  # it has also counted the replies that it did not wait for
+            return reward
+        if self._limit_reached:  # it may have counted a refused request, or turns that it had planned
+            reward = reward.with_length(received) if received else replace(reward, turns=None)
+        try:
+            reward.check_length(received, "Give a number for each reply that the agent has received")
+        except UnusableReward as error:
+            raise CodeFailed(self._what, error.failure) from None
+        return replace(reward, turns=reward.turns and self._deliveries.by_turn(reward.turns, turns))
+
     def _after_failure(self, failed: CodeFailed) -> tuple[str, Score]:
         """Return the stop reason and the score of an episode whose agent has raised, hung or crashed."""
         has_turns = bool(self._transcript.replies)
@@ -225,7 +248,7 @@ class _AgentEpisode:
             return self._limit_reached, Score()
         return failed.stop_reason, Score(failures=[failed.failure])
 
-    def _score_without_failure(self, reward: float | None, is_interrupted: bool) -> Score:
+    def _score_without_failure(self, reward: RewardValue | None, is_interrupted: bool) -> Score:
         """Score an episode whose agent has not failed. An empty `Score` leaves the scoring to `Agent.score`."""
         config = self._env.config
         if not self._transcript.replies:
@@ -253,6 +276,7 @@ class _AgentEpisode:
             faults=tuple(self._faults),
             needs_rewards=not score.parts and not score.failures,
             is_cut_short=interruption is not None,
+            turn_positions=tuple(self._log.turn_positions),
         )
         stop_reason = "finished"
         if replies and replies[-1].turn.stop_reason in LENGTH_LIMITS:

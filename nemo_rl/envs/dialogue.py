@@ -20,6 +20,7 @@ from nemo_rl.envs.content import Content, ContentReader, WrongResult
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
 from nemo_rl.envs.program import ToolResult
+from nemo_rl.envs.reward_values import MODEL_TURNS, RewardValue, UnusableReward
 from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Interaction
@@ -78,7 +79,7 @@ class _DialogueEpisode:
         try:
             stop_reason = await self._converse_with_deadline()
             if has_get_reward and self.process.is_idle:
-                score = env.program_score(await self._ask("environment", "get_reward"))
+                score = env.program_score(await self._ask_for_reward(stop_reason))
             elif has_get_reward:  # a tool has hung or crashed, so the environment cannot be asked
                 score = env.unfinished_score(stop_reason)
         except CodeFailed as failed:
@@ -97,6 +98,7 @@ class _DialogueEpisode:
             prompt = [self.messages[prompt_message_count - 1]]
         else:
             prompt = [*prompt[:-1], self.messages[prompt_message_count - 1]]
+        later_messages = enumerate(self.messages[prompt_message_count:])
         interaction = Interaction(
             prompt=prompt,
             messages=self.messages,
@@ -108,6 +110,7 @@ class _DialogueEpisode:
             needs_rewards=not score.failures and (env.config.reward is not None or not has_get_reward),
             # A conversation with a simulated user may be meant to last until a limit. A series of tool calls is not.
             is_cut_short=stop_reason == "error" or (stop_reason != "finished" and self._last_turn_is_call),
+            turn_positions=tuple(index for index, message in later_messages if message["role"] == "assistant"),
         )
         return replace(self.transcript.episode(stop_reason), score=score, interaction=interaction)
 
@@ -145,6 +148,8 @@ class _DialogueEpisode:
             reply = await self.transcript.reply(prompt, tools)
             self.messages.append(reply.message)
             self._last_turn_is_call = "tool_calls" in reply.message or bool(reply.malformed and tools)
+            if env.processes.description.takes_model_turns:
+                await self._ask("environment", "add_turn", reply.message)
             if reply.is_cut_off:
                 return reply.turn.stop_reason
 
@@ -205,6 +210,22 @@ class _DialogueEpisode:
                 self.tool_failures += 1
                 self.faults.append(replace(result.failure, cause=f"The tool {name:.80} {result.failure.cause}"))
         return None
+
+    async def _ask_for_reward(self, stop_reason: str) -> RewardValue:
+        """Return the result of the environment's `get_reward`. A list then has a number for each turn."""
+        reward: RewardValue = await self._ask("environment", "get_reward")
+        turn_count = len(self.transcript.replies)
+        if stop_reason != "finished":  # the environment cannot know where a limit has ended the episode
+            return reward.with_length(turn_count)
+        try:
+            reward.check_length(
+                turn_count,
+                f"A turn without a call counts too. Give get_reward or reset the parameter {MODEL_TURNS}, which lists "
+                "the turns",
+            )
+        except UnusableReward as error:
+            raise CodeFailed(self._name_of("environment"), error.failure) from None
+        return reward
 
     async def _clean_up(self) -> None:
         try:

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 from nemo_rl.base.failure import Failure
 from nemo_rl.envs.content import WrongResult
 from nemo_rl.envs.program import Program
+from nemo_rl.envs.reward_values import UnusableReward
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import init_child_process
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter, unpickled
@@ -114,6 +115,8 @@ def _call(program: Program, method: str, arguments: Sequence[Any]) -> Any:
         return getattr(program, method)(*arguments)
     except WrongResult as error:
         return Failure(str(error), "result")
+    except UnusableReward as error:
+        return error.failure
     except BaseException as error:
         if isinstance(error, UserError) and method == "describe":
             return error

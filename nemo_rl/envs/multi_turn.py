@@ -1,6 +1,6 @@
 """The base of the multi-turn environments, `Dialogue` and `Agent`: their limits, and how their episodes are scored."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nemo_rl.base.failure import Failure
@@ -8,6 +8,7 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.names import short_name
 from nemo_rl.envs.processes import EpisodeProcesses
+from nemo_rl.envs.reward_values import RewardValue, weighted_turns
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.group_images import prompt_images
@@ -60,15 +61,22 @@ class MultiTurn:
             dialogues=dialogues,
             cut_off=[episodes[index].is_text_cut_off for index in to_score],
             prompt_images=[prompt_images(problem, episodes[index]) for index in to_score],
+            turn_positions=[interaction.turn_positions for interaction in to_score.values()],
         )
         for index, from_functions in zip(to_score, await rewards(call), strict=True):
             scores[index] = _add_scores(scores[index], from_functions)
         return scores
 
-    def program_score(self, reward: float) -> Score:
+    def program_score(self, reward: RewardValue) -> Score:
         """Wrap a reward that the user's agent or environment has returned."""
         name = short_name(self.config.agent or self.config.environment or "")
-        return Score(reward, parts={name: reward})
+        return Score(
+            reward.total,
+            parts={name: reward.total},
+            metrics=reward.metrics,
+            turn_rewards=reward.turns or (),
+            turn_parts={name: reward.turns} if reward.turns else {},
+        )
 
     def unfinished_score(self, stop_reason: str) -> Score:
         """Score an episode that was ended before the user's agent or environment could return a reward.
@@ -78,7 +86,7 @@ class MultiTurn:
         """
         if self.config.unfinished_reward is None:
             return Score(failures=[Failure(f"{stop_reason} ended the episode before it had a reward", _UNFINISHED)])
-        return self.program_score(self.config.unfinished_reward)
+        return self.program_score(RewardValue(self.config.unfinished_reward))
 
     def episode_timeout_failure(self) -> Failure:
         """Return the failure to report for an episode that has exceeded `env.episode_timeout_seconds`."""
@@ -103,12 +111,27 @@ def _add_scores(from_environment: Score, from_functions: Score) -> Score:
         return from_functions
     # The environment's part comes first, because the accuracy metric is the mean of the first part.
     # It also wins if a function has the same name.
-    parts = {**from_environment.parts, **from_functions.parts, **from_environment.parts}
+    (name,) = from_environment.parts
+    metrics = dict(from_functions.metrics)
+    for key, value in from_environment.metrics.items():
+        metrics[f"{name}/{key}" if key in from_functions.metrics else key] = value
+    score = replace(
+        from_functions,
+        parts={**from_environment.parts, **_without(from_functions.parts, name)},
+        turn_parts={**from_environment.turn_parts, **_without(from_functions.turn_parts, name)},
+        weights=_without(from_functions.weights, name),
+        metrics=metrics,
+    )
     if from_functions.no_function_applies:
-        return replace(from_functions, reward=from_environment.reward, parts=parts, failures=())
+        return replace(score, reward=from_environment.reward, turn_rewards=from_environment.turn_rewards, failures=())
     if from_functions.failures:
-        return replace(from_functions, parts=parts)
-    return replace(from_functions, reward=from_environment.reward + from_functions.reward, parts=parts)
+        return score
+    turn_rewards = weighted_turns([(1.0, from_environment.turn_rewards), (1.0, from_functions.turn_rewards)])
+    return replace(score, reward=from_environment.reward + from_functions.reward, turn_rewards=turn_rewards)
+
+
+def _without[T](values: Mapping[str, T], name: str) -> dict[str, T]:
+    return {key: value for key, value in values.items() if key != name}
 
 
 def _ends_in_a_tool_call(interaction: Interaction) -> bool:

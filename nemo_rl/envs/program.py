@@ -21,8 +21,8 @@ from nemo_rl.base.failure import Failure
 from nemo_rl.base.seeding import existing_generators, reseed, seed_global_generators
 from nemo_rl.chat.image_views import PillowView
 from nemo_rl.envs.content import Content, ContentReader, WrongResult
+from nemo_rl.envs.reward_values import MODEL_TURNS, RewardValue, read_reward
 from nemo_rl.errors import UserError, first_line
-from nemo_rl.rollouts.scores import MAX_REWARD
 
 MAX_THREADS = 32  # how many tool calls of one turn may run in threads at once
 _NON_TOOL_METHODS = ("reset", "get_reward")
@@ -39,6 +39,7 @@ class Description:
     tools: list[dict[str, Any]]  # as JSON schemas
     has_get_reward: bool  # whether the environment scores its episodes
     needed_columns: dict[str, str]  # each column that the code requires, and the function that requires it
+    takes_model_turns: bool = False  # whether the environment's `reset` or `get_reward` asks for the model's messages
 
     def check_columns(self, columns: Sequence[str]) -> None:
         """Raise UserError if the data's `columns` lack one that the code requires."""
@@ -73,6 +74,7 @@ class Program:
     agent: Callable[..., Any] | None = None
     _generators: list[Any] = field(default_factory=existing_generators)
     _instance: Any = None  # of the environment class
+    _model_turns: list[dict[str, Any]] = field(default_factory=list)  # the environment may keep this very list
     _event_loop: asyncio.Runner = field(default_factory=asyncio.Runner)
     _pillow: PillowView = field(default_factory=PillowView)
 
@@ -99,18 +101,21 @@ class Program:
         schemas += [_tool_schema(method, "environment") for method in methods.values()]
 
         get_reward = getattr(self._instance, "get_reward", None)
-        required = _required_parameters(get_reward) if get_reward else []
-        if required:
-            raise UserError(
-                f"env.environment's get_reward takes {required[0]}, and is given nothing. Keep that in reset."
-            )
+        for name in _required_parameters(get_reward) if get_reward else []:
+            if name != MODEL_TURNS:
+                raise UserError(
+                    f"env.environment's get_reward takes {name}, and can be given only {MODEL_TURNS}. Keep that in "
+                    "reset."
+                )
+        takes_model_turns = any(self._turns_argument(getattr(self._instance, name, None)) for name in _NON_TOOL_METHODS)
         needed_columns: dict[str, str] = {}
         if hasattr(self._instance, "reset"):
             needed_columns |= dict.fromkeys(_required_parameters(self._instance.reset), "env.environment's reset")
+            needed_columns.pop(MODEL_TURNS, None)
         if self.user:
             needed_columns |= dict.fromkeys(_required_parameters(self.user)[1:], "env.user")
         self._instance = None  # it was never entered, so `end` must not exit it
-        return Description(schemas, bool(get_reward), needed_columns)
+        return Description(schemas, bool(get_reward), needed_columns, takes_model_turns)
 
     def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], reader: ContentReader) -> Content | None:
         """Seed the episode, and create and reset its environment. Return what `reset` adds to the prompt."""
@@ -121,10 +126,16 @@ class Program:
             self._call_if_defined(("__enter__", "__aenter__"))
             if hasattr(self._instance, "reset"):
                 reset = self._instance.reset
-                result = self._awaited(reset(**self._pillow.of(_accepted_columns(reset, row))))
+                result = self._awaited(
+                    reset(**self._turns_argument(reset) | self._pillow.of(_accepted_columns(reset, row)))
+                )
                 observation = reader.of_message(result, " from reset")
         self._seed(seed)
         return observation
+
+    def add_turn(self, message: dict[str, Any]) -> None:
+        """Take note of a turn of the model, for an environment that takes `model_turns`."""
+        self._model_turns.append(message)
 
     def call_tools(self, calls: Sequence[Mapping[str, Any]], reader: ContentReader) -> list[ToolResult]:
         """Run the tool calls of one turn, each with a `name` and `arguments`. An error becomes that call's result.
@@ -171,7 +182,7 @@ class Program:
         columns.pop(messages_parameter, None)
         return reader.of_message(self._awaited(self.user(self._pillow.of(messages), **self._pillow.of(columns))))
 
-    def run_agent(self, base_url: str, api_key: str, row: dict[str, Any]) -> float | None:
+    def run_agent(self, base_url: str, api_key: str, row: dict[str, Any]) -> RewardValue | None:
         """Run the agent against the endpoint at `base_url`. Return its reward, if it gives one."""
         assert self.agent is not None
         no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
@@ -179,16 +190,23 @@ class Program:
             hosts = ",".join(filter(None, [no_proxy, urlsplit(base_url).hostname]))
             os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
         reward = self._awaited(self.agent(base_url, api_key, self._pillow.of(row)))
-        return None if reward is None else _checked_reward(reward)
+        return None if reward is None else read_reward(reward)
 
-    def get_reward(self) -> float:
+    def get_reward(self) -> RewardValue:
         """Return the environment's reward for the episode."""
-        return _checked_reward(self._awaited(self._instance.get_reward()), " from get_reward")
+        get_reward = self._instance.get_reward
+        return read_reward(self._awaited(get_reward(**self._turns_argument(get_reward))), " from get_reward")
 
     def end(self) -> None:
         """Let the environment clean up, before the process is killed."""
         self._call_if_defined(("__exit__", "__aexit__"), None, None, None)
         self._instance = None
+
+    def _turns_argument(self, method: Callable[..., Any] | None) -> dict[str, Any]:
+        """The keyword argument `model_turns`, if the method names it."""
+        return (
+            {MODEL_TURNS: self._model_turns} if method and MODEL_TURNS in inspect.signature(method).parameters else {}
+        )
 
     def _seed(self, seed: int) -> None:
         reseed(self._generators, seed)
@@ -296,9 +314,3 @@ def _result_of_exception(error: BaseException) -> ToolResult:
 
 def _result_of_wrong_call(message: str, kind: str) -> ToolResult:
     return ToolResult(Content(f"Error: {message}"), Failure(f"was called wrongly ({message:.300})", kind))
-
-
-def _checked_reward(result: Any, source: str = "") -> float:
-    if hasattr(result, "__float__") and abs(float(result)) <= MAX_REWARD:
-        return float(result)
-    raise WrongResult(f"returned {result!r:.80}{source}, and not a finite number")

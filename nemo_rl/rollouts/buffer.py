@@ -16,9 +16,11 @@ from typing import Any
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.schedule import Schedule
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rollouts.config import Compared
 from nemo_rl.rollouts.curriculum import Curriculum
 from nemo_rl.rollouts.episode import Group, episodes_of
 from nemo_rl.rollouts.runner import GroupRequest, Runner, group_seeds
+from nemo_rl.rollouts.signal import has_signal
 from nemo_rl.rollouts.summary import check_any_scored
 from nemo_rl.tracking.metrics import Timer
 
@@ -167,6 +169,7 @@ class Buffer:
     max_wait: float | None = None  # the most seconds to wait for old groups while newer ones are ready
     needs_scores: bool = True  # whether a step in which every reward fails is an error
     curriculum: Curriculum | None = None  # if there is one, it chooses the prompt at each position
+    compared: Compared = "rewards"  # what must differ within a group for dynamic sampling to keep it
 
     def __post_init__(self) -> None:
         self._positions_under_way: dict[Future[Group], int] = {}
@@ -180,12 +183,18 @@ class Buffer:
         if self.needs_scores and (step == 1 or not has_inapplicable):
             check_any_scored(_groups(drawn))
         for _ in range(1, self.max_draws or 1):
-            if sum(group.has_signal for group in _groups(drawn)) >= wanted or not self.schedule.draw_again(step):
+            if sum(
+                has_signal(group, self.compared) for group in _groups(drawn)
+            ) >= wanted or not self.schedule.draw_again(step):
                 break
             drawn += self._draw(step, timer)
         sampled = _groups(drawn)
         # Groups whose rewards are all equal fill any gap, so that a step keeps its size.
-        chosen = sorted(sampled, key=lambda group: not group.has_signal)[:wanted] if self.max_draws else sampled
+        chosen = (
+            sorted(sampled, key=lambda group: not has_signal(group, self.compared))[:wanted]
+            if self.max_draws
+            else sampled
+        )
 
         overdue = [pending.position for pending in self.scheduler.discard_overdue(step)]
         for future, position in list(self._positions_under_way.items()):

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from nemo_rl.base.section import Section
 
+type Compared = Literal["rewards", "turn_returns", "functions"]  # see `RolloutJob.compared`
+
 
 class AsyncConfig(Section):
     """Whether sampling goes on while the policy trains, and how stale a rollout may then be.

@@ -6,7 +6,6 @@ without a result is always drawn. The sets keep their shares. docs/reference/mix
 """
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +19,9 @@ from xxhash import xxh3_64_intdigest
 
 from nemo_rl.data.mixture import MixedSet, Mixture
 from nemo_rl.data.problems import Problem
+from nemo_rl.rollouts.config import Compared
 from nemo_rl.rollouts.episode import Group
+from nemo_rl.rollouts.signal import compared_values
 
 STATE_FILE = "curriculum.safetensors"  # in each checkpoint
 
@@ -71,14 +72,22 @@ class Curriculum:
         seed: Of the decisions to skip.
         position: The number of rows that the run has taken so far.
         saved: The state to go on from. A set that it lacks starts where the mixture has it.
+        compared: What the algorithm compares within a group. Of several comparisons, the most useful one counts.
     """
 
     def __init__(
-        self, mixture: Mixture[Problem], min_probability: float, seed: int, position: int, saved: CurriculumState
+        self,
+        mixture: Mixture[Problem],
+        min_probability: float,
+        seed: int,
+        position: int,
+        saved: CurriculumState,
+        compared: Compared = "rewards",
     ) -> None:
         self._mixture = mixture
         self._min_probability = min_probability
         self._seed = seed
+        self._compared = compared
         self._under_way = dict(saved.under_way)
         self._sets = [
             saved.sets.get(_identity(mixed)) or _SetState(drawn, _unknown(mixed.size))
@@ -97,11 +106,11 @@ class Curriculum:
         """Take in the result of the prompt at a position. `group` is None if it was discarded unfinished."""
         set_index, _ = self._mixture.draw(position)
         row = self._under_way.pop(position)
-        rewards = [episode.reward for episode in group.episodes if not math.isnan(episode.reward)] if group else []
-        if len(rewards) < 2:
+        comparisons = compared_values(group, self._compared) if group else []
+        if not comparisons or len(comparisons[0]) < 2:
             return
         scores = self._sets[set_index].scores
-        latest = learning_signal(rewards)
+        latest = max(map(learning_signal, comparisons))
         # Earlier results keep half the say, or one unlucky group would shelve a prompt that is often solved.
         scores[row] = latest if np.isnan(scores[row]) else (latest + scores[row]) / 2
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from nemo_rl.rollouts.scores import Score
 LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")
 _INTERRUPTIONS = ("timeout_seconds", "episode_timeout_seconds", "crash")
 STOP_REASONS = ("finished", *LENGTH_LIMITS, "max_rollout_turns", *_INTERRUPTIONS, "error")
+_ROUNDING = 1e-12  # the relative error up to which two ways of adding up the same rewards count as equal
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Interaction:
     faults: tuple[Failure, ...] = ()  # errors of the user's code that are shown, but do not fail the episode
     needs_rewards: bool = True  # whether the functions of env.reward add to its score
     is_cut_short: bool = False  # whether its agent was kept from returning, or its model from answering
+    turn_positions: tuple[int, ...] = ()  # the index of each of the model's turns among the messages after the prompt
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,18 @@ class Episode:
         rewards = np.zeros(len(self.turn_lengths))
         given = self.score.turn_rewards[: len(rewards)]
         rewards[: len(given)] = given
-        rewards[-1:] = self.reward - rewards[:-1].sum()
+        rest = self.reward - math.fsum(given)
+        if not abs(rest) <= _ROUNDING * math.fsum(map(abs, given)):  # a NaN reward gets here too
+            rewards[-1:] += rest
         return rewards
+
+    @property
+    def turn_returns(self) -> NDArray[np.float64]:
+        """For each of the model's turns, the sum of :attr:`turn_rewards` from that turn on.
+
+        The first is :attr:`reward`, even if the episode ended before its first turn.
+        """
+        return np.append(self.reward, self.turn_rewards[:0:-1].cumsum()[::-1])
 
     @property
     def token_rewards(self) -> NDArray[np.float32]:
@@ -224,12 +236,28 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
 
 
 def with_floors(episodes: Sequence[Episode]) -> list[Episode]:
-    """The episodes of one group, with `floored` applied to their rewards."""
-    rewards = floored([episode.reward for episode in episodes], episodes)
-    return [
-        replace(episode, score=replace(episode.score, reward=reward))
-        for episode, reward in zip(episodes, rewards, strict=True)
-    ]
+    """Return the compared `episodes` with :func:`floored` applied to their returns from each turn on.
+
+    Flooring only the sums would not do. If an honest episode earns 5 and then -3, failing in the second turn with 0
+    would be the better choice at that turn.
+    """
+    floored_by_turn = [floored(returns, episodes) for returns in returns_by_turn(episodes)]
+    result = []
+    for episode, at_each_turn in zip(episodes, zip(*floored_by_turn, strict=True), strict=True):
+        returns = at_each_turn[: len(episode.turn_returns)]
+        if not np.array_equal(returns, episode.turn_returns, equal_nan=True):
+            before_last = tuple(here - following for here, following in pairwise(returns))
+            turn_rewards = (*before_last, returns[-1]) if any(before_last) else ()
+            episode = replace(episode, score=replace(episode.score, reward=returns[0], turn_rewards=turn_rewards))
+        result.append(episode)
+    return result
+
+
+def returns_by_turn(episodes: Sequence[Episode]) -> list[list[float]]:
+    """For each turn, every episode's return from that turn on. One with fewer turns gives the return of its last."""
+    by_episode = [episode.turn_returns.tolist() for episode in episodes]
+    most_turns = max(map(len, by_episode), default=0)
+    return [[returns[min(turn, len(returns) - 1)] for returns in by_episode] for turn in range(most_turns)]
 
 
 def floored(values: Sequence[float], episodes: Sequence[Episode]) -> list[float]:

@@ -38,11 +38,22 @@ class Call:
     dialogues: Sequence[tuple[Prompt, list[dict[str, Any]]]] = ()
     cut_off: Sequence[bool] = ()  # for each text, whether a length limit has ended it
     prompt_images: Sequence[Sequence[Image]] = ()  # for each completion. A prompt that is plain text cannot hold them
+    # For each dialogue, which of its messages are the model's turns. Without it, every assistant message is one.
+    turn_positions: Sequence[Sequence[int]] = ()
 
     @property
     def images(self) -> list[Image]:
         """The images in the row, the prompt and the dialogues."""
         return find_images([self.columns, self.prompt, self.dialogues])
+
+    def model_turns(self, index: int) -> list[dict[str, Any]]:
+        """The model's message in each turn of the completion at `index`."""
+        if not self.dialogues:
+            return [{"role": "assistant", "content": self.texts[index]}]
+        _, messages = self.dialogues[index]
+        if self.turn_positions:
+            return [messages[position] for position in self.turn_positions[index]]
+        return [message for message in messages if message["role"] == "assistant"]
 
     def only(self, index: int) -> Self:
         """Return the call for the completion at `index` alone."""
@@ -54,13 +65,16 @@ class Call:
             dialogues=self.dialogues[selected],
             cut_off=self.cut_off[selected],
             prompt_images=self.prompt_images[selected],
+            turn_positions=self.turn_positions[selected],
             seed=self.seed + index,
         )
 
     def with_empty_completion(self) -> Self:
         """Return a call for the same prompt, with a single completion that has no text."""
         dialogues = [(prompt, [{"role": "assistant", "content": ""}]) for prompt, _ in self.dialogues[:1]]
-        return replace(self, texts=[""], tokens=[self.tokens[0][-1:]], dialogues=dialogues, cut_off=())
+        return replace(
+            self, texts=[""], tokens=[self.tokens[0][-1:]], dialogues=dialogues, cut_off=(), turn_positions=()
+        )
 
 
 @dataclass(frozen=True)
@@ -72,10 +86,11 @@ class Score:
     parts: Mapping[str, float | None] = field(default_factory=dict)  # each function's unweighted value, by name
     failures: Sequence[Failure] = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # what the functions gave `log_extra`
-    metrics: Mapping[str, float] = field(default_factory=dict)  # what the functions gave `log_metric`
+    metrics: Mapping[str, float] = field(default_factory=dict)  # from `log_metric`, and from dicts with a reward
     weights: Mapping[str, float] = field(default_factory=dict)  # of the parts whose weight in `reward` is not 1
     # The part of `reward` that was given turn by turn, weighted, in the order of the turns. Empty if none was.
     turn_rewards: Sequence[float] = ()
+    turn_parts: Mapping[str, Sequence[float]] = field(default_factory=dict)  # the parts that came as lists, unweighted
 
     @property
     def first_part(self) -> float:

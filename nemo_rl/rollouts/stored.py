@@ -98,13 +98,15 @@ def _episode_from_json(values: dict[str, Any], arrays: _Arrays, images: dict[str
     values = migrated_episode(values, arrays)
     branches = tuple(_branch_from_json(names, arrays, images) for names in values["branches"])
     score = Score(**values["score"] | {"failures": ()})
-    score = replace(score, turn_rewards=tuple(score.turn_rewards))
+    turn_parts = {name: tuple(rewards) for name, rewards in score.turn_parts.items()}
+    score = replace(score, turn_rewards=tuple(score.turn_rewards), turn_parts=turn_parts)
     interaction = None
     if fields := values["interaction"]:
         for message in chain(fields["messages"], [] if isinstance(fields["prompt"], str) else fields["prompt"]):
             if message.get("images"):
                 message["images"] = [images[digest] for digest in message["images"]]
         interaction = Interaction(**fields | {"faults": ()})
+        interaction = replace(interaction, turn_positions=tuple(interaction.turn_positions))
     turn_lengths = tuple(values["turn_lengths"])
     return replace(
         Episode(**values), branches=branches, turn_lengths=turn_lengths, score=score, interaction=interaction

@@ -1,5 +1,6 @@
 """What is reported of scored groups: their failures, and the samples that a run stores and shows."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -71,6 +72,8 @@ def _sample(number: int, group: Group, episode: Episode) -> Sample:
         row=problem.row.origin,
         columns={name: storable(value) for name, value in columns.items()},
         messages=messages,
+        turn_rewards=None if math.isnan(score.reward) else episode.turn_rewards.tolist(),
+        turn_advantages=_turn_advantages(episode),
         dataset=problem.dataset,
         images=tuple(images),
     )
@@ -81,3 +84,13 @@ def _mean_advantage(episode: Episode) -> float | None:
     if episode.advantage is None or episode.is_masked or not np.size(episode.advantage):
         return None
     return float(np.mean(episode.advantage))
+
+
+def _turn_advantages(episode: Episode) -> list[float] | None:
+    """Average an episode's advantage over the tokens of each turn. None where `_mean_advantage` is."""
+    if _mean_advantage(episode) is None:
+        return None
+    advantage = np.asarray(episode.advantage, np.float64)
+    if not advantage.ndim:
+        return [advantage.item()] * len(episode.turn_lengths)
+    return [of_turn.mean().item() for of_turn in np.split(advantage, np.cumsum(episode.turn_lengths)[:-1])]

@@ -10,6 +10,7 @@ from nemo_rl.nn.sampling import Sampling
 from nemo_rl.rollouts.buffer import WAITING_FOR_OLDEST
 from nemo_rl.rollouts.config import AsyncConfig
 from nemo_rl.rollouts.episode import Group, episodes_of
+from nemo_rl.rollouts.signal import has_signal, scored_only_by
 from nemo_rl.run.rollout_job import RolloutJob
 
 # The mean factor by which the engine's and the trainer's probabilities of a sampled token differ.
@@ -85,7 +86,7 @@ class Diagnostics:
 
     def _check_dynamic_sampling(self, groups: Sequence[Group]) -> None:
         job = self._job
-        useful = sum(group.has_signal for group in groups)
+        useful = sum(has_signal(group, job.compared) for group in groups)
         if job.max_draws and len(groups) == job.max_draws * job.rows_per_step and useful < job.rows_per_step:
             self._warn(
                 f"Only {useful} of {len(groups)} groups had rewards that differ, so others filled the step. The "
@@ -96,21 +97,21 @@ class Diagnostics:
     def _check_reward_varies(self, name: str, groups: Sequence[Group]) -> None:
         if self._job.loop.num_generations_per_prompt == 1:  # nothing is compared within a group
             return
-        values_by_group = []
-        for group in groups:
-            values = (episode.score.parts.get(name) for episode in group.episodes)
-            values_by_group.append({value for value in values if value is not None})
-        if any(len(values) > 1 for values in values_by_group):
+        groups = [scored_only_by(group, name) for group in groups]
+        if any(has_signal(group, self._job.compared) for group in groups):
             self._flat_values[name] = []
             return
-        flat_steps = [*self._flat_values.get(name, []), set[float]().union(*values_by_group)]
+        flat_steps = [*self._flat_values.get(name, []), {episode.reward for episode in episodes_of(groups)}]
         self._flat_values[name] = flat_steps[-FLAT_STEPS:]
         if len(flat_steps) == FLAT_STEPS:
             all_values = set[float]().union(*flat_steps)
             what = "of a prompt the same" if len(all_values) > 1 else next(iter(all_values), None)
+            advice = "rollouts.jsonl shows what it was given."
+            if any(has_signal(group, "turn_returns") for group in groups):
+                advice = "Only its rewards per turn differ, which grpo.adv_estimator.name=turn_returns would compare."
             self._warn(
                 f"The reward {name} has given every completion {what} for {FLAT_STEPS} steps in a row, so it teaches "
-                "nothing. rollouts.jsonl shows what it was given.",
+                f"nothing. {advice}",
                 f"flat {name}",
             )
 

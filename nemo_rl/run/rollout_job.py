@@ -14,7 +14,7 @@ from nemo_rl.data import arithmetic
 from nemo_rl.data.config import LENGTH_KEY, PromptDataConfig
 from nemo_rl.data.sets import DataSet, training_sets, validation_sets
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.rollouts.config import AsyncConfig, CurriculumConfig
+from nemo_rl.rollouts.config import AsyncConfig, Compared, CurriculumConfig
 from nemo_rl.run import set_settings
 from nemo_rl.run.job import Job, LoopConfig
 from nemo_rl.run.set_settings import RolloutSettings
@@ -108,6 +108,15 @@ class RolloutJob(Job):
         The default is None, which means no dynamic sampling. Override this to turn dynamic sampling on.
         """
         return None
+
+    @property
+    def compared(self) -> Compared:
+        """What must differ between a group's episodes for the algorithm to learn from the group.
+
+        It is `"rewards"` by default, `"turn_returns"` for the returns from each turn on, or `"functions"` for the
+        values of each reward function. Dynamic sampling, the curriculum and the warning about constant rewards use it.
+        """
+        return "rewards"
 
     @property
     def rows_per_step(self) -> int:

@@ -172,6 +172,7 @@ class Rollouts:
             max_wait=job.async_rollouts.max_wait_seconds,
             needs_scores=job.learns_from_rewards,
             curriculum=curriculum,
+            compared=job.compared,
         )
 
     def _restored_curriculum(self, keeps_prompts: bool) -> Curriculum:
@@ -185,7 +186,9 @@ class Rollouts:
         if not harmless_keys.issuperset(run.changes):
             saved = saved.without_results()
         position = run.schedule.position(run.steps_done)
-        return Curriculum(run.schedule.mixture, job.curriculum.min_probability, job.loop.seed, position, saved)
+        return Curriculum(
+            run.schedule.mixture, job.curriculum.min_probability, job.loop.seed, position, saved, job.compared
+        )
 
     def _prompt_counts(self, metric: str, groups: Sequence[Group]) -> dict[str, float]:
         counts = Counter(group.problem.dataset for group in groups)

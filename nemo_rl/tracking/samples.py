@@ -31,6 +31,9 @@ class Sample:
     row: str = ""  # where the prompt is in the data
     columns: Mapping[str, Any] = field(default_factory=dict)  # the data row's values
     messages: list[dict[str, Any]] | None = None  # the whole conversation, if it may have several turns
+    # Stored only with `messages`. Each is None where `reward` is NaN or `advantage` is None.
+    turn_rewards: list[float] | None = None
+    turn_advantages: list[float] | None = None  # each is the mean over the turn's tokens
     dataset: str | None = None  # the name of the row's data set, if it has one
     images: tuple[Image, ...] = ()  # not stored: the other fields name their thumbnails, as in `thumbnails.py`
 
@@ -44,6 +47,8 @@ def as_records(samples: Iterable[Sample]) -> list[dict[str, Any]]:
     for sample in samples:
         record = dict(vars(sample))
         del record["images"]
+        if sample.messages is None:
+            del record["turn_rewards"], record["turn_advantages"]
         for optional in ("messages", "dataset"):
             if record[optional] is None:
                 del record[optional]

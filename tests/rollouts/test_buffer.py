@@ -138,9 +138,9 @@ def test_failures_that_come_back_first_do_not_fill_a_step():
 def test_a_stored_group_comes_back_whole(tmp_path, experts):
     branch = Branch(np.int32([1, 2, 3]), np.array([0, 1, 1], bool), np.float32([-1, -2]), np.int32([4, 5]), experts)
     messages = [{"role": "user", "content": "\ud800é"}]
-    score = Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}, weights={"a": 0.5}, turn_rewards=(0.25, 0.5))
+    score = Score(1.0, {"a": None}, (), {"b": [1]}, {"c": 2.0}, {"a": 0.5}, (0.25, 0.5), {"a": (0.5, 1.0)})
     first = Episode((branch, branch), (2, 2), "text", stop_reason="finished", max_new_tokens=9, score=score)
-    talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True)
+    talk = Interaction(messages, messages, 1, 2, 3, 1, (), False, True, (0, 2))
     episodes = first, replace(first, branches=(), turn_lengths=(), score=Score(), interaction=talk)
     state = BufferState((PendingGroup(7, 2**61, 4, Group("7", 2**61, episodes)), PendingGroup(9, 1, 5)), (6, 2))
     write_buffer(state, tmp_path)

@@ -155,7 +155,18 @@ def _reward_details(record: Record) -> str:
     if "advantage" in record:
         fields["advantage"] = "not trained on" if record["advantage"] is None else record["advantage"]
     lines = _labelled_lines(record.get("rewards")) + _labelled_lines(record.get("details")) + _labelled_lines(fields)
-    return "\n".join(lines)
+    return "\n".join(lines + _turn_lines(record))
+
+
+def _turn_lines(record: Record) -> list[str]:
+    """Each turn's reward and advantage, if the episode has several turns. Earlier releases stored neither."""
+    columns = {name: record.get(f"turn_{name}s") or [] for name in ("reward", "advantage")}
+    turn_count = max(map(len, columns.values()))
+    lines = []
+    for turn in range(turn_count if turn_count > 1 else 0):
+        values = [f"{name} {values[turn]:.3g}" for name, values in columns.items() if turn < len(values)]
+        lines.append(f"turn {turn + 1}: {', '.join(values)}")
+    return lines
 
 
 def _data_row(record: Record) -> _Pieces:

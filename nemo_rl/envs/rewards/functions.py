@@ -10,7 +10,7 @@ from bdb import BdbQuit
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,8 +18,9 @@ from nemo_rl.base.failure import Failure
 from nemo_rl.chat.image_views import PillowView
 from nemo_rl.chat.images import images_of
 from nemo_rl.envs.names import MATH, is_model
-from nemo_rl.errors import UserError, first_line
-from nemo_rl.rollouts.scores import MAX_REWARD, Call, Prompt, storable
+from nemo_rl.envs.reward_values import MODEL_TURNS, UnusableReward, is_reward_form, read_reward
+from nemo_rl.errors import UserError
+from nemo_rl.rollouts.scores import Call, Prompt, storable
 from nemo_rl.runtime.user_code import UserImporter
 
 # TRL's arguments that are not lists with an entry per completion.
@@ -39,7 +40,8 @@ class Outcome:
 
     value: float | Failure | None  # None if the function gave the completion no reward
     details: Mapping[str, Any] = field(default_factory=dict)  # from `log_extra`
-    metrics: Mapping[str, float] = field(default_factory=dict)  # from `log_metric`
+    metrics: Mapping[str, float] = field(default_factory=dict)  # from `log_metric`, and from dicts with a reward
+    turns: tuple[float, ...] = ()  # if the function gave a list, the value of each turn. They add up to `value`
 
 
 @dataclass
@@ -128,7 +130,8 @@ class RewardFunction:
         outcomes = []
         for index, result in enumerate(results):
             details = {column: values[index] for column, values in log.extra.items()}
-            outcomes.append(Outcome(self._to_reward(result), details, metrics))
+            outcome = self._to_outcome(result, turn_count=len(call.model_turns(index)))
+            outcomes.append(replace(outcome, details=details, metrics={**metrics, **outcome.metrics}))
         return outcomes
 
     def _accepted_arguments(self) -> list[str]:
@@ -136,6 +139,7 @@ class RewardFunction:
 
         A function gets the arguments that it names. `**kwargs` takes all others, as in TRL. If it is spelled
         `**columns`, it takes only the arguments that are lists, so that the function can loop over them.
+        `model_turns` is not one of TRL's arguments, so no catch-all takes it.
         """
         signature = inspect.signature(self._function)
         available = list(self._all_arguments(Call("", None, {}, [], []), _CallLog()))
@@ -149,6 +153,10 @@ class RewardFunction:
             is_list = name in self._columns or name not in _NON_LIST_ARGUMENTS
             if name in signature.parameters or (catch_all and (is_list or catch_all != "columns")):
                 accepted.append(name)
+        if MODEL_TURNS not in available:  # a column of that name comes first
+            available.append(MODEL_TURNS)
+            if MODEL_TURNS in signature.parameters:
+                accepted.append(MODEL_TURNS)
         try:
             signature.bind(**dict.fromkeys(accepted))
         except TypeError as error:
@@ -162,6 +170,8 @@ class RewardFunction:
             responses = [call.opened + text for text in call.texts]
             return self._function(responses, str(call.answer), log.log_extra, call.cut_off)
         arguments = self._all_arguments(call, log)
+        if MODEL_TURNS in self._argument_names:
+            arguments.setdefault(MODEL_TURNS, [deepcopy(call.model_turns(index)) for index in range(len(call.texts))])
         accepted = {name: arguments[name] for name in self._argument_names}
         if call.images:
             accepted = PillowView().of(accepted)  # so an image is decoded only for a function that takes it
@@ -190,19 +200,23 @@ class RewardFunction:
         arguments["completion_ids"] = [list(tokens) for tokens in call.tokens]
         return arguments
 
-    def _to_reward(self, result: Any) -> float | Failure | None:
+    def _to_outcome(self, result: Any, turn_count: int) -> Outcome:
         """Convert the function's result for one completion. Raises UserError if it is of the wrong type."""
         if result is None:
-            return None
+            return Outcome(None)
         if isinstance(result, Exception):
-            return Failure.of(result)
-        if not hasattr(result, "__float__"):
-            raise UserError(f"env.reward={self._name} must return numbers or None, not {result!r:.80}.")
+            return Outcome(Failure.of(result))
+        if not is_reward_form(result):
+            raise UserError(
+                f"env.reward={self._name} must return numbers or None, not {result!r:.80}. In place of a number, it "
+                "may give a list with one for each turn, or a dict with the key 'reward'."
+            )
         try:
-            number = float(result)
-        except Exception as error:  # such as an integer of 400 digits, or an array
-            return Failure(f"returned no usable number ({first_line(error)})", "unusable")
-        return number if abs(number) <= MAX_REWARD else Failure(f"returned {number}", "out of range")
+            value = read_reward(result)
+            value.check_length(turn_count, f"Give a number for each message in the argument {MODEL_TURNS}")
+        except UnusableReward as error:
+            return Outcome(error.failure)
+        return Outcome(value.total, metrics=value.metrics, turns=value.turns or ())
 
 
 def _as_in_trl(prompt: Prompt) -> Prompt:

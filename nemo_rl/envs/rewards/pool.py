@@ -24,6 +24,7 @@ from nemo_rl.base.streams import warn
 from nemo_rl.chat.image_views import images_as_text
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.names import CODE, JUDGE, is_model, short_name
+from nemo_rl.envs.reward_values import weighted_turns
 from nemo_rl.envs.rewards.functions import Outcome
 from nemo_rl.envs.rewards.in_process import CallQueue, InProcessRewards
 from nemo_rl.envs.rewards.process import Place, RemoteRewardProcess, RewardProcess
@@ -316,14 +317,15 @@ def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, fl
     def logged_key(name: str, key: str) -> str:
         return key if key_owners[key] == name else f"{short_name(name)}/{key}"
 
+    unequal_weights = {short_name(name): weight for name, weight in weights.items() if weight != 1}
     scores = []
     for completion_outcomes in zip(*outcomes.values(), strict=True):
         by_function = dict(zip(outcomes, completion_outcomes, strict=True))
         if applying:
-            reward, failures = _weighted_sum({name: by_function[name].value for name in applying}, weights)
+            score = _weighted_sum({name: by_function[name] for name in applying}, weights)
         else:
-            reward = math.nan
-            failures = [Failure(f"env.reward={','.join(outcomes)} returned None", NO_FUNCTION_APPLIES)]
+            score = Score(failures=[Failure(f"env.reward={','.join(outcomes)} returned None", NO_FUNCTION_APPLIES)])
+        turn_parts = {short_name(name): outcome.turns for name, outcome in by_function.items() if outcome.turns}
         parts: dict[str, float | None] = {}
         details: dict[str, Any] = {}
         metrics: dict[str, float] = {}
@@ -331,17 +333,20 @@ def _combine(outcomes: Mapping[str, Sequence[Outcome]], weights: Mapping[str, fl
             parts[short_name(name)] = outcome.value if isinstance(outcome.value, float) else None
             details |= {logged_key(name, key): value for key, value in outcome.details.items()}
             metrics |= {logged_key(name, key): value for key, value in outcome.metrics.items()}
-        scores.append(Score(reward=reward, parts=parts, failures=failures, details=details, metrics=metrics))
+        scores.append(
+            replace(
+                score, parts=parts, turn_parts=turn_parts, weights=unequal_weights, details=details, metrics=metrics
+            )
+        )
     return scores
 
 
-def _weighted_sum(
-    values: Mapping[str, float | Failure | None], weights: Mapping[str, float]
-) -> tuple[float, list[Failure]]:
-    """Return one completion's reward and failures.
+def _weighted_sum(outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Score:
+    """Return a score with one completion's reward, the rewards of its turns, and its failures.
 
     The reward is 0 if a function failed. Otherwise it is NaN if one gave None or left the completion out.
     """
+    values = {name: outcome.value for name, outcome in outcomes.items()}
     total = 0.0
     failures = []
     for name, value in values.items():
@@ -351,12 +356,14 @@ def _weighted_sum(
             failure = value or Failure("returned None", "None")
             failures.append(replace(failure, cause=f"env.reward={name} {failure.cause}", kind=f"{name} {failure.kind}"))
     if any(isinstance(value, Failure) and not isinstance(value, LeftOut) for value in values.values()):
-        return 0.0, failures
+        return Score(0.0, failures=failures)
     if failures:
-        return math.nan, failures
-    if abs(total) > MAX_REWARD:
-        return 0.0, [Failure(f"env.reward_weights make the reward {total:g}", "weights")]
-    return total, []
+        return Score(math.nan, failures=failures)
+    turn_rewards = weighted_turns([(weights[name], outcome.turns) for name, outcome in outcomes.items()])
+    largest = max((total, *turn_rewards), key=abs)
+    if abs(largest) > MAX_REWARD:
+        return Score(0.0, failures=[Failure(f"env.reward_weights make the reward {largest:g}", "weights")])
+    return Score(total, failures=[], turn_rewards=turn_rewards)
 
 
 def _model_digest(name: str) -> str:

@@ -248,3 +248,10 @@ def test_trls_state_and_callbacks_go_to_named_parameters_and_to_kwargs(reward_fr
 def test_a_function_that_goes_through_its_columns_finds_only_lists(reward_from):
     rewards = reward_from("def score(**columns): return [all(type(column) is list for column in columns.values())]")
     assert scored(rewards, call("a")) == [1]
+
+
+def test_a_single_turn_takes_a_list_of_one_or_a_dict_and_a_longer_list_fails_alone(reward_from):
+    rewards = reward_from("def score(completions, **_): return [eval(text) for text in completions]")
+    listed, logged, too_long = scores_of(rewards, call("[2]", "{'reward': 3, 'n': 4}", "[1, 1]"))
+    assert (listed.reward, listed.turn_rewards, logged.reward, logged.metrics) == (2, (2,), 3, {"n": 4})
+    assert (too_long.reward, too_long.turn_rewards) == (0, ()) and "took 1 turn" in too_long.failures[0].cause
