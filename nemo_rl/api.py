@@ -4,18 +4,19 @@ A mistake in a config is found before torch is imported, so the modules that nee
 """
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.ppo import PPOJob
 from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.interpreter import heavy_imports, restoring_caller_state
 from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.base.streams import say
-from nemo_rl.config.compose import ConfigArgument
+from nemo_rl.config.compose import ConfigArgument, named_sections
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
 from nemo_rl.run.arguments import Code, Functions, Rows, compose_job
 from nemo_rl.run.early_start import starting_evaluation, starting_training
@@ -150,7 +151,7 @@ def evaluate(
     on your code and on the calling process apply here.
 
     Args:
-        config: A GRPO config, in any form that :func:`train` accepts.
+        config: A GRPO or PPO config, in any form that :func:`train` accepts.
         data: The rows to evaluate on, or a dict of them by the names of the sets. They replace the config's validation
             data. If neither this argument nor the config gives any data, the built-in task's validation rows are used.
         reward: As for :func:`train`.
@@ -166,7 +167,7 @@ def evaluate(
         UserError: If there is a mistake in the config, the data or your code.
     """
     job, given = compose_job(
-        GRPOJob,
+        algorithm_to_evaluate(config),
         config,
         rows={"data.validation": ("data", data)},
         env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
@@ -187,6 +188,11 @@ def find_algorithm(algorithm: Any) -> type[Job]:
         )
     found.check_is_complete()
     return found
+
+
+def algorithm_to_evaluate(config: ConfigArgument, overrides: Sequence[str] = ()) -> type[RolloutJob]:
+    """The class of an evaluation's config: PPO's if it has that section, as a PPO run's has, and otherwise GRPO's."""
+    return PPOJob if PPOJob.algorithm in named_sections(config, overrides) else GRPOJob
 
 
 def run_job(job: Job, **given: Any) -> Path | None:

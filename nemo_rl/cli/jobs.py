@@ -17,13 +17,10 @@ from nemo_rl.config.validation import validate
 from nemo_rl.run.job import Job
 from nemo_rl.runtime.start import tune_process
 
-_ALGORITHM_OF_COMMAND = {"eval": "grpo", "pack": "sft"}  # the algorithm whose config the command takes
-
 
 def run_jobs(command: str, arguments: argparse.Namespace) -> None:
     """Compose every job of the command line, so that all are valid before one starts, and then run them in turn."""
-    algorithm = arguments.algorithm if command == "run" else _ALGORITHM_OF_COMMAND.get(command, command)
-    job_class = api.find_algorithm(algorithm)
+    job_class = _job_class(command, arguments)
     sweep = expand_sweep(job_class, arguments.overrides) if arguments.multirun else [arguments.overrides]
     jobs = [compose(job_class, overrides, arguments.config) for overrides in sweep]
     if arguments.multirun and command != "eval":
@@ -46,6 +43,19 @@ def run_jobs(command: str, arguments: argparse.Namespace) -> None:
             pack.run(job)
         else:
             api.run_job(job, owns_process=True)
+
+
+def _job_class(command: str, arguments: argparse.Namespace) -> type[Job]:
+    """The algorithm whose config a command takes."""
+    match command:
+        case "run":
+            return api.find_algorithm(arguments.algorithm)
+        case "eval":
+            return api.algorithm_to_evaluate(arguments.config, arguments.overrides)
+        case "pack":
+            return api.find_algorithm("sft")
+        case _:
+            return api.find_algorithm(command)
 
 
 def as_one_sweep(jobs: Sequence[Job], sweep: Sequence[Sequence[str]]) -> list[Job]:

@@ -105,6 +105,17 @@ def compose_argument[C: RootConfig](kind: type[C], config: ConfigArgument, fixed
     raise UserError(f'config takes a dict, a YAML file\'s path or a list of "key=value", not {config!r:.80}.')
 
 
+def named_sections(config: ConfigArgument, overrides: Sequence[str] = ()) -> set[str]:
+    """The top-level sections in which a user's file, dict or overrides set any key. It refuses nothing."""
+    names = set()
+    if isinstance(config, list | tuple):
+        overrides = [*config, *overrides]
+    elif isinstance(config, str | os.PathLike | Mapping):
+        with suppress(UserError):  # `compose` reports it
+            names = set(map(str, _read(os.fspath(config) if isinstance(config, os.PathLike) else config, {}, ())))
+    return names | {re.split(r"[.=]", str(override).lstrip("+"))[0] for override in overrides}
+
+
 def recipes(kind: type[RootConfig]) -> list[str]:
     """The names of the recipes for an algorithm.
 

@@ -1,9 +1,9 @@
 """Kill workers and drivers of tiny runs at random moments, and compare each outcome with an unbroken run's.
 
-uv run python -m tests.soak.kills [KILLS] [grpo] [agents] [dpo] [key=value ...]
+uv run python -m tests.soak.kills [KILLS] [grpo] [ppo] [agents] [dpo] [key=value ...]
 
-Each run is killed several times. GRPO and DPO must end bit for bit alike. The agents are asynchronous and so depend on
-timing: there the steps must be the same, and each row must have been trained on once.
+Each run is killed several times. GRPO, PPO and DPO must end bit for bit alike. The agents are asynchronous and so
+depend on timing: there the steps must be the same, and each row must have been trained on once.
 """
 
 import json
@@ -27,7 +27,8 @@ from tests.support.waiting import is_running, until
 KILLS_PER_RUN, STEPS_APART = 7, 4
 STEPS = (KILLS_PER_RUN + 3) * STEPS_APART
 COMMON = ["checkpointing.save_period=2", "cluster={gpus_per_node:0,max_restarts:10}"]
-VICTIMS = ("policy", "driver", "generator")
+VICTIMS = {"dpo": ("policy", "driver"), "ppo": ("value", "driver", "policy", "generator")}
+OTHERS_VICTIMS = ("policy", "driver", "generator")
 
 
 def commands(root):
@@ -35,6 +36,7 @@ def commands(root):
     tasks = write(root / "tasks.jsonl", [{"prompt": f"task {n}"} for n in range(2 * STEPS)])
     return {
         "grpo": ["grpo", *jobs.tiny_job(model, root, STEPS)],
+        "ppo": ["ppo", *jobs.tiny_job(model, root, STEPS, "ppo"), "ppo.policy_training_start_step=3"],
         "agents": [
             *("grpo", "recipe=async", f"policy.model_name={tool_model.save_model(root / 'tools')}"),
             *(f"data.train.data_path={tasks}", "env.agent=tests.support.openai_agent:with_openai"),
@@ -57,7 +59,7 @@ def start(command, folder):
 
 def steps_done(folder):
     with suppress(FileNotFoundError):
-        return (folder / "run/metrics.jsonl").read_text().count("train/loss")
+        return (folder / "run/metrics.jsonl").read_text().count("timing/train/total_step_time")
     return 0
 
 
@@ -97,7 +99,7 @@ def kill(victim, driver, folder, step, rng):
 
 def trial(number, kind, command, folder, expected):
     rng, kills, driver = random.Random(number), [], start(command, folder)
-    victims = VICTIMS[:2] if kind == "dpo" else VICTIMS
+    victims = VICTIMS.get(kind, OTHERS_VICTIMS)
     for turn in range(KILLS_PER_RUN):
         victim = victims[(number // 3 + turn) % len(victims)]
         step = steps_done(folder) + rng.randint(2, STEPS_APART) if turn or number % 2 else 0

@@ -20,15 +20,15 @@ FEW_TOKENS = [
 ]
 
 
-def tiny_job(model, folder, steps):
+def tiny_job(model, folder, steps, algorithm="grpo"):
     """Overrides under which a tiny model learns to write digits."""
     folder.mkdir(exist_ok=True)
     return [
         f"policy.model_name={model}",
         f"logger.log_dir={folder / 'run'}",
         f"env.reward={ROOT / 'tests/support/rewards.py'}:digits",
-        f"grpo.max_num_steps={steps}",
-        "grpo.max_val_samples=16",
+        f"{algorithm}.max_num_steps={steps}",
+        f"{algorithm}.max_val_samples=16",
         "policy.generation.max_new_tokens=6",
         "policy.optimizer.kwargs.lr=1e-2",
         "cluster.gpus_per_node=0",
