@@ -159,10 +159,24 @@ def checked_prompts(prompts: Any, info: ModelInfo, max_length: int) -> list[tupl
     return arrays
 
 
-def check_sample_arguments(n: Any, max_new_tokens: Any, seed: Any, stop: Any) -> None:
-    for name, value in {"n": n, "max_new_tokens": max_new_tokens}.items():
-        if not (_is_whole(value) and value >= 1):
-            raise UserError(f"{name} must be a whole number, 1 or more, not {value!r:.80}.")
+def checked_limits(max_new_tokens: Any, num_prompts: int) -> list[int]:
+    """The most tokens to sample for each prompt, from one number for all prompts or from a number for each."""
+    given = max_new_tokens.tolist() if isinstance(max_new_tokens, Tensor | np.ndarray) else max_new_tokens
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        _check_is_count("max_new_tokens", given)
+        return [int(given)] * num_prompts
+    if len(given) != num_prompts:
+        raise UserError(
+            f"There are {num_prompts} prompts, but max_new_tokens is a list of length {len(given)}. Give one number "
+            "for all prompts, or one for each."
+        )
+    for index, limit in enumerate(given):
+        _check_is_count(f"max_new_tokens[{index}]", limit)
+    return [int(limit) for limit in given]
+
+
+def check_sample_arguments(n: Any, seed: Any, stop: Any) -> None:
+    _check_is_count("n", n)
     if seed is not None and not (_is_whole(seed) and seed >= 0):
         raise UserError(f"seed must be a whole number, 0 or more, not {seed!r:.80}.")
     if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
@@ -255,6 +269,11 @@ def _outside_vocabulary(what: str, token: int, info: ModelInfo) -> UserError:
 
 def _detached(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: column.detach().cpu() for name, column in columns.items()}
+
+
+def _check_is_count(name: str, value: Any) -> None:
+    if not (_is_whole(value) and value >= 1):
+        raise UserError(f"{name} must be a whole number, 1 or more, not {value!r:.80}.")
 
 
 def _is_whole(value: Any) -> bool:

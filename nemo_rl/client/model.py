@@ -125,7 +125,7 @@ class Model:
         self,
         prompts: Sequence[Sequence[int]],
         n: int = 1,
-        max_new_tokens: int | None = None,
+        max_new_tokens: int | Sequence[int] | None = None,
         temperature: float | None = None,
         seed: int | None = None,
         *,
@@ -145,7 +145,8 @@ class Model:
         Args:
             prompts: A list of token ids for each prompt. :meth:`prompt` makes one that has images.
             n: The number of completions to sample for each prompt.
-            max_new_tokens: The maximum length of a completion. It is 256 if the config does not set it either.
+            max_new_tokens: The maximum length of a completion, or a list with the maximum for each prompt. It is 256 if
+                the config does not set it either.
             temperature: The sampling temperature. 0 means greedy decoding, and reports the logprobs of temperature 1.
                 vLLM accepts 0, or a value from 0.01 to 2.
             seed: The same seed, weights and prompts give the same samples. Without a seed, each call draws new
@@ -169,11 +170,12 @@ class Model:
         )
         if max_new_tokens is None:
             max_new_tokens = settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        checks.check_sample_arguments(n=n, max_new_tokens=max_new_tokens, seed=seed, stop=stop)
+        checks.check_sample_arguments(n=n, seed=seed, stop=stop)
         generator = self._pool.generators.get(self.name)
         engine = generator.spec if generator else self._engine_spec()
         engine.check_sampling(sampling)
         prompt_ids = checks.checked_prompts(prompts, self.info, engine.max_length)
+        limits = checks.checked_limits(max_new_tokens, len(prompt_ids))
         if not prompt_ids:
             return []
         if not generator:
@@ -185,8 +187,9 @@ class Model:
         else:
             key = (_SAMPLE_STREAM + 1, seed)
         requests = []
-        for (prompt, images), group_seed in zip(prompt_ids, group_seeds(key, len(prompt_ids)), strict=True):
-            limit = min(max_new_tokens, engine.max_length - len(prompt))
+        seeds = group_seeds(key, len(prompt_ids))
+        for (prompt, images), given_limit, group_seed in zip(prompt_ids, limits, seeds, strict=True):
+            limit = min(given_limit, engine.max_length - len(prompt))
             requests += [
                 Request(prompt, sampling, limit, group_seed, index, tuple(stop), images=images) for index in range(n)
             ]
@@ -282,8 +285,10 @@ class Model:
                 as DPO does. Only an episode that the planner has had to split costs another forward pass.
 
         Returns:
-            A result with two attributes. `loss` is the reduced loss as a float, and `outputs` is a dict with
-            `logprobs` and the further outputs, as :meth:`forward` would return them.
+            A result with four attributes. `loss` is the reduced loss as a float, and `outputs` is a dict with
+            `logprobs` and the further outputs, as :meth:`forward` would return them. `num_tokens` is the total length
+            of the batch's sequences. `computed_tokens` is how many tokens the training pass ran through the model: a
+            shared prefix counts once in each microbatch, padding counts, and a sequence's last target does not.
 
         Raises:
             UserError: If the loss raises an exception or returns the wrong shape. The call then adds nothing to the
@@ -320,7 +325,7 @@ class Model:
             sampling: As for :meth:`forward`.
 
         Returns:
-            A result with `loss` and `outputs`, as for :meth:`forward_backward`.
+            The same kind of result as :meth:`forward_backward`.
         """
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.training_spec(batch, self.config, self.info, loss, outputs, sampling)

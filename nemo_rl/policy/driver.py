@@ -40,7 +40,7 @@ NO_GRADIENT = (
 
 @dataclass(frozen=True)
 class TrainingPass:
-    """The result of `forward_backward`. `loss` and `outputs` are public, and the other fields feed the metrics."""
+    """The result of `forward_backward`, whose docstring names the public attributes. The others feed the metrics."""
 
     loss: float
     outputs: Outputs  # one row for each target, in the batch's order
@@ -49,6 +49,11 @@ class TrainingPass:
     num_targets: int = field(repr=False)
     aux_loss: float = field(repr=False)  # of a mixture of experts
     expert_load: Tensor | None = field(repr=False)  # [layers with experts, experts]: the tokens that each got
+
+    @property
+    def computed_tokens(self) -> int:
+        """The tokens that ran through the model, after packing merged shared prefixes."""
+        return self.plan.computed_tokens
 
 
 class Policy:

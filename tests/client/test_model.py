@@ -75,6 +75,23 @@ def test_a_completion_ends_at_a_stop_text_or_at_the_length_limit(connect):
     assert (stopped.tokens, stopped.stop_reason) == (greedy.tokens[:1], "stop_string")
 
 
+@pytest.mark.parametrize("container", [list, torch.tensor])
+def test_each_prompt_may_have_a_limit_of_its_own(connect, container):
+    policy = connect(max_total_sequence_length=9).policy
+    whole = policy.sample(PROMPTS, n=2, max_new_tokens=100, seed=0)
+    limited = policy.sample(PROMPTS, n=2, max_new_tokens=container([1, 5, 100]), seed=0)
+    for limit, group, whole_group in zip([1, 5, 4], limited, whole, strict=True):  # 4 is what the sequence has room for
+        assert [sample.tokens for sample in group] == [sample.tokens[:limit] for sample in whole_group]
+        assert max(len(sample.tokens) for sample in group) == limit
+
+
+def test_a_pass_counts_the_tokens_of_its_batch_and_those_that_it_computed(connect):
+    sequences = [[*tiny.tokens(6, 0), token, 4, 5] for token in (7, 8)]
+    batch = nemo_rl.Batch.from_sequences(sequences, [[0] * 6 + [1] * 3] * 2)
+    result = connect().policy.forward_backward(batch, likelihood)
+    assert (result.num_tokens, result.computed_tokens) == (18, 6 + 2 + 2)  # no sequence's last token is fed
+
+
 @pytest.mark.parametrize("lr", [None, 0.03])
 def test_a_step_is_that_of_plain_sgd_and_clears_the_gradient(connect, lr):
     policy = connect().policy
@@ -210,6 +227,8 @@ def test_wrong_calls_are_refused_and_leave_the_model_usable(connect, tmp_path):
         "leaves no room": lambda: policy.sample([[1] * 12]),
         "n must be a whole number": lambda: policy.sample(PROMPTS, n=0),
         "max_new_tokens must be": lambda: policy.sample(PROMPTS, max_new_tokens=0),
+        r"max_new_tokens\[1\] must be": lambda: policy.sample(PROMPTS, max_new_tokens=[2, 0, 2]),
+        "3 prompts, but max_new_tokens is a list of length 2": lambda: policy.sample(PROMPTS, max_new_tokens=[2, 2]),
         "seed must be": lambda: policy.sample(PROMPTS, seed=-1),
         "temperature": lambda: policy.sample(PROMPTS, temperature=-1),
         "stop takes a list": lambda: policy.sample(PROMPTS, stop="\n"),
