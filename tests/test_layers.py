@@ -13,7 +13,7 @@ from tests.support import jobs
 PACKAGE = jobs.ROOT / "nemo_rl"
 ON_THE_PUBLIC_API = [
     *sorted(PACKAGE.glob("algorithms/*.py")),
-    *(jobs.ROOT / "examples" / name for name in ("grpo_loop.py", "kto.py", "rejection_sampling.py")),
+    *(jobs.ROOT / f"examples/{name}.py" for name in ("branching_rollouts", "grpo_loop", "kto", "rejection_sampling")),
 ]
 # What a `Run` and a `Model` have for each other's use.
 INTERNAL_ATTRIBUTES = {"driver", "info", "sampler", "logger", "schedule", "inputs", "timer", "on_result", "steps_done"}
