@@ -25,26 +25,28 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter
 
 from nemo_rl.algorithms.registry import ALGORITHMS
-from nemo_rl.base.section import Section
+from nemo_rl.base.section import Section, key_prefixes
 from nemo_rl.config.compose import compose
 
 DOCS = Path(__file__).resolve().parent
 REFERENCE = DOCS / "reference"
 
 # The order of the top-level sections on the page. A section that is missing here comes last.
-SECTION_ORDER = [*ALGORITHMS, "loss_fn", "policy", "teacher", "data", "env", "checkpointing", "logger", "cluster"]
+SECTION_ORDER = [*ALGORITHMS, "loss_fn", "value_loss_fn", "policy", "value", "teacher"]
+SECTION_ORDER += ["data", "env", "checkpointing", "logger", "cluster"]
 TYPE_NAMES = {"boolean": "bool", "integer": "int", "number": "float", "string": "text", "object": "mapping"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 CONFIG_INTRODUCTION = """\
 # Config keys
 
-This page lists every key of the five training commands: `grpo`, `sft`, `dpo`, `rm` and `distillation`. To set a key,
-see [Configure a run](../how-to/configure-a-run.md). To print the values that a command line gives, add `--cfg job`.
+This page lists every key of the six training commands: `grpo`, `ppo`, `sft`, `dpo`, `rm` and `distillation`. To set a
+key, see [Configure a run](../how-to/configure-a-run.md). To print the values of a command line, add `--cfg job`.
 
 - The defaults are those of a command without a recipe. `null` leaves a key unset, and the key's description says what
   happens then.
-- `nemo-rl eval` takes the keys of `grpo`, and `nemo-rl pack` takes the keys of `sft`.
+- `value` has the keys of `policy`, and lists only those whose meaning or default differs.
+- `nemo-rl eval` takes the keys of `grpo` or `ppo`, and `nemo-rl pack` takes the keys of `sft`.
 - *The built-in task* is adding two numbers. A command trains on it when it is given no data.
 """
 
@@ -151,8 +153,20 @@ def alternatives(schema: dict[str, Any]) -> list[str]:
     return [f"{TYPE_NAMES[schema['type']]} {' and '.join(bounds)}".strip()]
 
 
+def without_repeats_of_the_policy(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Leave out the critic's keys that read as the policy's do, and the sections that then have no key."""
+
+    def differs(entry: Entry) -> bool:
+        policys = entries[entry.name.replace("value", "policy", 1)]
+        return (entry.description, entry.defaults["ppo"]) != (policys.description, policys.defaults["ppo"])
+
+    critics = [entry for name, entry in entries.items() if name.startswith("value.")]
+    kept = {prefix for entry in critics if entry.type and differs(entry) for prefix in key_prefixes(entry.name)}
+    return {name: entry for name, entry in entries.items() if name in kept or not name.startswith("value.")}
+
+
 def config_page() -> str:
-    entries = config_entries()
+    entries = without_repeats_of_the_policy(config_entries())
 
     def position(section: Entry) -> int:
         top_level = section.name.partition(".")[0]

@@ -240,6 +240,12 @@ def floored(values: Sequence[float], episodes: Sequence[Episode]) -> list[float]
 
     An unfinished episode gets at most the value of the worst finished one. A failed one gets 0 or the lowest value of
     the others, whichever is lower. NaN marks an episode that is left out, and stays.
+
+    The rewards of a group have been through this function. Use it on any other score that you compare in their place.
+
+    Args:
+        values: A number for each episode.
+        episodes: The episodes that are compared with each other.
     """
     result = list(values)
     counted = [index for index, value in enumerate(values) if not math.isnan(value)]

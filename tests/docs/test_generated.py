@@ -33,7 +33,9 @@ def test_every_key_and_section_has_a_description(generator):
 
 def test_the_config_reference_has_a_row_for_every_key():
     rows = re.findall(r"^\| \*\*`([\w.]+)`", (REFERENCE / "config.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert sorted(rows) == sorted({key for job_class in ALGORITHMS.values() for key in keys(job_class)})
+    known = {key for job_class in ALGORITHMS.values() for key in keys(job_class)}
+    as_the_policys = {key.replace("policy.", "value.", 1) for key in known if key.startswith("policy.")} - set(rows)
+    assert sorted(rows) == sorted(known - as_the_policys) and "value.model_name" in rows
 
 
 def test_the_command_reference_has_every_command_and_option(capsys):
