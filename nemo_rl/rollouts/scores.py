@@ -40,6 +40,7 @@ class Call:
     prompt_images: Sequence[Sequence[Image]] = ()  # for each completion. A prompt that is plain text cannot hold them
     # For each dialogue, which of its messages are the model's turns. Without it, every assistant message is one.
     turn_positions: Sequence[Sequence[int]] = ()
+    is_made_up: bool = False  # whether a dry run has written the completions, each as a single turn
 
     @property
     def images(self) -> list[Image]:

@@ -166,7 +166,9 @@ class Task:
         dialogues = []
         if self._setups[problem.section].program:
             dialogues = [(problem.prompt, [{"role": "assistant", "content": text}]) for text in texts]
-        call = Call(problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues)
+        call = Call(
+            problem.prompt, problem.answer, problem.row.columns, texts, tokens, dialogues=dialogues, is_made_up=True
+        )
         call = replace(call, prompt_images=[[each.image for each in problem.images]] * len(texts))
         with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
             future = thread.submit(asyncio.run, self.rewards_of(problem).score(call))

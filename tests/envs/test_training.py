@@ -151,6 +151,29 @@ def test_objects_train_from_python_and_compare_shows_whole_conversations(tool_fo
     assert scores["validation/turns_per_sample"] > 1 and "validation/pass@2" in scores
 
 
+EQUAL_SUMS = ["env.user=tests.support.programs:two_more_turns", "env.reward=tests.support.programs:early_or_late"]
+
+
+@pytest.mark.parametrize(("estimator", "groups", "learns"), [("grpo", 4, False), ("turn_returns", 2, True)])
+def test_rewards_per_turn_reach_dynamic_sampling_the_update_and_the_run_folder(
+    tool_folder, tmp_path, estimator, groups, learns
+):
+    settings = [f"grpo.adv_estimator.name={estimator}", "grpo.max_num_steps=1", "grpo.num_generations_per_prompt=12"]
+    settings += ["grpo.use_dynamic_sampling=true", "grpo.dynamic_sampling_max_gen_batches=2"]
+    local.run("grpo", job(tool_folder(), tmp_path, *EQUAL_SUMS, *settings))
+    (metrics,) = jobs.read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert (metrics["train/reward"], metrics["train/sampled_groups"]) == (1, groups)
+    assert 0 < metrics["train/logged/early"] < 1 and bool(metrics.get("train/grad_norm")) == learns
+    for sample in jobs.read_lines(tmp_path / "run" / "rollouts.jsonl") if learns else ():
+        first, second, third = sample["turn_advantages"]
+        assert first == 0 and second == third and (third > 0) == (sample["turn_rewards"] == [0, 0, 1])
+
+
+def test_a_dry_run_accepts_a_list_for_more_turns_than_it_makes_up(tool_folder, tmp_path, capsys):
+    local.run("grpo", job(tool_folder(), tmp_path, *EQUAL_SUMS, "dry_run=true"))
+    assert "reward 1 (early_or_late 1.0)" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_dry_run_checks_the_code_and_starts_no_worker(tool_folder, tmp_path, capsys, way):

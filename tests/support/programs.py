@@ -107,6 +107,12 @@ def two_more_turns(messages, **columns):
     return None if asked == 3 else f"{columns.get('follow_up', 'go on')} {asked}"
 
 
+def early_or_late(model_turns):
+    """Each episode of three turns earns 1: in its first turn if that says yes, and otherwise in its last."""
+    says_yes = ["yes" in turns[0]["content"] for turns in model_turns]
+    return [{"reward": [early, 0, not early], "early": early} for early in says_yes]
+
+
 def agrees(completions, **_):
     """The turns that say yes, and a little for each result."""
     return [

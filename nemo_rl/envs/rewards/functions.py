@@ -130,7 +130,7 @@ class RewardFunction:
         outcomes = []
         for index, result in enumerate(results):
             details = {column: values[index] for column, values in log.extra.items()}
-            outcome = self._to_outcome(result, turn_count=len(call.model_turns(index)))
+            outcome = self._to_outcome(result, call, index)
             outcomes.append(replace(outcome, details=details, metrics={**metrics, **outcome.metrics}))
         return outcomes
 
@@ -200,8 +200,8 @@ class RewardFunction:
         arguments["completion_ids"] = [list(tokens) for tokens in call.tokens]
         return arguments
 
-    def _to_outcome(self, result: Any, turn_count: int) -> Outcome:
-        """Convert the function's result for one completion. Raises UserError if it is of the wrong type."""
+    def _to_outcome(self, result: Any, call: Call, index: int) -> Outcome:
+        """Convert the result for the completion at `index`. Raises UserError if it is of the wrong type."""
         if result is None:
             return Outcome(None)
         if isinstance(result, Exception):
@@ -211,8 +211,11 @@ class RewardFunction:
                 f"env.reward={self._name} must return numbers or None, not {result!r:.80}. In place of a number, it "
                 "may give a list with one for each turn, or a dict with the key 'reward'."
             )
+        turn_count = len(call.model_turns(index))
         try:
             value = read_reward(result)
+            if call.is_made_up and call.dialogues:  # real episodes may have just the turns that the function expects
+                value = value.with_length(turn_count)
             value.check_length(turn_count, f"Give a number for each message in the argument {MODEL_TURNS}")
         except UnusableReward as error:
             return Outcome(error.failure)
