@@ -3,6 +3,10 @@
 The task is `examples/small_talk`, in which one turn of eight is rewarded. The two arms differ only in
 `grpo.adv_estimator.name`. A run has reached the level at the first step at which the mean training reward of its last
 ten steps is at least `LEVEL`. Further arguments are config overrides for both arms.
+
+The learning rate is the best of 2e-4, 4e-4 and 8e-4 for the episode's sum, on the seeds 100 and 101. The task favours
+credit for each turn, which can rule out the six turns after the rewarded one. With a later turn it gains less, and with
+the last turn nothing. The model is tiny, so the figures say nothing of the gain on a real task.
 """
 
 import argparse
@@ -15,7 +19,6 @@ from runs import EXAMPLES, column, run
 
 LEVEL = 0.8
 WINDOW = 10  # steps
-STEPS = 100
 ESTIMATORS = ("grpo", "turn_returns")
 TASK = EXAMPLES / "small_talk"
 
@@ -33,7 +36,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, TASK / "prepare.py", folder], check=True, stdout=subprocess.DEVNULL)
         job = [
-            *("--config", str(TASK / "grpo.yaml"), f"grpo.max_num_steps={STEPS}", "checkpointing.enabled=false"),
+            *("--config", str(TASK / "grpo.yaml"), "checkpointing.enabled=false"),
             *(f"policy.model_name={folder}/model", f"data.train.data_path={folder}/train.jsonl"),
             *(f"env.user={TASK}/task.py:user", f"env.reward={TASK}/task.py:repeats", *arguments.overrides),
         ]

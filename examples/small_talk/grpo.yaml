@@ -1,7 +1,7 @@
 # GRPO with credit for each turn, on a task in which one turn of eight matters.
 # docs/how-to/reward-each-turn.md has the commands.
 grpo:
-  max_num_steps: 60
+  max_num_steps: 100
   num_prompts_per_step: 4
   num_generations_per_prompt: 8
   max_rollout_turns: 8
@@ -14,7 +14,7 @@ policy:
     max_new_tokens: 4
   optimizer:
     kwargs:
-      lr: 3.0e-4
+      lr: 4.0e-4
 
 data:
   train:

@@ -14,6 +14,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 TURNS = 8
+QUIZ_TURN = 1  # the second. The later the quiz, the fewer turns `turn_returns` can rule out as its cause
 ROWS = 2000
 DIGITS = "0123456789"
 SPECIAL_TOKENS = ["<|end|>", "<|pad|>", "<|user|>", "<|assistant|>"]
@@ -26,9 +27,8 @@ TEACHING_STEPS = 400
 
 
 def draw_row() -> dict:
-    quiz = random.randrange(TURNS)
-    script = [f"{'repeat' if turn == quiz else 'chat'} {random.choice(DIGITS)}" for turn in range(TURNS)]
-    return {"prompt": script[0], "script": script, "quiz": quiz}
+    script = [f"{'repeat' if turn == QUIZ_TURN else 'chat'} {random.choice(DIGITS)}" for turn in range(TURNS)]
+    return {"prompt": script[0], "script": script, "quiz": QUIZ_TURN}
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
