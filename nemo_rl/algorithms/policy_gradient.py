@@ -73,8 +73,8 @@ def with_length_rules(group: nemo_rl.Group, config: PolicyGradientConfig, max_ne
     for episode in group.episodes:
         if shaping.enabled:
             buffer = shaping.buffer_length(max_new_tokens)
-            tokens_in_buffer = len(episode.sampled_tokens) - (episode.max_new_tokens - buffer)
-            share = min(max(tokens_in_buffer / buffer, 0.0), 1.0)
+            limit = shaping.max_response_length or episode.max_new_tokens
+            share = max(len(episode.sampled_tokens) - (limit - buffer), 0) / buffer
             episode = replace(episode, length_penalty=shaping.overlong_buffer_penalty * share)
         if config.overlong_filtering and episode.truncated:
             episode = replace(episode, is_masked=True)

@@ -24,9 +24,14 @@ class RewardShapingConfig(nemo_rl.Section):
     overlong_buffer_penalty: PositiveFloat = 1.0
     """The amount that is subtracted from the reward of a completion that reaches the limit."""
 
+    max_response_length: PositiveInt | None = None
+    """A number of sampled tokens that takes the place of the limit in the other keys. A longer completion is not cut
+    off, and its penalty goes on growing. Null means the length at which the completion would be cut off.
+    """
+
     def buffer_length(self, max_new_tokens: int) -> int:
         """The number of tokens before the limit over which the penalty grows."""
-        return self.overlong_buffer_length or max(1, max_new_tokens // 5)
+        return self.overlong_buffer_length or max(1, (self.max_response_length or max_new_tokens) // 5)
 
 
 class PolicyGradientConfig(nemo_rl.RolloutConfig):
@@ -134,9 +139,14 @@ class PolicyGradientJob(nemo_rl.RolloutJob):
     @model_validator(mode="after")
     def _short_completions_go_unpunished(self) -> Self:
         shaping = self.loop.reward_shaping
-        for name, limit in self.max_new_tokens_by_set.items():
+        limits = {
+            f"the set {name}" if name else "policy.generation.max_new_tokens": limit
+            for name, limit in self.max_new_tokens_by_set.items()
+        }
+        if shaping.max_response_length:
+            limits = {f"{self.algorithm}.reward_shaping.max_response_length": shaping.max_response_length}
+        for whose, limit in limits.items():
             if shaping.enabled and shaping.buffer_length(limit) > limit:
-                whose = f"the set {name}" if name else "policy.generation.max_new_tokens"
                 raise ValueError(
                     f"{self.algorithm}.reward_shaping.overlong_buffer_length={shaping.overlong_buffer_length} is more "
                     f"than the {limit} tokens of {whose}; lower it, or leave it unset"

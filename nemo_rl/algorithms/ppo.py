@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
 import nemo_rl
 from nemo_rl.algorithms.loss_config import ValueLossConfig
@@ -27,9 +27,24 @@ def train(job: PPOJob, run: nemo_rl.Run) -> None:
     for step in run.steps(validate=run.rollouts.validate):
         groups = compared_across_prompts(run.rollouts.take(step))
         groups = [with_length_rules(group, job.ppo, limits[group.problem.dataset]) for group in groups]
+        batch = run.to_batch([with_scaled_rewards(group, job.ppo.reward_scaling) for group in groups])
         trains_policy = step > job.ppo.policy_training_start_step
-        batch, metrics = train_on(job, run.session, run.to_batch(groups), loss, run.rollouts.sampling, trains_policy)
+        batch, metrics = train_on(job, run.session, batch, loss, run.rollouts.sampling, trains_policy)
         run.log(metrics, groups=nemo_rl.advantages.with_token_advantages(groups, batch.per_target["advantage"]))
+
+
+def with_scaled_rewards(group: nemo_rl.Group, scaling: RewardScalingConfig) -> nemo_rl.Group:
+    """Map each episode's reward to the target range. All turns are scaled, and the last takes the shift and clamp."""
+    if not scaling.enabled:
+        return group
+    factor = (scaling.target_max - scaling.target_min) / (scaling.source_max - scaling.source_min)
+    episodes = []
+    for episode in group.episodes:
+        clamped = min(max(episode.reward, scaling.source_min), scaling.source_max)  # NaN stays NaN
+        reward = scaling.target_min + factor * (clamped - scaling.source_min)
+        turn_rewards = [factor * of_turn for of_turn in episode.score.turn_rewards]
+        episodes.append(replace(episode, score=replace(episode.score, reward=reward, turn_rewards=turn_rewards)))
+    return replace(group, episodes=tuple(episodes))
 
 
 def train_on(
@@ -102,6 +117,35 @@ class GAEConfig(nemo_rl.Section):
     """Whether to whiten the advantages, to a mean of 0 and a standard deviation of 1 over all the tokens of a step."""
 
 
+class RewardScalingConfig(nemo_rl.Section):
+    """The `ppo.reward_scaling` section."""
+
+    enabled: bool = False
+    """Whether to clamp each episode's reward to the source range, and to map that range linearly to the target range.
+    The length penalty and the KL term are subtracted afterwards. Logged rewards are not scaled.
+    """
+
+    source_min: FiniteFloat = 0.0
+    """The lowest reward. Lower ones are raised to it."""
+
+    source_max: FiniteFloat = 1.0
+    """The highest reward. Higher ones are lowered to it."""
+
+    target_min: FiniteFloat = 0.0
+    """What `source_min` becomes."""
+
+    target_max: FiniteFloat = 1.0
+    """What `source_max` becomes."""
+
+    @model_validator(mode="after")
+    def _ranges_keep_the_order_of_rewards(self) -> Self:
+        if self.source_min >= self.source_max or self.target_min >= self.target_max:
+            raise ValueError("source_min must be below source_max, and target_min below target_max")
+        if not self.enabled and (changed := list(self.model_dump(exclude_defaults=True))):
+            raise ValueError(f"{changed[0]} would be ignored; set enabled=true, or remove it")
+        return self
+
+
 class PPOConfig(PolicyGradientConfig):
     """The `ppo` section."""
 
@@ -113,6 +157,9 @@ class PPOConfig(PolicyGradientConfig):
 
     adv_estimator: GAEConfig = GAEConfig()
     """Generalized advantage estimation (GAE). See docs/reference/ppo.md#advantages."""
+
+    reward_scaling: RewardScalingConfig = RewardScalingConfig()
+    """Mapping rewards to another range, such as -1 to 1, in which the critic then learns its values."""
 
     async_ppo: nemo_rl.AsyncConfig = nemo_rl.AsyncConfig()
     """Sampling for later steps while the models train, with the keys of `grpo.async_grpo`."""
