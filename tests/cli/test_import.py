@@ -95,7 +95,7 @@ def test_a_schedule_gives_the_rates_of_torchs(imported, name, settings):
 @pytest.mark.parametrize(
     "override",
     [
-        "grpo.adv_estimator.name=reinforce_plus_plus",
+        "grpo.adv_estimator.name=opd",
         "grpo.advantage_clip_low=-2",
         "grpo.max_rollout_turns=4",
         "grpo.batch_multiplier=2",
@@ -221,7 +221,7 @@ def test_a_prompt_file_that_is_not_found_stays_a_path_with_a_warning(imported):
         ("grpo: [", "Cannot read"),
         ("- grpo", "must be a YAML mapping"),
         ("", "must have one of the sections"),
-        ("defaults: ../common.yaml\nppo: {seed: 1}", "but has none"),
+        ("defaults: ../common.yaml\nkto: {seed: 1}", "but has none"),
         ("grpo: {seed: 1}", "no value for policy.model_name"),
         ("grpo: {seed: '${nothing}'}", "Cannot resolve"),
         (GRPO.replace("num_prompts_per_step: 2", "num_prompts_per_step: many"), "grpo.num_prompts_per_step=many"),

@@ -37,6 +37,39 @@ policy:
 data:
   default: {prompt_file: prompts/ask.txt, env_name: math, processor: math_hf_data_processor}
 """
+PPO = """
+defaults: ../common.yaml
+ppo:
+  num_prompts_per_step: 2
+  num_generations_per_prompt: 4
+  ppo_epochs: 2
+  policy_training_start_step: 1
+  adv_estimator: {name: gae, gae_lambda: 0.9, gae_gamma: 1, gae_lambda_value: null, length_adaptive_alpha: 0.0}
+  reward_scaling: {enabled: true, source_min: 0, source_max: 1, target_min: -1, target_max: 1}
+  reward_shaping: {enabled: true, overlong_buffer_length: 2, overlong_buffer_penalty: 0.5, max_response_length: 4}
+  async_ppo: {enabled: false, max_trajectory_age_steps: 3, warmup_generation_lead_steps: 4}
+loss_fn: {reference_policy_kl_penalty: 0, reference_policy_kl_type: k3, use_kl_in_reward: false}
+value_loss_fn: {scale: 0.5, cliprange: 0.3}
+policy:
+  generation: {max_new_tokens: 6}
+value:
+  model_name: ${policy.model_name}
+  tokenizer: {name: "${value.model_name}"}
+  precision: ${policy.precision}
+  max_total_sequence_length: ${policy.max_total_sequence_length}
+  train_global_batch_size: 2
+  train_micro_batch_size: 5
+  max_grad_norm: 2
+  reward_model_cfg: {enabled: true, reward_model_type: regression}
+  dtensor_cfg: {enabled: true, lora_cfg: {enabled: false, dim: 4, target_modules: ["*.q_proj"]}}
+  megatron_cfg:
+    enabled: false
+    optimizer: {optimizer: sgd, lr: 8.0e-6, min_lr: 4.0e-6, sgd_momentum: 0.7, clip_grad: 3}
+    scheduler:
+      {lr_decay_style: linear, lr_decay_iters: 7, lr_warmup_iters: 2, start_weight_decay: 0.3, end_weight_decay: 0.3}
+  optimizer: {name: torch.optim.AdamW, kwargs: {lr: 1.0e-5}}
+  scheduler: {name: torch.optim.lr_scheduler.CosineAnnealingLR, kwargs: {T_max: 5, eta_min: 1.0e-6}}
+"""
 
 
 def importer(tmp_path, capsys):

@@ -21,6 +21,7 @@ from nemo_rl.cli.importer.interpolations import (
     map_values,
     restore_interpolations,
 )
+from nemo_rl.cli.importer.loop_rules import THEIR_PPO_EPOCHS
 from nemo_rl.cli.importer.outcomes import Entry, Outcome, refused
 from nemo_rl.cli.importer.recipe import Recipe, look_up
 from nemo_rl.cli.importer.table import apply_rule
@@ -41,6 +42,7 @@ _ALWAYS_WRITTEN = (
     "sequence_length",
     "max_val_samples",
     "scheduler.name",
+    "ppo_epochs",
     "overlong",
     "use_importance_sampling_correction",
 )
@@ -62,7 +64,7 @@ def import_recipe(name: str, out: str, overrides: Sequence[str] = ()) -> None:
     entries = [Entry(key, value, recipe) for key, value in recipe.leaves()]
     outcomes = {entry.key: _translate(entry) for entry in entries}
     _check_nothing_is_refused(name, entries, outcomes)
-    settings = _settings_to_write(job_class, outcomes)
+    settings = _settings_to_write(job_class, recipe, outcomes)
     recipe.sets.check_sources()
     job = _validate(name, job_class, settings, recipe, entries)
 
@@ -139,13 +141,13 @@ def _check_nothing_is_refused(name: str, entries: Sequence[Entry], outcomes: Map
         raise UserError("\n".join([f"{name} would train differently here:", *lines, remedy]))
 
 
-def _settings_to_write(job_class: type[Job], outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+def _settings_to_write(job_class: type[Job], recipe: Recipe, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     """Collect the settings of all the outcomes by dotted key, and leave out most of those that equal our defaults."""
     settings: dict[str, Any] = {}
     # Translations come last, so that they override values that were carried over.
     for outcome in sorted(outcomes.values(), key=lambda outcome: outcome.kind == "translated"):
         settings |= outcome.values
-    for key in ("policy.model_name", "policy.optimizer.kwargs.lr"):
+    for key in ("policy.model_name", *(f"{model}.optimizer.kwargs.lr" for model in recipe.trained_models)):
         if key not in settings:
             raise UserError(f"The recipe has no value for {key}. Does it lack a line of defaults?")
 
@@ -164,6 +166,10 @@ def _nvidia_defaults(job_class: type[Job]) -> dict[str, Any]:
         f"{job_class.algorithm}.max_num_steps": None,
         "checkpointing.keep_top_k": None,
         "policy.scheduler.name": "constant",
+        "value.scheduler.name": "constant",
+        "ppo.ppo_epochs": THEIR_PPO_EPOCHS,
+        "value_loss_fn.scale": 1.0,
+        "value_loss_fn.cliprange": None,
         "loss_fn.use_importance_sampling_correction": False,
         # NeMo RL gives a row that is too long no loss, and lets a completion have whatever room its prompt leaves.
         "data.overlong": "truncate" if issubclass(job_class, RolloutJob) else "drop",

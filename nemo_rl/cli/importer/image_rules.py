@@ -13,7 +13,7 @@ from nemo_rl.cli.importer.sets import RecipeSet
 from nemo_rl.envs.rewards.answer_tags import GOLD_COLUMNS
 
 _IMAGE_PROCESSOR = "vlm_hf_data_processor"
-_FREEZE_CONFIG = "policy.dtensor_cfg.automodel_kwargs.freeze_config"
+_FREEZE_CONFIG = "dtensor_cfg.automodel_kwargs.freeze_config"
 # Our function for each of NeMo RL's. Those that tell right from wrong are first, as the first gives the accuracy.
 _REWARDS = {"exact_alnum": "exact_answer", "math_expr": "math_answer", "format": "tag_format"}
 _FROZEN_ON_MEGATRON = (
@@ -34,13 +34,15 @@ def with_tower_setting(outcome: Outcome, recipe: Recipe) -> Outcome:
     """Add to the outcome of a data set's location what becomes of the tower, which NeMo RL trains by default."""
     if not has_images(recipe):
         return outcome
-    if recipe.get("policy.megatron_cfg.enabled"):
-        return replace(outcome, warning=_FROZEN_ON_MEGATRON)
-    if recipe.get("policy.dtensor_cfg.lora_cfg.enabled"):
-        return replace(outcome, warning="The LoRA adapter covers only the language model, and not the vision tower.")
-    if recipe.get(f"{_FREEZE_CONFIG}.freeze_vision_tower"):
-        return outcome
-    return replace(outcome, values={**outcome.values, "policy.train_vision_tower": True})
+    values, warnings = dict(outcome.values), []
+    for model in recipe.trained_models:
+        if recipe.get(f"{model}.megatron_cfg.enabled"):
+            warnings.append(_FROZEN_ON_MEGATRON)
+        elif recipe.get(f"{model}.dtensor_cfg.lora_cfg.enabled"):
+            warnings.append("The LoRA adapter covers only the language model, and not the vision tower.")
+        elif not recipe.get(f"{model}.{_FREEZE_CONFIG}.freeze_vision_tower"):
+            values[f"{model}.train_vision_tower"] = True
+    return replace(outcome, values=values, warning=" ".join(dict.fromkeys(warnings)))
 
 
 def built_in_settings(recipe: Recipe, dataset: RecipeSet) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def frozen_tower(entry: Entry) -> Outcome:
     """`freeze_vision_tower` of the DTensor worker."""
     if not has_images(entry.recipe):
         return dropped("text never reaches a tower")
-    return translated({}, "with the data, as policy.train_vision_tower")
+    return translated({}, f"with the data, as {entry.model}.train_vision_tower")
 
 
 def frozen_tower_on_megatron(entry: Entry) -> Outcome:

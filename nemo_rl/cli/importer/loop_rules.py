@@ -1,4 +1,4 @@
-"""The importer's rules for the training loop: its limits, advantages and loss, its validation, and its checkpoints.
+"""The importer's rules for the training loop: its limits, its loss, its validation, and its checkpoints.
 
 Each rule's docstring names the keys of the recipe that it is for. table.py assigns them.
 """
@@ -20,6 +20,7 @@ from nemo_rl.cli.importer.outcomes import (
 )
 from nemo_rl.cli.importer.recipe import Recipe
 
+THEIR_PPO_EPOCHS = 4  # if a recipe does not say
 _NEVER = 10**9  # a period that no run reaches
 _SCORED_ONCE = "validation samples nothing in this recipe, so each row is scored once"
 
@@ -33,55 +34,33 @@ def run_length(entry: Entry) -> Outcome:
     return set_to(entry, entry.value if entry.value and entry.value > 0 else None)
 
 
-def leave_one_out(entry: Entry) -> Outcome:
-    """`grpo.use_leave_one_out_baseline`. NeMo RL then leaves each reward out of the standard deviation too."""
-    if entry.value != entry.recipe.get("grpo.adv_estimator.use_leave_one_out_baseline", entry.value):
-        return refused("grpo.adv_estimator has another value")
-    if entry.value and entry.sibling("normalize_rewards", True):
-        return translated({entry.key: True, "grpo.use_leave_one_out_std": True})
-    return carry(entry)
-
-
-def estimator_leave_one_out(entry: Entry) -> Outcome:
-    """`grpo.adv_estimator.use_leave_one_out_baseline`, which has to agree with the same key in `grpo`."""
-    if entry.recipe.get("grpo.use_leave_one_out_baseline") is None:
-        return refused("set grpo.use_leave_one_out_baseline to the same value") if entry.value else dropped(OFF)
-    return translated({}, "with grpo.use_leave_one_out_baseline")
-
-
 def batch_multiplier(entry: Entry) -> Outcome:
-    """`grpo.batch_multiplier`, the size of each batch of dynamic sampling, as a multiple of a step's prompts."""
+    """`batch_multiplier`, the size of each batch of dynamic sampling, as a multiple of a step's prompts."""
     if not entry.sibling("use_dynamic_sampling"):
         return only(1, lacking="sampling more prompts than a step trains on")(entry)
     batches = round(entry.sibling("dynamic_sampling_max_gen_batches", 10) * entry.value)
-    return translated({"grpo.dynamic_sampling_max_gen_batches": batches}, "as many prompts, a step's worth at a time")
+    key = f"{entry.section}.dynamic_sampling_max_gen_batches"
+    return translated({key: batches}, "as many prompts, a step's worth at a time")
 
 
-def reward_scaling(entry: Entry) -> Outcome:
-    """`grpo.reward_scaling.enabled`, with the ranges beside it."""
-    if not entry.value:
-        return dropped(OFF)
-    if (entry.sibling("source_min", 0), entry.sibling("source_max", 1)) != (0, 1):
-        return refused("only a reward from 0 to 1 can be scaled")
-    weight = entry.sibling("target_max", 1) - entry.sibling("target_min", 0)
-    return translated({"env.reward_weights": [weight]}, "a shift changes no advantage")
+def critic_epochs(entry: Entry) -> Outcome:
+    """`ppo.critic_ppo_epochs`."""
+    epochs = entry.sibling("ppo_epochs", THEIR_PPO_EPOCHS)
+    return only(epochs, lacking="another number of epochs for the critic than ppo.ppo_epochs")(entry)
 
 
-def kl_setting(entry: Entry) -> Outcome:
-    """The keys of `loss_fn` that choose how the KL penalty is estimated. Only the output clamp can vary here."""
-    if not entry.sibling("reference_policy_kl_penalty"):
-        return dropped("the KL weight is 0")
-    if entry.name == "kl_output_clamp_value":
-        return carry(entry)
-    # The fixed values of reference_policy_kl_type, kl_input_clamp_value and use_on_policy_kl_approximation.
-    return only("k3", 20, False, lacking="another estimate of the KL")(entry)
+def value_clip(entry: Entry) -> Outcome:
+    """`value_loss_fn.cliprange`. In NeMo RL, a range of 0 or less turns the clip off too."""
+    return set_to(entry, entry.value if entry.value and entry.value > 0 else None)
 
 
 def on_policy_ratio(entry: Entry) -> Outcome:
     """`loss_fn.force_on_policy_ratio`."""
-    grpo = entry.recipe.sections["grpo"]
-    rollouts_per_step = grpo["num_prompts_per_step"] * grpo["num_generations_per_prompt"]
-    if entry.value and entry.recipe.get("policy.train_global_batch_size") != rollouts_per_step:
+    recipe = entry.recipe
+    loop = recipe.sections[recipe.algorithm]
+    rollouts_per_step = loop["num_prompts_per_step"] * loop["num_generations_per_prompt"]
+    has_epochs = recipe.algorithm == "ppo" and recipe.get("ppo.ppo_epochs", THEIR_PPO_EPOCHS) > 1
+    if entry.value and (has_epochs or recipe.get("policy.train_global_batch_size") != rollouts_per_step):
         return refused("the ratio is 1 only with one optimizer step for each step")
     return dropped(ALWAYS_DONE_HERE)
 

@@ -32,6 +32,11 @@ class Entry:
         return self.key.rpartition(".")[2]
 
     @property
+    def model(self) -> str:
+        """The top section, such as `policy` or `value`. Only the rules for the keys of a model may ask for it."""
+        return self.key.partition(".")[0]
+
+    @property
     def dataset(self) -> RecipeSet:
         """The data set whose key this is. Only the rules for the keys of a set may ask for it."""
         return self.recipe.sets.by_section[self.section]
@@ -92,8 +97,11 @@ def unknown_key(entry: Entry) -> Outcome:
 
 
 def move_to(key: str, convert: Callable[[Any], Any] = lambda value: value) -> Rule:
-    """Make a rule that gives `key` the converted value. `{}` in `key` stands for the last part of the recipe's key."""
-    return lambda entry: set_to(entry, convert(entry.value), key.format(entry.name))
+    """Make a rule that gives a key in the section of the entry's model the converted value.
+
+    `{}` in `key` stands for the last part of the recipe's key.
+    """
+    return lambda entry: set_to(entry, convert(entry.value), f"{entry.model}.{key.format(entry.name)}")
 
 
 def drop(why: str) -> Rule:

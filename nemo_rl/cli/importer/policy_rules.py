@@ -1,6 +1,7 @@
 """The importer's rules for `policy`: lengths, generation, parallelism, LoRA, the optimizer and its schedule.
 
-Each rule's docstring names the keys of the recipe that it is for. table.py assigns them.
+Each rule's docstring names the keys of the recipe that it is for. table.py assigns them, also to the keys of the same
+names in `value` and `teacher`.
 """
 
 import re
@@ -21,7 +22,6 @@ from nemo_rl.cli.importer.outcomes import (
     set_to,
     translated,
 )
-from nemo_rl.cli.importer.recipe import Recipe
 
 _MAX_LENGTH = "policy.max_total_sequence_length"
 _NOT_A_LOWER_LIMIT = "no lower than the limit of a whole sequence"
@@ -59,7 +59,7 @@ def input_length(entry: Entry) -> Outcome:
 
 def micro_batch_size(entry: Entry) -> Outcome:
     """`train_micro_batch_size`. The imported job always packs, with the token budget of the recipe's batching mode."""
-    max_length = entry.sibling("max_total_sequence_length")
+    max_length = entry.recipe.get(_MAX_LENGTH)
     tokens = None
     if entry.sibling("sequence_packing.enabled"):
         tokens = entry.sibling("sequence_packing.train_mb_tokens")
@@ -92,6 +92,14 @@ def tokenizer_name(entry: Entry) -> Outcome:
 def reward_model_head(entry: Entry) -> Outcome:
     """`policy.reward_model_cfg.enabled`. Here the algorithm decides whether the model has a reward head."""
     return only(entry.recipe.algorithm == "rm", lacking="this head")(entry)
+
+
+def inherited_by_critic(entry: Entry) -> Outcome:
+    """`value.model_name` and `value.train_global_batch_size`. Unset, they follow later changes to the policy's."""
+    policys_key = f"policy.{entry.name}"
+    if entry.value in (None, entry.recipe.get(policys_key)):
+        return translated({}, f"unset, which means {policys_key}")
+    return carry(entry)
 
 
 def megatron_enabled(entry: Entry) -> Outcome:
@@ -140,8 +148,9 @@ def expert_balancing(entry: Entry) -> Outcome:
     if not entry.value or (is_about_loss and (loss_type == "none" or loss_weight == 0)):
         return dropped(OFF)
     if is_about_loss and loss_weight and loss_type == "seq_aux_loss":
-        return translated({"policy.megatron_cfg.moe_aux_loss_coeff": loss_weight})
-    if entry.sibling("expert_model_parallel_size", 1) == 1 and _is_known_dense(entry.recipe.get("policy.model_name")):
+        return translated({f"{entry.section}.moe_aux_loss_coeff": loss_weight})
+    model_name = entry.recipe.get(f"{entry.model}.model_name") or entry.recipe.get("policy.model_name")
+    if entry.sibling("expert_model_parallel_size", 1) == 1 and _is_known_dense(model_name):
         return dropped("only for a model with experts")
     neutral_value = "none" if entry.name == "moe_router_load_balancing_type" else 0
     return refused(
@@ -167,7 +176,7 @@ def lora_targets(entry: Entry) -> Outcome:
         if "*" in name:
             return refused("layers are chosen by the endings of their names, not by patterns")
         targets += _MEGATRON_LAYERS.get(name, [name])
-    return translated({"policy.lora.target_modules": targets})
+    return translated({f"{entry.model}.lora.target_modules": targets})
 
 
 # The optimizer and its schedule. NeMo RL has separate keys for each worker.
@@ -188,15 +197,22 @@ def megatron_optimizer(entry: Entry) -> Outcome:
         betas = [entry.sibling("adam_beta1", 0.9), entry.sibling("adam_beta2", 0.999)]
         return translated(
             {
-                "policy.optimizer.name": "torch.optim.AdamW",
-                "policy.optimizer.kwargs.betas": betas,
-                "policy.optimizer.kwargs.eps": entry.sibling("adam_eps", 1e-8),
+                f"{entry.model}.optimizer.name": "torch.optim.AdamW",
+                f"{entry.model}.optimizer.kwargs.betas": betas,
+                f"{entry.model}.optimizer.kwargs.eps": entry.sibling("adam_eps", 1e-8),
             }
         )
     if entry.value == "sgd":
         momentum = entry.sibling("sgd_momentum", 0.9)
-        return translated({"policy.optimizer.name": "torch.optim.SGD", "policy.optimizer.kwargs.momentum": momentum})
+        return translated(
+            {f"{entry.model}.optimizer.name": "torch.optim.SGD", f"{entry.model}.optimizer.kwargs.momentum": momentum}
+        )
     return refused("the Megatron worker takes Adam or SGD")
+
+
+def start_weight_decay(entry: Entry) -> Outcome:
+    """`policy.megatron_cfg.scheduler.start_weight_decay`."""
+    return only(entry.sibling("end_weight_decay"), lacking="a schedule of weight decay")(entry)
 
 
 def torch_schedule(entry: Entry) -> Outcome:
@@ -205,7 +221,7 @@ def torch_schedule(entry: Entry) -> Outcome:
     What can be imported is an optional linear warm-up, followed by at most one more scheduler.
     """
     recipe = entry.recipe
-    parts = recipe.get("policy.scheduler") or []
+    parts = recipe.get(f"{entry.model}.scheduler") or []
     if not isinstance(parts, list):
         parts = [parts]
     # Each phase is the name of a scheduler's class, and its arguments.
@@ -218,15 +234,15 @@ def torch_schedule(entry: Entry) -> Outcome:
         warm_up_steps = arguments.get("total_iters", 5)  # the defaults are torch's
         if milestones != ([warm_up_steps] if phases else []):
             return refused("a warm-up that does not end at its milestone is not offered")
-        values = _warm_up(recipe, warm_up_steps, start_ratio=arguments.get("start_factor", 1 / 3))
+        values = _warm_up(entry, warm_up_steps, start_ratio=arguments.get("start_factor", 1 / 3))
     match phases:
         case [] | [("ConstantLR", {"factor": 1})]:
             pass
         case [("CosineAnnealingLR", arguments)]:
-            end_ratio = arguments.get("eta_min", 0) / recipe.get("policy.optimizer.kwargs.lr")
-            values |= _decay(recipe, "cosine", arguments["T_max"], end_ratio)
+            end_ratio = arguments.get("eta_min", 0) / recipe.get(f"{entry.model}.optimizer.kwargs.lr")
+            values |= _decay(entry, "cosine", arguments["T_max"], end_ratio)
         case [("LinearLR", {"start_factor": 1} as arguments)]:
-            values |= _decay(recipe, "linear", arguments.get("total_iters", 5), arguments["end_factor"])
+            values |= _decay(entry, "linear", arguments.get("total_iters", 5), arguments["end_factor"])
         case _:
             return refused("a schedule here is a linear warm-up, and then constant, linear or cosine")
     return translated(values) if values else dropped(ALWAYS_DONE_HERE)
@@ -235,46 +251,48 @@ def torch_schedule(entry: Entry) -> Outcome:
 def megatron_schedule(entry: Entry) -> Outcome:
     """`policy.megatron_cfg.scheduler.lr_decay_style`, with the steps and rates that go with it."""
     recipe = entry.recipe
-    peak_lr = recipe.get("policy.megatron_cfg.optimizer.lr")
+    peak_lr = recipe.get(f"{entry.model}.megatron_cfg.optimizer.lr")
     warm_up_steps = entry.sibling("lr_warmup_iters", 0)
     values: dict[str, Any] = {}
     if warm_up_steps:
-        values = _warm_up(recipe, warm_up_steps, start_ratio=entry.sibling("lr_warmup_init", 0) / peak_lr)
+        values = _warm_up(entry, warm_up_steps, start_ratio=entry.sibling("lr_warmup_init", 0) / peak_lr)
     if entry.value in ("linear", "cosine"):
         last_step = entry.sibling("lr_decay_iters")  # Megatron's count includes the warm-up
         decay_steps = last_step - warm_up_steps if last_step else last_step
-        end_ratio = recipe.get("policy.megatron_cfg.optimizer.min_lr", 0) / peak_lr
-        values |= _decay(recipe, entry.value, decay_steps, end_ratio)
+        end_ratio = recipe.get(f"{entry.model}.megatron_cfg.optimizer.min_lr", 0) / peak_lr
+        values |= _decay(entry, entry.value, decay_steps, end_ratio)
     elif entry.value != "constant":
         return refused("the rate here is constant, or decays linearly or by a cosine")
     return translated(values) if values else dropped(ALWAYS_DONE_HERE)
 
 
-def _warm_up(recipe: Recipe, steps: int, start_ratio: float) -> dict[str, Any]:
+def _warm_up(entry: Entry, steps: int, start_ratio: float) -> dict[str, Any]:
     if not steps:
         return {}
     return {
-        "policy.scheduler.warmup_steps": _in_optimizer_steps(recipe, steps),
-        "policy.scheduler.warmup_start_ratio": _rounded(start_ratio),
+        f"{entry.model}.scheduler.warmup_steps": _in_optimizer_steps(entry, steps),
+        f"{entry.model}.scheduler.warmup_start_ratio": _rounded(start_ratio),
     }
 
 
-def _decay(recipe: Recipe, shape: str, steps: int | None, end_ratio: float) -> dict[str, Any]:
+def _decay(entry: Entry, shape: str, steps: int | None, end_ratio: float) -> dict[str, Any]:
     return {
-        "policy.scheduler.name": shape,
-        "policy.scheduler.decay_steps": None if steps is None else _in_optimizer_steps(recipe, steps),
-        "policy.scheduler.min_lr_ratio": _rounded(end_ratio),
+        f"{entry.model}.scheduler.name": shape,
+        f"{entry.model}.scheduler.decay_steps": None if steps is None else _in_optimizer_steps(entry, steps),
+        f"{entry.model}.scheduler.min_lr_ratio": _rounded(end_ratio),
     }
 
 
-def _in_optimizer_steps(recipe: Recipe, steps: int) -> int:
-    """Convert steps of the loop, which NeMo RL's schedules count, to optimizer steps, which ours count.
+def _in_optimizer_steps(entry: Entry, steps: int) -> int:
+    """Convert passes over a step's batch, which NeMo RL's schedules count, to optimizer steps, which ours count.
 
-    One step of the loop may have several optimizer steps.
+    A step of the loop has one such pass, or in PPO one for each epoch. A pass may have several optimizer steps.
     """
+    recipe = entry.recipe
     loop = recipe.sections[recipe.algorithm]
     rollouts_per_step = loop.get("num_prompts_per_step", 0) * loop.get("num_generations_per_prompt", 1)
-    batch_size = recipe.get("policy.train_global_batch_size", rollouts_per_step or 1)
+    policys_batch_size = recipe.get("policy.train_global_batch_size", rollouts_per_step or 1)
+    batch_size = recipe.get(f"{entry.model}.train_global_batch_size", policys_batch_size)
     return steps * max(1, rollouts_per_step // batch_size)
 
 

@@ -48,6 +48,8 @@ _SWITCHES = (
     "zero_outside_topk",
     "use_multiple_dataloader",
     "freeze_vision_tower",
+    "use_kl_in_reward",
+    "minus_baseline",
 )
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
@@ -105,6 +107,11 @@ class Recipe:
     def has_pairs(self) -> bool:
         """Whether the recipe's algorithm trains on preference pairs."""
         return issubclass(ALGORITHMS[self.algorithm], PairJob)
+
+    @property
+    def trained_models(self) -> list[str]:
+        """The sections of the models that the recipe's algorithm trains."""
+        return ["policy", "value"] if self.algorithm == "ppo" else ["policy"]
 
     @cached_property
     def sets(self) -> RecipeSets:

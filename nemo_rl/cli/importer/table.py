@@ -11,8 +11,9 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from nemo_rl.cli.importer import data_rules, image_rules, loop_rules, policy_rules
+from nemo_rl.cli.importer import advantage_rules, data_rules, image_rules, loop_rules, policy_rules
 from nemo_rl.cli.importer.outcomes import (
+    ALWAYS_DONE_HERE,
     SPEED_ONLY,
     Entry,
     Outcome,
@@ -55,6 +56,11 @@ def _must_be_off(feature: str) -> Rule:
     return only(False, 0, [], {}, lacking=feature)
 
 
+def _if_groups_are_compared(rule: Rule) -> Rule:
+    """Make the rule for a key that says how the episodes of a group are compared, which REINFORCE++ does not read."""
+    return advantage_rules.for_estimators("grpo", "gdpo", rule=rule)
+
+
 def _lora_init_name(their_name: str) -> str:
     return their_name.replace("kaiming", "uniform")
 
@@ -70,8 +76,8 @@ _LOOP: SectionRules = [
     ("val_num_generations_per_prompt", loop_rules.val_generations),
 ]
 _LORA: SectionRules = [
-    ("enabled dim alpha", move_to("policy.lora.{}")),
-    ("lora_A_init lora_A_init_method", move_to("policy.lora.lora_A_init", _lora_init_name)),
+    ("enabled dim alpha", move_to("lora.{}")),
+    ("lora_A_init lora_A_init_method", move_to("lora.lora_A_init", _lora_init_name)),
     ("target_modules", policy_rules.lora_targets),
     ("match_all_linear", _read_with("target_modules")),
     ("exclude_modules", _must_be_off("excluding layers (list the others in target_modules)")),
@@ -92,24 +98,63 @@ _DATASET: SectionRules = [
     ("extract_answer", _read_with("its data set")),
     ("seed", _works_differently("which rows are held out follows from the data alone")),
 ]
+_POLICY_GRADIENT: SectionRules = [
+    *_LOOP,
+    ("overlong_filtering use_dynamic_sampling dynamic_sampling_max_gen_batches", carry),
+    ("batch_multiplier", loop_rules.batch_multiplier),
+    (
+        "reward_shaping.enabled reward_shaping.overlong_* reward_shaping.max_response_length",
+        advantage_rules.reward_shaping,
+    ),
+    ("skip_reference_policy_logprobs_calculation calculate_advantages_on_gpu", _SPEED),
+    ("deduplicate_multimodal_data debug_payload_metrics", _SPEED),
+]
+_ASYNC: SectionRules = [
+    ("enabled max_trajectory_age_steps *_weight_updates", carry),
+    ("max_generation_failures", _works_differently("cluster.max_restarts decides about lost workers")),
+]
 TABLE: dict[str, SectionRules] = {
+    "grpo.async_grpo": _ASYNC,
+    "grpo.adv_estimator": [
+        ("name", advantage_rules.estimator_name),
+        ("normalize_rewards", _if_groups_are_compared(same_as("grpo.normalize_rewards", "a value apart from grpo's"))),
+        ("use_leave_one_out_baseline", _if_groups_are_compared(advantage_rules.estimator_leave_one_out)),
+        ("minus_baseline", advantage_rules.for_estimators(advantage_rules.REINFORCE, rule=carry)),
+        ("reward_weights", advantage_rules.for_estimators("gdpo", rule=advantage_rules.gdpo_weights)),
+    ],
     "grpo": [
-        *_LOOP,
-        ("normalize_rewards overlong_filtering use_dynamic_sampling dynamic_sampling_max_gen_batches", carry),
-        ("reward_shaping.enabled reward_shaping.overlong_*", carry),
-        ("async_grpo.enabled async_grpo.max_trajectory_age_steps async_grpo.*_weight_updates", carry),
-        ("use_leave_one_out_baseline", loop_rules.leave_one_out),
-        ("batch_multiplier", loop_rules.batch_multiplier),
-        ("reward_shaping.max_response_length", same_as("policy.generation.max_new_tokens", "shaping at another limit")),
-        ("reward_scaling.enabled", loop_rules.reward_scaling),
-        ("reward_scaling.*", _read_with("grpo.reward_scaling.enabled")),
-        ("adv_estimator.name", only("grpo", lacking="this estimator")),
-        ("adv_estimator.normalize_rewards", same_as("grpo.normalize_rewards", "a value apart from grpo's")),
-        ("adv_estimator.use_leave_one_out_baseline", loop_rules.estimator_leave_one_out),
-        ("adv_estimator.minus_baseline", drop("for another estimator")),
-        ("async_grpo.max_generation_failures", _works_differently("cluster.max_restarts decides about lost workers")),
-        ("skip_reference_policy_logprobs_calculation calculate_advantages_on_gpu", _SPEED),
-        ("deduplicate_multimodal_data debug_payload_metrics", _SPEED),
+        *_POLICY_GRADIENT,
+        ("normalize_rewards", _if_groups_are_compared(carry)),
+        ("use_leave_one_out_baseline", _if_groups_are_compared(advantage_rules.leave_one_out)),
+        ("reward_scaling.*", advantage_rules.group_reward_scaling),
+    ],
+    "ppo.async_ppo": [
+        *_ASYNC,
+        ("warmup_generation_lead_steps", _SPEED),
+        ("drop_incomplete_targets_on_restore", _must_be_off("skipping the prompts that were under way at a save")),
+    ],
+    "ppo.adv_estimator": [
+        ("name", only("gae", lacking="PPO without a critic (GRPO's estimator reinforce_plus_plus is)")),
+        ("gae_lambda gae_gamma normalize_advantages", carry),
+        ("gae_lambda_value gae_lambda_policy", advantage_rules.decoupled_lambda),
+        ("length_adaptive_alpha", _must_be_off("a lambda that depends on the length")),
+    ],
+    "ppo": [
+        *_POLICY_GRADIENT,
+        (
+            "ppo_epochs policy_training_start_step reward_scaling.enabled reward_scaling.*_min reward_scaling.*_max",
+            carry,
+        ),
+        ("critic_ppo_epochs", loop_rules.critic_epochs),
+        ("warm_start_value_checkpoint", _must_be_off("reading NeMo RL's checkpoints (set value.model_name instead)")),
+    ],
+    "value_loss_fn": [("scale", carry), ("cliprange", loop_rules.value_clip)],
+    "value": [  # its other keys have the rules of the policy's
+        ("model_name train_global_batch_size", policy_rules.inherited_by_critic),
+        ("max_total_sequence_length", drop("the policy's limit applies to the critic too")),
+        ("tokenizer.* generation.*", drop("the critic reads the tokens that the policy has sampled")),
+        ("reward_model_cfg.enabled", drop(ALWAYS_DONE_HERE)),
+        ("reward_model_cfg.reward_model_type", only("regression", lacking="this kind of value head")),
     ],
     "sft": [*_LOOP, ("only_unmask_final", carry)],
     "dpo": [*_LOOP, ("reference_policy_kl_penalty *_loss_weight *_average_log_probs", carry)],
@@ -119,7 +164,8 @@ TABLE: dict[str, SectionRules] = {
         ("reference_policy_kl_penalty ratio_clip_* use_cispo token_level_loss kl_type", carry),
         ("use_importance_sampling_correction sequence_level_importance_ratios", carry),
         ("truncated_importance_sampling_*", loop_rules.truncated_importance_sampling),
-        ("reference_policy_kl_type kl_*_clamp_value use_on_policy_kl_approximation", loop_rules.kl_setting),
+        ("reference_policy_kl_type kl_*_clamp_value use_on_policy_kl_approximation", advantage_rules.kl_setting),
+        ("use_kl_in_reward", advantage_rules.kl_in_reward),
         ("force_on_policy_ratio", loop_rules.on_policy_ratio),
         ("positive_example_nll_weight", _must_be_off("a likelihood term")),
         ("zero_outside_topk", loop_rules.zero_outside_top_k),
@@ -140,8 +186,8 @@ TABLE: dict[str, SectionRules] = {
     ],
     "policy.megatron_cfg.optimizer": [
         ("optimizer", policy_rules.megatron_optimizer),
-        ("lr weight_decay", move_to("policy.optimizer.kwargs.{}")),
-        ("clip_grad", move_to("policy.max_grad_norm", lambda norm: norm or None)),
+        ("lr weight_decay", move_to("optimizer.kwargs.{}")),
+        ("clip_grad", move_to("max_grad_norm", lambda norm: norm or None)),
         ("adam_* sgd_momentum", _read_with("its optimizer")),
         ("min_lr", _read_with("lr_decay_style")),
         ("bf16 fp16 *_dtype use_precision_aware_optimizer", _ROUNDING),
@@ -151,8 +197,8 @@ TABLE: dict[str, SectionRules] = {
         ("lr_decay_style", policy_rules.megatron_schedule),
         ("lr_decay_iters lr_warmup_iters lr_warmup_init", _read_with("lr_decay_style")),
         ("weight_decay_incr_style", only("constant", lacking="a schedule of weight decay")),
-        ("end_weight_decay", move_to("policy.optimizer.kwargs.weight_decay")),
-        ("start_weight_decay", same_as("policy.megatron_cfg.scheduler.end_weight_decay", "a schedule of weight decay")),
+        ("end_weight_decay", move_to("optimizer.kwargs.weight_decay")),
+        ("start_weight_decay", policy_rules.start_weight_decay),
     ],
     "policy.megatron_cfg": [
         ("enabled", policy_rules.megatron_enabled),
@@ -162,7 +208,7 @@ TABLE: dict[str, SectionRules] = {
         ("expert_model_parallel_size", policy_rules.expert_parallel_size),
         ("sequence_parallel", policy_rules.sequence_parallel),
         ("*freeze_vision_model *freeze_vision_projection", image_rules.frozen_tower_on_megatron),
-        ("fp8_cfg.enabled", move_to("policy.fp8")),
+        ("fp8_cfg.enabled", move_to("fp8")),
         (
             "moe_router_load_balancing_type moe_router_bias_update_rate moe_aux_loss_coeff",
             policy_rules.expert_balancing,
@@ -188,9 +234,9 @@ TABLE: dict[str, SectionRules] = {
     ],
     "policy.generation": [
         ("temperature top_p stop_strings stop_token_ids colocated.enabled", carry),
-        ("top_k", move_to("policy.generation.top_k", lambda count: count if count and count > 0 else None)),
+        ("top_k", move_to("generation.top_k", lambda count: count if count and count > 0 else None)),
         ("max_new_tokens", policy_rules.max_new_tokens),
-        ("backend", move_to("policy.generation.backend", lambda _: "vllm")),
+        ("backend", move_to("generation.backend", lambda _: "vllm")),
         ("colocated.resources.*", policy_rules.generator_resources),
         ("vllm_kwargs.speculative_config.* vllm_kwargs.compilation_config.* vllm_kwargs.*parallel*", _SPEED),
         ("vllm_kwargs.mm_processor_cache_*", _SPEED),
@@ -207,14 +253,14 @@ TABLE: dict[str, SectionRules] = {
         ("is_vlm tokenizer.is_tokenizer_processor", drop("the model's config tells whether it takes images")),
         ("tokenizer.name", policy_rules.tokenizer_name),
         ("tokenizer.chat_template", data_rules.chat_template),
-        ("max_grad_norm", move_to("policy.max_grad_norm", lambda norm: norm or None)),
+        ("max_grad_norm", move_to("max_grad_norm", lambda norm: norm or None)),
         ("train_micro_batch_size", policy_rules.micro_batch_size),
         ("optimizer.name", policy_rules.torch_optimizer),
         ("optimizer.kwargs.*_dtype optimizer.kwargs.master_weights optimizer.kwargs.store_param_*", _ROUNDING),
         ("optimizer.kwargs.foreach optimizer.kwargs.fused", _SPEED),
         ("optimizer.kwargs.*", carry),
         ("scheduler scheduler.name", policy_rules.torch_schedule),
-        ("scheduler.kwargs*", _read_with("policy.scheduler.name")),
+        ("scheduler.kwargs*", _read_with("scheduler.name")),
         ("hf_config_overrides.*router_aux_loss_coef", _must_be_off("transformers' own auxiliary loss")),
         ("hf_config_overrides.*", only(lacking="changing the model's config (edit a copy of the model)")),
         ("draft.*", _must_be_off("training a draft model")),
@@ -272,7 +318,7 @@ _KEY_OF_SET = re.compile(r"(?P<set>(?P<list>data\.(?:train|validation))(?:\.\d+)
 # These keys have an effect even in a section with `enabled: false`.
 _READ_WHEN_OFF = "policy.generation.colocated.* checkpointing.enabled"
 # These sections are off if they have no `enabled`. All others are on.
-_OFF_BY_DEFAULT = "*.megatron_cfg *.lora_cfg *.peft"
+_OFF_BY_DEFAULT = "*.megatron_cfg *.lora_cfg *.peft *.reward_scaling"
 # The DTensor worker reads these keys of a model. The Megatron worker has others for the same purpose.
 _DTENSOR_ONLY = ("optimizer", "scheduler", "dtensor_cfg", "max_grad_norm")
 # A recipe's teacher has all the keys of a policy, but only the following are imported.
@@ -293,6 +339,8 @@ def apply_rule(entry: Entry) -> Outcome:
         return dropped("for the other worker")
     if top_section == "teacher":
         return _apply_rule_to_teacher(entry)
+    if top_section == "value":
+        return _apply_rule_to_critic(entry)
     if entry.key.startswith("data.default."):
         return _apply_rule_to_default(entry)
     if match := _KEY_OF_SET.fullmatch(entry.key):
@@ -342,6 +390,16 @@ def _apply_rule_to_teacher(entry: Entry) -> Outcome:
         if outcome.kind == "refused" or _matches(key, _TEACHER_KEYS):
             return outcome
     return dropped("for training, sampling, speed or rounding, and not for a teacher")
+
+
+def _apply_rule_to_critic(entry: Entry) -> Outcome:
+    """A critic's key gets the rule of the policy's key of the same name, unless the table has one for `value`."""
+    if entry.recipe.algorithm != "ppo":
+        return unknown_key(entry)
+    rule = _rule_for(entry.key)
+    if rule is unknown_key:
+        rule = _rule_for(f"policy.{entry.key.removeprefix('value.')}")
+    return rule(entry)
 
 
 def _is_in_disabled_section(entry: Entry) -> bool:
