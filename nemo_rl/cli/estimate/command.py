@@ -9,19 +9,21 @@ import psutil
 import torch
 
 from nemo_rl.algorithms.distillation import DistillationJob
-from nemo_rl.algorithms.grpo import GRPOJob
-from nemo_rl.algorithms.losses import ClippedLoss
+from nemo_rl.algorithms.policy_gradient_config import PolicyGradientJob
 from nemo_rl.base.streams import say
 from nemo_rl.checkpoint.model_finder import ModelFinder
-from nemo_rl.cli.estimate.generator import GeneratorMemory, generator_memory
+from nemo_rl.cli.estimate.generator import check_generator, generator_memory, uses_vllm
 from nemo_rl.cli.estimate.gpus import GIB, GPUS, Gpu
 from nemo_rl.cli.estimate.image_size import choose_image_size
-from nemo_rl.cli.estimate.processes import Report, Setup, simulate
+from nemo_rl.cli.estimate.processes import Setup, simulate
+from nemo_rl.cli.estimate.usage import ModelUsage
 from nemo_rl.cli.estimate.verdict import Estimate, judge
 from nemo_rl.client.model_info import ModelInfo
+from nemo_rl.client.session import POLICY
+from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.image_processor import takes_images
-from nemo_rl.nn.outputs import SCORE, OutputSpec
+from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
@@ -55,17 +57,18 @@ def estimate(job: Job, gpu: Gpu, image_size: str | None = None) -> Estimate:
     model_notes: list[str] = []
     finder = ModelFinder(with_weights=False, report=model_notes.append)
     job, length_notes = _with_length_limit(_with_models_found(job, finder), finder)
-    check_optimizer(job.policy.optimizer)
-    policy = _config_to_simulate(job.policy, layout)
     if not layout.on_gpus:  # each rank gets an equal share of this machine's memory
         gpu = replace(gpu, name="cpu", gib=psutil.virtual_memory().total / GIB / max(layout.policy))
-    setup, generator = _policy_setup(job, policy, layout, gpu)
+    models = {name: config.named(name) for name, config in job.models.items()}
+    setups = [_setup(job, _config_to_simulate(config, layout), layout, gpu) for config in models.values()]
     images = choose_image_size(job, finder, image_size)
-    teacher_peak = _teacher_peak(job, layout, gpu, images.pixels)
-    stages = _simulate_stages(replace(setup, image_size=images.pixels))
-    if isinstance(job, RolloutJob) and (tower := stages[0].tower):
-        generator = generator_memory(job.policy, pretrained.load_config(policy.model_name), gpu, layout.on_gpus, tower)
-    result = judge(job, layout, gpu, stages=stages, generator=generator, teacher_peak=teacher_peak)
+    usages = _simulate_models([_with_images(setup, images.pixels) for setup in setups])
+    generator = None
+    if isinstance(job, RolloutJob):
+        model_config = pretrained.load_config(job.policy.model_name)
+        tower = usages[POLICY].busiest.tower
+        generator = generator_memory(job.policy, model_config, gpu, layout.on_gpus, tower=tower, models=list(models))
+    result = judge(job, layout, gpu, models=usages, generator=generator)
     image_notes = [images.note] if images.note else []
     return replace(result, notes=[*image_notes, *result.notes, *length_notes, *model_notes])
 
@@ -124,12 +127,18 @@ def _with_length_limit(job: Job, finder: ModelFinder) -> tuple[Job, list[str]]:
             stated = [dataset.setting("max_new_tokens") or 0 for dataset in job.data_sets]
             length += max(job.policy.generation.max_new_tokens or 0, *stated)
         reason = f"since {hub_sets[0]} is not read for an estimate"
+    for model in job.models.values():
+        try:
+            model.with_length(length).check_budgets("set policy.max_total_sequence_length")
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
     note = f"Sequences are taken to reach {length:,} tokens, {reason}. policy.max_total_sequence_length sets a limit."
     return job.model_copy(update={"policy": job.policy.with_length(length)}), [note]
 
 
 def _config_to_simulate(config: PolicyConfig, layout: ClusterLayout) -> PolicyConfig:
     """Check a model's config. For a job on CPUs, change it so that the simulated GPU holds the tensors a CPU would."""
+    check_optimizer(config.optimizer, config.section)
     check_backend(config, pretrained.load_config(config.model_name))
     if layout.on_gpus:
         return config
@@ -139,47 +148,54 @@ def _config_to_simulate(config: PolicyConfig, layout: ClusterLayout) -> PolicyCo
     return config.model_copy(update={"precision": precision, "fused_kernels": is_fused})
 
 
-def _policy_setup(
-    job: Job, policy: PolicyConfig, layout: ClusterLayout, gpu: Gpu
-) -> tuple[Setup, GeneratorMemory | None]:
-    """Return what to simulate for the policy, and the memory of its generator if the job samples."""
-    setup = Setup(WorkerSpec(policy), gpu, layout.ranks)
-    generator = None
-    if policy.has_score_head:
-        setup = replace(setup, outputs=OutputSpec(names=SCORE))
-    if isinstance(job, RolloutJob):
-        model_config = pretrained.load_config(policy.model_name)
-        generator = generator_memory(job.policy, model_config, gpu, layout.on_gpus)
-        setup = replace(
-            setup,
-            shares_prefixes=policy.sequence_packing.share_prefixes,
-            refits=True,
-            stored_as=model_config if generator.is_vllm else None,
-            offloads=layout.colocated and generator.is_vllm,
-        )
-    if isinstance(job, GRPOJob):
+def _setup(job: Job, config: PolicyConfig, layout: ClusterLayout, gpu: Gpu) -> Setup:
+    """Return what to simulate for one of the job's models."""
+    is_policy = config.section == POLICY
+    worker = WorkerSpec(config, with_reference=is_policy and job.needs_reference)
+    setup = Setup(worker, gpu, layout.ranks, outputs=_outputs(job, config))
+    if not isinstance(job, RolloutJob):
+        return setup
+    is_vllm = uses_vllm(job.policy.generation, layout.on_gpus)
+    # Every model leaves the GPU to a colocated vLLM, but only the policy sends it weights.
+    setup = replace(
+        setup, shares_prefixes=config.sequence_packing.share_prefixes, offloads=layout.colocated and is_vllm
+    )
+    if not is_policy:
+        return setup
+    model_config = pretrained.load_config(config.model_name)
+    check_generator(job.policy.generation, model_config, layout.on_gpus)
+    return replace(setup, refits=True, stored_as=model_config if is_vllm else None)
+
+
+def _outputs(job: Job, config: PolicyConfig) -> OutputSpec:
+    """What the job's loop asks of a model's passes."""
+    if config.scalar_output:
+        return OutputSpec(names=(config.scalar_output,))
+    if isinstance(job, DistillationJob) and not config.is_trained:
+        return OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
+    if isinstance(job, PolicyGradientJob):
         generation = job.policy.generation
-        loss = ClippedLoss(job.loss_fn, job.max_new_tokens)
-        names = ("logprobs", "entropy")
-        outputs = OutputSpec(Sampling(generation.temperature, generation.top_k, generation.top_p), names)
-        setup = replace(setup, worker=WorkerSpec(policy, loss.needs_reference), outputs=outputs)
-    return setup, generator
+        return OutputSpec(Sampling(generation.temperature, generation.top_k, generation.top_p), ("logprobs", "entropy"))
+    return OutputSpec()
 
 
-def _teacher_peak(job: Job, layout: ClusterLayout, gpu: Gpu, image_size: tuple[int, int] | None) -> int:
-    """Simulate the teacher, and return the peak bytes of its busiest rank. 0 if the job has no teacher."""
-    if not isinstance(job, DistillationJob):
-        return 0
-    worker = WorkerSpec(_config_to_simulate(job.models["teacher"], layout))
-    outputs = OutputSpec(names=("top_ids", "top_logprobs"), top=job.distillation.topk_logits_k)
-    if not takes_images(pretrained.load_config(worker.config.model_name)):
-        image_size = None
-    stages = _simulate_stages(Setup(worker, gpu, layout.ranks, outputs=outputs, image_size=image_size))
-    return max(stage.training_peak for stage in stages)
+def _with_images(setup: Setup, image_size: tuple[int, int] | None) -> Setup:
+    has_tower = takes_images(pretrained.load_config(setup.worker.config.model_name))
+    return replace(setup, image_size=image_size) if has_tower else setup
 
 
-def _simulate_stages(setup: Setup) -> list[Report]:
-    """Simulate one rank of each pipeline stage that may be the busiest.
+def _simulate_models(setups: list[Setup]) -> dict[str, ModelUsage]:
+    """Simulate the ranks of all models at the same time, and return what each model needs, by its name."""
+    ranks_by_model = [_busiest_ranks(setup) for setup in setups]
+    reports = iter(simulate([rank for ranks in ranks_by_model for rank in ranks]))
+    return {
+        setup.worker.config.section: ModelUsage(setup.worker.config, stages=[next(reports) for _ in ranks])
+        for setup, ranks in zip(setups, ranks_by_model, strict=True)
+    }
+
+
+def _busiest_ranks(setup: Setup) -> list[Setup]:
+    """One rank of each pipeline stage that may be the busiest.
 
     The first stage keeps the most activations, the last has the head, and another may have the most layers.
     """
@@ -191,7 +207,7 @@ def _simulate_stages(setup: Setup) -> list[Report]:
         chunks = chunk_layers(config.megatron_cfg, layers, config.section)  # dealt to the stages in turn
         layers_per_stage = [sum(map(len, chunks[stage::stages])) for stage in range(stages)]
         candidates.add(layers_per_stage.index(max(layers_per_stage)))
-    return simulate([replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(candidates)])
+    return [replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(candidates)]
 
 
 def _as_text(job: Job, result: Estimate) -> Iterator[str]:
@@ -201,13 +217,20 @@ def _as_text(job: Job, result: Estimate) -> Iterator[str]:
     for name, size in _breakdown(result).items():
         yield f"  {name:12}{size:7.1f}"
     yield f"Its start takes {result.start_gib:.1f} GiB, and it holds up to {result.host_gib:.1f} GiB on the host."
+    for name, model in result.models.items():
+        parts = ", ".join(f"{part} {size:.1f}" for part, size in model.parts_gib.items() if size)
+        yield (
+            f"The {name} model needs, in GiB: {parts}. Its microbatch of {model.microbatch_tokens:,} tokens takes "
+            f"{model.flops / 1e12:,.1f} TFLOP."
+        )
     if generator := result.generator:
         yield (
             f"A rank of the generator has {generator['weights_gib']:.1f} GiB of weights, and "
             f"{generator['cache_gib']:.1f} GiB of cache for {generator['cache_tokens']:,} tokens."
         )
+    whose = "The policy's" if result.models else "A"
     yield (
-        f"A microbatch of {result.microbatch_tokens:,} tokens takes {result.flops / 1e12:,.1f} TFLOP, and moves "
+        f"{whose} microbatch of {result.microbatch_tokens:,} tokens takes {result.flops / 1e12:,.1f} TFLOP, and moves "
         f"{result.other_bytes / 1e9:,.1f} GB besides."
     )
     if tower := result.tower:
@@ -227,7 +250,11 @@ def _breakdown(result: Estimate) -> dict[str, float]:
     These are the parts of the peak in training, then any extra memory that the worker's start or a refit needs, and
     then the allowance for fragmentation and for each process's overhead.
     """
-    peaks_at_start = result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 1e-3
+    further_starts = sum(model.start_gib for model in result.models.values())
+    beside_policy = sum(result.parts_gib.get(name, 0) for name in ("generator", *result.models))
+    peaks_at_start = result.start_gib - further_starts + beside_policy > result.peak_gib - 1e-3 or any(
+        model.start_gib > result.parts_gib[name] for name, model in result.models.items()
+    )
     remainder = {
         "start" if peaks_at_start else "refit": result.peak_gib - sum(result.parts_gib.values()),
         "allowance": result.needed_gib - result.peak_gib,

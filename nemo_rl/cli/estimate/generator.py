@@ -1,5 +1,6 @@
 """The GPU memory of one rank of the generator. It is calculated from the model's sizes, and nothing is simulated."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
@@ -8,6 +9,7 @@ from nemo_rl.cli.estimate.gpus import GIB, PROCESS_OVERHEAD, Gpu
 from nemo_rl.cli.estimate.processes import TowerReport
 from nemo_rl.client.config import SamplingPolicyConfig
 from nemo_rl.generation.backends import check_keys, check_vllm
+from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.nn import pretrained
 
 VLLM_WORKSPACE = 4 * GIB  # for vLLM's CUDA context, activations and CUDA graphs; assumed, not measured
@@ -27,18 +29,34 @@ class GeneratorMemory:
     how_to_shrink: str = ""
 
 
+def uses_vllm(config: GenerationConfig, on_gpus: bool) -> bool:
+    return config.backend == "vllm" or (config.backend == "auto" and on_gpus)
+
+
+def check_generator(config: GenerationConfig, model_config: Any, on_gpus: bool) -> None:
+    """Raise `UserError` for a generation config that a run would refuse."""
+    if uses_vllm(config, on_gpus):
+        check_keys(config, "vllm")
+        check_vllm(config, on_gpus, model_config)
+    else:
+        check_keys(config, "transformers")
+
+
 def generator_memory(
-    policy: SamplingPolicyConfig, model_config: Any, gpu: Gpu, on_gpus: bool, tower: TowerReport | None = None
+    policy: SamplingPolicyConfig,
+    model_config: Any,
+    gpu: Gpu,
+    on_gpus: bool,
+    tower: TowerReport | None = None,
+    models: Collection[str] = ("policy",),
 ) -> GeneratorMemory:
     """Calculate the generator's memory. Every layer is taken to cache the keys and values of all tokens.
 
-    `tower` is the policy's vision tower, if the job has images. The engine has a whole copy of it.
-
-    Raises:
-        UserError: The generation config is one that a run would refuse.
+    `tower` is the policy's vision tower, if the job has images. The engine has a whole copy of it. `models` names
+    all of the job's models, each of which keeps a process on the GPU of a colocated vLLM.
     """
     config = policy.generation
-    is_vllm = config.backend == "vllm" or (config.backend == "auto" and on_gpus)
+    is_vllm = uses_vllm(config, on_gpus)
     is_float32 = policy.precision == "float32" or (policy.precision == "auto" and not on_gpus)
     bytes_per_value = 4 if is_float32 else 2
     ranks = config.vllm_cfg.tensor_parallel_size
@@ -51,10 +69,7 @@ def generator_memory(
     cache_per_token = max(1, 2 * bytes_per_value * keys_per_token)  # keys and values
 
     if is_vllm:
-        check_keys(config, "vllm")
-        check_vllm(config, on_gpus, model_config)
-        return _vllm_memory(policy, gpu, on_gpus, weights, cache_per_token, tower)
-    check_keys(config, "transformers")
+        return _vllm_memory(policy, gpu, on_gpus, weights, cache_per_token, tower=tower, models=models)
     if tower and pretrained.leaves_towers_out(model_config):
         weights += tower.weights
     return _transformers_memory(policy, gpu, weights, cache_per_token)
@@ -78,7 +93,14 @@ def _transformers_memory(policy: SamplingPolicyConfig, gpu: Gpu, weights: int, c
 
 
 def _vllm_memory(
-    policy: SamplingPolicyConfig, gpu: Gpu, on_gpus: bool, weights: int, cache_per_token: int, tower: TowerReport | None
+    policy: SamplingPolicyConfig,
+    gpu: Gpu,
+    on_gpus: bool,
+    weights: int,
+    cache_per_token: int,
+    *,
+    tower: TowerReport | None,
+    models: Collection[str],
 ) -> GeneratorMemory:
     """The memory of a vLLM rank. Its cache has a configured size, or fills the rest of vLLM's share of the GPU.
 
@@ -99,11 +121,12 @@ def _vllm_memory(
             f"{config.vllm_cfg.tensor_parallel_size}, or {_UTILIZATION_KEY}."
         )
     key = "policy.generation.vllm_kwargs.kv_cache_memory_bytes" if stated_cache else _UTILIZATION_KEY
-    policy_process = PROCESS_OVERHEAD if on_gpus and config.colocated.enabled else 0
+    model_processes = PROCESS_OVERHEAD * len(models) if on_gpus and config.colocated.enabled else 0
     tower_bytes = tower.weights + tower.forward_peak if tower else 0
-    if cache > max(0, largest_cache - policy_process):
-        advice.append(f"vLLM leaves less than {PROCESS_OVERHEAD // GIB} GiB for the policy's process. Lower {key}.")
-    elif on_gpus and cache > max(0, largest_cache - policy_process - tower_bytes):
+    if cache > max(0, largest_cache - model_processes):
+        whose = f"the processes of {' and '.join(models)}" if len(models) > 1 else "the policy's process"
+        advice.append(f"vLLM leaves less than {PROCESS_OVERHEAD * len(models) // GIB} GiB for {whose}. Lower {key}.")
+    elif on_gpus and cache > max(0, largest_cache - model_processes - tower_bytes):
         advice.append(f"vLLM leaves less than {tower_bytes / GIB:.1f} GiB for the vision tower. Lower {key}.")
     if tower:
         weights += tower.weights

@@ -52,7 +52,8 @@ def choose_image_size(job: Job, finder: ModelFinder, given: str | None) -> Image
             return _counted(largest.image.size, "the largest found in the data") if largest else ImageSize()
 
     names_image_column = any(dataset.source.image_key for dataset in datasets)
-    if job.policy.train_vision_tower or job.policy.processor_kwargs or names_image_column:
+    trains_tower = any(model.train_vision_tower for model in job.models.values())
+    if trains_tower or job.policy.processor_kwargs or names_image_column:
         return _counted(DEFAULT_SIZE, f"as {unknown}. --image-size sets another size")
     return ImageSize(note=f"No image is counted, as {unknown}. If the job has images, give --image-size.")
 

@@ -77,13 +77,14 @@ class _SimulatedRank:
         work = self._prepare_pass(self._full_microbatch, at_least=1)
         self._worker.forward(work, self._setup.outputs, False)
         forward = self._meter.take()
+        refit = self._refit()
         return Report(
             tokens=self._current_tokens,
             start=self._start,
             microbatch=forward,
             accumulation=forward,
             step=forward,
-            refit=forward,
+            refit=refit,
             weights=self._bytes_after_start,
             gradients=0,
             optimizer=0,
@@ -149,7 +150,7 @@ class _SimulatedRank:
         return self._meter.take()
 
     def _refit(self) -> Counts:
-        """Send the weights to the generator. If the two share the GPU, the rest of the state is offloaded first."""
+        """Send the weights, if the model has a generator. A generator on the same GPU has the state offloaded."""
         if self._setup.offloads:
             self._worker.offload(keep_weights=True)
         self._meter.take()

@@ -74,6 +74,7 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
     from nemo_rl.policy.megatron import source
 
     patch(source, "WeightSource", EmptySource)
+    patch(source, "initial_score", _zero_score_head)
     # The real `transformers_logprobs` runs on the CPU, so leaving it out changes no count.
     patch(megatron_self_check, "transformers_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
     sequence_shards = config.parallelism.tensor if config.parallelism.sequence else 1
@@ -85,7 +86,7 @@ def _load_without_fingerprint(tower: vision_tower.VisionTower, weights: vision_t
         tower.parameters[name].data = tensor.detach().to(tower.device, tower.dtype)
 
 
-def _zero_score_head(model_name: str, seed: int, section: str = "policy") -> Tensor:
+def _zero_score_head(model_name: str, seed: int | None, section: str = "policy") -> Tensor:
     model = pretrained.meta_model(pretrained.load_config(model_name))
     return torch.zeros(1, model.get_output_embeddings().in_features)
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.cli import main
-from nemo_rl.cli.estimate.generator import generator_memory
+from nemo_rl.cli.estimate.generator import check_generator, generator_memory
 from nemo_rl.cli.estimate.gpus import GIB, GPUS
 from nemo_rl.cli.estimate.rank import run_rank
 from nemo_rl.config.compose import compose
@@ -159,7 +159,7 @@ def test_vllm_gets_its_share_less_its_weights_for_the_cache():
         assert f"for the policy's process. Lower policy.generation.{key.partition('=')[0]}" in advice
     for key, message in {"vllm_kwargs.kv_cache_memory_bytes=4G": "whole number", "batch_size=8": "ignored"}.items():
         with pytest.raises(UserError, match=message):
-            memory("small", f"policy.generation.{key}")
+            check_generator(compose(GRPOJob, [f"policy.generation.{key}"]).policy.generation, shape("small"), True)
 
 
 @pytest.mark.parametrize(
