@@ -5,17 +5,21 @@ uv run benchmarks/ppo.py update train.jsonl model_solutions.jsonl
 """
 
 import argparse
+import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import fmean, median
 
 import torch
 from runs import column, run
-from versus_trl.work import Step, Steps, read
 
 import nemo_rl
 from nemo_rl.algorithms.ppo import PPOJob, train_on
 from nemo_rl.config.compose import compose
+
+sys.path.append(str(Path(__file__).with_name("versus_trl")))  # its files import each other by their bare names
+from work import Step, Steps, read
 
 SEEDS = (42, 1, 2)
 LAST_STEPS = 5

@@ -7,9 +7,9 @@ defaults:
   - user_file  # --config FILE
 
 ppo:
-  num_prompts_per_step: 4
-  num_generations_per_prompt: 8
-  max_num_steps: 20
+  num_prompts_per_step: 8
+  num_generations_per_prompt: 4
+  max_num_steps: 30
   ppo_epochs: 2
 
 policy:
@@ -21,7 +21,7 @@ policy:
 value:
   optimizer:
     kwargs:
-      lr: 5.0e-5
+      lr: null  # it depends on the task; see the description of `value`
 
 data:
   train:

@@ -19,6 +19,10 @@ from nemo_rl.algorithms.loss_config import ValueLossConfig
 from nemo_rl.algorithms.policy_gradient import compared_across_prompts, kl_penalties, update, with_length_rules
 from nemo_rl.algorithms.policy_gradient_config import PolicyGradientConfig, PolicyGradientJob
 
+CRITIC_LR = 1e-5
+# The default model's critic has 30 steps to learn the built-in task. This rate would ruin a large model.
+CRITIC_LR_ON_THE_DEFAULT_TASK = 4e-4
+
 
 def train(job: PPOJob, run: nemo_rl.Run) -> None:
     loss = nemo_rl.losses.ClippedLoss(job.loss_fn, job.max_new_tokens, run.function("loss_fn.function"))
@@ -176,7 +180,8 @@ class PPOJob(PolicyGradientJob):
     """How long PPO runs, what each step samples, and how rewards become advantages. See docs/reference/ppo.md."""
 
     value: nemo_rl.ValueConfig = nemo_rl.ValueConfig()
-    """The critic. It has the keys of the policy, with its own worker, layout and optimizer. See
+    """The critic. It has the keys of the policy, with its own worker, layout and optimizer. A null learning rate
+    means 1e-5. For the default model on the built-in task it means 4e-4, and a null schedule means `linear`. See
     docs/reference/ppo.md#the-critic.
     """
 
@@ -189,6 +194,16 @@ class PPOJob(PolicyGradientJob):
     @property
     def async_rollouts(self) -> nemo_rl.AsyncConfig:
         return self.ppo.async_ppo
+
+    def with_defaults(self, on_gpus: bool) -> Self:
+        is_default = self.is_default_task and self.value.model_name in (None, self.policy.model_name)
+        optimizer, scheduler = self.value.optimizer, self.value.scheduler
+        if optimizer.kwargs.get("lr") is None:
+            lr = CRITIC_LR_ON_THE_DEFAULT_TASK if is_default else CRITIC_LR
+            optimizer = optimizer.model_copy(update={"kwargs": optimizer.kwargs | {"lr": lr}})
+        scheduler = scheduler.model_copy(update={"name": scheduler.name or ("linear" if is_default else "constant")})
+        value = self.value.model_copy(update={"optimizer": optimizer, "scheduler": scheduler})
+        return super().with_defaults(on_gpus).model_copy(update={"value": value})
 
     def optimizer_steps_of(self, model: str, steps: range, rows: int) -> int:
         if model == "policy":

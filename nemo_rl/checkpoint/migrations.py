@@ -17,6 +17,7 @@ _ONCE_HAD_OTHER_DEFAULTS = (
     *("policy.max_total_sequence_length", "policy.scheduler.name", "data.overlong", "data.unrendered_reasoning"),
     *_DATA_CHECKS,
 )
+_DEFAULTS_BY_TASK = ("value.optimizer.kwargs.lr", "value.scheduler.name")  # a resumed run may have other data
 
 
 def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,15 +40,15 @@ def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 def settings_to_keep(stored: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, the values that a resumed run takes for the keys that its command leaves unset.
 
-    Only keys whose defaults have changed between releases are included. With the stored values, repeating the command
-    that began a run resumes it with the same rows and the same learning rate.
+    Only keys whose defaults depend on the release or on the data are included. With the stored values, repeating the
+    command that began a run resumes it with the same rows and the same learning rate.
     """
     values = dict(dotted(stored))
     if "data.allow_validation_overlap" not in values:  # release 946bc7c or earlier, which had none of these checks
         samples = "generation" in stored.get("policy", {})
         values |= dict.fromkeys(_DATA_CHECKS, True)
         values |= {"data.overlong": "truncate"} if samples else {"data.unrendered_reasoning": "drop"}
-    return {key: values[key] for key in _ONCE_HAD_OTHER_DEFAULTS if values.get(key) is not None}
+    return {key: values[key] for key in (*_ONCE_HAD_OTHER_DEFAULTS, *_DEFAULTS_BY_TASK) if values.get(key) is not None}
 
 
 def migrated_record(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -246,7 +246,7 @@ class Model:
         """
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.output_spec(batch, self.config, self.info, outputs, sampling, top)
-        self._pool.give_gpus_to_models()
+        self._pool.give_gpus_to(self.driver.workers)
         phase = "policy_and_reference_logprobs" if self.name == "policy" else f"{self.name}_logprobs"
         if self.config.scalar_output == "value":
             phase = f"{self.name}_inference"
@@ -305,7 +305,7 @@ class Model:
         spec = checks.training_spec(batch, self.config, self.info, loss, outputs, sampling)
         batch = checks.with_checked_weights(batch, reduction)
         workers_loss = loss if self._pool.cluster.runtime == "local" else _PickledLoss(loss)
-        self._pool.give_gpus_to_models()
+        self._pool.give_gpus_to(self.driver.workers)
         with self._pool.timer(f"{self.name}_training"):
             if whole_episodes:
                 result = coupled_losses.train_on_whole_episodes(self.driver, batch, spec, loss, workers_loss)
@@ -334,7 +334,7 @@ class Model:
         """
         batch = checks.checked_batch(batch, self.config, self.info)
         spec = checks.training_spec(batch, self.config, self.info, loss, outputs, sampling)
-        self._pool.give_gpus_to_models()
+        self._pool.give_gpus_to(self.driver.workers)
         with self._pool.timer(f"{self.name}_training"):
             result = coupled_losses.train_on_whole_batch(self.driver, with_weights(batch, "token_mean"), spec, loss)
         self.on_result(result)
@@ -360,7 +360,7 @@ class Model:
         self._pool.check_is_open()
         if not self.driver.has_gradient():  # momentum and weight decay would move the weights all the same
             return StepResult(grad_norm=0.0, lr=0.0)
-        self._pool.give_gpus_to_models()
+        self._pool.give_gpus_to(self.driver.workers)
         with self._pool.timer(f"{self.name}_training"):
             result = self.driver.step(None if lr is None else float(lr))
         self.on_result(result)
@@ -398,7 +398,7 @@ class Model:
                 optimizer. The model is then unchanged.
         """
         checks.check_is_trained(self.config)
-        self._pool.give_gpus_to_models()
+        self._pool.give_gpus_to(self.driver.workers)
         self.unseeded_samples = saving.load(self.driver, checks.as_path(folder)).unseeded_samples
 
     def export(self, folder: Folder, *, adapter: bool = False, dtype: str = "float32") -> None:

@@ -3,6 +3,9 @@
 A colocated vLLM needs the memory that the models take, so the two take turns. Before a model computes,
 `give_gpus_to_models` puts any such engine to sleep. Before a model samples, `sampler` offloads the models and sends the
 engines the newest weights, which is called a refit.
+
+Models also take turns with each other. Each has its own processes, in which torch keeps the memory of a finished pass
+for the next one, so `give_gpus_to` has the other models return that memory first.
 """
 
 from collections.abc import Callable, Mapping
@@ -53,6 +56,7 @@ class WorkerPool:
         self.shared_folder: Path | None = None  # a folder that every node of a new model must see
         self._models: dict[str, WorkerGroup] = {}
         self._model_with_awake_engines: str | None = None  # if its engines now have the shared GPUs
+        self._last_computing: WorkerGroup | None = None  # the model whose processes may hold unused memory
         self._is_closed = False
         self._exit_stack = ExitStack()
         self._runtime = self._exit_stack.enter_context(runtime or open_runtime(cluster, layout))
@@ -65,6 +69,7 @@ class WorkerPool:
         """
         self.give_gpus_to_models()
         with ExitStack() as on_failure:
+            on_failure.callback(setattr, self, "_last_computing", self._last_computing)  # the new ones get closed
             model_groups, engine_groups = {}, {}
             for name, worker_spec in models.items():
                 model_groups[name] = self._runtime.start_model(name, worker_spec, build=False)
@@ -75,6 +80,7 @@ class WorkerPool:
                 engine_groups[name] = self._start_engines(name, engine_spec)
                 on_failure.callback(engine_groups[name].close)
             for group in reversed(model_groups.values()):
+                self._take_turn(group)
                 group.build()
                 group.wait_until_built()
             for group in engine_groups.values():
@@ -103,7 +109,7 @@ class WorkerPool:
         generator = self.generators[name]
         if generator.revision == revision:
             return generator.sampler
-        self.give_gpus_to_models()  # another model's engines may hold the GPUs
+        self.give_gpus_to(self._models[name])  # another model or its engines may hold the GPUs
         with self.timer("refit"):
             generator.revision = None
             if generator.weight_sync.shares_gpus:
@@ -126,6 +132,11 @@ class WorkerPool:
             for group in self._other_models(name):
                 group.call("onload")
         self._model_with_awake_engines = None
+
+    def give_gpus_to(self, workers: WorkerGroup) -> None:
+        """Make all the memory that a pass can have available to one model."""
+        self.give_gpus_to_models()
+        self._take_turn(workers)
 
     def check_is_open(self) -> None:
         if self._is_closed:
@@ -154,6 +165,11 @@ class WorkerPool:
                 engines.call("sleep")
                 on_failure.pop_all()
         return engines
+
+    def _take_turn(self, workers: WorkerGroup) -> None:
+        previous, self._last_computing = self._last_computing, workers
+        if self.layout.on_gpus and previous is not workers and previous is not None:
+            previous.call("release_unused_memory")
 
     def _other_models(self, name: str) -> list[WorkerGroup]:
         return [group for other_name, group in self._models.items() if other_name != name]

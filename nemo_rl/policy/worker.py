@@ -284,6 +284,11 @@ class PolicyWorker(ABC):
         memory.release(self.device)
         return self._abandon_pass()
 
+    def release_unused_memory(self) -> None:
+        """Return the GPU memory that torch has kept for later passes, so that another model's process can use it."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def trial(self, work: ShardWork) -> memory.MemoryTrial:
         """Run a training pass and measure its memory. Call it before the first step, and then `forget_gradients`."""
 

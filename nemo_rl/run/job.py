@@ -380,6 +380,17 @@ class Job(RootConfig):
         return self
 
     @model_validator(mode="after")
+    def _only_a_lone_model_measures_its_budget(self) -> Self:
+        trained = {name: section for name, section in self if isinstance(section, PolicyConfig) and section.is_trained}
+        for name, model in trained.items() if len(trained) > 1 else ():
+            if "auto" in (model.sequence_packing.train_mb_tokens, model.dynamic_batching.train_mb_tokens):
+                raise ValueError(
+                    f"train_mb_tokens=auto in the section {name} would take the memory that another model's optimizer "
+                    "needs later; give a number, which nemo-rl estimate can check"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _has_a_sampler_to_replay(self) -> Self:
         if self.policy.router_replay.enabled and not self.can_sample:
             raise ValueError(

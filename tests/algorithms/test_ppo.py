@@ -210,6 +210,7 @@ def test_the_critic_takes_only_what_describes_the_data_from_the_policy():
         (PPOJob, ["value.router_replay.enabled=true"], "a critic samples nothing"),
         (PPOJob, ["value.generation.temperature=1"], "value.generation"),
         (PPOJob, ["policy.max_total_sequence_length=512", "value.sequence_packing.train_mb_tokens=64"], "value.seq"),
+        (PPOJob, ["policy.sequence_packing.train_mb_tokens=auto"], "another model's optimizer"),
         (PPOJob, ["recipe=gspo"], "undo the credit"),
         (PPOJob, ["recipe=async"], "ppo_async"),
         (PPOJob, ["ppo.async_ppo.enabled=true"], r"ppo\.async_ppo\.enabled=true needs.*recipe=ppo_async"),
@@ -229,3 +230,13 @@ def test_a_setting_that_cannot_work_is_refused_with_its_reason(kind, overrides, 
 def test_recipes_of_the_loss_alone_serve_ppo_too():
     assert {"ppo_async", "cispo", "tis"} <= set(recipes(PPOJob)) and "ppo_async" not in recipes(GRPOJob)
     assert compose(PPOJob, ["recipe=dual_clip"]).loss_fn.ratio_clip_c == 3
+
+
+def test_only_the_default_tasks_critic_gets_the_high_learning_rate():
+    def rate(*overrides):
+        critic = compose(PPOJob, overrides).with_defaults(on_gpus=False).models["value"]
+        return critic.optimizer.kwargs["lr"], critic.scheduler.name
+
+    assert rate() == (4e-4, "linear") and rate("value.optimizer.kwargs.lr=0") == (0, "linear")
+    for other in ("policy.model_name=big", "value.model_name=big", "data.train.dataset_name=gsm8k"):
+        assert rate(other) == (1e-5, "constant")

@@ -30,7 +30,7 @@ FEATURES = {
     "[The local runtime]": "cluster.runtime=local",
     "[Rewards]": "env.reward=math",
 }
-COLUMNS = [["grpo"], ["grpo", "recipe=async"], ["distillation"], ["sft"], ["dpo"], ["rm"]]
+COLUMNS = [["grpo"], ["grpo", "recipe=async"], ["ppo"], ["distillation"], ["sft"], ["dpo"], ["rm"]]
 
 
 def commands(page):
@@ -68,8 +68,9 @@ def test_a_combination_is_refused_where_the_table_says_no(feature):
     rows = (ROOT / "docs/reference/combinations.md").read_text().splitlines()
     [row] = [row for row in rows if row.startswith(f"| {feature}")]
     for (name, *overrides), cell in zip(COLUMNS, row.split("|")[2:-1], strict=True):
+        setting = FEATURES[feature].replace("grpo.", "ppo.") if name == "ppo" else FEATURES[feature]
         if cell.startswith(" no"):
             with pytest.raises(UserError, match=r"would be ignored|needs"):
-                compose(KINDS[name], [*overrides, FEATURES[feature]], None)
+                compose(KINDS[name], [*overrides, setting], None)
         else:
-            assert isinstance(compose(KINDS[name], [*overrides, FEATURES[feature]], None), KINDS[name])
+            assert isinstance(compose(KINDS[name], [*overrides, setting], None), KINDS[name])

@@ -1,12 +1,17 @@
 """When weights are sent, and who has the GPUs."""
 
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
 from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.ppo import PPOJob
 from nemo_rl.api import run_job
+from nemo_rl.client.pool import WorkerPool
 from nemo_rl.config.compose import compose
+from nemo_rl.policy.worker import PolicyWorker
 from tests.support import jobs, local
 
 
@@ -56,3 +61,44 @@ def test_shared_gpus_go_to_whoever_is_used_and_a_save_costs_no_second_refit(even
 
 def test_the_policy_takes_the_gpus_back_to_save_after_a_failed_refit(events):
     assert events(True, "grpo.val_period=0", failing_version=1).endswith("train, send 1, reclaim, save")
+
+
+def test_a_critic_leaves_shared_gpus_to_the_engines_and_unused_memory_to_the_policy(
+    model_folder, tmp_path, monkeypatch
+):
+    seen, start = [], WorkerPool.start
+
+    class SharingSync(local.DirectSync):
+        shares_gpus = True
+
+        def to_generator(self, version):
+            seen.append("refit")
+            super().to_generator(version)
+
+        def to_policy(self):
+            seen.append("reclaim")
+
+    def note_calls(method):
+        original = getattr(PolicyWorker, method)
+
+        def noting(worker, *arguments):
+            seen.append(f"{worker.config.section} {method}")
+            return original(worker, *arguments)
+
+        monkeypatch.setattr(PolicyWorker, method, noting)
+
+    def start_and_pretend(pool, *arguments):
+        groups = start(pool, *arguments)
+        pool.layout = replace(pool.layout, on_gpus=True)
+        return groups
+
+    for method in ("forward_backward", "release_unused_memory", "offload"):
+        note_calls(method)
+    monkeypatch.setattr(WorkerPool, "start", start_and_pretend)
+    runtime = local.Runtime()
+    runtime.sync_class = SharingSync
+    with runtime.installed():
+        run_job(compose(PPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 2, "ppo"), "ppo.val_period=0"]))
+    step = ["value offload", "refit", "reclaim", "policy release_unused_memory", "value forward_backward"]
+    step += ["value release_unused_memory", "policy forward_backward"]
+    assert [name for name, _ in groupby(seen)] == step * 2

@@ -20,8 +20,8 @@ def advise(usage: GpuUsage) -> list[str]:
         advice = [generator.how_to_shrink]
         generator_bytes = generator.weights
 
-    state = sum(model.state for model in models)
-    training_fits = not usage.is_too_much(sum(model.training_peak for model in models) + generator_bytes)
+    state = usage.state
+    training_fits = not usage.is_too_much(state + usage.activations + generator_bytes)
     room_for_activations = usage.gpu.memory - usage.needed(state + generator_bytes)
     if training_fits:
         if usage.is_too_much(usage.refit):
@@ -37,12 +37,8 @@ def advise(usage: GpuUsage) -> list[str]:
 
     # A start is to blame if it alone breaks a job whose training fits, or if it would fail without any activations.
     for model in models:
-        if training_fits:
-            is_to_blame = model.start > model.training_peak and usage.is_too_much(usage.models_peak + generator_bytes)
-        else:
-            excess = model.start - model.state
-            is_to_blame = excess > 0 and usage.is_too_much(state + excess + generator_bytes)
-        if is_to_blame:
+        excess = model.start - model.state
+        if excess > (model.activations if training_fits else 0) and usage.is_too_much(state + excess + generator_bytes):
             advice.append(_on_start(model))
     return list(dict.fromkeys(advice))  # two models may share a key
 

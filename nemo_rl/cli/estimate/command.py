@@ -54,6 +54,7 @@ def estimate(job: Job, gpu: Gpu, image_size: str | None = None) -> Estimate:
         UserError: A run would refuse the job, or the job cannot be simulated.
     """
     layout = _cluster_layout(job)
+    job = job.with_defaults(layout.on_gpus)
     model_notes: list[str] = []
     finder = ModelFinder(with_weights=False, report=model_notes.append)
     job, length_notes = _with_length_limit(_with_models_found(job, finder), finder)
@@ -250,11 +251,7 @@ def _breakdown(result: Estimate) -> dict[str, float]:
     These are the parts of the peak in training, then any extra memory that the worker's start or a refit needs, and
     then the allowance for fragmentation and for each process's overhead.
     """
-    further_starts = sum(model.start_gib for model in result.models.values())
-    beside_policy = sum(result.parts_gib.get(name, 0) for name in ("generator", *result.models))
-    peaks_at_start = result.start_gib - further_starts + beside_policy > result.peak_gib - 1e-3 or any(
-        model.start_gib > result.parts_gib[name] for name, model in result.models.items()
-    )
+    peaks_at_start = result.start_gib + result.parts_gib.get("generator", 0) > result.peak_gib - 0.01
     remainder = {
         "start" if peaks_at_start else "refit": result.peak_gib - sum(result.parts_gib.values()),
         "allowance": result.needed_gib - result.peak_gib,

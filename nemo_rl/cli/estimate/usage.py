@@ -57,8 +57,7 @@ class ModelUsage:
 class GpuUsage:
     """The bytes on a GPU that has the busiest rank of every model.
 
-    The models take turns to compute, but each has a process whose allocator keeps the memory that it has once needed.
-    So their peaks add up.
+    The models take turns. While one starts or computes, the others hold only their state.
     """
 
     gpu: Gpu
@@ -85,8 +84,22 @@ class GpuUsage:
         return generator.weights + generator.cache if generator and not generator.is_vllm else 0
 
     @property
+    def state(self) -> int:
+        return sum(model.state for model in self.models.values())
+
+    @property
+    def activations(self) -> int:
+        """Those of the model that has the most."""
+        return max(model.activations for model in self.models.values())
+
+    @property
+    def start(self) -> int:
+        """The peak while the models start, one after another."""
+        return max(model.start + self.state - model.state for model in self.models.values())
+
+    @property
     def models_peak(self) -> int:
-        return sum(model.peak for model in self.models.values())
+        return self.state + max(model.peak - model.state for model in self.models.values())
 
     @property
     def refit(self) -> int:
@@ -95,7 +108,7 @@ class GpuUsage:
         sending = max(stage.refit.peak for stage in self.policy.stages) + (generator.weights if generator else 0)
         if generator and generator.is_vllm:  # the further models have been offloaded
             return sending
-        return sending + sum(model.peak for model in self.further_models.values())
+        return sending + sum(model.state for model in self.further_models.values())
 
     @property
     def peak(self) -> int:

@@ -64,8 +64,10 @@ def judge(
     usage = GpuUsage(gpu, layout, models, generator)
     advice = advise(usage)
     policy = _model_estimate(usage.policy)
-    beside_policy = {"generator": usage.resident_generator} if usage.resident_generator else {}
-    beside_policy |= {name: model.training_peak for name, model in usage.further_models.items()}
+    beside_policy = {"activations": usage.activations}
+    if usage.resident_generator:
+        beside_policy["generator"] = usage.resident_generator
+    beside_policy |= {name: model.state for name, model in usage.further_models.items()}
     return Estimate(
         fits=not advice,
         gpu=gpu.name,
@@ -73,7 +75,7 @@ def judge(
         memory_gib=_gib(gpu.memory),
         needed_gib=_gib(usage.needed(usage.peak)),
         peak_gib=_gib(usage.peak),
-        start_gib=_gib(sum(model.start for model in models.values())),
+        start_gib=_gib(usage.start),
         host_gib=_gib(sum(model.host(saves=job.checkpointing.enabled) for model in models.values())),
         parts_gib=policy.parts_gib | {name: _gib(size) for name, size in beside_policy.items()},
         generator=_generator_fields(generator) if generator else None,

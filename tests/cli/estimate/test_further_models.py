@@ -54,19 +54,20 @@ def keys_in(result):
     return set(re.findall(r"\b(?:policy|value|teacher)\.[\w.]*\w", " ".join(result.advice)))
 
 
-def test_the_peaks_of_the_models_add_up_and_only_vllm_has_the_critic_offloaded(verdict):
+def test_the_models_take_turns_with_their_activations_and_only_vllm_has_the_critic_offloaded(verdict):
     reports = {"policy": report(10, 5, refit=30), "value": report(8, 4)}
     with_vllm = verdict(**reports)
-    assert (with_vllm.peak_gib, with_vllm.parts_gib["value"]) == (30 + 3, 12)
+    assert (with_vllm.peak_gib, with_vllm.parts_gib["value"]) == (30 + 3, 8)
     assert with_vllm.needed_gib == pytest.approx(33 * 1.05 + 3 * 2) and with_vllm.host_gib == 10 + 8
-    assert verdict(generator=replace(VLLM, is_vllm=False, cache=GIB), **reports).peak_gib == 30 + 3 + 12
-    assert verdict(policy=report(10, 5), value=report(8, 4, start=20)).peak_gib == 15 + 20
+    assert verdict(generator=replace(VLLM, is_vllm=False, cache=GIB), **reports).peak_gib == 30 + 3 + 8
+    assert verdict(policy=report(10, 5), value=report(8, 4, start=20)).peak_gib == 10 + 20
+    assert verdict(policy=report(10, 5), value=report(8, 7)).peak_gib == 10 + 8 + 7
 
 
 def test_the_advice_names_the_keys_of_the_model_that_is_to_blame(verdict):
     critics = {"value.dtensor_cfg.activation_checkpointing", "value.sequence_packing.train_mb_tokens"}
     assert keys_in(verdict(SHORT, policy=report(10, 5), value=report(10, 60))) == critics
-    both = verdict("policy.max_total_sequence_length=4096", policy=report(10, 30), value=report(10, 30))
+    both = verdict("policy.max_total_sequence_length=4096", policy=report(10, 60), value=report(10, 60))
     assert {"policy.dtensor_cfg.context_parallel_size", "value.dtensor_cfg.context_parallel_size"} < keys_in(both)
     assert "value.max_total_sequence_length" not in keys_in(both)
 
@@ -119,7 +120,7 @@ def test_a_critic_trains_all_but_its_lm_head_and_leaves_its_state_to_the_host(es
     frozen_head = 2 * model.lm_head.weight.numel() / GIB
     assert state == pytest.approx([(4 * of_critic + frozen_head) / 2, 4 * of_critic / 2, 8 * of_critic / 2], rel=0.01)
     assert parts["weights"] == pytest.approx(of_policy * (4 + 2) / 2, rel=0.01)  # with the reference model
-    assert parts["value"] == pytest.approx(sum(critic["parts_gib"].values()), abs=1e-5)
+    assert parts["value"] == pytest.approx(sum(state), abs=1e-5)
     assert result["host_gib"] == pytest.approx((of_policy * (12 + 2) + of_critic * 12 + frozen_head) / 2, rel=0.01)
     assert result["fits"] and critic["flops"] < result["flops"] / 2
 
