@@ -66,10 +66,7 @@ class TurnReturns:
     compare: GroupRelative = GroupRelative()
 
     def __call__(self, rewards: Tensor, episodes: Sequence[Episode]) -> list[Tensor]:
-        by_episode = []
-        for episode in episodes:
-            from_each_turn = episode.turn_rewards[::-1].cumsum()[::-1].tolist() or [episode.reward]
-            by_episode.append([value - episode.length_penalty for value in from_each_turn])
+        by_episode = [(episode.turn_returns - episode.length_penalty).tolist() for episode in episodes]
         by_turn = []
         for turn in range(max(map(len, by_episode))):
             at_turn = [of_episode[min(turn, len(of_episode) - 1)] for of_episode in by_episode]

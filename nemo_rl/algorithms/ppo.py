@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -204,6 +204,10 @@ class PPOJob(PolicyGradientJob):
         scheduler = scheduler.model_copy(update={"name": scheduler.name or ("linear" if is_default else "constant")})
         value = self.value.model_copy(update={"optimizer": optimizer, "scheduler": scheduler})
         return super().with_defaults(on_gpus).model_copy(update={"value": value})
+
+    @property
+    def compared(self) -> Literal["turn_returns"]:
+        return "turn_returns"
 
     def optimizer_steps_of(self, model: str, steps: range, rows: int) -> int:
         if model == "policy":

@@ -16,9 +16,11 @@ from typing import Any
 from nemo_rl.data.problems import Problem
 from nemo_rl.data.schedule import Schedule
 from nemo_rl.nn.sampling import Sampling
+from nemo_rl.rollouts.config import Compared
 from nemo_rl.rollouts.curriculum import Curriculum
 from nemo_rl.rollouts.episode import Group, episodes_of
 from nemo_rl.rollouts.runner import GroupRequest, Runner, group_seeds
+from nemo_rl.rollouts.signal import has_signal
 from nemo_rl.rollouts.summary import check_any_scored
 from nemo_rl.tracking.metrics import Timer
 
@@ -143,6 +145,9 @@ class StalenessScheduler:
         last_step = pending.version + self._max_staleness + 1
         return self._num_used + groups_ahead < self._schedule.position(last_step)
 
+    def _has_signal(self, group: Group) -> bool:
+        return has_signal(group, self.compared)
+
     def _draw(self, step: int, positions: range) -> list[PendingGroup]:
         """Make pending groups for `positions`. Their seeds derive from `step`, so the staleness limit changes none."""
         if not positions:
@@ -167,6 +172,7 @@ class Buffer:
     max_wait: float | None = None  # the most seconds to wait for old groups while newer ones are ready
     needs_scores: bool = True  # whether a step in which every reward fails is an error
     curriculum: Curriculum | None = None  # if there is one, it chooses the prompt at each position
+    compared: Compared = "rewards"  # what must differ within a group for dynamic sampling to keep it
 
     def __post_init__(self) -> None:
         self._positions_under_way: dict[Future[Group], int] = {}
@@ -180,12 +186,13 @@ class Buffer:
         if self.needs_scores and (step == 1 or not has_inapplicable):
             check_any_scored(_groups(drawn))
         for _ in range(1, self.max_draws or 1):
-            if sum(group.has_signal for group in _groups(drawn)) >= wanted or not self.schedule.draw_again(step):
+            with_signal = sum(map(self._has_signal, _groups(drawn)))
+            if with_signal >= wanted or not self.schedule.draw_again(step):
                 break
             drawn += self._draw(step, timer)
         sampled = _groups(drawn)
         # Groups whose rewards are all equal fill any gap, so that a step keeps its size.
-        chosen = sorted(sampled, key=lambda group: not group.has_signal)[:wanted] if self.max_draws else sampled
+        chosen = sorted(sampled, key=self._has_signal, reverse=True)[:wanted] if self.max_draws else sampled
 
         overdue = [pending.position for pending in self.scheduler.discard_overdue(step)]
         for future, position in list(self._positions_under_way.items()):
@@ -211,6 +218,9 @@ class Buffer:
                 self.scheduler.finish(self._positions_under_way.pop(future), future.result())
             first_error = first_error or error
         return first_error
+
+    def _has_signal(self, group: Group) -> bool:
+        return has_signal(group, self.compared)
 
     def _draw(self, step: int, timer: Timer) -> list[PendingGroup]:
         """Start what may start, and take one step's worth of finished groups."""
