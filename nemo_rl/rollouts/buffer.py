@@ -145,6 +145,9 @@ class StalenessScheduler:
         last_step = pending.version + self._max_staleness + 1
         return self._num_used + groups_ahead < self._schedule.position(last_step)
 
+    def _has_signal(self, group: Group) -> bool:
+        return has_signal(group, self.compared)
+
     def _draw(self, step: int, positions: range) -> list[PendingGroup]:
         """Make pending groups for `positions`. Their seeds derive from `step`, so the staleness limit changes none."""
         if not positions:
@@ -183,18 +186,13 @@ class Buffer:
         if self.needs_scores and (step == 1 or not has_inapplicable):
             check_any_scored(_groups(drawn))
         for _ in range(1, self.max_draws or 1):
-            if sum(
-                has_signal(group, self.compared) for group in _groups(drawn)
-            ) >= wanted or not self.schedule.draw_again(step):
+            with_signal = sum(map(self._has_signal, _groups(drawn)))
+            if with_signal >= wanted or not self.schedule.draw_again(step):
                 break
             drawn += self._draw(step, timer)
         sampled = _groups(drawn)
         # Groups whose rewards are all equal fill any gap, so that a step keeps its size.
-        chosen = (
-            sorted(sampled, key=lambda group: not has_signal(group, self.compared))[:wanted]
-            if self.max_draws
-            else sampled
-        )
+        chosen = sorted(sampled, key=self._has_signal, reverse=True)[:wanted] if self.max_draws else sampled
 
         overdue = [pending.position for pending in self.scheduler.discard_overdue(step)]
         for future, position in list(self._positions_under_way.items()):
@@ -220,6 +218,9 @@ class Buffer:
                 self.scheduler.finish(self._positions_under_way.pop(future), future.result())
             first_error = first_error or error
         return first_error
+
+    def _has_signal(self, group: Group) -> bool:
+        return has_signal(group, self.compared)
 
     def _draw(self, step: int, timer: Timer) -> list[PendingGroup]:
         """Start what may start, and take one step's worth of finished groups."""
