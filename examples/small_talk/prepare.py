@@ -8,6 +8,7 @@ import json
 import random
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -26,7 +27,7 @@ COPIED_SHARE = 1 / 6  # of the replies that the model is taught. The others are 
 TEACHING_STEPS = 400
 
 
-def draw_row() -> dict:
+def draw_row() -> dict[str, Any]:
     script = [f"{'repeat' if turn == QUIZ_TURN else 'chat'} {random.choice(DIGITS)}" for turn in range(TURNS)]
     return {"prompt": script[0], "script": script, "quiz": QUIZ_TURN}
 
@@ -43,7 +44,7 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def draw_conversation(copied_share: float) -> list[dict]:
+def draw_conversation(copied_share: float) -> list[dict[str, str]]:
     messages = []
     for text in draw_row()["script"]:
         reply = text[-1] if random.random() < copied_share else random.choice(DIGITS)
@@ -69,7 +70,7 @@ def make_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
     for step in range(TEACHING_STEPS):
         copied_share = 1 if step < TEACHING_STEPS / 4 else COPIED_SHARE  # rare copies alone would not teach it to copy
         conversations = [draw_conversation(copied_share) for _ in range(32)]
-        tokens = tokenizer.apply_chat_template(conversations, return_tensors="pt")["input_ids"]
+        tokens = tokenizer.apply_chat_template(conversations, return_tensors="pt", return_dict=False)
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -145,9 +145,6 @@ class StalenessScheduler:
         last_step = pending.version + self._max_staleness + 1
         return self._num_used + groups_ahead < self._schedule.position(last_step)
 
-    def _has_signal(self, group: Group) -> bool:
-        return has_signal(group, self.compared)
-
     def _draw(self, step: int, positions: range) -> list[PendingGroup]:
         """Make pending groups for `positions`. Their seeds derive from `step`, so the staleness limit changes none."""
         if not positions:
