@@ -132,13 +132,18 @@ def test_asynchronous_rollouts_of_a_mixture_are_not_aged_by_the_warm_up(model_fo
     assert all(row["train/ab/prompts"] == row["train/ba/prompts"] == 1 and row["critic/loss"] > 0 for row in rows)
 
 
-def test_forked_episodes_with_tools_train(tool_folder, tmp_path):
+def test_each_turn_of_an_episode_with_tools_is_credited_with_what_follows(tool_folder, tmp_path):
     rows = write(tmp_path / "rows.jsonl", [{"prompt": "hi"}, {"prompt": "ho"}])
-    settings = [f"data.train.data_path={rows}", "env.tools=tests.support.programs:add", "ppo.max_rollout_turns=3"]
-    settings += ["env.reward=tests.support.programs:agrees", "policy.generation.max_new_tokens=12"]
+    settings = [f"data.train.data_path={rows}", "env.tools=tests.support.programs:add", "ppo.max_rollout_turns=20"]
+    settings += ["env.reward=tests.support.programs:counts_turns", "policy.generation.max_new_tokens=12"]
+    settings.append("ppo.adv_estimator={gae_lambda:1,normalize_advantages:false}")  # a new critic's values are 0
     (row,) = run(tool_folder(tool_model.DROPS_REASONING), tmp_path, 1, *settings)
     assert row["train/turns_per_sample"] > 1 and row["train/token_mult_prob_error"] < 1.001
     assert row["critic/grad_norm"] > 0 and row["train/grad_norm"] > 0
+    for sample in jobs.read_lines(tmp_path / "run/rollouts.jsonl"):
+        rewards = sample["turn_rewards"]
+        assert rewards == list(range(1, len(rewards) + 1))
+        assert sample["turn_advantages"] == [sum(rewards[turn:]) for turn in range(len(rewards))]
 
 
 def test_the_critic_does_not_replay_the_policys_experts(model_folder, tmp_path):

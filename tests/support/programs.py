@@ -153,3 +153,8 @@ class Slow:
         metrics, steps = Path(folder, "run/metrics.jsonl"), int(Path(folder, "steps").read_text())
         while number == 0 and not (metrics.exists() and metrics.read_text().count("train/loss") >= steps):
             time.sleep(0.02)
+
+
+def counts_turns(model_turns):
+    """Turn n gets the reward n."""
+    return [list(range(1, len(turns) + 1)) for turns in model_turns]
