@@ -136,15 +136,15 @@ def with_unit_deviation(groups: Sequence[Group]) -> list[Group]:
     ]
 
 
-def with_token_advantages(groups: Sequence[Group], advantages: Tensor) -> list[Group]:
-    """Return the groups with each episode's share of a per-target tensor as its advantage, for `run.log`.
+def with_token_advantages(groups: Sequence[Group], batch: Batch) -> list[Group]:
+    """Return the groups with each episode's part of a batch's column `advantage` as its advantage, for `run.log`.
 
     Args:
-        groups: The groups that `run.to_batch` has made a batch of.
-        advantages: A value for each target of that batch.
+        groups: The groups whose episodes the batch has, in the same order.
+        batch: The result of `run.to_batch`, with the advantages that were trained on.
     """
-    episodes = [episode for group in groups for episode in group.episodes]
-    shares = iter(advantages.split([0 if episode.is_masked else len(episode.sampled_tokens) for episode in episodes]))
+    counts = batch.spread(batch.episodes).bincount(minlength=sum(len(group.episodes) for group in groups))
+    shares = iter(batch.per_target["advantage"].split(counts.tolist()))
     updated = []
     for group in groups:
         with_shares = tuple(replace(episode, advantage=next(shares).numpy()) for episode in group.episodes)

@@ -37,7 +37,7 @@ def train(job: GRPOJob, run: nemo_rl.Run) -> None:
         batch = run.to_batch(groups)
         if name == "reinforce_plus_plus":
             batch = with_kl_and_whitening(job, run, batch)
-            groups = nemo_rl.advantages.with_token_advantages(groups, batch.per_target["advantage"])
+            groups = nemo_rl.advantages.with_token_advantages(groups, batch)
         metrics = update(run.policy, batch, loss, run.rollouts.sampling)
         run.log(metrics, groups=groups)
 

@@ -32,7 +32,8 @@ class ClippedLoss:
 
     :doc:`/reference/grpo` has the formulas. It reads the per-target column `advantage`. Depending on the config, it
     also reads `reference_logprobs`, `generation_logprobs` or `entropy`. If the batch has no column `old_logprobs`, the
-    current weights count as the old ones.
+    current weights count as the old ones. With `use_kl_in_reward` it has no KL term, which is then the caller's to
+    subtract from the rewards.
 
     Args:
         config: The `loss_fn` section of a GRPO job, which selects the variant.
@@ -119,7 +120,7 @@ class ClippedLoss:
         metrics = {"train/kl_penalty": 0.0} if self.function else {"train/kl_penalty": 0.0, "train/clip_fraction": 0.0}
         if not len(column("logprobs")):
             return metrics
-        if self.config.reference_policy_kl_penalty:
+        if all("reference_logprobs" in minibatch.per_target for minibatch in minibatches):
             metrics["train/kl_penalty"] = kl(column("logprobs"), column("reference_logprobs")).mean().item()
         if not self.function:
             clipped = sum(int(self._is_clipped(part).sum()) for part in minibatches)

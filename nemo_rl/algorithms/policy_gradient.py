@@ -86,11 +86,15 @@ def compared_across_prompts(groups: Sequence[nemo_rl.Group]) -> list[nemo_rl.Gro
     """Prepare a step's groups for an estimator that has no group baseline.
 
     A failed or unfinished episode already scores no higher than the worst of its group, but the group may have no
-    other episode. So it is lowered to the worst of its data set in this step. An episode without a reward is masked.
+    other episode. So it is lowered to the worst of its data set in this step, or of the whole step if no episode of
+    that set has ended normally. An episode without a reward is masked.
     """
+    all_episodes = [episode for group in groups for episode in group.episodes]
     floored_by_set = {}
     for name in {group.problem.dataset for group in groups}:
         episodes = [episode for group in groups if group.problem.dataset == name for episode in group.episodes]
+        if not any(map(_has_ended_normally, episodes)):
+            episodes += filter(_has_ended_normally, all_episodes)
         floored_by_set[name] = iter(nemo_rl.with_floors(episodes))
     prepared = []
     for group in groups:
@@ -100,6 +104,10 @@ def compared_across_prompts(groups: Sequence[nemo_rl.Group]) -> list[nemo_rl.Gro
             episodes.append(replace(episode, is_masked=episode.is_masked or math.isnan(episode.reward)))
         prepared.append(replace(group, episodes=tuple(episodes)))
     return prepared
+
+
+def _has_ended_normally(episode: nemo_rl.Episode) -> bool:
+    return not (episode.score.failures or episode.is_unfinished or math.isnan(episode.reward))
 
 
 def kl_penalties(

@@ -29,12 +29,12 @@ def train(job: PPOJob, run: nemo_rl.Run) -> None:
     limits = job.max_new_tokens_by_set
 
     for step in run.steps(validate=run.rollouts.validate):
-        groups = compared_across_prompts(run.rollouts.take(step))
+        groups = run.rollouts.take(step)
         groups = [with_length_rules(group, job.ppo, limits[group.problem.dataset]) for group in groups]
-        batch = run.to_batch([with_scaled_rewards(group, job.ppo.reward_scaling) for group in groups])
+        prepared = compared_across_prompts([with_scaled_rewards(group, job.ppo.reward_scaling) for group in groups])
         trains_policy = step > job.ppo.policy_training_start_step
-        batch, metrics = train_on(job, run.session, batch, loss, run.rollouts.sampling, trains_policy)
-        run.log(metrics, groups=nemo_rl.advantages.with_token_advantages(groups, batch.per_target["advantage"]))
+        batch, metrics = train_on(job, run.session, run.to_batch(prepared), loss, run.rollouts.sampling, trains_policy)
+        run.log(metrics, groups=nemo_rl.advantages.with_token_advantages(groups, batch))
 
 
 def with_scaled_rewards(group: nemo_rl.Group, scaling: RewardScalingConfig) -> nemo_rl.Group:
@@ -59,7 +59,7 @@ def train_on(
     sampling: nemo_rl.Sampling,
     trains_policy: bool,
 ) -> tuple[nemo_rl.Batch, dict[str, float]]:
-    """Update the critic, and then the policy. Returns the batch with its advantages, and the step's metrics."""
+    """Update the policy and the critic. Returns the batch with its advantages, and the step's metrics."""
     policy, critic = session.policy, session.models["value"]
     estimator, epochs = job.ppo.adv_estimator, job.ppo.ppo_epochs
 
@@ -73,13 +73,15 @@ def train_on(
     values = critic.forward(critics_batch, outputs=["value"])["value"]
     advantages = nemo_rl.advantages.gae(batch, rewards, values, estimator.gae_gamma, estimator.gae_lambda)
     critics_batch = critics_batch.with_targets(old_values=values, returns=advantages + values)
-    metrics = update_critic(critic, critics_batch, nemo_rl.losses.ValueLoss(job.value_loss_fn), epochs)
 
     if estimator.normalize_advantages:
         advantages = nemo_rl.advantages.whiten(advantages)
     batch = batch.with_targets(advantage=advantages)
-    if trains_policy:
-        metrics |= update(policy, batch, loss, sampling, epochs)
+
+    # The order changes no result. The policy goes first because its pass is the likelier to fail, for lack of memory or
+    # in a user's loss, and the last step can still be saved only while no weights have changed.
+    metrics = update(policy, batch, loss, sampling, epochs) if trains_policy else {}
+    metrics |= update_critic(critic, critics_batch, nemo_rl.losses.ValueLoss(job.value_loss_fn), epochs)
     return batch, metrics
 
 

@@ -31,6 +31,7 @@ _TITLES = {
     "dpo": "DPO",
     "grpo": "GRPO",
     "ppo": "PPO",
+    "critic": "training as a critic",
     "rm": "reward modelling",
     "distillation": "distillation",
 }
@@ -178,6 +179,8 @@ def _introduction(lineage: Lineage, contents: Contents) -> Iterator[str]:
     what = {"model": "A language model", "adapter": "A LoRA adapter", "classifier": "A reward model"}[contents.kind]
     if contents.kind == "model" and contents.takes_images:
         what = "A vision-language model"
+    if lineage.stages[-1].algorithm == "critic":
+        what = "A critic"
     origin = f"{base} on the Hugging Face hub" if lineage.base_is_on_hub else f"the local model {base}"
     yield (
         f"{what} in {contents.dtype}, trained with `nemo_rl`. The base model is {origin}. The terms of the base model "

@@ -22,6 +22,8 @@ TUNABLE = (
     "loss_fn.truncated_importance_sampling_type",
     "loss_fn.truncated_importance_sampling_ratio",
     "loss_fn.truncated_importance_sampling_ratio_min",
+    "ppo.adv_estimator.gae_lambda",
+    "value_loss_fn.cliprange",
     *(f"{section}.{key}" for section in ("grpo.async_grpo", "ppo.async_ppo") for key in _ASYNC_KEYS),
 )
 # These keys change what the model learns. A resumed run may change them only with `allow_changes`.

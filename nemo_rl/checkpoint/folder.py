@@ -55,7 +55,7 @@ class Record:
     """
 
     step: int
-    algorithm: str  # any name. `Model.save` writes "", or "rm" for a model with a scalar head
+    algorithm: str  # any name. `Model.save` writes "", or "rm" or "critic" for a model with a scalar head
     config: dict[str, Any]  # the job's config. `Model.save` writes only the section `policy`
     metrics: dict[str, float | None]  # of this step
     data_digest: str  # of the training rows

@@ -18,6 +18,9 @@ from nemo_rl.checkpoint.folder import Checkpoint, Record, delete, list_checkpoin
 # with a gradient.
 MAX_LOSS_GROWTH = 3
 MAX_NORM_GROWTH = 100
+# A critic's loss grows with the square of the rewards, and so with success. A further model's may therefore explode by
+# this factor, and its gradient norm only has to be finite.
+MAX_FURTHER_LOSS_GROWTH = 1e8
 
 # Two checkpoints are ranked against each other only if their configs agree on these keys.
 _KEYS_THAT_MUST_AGREE = (
@@ -59,7 +62,10 @@ class DivergenceMonitor:
         loss = _magnitude(metrics.get(f"{prefix}loss", 0))
         norm = _magnitude(metrics.get(f"{prefix}grad_norm", 0))
         if prefix not in self._limits and 0 < norm < math.inf:
-            self._limits[prefix] = (MAX_LOSS_GROWTH * max(loss, 1), MAX_NORM_GROWTH * norm)
+            if prefix == "train/":
+                self._limits[prefix] = (MAX_LOSS_GROWTH * max(loss, 1), MAX_NORM_GROWTH * norm)
+            else:
+                self._limits[prefix] = (MAX_FURTHER_LOSS_GROWTH * max(loss, 1), math.inf)
         max_loss, max_norm = self._limits.get(prefix, (math.inf, math.inf))
         return loss <= max_loss and norm < max_norm  # false for NaN
 

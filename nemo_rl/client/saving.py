@@ -16,6 +16,8 @@ from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.policy.driver import Policy
 
+_ALGORITHM_BY_OUTPUT: dict[str | None, str] = {"score": "rm", "value": "critic"}  # what a record says of a scalar head
+
 
 def save(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int) -> None:
     """Write a checkpoint beside `folder`, and rename it to `folder` once it is complete."""
@@ -76,7 +78,7 @@ def start_save(
     """
     record = Record(
         step=driver.steps,
-        algorithm="rm" if driver.config.has_score_head else "",
+        algorithm=_ALGORITHM_BY_OUTPUT.get(driver.config.scalar_output, ""),
         config=redacted({"policy": driver.config.model_dump()}),
         metrics={},
         data_digest="",
@@ -123,7 +125,7 @@ def _check_suits(checkpoint: Checkpoint, driver: Policy) -> None:
             f"{checkpoint.path} was trained from {copies.starting_model(checkpoint)}, and {config.section}.model_name="
             f"{config.model_name} has other weights. Connect with that model, or with the checkpoint as model_name."
         )
-    if (record.algorithm == "rm") != config.has_score_head:
+    if (record.algorithm in _ALGORITHM_BY_OUTPUT.values()) != config.has_score_head:
         raise UserError(f"Of {checkpoint.path} and the {config.section}, only one has a scalar head.")
     saved_and_now = {"optimizer.name": (saved["optimizer"]["name"], config.optimizer.name)}
     saved_lora = LoRAConfig(**saved["lora"])

@@ -192,11 +192,6 @@ class Group:
     seed: int  # no other group of the step has it
     episodes: tuple[Episode, ...]
 
-    @property
-    def has_signal(self) -> bool:
-        """Whether its rewards differ, before any length penalty."""
-        return len({episode.reward for episode in self.episodes if not math.isnan(episode.reward)}) > 1
-
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]

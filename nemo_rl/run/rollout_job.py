@@ -14,6 +14,7 @@ from nemo_rl.data import arithmetic
 from nemo_rl.data.config import LENGTH_KEY, PromptDataConfig
 from nemo_rl.data.sets import DataSet, training_sets, validation_sets
 from nemo_rl.envs.config import EnvConfig
+from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.rollouts.config import AsyncConfig, Compared, CurriculumConfig
 from nemo_rl.run import set_settings
 from nemo_rl.run.job import Job, LoopConfig
@@ -140,10 +141,14 @@ class RolloutJob(Job):
         return self.policy.generation.max_new_tokens or min(default, self.policy.max_total_sequence_length or default)
 
     def for_evaluation(self) -> Self:
-        """A copy whose default of `max_new_tokens` follows the validation data, and not the training data."""
+        """A copy that has only the policy, and whose default of `max_new_tokens` follows the validation data."""
         job = self.model_copy()
         job._is_evaluation = True
         return job
+
+    @property
+    def models(self) -> dict[str, PolicyConfig]:
+        return {"policy": self.policy} if self._is_evaluation else super().models
 
     @property
     def _answers_sums(self) -> bool:

@@ -510,7 +510,12 @@ class Run:
     def _rescue_last_step(self) -> None:
         """Save the last finished step, unless the next one has already changed any weights."""
         try:
-            if self._saver.unsaved and self._revisions() == self._revisions_at_last_step:
+            if self._saver.unsaved and self._revisions() != self._revisions_at_last_step:
+                self.logger.alert(
+                    f"Step {self.steps_done} cannot be saved, as the next step has changed the weights. A rerun goes "
+                    "on from the latest checkpoint."
+                )
+            elif self._saver.unsaved:
                 self._pool.give_gpus_to_models()
                 if all(model.driver.recover() for model in self.session.models.values() if model.config.is_trained):
                     self._save_logged_step()

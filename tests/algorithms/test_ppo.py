@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,14 +11,19 @@ from transformers import AutoModelForSequenceClassification
 
 import nemo_rl
 from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.algorithms.policy_gradient import compared_across_prompts
 from nemo_rl.algorithms.ppo import PPOJob
+from nemo_rl.base.failure import Failure
+from nemo_rl.checkpoint.retention import DivergenceMonitor
 from nemo_rl.cli import main
 from nemo_rl.config.compose import compose, recipes
 from nemo_rl.errors import Diverged, UserError
 from nemo_rl.policy.driver import Policy
 from nemo_rl.policy.stored.reader import StoredState
+from nemo_rl.rollouts.scores import Score
 from tests.support import jobs, local, oracle, ppo_oracle, tiny, tool_model, vision
 from tests.support.data import write
+from tests.support.episodes import episode
 from tests.support.image_rows import ImageInputs
 from tests.support.outcome import outcome
 from tests.support.training import TOLERANCE
@@ -88,6 +95,7 @@ def test_a_runs_critic_exports_and_starts_the_next_run(model_folder, tmp_path):
     run(model_folder(), tmp_path / "first", 2)
     saved = tmp_path / "first/run/checkpoints/step_2/models/value"
     assert main(["export", str(saved), str(tmp_path / "critic"), "--dtype", "float32"]) == 0
+    assert "A critic in float32" in (tmp_path / "critic/README.md").read_text()
     prompt, tokens = tiny.tokens(5, 0), tiny.tokens(4, 1)
     exported = AutoModelForSequenceClassification.from_pretrained(tmp_path / "critic")
     expected = ppo_oracle.values_of(exported, [(prompt, tokens, 0)])
@@ -109,7 +117,9 @@ def test_a_runs_critic_exports_and_starts_the_next_run(model_folder, tmp_path):
 
 
 def test_a_runs_config_is_evaluated_and_its_policy_exported(model_folder, tmp_path, capsys):
-    last = run(model_folder(), tmp_path, 1, "ppo.val_period=1")[-1]
+    critic = shutil.copytree(model_folder(), tmp_path / "critic")
+    last = run(model_folder(), tmp_path, 1, "ppo.val_period=1", f"value.model_name={critic}")[-1]
+    shutil.rmtree(critic)
     folder = tmp_path / "run"
     assert main(["eval", "--config", str(folder / "config.yaml"), f"policy.model_name={folder}"]) == 0
     (measured,) = jobs.read_lines(next(folder.glob("eval_*/metrics.jsonl")))
@@ -191,6 +201,36 @@ def test_an_episode_alone_in_its_group_gains_nothing_by_failing_and_an_unscored_
     nemo_rl.train("ppo", config | {"policy.generation.max_new_tokens": 3}, data=rows, reward=reward)
     advantages = {row["columns"]["given"]: row["advantage"] for row in jobs.read_lines(tmp_path / "rollouts.jsonl")}
     assert advantages == {"-1": -1, "-3": -3, "fails": -3, "none": None}
+
+
+def test_a_set_whose_episodes_have_all_failed_gets_the_worst_reward_of_the_step():
+    def group(name, reward, failures=()):
+        played = replace(episode([([4], [5], [0])], 0), score=Score(reward, failures=failures))
+        return nemo_rl.Group(SimpleNamespace(dataset=name), 0, (played,))
+
+    failed = [Failure("raised", "error")]
+    groups = [group("a", 0.0, failed), group("b", -2.0), group("c", -7.0), group("b", 0.0, failed)]
+    assert [each.episodes[0].reward for each in compared_across_prompts(groups)] == [-7, -2, -7, -2]
+
+
+def test_a_critic_whose_loss_grows_with_the_rewards_has_not_diverged():
+    monitor = DivergenceMonitor()
+    for step, reward in enumerate([0.002, 1, 10, 500], 1):
+        monitor.add(step, {"train/loss": 0, "train/grad_norm": 1, "critic/loss": reward**2, "critic/grad_norm": reward})
+    assert monitor.is_sound and monitor.sound_step == 3
+
+
+def test_a_failing_loss_leaves_both_models_of_the_step_before(model_folder, tmp_path):
+    steps = []
+
+    def loss(logprobs, batch):
+        return -logprobs / (1 / (len(steps) < 2))
+
+    config = [*jobs.tiny_job(model_folder(), tmp_path, 5, "ppo"), *SMALL, "cluster.runtime=local"]
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        nemo_rl.train("ppo", config, loss=loss, on_step=steps.append)
+    saved = tmp_path / "run/checkpoints/step_2"
+    assert record(saved)["optimizer_steps"] == record(saved / "models/value")["optimizer_steps"] == 2 * 2
 
 
 def test_a_critic_of_another_vocabulary_is_refused(model_folder, tool_folder, tmp_path):

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from nemo_rl.rollouts.metrics import validation_metrics
+from nemo_rl.rollouts.signal import has_signal
 from tests.support.bare_agent import ask
 from tests.support.programs import add
 from tests.support.scripted import call, player
@@ -56,7 +57,7 @@ def test_a_completion_on_which_the_reward_fails_scores_zero(tool_folder, reward)
 
 def test_one_right_answer_among_junk_is_learned_from(tool_folder):
     group = play(tool_folder(), ["3", "junk", "junk", "junk"], reward=as_integer)
-    assert rewards(group) == [1, 0, 0, 0] and group.has_signal
+    assert rewards(group) == [1, 0, 0, 0] and has_signal(group, "rewards")
 
 
 def test_a_failed_completion_scores_no_more_than_the_groups_lowest(tool_folder):

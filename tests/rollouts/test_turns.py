@@ -71,7 +71,7 @@ def grpo_job(estimator):
 @pytest.mark.parametrize(("estimator", "learns"), [("grpo", False), ("gdpo", False), ("turn_returns", True)])
 def test_equal_sums_teach_only_an_estimator_that_compares_turns(estimator, learns):
     job = grpo_job(estimator)
-    assert has_signal(EQUAL_SUMS, job.compared) == learns and not EQUAL_SUMS.has_signal
+    assert has_signal(EQUAL_SUMS, job.compared) == learns
 
     curriculum = Curriculum(Mixture.of_rows(["row"]), 0.02, 0, 0, CurriculumState({}, {}), job.compared)
     curriculum.row(0)

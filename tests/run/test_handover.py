@@ -99,6 +99,7 @@ def test_a_critic_leaves_shared_gpus_to_the_engines_and_unused_memory_to_the_pol
     runtime.sync_class = SharingSync
     with runtime.installed():
         run_job(compose(PPOJob, [*jobs.tiny_job(model_folder(), tmp_path, 2, "ppo"), "ppo.val_period=0"]))
-    step = ["value offload", "refit", "reclaim", "policy release_unused_memory", "value forward_backward"]
+    step = ["value offload", "refit", "reclaim", "policy release_unused_memory"]  # for the critic's forward pass
     step += ["value release_unused_memory", "policy forward_backward"]
-    assert [name for name, _ in groupby(seen)] == step * 2
+    step += ["policy release_unused_memory", "value forward_backward"]
+    assert [name for name, _ in groupby(seen)] == [*step, "value release_unused_memory", *step]
