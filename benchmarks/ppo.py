@@ -78,8 +78,7 @@ def to_batch(step: Step) -> nemo_rl.Batch:
         [prompt + completion for prompt, completion in pairs],
         [[0] * len(prompt) + [1] * len(completion) for prompt, completion in pairs],
     )
-    rewards = torch.zeros(batch.num_targets)
-    rewards[batch.target_counts.cumsum(0) - 1] = torch.tensor(step.rewards)
+    rewards = batch.on_last_targets(torch.tensor(step.rewards))
     return batch.with_targets(reward=rewards, generation_logprobs=torch.zeros(batch.num_targets))
 
 

@@ -266,6 +266,15 @@ class Batch:
         values = self._checked({"given to spread": values}, len(self), "sequence").popitem()[1]
         return values[upload(self._sequence_of_target, values.device)]
 
+    def on_last_targets(self, values: Column) -> Tensor:
+        """Put each sequence's value on its last target, and 0 on the others. The shape [sequences] becomes [targets].
+
+        This turns a reward for each sequence into the rewards that :func:`advantages.gae` takes.
+        """
+        is_last = self.spread(self.target_offsets[1:] - 1) == torch.arange(self.num_targets)
+        spread = self.spread(values)
+        return spread.where(upload(is_last, spread.device), 0)
+
     def sequence_sums(self, values: Tensor) -> Tensor:
         """Sum per-target values within each sequence. The shape [targets] becomes [sequences]."""
         values = self._checked({"to be summed": values}, self.num_targets, "target").popitem()[1]

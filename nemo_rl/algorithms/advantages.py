@@ -164,8 +164,19 @@ def gae(batch: Batch, rewards: Tensor, values: Tensor, gamma: float = 1.0, lam: 
         values: The critic's value at each target.
         gamma: The discount for each target.
         lam: GAE's lambda. At 0 an advantage rests on the next value alone, and at 1 on the remaining rewards alone.
+
+    Raises:
+        UserError: Unless `rewards` and `values` have one number for each target, and `gamma` and `lam` are from 0 to 1.
     """
-    batch.with_targets(rewards=rewards, values=values)  # which checks their lengths
+    if not (0 <= gamma <= 1 and 0 <= lam <= 1):
+        raise UserError(f"gamma and lam must be from 0 to 1, but are {gamma} and {lam}.")
+    rewards, values = torch.as_tensor(rewards), torch.as_tensor(values)
+    for name, column in {"rewards": rewards, "values": values}.items():
+        if column.shape != (batch.num_targets,):
+            raise UserError(
+                f"{name} has the shape {tuple(column.shape)}, but needs a number for each of the {batch.num_targets} "
+                "targets. If you have a reward for each sequence, pass batch.on_last_targets(rewards)."
+            )
     episode_of_target, order = batch.spread(batch.episodes).sort(stable=True)
     rewards, values = rewards[order].double(), values[order].double()
     discounts = gamma * (episode_of_target == _ahead(episode_of_target, 1, fill=-1)).double()  # 0 at an episode's end
@@ -178,7 +189,7 @@ def returns(batch: Batch, rewards: Tensor, gamma: float = 1.0) -> Tensor:
 
     The arguments are as for :func:`gae`.
     """
-    return gae(batch, rewards, torch.zeros_like(rewards), gamma, lam=1.0)
+    return gae(batch, rewards, torch.zeros(batch.num_targets), gamma, lam=1.0)
 
 
 def whiten(advantages: Tensor) -> Tensor:

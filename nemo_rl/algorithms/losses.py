@@ -185,7 +185,7 @@ class ValueLoss:
     It reads the per-target columns `returns` and `old_values`. :doc:`/reference/ppo` has the formula.
 
     Args:
-        config: The `value_loss_fn` section of a PPO job.
+        config: The `value_loss_fn` section of a PPO job, or `nemo_rl.losses.ValueLossConfig(scale=..., cliprange=...)`.
     """
 
     config: ValueLossConfig = ValueLossConfig()  # noqa: RUF009 (a section is frozen)

@@ -33,6 +33,8 @@ def train(job: PPOJob, run: nemo_rl.Run) -> None:
         groups = [with_length_rules(group, job.ppo, limits[group.problem.dataset]) for group in groups]
         prepared = compared_across_prompts([with_scaled_rewards(group, job.ppo.reward_scaling) for group in groups])
         trains_policy = step > job.ppo.policy_training_start_step
+        if step == 1 and not trains_policy:
+            run.say(f"Up to step {job.ppo.policy_training_start_step}, only the critic is trained.")
         batch, metrics = train_on(job, run.session, run.to_batch(prepared), loss, run.rollouts.sampling, trains_policy)
         run.log(metrics, groups=nemo_rl.advantages.with_token_advantages(groups, batch))
 

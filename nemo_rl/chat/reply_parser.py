@@ -94,6 +94,14 @@ class ReplyParser:
 
         return dict(map_strings(message, restore))
 
+    def has_begun_call(self, prompt: list[int], tokens: list[int], tools: Tools) -> bool:
+        """Whether a turn that was cut off has the start of a call outside its reasoning. Arguments as for `parse`."""
+        if not self.syntax:
+            return False
+        prompt_tag = unclosed_reasoning_tag(self.tokenizer.decode(prompt))
+        text, _ = self._hide_reasoning(prompt_tag, self._decode(tokens), tools)
+        return bool(re.search(self.syntax.call_pattern(tools), _without_false_tags(text)))
+
     def _decode(self, tokens: list[int]) -> str:
         """Decode a turn, with `MARKER` inside each special token that other tokens only spell."""
         if self.tokenizer.is_fast and (self.template or self.vllm_parser):

@@ -29,8 +29,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.lora import FACTORS, merged, target_layers, with_adapter
-from nemo_rl.nn.pretrained import QUANTISATION_REMEDY
-from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, as_classifier
+from nemo_rl.nn.pretrained import QUANTISATION_REMEDY, SCORE_WEIGHT
+from nemo_rl.nn.reward_head import add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights, vision_weights
 from nemo_rl.nn.weight_files import Box, StoredTensor, buckets, write_file
 from nemo_rl.nn.weight_source import WeightSource

@@ -21,6 +21,7 @@ from nemo_rl.checkpoint.copies import CONVERTED, STARTING, CachedCopy
 from nemo_rl.checkpoint.export import export_checkpoint
 from nemo_rl.checkpoint.folder import (
     CHECKPOINTS,
+    MODELS,
     SET_ASIDE,
     Checkpoint,
     find_checkpoint,
@@ -76,6 +77,7 @@ class ModelFinder:
         Args:
             key: The config key or the option that names the model.
             name: Its value: a hub id, a model's folder, a run's folder, a folder of checkpoints, or a checkpoint.
+                If the run has trained a further model that is named like the key's section, it stands for that model.
             with_weights: Overrides the constructor's argument.
 
         Raises:
@@ -93,7 +95,7 @@ class ModelFinder:
             self._hold(copies.open_cached(path))
         elif holds_training(path):
             try:
-                checkpoint = find_checkpoint(name)
+                checkpoint = _of_section(find_checkpoint(name), key)
             except UserError as error:
                 raise UserError(f"Cannot use {setting}. {error}") from error
             self._report(f"{setting} is step {checkpoint.record.step}, from {checkpoint.path}.")
@@ -137,6 +139,7 @@ class ModelFinder:
         with suppress(UserError):
             latest = find_checkpoint(name)
             candidates = [latest, *list_checkpoints(latest.path.parent, lambda message: None)]
+            candidates = [_of_section(candidate, setting) for candidate in candidates]
         for checkpoint in candidates:
             if copy.name.startswith(copies.copy_name(checkpoint)):
                 return self._convert(setting, name, checkpoint, with_weights)
@@ -220,6 +223,12 @@ def check_is_not_own_run(model_name: str, log_dir: str | None, checkpoint_dir: s
                 f"policy.model_name={model_name} names this run's own {key}={name}. For a new stage, give another "
                 f"{key}. To resume the run, repeat the command that began it."
             )
+
+
+def _of_section(checkpoint: Checkpoint, key: str) -> Checkpoint:
+    """The further model of a job's checkpoint that has the name of the key's section, or else the checkpoint itself."""
+    nested = checkpoint.path / MODELS / key.partition(".")[0]
+    return Checkpoint.open(nested) if nested.is_dir() else checkpoint
 
 
 def _conversion_error(setting: str, checkpoint: Checkpoint, error: Exception) -> UserError:

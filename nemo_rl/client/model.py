@@ -416,10 +416,12 @@ class Model:
             self.driver, self.info, checks.as_path(folder), adapter=adapter, dtype=str(dtype).removeprefix("torch.")
         )
 
-    def start_save(self, folder: Path) -> Callable[[], None]:
+    def start_save(self, folder: Path, step: int) -> Callable[[], None]:
         """Not public. Begin this model's part of a job's checkpoint, and return a function that completes it."""
         name = self.config.model_name
-        return saving.start_save(self.driver, self.info, folder, name, self.unseeded_samples, with_optimizer=True)
+        return saving.start_save(
+            self.driver, self.info, folder, name, step=step, unseeded_samples=self.unseeded_samples
+        )
 
     def sampler(self) -> Sampler:
         """Not public. The sampler behind `sample`, with the newest weights, for a job's rollouts."""

@@ -49,7 +49,7 @@ class ModelInfo:
         """Read the model that `settings` names. Raises a `UserError` if it cannot be used with these settings."""
         finder = finder or ModelFinder()
         section = settings.section
-        name = finder.find(f"{section}.model_name", settings.model_name)
+        name = finder.find(settings.key("model_name"), settings.model_name)
         config = pretrained.load_config(name, section=section)
         if settings.has_score_head:
             check_has_one_label(settings.model_name, config, section=section)
@@ -61,7 +61,7 @@ class ModelInfo:
             target_layers(pretrained.meta_model(config), settings.lora, warn, section=section)
         tokenizer_name = name
         if settings.tokenizer.name and settings.tokenizer.name != settings.model_name:
-            tokenizer_name = finder.find(f"{section}.tokenizer.name", settings.tokenizer.name, with_weights=False)
+            tokenizer_name = finder.find(settings.key("tokenizer.name"), settings.tokenizer.name, with_weights=False)
         tokenizer = load_tokenizer(settings.tokenizer.model_copy(update={"name": None}), tokenizer_name, section)
         tokenizer_files = source_files.tokenizer_files(tokenizer_name)
         image_processor = None

@@ -27,7 +27,9 @@ def save(driver: Policy, info: ModelInfo, folder: Path, unseeded_samples: int) -
         # A cache may drop its copy of a checkpoint, and a job's copy is safe only for as long as that job's folder is.
         if copies.step_of(Path(starting_model)) is not None and not info.finder.keeps(folder):
             starting_model = str(copies.keep(Path(starting_model), folder.parent))
-        finish = start_save(driver, info, scratch / "new", starting_model, unseeded_samples, with_optimizer=True)
+        finish = start_save(
+            driver, info, scratch / "new", starting_model, step=driver.steps, unseeded_samples=unseeded_samples
+        )
         finish()
         if replaces:
             folder.rename(scratch / "old")
@@ -51,7 +53,9 @@ def export(driver: Policy, info: ModelInfo, folder: Path, adapter: bool, dtype: 
         name=f"The {config.section}",
     )
     with _scratch_beside(folder) as scratch:
-        finish = start_save(driver, info, scratch / "weights", config.model_name, 0, with_optimizer=False)
+        finish = start_save(
+            driver, info, scratch / "weights", config.model_name, step=driver.steps, with_optimizer=False
+        )
         finish()
         export_checkpoint(Checkpoint.open(scratch / "weights"), folder, adapter=adapter, dtype=dtype)
 
@@ -70,14 +74,21 @@ def load(driver: Policy, folder: Path) -> Record:
 
 
 def start_save(
-    driver: Policy, info: ModelInfo, folder: Path, starting_model: str, unseeded_samples: int, with_optimizer: bool
+    driver: Policy,
+    info: ModelInfo,
+    folder: Path,
+    starting_model: str,
+    *,
+    step: int,
+    unseeded_samples: int = 0,
+    with_optimizer: bool = True,
 ) -> Callable[[], None]:
     """Begin a checkpoint of the weights as they are now, in a new folder.
 
     Training may go on while the workers write. Returns a function that waits for them, which any thread may call.
     """
     record = Record(
-        step=driver.steps,
+        step=step,
         algorithm=_ALGORITHM_BY_OUTPUT.get(driver.config.scalar_output, ""),
         config=redacted({"policy": driver.config.model_dump()}),
         metrics={},

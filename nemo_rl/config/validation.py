@@ -12,6 +12,7 @@ from nemo_rl.base.section import Section
 from nemo_rl.errors import UserError, nearest
 
 _SIMILARITY_OF_A_TYPO = 0.9
+_COUNTERPARTS = {"critic": "value", "grpo": "ppo", "ppo": "grpo"}  # a section, and what its user may have meant
 _IN_A_LISTED_SET = re.compile(r"(data\.train|data\.validation)\.(\d+)(\..+|)")
 
 
@@ -87,14 +88,18 @@ def _explain(mistake: Mapping[str, Any], values: Mapping[str, Any], prefix: str,
 
 
 def _explain_unknown_key(key: str, value: Any, known_keys: list[str]) -> str:
-    for kind in _algorithms_under(RootConfig):
-        if any(f"{other}.".startswith(f"{key}.") for other in keys(kind)):
-            return f"{key} would be ignored: it belongs to {kind.title}. Remove it."
+    given_key = key
     while isinstance(value, Mapping) and value:  # for a misspelt section, match its first full dotted key
         name, value = next(iter(value.items()))
         key = f"{key}.{name}"
     rate_keys = [f"{known}.lr" for known in known_keys if known.endswith(".optimizer.kwargs")]
     choices = [*known_keys, *rate_keys, "recipe"]
+    section, _, within_section = key.partition(".")
+    if (counterpart := f"{_COUNTERPARTS.get(section)}.{within_section}") in choices:
+        return f"Unknown key {key}. Did you mean {counterpart}?"
+    for kind in _algorithms_under(RootConfig):
+        if any(f"{other}.".startswith(f"{given_key}.") for other in keys(kind)):
+            return f"{given_key} would be ignored: it belongs to {kind.title}. Remove it."
     guess = nearest(key, choices)
     if SequenceMatcher(None, key, guess).ratio() < _SIMILARITY_OF_A_TYPO:  # perhaps the right name in a wrong section
         name = key.rpartition(".")[2]

@@ -69,7 +69,7 @@ class _DialogueEpisode:
     tool_calls: int = 0
     tool_failures: int = 0
     faults: list[Failure] = field(default_factory=list)  # they are reported, but the episode is still scored
-    _last_turn_is_call: bool = False  # whether the model's last turn was a tool call, malformed or not
+    _last_turn_is_call: bool = False  # whether the model's last turn was a tool call, even a malformed or cut-off one
 
     async def play(self) -> Episode:
         env = self.env
@@ -147,7 +147,8 @@ class _DialogueEpisode:
 
             reply = await self.transcript.reply(prompt, tools)
             self.messages.append(reply.message)
-            self._last_turn_is_call = "tool_calls" in reply.message or bool(reply.malformed and tools)
+            has_call = "tool_calls" in reply.message or bool(reply.malformed and tools)
+            self._last_turn_is_call = has_call or reply.has_cut_off_call
             if env.processes.description.takes_model_turns:
                 await self._ask("environment", "add_turn", reply.message)
             if reply.is_cut_off:

@@ -101,6 +101,7 @@ class Reply:
     turn: Turn
     message: Message
     malformed: str | None  # the parser's error, if the turn has a tool call that cannot be parsed
+    has_cut_off_call: bool = False  # whether a length limit has ended the turn after it began a tool call
 
     @property
     def is_cut_off(self) -> bool:
@@ -184,12 +185,13 @@ class Transcript:
         # and a copy in each turn would take quadratic memory.
         turn = replace(turn, completion=replace(turn.completion, experts=None))
 
+        prompt_tail, body = prompt.tokens[-PROMPT_TAIL:].tolist(), turns.without_padding(turn.body)
+        has_cut_off_call = bool(turn.is_cut_off and tools and self.chat.parser.has_begun_call(prompt_tail, body, tools))
         if turn.is_cut_off:  # half a tool call may well parse, and must not be run
             tools = None
         malformed = None
         try:
-            prompt_tail = prompt.tokens[-PROMPT_TAIL:].tolist()
-            message = self.chat.parser.parse(prompt_tail, turns.without_padding(turn.body), tools)
+            message = self.chat.parser.parse(prompt_tail, body, tools)
         except ValueError as error:
             message = {"role": "assistant", "content": turn.text}
             if tools:
@@ -199,7 +201,7 @@ class Transcript:
         for call in message.get("tool_calls", ()):
             call["id"] = f"call{next(self._call_numbers):05}"  # Mistral's templates insist on nine characters
 
-        reply = Reply(prompt, turn, sanitize_text(message), malformed)
+        reply = Reply(prompt, turn, sanitize_text(message), malformed, has_cut_off_call)
         self.replies.append(reply)
         insort(self._replies_by_length, reply, key=lambda other: -other.prompt.char_count)
         self._choose_substitute(reply.message, tools)

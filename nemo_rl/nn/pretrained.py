@@ -34,6 +34,7 @@ from nemo_rl.nn.towers import freeze_towers, has_towers, renamer, tower_modules,
 from nemo_rl.packing.plan import FlopsModel
 
 FINGERPRINT_VALUES = 256  # how many leading values of each parameter `fingerprint` hashes
+SCORE_WEIGHT = "score.weight"  # a sequence classifier's head, of shape [labels, hidden]
 QUANTISATION_METHODS = ("fp8", "mxfp4")
 QUANTISATION_REMEDY = "Give the unquantised model that it was made from."
 _SCALE_SUFFIX = re.compile(r"_(scale|scale_inv|scales)$")

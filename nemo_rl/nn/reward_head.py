@@ -13,9 +13,8 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
 from nemo_rl.nn.weight_source import open_weights
-
-SCORE_WEIGHT = "score.weight"  # [1, hidden]
 
 
 def add_score_head(model: Any, weight: Tensor | None = None) -> None:

@@ -43,8 +43,10 @@ class WeightSource:
     def __init__(self, name: str, whole: bool = False, section: str = "policy") -> None:
         self._stored = open_weights(name, section)
         self._stand_ins = {key: UnreadTensor(stored.shape, stored.dtype) for key, stored in self._stored.items()}
+        # A classifier's head is read separately. transformers would report it as unexpected, as if it were lost.
+        without_head = {key: tensor for key, tensor in self._stand_ins.items() if key != pretrained.SCORE_WEIGHT}
         with recording_conversions() as self._conversions:
-            self.model: Any = pretrained.load_model(name, torch.float32, whole, self._stand_ins, section)
+            self.model: Any = pretrained.load_model(name, torch.float32, whole, without_head, section)
         self.model.name_or_path = name
         self.model.config.name_or_path = name
 

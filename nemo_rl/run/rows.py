@@ -213,7 +213,8 @@ def length_limit(
         limit = LengthLimit.by_default(MAX_EPISODE_TOKENS)
     for name, settings in job.models.items():
         if name != "policy":
-            found = finder.find(f"{name}.model_name", settings.model_name) if finder else settings.model_name
+            key = settings.named(name).key("model_name")
+            found = finder.find(key, settings.model_name) if finder else settings.model_name
             config = pretrained.load_config(found, section=name)
             other_positions = pretrained.max_positions(config)
             if other_positions and other_positions < limit.tokens:

@@ -485,7 +485,7 @@ class Run:
             except Exception as error:  # it is raised once the weights are saved
                 self._writer_error = error
         trained = [model for name, model in self.session.models.items() if name != POLICY and model.driver.revision]
-        return [model.start_save(folder / MODELS / model.name) for model in trained]
+        return [model.start_save(folder / MODELS / model.name, self.steps_done) for model in trained]
 
     @contextmanager
     def _save_on_error(self) -> Iterator[None]:

@@ -133,6 +133,8 @@ class Terminal:
         headline = self._training.update(step, metrics)
         if headline:
             parts.append(self._training.latest() + _failure_note(metrics, "train"))
+        if (explained := metrics.get("critic/explained_var")) is not None:
+            parts.append(f"explained variance {explained:.2f}")
         parts += _custom_values(metrics, "train", except_for=headline)
         if STEP_TIME in metrics:
             parts.append(f"{metrics[STEP_TIME]:.1f} s/step")

@@ -46,8 +46,13 @@ def test_a_batch_without_targets_has_no_advantages_and_equal_ones_whiten_to_zero
     nothing = torch.zeros(0)
     assert not len(advantages.whiten(advantages.gae(Batch.from_sequences([[4]], [[0]]), nothing, nothing)))
     assert not advantages.whiten(torch.full([7], 0.1)).any() and not advantages.whiten(torch.ones(1)).any()
-    with pytest.raises(nemo_rl.UserError, match="rewards has 1 rows"):
+    with pytest.raises(nemo_rl.UserError, match="on_last_targets"):
         advantages.gae(Batch.from_sequences([[4, 5, 6]], [[0, 1, 1]]), torch.ones(1), torch.ones(2))
+
+
+def test_a_sequences_reward_goes_to_its_last_target():
+    batch = Batch.from_sequences([[4, 5, 6, 7], [4], [4, 5]], [[0, 1, 1, 0], [0], [0, 1]])
+    assert batch.on_last_targets([2.0, 9.0, -1.0]).tolist() == [0, 2, -1]
 
 
 def test_each_turn_is_credited_with_what_follows_it():

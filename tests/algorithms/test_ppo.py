@@ -108,11 +108,12 @@ def test_a_runs_critic_exports_and_starts_the_next_run(model_folder, tmp_path):
         with pytest.raises(UserError, match="cannot sample"):
             critic.sample([prompt])
 
+    named = f"value.model_name={tmp_path / 'first/run'}"
     (fresh,) = run(tmp_path / "first/run", tmp_path / "fresh", 1)
-    (warm,) = run(tmp_path / "first/run", tmp_path / "warm", 1, f"value.model_name={saved}")
+    (warm,) = run(tmp_path / "first/run", tmp_path / "warm", 1, named)
     assert fresh["critic/values_mean"] == 0 != warm["critic/values_mean"]
     shutil.rmtree(tmp_path / "first")  # each run has kept what it started from
-    assert len(run(tmp_path / "first/run", tmp_path / "warm", 2, f"value.model_name={saved}")) == 2
+    assert len(run(tmp_path / "first/run", tmp_path / "warm", 2, named)) == 2
     assert len(run(tmp_path / "first/run", tmp_path / "fresh", 2)) == 2
 
 
@@ -256,7 +257,9 @@ def test_the_critic_takes_only_what_describes_the_data_from_the_policy():
         (PPOJob, ["value.generation.temperature=1"], "value.generation"),
         (PPOJob, ["policy.max_total_sequence_length=512", "value.sequence_packing.train_mb_tokens=64"], "value.seq"),
         (PPOJob, ["policy.sequence_packing.train_mb_tokens=auto"], "another model's optimizer"),
-        (PPOJob, ["recipe=gspo"], "undo the credit"),
+        (PPOJob, ["loss_fn.sequence_level_importance_ratios=true"], "undo the credit"),
+        (PPOJob, ["critic.optimizer.kwargs.lr=1"], r"mean value\.optimizer\.kwargs\.lr"),
+        (PPOJob, ["grpo.max_num_steps=1"], r"mean ppo\.max_num_steps"),
         (PPOJob, ["recipe=async"], "ppo_async"),
         (PPOJob, ["ppo.async_ppo.enabled=true"], r"ppo\.async_ppo\.enabled=true needs.*recipe=ppo_async"),
         (PPOJob, ["ppo={use_dynamic_sampling:true,num_generations_per_prompt:1}"], "at least 2"),
@@ -274,6 +277,7 @@ def test_a_setting_that_cannot_work_is_refused_with_its_reason(kind, overrides, 
 
 def test_recipes_of_the_loss_alone_serve_ppo_too():
     assert {"ppo_async", "cispo", "tis"} <= set(recipes(PPOJob)) and "ppo_async" not in recipes(GRPOJob)
+    assert "gspo" not in recipes(PPOJob)
     assert compose(PPOJob, ["recipe=dual_clip"]).loss_fn.ratio_clip_c == 3
 
 

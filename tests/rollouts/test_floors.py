@@ -124,6 +124,19 @@ def test_calling_tools_until_the_limit_scores_no_more_than_a_wrong_answer(tool_f
     assert rewards(group) == [-1, -1]
 
 
+@pytest.mark.parametrize(("turn", "expected"), [(call("wait"), -1), (f"<think>{call('wait')}", 1), ("x" * 30, 1)])
+def test_a_turn_that_is_cut_off_within_a_call_scores_no_more_than_a_wrong_answer(tool_folder, turn, expected):
+    def wait() -> str:
+        """Put off the answer."""
+        return "ok"
+
+    def reward(completion_ids):
+        return [1 if len(ids) == 12 else -1 for ids in completion_ids]
+
+    group = play(tool_folder(), ["wrong", turn], {"policy.generation.max_new_tokens": 12}, tools=[wait], reward=reward)
+    assert rewards(group) == [-1, expected]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("abstaining", [lambda completions: None, lambda completions: [None] * len(completions)])
 def test_a_function_that_does_not_apply_leaves_the_other_rewards(tool_folder, abstaining):

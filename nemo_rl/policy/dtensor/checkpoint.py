@@ -15,7 +15,7 @@ from nemo_rl.base import plain_json
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.lora import FACTORS, has_adapter, unfit_layers
-from nemo_rl.nn.reward_head import SCORE_WEIGHT
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
 from nemo_rl.nn.towers import tower_weights
 from nemo_rl.policy.dtensor.sharding import local_part
 from nemo_rl.policy.stored import MODEL, OPTIMIZER, OPTIMIZER_GROUP, Part

@@ -11,7 +11,8 @@ from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.experts import enable_router_replay, group_experts
 from nemo_rl.nn.fp8 import fp8_layers, fp8_recipe
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
-from nemo_rl.nn.reward_head import SCORE_WEIGHT, add_score_head, initial_score
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
+from nemo_rl.nn.reward_head import add_score_head, initial_score
 from nemo_rl.nn.towers import unfreeze_vision_tower
 from nemo_rl.nn.weight_files import Box
 from nemo_rl.nn.weight_source import WeightSource

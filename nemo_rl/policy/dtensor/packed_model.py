@@ -25,8 +25,8 @@ from nemo_rl.nn.experts import REPLAYED_EXPERTS, expert_count, expert_layers, re
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
 from nemo_rl.nn.recurrent import Recurrences
-from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.vision_tower import token_types
 from nemo_rl.packing.layout import Layout
 from nemo_rl.policy.dtensor.operators import (

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.nn.lora import DOWN_SUFFIX, UP_SUFFIX
-from nemo_rl.nn.reward_head import SCORE_WEIGHT
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
 from nemo_rl.nn.weight_files import Box, shape_of
 
 HEAD = "lm_head.weight"

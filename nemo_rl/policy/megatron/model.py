@@ -25,8 +25,8 @@ from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.nn.head import Head
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
 from nemo_rl.nn.recurrent import Recurrences
-from nemo_rl.nn.reward_head import SCORE_WEIGHT
 from nemo_rl.nn.towers import has_towers
 from nemo_rl.packing.plan import round_up
 from nemo_rl.policy.config import PolicyConfig

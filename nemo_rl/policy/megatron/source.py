@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.nn.reward_head import SCORE_WEIGHT, initial_score
+from nemo_rl.nn.pretrained import SCORE_WEIGHT
+from nemo_rl.nn.reward_head import initial_score
 from nemo_rl.nn.towers import tower_weights, vision_parameters
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.megatron.families import check_supported
