@@ -164,7 +164,7 @@ def test_a_dict_takes_a_recipe_and_its_text_stays_text(config):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"algorithm": "ppo"}, "Choose from: grpo, sft"),
+        ({"algorithm": "a2c"}, "Choose from: grpo, ppo, sft"),
         ({"algorithm": "sft", "config": {}}, "SFT has no reward"),
         ({"config": {"grpo": {"sed": 1}}}, "Did you mean grpo.seed"),
         ({"config": ["grpo.sed=1"]}, "Did you mean grpo.seed"),

@@ -103,7 +103,7 @@ def _with_models_found(job: Job, finder: ModelFinder) -> Job:
     """A copy of the job that names each model as transformers loads it, also where the user named a run."""
     sections = {}
     for name, config in job.models.items():
-        found = finder.find(f"{name}.model_name", config.model_name)
+        found = finder.find(config.named(name).key("model_name"), config.model_name)
         sections[name] = getattr(job, name).model_copy(update={"model_name": found})
     return job.model_copy(update=sections)
 
