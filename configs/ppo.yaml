@@ -7,8 +7,8 @@ defaults:
   - user_file  # --config FILE
 
 ppo:
-  num_prompts_per_step: 8
-  num_generations_per_prompt: 4
+  num_prompts_per_step: 16
+  num_generations_per_prompt: 2
   max_num_steps: 30
   ppo_epochs: 2
 

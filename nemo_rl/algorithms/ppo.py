@@ -20,8 +20,8 @@ from nemo_rl.algorithms.policy_gradient import compared_across_prompts, kl_penal
 from nemo_rl.algorithms.policy_gradient_config import PolicyGradientConfig, PolicyGradientJob
 
 CRITIC_LR = 1e-5
-# The default model's critic has 30 steps to learn the built-in task. This rate would ruin a large model.
-CRITIC_LR_ON_THE_DEFAULT_TASK = 4e-4
+# The default model's critic has 30 steps to learn the built-in task. This rate is too high for a large model.
+CRITIC_LR_ON_THE_DEFAULT_TASK = 1e-4
 
 
 def train(job: PPOJob, run: nemo_rl.Run) -> None:
@@ -185,7 +185,7 @@ class PPOJob(PolicyGradientJob):
 
     value: nemo_rl.ValueConfig = nemo_rl.ValueConfig()
     """The critic. It has the keys of the policy, with its own worker, layout and optimizer. A null learning rate
-    means 1e-5. For the default model on the built-in task it means 4e-4, and a null schedule means `linear`. See
+    means 1e-5. For the default model on the built-in task it means 1e-4, and a null schedule means `linear`. See
     docs/reference/ppo.md#the-critic.
     """
 

@@ -286,6 +286,6 @@ def test_only_the_default_tasks_critic_gets_the_high_learning_rate():
         critic = compose(PPOJob, overrides).with_defaults(on_gpus=False).models["value"]
         return critic.optimizer.kwargs["lr"], critic.scheduler.name
 
-    assert rate() == (4e-4, "linear") and rate("value.optimizer.kwargs.lr=0") == (0, "linear")
+    assert rate() == (1e-4, "linear") and rate("value.optimizer.kwargs.lr=0") == (0, "linear")
     for other in ("policy.model_name=big", "value.model_name=big", "data.train.dataset_name=gsm8k"):
         assert rate(other) == (1e-5, "constant")
