@@ -155,9 +155,9 @@ def test_the_policy_learns_and_the_generator_keeps_up(embedded):
 
 def test_steps_have_exactly_the_metrics_that_the_manual_lists(embedded, fine_tuned):
     manual = (jobs.ROOT / "docs/reference/metrics.md").read_text().replace("rewards/NAME", "rewards/digits")
-    # tests/releases checks that the metrics of these tables are logged.
+    # Other tests check that the metrics of these tables are logged.
     manual = re.sub(
-        r"\| (DPO and RM,|Distillation only|Episodes only|Asynchronous).*?\n\n", "", manual, flags=re.DOTALL
+        r"\| (DPO and RM,|Distillation only|PPO only|Episodes only|Asynchronous).*?\n\n", "", manual, flags=re.DOTALL
     )
     logged = "train/logged/NAME", "validation/logged/NAME"
     logged += "train/expert_load_max", "train/is_oob_ratio"

@@ -1,6 +1,7 @@
 """PPO as a job, and with the features that it combines with. `test_ppo_oracle.py` checks its gradients."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -58,6 +59,12 @@ def test_each_models_schedule_spans_its_own_optimizer_steps(model_folder, tmp_pa
     *warm_up, _, last = run(model_folder(), tmp_path, 4, *settings)
     assert all("critic/loss" in row and "train/loss" not in row for row in warm_up)
     assert [last["train/lr"], last["critic/lr"]] == pytest.approx([1e-2 / 4, 1e-3 / 24])
+
+
+def test_the_critics_metrics_are_those_that_the_manual_lists(model_folder, tmp_path):
+    (row,) = run(model_folder(), tmp_path, 1, VARYING)
+    table = (jobs.ROOT / "docs/reference/metrics.md").read_text().partition("| PPO only")[2].partition("\n\n")[0]
+    assert {name for name in row if "critic" in name or "value" in name} == set(re.findall(r"`(\w+/[\w/]+)`", table))
 
 
 def test_a_checkpoint_without_its_critic_is_refused(model_folder, tmp_path):
