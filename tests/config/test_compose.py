@@ -125,8 +125,8 @@ def test_a_printed_config_composes_to_itself(tmp_path):
 
 @pytest.mark.slow
 def test_every_shipped_recipe_is_valid_and_changes_something():
-    shipped = [(kind, name) for kind in (GRPOJob, SFTJob) for name in recipes(kind)]
-    assert sorted(name for _, name in shipped) == sorted(path.stem for path in (CONFIG_DIR / "recipe").iterdir())
+    shipped = [(kind, name) for kind in ALGORITHMS.values() for name in recipes(kind)]
+    assert {name for _, name in shipped} == {path.stem for path in (CONFIG_DIR / "recipe").iterdir()}
     assert all(compose_job(kind, [f"recipe={name}"]) != compose_job(kind) for kind, name in shipped)
 
 
