@@ -5,10 +5,20 @@ common type or attribute, but their messages all quote the status code. This hol
 openai, and for the frameworks on top of openai.
 """
 
+import importlib
 import re
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 
 def quotes_status(message: str, statuses: Iterable[int]) -> bool:
     """Whether an exception's message has one of these HTTP status codes."""
     return any(re.search(rf"\b{status}\b", message) for status in statuses)
+
+
+def import_lazy_modules() -> None:
+    """Import what the user's HTTP clients would import on first use, which would cost each episode a second."""
+    if "openai" in sys.modules:
+        with suppress(ImportError):
+            importlib.import_module("openai.resources.chat")

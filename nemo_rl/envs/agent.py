@@ -47,7 +47,7 @@ class Agent(MultiTurn):
     """Implements `Environment` for a user's agent."""
 
     endpoint: Endpoint
-    has_returned_a_reward: bool = False  # in any episode so far
+    has_returned_a_reward: bool = False  # in any group that has been scored so far
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Run the agent for one episode, in a fresh process."""
@@ -55,6 +55,7 @@ class Agent(MultiTurn):
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
         """Return the final score of each episode of a group."""
+        self.has_returned_a_reward |= any(episode.score.parts for episode in episodes)
         return await super().score(problem, [self._with_unfinished_score(episode) for episode in episodes], rewards)
 
     def _with_unfinished_score(self, episode: Episode) -> Episode:
@@ -154,8 +155,6 @@ class _AgentEpisode:
         if self._sampler_error:
             raise self._sampler_error
 
-        if reward is not None:
-            self._env.has_returned_a_reward = True
         if failed:
             interruption, score = self._after_failure(failed)
         else:

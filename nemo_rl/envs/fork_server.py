@@ -6,7 +6,6 @@ Only the server signals its forks, and only before it has waited for them. So it
 """
 
 import gc
-import importlib
 import os
 import pickle
 import signal
@@ -14,48 +13,23 @@ import socket
 import struct
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from nemo_rl.base.failure import Failure
+from nemo_rl.compat.http_clients import import_lazy_modules
 from nemo_rl.envs.content import WrongResult
 from nemo_rl.envs.program import Program
 from nemo_rl.envs.reward_values import UnusableReward
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import init_child_process
-from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter, unpickled
+from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter
 
 # Each message to the server is an episode's number. With a socket attached it starts the episode, and without ends it.
 EPISODE_NUMBER = struct.Struct("q")
 # On the attached socket, the driver sends pickled calls. Each answer is a pickle too, preceded by its length.
 ANSWER_LENGTH = struct.Struct("q")
-
-
-def _load_program(
-    importer: UserImporter, names_by_key: Mapping[str, Sequence[str]], object_names: Sequence[str], payload: bytes
-) -> Program:
-    """Load the code that `EnvConfig.program` names.
-
-    `payload` pickles the part that was given as Python objects, and `object_names` has their names in the same order.
-    """
-    first_key = next(iter(names_by_key))
-    objects = dict(zip(object_names, unpickled(f"env.{first_key}", payload), strict=True))
-    tools: list[Any] = []
-    other_code = {}
-    for key, names in names_by_key.items():
-        for name in names:
-            code = objects[name] if name in objects else importer.load(f"env.{key}", name)
-            if key != "tools":
-                other_code[key] = code
-            elif isinstance(code, list | tuple):
-                tools += code
-            else:
-                tools.append(code)
-    if "openai" in sys.modules:  # it imports this module on first use, which would cost each episode a second
-        with suppress(ImportError):
-            importlib.import_module("openai.resources.chat")
-    return Program(tools, **other_code)
 
 
 def _fork_episodes(control: socket.socket, program: Program) -> None:
@@ -128,10 +102,11 @@ def _main() -> None:
     importer = UserImporter(SourceSnapshot(parent.arguments[0]))
     importer.install()
     try:
-        program = _load_program(importer, *parent.receive())
+        program = parent.receive().load(importer)  # it is sent a `ProgramSource`
     except UserError as error:
         parent.send(error)
         return
+    import_lazy_modules()
     parent.release_lifeline()  # if the driver dies, this process must live long enough to kill the episodes
     parent.send(None)
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # merely importing NumPy starts threads

@@ -10,21 +10,20 @@ import pickle
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
 from typing import Any
 
 from nemo_rl.base.failure import CRASH, CRASHED, TIMED_OUT, Failure
-from nemo_rl.base.secrets import RUN_CREDENTIALS
 from nemo_rl.envs import fork_server
-from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.fork_server import ANSWER_LENGTH, EPISODE_NUMBER
 from nemo_rl.envs.program import Description
+from nemo_rl.envs.program_source import ProgramSource
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.children import ChildDied, ChildProcess, ChildTimedOut
-from nemo_rl.runtime.user_code import IMPORT_SECONDS, SourceSnapshot, object_digest, pickled
+from nemo_rl.runtime.user_code import IMPORT_SECONDS, SourceSnapshot
 
 _STOP_REASONS = {TIMED_OUT: "timeout_seconds", CRASHED: "crash"}  # by kind of failure; any other kind is "error"
 _SERVER_EXIT_SECONDS = 10  # how long a closing fork server gets to kill its episodes
@@ -70,16 +69,16 @@ class EpisodeProcess:
 
 
 class _ForkServer:
-    """The handle on a fork server. `child` has just been started, and `code` is what it is to load."""
+    """The handle on a fork server. `child` has just been started, and is to load `source`."""
 
-    def __init__(self, child: ChildProcess, what: str, code: tuple[Any, ...]) -> None:
+    def __init__(self, child: ChildProcess, source: ProgramSource) -> None:
         self._child = child
         try:
-            child.ask(code, IMPORT_SECONDS)
+            child.ask(source, IMPORT_SECONDS)
         except ChildTimedOut:
-            raise UserError(f"Importing {what} did not return within {IMPORT_SECONDS} s.") from None
+            raise UserError(f"Importing {source.what} did not return within {IMPORT_SECONDS} s.") from None
         except ChildDied:
-            raise UserError(f"Importing {what} {CRASH.cause}.") from None
+            raise UserError(f"Importing {source.what} {CRASH.cause}.") from None
         except BaseException:
             child.end()
             raise
@@ -108,24 +107,17 @@ class EpisodeProcesses:
     """Starts a process for each episode. `description` says what the user's code offers and needs.
 
     Args:
-        config: The `env` section, which names the code.
-        objects: The code that was given as Python objects, by its names in `config`.
-        judge_key_variables: The variables that have the keys of the job's judges.
+        source: The user's code.
+        withheld_variables: The environment variables that the processes do not get.
 
     Raises:
-        UserError: The code cannot be imported or copied, or has the wrong signature.
+        UserError: The code cannot be imported, or has the wrong signature.
     """
 
-    def __init__(
-        self, config: EnvConfig, objects: Mapping[str, Callable[..., Any]], judge_key_variables: Collection[str]
-    ) -> None:
-        self._what = " and ".join(f"env.{key}" for key in config.program)
-        payload = pickled(f"The code of {self._what}", list(objects.values()), copy_imports=False)
-        self._code = config.program, list(objects), payload
-        self._digests = {name: object_digest(code) for name, code in objects.items()}
+    def __init__(self, source: ProgramSource, withheld_variables: Collection[str]) -> None:
+        self._source = source
         self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
-        # The run's credentials are withheld, because a tool may show its environment variables to the model.
-        self._withheld_variables = {*RUN_CREDENTIALS, *judge_key_variables} - set(config.pass_variables)
+        self._withheld_variables = withheld_variables
         self._episode_numbers = count()
         self._lock = threading.Lock()
         self._server = self._start_server()
@@ -143,7 +135,7 @@ class EpisodeProcesses:
 
     def code(self) -> dict[str, str]:
         """Return digests of the code that was given as objects, and of the user's modules imported so far."""
-        return self._digests | SourceSnapshot(self._folder.name).digests()
+        return dict(self._source.digests) | SourceSnapshot(self._folder.name).digests()
 
     @asynccontextmanager
     async def start(self) -> AsyncIterator[EpisodeProcess]:
@@ -162,7 +154,7 @@ class EpisodeProcesses:
 
     def _start_server(self) -> _ForkServer:
         child = ChildProcess(fork_server.__name__, self._folder.name, without_variables=self._withheld_variables)
-        return _ForkServer(child, self._what, self._code)
+        return _ForkServer(child, self._source)
 
     def _restart_server(self) -> _ForkServer:
         with self._lock:
@@ -174,7 +166,7 @@ class EpisodeProcesses:
     async def _describe(self) -> Description:
         try:
             async with self.start() as process:
-                answer = await process.ask(self._what, IMPORT_SECONDS, "describe")
+                answer = await process.ask(self._source.what, IMPORT_SECONDS, "describe")
         except CodeFailed as failed:
             message = f"{failed.failure.cause}, before any episode.\n{failed.failure.traceback}"
             raise UserError(message.rstrip()) from None

@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nemo_rl.base.secrets import register_secret
+from nemo_rl.base.secrets import RUN_CREDENTIALS, register_secret
 from nemo_rl.base.streams import say
 from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
@@ -14,6 +14,7 @@ from nemo_rl.envs.dialogue import Dialogue
 from nemo_rl.envs.names import JUDGE
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program import Description
+from nemo_rl.envs.program_source import ProgramSource
 from nemo_rl.envs.single_turn import SingleTurn
 from nemo_rl.envs.transcript import Chat
 from nemo_rl.errors import UserError
@@ -113,12 +114,12 @@ class Environments:
         return EpisodeSetup(env, environment, single_turn, processes)
 
     def _processes_of(self, env: EnvConfig) -> EpisodeProcesses:
-        key = repr((env.program, env.pass_variables))
+        source = ProgramSource.of(env, self._objects)
+        key = repr((source, env.pass_variables))
         if key not in self._processes:
-            names = {name for names in env.program.values() for name in names}
-            objects = {name: code for name, code in self._objects.items() if name in names}
-            processes = EpisodeProcesses(env, objects, self._judge_key_variables)
-            self._processes[key] = self._stack.enter_context(closing(processes))
+            # The run's credentials are withheld, because a tool may show its environment variables to the model.
+            withheld = {*RUN_CREDENTIALS, *self._judge_key_variables} - set(env.pass_variables)
+            self._processes[key] = self._stack.enter_context(closing(EpisodeProcesses(source, withheld)))
         return self._processes[key]
 
     def _endpoint_of(self, env: EnvConfig) -> "Endpoint":
