@@ -50,6 +50,7 @@ def train(
     environment: Code | None = None,
     user: Code | None = None,
     agent: Code | None = None,
+    gym: Code | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
     loss: Code | None = None,
     advantage: Code | None = None,
@@ -78,6 +79,8 @@ def train(
         environment: An environment class, in place of `env.environment`.
         user: A function that simulates the user, in place of `env.user`.
         agent: An agent function, in place of `env.agent`.
+        gym: A Gymnasium id, or a class or function that makes an environment, in place of `env.gym`. See
+            :doc:`/reference/gymnasium`.
         on_step: A function that is called with each line of `metrics.jsonl`, as a dict. If it raises an exception or
             calls `sys.exit`, the run saves a checkpoint and `train` raises that exception.
         loss: A function `loss(logprobs, batch)`, in place of `loss_fn.function`. See :doc:`/how-to/write-a-loss`.
@@ -122,7 +125,14 @@ def train(
         job_class,
         config,
         rows={"data.train": ("data", data), "data.validation": ("validation", validation)},
-        env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
+        env_code={
+            "reward": reward,
+            "tools": tools,
+            "environment": environment,
+            "user": user,
+            "agent": agent,
+            "gym": gym,
+        },
         functions={"loss": loss, "advantage": advantage},
     )
     if on_step is not None:
@@ -144,6 +154,7 @@ def evaluate(
     environment: Code | None = None,
     user: Code | None = None,
     agent: Code | None = None,
+    gym: Code | None = None,
 ) -> dict[str, float]:
     """Measure the accuracy and pass@k of the model `policy.model_name`, as the command `nemo-rl eval` does.
 
@@ -159,6 +170,7 @@ def evaluate(
         environment: As for :func:`train`.
         user: As for :func:`train`.
         agent: As for :func:`train`.
+        gym: As for :func:`train`.
 
     Returns:
         The metrics by name, such as `validation/accuracy` and `validation/pass@8`. The dict is empty after a dry run.
@@ -170,7 +182,14 @@ def evaluate(
         algorithm_to_evaluate(config),
         config,
         rows={"data.validation": ("data", data)},
-        env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
+        env_code={
+            "reward": reward,
+            "tools": tools,
+            "environment": environment,
+            "user": user,
+            "agent": agent,
+            "gym": gym,
+        },
     )
     with _in_the_callers_process():
         return run_evaluation(job, **given).metrics

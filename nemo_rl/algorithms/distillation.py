@@ -166,7 +166,7 @@ class DistillationJob(nemo_rl.RolloutJob):
     @model_validator(mode="after")
     def _accuracy_has_a_reward(self) -> Self:
         envs = [settings.env for settings in self.rollout_settings]
-        is_scored = any(env.reward or env.environment or env.agent for env in envs)
+        is_scored = any(env.reward or env.may_score_itself for env in envs)
         if self.checkpointing.metric_name == "validation/accuracy" and not is_scored:
             raise ValueError("checkpointing.metric_name=validation/accuracy needs a reward, such as env.reward=math")
         return self

@@ -19,8 +19,8 @@ from nemo_rl.base.streams import printable
 from nemo_rl.checkpoint.folder import CHECKPOINTS, MODEL_FILES, Checkpoint, Record, list_checkpoints, logged_steps
 from nemo_rl.checkpoint.lineage import CARD, CARD_KEY, Lineage, Stage, hub_id, public_name, stored_lineage
 from nemo_rl.checkpoint.retention import are_comparable
-from nemo_rl.data.config import ARITHMETIC, SourceConfig
-from nemo_rl.data.sets import KNOWN_DATA_SETS, OTHER_KEYS, PROGRAM_KEYS, overridden_env
+from nemo_rl.data.config import ARITHMETIC, SEEDS, SourceConfig
+from nemo_rl.data.sets import CODE_KEYS, KNOWN_DATA_SETS, OTHER_KEYS, overridden_env
 from nemo_rl.tracking.folder import MARKER
 from nemo_rl.tracking.set_metrics import PAIR_ACCURACY, format_estimate
 
@@ -240,7 +240,7 @@ def _sets(config: Section, use: str) -> list[Section]:
 
 def _hub_data_set(source: Section) -> str | None:
     name = source.get("dataset_name")
-    if source.get("data_path") or name == ARITHMETIC:
+    if source.get("data_path") or name in (ARITHMETIC, SEEDS):
         return None
     return KNOWN_DATA_SETS[name][0] if name in KNOWN_DATA_SETS else hub_id(str(name))
 
@@ -254,6 +254,8 @@ def _source(source: Section) -> str:
         return "rows given in Python"
     if not source.get("data_path") and source["dataset_name"] == ARITHMETIC:
         return "the built-in sums"
+    if not source.get("data_path") and source["dataset_name"] == SEEDS:
+        return "the built-in seeds"
     parts = [f"{key} {_code(public_name(source[key]))}" for key in ("subset", "split") if source.get(key)]
     return ", ".join([_code(_source_name(source)), *parts])
 
@@ -272,7 +274,7 @@ def _reward(config: Section, owners: Sequence[Section]) -> str:
     for owner in owners:
         env = overridden_env(env, owner.get("env") or {})
     rewards = _as_list(env.get("reward"))
-    if not rewards and config.keys() & {"grpo", "ppo"} and not (env.get("environment") or env.get("agent")):
+    if not rewards and config.keys() & {"grpo", "ppo"} and not any(map(env.get, ("environment", "agent", "gym"))):
         rewards = ["math"]
     weights = env.get("reward_weights") or [1] * len(rewards)
     terms = []
@@ -283,9 +285,12 @@ def _reward(config: Section, owners: Sequence[Section]) -> str:
             term += f" ({_code(public_name(judge))})"
         terms.append(term if weight == 1 else f"{weight:g} times {term}")
     parts = [" + ".join(terms)]
-    for key in PROGRAM_KEYS:
+    for key in CODE_KEYS:
         if names := _as_list(env.get(key)):
             parts.append(f"{key} {_codes(public_name(name.removeprefix(f'{FROM_PYTHON}:')) for name in names)}")
+    if servers := env.get("mcp_servers"):  # a command or a URL is private, and may even hold a key
+        count = len(servers) if isinstance(servers, list) else 1
+        parts.append(f"tools of {count} MCP {'server' if count == 1 else 'servers'}")
     return "; ".join(filter(None, parts))
 
 

@@ -19,6 +19,7 @@ from nemo_rl.base.section import Section
 from nemo_rl.chat.config import UnrenderedReasoning
 
 ARITHMETIC = "arithmetic"  # the `dataset_name` of the built-in task
+SEEDS = "seeds"  # the `dataset_name` of the built-in rows for env.gym
 MAX_SETS = 400  # in one list. Each keeps a file open, and a process may usually have 1,024
 _MAX_NAME_LENGTH = 64
 # No set may have these names, because metrics such as `train/rewards/NAME` have them in the same place.
@@ -54,8 +55,8 @@ class SourceConfig(Section):
     """
 
     dataset_name: str | None = Field(None, min_length=1)
-    """`arithmetic` for the built-in task, `gsm8k`, or the id of a dataset on the Hugging Face hub. Null names no
-    dataset.
+    """`arithmetic` for the built-in task, `seeds` for the built-in rows of `env.gym`, `gsm8k`, or the id of a dataset
+    on the Hugging Face hub. Null names no dataset. With `env.gym`, `seeds` takes the place of `arithmetic`.
     """
 
     subset: str | None = None
@@ -136,6 +137,14 @@ class SourceConfig(Section):
         name = path.name.partition(".")[0] if self.data_path else path.name
         return name if _is_set_name(name) and not set(name) & set("*?[<") else ""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_game_needs_no_source(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("data_path") or values.get("dataset_name"):
+            return values
+        has_game = isinstance(values.get("env"), dict) and values["env"].get("gym")
+        return values | {"dataset_name": SEEDS} if has_game else values
+
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str | None) -> str | None:
@@ -148,7 +157,7 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _check_hub_keys(self) -> Self:
-        if (self.subset or self.split) and (self.data_path or self.dataset_name in (None, ARITHMETIC)):
+        if (self.subset or self.split) and (self.data_path or self.dataset_name in (None, ARITHMETIC, SEEDS)):
             raise ValueError("subset and split apply only to a hub data set; remove them or set dataset_name")
         return self
 
@@ -192,8 +201,8 @@ class DataConfig(Section):
 
     validation: ValidationSourceConfig | list[ValidationSourceConfig] = ValidationSourceConfig()
     """The source of the validation rows, or a list of sets, each with these keys. If it names none, the run validates
-    on the rows that `data.train.split_validation_size` holds out, or on the validation data of `arithmetic` or `gsm8k`.
-    With an empty list, it validates only on held-out rows.
+    on the rows that `data.train.split_validation_size` holds out, or on the validation data of `arithmetic`, `seeds` or
+    `gsm8k`. With an empty list, it validates only on held-out rows.
     """
 
     shuffle: bool = True

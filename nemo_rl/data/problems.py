@@ -29,6 +29,7 @@ from nemo_rl.data.converter import Converted, LengthLimit, TokenizingConverter, 
 from nemo_rl.data.gold_answers import checked_gold, gold_text
 from nemo_rl.data.images import column_images, with_images
 from nemo_rl.data.rows import Row
+from nemo_rl.data.seeds import reset_arguments
 from nemo_rl.data.tool_calls import with_structured_calls
 from nemo_rl.errors import UserError
 
@@ -62,6 +63,7 @@ class EpisodeRows:
     may_lack_prompt: bool = False  # an environment's reset can give the prompt
     for_agent: bool = False  # an agent makes its prompts itself, so a row may hold anything
     code_reads_rows: bool = False  # an environment or a simulated user may make the task from any column
+    for_game: bool = False  # env.gym takes a row's `seed` and `options`
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class ProblemConverter(TokenizingConverter[Problem]):
         if self.episodes and self.episodes.for_agent:
             return self._convert_for_agent(row, keys)
 
+        if self.episodes and self.episodes.for_game:
+            reset_arguments(row)  # to refuse a wrong row before training starts
         prompt, messages, answer = self._read_prompt_and_answer(row, keys)
         answer, answer_notes = self._check_answer(row, keys, answer)
         conversation = replace(prompt.conversation, messages=messages).with_system(self.system_prompt)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from nemo_rl.data.config import ARITHMETIC, DataConfig, SourceConfig, TrainSourceConfig
+from nemo_rl.data.config import ARITHMETIC, SEEDS, DataConfig, SourceConfig, TrainSourceConfig
 
 TRAIN = "data.train"
 VALIDATION = "data.validation"
@@ -21,7 +21,8 @@ DATA_KEYS = (
 # The keys with which a set overrides a key of another section. `run/set_settings.py` applies them.
 OTHER_KEYS = ("max_total_sequence_length", "max_new_tokens", "max_rollout_turns")
 # The keys of `env` that name the user's episode code, which is called the "program". Any of them allows several turns.
-PROGRAM_KEYS = ("tools", "environment", "user", "agent")
+CODE_KEYS = ("tools", "environment", "user", "agent", "gym")  # these may also be given as Python objects
+PROGRAM_KEYS = (*CODE_KEYS, "mcp_servers")
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,12 @@ def overridden_env(env: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str,
         values |= dict.fromkeys(PROGRAM_KEYS)
     elif any(keys.get(key) for key in PROGRAM_KEYS):
         values["agent"] = None
+    if "gym" in keys:
+        values["gym_kwargs"] = {}
+    if keys.get("gym"):
+        values |= {"environment": None, "user": None}
+    elif keys.get("environment") or keys.get("user"):
+        values["gym"] = None
     for key, value in keys.items():
         is_subsection = isinstance(values.get(key), dict) and isinstance(value, Mapping)
         values[key] = {**values[key], **value} if is_subsection else value
@@ -131,7 +138,7 @@ def held_out_size(dataset: DataSet) -> float:
 
 
 def _has_companion(source: SourceConfig) -> bool:
-    is_known = source.dataset_name in (ARITHMETIC, *KNOWN_DATA_SETS) and not source.data_path
+    is_known = source.dataset_name in (ARITHMETIC, SEEDS, *KNOWN_DATA_SETS) and not source.data_path
     return is_known and (source.split or "train").startswith("train")  # other splits may overlap validation
 
 

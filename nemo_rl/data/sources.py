@@ -20,7 +20,7 @@ from nemo_rl.base.user_cache import user_cache_folder
 from nemo_rl.compat import datasets_hub
 from nemo_rl.data.arithmetic import arithmetic, arithmetic_pairs
 from nemo_rl.data.columns import CHOSEN_COLUMNS, CONVERSATION_COLUMNS, KNOWN_COLUMNS, ColumnKeys, PromptTemplate
-from nemo_rl.data.config import ARITHMETIC, DataConfig, PairDataConfig, SFTDataConfig, SourceConfig
+from nemo_rl.data.config import ARITHMETIC, SEEDS, DataConfig, PairDataConfig, SFTDataConfig, SourceConfig
 from nemo_rl.data.formats.arrow import read_arrow, rows_of_batches
 from nemo_rl.data.formats.delimited import HEADER_SEARCH_LINES, TableOptions, is_table, read_delimited
 from nemo_rl.data.formats.json import is_json, read_json
@@ -28,6 +28,7 @@ from nemo_rl.data.formats.npy import read_npy
 from nemo_rl.data.formats.text import TextPieces, read_pieces, read_prose
 from nemo_rl.data.processing import ProcessedRows, Processor
 from nemo_rl.data.rows import MemoryRows, Row
+from nemo_rl.data.seeds import TRAINING_SEEDS, VALIDATION_SEEDS
 from nemo_rl.data.sets import KNOWN_DATA_SETS, DataSet
 from nemo_rl.errors import UserError, first_line
 
@@ -149,6 +150,8 @@ def _open_unprocessed(
             key = dataset.lineage[0].section if dataset.role == "companion" else section
             raise UserError(f"The built-in task has no rows for this algorithm. Set {key}.data_path to your data.")
         return _open_built_in(validation, as_pairs=isinstance(data, PairDataConfig))
+    if source.dataset_name == SEEDS:
+        return _open_seeds(VALIDATION_SEEDS if validation else TRAINING_SEEDS)
     return _open_hub(source, validation, section)
 
 
@@ -241,6 +244,13 @@ def _open_built_in(validation: bool, as_pairs: bool) -> tuple[str, _RowReader]:
             yield Row(columns, f"{ARITHMETIC}, row {number}")
 
     return f"{ARITHMETIC} {validation}", read_rows
+
+
+def _open_seeds(seeds: range) -> tuple[str, _RowReader]:
+    def read_rows() -> Iterator[Row]:
+        return (Row({"seed": seed}, f"{SEEDS}, row {number}") for number, seed in enumerate(seeds, 1))
+
+    return f"{SEEDS} {seeds}", read_rows
 
 
 def _open_hub(source: SourceConfig, validation: bool, section: str) -> tuple[str, _RowReader]:

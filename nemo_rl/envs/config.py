@@ -1,12 +1,22 @@
 """The `env` section of a config: reward functions, and the user's code for multi-turn episodes."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from nemo_rl.base.section import Section
-from nemo_rl.data.sets import PROGRAM_KEYS
+from nemo_rl.data.sets import CODE_KEYS, PROGRAM_KEYS
+from nemo_rl.envs.mcp.config import McpServerConfig
 from nemo_rl.envs.names import BUILT_IN_REWARDS, CODE, JUDGE, MATH, is_code_name, is_model, short_name
 from nemo_rl.envs.rewards.config import JUDGE_CONNECTION_KEYS, CodeConfig, JudgeConfig
 
@@ -22,8 +32,10 @@ _REQUIRED_PROGRAM_KEYS = {
     "max_concurrent_episodes": PROGRAM_KEYS,
     "pass_variables": PROGRAM_KEYS,
     "unfinished_reward": ("environment", "agent"),
-    "tool_parser": ("tools", "environment", "agent"),
-    "max_tool_output_chars": ("tools", "environment"),
+    "tool_parser": ("tools", "environment", "agent", "mcp_servers"),
+    "max_tool_output_chars": ("tools", "environment", "mcp_servers"),
+    "gym_kwargs": ("gym",),
+    "invalid_action_reward": ("gym",),
     "endpoint_host": ("agent",),
     "endpoint_port": ("agent",),
 }
@@ -35,8 +47,8 @@ class EnvConfig(Section):
     reward: list[str] | None = Field(None, min_length=1)
     """The reward, or a list of rewards that are added up. Each is one of the built-in `math`, `code` and `judge`, a
     function such as `my_rewards.py:score`, or a reward model's hub id, folder, run folder or checkpoint. In GRPO, null
-    means `math`, unless an environment or an agent scores its own episodes. In distillation, null means no reward, and
-    any reward is only logged.
+    means `math`, unless an environment, a game or an agent scores its own episodes. In distillation, null means no
+    reward, and any reward is only logged.
     """
 
     reward_weights: list[float] | None = None
@@ -71,8 +83,27 @@ class EnvConfig(Section):
     """The name of a function that simulates the user by writing the user's next turn. Null means none."""
 
     agent: str | None = None
-    """The name of a function that runs a whole episode by calling the model through OpenAI's chat API. It cannot be
-    combined with `tools`, `environment` or `user`. Null means none.
+    """The name of a function that runs a whole episode by calling the model through OpenAI's or Anthropic's API. It
+    cannot be combined with `tools`, `environment`, `user`, `gym` or `mcp_servers`. Null means none.
+    """
+
+    gym: str | None = Field(None, min_length=1)
+    """A Gymnasium environment to play: an id such as `FrozenLake-v1` or `my.module:MyGame-v0`, or the name of a class
+    or a function that makes one, such as `game.py:MyGame`. It needs no data. It cannot be combined with `environment`
+    or `user`. Null means none. See docs/reference/gymnasium.md.
+    """
+
+    gym_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments with which the environment of `gym` is made, such as `{is_slippery: false}`."""
+
+    invalid_action_reward: float | None = Field(None, ge=-1e20, le=1e20)
+    """The reward of a turn whose action `gym` cannot read. Null means 1 less than the lowest reward that a step of the
+    game is known to give, and at most -1. See docs/reference/gymnasium.md#rewards.
+    """
+
+    mcp_servers: list[str | McpServerConfig] | None = None
+    """The MCP servers whose tools the model may call. Each is a command, a URL, or a dict with the keys `command` and
+    `env`, or `url` and `headers`. Each episode has its own session. Null means none. See docs/reference/mcp.md.
     """
 
     tool_parser: str | None = Field(None, min_length=1)
@@ -88,7 +119,7 @@ class EnvConfig(Section):
     """The time limit, in seconds, of a whole episode."""
 
     max_concurrent_episodes: PositiveInt = 256
-    """The most episodes that run at once. Each is a process on the driver's node."""
+    """The most episodes that run at once. Each is a process."""
 
     unfinished_reward: float | None = Field(0.0, ge=-1e30, le=1e30)
     """The reward of an episode that ended before its environment or agent could score it. The episode never gets more
@@ -114,7 +145,18 @@ class EnvConfig(Section):
     @property
     def program(self) -> dict[str, list[str]]:
         """The names of the user's episode code, by config key. It is empty for single-turn episodes."""
-        return {key: _as_list(getattr(self, key)) for key in PROGRAM_KEYS if getattr(self, key)}
+        names = {key: _as_list(getattr(self, key)) for key in CODE_KEYS if getattr(self, key)}
+        return names | {"mcp_servers": [server.label for server in self.servers]} if self.servers else names
+
+    @property
+    def servers(self) -> list[McpServerConfig]:
+        """The entries of `mcp_servers`, each in its long form."""
+        return list(map(McpServerConfig.of, self.mcp_servers or []))
+
+    @property
+    def may_score_itself(self) -> bool:
+        """Whether episodes may have a reward that does not come from `reward`."""
+        return bool(self.environment or self.agent or self.gym)
 
     @property
     def weights(self) -> dict[str, float]:
@@ -142,7 +184,28 @@ class EnvConfig(Section):
             return []
         return [names] if isinstance(names, str) else names
 
-    @field_validator(*PROGRAM_KEYS)
+    @field_validator("mcp_servers", mode="before")
+    @classmethod
+    def _read_servers(cls, entries: Any) -> Any:
+        """Validate each entry in the form that it has. pydantic would report the mistakes of both forms."""
+        servers = []
+        for entry in entries if isinstance(entries, list | tuple) else [] if entries is None else [entries]:
+            if not isinstance(entry, str | Mapping | McpServerConfig):
+                raise ValueError("give each server as one command, such as 'python server.py', or as a URL or a dict")
+            try:
+                server = McpServerConfig.of(entry) if isinstance(entry, str) else McpServerConfig.model_validate(entry)
+            except ValidationError as error:
+                mistake = error.errors()[0]
+                if mistake["type"] == "extra_forbidden":
+                    raise ValueError(
+                        f"a server has no key {mistake['loc'][0]}; it has command and env, or url and headers"
+                    ) from None
+                where = "".join(f"{part}: " for part in mistake["loc"])
+                raise ValueError(where + mistake["msg"].removeprefix("Value error, ")) from None
+            servers.append(entry if isinstance(entry, str) else server)
+        return servers or None
+
+    @field_validator("tools", "environment", "user", "agent")
     @classmethod
     def _check_program_names(cls, names: str | list[str] | None) -> str | list[str] | None:
         if not all(map(is_code_name, _as_list(names))):
@@ -175,6 +238,17 @@ class EnvConfig(Section):
                 raise ValueError(
                     f"{key} would be ignored, because the agent runs the whole episode; remove one of them"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _check_game_alone_answers(self) -> Self:
+        if self.gym and self.user:
+            raise ValueError("gym and user would both write the next message to the model; remove one of them")
+        if self.gym and self.environment:
+            raise ValueError(
+                "gym and environment would both start and score the episode; remove one of them, and give a game its "
+                "tools with tools or mcp_servers"
+            )
         return self
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.base.failure import Failure
 from nemo_rl.base.image import Image
 from nemo_rl.base.image_sources import is_pil_image, read_image
 from nemo_rl.chat.images import IMAGE_MARK, carries_image
@@ -30,6 +31,16 @@ class Content:
 
     text: str
     images: tuple[Image, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    content: Content  # what the model is shown
+    failure: Failure | None = None
+
+    @classmethod
+    def of_unusable_image(cls, error: WrongResult) -> "ToolResult":
+        return cls(Content("Error: The tool returned an image that cannot be shown."), Failure(str(error), "image"))
 
 
 @dataclass(frozen=True)

@@ -1,45 +1,78 @@
-"""The multi-turn environment for `env.tools`, `env.environment` and `env.user`.
+"""The multi-turn environment for `env.tools`, `env.environment`, `env.user`, `env.gym` and `env.mcp_servers`.
 
-This module runs the episode's loop: the model takes a turn, the user's tools or simulated user answer it, and so on
-until the episode ends. For an episode whose loop is the user's program, see `agent.py`.
+This module runs the episode's loop: the model takes a turn, the tools, the simulated user or the game answer it, and so
+on until the episode ends. For an episode whose loop is the user's program, see `agent.py`.
 """
 
 import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from nemo_rl.base.failure import Failure
+from nemo_rl.base.failure import CRASHED, Failure
+from nemo_rl.chat import reasoning
 from nemo_rl.chat.images import IMAGE_MARK, images_of
 from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.rendering import ORIGIN, sanitize_text
 from nemo_rl.chat.template import Template
 from nemo_rl.data.problems import Problem
+from nemo_rl.data.seeds import reset_arguments
 from nemo_rl.envs.content import ORIGIN as RESULT_ORIGIN
-from nemo_rl.envs.content import Content, ContentReader, WrongResult
+from nemo_rl.envs.content import Content, ContentReader, ToolResult, WrongResult
+from nemo_rl.envs.gym.rules import Move, Rules
+from nemo_rl.envs.gym.scoring import PendingScore, Tally
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
-from nemo_rl.envs.program import ToolResult
 from nemo_rl.envs.reward_values import MODEL_TURNS, RewardValue, UnusableReward
 from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Interaction
-from nemo_rl.rollouts.runner import TokenCompleter
+from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
 from nemo_rl.rollouts.scores import Score
 
 # A generous bound. The episode's process uses it to cut text that cannot fit the context, before sending it here.
 _MAX_CHARS_PER_TOKEN = 64
+_GAME_SEEDS = 2**31  # many games pass their seed to code that takes no more
 
 
 class Dialogue(MultiTurn):
-    """Implements `Environment` for tools, an environment class and a simulated user."""
+    """Implements `Environment` for tools, an environment class, a simulated user and a game."""
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Run one episode, in a fresh process."""
         assert problem.conversation is not None
         async with self.processes.start() as process:
             messages = list(problem.conversation.messages)
-            return await _DialogueEpisode(self, problem, Transcript(self.chat, complete), process, messages).play()
+            kind = _GameEpisode if self.config.gym else _DialogueEpisode
+            return await kind(self, problem, Transcript(self.chat, complete), process, messages).play()
+
+    async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
+        """Return the final score of each episode of a group."""
+        if rules := self.processes.description.game:
+            episodes = self._with_game_scores(episodes, rules)
+        return await super().score(problem, episodes, rewards)
+
+    def _with_game_scores(self, episodes: Sequence[Episode], rules: Rules) -> list[Episode]:
+        """Score the games of a group together, so that no turn without a step beats any step of the group."""
+        tallies = [episode.score.tally if isinstance(episode.score, PendingScore) else None for episode in episodes]
+        step_rewards = [reward for tally in tallies if tally for reward in tally.step_rewards.values()]
+        lowest_reward = min([rules.lowest_reward, *step_rewards])
+        scored = []
+        for episode, tally in zip(episodes, tallies, strict=True):
+            if tally:
+                reward = tally.reward(len(episode.turn_lengths), lowest_reward, self.config.invalid_action_reward)
+                episode = replace(episode, score=self.program_score(reward))
+            scored.append(episode)
+        return scored
+
+    @cached_property
+    def server_starts(self) -> AbstractAsyncContextManager[Any]:
+        """Limits how many episodes start their MCP servers at once. Hundreds together would all time out."""
+        has_commands = any(server.command for server in self.config.servers)
+        return asyncio.Semaphore(2 * (os.cpu_count() or 1)) if has_commands else nullcontext()
 
     @cached_property
     def error_role(self) -> str:
@@ -78,10 +111,8 @@ class _DialogueEpisode:
         score = Score()
         try:
             stop_reason = await self._converse_with_deadline()
-            if has_get_reward and self.process.is_idle:
-                score = env.program_score(await self._ask_for_reward(stop_reason))
-            elif has_get_reward:  # a tool has hung or crashed, so the environment cannot be asked
-                score = env.unfinished_score(stop_reason)
+            if has_get_reward:
+                score = await self._score(stop_reason)
         except CodeFailed as failed:
             stop_reason = failed.stop_reason
             score = Score(failures=[failed.failure])
@@ -108,11 +139,19 @@ class _DialogueEpisode:
             tool_failures=self.tool_failures,
             faults=tuple(self.faults),
             needs_rewards=not score.failures and (env.config.reward is not None or not has_get_reward),
-            # A conversation with a simulated user may be meant to last until a limit. A series of tool calls is not.
-            is_cut_short=stop_reason == "error" or (stop_reason != "finished" and self._last_turn_is_call),
+            is_cut_short=self._is_cut_short(stop_reason),
             turn_positions=tuple(index for index, message in later_messages if message["role"] == "assistant"),
         )
         return replace(self.transcript.episode(stop_reason), score=score, interaction=interaction)
+
+    async def _score(self, stop_reason: str) -> Score:
+        if not self.process.is_idle:  # a tool has hung or crashed, so the environment cannot be asked
+            return self.env.unfinished_score(stop_reason)
+        return self.env.program_score(await self._ask_for_reward(stop_reason))
+
+    def _is_cut_short(self, stop_reason: str) -> bool:
+        """A conversation with a simulated user may be meant to last until a limit. A series of tool calls is not."""
+        return stop_reason == "error" or (stop_reason != "finished" and self._last_turn_is_call)
 
     async def _converse_with_deadline(self) -> str:
         try:
@@ -131,6 +170,9 @@ class _DialogueEpisode:
         reader = ContentReader(_MAX_CHARS_PER_TOKEN * env.chat.turns.max_length, env.chat.images.takes_images)
         assert self.problem.conversation is not None
         await env.chat.images.admit(images_of(self.messages), self.problem.row.origin)
+        if env.config.mcp_servers:
+            async with env.server_starts:
+                await self._connect()
         await self._begin(reader)
 
         for turn in range(1, env.max_turns + 1):
@@ -156,17 +198,30 @@ class _DialogueEpisode:
 
             if self._last_turn_is_call:
                 stop_reason = await self._answer_tool_calls(reply)
-                if stop_reason:
-                    return stop_reason
-                continue
-            if not env.config.user:
-                return "finished"
-            content = await self._ask_for_content("user", "ask_user", self.messages, self.problem.row.columns, reader)
-            if content is None:
-                return "finished"
-            if turn < env.max_turns:
-                self.messages.append(_with_content({"role": "user"}, content))
+            else:
+                stop_reason = await self._answer(reply, reader)
+            if stop_reason:
+                return stop_reason
         return "max_rollout_turns"
+
+    async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:
+        """Answer a turn that has no call. Return a stop reason if the episode ends with it."""
+        if not self.env.config.user:
+            return "finished"
+        content = await self._ask_for_content("user", "ask_user", self.messages, self.problem.row.columns, reader)
+        if content is None:
+            return "finished"
+        self._add_user_message(content)
+        return None
+
+    def _add_user_message(self, content: Content) -> None:
+        if len(self.transcript.replies) < self.env.max_turns:  # otherwise the model would never see it
+            self.messages.append(_with_content({"role": "user"}, content))
+
+    async def _connect(self) -> None:
+        """Open the sessions with the MCP servers. The episode's process limits the time of each, and reports why."""
+        server_of_tool = self.env.processes.description.server_of_tool
+        await self.process.ask("env.mcp_servers", None, "connect", server_of_tool)
 
     async def _begin(self, reader: ContentReader) -> None:
         """Seed the process and reset the environment. Append the observation to the prompt's last message."""
@@ -179,7 +234,7 @@ class _DialogueEpisode:
             raise CodeFailed("The row", Failure("has no prompt, and env.environment's reset returned none", "prompt"))
 
     async def _answer_tool_calls(self, reply: Reply) -> str | None:
-        """Run the reply's tool calls, and append their results. Return a stop reason if the process is lost."""
+        """Run the reply's tool calls, and append their results. Return a stop reason if a process is lost."""
         config = self.env.config
         calls = reply.message.get("tool_calls", [])
         if not calls:
@@ -210,7 +265,8 @@ class _DialogueEpisode:
             if result.failure:
                 self.tool_failures += 1
                 self.faults.append(replace(result.failure, cause=f"The tool {name:.80} {result.failure.cause}"))
-        return None
+        has_lost_a_server = any(result.failure and result.failure.kind == CRASHED for result in results)
+        return "crash" if has_lost_a_server else None
 
     async def _ask_for_reward(self, stop_reason: str) -> RewardValue:
         """Return the result of the environment's `get_reward`. A list then has a number for each turn."""
@@ -229,9 +285,10 @@ class _DialogueEpisode:
         return reward
 
     async def _clean_up(self) -> None:
+        keys = [key for key in ("environment", "gym", "mcp_servers") if key in self.env.config.program]
         try:
-            if self.env.config.environment and self.process.is_idle:
-                await self._ask("environment", "end")
+            if keys and self.process.is_idle:
+                await self._ask(keys[0], "end")
         except CodeFailed as failed:
             self.faults.append(failed.failure)
 
@@ -256,8 +313,62 @@ class _DialogueEpisode:
         return Content(IMAGE_MARK.join(sanitize_text(content.text.split(IMAGE_MARK))), tuple(images))
 
     def _name_of(self, key: str) -> str:
-        name = getattr(self.env.config, key)
-        return f"env.{key}={name}" if name else "The start of an episode"
+        names = self.env.config.program.get(key)
+        return f"env.{key}={', '.join(names)}" if names else "The start of an episode"
+
+
+class _GameEpisode(_DialogueEpisode):
+    """An episode of `env.gym`. A turn without a call is an action, and the game answers it."""
+
+    @cached_property
+    def _tally(self) -> Tally:
+        return Tally(self.env.max_turns)
+
+    async def _begin(self, reader: ContentReader) -> None:
+        """Reset the game. Append the instructions and the first observation to the prompt's last message."""
+        rules, completer = self.env.processes.description.game, self.transcript.complete
+        assert rules is not None
+        game_seed, options = reset_arguments(self.problem.row)
+        if game_seed is None:
+            game_seed = completer.group_seed % _GAME_SEEDS
+        first = await self._ask_for_content("gym", "start_game", rules, game_seed, options, completer.seed, reader)
+        assert first is not None
+        has_prompt = bool(self.messages[-1]["content"].strip())
+        opening = await self._admit(Content(rules.opening(has_prompt)))
+        self.observation = replace(first, text=opening.text + first.text)
+        self.messages[-1] = _with_content(self.messages[-1], self.observation)
+
+    async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:
+        opened = reasoning.unclosed_reasoning_tag(reply.prompt.text[-1000:])
+        try:
+            move: Move = await self._ask("gym", "act", reasoning.strip_reasoning(opened + reply.turn.text), reader)
+            content = await self._admit(move.reply)
+        except CodeFailed as failed:  # the action may be the cause, so the episode is scored
+            self.faults.append(failed.failure)
+            return failed.stop_reason
+        except WrongResult as error:
+            self.faults.append(Failure(f"{self._name_of('gym')} {error}", "image"))
+            return "error"
+        self._tally.add(len(self.transcript.replies) - 1, move)
+        if self._tally.is_over:
+            return "finished"
+        if self._tally.is_given_up:
+            return "max_rollout_turns"
+        self._add_user_message(content)
+        return None
+
+    async def _answer_tool_calls(self, reply: Reply) -> str | None:
+        stop_reason = await super()._answer_tool_calls(reply)
+        if not stop_reason:
+            self._tally.tool_turns += 1
+        return stop_reason
+
+    async def _score(self, stop_reason: str) -> Score:
+        return PendingScore(tally=self._tally)
+
+    def _is_cut_short(self, stop_reason: str) -> bool:
+        """A game may be meant to last until the limit on turns."""
+        return self._tally.lost_turns > 0 or super()._is_cut_short(stop_reason)
 
 
 def _with_content(message: Message, content: Content) -> Message:

@@ -68,8 +68,8 @@ class MultiTurn:
         return scores
 
     def program_score(self, reward: RewardValue) -> Score:
-        """Wrap a reward that the user's agent or environment has returned."""
-        name = short_name(self.config.agent or self.config.environment or "")
+        """Wrap a reward that the user's agent, environment or game has returned."""
+        name = short_name(self.config.agent or self.config.environment or self.config.gym or "")
         return Score(
             reward.total,
             parts={name: reward.total},

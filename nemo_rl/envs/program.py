@@ -1,4 +1,4 @@
-"""Calling the user's episode code: tools, an environment class, a simulated user or an agent.
+"""Calling the user's episode code: tools, an environment class, a simulated user, an agent, a game or MCP servers.
 
 This runs in the episode's process (see `fork_server.py`). The driver calls the public methods of `Program` through
 `EpisodeProcess.ask`. docs/reference/episodes.md describes the conventions that the user's code follows.
@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -20,9 +20,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from nemo_rl.base.failure import Failure
 from nemo_rl.base.seeding import existing_generators, reseed, seed_global_generators
 from nemo_rl.chat.image_views import PillowView
-from nemo_rl.envs.content import Content, ContentReader, WrongResult
+from nemo_rl.envs.content import Content, ContentReader, ToolResult, WrongResult
+from nemo_rl.envs.gym.rules import Move, Rules
 from nemo_rl.envs.reward_values import MODEL_TURNS, RewardValue, read_reward
 from nemo_rl.errors import UserError, first_line
+
+if TYPE_CHECKING:  # these need optional packages
+    from nemo_rl.envs.gym.game import Game
+    from nemo_rl.envs.mcp.client import McpServers
 
 MAX_THREADS = 32  # how many tool calls of one turn may run in threads at once
 _NON_TOOL_METHODS = ("reset", "get_reward")
@@ -37,9 +42,11 @@ class Description:
     """What the driver needs to know about the user's code before any episode."""
 
     tools: list[dict[str, Any]]  # as JSON schemas
-    has_get_reward: bool  # whether the environment scores its episodes
+    has_get_reward: bool  # whether the environment or the game scores its episodes
     needed_columns: dict[str, str]  # each column that the code requires, and the function that requires it
     takes_model_turns: bool = False  # whether the environment's `reset` or `get_reward` asks for the model's messages
+    game: Rules | None = None  # of env.gym
+    server_of_tool: dict[str, int] = field(default_factory=dict)  # for each MCP tool, an index into env.mcp_servers
 
     def check_columns(self, columns: Sequence[str]) -> None:
         """Raise UserError if the data's `columns` lack one that the code requires."""
@@ -49,16 +56,6 @@ class Description:
                     f"{function} takes {name}, which is no column of the data: {', '.join(columns)}. Give it a "
                     f"default, or write **{name} to get all columns."
                 )
-
-
-@dataclass(frozen=True)
-class ToolResult:
-    content: Content  # what the model is shown
-    failure: Failure | None = None
-
-    @classmethod
-    def of_unusable_image(cls, error: WrongResult) -> "ToolResult":
-        return cls(Content("Error: The tool returned an image that cannot be shown."), Failure(str(error), "image"))
 
 
 @dataclass
@@ -72,6 +69,8 @@ class Program:
     environment: Callable[[], Any] | None = None
     user: Callable[..., Any] | None = None
     agent: Callable[..., Any] | None = None
+    game: "Game | None" = None
+    mcp_servers: "McpServers | None" = None
     _generators: list[Any] = field(default_factory=existing_generators)
     _instance: Any = None  # of the environment class
     _model_turns: list[dict[str, Any]] = field(default_factory=list)  # the environment may keep this very list
@@ -99,6 +98,18 @@ class Program:
                 raise UserError(f"Two tools are called {name}. Rename one.")
         schemas = [_tool_schema(tool, "tools") for tool in self.tools]
         schemas += [_tool_schema(method, "environment") for method in methods.values()]
+        server_of_tool: dict[str, int] = {}
+        for index, server_schemas in enumerate(self.mcp_servers.describe() if self.mcp_servers else []):
+            for schema in server_schemas:
+                name = schema["function"]["name"]
+                if name in names or name in server_of_tool:
+                    other = f"entry {server_of_tool[name] + 1}" if name in server_of_tool else "your code"
+                    raise UserError(
+                        f"Two tools are called {name}: one of entry {index + 1} of env.mcp_servers, and one of "
+                        f"{other}. Rename or remove one."
+                    )
+                server_of_tool[name] = index
+            schemas += server_schemas
 
         get_reward = getattr(self._instance, "get_reward", None)
         for name in _required_parameters(get_reward) if get_reward else []:
@@ -115,7 +126,39 @@ class Program:
         if self.user:
             needed_columns |= dict.fromkeys(_required_parameters(self.user)[1:], "env.user")
         self._instance = None  # it was never entered, so `end` must not exit it
-        return Description(schemas, bool(get_reward), needed_columns, takes_model_turns)
+        return Description(
+            tools=schemas,
+            has_get_reward=bool(get_reward or self.game),
+            needed_columns=needed_columns,
+            takes_model_turns=takes_model_turns,
+            game=self.game.describe() if self.game else None,
+            server_of_tool=server_of_tool,
+        )
+
+    def connect(self, server_of_tool: Mapping[str, int]) -> Failure | None:
+        """Open the episode's sessions with the MCP servers."""
+        assert self.mcp_servers is not None
+        try:
+            self.mcp_servers.connect(server_of_tool)
+        except UserError as error:
+            summary, _, stderr = str(error).partition("\n")
+            return Failure(f"failed at the start of an episode. {summary}", "start", stderr)
+        return None
+
+    def start_game(
+        self, rules: Rules, game_seed: int, options: dict[str, Any] | None, seed: int, reader: ContentReader
+    ) -> Content:
+        """Make and reset the game, in place of `begin`. Return its first observation."""
+        assert self.game is not None
+        self._seed(game_seed)
+        observation = self.game.start(rules, game_seed, self._pillow.of(options), reader)
+        self._seed(seed)
+        return observation
+
+    def act(self, text: str, reader: ContentReader) -> Move:
+        """Take a turn of the model as an action in the game."""
+        assert self.game is not None
+        return self.game.act(text, reader)
 
     def begin(self, group_seed: int, seed: int, row: Mapping[str, Any], reader: ContentReader) -> Content | None:
         """Seed the episode, and create and reset its environment. Return what `reset` adds to the prompt."""
@@ -141,10 +184,12 @@ class Program:
         """Run the tool calls of one turn, each with a `name` and `arguments`. An error becomes that call's result.
 
         Functions run concurrently. The environment's methods share its state, so the methods that are not `async` run
-        first, in order.
+        first, in order. The calls to each MCP server run in order too.
         """
         functions = {tool.__name__: tool for tool in self.tools}
         tools = functions | self._environment_tools()
+        if self.mcp_servers:
+            tools |= self.mcp_servers.tools(reader.takes_images)
         # Calls of the environment's methods start here, on the main thread. So does a lone call, which may use signals.
         started = {
             index: _start_tool_call(tools, call)
@@ -198,9 +243,15 @@ class Program:
         return read_reward(self._awaited(get_reward(**self._turns_argument(get_reward))), " from get_reward")
 
     def end(self) -> None:
-        """Let the environment clean up, before the process is killed."""
-        self._call_if_defined(("__exit__", "__aexit__"), None, None, None)
-        self._instance = None
+        """Let the environment, the game and the MCP servers clean up, before the process is killed."""
+        try:
+            self._call_if_defined(("__exit__", "__aexit__"), None, None, None)
+            self._instance = None
+            if self.game:
+                self.game.close()
+        finally:
+            if self.mcp_servers:
+                self.mcp_servers.close()
 
     def _turns_argument(self, method: Callable[..., Any] | None) -> dict[str, Any]:
         """The keyword argument `model_turns`, if the method names it."""

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 from nemo_rl.base.section import FROM_PYTHON
 from nemo_rl.config.compose import ConfigArgument, compose_argument
 from nemo_rl.data.rows import MemoryRows
-from nemo_rl.data.sets import PROGRAM_KEYS
+from nemo_rl.data.sets import CODE_KEYS
 from nemo_rl.errors import UserError
 from nemo_rl.run.job import Job
 
@@ -24,6 +24,7 @@ _WHAT_EACH_TAKES = {
     "reward": 'a function, a name such as "math", or a list of those',
     "tools": "a list of functions",
     "environment": "a class",
+    "gym": "a Gymnasium id, or a class or function that makes an environment",
 }
 _ROWS_FROM_PYTHON = {"data_path": FROM_PYTHON, "subset": None, "split": None}  # the keys of a set with such rows
 _DEEPEST_CODE = 5  # the most keys on the way to a set's code, as in data.train.0.env.reward
@@ -104,7 +105,7 @@ def _with_code_of_sets_kept_aside(value: Any, path: tuple[str, ...], given: _Giv
     if path[:1] not in ((), ("data",)) or len(path) > _DEEPEST_CODE:
         return value
     is_list = isinstance(value, list | tuple)
-    takes_code = path[-1:] == ("processor",) or path[-2:] in [("env", key) for key in ("reward", *PROGRAM_KEYS)]
+    takes_code = path[-1:] == ("processor",) or path[-2:] in [("env", key) for key in ("reward", *CODE_KEYS)]
     if takes_code and any(map(callable, value if is_list else [value])):
         return _keep_aside(path[-1], value, given)
     if isinstance(value, Mapping):
@@ -118,13 +119,13 @@ def _with_code_of_sets_kept_aside(value: Any, path: tuple[str, ...], given: _Giv
 
 
 def _take_out_program(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a config dict into its plain values, and its Python objects under `PROGRAM_KEYS` such as env.tools."""
+    """Split a config dict into its plain values, and its Python objects under `CODE_KEYS` such as env.tools."""
     rest = dict(config)
     env_section: dict[str, Any] = {}
     if isinstance(rest.get("env"), Mapping):
         rest["env"] = env_section = dict(rest["env"])
     objects = {}
-    for key in PROGRAM_KEYS:
+    for key in CODE_KEYS:
         for section, name in ((env_section, key), (rest, f"env.{key}")):
             value = section.get(name)
             if any(map(callable, value if isinstance(value, list | tuple) else [value])):

@@ -16,7 +16,7 @@ class PythonInputs:
     rows: Mapping[str, MemoryRows] = field(default_factory=dict)  # by their set's section, such as data.train.math
     processors: Functions = field(default_factory=dict)  # by their entries in the sets' `processor` keys
     rewards: Functions = field(default_factory=dict)  # by their entries in env.reward
-    program: Functions = field(default_factory=dict)  # by their entries in env.tools, .environment, .user or .agent
+    program: Functions = field(default_factory=dict)  # by their entries in env.tools, env.gym and the like
     functions: Functions = field(default_factory=dict)  # by their keys, such as loss_fn.function
     on_step: Callable[[dict[str, Any]], object] = lambda metrics: None
     owns_process: bool = False  # true for the command line, where a second Ctrl-C may end the process at once

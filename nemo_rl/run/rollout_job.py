@@ -11,7 +11,7 @@ from pydantic import PositiveInt, model_validator
 
 from nemo_rl.client.config import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, SamplingPolicyConfig
 from nemo_rl.data import arithmetic
-from nemo_rl.data.config import LENGTH_KEY, PromptDataConfig
+from nemo_rl.data.config import ARITHMETIC, LENGTH_KEY, SEEDS, PromptDataConfig
 from nemo_rl.data.sets import DataSet, training_sets, validation_sets
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.policy.config import PolicyConfig
@@ -39,7 +39,8 @@ class RolloutConfig(LoopConfig):
 
     max_rollout_turns: PositiveInt | None = None
     """The most turns that the model may take in one episode. Null means 20. A value above 1 needs `env.tools`,
-    `env.environment`, `env.user` or `env.agent`. See docs/reference/episodes.md#stop-reasons.
+    `env.environment`, `env.user`, `env.agent`, `env.gym` or `env.mcp_servers`. See
+    docs/reference/episodes.md#stop-reasons.
     """
 
 
@@ -189,10 +190,33 @@ class RolloutJob(Job):
         values["policy"]["generation"]["max_new_tokens"] = self.max_new_tokens
         if any(self.settings_of(dataset).env.program for dataset in training_sets(self.data)):
             values[self.algorithm]["max_rollout_turns"] = self.max_turns
-        # An environment or an agent may score its episodes itself.
-        if not any(settings.env.environment or settings.env.agent for settings in self.rollout_settings):
+        if not any(settings.env.may_score_itself for settings in self.rollout_settings):
             values["env"]["reward"] = self.env.functions or None
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_game_has_seeds_in_place_of_sums(cls, values: Any) -> Any:
+        """The default data is the built-in sums, which mean nothing to a game."""
+        data = values.get("data", {}) if isinstance(values, dict) else None
+        train = data.get("train", {"dataset_name": ARITHMETIC}) if isinstance(data, dict) else None
+        if not isinstance(train, dict) or train.get("data_path") or train.get("dataset_name") != ARITHMETIC:
+            return values
+        games = [env["gym"] for env in (values.get("env"), train.get("env")) if isinstance(env, dict) and "gym" in env]
+        if games and games[-1]:
+            return values | {"data": values.get("data", {}) | {"train": train | {"dataset_name": SEEDS}}}
+        return values
+
+    @model_validator(mode="after")
+    def _rows_suit_the_games(self) -> Self:
+        for settings in self.rollout_settings:
+            dataset, env = settings.dataset, settings.env
+            if env.gym and dataset.is_built_in:
+                raise ValueError(
+                    f"{dataset.section} has the built-in sums, which env.gym={env.gym} cannot play; set its "
+                    f"dataset_name to {SEEDS}, or its env.gym to null"
+                )
+        return self
 
     @model_validator(mode="after")
     def _completions_can_reach_their_limit(self) -> Self:

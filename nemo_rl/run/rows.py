@@ -31,6 +31,7 @@ from nemo_rl.envs.rewards.row_check import RowCheck
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.reward_head import scoring_pad_id
+from nemo_rl.run.games import check_games
 from nemo_rl.run.job import ExampleConfig, ExampleJob, Job, PairJob
 from nemo_rl.run.python_inputs import NO_INPUTS, PythonInputs
 from nemo_rl.run.rollout_job import RolloutJob
@@ -69,6 +70,8 @@ def load_problems(
             "policy.generation.stop_strings, or use a tokenizer that has the template's tokens."
         )
 
+    check_games(job, model, programs)
+
     def converter_of(dataset: DataSet) -> ProblemConverter:
         return _problem_converter(job, model, job.settings_of(dataset), programs.get(dataset.section))
 
@@ -103,9 +106,10 @@ def _problem_converter(
     if program:
         episode_rows = EpisodeRows(
             tools=program.tools,
-            may_lack_prompt=bool(env.environment),
+            may_lack_prompt=bool(env.environment or env.gym),
             for_agent=bool(env.agent),
-            code_reads_rows=bool(env.environment or env.user),
+            code_reads_rows=bool(env.environment or env.user or env.gym),
+            for_game=bool(env.gym),
         )
     may_score_itself = env.reward is None and bool(env.agent or (program and program.has_get_reward))
     data = dataset.data_config(job.data)

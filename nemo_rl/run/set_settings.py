@@ -123,7 +123,7 @@ def _check_turns(key: str, turns: int | None, settings: Sequence[RolloutSettings
     if (turns or 1) > 1 and not any(setting.env.program for setting in settings):
         raise ValueError(
             f"{key}={turns} would be ignored, because nothing answers the model; set env.tools, env.environment, "
-            "env.user or env.agent"
+            "env.user, env.agent, env.gym or env.mcp_servers"
         )
 
 
