@@ -334,8 +334,7 @@ class _GameEpisode(_DialogueEpisode):
         first = await self._ask_for_content("gym", "start_game", rules, game_seed, options, completer.seed, reader)
         assert first is not None
         has_prompt = bool(self.messages[-1]["content"].strip())
-        opening = await self._admit(Content(rules.opening(has_prompt)))
-        self.observation = replace(first, text=opening.text + first.text)
+        self.observation = replace(first, text=rules.opening(first.text, has_prompt))
         self.messages[-1] = _with_content(self.messages[-1], self.observation)
 
     async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:

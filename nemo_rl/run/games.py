@@ -36,6 +36,6 @@ def check_games(job: RolloutJob, model: ModelInfo, programs: Mapping[str, Descri
                 "env.invalid_action_reward sets that reward."
             )
         if job.dry_run:
-            prompt = rules.opening(has_prompt=False) + rules.first_observation.replace(IMAGE_MARK, IMAGE_TAG)
+            prompt = rules.opening(rules.first_observation.replace(IMAGE_MARK, IMAGE_TAG), has_prompt=False)
             say(f"The first message of {name}, for a row without a prompt:")
             print(printable(prompt, keep="\n"))

@@ -70,6 +70,13 @@ def test_a_mixture_has_each_sets_weight_reward_and_results(tmp_path):
     assert (card.data.base_model, card.data.datasets, card.data.license) == (HUB_ID, ["openai/gsm8k"], None)
 
 
+def test_a_game_is_named_and_servers_are_only_counted(tmp_path):
+    env = {"gym": "FrozenLake-v1", "mcp_servers": ["python private.py", {"url": "https://private.example/mcp"}]}
+    card = card_of(tmp_path, {"data": {"train": {"dataset_name": "seeds"}}, "env": env, "grpo": {}})
+    assert ["training", "the built-in seeds", "gym FrozenLake-v1; tools of 2 MCP servers"] in tables(card)
+    assert "private" not in card.content and not card.data.datasets
+
+
 def test_results_say_how_each_set_was_decoded_and_that_the_best_step_is_optimistic(tmp_path):
     validation = [
         {"name": "plain", "data_path": "a"},

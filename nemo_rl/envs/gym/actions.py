@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from gymnasium import spaces
 from nemo_rl.errors import UserError
 
 MAX_NUMBERS = 64  # in one action
+_MAX_LISTED_ACTIONS = 10  # more are given as a range
 _MAX_LISTED_CHARACTERS = 100  # a larger character set is not spelled out
 # The ways in which a turn may set its action apart from other text.
 _MARKED_ACTION = re.compile(
@@ -23,6 +23,14 @@ _SEPARATORS = re.compile(r"[\s,;\[\]()]+")
 _NUMBER = re.compile(r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _NUMBER_AND_NAME = re.compile(r"(-?\d{1,30})[\s:.,()=-]+(\D+)", re.ASCII)
 _WORD = re.compile(r"[^\W_]+")
+# For a sentence that announces its action, as in "I choose 2" or "I will go left".
+_NUMBER_IN_PROSE = re.compile(r"-?\d+(?:[.,]\d+)*")
+_ANNOUNCED_NUMBER = re.compile(
+    r"(?i)\b(?:(?:action|answer|choice|move|number)(?: is| will be| would be)?|choose|pick|take)"
+    r"[\s:*_`'\"(\[]{1,9}(-?\d{1,9})\b"
+)
+_ANNOUNCED_WORD = re.compile(r"(?i)\b(?:move|go|choose|pick|take) (?:to the )?(\w+)")
+_DOUBT = re.compile(r"(?i)\b(?:not|no|never|avoid|cannot|instead|or|if)\b|n['\u2019]t\b|\?")
 _FILLER_WORDS = {"move", "go", "the", "to", "a"}
 
 
@@ -119,7 +127,7 @@ class _Slot:
 
 @dataclass(frozen=True)
 class _NumberFormat:
-    """An action is one or more numbers. It is the whole turn, or is marked within the turn."""
+    """An action is one or more numbers. A turn may have other text too, if that leaves no doubt about the action."""
 
     space: spaces.Space[Any]
     slots: list[_Slot]
@@ -128,13 +136,19 @@ class _NumberFormat:
     @property
     def instruction(self) -> str:
         kinds = list(map(str, self.slots))
-        if len(kinds) == 1:
+        first = self.slots[0]
+        if len(kinds) == 1 and first.is_whole and 0 < int(first.high) - int(first.low) < _MAX_LISTED_ACTIONS:
+            what = f"{', '.join(map(str, range(int(first.low), int(first.high))))} or {first.high}"
+        elif len(kinds) == 1:
             what = kinds[0]
         elif len(set(kinds)) == 1:
             what = f"{len(kinds)} numbers with commas between them, each {kinds[0]}"
         else:
             what = f"{len(kinds)} numbers with commas between them: {', then '.join(kinds)}"
-        return f'If you explain, end with "Action:" and your action. Otherwise reply only with the action: {what}.'
+        return (
+            f"What is your next action: {what}? Answer with just the {'number' if len(kinds) == 1 else 'numbers'}, or "
+            'put "Action:" before your answer.'
+        )
 
     def read(self, text: str) -> Any:
         marked = ["".join(groups) for groups in _MARKED_ACTION.findall(text)]
@@ -151,8 +165,20 @@ class _NumberFormat:
             return (named,)
         words = _SEPARATORS.split(candidate)
         if len(words) != len(self.slots) or not all(map(_NUMBER.fullmatch, words)):
-            raise UnreadableAction("It is not one action")
+            words = [self._announced_action(candidate)]
         return tuple(slot.read(word) for slot, word in zip(self.slots, words, strict=True))
+
+    def _announced_action(self, prose: str) -> str:
+        """The number of a discrete action that the text announces, if it mentions no other action or number."""
+        if isinstance(self.space, spaces.Discrete) and not _DOUBT.search(prose):
+            named = {word: self._named_action(word) for word in _words(prose)}
+            numbers = {word: str(action) for word, action in named.items() if action is not None}
+            announced = [numbers[word] for word in _ANNOUNCED_WORD.findall(prose.lower()) if word in numbers]
+            announced += _ANNOUNCED_NUMBER.findall(prose)
+            mentioned = {*numbers.values(), *_NUMBER_IN_PROSE.findall(prose)}
+            if announced and mentioned == {announced[0]}:
+                return str(announced[0])
+        raise UnreadableAction("It is not one action")
 
     def _named_action(self, candidate: str) -> int | None:
         """The action that "down", "Move down" or "1: Move down" means. None unless just one name has these words."""
@@ -167,8 +193,8 @@ class _NumberFormat:
         return fitting[0] if len(fitting) == 1 and self.space.contains(fitting[0]) else None
 
 
-def _words(text: str) -> Counter[str]:
-    return Counter(word for word in _WORD.findall(text.lower()) if word not in _FILLER_WORDS)
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text.lower())) - _FILLER_WORDS
 
 
 def _slots(space: spaces.Space[Any], name: str = "") -> Iterator[_Slot]:

@@ -14,7 +14,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.base.seeding import seed_global_generators
-from nemo_rl.envs.content import Content, ContentReader, WrongResult
+from nemo_rl.envs.content import Content, ContentReader, WrongResult, without_marks
 from nemo_rl.envs.gym import observations
 from nemo_rl.envs.gym.actions import ActionFormat, UnreadableAction, action_format
 from nemo_rl.envs.gym.instructions import Manual
@@ -110,7 +110,7 @@ class Game:
         if colours:
             about_colours = f"Brackets mark what is drawn {usual_colour or 'in a colour, and name the colour'}. "
         return Rules(
-            description=description,
+            description=without_marks(description),
             instructions=about_colours + actions.instruction,
             render_mode=render_mode,
             usual_colour=usual_colour,

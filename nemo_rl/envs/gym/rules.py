@@ -18,9 +18,9 @@ class Rules:
     is_repeatable: bool  # whether the same seed gave the same first observation twice
     lowest_reward: float  # of a step with a random action, and at most 0
 
-    def opening(self, has_prompt: bool) -> str:
-        """The text between the row's prompt, if it has one, and the first observation."""
-        return f"{'' if has_prompt else self.description}\n\n{self.instructions}\n\n"
+    def opening(self, observation: str, has_prompt: bool) -> str:
+        """The text of the first message, after the row's prompt if it has one."""
+        return f"{'' if has_prompt else self.description}\n\nThe game now:\n{observation}\n\n{self.instructions}"
 
 
 @dataclass(frozen=True)
