@@ -366,8 +366,7 @@ class _GameEpisode(_DialogueEpisode):
         return PendingScore(tally=self._tally)
 
     def _is_cut_short(self, stop_reason: str) -> bool:
-        """A game may be meant to last until the limit on turns."""
-        return self._tally.lost_turns > 0 or super()._is_cut_short(stop_reason)
+        return self._tally.is_unfinished or super()._is_cut_short(stop_reason)
 
 
 def _with_content(message: Message, content: Content) -> Message:

@@ -54,6 +54,12 @@ def play(tool_folder, closed_file):
         yield play
 
 
+def script_each_episode(play, monkeypatch):
+    """Each turn of the script is then a pair, with a text for each of the two episodes."""
+    say = play.engine._say
+    monkeypatch.setattr(play.engine, "_say", lambda request, turn: say(request, turn[request.index % 2]))
+
+
 def said(episode):
     return [message["content"] for message in episode.interaction.messages if message["role"] == "user"]
 
@@ -144,7 +150,7 @@ def lamp_with(**members):
         ("FrozenLak-v1", {}, "Did you mean: `FrozenLake`"),
         ("FrozenLake-v1", {"slippery": False}, "slippery"),
         ("FrozenLake-v1", {"render_mode": "human"}, "cannot be shown"),
-        (dict, {}, "must make a gymnasium.Env"),
+        (lambda: {}, {}, "must make a gymnasium.Env"),
         (lamp_with(action_space=spaces.Sequence(spaces.Discrete(2))), {}, "has a Sequence"),
         (lamp_with(action_space=spaces.Box(0, 1, (100, 100))), {}, "more than 64 numbers"),
         (lamp_with(reset=lambda self, seed: (np.zeros(5000), {})), {}, "5,000 numbers"),
@@ -184,7 +190,7 @@ def test_a_rows_prompt_replaces_the_description_and_a_group_shares_its_seed(play
 @pytest.mark.parametrize(
     ("turn", "stop_reason", "reward"),
     [
-        ("walk", "max_rollout_turns", -10),  # which is honest play, and the worst that there is
+        ("walk", "max_rollout_turns", -10),  # the worst that honest play can do
         ("No!", "max_rollout_turns", -14),
         ("<think>walk", "max_rollout_turns", -14),
         ("w" * 80, "max_new_tokens", -14),
@@ -198,12 +204,19 @@ def test_no_way_out_of_a_costly_game_beats_playing_on(play, turn, stop_reason, r
     episode = play("walk", turn)
     # The part is what validation reports, and no other episode of a group has lowered it.
     assert (episode.stop_reason, episode.score.first_part, episode.reward) == (stop_reason, reward, reward)
-    assert episode.turn_rewards[0] == -2 and episode.is_unfinished == (turn != "walk")
+    assert episode.turn_rewards[0] == -2 and episode.is_unfinished
+
+
+def test_the_turn_limit_is_no_way_out_of_a_costly_game_but_a_fair_end_of_one_that_pays(play, monkeypatch):
+    script_each_episode(play, monkeypatch)
+    stalled, clumsy = play.group(("walk", "pay 50"), ("walk", "win")).episodes
+    assert stalled.reward == clumsy.reward == -52
+    survivor, quitter = play.group(("pay -1", "pay -1"), ("pay -1", "stop")).episodes
+    assert (survivor.reward, quitter.reward) == (5, -1)
 
 
 def test_an_unreadable_action_scores_below_the_worst_step_of_another_episode(play, monkeypatch):
-    say = play.engine._say
-    monkeypatch.setattr(play.engine, "_say", lambda request, turn: say(request, turn[request.index % 2]))
+    script_each_episode(play, monkeypatch)
     unlucky, unreadable = play.group(("pay 50", "No!"), ("win", "win")).episodes
     assert (unlucky.turn_rewards.tolist(), unreadable.turn_rewards.tolist()) == ([-50, -2], [-51, -2])
 

@@ -69,7 +69,7 @@ def test_a_server_on_stdio_is_called_and_its_crash_ends_only_one_episode(tool_fo
 
         episode = play(
             call("count") + call("count") + call("echo", text="mine") + call("add", a=1, b=2),
-            "".join(call("variable", name=name) for name in ("HF_TOKEN", "CLOUD_SECRET", "ITS_API_KEY")),
+            "".join(call("variable", key=name) for name in ("HF_TOKEN", "CLOUD_SECRET", "ITS_API_KEY")),
             "".join(call("give", what=what) for what in ("structure", "argument", "much", "nothing")),
             call("give", what="image", file=str(tmp_path / "red.png")),
             "3",

@@ -37,7 +37,7 @@ async def call_tool(context, request):
             await anyio.sleep(0 if calls else 0.1)  # so that a later call would overtake the first
             calls.append(None)
             return text(len(calls))
-        case "variable", {"name": name}:
+        case "variable", {"key": name}:
             return text(os.environ.get(name))
         case "give", {"what": "structure"}:
             return types.CallToolResult(content=[], structured_content={"é": [1]})

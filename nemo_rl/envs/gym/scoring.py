@@ -51,6 +51,11 @@ class Tally:
             return 0
         return self.max_turns - len(self.step_rewards) - len(self.unreadable_turns) - self.tool_turns
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it was broken off, or was spared further costs by the limit. A game that pays may last until then."""
+        return self.lost_turns > 0 or (not self.is_over and math.fsum(self.step_rewards.values()) < 0)
+
     def reward(self, turn_count: int, lowest_reward: float, invalid_action_reward: float | None) -> RewardValue:
         """Return the reward of each of the `turn_count` turns, of which there must be at least one.
 
