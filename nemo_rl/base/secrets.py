@@ -29,6 +29,20 @@ _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:]*:[^/\s]+@")
 _PLACEHOLDER = re.compile(r"<redacted:(\w+)>")
 
+type _Pairs = tuple[tuple[str, str], ...]
+
+_secrets_of_other_nodes: dict[str, str] = {}  # each secret, and the name of its variable
+
+
+def add_secrets(name_by_secret: Mapping[str, str]) -> None:
+    """In this process, also redact the `secrets_of_environment` of another node."""
+    _secrets_of_other_nodes.update(name_by_secret)
+
+
+def secrets_of_environment() -> dict[str, str]:
+    """Return each secret among this process's environment variables, with the name of its variable."""
+    return _secrets_among(tuple(os.environ.items()))
+
 
 def register_secret(name: str) -> None:
     """Treat a variable as secret whatever its name is, in this process and in those that it starts from now on."""
@@ -45,7 +59,7 @@ def redacted(value: Any, objects_as_text: bool = False) -> Any:
         value: What to redact. It is not changed in place. The keys of its dicts are not redacted.
         objects_as_text: Also convert each object that JSON has no type for to a string, and redact that string.
     """
-    redact_text = _text_redactor(tuple(os.environ.items()))
+    redact_text = _text_redactor(tuple(os.environ.items()), tuple(_secrets_of_other_nodes.items()))
     if redact_text is None and not objects_as_text:
         return value
     return _map_text(value, redact_text or str, objects_as_text)
@@ -67,18 +81,23 @@ def with_secrets(config: Any) -> Any:
     return _map_text(config, lambda text: _PLACEHOLDER.sub(secret_for, text))
 
 
-@lru_cache(maxsize=1)
-def _text_redactor(environment: tuple[tuple[str, str], ...]) -> Callable[[str], str] | None:
-    """Search the environment for secrets. Return a function that redacts them in a string, or None if there are none.
-
-    The cache is keyed by the environment, so the search runs once, and again only when a variable changes. Users' code
-    may set a secret at any time, for example with `load_dotenv()`.
-    """
+def _secrets_among(environment: _Pairs) -> dict[str, str]:
     registered = dict(environment).get(_REGISTERED_NAMES, "").split()
     name_by_secret: dict[str, str] = {}
     for name, value in sorted(environment):
         if _is_secret(name, value.strip(), is_registered=name in registered):
             name_by_secret.setdefault(value.strip(), name)
+    return name_by_secret
+
+
+@lru_cache(maxsize=1)
+def _text_redactor(environment: _Pairs, other_secrets: _Pairs) -> Callable[[str], str] | None:
+    """Search the environment for secrets. Return a function that redacts them in a string, or None if there are none.
+
+    The cache is keyed by the environment, so the search runs once, and again only when a variable changes. Users' code
+    may set a secret at any time, for example with `load_dotenv()`.
+    """
+    name_by_secret = dict(other_secrets) | _secrets_among(environment)
     if not name_by_secret:
         return None
     longest_first = sorted(name_by_secret, key=len, reverse=True)  # one secret may be a prefix of another

@@ -23,10 +23,11 @@ from nemo_rl.envs.content import WrongResult
 from nemo_rl.envs.program import Program
 from nemo_rl.envs.reward_values import UnusableReward
 from nemo_rl.errors import UserError
-from nemo_rl.runtime.children import init_child_process
+from nemo_rl.runtime.children import die_with_lifeline, init_child_process
 from nemo_rl.runtime.user_code import SourceSnapshot, UserImporter
 
-# Each message to the server is an episode's number. With a socket attached it starts the episode, and without ends it.
+# Each message to the server is an episode's number. With a socket and a lifeline attached it starts the episode, and
+# without ends it. The lifeline ends the episode with the driver even if the server is killed first, as Ray may do.
 EPISODE_NUMBER = struct.Struct("q")
 # On the attached socket, the driver sends pickled calls. Each answer is a pickle too, preceded by its length.
 ANSWER_LENGTH = struct.Struct("q")
@@ -38,16 +39,16 @@ def _fork_episodes(control: socket.socket, program: Program) -> None:
     unreaped: list[int] = []  # ids of killed processes that have yet to be waited for
     try:
         while True:
-            message, descriptors, _, _ = socket.recv_fds(control, EPISODE_NUMBER.size, maxfds=1)
+            message, descriptors, _, _ = socket.recv_fds(control, EPISODE_NUMBER.size, maxfds=2)
             if not message:
                 return
             (number,) = EPISODE_NUMBER.unpack(message)
             if descriptors:
-                with socket.socket(fileno=descriptors[0]) as connection:
+                with socket.socket(fileno=descriptors[0]) as connection, open(descriptors[1], "rb") as lifeline:
                     pid = os.fork()
                     if pid == 0:
                         control.close()
-                        _serve_episode(connection, program)
+                        _serve_episode(connection, lifeline.fileno(), program)
                     running[number] = pid
                     with suppress(OSError):  # the fork sets its process group too; either may come first
                         os.setpgid(pid, pid)
@@ -65,10 +66,11 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _serve_episode(connection: socket.socket, program: Program) -> NoReturn:
+def _serve_episode(connection: socket.socket, lifeline: int, program: Program) -> NoReturn:
     """In an episode's process: answer the driver's calls of `Program`'s methods until the process is killed."""
     try:
         os.setpgid(0, 0)
+        die_with_lifeline(lifeline)
         connection.set_inheritable(False)
         torch = sys.modules.get("torch")
         if torch:

@@ -10,10 +10,11 @@ import pickle
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from nemo_rl.base.failure import CRASH, CRASHED, TIMED_OUT, Failure
@@ -90,9 +91,9 @@ class _ForkServer:
     def alive(self) -> bool:
         return self._child.alive
 
-    def start_episode(self, number: int, connection: socket.socket) -> None:
+    def start_episode(self, number: int, connection: socket.socket, lifeline: Connection) -> None:
         with suppress(OSError):  # if the server has died, the episode finds its connection closed
-            socket.send_fds(self._control, [EPISODE_NUMBER.pack(number)], [connection.fileno()])
+            socket.send_fds(self._control, [EPISODE_NUMBER.pack(number)], [connection.fileno(), lifeline.fileno()])
 
     def end_episode(self, number: int) -> None:
         with suppress(OSError):
@@ -109,14 +110,18 @@ class EpisodeProcesses:
     Args:
         source: The user's code.
         withheld_variables: The environment variables that the processes do not get.
+        snapshot_files: On another node, the `files` of the driver's `snapshot`.
 
     Raises:
         UserError: The code cannot be imported, or has the wrong signature.
     """
 
-    def __init__(self, source: ProgramSource, withheld_variables: Collection[str]) -> None:
+    def __init__(
+        self, source: ProgramSource, withheld_variables: Collection[str], snapshot_files: Mapping[str, bytes] = {}
+    ) -> None:
         self._source = source
         self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_episodes_", ignore_cleanup_errors=True)
+        self.snapshot = SourceSnapshot.from_files(self._folder.name, snapshot_files)
         self._withheld_variables = withheld_variables
         self._episode_numbers = count()
         self._lock = threading.Lock()
@@ -135,7 +140,7 @@ class EpisodeProcesses:
 
     def code(self) -> dict[str, str]:
         """Return digests of the code that was given as objects, and of the user's modules imported so far."""
-        return dict(self._source.digests) | SourceSnapshot(self._folder.name).digests()
+        return dict(self._source.digests) | self.snapshot.digests()
 
     @asynccontextmanager
     async def start(self) -> AsyncIterator[EpisodeProcess]:
@@ -143,14 +148,16 @@ class EpisodeProcesses:
         server = self._server if self._server.alive else await asyncio.to_thread(self._restart_server)
         number = next(self._episode_numbers)
         driver_end, episode_end = socket.socketpair()
+        episode_lifeline, lifeline = Pipe(duplex=False)
         try:
-            with episode_end:
-                server.start_episode(number, episode_end)
+            with episode_end, episode_lifeline:
+                server.start_episode(number, episode_end, episode_lifeline)
             reader, writer = await asyncio.open_unix_connection(sock=driver_end)
             with closing(writer):
                 yield EpisodeProcess(reader, writer)
         finally:
             server.end_episode(number)
+            lifeline.close()
 
     def _start_server(self) -> _ForkServer:
         child = ChildProcess(fork_server.__name__, self._folder.name, without_variables=self._withheld_variables)

@@ -40,11 +40,17 @@ def group_seeds(key: tuple[int, ...], count: int) -> list[int]:
     return np.random.default_rng(key).integers(2**62, size=count).tolist()
 
 
+class TurnSampler(Protocol):
+    """The `Sampler`, or what stands in for it on another node."""
+
+    async def sample(self, request: Request, /) -> Completion: ...
+
+
 @dataclass
 class TokenCompleter:
     """What one episode calls to have the model sample a turn. It gives each turn its own random stream."""
 
-    sampler: Sampler
+    sampler: TurnSampler
     sampling: Sampling
     group_seed: int
     number: int  # of the episode within its group

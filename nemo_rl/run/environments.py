@@ -9,8 +9,8 @@ from nemo_rl.base.streams import say
 from nemo_rl.chat.parser_choice import NO_PARSER, check_writes_tools, find_parser
 from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.data.converter import LengthLimit
+from nemo_rl.envs.builder import EnvironmentBuilder, EnvironmentSpec
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.dialogue import Dialogue
 from nemo_rl.envs.names import JUDGE
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program import Description
@@ -25,7 +25,7 @@ from nemo_rl.run.rows import length_limit
 from nemo_rl.run.set_settings import RolloutSettings
 
 if TYPE_CHECKING:
-    from nemo_rl.envs.endpoint import Endpoint
+    from nemo_rl.envs.cluster.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Environments:
         self._objects = objects
         self._stack = stack
         self._setups: dict[tuple[str, int, int, int], EpisodeSetup] = {}  # by the env section and the limits
-        self._processes: dict[str, EpisodeProcesses] = {}  # by the code that they run
-        self._endpoints: dict[tuple[str, int], Endpoint] = {}  # by host and port
+        self._builder = EnvironmentBuilder(stack)
+        self._scheduler: Scheduler | None = None  # of the sets with env.on_other_nodes
         # The key of one set's judge is withheld from the episodes of every set.
         judges = [settings.env.judge for settings in job.rollout_settings if JUDGE in settings.env.functions]
         self._judge_key_variables = {judge.key_variable for judge in judges if judge.key_variable}
@@ -81,10 +81,19 @@ class Environments:
                 self._setups[key] = EpisodeSetup(env, single_turn, single_turn)
         return self._setups[key]
 
+    def start_hosts(self) -> None:
+        """After the last `setup_of`: start the episode hosts on the cluster's nodes, if any set needs them."""
+        if self._scheduler:
+            count = self._scheduler.start()
+            say(f"Episodes run on {count} node{'s' if count != 1 else ''}.")
+
     def _multi_turn_setup(self, settings: RolloutSettings, single_turn: SingleTurn, limit: LengthLimit) -> EpisodeSetup:
         """A dialogue with tools, an environment or a simulated user; or an agent."""
         model, env = self._model, settings.env
-        processes = self._processes_of(env)
+        source = ProgramSource.of(env, self._objects)
+        # The run's credentials are withheld, because a tool may show its environment variables to the model.
+        withheld = frozenset({*RUN_CREDENTIALS, *self._judge_key_variables} - set(env.pass_variables))
+        processes = self._builder.processes_of(source, withheld)
         tools = processes.description.tools
         may_call_tools = bool(tools or env.agent)
         if tools:
@@ -104,29 +113,21 @@ class Environments:
         say(" ".join(sentences))
 
         chat = Chat(model.encoder, parser, single_turn, model.vocab_size)
-        environment: Environment
-        if env.agent:
-            from nemo_rl.envs.agent import Agent  # only agents need a web server, which is slow to import
-
-            environment = Agent(env, chat, processes, settings.max_turns, self._endpoint_of(env))
-        else:
-            environment = Dialogue(env, chat, processes, settings.max_turns)
+        spec = EnvironmentSpec(env, source, withheld, chat, settings.max_turns, self._job.policy.model_name)
+        environment = self._on_cluster(spec, processes) if env.on_other_nodes else self._builder.build(spec)
         return EpisodeSetup(env, environment, single_turn, processes)
 
-    def _processes_of(self, env: EnvConfig) -> EpisodeProcesses:
-        source = ProgramSource.of(env, self._objects)
-        key = repr((source, env.pass_variables))
-        if key not in self._processes:
-            # The run's credentials are withheld, because a tool may show its environment variables to the model.
-            withheld = {*RUN_CREDENTIALS, *self._judge_key_variables} - set(env.pass_variables)
-            self._processes[key] = self._stack.enter_context(closing(EpisodeProcesses(source, withheld)))
-        return self._processes[key]
+    def _on_cluster(self, spec: EnvironmentSpec, processes: EpisodeProcesses) -> Environment:
+        from nemo_rl.envs.cluster.scheduler import Scheduler  # which imports Ray
 
-    def _endpoint_of(self, env: EnvConfig) -> "Endpoint":
-        from nemo_rl.envs.endpoint import Endpoint
+        if self._scheduler is None:
+            self._scheduler = self._stack.enter_context(closing(Scheduler()))
+        from nemo_rl.envs.agent import Agent
+        from nemo_rl.envs.multi_turn import MultiTurn
 
-        address = (env.endpoint_host, env.endpoint_port)
-        if address not in self._endpoints:
-            endpoint = Endpoint(*address, self._job.policy.model_name)
-            self._endpoints[address] = self._stack.enter_context(closing(endpoint))
-        return self._endpoints[address]
+        scoring = (
+            Agent(spec.config, spec.chat, processes, spec.max_turns, None)
+            if spec.config.agent
+            else MultiTurn(spec.config, spec.chat, processes, spec.max_turns)
+        )
+        return self._scheduler.add(spec, scoring)

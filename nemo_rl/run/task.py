@@ -94,6 +94,7 @@ class Task:
             )
             for sets in sets_by_env.values():
                 self._start_rewards_of(sets, job, given.rewards, stack)
+            environments.start_hosts()
             self.close = stack.pop_all().close
 
     def environment_of(self, problem: Problem) -> Environment:

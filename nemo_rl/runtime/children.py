@@ -136,14 +136,20 @@ class ParentLink:
         os.close(self._lifeline)
 
 
+def die_with_lifeline(lifeline: int) -> None:
+    """Have the process group that this process leads end when the other end of the pipe `lifeline` closes.
+
+    The kernel then sends SIGIO. A watching thread could not act while a user's function holds the GIL.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def init_child_process() -> ParentLink:
     """Connect a child process to its parent, and make it die when the parent does."""
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
-    # When the parent's end of the lifeline closes, the kernel sends SIGIO to this process group, which ends it.
-    # A watching thread could not do that while a user's function holds the GIL.
     lifeline = int(sys.argv[2])
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    die_with_lifeline(lifeline)
     drop_unwritable_output()
     return ParentLink(connection, sys.argv[3:], lifeline)

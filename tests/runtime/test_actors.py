@@ -15,7 +15,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import ray
-from ray._private import ray_constants
 
 from nemo_rl.base.worker_process import report_progress
 from nemo_rl.envs.config import EnvConfig
@@ -30,7 +29,7 @@ from nemo_rl.runtime.ray import cluster
 from nemo_rl.runtime.ray import group as actor_group
 from nemo_rl.runtime.ray.remote_actor import RemoteActor
 from nemo_rl.runtime.start import open_runtime, plan_cluster
-from tests.support.cluster import CLUSTER_ENVIRONMENT, two_nodes
+from tests.support.cluster import joined, two_nodes
 
 pytestmark = pytest.mark.slow
 
@@ -41,13 +40,11 @@ ENGINE = EngineSpec(MAKE, "")
 
 @pytest.fixture(scope="module", autouse=True)
 def _cluster(tmp_path_factory):
-    with two_nodes(tmp_path_factory.mktemp("cluster"), "--gpus=4") as nodes, pytest.MonkeyPatch.context() as patch:
-        for name, value in (CLUSTER_ENVIRONMENT | {"RAY_ADDRESS": nodes["address"], "HF_TOKEN": "secret"}).items():
-            patch.setenv(name, value)
-        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)  # the variable was read at import
+    folder = tmp_path_factory.mktemp("cluster")
+    with two_nodes(folder, "--gpus=4") as nodes, joined(nodes), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_TOKEN", "secret")
         patch.setattr(cluster, "on_this_machine", lambda _: False)  # so that process groups are given ports
         yield
-        ray.shutdown()
 
 
 @contextmanager

@@ -42,6 +42,22 @@ def two_nodes(folder, *options, prefix=()):
         process.communicate(timeout=120)
 
 
+@contextmanager
+def joined(nodes):
+    """The block in which this process is a driver on a cluster from `two_nodes`."""
+    import ray
+    from ray._private import ray_constants
+
+    with (
+        patch.dict(os.environ, CLUSTER_ENVIRONMENT | {"RAY_ADDRESS": nodes["address"]}),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the variable was read at import
+    ):
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
 def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

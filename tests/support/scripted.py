@@ -16,6 +16,7 @@ from nemo_rl.run.python_inputs import PythonInputs
 from nemo_rl.run.task import Task
 from nemo_rl.runtime.layout import plan_layout
 from nemo_rl.runtime.local import LocalGroup
+from nemo_rl.runtime.start import plan_cluster
 from tests.support import tool_model
 
 
@@ -56,8 +57,14 @@ class ScriptedEngine:
 
 
 class Player:
-    def __init__(self, task, runner, engine, reports):
-        self.task, self.runner, self.engine, self.reports = task, runner, engine, reports
+    def __init__(self, task, make_runner, engine, reports):
+        self.task, self.runner, self.engine, self.reports = task, make_runner(), engine, reports
+        self._make_runner = make_runner
+
+    def restart(self):
+        """Replace the runner and its event loop, as a run does when it has lost a worker."""
+        self.runner.close()
+        self.runner = self._make_runner()
 
     @property
     def environment(self):
@@ -75,22 +82,27 @@ class Player:
 
 
 @contextmanager
-def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, **code):
-    """`code` is as for `nemo_rl.train`."""
+def player(folder, config=(), rows=({"prompt": "hi", "answer": "3"},), size=1, make_engine=ScriptedEngine, **code):
+    """`code` is as for `nemo_rl.train`. Without `rows`, the config names the data."""
     config = {"policy.model_name": folder, "policy.generation.backend": "transformers", **dict(config)}
-    job, given = api.compose_job(GRPOJob, config, {"data.train": ("data", list(rows))}, code)
+    data = {} if rows is None else {"data.train": ("data", list(rows))}
+    job, given = api.compose_job(GRPOJob, config, data, code)
     model, reports = ModelInfo.open(job.policy), []
-    engine = ScriptedEngine(model.tokenizer, size)
+    engine = make_engine(model.tokenizer, size)
+    layout = plan_cluster(job.cluster) if job.env.on_other_nodes else plan_layout(job.cluster, [0])
 
     def report(failure, sample):
         reports.append(failure)
 
     with (
-        closing(Task(job, model, plan_layout(job.cluster, [0]), PythonInputs(**given))) as task,
+        closing(Task(job, model, layout, PythonInputs(**given))) as task,
         closing(Sampler(LocalGroup(engine))) as sampler,
-        closing(Runner(task, lambda: sampler, report)) as runner,
     ):
-        yield Player(task, runner, engine, reports)
+        play = Player(task, partial(Runner, task, lambda: sampler, report), engine, reports)
+        try:
+            yield play
+        finally:
+            play.runner.close()
 
 
 def shown(branch):

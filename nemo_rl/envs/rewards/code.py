@@ -15,7 +15,7 @@ from nemo_rl.envs.rewards.code_syntax import UnusableTests
 from nemo_rl.envs.rewards.code_tests import TestPlan, plan_tests
 from nemo_rl.envs.rewards.config import CodeConfig
 from nemo_rl.envs.rewards.functions import Outcome
-from nemo_rl.envs.rewards.process import REMOTE_EXTRA_SECONDS, Place, RemoteObject
+from nemo_rl.envs.rewards.process import REMOTE_ATTEMPTS, REMOTE_EXTRA_SECONDS, Place, RemoteObject
 from nemo_rl.envs.rewards.threads import BoundedThreads, finished
 from nemo_rl.envs.sandbox.inside.tester import PASSED
 from nemo_rl.envs.sandbox.run import Limits, run_in_sandbox
@@ -23,8 +23,6 @@ from nemo_rl.errors import UserError
 from nemo_rl.rollouts.scores import Call, storable
 
 DETAIL = "code_result"  # the key of a sample's details that has the reason for its reward
-
-_REMOTE_ATTEMPTS = 3
 
 
 class CodeReward:
@@ -63,6 +61,9 @@ class CodeReward:
 
     def close(self) -> None:
         self._closed.set()
+        self._end_idle_hosts()
+
+    def _end_idle_hosts(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle_hosts.pop().end()
@@ -97,7 +98,7 @@ class CodeReward:
         return report["verdict"] or "failed: the tests were ended before they had a result"
 
     def _run_on_another_node(self, place: Place, program: str, limits: Limits, tests: dict[str, Any]) -> dict[str, Any]:
-        for _ in range(_REMOTE_ATTEMPTS):
+        for _ in range(REMOTE_ATTEMPTS):
             try:
                 host = self._idle_hosts.popleft()
             except IndexError:
@@ -106,6 +107,7 @@ class CodeReward:
                 report = host.call(limits.longest_seconds + REMOTE_EXTRA_SECONDS, "run", program, limits, tests)
             except ConnectionError:
                 host.end()
+                self._end_idle_hosts()  # they may be on the lost node too
                 continue
             self._idle_hosts.append(host)
             if self._closed.is_set() or isinstance(report, UserError):
@@ -113,7 +115,7 @@ class CodeReward:
             if isinstance(report, UserError):
                 raise UserError(f"On another node: {report}")
             return report
-        raise UserError(f"env.reward=code lost its node {_REMOTE_ATTEMPTS} times in a row. Check the cluster.")
+        raise UserError(f"env.reward=code lost its node {REMOTE_ATTEMPTS} times in a row. Check the cluster.")
 
 
 def _unusable(reason: str) -> Outcome:

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 from nemo_rl.base.failure import CRASH, CRASHED, TIMED_OUT, Failure
@@ -21,6 +20,8 @@ from nemo_rl.runtime.children import ChildDied, ChildProcess, ChildTimedOut, ini
 from nemo_rl.runtime.user_code import IMPORT_SECONDS, SourceSnapshot, UserImporter, unpickled
 
 REMOTE_EXTRA_SECONDS = 120  # added to a remote call's time limit, for starting the actor and reaching it
+# How many hosts a call tries. Until Ray has noticed that a node is lost, it may get the next host too.
+REMOTE_ATTEMPTS = 4
 
 
 class RewardProcess:
@@ -71,16 +72,22 @@ type Place = Callable[[Callable[[], object]], RemoteObject]  # runs a constructo
 
 
 class RemoteRewardProcess:
-    """A `RewardProcess` on another node, with the same methods. It gets a copy of the driver's `snapshot`."""
+    """A `RewardProcess` on another node, with the same methods. It gets a copy of the driver's `snapshot`.
+
+    If its node is lost, the process moves to another node, and the call is made again.
+    """
 
     def __init__(self, place: Place, snapshot: SourceSnapshot) -> None:
-        self._host = place(partial(_RemoteHost, snapshot.files()))
+        self._start_host = partial(place, partial(_RemoteHost, snapshot.files()))
+        self._host = self._start_host()
+        self._load_arguments: tuple[Any, ...] = ()  # of the `load` that a new host must repeat
         self.alive = True
 
     def load(self, payloads: Mapping[str, bytes | str], columns: Sequence[str]) -> None:
         failure = self._ask(IMPORT_SECONDS, "load", payloads, columns)
         if isinstance(failure, Failure):
             raise UserError(f"Importing env.reward={','.join(payloads)} on another node {failure.cause}.")
+        self._load_arguments = (payloads, columns)
 
     def call(self, name: str, call: Call, timeout_seconds: float) -> list[Outcome] | Failure:
         return self._ask(timeout_seconds, "call", name, call, timeout_seconds)
@@ -90,11 +97,25 @@ class RemoteRewardProcess:
         self._host.end()
 
     def _ask(self, timeout_seconds: float, method: str, *args: Any) -> Any:
-        try:
-            answer, is_alive = self._host.call(timeout_seconds + REMOTE_EXTRA_SECONDS, "forward", method, *args)
-        except ConnectionError:
-            self.end()
-            return Failure("lost its process or its node", CRASHED)
+        for attempt in range(REMOTE_ATTEMPTS):
+            try:
+                if attempt:
+                    self._move()
+                return self._forward(timeout_seconds, method, *args)
+            except ConnectionError:
+                if not self.alive:  # the rewards are closing
+                    break
+        self.end()
+        return Failure("lost its process or its node", CRASHED)
+
+    def _move(self) -> None:
+        self._host.end()
+        self._host = self._start_host()
+        if self._load_arguments:
+            self._forward(IMPORT_SECONDS, "load", *self._load_arguments)
+
+    def _forward(self, timeout_seconds: float, method: str, *args: Any) -> Any:
+        answer, is_alive = self._host.call(timeout_seconds + REMOTE_EXTRA_SECONDS, "forward", method, *args)
         if not is_alive:
             self.end()
         if isinstance(answer, UserError):
@@ -107,9 +128,7 @@ class _RemoteHost:
 
     def __init__(self, snapshot_files: Mapping[str, bytes]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="nemo_rl_rewards_")
-        for name, content in snapshot_files.items():
-            Path(self._folder.name, name).write_bytes(content)
-        self._process = RewardProcess(SourceSnapshot(self._folder.name))
+        self._process = RewardProcess(SourceSnapshot.from_files(self._folder.name, snapshot_files))
 
     def forward(self, method: str, *args: Any) -> tuple[Any, bool]:
         """Call a method of the `RewardProcess`. Return its result or UserError, and whether the process is alive."""

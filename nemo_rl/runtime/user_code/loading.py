@@ -11,14 +11,14 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 from nemo_rl.base import plain_json
 from nemo_rl.base.failure import Failure
@@ -64,6 +64,13 @@ class SourceSnapshot:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+
+    @classmethod
+    def from_files(cls, folder: str, files: Mapping[str, bytes]) -> Self:
+        """Rebuild another node's snapshot in `folder`, from its `files`."""
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        return cls(folder)
 
     def __contains__(self, key: str) -> bool:
         return self._file(key).exists()

@@ -1,0 +1,113 @@
+"""The turns a second that one driver sustains, with 64 to 1,024 concurrent episodes.
+
+uv run benchmarks/concurrent_episodes.py [--cluster]
+
+The model is a script that answers at once, and calls a tool in every turn but the last. Each level plays the same
+episodes, each in a process of its own. With --cluster, they run on a Ray cluster of two nodes on this machine.
+
+The first rate is by the clock, so it includes the episodes' processes, which share this machine's cores. The second is
+by the CPU time of the driver's process: the rate that the driver alone would allow.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from nemo_rl.generation.protocol import Completion, Request
+from tests.support import cluster, scripted, tool_model
+
+CODE = Path(__file__).with_name("long_episodes.py")
+PROGRAMS = {"tools": f"{CODE}:look", "agent": f"{CODE}:agent"}
+GROUP_SIZE = 8
+
+
+class InstantEngine:
+    """Answers each request at once, and counts how many episodes are between their first turn and their last."""
+
+    def __init__(self, tokenizer: Any, group_size: int, turns: int) -> None:
+        self.size = group_size
+        texts = [scripted.call("look", page=1)] * (turns - 1) + ["3"]
+        self._completions = [_completion([*tokenizer.encode(text), 0]) for text in texts]
+        self._under_way = 0
+        self.most_under_way = 0
+
+    def generate(self, requests: Mapping[int, Request]) -> dict[int, Completion]:
+        turns = {request_id: request.index // self.size for request_id, request in requests.items()}
+        self._under_way += sum(turn == 0 for turn in turns.values())
+        self.most_under_way = max(self.most_under_way, self._under_way)
+        self._under_way -= sum(turn == len(self._completions) - 1 for turn in turns.values())
+        return {request_id: self._completions[turn] for request_id, turn in turns.items()}
+
+    def release(self, seeds: Collection[int]) -> None:
+        """It keeps nothing."""
+
+
+def _completion(tokens: list[int]) -> Completion:
+    zeros = np.zeros(len(tokens), np.float32)
+    return Completion(np.array(tokens, np.int32), zeros, zeros.astype(np.int32), "stop_token")
+
+
+def measure(folder: str, program: str, level: int, arguments: argparse.Namespace) -> tuple[float, float, int]:
+    """Return the turns a second by the clock and by the driver's CPU time, and the most episodes that ran at once."""
+    config = {
+        f"env.{program}": PROGRAMS[program],
+        "env.max_concurrent_episodes": level,
+        "env.on_other_nodes": arguments.cluster,
+        "env.timeout_seconds": 600,
+        "grpo.max_rollout_turns": arguments.turns,
+        "policy.max_total_sequence_length": 2**18,
+    }
+    make_engine = partial(InstantEngine, turns=arguments.turns)
+    with scripted.player(folder, config, size=GROUP_SIZE, make_engine=make_engine) as play:
+
+        def run(episodes: int) -> list[Any]:
+            problems = [play.task.problems.train[0]] * (episodes // GROUP_SIZE)
+            return play.runner.collect(scripted.requests(problems, (0,), GROUP_SIZE, play.task.sampling))
+
+        run(32)  # which warms up
+        start, cpu_start = time.perf_counter(), time.process_time()
+        groups = run(arguments.episodes)
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    for episode in (episode for group in groups for episode in group.episodes):
+        if (episode.interaction.turns, len(episode.branches), episode.reward) != (arguments.turns, 1, 1):
+            raise RuntimeError(f"an episode ended early, forked or failed: {episode.stop_reason}, {episode.score}")
+    turns = arguments.episodes * arguments.turns
+    return turns / seconds, turns / cpu_seconds, play.engine.most_under_way
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cluster", action="store_true")
+    parser.add_argument("--levels", type=int, nargs="+", default=[64, 256, 1024])
+    parser.add_argument("--programs", choices=PROGRAMS, nargs="+", default=list(PROGRAMS))
+    parser.add_argument("--episodes", type=int, default=2048)
+    parser.add_argument("--turns", type=int, default=8)
+    arguments = parser.parse_args()
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        model = tool_model.save_model(Path(folder, "model"), positions=2**18)
+        if arguments.cluster:
+            stack.enter_context(cluster.joined(stack.enter_context(cluster.two_nodes(Path(folder)))))
+        for program in arguments.programs:
+            results = [measure(model, program, level, arguments) for level in arguments.levels]
+            for level, (rate, driver_rate, most) in zip(arguments.levels, results, strict=True):
+                print(
+                    f"env.{program}, {level:,} episodes (at most {most:,} were talking): {rate:,.0f} turns a second "
+                    f"({rate / results[0][0]:.2f}x), and {driver_rate:,.0f} for each second of the driver "
+                    f"({driver_rate / results[0][1]:.2f}x)",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
