@@ -145,6 +145,8 @@ def alternatives(schema: dict[str, Any]) -> list[str]:
         return [text for choice in schema["anyOf"] for text in alternatives(choice)]
     if "enum" in schema or "const" in schema:
         return [literal(value) for value in schema.get("enum") or [schema["const"]]]
+    if "$ref" in schema:  # a section within a list, whose keys the description names
+        return [TYPE_NAMES["object"]]
     if schema["type"] == "null":
         return [literal(None)]
     if schema["type"] == "array":

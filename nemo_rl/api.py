@@ -50,10 +50,10 @@ def train(
     environment: Code | None = None,
     user: Code | None = None,
     agent: Code | None = None,
-    gym: Code | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
     loss: Code | None = None,
     advantage: Code | None = None,
+    gym: Code | None = None,
 ) -> Result:
     """Run a training job, as the command `nemo-rl ALGORITHM` does. Like the command, it resumes an earlier run.
 
@@ -79,12 +79,12 @@ def train(
         environment: An environment class, in place of `env.environment`.
         user: A function that simulates the user, in place of `env.user`.
         agent: An agent function, in place of `env.agent`.
-        gym: A Gymnasium id, or a class or function that makes an environment, in place of `env.gym`. See
-            :doc:`/reference/gymnasium`.
         on_step: A function that is called with each line of `metrics.jsonl`, as a dict. If it raises an exception or
             calls `sys.exit`, the run saves a checkpoint and `train` raises that exception.
         loss: A function `loss(logprobs, batch)`, in place of `loss_fn.function`. See :doc:`/how-to/write-a-loss`.
         advantage: A function `advantage(rewards, episodes)`, in place of `grpo.advantage_function`.
+        gym: A Gymnasium id, or a class or function that makes an environment, in place of `env.gym`. See
+            :doc:`/reference/gymnasium`.
 
     Returns:
         A result with two attributes. `folder` is the `Path` of the run folder, and `metrics` is a list with each line

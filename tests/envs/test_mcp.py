@@ -13,7 +13,7 @@ import pytest
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
 from nemo_rl.errors import UserError
-from tests.support import games, jobs, local, programs
+from tests.support import games, jobs, local, programs, tool_model
 from tests.support.data import write
 from tests.support.image_programs import png
 from tests.support.scripted import call, player
@@ -52,13 +52,14 @@ def wait_until_gone(file):
             until(lambda process=process: not is_running(process), seconds=20)
 
 
-def test_a_server_on_stdio_is_called_and_its_crash_ends_only_one_episode(tool_folder, tmp_path, monkeypatch):
+def test_a_server_on_stdio_is_called_and_its_crash_ends_only_one_episode(tmp_path, monkeypatch):
     for name in ("HF_TOKEN", "CLOUD_SECRET", "MINE"):
         monkeypatch.setenv(name, f"value of {name}")
     (tmp_path / "red.png").write_bytes(png("red"))
+    monkeypatch.chdir(tmp_path)
     server = {"command": f"{COMMAND} 'a b' $HOME ;", "env": {"ITS_API_KEY": "$MINE"}}
-    config = {"env.mcp_servers": [server], "env.max_tool_output_chars": 100}
-    with player(tool_folder(), config, tools=[programs.echo]) as play:
+    config = {"env.mcp_servers": [server], "env.max_tool_output_chars": 50}
+    with player(tool_model.save_model(tmp_path / "model", positions=2048), config, tools=[programs.echo]) as play:
         tools = [tool["function"]["name"] for tool in play.environment.processes.description.tools]
         assert tools == ["echo", "add", "count", "variable", "give", "misbehave"]
 
@@ -71,13 +72,13 @@ def test_a_server_on_stdio_is_called_and_its_crash_ends_only_one_episode(tool_fo
             call("count") + call("count") + call("echo", text="mine") + call("add", a=1, b=2),
             "".join(call("variable", key=name) for name in ("HF_TOKEN", "CLOUD_SECRET", "ITS_API_KEY")),
             "".join(call("give", what=what) for what in ("structure", "argument", "much", "nothing")),
-            call("give", what="image", file=str(tmp_path / "red.png")),
+            call("give", what="image", file="red.png"),
             "3",
         )
     assert results(episode) == [
         *("1", "2", "mine", "3"),
         *("None", "None", "value of MINE"),
-        *('{"é": [1]}', "['a b', '$HOME', ';']", "x" * 100 + "\n[400 more characters were cut off]"),
+        *('{"é": [1]}', "['a b', '$HOME', ';']", "x" * 50 + "\n[450 more characters were cut off]"),
         *("Error: I cannot do that", "look\n[image/png content that cannot be shown]"),
     ]
     assert (episode.stop_reason, episode.reward, episode.interaction.tool_failures) == ("finished", 1, 1)
@@ -191,6 +192,7 @@ def test_a_server_that_cannot_be_used_is_refused_at_the_start(tool_folder, monke
         ({"command": "a", "args": ["b"]}, "no key args"),
         ({"command": "a", "headers": {"A": "b"}}, "headers would be ignored"),
         ({"url": "http://127.0.0.1", "headers": {"Authorization": "Bearer hunter2"}}, "would be stored"),
+        ({"url": "http://127.0.0.1/mcp?api_key=hunter2"}, "would be stored"),
         ({"command": "a", "env": {"MY_API_KEY": "hunter2"}}, "would be stored"),
     ],
 )

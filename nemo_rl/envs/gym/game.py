@@ -144,12 +144,14 @@ class Game:
 
     def _make(self, render_mode: str | None, seed: int) -> Env:
         seed_global_generators(seed)
-        offered = {"seed": seed, "render_mode": render_mode}
+        offered: dict[str, Any] = {"seed": seed, "render_mode": render_mode}
         arguments = {name: value for name, value in offered.items() if value is not None and self._takes(name)}
         arguments |= deepcopy(dict(self.settings))
         if isinstance(self.source, str):
             # Its checker refuses or warns of much that does no harm here, such as text outside the observation space.
-            return gymnasium.make(self.source, **{"disable_env_checker": True} | arguments)
+            return gymnasium.make(
+                self.source, disable_env_checker=arguments.pop("disable_env_checker", True), **arguments
+            )
         env = self.source(**arguments)
         if not isinstance(env, gymnasium.Env):
             raise WrongResult(f"made a {type(env).__name__}, and must make a gymnasium.Env")

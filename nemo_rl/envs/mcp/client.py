@@ -145,7 +145,7 @@ class _Session:
                 args=["-I", "-S", supervisor.__file__, str(os.getpid()), *shlex.split(str(config.command))],
                 env={name: config.expanded(value) for name, value in config.env.items()},
             )
-            return stdio_client(server, errlog=self._stderr)  # type: ignore[arg-type]
+            return stdio_client(server, errlog=self._stderr)
 
         url = config.expanded(config.url)
         http_client = httpx2.AsyncClient(

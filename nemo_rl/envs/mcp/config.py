@@ -5,7 +5,7 @@ import re
 import shlex
 from string import Template
 from typing import Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, model_validator
 
@@ -94,8 +94,10 @@ class McpServerConfig(Section):
     def _check_has_no_secret(self) -> Self:
         if not all(Template(text).is_valid() for text in self._templates):
             raise ValueError("a $ begins the name of an environment variable; for the sign itself, write $$")
-        secrets = {name: text for name, text in (self.env | self.headers).items() if _NAME_OF_A_SECRET.search(name)}
-        secrets["the url's password"] = urlsplit(self.url or "").password or ""
+        url = urlsplit(self.url or "")
+        values = self.env | self.headers | dict(parse_qsl(url.query))
+        secrets = {name: text for name, text in values.items() if _NAME_OF_A_SECRET.search(name)}
+        secrets["the url's password"] = url.password or ""
         for name, text in secrets.items():
             if text and not Template(text).get_identifiers():
                 raise ValueError(f"the value of {name} would be stored with the run; {_USE_A_VARIABLE}")
