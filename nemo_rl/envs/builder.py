@@ -75,7 +75,7 @@ def _allow_open_files(episodes: int) -> None:
     if hard != resource.RLIM_INFINITY and hard < needed:
         raise UserError(
             f"env.max_concurrent_episodes={episodes} needs {needed:,} open files, and the system allows {hard:,}. "
-            "Lower it, or raise `ulimit -Hn`."
+            "Lower it, or raise the limit that ulimit -Hn shows."
         )
     generous = 4 * needed  # an agent may open several connections, and other data sets have episodes too
     wanted = generous if hard == resource.RLIM_INFINITY else min(generous, hard)

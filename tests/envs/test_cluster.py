@@ -2,7 +2,11 @@
 
 import math
 import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from unittest.mock import patch
 
 import psutil
@@ -144,6 +148,22 @@ def test_an_episode_that_keeps_killing_its_host_is_left_out_and_hosts_come_back(
     until(lambda: len({episode.score.metrics["node"] for episode in play.group("abc", row=1).episodes}) == 2)
 
 
+def test_a_host_exits_when_it_no_longer_hears_from_the_driver():
+    code = """
+import pickle, time
+from nemo_rl.envs.cluster import host, messages
+host.POLL_SECONDS, host.SILENCE_SECONDS = 0.01, 1
+episode_host = host.EpisodeHost()
+episode_host.start(pickle.dumps(messages.HostSetup([], [], {}, ".")))
+for _ in range(200):
+    episode_host.receive()
+print("still alive", flush=True)
+time.sleep(600)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout) == (1, "still alive\n")
+
+
 def test_a_lost_node_costs_only_its_running_episodes_which_start_again(play, raylets, tmp_path):
     survivor, doomed = raylets
     (tmp_path / "doomed").write_text(str(doomed.pid))
@@ -154,11 +174,19 @@ def test_a_lost_node_costs_only_its_running_episodes_which_start_again(play, ray
         try:
             until(lambda: len(list(tmp_path.glob("*.here"))) == 2 * SIZE)
             assert len(list(tmp_path.glob(f"{doomed.pid}-*.here"))) == SIZE
-            doomed.kill()  # the reward process is on that node too
+            kill_node(doomed)  # the reward process is on that node too
         finally:
             (tmp_path / "open").touch()
         episodes = [episode for group in collecting.result() for episode in group.episodes]
 
     assert [(episode.reward, results(episode)) for episode in episodes] == [(2, [str(survivor.pid)])] * 2 * SIZE
     assert not play.reports and len(list(tmp_path.glob("*.here"))) == 3 * SIZE
-    until(lambda: not processes_at(tmp_path), seconds=30)
+
+
+def kill_node(raylet):
+    """End all its processes at the same moment, as a power cut would."""
+    processes = [raylet, *raylet.children(recursive=True)]
+    for signal_number in signal.SIGSTOP, signal.SIGKILL:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal_number)

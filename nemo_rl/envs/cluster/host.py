@@ -19,6 +19,7 @@ from nemo_rl.generation.protocol import Completion, Request
 from nemo_rl.rollouts.runner import Environment, TokenCompleter
 
 POLL_SECONDS = 5  # the longest that `EpisodeHost.receive` waits. Its return shows the driver that the host is alive
+SILENCE_SECONDS = 120  # if the host or the driver hears nothing of the other for so long, it takes the other for lost
 
 
 class EpisodeHost:
@@ -32,6 +33,7 @@ class EpisodeHost:
         self._episodes: dict[int, asyncio.Task[None]] = {}
         self._request_ids = count()
         self._completions: dict[int, asyncio.Future[Completion]] = {}  # by request id
+        self._driver_called = threading.Event()
 
     def start(self, pickled_setup: bytes) -> dict[str, str] | UserError:
         """Build the environments of a `HostSetup`. Return this node's secrets, which the driver must redact."""
@@ -45,6 +47,7 @@ class EpisodeHost:
         except UserError as error:
             return error
         threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True).start()
+        threading.Thread(target=self._exit_without_driver, name="watchdog", daemon=True).start()
         return secrets_of_environment()
 
     def send(self, messages: list[bytes]) -> None:
@@ -53,11 +56,21 @@ class EpisodeHost:
 
     def receive(self) -> list[bytes]:
         """Wait for messages to the driver."""
+        self._driver_called.set()
         return take_all(self._outbox, POLL_SECONDS)
 
     def close(self) -> None:
         """End the episodes' processes, and remove their temporary files."""
         self._stack.close()
+
+    def _exit_without_driver(self) -> None:
+        """On a node that has dropped out of the cluster, nothing else would end this process and its episodes."""
+        while self._driver_called.wait(SILENCE_SECONDS):
+            self._driver_called.clear()
+        try:
+            self.close()
+        finally:
+            os._exit(1)
 
     def _handle(self, messages: list[Play | Cancel | TurnSampled]) -> None:
         for message in messages:

@@ -11,13 +11,12 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from nemo_rl.base.secrets import add_secrets
-from nemo_rl.envs.cluster.host import EpisodeHost
+from nemo_rl.envs.cluster.host import SILENCE_SECONDS, EpisodeHost
 from nemo_rl.envs.cluster.messages import Cancel, Finished, Play, SampleTurn, TurnSampled, read_from_host, take_all
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.runtime.ray.remote_actor import ClusterNode, Episodes, RemoteActor
 from nemo_rl.runtime.user_code import IMPORT_SECONDS
 
-SILENCE_SECONDS = 120  # a host that takes longer to answer a call counts as lost
 _CLOSE_SECONDS = 15
 _CONCURRENT_CALLS = 3  # `send`, `receive` and `close`
 

@@ -20,6 +20,7 @@ from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.rollouts.episode import Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter, TurnSampler
 from nemo_rl.rollouts.scores import Score
+from nemo_rl.runtime.ray.placement import hub_login
 
 MAX_ATTEMPTS = 4  # an episode that loses its host so often may well be the cause, for example by using up memory
 
@@ -57,6 +58,8 @@ class Scheduler:
         """Start the hosts, and return their number. Raises UserError if the episode code does not start on a node."""
         names = {name for spec in self._specs for name in spec.config.pass_variables}
         variables = {name: os.environ[name] for name in names if name in os.environ}
+        if any(spec.chat.encoder.image_processor for spec in self._specs):  # a host loads it by the model's name
+            variables |= hub_login()
         setup = HostSetup(self._specs, self._snapshots, variables, os.getcwd())
         self._hosts = Hosts(
             pickle.dumps(setup),

@@ -74,11 +74,17 @@ def _environment(node: Node, visible_gpus: list[str], local_rank: int, ranks_on_
     for name in _FORWARDED_VARIABLES:
         if os.environ.get(name):
             environment[name] = os.environ[name]
-    with suppress(OSError):  # a login's file that cannot be read is no login
-        if hub_token := get_token():  # from the environment or from a login
-            environment["HF_TOKEN"] = hub_token
+    environment |= hub_login()
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus)
     environment["LOCAL_RANK"] = str(local_rank)
     environment[config.REPLICA_NAME] = "_".join([str(node.index), *visible_gpus[:1]])
     environment["VLLM_HOST_IP"] = node.address  # or vLLM would find it by connecting a socket to 8.8.8.8
     return environment
+
+
+def hub_login() -> dict[str, str]:
+    """The variable that gives another node the driver's hub token, if it has one from its environment or a login."""
+    with suppress(OSError):  # a login's file that cannot be read is no login
+        if token := get_token():
+            return {"HF_TOKEN": token}
+    return {}
