@@ -6,7 +6,6 @@ on until the episode ends. For an episode whose loop is the user's program, see 
 
 import asyncio
 import os
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,7 +21,7 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.data.seeds import reset_arguments
 from nemo_rl.envs.content import ORIGIN as RESULT_ORIGIN
 from nemo_rl.envs.content import Content, ContentReader, ToolResult, WrongResult
-from nemo_rl.envs.gym.rules import Move, Rules
+from nemo_rl.envs.gym.rules import Move
 from nemo_rl.envs.gym.scoring import PendingScore, Tally
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
@@ -30,7 +29,7 @@ from nemo_rl.envs.reward_values import MODEL_TURNS, RewardValue, UnusableReward
 from nemo_rl.envs.transcript import ContextFull, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import Episode, Interaction
-from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
+from nemo_rl.rollouts.runner import TokenCompleter
 from nemo_rl.rollouts.scores import Score
 
 # A generous bound. The episode's process uses it to cut text that cannot fit the context, before sending it here.
@@ -48,25 +47,6 @@ class Dialogue(MultiTurn):
             messages = list(problem.conversation.messages)
             kind = _GameEpisode if self.config.gym else _DialogueEpisode
             return await kind(self, problem, Transcript(self.chat, complete), process, messages).play()
-
-    async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
-        """Return the final score of each episode of a group."""
-        if rules := self.processes.description.game:
-            episodes = self._with_game_scores(episodes, rules)
-        return await super().score(problem, episodes, rewards)
-
-    def _with_game_scores(self, episodes: Sequence[Episode], rules: Rules) -> list[Episode]:
-        """Score the games of a group together, so that no turn without a step beats any step of the group."""
-        tallies = [episode.score.tally if isinstance(episode.score, PendingScore) else None for episode in episodes]
-        step_rewards = [reward for tally in tallies if tally for reward in tally.step_rewards.values()]
-        lowest_reward = min([rules.lowest_reward, *step_rewards])
-        scored = []
-        for episode, tally in zip(episodes, tallies, strict=True):
-            if tally:
-                reward = tally.reward(len(episode.turn_lengths), lowest_reward, self.config.invalid_action_reward)
-                episode = replace(episode, score=self.program_score(reward))
-            scored.append(episode)
-        return scored
 
     @cached_property
     def server_starts(self) -> AbstractAsyncContextManager[Any]:
