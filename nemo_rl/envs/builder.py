@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.dialogue import Dialogue
+from nemo_rl.envs.gym.dialogue import GameDialogue
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program_source import ProgramSource
 from nemo_rl.envs.transcript import Chat
@@ -47,25 +48,33 @@ class EnvironmentBuilder:
         """Return the processes that run this code. The arguments and errors are those of `EpisodeProcesses`."""
         key = (repr(source), withheld_variables)
         if key not in self._processes:
+            source.register_secrets()
             processes = EpisodeProcesses(source, withheld_variables, snapshot_files)
             self._processes[key] = self._stack.enter_context(closing(processes))
         return self._processes[key]
 
-    def build(self, spec: EnvironmentSpec, snapshot_files: Mapping[str, bytes] = {}) -> Environment:
-        """Build an environment whose episodes run on this machine. Raises UserError if it cannot start."""
+    def build(self, spec: EnvironmentSpec, snapshot_files: Mapping[str, bytes] = {}, plays: bool = True) -> Environment:
+        """Build an environment. Unless it `plays`, it only scores episodes. Raises UserError if it cannot start."""
         config = spec.config
-        _allow_open_files(config.max_concurrent_episodes)
+        if plays:
+            _allow_open_files(config.max_concurrent_episodes)
         processes = self.processes_of(spec.source, spec.withheld_variables, snapshot_files)
+        if config.gym:
+            return GameDialogue(config, spec.chat, processes, spec.max_turns)
         if not config.agent:
             return Dialogue(config, spec.chat, processes, spec.max_turns)
 
         from nemo_rl.envs.agent import Agent  # only agents need a web server, which is slow to import
+
+        return Agent(config, spec.chat, processes, spec.max_turns, self._endpoint_of(spec) if plays else None)
+
+    def _endpoint_of(self, spec: EnvironmentSpec) -> "Endpoint":
         from nemo_rl.envs.endpoint import Endpoint
 
-        address = (config.endpoint_host, config.endpoint_port)
+        address = (spec.config.endpoint_host, spec.config.endpoint_port)
         if address not in self._endpoints:
             self._endpoints[address] = self._stack.enter_context(closing(Endpoint(*address, spec.model_name)))
-        return Agent(config, spec.chat, processes, spec.max_turns, self._endpoints[address])
+        return self._endpoints[address]
 
 
 def _allow_open_files(episodes: int) -> None:

@@ -65,7 +65,9 @@ class EnvConfig(Section):
     """
 
     on_other_nodes: bool = False
-    """Whether the reward processes run on the other nodes of the Ray cluster, instead of on the driver's node."""
+    """Whether to use the whole Ray cluster, instead of the driver's node alone. The reward processes then run on the
+    other nodes, and episodes of several turns on all nodes. See docs/reference/clusters.md#episodes.
+    """
 
     code: CodeConfig = CodeConfig()
     """The limits of a program that the reward `code` runs."""
@@ -119,7 +121,7 @@ class EnvConfig(Section):
     """The time limit, in seconds, of a whole episode."""
 
     max_concurrent_episodes: PositiveInt = 256
-    """The most episodes that run at once. Each is a process."""
+    """The most episodes that run at once, on all nodes together. Each is a process."""
 
     unfinished_reward: float | None = Field(0.0, ge=-1e30, le=1e30)
     """The reward of an episode that ended before its environment or agent could score it. The episode never gets more
@@ -128,7 +130,8 @@ class EnvConfig(Section):
 
     pass_variables: list[str] = Field(default_factory=list)
     """Which of the environment variables `HF_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `WANDB_API_KEY`, `RAY_AUTH_TOKEN`
-    and the one with a judge's key an episode's process gets. It always gets all other variables.
+    and the one with a judge's key an episode's process gets. It always gets all other variables. With `on_other_nodes`
+    those are its node's, and any variable that is listed here has the driver's value.
     """
 
     endpoint_host: str = Field("127.0.0.1", min_length=1)

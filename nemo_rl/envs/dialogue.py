@@ -1,7 +1,7 @@
-"""The multi-turn environment for `env.tools`, `env.environment`, `env.user`, `env.gym` and `env.mcp_servers`.
+"""The multi-turn environment for `env.tools`, `env.environment`, `env.user` and `env.mcp_servers`.
 
-This module runs the episode's loop: the model takes a turn, the tools, the simulated user or the game answer it, and so
-on until the episode ends. For an episode whose loop is the user's program, see `agent.py`.
+This module runs the episode's loop: the model takes a turn, the tools or the simulated user answer it, and so on until
+the episode ends. `gym/dialogue.py` adds a game to it. For an episode whose loop is the user's program, see `agent.py`.
 """
 
 import asyncio
@@ -10,19 +10,16 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from nemo_rl.base.failure import CRASHED, Failure
-from nemo_rl.chat import reasoning
 from nemo_rl.chat.images import IMAGE_MARK, images_of
 from nemo_rl.chat.messages import Conversation, Message, Messages
 from nemo_rl.chat.rendering import ORIGIN, sanitize_text
 from nemo_rl.chat.template import Template
 from nemo_rl.data.problems import Problem
-from nemo_rl.data.seeds import reset_arguments
 from nemo_rl.envs.content import ORIGIN as RESULT_ORIGIN
 from nemo_rl.envs.content import Content, ContentReader, ToolResult, WrongResult
-from nemo_rl.envs.gym.rules import Move
-from nemo_rl.envs.gym.scoring import PendingScore, Tally
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, EpisodeProcess
 from nemo_rl.envs.reward_values import MODEL_TURNS, RewardValue, UnusableReward
@@ -34,25 +31,30 @@ from nemo_rl.rollouts.scores import Score
 
 # A generous bound. The episode's process uses it to cut text that cannot fit the context, before sending it here.
 _MAX_CHARS_PER_TOKEN = 64
-_GAME_SEEDS = 2**31  # many games pass their seed to code that takes no more
+# A semaphore belongs to one event loop, and a run that restarts its workers has a new one.
+_server_starts = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
 
 class Dialogue(MultiTurn):
-    """Implements `Environment` for tools, an environment class, a simulated user and a game."""
+    """Implements `Environment` for tools, an environment class, a simulated user and MCP servers."""
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Run one episode, in a fresh process."""
         assert problem.conversation is not None
         async with self.processes.start() as process:
             messages = list(problem.conversation.messages)
-            kind = _GameEpisode if self.config.gym else _DialogueEpisode
-            return await kind(self, problem, Transcript(self.chat, complete), process, messages).play()
+            return await self._episode_class(self, problem, Transcript(self.chat, complete), process, messages).play()
 
-    @cached_property
+    @property
+    def _episode_class(self) -> type["DialogueEpisode"]:
+        return DialogueEpisode
+
+    @property
     def server_starts(self) -> AbstractAsyncContextManager[Any]:
         """Limits how many episodes start their MCP servers at once. Hundreds together would all time out."""
-        has_commands = any(server.command for server in self.config.servers)
-        return asyncio.Semaphore(2 * (os.cpu_count() or 1)) if has_commands else nullcontext()
+        if not any(server.command for server in self.config.servers):
+            return nullcontext()
+        return _server_starts.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2 * (os.cpu_count() or 1)))
 
     @cached_property
     def error_role(self) -> str:
@@ -70,7 +72,7 @@ class Dialogue(MultiTurn):
 
 
 @dataclass
-class _DialogueEpisode:
+class DialogueEpisode:
     """The state of one running episode."""
 
     env: Dialogue
@@ -196,7 +198,7 @@ class _DialogueEpisode:
 
     def _add_user_message(self, content: Content) -> None:
         if len(self.transcript.replies) < self.env.max_turns:  # otherwise the model would never see it
-            self.messages.append(_with_content({"role": "user"}, content))
+            self.messages.append(with_content({"role": "user"}, content))
 
     async def _connect(self) -> None:
         """Open the sessions with the MCP servers. The episode's process limits the time of each, and reports why."""
@@ -209,7 +211,7 @@ class _DialogueEpisode:
         row = self.problem.row.columns
         seeds = completer.group_seed, completer.seed
         self.observation = await self._ask_for_content("environment", "begin", *seeds, row, reader) or Content("")
-        self.messages[-1] = _with_content(self.messages[-1], self.observation)
+        self.messages[-1] = with_content(self.messages[-1], self.observation)
         if not self.messages[-1]["content"].strip():
             raise CodeFailed("The row", Failure("has no prompt, and env.environment's reset returned none", "prompt"))
 
@@ -241,7 +243,7 @@ class _DialogueEpisode:
             except WrongResult as error:
                 result = ToolResult.of_unusable_image(error)
                 content = result.content
-            self.messages.append(_with_content({"role": "tool", "name": name, "tool_call_id": call["id"]}, content))
+            self.messages.append(with_content({"role": "tool", "name": name, "tool_call_id": call["id"]}, content))
             if result.failure:
                 self.tool_failures += 1
                 self.faults.append(replace(result.failure, cause=f"The tool {name:.80} {result.failure.cause}"))
@@ -297,59 +299,7 @@ class _DialogueEpisode:
         return f"env.{key}={', '.join(names)}" if names else "The start of an episode"
 
 
-class _GameEpisode(_DialogueEpisode):
-    """An episode of `env.gym`. A turn without a call is an action, and the game answers it."""
-
-    @cached_property
-    def _tally(self) -> Tally:
-        return Tally(self.env.max_turns)
-
-    async def _begin(self, reader: ContentReader) -> None:
-        """Reset the game. Append the instructions and the first observation to the prompt's last message."""
-        rules, completer = self.env.processes.description.game, self.transcript.complete
-        assert rules is not None
-        game_seed, options = reset_arguments(self.problem.row)
-        if game_seed is None:
-            game_seed = completer.group_seed % _GAME_SEEDS
-        first = await self._ask_for_content("gym", "start_game", rules, game_seed, options, completer.seed, reader)
-        assert first is not None
-        has_prompt = bool(self.messages[-1]["content"].strip())
-        self.observation = replace(first, text=rules.opening(first.text, has_prompt))
-        self.messages[-1] = _with_content(self.messages[-1], self.observation)
-
-    async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:
-        opened = reasoning.unclosed_reasoning_tag(reply.prompt.text[-1000:])
-        try:
-            move: Move = await self._ask("gym", "act", reasoning.strip_reasoning(opened + reply.turn.text), reader)
-            content = await self._admit(move.reply)
-        except CodeFailed as failed:  # the action may be the cause, so the episode is scored
-            self.faults.append(failed.failure)
-            return failed.stop_reason
-        except WrongResult as error:
-            self.faults.append(Failure(f"{self._name_of('gym')} {error}", "image"))
-            return "error"
-        self._tally.add(len(self.transcript.replies) - 1, move)
-        if self._tally.is_over:
-            return "finished"
-        if self._tally.is_given_up:
-            return "max_rollout_turns"
-        self._add_user_message(content)
-        return None
-
-    async def _answer_tool_calls(self, reply: Reply) -> str | None:
-        stop_reason = await super()._answer_tool_calls(reply)
-        if not stop_reason:
-            self._tally.tool_turns += 1
-        return stop_reason
-
-    async def _score(self, stop_reason: str) -> Score:
-        return PendingScore(tally=self._tally)
-
-    def _is_cut_short(self, stop_reason: str) -> bool:
-        return self._tally.is_unfinished or super()._is_cut_short(stop_reason)
-
-
-def _with_content(message: Message, content: Content) -> Message:
+def with_content(message: Message, content: Content) -> Message:
     """Copy a message, with `content` appended to any that it has."""
     message = message | {"content": message.get("content", "") + content.text}
     return message | {"images": [*message.get("images", ()), *content.images]} if content.images else message

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from nemo_rl.base.failure import Failure
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.config import EnvConfig
-from nemo_rl.envs.gym.rules import Rules
-from nemo_rl.envs.gym.scoring import PendingScore
 from nemo_rl.envs.names import short_name
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.reward_values import RewardValue, weighted_turns
@@ -41,8 +39,6 @@ class MultiTurn:
 
     async def score(self, problem: Problem, episodes: Sequence[Episode], rewards: ScoreCall) -> list[Score]:
         """Return the final score of each episode of a group."""
-        if rules := self.processes.description.game:
-            episodes = self._with_game_scores(episodes, rules)
         scores = [self._score_from_play(episode) for episode in episodes]
         to_score = {
             index: episode.interaction
@@ -96,19 +92,6 @@ class MultiTurn:
         """Return the failure to report for an episode that has exceeded `env.episode_timeout_seconds`."""
         seconds = self.config.episode_timeout_seconds
         return Failure(f"An episode took longer than env.episode_timeout_seconds={seconds:g}", "episode time-out")
-
-    def _with_game_scores(self, episodes: Sequence[Episode], rules: Rules) -> list[Episode]:
-        """Score the games of a group together, so that no turn without a step beats any step of the group."""
-        tallies = [episode.score.tally if isinstance(episode.score, PendingScore) else None for episode in episodes]
-        step_rewards = [reward for tally in tallies if tally for reward in tally.step_rewards.values()]
-        lowest_reward = min([rules.lowest_reward, *step_rewards])
-        scored = []
-        for episode, tally in zip(episodes, tallies, strict=True):
-            if tally:
-                reward = tally.reward(len(episode.turn_lengths), lowest_reward, self.config.invalid_action_reward)
-                episode = replace(episode, score=self.program_score(reward))
-            scored.append(episode)
-        return scored
 
     def _score_from_play(self, episode: Episode) -> Score:
         """Return the score that `play` gave the episode.

@@ -51,7 +51,7 @@ class ProgramSource:
         names = {name for names in config.program.values() for name in names}
         used = {name: code for name, code in objects.items() if name in names}
         payload = pickled(f"The code of {_keys(config.program)}", list(used.values()), copy_imports=False)
-        source = cls(
+        return cls(
             names_by_key=config.program,
             digests={name: object_digest(code) for name, code in used.items()},
             payload=payload,
@@ -60,8 +60,6 @@ class ProgramSource:
             mcp_servers=config.servers,
             mcp_start_seconds=config.timeout_seconds if config.servers else 0,
         )
-        source.register_secrets()
-        return source
 
     def register_secrets(self) -> None:
         """Have this process redact the variables that MCP servers get, since a server may quote its key."""
@@ -118,7 +116,6 @@ class ProgramSource:
         with explaining_import_errors("mcp", "env.mcp_servers, which needs the version of the extra nemo-rl[mcp]"):
             from nemo_rl.envs.mcp.client import McpServers
 
-        self.register_secrets()  # this may be another node than the driver's
         return McpServers(self.mcp_servers, self.mcp_start_seconds)
 
 

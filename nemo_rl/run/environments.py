@@ -122,12 +122,4 @@ class Environments:
 
         if self._scheduler is None:
             self._scheduler = self._stack.enter_context(closing(Scheduler()))
-        from nemo_rl.envs.agent import Agent
-        from nemo_rl.envs.multi_turn import MultiTurn
-
-        scoring = (
-            Agent(spec.config, spec.chat, processes, spec.max_turns, None)
-            if spec.config.agent
-            else MultiTurn(spec.config, spec.chat, processes, spec.max_turns)
-        )
-        return self._scheduler.add(spec, scoring)
+        return self._scheduler.add(spec, processes.snapshot.files(), self._builder.build(spec, plays=False))

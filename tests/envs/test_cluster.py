@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.tracking.metrics import Timer
 from tests.support.cluster import joined, two_nodes
 from tests.support.image_programs import png
+from tests.support.jobs import ROOT
 from tests.support.scripted import call, player, requests, shown
 from tests.support.waiting import is_running, until
 
@@ -27,16 +29,20 @@ pytestmark = pytest.mark.slow
 NAMES = "tests.support.node_programs"
 NODE_SECRET = "a-key-that-only-the-nodes-have"
 TOOLS = [f"{NAMES}:TOOLS", "tests.support.programs:add", "tests.support.image_programs:look"]
+SERVER = shlex.join([sys.executable, str(ROOT / "tests/support/mcp_server.py")])
 SIZE = 4
 
 
 @pytest.fixture(scope="module")
 def raylets(tmp_path_factory):
     """The processes of the driver's node and of the other node."""
-    os.environ["NODE_API_KEY"] = NODE_SECRET
-    with two_nodes(tmp_path_factory.mktemp("cluster")) as nodes, joined(nodes):
+    with (
+        patch.dict(os.environ, NODE_API_KEY=NODE_SECRET, DOOR="the-door-of-the-nodes"),
+        two_nodes(tmp_path_factory.mktemp("cluster")) as nodes,
+        joined(nodes),
+    ):
         del os.environ["NODE_API_KEY"]
-        os.environ.update(PASSED="from the driver", NOT_PASSED="from the driver")
+        os.environ.update(DOOR="the-door-of-the-driver", PASSED="from the driver", NOT_PASSED="from the driver")
         ray.init(nodes["address"])
         by_node = {}
         for process in psutil.Process().children(recursive=True):
@@ -45,18 +51,18 @@ def raylets(tmp_path_factory):
                 by_node[node.removeprefix("--node_id=")] = process
         driver_raylet = by_node.pop(ray.get_runtime_context().get_node_id())
         yield driver_raylet, *by_node.values()
-    os.environ.pop("NODE_API_KEY", None)
 
 
-def settings(folder, **env):
-    """Row 0 is of a set with tools, and row 1 of a set with an agent."""
+def settings(folder, names=("tools", "agent", "game"), **env):
+    """The rows are of a set with tools, one with an agent, and one with a game and an MCP server."""
     (folder / "red.png").write_bytes(png("red"))
     (folder / "rows.jsonl").write_text('{"prompt": "hi", "image": "red.png"}\n')
     sets = {
         "tools": {"tools": TOOLS, "reward": f"{NAMES}:turn_count"},
         "agent": {"agent": f"{NAMES}:agent"},
+        "game": {"gym": "tests.support.games:Toll", "mcp_servers": [{"command": SERVER, "env": {"KEY": "$DOOR"}}]},
     }
-    train = [{"name": name, "data_path": str(folder / "rows.jsonl"), "env": keys} for name, keys in sets.items()]
+    train = [{"name": name, "data_path": str(folder / "rows.jsonl"), "env": sets[name]} for name in names]
     return {"data.train": train, "env": {"pass_variables": ["PASSED"], "num_workers": 1, **env}}
 
 
@@ -73,7 +79,7 @@ def results(episode):
 
 def test_an_episode_is_the_same_as_on_the_driver(play, image_tool_folder, tmp_path):
     turns = call("add", a=1, b=2), call("look", how="parts"), call("nothing"), "3"
-    with player(image_tool_folder, settings(tmp_path), None, SIZE) as on_driver:
+    with player(image_tool_folder, settings(tmp_path, ["tools"]), None, SIZE) as on_driver:
         expected = on_driver.group(*turns)
     group = play.group(*turns)
     for episode, other in zip(group.episodes, expected.episodes, strict=True):
@@ -98,7 +104,12 @@ def test_episodes_have_their_nodes_variables_and_the_passed_ones_and_its_secrets
     names = "PASSED", "NOT_PASSED", "RAY_AUTH_TOKEN", "NODE_API_KEY"
     values = results(play(*(call("variable", key=name) for name in names), "3"))
     assert values == ["from the driver", "unset", "unset", NODE_SECRET]
-    assert redacted(values[-1]) == "<redacted:NODE_API_KEY>"
+    assert redacted([NODE_SECRET, "the-door-of-the-nodes"]) == ["<redacted:NODE_API_KEY>", "<redacted:DOOR>"]
+
+
+def test_a_game_with_an_mcp_server_is_scored_by_turn(play):
+    for episode in play.group(call("add", a=1, b=2), "No!", "win", row=2).episodes:
+        assert (results(episode), episode.turn_rewards.tolist()) == (["3"], [0, -3, -2])
 
 
 def test_the_generators_error_ends_the_step_and_hosts_drop_the_episodes_of_a_closed_runner(play, tmp_path):

@@ -1,5 +1,6 @@
 """`env.mcp_servers`, with the real server of tests/support/mcp_server.py."""
 
+import asyncio
 import os
 import shlex
 import socket
@@ -12,6 +13,8 @@ import pytest
 
 from nemo_rl.algorithms.grpo import GRPOJob
 from nemo_rl.config.compose import compose
+from nemo_rl.envs.config import EnvConfig
+from nemo_rl.envs.dialogue import Dialogue
 from nemo_rl.errors import UserError
 from tests.support import games, jobs, local, programs, tool_model
 from tests.support.data import write
@@ -50,6 +53,25 @@ def wait_until_gone(file):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(int(number))
             until(lambda process=process: not is_running(process), seconds=20)
+
+
+def test_the_limit_on_starting_servers_works_again_after_a_restart():
+    dialogue = Dialogue(EnvConfig(mcp_servers=[COMMAND]), None, None, 1)
+    at_once = []
+
+    async def start():
+        async with dialogue.server_starts:
+            at_once.append(at_once[-1] + 1)
+            await asyncio.sleep(0)
+            at_once.append(at_once[-1] - 1)
+
+    async def start_many():
+        await asyncio.gather(*(start() for _ in range(4 * os.cpu_count())))
+
+    for _ in range(2):
+        at_once[:] = [0]
+        asyncio.run(start_many())
+        assert max(at_once) == 2 * os.cpu_count()
 
 
 def test_a_server_on_stdio_is_called_and_its_crash_ends_only_one_episode(tmp_path, monkeypatch):

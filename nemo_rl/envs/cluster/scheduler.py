@@ -16,9 +16,8 @@ from nemo_rl.envs.builder import EnvironmentSpec
 from nemo_rl.envs.cluster.hosts import Hosts
 from nemo_rl.envs.cluster.link import HostLink
 from nemo_rl.envs.cluster.messages import Cancel, Finished, HostSetup, Play, SampleTurn, TurnSampled
-from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.rollouts.episode import Episode, Interaction
-from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter, TurnSampler
+from nemo_rl.rollouts.runner import Environment, ScoreCall, TokenCompleter, TurnSampler
 from nemo_rl.rollouts.scores import Score
 from nemo_rl.runtime.ray.placement import hub_login
 
@@ -48,10 +47,12 @@ class Scheduler:
         self._loads = Counter[HostLink]()  # the number of running episodes
         self._hosts_changed = asyncio.Event()
 
-    def add(self, spec: EnvironmentSpec, scoring: MultiTurn) -> "ClusterEnvironment":
+    def add(
+        self, spec: EnvironmentSpec, snapshot_files: Mapping[str, bytes], scoring: Environment
+    ) -> "ClusterEnvironment":
         """Return the environment of `spec`. Its episodes are played by the hosts, and scored here by `scoring`."""
         self._specs.append(spec)
-        self._snapshots.append(scoring.processes.snapshot.files())
+        self._snapshots.append(snapshot_files)
         return ClusterEnvironment(self, len(self._specs) - 1, scoring)
 
     def start(self) -> int:
@@ -145,10 +146,10 @@ class ClusterEnvironment:
 
     scheduler: Scheduler
     index: int  # among the scheduler's environments
-    scoring: MultiTurn
+    scoring: Environment
 
     @property
-    def max_episodes(self) -> int:
+    def max_episodes(self) -> int | None:
         """How many episodes may run at once, on all nodes together."""
         return self.scoring.max_episodes
 
