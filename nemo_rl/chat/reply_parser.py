@@ -14,7 +14,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from transformers.utils.chat_parsing.token_ids import MARKER, TokenIdDecoder
 
 from nemo_rl.chat.call_formats import CallReader
-from nemo_rl.chat.messages import Conversation, Message, Messages, Tools, read_message
+from nemo_rl.chat.messages import REASONING_FIELDS, Conversation, Message, Messages, Tools, read_message
 from nemo_rl.chat.reasoning import CLOSING_TAG, REASONING_TAG, reasoning_spans, unclosed_reasoning_tag
 from nemo_rl.chat.template import MARK, Template
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder
@@ -52,6 +52,12 @@ class ReplyParser:
     vllm_parser: Any = None  # a class of vLLM, which looks for calls in what the template leaves as content
     syntax: "CallSyntax | None" = None  # None if the chat template writes no calls that this parser reads
     name: str = ""  # describes the parser of tool calls, for the user. Empty if calls are not parsed
+
+    @property
+    def reasoning_field(self) -> str:
+        """The key of a parsed message that has its reasoning, if this parser splits reasoning off."""
+        fields = self.template["fields"] if self.template else {}
+        return next((name for name in REASONING_FIELDS if name in fields), REASONING_FIELDS[0])
 
     def parse(self, prompt: list[int], tokens: list[int], tools: Tools | None) -> Message:
         """Read one turn as a message of the assistant.

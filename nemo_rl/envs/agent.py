@@ -1,28 +1,29 @@
 """The multi-turn environment for `env.agent`, in which the user's program runs the whole episode.
 
-The agent runs in the episode's process, and calls the model through the OpenAI-compatible server of `endpoint.py`.
+The agent runs in the episode's process, and calls the model through the server in `endpoint/`, in any of its protocols.
 Each completion that it requests becomes a turn of the episode.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from nemo_rl.base.failure import Failure
 from nemo_rl.chat.messages import Messages, Tools
 from nemo_rl.chat.parser_choice import NO_PARSER
 from nemo_rl.chat.rendering import PrefixCache, sanitize_text
-from nemo_rl.compat.http_clients import quotes_status
+from nemo_rl.compat.http_clients import is_about_a_cut_off_reply, quotes_status
 from nemo_rl.data.problems import Problem
-from nemo_rl.envs.chat_api import ApiError, ChatRequest, ConversationReader
 from nemo_rl.envs.content import ContentReader
 from nemo_rl.envs.deliveries import Deliveries
-from nemo_rl.envs.endpoint import Endpoint, invalid_key_error
-from nemo_rl.envs.image_intake import ImageIntake
+from nemo_rl.envs.endpoint.errors import ApiError, ContextOverflow, invalid_key_error
+from nemo_rl.envs.endpoint.server import Endpoint, PendingTurn
+from nemo_rl.envs.endpoint.turn_request import ConversationReader, TurnRequest
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, timed_out
 from nemo_rl.envs.reward_values import RewardValue, UnusableReward
-from nemo_rl.envs.transcript import ContextFull, Prompt, Reply, Transcript
+from nemo_rl.envs.transcript import Chat, ContextFull, Prompt, Reply, Transcript
 from nemo_rl.errors import UserError
 from nemo_rl.rollouts.episode import LENGTH_LIMITS, Episode, Interaction
 from nemo_rl.rollouts.runner import ScoreCall, TokenCompleter
@@ -119,9 +120,9 @@ class _AgentEpisode:
         self._faults: list[Failure] = []  # they are reported, but the episode is still scored
 
         self._running_tasks: set[_SamplingTask] = set()
-        # Both are keyed by the digest of a request's body: the tasks whose client has hung up, and the latest task.
-        self._undelivered: dict[bytes, list[_SamplingTask]] = {}
-        self._latest: dict[bytes, _SamplingTask] = {}
+        # Both are keyed by the digest of a request: the turns whose client has hung up, and the latest turn.
+        self._undelivered: dict[bytes, list[PendingTurn]] = {}
+        self._latest: dict[bytes, PendingTurn] = {}
 
         self._turn_count = 0  # including turns that are still being sampled
         self._idle_requests = 0
@@ -130,8 +131,8 @@ class _AgentEpisode:
         self._sampler_error: BaseException | None = None  # ends the whole run
 
     @property
-    def images(self) -> ImageIntake:
-        return self._env.chat.images
+    def chat(self) -> Chat:
+        return self._env.chat
 
     async def play(self) -> Episode:
         config = self._env.config
@@ -161,34 +162,44 @@ class _AgentEpisode:
             score = self._score_without_failure(reward, is_interrupted=interruption is not None)
         return self._episode(score, interruption)
 
-    async def answer(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Sequence[Reply]:
+    @contextmanager
+    def accept(self, request: TurnRequest, digest: bytes, is_retry: bool) -> Iterator[PendingTurn]:
         """Sample replies to a request, unless it repeats one whose replies never arrived. See `ServedEpisode`."""
         if self._undelivered.get(digest):
-            task = self._undelivered[digest].pop(0)
+            turn = self._undelivered[digest].pop(0)
             self._idle_requests += 1
         elif is_retry and digest in self._latest:  # the response was lost on its way
-            task = self._latest[digest]
+            turn = self._latest[digest]
             self._idle_requests += 1
         else:
-            task = self._start_sampling(request)
-            self._latest[digest] = task
-            self._running_tasks.add(task)
-            task.add_done_callback(self._on_task_done)
+            turn = self._start_sampling(request)
+            self._latest[digest] = turn
+            self._running_tasks.add(turn.task)
+            turn.task.add_done_callback(self._on_task_done)
             self._idle_requests = 0
             self._limit_reached = None
         self._reset_inactivity_timeout()
         try:
             with self._deliveries.waiting():
-                await asyncio.wait([task])  # unlike a plain await, this leaves the task running if the client hangs up
-        except asyncio.CancelledError:
-            self._undelivered.setdefault(digest, []).append(task)
+                yield turn
+        except (asyncio.CancelledError, ConnectionError):
+            self._undelivered.setdefault(digest, []).append(turn)
             raise
-        if task.cancelled():  # the episode has ended
+
+    def deliver(self, turn: PendingTurn) -> Sequence[Reply]:
+        """Return the replies of a turn whose sampling has ended, and count them as received by the agent."""
+        if turn.task.cancelled():  # the episode has ended
             raise invalid_key_error()
-        if task.exception():
+        if turn.task.exception():
             raise ApiError(500, "The generator has failed, and the run ends.")
-        self._deliveries.add(task)
-        return task.result()
+        self._deliveries.add(turn.task)
+        return turn.task.result()
+
+    def count_tokens(self, request: TurnRequest) -> int:
+        """Return the length that a request's prompt would have. A new reader leaves the episode's caches alone."""
+        conversation = ConversationReader(self._reader.has_developer_role).read(request)
+        with self._refusing_bad_prompts():
+            return self._transcript.count_tokens(conversation)
 
     def on_refusal(self, error: ApiError) -> None:
         """Note that the endpoint has answered one of the agent's requests with an error."""
@@ -245,6 +256,9 @@ class _AgentEpisode:
             if not quotes_status(failed.failure.cause, _LIMIT_STATUSES):
                 self._faults.append(failed.failure)
             return self._limit_reached, Score()
+        if has_turns and self._transcript.replies[-1].is_cut_off and is_about_a_cut_off_reply(failed.failure.cause):
+            stop_reason = self._transcript.replies[-1].turn.stop_reason
+            return stop_reason if stop_reason in LENGTH_LIMITS else "max_new_tokens", Score()
         return failed.stop_reason, Score(failures=[failed.failure])
 
     def _score_without_failure(self, reward: RewardValue | None, is_interrupted: bool) -> Score:
@@ -283,14 +297,14 @@ class _AgentEpisode:
         episode = self._transcript.episode(interruption or self._limit_reached or stop_reason)
         return replace(episode, score=score, interaction=interaction)
 
-    def _start_sampling(self, request: ChatRequest) -> _SamplingTask:
+    def _start_sampling(self, request: TurnRequest) -> PendingTurn:
         """Start a task that samples the replies to a request.
 
         Raises `ApiError` if the request exceeds the episode's limits, or the chat template cannot render it.
         """
         chat = self._env.chat
         max_turns = self._env.max_turns
-        choice_count = request.n or 1
+        choice_count = request.choice_count
         if self._turn_count + choice_count > max_turns:
             message = f"The episode has had its {max_turns} turns."
             if self._turn_count < max_turns:
@@ -299,32 +313,34 @@ class _AgentEpisode:
             raise ApiError(400, message, "max_rollout_turns")
 
         conversation = self._reader.read(request)
-        try:
+        with self._refusing_bad_prompts():
             prompt = self._transcript.prompt(conversation)
-        except ContextFull:
-            message = (
-                f"This model's maximum context length is {chat.turns.max_length} tokens, and the messages fill it."
-            )
-            raise ApiError(400, message, "context_length_exceeded", "messages") from None
-        except UserError as error:
-            raise ApiError(400, str(error), "chat_template", "messages") from None
-        tools = None if request.tool_choice == "none" else conversation.tools
+        tools = conversation.tools if request.parses_calls else None
         if tools and not chat.parser.name:
             raise ApiError(400, NO_PARSER, "no_tool_parser", "tools")
         self._turn_count += choice_count
-        return asyncio.create_task(self._sample(request, conversation.messages, prompt, tools))
+        task = asyncio.create_task(self._sample(request, conversation.messages, prompt, tools))
+        return PendingTurn(task, prompt.token_count)
+
+    @contextmanager
+    def _refusing_bad_prompts(self) -> Iterator[None]:
+        """Turn the errors of rendering a prompt into an `ApiError`."""
+        try:
+            yield
+        except ContextFull as error:
+            raise ContextOverflow(error.token_count, self.chat.turns.max_length) from None
+        except UserError as error:
+            raise ApiError(400, str(error), "chat_template", "messages") from None
 
     async def _sample(
-        self, request: ChatRequest, messages: Messages, prompt: Prompt, tools: Tools | None
+        self, request: TurnRequest, messages: Messages, prompt: Prompt, tools: Tools | None
     ) -> list[Reply]:
-        max_tokens = request.max_completion_tokens or request.max_tokens
-
         async def sample_choice() -> Reply:
-            reply = await self._transcript.reply(prompt, tools, max_tokens, sanitize_text(request.stop))
+            reply = await self._transcript.reply(prompt, tools, request.max_tokens, sanitize_text(request.stop))
             self._log.add(messages, reply)
             return reply
 
-        return await asyncio.gather(*(sample_choice() for _ in range(request.n or 1)))
+        return await asyncio.gather(*(sample_choice() for _ in range(request.choice_count)))
 
     def _on_task_done(self, task: _SamplingTask) -> None:
         self._running_tasks.discard(task)

@@ -31,11 +31,16 @@ from nemo_rl.rollouts.episode import Episode
 from nemo_rl.rollouts.runner import TokenCompleter
 
 UNREADABLE = "(unreadable)"  # replaces the content of a turn that the chat template cannot render in any other form
+MAX_COUNTED_TOKENS = 2**18  # how far past the model's context `count_tokens` counts. Tokenising stalls all episodes
 _VISIBLE_CHARACTER = re.compile(rf"[^\s{TOKEN_BREAK}]")
 
 
 class ContextFull(Exception):
     """The prompt leaves no room for a turn."""
+
+    def __init__(self, token_count: int) -> None:
+        super().__init__()
+        self.token_count = token_count  # a lower bound, since a very long prompt is not tokenised to its end
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,16 @@ class Reply:
     message: Message
     malformed: str | None  # the parser's error, if the turn has a tool call that cannot be parsed
     has_cut_off_call: bool = False  # whether a length limit has ended the turn after it began a tool call
+    stop_string: str | None = None  # which of an agent's stop strings has ended the turn
+
+    @property
+    def token_count(self) -> int:
+        return len(self.turn.completion.tokens)
+
+    @property
+    def reasoning(self) -> str | None:
+        """The reasoning, if the parser has split it off from the content."""
+        return next((str(self.message[name]) for name in REASONING_FIELDS if name in self.message), None)
 
     @property
     def is_cut_off(self) -> bool:
@@ -133,21 +148,12 @@ class Transcript:
         max_length = self.chat.turns.max_length
         text = self._renderer.render(conversation)
         images = images_of(conversation.messages)
-        earlier = None
-        for reply in self._replies_by_length:
-            rest = self._text_after(reply, text, conversation.messages)
-            if rest is not None and reply.prompt.has_the_first_of(images):
-                earlier = reply.prompt
-                new_tokens = [*reply.turn.body, *encoder.encode_after(rest, max_length)]
-                break
-        else:
-            new_tokens = encoder.encode(text, max_length)
-
+        earlier, new_tokens = self._tokenise(text, conversation.messages, images, max_length)
         tokens = np.array(new_tokens, np.int32)
         if earlier:
             tokens = np.concatenate([earlier.tokens, tokens])
         if len(tokens) >= max_length:
-            raise ContextFull
+            raise ContextFull(len(tokens))
         check_vocabulary(new_tokens, self.chat.vocabulary, ORIGIN)
         known_images = earlier.images if earlier else ()
         image_inputs = known_images + encoder.image_inputs(images[len(known_images) :], ORIGIN)
@@ -165,6 +171,21 @@ class Transcript:
             image_count=len(images),
             message_count=len(conversation.messages),
         )
+
+    def count_tokens(self, conversation: Conversation) -> int:
+        """Return the length that `prompt` would give, even past the model's context, and change nothing.
+
+        Raises:
+            ContextFull: The prompt is more than `MAX_COUNTED_TOKENS` longer than the context.
+            UserError: As for `prompt`.
+        """
+        limit = self.chat.turns.max_length + MAX_COUNTED_TOKENS
+        text = EpisodeRenderer(self.chat.encoder, self._renderer.stand_in).render(conversation)
+        earlier, new_tokens = self._tokenise(text, conversation.messages, images_of(conversation.messages), limit)
+        token_count = len(new_tokens) + (earlier.token_count if earlier else 0)
+        if token_count > limit:
+            raise ContextFull(token_count)
+        return token_count
 
     async def reply(
         self, prompt: Prompt, tools: Tools | None, max_tokens: int | None = None, stop: Sequence[str] = ()
@@ -201,7 +222,9 @@ class Transcript:
         for call in message.get("tool_calls", ()):
             call["id"] = f"call{next(self._call_numbers):05}"  # Mistral's templates insist on nine characters
 
-        reply = Reply(prompt, turn, sanitize_text(message), malformed, has_cut_off_call)
+        found = [string for string in stop if string in turn.text] if turn.stop_reason == "stop_string" else []
+        first_found = min(found, key=turn.text.index, default=None)
+        reply = Reply(prompt, turn, sanitize_text(message), malformed, has_cut_off_call, first_found)
         self.replies.append(reply)
         insort(self._replies_by_length, reply, key=lambda other: -other.prompt.char_count)
         self._choose_substitute(reply.message, tools)
@@ -211,8 +234,8 @@ class Transcript:
         """Return the finished episode, without its score."""
         if not self.replies:
             return Episode(stop_reason=stop_reason, max_new_tokens=self.chat.turns.max_new_tokens)
-        sampled_count = sum(len(reply.turn.completion.tokens) for reply in self.replies)
-        least_room_left = min(reply.turn.limit - len(reply.turn.completion.tokens) for reply in self.replies)
+        sampled_count = sum(reply.token_count for reply in self.replies)
+        least_room_left = min(reply.turn.limit - reply.token_count for reply in self.replies)
         last = self.replies[-1]
         # A malformed tool call is no more an answer than a valid one.
         text = "" if last.malformed else reasoning.unclosed_reasoning_tag(last.prompt.text[-1000:]) + last.turn.text
@@ -223,6 +246,19 @@ class Transcript:
             stop_reason=stop_reason,
             max_new_tokens=sampled_count + least_room_left,
         )
+
+    def _tokenise(
+        self, text: str, messages: Messages, images: list[Image], limit: int
+    ) -> tuple[Prompt | None, list[int]]:
+        """Return the prompt of the longest earlier turn that `text` continues, if any, and the tokens that follow it.
+
+        Tokenising may stop early once there are more than `limit` new tokens.
+        """
+        for reply in self._replies_by_length:
+            rest = self._text_after(reply, text, messages)
+            if rest is not None and reply.prompt.has_the_first_of(images):
+                return reply.prompt, [*reply.turn.body, *self.chat.encoder.encode_after(rest, limit)]
+        return None, self.chat.encoder.encode(text, limit)
 
     def _choose_substitute(self, message: Message, tools: Tools | None) -> None:
         """If the chat template refuses a turn of the model, find content that it accepts in later prompts.

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from nemo_rl.envs.chat_api import ChatRequest, ConversationReader
+from nemo_rl.envs.endpoint.chat_completions import read_tool
+from nemo_rl.envs.endpoint.turn_request import ConversationReader, TurnRequest
 from nemo_rl.errors import UserError
 from tests.support.inputs import turn
 
@@ -34,7 +35,7 @@ def test_a_flat_tool_gives_the_prompt_of_a_wrapped_one(inputs, command, tool):
 
 @pytest.mark.parametrize("tool", OTHER_FORMS)
 def test_a_flat_tool_in_a_request_is_wrapped_too(tool):
-    assert ConversationReader(False).read(ChatRequest(messages=[ASKED], tools=[tool])).tools == TOOLS
+    assert ConversationReader(False).read(TurnRequest([ASKED], [read_tool(tool, "tools.0")])).tools == TOOLS
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def errs(client, row):
         "request_too_large",
     )  # none is sent
     assert raw(client, iter([b" " * row["max_body_bytes"], b"{}"])) == (413, "request_too_large")
-    assert raw(client, path="/v1/responses") == (404, "unknown_url")
+    assert raw(client, path="/v1/embeddings") == (404, "unknown_url")
     assert {raw(client, body) for body in (b"{", b"\xff", b"[" * 10**5)} == {(400, "invalid_json")}
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
     wrong = [{"messages": messages} for messages in ([], "hi", [{"role": "x", "content": ""}], [image])]
