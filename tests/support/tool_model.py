@@ -25,6 +25,13 @@ KEEPS_HISTORY = _TOOLS + _TURNS.replace("CONTENT", "{{ m.content | trim }}") + _
 DROPS_REASONING = (
     _TOOLS + _TURNS.replace("CONTENT", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}") + _PROMPT
 )
+# It prints the tools' schemas and the ids that results answer, and takes reasoning from a field.
+_REASONING = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+PRINTS_EVERYTHING = (
+    _TOOLS.replace("map(attribute='function.name') | join(',')", "tojson")
+    + _TURNS.replace("CONTENT", _REASONING + "{{ m.name }}{{ m.tool_call_id }}{{ m.content }}")
+    + _PROMPT
+)
 # It refuses an empty message, an exclamation mark, and text beside a call. It renders only a turn's first call.
 FUSSY = (
     "{% for m in messages if '!' in m.content or (m.content | length > 0) == ('tool_calls' in m) %}"
