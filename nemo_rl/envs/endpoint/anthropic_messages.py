@@ -83,8 +83,8 @@ class MessagesExchange:
         return self._header | _ending(reply) | {"content": list(_content_blocks(reply)), "usage": usage}
 
     def opening_events(self, prompt_tokens: int) -> Iterator[str]:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(prompt_tokens, 0)}
-        yield _event("message_start", message=self._header | empty)
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield _event("message_start", message=self._header | empty | {"usage": _usage(prompt_tokens, 0)})
 
     def keep_alive_events(self) -> Iterator[str]:
         yield _event("ping")

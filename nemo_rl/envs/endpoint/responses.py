@@ -172,10 +172,12 @@ class ResponsesExchange:
         place = {"item_id": item["id"], "output_index": index}
         part = item["content"][0] if "content" in item else None  # a call has no parts
         text = (part or item)[name]
-        empty_item = item | {"status": "in_progress"} | ({"content": []} if part else {name: ""})
+        emptied: _Item = {"content": []} if part else {name: ""}
         logprobs: dict[str, Any] = {"logprobs": []} if item["type"] == "message" else {}
 
-        yield self._event("response.output_item.added", output_index=index, item=empty_item)
+        yield self._event(
+            "response.output_item.added", output_index=index, item=item | emptied | {"status": "in_progress"}
+        )
         if part:
             place["content_index"] = 0
             yield self._event("response.content_part.added", **place, part=part | {name: ""})
