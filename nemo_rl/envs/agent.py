@@ -47,7 +47,7 @@ type _MessageTree = dict[tuple[object, ...] | None, _MessageTree]
 class Agent(MultiTurn):
     """Implements `Environment` for a user's agent."""
 
-    endpoint: Endpoint
+    endpoint: Endpoint | None  # None in a driver that only scores episodes, which other nodes play
     has_returned_a_reward: bool = False  # in any group that has been scored so far
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
@@ -215,6 +215,7 @@ class _AgentEpisode:
     async def _run_agent(self) -> RewardValue | None:
         """Run the agent in a new process, and serve its requests. Return its reward, if it gives one."""
         env = self._env
+        assert env.endpoint is not None
         try:
             async with env.processes.start() as process, asyncio.timeout(env.config.timeout_seconds) as timeout:
                 self._inactivity_timeout = timeout
