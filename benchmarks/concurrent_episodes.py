@@ -20,9 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers.utils.logging import disable_progress_bar
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from nemo_rl.compat.hidden_imports import hide_unneeded
 from nemo_rl.generation.protocol import Completion, Request
 from tests.support import cluster, scripted, tool_model
 
@@ -93,6 +95,8 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=2048)
     parser.add_argument("--turns", type=int, default=8)
     arguments = parser.parse_args()
+    hide_unneeded()
+    disable_progress_bar()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model = tool_model.save_model(Path(folder, "model"), positions=2**18)
