@@ -17,7 +17,13 @@ from typing import Any
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 import uvicorn
-from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+from openenv.core.env_server import (  # type: ignore[import-not-found]
+    Action,
+    Environment,
+    Observation,
+    State,
+    create_fastapi_app,
+)
 
 HIGHEST = 9
 MAX_SESSIONS = 256  # no fewer than env.max_concurrent_episodes

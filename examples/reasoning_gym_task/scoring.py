@@ -5,8 +5,8 @@ import json
 from functools import cache
 from typing import Any
 
-import reasoning_gym
-from reasoning_gym.utils import extract_answer
+import reasoning_gym  # type: ignore[import-not-found]
+from reasoning_gym.utils import extract_answer  # type: ignore[import-not-found]
 
 type Messages = list[dict[str, Any]]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import reasoning_gym
+import reasoning_gym  # type: ignore[import-not-found]
 
 type Entry = dict[str, Any]  # as the library makes it: a question, an answer and metadata
 
