@@ -53,6 +53,7 @@ def train(
     on_step: Callable[[dict[str, Any]], object] | None = None,
     loss: Code | None = None,
     advantage: Code | None = None,
+    gym: Code | None = None,
 ) -> Result:
     """Run a training job, as the command `nemo-rl ALGORITHM` does. Like the command, it resumes an earlier run.
 
@@ -82,6 +83,8 @@ def train(
             calls `sys.exit`, the run saves a checkpoint and `train` raises that exception.
         loss: A function `loss(logprobs, batch)`, in place of `loss_fn.function`. See :doc:`/how-to/write-a-loss`.
         advantage: A function `advantage(rewards, episodes)`, in place of `grpo.advantage_function`.
+        gym: A Gymnasium id, or a class or function that makes an environment, in place of `env.gym`. See
+            :doc:`/reference/gymnasium`.
 
     Returns:
         A result with two attributes. `folder` is the `Path` of the run folder, and `metrics` is a list with each line
@@ -122,7 +125,14 @@ def train(
         job_class,
         config,
         rows={"data.train": ("data", data), "data.validation": ("validation", validation)},
-        env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
+        env_code={
+            "reward": reward,
+            "tools": tools,
+            "environment": environment,
+            "user": user,
+            "agent": agent,
+            "gym": gym,
+        },
         functions={"loss": loss, "advantage": advantage},
     )
     if on_step is not None:
@@ -144,6 +154,7 @@ def evaluate(
     environment: Code | None = None,
     user: Code | None = None,
     agent: Code | None = None,
+    gym: Code | None = None,
 ) -> dict[str, float]:
     """Measure the accuracy and pass@k of the model `policy.model_name`, as the command `nemo-rl eval` does.
 
@@ -159,6 +170,7 @@ def evaluate(
         environment: As for :func:`train`.
         user: As for :func:`train`.
         agent: As for :func:`train`.
+        gym: As for :func:`train`.
 
     Returns:
         The metrics by name, such as `validation/accuracy` and `validation/pass@8`. The dict is empty after a dry run.
@@ -170,7 +182,14 @@ def evaluate(
         algorithm_to_evaluate(config),
         config,
         rows={"data.validation": ("data", data)},
-        env_code={"reward": reward, "tools": tools, "environment": environment, "user": user, "agent": agent},
+        env_code={
+            "reward": reward,
+            "tools": tools,
+            "environment": environment,
+            "user": user,
+            "agent": agent,
+            "gym": gym,
+        },
     )
     with _in_the_callers_process():
         return run_evaluation(job, **given).metrics
