@@ -91,9 +91,15 @@ class _ForkServer:
     def alive(self) -> bool:
         return self._child.alive
 
-    def start_episode(self, number: int, connection: socket.socket, lifeline: Connection) -> None:
-        with suppress(OSError):  # if the server has died, the episode finds its connection closed
-            socket.send_fds(self._control, [EPISODE_NUMBER.pack(number)], [connection.fileno(), lifeline.fileno()])
+    def start_episode(self, number: int) -> tuple[socket.socket, Connection]:
+        """Return the connection to the episode's process, and its lifeline. Blocks while the server is far behind."""
+        connection, episode_connection = socket.socketpair()
+        episode_lifeline, lifeline = Pipe(duplex=False)
+        # If the server has died, the episode finds its connection closed.
+        with episode_connection, episode_lifeline, suppress(OSError):
+            descriptors = [episode_connection.fileno(), episode_lifeline.fileno()]
+            socket.send_fds(self._control, [EPISODE_NUMBER.pack(number)], descriptors)
+        return connection, lifeline
 
     def end_episode(self, number: int) -> None:
         with suppress(OSError):
@@ -124,6 +130,8 @@ class EpisodeProcesses:
         self.snapshot = SourceSnapshot.from_files(self._folder.name, snapshot_files)
         self._withheld_variables = withheld_variables
         self._episode_numbers = count()
+        # A thread tells the server, in order, so that running episodes go on while hundreds of others are forked.
+        self._sender = ThreadPoolExecutor(1, thread_name_prefix="episode starts")
         self._lock = threading.Lock()
         self._server = self._start_server()
         try:
@@ -147,17 +155,14 @@ class EpisodeProcesses:
         """Start a process for one episode. After the block it is killed, with any programs that it has started."""
         server = self._server if self._server.alive else await asyncio.to_thread(self._restart_server)
         number = next(self._episode_numbers)
-        driver_end, episode_end = socket.socketpair()
-        episode_lifeline, lifeline = Pipe(duplex=False)
         try:
-            with episode_end, episode_lifeline:
-                server.start_episode(number, episode_end, episode_lifeline)
-            reader, writer = await asyncio.open_unix_connection(sock=driver_end)
-            with closing(writer):
-                yield EpisodeProcess(reader, writer)
+            connection, lifeline = await asyncio.wrap_future(self._sender.submit(server.start_episode, number))
+            with lifeline:
+                reader, writer = await asyncio.open_unix_connection(sock=connection)
+                with closing(writer):
+                    yield EpisodeProcess(reader, writer)
         finally:
-            server.end_episode(number)
-            lifeline.close()
+            self._sender.submit(server.end_episode, number)
 
     def _start_server(self) -> _ForkServer:
         child = ChildProcess(fork_server.__name__, self._folder.name, without_variables=self._withheld_variables)
