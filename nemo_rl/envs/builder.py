@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nemo_rl.base.streams import warn
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.dialogue import Dialogue
 from nemo_rl.envs.gym.dialogue import GameDialogue
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program_source import ProgramSource
 from nemo_rl.envs.transcript import Chat
-from nemo_rl.errors import UserError
 from nemo_rl.rollouts.runner import Environment
 
 if TYPE_CHECKING:
@@ -78,13 +78,13 @@ class EnvironmentBuilder:
 
 
 def _allow_open_files(episodes: int) -> None:
-    """Raise the limit on open files, which is often as low as 1,024. Raises UserError if it stays too low."""
+    """Raise the limit on open files, which is often as low as 1,024. Warns if it stays too low."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = _FILES_FOR_OTHER_USES + _FILES_PER_EPISODE * episodes
     if hard != resource.RLIM_INFINITY and hard < needed:
-        raise UserError(
-            f"env.max_concurrent_episodes={episodes} needs {needed:,} open files, and the system allows {hard:,}. "
-            "Lower it, or raise the limit that ulimit -Hn shows."
+        warn(
+            f"{episodes:,} episodes at once would need {needed:,} open files, and the system allows {hard:,}. If so "
+            "many run, lower env.max_concurrent_episodes, or raise the limit that ulimit -Hn shows."
         )
     generous = 4 * needed  # an agent may open several connections, and other data sets have episodes too
     wanted = generous if hard == resource.RLIM_INFINITY else min(generous, hard)

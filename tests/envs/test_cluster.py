@@ -6,9 +6,11 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from unittest.mock import patch
+from itertools import chain, repeat
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
@@ -149,14 +151,33 @@ def test_code_that_does_not_start_on_another_node_is_refused_at_start(raylets, t
         pass
 
 
-def test_an_episode_that_keeps_killing_its_host_is_left_out_and_hosts_come_back(play, raylets, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_ATTEMPTS", 1)
-    monkeypatch.setattr(play.engine, "size", 1)
-    episode = play(call("kill_host"), "3")
-    assert episode.branches == () and math.isnan(episode.reward)
-    assert "lost its node" in episode.score.failures[0].cause
-    play.engine.size = SIZE
+def test_only_the_episode_that_keeps_killing_its_host_is_left_out_and_hosts_come_back(play, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "SHARES_BY_ATTEMPT", (0, 1))
+    episodes = play.group(call("kill_host", folder=str(tmp_path)), "3").episodes
+    (culprit,) = (episode for episode in episodes if results(episode) != ["spared"])
+    assert culprit.branches == () and math.isnan(culprit.reward)
+    assert "lost its host 2 times" in culprit.score.failures[0].cause
     until(lambda: len({episode.score.metrics["node"] for episode in play.group("abc", row=1).episodes}) == 2)
+
+
+def test_an_error_while_looking_for_nodes_is_outlasted_and_ends_the_run_only_without_hosts(monkeypatch):
+    answers = [[], ConnectionError("no head")]
+    monkeypatch.setattr(hosts, "living_nodes", Mock(side_effect=chain(answers, repeat([]))))
+    monkeypatch.setattr(hosts, "SURVEY_SECONDS", 0.01)
+    outcomes, pool = [], None
+
+    def note():
+        try:
+            outcomes.append(pool and pool.ready())
+        except UserError as error:
+            outcomes.append(str(error))
+
+    with patch.object(hosts.Hosts, "_keep_surveying"):
+        pool = hosts.Hosts(b"", print, note)
+    threading.Thread(target=pool._keep_surveying).start()
+    until(lambda: len(outcomes) > 3)
+    pool.close()
+    assert "Ray starts none (" in outcomes[1] and outcomes[-1] == []
 
 
 def test_a_host_exits_when_it_no_longer_hears_from_the_driver():

@@ -5,13 +5,11 @@ import resource
 from contextlib import closing
 
 import psutil
-import pytest
 
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.content import ContentReader
 from nemo_rl.envs.processes import EpisodeProcesses
 from nemo_rl.envs.program_source import ProgramSource
-from nemo_rl.errors import UserError
 from tests.support.scripted import call, player
 from tests.support.waiting import is_running, until
 
@@ -37,7 +35,7 @@ def test_a_hung_episode_ends_with_its_children_although_the_fork_server_was_kill
         until(lambda: not any(map(is_running, running)), seconds=60)
 
 
-def test_the_limit_on_open_files_is_raised_for_the_episodes_or_they_are_refused(tool_folder):
+def test_the_limit_on_open_files_is_raised_for_the_episodes_as_far_as_it_goes(tool_folder, capsys):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     config = {"env.tools": f"{NAMES}:add", "cluster.runtime": "local"}
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 40, hard))
@@ -47,8 +45,7 @@ def test_the_limit_on_open_files_is_raised_for_the_episodes_or_they_are_refused(
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
-    with (
-        pytest.raises(UserError, match=r"env\.max_concurrent_episodes=\d+ needs .* open files.* ulimit"),
-        player(tool_folder(), config | {"env.max_concurrent_episodes": 2**40}),
-    ):
-        pass
+    with player(tool_folder(), config | {"env.max_concurrent_episodes": 2**40}) as play:
+        assert play("3").reward == 1
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert "open files, and the system allows" in "".join(capsys.readouterr())

@@ -1,6 +1,7 @@
 """Episode code that tells on which node of a Ray cluster it runs. A node is known by the id of its raylet."""
 
 import os
+import random
 import subprocess
 import sys
 import time
@@ -40,10 +41,21 @@ def wait_at(folder: str) -> str:
     return str(node)
 
 
-def kill_host() -> str:
-    """Kill the process that plays this episode, whose child is the fork server."""
-    psutil.Process().parents()[1].kill()
-    time.sleep(600)
+def kill_host(folder: str) -> str:
+    """In the one episode that draws the lowest number: kill the host, whose child is the fork server.
+
+    Args:
+        folder: Where four episodes leave their numbers.
+    """
+    number = f"{random.random():.15f}"
+    Path(folder, f"{number}.drawn").touch()
+    while len(drawn := sorted(Path(folder).glob("*.drawn"))) < 4:
+        time.sleep(0.05)
+    if drawn[0].stem == number:
+        psutil.Process().parents()[1].kill()
+        time.sleep(600)
+    time.sleep(2)  # so that the host's other episode is running when it dies
+    return "spared"
 
 
 TOOLS = [variable, wait_at, kill_host]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from nemo_rl.base.streams import warn
 from nemo_rl.envs.cluster.link import HostLink
 from nemo_rl.envs.cluster.messages import Finished, SampleTurn
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, first_line
 from nemo_rl.runtime.ray.remote_actor import living_nodes
 
 SURVEY_SECONDS = 5  # how often the driver looks for nodes without a host
@@ -39,6 +39,7 @@ class Hosts:
         self._changed = threading.Condition()  # guards the fields below
         self._links: dict[str, HostLink] = {}  # the latest of each living node, by its id
         self._failed_starts = Counter[str]()
+        self._survey_error: Exception | None = None  # of the latest look for nodes
         self._is_running = False  # whether the constructor has returned
         self._closed = threading.Event()
         try:
@@ -55,6 +56,8 @@ class Hosts:
             links = list(self._links.values())
             if links and all(self._is_given_up(link) for link in links):
                 raise UserError(links[0].describe_error())
+            if self._survey_error and all(link.has_ended for link in links):
+                raise UserError(f"All episode hosts are lost, and Ray starts none ({first_line(self._survey_error)}).")
             return [link for link in links if link.is_ready]
 
     def close(self) -> None:
@@ -73,17 +76,21 @@ class Hosts:
                 if all(link.has_started or link.has_ended for link in links):
                     break
                 self._changed.wait()
-            if not any(link.has_started for link in links):
+            if links and not any(link.has_started for link in links):
                 raise UserError(next(iter(links)).describe_error())
             self._is_running = True
 
     def _keep_surveying(self) -> None:
         while not self._closed.wait(SURVEY_SECONDS):
-            self._start_missing()
+            try:
+                self._start_missing()
+                self._survey_error = None
+            except Exception as error:  # Ray's head may be out of reach for a moment, and has many types of errors
+                self._survey_error = error
+                self._on_change()
 
     def _start_missing(self) -> None:
-        nodes = living_nodes()
-        nodes = [node for node in nodes if node.cores] or nodes  # by convention, a node without CPUs runs no work
+        nodes = [node for node in living_nodes() if node.cores]  # by convention, a node without CPUs runs no work
         with self._changed:
             if self._closed.is_set():
                 return

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +21,9 @@ from nemo_rl.rollouts.runner import Environment, ScoreCall, TokenCompleter, Turn
 from nemo_rl.rollouts.scores import Score
 from nemo_rl.runtime.ray.placement import hub_login
 
-MAX_ATTEMPTS = 4  # an episode that loses its host so often may well be the cause, for example by using up memory
+# An episode that keeps losing its host may be the cause, for example by using up the memory. To find it without giving
+# up its neighbours, ever fewer such suspects share a host. This is the share of a host that each attempt takes.
+SHARES_BY_ATTEMPT = (0, 0, 1 / 16, 1 / 4, 1)
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Scheduler:
         self._episode_numbers = count()
         self._attempts: dict[int, _Attempt] = {}
         self._loads = Counter[HostLink]()  # the number of running episodes
+        self._taken_shares: dict[HostLink, float] = defaultdict(float)  # by suspects
         self._hosts_changed = asyncio.Event()
 
     def add(
@@ -73,16 +76,17 @@ class Scheduler:
         if self._hosts:
             self._hosts.close()
 
-    async def play(self, environment: int, problem: Problem, complete: TokenCompleter) -> Episode | None:
-        """Play an episode on the least loaded host. Return None if that host is lost."""
+    async def play(self, environment: int, problem: Problem, complete: TokenCompleter, share: float) -> Episode | None:
+        """Play an episode on the least loaded host that has this `share` free. Return None if that host is lost."""
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             self._loop = loop
             self._hosts_changed = asyncio.Event()
-        link = await self._least_loaded_host()
+        link = await self._least_loaded_host(share)
         number = next(self._episode_numbers)
         attempt = self._attempts[number] = _Attempt(link, complete.sampler, loop.create_future())
         self._loads[link] += 1
+        self._taken_shares[link] += share
         try:
             seeds = complete.group_seed, complete.number, complete.group_size
             link.send(Play(number, environment, problem, complete.sampling, *seeds))
@@ -96,15 +100,18 @@ class Scheduler:
         finally:
             del self._attempts[number]
             self._loads[link] -= 1
+            if share:
+                self._taken_shares[link] -= share
+                self._hosts_changed.set()
             for turn in attempt.turns:
                 turn.cancel()
 
-    async def _least_loaded_host(self) -> HostLink:
+    async def _least_loaded_host(self, share: float) -> HostLink:
         assert self._hosts is not None
-        while not (links := self._hosts.ready()):
+        while not (links := [link for link in self._hosts.ready() if self._taken_shares[link] + share <= 1]):
             self._hosts_changed.clear()
             await self._hosts_changed.wait()
-        return min(links, key=lambda link: (self._loads[link] + 1) / max(link.node.cores, 1))
+        return min(links, key=lambda link: (self._loads[link] + 1) / link.node.cores)
 
     def _call_on_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         if self._loop:
@@ -155,11 +162,11 @@ class ClusterEnvironment:
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Run one episode. If its host is lost, start it again with the same seeds."""
-        for _ in range(MAX_ATTEMPTS):
-            episode = await self.scheduler.play(self.index, problem, complete)
+        for share in SHARES_BY_ATTEMPT:
+            episode = await self.scheduler.play(self.index, problem, complete, share)
             if episode is not None:
                 return episode
-        failure = Failure(f"An episode lost its node {MAX_ATTEMPTS} times in a row", "lost node")
+        failure = Failure(f"An episode lost its host {len(SHARES_BY_ATTEMPT)} times in a row", "lost host")
         interaction = Interaction(problem.prompt, messages=[], opening=0, needs_rewards=False)
         return Episode(stop_reason="crash", score=Score(failures=[failure]), interaction=interaction)
 
