@@ -121,7 +121,7 @@ def overridden_env(env: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str,
     elif any(keys.get(key) for key in PROGRAM_KEYS):
         values["agent"] = None
     if "gym" in keys:
-        values["gym_kwargs"] = {}
+        values |= {"gym_kwargs": {}, "invalid_action_reward": None}
     if keys.get("gym"):
         values |= {"environment": None, "user": None}
     elif keys.get("environment") or keys.get("user"):

@@ -245,6 +245,8 @@ class EnvConfig(Section):
 
     @model_validator(mode="after")
     def _check_game_alone_answers(self) -> Self:
+        if self.gym and self.gym.endswith(".py"):
+            raise ValueError(f"gym names only a file; add the game's class or function, as in {self.gym}:MyGame")
         if self.gym and self.user:
             raise ValueError("gym and user would both write the next message to the model; remove one of them")
         if self.gym and self.environment:

@@ -175,7 +175,7 @@ class DialogueEpisode:
             self._last_turn_is_call = has_call or reply.has_cut_off_call
             if env.processes.description.takes_model_turns:
                 await self._ask("environment", "add_turn", reply.message)
-            if reply.is_cut_off:
+            if reply.is_cut_off and not self._can_answer_cut_off(reply):
                 return reply.turn.stop_reason
 
             if self._last_turn_is_call:
@@ -185,6 +185,10 @@ class DialogueEpisode:
             if stop_reason:
                 return stop_reason
         return "max_rollout_turns"
+
+    def _can_answer_cut_off(self, reply: Reply) -> bool:
+        """Whether the episode goes on after this turn, which a limit on tokens has ended."""
+        return False
 
     async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:
         """Answer a turn that has no call. Return a stop reason if the episode ends with it."""

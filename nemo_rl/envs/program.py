@@ -7,6 +7,7 @@ This runs in the episode's process (see `fork_server.py`). The driver calls the 
 import asyncio
 import inspect
 import os
+import sys
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -90,7 +91,9 @@ class Program:
         except TypeError as error:
             raise UserError(f"env.agent must be a function of (base_url, api_key, row): {error}.") from None
 
+        _refuse_a_game(self.environment)  # before it is called, as a game's class may need arguments
         self._instance = self.environment() if self.environment else None
+        _refuse_a_game(type(self._instance))
         methods = self._environment_tools()
         names = [getattr(tool, "__name__", "") for tool in self.tools] + list(methods)
         for name in names:
@@ -288,6 +291,12 @@ class Program:
             return await awaitable
 
         return self._event_loop.run(wait(result)) if inspect.isawaitable(result) else result
+
+
+def _refuse_a_game(environment_class: Any) -> None:
+    gymnasium = sys.modules.get("gymnasium")  # a game's module has imported it
+    if gymnasium and isinstance(environment_class, type) and issubclass(environment_class, gymnasium.Env):
+        raise UserError("env.environment is a gymnasium.Env. Name it in env.gym instead.")
 
 
 def _tool_schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:

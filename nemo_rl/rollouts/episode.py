@@ -21,7 +21,7 @@ from nemo_rl.rollouts.scores import Score
 # Why an episode ends. Each limit is named after its config key.
 LENGTH_LIMITS = ("max_new_tokens", "max_total_sequence_length")
 _INTERRUPTIONS = ("timeout_seconds", "episode_timeout_seconds", "crash")
-STOP_REASONS = ("finished", *LENGTH_LIMITS, "max_rollout_turns", *_INTERRUPTIONS, "error")
+STOP_REASONS = ("finished", *LENGTH_LIMITS, "max_rollout_turns", "invalid_actions", *_INTERRUPTIONS, "error")
 _ROUNDING = 1e-12  # the relative error up to which two ways of adding up the same rewards count as equal
 
 

@@ -39,6 +39,11 @@ from nemo_rl.tracking.folder import RunFolder, earlier_config, new_folder
 from nemo_rl.tracking.logger import RunLogger
 
 PROBLEMS_AT_ONCE = 64
+_GAME_METRICS = {
+    "game_reward": "the game's own reward, without penalties",
+    "game_steps": "steps in a game",
+    "invalid_actions": "turns of a game whose action could not be read",
+}
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,15 @@ def evaluate(
     metrics |= overall_and_by_set("validation", sampled, _measure_samples)
     metrics |= overall_and_by_set("validation", list(chain(greedy, sampled)), failure_metrics)
     logger.log(0, metrics)
-    _show(metrics, sampled, sampling, all_greedy=len(greedy) == total)
+
+    games = {prepared.dataset.name for prepared in sets if job.settings_of(prepared.dataset).env.gym}
+    others = [group for group in sampled if group.problem.dataset not in games]
+    _show_means(metrics, all_greedy=len(greedy) == total, all_games=not others)
+    if others:  # a game has no right answer, so pass@k says nothing about it
+        _show_pass_rates(others, sampling, metrics["validation/reward_failures"])
+    for name, groups in by_set(sampled).items():
+        if name in games:
+            _show_game(name, by_set(greedy).get(name, []), groups, sampling)
     return metrics
 
 
@@ -122,7 +135,7 @@ def _measure_samples(groups: Sequence[Group]) -> dict[str, float]:
     return pass_rates(groups) | {"truncation_rate": truncation_rate(groups)}
 
 
-def _show(metrics: dict[str, float], sampled: Sequence[Group], sampling: Sampling, all_greedy: bool) -> None:
+def _show_means(metrics: dict[str, float], all_greedy: bool, all_games: bool) -> None:
     """Print the results over all sets."""
 
     def with_error(name: str) -> str:
@@ -130,16 +143,36 @@ def _show(metrics: dict[str, float], sampled: Sequence[Group], sampling: Samplin
         return f"{metrics.get(f'validation/{name}', nan):.4f}" + ("" if error is None else f" ± {error:.4f}")
 
     over = "greedy completions" if all_greedy else "problems"
-    say(f"accuracy  {with_error('accuracy')}  (the first reward function's mean over {over}, and its standard error)")
+    meaning = (
+        "the mean score of a game, penalties included" if all_games else f"the first reward function's mean over {over}"
+    )
+    say(f"accuracy  {with_error('accuracy')}  ({meaning}, and its standard error)")
     if metrics.get("validation/reward") != metrics.get("validation/accuracy"):
         say(f"reward    {with_error('reward')}  (the weighted sum of all functions)")
+
+
+def _show_pass_rates(sampled: Sequence[Group], sampling: Sampling, reward_failures: float) -> None:
     for name, rate in pass_rates(sampled).items():
         say(f"{name:9} {rate:.4f}")
     sizes = " or ".join(map(str, sorted({len(group.episodes) for group in sampled})))
     say(
         f"pass@k is from {sizes} samples a problem at temperature {sampling.temperature:g}. "
-        f"{metrics['validation/truncation_rate']:.0%} of them were cut off, and "
-        f"{metrics['validation/reward_failures']:,} rewards failed."
+        f"{truncation_rate(sampled):.0%} of them were cut off, and {reward_failures:,} rewards failed."
+    )
+
+
+def _show_game(set_name: str | None, greedy: Sequence[Group], sampled: Sequence[Group], sampling: Sampling) -> None:
+    """Print the means of one set's games, with a column for each way of decoding."""
+    decodings = {"greedy": greedy, "sampled": sampled}
+    columns = {title: validation_metrics(groups) for title, groups in decodings.items() if groups}
+    say(f"{set_name or '':15}" + "".join(f"{title:>11}" for title in columns))
+    for name, meaning in _GAME_METRICS.items():
+        means = "".join(f"{metrics.get(f'validation/logged/{name}', nan):11.4f}" for metrics in columns.values())
+        say(f"{name:15}{means}  ({meaning})")
+    failures = failure_metrics([*greedy, *sampled])["reward_failures"]
+    say(
+        f"{len(sampled[0].episodes)} games a problem were sampled at temperature {sampling.temperature:g}. "
+        f"{truncation_rate(sampled):.0%} of them were broken off by a limit on tokens, and {failures:,} rewards failed."
     )
 
 

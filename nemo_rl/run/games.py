@@ -30,11 +30,18 @@ def check_games(job: RolloutJob, model: ModelInfo, programs: Mapping[str, Descri
                 f"env.gym={name} started differently twice from one seed, so the episodes of a group may get different "
                 "games. Draw random numbers from self.np_random, after super().reset(seed=seed)."
             )
-        if stated_reward is None:
+        for warning in rules.warnings:
+            warn(f"env.gym={name} {warning}")
+        if not rules.start_varies:
             say(
-                f"In {name}, an action that cannot be read scores {rules.lowest_reward - MARGIN:g} or less. "
-                "env.invalid_action_reward sets that reward."
+                f"In {name}, the first observation was the same for every seed tried. Unless hidden state or the rows' "
+                "options differ, validation starts from the same case as training, and measures nothing unseen."
             )
+        unreadable = f"{rules.lowest_reward - MARGIN:g} or less" if stated_reward is None else f"{stated_reward:g}"
+        say(
+            f"In {name}, an action that cannot be read scores {unreadable} (env.invalid_action_reward). A game that is "
+            f"broken off scores {rules.lowest_reward:g} or less for each turn that it has left, and {-MARGIN:g} once."
+        )
         if job.dry_run:
             prompt = rules.opening(rules.first_observation.replace(IMAGE_MARK, IMAGE_TAG), has_prompt=False)
             say(f"The first message of {name}, for a row without a prompt:")

@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+import re
 
 import gymnasium
 import numpy as np
@@ -17,6 +18,7 @@ from nemo_rl.envs.content import ContentReader
 from nemo_rl.envs.gym.actions import UnreadableAction, action_format
 from nemo_rl.envs.gym.game import Game
 from nemo_rl.envs.gym.observations import observation_parts, without_escapes
+from nemo_rl.envs.program import Program
 from nemo_rl.envs.program_source import ProgramSource
 from nemo_rl.errors import UserError
 from nemo_rl.runtime.user_code import UserImporter
@@ -67,7 +69,10 @@ def said(episode):
 @pytest.mark.parametrize(
     "text",
     ["1", " **1**.\n", "[1]", "down", "Move Down!", "1: Move down", "Not 2, nor 3.\n**Action:** 1",
-     "<action>1</action>", "Action: \\boxed{1}", "Action: down\nSo, action: 1", "I choose 1.", "I will go down."],
+     "<action>1</action>", "Action: \\boxed{1}", "Action: down\nSo, action: 1", "I choose 1.", "I will go down.",
+     "Action: 1 because it is safe", "Action: 1. This moves me toward the goal.", "**Action: 1.** Row 2 is safe.",
+     "To choose an action: I look at the map.\nAction: 1", "To choose an action: look. Action: 1",
+     "Action: down, since 2 is a hole", "Action: 1 (it is safe)", "Action: 1 to reach the goal"],
 )  # fmt: skip
 def test_a_discrete_action_is_read(text):
     assert action_format(spaces.Discrete(4), MOVES).read(text) == 1
@@ -77,7 +82,10 @@ def test_a_discrete_action_is_read(text):
     "text",
     ["", "4", "-1", "1.5", "1 2", "1 or 2", "left or right", "not left", "move", "2: Move down", "I am in row 1",
      "Action: 1\nAction: 2", "nan", "1e999", "9" * 5000, "[" * 5000, "That is right.", "I won't go down.",
-     "I choose 1, then 2.", "I choose 1.5", "I go down, then left.", "I choose 1 to go left."],
+     "I choose 1, then 2.", "I choose 1.5", "I go down, then left.", "I choose 1 to go left.",
+     "It will take 3 turns to win.", "I take 2 steps.", "I move 2", "Action: 1 or 2", "Action: 1, then 2",
+     "Action: 1. Or 2.", "Action: 1 to 3", "Action: 2 steps down", "Action: 1.5 because", "Action: 7\nAction: 1",
+     "Action: left, right", "Action: 1. Action: 2", "Action: none. There are 3 holes."],
     ids=lambda text: text[:20],
 )  # fmt: skip
 def test_no_action_is_guessed(text):
@@ -92,7 +100,7 @@ def test_no_action_is_guessed(text):
         (spaces.Box(-0.7, 0.7, (2,)), "[0.7, -.5]", [np.float32(0.7), -0.5], "0.8, 0"),
         (spaces.Box(-np.inf, np.inf, (1,)), "1e3", [1000], "1e99"),
         (spaces.Box(0, 9, (2, 1), np.int8), "1 2", [[1], [2]], "1 2.5"),
-        (spaces.MultiDiscrete([2, 5]), "Action: 1, 4", [1, 4], "2, 4"),
+        (spaces.MultiDiscrete([2, 5]), "Action: 1, 4, as 0 failed", [1, 4], "2, 4"),
         (spaces.MultiBinary(3), "1 0 1", [1, 0, 1], "1 0"),
         (spaces.Dict(a=spaces.Discrete(2), b=spaces.Tuple([spaces.Discrete(4)])), "1, 3", {"a": 1, "b": (3,)}, "3, 1"),
         (spaces.Text(5), " crane\n", "crane", "cr ne"),
@@ -110,14 +118,16 @@ def test_observations_are_readable():
     observation = {"goal": "Go left.", "speed": np.array([0.123456, 1234.5], np.float32), "cards": (np.int64(3), True)}
     assert "".join(observation_parts(observation)) == "goal: Go left.\nspeed: [0.1235, 1234.50]\ncards: [3, True]"
     rendering = "\n\x1b[41mS\x1b[0mF\x1b[35m\x1b[43mY\x1b[0m\x1b[0m\x1b[2K\x1b[38;5;1mZ\x1b[m\n"
-    assert without_escapes(rendering, "on red") == "[S]F[Y:magenta on yellow][Z:colour 1]"
+    assert without_escapes(rendering, "on red") == (
+        "[S]FYZ\nmagenta on yellow: 'Y' in row 1, column 5\ncolour 1: 'Z' in row 1, column 6"
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "lowest", "told"),
     [
         ("FrozenLake-v1", 0, ["1: Move down", "H is a hole", "[S]FFF\nFHFH"]),
-        ("Taxi", -10, ["4: Pickup passenger", ":magenta]", "on yellow]"]),
+        ("Taxi", -10, ["4: Pickup passenger", "|R: | : :G|\n| : | : : |\n| : : : : |\n| | : | : |\n|Y| : |B: |"]),
         ("CliffWalking-v1", -100, ["0: Move up", "x  C  C"]),
         ("Blackjack-v1", -1, ["1: Hit", "current sum"]),
         ("CartPole-v1", 0, ["1: Push cart to the right", "Pole Angle"]),
@@ -125,19 +135,59 @@ def test_observations_are_readable():
 )
 @pytest.mark.filterwarnings("ignore:.*Using the latest versioned environment")
 def test_gymnasiums_games_explain_themselves(name, lowest, told):
-    rules = Game(name, {}, tries_random_actions=True).describe()
+    rules = Game(name, {}).describe()
     prompt = rules.opening(rules.first_observation, has_prompt=False)
     assert [part for part in told if part not in prompt] == []
-    assert len(prompt) < 3000 and "\x1b" not in prompt and "href" not in prompt
-    assert (rules.lowest_reward, rules.is_repeatable) == (lowest, True)
+    assert len(prompt) < 3000 and "\x1b" not in prompt and "href" not in prompt and "`info" not in prompt
+    assert (rules.lowest_reward, rules.is_repeatable, rules.warnings) == (lowest, True, ())
+    assert rules.start_varies == (name not in ("FrozenLake-v1", "CliffWalking-v1"))
+    assert told[0] in rules.opening(rules.first_observation, has_prompt=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*Using the latest versioned environment")
+def test_the_coloured_cells_of_taxi_are_where_gymnasium_has_them():
+    game, env = Game("Taxi", {}), gymnasium.make("Taxi")
+    row, column, *_ = env.unwrapped.decode(env.reset(seed=3)[0])
+    shown = game.start(game.describe(), 3, None, READER).text
+    assert re.search(rf"on yellow: '.' in row {row + 2}, column {2 * column + 2}$", shown, re.MULTILINE)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_without_parameters_shows_its_board_and_takes_gymnasiums_settings():
+    def lake():
+        return gymnasium.make("FrozenLake-v1", is_slippery=False)
+
+    game = Game(lake, {"max_episode_steps": 2})
+    assert game.start(game.describe(), 0, None, READER).text.startswith("[S]FFF")
+    assert "S[F]FF" in game.act("right", READER).reply.text
+    assert game.act("right", READER).truncated
+    assert Game(lake, {"render_mode": None}).describe().first_observation == "0"
+
+
+def test_a_missing_docstring_and_the_default_charset_are_pointed_out():
+    members = {"reset": lambda self, seed: ("hi", {}), "step": lambda self, action: ("", 0, True, False, {})}
+    bare = type("Bare", (gymnasium.Env,), members | {"action_space": spaces.Text(9)})
+    docstring, charset = Game(bare, {}).describe().warnings
+    assert "docstring" in docstring and "charset" in charset
+
+
+@pytest.mark.parametrize("environment", [games.Toll, lambda: gymnasium.make("FrozenLake-v1")])
+def test_a_game_given_as_an_environment_is_pointed_to_its_key(environment):
+    with pytest.raises(UserError, match=r"env\.gym"):
+        Program(environment=environment).describe()
 
 
 def test_a_game_follows_gymnasium_step_by_step():
-    game, env = Game("Pendulum-v1", {"g": 5.0}, False), gymnasium.make("Pendulum-v1", g=5.0)
+    game, env = Game("Pendulum-v1", {"g": 5.0}), gymnasium.make("Pendulum-v1", g=5.0)
     game.start(game.describe(), 3, {"x_init": 1.0}, READER)
     env.reset(seed=3, options={"x_init": 1.0})
     for torque in (1.5, -2.0):
         assert game.act(str(torque), READER).reward == env.step(np.array([torque], np.float32))[1]
+
+
+class OldLamp(games.Lamp):
+    def reset(self):
+        return 0
 
 
 def lamp_with(**members):
@@ -150,6 +200,8 @@ def lamp_with(**members):
         ("FrozenLak-v1", {}, "Did you mean: `FrozenLake`"),
         ("FrozenLake-v1", {"slippery": False}, "slippery"),
         ("FrozenLake-v1", {"render_mode": "human"}, "cannot be shown"),
+        (OldLamp, {}, r"Define reset\(self, \*, seed"),
+        (lamp_with(metadata={"render_modes": ["ansi"]}), {}, "not text.*render_mode=null"),
         (lambda: {}, {}, "must make a gymnasium.Env"),
         (lamp_with(action_space=spaces.Sequence(spaces.Discrete(2))), {}, "has a Sequence"),
         (lamp_with(action_space=spaces.Box(0, 1, (100, 100))), {}, "more than 64 numbers"),
@@ -161,11 +213,11 @@ def lamp_with(**members):
 )
 def test_a_game_that_cannot_be_played_is_refused_at_the_start(source, settings, message):
     with pytest.raises(UserError, match=message):
-        Game(source, settings, tries_random_actions=True).describe()
+        Game(source, settings).describe()
 
 
 def test_a_game_that_ignores_its_seed_is_noticed():
-    game = Game(lamp_with(reset=lambda self, seed: (np.random.default_rng().random(9), {})), {}, False)
+    game = Game(lamp_with(reset=lambda self, seed: (np.random.default_rng().random(9), {}), steps=0), {})
     assert not game.describe().is_repeatable
 
 
@@ -191,28 +243,48 @@ def test_a_rows_prompt_replaces_the_description_and_a_group_shares_its_seed(play
     ("turn", "stop_reason", "reward"),
     [
         ("walk", "max_rollout_turns", -10),  # the worst that honest play can do
-        ("No!", "max_rollout_turns", -14),
-        ("<think>walk", "max_rollout_turns", -14),
-        ("w" * 80, "max_new_tokens", -14),
-        ("raise", "error", -14),
-        ("pay nan", "error", -14),
-        ("exit", "crash", -14),
         (call("add", a=1, b=2), "max_rollout_turns", -10),
+        ("No!", "invalid_actions", -14),
+        ("<think>walk", "invalid_actions", -14),
+        ("w" * 80, "invalid_actions", -14),
+        (call("add", a="1" * 80, b=2), "max_new_tokens", -11),
+        ("raise", "error", -11),
+        ("pay nan", "error", -11),
+        ("exit", "crash", -11),
     ],
 )
 def test_no_way_out_of_a_costly_game_beats_playing_on(play, turn, stop_reason, reward):
     episode = play("walk", turn)
     # The part is what validation reports, and no other episode of a group has lowered it.
     assert (episode.stop_reason, episode.score.first_part, episode.reward) == (stop_reason, reward, reward)
-    assert episode.turn_rewards[0] == -2 and episode.is_unfinished
+    assert episode.turn_rewards[0] == -2 and episode.is_unfinished == (stop_reason != "max_rollout_turns")
 
 
-def test_the_turn_limit_is_no_way_out_of_a_costly_game_but_a_fair_end_of_one_that_pays(play, monkeypatch):
+def test_a_game_keeps_its_return_at_the_turn_limit_and_is_floored_only_if_broken_off(play, monkeypatch):
     script_each_episode(play, monkeypatch)
-    stalled, clumsy = play.group(("walk", "pay 50"), ("walk", "win")).episodes
-    assert stalled.reward == clumsy.reward == -52
-    survivor, quitter = play.group(("pay -1", "pay -1"), ("pay -1", "stop")).episodes
-    assert (survivor.reward, quitter.reward) == (5, -1)
+    careful, loser = play.group(("pay 1", "pay 50"), ("pay 0", "win")).episodes
+    assert (careful.turn_rewards.tolist(), loser.reward) == ([-1, 0, 0, 0, 0], -52)
+    quitter, honest = play.group(("pay -50", "walk"), ("raise", "win")).episodes
+    assert quitter.reward == honest.reward == -4
+
+
+def test_a_turn_that_is_cut_off_is_an_unreadable_action(play):
+    episode = play("win" + " " * 80, "win")
+    assert (episode.stop_reason, episode.turn_rewards.tolist(), len(episode.branches)) == ("finished", [-3, -2], 1)
+    assert "cut off" in said(episode)[1] and episode.score.metrics["invalid_actions"] == 1
+    assert not episode.interaction.faults
+    (fault,) = play("w" * 80).interaction.faults
+    assert "raise policy.generation.max_new_tokens" in fault.cause
+
+
+def test_a_full_context_is_reported_and_a_stated_reward_does_not_make_it_cheap(tool_folder):
+    config = {"env.invalid_action_reward": -0.5, "policy.max_total_sequence_length": 400, "grpo.max_rollout_turns": 50}
+    with player(tool_folder(), config | {"env.gym": "tests.support.games:Toll"}) as play:
+        episode = play("pay 0")
+        play.runner.report([play.group("pay 0")])
+    lost_turns = 50 - episode.score.metrics["game_steps"]
+    assert (episode.stop_reason, episode.reward) == ("max_total_sequence_length", -2 * lost_turns - 1)
+    assert "raise policy.max_total_sequence_length" in play.reports[0].cause
 
 
 def test_an_unreadable_action_scores_below_the_worst_step_of_another_episode(play, monkeypatch):
@@ -226,7 +298,7 @@ def test_a_stated_reward_for_unreadable_actions_does_not_make_a_hang_cheap(tool_
     config = {"env.invalid_action_reward": -0.5, "grpo.max_rollout_turns": 4, "env.timeout_seconds": 2}
     with player(tool_folder(), config, gym=games.Toll, reward=lambda completions: [1.0]) as play:
         episode = play("No!", "walk", "hang")
-    assert (episode.stop_reason, episode.turn_rewards.tolist()) == ("timeout_seconds", [-0.5, -2, -2 * 2 + 1])
+    assert (episode.stop_reason, episode.turn_rewards.tolist()) == ("timeout_seconds", [-0.5, -2, -2 * 2 - 1 + 1])
 
 
 def test_frames_reach_a_model_that_reads_images_and_are_refused_for_another(image_tool_folder, tool_folder):
@@ -258,9 +330,10 @@ def test_each_set_of_a_mixture_may_have_its_own_game():
         {"name": "taxi", "env": {"gym": "Taxi"}},
         {"name": "sums", "dataset_name": "arithmetic", "env": {"gym": None}},
     ]
-    job = compose(GRPOJob, config={"env": {"gym": "FrozenLake-v1", "gym_kwargs": {"a": 1}}, "data.train": sets})
-    games_of_sets = [(settings.env.gym, settings.env.gym_kwargs) for settings in job.rollout_settings]
-    assert games_of_sets == [("FrozenLake-v1", {"a": 1}), ("Taxi", {}), (None, {})] * 2
+    env = {"gym": "FrozenLake-v1", "gym_kwargs": {"a": 1}, "invalid_action_reward": -1}
+    job = compose(GRPOJob, config={"env": env, "data.train": sets})
+    games_of_sets = [tuple(getattr(settings.env, key) for key in env) for settings in job.rollout_settings]
+    assert games_of_sets == [("FrozenLake-v1", {"a": 1}, -1), ("Taxi", {}, None), (None, {}, None)] * 2
 
 
 @pytest.mark.parametrize(
@@ -270,6 +343,7 @@ def test_each_set_of_a_mixture_may_have_its_own_game():
         (["env.gym=Taxi", "env.environment=a.py:B"], "gym and environment"),
         (["env.gym=Taxi", "env.agent=a.py:b"], "gym would be ignored"),
         (["env.gym=Taxi", "data.train=[{dataset_name:arithmetic}]"], "built-in sums"),
+        (["env.gym=game.py"], "game.py:MyGame"),
         (["env.gym_kwargs.a=1"], "ignored without gym"),
         (["env.invalid_action_reward=-1"], "ignored without gym"),
     ],
@@ -280,7 +354,7 @@ def test_keys_that_do_not_go_with_a_game_are_refused(overrides, message):
 
 
 def test_sets_share_a_process_only_if_their_games_and_servers_are_the_same():
-    settings = [{}, {"gym_kwargs": {"a": 1}}, {"invalid_action_reward": -1}, {"mcp_servers": "a"}]
+    settings = [{}, {"gym_kwargs": {"a": 1}}, {"mcp_servers": "a"}]
     settings.append({"mcp_servers": [{"command": "a", "env": {"B": "c"}}]})
     sources = [ProgramSource.of(EnvConfig(gym="Taxi", **keys), {}) for keys in settings]
     assert len(set(map(repr, sources))) == len(settings)
@@ -319,9 +393,13 @@ def test_frozen_lake_trains_from_its_id_and_resumes_only_as_the_same_game(walker
 
 
 @pytest.mark.slow
-def test_ppo_trains_on_a_game_and_a_game_from_python_is_evaluated(walker, tmp_path):
+def test_ppo_trains_on_a_game_and_a_game_from_python_is_evaluated(walker, tmp_path, capsys):
     local.run("ppo", lake_job(walker, tmp_path / "run", "ppo", "checkpointing.enabled=false"))
     last_metrics(tmp_path / "run")
     config = {"policy.model_name": walker, "cluster.runtime": "local", "logger.log_dir": str(tmp_path / "eval")}
     metrics = nemo_rl.evaluate(config | {"grpo.max_val_samples": 3}, gym=lambda: gymnasium.make("Blackjack-v1"))
     assert metrics["validation/problems"] == 3 and metrics["validation/reward_failures"] == 0
+    printed = capsys.readouterr().out
+    assert re.search(rf"^game_reward +{metrics['validation/logged/game_reward']:.4f} ", printed, re.MULTILINE)
+    assert "\ninvalid_actions " in printed and "pass@" not in printed
+    assert printed.count("the same for every seed") == 1  # of FrozenLake, and not of Blackjack

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,23 +15,25 @@ from nemo_rl.errors import UserError
 MAX_NUMBERS = 64  # in one action
 _MAX_LISTED_ACTIONS = 10  # more are given as a range
 _MAX_LISTED_CHARACTERS = 100  # a larger character set is not spelled out
-# The ways in which a turn may set its action apart from other text.
+# The ways in which a turn may set its action apart from other text. The line after "Action:" may have further marks.
 _MARKED_ACTION = re.compile(
-    r"<action>([^<]*)</action>|\\boxed\{([^{}]*)\}|\baction[*_]{0,2} ?:[\s*_]*([^\n]*)", re.IGNORECASE
+    r"<action>([^<]*)</action>|\\boxed\{([^{}]*)\}|\baction[*_]{0,2} ?:[\s*_]*(?=([^\n]{0,4000}))", re.IGNORECASE
+)
+# Where the explanation of a marked action begins: a new sentence, a remark in brackets or after a dash, or a reason.
+_EXPLANATION = re.compile(
+    r"(?:[.!][*_`]{0,2} | \(| [-\u2013\u2014] )(?!or\b)(?=[a-z])| (?:because|since|as|so|which|to(?= [a-z]))\b",
+    re.IGNORECASE,
+)
+_MAX_EXPLANATION_STARTS = 3  # that are tried. The first may be a part of the action, as in "go to the left"
+# Words that may stand before an action, if nothing follows it.
+_LEAD_IN = re.compile(
+    r"^(?:I (?:will )?(?:choose (?:action )?|(?=go |move ))|(?:my|the) (?:next )?(?:action|answer) is )", re.IGNORECASE
 )
 _DECORATION = " \t\r\n*_`'\"$[]()"
 _SEPARATORS = re.compile(r"[\s,;\[\]()]+")
 _NUMBER = re.compile(r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _NUMBER_AND_NAME = re.compile(r"(-?\d{1,30})[\s:.,()=-]+(\D+)", re.ASCII)
 _WORD = re.compile(r"[^\W_]+")
-# For a sentence that announces its action, as in "I choose 2" or "I will go left".
-_NUMBER_IN_PROSE = re.compile(r"-?\d+(?:[.,]\d+)*")
-_ANNOUNCED_NUMBER = re.compile(
-    r"(?i)\b(?:(?:action|answer|choice|move|number)(?: is| will be| would be)?|choose|pick|take)"
-    r"[\s:*_`'\"(\[]{1,9}(-?\d{1,9})\b"
-)
-_ANNOUNCED_WORD = re.compile(r"(?i)\b(?:move|go|choose|pick|take) (?:to the )?(\w+)")
-_DOUBT = re.compile(r"(?i)\b(?:not|no|never|avoid|cannot|instead|or|if)\b|n['\u2019]t\b|\?")
 _FILLER_WORDS = {"move", "go", "the", "to", "a"}
 
 
@@ -152,33 +155,29 @@ class _NumberFormat:
 
     def read(self, text: str) -> Any:
         marked = ["".join(groups) for groups in _MARKED_ACTION.findall(text)]
-        candidates = {self._numbers(candidate) for candidate in marked or [text]}
-        if len(candidates) > 1:
-            raise UnreadableAction("There are several different actions")
-        return _assembled(self.space, iter(candidates.pop()))
+        found = map(self._leading_action, marked) if marked else [self._bare_action(text)]
+        actions = {numbers for numbers in found if numbers is not None}
+        if len(actions) != 1:
+            raise UnreadableAction("There are several different actions" if actions else "It is not one action")
+        return _assembled(self.space, iter(actions.pop()))
 
-    def _numbers(self, candidate: str) -> tuple[Any, ...]:
-        if inner := _MARKED_ACTION.fullmatch(candidate.strip(_DECORATION + ".")):  # as in Action: \boxed{2}
-            candidate = "".join(inner.groups(""))
-        candidate = candidate.rstrip(_DECORATION + ".!").lstrip(_DECORATION)
-        if (named := self._named_action(candidate)) is not None:
+    def _leading_action(self, span: str) -> tuple[Any, ...] | None:
+        """The numbers of the action with which a marked span begins, if only an explanation follows it."""
+        ends = [explanation.start() for explanation in islice(_EXPLANATION.finditer(span), _MAX_EXPLANATION_STARTS)]
+        for end in [len(span), *ends]:
+            if (numbers := self._bare_action(span[:end])) is not None:
+                return numbers
+        return None
+
+    def _bare_action(self, text: str) -> tuple[Any, ...] | None:
+        """The numbers of a text that is an action and no more. Raises `UnreadableAction` if one is out of bounds."""
+        text = _LEAD_IN.sub("", text.lstrip(_DECORATION)).rstrip(_DECORATION + ".,!").lstrip(_DECORATION)
+        if (named := self._named_action(text)) is not None:
             return (named,)
-        words = _SEPARATORS.split(candidate)
+        words = _SEPARATORS.split(text)
         if len(words) != len(self.slots) or not all(map(_NUMBER.fullmatch, words)):
-            words = [self._announced_action(candidate)]
+            return None
         return tuple(slot.read(word) for slot, word in zip(self.slots, words, strict=True))
-
-    def _announced_action(self, prose: str) -> str:
-        """The number of a discrete action that the text announces, if it mentions no other action or number."""
-        if isinstance(self.space, spaces.Discrete) and not _DOUBT.search(prose):
-            named = {word: self._named_action(word) for word in _words(prose)}
-            numbers = {word: str(action) for word, action in named.items() if action is not None}
-            announced = [numbers[word] for word in _ANNOUNCED_WORD.findall(prose.lower()) if word in numbers]
-            announced += _ANNOUNCED_NUMBER.findall(prose)
-            mentioned = {*numbers.values(), *_NUMBER_IN_PROSE.findall(prose)}
-            if announced and mentioned == {announced[0]}:
-                return str(announced[0])
-        raise UnreadableAction("It is not one action")
 
     def _named_action(self, candidate: str) -> int | None:
         """The action that "down", "Move down" or "1: Move down" means. None unless just one name has these words."""

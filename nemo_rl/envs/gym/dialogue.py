@@ -10,7 +10,7 @@ from nemo_rl.data.problems import Problem
 from nemo_rl.data.seeds import reset_arguments
 from nemo_rl.envs.content import ContentReader, WrongResult
 from nemo_rl.envs.dialogue import Dialogue, DialogueEpisode, with_content
-from nemo_rl.envs.gym.rules import Move
+from nemo_rl.envs.gym.rules import Move, Rules
 from nemo_rl.envs.gym.scoring import PendingScore, Tally
 from nemo_rl.envs.processes import CodeFailed
 from nemo_rl.envs.transcript import Reply
@@ -55,10 +55,33 @@ class _GameEpisode(DialogueEpisode):
     def _tally(self) -> Tally:
         return Tally(self.env.max_turns)
 
+    @property
+    def _rules(self) -> Rules:
+        rules = self.env.processes.description.game
+        assert rules is not None
+        return rules
+
+    async def _converse(self) -> str:
+        stop_reason = await super()._converse()
+        limits, replies = self.env.chat.turns, self.transcript.replies
+        if stop_reason == "max_total_sequence_length" and replies:
+            cause = (
+                f"A game filled the context of {limits.max_length:,} tokens after {len(replies)} of "
+                f"{self.env.max_turns} turns, so it was broken off and penalised (raise "
+                "policy.max_total_sequence_length, or lower max_rollout_turns)"
+            )
+            self.faults.append(Failure(cause, "game's context"))
+        elif stop_reason in ("invalid_actions", "max_new_tokens") and replies[-1].is_cut_off:
+            cause = (
+                f"A game was broken off and penalised after a turn that was cut off at {limits.max_new_tokens:,} "
+                "tokens (raise policy.generation.max_new_tokens if the model needs more)"
+            )
+            self.faults.append(Failure(cause, "game's turn length"))
+        return stop_reason
+
     async def _begin(self, reader: ContentReader) -> None:
         """Reset the game. Append the instructions and the first observation to the prompt's last message."""
-        rules, completer = self.env.processes.description.game, self.transcript.complete
-        assert rules is not None
+        rules, completer = self._rules, self.transcript.complete
         game_seed, options = reset_arguments(self.problem.row)
         if game_seed is None:
             game_seed = completer.group_seed % _GAME_SEEDS
@@ -68,10 +91,19 @@ class _GameEpisode(DialogueEpisode):
         self.observation = replace(first, text=rules.opening(first.text, has_prompt))
         self.messages[-1] = with_content(self.messages[-1], self.observation)
 
-    async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:
+    def _can_answer_cut_off(self, reply: Reply) -> bool:
+        return reply.turn.stop_reason == "max_new_tokens" and not reply.has_cut_off_call
+
+    async def _move(self, reply: Reply, reader: ContentReader) -> Move:
+        if reply.is_cut_off:  # what looks like its action may be the start of another
+            return Move.unreadable("Your reply was too long, and was cut off", self._rules.instruction)
         opened = reasoning.unclosed_reasoning_tag(reply.prompt.text[-1000:])
+        move: Move = await self._ask("gym", "act", reasoning.strip_reasoning(opened + reply.turn.text), reader)
+        return move
+
+    async def _answer(self, reply: Reply, reader: ContentReader) -> str | None:
         try:
-            move: Move = await self._ask("gym", "act", reasoning.strip_reasoning(opened + reply.turn.text), reader)
+            move = await self._move(reply, reader)
             content = await self._admit(move.reply)
         except CodeFailed as failed:  # the action may be the cause, so the episode is scored
             self.faults.append(failed.failure)
@@ -83,7 +115,7 @@ class _GameEpisode(DialogueEpisode):
         if self._tally.is_over:
             return "finished"
         if self._tally.is_given_up:
-            return "max_rollout_turns"
+            return "invalid_actions"
         self._add_user_message(content)
         return None
 
@@ -97,4 +129,4 @@ class _GameEpisode(DialogueEpisode):
         return PendingScore(tally=self._tally)
 
     def _is_cut_short(self, stop_reason: str) -> bool:
-        return self._tally.is_unfinished or super()._is_cut_short(stop_reason)
+        return self._tally.is_broken_off

@@ -3,7 +3,7 @@
 import inspect
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ from nemo_rl.errors import UserError
 # The random play that looks for the game's lowest reward ends at whichever of these limits comes first.
 TRIAL_STEPS = 300
 TRIAL_SECONDS = 10
+_OTHER_SEEDS = range(1, 7)  # whose first observations are compared with that of seed 0
 _RENDER_MODES = ("ansi", "rgb_array", None)
 _TRIAL_READER = ContentReader(max_chars=100_000, takes_images=True)
 
@@ -38,12 +39,12 @@ class Game:
     Attributes:
         source: A registered id, or a class or function that makes the environment.
         settings: The value of `env.gym_kwargs`.
-        tries_random_actions: Whether `describe` looks for the lowest reward.
+        tries_random_actions: Has no effect.
     """
 
     source: str | Callable[..., Any]
     settings: Mapping[str, Any]
-    tries_random_actions: bool
+    tries_random_actions: bool = True
     _table: "_Table | None" = None
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class Game:
         try:
             action = table.actions.read(text)
         except UnreadableAction as error:
-            return Move(Content(f"Error: Your action cannot be read. {error}. {table.actions.instruction}"))
+            return Move.unreadable(str(error), table.actions.instruction)
         observation, reward, terminated, truncated = _step(table.env, action)
         reply = Content("") if terminated or truncated else table.shown(observation, reader)
         return Move(reply, reward, terminated, truncated)
@@ -99,25 +100,36 @@ class Game:
             colours = observations.colours_in(_text_rendering(env)) if render_mode == "ansi" else set()
             usual_colour = min(colours) if len(colours) == 1 else ""
             first = _Table(env, actions, render_mode, usual_colour).shown(observation, _TRIAL_READER)
-            description = Manual(env).description(
+            manual = Manual(env)
+            description = manual.description(
                 self.settings, shows_observation=render_mode is None, shows_text_rendering=render_mode == "ansi"
             )
-            lowest_reward = _lowest_reward(env) if self.tries_random_actions else 0.0
-        with closing(self._make(render_mode, seed=0)) as env:
-            again = _Table(env, actions, render_mode, usual_colour).shown(_reset(env, seed=0), _TRIAL_READER)
+            action_meanings = manual.action_meanings
+            found_warnings = tuple(_warnings(env, manual))
+            lowest_reward = _lowest_reward(env)
+
+        def first_observation(seed: int) -> Content:
+            with warnings.catch_warnings(action="ignore"), closing(self._make(render_mode, seed)) as env:
+                return _Table(env, actions, render_mode, usual_colour).shown(_reset(env, seed), _TRIAL_READER)
 
         about_colours = ""
-        if colours:
-            about_colours = f"Brackets mark what is drawn {usual_colour or 'in a colour, and name the colour'}. "
+        if usual_colour:
+            about_colours = f"Brackets mark what is drawn {usual_colour}. "
+        elif colours:
+            about_colours = "The last lines say what is coloured. Rows and columns count every character, from 1. "
         return Rules(
             description=without_marks(description),
-            instructions=about_colours + actions.instruction,
+            action_meanings=without_marks(action_meanings),
+            about_colours=about_colours,
+            instruction=actions.instruction,
             render_mode=render_mode,
             usual_colour=usual_colour,
             first_observation=first.text,
             shows_images=bool(first.images),
-            is_repeatable=first == again,
+            is_repeatable=first_observation(0) == first,
+            start_varies=any(first_observation(seed) != first for seed in _OTHER_SEEDS),
             lowest_reward=lowest_reward,
+            warnings=found_warnings,
         )
 
     def _choose_render_mode(self) -> str | None:
@@ -135,27 +147,36 @@ class Game:
                 return env.render_mode
             if "ansi" not in env.metadata.get("render_modes", ()) or isinstance(_reset(env, seed=0), str):
                 return None
-            return "ansi" if self._takes("render_mode") or isinstance(env.render(), str) else None
-
-    def _takes(self, parameter: str) -> bool:
-        if isinstance(self.source, str):
-            return parameter == "render_mode"
-        return parameter in inspect.signature(self.source).parameters
+            return "ansi"
 
     def _make(self, render_mode: str | None, seed: int) -> Env:
         seed_global_generators(seed)
-        offered: dict[str, Any] = {"seed": seed, "render_mode": render_mode}
-        arguments = {name: value for name, value in offered.items() if value is not None and self._takes(name)}
-        arguments |= deepcopy(dict(self.settings))
-        if isinstance(self.source, str):
-            # Its checker refuses or warns of much that does no harm here, such as text outside the observation space.
-            return gymnasium.make(
-                self.source, disable_env_checker=arguments.pop("disable_env_checker", True), **arguments
-            )
-        env = self.source(**arguments)
-        if not isinstance(env, gymnasium.Env):
-            raise WrongResult(f"made a {type(env).__name__}, and must make a gymnasium.Env")
-        return env
+        settings = deepcopy(dict(self.settings))
+        if not isinstance(self.source, str):
+            return _call_factory(self.source, settings, render_mode, seed)
+        if render_mode:
+            settings["render_mode"] = render_mode
+        # Its checker refuses or warns of much that does no harm here, such as text outside the observation space.
+        return gymnasium.make(self.source, disable_env_checker=settings.pop("disable_env_checker", True), **settings)
+
+
+def _call_factory(factory: Callable[..., Any], settings: dict[str, Any], render_mode: str | None, seed: int) -> Env:
+    """Call a class or function. Apply `render_mode` and `max_episode_steps` even if it has no such parameters."""
+    parameters = inspect.signature(factory).parameters
+    offered = {"seed": seed, "render_mode": render_mode}
+    arguments = {name: value for name, value in offered.items() if value is not None and name in parameters} | settings
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in {"render_mode", "max_episode_steps"} - parameters.keys():
+            arguments.pop(name, None)
+    env = factory(**arguments)
+    if not isinstance(env, gymnasium.Env):
+        raise WrongResult(f"made a {type(env).__name__}, and must make a gymnasium.Env")
+    if render_mode and env.render_mode != render_mode:
+        env.unwrapped.render_mode = render_mode
+    max_steps = settings.get("max_episode_steps")
+    if max_steps not in (None, -1) and "max_episode_steps" not in parameters:  # -1 is no limit to gymnasium.make too
+        env = gymnasium.wrappers.TimeLimit(env, settings["max_episode_steps"])
+    return env
 
 
 @dataclass(frozen=True)
@@ -189,6 +210,21 @@ def _action_format_of(env: Env) -> ActionFormat:
     return action_format(env.action_space, Manual(env).action_names)
 
 
+def _warnings(env: Env, manual: Manual) -> Iterator[str]:
+    """What the game's author has probably overlooked."""
+    if not manual.exists:
+        yield (
+            "has no docstring, so the model is not told its aim or what its actions mean. Give the game's class a "
+            "docstring, or give each row a prompt."
+        )
+    space = env.action_space
+    if isinstance(space, gymnasium.spaces.Text) and space.character_set == gymnasium.spaces.Text(1).character_set:
+        yield (
+            "takes only letters and digits as an action, so a turn with a space or a full stop cannot be read. To "
+            "allow these, give its Text space a charset, such as string.printable."
+        )
+
+
 def _text_rendering(env: Env) -> str:
     rendering: Any = env.render()
     text = rendering.getvalue() if hasattr(rendering, "getvalue") else rendering  # Gymnasium allows a StringIO
@@ -201,7 +237,15 @@ def _text_rendering(env: Env) -> str:
 
 
 def _reset(env: Env, seed: int, options: dict[str, Any] | None = None) -> Any:
-    result: Any = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+    try:
+        result: Any = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+    except TypeError as error:
+        if "reset() got an unexpected keyword argument" not in str(error):
+            raise
+        raise WrongResult(
+            f"cannot be reset ({error}). Define reset(self, *, seed=None, options=None), and have it return "
+            "(observation, info)"
+        ) from None
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise WrongResult(f"returned {result!r:.80} from reset, and not (observation, info)")
     return result[0]
@@ -241,7 +285,7 @@ def _lowest_reward(env: Env) -> float:
             _reset(env, seed=number)
     if failure and not rewards and not isinstance(env.action_space, gymnasium.spaces.Text):
         raise UserError(
-            f"env.gym failed at every random action. It {failure.cause}. If that is as it should be, set "
-            f"env.invalid_action_reward, and no random action is tried.\n{failure.traceback}".rstrip()
+            f"env.gym failed at every random action. It {failure.cause}. If it refuses illegal actions, have "
+            f"step return a low reward for them instead.\n{failure.traceback}".rstrip()
         )
     return min([0.0, *rewards])

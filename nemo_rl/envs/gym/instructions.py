@@ -15,6 +15,8 @@ _HEADING = re.compile(r"^ *#{2,3} +(.+)$", re.MULTILINE)
 _LISTED_ACTION = re.compile(r"^ *[-*|]? *`?(-?\d{1,9})`? *[:|] *([^|\n]+)", re.MULTILINE)
 _LINK = re.compile(r"\[([^\[\]]*)\]\([^()]*\)|</?a\b[^<>]*>")
 _NOT_FOR_A_PLAYER = re.compile(r'href="#\w*ref|```|!\[|\bassets\b|^See `')  # citations, code, pictures and credits
+_SENTENCE_END = re.compile(r"(?<=\.)(?=\s)")
+_ABOUT_INFO = re.compile(r"`info\b")  # which the model never sees
 # In characters. Each part of the docstring is cut at a paragraph's end, if it has one in time.
 _MAX_INTRODUCTION = 3000
 _MAX_DESCRIPTION = 500
@@ -46,6 +48,10 @@ class Manual:
                 self._sections.pop(title, None)
 
     @property
+    def exists(self) -> bool:
+        return self._class is not None
+
+    @property
     def action_names(self) -> dict[int, str]:
         """The names of a discrete space's actions, as far as the docstring lists them."""
         text = self._sections.get("action space", "") if self._sections else self._introduction
@@ -66,15 +72,17 @@ class Manual:
             "Settings": switches,
             "Observations": legend or _shortened(observation, _MAX_SECTION),
             "Rewards": _shortened(sections.get("rewards") or sections.get("reward", ""), _MAX_SECTION),
-            "Actions": self._actions(),
+            "Actions": self.action_meanings if "action space" in sections else "",  # or else the introduction has them
         }
         parts = [introduction, details, *(f"{title}:\n{text}" for title, text in titled.items() if text)]
         return "\n\n".join(["You are playing a game, one action at a time.", *filter(None, parts)])
 
-    def _actions(self) -> str:
+    @property
+    def action_meanings(self) -> str:
+        """What the actions do, as far as the docstring says."""
         section, space = self._sections.get("action space", ""), self._env.action_space
         names = self.action_names
-        if section and isinstance(space, gymnasium.spaces.Discrete) and len(names) == space.n:
+        if isinstance(space, gymnasium.spaces.Discrete) and len(names) == space.n:
             return "\n".join(f"{number}: {name}" for number, name in names.items())
         return _shortened(section, _MAX_SECTION)
 
@@ -83,7 +91,8 @@ def _shortened(text: str, max_characters: int) -> str:
     """The first paragraphs that a player needs, without links and without the padding of tables."""
     kept: list[str] = []
     for paragraph in re.split(r"\n\s*\n", text.strip("\n")):
-        paragraph = inspect.cleandoc("\n" + paragraph).strip()
+        sentences = _SENTENCE_END.split(inspect.cleandoc("\n" + paragraph))
+        paragraph = "".join(sentence for sentence in sentences if not _ABOUT_INFO.search(sentence)).strip()
         if not paragraph or _NOT_FOR_A_PLAYER.search(paragraph):
             continue
         paragraph = _LINK.sub(lambda link: link[1] or "", paragraph)

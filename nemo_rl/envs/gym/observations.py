@@ -42,13 +42,20 @@ def colours_in(rendering: str) -> set[str]:
 
 
 def without_escapes(rendering: str, usual_colour: str) -> str:
-    """Write coloured text as `[text:colour]`, or as `[text]` if it has the `usual_colour`. Drop all escape codes."""
-    pieces = []
+    """Drop all escape codes. Put text of the `usual_colour` in brackets, and list other coloured text below.
+
+    Names of colours within a grid would shift its columns, and could be taken for its signs.
+    """
+    plain = ""
+    notes = []
     for colour, text in _coloured_runs(rendering):
-        if colour:
-            text = f"[{text}]" if colour == usual_colour else f"[{text}:{colour}]"
-        pieces.append(text)
-    return "".join(pieces).strip("\n")
+        if colour and colour == usual_colour:
+            text = f"[{text}]"
+        elif colour:
+            rows = plain.lstrip("\n").split("\n")
+            notes.append(f"{colour}: {text!r} in row {len(rows)}, column {len(rows[-1]) + 1}")
+        plain += text
+    return "\n".join([plain.strip("\n"), *notes])
 
 
 def _is_picture(value: Any) -> bool:

@@ -12,7 +12,7 @@ from nemo_rl.envs.gym.rules import Move
 from nemo_rl.envs.reward_values import RewardValue
 from nemo_rl.rollouts.scores import Score
 
-MARGIN = 1.0  # by how much an unreadable action scores below the worst step, unless the user sets its reward
+MARGIN = 1.0  # by how much an unreadable action, and a game that is broken off, score below the worst honest play
 MAX_UNREADABLE_IN_A_ROW = 3  # then the game is given up, as sampling more nonsense would only cost time
 
 
@@ -52,9 +52,9 @@ class Tally:
         return self.max_turns - len(self.step_rewards) - len(self.unreadable_turns) - self.tool_turns
 
     @property
-    def is_unfinished(self) -> bool:
-        """Whether it was broken off, or was spared further costs by the limit. A game that pays may last until then."""
-        return self.lost_turns > 0 or (not self.is_over and math.fsum(self.step_rewards.values()) < 0)
+    def is_broken_off(self) -> bool:
+        """Whether it ended otherwise than by its own rules or at the limit on turns."""
+        return self.lost_turns > 0 or self.is_given_up
 
     def reward(self, turn_count: int, lowest_reward: float, invalid_action_reward: float | None) -> RewardValue:
         """Return the reward of each of the `turn_count` turns, of which there must be at least one.
@@ -68,7 +68,8 @@ class Tally:
         turns = [self.step_rewards.get(turn, 0.0) for turn in range(turn_count)]
         for turn in self.unreadable_turns:
             turns[turn] = unreadable_reward
-        turns[-1] += self.lost_turns * min(unreadable_reward, lowest_reward)
+        if self.is_broken_off:
+            turns[-1] += self.lost_turns * lowest_reward - MARGIN
         if not self.is_over:  # then each call of a tool has taken the place of a step
             turns[-1] += self.tool_turns * lowest_reward
         metrics = {
