@@ -19,7 +19,7 @@ from nemo_rl.chat.reasoning import CLOSING_TAG, REASONING_TAG, reasoning_spans, 
 from nemo_rl.chat.template import MARK, Template
 from nemo_rl.chat.tokenizer import TOKEN_BREAK, Encoder
 from nemo_rl.chat.turn_ends import any_of
-from nemo_rl.chat.values import check_depth, map_strings
+from nemo_rl.chat.values import check_depth, has_non_finite_number, map_strings
 from nemo_rl.compat import vllm_parsers
 from nemo_rl.errors import UserError
 
@@ -91,6 +91,8 @@ class ReplyParser:
             content = text
         message |= {"role": "assistant", "content": content}
         message = read_message(message, origin="The reply, message 1 of 'reply'")
+        if has_non_finite_number(message.get("tool_calls")):
+            raise ValueError("An argument is NaN or infinite. Give a finite number.")
         if tools and self.syntax:
             self.syntax.check(_without_false_tags(text), map_strings(message, _without_false_tags), tools)
 

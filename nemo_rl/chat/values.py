@@ -5,6 +5,7 @@ begin with it. Reward processes import this module, so it must use only the stan
 """
 
 import json
+import math
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -76,6 +77,15 @@ def check_depth(value: Any, origin: str) -> None:
 def too_deep(origin: str) -> UserError:
     """Make the error for a value that is nested more than `MAX_DEPTH` levels deep."""
     return UserError(f"{origin} is nested more than {MAX_DEPTH} levels deep. Flatten or remove the row.")
+
+
+def has_non_finite_number(value: Any) -> bool:
+    """Whether a value has NaN or an infinity at any depth. JSON has neither, although Python's parser reads both."""
+    if isinstance(value, dict):
+        return any(map(has_non_finite_number, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(has_non_finite_number, value))
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

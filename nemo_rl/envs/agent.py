@@ -17,8 +17,9 @@ from nemo_rl.compat.http_clients import is_about_a_cut_off_reply, quotes_status
 from nemo_rl.data.problems import Problem
 from nemo_rl.envs.content import ContentReader
 from nemo_rl.envs.deliveries import Deliveries
-from nemo_rl.envs.endpoint.errors import ApiError, ContextOverflow, invalid_key_error
+from nemo_rl.envs.endpoint.errors import ApiError, ContextOverflow, ThreadUnsupported, invalid_key_error
 from nemo_rl.envs.endpoint.server import Endpoint, PendingTurn
+from nemo_rl.envs.endpoint.system_messages import has_developer_role
 from nemo_rl.envs.endpoint.turn_request import ConversationReader, TurnRequest
 from nemo_rl.envs.multi_turn import MultiTurn
 from nemo_rl.envs.processes import CodeFailed, timed_out
@@ -49,6 +50,7 @@ class Agent(MultiTurn):
 
     endpoint: Endpoint | None  # None in a driver that only scores episodes, which other nodes play
     has_returned_a_reward: bool = False  # in any group that has been scored so far
+    has_reported_a_schema: bool = False
 
     async def play(self, problem: Problem, complete: TokenCompleter) -> Episode:
         """Run the agent for one episode, in a fresh process."""
@@ -113,11 +115,11 @@ class _AgentEpisode:
         self._problem = problem
         self._transcript = transcript
         self._what = f"env.agent={env.config.agent}"  # names the agent in error messages
-        template = str(env.chat.encoder.tokenizer.chat_template)
-        self._reader = ConversationReader(has_developer_role="developer" in template)
+        self._reader = ConversationReader(has_developer_role(env.chat.encoder))
         self._log = _MessageLog()
         self._deliveries = Deliveries()
         self._faults: list[Failure] = []  # they are reported, but the episode is still scored
+        self._schema_field: str | None = None  # in which a request has asked for structured output
 
         self._running_tasks: set[_SamplingTask] = set()
         # Both are keyed by the digest of a request: the turns whose client has hung up, and the latest turn.
@@ -160,6 +162,7 @@ class _AgentEpisode:
             interruption, score = self._after_failure(failed)
         else:
             score = self._score_without_failure(reward, is_interrupted=interruption is not None)
+        self._report_ignored_schema()
         return self._episode(score, interruption)
 
     @contextmanager
@@ -173,6 +176,7 @@ class _AgentEpisode:
             self._idle_requests += 1
         else:
             turn = self._start_sampling(request)
+            self._schema_field = self._schema_field or request.schema_field
             self._latest[digest] = turn
             self._running_tasks.add(turn.task)
             turn.task.add_done_callback(self._on_task_done)
@@ -198,7 +202,7 @@ class _AgentEpisode:
     def count_tokens(self, request: TurnRequest) -> int:
         """Return the length that a request's prompt would have. A new reader leaves the episode's caches alone."""
         conversation = ConversationReader(self._reader.has_developer_role).read(request)
-        with self._refusing_bad_prompts():
+        with self._refusing_bad_prompts(request):
             return self._transcript.count_tokens(conversation)
 
     def on_refusal(self, error: ApiError) -> None:
@@ -206,7 +210,8 @@ class _AgentEpisode:
         self._idle_requests += 1
         if error.code in _STOP_REASONS:
             self._limit_reached = _STOP_REASONS[error.code]
-        elif error.status == 400:  # report it, since the agent may swallow the error
+        elif error.status == 400 and not isinstance(error, ThreadUnsupported):
+            # Report it, since the agent may swallow the error.
             self._faults.append(Failure(f"The endpoint refused a request of env.agent ({error})", f"400 {error.code}"))
             if error.code == "chat_template":  # the model may be the cause, so the episode is still scored
                 self._limit_reached = "error"
@@ -275,6 +280,16 @@ class _AgentEpisode:
             return Score(failures=[failure])
         return Score()
 
+    def _report_ignored_schema(self) -> None:
+        """Only the first episode with a schema gets the fault, because checkpoints leave out groups with faults."""
+        if self._schema_field and not self._env.has_reported_a_schema:
+            self._env.has_reported_a_schema = True
+            cause = (
+                f"{self._what} asks for structured output in {self._schema_field}, but the model does not see that "
+                "schema, and its reply is not held to it. Put the schema in the instructions, if it is not there yet"
+            )
+            self._faults.append(Failure(cause, "ignored schema"))
+
     def _episode(self, score: Score, interruption: str | None) -> Episode:
         """Build the finished episode. `interruption` is the stop reason, if the agent was kept from returning."""
         replies = self._transcript.replies
@@ -314,7 +329,7 @@ class _AgentEpisode:
             raise ApiError(400, message, "max_rollout_turns")
 
         conversation = self._reader.read(request)
-        with self._refusing_bad_prompts():
+        with self._refusing_bad_prompts(request):
             prompt = self._transcript.prompt(conversation)
         tools = conversation.tools if request.parses_calls else None
         if tools and not chat.parser.name:
@@ -324,14 +339,14 @@ class _AgentEpisode:
         return PendingTurn(task, prompt.token_count)
 
     @contextmanager
-    def _refusing_bad_prompts(self) -> Iterator[None]:
+    def _refusing_bad_prompts(self, request: TurnRequest) -> Iterator[None]:
         """Turn the errors of rendering a prompt into an `ApiError`."""
         try:
             yield
         except ContextFull as error:
-            raise ContextOverflow(error.token_count, self.chat.turns.max_length) from None
+            raise ContextOverflow(error.token_count, self.chat.turns.max_length, request.messages_field) from None
         except UserError as error:
-            raise ApiError(400, str(error), "chat_template", "messages") from None
+            raise ApiError(400, str(error), "chat_template", request.messages_field) from None
 
     async def _sample(
         self, request: TurnRequest, messages: Messages, prompt: Prompt, tools: Tools | None

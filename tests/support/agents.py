@@ -132,9 +132,7 @@ def errs(client, row):
     assert {raw(client, body) for body in (b"{", b"\xff", b"[" * 10**5)} == {(400, "invalid_json")}
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
     wrong = [{"messages": messages} for messages in ([], "hi", [{"role": "x", "content": ""}], [image])]
-    wrong += [
-        good | fields for fields in ({"max_tokens": 0}, {"stop": [""]}, {"n": 99}, {"functions": []}, {"tools": [1]})
-    ]
+    wrong += [good | fields for fields in ({"max_tokens": 0}, {"stop": [""]}, {"n": 99}, {"tools": [1]})]
     assert {raw(client, json.dumps(body)) for body in [[], *wrong]} == {(400, "invalid_value")}
     assert raw(client, json.dumps({"messages": [ASK | {"content": "x" * 2000}]})) == (400, "context_length_exceeded")
     create(client, [ASK | {"content": "ok"}])

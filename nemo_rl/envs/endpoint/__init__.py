@@ -4,7 +4,7 @@
 model's replies to its responses and events:
 
 - `chat_completions.py`: OpenAI's chat completions.
-- `responses.py`, with `responses_input.py` and `response_store.py`: OpenAI's Responses API.
+- `responses.py`, with `responses_input.py`, `response_store.py` and `system_messages.py`: OpenAI's Responses API.
 - `anthropic_messages.py`, with `anthropic_input.py`: Anthropic's Messages API.
 
 The rules for turns, limits and retries are the same for all three, and are in `envs/agent.py`.

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from nemo_rl.chat.messages import Message, Messages
+from nemo_rl.envs.endpoint.errors import invalid_value
 from nemo_rl.envs.endpoint.turn_request import content_of, function_tool, image_part, tool_call, tool_result
 from nemo_rl.envs.endpoint.validation import Fields, Name, as_list, read_as, read_by_type
 
@@ -67,6 +68,9 @@ type _Blocks = list[tuple[Fields, str]]  # each block with its path in the body
 
 def read_tool(given: Any, path: str) -> dict[str, Any]:
     """Convert one of a request's tools. Raises `ApiError`."""
+    if isinstance(given, dict) and (given.get("type") == "function" or "function" in given):
+        form = '{"name": ..., "description": ..., "input_schema": ...}'
+        raise invalid_value(path, f"The tool is in OpenAI's format. In the Messages API, write {form}")
     advice = "The endpoint has no built-in or hosted tools. Give the tool an input_schema, and run it in the agent"
     tool = read_by_type({"custom": _Tool}, given, path, advice, default="custom")
     return function_tool(tool.name, tool.description, tool.input_schema, f"{path}.input_schema")

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from nemo_rl.envs.endpoint.anthropic_input import read_messages, read_tool
-from nemo_rl.envs.endpoint.errors import ApiError, unsupported
+from nemo_rl.envs.endpoint.errors import ApiError, ThreadUnsupported, unsupported
 from nemo_rl.envs.endpoint.exchange import EpisodeContext, new_id, server_sent_event
-from nemo_rl.envs.endpoint.turn_request import TurnRequest
-from nemo_rl.envs.endpoint.validation import Fields, StopStrings, read_as, refuse_fields
+from nemo_rl.envs.endpoint.turn_request import TurnRequest, refuse_results_without_calls
+from nemo_rl.envs.endpoint.validation import Fields, StopStrings, read_as, refuse_fields, schema_field
 from nemo_rl.envs.transcript import Reply
 
 type _Block = dict[str, Any]
@@ -20,7 +20,6 @@ _SIGNATURE = "unsigned"  # of each thinking block. Clients drop a block without 
 _UNSUPPORTED_FIELDS = {
     "mcp_servers": "Connect to the servers in the agent, and offer their tools as tools",
     "container": "Run the code in the agent",
-    "thread": "Send all messages in each request",
     "compaction": "Compact the messages in the agent",
 }
 
@@ -49,13 +48,17 @@ class _Settings(Fields):
 def read_prompt(given: Any, context: EpisodeContext) -> TurnRequest:
     """Read the fields of a request that decide the tokens of its prompt. Raises `ApiError`."""
     body = read_as(_Prompt, given)
+    if given.get("thread"):
+        raise ThreadUnsupported
     refuse_fields(given, _UNSUPPORTED_FIELDS)
     messages = read_messages(body.system, body.messages, context.chat.parser.reasoning_field)
+    refuse_results_without_calls(messages, "messages")
     return TurnRequest(
         messages=messages,
         tools=[read_tool(tool, f"tools.{index}") for index, tool in enumerate(body.tools or ())],
         template_options=body.chat_template_kwargs,
         parses_calls=not body.tool_choice or body.tool_choice.type != "none",
+        schema_field=schema_field(given, "output_config.format", "output_format"),
     )
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PositiveInt, field_validator
 
 from nemo_rl.chat.messages import REASONING_FIELDS
-from nemo_rl.envs.endpoint.errors import ApiError, invalid_value
+from nemo_rl.envs.endpoint.errors import ApiError, unsupported
 from nemo_rl.envs.endpoint.exchange import EpisodeContext, arguments_as_text, new_id, server_sent_event
-from nemo_rl.envs.endpoint.turn_request import TurnRequest, function_tool
-from nemo_rl.envs.endpoint.validation import Name, StopStrings, read_as
+from nemo_rl.envs.endpoint.turn_request import OWN_TOOLS, TurnRequest, function_tool
+from nemo_rl.envs.endpoint.validation import Fields, Name, StopStrings, read_as, read_by_type, schema_field
 from nemo_rl.envs.transcript import Reply
 
 MAX_CHOICES = 16  # the largest `n` of a request
@@ -33,6 +33,7 @@ class _Body(BaseModel):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     functions: Any = None  # the deprecated form of `tools`, which is refused
+    web_search_options: Any = None  # refused. Even an empty object turns the hosted search on
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     stop: StopStrings = []
@@ -51,6 +52,7 @@ class _Body(BaseModel):
 
 def read_tool(tool: dict[str, Any], path: str) -> dict[str, Any]:
     """Read a tool, with or without its `function` wrapper. Raises `ApiError`."""
+    read_by_type({"function": Fields}, tool, path, OWN_TOOLS, default="function")
     if "function" in tool:
         tool, path = tool["function"], f"{path}.function"
     function = read_as(_Function, tool, path)
@@ -66,7 +68,9 @@ class ChatExchange:
     def __init__(self, given: Any, context: EpisodeContext) -> None:
         body = read_as(_Body, given)
         if body.functions is not None:
-            raise invalid_value("functions", "Use tools instead")
+            raise unsupported("functions", "Use tools instead")
+        if body.web_search_options is not None:
+            raise unsupported("web_search_options", OWN_TOOLS)
         self.request = TurnRequest(
             messages=body.messages,
             tools=[read_tool(tool, f"tools.{index}") for index, tool in enumerate(body.tools or ())],
@@ -76,6 +80,7 @@ class ChatExchange:
             stop=body.stop,
             choice_count=body.n or 1,
             stream=bool(body.stream),
+            schema_field=schema_field(given, "response_format"),
         )
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._header = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": body.model or context.model}

@@ -29,13 +29,26 @@ class ApiError(Exception):
 class ContextOverflow(ApiError):
     """The prompt leaves no room for a turn. Agents compact their history when they read their provider's words."""
 
-    def __init__(self, token_count: int, max_length: int) -> None:
+    def __init__(self, token_count: int, max_length: int, param: str) -> None:
         message = f"This model's maximum context length is {max_length} tokens. The input exceeds the context window."
-        super().__init__(400, message, "context_length_exceeded", "messages")
+        super().__init__(400, message, "context_length_exceeded", param)
         self._anthropic_message = f"prompt is too long: {token_count} tokens > {max_length - 1} maximum"
 
     def for_anthropic(self) -> dict[str, Any]:
         return ApiError(self.status, self._anthropic_message).for_anthropic()
+
+
+class ThreadUnsupported(ApiError):
+    """A request has a `thread`. Anthropic's `tool_runner` adds one, and goes on without it when it reads this error."""
+
+    def __init__(self) -> None:
+        message = "thread: This field is not supported. Send all messages in each request."
+        super().__init__(400, message, "thread_unsupported_request", "thread")
+
+    def for_anthropic(self) -> dict[str, Any]:
+        body = super().for_anthropic()
+        body["error"]["details"] = {"error_code": self.code}
+        return body
 
 
 def invalid_key_error() -> ApiError:

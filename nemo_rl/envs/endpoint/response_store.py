@@ -20,9 +20,10 @@ class ResponseStore:
     """The responses of one episode. It holds a message once, however many requests repeat it."""
 
     items: dict[str, dict[str, Any]] = field(default_factory=dict)  # the output items of stored responses, by id
-    # The next two restore what a client's copy of a turn may lack, so they are also kept under `store=false`.
+    # The next three restore what a client's copy of a turn may lack, so they are also kept under `store=false`.
     reasoning: dict[str, str] = field(default_factory=dict)  # by the id of its item
     custom_arguments: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)  # by `call_id` and `input`
+    previous_calls: dict[str, str] = field(default_factory=dict)  # by `call_id`, that of the call before it in its turn
 
     _last_links: dict[str, _Link] = field(default_factory=dict)  # by the id of a response
     _recent: PrefixCache[_Link | None] = field(default_factory=PrefixCache)  # the last links of recent requests

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 from pydantic import PositiveInt
@@ -11,8 +11,9 @@ from nemo_rl.chat.messages import Messages
 from nemo_rl.envs.endpoint.errors import ApiError, invalid_value
 from nemo_rl.envs.endpoint.exchange import EpisodeContext, arguments_as_text, new_id, server_sent_event
 from nemo_rl.envs.endpoint.responses_input import CUSTOM_ARGUMENT, NOT_STORED, read_items, read_tools
-from nemo_rl.envs.endpoint.turn_request import TurnRequest
-from nemo_rl.envs.endpoint.validation import Fields, read_as, refuse_deep_nesting, refuse_fields
+from nemo_rl.envs.endpoint.system_messages import with_joined_instructions
+from nemo_rl.envs.endpoint.turn_request import TurnRequest, refuse_results_without_calls
+from nemo_rl.envs.endpoint.validation import Fields, read_as, refuse_deep_nesting, refuse_fields, schema_field
 from nemo_rl.envs.transcript import Reply
 
 type _Item = dict[str, Any]
@@ -57,14 +58,17 @@ class ResponsesExchange:
         self._tools = {tool.for_template["function"]["name"]: tool for tool in tools}
         self._messages = _read_messages(body, context)  # without the instructions, which no later request inherits
         instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        self.request = TurnRequest(
+        request = TurnRequest(
             messages=[*instructions, *self._messages],
             tools=[tool.for_template for tool in tools],
             template_options=body.chat_template_kwargs,
             parses_calls=body.tool_choice != "none",
             max_tokens=body.max_output_tokens,
             stream=bool(body.stream),
+            messages_field="input",
+            schema_field=schema_field(given, "text.format"),
         )
+        self.request = with_joined_instructions(request, context.chat.encoder)
         self._sequence_numbers = count()
         self._in_progress: dict[str, Any] = {  # the response, until its turn is sampled
             "id": new_id("resp_"),
@@ -137,6 +141,7 @@ class ResponsesExchange:
         if reply.message["content"] or not calls:
             text = {"type": "output_text", "text": reply.message["content"], "annotations": [], "logprobs": []}
             yield {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": status, "content": [text]}
+        self._context.store.previous_calls |= {later["id"]: earlier["id"] for earlier, later in pairwise(calls)}
         yield from map(self._call_item, calls)
 
     def _call_item(self, call: dict[str, Any]) -> _Item:
@@ -206,4 +211,5 @@ def _read_messages(body: _Body, context: EpisodeContext) -> Messages:
     messages = [*earlier, *read_items(items or [], context)]
     if not messages:
         raise invalid_value("input", "Give at least one message, or a previous_response_id")
+    refuse_results_without_calls(messages, "input")
     return messages

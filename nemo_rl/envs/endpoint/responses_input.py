@@ -9,7 +9,7 @@ from pydantic import Field
 from nemo_rl.chat.messages import Message, Messages
 from nemo_rl.envs.endpoint.errors import ApiError, invalid_value, unsupported
 from nemo_rl.envs.endpoint.exchange import EpisodeContext
-from nemo_rl.envs.endpoint.turn_request import content_of, function_tool, image_part, tool_call, tool_result
+from nemo_rl.envs.endpoint.turn_request import OWN_TOOLS, content_of, function_tool, image_part, tool_call, tool_result
 from nemo_rl.envs.endpoint.validation import Fields, Name, as_list, read_by_type
 
 CUSTOM_ARGUMENT = "input"  # the model sees a custom tool as a function with this one argument
@@ -19,7 +19,6 @@ _CUSTOM_PARAMETERS = {
     "required": [CUSTOM_ARGUMENT],
 }
 NOT_STORED = "A response is kept only for its own episode, and not at all if its request had store=false."
-_OWN_TOOLS = "The endpoint has no built-in or hosted tools. Define a function, and run it in the agent"
 
 
 class _FunctionTool(Fields):
@@ -61,7 +60,7 @@ def read_tools(tools: list[Any], path: str = "tools", namespace: str | None = No
         models["namespace"] = _Namespace
     for index, given in enumerate(tools):
         tool_path = f"{path}.{index}"
-        match tool := read_by_type(models, given, tool_path, _OWN_TOOLS):
+        match tool := read_by_type(models, given, tool_path, OWN_TOOLS):
             case _Namespace():
                 yield from read_tools(tool.tools, f"{tool_path}.tools", tool.name)
             case _FunctionTool():
@@ -168,12 +167,13 @@ class _ItemReader:
     context: EpisodeContext
     messages: Messages = field(default_factory=list)
     _turn_has_text: bool = False  # whether the latest message of the assistant has had its `message` item
+    _open_calls: list[dict[str, Any]] = field(default_factory=list)  # the calls of that message
     _looked_up: set[str] = field(default_factory=set)  # ids of items
 
     def add(self, given: Any, path: str) -> None:
         is_reference = isinstance(given, dict) and "id" in given and "role" not in given
         default_type = "item_reference" if is_reference else "message"
-        match item := read_by_type(_ITEMS, given, path, _OWN_TOOLS, default_type):
+        match item := read_by_type(_ITEMS, given, path, OWN_TOOLS, default_type):
             case _Reference():
                 self.add(self._stored_item(item.id, path), path)
             case _Message(role="assistant"):
@@ -198,6 +198,7 @@ class _ItemReader:
     def _new_turn(self) -> Message:
         self.messages.append({"role": "assistant", "content": ""})
         self._turn_has_text = False
+        self._open_calls = []
         return self.messages[-1]
 
     def _current_turn(self) -> Message:
@@ -205,7 +206,11 @@ class _ItemReader:
 
     def _add_call(self, item: _Call, arguments: str | dict[str, Any]) -> None:
         call = tool_call(item.call_id, _full_name(item.namespace, item.name), arguments)
-        self._current_turn().setdefault("tool_calls", []).append(call)
+        # An agent may put each output right after its call. The calls that were sampled together are still one turn.
+        previous_id = self.context.store.previous_calls.get(item.call_id)
+        if not (self._open_calls and self._open_calls[-1]["id"] == previous_id):
+            self._open_calls = self._current_turn().setdefault("tool_calls", [])
+        self._open_calls.append(call)
 
     def _reasoning_of(self, item: _Reasoning, path: str) -> str | None:
         """Clients send back different fields of a reasoning item. Its `encrypted_content` is its id once more."""

@@ -24,6 +24,7 @@ from nemo_rl.envs.endpoint.validation import read_as, refuse_deep_nesting
 from nemo_rl.envs.image_intake import ImageIntake
 from nemo_rl.errors import UserError
 
+OWN_TOOLS = "The endpoint has no built-in or hosted tools. Define a function, and run it in the agent"
 _ORIGIN = "The request"  # how error messages about a request's content begin
 
 
@@ -62,6 +63,16 @@ def tool_result(call_id: str | None, content: str | list[dict[str, Any]]) -> Mes
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
+def refuse_results_without_calls(messages: Messages, path: str) -> None:
+    """Raise `ApiError` if a result of `tool_result` has the id of no earlier call."""
+    call_ids = {None}  # the Responses API allows a result that names no call
+    for message in messages:
+        call_ids.update(call["id"] for call in message.get("tool_calls", ()))
+        if message.get("tool_call_id") not in call_ids:
+            cause = f"No call with the id {message['tool_call_id']!r:.80} comes before the result that has this id"
+            raise invalid_value(path, f"{cause}. Send the call too, or leave the result out")
+
+
 @dataclass(frozen=True)
 class TurnRequest:
     """A request for a turn of the model. Making one raises `ApiError` if it is empty, too long or too deeply nested.
@@ -77,10 +88,12 @@ class TurnRequest:
     stop: Sequence[str] = ()
     choice_count: int = 1
     stream: bool = False
+    messages_field: str = "messages"  # the field of the body that errors about the messages name
+    schema_field: str | None = None  # the field of the body that has a JSON schema for the reply, which is ignored
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.messages) <= MAX_MESSAGES:
-            raise invalid_value("messages", f"Give between 1 and {MAX_MESSAGES:,} messages")
+            raise invalid_value(self.messages_field, f"Give between 1 and {MAX_MESSAGES:,} messages")
         refuse_deep_nesting([self.tools], "tools")
         refuse_deep_nesting([self.template_options], "chat_template_kwargs")
 
@@ -95,7 +108,7 @@ class TurnRequest:
                 if isinstance(message, dict):
                     url_characters += await _read_images_of(message, intake, f"{_ORIGIN}, message {number}")
         except UserError as error:
-            raise ApiError(400, str(error), "invalid_value", "messages") from None
+            raise ApiError(400, str(error), "invalid_value", self.messages_field) from None
         return url_characters
 
 
@@ -145,7 +158,7 @@ class ConversationReader:
         messages = list(entry.value) if entry else []
         row = Row({"tools": request.tools, "chat_template_kwargs": request.template_options}, _ORIGIN)
         try:
-            for message in _read_messages(request.messages, len(messages)):
+            for message in _read_messages(request.messages, len(messages), request.messages_field):
                 if message["role"] == "developer" and not self.has_developer_role:
                     message["role"] = "system"
                 elif message["role"] == "tool" and "name" not in message:
@@ -156,22 +169,22 @@ class ConversationReader:
                 messages.append(message)
             conversation = Conversation(messages, read_tools(row), read_options(row))
         except UserError as error:
-            raise ApiError(400, str(error), "invalid_value", "messages") from None
+            raise ApiError(400, str(error), "invalid_value", request.messages_field) from None
         self._recent.add(request.messages, messages, entry)
         return conversation
 
 
-def _read_messages(messages: list[Any], start: int) -> Messages:
+def _read_messages(messages: list[Any], start: int, field_name: str) -> Messages:
     """Validate and convert the messages from index `start` on. Raises UserError."""
     new = messages[start:]
     if not all(isinstance(message, dict) for message in new):
         raise UserError(f'{_ORIGIN} has a message that is not an object. Write {{"role": ..., "content": ...}}.')
     check_depth(new, _ORIGIN)
     try:
-        return read_turns(Row({"messages": new}, _ORIGIN), "messages", "user") if new else []
+        return read_turns(Row({field_name: new}, _ORIGIN), field_name, "user") if new else []
     except UserError:
         # Fail again on the whole list, so that the error has the right message number.
-        read_turns(Row({"messages": messages}, _ORIGIN), "messages", "user")
+        read_turns(Row({field_name: messages}, _ORIGIN), field_name, "user")
         raise
 
 

@@ -83,6 +83,17 @@ def refuse_deep_nesting(value: list[Any], path: str) -> None:
         raise invalid_value(path, f"Nest at most {MAX_DEPTH} levels of lists and objects") from None
 
 
+def schema_field(body: dict[str, Any], *paths: str) -> str | None:
+    """Return the first of these paths at which a request asks for a reply that follows a JSON schema, if any."""
+    for path in paths:
+        value: Any = body
+        for key in (*path.split("."), "type"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value == "json_schema":
+            return path
+    return None
+
+
 def refuse_fields(body: dict[str, Any], advice_by_field: Mapping[str, str]) -> None:
     """Refuse a request that sets one of these fields."""
     for name, advice in advice_by_field.items():

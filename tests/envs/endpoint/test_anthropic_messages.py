@@ -92,6 +92,20 @@ def test_the_beta_client_harmless_fields_and_a_base_url_with_v1_change_nothing(l
     assert others == [first, first]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner_goes_on_without_its_thread(lend, stream):
+    @anthropic.beta_tool
+    def add(a: int, b: int) -> str:
+        return str(a + b)
+
+    with lend("<think>hm</think>so" + call("add", a=1, b=2) + call("add", a=3, b=4), "done") as caller:
+        request = body_for(MESSAGES, model="any", tools=[add], stream=stream, max_tokens=200)
+        assert caller.anthropic.beta.messages.tool_runner(**request).until_done().content[0].text == "done"
+    (branch,) = caller.episode.branches
+    assert shown(branch).endswith("«tool»addcall000003«end»«tool»addcall000017«end»«assistant»[done«end»]")
+    assert (caller.episode.stop_reason, caller.episode.score.reward, lend.player.reports) == ("finished", 1, [])
+
+
 def test_what_the_endpoint_lacks_is_refused_by_name(lend_with_images):
     def with_block(**block):
         return {"messages": [ASK | {"content": [block]}]}
@@ -100,6 +114,9 @@ def test_what_the_endpoint_lacks_is_refused_by_name(lend_with_images):
     cases = [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type: 'web_search_20250305'"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "Give the tool an input_schema"),
+        ({"tools": [{"type": "function", "function": {"name": "add"}}]}, "tools.0: The tool is in OpenAI's format"),
+        (with_block(type="tool_result", tool_use_id="x"), "messages: No call with the id 'x'"),
+        ({"thread": {"type": "create"}}, "Send all messages"),
         ({"tools": [{"name": "add"}]}, "tools.0.input_schema"),
         (with_block(**document), "messages.0.content.0.type: 'document'"),
         (with_block(type="tool_result", tool_use_id="x", content=[document]), "content.0.content.0.type: 'document'"),

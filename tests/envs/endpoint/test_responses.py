@@ -7,7 +7,8 @@ import openai
 import pytest
 
 from nemo_rl.envs.endpoint.response_store import ResponseStore
-from tests.support.protocols import ASK, RESPONSES
+from tests.support import tool_model
+from tests.support.protocols import ASK, CHAT, RESPONSES, lender
 from tests.support.scripted import call, shown
 
 ADD = {"type": "function", "name": "add"}
@@ -120,6 +121,55 @@ def test_a_tool_in_a_namespace_is_called_by_its_full_name(lend):
         result = {"type": "function_call_output", "call_id": item["call_id"], "output": "1"}
         caller.ask(RESPONSES, {"input": [ASK, item, result], "tools": tools})
     assert len(caller.episode.branches) == 1
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_calls_that_alternate_with_their_outputs_go_back_to_their_turns(lend, store):
+    turns = "<think>hm</think>so" + call("add", a=1) * 3, call("add", a=2), call("add", a=3) * 2, "done"
+    with lend(*turns) as caller:
+        items = [ASK]
+        for _ in turns:
+            for item in caller.ask(RESPONSES, {"input": items, "tools": [ADD], "store": store})["output"]:
+                items.append(item)
+                if item["type"] == "function_call":
+                    items.append({"type": "function_call_output", "call_id": item["call_id"], "output": "ok"})
+    (branch,) = caller.episode.branches
+    assert (shown(branch).count("«assistant»"), shown(branch).count("«tool»")) == (4, 6)
+
+
+def test_leading_instructions_are_joined_only_if_the_template_refuses_them_apart(lend, tool_folder):
+    messages = [{"role": "developer", "content": "two"}, ASK]
+    with lend("a") as caller:
+        caller.ask(RESPONSES, {"instructions": "one", "input": messages})
+    assert prompts(lend)[0].startswith("<|system|>one<|end|><|system|>two<|end|>")
+
+    refusal = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('Only first.') }}{% endfor %}"
+    with lender(tool_folder(refusal + tool_model.KEEPS_HISTORY)) as strict, strict("a") as caller:
+        first = caller.ask(RESPONSES, {"instructions": "one", "input": messages})
+        caller.ask(RESPONSES, {"instructions": "one", "input": "more", "previous_response_id": first["id"]})
+        assert "Only first" in caller.refusal(CHAT, {"messages": [{"role": "system", "content": "one"}, *messages]})[1]
+        with pytest.raises(openai.BadRequestError, match="Only first") as raised:
+            caller.openai.responses.create(model="any", input=messages[::-1])
+        assert raised.value.param == "input"
+    (branch,) = caller.episode.branches
+    assert shown(branch).startswith("«system»one\n\ntwo«end»«user»hi«end»")
+
+
+def test_errors_about_the_conversation_name_the_field_input(lend):
+    inputs = [
+        [ASK] * 10_001,
+        "x" * 2000,
+        [ASK | {"content": [{"type": "input_image", "image_url": "data:,"}]}],
+        [ASK, {"type": "function_call", "call_id": "x", "name": "add", "arguments": "1"}],
+        [ASK, {"type": "function_call_output", "call_id": "x", "output": "1"}],
+    ]
+    with lend("a") as caller:
+        for given in inputs:
+            with caller.open(RESPONSES, {"input": given}) as response:
+                error = json.load(response)["error"]
+            assert (response.status, error["param"]) == (400, "input")
+            assert "'messages'" not in error["message"] and not error["message"].startswith("messages")
+    assert "No call with the id 'x'" in error["message"]
 
 
 def test_harmless_fields_change_nothing_and_tool_choice_none_leaves_a_call_as_text(lend):

@@ -66,6 +66,52 @@ def test_bad_requests_get_the_protocols_error_and_take_no_turn(lend, path):
     assert caller.refusal(path, body)[0] == 401
 
 
+@in_each_protocol
+def test_a_call_with_a_number_that_json_lacks_is_malformed(lend, path):
+    turns = [call("add", a=0).replace("0", number) for number in ("NaN", "1e999", '[{"b": -Infinity}]')]
+    tool = {"name": "add", "input_schema": {}} if path == MESSAGES else {"type": "function", "name": "add"}
+    with lend(*turns) as caller:
+        for turn in turns:
+            assert json.dumps(turn) in json.dumps(caller.ask(path, body_for(path, tools=[tool])), allow_nan=False)
+    assert caller.episode.interaction.tool_failures == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        (CHAT, "response_format"),
+        (RESPONSES, "text.format"),
+        (MESSAGES, "output_config.format"),
+        (MESSAGES, "output_format"),
+    ],
+)
+def test_a_schema_for_the_reply_is_reported_once_and_changes_no_prompt(lend, path, field):
+    lend.player.environment.has_reported_a_schema = False
+    reports, prompts = [], []
+    for kind in "text", "json_schema", "json_schema":
+        fields = {"type": kind, "schema": {"type": "object"}}
+        for key in reversed(field.split(".")):
+            fields = {key: fields}
+        with lend("a") as caller:
+            caller.ask(path, body_for(path) | fields)
+        assert caller.episode.score.reward == 1
+        reports.append([field in report.cause for report in lend.player.reports])
+        prompts += lend.player.engine.prompts
+    assert reports == [[], [True], []] and prompts == prompts[:1] * 3
+
+
+def test_chat_completions_refuses_what_it_lacks_by_name(lend):
+    tools = [{"type": "web_search_20250305", "name": "web_search"}, {"type": "web_search"}]
+    tools.append({"type": "custom", "custom": {"name": "patch"}})
+    cases = [({"tools": [tool]}, "tools.0.type") for tool in tools]
+    cases += [({"web_search_options": {}}, "web_search_options"), ({"functions": []}, "functions")]
+    with lend("a") as caller:
+        for fields, param in cases:
+            with pytest.raises(openai.BadRequestError) as raised:
+                caller.openai.chat.completions.create(model="any", messages=[ASK], **fields)
+            assert (raised.value.code, raised.value.param) == ("unsupported_value", param)
+
+
 def test_only_anthropics_protocol_takes_a_key_in_either_header(lend):
     with lend("a") as caller:
         in_own_header = {"x-api-key": caller.key}
