@@ -285,8 +285,8 @@ class _AgentEpisode:
         if self._schema_field and not self._env.has_reported_a_schema:
             self._env.has_reported_a_schema = True
             cause = (
-                f"{self._what} asks for structured output in {self._schema_field}, but the model does not see that "
-                "schema, and its reply is not held to it. Put the schema in the instructions, if it is not there yet"
+                "The model does not see the schema of structured output, so make sure that the instructions have it. "
+                f"{self._what} has sent one in {self._schema_field}"
             )
             self._faults.append(Failure(cause, "ignored schema"))
 
