@@ -18,7 +18,7 @@ from nemo_rl.base.signatures import signature_mismatch
 from nemo_rl.base.streams import say
 from nemo_rl.config.compose import ConfigArgument, named_sections
 from nemo_rl.errors import Stopped, UserError, explaining_a_full_disk
-from nemo_rl.run.arguments import Code, Functions, Rows, compose_job
+from nemo_rl.run.arguments import Code, Functions, Rows, Servers, compose_job
 from nemo_rl.run.early_start import starting_evaluation, starting_training
 from nemo_rl.run.job import Job
 from nemo_rl.run.python_inputs import PythonInputs
@@ -54,6 +54,7 @@ def train(
     loss: Code | None = None,
     advantage: Code | None = None,
     gym: Code | None = None,
+    mcp_servers: Servers = None,
 ) -> Result:
     """Run a training job, as the command `nemo-rl ALGORITHM` does. Like the command, it resumes an earlier run.
 
@@ -85,6 +86,8 @@ def train(
         advantage: A function `advantage(rewards, episodes)`, in place of `grpo.advantage_function`.
         gym: A Gymnasium id, or a class or function that makes an environment, in place of `env.gym`. See
             :doc:`/reference/gymnasium`.
+        mcp_servers: A list of MCP servers, each a command, a URL or a dict, in place of `env.mcp_servers`. See
+            :doc:`/reference/mcp`.
 
     Returns:
         A result with two attributes. `folder` is the `Path` of the run folder, and `metrics` is a list with each line
@@ -132,6 +135,7 @@ def train(
             "user": user,
             "agent": agent,
             "gym": gym,
+            "mcp_servers": mcp_servers,
         },
         functions={"loss": loss, "advantage": advantage},
     )
@@ -155,6 +159,7 @@ def evaluate(
     user: Code | None = None,
     agent: Code | None = None,
     gym: Code | None = None,
+    mcp_servers: Servers = None,
 ) -> dict[str, float]:
     """Measure the accuracy and pass@k of the model `policy.model_name`, as the command `nemo-rl eval` does.
 
@@ -171,6 +176,7 @@ def evaluate(
         user: As for :func:`train`.
         agent: As for :func:`train`.
         gym: As for :func:`train`.
+        mcp_servers: As for :func:`train`.
 
     Returns:
         The metrics by name, such as `validation/accuracy` and `validation/pass@8`. The dict is empty after a dry run.
@@ -189,6 +195,7 @@ def evaluate(
             "user": user,
             "agent": agent,
             "gym": gym,
+            "mcp_servers": mcp_servers,
         },
     )
     with _in_the_callers_process():

@@ -3,6 +3,7 @@
 A secret's value is replaced by the placeholder `<redacted:NAME>`, where NAME is the variable's name.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -32,6 +33,24 @@ _PLACEHOLDER = re.compile(r"<redacted:(\w+)>")
 type _Pairs = tuple[tuple[str, str], ...]
 
 _secrets_of_other_nodes: dict[str, str] = {}  # each secret, and the name of its variable
+
+
+def is_secret(name: str, value: str, is_registered: bool = False) -> bool:
+    """Whether a variable with this name and value is redacted."""
+    if len(value) < SHORTEST_SECRET:
+        return False
+    if is_registered:
+        return True
+    if _PATH_NAME.search(name) or _SPECIAL_TOKEN.fullmatch(value):
+        return False
+    if _SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value):
+        return True
+    return bool(_DOUBTFUL_NAME.search(name)) and not _PLAIN_WORDS.fullmatch(value)
+
+
+def name_suggests_secret(name: str) -> bool:
+    """Whether a variable with this name is secret, at least if its value looks generated."""
+    return bool(_SECRET_NAME.search(name) or _DOUBTFUL_NAME.search(name)) and not _PATH_NAME.search(name)
 
 
 def add_secrets(name_by_secret: Mapping[str, str]) -> None:
@@ -81,11 +100,37 @@ def with_secrets(config: Any) -> Any:
     return _map_text(config, lambda text: _PLACEHOLDER.sub(secret_for, text))
 
 
+def with_known_secrets(config: Any) -> Any:
+    """As `with_secrets`, but the placeholder of a variable that has no such value any more stays.
+
+    The other variables are registered, so that `redacted` hides what the run that stored the config hid.
+    """
+
+    def secret_for(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        value = os.environ.get(name, "").strip()
+        if len(value) < SHORTEST_SECRET:
+            return placeholder[0]
+        register_secret(name)
+        return value
+
+    return _map_text(config, lambda text: _PLACEHOLDER.sub(secret_for, text))
+
+
+def may_stand_for(stored: Any, value: Any) -> bool:
+    """Whether a redacted value equals another, if each placeholder may be any text. A secret may have changed since."""
+    if stored == value:
+        return True
+    around_placeholders = _PLACEHOLDER.split(json.dumps(stored, default=str))[::2]
+    pattern = r'(?:[^"\\]|\\.)+'.join(map(re.escape, around_placeholders))  # any text within one JSON string
+    return bool(re.fullmatch(pattern, json.dumps(value, default=str)))
+
+
 def _secrets_among(environment: _Pairs) -> dict[str, str]:
     registered = dict(environment).get(_REGISTERED_NAMES, "").split()
     name_by_secret: dict[str, str] = {}
     for name, value in sorted(environment):
-        if _is_secret(name, value.strip(), is_registered=name in registered):
+        if is_secret(name, value.strip(), is_registered=name in registered):
             name_by_secret.setdefault(value.strip(), name)
     return name_by_secret
 
@@ -107,18 +152,6 @@ def _text_redactor(environment: _Pairs, other_secrets: _Pairs) -> Callable[[str]
         return any_secret.sub(lambda match: f"<redacted:{name_by_secret[match[0]]}>", text)
 
     return redact_text
-
-
-def _is_secret(name: str, value: str, is_registered: bool) -> bool:
-    if len(value) < SHORTEST_SECRET:
-        return False
-    if is_registered:
-        return True
-    if _PATH_NAME.search(name) or _SPECIAL_TOKEN.fullmatch(value):
-        return False
-    if _SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value):
-        return True
-    return bool(_DOUBTFUL_NAME.search(name)) and not _PLAIN_WORDS.fullmatch(value)
 
 
 def _map_text(value: Any, change: Callable[[str], str], objects_as_text: bool = False) -> Any:

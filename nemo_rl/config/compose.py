@@ -21,7 +21,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
 from nemo_rl.base.secrets import with_secrets
 from nemo_rl.base.section import as_yaml, dotted
@@ -154,6 +154,12 @@ def nested(config: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: Any, path: tuple[Any, ...] = ()) -> Any:
         if len(path) > MAX_DEPTH or next(values_seen) > _MAX_VALUES:
             raise UserError(f"The config's {path[0]} contains itself, or is far too large. Pass rows as data=.")
+        is_server = any(str(key).endswith("mcp_servers") for key in path)
+        if is_server and not isinstance(value, Mapping | Sequence | os.PathLike | int | float | None):
+            raise UserError(
+                f"mcp_servers takes commands and URLs, not {value!r:.80}. Each episode starts its own server, so put "
+                'yours in a file that calls its run(), and give "python server.py".'
+            )
         if callable(value):
             raise UserError(
                 f"The config holds {value!r:.80}. Pass a reward as reward=, a loss as loss=, an advantage function as "
@@ -207,7 +213,16 @@ def _set_fixed(composed: DictConfig, key: str, value: Any) -> None:
             f'{section} is a list of sets, so pass the rows as a dict by the sets\' names: {{"math": rows}}.'
         )
     else:
-        OmegaConf.update(composed, key, value, merge=False, force_add=True)
+        OmegaConf.update(composed, key, _escaped(value), merge=False, force_add=True)
+
+
+def _escaped(value: Any) -> Any:
+    """Copy a plain value, so that OmegaConf reads no `${` in its texts as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _check_has_effect(override: Override, kind: type[RootConfig]) -> None:
@@ -285,7 +300,7 @@ class _TextKeepingLoader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         if isinstance(event, yaml.ScalarEvent) and isinstance(node, yaml.ScalarNode):
             if event.tag == self.DEFAULT_SCALAR_TAG:  # the file says !!str, so `${` is escaped
-                node.value = re.sub(r"(\\*)\$\{", r"\1\1\\${", node.value)
+                node.value = _escaped(node.value)
                 node.style = '"'
             elif ".".join(self._path) in self._text_keys and not node.tag.endswith((":null", ":bool")):
                 node.tag = self.DEFAULT_SCALAR_TAG
@@ -324,4 +339,6 @@ def _as_user_error(what: str) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeError) as error:
         cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
-        raise UserError(f"{what}: {' '.join(str(error).split())}{cause}") from error
+        is_in_server = isinstance(error, InterpolationKeyError) and "mcp_servers" in str(error.full_key)
+        advice = ". For an environment variable, write $NAME without braces." if is_in_server else ""
+        raise UserError(f"{what}: {' '.join(str(error).split())}{cause}{advice}") from error

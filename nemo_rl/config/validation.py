@@ -84,7 +84,9 @@ def _explain(mistake: Mapping[str, Any], values: Mapping[str, Any], prefix: str,
     if not location:  # a check of the whole config, whose message names the keys
         return message if message.endswith((".", "?")) else f"{message}."
     has_sections = isinstance(value, list) and any(isinstance(inner, Mapping) for inner in value)
-    return f"{key}: {message}." if isinstance(value, Mapping) or has_sections else f"{key}={value}: {message}."
+    if isinstance(value, Mapping) or has_sections or key.endswith(".mcp_servers"):  # a server's entry may hold a key
+        return f"{key}: {message}."
+    return f"{key}={value}: {message}."
 
 
 def _explain_unknown_key(key: str, value: Any, known_keys: list[str]) -> str:

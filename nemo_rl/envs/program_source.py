@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +31,6 @@ class ProgramSource:
         digests: Of the code that was given as Python objects, by its names.
         payload: Those objects, pickled in the same order.
         gym_kwargs: The value of that key.
-        tries_random_actions: Whether the game's lowest reward must be looked for.
         mcp_servers: As `EnvConfig.servers`.
         mcp_start_seconds: How long such a server may take to start.
     """
@@ -41,7 +39,6 @@ class ProgramSource:
     digests: Mapping[str, str] = field(compare=False)
     payload: bytes = field(compare=False, repr=False)
     gym_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    tries_random_actions: bool = False
     mcp_servers: Sequence["McpServerConfig"] = ()
     mcp_start_seconds: float = 0
 
@@ -56,17 +53,15 @@ class ProgramSource:
             digests={name: object_digest(code) for name, code in used.items()},
             payload=payload,
             gym_kwargs=config.gym_kwargs if config.gym else {},
-            tries_random_actions=bool(config.gym) and config.invalid_action_reward is None,
             mcp_servers=config.servers,
             mcp_start_seconds=config.timeout_seconds if config.servers else 0,
         )
 
     def register_secrets(self) -> None:
-        """Have this process redact the variables that MCP servers get, since a server may quote its key."""
+        """Have this process redact the keys that MCP servers get, since a server may quote its key."""
         for server in self.mcp_servers:
-            for variable in server.variables:
-                if not os.environ.get(variable, "").startswith("/"):  # a path, such as that of $HOME, is no key
-                    register_secret(variable)
+            for variable in server.key_variables:
+                register_secret(variable)
 
     @property
     def what(self) -> str:
@@ -110,7 +105,7 @@ class ProgramSource:
             location, _, source = name.rpartition(":")
             if location:
                 _import_to_register(location)
-        return Game(source, self.gym_kwargs, self.tries_random_actions)
+        return Game(source, self.gym_kwargs, True)
 
     def _load_servers(self) -> "McpServers":
         with explaining_import_errors("mcp", "env.mcp_servers, which needs the version of the extra nemo-rl[mcp]"):

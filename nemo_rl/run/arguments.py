@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, TypeGuard
 
 from nemo_rl.base.section import FROM_PYTHON
-from nemo_rl.config.compose import ConfigArgument, compose_argument
+from nemo_rl.config.compose import ConfigArgument, compose_argument, nested
 from nemo_rl.data.rows import MemoryRows
 from nemo_rl.data.sets import CODE_KEYS
 from nemo_rl.errors import UserError
@@ -17,6 +17,7 @@ from nemo_rl.run.job import Job
 type Rows = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Mapping[str, Any]]] | None
 type Code = Callable[..., Any] | str  # the object, or its name as in a config
 type Functions = Code | Sequence[Code] | None
+type Servers = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]] | None  # as env.mcp_servers
 type _Given = dict[str, dict[str, Any]]  # the fields of `PythonInputs`
 
 _KEYS_WITH_LISTS = ("reward", "tools")
@@ -34,7 +35,7 @@ def compose_job[J: Job](
     job_class: type[J],
     config: ConfigArgument,
     rows: Mapping[str, tuple[str, Rows]],
-    env_code: Mapping[str, Functions],
+    env_code: Mapping[str, Functions | Servers],
     functions: Mapping[str, Code | None] = {},
 ) -> tuple[J, dict[str, Any]]:
     """Compose a job whose config has a placeholder for each object that the caller has passed.
@@ -65,7 +66,7 @@ def compose_job[J: Job](
     for key, code in code_by_key.items():
         if "env" not in job_class.model_fields:
             raise UserError(f"{key}= would be ignored: {job_class.title} has no {key}. Remove it.")
-        fixed[f"env.{key}"] = _keep_aside(key, code, given)
+        fixed[f"env.{key}"] = nested({key: code})[key] if key == "mcp_servers" else _keep_aside(key, code, given)
     if isinstance(config, Mapping):
         config = _with_code_of_sets_kept_aside(config, (), given)
 

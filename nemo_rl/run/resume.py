@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.base import checksums
-from nemo_rl.base.secrets import redacted
+from nemo_rl.base.secrets import may_stand_for, redacted, with_known_secrets
 from nemo_rl.base.section import FROM_PYTHON, dotted, key_prefixes
 from nemo_rl.base.streams import warn
 from nemo_rl.chat.model_files import GENERATION_CONFIG, model_file
@@ -245,7 +245,7 @@ def _check_agrees(job: Job, stored: Mapping[str, Any], where: object) -> Job:
 
 def _stored_job(job: Job, stored: Mapping[str, Any]) -> Job:
     """A stored config as a job. A key that is newer than the run gets the value that stands for the run's behaviour."""
-    return _filled_in(validate(type(job), migrated_config(stored)), settings_to_keep(stored))
+    return _filled_in(validate(type(job), migrated_config(with_known_secrets(stored))), settings_to_keep(stored))
 
 
 def _differences(earlier_job: Job, job: Job, ignored: Sequence[str]) -> dict[str, tuple[Any, Any]]:
@@ -253,7 +253,8 @@ def _differences(earlier_job: Job, job: Job, ignored: Sequence[str]) -> dict[str
     before, now = _training_values(earlier_job), _training_values(job)
     # `data.train` shows which sets have come or gone, so their keys are left out.
     ignored = [*ignored, *(f"data.train.{name}" for name in set(before["data.train"]) ^ set(now["data.train"]))]
-    changes = {key: (before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+    pairs = {key: (before.get(key), now.get(key)) for key in before | now}
+    changes = {key: pair for key, pair in pairs.items() if not may_stand_for(*pair)}
     ignored_changes = _within(changes, ignored)
     return {key: values for key, values in changes.items() if key not in ignored_changes}
 

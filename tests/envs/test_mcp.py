@@ -6,16 +6,23 @@ import shlex
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import psutil
 import pytest
 
+import nemo_rl
+from nemo_rl import api
 from nemo_rl.algorithms.grpo import GRPOJob
+from nemo_rl.base.secrets import redacted, register_secret
 from nemo_rl.config.compose import compose
 from nemo_rl.envs.config import EnvConfig
 from nemo_rl.envs.dialogue import Dialogue
+from nemo_rl.envs.mcp.client import McpServers
+from nemo_rl.envs.mcp.config import McpServerConfig
 from nemo_rl.errors import UserError
+from nemo_rl.run import resume
 from tests.support import games, jobs, local, programs, tool_model
 from tests.support.data import write
 from tests.support.image_programs import png
@@ -87,7 +94,7 @@ def test_a_server_on_stdio_is_called_and_its_crash_ends_only_one_episode(tmp_pat
 
         crashed = play(call("count"), call("misbehave", how="crash", file=str(tmp_path / "ids")), "3")
         assert (crashed.stop_reason, crashed.is_unfinished, crashed.reward) == ("crash", True, 0)
-        assert "my last words\n[The server exited with status 3.]" in play.reports[0].traceback
+        assert "my last words\n[The server exited with status 3.]\n" in play.reports[0].traceback
         wait_until_gone(tmp_path / "ids")
 
         episode = play(
@@ -151,7 +158,8 @@ def test_a_server_that_hangs_dies_if_the_driver_is_killed(tmp_path):
 def test_a_server_on_http_gets_its_key_and_shows_images_in_a_game(image_tool_folder, tmp_path, monkeypatch):
     (tmp_path / "red.png").write_bytes(png("red"))
     with http_server() as (server, process):
-        config = {"env.mcp_servers": [server]}
+        monkeypatch.setenv("MCP_URL", server["url"])
+        config = {"env.mcp_servers": [server | {"url": "$MCP_URL"}]}
         monkeypatch.setenv("DOOR", "a-key-that-is-wrong")
         with pytest.raises(UserError, match="HTTP status 401"), player(image_tool_folder, config):
             pass
@@ -193,7 +201,8 @@ def test_a_run_trains_with_a_server_and_stores_no_key(tool_folder, tmp_path, mon
     [
         ({"env.mcp_servers": COMMAND, "env.tools": "tests.support.programs:add"}, "Two tools are called add"),
         ({"env.mcp_servers": "no-such-program"}, "(?s)did not start.*Cannot run no-such-program"),
-        ({"env.mcp_servers": "sleep 600", "env.timeout_seconds": 0.1}, "no answer within env.timeout_seconds=0.1"),
+        ({"env.mcp_servers": "sleep 600", "env.timeout_seconds": 0.1}, r"no answer .*=0.1.*stdout[^\[]*$"),
+        ({"env.mcp_servers": SERVER[1]}, "Write: python .*mcp_server.py"),
         ({"env.mcp_servers": [{"command": "true", "env": {"A": "$HF_TOKEN"}}]}, "HF_TOKEN.*env.pass_variables"),
     ],
 )
@@ -211,14 +220,140 @@ def test_a_server_that_cannot_be_used_is_refused_at_the_start(tool_folder, monke
         (["python", "server.py"], "as one command"),
         ("ws://127.0.0.1/mcp", "begins with http"),
         ({"command": "a", "url": "http://127.0.0.1"}, "either a command or a url"),
-        ({"command": "a", "args": ["b"]}, "no key args"),
+        ({"command": "a", "cwd": "b"}, "no key cwd"),
+        ({"command": "a", "args": "b"}, "list of words"),
+        ({"url": "http://127.0.0.1", "args": ["b"]}, "args needs a command"),
+        ("python", "alone is no server"),
+        (object(), "takes commands and URLs"),
         ({"command": "a", "headers": {"A": "b"}}, "headers would be ignored"),
         ({"url": "http://127.0.0.1", "headers": {"Authorization": "Bearer hunter2"}}, "would be stored"),
-        ({"url": "http://127.0.0.1/mcp?api_key=hunter2"}, "would be stored"),
-        ({"command": "a", "env": {"MY_API_KEY": "hunter2"}}, "would be stored"),
+        ({"url": "http://127.0.0.1", "headers": {"X-Api-Key": "my-hunter2"}}, "would be stored"),
+        ("http://127.0.0.1/mcp?key=my-hunter2", "would be stored"),
+        ("http://me:hunter2@$HOST/mcp", "would be stored"),
+        ({"command": "a", "env": {"OPENAI_KEY": "my-hunter2"}}, "would be stored"),
+        ({"command": "a", "env": {"DOOR": "sk-hunter2"}}, "would be stored"),
+        ({"command": "a", "env": {"PGPASSWORD": "hunter2"}}, "would be stored"),
+        ("a --api-key=my-hunter2", "would be stored"),
+        ({"command": "a", "args": ["--token", "my-hunter2"]}, "would be stored"),
+        ("a --header 'Authorization: Basic hunter2'", "would be stored"),
+        ("a postgres://me:hunter2@127.0.0.1/db", "would be stored"),
     ],
 )
 def test_a_wrong_entry_is_refused_without_showing_its_key(entry, message):
     with pytest.raises(UserError, match=message) as refusal:
         compose(GRPOJob, config={"env.mcp_servers": [entry]})
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "a", "env": {"CLIENT_SECRET_FILE": "a/b.json", "GOOGLE_APPLICATION_CREDENTIALS": "/etc/a.json"}},
+        {"command": "a", "env": {"OPENAI_API_KEY": "EMPTY", "SORT_KEY": "question", "DB": "pg://me:$WORD@host"}},
+        "a --no-auth server2.py --token-file=my/token --tokenizer gpt2-large",
+        "sh -c 'a --api-key $KEY'",
+        "http://127.0.0.1:8000/mcp?project=project-1&key=$DOOR",
+    ],
+)
+def test_a_plain_setting_is_not_taken_for_a_key(entry):
+    assert len(EnvConfig(mcp_servers=[entry]).servers) == 1
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "is_key"),
+    [
+        ({"command": "a", "env": {"DB_HOST": "$X"}}, "127.0.0.1", False),
+        ({"command": "a", "env": {"KEY": "$X"}}, "/home/me/key.pem", False),
+        ({"url": "http://$X/mcp?project=$X", "headers": {"X-Project": "$X"}}, "my-project", False),
+        ({"url": "$X"}, "http://127.0.0.1:8000/mcp", False),
+        ({"url": "$X"}, "http://127.0.0.1:8000/mcp?key=my-hunter2", True),
+        ({"url": "http://127.0.0.1/$X/mcp"}, "a1b2c3d4e5f6a7b8c9", True),
+        ({"url": "http://127.0.0.1/mcp?key=$X"}, "plain-words", True),
+        ({"url": "http://127.0.0.1", "headers": {"Authorization": "Bearer $X"}}, "plain-words", True),
+        ({"command": "a", "env": {"KEY": "$X"}}, "plain-words", True),
+        ({"command": "a", "env": {"KEY": "$X"}}, "/" + "aB3" * 13, True),
+        ({"command": "a", "env": {"DB": "pg://me:$X@host"}}, "plain-words", True),
+    ],
+)
+def test_only_a_variable_that_may_be_a_key_is_redacted(monkeypatch, entry, value, is_key):
+    monkeypatch.setenv("X", value)
+    assert set(McpServerConfig(**entry).key_variables) == ({"X"} if is_key else set())
+
+
+@pytest.mark.parametrize(
+    ("secret", "later"),
+    [("my-project", "my-project"), ("my-project", "another-key"), ("my-project", ""), ("bfloat16", "bfloat16")],
+)
+def test_a_run_resumes_though_a_key_occurs_in_its_config(monkeypatch, tmp_path, secret, later):
+    def job(*overrides):
+        settings = [f"logger.log_dir={tmp_path}", "policy.model_name=/my-project/a", "policy.precision=bfloat16"]
+        return compose(GRPOJob, [*settings, *overrides])
+
+    monkeypatch.setenv("DOOR", secret)
+    register_secret("DOOR")
+    stored = redacted(job().resolved())
+    assert "<redacted:DOOR>" in str(stored)
+
+    monkeypatch.setattr(resume, "earlier_config", lambda folder: stored)
+    monkeypatch.setenv("NEMO_RL_REDACTED_VARIABLES", "")  # as in a new process
+    monkeypatch.setenv("DOOR", later)
+    assert resume.find_resumable(job()) is None
+    with pytest.raises(UserError, match=r"policy\.model_name is"):
+        resume.find_resumable(job("policy.model_name=/my-project/b"))
+
+
+def test_a_url_in_a_variable_is_checked_when_it_is_used(monkeypatch):
+    (server,) = EnvConfig(mcp_servers="$MCP_URL").servers
+    monkeypatch.setenv("MCP_URL", "127.0.0.1:8000/mcp")
+    with pytest.raises(UserError, match=r"\$MCP_URL must begin with http"):
+        server.expanded_url()
+
+
+@pytest.mark.parametrize(
+    "entry", ['{command: python, args: ["a b.py", 1]}', '{command: [python, "a b.py", 1]}', "\"python 'a b.py' 1\""]
+)
+def test_a_command_may_be_given_as_words(entry):
+    (server,) = compose(GRPOJob, [f"env.mcp_servers=[{entry}]"]).env.servers
+    assert shlex.split(server.command) == ["python", "a b.py", "1"]
+
+
+def test_a_variable_in_braces_gets_a_hint():
+    with pytest.raises(UserError, match=r"\$NAME without braces"):
+        compose(GRPOJob, ["env.mcp_servers=[{command: a, env: {B: ${HOME}}}]"])
+
+
+def test_train_and_evaluate_take_servers(monkeypatch):
+    def stop(job, **given):
+        raise SystemExit(job.env.servers)
+
+    monkeypatch.setattr(api, "run_job", stop)
+    monkeypatch.setattr(api, "run_evaluation", stop)
+    for function in (partial(nemo_rl.train, "grpo"), nemo_rl.evaluate):
+        with pytest.raises(SystemExit) as stopped:
+            function(mcp_servers=["a b", {"url": "${MCP_URL}"}])
+        assert stopped.value.code == [McpServerConfig(command="a b"), McpServerConfig(url="${MCP_URL}")]
+        with pytest.raises(UserError, match="takes commands and URLs"):
+            function(mcp_servers=[object()])
+
+
+RAISING_SERVER = """
+import os
+from mcp.server import MCPServer
+server = MCPServer("test")
+@server.tool()
+def boom(number: int) -> str:
+    raise ValueError("the cause is " + os.environ["KEY"])
+server.run()
+"""
+
+
+def test_a_tools_exception_is_reported_but_not_shown_to_the_model(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "longer-than-a-line" * 6)
+    config = McpServerConfig(command=sys.executable, args=["-c", RAISING_SERVER], env={"KEY": "$MY_API_KEY"})
+    with closing(McpServers([config], 60)) as servers:
+        servers.connect({"boom": 0})
+        boom = servers.tools(takes_images=False)["boom"]
+        wrong_call, raised = asyncio.run(boom()), asyncio.run(boom(number=1))
+    assert "ValueError: the cause is <redacted:MY_API_KEY>\n" in raised.failure.traceback
+    assert "the cause" not in str(raised.content)
+    assert raised.failure.kind != wrong_call.failure.kind

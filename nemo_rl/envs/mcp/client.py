@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -33,7 +34,12 @@ from nemo_rl.envs.mcp import supervisor
 from nemo_rl.envs.mcp.config import McpServerConfig
 from nemo_rl.errors import UserError, first_line
 
-_STDERR_BYTES = 4000  # how much of the end of a server's stderr is reported with a failure
+_STDERR_CHARACTERS = 4000  # how much of the end of a server's stderr is reported with a failure
+_STDERR_BYTES = 200_000  # how much is read for that, since most of a log may be padding
+# The mcp package wraps and pads its log to the terminal's width. A key that it has wrapped would not be redacted.
+_WIDE_TERMINAL = {"COLUMNS": "1000"}
+_PADDING = re.compile(r"(?<=\S) {40,}")
+_EXIT_NOTE = re.compile(r"\[The server (?:exited|was killed) .*\]\n\Z")  # the last line that supervisor.py writes
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 # Without a handler, the client would print a traceback in every episode for a stray line on a server's stdout.
@@ -121,11 +127,19 @@ class _Session:
                 Content("Error: The tool's server is gone."), Failure(cause, CRASHED, self._last_stderr())
             )
         except MCPError as error:
-            return _failed_call(name, error.message)
+            return self._failed_call(name, error.message)
         parts = _parts_of(result, takes_images and not result.is_error)
         if any(isinstance(part, dict) for part in parts):
             return parts
-        return _failed_call(name, "\n".join(parts)) if result.is_error else "\n".join(parts)
+        return self._failed_call(name, "\n".join(parts)) if result.is_error else "\n".join(parts)
+
+    def _failed_call(self, name: str, text: str) -> ToolResult:
+        """A server may hide an exception from its client, and only log it. So the report has the server's stderr."""
+        cause = f"reported an error ({' '.join(redacted(text).split()):.300})"
+        stderr = self._last_stderr()
+        # Only the first failure of a kind is reported, and a call with wrong arguments must not hide an exception.
+        kind = f"MCP {'exception' if 'Traceback' in stderr else 'error'} of {name}"
+        return ToolResult(Content(f"Error: {text}"), Failure(cause, kind, stderr))
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Client]:
@@ -143,11 +157,11 @@ class _Session:
             server = StdioServerParameters(
                 command=sys.executable,
                 args=["-I", "-S", supervisor.__file__, str(os.getpid()), *shlex.split(str(config.command))],
-                env={name: config.expanded(value) for name, value in config.env.items()},
+                env=_WIDE_TERMINAL | {name: config.expanded(value) for name, value in config.env.items()},
             )
             return stdio_client(server, errlog=self._stderr)
 
-        url = config.expanded(config.url)
+        url = config.expanded_url()
         http_client = httpx2.AsyncClient(
             headers={name: config.expanded(value).strip() for name, value in config.headers.items()},
             timeout=None,
@@ -178,21 +192,27 @@ class _Session:
         if isinstance(error, UserError):
             return error
         cause = first_line(error.__cause__ or error)
+        advice = f"Check its {'URL and headers' if self._config.url else 'command and env'} in env.mcp_servers."
+        stderr = self._last_stderr()
         if isinstance(error, TimeoutError):
             cause = f"no answer within env.timeout_seconds={self._timeout_seconds:g}"
+            stderr = _EXIT_NOTE.sub("", stderr)  # it exited only because the client gave up
+            if self._config.command:
+                advice += " It must serve on stdio, and print nothing else to stdout, which carries its answers."
         elif (self._http_status or 0) >= httpx2.codes.BAD_REQUEST:
             cause = f"HTTP status {self._http_status}"
-        advice = "Check its URL and headers" if self._config.url else "Check its command and env"
-        stderr = self._last_stderr()
-        message = f"The MCP server {self._config.label} {symptom} ({cause}). {advice} in env.mcp_servers."
-        return UserError(redacted(f"{message} Its stderr ends with:\n{stderr}" if stderr else message))
+        message = f"The MCP server {self._config.label} {symptom} ({cause}). {advice}"
+        return UserError(redacted(f"{message} Its stderr ends with:\n{stderr}" if stderr else message).rstrip())
 
     def _last_stderr(self) -> str:
+        """The end of a command's stderr. Like a traceback, it ends with a newline unless it is empty."""
         descriptor = self._stderr.fileno()
         start = max(0, os.fstat(descriptor).st_size - _STDERR_BYTES)
         text = os.pread(descriptor, _STDERR_BYTES, start).decode(errors="replace")
         # A line that was cut could begin with the end of a secret, which would not be recognised.
-        return str(redacted(text.partition("\n")[2] if start else text)).strip()
+        lines = redacted(text.partition("\n")[2] if start else text).splitlines()
+        text = "\n".join(_PADDING.sub(" ", line).rstrip() for line in lines)[-_STDERR_CHARACTERS:].strip()
+        return f"{text}\n" if text else ""
 
 
 def _schema_of(tool: types.Tool) -> dict[str, Any]:
@@ -220,8 +240,3 @@ def _parts_of(result: types.CallToolResult, takes_images: bool) -> list[Any]:
     if result.structured_content is not None and not has_text:
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return parts
-
-
-def _failed_call(name: str, text: str) -> ToolResult:
-    cause = f"reported an error ({' '.join(redacted(text).split()):.300})"
-    return ToolResult(Content(f"Error: {text}"), Failure(cause, f"MCP error of {name}"))

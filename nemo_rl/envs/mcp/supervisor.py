@@ -8,6 +8,7 @@ Usage: supervisor.py EPISODE_PROCESS_ID COMMAND... It imports only the standard 
 """
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -28,6 +29,14 @@ def _kill_when_orphaned(episode_id: int) -> None:
     _kill_group()
 
 
+def _why_not(program: str, error: OSError) -> str:
+    if not os.path.isfile(program):
+        return f"{error.strerror}. No shell runs the command."
+    if program.endswith(".py"):
+        return f"it is a script. Write: python {shlex.quote(program)}"
+    return "it is not an executable on PATH. Put its interpreter first, or make it executable and give its path."
+
+
 def _main() -> None:
     episode_id, *command = sys.argv[1:]
     # The client sends SIGTERM to the whole group. This process must outlast a server that ignores the signal.
@@ -38,7 +47,7 @@ def _main() -> None:
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         print(f"[The server {ending}.]", file=sys.stderr, flush=True)
     except OSError as error:
-        print(f"[Cannot run {command[0]}: {error.strerror}. No shell runs the command.]", file=sys.stderr, flush=True)
+        print(f"[Cannot run {command[0]}: {_why_not(command[0], error)}]", file=sys.stderr, flush=True)
     finally:
         _kill_group()
 
