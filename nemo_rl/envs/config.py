@@ -104,8 +104,9 @@ class EnvConfig(Section):
     """
 
     mcp_servers: list[str | McpServerConfig] | None = None
-    """The MCP servers whose tools the model may call. Each is a command, a URL, or a dict with the keys `command` and
-    `env`, or `url` and `headers`. Each episode has its own session. Null means none. See docs/reference/mcp.md.
+    """The MCP servers whose tools the model may call. Each is a command, a URL, or a dict with the keys `command`,
+    `args` and `env`, or `url` and `headers`. Each episode has its own session. Null means none. See
+    docs/reference/mcp.md.
     """
 
     tool_parser: str | None = Field(None, min_length=1)
@@ -201,7 +202,7 @@ class EnvConfig(Section):
                 mistake = error.errors()[0]
                 if mistake["type"] == "extra_forbidden":
                     raise ValueError(
-                        f"a server has no key {mistake['loc'][0]}; it has command and env, or url and headers"
+                        f"a server has no key {mistake['loc'][0]}; it has command, args and env, or url and headers"
                     ) from None
                 where = "".join(f"{part}: " for part in mistake["loc"])
                 raise ValueError(where + mistake["msg"].removeprefix("Value error, ")) from None

@@ -105,7 +105,7 @@ class ProgramSource:
             location, _, source = name.rpartition(":")
             if location:
                 _import_to_register(location)
-        return Game(source, self.gym_kwargs, True)
+        return Game(source, self.gym_kwargs)
 
     def _load_servers(self) -> "McpServers":
         with explaining_import_errors("mcp", "env.mcp_servers, which needs the version of the extra nemo-rl[mcp]"):

@@ -39,12 +39,10 @@ class Game:
     Attributes:
         source: A registered id, or a class or function that makes the environment.
         settings: The value of `env.gym_kwargs`.
-        tries_random_actions: Has no effect.
     """
 
     source: str | Callable[..., Any]
     settings: Mapping[str, Any]
-    tries_random_actions: bool = True
     _table: "_Table | None" = None
 
     def __post_init__(self) -> None:
