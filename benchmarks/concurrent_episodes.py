@@ -4,6 +4,7 @@ uv run benchmarks/concurrent_episodes.py [--cluster]
 
 The model is a script that answers at once, and calls a tool in every turn but the last. Each level plays the same
 episodes, each in a process of its own. With --cluster, they run on a Ray cluster of two nodes on this machine.
+The levels take turns for several rounds, and each ratio compares a level with the first one of the same round.
 
 The first rate is by the clock, so it includes the episodes' processes, which share this machine's cores. The second is
 by the CPU time of the driver's process: the rate that the driver alone would allow.
@@ -139,10 +140,22 @@ def measure(folder: str, program: str, level: int, arguments: argparse.Namespace
     return turns / seconds, turns / cpu_seconds, play.engine.most_under_way
 
 
+def report(program: str, levels: list[int], results: np.ndarray) -> None:
+    """Print the medians over the rounds. `results` has what `measure` returned, for each round and level."""
+    ratios = results / results[:, :1]
+    for place, level in enumerate(levels):
+        print(f"{program}, {level:,} episodes (at most {results[:, place, 2].max():,.0f} were talking):", flush=True)
+        for column, clock in enumerate(["by the clock", "by the driver's CPU time"]):
+            rate, ratio = np.median(results[:, place, column]), ratios[:, place, column]
+            spread = f"{np.median(ratio):.2f}x, {ratio.min():.2f} to {ratio.max():.2f}"
+            print(f"  {rate:,.0f} turns a second {clock} ({spread})", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cluster", action="store_true")
-    parser.add_argument("--levels", type=int, nargs="+", default=[64, 256, 1024])
+    parser.add_argument("--levels", type=int, nargs="+", default=[64, 1024])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--programs", choices=PROGRAMS, nargs="+", default=["tools", "agent"])
     parser.add_argument("--episodes", type=int, default=2048)
     parser.add_argument("--turns", type=int, default=8)
@@ -157,14 +170,11 @@ def main() -> None:
             os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(16)
             stack.enter_context(cluster.joined(stack.enter_context(cluster.two_nodes(Path(folder)))))
         for program in arguments.programs:
-            results = [measure(model, program, level, arguments) for level in arguments.levels]
-            for level, (rate, driver_rate, most) in zip(arguments.levels, results, strict=True):
-                print(
-                    f"{program}, {level:,} episodes (at most {most:,} were talking): {rate:,.0f} turns a second "
-                    f"({rate / results[0][0]:.2f}x), and {driver_rate:,.0f} for each second of the driver "
-                    f"({driver_rate / results[0][1]:.2f}x)",
-                    flush=True,
-                )
+            rounds = [
+                [measure(model, program, level, arguments) for level in arguments.levels]
+                for _ in range(arguments.rounds)
+            ]
+            report(program, arguments.levels, np.array(rounds))
 
 
 if __name__ == "__main__":
