@@ -3,12 +3,10 @@
 import math
 import os
 import shlex
-import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain, repeat
 from unittest.mock import Mock, patch
 
@@ -20,7 +18,7 @@ from nemo_rl.base.secrets import redacted
 from nemo_rl.envs.cluster import hosts, scheduler
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.metrics import Timer
-from tests.support.cluster import joined, two_nodes
+from tests.support.cluster import find_raylets, joined, kill_node, two_nodes
 from tests.support.image_programs import png
 from tests.support.jobs import ROOT
 from tests.support.scripted import call, player, requests, shown
@@ -46,13 +44,7 @@ def raylets(tmp_path_factory):
         del os.environ["NODE_API_KEY"]
         os.environ.update(DOOR="the-door-of-the-driver", PASSED="from the driver", NOT_PASSED="from the driver")
         ray.init(nodes["address"])
-        by_node = {}
-        for process in psutil.Process().children(recursive=True):
-            if is_running(process) and process.name() == "raylet":
-                (node,) = (word for word in process.cmdline() if word.startswith("--node_id="))
-                by_node[node.removeprefix("--node_id=")] = process
-        driver_raylet = by_node.pop(ray.get_runtime_context().get_node_id())
-        yield driver_raylet, *by_node.values()
+        yield find_raylets()
 
 
 def settings(folder, names=("tools", "agent", "game"), **env):
@@ -213,12 +205,3 @@ def test_a_lost_node_costs_only_its_running_episodes_which_start_again(play, ray
 
     assert [(episode.reward, results(episode)) for episode in episodes] == [(2, [str(survivor.pid)])] * 2 * SIZE
     assert not play.reports and len(list(tmp_path.glob("*.here"))) == 3 * SIZE
-
-
-def kill_node(raylet):
-    """End all its processes at the same moment, as a power cut would."""
-    processes = [raylet, *raylet.children(recursive=True)]
-    for signal_number in signal.SIGSTOP, signal.SIGKILL:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal_number)

@@ -3,16 +3,19 @@
 import argparse
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
+
 from tests.support.jobs import ROOT
-from tests.support.waiting import until
+from tests.support.waiting import is_running, until
 
 CLUSTER_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -56,6 +59,28 @@ def joined(nodes):
             yield
         finally:
             ray.shutdown()
+
+
+def find_raylets():
+    """In a driver that started `two_nodes` and has connected: the processes of its own node and of the other."""
+    import ray
+
+    by_node = {}
+    for process in psutil.Process().children(recursive=True):
+        if is_running(process) and process.name() == "raylet":
+            (node,) = (word for word in process.cmdline() if word.startswith("--node_id="))
+            by_node[node.removeprefix("--node_id=")] = process
+    driver_raylet = by_node.pop(ray.get_runtime_context().get_node_id())
+    return driver_raylet, *by_node.values()
+
+
+def kill_node(raylet):
+    """End all its processes at the same moment, as a power cut would."""
+    processes = [raylet, *raylet.children(recursive=True)]
+    for signal_number in signal.SIGSTOP, signal.SIGKILL:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal_number)
 
 
 def _free_port():
