@@ -1,7 +1,6 @@
 """Patches that let Megatron-Core 0.21 run on a CPU, over gloo. With CUDA, nothing is patched.
 
-Megatron asks CUDA for its device, streams and random state, and names "cuda" in a few places. It also sends
-tensors of unequal sizes in two collectives, which gloo does not support.
+Megatron asks CUDA for its device, streams and random state, and names "cuda" in a few places.
 """
 
 import sys
@@ -40,7 +39,6 @@ def adapt_to(device: torch.device) -> None:
         return
     from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import token_dispatcher
 
     # Only Megatron's modules get the changed torch, so that no other library is told of a GPU that is not there.
     cpu_torch = _torch_without_cuda()
@@ -51,7 +49,6 @@ def adapt_to(device: torch.device) -> None:
     _replace(random.CudaRNGStatesTracker, "fork", lambda *_, **__: nullcontext())
     _replace(random, "_get_cuda_rng_state", lambda *_, **__: torch.zeros(1))
     _replace(random, "_set_cuda_rng_state", _do_nothing)
-    _replace(token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu)
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         _replace(buffers, name, partial(_run_unless_lone_rank, getattr(buffers, name)))
 
@@ -74,7 +71,7 @@ def _torch_without_cuda() -> ModuleType:
         Stream=lambda *_, **__: stream,
         stream=nullcontext,
     )
-    distributed = _module_with(dist, barrier=_barrier, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
+    distributed = _module_with(dist, barrier=_barrier)
     return _module_with(
         torch, cuda=cuda, distributed=distributed, zeros=_on_cpu(torch.zeros), tensor=_on_cpu(torch.tensor)
     )
@@ -93,28 +90,10 @@ def _barrier(*args: Any, device_ids: object = None, **kwargs: Any) -> Any:
     return dist.barrier(*args, **kwargs)
 
 
-def _all_gather(outputs: list[Tensor], local: Tensor, group: Any = None) -> None:
-    """`dist.all_gather` for tensors of unequal sizes."""
-    outputs[dist.get_rank(group)].copy_(local)
-    for rank, output in enumerate(outputs):
-        dist.broadcast(output, group=group, group_src=rank)
-
-
-def _reduce_scatter(output: Tensor, parts: list[Tensor], group: Any = None) -> None:
-    """`dist.reduce_scatter` for tensors of unequal sizes."""
-    total = torch.cat(parts)
-    dist.all_reduce(total, group=group)
-    output.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
-
-
 def _run_unless_lone_rank(collective: Any, output: Tensor, local: Tensor, *, group: Any, **kwargs: Any) -> None:
     """Skip an in-place collective of a lone rank, for which gloo would copy the whole buffer out and back."""
     if group.size() > 1 or output.data_ptr() != local.data_ptr():
         collective(output, local, group=group, **kwargs)
-
-
-def _already_on_cpu(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:

@@ -1,20 +1,9 @@
-"""Patches and private hooks of Megatron-Core 0.21's layers. `policy/megatron/` needs them on any device.
-
-Call `import_megatron` before importing this module.
-"""
+"""The private hooks and marks of Megatron-Core 0.21 that `policy/megatron/builder.py` needs, on any device."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-from megatron.core.ssm.gated_delta_net import common as delta_net_common
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
-
-from nemo_rl.base.upload import upload
-from nemo_rl.compat.patching import replaced
 
 
 def replace_linear_product(layer: Any, product: Callable[..., Tensor]) -> None:
@@ -27,37 +16,13 @@ def replace_linear_product(layer: Any, product: Callable[..., Tensor]) -> None:
     layer._forward_impl = product
 
 
-def without_fla_requirement() -> AbstractContextManager[None]:
-    """The context in which to build a `GatedDeltaNet` that runs our kernels.
-
-    Outside this context, the layer refuses to be built without flash-linear-attention.
-    """
-    return replaced(delta_net_common, "HAVE_FLA", True)
+def sum_gradient_over_tensor_ranks(parameter: Tensor) -> None:
+    """Mark a replicated parameter of which each tensor-parallel rank computes only a part of the gradient."""
+    vars(parameter)["sum_gradients_across_tp_domain"] = True
 
 
-class UncompiledGateAttention(SelfAttention):
-    """Megatron's attention with a plain output gate. The original calls `torch.compile` whatever the config says."""
-
-    def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
-        return output * torch.sigmoid(gate.flatten(2))
-
-
-def sort_expert_chunks_without_a_loop() -> None:
-    """Patch the token dispatcher, which would launch a copy for each pair of a rank and an expert."""
-    vars(token_dispatcher)["sort_chunks_by_idxs"] = _sort_chunks
-
-
-def _sort_chunks(
-    rows: Tensor, sizes: Tensor, order: Tensor, probs: Tensor | None = None, **_: Any
-) -> tuple[Tensor, Tensor | None]:
-    """Cut `rows` and `probs` into chunks of `sizes`, and put the chunks in `order`.
-
-    `sizes` and `order` are on the host.
-    """
-    if (order.diff() > 0).all():
-        return rows, probs
-    chunk_places = upload(order.argsort(), rows.device)
-    row_places = chunk_places.repeat_interleave(upload(sizes, rows.device), output_size=len(rows))
-    index = row_places.argsort(stable=True)
-    sorted_rows = rows.index_select(0, index)
-    return sorted_rows, None if probs is None else probs.index_select(0, index)
+def mark_expert_parameter(parameter: Tensor, settings: Any) -> None:
+    """Have Megatron reduce a parameter's gradient over the ranks that hold the same experts, if these are other ranks
+    than for dense parameters. `settings` is Megatron's `TransformerConfig`."""
+    is_split_alike = settings.expert_tensor_parallel_size == settings.tensor_model_parallel_size
+    vars(parameter)["allreduce"] = is_split_alike and settings.expert_model_parallel_size == 1

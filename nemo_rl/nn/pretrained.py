@@ -35,6 +35,7 @@ from nemo_rl.packing.plan import FlopsModel
 
 FINGERPRINT_VALUES = 256  # how many leading values of each parameter `fingerprint` hashes
 SCORE_WEIGHT = "score.weight"  # a sequence classifier's head, of shape [labels, hidden]
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")  # in various configs
 QUANTISATION_METHODS = ("fp8", "mxfp4")
 QUANTISATION_REMEDY = "Give the unquantised model that it was made from."
 _SCALE_SUFFIX = re.compile(r"_(scale|scale_inv|scales)$")
@@ -230,7 +231,7 @@ def num_experts(config: PreTrainedConfig) -> int:
     """The number of routed experts in a layer, or 0 for a dense model."""
     if getattr(config.get_text_config(), "enable_moe_block", True) is False:
         return 0
-    return _setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts") or 0
+    return _setting(config, *EXPERT_COUNT_KEYS) or 0
 
 
 def experts_per_token(config: PreTrainedConfig) -> int:

@@ -20,6 +20,7 @@ class Parallelism:
     context: int = 1
     pipeline: int = 1
     expert: int = 1
+    expert_tensor: int = 1  # the ranks that split each expert's units, on the Megatron worker
     sequence: bool = False  # sequence parallelism, within the tensor-parallel group
     dynamic_context: bool = False  # whether a microbatch of short sequences may use a smaller context-parallel group
     fp8: bool = False
@@ -43,8 +44,8 @@ class Parallelism:
 
     @property
     def fewest_ranks(self) -> int:
-        """The smallest world size. Experts are spread over data shards, so they need no separate axis."""
-        return self.tensor * self.pipeline * lcm(self.context, self.expert, self.shard)
+        """The smallest world size. Experts are spread over a stage's ranks, so they need no separate axis."""
+        return self.pipeline * lcm(self.tensor * lcm(self.context, self.shard), self.expert_tensor * self.expert)
 
     def microbatches(self, needed: int) -> int:
         """Round up a data shard's number of microbatches to one that the pipeline schedule can run.

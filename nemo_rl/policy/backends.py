@@ -18,8 +18,9 @@ from nemo_rl.policy.dtensor.expert_parallel import count_stacked_experts
 from nemo_rl.policy.dtensor.sharding import layers_of
 from nemo_rl.policy.dtensor.tensor_parallel import check_splittable
 from nemo_rl.policy.dtensor.worker import DTensorPolicyWorker
-from nemo_rl.policy.megatron.families import check_supported
+from nemo_rl.policy.megatron.families import check_supported, family_of
 from nemo_rl.policy.megatron.stages import chunk_layers
+from nemo_rl.policy.megatron.weights import language_model_tensors
 from nemo_rl.policy.worker import PolicyWorker
 
 # Megatron's distributed optimizer splits a parameter at any element, so it needs an elementwise update.
@@ -86,14 +87,17 @@ def check_backend(config: PolicyConfig, model_config: Any) -> None:
 def _tensor_parallel_counts(config: PolicyConfig, model_config: Any) -> dict[str, int]:
     """Count the model's heads and MLP units, which tensor parallelism splits. The keys name them in messages."""
     text_config = model_config.get_text_config()
-    splits_experts = config.megatron_cfg.enabled and pretrained.num_experts(model_config)
-    counts = {
-        "attention heads": text_config.num_attention_heads,
-        "key heads": getattr(text_config, "num_key_value_heads", None) or text_config.num_attention_heads,
-        "MLP units": text_config.moe_intermediate_size if splits_experts else text_config.intermediate_size,
-    }
-    if config.megatron_cfg.enabled and hasattr(text_config, "linear_num_key_heads"):
-        counts["key heads of the delta net"] = text_config.linear_num_key_heads
+    if not config.megatron_cfg.enabled:
+        return {
+            "attention heads": text_config.num_attention_heads,
+            "key heads": getattr(text_config, "num_key_value_heads", None) or text_config.num_attention_heads,
+            "MLP units": text_config.intermediate_size,
+        }
+    counts = family_of(text_config).head_counts()
+    shapes, _ = language_model_tensors(pretrained.meta_model(model_config))
+    for name, shape in shapes.items():
+        if name.endswith(".down_proj.weight"):
+            counts["units of a shared expert" if ".shared_expert" in name else "MLP units"] = shape[1]
     return counts
 
 
@@ -111,12 +115,16 @@ def _check_megatron(config: PolicyConfig, model_config: Any) -> None:
         )
     chunk_layers(megatron, model_config.get_text_config().num_hidden_layers, config.section)
 
-    num_experts = pretrained.num_experts(model_config)
-    if not num_experts:
-        if megatron.expert_model_parallel_size > 1 or megatron.moe_aux_loss_coeff:
+    parallel = config.parallelism
+    layers = expert_layers(pretrained.meta_model(model_config))
+    if not layers:
+        if parallel.expert > 1 or megatron.moe_aux_loss_coeff:
             raise UserError(f"This model has no experts. Set {keys['expert']}=1 and {prefix}.moe_aux_loss_coeff=0.")
         return
-    _check_divides(keys["expert"], megatron.expert_model_parallel_size, {"experts": num_experts})
+    down_proj = layers[0].down_proj
+    units = down_proj.shape[1 if layers[0].is_transposed else 2]
+    _check_divides(keys["expert"], parallel.expert, {"experts": len(down_proj)})
+    _check_divides(keys.get("expert_tensor", keys["tensor"]), parallel.expert_tensor, {"units of an expert": units})
     if megatron.moe_token_dispatcher_type != "alltoall":
         raise UserError(
             f"Ranks route different numbers of tokens, so this model needs {prefix}.moe_token_dispatcher_type=alltoall."

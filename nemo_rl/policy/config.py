@@ -172,6 +172,12 @@ class MegatronConfig(BackendConfig):
     expert_model_parallel_size: PositiveInt = 1
     """The number of ranks among which each layer's experts are divided (EP)."""
 
+    expert_tensor_parallel_size: PositiveInt | None = None
+    """The number of ranks that split each expert's weights (ETP). Null means `tensor_model_parallel_size`. Tokens
+    travel among EP times ETP consecutive ranks, so with 1 those ranks lie on the fewest nodes. See
+    docs/reference/parallelism.md#experts.
+    """
+
     moe_aux_loss_coeff: NonNegativeFloat = 0
     """The weight of the auxiliary loss that balances the load of the experts. 0 turns it off. See
     docs/reference/parallelism.md#auxiliary-loss-for-experts.
@@ -343,6 +349,7 @@ class PolicyConfig(Section):
             virtual=megatron.virtual_pipeline_model_parallel_size or 1,
             shard=dtensor.dp_shard_size or 1,
             expert=megatron.expert_model_parallel_size if megatron.enabled else dtensor.expert_parallel_size,
+            expert_tensor=megatron.expert_tensor_parallel_size or megatron.tensor_model_parallel_size,
             sequence=backend.sequence_parallel,
             dynamic_context=self.sequence_packing.enabled and self.sequence_packing.scheduler == "dynamic_cp",
             fp8=self.fp8,
@@ -352,12 +359,15 @@ class PolicyConfig(Section):
     def parallel_keys(self) -> dict[str, str]:
         """For each parallel axis that the chosen worker has, the full key that sets its size."""
         if self.megatron_cfg.enabled:
-            return {
+            keys = {
                 "tensor": self.key("megatron_cfg.tensor_model_parallel_size"),
                 "pipeline": self.key("megatron_cfg.pipeline_model_parallel_size"),
                 "expert": self.key("megatron_cfg.expert_model_parallel_size"),
                 "context": self.key("megatron_cfg.context_parallel_size"),
             }
+            if self.megatron_cfg.expert_tensor_parallel_size:  # otherwise it follows the tensor axis
+                keys["expert_tensor"] = self.key("megatron_cfg.expert_tensor_parallel_size")
+            return keys
         return {
             "tensor": self.key("dtensor_cfg.tensor_parallel_size"),
             "context": self.key("dtensor_cfg.context_parallel_size"),

@@ -10,6 +10,7 @@ def parse(layout, per_rank=None, **settings):
     tp, cp, pp, vp, ep, dp = (
         next((int(w[2:]) for w in words if w[:2] == axis), 1) for axis in ("tp", "cp", "pp", "vp", "ep", "dp")
     )
+    etp = next((int(word[3:]) for word in words if word[:3] == "etp"), None)
     common = {
         "context_parallel_size": cp,
         "sequence_parallel": "sp" in words,
@@ -18,6 +19,7 @@ def parse(layout, per_rank=None, **settings):
     if worker == "megatron":
         sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep}
         sizes["virtual_pipeline_model_parallel_size"] = vp if vp > 1 else None
+        sizes["expert_tensor_parallel_size"] = etp
         backend = {"megatron_cfg": {"enabled": True, **common, **sizes, **settings.pop("megatron_cfg", {})}}
     else:
         sizes = {"tensor_parallel_size": tp, "expert_parallel_size": ep}
@@ -28,7 +30,8 @@ def parse(layout, per_rank=None, **settings):
         "scheduler": "dynamic_cp" if "dynamic" in words else "dp_balanced",
         "max_seqlen_per_dp_cp_rank": per_rank,
     }
-    return tp * pp * dp * lcm(cp, ep), {**backend, "fp8": "fp8" in words, "sequence_packing": packing} | settings
+    ranks = pp * dp * lcm(tp * cp, (etp or tp) * ep)
+    return ranks, {**backend, "fp8": "fp8" in words, "sequence_packing": packing} | settings
 
 
 def as_overrides(settings, prefix="policy"):

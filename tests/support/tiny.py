@@ -62,6 +62,9 @@ ARCHITECTURES = {
     "mamba": {"state_size": 8},
     "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8},
     "mixtral": BLOCK | {"num_local_experts": 4},
+    "glm4_moe": BLOCK
+    | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "moe_intermediate_size": 16}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "routed_scaling_factor": 1.5},
     "kimi_linear": BLOCK
     | EXPERTS
     | {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
@@ -79,6 +82,7 @@ ARCHITECTURES = {
     | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
 }
+VARIED_NORMS = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "gpt_oss", "nemotron_h")
 
 
 def tokenizer(template=TEMPLATE):
@@ -102,7 +106,7 @@ def save_model(folder, architecture, seed=0, **settings):
                 tensor.uniform_(-4, -1)  # a slow decay, so that a lost state shows
             elif name.endswith("sinks"):
                 tensor.normal_(1, 1)
-            elif name.endswith("norm.weight") and architecture in ("qwen2", "qwen3", "qwen3_moe"):
+            elif name.endswith(("norm.weight", "norm_f.weight", ".D")) and architecture in VARIED_NORMS:
                 tensor.uniform_(0.5, 1.5)  # so that mixing up two norms shows
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

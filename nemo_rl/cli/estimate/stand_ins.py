@@ -72,9 +72,11 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
     import_megatron()
     from nemo_rl.policy.megatron import self_check as megatron_self_check
     from nemo_rl.policy.megatron import source
+    from nemo_rl.policy.megatron.layers import dispatch
 
     patch(source, "WeightSource", EmptySource)
     patch(source, "initial_score", _zero_score_head)
+    patch(dispatch, "counts_on_host", _even_counts)
     # The real `transformers_logprobs` runs on the CPU, so leaving it out changes no count.
     patch(megatron_self_check, "transformers_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
     sequence_shards = config.parallelism.tensor if config.parallelism.sequence else 1
@@ -89,6 +91,13 @@ def _load_without_fingerprint(tower: vision_tower.VisionTower, weights: vision_t
 def _zero_score_head(model_name: str, seed: int | None, section: str = "policy") -> Tensor:
     model = pretrained.meta_model(pretrained.load_config(model_name))
     return torch.zeros(1, model.get_output_embeddings().in_features)
+
+
+def _even_counts(counts: Tensor, rows_of_this_rank: int) -> Tensor:
+    """Each rank's rows for each expert, if all ranks have as many rows as this one, and spread them evenly."""
+    torch.cuda.synchronize()  # the real `counts_on_host` waits for the router's counts
+    experts = counts.shape[-1]
+    return ((rows_of_this_rank + torch.arange(experts)) // experts).expand(counts.shape).contiguous()
 
 
 def _even_rows_by_rank(leaving: Tensor, arriving: Tensor, ranks: int, total: int) -> list[list[int]]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_rl.errors import UserError
+from nemo_rl.nn.weight_files import whole_box
 from nemo_rl.policy.megatron.frozen_towers import FrozenTowers
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
@@ -31,10 +32,16 @@ class Checkpointer:
         model: MegatronModel,
         optimizer: ShardedOptimizer,
         shapes: Mapping[str, torch.Size],
-        towers: FrozenTowers | None,
+        towers: FrozenTowers,
+        saves_base: bool,
     ) -> None:
-        """`shapes` has the shape of each tensor of the language model. Checkpoints also hold `towers`, if given."""
-        self._towers = towers
+        """`shapes` has the shape of each parameter of the language model.
+
+        With `saves_base`, checkpoints also hold `towers` and the model's buffers. A LoRA adapter is saved without them.
+        """
+        self._towers = towers if saves_base else None
+        self._buffers = model.buffers if saves_base else {}
+        self._loaded_frozen: dict[nn.Parameter, Tensor] = {}  # on the host: the last checkpoint's float32 values
         self._model = model
         self._optimizer = optimizer
         self._shapes = shapes
@@ -51,18 +58,21 @@ class Checkpointer:
                 else:  # a counter such as Adam's step is stored once, by the rank that has the tensor's first value
                     names = self._names_starting_in(parameter, shard.span)
                     parts += [Part(_key(name, field), (), (), values) for name in names]
-        for parameter in self._model.frozen:
-            if self._model.is_primary_copy(parameter) and self._model.data_group(parameter).rank() == 0:
+        if self._model.is_first_of_stage():
+            parts += self._buffer_parts()
+            for parameter in self._model.frozen:
                 span = slice(0, parameter.numel())
-                in_float32 = self._model.fill(torch.empty(parameter.numel()), parameter, span)
+                in_float32 = self._loaded_frozen.get(parameter)
+                if in_float32 is None:
+                    in_float32 = self._model.fill(torch.empty(parameter.shape), parameter, span)
                 parts += self._parts(parameter, None, in_float32, span)
         return BackgroundSave(folder, parts)
 
     def check_weights_fit(self, stored: StoredState) -> None:
-        """Raise UserError on all ranks if the checkpoint lacks a trained weight of any stage, or its shape differs."""
+        """Raise UserError on all ranks if the checkpoint lacks a weight of any stage, or its shape differs."""
         problem = None
         try:
-            for part in self._trained_weight_parts():
+            for part in self._weight_parts():
                 stored.check_shape(part.key, part.shape)
             if self._towers:
                 self._towers.check_weights_fit(stored)
@@ -75,7 +85,10 @@ class Checkpointer:
 
     def load(self, stored: StoredState) -> None:
         """Read the weights, their masters and any optimizer state. The optimizer must have allocated its state."""
-        parts = list(self._trained_weight_parts())
+        parts = list(self._weight_parts())
+        self._loaded_frozen = {parameter: torch.empty(parameter.shape) for parameter in self._model.frozen}
+        for parameter, values in self._loaded_frozen.items():
+            parts += self._parts(parameter, None, values, slice(0, parameter.numel()))
         for parameter, shard in self._optimizer.shards.items():
             for field, values in self._fields(parameter, stored.has_optimizer_state).items():
                 if values.ndim:
@@ -88,11 +101,16 @@ class Checkpointer:
         if self._towers:
             self._towers.load(stored)
 
-    def _trained_weight_parts(self) -> Iterator[Part]:
-        """Views of the trained parameters that this rank computes with."""
-        for parameter in self._model.mappings:
-            if parameter.requires_grad:
-                yield from self._parts(parameter, None, parameter.data, slice(0, parameter.numel()))
+    def _weight_parts(self) -> Iterator[Part]:
+        """Views of the tensors that this rank computes with, as far as a checkpoint holds them."""
+        trained = [parameter for parameter in self._model.mappings if parameter.requires_grad]
+        for parameter in (*trained, *self._model.frozen):
+            yield from self._parts(parameter, None, parameter.data, slice(0, parameter.numel()))
+        yield from self._buffer_parts()
+
+    def _buffer_parts(self) -> Iterator[Part]:
+        for name, buffer in self._buffers.items():
+            yield Part(_key(name, None), tuple(buffer.shape), whole_box(buffer.shape), buffer)
 
     def _fields(self, parameter: nn.Parameter, with_optimizer: bool) -> dict[str | None, Tensor]:
         """This rank's span of the master weights, and of each field of their state if `with_optimizer`."""

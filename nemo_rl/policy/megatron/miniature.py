@@ -5,9 +5,8 @@ its layers. transformers' copy is on one rank, with its language model on the ho
 """
 
 import copy
-import re
 from dataclasses import replace
-from math import lcm
+from math import ceil, lcm
 from typing import Any
 
 import torch
@@ -17,18 +16,20 @@ from transformers.initialization import no_init_weights
 
 from nemo_rl.base.upload import upload
 from nemo_rl.batch import Batch
-from nemo_rl.nn import pretrained
+from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.kernels.table import PLAIN
 from nemo_rl.nn.outputs import OutputSpec
-from nemo_rl.nn.towers import renamer, tower_weights
+from nemo_rl.nn.towers import renamer
 from nemo_rl.nn.weight_files import whole_box
 from nemo_rl.packing.parallelism import Parallelism
-from nemo_rl.packing.plan import FlopsModel, Packed, plan
+from nemo_rl.packing.plan import FlopsModel, Packed, plan, round_up
 from nemo_rl.policy.config import MegatronConfig, PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
-from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice, embedding_name
+from nemo_rl.policy.megatron.families import family_of
+from nemo_rl.policy.megatron.mapping import TensorSlice
 from nemo_rl.policy.megatron.model import MegatronModel
-from nemo_rl.policy.megatron.source import Weights
+from nemo_rl.policy.megatron.names import HEAD, TensorNames
+from nemo_rl.policy.megatron.weights import Weights, language_model_tensors
 from nemo_rl.policy.pass_images import PassImages
 
 # The limits of a miniature.
@@ -46,33 +47,35 @@ class Miniature:
 
     def __init__(self, source: Weights, parallel: Parallelism, first_layers: int = 1) -> None:
         self._source = source
-        self.body = source.body
         self.tied = source.tied
+        self.padding_id: int | None = None
         self.adapted: list[str] = []
         self.model_config = copy.deepcopy(source.model_config)
         self.config = config = self.model_config.get_text_config()
-        self._source_layers = list(range(min(first_layers, config.num_hidden_layers)))  # their indices in the model
-        if layer_types := getattr(config, "layer_types", None):
-            self._source_layers = sorted({*self._source_layers, *(layer_types.index(kind) for kind in layer_types)})
-            config.layer_types = [layer_types[layer] for layer in self._source_layers]
-        config.num_hidden_layers = len(self._source_layers)
+        first = range(min(first_layers, config.num_hidden_layers))
+        self._source_layers = sorted({*first, *_first_layer_of_each_kind(source)})  # their indices in the model
+        family_of(config).keep_layers(self._source_layers)
         config.tie_word_embeddings = self.model_config.tie_word_embeddings = source.tied
         config.vocab_size = min(config.vocab_size, MAX_VOCABULARY)
         config.pad_token_id = None
-        config.intermediate_size = min(config.intermediate_size, MAX_MLP_UNITS_PER_RANK * parallel.tensor)
+        max_units = MAX_MLP_UNITS_PER_RANK * lcm(parallel.tensor, parallel.expert_tensor)
+        for key, value in list(vars(config).items()):
+            if key.endswith("intermediate_size") and value:
+                setattr(config, key, min(value, max_units))
         if getattr(config, "sliding_window", None):
             config.sliding_window = min(config.sliding_window, MAX_WINDOW)
-        if num_experts := pretrained.num_experts(config):
-            config.num_experts = min(num_experts, lcm(2 * config.num_experts_per_tok, parallel.expert))
+        if source.names.expert_layers:
+            _keep_few_experts(config, parallel.expert)
         self._meta_model = pretrained.meta_model(self.model_config)
-        in_towers = tower_weights(self._meta_model)
-        parameters = self._meta_model.named_parameters()
-        self.shapes = {name: parameter.shape for name, parameter in parameters if name not in in_towers}
+        self.names = TensorNames.of(self._meta_model)
+        self.shapes, self.buffers = language_model_tensors(self._meta_model)
 
     def read(self, piece: TensorSlice) -> Tensor:
         name = piece.name
-        if match := re.fullmatch(rf"{re.escape(self.body)}layers\.(?P<layer>\d+)\.(?P<path>.+)", name):
-            name = f"{self.body}layers.{self._source_layers[int(match['layer'])]}.{match['path']}"
+        layer = self.names.layer_of(name)
+        if layer is not None:
+            prefix = self.names.layer_prefix(self._source_layers[layer])
+            name = prefix + name.removeprefix(self.names.layer_prefix(layer))
         return self._source.read(TensorSlice(name, piece.index))
 
     @torch.no_grad()
@@ -90,10 +93,10 @@ class Miniature:
                 experts_implementation="eager",
             )
         rename = renamer(self._meta_model, model)
-        for name in dict.fromkeys([*self.shapes, HEAD]):
-            parameter = model.get_parameter(rename(name))
-            source_name = embedding_name(self.body) if name == HEAD and self.tied else name
-            parameter.copy_(self.read(TensorSlice(source_name, whole_box(parameter.shape))))
+        for name in dict.fromkeys([*self.shapes, *self.buffers, HEAD]):
+            tensor = model.get_parameter_or_buffer(rename(name))
+            source_name = self.names.embedding if name == HEAD and self.tied else name
+            tensor.copy_(self.read(TensorSlice(source_name, whole_box(tensor.shape))))
         model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] % self.config.vocab_size)
         return model.eval()
 
@@ -121,3 +124,25 @@ class Miniature:
         outputs: Any = model.forward(model.chunks[0], replace(local, layout=layout), OutputSpec(), images=images)
         in_probe_order = probe.target_indices(microbatch.sequences).argsort()
         return outputs["logprobs"][upload(in_probe_order, device)]
+
+
+def _first_layer_of_each_kind(source: Weights) -> list[int]:
+    """Two layers are of one kind if they have the same tensors, and the same entry in any `layer_types`."""
+    num_layers = source.config.num_hidden_layers
+    layer_types = getattr(source.config, "layer_types", None) or [None] * num_layers
+    kinds: list[set[object]] = [{layer_type} for layer_type in layer_types]
+    for name in source.shapes:
+        layer = source.names.layer_of(name)
+        if layer is not None and not lora.is_factor(name):
+            kinds[layer].add(name.removeprefix(source.names.layer_prefix(layer)))
+    return [layer for layer in range(num_layers) if kinds.index(kinds[layer]) == layer]
+
+
+def _keep_few_experts(config: Any, expert_ranks: int) -> None:
+    """Keep enough experts that a token chooses half of those in its router's chosen groups, and a rank has one."""
+    groups = getattr(config, "n_group", 1)
+    group_size = max(2, ceil(2 * config.num_experts_per_tok / getattr(config, "topk_group", 1)))
+    count = min(pretrained.num_experts(config), round_up(groups * group_size, lcm(groups, expert_ranks)))
+    for key in pretrained.EXPERT_COUNT_KEYS:
+        if hasattr(config, key):
+            setattr(config, key, count)

@@ -25,7 +25,7 @@ from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
 from nemo_rl.policy.megatron.families import unsupported
 from nemo_rl.policy.megatron.miniature import Miniature
-from nemo_rl.policy.megatron.source import Weights
+from nemo_rl.policy.megatron.weights import Weights
 from nemo_rl.policy.pass_images import PassImages
 from nemo_rl.policy.probe import TOLERANCE, probe_batch, without_slow_kernel_warning
 

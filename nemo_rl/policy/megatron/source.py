@@ -1,6 +1,6 @@
 """The starting values of the Megatron worker's weights: the model's files, and a new LoRA adapter or scalar head."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,28 +12,16 @@ from nemo_rl.nn.reward_head import initial_score
 from nemo_rl.nn.towers import tower_weights, vision_parameters
 from nemo_rl.nn.weight_source import WeightSource
 from nemo_rl.policy.megatron.families import check_supported
-from nemo_rl.policy.megatron.mapping import HEAD, TensorSlice, body_of
-
-
-class Weights(Protocol):
-    """What `MegatronModel` is built from: a language model's tensors, under the names that transformers gives them."""
-
-    model_config: Any  # transformers' config of the whole model
-    config: Any  # its part for the language model
-    body: str  # see `mapping.body_of`
-    shapes: dict[str, torch.Size]
-    tied: bool  # whether the head is the embedding
-    adapted: list[str]  # the layers that have a LoRA adapter
-
-    def read(self, piece: TensorSlice) -> Tensor:
-        """Read a slice of a tensor. Copy the result, which may be a view of a file."""
+from nemo_rl.policy.megatron.mapping import TensorSlice
+from nemo_rl.policy.megatron.names import HEAD, TensorNames
+from nemo_rl.policy.megatron.weights import language_model_tensors
 
 
 class WeightReader:
     """Implements `Weights` for the starting model.
 
     Attributes:
-        base_names: the language model's tensors, without the adapter and the scalar head.
+        base_names: the language model's parameters and buffers, without the adapter and the scalar head.
         tower_tensors: the tensors of any towers that the model's class has, as a meta model holds them. `read` reads
             them too, but `shapes` leaves them out.
         vision_parameters: the names of the parameters among them that images reach.
@@ -57,14 +45,15 @@ class WeightReader:
         self._source = WeightSource(model_name, section=section)
 
         model = self._source.model
-        self.body = body_of(model)
+        self.names = TensorNames.of(model)
+        self.padding_id: int | None = model.get_input_embeddings().padding_idx
         in_towers = tower_weights(model)
         self.tower_tensors = {
             name: tensor for name, tensor in pretrained.named_weights(model).items() if name in in_towers
         }
         self.vision_parameters = list(vision_parameters(model))
-        self.shapes = {name: parameter.shape for name, parameter in model.named_parameters() if name not in in_towers}
-        self.base_names = list(self.shapes)
+        self.shapes, self.buffers = language_model_tensors(model)
+        self.base_names = [*self.shapes, *self.buffers]
         self.tied = HEAD not in self.shapes
         factor_shapes = lora.factor_shapes(model, adapter, section)
         self.adapted = lora.adapted_layers(factor_shapes)

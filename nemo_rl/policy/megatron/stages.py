@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from nemo_rl.errors import UserError
 from nemo_rl.policy.config import MegatronConfig
-from nemo_rl.policy.megatron.mapping import embedding_name
+from nemo_rl.policy.megatron.names import TensorNames
 
 _STAGE_FIELDS = (
     "pipeline_model_parallel_size",
@@ -43,12 +43,12 @@ def chunk_layers(config: MegatronConfig, num_layers: int, section: str = "policy
     return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def chunk_of(name: str, chunks: list[range], body: str) -> int:
-    """The index of the chunk that holds the transformers tensor with this name. `mapping.body_of` gives `body`."""
-    if name.startswith(f"{body}layers."):
-        layer = int(name.removeprefix(body).split(".")[1])
+def chunk_of(name: str, chunks: list[range], names: TensorNames) -> int:
+    """The index of the chunk that holds the transformers tensor with this name."""
+    layer = names.layer_of(name)
+    if layer is not None:
         return next(index for index, layers in enumerate(chunks) if layer in layers)
-    return 0 if name == embedding_name(body) else len(chunks) - 1
+    return 0 if name == names.embedding else len(chunks) - 1
 
 
 def _even_shares(total: int, count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The Megatron worker: one rank of a model under Megatron-Core. `megatron_cfg.enabled` selects this `PolicyWorker`."""
 
 from collections.abc import Callable, Iterator
+from math import lcm
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.compat import megatron_cpu
-from nemo_rl.nn import lora, memory, pretrained
+from nemo_rl.nn import lora, memory
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
 from nemo_rl.nn.process_group import collective_timeout, join_process_group
@@ -21,9 +22,10 @@ from nemo_rl.policy.config import PolicyConfig
 from nemo_rl.policy.data_shard import DataShard
 from nemo_rl.policy.megatron import self_check
 from nemo_rl.policy.megatron.checkpoint import Checkpointer
-from nemo_rl.policy.megatron.experts import AuxLoss, RoutingTotals
 from nemo_rl.policy.megatron.families import family_of
 from nemo_rl.policy.megatron.frozen_towers import FrozenTowers
+from nemo_rl.policy.megatron.layers.aux_loss import AuxLoss
+from nemo_rl.policy.megatron.layers.routing import RoutingTotals
 from nemo_rl.policy.megatron.model import MegatronModel
 from nemo_rl.policy.megatron.optimizer import ShardedOptimizer
 from nemo_rl.policy.megatron.source import WeightReader
@@ -60,8 +62,8 @@ class MegatronPolicyWorker(PolicyWorker):
         self.source = WeightReader(config.model_name, config.lora, seed, config.scalar_output, config.section)
         self._towers = FrozenTowers(self.source, self.dtype, self.device)
         family = family_of(self.source.config)
-        head_dim = pretrained.head_dim(self.source.config)
-        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, head_dim)
+        has_sinks = any(name.endswith(".sinks") for name in self.source.shapes)
+        self.kernels = choose_kernels(self.device, self.dtype, config.fused_kernels, family.head_dim(), has_sinks)
         if family.recurrent_kernels:
             self.kernels = with_recurrent_kernels(self.kernels, family.recurrent_kernels, self.device, self.dtype)
 
@@ -75,8 +77,10 @@ class MegatronPolicyWorker(PolicyWorker):
             if config.is_trained:
                 self.optimizer = ShardedOptimizer(self.model, config, self.device)
                 self._configured_lr = self.optimizer.configured_lr
-                saved_towers = None if config.lora.enabled else self._towers  # an adapter is saved without its base
-                self._checkpointer = Checkpointer(self.model, self.optimizer, self.source.shapes, saved_towers)
+                saves_base = not config.lora.enabled
+                self._checkpointer = Checkpointer(
+                    self.model, self.optimizer, self.source.shapes, self._towers, saves_base
+                )
             else:
                 self.model.chunks.requires_grad_(False)
 
@@ -86,13 +90,13 @@ class MegatronPolicyWorker(PolicyWorker):
 
     def weight_listing(self) -> WeightListing:
         parallel = self.config.parallelism
-        shapes = self.source.shapes
-        stages = []
-        for stage in range(parallel.pipeline):
-            names = self._names_on_stage(stage)
-            stages.append({name: torch.empty(shapes[name], dtype=self.dtype, device="meta") for name in names})
+        listing = {
+            name: torch.empty(shape, dtype=self.dtype, device="meta") for name, shape in self.source.shapes.items()
+        }
+        listing |= {name: torch.empty_like(buffer, device="meta") for name, buffer in self.source.buffers.items()}
+        stages = [{name: listing[name] for name in self._names_on_stage(stage)} for stage in range(parallel.pipeline)]
         stages[0] |= self._towers.listing
-        return WeightListing(stages, parallel.tensor * parallel.expert)
+        return WeightListing(stages, lcm(parallel.tensor, parallel.expert_tensor * parallel.expert))
 
     def _create_process_groups(self) -> None:
         """Create Megatron's process groups.
@@ -106,6 +110,7 @@ class MegatronPolicyWorker(PolicyWorker):
             pipeline_model_parallel_size=parallel.pipeline,
             virtual_pipeline_model_parallel_size=parallel.virtual if parallel.virtual > 1 else None,
             expert_model_parallel_size=parallel.expert,
+            expert_tensor_parallel_size=parallel.expert_tensor,
             distributed_timeout_minutes=int(collective_timeout().total_seconds() // 60),
         )
         if self.device.type == "cuda":  # sequence parallelism enters these random streams, though it draws nothing
@@ -148,7 +153,7 @@ class MegatronPolicyWorker(PolicyWorker):
         aux_losses: list[AuxLoss] = []
         expert_load = None
         if work and model.settings.num_moe_experts:
-            shape = (model.settings.num_layers, model.settings.num_moe_experts)
+            shape = (len(self.source.names.expert_layers), model.settings.num_moe_experts)
             expert_load = torch.zeros(shape, dtype=torch.long, device=self.device)
 
         def forward_step(microbatches: Iterator[Any], chunk: Any) -> tuple[Outputs | Tensor, _LastStageStep]:
@@ -187,7 +192,7 @@ class MegatronPolicyWorker(PolicyWorker):
         gather = self.model.gatherer(lambda parameter: parameter.data, self.dtype)
         for name in self._names_on_stage(self.model.stage):
             if with_base or lora.is_factor(name):
-                yield name, gather(name)
+                yield name, self.model.buffers[name] if name in self.model.buffers else gather(name)
         if with_base and self.model.stage == 0:
             for name in self._towers.listing:
                 yield name, self._towers.on_device(name)
@@ -196,7 +201,7 @@ class MegatronPolicyWorker(PolicyWorker):
         """The transformers names of a pipeline stage's part of the language model, with the LoRA factors first."""
         num_stages = self.config.parallelism.pipeline
         names = [*filter(lora.is_factor, self.source.shapes), *self.source.base_names]
-        return [name for name in names if chunk_of(name, self.model.layers, self.source.body) % num_stages == stage]
+        return [name for name in names if chunk_of(name, self.model.layers, self.source.names) % num_stages == stage]
 
     def _master_weights(self) -> list[Tensor]:
         return [shard.master for shard in self.optimizer.shards.values()]

@@ -1,100 +1,60 @@
-"""`Family`, the base class of a model family: its weight mapping, its Megatron settings, and its layer spec.
+"""`Family`, the base class of a model family: its settings, and the blocks of its layers with their weight mapping.
 
-The base describes a Llama-style decoder, with RMSNorm, RoPE, grouped-query attention and a SwiGLU MLP. A family
+The base describes a Llama-style decoder, with RMSNorm, RoPE, grouped-query attention and a gated MLP. A family
 overrides what differs. `MegatronModel` builds the model from it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.kernels.table import Kernels
-from nemo_rl.policy.megatron import layers
-from nemo_rl.policy.megatron.mapping import Rule, WeightMapping
-
-# Megatron's modules in a decoder layer, and the transformers modules that each is made of.
-DECODER_RULES = {
-    "input_layernorm": Rule(("input_layernorm",)),
-    "self_attention.linear_qkv": Rule(
-        ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), axis=0, by_head=True
-    ),
-    "self_attention.q_layernorm": Rule(("self_attn.q_norm",)),
-    "self_attention.k_layernorm": Rule(("self_attn.k_norm",)),
-    "self_attention.linear_proj": Rule(("self_attn.o_proj",), axis=1),
-    "pre_mlp_layernorm": Rule(("post_attention_layernorm",)),
-    "mlp.linear_fc1": Rule(("mlp.gate_proj", "mlp.up_proj"), axis=0),
-    "mlp.linear_fc2": Rule(("mlp.down_proj",), axis=1),
-}
-
-
-@dataclass(frozen=True)
-class LayerKernels:
-    """The kernels of a layer. With `policy.compile`, `compiled` is plain torch, which the compiler fuses itself."""
-
-    compiled: Kernels  # for the parts that `policy.compile` compiles
-    uncompiled: Kernels  # for the parts that are never compiled, such as experts
+from nemo_rl.policy.megatron.builder import LayerBuilder
+from nemo_rl.policy.megatron.layers.attention import Attention
+from nemo_rl.policy.megatron.layers.decoder import Block
+from nemo_rl.policy.megatron.layers.mlp import MLP
 
 
 class Family:
     """How to build one model of a family in Megatron. `hf_config` is its language model's transformers config."""
 
-    has_qkv_bias: ClassVar[bool] = False
-    has_qk_norm: ClassVar[bool] = False  # whether each query and key head goes through an RMSNorm
+    model_types: ClassVar[tuple[str, ...]] = ()  # the values of `model_type` that this class is for
+    final_norm: ClassVar[str] = "norm"  # the name of the norm after the last layer
     norm_offset: ClassVar[float] = 0.0  # an RMSNorm scales by this plus its weight
+    has_rope: ClassVar[bool] = True
     recurrent_kernels: ClassVar[tuple[str, ...]] = ()  # the fields of `Kernels` that its recurrent layers need
 
     def __init__(self, hf_config: Any) -> None:
         self.hf_config = hf_config
 
-    def weight_mapping(self) -> WeightMapping:
-        """Where the parameters of a decoder layer lie in transformers' tensors."""
-        return WeightMapping(DECODER_RULES)
+    # The layers. Each `build` is for the transformers module that the result stands for.
 
-    def settings(self) -> dict[str, Any]:
-        """The arguments of Megatron's `TransformerConfig` that describe the architecture."""
-        hf_config = self.hf_config
-        head_dim = pretrained.head_dim(hf_config)
-        return {
-            "num_layers": hf_config.num_hidden_layers,
-            "hidden_size": hf_config.hidden_size,
-            "ffn_hidden_size": hf_config.intermediate_size,
-            "num_attention_heads": hf_config.num_attention_heads,
-            "num_query_groups": hf_config.num_key_value_heads,
-            "kv_channels": head_dim,
-            "softmax_scale": head_dim**-0.5,
-            "normalization": "RMSNorm",
-            "layernorm_epsilon": hf_config.rms_norm_eps,
-            "qk_layernorm": self.has_qk_norm,
-            "gated_linear_unit": True,
-            "activation_func": torch.nn.functional.silu,
-            "use_te_activation_func": True,  # which only means that the MLP's activation function does the gating too
-            "add_bias_linear": False,
-            "add_qkv_bias": self.has_qkv_bias,
-        }
+    def blocks(self, build: LayerBuilder, layer: int) -> list[Block]:
+        """The blocks of the decoder layer with this index. They must take all of that layer's tensors."""
+        return [
+            Block(build.norm("input_layernorm"), self.attention(build.under("self_attn"), layer)),
+            Block(build.norm("post_attention_layernorm"), self.mlp(build.under("mlp"))),
+        ]
 
-    def layer_spec(self, layer: int, kernels: LayerKernels) -> Any:
-        """Megatron's `ModuleSpec` of the decoder layer with this index, with our norms and packed attention."""
-        spec: Any = get_gpt_layer_local_spec(normalization="RMSNorm")
-        norm = self.norm(kernels)
-        spec.submodules.input_layernorm = norm
-        spec.submodules.pre_mlp_layernorm = norm
-        attention = spec.submodules.self_attention.submodules
-        attention.core_attention = partial(layers.Attention, kernels.compiled, self.sliding_window(layer))
-        if self.has_qk_norm:
-            attention.q_layernorm = norm
-            attention.k_layernorm = norm
-        return spec
+    def attention(self, build: LayerBuilder, layer: int) -> nn.Module:
+        """The mixer of a layer's first block."""
+        return Attention(build, self.head_dim(), self.sliding_window(layer))
 
-    def norm(self, kernels: LayerKernels) -> Any:
-        """What Megatron calls to make one of the model's RMSNorms."""
-        return partial(layers.Norm, kernels.compiled, self.norm_offset)
+    def mlp(self, build: LayerBuilder) -> nn.Module:
+        """The mixer of a layer's second block."""
+        return MLP(build, self.hf_config.hidden_act)
+
+    # The settings
+
+    def norm_eps(self) -> float:
+        return self.hf_config.rms_norm_eps
+
+    def head_dim(self) -> int:
+        """The size of a query head."""
+        return pretrained.head_dim(self.hf_config)
 
     def sliding_window(self, layer: int) -> int | None:
         """The attention window of a layer, if it has one. Without `layer_types`, a window holds for all layers."""
@@ -105,7 +65,7 @@ class Family:
 
     def rotary_width(self) -> int:
         """How many of a head's channels the default RoPE rotates."""
-        return pretrained.head_dim(self.hf_config)
+        return self.head_dim()
 
     def rope(self) -> tuple[Tensor, float]:
         """RoPE's frequencies, and the factor on its cosines and sines."""
@@ -118,6 +78,16 @@ class Family:
     def rope_axes(self) -> Tensor | None:
         """For each of RoPE's frequencies, the axis of a 3-D position that it reads. None if positions are plain."""
         return None
+
+    def head_counts(self) -> dict[str, int]:
+        """The numbers of heads that the tensor-parallel size must divide. The keys name them in a message."""
+        return {"attention heads": self.hf_config.num_attention_heads, "key heads": self.hf_config.num_key_value_heads}
+
+    def keep_layers(self, layers: Sequence[int]) -> None:
+        """Change `hf_config` to describe a model of only these layers, in order. The self-check builds such a model."""
+        if layer_types := getattr(self.hf_config, "layer_types", None):
+            self.hf_config.layer_types = [layer_types[layer] for layer in layers]
+        self.hf_config.num_hidden_layers = len(layers)
 
 
 def interleaved_rope_axes(counts: Sequence[int], frequencies: int) -> Tensor:

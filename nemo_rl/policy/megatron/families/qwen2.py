@@ -6,4 +6,4 @@ from nemo_rl.policy.megatron.families.base import Family
 class Qwen2(Family):
     """A Llama with biases on query, key and value. The config may give some layers a sliding window."""
 
-    has_qkv_bias = True
+    model_types = ("qwen2",)

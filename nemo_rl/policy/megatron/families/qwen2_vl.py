@@ -9,6 +9,8 @@ from nemo_rl.policy.megatron.families.qwen2 import Qwen2
 class Qwen2VL(Qwen2):
     """A Qwen2 whose RoPE gives each axis of a 3-D position a run of consecutive frequencies."""
 
+    model_types = ("qwen2_vl_text", "qwen2_5_vl_text")
+
     def rope_axes(self) -> Tensor:
         counts = self.hf_config.rope_parameters.get("mrope_section", (16, 24, 24))
         return torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)) % 3

@@ -6,4 +6,4 @@ from nemo_rl.policy.megatron.families.base import Family
 class Qwen3(Family):
     """A Llama that normalises each query and key head. The config may give some layers a sliding window."""
 
-    has_qk_norm = True
+    model_types = ("qwen3",)

@@ -2,113 +2,82 @@
 
 from typing import Any
 
-from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import ModuleSpec
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from nemo_rl.compat.megatron_layers import UncompiledGateAttention, without_fla_requirement
-from nemo_rl.nn.kernels.table import Kernels
-from nemo_rl.policy.megatron import layers
-from nemo_rl.policy.megatron.families.base import DECODER_RULES, Family, LayerKernels, interleaved_rope_axes
-from nemo_rl.policy.megatron.mapping import Rule, WeightMapping
-
-DELTA_NET_RULES = {
-    "self_attention.in_proj": Rule(
-        ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.in_proj_b", "linear_attn.in_proj_a"), axis=0
-    ),
-    "self_attention.conv1d": Rule(("linear_attn.conv1d",), axis=0),
-    "self_attention.out_norm": Rule(("linear_attn.norm",)),
-    "self_attention.out_proj": Rule(("linear_attn.out_proj",), axis=1),
-}
+from nemo_rl.policy.megatron.builder import LayerBuilder
+from nemo_rl.policy.megatron.families.base import Family, interleaved_rope_axes
+from nemo_rl.policy.megatron.layers.attention import Attention
+from nemo_rl.policy.megatron.layers.decoder import Block, PackedInputs
 
 
 class Qwen35(Family):
     """A hybrid decoder, whose `layer_types` say which layers have a gated delta net in place of attention."""
 
-    has_qk_norm = True
+    model_types = ("qwen3_5_text",)
     norm_offset = 1.0
     recurrent_kernels = ("causal_conv", "delta_rule")
 
-    def weight_mapping(self) -> WeightMapping:
-        key_channels = self.hf_config.linear_num_key_heads * self.hf_config.linear_key_head_dim
-        value_channels = self.hf_config.linear_num_value_heads * self.hf_config.linear_value_head_dim
-        query_key_value = (key_channels, key_channels, value_channels)
-        return WeightMapping(
-            modules=DECODER_RULES | DELTA_NET_RULES,
-            parameters={
-                "self_attention.A_log": Rule(("linear_attn.A_log",), axis=0),
-                "self_attention.dt_bias": Rule(("linear_attn.dt_bias",), axis=0),
-            },
-            sections={"linear_attn.in_proj_qkv": query_key_value, "linear_attn.conv1d": query_key_value},
-        )
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {
-            "linear_conv_kernel_dim": self.hf_config.linear_conv_kernel_dim,
-            "linear_key_head_dim": self.hf_config.linear_key_head_dim,
-            "linear_value_head_dim": self.hf_config.linear_value_head_dim,
-            "linear_num_key_heads": self.hf_config.linear_num_key_heads,
-            "linear_num_value_heads": self.hf_config.linear_num_value_heads,
-            "attention_output_gate": True,
-            "gdn_kernel_backend": "torch",
-        }
-
-    def layer_spec(self, layer: int, kernels: LayerKernels) -> Any:
-        spec = super().layer_spec(layer, kernels)
+    def blocks(self, build: LayerBuilder, layer: int) -> list[Block]:
+        mixer: nn.Module
         if self.hf_config.layer_types[layer] == "linear_attention":
-            out_norm = ModuleSpec(layers.Norm, {"kernels": kernels.compiled, "offset": 0.0})
-            submodules = GatedDeltaNetSubmodules(ColumnParallelLinear, out_norm, RowParallelLinear)
-            spec.submodules.self_attention = ModuleSpec(DeltaNet, {"kernels": kernels.compiled}, submodules)
+            mixer = DeltaNet(build.under("linear_attn"), self.hf_config)
         else:
-            spec.submodules.self_attention.module = GatedAttention
-        return spec
+            mixer = GatedAttention(build.under("self_attn"), self.head_dim())
+        return [
+            Block(build.norm("input_layernorm"), mixer),
+            Block(build.norm("post_attention_layernorm"), self.mlp(build.under("mlp"))),
+        ]
+
+    def head_counts(self) -> dict[str, int]:
+        return super().head_counts() | {"key heads of the delta net": self.hf_config.linear_num_key_heads}
 
     def rotary_width(self) -> int:
-        return int(super().rotary_width() * self.hf_config.rope_parameters.get("partial_rotary_factor", 1))
+        return int(self.head_dim() * self.hf_config.rope_parameters.get("partial_rotary_factor", 1))
 
     def rope_axes(self) -> Tensor:
         counts = self.hf_config.rope_parameters.get("mrope_section", (11, 11, 10))
         return interleaved_rope_axes(counts, self.rotary_width() // 2)
 
 
-class DeltaNet(GatedDeltaNet):
-    """Megatron's parameters and projections, around our convolution and recurrence, which can share prefixes."""
+class DeltaNet(nn.Module):
+    """A gated delta net on the packed convolution and delta rule. Tensor parallelism splits its heads."""
 
-    def __init__(self, *, kernels: Kernels, **settings: Any) -> None:
-        with without_fla_requirement():
-            super().__init__(**settings)
-        self.kernels = kernels
+    def __init__(self, build: LayerBuilder, hf_config: Any) -> None:
+        super().__init__()
+        self.kernels = build.kernels
+        self._key_dim = hf_config.linear_key_head_dim
+        self._value_dim = hf_config.linear_value_head_dim
+        key_channels = hf_config.linear_num_key_heads * self._key_dim
+        convolved = (key_channels, key_channels, hf_config.linear_num_value_heads * self._value_dim)
+        self.in_proj = build.column_linear(
+            "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", sections={"in_proj_qkv": convolved}
+        )
+        self.conv_weight = build.parameter("conv1d.weight", split_axis=0, sections=convolved)
+        self.step_bias = build.parameter("dt_bias", split_axis=0)
+        self.log_rates = build.parameter("A_log", split_axis=0)
+        self.norm = build.norm("norm", of_heads=True, offset=0.0)
+        self.out_proj = build.row_linear("out_proj")
 
-    def forward_pre_attn_and_core_attn(self, *args: Any, **kwargs: Any) -> Tensor:
-        """From hidden states [rows, 1, hidden] to the input of the output projection, [rows, 1, value heads * dim]."""
-        recurrences = kwargs["packed_seq_params"].recurrences
-        projected, _ = self.in_proj(args[0])
-        query_key_value, gate, beta, step = projected.squeeze(1).split(self.feat_dim_split, 1)
-        convolved = recurrences.conv(query_key_value, self.conv1d.weight.squeeze(1), None, True)  # with SiLU
-        query, key, value = convolved.split([self.qk_dim_local_tp, self.qk_dim_local_tp, self.v_dim_local_tp], 1)
-        query = query.unflatten(1, (-1, self.key_head_dim))
-        key = key.unflatten(1, (-1, self.key_head_dim))
-        value = value.unflatten(1, (-1, self.value_head_dim))
-        log_decay = -self.A_log.float().exp() * softplus(step.float() + self.dt_bias)
-        output = recurrences.delta_rule(query, key, value, log_decay, beta.sigmoid())
-        return self.kernels.swiglu(gate, self.out_norm(output).flatten(1))[:, None]
+    def forward(self, hidden: Tensor, pack: PackedInputs) -> Tensor:
+        *convolved_sizes, gate_size, heads, _ = self.in_proj.sizes
+        unconvolved, gate, beta, step = self.in_proj(hidden).split([sum(convolved_sizes), gate_size, heads, heads], 1)
+        convolved = pack.recurrences.conv(unconvolved, self.conv_weight.squeeze(1), None, True)  # with SiLU
+        query, key, value = convolved.split(convolved_sizes, 1)
+        query = query.unflatten(1, (-1, self._key_dim))
+        key = key.unflatten(1, (-1, self._key_dim))
+        value = value.unflatten(1, (-1, self._value_dim))
+        log_decay = -self.log_rates.float().exp() * softplus(step.float() + self.step_bias)
+        output = pack.recurrences.delta_rule(query, key, value, log_decay, beta.sigmoid())
+        return self.out_proj(self.kernels.swiglu(gate, self.norm(output).flatten(1)))
 
 
-class GatedAttention(UncompiledGateAttention):
-    """Attention whose joined projection keeps transformers' order, in which each query head is next to its gate.
+class GatedAttention(Attention):
+    """Attention whose `q_proj` gives each head a query, and then a gate for its output."""
 
-    Megatron would expect all queries of a key head before their gates.
-    """
-
-    def get_query_key_value_tensors(
-        self: Any, hidden_states: Tensor, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return query, key, value and gate, each [rows, 1, heads, dim]."""
-        projected = self.linear_qkv(hidden_states)[0]
-        # [rows, 1, key heads, (query, gate, query, gate, ..., key, value), dim]
-        heads = projected.unflatten(2, (self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head))
-        queries_and_gates, key, value = heads.split([heads.shape[3] - 2, 1, 1], 3)
-        query, gate = (half.flatten(2, 3) for half in queries_and_gates.unflatten(3, (-1, 2)).unbind(4))
-        return self.q_layernorm(query), self.k_layernorm(key.squeeze(3)), value.squeeze(3), gate
+    def forward(self, hidden: Tensor, pack: PackedInputs) -> Tensor:
+        queries_and_gates, key, value = self.project(hidden)
+        query, gate = queries_and_gates.unflatten(1, (-1, 2)).unbind(2)
+        output = self.attend(query, key, value, pack) * torch.sigmoid(gate)
+        return self.o_proj(output.flatten(1))

@@ -1,51 +1,33 @@
 """Qwen3's mixtures of experts on the Megatron worker."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from torch import nn
 
-from nemo_rl.nn import pretrained
-from nemo_rl.policy.megatron.experts import Experts, MixtureLayer, ReplayingRouter
-from nemo_rl.policy.megatron.families.base import DECODER_RULES, LayerKernels
-from nemo_rl.policy.megatron.families.qwen3 import Qwen3
-from nemo_rl.policy.megatron.mapping import Rule, WeightMapping
+from nemo_rl.policy.megatron.builder import LayerBuilder
+from nemo_rl.policy.megatron.families.base import Family
+from nemo_rl.policy.megatron.layers.experts import Experts, MixtureOfExperts
+from nemo_rl.policy.megatron.layers.routing import SoftmaxRouter
 
 
-class Qwen3Moe(Qwen3):
-    """A Qwen3 with a router and experts in place of each MLP, unless the config has no experts."""
+class Qwen3Moe(Family):
+    """A Qwen3 with a router and experts in place of the MLP, in all layers or in some."""
 
-    def weight_mapping(self) -> WeightMapping:
-        units = self.hf_config.moe_intermediate_size
-        return WeightMapping(
-            modules=DECODER_RULES | {"mlp.router": Rule(("mlp.gate",))},
-            parameters={
-                "mlp.experts.gate_up_proj": Rule(("mlp.experts.gate_up_proj",), axis=1, by_expert=True),
-                "mlp.experts.down_proj": Rule(("mlp.experts.down_proj",), axis=2, by_expert=True),
-            },
-            sections={"mlp.experts.gate_up_proj": (units, units)},
-        )
+    model_types = ("qwen3_moe",)
 
-    def settings(self) -> dict[str, Any]:
-        num_experts = pretrained.num_experts(self.hf_config)
-        if not num_experts:
-            return super().settings()
-        return super().settings() | {
-            "num_moe_experts": num_experts,
-            "moe_router_topk": self.hf_config.num_experts_per_tok,
-            "moe_ffn_hidden_size": self.hf_config.moe_intermediate_size,
-            "moe_router_pre_softmax": not self.normalises_top_k(),
-            "moe_router_dtype": "fp32",
-            "moe_router_load_balancing_type": "none",  # `experts.AuxLoss` takes its place
-        }
+    def mlp(self, build: LayerBuilder) -> nn.Module:
+        if not build.has("gate.weight"):
+            return super().mlp(build)
+        router = SoftmaxRouter(build.under("gate"), self.hf_config.num_experts_per_tok, self.normalises_top_k())
+        return MixtureOfExperts(router, Experts.of(build.under("experts"), self.hf_config.hidden_act))
 
     def normalises_top_k(self) -> bool:
         """Whether the weights of a token's chosen experts sum to 1."""
         return self.hf_config.norm_topk_prob
 
-    def layer_spec(self, layer: int, kernels: LayerKernels) -> Any:
-        spec = super().layer_spec(layer, kernels)
-        if pretrained.num_experts(self.hf_config):
-            experts: Any = partial(Experts, kernels.uncompiled)
-            spec.submodules.mlp = partial(MixtureLayer, submodules=MoESubmodules(experts, router=ReplayingRouter))
-        return spec
+    def keep_layers(self, layers: Sequence[int]) -> None:
+        super().keep_layers(layers)
+        config = self.hf_config
+        are_dense = [layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step for layer in layers]
+        config.mlp_only_layers = [index for index, is_dense in enumerate(are_dense) if is_dense]
+        config.decoder_sparse_step = 1
