@@ -19,7 +19,7 @@ from nemo_rl.generation.config import GenerationConfig
 from nemo_rl.generation.protocol import Stops
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.image_processor import ImageProcessor, placeholder_ids, takes_images
-from nemo_rl.nn.lora import target_layers, with_adapter
+from nemo_rl.nn.lora import target_experts, target_layers, with_adapter
 from nemo_rl.nn.reward_head import check_has_classifier, check_has_one_label
 from nemo_rl.nn.towers import has_towers, unfreeze_vision_tower
 from nemo_rl.policy.config import PolicyConfig
@@ -57,8 +57,10 @@ class ModelInfo:
                 check_has_classifier(config, "a reward model of it could not be loaded. Choose another model.")
         else:
             pretrained.check_generates(settings.model_name, config, section=section)
-        if settings.lora.enabled and settings.lora.target_modules:
-            target_layers(pretrained.meta_model(config), settings.lora, warn, section=section)
+        if settings.lora.enabled and (settings.lora.target_modules or settings.lora.adapt_experts):
+            meta_model = pretrained.meta_model(config)
+            target_experts(meta_model, settings.lora, section)
+            target_layers(meta_model, settings.lora, warn, section=section)
         tokenizer_name = name
         if settings.tokenizer.name and settings.tokenizer.name != settings.model_name:
             tokenizer_name = finder.find(settings.key("tokenizer.name"), settings.tokenizer.name, with_weights=False)

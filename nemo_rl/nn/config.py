@@ -1,14 +1,14 @@
 """The config section `policy.lora`. `nn/lora.py` implements the adapter."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from nemo_rl.base.section import Section
 
 
 class LoRAConfig(Section):
-    """Train a low-rank adapter on the model's linear layers, and freeze the model itself."""
+    """Train a low-rank adapter on the model's linear layers or experts, and freeze the model itself."""
 
     enabled: bool = False
     """Whether to train only LoRA adapters."""
@@ -19,13 +19,23 @@ class LoRAConfig(Section):
     alpha: PositiveInt = 32
     """An adapter's output is multiplied by `alpha` divided by `dim`."""
 
-    target_modules: list[str] | None = Field(None, min_length=1)
+    target_modules: list[str] | None = None
     """The linear layers that get an adapter, by the endings of their names, such as `[q_proj,v_proj]`. Null means every
-    linear layer that can take one, which excludes the head. See docs/reference/lora.md#which-layers-get-an-adapter.
+    linear layer that can take one, which excludes the head. `[]` means none, which needs `adapt_experts`. See
+    docs/reference/lora.md#which-layers-get-an-adapter.
     """
+
+    adapt_experts: bool = False
+    """Whether each routed expert of a mixture of experts gets adapters too. See docs/reference/lora.md#experts."""
 
     lora_A_init: Literal["uniform", "xavier"] = "uniform"
     """How an adapter's first factor is initialised: `uniform`, as in peft, or `xavier`."""
+
+    @model_validator(mode="after")
+    def _check_something_is_adapted(self) -> Self:
+        if self.target_modules == [] and not self.adapt_experts:
+            raise ValueError("an empty target_modules leaves nothing to adapt; name a layer, or set adapt_experts=true")
+        return self
 
     @property
     def scale(self) -> float:

@@ -34,6 +34,26 @@ def expert_count(experts: Any) -> int:
     return experts.down_proj.shape[0]
 
 
+def stacked_matrices(model: nn.Module) -> dict[str, Any]:
+    """The full name of each stacked weight matrix of the routed experts, with the module that holds it."""
+    layers = set(expert_layers(model))
+    return {
+        name: module
+        for prefix, module in model.named_modules()
+        if module in layers
+        for name, parameter in module.named_parameters(prefix, recurse=False)
+        if parameter.ndim == 3
+    }
+
+
+def stores_transpose(experts: Any) -> bool:
+    """Whether one of the `expert_layers` stores its matrices as [experts, inputs, outputs], as GPT-OSS does.
+
+    Most families store [experts, outputs, inputs].
+    """
+    return is_llama4_experts(experts) or experts.is_transposed
+
+
 def sorted_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the order that sorts the flattened choices, and how often each of the `count` experts was chosen."""
     choices = chosen.flatten()

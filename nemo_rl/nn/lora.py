@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl.errors import UserError, first_line, nearest
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.experts import stacked_matrices, stores_transpose
 from nemo_rl.nn.towers import tower_weights
 
 _ADAPTER_NAME = "default"
@@ -60,14 +61,21 @@ def with_adapter(
 
 
 def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) -> Tensor:
-    """A factor's starting values. They are seeded by its name, so they are the same in any parallel layout."""
+    """A factor's starting values. They are seeded by its name, so they are the same in any parallel layout.
+
+    In a factor of stacked experts, each expert's matrix has the distribution of a linear layer's factor.
+    """
     if name.endswith(UP_SUFFIX):
         return torch.zeros(shape)
     generator = _seeded_generator(f"{seed} {name}", torch.device("cpu"))
-    if config.lora_A_init == "xavier":
-        return nn.init.xavier_normal_(torch.empty(shape), generator=generator)
-    bound = shape[1] ** -0.5  # as in peft
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+    factor = torch.empty(shape)
+    bound = shape[-1] ** -0.5  # as in peft
+    for matrix in factor.view(-1, *shape[-2:]):
+        if config.lora_A_init == "xavier":
+            nn.init.xavier_normal_(matrix, generator=generator)
+        else:
+            matrix.uniform_(-bound, bound, generator=generator)
+    return factor
 
 
 def is_factor(name: str) -> bool:
@@ -76,7 +84,11 @@ def is_factor(name: str) -> bool:
 
 
 def factor_shapes(model: Any, config: LoRAConfig, section: str = "policy") -> dict[str, torch.Size]:
-    """The factors that the config gives a model, by name: down is [rank, inputs], and up is [outputs, rank]."""
+    """The factors that the config gives a model, by name: down is [rank, inputs], and up is [outputs, rank].
+
+    The factors of a stacked matrix of experts are [experts, rank, inputs] and [experts, outputs, rank], also if the
+    model stores the matrix transposed.
+    """
     if not config.enabled:
         return {}
     shapes = {}
@@ -85,11 +97,16 @@ def factor_shapes(model: Any, config: LoRAConfig, section: str = "policy") -> di
         outputs, inputs = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
         shapes[name + DOWN_SUFFIX] = torch.Size((config.dim, inputs))
         shapes[name + UP_SUFFIX] = torch.Size((outputs, config.dim))
+    for name, experts in target_experts(model, config, section).items():
+        weight = model.get_parameter(name)
+        count, outputs, inputs = weight.mT.shape if stores_transpose(experts) else weight.shape
+        shapes[name + DOWN_SUFFIX] = torch.Size((count, config.dim, inputs))
+        shapes[name + UP_SUFFIX] = torch.Size((count, outputs, config.dim))
     return shapes
 
 
 def adapted_layers(factors: Mapping[str, object]) -> list[str]:
-    """The names of the layers that have a factor among the keys of `factors`."""
+    """The names of the layers, and of the stacked matrices of experts, that have a factor among the keys of `factors`."""
     return [name.removesuffix(DOWN_SUFFIX) for name in factors if name.endswith(DOWN_SUFFIX)]
 
 
@@ -141,9 +158,14 @@ def target_layers(
     ]
     fit_layers = [name for name in linear_layers if name not in unfit]
     endings = sorted({name.rpartition(".")[2] for name in fit_layers})
-    chosen = _ending_in(fit_layers, config.target_modules or endings)
+    chosen = _ending_in(fit_layers, endings if config.target_modules is None else config.target_modules)
     for target in config.target_modules or []:
         matched = _ending_in(linear_layers, [target])
+        if not matched and _names_experts(model, target):
+            raise UserError(
+                f"{section}.lora.target_modules has {target}, which is no linear layer: this model stacks its experts. "
+                f"Remove it, and set {section}.lora.adapt_experts=true to adapt all matrices of the experts."
+            )
         if not matched:
             raise UserError(
                 f"{section}.lora.target_modules has {target}, which is no linear layer below the head. "
@@ -151,10 +173,26 @@ def target_layers(
             )
         if all(name in unfit for name in matched):
             message = f"{section}.lora.target_modules has {target}, which gets no adapter: {unfit[matched[0]]}."
-            if not chosen:
+            if not chosen and not config.adapt_experts:
                 raise UserError(f"{message} Choose from {', '.join(endings)}.")
             report(message)
     return chosen
+
+
+def target_experts(model: Any, config: LoRAConfig, section: str = "policy") -> dict[str, Any]:
+    """The stacked matrices of experts to adapt, by full name, each with the module that holds it.
+
+    Raises UserError if the config asks for them and the model has none.
+    """
+    if not config.adapt_experts:
+        return {}
+    in_towers = set(tower_weights(model))
+    matrices = {name: experts for name, experts in stacked_matrices(model).items() if name not in in_towers}
+    if not matrices:
+        raise UserError(
+            f"This model has no experts that transformers stacks in one tensor. Set {section}.lora.adapt_experts=false."
+        )
+    return matrices
 
 
 def unfit_layers(model: Any) -> dict[str, str]:
@@ -212,6 +250,17 @@ def _ending_in(names: Sequence[str], endings: Sequence[str]) -> list[str]:
     """The dotted names whose last components are one of `endings`."""
     suffixes = tuple(f".{ending}" for ending in endings)
     return [name for name in names if f".{name}".endswith(suffixes)]
+
+
+def _names_experts(model: nn.Module, target: str) -> bool:
+    """Whether a target matches stacked experts: their module, a matrix, or the gate or up half of a matrix."""
+    names = []
+    for name in stacked_matrices(model):
+        module, _, matrix = name.rpartition(".")
+        names += [module, name]
+        if matrix == "gate_up_proj":
+            names += [f"{module}.gate_proj", f"{module}.up_proj"]
+    return bool(_ending_in(names, [target]))
 
 
 def _peft_layers(model: nn.Module) -> list[Any]:
