@@ -106,7 +106,7 @@ def factor_shapes(model: Any, config: LoRAConfig, section: str = "policy") -> di
 
 
 def adapted_layers(factors: Mapping[str, object]) -> list[str]:
-    """The names of the layers, and of the stacked matrices of experts, that have a factor among the keys of `factors`."""
+    """The names of the layers and stacked matrices of experts that have a factor among the keys of `factors`."""
     return [name.removesuffix(DOWN_SUFFIX) for name in factors if name.endswith(DOWN_SUFFIX)]
 
 
