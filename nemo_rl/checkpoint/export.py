@@ -1,7 +1,8 @@
 """Exporting a checkpoint as a Hugging Face folder, for `nemo-rl export` and `Model.export`.
 
 An export runs in one process, on the CPU, and never holds the whole model in memory. It needs no optimizer state.
-export_weights.py writes the weights, export_files.py the config and the tokenizer, and card.py the model card.
+export_weights.py writes the weights, export_adapter.py a LoRA adapter, export_files.py the config and the tokenizer,
+and card.py the model card.
 """
 
 import tempfile
@@ -15,8 +16,9 @@ from safetensors import SafetensorError
 
 from nemo_rl.base.streams import printable
 from nemo_rl.checkpoint.card import Contents, write_card
+from nemo_rl.checkpoint.export_adapter import write_adapter
 from nemo_rl.checkpoint.export_files import ExportFiles
-from nemo_rl.checkpoint.export_weights import TrainedModel, has_score_head, write_adapter, write_shards
+from nemo_rl.checkpoint.export_weights import TrainedModel, has_score_head, write_shards
 from nemo_rl.checkpoint.folder import MODEL_FILES, STATE, Checkpoint
 from nemo_rl.errors import UserError, first_line
 from nemo_rl.nn import pretrained

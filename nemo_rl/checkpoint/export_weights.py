@@ -6,7 +6,6 @@ here are on the meta device, and tensors are read one at a time.
 """
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,19 +15,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from nemo_rl.checkpoint import copies
+from nemo_rl.checkpoint.export_adapter import TrainedAdapter
 from nemo_rl.checkpoint.folder import STATE, Checkpoint
 from nemo_rl.checkpoint.source_files import CONFIG, config_files
 from nemo_rl.compat.transformers_saving import keep_name_prefixes, to_file_layout, unsaved_names
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.nn.lora import FACTORS, merged, target_layers, with_adapter
+from nemo_rl.nn.experts import stores_transpose
+from nemo_rl.nn.lora import DOWN_SUFFIX, UP_SUFFIX, merged, target_experts, target_layers
 from nemo_rl.nn.pretrained import QUANTISATION_REMEDY, SCORE_WEIGHT
 from nemo_rl.nn.reward_head import add_score_head, as_classifier
 from nemo_rl.nn.towers import has_towers, renamer, tower_weights, vision_weights
@@ -39,7 +39,6 @@ from nemo_rl.policy.stored.reader import StoredState
 
 _BASE_MODEL_ADVICE = "Give the model that the run started from as --base-model."
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")  # of the scales that belong to quantised weights
-_PEFT_PREFIX = "base_model.model."  # of every name in an adapter's file
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,8 @@ class TrainedModel:
         # Whether the model was trained as a class without its towers, which names its tensors differently.
         self._left_towers_out = pretrained.leaves_towers_out(config) and not self._trains_tower
         self._trained_model = pretrained.meta_model(config, whole=self._trains_tower)
+        self._adapted_layers = target_layers(self._trained_model, lora) if lora.enabled else []
+        self._adapted_matrices = target_experts(self._trained_model, lora) if lora.enabled else {}
         self._base: WeightSource | None = None  # the starting model's weights
         if lora.enabled:
             self._base = self._open_base("The checkpoint holds only an adapter")
@@ -120,11 +121,12 @@ class TrainedModel:
         if self._trains_tower:
             frozen_towers -= vision_weights(self._trained_model)
         saved_names = {to_base_name(name): name for name in self._saved_names - frozen_towers}
-        adapted_layers = {f"{to_base_name(layer)}.weight": layer for layer in self._adapted_layers()}
+        adapted = {f"{to_base_name(layer)}.weight": layer for layer in self._adapted_layers}
+        adapted |= {to_base_name(matrix): matrix for matrix in self._adapted_matrices}
 
         def read(name: str) -> Tensor:
-            if name in adapted_layers:
-                return self._merge_adapter(adapted_layers[name], base.whole(name).float())
+            if name in adapted:
+                return self._merge_adapter(adapted[name], base.whole(name).float())
             if name in saved_names:
                 return self._read_saved(saved_names[name])
             return base.whole(name)
@@ -141,18 +143,15 @@ class TrainedModel:
 
         return LazyModel(as_classifier(language_model.model, pad_id), read)
 
-    def adapter(self, dtype: torch.dtype) -> Any:
-        """Return a peft model with the trained LoRA factors, around a base on the meta device."""
+    def adapter(self, dtype: torch.dtype) -> TrainedAdapter:
+        """Return the trained LoRA factors in `dtype`, with their base on the meta device."""
         assert self._base is not None
-        base_model = self._base.model
-        to_base_name = renamer(self._trained_model, base_model)
-        layers = self._adapted_layers()
-        peft_model = with_adapter(base_model, self._lora, targets=[to_base_name(layer) for layer in layers])
-        for layer in layers:
-            for factor in FACTORS:
-                module = base_model.get_submodule(to_base_name(layer + factor).removesuffix(".weight"))
-                module.weight = nn.Parameter(self._read_saved(layer + factor).to(dtype))
-        return peft_model
+        to_base_name = renamer(self._trained_model, self._base.model)
+        factors = {}
+        for name in [*self._adapted_layers, *self._adapted_matrices]:
+            down, up = self._read_factors(name)
+            factors[to_base_name(name)] = (down.to(dtype), up.to(dtype))
+        return TrainedAdapter(self._base.model, self._lora, factors)
 
     def unloaded_tensors(self, dtype: torch.dtype) -> dict[str, StoredTensor]:
         """Return the starting model's tensors that training did not load. Quantised ones are converted to `dtype`."""
@@ -165,13 +164,18 @@ class TrainedModel:
     def _read_saved(self, name: str) -> Tensor:
         return self._state.whole(MODEL + name)
 
-    def _adapted_layers(self) -> list[str]:
-        return target_layers(self._trained_model, self._lora) if self._lora.enabled else []
+    def _read_factors(self, name: str) -> tuple[Tensor, Tensor]:
+        return self._read_saved(name + DOWN_SUFFIX), self._read_saved(name + UP_SUFFIX)
 
-    def _merge_adapter(self, layer: str, base_weight: Tensor) -> Tensor:
-        down, up = (self._read_saved(layer + factor) for factor in FACTORS)
-        if isinstance(self._trained_model.get_submodule(layer), Conv1D):  # GPT-2's layers store the weight transposed
-            return merged(base_weight, up.T, down.T, self._lora.scale)
+    def _merge_adapter(self, name: str, base_weight: Tensor) -> Tensor:
+        """Merge the factors of the linear layer or stacked matrix `name` into its weight."""
+        down, up = self._read_factors(name)
+        if name in self._adapted_matrices:
+            is_transposed = stores_transpose(self._adapted_matrices[name])
+        else:
+            is_transposed = isinstance(self._trained_model.get_submodule(name), Conv1D)  # as GPT-2's layers are
+        if is_transposed:
+            return merged(base_weight, up.mT, down.mT, self._lora.scale)
         return merged(base_weight, down, up, self._lora.scale)
 
     def _model_as_saved(self) -> Any:
@@ -250,38 +254,6 @@ def write_shards(
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in shapes.values())}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def write_adapter(peft_model: Any, folder: Path) -> None:
-    """Write a LoRA adapter in peft's format."""
-    peft_model.save_pretrained(folder, save_embedding_layers=False)
-    if pretrained.leaves_towers_out(peft_model.get_base_model().config):
-        _add_text_only_names(peft_model, folder)
-
-
-def _add_text_only_names(peft_model: Any, folder: Path) -> None:
-    """Store each factor of a written adapter a second time, under its name in the model's class without towers.
-
-    The base model can be loaded with or without towers. If the adapter lacked the names of the loaded class, peft would
-    only warn of missing keys, and go on without the adapter.
-    """
-    base = peft_model.get_base_model()
-    to_text_only_name = renamer(base, pretrained.meta_model(base.config))
-    file = folder / "adapter_model.safetensors"
-    factors = {name.removeprefix(_PEFT_PREFIX): factor for name, factor in load(file.read_bytes()).items()}
-    factors |= {to_text_only_name(name): factor.clone() for name, factor in factors.items()}
-    save_file({_PEFT_PREFIX + name: factor for name, factor in factors.items()}, file, {"format": "pt"})
-
-    targets = {name.rpartition(".lora_")[0] for name in factors}
-    peft_config = peft_model.active_peft_config
-    peft_config.inference_mode = True
-    peft_config.target_modules = targets
-    # peft matches a list of targets against the endings of names, which may select a tower's layer too. A regular
-    # expression has to match the whole name.
-    endings = tuple(f".{target}" for target in targets)
-    if any(name.endswith(endings) and name not in targets for name, _ in base.named_modules()):
-        peft_config.target_modules = "|".join(map(re.escape, sorted(targets)))
-    peft_config.save_pretrained(folder)
 
 
 class _FileLayout:

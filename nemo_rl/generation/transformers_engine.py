@@ -33,6 +33,8 @@ from nemo_rl.generation.turn_cache import TurnCache
 from nemo_rl.nn import lora, memory, pretrained
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.device import compute_dtype, local_device
+from nemo_rl.nn.expert_lora import adapter_output
+from nemo_rl.nn.experts import set_adapters, stacked_matrices
 from nemo_rl.nn.feature_cache import Features
 from nemo_rl.nn.image_processor import ImageProcessor
 from nemo_rl.nn.kernels.table import offer_recurrent_kernels
@@ -311,9 +313,15 @@ def _attach_adapter(model: Any, config: LoRAConfig, section: str) -> dict[str, T
     """
     embedding = model.get_input_embeddings().weight  # gives the factors their dtype and device
     factors = {name: embedding.new_zeros(shape) for name, shape in lora.factor_shapes(model, config, section).items()}
+    matrices = stacked_matrices(model)
+    expert_adapters = {}
     for layer in lora.adapted_layers(factors):
         down, up = (factors[layer + suffix] for suffix in lora.FACTORS)
-        model.get_submodule(layer).register_forward_hook(partial(_add_adapter_output, down, up, config.scale))
+        if layer in matrices:
+            expert_adapters[layer] = partial(adapter_output, down, up, config.scale)
+        else:
+            model.get_submodule(layer).register_forward_hook(partial(_add_adapter_output, down, up, config.scale))
+    set_adapters(model, expert_adapters)
     return factors
 
 

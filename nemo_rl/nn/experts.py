@@ -7,7 +7,7 @@ the tokens [rows, hidden], their chosen experts [rows, top k] and the routing we
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -17,11 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from nemo_rl.compat.transformers_experts import forward_with_terms
 from nemo_rl.compat.transformers_llama4 import is_llama4_experts, use_grouped_experts
 
 # The experts that the routers must choose in the current forward, as [rows, MoE layers, top k]. The routers choose
 # freely where an entry is -1, and everywhere if the value is None.
 REPLAYED_EXPERTS: ContextVar[Tensor | None] = ContextVar("replayed_experts", default=None)
+# The attribute of stacked experts that holds their LoRA adapters, if they have any, by the name of the matrix.
+ADAPTERS = "expert_adapters"
 
 
 def expert_layers(model: nn.Module) -> list[Any]:
@@ -63,10 +66,32 @@ def sorted_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def group_experts(model: nn.Module) -> None:
-    """Give all experts the stacked form described above, which this file relies on. Only Llama 4 needs a change."""
+    """Give all experts the stacked form described above, which this file relies on, and make them run any `ADAPTERS`.
+
+    Without adapters, only Llama 4 needs a change.
+    """
     for block, experts in _moe_blocks(model):
+        adapters = getattr(experts, ADAPTERS, {})
         if is_llama4_experts(experts):
-            use_grouped_experts(block, experts, sorted_by_expert)
+            use_grouped_experts(block, experts, sorted_by_expert, adapters)
+        elif adapters:
+            experts.forward = forward_with_terms(experts, adapters)
+
+
+def set_adapters(model: nn.Module, adapters: Mapping[str, Any]) -> None:
+    """Make the experts add the outputs of these adapters, which go by the full names of the stacked matrices.
+
+    An adapter is a `Term` of `compat/transformers_experts.py`. If they are modules, they become part of the model.
+    """
+    by_experts: dict[str, dict[str, Any]] = {}
+    for name, adapter in adapters.items():
+        experts_name, _, matrix = name.rpartition(".")
+        by_experts.setdefault(experts_name, {})[matrix] = adapter
+    for experts_name, by_matrix in by_experts.items():
+        are_modules = all(isinstance(adapter, nn.Module) for adapter in by_matrix.values())
+        setattr(model.get_submodule(experts_name), ADAPTERS, nn.ModuleDict(by_matrix) if are_modules else by_matrix)
+    if adapters:
+        group_experts(model)
 
 
 def record_choices(model: nn.Module) -> dict[int, Tensor]:

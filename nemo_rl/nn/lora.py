@@ -1,8 +1,8 @@
 """LoRA adapters: choosing the layers to adapt, initialising and naming the factors, and merging them into weights.
 
 An adapted layer computes `base(x) + scale * up @ down @ x`, where `down` and `up` are the two *factors* (peft's
-`lora_A` and `lora_B`). The policy workers, the generation engines and the export use this module. peft is slow to
-import, so only `with_adapter` imports it.
+`lora_A` and `lora_B`). peft adapts linear layers, and `expert_lora.py` stacked experts. The policy workers, the
+generation engines and the export use this module. peft is slow to import, so only `wrap_in_peft` imports it.
 """
 
 import hashlib
@@ -18,11 +18,12 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl.errors import UserError, first_line, nearest
 from nemo_rl.nn import pretrained
 from nemo_rl.nn.config import LoRAConfig
-from nemo_rl.nn.experts import stacked_matrices, stores_transpose
+from nemo_rl.nn.expert_lora import ExpertAdapter
+from nemo_rl.nn.experts import ADAPTERS, set_adapters, stacked_matrices, stores_transpose
 from nemo_rl.nn.towers import tower_weights
 
 _ADAPTER_NAME = "default"
-# The suffixes that turn a layer's name into the names of its two factors.
+# The suffixes that turn the name of a layer, or of a stacked matrix of experts, into the names of its two factors.
 DOWN_SUFFIX = f".lora_A.{_ADAPTER_NAME}.weight"
 UP_SUFFIX = f".lora_B.{_ADAPTER_NAME}.weight"
 FACTORS = (DOWN_SUFFIX, UP_SUFFIX)
@@ -30,34 +31,51 @@ FACTORS = (DOWN_SUFFIX, UP_SUFFIX)
 _FAMILIES_WITHOUT_ADAPTED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def with_adapter(
-    model: Any, config: LoRAConfig, seed: int = 0, targets: Sequence[str] = (), section: str = "policy"
-) -> Any:
-    """Add an adapter to a transformers model in place, freeze the rest, and return peft's wrapper around the model.
+def with_adapter(model: Any, config: LoRAConfig, seed: int = 0, section: str = "policy") -> Any:
+    """Add the config's adapter to a transformers model in place, freeze the rest, and return the model.
 
-    `targets` names the layers to adapt, in place of the config's choice. Raises UserError if peft refuses the model.
+    Raises UserError if the config does not suit the model.
+    """
+    matrices = target_experts(model, config, section)
+    layers = target_layers(model, config, section=section)
+    model.requires_grad_(False)
+    if layers:
+        wrap_in_peft(model, config, layers, section=section)
+    adapters = {
+        name: ExpertAdapter(_ADAPTER_NAME, *_expert_factor_shapes(model, name, config.dim), scale=config.scale)
+        for name in matrices
+    }
+    set_adapters(model, adapters)
+    for name, parameter in model.named_parameters():
+        if is_factor(name) and not parameter.is_meta:
+            parameter.data.copy_(initial_factor(base_name(name), parameter.shape, config, seed))
+    return model.eval()
+
+
+def wrap_in_peft(
+    model: Any, config: LoRAConfig, layers: Sequence[str], matrices: Sequence[str] = (), section: str = "policy"
+) -> Any:
+    """Have peft adapt these linear layers and stacked matrices in place, and return its wrapper around the model.
+
+    Raises UserError if peft refuses the model.
     """
     import peft
 
-    targets = list(targets or target_layers(model, config, section=section))
     peft_config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.dim,
         lora_alpha=config.alpha,
-        target_modules=targets,
-        fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
+        target_modules=list(layers),
+        target_parameters=list(matrices) or None,
+        fan_in_fan_out=any(isinstance(model.get_submodule(layer), Conv1D) for layer in layers[:1]),
     )
     with warnings.catch_warnings(action="ignore"):
         try:
-            wrapped = peft.get_peft_model(model, peft_config).eval()
+            return peft.get_peft_model(model, peft_config).eval()
         except ValueError as error:
             raise UserError(
                 f"peft refuses this model ({first_line(error)}). Set {section}.lora.target_modules."
             ) from error
-    for name, parameter in model.named_parameters():
-        if is_factor(name) and not parameter.is_meta:
-            parameter.data.copy_(initial_factor(name, parameter.shape, config, seed))
-    return wrapped
 
 
 def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) -> Tensor:
@@ -97,11 +115,8 @@ def factor_shapes(model: Any, config: LoRAConfig, section: str = "policy") -> di
         outputs, inputs = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
         shapes[name + DOWN_SUFFIX] = torch.Size((config.dim, inputs))
         shapes[name + UP_SUFFIX] = torch.Size((outputs, config.dim))
-    for name, experts in target_experts(model, config, section).items():
-        weight = model.get_parameter(name)
-        count, outputs, inputs = weight.mT.shape if stores_transpose(experts) else weight.shape
-        shapes[name + DOWN_SUFFIX] = torch.Size((count, config.dim, inputs))
-        shapes[name + UP_SUFFIX] = torch.Size((count, outputs, config.dim))
+    for name in target_experts(model, config, section):
+        shapes[name + DOWN_SUFFIX], shapes[name + UP_SUFFIX] = _expert_factor_shapes(model, name, config.dim)
     return shapes
 
 
@@ -111,16 +126,16 @@ def adapted_layers(factors: Mapping[str, object]) -> list[str]:
 
 
 def weight_delta(down: Tensor, up: Tensor, scale: float, layer: nn.Module | None = None) -> Tensor:
-    """What an adapter adds to its layer's weight, in float32. Every merge starts from this.
+    """What an adapter adds to its layer's weight, in float32.
 
-    The result is [outputs, inputs], unless `layer` is GPT-2's `Conv1D`, which stores the transpose.
+    The result is [..., outputs, inputs], unless `layer` is GPT-2's `Conv1D`, which stores the transpose.
     """
     delta = scale * up.float() @ down.float()
     return delta.T if isinstance(layer, Conv1D) else delta
 
 
 def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """The weight `base`, of shape [outputs, inputs], with an adapter merged in and rounded to the nearest value."""
+    """The weight `base` [..., outputs, inputs] with an adapter merged in, and rounded to the nearest value."""
     return (base + weight_delta(down, up, scale)).to(base.dtype)
 
 
@@ -218,7 +233,7 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
 
     The adapter is scaled to zero. peft's `disable_adapter` changes `requires_grad`, which must stay as FSDP found it.
     """
-    layers = _peft_layers(model)
+    layers = _adapter_modules(model)
     for layer in layers:
         layer.set_scale(_ADAPTER_NAME, 0)
     try:
@@ -229,27 +244,37 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
 
 
 def unmerged_weights(model: nn.Module, with_base: bool) -> dict[str, Tensor]:
-    """Return the LoRA factors, if any. If `with_base`, all other weights follow, each under its `base_name`."""
-    weights = pretrained.named_weights(model)
+    """Return the LoRA factors, if any. If `with_base`, all other weights follow. Each is under its `base_name`."""
+    weights = {base_name(name): tensor for name, tensor in pretrained.named_weights(model).items()}
     factors = {name: tensor for name, tensor in weights.items() if is_factor(name)}
-    base = {base_name(name): tensor for name, tensor in weights.items() if not is_factor(name)}
+    base = {name: tensor for name, tensor in weights.items() if not is_factor(name)}
     return factors | base if with_base else factors
 
 
 def base_name(name: str) -> str:
-    """The name that a tensor of an adapted model has in the model without the adapter."""
-    return name.replace(".base_layer.", ".")
+    """The name of a tensor of an adapted model, without the modules that the adapter has put into its path.
+
+    A base weight has this name in the model without the adapter, and a factor in `factor_shapes` and in checkpoints.
+    """
+    return name.replace(".base_layer.", ".").replace(f".{ADAPTERS}.", ".")
 
 
 def has_adapter(model: nn.Module) -> bool:
     """Whether `with_adapter` has been applied to the model."""
-    return bool(_peft_layers(model))
+    return bool(_adapter_modules(model))
 
 
 def _ending_in(names: Sequence[str], endings: Sequence[str]) -> list[str]:
     """The dotted names whose last components are one of `endings`."""
     suffixes = tuple(f".{ending}" for ending in endings)
     return [name for name in names if f".{name}".endswith(suffixes)]
+
+
+def _expert_factor_shapes(model: nn.Module, matrix: str, rank: int) -> tuple[torch.Size, torch.Size]:
+    weight = model.get_parameter(matrix)
+    experts = model.get_submodule(matrix.rpartition(".")[0])
+    count, outputs, inputs = weight.mT.shape if stores_transpose(experts) else weight.shape
+    return torch.Size((count, rank, inputs)), torch.Size((count, outputs, rank))
 
 
 def _names_experts(model: nn.Module, target: str) -> bool:
@@ -263,7 +288,7 @@ def _names_experts(model: nn.Module, target: str) -> bool:
     return bool(_ending_in(names, [target]))
 
 
-def _peft_layers(model: nn.Module) -> list[Any]:
+def _adapter_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "lora_A")]
 
 

@@ -9,7 +9,7 @@ from nemo_rl.generation.transformers_engine import TransformersEngine
 from nemo_rl.nn import lora
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-from tests.support import adapters, in_flight, oracle, tiny
+from tests.support import adapters, in_flight, merged_oracle, oracle, tiny
 from tests.support.engines import Asked, refit, sampled, stops
 from tests.support.training import TOLERANCE
 
@@ -42,6 +42,17 @@ def test_later_refits_bring_only_the_adapter(model_folder, architecture):
     sequences, masks, logprobs = sampled(engine, Sampling(), [Asked(tiny.tokens(9, 0), 2, 4, seed=0)])
     expected = oracle.all_logprobs(adapters.adapted_model(folder, ADAPTER, factors), sequences, masks)
     assert oracle.error(logprobs, torch.cat(expected)) < TOLERANCE
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "llama4_text"])
+def test_the_experts_adapters_are_served_unmerged(model_folder, architecture):
+    folder, adapter = model_folder(architecture), ADAPTER.model_copy(update={"adapt_experts": True})
+    engine = TransformersEngine(folder, "float32", stops(), 3, with_experts=True, adapter=adapter)
+    refit(engine, adapters.random_factors(folder, adapter, 0) | adapters.base_weights(folder), 0)
+    refit(engine, factors := adapters.random_factors(folder, adapter, 1), 1)
+    sequences, masks, logprobs = sampled(engine, Sampling(), [Asked(tiny.tokens(9, 0), 2, 4, seed=0)])
+    merged_oracle.merge(model := oracle.load(folder), factors, adapter.scale)
+    assert oracle.error(logprobs, torch.cat(oracle.all_logprobs(model, sequences, masks))) < TOLERANCE
 
 
 def test_a_refit_must_bring_every_factor_and_all_of_the_base_or_none(model_folder):

@@ -11,8 +11,9 @@ import torch
 
 from nemo_rl.cli import main
 from nemo_rl.nn import pretrained
+from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.nn.sampling import Sampling
-from tests.support import adapters, jobs, oracle, quantised, tiny, towers, vllm
+from tests.support import adapters, jobs, merged_oracle, oracle, quantised, tiny, towers, vllm
 from tests.support.engines import Asked, sampled, stops
 from tests.support.training import TOLERANCE
 from tests.support.vllm_jobs import SETTINGS, grpo, refit, start
@@ -83,6 +84,21 @@ def _gets_a_small_update(folder, served):
 @pytest.mark.parametrize("served", [True, False])
 def test_in_bfloat16_vllm_gets_an_early_small_update_whether_it_serves_or_merges_it(in_vllm, tmp_path, served):
     in_vllm(_gets_a_small_update, tmp_path, served)
+
+
+def _merges_the_experts_adapters(folder, load=oracle.load):
+    adapter = LoRAConfig(enabled=True, adapt_experts=True, dim=3, alpha=6)
+    engine, base = start(folder, has_policy=True, adapter=adapter), adapters.base_weights(folder)
+    for seed in (0, 1):
+        factors = adapters.random_factors(folder, adapter, seed)
+        worker = SimpleNamespace(weights=(factors | base).items)
+        assert refit(engine, worker, pretrained.load_config(folder), sleeps=False)  # the base is sent each time
+    merged_oracle.merge(model := load(folder), factors, adapter.scale)
+    assert error(engine, model) < TOLERANCE
+
+
+def test_vllm_merges_the_adapters_of_experts_that_its_files_stack(in_vllm, model_folder):
+    in_vllm(_merges_the_experts_adapters, model_folder("gpt_oss", head_dim=32, intermediate_size=64))
 
 
 def _quantised_starts_and_refits(folder, plain, other):
@@ -172,6 +188,6 @@ def test_grpo_on_a_hybrid_agrees_with_vllm_which_then_serves_the_merged_export(i
 
 
 def test_grpo_on_a_hybrid_with_experts_replays_vllms_choices(in_vllm, tmp_path):
-    """vLLM serves most of this adapter, and merges that of the shared expert's gate."""
-    extra = "policy.router_replay.enabled=true", "policy.lora.enabled=true", "checkpointing.enabled=false"
-    check_grpo(in_vllm, tmp_path, "qwen3_5_moe", *extra)
+    """vLLM serves most of this adapter, and merges those of the experts and of the shared expert's gate."""
+    extra = "policy.router_replay.enabled=true", "checkpointing.enabled=false"
+    check_grpo(in_vllm, tmp_path, "qwen3_5_moe", "policy.lora={enabled:true,adapt_experts:true}", *extra)

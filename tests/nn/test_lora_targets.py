@@ -3,6 +3,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from nemo_rl.client.model_info import ModelInfo
 from nemo_rl.errors import UserError
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
@@ -11,7 +12,7 @@ from tests.checkpoint.test_export import LORA, error, export
 from tests.policy.test_lora import moved
 from tests.support import local, oracle, tiny
 from tests.support.ranks import master_weights, take_gradients
-from tests.support.training import TEMPERATURE, TOLERANCE, given_loss
+from tests.support.training import TEMPERATURE, TOLERANCE, config, given_loss
 
 
 @pytest.mark.parametrize("architecture", ["nemotron_h", "jamba", "bamba", "qwen3_next"])
@@ -62,3 +63,24 @@ def test_a_given_target_that_cannot_be_adapted_is_reported_and_refused_if_alone(
         lora.target_layers(model, LoRAConfig(target_modules=[target]))
     (layer,) = lora.target_layers(model, LoRAConfig(target_modules=[target, "q_proj"]), told.append)
     assert layer.endswith("q_proj") and len(told) == 1 and cause in told[0]
+
+
+@pytest.mark.parametrize("target", ["experts", "mlp.experts", "gate_up_proj", "gate_proj", "up_proj", "down_proj"])
+def test_a_target_that_names_stacked_experts_points_to_their_key(model_folder, target):
+    model = pretrained.meta_model(pretrained.load_config(model_folder("qwen3_moe")))
+    with pytest.raises(UserError, match=f"has {target}, .* set value.lora.adapt_experts=true"):
+        lora.target_layers(model, LoRAConfig(target_modules=["q_proj", target]), section="value")
+
+
+def test_adapting_the_experts_of_a_dense_model_or_adapting_nothing_is_refused_at_the_start(model_folder):
+    with pytest.raises(UserError, match=r"no experts .* Set policy.lora.adapt_experts=false"):
+        ModelInfo.open(config(model_folder(), lora={"enabled": True, "adapt_experts": True}))
+    with pytest.raises(ValueError, match="nothing to adapt"):
+        LoRAConfig(target_modules=[])
+
+
+@pytest.mark.parametrize(("method", "deviation"), [("uniform", (3 * 448) ** -0.5), ("xavier", (2 / 512) ** 0.5)])
+def test_each_expert_starts_as_a_linear_layer_does_but_with_other_values(method, deviation):
+    down = lora.initial_factor(lora.DOWN_SUFFIX, torch.Size((3, 64, 448)), LoRAConfig(lora_A_init=method), 0)
+    assert down.std((1, 2)).tolist() == pytest.approx([deviation] * 3, rel=0.02)
+    assert not torch.equal(down[0], down[1])

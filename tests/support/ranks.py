@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.generation.weight_sync.buckets import BucketStream, StreamSpec
+from nemo_rl.nn import lora
 from nemo_rl.nn.process_group import RENDEZVOUS_FILE
 from nemo_rl.policy.backends import build_worker
 from nemo_rl.policy.dtensor.sharding import whole
@@ -194,13 +195,19 @@ def _as_under_peft(name, adapted):
     return f"{layer}.base_layer.{kind}" if layer in adapted else name
 
 
+def _dtensor_parameters(worker):
+    """With LoRA factors under the names that checkpoints give them."""
+    parameters = worker.packed_model.model.named_parameters()
+    return [(lora.base_name(name) if lora.is_factor(name) else name, parameter) for name, parameter in parameters]
+
+
 def take_gradients(worker):
     if not isinstance(worker, DTensorPolicyWorker):
         worker.optimizer.reduce_gradients()
         gradients = _from_megatron(worker, lambda master: master.grad)
         worker.clear_gradients()
         return gradients
-    parameters = worker.packed_model.model.named_parameters()
+    parameters = _dtensor_parameters(worker)
     gradients = {name: torch.zeros(p.shape) if p.grad is None else whole(p.grad).cpu() for name, p in parameters}
     worker.clear_gradients()
     return gradients
@@ -209,7 +216,7 @@ def take_gradients(worker):
 def master_weights(worker):
     if not isinstance(worker, DTensorPolicyWorker):
         return _from_megatron(worker, lambda master: master)
-    return {name: whole(p.detach()).cpu().clone() for name, p in worker.packed_model.model.named_parameters()}
+    return {name: whole(p.detach()).cpu().clone() for name, p in _dtensor_parameters(worker)}
 
 
 def streamed_weights(worker):

@@ -1,7 +1,7 @@
 """The policy's LoRA adapter in vLLM 0.35, for `VllmEngine`.
 
 Where it can, vLLM *serves* a layer's factors beside the base weight, as the trainer does. The factors of any other
-layer are *merged* into its weight as the weight arrives, with stochastic rounding.
+layer, and those of stacked experts, are *merged* into the weight as it arrives, with stochastic rounding.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,6 +16,7 @@ from vllm.lora.request import LoRARequest
 from nemo_rl.compat import vllm_internals
 from nemo_rl.nn import lora, pretrained
 from nemo_rl.nn.config import LoRAConfig
+from nemo_rl.nn.experts import stacked_matrices, stores_transpose
 
 # The only model families and layers whose factors are served. vLLM's word is not enough: it declares LoRA support for
 # families in which it then fails to start (Phi-3) or to reload the base weights (GPT-OSS, Llama 4). Each family here
@@ -48,17 +49,21 @@ class VllmAdapter:
 
         # vLLM takes weights under their *stored names*, as in the model's files. The factors have transformers' names.
         self._layers: dict[str, str] = {}  # transformers' name of each adapted layer, by its weight's stored name
-        for layer in lora.adapted_layers(self.shapes):
-            weight = self._meta_model.get_submodule(layer).weight
-            for stored_name, _ in self._as_stored([(f"{layer}.weight", weight)]):
-                self._layers[stored_name] = layer
+        self._matrices: dict[str, str] = {}  # the same for stacked matrices, of which most files hold each expert apart
+        self._stacked = stacked_matrices(self._meta_model)
+        for name in lora.adapted_layers(self.shapes):
+            weight_name, names = (name, self._matrices) if name in self._stacked else (f"{name}.weight", self._layers)
+            for stored_name, _ in self._as_stored([(weight_name, self._meta_model.get_parameter(weight_name))]):
+                names[stored_name] = name
         self._served_layers: dict[str, str] = {}  # a subset of `_layers`
         self._factors: dict[str, Tensor] = {}  # the factors that the refit in progress has brought
+        # For a stacked matrix that has arrived in part: `up @ down` of the other parts, by their stored names.
+        self._awaited_products: dict[str, dict[str, Tensor]] = {}
 
     @property
     def merges(self) -> bool:
         """Whether any of vLLM's weights has factors merged in, so that every refit must bring the base again."""
-        return len(self._served_layers) < len(self._layers)
+        return bool(self._matrices) or len(self._served_layers) < len(self._layers)
 
     @property
     def request(self) -> LoRARequest | None:
@@ -89,6 +94,9 @@ class VllmAdapter:
             if name in self.shapes:
                 # Copy, because a view would keep the whole bucket alive, and vLLM scales factors in place.
                 self._factors[name] = tensor.clone()
+                self._awaited_products.pop(name.removesuffix(lora.DOWN_SUFFIX), None)  # left by a refit that broke off
+            elif name in self._matrices:
+                yield name, self._merged_experts(name, tensor)
             elif name in self._layers and name not in self._served_layers:
                 yield name, lora.merge_stochastically(tensor, self._delta(name), name)
             else:
@@ -101,6 +109,7 @@ class VllmAdapter:
             for letter, suffix in zip("AB", lora.FACTORS, strict=True):
                 served_factors[_factor_name(stored_name, letter)] = self._factors[layer + suffix]
         self._factors = {}
+        self._awaited_products = {}
         request = self.request
         if request is not None:
             targets = sorted({_last_component(layer) for layer in self._served_layers.values()})
@@ -113,6 +122,23 @@ class VllmAdapter:
         down, up = (self._factors[layer + suffix] for suffix in lora.FACTORS)
         delta = lora.weight_delta(down, up, self._config.scale, self._meta_model.get_submodule(layer))
         return dict(self._as_stored([(f"{layer}.weight", delta)]))[stored_name]
+
+    def _merged_experts(self, stored_name: str, base: Tensor) -> Tensor:
+        """Merge the adapter into a stored part of a stacked matrix: one expert's matrix, or those of all experts."""
+        matrix = self._matrices[stored_name]
+        if stored_name not in self._awaited_products.get(matrix, {}):
+            # Only a whole matrix can be converted to its stored form. It is large, so it keeps the factors' dtype.
+            down, up = (self._factors[matrix + suffix] for suffix in lora.FACTORS)
+            whole = down.mT @ up.mT if stores_transpose(self._stacked[matrix]) else up @ down
+            self._awaited_products[matrix] = dict(self._as_stored([(matrix, whole)]))
+        product = self._awaited_products[matrix].pop(stored_name)
+        if base.ndim == 2:
+            return lora.merge_stochastically(base, self._config.scale * product.float(), stored_name)
+        merged = torch.empty_like(base)
+        for expert in range(len(base)):  # merging takes several float32 copies
+            delta = self._config.scale * product[expert].float()
+            merged[expert] = lora.merge_stochastically(base[expert], delta, f"{stored_name} {expert}")
+        return merged
 
 
 def _last_component(layer: str) -> str:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from nemo_rl.base import plain_json
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.lora import FACTORS, has_adapter, unfit_layers
+from nemo_rl.nn.lora import FACTORS, base_name, has_adapter, unfit_layers
 from nemo_rl.nn.pretrained import SCORE_WEIGHT
 from nemo_rl.nn.towers import tower_weights
 from nemo_rl.policy.dtensor.sharding import local_part
@@ -118,7 +118,7 @@ def _saved_weights(model: Any) -> dict[str, Tensor]:
     """
     weights = pretrained.named_weights(model)
     if has_adapter(model):
-        weights = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
+        weights = {base_name(name): tensor for name, tensor in weights.items() if tensor.requires_grad}
     elif SCORE_WEIGHT in weights:
         unused = {parameter for parameter in model.get_output_embeddings().parameters() if not parameter.requires_grad}
         weights = {name: tensor for name, tensor in weights.items() if tensor not in unused}
@@ -130,7 +130,7 @@ def _optimizer_slots(model: nn.Module, optimizer: Optimizer) -> _OptimizerSlots:
     for name, parameter in model.named_parameters():
         state = optimizer.state.get(parameter, {})
         for field in state:
-            slots[f"{OPTIMIZER}{name}/{field}"] = (state, field)
+            slots[f"{OPTIMIZER}{base_name(name)}/{field}"] = (state, field)
     [group] = optimizer.param_groups
     for field in group:
         if field != "params":

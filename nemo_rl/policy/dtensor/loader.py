@@ -138,7 +138,7 @@ class PretrainedLoader:
 
     def _starting_values(self, name: str, shape: torch.Size, box: Box) -> Tensor:
         if lora.is_factor(name):
-            return lora.initial_factor(name, shape, self.config.lora, self._seed)[box]
+            return lora.initial_factor(lora.base_name(name), shape, self.config.lora, self._seed)[box]
         if name == SCORE_WEIGHT:
             seed = None if self.config.scalar_output == "value" else self._seed
             return initial_score(self.config.model_name, seed, section=self.config.section)[box]
