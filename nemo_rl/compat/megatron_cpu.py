@@ -21,14 +21,11 @@ _CPU = torch.device("cpu")
 
 @contextmanager
 def patched_for_building(device: torch.device) -> Iterator[None]:
-    """The context in which to build Megatron's model and optimizer.
-
-    The model calls `.cuda()` on tied embeddings, and the optimizer knows only CUDA's results of `.type()`.
-    """
+    """The context in which to build Megatron's model, which calls `.cuda()` on tied embeddings."""
     if device.type == "cuda":
         yield
         return
-    with replaced(Tensor, "cuda", lambda tensor: tensor), replaced(torch.nn.Parameter, "type", _cuda_type_name):
+    with replaced(Tensor, "cuda", lambda tensor: tensor):
         yield
 
 
@@ -51,11 +48,6 @@ def adapt_to(device: torch.device) -> None:
     _replace(random, "_set_cuda_rng_state", _do_nothing)
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         _replace(buffers, name, partial(_run_unless_lone_rank, getattr(buffers, name)))
-
-
-def _cuda_type_name(parameter: Tensor) -> str:
-    """The name that the parameter's type would have on a GPU, such as "torch.cuda.FloatTensor"."""
-    return parameter.data.type().replace(".", ".cuda.")
 
 
 def _torch_without_cuda() -> ModuleType:

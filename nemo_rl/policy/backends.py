@@ -1,5 +1,6 @@
 """Choosing between the DTensor worker and the Megatron worker, and checking a model's layout before workers start."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -56,6 +57,10 @@ def build_worker(config: PolicyConfig, with_reference: bool = False, seed: int =
     """
     if not config.megatron_cfg.enabled:
         return DTensorPolicyWorker(config, with_reference, seed)
+    if config.parallelism.tensor > 1:
+        # A GPU then starts kernels in the order of their launch, which lets Megatron's linear layers overlap their
+        # collectives with their backward. CUDA reads this when the process first computes on a GPU.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     import_megatron()  # an optional dependency, and slow to import
     from nemo_rl.policy.megatron.worker import MegatronPolicyWorker
 

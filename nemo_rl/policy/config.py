@@ -178,6 +178,22 @@ class MegatronConfig(BackendConfig):
     docs/reference/parallelism.md#experts.
     """
 
+    overlap_grad_reduce: bool = True
+    """Whether to reduce gradients during the backward of a pass's last microbatch, and not after it. See
+    docs/reference/parallelism.md#overlap.
+    """
+
+    overlap_param_gather: bool = True
+    """Whether the next pass may begin while a step's new weights are still being gathered."""
+
+    overlap_p2p_comm: bool = True
+    """Whether pipeline stages compute while they send and receive. It has an effect only with virtual stages."""
+
+    optimizer_cpu_offload: bool = False
+    """Whether to keep the master weights and the optimizer's state in host memory, and take the step on the CPU. See
+    docs/reference/parallelism.md#the-optimizer-in-host-memory.
+    """
+
     moe_aux_loss_coeff: NonNegativeFloat = 0
     """The weight of the auxiliary loss that balances the load of the experts. 0 turns it off. See
     docs/reference/parallelism.md#auxiliary-loss-for-experts.

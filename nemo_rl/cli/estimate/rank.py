@@ -64,7 +64,7 @@ class _SimulatedRank:
         self._meter = meter
         self._config = setup.worker.config
         self._current_tokens = 0  # how many tokens this rank has of each microbatch in the running pass
-        install_stand_ins(self._config, lambda: self._current_tokens)
+        install_stand_ins(self._config)
         self._worker: Any = setup.worker.make()
         self._capabilities = self._worker.capabilities()
         self._tower = self._load_tower(setup.image_size) if setup.image_size else None

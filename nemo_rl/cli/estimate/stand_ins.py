@@ -3,15 +3,12 @@
 They replace the reading of weights, the checks and timings at a worker's start, and the routing of tokens to experts.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.compat.simulated_gpu import patch
-from nemo_rl.compat.simulated_gpu.megatron import patch_megatron
 from nemo_rl.nn import pretrained, vision_tower
 from nemo_rl.nn.kernels import table
 from nemo_rl.nn.weight_files import Box, shape_of
@@ -40,13 +37,8 @@ class EmptySource:
         return ""
 
 
-def install_stand_ins(config: PolicyConfig, current_tokens: Callable[[], int]) -> None:
-    """Patch our modules for the rest of this process. Call it inside `simulated_gpu`, before building the worker.
-
-    Args:
-        config: The worker's config.
-        current_tokens: Returns the number of tokens that this rank has of each microbatch in the current pass.
-    """
+def install_stand_ins(config: PolicyConfig) -> None:
+    """Patch our modules for the rest of this process. Call it inside `simulated_gpu`, before building the worker."""
     from nemo_rl.compat.simulated_gpu.device import skip_strided_shard_search  # which imports Triton
 
     patch(loader, "WeightSource", EmptySource)
@@ -65,10 +57,10 @@ def install_stand_ins(config: PolicyConfig, current_tokens: Callable[[], int]) -
     if config.parallelism.tensor == config.parallelism.expert == 1:
         skip_strided_shard_search()
     if config.megatron_cfg.enabled:
-        _install_megatron_stand_ins(config, current_tokens)
+        _install_megatron_stand_ins()
 
 
-def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[], int]) -> None:
+def _install_megatron_stand_ins() -> None:
     import_megatron()
     from nemo_rl.policy.megatron import self_check as megatron_self_check
     from nemo_rl.policy.megatron import source
@@ -79,8 +71,6 @@ def _install_megatron_stand_ins(config: PolicyConfig, current_tokens: Callable[[
     patch(dispatch, "counts_on_host", _even_counts)
     # The real `transformers_logprobs` runs on the CPU, so leaving it out changes no count.
     patch(megatron_self_check, "transformers_logprobs", lambda _, probe: torch.zeros(probe.num_targets))
-    sequence_shards = config.parallelism.tensor if config.parallelism.sequence else 1
-    patch_megatron(tokens_between_stages=lambda: current_tokens() // sequence_shards)
 
 
 def _load_without_fingerprint(tower: vision_tower.VisionTower, weights: vision_tower.NamedTensors) -> None:

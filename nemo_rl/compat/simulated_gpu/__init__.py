@@ -2,12 +2,11 @@
 
 It computes no values. It counts memory, FLOPs, bytes moved, collectives and waits, and it raises an error where a GPU
 would refuse a tensor that was left on the host. It needs the CUDA build of torch on Linux, and is written for
-torch 2.14, Triton 3.8 and Megatron Core 0.21, none of which offers a supported way to do this.
+torch 2.14 and Triton 3.8, neither of which offers a supported way to do this.
 
     device.py        `simulated_gpu`, the entry point: replaces torch.cuda, the CUDA driver and Triton's launches
     fake_tensors.py  runs each operation on tensors that have no values
     meter.py         the rules of counting
-    megatron.py      replaces the two places where Megatron reads values from the GPU
 
 The patches are permanent, so a simulation needs a process to itself.
 """

@@ -46,8 +46,9 @@ def build_context(
     in_fp8: set[str] = set()
     if config.fp8:
         in_fp8.update(fp8_layers(pretrained.meta_model(source.model_config), parallel.tensor, config.section).values())
-    # The CPU's layers do no collectives.
-    has_plain_layers = parallel.tensor == parallel.expert == 1 and not (config.compile or config.fp8)
+    # The CPU's layers do no collectives, and add to gradients without the hooks that an overlapped reduction needs.
+    overlaps = config.megatron_cfg.overlap_grad_reduce and parallel_state.get_data_parallel_world_size() > 1
+    has_plain_layers = parallel.tensor == parallel.expert == 1 and not (overlaps or config.compile or config.fp8)
     return BuildContext(
         source=source,
         norm_eps=family.norm_eps(),
@@ -120,6 +121,8 @@ def _transformer_config(source: Weights, config: PolicyConfig, layers: list[rang
         layout[0].insert(0, "embedding")
         layout[-1].append("loss")
         settings["pipeline_model_parallel_layout"] = layout
+    if parallel.virtual > 1 and config.megatron_cfg.overlap_p2p_comm:
+        settings |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
     if config.megatron_cfg.activation_checkpointing:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
@@ -138,6 +141,7 @@ def _transformer_config(source: Weights, config: PolicyConfig, layers: list[rang
         expert_tensor_parallel_size=parallel.expert_tensor,
         sequence_parallel=parallel.sequence,
         variable_seq_lengths=True,
+        batch_p2p_sync=False,  # or each pipeline transfer would wait for the whole device
         moe_token_dispatcher_type="alltoall",  # Megatron refuses varying lengths otherwise
         calculate_per_token_loss=True,  # so that Megatron rescales nothing: the loss weights normalise
         **settings,

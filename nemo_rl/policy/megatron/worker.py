@@ -1,17 +1,19 @@
 """The Megatron worker: one rank of a model under Megatron-Core. `megatron_cfg.enabled` selects this `PolicyWorker`."""
 
 from collections.abc import Callable, Iterator
-from math import lcm
+from math import lcm, prod
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from nemo_rl.batch import Batch
 from nemo_rl.compat import megatron_cpu
+from nemo_rl.compat.megatron_pipeline import KnownShapesCommunicator
 from nemo_rl.nn import lora, memory
 from nemo_rl.nn.kernels.table import choose_kernels, with_recurrent_kernels
 from nemo_rl.nn.outputs import Outputs, OutputSpec
@@ -98,6 +100,10 @@ class MegatronPolicyWorker(PolicyWorker):
         stages[0] |= self._towers.listing
         return WeightListing(stages, lcm(parallel.tensor, parallel.expert_tensor * parallel.expert))
 
+    def offload(self, keep_weights: bool) -> None:
+        self._wait_for_weights()
+        super().offload(keep_weights)
+
     def _create_process_groups(self) -> None:
         """Create Megatron's process groups.
 
@@ -144,7 +150,7 @@ class MegatronPolicyWorker(PolicyWorker):
             local = self.data_shard.localise(batch, microbatch, flat=True)
             return model.forward(chunk, local, spec, images=self.vision.images), collect
 
-        return _run_pipeline_schedule(forward_step, list(model.chunks), work, forward_only=True)
+        return self._run_schedule(forward_step, list(model.chunks), work, forward_only=True) if work else []
 
     def _forward_backward(self, work: ShardWork, spec: OutputSpec, loss: PassLoss) -> PassResult:
         model = self.model
@@ -171,11 +177,46 @@ class MegatronPolicyWorker(PolicyWorker):
 
             return model.forward(chunk, local, spec, totals, self.vision.images), apply_loss
 
-        all_outputs = _run_pipeline_schedule(forward_step, self.optimizer.ddp_chunks, work, forward_only=False)
+        all_outputs = []
+        if work:
+            data_parallel = self.optimizer.data_parallel
+            with data_parallel.training_pass():
+                all_outputs = self._run_schedule(forward_step, data_parallel.chunks, work, forward_only=False)
         total_aux_loss = None
         if aux_losses and any(len(batch) for batch, _ in work):  # a filler microbatch has no sequence, and adds none
             total_aux_loss = cast(Tensor, sum(aux_loss.value for aux_loss in aux_losses))
         return loss.result(all_outputs, expert_load, total_aux_loss)
+
+    def _run_schedule(
+        self, forward_step: _ForwardStep, chunks: list[Any], work: ShardWork, forward_only: bool
+    ) -> list[Outputs]:
+        """Run all microbatches through Megatron's schedule, which orders their forwards and backwards on the stages.
+
+        Returns the outputs of each microbatch on the last stage, and an empty list on the others.
+        """
+        parallel = self.config.parallelism
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        communicator = None
+        if parallel.pipeline > 1:
+            sequence_ranks = parallel.tensor if parallel.sequence else 1
+            rows = [prod(microbatch.shape) // (microbatch.context * sequence_ranks) for _, microbatch in work]
+            communicator = KnownShapesCommunicator(groups.pp, self.model.settings, rows)
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(work) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(work),
+            seq_length=1,  # unused, as the communicator has the shapes
+            micro_batch_size=1,
+            forward_only=forward_only,
+            p2p_communicator=communicator,
+            pg_collection=groups,
+        )
+
+    def _wait_for_weights(self) -> None:
+        """Wait until the last step's weights have arrived from the other ranks. A forward need not call this."""
+        if self.config.is_trained:
+            self.optimizer.data_parallel.wait_for_weights()
 
     def _step(self, lr: float) -> float:
         return self.optimizer.step(lr)
@@ -189,6 +230,7 @@ class MegatronPolicyWorker(PolicyWorker):
         return True  # Megatron's schedule keeps no state between passes
 
     def _gather_weights(self, with_base: bool) -> Iterator[tuple[str, Tensor]]:
+        self._wait_for_weights()
         gather = self.model.gatherer(lambda parameter: parameter.data, self.dtype)
         for name in self._names_on_stage(self.model.stage):
             if with_base or lora.is_factor(name):
@@ -221,30 +263,12 @@ class MegatronPolicyWorker(PolicyWorker):
         self.optimizer.reset()
 
     def _start_save(self, folder: str, with_optimizer: bool) -> BackgroundSave:
+        self._wait_for_weights()
         return self._checkpointer.start_save(folder, with_optimizer)
 
     def _check_weights_fit(self, stored: StoredState) -> None:
         self._checkpointer.check_weights_fit(stored)
 
     def _load(self, stored: StoredState) -> None:
+        self._wait_for_weights()
         self._checkpointer.load(stored)
-
-
-def _run_pipeline_schedule(
-    forward_step: _ForwardStep, chunks: list[Any], work: ShardWork, forward_only: bool
-) -> list[Outputs]:
-    """Run all microbatches through Megatron's schedule, which orders their forwards and backwards on the stages.
-
-    Returns the outputs of each microbatch on the last stage, and an empty list on the others.
-    """
-    if not work:
-        return []
-    return get_forward_backward_func()(
-        forward_step_func=forward_step,
-        data_iterator=[iter(work) for _ in chunks],
-        model=chunks,
-        num_microbatches=len(work),
-        seq_length=1,  # unused: the stages tell each other their shapes
-        micro_batch_size=1,
-        forward_only=forward_only,
-    )

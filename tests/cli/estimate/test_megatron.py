@@ -24,7 +24,7 @@ def test_fp8_runs_in_the_layers_and_adds_no_wait(simulate, layout):
 
 def replaying_pass(setup, meter):
     config = setup.worker.config
-    install_stand_ins(config, int)
+    install_stand_ins(config)
     worker = setup.worker.make()
     [(batch, microbatch)] = full_microbatch(config, worker.capabilities())
     batch = batch.with_tokens(experts=torch.zeros(len(batch.tokens), 2, 2, dtype=torch.int16))
@@ -56,7 +56,7 @@ def without_self_check():
 
 
 def start(setup, meter):
-    install_stand_ins(setup.worker.config, int)
+    install_stand_ins(setup.worker.config)
     worker = setup.worker.make()
     return meter.take().peak, meter.device.live, len(worker.model.mappings)
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu, softplus
-from transformers.activations import ACT2FN
 
 from nemo_rl.policy.megatron.builder import LayerBuilder
 from nemo_rl.policy.megatron.families.base import Family
 from nemo_rl.policy.megatron.layers.attention import Attention
+from nemo_rl.policy.megatron.layers.convolution import CausalConv
 from nemo_rl.policy.megatron.layers.decoder import Block, PackedInputs
 from nemo_rl.policy.megatron.layers.experts import Experts, MixtureOfExperts
 from nemo_rl.policy.megatron.layers.mlp import MLP
@@ -77,17 +77,12 @@ class Mamba2(nn.Module):
         self._state_dim = hf_config.ssm_state_size
         self._step_limits = tuple(hf_config.time_step_limit)
         self._eps = hf_config.layer_norm_epsilon
-        # The convolution's kernel applies SiLU itself.
-        self._activation = None if hf_config.mamba_hidden_act == "silu" else ACT2FN[hf_config.mamba_hidden_act]
 
         heads = hf_config.mamba_num_heads
         channels = heads * self._head_dim
         convolved = (channels, hf_config.n_groups * self._state_dim, hf_config.n_groups * self._state_dim)
         self.in_proj = build.column_linear("in_proj", sections={"in_proj": (channels, *convolved, heads)})
-        self.conv_weight = build.parameter("conv1d.weight", split_axis=0, sections=convolved)
-        self.conv_bias = None
-        if build.has("conv1d.bias"):
-            self.conv_bias = build.parameter("conv1d.bias", split_axis=0, sections=convolved)
+        self.conv = CausalConv(build.under("conv1d"), hf_config.mamba_hidden_act, sections=convolved)
         self.step_bias = build.parameter("dt_bias", split_axis=0)
         self.log_rates = build.parameter("A_log", split_axis=0)
         self.skip_weight = build.parameter("D", split_axis=0)
@@ -97,11 +92,7 @@ class Mamba2(nn.Module):
     def forward(self, hidden: Tensor, pack: PackedInputs) -> Tensor:
         gate_size, *convolved_sizes, heads = self.in_proj.sizes
         gate, unconvolved, step = self.in_proj(hidden).split([gate_size, sum(convolved_sizes), heads], 1)
-        with_silu = self._activation is None
-        convolved = pack.recurrences.conv(unconvolved, self.conv_weight.squeeze(1), self.conv_bias, with_silu)
-        if self._activation is not None:
-            convolved = self._activation(convolved)
-        inputs, key, query = convolved.split(convolved_sizes, 1)
+        inputs, key, query = self.conv(unconvolved, pack).split(convolved_sizes, 1)
         inputs = inputs.unflatten(1, (heads, self._head_dim))
         key = key.unflatten(1, (-1, self._state_dim))  # [rows, groups, state dim], as is query
         query = query.unflatten(1, (-1, self._state_dim))

@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 from nemo_rl.policy.megatron.builder import LayerBuilder
 from nemo_rl.policy.megatron.families.base import Family, interleaved_rope_axes
 from nemo_rl.policy.megatron.layers.attention import Attention
+from nemo_rl.policy.megatron.layers.convolution import CausalConv
 from nemo_rl.policy.megatron.layers.decoder import Block, PackedInputs
 
 
@@ -54,7 +55,7 @@ class DeltaNet(nn.Module):
         self.in_proj = build.column_linear(
             "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", sections={"in_proj_qkv": convolved}
         )
-        self.conv_weight = build.parameter("conv1d.weight", split_axis=0, sections=convolved)
+        self.conv = CausalConv(build.under("conv1d"), hf_config.hidden_act, sections=convolved)
         self.step_bias = build.parameter("dt_bias", split_axis=0)
         self.log_rates = build.parameter("A_log", split_axis=0)
         self.norm = build.norm("norm", of_heads=True, offset=0.0)
@@ -63,8 +64,7 @@ class DeltaNet(nn.Module):
     def forward(self, hidden: Tensor, pack: PackedInputs) -> Tensor:
         *convolved_sizes, gate_size, heads, _ = self.in_proj.sizes
         unconvolved, gate, beta, step = self.in_proj(hidden).split([sum(convolved_sizes), gate_size, heads, heads], 1)
-        convolved = pack.recurrences.conv(unconvolved, self.conv_weight.squeeze(1), None, True)  # with SiLU
-        query, key, value = convolved.split(convolved_sizes, 1)
+        query, key, value = self.conv(unconvolved, pack).split(convolved_sizes, 1)
         query = query.unflatten(1, (-1, self._key_dim))
         key = key.unflatten(1, (-1, self._key_dim))
         value = value.unflatten(1, (-1, self._value_dim))
