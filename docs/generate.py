@@ -2,7 +2,7 @@
 
 - reference/config.md has every key of the built-in algorithms. A key's description is the docstring under its field,
   and its default is composed from configs/, as a command would compose it.
-- reference/model-families.md has the table in tests/support/families.py.
+- reference/model-families.md has the table in tests/support/families.py, and the Megatron worker's families.
 
 Both pages are committed, so that they can be read in a clone. tests/docs/test_generated.py fails if one is stale.
 """
@@ -27,6 +27,7 @@ from pydantic import TypeAdapter
 from nemo_rl.algorithms.registry import ALGORITHMS
 from nemo_rl.base.section import Section, key_prefixes
 from nemo_rl.config.compose import compose
+from nemo_rl.policy.megatron.families import families as megatron_families
 
 DOCS = Path(__file__).resolve().parent
 REFERENCE = DOCS / "reference"
@@ -249,14 +250,18 @@ def families_page() -> str:
     rows = []
     for family in runpy.run_path(str(DOCS.parent / source))["FAMILIES"]:
         row = [family.name, literal(family.model_type), family.features, "yes" if family.packs else "no"]
-        for worker, without_axes in (("dtensor", "Data parallelism only"), ("megatron", "no")):
-            axes = ", ".join(family.axes(worker))
-            if worker == family.lacks_sp_on:
-                axes = axes.replace("TP", "TP without SP")
-            row.append(axes or without_axes)
+        axes = ", ".join(family.dtensor.split()) or "Data parallelism only"
+        row.append(axes if family.takes_sp else axes.replace("TP", "TP without SP"))
+        megatron_axes = "TP, CP, PP, EP" if "EP" in family.dtensor else "TP, CP, PP"
+        row.append(megatron_axes if family.model_type in megatron_families() else "no")
         rows.append(row)
     header = ["Family", "`model_type`", "Layers beyond plain attention", "Packs", "DTensor", "Megatron"]
-    return "\n".join([notice(source), FAMILIES_INTRODUCTION, table(header, rows)])
+    model_types = ", ".join(map(literal, megatron_families()))
+    on_megatron = paragraph(
+        f"The Megatron worker takes a language model with any of these values of `model_type`: {model_types}. "
+        "[Add a Megatron family](../how-to/add-a-megatron-family.md) shows how to add one."
+    )
+    return "\n".join([notice(source), FAMILIES_INTRODUCTION, table(header, rows), on_megatron])
 
 
 def notice(source: str) -> str:

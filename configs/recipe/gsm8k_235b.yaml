@@ -15,7 +15,8 @@ policy:
     sequence_parallel: true
     pipeline_model_parallel_size: 8
     virtual_pipeline_model_parallel_size: 2
-    expert_model_parallel_size: 16
+    expert_model_parallel_size: 8
+    expert_tensor_parallel_size: 1  # so that a token's experts are all on its node
   generation:
     vllm_cfg:
       tensor_parallel_size: 16

@@ -15,7 +15,7 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from nemo_rl.nn import flash
 from nemo_rl.nn.collectives import RankGroup, all_gather
@@ -70,12 +70,18 @@ def attend(
     if window is not None and window >= max(segments.key_lengths):
         window = None
 
+    value_dim = value.shape[-1]
+    if value_dim < key.shape[-1] and flash.supports(query, key, soft_cap, has_sinks=sinks is not None):
+        value = pad(value, (0, key.shape[-1] - value_dim))  # FlashAttention takes one head size, and MLA has two
+
     kernel: Callable[..., Tensor] = sdpa_attention
     if flash.supports(query, value, soft_cap, has_sinks=sinks is not None):
         kernel = flash.flash_attention
     elif fused and native_attention.supports(query, value, soft_cap, has_sinks=sinks is not None):
         kernel = native_attention.attention
     output = kernel(query, key, value, sinks, segments, scale=scale, window=window, soft_cap=soft_cap)
+    if output.shape[-1] > value_dim:
+        output = output[..., :value_dim]
     if not image_blocks:
         return output
     return output.index_copy(0, torch.cat([block.queries for block in image_blocks]), torch.cat(by_image))

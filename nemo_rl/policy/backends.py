@@ -11,7 +11,7 @@ from typing import Any
 from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.errors import UserError
 from nemo_rl.nn import pretrained
-from nemo_rl.nn.experts import expert_layers
+from nemo_rl.nn.experts import expert_layers, stores_transpose
 from nemo_rl.nn.fp8 import fp8_layers
 from nemo_rl.policy.batching import memory_advice
 from nemo_rl.policy.config import PolicyConfig
@@ -127,7 +127,7 @@ def _check_megatron(config: PolicyConfig, model_config: Any) -> None:
             raise UserError(f"This model has no experts. Set {keys['expert']}=1 and {prefix}.moe_aux_loss_coeff=0.")
         return
     down_proj = layers[0].down_proj
-    units = down_proj.shape[1 if layers[0].is_transposed else 2]
+    units = down_proj.shape[1 if stores_transpose(layers[0]) else 2]
     _check_divides(keys["expert"], parallel.expert, {"experts": len(down_proj)})
     _check_divides(keys.get("expert_tensor", keys["tensor"]), parallel.expert_tensor, {"units of an expert": units})
     if megatron.moe_token_dispatcher_type != "alltoall":

@@ -29,51 +29,45 @@ def test_a_pickled_tensor_does_not_name_megatron():
 def test_megatron_still_needs_cuda_where_it_is_patched():
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.models.common.language_module import language_module
-    from megatron.core.optimizer import distrib_optimizer
 
     assert "torch.cuda.current_device()" in inspect.getsource(param_and_grad_buffer)
     assert ".cuda()" in inspect.getsource(language_module)
-    assert "torch.cuda.FloatTensor" in inspect.getsource(distrib_optimizer)
     with megatron_cpu.patched_for_building(torch.device("cpu")):
-        assert torch.nn.Parameter(torch.ones(1)).type() == "torch.cuda.FloatTensor"
         assert torch.ones(1).cuda().is_cpu
 
 
 def test_the_names_that_are_replaced_on_a_cpu_exist():
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import token_dispatcher
 
     assert {"_get_cuda_rng_state", "_set_cuda_rng_state"} <= vars(random).keys()
     assert hasattr(random.CudaRNGStatesTracker, "fork")
-    assert hasattr(token_dispatcher, "maybe_move_tensor_to_cpu")
     assert {"dist_all_gather_func", "dist_reduce_scatter_func"} <= vars(param_and_grad_buffer).keys()
 
 
-def test_the_layers_call_the_private_methods_that_are_replaced():
-    from megatron.core.ssm.gated_delta_net import common
+def test_the_layers_call_the_private_method_that_is_replaced():
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-    from megatron.core.transformer.attention import Attention
 
     for layer in (ColumnParallelLinear, RowParallelLinear):
         assert "self._forward_impl(" in inspect.getsource(layer)
-    assert "@jit_fuser\n    def _apply_output_gate(" in inspect.getsource(Attention)
-    assert "not HAVE_FLA" in inspect.getsource(common)
 
 
-def test_chunks_are_sorted_as_megatron_sorts_them():
-    from megatron.core.transformer.moe import moe_utils, token_dispatcher
+def test_the_marks_on_parameters_are_read():
+    from megatron.core.distributed import finalize_model_grads, param_and_grad_buffer
 
-    from nemo_rl.compat.megatron_layers import sort_expert_chunks_without_a_loop
-
-    assert "sort_chunks_by_idxs(" in inspect.getsource(token_dispatcher)
-    sort_expert_chunks_without_a_loop()
-    arguments = (torch.randn(6, 2), torch.tensor([1, 0, 3, 2]), torch.tensor([2, 0, 3, 1]), torch.randn(6))
-    expected = moe_utils.sort_chunks_by_idxs(*arguments)
-    torch.testing.assert_close(token_dispatcher.sort_chunks_by_idxs(*arguments), expected)
+    assert "sum_gradients_across_tp_domain" in inspect.getsource(inspect.getmodule(finalize_model_grads))
+    assert "getattr(param, 'allreduce', True)" in inspect.getsource(param_and_grad_buffer)
 
 
-def test_the_distributed_optimizer_tells_the_span_of_a_master():
-    from megatron.core.optimizer import DistributedOptimizer
+def test_a_pipeline_transfer_asks_for_shapes_through_the_method_that_is_replaced():
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
-    assert hasattr(DistributedOptimizer, "_get_model_param_range_map")
+    assert "self._communicate_shapes(" in inspect.getsource(P2PCommunicator._communicate)
+
+
+def test_a_bucket_group_has_the_state_that_is_read_and_set():
+    from megatron.core.distributed import param_and_grad_buffer
+
+    source = inspect.getsource(param_and_grad_buffer)
+    for name in ("param_to_index", "param_gather_dispatched", "intra_distributed_optimizer_instance_rank"):
+        assert f"self.{name} =" in source

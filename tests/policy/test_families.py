@@ -10,6 +10,7 @@ from nemo_rl.nn import pretrained
 from nemo_rl.nn.recurrent import Recurrences
 from nemo_rl.packing.segments import Forest, Segments
 from nemo_rl.policy.backends import check_backend
+from nemo_rl.policy.megatron.families import check_supported, families
 from tests.support import tiny
 from tests.support.families import AXES, FAMILIES
 from tests.support.layouts import parse
@@ -19,12 +20,11 @@ PACKS = {family.model_type: family.packs for family in FAMILIES}
 CELLS = [
     (
         family.model_type,
-        f"{worker} {axis.lower()}2" + " sp" * (axis == "TP" and worker != family.lacks_sp_on),
-        axis in family.axes(worker),
+        f"dtensor {axis.lower()}2" + " sp" * (axis == "TP" and family.takes_sp),
+        axis in family.dtensor.split(),
     )
     for family in FAMILIES
-    for worker, axes in AXES.items()
-    for axis in axes
+    for axis in AXES
 ]
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "nemotron_h", "bamba", "lfm2", "jamba"]
 NEW_ATTENTION = ["gpt_oss", "llama4_text", "gemma4_text"]
@@ -45,7 +45,7 @@ def case(model_folder):
 
 def test_the_table_is_read_whole():
     assert len(PACKS) == len(FAMILIES) and {*HYBRIDS, *NEW_ATTENTION} <= PACKS.keys()
-    assert all({*family.axes(worker)} <= {*axes} for family in FAMILIES for worker, axes in AXES.items())
+    assert all({*family.dtensor.split()} <= {*AXES} for family in FAMILIES)
     sequences = tiny.nested()[0]
     assert len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens))}) == DISTINCT_TOKENS
 
@@ -73,6 +73,9 @@ def test_any_other_layout_is_refused(processes, model_folder, family):
         by_self_check = layout == "dtensor cp2"  # which a lone rank cannot run
         with nullcontext() if by_self_check else pytest.raises(UserError):
             check_backend(settings, pretrained.load_config(settings.model_name))
+    if family not in families():
+        with pytest.raises(UserError, match="the DTensor worker will"):
+            check_supported(pretrained.load_config(model_folder(family)))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +12,17 @@ from nemo_rl.batch import Batch
 from nemo_rl.cli import main
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.driver import Policy
+from nemo_rl.policy.stored import MODEL
+from nemo_rl.policy.stored.reader import StoredState
 from tests.support import local, oracle, tiny
 from tests.support.layouts import parse
-from tests.support.ranks import take_gradients
+from tests.support.ranks import save, streamed_weights, take_gradients
 from tests.support.training import PADDED, TOLERANCE, Case, check_bfloat16, config, given_loss
 
 AUX = 0.3
+# Each has two layers of four experts, which are not its first two layers. The given experts may lie in both groups.
+DEEPSEEK = {"architecture": "deepseek_v3", "num_hidden_layers": 3, "n_group": 2}
+NEMOTRON = {"architecture": "nemotron_h", "layers_block_type": ["mamba", "moe", "attention", "moe"]}
 
 
 class ToldRouters:
@@ -24,9 +30,10 @@ class ToldRouters:
 
     def __init__(self, folder, choose):
         self.model, self._choose = oracle.load(folder), choose
-        self.load = torch.zeros(2, self.model.config.num_experts, dtype=torch.long)
-        for number, layer in enumerate(self.model.model.layers):
-            layer.mlp.gate.register_forward_hook(partial(self._route, number))
+        routers = [module for name, module in self.model.named_modules() if name.endswith((".gate", ".router"))]
+        self.load = torch.zeros(2, 4, dtype=torch.long)
+        for number, router in enumerate(routers):
+            router.register_forward_hook(partial(self._route, number))
 
     def logprobs_and_balance(self, sequence, mask):
         self._fed = max(position for position, kept in enumerate([1, *mask[1:]]) if kept)
@@ -36,13 +43,16 @@ class ToldRouters:
     def _route(self, layer, gate, inputs, outputs):
         logits, _, chosen = outputs
         chosen = torch.stack([c if g[0] < 0 else g.long() for c, g in zip(chosen, self._given[:, layer], strict=True)])
-        scores = logits.softmax(-1)
+        scores = logits.sigmoid() if hasattr(gate, "e_score_correction_bias") else logits.softmax(-1)
         weights = scores.gather(1, chosen)
+        scores = scores / scores.sum(1, keepdim=True)
+        if getattr(gate, "norm_topk_prob", True):
+            weights = weights / weights.sum(1, keepdim=True)
         if self._fed:
             counts = chosen[: self._fed].flatten().bincount(minlength=gate.num_experts)
             self.load[layer] += counts
             self._balance = self._balance + gate.num_experts * (counts / counts.sum()) @ scores[: self._fed].mean(0)
-        return logits, weights / weights.sum(1, keepdim=True) if gate.norm_topk_prob else weights, chosen
+        return logits, weights * getattr(gate, "routed_scaling_factor", 1), chosen
 
 
 def by_history(sequence):
@@ -70,13 +80,21 @@ def unknown(sequence):
         ("megatron recompute", by_history, {"norm_topk_prob": True}, {}),
         ("megatron ep2", the_first_two, {}, {}),  # so the second rank gets no token
         ("megatron tp2 sp", by_history, {"moe_intermediate_size": 12}, {}),  # half of which must be padded
-        pytest.param("megatron ep2 cp2 tp2 sp pp2 recompute", by_history, {}, {}, marks=pytest.mark.slow),
+        *(
+            pytest.param(layout, by_history, changes, {}, marks=pytest.mark.slow)
+            for layout, changes in [
+                ("megatron ep2 cp2 tp2 sp pp2 recompute", DEEPSEEK),
+                ("megatron tp2 sp etp1 ep2", NEMOTRON),
+                ("megatron etp2 ep2", {"architecture": "gpt_oss"}),
+            ]
+        ),
     ],
 )
-def test_the_given_experts_are_used_weighed_balanced_and_counted(
-    processes, model_folder, layout, choose, changes, mode
-):
-    folder, (sequences, masks) = model_folder("qwen3_moe", **changes), tiny.conversations()
+def test_the_given_experts_are_used_weighed_balanced_and_counted(processes, tmp_path, layout, choose, changes, mode):
+    folder, (sequences, masks) = (
+        tiny.save_model(tmp_path, **{"architecture": "qwen3_moe"} | changes),
+        tiny.conversations(),
+    )
     told = ToldRouters(folder, choose)
     logprobs, balances = zip(*map(told.logprobs_and_balance, sequences, masks), strict=True)
     expected = torch.cat(logprobs)
@@ -157,3 +175,53 @@ def test_frozen_routers_stay_as_they_were_through_a_resume_and_an_export(two_ran
     assert {name for name in before if before[name].equal(after[name])} == {
         f"model.layers.{n}.mlp.gate.weight" for n in (0, 1)
     }
+
+
+def test_a_frozen_router_takes_a_checkpoints_values_and_saves_them_unrounded(one_rank, model_folder, tmp_path):
+    folder, name = model_folder("gpt_oss"), "model.layers.0.mlp.router.bias"
+    trained = config(folder, optimizer={"kwargs": {"lr": 0.1}})
+    frozen = config(folder, precision="bfloat16", megatron_cfg={"enabled": True, "freeze_moe_router": True})
+    policy = Policy(first := one_rank.build(trained), trained)
+    Case.of(folder, *tiny.conversations()).train(policy), policy.step(), save(policy, tmp_path / "trained")
+    expected = first.apply(streamed_weights)[0][name]
+
+    policy = Policy(workers := one_rank.build(frozen), frozen)
+    policy.load(tmp_path / "trained", 1, 0)
+    save(policy, tmp_path / "frozen")
+    assert workers.apply(streamed_weights)[0][name].equal(expected.bfloat16())
+    assert StoredState(str(tmp_path / "frozen")).whole(MODEL + name).equal(expected)
+
+
+class Sums(TorchDispatchMode):
+    """Collects the operations that add several floating-point values into one place, which a GPU does atomically."""
+
+    def __init__(self):
+        super().__init__()
+        self.atomic = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__.strip("_")
+        if name in ("index_add", "scatter_add") and args[0].is_floating_point():
+            _, dim, index, *_ = args
+            if (index.sort(dim if index.ndim > 1 else 0).values.diff(dim=dim if index.ndim > 1 else 0) == 0).any():
+                self.atomic.append(name)
+        elif name.startswith(("index_put", "scatter_reduce", "embedding_dense_backward")):
+            self.atomic.append(name)
+        return func(*args, **kwargs or {})
+
+
+def atomic_sums_in_a_mixture(worker):
+    from nemo_rl.policy.megatron.layers.routing import RoutingInputs
+
+    mixture = worker.model.chunks[0].decoder.layers[0].blocks[1].mixer
+    hidden = torch.randn(20, 32, requires_grad=True)
+    with Sums() as sums:
+        mixture(hidden, SimpleNamespace(routing=RoutingInputs(None, torch.ones(20), None))).square().sum().backward()
+    assert hidden.grad.all()
+    return sums.atomic
+
+
+def test_experts_are_summed_without_atomic_adds_forward_and_backward(processes, model_folder):
+    size, settings = parse("megatron etp2 ep2")
+    workers = processes(size).build(config(model_folder("gpt_oss", num_experts_per_tok=3), **settings))
+    assert workers.apply(atomic_sums_in_a_mixture) == [[]] * size

@@ -11,6 +11,8 @@ from nemo_rl.nn.attention import attend
 from nemo_rl.nn.config import LoRAConfig
 from nemo_rl.packing.parallelism import Parallelism
 from nemo_rl.policy.megatron import source
+from nemo_rl.policy.megatron.families.base import Family
+from nemo_rl.policy.megatron.mapping import Rule
 from tests.support import tiny
 from tests.support.layouts import parse
 from tests.support.shapes import config_folder
@@ -29,36 +31,46 @@ def test_a_setting_that_the_mapping_ignores_is_refused_by_every_rank(two_ranks, 
 
 
 @pytest.mark.parametrize(
-    ("architecture", "path", "parts"),
+    ("architecture", "first", "second"),
     [
-        ("llama", "mlp.linear_fc1", ("mlp.up_proj", "mlp.gate_proj")),
-        ("qwen3_moe", "pre_mlp_layernorm", ("input_layernorm",)),
-        ("qwen3_5_text", "self_attention.in_proj", [f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "a", "b")]),
-        ("qwen3_5_text", "self_attention.linear_qkv", [f"self_attn.{part}_proj" for part in "qvk"]),  # in a later layer
+        ("llama", "gate_proj", "up_proj"),
+        ("qwen3_moe", "input_layernorm", "post_attention_layernorm"),
+        ("qwen3_5_text", "in_proj_a", "in_proj_b"),
+        ("qwen3_5_text", "k_proj", "v_proj"),  # in a later layer
+        ("deepseek_v3", "shared_experts.gate_proj", "shared_experts.up_proj"),  # which only its tensors tell apart
+        ("nemotron_h", "dt_bias", "A_log"),
     ],
 )
-def test_a_wrong_mapping_is_refused(one_rank, model_folder, monkeypatch, architecture, path, parts):
-    import_megatron()
-    from nemo_rl.policy.megatron.families import base, qwen3_5
+def test_a_mapping_that_swaps_two_tensors_is_refused(one_rank, model_folder, monkeypatch, architecture, first, second):
+    def swapped(name):
+        return name.replace(first, second) if first in name else name.replace(second, first)
 
-    rules = base.DECODER_RULES if path in base.DECODER_RULES else qwen3_5.DELTA_NET_RULES
-    monkeypatch.setitem(rules, path, replace(rules[path], parts=tuple(parts)))
+    original = Rule.map
+    monkeypatch.setattr(
+        Rule, "map", lambda rule, *args: original(replace(rule, parts=(*map(swapped, rule.parts),)), *args)
+    )
     with pytest.raises(UserError, match=REFUSAL):
         one_rank.build(megatron(model_folder(architecture)))
 
 
+def test_a_tensor_that_a_family_leaves_out_is_named(one_rank, model_folder, monkeypatch):
+    monkeypatch.setattr(Family, "mlp", lambda family, build: None)
+    with pytest.raises(UserError, match=r"it has model\.layers\.0\.mlp\.gate_proj\.weight"):
+        one_rank.build(megatron(model_folder()))
+
+
 def test_an_ignored_window_shows_however_wide_it_is(one_rank, model_folder, monkeypatch):
     import_megatron()
-    monkeypatch.setattr("nemo_rl.policy.megatron.layers.attend", lambda *args, **rest: attend(*args[:5], None, **rest))
+    monkeypatch.setattr(
+        "nemo_rl.policy.megatron.layers.attention.attend", lambda *args, window, **rest: attend(*args, **rest)
+    )
     with pytest.raises(UserError, match=REFUSAL):
         one_rank.build(megatron(model_folder("mistral", sliding_window=200)))
 
 
 def forget_sections(worker):
-    from nemo_rl.policy.megatron.families.qwen3_moe import Qwen3Moe
-
-    weight_mapping = Qwen3Moe.weight_mapping
-    Qwen3Moe.weight_mapping = lambda family: replace(weight_mapping(family), sections={})
+    original = Rule.map
+    Rule.map = lambda rule, *args: original(replace(rule, sections={}), *args)
 
 
 @pytest.mark.slow
@@ -71,9 +83,11 @@ def test_a_fault_that_only_tensor_parallelism_has_is_refused(two_ranks, model_fo
 @pytest.mark.slow
 def test_a_model_that_is_cut_in_every_way_passes(two_ranks, model_folder):
     sizes = {"vocab_size": 1100, "pad_token_id": 1099, "intermediate_size": 600, "num_hidden_layers": 4}
+    groups = {"n_routed_experts": 32, "n_group": 4, "topk_group": 2}
     for folder, layout in [
         (model_folder("qwen2", max_window_layers=3, sliding_window=9, **sizes), "tp2"),
         (model_folder("qwen3_moe", num_experts=12, **sizes), "ep2"),
+        (model_folder("deepseek_v3", first_k_dense_replace=2, moe_intermediate_size=300, **groups, **sizes), "ep2"),
     ]:
         settings = megatron(folder, layout)
         Case.of(folder, *tiny.conversations()).check(two_ranks.build(settings), settings)

@@ -18,6 +18,15 @@ SHAPES = {
         {"head_dim": 128, **_EXPERTS, "moe_intermediate_size": 1536},
     ),
     "meta-llama/Llama-3.1-8B-Instruct": ("llama", (4096, 14_336, 32, 32, 8), 128_256, {}),
+    "deepseek-ai/DeepSeek-V3": ("deepseek_v3", (7168, 18_432, 61, 128, 128), 129_280, {}),  # transformers' defaults
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": (
+        "nemotron_h",
+        (2688, 1856, 52, 32, 2),
+        131_072,
+        {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*E" + "MEMEMEME", "mamba_num_heads": 64}
+        | {"n_routed_experts": 128, "num_experts_per_tok": 6}
+        | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    ),
     "small": ("qwen3", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, "tie_word_embeddings": True}),
     "small_moe": ("qwen3_moe", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, **_FEW_EXPERTS}),
     "small_delta": ("qwen3_5_text", (256, 512, 4, 4, 2), 1024, {"head_dim": 64}),
@@ -35,6 +44,20 @@ SHAPES = {
     ),
     "small_conv": ("lfm2", (256, 512, 2, 4, 2), 1024, {"full_attn_idxs": [1]}),
     "small_sinks": ("gpt_oss", (256, 512, 2, 4, 2), 1024, {"head_dim": 64, "num_local_experts": 8}),
+    "small_latent": (
+        "deepseek_v3",
+        (256, 512, 2, 4, 4),
+        1024,
+        {"q_lora_rank": 64, "kv_lora_rank": 64, "first_k_dense_replace": 1, "moe_intermediate_size": 64}
+        | {"n_routed_experts": 32},
+    ),
+    "small_nemotron": (
+        "nemotron_h",
+        (256, 512, 4, 4, 2),
+        1024,
+        {"head_dim": 64, "mamba_num_heads": 8, "n_groups": 2}
+        | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64},
+    ),
     "small_chunks": (
         "llama4_text",
         (256, 512, 4, 4, 2),

@@ -98,6 +98,11 @@ def _on_state(usage: GpuUsage, state: int, room_for_activations: int) -> list[st
     can_offload = [config for config in on_dtensor if layout.on_gpus and not config.dtensor_cfg.cpu_offload]
     if can_offload:
         advice.append(f"Or keep them in host memory, with {_turned_on('dtensor_cfg.cpu_offload', can_offload)}.")
+    on_megatron = [config for config in configs if config.megatron_cfg.enabled and config.is_trained]
+    can_move_optimizer = [config for config in on_megatron if not config.megatron_cfg.optimizer_cpu_offload]
+    if can_move_optimizer and layout.on_gpus:
+        switches = _turned_on("megatron_cfg.optimizer_cpu_offload", can_move_optimizer)
+        advice.append(f"Or keep the optimizer in host memory, with {switches}.")
     if fully_trained := [config for config in configs if config.is_trained and not config.lora.enabled]:
         advice.append(f"Or train an adapter, with {_turned_on('lora.enabled', fully_trained)}.")
     return advice

@@ -27,6 +27,7 @@ from nemo_rl.nn.outputs import OutputSpec
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy.backends import WorkerSpec, check_backend
 from nemo_rl.policy.config import PLANNED_LENGTH, PolicyConfig
+from nemo_rl.policy.dtensor.sharding import layers_of
 from nemo_rl.policy.megatron.stages import chunk_layers
 from nemo_rl.policy.optimizer import check_optimizer
 from nemo_rl.run.job import Job
@@ -198,16 +199,17 @@ def _simulate_models(setups: list[Setup]) -> dict[str, ModelUsage]:
 def _busiest_ranks(setup: Setup) -> list[Setup]:
     """One rank of each pipeline stage that may be the busiest.
 
-    The first stage keeps the most activations, the last has the head, and another may have the most layers.
+    The first stage keeps the most activations, the last has the head, and another may have the most weights.
     """
     config = setup.worker.config
     stages = config.parallelism.pipeline
     candidates = {0, stages - 1}
     if stages > 2:
-        layers = len(pretrained.layer_configs(pretrained.load_config(config.model_name)))
-        chunks = chunk_layers(config.megatron_cfg, layers, config.section)  # dealt to the stages in turn
-        layers_per_stage = [sum(map(len, chunks[stage::stages])) for stage in range(stages)]
-        candidates.add(layers_per_stage.index(max(layers_per_stage)))
+        model = pretrained.meta_model(pretrained.load_config(config.model_name))
+        sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers_of(model)]
+        chunks = chunk_layers(config.megatron_cfg, len(sizes), config.section)  # dealt to the stages in turn
+        by_stage = [sum(sizes[layer] for chunk in chunks[stage::stages] for layer in chunk) for stage in range(stages)]
+        candidates.add(by_stage.index(max(by_stage)))
     return [replace(setup, rank=stage * setup.ranks // stages) for stage in sorted(candidates)]
 
 

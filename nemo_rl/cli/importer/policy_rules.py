@@ -5,7 +5,7 @@ names in `value` and `teacher`.
 """
 
 import re
-from math import ceil, gcd
+from math import ceil
 from typing import Any
 
 from nemo_rl.checkpoint.source_files import CONFIG, config_files
@@ -127,17 +127,6 @@ def sequence_parallel(entry: Entry) -> Outcome:
         entry.sibling("tensor_parallel_size", 1) > 1 and entry.sibling("expert_parallel_size", 1) == 1
     )
     return carry(entry) if dtensor_splits_tensors or megatron_splits_tensors else dropped(SPEED_ONLY)
-
-
-def expert_parallel_size(entry: Entry) -> Outcome:
-    """`megatron_cfg.expert_model_parallel_size`.
-
-    Here tensor parallelism always splits the experts too. If the recipe splits them less than the other layers, a
-    smaller expert-parallel size gives each rank the same share.
-    """
-    tensor_size = entry.sibling("tensor_model_parallel_size", 1)
-    extra_split = max(1, tensor_size // entry.sibling("expert_tensor_parallel_size", tensor_size))
-    return set_to(entry, entry.value // gcd(entry.value, extra_split))
 
 
 def expert_balancing(entry: Entry) -> Outcome:

@@ -191,6 +191,7 @@ TABLE: dict[str, SectionRules] = {
         ("adam_* sgd_momentum", _read_with("its optimizer")),
         ("min_lr", _read_with("lr_decay_style")),
         ("bf16 fp16 *_dtype use_precision_aware_optimizer", _ROUNDING),
+        ("optimizer_cpu_offload", move_to("megatron_cfg.optimizer_cpu_offload")),
         ("use_distributed_optimizer *offload* overlap_*", _SPEED),
     ],
     "policy.megatron_cfg.scheduler": [
@@ -205,7 +206,9 @@ TABLE: dict[str, SectionRules] = {
         ("tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size", carry),
         ("activation_checkpointing freeze_moe_router", carry),
         ("virtual_pipeline_model_parallel_size num_layers_in_*_pipeline_stage", carry),
-        ("expert_model_parallel_size", policy_rules.expert_parallel_size),
+        ("expert_model_parallel_size expert_tensor_parallel_size", carry),
+        ("distributed_data_parallel_config.overlap_grad_reduce", move_to("megatron_cfg.overlap_grad_reduce")),
+        ("distributed_data_parallel_config.overlap_param_gather", move_to("megatron_cfg.overlap_param_gather")),
         ("sequence_parallel", policy_rules.sequence_parallel),
         ("*freeze_vision_model *freeze_vision_projection", image_rules.frozen_tower_on_megatron),
         ("fp8_cfg.enabled", move_to("fp8")),
@@ -219,7 +222,7 @@ TABLE: dict[str, SectionRules] = {
         ("*fusion* *fused* *overlap* *offload* cuda_graph_* recompute_* env_vars* converter_type", _SPEED),
         ("checkpoint.async_* checkpoint.ckpt_* checkpoint.fully_parallel_*", _SPEED),
         ("distributed_data_parallel_config.* empty_unused_memory_level force_reconvert_from_hf use_gloo_*", _SPEED),
-        ("expert_tensor_parallel_size *pipeline_model_parallel_* attention_backend mtp_*", _SPEED),
+        ("*pipeline_model_parallel_* attention_backend mtp_*", _SPEED),
         ("moe_*dispatcher* moe_enable_deepep moe_hybridep_* moe_grouped_gemm moe_per_layer_logging", _SPEED),
     ],
     "policy.generation.vllm_cfg": [

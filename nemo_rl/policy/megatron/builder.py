@@ -181,7 +181,7 @@ class LayerBuilder:
             bias = self.parameter(f"{names[0]}.bias") if has_bias else None
             layer = linear.ReplicatedLayer(self.parameter(f"{names[0]}.weight"), bias, product or functional.linear)
         else:
-            layer = _megatron_linear(split, inputs[0], sum(outputs), has_bias, context.settings)
+            layer = _megatron_linear(split, inputs[0], sum(outputs), has_bias, context)
             context.rules[layer.weight] = weight_rule
             if has_bias:
                 context.rules[layer.bias] = rule_for(".bias", 0 if split == "outputs" else None)
@@ -221,11 +221,17 @@ class LayerBuilder:
         return Adapter(factors, sizes, partial(reduce, group=self._context.tensor_group if split else None))
 
 
-def _megatron_linear(split: Split, inputs: int, outputs: int, has_bias: bool, settings: Any) -> nn.Module:
+def _megatron_linear(split: Split, inputs: int, outputs: int, has_bias: bool, context: BuildContext) -> nn.Module:
     # Not at the top, because the driver reads the families' settings without importing Megatron.
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-    options: Any = {"config": settings, "init_method": None, "bias": has_bias, "skip_bias_add": False}
+    options: Any = {
+        "config": context.settings,
+        "tp_group": context.tensor_group,
+        "init_method": None,
+        "bias": has_bias,
+        "skip_bias_add": False,
+    }
     if split == "outputs":
         return ColumnParallelLinear(inputs, outputs, **options)
     return RowParallelLinear(inputs, outputs, input_is_parallel=True, **options)
