@@ -18,7 +18,7 @@ policy:
     expert_tensor_parallel_size: 1  # so that a token's experts are all on its node
   generation:
     vllm_cfg:
-      tensor_parallel_size: 32
+      tensor_parallel_size: 64
 
 cluster:
   num_nodes: 64

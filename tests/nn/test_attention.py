@@ -5,6 +5,7 @@ import torch
 
 from nemo_rl.compat import torch_varlen
 from nemo_rl.nn import attention, flash
+from tests.support import oracle
 from tests.support.attention import VARIANTS, attention_error, documented_flash_kernel, forest
 
 
@@ -60,6 +61,19 @@ def test_the_arguments_of_the_cuda_kernels_describe_the_right_attention(monkeypa
         soft_cap = 1.5
     assert attention_error(*forest(share), window, soft_cap) < 1e-5
     assert calls == [kernel]
+
+
+def test_narrower_values_reach_flash_attention_in_its_one_head_size(monkeypatch):
+    def kernel(query, key, value, *args, **kwargs):
+        widths.append(value.shape[-1])
+        return attention.sdpa_attention(query, key, value, *args, **kwargs)
+
+    widths, (segments, sequences) = [], forest(share=True)
+    monkeypatch.setattr(flash, "supports", lambda query, value, *_, **__: query.shape[-1] == value.shape[-1])
+    monkeypatch.setattr(flash, "flash_attention", kernel)
+    inputs = [torch.randn(sum(segments.query_lengths), 4, width) for width in (24, 24, 16)]
+    assert oracle.error(attention.attend(*inputs, segments), oracle.attention(*inputs, sequences)) < 1e-5
+    assert widths == [24]
 
 
 def flash_scores(query, key, query_offsets, key_offsets, scale, window_size):

@@ -245,6 +245,9 @@ class MegatronModel:
     @torch.no_grad()
     def _gather(self, name: str, parameter: nn.Parameter, values: Tensor, dtype: torch.dtype) -> Tensor:
         mapping = self.mappings[parameter]
+        expert_groups = self._context.expert_groups
+        if mapping.is_expert and expert_groups.tensor.size() == 1:  # these may take many GiB, so copy them only once
+            return collectives.all_gather(values.to(dtype), expert_groups.expert)
         local_values = [
             piece_values.to(dtype)
             for piece, piece_values in zip(mapping.pieces, mapping.split(values), strict=True)
