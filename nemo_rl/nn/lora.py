@@ -41,10 +41,11 @@ def with_adapter(model: Any, config: LoRAConfig, seed: int = 0, section: str = "
     model.requires_grad_(False)
     if layers:
         wrap_in_peft(model, config, layers, section=section)
-    adapters = {
-        name: ExpertAdapter(_ADAPTER_NAME, *_expert_factor_shapes(model, name, config.dim), scale=config.scale)
-        for name in matrices
-    }
+    adapters = {}
+    for name in matrices:
+        down_shape, up_shape = _expert_factor_shapes(model, name, config.dim)
+        with model.get_parameter(name).device:
+            adapters[name] = ExpertAdapter(_ADAPTER_NAME, down_shape, up_shape, config.scale)
     set_adapters(model, adapters)
     for name, parameter in model.named_parameters():
         if is_factor(name) and not parameter.is_meta:

@@ -16,7 +16,7 @@ class _Merge(torch.nn.Module):
         self.factors, self.scale, self.formula = (down, up), scale, formula
 
     def forward(self, weight):
-        return weight + self.scale * torch.einsum(self.formula, *self.factors)
+        return (weight + self.scale * torch.einsum(self.formula, *self.factors)).to(weight.dtype)
 
 
 def merge(model, weights, scale):

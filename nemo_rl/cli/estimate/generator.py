@@ -10,7 +10,7 @@ from nemo_rl.cli.estimate.processes import TowerReport
 from nemo_rl.client.config import SamplingPolicyConfig
 from nemo_rl.generation.backends import check_keys, check_vllm
 from nemo_rl.generation.config import GenerationConfig
-from nemo_rl.nn import pretrained
+from nemo_rl.nn import lora, pretrained
 
 VLLM_WORKSPACE = 4 * GIB  # for vLLM's CUDA context, activations and CUDA graphs; assumed, not measured
 _UTILIZATION_KEY = "policy.generation.vllm_cfg.gpu_memory_utilization"
@@ -21,7 +21,7 @@ class GeneratorMemory:
     """What one rank of the generator holds on its GPU."""
 
     is_vllm: bool
-    weights: int  # bytes, including any vision tower
+    weights: int  # bytes, including any vision tower, and the transformers engine's LoRA adapter
     cache: int  # bytes of the KV cache
     cache_tokens: int  # the tokens that fit in the cache
     advice: list[str]  # empty if the generator fits
@@ -61,7 +61,8 @@ def generator_memory(
     bytes_per_value = 4 if is_float32 else 2
     ranks = config.vllm_cfg.tensor_parallel_size
 
-    parameters = list(pretrained.meta_model(model_config).parameters())
+    model = pretrained.meta_model(model_config)
+    parameters = list(model.parameters())
     if is_vllm:  # vLLM's model has no towers, which are the frozen parameters
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
     weights = bytes_per_value * sum(parameter.numel() for parameter in parameters) // ranks
@@ -72,6 +73,7 @@ def generator_memory(
         return _vllm_memory(policy, gpu, on_gpus, weights, cache_per_token, tower=tower, models=models)
     if tower and pretrained.leaves_towers_out(model_config):
         weights += tower.weights
+    weights += bytes_per_value * sum(shape.numel() for shape in lora.factor_shapes(model, policy.lora).values())
     return _transformers_memory(policy, gpu, weights, cache_per_token)
 
 

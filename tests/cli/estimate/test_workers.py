@@ -130,6 +130,16 @@ def test_other_kinds_of_attention_add_no_wait(simulate, model):
     assert report.accumulation.waits == {"item": 1, "copy to cpu": 2 + (model != "shared_keys")}  # the experts' load
 
 
+def test_the_experts_adapters_add_no_wait_and_no_product_of_full_size(simulate):
+    plain, adapted = (
+        simulate("dtensor", "small_moe", lora={"enabled": True, "adapt_experts": on}) for on in (False, True)
+    )
+    layers, experts, rank, widths = 2, 8, 8, (256 + 2 * 64) + (64 + 256)
+    assert adapted.gradients - plain.gradients == 4 * layers * experts * rank * widths
+    assert adapted.accumulation.waits == plain.accumulation.waits
+    assert plain.microbatch.flops < adapted.microbatch.flops < 1.02 * plain.microbatch.flops
+
+
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_vl"])
 def test_a_tower_adds_no_wait(simulate, tmp_path, family):
     report = simulate("dtensor dp2", model_name=towers.save_model(tmp_path, family))
