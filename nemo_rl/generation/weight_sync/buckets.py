@@ -111,11 +111,16 @@ class BucketStream:
         broadcasts = self._broadcast_stages(with_base)
         current = next(broadcasts, None)
         while current is not None:
-            following = next(broadcasts, None)  # start the next broadcast before the caller uses this bucket
             work, tensors = current
+            # Start the next broadcast before the caller uses this bucket, unless this is one tensor past the limit.
+            # A layer's stacked experts may take many GiB, and as much again in the engine's form.
+            is_large = sum(tensor.nbytes for tensor in tensors.values()) > self.bucket_bytes
+            current = None if is_large else next(broadcasts, None)
             work.wait()
             yield from tensors.items()
-            current = following
+            del work, tensors
+            if is_large:
+                current = next(broadcasts, None)
 
     def _in_engine_form(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
@@ -136,6 +141,7 @@ class BucketStream:
                 pack(dict(islice(gathered, len(contents))), buffer)
                 work = dist.broadcast(buffer, stage * self.ranks_per_stage, async_op=True)
                 yield work, unpack(buffer, contents)
+                del work, buffer  # before the next buffer is allocated
 
 
 def _lora_factors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -231,7 +231,7 @@ class MegatronModel:
         embedded = gpt.embedding(tokens, None)  # [rows, 1, hidden]
         pad_id = self._source.padding_id
         if pad_id is not None:  # transformers gives the lookups of the pad token no gradient
-            is_pad = collectives.scatter_to_group(pad_id == tokens.T, self.sequence_group)
+            is_pad = collectives.scatter_to_group(tokens.T.eq(pad_id), self.sequence_group)
             embedded = torch.where(is_pad[..., None], embedded.detach(), embedded)
         if features is not None:
             embedded = features.embed(embedded)

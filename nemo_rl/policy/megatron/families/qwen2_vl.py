@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from nemo_rl.policy.megatron.families.qwen2 import Qwen2
+from nemo_rl.policy.megatron.families.base import Family
 
 
-class Qwen2VL(Qwen2):
+class Qwen2VL(Family):
     """A Qwen2 whose RoPE gives each axis of a 3-D position a run of consecutive frequencies."""
 
     model_types = ("qwen2_vl_text", "qwen2_5_vl_text")
