@@ -71,7 +71,7 @@ def test_a_layout_that_cannot_work_is_refused_with_what_would(model_folder, caps
             "qwen3_5_text",
             {"linear_num_key_heads": 1},
             [M + "tensor_model_parallel_size=2"],
-            "1 key heads of the delta net. These do: 1.",
+            "1 key heads of the delta net, 48 MLP units. These do: 1.",
         ),
     ],
 )

@@ -84,7 +84,9 @@ def run_out_of_memory(worker, above):
         output.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
 
     model = worker.model.chunks if worker.config.megatron_cfg.enabled else worker.packed_model
-    next(m for name, m in model.named_modules() if name.endswith("input_layernorm")).register_forward_hook(fail)
+    next(
+        m for name, m in model.named_modules() if name.endswith(("input_layernorm", "blocks.0.norm"))
+    ).register_forward_hook(fail)
 
 
 SHARDED = {"dtensor_cfg": {"cpu_offload": True}}  # which makes a lone rank use FSDP, as it does on a GPU

@@ -145,20 +145,20 @@ def sft(folder, run_folder, layout, steps, ranks, *more):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "layout", "with_lora"),
+    ("family", "changes", "layout", "with_lora"),
     [
-        ("deepseek_v3", "pp2", False),
-        ("glm4_moe", "ep2", True),
-        ("gpt_oss", "tp2 sp", False),
-        ("mixtral", "ep2", False),
-        ("nemotron_h", "tp2 sp etp1 ep2", False),
-        ("qwen3_5_moe_text", "pp2", False),
+        ("deepseek_v3", {}, "pp2", False),
+        ("glm4_moe", {"n_shared_experts": 0}, "ep2", False),  # which leaves tensors without values
+        ("gpt_oss", {}, "tp2 sp", False),
+        ("mixtral", {}, "ep2", True),
+        ("nemotron_h", {}, "tp2 sp etp1 ep2", False),
+        ("qwen3_5_moe_text", {}, "pp2", False),
     ],
 )
 def test_a_run_moves_between_the_workers_and_its_export_has_its_logits(
-    two_ranks, model_folder, tmp_path, family, layout, with_lora
+    two_ranks, model_folder, tmp_path, family, changes, layout, with_lora
 ):
-    folder = model_folder(family)
+    folder = model_folder(family, **changes)
     lora = ["policy.lora={enabled:true,adapt_experts:true}"] if with_lora else []
     unbroken = sft(folder, tmp_path / "unbroken", "dtensor", 4, None, *lora).apply(master_weights)[0]
     for steps, worker in enumerate(["dtensor", "megatron", "dtensor", "megatron"], 1):

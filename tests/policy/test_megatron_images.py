@@ -50,7 +50,7 @@ def test_packed_images_give_the_plain_gradient(start, vision_folder, family):
         ("idefics3", "tp2"),
         ("llava", "dp3"),
         ("qwen2_5_vl", "cp2 dynamic"),
-        ("qwen3_5", "pp2 cp2"),
+        ("qwen3_5_moe", "pp2 cp2 ep2"),
         ("qwen3_vl_moe", "ep2 tp2 sp"),
     ],
 )

@@ -107,6 +107,7 @@ BUILDERS = {
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": lambda: _qwen3(towers.QWEN3_VL, towers.DEEPSTACK),
     "qwen3_vl_moe": lambda: _qwen3(*towers.FAMILIES["qwen3_vl_moe"][:2]),
+    "qwen3_5_moe": lambda: _qwen3(*towers.FAMILIES["qwen3_5_moe"][:2]),
     "qwen3_5": lambda: _qwen3(towers.QWEN3_5, towers.QWEN_VISION),
     "gemma3": _gemma3,
     "llava": _llava,

@@ -6,6 +6,7 @@ writes and reads its spans of the master weights and of their optimizer state, a
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -60,6 +61,7 @@ class Checkpointer:
                     parts += [Part(_key(name, field), (), (), values) for name in names]
         if self._model.is_first_of_stage():
             parts += self._buffer_parts()
+            parts += self._parts_of_empty_parameters(with_optimizer)
             for parameter in self._model.frozen:
                 span = slice(0, parameter.numel())
                 in_float32 = self._loaded_frozen.get(parameter)
@@ -111,6 +113,20 @@ class Checkpointer:
     def _buffer_parts(self) -> Iterator[Part]:
         for name, buffer in self._buffers.items():
             yield Part(_key(name, None), tuple(buffer.shape), whole_box(buffer.shape), buffer)
+
+    def _parts_of_empty_parameters(self, with_optimizer: bool) -> Iterator[Part]:
+        """No rank has a span of a parameter without values, such as a shared expert's with `n_shared_experts=0`.
+
+        A checkpoint must still name it. Its fields are like those of any other parameter.
+        """
+        other = next(iter(self._optimizer.shards), None)
+        fields = self._fields(other, with_optimizer) if other is not None else {}
+        for parameter, mapping in self._model.mappings.items():
+            if parameter.numel() or not parameter.requires_grad:
+                continue
+            for piece, (field, values) in product(mapping.pieces, fields.items()):
+                shape = tuple(self._shapes[piece.name]) if values.ndim else ()
+                yield Part(_key(piece.name, field), shape, whole_box(shape), torch.empty(shape) if shape else values)
 
     def _fields(self, parameter: nn.Parameter, with_optimizer: bool) -> dict[str | None, Tensor]:
         """This rank's span of the master weights, and of each field of their state if `with_optimizer`."""
