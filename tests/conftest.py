@@ -59,6 +59,13 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
+def _shorter_collections():
+    from tests.support import heap
+
+    heap.freeze_survivors()  # what the earlier files have imported and cached
+
+
+@pytest.fixture(scope="module", autouse=True)
 def _quicker_hydra(request):
     from tests.support import hydra_cache
 

@@ -1,6 +1,5 @@
 """Simulating one rank after another in the same process."""
 
-import gc
 import os
 from contextlib import nullcontext
 
@@ -8,10 +7,10 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from nemo_rl.policy import data_shard
 from nemo_rl.policy.dtensor import sharding
+from tests.support import heap
 
 
 def prepare_process():
-    gc.set_threshold(100_000)  # as in conftest.py
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
@@ -21,6 +20,7 @@ def on_simulated_gpu(function, setup, fault=nullcontext):
     _clear_sharding_prop_cache()  # all three hold the last case's process groups
     sharding._mesh.cache_clear()
     data_shard._context_group.cache_clear()
+    heap.freeze_survivors()
     with simulated_gpu(setup.gpu, setup.rank, setup.ranks) as meter, fault():
         try:
             return function(setup, meter)

@@ -5,11 +5,15 @@ A mode patches Triton for the rest of the process, so it is given to `process` a
 
 import multiprocessing
 import os
+import pickle
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+
+from nemo_rl.compat.hidden_imports import reveal
+from tests.support import heap
 
 
 class Launch(NamedTuple):
@@ -24,7 +28,12 @@ assemblies = []  # under `compile_for_sm_90`: each launched kernel's code by for
 
 def process(initializer):
     """An executor with one fresh process, which first calls `initializer`."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (pickle.dumps(initializer),))
+
+
+def _start(pickled_initializer):
+    heap.prepare_process()  # before unpickling imports the initializer's module
+    pickle.loads(pickled_initializer)()
 
 
 def _skip_autotuning():
@@ -126,6 +135,7 @@ def compile_for_sm_90():
     from triton.runtime import JITFunction, driver
 
     _skip_autotuning()
+    reveal("fla")
     import fla.utils  # noqa: F401  # before the stand-in driver exists, which could not answer its questions
 
     target = GPUTarget("cuda", 90, 32)

@@ -6,7 +6,9 @@ import os
 import signal
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
+from tests.support import heap
 from tests.support.jobs import DEADLINE, ROOT
 
 ENVIRONMENT = {
@@ -26,6 +28,7 @@ SETTINGS = {
         "compilation_config": {"custom_ops": ["none"]},
     },
 }
+ENGINE_MODULES = ("nemo_rl.generation.vllm.engine", "tests.support.vllm_cpu")
 
 
 @contextmanager
@@ -59,10 +62,12 @@ def clean_up():
 
     gc.collect()
     release_process_groups()
+    heap.freeze_survivors()
 
 
 def _prepare(rank, size, folder):
-    gc.set_threshold(100_000)  # as in conftest.py
+    heap.prepare_process()
+    heap.ignore_other_freezes()
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), VLLM_LOGGING_LEVEL="ERROR")
     os.environ.update(NEMO_RL_RENDEZVOUS_FILE=str(folder / "rendezvous"), NEMO_RL_REPLICA=str(rank))
@@ -75,3 +80,6 @@ def _prepare(rank, size, folder):
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # or each new architecture would import vLLM again
+    for module in ENGINE_MODULES:
+        import_module(module)
+    heap.freeze_survivors()
