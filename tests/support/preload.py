@@ -1,13 +1,11 @@
 """Ranks and scripts are forked from one process that has imported this, and with it all that is slow to import."""
 
-import gc
 from contextlib import suppress
 from importlib import import_module
 
-from nemo_rl.compat.hidden_imports import hide_unneeded
+from tests.support import heap
 
-hide_unneeded()
-gc.set_threshold(100_000)  # as in conftest.py
+heap.prepare_process()
 for name in (
     "tests.support.ranks",
     "nemo_rl.cli",

@@ -48,6 +48,32 @@ def interpret():
     _skip_autotuning()
     _fill_gaps_of_the_interpreter()
     _record_launches()
+    patch_language_once_per_launch()
+
+
+def patch_language_once_per_launch():
+    """Speed up Triton's interpreter, which patches `triton.language` anew whenever a kernel calls a helper function.
+
+    The patches last until the launch ends, and depend only on the module that defines the function.
+    """
+    from triton.runtime import interpreter
+
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    scopes = {}  # for the running launch, by module
+
+    def patch_once(function):
+        module = id(function.__globals__)
+        if module not in scopes:
+            scopes[module] = patch_language(function)
+        return scopes[module]
+
+    def launch_unpatched(executor, *args, **kwargs):
+        scopes.clear()
+        return launch(executor, *args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_unpatched
 
 
 def _fill_gaps_of_the_interpreter():

@@ -24,6 +24,8 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, MultipleOf
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob
 
+from tests.support.triton_on_cpu import patch_language_once_per_launch
+
 
 def store(key, value, key_cache, value_cache, slots, *_, **__):
     """A cache is [blocks, heads, block size, dim]."""
@@ -139,6 +141,7 @@ causal_conv1d.causal_conv1d_update_cpu_vec = convolve_one
 torch.cpu._is_avx512_bf16_supported = gdn_attention.is_arm_bf16 = lambda: False
 torch.ops._C.init_cpu_memory_env = lambda _: None
 torch.ops._C.gelu_quick = None  # CLIP's layers look it up as they are built, and never run
+patch_language_once_per_launch()
 topk_topp_sampler.HAS_TRITON = False  # its kernel does not run in the interpreter
 for module, kernels in {gumbel: ("gumbel_sample", "temperature"), logprob: ("topk_log_softmax", "ranks")}.items():
     for name in (f"_{kernel}_kernel" for kernel in kernels):
