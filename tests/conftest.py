@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,10 @@ os.environ["RAY_AUTH_TOKEN"] = "for-tests-only"  # a process reads it once, and 
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".bytecode_cache")
     sys.dont_write_bytecode = False
+# When ranks outnumber cores, gloo's network thread wakes up, preempts the thread whose lock it needs, and spins for a
+# whole time slice. Under Linux's batch policy, which all child processes inherit, a waking thread preempts no other.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import hypothesis
 import pytest
