@@ -33,7 +33,10 @@ TOKENS = {"HF_TOKEN": "hf_not_a_real_token", "WANDB_API_KEY": "b" * 40}
 
 def traced(file):
     """The start of a command that records its use of the network, where there is strace."""
-    command = ["strace", "--seccomp-bpf", "-fe", "connect,bind,sendto,sendmsg,sendmmsg,set_robust_list,sigaltstack", "-o", str(file)]
+    # strace stops a new thread at every system call until the thread makes a traced one. Threads begin with these two.
+    first_calls = "set_robust_list,sigaltstack"
+    calls = f"connect,bind,sendto,sendmsg,sendmmsg,{first_calls}"
+    command = ["strace", "--seccomp-bpf", "-fe", calls, "-o", str(file)]
     return command if shutil.which("strace") and subprocess.run([*command, "true"]).returncode == 0 else []
 
 
