@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from nemo_rl.compat.python_syscalls import memfd_create
 from nemo_rl.envs.sandbox import bubblewrap
 from nemo_rl.envs.sandbox.inside.supervisor import MAX_THREADS, STARTED
 from nemo_rl.envs.sandbox.inside.usage import MAX_FILES, WALL_TIME_FACTOR
@@ -166,7 +167,7 @@ def _attempt(
 ) -> tuple[str, str]:
     """Run the supervisor once, and return its standard output and error."""
     with ExitStack() as stack:
-        files = [stack.enter_context(open(os.memfd_create("sandbox"), "w+")) for _ in inputs]
+        files = [stack.enter_context(open(memfd_create("sandbox"), "w+")) for _ in inputs]
         for file, text in zip(files, inputs, strict=True):
             file.write(text)
             file.seek(0)

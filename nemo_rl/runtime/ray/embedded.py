@@ -22,7 +22,7 @@ import psutil
 import ray
 
 from nemo_rl.base.streams import warn
-from nemo_rl.compat import ray_startup
+from nemo_rl.compat import python_syscalls, ray_startup
 from nemo_rl.errors import Stopped, UserError, first_line
 
 _AGENT_WAIT_SECONDS = 15  # how long the raylet waits for its agents before it exits. No setting changes it
@@ -30,12 +30,11 @@ _MIN_FREE_DISK_BYTES = 2**22
 _RAY_VARIABLE_PREFIXES = ("RAY_", "PYTHONBREAKPOINT")  # the environment variables that starting Ray sets
 
 # Waits until its input closes, and then kills the processes whose pidfds it was given as arguments.
-_REAPER_SCRIPT = """
-import contextlib, signal, sys
+_REAPER_SCRIPT = f"""
+import ctypes, signal, sys
 sys.stdin.read()
 for descriptor in sys.argv[1:]:
-    with contextlib.suppress(OSError):
-        signal.pidfd_send_signal(int(descriptor), signal.SIGKILL)
+    ctypes.CDLL(None).syscall({python_syscalls.PIDFD_SEND_SIGNAL}, int(descriptor), signal.SIGKILL, None, 0)
 """
 
 
@@ -109,8 +108,8 @@ def _start_reaper() -> subprocess.Popen[bytes]:
     """
     descriptors = []
     for child in psutil.Process(ray_startup.raylet_pid()).children():
-        with suppress(AttributeError, OSError):  # only Linux has pidfds, and elsewhere Ray reaps by itself
-            descriptors.append(os.pidfd_open(child.pid))
+        with suppress(OSError):  # only Linux has pidfds, and elsewhere Ray reaps by itself
+            descriptors.append(python_syscalls.pidfd_open(child.pid))
     command = [sys.executable, "-I", "-S", "-c", _REAPER_SCRIPT, *map(str, descriptors)]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors, start_new_session=True)
     for descriptor in descriptors:

@@ -297,7 +297,8 @@ def test_a_right_program_that_passes_a_limit_earns_0_and_leaves_nothing(tmp_path
             "printed more": "for _ in range(1024): print('x' * (1 << 20))",
             "FileNotFoundError": f"open({str(secret)!r}).read()",
             "PermissionError": f"import socket; socket.create_connection({server.getsockname()}, 5)",
-            "not permitted": "import os; os.memfd_create('hidden')",
+            "not permitted": "import ctypes, os\nif ctypes.CDLL(None, use_errno=True).memfd_create(b'hidden', 0) < 0:\n"
+            "    raise OSError(os.strerror(ctypes.get_errno()))",
         }
         outcomes = results(rewards, [ADD + program for program in programs.values()])
         for expected, (reward, reason) in zip(programs, outcomes, strict=True):

@@ -73,6 +73,7 @@ _SET_MODE_FILTER, _NEW_LISTENER, _CONTINUE = 1, 8, 1
 _RECEIVE_REQUEST, _SEND_RESPONSE = 0xC0502100, 0xC0182101
 _REQUEST = struct.Struct("QIIiIQ6Q")  # id, pid, flags, call number, architecture, address, arguments
 _PR_SET_DUMPABLE = 4
+_PIDFD_OPEN = 434  # on both architectures
 _CLONE_THREAD, _CLONE_NEWUSER = 0x10000, 0x10000000
 _MAP_SHARED_ANONYMOUS = 0x21
 _AF_UNIX = 1
@@ -85,6 +86,14 @@ def set_inspectable(is_inspectable: bool) -> None:
     """Say whether other processes may read this one's memory and open files through /proc. Children inherit it."""
     if _libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(is_inspectable), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def pidfd_open(pid: int) -> int:
+    """Like `os.pidfd_open`, which conda-forge's Python lacks."""
+    descriptor: int = _libc.syscall(_PIDFD_OPEN, pid, 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_open failed")
+    return descriptor
 
 
 def install_filter() -> int:

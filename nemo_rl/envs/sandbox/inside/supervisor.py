@@ -124,7 +124,7 @@ class Supervisor:
         usage = Usage(self._job["timeout_seconds"], self._memory_bytes)
         readers = {reader: name for name, (reader, _) in self._pipes.items()}
         poller = select.poll()
-        for descriptor in (0, os.pidfd_open(child), *readers, *self._listeners):
+        for descriptor in (0, seccomp.pidfd_open(child), *readers, *self._listeners):
             poller.register(descriptor, select.POLLIN)
         next_measurement = 0.0
         while True:
