@@ -60,7 +60,9 @@ def explaining_a_full_disk() -> Iterator[None]:
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return the choice that is most like a misspelt word. There must be at least one choice."""
-    return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+    candidates = list(choices)
+    very_close = get_close_matches(word, candidates, n=1, cutoff=0.9)  # quick, because a cheap bound rules most out
+    return (very_close or get_close_matches(word, candidates, n=1, cutoff=0))[0]
 
 
 def first_line(error: BaseException) -> str:

@@ -51,7 +51,8 @@ def pytest_cmdline_main(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name != "test_end_to_end.py")  # the longest file must not start last
+    # These long files would start last, and leave the other processes idle.
+    items.sort(key=lambda item: item.path.name not in ("test_end_to_end.py", "test_gpu_report.py"))
 
 
 def pytest_collection_finish():

@@ -34,11 +34,16 @@ TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), min_size=1, max_s
 VALUE = TEXT | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 
 
+@pytest.fixture(scope="module")
+def default_job():
+    return compose(GRPOJob)
+
+
 @pytest.mark.slow
 @settings(max_examples=40)
 @given(text=TEXT, tags=st.lists(TEXT, max_size=3), value=VALUE, rate=st.floats(1e-30, 1e30))
-def test_a_written_config_loads_back_the_same(tmp_path_factory, text, tags, value, rate):
-    values = compose(GRPOJob).model_dump()
+def test_a_written_config_loads_back_the_same(tmp_path_factory, default_job, text, tags, value, rate):
+    values = default_job.model_dump()
     values["data"]["system_prompt"], values["logger"]["wandb"]["tags"] = text, tags
     values["policy"]["tokenizer"]["chat_template_kwargs"], values["policy"]["max_grad_norm"] = {"x": value}, rate
     job, file = validate(GRPOJob, values), tmp_path_factory.getbasetemp() / "config.yaml"
