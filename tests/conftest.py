@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,10 @@ os.environ["RAY_AUTH_TOKEN"] = "for-tests-only"  # a process reads it once, and 
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".bytecode_cache")
     sys.dont_write_bytecode = False
+# When ranks outnumber cores, gloo's network thread wakes up, preempts the thread whose lock it needs, and spins for a
+# whole time slice. Under Linux's batch policy, which all child processes inherit, a waking thread preempts no other.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import hypothesis
 import pytest
@@ -46,7 +51,8 @@ def pytest_cmdline_main(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name != "test_end_to_end.py")  # the longest file must not start last
+    # These long files would start last, and leave the other processes idle.
+    items.sort(key=lambda item: item.path.name not in ("test_end_to_end.py", "test_gpu_report.py"))
 
 
 def pytest_collection_finish():
@@ -56,6 +62,13 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shorter_collections():
+    from tests.support import heap
+
+    heap.freeze_survivors()  # what the earlier files have imported and cached
 
 
 @pytest.fixture(scope="module", autouse=True)

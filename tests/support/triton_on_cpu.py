@@ -5,11 +5,15 @@ A mode patches Triton for the rest of the process, so it is given to `process` a
 
 import multiprocessing
 import os
+import pickle
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+
+from nemo_rl.compat.hidden_imports import reveal
+from tests.support import heap
 
 
 class Launch(NamedTuple):
@@ -24,7 +28,12 @@ assemblies = []  # under `compile_for_sm_90`: each launched kernel's code by for
 
 def process(initializer):
     """An executor with one fresh process, which first calls `initializer`."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (pickle.dumps(initializer),))
+
+
+def _start(pickled_initializer):
+    heap.prepare_process()  # before unpickling imports the initializer's module
+    pickle.loads(pickled_initializer)()
 
 
 def _skip_autotuning():
@@ -39,6 +48,32 @@ def interpret():
     _skip_autotuning()
     _fill_gaps_of_the_interpreter()
     _record_launches()
+    patch_language_once_per_launch()
+
+
+def patch_language_once_per_launch():
+    """Speed up Triton's interpreter, which patches `triton.language` anew whenever a kernel calls a helper function.
+
+    The patches last until the launch ends, and depend only on the module that defines the function.
+    """
+    from triton.runtime import interpreter
+
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    scopes = {}  # for the running launch, by module
+
+    def patch_once(function):
+        module = id(function.__globals__)
+        if module not in scopes:
+            scopes[module] = patch_language(function)
+        return scopes[module]
+
+    def launch_unpatched(executor, *args, **kwargs):
+        scopes.clear()
+        return launch(executor, *args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_unpatched
 
 
 def _fill_gaps_of_the_interpreter():
@@ -126,6 +161,7 @@ def compile_for_sm_90():
     from triton.runtime import JITFunction, driver
 
     _skip_autotuning()
+    reveal("fla")
     import fla.utils  # noqa: F401  # before the stand-in driver exists, which could not answer its questions
 
     target = GPUTarget("cuda", 90, 32)
