@@ -84,7 +84,7 @@ def initial_factor(name: str, shape: torch.Size, config: LoRAConfig, seed: int) 
 
     In a factor of stacked experts, each expert's matrix has the distribution of a linear layer's factor.
     """
-    if name.endswith(UP_SUFFIX):
+    if name.endswith(UP_SUFFIX) or not shape.numel():
         return torch.zeros(shape)
     generator = _seeded_generator(f"{seed} {name}", torch.device("cpu"))
     factor = torch.empty(shape)

@@ -293,7 +293,8 @@ class PolicyWorker(ABC):
         """Run a training pass and measure its memory. Call it before the first step, and then `forget_gradients`."""
 
         def train() -> None:
-            self.forward_backward(work, OutputSpec(), _negative_logprobs)
+            spec = OutputSpec(names=(self.config.scalar_output or "logprobs",))
+            self.forward_backward(work, spec, _negative_logprobs)
 
         return memory.MemoryTrial.of(train, self.device, self._master_weights())
 

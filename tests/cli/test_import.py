@@ -260,6 +260,15 @@ def test_balancing_of_experts_is_dropped_only_for_a_model_that_is_known_to_have_
     assert "only for a model with experts" in imported(GRPO, *keys, f"policy.model_name={model_folder()}")[1]
 
 
+def test_the_layout_of_experts_the_overlaps_and_the_optimizers_place_are_carried_over(imported):
+    keys = ["enabled=true", "tensor_model_parallel_size=2", "expert_model_parallel_size=4"]
+    keys += ["expert_tensor_parallel_size=1", "optimizer.optimizer_cpu_offload=true", "overlap_p2p_comm=false"]
+    keys += [f"distributed_data_parallel_config.overlap_{kind}=false" for kind in ("grad_reduce", "param_gather")]
+    ours = imported(GRPO, *(MEGATRON + key for key in keys))[0].policy.megatron_cfg
+    assert (ours.expert_model_parallel_size, ours.expert_tensor_parallel_size) == (4, 1) and ours.optimizer_cpu_offload
+    assert not (ours.overlap_grad_reduce or ours.overlap_param_gather or ours.overlap_p2p_comm)
+
+
 def test_one_system_prompt_for_both_sets_is_carried_over(imported):
     both = [f"data.{section}.system_prompt_file=prompts/ask.txt" for section in ("train", "validation")]
     assert imported(GRPO, "data.validation.dataset_name=AIME2024", *both)[0].data.system_prompt == "solve {}\n"

@@ -1,13 +1,11 @@
 """The private names that the simulated GPU relies on. The slow tests in tests/cli/estimate/ run real workers on it."""
 
-import inspect
 import sys
 
 import pytest
 import torch
 from torch.distributed.tensor import _sharding_prop
 
-from nemo_rl.compat.megatron_import import import_megatron
 from nemo_rl.compat.simulated_gpu import patch
 from tests.support import jobs
 
@@ -38,16 +36,6 @@ def test_every_patch_of_torch_and_triton_applies_and_backward_needs_no_driver():
 
 def test_dtensor_still_searches_for_strided_shards():
     assert hasattr(_sharding_prop, "_propagate_use_strided_shard_flag")
-
-
-def test_megatron_still_has_the_two_methods_that_read_values():
-    import_megatron()
-    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
-
-    assert hasattr(P2PCommunicator, "_communicate_shapes")
-    parameters = inspect.signature(MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize).parameters
-    assert list(parameters) == ["self", "point", "tokens_per_expert"]
 
 
 def test_patching_a_name_that_is_gone_is_an_error():

@@ -12,6 +12,7 @@ from nemo_rl.nn import memory
 from nemo_rl.nn.sampling import Sampling
 from nemo_rl.policy import batching
 from nemo_rl.policy.driver import Policy
+from nemo_rl.policy.roles import ValueConfig
 from tests.support import oracle, tiny
 from tests.support.layouts import parse
 from tests.support.ranks import take_gradients
@@ -71,6 +72,14 @@ def test_auto_works_on_several_ranks(two_ranks, model_folder, case, monkeypatch,
     assert policy.measured_budget == 512 * settings.parallelism.context
     case.train(policy)
     assert oracle.gradient_error(two_ranks.apply(take_gradients)[0], case.gradients) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_auto_tries_a_scalar_head_where_the_model_has_one(two_ranks, model_folder, monkeypatch):
+    monkeypatch.setattr(batching, "MAX_AUTO_TOKENS_ON_CPU", 512)
+    keys = parse("megatron dp2")[1] | packed("auto")
+    settings = ValueConfig(model_name=model_folder(), max_total_sequence_length=128, **keys)
+    assert Policy(two_ranks.build(settings), settings).measured_budget == 512
 
 
 def run_out_of_memory(worker, above):

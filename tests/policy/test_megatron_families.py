@@ -96,6 +96,15 @@ def test_a_family_matches_the_oracle_on_every_axis(start, model_folder, family, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_rank_with_only_a_filler_keeps_up_in_an_overlapped_reduction(start, model_folder, family):
+    workers, settings = start("megatron dp2", model_folder(family))
+    case = Case.of(model_folder(family), [tiny.tokens(9, 0)], [[1] * 9])
+    for _ in range(2):  # the overlap begins with the second step
+        case.check(workers, settings)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_CONFIGS)
 def test_other_configs_match_the_oracle(start, tmp_path, name):
     family, changes = OTHER_CONFIGS[name]

@@ -206,7 +206,7 @@ TABLE: dict[str, SectionRules] = {
         ("tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size", carry),
         ("activation_checkpointing freeze_moe_router", carry),
         ("virtual_pipeline_model_parallel_size num_layers_in_*_pipeline_stage", carry),
-        ("expert_model_parallel_size expert_tensor_parallel_size", carry),
+        ("expert_model_parallel_size expert_tensor_parallel_size overlap_p2p_comm", carry),
         ("distributed_data_parallel_config.overlap_grad_reduce", move_to("megatron_cfg.overlap_grad_reduce")),
         ("distributed_data_parallel_config.overlap_param_gather", move_to("megatron_cfg.overlap_param_gather")),
         ("sequence_parallel", policy_rules.sequence_parallel),

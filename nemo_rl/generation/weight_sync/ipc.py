@@ -13,6 +13,7 @@ over a Unix socket:
 
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -25,6 +26,7 @@ from torch import Tensor
 
 from nemo_rl.base.worker_process import report_progress
 from nemo_rl.compat import torch_cuda_ipc
+from nemo_rl.compat.python_syscalls import memfd_create
 from nemo_rl.generation.protocol import Engine
 from nemo_rl.generation.weight_sync.buckets import BucketStream, contents_of, pack, size_of, unpack
 
@@ -194,8 +196,8 @@ def _map_file(descriptor: int) -> Tensor:
 
 def _anonymous_file() -> IO[bytes]:
     """Open a file without a name. It avoids /dev/shm, which is small in containers."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("refit"), "rb")
+    if sys.platform == "linux":
+        return open(memfd_create("refit"), "rb")
     return tempfile.TemporaryFile()
 
 

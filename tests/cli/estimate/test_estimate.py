@@ -18,7 +18,12 @@ from tests.support.shapes import config_folder, shape
 from tests.support.simulation import on_simulated_gpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build of torch")
-LARGEST = "gsm8k_235b"  # which takes minutes, so only a few of its layers are tried
+# These take minutes, so they are tried on two stages with a few layers.
+FEW_LAYERS = {
+    "gsm8k_235b": {"num_hidden_layers": 5},
+    "gsm8k_deepseek_v3": {"num_hidden_layers": 2, "first_k_dense_replace": 1},
+    "gsm8k_nemotron_nano": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
+}
 RECIPES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(jobs.ROOT.glob("configs/recipe/*.yaml"))}
 
 
@@ -40,7 +45,7 @@ def estimate(simulator, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "recipe", [name for name, recipe in RECIPES.items() if "cluster" in recipe and name != LARGEST]
+    "recipe", [name for name, recipe in RECIPES.items() if "cluster" in recipe and name not in FEW_LAYERS]
 )
 def test_every_gpu_recipe_fits_its_hardware(estimate, tmp_path, recipe):
     folder = config_folder(tmp_path, RECIPES[recipe]["policy"]["model_name"])
@@ -51,12 +56,14 @@ def test_every_gpu_recipe_fits_its_hardware(estimate, tmp_path, recipe):
 
 
 @pytest.mark.slow
-def test_the_largest_recipes_layout_is_simulated(estimate, tmp_path):
-    folder = config_folder(tmp_path, RECIPES[LARGEST]["policy"]["model_name"], num_hidden_layers=5)
+@pytest.mark.parametrize("recipe", FEW_LAYERS)
+def test_a_large_recipes_layout_is_simulated(estimate, tmp_path, recipe):
+    folder = config_folder(tmp_path, RECIPES[recipe]["policy"]["model_name"], **FEW_LAYERS[recipe])
     result = estimate(
-        "grpo", f"recipe={LARGEST}", f"policy.model_name={folder}", "policy.megatron_cfg.pipeline_model_parallel_size=2"
+        "grpo", f"recipe={recipe}", f"policy.model_name={folder}", "policy.megatron_cfg.pipeline_model_parallel_size=2"
     )
-    assert result["fits"] and result["ranks"] == 1024 and result["start_gib"] < sum(result["parts_gib"].values())
+    assert result["fits"] and result["ranks"] == 8 * RECIPES[recipe]["cluster"]["num_nodes"]
+    assert result["start_gib"] < sum(result["parts_gib"].values())
 
 
 @pytest.mark.slow

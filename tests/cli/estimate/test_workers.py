@@ -85,17 +85,17 @@ def test_other_modes_run_too(simulate, layout, keys):
 
 
 @pytest.mark.parametrize("layout", ["megatron pp2 dp4", "megatron pp2 tp2 sp dp16 last lora recompute"])
-def test_a_pipeline_stage_waits_for_its_neighbour_but_not_in_a_layer(simulate, layout):
+def test_a_pipeline_stage_sends_and_receives_once_a_microbatch_and_never_waits_in_a_layer(simulate, layout):
     shallow, deep = (simulate(layout, layers=layers).accumulation for layers in (2, 6))
     assert shallow.waits == deep.waits
     assert (deep.collectives["send"], deep.collectives["recv"]) == (3, 3)
 
 
-@pytest.mark.parametrize("layout", ["megatron ep8", "megatron ep4 tp2 sp dp8"])
-def test_experts_cost_one_wait_a_layer_and_six_exchanges(simulate, layout):
+@pytest.mark.parametrize(("layout", "hops"), [("megatron ep8", 1), ("megatron ep4 tp2 sp dp8", 2)])
+def test_experts_cost_one_wait_a_layer_and_six_exchanges_for_each_group_that_splits_them(simulate, layout, hops):
     counts = simulate(layout, "small_moe", layers=3).microbatch
     assert counts.waits == {"synchronize": 3, "item": 1, "copy to cpu": 2}
-    assert counts.collectives["alltoall_base"] == 6 * 3
+    assert counts.collectives["alltoall_base"] == 6 * 3 * hops
 
 
 @pytest.mark.parametrize(("layout", "per_layer"), [("dp8", 0), ("ep4 dp2 cp2 grpo", 1), ("ep8 lora", 1)])
@@ -164,7 +164,7 @@ def test_cpu_offload_keeps_the_optimizers_state_off_the_gpu(simulate, layout):
 
 
 def freed_by_offloading(setup, meter):
-    install_stand_ins(setup.worker.config, int)
+    install_stand_ins(setup.worker.config)
     worker = setup.worker.make()
     worker.step(1.0)
     before = meter.device.live
@@ -181,7 +181,7 @@ def test_offloading_for_the_generator_frees_all_state(simulate, layout, per_weig
 
 
 def measured_budget(setup, meter):
-    install_stand_ins(setup.worker.config, int)
+    install_stand_ins(setup.worker.config)
     return Policy(LocalGroup(setup.worker.make()), setup.worker.config).measured_budget
 
 

@@ -70,6 +70,8 @@ class DeltaNet(nn.Module):
         value = value.unflatten(1, (-1, self._value_dim))
         log_decay = -self.log_rates.float().exp() * softplus(step.float() + self.step_bias)
         output = pack.recurrences.delta_rule(query, key, value, log_decay, beta.sigmoid())
+        # SwiGLU's backward overwrites the gate, which must not stay a view of the projection even if it has one row.
+        gate = gate.clone(memory_format=torch.contiguous_format)
         return self.out_proj(self.kernels.swiglu(gate, self.norm(output).flatten(1)))
 
 
