@@ -55,7 +55,7 @@ FAMILIES_INTRODUCTION = """\
 # Model families
 
 The DTensor worker trains any causal language model that transformers has. The Megatron worker trains only the families
-that have an entry in its column below. The tests check each family on a tiny model, in each listed layout, against
+that are listed under the table. The tests check each family on a tiny model, in each listed layout, against
 plain transformers.
 
 - **Packs** says whether the family trains without padding, and computes a shared prefix once. A family that does not

@@ -35,6 +35,8 @@ class LoRAConfig(Section):
     def _check_something_is_adapted(self) -> Self:
         if self.target_modules == [] and not self.adapt_experts:
             raise ValueError("an empty target_modules leaves nothing to adapt; name a layer, or set adapt_experts=true")
+        if self.adapt_experts and not self.enabled:
+            raise ValueError("adapt_experts would be ignored, and the whole model trained; set enabled=true")
         return self
 
     @property

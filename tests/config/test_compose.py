@@ -48,6 +48,8 @@ def test_each_misspelt_key_is_refused_with_the_nearest(tmp_path, kind, way):
             "loss_fn={truncated_importance_sampling_ratio:2,use_importance_sampling_correction:false}",
             "needs use_importance_sampling_correction",
         ),
+        ("policy.lora.adapt_experts=true", "adapt_experts would be ignored"),
+        ("policy.megatron_cfg={context_parallel_size:2,freeze_moe_router:true}", "remove it and freeze_moe_router"),
         ("+policy.megatron_cfg.sequence_parallel=true", "megatron_cfg.sequence_parallel would be ignored"),
         ("policy.scheduler={name:constant,min_lr_ratio:0.1}", "ignores min_lr_ratio"),
         ("data.train.split=test", "only to a hub data set"),

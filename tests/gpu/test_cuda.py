@@ -267,6 +267,13 @@ def test_experts_match_the_oracle_in_bfloat16(on_gpus, model_folder, layout):
     check_bfloat16(ranks, model_folder("qwen3_moe", initializer_range=0.05, num_experts_per_tok=4), "cuda", **settings)
 
 
+@pytest.mark.parametrize("layout", ["megatron", "megatron tp2 sp etp1 ep2"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "nemotron_h"])
+def test_megatrons_large_families_match_the_oracle_in_bfloat16(on_gpus, model_folder, family, layout):
+    ranks, settings = on_gpus(layout)
+    check_bfloat16(ranks, model_folder(family, initializer_range=0.05, num_experts_per_tok=4), "cuda", **settings)
+
+
 @pytest.mark.parametrize("layout", ["megatron", "megatron ep2", "dtensor ep2"])
 def test_experts_are_exact_in_float32(on_gpus, model_folder, layout):
     ranks, settings = on_gpus(layout)

@@ -59,6 +59,12 @@ def test_a_tensor_that_a_family_leaves_out_is_named(one_rank, model_folder, monk
         one_rank.build(megatron(model_folder()))
 
 
+def test_a_tensor_that_a_family_asks_for_in_vain_is_named(one_rank, model_folder, monkeypatch):
+    monkeypatch.setattr(Family, "mlp", lambda family, build: build.row_linear("down"))
+    with pytest.raises(UserError, match=r"no model\.layers\.0\.mlp\.down\.weight.* nearest .*mlp\.down_proj\.weight"):
+        one_rank.build(megatron(model_folder()))
+
+
 def test_an_ignored_window_shows_however_wide_it_is(one_rank, model_folder, monkeypatch):
     import_megatron()
     monkeypatch.setattr(

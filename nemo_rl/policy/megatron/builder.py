@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nemo_rl.compat.megatron_layers import mark_expert_parameter, replace_linear_product, sum_gradient_over_tensor_ranks
+from nemo_rl.errors import UserError, nearest
 from nemo_rl.nn import collectives, cpu_layers, lora
 from nemo_rl.nn.kernels.table import PLAIN, Kernels
 from nemo_rl.nn.weight_files import whole_box
@@ -63,6 +64,7 @@ class LayerBuilder:
     Attributes:
         kernels: the operators to compute with. With `policy.compile` they are plain torch, which the compiler fuses.
         uncompiled_kernels: the same for code that is never compiled, such as experts.
+        tensor_group: the ranks that divide the heads and MLP units.
         expert_groups: the ranks that divide the experts.
     """
 
@@ -72,6 +74,7 @@ class LayerBuilder:
         self._is_sequence_parallel = context.config.parallelism.sequence
         self.kernels = PLAIN if context.config.compile else context.kernels
         self.uncompiled_kernels = context.kernels
+        self.tensor_group = context.tensor_group
         self.expert_groups = context.expert_groups
 
     def under(self, name: str) -> "LayerBuilder":
@@ -83,8 +86,15 @@ class LayerBuilder:
         return self._prefix + name in self._context.source.shapes
 
     def shape(self, name: str) -> torch.Size:
-        """The shape of transformers' whole parameter."""
-        return self._context.source.shapes[self._prefix + name]
+        """The shape of transformers' whole parameter. Raises UserError if there is none."""
+        shapes = self._context.source.shapes
+        if not self.has(name):
+            missing = self._prefix + name
+            raise UserError(
+                f"This model has no {missing}, which its family on the Megatron worker asks for. "
+                f"The nearest name is {nearest(missing, shapes)}."
+            )
+        return shapes[self._prefix + name]
 
     def column_linear(self, *names: str, sections: Mapping[str, tuple[int, ...]] | None = None) -> Linear:
         """Join linear layers that have the same input, and split their outputs by tensor parallelism.
@@ -143,7 +153,7 @@ class LayerBuilder:
     def share_rows(self) -> partial[Tensor]:
         """The collective that prepares hidden states for use in this rank's heads, as a column-parallel layer does."""
         collective = collectives.all_gather if self._is_sequence_parallel else collectives.copy_to_group
-        return partial(collective, group=self._context.tensor_group)
+        return partial(collective, group=self.tensor_group)
 
     def index_among_expert_layers(self) -> int:
         """How many earlier layers have experts. Router replay and the log of expert load count layers so."""
@@ -153,6 +163,8 @@ class LayerBuilder:
     def _rule(
         self, names: tuple[str, ...], axis: int | None, sections: Mapping[str, tuple[int, ...]], by_expert: bool = False
     ) -> Rule:
+        for name in names:
+            self.shape(name)  # which refuses a name that the model lacks
         parts = tuple(self._prefix + name for name in names)
         return Rule(parts, axis, {self._prefix + name: sizes for name, sizes in sections.items()}, by_expert)
 
@@ -218,7 +230,7 @@ class LayerBuilder:
         if split == "outputs":
             return Adapter(factors, sizes, self.share_rows())
         reduce = collectives.reduce_scatter if self._is_sequence_parallel else collectives.reduce_from_group
-        return Adapter(factors, sizes, partial(reduce, group=self._context.tensor_group if split else None))
+        return Adapter(factors, sizes, partial(reduce, group=self.tensor_group if split else None))
 
 
 def _megatron_linear(split: Split, inputs: int, outputs: int, has_bias: bool, context: BuildContext) -> nn.Module:

@@ -39,7 +39,9 @@ def check_supported(model_config: Any, section: str = "policy") -> None:
     text_config = model_config.get_text_config()
     if text_config.model_type not in families():
         subject = "its language model" if has_towers(model_config) else "it"
-        reason = f"{subject} is a {text_config.model_type} model, and the mapping covers {', '.join(families())}"
+        reason = (
+            f"{subject} is a {text_config.model_type} model, and this worker's families are {', '.join(families())}"
+        )
         raise unsupported(reason, section)
     family = family_of(text_config)
     if family.has_rope and (rope_type := text_config.rope_parameters["rope_type"]) not in ROPE_TYPES:
@@ -58,5 +60,5 @@ def unsupported(reason: str, section: str) -> UserError:
     """The error for a model that only the DTensor worker can train."""
     return UserError(
         f"The Megatron worker cannot train this model: {reason}. Set {section}.megatron_cfg.enabled=false, "
-        "and the DTensor worker will."
+        "and the DTensor worker will train it."
     )
