@@ -490,9 +490,10 @@ class PolicyConfig(Section):
         unused_backend = "dtensor_cfg" if uses_megatron else "megatron_cfg"
         if ignored := list(getattr(self, unused_backend).model_dump(exclude_defaults=True)):
             others = f" and {', '.join(ignored[1:])}" if ignored[1:] else ""
+            value, other_value = ("true", "false") if uses_megatron else ("false", "true")
             raise ValueError(
                 f"{self.key(unused_backend)}.{ignored[0]} would be ignored, because {self.key('megatron_cfg.enabled')} "
-                f"is {str(uses_megatron).lower()}; remove it{others}, or set that key to {str(not uses_megatron).lower()}"
+                f"is {value}; remove it{others}, or set that key to {other_value}"
             )
         if not uses_megatron and parallel.expert > 1 and parallel.tensor > 1:
             raise ValueError(

@@ -179,7 +179,7 @@ def snapshot(folder):
         ("sft", ["sft.seed=1", "policy.optimizer.kwargs.eps=0.1"], "sft.seed is 1 but was 42"),
         ("sft", ["sft.seed=1", "policy.optimizer.kwargs.eps=0.1"], "policy.optimizer.kwargs.eps is 0.1 but was None"),
         ("sft", LORA, "policy.lora.enabled is True but was False"),
-        ("sft", ["policy.lora.adapt_experts=true"], "policy.lora.adapt_experts is True but was False"),
+        ("sft", [*LORA, "policy.lora.adapt_experts=true"], "policy.lora.adapt_experts is True but was False"),
         ("sft", ["checkpointing.checkpoint_dir=/nowhere"], "checkpointing.checkpoint_dir=null"),
         ("grpo", [], "not a run of GRPO"),
     ],
