@@ -87,7 +87,8 @@ def test_every_key_remains_and_keeps_its_default_unless_the_changelog_lists_the_
         assert released.keys() <= now.keys()
         for key in (key for key in released if now[key] != released[key]):
             assert f"`{key.removeprefix(f'{command}.')}`" in changed_defaults
-            assert key not in SURFACE["recipes"].get(arguments, {}), "a recipe has changed"
+            if key in SURFACE["recipes"].get(arguments, {}):  # the recipe itself has changed, which its row must say
+                assert f"| `{key}` | {released[key]} in `{arguments.split()[1]}` |" in changed_defaults
 
 
 @pytest.mark.slow
