@@ -4,6 +4,9 @@ defaults:
   - gsm8k_moe
   - _self_
 
+grpo:
+  num_prompts_per_step: 128
+
 policy:
   model_name: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
   megatron_cfg:

@@ -201,7 +201,7 @@ class MegatronPolicyWorker(PolicyWorker):
             sequence_ranks = parallel.tensor if parallel.sequence else 1
             rows = [prod(microbatch.shape) // (microbatch.context * sequence_ranks) for _, microbatch in work]
             communicator = KnownShapesCommunicator(groups.pp, self.model.settings, rows)
-        return get_forward_backward_func()(
+        outputs = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(work) for _ in chunks],
             model=chunks,
@@ -212,6 +212,9 @@ class MegatronPolicyWorker(PolicyWorker):
             p2p_communicator=communicator,
             pg_collection=groups,
         )
+        for chunk in chunks:  # or each would keep its last input, and that input's gradient
+            getattr(chunk, "module", chunk).set_input_tensor(None)
+        return outputs
 
     def _wait_for_weights(self) -> None:
         """Wait until the last step's weights have arrived from the other ranks. A forward need not call this."""

@@ -153,7 +153,8 @@ def test_gradients_are_reduced_once_a_step(simulate, ranks):
     sharded, megatron = (simulate(f"{worker} dp{ranks}", layers=3) for worker in ("dtensor", "megatron"))
     assert sharded.accumulation.collectives == {"allgather_base": 2 * (2 * 3 + 1), "reduce_scatter_base": 3 + 1}
     assert sharded.step.collectives == {"all_reduce": 1}
-    assert not megatron.accumulation.collectives and megatron.step.collectives.total() == 3
+    assert megatron.accumulation.collectives == {"reduce_scatter_tensor_coalesced": 1}  # in the last backward
+    assert megatron.step.collectives.total() == 2  # the norm, and the new weights
 
 
 @pytest.mark.parametrize("layout", ["dtensor offload", "dtensor offload dp8"])
