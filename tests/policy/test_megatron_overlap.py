@@ -17,11 +17,11 @@ ADAM = {"kwargs": {"lr": 1e-2, "eps": 1e-3}}
 
 
 def with_small_buckets(worker):
-    """Replace the worker by one in which a tiny model fills many buckets."""
+    """Replace the worker by one in which a tiny model fills many buckets, and its head one of its own."""
     from nemo_rl.compat.patching import replaced
     from nemo_rl.policy.megatron import data_parallel
 
-    with replaced(data_parallel, "BUCKET_SIZE", 2000):
+    with replaced(data_parallel, "BUCKET_SIZE", 1000):
         worker.__init__(worker.config)
 
 
