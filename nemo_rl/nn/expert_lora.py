@@ -1,4 +1,4 @@
-"""LoRA on the stacked experts of a mixture of experts, for the DTensor worker and the transformers engine.
+"""LoRA on the stacked experts of a mixture of experts, for both workers and the transformers engine.
 
 Each expert has a pair of factors for each of its matrices. The adapter's output takes two grouped products of low rank,
 beside the product with the frozen matrix. peft instead merges the factors into a copy of the matrix in every forward,
@@ -7,11 +7,8 @@ and computes that copy's whole gradient. `lora.py` chooses and names the factors
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from nemo_rl.compat.transformers_experts import grouped_product
-
-_ROW_ALIGNMENT = 16  # a grouped product needs the rows of its matrices to be a multiple of this many bytes
+from nemo_rl.nn.experts import grouped_linear
 
 
 class ExpertAdapter(nn.Module):
@@ -52,8 +49,4 @@ def adapter_output(down: Tensor, up: Tensor, scale: float, rows: Tensor, ends: T
         rows: [rows, inputs], sorted by expert.
         ends: [experts], the row at which each expert's rows end.
     """
-    padding = -down.shape[1] % (_ROW_ALIGNMENT // down.element_size())
-    if padding:
-        down = pad(down, (0, 0, 0, padding))
-        up = pad(up, (0, padding))
-    return grouped_product(scale * grouped_product(rows, down.mT, ends), up.mT, ends)
+    return grouped_linear(scale * grouped_linear(rows, down, ends), up, ends)

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
-from nemo_rl.compat.transformers_experts import forward_with_terms
+from nemo_rl.compat.transformers_experts import forward_with_terms, grouped_product
 from nemo_rl.compat.transformers_llama4 import is_llama4_experts, use_grouped_experts
 
 # The experts that the routers must choose in the current forward, as [rows, MoE layers, top k]. The routers choose
@@ -25,6 +26,7 @@ from nemo_rl.compat.transformers_llama4 import is_llama4_experts, use_grouped_ex
 REPLAYED_EXPERTS: ContextVar[Tensor | None] = ContextVar("replayed_experts", default=None)
 # The attribute of stacked experts that holds their LoRA adapters, if they have any, by the name of the matrix.
 ADAPTERS = "expert_adapters"
+_ROW_ALIGNMENT = 16  # a grouped product needs the rows of its matrices to be a multiple of this many bytes
 
 
 def expert_layers(model: nn.Module) -> list[Any]:
@@ -63,6 +65,20 @@ def sorted_by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
     order = choices.argsort(stable=True)
     # `bincount` would wait for the GPU.
     return order, choices.new_zeros(count).scatter_add_(0, choices, torch.ones_like(choices))
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows, which stop at `ends`, by its slice of `weight` [experts, outputs, inputs]."""
+    _, num_outputs, num_inputs = weight.shape
+    multiple = _ROW_ALIGNMENT // rows.element_size()
+    output_padding = -num_outputs % multiple
+    input_padding = -num_inputs % multiple
+    if not output_padding and not input_padding:
+        return grouped_product(rows, weight.mT, ends)
+    if input_padding:
+        rows = pad(rows, (0, input_padding))
+    weight = pad(weight, (0, input_padding, 0, output_padding))
+    return grouped_product(rows, weight.mT, ends)[:, :num_outputs].contiguous()
 
 
 def group_experts(model: nn.Module) -> None:

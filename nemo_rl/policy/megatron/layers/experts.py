@@ -6,18 +6,18 @@ one after another.
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import grouped_mm, pad
+from torch.nn.functional import pad
 from transformers.activations import ACT2FN
 
 from nemo_rl.nn.collectives import copy_to_group
+from nemo_rl.nn.expert_lora import adapter_output
+from nemo_rl.nn.experts import grouped_linear
 from nemo_rl.policy.megatron.builder import LayerBuilder
 from nemo_rl.policy.megatron.layers.decoder import PackedInputs
 from nemo_rl.policy.megatron.layers.dispatch import run_experts
 from nemo_rl.policy.megatron.layers.linear import Split
 from nemo_rl.policy.megatron.layers.mlp import Activation, gated
 from nemo_rl.policy.megatron.layers.routing import Router
-
-_ROW_ALIGNMENT = 16  # `grouped_mm` needs the rows of its matrices to be a multiple of this many bytes
 
 
 class MixtureOfExperts(nn.Module):
@@ -70,12 +70,12 @@ class StackedLinear(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor, bias_factors: Tensor | None = None) -> Tensor:
         """Each expert's rows stop at `ends`. `bias_factors` [rows] scales the bias."""
-        outputs = _grouped_linear(rows, self.weight.mT if self._transposed else self.weight, ends)
+        outputs = grouped_linear(rows, self.weight.mT if self._transposed else self.weight, ends)
         if self.down is not None and self.up is not None and self.scale:
             # The factor that is not split gets a part of its gradient from each rank.
             down = copy_to_group(self.down, self._group) if self._splits_outputs else self.down
             up = self.up if self._splits_outputs else copy_to_group(self.up, self._group)
-            outputs = outputs + _grouped_linear(_grouped_linear(rows, down, ends) * self.scale, up, ends)
+            outputs = outputs + adapter_output(down, up, self.scale, rows, ends)
         if self.bias is not None:
             outputs = outputs + self._bias_of_rows(self.bias, len(rows), ends, bias_factors)
         return outputs
@@ -129,16 +129,3 @@ class Experts(nn.Module):
         # Weighting the units, and not the outputs, saves keeping the outputs for backward.
         outputs = self.down_proj((units * weights[:, None]).to(rows.dtype), ends, bias_factors=weights)
         return outputs[:0] if is_empty else outputs
-
-
-def _grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Multiply each expert's rows, which stop at `ends`, by its slice of `weight` [experts, outputs, inputs]."""
-    _, num_outputs, num_inputs = weight.shape
-    multiple = _ROW_ALIGNMENT // rows.element_size()
-    output_padding = -num_outputs % multiple
-    input_padding = -num_inputs % multiple
-    if not output_padding and not input_padding:
-        return grouped_mm(rows, weight.mT, offs=ends)
-    rows = pad(rows, (0, input_padding))
-    weight = pad(weight, (0, input_padding, 0, output_padding))
-    return grouped_mm(rows, weight.mT, offs=ends)[:, :num_outputs].contiguous()
